@@ -1,0 +1,1 @@
+"""What is computed without running a model: traffic and cache misses."""

@@ -1,0 +1,45 @@
+"""The one exception that users meet, and the checks that raise it."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class CflowError(Exception):
+    """Something that the user can mend. The message names the cause and the remedy."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CflowError(message)
+
+
+def check_int(name: str, value: object, low: int, high: int | None = None, why: str = "") -> int:
+    """Return `value` as an int if it is a whole number in [low, high]."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= low and (high is None or number <= high):
+            return number
+    span = f"of at least {low}" if high is None else f"from {low} to {high}"
+    reason = f" ({why})" if why else ""
+    raise CflowError(f"{name} must be a whole number {span}{reason}, not {value!r}.")
+
+
+def check_number(
+    name: str, value: object, low: float, high: float = math.inf, *, above: bool = False
+) -> float:
+    """Return `value` as a float if it is finite and in [low, high], or (low, high] if `above`."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and low <= number <= high and not (above and number == low):
+            return number
+    span = f"above {low:g}" if above else f"of at least {low:g}"
+    if high < math.inf:
+        span += f" and at most {high:g}"
+    raise CflowError(f"{name} must be a number {span}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        listed = ", ".join(repr(choice) for choice in choices)
+        raise CflowError(f"{name} must be one of {listed}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Models in and out: .cflow, .vflow, checkpoints, Hugging Face safetensors and GGUF."""

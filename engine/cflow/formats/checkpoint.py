@@ -1,0 +1,88 @@
+"""Checkpoints: one safetensors file with a model and, during training, the optimiser's state."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cflow.errors import require
+from cflow.formats.description import check_version, describe, interpret
+from cflow.formats.tensor_files import open_safetensors
+from cflow.host.files import malformed, replacing
+from cflow.model.model import Model
+from cflow.model.nodes import Tensor
+from cflow.model.quant import BLOCK, QUANTS, Blocks, Floats
+from cflow.model.weights import Source
+
+VERSION = 1
+_KEY = "cflow"
+_STATE = "optimiser/"
+
+
+def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None = None) -> None:
+    """Float tensors keep their shape. A quantised one becomes bytes, a row to each row."""
+    from safetensors.numpy import save
+
+    source = model._weights.source
+    arrays: dict[str, Any] = {_STATE + name: value for name, value in (state or {}).items()}
+    quants = {}
+    for name, tensor in model.spec._graph.tensors.items():
+        if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
+            arrays[name] = source.floats(tensor)
+            continue
+        quants[name] = source.quant_of(tensor)
+        parts = [source.blocks(tensor, expert) for expert in range(tensor.experts) or [None]]
+        arrays[name] = np.stack([p.to_bytes() for p in parts]).reshape(*tensor.full_shape[:-1], -1)
+    header = {"version": VERSION, "quants": quants} | describe(model)
+    with replacing(path) as partial:
+        partial.write_bytes(save(arrays, {_KEY: json.dumps(header, separators=(",", ":"))}))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return _KEY in (open_safetensors(path).metadata() or {})
+
+
+def load_checkpoint(path: Path) -> Model:
+    require(is_checkpoint(path), f"{path} is not a checkpoint of cflow-lab's.")
+    file = open_safetensors(path)
+    with malformed(path, "checkpoint"):
+        header = json.loads(file.metadata()[_KEY])
+        check_version(header["version"], VERSION, "checkpoint")
+        spec, tokenizer, card = interpret(header)
+        source = _CheckpointSource(file, header["quants"])
+        for tensor in spec._graph.tensors.values():
+            source.check(tensor)
+    return Model(spec, source, tokenizer, card)
+
+
+def load_optimiser_state(path: Path) -> dict[str, Floats]:
+    file = open_safetensors(path)
+    names = [name for name in file.keys() if name.startswith(_STATE)]  # noqa: SIM118 - not a dict
+    return {name.removeprefix(_STATE): file.get_tensor(name) for name in names}
+
+
+class _CheckpointSource(Source):
+    def __init__(self, file: Any, quants: dict[str, str]) -> None:
+        self.file, self.quants, self.names = file, quants, set(file.keys())
+
+    def check(self, tensor: Tensor) -> None:
+        require(tensor.name in self.names, f"The tensor {tensor.name!r} is missing.")
+        shape, dtype = list(tensor.full_shape), "F32"
+        if (quant := self.quant_of(tensor)) != "f32":
+            shape[-1], dtype = -(-shape[-1] // BLOCK) * QUANTS[quant].block_bytes, "U8"
+        stored = self.file.get_slice(tensor.name)
+        require(
+            (stored.get_shape(), stored.get_dtype()) == (shape, dtype),
+            f"The tensor {tensor.name!r} does not have the shape and type that the graph needs.",
+        )
+
+    def quant_of(self, tensor: Tensor) -> str:
+        return self.quants.get(tensor.name, "f32")
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        stored = self.file.get_slice(tensor.name)
+        values = stored[rows] if expert is None else stored[expert : expert + 1, rows][0]
+        quant = self.quant_of(tensor)
+        return values if quant == "f32" else Blocks.from_bytes(quant, values)

@@ -1,0 +1,211 @@
+"""The .cflow and .vflow files. docs/formats.md is their specification."""
+
+import json
+import mmap
+import os
+import shutil
+import struct
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from cflow.errors import CflowError, check_choice, check_int, require
+from cflow.formats.description import check_version, describe, interpret
+from cflow.host.files import cache_folder, malformed, read_bytes, replacing
+from cflow.host.memory import LINE_BYTES, PAGE_BYTES, prefer_huge_pages
+from cflow.model.fusion import fused_tensors
+from cflow.model.graph import Graph
+from cflow.model.layout import Bank, Entry, Layout, stage_major
+from cflow.model.model import Model
+from cflow.model.nodes import Experts
+from cflow.model.quant import QUANTS
+from cflow.model.tiles import Tile, check_tile
+from cflow.model.weights import Backing, Packed, Progress, pack_entry
+
+VERSION = 1
+MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
+GROUP_LAYERS = 4  # in a vertical group of a .vflow
+VERIFY_ON_LOAD_BYTES = 128_000_000  # checking a larger file would take a noticeable time
+_PREAMBLE = struct.Struct("<8sIIQQ")  # magic, version, header's CRC-32, data bytes, header bytes
+_CHECKSUM_BYTES = 4 << 20
+_MAX_HEADER_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Container:
+    kind: str  # its proper suffix
+    version: int
+    model: Model
+    packed: Packed
+    checksums: list[int]
+
+
+def save_container(model: Model, path: Path, tile: Tile, progress: Progress | None = None) -> None:
+    kind = path.suffix.lower()
+    with replacing(path) as partial, partial.open("wb") as file:
+        _write(model, file, kind, tile, partial.parent, progress)
+
+
+def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
+    """The model's weights in a file: its own, or a temporary one that goes when they do."""
+    weights = model._weights
+    for copy in (weights.source, weights.spilled):
+        if isinstance(copy, Packed) and copy.backing and copy.layout.tile == tile:
+            return copy
+    folder = cache_folder()  # the system's temporary folder is often in RAM
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            _write(model, file, ".cflow", tile, folder, progress)
+            os.fsync(file.fileno())
+            weights.spilled = _open(os.fdopen(os.dup(file.fileno()), "rb"), folder).packed
+    except OSError as error:
+        raise CflowError(
+            f"Cannot write the model to {folder}: {error.strerror}. Set CFLOW_CACHE to a folder "
+            "with room, or use cflow.save and load that file."
+        ) from error
+    return weights.spilled
+
+
+def _write(
+    model: Model, file: BinaryIO, kind: str, tile: Tile, folder: Path, progress: Progress | None
+) -> None:
+    graph, source = model.spec._graph, model._weights.source
+    order = stage_major(graph, GROUP_LAYERS) if kind == ".vflow" else None
+    layout = Layout.of(graph, source.quant_of, tile, order)
+    free = shutil.disk_usage(folder).free
+    require(
+        layout.size_bytes < free,
+        f"The model takes {layout.size_bytes / 1e9:,.2f} GB, and the disk that holds {folder} has "
+        f"only {free / 1e9:,.2f} GB free. Free some space or choose another place.",
+    )
+    file.write(bytes(PAGE_BYTES))
+    checksums: list[int] = []
+    position = 0
+    for piece in _data(model, layout):
+        file.write(piece)
+        while piece:
+            if position % _CHECKSUM_BYTES == 0:
+                checksums.append(0)
+            room = _CHECKSUM_BYTES - position % _CHECKSUM_BYTES
+            checksums[-1] = zlib.crc32(piece[:room], checksums[-1])
+            position, piece = position + len(piece[:room]), piece[room:]
+        if progress:
+            progress(position, layout.size_bytes)
+    entries, banks = layout.entries.items(), layout.banks.items()
+    header = describe(model) | {
+        "tile": tile,
+        "tensors": {name: {"quant": e.quant, "offset": e.offset} for name, e in entries},
+        "banks": {n: {"record_bytes": b.record_bytes, "offsets": list(b.offsets)} for n, b in banks},
+        "checksums": checksums,
+    }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    file.write(text)
+    file.seek(0)
+    file.write(_PREAMBLE.pack(MAGIC[kind], VERSION, zlib.crc32(text), layout.size_bytes, len(text)))
+    file.flush()
+
+
+def _data(model: Model, layout: Layout) -> Iterator[memoryview]:
+    """The data section from front to back, with only one tensor in memory at a time."""
+    position = 0
+    for entry, expert, offset in sorted(layout.pieces(), key=lambda piece: piece[2]):
+        padded = np.zeros(offset - position + entry.size_bytes, np.uint8)
+        pack_entry(model._weights.source, entry, expert, layout.tile, padded[offset - position :])
+        position += len(padded)
+        yield padded.data
+    yield memoryview(bytes(layout.size_bytes - position))
+
+
+def open_container(path: Path, *, verify: bool | None = None, progress: Progress | None = None) -> Container:
+    """Map the file. By default its checksums are verified only if it is small."""
+    read_bytes(path, 64)
+    container = _open(path.open("rb"), path)
+    if len(container.packed.data) <= VERIFY_ON_LOAD_BYTES if verify is None else verify:
+        _verify(container, path, progress)
+    return container
+
+
+def _open(file: BinaryIO, path: Path) -> Container:
+    backing = Backing(path, file, PAGE_BYTES)
+    file_bytes = os.fstat(file.fileno()).st_size
+    file.seek(0)
+    preamble = file.read(PAGE_BYTES)
+    with malformed(path, "model file"):
+        kind = next((kind for kind, magic in MAGIC.items() if preamble.startswith(magic)), "")
+        require(kind or len(preamble) < 8, "This is not a .cflow or .vflow file.")
+        require(len(preamble) == PAGE_BYTES, "The file is truncated. Get a fresh copy.")
+        _, version, checksum, data_bytes, header_bytes = _PREAMBLE.unpack_from(preamble)
+        check_version(version, VERSION, "file")
+        expected = PAGE_BYTES + data_bytes + header_bytes
+        require(
+            file_bytes == expected and header_bytes <= _MAX_HEADER_BYTES,
+            f"The file is truncated or corrupt: it has {file_bytes:,} bytes, but its header "
+            f"describes {expected:,}. Get a fresh copy.",
+        )
+        file.seek(PAGE_BYTES + data_bytes)
+        text = file.read(header_bytes)
+        require(
+            zlib.crc32(text) == checksum and not any(preamble[_PREAMBLE.size :]),
+            "The header is corrupt: its checksum is wrong. Get a fresh copy.",
+        )
+        header = json.loads(text)
+        spec, tokenizer, card = interpret(header)
+        layout = _layout(header, spec._graph, data_bytes)
+        checksums = [int(value) for value in header["checksums"]]
+        require(len(checksums) == -(-data_bytes // _CHECKSUM_BYTES), "Checksums are missing.")
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    prefer_huge_pages(mapping)
+    packed = Packed(layout, np.frombuffer(mapping, np.uint8, data_bytes, PAGE_BYTES), backing)
+    return Container(kind, version, Model(spec, packed, tokenizer, card), packed, checksums)
+
+
+def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
+    """The stored layout, checked so that no kernel can read outside the file."""
+
+    def inside(name: str, offset: Any, size: int, limit: int, alignment: int) -> int:
+        start = check_int(f"The offset of {name!r}", offset, 0)
+        require(
+            start + size <= limit and start % alignment == 0,
+            f"{name!r} ({size:,} bytes at {start:,}) is misplaced: it is unaligned, or it ends "
+            f"beyond the {limit:,} bytes that there are. The file is corrupt.",
+        )
+        return start
+
+    entries, banks = {}, {}
+    for node in graph.nodes:
+        if isinstance(node, Experts):
+            stored = header["banks"][node.weights]
+            record = inside(node.name, stored["record_bytes"], 0, data_bytes, PAGE_BYTES)
+            require(len(stored["offsets"]) == node.experts, f"{node.name!r} lacks some experts.")
+            offsets = [inside(node.name, at, record, data_bytes, PAGE_BYTES) for at in stored["offsets"]]
+            banks[node.weights] = Bank(offsets, record)
+        for fused in fused_tensors(node).values():
+            stored = header["tensors"][fused.name]
+            allowed = QUANTS if fused.parts[0].kind == "matrix" else ("f32",)
+            check_choice(f"The quant of {fused.name!r}", stored["quant"], allowed)
+            entries[fused.name] = entry = Entry(fused, stored["quant"], stored["offset"])
+            limit = record if fused.experts else data_bytes
+            inside(fused.name, entry.offset, entry.size_bytes, limit, LINE_BYTES)
+    return Layout(check_tile(header["tile"]), entries, banks, data_bytes)
+
+
+def _verify(container: Container, path: Path, progress: Progress | None) -> None:
+    packed = container.packed
+    assert packed.backing
+    packed.backing.file.seek(PAGE_BYTES)
+    for index, checksum in enumerate(container.checksums):
+        start = index * _CHECKSUM_BYTES
+        end = min(start + _CHECKSUM_BYTES, len(packed.data))
+        if zlib.crc32(packed.backing.file.read(end - start)) != checksum:
+            raise CflowError(
+                f"{path} is corrupt: the checksum of its weights from byte {start:,} to {end:,} "
+                "is wrong. Get a fresh copy."
+            )
+        if progress:
+            progress(end, len(packed.data))

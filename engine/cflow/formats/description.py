@@ -1,0 +1,51 @@
+"""The JSON that every file of ours carries: the spec, the graph, the tokenizer and the card."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from cflow.errors import CflowError, check_choice, check_int, require
+from cflow.model.model import RANDOM, REWIRED, TRAINED, Card, Model
+from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+def describe(model: Model) -> dict[str, Any]:
+    tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
+    card = dataclasses.asdict(model._stored_card())
+    return spec_to_json(model.spec) | {"tokenizer": tokenizer, "card": card}
+
+
+def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card]:
+    spec = spec_from_json(header)
+    card = Card(**header["card"] | {"eos_ids": tuple(header["card"]["eos_ids"])})
+    check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REWIRED))
+    if card.start_id is not None:
+        check_int("The start token", card.start_id, 0, spec.vocab_size - 1)
+    stored = header["tokenizer"]
+    return spec, parse_tokenizer(json.dumps(stored)) if stored else None, card
+
+
+def parse_tokenizer(text: str) -> Tokenizer:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise CflowError(f"The tokenizer is not valid: {error}. Get a fresh copy.") from None
+    tokenizer.no_truncation()  # a saved limit would cut prompts short without a word
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def check_version(found: object, newest: int, what: str) -> None:
+    version = check_int(f"The version of this {what}", found, 1)
+    require(
+        version <= newest,
+        f"This {what} is in format version {version}, which is newer than the {newest} that this "
+        "release reads. Upgrade cflow-lab.",
+    )

@@ -1,0 +1,193 @@
+"""A folder of Hugging Face safetensors as a model, without torch or transformers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cflow.errors import CflowError, require
+from cflow.formats.description import parse_tokenizer
+from cflow.formats.hf_config import Config, spec_from_config
+from cflow.formats.tensor_files import open_safetensors
+from cflow.host.files import malformed, read_json, read_text
+from cflow.model.model import TRAINED, Card, Model
+from cflow.model.nodes import Tensor
+from cflow.model.quant import Floats
+from cflow.model.spec import ModelSpec
+from cflow.model.weights import Source, row_chunks
+
+FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+INDEX = "model.safetensors.index.json"
+
+# Our name, without its layer -> the modules that may hold it. {l} is the layer, {e} the expert.
+_LAYER = "layers.{l}."
+_MODULES = {
+    "embedding": ["embed_tokens", "embed_in"],
+    "head.norm": ["norm", "final_layer_norm"],
+    "head.table": ["lm_head", "embed_out"],
+    "attention.norm": [_LAYER + "input_layernorm"],
+    "attention.query": [_LAYER + "self_attn.q_proj"],
+    "attention.key": [_LAYER + "self_attn.k_proj"],
+    "attention.value": [_LAYER + "self_attn.v_proj"],
+    "attention.query_norm": [_LAYER + "self_attn.q_norm"],
+    "attention.key_norm": [_LAYER + "self_attn.k_norm"],
+    "attention.out": [_LAYER + "self_attn.o_proj", _LAYER + "attention.dense"],
+    "dense.norm": [_LAYER + "post_attention_layernorm"],
+    "dense.gate": [_LAYER + "mlp.gate_proj"],
+    "dense.up": [_LAYER + "mlp.up_proj", _LAYER + "mlp.dense_h_to_4h"],
+    "dense.down": [_LAYER + "mlp.down_proj", _LAYER + "mlp.dense_4h_to_h"],
+    "experts.norm": [_LAYER + "post_attention_layernorm"],
+    "experts.router": [_LAYER + "mlp.gate", _LAYER + "block_sparse_moe.gate"],
+    "experts.gate": [_LAYER + "mlp.experts.{e}.gate_proj", _LAYER + "block_sparse_moe.experts.{e}.w1"],
+    "experts.up": [_LAYER + "mlp.experts.{e}.up_proj", _LAYER + "block_sparse_moe.experts.{e}.w3"],
+    "experts.down": [_LAYER + "mlp.experts.{e}.down_proj", _LAYER + "block_sparse_moe.experts.{e}.w2"],
+}
+# Tensors that hold several of ours: -> (name, which of how many parts)
+_FUSED = {
+    "attention.query": (_LAYER + "attention.query_key_value.{kind}", 0, 3),
+    "attention.key": (_LAYER + "attention.query_key_value.{kind}", 1, 3),
+    "attention.value": (_LAYER + "attention.query_key_value.{kind}", 2, 3),
+    "experts.gate": (_LAYER + "mlp.experts.gate_up_proj", 0, 2),
+    "experts.up": (_LAYER + "mlp.experts.gate_up_proj", 1, 2),
+    "experts.down": (_LAYER + "mlp.experts.down_proj", 0, 1),
+}
+
+
+def read_spec(path: Path, name: str) -> ModelSpec:
+    with malformed(path, "config"):
+        return spec_from_config(read_json(path), name)
+
+
+def has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in _shards(folder))
+    except CflowError:
+        return False
+
+
+def load_folder(folder: Path, name: str) -> Model:
+    spec = read_spec(folder / "config.json", name)
+    config = read_json(folder / "config.json")
+    require(
+        not config.get("quantization_config"),
+        f"{name} is stored quantised by another tool, which is not implemented. Use the original.",
+    )
+    source = _Safetensors(folder, spec)
+    spec = spec.replace(tied_head=source.head_is_tied())
+    for tensor in spec._graph.tensors.values():
+        for expert in range(tensor.experts) or [None]:
+            source.locate(tensor, expert)
+    with malformed(folder, "model folder"):
+        path = folder / "tokenizer.json"
+        tokenizer = parse_tokenizer(read_text(path)) if path.exists() else None
+        return Model(spec, source, tokenizer, _card(folder, config))
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    require(
+        (folder / INDEX).exists(),
+        f"{folder} has no model.safetensors and no {INDEX}. Other formats of weights are not read; "
+        "for a config alone, use cflow.load_spec.",
+    )
+    with malformed(folder / INDEX, "index"):
+        names = set(read_json(folder / INDEX)["weight_map"].values())
+        return sorted(folder / Path(name).name for name in names)
+
+
+def _card(folder: Path, config: Config) -> Card:
+    generation, settings = (
+        read_json(path) if (path := folder / name).exists() else {}
+        for name in ("generation_config.json", "tokenizer_config.json")
+    )
+    ends = [np.ravel(c["eos_token_id"]) for c in (config, generation) if c.get("eos_token_id") is not None]
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if (folder / "chat_template.jinja").exists():
+        template = read_text(folder / "chat_template.jinja")
+    special = {
+        key: token["content"] if isinstance(token, dict) else token
+        for key in ("bos_token", "eos_token")
+        if (token := settings.get(key))
+    }
+    eos_ids = tuple(sorted({int(token) for tokens in ends for token in tokens}))
+    return Card(TRAINED, eos_ids=eos_ids, chat_template=template, special_tokens=special)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Our rows within a stored tensor: it has `parts` parts, which take turns of `run` rows."""
+
+    name: str
+    index: int | None = None  # in a tensor that holds all the experts
+    part: int = 0
+    parts: int = 1
+    run: int = 1
+
+
+class _Safetensors(Source):
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.folder, self.spec = folder, spec
+        self.stored: dict[str, tuple[Any, str]] = {}
+        for path in _shards(folder):
+            require(path.exists(), f"The shard {path} is missing. Download the model again.")
+            file = open_safetensors(path)
+            for key in file.keys():  # noqa: SIM118 - not a dict
+                self.stored[key.removeprefix("model.").removeprefix("gpt_neox.")] = file, key
+
+    def head_is_tied(self) -> bool:
+        """The config's flag can contradict the tensors, and the tensors are what there is."""
+        shape = (self.spec.vocab_size, self.spec.width)
+        head, embedding = Tensor("head.table", shape, "matrix"), Tensor("embedding", shape, "matrix")
+        if not any(place.name in self.stored for place in self._candidates(head, None)):
+            return True
+        return self.spec.tied_head and all(
+            np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
+            for rows in row_chunks(head)
+        )
+
+    def locate(self, tensor: Tensor, expert: int | None) -> _Place:
+        candidates = list(self._candidates(tensor, expert))
+        place = next((place for place in candidates if place.name in self.stored), None)
+        if place is None:
+            raise CflowError(f"{self.folder} lacks the tensor {candidates[0].name!r}.")
+        stored = self._slice(place)
+        shape = [tensor.shape[0] * place.parts, *tensor.shape[1:]]
+        shape = shape if place.index is None else [tensor.experts, *shape]
+        require(
+            stored.get_shape() == shape,
+            f"In {self.folder}, {place.name!r} has the shape {stored.get_shape()}, but config.json "
+            f"implies {shape}. They do not belong together.",
+        )
+        require(
+            stored.get_dtype() in ("F32", "F16", "BF16"),
+            f"In {self.folder}, {place.name!r} is {stored.get_dtype()}. Only F32, F16 and BF16 are read.",
+        )
+        return place
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
+        place = self.locate(tensor, expert)
+        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.run)
+        wanted = (turns * place.parts + place.part) * place.run + within
+        span, stored = slice(int(wanted[0]), int(wanted[-1]) + 1), self._slice(place)
+        values = stored[span] if place.index is None else stored[place.index : place.index + 1, span][0]
+        return np.asarray(values if len(values) == len(wanted) else values[wanted - wanted[0]], np.float32)
+
+    def _slice(self, place: _Place) -> Any:
+        file, key = self.stored[place.name]
+        return file.get_slice(key)
+
+    def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
+        words = tensor.name.removesuffix("_bias").split(".")
+        layer = words.pop(1) if len(words) == 3 else None
+        key, kind = ".".join(words), "bias" if tensor.kind == "bias" else "weight"
+        for module in _MODULES[key]:
+            yield _Place(f"{module.format(l=layer, e=expert)}.{kind}")
+        if key in _FUSED:
+            name, part, parts = _FUSED[key]
+            run = tensor.shape[0] if tensor.experts else tensor.shape[0] // self.spec.heads
+            yield _Place(name.format(l=layer, kind=kind), expert, part, parts, run)

@@ -1,0 +1,117 @@
+"""`load`, `load_spec` and `save`: working out what a name or a path refers to."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from cflow.errors import CflowError, require
+from cflow.formats import huggingface
+from cflow.formats.checkpoint import is_checkpoint, load_checkpoint, save_checkpoint
+from cflow.formats.container import MAGIC, open_container, save_container
+from cflow.formats.shipped import shipped_path, shipped_specs
+from cflow.host import hub
+from cflow.host.files import PathLike, as_path, read_bytes
+from cflow.model.model import Model, check_model
+from cflow.model.spec import ModelSpec
+from cflow.model.tiles import Tile, check_tile
+from cflow.model.weights import Progress
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SUFFIXES = (*MAGIC, ".gguf", ".safetensors", ".json")
+
+
+def load(source: PathLike, *, quant: str | None = None, **changes: Any) -> Model:
+    """A shipped checkpoint's name, a hub id, a folder, or a .cflow, .vflow, .gguf or checkpoint.
+
+    Without `quant` the weights stay as they are stored. `dense_delay`, `expert_delay`, `routing`
+    and `top_k` rewire the model, though it was not trained that way.
+    """
+    path = _local_path(source)
+    if path is None:
+        model = huggingface.load_folder(_hub_folder(str(source)), str(source))
+    elif path.is_dir():
+        model = huggingface.load_folder(path, path.resolve().name)
+    else:
+        model = _load_file(path)
+    return model.replace(quant=quant, **changes)
+
+
+def load_spec(source: PathLike) -> ModelSpec:
+    """The spec of anything that `load` takes, or of a config.json. No weights are downloaded."""
+    path = _local_path(source)
+    if path is None:
+        folder = hub.cached_model(str(source)) or hub.download_model(str(source), ["config.json"])
+        return huggingface.read_spec(folder / "config.json", str(source))
+    if path.is_dir():
+        return huggingface.read_spec(path / "config.json", path.resolve().name)
+    if path.suffix.lower() == ".json":
+        name = path.resolve().parent.name if path.stem == "config" else path.stem
+        return huggingface.read_spec(path, name)
+    return _load_file(path).spec
+
+
+def save(model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progress | None = None) -> None:
+    """Write a .cflow, a .vflow or a .safetensors checkpoint. It replaces `path` only when whole."""
+    check_model(model)
+    target = as_path(path)
+    if target.suffix.lower() == ".safetensors":
+        require(tile == "stored", "A checkpoint has no tiles. Leave tile out, or save a .cflow.")
+        save_checkpoint(model, target)
+        return
+    require(
+        target.suffix.lower() in MAGIC,
+        f"The name {target.name!r} must end in .cflow, .vflow or .safetensors.",
+    )
+    stored = isinstance(tile, str) and tile == "stored"
+    save_container(model, target, model._weights.stored_tile if stored else check_tile(tile), progress)
+
+
+def _local_path(source: PathLike) -> Path | None:
+    """None means that `source` is a hub id."""
+    path = as_path(source, "The model")
+    names = shipped_specs() if isinstance(source, str) and source.isidentifier() else ()
+    if source in names:
+        return shipped_path(str(source))
+    try:
+        if path.exists():
+            return path
+    except OSError as error:
+        raise CflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.lower().endswith(_SUFFIXES):
+        return None
+    raise CflowError(
+        f"The model {str(source)!r} is unknown: there is no such file or folder. Give a path, a "
+        f"hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or one of {', '.join(shipped_specs())}."
+    )
+
+
+def _hub_folder(repository: str) -> Path:
+    cached = hub.cached_model(repository)
+    usable = cached if cached and huggingface.has_weights(cached) else None
+    if usable and (usable / "tokenizer.json").exists():
+        return usable
+    load_spec(repository)  # refuse an unknown architecture before fetching its weights
+    try:
+        return hub.download_model(repository, huggingface.FILE_PATTERNS)
+    except CflowError:
+        if usable:
+            return usable
+        raise
+
+
+def _load_file(path: Path) -> Model:
+    start, suffix = read_bytes(path, 64), path.suffix.lower()
+    if start.startswith(tuple(MAGIC.values())) or suffix in MAGIC:
+        return open_container(path).model
+    if start.startswith(b"GGUF") or suffix == ".gguf":
+        from cflow.formats.gguf_import import load_gguf
+
+        return load_gguf(path)
+    if suffix == ".safetensors" and is_checkpoint(path):
+        return load_checkpoint(path)
+    if suffix in (".safetensors", ".json"):
+        raise CflowError(
+            f"{path} is only a part of a model. Give its folder, or, for a config alone, use "
+            "cflow.load_spec and cflow.random_model."
+        )
+    raise CflowError(f"{path} is not a model: it is no .cflow, .vflow, .gguf or checkpoint.")

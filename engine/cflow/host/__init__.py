@@ -1,0 +1,1 @@
+"""This computer: usable cores, caches, memory limit, instruction set and files."""

@@ -1,0 +1,114 @@
+"""How many cores and how much memory this process may really use.
+
+On Binder and in containers `os.cpu_count()` shows the whole host, and passing the memory limit
+kills the Jupyter kernel without a word. Both limits are in the process's control group.
+"""
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from cflow.errors import CflowError, require
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CPU_ROOT = Path("/sys/devices/system/cpu")
+_SPARE_BYTES = 100_000_000  # left for Python itself, and for what a caller does next
+
+
+def read_setting(path: Path) -> str:
+    """A small file of the kernel's, or "" where it does not exist."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def sysctl(name: str) -> str:
+    """A setting of macOS, or "" where it does not exist."""
+    if sys.platform != "darwin":
+        return ""
+    command = ["/usr/sbin/sysctl", "-n", name]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def allowed_cpus() -> list[int]:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return sorted(affinity(0)) if affinity else list(range(os.cpu_count() or 1))
+
+
+def cpu_list(text: str) -> list[int]:
+    """ "0-2,5" -> [0, 1, 2, 5]"""
+    spans = [[int(end) for end in span.split("-")] for span in text.split(",") if span]
+    return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
+
+
+def usable_cores() -> int:
+    """The least of the affinity mask, the control group's quota and the performance cores."""
+    limits = [len(allowed_cpus()), _performance_cores()]
+    for folder in _control_groups("cpu"):
+        quota, _, period = read_setting(folder / "cpu.max").partition(" ")
+        quota = quota or read_setting(folder / "cpu.cfs_quota_us")
+        period = period or read_setting(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            limits.append(int(quota) // int(period))
+    if declared := _number_in("CPU_LIMIT"):  # JupyterHub's way of saying so
+        limits.append(math.floor(declared))
+    return max(1, min(limits))
+
+
+def available_bytes() -> int:
+    """What can still be allocated: the least of free memory and each limit's headroom."""
+    import psutil
+
+    limits = [int(psutil.virtual_memory().available)]
+    for folder in _control_groups("memory"):
+        limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
+        lines = read_setting(folder / "memory.stat").splitlines()
+        used = {key: int(value) for key, value in map(str.split, lines)}
+        if limit.isdigit():  # cached files are given back on demand, so they do not count
+            limits.append(int(limit) - used.get("anon", used.get("total_rss", 0)))
+    if declared := _number_in("MEM_LIMIT"):
+        limits.append(int(declared) - psutil.Process().memory_info().rss)
+    return max(0, min(limits))
+
+
+def require_memory(needed_bytes: int, what: str, remedy: str) -> None:
+    available = max(available_bytes() - _SPARE_BYTES, 0)
+    require(
+        needed_bytes <= available,
+        f"{what} needs {needed_bytes / 1e9:,.2f} GB of memory, and only {available / 1e9:,.2f} GB "
+        f"is available. {remedy}",
+    )
+
+
+def _number_in(variable: str) -> float | None:
+    text = os.environ.get(variable)
+    try:
+        return float(text) if text else None
+    except ValueError:
+        raise CflowError(f"The variable {variable} must be a plain number, not {text!r}.") from None
+
+
+def _performance_cores() -> int:
+    """Physical cores, less the efficiency cores of a hybrid CPU, which would hold the rest up."""
+    import psutil
+
+    if apple := sysctl("hw.perflevel0.physicalcpu"):
+        return int(apple)
+    if fast := cpu_list(read_setting(Path("/sys/devices/cpu_core/cpus"))):
+        return len({read_setting(CPU_ROOT / f"cpu{n}/topology/core_cpus_list") for n in fast})
+    return int(psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's group and its parents, in version 2's layout and in version 1's."""
+    yield from (CGROUP_ROOT, CGROUP_ROOT / controller)
+    for line in read_setting(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            root = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+            yield from (root / part for part in (group, *group.parents))

@@ -1,0 +1,47 @@
+"""Memory for compiled code to read by address."""
+
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.errors import CflowError
+
+Bytes = NDArray[np.uint8]
+LINE_BYTES = 64
+PAGE_BYTES = 4096  # the alignment of direct I/O and of our files, whatever the system's page is
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def allocate(size_bytes: int, *, huge_pages: bool = False) -> Bytes:
+    """Zeroed, page-aligned bytes that cost nothing until touched, and go back when dropped."""
+    huge_pages = huge_pages and size_bytes >= _HUGE_PAGE_BYTES
+    alignment = _HUGE_PAGE_BYTES if huge_pages else PAGE_BYTES
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, size_bytes + alignment)
+        else:
+            mapping = mmap.mmap(-1, size_bytes + alignment, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise CflowError(
+            f"The system refused {size_bytes / 1e9:,.2f} GB of memory. Choose a smaller model or "
+            "context, or close other programs."
+        ) from error
+    if huge_pages:
+        prefer_huge_pages(mapping)
+    whole = np.frombuffer(mapping, np.uint8)
+    start = -whole.ctypes.data % alignment
+    return whole[start : start + size_bytes]
+
+
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    """With 4 KB pages, streaming weights costs a page-table walk every 64 cache lines."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        with suppress(OSError):
+            mapping.madvise(advice)

@@ -1,0 +1,149 @@
+"""A matrix times each row of a step: the walk over its tiles, and what follows it."""
+
+from typing import NamedTuple
+
+from cflow.kernels.maths import NONE, activate
+from cflow.kernels.panels import GROUP
+from cflow.kernels.rows import F32, shard_rows, share, store_block
+from cflow.kernels.system import call, floats, longs, read, scratch, write
+from cflow.kernels.vector import F32x32, helper, load
+
+
+class Matvec(NamedTuple):
+    step: int
+    outputs_only: int  # whether only the rows that need logits are processed
+    weights: int  # with slots, an offset into each expert's record
+    slots: int  # 0, or the table of chosen experts that the router fills
+    first_row: int
+    last_row: int
+    unit_rows: int  # shards are whole numbers of these
+    matrix_rows: int
+    blocks: int
+    block_bytes: int
+    tile_rows: int
+    tile_blocks: int
+    tile_kernel: int
+    group_kernel: int  # 0 if there is none
+    prefetch_bytes: int
+    x: int
+    x_stride: int
+    picks: int  # for each row of `out`, which row of `x` it is made from
+    out: int
+    out_stride: int
+    bias: int  # or 0
+    # If `function` is not NONE, hidden = function(gate) * up is stored as activations.
+    function: int
+    gated: int
+    hidden: int
+    hidden_stride: int
+    hidden_blocks: int
+    quantise: int
+
+
+class Slot(NamedTuple):
+    """A chosen expert, and its rows of `out`. The table starts with the number of slots."""
+
+    expert: int
+    record: int  # where its weights are: in the bank, or in a buffer that the reader fills
+    first: int
+    count: int
+
+
+SLOT_BYTES = 8 * len(Slot._fields)
+
+
+@helper
+def slot_address(slots: int, index: int) -> int:
+    return slots + 8 + index * SLOT_BYTES
+
+
+@helper
+def shard_units(task: Matvec, slots: int, shard: int, shards: int) -> tuple[int, int, int]:
+    """(units in one matrix, first unit, last unit), counting through the slots' matrices."""
+    units = (task.last_row - task.first_row + task.unit_rows - 1) // task.unit_rows
+    first, last = share(0, slots * units, shard, shards)
+    return units, first, last
+
+
+@helper
+def rows_in_slot(task: Matvec, slot: int, units: int, first: int, last: int) -> tuple[int, int]:
+    top = task.first_row + max(first - slot * units, 0) * task.unit_rows
+    return top, min(task.first_row + (last - slot * units) * task.unit_rows, task.last_row)
+
+
+@helper
+def band_end(task: Matvec, row: int) -> int:
+    return min((row // task.tile_rows + 1) * task.tile_rows, task.matrix_rows)
+
+
+@helper
+def tile_offset(task: Matvec, row: int, block: int) -> int:
+    """Where `row` starts within the tile that starts at column block `block`."""
+    top = row // task.tile_rows * task.tile_rows
+    height, width = band_end(task, row) - top, min(task.tile_blocks, task.blocks - block)
+    return (top * task.blocks + height * block + (row - top) * width) * task.block_bytes
+
+
+@helper
+def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) -> None:
+    """Rows [top, bottom) of one matrix. A tile serves every row of the step while it is in cache."""
+    weights, job = slot.record + task.weights, scratch()
+    row = top
+    while row < bottom:
+        end = min(band_end(task, row), bottom)
+        for index in range(slot.first, slot.first + slot.count):
+            out = floats(task.out + index * task.out_stride)
+            for i in range(row, end):
+                out[i] = floats(task.bias)[i] if task.bias else 0
+        for block in range(0, task.blocks, task.tile_blocks):
+            width = min(task.tile_blocks, task.blocks - block)
+            tile = weights + tile_offset(task, row, block)
+            if block + width < task.blocks:
+                following = weights + tile_offset(task, row, block + width)
+            elif end < bottom or not upcoming:
+                following = tile + (end - row) * width * task.block_bytes
+            else:
+                following = upcoming
+            index = slot.first
+            while index < slot.first + slot.count:
+                grouped = task.group_kernel != 0 and index + GROUP <= slot.first + slot.count
+                out_at = task.out + index * task.out_stride + F32 * row
+                distance = task.prefetch_bytes if index == slot.first else 0
+                shape = (tile, end - row, width, block, task.blocks)
+                rows = (task.x, task.x_stride, task.picks + 8 * index, out_at, task.out_stride)
+                write(job, (*shape, *rows, distance, following))  # the fields of a TileJob
+                call(task.group_kernel if grouped else task.tile_kernel, (job,))
+                index += GROUP if grouped else 1
+        row = end
+
+
+@helper
+def _activate(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
+    span = 64 if task.gated else 32  # rows that make one block: 32 of gate, then 32 of up
+    for index in range(slot.first, slot.first + slot.count):
+        for block in range(top // span, bottom // span):
+            at = task.out + index * task.out_stride + F32 * span * block
+            values = activate(task.function, load(F32x32, at))
+            if task.gated:
+                values = values * load(F32x32, at + 32 * F32)
+            row = task.hidden + index * task.hidden_stride
+            store_block(row, task.hidden_blocks, block, values, task.quantise)
+
+
+def matvec(address: int, shard: int, shards: int, upcoming: int) -> int:
+    task = read(Matvec, address)
+    units, first, last = shard_units(task, longs(task.slots)[0] if task.slots else 1, shard, shards)
+    for index in range(first // units, (last + units - 1) // units):
+        after = upcoming
+        if task.slots:
+            slot = read(Slot, slot_address(task.slots, index))
+            if (index + 1) * units < last:
+                after = read(Slot, slot_address(task.slots, index + 1)).record + task.weights
+        else:
+            start, stop = shard_rows(task.step, task.outputs_only, 0, 1)
+            slot = Slot(0, 0, start, stop - start)
+        top, bottom = rows_in_slot(task, index, units, first, last)
+        _multiply(task, slot, top, bottom, after)
+        if task.function != NONE:
+            _activate(task, slot, top, bottom)
+    return 0

@@ -1,0 +1,231 @@
+"""The inner loops: one tile of weights times one row of activations, or times four.
+
+They take two panels at a time, so a vector of 16 lanes is 16 rows of the matrix. Each lane adds
+its blocks in column order whatever the tile's shape, which is why tiles never change a logit.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cflow.kernels.dot import BYTE_BIAS, dot_bytes, dot_nibbles, splat_words
+from cflow.kernels.rows import activation_parts
+from cflow.kernels.system import floats, longs, prefetch, read, words
+from cflow.kernels.vector import (
+    F32x16,
+    I16x8,
+    I32x8,
+    Vec,
+    fma,
+    from_halves,
+    halves,
+    helper,
+    join,
+    load,
+    reinterpret,
+    splat,
+    store,
+    to_floats,
+)
+from cflow.model.quant import QUANTS
+
+GROUP = 4  # rows of activations that share one unpacking of the weights
+NIBBLES = 0x0F0F0F0F
+Kernel = Callable[..., int]
+
+
+class TileJob(NamedTuple):
+    """out[r] += tile @ x[picks[r]], for each row r of activations."""
+
+    weights: int
+    rows: int  # of the tile
+    blocks: int  # of the tile
+    first_block: int  # where the tile starts in the matrix
+    matrix_blocks: int
+    x: int
+    x_stride: int
+    picks: int
+    out: int
+    out_stride: int
+    prefetch_bytes: int
+    upcoming: int  # the weights that will be read after this tile
+
+
+@helper
+def _pair(a: int, b: int, offset: int) -> Vec:
+    return join(load(I32x8, a + offset), load(I32x8, b + offset))
+
+
+@helper
+def _scales(a: int, b: int) -> Vec:
+    return from_halves(join(load(I16x8, a), load(I16x8, b)))
+
+
+@helper
+def unpack_q4_0(a: int, b: int) -> Vec:
+    """One block of panels a and b: its scales, and eight vectors of four columns each."""
+    p, q, r, s = _pair(a, b, 16), _pair(a, b, 48), _pair(a, b, 80), _pair(a, b, 112)
+    low = (p & NIBBLES, q & NIBBLES, r & NIBBLES, s & NIBBLES)
+    high = (p >> 4 & NIBBLES, q >> 4 & NIBBLES, r >> 4 & NIBBLES, s >> 4 & NIBBLES)
+    return _scales(a, b), low + high
+
+
+@helper
+def unpack_q8_0(a: int, b: int) -> Vec:
+    low = (_pair(a, b, 16), _pair(a, b, 48), _pair(a, b, 80), _pair(a, b, 112))
+    high = (_pair(a, b, 144), _pair(a, b, 176), _pair(a, b, 208), _pair(a, b, 240))
+    return _scales(a, b), low + high
+
+
+@helper
+def unpack_f32(a: int, b: int) -> Vec:
+    return a, b
+
+
+@helper
+def add_q4_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    """Σ (code - 8) * x = Σ code * x - 8 * Σ x"""
+    codes, scales, sums, _ = activation_parts(blocks)
+    dots = dot_nibbles(weights[1], splat_words(x + codes + 32 * block)) - 8 * words(x + sums)[block]
+    return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
+
+
+@helper
+def add_q8_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    codes, scales, sums, _ = activation_parts(blocks)
+    dots = dot_bytes(weights[1], splat_words(x + codes + 32 * block))
+    dots = dots - BYTE_BIAS * words(x + sums)[block]
+    return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
+
+
+@helper
+def _word_times_floats(codes: Vec, x: int, bias: int) -> Vec:
+    """Σ (byte j - bias) * x[j], over the four signed bytes of each lane."""
+    total = to_floats((codes << 24 >> 24) - bias) * floats(x)[0]
+    total = fma(to_floats((codes << 16 >> 24) - bias), floats(x)[1], total)
+    total = fma(to_floats((codes << 8 >> 24) - bias), floats(x)[2], total)
+    return fma(to_floats((codes >> 24) - bias), floats(x)[3], total)
+
+
+@helper
+def _add_codes_f32(total: Vec, weights: Vec, x: int, bias: int) -> Vec:
+    scales, codes = weights
+    dots = splat(F32x16, 0.0)
+    for j in range(8):
+        dots = dots + _word_times_floats(codes[j], x + 16 * j, bias)
+    return fma(dots, scales, total)
+
+
+@helper
+def add_q4_0_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    return _add_codes_f32(total, weights, x + 128 * block, 8)
+
+
+@helper
+def add_q8_0_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    return _add_codes_f32(total, weights, x + 128 * block, 0)
+
+
+@helper
+def add_f32_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    a, b = weights
+    values = floats(x + 128 * block)
+    even = odd = splat(F32x16, 0.0)  # two chains, so that one multiply need not wait for another
+    for j in range(0, 32, 2):
+        even = fma(reinterpret(_pair(a, b, 32 * j)), values[j], even)
+        odd = fma(reinterpret(_pair(a, b, 32 * j + 32)), values[j + 1], odd)
+    return total + (even + odd)
+
+
+@helper
+def prefetch_ahead(job: TileJob, tile_bytes: int, done_bytes: int, span_bytes: int) -> None:
+    """Ask for the weights `prefetch_bytes` further on: in this tile, or else in the next."""
+    if job.prefetch_bytes:
+        ahead = done_bytes + job.prefetch_bytes
+        start = job.weights + ahead if ahead < tile_bytes else job.upcoming + ahead - tile_bytes
+        for line in range(0, span_bytes, 64):
+            prefetch(start + line)
+
+
+@helper
+def _load_totals(out: int, second: int) -> Vec:
+    return reinterpret(_pair(out, out + second, 0))
+
+
+@helper
+def _store_totals(out: int, second: int, totals: Vec) -> None:
+    first_panel, second_panel = halves(totals)
+    store(out, first_panel)
+    store(out + second, second_panel)
+
+
+_PARTS = {
+    ("q4_0", "int8"): (unpack_q4_0, add_q4_0_int8),
+    ("q8_0", "int8"): (unpack_q8_0, add_q8_0_int8),
+    ("q4_0", "f32"): (unpack_q4_0, add_q4_0_f32),
+    ("q8_0", "f32"): (unpack_q8_0, add_q8_0_f32),
+    ("f32", "f32"): (unpack_f32, add_f32_f32),
+}
+
+
+def named(function: Any, *variant: str) -> Kernel:
+    """Give each variant of a kernel its own name, and so its own symbol and cache file."""
+    function.__name__ = function.__qualname__ = "_".join((function.__name__, *variant))
+    return function
+
+
+@functools.cache
+def tile_kernel(quant: str, activations: str) -> Kernel:
+    unpack, add = _PARTS[quant, activations]
+    step = 8 * QUANTS[quant].block_bytes  # one block of one panel
+
+    def tile(address: int) -> int:
+        job = read(TileJob, address)
+        x = job.x + longs(job.picks)[0] * job.x_stride
+        panels, panel_bytes = job.rows // 8, job.blocks * step
+        for panel in range(0, panels, 2):
+            paired = 1 if panel + 1 < panels else 0  # a last odd panel is its own partner
+            a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
+            b = a + paired * panel_bytes
+            total = _load_totals(out, 32 * paired)
+            for block in range(job.blocks):
+                prefetch_ahead(job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step)
+                weights = unpack(a + step * block, b + step * block)
+                total = add(total, weights, x, job.matrix_blocks, job.first_block + block)
+            _store_totals(out, 32 * paired, total)
+        return 0
+
+    return named(tile, quant, activations)
+
+
+@functools.cache
+def group_kernel(quant: str, activations: str) -> Kernel:
+    """The same sums for four rows of activations. With several rows to serve, arithmetic is the
+    limit instead of memory, so it pays to unpack each block only once."""
+    unpack, add = _PARTS[quant, activations]
+    step = 8 * QUANTS[quant].block_bytes
+
+    def group(address: int) -> int:
+        job = read(TileJob, address)
+        picks, stride, blocks = longs(job.picks), job.out_stride, job.matrix_blocks
+        x0, x1 = job.x + picks[0] * job.x_stride, job.x + picks[1] * job.x_stride
+        x2, x3 = job.x + picks[2] * job.x_stride, job.x + picks[3] * job.x_stride
+        panels, panel_bytes = job.rows // 8, job.blocks * step
+        for panel in range(0, panels, 2):
+            paired = 1 if panel + 1 < panels else 0
+            a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
+            b, second = a + paired * panel_bytes, 32 * paired
+            t0, t1 = _load_totals(out, second), _load_totals(out + stride, second)
+            t2, t3 = _load_totals(out + 2 * stride, second), _load_totals(out + 3 * stride, second)
+            for block in range(job.blocks):
+                prefetch_ahead(job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step)
+                weights, at = unpack(a + step * block, b + step * block), job.first_block + block
+                t0, t1 = add(t0, weights, x0, blocks, at), add(t1, weights, x1, blocks, at)
+                t2, t3 = add(t2, weights, x2, blocks, at), add(t3, weights, x3, blocks, at)
+            _store_totals(out, second, t0)
+            _store_totals(out + stride, second, t1)
+            _store_totals(out + 2 * stride, second, t2)
+            _store_totals(out + 3 * stride, second, t3)
+        return 0
+
+    return named(group, quant, activations)

@@ -1,0 +1,80 @@
+"""The rows of a step, and how one row of activations is laid out.
+
+A step processes several rows, each one position of one sequence. Decoding is a step of one row,
+reading a prompt is a step of many positions, and a batch is a step of many sequences.
+"""
+
+from typing import NamedTuple
+
+from cflow.kernels.maths import ROUNDER, ROUNDER_BITS
+from cflow.kernels.system import floats, read, words
+from cflow.kernels.vector import (
+    Vec,
+    fma,
+    helper,
+    lane_max,
+    lane_sum,
+    reinterpret,
+    store,
+    to_bytes,
+)
+
+F32 = 4  # bytes
+
+
+class Step(NamedTuple):
+    """Followed in memory by one Row for each of its rows."""
+
+    rows: int
+    first_output: int  # rows before this one need no logits
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    sequence: int
+
+
+STEP_BYTES, ROW_BYTES = 8 * len(Step._fields), 8 * len(Row._fields)
+
+
+@helper
+def row_at(step: int, index: int) -> Row:
+    return read(Row, step + STEP_BYTES + index * ROW_BYTES)
+
+
+@helper
+def share(start: int, stop: int, shard: int, shards: int) -> tuple[int, int]:
+    """One of `shards` nearly equal parts of a range."""
+    count = stop - start
+    return start + count * shard // shards, start + count * (shard + 1) // shards
+
+
+@helper
+def shard_rows(step: int, outputs_only: int, shard: int, shards: int) -> tuple[int, int]:
+    state = read(Step, step)
+    return share(state.first_output if outputs_only else 0, state.rows, shard, shards)
+
+
+@helper
+def activation_parts(blocks: int) -> tuple[int, int, int, int]:
+    """A row holds floats, then the same values as int8 codes, then a scale and the sum of the
+    codes for each block of 32. Returns where the last three start, and where they end."""
+    padded = (blocks + 3) // 4 * 4  # the row-major kernel reads four blocks at a time
+    return 128 * padded, 160 * padded, 164 * padded, 168 * padded
+
+
+@helper
+def store_block(row: int, blocks: int, block: int, values: Vec, quantise: int) -> None:
+    """Write 32 activations, as int8 if `quantise`: value ≈ scale * code, with |code| <= 127."""
+    if not quantise:
+        store(row + 128 * block, values)
+        return
+    codes_at, scales_at, sums_at, _ = activation_parts(blocks)
+    # Magnitudes order as their bits do, and compared that way a NaN wins instead of vanishing.
+    words(row + scales_at)[block] = lane_max(reinterpret(values) & 0x7FFFFFFF)
+    largest = floats(row + scales_at)[block]
+    codes = reinterpret(fma(values, 127 / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
+    store(row + codes_at + 32 * block, to_bytes(codes))
+    floats(row + scales_at)[block] = largest * (1 / 127)
+    words(row + sums_at)[block] = lane_sum(codes)

@@ -1,0 +1,1 @@
+"""What is observed on this computer: bandwidth, speed, quality and peers."""

@@ -1,0 +1,1 @@
+"""What a model is: spec, presets, wirings, graph, weights and quantisation."""

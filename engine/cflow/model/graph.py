@@ -1,0 +1,140 @@
+"""The dependency graph of one token: the only description of an architecture that anyone reads."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from cflow.errors import CflowError, check_int, require
+from cflow.model.nodes import (
+    Attention,
+    Block,
+    Dense,
+    Embedding,
+    Experts,
+    Head,
+    Node,
+    Sum,
+    Tensor,
+)
+
+NODE_KINDS: dict[str, type[Node]] = {
+    kind.__name__.lower(): kind for kind in (Embedding, Sum, Attention, Dense, Experts, Head)
+}
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in compute order: each comes after its inputs, and the head comes last."""
+
+    nodes: tuple[Node, ...]
+    delays: tuple[int, int] | None = None  # (δd, δe), if the wiring says that the law applies
+
+    @classmethod
+    def of(cls, nodes: Iterable[Node], delays: tuple[int, int] | None = None) -> "Graph":
+        """Check the nodes, order them, and drop those that the head does not need."""
+        named: dict[str, Node] = {}
+        for node in nodes:
+            require(node.name not in named, f"Two nodes are named {node.name!r}. Rename one.")
+            named[node.name] = node
+        heads = [node for node in named.values() if isinstance(node, Head)]
+        require(len(heads) == 1, f"A graph needs exactly one head, but this one has {len(heads)}.")
+        ordered = _inputs_first(named)
+        needed = {heads[0].name}
+        for node in reversed(ordered):
+            if node.name in needed:
+                needed.update(node.inputs)
+        graph = cls(tuple(node for node in ordered if node.name in needed), delays)
+        graph._check_widths()
+        return graph
+
+    def __getitem__(self, name: str) -> Node:
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every distinct weight, in the order of first use."""
+        return {t.name: t for node in self.nodes for t in node.tensors().values()}
+
+    @property
+    def vocab_size(self) -> int:
+        return self.nodes[-1].width
+
+    def heaviest_path(self, cost: Callable[[Node], float]) -> tuple[float, tuple[str, ...]]:
+        """The dearest chain of nodes from the embedding to the head, and its cost."""
+        total: dict[str, float] = {}
+        before: dict[str, str | None] = {}
+        for node in self.nodes:
+            dearest = max(node.inputs, key=total.__getitem__, default=None)
+            before[node.name] = dearest
+            total[node.name] = cost(node) + (total[dearest] if dearest else 0)
+        path = [self.nodes[-1].name]
+        while previous := before[path[-1]]:
+            path.append(previous)
+        return total[path[0]], tuple(reversed(path))
+
+    def to_json(self) -> dict[str, Any]:
+        nodes = [{"kind": node.kind, **asdict(node)} for node in self.nodes]
+        return {"nodes": nodes, "delays": self.delays}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Graph":
+        nodes = []
+        for entry in data["nodes"]:
+            fields = dict(entry, inputs=tuple(entry["inputs"]))
+            kind = fields.pop("kind")
+            require(kind in NODE_KINDS, f"Nodes of kind {kind!r} are unknown. Upgrade cflow-lab.")
+            if fields.get("rope_scaling"):
+                fields["rope_scaling"] = tuple(fields["rope_scaling"])
+            nodes.append(NODE_KINDS[kind](**fields))
+        if data["delays"] is None:
+            return cls.of(nodes)
+        dense, expert = (check_int("A delay", delay, 0) for delay in data["delays"])
+        return cls.of(nodes, (dense, expert))
+
+    def _check_widths(self) -> None:
+        for node in self.nodes:
+            expected = node.input_width if isinstance(node, Block) else node.width
+            for source in map(self.__getitem__, node.inputs):
+                require(
+                    source.width == expected,
+                    f"Width mismatch at {node.name!r}: it takes {expected} values, but its input "
+                    f"{source.name!r} gives {source.width}. Give both the same width.",
+                )
+            for tensor in node.tensors().values():
+                shared = self.tensors[tensor.name]
+                require(
+                    tensor == shared,
+                    f"Width mismatch at {node.name!r}: it needs {tensor.name!r} in the shape "
+                    f"{tensor.full_shape}, but shares it with a node that needs "
+                    f"{shared.full_shape}. Give it weights of its own.",
+                )
+            if isinstance(node, Embedding):
+                require(
+                    node.vocab_size == self.vocab_size,
+                    f"{node.name!r} and the head disagree on the size of the vocabulary.",
+                )
+
+
+def _inputs_first(named: dict[str, Node]) -> list[Node]:
+    """A depth-first topological order that keeps the written order wherever it can."""
+    ordered: dict[str, Node] = {}
+    for start in named:
+        trail = [start]
+        while trail:
+            node = named[trail[-1]]
+            waiting = next((name for name in node.inputs if name not in ordered), None)
+            if waiting is None:
+                ordered[trail.pop()] = node
+            elif waiting not in named:
+                raise CflowError(f"{node.name!r} reads {waiting!r}, but no node has that name.")
+            elif waiting in trail:
+                cycle = " reads ".join(map(repr, [*trail[trail.index(waiting) :], waiting]))
+                raise CflowError(f"The graph has a cycle: {cycle}. Read an earlier value instead.")
+            else:
+                trail.append(waiting)
+    return list(ordered.values())

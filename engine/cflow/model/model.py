@@ -1,0 +1,100 @@
+"""`Model`: a spec, its weights, and what it takes to turn text into tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cflow.errors import check_choice, require
+from cflow.model.graph import Graph
+from cflow.model.quant import QUANTS
+from cflow.model.spec import ModelSpec
+from cflow.model.weights import Quantised, Source, Weights
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
+
+
+@dataclass(frozen=True)
+class Card:
+    """What travels with a model besides its numbers. All of it is plain JSON."""
+
+    origin: str = RANDOM
+    start_id: int | None = None  # the token that documents were trained to follow, if any
+    eos_ids: tuple[int, ...] = ()
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # for the chat template
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+class Model:
+    """Made by `cflow.load`, `cflow.random_model` or `cflow.train`. Weights are read when needed."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Source | Weights,
+        tokenizer: Tokenizer | None = None,
+        card: Card | None = None,
+        trained_graph: Graph | None = None,
+    ) -> None:
+        self._spec, self._tokenizer, self._card = spec, tokenizer, card or Card()
+        self._weights = weights if isinstance(weights, Weights) else Weights(weights)
+        self._trained_graph = trained_graph or spec._graph
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    @property
+    def quant(self) -> str:
+        """How the matrices are stored, such as "q4_0", or "q4_0+q8_0" for a mixed file."""
+        matrices = (t for t in self.spec._graph.tensors.values() if t.kind == "matrix")
+        return "+".join(sorted({self._weights.source.quant_of(tensor) for tensor in matrices}))
+
+    @property
+    def origin(self) -> str:
+        """ "random", "trained for this wiring" or "trained for another wiring"."""
+        rewired = self.spec._graph.nodes != self._trained_graph.nodes
+        return REWIRED if rewired and self._card.origin == TRAINED else self._card.origin
+
+    def replace(self, *, quant: str | None = None, **changes: Any) -> Model:
+        """The same weights in another `quant`, or wired with other delays, routing or top_k."""
+        spec = self.spec.replace(**changes) if changes else self.spec
+        kinds = {node.kind for node in spec._graph.nodes}
+        for knob, kind in (("top_k", "experts"), ("expert_delay", "experts"), ("dense_delay", "dense")):
+            require(
+                kind in kinds or not changes.get(knob),
+                f"{spec.name} has no {kind} block, so {knob} does not apply. Leave it out.",
+            )
+        require(
+            spec._graph.tensors == self.spec._graph.tensors,
+            f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
+            "Change the spec instead, and train it or give it to cflow.random_model.",
+        )
+        weights = self._weights
+        if quant is not None and quant != self.quant:
+            check_choice("quant", quant, QUANTS)
+            weights = Weights(Quantised(weights.source, quant))
+        return Model(spec, weights, self.tokenizer, self._card, self._trained_graph)
+
+    def _stored_card(self) -> Card:
+        return dataclasses.replace(self._card, origin=self.origin)
+
+    def __repr__(self) -> str:
+        size = f"{self.spec.parameters / 1e6:,.1f} M parameters"
+        return f"<Model {self.spec.name}: {size}, {self.quant}, weights {self.origin}>"
+
+
+def check_model(model: object) -> None:
+    require(
+        isinstance(model, Model),
+        f"Expected a Model, not {type(model).__name__}. Use cflow.load or cflow.random_model.",
+    )

@@ -1,0 +1,140 @@
+"""What a wiring writes with: `Net` adds blocks to a graph, and a `Value` is a block's output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from cflow.errors import CflowError, require
+from cflow.model.graph import Graph
+from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Sum
+
+if TYPE_CHECKING:
+    from cflow.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Value:
+    """The output of a node. Values can be added, and scaled by a number."""
+
+    name: str
+    _net: Net = field(repr=False, compare=False)
+
+    def __add__(self, other: Value) -> Value:
+        return self._net.sum(self, other)
+
+    def __mul__(self, scale: float) -> Value:
+        return self._net.sum(self, scale=scale)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> Value:
+        return self * (1 / divisor)
+
+
+class Net:
+    """Builds a graph. Blocks take their sizes from `spec`, unless a keyword says otherwise.
+
+    Every block accepts `name`, `width` (of its output) and `weights`: blocks that are given the
+    same `weights` name share them.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self._nodes: list[Node] = []
+        self._widths: dict[str, int] = {}
+        self._layer = 0
+        self._delays: tuple[int, int] | None = None
+
+    def layers(self) -> Iterator[int]:
+        """Count through the spec's layers, and put the nodes made meanwhile in that layer."""
+        for self._layer in range(self.spec.layers):  # noqa: B020 - the loop sets the attribute
+            yield self._layer
+
+    def embedding(self) -> Value:
+        """The token's embedding, x[0]."""
+        spec = self.spec
+        common = self._common(Embedding, (), None, spec.width)
+        return self._add(Embedding(**common, vocab_size=spec.vocab_size, table="embedding"))
+
+    def attention(self, x: Value, **options: Any) -> Value:
+        """Causal attention over norm(x). Options: heads, kv_heads, head_dim, window, ..."""
+        spec = self.spec
+        heads = options.get("heads", spec.heads)
+        head_dim = options.get("head_dim", spec.head_dim or spec.width // spec.heads)
+        defaults = {
+            "kv_heads": spec.kv_heads or heads,
+            "head_dim": head_dim,
+            "rope_dims": head_dim if spec.rope_dims is None else spec.rope_dims,
+        }
+        return self._block(Attention, x, defaults | options)
+
+    def dense(self, x: Value, **options: Any) -> Value:
+        """A feed-forward network over norm(x). Options: hidden, activation, bias."""
+        defaults = {"hidden": self.spec.dense_width, "bias": self.spec.dense_bias}
+        return self._block(Dense, x, defaults | options)
+
+    def experts(self, x: Value, **options: Any) -> Value:
+        """Routed experts over norm(x). Options: experts, top_k, hidden, activation, renormalise."""
+        return self._block(Experts, x, {"hidden": self.spec.expert_width} | options)
+
+    def sum(self, *values: Value, scale: float = 1.0, name: str | None = None) -> Value:
+        """scale * (the values added up)"""
+        width = self._width_of(values[0]) if values else self.spec.width
+        return self._add(Sum(**self._common(Sum, values, name, width), scale=scale))
+
+    def head(self, x: Value) -> Value:
+        """The logits. A wiring ends by returning this."""
+        table = "embedding" if self.spec.tied_head else "head.table"
+        return self._block(Head, x, {"name": "head", "width": self.spec.vocab_size, "table": table})
+
+    def value(self, name: str) -> Value:
+        """The output of the node called `name`, which may be written before or after this call."""
+        return Value(name, self)
+
+    def declare_delays(self, dense: int, expert: int) -> None:
+        """Say that the paper's law, with these delays in every layer, describes this wiring."""
+        self._delays = (dense, expert)
+
+    def _graph(self) -> Graph:
+        return Graph.of(self._nodes, self._delays)
+
+    def _block(self, kind: type[Block], x: Value, options: dict[str, Any]) -> Value:
+        width = options.pop("width", self.spec.width)
+        common = self._common(kind, (x,), options.pop("name", None), width)
+        common["input_width"] = self._width_of(x)
+        allowed = [f.name for f in fields(kind) if f.name not in common]
+        if unknown := sorted(options.keys() - set(allowed)):
+            raise CflowError(
+                f"{common['name']!r} has no option {unknown[0]!r}. "
+                f"Its options are name, width, {', '.join(allowed)}."
+            )
+        inherited = {key: getattr(self.spec, key) for key in allowed if hasattr(self.spec, key)}
+        return self._add(kind(**common, **inherited | {"weights": common["name"]} | options))
+
+    def _common(
+        self, kind: type[Node], inputs: tuple[Value, ...], name: str | None, width: int
+    ) -> dict[str, Any]:
+        if name is None:
+            name = stem = "embedding" if kind is Embedding else f"{kind.__name__}.{self._layer}"
+            copies = 1
+            while (name := name.lower()) in self._widths:
+                copies += 1
+                name = f"{stem}#{copies}"
+        for value in inputs:
+            require(
+                isinstance(value, Value),
+                f"{name!r} was given {value!r} as an input. Give it the output of another block.",
+            )
+        names = tuple(value.name for value in inputs)
+        return {"name": name, "inputs": names, "width": width, "layer": self._layer}
+
+    def _width_of(self, value: Value) -> int:
+        """A node that is not written yet is taken to have the spec's width; the graph checks it."""
+        return self._widths.get(getattr(value, "name", ""), self.spec.width)
+
+    def _add(self, node: Node) -> Value:
+        self._nodes.append(node)
+        self._widths[node.name] = node.width
+        return Value(node.name, self)

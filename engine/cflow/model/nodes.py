@@ -1,0 +1,252 @@
+"""The blocks that a graph is made of. Each is plain data, and names the weights it reads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.errors import check_choice, check_int, check_number, require
+
+# activation -> (its function, whether a second projection is multiplied in)
+ACTIVATIONS = {
+    "geglu": ("gelu", True),
+    "swiglu": ("silu", True),
+    "reglu": ("relu", True),
+    "gelu": ("gelu", False),
+    "gelu_tanh": ("gelu_tanh", False),
+    "relu": ("relu", False),
+}
+MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named weight. With `experts`, there are that many of this shape."""
+
+    name: str
+    shape: tuple[int, ...]  # [outputs, inputs] or [width]
+    kind: Literal["matrix", "router", "gain", "bias"]  # only a "matrix" is ever quantised
+    experts: int = 0
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        return (self.experts, *self.shape) if self.experts else self.shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    name: str
+    inputs: tuple[str, ...]
+    width: int  # of the output
+    layer: int
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.name, str) and self.name, "A node's name must be a string.")
+        self._check_sizes("width")
+        check_int(f"The layer of {self.name!r}", self.layer, 0, MAX_WIDTH)
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights that this node reads, by role, in the order it reads them."""
+        return {}
+
+    def _check_sizes(self, *fields: str) -> None:
+        for field in fields:
+            check_int(f"{field} of {self.name!r}", getattr(self, field), 1, MAX_WIDTH)
+
+    def _check_flags(self, *fields: str) -> None:
+        for field in fields:
+            check_choice(f"{field} of {self.name!r}", getattr(self, field), (True, False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Node):
+    vocab_size: int
+    table: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sizes("vocab_size")
+        require(not self.inputs, f"{self.name!r} reads the token, so it can have no inputs.")
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"table": Tensor(self.table, (self.vocab_size, self.width), "matrix")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sum(Node):
+    """scale * (inputs added from left to right)"""
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number(f"scale of {self.name!r}", self.scale, -1e30, 1e30)
+        require(self.inputs, f"The sum {self.name!r} needs at least one input.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(Node):
+    """A node that normalises its one input, then applies weights to it."""
+
+    input_width: int
+    weights: str  # the prefix of its tensors' names; blocks with the same prefix share them
+    norm: str
+    norm_eps: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sizes("input_width")
+        check_choice(f"norm of {self.name!r}", self.norm, ("rms", "layer"))
+        check_number(f"norm_eps of {self.name!r}", self.norm_eps, 0, 1, above=True)
+        require(len(self.inputs) == 1, f"{self.name!r} takes exactly one input.")
+        require(isinstance(self.weights, str), f"weights of {self.name!r} must be a name.")
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = self._vector("norm", self.input_width, "gain")
+        if self.norm == "layer":
+            tensors |= self._vector("norm_bias", self.input_width, "bias")
+        return tensors
+
+    def _vector(self, role: str, width: int, kind: Literal["gain", "bias"]) -> dict[str, Tensor]:
+        return {role: Tensor(f"{self.weights}.{role}", (width,), kind)}
+
+    def _linear(
+        self, role: str, outputs: int, inputs: int, *, bias: bool = False, experts: int = 0
+    ) -> dict[str, Tensor]:
+        matrix = {role: Tensor(f"{self.weights}.{role}", (outputs, inputs), "matrix", experts)}
+        return matrix | self._vector(f"{role}_bias", outputs, "bias") if bias else matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    """Causal grouped-query attention. RoPE turns dimension i with dimension i + rope_dims / 2."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope_theta: float
+    rope_dims: int
+    rope_scaling: tuple[float, ...] | None  # what each pair's frequency is divided by
+    qk_norm: str | None  # an RMS norm of queries and keys: per "head", or over "all" heads
+    qkv_bias: bool
+    out_bias: bool
+    window: int | None  # positions seen, the token's own included
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sizes("heads", "kv_heads", "head_dim")
+        self._check_flags("qkv_bias", "out_bias")
+        check_int(f"heads × head_dim of {self.name!r}", self.heads * self.head_dim, 1, MAX_WIDTH)
+        check_int(f"rope_dims of {self.name!r}", self.rope_dims, 0, self.head_dim)
+        check_number(f"rope_theta of {self.name!r}", self.rope_theta, 0, above=True)
+        check_choice(f"qk_norm of {self.name!r}", self.qk_norm, (None, "head", "all"))
+        if self.window is not None:
+            check_int(f"window of {self.name!r}", self.window, 1, 1 << 40)
+        if self.rope_scaling is not None:
+            require(
+                isinstance(self.rope_scaling, tuple) and len(self.rope_scaling) == self.rope_dims // 2,
+                f"rope_scaling of {self.name!r} must be a tuple of {self.rope_dims // 2} numbers.",
+            )
+            for divisor in self.rope_scaling:
+                check_number(f"rope_scaling of {self.name!r}", divisor, 0, above=True)
+        require(
+            self.heads % self.kv_heads == 0,
+            f"{self.name!r} has {self.heads} heads, which {self.kv_heads} kv_heads cannot share "
+            "evenly. Choose kv_heads that divides heads.",
+        )
+        require(
+            self.rope_dims % 2 == 0,
+            f"RoPE turns pairs, but {self.name!r} has {self.rope_dims} dimensions a head to turn. "
+            "Choose an even head_dim.",
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        tensors = super().tensors()
+        for role, outputs in (("query", queries), ("key", keys), ("value", keys)):
+            tensors |= self._linear(role, outputs, self.input_width, bias=self.qkv_bias)
+        if self.qk_norm:
+            for role, width in (("query_norm", queries), ("key_norm", keys)):
+                span = self.head_dim if self.qk_norm == "head" else width
+                tensors |= self._vector(role, span, "gain")
+        return tensors | self._linear("out", self.width, queries, bias=self.out_bias)
+
+    def rope_frequencies(self) -> NDArray[np.float64]:
+        """Radians per position for each pair of dimensions."""
+        pairs = np.arange(self.rope_dims // 2)
+        frequencies = float(self.rope_theta) ** (-2.0 * pairs / max(self.rope_dims, 1))
+        return frequencies / np.array(self.rope_scaling or 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Block):
+    """down(f(gate x) * up x), or down(f(up x)) if the activation has no gate."""
+
+    hidden: int
+    activation: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sizes("hidden")
+        check_choice(f"activation of {self.name!r}", self.activation, ACTIVATIONS)
+
+    @property
+    def function(self) -> str:
+        return ACTIVATIONS[self.activation][0]
+
+    @property
+    def gated(self) -> bool:
+        return ACTIVATIONS[self.activation][1]
+
+    def _projections(self, *, bias: bool = False, experts: int = 0) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for role in ("gate", "up") if self.gated else ("up",):
+            tensors |= self._linear(role, self.hidden, self.input_width, bias=bias, experts=experts)
+        return tensors | self._linear("down", self.width, self.hidden, bias=bias, experts=experts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense(FeedForward):
+    bias: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_flags("bias")
+
+    def tensors(self) -> dict[str, Tensor]:
+        return super().tensors() | self._projections(bias=self.bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(FeedForward):
+    """The sum of p[e] * FeedForward_e(x) over the top_k of p = softmax(router x)."""
+
+    experts: int
+    top_k: int
+    renormalise: bool  # whether the chosen p are scaled to add up to 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sizes("experts")
+        self._check_flags("renormalise")
+        check_int(f"top_k of {self.name!r}", self.top_k, 1, self.experts, "the number of experts")
+
+    def tensors(self) -> dict[str, Tensor]:
+        router = Tensor(f"{self.weights}.router", (self.experts, self.input_width), "router")
+        return super().tensors() | {"router": router} | self._projections(experts=self.experts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head(Block):
+    """Its width is the vocabulary's size. A tied head names the embedding's table."""
+
+    table: str
+
+    def tensors(self) -> dict[str, Tensor]:
+        table = Tensor(self.table, (self.width, self.input_width), "matrix")
+        return super().tensors() | {"table": table}

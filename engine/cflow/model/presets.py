@@ -1,0 +1,45 @@
+"""The paper's architectures, each at several sizes."""
+
+from typing import Any
+
+from cflow.errors import check_choice
+from cflow.model import wirings
+from cflow.model.spec import ModelSpec
+
+
+def _size(width: int, heads: int, layers: int, dense: int, expert: int, vocab: int) -> dict[str, Any]:
+    shape = {"width": width, "heads": heads, "layers": layers, "vocab_size": vocab}
+    return shape | {"dense_width": dense, "experts": 8, "expert_width": expert, "top_k": 2}
+
+
+SIZES: dict[str, dict[str, Any]] = {
+    # The window is the length it is trained on, so a long story never meets an untrained distance.
+    "tiny": _size(96, 3, 6, dense=384, expert=96, vocab=2048) | {"window": 256},
+    "paper": _size(512, 8, 6, dense=2048, expert=512, vocab=50257),
+    "large": _size(1024, 16, 6, dense=16384, expert=1024, vocab=50257),
+    "deep": _size(1024, 16, 24, dense=8192, expert=256, vocab=2048),
+    "8b": _size(8192, 64, 4, dense=32768, expert=4096, vocab=50257) | {"tied_head": False},
+    "31b": _size(8192, 64, 16, dense=32768, expert=4096, vocab=50257) | {"tied_head": False},
+}
+
+_NO_EXPERTS: dict[str, Any] = {"experts": 0, "expert_width": 0, "top_k": 0}
+PRESETS: dict[str, dict[str, Any]] = {
+    "standard": {},
+    "arch2_4_combined": {"dense_delay": 1, "expert_delay": 2},
+    "arch2_4_sync": {"dense_delay": 1},
+    "arch4_async_experts": {"expert_delay": 2, "routing": "pre_dense"},
+    "arch1": {"wiring": wirings.two_streams, **_NO_EXPERTS},
+    "arch3": {"wiring": wirings.register, **_NO_EXPERTS},
+    "arch5": {"wiring": wirings.shared_blocks, **_NO_EXPERTS},
+    "parallel_block": {"wiring": wirings.parallel, "dense_delay": 1},
+}
+_WIDER_FFN = {"arch5": 3200 / 2048}
+
+
+def preset(name: str, *, size: str = "paper", **changes: Any) -> ModelSpec:
+    """One of the paper's architectures. Further keywords change fields, as `replace` does."""
+    check_choice("The preset", name, PRESETS)
+    check_choice("size", size, SIZES)
+    settings = SIZES[size] | PRESETS[name]
+    settings["dense_width"] = round(settings["dense_width"] * _WIDER_FFN.get(name, 1))
+    return ModelSpec(name=name, **settings).replace(**changes)

@@ -1,0 +1,134 @@
+"""How weights are stored: blocks of 32 along a row, each with its codes and one scale.
+
+    f32    weight = code                  32 floats, no scale
+    q8_0   weight = scale * code          32 signed bytes and an fp16 scale
+    q4_0   weight = scale * (code - 8)    16 bytes and an fp16 scale; byte j holds column j in
+                                          its low half and column j + 16 in its high half
+
+The last two are llama.cpp's formats of the same names, bit for bit.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.host.jit import jitted
+from cflow.host.memory import Bytes
+
+Floats = NDArray[np.float32]
+BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Quant:
+    code_bytes: int
+    scale_bytes: int
+
+    @property
+    def block_bytes(self) -> int:
+        return self.code_bytes + self.scale_bytes
+
+
+QUANTS = {"f32": Quant(128, 0), "q8_0": Quant(32, 2), "q4_0": Quant(16, 2)}
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A quantised matrix, row by row. Columns are padded with zeros to a whole block."""
+
+    quant: str
+    scales: NDArray[np.float16]  # [row, block]; unused in f32
+    codes: Bytes  # [row, block, code_bytes]
+
+    @classmethod
+    def zeros(cls, quant: str, rows: int, blocks: int) -> "Blocks":
+        codes = np.zeros((rows, blocks, QUANTS[quant].code_bytes), np.uint8)
+        return cls(quant, np.zeros((rows, blocks), np.float16), codes)
+
+    @classmethod
+    def from_bytes(cls, quant: str, data: Bytes) -> "Blocks":
+        """From [row, bytes] in which each block's scale is followed by its codes."""
+        blocks = data.reshape(len(data), -1, QUANTS[quant].block_bytes)
+        scales = np.ascontiguousarray(blocks[..., :2]).view(np.float16)[..., 0]
+        return cls(quant, scales, np.ascontiguousarray(blocks[..., QUANTS[quant].scale_bytes :]))
+
+    def to_bytes(self) -> Bytes:
+        scales = np.ascontiguousarray(self.scales)[..., None].view(np.uint8)
+        parts = (scales[..., : QUANTS[self.quant].scale_bytes], self.codes)
+        return np.concatenate(parts, axis=2).reshape(len(self.codes), -1)
+
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Blocks":
+        return Blocks(self.quant, self.scales[rows], self.codes[rows])
+
+    def __setitem__(self, rows: slice | NDArray[np.int64], source: "Blocks") -> None:
+        self.scales[rows], self.codes[rows] = source.scales, source.codes
+
+    def integers(self) -> NDArray[np.int8]:
+        """[row, block, 32]: what each block's scale is multiplied by."""
+        if self.quant == "q8_0":
+            return self.codes.view(np.int8)
+        return np.concatenate([self.codes & 15, self.codes >> 4], axis=2).view(np.int8) - np.int8(8)
+
+    def floats(self, columns: int) -> Floats:
+        if self.quant == "f32":
+            values = self.codes.view(np.float32)
+        else:
+            values = self.integers() * self.scales.astype(np.float32)[..., None]
+        return values.reshape(len(values), -1)[:, :columns]
+
+
+def in_blocks(values: Floats) -> Floats:
+    """[row, column] -> [row, block, 32], padded with zeros."""
+    if spare := -values.shape[1] % BLOCK:
+        values = np.pad(values, ((0, 0), (0, spare)))
+    return np.require(values, np.float32, "CWA").reshape(len(values), -1, BLOCK)
+
+
+def quantise(values: Floats | Blocks, quant: str) -> Blocks:
+    """Round to `quant`. Blocks that are in it already, or that widen to it, lose nothing."""
+    if isinstance(values, Blocks):
+        if values.quant == quant:
+            return values
+        if quant == "q8_0" and values.quant != "f32":
+            return Blocks(quant, values.scales, values.integers().view(np.uint8))
+        values = values.floats(values.codes.shape[1] * BLOCK)
+    blocks = in_blocks(values)
+    scales = np.zeros(blocks.shape[:2], np.float32)
+    if quant == "f32":
+        return Blocks(quant, scales.astype(np.float16), blocks.view(np.uint8))
+    codes = np.empty((*scales.shape, QUANTS[quant].code_bytes), np.uint8)
+    rounding = _round_q4_0 if quant == "q4_0" else _round_q8_0
+    rounding(blocks.reshape(-1), scales.reshape(-1), codes.reshape(-1))
+    return Blocks(quant, scales.astype(np.float16), codes)
+
+
+@jitted
+def _round_q4_0(values: Floats, scales: Floats, codes: Bytes) -> None:
+    """The weight of the largest magnitude, with its sign, becomes -8."""
+    for block in range(len(scales)):
+        source, target = values[32 * block : 32 * block + 32], codes[16 * block : 16 * block + 16]
+        extreme = np.float32(0)
+        for j in range(32):
+            extreme = source[j] if abs(source[j]) > abs(extreme) else extreme
+        scales[block] = extreme / np.float32(-8)
+        inverse = np.float32(1) / scales[block] if extreme else np.float32(0)
+        for j in range(16):
+            low = min(np.int32(source[j] * inverse + np.float32(8.5)), np.int32(15))
+            high = min(np.int32(source[j + 16] * inverse + np.float32(8.5)), np.int32(15))
+            target[j] = low | high << 4
+
+
+@jitted
+def _round_q8_0(values: Floats, scales: Floats, codes: Bytes) -> None:
+    """The largest magnitude becomes 127."""
+    for block in range(len(scales)):
+        source, target = values[32 * block : 32 * block + 32], codes[32 * block : 32 * block + 32]
+        largest = np.float32(0)
+        for j in range(32):
+            largest = max(largest, abs(source[j]))
+        scales[block] = largest / np.float32(127)
+        inverse = np.float32(1) / scales[block] if largest else np.float32(0)
+        for j in range(32):
+            scaled = source[j] * inverse
+            target[j] = np.int32(scaled + np.copysign(0.5, scaled))

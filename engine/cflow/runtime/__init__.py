@@ -1,0 +1,1 @@
+"""Running a model: the plan, its interpreter, the workers and the Engine."""

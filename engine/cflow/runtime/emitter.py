@@ -1,0 +1,240 @@
+"""Writes one node's tasks into a plan: their buffers, their waits and their shards."""
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cflow.host.memory import LINE_BYTES, round_up
+from cflow.kernels import maths
+from cflow.kernels.matvec import Matvec, matvec
+from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel
+from cflow.kernels.row_major import row_major_kernel
+from cflow.kernels.rows import F32, ROW_BYTES, STEP_BYTES, activation_parts
+from cflow.model.layout import Entry
+from cflow.model.nodes import FeedForward, Head, Node
+from cflow.model.quant import BLOCK, QUANTS
+from cflow.model.tiles import PANEL, Tile
+from cflow.runtime.plan import Arena, Fetch, Plan, Ref, Task
+
+_SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
+_ROW_MAJOR_BAND = 32  # rows that serve every row of a step before the walk moves on
+
+
+@dataclass
+class Buffer:
+    """A slot of a ring, with a row for each row of the step."""
+
+    ring: Hashable
+    ref: Ref
+    stride: int
+    writers: list[int] = field(default_factory=list)
+    readers: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Chain:
+    """What the tasks that serve one port have in common."""
+
+    plan: Plan
+    step: Ref
+    fence: tuple[int, ...] = ()  # what every later task waits for, besides its inputs
+    chosen: dict[str, tuple[Ref, int]] = field(default_factory=dict)
+
+    @classmethod
+    def start(cls, plan: Plan) -> "Chain":
+        return cls(plan, plan.reserve(STEP_BYTES + plan.rows * ROW_BYTES))
+
+    def release(self, *buffers: Buffer) -> None:
+        for buffer in buffers:
+            self.plan.give_back(buffer.ring, buffer.ref, buffer.readers + buffer.writers)
+
+
+def geometry(entry: Entry, tile: Tile) -> dict[str, int]:
+    """The operands that say where each tile of a matrix is."""
+    blocks = entry.fused.blocks
+    rows, columns = (_ROW_MAJOR_BAND, blocks * BLOCK) if isinstance(tile, str) else tile
+    return {
+        "matrix_rows": entry.fused.rows,
+        "blocks": blocks,
+        "block_bytes": QUANTS[entry.quant].block_bytes,
+        "tile_rows": rows,
+        "tile_blocks": min(columns // BLOCK, blocks),
+    }
+
+
+def inner_kernels(quant: str, activations: str, row_major: bool) -> tuple[Kernel, Kernel | None]:
+    """The loop for one row of activations, and the one for a group of rows if there is one."""
+    activations = "f32" if quant == "f32" else activations
+    if row_major:
+        return row_major_kernel(quant, activations), None
+    grouped = group_kernel(quant, activations) if activations == "int8" else None
+    return tile_kernel(quant, activations), grouped
+
+
+class Emitter:
+    def __init__(self, chain: Chain, node: Node, after: Iterable[int]) -> None:
+        """`after` are tasks that all of this emitter's tasks come after."""
+        self.chain, self.plan, self.node = chain, chain.plan, node
+        self.options = chain.plan.options
+        self.entries = chain.plan.layout.entries_of(node)
+        self.after = self.plan.closure([*after, *chain.fence])
+        self.outputs_only = int(isinstance(node, Head))
+        self.streamed: tuple[Buffer, int] | None = None  # its matrices' buffer, and their offset
+
+    def weights(self, role: str) -> int:
+        """The address of one of the node's tensors, or 0 if it has none in that role."""
+        return Ref.to(Arena.WEIGHTS, self.entries[role].offset) if role in self.entries else 0
+
+    def buffer(self, kind: Hashable, stride: int, copies: int = 1, arena: Arena = Arena.STATE) -> Buffer:
+        """Padding is read as zeros, so only buffers of exactly one kind share a ring."""
+        ring = (self.chain.step, kind, stride, copies)
+        return Buffer(ring, self.plan.take(ring, stride * copies * self.plan.rows, self.after, arena), stride)
+
+    def floats(self, width: int, copies: int = 1) -> Buffer:
+        # The spare bytes take a vector that starts at the last value, and keep rows off one set.
+        return self.buffer(("floats", width), F32 * round_up(width, BLOCK) + 3 * LINE_BYTES, copies)
+
+    def activations(self, width: int, copies: int = 1) -> Buffer:
+        size = activation_parts(-(-width // BLOCK))[-1]
+        return self.buffer(("activations", width), round_up(size, LINE_BYTES), copies)
+
+    def quantises(self, role: str) -> int:
+        """Whether the matrix in that role takes int8 activations."""
+        return int(self.options.activations == "int8" and self.entries[role].quant != "f32")
+
+    def workers(self, *, attention: bool = False) -> range:
+        threads = self.options.threads
+        if self.options.schedule != "decoupled" or threads == 1:
+            return range(threads)
+        for_weights = threads - max(1, threads // 4)
+        return range(for_weights, threads) if attention else range(for_weights)
+
+    def emit(
+        self,
+        operator: str,
+        kernel: Kernel,
+        operands: Any,
+        reads: Iterable[Buffer],
+        writes: Iterable[Buffer],
+        *,
+        shards: int | None = None,
+        workers: range | None = None,
+        owner: int | None = None,
+        waits: Iterable[int] | None = None,
+        weight_bytes: int = 0,
+        fetch: Fetch | None = None,
+    ) -> int:
+        """Add a task. By default it is split by rows, and waits for the writers of what it reads."""
+        reads, workers = list(reads), workers or self.workers()
+        if waits is None:
+            waits = [writer for buffer in reads for writer in buffer.writers]
+        if shards is None:
+            shards = min(len(workers), -(-self.plan.rows // GROUP))
+        owners = workers[:shards] if shards > 1 else range(0)
+        if owner is not None:
+            owners = range(owner, owner + 1)
+        needed = self.plan.essential([*waits, *self.chain.fence])
+        index = self.plan.add(
+            Task(self.node.name, operator, kernel, operands, shards, needed, workers, owners, weight_bytes, fetch)
+        )
+        for buffer in reads:
+            buffer.readers.append(index)
+        for buffer in writes:
+            buffer.writers.append(index)
+        # A barrier is a wait for the task before. A read from disk holds others up only on request.
+        if self.options.storage == "disk_blocking" if fetch else self.options.schedule == "barrier":
+            self.chain.fence = (index,)
+        return index
+
+    def matvec(
+        self,
+        role: str,
+        x: Buffer,
+        out: Buffer,
+        *,
+        hidden: Buffer | None = None,
+        rows: range | None = None,
+        owner: int | None = None,
+        routed: "Routed | None" = None,
+    ) -> int:
+        """out = matrix @ x + bias; and hidden = the node's activation of out, if it is given."""
+        plan, entry = self.plan, self.entries[role]
+        shape, rows = geometry(entry, plan.layout.tile), rows or range(entry.fused.rows)
+        reads, weights = [x], self.weights(role)
+        if routed:
+            reads, weights = [x, *routed.buffers], entry.offset
+        elif self.streamed:
+            reads.append(self.streamed[0])
+            weights = self.streamed[0].ref + (entry.offset - self.streamed[1])
+        copies = routed.top_k if routed else 1
+        size = copies * len(rows) * shape["blocks"] * shape["block_bytes"]
+        least_rows = entry.fused.round_rows if hidden else 2 * PANEL
+        workers = 1 if owner is not None else len(self.workers())
+        unit, shards = _sharding(len(rows), copies, size * plan.rows, shape["tile_rows"], least_rows, workers)
+        single, grouped = inner_kernels(entry.quant, self.options.activations, isinstance(plan.layout.tile, str))
+        count = plan.rows * copies
+        in_order = plan.constant(("range", count), 8 * count, lambda: np.arange(count, dtype=np.int64))
+        operands = Matvec(
+            step=self.chain.step,
+            outputs_only=self.outputs_only,
+            weights=weights,
+            slots=routed.slots if routed else 0,
+            first_row=rows.start,
+            last_row=rows.stop,
+            unit_rows=unit,
+            tile_kernel=plan.kernel(single),
+            group_kernel=plan.kernel(grouped) if grouped else 0,
+            prefetch_bytes=self.options.prefetch_bytes,
+            x=x.ref,
+            x_stride=x.stride,
+            picks=routed.picks if routed and hidden else in_order,
+            out=out.ref,
+            out_stride=out.stride,
+            bias=self.weights(f"{role}_bias"),
+            **shape,
+            **self._activation(hidden),
+        )
+        writes = [out, hidden] if hidden else [out]
+        operator = "head" if self.outputs_only else role
+        return self.emit(operator, matvec, operands, reads, writes, shards=shards, owner=owner, weight_bytes=size)
+
+    def _activation(self, hidden: Buffer | None) -> dict[str, int]:
+        if hidden is None or not isinstance(self.node, FeedForward):
+            return dict.fromkeys(Matvec._fields[Matvec._fields.index("function") :], 0)
+        return {
+            "function": maths.FUNCTIONS.index(self.node.function),
+            "gated": int(self.node.gated),
+            "hidden": hidden.ref,
+            "hidden_stride": hidden.stride,
+            "hidden_blocks": self.entries["down"].fused.blocks,
+            "quantise": self.quantises("down"),
+        }
+
+
+@dataclass(frozen=True)
+class Routed:
+    """What the router hands to the experts, however many layers later they run."""
+
+    x: Buffer
+    top_k: int
+    slots: Ref
+    picks: Ref
+    shares: Ref
+    places: Ref
+    buffers: tuple[Buffer, ...]  # the tables above, and the records read from disk
+
+
+def _sharding(
+    rows: int, copies: int, work_bytes: int, tile_rows: int, least_rows: int, workers: int
+) -> tuple[int, int]:
+    """(rows in a unit, shards). Shards are whole bands, unless that leaves the workers uneven."""
+    unit = math.lcm(tile_rows, least_rows)
+    units = copies * -(-rows // unit)
+    busiest_rows = -(-units // workers) * unit
+    if workers > 1 and busiest_rows * workers > 1.05 * rows * copies:
+        return least_rows, min(workers, copies * -(-rows // least_rows))
+    each = max(1, min(units // workers, work_bytes // (workers * _SHARD_BYTES)))
+    return unit, each * workers

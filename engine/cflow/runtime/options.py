@@ -1,0 +1,67 @@
+"""The runtime's knobs, checked once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cflow.errors import check_choice, check_int, check_number, require
+from cflow.host.limits import usable_cores
+from cflow.model.tiles import Tile, check_tile
+
+ACTIVATIONS = ("int8", "f32")
+SCHEDULES = ("dataflow", "barrier", "decoupled")
+STORAGES = ("ram", "disk", "disk_blocking")
+DEFAULT_CONTEXT = 2048
+DEFAULT_PREFETCH_BYTES = 4096
+MAX_THREADS = 256
+_THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be worth its waits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    threads: int
+    tile: Tile
+    activations: str
+    kv_bytes: int  # of one cached value
+    schedule: str = "dataflow"
+    storage: str = "ram"
+    stream: str = "experts"
+    disk_gb_per_second: float | None = None
+    context: int = DEFAULT_CONTEXT
+    sequences: int = 1
+    prefetch_bytes: int = DEFAULT_PREFETCH_BYTES
+    pin: bool = False
+
+    def __post_init__(self) -> None:
+        def whole(name: str, low: int, high: int) -> None:
+            object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
+
+        whole("threads", 1, MAX_THREADS)
+        whole("context", 1, 1 << 24)
+        whole("sequences", 1, 64)
+        whole("prefetch_bytes", 0, 1 << 24)
+        object.__setattr__(self, "tile", check_tile(self.tile))
+        check_choice("activations", self.activations, ACTIVATIONS)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_choice("storage", self.storage, STORAGES)
+        check_choice("stream", self.stream, ("experts", "all"))
+        check_choice("pin", self.pin, (True, False))
+        if self.disk_gb_per_second is not None:
+            check_number("disk_gb_per_second", self.disk_gb_per_second, 1e-4)
+        require(
+            self.storage != "ram" or (self.stream == "experts" and not self.disk_gb_per_second),
+            "stream and disk_gb_per_second apply only to the disk. Add storage='disk'.",
+        )
+
+    @classmethod
+    def resolve(cls, quant: str, weight_bytes: int, stored_tile: Tile, **given: Any) -> "Options":
+        """Fill in what was left to us, for a model whose matrices are in `quant`."""
+        chosen = {key: value for key, value in given.items() if value is not None}
+        if isinstance(tile := chosen.get("tile", "stored"), str) and tile == "stored":
+            chosen["tile"] = stored_tile
+        chosen.setdefault("threads", max(1, min(usable_cores(), weight_bytes // _THREAD_BYTES)))
+        chosen.setdefault("activations", "f32" if quant == "f32" else "int8")
+        require(
+            quant != "f32" or chosen["activations"] != "int8",
+            "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
+        )
+        return cls(kv_bytes=4 if quant == "f32" else 2, **chosen)

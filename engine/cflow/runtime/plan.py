@@ -1,0 +1,165 @@
+"""The plan: a flat table of tasks over (arena, offset) operands. It needs no weights to exist.
+
+The executor runs it, the cache simulator replays it and the cost model plays it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
+from cflow.kernels.panels import Kernel
+from cflow.model.layout import Layout
+from cflow.runtime.options import Options
+
+_OFFSET_BITS = 56
+
+
+class Arena(IntEnum):
+    WEIGHTS = 1
+    STATE = 2  # activations and small tables
+    KV_CACHE = 3
+    DISK_BUFFERS = 4
+    KERNELS = 5  # the offset is an index into Plan.kernels
+
+
+class Ref(int):
+    """An address before there is any memory: the arena in the top bits, then the offset."""
+
+    @classmethod
+    def to(cls, arena: Arena, offset: int = 0) -> "Ref":
+        return cls((arena << _OFFSET_BITS) + offset)
+
+    @property
+    def arena(self) -> Arena:
+        return Arena(self >> _OFFSET_BITS)
+
+    @property
+    def offset(self) -> int:
+        return self & (1 << _OFFSET_BITS) - 1
+
+    def __add__(self, offset: int) -> "Ref":
+        return Ref(int(self) + offset)
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The disk reads of a task: `count` runs of `size_bytes`, one after another into `target`."""
+
+    target: Ref
+    count: int
+    size_bytes: int
+    start: int = 0  # of the first run, in the weights
+    end: int = 0  # of the last, which may be short
+    slots: Ref | None = None  # or: the runs are the records of the experts in this table
+    bank: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    node: str
+    operator: str  # such as "qkv" or "scan"
+    kernel: Kernel
+    operands: Any  # the kernel's NamedTuple
+    shards: int
+    waits: tuple[int, ...]
+    workers: range  # who may run it
+    owners: range  # who its shards are dealt to; empty if it goes to whoever is free first
+    weight_bytes: int = 0  # streamed for one row
+    fetch: Fetch | None = None
+
+
+@dataclass(frozen=True)
+class Port:
+    """Where a step's rows go in and where their results come out."""
+
+    step: Ref
+    logits: Ref
+    logits_stride: int
+    vocab_size: int
+    chosen: dict[str, tuple[Ref, int]]  # experts node -> ([row, top_k] of expert indices, top_k)
+    final: Ref  # the residual stream that the head reads
+    final_stride: int
+
+
+@dataclass
+class Plan:
+    layout: Layout
+    options: Options
+    rows: int  # the most that a step can take through one port
+    tasks: list[Task] = field(default_factory=list)
+    ports: list[Port] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)  # those that other kernels call
+    constants: dict[Hashable, tuple[Ref, Callable[[], np.ndarray]]] = field(default_factory=dict)
+    sizes: dict[Arena, int] = field(default_factory=lambda: defaultdict(int))
+    # Sets of tasks are bit masks. closures[t] is task t and all that it waits for, however far back.
+    closures: list[int] = field(default_factory=list)
+    _free: dict[Hashable, list[tuple[Ref, int]]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, task: Task) -> int:
+        self.closures.append(self.closure(task.waits) | 1 << len(self.tasks))
+        self.tasks.append(task)
+        return len(self.tasks) - 1
+
+    def closure(self, tasks: Iterable[int]) -> int:
+        mask = 0
+        for task in tasks:
+            mask |= self.closures[task]
+        return mask
+
+    def essential(self, waits: Iterable[int]) -> tuple[int, ...]:
+        """Leave out the waits that others imply."""
+        kept: list[int] = []
+        for task in sorted(set(waits), reverse=True):
+            if not self.closure(kept) >> task & 1:
+                kept.append(task)
+        return tuple(kept)
+
+    def horizons(self) -> list[int]:
+        """For each task, one past the last task that does not wait for it."""
+        horizons = list(range(1, len(self.tasks) + 1))
+        unsettled = (1 << len(self.tasks)) - 1
+        for later in reversed(range(len(self.tasks))):
+            free = unsettled & ~self.closures[later] & (1 << later) - 1
+            unsettled &= ~free
+            while free:
+                horizons[free.bit_length() - 1] = later + 1
+                free ^= 1 << free.bit_length() - 1
+        return horizons
+
+    def reserve(self, size_bytes: int, arena: Arena = Arena.STATE) -> Ref:
+        ref = Ref.to(arena, self.sizes[arena])
+        alignment = PAGE_BYTES if arena == Arena.DISK_BUFFERS else LINE_BYTES
+        self.sizes[arena] += round_up(size_bytes, alignment)
+        return ref
+
+    def constant(self, key: Hashable, size_bytes: int, make: Callable[[], np.ndarray]) -> Ref:
+        if key not in self.constants:
+            self.constants[key] = self.reserve(size_bytes), make
+        return self.constants[key][0]
+
+    def kernel(self, kernel: Kernel) -> Ref:
+        if kernel not in self.kernels:
+            self.kernels.append(kernel)
+        return Ref.to(Arena.KERNELS, self.kernels.index(kernel))
+
+    def take(self, ring: Hashable, size_bytes: int, after: int, arena: Arena = Arena.STATE) -> Ref:
+        """A slot of a ring buffer, for a writer that runs after the tasks in the mask `after`.
+
+        A slot may be overwritten only when its last readers are done, and the graph has no edges
+        that say so. Adding waits would undo the overlap that the delays allow. So a slot is
+        reused only if the writer waits for its readers already, and otherwise the ring grows.
+        It settles at the size that the delays call for: δe + 1 slots for the experts' records.
+        """
+        free = self._free[ring]
+        for index, (_, readers) in enumerate(free):
+            if not readers & ~after:
+                return free.pop(index)[0]
+        return self.reserve(size_bytes, arena)
+
+    def give_back(self, ring: Hashable, slot: Ref, readers: Iterable[int]) -> None:
+        self._free[ring].append((slot, sum(1 << reader for reader in set(readers))))

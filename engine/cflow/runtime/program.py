@@ -1,0 +1,137 @@
+"""A plan bound to memory and to compiled kernels: the tables that the interpreter reads."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.host.jit import callback
+from cflow.host.libc import system_calls
+from cflow.host.memory import Bytes, allocate, round_up
+from cflow.kernels import interpreter
+from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
+from cflow.kernels.rows import ROW_BYTES, STEP_BYTES, share
+from cflow.runtime.plan import Arena, Plan, Ref, Task
+
+_MAX_LOOK_AHEAD = 96  # tasks that an idle worker looks through when several ports run at once
+
+
+class Program:
+    """It owns, or holds on to, everything that its tables point at."""
+
+    def __init__(self, plan: Plan, weights: Bytes, kv_cache: Bytes, pipe: int = -1) -> None:
+        self.plan, self.epoch = plan, 0
+        self.arenas = {
+            Arena.WEIGHTS: weights,
+            Arena.KV_CACHE: kv_cache,
+            Arena.STATE: allocate(plan.sizes[Arena.STATE], huge_pages=True),
+            Arena.DISK_BUFFERS: allocate(plan.sizes[Arena.DISK_BUFFERS], huge_pages=True),
+        }
+        self._bases = {arena: memory.ctypes.data for arena, memory in self.arenas.items()}
+        for ref, make in plan.constants.values():
+            values = make().reshape(-1)
+            self.view(ref, len(values), values.dtype)[:] = values
+        self.steps = [
+            self.view(port.step, (STEP_BYTES + plan.rows * ROW_BYTES) // 8, np.int64)
+            for port in plan.ports
+        ]
+        self.logits = [self.matrix(p.logits, p.logits_stride, p.vocab_size) for p in plan.ports]
+
+        count, threads = len(plan.tasks), plan.options.threads
+        encoded = [self._encode(task.operands, pipe) for task in plan.tasks]
+        self._operands = np.frombuffer(b"".join(encoded), np.uint8)
+        self._waits = np.array([wait for task in plan.tasks for wait in task.waits], np.int64)
+        self.table = self._task_table([len(operands) for operands in encoded])
+        # Each worker's row has cache lines of its own, so that claiming a shard disturbs nobody.
+        rows = allocate(8 * (2 * threads + 1) * round_up(count, 8)).view(np.int64)
+        self._counts, self._upcoming = np.split(rows.reshape(2 * threads + 1, -1), [threads + 1])
+        self.counters = self._counts[0]
+        self._fill_upcoming()
+        self.trace = np.zeros((sum(task.shards for task in plan.tasks), 3), np.int64)
+        header = interpreter.Program(
+            tasks=self.table.ctypes.data,
+            count=count,
+            waits=self._waits.ctypes.data,
+            counters=self.counters.ctypes.data,
+            claims=self._counts[1:].ctypes.data,
+            upcoming=self._upcoming.ctypes.data,
+            worker_bytes=self._counts.strides[0],
+            trace=0,
+        )
+        self.header = np.array(header, np.int64)
+
+    def address(self, ref: Ref) -> int:
+        if ref.arena == Arena.KERNELS:
+            return int(callback(self.plan.kernels[ref.offset]).address)
+        return self._bases[ref.arena] + ref.offset
+
+    def view(self, ref: Ref, count: int, dtype: Any) -> NDArray[Any]:
+        return self.arenas[ref.arena][ref.offset :][: count * np.dtype(dtype).itemsize].view(dtype)
+
+    def matrix(self, ref: Ref, stride_bytes: int, width: int) -> NDArray[np.float32]:
+        """A buffer of floats as [row, width]."""
+        rows = self.plan.rows
+        return self.view(ref, rows * stride_bytes // 4, np.float32).reshape(rows, -1)[:, :width]
+
+    def set_tracing(self, on: bool) -> None:
+        self.header[interpreter.Program._fields.index("trace")] = self.trace.ctypes.data if on else 0
+
+    def reset(self) -> None:
+        """Forget a step that was cut short. No worker may be running."""
+        self._counts[:] = 0
+        self.epoch = 0
+
+    def _encode(self, operands: Any, pipe: int) -> bytes:
+        if isinstance(operands, interpreter.Request):
+            operands = operands._replace(write=system_calls().write, pipe=pipe)
+        kinds = "".join("d" if kind is float else "q" for kind in _field_types(type(operands)))
+        return struct.pack(kinds, *(self.address(v) if type(v) is Ref else v for v in operands))
+
+    def _task_table(self, operand_bytes: Sequence[int]) -> NDArray[np.int64]:
+        plan, rows = self.plan, []
+        operands, waits, traces = self._operands.ctypes.data, 0, 0
+        for index, (task, horizon) in enumerate(zip(plan.tasks, plan.horizons(), strict=True)):
+            row = interpreter.Task(
+                kernel=callback(task.kernel).address,
+                operands=operands,
+                shards=task.shards,
+                signals=task.shards + (task.fetch.count if task.fetch else 0),
+                first_wait=waits,
+                last_wait=waits + len(task.waits),
+                horizon=min(horizon, index + _MAX_LOOK_AHEAD) if len(plan.ports) > 1 else horizon,
+                first_worker=task.workers.start,
+                last_worker=task.workers.stop,
+                first_owner=(task.owners or task.workers).start,
+                owners=len(task.owners) or 1,
+                patient=int(bool(task.owners)),
+                shard_bytes=(task.weight_bytes // task.shards + 100_000) * plan.rows,
+                first_trace=traces,
+            )
+            rows.append(row)
+            operands, waits, traces = operands + operand_bytes[index], row.last_wait, traces + task.shards
+        return np.array(rows, np.int64)
+
+    def _fill_upcoming(self) -> None:
+        if not self.plan.options.prefetch_bytes:
+            return
+        upcoming = np.zeros(len(self._upcoming), np.int64)
+        for index, task in reversed(list(enumerate(self.plan.tasks))):
+            self._upcoming[:, index] = upcoming
+            if isinstance(task.operands, Matvec):
+                for lane, worker in enumerate(task.owners or task.workers):
+                    upcoming[worker] = self._first_weights(task, lane)
+
+    def _first_weights(self, task: Task, lane: int) -> int:
+        """Where one owner's shards begin, if that is known before the router has run."""
+        operands = task.operands
+        if operands.slots:
+            return 0
+        shard = share(0, task.shards, lane, len(task.owners))[0] if task.owners else 0
+        top, _ = rows_in_slot(operands, 0, *shard_units(operands, 1, shard, task.shards))
+        return self.address(operands.weights + tile_offset(operands, top, 0))
+
+
+def _field_types(operands: type) -> list[type]:
+    return list(operands.__annotations__.values())

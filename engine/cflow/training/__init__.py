@@ -1,0 +1,1 @@
+"""Training. This is the only part of cflow that imports torch."""

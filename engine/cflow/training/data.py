@@ -1,0 +1,50 @@
+"""From documents to batches of token ids."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from cflow.errors import check_int
+from cflow.host.corpus import SEPARATOR
+
+
+def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
+    """Byte-level BPE, so that any text can be encoded. The separator gets id 0."""
+    check_int("vocab_size", vocab_size, 257, why="one token for each byte, and a separator")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(documents, trainer)
+    return tokenizer
+
+
+def token_stream(documents: Sequence[str], tokenizer: Tokenizer) -> NDArray[np.int64]:
+    """The documents end to end, with a separator before, between and after them."""
+    separator = tokenizer.token_to_id(SEPARATOR)
+    parts = [np.array([separator])]
+    for start in range(0, len(documents), 256):
+        for encoding in tokenizer.encode_batch_fast(list(documents[start : start + 256])):
+            parts.append(np.array([*encoding.ids, separator]))
+    return np.concatenate(parts)
+
+
+def batch_at(
+    stream: NDArray[np.int64], step: int, *, batch: int, sequence: int, seed: int
+) -> NDArray[np.int64]:
+    """[batch, sequence + 1] ids. Each epoch visits the stream's windows once, in a new order.
+
+    A batch depends on nothing but the seed and the step, so resuming needs no saved generator.
+    """
+    windows = (len(stream) - 1) // sequence
+    epochs, places = np.divmod(step * batch + np.arange(batch), windows)
+    orders = {e: np.random.default_rng([seed, e]).permutation(windows) for e in set(epochs.tolist())}
+    starts = np.array([orders[e][place] for e, place in zip(epochs.tolist(), places, strict=True)])
+    return stream[starts[:, None] * sequence + np.arange(sequence + 1)]

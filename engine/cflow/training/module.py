@@ -1,0 +1,164 @@
+"""One torch module that runs any graph. It trains, and it is the engine's parity reference."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cflow.model import nodes
+from cflow.model.graph import Graph
+
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "relu": functional.relu,
+}
+Weights = Mapping[str, Tensor]  # by role
+
+
+class GraphModule(nn.Module):
+    def __init__(self, graph: Graph, seed: int = 0) -> None:
+        super().__init__()
+        self.graph = graph
+        generator = torch.Generator().manual_seed(seed)
+        self.weights = nn.ParameterList(_initial(t, generator) for t in graph.tensors.values())
+
+    def named_weights(self) -> dict[str, Tensor]:
+        return dict(zip(self.graph.tensors, self.weights, strict=True))
+
+    def load_weights(self, values: Mapping[str, Any]) -> None:
+        with torch.no_grad():
+            for name, weight in self.named_weights().items():
+                weight.copy_(torch.as_tensor(values[name]))
+
+    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """ids [batch, time] -> logits [batch, time, vocab], and the routers' mean imbalance."""
+        values, imbalance = self.values(ids)
+        return values[self.graph.nodes[-1].name], imbalance
+
+    def values(self, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Every node's output by name, and the routers' mean imbalance."""
+        named = self.named_weights()
+        values: dict[str, Tensor] = {}
+        imbalances = []
+        for node in self.graph.nodes:
+            weights = {role: named[tensor.name] for role, tensor in node.tensors().items()}
+            inputs = [values[name] for name in node.inputs]
+            if isinstance(node, nodes.Block):
+                x = _norm(node, weights, inputs[0])
+            match node:
+                case nodes.Embedding():
+                    y = functional.embedding(ids, weights["table"])
+                case nodes.Sum():
+                    y = sum(inputs[1:], inputs[0])
+                    y = y if node.scale == 1 else y * node.scale
+                case nodes.Attention():
+                    y = _attention(node, weights, x)
+                case nodes.Dense():
+                    y = _feed_forward(node, weights, x)
+                case nodes.Experts():
+                    y, imbalance = _experts(node, weights, x)
+                    imbalances.append(imbalance)
+                case nodes.Head():
+                    y = _linear(weights, "table", x)
+            values[node.name] = y
+        return values, torch.stack(imbalances).mean() if imbalances else y.new_zeros(())
+
+
+def _initial(tensor: nodes.Tensor, generator: torch.Generator) -> nn.Parameter:
+    if tensor.kind in ("gain", "bias"):
+        return nn.Parameter(torch.full(tensor.shape, float(tensor.kind == "gain")))
+    deviation = 0.5 / math.sqrt(tensor.shape[1])
+    return nn.Parameter(torch.randn(tensor.full_shape, generator=generator) * deviation)
+
+
+def _linear(weights: Weights, role: str, x: Tensor) -> Tensor:
+    return functional.linear(x, weights[role], weights.get(f"{role}_bias"))
+
+
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Normalises each run of len(gain) values in the last dimension."""
+    runs = x.float().unflatten(-1, (-1, len(gain)))
+    return functional.rms_norm(runs, gain.shape, gain, eps).flatten(-2)
+
+
+def _norm(node: nodes.Block, weights: Weights, x: Tensor) -> Tensor:
+    if node.norm == "rms":
+        return _rms_norm(x, weights["norm"], node.norm_eps)
+    return functional.layer_norm(
+        x, x.shape[-1:], weights["norm"], weights["norm_bias"], node.norm_eps
+    )
+
+
+def _attention(node: nodes.Attention, weights: Weights, x: Tensor) -> Tensor:
+    time = x.shape[1]
+    positions = torch.arange(time)
+    angles = positions[:, None] * torch.from_numpy(node.rope_frequencies())
+    cos, sin = angles.cos().to(x), angles.sin().to(x)
+
+    def heads(role: str) -> Tensor:  # [batch, head, time, head_dim]
+        y = _linear(weights, role, x)
+        if f"{role}_norm" in weights:
+            y = _rms_norm(y, weights[f"{role}_norm"], node.norm_eps)
+        return y.unflatten(-1, (-1, node.head_dim)).transpose(1, 2)
+
+    def rotate(y: Tensor) -> Tensor:
+        half = node.rope_dims // 2
+        a, b, rest = y.split([half, half, node.head_dim - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+    mask = None
+    if node.window and node.window < time:
+        distance = positions[:, None] - positions
+        mask = ((distance >= 0) & (distance < node.window)).to(x.device)
+    mixed = functional.scaled_dot_product_attention(
+        rotate(heads("query")),
+        rotate(heads("key")),
+        heads("value"),
+        attn_mask=mask,
+        is_causal=mask is None,
+        enable_gqa=node.kv_heads != node.heads,
+    )
+    return _linear(weights, "out", mixed.transpose(1, 2).flatten(2))
+
+
+def _feed_forward(node: nodes.FeedForward, weights: Weights, x: Tensor) -> Tensor:
+    function, up = FUNCTIONS[node.function], _linear(weights, "up", x)
+    hidden = function(_linear(weights, "gate", x)) * up if node.gated else function(up)
+    return _linear(weights, "down", hidden)
+
+
+def _expert(node: nodes.Experts, weights: Weights, tokens: Tensor) -> Tensor:
+    # The CPU back end builds a kernel for every new shape, so round the number of tokens up.
+    padded = functional.pad(tokens, (0, 0, 0, -len(tokens) % 64))
+    return _feed_forward(node, weights, padded)[: len(tokens)]
+
+
+def _experts(node: nodes.Experts, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = x.flatten(0, 1)
+    probabilities = _linear(weights, "router", tokens).float().softmax(-1)
+    shares, chosen = probabilities.topk(node.top_k)  # [token, top_k]
+    if node.renormalise:
+        # With one expert the share is p / p, a constant. Holding the divisor still keeps its
+        # value at 1 and leaves the router a gradient.
+        total = shares.sum(-1, keepdim=True)
+        shares = shares / (total.detach() if node.top_k == 1 else total)
+
+    order = chosen.flatten().argsort(stable=True)  # (token, expert) pairs, grouped by expert
+    counts = chosen.flatten().bincount(minlength=node.experts)
+    owners = order // node.top_k
+    banks = {role: bank.unbind() for role, bank in weights.items() if bank.dim() == 3}
+    outputs = [
+        _expert(node, {role: bank[expert] for role, bank in banks.items()}, group)
+        for expert, group in enumerate(tokens.index_select(0, owners).split(counts.tolist()))
+    ]
+    weighted = torch.cat(outputs) * shares.flatten()[order, None]
+    y = weighted.new_zeros(len(tokens), node.width).index_add_(0, owners, weighted)
+    # The Switch Transformer's balance loss: 1 when every expert gets the same share, else more.
+    imbalance = node.experts * (counts / counts.sum() * probabilities.mean(0)).sum()
+    return y.unflatten(0, x.shape[:2]), imbalance

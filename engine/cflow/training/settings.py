@@ -1,0 +1,36 @@
+"""What a training run is given, and what it reports. Neither needs torch."""
+
+from dataclasses import dataclass
+
+from cflow.errors import check_int, check_number
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are those of the shipped checkpoints."""
+
+    tokens: int = 2_097_152
+    batch: int = 8
+    sequence: int = 256
+    learning_rate: float = 0.008
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("tokens", 1), ("batch", 1), ("sequence", 2), ("seed", 0)):
+            object.__setattr__(self, name, check_int(name, getattr(self, name), least, 1 << 62))
+        rate = check_number("learning_rate", self.learning_rate, 0, above=True)
+        object.__setattr__(self, "learning_rate", rate)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tokens // (self.batch * self.sequence))
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    """Losses are cross-entropies in nats per token."""
+
+    step: int
+    steps: int
+    loss: float
+    validation_loss: float | None
