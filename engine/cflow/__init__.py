@@ -1,4 +1,7 @@
-"""A CPU engine for pipeline-native transformers, with instruments for the memory wall."""
+"""A CPU engine for pipeline-native transformers, with instruments for the memory wall.
+
+The names in `__all__` are public, and are kept. Every submodule is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,7 +9,19 @@ from typing import TYPE_CHECKING, Any
 from cflow.errors import CflowError
 
 if TYPE_CHECKING:
+    from cflow.analysis.misses import matvec_misses, misses
+    from cflow.analysis.traffic import traffic
+    from cflow.experiments.claims import claims
+    from cflow.experiments.sweep import sweep
     from cflow.formats.loading import load, load_spec, save
+    from cflow.host.machine import machine
+    from cflow.measure.bench import bench
+    from cflow.measure.compare import compare
+    from cflow.measure.counters import counters
+    from cflow.measure.importance import calibrate
+    from cflow.measure.microbenchmarks import measure_machine, predict
+    from cflow.measure.quality import perplexity
+    from cflow.measure.timeline import timeline
     from cflow.model.model import Model
     from cflow.model.net import Net
     from cflow.model.presets import preset
@@ -15,27 +30,65 @@ if TYPE_CHECKING:
     from cflow.runtime.engine import Engine, Token
     from cflow.training.api import train
 
-# A name's module is imported when the name is first used, so that `import cflow` is instant.
+__all__ = [
+    "CflowError",
+    "Engine",
+    "Model",
+    "ModelSpec",
+    "Net",
+    "Token",
+    "bench",
+    "calibrate",
+    "claims",
+    "compare",
+    "counters",
+    "load",
+    "load_spec",
+    "machine",
+    "matvec_misses",
+    "measure_machine",
+    "misses",
+    "perplexity",
+    "predict",
+    "preset",
+    "random_model",
+    "save",
+    "sweep",
+    "timeline",
+    "traffic",
+    "train",
+]
+
+# A module is imported when one of its names is first used, so that `import cflow` is instant.
 _MODULES = {
-    "Engine": "runtime.engine",
-    "Model": "model.model",
-    "ModelSpec": "model.spec",
-    "Net": "model.net",
-    "Token": "runtime.engine",
-    "load": "formats.loading",
-    "load_spec": "formats.loading",
-    "preset": "model.presets",
-    "random_model": "model.random_weights",
-    "save": "formats.loading",
-    "train": "training.api",
+    "analysis.misses": ('matvec_misses', 'misses'),
+    "analysis.traffic": ('traffic',),
+    "experiments.claims": ('claims',),
+    "experiments.sweep": ('sweep',),
+    "formats.loading": ('load', 'load_spec', 'save'),
+    "host.machine": ('machine',),
+    "measure.bench": ('bench',),
+    "measure.compare": ('compare',),
+    "measure.counters": ('counters',),
+    "measure.importance": ('calibrate',),
+    "measure.microbenchmarks": ('measure_machine', 'predict'),
+    "measure.quality": ('perplexity',),
+    "measure.timeline": ('timeline',),
+    "model.model": ('Model',),
+    "model.net": ('Net',),
+    "model.presets": ('preset',),
+    "model.random_weights": ('random_model',),
+    "model.spec": ('ModelSpec',),
+    "runtime.engine": ('Engine', 'Token'),
+    "training.api": ('train',),
 }
-__all__ = ["CflowError"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'cflow' has no attribute {name!r}")
-    return getattr(import_module(f"cflow.{_MODULES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"cflow.{module}"), name)
+    raise AttributeError(f"module 'cflow' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -16,7 +16,7 @@ from cflow.model.model import TRAINED, Card, Model
 from cflow.model.nodes import Tensor
 from cflow.model.quant import Floats
 from cflow.model.spec import ModelSpec
-from cflow.model.weights import Source, row_chunks
+from cflow.model.weights import Quantised, Source, row_chunks
 
 FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
 INDEX = "model.safetensors.index.json"
@@ -83,6 +83,13 @@ def load_folder(folder: Path, name: str) -> Model:
         path = folder / "tokenizer.json"
         tokenizer = parse_tokenizer(read_text(path)) if path.exists() else None
         return Model(spec, source, tokenizer, _card(folder, config))
+
+
+def folder_of(model: Model) -> Path | None:
+    """The Hugging Face folder that a model was loaded from, if its weights are only rounded."""
+    source = model._weights.source
+    source = source.source if type(source) is Quantised else source
+    return source.folder if isinstance(source, _Safetensors) else None
 
 
 def _shards(folder: Path) -> list[Path]:

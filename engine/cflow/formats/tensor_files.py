@@ -13,7 +13,7 @@ def open_safetensors(path: Path) -> Any:
 
     read_bytes(path, 64)  # a missing file and a Git LFS pointer each get their own message
     try:
-        return safe_open(path, framework="numpy")
+        return safe_open(path, framework="numpy", backend="pread")
     except (SafetensorError, OSError) as error:
         raise CflowError(
             f"{path} is truncated or corrupt, or no safetensors file ({error}). Get a fresh copy."

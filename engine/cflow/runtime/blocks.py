@@ -3,7 +3,8 @@
 import numpy as np
 
 from cflow.host.memory import round_up
-from cflow.kernels import attention as scans
+from cflow.kernels.attention import merge, scan_kernel
+from cflow.kernels.kv_cache import CHUNK, STATE_BYTES, Heads, place
 from cflow.kernels.interpreter import Request, request
 from cflow.kernels.matvec import SLOT_BYTES
 from cflow.kernels.routing import Mix, Route, mix, route
@@ -49,7 +50,7 @@ def dense(out: Emitter, node: Dense, x: Buffer) -> Buffer:
 
 def kv_cache_bytes(node: Attention, context: int, value_bytes: int) -> int:
     """For one KV head of one sequence."""
-    return 2 * round_up(context, scans.CHUNK) * round_up(node.head_dim, BLOCK) * value_bytes
+    return 2 * round_up(context, CHUNK) * round_up(node.head_dim, BLOCK) * value_bytes
 
 
 def attention(out: Emitter, node: Attention, x: Buffer, cache: Ref) -> Buffer:
@@ -58,11 +59,11 @@ def attention(out: Emitter, node: Attention, x: Buffer, cache: Ref) -> Buffer:
     segments = -(-_SCAN_UNITS // node.kv_heads)
     qkv = out.floats(fused.rows)
     queries = out.buffer("queries", F32 * node.kv_heads * (group + 2) * padded)
-    pieces = out.buffer("pieces", node.heads * segments * (scans.STATE_BYTES + F32 * padded))
+    pieces = out.buffer("pieces", node.heads * segments * (STATE_BYTES + F32 * padded))
     mixed, y = out.activations(node.heads * node.head_dim), out.floats(node.width)
     rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling)
     rope_bytes = F32 * options.context * node.rope_dims
-    heads = scans.Heads(
+    heads = Heads(
         step=out.chain.step,
         first_head=0,
         last_head=node.kv_heads,
@@ -92,6 +93,7 @@ def attention(out: Emitter, node: Attention, x: Buffer, cache: Ref) -> Buffer:
         quantise=out.quantises("out"),
     )
     workers = out.workers(attention=True)
+    scan_shards = len(workers) * max(1, out.plan.rows // 16)
     for part, owner in _head_parts(out, node):
         # Each part waits only for its own heads: ready signals in place of three barriers.
         rows = range(part.start * fused.round_rows, part.stop * fused.round_rows)
@@ -99,9 +101,9 @@ def attention(out: Emitter, node: Attention, x: Buffer, cache: Ref) -> Buffer:
         operands = heads._replace(first_head=part.start, last_head=part.stop)
         small = None if owner is None else 1
         for operator, kernel, source, target, shards in (
-            ("rope", scans.place, qkv, queries, small),
-            ("scan", scans.scan_kernel(options.kv_bytes), queries, pieces, small or len(workers)),
-            ("merge", scans.merge, pieces, mixed, small),
+            ("rope", place, qkv, queries, small),
+            ("scan", scan_kernel(options.kv_bytes, group), queries, pieces, small or scan_shards),
+            ("merge", merge, pieces, mixed, small),
         ):
             task = out.emit(
                 operator, kernel, operands, [source], [target],

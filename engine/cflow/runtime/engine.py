@@ -1,15 +1,16 @@
 """`Engine`: the public face of the runtime."""
 
+import inspect
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from cflow.errors import check_int, require
+from cflow.errors import check_choice, check_int, require
 from cflow.host.limits import require_memory
 from cflow.model.model import Model, check_model
 from cflow.model.quant import Floats
@@ -227,6 +228,20 @@ class Engine:
                     yield
             else:
                 yield
+
+
+def check_engine_options(options: Mapping[str, Any]) -> None:
+    for name in options:
+        check_choice("An Engine option", name, ENGINE_OPTIONS)
+
+
+def engine_with(model: Model, options: Mapping[str, Any]) -> Engine:
+    """For functions that pass options on: a misspelt one is the user's error, not a TypeError."""
+    check_engine_options(options)
+    return Engine(model, **options)
+
+
+ENGINE_OPTIONS = tuple(inspect.signature(Engine).parameters)[1:]
 
 
 def _rows(ids: list[int], sequence: int) -> Rows:

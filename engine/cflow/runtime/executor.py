@@ -44,7 +44,7 @@ class Executor:
         plan = make_plan(self.graph, self.packed.layout, options)
         self._require_memory(plan)
         self._compile()
-        self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE])
+        self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
         self.step_seconds = 0.0  # of the latest step, around the compiled code alone
         self._lock, self._closed = threading.RLock(), False
         self.workers = Workers(options.threads, pin=options.pin)
@@ -52,7 +52,7 @@ class Executor:
         try:
             if on_disk and self.packed.backing:
                 self.reader = Reader(self.packed.backing, self.workers, options.disk_gb_per_second)
-            self.decoder = self._bind(plan)
+            self.decoder = self.bind(plan)
         except BaseException:
             self.close()
             raise
@@ -70,7 +70,7 @@ class Executor:
         size = 1 if self.reader or len(rows) == 1 else PROMPT_ROWS
         for start in range(0, len(rows), size):
             chunk = rows[start : start + size]
-            yield from self._run(self._program(size, 1), [chunk], max(first_output - start, 0))
+            yield from self.run(self._program(size, 1), [chunk], max(first_output - start, 0))
 
     def forward_batch(self, rows: Rows) -> Floats:
         """Logits for one row of each of several sequences."""
@@ -80,7 +80,7 @@ class Executor:
         ports = 2 if self.options.schedule == "decoupled" and self.options.threads > 1 else 1
         size, used = -(-self.options.sequences // ports), -(-len(rows) // ports)
         groups = [rows[port * used : (port + 1) * used] for port in range(ports)]
-        return np.concatenate(self._run(self._program(size, ports), groups, 0))
+        return np.concatenate(self.run(self._program(size, ports), groups, 0))
 
     def chosen_experts(self) -> dict[str, list[int]]:
         """What each router chose in the latest `decode`."""
@@ -96,7 +96,7 @@ class Executor:
                 if self.reader:
                     self.reader.close()
 
-    def _run(self, program: Program, groups: Sequence[Rows], first_output: int) -> list[Floats]:
+    def run(self, program: Program, groups: Sequence[Rows], first_output: int) -> list[Floats]:
         for step, rows in zip(program.steps, groups, strict=True):
             step[:2] = len(rows), min(first_output, len(rows))
             step[2 : 2 + 3 * len(rows)] = np.reshape(rows, -1)
@@ -136,10 +136,10 @@ class Executor:
         if (rows, ports) not in self._programs:
             plan = make_plan(self.graph, self.packed.layout, self.options, rows, ports)
             require_memory(plan.sizes[Arena.STATE], "Reading a prompt", "Choose a smaller model.")
-            self._programs[rows, ports] = self._bind(plan)
+            self._programs[rows, ports] = self.bind(plan)
         return self._programs[rows, ports]
 
-    def _bind(self, plan: Plan) -> Program:
+    def bind(self, plan: Plan) -> Program:
         program = Program(plan, self.packed.data, self.kv_cache, self.reader.pipe if self.reader else -1)
         if self.reader:
             self.reader.program = program

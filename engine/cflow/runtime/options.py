@@ -11,7 +11,7 @@ ACTIVATIONS = ("int8", "f32")
 SCHEDULES = ("dataflow", "barrier", "decoupled")
 STORAGES = ("ram", "disk", "disk_blocking")
 DEFAULT_CONTEXT = 2048
-DEFAULT_PREFETCH_BYTES = 4096
+DEFAULT_PREFETCH_BYTES = 6144
 MAX_THREADS = 256
 _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be worth its waits
 
@@ -53,12 +53,14 @@ class Options:
         )
 
     @classmethod
-    def resolve(cls, quant: str, weight_bytes: int, stored_tile: Tile, **given: Any) -> "Options":
+    def resolve(
+        cls, quant: str, weight_bytes: int, stored_tile: Tile, cores: int | None = None, **given: Any
+    ) -> "Options":
         """Fill in what was left to us, for a model whose matrices are in `quant`."""
         chosen = {key: value for key, value in given.items() if value is not None}
         if isinstance(tile := chosen.get("tile", "stored"), str) and tile == "stored":
             chosen["tile"] = stored_tile
-        chosen.setdefault("threads", max(1, min(usable_cores(), weight_bytes // _THREAD_BYTES)))
+        chosen.setdefault("threads", max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)))
         chosen.setdefault("activations", "f32" if quant == "f32" else "int8")
         require(
             quant != "f32" or chosen["activations"] != "int8",

@@ -91,6 +91,7 @@ class Plan:
     layout: Layout
     options: Options
     rows: int  # the most that a step can take through one port
+    keep_all: bool = False  # no buffer is reused, so every value can be looked at after a step
     tasks: list[Task] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)  # those that other kernels call
@@ -162,4 +163,5 @@ class Plan:
         return self.reserve(size_bytes, arena)
 
     def give_back(self, ring: Hashable, slot: Ref, readers: Iterable[int]) -> None:
-        self._free[ring].append((slot, sum(1 << reader for reader in set(readers))))
+        if not self.keep_all:
+            self._free[ring].append((slot, sum(1 << reader for reader in set(readers))))

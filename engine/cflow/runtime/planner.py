@@ -22,9 +22,11 @@ _READ_AHEAD_BLOCKS = 2  # when all weights are streamed: one layer's attention a
 _READ_BYTES = 4 << 20
 
 
-def make_plan(graph: Graph, layout: Layout, options: Options, rows: int = 1, ports: int = 1) -> Plan:
+def make_plan(
+    graph: Graph, layout: Layout, options: Options, rows: int = 1, ports: int = 1, *, keep_all: bool = False
+) -> Plan:
     """With several `ports`, the graph runs once for each, and none waits for another."""
-    plan = Plan(layout, options, rows)
+    plan = Plan(layout, options, rows, keep_all)
     caches = {}
     for node in graph.nodes:
         if isinstance(node, Attention):

@@ -1,0 +1,162 @@
+"""The cost model: the plan, played against a description of a machine.
+
+Workers take shards as the interpreter does. A shard streams its bytes at a rate that depends on
+where they are, on how many others are streaming, and on how fast its kernel can digest them.
+One disk serves requests in turn. Nothing here is fitted to a whole model's speed.
+"""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from cflow.analysis.subject import as_model, decode_plan
+from cflow.errors import require
+from cflow.host.machine import Machine, Speeds
+from cflow.kernels.kv_cache import Heads
+from cflow.kernels.matvec import Matvec
+from cflow.kernels.panels import GROUP
+from cflow.model.model import Model
+from cflow.model.quant import QUANTS
+from cflow.model.spec import ModelSpec
+from cflow.runtime.plan import Plan, Task
+
+_QUANT_OF_BYTES = {quant.block_bytes: name for name, quant in QUANTS.items()}
+_SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
+_GROUP_SAVING = 0.6  # the share of its arithmetic that a row still costs when four share a tile
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Predicted, never measured."""
+
+    tokens_per_second: float
+    seconds: float  # for one step
+    busy: float  # the share of the workers' time that is not spent waiting
+    machine: str
+    extrapolated: bool  # whether it goes beyond what was measured on this computer
+
+    def __repr__(self) -> str:
+        basis = "predicted by extrapolation" if self.extrapolated else "predicted"
+        return f"{self.tokens_per_second:,.1f} tok/s ({basis}, {self.machine}; workers busy {self.busy:.0%})"
+
+
+def kernel_name(quant: str, activations: str, row_major: bool) -> str:
+    return f"{quant} × {'f32' if quant == 'f32' else activations}{', row-major' * row_major}"
+
+
+def predict_on(
+    machine: Machine, model: Model | ModelSpec, quant: str | None, position: int, options: dict[str, Any]
+) -> Prediction:
+    plan = decode_plan(as_model(model, quant), machine, position, options)
+    threads = plan.options.threads
+    require(
+        threads <= machine.cores,
+        f"{machine.name} has {machine.cores} cores, so {threads} threads cannot be predicted. "
+        f"Describe a larger one with machine.replace(cores={threads}).",
+    )
+    assert machine.speeds
+    seconds, busy = _Player(plan, machine, machine.speeds, position).play()
+    extrapolated = machine.speeds.basis != "measured"
+    return Prediction(plan.rows / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated)
+
+
+def memory_rate(machine: Machine, working_set_bytes: float, threads: int, streaming: int) -> float:
+    """Bytes a second for one of `streaming` cores that go round and round a working set."""
+    speeds = machine.speeds
+    assert speeds
+    seconds, served = 0.0, 0.0
+    for cache, rate in zip(machine.caches, speeds.cache_gb_per_second, strict=True):
+        capacity = cache.size_bytes * (speeds.usable_cache_share if cache.shared else threads)
+        # Going round a set larger than the cache, strict LRU would never hit. Real ones fade out.
+        hits = max(min(1.0, capacity / working_set_bytes) ** 2, served)
+        scaling = speeds.crowded_core_share if streaming > 1 else 1
+        seconds, served = seconds + (hits - served) / (rate * scaling), hits
+    from_ram = min(speeds.core_gb_per_second, speeds.shared_gb_per_second / streaming)
+    return 1e9 / (seconds + (1 - served) / from_ram)
+
+
+class _Player:
+    def __init__(self, plan: Plan, machine: Machine, speeds: Speeds, position: int) -> None:
+        self.plan, self.machine, self.speeds, self.position = plan, machine, speeds, position
+        self.working_set = sum(task.weight_bytes + self._kv_bytes(task) for task in plan.tasks)
+        cap = plan.options.disk_gb_per_second or speeds.disk_gb_per_second
+        self.disk_rate = 1e9 * min(cap, speeds.disk_gb_per_second)
+
+    def play(self) -> tuple[float, float]:
+        """(seconds until the last task ends, seconds of work in all)"""
+        tasks, speeds = self.plan.tasks, self.speeds
+        pieces = [min(task.shards, _SHARDS_PER_WORKER * len(task.workers)) for task in tasks]
+        unstarted, unfinished = list(pieces), list(pieces)
+        blockers, dependants = [len(task.waits) for task in tasks], defaultdict(list)
+        for index, task in enumerate(tasks):
+            for wait in task.waits:
+                dependants[wait].append(index)
+        ready = [index for index, count in enumerate(blockers) if not count]
+        idle = set(range(self.plan.options.threads))
+        events: list[tuple[float, int, int]] = []  # (time, task, worker or -1 for the disk)
+        now = busy = disk_free_at = 0.0
+        while ready or events:
+            starting = []
+            for index in sorted(ready):
+                for worker in [w for w in idle if w in tasks[index].workers][: unstarted[index]]:
+                    idle.remove(worker)
+                    unstarted[index] -= 1
+                    starting.append((index, worker))
+            ready = [index for index in ready if unstarted[index]]
+            streaming = self.plan.options.threads - len(idle)
+            for index, worker in starting:
+                seconds = self._seconds(tasks[index], streaming, pieces[index])
+                busy += seconds
+                wait = speeds.wait_seconds if self.plan.options.threads > 1 else 0
+                if fetch := tasks[index].fetch:
+                    size = fetch.end - fetch.start or fetch.count * fetch.size_bytes
+                    begin = max(disk_free_at, now + speeds.disk_latency_seconds)
+                    disk_free_at = begin + size / self.disk_rate
+                    unfinished[index] += 1
+                    heapq.heappush(events, (disk_free_at, index, -1))
+                heapq.heappush(events, (now + seconds + wait, index, worker))
+            now = events[0][0]
+            while events and events[0][0] <= now:
+                _, index, worker = heapq.heappop(events)
+                idle |= {worker} - {-1}
+                unfinished[index] -= 1
+                for later in () if unfinished[index] else dependants[index]:
+                    blockers[later] -= 1
+                    ready += [later] * (not blockers[later])
+        return now + speeds.step_seconds, busy
+
+    def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
+        op, speeds, rows = task.operands, self.speeds, self.plan.rows
+        core_share = speeds.crowded_core_share if streaming > 1 else 1
+        working_set = self.working_set
+        if isinstance(op, Matvec):
+            row_major = isinstance(self.plan.layout.tile, str)
+            name = kernel_name(_QUANT_OF_BYTES[op.block_bytes], self.plan.options.activations, row_major)
+            size: float = task.weight_bytes
+            work = rows * (_GROUP_SAVING if rows >= GROUP and op.group_kernel and not op.slots else 1)
+            arithmetic = work * size / (1e9 * speeds.kernel_gb_per_second[name])
+            if op.slots:  # a given expert comes round only now and then, and rows choose apart
+                experts, top_k = self._experts(task)
+                working_set *= experts / top_k
+                size *= experts * (1 - (1 - top_k / experts) ** rows) / top_k
+        elif task.operator == "scan":
+            size = self._kv_bytes(task)
+            arithmetic = speeds.scan_seconds * op.group * size / op.value_bytes
+        else:
+            return speeds.small_task_seconds * rows / pieces
+        moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
+        # Arithmetic and memory overlap, but not perfectly: a soft maximum of the two.
+        overlapped = ((arithmetic / core_share) ** 3 + moving**3) ** (1 / 3)
+        return speeds.small_task_seconds + overlapped / pieces
+
+    def _experts(self, task: Task) -> tuple[int, int]:
+        route = next(t.operands for t in self.plan.tasks if (t.node, t.operator) == (task.node, "route"))
+        return route.experts, route.top_k
+
+    def _kv_bytes(self, task: Task) -> int:
+        op = task.operands
+        if not isinstance(op, Heads) or task.operator != "scan":
+            return 0
+        values = 2 * min(self.position + 1, op.window) * op.padded_dim
+        return self.plan.rows * (op.last_head - op.first_head) * values * op.value_bytes

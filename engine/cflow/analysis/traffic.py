@@ -1,0 +1,84 @@
+"""Bytes per token, by arithmetic alone."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from cflow.errors import check_choice
+from cflow.model.graph import Graph
+from cflow.model.layout import Layout
+from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node
+from cflow.model.spec import ModelSpec, check_spec
+from cflow.model.tiles import DEFAULT_TILE
+
+MIB = 1 << 20
+QUANT_OF_BITS = {4: "q4_0", 8: "q8_0", 32: "f32"}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Analytic. The first three follow the paper: bare weights, without routers, norms or head."""
+
+    layer_bytes: int  # the plain sum over the layers
+    path_bytes: int  # along the heaviest chain of dependencies
+    law_bytes: int | None  # Σ max(attention, dense / (δd + 1), experts / (δe + 1)), if it applies
+    streamed_bytes: int  # all the weights that a token reads, as they are stored
+    critical_path: tuple[str, ...]  # the nodes of that heaviest chain
+
+    def __repr__(self) -> str:
+        figures = {
+            "layer": self.layer_bytes,
+            "path": self.path_bytes,
+            "law": self.law_bytes,
+            "streamed": self.streamed_bytes,
+        }
+        parts = [f"{name} {size / MIB:,.2f}" for name, size in figures.items() if size is not None]
+        return f"Traffic per token in MiB (analytic): {', '.join(parts)}"
+
+
+def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
+    """What one token costs in bytes, at `bits` per weight. It needs no weights."""
+    check_spec(spec)
+    check_choice("bits", bits, QUANT_OF_BITS)
+    graph = spec._graph
+    path, nodes = graph.heaviest_path(active_weights)
+    law = _law(graph)
+    layout = Layout.of(graph, lambda _: QUANT_OF_BITS[bits], DEFAULT_TILE)
+    return Traffic(
+        layer_bytes=round(sum(map(active_weights, graph.nodes)) * bits / 8),
+        path_bytes=round(path * bits / 8),
+        law_bytes=None if law is None else round(law * bits / 8),
+        streamed_bytes=streamed_bytes(graph, layout),
+        critical_path=nodes,
+    )
+
+
+def active_weights(node: Node) -> int:
+    """The weights of a node that the paper counts: its matrices, and of experts the chosen ones."""
+    if not isinstance(node, Attention | Dense | Experts):
+        return 0
+    matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
+    return sum(math.prod(m.shape) for m in matrices) * (node.top_k if isinstance(node, Experts) else 1)
+
+
+def node_bytes(node: Node, layout: Layout) -> int:
+    """What a token reads of a node's stored weights: scales, padding, norms and router included."""
+    entries = layout.entries_of(node).values()
+    if isinstance(node, Embedding):
+        return sum(entry.size_bytes // entry.fused.rows for entry in entries)
+    chosen = node.top_k if isinstance(node, Experts) else 1
+    return sum(entry.size_bytes * (chosen if entry.fused.experts else 1) for entry in entries)
+
+
+def streamed_bytes(graph: Graph, layout: Layout) -> int:
+    return sum(node_bytes(node, layout) for node in graph.nodes)
+
+
+def _law(graph: Graph) -> float | None:
+    if graph.delays is None:
+        return None
+    spread = {"dense": graph.delays[0] + 1, "experts": graph.delays[1] + 1}
+    heaviest: dict[int, float] = defaultdict(float)
+    for node in graph.nodes:
+        heaviest[node.layer] = max(heaviest[node.layer], active_weights(node) / spread.get(node.kind, 1))
+    return sum(heaviest.values())

@@ -1,0 +1,143 @@
+"""A GGUF file of the Llama family as a model. Q4_0 and Q8_0 blocks are taken over as they are."""
+
+import struct
+import warnings
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from cflow.errors import CflowError, check_int, require
+from cflow.formats.gguf_names import gguf_name, gguf_rows
+from cflow.formats.gguf_tokenizer import tokenizer_from_gguf
+from cflow.host.files import malformed, read_bytes
+from cflow.model.model import TRAINED, Card, Model
+from cflow.model.nodes import MAX_WIDTH, Tensor
+from cflow.model.quant import Blocks, Floats, quantise
+from cflow.model.spec import ModelSpec
+from cflow.model.weights import Source
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_KEPT = {"Q4_0": "q4_0", "Q8_0": "q8_0", "F32": "f32", "F16": "f32", "BF16": "f32"}
+_REQUIRED = object()
+
+
+class _Reader(gguf.GGUFReader):
+    """The library trusts the sizes in a file, and reads past its end without noticing."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        end = int(offset) + int(count) * np.dtype(dtype).itemsize
+        require(end <= len(self.data), "The file is truncated or corrupt: it describes more than it holds.")
+        return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == gguf.GGUFValueType.ARRAY:
+            check_int("The length of an array", self._get(orig_offs + 4, np.uint64)[0], 0, MAX_WIDTH)
+        return super()._get_field_parts(orig_offs, raw_type)
+
+    def setting(self, key: str, default: Any = _REQUIRED) -> Any:
+        if key not in self.fields and default is not _REQUIRED:
+            return default
+        return self.fields[key].contents()
+
+
+def load_gguf(path: Path) -> Model:
+    with malformed(path, "GGUF file"):
+        reader = _open(path)
+        architecture = reader.setting("general.architecture")
+        require(
+            architecture in ARCHITECTURES,
+            f"The architecture {architecture!r} is unknown in GGUF. These are known: {', '.join(ARCHITECTURES)}.",
+        )
+        require(reader.setting("split.count", 1) <= 1, "This is one shard of several. Join them with llama-gguf-split.")
+        stored = {tensor.name: tensor for tensor in reader.tensors}
+        spec = _spec(reader, architecture, stored, path.stem)
+        source = _GgufSource(stored, spec, architecture)
+        tokenizer = tokenizer_from_gguf(lambda key, *default: reader.setting(f"tokenizer.{key}", *default))
+        ids = {key: reader.setting(f"tokenizer.ggml.{key}_token_id", None) for key in ("bos", "eos", "eot")}
+        known = {key: token for key, token in ids.items() if token is not None}
+        card = Card(
+            TRAINED,
+            eos_ids=tuple(sorted({token for key, token in known.items() if key != "bos"})),
+            chat_template=reader.setting("tokenizer.chat_template", None),
+            special_tokens={f"{key}_token": tokenizer.id_to_token(n) or "" for key, n in known.items() if tokenizer},
+        )
+    if others := sorted({tensor.tensor_type.name for tensor in stored.values()} - _KEPT.keys()):
+        warnings.warn(f"{path.name}: its {', '.join(others)} tensors are requantised to Q8_0.", stacklevel=2)
+    return Model(spec, source, tokenizer, card)
+
+
+def _open(path: Path) -> _Reader:
+    start = read_bytes(path, 24)
+    require(len(start) == 24 and start.startswith(b"GGUF"), "This is not a GGUF file, or it is truncated.")
+    version, tensors, settings = struct.unpack("<IQQ", start[4:])
+    require(version in (2, 3), f"GGUF version {version} is not read; only little-endian 2 and 3 are.")
+    require(max(tensors, settings) < 1 << 20, "The header is corrupt: its sizes are absurd.")
+    return _Reader(path)
+
+
+def _spec(reader: _Reader, architecture: str, stored: dict[str, Any], name: str) -> ModelSpec:
+    def setting(key: str, *default: Any) -> Any:
+        return reader.setting(f"{architecture}.{key}", *default)
+
+    width, heads = setting("embedding_length"), setting("attention.head_count")
+    head_dim = check_int("head_dim", setting("attention.key_length", width // heads), 1, MAX_WIDTH)
+    require(setting("rope.dimension_count", head_dim) == head_dim, "Partial RoPE is not implemented in GGUF.")
+    scaling, divisors = setting("rope.scaling.type", "linear"), np.ones(head_dim // 2)
+    require(scaling in ("none", "linear"), f"The RoPE scaling {scaling!r} is not implemented.")
+    if scaling == "linear":
+        divisors *= setting("rope.scaling.factor", setting("rope.scale_linear", 1)) or 1
+    if "rope_freqs.weight" in stored:
+        divisors *= stored["rope_freqs.weight"].data
+    experts, hidden = setting("expert_count", 0), setting("feed_forward_length")
+    return ModelSpec(
+        name=name,
+        width=width,
+        layers=setting("block_count"),
+        vocab_size=int(stored["token_embd.weight"].shape[1]),
+        heads=heads,
+        kv_heads=setting("attention.head_count_kv", heads),
+        head_dim=head_dim,
+        dense_width=0 if experts else hidden,
+        experts=experts,
+        expert_width=hidden if experts else 0,
+        top_k=setting("expert_used_count", 0),
+        activation="swiglu",
+        norm_eps=setting("attention.layer_norm_rms_epsilon"),
+        rope_theta=setting("rope.freq_base", 10000.0),
+        rope_scaling=tuple(divisors.tolist()) if (divisors != 1).any() else None,
+        qk_norm="head" if architecture == "qwen3" else None,
+        qkv_bias="blk.0.attn_q.bias" in stored,
+        out_bias="blk.0.attn_output.bias" in stored,
+        dense_bias="blk.0.ffn_up.bias" in stored,
+        tied_head="output.weight" not in stored,
+    )
+
+
+class _GgufSource(Source):
+    def __init__(self, stored: dict[str, Any], spec: ModelSpec, architecture: str) -> None:
+        self.stored, self.spec, self.architecture = stored, spec, architecture
+        for tensor in spec._graph.tensors.values():
+            name = gguf_name(tensor)
+            require(name in stored, f"The tensor {name!r} is missing.")
+            shape = tuple(reversed(stored[name].shape.tolist()))
+            require(shape == tensor.full_shape, f"{name!r} has the shape {shape}, not {tensor.full_shape}.")
+            try:
+                self.read(tensor, 0 if tensor.experts else None, slice(0, 1))
+            except NotImplementedError:
+                kind = stored[name].tensor_type.name
+                raise CflowError(f"{name!r} is of the type {kind}, which cannot be read.") from None
+
+    def quant_of(self, tensor: Tensor) -> str:
+        return _KEPT.get(self.stored[gguf_name(tensor)].tensor_type.name, "q8_0")
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        stored = self.stored[gguf_name(tensor)]
+        wanted = gguf_rows(tensor, self.spec, self.architecture)[rows]
+        if len(tensor.shape) == 1:
+            return gguf.dequantize(np.array(stored.data), stored.tensor_type).astype(np.float32)[wanted]
+        data = np.asarray(stored.data if expert is None else stored.data[expert])[wanted]
+        if stored.tensor_type.name in ("Q4_0", "Q8_0"):
+            return Blocks.from_bytes(self.quant_of(tensor), data)
+        return quantise(gguf.dequantize(data, stored.tensor_type), self.quant_of(tensor))

@@ -1,0 +1,150 @@
+"""`bench`: decode or prefill speed beside the memory roof, and beside another engine."""
+
+import dataclasses
+import hashlib
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from cflow.analysis.traffic import streamed_bytes
+from cflow.errors import check_int, require
+from cflow.host.jit import instruction_set
+from cflow.host.machine import machine
+from cflow.measure.bandwidth import read_speed, touched_memory
+from cflow.measure.peers import start_peer
+from cflow.measure.ratios import Ratio, paired_ratio, take_turns
+from cflow.measure.workload import EngineRunner, Workload
+from cflow.model.model import Model
+from cflow.model.tiles import tile_name
+from cflow.runtime.engine import Engine, engine_with
+
+
+@dataclass(frozen=True)
+class Speed:
+    engine: str
+    tokens_per_second: float  # the median of the rounds
+    gb_per_second: float | None  # of weights; None where one pass serves many tokens
+    share_of_roof: float | None
+    peak_bytes: int  # the most that was resident after any round
+    settings: str
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Measured, all in one run."""
+
+    model: str
+    quant: str
+    origin: str
+    work: str
+    threads: int
+    cpu: str
+    streamed_bytes: int
+    roof_gb_per_second: float
+    tokens_per_second: float
+    generate_tokens_per_second: float | None  # through Engine.generate, with sampling and text
+    logits_sha256: str
+    engines: tuple[Speed, ...]
+    ratio: Ratio | None  # ours over the other engine's
+    logit_correlation: float | None  # between the two engines, at the last position
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"basis": "measured"}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.model} ({self.quant}, weights {self.origin}): {self.work}, {self.threads} threads",
+            f"Measured on {self.cpu}. A token streams {self.streamed_bytes / 1e6:,.1f} MB; "
+            f"the read roof is {self.roof_gb_per_second:.1f} GB/s.",
+            "",
+            f"{'engine':<28}{'tok/s':>10}{'GB/s':>8}{'of roof':>9}{'peak MB':>9}",
+        ]
+        for row in self.engines:
+            rate = f"{row.gb_per_second:8.1f}{row.share_of_roof:9.0%}" if row.gb_per_second else f"{'-':>8}{'-':>9}"
+            lines.append(f"{row.engine[:27]:<28}{row.tokens_per_second:10,.1f}{rate}{row.peak_bytes / 1e6:9,.0f}")
+        lines.append("")
+        if self.ratio:
+            lines.append(f"Ratio, with its 95% interval: {self.ratio}. Logits correlate at {self.logit_correlation:.4f}.")
+        if self.generate_tokens_per_second:
+            lines.append(f"Through generate(): {self.generate_tokens_per_second:,.1f} tok/s.")
+        lines += [f"{row.engine}: {row.settings}" for row in self.engines]
+        return "\n".join([*lines, f"Hash of our logits: {self.logits_sha256}"])
+
+
+def bench(
+    model: Model,
+    *,
+    against: str | None = None,
+    tokens: int = 128,
+    depth: int = 0,
+    prefill: bool = False,
+    rounds: int = 7,
+    **engine_options: Any,
+) -> Benchmark:
+    """Time `model`, alone or taking turns with "llama.cpp" or "transformers" on the same weights."""
+    import psutil
+
+    work, rounds = Workload(tokens, depth, prefill), check_int("rounds", rounds, 2)
+    with ExitStack() as stack:
+        engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
+        options, executor = engine._options, engine._executor
+        require(not against or options.sequences == 1, "Another engine is compared on one sequence.")
+        ours = EngineRunner(engine, work)
+        ours()
+        logits = executor.decode(ours.ids[-1], work.context - 1).copy()
+        peak = psutil.Process().memory_info().rss  # before the peer's file and the roof's memory
+        size = streamed_bytes(executor.graph, executor.packed.layout)
+        memory = touched_memory(size)
+        one_by_one = not prefill and options.sequences == 1
+        contenders: dict[str, Callable[[], float]] = {"ours": ours}
+        if against:
+            peer = contenders["peer"] = stack.enter_context(start_peer(against, model, work, options.threads))
+        contenders["roof"] = lambda: read_speed(memory, options.threads, trials=1)
+        if one_by_one and not depth:  # it would overwrite the context that the others build on
+            contenders["generate"] = lambda: _generate_speed(engine, ours.ids[0], tokens)
+        runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
+        medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
+
+    def row(name: str, key: str, peak_bytes: int, settings: str, *, same_bytes: bool = True) -> Speed:
+        rate = medians[key] * size / 1e9 if one_by_one and same_bytes else None
+        return Speed(name, medians[key], rate, rate and rate / medians["roof"], peak_bytes, settings)
+
+    settings = (
+        f"{instruction_set()}, tiles {tile_name(options.tile)}, {options.activations} activations, "
+        f"{options.schedule}, from {engine.storage_mode}"
+    )
+    rows = [row(f"cflow-lab {version('cflow-lab')}", "ours", peak, settings)]
+    ratio = correlation = None
+    if against:
+        about = peer.about
+        rows.append(row(about["version"], "peer", peer.peak_bytes, about["settings"], same_bytes=against == "llama.cpp"))
+        ratio = paired_ratio(runs["ours"], runs["peer"])
+        correlation = float(np.corrcoef(about["logits"], logits[: len(about["logits"])])[0, 1])
+    return Benchmark(
+        model=model.spec.name,
+        quant=model.quant,
+        origin=model.origin,
+        work=str(work) + (f" in {options.sequences} sequences" if options.sequences > 1 else ""),
+        threads=options.threads,
+        cpu=machine().name,
+        streamed_bytes=size,
+        roof_gb_per_second=medians["roof"],
+        tokens_per_second=medians["ours"],
+        generate_tokens_per_second=medians.get("generate"),
+        logits_sha256=hashlib.sha256(logits.tobytes()).hexdigest()[:16],
+        engines=tuple(rows),
+        ratio=ratio,
+        logit_correlation=correlation,
+    )
+
+
+def _generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
+    started = time.perf_counter()
+    count = sum(1 for _ in engine.generate([first_token], max_tokens=tokens, stop_at_eos=False))
+    return count / (time.perf_counter() - started)

@@ -1,0 +1,83 @@
+"""How well a model predicts a text, measured through the engine."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cflow.errors import check_int, require
+from cflow.host.corpus import read_documents
+from cflow.host.files import PathLike
+from cflow.model.model import Model, check_model
+from cflow.model.weights import Progress
+from cflow.runtime.engine import engine_with
+from cflow.runtime.text import encode, prompt_ids
+
+Text = PathLike | Sequence[str]  # a corpus file, or the documents themselves
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    """Measured. Bits per byte can be compared between tokenizers; perplexity cannot."""
+
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+    origin: str
+
+    def __repr__(self) -> str:
+        return (
+            f"Perplexity {self.perplexity:,.3f}, {self.bits_per_byte:.4f} bits per byte "
+            f"(measured on {self.tokens:,} tokens; weights {self.origin})"
+        )
+
+
+def scored_windows(model: Model, text: Text, context: int, max_tokens: int | None) -> Iterator[tuple[list[int], float]]:
+    """(ids, bytes of text) for windows that each start an empty context. All but a window's first
+    id are scored, so a document is put after the token that starts or ends one."""
+    check_model(model)
+    documents = text if isinstance(text, list | tuple) else read_documents(text)  # type: ignore[arg-type]
+    require(all(isinstance(d, str) for d in documents), "A list of documents must hold only strings.")
+    left = math.inf if max_tokens is None else check_int("max_tokens", max_tokens, 1)
+    for document in filter(None, documents):
+        ids = encode(model, document)
+        assert model.tokenizer
+        if len(ids) == len(model.tokenizer.encode(document, add_special_tokens=False).ids):
+            ids = [*model._card.eos_ids[:1], *ids]
+        for start in range(0, len(ids) - 1, context):
+            window = ids[start : start + int(min(context, left)) + 1]
+            prompt_ids(model, window, context + 1)
+            yield window, len(document.encode()) * (len(window) - 1) / (len(ids) - 1)
+            left -= len(window) - 1
+            if not left:
+                return
+
+
+def perplexity(
+    model: Model,
+    text: Text,
+    *,
+    context: int = 1024,
+    max_tokens: int | None = None,
+    progress: Progress | None = None,
+    **engine_options: Any,
+) -> Perplexity:
+    """Score a .txt, a .jsonl or a list of strings, each document from an empty context."""
+    windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
+    require(windows, "The text is too short to score. Give at least two tokens.")
+    tokens, done, nats = sum(len(ids) - 1 for ids, _ in windows), 0, 0.0
+    with engine_with(model, engine_options | {"context": context}) as engine:
+        for ids, _ in windows:
+            targets = np.array(ids[1:])
+            for logits in engine._executor.forward([(token, at, 0) for at, token in enumerate(ids[:-1])]):
+                shifted = logits - logits.max(axis=1, keepdims=True)
+                right = shifted[np.arange(len(shifted)), targets[: len(shifted)]]
+                nats += float((np.log(np.exp(shifted).sum(axis=1)) - right).sum())
+                targets, done = targets[len(shifted) :], done + len(shifted)
+                if progress:
+                    progress(done, tokens)
+    require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")
+    size = sum(size for _, size in windows)
+    return Perplexity(math.exp(min(nats / tokens, 700)), nats / math.log(2) / size, tokens, model.origin)
