@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cflow.analysis.misses import matvec_misses, misses
     from cflow.analysis.traffic import traffic
     from cflow.experiments.claims import claims
-    from cflow.experiments.sweep import sweep
+    from cflow.experiments.sweep import load_sweep, sweep
     from cflow.formats.loading import load, load_spec, save
     from cflow.host.machine import machine
     from cflow.measure.bench import bench
@@ -44,6 +44,7 @@ __all__ = [
     "counters",
     "load",
     "load_spec",
+    "load_sweep",
     "machine",
     "matvec_misses",
     "measure_machine",
@@ -61,26 +62,26 @@ __all__ = [
 
 # A module is imported when one of its names is first used, so that `import cflow` is instant.
 _MODULES = {
-    "analysis.misses": ('matvec_misses', 'misses'),
-    "analysis.traffic": ('traffic',),
-    "experiments.claims": ('claims',),
-    "experiments.sweep": ('sweep',),
-    "formats.loading": ('load', 'load_spec', 'save'),
-    "host.machine": ('machine',),
-    "measure.bench": ('bench',),
-    "measure.compare": ('compare',),
-    "measure.counters": ('counters',),
-    "measure.importance": ('calibrate',),
-    "measure.microbenchmarks": ('measure_machine', 'predict'),
-    "measure.quality": ('perplexity',),
-    "measure.timeline": ('timeline',),
-    "model.model": ('Model',),
-    "model.net": ('Net',),
-    "model.presets": ('preset',),
-    "model.random_weights": ('random_model',),
-    "model.spec": ('ModelSpec',),
-    "runtime.engine": ('Engine', 'Token'),
-    "training.api": ('train',),
+    "analysis.misses": ("matvec_misses", "misses"),
+    "analysis.traffic": ("traffic",),
+    "experiments.claims": ("claims",),
+    "experiments.sweep": ("load_sweep", "sweep"),
+    "formats.loading": ("load", "load_spec", "save"),
+    "host.machine": ("machine",),
+    "measure.bench": ("bench",),
+    "measure.compare": ("compare",),
+    "measure.counters": ("counters",),
+    "measure.importance": ("calibrate",),
+    "measure.microbenchmarks": ("measure_machine", "predict"),
+    "measure.quality": ("perplexity",),
+    "measure.timeline": ("timeline",),
+    "model.model": ("Model",),
+    "model.net": ("Net",),
+    "model.presets": ("preset",),
+    "model.random_weights": ("random_model",),
+    "model.spec": ("ModelSpec",),
+    "runtime.engine": ("Engine", "Token"),
+    "training.api": ("train",),
 }
 
 

@@ -81,7 +81,9 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
             row = end
         if op.function:
             span, hidden = 64 if op.gated else 32, op.hidden + slot * op.hidden_stride
-            written = _stored(hidden, op.hidden_blocks, top // span, (bottom - top) // span, op.quantise, WRITE)
+            written = _stored(
+                hidden, op.hidden_blocks, top // span, (bottom - top) // span, op.quantise, WRITE
+            )
             yield np.array([run(out + F32 * top, F32 * (bottom - top), ACTIVATIONS), *written])
 
 
@@ -102,7 +104,14 @@ def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int,
         woven.append((first + (tops + PANEL < rows.stop) * widths * step, step, WEIGHTS))
     for address, size, *_ in _stored(x, op.blocks, 0, 1, quantised, ACTIVATIONS):
         woven.append((address + size * lefts, size * at_once, ACTIVATIONS))
-    totals = (int(out) + F32 * tops, F32 * np.minimum(height, rows.stop - tops), 1, 0, ACTIVATIONS, 1)
+    totals = (
+        int(out) + F32 * tops,
+        F32 * np.minimum(height, rows.stop - tops),
+        1,
+        0,
+        ACTIVATIONS,
+        1,
+    )
     turns = -(-widths // at_once)
     runs = [totals, *((at, size, turns, size, cause, len(woven)) for at, size, cause in woven)]
     trace = np.empty((len(lefts), tops.size, len(runs), 6), np.int64)
@@ -138,7 +147,10 @@ def _place(op: kv.Heads, moment: Moment) -> Iterator[Run]:
     for head in range(op.first_head, op.last_head):
         yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes, ACTIVATIONS)
         yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * (op.group + 2), WRITE)
-        chunk, within = kv.chunk_address(op, 0, head, moment.position // kv.CHUNK), moment.position % kv.CHUNK
+        chunk, within = (
+            kv.chunk_address(op, 0, head, moment.position // kv.CHUNK),
+            moment.position % kv.CHUNK,
+        )
         yield run(chunk + within * size, size, WRITE, op.padded_dim, kv.CHUNK * size)
         yield run(chunk + (kv.CHUNK + within) * op.padded_dim * size, op.padded_dim * size, WRITE)
 
@@ -162,7 +174,11 @@ def _merge(op: kv.Heads, moment: Moment) -> Iterator[Run]:
     segments = kv.visible_chunks(op, moment.position)[2]
     heads = range(op.first_head * op.group, op.last_head * op.group)
     for head in heads:
-        yield run(kv.piece_address(op, 0, head, 0), segments * (kv.STATE_BYTES + F32 * op.padded_dim), ACTIVATIONS)
+        yield run(
+            kv.piece_address(op, 0, head, 0),
+            segments * (kv.STATE_BYTES + F32 * op.padded_dim),
+            ACTIVATIONS,
+        )
     first, count = heads.start * op.head_dim // 32, -(-len(heads) * op.head_dim // 32)
     for quantise in {0, op.quantise}:
         yield from _stored(op.out, op.out_blocks, first, count, quantise, WRITE)

@@ -46,7 +46,11 @@ def kernel_name(quant: str, activations: str, row_major: bool) -> str:
 
 
 def predict_on(
-    machine: Machine, model: Model | ModelSpec, quant: str | None, position: int, options: dict[str, Any]
+    machine: Machine,
+    model: Model | ModelSpec,
+    quant: str | None,
+    position: int,
+    options: dict[str, Any],
 ) -> Prediction:
     plan = decode_plan(as_model(model, quant), machine, position, options)
     threads = plan.options.threads
@@ -58,7 +62,9 @@ def predict_on(
     assert machine.speeds
     seconds, busy = _Player(plan, machine, machine.speeds, position).play()
     extrapolated = machine.speeds.basis != "measured"
-    return Prediction(plan.rows / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated)
+    return Prediction(
+        plan.rows / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated
+    )
 
 
 def memory_rate(machine: Machine, working_set_bytes: float, threads: int, streaming: int) -> float:
@@ -132,9 +138,13 @@ class _Player:
         working_set = self.working_set
         if isinstance(op, Matvec):
             row_major = isinstance(self.plan.layout.tile, str)
-            name = kernel_name(_QUANT_OF_BYTES[op.block_bytes], self.plan.options.activations, row_major)
+            name = kernel_name(
+                _QUANT_OF_BYTES[op.block_bytes], self.plan.options.activations, row_major
+            )
             size: float = task.weight_bytes
-            work = rows * (_GROUP_SAVING if rows >= GROUP and op.group_kernel and not op.slots else 1)
+            work = rows * (
+                _GROUP_SAVING if rows >= GROUP and op.group_kernel and not op.slots else 1
+            )
             arithmetic = work * size / (1e9 * speeds.kernel_gb_per_second[name])
             if op.slots:  # a given expert comes round only now and then, and rows choose apart
                 experts, top_k = self._experts(task)
@@ -151,7 +161,9 @@ class _Player:
         return speeds.small_task_seconds + overlapped / pieces
 
     def _experts(self, task: Task) -> tuple[int, int]:
-        route = next(t.operands for t in self.plan.tasks if (t.node, t.operator) == (task.node, "route"))
+        route = next(
+            t.operands for t in self.plan.tasks if (t.node, t.operator) == (task.node, "route")
+        )
         return route.experts, route.top_k
 
     def _kv_bytes(self, task: Task) -> int:

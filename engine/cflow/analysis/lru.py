@@ -51,7 +51,11 @@ def _replay(
     def set_of(line: int, level: int, owner: int) -> int:
         sets = levels[level, _SETS]
         index = line % sets if sets & (sets - 1) else line & (sets - 1)
-        return levels[level, _START] + owner * levels[level, _THREAD_STRIDE] + index * levels[level, _WAYS]
+        return (
+            levels[level, _START]
+            + owner * levels[level, _THREAD_STRIDE]
+            + index * levels[level, _WAYS]
+        )
 
     def touch(line: int, cause: int) -> None:
         for level in range(len(levels)):

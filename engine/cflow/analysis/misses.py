@@ -61,7 +61,9 @@ def matvec_misses(
     """One matrix times one vector, on one core, from cold caches."""
     computer, model = check_machine(machine), as_model(one_matrix(rows, columns), quant)
     plan = decode_plan(model, computer, 0, {"threads": 1, "tile": tile, "activations": activations})
-    return _simulate(plan, model.spec._graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress)
+    return simulate(
+        plan, model.spec._graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress
+    )
 
 
 def misses(
@@ -84,13 +86,17 @@ def misses(
     plan, graph = decode_plan(subject, computer, position, engine_options), subject.spec._graph
     require(plan.rows == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
     generator = np.random.default_rng(0)
-    before = _moment(plan, graph, max(position - 1, 0), {}, generator)
-    now = _moment(plan, graph, position, routing or {}, generator)
-    return _simulate(plan, graph, plan.tasks, computer, [before, now] if warm else [now], progress)
+    before = moment_at(plan, graph, max(position - 1, 0), {}, generator)
+    now = moment_at(plan, graph, position, routing or {}, generator)
+    return simulate(plan, graph, plan.tasks, computer, [before, now] if warm else [now], progress)
 
 
-def _moment(
-    plan: Plan, graph: Graph, position: int, routing: Mapping[str, Sequence[int]], generator: np.random.Generator
+def moment_at(
+    plan: Plan,
+    graph: Graph,
+    position: int,
+    routing: Mapping[str, Sequence[int]],
+    generator: np.random.Generator,
 ) -> Moment:
     nodes = {node.name: node for node in graph.nodes if isinstance(node, Experts)}
     for name in routing:
@@ -104,7 +110,7 @@ def _moment(
     return Moment(int(generator.integers(graph.vocab_size)), position, records)
 
 
-def _simulate(
+def simulate(
     plan: Plan,
     graph: Graph,
     tasks: Sequence[Task],
@@ -122,7 +128,11 @@ def _simulate(
         counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
         for task in tasks:
             kind = graph[task.node].kind
-            name = f"{kind} {task.operator}" if kind in ("attention", "dense", "experts") else task.operator
+            name = (
+                f"{kind} {task.operator}"
+                if kind in ("attention", "dense", "experts")
+                else task.operator
+            )
             for thread, shard, weight in _turns(task, fraction):
                 for trace in shard_traces(plan, task, shard, moment):
                     counts[name][thread] += weight * caches.replay(trace, thread)

@@ -21,7 +21,9 @@ def as_model(subject: Model | ModelSpec, quant: str | None) -> Model:
     return random_model(subject, quant=quant or "q4_0")
 
 
-def decode_plan(model: Model, machine: Machine, position: int, engine_options: Mapping[str, Any]) -> Plan:
+def decode_plan(
+    model: Model, machine: Machine, position: int, engine_options: Mapping[str, Any]
+) -> Plan:
     check_engine_options(engine_options)
     given = {"context": check_int("position", position, 0, 1 << 23) + 1, **engine_options}
     given.pop("progress", None)
@@ -41,4 +43,6 @@ def one_matrix(rows: int, columns: int) -> ModelSpec:
         "vocab_size": check_int("rows", rows, 1, MAX_WIDTH),
         "width": check_int("columns", columns, 1, MAX_WIDTH),
     }
-    return ModelSpec(name=f"{rows}×{columns}", wiring=head_alone, layers=1, heads=1, dense_width=0, **shape)
+    return ModelSpec(
+        name=f"{rows}×{columns}", wiring=head_alone, layers=1, heads=1, dense_width=0, **shape
+    )

@@ -58,7 +58,9 @@ def active_weights(node: Node) -> int:
     if not isinstance(node, Attention | Dense | Experts):
         return 0
     matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
-    return sum(math.prod(m.shape) for m in matrices) * (node.top_k if isinstance(node, Experts) else 1)
+    return sum(math.prod(m.shape) for m in matrices) * (
+        node.top_k if isinstance(node, Experts) else 1
+    )
 
 
 def node_bytes(node: Node, layout: Layout) -> int:
@@ -80,5 +82,7 @@ def _law(graph: Graph) -> float | None:
     spread = {"dense": graph.delays[0] + 1, "experts": graph.delays[1] + 1}
     heaviest: dict[int, float] = defaultdict(float)
     for node in graph.nodes:
-        heaviest[node.layer] = max(heaviest[node.layer], active_weights(node) / spread.get(node.kind, 1))
+        heaviest[node.layer] = max(
+            heaviest[node.layer], active_weights(node) / spread.get(node.kind, 1)
+        )
     return sum(heaviest.values())

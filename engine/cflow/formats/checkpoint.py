@@ -9,7 +9,7 @@ import numpy as np
 
 from cflow.errors import require
 from cflow.formats.description import check_version, describe, interpret
-from cflow.formats.tensor_files import open_safetensors
+from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
 from cflow.model.model import Model
 from cflow.model.nodes import Tensor
@@ -41,14 +41,14 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
 
 
 def is_checkpoint(path: Path) -> bool:
-    return _KEY in (open_safetensors(path).metadata() or {})
+    return _KEY in TensorFile(path).metadata
 
 
 def load_checkpoint(path: Path) -> Model:
     require(is_checkpoint(path), f"{path} is not a checkpoint of cflow-lab's.")
-    file = open_safetensors(path)
+    file = TensorFile(path)
     with malformed(path, "checkpoint"):
-        header = json.loads(file.metadata()[_KEY])
+        header = json.loads(file.metadata[_KEY])
         check_version(header["version"], VERSION, "checkpoint")
         spec, tokenizer, card = interpret(header)
         source = _CheckpointSource(file, header["quants"])
@@ -58,23 +58,23 @@ def load_checkpoint(path: Path) -> Model:
 
 
 def load_optimiser_state(path: Path) -> dict[str, Floats]:
-    file = open_safetensors(path)
-    names = [name for name in file.keys() if name.startswith(_STATE)]  # noqa: SIM118 - not a dict
-    return {name.removeprefix(_STATE): file.get_tensor(name) for name in names}
+    file = TensorFile(path)
+    names = [name for name in file.tensors if name.startswith(_STATE)]
+    return {name.removeprefix(_STATE): file.read(name) for name in names}
 
 
 class _CheckpointSource(Source):
-    def __init__(self, file: Any, quants: dict[str, str]) -> None:
-        self.file, self.quants, self.names = file, quants, set(file.keys())
+    def __init__(self, file: TensorFile, quants: dict[str, str]) -> None:
+        self.file, self.quants = file, quants
 
     def check(self, tensor: Tensor) -> None:
-        require(tensor.name in self.names, f"The tensor {tensor.name!r} is missing.")
+        require(tensor.name in self.file.tensors, f"The tensor {tensor.name!r} is missing.")
         shape, dtype = list(tensor.full_shape), "F32"
         if (quant := self.quant_of(tensor)) != "f32":
             shape[-1], dtype = -(-shape[-1] // BLOCK) * QUANTS[quant].block_bytes, "U8"
-        stored = self.file.get_slice(tensor.name)
+        stored = self.file.tensors[tensor.name]
         require(
-            (stored.get_shape(), stored.get_dtype()) == (shape, dtype),
+            (stored["shape"], stored["dtype"]) == (shape, dtype),
             f"The tensor {tensor.name!r} does not have the shape and type that the graph needs.",
         )
 
@@ -82,7 +82,5 @@ class _CheckpointSource(Source):
         return self.quants.get(tensor.name, "f32")
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        stored = self.file.get_slice(tensor.name)
-        values = stored[rows] if expert is None else stored[expert : expert + 1, rows][0]
-        quant = self.quant_of(tensor)
+        values, quant = self.file.read(tensor.name, rows, expert), self.quant_of(tensor)
         return values if quant == "f32" else Blocks.from_bytes(quant, values)

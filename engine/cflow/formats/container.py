@@ -101,7 +101,9 @@ def _write(
     header = describe(model) | {
         "tile": tile,
         "tensors": {name: {"quant": e.quant, "offset": e.offset} for name, e in entries},
-        "banks": {n: {"record_bytes": b.record_bytes, "offsets": list(b.offsets)} for n, b in banks},
+        "banks": {
+            n: {"record_bytes": b.record_bytes, "offsets": list(b.offsets)} for n, b in banks
+        },
         "checksums": checksums,
     }
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -122,7 +124,9 @@ def _data(model: Model, layout: Layout) -> Iterator[memoryview]:
     yield memoryview(bytes(layout.size_bytes - position))
 
 
-def open_container(path: Path, *, verify: bool | None = None, progress: Progress | None = None) -> Container:
+def open_container(
+    path: Path, *, verify: bool | None = None, progress: Progress | None = None
+) -> Container:
     """Map the file. By default its checksums are verified only if it is small."""
     read_bytes(path, 64)
     container = _open(path.open("rb"), path)
@@ -183,7 +187,9 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
             stored = header["banks"][node.weights]
             record = inside(node.name, stored["record_bytes"], 0, data_bytes, PAGE_BYTES)
             require(len(stored["offsets"]) == node.experts, f"{node.name!r} lacks some experts.")
-            offsets = [inside(node.name, at, record, data_bytes, PAGE_BYTES) for at in stored["offsets"]]
+            offsets = [
+                inside(node.name, at, record, data_bytes, PAGE_BYTES) for at in stored["offsets"]
+            ]
             banks[node.weights] = Bank(offsets, record)
         for fused in fused_tensors(node).values():
             stored = header["tensors"][fused.name]

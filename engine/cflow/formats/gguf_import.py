@@ -28,12 +28,17 @@ class _Reader(gguf.GGUFReader):
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         end = int(offset) + int(count) * np.dtype(dtype).itemsize
-        require(end <= len(self.data), "The file is truncated or corrupt: it describes more than it holds.")
+        require(
+            end <= len(self.data),
+            "The file is truncated or corrupt: it describes more than it holds.",
+        )
         return super()._get(offset, dtype, count, override_order)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type == gguf.GGUFValueType.ARRAY:
-            check_int("The length of an array", self._get(orig_offs + 4, np.uint64)[0], 0, MAX_WIDTH)
+            check_int(
+                "The length of an array", self._get(orig_offs + 4, np.uint64)[0], 0, MAX_WIDTH
+            )
         return super()._get_field_parts(orig_offs, raw_type)
 
     def setting(self, key: str, default: Any = _REQUIRED) -> Any:
@@ -50,29 +55,48 @@ def load_gguf(path: Path) -> Model:
             architecture in ARCHITECTURES,
             f"The architecture {architecture!r} is unknown in GGUF. These are known: {', '.join(ARCHITECTURES)}.",
         )
-        require(reader.setting("split.count", 1) <= 1, "This is one shard of several. Join them with llama-gguf-split.")
+        require(
+            reader.setting("split.count", 1) <= 1,
+            "This is one shard of several. Join them with llama-gguf-split.",
+        )
         stored = {tensor.name: tensor for tensor in reader.tensors}
         spec = _spec(reader, architecture, stored, path.stem)
         source = _GgufSource(stored, spec, architecture)
-        tokenizer = tokenizer_from_gguf(lambda key, *default: reader.setting(f"tokenizer.{key}", *default))
-        ids = {key: reader.setting(f"tokenizer.ggml.{key}_token_id", None) for key in ("bos", "eos", "eot")}
+        tokenizer = tokenizer_from_gguf(
+            lambda key, *default: reader.setting(f"tokenizer.{key}", *default)
+        )
+        ids = {
+            key: reader.setting(f"tokenizer.ggml.{key}_token_id", None)
+            for key in ("bos", "eos", "eot")
+        }
         known = {key: token for key, token in ids.items() if token is not None}
         card = Card(
             TRAINED,
             eos_ids=tuple(sorted({token for key, token in known.items() if key != "bos"})),
             chat_template=reader.setting("tokenizer.chat_template", None),
-            special_tokens={f"{key}_token": tokenizer.id_to_token(n) or "" for key, n in known.items() if tokenizer},
+            special_tokens={
+                f"{key}_token": tokenizer.id_to_token(n) or ""
+                for key, n in known.items()
+                if tokenizer
+            },
         )
     if others := sorted({tensor.tensor_type.name for tensor in stored.values()} - _KEPT.keys()):
-        warnings.warn(f"{path.name}: its {', '.join(others)} tensors are requantised to Q8_0.", stacklevel=2)
+        warnings.warn(
+            f"{path.name}: its {', '.join(others)} tensors are requantised to Q8_0.", stacklevel=2
+        )
     return Model(spec, source, tokenizer, card)
 
 
 def _open(path: Path) -> _Reader:
     start = read_bytes(path, 24)
-    require(len(start) == 24 and start.startswith(b"GGUF"), "This is not a GGUF file, or it is truncated.")
+    require(
+        len(start) == 24 and start.startswith(b"GGUF"),
+        "This is not a GGUF file, or it is truncated.",
+    )
     version, tensors, settings = struct.unpack("<IQQ", start[4:])
-    require(version in (2, 3), f"GGUF version {version} is not read; only little-endian 2 and 3 are.")
+    require(
+        version in (2, 3), f"GGUF version {version} is not read; only little-endian 2 and 3 are."
+    )
     require(max(tensors, settings) < 1 << 20, "The header is corrupt: its sizes are absurd.")
     return _Reader(path)
 
@@ -83,7 +107,10 @@ def _spec(reader: _Reader, architecture: str, stored: dict[str, Any], name: str)
 
     width, heads = setting("embedding_length"), setting("attention.head_count")
     head_dim = check_int("head_dim", setting("attention.key_length", width // heads), 1, MAX_WIDTH)
-    require(setting("rope.dimension_count", head_dim) == head_dim, "Partial RoPE is not implemented in GGUF.")
+    require(
+        setting("rope.dimension_count", head_dim) == head_dim,
+        "Partial RoPE is not implemented in GGUF.",
+    )
     scaling, divisors = setting("rope.scaling.type", "linear"), np.ones(head_dim // 2)
     require(scaling in ("none", "linear"), f"The RoPE scaling {scaling!r} is not implemented.")
     if scaling == "linear":
@@ -122,7 +149,10 @@ class _GgufSource(Source):
             name = gguf_name(tensor)
             require(name in stored, f"The tensor {name!r} is missing.")
             shape = tuple(reversed(stored[name].shape.tolist()))
-            require(shape == tensor.full_shape, f"{name!r} has the shape {shape}, not {tensor.full_shape}.")
+            require(
+                shape == tensor.full_shape,
+                f"{name!r} has the shape {shape}, not {tensor.full_shape}.",
+            )
             try:
                 self.read(tensor, 0 if tensor.experts else None, slice(0, 1))
             except NotImplementedError:
@@ -136,7 +166,9 @@ class _GgufSource(Source):
         stored = self.stored[gguf_name(tensor)]
         wanted = gguf_rows(tensor, self.spec, self.architecture)[rows]
         if len(tensor.shape) == 1:
-            return gguf.dequantize(np.array(stored.data), stored.tensor_type).astype(np.float32)[wanted]
+            return gguf.dequantize(np.array(stored.data), stored.tensor_type).astype(np.float32)[
+                wanted
+            ]
         data = np.asarray(stored.data if expert is None else stored.data[expert])[wanted]
         if stored.tensor_type.name in ("Q4_0", "Q8_0"):
             return Blocks.from_bytes(self.quant_of(tensor), data)

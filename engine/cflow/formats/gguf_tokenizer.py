@@ -4,7 +4,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from cflow.formats.description import parse_tokenizer
 
@@ -24,7 +33,9 @@ def tokenizer_from_gguf(setting: Setting) -> Tokenizer | None:
     tokenizer = build(tokens, setting) if build else None
     if tokenizer is None:
         name = f"{kind}, {setting('ggml.pre', 'default')}"
-        warnings.warn(f"This file's tokenizer ({name}) is not implemented. Give token ids.", stacklevel=2)
+        warnings.warn(
+            f"This file's tokenizer ({name}) is not implemented. Give token ids.", stacklevel=2
+        )
         return None
     for token, role in zip(tokens, setting("ggml.token_type", ()), strict=False):
         if role in (_CONTROL, _USER_DEFINED):
@@ -33,29 +44,40 @@ def tokenizer_from_gguf(setting: Setting) -> Tokenizer | None:
     by_default = kind == "llama" or setting("ggml.pre", "").startswith("llama")
     if start is not None and setting("ggml.add_bos_token", by_default):
         special = {"id": "start", "ids": [start], "tokens": [tokens[start]]}
-        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[special])
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="start $A", special_tokens=[special]
+        )
     return tokenizer
 
 
 def _bpe(tokens: list[str], merges: list[Any], **options: Any) -> Tokenizer:
     try:
-        return Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges, **options))
+        return Tokenizer(
+            models.BPE({token: n for n, token in enumerate(tokens)}, merges, **options)
+        )
     except Exception as error:  # the library raises nothing more specific
         raise ValueError(f"its tokenizer is inconsistent ({error})") from None
 
 
 def _byte_level(tokens: list[str], setting: Setting) -> Tokenizer | None:
     splitting = setting("ggml.pre", "default")
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting not in _DIGITS)]
+    steps: list[Any] = [
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting not in _DIGITS)
+    ]
     if splitting in _DIGITS:
-        steps.insert(0, pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", _DIGITS[splitting])), "isolated"))
+        steps.insert(
+            0, pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", _DIGITS[splitting])), "isolated")
+        )
     elif splitting in ("smollm", "starcoder", "refact"):
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     elif splitting not in ("default", "gpt-2", "olmo", "mpt"):
         return None
     merges = [tuple(merge.split(" ", 1)) for merge in setting("ggml.merges")]
     tokenizer = _bpe(tokens, merges, ignore_merges=splitting.startswith("llama"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.Sequence(steps),
+        decoders.ByteLevel(),
+    )
     return tokenizer
 
 
@@ -72,8 +94,15 @@ def _sentence_piece(tokens: list[str], setting: Setting) -> Tokenizer:
     unknown = tokens[setting("ggml.unknown_token_id", 0)]
     tokenizer = _bpe(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     leading = int(setting("ggml.add_space_prefix", True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * leading + [normalizers.Replace(" ", "▁")])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * leading + [normalizers.Replace(" ", "▁")]
+    )
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", leading, 0)]
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", leading, 0),
+        ]
     )
     return tokenizer

@@ -32,13 +32,19 @@ def _qwen2(config: Config) -> Config:
 
 
 def _qwen3(config: Config) -> Config:
-    own = {"qk_norm": "head", "window": _qwen_window(config), "head_dim": config.get("head_dim", 128)}
+    own = {
+        "qk_norm": "head",
+        "window": _qwen_window(config),
+        "head_dim": config.get("head_dim", 128),
+    }
     return _llama(config) | own
 
 
 def _mixtral(config: Config) -> Config:
     own = {"renormalise": True, "window": config.get("sliding_window")}
-    return _mixture(config, "intermediate_size") | own | {"norm_eps": config.get("rms_norm_eps", 1e-5)}
+    return (
+        _mixture(config, "intermediate_size") | own | {"norm_eps": config.get("rms_norm_eps", 1e-5)}
+    )
 
 
 def _qwen3_moe(config: Config) -> Config:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cflow.errors import CflowError, require
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.hf_config import Config, spec_from_config
-from cflow.formats.tensor_files import open_safetensors
+from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, read_json, read_text
 from cflow.model.model import TRAINED, Card, Model
 from cflow.model.nodes import Tensor
@@ -40,9 +39,15 @@ _MODULES = {
     "dense.down": [_LAYER + "mlp.down_proj", _LAYER + "mlp.dense_4h_to_h"],
     "experts.norm": [_LAYER + "post_attention_layernorm"],
     "experts.router": [_LAYER + "mlp.gate", _LAYER + "block_sparse_moe.gate"],
-    "experts.gate": [_LAYER + "mlp.experts.{e}.gate_proj", _LAYER + "block_sparse_moe.experts.{e}.w1"],
+    "experts.gate": [
+        _LAYER + "mlp.experts.{e}.gate_proj",
+        _LAYER + "block_sparse_moe.experts.{e}.w1",
+    ],
     "experts.up": [_LAYER + "mlp.experts.{e}.up_proj", _LAYER + "block_sparse_moe.experts.{e}.w3"],
-    "experts.down": [_LAYER + "mlp.experts.{e}.down_proj", _LAYER + "block_sparse_moe.experts.{e}.w2"],
+    "experts.down": [
+        _LAYER + "mlp.experts.{e}.down_proj",
+        _LAYER + "block_sparse_moe.experts.{e}.w2",
+    ],
 }
 # Tensors that hold several of ours: -> (name, which of how many parts)
 _FUSED = {
@@ -110,7 +115,11 @@ def _card(folder: Path, config: Config) -> Card:
         read_json(path) if (path := folder / name).exists() else {}
         for name in ("generation_config.json", "tokenizer_config.json")
     )
-    ends = [np.ravel(c["eos_token_id"]) for c in (config, generation) if c.get("eos_token_id") is not None]
+    ends = [
+        np.ravel(c["eos_token_id"])
+        for c in (config, generation)
+        if c.get("eos_token_id") is not None
+    ]
     template = settings.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
@@ -138,18 +147,21 @@ class _Place:
 
 class _Safetensors(Source):
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.folder, self.spec = folder, spec
-        self.stored: dict[str, tuple[Any, str]] = {}
-        for path in _shards(folder):
+        self.folder, self.spec = folder.absolute(), spec
+        self.stored: dict[str, tuple[TensorFile, str]] = {}
+        for path in _shards(self.folder):
             require(path.exists(), f"The shard {path} is missing. Download the model again.")
-            file = open_safetensors(path)
-            for key in file.keys():  # noqa: SIM118 - not a dict
+            file = TensorFile(path)
+            for key in file.tensors:
                 self.stored[key.removeprefix("model.").removeprefix("gpt_neox.")] = file, key
 
     def head_is_tied(self) -> bool:
         """The config's flag can contradict the tensors, and the tensors are what there is."""
         shape = (self.spec.vocab_size, self.spec.width)
-        head, embedding = Tensor("head.table", shape, "matrix"), Tensor("embedding", shape, "matrix")
+        head, embedding = (
+            Tensor("head.table", shape, "matrix"),
+            Tensor("embedding", shape, "matrix"),
+        )
         if not any(place.name in self.stored for place in self._candidates(head, None)):
             return True
         return self.spec.tied_head and all(
@@ -162,17 +174,18 @@ class _Safetensors(Source):
         place = next((place for place in candidates if place.name in self.stored), None)
         if place is None:
             raise CflowError(f"{self.folder} lacks the tensor {candidates[0].name!r}.")
-        stored = self._slice(place)
+        file, key = self.stored[place.name]
+        stored_shape, dtype = file.tensors[key]["shape"], file.tensors[key]["dtype"]
         shape = [tensor.shape[0] * place.parts, *tensor.shape[1:]]
         shape = shape if place.index is None else [tensor.experts, *shape]
         require(
-            stored.get_shape() == shape,
-            f"In {self.folder}, {place.name!r} has the shape {stored.get_shape()}, but config.json "
+            stored_shape == shape,
+            f"In {self.folder}, {place.name!r} has the shape {stored_shape}, but config.json "
             f"implies {shape}. They do not belong together.",
         )
         require(
-            stored.get_dtype() in ("F32", "F16", "BF16"),
-            f"In {self.folder}, {place.name!r} is {stored.get_dtype()}. Only F32, F16 and BF16 are read.",
+            dtype in ("F32", "F16", "BF16"),
+            f"In {self.folder}, {place.name!r} is {dtype}. Only F32, F16 and BF16 are read.",
         )
         return place
 
@@ -180,13 +193,9 @@ class _Safetensors(Source):
         place = self.locate(tensor, expert)
         turns, within = np.divmod(np.arange(rows.start, rows.stop), place.run)
         wanted = (turns * place.parts + place.part) * place.run + within
-        span, stored = slice(int(wanted[0]), int(wanted[-1]) + 1), self._slice(place)
-        values = stored[span] if place.index is None else stored[place.index : place.index + 1, span][0]
-        return np.asarray(values if len(values) == len(wanted) else values[wanted - wanted[0]], np.float32)
-
-    def _slice(self, place: _Place) -> Any:
         file, key = self.stored[place.name]
-        return file.get_slice(key)
+        values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
+        return values if len(values) == len(wanted) else values[wanted - wanted[0]]
 
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         words = tensor.name.removesuffix("_bias").split(".")

@@ -12,6 +12,8 @@ from cflow.formats.shipped import shipped_path, shipped_specs
 from cflow.host import hub
 from cflow.host.files import PathLike, as_path, read_bytes
 from cflow.model.model import Model, check_model
+from cflow.model.presets import preset
+from cflow.model.random_weights import random_model
 from cflow.model.spec import ModelSpec
 from cflow.model.tiles import Tile, check_tile
 from cflow.model.weights import Progress
@@ -50,7 +52,23 @@ def load_spec(source: PathLike) -> ModelSpec:
     return _load_file(path).spec
 
 
-def save(model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progress | None = None) -> None:
+def spec_named(source: PathLike, size: str | None, **changes: Any) -> ModelSpec:
+    """As the command line names it: with a `size`, `source` is a preset."""
+    return (
+        preset(str(source), size=size, **changes) if size else load_spec(source).replace(**changes)
+    )
+
+
+def model_named(source: PathLike, size: str | None, quant: str | None, **changes: Any) -> Model:
+    """A preset with a `size`, or a config.json, gets random weights."""
+    if size or str(source).lower().endswith(".json"):
+        return random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
+    return load(source, quant=quant, **changes)
+
+
+def save(
+    model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progress | None = None
+) -> None:
     """Write a .cflow, a .vflow or a .safetensors checkpoint. It replaces `path` only when whole."""
     check_model(model)
     target = as_path(path)
@@ -63,7 +81,9 @@ def save(model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progr
         f"The name {target.name!r} must end in .cflow, .vflow or .safetensors.",
     )
     stored = isinstance(tile, str) and tile == "stored"
-    save_container(model, target, model._weights.stored_tile if stored else check_tile(tile), progress)
+    save_container(
+        model, target, model._weights.stored_tile if stored else check_tile(tile), progress
+    )
 
 
 def _local_path(source: PathLike) -> Path | None:
@@ -77,7 +97,11 @@ def _local_path(source: PathLike) -> Path | None:
             return path
     except OSError as error:
         raise CflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.lower().endswith(_SUFFIXES):
+    if (
+        isinstance(source, str)
+        and _HUB_ID.fullmatch(source)
+        and not source.lower().endswith(_SUFFIXES)
+    ):
         return None
     raise CflowError(
         f"The model {str(source)!r} is unknown: there is no such file or folder. Give a path, a "

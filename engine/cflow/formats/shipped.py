@@ -1,7 +1,9 @@
 """The trained checkpoints that come with the package."""
 
+import functools
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from cflow.host.files import bundled_folder
 from cflow.model.presets import PRESETS, preset
@@ -10,6 +12,7 @@ from cflow.model.spec import ModelSpec
 GRID = range(3)
 
 
+@functools.cache
 def shipped_specs() -> dict[str, ModelSpec]:
     """Every preset at tiny size, and the rest of the grid of δd and δe."""
     specs = {name: preset(name, size="tiny") for name in PRESETS}
@@ -23,3 +26,26 @@ def shipped_specs() -> dict[str, ModelSpec]:
 
 def shipped_path(name: str) -> Path:
     return bundled_folder("data") / "checkpoints" / f"{name}.safetensors"
+
+
+def nearest_shipped(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
+    """The checkpoint whose wiring is closest to a tiny `spec`, and what has to change in it."""
+
+    def differences(other: ModelSpec) -> dict[str, Any]:
+        knobs = (
+            ("dense_delay", "expert_delay", "routing", "top_k")
+            if spec.experts
+            else ("dense_delay",)
+        )
+        return {k: getattr(spec, k) for k in knobs if getattr(spec, k) != getattr(other, k)}
+
+    def distance(other: ModelSpec) -> float:
+        delays = abs(spec.dense_delay - other.dense_delay) + abs(
+            spec.expert_delay - other.expert_delay
+        )
+        return delays + 0.9 * (spec.routing != other.routing)
+
+    nearest = min(
+        (other for other in shipped_specs().values() if other.wiring is spec.wiring), key=distance
+    )
+    return nearest.name, differences(nearest)

@@ -67,5 +67,7 @@ def _open_direct(file: BinaryIO) -> int | None:
 def _file_system(path: Path) -> str:
     import psutil
 
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)]
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
+    ]
     return str(max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype) if mounts else ""

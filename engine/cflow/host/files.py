@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,15 @@ def cache_folder() -> Path:
     from platformdirs import user_cache_path
 
     return Path(os.environ.get("CFLOW_CACHE") or user_cache_path("cflow-lab"))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For large files that are soon deleted. The system's own temporary folder is often in RAM."""
+    check_writable(cache_folder() / "scratch")
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 def bundled_folder(name: str) -> Path:
@@ -113,6 +123,13 @@ def malformed(path: object, what: str) -> Iterator[None]:
         if str(path) in str(error):
             raise
         raise CflowError(f"{path}: {error}") from None
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as e:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as e:
         detail = f"{e} is missing" if isinstance(e, KeyError) else e
         raise CflowError(f"{path} is not a valid {what}: {detail}. Get a fresh copy.") from e

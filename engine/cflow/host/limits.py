@@ -65,7 +65,9 @@ def available_bytes() -> int:
 
     limits = [int(psutil.virtual_memory().available)]
     for folder in _control_groups("memory"):
-        limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
+        limit = read_setting(folder / "memory.max") or read_setting(
+            folder / "memory.limit_in_bytes"
+        )
         lines = read_setting(folder / "memory.stat").splitlines()
         used = {key: int(value) for key, value in map(str.split, lines)}
         if limit.isdigit():  # cached files are given back on demand, so they do not count

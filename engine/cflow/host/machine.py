@@ -92,18 +92,27 @@ class Machine:
 
 
 def size_text(size_bytes: float) -> str:
-    unit, name = next(
-        ((unit, name) for unit, name in ((1 << 30, "GiB"), (MB, "MiB")) if size_bytes >= unit), (KB, "KiB")
-    )
+    units = ((1 << 30, "GiB"), (MB, "MiB"), (KB, "KiB"))
+    unit, name = next((pair for pair in units if size_bytes >= pair[0]), (1, "bytes"))
     return f"{size_bytes / unit:.{3 if size_bytes < 1000 * unit else 4}g} {name}"
 
 
-def _assumed(core: float, shared: float, caches: tuple[float, ...], digest: float, disk: float) -> Speeds:
+def _assumed(
+    core: float, shared: float, caches: tuple[float, ...], digest: float, disk: float
+) -> Speeds:
     """`digest` is for Q4_0 tiles with int8 activations. The other kernels are in proportion."""
-    shares = {"q4_0 × int8": 1, "q8_0 × int8": 1.3, "q4_0 × f32": 0.2, "q8_0 × f32": 0.4, "f32 × f32": 1.5}
+    shares = {
+        "q4_0 × int8": 1,
+        "q8_0 × int8": 1.3,
+        "q4_0 × f32": 0.2,
+        "q8_0 × f32": 0.4,
+        "f32 × f32": 1.5,
+    }
     kernels = {name: digest * share for name, share in shares.items()}
     kernels |= {f"{name}, row-major": rate / 2 for name, rate in kernels.items()}
-    return Speeds(core, shared, caches, 1.0, 1.0, kernels, 3e-7, 5e-7, 5e-6, 5e-11, disk, 1e-4, "assumed")
+    return Speeds(
+        core, shared, caches, 1.0, 1.0, kernels, 3e-7, 5e-7, 5e-6, 5e-11, disk, 1e-4, "assumed"
+    )
 
 
 _DESCRIBED = {
@@ -182,7 +191,8 @@ def linux_caches() -> tuple[Cache, ...]:
             found[level] = Cache(
                 size_bytes=int(size[:-1]) * {"K": KB, "M": MB}[size[-1]],
                 ways=int(read_setting(folder / "ways_of_associativity") or 0) or 8,
-                shared=level > 2 or len(cpu_list(read_setting(folder / "shared_cpu_list"))) > siblings,
+                shared=level > 2
+                or len(cpu_list(read_setting(folder / "shared_cpu_list"))) > siblings,
                 line_bytes=int(read_setting(folder / "coherency_line_size") or 64),
             )
     return tuple(found[level] for level in sorted(found))
@@ -192,7 +202,9 @@ def apple_caches() -> tuple[Cache, ...]:
     """`hw.l2cachesize` describes the efficiency cores, so ask for the performance cores first."""
     line, caches = int(sysctl("hw.cachelinesize") or 64), []
     for name, ways in (("l1d", 8), ("l2", 16), ("l3", 16)):  # macOS does not report the ways
-        if size := int(sysctl(f"hw.perflevel0.{name}cachesize") or sysctl(f"hw.{name}cachesize") or 0):
+        if size := int(
+            sysctl(f"hw.perflevel0.{name}cachesize") or sysctl(f"hw.{name}cachesize") or 0
+        ):
             caches.append(Cache(size, ways, False, line))
     return (*caches[:-1], dataclasses.replace(caches[-1], shared=True)) if caches else ()
 
@@ -211,7 +223,9 @@ def _windows_caches() -> tuple[Cache, ...]:
 def parse_windows_caches(records: bytes) -> tuple[Cache, ...]:
     """The first processor's data caches, from SYSTEM_LOGICAL_PROCESSOR_INFORMATION records."""
     relation_cache, instruction_cache, found = 2, 1, {}
-    for mask, relation, level, ways, line, size, kind in struct.iter_unpack("<QI4xBBHII4x", records):
+    for mask, relation, level, ways, line, size, kind in struct.iter_unpack(
+        "<QI4xBBHII4x", records
+    ):
         if relation == relation_cache and mask & 1 and kind != instruction_cache:
             found[level] = Cache(size, ways or 8, level > 2 or mask.bit_count() > 2, line)
     return tuple(found[level] for level in sorted(found))

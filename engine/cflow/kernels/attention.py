@@ -42,7 +42,12 @@ _NO_SCORE = -1e30
 
 @helper
 def _add_weighted(
-    totals: Strided, factors: Strided, cached: Strided, span: tuple[int, int], shape: tuple[int, int], ahead: int
+    totals: Strided,
+    factors: Strided,
+    cached: Strided,
+    span: tuple[int, int],
+    shape: tuple[int, int],
+    ahead: int,
 ) -> None:
     """totals[q] += Σ factors[q][i] * cached[i], over i in span, for 32 lanes and a few queries q.
 
@@ -50,16 +55,18 @@ def _add_weighted(
     are dimensions of keys. For the output, they are the softmax's weights and rows of values.
     `shape` is a compile-time constant, so the branches on it vanish.
     """
-    (value_bytes, queries), (total_at, total_stride), (factor_at, factor_stride) = shape, totals, factors
+    (value_bytes, queries), (total_at, total_stride), (factor_at, factor_stride) = (
+        shape,
+        totals,
+        factors,
+    )
     a = b = c = d = load(F32x32, total_at)
     b = load(F32x32, total_at + total_stride) if queries > 1 else b
     c = load(F32x32, total_at + 2 * total_stride) if queries > 2 else c
     d = load(F32x32, total_at + 3 * total_stride) if queries > 3 else d
     for i in range(span[0], span[1]):
         at = cached[0] + i * cached[1]
-        prefetch(at + ahead)
-        if value_bytes == F32:
-            prefetch(at + ahead + 64)
+        prefetch(at + ahead, 32 * value_bytes)
         row = load(F32x32, at) if value_bytes == F32 else from_halves(load(I16x32, at))
         a = fma(row, floats(factor_at)[i], a)
         b = fma(row, floats(factor_at + factor_stride)[i], b) if queries > 1 else b
@@ -75,7 +82,9 @@ def _add_weighted(
 
 
 @helper
-def _softmax_step(task: Heads, piece: int, scores_at: int, span: tuple[int, int], first: bool) -> None:
+def _softmax_step(
+    task: Heads, piece: int, scores_at: int, span: tuple[int, int], first: bool
+) -> None:
     """Turn a chunk's scores into weights. A new largest score shrinks all that came before."""
     state, scores = floats(piece), load(F32x64, scores_at)
     best = lane_max(keep_lanes(scores, span[0], span[1], _NO_SCORE))
@@ -90,7 +99,9 @@ def _softmax_step(task: Heads, piece: int, scores_at: int, span: tuple[int, int]
 
 
 @helper
-def _scan_segment(task: Heads, index: int, row: Row, head: int, segment: int, shape: tuple[int, int]) -> None:
+def _scan_segment(
+    task: Heads, index: int, row: Row, head: int, segment: int, shape: tuple[int, int]
+) -> None:
     (value_bytes, queries), scores, dim = shape, scratch(), task.padded_dim
     first, last, segments = visible_chunks(task, row.position)
     begin, end = share(first, last, segment, segments)
@@ -109,9 +120,18 @@ def _scan_segment(task: Heads, index: int, row: Row, head: int, segment: int, sh
                 store(scores + q * CHUNK * F32, splat(F32x64, 0.0))
             for lane in range(0, span[1], 32):
                 cached = keys + lane * value_bytes, CHUNK * value_bytes
-                _add_weighted((scores + lane * F32, CHUNK * F32), query, cached, (0, task.head_dim), shape, ahead)
+                _add_weighted(
+                    (scores + lane * F32, CHUNK * F32),
+                    query,
+                    cached,
+                    (0, task.head_dim),
+                    shape,
+                    ahead,
+                )
             for q in range(queries):
-                _softmax_step(task, piece + q * piece_stride, scores + q * CHUNK * F32, span, chunk == begin)
+                _softmax_step(
+                    task, piece + q * piece_stride, scores + q * CHUNK * F32, span, chunk == begin
+                )
             for lane in range(0, dim, 32):
                 totals = piece + STATE_BYTES + lane * F32, piece_stride
                 cached = values + lane * value_bytes, dim * value_bytes
@@ -119,7 +139,9 @@ def _scan_segment(task: Heads, index: int, row: Row, head: int, segment: int, sh
 
 
 @helper
-def shard_units(task: Heads, position: int, rows: int, shard: int, shards: int) -> tuple[int, int, int]:
+def shard_units(
+    task: Heads, position: int, rows: int, shard: int, shards: int
+) -> tuple[int, int, int]:
     """(segments, first unit, last unit) of one row, where a unit is a head's segment. With enough
     rows to go round, a shard takes whole rows instead, in turn, since later rows see more."""
     segments = visible_chunks(task, position)[2]
@@ -143,7 +165,9 @@ def _scan_kernel(value_bytes: int, queries: int) -> Kernel:
             row = row_at(task.step, index)
             segments, low, high = shard_units(task, row.position, rows, shard, shards)
             for unit in range(low, high):
-                _scan_segment(task, index, row, unit // segments, unit % segments, (value_bytes, queries))
+                _scan_segment(
+                    task, index, row, unit // segments, unit % segments, (value_bytes, queries)
+                )
         return 0
 
     return named(scan, str(value_bytes), str(queries))
@@ -173,7 +197,10 @@ def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
                 # Lanes past head_dim are zeros, and the next head overwrites them.
                 store(out + F32 * (head * dim + start), values * (1 / total))
         if task.quantise:
-            first_value, last_value = task.first_head * task.group * dim, task.last_head * task.group * dim
+            first_value, last_value = (
+                task.first_head * task.group * dim,
+                task.last_head * task.group * dim,
+            )
             for block in range(first_value // 32, (last_value + 31) // 32):
                 store_block(out, task.out_blocks, block, load(F32x32, out + 128 * block), 1)
     return 0

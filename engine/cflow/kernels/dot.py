@@ -57,11 +57,15 @@ def dot_bytes(weights: Any, activations: Any) -> Emitted:
 
 def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
     lanes, path = _PATHS[instruction_set()]
-    pairs = list(zip(*(cgutils.unpack_tuple(b, side) for side in (weights, activations)), strict=True))
+    pairs = list(
+        zip(*(cgutils.unpack_tuple(b, side) for side in (weights, activations)), strict=True)
+    )
     pieces = []
     for start in range(0, 16, lanes):
         span = range(start, start + lanes)
-        pieces.append(path(b, [(shuffle(b, w, span), shuffle(b, x, span)) for w, x in pairs], signed))
+        pieces.append(
+            path(b, [(shuffle(b, w, span), shuffle(b, x, span)) for w, x in pairs], signed)
+        )
     while len(pieces) > 1:
         both = range(2 * pieces[0].type.count)
         pieces = [shuffle(b, pieces[i], both, pieces[i + 1]) for i in range(0, len(pieces), 2)]
@@ -74,12 +78,13 @@ def _viewed(b: Any, vector: Any, element: Any) -> Any:
 
 
 def _vnni(b: Any, pairs: Pairs, signed: bool) -> Any:
-    total = constant(pairs[0][0], 0)
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}"
-    for w, x in pairs:
+    zero = constant(pairs[0][0], 0)
+    name, chains = f"llvm.x86.avx512.vpdpbusd.{32 * zero.type.count}", [zero, zero]
+    for index, (w, x) in enumerate(pairs):
         unsigned = b.xor(w, constant(w, -0x7F7F7F80)) if signed else w  # flips each sign bit
-        total = call_llvm(b, name, total.type, total, unsigned, x)
-    return total
+        chain = index // 4  # two short chains finish sooner than one long one
+        chains[chain] = call_llvm(b, name, zero.type, chains[chain], unsigned, x)
+    return b.add(*chains)
 
 
 def _avx2(b: Any, pairs: Pairs, signed: bool) -> Any:

@@ -136,7 +136,7 @@ def _finished(program: Program, index: int, epoch: int) -> bool:
 
 @helper
 def _ready(program: Program, task: Task, epoch: int) -> bool:
-    for wait in range(task.first_wait, task.last_wait):  # noqa: SIM110 - Numba has no all()
+    for wait in range(task.first_wait, task.last_wait):
         if not _finished(program, longs(program.waits)[wait], epoch):
             return False
     return True
@@ -168,12 +168,14 @@ def _execute(control: Control, program: Program, index: int, shard: int, worker:
     """Run one shard. Returns the weights that the worker reads next, if they are known."""
     task = _task(program, index)
     upcoming = longs(program.upcoming + worker * program.worker_bytes)[index]
-    if shard + 1 != share(0, task.shards, worker - task.first_owner, task.owners)[1] and task.patient:
+    if (
+        shard + 1 != share(0, task.shards, worker - task.first_owner, task.owners)[1]
+        and task.patient
+    ):
         upcoming = 0  # its next shard follows on from this one
     following = _task(program, min(index + 1, program.count - 1))
-    for line in range(0, 256, 64):  # streaming has pushed the plan itself out of the cache
-        prefetch(following.operands + line)
-        prefetch(program.tasks + (index + 2) * TASK_BYTES + line)
+    prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache
+    prefetch(program.tasks + (index + 2) * TASK_BYTES, 256)
     start = _now(control) if program.trace else 0
     call(task.kernel, (task.operands, shard, task.shards, upcoming))
     if program.trace:
@@ -215,8 +217,7 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
         polls += 1
         stealing = False
         if upcoming and warmed < _WARM_BYTES:  # the wait is time that memory need not stand idle
-            for line in range(warmed, warmed + 1024, 64):
-                prefetch(upcoming + line)
+            prefetch(upcoming + warmed, 1024)
             warmed += 1024
         elif _rest(control, polls):
             return PAUSED

@@ -15,6 +15,7 @@ from cflow.kernels.vector import (
     F32x16,
     I16x8,
     I32x8,
+    I32x16,
     Vec,
     fma,
     from_halves,
@@ -86,7 +87,7 @@ def unpack_f32(a: int, b: int) -> Vec:
 def add_q4_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
     """Σ (code - 8) * x = Σ code * x - 8 * Σ x"""
     codes, scales, sums, _ = activation_parts(blocks)
-    dots = dot_nibbles(weights[1], splat_words(x + codes + 32 * block)) - 8 * words(x + sums)[block]
+    dots = dot_nibbles(weights[1], splat_words(x + codes + 32 * block)) + words(x + sums)[block]
     return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
 
 
@@ -94,7 +95,7 @@ def add_q4_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> 
 def add_q8_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
     codes, scales, sums, _ = activation_parts(blocks)
     dots = dot_bytes(weights[1], splat_words(x + codes + 32 * block))
-    dots = dots - BYTE_BIAS * words(x + sums)[block]
+    dots = dots + splat(I32x16, words(x + sums)[block]) * (BYTE_BIAS // 8)
     return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
 
 
@@ -110,10 +111,13 @@ def _word_times_floats(codes: Vec, x: int, bias: int) -> Vec:
 @helper
 def _add_codes_f32(total: Vec, weights: Vec, x: int, bias: int) -> Vec:
     scales, codes = weights
-    dots = splat(F32x16, 0.0)
-    for j in range(8):
-        dots = dots + _word_times_floats(codes[j], x + 16 * j, bias)
-    return fma(dots, scales, total)
+    first = _word_times_floats(codes[0], x, bias) + _word_times_floats(codes[1], x + 16, bias)
+    second = _word_times_floats(codes[2], x + 32, bias) + _word_times_floats(codes[3], x + 48, bias)
+    third = _word_times_floats(codes[4], x + 64, bias) + _word_times_floats(codes[5], x + 80, bias)
+    fourth = _word_times_floats(codes[6], x + 96, bias) + _word_times_floats(
+        codes[7], x + 112, bias
+    )
+    return fma((first + second) + (third + fourth), scales, total)
 
 
 @helper
@@ -143,8 +147,7 @@ def prefetch_ahead(job: TileJob, tile_bytes: int, done_bytes: int, span_bytes: i
     if job.prefetch_bytes:
         ahead = done_bytes + job.prefetch_bytes
         start = job.weights + ahead if ahead < tile_bytes else job.upcoming + ahead - tile_bytes
-        for line in range(0, span_bytes, 64):
-            prefetch(start + line)
+        prefetch(start, span_bytes)
 
 
 @helper
@@ -189,7 +192,9 @@ def tile_kernel(quant: str, activations: str) -> Kernel:
             b = a + paired * panel_bytes
             total = _load_totals(out, 32 * paired)
             for block in range(job.blocks):
-                prefetch_ahead(job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step)
+                prefetch_ahead(
+                    job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step
+                )
                 weights = unpack(a + step * block, b + step * block)
                 total = add(total, weights, x, job.matrix_blocks, job.first_block + block)
             _store_totals(out, 32 * paired, total)
@@ -218,7 +223,9 @@ def group_kernel(quant: str, activations: str) -> Kernel:
             t0, t1 = _load_totals(out, second), _load_totals(out + stride, second)
             t2, t3 = _load_totals(out + 2 * stride, second), _load_totals(out + 3 * stride, second)
             for block in range(job.blocks):
-                prefetch_ahead(job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step)
+                prefetch_ahead(
+                    job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step
+                )
                 weights, at = unpack(a + step * block, b + step * block), job.first_block + block
                 t0, t1 = add(t0, weights, x0, blocks, at), add(t1, weights, x1, blocks, at)
                 t2, t3 = add(t2, weights, x2, blocks, at), add(t3, weights, x3, blocks, at)

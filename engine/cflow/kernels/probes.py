@@ -5,7 +5,9 @@ from cflow.kernels.system import prefetch
 from cflow.kernels.vector import F32x32, I32x16, fma, lane_sum, load, reinterpret, splat
 
 
-def read_memory(address: int, size_bytes: int, streams: int, prefetch_bytes: int, passes: int) -> int:
+def read_memory(
+    address: int, size_bytes: int, streams: int, prefetch_bytes: int, passes: int
+) -> int:
     """Read every byte, as several interleaved streams. `size_bytes` is a multiple of 256 * streams."""
     span = size_bytes // streams
     a = b = splat(I32x16, 0)
@@ -14,8 +16,7 @@ def read_memory(address: int, size_bytes: int, streams: int, prefetch_bytes: int
             for stream in range(streams):
                 at = address + stream * span + offset
                 if prefetch_bytes:
-                    for line in range(0, 256, 64):
-                        prefetch(at + prefetch_bytes + line)
+                    prefetch(at + prefetch_bytes, 256)
                 a = a + (load(I32x16, at) + load(I32x16, at + 64))
                 b = b + (load(I32x16, at + 128) + load(I32x16, at + 192))
     return lane_sum(a + b)
@@ -37,6 +38,12 @@ def multiply_int8(address: int, turns: int) -> int:
     weights, total = splat_words(address), splat(I32x16, 0)
     for turn in range(turns):
         x = address + (turn & 7) * 128
-        total = total + dot_nibbles(weights, splat_words(x)) + dot_nibbles(weights, splat_words(x + 32))
-        total = total + dot_nibbles(weights, splat_words(x + 64)) + dot_nibbles(weights, splat_words(x + 96))
+        total = (
+            total + dot_nibbles(weights, splat_words(x)) + dot_nibbles(weights, splat_words(x + 32))
+        )
+        total = (
+            total
+            + dot_nibbles(weights, splat_words(x + 64))
+            + dot_nibbles(weights, splat_words(x + 96))
+        )
     return lane_sum(total)

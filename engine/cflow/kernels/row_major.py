@@ -18,7 +18,9 @@ from cflow.kernels.vector import (
     I8x32,
     I16x1,
     I32x4,
+    I32x32,
     Vec,
+    deal,
     fma,
     from_halves,
     halves,
@@ -50,16 +52,14 @@ def _scales(at: Quad) -> Vec:
 
 @helper
 def _int8_halves(x: int, blocks: int, block: int) -> Vec:
-    start = x + activation_parts(blocks)[0] + 32 * block
-    at = (start, start + 32, start + 64, start + 96)
-    return _gather(at, 0), _gather(at, 16)
+    return deal(load(I32x32, x + activation_parts(blocks)[0] + 32 * block))
 
 
 @helper
 def _add_dots(total: Vec, dots: Vec, bias: int, at: Quad, x: int, blocks: int, block: int) -> Vec:
     """Four lanes belong to each block, so each takes a quarter of its correction."""
     _, scales, sums, _ = activation_parts(blocks)
-    dots = dots - stretch(F32x16, load(I32x4, x + sums + 4 * block) * (bias // 4))
+    dots = dots + stretch(F32x16, (load(I32x4, x + sums + 4 * block) >> 2) * (bias // 8))
     both = _scales(at) * load(F32x4, x + scales + 4 * block)
     return fma(to_floats(dots), stretch(F32x16, both), total)
 
@@ -119,10 +119,10 @@ def add_q8_0_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
 
 @helper
 def add_f32_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    products = splat(F32x16, 0.0)
-    for j in range(4):
-        products = products + _times_floats(load(F32x32, at[j]), x + 128 * (block + j))
-    return total + products
+    x += 128 * block
+    first = _times_floats(load(F32x32, at[0]), x) + _times_floats(load(F32x32, at[1]), x + 128)
+    last = _times_floats(load(F32x32, at[2]), x + 256) + _times_floats(load(F32x32, at[3]), x + 384)
+    return total + (first + last)
 
 
 _ADD = {
@@ -143,15 +143,17 @@ def row_major_kernel(quant: str, activations: str) -> Kernel:
         x = job.x + longs(job.picks)[0] * job.x_stride
         row_bytes = job.blocks * step
         for row in range(job.rows):
-            start = job.weights + row * row_bytes
-            last = start + row_bytes - step
-            total = splat(F32x16, 0.0)
-            for block in range(0, job.blocks, 4):
-                prefetch_ahead(job, job.rows * row_bytes, row * row_bytes + block * step, 4 * step)
-                # Past the row's end the last block is read again, and meets activations of zero.
-                at = start + block * step
-                quad = (at, min(at + step, last), min(at + 2 * step, last), min(at + 3 * step, last))
-                total = add(total, quad, x, job.blocks, block)
+            at, block, total = job.weights + row * row_bytes, 0, splat(F32x16, 0.0)
+            last = at + row_bytes - step
+            while block + 4 <= job.blocks:
+                prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)
+                total = add(
+                    total, (at, at + step, at + 2 * step, at + 3 * step), x, job.blocks, block
+                )
+                at, block = at + 4 * step, block + 4
+            if block < job.blocks:  # the last block is read again, and meets activations of zero
+                prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)
+                total = add(total, (at, min(at + step, last), last, last), x, job.blocks, block)
             floats(job.out)[row] += lane_sum(total)
         return 0
 

@@ -58,8 +58,8 @@ def shard_rows(step: int, outputs_only: int, shard: int, shards: int) -> tuple[i
 
 @helper
 def activation_parts(blocks: int) -> tuple[int, int, int, int]:
-    """A row holds floats, then the same values as int8 codes, then a scale and the sum of the
-    codes for each block of 32. Returns where the last three start, and where they end."""
+    """A row holds floats, then the same values as int8 codes, then for each block of 32 a
+    scale and -8 * Σ code, which undoes Q4_0's offset. Returns where the last three start, and end."""
     padded = (blocks + 3) // 4 * 4  # the row-major kernel reads four blocks at a time
     return 128 * padded, 160 * padded, 164 * padded, 168 * padded
 
@@ -77,4 +77,4 @@ def store_block(row: int, blocks: int, block: int, values: Vec, quantise: int) -
     codes = reinterpret(fma(values, 127 / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
     store(row + codes_at + 32 * block, to_bytes(codes))
     floats(row + scales_at)[block] = largest * (1 / 127)
-    words(row + sums_at)[block] = lane_sum(codes)
+    words(row + sums_at)[block] = -8 * lane_sum(codes)

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from cflow.kernels.vector import FLOAT, I8, I32, I64, Emitted, call_llvm, operation
 
 SCRATCH_BYTES = 1024
+_MAX_PREFETCH_BYTES = 2048
 
 
 def _pointer_to(element: Any, llvm: Any) -> Any:
@@ -74,18 +75,26 @@ def call(address: Any, arguments: Any) -> Emitted:
 
     def emit(b: Any, at: Any, packed: Any) -> Any:
         values = [b.sext(value, I64) for value in cgutils.unpack_tuple(b, packed)]
-        return b.call(b.inttoptr(at, ir.FunctionType(I64, [I64] * len(values)).as_pointer()), values)
+        return b.call(
+            b.inttoptr(at, ir.FunctionType(I64, [I64] * len(values)).as_pointer()), values
+        )
 
     return types.int64, emit
 
 
 @operation
-def prefetch(address: Any) -> Emitted:
-    """Start fetching a cache line. Any address is safe."""
-    read_access, keep_close, data = I32(0), I32(3), I32(1)
-    return types.void, lambda b, at: call_llvm(
-        b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(at, I8.as_pointer()), read_access, keep_close, data
-    )
+def prefetch(address: Any, size_bytes: Any) -> Emitted:
+    """Start fetching some cache lines; any address is safe. Numba would leave a loop over them as
+    a loop, so they are spelled out, and those past a constant `size_bytes` vanish."""
+
+    def emit(b: Any, at: Any, size: Any) -> None:
+        read_access, keep_close, data = I32(0), I32(3), I32(1)
+        for offset in range(0, _MAX_PREFETCH_BYTES, 64):
+            with b.if_then(b.icmp_signed("<", I64(offset), size)):
+                line = b.inttoptr(b.add(at, I64(offset)), I8.as_pointer())
+                call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), line, read_access, keep_close, data)
+
+    return types.void, emit
 
 
 @operation
@@ -110,12 +119,16 @@ def atomic_load(address: Any) -> Emitted:
 
 @operation
 def atomic_store(address: Any, value: Any) -> Emitted:
-    return types.void, lambda b, at, v: b.store_atomic(v, b.inttoptr(at, I64.as_pointer()), "release", 8)
+    return types.void, lambda b, at, v: b.store_atomic(
+        v, b.inttoptr(at, I64.as_pointer()), "release", 8
+    )
 
 
 @operation
 def atomic_add(address: Any, value: Any) -> Emitted:
-    return types.int64, lambda b, at, v: b.atomic_rmw("add", b.inttoptr(at, I64.as_pointer()), v, "acq_rel")
+    return types.int64, lambda b, at, v: b.atomic_rmw(
+        "add", b.inttoptr(at, I64.as_pointer()), v, "acq_rel"
+    )
 
 
 @operation

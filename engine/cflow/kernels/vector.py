@@ -40,7 +40,9 @@ class Vector(types.Type):
 
     @property
     def llvm(self) -> Any:
-        return ir.VectorType(FLOAT if self.is_float else ir.IntType(self.element.bitwidth), self.lanes)
+        return ir.VectorType(
+            FLOAT if self.is_float else ir.IntType(self.element.bitwidth), self.lanes
+        )
 
 
 @register_model(Vector)
@@ -50,7 +52,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 F32x4, F32x16, F32x32, F32x64 = (Vector(types.float32, lanes) for lanes in (4, 16, 32, 64))
-I32x4, I32x8, I32x16 = (Vector(types.int32, lanes) for lanes in (4, 8, 16))
+I32x4, I32x8, I32x16, I32x32 = (Vector(types.int32, lanes) for lanes in (4, 8, 16, 32))
 I16x1, I16x8, I16x16, I16x32, I16x64 = (Vector(types.int16, lanes) for lanes in (1, 8, 16, 32, 64))
 I8x16, I8x32 = (Vector(types.int8, lanes) for lanes in (16, 32))
 
@@ -191,6 +193,14 @@ def halves(vector: Vector) -> Emitted:
 
 
 @operation
+def deal(vector: Vector) -> Emitted:
+    """Two vectors, made of alternate runs of four lanes."""
+    hands = [[lane for lane in range(vector.lanes) if lane // 4 % 2 == hand] for hand in (0, 1)]
+    kind = types.UniTuple(Vector(vector.element, vector.lanes // 2), 2)
+    return kind, lambda b, v: cgutils.pack_array(b, [shuffle(b, v, hand) for hand in hands])
+
+
+@operation
 def stretch(kind: Vector, vector: Vector) -> Emitted:
     """Repeat each lane in place until there are as many as `kind` has."""
     lanes = [lane * vector.lanes // kind.lanes for lane in range(kind.lanes)]
@@ -287,10 +297,14 @@ def from_halves(bits: Vector) -> Emitted:
         wide = b.sext(v, words)
         # Sign, exponent and fraction move into a float's places. Scaling corrects the bias.
         moved = b.and_(b.shl(wide, constant(wide, 13)), constant(wide, -0x70002000))
-        value = b.bitcast(b.fmul(b.bitcast(moved, kind.llvm), kind.llvm([2.0**112] * kind.lanes)), words)
+        value = b.bitcast(
+            b.fmul(b.bitcast(moved, kind.llvm), kind.llvm([2.0**112] * kind.lanes)), words
+        )
         exponent = b.and_(wide, constant(wide, 0x7C00))
         not_finite = b.icmp_signed("==", exponent, constant(wide, 0x7C00))
-        return b.bitcast(b.select(not_finite, b.or_(moved, constant(wide, 0x7F800000)), value), kind.llvm)
+        return b.bitcast(
+            b.select(not_finite, b.or_(moved, constant(wide, 0x7F800000)), value), kind.llvm
+        )
 
     return kind, emit
 
@@ -314,7 +328,9 @@ def to_halves(floats: Vector) -> Emitted:
         half = b.lshr(b.add(size, rounding), word(13))
         # Adding 0.5 to a subnormal one leaves its rounded digits in the lowest bits.
         lifted = b.bitcast(b.fadd(b.bitcast(size, v.type), constant(v, 0.5)), words)
-        half = b.select(b.icmp_signed("<", size, word(113 << 23)), b.sub(lifted, word(126 << 23)), half)
+        half = b.select(
+            b.icmp_signed("<", size, word(113 << 23)), b.sub(lifted, word(126 << 23)), half
+        )
         half = b.select(b.icmp_signed(">=", size, word(143 << 23)), word(0x7C00), half)
         half = b.select(b.icmp_signed(">", size, word(255 << 23)), word(0x7E00), half)
         return b.trunc(b.or_(half, b.and_(b.lshr(bits, word(16)), word(0x8000))), kind.llvm)

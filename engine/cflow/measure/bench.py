@@ -66,11 +66,19 @@ class Benchmark:
             f"{'engine':<28}{'tok/s':>10}{'GB/s':>8}{'of roof':>9}{'peak MB':>9}",
         ]
         for row in self.engines:
-            rate = f"{row.gb_per_second:8.1f}{row.share_of_roof:9.0%}" if row.gb_per_second else f"{'-':>8}{'-':>9}"
-            lines.append(f"{row.engine[:27]:<28}{row.tokens_per_second:10,.1f}{rate}{row.peak_bytes / 1e6:9,.0f}")
+            rate = (
+                f"{row.gb_per_second:8.1f}{row.share_of_roof:9.0%}"
+                if row.gb_per_second
+                else f"{'-':>8}{'-':>9}"
+            )
+            lines.append(
+                f"{row.engine[:27]:<28}{row.tokens_per_second:10,.1f}{rate}{row.peak_bytes / 1e6:9,.0f}"
+            )
         lines.append("")
         if self.ratio:
-            lines.append(f"Ratio, with its 95% interval: {self.ratio}. Logits correlate at {self.logit_correlation:.4f}.")
+            lines.append(
+                f"Ratio, with its 95% interval: {self.ratio}. Logits correlate at {self.logit_correlation:.4f}."
+            )
         if self.generate_tokens_per_second:
             lines.append(f"Through generate(): {self.generate_tokens_per_second:,.1f} tok/s.")
         lines += [f"{row.engine}: {row.settings}" for row in self.engines]
@@ -94,7 +102,9 @@ def bench(
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
         options, executor = engine._options, engine._executor
-        require(not against or options.sequences == 1, "Another engine is compared on one sequence.")
+        require(
+            not against or options.sequences == 1, "Another engine is compared on one sequence."
+        )
         ours = EngineRunner(engine, work)
         ours()
         logits = executor.decode(ours.ids[-1], work.context - 1).copy()
@@ -104,16 +114,22 @@ def bench(
         one_by_one = not prefill and options.sequences == 1
         contenders: dict[str, Callable[[], float]] = {"ours": ours}
         if against:
-            peer = contenders["peer"] = stack.enter_context(start_peer(against, model, work, options.threads))
+            peer = contenders["peer"] = stack.enter_context(
+                start_peer(against, model, work, options.threads)
+            )
         contenders["roof"] = lambda: read_speed(memory, options.threads, trials=1)
         if one_by_one and not depth:  # it would overwrite the context that the others build on
             contenders["generate"] = lambda: _generate_speed(engine, ours.ids[0], tokens)
         runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
         medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
 
-    def row(name: str, key: str, peak_bytes: int, settings: str, *, same_bytes: bool = True) -> Speed:
+    def row(
+        name: str, key: str, peak_bytes: int, settings: str, *, same_bytes: bool = True
+    ) -> Speed:
         rate = medians[key] * size / 1e9 if one_by_one and same_bytes else None
-        return Speed(name, medians[key], rate, rate and rate / medians["roof"], peak_bytes, settings)
+        return Speed(
+            name, medians[key], rate, rate and rate / medians["roof"], peak_bytes, settings
+        )
 
     settings = (
         f"{instruction_set()}, tiles {tile_name(options.tile)}, {options.activations} activations, "
@@ -123,7 +139,15 @@ def bench(
     ratio = correlation = None
     if against:
         about = peer.about
-        rows.append(row(about["version"], "peer", peer.peak_bytes, about["settings"], same_bytes=against == "llama.cpp"))
+        rows.append(
+            row(
+                about["version"],
+                "peer",
+                peer.peak_bytes,
+                about["settings"],
+                same_bytes=against == "llama.cpp",
+            )
+        )
         ratio = paired_ratio(runs["ours"], runs["peer"])
         correlation = float(np.corrcoef(about["logits"], logits[: len(about["logits"])])[0, 1])
     return Benchmark(

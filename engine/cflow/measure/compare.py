@@ -42,14 +42,18 @@ class Comparison:
         return f"{self.verdict.capitalize()}: b runs at {self.ratio} the speed of a (measured; {speeds})"
 
 
-def compare(a: Configuration, b: Configuration, *, seconds: float = 4.0, progress: Progress | None = None) -> Comparison:
+def compare(
+    a: Configuration, b: Configuration, *, seconds: float = 4.0, progress: Progress | None = None
+) -> Comparison:
     """Each side is a Model, an Engine, or a dict of "model" and the Engine's options."""
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
         return compare_runs(_runner(a, stack), _runner(b, stack), seconds, progress)
 
 
-def compare_runs(a: Callable[[], float], b: Callable[[], float], seconds: float, progress: Progress | None = None) -> Comparison:
+def compare_runs(
+    a: Callable[[], float], b: Callable[[], float], seconds: float, progress: Progress | None = None
+) -> Comparison:
     """Turns that are close in time share their noise, so they are not independent. They are
     therefore pooled into a few blocks, and the interval comes from the blocks' medians."""
     medians: list[list[float]] = [[], []]
@@ -64,7 +68,11 @@ def compare_runs(a: Callable[[], float], b: Callable[[], float], seconds: float,
         typical = statistics.median(speeds[0])
         medians[0].append(typical)
         medians[1].append(typical * statistics.median(y / x for x, y in zip(*speeds, strict=True)))
-    return Comparison(statistics.median(medians[0]), statistics.median(medians[1]), paired_ratio(medians[1], medians[0]))
+    return Comparison(
+        statistics.median(medians[0]),
+        statistics.median(medians[1]),
+        paired_ratio(medians[1], medians[0]),
+    )
 
 
 def short_runner(engine: Engine) -> Callable[[], float]:
@@ -86,7 +94,11 @@ def short_runner(engine: Engine) -> Callable[[], float]:
 def _runner(configuration: Configuration, stack: ExitStack) -> Callable[[], float]:
     if isinstance(configuration, Engine):
         return short_runner(configuration)
-    options = dict(configuration) if isinstance(configuration, Mapping) else {"model": configuration}
-    require("model" in options, 'A configuration needs a model, as in {"model": model, "threads": 1}.')
+    options = (
+        dict(configuration) if isinstance(configuration, Mapping) else {"model": configuration}
+    )
+    require(
+        "model" in options, 'A configuration needs a model, as in {"model": model, "threads": 1}.'
+    )
     model = options.pop("model")
     return short_runner(stack.enter_context(engine_with(model, {"context": _CONTEXT} | options)))

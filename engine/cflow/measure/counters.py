@@ -26,7 +26,11 @@ EVENTS: dict[str, Event] = {
 _SYSTEM_CALL = {"x86_64": 298, "aarch64": 241}
 _NO_COUNTER = "this CPU or virtual machine does not offer the counter"
 _FORBIDDEN = "not permitted: lower kernel.perf_event_paranoid to 2, or allow it in the container"
-_REASONS = {errno.EACCES: _FORBIDDEN, errno.EPERM: _FORBIDDEN, errno.ENOSYS: "the kernel has no perf events"}
+_REASONS = {
+    errno.EACCES: _FORBIDDEN,
+    errno.EPERM: _FORBIDDEN,
+    errno.ENOSYS: "the kernel has no perf events",
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,9 @@ class Counters:
 
     def __repr__(self) -> str:
         lines = [f"{name}: {count:,.0f} a token (measured)" for name, count in self.counts.items()]
-        return "\n".join(lines + [f"{name}: unavailable ({why})" for name, why in self.unavailable.items()])
+        return "\n".join(
+            lines + [f"{name}: unavailable ({why})" for name, why in self.unavailable.items()]
+        )
 
 
 def counters(engine: Engine, *, tokens: int = 16) -> Counters:
@@ -48,7 +54,10 @@ def counters(engine: Engine, *, tokens: int = 16) -> Counters:
     require(work.context <= engine._options.context, "tokens must fit the Engine's context.")
     runner = EngineRunner(engine, work)
     runner()
-    threads = [threading.get_native_id(), *(t.native_id or 0 for t in engine._executor.workers.helpers)]
+    threads = [
+        threading.get_native_id(),
+        *(t.native_id or 0 for t in engine._executor.workers.helpers),
+    ]
     return count_events(EVENTS, threads, runner, tokens * engine._options.sequences)
 
 
@@ -56,7 +65,9 @@ def count_events(
     events: Mapping[str, Event], threads: Sequence[int], work: Callable[[], object], divisor: int
 ) -> Counters:
     if sys.platform != "linux" or platform.machine() not in _SYSTEM_CALL:
-        return Counters({}, dict.fromkeys(events, "counters are read only on Linux, x86-64 or Arm64"))
+        return Counters(
+            {}, dict.fromkeys(events, "counters are read only on Linux, x86-64 or Arm64")
+        )
     opened, counts, unavailable = {}, {}, {}
     with ExitStack() as stack:
         for name, event in events.items():
@@ -69,7 +80,9 @@ def count_events(
         for name, descriptors in opened.items():
             readings = [struct.unpack("QQQ", os.read(descriptor, 24)) for descriptor in descriptors]
             # A counter that shared its register with others ran only part of the time.
-            total = sum(value * enabled / running for value, enabled, running in readings if running)
+            total = sum(
+                value * enabled / running for value, enabled, running in readings if running
+            )
             if total and all(running or not enabled for _, enabled, running in readings):
                 counts[name] = total / divisor
             else:
@@ -82,7 +95,11 @@ def _open(event: Event, thread: int, stack: ExitStack) -> int:
     attributes = struct.pack("IIQQQQQ", event[0], size, event[1], 0, 0, with_times, user_space_only)
     numbers = map(ctypes.c_long, (thread, -1, -1, 8))  # any CPU, no group, close on exec
     call = ctypes.CDLL(None, use_errno=True).syscall
-    descriptor = int(call(ctypes.c_long(_SYSTEM_CALL[platform.machine()]), attributes.ljust(size, b"\0"), *numbers))
+    descriptor = int(
+        call(
+            ctypes.c_long(_SYSTEM_CALL[platform.machine()]), attributes.ljust(size, b"\0"), *numbers
+        )
+    )
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "perf_event_open failed")
     stack.callback(os.close, descriptor)

@@ -22,7 +22,10 @@ class DiskSpeed:
 
 def disk_speed() -> DiskSpeed:
     """The line through two points: the time to fetch two tiny records, and two of about 1 MB."""
-    (small, quick, _), (large, slow, mode) = _fetch(width=32, hidden=32), _fetch(width=1024, hidden=512)
+    (small, quick, _), (large, slow, mode) = (
+        _fetch(width=32, hidden=32),
+        _fetch(width=1024, hidden=512),
+    )
     return DiskSpeed((large - small) / max(slow - quick, 1e-6) / 1e9, quick, mode)
 
 
@@ -39,8 +42,16 @@ def _fetch(width: int, hidden: int) -> tuple[int, float, str]:
     )  # fmt: skip
     with Engine(random_model(spec), threads=1, storage="disk_blocking", context=32) as engine:
         waits = [
-            sum(span.seconds for span in timeline(engine, position=0, tokens=9).spans if span.operator in ("request", "disk stall", "wait"))
+            sum(
+                span.seconds
+                for span in timeline(engine, position=0, tokens=9).spans
+                if span.operator in ("request", "disk stall", "wait")
+            )
             for _ in range(3)
         ]
         record_bytes = engine._executor.packed.layout.banks["experts.0"].record_bytes
-        return spec.top_k * record_bytes, statistics.median(waits) / spec.layers, engine.storage_mode
+        return (
+            spec.top_k * record_bytes,
+            statistics.median(waits) / spec.layers,
+            engine.storage_mode,
+        )

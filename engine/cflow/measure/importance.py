@@ -16,7 +16,9 @@ from cflow.runtime.planner import make_plan
 _CONTEXT, _ROWS = 512, 32
 
 
-def calibrate(model: Model, text: Text, *, max_tokens: int = 4096, progress: Progress | None = None) -> Model:
+def calibrate(
+    model: Model, text: Text, *, max_tokens: int = 4096, progress: Progress | None = None
+) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
     windows = [ids[:-1] for ids, _ in scored_windows(model, text, _CONTEXT, max_tokens)]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")
@@ -26,7 +28,9 @@ def calibrate(model: Model, text: Text, *, max_tokens: int = 4096, progress: Pro
     )
     graph, done = model.spec._graph, 0
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
-    with Engine(model.replace(quant="q8_0"), activations="f32", schedule="barrier", context=_CONTEXT) as engine:
+    with Engine(
+        model.replace(quant="q8_0"), activations="f32", schedule="barrier", context=_CONTEXT
+    ) as engine:
         executor = engine._executor
         plan = make_plan(graph, executor.packed.layout, executor.options, _ROWS, keep_all=True)
         program = executor.bind(plan)
@@ -38,8 +42,12 @@ def calibrate(model: Model, text: Text, *, max_tokens: int = 4096, progress: Pro
                     if not isinstance(op := task.operands, Matvec):
                         continue
                     node = graph[task.node]
-                    fused = plan.layout.entries_of(node)["table" if node.kind == "head" else task.operator].fused
-                    count = len(rows) * (plan.ports[0].chosen[node.name][1] if op.slots and not op.function else 1)
+                    fused = plan.layout.entries_of(node)[
+                        "table" if node.kind == "head" else task.operator
+                    ].fused
+                    count = len(rows) * (
+                        plan.ports[0].chosen[node.name][1] if op.slots and not op.function else 1
+                    )
                     x = program.view(op.x, count * op.x_stride // 4, np.float32).reshape(count, -1)
                     seen = np.square(x[:, : fused.parts[0].shape[1]]).sum(axis=0)
                     for part in fused.parts:  # a node's experts share one importance

@@ -40,7 +40,9 @@ def check_build(system_info: str, cpu_features: frozenset[str]) -> None:
 class Llama:
     """One context of a loaded model."""
 
-    def __init__(self, model: Any, context: int, threads: int, *, flash: bool, f32_cache: bool) -> None:
+    def __init__(
+        self, model: Any, context: int, threads: int, *, flash: bool, f32_cache: bool
+    ) -> None:
         import llama_cpp as api
 
         settings = api.llama_context_default_params()
@@ -77,7 +79,9 @@ class Llama:
         return seconds
 
     def logits(self) -> Floats:
-        return np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.context, -1), (self.vocab_size,)).copy()
+        return np.ctypeslib.as_array(
+            self.api.llama_get_logits_ith(self.context, -1), (self.vocab_size,)
+        ).copy()
 
 
 def setup(job: dict[str, Any], work: Workload) -> tuple[dict[str, Any], Callable[[], float]]:

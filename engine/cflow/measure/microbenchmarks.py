@@ -1,7 +1,6 @@
 """This computer, measured: the bandwidth sweep and its cliffs, the peaks, the kernels, the disk."""
 
 import dataclasses
-import functools
 import math
 import statistics
 import time
@@ -54,21 +53,38 @@ class MachineReport:
     def __repr__(self) -> str:
         computer, speeds = self.machine, self.machine.speeds
         assert speeds
-        lines = [f"{computer.name}: {computer.cores} usable cores, vector path {self.instruction_set}"]
+        lines = [
+            f"{computer.name}: {computer.cores} usable cores, vector path {self.instruction_set}"
+        ]
         lines.append(f"Caches ({computer.basis}), and one core's measured read speed from each:")
-        for level, (cache, rate) in enumerate(zip(computer.caches, speeds.cache_gb_per_second, strict=True), 1):
+        for level, (cache, rate) in enumerate(
+            zip(computer.caches, speeds.cache_gb_per_second, strict=True), 1
+        ):
             sharing = "shared" if cache.shared else "per core"
-            lines.append(f"  L{level}  {size_text(cache.size_bytes):>9}, {cache.ways}-way, {sharing:<9}{rate:7.1f} GB/s")
-        lines.append(f"RAM (measured): {speeds.core_gb_per_second:.1f} GB/s on one core, {speeds.shared_gb_per_second:.1f} on all")
-        lines.append("Cliffs found by the sweep (measured):" if self.cliffs else "The sweep found no cliff.")
+            lines.append(
+                f"  L{level}  {size_text(cache.size_bytes):>9}, {cache.ways}-way, {sharing:<9}{rate:7.1f} GB/s"
+            )
+        lines.append(
+            f"RAM (measured): {speeds.core_gb_per_second:.1f} GB/s on one core, {speeds.shared_gb_per_second:.1f} on all"
+        )
+        lines.append(
+            "Cliffs found by the sweep (measured):" if self.cliffs else "The sweep found no cliff."
+        )
         for cliff in self.cliffs:
             fall = f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s"
             lines.append(f"  near {size_text(cliff.size_bytes)}: {fall}")
-        lines.append(f"Peak of one core (measured): {self.f32_gops:.0f} Gop/s in f32, {self.int8_gops:.0f} in int8")
+        lines.append(
+            f"Peak of one core (measured): {self.f32_gops:.0f} Gop/s in f32, {self.int8_gops:.0f} in int8"
+        )
         lines.append("Weights that one core digests from its cache (measured):")
-        lines += [f"  {name:<26}{rate:6.1f} GB/s" for name, rate in speeds.kernel_gb_per_second.items()]
+        lines += [
+            f"  {name:<26}{rate:6.1f} GB/s" for name, rate in speeds.kernel_gb_per_second.items()
+        ]
         lines.append(f"A wait between workers (measured): {1e9 * speeds.wait_seconds:.0f} ns")
         return "\n".join([*lines, f"Disk: {self.disk or 'unavailable (no writable cache folder)'}"])
+
+
+_latest: list[MachineReport] = []
 
 
 def measure_machine(*, progress: Progress | None = None) -> MachineReport:
@@ -81,16 +97,27 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
 
     stage()
     memory = touched_memory(max(_LARGEST_BYTES, 4 * computer.caches[-1].size_bytes))
-    sizes = [int(8 * KB * 2 ** (step / 2)) // KB * KB for step in range(int(2 * math.log2(len(memory) / (8 * KB))) + 1)]
-    rounds = [[read_speed(memory[:size], 1, trials=1, quick=True) for size in sizes] for _ in range(3)]
+    sizes = [
+        int(8 * KB * 2 ** (step / 2)) // KB * KB
+        for step in range(int(2 * math.log2(len(memory) / (8 * KB))) + 1)
+    ]
+    rounds = [
+        [read_speed(memory[:size], 1, trials=1, quick=True) for size in sizes] for _ in range(3)
+    ]
     sweep = tuple(zip(sizes, map(max, zip(*rounds, strict=True)), strict=True))
     cliffs = find_cliffs(sweep)
     stage()
-    core, shared = (statistics.median(read_speed(memory, n, trials=1) for _ in range(3)) for n in (1, computer.cores))
+    core, shared = (
+        statistics.median(read_speed(memory, n, trials=1) for _ in range(3))
+        for n in (1, computer.cores)
+    )
     address = memory.ctypes.data
     memory[: 4 * KB] = 0
     f32, int8, crowded = (
-        2e-9 * count * 10**6 / _typical(lambda k=k, n=n: together(n, lambda _: callback(k).ctypes(address, 10**6)))  # type: ignore[misc]
+        2e-9
+        * count
+        * 10**6
+        / _typical(lambda k=k, n=n: together(n, lambda _: callback(k).ctypes(address, 10**6)))  # type: ignore[misc]
         for k, count, n in (
             (probes.multiply_floats, probes.FLOAT_MULTIPLIES, 1),
             (probes.multiply_int8, probes.INT8_MULTIPLIES, 1),
@@ -129,10 +156,17 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
         **overheads,
     )
     measured = dataclasses.replace(computer, speeds=speeds)
-    return MachineReport(measured, instruction_set(), sweep, cliffs, f32, int8, disk)
+    _latest[:] = [MachineReport(measured, instruction_set(), sweep, cliffs, f32, int8, disk)]
+    return _latest[0]
 
 
-this_machine = functools.cache(measure_machine)
+def known_machine() -> MachineReport | None:
+    """The latest measurement in this process."""
+    return _latest[0] if _latest else None
+
+
+def this_machine() -> MachineReport:
+    return known_machine() or measure_machine()
 
 
 def predict(
@@ -164,12 +198,16 @@ def find_cliffs(sweep: Sequence[tuple[int, float]]) -> tuple[Cliff, ...]:
         before, after = speeds[top], speeds[index - 1]
         if before > _CLIFF_FALL * after:
             middle = next(i for i in range(top, index) if speeds[i] <= math.sqrt(before * after))
-            cliffs.append(Cliff(round(math.sqrt(sweep[middle - 1][0] * sweep[middle][0])), before, after))
+            cliffs.append(
+                Cliff(round(math.sqrt(sweep[middle - 1][0] * sweep[middle][0])), before, after)
+            )
         top = index
     return tuple(cliffs)
 
 
-def _level_rates(computer: Machine, sweep: Sequence[tuple[int, float]], usable: float) -> tuple[float, ...]:
+def _level_rates(
+    computer: Machine, sweep: Sequence[tuple[int, float]], usable: float
+) -> tuple[float, ...]:
     halves = [cache.size_bytes * (usable if cache.shared else 1) / 2 for cache in computer.caches]
     return tuple(min(sweep, key=lambda point: abs(math.log(point[0] / half)))[1] for half in halves)
 
@@ -208,7 +246,11 @@ def _overheads(cores: int) -> dict[str, float]:
 
             return _typical(once, 300), len(engine._executor.decoder.plan.tasks)
 
-    (short, few), (alone, many), (team, _) = step_seconds(1, 1), step_seconds(64, 1), step_seconds(64, min(cores, 2))
+    (short, few), (alone, many), (team, _) = (
+        step_seconds(1, 1),
+        step_seconds(64, 1),
+        step_seconds(64, min(cores, 2)),
+    )
     small = (alone - short) / (many - few)
     spec = ModelSpec(width=128, layers=1, heads=2, dense_width=0, vocab_size=64)
     with Engine(random_model(spec), threads=1, context=512) as engine:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,11 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from cflow.errors import CflowError, check_choice, require
 from cflow.formats.huggingface import folder_of
-from cflow.host.files import cache_folder
+from cflow.host.files import scratch_folder
 from cflow.measure.workload import Workload
 from cflow.model.model import TRAINED, Model
 
@@ -34,9 +35,11 @@ def is_installed(name: str) -> bool:
 class Peer:
     """Calling it runs the workload once, and gives tokens per second."""
 
-    def __init__(self, process: "subprocess.Popen[str]", log: Path, job: dict[str, Any]) -> None:
+    def __init__(
+        self, process: "subprocess.Popen[str]", log: IO[bytes], job: dict[str, Any]
+    ) -> None:
         self._process, self._log = process, log
-        self.about = self._ask(job)  # its version and settings, and its top choice after the run
+        self.about = self._ask(job)  # its version and settings, and some of its last logits
         self.peak_bytes = 0
 
     def __call__(self) -> float:
@@ -51,7 +54,11 @@ class Peer:
         with suppress(OSError):
             print(json.dumps(message), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
-        require(line, f"The other engine stopped: {self._log.read_text(errors='replace')[-600:]}")
+        if not line:
+            self._log.seek(0)
+            raise CflowError(
+                f"The other engine stopped: {self._log.read().decode(errors='replace')[-600:]}"
+            )
         answer: dict[str, Any] = json.loads(line)
         require("error" not in answer, answer.get("error", ""))
         return answer
@@ -60,28 +67,49 @@ class Peer:
 @contextmanager
 def start_peer(name: str, model: Model, work: Workload, threads: int) -> Iterator[Peer]:
     check_choice("against", name, PEERS)
-    require(is_installed(name), f'{name} is not installed. In the project\'s folder, run: pip install ".[bench]"')
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+    require(
+        is_installed(name),
+        f'{name} is not installed. In the project\'s folder, run: pip install ".[bench]"',
+    )
+    with scratch_folder() as scratch:
         if name == "llama.cpp":
             from cflow.formats.gguf_export import export_gguf
 
-            path: Path | None = Path(scratch) / "model.gguf"
-            export_gguf(model, Path(scratch) / "model.gguf")
+            path: Path | None = scratch / "model.gguf"
+            export_gguf(model, scratch / "model.gguf")
         else:
             path = folder_of(model)
             require(
                 path and model.origin == TRAINED,
                 "transformers can only be compared on a Hugging Face checkpoint, wired as it is.",
             )
-        job = {"path": str(path), "quant": model.quant, "threads": threads, "work": dataclasses.asdict(work)}
-        log, pipe = Path(scratch) / "log", subprocess.PIPE
-        command = [sys.executable, "-m", PEERS[name][1]]
-        with log.open("w") as errors, subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True) as process:
-            try:
-                yield Peer(process, log, job)
-            finally:
-                process.kill()
+        job = {
+            "path": str(path),
+            "quant": model.quant,
+            "threads": threads,
+            "work": dataclasses.asdict(work),
+        }
+        with peer_process(PEERS[name][1], job) as peer:
+            yield peer
+
+
+@contextmanager
+def peer_process(module: str, job: dict[str, Any], **variables: str) -> Iterator[Peer]:
+    command, pipe, environment = (
+        [sys.executable, "-m", module],
+        subprocess.PIPE,
+        os.environ | variables,
+    )
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=log, text=True, env=environment
+        ) as process,
+    ):
+        try:
+            yield Peer(process, log, job)
+        finally:
+            process.kill()
 
 
 def serve(setup: Setup) -> None:
@@ -93,7 +121,10 @@ def serve(setup: Setup) -> None:
         about, run = setup(job, Workload(**job["work"]))
         print(json.dumps(about), flush=True)
         for _ in sys.stdin:
-            answer = {"tokens_per_second": run(), "resident_bytes": psutil.Process().memory_info().rss}
+            answer = {
+                "tokens_per_second": run(),
+                "resident_bytes": psutil.Process().memory_info().rss,
+            }
             print(json.dumps(answer), flush=True)
     except CflowError as error:
         print(json.dumps({"error": str(error)}), flush=True)

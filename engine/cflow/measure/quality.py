@@ -34,12 +34,16 @@ class Perplexity:
         )
 
 
-def scored_windows(model: Model, text: Text, context: int, max_tokens: int | None) -> Iterator[tuple[list[int], float]]:
+def scored_windows(
+    model: Model, text: Text, context: int, max_tokens: int | None
+) -> Iterator[tuple[list[int], float]]:
     """(ids, bytes of text) for windows that each start an empty context. All but a window's first
     id are scored, so a document is put after the token that starts or ends one."""
     check_model(model)
     documents = text if isinstance(text, list | tuple) else read_documents(text)  # type: ignore[arg-type]
-    require(all(isinstance(d, str) for d in documents), "A list of documents must hold only strings.")
+    require(
+        all(isinstance(d, str) for d in documents), "A list of documents must hold only strings."
+    )
     left = math.inf if max_tokens is None else check_int("max_tokens", max_tokens, 1)
     for document in filter(None, documents):
         ids = encode(model, document)
@@ -71,7 +75,9 @@ def perplexity(
     with engine_with(model, engine_options | {"context": context}) as engine:
         for ids, _ in windows:
             targets = np.array(ids[1:])
-            for logits in engine._executor.forward([(token, at, 0) for at, token in enumerate(ids[:-1])]):
+            for logits in engine._executor.forward(
+                [(token, at, 0) for at, token in enumerate(ids[:-1])]
+            ):
                 shifted = logits - logits.max(axis=1, keepdims=True)
                 right = shifted[np.arange(len(shifted)), targets[: len(shifted)]]
                 nats += float((np.log(np.exp(shifted).sum(axis=1)) - right).sum())
@@ -80,4 +86,6 @@ def perplexity(
                     progress(done, tokens)
     require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")
     size = sum(size for _, size in windows)
-    return Perplexity(math.exp(min(nats / tokens, 700)), nats / math.log(2) / size, tokens, model.origin)
+    return Perplexity(
+        math.exp(min(nats / tokens, 700)), nats / math.log(2) / size, tokens, model.origin
+    )

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike, as_path, replacing
@@ -39,21 +40,32 @@ class Timeline:
 
     def share(self, kind: str) -> float:
         """How much of the workers' time went on spans of that kind."""
-        return sum(span.seconds for span in self.spans if span.kind == kind) / (self.workers * self.seconds)
+        return sum(span.seconds for span in self.spans if span.kind == kind) / (
+            self.workers * self.seconds
+        )
 
     def save_perfetto(self, path: PathLike) -> None:
         """Write Trace Event JSON, which ui.perfetto.dev and chrome://tracing open."""
-        threads = {name: n for n, name in enumerate(dict.fromkeys(span.thread for span in self.spans), 1)}
-        events = [
+        with replacing(as_path(path)) as partial:
+            partial.write_text(json.dumps(self._trace_events()))
+
+    def _trace_events(self) -> dict[str, Any]:
+        threads = {
+            name: n for n, name in enumerate(dict.fromkeys(span.thread for span in self.spans), 1)
+        }
+        events: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": name}}
             for name, number in threads.items()
         ]
         for span in self.spans:
             place = {"ph": "X", "pid": 1, "tid": threads[span.thread], "cat": span.kind}
             times = {"ts": 1e6 * span.start_seconds, "dur": 1e6 * span.seconds}
-            events.append(place | times | {"name": f"{span.node} {span.operator}", "args": {"node": span.node}})
-        with replacing(as_path(path)) as partial:
-            partial.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+            events.append(
+                place
+                | times
+                | {"name": f"{span.node} {span.operator}", "args": {"node": span.node}}
+            )
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
 
     def __repr__(self) -> str:
         return (
@@ -66,7 +78,9 @@ def timeline(engine: Engine, *, position: int = 16, tokens: int = 5) -> Timeline
     """Decode a few `tokens` from `position` on, and return the one of median length."""
     require(isinstance(engine, Engine), f"timeline takes an Engine, not {type(engine).__name__}.")
     work, executor = Workload(tokens, position), engine._executor
-    check_int("position + tokens", work.context, 1, executor.options.context, "the Engine's context")
+    check_int(
+        "position + tokens", work.context, 1, executor.options.context, "the Engine's context"
+    )
     runner = EngineRunner(engine, work)
     runner()
     executor.decoder.set_tracing(True)
@@ -95,20 +109,37 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
     for worker, start, end, index in shards:
         task = tasks[index]
         operator = "request" if task.fetch else task.operator
-        spans.append(Span(f"worker {worker}", task.node, executor.graph[task.node].kind, operator, start, end))
+        spans.append(
+            Span(
+                f"worker {worker}", task.node, executor.graph[task.node].kind, operator, start, end
+            )
+        )
     for read in sorted(reader.log or (), key=lambda read: read.reader) if reader else ():
         start, end = read.start_seconds - origin / ticks, read.end_seconds - origin / ticks
         arrived[read.task] = max(end, arrived.get(read.task, 0.0))
-        spans.append(Span(f"reader {read.reader}", tasks[read.task].node, "read", "read", start, end))
+        spans.append(
+            Span(f"reader {read.reader}", tasks[read.task].node, "read", "read", start, end)
+        )
     for (worker, _, idle_from, _), (same, until, _, index) in pairwise(shards):
         if worker != same or until - idle_from < _SHORTEST_WAIT_SECONDS:
             continue
         # The wait is the disk's for as long as a read that the next task depends on is under way.
-        needed = [(end, read) for read, end in arrived.items() if program.plan.closures[index] >> read & 1]
+        needed = [
+            (end, read) for read, end in arrived.items() if program.plan.closures[index] >> read & 1
+        ]
         last_read, read_task = max(needed, default=(0.0, 0))
         if last_read > idle_from:
             stalled = min(last_read, until)
-            spans.append(Span(f"worker {worker}", tasks[read_task].node, DISK_STALL, DISK_STALL, idle_from, stalled))
+            spans.append(
+                Span(
+                    f"worker {worker}",
+                    tasks[read_task].node,
+                    DISK_STALL,
+                    DISK_STALL,
+                    idle_from,
+                    stalled,
+                )
+            )
             idle_from = stalled
         if until > idle_from:
             awaited = tasks[max(tasks[index].waits, default=index)].node

@@ -69,7 +69,11 @@ class Model:
         """The same weights in another `quant`, or wired with other delays, routing or top_k."""
         spec = self.spec.replace(**changes) if changes else self.spec
         kinds = {node.kind for node in spec._graph.nodes}
-        for knob, kind in (("top_k", "experts"), ("expert_delay", "experts"), ("dense_delay", "dense")):
+        for knob, kind in (
+            ("top_k", "experts"),
+            ("expert_delay", "experts"),
+            ("dense_delay", "dense"),
+        ):
             require(
                 kind in kinds or not changes.get(knob),
                 f"{spec.name} has no {kind} block, so {knob} does not apply. Leave it out.",

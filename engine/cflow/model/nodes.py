@@ -149,7 +149,8 @@ class Attention(Block):
             check_int(f"window of {self.name!r}", self.window, 1, 1 << 40)
         if self.rope_scaling is not None:
             require(
-                isinstance(self.rope_scaling, tuple) and len(self.rope_scaling) == self.rope_dims // 2,
+                isinstance(self.rope_scaling, tuple)
+                and len(self.rope_scaling) == self.rope_dims // 2,
                 f"rope_scaling of {self.name!r} must be a tuple of {self.rope_dims // 2} numbers.",
             )
             for divisor in self.rope_scaling:

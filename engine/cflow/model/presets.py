@@ -7,7 +7,9 @@ from cflow.model import wirings
 from cflow.model.spec import ModelSpec
 
 
-def _size(width: int, heads: int, layers: int, dense: int, expert: int, vocab: int) -> dict[str, Any]:
+def _size(
+    width: int, heads: int, layers: int, dense: int, expert: int, vocab: int
+) -> dict[str, Any]:
     shape = {"width": width, "heads": heads, "layers": layers, "vocab_size": vocab}
     return shape | {"dense_width": dense, "experts": 8, "expert_width": expert, "top_k": 2}
 

@@ -98,37 +98,41 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
     if quant == "f32":
         return Blocks(quant, scales.astype(np.float16), blocks.view(np.uint8))
     codes = np.empty((*scales.shape, QUANTS[quant].code_bytes), np.uint8)
+    _find_extremes(blocks.reshape(-1).view(np.uint32), scales.reshape(-1).view(np.uint32))
+    # In Q4_0 the extreme weight, with its sign, becomes -8. In Q8_0 its magnitude becomes 127.
+    scales = scales / np.float32(-8) if quant == "q4_0" else np.abs(scales) / np.float32(127)
+    with np.errstate(all="ignore"):
+        inverses = np.where(np.abs(scales) > 1e-30, 1 / scales, np.float32(0))
     rounding = _round_q4_0 if quant == "q4_0" else _round_q8_0
-    rounding(blocks.reshape(-1), scales.reshape(-1), codes.reshape(-1))
+    rounding(blocks.reshape(-1), inverses.reshape(-1), codes.reshape(-1))
     return Blocks(quant, scales.astype(np.float16), codes)
 
 
 @jitted
-def _round_q4_0(values: Floats, scales: Floats, codes: Bytes) -> None:
-    """The weight of the largest magnitude, with its sign, becomes -8."""
-    for block in range(len(scales)):
-        source, target = values[32 * block : 32 * block + 32], codes[16 * block : 16 * block + 16]
-        extreme = np.float32(0)
+def _find_extremes(bits: NDArray[np.uint32], extremes: NDArray[np.uint32]) -> None:
+    """Each block's first weight of the largest magnitude. Magnitudes order as their bits do, and
+    unlike a search among floats, a maximum of integers becomes vector code."""
+    for block in range(len(extremes)):
+        best = 0
         for j in range(32):
-            extreme = source[j] if abs(source[j]) > abs(extreme) else extreme
-        scales[block] = extreme / np.float32(-8)
-        inverse = np.float32(1) / scales[block] if extreme else np.float32(0)
-        for j in range(16):
-            low = min(np.int32(source[j] * inverse + np.float32(8.5)), np.int32(15))
-            high = min(np.int32(source[j + 16] * inverse + np.float32(8.5)), np.int32(15))
-            target[j] = low | high << 4
+            best = max(best, np.int64(bits[np.uint64(32 * block + j)] & 0x7FFFFFFF) * 32 + 31 - j)
+        extremes[block] = bits[32 * block + 31 - best % 32]
 
 
 @jitted
-def _round_q8_0(values: Floats, scales: Floats, codes: Bytes) -> None:
-    """The largest magnitude becomes 127."""
-    for block in range(len(scales)):
-        source, target = values[32 * block : 32 * block + 32], codes[32 * block : 32 * block + 32]
-        largest = np.float32(0)
+def _round_q4_0(values: Floats, inverses: Floats, codes: Bytes) -> None:
+    for block in range(len(inverses)):
+        inverse, offset = inverses[block], np.float32(8.5)
+        for j in range(16):  # an unsigned index needs no check for being negative
+            low = np.int32(values[np.uint64(32 * block + j)] * inverse + offset)
+            high = np.int32(values[np.uint64(32 * block + 16 + j)] * inverse + offset)
+            codes[np.uint64(16 * block + j)] = min(low, 15) | min(high, 15) << 4
+
+
+@jitted
+def _round_q8_0(values: Floats, inverses: Floats, codes: Bytes) -> None:
+    for block in range(len(inverses)):
+        inverse = inverses[block]
         for j in range(32):
-            largest = max(largest, abs(source[j]))
-        scales[block] = largest / np.float32(127)
-        inverse = np.float32(1) / scales[block] if largest else np.float32(0)
-        for j in range(32):
-            scaled = source[j] * inverse
-            target[j] = np.int32(scaled + np.copysign(0.5, scaled))
+            scaled = values[np.uint64(32 * block + j)] * inverse
+            codes[np.uint64(32 * block + j)] = np.int32(scaled + np.copysign(0.5, scaled))

@@ -16,7 +16,9 @@ from cflow.model.quant import Blocks, Floats, in_blocks, quantise
 from cflow.model.weights import Source
 
 # What the block's extreme weight is scaled to before rounding. Plain rounding uses -8.
-_TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)]).astype(np.float32)
+_TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)]).astype(
+    np.float32
+)
 
 
 @dataclass
@@ -47,7 +49,9 @@ def weighted_q4_0(values: Floats, importance: Floats) -> Blocks:
 
 
 @jitted
-def _search(blocks: Floats, importance: Floats, targets: Floats, scales: Floats, codes: NDArray[np.uint8]) -> None:
+def _search(
+    blocks: Floats, importance: Floats, targets: Floats, scales: Floats, codes: NDArray[np.uint8]
+) -> None:
     """For given codes the best scale is Σ w·x·q / Σ w·q², and it saves (Σ w·x·q)² / Σ w·q²."""
     inverses, products, squares = np.empty((3, len(targets)), np.float32)
     low, high = np.float32(-8), np.float32(7)
@@ -71,4 +75,6 @@ def _search(blocks: Floats, importance: Floats, targets: Floats, scales: Floats,
                     best, saving = t, products[t] * (products[t] / squares[t])
             scales[row, block] = products[best] / squares[best] if saving else 0
             for j in range(32):
-                codes[row, block, j] = np.int32(min(max(np.rint(x[j] * inverses[best]), low), high)) + 8
+                codes[row, block, j] = (
+                    np.int32(min(max(np.rint(x[j] * inverses[best]), low), high)) + 8
+                )

@@ -135,6 +135,22 @@ def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, tar
     pack(matrix, tile, target)
 
 
+def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
+    largest = max(entry.size_bytes for entry in layout.entries.values())
+    require_memory(
+        layout.size_bytes + 2 * largest,
+        "This model",
+        "Choose a smaller size or quant='q4_0', or leave its experts on storage='disk'.",
+    )
+    data, done = allocate(layout.size_bytes, huge_pages=True), 0
+    for entry, expert, offset in layout.pieces():
+        if progress:
+            progress(done, layout.size_bytes)
+        pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
+        done += entry.size_bytes
+    return Packed(layout, data)
+
+
 class Weights:
     """A source and its latest tiling. Models that differ only in wiring share one of these."""
 
@@ -157,21 +173,7 @@ class Weights:
             if ready := self._ready(tile):
                 return ready
             self._tiled = None  # frees the previous tiling first, unless an engine still reads it
-            layout = self.layout(graph, tile)
-            largest = max(entry.size_bytes for entry in layout.entries.values())
-            require_memory(
-                layout.size_bytes + 2 * largest,
-                "This model",
-                "Choose a smaller size or quant='q4_0', or leave its experts on storage='disk'.",
-            )
-            data = allocate(layout.size_bytes, huge_pages=True)
-            done = 0
-            for entry, expert, offset in layout.pieces():
-                if progress:
-                    progress(done, layout.size_bytes)
-                pack_entry(self.source, entry, expert, tile, data[offset:][: entry.size_bytes])
-                done += entry.size_bytes
-            self._tiled = Packed(layout, data)
+            self._tiled = pack_all(self.source, self.layout(graph, tile), progress)
             return self._tiled
 
     def _ready(self, tile: Tile) -> Packed | None:

@@ -4,8 +4,8 @@ import numpy as np
 
 from cflow.host.memory import round_up
 from cflow.kernels.attention import merge, scan_kernel
-from cflow.kernels.kv_cache import CHUNK, STATE_BYTES, Heads, place
 from cflow.kernels.interpreter import Request, request
+from cflow.kernels.kv_cache import CHUNK, STATE_BYTES, Heads, place
 from cflow.kernels.matvec import SLOT_BYTES
 from cflow.kernels.routing import Mix, Route, mix, route
 from cflow.kernels.rows import F32
@@ -140,7 +140,9 @@ def router(out: Emitter, node: Experts, x: Buffer) -> Routed:
     records = None
     if out.options.storage != "ram":
         records = out.buffer("records", bank.record_bytes, k, Arena.DISK_BUFFERS)
-    offsets = plan.constant(node.weights, 8 * node.experts, lambda: np.array(bank.offsets, np.int64))
+    offsets = plan.constant(
+        node.weights, 8 * node.experts, lambda: np.array(bank.offsets, np.int64)
+    )
     operands = Route(
         step=out.chain.step,
         scores=scores.ref,
@@ -179,7 +181,9 @@ def experts(out: Emitter, node: Experts, routed: Routed) -> Buffer:
     y = out.floats(node.width)
     out.matvec("gate_up", routed.x, gate_up, hidden=hidden, routed=routed)
     out.matvec("down", hidden, results, routed=routed)
-    operands = Mix(out.chain.step, k, node.width, routed.shares, routed.places, results.ref, y.ref, y.stride)
+    operands = Mix(
+        out.chain.step, k, node.width, routed.shares, routed.places, results.ref, y.ref, y.stride
+    )
     out.emit("mix", mix, operands, [results, *routed.buffers], [y])
     out.chain.release(routed.x, *routed.buffers, gate_up, hidden, results)
     return y

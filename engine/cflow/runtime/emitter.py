@@ -88,10 +88,14 @@ class Emitter:
         """The address of one of the node's tensors, or 0 if it has none in that role."""
         return Ref.to(Arena.WEIGHTS, self.entries[role].offset) if role in self.entries else 0
 
-    def buffer(self, kind: Hashable, stride: int, copies: int = 1, arena: Arena = Arena.STATE) -> Buffer:
+    def buffer(
+        self, kind: Hashable, stride: int, copies: int = 1, arena: Arena = Arena.STATE
+    ) -> Buffer:
         """Padding is read as zeros, so only buffers of exactly one kind share a ring."""
         ring = (self.chain.step, kind, stride, copies)
-        return Buffer(ring, self.plan.take(ring, stride * copies * self.plan.rows, self.after, arena), stride)
+        return Buffer(
+            ring, self.plan.take(ring, stride * copies * self.plan.rows, self.after, arena), stride
+        )
 
     def floats(self, width: int, copies: int = 1) -> Buffer:
         # The spare bytes take a vector that starts at the last value, and keep rows off one set.
@@ -138,7 +142,18 @@ class Emitter:
             owners = range(owner, owner + 1)
         needed = self.plan.essential([*waits, *self.chain.fence])
         index = self.plan.add(
-            Task(self.node.name, operator, kernel, operands, shards, needed, workers, owners, weight_bytes, fetch)
+            Task(
+                self.node.name,
+                operator,
+                kernel,
+                operands,
+                shards,
+                needed,
+                workers,
+                owners,
+                weight_bytes,
+                fetch,
+            )
         )
         for buffer in reads:
             buffer.readers.append(index)
@@ -173,10 +188,16 @@ class Emitter:
         size = copies * len(rows) * shape["blocks"] * shape["block_bytes"]
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
         workers = 1 if owner is not None else len(self.workers())
-        unit, shards = _sharding(len(rows), copies, size * plan.rows, shape["tile_rows"], least_rows, workers)
-        single, grouped = inner_kernels(entry.quant, self.options.activations, isinstance(plan.layout.tile, str))
+        unit, shards = _sharding(
+            len(rows), copies, size * plan.rows, shape["tile_rows"], least_rows, workers
+        )
+        single, grouped = inner_kernels(
+            entry.quant, self.options.activations, isinstance(plan.layout.tile, str)
+        )
         count = plan.rows * copies
-        in_order = plan.constant(("range", count), 8 * count, lambda: np.arange(count, dtype=np.int64))
+        in_order = plan.constant(
+            ("range", count), 8 * count, lambda: np.arange(count, dtype=np.int64)
+        )
         operands = Matvec(
             step=self.chain.step,
             outputs_only=self.outputs_only,
@@ -199,7 +220,9 @@ class Emitter:
         )
         writes = [out, hidden] if hidden else [out]
         operator = "head" if self.outputs_only else role
-        return self.emit(operator, matvec, operands, reads, writes, shards=shards, owner=owner, weight_bytes=size)
+        return self.emit(
+            operator, matvec, operands, reads, writes, shards=shards, owner=owner, weight_bytes=size
+        )
 
     def _activation(self, hidden: Buffer | None) -> dict[str, int]:
         if hidden is None or not isinstance(self.node, FeedForward):

@@ -110,7 +110,11 @@ class Engine:
         results: list[list[Floats]] = [[] for _ in batch]
         with self._turn(self._new_context()):
             for position in range(max(map(len, batch))):
-                rows = [(ids[position], position, n) for n, ids in enumerate(batch) if position < len(ids)]
+                rows = [
+                    (ids[position], position, n)
+                    for n, ids in enumerate(batch)
+                    if position < len(ids)
+                ]
                 for row, logits in zip(rows, self._executor.forward_batch(rows), strict=True):
                     results[row[2]].append(logits)
         return [np.stack(result) for result in results]
@@ -170,7 +174,12 @@ class Engine:
         return f"<Engine {self._model.spec.name}: {options.threads} threads, {options.schedule}, {self.storage_mode}>"
 
     def _stream(
-        self, call: int, batch: list[list[int]], samplers: list[Sampler], count: int, stops: Sequence[int]
+        self,
+        call: int,
+        batch: list[list[int]],
+        samplers: list[Sampler],
+        count: int,
+        stops: Sequence[int],
     ) -> Iterator[Token]:
         executor, texts = self._executor, [TextStream(self._model, ids) for ids in batch]
         rows: Rows = []  # each live sequence's newest token, which the next step reads

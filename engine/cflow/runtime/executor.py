@@ -33,7 +33,9 @@ class Executor:
         self.graph, self.options = model.spec._graph, options
         on_disk = options.storage != "ram"
         require(
-            not on_disk or options.stream == "all" or any(n.kind == "experts" for n in self.graph.nodes),
+            not on_disk
+            or options.stream == "all"
+            or any(n.kind == "experts" for n in self.graph.nodes),
             f"{model.spec.name} has no experts to leave on disk. Add stream='all' to stream its "
             "other weights, or use storage='ram'.",
         )
@@ -102,7 +104,9 @@ class Executor:
             step[2 : 2 + 3 * len(rows)] = np.reshape(rows, -1)
         self._step(program)
         ports = zip(program.logits, groups, strict=True)
-        return [logits[first_output : len(rows)] for logits, rows in ports if first_output < len(rows)]
+        return [
+            logits[first_output : len(rows)] for logits, rows in ports if first_output < len(rows)
+        ]
 
     def _step(self, program: Program) -> None:
         with self._lock:
@@ -140,7 +144,9 @@ class Executor:
         return self._programs[rows, ports]
 
     def bind(self, plan: Plan) -> Program:
-        program = Program(plan, self.packed.data, self.kv_cache, self.reader.pipe if self.reader else -1)
+        program = Program(
+            plan, self.packed.data, self.kv_cache, self.reader.pipe if self.reader else -1
+        )
         if self.reader:
             self.reader.program = program
         return program
@@ -149,7 +155,9 @@ class Executor:
         """Both layouts now, so that no later change of tile has to wait for the compiler."""
         for quant in {e.quant for e in self.packed.layout.entries.values() if e.fused.is_matrix}:
             for row_major in (False, True):
-                for kernel in filter(None, inner_kernels(quant, self.options.activations, row_major)):
+                for kernel in filter(
+                    None, inner_kernels(quant, self.options.activations, row_major)
+                ):
                     callback(kernel)
 
     def _require_memory(self, plan: Plan) -> None:

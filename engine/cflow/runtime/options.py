@@ -54,13 +54,21 @@ class Options:
 
     @classmethod
     def resolve(
-        cls, quant: str, weight_bytes: int, stored_tile: Tile, cores: int | None = None, **given: Any
+        cls,
+        quant: str,
+        weight_bytes: int,
+        stored_tile: Tile,
+        cores: int | None = None,
+        **given: Any,
     ) -> "Options":
         """Fill in what was left to us, for a model whose matrices are in `quant`."""
         chosen = {key: value for key, value in given.items() if value is not None}
         if isinstance(tile := chosen.get("tile", "stored"), str) and tile == "stored":
             chosen["tile"] = stored_tile
-        chosen.setdefault("threads", max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)))
+        chosen.setdefault(
+            "threads",
+            max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),
+        )
         chosen.setdefault("activations", "f32" if quant == "f32" else "int8")
         require(
             quant != "f32" or chosen["activations"] != "int8",

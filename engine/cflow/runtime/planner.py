@@ -23,7 +23,13 @@ _READ_BYTES = 4 << 20
 
 
 def make_plan(
-    graph: Graph, layout: Layout, options: Options, rows: int = 1, ports: int = 1, *, keep_all: bool = False
+    graph: Graph,
+    layout: Layout,
+    options: Options,
+    rows: int = 1,
+    ports: int = 1,
+    *,
+    keep_all: bool = False,
 ) -> Plan:
     """With several `ports`, the graph runs once for each, and none waits for another."""
     plan = Plan(layout, options, rows, keep_all)
@@ -31,7 +37,9 @@ def make_plan(
     for node in graph.nodes:
         if isinstance(node, Attention):
             size = blocks.kv_cache_bytes(node, options.context, options.kv_bytes)
-            caches[node.name] = plan.reserve(size * node.kv_heads * options.sequences, Arena.KV_CACHE)
+            caches[node.name] = plan.reserve(
+                size * node.kv_heads * options.sequences, Arena.KV_CACHE
+            )
     lowerings = [_Lowering(graph, Chain.start(plan), caches) for _ in range(ports)]
     for node in graph.nodes:
         for lowering in lowerings:
@@ -80,7 +88,15 @@ class _Lowering:
             case Head():
                 out, x = self._normalised(node)
                 logits, final = blocks.head(out, node, x), self.values[node.inputs[0]]
-                port = Port(self.chain.step, logits.ref, logits.stride, node.width, self.chain.chosen, final.ref, final.stride)
+                port = Port(
+                    self.chain.step,
+                    logits.ref,
+                    logits.stride,
+                    node.width,
+                    self.chain.chosen,
+                    final.ref,
+                    final.stride,
+                )
                 self.plan.ports.append(port)
         for experts in self.routers.get(node.name, ()):
             out, x = self._normalised(experts)
@@ -181,7 +197,8 @@ class _Lowering:
         on_the_way = [
             name
             for name, extent in self.unread.items()
-            if name in soon or (extent.start < reach and list(self.unread.values()).count(extent) == 1)
+            if name in soon
+            or (extent.start < reach and list(self.unread.values()).count(extent) == 1)
         ]
         previous = [len(self.plan.tasks) - 1]
         while self.plan.tasks[previous[0]].fetch:
@@ -190,6 +207,8 @@ class _Lowering:
             extent, out = self.unread.pop(name), Emitter(self.chain, self.graph[name], previous)
             size = extent.end - extent.start
             buffer = out.buffer("streamed", size, arena=Arena.DISK_BUFFERS)
-            fetch = Fetch(buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.end)
+            fetch = Fetch(
+                buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.end
+            )
             blocks.read_from_disk(out, fetch, buffer, previous)
             self.streamed[name] = buffer, extent.start

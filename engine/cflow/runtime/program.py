@@ -76,7 +76,9 @@ class Program:
         return self.view(ref, rows * stride_bytes // 4, np.float32).reshape(rows, -1)[:, :width]
 
     def set_tracing(self, on: bool) -> None:
-        self.header[interpreter.Program._fields.index("trace")] = self.trace.ctypes.data if on else 0
+        self.header[interpreter.Program._fields.index("trace")] = (
+            self.trace.ctypes.data if on else 0
+        )
 
     def reset(self) -> None:
         """Forget a step that was cut short. No worker may be running."""
@@ -110,7 +112,11 @@ class Program:
                 first_trace=traces,
             )
             rows.append(row)
-            operands, waits, traces = operands + operand_bytes[index], row.last_wait, traces + task.shards
+            operands, waits, traces = (
+                operands + operand_bytes[index],
+                row.last_wait,
+                traces + task.shards,
+            )
         return np.array(rows, np.int64)
 
     def _fill_upcoming(self) -> None:

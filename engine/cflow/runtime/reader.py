@@ -99,8 +99,13 @@ class Reader:
             offset = fetch.start + index * fetch.size_bytes
             size = min(fetch.size_bytes, fetch.end - offset)
         else:
-            slot = Slot(*program.view(slot_address(fetch.slots, index), len(Slot._fields), np.int64))
-            offset, size = program.plan.layout.banks[fetch.bank].offsets[slot.expert], fetch.size_bytes
+            slot = Slot(
+                *program.view(slot_address(fetch.slots, index), len(Slot._fields), np.int64)
+            )
+            offset, size = (
+                program.plan.layout.banks[fetch.bank].offsets[slot.expert],
+                fetch.size_bytes,
+            )
         with self._lock:
             self.bytes_read += size
             if self._cap:  # an emulated disk serves one request after another, at its speed

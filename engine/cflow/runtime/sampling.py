@@ -18,7 +18,9 @@ class Sampler:
 
     def __call__(self, logits: Floats) -> int:
         best = int(logits.argmax())  # a NaN, if there is one
-        require(math.isfinite(logits[best]), "The logits are NaN or infinite: the weights are damaged.")
+        require(
+            math.isfinite(logits[best]), "The logits are NaN or infinite: the weights are damaged."
+        )
         if self.temperature < 1e-6:
             return best
         weights = logits - logits[best]

@@ -51,7 +51,9 @@ def _as_ids(prompt: Sequence[int]) -> list[int]:
         isinstance(value, Integral) and not isinstance(value, bool) for value in values
     ):
         return [int(value) for value in values]
-    raise CflowError(f"A prompt must be text or a flat list of whole token ids, not {prompt!r:.60}.")
+    raise CflowError(
+        f"A prompt must be text or a flat list of whole token ids, not {prompt!r:.60}."
+    )
 
 
 def _chat_text(model: Model, message: str) -> str:

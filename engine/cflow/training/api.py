@@ -12,7 +12,8 @@ from cflow.host.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.host.files import PathLike, as_path, check_writable
 from cflow.model.model import Model
 from cflow.model.spec import ModelSpec, check_spec
-from cflow.training.settings import Settings, TrainingStep
+from cflow.training.sampled import SAMPLED, sampled_corpus
+from cflow.training.settings import Corpus, Settings, TrainingStep
 
 _HELD_OUT = 0.03
 
@@ -38,7 +39,7 @@ def train(
     limit_bytes: int = DEFAULT_LIMIT_BYTES,
     on_step: Callable[[TrainingStep], object] | None = None,
 ) -> Model:
-    """Train `spec` on a .txt, a .jsonl or "tinystories", into the checkpoint `out`.
+    """Train `spec` on a .txt, a .jsonl, "tinystories" or "sampled", into the checkpoint `out`.
 
     If `out` holds an unfinished run with the same settings, it resumes exactly. Ctrl-C, or
     `on_step` returning False, saves the checkpoint and returns the model as it is so far.
@@ -48,7 +49,9 @@ def train(
     path = as_path(out, "out")
     require(path.suffix == ".safetensors", f"out must end in .safetensors, unlike {path}.")
     require_torch()
-    documents = read_documents(corpus, check_int("limit_bytes", limit_bytes, 1))
+    limit_bytes = check_int("limit_bytes", limit_bytes, 1)
+    documents = read_documents(sampled_corpus() if corpus == SAMPLED else corpus, limit_bytes)
+    label = "text sampled from a shipped model" if corpus == SAMPLED else as_path(corpus).name
     if validation is None:
         documents, held_out = _split(documents)
     else:
@@ -63,7 +66,7 @@ def train(
             if on_step and on_step(step) is False:
                 stop.set()
 
-        run_training(spec, documents, held_out, path, settings, report, stop.is_set)
+        run_training(spec, Corpus(label, documents, held_out), path, settings, report, stop.is_set)
     return load_checkpoint(path)
 
 

@@ -45,6 +45,8 @@ def batch_at(
     """
     windows = (len(stream) - 1) // sequence
     epochs, places = np.divmod(step * batch + np.arange(batch), windows)
-    orders = {e: np.random.default_rng([seed, e]).permutation(windows) for e in set(epochs.tolist())}
+    orders = {
+        e: np.random.default_rng([seed, e]).permutation(windows) for e in set(epochs.tolist())
+    }
     starts = np.array([orders[e][place] for e, place in zip(epochs.tolist(), places, strict=True)])
     return stream[starts[:, None] * sequence + np.arange(sequence + 1)]

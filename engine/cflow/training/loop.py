@@ -5,7 +5,7 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ from cflow.model.weights import Arrays
 from cflow.training.data import batch_at, token_stream, train_tokenizer
 from cflow.training.module import GraphModule
 from cflow.training.optimiser import Optimiser, rate_factor
-from cflow.training.settings import Settings, TrainingStep
+from cflow.training.settings import Corpus, Settings, TrainingStep
 
 BALANCE_WEIGHT = 0.01
 CLIP_NORM = 1.0
@@ -53,15 +53,14 @@ class _Team:
 
 def run_training(
     spec: ModelSpec,
-    documents: Sequence[str],
-    held_out: Sequence[str],
+    corpus: Corpus,
     path: Path,
     settings: Settings,
     report: Callable[[TrainingStep], None],
     should_stop: Callable[[], bool],
 ) -> None:
     with _team() as team:
-        run = _Run(spec, documents, held_out, path, settings, team)
+        run = _Run(spec, corpus, path, settings, team)
         saved_at = time.monotonic()
         while run.step < settings.steps:
             report_of_step = run.advance()
@@ -79,8 +78,7 @@ class _Run:
     def __init__(
         self,
         spec: ModelSpec,
-        documents: Sequence[str],
-        held_out: Sequence[str],
+        corpus: Corpus,
         path: Path,
         settings: Settings,
         team: _Team,
@@ -92,12 +90,15 @@ class _Run:
         )
         if team.device.type == "cpu":
             _require_training_memory(spec, settings.batch // team.size * settings.sequence)
+        documents, self.label = corpus.documents, corpus.label
         digest = hashlib.sha256(SEPARATOR.join(documents).encode()).hexdigest()
         self.identity = dataclasses.asdict(settings) | {"corpus_sha256": digest}
         previous = self._previous_run()
-        self.tokenizer = (previous and previous.tokenizer) or train_tokenizer(documents, spec.vocab_size)
+        self.tokenizer = (previous and previous.tokenizer) or train_tokenizer(
+            documents, spec.vocab_size
+        )
         self.stream = token_stream(documents, self.tokenizer)
-        self.held_out = token_stream(held_out, self.tokenizer)
+        self.held_out = token_stream(corpus.held_out, self.tokenizer)
         needed = settings.batch * settings.sequence
         require(
             len(self.stream) > needed,
@@ -107,7 +108,8 @@ class _Run:
 
         self.module = GraphModule(spec._graph, settings.seed).to(team.device)
         self.optimiser = Optimiser(self.module)
-        self.step, self.history = 0, []
+        self.step = 0
+        self.history: list[list[float]] = []  # of [step, validation loss]
         if previous:
             self._restore(previous)
         self.forward: Any = self.module
@@ -117,7 +119,11 @@ class _Run:
     def advance(self) -> TrainingStep:
         settings, team = self.settings, self.team
         ids = batch_at(
-            self.stream, self.step, batch=settings.batch, sequence=settings.sequence, seed=settings.seed
+            self.stream,
+            self.step,
+            batch=settings.batch,
+            sequence=settings.sequence,
+            seed=settings.seed,
         )
         loss, imbalance = self._losses(self.forward, ids[team.rank :: team.size])
         (loss + BALANCE_WEIGHT * imbalance).backward()
@@ -146,7 +152,11 @@ class _Run:
             all(np.isfinite(weight).all() for weight in weights.values()),
             "The weights became NaN: training has diverged. Try a lower learning_rate.",
         )
-        training = self.identity | {"step": self.step, "validation_loss": self.history}
+        training = self.identity | {
+            "corpus": self.label,
+            "step": self.step,
+            "validation_loss": self.history,
+        }
         separator = self.tokenizer.token_to_id(SEPARATOR)
         card = Card(TRAINED, start_id=separator, eos_ids=(separator,), training=training)
         state = {name: value.cpu().numpy() for name, value in self.optimiser.state.items()}

@@ -27,6 +27,13 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Corpus:
+    label: str
+    documents: list[str]
+    held_out: list[str]
+
+
+@dataclass(frozen=True)
 class TrainingStep:
     """Losses are cross-entropies in nats per token."""
 

@@ -1,0 +1,47 @@
+# Each target builds .venv by itself. Only Python 3.11 or later and make are needed.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: lab test lint
+
+lab: .venv/.lab
+	$(BIN)/cflow-lab $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/.lab: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	@touch $@
+
+# The default torch for Linux brings several GB of CUDA. Look for the CPU build first: where pip
+# is already looking, then on PyTorch's own index.
+.venv/.train: .venv/.lab
+	$(PIP) torch==2.13.0+cpu 2>/dev/null \
+	  || $(PIP) --retries 1 --index-url https://download.pytorch.org/whl/cpu torch \
+	  || $(PIP) torch
+	@touch $@
+
+.venv/.dev: .venv/.train
+	$(PIP) --editable '.[dev]'
+	@touch $@
+
+# This compiles llama.cpp for this CPU, which takes a few minutes.
+.venv/.bench: .venv/.train
+	$(PIP) --no-binary llama-cpp-python --editable '.[bench]'
+	@touch $@
+
+.PHONY: train-extra bench-extra
+train-extra: .venv/.train
+bench-extra: .venv/.bench

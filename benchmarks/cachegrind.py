@@ -1,0 +1,110 @@
+"""The simulator's L1 read misses against Cachegrind's, on the engine's real compiled kernels.
+
+Python's own start-up would drown a kernel's misses, so the process forks once it is ready: one
+child exits at once, and one for each case first does the work. Cachegrind writes a total for
+each, and the difference is the work's. It needs valgrind, and takes a few minutes.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cflow
+from cflow.analysis.subject import one_matrix
+
+XEON, REPEATS, POSITION = cflow.machine("xeon-e5-2650"), 4, 63
+TOKEN = cflow.preset("arch2_4_combined", layers=2, vocab_size=2048, dense_width=10240)
+CASES = [
+    (shape, tile, activations)
+    for shape in ((2048, 2048), (256, 32768), None)  # activations that fit L1, that do not, a token
+    for activations in ("f32", "int8")
+    for tile in ("row_major", (128, 256))
+]
+# Valgrind has no AVX-512. Naming the CPU also lets both runs share one cache of kernels.
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+
+
+def prepare(shape: Any, tile: Any, activations: str) -> Callable[[], object]:
+    model = cflow.random_model(one_matrix(*shape) if shape else TOKEN)
+    engine = cflow.Engine(
+        model, threads=1, tile=tile, activations=activations, context=POSITION + 1
+    )
+    engine._executor.decode(1, POSITION)
+    return lambda: [engine._executor.decode(token, POSITION) for token in range(REPEATS)]
+
+
+def under_cachegrind() -> None:
+    works = [prepare(*case) for case in CASES]
+    gc.disable()
+    children = []
+    for work in works:
+        for job in (list, work):
+            if not (child := os.fork()):
+                job()
+                os._exit(0)
+            os.waitpid(child, 0)
+            children.append(child)
+    print(json.dumps(children), flush=True)
+    os._exit(0)
+
+
+def read_misses(path: Path) -> int:
+    lines = dict(
+        line.split(":", 1)
+        for line in path.read_text().splitlines()
+        if line.startswith(("events:", "summary:"))
+    )
+    return int(lines["summary"].split()[lines["events"].split().index("D1mr")])
+
+
+def main() -> None:
+    child, environment = (
+        [sys.executable, __file__, "--child"],
+        os.environ | AVX2 | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    subprocess.run(child, env=environment, check=True, capture_output=True)  # compiles
+    with tempfile.TemporaryDirectory() as folder:
+        tool = [
+            "valgrind",
+            "--tool=cachegrind",
+            "--cache-sim=yes",
+            "--D1=32768,8,64",
+            "--I1=32768,8,64",
+            "--LL=8388608,16,64",
+        ]
+        done = subprocess.run(
+            [*tool, f"--cachegrind-out-file={folder}/%p", *child],
+            env=environment,
+            check=True,
+            capture_output=True,
+        )
+        totals = [read_misses(Path(folder, str(pid))) for pid in json.loads(done.stdout)]
+    print(f"{'work':<12}{'layout':<12}{'input':<7}{'simulated':>12}{'Cachegrind':>12}{'error':>8}")
+    for (shape, tile, activations), idle, busy in zip(
+        CASES, totals[::2], totals[1::2], strict=True
+    ):
+        options: dict[str, Any] = {"tile": tile, "activations": activations, "machine": XEON}
+        result = (
+            cflow.matvec_misses(*shape, **options)
+            if shape
+            else cflow.misses(TOKEN, threads=1, position=POSITION, **options)
+        )
+        # The matrix's run also embeds a token and normalises it, which `matvec_misses` leaves out.
+        whole = cflow.misses(one_matrix(*shape), threads=1, **options) if shape else result
+        counted = (busy - idle) / REPEATS - (
+            whole.l1 - whole.by_operator["head"][0] if shape else 0
+        )
+        name = "×".join(map(str, shape)) if shape else "a token"
+        print(
+            f"{name:<12}{tile!s:<12}{activations:<7}{result.l1:>12,}{counted:>12,.0f}{result.l1 / counted - 1:>8.1%}"
+        )
+
+
+if __name__ == "__main__":
+    under_cachegrind() if "--child" in sys.argv else main()

@@ -1,0 +1,71 @@
+"""The cost model's error, over sizes, delays, top-k, threads and storage.
+
+It is calibrated on microbenchmarks alone. They are repeated for each size, because a shared
+machine's speed drifts from minute to minute.
+"""
+
+import statistics
+from itertools import product
+from typing import Any
+
+import cflow
+from cflow.measure.workload import EngineRunner, Workload
+
+WIRINGS = [
+    {"dense_delay": 0, "expert_delay": 0},
+    {"dense_delay": 1, "expert_delay": 2},
+    {"dense_delay": 1, "expert_delay": 2, "top_k": 4},
+]
+ENGINES: list[dict[str, Any]] = [
+    {"threads": 1},
+    {"threads": 2},
+    {"threads": 1, "storage": "disk"},
+    {"threads": 2, "storage": "disk_blocking"},
+]
+
+
+def main() -> None:
+    errors: dict[str, float] = {}
+    for size in ("tiny", "paper", "large", "deep"):
+        base = cflow.random_model(cflow.preset("standard", size=size))
+        for storage in ("ram", "disk"):  # lay the weights out before anything is timed
+            cflow.Engine(base, storage=storage).close()
+        machine = cflow.measure_machine().machine
+        for wiring, options in product(WIRINGS, ENGINES):
+            model = base.replace(quant=None, **wiring)
+            with cflow.Engine(model, context=16, **options) as engine:
+                runner = EngineRunner(engine, Workload(16))
+                measured = statistics.median(
+                    runner() for _ in range(3 if size in ("large", "deep") else 9)
+                )
+            predicted = cflow.predict(
+                model, machine=machine, position=8, **options
+            ).tokens_per_second
+            name = f"{size} {wiring} {options}"
+            errors[name] = predicted / measured - 1
+            print(
+                f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  {name}",
+                flush=True,
+            )
+    worst = max(errors, key=lambda name: abs(errors[name]))
+    print(
+        f"{len(errors)} configurations. Median error {statistics.median(map(abs, errors.values())):.1%}."
+    )
+    for label, on_disk in (("RAM", False), ("disk", True)):
+        print(
+            f"From {label}: {statistics.median(abs(e) for name, e in errors.items() if ('disk' in name) == on_disk):.1%}"
+        )
+    print(f"Worst: {errors[worst]:+.0%}, {worst}")
+    for activations in ("f32", "int8"):
+        prediction = cflow.predict(
+            cflow.preset("arch2_4_combined", size="31b"),
+            machine="r6i.8xlarge",
+            activations=activations,
+        )
+        print(
+            f"The paper's server, 31b, {activations} activations: {prediction}. The paper measured 5.94."
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Write a model, then decode it from the file in a fresh process, and report that one's peak memory."""
+
+import argparse
+import resource
+import subprocess
+import sys
+import time
+
+import cflow
+from cflow.formats.loading import model_named
+from cflow.host.files import scratch_folder
+from cflow.measure.workload import EngineRunner, Workload
+
+
+def peak_megabytes() -> float:
+    if sys.platform == "linux":  # getrusage would count the parent's peak too
+        with open("/proc/self/status") as status:  # noqa: PTH123
+            return (
+                next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+                * 1024
+                / 1e6
+            )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def decode(path: str, storage: str, tokens: int) -> None:
+    with cflow.Engine(cflow.load(path), storage=storage) as engine:
+        next(engine.generate(range(1, 3 if storage != "ram" else 200)))
+        runner = EngineRunner(engine, Workload(tokens))
+        speeds = ", ".join(f"{runner():.2f}" for _ in range(3))
+        print(f"{speeds} tok/s on {engine.threads} threads, by {engine.storage_mode} (measured)")
+        print(
+            f"Peak resident: {peak_megabytes():,.0f} MB, with a KV cache of {engine._executor.kv_cache.nbytes / 1e6:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--size")
+    parser.add_argument("--storage", default="ram")
+    parser.add_argument("--tokens", type=int, default=8)
+    parser.add_argument("--decode", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.decode:
+        decode(given.decode, given.storage, given.tokens)
+    else:
+        with scratch_folder() as folder:
+            path, started = folder / "model.cflow", time.perf_counter()
+            cflow.save(model_named(given.model, given.size, "q4_0"), path)
+            seconds = time.perf_counter() - started
+            print(
+                f"Wrote {path.stat().st_size / 1e6:,.0f} MB in {seconds:.0f} s, with {peak_megabytes():,.0f} MB resident",
+                flush=True,
+            )
+            subprocess.run([sys.executable, *sys.argv, "--decode", str(path)], check=True)

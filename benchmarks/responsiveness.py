@@ -1,0 +1,80 @@
+"""Time to the first token, time to stop, and speed on a crowded machine."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import cflow
+from cflow.measure.ratios import take_turns
+from cflow.measure.workload import EngineRunner, Workload
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def first_token_seconds(model: str, cache: str) -> float:
+    """From starting Python, so with imports, loading and quantising."""
+    program = f"import cflow; next(cflow.Engine(cflow.load({model!r}, quant='q4_0')).generate('Once upon a time')); print(flush=True)"
+    started = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", program],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"NUMBA_CACHE_DIR": cache},
+    ) as process:
+        assert process.stdout and process.stdout.readline()
+        return time.perf_counter() - started
+
+
+def interrupt_seconds(engine: cflow.Engine) -> float:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    due = time.perf_counter() + 0.5
+    try:
+        while True:
+            next(engine.generate(range(2000)))
+    except KeyboardInterrupt:
+        return time.perf_counter() - due
+
+
+def main() -> None:
+    for name in ("arch2_4_combined", SMOLLM2):
+        with tempfile.TemporaryDirectory() as cache:
+            cold, *warm = (first_token_seconds(name, cache) for _ in range(4))
+        print(
+            f"First token of {name}: {cold:.1f} s cold, {statistics.median(warm):.1f} s warm",
+            flush=True,
+        )
+
+    with cflow.Engine(cflow.random_model(cflow.preset("standard", size="large"))) as engine:
+        print(
+            f"Ctrl-C in a long prompt at large size: {max(interrupt_seconds(engine) for _ in range(5)):.3f} s at worst"
+        )
+
+    model, cores = cflow.load(SMOLLM2, quant="q4_0"), cflow.machine().cores
+    with cflow.Engine(model) as usual, cflow.Engine(model, threads=4 * cores) as crowded:
+        alone = EngineRunner(usual, Workload())
+
+        def beside_a_busy_process() -> float:
+            with subprocess.Popen(
+                [sys.executable, "-c", "print(flush=True)\nwhile True: pass"],
+                stdout=subprocess.PIPE,
+            ) as busy:
+                try:
+                    assert busy.stdout and busy.stdout.readline()
+                    return alone()
+                finally:
+                    busy.kill()
+
+        runs = take_turns([alone, EngineRunner(crowded, Workload()), beside_a_busy_process], 9)
+    base, many, shared = map(statistics.median, runs)
+    print(f"{4 * cores} threads on {cores} cores: {many / base:.2f}× the usual {base:.0f} tok/s")
+    print(
+        f"Beside a busy process: {shared / base:.2f}×; the fair share is {cores / (cores + 1):.2f}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""A claim, a card of claims, and how a measurement becomes a verdict."""
+
+import dataclasses
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from cflow.measure.compare import Comparison
+
+HOLDS, FAILS, INCONCLUSIVE, UNTESTABLE = (
+    "holds",
+    "does not hold",
+    "inconclusive",
+    "cannot be tested here",
+)
+_WORTHWHILE_GAIN = 1.05
+
+
+@dataclass(frozen=True)
+class Finding:
+    ours: str
+    method: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Claim:
+    number: int
+    claim: str
+    paper: str
+    ours: str
+    method: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    cpu: str
+    quick: bool
+    claims: tuple[Claim, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            **dataclasses.asdict(self),
+            "claims": list(map(dataclasses.asdict, self.claims)),
+        }
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Claims tested on {self.cpu}{', in quick mode' * self.quick}. Ratios have 95% intervals."
+        ]
+        for claim in self.claims:
+            lines.append(f"\n{claim.number}. {claim.claim}: {claim.verdict.upper()}")
+            for label, text in (
+                ("source", claim.paper),
+                ("ours", claim.ours),
+                ("method", claim.method),
+            ):
+                lines.append(
+                    textwrap.fill(
+                        text, 100, initial_indent=f"   {label:<8}", subsequent_indent=" " * 11
+                    )
+                )
+        return "\n".join(lines)
+
+
+def verdict_on_speed(result: Comparison) -> str:
+    """For the claim that b is faster. It fails only if a worthwhile gain is ruled out."""
+    if result.verdict == "b is faster":
+        return HOLDS
+    return FAILS if result.ratio.high < _WORTHWHILE_GAIN else INCONCLUSIVE

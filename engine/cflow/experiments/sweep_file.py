@@ -1,0 +1,58 @@
+"""A sweep's results on disk: a line of JSON that says what was swept, then a line for each point."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from cflow.errors import CflowError, require
+from cflow.formats.description import check_version
+from cflow.host.files import malformed, read_text, replacing
+
+VERSION = 1
+_FORMAT = "cflow-lab sweep"
+Record = dict[str, dict[str, Any]]  # {"point": its settings, "result": what came of them}
+
+
+def read_sweep(path: Path) -> tuple[dict[str, Any], list[Record]]:
+    """The header and the records. A last line that a crash cut short is left out."""
+    *lines, unfinished = read_text(path).split("\n")
+    with malformed(path, "sweep"):
+        try:
+            lines.append(json.dumps(json.loads(unfinished)))
+        except ValueError:
+            require(lines, "This is not a sweep's file.")
+        header, *records = (json.loads(line) for line in lines if line.strip())
+        require(header.get("format") == _FORMAT, "This is not a sweep's file.")
+        check_version(header["version"], VERSION, "sweep")
+        return header["subject"], [
+            {"point": dict(r["point"]), "result": dict(r["result"])} for r in records
+        ]
+
+
+def resume(path: Path, subject: dict[str, Any]) -> list[Record]:
+    """The finished points. Those that ended in an error are dropped, to be tried again."""
+    records: list[Record] = []
+    if path.exists() and path.stat().st_size:
+        stored, records = read_sweep(path)
+        require(
+            stored == subject,
+            f"{path} holds a sweep of something else, which would be lost. Choose another file.",
+        )
+        records = [record for record in records if not record["result"].get("error")]
+    header = {"format": _FORMAT, "version": VERSION, "subject": subject}
+    with replacing(path) as partial:
+        partial.write_text("".join(json.dumps(line) + "\n" for line in (header, *records)))
+    return records
+
+
+def append(path: Path, record: Record) -> None:
+    try:
+        with path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise CflowError(
+            f"Cannot write {path}: {error.strerror}. Free some space; the sweep will resume."
+        ) from error

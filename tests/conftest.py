@@ -1,0 +1,57 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import cflow
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def story():
+    return (Path(__file__).parent / "fixtures" / "story.txt").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="session")
+def story_file():
+    return Path(__file__).parent / "fixtures" / "story.txt"
+
+
+@pytest.fixture(scope="session")
+def shipped():
+    return cflow.load("arch2_4_combined")
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Loads a real model. Without a network these tests are skipped, but never in CI."""
+
+    def load(name=SMOLLM2):
+        try:
+            return cflow.load(name)
+        except cflow.CflowError as error:
+            if os.environ.get("CI") or "could not be downloaded" not in str(error):
+                raise
+            pytest.skip(str(error))
+
+    return load
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs a program in a fresh process, outside the checkout, and returns what it printed."""
+
+    def run(program, **variables):
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        command = [sys.executable, "-c", textwrap.dedent(program)]
+        done = subprocess.run(
+            command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=600
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

@@ -1,0 +1,172 @@
+"""The timeline, the counters, the cost model and the statistics. Nothing here is a timed test."""
+
+import json
+import math
+import threading
+import time
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import cflow
+from cflow.experiments.paper_claims import unfused
+from cflow.experiments.scorecard import verdict_on_speed
+from cflow.measure.compare import Comparison, compare_runs
+from cflow.measure.counters import count_events
+from cflow.measure.microbenchmarks import find_cliffs
+from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
+
+SERVER = cflow.machine("r6i.8xlarge")
+
+
+def test_the_timeline_has_every_shard_after_what_it_waits_for(shipped, tmp_path):
+    with cflow.Engine(shipped, threads=2, storage="disk", disk_gb_per_second=0.01) as engine:
+        timeline, tasks = (
+            cflow.timeline(engine, position=2, tokens=1),
+            engine._executor.decoder.plan.tasks,
+        )
+    work = [span for span in timeline.spans if span.kind not in ("wait", "disk stall")]
+    assert Counter(span.thread.split()[0] for span in work) == {
+        "worker": sum(task.shards for task in tasks),
+        "reader": 12,
+    }
+    assert {span.node for span in timeline.spans} <= {
+        node.name for node in shipped.spec._graph.nodes
+    }
+    for thread in ("worker 0", "worker 1"):
+        own = sorted(
+            (s for s in timeline.spans if s.thread == thread), key=lambda s: s.start_seconds
+        )
+        assert all(a.end_seconds <= b.start_seconds + 1e-9 for a, b in pairwise(own))
+    for node in (f"experts.{layer}" for layer in range(6)):
+        arrived = max(s.end_seconds for s in work if (s.node, s.kind) == (node, "read"))
+        assert arrived <= min(
+            s.start_seconds for s in work if (s.node, s.operator) == (node, "gate_up")
+        )
+    assert timeline.share("disk stall") > 0
+    timeline.save_perfetto(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event["dur"] for event in events if event["ph"] == "X") == pytest.approx(
+        1e6 * sum(s.seconds for s in timeline.spans)
+    )
+
+
+def test_a_counter_is_a_count_or_a_reason(shipped):
+    with cflow.Engine(shipped, threads=2) as engine:
+        result = cflow.counters(engine)
+    assert len(result.counts | result.unavailable) == 4
+    assert all((result.counts | result.unavailable).values())
+
+
+def test_counting_works_where_the_kernel_has_perf_events():
+    def spin():
+        until = time.thread_time() + 0.05
+        while time.thread_time() < until:
+            pass
+
+    result = count_events(
+        {"task clock": (1, 1), "nonsense": (1, 9999)}, [threading.get_native_id()], spin, 10
+    )
+    assert "nonsense" in result.unavailable
+    if not result.counts:
+        pytest.skip(result.unavailable["task clock"])
+    assert result.counts["task clock"] > 4e6  # nanoseconds of this thread's own time, over 10
+
+
+def test_cliffs_are_found_through_noise():
+    rng = np.random.default_rng(0)
+    sizes = [int(8192 * 2 ** (step / 2)) for step in range(30)]
+    sweep = [
+        (size, (200 if size < 1 << 20 else 90 if size < 20 << 20 else 25) * rng.uniform(0.94, 1))
+        for size in sizes
+    ]
+    sweep[4] = (sizes[4], 60)  # a neighbour woke up
+    assert [round(math.log2(cliff.size_bytes)) for cliff in find_cliffs(sweep)] == [20, 24]
+    assert find_cliffs([(size, 30) for size in sizes]) == ()
+
+
+def test_the_cost_model_obeys_the_memory_wall():
+    spec = cflow.preset("standard", size="8b")
+    size = cflow.traffic(spec).streamed_bytes
+    for threads, rate in ((1, 12e9), (16, 120e9)):
+        assert cflow.predict(
+            spec, machine=SERVER, threads=threads
+        ).tokens_per_second == pytest.approx(rate / size, rel=0.06)
+    with pytest.raises(cflow.CflowError, match="16 cores"):
+        cflow.predict(spec, machine=SERVER, threads=32)
+    assert "extrapolation" in repr(
+        cflow.predict(spec, machine=SERVER.replace(cores=32), threads=32)
+    )
+
+
+def test_the_cost_model_hides_the_disk_behind_the_delay():
+    spec = cflow.preset("arch2_4_combined", size="deep")
+
+    def seconds(machine, **options):
+        return cflow.predict(spec, machine=machine, threads=1, **options).seconds
+
+    compute, read_bytes = seconds(SERVER), 24 * 2 * 3 * 1024 * 256 * 18 / 32
+    balanced = SERVER.replace(
+        disk_gb_per_second=read_bytes / compute / 1e9, disk_latency_seconds=1e-6
+    )
+    assert seconds(balanced, storage="disk_blocking") == pytest.approx(2 * compute, rel=0.02)
+    assert seconds(balanced, storage="disk") == pytest.approx(compute, rel=0.08)
+
+
+def test_this_machine_is_measured_and_predictions_use_it():
+    report = cflow.measure_machine()
+    assert len(report.machine.speeds.kernel_gb_per_second) == 10
+    assert "Cliff" in repr(report) or "no cliff" in repr(report)
+    spec = cflow.preset("standard")
+    assert cflow.predict(spec) == cflow.predict(spec, machine=report.machine)
+    assert not cflow.predict(spec).extrapolated
+    assert cflow.predict(spec, machine=cflow.machine().replace(cores=32), threads=32).extrapolated
+
+
+def test_students_quantiles_and_the_intervals_coverage():
+    assert [student_quantile(n) for n in (1, 2, 3, 11, 100)] == pytest.approx(
+        [12.706, 4.303, 3.182, 2.201, 1.984], rel=2e-3
+    )
+    rng = np.random.default_rng(0)
+    ratios = [
+        paired_ratio(1.3 * rng.lognormal(0, 0.1, 7), rng.lognormal(0, 0.1, 7)) for _ in range(2000)
+    ]
+    assert np.mean([ratio.low < 1.3 < ratio.high for ratio in ratios]) == pytest.approx(
+        0.95, abs=0.015
+    )
+
+
+@pytest.mark.parametrize(
+    ("gain", "verdict"), [(1.0, "no difference"), (1.1, "b is faster"), (0.9, "a is faster")]
+)
+def test_compare_sees_through_a_drifting_machine(gain, verdict):
+    rng, clock = np.random.default_rng(0), iter(range(10**9))
+
+    def side(factor):
+        return lambda: factor * (2 + math.sin(next(clock) / 40)) * rng.lognormal(0, 0.04)
+
+    verdicts = [compare_runs(side(1), side(gain), 1e-9).verdict for _ in range(100)]
+    assert verdicts.count(verdict) >= 90
+
+
+@pytest.mark.parametrize(
+    ("ratio", "verdict"),
+    [
+        ((1.2, 1.1, 1.3), "holds"),
+        ((1.0, 0.98, 1.02), "does not hold"),
+        ((1.1, 0.9, 1.3), "inconclusive"),
+    ],
+)
+def test_verdicts_follow_the_data(ratio, verdict):
+    assert verdict_on_speed(Comparison(1, 1, Ratio(*ratio))) == verdict
+
+
+def test_the_unfused_control_does_the_same_work(shipped):
+    with cflow.Engine(shipped, schedule="barrier", threads=2, tile=(32, 32)) as engine:
+        executor, expected = engine._executor, engine.logits([5])
+        fused = executor.decoder.plan
+        executor.decoder = executor.bind(unfused(fused))
+        assert len(executor.decoder.plan.tasks) == len(fused.tasks) + 6 * (2 + 1 + 1)
+        np.testing.assert_array_equal(executor.decode(5, 0), expected[0])

@@ -1,0 +1,109 @@
+"""The cache simulator, against the paper's arithmetic and against a plain LRU."""
+
+from collections import OrderedDict, defaultdict
+
+import numpy as np
+import pytest
+
+import cflow
+from cflow.analysis.accesses import run
+from cflow.analysis.lru import ACTIVATIONS, WEIGHTS, WRITE, Hierarchy
+from cflow.host.machine import Cache, Machine
+
+XEON = cflow.machine("xeon-e5-2650")
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "expected"),
+    [
+        ((8192, 32768), "row_major", 19_136_512),
+        ((8192, 32768), (128, 256), 2_490_368),
+        ((512, 2048), "row_major", 9_344),
+        ((512, 2048), (128, 256), 9_728),
+    ],
+)
+def test_the_papers_matrices(shape, tile, expected):
+    assert cflow.matvec_misses(
+        *shape, tile=tile, activations="f32", machine=XEON
+    ).l1 == pytest.approx(expected, rel=0.002)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_against_a_plain_lru(seed):
+    rng = np.random.default_rng(seed)
+    shapes = [(4, 2), (6, 3), (16, 5)]  # (sets, ways)
+    toy = Machine(
+        "toy", 1, tuple(Cache(64 * sets * ways, ways, False) for sets, ways in shapes), "described"
+    )
+    levels, expected = [defaultdict(OrderedDict) for _ in shapes], [0, 0, 0]
+    runs = [
+        run(
+            int(rng.integers(64, 9000)),
+            int(rng.integers(1, 200)),
+            WEIGHTS,
+            int(rng.integers(1, 4)),
+            128,
+        )
+        for _ in range(500)
+    ]
+    for start, size in (
+        (address + n * stride, size)
+        for address, size, count, stride, *_ in runs
+        for n in range(count)
+    ):
+        for line in range(start // 64, (start + size - 1) // 64 + 1):
+            for level, (sets, ways) in enumerate(shapes):
+                lines = levels[level][line % sets]
+                hit, lines[line] = lines.pop(line, False), True
+                if hit:
+                    break
+                expected[level] += 1
+                if len(lines) > ways:
+                    lines.popitem(last=False)
+    assert Hierarchy(toy, 1).replay(np.array(runs))[:, WEIGHTS].tolist() == expected
+
+
+def test_threads_share_the_last_level_and_take_written_lines_from_each_other():
+    caches, read = Hierarchy(XEON, 2), np.array([run(4096, 64, ACTIVATIONS)])
+    assert [caches.replay(read, thread)[:, ACTIVATIONS].tolist() for thread in (0, 1, 1)] == [
+        [1, 1, 1],
+        [1, 1, 0],
+        [0, 0, 0],
+    ]
+    caches.replay(np.array([run(4096, 4, WRITE)]), 0)
+    assert caches.replay(read, 1)[:, ACTIVATIONS].tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"threads": 1}, {"threads": 3, "tile": (24, 96)}, {"tile": "row_major", "activations": "f32"}],
+)
+def test_a_cold_token_misses_each_weight_once(options):
+    spec = cflow.preset("arch2_4_combined", vocab_size=1000)
+    result = cflow.misses(spec, machine=XEON, warm=False, position=127, **options)
+    assert result.by_cause["weights"][2] == pytest.approx(
+        cflow.traffic(spec).streamed_bytes / 64, rel=0.003
+    )
+    assert result.by_cause["KV cache"][0] == pytest.approx(6 * 128 * 2 * 512 * 2 / 64, rel=0.3)
+    for parts in (result.by_cause.values(), result.by_operator.values(), result.by_thread):
+        assert tuple(np.sum(list(parts), axis=0)) == result.levels
+    assert not result.sampled
+
+
+def test_a_model_that_fits_stays_warm_and_routing_is_followed():
+    spec = cflow.preset("standard", size="tiny", top_k=8)
+    assert cflow.misses(spec, machine=XEON).by_cause["weights"][2] == 0
+    spec, routes = spec.replace(top_k=1, layers=1), [{"experts.0": [expert]} for expert in range(8)]
+    fresh = sorted(
+        cflow.misses(spec, machine=XEON, routing=route).by_cause["weights"][2] for route in routes
+    )
+    assert fresh == [0] + [3 * 96 * 96 * 18 // 32 // 64] * 7  # one of them was the previous token's
+
+
+def test_large_models_are_sampled_labelled_and_can_be_cancelled():
+    spec = cflow.preset("standard", size="8b")
+    result = cflow.misses(spec, machine=XEON, warm=False)
+    assert "sampled" in repr(result)
+    assert result.l3 == pytest.approx(cflow.traffic(spec).streamed_bytes / 64, rel=0.03)
+    with pytest.raises(ZeroDivisionError):
+        cflow.misses(spec, progress=lambda done, total: 1 / (done < total / 10))

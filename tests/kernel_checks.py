@@ -1,0 +1,94 @@
+"""Checks that are repeated in other processes, for other instruction sets."""
+
+import numpy as np
+
+from cflow.host.jit import callback, instruction_set
+from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
+from cflow.kernels.row_major import row_major_kernel
+from cflow.kernels.rows import activation_parts, store_block
+from cflow.kernels.vector import F32x32, I16x32, from_halves, load, store, to_halves
+from cflow.model.quant import quantise
+from cflow.model.tiles import pack
+from equations import assert_engine_matches, random_case
+
+
+def _quantise_row(row, blocks):
+    for block in range(blocks):
+        store_block(row, blocks, block, load(F32x32, row + 128 * block), 1)
+    return 0
+
+
+def _convert(floats, halves, count, narrow):
+    for i in range(0, count, 32):
+        if narrow:
+            store(halves + 2 * i, to_halves(load(F32x32, floats + 4 * i)))
+        else:
+            store(floats + 4 * i, from_halves(load(I16x32, halves + 2 * i)))
+    return 0
+
+
+def check_quantised_matvecs(kinds=("int8", "f32")):
+    rng, rows, blocks = np.random.default_rng(0), 24, 7  # an odd panel, and a row with a short tail
+    x = rng.normal(size=(4, 32 * blocks)).astype(np.float32)
+    weights = rng.normal(size=(rows, 32 * blocks)).astype(np.float32)
+    x[1], weights[0], weights[1] = 3, 1, -1  # the largest sums that the integers can reach
+    weights[2, 1:] = -weights[2, 0]
+    memory = np.zeros((4, activation_parts(blocks)[-1]), np.uint8)
+    memory[:, : 128 * blocks] = x.view(np.uint8)
+    for row in memory:
+        callback(_quantise_row).ctypes(row.ctypes.data, blocks)
+    steps = np.abs(x.reshape(4, blocks, 32)).max(-1, keepdims=True) / 127
+    inputs = {"f32": x, "int8": (np.rint(x.reshape(4, blocks, 32) / steps) * steps).reshape(4, -1)}
+    picks = np.arange(4)
+    for quant in ("q4_0", "q8_0"):
+        matrix = quantise(weights, quant)
+        for kind in kinds:
+            kernels = [(tile_kernel, (rows, 32 * blocks), 1), (row_major_kernel, "row_major", 1)]
+            for make, tile, count in kernels + [(group_kernel, (rows, 32 * blocks), 4)] * (
+                kind == "int8"
+            ):
+                packed, out = (
+                    np.empty(matrix.to_bytes().size, np.uint8),
+                    np.zeros((4, rows), np.float32),
+                )
+                pack(matrix, tile, packed)
+                for first in range(0, 4, count):
+                    places = (
+                        memory.ctypes.data,
+                        memory.strides[0],
+                        picks[first:].ctypes.data,
+                        out[first].ctypes.data,
+                        out.strides[0],
+                    )
+                    job = np.array(
+                        TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *places, 4096, 0)
+                    )
+                    callback(make(quant, kind)).ctypes(job.ctypes.data)
+                expected = inputs[kind].astype(np.float64) @ matrix.floats(32 * blocks).T
+                np.testing.assert_allclose(
+                    out, expected, atol=2e-4, rtol=1e-6, err_msg=f"{make.__name__} {quant} {kind}"
+                )
+
+
+def check_fp16_conversions():
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    wide = np.empty(len(every), np.float32)
+    callback(_convert).ctypes(wide.ctypes.data, every.ctypes.data, len(every), 0)
+    np.testing.assert_array_equal(wide, every.astype(np.float32))
+    with np.errstate(all="ignore"):
+        ties = (wide + np.roll(wide, 1)) / 2
+        floats = np.concatenate(
+            [wide, ties, np.nextafter(ties, np.float32(0)), wide * np.float32(1.37)]
+        )
+        narrow = np.empty(len(floats), np.float16)
+        callback(_convert).ctypes(floats.ctypes.data, narrow.ctypes.data, len(floats), 1)
+        np.testing.assert_array_equal(narrow, floats.astype(np.float16))
+
+
+def check_path(*, whole):
+    """Only the integer dot product and fp16 differ by path. `whole` runs the engine too."""
+    check_fp16_conversions()
+    check_quantised_matvecs(["int8"])
+    for seed in range(10 * whole):
+        assert_engine_matches(random_case(seed))
+    print(instruction_set())

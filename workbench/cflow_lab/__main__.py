@@ -1,0 +1,3 @@
+from cflow_lab.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,119 @@
+"""Work off the notebook's thread, in which the newest request wins."""
+
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from cflow.errors import CflowError
+
+
+class Superseded(Exception):
+    """Raised inside a job that is no longer wanted."""
+
+
+def in_words(error: Exception) -> str:
+    if isinstance(error, CflowError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"Something unexpected went wrong in {place.name}: {type(error).__name__}: {error}"
+
+
+class Latest:
+    """Runs one job at a time on a thread that exists only while there is work. A job is given a
+    function to call often, which raises Superseded once a newer job is waiting."""
+
+    def __init__(self, name: str, on_error: Callable[[str], None]) -> None:
+        self._name, self._on_error = name, on_error
+        self._lock = threading.Lock()
+        self._next: Callable[[Callable[[], None]], None] | None = None
+        self._requests = 0
+        self._thread: threading.Thread | None = None
+
+    def submit(self, job: Callable[[Callable[[], None]], None] | None) -> None:
+        """None just cancels."""
+        with self._lock:
+            self._next, self._requests = job, self._requests + 1
+            if job and self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._work, name=f"cflow-lab-{self._name}", daemon=True
+                )
+                self._thread.start()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Until there is nothing to do. Says whether that came in time."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while (thread := self._thread) and thread is not threading.current_thread():
+            thread.join(0.05)
+            if deadline and time.monotonic() > deadline:
+                return False
+        return True
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._lock:
+            job, self._next, number = self._next, None, self._requests
+            if job is None:
+                self._thread = None
+                return False
+
+        def check() -> None:
+            if number != self._requests:
+                raise Superseded
+
+        try:
+            job(check)
+        except Superseded:
+            pass
+        except Exception as error:  # it belongs in the widget, not in a log that nobody reads
+            if number == self._requests:
+                self._on_error(in_words(error))
+        return True
+
+
+class Floor:
+    """Decoding and drawing take cores from whatever is being timed, so a measurement takes the
+    floor: every live decoder in this kernel stands still until it is done."""
+
+    def __init__(self) -> None:
+        self._measuring = threading.Lock()
+        self._standing_by: weakref.WeakKeyDictionary[threading.Thread, bool] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """Marks this thread as one that will call `give_way` often."""
+        self._standing_by[threading.current_thread()] = False
+        try:
+            yield
+        finally:
+            del self._standing_by[threading.current_thread()]
+
+    def give_way(self, check: Callable[[], None]) -> None:
+        while self._measuring.locked():
+            self._standing_by[threading.current_thread()] = True
+            time.sleep(0.1)
+            check()
+        self._standing_by[threading.current_thread()] = False
+
+    @contextmanager
+    def taken(self, check: Callable[[], None]) -> Iterator[None]:
+        while not self._measuring.acquire(timeout=0.1):
+            check()
+        try:
+            while not all(self._standing_by.values()):
+                time.sleep(0.02)
+                check()
+            time.sleep(0.3)  # for the browser to finish drawing
+            yield
+        finally:
+            self._measuring.release()
+
+
+FLOOR = Floor()

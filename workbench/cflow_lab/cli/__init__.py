@@ -1,0 +1,44 @@
+"""The `cflow-lab` command."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cflow.errors import CflowError
+from cflow_lab.cli import experiments, lab, models
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="cflow-lab",
+        description="See the memory wall on this CPU. With no command, it opens the workbench in JupyterLab.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("cflow-lab"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (lab, models, experiments):
+        module.add_commands(commands)
+    given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
+    if not hasattr(given, "run"):
+        parser.error("give a command, or no arguments at all")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an old Windows console has no δ
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"Note: {message}", file=sys.stderr
+            )
+            return given.run(given) or 0
+    except CflowError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -1,0 +1,113 @@
+"""Flags and output that several commands share."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cflow.formats.loading import model_named
+from cflow.model.model import Model
+from cflow.model.presets import SIZES
+from cflow.model.quant import QUANTS
+from cflow.model.spec import ROUTINGS
+from cflow.model.tiles import ROW_MAJOR, Tile
+from cflow.model.weights import Progress
+from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
+from cflow_lab.settings import WIRING_KNOBS
+
+Arguments = argparse.Namespace
+MODEL_HELP = "a shipped checkpoint's name, a hub id, a folder, a .cflow, .vflow, .gguf or .safetensors, or a config.json"
+_ENGINE_FLAGS = (
+    "threads",
+    "tile",
+    "activations",
+    "schedule",
+    "storage",
+    "stream",
+    "disk_gb_per_second",
+    "prefetch_bytes",
+)
+
+
+def command(
+    commands: Any, name: str, run: Callable[[Arguments], int | None]
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def parse_tile(text: str) -> Tile:
+    if text.replace("-", "_") == ROW_MAJOR:
+        return ROW_MAJOR
+    if match := re.fullmatch(r"(\d+)\s*[xX×,]\s*(\d+)", text):
+        return int(match[1]), int(match[2])
+    raise argparse.ArgumentTypeError(f"{text!r} is not a tile. Write it as 128x256, or row_major.")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    group = parser.add_argument_group("the model")
+    group.add_argument(
+        "--size", choices=SIZES, help="take MODEL as a preset of this size, untrained"
+    )
+    if quant:
+        group.add_argument("--quant", choices=QUANTS, help="default: as stored")
+    group.add_argument("--dense-delay", type=int, metavar="N", help="δd, in layers")
+    group.add_argument("--expert-delay", type=int, metavar="N", help="δe, in layers")
+    group.add_argument("--routing", choices=ROUTINGS)
+    group.add_argument("--top-k", type=int, metavar="N", help="experts per token")
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the engine")
+    group.add_argument("--threads", type=int, metavar="N")
+    group.add_argument("--tile", type=parse_tile, help="such as 128x256, or row_major")
+    group.add_argument("--activations", choices=ACTIVATIONS)
+    group.add_argument("--schedule", choices=SCHEDULES)
+    group.add_argument("--storage", choices=STORAGES)
+    group.add_argument("--stream", choices=("experts", "all"), help="what comes from disk")
+    group.add_argument("--disk-gb-per-second", type=float, metavar="RATE", help="an emulated cap")
+    group.add_argument("--prefetch-bytes", type=int, metavar="N", help="0 turns prefetching off")
+
+
+def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:
+    """The flags that were given, so that the defaults stay those of the Python functions."""
+    return {name: getattr(given, name) for name in names if getattr(given, name) is not None}
+
+
+def model_of(given: Arguments) -> Model:
+    return model_named(given.model, given.size, given.quant, **chosen(given, WIRING_KNOBS))
+
+
+def engine_options(given: Arguments) -> dict[str, Any]:
+    return chosen(given, _ENGINE_FLAGS)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2))
+
+
+@contextmanager
+def progress_bar(label: str, unit: str, *, delay_seconds: float = 0) -> Iterator[Progress]:
+    """On standard error, so that it never mixes with a result."""
+    from tqdm import tqdm
+
+    with tqdm(
+        desc=label,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=delay_seconds,
+        leave=False,
+        mininterval=0.5,
+    ) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield progress

@@ -1,0 +1,177 @@
+"""Commands that measure: bench, tune, machine, sweep and claims."""
+
+import argparse
+import dataclasses
+import json
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import cflow
+from cflow.errors import CflowError
+from cflow.host.files import as_path, replacing
+from cflow_lab.cli.common import (
+    MODEL_HELP,
+    Arguments,
+    add_engine_flags,
+    add_model_flags,
+    chosen,
+    command,
+    engine_options,
+    model_of,
+    parse_tile,
+    print_json,
+    progress_bar,
+)
+
+
+def add_commands(commands: Any) -> None:
+    parser = command(commands, "bench", bench)
+    add_model_flags(parser)
+    parser.add_argument(
+        "--against",
+        choices=("llama.cpp", "transformers"),
+        help="take turns with it, on the same weights",
+    )
+    parser.add_argument("--tokens", type=int, metavar="N", help="in a round (default: 128)")
+    parser.add_argument("--depth", type=int, metavar="N", help="tokens already in the context")
+    parser.add_argument("--prefill", action="store_true", help="read the tokens as one prompt")
+    parser.add_argument("--sequences", type=int, metavar="N", help="decode this many at once")
+    parser.add_argument("--rounds", type=int, metavar="N")
+    parser.add_argument("--json", action="store_true")
+    add_engine_flags(parser)
+
+    parser = command(commands, "tune", tune)
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="default: random weights in SmolLM2-135M's shape"
+    )
+    parser.add_argument("--quant", default="q4_0")
+    parser.add_argument("--threads", type=int, metavar="N")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each candidate")
+
+    command(commands, "machine", machine).add_argument("--json", action="store_true")
+
+    parser = command(commands, "sweep", sweep)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "grid",
+        nargs="+",
+        type=_parse_axis,
+        metavar="NAME=A,B",
+        help="such as size=paper top_k=1,2,4 tile=128x256,row_major",
+    )
+    parser.add_argument("--measure", choices=("speed", "misses", "training"), default="speed")
+    parser.add_argument(
+        "--out",
+        default="sweep.jsonl",
+        help="each point is saved here, and a second run resumes (default: sweep.jsonl)",
+    )
+    parser.add_argument("--csv", metavar="FILE", help="also write the table here")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster")
+
+    parser = command(commands, "claims", claims)
+    parser.add_argument("--quick", action="store_true", help="smaller models and shorter turns")
+    parser.add_argument("--json", action="store_true")
+
+
+def bench(given: Arguments) -> None:
+    """Time a model beside this computer's memory roof."""
+    work = chosen(given, ["against", "tokens", "depth", "prefill", "sequences", "rounds"])
+    result = cflow.bench(model_of(given), **work, **engine_options(given))
+    _show(given, result, result.to_json())
+
+
+def tune(given: Arguments) -> None:
+    """Find the fastest tile and prefetch distance on this computer."""
+    from cflow.experiments import tuning
+    from cflow.experiments.geometries import GEOMETRIES
+    from cflow.formats.loading import model_named
+
+    if given.model:
+        model = model_named(given.model, None, given.quant)
+    else:
+        model = cflow.random_model(GEOMETRIES["smollm2-135m"], quant=given.quant)
+    with progress_bar("Tuning", " candidates") as progress:
+        result = tuning.tune(
+            model, seconds=given.seconds, progress=progress, **chosen(given, ["threads"])
+        )
+    print(result)
+
+
+def machine(given: Arguments) -> None:
+    """Measure this computer: caches, cliffs, peaks, kernels and disk."""
+    report = cflow.measure_machine()
+    _show(given, report, dataclasses.asdict(report))
+
+
+def sweep(given: Arguments) -> None:
+    """Run a grid of settings, for speed, misses or training."""
+    with ExitStack() as stack:
+        client = stack.enter_context(_connect(given.scheduler)) if given.scheduler else None
+        progress = stack.enter_context(progress_bar("Sweeping", " points"))
+        table = cflow.sweep(
+            given.model,
+            dict(given.grid),
+            measure=given.measure,
+            out=given.out,
+            client=client,
+            progress=progress,
+        )
+    if given.csv:
+        with replacing(as_path(given.csv)) as partial:
+            table.to_csv(partial, index=False)
+    results = (
+        "tokens_per_second",
+        "l1",
+        "l2",
+        "l3",
+        "validation_loss",
+        "path_bytes",
+        "basis",
+        "error",
+    )
+    print(
+        table[[name for name in (*dict(given.grid), *results) if name in table]].to_string(
+            index=False, na_rep=""
+        )
+    )
+    print(f"All columns are in {given.out}; read it with cflow.load_sweep.")
+
+
+def claims(given: Arguments) -> None:
+    """Test the paper's claims on this computer."""
+    with progress_bar("Testing", " claims", delay_seconds=1) as progress:
+        card = cflow.claims(quick=given.quick, progress=progress)
+    _show(given, card, card.to_json())
+
+
+def _show(given: Arguments, result: object, as_json: Any) -> None:
+    if given.json:
+        print_json(as_json)
+    else:
+        print(result)
+
+
+def _parse_axis(text: str) -> tuple[str, list[Any]]:
+    name, _, values = text.partition("=")
+    if not name or not values:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form top_k=1,2,4.")
+
+    def value_of(word: str) -> Any:
+        with suppress(ValueError):
+            return json.loads(word.lower())
+        return parse_tile(word) if name == "tile" else word
+
+    return name.replace("-", "_"), [value_of(word.strip()) for word in values.split(",")]
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+
+        return Client(address, timeout=10)
+    except ImportError:
+        raise CflowError(
+            'A cluster needs Dask. In the project\'s folder, run: pip install ".[cluster]"'
+        ) from None
+    except (OSError, ValueError) as error:
+        raise CflowError(f"No Dask scheduler answers at {address}: {error}") from None

@@ -1,0 +1,57 @@
+"""Opening JupyterLab on the user's own copy of the notebooks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from cflow.host.files import as_path, bundled_folder, replacing
+from cflow_lab.cli.common import Arguments, command
+
+FIRST_NOTEBOOK = "00_workbench.ipynb"
+
+
+def add_commands(commands: Any) -> None:
+    parser = command(commands, "lab", lab)
+    parser.add_argument(
+        "--folder", help="for your copy of the notebooks (default: ~/cflow-lab-notebooks)"
+    )
+    parser.add_argument(
+        "--copy-only", action="store_true", help="copy the notebooks, and do not start JupyterLab"
+    )
+    parser.add_argument(
+        "jupyter",
+        nargs="*",
+        metavar="-- OPTION",
+        help="passed on to JupyterLab, such as -- --no-browser",
+    )
+
+
+def lab(given: Arguments) -> int:
+    """Open the workbench in JupyterLab."""
+    folder = as_path(given.folder or "~/cflow-lab-notebooks").resolve()
+    copy_notebooks(folder)
+    print(f"Your notebooks are in {folder}. Delete one to get a fresh copy.", flush=True)
+    if given.copy_only:
+        return 0
+    options = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers
+        options.append("--allow-root")
+    # The kernel called "python" has to be this Python, even if its environment is not activated.
+    os.environ["PATH"] = os.pathsep.join(
+        [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
+    )
+    os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
+    arguments = [sys.executable, "-m", "jupyterlab", *options, *given.jupyter]
+    if sys.platform == "win32":
+        return subprocess.call(arguments)
+    os.execv(sys.executable, arguments)
+
+
+def copy_notebooks(folder: Path) -> None:
+    """Only those that are missing: one that is there may hold the user's work."""
+    for source in sorted(bundled_folder("notebooks").glob("*.ipynb")):
+        if not os.path.lexists(folder / source.name):
+            with replacing(folder / source.name) as partial:
+                partial.write_bytes(source.read_bytes())

@@ -1,0 +1,207 @@
+"""Commands on one model: generate, convert, inspect, perplexity and train."""
+
+import dataclasses
+import os
+import sys
+from typing import Any
+
+import cflow
+from cflow.errors import require
+from cflow.formats.container import MAGIC, open_container
+from cflow.formats.loading import spec_named
+from cflow.host.files import as_path, check_writable
+from cflow.model.model import TRAINED
+from cflow.model.tiles import tile_name
+from cflow.training.settings import Settings, TrainingStep
+from cflow_lab.cli.common import (
+    MODEL_HELP,
+    Arguments,
+    add_engine_flags,
+    add_model_flags,
+    chosen,
+    command,
+    engine_options,
+    model_of,
+    parse_tile,
+    print_json,
+    progress_bar,
+)
+from cflow_lab.settings import WIRING_KNOBS
+
+_TEXT_HELP = "a .txt (documents may end in <|endoftext|>) or a .jsonl"
+
+
+def add_commands(commands: Any) -> None:
+    parser = command(commands, "generate", generate)
+    add_model_flags(parser)
+    parser.add_argument(
+        "--prompt", required=True, help="text; for a model without a tokenizer, ids such as '1 2 3'"
+    )
+    parser.add_argument(
+        "--chat", action="store_true", help="put the prompt in the model's chat template"
+    )
+    parser.add_argument("--max-tokens", type=int, default=200, metavar="N")
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy (default: 0.7)")
+    parser.add_argument("--top-p", type=float, default=0.9)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--context", type=int, metavar="N")
+    add_engine_flags(parser)
+
+    parser = command(commands, "convert", convert)
+    add_model_flags(parser)
+    parser.add_argument("out", metavar="OUT", help="a .cflow, .vflow or .safetensors")
+    parser.add_argument(
+        "--tile", type=parse_tile, default=None, help="such as 128x256, or row_major"
+    )
+    parser.add_argument(
+        "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {_TEXT_HELP}"
+    )
+
+    command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
+
+    parser = command(commands, "perplexity", perplexity)
+    add_model_flags(parser)
+    parser.add_argument("text", metavar="TEXT", help=_TEXT_HELP)
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="tokens in a window (default: 1024)"
+    )
+    parser.add_argument("--max-tokens", type=int, metavar="N")
+    parser.add_argument("--json", action="store_true")
+    add_engine_flags(parser)
+
+    parser = command(commands, "train", train)
+    add_model_flags(parser, quant=False)
+    parser.add_argument(
+        "--corpus",
+        default="tinystories",
+        help=f"tinystories (default), sampled (offline), or {_TEXT_HELP}",
+    )
+    parser.add_argument("--validation", metavar="TEXT", help="default: the last 3%% of the corpus")
+    parser.add_argument(
+        "--out", help="the checkpoint, which a second run resumes (default: runs/NAME.safetensors)"
+    )
+    parser.add_argument(
+        "--limit-bytes", type=int, metavar="N", help="of the corpus (default: 20 MB)"
+    )
+    for field in dataclasses.fields(Settings):
+        parser.add_argument(
+            f"--{field.name.replace('_', '-')}",
+            type=type(field.default),
+            help=f"default: {field.default}",
+        )
+
+
+def generate(given: Arguments) -> None:
+    """Continue a prompt."""
+    model, prompt = model_of(given), given.prompt
+    if model.tokenizer is None:
+        words = prompt.replace(",", " ").split()
+        require(
+            all(word.isdecimal() for word in words),
+            "This model has no tokenizer. Give token ids, as in --prompt '1 2 3'.",
+        )
+        prompt = list(map(int, words))
+    if model.origin != TRAINED:
+        print(f"Note: the weights are {model.origin}.", file=sys.stderr)
+    with progress_bar("Laying out the weights", "B", delay_seconds=2) as progress:
+        engine = cflow.Engine(
+            model, progress=progress, **engine_options(given), **chosen(given, ["context"])
+        )
+    with engine:
+        if given.storage not in (None, "ram"):
+            print(f"Note: weights come by {engine.storage_mode}.", file=sys.stderr)
+        tokens = engine.generate(
+            prompt, **chosen(given, ["max_tokens", "temperature", "top_p", "seed", "chat"])
+        )
+        print(given.prompt * (not given.chat), end="")
+        for token in tokens:
+            print(token.text if model.tokenizer else f" {token.id}", end="", flush=True)
+        print()
+
+
+def convert(given: Arguments) -> None:
+    """Write a model as a .cflow, a .vflow or a checkpoint, one tensor at a time."""
+    check_writable(as_path(given.out))
+    if given.calibrate:
+        require(given.quant in (None, "q4_0"), "--calibrate makes Q4_0 weights. Leave --quant out.")
+        given.quant = None
+    model = model_of(given)
+    if given.calibrate:
+        with progress_bar("Calibrating", " tokens") as progress:
+            model = cflow.calibrate(model, given.calibrate, progress=progress)
+    with progress_bar("Writing", "B") as progress:
+        cflow.save(model, given.out, progress=progress, **chosen(given, ["tile"]))
+    print(f"Wrote {given.out}: {as_path(given.out).stat().st_size / 1e6:,.1f} MB, {model.quant}.")
+
+
+def inspect(given: Arguments) -> None:
+    """Describe a model, and verify the checksums of a .cflow or .vflow."""
+    path, model, facts = as_path(given.file), None, {}
+    if path.suffix.lower() in MAGIC:
+        with progress_bar("Verifying", "B", delay_seconds=1) as progress:
+            container = open_container(path, verify=True, progress=progress)
+        model, layout = container.model, container.packed.layout
+        bank_bytes = sum(len(bank.offsets) * bank.record_bytes for bank in layout.banks.values())
+        facts["format"] = (
+            f"{container.kind}, version {container.version}, tiles {tile_name(layout.tile)}"
+        )
+        facts["size"] = (
+            f"{layout.size_bytes / 1e6:,.1f} MB of weights, {bank_bytes / 1e6:,.1f} MB of them in the expert bank"
+        )
+        facts["checksums"] = f"all {len(container.checksums) + 1} are right"
+    elif path.suffix.lower() != ".json":
+        model = cflow.load(given.file)
+    spec = model.spec if model else cflow.load_spec(given.file)
+    facts |= {"spec": repr(spec), "parameters": f"{spec.parameters:,}"}
+    if model:
+        facts["weights"] = f"{model.quant}, {model.origin}"
+        facts["tokenizer"] = (
+            f"{model.tokenizer.get_vocab_size():,} tokens" if model.tokenizer else "none"
+        )
+    for name, fact in (facts | {"at 4 bits": repr(cflow.traffic(spec))}).items():
+        print(f"{name:<12}{fact}")
+
+
+def perplexity(given: Arguments) -> None:
+    """Measure how well a model predicts a text."""
+    model = model_of(given)
+    with progress_bar("Scoring", " tokens", delay_seconds=1) as progress:
+        result = cflow.perplexity(
+            model,
+            given.text,
+            progress=progress,
+            **chosen(given, ["context", "max_tokens"]),
+            **engine_options(given),
+        )
+    if given.json:
+        print_json(dataclasses.asdict(result))
+    else:
+        print(result)
+
+
+def train(given: Arguments) -> None:
+    """Train MODEL's architecture from scratch. Ctrl-C saves it, and the same command resumes."""
+    from tqdm import tqdm
+
+    spec = spec_named(given.model, given.size, **chosen(given, WIRING_KNOBS))
+    out = given.out or f"runs/{as_path(spec.name).name}.safetensors"
+    options = chosen(
+        given,
+        ["validation", "limit_bytes", *(field.name for field in dataclasses.fields(Settings))],
+    )
+    leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process does the talking
+    with tqdm(desc="Training", unit=" steps", disable=not leader) as bar:
+
+        def show(step: TrainingStep) -> None:
+            if bar.total is None:
+                bar.total, bar.n, bar.initial = step.steps, step.step - 1, step.step - 1
+            bar.set_postfix(loss=f"{step.loss:.3f}", refresh=False)
+            bar.update()
+            if step.validation_loss is not None:
+                bar.write(f"step {step.step}: validation loss {step.validation_loss:.4f}")
+
+        training = cflow.train(spec, given.corpus, out, on_step=show, **options)._card.training
+    if leader:
+        steps = Settings(training["tokens"], training["batch"], training["sequence"]).steps
+        ending = "" if training["step"] == steps else " The same command resumes it."
+        print(f"Saved {out} after {training['step']} of {steps} steps.{ending}")

@@ -1,0 +1,50 @@
+"""The views. Each answers one question, in a tab of the workbench or alone."""
+
+from importlib import import_module
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow.errors import check_choice
+from cflow_lab.replacing import replace_earlier
+from cflow_lab.shelf import starting_point
+from cflow_lab.views.base import STYLE, Host, View
+
+# name -> (module, class). A view's module is imported when the view is first opened.
+_VIEWS = {
+    "overview": ("overview", "Overview"),
+    "dag": ("overview", "DagView"),
+    "traffic": ("overview", "TrafficView"),
+    "tiles_against_rows": ("overview", "TilesView"),
+    "misses": ("misses", "MissesView"),
+    "tiles": ("misses", "TilesTab"),
+    "l1_walk": ("misses", "WalkView"),
+    "tile_map": ("misses", "TileMapView"),
+    "timeline": ("timeline", "TimelineView"),
+    "machine": ("machine", "MachineView"),
+    "what_if": ("machine", "WhatIfView"),
+    "compare": ("compare", "CompareView"),
+    "quality": ("records", "QualityView"),
+    "scorecard": ("records", "ScorecardView"),
+    "train": ("training", "TrainingView"),
+    "share": ("share", "ShareView"),
+}
+ALONE = [name for name in _VIEWS if name not in ("overview", "tiles", "compare", "share")]
+
+
+def make_view(name: str, host: Host | None) -> View:
+    module, kind = _VIEWS[name]
+    return getattr(import_module(f"cflow_lab.views.{module}"), kind)(host)
+
+
+def view(name: str, model: Any = None, **settings: Any) -> View:
+    """One view alone. `model` and the settings are those that `Workbench` takes."""
+    check_choice("The view", name, ALONE)
+    shelf, start = starting_point(model, settings)
+    subject, made = shelf.subject(start), make_view(name, None)
+    made.children = [widgets.HTML(f"<style>{STYLE}</style>"), *made.children]
+    made.add_class("cf")
+    replace_earlier(made)
+    made._show(subject)
+    made._start()
+    return made

@@ -1,0 +1,50 @@
+"""The measured timeline of one token."""
+
+import json
+from typing import Any
+
+import cflow
+from cflow.model.weights import Progress
+from cflow_lab.figures.timeline import timeline_panel
+from cflow_lab.shelf import BITS, Subject
+from cflow_lab.views.base import Panel, View, button
+from cflow_lab.widgets.download import Download
+
+
+class TimelineView(View):
+    def _build(self) -> list[Any]:
+        self._trace: dict[str, Any] = {}
+        self._download = Download(
+            "Download for Perfetto", "token.json", lambda: json.dumps(self._trace)
+        )
+        self._panel = Panel(button("Record a token", self._start), self._download)
+        return [self._panel]
+
+    def _refresh(self, subject: Subject) -> None:
+        self._download.layout.display = "none"
+        self._panel.clear("Record a token to see every task on every thread.")
+
+    def _start(self) -> None:
+        subject = self._current
+
+        def job(progress: Progress) -> str:
+            with cflow.Engine(
+                subject.model, context=32, progress=progress, **subject.engine_options
+            ) as engine:
+                timeline = cflow.timeline(engine)
+            predicted = cflow.predict(
+                subject.model,
+                position=16,
+                **subject.engine_options | {"threads": min(engine.threads, cflow.machine().cores)},
+            )
+            progress(1, 1)
+            self._trace, self._download.layout.display = timeline._trace_events(), None
+            return timeline_panel(
+                timeline,
+                subject.spec._graph,
+                subject.traffic.critical_path,
+                BITS[subject.settings.quant],
+                predicted.seconds,
+            )
+
+        self._panel.compute("Recording", job, timed=True)

@@ -1,0 +1,110 @@
+"""Train the current wiring, watch the loss, and open the result."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow.model.spec import spec_to_json
+from cflow.model.weights import Progress
+from cflow.training.api import require_torch
+from cflow.training.settings import Settings as TrainingSettings
+from cflow.training.settings import TrainingStep
+from cflow_lab.figures.quality import loss_chart
+from cflow_lab.figures.style import Figure, heading, small
+from cflow_lab.shelf import Subject
+from cflow_lab.training_process import TrainingProcess
+from cflow_lab.views.base import Panel, View, button
+
+_BUDGETS = [
+    ("65 k tokens: a taste", 1 << 16),
+    ("520 k tokens", 1 << 19),
+    ("2.1 M tokens, as shipped", TrainingSettings.tokens),
+]
+_CORPORA = "tinystories is streamed from the hub. sampled is text written by a shipped model, and needs no network. Or give a .txt or .jsonl."
+
+
+class TrainingView(View):
+    def _build(self) -> list[Any]:
+        self._process: TrainingProcess | None = None
+        self._result: Path | None = None
+        self._corpus = widgets.Combobox(
+            "tinystories", options=["tinystories", "sampled"], description="corpus"
+        ).add_class("cf-corpus")
+        self._tokens = widgets.Dropdown(options=_BUDGETS, description="budget")
+        self._train = button("Train", self._begin, button_style="primary")
+        self._stop = button("Stop training", self._end, disabled=True)
+        self._open = button("Open in the workbench", self._open_result, disabled=True)
+        self._what, self._panel = widgets.HTML(), Panel(chart=True)
+        buttons = [self._train, self._stop, *[self._open] * bool(self._host)]
+        return [
+            self._what,
+            widgets.HBox([self._corpus, self._tokens]),
+            widgets.HBox(buttons),
+            self._panel,
+        ]
+
+    def close(self) -> None:
+        self._end()
+        super().close()
+
+    def _refresh(self, subject: Subject) -> None:
+        spec = subject.spec
+        what = f"Train {spec.name} with δd = {spec.dense_delay} and δe = {spec.expert_delay}: {spec.parameters / 1e6:,.1f} M parameters"
+        self._what.value = heading(what, _CORPORA)
+
+    def _begin(self) -> None:
+        spec, arguments = (
+            self._current.spec,
+            {"corpus": self._corpus.value.strip(), "tokens": self._tokens.value},
+        )
+        # The same request gets the same file, so a stopped run resumes and no other is overwritten.
+        digest = hashlib.sha256(json.dumps([spec_to_json(spec), arguments]).encode()).hexdigest()[
+            :8
+        ]
+        path = Path("runs").resolve() / f"{Path(spec.name).name}-{digest}.safetensors"
+        self._train.disabled, self._stop.disabled, self._open.disabled = True, False, True
+        self._panel.draw(small("Reading the corpus and starting torch…"))
+
+        def job(_: Progress) -> str | tuple[str, Figure]:
+            steps: list[TrainingStep] = []
+            drawn_at = 0.0
+            try:
+                require_torch()
+                self._process = TrainingProcess(spec, out=str(path), **arguments)
+                if self._stop.disabled:  # it was pressed before there was a process to stop
+                    self._process.stop()
+                for step in self._process.steps():
+                    steps.append(step)
+                    if time.monotonic() - drawn_at > 1:
+                        drawn_at = time.monotonic()
+                        self._panel.draw((_title(step, arguments["corpus"], ""), loss_chart(steps)))
+            finally:
+                self._train.disabled, self._stop.disabled = False, True
+            self._result, self._open.disabled = path, False
+            if not steps:
+                return heading("This run was finished already", f"It is in {path}.")
+            return _title(steps[-1], arguments["corpus"], f" Saved to {path}."), loss_chart(steps)
+
+        self._panel.compute("Training", job)
+
+    def _end(self) -> None:
+        if hasattr(self, "_stop"):
+            self._stop.disabled = True
+            if self._process:
+                self._process.stop()
+
+    def _open_result(self) -> None:
+        assert self._host
+        self._host.set(model=str(self._result))
+
+
+def _title(step: TrainingStep, corpus: str, more: str) -> str:
+    text = "text sampled from a shipped model" if corpus == "sampled" else corpus
+    return heading(
+        f"After {step.step} of {step.steps} steps the loss is {step.loss:.2f}",
+        f"Measured, on {text}.{more}",
+    )

@@ -1,0 +1,17 @@
+"""A download button. On Binder the kernel's disk vanishes, so results have to reach the browser."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import anywidget
+import traitlets
+
+
+class Download(anywidget.AnyWidget):
+    _esm = (Path(__file__).parent / "download.js").read_text(encoding="utf-8")
+    label = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, label: str, name: str, content: Callable[[], str]) -> None:
+        super().__init__(label=label)
+        self.content = content
+        self.on_msg(lambda *_: self.send({"name": name}, [self.content().encode()]))
