@@ -102,7 +102,8 @@ def main() -> None:
         )
         name = "×".join(map(str, shape)) if shape else "a token"
         print(
-            f"{name:<12}{tile!s:<12}{activations:<7}{result.l1:>12,}{counted:>12,.0f}{result.l1 / counted - 1:>8.1%}"
+            f"{name:<12}{tile!s:<12}{activations:<7}"
+            f"{result.l1:>12,}{counted:>12,.0f}{result.l1 / counted - 1:>8.1%}"
         )
 
 

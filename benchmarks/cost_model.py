@@ -44,17 +44,18 @@ def main() -> None:
             name = f"{size} {wiring} {options}"
             errors[name] = predicted / measured - 1
             print(
-                f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  {name}",
+                f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  "
+                f"{name}",
                 flush=True,
             )
     worst = max(errors, key=lambda name: abs(errors[name]))
     print(
-        f"{len(errors)} configurations. Median error {statistics.median(map(abs, errors.values())):.1%}."
+        f"{len(errors)} configurations. Median error "
+        f"{statistics.median(map(abs, errors.values())):.1%}."
     )
     for label, on_disk in (("RAM", False), ("disk", True)):
-        print(
-            f"From {label}: {statistics.median(abs(e) for name, e in errors.items() if ('disk' in name) == on_disk):.1%}"
-        )
+        own = [abs(e) for name, e in errors.items() if ("disk" in name) == on_disk]
+        print(f"From {label}: {statistics.median(own):.1%}")
     print(f"Worst: {errors[worst]:+.0%}, {worst}")
     for activations in ("f32", "int8"):
         prediction = cflow.predict(
@@ -63,7 +64,8 @@ def main() -> None:
             activations=activations,
         )
         print(
-            f"The paper's server, 31b, {activations} activations: {prediction}. The paper measured 5.94."
+            f"The paper's server, 31b, {activations} activations: {prediction}. The paper "
+            "measured 5.94."
         )
 
 

@@ -1,4 +1,5 @@
-"""How much of the disk a delay hides, with the expert width tuned until compute and I/O are equal."""
+"""How much of the disk a delay hides, with the expert width tuned until compute and
+I/O are equal."""
 
 import argparse
 import statistics
@@ -40,7 +41,8 @@ def main(threads: int, cap: float | None, width: int) -> None:
     whole = (compute + io) / max(compute, io)
     inner = (compute + io) / (exposed + max(compute - exposed, io))
     print(
-        f"(C + IO) / max(C, IO) = {whole:.2f}; with the first layer and the head taken out, {inner:.2f}"
+        f"(C + IO) / max(C, IO) = {whole:.2f}; with the first layer and the head taken out, "
+        f"{inner:.2f}"
     )
     with ExitStack() as stack:
         engines = [cflow.Engine(model, storage="disk_blocking", **options)]
@@ -50,7 +52,8 @@ def main(threads: int, cap: float | None, width: int) -> None:
         runners = [EngineRunner(stack.enter_context(engine), Workload(8)) for engine in engines]
         blocking, *staged = take_turns(runners, 16)
     print(
-        f"Measured on {threads} threads by {engines[0].storage_mode}. Blocking: {statistics.median(blocking):.1f} tok/s"
+        f"Measured on {threads} threads by {engines[0].storage_mode}. Blocking: "
+        f"{statistics.median(blocking):.1f} tok/s"
     )
     for delay, speeds in enumerate(staged):
         print(

@@ -27,7 +27,8 @@ def main() -> None:
             traced._executor.decoder.set_tracing(True)
             result = compare_runs(short_runner(plain), short_runner(traced), 4)
         print(
-            f"With the timeline on, {size} runs at {result.ratio.value:.3f}× ({result.ratio.low:.3f} to {result.ratio.high:.3f})"
+            f"With the timeline on, {size} runs at {result.ratio.value:.3f}× "
+            f"({result.ratio.low:.3f} to {result.ratio.high:.3f})"
         )
 
     cflow.misses(cflow.preset("standard", size="tiny"))

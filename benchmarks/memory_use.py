@@ -1,4 +1,5 @@
-"""Write a model, then decode it from the file in a fresh process, and report that one's peak memory."""
+"""Write a model, then decode it from the file in a fresh process,
+and report that one's peak memory."""
 
 import argparse
 import resource
@@ -30,7 +31,8 @@ def decode(path: str, storage: str, tokens: int) -> None:
         speeds = ", ".join(f"{runner():.2f}" for _ in range(3))
         print(f"{speeds} tok/s on {engine.threads} threads, by {engine.storage_mode} (measured)")
         print(
-            f"Peak resident: {peak_megabytes():,.0f} MB, with a KV cache of {engine._executor.kv_cache.nbytes / 1e6:.0f} MB"
+            f"Peak resident: {peak_megabytes():,.0f} MB, with a KV cache of "
+            f"{engine._executor.kv_cache.nbytes / 1e6:.0f} MB"
         )
 
 
@@ -50,7 +52,8 @@ if __name__ == "__main__":
             cflow.save(model_named(given.model, given.size, "q4_0"), path)
             seconds = time.perf_counter() - started
             print(
-                f"Wrote {path.stat().st_size / 1e6:,.0f} MB in {seconds:.0f} s, with {peak_megabytes():,.0f} MB resident",
+                f"Wrote {path.stat().st_size / 1e6:,.0f} MB in {seconds:.0f} s, with "
+                f"{peak_megabytes():,.0f} MB resident",
                 flush=True,
             )
             subprocess.run([sys.executable, *sys.argv, "--decode", str(path)], check=True)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import cflow
 from cflow.measure.ratios import take_turns
@@ -17,7 +18,10 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def first_token_seconds(model: str, cache: str) -> float:
     """From starting Python, so with imports, loading and quantising."""
-    program = f"import cflow; next(cflow.Engine(cflow.load({model!r}, quant='q4_0')).generate('Once upon a time')); print(flush=True)"
+    program = (
+        f"import cflow; next(cflow.Engine(cflow.load({model!r}, quant='q4_0')).generate('Once "
+        "upon a time')); print(flush=True)"
+    )
     started = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-c", program],
@@ -50,7 +54,8 @@ def main() -> None:
 
     with cflow.Engine(cflow.random_model(cflow.preset("standard", size="large"))) as engine:
         print(
-            f"Ctrl-C in a long prompt at large size: {max(interrupt_seconds(engine) for _ in range(5)):.3f} s at worst"
+            "Ctrl-C in a long prompt at large size: "
+            f"{max(interrupt_seconds(engine) for _ in range(5)):.3f} s at worst"
         )
 
     model, cores = cflow.load(SMOLLM2, quant="q4_0"), cflow.machine().cores
@@ -68,7 +73,12 @@ def main() -> None:
                 finally:
                     busy.kill()
 
-        runs = take_turns([alone, EngineRunner(crowded, Workload()), beside_a_busy_process], 9)
+        runners: list[Callable[[], float]] = [
+            alone,
+            EngineRunner(crowded, Workload()),
+            beside_a_busy_process,
+        ]
+        runs = take_turns(runners, 9)
     base, many, shared = map(statistics.median, runs)
     print(f"{4 * cores} threads on {cores} cores: {many / base:.2f}× the usual {base:.0f} tok/s")
     print(

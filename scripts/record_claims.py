@@ -1,4 +1,5 @@
-"""Record the full scorecard that ships in data/. Run it on a quiet machine, with the bench extra."""
+"""Record the full scorecard that ships in data/. Run it on a quiet machine,
+with the bench extra."""
 
 from pathlib import Path
 

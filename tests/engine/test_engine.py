@@ -190,7 +190,8 @@ def test_the_public_names_are_all_there_and_importing_is_light(run_python):
     program = """
         import sys, cflow
         assert "numba" not in sys.modules
-        assert {n for names in cflow._MODULES.values() for n in names} | {"CflowError"} == set(cflow.__all__)
+        lazy = {name for names in cflow._MODULES.values() for name in names}
+        assert lazy | {"CflowError"} == set(cflow.__all__)
         assert all(callable(getattr(cflow, name)) for name in cflow.__all__)
         print({"torch", "transformers", "pandas", "ipywidgets"} & sys.modules.keys())
     """

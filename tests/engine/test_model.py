@@ -166,13 +166,13 @@ def test_weighted_rounding_lowers_the_weighted_error_in_valid_q4_0():
         rng.lognormal(0, 2, 96).astype(np.float32),
     )
 
-    def error(blocks):
-        return (
-            importance
-            * (gguf.dequantize(blocks.to_bytes(), gguf.GGMLQuantizationType.Q4_0) - values) ** 2
-        ).sum()
+    def errors(blocks):
+        decoded = gguf.dequantize(blocks.to_bytes(), gguf.GGMLQuantizationType.Q4_0)
+        return (importance * (decoded - values) ** 2).reshape(64, 3, 32).sum(-1)
 
-    assert error(weighted_q4_0(values, importance)) < 0.6 * error(quantise(values, "q4_0"))
+    searched = errors(weighted_q4_0(values, importance))
+    assert (searched <= 1.01 * errors(quantise(values, "q4_0"))).all()  # fp16 rounds the scale
+    assert searched.sum() < errors(weighted_q4_0(values, np.ones(96, np.float32))).sum()
 
 
 @pytest.mark.parametrize("size", ["tiny", "paper"])

@@ -132,7 +132,7 @@ def test_rings_are_sized_by_the_delay_and_not_by_the_depth(delay):
             cflow.random_model(spec), cflow.machine(), 0, {"storage": "disk", "threads": 2}
         )
 
-    shallow, deep = plan(12), plan(24)
+    shallow, deep = plan(24), plan(36)
     record = deep.layout.banks["experts.0"].record_bytes
     assert deep.sizes[Arena.DISK_BUFFERS] == (delay + 1) * 2 * record
     assert (

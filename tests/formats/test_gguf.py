@@ -180,7 +180,7 @@ def test_damaged_files_are_refused(tmp_path):
     path, rng = tmp_path / "model.gguf", np.random.default_rng(0)
     export_gguf(cflow.random_model(DENSE, quant="f32"), path)
     good = path.read_bytes()
-    with pytest.raises(cflow.CflowError, match="'blk.1.ffn_up.weight' is missing"):
+    with pytest.raises(cflow.CflowError, match=r"'blk\.1\.ffn_up\.weight' is missing"):
         cflow.load(rewrite(path, tmp_path / "short.gguf", without=["blk.1.ffn_up.weight"]))
     damaged = [(good[:cut], "truncated") for cut in (0, 10, 100, 1000, len(good) - 40)]
     damaged += [
@@ -215,5 +215,5 @@ def test_bench_gives_both_engines_the_same_weights(shipped):
     assert result.logit_correlation > 0.999
     assert result.ratio.low <= result.ratio.value <= result.ratio.high
     assert all(value for row in result.engines for value in dataclasses.astuple(row))
-    with pytest.raises(cflow.CflowError, match="cannot express.*delays"):
+    with pytest.raises(cflow.CflowError, match=r"cannot express.*delays"):
         cflow.bench(shipped, against="llama.cpp")

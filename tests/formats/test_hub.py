@@ -49,7 +49,10 @@ def stand_in(tmp_path):
 
 
 def test_tinystories_is_streamed_up_to_a_limit_and_kept(run_python, stand_in, tmp_path):
-    program = "import json; from cflow.host.corpus import read_documents; print(json.dumps(read_documents('tinystories', 1003)))"
+    program = (
+        "import json; from cflow.host.corpus import read_documents; "
+        "print(json.dumps(read_documents('tinystories', 1003)))"
+    )
     documents = json.loads(run_python(program, **stand_in))
     assert documents == [f"Story {n}, café." for n in range(STORIES[:1003].count(b"<|endoftext|>"))]
     assert [path.stat().st_size for path in (tmp_path / "corpora").iterdir()] == [1004]

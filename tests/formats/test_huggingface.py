@@ -129,10 +129,17 @@ def test_the_tensors_win_over_the_tied_flag(tmp_path, tied):
 
 def test_a_config_alone_describes_a_huge_model(tmp_path):
     config = {
-        "model_type": "qwen3_moe", "hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64,
-        "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8,
-        "moe_intermediate_size": 1536, "vocab_size": 151936,
-    }  # fmt: skip
+        "model_type": "qwen3_moe",
+        "hidden_size": 4096,
+        "num_hidden_layers": 94,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1536,
+        "vocab_size": 151936,
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = cflow.load_spec(tmp_path)
     assert round(spec.parameters / 1e9) == 235

@@ -72,7 +72,8 @@ def test_smollm2_talks_without_torch(smollm2, run_python):
     program = f"""
         import sys, cflow
         with cflow.Engine(cflow.load("{smollm2[0].spec.name}", quant="q8_0")) as engine:
-            print("".join(token.text for token in engine.generate("What is the capital of France?", chat=True)))
+            tokens = engine.generate("What is the capital of France?", chat=True)
+            print("".join(token.text for token in tokens))
         assert not {{"torch", "transformers"}} & sys.modules.keys()
     """
     assert "Paris" in run_python(program)

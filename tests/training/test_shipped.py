@@ -64,7 +64,8 @@ def test_checkpoint_matches_torch(name, story):
     )
     same = np.mean(logits.argmax(1) == expected.argmax(1))
     print(
-        f"{name}: residual norm off by {norm_error:.2%}, {shared:.1f} of the top 32, the same argmax at {same:.1%}"
+        f"{name}: residual norm off by {norm_error:.2%}, {shared:.1f} of the top 32, the same "
+        f"argmax at {same:.1%}"
     )
     assert norm_error < 0.01
     assert shared >= 29

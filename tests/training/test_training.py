@@ -80,7 +80,8 @@ def test_a_custom_wiring_trains_and_decodes_in_a_fresh_process(tmp_path, story_f
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 1
     cflow.save(model, tmp_path / "own.cflow")
     run_python(
-        "import cflow, numpy; numpy.save('logits', cflow.Engine(cflow.load('own.cflow')).logits(range(30)))"
+        "import cflow, numpy; numpy.save('logits', "
+        "cflow.Engine(cflow.load('own.cflow')).logits(range(30)))"
     )
     with cflow.Engine(model) as engine:
         np.testing.assert_array_equal(np.load(tmp_path / "logits.npy"), engine.logits(range(30)))
@@ -101,7 +102,8 @@ def test_a_stopped_or_killed_run_resumes_exactly(tmp_path, story_file):
 import os, cflow, cflow.training.loop
 cflow.training.loop.SAVE_SECONDS = 0
 path = {str(path)!r}
-cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step=lambda step: step.step < 8 or os._exit(9))
+die = lambda step: step.step < 8 or os._exit(9)
+cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step=die)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 9
     resumed = cflow.train(
@@ -111,7 +113,7 @@ cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step
     np.testing.assert_equal(weights_of(resumed), weights_of(whole))
     assert not load_optimiser_state(path)
     before = path.read_bytes()
-    with pytest.raises(cflow.CflowError, match="another run .it differs in seed"):
+    with pytest.raises(cflow.CflowError, match=r"another run \(it differs in seed"):
         cflow.train(SMALL, story_file, path, **BRIEF, seed=1)
     assert path.read_bytes() == before
 

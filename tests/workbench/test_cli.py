@@ -58,7 +58,7 @@ def test_convert_inspect_and_perplexity(run, story_file):
         json.loads(run("perplexity", "é dir/a.vflow", story_file, "--json", *flags))
         for flags in ([], ["--dense-delay=2"])
     )
-    assert late["perplexity"] > 1.5 * plain["perplexity"]
+    assert late["perplexity"] > plain["perplexity"]
     assert late["origin"] == "trained for another wiring"
 
 

@@ -104,7 +104,10 @@ class Decoder:
             else 1
         )
         self._send(
-            status="Starting. On a new computer the kernels are compiled first, once: about 20 seconds."
+            status=(
+                "Starting. On a new computer the kernels are compiled first, once: about 20 "
+                "seconds."
+            )
         )
 
         def progress(done: int, total: int) -> None:

@@ -24,9 +24,13 @@ def html_report(subject: Subject, views: Mapping[str, View], text: str) -> str:
             parts.append(panel.html.value)
             if panel.chart and panel.chart.figure_json != "{}":
                 parts.append(f'<div data-figure="{escape(panel.chart.figure_json)}"></div>')
-    draw = 'for (const area of document.querySelectorAll("[data-figure]")) Plotly.newPlot(area, JSON.parse(area.dataset.figure));'
+    draw = (
+        'for (const area of document.querySelectorAll("[data-figure]")) Plotly.newPlot(area, '
+        "JSON.parse(area.dataset.figure));"
+    )
     return (
-        f'<!doctype html><meta charset="utf-8"><title>cflow-lab report</title><style>{STYLE}</style>'
+        '<!doctype html><meta charset="utf-8"><title>cflow-lab '
+        f"report</title><style>{STYLE}</style>"
         f'<body class="cf" style="max-width:900px;margin:2em auto">{"".join(parts)}'
         f"<script>{plotly_source().decode()}</script><script>{draw}</script>"
     )

@@ -17,16 +17,19 @@ SCENARIOS = {
     ),
     "The paper's 2.00×": Scenario(
         {"size": "paper"},
-        "The law's bar is 4.5 MiB, half of its tick at 9. Now set δd and δe to 0: the bar doubles. Does the speed change?",
+        "The law's bar is 4.5 MiB, half of its tick at 9. Now set δd and δe to 0: the bar "
+        "doubles. Does the speed change?",
     ),
     "The paper's 7.29×": Scenario(
         {"size": "large", "activations": "f32"},
-        "The paper's own matrix is at the bottom of this tab. In this model too, f32 activations overflow L1: see Overview, and tick row-major.",
+        "The paper's own matrix is at the bottom of this tab. In this model too, f32 activations "
+        "overflow L1: see Overview, and tick row-major.",
         "misses",
     ),
     "Falling off the cache cliff": Scenario(
         {"size": "paper", "threads": 1},
-        "Note the roof in GB/s. Then set size to tiny, and to large: the roof depends on where the weights fit.",
+        "Note the roof in GB/s. Then set size to tiny, and to large: the roof depends on where "
+        "the weights fit.",
     ),
     "Hiding the disk behind δe": Scenario(
         {
@@ -36,11 +39,13 @@ SCENARIOS = {
             "expert_delay": 0,
             "threads": 1,
         },
-        "Experts come from a disk capped at an emulated 2 GB/s. Raise δe and watch the speed; the Timeline tab shows why.",
+        "Experts come from a disk capped at an emulated 2 GB/s. Raise δe and watch the speed; "
+        "the Timeline tab shows why.",
     ),
     "Top-k against quality": Scenario(
         {"top_k": 1},
-        "This model was trained with top-2. Move top-k, and watch the bytes, the speed and the perplexity.",
+        "This model was trained with top-2. Move top-k, and watch the bytes, the speed and the "
+        "perplexity.",
     ),
     "A real model": Scenario(
         {
@@ -48,6 +53,7 @@ SCENARIOS = {
             "prompt": "Why is the sky blue?",
             "chat": True,
         },
-        "SmolLM2 is downloaded once (270 MB). Then set δd to 1 to see what a delay does to a model not trained for it.",
+        "SmolLM2 is downloaded once (270 MB). Then set δd to 1 to see what a delay does to a "
+        "model not trained for it.",
     ),
 }

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import cflow
+from cflow.analysis.cost import Prediction
+from cflow.analysis.traffic import QUANT_OF_BITS, Traffic
 from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.model.model import TRAINED, Model
 from cflow.model.spec import ModelSpec
 from cflow_lab.settings import Settings
 
-BITS = {"q4_0": 4, "q8_0": 8, "f32": 32}
+BITS = {quant: bits for bits, quant in QUANT_OF_BITS.items()}
+OWN = "(from the notebook)"
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,14 @@ class Subject:
         return self.settings.engine_options(has_experts=self.has("experts"))
 
     @property
-    def traffic(self) -> Any:
+    def traffic(self) -> Traffic:
         return cflow.traffic(self.spec, bits=BITS[self.settings.quant])
+
+    def predicted(self, position: int = 32) -> Prediction:
+        """By the cost model, which cannot play more threads than there are cores."""
+        options = self.engine_options
+        options["threads"] = min(self.settings.threads, cflow.machine().cores) or None
+        return cflow.predict(self.model, position=position, **options)
 
     def has(self, kind: str) -> bool:
         return any(node.kind == kind for node in self.spec._graph.nodes)
@@ -50,7 +59,8 @@ class Subject:
             f"print(cflow.traffic(model.spec, bits={BITS[settings.quant]}))\n"
             f"with cflow.Engine(model{_keywords(self.engine_options)}) as engine:\n"
             f"    for token in engine.generate({prompt}, max_tokens=64, temperature=0.8, seed=0):\n"
-            f"        print({'token.text' if self.model.tokenizer else 'token.id, str()'}, end='')\n"
+            f"        print({'token.text' if self.model.tokenizer else 'token.id, str()'}, "
+            "end='')\n"
         )
 
 
@@ -110,7 +120,10 @@ class Shelf:
         )
         note = f"Weights {model.origin}."
         if shipped and model.origin != TRAINED:
-            note = f"No checkpoint is trained for this setting, so the nearest one, {source}, runs rewired. The Train tab can train one."
+            note = (
+                f"No checkpoint is trained for this setting, so the nearest one, {source}, runs "
+                "rewired. The Train tab can train one."
+            )
         elif shipped:
             note = f"The shipped checkpoint {source}, {TRAINED}."
         python = f"cflow.load({source!r}, quant={quant!r}{_keywords(changes)})"
@@ -136,9 +149,6 @@ class Shelf:
 
     def forget(self) -> None:
         self._kept = None
-
-
-OWN = "(from the notebook)"
 
 
 def starting_point(model: Any, changes: dict[str, Any]) -> tuple[Shelf, Settings]:

@@ -6,9 +6,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
 from cflow.host.files import PathLike
-from cflow.measure.microbenchmarks import known_machine, predict
+from cflow.measure.microbenchmarks import known_machine
 from cflow.model.presets import SIZES
 from cflow_lab.background import Latest
 from cflow_lab.controls import Controls
@@ -126,7 +125,7 @@ class Workbench(widgets.VBox):
             description="scenario",
         )
         self._scenario.add_class("cf-scenario").observe(
-            lambda change: change.new and self._play(change.new), "value"
+            lambda change: self._play(change.new), "value"
         )
         self._status, self._hint, self._refusal, self._failure = (widgets.HTML() for _ in range(4))
         self._status.add_class("cf-status")
@@ -186,6 +185,8 @@ class Workbench(widgets.VBox):
             self._refusal.value = notice(message)
 
     def _play(self, name: str) -> None:
+        if not name:
+            return
         scenario = SCENARIOS[name]
         self._hint.value = notice(scenario.watch, "hint")
         self._wanted = True
@@ -224,12 +225,5 @@ def _within_depth(settings: Settings, size: str) -> dict[str, int]:
 
 
 def _prediction(subject: Subject) -> float | None:
-    """None until this computer has been measured, and for more threads than it has cores."""
-    try:
-        return (
-            predict(subject.model, **subject.engine_options).tokens_per_second
-            if known_machine()
-            else None
-        )
-    except CflowError:
-        return None
+    """None until this computer has been measured, which must not happen beside a live run."""
+    return subject.predicted().tokens_per_second if known_machine() else None

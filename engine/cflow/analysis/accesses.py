@@ -5,6 +5,7 @@ Addresses come from the task's own operands, through the very functions that the
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,10 @@ def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int,
         1,
     )
     turns = -(-widths // at_once)
-    runs = [totals, *((at, size, turns, size, cause, len(woven)) for at, size, cause in woven)]
+    runs: list[Any] = [
+        totals,
+        *((at, size, turns, size, cause, len(woven)) for at, size, cause in woven),
+    ]
     trace = np.empty((len(lefts), tops.size, len(runs), 6), np.int64)
     for index, columns in enumerate(runs):
         for column, values in enumerate(columns):

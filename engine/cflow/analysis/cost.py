@@ -38,7 +38,10 @@ class Prediction:
 
     def __repr__(self) -> str:
         basis = "predicted by extrapolation" if self.extrapolated else "predicted"
-        return f"{self.tokens_per_second:,.1f} tok/s ({basis}, {self.machine}; workers busy {self.busy:.0%})"
+        return (
+            f"{self.tokens_per_second:,.1f} tok/s ({basis}, {self.machine}; workers busy "
+            f"{self.busy:.0%})"
+        )
 
 
 def kernel_name(quant: str, activations: str, row_major: bool) -> str:
@@ -114,14 +117,14 @@ class _Player:
             for index, worker in starting:
                 seconds = self._seconds(tasks[index], streaming, pieces[index])
                 busy += seconds
-                wait = speeds.wait_seconds if self.plan.options.threads > 1 else 0
+                delay = speeds.wait_seconds if self.plan.options.threads > 1 else 0
                 if fetch := tasks[index].fetch:
                     size = fetch.end - fetch.start or fetch.count * fetch.size_bytes
                     begin = max(disk_free_at, now + speeds.disk_latency_seconds)
                     disk_free_at = begin + size / self.disk_rate
                     unfinished[index] += 1
                     heapq.heappush(events, (disk_free_at, index, -1))
-                heapq.heappush(events, (now + seconds + wait, index, worker))
+                heapq.heappush(events, (now + seconds + delay, index, worker))
             now = events[0][0]
             while events and events[0][0] <= now:
                 _, index, worker = heapq.heappop(events)
@@ -135,7 +138,7 @@ class _Player:
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
         op, speeds, rows = task.operands, self.speeds, self.plan.rows
         core_share = speeds.crowded_core_share if streaming > 1 else 1
-        working_set = self.working_set
+        working_set: float = self.working_set
         if isinstance(op, Matvec):
             row_major = isinstance(self.plan.layout.tile, str)
             name = kernel_name(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -38,7 +39,10 @@ from cflow.runtime.engine import Engine
 from cflow.runtime.plan import Plan
 from cflow.runtime.text import encode
 
-_STORY = "Once upon a time, there was a little girl named Lily. She had a big red ball, and she liked to play with it in the park. One day, the ball rolled away."
+_STORY = (
+    "Once upon a time, there was a little girl named Lily. She had a big red ball, and she "
+    "liked to play with it in the park. One day, the ball rolled away."
+)
 
 
 @dataclass
@@ -75,7 +79,8 @@ def only_chosen_experts(lab: Lab) -> Finding:
             counts.append(engine.disk_bytes / 4)
     saving = counts[0] / counts[1]
     return Finding(
-        f"{saving:.1f}× fewer expert bytes: {counts[0] / 1e6:.1f} MB a token falls to {counts[1] / 1e6:.2f}. From RAM, decoding is {lab.compare(every, chosen).ratio} as fast.",
+        f"{saving:.1f}× fewer expert bytes: {counts[0] / 1e6:.1f} MB a token falls to "
+        f"{counts[1] / 1e6:.2f}. From RAM, decoding is {lab.compare(every, chosen).ratio} as fast.",
         "Measured: the bytes that the reader fetches, with top-8 of 128 experts against all 128.",
         HOLDS if saving >= 15.5 else FAILS,
     )
@@ -104,12 +109,14 @@ def tiles_cut_misses(lab: Lab) -> Finding:
                 {"model": model, "tile": (128, 32768), **options}, tiled
             ).ratio
         parts.append(
-            f"Here with {activations}: {saving(activations, None, rows):.2f}× fewer (counters: {counted}); speed {against_rows} "
+            f"Here with {activations}: {saving(activations, None, rows):.2f}× fewer (counters: "
+            f"{counted}); speed {against_rows} "
             f"that of row-major, and {against_panels} that of the same panels without column tiles."
         )
     return Finding(
         f"{papers:.2f}× fewer L1 misses on the paper's Xeon with f32. {' '.join(parts)}",
-        f"Misses simulated; time measured on one thread, on {rows}×32768. It holds if the Xeon's ratio is within 15% of the paper's.",
+        f"Misses simulated; time measured on one thread, on {rows}×32768. It holds if the Xeon's "
+        "ratio is within 15% of the paper's.",
         HOLDS if abs(papers / 7.29 - 1) < 0.15 else FAILS,
     )
 
@@ -130,7 +137,8 @@ def simd_matches(lab: Lab) -> Finding:
                 "the portable path": np.array(portable.about["logits"]),
             },
         )
-        speed = paired_ratio(*take_turns([EngineRunner(engine, work), portable], 6))
+        runners: list[Callable[[], float]] = [EngineRunner(engine, work), portable]
+        speed = paired_ratio(*take_turns(runners, 6))
     parts, good = [], True
     for name, reference in references.items():
         tops = (np.argsort(-logits)[:, :32] for logits in (ours, reference))
@@ -142,13 +150,15 @@ def simd_matches(lab: Lab) -> Finding:
         good &= shared >= 27 and same >= 0.9
     return Finding(
         f"{' '.join(parts)} {instruction_set()} is {speed} as fast as portable.",
-        f"Measured on a shipped model over {len(ids)} positions; the portable path runs in a second process.",
+        f"Measured on a shipped model over {len(ids)} positions; the portable path runs in a "
+        "second process.",
         HOLDS if good else FAILS,
     )
 
 
 def unfused(plan: Plan) -> Plan:
-    """A barrier plan with Q, K and V, and gate and up, as passes of their own over the activations."""
+    """A barrier plan with Q, K and V, and gate and up,
+    as passes of their own over the activations."""
     split = dataclasses.replace(plan, tasks=[], closures=[])
     for task in plan.tasks:
         passes, op = {"qkv": 3, "gate_up": 2}.get(task.operator, 1), task.operands
@@ -185,8 +195,10 @@ def fusing_helps(lab: Lab) -> Finding:
             )
     saving = counts[0] / counts[1]
     return Finding(
-        f"Fusing gives {saving:.2f}× fewer L1 misses on activations, and {result.ratio} the speed. With tiles, every band reads the activations again, fused or not.",
-        f"Misses simulated, time measured, on {lab.about}. The control runs the same rows as three and two separate tasks. It holds if either improves.",
+        f"Fusing gives {saving:.2f}× fewer L1 misses on activations, and {result.ratio} the "
+        "speed. With tiles, every band reads the activations again, fused or not.",
+        f"Misses simulated, time measured, on {lab.about}. The control runs the same rows as "
+        "three and two separate tasks. It holds if either improves.",
         HOLDS if saving > 1.1 else verdict_on_speed(result),
     )
 
@@ -211,7 +223,9 @@ def compute_order(lab: Lab) -> Finding:
 
     ordered = forward_share(lab.model)
     return Finding(
-        f"{ordered:.0%} of steps between tensors go forward, against {forward_share(shuffled):.0%} when blocks are shuffled. From RAM, compute order runs at {lab.compare(shuffled, lab.model).ratio} the shuffled speed.",
+        f"{ordered:.0%} of steps between tensors go forward, against "
+        f"{forward_share(shuffled):.0%} when blocks are shuffled. From RAM, compute order runs at "
+        f"{lab.compare(shuffled, lab.model).ratio} the shuffled speed.",
         f"Offsets analytic, time measured, on {lab.about}. It holds if every step goes forward.",
         HOLDS if ordered == 1 else FAILS,
     )
@@ -223,7 +237,8 @@ def prefetch_helps(lab: Lab) -> Finding:
         on = {"model": lab.model, **options}
         results.append(lab.compare(on | {"prefetch_bytes": 0}, on))
     return Finding(
-        f"With prefetch, decoding runs at {results[0].ratio} the speed from RAM, and {results[1].ratio} with experts on disk.",
+        f"With prefetch, decoding runs at {results[0].ratio} the speed from RAM, and "
+        f"{results[1].ratio} with experts on disk.",
         f"Measured on {lab.about}. The verdict is that from RAM.",
         verdict_on_speed(results[0]),
     )
@@ -244,9 +259,12 @@ def delays_pay(lab: Lab) -> Finding:
         on_disk = lab.compare(waiting, staged)
     shorter = plain.law_bytes / late.law_bytes > 1.99 and late.path_bytes < plain.path_bytes
     return Finding(
-        f"The law falls from {plain.law_bytes / MIB:.2f} to {late.law_bytes / MIB:.2f} MiB, and the path from {plain.path_bytes / MIB:.2f} to {late.path_bytes / MIB:.2f}. "
-        f"Delayed, decoding runs at {in_ram.ratio} the speed from RAM, and {on_disk.ratio} with experts on disk.",
-        f"Bytes analytic, at paper size. Time measured on {lab.about}, by {staged.storage_mode}. It holds if the bytes fall and the disk run is faster.",
+        f"The law falls from {plain.law_bytes / MIB:.2f} to {late.law_bytes / MIB:.2f} MiB, and "
+        f"the path from {plain.path_bytes / MIB:.2f} to {late.path_bytes / MIB:.2f}. "
+        f"Delayed, decoding runs at {in_ram.ratio} the speed from RAM, and {on_disk.ratio} with "
+        "experts on disk.",
+        f"Bytes analytic, at paper size. Time measured on {lab.about}, by {staged.storage_mode}. "
+        "It holds if the bytes fall and the disk run is faster.",
         FAILS if not shorter else HOLDS if on_disk.verdict == "b is faster" else INCONCLUSIVE,
     )
 
@@ -267,8 +285,10 @@ def stage_major_helps(lab: Lab) -> Finding:
             )
             result = lab.compare(layered, staged)
     return Finding(
-        f".vflow runs at {result.ratio} the speed of .cflow ({result.a_tokens_per_second:.1f} tok/s).",
-        f"Measured on {lab.about}, with every block read by direct I/O, in file order and ahead of compute.",
+        f".vflow runs at {result.ratio} the speed of .cflow ({result.a_tokens_per_second:.1f} "
+        "tok/s).",
+        f"Measured on {lab.about}, with every block read by direct I/O, in file order and ahead "
+        "of compute.",
         verdict_on_speed(result),
     )
 
@@ -286,7 +306,8 @@ def faster_than_llama_cpp(lab: Lab) -> Finding:
     assert ratio
     return Finding(
         f"{ratio}: {ours.tokens_per_second:.0f} tok/s against {peer.tokens_per_second:.0f}.",
-        f"Measured in turns with {peer.engine}, on {result.threads} threads, on the same random Q4_0 weights in SmolLM2-135M's shape.",
+        f"Measured in turns with {peer.engine}, on {result.threads} threads, on the same random "
+        "Q4_0 weights in SmolLM2-135M's shape.",
         verdict_on_speed(Comparison(peer.tokens_per_second, ours.tokens_per_second, ratio)),
     )
 

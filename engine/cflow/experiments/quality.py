@@ -31,7 +31,8 @@ _REPEATED, _SEEDS, _CONTEXT = ("standard", "arch2_4_combined"), 3, 256
 def rebuild(
     corpus: PathLike, validation: PathLike, runs: Path, data: Path, tokens: int = Settings.tokens
 ) -> None:
-    """Train into `runs`, resuming whatever is there. Write the checkpoints and the study to `data`."""
+    """Train into `runs`, resuming whatever is there.
+    Write the checkpoints and the study to `data`."""
     specs = shipped_specs()
 
     def trained(name: str, seed: int = 0) -> Model:

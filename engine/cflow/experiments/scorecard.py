@@ -48,7 +48,8 @@ class Scorecard:
 
     def __repr__(self) -> str:
         lines = [
-            f"Claims tested on {self.cpu}{', in quick mode' * self.quick}. Ratios have 95% intervals."
+            f"Claims tested on {self.cpu}{', in quick mode' * self.quick}. Ratios have 95% "
+            "intervals."
         ]
         for claim in self.claims:
             lines.append(f"\n{claim.number}. {claim.claim}: {claim.verdict.upper()}")

@@ -116,7 +116,7 @@ def _points(base: Base, grid: Mapping[str, Any], measure: str) -> list[Point]:
         check_choice(
             f"A setting in a {measure} sweep", name, [*named, *_SPEC_KEYS, *_KEYS[measure]]
         )
-        several = isinstance(values, list | range) or getattr(values, "ndim", 0)
+        several = isinstance(values, list | range) or getattr(values, "ndim", 0) > 0
         axes[name] = (
             list(values) if several or (isinstance(values, tuple) and name != "tile") else [values]
         )
@@ -147,7 +147,10 @@ def _identity(base: Base) -> str:
     # Sizes and edges, so that a field added to a node one day does not orphan a stored sweep.
     shape = [[n["kind"], n["inputs"], n.get("top_k")] for n in spec_to_json(spec)["graph"]["nodes"]]
     sizes = [tensor.full_shape for tensor in spec._graph.tensors.values()]
-    return f"{spec.name} ({kind}, {hashlib.sha256(json.dumps([shape, sizes]).encode()).hexdigest()[:12]})"
+    return (
+        f"{spec.name} ({kind}, "
+        f"{hashlib.sha256(json.dumps([shape, sizes]).encode()).hexdigest()[:12]})"
+    )
 
 
 def _run(
@@ -219,7 +222,7 @@ def _time(model: Model, point: Point) -> Point:
     out would disturb another point's timing, so that is inside the lock too."""
     from filelock import FileLock
 
-    work = Workload(**{"tokens": 32} | _only(point, ("tokens", "depth", "prefill")))
+    work = Workload(point.get("tokens", 32), point.get("depth", 0), point.get("prefill", False))
     with FileLock(Path(tempfile.gettempdir()) / "cflow-lab-timing.lock", mode=0o666):
         started = time.time()
         with engine_with(model, _only(point, _ENGINE_KEYS) | {"context": work.context}) as engine:

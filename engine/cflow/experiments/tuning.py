@@ -73,7 +73,8 @@ class Tuning:
 
     def __repr__(self) -> str:
         lines = [
-            f"Measured against tiles of {tile_name(DEFAULT_TILE)} and prefetch_bytes={DEFAULT_PREFETCH_BYTES}:"
+            f"Measured against tiles of {tile_name(DEFAULT_TILE)} and "
+            f"prefetch_bytes={DEFAULT_PREFETCH_BYTES}:"
         ]
         for change, result in self.trials:
             ((name, value),) = change.items()

@@ -53,7 +53,8 @@ def load_gguf(path: Path) -> Model:
         architecture = reader.setting("general.architecture")
         require(
             architecture in ARCHITECTURES,
-            f"The architecture {architecture!r} is unknown in GGUF. These are known: {', '.join(ARCHITECTURES)}.",
+            f"The architecture {architecture!r} is unknown in GGUF. These are known: "
+            f"{', '.join(ARCHITECTURES)}.",
         )
         require(
             reader.setting("split.count", 1) <= 1,

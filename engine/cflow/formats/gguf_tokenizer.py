@@ -18,7 +18,10 @@ from tokenizers import (
 from cflow.formats.description import parse_tokenizer
 
 _CONTROL, _USER_DEFINED = 3, 4
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _DIGITS = dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), r"\p{N}{1,3}") | {"qwen2": r"\p{N}"}
 Setting = Callable[..., Any]  # (key after "tokenizer.", default) -> value
 

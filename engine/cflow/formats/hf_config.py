@@ -137,7 +137,9 @@ def _qwen_window(config: Config) -> int | None:
 def _rope(config: Config, head_dim: int) -> Config:
     """transformers 5 keeps these in rope_parameters. Before, they were spread over the config."""
     family = config["model_type"]
-    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope: Config = {
+        key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config
+    }
     if family == "gpt_neox":
         rope.setdefault("rope_theta", config.get("rotary_emb_base"))
         rope.setdefault("partial_rotary_factor", config.get("rotary_pct", 0.25))

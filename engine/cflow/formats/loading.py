@@ -105,7 +105,8 @@ def _local_path(source: PathLike) -> Path | None:
         return None
     raise CflowError(
         f"The model {str(source)!r} is unknown: there is no such file or folder. Give a path, a "
-        f"hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or one of {', '.join(shipped_specs())}."
+        "hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or one of "
+        f"{', '.join(shipped_specs())}."
     )
 
 

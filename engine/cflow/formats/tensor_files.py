@@ -28,7 +28,8 @@ class TensorFile:
             self.metadata: dict[str, str] = safe_open(path, framework="numpy").metadata() or {}
         except (SafetensorError, OSError) as error:
             raise CflowError(
-                f"{path} is truncated or corrupt, or no safetensors file ({error}). Get a fresh copy."
+                f"{path} is truncated or corrupt, or no safetensors file ({error}). Get a fresh "
+                "copy."
             ) from None
         self._path, self._file, self._lock = path, path.open("rb"), threading.Lock()
         weakref.finalize(self, self._file.close)

@@ -1,11 +1,12 @@
 """Reading a file from the disk itself, and saying so truthfully when that cannot be done."""
 
+import io
 import os
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from cflow.host.memory import PAGE_BYTES, Bytes, allocate
 
@@ -21,7 +22,7 @@ class DirectFile:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._lock = threading.Lock()
         direct = _open_direct(file)
-        self._file: Any = open(os.dup(file.fileno()) if direct is None else direct, "rb", 0)  # noqa: SIM115
+        self._file = io.FileIO(os.dup(file.fileno()) if direct is None else direct)
         self.mode = BUFFERED if direct is None else DIRECT
         if sys.platform == "darwin":
             import fcntl

@@ -85,7 +85,8 @@ def check_writable(path: Path) -> None:
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     require(
         folder.is_dir() and os.access(folder, os.W_OK) and not path.is_dir(),
-        f"Cannot write {path}: it is a folder, or its folder is not writable. Choose another place.",
+        f"Cannot write {path}: it is a folder, or its folder is not writable. Choose another "
+        "place.",
     )
 
 

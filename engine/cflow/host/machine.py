@@ -66,7 +66,8 @@ class Machine:
         require(1 <= len(self.caches) <= 3, "A machine has one to three levels of cache.")
 
     def replace(self, **changes: Any) -> "Machine":
-        """What if? Takes `name`, `cores`, `l1_bytes`, `l2_bytes`, `l3_bytes`, or one of the speeds."""
+        """What if? Takes `name`, `cores`, `l1_bytes`, `l2_bytes`, `l3_bytes`,
+        or one of the speeds."""
         caches, speeds, own = list(self.caches), {}, {"name": f"{self.name}, changed"}
         for key, value in changes.items():
             sizes = [f"l{level + 1}_bytes" for level in range(len(caches))]
@@ -118,20 +119,30 @@ def _assumed(
 _DESCRIBED = {
     # The paper's miss counts come from this one.
     "xeon-e5-2650": Machine(
-        "Xeon E5-2650", 8, (Cache(32 * KB, 8, False), Cache(256 * KB, 8, False), Cache(20 * MB, 20, True)),
-        "described", _assumed(9, 40, (60, 30, 18), 5, 0.5),
+        "Xeon E5-2650",
+        8,
+        (Cache(32 * KB, 8, False), Cache(256 * KB, 8, False), Cache(20 * MB, 20, True)),
+        "described",
+        _assumed(9, 40, (60, 30, 18), 5, 0.5),
     ),
-    # Its 5.94 tokens a second come from this one: 32 vCPUs are 16 cores, half of an Ice Lake socket.
+    # Its 5.94 tokens a second come from this one: 32 vCPUs are 16 cores,
+    # half of an Ice Lake socket.
     "r6i.8xlarge": Machine(
-        "r6i.8xlarge", 16, (Cache(48 * KB, 12, False), Cache(1280 * KB, 20, False), Cache(54 * MB, 12, True)),
-        "described", _assumed(12, 120, (200, 80, 25), 30, 1.25),
+        "r6i.8xlarge",
+        16,
+        (Cache(48 * KB, 12, False), Cache(1280 * KB, 20, False), Cache(54 * MB, 12, True)),
+        "described",
+        _assumed(12, 120, (200, 80, 25), 30, 1.25),
     ),
     # One socket of a server with stacked cache, such as cache-resident inference is meant for.
     "1gb-cache-server": Machine(
-        "A server with 1 GB of L3", 96, (Cache(32 * KB, 8, False), Cache(MB, 8, False), Cache(1152 * MB, 16, True)),
-        "described", _assumed(25, 370, (180, 90, 40), 35, 6),
+        "A server with 1 GB of L3",
+        96,
+        (Cache(32 * KB, 8, False), Cache(MB, 8, False), Cache(1152 * MB, 16, True)),
+        "described",
+        _assumed(25, 370, (180, 90, 40), 35, 6),
     ),
-}  # fmt: skip
+}
 _TYPICAL = (Cache(32 * KB, 8, False), Cache(MB, 16, False), Cache(16 * MB, 16, True))
 
 

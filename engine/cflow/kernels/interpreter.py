@@ -51,7 +51,7 @@ class Control(NamedTuple):
 
 class Program(NamedTuple):
     tasks: int
-    count: int
+    length: int
     waits: int  # the indices of tasks to wait for
     counters: int  # [task]
     claims: int  # [worker, task]: how many of its own shards a worker has ever handed out
@@ -81,17 +81,17 @@ TASK_BYTES = 8 * len(Task._fields)
 
 
 class Request(NamedTuple):
-    """Ask the reader threads for `count` reads, by writing (task, read) down their pipe."""
+    """Ask the reader threads for some reads, by writing (task, read) down their pipe."""
 
     write: int
     pipe: int
     task: int
-    count: int
+    reads: int
 
 
 def request(address: int, shard: int, shards: int, upcoming: int) -> int:
     task, message = read(Request, address), scratch()
-    for index in range(task.count):
+    for index in range(task.reads):
         longs(message)[0] = task.task << 32 | index
         call(task.write, (task.pipe, message, 8))
     return 0
@@ -173,7 +173,7 @@ def _execute(control: Control, program: Program, index: int, shard: int, worker:
         and task.patient
     ):
         upcoming = 0  # its next shard follows on from this one
-    following = _task(program, min(index + 1, program.count - 1))
+    following = _task(program, min(index + 1, program.length - 1))
     prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache
     prefetch(program.tasks + (index + 2) * TASK_BYTES, 256)
     start = _now(control) if program.trace else 0
@@ -192,7 +192,7 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
     epoch = ticket >> PROGRAM_BITS
     cursor = polls = upcoming = warmed = 0
     stealing = False
-    while cursor < program.count:
+    while cursor < program.length:
         if atomic_load(address + 8):
             return ABORTED
         if _finished(program, cursor, epoch):

@@ -46,7 +46,7 @@ class Slot(NamedTuple):
     expert: int
     record: int  # where its weights are: in the bank, or in a buffer that the reader fills
     first: int
-    count: int
+    last: int
 
 
 SLOT_BYTES = 8 * len(Slot._fields)
@@ -86,12 +86,13 @@ def tile_offset(task: Matvec, row: int, block: int) -> int:
 
 @helper
 def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) -> None:
-    """Rows [top, bottom) of one matrix. A tile serves every row of the step while it is in cache."""
+    """Rows [top, bottom) of one matrix. A tile serves every row of the step while
+    it is in cache."""
     weights, job = slot.record + task.weights, scratch()
     row = top
     while row < bottom:
         end = min(band_end(task, row), bottom)
-        for index in range(slot.first, slot.first + slot.count):
+        for index in range(slot.first, slot.last):
             out = floats(task.out + index * task.out_stride)
             for i in range(row, end):
                 out[i] = floats(task.bias)[i] if task.bias else 0
@@ -105,8 +106,8 @@ def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) ->
             else:
                 following = upcoming
             index = slot.first
-            while index < slot.first + slot.count:
-                grouped = task.group_kernel != 0 and index + GROUP <= slot.first + slot.count
+            while index < slot.last:
+                grouped = task.group_kernel != 0 and index + GROUP <= slot.last
                 out_at = task.out + index * task.out_stride + F32 * row
                 distance = task.prefetch_bytes if index == slot.first else 0
                 shape = (tile, end - row, width, block, task.blocks)
@@ -120,7 +121,7 @@ def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) ->
 @helper
 def _activate(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
     span = 64 if task.gated else 32  # rows that make one block: 32 of gate, then 32 of up
-    for index in range(slot.first, slot.first + slot.count):
+    for index in range(slot.first, slot.last):
         for block in range(top // span, bottom // span):
             at = task.out + index * task.out_stride + F32 * span * block
             values = activate(task.function, load(F32x32, at))
@@ -141,7 +142,7 @@ def matvec(address: int, shard: int, shards: int, upcoming: int) -> int:
                 after = read(Slot, slot_address(task.slots, index + 1)).record + task.weights
         else:
             start, stop = shard_rows(task.step, task.outputs_only, 0, 1)
-            slot = Slot(0, 0, start, stop - start)
+            slot = Slot(0, 0, start, stop)
         top, bottom = rows_in_slot(task, index, units, first, last)
         _multiply(task, slot, top, bottom, after)
         if task.function != NONE:

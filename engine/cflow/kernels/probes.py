@@ -8,7 +8,8 @@ from cflow.kernels.vector import F32x32, I32x16, fma, lane_sum, load, reinterpre
 def read_memory(
     address: int, size_bytes: int, streams: int, prefetch_bytes: int, passes: int
 ) -> int:
-    """Read every byte, as several interleaved streams. `size_bytes` is a multiple of 256 * streams."""
+    """Read every byte, as several interleaved streams.
+    `size_bytes` is a multiple of 256 * streams."""
     span = size_bytes // streams
     a = b = splat(I32x16, 0)
     for _ in range(passes):

@@ -79,7 +79,7 @@ def route(address: int, shard: int, shards: int, upcoming: int) -> int:
             record = task.buffers + slots * task.record_bytes
         else:
             record = task.bank + longs(task.offsets)[expert]
-        write(slot_address(task.slots, slots), Slot(expert, record, first, placed - first))
+        write(slot_address(task.slots, slots), Slot(expert, record, first, placed))
         slots += 1
     longs(task.slots)[0] = slots
     return 0

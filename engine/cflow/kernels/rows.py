@@ -59,7 +59,8 @@ def shard_rows(step: int, outputs_only: int, shard: int, shards: int) -> tuple[i
 @helper
 def activation_parts(blocks: int) -> tuple[int, int, int, int]:
     """A row holds floats, then the same values as int8 codes, then for each block of 32 a
-    scale and -8 * Σ code, which undoes Q4_0's offset. Returns where the last three start, and end."""
+    scale and -8 * Σ code, which undoes Q4_0's offset. Returns where the last three start,
+    and end."""
     padded = (blocks + 3) // 4 * 4  # the row-major kernel reads four blocks at a time
     return 128 * padded, 160 * padded, 164 * padded, 168 * padded
 

@@ -17,7 +17,8 @@ MAX_WORKING_SET_BYTES = 640_000_000  # far beyond any desktop's caches
 
 
 def together(threads: int, work: Callable[[int], object]) -> float:
-    """Seconds from the first start to the last end of `work(thread)`, run on all threads at once."""
+    """Seconds from the first start to the last end of `work(thread)`,
+    run on all threads at once."""
     gate = threading.Barrier(threads)
 
     def timed(thread: int) -> tuple[float, float]:

@@ -59,7 +59,8 @@ class Benchmark:
 
     def __repr__(self) -> str:
         lines = [
-            f"{self.model} ({self.quant}, weights {self.origin}): {self.work}, {self.threads} threads",
+            f"{self.model} ({self.quant}, weights {self.origin}): {self.work}, {self.threads} "
+            "threads",
             f"Measured on {self.cpu}. A token streams {self.streamed_bytes / 1e6:,.1f} MB; "
             f"the read roof is {self.roof_gb_per_second:.1f} GB/s.",
             "",
@@ -72,12 +73,14 @@ class Benchmark:
                 else f"{'-':>8}{'-':>9}"
             )
             lines.append(
-                f"{row.engine[:27]:<28}{row.tokens_per_second:10,.1f}{rate}{row.peak_bytes / 1e6:9,.0f}"
+                f"{row.engine[:27]:<28}{row.tokens_per_second:10,.1f}"
+                f"{rate}{row.peak_bytes / 1e6:9,.0f}"
             )
         lines.append("")
         if self.ratio:
             lines.append(
-                f"Ratio, with its 95% interval: {self.ratio}. Logits correlate at {self.logit_correlation:.4f}."
+                f"Ratio, with its 95% interval: {self.ratio}. Logits correlate at "
+                f"{self.logit_correlation:.4f}."
             )
         if self.generate_tokens_per_second:
             lines.append(f"Through generate(): {self.generate_tokens_per_second:,.1f} tok/s.")
@@ -95,7 +98,8 @@ def bench(
     rounds: int = 7,
     **engine_options: Any,
 ) -> Benchmark:
-    """Time `model`, alone or taking turns with "llama.cpp" or "transformers" on the same weights."""
+    """Time `model`, alone or taking turns with "llama.cpp" or "transformers" on the
+    same weights."""
     import psutil
 
     work, rounds = Workload(tokens, depth, prefill), check_int("rounds", rounds, 2)

@@ -39,7 +39,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         speeds = f"a {self.a_tokens_per_second:,.1f} tok/s, b {self.b_tokens_per_second:,.1f} tok/s"
-        return f"{self.verdict.capitalize()}: b runs at {self.ratio} the speed of a (measured; {speeds})"
+        return (
+            f"{self.verdict.capitalize()}: b runs at {self.ratio} the speed of a (measured; "
+            f"{speeds})"
+        )
 
 
 def compare(

@@ -17,7 +17,10 @@ class DiskSpeed:
     mode: str
 
     def __repr__(self) -> str:
-        return f"{self.gb_per_second:.2f} GB/s after {1e6 * self.latency_seconds:.0f} µs (measured; {self.mode})"
+        return (
+            f"{self.gb_per_second:.2f} GB/s after {1e6 * self.latency_seconds:.0f} µs (measured; "
+            f"{self.mode})"
+        )
 
 
 def disk_speed() -> DiskSpeed:

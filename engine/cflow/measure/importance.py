@@ -11,6 +11,7 @@ from cflow.model.model import Model
 from cflow.model.weighted_rounding import Calibrated
 from cflow.model.weights import Progress
 from cflow.runtime.engine import Engine
+from cflow.runtime.plan import Ref
 from cflow.runtime.planner import make_plan
 
 _CONTEXT, _ROWS = 512, 32
@@ -48,7 +49,9 @@ def calibrate(
                     count = len(rows) * (
                         plan.ports[0].chosen[node.name][1] if op.slots and not op.function else 1
                     )
-                    x = program.view(op.x, count * op.x_stride // 4, np.float32).reshape(count, -1)
+                    x = program.view(Ref(op.x), count * op.x_stride // 4, np.float32).reshape(
+                        count, -1
+                    )
                     seen = np.square(x[:, : fused.parts[0].shape[1]]).sum(axis=0)
                     for part in fused.parts:  # a node's experts share one importance
                         squares[part.name] = squares[part.name] + seen

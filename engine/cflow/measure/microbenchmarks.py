@@ -62,10 +62,12 @@ class MachineReport:
         ):
             sharing = "shared" if cache.shared else "per core"
             lines.append(
-                f"  L{level}  {size_text(cache.size_bytes):>9}, {cache.ways}-way, {sharing:<9}{rate:7.1f} GB/s"
+                f"  L{level}  {size_text(cache.size_bytes):>9}, {cache.ways}-way, "
+                f"{sharing:<9}{rate:7.1f} GB/s"
             )
         lines.append(
-            f"RAM (measured): {speeds.core_gb_per_second:.1f} GB/s on one core, {speeds.shared_gb_per_second:.1f} on all"
+            f"RAM (measured): {speeds.core_gb_per_second:.1f} GB/s on one core, "
+            f"{speeds.shared_gb_per_second:.1f} on all"
         )
         lines.append(
             "Cliffs found by the sweep (measured):" if self.cliffs else "The sweep found no cliff."
@@ -74,7 +76,8 @@ class MachineReport:
             fall = f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s"
             lines.append(f"  near {size_text(cliff.size_bytes)}: {fall}")
         lines.append(
-            f"Peak of one core (measured): {self.f32_gops:.0f} Gop/s in f32, {self.int8_gops:.0f} in int8"
+            f"Peak of one core (measured): {self.f32_gops:.0f} Gop/s in f32, {self.int8_gops:.0f} "
+            "in int8"
         )
         lines.append("Weights that one core digests from its cache (measured):")
         lines += [
@@ -177,7 +180,8 @@ def predict(
     position: int = 32,
     **engine_options: Any,
 ) -> Prediction:
-    """Decode speed by the cost model. For this computer, the first call runs the microbenchmarks."""
+    """Decode speed by the cost model. For this computer,
+    the first call runs the microbenchmarks."""
     computer = check_machine(machine.machine if isinstance(machine, MachineReport) else machine)
     if computer.speeds is None:
         speeds = this_machine().machine.speeds

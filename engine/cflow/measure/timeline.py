@@ -105,7 +105,8 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
         (worker, (start - origin) / ticks, (end - origin) / ticks, index)
         for (worker, start, end), index in zip(program.trace.tolist(), indices, strict=True)
     )
-    spans, arrived = [], {}
+    spans: list[Span] = []
+    arrived: dict[int, float] = {}  # when each reading task had all its bytes
     for worker, start, end, index in shards:
         task = tasks[index]
         operator = "request" if task.fetch else task.operator

@@ -38,7 +38,7 @@ class EngineRunner:
     """Calling it runs the workload once, and gives tokens per second over all sequences."""
 
     def __init__(self, engine: Engine, work: Workload) -> None:
-        self.executor, self.work = engine._executor, work
+        self.engine, self.executor, self.work = engine, engine._executor, work  # keeps it open
         self.sequences = range(engine._options.sequences)
         self.vocab_size = engine._model.spec.vocab_size
         self.ids = work.ids(self.vocab_size)

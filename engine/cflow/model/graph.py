@@ -85,7 +85,7 @@ class Graph:
     def from_json(cls, data: dict[str, Any]) -> "Graph":
         nodes = []
         for entry in data["nodes"]:
-            fields = dict(entry, inputs=tuple(entry["inputs"]))
+            fields: dict[str, Any] = dict(entry, inputs=tuple(entry["inputs"]))
             kind = fields.pop("kind")
             require(kind in NODE_KINDS, f"Nodes of kind {kind!r} are unknown. Upgrade cflow-lab.")
             if fields.get("rope_scaling"):

@@ -9,6 +9,7 @@ The last two are llama.cpp's formats of the same names, bit for bit.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,7 +83,7 @@ def in_blocks(values: Floats) -> Floats:
     """[row, column] -> [row, block, 32], padded with zeros."""
     if spare := -values.shape[1] % BLOCK:
         values = np.pad(values, ((0, 0), (0, spare)))
-    return np.require(values, np.float32, "CWA").reshape(len(values), -1, BLOCK)
+    return np.require(values, np.float32, ["C", "W", "A"]).reshape(len(values), -1, BLOCK)
 
 
 def quantise(values: Floats | Blocks, quant: str) -> Blocks:
@@ -94,7 +95,7 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
             return Blocks(quant, values.scales, values.integers().view(np.uint8))
         values = values.floats(values.codes.shape[1] * BLOCK)
     blocks = in_blocks(values)
-    scales = np.zeros(blocks.shape[:2], np.float32)
+    scales: NDArray[Any] = np.zeros(blocks.shape[:2], np.float32)
     if quant == "f32":
         return Blocks(quant, scales.astype(np.float16), blocks.view(np.uint8))
     codes = np.empty((*scales.shape, QUANTS[quant].code_bytes), np.uint8)
@@ -115,7 +116,7 @@ def _find_extremes(bits: NDArray[np.uint32], extremes: NDArray[np.uint32]) -> No
     for block in range(len(extremes)):
         best = 0
         for j in range(32):
-            best = max(best, np.int64(bits[np.uint64(32 * block + j)] & 0x7FFFFFFF) * 32 + 31 - j)
+            best = max(best, int(bits[np.uint64(32 * block + j)] & 0x7FFFFFFF) * 32 + 31 - j)
         extremes[block] = bits[32 * block + 31 - best % 32]
 
 
@@ -126,7 +127,7 @@ def _round_q4_0(values: Floats, inverses: Floats, codes: Bytes) -> None:
         for j in range(16):  # an unsigned index needs no check for being negative
             low = np.int32(values[np.uint64(32 * block + j)] * inverse + offset)
             high = np.int32(values[np.uint64(32 * block + 16 + j)] * inverse + offset)
-            codes[np.uint64(16 * block + j)] = min(low, 15) | min(high, 15) << 4
+            codes[np.uint64(16 * block + j)] = np.minimum(low, 15) | np.minimum(high, 15) << 4
 
 
 @jitted

@@ -170,7 +170,7 @@ def router(out: Emitter, node: Experts, x: Buffer) -> Routed:
 
 
 def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int]) -> None:
-    operands = Request(write=0, pipe=0, task=len(out.plan.tasks), count=fetch.count)
+    operands = Request(write=0, pipe=0, task=len(out.plan.tasks), reads=fetch.count)
     out.emit("read", request, operands, [], [target], shards=1, waits=waits, fetch=fetch)
 
 

@@ -131,7 +131,8 @@ class Emitter:
         weight_bytes: int = 0,
         fetch: Fetch | None = None,
     ) -> int:
-        """Add a task. By default it is split by rows, and waits for the writers of what it reads."""
+        """Add a task. By default it is split by rows,
+        and waits for the writers of what it reads."""
         reads, workers = list(reads), workers or self.workers()
         if waits is None:
             waits = [writer for buffer in reads for writer in buffer.writers]

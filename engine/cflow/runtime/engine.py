@@ -130,7 +130,8 @@ class Engine:
         stop_at_eos: bool = True,
         chat: bool = False,
     ) -> Iterator[Token]:
-        """Continue `prompt` in a new context, until `max_tokens`, the end token or a full context."""
+        """Continue `prompt` in a new context, until `max_tokens`,
+        the end token or a full context."""
         return self.generate_batch(
             [prompt],
             max_tokens=max_tokens,
@@ -171,7 +172,10 @@ class Engine:
 
     def __repr__(self) -> str:
         options = self._options
-        return f"<Engine {self._model.spec.name}: {options.threads} threads, {options.schedule}, {self.storage_mode}>"
+        return (
+            f"<Engine {self._model.spec.name}: {options.threads} threads, {options.schedule}, "
+            f"{self.storage_mode}>"
+        )
 
     def _stream(
         self,

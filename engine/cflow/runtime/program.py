@@ -52,7 +52,7 @@ class Program:
         self.trace = np.zeros((sum(task.shards for task in plan.tasks), 3), np.int64)
         header = interpreter.Program(
             tasks=self.table.ctypes.data,
-            count=count,
+            length=count,
             waits=self._waits.ctypes.data,
             counters=self.counters.ctypes.data,
             claims=self._counts[1:].ctypes.data,

@@ -25,7 +25,8 @@ def prompt_ids(model: Model, prompt: Prompt, context: int, *, chat: bool = False
     for token in (min(ids), max(ids)):
         require(
             0 <= token < vocab_size,
-            f"The token id {token} is out of range: this model's ids go from 0 to {vocab_size - 1}.",
+            f"The token id {token} is out of range: this model's ids go from 0 to "
+            f"{vocab_size - 1}.",
         )
     return ids
 

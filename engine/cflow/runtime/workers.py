@@ -121,7 +121,8 @@ class Workers:
                 self._serve.ctypes(self._address, worker, self._run.address)
 
     def _park(self) -> bool:
-        """Sleep, using no CPU, until there is a step to join. False means that it is time to end."""
+        """Sleep, using no CPU, until there is a step to join.
+        False means that it is time to end."""
         with self._changed:
             self._parked += 1
             self._changed.notify_all()

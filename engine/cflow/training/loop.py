@@ -158,6 +158,7 @@ class _Run:
             "validation_loss": self.history,
         }
         separator = self.tokenizer.token_to_id(SEPARATOR)
+        assert separator is not None
         card = Card(TRAINED, start_id=separator, eos_ids=(separator,), training=training)
         state = {name: value.cpu().numpy() for name, value in self.optimiser.state.items()}
         model = Model(self.spec, Arrays(weights), self.tokenizer, card)

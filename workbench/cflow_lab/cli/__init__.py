@@ -15,7 +15,10 @@ from cflow_lab.cli import experiments, lab, models
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="cflow-lab",
-        description="See the memory wall on this CPU. With no command, it opens the workbench in JupyterLab.",
+        description=(
+            "See the memory wall on this CPU. With no command, it opens the workbench in "
+            "JupyterLab."
+        ),
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("cflow-lab"))

@@ -18,7 +18,10 @@ from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
 from cflow_lab.settings import WIRING_KNOBS
 
 Arguments = argparse.Namespace
-MODEL_HELP = "a shipped checkpoint's name, a hub id, a folder, a .cflow, .vflow, .gguf or .safetensors, or a config.json"
+MODEL_HELP = (
+    "a shipped checkpoint's name, a hub id, a folder, a .cflow, .vflow, .gguf or .safetensors, "
+    "or a config.json"
+)
 _ENGINE_FLAGS = (
     "threads",
     "tile",

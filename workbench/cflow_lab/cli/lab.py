@@ -44,9 +44,9 @@ def lab(given: Arguments) -> int:
     )
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
     arguments = [sys.executable, "-m", "jupyterlab", *options, *given.jupyter]
-    if sys.platform == "win32":
-        return subprocess.call(arguments)
-    os.execv(sys.executable, arguments)
+    if sys.platform != "win32":
+        os.execv(sys.executable, arguments)  # JupyterLab takes this process's place
+    return subprocess.call(arguments)
 
 
 def copy_notebooks(folder: Path) -> None:

@@ -146,7 +146,8 @@ def inspect(given: Arguments) -> None:
             f"{container.kind}, version {container.version}, tiles {tile_name(layout.tile)}"
         )
         facts["size"] = (
-            f"{layout.size_bytes / 1e6:,.1f} MB of weights, {bank_bytes / 1e6:,.1f} MB of them in the expert bank"
+            f"{layout.size_bytes / 1e6:,.1f} MB of weights, {bank_bytes / 1e6:,.1f} MB of them in "
+            "the expert bank"
         )
         facts["checksums"] = f"all {len(container.checksums) + 1} are right"
     elif path.suffix.lower() != ".json":

@@ -18,10 +18,16 @@ _BOX_WIDTH, _BOX_HEIGHT = 28, 20
 
 def dag_panel(graph: Graph, traffic: Traffic, bits: int) -> str:
     share = traffic.path_bytes / max(traffic.layer_bytes, 1)
-    answer = f"The critical path carries {size_text(traffic.path_bytes)}: {share:.0%} of the layers' bytes"
+    answer = (
+        f"The critical path carries {size_text(traffic.path_bytes)}: {share:.0%} of the layers' "
+        "bytes"
+    )
     if share == 1:
         answer += ", so nothing can overlap"
-    detail = "Analytic. Red is the heaviest chain. Dashed edges are delayed. Pale blocks can run beside the chain."
+    detail = (
+        "Analytic. Red is the heaviest chain. Dashed edges are delayed. Pale blocks can run "
+        "beside the chain."
+    )
     return heading(answer, detail) + dag(graph, traffic.critical_path, bits)
 
 
@@ -99,7 +105,10 @@ def _edge(
     if y0 == y1:
         route = f"L{x1:.1f},{y1}"
     elif block is target:  # leave the stream at once, and come to the block from its side
-        route = f"C{x0:.1f},{y1 - 0.25 * (y1 - y0):.1f} {x0:.1f},{y1 - 0.4 * (y1 - y0) * delayed:.1f} {x1:.1f},{y1}"
+        route = (
+            f"C{x0:.1f},{y1 - 0.25 * (y1 - y0):.1f} "
+            f"{x0:.1f},{y1 - 0.4 * (y1 - y0) * delayed:.1f} {x1:.1f},{y1}"
+        )
     else:  # a late output swings out, so that it passes under the blocks between
         swing = y0 + (26 if y0 > y1 else -26) * delayed
         route = f"C{x1:.1f},{swing} {x1:.1f},{y0 + (swing - y0) * 0.8:.1f} {x1:.1f},{y1}"
@@ -126,11 +135,15 @@ def _node(node: Node, number: int, place: Point, on_path: bool, bits: int) -> st
             if isinstance(node, Embedding)
             else "out"
         )
-        box = f'x="{x - _BOX_WIDTH / 2:.1f}" y="{y - _BOX_HEIGHT / 2}" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" rx="4"'
+        box = (
+            f'x="{x - _BOX_WIDTH / 2:.1f}" y="{y - _BOX_HEIGHT / 2}" width="{_BOX_WIDTH}" '
+            f'height="{_BOX_HEIGHT}" rx="4"'
+        )
         ink = ("black" if node.kind == "dense" else "white") if on_path else "currentColor"
         shape = (
             f'<rect {box} fill="var(--jp-layout-color1, white)"/>'
-            f'<rect {box} fill="{colour(node.kind)}" fill-opacity="{1 if on_path else 0.25}" stroke="{colour(node.kind)}"/>'
+            f'<rect {box} fill="{colour(node.kind)}" fill-opacity="{1 if on_path else 0.25}" '
+            f'stroke="{colour(node.kind)}"/>'
             f'<text x="{x:.1f}" y="{y + 4}" text-anchor="middle" fill="{ink}">{label}</text>'
         )
     return f'<g data-link="{number}"><title>{escape(words)}</title>{shape}</g>'

@@ -70,8 +70,10 @@ def walk(tile: Tile) -> list[Frame]:
 
 def walk_panel(row_major: Frame, tiled: Frame) -> str:
     title = heading(
-        f"So far row-major has missed {row_major.misses[1]:,} times on activations, and tiles {tiled.misses[1]:,} times",
-        "Simulated: a 32×1024 Q4_0 matrix, 4 KiB of f32 activations and a toy L1 of 4 KiB. What is filled in is in L1 now.",
+        f"So far row-major has missed {row_major.misses[1]:,} times on activations, and tiles "
+        f"{tiled.misses[1]:,} times",
+        "Simulated: a 32×1024 Q4_0 matrix, 4 KiB of f32 activations and a toy L1 of 4 KiB. What "
+        "is filled in is in L1 now.",
     )
     parts = []
     for left, name, frame in (
@@ -79,17 +81,22 @@ def walk_panel(row_major: Frame, tiled: Frame) -> str:
         (450, f"{tile_name(TILE)} tiles", tiled),
     ):
         parts.append(
-            f'<text x="{left}" y="11">{name}: {sum(frame.misses):,} misses. Activations, then weights:</text>'
+            f'<text x="{left}" y="11">{name}: {sum(frame.misses):,} misses. Activations, then '
+            "weights:</text>"
         )
         for top, height, tint, cells in (
             (18, 12, RED, frame.activations[None]),
             (36, _CELL_HEIGHT, GREY, frame.weights),
         ):
             boxes = "".join(
-                f"M{left + _CELL_WIDTH * x},{top + height * y}h{_CELL_WIDTH}v{height}h-{_CELL_WIDTH}z"
+                f"M{left + _CELL_WIDTH * x},{top + height * y}"
+                f"h{_CELL_WIDTH}v{height}h-{_CELL_WIDTH}z"
                 for y, x in np.argwhere(cells)
             )
-            outline = f'x="{left + 0.5}" y="{top}" width="{_CELL_WIDTH * BLOCKS}" height="{height * len(cells)}"'
+            outline = (
+                f'x="{left + 0.5}" y="{top}" width="{_CELL_WIDTH * BLOCKS}" '
+                f'height="{height * len(cells)}"'
+            )
             parts.append(
                 f'<path d="{boxes}" fill="{tint}"/><rect {outline} fill="none" stroke="{tint}"/>'
             )

@@ -36,7 +36,8 @@ def sweep_chart(report: MachineReport) -> tuple[str, Figure]:
     cliffs = ", ".join(size_text(cliff.size_bytes) for cliff in report.cliffs) or "no clear place"
     title = heading(
         f"Reading slows {max(speeds) / speeds[-1]:.0f}× from L1 to RAM, with cliffs near {cliffs}",
-        f"Measured on one core of {report.machine.name}. The dotted lines are the cache sizes ({report.machine.basis}).",
+        f"Measured on one core of {report.machine.name}. The dotted lines are the cache sizes "
+        f"({report.machine.basis}).",
     )
     middles = [(c.before_gb_per_second * c.after_gb_per_second) ** 0.5 for c in report.cliffs]
     data = [
@@ -97,8 +98,10 @@ def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tup
             )
         )
     title = heading(
-        f"A core can do {report.int8_gops / memory:.0f} operations in the time one byte arrives; Q4_0 decoding asks for {intensity('q4_0'):.1f}",
-        "Measured, for one core. The slope is RAM. A kernel above it could go faster than RAM can feed it.",
+        f"A core can do {report.int8_gops / memory:.0f} operations in the time one byte arrives; "
+        f"Q4_0 decoding asks for {intensity('q4_0'):.1f}",
+        "Measured, for one core. The slope is RAM. A kernel above it could go faster than RAM "
+        "can feed it.",
     )
     return title, figure(
         data, axis("operations per byte", type="log"), axis("Gop/s", type="log"), 250

@@ -35,7 +35,10 @@ def misses_panel(
     sizes = f"the widest activations ({size_text(activations_bytes)})"
     if ratio > _SAME:
         answer = f"{tile} tiles cut L1 misses {ratio:.2f}×"
-        reason = f"Row-major reads {sizes} again for every row, and L1 ({size_text(l1)}) cannot keep them."
+        reason = (
+            f"Row-major reads {sizes} again for every row, and L1 ({size_text(l1)}) cannot keep "
+            "them."
+        )
     else:
         answer = (
             f"{tile} tiles save no L1 misses here"
@@ -56,13 +59,19 @@ def misses_panel(
                 bar(f"L{level + 1} {name}", parts, full, count_text(misses.levels[level]), hover)
             )
     basis = f"Simulated{' from a sample' * tiled.sampled}, per token."
-    return f'{heading(answer)}<div class="cf-bars">{"".join(rows)}</div>{key(CAUSES)}{small(f"{basis} {reason}")}'
+    return (
+        f"{heading(answer)}<div "
+        f'class="cf-bars">{"".join(rows)}</div>{key(CAUSES)}{small(f"{basis} {reason}")}'
+    )
 
 
 def breakdown(misses: Misses) -> str:
     levels = [f"L{level + 1}" for level in range(len(misses.levels))]
     cause, counts = max(misses.by_cause.items(), key=lambda item: item[1][0])
-    answer = f"{counts[0] / max(misses.l1, 1):.0%} of a token's {count_text(misses.l1)} L1 misses are for {cause}"
+    answer = (
+        f"{counts[0] / max(misses.l1, 1):.0%} of a token's {count_text(misses.l1)} L1 misses are "
+        f"for {cause}"
+    )
     operators = sorted(misses.by_operator.items(), key=lambda item: -item[1][0])
     rest = [sum(column) for column in zip(*(counts for _, counts in operators[7:]), strict=True)]
     tables = (
@@ -75,9 +84,15 @@ def breakdown(misses: Misses) -> str:
             ["thread", *levels], [(f"worker {n}", *c) for n, c in enumerate(misses.by_thread[:4])]
         ),
     )
-    detail = f"Simulated{' from a sample' * misses.sampled} for {misses.machine}: read misses, in cache lines."
+    detail = (
+        f"Simulated{' from a sample' * misses.sampled} for {misses.machine}: read misses, in "
+        "cache lines."
+    )
     columns = "".join(f"<div>{part}</div>" for part in tables)
-    return f'{heading(answer, detail)}<div style="display:flex;gap:32px;flex-wrap:wrap">{columns}</div>'
+    return (
+        f"{heading(answer, detail)}<div "
+        f'style="display:flex;gap:32px;flex-wrap:wrap">{columns}</div>'
+    )
 
 
 def tile_maps(points: Sequence[TilePoint]) -> tuple[str, Figure]:
@@ -88,7 +103,8 @@ def tile_maps(points: Sequence[TilePoint]) -> tuple[str, Figure]:
     spreads = [max(map(max, grid)) / min(map(min, grid)) for grid in (misses, speeds)]
     title = heading(
         f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
-        "Left: simulated L1 read misses, in thousands. Right: measured GB/s, with drawing paused. Bright is better.",
+        "Left: simulated L1 read misses, in thousands. Right: measured GB/s, with drawing "
+        "paused. Bright is better.",
     )
     data = [
         heat_map(columns, rows, misses, "%{z:,.0f}", reversescale=True, name="misses"),

@@ -29,8 +29,10 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
     cost = delayed["float"]["perplexity"] / plain["float"]["perplexity"] - 1
     noise = max(max(runs) / min(runs) - 1 for runs in study["seeds"].values())
     title = heading(
-        f"δd = 1 with δe = 2 shortens the path {plain['path_bytes'] / delayed['path_bytes']:.1f}× and changes perplexity by {cost:+.1%}",
-        f"Recorded, at tiny size, in float. Seeds alone differ by up to {noise:.1%}. Labels are δd/δe. The paper's models are larger and have "
+        f"δd = 1 with δe = 2 shortens the path {plain['path_bytes'] / delayed['path_bytes']:.1f}× "
+        f"and changes perplexity by {cost:+.1%}",
+        f"Recorded, at tiny size, in float. Seeds alone differ by up to {noise:.1%}. Labels are "
+        "δd/δe. The paper's models are larger and have "
         "another vocabulary, so only the order can be compared.",
     )
 
@@ -39,7 +41,10 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
     ) -> dict[str, Any]:
         x = [row["path_bytes"] / MIB for row in chosen]
         labels = [row["label"] for row in chosen]
-        hover = {"hovertext": [row["name"] for row in chosen], "textposition": _sides(x, y)}
+        hover: dict[str, Any] = {
+            "hovertext": [row["name"] for row in chosen],
+            "textposition": _sides(x, y),
+        }
         return series(
             name, x, y, tint, "markers+text", text=labels, cliponaxis=False, **hover, **more
         )
@@ -61,7 +66,8 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
         for name, runs in study["seeds"].items()
         for value in runs[1:]
     ]
-    data.append(series("other seeds", *zip(*seeds, strict=True), GREY, "markers"))  # type: ignore[call-arg]
+    across, up = zip(*seeds, strict=True)
+    data.append(series("other seeds", across, up, GREY, "markers"))
     if row := by_name.get(current):
         ring = {"color": RED, "symbol": "circle-open", "size": 16, "line": {"width": 2}}
         data.append(
@@ -93,8 +99,10 @@ def rewiring_chart(study: Study) -> tuple[str, Figure]:
     top_k, damage = study["top_k"], study["rewired"]
     worst = next(row for row in damage if (row["dense_delay"], row["expert_delay"]) == (1, 2))
     title = heading(
-        f"Adding δd = 1 and δe = 2 after training gives a perplexity of {worst['rewired']:.1f}; training with them gives {worst['trained']:.1f}",
-        "Recorded, as shipped. Right: arch2_4_combined, trained with top-2, decoded with other top-k.",
+        f"Adding δd = 1 and δe = 2 after training gives a perplexity of {worst['rewired']:.1f}; "
+        f"training with them gives {worst['trained']:.1f}",
+        "Recorded, as shipped. Right: arch2_4_combined, trained with top-2, decoded with other "
+        "top-k.",
     )
     labels = [f"{row['dense_delay']}/{row['expert_delay']}" for row in damage]
     data = [

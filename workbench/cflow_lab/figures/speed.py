@@ -71,11 +71,15 @@ def speed_figure(snapshot: Snapshot) -> Figure:
         )
     marks = [(sample.seconds, sample.change[:22]) for sample in samples if sample.change]
     start, shown = seconds[0] if seconds else 0, speeds + roofs
-    # Sizes differ by a factor of a thousand, and on a plain axis the slower one would lie flat at 0.
+    # Sizes differ by a factor of a thousand, and on a plain axis the slower one
+    # would lie flat at 0.
     y = {"type": "log"} if shown and max(shown) > 30 * min(shown) else {"rangemode": "tozero"}
     x = axis("seconds of decoding", range=[start, max([start + 12, *seconds])])
     return figure(data, x, axis("tokens per second", **y), 178, **upright_lines(marks))
 
 
 def text_panel(snapshot: Snapshot) -> str:
-    return f'<div class="cf-text"><span><b>{escape(snapshot.prompt)}</b>{escape(snapshot.text)}</span></div>'
+    return (
+        "<div "
+        f'class="cf-text"><span><b>{escape(snapshot.prompt)}</b>{escape(snapshot.text)}</span></div>'
+    )

@@ -105,7 +105,8 @@ def heat_map(
 
 
 def upright_lines(marks: Iterable[tuple[float, str]], *, log: bool = False) -> dict[str, Any]:
-    """Layout for dotted vertical lines with labels. On a log axis, labels are placed by exponent."""
+    """Layout for dotted vertical lines with labels. On a log axis,
+    labels are placed by exponent."""
     shapes, labels = [], []
     for x, text in marks:
         line = {"color": GREY, "width": 1, "dash": "dot"}
@@ -178,13 +179,19 @@ def bar(
     if mark is not None:
         pieces.append(f'<span class="cf-mark" style="left:{100 * mark / full:.2f}%"></span>')
     track = f'<span class="cf-track" title="{escape(hover)}">{"".join(pieces)}</span>'
-    return f'<span title="{escape(hover)}">{escape(label)}</span>{track}<span class="cf-number">{escape(text)}</span>'
+    return (
+        f'<span title="{escape(hover)}">{escape(label)}</span>{track}<span '
+        f'class="cf-number">{escape(text)}</span>'
+    )
 
 
 def drawing(body: str, width: float, height: float, *, least_width: float = 0) -> str:
     """An SVG that shrinks to fit, down to `least_width`, and scrolls after that."""
     size = f"width:100%;max-width:{1.25 * width:.0f}px;min-width:{least_width:.0f}px"
-    return f'<div class="cf-scroll"><svg class="cf-drawing" viewBox="0 0 {width:.0f} {height:.0f}" style="{size}">{body}</svg></div>'
+    return (
+        f'<div class="cf-scroll"><svg class="cf-drawing" viewBox="0 0 {width:.0f} {height:.0f}" '
+        f'style="{size}">{body}</svg></div>'
+    )
 
 
 def count_text(count: float) -> str:

@@ -18,10 +18,14 @@ def timeline_panel(
     predicted_seconds: float,
 ) -> str:
     answer = (
-        f"One token took {1e3 * timeline.seconds:.3g} ms; workers waited {timeline.share(WAIT):.0%} of it "
+        f"One token took {1e3 * timeline.seconds:.3g} ms; workers waited "
+        f"{timeline.share(WAIT):.0%} of it "
         f"for each other and {timeline.share(DISK_STALL):.0%} for the disk"
     )
-    detail = f"Measured with drawing paused; the cost model predicts {1e3 * predicted_seconds:.3g} ms. Point at a task or a node to light both."
+    detail = (
+        f"Measured with drawing paused; the cost model predicts {1e3 * predicted_seconds:.3g} "
+        "ms. Point at a task or a node to light both."
+    )
     threads = list(dict.fromkeys(span.thread for span in timeline.spans))
     scale, numbers = (
         (_WIDTH - _LEFT - 24) / timeline.seconds,
@@ -32,21 +36,30 @@ def timeline_panel(
         for row, thread in enumerate(threads)
     ]
     for span in _joined(timeline.spans, 1 / scale):
-        box = f'x="{_LEFT + scale * span.start_seconds:.2f}" y="{_ROW * threads.index(span.thread)}" width="{scale * span.seconds:.2f}" height="{_ROW - 3}"'
+        box = (
+            f'x="{_LEFT + scale * span.start_seconds:.2f}" '
+            f'y="{_ROW * threads.index(span.thread)}" width="{scale * span.seconds:.2f}" '
+            f'height="{_ROW - 3}"'
+        )
         words = escape(f"{span.node}, {span.operator}: {1e6 * span.seconds:,.1f} µs")
         parts.append(
-            f'<rect data-link="{numbers[span.node]}" {box} fill="{colour(span.kind)}"><title>{words}</title></rect>'
+            f'<rect data-link="{numbers[span.node]}" {box} '
+            f'fill="{colour(span.kind)}"><title>{words}</title></rect>'
         )
     bottom = _ROW * len(threads) + 12
     for tick in range(6):
         seconds = timeline.seconds * tick / 5
         parts.append(
-            f'<text x="{_LEFT + scale * seconds:.0f}" y="{bottom}" text-anchor="middle">{1e3 * seconds:.3g} ms</text>'
+            f'<text x="{_LEFT + scale * seconds:.0f}" y="{bottom}" '
+            f'text-anchor="middle">{1e3 * seconds:.3g} ms</text>'
         )
     links = ",".join(
         f'.cf-linked:has([data-link="{n}"]:hover) [data-link="{n}"]' for n in numbers.values()
     )
-    style = f"<style>.cf-linked:has([data-link]:hover) [data-link]{{opacity:.25}} {links}{{opacity:1!important}}</style>"
+    style = (
+        f"<style>.cf-linked:has([data-link]:hover) [data-link]{{opacity:.25}} "
+        f"{links}{{opacity:1!important}}</style>"
+    )
     kinds = [
         kind
         for kind in dict.fromkeys(span.kind for span in timeline.spans)

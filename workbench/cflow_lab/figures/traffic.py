@@ -7,6 +7,13 @@ from cflow.host.machine import size_text
 from cflow.model.graph import Graph
 from cflow_lab.figures.style import bar, heading, key, small
 
+_MEANINGS = {
+    "streamed": "All that a token reads, with scales, routers, norms and head. GB/s rests on this.",
+    "layers": "The paper's count: the bare weights of every layer.",
+    "path": "Along the heaviest chain of dependencies.",
+    "law": "The paper's law: Σ max(attention, dense / (δd + 1), experts / (δe + 1)).",
+}
+
 
 def traffic_panel(graph: Graph, traffic: Traffic, undelayed: Traffic | None, bits: int) -> str:
     def by_kind(names: set[str] | None = None) -> dict[str, float]:
@@ -16,24 +23,23 @@ def traffic_panel(graph: Graph, traffic: Traffic, undelayed: Traffic | None, bit
                 sizes[node.kind] += active_weights(node) * bits // 8
         return dict(+sizes)
 
-    layers, full = by_kind(), traffic.streamed_bytes
-    rows = [
-        ("streamed", layers | {"the rest": full - traffic.layer_bytes}, full, None,
-         "All that a token reads, with scales, routers, norms and the head. GB/s is based on this."),
-        ("layers", layers, traffic.layer_bytes, None, "The paper's count: bare weights of every layer."),
-        ("path", by_kind(set(traffic.critical_path)), traffic.path_bytes, undelayed and undelayed.path_bytes,
-         "Along the heaviest chain of dependencies."),
-    ]  # fmt: skip
-    answer = f"{size_text(full)} a token"
-    if traffic.law_bytes and undelayed and undelayed.law_bytes:
-        law = "The paper's law: Σ max(attention, dense / (δd + 1), experts / (δe + 1))."
-        rows.append(
-            ("law", {"the rest": traffic.law_bytes}, traffic.law_bytes, undelayed.law_bytes, law)
-        )
-        answer += f"; the law's gain is {undelayed.law_bytes / traffic.law_bytes:.2f}×"
-    bars = "".join(
-        bar(name, parts, full, size_text(size), hover, mark)
-        for name, parts, size, mark, hover in rows
+    def row(name: str, parts: dict[str, float], size: int, undelayed_size: int | None) -> str:
+        return bar(name, parts, full, size_text(size), _MEANINGS[name], undelayed_size)
+
+    layers, full, law = by_kind(), traffic.streamed_bytes, traffic.law_bytes
+    path, plain_path = (
+        by_kind(set(traffic.critical_path)),
+        undelayed.path_bytes if undelayed else None,
     )
-    note = "Analytic. Ticks are without delays, which move no fewer bytes. The paper's gain: 2.00×."
-    return f'{heading(answer)}<div class="cf-bars">{bars}</div>{key([*layers, "the rest"])}{small(note)}'
+    answer = f"{size_text(full)} a token"
+    bars = row("streamed", layers | {"the rest": full - traffic.layer_bytes}, full, None)
+    bars += row("layers", layers, traffic.layer_bytes, None)
+    bars += row("path", path, traffic.path_bytes, plain_path)
+    if law:
+        plain_law = undelayed.law_bytes if undelayed else None
+        bars += row("law", {"the rest": law}, law, plain_law)
+        answer += f"; the law's gain is {plain_law / law:.2f}×" if plain_law else ""
+    note = small(
+        "Analytic. Ticks are without delays, which move no fewer bytes. The paper's gain: 2.00×."
+    )
+    return f'{heading(answer)}<div class="cf-bars">{bars}</div>{key([*layers, "the rest"])}{note}'

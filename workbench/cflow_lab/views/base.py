@@ -30,7 +30,8 @@ class Host(Protocol):
 
 
 class Panel(widgets.VBox):
-    """A title that gives the answer, and under it HTML or a chart. It computes in the background."""
+    """A title that gives the answer, and under it HTML or a chart.
+    It computes in the background."""
 
     def __init__(self, *extras: Any, chart: bool = False) -> None:
         self.html, self._status = widgets.HTML(), widgets.HTML()
@@ -132,9 +133,9 @@ class View(widgets.VBox):
     def _forget(self) -> None:
         """Let go of the weights. A closed widget can live on in a notebook's history."""
         for view in (self, *descendants(self)):
-            vars(view).update(
-                {name: None for name, kept in vars(view).items() if isinstance(kept, Subject)}
-            )
+            for name, kept in list(vars(view).items()):
+                if isinstance(kept, Subject):
+                    setattr(view, name, None)
 
     @property
     def _current(self) -> Subject:

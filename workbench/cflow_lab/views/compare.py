@@ -61,14 +61,7 @@ class CompareView(View):
         def job(progress: Progress) -> str:
             sides = [{"model": s.model, "progress": progress, **s.engine_options} for s in subjects]
             result = cflow.compare(sides[0], sides[1], progress=progress)
-            cores = cflow.machine().cores
-            before, after = (
-                cflow.predict(
-                    s.model,
-                    **s.engine_options | {"threads": min(s.settings.threads, cores) or None},
-                )
-                for s in subjects
-            )
+            before, after = (subject.predicted() for subject in subjects)
             verdict = {"a is faster": "slower", "b is faster": "faster"}.get(
                 result.verdict, result.verdict
             )

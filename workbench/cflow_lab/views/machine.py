@@ -93,7 +93,8 @@ class WhatIfView(View):
             )
             return delay_map(
                 gains,
-                f"{basis} Without delays: {plain.tokens_per_second:,.1f} tok/s, on {cores} threads. Weights are {where}.",
+                f"{basis} Without delays: {plain.tokens_per_second:,.1f} tok/s, on {cores} "
+                f"threads. Weights are {where}.",
             )
 
         self._panel.compute("Predicting", job, timed=not known_machine())

@@ -99,8 +99,10 @@ def _papers_matrix(subject: Subject, progress: Progress) -> str:
         for name, misses in counts.items()
     )
     title = heading(
-        f"On the paper's own matrix, {tile_name(tile)} tiles cut L1 misses {counts['row-major'].l1 / counts['tiled'].l1:.2f}×; it reports 7.29×",
-        "Simulated: 8192×32768 in Q4_0, f32 activations, the Xeon's caches. The ticks are the paper's hardware counts.",
+        f"On the paper's own matrix, {tile_name(tile)} tiles cut L1 misses "
+        f"{counts['row-major'].l1 / counts['tiled'].l1:.2f}×; it reports 7.29×",
+        "Simulated: 8192×32768 in Q4_0, f32 activations, the Xeon's caches. The ticks are the "
+        "paper's hardware counts.",
     )
     return f'{title}<div class="cf-bars">{"".join(bars)}</div>{key(["weights", "activations"])}'
 
@@ -112,7 +114,8 @@ class TileMapView(View):
 
     def _refresh(self, subject: Subject) -> None:
         self._maps.clear(
-            "It takes one wide matrix of 1024×16384, with the current weights and activations, and about ten seconds."
+            "It takes one wide matrix of 1024×16384, with the current weights and activations, "
+            "and about ten seconds."
         )
 
     def _start(self) -> None:

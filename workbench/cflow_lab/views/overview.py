@@ -56,7 +56,7 @@ class TrafficView(View):
             traffic_panel(
                 subject.spec._graph,
                 subject.traffic,
-                plain and cflow.traffic(plain, bits=bits),
+                cflow.traffic(plain, bits=bits) if plain else None,
                 bits,
             )
         )

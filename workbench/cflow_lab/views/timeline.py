@@ -32,11 +32,7 @@ class TimelineView(View):
                 subject.model, context=32, progress=progress, **subject.engine_options
             ) as engine:
                 timeline = cflow.timeline(engine)
-            predicted = cflow.predict(
-                subject.model,
-                position=16,
-                **subject.engine_options | {"threads": min(engine.threads, cflow.machine().cores)},
-            )
+            predicted = subject.predicted(16)
             progress(1, 1)
             self._trace, self._download.layout.display = timeline._trace_events(), None
             return timeline_panel(

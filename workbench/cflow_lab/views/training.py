@@ -24,7 +24,10 @@ _BUDGETS = [
     ("520 k tokens", 1 << 19),
     ("2.1 M tokens, as shipped", TrainingSettings.tokens),
 ]
-_CORPORA = "tinystories is streamed from the hub. sampled is text written by a shipped model, and needs no network. Or give a .txt or .jsonl."
+_CORPORA = (
+    "tinystories is streamed from the hub. sampled is text written by a shipped model, and "
+    "needs no network. Or give a .txt or .jsonl."
+)
 
 
 class TrainingView(View):
@@ -53,7 +56,10 @@ class TrainingView(View):
 
     def _refresh(self, subject: Subject) -> None:
         spec = subject.spec
-        what = f"Train {spec.name} with δd = {spec.dense_delay} and δe = {spec.expert_delay}: {spec.parameters / 1e6:,.1f} M parameters"
+        what = (
+            f"Train {spec.name} with δd = {spec.dense_delay} and δe = {spec.expert_delay}: "
+            f"{spec.parameters / 1e6:,.1f} M parameters"
+        )
         self._what.value = heading(what, _CORPORA)
 
     def _begin(self) -> None:
