@@ -18,11 +18,11 @@ from typing import Any
 import cflow
 from cflow.analysis.subject import one_matrix
 
-XEON, REPEATS, POSITION = cflow.machine("xeon-e5-2650"), 4, 63
+XEON, REPEATS, POSITION = cflow.machine("xeon-e5-2650"), 12, 63
 TOKEN = cflow.preset("arch2_4_combined", layers=2, vocab_size=2048, dense_width=10240)
 CASES = [
     (shape, tile, activations)
-    for shape in ((2048, 2048), (256, 32768), None)  # activations that fit L1, that do not, a token
+    for shape in ((8192, 2048), (512, 32768), None)  # activations that fit L1, that do not, a token
     for activations in ("f32", "int8")
     for tile in ("row_major", (128, 256))
 ]

@@ -39,5 +39,5 @@ if __name__ == "__main__":
             if name in GEOMETRIES
             else cflow.load(name, quant=quant)
         )
-        print(cflow.bench(model, against="llama.cpp", rounds=9, **{"threads": 2} | options))  # type: ignore[arg-type]
+        print(cflow.bench(model, against="llama.cpp", rounds=7, **{"threads": 2} | options))  # type: ignore[arg-type]
         print(experts_used(model) if model.spec.experts else "", end="\n\n", flush=True)

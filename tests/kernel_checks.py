@@ -5,16 +5,16 @@ import numpy as np
 from cflow.host.jit import callback, instruction_set
 from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
 from cflow.kernels.row_major import row_major_kernel
-from cflow.kernels.rows import activation_parts, store_block
+from cflow.kernels.rows import INT7_TABLES, INT8, TABLE_BYTES, activation_parts, store_block
 from cflow.kernels.vector import F32x32, I16x32, from_halves, load, store, to_halves
 from cflow.model.quant import quantise
 from cflow.model.tiles import pack
 from equations import assert_engine_matches, random_case
 
 
-def _quantise_row(row, blocks):
+def _quantise_row(row, blocks, form):
     for block in range(blocks):
-        store_block(row, blocks, block, load(F32x32, row + 128 * block), 1)
+        store_block(row, blocks, block, load(F32x32, row + 128 * block), form)
     return 0
 
 
@@ -36,7 +36,7 @@ def check_quantised_matvecs(kinds=("int8", "f32")):
     memory = np.zeros((4, activation_parts(blocks)[-1]), np.uint8)
     memory[:, : 128 * blocks] = x.view(np.uint8)
     for row in memory:
-        callback(_quantise_row).ctypes(row.ctypes.data, blocks)
+        callback(_quantise_row).ctypes(row.ctypes.data, blocks, INT8)
     steps = np.abs(x.reshape(4, blocks, 32)).max(-1, keepdims=True) / 127
     inputs = {"f32": x, "int8": (np.rint(x.reshape(4, blocks, 32) / steps) * steps).reshape(4, -1)}
     picks = np.arange(4)
@@ -70,12 +70,32 @@ def check_quantised_matvecs(kinds=("int8", "f32")):
                 )
 
 
+def check_ternary_kernels():
+    """With a ±63 in every block the activations' scale is 1, so the results are whole numbers."""
+    rng, rows, blocks = np.random.default_rng(0), 24, 7
+    trits, x = rng.integers(-1, 2, (rows, 32 * blocks)), rng.integers(-63, 64, 32 * blocks)
+    x[::32], x[:64], trits[0], trits[1] = -63, 63, 1, -1
+    expected = [sum(int(w) * int(a) for w, a in zip(row, x, strict=True)) for row in trits]
+    memory = np.zeros(activation_parts(blocks)[-1] + TABLE_BYTES * blocks, np.uint8)
+    memory[: 128 * blocks] = x.astype(np.float32).view(np.uint8)
+    callback(_quantise_row).ctypes(memory.ctypes.data, blocks, INT7_TABLES)
+    matrix, picks = quantise(trits.astype(np.float32), "ternary"), np.zeros(1, np.int64)
+    kernels = [(tile_kernel("ternary", kind), (rows, 32 * blocks)) for kind in ("int8", "lookup")]
+    for kernel, tile in [*kernels, (row_major_kernel("ternary", "int8"), "row_major")]:
+        packed, out = np.empty(matrix.to_bytes().size, np.uint8), np.zeros(rows, np.float32)
+        pack(matrix, tile, packed)
+        places = (memory.ctypes.data, 0, picks.ctypes.data, out.ctypes.data, 0)
+        job = np.array(TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *places, 0, 0))
+        callback(kernel).ctypes(job.ctypes.data)
+        assert out.tolist() == expected, kernel.__name__
+
+
 def check_fp16_conversions():
     every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     wide = np.empty(len(every), np.float32)
     callback(_convert).ctypes(wide.ctypes.data, every.ctypes.data, len(every), 0)
-    np.testing.assert_array_equal(wide, every.astype(np.float32))
     with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(wide, every.astype(np.float32))
         ties = (wide + np.roll(wide, 1)) / 2
         floats = np.concatenate(
             [wide, ties, np.nextafter(ties, np.float32(0)), wide * np.float32(1.37)]
@@ -89,6 +109,7 @@ def check_path(*, whole):
     """Only the integer dot product and fp16 differ by path. `whole` runs the engine too."""
     check_fp16_conversions()
     check_quantised_matvecs(["int8"])
+    check_ternary_kernels()
     for seed in range(10 * whole):
         assert_engine_matches(random_case(seed))
     print(instruction_set())

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from cflow.model.spec import ModelSpec
     from cflow.runtime.engine import Engine, Token
     from cflow.training.api import train
+    from cflow.training.pruning import prune
 
 __all__ = [
     "CflowError",
@@ -52,6 +53,7 @@ __all__ = [
     "perplexity",
     "predict",
     "preset",
+    "prune",
     "random_model",
     "save",
     "sweep",
@@ -82,6 +84,7 @@ _MODULES = {
     "model.spec": ("ModelSpec",),
     "runtime.engine": ("Engine", "Token"),
     "training.api": ("train",),
+    "training.pruning": ("prune",),
 }
 
 

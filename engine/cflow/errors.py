@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
 
 
 class CflowError(Exception):
@@ -43,3 +44,12 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices)
         raise CflowError(f"{name} must be one of {listed}, not {value!r}.")
+
+
+def use_plain_numbers(frozen: Any) -> None:
+    """Turn a frozen dataclass's NumPy numbers into Python's, which survive JSON."""
+    for name, value in list(vars(frozen).items()):
+        if isinstance(value, Real) and not isinstance(value, bool):
+            object.__setattr__(
+                frozen, name, int(value) if isinstance(value, Integral) else float(value)
+            )

@@ -1,5 +1,6 @@
 """Specs, wirings, traffic and quantisation."""
 
+import json
 import pickle
 from itertools import product
 
@@ -108,6 +109,20 @@ def shared_unequally(net):
         (mismatch, "mismatch at 'merged'"),
         (shared_unequally, "mismatch at 'first'"),
         (lambda net: net.head(net.value("ghost")), "'head' reads 'ghost'"),
+        (
+            lambda net: net.head(
+                net.attention(
+                    net.attention(net.embedding()), weights="attention.0", heads=6, head_dim=16
+                )
+            ),
+            "'attention.0' shares",
+        ),
+        (
+            lambda net: net.head(
+                net.dense(net.dense(net.embedding()), weights="dense.0", activation="relu")
+            ),
+            "another kind of activation",
+        ),
         (lambda net: net.embedding(), "must end with"),
         (lambda net: net.head(net.dense(3)), "'dense.0' was given 3"),
         (lambda net: net.head(net.dense(net.embedding(), hiden=3)), "no option 'hiden'"),
@@ -121,11 +136,12 @@ def test_a_bad_wiring_names_the_node(wiring, cause):
 def test_a_wiring_travels_as_its_graph():
     def own(net):
         x = net.embedding()
-        return net.head(x + net.experts(x) / 2)
+        return net.head(sum([x, net.experts(x) / 2]) - net.dense(x, hidden=np.int64(8)))
 
     spec = cflow.preset("standard", size="tiny", wiring=own, top_k=np.int64(3))
     arrived = pickle.loads(pickle.dumps(spec))
     assert arrived == spec != spec.replace(wiring=cflow.preset("standard").wiring)
+    assert json.dumps(spec._graph.to_json())
     assert cflow.traffic(arrived).law_bytes is None
     assert arrived.replace(top_k=1) == spec.replace(top_k=1)
     with pytest.raises(cflow.CflowError, match="stored as a graph"):

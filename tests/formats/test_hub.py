@@ -72,7 +72,18 @@ def test_no_network(run_python, stand_in):
 
 
 @pytest.mark.parametrize(
-    "source", ["arch9", "missing/file.gguf", "/no/such/folder", "a b", "x" * 5000, "", None, 3]
+    "source",
+    [
+        "arch9",
+        "missing/file.gguf",
+        "/no/such/folder",
+        "a b",
+        "~nobody/a.cflow",
+        "x" * 5000,
+        "",
+        None,
+        3,
+    ],
 )
 def test_an_unknown_model(source):
     with pytest.raises(cflow.CflowError, match=r"is unknown|must be a file name|Cannot read"):

@@ -215,6 +215,10 @@ def test_delays_can_be_added_to_an_imported_model(sharded):
     plain, late = cflow.load(sharded), cflow.load(sharded, dense_delay=1)
     assert (plain.origin, late.origin) == ("trained for this wiring", "trained for another wiring")
     assert late.replace(dense_delay=0).origin == plain.origin
-    for changes, cause in (({"top_k": 2}, "no experts"), ({"layers": 1}, "other weights")):
+    for changes, cause in (
+        ({"top_k": 2}, "no experts"),
+        ({"layers": 1}, "other weights"),
+        ({"heads": 8, "kv_heads": 4, "head_dim": 8, "rope_dims": 8}, "other weights"),
+    ):
         with pytest.raises(cflow.CflowError, match=cause):
             plain.replace(**changes)

@@ -12,8 +12,8 @@ import pytest
 
 import cflow
 from cflow.experiments.paper_claims import unfused
-from cflow.experiments.scorecard import verdict_on_speed
-from cflow.measure.compare import Comparison, compare_runs
+from cflow.experiments.scorecard import verdict_on_ratio
+from cflow.measure.compare import compare_runs
 from cflow.measure.counters import count_events
 from cflow.measure.microbenchmarks import find_cliffs
 from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
@@ -117,7 +117,7 @@ def test_the_cost_model_hides_the_disk_behind_the_delay():
 
 def test_this_machine_is_measured_and_predictions_use_it():
     report = cflow.measure_machine()
-    assert len(report.machine.speeds.kernel_gb_per_second) == 10
+    assert len(report.machine.speeds.kernel_gb_per_second) == 14
     assert "Cliff" in repr(report) or "no cliff" in repr(report)
     spec = cflow.preset("standard")
     assert cflow.predict(spec) == cflow.predict(spec, machine=report.machine)
@@ -160,7 +160,7 @@ def test_compare_sees_through_a_drifting_machine(gain, verdict):
     ],
 )
 def test_verdicts_follow_the_data(ratio, verdict):
-    assert verdict_on_speed(Comparison(1, 1, Ratio(*ratio))) == verdict
+    assert verdict_on_ratio(Ratio(*ratio)) == verdict
 
 
 def test_the_unfused_control_does_the_same_work(shipped):

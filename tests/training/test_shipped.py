@@ -43,7 +43,7 @@ def test_checkpoint_matches_torch(name, story):
     model = cflow.load(name)
     assert (model.spec, model.quant, model.origin) == (
         shipped_specs()[name],
-        "q4_0",
+        "ternary" if model.spec.ternary else "q4_0",
         "trained for this wiring",
     )
     ids = np.resize(model.tokenizer.encode(story).ids, (4, 250)).tolist()

@@ -41,7 +41,7 @@ def test_a_killed_sweep_resumes_and_loses_nothing(tmp_path, monkeypatch):
     assert cflow.sweep(TINY, GRID, measure="misses", out=path).l1.count() == 4
     assert [(point["top_k"], point["tile"]) for point in ran] == [(2, "row_major")]
     with pytest.raises(cflow.CflowError, match="something else"):
-        cflow.sweep(TINY.replace(layers=2), GRID, measure="misses", out=path)
+        cflow.sweep(TINY.replace(activation="swiglu"), GRID, measure="misses", out=path)
     assert len(cflow.load_sweep(path)) == 6
 
 

@@ -16,6 +16,7 @@ import cflow
 import cflow_lab
 from cflow_lab.scenarios import SCENARIOS
 from cflow_lab.settings import Settings
+from cflow_lab.shelf import Shelf
 from cflow_lab.views import ALONE
 from cflow_lab.views.base import Panel, descendants
 from cflow_lab.views.compare import as_csv
@@ -233,12 +234,14 @@ def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
 
 def test_pin_change_compare(bench):
     view = open_tab(bench, "compare")
+    bench.set(size="paper")
+    settle(bench)
     press(view, "Pin")
-    bench.set(top_k=8)
+    bench.set(top_k=8, tile_rows=64)  # it is still being laid out when Compare is pressed
     settle(bench)
     press(view, "Compare")
     settle(bench)
-    assert [row[1] for row in view._rows] == ["top-8"]
+    assert [row[1] for row in view._rows] == ["top-8, 64×256"]
     assert "the pinned speed" in page(view)
     assert as_csv([("=cmd()", -1.5)]).splitlines()[1] == "'=cmd(),-1.5"
     running(bench)  # it goes on by itself afterwards
@@ -319,7 +322,14 @@ def test_opening_the_workbench_never_imports_torch(run_python):
         bench = cflow_lab.Workbench()
         while not bench._live().samples:
             time.sleep(0.1)
-        bench._tabs.selected_index = 8
+        bench._tabs.selected_index = bench._tabs.titles.index("Train")
         print(list(bench._views), {"torch", "transformers"} & sys.modules.keys())
     """
     assert run_python(program).strip() == "['overview', 'train'] set()"
+
+
+def test_a_file_that_has_changed_is_loaded_again(tmp_path):
+    shelf, settings = Shelf(), Settings(model=str(tmp_path / "model.safetensors"))
+    for name in ("standard", "arch1"):
+        cflow.save(cflow.load(name), settings.model)
+        assert shelf.subject(settings).spec.name == name

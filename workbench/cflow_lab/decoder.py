@@ -113,7 +113,6 @@ class Decoder:
         def progress(done: int, total: int) -> None:
             nonlocal shown_at
             check()
-            FLOOR.give_way(check)
             if time.monotonic() - shown_at > SAMPLE_SECONDS:
                 shown_at = time.monotonic()
                 self._send(

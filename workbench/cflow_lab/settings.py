@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.errors import check_choice, check_int, check_number, require
+from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.formats.description import check_version
 from cflow.host.files import PathLike, as_path, malformed, read_json, replacing
 from cflow.host.limits import usable_cores
@@ -43,6 +43,7 @@ class Settings:
     chat: bool = False
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         choices: dict[str, Any] = {
             "preset": PRESETS,
             "size": SIZES,

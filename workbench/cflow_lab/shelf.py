@@ -1,6 +1,7 @@
 """From settings to a model: trained if there is one, and never loaded or tiled twice."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from cflow.analysis.traffic import QUANT_OF_BITS, Traffic
 from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.model.model import TRAINED, Model
+from cflow.model.presets import PRESETS
 from cflow.model.spec import ModelSpec
 from cflow_lab.settings import Settings
 
@@ -115,9 +117,12 @@ class Shelf:
         self, settings: Settings, source: str, changes: dict[str, Any], *, shipped: bool = False
     ) -> Subject:
         quant = settings.quant
-        model = self._keep((source, quant), lambda: cflow.load(source, quant=quant)).replace(
-            **changes
-        )
+        changed_at = None
+        with suppress(OSError, ValueError):  # training again replaces a checkpoint under its name
+            changed_at = as_path(source).stat().st_mtime_ns
+        model = self._keep(
+            (source, changed_at, quant), lambda: cflow.load(source, quant=quant)
+        ).replace(**changes)
         note = f"Weights {model.origin}."
         if shipped and model.origin != TRAINED:
             note = (
@@ -126,13 +131,15 @@ class Shelf:
             )
         elif shipped:
             note = f"The shipped checkpoint {source}, {TRAINED}."
+        if quant == "ternary" and not model.spec.ternary:
+            note += " They were not trained ternary, which ruins them."
         python = f"cflow.load({source!r}, quant={quant!r}{_keywords(changes)})"
         return Subject(settings, model, note, python, source if shipped else "")
 
     def _random(self, settings: Settings, spec: ModelSpec, python: str) -> Subject:
         quant = settings.quant
         kept = self._keep(
-            (spec._graph.tensors, quant), lambda: cflow.random_model(spec, quant=quant)
+            (spec._graph.stored, quant), lambda: cflow.random_model(spec, quant=quant)
         )
         note = "Random weights: the speed is real, the text would not be."
         return Subject(
@@ -157,7 +164,10 @@ def starting_point(model: Any, changes: dict[str, Any]) -> tuple[Shelf, Settings
         quant = model.quant if isinstance(model, Model) and model.quant in BITS else "q4_0"
         return Shelf(model), Settings(model=OWN, quant=quant).replace(**changes)
     source = "" if model is None else str(as_path(model, "The model"))
-    return Shelf(), Settings(model=model if isinstance(model, str) else source).replace(**changes)
+    quant = "ternary" if PRESETS.get(str(changes.get("preset")), {}).get("ternary") else "q4_0"
+    return Shelf(), Settings(
+        model=model if isinstance(model, str) else source, quant=quant
+    ).replace(**changes)
 
 
 def _keywords(options: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 from cflow.host.files import PathLike
 from cflow.measure.microbenchmarks import known_machine
-from cflow.model.presets import SIZES
+from cflow.model.presets import PRESETS, SIZES
 from cflow_lab.background import Latest
 from cflow_lab.controls import Controls
 from cflow_lab.decoder import Decoder, Snapshot
@@ -27,13 +27,15 @@ TABS = {
     "overview": "Overview",
     "misses": "Misses",
     "tiles": "Tiles",
+    "experts": "Experts",
     "timeline": "Timeline",
     "machine": "Machine",
     "what_if": "What if",
     "compare": "Compare",
     "quality": "Quality",
     "train": "Train",
-    "scorecard": "Scorecard",
+    "scorecard": "Claims",
+    "neighbours": "Others",
     "share": "Share",
 }
 
@@ -68,6 +70,11 @@ class Workbench(widgets.VBox):
                 for name in ("preset", "model")
             ):
                 current = current.replace(**dict.fromkeys(WIRING_KNOBS), chat=False)
+                # Weights that were trained ternary are run so, and no others are.
+                if PRESETS.get(settings.get("preset", ""), {}).get("ternary"):
+                    current = current.replace(quant="ternary")
+                elif current.quant == "ternary":
+                    current = current.replace(quant="q4_0")
             elif "size" in settings:  # sizes differ in depth, and no delay may pass it
                 current = current.replace(**_within_depth(current, settings["size"]))
             self._apply(current.replace(**settings))

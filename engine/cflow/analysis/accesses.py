@@ -14,6 +14,7 @@ from cflow.kernels import attention, matvec
 from cflow.kernels import kv_cache as kv
 from cflow.kernels.routing import Mix, Route
 from cflow.kernels.rows import F32, activation_parts, share
+from cflow.kernels.selective_scan import Channels
 from cflow.kernels.stream import AddNorm, Embed, embedding_block
 from cflow.model.tiles import PANEL
 from cflow.runtime.plan import Arena, Plan, Ref, Task
@@ -51,6 +52,8 @@ def shard_traces(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator
             runs = _scan(operands, shard, task.shards, moment)
         case kv.Heads():
             runs = _merge(operands, moment)
+        case Channels():
+            runs = _channels(operands, task.operator, shard, task.shards)
         case Route():
             runs = iter([run(operands.scores, F32 * operands.experts, ACTIVATIONS)])
         case Mix():
@@ -122,7 +125,10 @@ def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int,
     for index, columns in enumerate(runs):
         for column, values in enumerate(columns):
             trace[:, :, index, column] = values
-    start = [run(op.bias + F32 * rows.start, F32 * len(rows), WEIGHTS)] if op.bias else []
+    vectors = (op.bias, op.row_scales and weights + op.row_scales)
+    start = [
+        run(vector + F32 * rows.start, F32 * len(rows), WEIGHTS) for vector in vectors if vector
+    ]
     start.append(run(out + F32 * rows.start, F32 * len(rows), WRITE))
     return np.concatenate([np.array(start, np.int64), trace.reshape(-1, 6)])
 
@@ -151,12 +157,10 @@ def _place(op: kv.Heads, moment: Moment) -> Iterator[Run]:
     for head in range(op.first_head, op.last_head):
         yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes, ACTIVATIONS)
         yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * (op.group + 2), WRITE)
-        chunk, within = (
-            kv.chunk_address(op, 0, head, moment.position // kv.CHUNK),
-            moment.position % kv.CHUNK,
-        )
-        yield run(chunk + within * size, size, WRITE, op.padded_dim, kv.CHUNK * size)
-        yield run(chunk + (kv.CHUNK + within) * op.padded_dim * size, op.padded_dim * size, WRITE)
+        chunk, within = divmod(moment.position, kv.CHUNK)
+        keys, values = kv.chunk_parts(op, 0, head, chunk)
+        yield run(keys[0] + within * size, size, WRITE, op.padded_dim, keys[1])
+        yield run(values[0] + within * values[1], op.padded_dim * size, WRITE)
 
 
 def _scan(op: kv.Heads, shard: int, shards: int, moment: Moment) -> Iterator[Run]:
@@ -166,10 +170,11 @@ def _scan(op: kv.Heads, shard: int, shards: int, moment: Moment) -> Iterator[Run
     for head, segment in (divmod(unit, segments) for unit in range(low, high)):
         yield run(kv.query_address(op, 0, head, 0), F32 * dim * op.group, ACTIVATIONS)
         for chunk in range(*share(first, last, segment, segments)):
-            keys, seen = kv.chunk_address(op, 0, head, chunk), position + 1 - chunk * kv.CHUNK
+            keys, values = kv.chunk_parts(op, 0, head, chunk)
+            seen = position + 1 - chunk * kv.CHUNK
             start, stop = max(seen - op.window, 0), min(seen, kv.CHUNK)
-            yield run(keys, -(-stop // 32) * 32 * size, KV_CACHE, op.head_dim, kv.CHUNK * size)
-            yield run(keys + (kv.CHUNK + start) * dim * size, (stop - start) * dim * size, KV_CACHE)
+            yield run(keys[0], -(-stop // 32) * 32 * size, KV_CACHE, op.head_dim, keys[1])
+            yield run(values[0] + start * values[1], dim * size, KV_CACHE, stop - start, values[1])
         for member in range(head * op.group, (head + 1) * op.group):
             yield run(kv.piece_address(op, 0, member, segment), kv.STATE_BYTES + F32 * dim, WRITE)
 
@@ -186,3 +191,19 @@ def _merge(op: kv.Heads, moment: Moment) -> Iterator[Run]:
     first, count = heads.start * op.head_dim // 32, -(-len(heads) * op.head_dim // 32)
     for quantise in {0, op.quantise}:
         yield from _stored(op.out, op.out_blocks, first, count, quantise, WRITE)
+
+
+def _channels(op: Channels, operator: str, shard: int, shards: int) -> Iterator[Run]:
+    first, last = share(0, op.inner // 32, shard, shards)
+    at, size, row = 128 * first, 128 * (last - first), F32 * op.inner
+    if operator == "convolve":
+        tables = [(op.convolution, op.taps), (op.convolution_bias, 1)]
+        source, memory, target = op.expanded, (op.history, op.taps), op.u
+    else:
+        yield run(op.selected, F32 * (op.rank + 2 * op.state), ACTIVATIONS)
+        tables = [(op.step_weights, op.rank), (op.step_bias, 1), (op.rate, op.state), (op.skip, 1)]
+        source, memory, target = op.expanded + row, (op.states, op.state), op.out
+    yield from (run(table + at, size, WEIGHTS, count, row) for table, count in tables)
+    yield run(source + at, size, ACTIVATIONS)
+    yield run(memory[0] + at * memory[1], size * memory[1], KV_CACHE)
+    yield from _stored(target, op.inner // 32, first, last - first, op.quantise, WRITE)

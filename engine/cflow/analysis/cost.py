@@ -16,6 +16,7 @@ from cflow.host.machine import Machine, Speeds
 from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
+from cflow.kernels.rows import F32
 from cflow.model.model import Model
 from cflow.model.quant import QUANTS
 from cflow.model.spec import ModelSpec
@@ -31,7 +32,7 @@ class Prediction:
     """Predicted, never measured."""
 
     tokens_per_second: float
-    seconds: float  # for one step
+    seconds: float  # from one token of a sequence to its next
     busy: float  # the share of the workers' time that is not spent waiting
     machine: str
     extrapolated: bool  # whether it goes beyond what was measured on this computer
@@ -85,10 +86,31 @@ def memory_rate(machine: Machine, working_set_bytes: float, threads: int, stream
     return 1e9 / (seconds + (1 - served) / from_ram)
 
 
+def kv_bytes(task: Task, rows: int, position: int) -> int:
+    """What a task reads of the KV cache."""
+    op = task.operands
+    if not isinstance(op, Heads) or task.operator != "scan":
+        return 0
+    values = 2 * min(position + 1, op.window) * op.padded_dim
+    return rows * (op.last_head - op.first_head) * values * op.value_bytes
+
+
+def row_cost(rows: int) -> float:
+    """The arithmetic of so many rows, in rows that go alone."""
+    return rows * (_GROUP_SAVING if rows >= GROUP else 1)
+
+
+def overlapped(arithmetic: float, moving: float) -> float:
+    """Arithmetic and memory overlap, but not perfectly: a soft maximum of the two."""
+    return float((arithmetic**3 + moving**3) ** (1 / 3))
+
+
 class _Player:
     def __init__(self, plan: Plan, machine: Machine, speeds: Speeds, position: int) -> None:
         self.plan, self.machine, self.speeds, self.position = plan, machine, speeds, position
-        self.working_set = sum(task.weight_bytes + self._kv_bytes(task) for task in plan.tasks)
+        self.working_set = sum(
+            task.weight_bytes + kv_bytes(task, plan.rows, position) for task in plan.tasks
+        )
         cap = plan.options.disk_gb_per_second or speeds.disk_gb_per_second
         self.disk_rate = 1e9 * min(cap, speeds.disk_gb_per_second)
 
@@ -145,33 +167,25 @@ class _Player:
                 _QUANT_OF_BYTES[op.block_bytes], self.plan.options.activations, row_major
             )
             size: float = task.weight_bytes
-            work = rows * (
-                _GROUP_SAVING if rows >= GROUP and op.group_kernel and not op.slots else 1
-            )
+            work = row_cost(rows) if op.group_kernel and not op.slots else rows
             arithmetic = work * size / (1e9 * speeds.kernel_gb_per_second[name])
             if op.slots:  # a given expert comes round only now and then, and rows choose apart
                 experts, top_k = self._experts(task)
                 working_set *= experts / top_k
                 size *= experts * (1 - (1 - top_k / experts) ** rows) / top_k
         elif task.operator == "scan":
-            size = self._kv_bytes(task)
+            size = kv_bytes(task, rows, self.position)
             arithmetic = speeds.scan_seconds * op.group * size / op.value_bytes
+        elif task.operator == "recur":  # each value of the state costs an exp: about 8 multiplies
+            size = F32 * rows * op.inner * op.state
+            arithmetic = 2 * speeds.scan_seconds * size
         else:
             return speeds.small_task_seconds * rows / pieces
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
-        # Arithmetic and memory overlap, but not perfectly: a soft maximum of the two.
-        overlapped = ((arithmetic / core_share) ** 3 + moving**3) ** (1 / 3)
-        return speeds.small_task_seconds + overlapped / pieces
+        return speeds.small_task_seconds + overlapped(arithmetic / core_share, moving) / pieces
 
     def _experts(self, task: Task) -> tuple[int, int]:
         route = next(
             t.operands for t in self.plan.tasks if (t.node, t.operator) == (task.node, "route")
         )
         return route.experts, route.top_k
-
-    def _kv_bytes(self, task: Task) -> int:
-        op = task.operands
-        if not isinstance(op, Heads) or task.operator != "scan":
-            return 0
-        values = 2 * min(self.position + 1, op.window) * op.padded_dim
-        return self.plan.rows * (op.last_head - op.first_head) * values * op.value_bytes

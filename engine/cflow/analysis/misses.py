@@ -130,7 +130,7 @@ def simulate(
             kind = graph[task.node].kind
             name = (
                 f"{kind} {task.operator}"
-                if kind in ("attention", "dense", "experts")
+                if kind in ("attention", "scan", "dense", "experts")
                 else task.operator
             )
             for thread, shard, weight in _turns(task, fraction):

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from cflow.errors import check_choice
 from cflow.model.graph import Graph
 from cflow.model.layout import Layout
-from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node
+from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node, Scan
 from cflow.model.spec import ModelSpec, check_spec
 from cflow.model.tiles import DEFAULT_TILE
+from cflow.model.weights import quant_for
 
 MIB = 1 << 20
-QUANT_OF_BITS = {4: "q4_0", 8: "q8_0", 32: "f32"}
+QUANT_OF_BITS = {2: "ternary", 4: "q4_0", 8: "q8_0", 32: "f32"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
     graph = spec._graph
     path, nodes = graph.heaviest_path(active_weights)
     law = _law(graph)
-    layout = Layout.of(graph, lambda _: QUANT_OF_BITS[bits], DEFAULT_TILE)
+    layout = Layout.of(graph, lambda tensor: quant_for(tensor, QUANT_OF_BITS[bits]), DEFAULT_TILE)
     return Traffic(
         layer_bytes=round(sum(map(active_weights, graph.nodes)) * bits / 8),
         path_bytes=round(path * bits / 8),
@@ -55,7 +56,7 @@ def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
 
 def active_weights(node: Node) -> int:
     """The weights of a node that the paper counts: its matrices, and of experts the chosen ones."""
-    if not isinstance(node, Attention | Dense | Experts):
+    if not isinstance(node, Attention | Scan | Dense | Experts):
         return 0
     matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
     return sum(math.prod(m.shape) for m in matrices) * (

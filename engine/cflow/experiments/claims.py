@@ -1,7 +1,13 @@
 """`claims`: run every claim's test on this computer."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from cflow.errors import CflowError, check_choice
+from cflow.experiments.neighbours import STUDIES, TRAINING, run_study
+from cflow.experiments.neighbours.study import Budget
 from cflow.experiments.paper_claims import PAPER_CLAIMS, Lab
+from cflow.experiments.recorded import recorded
 from cflow.experiments.scorecard import UNTESTABLE, Claim, Finding, Scorecard
 from cflow.host.machine import machine
 from cflow.model.weights import Progress
@@ -14,14 +20,36 @@ def claims(*, quick: bool = False, progress: Progress | None = None) -> Scorecar
 
     def report(*_: int) -> None:
         if progress:
-            progress(len(rows), len(PAPER_CLAIMS))
+            progress(len(rows), len(PAPER_CLAIMS) + len(STUDIES))
 
-    lab = Lab(quick, report)
+    for row in paper_rows(Lab(quick, report)):
+        rows.append(row)
+        report()
+    for name in STUDIES:
+        rows.append(study_row(len(rows) + 1, _study(name, Budget(quick, report))))
+        report()
+    return Scorecard(machine().name, quick, tuple(rows))
+
+
+def paper_rows(lab: Lab) -> Iterator[Claim]:
     for number, (claim, source, test) in enumerate(PAPER_CLAIMS, 1):
         try:
             finding = test(lab)
         except CflowError as error:  # too little memory, no disk, no peer
             finding = Finding("No result.", str(error), UNTESTABLE)
-        rows.append(Claim(number, claim, source, finding.ours, finding.method, finding.verdict))
-        report()
-    return Scorecard(machine().name, quick, tuple(rows))
+        yield Claim(number, claim, source, finding.ours, finding.method, finding.verdict)
+
+
+def study_row(number: int, study: dict[str, Any]) -> Claim:
+    return Claim(number, *(study[key] for key in ("claim", "source", "ours", "method", "verdict")))
+
+
+def _study(name: str, budget: Budget) -> dict[str, Any]:
+    """A study that trains takes minutes and a download, so its row is the recorded one."""
+    study: dict[str, Any] = recorded("neighbours")[name]
+    if name in TRAINING:
+        return study | {"method": f"Recorded on {study['cpu']}, not run here. {study['method']}"}
+    try:
+        return run_study(name, budget)
+    except CflowError as error:
+        return study | {"ours": "No result.", "method": str(error), "verdict": UNTESTABLE}

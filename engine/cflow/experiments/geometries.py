@@ -3,6 +3,7 @@
 from typing import Any
 
 from cflow.model.spec import ModelSpec
+from cflow.model.wirings import parallel
 
 
 def _llama(
@@ -30,5 +31,24 @@ GEOMETRIES = {
             top_k=8,
             tied_head=False,
         ),
+        _llama("llama-3.2-3b", 3072, 28, 24, 8, 128256, dense_width=8192),
+        _llama("llama-2-7b", 4096, 32, 32, 32, 32000, dense_width=11008, tied_head=False),
     )
 }
+GEOMETRIES["pythia-160m"] = ModelSpec(
+    name="pythia-160m",
+    wiring=parallel,
+    dense_delay=1,
+    width=768,
+    layers=12,
+    heads=12,
+    dense_width=3072,
+    vocab_size=50304,
+    activation="gelu",
+    norm="layer",
+    rope_dims=16,
+    qkv_bias=True,
+    out_bias=True,
+    dense_bias=True,
+    tied_head=False,
+)

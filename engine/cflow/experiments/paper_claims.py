@@ -15,7 +15,8 @@ from cflow.analysis.subject import one_matrix
 from cflow.analysis.traffic import MIB, traffic
 from cflow.errors import require
 from cflow.experiments.geometries import GEOMETRIES
-from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding, verdict_on_speed
+from cflow.experiments.neighbours.study import cloned_model
+from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding, verdict_on_ratio
 from cflow.experiments.tuning import in_memory
 from cflow.formats.loading import load, save
 from cflow.host.direct_io import DIRECT
@@ -55,7 +56,7 @@ class Lab:
     @functools.cached_property
     def model(self) -> Model:
         shape = {"layers": 8, "dense_width": 4096} if self.quick else {}
-        return in_memory(random_model(preset("standard", size="deep", **shape)))
+        return cloned_model(preset("standard", size="deep", **shape), "q4_0")
 
     @property
     def about(self) -> str:
@@ -64,7 +65,7 @@ class Lab:
         )
 
     def compare(self, a: Configuration, b: Configuration) -> Comparison:
-        return compare(a, b, seconds=0.6 if self.quick else 8.0, progress=self.progress)
+        return compare(a, b, seconds=0.4 if self.quick else 4.0, progress=self.progress)
 
 
 def only_chosen_experts(lab: Lab) -> Finding:
@@ -199,7 +200,7 @@ def fusing_helps(lab: Lab) -> Finding:
         "speed. With tiles, every band reads the activations again, fused or not.",
         f"Misses simulated, time measured, on {lab.about}. The control runs the same rows as "
         "three and two separate tasks. It holds if either improves.",
-        HOLDS if saving > 1.1 else verdict_on_speed(result),
+        HOLDS if saving > 1.1 else verdict_on_ratio(result.ratio),
     )
 
 
@@ -240,7 +241,7 @@ def prefetch_helps(lab: Lab) -> Finding:
         f"With prefetch, decoding runs at {results[0].ratio} the speed from RAM, and "
         f"{results[1].ratio} with experts on disk.",
         f"Measured on {lab.about}. The verdict is that from RAM.",
-        verdict_on_speed(results[0]),
+        verdict_on_ratio(results[0].ratio),
     )
 
 
@@ -289,7 +290,7 @@ def stage_major_helps(lab: Lab) -> Finding:
         "tok/s).",
         f"Measured on {lab.about}, with every block read by direct I/O, in file order and ahead "
         "of compute.",
-        verdict_on_speed(result),
+        verdict_on_ratio(result.ratio),
     )
 
 
@@ -298,7 +299,7 @@ def faster_than_llama_cpp(lab: Lab) -> Finding:
         is_installed("llama.cpp"),
         'llama.cpp is not installed. In the project\'s folder, run: pip install ".[bench]"',
     )
-    model = random_model(GEOMETRIES["smollm2-135m"])
+    model = cloned_model(GEOMETRIES["smollm2-135m"], "q4_0")
     result = bench(
         model, against="llama.cpp", tokens=16 if lab.quick else 128, rounds=4 if lab.quick else 9
     )
@@ -308,7 +309,7 @@ def faster_than_llama_cpp(lab: Lab) -> Finding:
         f"{ratio}: {ours.tokens_per_second:.0f} tok/s against {peer.tokens_per_second:.0f}.",
         f"Measured in turns with {peer.engine}, on {result.threads} threads, on the same random "
         "Q4_0 weights in SmolLM2-135M's shape.",
-        verdict_on_speed(Comparison(peer.tokens_per_second, ours.tokens_per_second, ratio)),
+        verdict_on_ratio(ratio),
     )
 
 

@@ -50,7 +50,7 @@ def rebuild(
     rows, shipped = {}, {}
     for name, spec in specs.items():
         model, path = trained(name), data / "checkpoints" / f"{name}.safetensors"
-        save(model.replace(quant="q4_0"), path)
+        save(model.replace(quant="ternary" if spec.ternary else "q4_0"), path)
         shipped[name] = load(path)
         rows[name] = _describe(spec) | {"float": score(model), "shipped": score(shipped[name])}
     seeds = {
@@ -99,7 +99,7 @@ def recorded_perplexity(checkpoint: str, spec: ModelSpec) -> float | None:
 
 
 def _describe(spec: ModelSpec) -> dict[str, Any]:
-    label = spec.name.removesuffix("_block")
+    label = spec.name.removesuffix("_block").removesuffix("_ternary_moe")
     if spec.wiring is delayed:
         label = f"{spec.dense_delay}/{spec.expert_delay}" + " pre" * (spec.routing == "pre_dense")
     return {

@@ -5,7 +5,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.measure.compare import Comparison
+from cflow.measure.compare import SMALLEST_DIFFERENCE
+from cflow.measure.ratios import Ratio
 
 HOLDS, FAILS, INCONCLUSIVE, UNTESTABLE = (
     "holds",
@@ -66,8 +67,8 @@ class Scorecard:
         return "\n".join(lines)
 
 
-def verdict_on_speed(result: Comparison) -> str:
-    """For the claim that b is faster. It fails only if a worthwhile gain is ruled out."""
-    if result.verdict == "b is faster":
+def verdict_on_ratio(gain: Ratio) -> str:
+    """For the claim that something is faster. It fails only if a worthwhile gain is ruled out."""
+    if gain.low > 1 and gain.value > 1 + SMALLEST_DIFFERENCE:
         return HOLDS
-    return FAILS if result.ratio.high < _WORTHWHILE_GAIN else INCONCLUSIVE
+    return FAILS if gain.high < _WORTHWHILE_GAIN else INCONCLUSIVE

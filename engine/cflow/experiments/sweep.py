@@ -26,7 +26,7 @@ from cflow.host.machine import machine
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.model import Model
 from cflow.model.random_weights import random_model
-from cflow.model.spec import ModelSpec, spec_to_json
+from cflow.model.spec import ModelSpec
 from cflow.model.weights import Progress
 from cflow.runtime.engine import ENGINE_OPTIONS, engine_with
 from cflow.training.api import train
@@ -40,7 +40,7 @@ Point = dict[str, Any]
 _SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init and f.compare]
 _ENGINE_KEYS = [name for name in ENGINE_OPTIONS if name != "progress"]
 _KEYS = {
-    "speed": ["quant", "tokens", "depth", "prefill", *_ENGINE_KEYS],
+    "speed": ["quant", "tokens", "depth", "prefill", *(k for k in _ENGINE_KEYS if k != "context")],
     "misses": ["quant", "machine", "position", "warm", *_ENGINE_KEYS],
     "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(Settings))],
 }
@@ -73,7 +73,7 @@ def sweep(
         not (client and isinstance(base, Model)),
         "A Model cannot be sent to a cluster. Give its name, its path or a spec.",
     )
-    records = sweep_file.resume(path, {"measure": measure, "base": _identity(base)}) if path else []
+    records = sweep_file.resume(path, {"measure": measure} | _identity(base)) if path else []
     finished = {_key(record["point"]): record for record in records}
     missing = [point for point in points if _key(point) not in finished]
     if progress:
@@ -139,18 +139,12 @@ def _key(point: Point) -> str:
     return json.dumps(point, sort_keys=True)
 
 
-def _identity(base: Base) -> str:
+def _identity(base: Base) -> dict[str, Any]:
     if not isinstance(base, Model | ModelSpec):
-        return str(base)
+        return {"base": str(base)}
     spec = base.spec if isinstance(base, Model) else base
-    kind = f"{base.quant}, {base.origin}" if isinstance(base, Model) else "spec"
-    # Sizes and edges, so that a field added to a node one day does not orphan a stored sweep.
-    shape = [[n["kind"], n["inputs"], n.get("top_k")] for n in spec_to_json(spec)["graph"]["nodes"]]
-    sizes = [tensor.full_shape for tensor in spec._graph.tensors.values()]
-    return (
-        f"{spec.name} ({kind}, "
-        f"{hashlib.sha256(json.dumps([shape, sizes]).encode()).hexdigest()[:12]})"
-    )
+    kind = f"{base.quant}, {base.origin}" if isinstance(base, Model) else "a spec"
+    return {"base": f"{spec.name} ({kind})", "graph": spec._graph.to_json()}
 
 
 def _run(

@@ -9,6 +9,7 @@ from typing import Any
 from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
 from cflow.host.files import malformed, read_text, replacing
+from cflow.model.graph import Graph
 
 VERSION = 1
 _FORMAT = "cflow-lab sweep"
@@ -37,7 +38,7 @@ def resume(path: Path, subject: dict[str, Any]) -> list[Record]:
     if path.exists() and path.stat().st_size:
         stored, records = read_sweep(path)
         require(
-            stored == subject,
+            _comparable(stored, path) == _comparable(subject, path),
             f"{path} holds a sweep of something else, which would be lost. Choose another file.",
         )
         records = [record for record in records if not record["result"].get("error")]
@@ -45,6 +46,14 @@ def resume(path: Path, subject: dict[str, Any]) -> list[Record]:
     with replacing(path) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in (header, *records)))
     return records
+
+
+def _comparable(subject: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Graphs are compared as graphs, so a field that nodes gain one day orphans no sweep."""
+    with malformed(path, "sweep"):
+        return subject | (
+            {"graph": Graph.from_json(subject["graph"])} if "graph" in subject else {}
+        )
 
 
 def append(path: Path, record: Record) -> None:

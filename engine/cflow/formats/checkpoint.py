@@ -11,10 +11,11 @@ from cflow.errors import require
 from cflow.formats.description import check_version, describe, interpret
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
+from cflow.host.limits import require_memory
 from cflow.model.model import Model
 from cflow.model.nodes import Tensor
 from cflow.model.quant import BLOCK, QUANTS, Blocks, Floats
-from cflow.model.weights import Source
+from cflow.model.weights import Source, quant_for
 
 VERSION = 1
 _KEY = "cflow"
@@ -26,6 +27,10 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
     from safetensors.numpy import save
 
     source = model._weights.source
+    size = model._weights.layout(model.spec._graph, model._weights.stored_tile).size_bytes
+    require_memory(
+        3 * size, "Writing a checkpoint", "Save a .cflow, which is written a tensor at a time."
+    )
     arrays: dict[str, Any] = {_STATE + name: value for name, value in (state or {}).items()}
     quants = {}
     for name, tensor in model.spec._graph.tensors.items():
@@ -71,7 +76,11 @@ class _CheckpointSource(Source):
         require(tensor.name in self.file.tensors, f"The tensor {tensor.name!r} is missing.")
         shape, dtype = list(tensor.full_shape), "F32"
         if (quant := self.quant_of(tensor)) != "f32":
-            shape[-1], dtype = -(-shape[-1] // BLOCK) * QUANTS[quant].block_bytes, "U8"
+            require(
+                tensor.kind == "matrix" and quant_for(tensor, quant) == quant,
+                f"{tensor.name!r} cannot be {quant}.",
+            )
+            shape[-1], dtype = QUANTS[quant].row_bytes(-(-shape[-1] // BLOCK)), "U8"
         stored = self.file.tensors[tensor.name]
         require(
             (stored["shape"], stored["dtype"]) == (shape, dtype),

@@ -25,7 +25,7 @@ from cflow.model.model import Model
 from cflow.model.nodes import Experts
 from cflow.model.quant import QUANTS
 from cflow.model.tiles import Tile, check_tile
-from cflow.model.weights import Backing, Packed, Progress, pack_entry
+from cflow.model.weights import Backing, Packed, Progress, pack_entry, quant_for
 
 VERSION = 1
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
@@ -193,7 +193,8 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
             banks[node.weights] = Bank(offsets, record)
         for fused in fused_tensors(node).values():
             stored = header["tensors"][fused.name]
-            allowed = QUANTS if fused.parts[0].kind == "matrix" else ("f32",)
+            allowed = list(QUANTS) if fused.parts[0].kind == "matrix" else ["f32"]
+            allowed = [quant for quant in allowed if quant_for(fused.parts[0], quant) == quant]
             check_choice(f"The quant of {fused.name!r}", stored["quant"], allowed)
             entries[fused.name] = entry = Entry(fused, stored["quant"], stored["offset"])
             limit = record if fused.experts else data_bytes

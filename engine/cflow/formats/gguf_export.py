@@ -14,7 +14,10 @@ from cflow.model.nodes import Tensor
 from cflow.model.quant import BLOCK
 from cflow.model.spec import ModelSpec
 
-_TYPES = {"q4_0": gguf.GGMLQuantizationType.Q4_0, "q8_0": gguf.GGMLQuantizationType.Q8_0}
+_TYPES = {
+    quant: gguf.GGMLQuantizationType[name]
+    for quant, name in (("q4_0", "Q4_0"), ("q8_0", "Q8_0"), ("ternary", "TQ2_0"))
+}
 
 
 def check_exportable(spec: ModelSpec) -> None:
@@ -78,5 +81,10 @@ def _stored(model: Model, tensor: Tensor) -> tuple[np.ndarray, gguf.GGMLQuantiza
     if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
         values = source.floats(tensor)
         return (values if tensor.experts else values[order]), None
+    if source.quant_of(tensor) == "ternary":  # the same values, with a scale for each 256
+        require(
+            tensor.shape[1] % 256 == 0, "llama.cpp's TQ2_0 needs widths that are multiples of 256."
+        )
+        return gguf.quantize(source.floats(tensor), _TYPES["ternary"]), _TYPES["ternary"]
     parts = [source.blocks(tensor, e).to_bytes()[order] for e in range(tensor.experts) or [None]]
     return np.stack(parts) if tensor.experts else parts[0], _TYPES[source.quant_of(tensor)]

@@ -19,7 +19,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def as_path(path: object, what: str = "The path") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise CflowError(f"{what} must be a file name, not {path!r}.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on "~nobody"
 
 
 def cache_folder() -> Path:

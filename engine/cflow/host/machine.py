@@ -108,6 +108,8 @@ def _assumed(
         "q4_0 × f32": 0.2,
         "q8_0 × f32": 0.4,
         "f32 × f32": 1.5,
+        "ternary × int8": 0.55,
+        "ternary × f32": 0.09,
     }
     kernels = {name: digest * share for name, share in shares.items()}
     kernels |= {f"{name}, row-major": rate / 2 for name, rate in kernels.items()}

@@ -12,7 +12,8 @@ from cflow.kernels.kv_cache import (
     CHUNK,
     STATE_BYTES,
     Heads,
-    chunk_address,
+    Strided,
+    chunk_parts,
     piece_address,
     query_address,
     visible_chunks,
@@ -36,7 +37,6 @@ from cflow.kernels.vector import (
     store,
 )
 
-Strided = tuple[int, int]  # (address, bytes from one to the next)
 _NO_SCORE = -1e30
 
 
@@ -107,10 +107,9 @@ def _scan_segment(
     begin, end = share(first, last, segment, segments)
     piece_stride = piece_address(task, 0, 1, 0) - task.pieces
     for chunk in range(begin, end):
-        keys = chunk_address(task, row.sequence, head, chunk)
-        values = keys + CHUNK * dim * value_bytes
+        keys, values = chunk_parts(task, row.sequence, head, chunk)
         following = (head, chunk + 1) if chunk + 1 < last else (head + 1, first)
-        ahead = chunk_address(task, row.sequence, following[0], following[1]) - keys
+        ahead = chunk_parts(task, row.sequence, following[0], following[1])[0][0] - keys[0]
         seen = row.position + 1 - chunk * CHUNK
         span = max(seen - task.window, 0), min(seen, CHUNK)
         for member in range(0, task.group, queries):
@@ -119,7 +118,7 @@ def _scan_segment(
             for q in range(queries):
                 store(scores + q * CHUNK * F32, splat(F32x64, 0.0))
             for lane in range(0, span[1], 32):
-                cached = keys + lane * value_bytes, CHUNK * value_bytes
+                cached = keys[0] + lane * value_bytes, keys[1]
                 _add_weighted(
                     (scores + lane * F32, CHUNK * F32),
                     query,
@@ -134,7 +133,7 @@ def _scan_segment(
                 )
             for lane in range(0, dim, 32):
                 totals = piece + STATE_BYTES + lane * F32, piece_stride
-                cached = values + lane * value_bytes, dim * value_bytes
+                cached = values[0] + lane * value_bytes, values[1]
                 _add_weighted(totals, (scores, CHUNK * F32), cached, span, shape, ahead)
 
 
@@ -202,5 +201,7 @@ def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
                 task.last_head * task.group * dim,
             )
             for block in range(first_value // 32, (last_value + 31) // 32):
-                store_block(out, task.out_blocks, block, load(F32x32, out + 128 * block), 1)
+                store_block(
+                    out, task.out_blocks, block, load(F32x32, out + 128 * block), task.quantise
+                )
     return 0

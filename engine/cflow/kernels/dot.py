@@ -1,4 +1,4 @@
-"""The integer dot product: the one operation that each instruction set does its own way.
+"""The integer dot product, and a table lookup: what each instruction set does its own way.
 
 Both operands are tuples of vectors of 16 words. Lane r of the result is the sum, over the tuple,
 of the four products of the bytes in word r. It is exact, so every path gives the same integers.
@@ -55,6 +55,51 @@ def dot_bytes(weights: Any, activations: Any) -> Emitted:
     return I32x16, lambda b, w, x: _dot(b, w, x, signed=True)
 
 
+@operation
+def dot_by_lookup(codes: Any, tables: Any) -> Emitted:
+    """Ternary weights without a multiply: each half of a byte is two weights, and picks its sum
+    of two activations from a table of 16. `codes` is two vectors, and `tables` is the address of
+    [half, byte, 16] int8 sums."""
+
+    def emit(b: Any, packed: Any, at: Any) -> Any:
+        shorts, total = ir.VectorType(I16, 64), ir.VectorType(I16, 64)([0] * 64)
+        for word, vector in enumerate(cgutils.unpack_tuple(b, packed)):
+            # One table serves 16 bytes, so gather the same byte of all 16 rows.
+            by_column = shuffle(
+                b,
+                _viewed(b, vector, I8),
+                [4 * row + byte for byte in range(4) for row in range(16)],
+            )
+            for half in range(2):
+                indices = b.and_(
+                    b.lshr(by_column, constant(by_column, 4 * half)), constant(by_column, 15)
+                )
+                table = b.load(
+                    b.inttoptr(b.add(at, I64(128 * half + 64 * word)), by_column.type.as_pointer()),
+                    align=1,
+                )
+                total = b.add(total, b.sext(_look_up(b, table, indices), shorts))
+        quarters = [shuffle(b, total, range(start, start + 16)) for start in range(0, 64, 16)]
+        return b.sext(reduce(b.add, quarters), I32x16.llvm)
+
+    return I32x16, emit
+
+
+def _look_up(b: Any, tables: Any, indices: Any) -> Any:
+    """A byte shuffle: each index picks from the 16 bytes of `tables` that lie beside it."""
+    width, name = _SHUFFLES.get(instruction_set(), (16, ""))
+    pieces = []
+    for start in range(0, 64, width):
+        table, index = (shuffle(b, side, range(start, start + width)) for side in (tables, indices))
+        picked = call_llvm(b, name, table.type, table, index) if name else table
+        for lane in map(I32, range(0 if name else width)):
+            picked = b.insert_element(
+                picked, b.extract_element(table, b.extract_element(index, lane)), lane
+            )
+        pieces.append(picked)
+    return _joined(b, pieces)
+
+
 def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
     lanes, path = _PATHS[instruction_set()]
     pairs = list(
@@ -66,6 +111,10 @@ def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
         pieces.append(
             path(b, [(shuffle(b, w, span), shuffle(b, x, span)) for w, x in pairs], signed)
         )
+    return _joined(b, pieces)
+
+
+def _joined(b: Any, pieces: list[Any]) -> Any:
     while len(pieces) > 1:
         both = range(2 * pieces[0].type.count)
         pieces = [shuffle(b, pieces[i], both, pieces[i + 1]) for i in range(0, len(pieces), 2)]
@@ -132,4 +181,10 @@ _PATHS: dict[str, tuple[int, Callable[[Any, Pairs, bool], Any]]] = {
     "avx2": (8, _avx2),
     "neon_dot": (4, _neon),
     "portable": (4, _portable),
+}
+_SHUFFLES = {
+    "avx512_vnni": (64, "llvm.x86.avx512.pshuf.b.512"),
+    "avx_vnni": (32, "llvm.x86.avx2.pshuf.b"),
+    "avx2": (32, "llvm.x86.avx2.pshuf.b"),
+    "neon_dot": (16, "llvm.aarch64.neon.tbl1.v16i8"),
 }

@@ -3,6 +3,8 @@
 Each KV head's cache is a run of chunks of 64 positions. A chunk holds its keys as [dimension,
 position], so that a vector of keys gives a vector of scores, and then its values as [position,
 dimension].
+
+For comparison there is the usual strided layout too, in which the heads take turns row by row.
 """
 
 import math
@@ -23,6 +25,7 @@ from cflow.kernels.vector import (
     to_halves,
 )
 
+Strided = tuple[int, int]  # (address, bytes from one to the next)
 CHUNK = 64
 STATE_BYTES = 64  # a piece is its largest score and its sum of weights, then its weighted values
 
@@ -50,6 +53,7 @@ class Heads(NamedTuple):
     cache: int
     value_bytes: int
     head_bytes: int  # of one KV head's cache, for one sequence
+    strided: int
     window: int
     segments: int  # at most
     pieces: int  # [row, query head, segment]
@@ -60,9 +64,21 @@ class Heads(NamedTuple):
 
 
 @helper
-def chunk_address(task: Heads, sequence: int, head: int, chunk: int) -> int:
-    chunk_bytes = 2 * CHUNK * task.padded_dim * task.value_bytes
-    return task.cache + (sequence * task.kv_heads + head) * task.head_bytes + chunk * chunk_bytes
+def chunk_parts(task: Heads, sequence: int, head: int, chunk: int) -> tuple[Strided, Strided]:
+    """Where a chunk's keys start and the stride of a dimension; its values,
+    and that of a position."""
+    key_row, value_row = CHUNK * task.value_bytes, task.padded_dim * task.value_bytes
+    woven, turn = (task.kv_heads, head) if task.strided else (1, 0)
+    half_bytes = woven * CHUNK * value_row
+    start = (
+        task.cache
+        + (sequence * task.kv_heads + head - turn) * task.head_bytes
+        + 2 * chunk * half_bytes
+    )
+    return (start + turn * key_row, woven * key_row), (
+        start + half_bytes + turn * value_row,
+        woven * value_row,
+    )
 
 
 @helper
@@ -132,18 +148,18 @@ def _rotate(task: Heads, at: int, position: int) -> None:
 
 @helper
 def _remember(task: Heads, index: int, head: int, row: Row) -> None:
-    chunk = chunk_address(task, row.sequence, head, row.position // CHUNK)
+    keys, values = chunk_parts(task, row.sequence, head, row.position // CHUNK)
     size, within = task.value_bytes, row.position % CHUNK
     for start in range(0, task.padded_dim, 32):
         key = load(F32x32, query_address(task, index, head, task.group) + F32 * start)
         value = load(F32x32, query_address(task, index, head, task.group + 1) + F32 * start)
-        key_at = chunk + (start * CHUNK + within) * size
-        value_at = chunk + ((CHUNK + within) * task.padded_dim + start) * size
+        key_at = keys[0] + start * keys[1] + within * size
+        value_at = values[0] + within * values[1] + start * size
         if size == F32:
-            scatter(key_at, CHUNK * size, key)
+            scatter(key_at, keys[1], key)
             store(value_at, value)
         else:
-            scatter(key_at, CHUNK * size, to_halves(key))
+            scatter(key_at, keys[1], to_halves(key))
             store(value_at, to_halves(value))
 
 

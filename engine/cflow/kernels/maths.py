@@ -25,6 +25,18 @@ def exp(x: Vec) -> Vec:
 
 
 @helper
+def softplus(x: Vec) -> Vec:
+    """max(x, 0) + log(1 + e**-|x|), with log(1 + t) = 2 * atanh(t / (2 + t)) as a series."""
+    t = exp(minimum(x, x * -1.0))
+    s = t / (t + 2.0)
+    square = s * s
+    series = fma(fma(fma(square, 1 / 13, 1 / 11), square, 1 / 9), square, 1 / 7)
+    return fma(
+        fma(fma(fma(series, square, 1 / 5), square, 1 / 3), square, 1.0), s * 2.0, maximum(x, 0.0)
+    )
+
+
+@helper
 def activate(function: int, x: Vec) -> Vec:
     if function == RELU:
         return maximum(x, 0.0)

@@ -7,6 +7,7 @@ from cflow.kernels.panels import GROUP
 from cflow.kernels.rows import F32, shard_rows, share, store_block
 from cflow.kernels.system import call, floats, longs, read, scratch, write
 from cflow.kernels.vector import F32x32, helper, load
+from cflow.model.nodes import GATED_TWICE
 
 
 class Matvec(NamedTuple):
@@ -30,6 +31,7 @@ class Matvec(NamedTuple):
     picks: int  # for each row of `out`, which row of `x` it is made from
     out: int
     out_stride: int
+    row_scales: int  # 0, or where a ternary matrix's scales start, counted from its weights
     bias: int  # or 0
     # If `function` is not NONE, hidden = function(gate) * up is stored as activations.
     function: int
@@ -95,7 +97,7 @@ def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) ->
         for index in range(slot.first, slot.last):
             out = floats(task.out + index * task.out_stride)
             for i in range(row, end):
-                out[i] = floats(task.bias)[i] if task.bias else 0
+                out[i] = 0
         for block in range(0, task.blocks, task.tile_blocks):
             width = min(task.tile_blocks, task.blocks - block)
             tile = weights + tile_offset(task, row, block)
@@ -115,7 +117,21 @@ def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) ->
                 write(job, (*shape, *rows, distance, following))  # the fields of a TileJob
                 call(task.group_kernel if grouped else task.tile_kernel, (job,))
                 index += GROUP if grouped else 1
+        _finish_rows(task, slot, row, end)
         row = end
+
+
+@helper
+def _finish_rows(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
+    scales = floats(slot.record + task.weights + task.row_scales)
+    for index in range(slot.first, slot.last):
+        out = floats(task.out + index * task.out_stride)
+        if task.row_scales:
+            for i in range(top, bottom):
+                out[i] *= scales[i]
+        if task.bias:
+            for i in range(top, bottom):
+                out[i] += floats(task.bias)[i]
 
 
 @helper
@@ -126,7 +142,8 @@ def _activate(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
             at = task.out + index * task.out_stride + F32 * span * block
             values = activate(task.function, load(F32x32, at))
             if task.gated:
-                values = values * load(F32x32, at + 32 * F32)
+                up = load(F32x32, at + 32 * F32)
+                values = values * (activate(task.function, up) if task.gated == GATED_TWICE else up)
             row = task.hidden + index * task.hidden_stride
             store_block(row, task.hidden_blocks, block, values, task.quantise)
 

@@ -8,8 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cflow.kernels.dot import BYTE_BIAS, dot_bytes, dot_nibbles, splat_words
-from cflow.kernels.rows import activation_parts
+from cflow.kernels.dot import BYTE_BIAS, dot_by_lookup, dot_bytes, dot_nibbles, splat_words
+from cflow.kernels.rows import TABLE_BYTES, activation_parts
 from cflow.kernels.system import floats, longs, prefetch, read, words
 from cflow.kernels.vector import (
     F32x16,
@@ -31,7 +31,7 @@ from cflow.kernels.vector import (
 from cflow.model.quant import QUANTS
 
 GROUP = 4  # rows of activations that share one unpacking of the weights
-NIBBLES = 0x0F0F0F0F
+NIBBLES, TRITS = 0x0F0F0F0F, 0x03030303
 Kernel = Callable[..., int]
 
 
@@ -79,6 +79,19 @@ def unpack_q8_0(a: int, b: int) -> Vec:
 
 
 @helper
+def unpack_ternary(a: int, b: int) -> Vec:
+    """Its scales are applied once, to the finished rows."""
+    p, q = _pair(a, b, 0), _pair(a, b, 32)
+    low = (p & TRITS, q & TRITS, p >> 2 & TRITS, q >> 2 & TRITS)
+    return 1.0, (*low, p >> 4 & TRITS, q >> 4 & TRITS, p >> 6 & TRITS, q >> 6 & TRITS)
+
+
+@helper
+def leave_packed(a: int, b: int) -> Vec:
+    return _pair(a, b, 0), _pair(a, b, 32)
+
+
+@helper
 def unpack_f32(a: int, b: int) -> Vec:
     return a, b
 
@@ -97,6 +110,22 @@ def add_q8_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> 
     dots = dot_bytes(weights[1], splat_words(x + codes + 32 * block))
     dots = dots + splat(I32x16, words(x + sums)[block]) * (BYTE_BIAS // 8)
     return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
+
+
+@helper
+def add_ternary_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    codes, scales, sums, _ = activation_parts(blocks)
+    dots = dot_nibbles(weights[1], splat_words(x + codes + 32 * block)) + (
+        words(x + sums)[block] >> 3
+    )
+    return fma(to_floats(dots), floats(x + scales)[block], total)
+
+
+@helper
+def add_ternary_lookup(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    _, scales, _, tables = activation_parts(blocks)
+    dots = dot_by_lookup(weights, x + tables + TABLE_BYTES * block)
+    return fma(to_floats(dots), floats(x + scales)[block], total)
 
 
 @helper
@@ -128,6 +157,11 @@ def add_q4_0_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> V
 @helper
 def add_q8_0_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
     return _add_codes_f32(total, weights, x + 128 * block, 0)
+
+
+@helper
+def add_ternary_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
+    return _add_codes_f32(total, weights, x + 128 * block, 1)
 
 
 @helper
@@ -168,6 +202,9 @@ _PARTS = {
     ("q4_0", "f32"): (unpack_q4_0, add_q4_0_f32),
     ("q8_0", "f32"): (unpack_q8_0, add_q8_0_f32),
     ("f32", "f32"): (unpack_f32, add_f32_f32),
+    ("ternary", "int8"): (unpack_ternary, add_ternary_int8),
+    ("ternary", "lookup"): (leave_packed, add_ternary_lookup),
+    ("ternary", "f32"): (unpack_ternary, add_ternary_f32),
 }
 
 

@@ -7,16 +7,18 @@ lanes are columns, and each row ends with a sum across them.
 import functools
 
 from cflow.kernels.dot import BYTE_BIAS, dot_bytes, dot_nibbles
-from cflow.kernels.panels import NIBBLES, Kernel, TileJob, named, prefetch_ahead
+from cflow.kernels.panels import NIBBLES, TRITS, Kernel, TileJob, named, prefetch_ahead
 from cflow.kernels.rows import activation_parts
 from cflow.kernels.system import floats, longs, read
 from cflow.kernels.vector import (
     F32x4,
     F32x16,
     F32x32,
+    I8x8,
     I8x16,
     I8x32,
     I16x1,
+    I32x2,
     I32x4,
     I32x32,
     Vec,
@@ -125,7 +127,43 @@ def add_f32_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
     return total + (first + last)
 
 
+@helper
+def _trits(at: int) -> Vec:
+    codes = load(I32x2, at)
+    return join(codes, codes >> 2)
+
+
+@helper
+def add_ternary_int8(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
+    _, scales, sums, _ = activation_parts(blocks)
+    codes = join(join(_trits(at[0]), _trits(at[1])), join(_trits(at[2]), _trits(at[3])))
+    dots = dot_nibbles((codes & TRITS, codes >> 4 & TRITS), _int8_halves(x, blocks, block))
+    dots = (dots << 5) + stretch(F32x16, load(I32x4, x + sums + 4 * block))  # 32 times too large
+    return fma(
+        to_floats(dots), stretch(F32x16, load(F32x4, x + scales + 4 * block) * (1 / 32)), total
+    )
+
+
+@helper
+def _ternary_times_floats(at: int, x: int) -> Vec:
+    codes = load(I8x8, at)
+    return _times_floats(
+        to_floats((join(join(codes, codes >> 2), join(codes >> 4, codes >> 6)) & 3) - 1), x
+    )
+
+
+@helper
+def add_ternary_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
+    x += 128 * block
+    first = _ternary_times_floats(at[0], x) + _ternary_times_floats(at[1], x + 128)
+    return total + (
+        first + _ternary_times_floats(at[2], x + 256) + _ternary_times_floats(at[3], x + 384)
+    )
+
+
 _ADD = {
+    ("ternary", "int8"): add_ternary_int8,
+    ("ternary", "f32"): add_ternary_f32,
     ("q4_0", "int8"): add_q4_0_int8,
     ("q8_0", "int8"): add_q8_0_int8,
     ("q4_0", "f32"): add_q4_0_f32,

@@ -7,12 +7,14 @@ reading a prompt is a step of many positions, and a batch is a step of many sequ
 from typing import NamedTuple
 
 from cflow.kernels.maths import ROUNDER, ROUNDER_BITS
-from cflow.kernels.system import floats, read, words
+from cflow.kernels.system import floats, octets, read, words
 from cflow.kernels.vector import (
+    I8x16,
     Vec,
     fma,
     helper,
     lane_max,
+    lane_numbers,
     lane_sum,
     reinterpret,
     store,
@@ -20,6 +22,10 @@ from cflow.kernels.vector import (
 )
 
 F32 = 4  # bytes
+# How a row of activations is stored. Ternary weights take codes within ±63, so that the sum of two
+# fits a byte of a lookup table.
+FLOATS, INT8, INT7, INT7_TABLES = range(4)
+TABLE_BYTES = 256  # for each block, after the rest of the row
 
 
 class Step(NamedTuple):
@@ -71,11 +77,26 @@ def store_block(row: int, blocks: int, block: int, values: Vec, quantise: int) -
     if not quantise:
         store(row + 128 * block, values)
         return
-    codes_at, scales_at, sums_at, _ = activation_parts(blocks)
+    codes_at, scales_at, sums_at, tables_at = activation_parts(blocks)
     # Magnitudes order as their bits do, and compared that way a NaN wins instead of vanishing.
     words(row + scales_at)[block] = lane_max(reinterpret(values) & 0x7FFFFFFF)
     largest = floats(row + scales_at)[block]
-    codes = reinterpret(fma(values, 127 / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
+    limit = 127 if quantise == INT8 else 63
+    codes = reinterpret(fma(values, limit / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
     store(row + codes_at + 32 * block, to_bytes(codes))
-    floats(row + scales_at)[block] = largest * (1 / 127)
+    floats(row + scales_at)[block] = largest / limit
     words(row + sums_at)[block] = -8 * lane_sum(codes)
+    if quantise == INT7_TABLES:
+        _store_tables(row + codes_at + 32 * block, row + tables_at + TABLE_BYTES * block)
+
+
+@helper
+def _store_tables(codes: int, tables: int) -> None:
+    """For each pair of columns, what each pair of two-bit codes adds up to."""
+    indices = lane_numbers(I8x16)
+    first, second = (indices & 3) - 1, (indices >> 2) - 1
+    for pair in range(16):
+        column = pair // 8 * 16 + pair % 8
+        store(
+            tables + 16 * pair, first * octets(codes)[column] + second * octets(codes)[column + 8]
+        )

@@ -54,7 +54,8 @@ class _VectorModel(models.PrimitiveModel):
 F32x4, F32x16, F32x32, F32x64 = (Vector(types.float32, lanes) for lanes in (4, 16, 32, 64))
 I32x4, I32x8, I32x16, I32x32 = (Vector(types.int32, lanes) for lanes in (4, 8, 16, 32))
 I16x1, I16x8, I16x16, I16x32, I16x64 = (Vector(types.int16, lanes) for lanes in (1, 8, 16, 32, 64))
-I8x16, I8x32 = (Vector(types.int8, lanes) for lanes in (16, 32))
+I8x8, I8x16, I8x32, I8x64 = (Vector(types.int8, lanes) for lanes in (8, 16, 32, 64))
+I32x2 = Vector(types.int32, 2)
 
 
 def operation(define: Callable[..., Emitted]) -> Any:
@@ -174,6 +175,11 @@ def splat(kind: Vector, scalar: Any) -> Emitted:
 @operation
 def splat_like(vector: Vector, scalar: Any) -> Emitted:
     return vector, lambda b, _, value: _filled(b, vector, value)
+
+
+@operation
+def lane_numbers(kind: Vector) -> Emitted:
+    return kind, lambda b, _: kind.llvm(list(range(kind.lanes)))
 
 
 @operation

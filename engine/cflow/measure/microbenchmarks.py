@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.analysis.cost import Prediction, kernel_name, predict_on
+from cflow.analysis.pipeline import predict_pipeline
 from cflow.analysis.subject import one_matrix
-from cflow.errors import CflowError
+from cflow.errors import CflowError, check_int
 from cflow.host.jit import callback, instruction_set
 from cflow.host.machine import KB, Machine, Speeds, check_machine, machine, size_text
 from cflow.kernels import probes
@@ -172,22 +173,35 @@ def this_machine() -> MachineReport:
     return known_machine() or measure_machine()
 
 
+def with_speeds(given: Machine | MachineReport | str | None) -> Machine:
+    """A described machine as it is. This computer, or a changed copy of it,
+    with its speeds measured."""
+    computer = check_machine(given.machine if isinstance(given, MachineReport) else given)
+    if computer.speeds:
+        return computer
+    speeds = this_machine().machine.speeds
+    assert speeds
+    basis = "extrapolation" if computer.basis == "described" else speeds.basis
+    return dataclasses.replace(computer, speeds=dataclasses.replace(speeds, basis=basis))
+
+
 def predict(
     model: Model | ModelSpec,
     *,
     machine: Machine | str | None = None,
     quant: str | None = None,
     position: int = 32,
+    sockets: int = 1,
     **engine_options: Any,
 ) -> Prediction:
     """Decode speed by the cost model. For this computer,
-    the first call runs the microbenchmarks."""
-    computer = check_machine(machine.machine if isinstance(machine, MachineReport) else machine)
-    if computer.speeds is None:
-        speeds = this_machine().machine.speeds
-        assert speeds
-        basis = "extrapolation" if computer.basis == "described" else speeds.basis
-        computer = dataclasses.replace(computer, speeds=dataclasses.replace(speeds, basis=basis))
+    the first call runs the microbenchmarks.
+
+    With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
+    """
+    computer = with_speeds(machine)
+    if check_int("sockets", sockets, 1, 1024) > 1:
+        return predict_pipeline(computer, model, quant, position, sockets, engine_options)
     return predict_on(computer, model, quant, position, engine_options)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cflow.errors import check_int
+from cflow.errors import check_int, use_plain_numbers
 from cflow.runtime.engine import Engine
 
 
@@ -18,6 +18,7 @@ class Workload:
     prefill: bool = False
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         check_int("tokens", self.tokens, 1, 1 << 20)
         check_int("depth", self.depth, 0, 1 << 20)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from cflow.errors import CflowError, check_int, require
+from cflow.model.fusion import Fused, fused_tensors
 from cflow.model.nodes import (
     Attention,
     Block,
@@ -14,12 +15,13 @@ from cflow.model.nodes import (
     Experts,
     Head,
     Node,
+    Scan,
     Sum,
     Tensor,
 )
 
 NODE_KINDS: dict[str, type[Node]] = {
-    kind.__name__.lower(): kind for kind in (Embedding, Sum, Attention, Dense, Experts, Head)
+    kind.__name__.lower(): kind for kind in (Embedding, Sum, Attention, Scan, Dense, Experts, Head)
 }
 
 
@@ -59,6 +61,12 @@ class Graph:
     def tensors(self) -> dict[str, Tensor]:
         """Every distinct weight, in the order of first use."""
         return {t.name: t for node in self.nodes for t in node.tensors().values()}
+
+    @cached_property
+    def stored(self) -> dict[str, Fused]:
+        """How each weight is stored. Graphs that agree on this can run the same bytes."""
+        fused = (one for node in self.nodes for one in fused_tensors(node).values())
+        return {part.name: one for one in fused for part in one.parts}
 
     @property
     def vocab_size(self) -> int:
@@ -112,6 +120,12 @@ class Graph:
                     f"Width mismatch at {node.name!r}: it needs {tensor.name!r} in the shape "
                     f"{tensor.full_shape}, but shares it with a node that needs "
                     f"{shared.full_shape}. Give it weights of its own.",
+                )
+            for fused in fused_tensors(node).values():
+                require(
+                    all(self.stored[part.name] == fused for part in fused.parts),
+                    f"{node.name!r} shares {fused.name!r} with a node that has other heads or "
+                    "another kind of activation. Give it weights of its own.",
                 )
             if isinstance(node, Embedding):
                 require(

@@ -22,7 +22,7 @@ class Entry:
     @property
     def size_bytes(self) -> int:
         if self.fused.is_matrix:
-            return self.fused.rows * self.fused.blocks * QUANTS[self.quant].block_bytes
+            return self.fused.rows * QUANTS[self.quant].row_bytes(self.fused.blocks)
         return 4 * self.fused.rows
 
 

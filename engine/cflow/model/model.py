@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import check_choice, require
 from cflow.model.graph import Graph
+from cflow.model.nodes import FeedForward
 from cflow.model.quant import QUANTS
 from cflow.model.spec import ModelSpec
 from cflow.model.weights import Quantised, Source, Weights
@@ -57,7 +59,8 @@ class Model:
     def quant(self) -> str:
         """How the matrices are stored, such as "q4_0", or "q4_0+q8_0" for a mixed file."""
         matrices = (t for t in self.spec._graph.tensors.values() if t.kind == "matrix")
-        return "+".join(sorted({self._weights.source.quant_of(tensor) for tensor in matrices}))
+        quants = {self._weights.source.quant_of(tensor) for tensor in matrices}
+        return "ternary" if "ternary" in quants else "+".join(sorted(quants))
 
     @property
     def origin(self) -> str:
@@ -79,13 +82,18 @@ class Model:
                 f"{spec.name} has no {kind} block, so {knob} does not apply. Leave it out.",
             )
         require(
-            spec._graph.tensors == self.spec._graph.tensors,
+            spec._graph.stored == self.spec._graph.stored,
             f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
             "Change the spec instead, and train it or give it to cflow.random_model.",
         )
         weights = self._weights
         if quant is not None and quant != self.quant:
             check_choice("quant", quant, QUANTS)
+            untrained = any(isinstance(n, FeedForward) and not n.ternary for n in spec._graph.nodes)
+            if quant == "ternary" and untrained and self._card.origin != RANDOM:
+                warnings.warn(
+                    f"{spec.name} was not trained ternary, so this will ruin it.", stacklevel=2
+                )
             weights = Weights(Quantised(weights.source, quant))
         return Model(spec, weights, self.tokenizer, self._card, self._trained_graph)
 

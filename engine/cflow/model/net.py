@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, require
 from cflow.model.graph import Graph
-from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Sum
+from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Scan, Sum
 
 if TYPE_CHECKING:
     from cflow.model.spec import ModelSpec
@@ -23,6 +23,12 @@ class Value:
 
     def __add__(self, other: Value) -> Value:
         return self._net.sum(self, other)
+
+    def __radd__(self, other: Any) -> Value:
+        return self if other == 0 else self + other  # the built-in sum starts from 0
+
+    def __sub__(self, other: Value) -> Value:
+        return self + -1 * other
 
     def __mul__(self, scale: float) -> Value:
         return self._net.sum(self, scale=scale)
@@ -69,6 +75,17 @@ class Net:
             "rope_dims": head_dim if spec.rope_dims is None else spec.rope_dims,
         }
         return self._block(Attention, x, defaults | options)
+
+    def scan(self, x: Value, **options: Any) -> Value:
+        """Mamba-1's selective scan over norm(x). Options: inner, state, rank, taps."""
+        width = self.spec.width
+        defaults = {
+            "inner": -(-width // 16) * 32,
+            "state": self.spec.scan_state,
+            "rank": -(-width // 16),
+            "taps": 4,
+        }
+        return self._block(Scan, x, defaults | options)
 
     def dense(self, x: Value, **options: Any) -> Value:
         """A feed-forward network over norm(x). Options: hidden, activation, bias."""

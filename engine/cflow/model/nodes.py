@@ -1,21 +1,23 @@
 """The blocks that a graph is made of. Each is plain data, and names the weights it reads."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.errors import check_choice, check_int, check_number, require
+from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 
-# activation -> (its function, whether a second projection is multiplied in)
+# activation -> (its function, and what that is multiplied by: nothing, up, or f(up))
+PLAIN, GATED, GATED_TWICE = range(3)
 ACTIVATIONS = {
-    "geglu": ("gelu", True),
-    "swiglu": ("silu", True),
-    "reglu": ("relu", True),
-    "gelu": ("gelu", False),
-    "gelu_tanh": ("gelu_tanh", False),
-    "relu": ("relu", False),
+    "geglu": ("gelu", GATED),
+    "swiglu": ("silu", GATED),
+    "reglu": ("relu", GATED),
+    "drelu": ("relu", GATED_TWICE),
+    "gelu": ("gelu", PLAIN),
+    "gelu_tanh": ("gelu_tanh", PLAIN),
+    "relu": ("relu", PLAIN),
 }
 MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
 
@@ -26,8 +28,11 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]  # [outputs, inputs] or [width]
-    kind: Literal["matrix", "router", "gain", "bias"]  # only a "matrix" is ever quantised
+    kind: Literal[
+        "matrix", "router", "gain", "bias", "taps", "rates", "steps"
+    ]  # only a "matrix" is ever quantised
     experts: int = 0
+    feed_forward: bool = False  # only these matrices are ever made ternary
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -42,6 +47,7 @@ class Node:
     layer: int
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         require(isinstance(self.name, str) and self.name, "A node's name must be a string.")
         self._check_sizes("width")
         check_int(f"The layer of {self.name!r}", self.layer, 0, MAX_WIDTH)
@@ -112,13 +118,14 @@ class Block(Node):
             tensors |= self._vector("norm_bias", self.input_width, "bias")
         return tensors
 
-    def _vector(self, role: str, width: int, kind: Literal["gain", "bias"]) -> dict[str, Tensor]:
+    def _vector(self, role: str, width: int, kind: Any) -> dict[str, Tensor]:
         return {role: Tensor(f"{self.weights}.{role}", (width,), kind)}
 
     def _linear(
         self, role: str, outputs: int, inputs: int, *, bias: bool = False, experts: int = 0
     ) -> dict[str, Tensor]:
-        matrix = {role: Tensor(f"{self.weights}.{role}", (outputs, inputs), "matrix", experts)}
+        name, feed_forward = f"{self.weights}.{role}", isinstance(self, FeedForward)
+        matrix = {role: Tensor(name, (outputs, inputs), "matrix", experts, feed_forward)}
         return matrix | self._vector(f"{role}_bias", outputs, "bias") if bias else matrix
 
 
@@ -185,14 +192,53 @@ class Attention(Block):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scan(Block):
+    """Mamba-1's selective scan. Its state has a fixed size, however long the context is.
+
+    u, z    = expand x;   u = silu(causal convolution of u)
+    r, B, C = select u;   Δ = softplus(step r + step_bias)
+    state   = exp(-Δ * |rate|) * state + Δ * u * B            [state, inner]
+    output  = out ((Σ C * state + skip * u) * silu(z))
+    """
+
+    inner: int
+    state: int
+    rank: int
+    taps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sizes("inner", "state", "rank", "taps")
+        require(self.inner % 32 == 0, f"inner of {self.name!r} must be a multiple of 32.")
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The small tables are flat, as [tap, inner], [rank, inner] and [state, inner]."""
+        inner = self.inner
+        return (
+            super().tensors()
+            | self._linear("expand", 2 * inner, self.input_width)
+            | self._vector("convolution", self.taps * inner, "taps")
+            | self._vector("convolution_bias", inner, "bias")
+            | self._linear("select", self.rank + 2 * self.state, inner)
+            | self._vector("step", self.rank * inner, "taps")
+            | self._vector("step_bias", inner, "steps")
+            | self._vector("rate", self.state * inner, "rates")
+            | self._vector("skip", inner, "gain")
+            | self._linear("out", self.width, inner)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class FeedForward(Block):
     """down(f(gate x) * up x), or down(f(up x)) if the activation has no gate."""
 
     hidden: int
     activation: str
+    ternary: bool = False  # trained with weights of -1, 0 and 1 times a scale for each row
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_flags("ternary")
         self._check_sizes("hidden")
         check_choice(f"activation of {self.name!r}", self.activation, ACTIVATIONS)
 
@@ -201,7 +247,7 @@ class FeedForward(Block):
         return ACTIVATIONS[self.activation][0]
 
     @property
-    def gated(self) -> bool:
+    def gated(self) -> int:
         return ACTIVATIONS[self.activation][1]
 
     def _projections(self, *, bias: bool = False, experts: int = 0) -> dict[str, Tensor]:

@@ -34,14 +34,29 @@ PRESETS: dict[str, dict[str, Any]] = {
     "arch3": {"wiring": wirings.register, **_NO_EXPERTS},
     "arch5": {"wiring": wirings.shared_blocks, **_NO_EXPERTS},
     "parallel_block": {"wiring": wirings.parallel, "dense_delay": 1},
+    "ssm_ternary_moe": {"wiring": wirings.scans_and_experts, "activation": "drelu", "ternary": True}
+    | {"dense_width": 0, "experts": 32, "top_k": 8, "window": 128},
 }
-_WIDER_FFN = {"arch5": 3200 / 2048}
+# Where a preset departs from a size's geometry
+_OWN_SIZES: dict[tuple[str, str], dict[str, Any]] = {
+    **{
+        ("arch5", size): {"dense_width": own["dense_width"] * 25 // 16}
+        for size, own in SIZES.items()
+    },
+    ("ssm_ternary_moe", "tiny"): {"experts": 16, "expert_width": 64, "top_k": 4},
+    ("ssm_ternary_moe", "paper"): {
+        "width": 256,
+        "heads": 4,
+        "vocab_size": 1024,
+        "expert_width": 128,
+        "scan_state": 96,
+    },
+}
 
 
 def preset(name: str, *, size: str = "paper", **changes: Any) -> ModelSpec:
     """One of the paper's architectures. Further keywords change fields, as `replace` does."""
     check_choice("The preset", name, PRESETS)
     check_choice("size", size, SIZES)
-    settings = SIZES[size] | PRESETS[name]
-    settings["dense_width"] = round(settings["dense_width"] * _WIDER_FFN.get(name, 1))
+    settings = SIZES[size] | PRESETS[name] | _OWN_SIZES.get((name, size), {})
     return ModelSpec(name=name, **settings).replace(**changes)

@@ -4,8 +4,10 @@
     q8_0   weight = scale * code          32 signed bytes and an fp16 scale
     q4_0   weight = scale * (code - 8)    16 bytes and an fp16 scale; byte j holds column j in
                                           its low half and column j + 16 in its high half
+    ternary   weight = scale * (code - 1)   8 bytes; byte j holds columns j, j + 8, j + 16 and
+                                            j + 24, two bits each. A whole row has one scale
 
-The last two are llama.cpp's formats of the same names, bit for bit.
+q8_0 and q4_0 are llama.cpp's formats of the same names, bit for bit.
 """
 
 from dataclasses import dataclass
@@ -25,13 +27,22 @@ BLOCK = 32
 class Quant:
     code_bytes: int
     scale_bytes: int
+    row_scale_bytes: int = 0
+
+    def row_bytes(self, blocks: int) -> int:
+        return blocks * self.block_bytes + self.row_scale_bytes
 
     @property
     def block_bytes(self) -> int:
         return self.code_bytes + self.scale_bytes
 
 
-QUANTS = {"f32": Quant(128, 0), "q8_0": Quant(32, 2), "q4_0": Quant(16, 2)}
+QUANTS = {
+    "f32": Quant(128, 0),
+    "q8_0": Quant(32, 2),
+    "q4_0": Quant(16, 2),
+    "ternary": Quant(8, 0, 4),
+}
 
 
 @dataclass(frozen=True)
@@ -49,12 +60,20 @@ class Blocks:
 
     @classmethod
     def from_bytes(cls, quant: str, data: Bytes) -> "Blocks":
-        """From [row, bytes] in which each block's scale is followed by its codes."""
+        """From [row, bytes] in which each block's scale is followed by its codes. A ternary row
+        ends with its one scale, as a float32."""
+        if quant == "ternary":
+            codes = np.ascontiguousarray(data[:, :-4]).reshape(len(data), -1, 8)
+            scales = np.ascontiguousarray(data[:, -4:]).view(np.float32).astype(np.float16)
+            return cls(quant, scales.repeat(codes.shape[1], axis=1), codes)
         blocks = data.reshape(len(data), -1, QUANTS[quant].block_bytes)
         scales = np.ascontiguousarray(blocks[..., :2]).view(np.float16)[..., 0]
         return cls(quant, scales, np.ascontiguousarray(blocks[..., QUANTS[quant].scale_bytes :]))
 
     def to_bytes(self) -> Bytes:
+        if self.quant == "ternary":
+            row_scales = self.scales[:, :1].astype(np.float32).view(np.uint8)
+            return np.concatenate([self.codes.reshape(len(self.codes), -1), row_scales], axis=1)
         scales = np.ascontiguousarray(self.scales)[..., None].view(np.uint8)
         parts = (scales[..., : QUANTS[self.quant].scale_bytes], self.codes)
         return np.concatenate(parts, axis=2).reshape(len(self.codes), -1)
@@ -69,6 +88,9 @@ class Blocks:
         """[row, block, 32]: what each block's scale is multiplied by."""
         if self.quant == "q8_0":
             return self.codes.view(np.int8)
+        if self.quant == "ternary":
+            pairs = [self.codes >> shift & 3 for shift in (0, 2, 4, 6)]
+            return np.concatenate(pairs, axis=2).view(np.int8) - np.int8(1)
         return np.concatenate([self.codes & 15, self.codes >> 4], axis=2).view(np.int8) - np.int8(8)
 
     def floats(self, columns: int) -> Floats:
@@ -94,6 +116,8 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
         if quant == "q8_0" and values.quant != "f32":
             return Blocks(quant, values.scales, values.integers().view(np.uint8))
         values = values.floats(values.codes.shape[1] * BLOCK)
+    if quant == "ternary":
+        return _ternarise(values)
     blocks = in_blocks(values)
     scales: NDArray[Any] = np.zeros(blocks.shape[:2], np.float32)
     if quant == "f32":
@@ -107,6 +131,26 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
     rounding = _round_q4_0 if quant == "q4_0" else _round_q8_0
     rounding(blocks.reshape(-1), inverses.reshape(-1), codes.reshape(-1))
     return Blocks(quant, scales.astype(np.float16), codes)
+
+
+def _ternarise(values: Floats) -> Blocks:
+    """A row's scale is its mean magnitude. A row that is ternary already keeps the scale it has."""
+    sizes = np.abs(values)
+    largest = sizes.max(axis=1, keepdims=True)
+    already = ((sizes == largest) | (sizes == 0)).all(axis=1, keepdims=True)
+    scales = np.where(already, largest, sizes.mean(axis=1, keepdims=True))
+    blocks, half = in_blocks(values), scales[..., None] / 2
+    trits = (blocks > half).view(np.uint8) + (blocks >= -half).view(np.uint8)  # 0, 1 or 2
+    quarters = trits.view(np.uint64)  # eight columns at a time
+    codes = (
+        quarters[..., :1]
+        | quarters[..., 1:2] << 2
+        | quarters[..., 2:3] << 4
+        | quarters[..., 3:] << 6
+    )
+    return Blocks(
+        "ternary", scales.astype(np.float16).repeat(blocks.shape[1], axis=1), codes.view(np.uint8)
+    )
 
 
 @jitted

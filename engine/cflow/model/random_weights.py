@@ -30,7 +30,7 @@ class RandomSource(Source):
         columns = math.prod(tensor.shape[1:])
         values = np.empty((rows.stop - rows.start, *tensor.shape[1:]), np.float32)
         key = hashlib.blake2b(f"{self.seed} {tensor.name} {expert}".encode(), digest_size=7)
-        deviation = 0.1 if tensor.kind in ("gain", "bias") else columns**-0.5
+        deviation = 0.1 if len(tensor.shape) == 1 else columns**-0.5
         # What blocks write is kept small beside the token's embedding. Otherwise the stream
         # forgets the token, every token picks the same experts, and those stay in cache.
         if tensor.name.endswith((".out", ".down")):
@@ -39,7 +39,7 @@ class RandomSource(Source):
             deviation = columns**-0.25
         first = int.from_bytes(key.digest(), "little") + rows.start * columns
         _fill_uniform(values.reshape(-1), first, np.float32(deviation * math.sqrt(3)))
-        return values + np.float32(1) if tensor.kind == "gain" else values
+        return values + np.float32({"gain": 1, "rates": 4, "steps": -3}.get(tensor.kind, 0))
 
 
 @jitted

@@ -5,10 +5,9 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from numbers import Integral, Real
 from typing import Any
 
-from cflow.errors import CflowError, check_choice, check_int, require
+from cflow.errors import CflowError, check_choice, check_int, require, use_plain_numbers
 from cflow.model import wirings
 from cflow.model.graph import Graph
 from cflow.model.net import Net, Value
@@ -50,13 +49,12 @@ class ModelSpec:
     out_bias: bool = False
     dense_bias: bool = False
     tied_head: bool = True
+    ternary: bool = False  # whether dense FFNs and experts are trained ternary
+    scan_state: int = 16
     _graph: Graph = field(init=False)
 
     def __post_init__(self) -> None:
-        for key, value in self._settings().items():  # NumPy's numbers would not survive JSON
-            if isinstance(value, Real) and not isinstance(value, bool):
-                plain = int(value) if isinstance(value, Integral) else float(value)
-                object.__setattr__(self, key, plain)
+        use_plain_numbers(self)
         self._check()
         object.__setattr__(self, "_graph", self._wire())
 

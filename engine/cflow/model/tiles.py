@@ -7,6 +7,8 @@ codes in 32-byte vectors of which lane r is four bytes of row r. One lane is one
 never has to add across lanes.
 
 Row-major is the usual layout, and the paper's baseline: one whole row after another.
+
+In both, a ternary matrix is followed by its rows' scales.
 """
 
 from collections.abc import Iterator
@@ -44,17 +46,26 @@ def tile_name(tile: Tile) -> str:
 
 def pack(matrix: Blocks, tile: Tile, target: Bytes) -> None:
     """Write `matrix`, whose rows are a whole number of panels, into `target` in tile order."""
+    rows, quant = len(matrix.codes), QUANTS[matrix.quant]
+    target, row_scales = np.split(target, [len(target) - rows * quant.row_scale_bytes])
+    if quant.row_scale_bytes:
+        row_scales.view(np.float32)[:] = matrix.scales[:, 0]
     if isinstance(tile, str):
-        target[:] = matrix.to_bytes().reshape(-1)
+        target.reshape(rows, -1)[:] = matrix.to_bytes()[:, : len(target) // rows]
         return
     for stored, plain in _matching_views(matrix, tile, target):
         stored[...] = plain
 
 
 def unpack(source: Bytes, quant: str, rows: int, blocks: int, tile: Tile) -> Blocks:
+    source, row_scales = np.split(source, [len(source) - rows * QUANTS[quant].row_scale_bytes])
     if isinstance(tile, str):
-        return Blocks.from_bytes(quant, source.reshape(rows, -1))
+        return Blocks.from_bytes(
+            quant, np.hstack([part.reshape(rows, -1) for part in (source, row_scales)])
+        )
     matrix = Blocks.zeros(quant, rows, blocks)
+    if len(row_scales):
+        matrix.scales[:] = row_scales.view(np.float32)[:, None]
     for stored, plain in _matching_views(matrix, tile, source):
         plain[...] = stored
     return matrix

@@ -63,11 +63,16 @@ class Quantised(Source):
     quant: str
 
     def quant_of(self, tensor: Tensor) -> str:
-        return self.quant
+        return quant_for(tensor, self.quant)
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         values = self.source.read(tensor, expert, rows)
-        return quantise(values, self.quant) if tensor.kind == "matrix" else values
+        return quantise(values, self.quant_of(tensor)) if tensor.kind == "matrix" else values
+
+
+def quant_for(tensor: Tensor, quant: str) -> str:
+    """In a ternary model only the feed-forward matrices are ternary. The rest keep 8 bits."""
+    return "q8_0" if quant == "ternary" and not tensor.feed_forward else quant
 
 
 @dataclass(frozen=True)

@@ -85,4 +85,22 @@ def shared_blocks(net: Net) -> Value:
     return net.head(x)
 
 
-BUILT_IN: tuple[Wiring, ...] = (delayed, parallel, two_streams, register, shared_blocks)
+def scans_and_experts(net: Net) -> Value:
+    """SiliconLLM: selective scans, attention in every sixth layer, and many small experts."""
+    x, in_flight = net.embedding(), []
+    for l in net.layers():
+        h = net.sum(x, net.attention(x) if l % 6 == 5 else net.scan(x), name=f"h[{l}]")
+        in_flight.append(net.experts(h))
+        e = [in_flight.pop(0)] if len(in_flight) > net.spec.expert_delay else []
+        x = net.sum(h, *e, name=f"x[{l + 1}]")
+    return net.head(net.sum(x, *in_flight, name="final") if in_flight else x)
+
+
+BUILT_IN: tuple[Wiring, ...] = (
+    delayed,
+    parallel,
+    two_streams,
+    register,
+    shared_blocks,
+    scans_and_experts,
+)

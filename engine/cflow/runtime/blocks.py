@@ -9,8 +9,9 @@ from cflow.kernels.kv_cache import CHUNK, STATE_BYTES, Heads, place
 from cflow.kernels.matvec import SLOT_BYTES
 from cflow.kernels.routing import Mix, Route, mix, route
 from cflow.kernels.rows import F32
+from cflow.kernels.selective_scan import Channels, convolve, recur
 from cflow.kernels.stream import Embed, embed
-from cflow.model.nodes import Attention, Dense, Embedding, Experts, Head
+from cflow.model.nodes import Attention, Dense, Embedding, Experts, Head, Scan
 from cflow.model.quant import BLOCK
 from cflow.model.tiles import PANEL
 from cflow.runtime.emitter import Buffer, Emitter, Routed, geometry
@@ -84,6 +85,7 @@ def attention(out: Emitter, node: Attention, x: Buffer, cache: Ref) -> Buffer:
         cache=cache,
         value_bytes=options.kv_bytes,
         head_bytes=kv_cache_bytes(node, options.context, options.kv_bytes),
+        strided=int(options.kv_layout == "strided"),
         window=node.window or options.context,
         segments=segments,
         pieces=pieces.ref,
@@ -127,6 +129,48 @@ def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, int | None]]
 def _rope_table(node: Attention, context: int) -> np.ndarray:
     angles = np.arange(context)[:, None] * node.rope_frequencies()
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+
+
+def scan_state_bytes(node: Scan) -> int:
+    """For one sequence: the convolution's history, then the state."""
+    return F32 * node.inner * (node.taps + node.state)
+
+
+def scan(out: Emitter, node: Scan, x: Buffer, memory: Ref) -> Buffer:
+    expanded, selected = out.floats(2 * node.inner), out.floats(node.rank + 2 * node.state)
+    u, gated, y = out.activations(node.inner), out.activations(node.inner), out.floats(node.width)
+    operands = Channels(
+        step=out.chain.step,
+        inner=node.inner,
+        state=node.state,
+        rank=node.rank,
+        taps=node.taps,
+        expanded=expanded.ref,
+        expanded_stride=expanded.stride,
+        selected=selected.ref,
+        selected_stride=selected.stride,
+        u=u.ref,
+        out=gated.ref,
+        out_stride=u.stride,
+        quantise=out.quantises("select"),
+        history=memory,
+        states=memory + F32 * node.inner * node.taps,
+        sequence_bytes=scan_state_bytes(node),
+        step_weights=out.weights("step"),
+        **{
+            role: out.weights(role)
+            for role in ("convolution", "convolution_bias", "step_bias", "rate", "skip")
+        },
+    )
+    shards = min(len(out.workers()), node.inner // BLOCK)  # by channels, since rows go in turn
+    out.matvec("expand", x, expanded)
+    out.emit("convolve", convolve, operands, [expanded], [u], shards=shards)
+    out.matvec("select", u, selected)
+    operands = operands._replace(quantise=out.quantises("out"))
+    out.emit("recur", recur, operands, [expanded, u, selected], [gated], shards=shards)
+    out.matvec("out", gated, y)
+    out.chain.release(x, expanded, selected, u, gated)
+    return y
 
 
 def router(out: Emitter, node: Experts, x: Buffer) -> Routed:

@@ -12,11 +12,22 @@ from cflow.kernels import maths
 from cflow.kernels.matvec import Matvec, matvec
 from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel
 from cflow.kernels.row_major import row_major_kernel
-from cflow.kernels.rows import F32, ROW_BYTES, STEP_BYTES, activation_parts
+from cflow.kernels.rows import (
+    F32,
+    FLOATS,
+    INT7,
+    INT7_TABLES,
+    INT8,
+    ROW_BYTES,
+    STEP_BYTES,
+    TABLE_BYTES,
+    activation_parts,
+)
 from cflow.model.layout import Entry
 from cflow.model.nodes import FeedForward, Head, Node
 from cflow.model.quant import BLOCK, QUANTS
 from cflow.model.tiles import PANEL, Tile
+from cflow.runtime.options import Options
 from cflow.runtime.plan import Arena, Fetch, Plan, Ref, Task
 
 _SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
@@ -65,12 +76,14 @@ def geometry(entry: Entry, tile: Tile) -> dict[str, int]:
     }
 
 
-def inner_kernels(quant: str, activations: str, row_major: bool) -> tuple[Kernel, Kernel | None]:
+def inner_kernels(quant: str, options: Options, row_major: bool) -> tuple[Kernel, Kernel | None]:
     """The loop for one row of activations, and the one for a group of rows if there is one."""
-    activations = "f32" if quant == "f32" else activations
+    activations = "f32" if quant == "f32" else options.activations
     if row_major:
         return row_major_kernel(quant, activations), None
-    grouped = group_kernel(quant, activations) if activations == "int8" else None
+    if quant == "ternary" and options.ternary_kernel == "lookup":
+        activations = "lookup"
+    grouped = group_kernel(quant, activations) if activations != "f32" else None
     return tile_kernel(quant, activations), grouped
 
 
@@ -102,12 +115,20 @@ class Emitter:
         return self.buffer(("floats", width), F32 * round_up(width, BLOCK) + 3 * LINE_BYTES, copies)
 
     def activations(self, width: int, copies: int = 1) -> Buffer:
-        size = activation_parts(-(-width // BLOCK))[-1]
+        blocks = -(-width // BLOCK)
+        size = activation_parts(blocks)[-1] + TABLE_BYTES * blocks * (
+            self.options.ternary_kernel == "lookup"
+        )
         return self.buffer(("activations", width), round_up(size, LINE_BYTES), copies)
 
     def quantises(self, role: str) -> int:
-        """Whether the matrix in that role takes int8 activations."""
-        return int(self.options.activations == "int8" and self.entries[role].quant != "f32")
+        """How the matrix in that role wants its activations stored."""
+        quant = self.entries[role].quant
+        if "f32" in (quant, self.options.activations):
+            return FLOATS
+        if quant != "ternary":
+            return INT8
+        return INT7_TABLES if self.options.ternary_kernel == "lookup" else INT7
 
     def workers(self, *, attention: bool = False) -> range:
         threads = self.options.threads
@@ -193,7 +214,7 @@ class Emitter:
             len(rows), copies, size * plan.rows, shape["tile_rows"], least_rows, workers
         )
         single, grouped = inner_kernels(
-            entry.quant, self.options.activations, isinstance(plan.layout.tile, str)
+            entry.quant, self.options, isinstance(plan.layout.tile, str)
         )
         count = plan.rows * copies
         in_order = plan.constant(
@@ -215,6 +236,7 @@ class Emitter:
             picks=routed.picks if routed and hidden else in_order,
             out=out.ref,
             out_stride=out.stride,
+            row_scales=entry.size_bytes - F32 * entry.fused.rows if entry.quant == "ternary" else 0,
             bias=self.weights(f"{role}_bias"),
             **shape,
             **self._activation(hidden),

@@ -58,6 +58,8 @@ class Engine:
         sequences: int = 1,
         prefetch_bytes: int | None = None,
         pin: bool = False,
+        ternary_kernel: str = "multiply",
+        kv_layout: str = "blocks",
         progress: Progress | None = None,
     ) -> None:
         self._options = options_for(
@@ -73,6 +75,8 @@ class Engine:
             sequences=sequences,
             prefetch_bytes=prefetch_bytes,
             pin=pin,
+            ternary_kernel=ternary_kernel,
+            kv_layout=kv_layout,
         )
         self._model, self._executor = model, Executor(model, self._options, progress)
         self._finalizer = weakref.finalize(self, self._executor.close)

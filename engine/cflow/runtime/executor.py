@@ -131,10 +131,14 @@ class Executor:
             raise CflowError("This Engine was closed while it was running.")
 
     def _recover(self) -> None:
-        self.workers.halt()
-        if self.reader:
-            self.reader.drain()
-        self.workers.recover()
+        try:
+            self.workers.halt()
+            if self.reader:
+                self.reader.drain()
+            self.workers.recover()
+        except BaseException:  # a second Ctrl-C: half recovered, it could only hang
+            self.close()
+            raise
 
     def _program(self, rows: int, ports: int) -> Program:
         if (rows, ports) not in self._programs:
@@ -155,9 +159,7 @@ class Executor:
         """Both layouts now, so that no later change of tile has to wait for the compiler."""
         for quant in {e.quant for e in self.packed.layout.entries.values() if e.fused.is_matrix}:
             for row_major in (False, True):
-                for kernel in filter(
-                    None, inner_kernels(quant, self.options.activations, row_major)
-                ):
+                for kernel in filter(None, inner_kernels(quant, self.options, row_major)):
                     callback(kernel)
 
     def _require_memory(self, plan: Plan) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.errors import check_choice, check_int, check_number, require
+from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.host.limits import usable_cores
 from cflow.model.tiles import Tile, check_tile
 
@@ -30,23 +30,30 @@ class Options:
     sequences: int = 1
     prefetch_bytes: int = DEFAULT_PREFETCH_BYTES
     pin: bool = False
+    ternary_kernel: str = "multiply"
+    kv_layout: str = "blocks"
 
     def __post_init__(self) -> None:
-        def whole(name: str, low: int, high: int) -> None:
-            object.__setattr__(self, name, check_int(name, getattr(self, name), low, high))
-
-        whole("threads", 1, MAX_THREADS)
-        whole("context", 1, 1 << 24)
-        whole("sequences", 1, 64)
-        whole("prefetch_bytes", 0, 1 << 24)
+        use_plain_numbers(self)
+        check_int("threads", self.threads, 1, MAX_THREADS)
+        check_int("context", self.context, 1, 1 << 24)
+        check_int("sequences", self.sequences, 1, 64)
+        check_int("prefetch_bytes", self.prefetch_bytes, 0, 1 << 24)
         object.__setattr__(self, "tile", check_tile(self.tile))
         check_choice("activations", self.activations, ACTIVATIONS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("storage", self.storage, STORAGES)
         check_choice("stream", self.stream, ("experts", "all"))
+        check_choice("ternary_kernel", self.ternary_kernel, ("multiply", "lookup"))
+        check_choice("kv_layout", self.kv_layout, ("blocks", "strided"))
         check_choice("pin", self.pin, (True, False))
         if self.disk_gb_per_second is not None:
             check_number("disk_gb_per_second", self.disk_gb_per_second, 1e-4)
+        require(
+            self.ternary_kernel != "lookup"
+            or (self.activations == "int8" and not isinstance(self.tile, str)),
+            "The lookup kernel needs tiles and int8 activations. Leave ternary_kernel out.",
+        )
         require(
             self.storage != "ram" or (self.stream == "experts" and not self.disk_gb_per_second),
             "stream and disk_gb_per_second apply only to the disk. Add storage='disk'.",

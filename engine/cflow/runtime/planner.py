@@ -12,7 +12,7 @@ from cflow.host.memory import PAGE_BYTES, round_up
 from cflow.kernels.stream import AddNorm, add_norm
 from cflow.model.graph import Graph
 from cflow.model.layout import Layout
-from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Sum
+from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Scan, Sum
 from cflow.runtime import blocks
 from cflow.runtime.emitter import Buffer, Chain, Emitter, Routed
 from cflow.runtime.options import Options
@@ -39,6 +39,10 @@ def make_plan(
             size = blocks.kv_cache_bytes(node, options.context, options.kv_bytes)
             caches[node.name] = plan.reserve(
                 size * node.kv_heads * options.sequences, Arena.KV_CACHE
+            )
+        elif isinstance(node, Scan):
+            caches[node.name] = plan.reserve(
+                blocks.scan_state_bytes(node) * options.sequences, Arena.KV_CACHE
             )
     lowerings = [_Lowering(graph, Chain.start(plan), caches) for _ in range(ports)]
     for node in graph.nodes:
@@ -75,12 +79,14 @@ class _Lowering:
                 for name in node.inputs:  # so that no chain of postponed sums can build up
                     if isinstance(self.graph[name], Sum):
                         self._value(name)
-            case Attention() | Dense():
+            case Attention() | Scan() | Dense():
                 self._read_ahead(node)
                 out, x = self._normalised(node)
                 out.streamed = self.streamed.pop(node.name, None)
                 if isinstance(node, Dense):
                     self.values[node.name] = blocks.dense(out, node, x)
+                elif isinstance(node, Scan):
+                    self.values[node.name] = blocks.scan(out, node, x, self.caches[node.name])
                 else:
                     self.values[node.name] = blocks.attention(out, node, x, self.caches[node.name])
                 if out.streamed:
@@ -155,7 +161,9 @@ class _Lowering:
         x: Buffer | None,
     ) -> None:
         a, b, c = [*(term.ref for term in terms), 0, 0][:3]
-        matrix = next((role for role in ("qkv", "gate_up", "table") if role in out.entries), None)
+        matrix = next(
+            (role for role in ("qkv", "expand", "gate_up", "table") if role in out.entries), None
+        )
         operands = AddNorm(
             step=self.chain.step,
             outputs_only=out.outputs_only,
@@ -179,7 +187,7 @@ class _Lowering:
         """The pages that hold each attention and dense block."""
         extents = {}
         for node in self.graph.nodes:
-            if isinstance(node, Attention | Dense):
+            if isinstance(node, Attention | Scan | Dense):
                 entries = self.plan.layout.entries_of(node).values()
                 start = min(entry.offset for entry in entries) // PAGE_BYTES * PAGE_BYTES
                 end = max(entry.offset + entry.size_bytes for entry in entries)

@@ -34,6 +34,7 @@ CLIP_NORM = 1.0
 SAVE_SECONDS = 30.0
 VALIDATIONS = 6  # in a run, the last one included
 VALIDATION_BATCHES = 4
+_LATENT = "latent/"  # the float weights behind ternary ones, which are needed only to resume
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class _Run:
         )
 
         self.module = GraphModule(spec._graph, settings.seed).to(team.device)
+        self.module.straight_through = True
         self.optimiser = Optimiser(self.module)
         self.step = 0
         self.history: list[list[float]] = []  # of [step, validation loss]
@@ -147,7 +149,7 @@ class _Run:
     def save(self) -> None:
         if self.team.rank:
             return
-        weights = {n: w.detach().cpu().numpy() for n, w in self.module.named_weights().items()}
+        weights = {n: w.detach().cpu().numpy() for n, w in self.module.effective_weights().items()}
         require(
             all(np.isfinite(weight).all() for weight in weights.values()),
             "The weights became NaN: training has diverged. Try a lower learning_rate.",
@@ -161,6 +163,9 @@ class _Run:
         assert separator is not None
         card = Card(TRAINED, start_id=separator, eos_ids=(separator,), training=training)
         state = {name: value.cpu().numpy() for name, value in self.optimiser.state.items()}
+        for name, weight in self.module.named_weights().items():
+            if not np.array_equal(latent := weight.detach().cpu().numpy(), weights[name]):
+                state[_LATENT + name] = latent
         model = Model(self.spec, Arrays(weights), self.tokenizer, card)
         save_checkpoint(model, self.path, state if self.step < self.settings.steps else None)
 
@@ -180,9 +185,10 @@ class _Run:
 
     def _restore(self, previous: Model) -> None:
         source, training = previous._weights.source, previous._card.training
-        self.module.load_weights({n: source.floats(t) for n, t in self.spec._graph.tensors.items()})
-        self.step, self.history = training["step"], training["validation_loss"]
         state = load_optimiser_state(self.path)
+        tensors = self.spec._graph.tensors.items()
+        self.module.load_weights({n: state.pop(_LATENT + n, source.floats(t)) for n, t in tensors})
+        self.step, self.history = training["step"], training["validation_loss"]
         require(
             self.step == self.settings.steps or state.keys() == self.optimiser.state.keys(),
             f"{self.path} was saved without the optimiser's state, so it cannot be resumed.",

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from cflow.model import nodes
 from cflow.model.graph import Graph
+from cflow.training.scan import initial_scan_table, selective_scan
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -19,17 +20,30 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
 }
 Weights = Mapping[str, Tensor]  # by role
+# Sees a feed-forward node's values before its activation, and may return a factor for each unit.
+Observer = Callable[[nodes.FeedForward, Tensor], Tensor | None]
 
 
 class GraphModule(nn.Module):
     def __init__(self, graph: Graph, seed: int = 0) -> None:
         super().__init__()
         self.graph = graph
+        self.observer: Observer | None = None
+        self.straight_through = False  # in training, ternary nodes keep float weights behind them
         generator = torch.Generator().manual_seed(seed)
         self.weights = nn.ParameterList(_initial(t, generator) for t in graph.tensors.values())
 
     def named_weights(self) -> dict[str, Tensor]:
         return dict(zip(self.graph.tensors, self.weights, strict=True))
+
+    def effective_weights(self) -> dict[str, Tensor]:
+        """The weights as the forward pass uses them."""
+        weights = self.named_weights()
+        for node in self.graph.nodes if self.straight_through else ():
+            if isinstance(node, nodes.FeedForward) and node.ternary:
+                names = [tensor.name for tensor in node.tensors().values() if tensor.feed_forward]
+                weights |= {name: _ternary(self.named_weights()[name]) for name in names}
+        return weights
 
     def load_weights(self, values: Mapping[str, Any]) -> None:
         with torch.no_grad():
@@ -43,7 +57,7 @@ class GraphModule(nn.Module):
 
     def values(self, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Every node's output by name, and the routers' mean imbalance."""
-        named = self.named_weights()
+        named = self.effective_weights()
         values: dict[str, Tensor] = {}
         imbalances = []
         for node in self.graph.nodes:
@@ -59,10 +73,12 @@ class GraphModule(nn.Module):
                     y = y if node.scale == 1 else y * node.scale
                 case nodes.Attention():
                     y = _attention(node, weights, x)
+                case nodes.Scan():
+                    y = selective_scan(node, weights, x)
                 case nodes.Dense():
-                    y = _feed_forward(node, weights, x)
+                    y = _feed_forward(node, weights, x, self.observer)
                 case nodes.Experts():
-                    y, imbalance = _experts(node, weights, x)
+                    y, imbalance = _experts(node, weights, x, self.observer)
                     imbalances.append(imbalance)
                 case nodes.Head():
                     y = _linear(weights, "table", x)
@@ -73,8 +89,17 @@ class GraphModule(nn.Module):
 def _initial(tensor: nodes.Tensor, generator: torch.Generator) -> nn.Parameter:
     if tensor.kind in ("gain", "bias"):
         return nn.Parameter(torch.full(tensor.shape, float(tensor.kind == "gain")))
+    if tensor.kind != "matrix" and tensor.kind != "router":
+        return nn.Parameter(initial_scan_table(tensor, generator))
     deviation = 0.5 / math.sqrt(tensor.shape[1])
     return nn.Parameter(torch.randn(tensor.full_shape, generator=generator) * deviation)
+
+
+def _ternary(weight: Tensor) -> Tensor:
+    """Rounded going forward, while the gradient passes straight through."""
+    scale = weight.detach().abs().mean(-1, keepdim=True).clamp(min=1e-6)
+    rounded = (weight.detach() / scale).round().clamp(-1, 1) * scale.half().float()
+    return rounded + (weight - weight.detach())
 
 
 def _linear(weights: Weights, role: str, x: Tensor) -> Tensor:
@@ -127,19 +152,29 @@ def _attention(node: nodes.Attention, weights: Weights, x: Tensor) -> Tensor:
     return _linear(weights, "out", mixed.transpose(1, 2).flatten(2))
 
 
-def _feed_forward(node: nodes.FeedForward, weights: Weights, x: Tensor) -> Tensor:
-    function, up = FUNCTIONS[node.function], _linear(weights, "up", x)
-    hidden = function(_linear(weights, "gate", x)) * up if node.gated else function(up)
-    return _linear(weights, "down", hidden)
+def _feed_forward(
+    node: nodes.FeedForward, weights: Weights, x: Tensor, observer: Observer | None
+) -> Tensor:
+    function, first = FUNCTIONS[node.function], _linear(weights, "gate" if node.gated else "up", x)
+    hidden = function(first)
+    if node.gated:
+        up = _linear(weights, "up", x)
+        hidden = hidden * (function(up) if node.gated == nodes.GATED_TWICE else up)
+    factors = observer(node, first) if observer else None
+    return _linear(weights, "down", hidden if factors is None else hidden * factors)
 
 
-def _expert(node: nodes.Experts, weights: Weights, tokens: Tensor) -> Tensor:
+def _expert(
+    node: nodes.Experts, weights: Weights, tokens: Tensor, observer: Observer | None
+) -> Tensor:
     # The CPU back end builds a kernel for every new shape, so round the number of tokens up.
     padded = functional.pad(tokens, (0, 0, 0, -len(tokens) % 64))
-    return _feed_forward(node, weights, padded)[: len(tokens)]
+    return _feed_forward(node, weights, padded, observer)[: len(tokens)]
 
 
-def _experts(node: nodes.Experts, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+def _experts(
+    node: nodes.Experts, weights: Weights, x: Tensor, observer: Observer | None
+) -> tuple[Tensor, Tensor]:
     tokens = x.flatten(0, 1)
     probabilities = _linear(weights, "router", tokens).float().softmax(-1)
     shares, chosen = probabilities.topk(node.top_k)  # [token, top_k]
@@ -154,7 +189,7 @@ def _experts(node: nodes.Experts, weights: Weights, x: Tensor) -> tuple[Tensor, 
     owners = order // node.top_k
     banks = {role: bank.unbind() for role, bank in weights.items() if bank.dim() == 3}
     outputs = [
-        _expert(node, {role: bank[expert] for role, bank in banks.items()}, group)
+        _expert(node, {role: bank[expert] for role, bank in banks.items()}, group, observer)
         for expert, group in enumerate(tokens.index_select(0, owners).split(counts.tolist()))
     ]
     weighted = torch.cat(outputs) * shares.flatten()[order, None]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cflow.errors import check_int, check_number
+from cflow.errors import check_int, check_number, use_plain_numbers
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         for name, least in (("tokens", 1), ("batch", 1), ("sequence", 2), ("seed", 0)):
-            object.__setattr__(self, name, check_int(name, getattr(self, name), least, 1 << 62))
-        rate = check_number("learning_rate", self.learning_rate, 0, above=True)
-        object.__setattr__(self, "learning_rate", rate)
+            check_int(name, getattr(self, name), least, 1 << 62)
+        check_number("learning_rate", self.learning_rate, 0, above=True)
 
     @property
     def steps(self) -> int:

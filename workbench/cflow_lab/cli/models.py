@@ -120,7 +120,7 @@ def generate(given: Arguments) -> None:
 
 
 def convert(given: Arguments) -> None:
-    """Write a model as a .cflow, a .vflow or a checkpoint, one tensor at a time."""
+    """Write a model as a .cflow or a .vflow, one tensor at a time, or as a checkpoint."""
     check_writable(as_path(given.out))
     if given.calibrate:
         require(given.quant in (None, "q4_0"), "--calibrate makes Q4_0 weights. Leave --quant out.")

@@ -139,7 +139,9 @@ def _node(node: Node, number: int, place: Point, on_path: bool, bits: int) -> st
             f'x="{x - _BOX_WIDTH / 2:.1f}" y="{y - _BOX_HEIGHT / 2}" width="{_BOX_WIDTH}" '
             f'height="{_BOX_HEIGHT}" rx="4"'
         )
-        ink = ("black" if node.kind == "dense" else "white") if on_path else "currentColor"
+        ink = (
+            ("black" if node.kind in ("dense", "scan") else "white") if on_path else "currentColor"
+        )
         shape = (
             f'<rect {box} fill="var(--jp-layout-color1, white)"/>'
             f'<rect {box} fill="{colour(node.kind)}" fill-opacity="{1 if on_path else 0.25}" '

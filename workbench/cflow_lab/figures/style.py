@@ -19,6 +19,7 @@ BLUE, ORANGE, GREEN, PURPLE, RED, SKY, GREY = (
 )
 COLOURS = {
     "attention": BLUE,
+    "scan": SKY,
     "dense": ORANGE,
     "experts": GREEN,
     "read": PURPLE,

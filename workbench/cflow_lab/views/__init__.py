@@ -26,10 +26,18 @@ _VIEWS = {
     "compare": ("compare", "CompareView"),
     "quality": ("records", "QualityView"),
     "scorecard": ("records", "ScorecardView"),
+    "silicon": ("neighbours", "SiliconView"),
+    "resident": ("neighbours", "ResidentView"),
+    "hact": ("neighbours", "HactView"),
+    "neighbours": ("neighbours", "NeighboursTab"),
+    "experts": ("inside", "ExpertsView"),
+    "layout": ("inside", "LayoutView"),
     "train": ("training", "TrainingView"),
     "share": ("share", "ShareView"),
 }
-ALONE = [name for name in _VIEWS if name not in ("overview", "tiles", "compare", "share")]
+ALONE = [
+    name for name in _VIEWS if name not in ("overview", "tiles", "compare", "share", "neighbours")
+]
 
 
 def make_view(name: str, host: Host | None) -> View:

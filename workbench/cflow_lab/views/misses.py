@@ -13,6 +13,7 @@ from cflow_lab.figures.misses import breakdown, tile_maps
 from cflow_lab.figures.style import bar, count_text, heading, key, table
 from cflow_lab.shelf import Subject
 from cflow_lab.views.base import Panel, View, button
+from cflow_lab.views.inside import LayoutView
 
 MACHINES = [
     ("this computer", None),
@@ -153,7 +154,7 @@ class WalkView(View):
 
 class TilesTab(View):
     def _build(self) -> list[Any]:
-        return [WalkView(self._host), TileMapView(self._host)]
+        return [WalkView(self._host), TileMapView(self._host), LayoutView(self._host)]
 
     def _refresh(self, subject: Subject) -> None:
         for part in self.children:

@@ -1,0 +1,192 @@
+"""Pruning a model's feed-forward channels until they fit a cache."""
+
+import bisect
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from cflow.analysis.traffic import node_bytes
+from cflow.errors import check_choice, check_int, require
+from cflow.host.machine import machine, size_text
+from cflow.measure.quality import Text
+from cflow.model.graph import Graph
+from cflow.model.layout import Layout
+from cflow.model.model import Model, check_model
+from cflow.model.nodes import FeedForward, Tensor
+from cflow.model.quant import BLOCK, Blocks, Floats
+from cflow.model.spec import StoredGraph
+from cflow.model.tiles import DEFAULT_TILE
+from cflow.model.weights import Progress, Quantised, Source, quant_for
+from cflow.training.api import require_torch
+
+Gates = dict[str, np.ndarray]  # by a node's weights: a factor for each channel, 0 if it is removed
+
+
+def prune(
+    model: Model,
+    text: Text,
+    *,
+    budget_bytes: int | None = None,
+    method: str = "gates",
+    steps: int = 60,
+    progress: Progress | None = None,
+) -> Model:
+    """Remove FFN channels until a token reads at most `budget_bytes` of them, in the model's quant.
+
+    The default budget is this CPU's largest cache that they overflow. "gates" learns on `text`
+    which channels to keep; "magnitude" keeps those with the largest weights. Layers end up with
+    widths of their own.
+    """
+    return without_closed_channels(
+        model, choose_gates(model, text, budget_bytes, method, steps, progress)
+    )
+
+
+def feed_forward_bytes(graph: Graph, quant: str) -> int:
+    layout = Layout.of(graph, lambda tensor: quant_for(tensor, quant), DEFAULT_TILE)
+    return sum(node_bytes(node, layout) for node in _prunable(graph).values())
+
+
+def default_budget(model: Model) -> int:
+    size = feed_forward_bytes(model.spec._graph, model.quant)
+    smaller = [cache.size_bytes for cache in machine().caches if size / 8 < cache.size_bytes < size]
+    require(
+        smaller,
+        f"No cache of this CPU is a little smaller than these FFNs' {size_text(size)}. Give "
+        "budget_bytes.",
+    )
+    return max(smaller)
+
+
+def choose_gates(
+    model: Model,
+    text: Text,
+    budget_bytes: int | None,
+    method: str,
+    steps: int,
+    progress: Progress | None,
+) -> Gates:
+    check_model(model)
+    check_choice("method", method, ("gates", "magnitude"))
+    require(
+        "+" not in model.quant,
+        "This model mixes quants, so its bytes are unclear. Load it with one quant.",
+    )
+    graph, nodes = model.spec._graph, _prunable(model.spec._graph)
+    require(nodes, f"{model.spec.name} has no feed-forward block to prune.")
+    budget = (
+        default_budget(model)
+        if budget_bytes is None
+        else check_int("budget_bytes", budget_bytes, 1)
+    )
+    least = feed_forward_bytes(
+        _narrowed(graph, {name: min(BLOCK, node.hidden) for name, node in nodes.items()}),
+        model.quant,
+    )
+    require(
+        least <= budget,
+        f"A budget of {budget:,} bytes is too small: one block of 32 channels in each layer takes "
+        f"{least:,}.",
+    )
+    if method == "magnitude":
+        scores = {name: _magnitudes(model, node) for name, node in nodes.items()}
+        values = {name: np.ones_like(score) for name, score in scores.items()}
+    else:
+        require_torch()
+        from cflow.training.gates import learn_gates, settled
+
+        layout = model._weights.layout(graph, DEFAULT_TILE)
+        costs = {name: node_bytes(node, layout) / node.hidden for name, node in nodes.items()}
+        scores = learn_gates(model, text, costs, budget, check_int("steps", steps, 1), progress)
+        values = {name: np.maximum(settled(score), 1e-3) for name, score in scores.items()}
+    return {
+        name: values[name] * kept for name, kept in _best_that_fit(model, scores, budget).items()
+    }
+
+
+def without_closed_channels(model: Model, gates: Gates) -> Model:
+    graph, spec = (
+        _narrowed(model.spec._graph, {name: int(np.count_nonzero(g)) for name, g in gates.items()}),
+        model.spec,
+    )
+    narrow = spec.replace(name=f"{spec.name}, pruned", wiring=StoredGraph(graph, spec._settings()))
+    source = model._weights.source
+    original = source.source if isinstance(source, Quantised) else source  # to round only once
+    return Model(
+        narrow,
+        Quantised(_Pruned(original, spec._graph, gates), model.quant),
+        model.tokenizer,
+        model._card,
+    )
+
+
+def _prunable(graph: Graph) -> dict[str, FeedForward]:
+    return {node.weights: node for node in graph.nodes if isinstance(node, FeedForward)}
+
+
+def _narrowed(graph: Graph, widths: dict[str, int]) -> Graph:
+    nodes = (
+        dataclasses.replace(n, hidden=widths[n.weights]) if isinstance(n, FeedForward) else n
+        for n in graph.nodes
+    )
+    return Graph.of(nodes, graph.delays)
+
+
+def _magnitudes(model: Model, node: FeedForward) -> np.ndarray:
+    """The size of what goes into a channel times that of what comes out,
+    against the layer's mean."""
+    up, down = (model._weights.source.floats(node.tensors()[role]) for role in ("up", "down"))
+    sizes = (
+        (np.linalg.norm(up, axis=-1) * np.linalg.norm(down, axis=-2))
+        .reshape(-1, node.hidden)
+        .mean(0)
+    )
+    return sizes / sizes.mean()
+
+
+def _best_that_fit(
+    model: Model, scores: dict[str, np.ndarray], budget: int
+) -> dict[str, np.ndarray]:
+    """Expected bytes promise nothing, so the real ones decide. Channels go in blocks of 32, the
+    least wanted block first, since a part of a block would be padded to a whole one."""
+    ranked = {name: np.sort(score)[::-1] for name, score in scores.items()}
+    blocks = sorted(
+        (ranked[name][at : at + BLOCK].mean(), -at, name)
+        for name in ranked
+        for at in range(BLOCK, len(ranked[name]), BLOCK)
+    )
+
+    def widths(removed: int) -> dict[str, int]:
+        return {name: len(score) for name, score in scores.items()} | {
+            name: -at for _, at, name in blocks[:removed]
+        }
+
+    def fits(removed: int) -> bool:
+        return (
+            feed_forward_bytes(_narrowed(model.spec._graph, widths(removed)), model.quant) <= budget
+        )
+
+    kept = widths(bisect.bisect_left(range(len(blocks) + 1), True, key=fits))
+    return {
+        name: np.argsort(np.argsort(-score, kind="stable")) < kept[name]
+        for name, score in scores.items()
+    }
+
+
+@dataclass
+class _Pruned(Source):
+    """Each channel that is left, with its gate folded into the down projection."""
+
+    source: Source
+    graph: Graph
+    gates: Gates
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        whole, (prefix, _, role) = self.graph.tensors[tensor.name], tensor.name.rpartition(".")
+        if prefix not in self.gates or role not in ("gate", "up", "down", "gate_bias", "up_bias"):
+            return self.source.read(whole, expert, rows)
+        stored = self.source.read(whole, expert, slice(0, whole.shape[0]))
+        values = stored.floats(whole.shape[1]) if isinstance(stored, Blocks) else stored
+        gates = self.gates[prefix].astype(np.float32)
+        return ((values * gates)[:, gates > 0] if role == "down" else values[gates > 0])[rows]

@@ -1,0 +1,51 @@
+"""Record the scorecard and the neighbours' studies that ship in data/.
+
+Run it on a quiet machine, with the bench extra. Naming parts records only those.
+"""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from cflow.experiments.claims import paper_rows, study_row
+from cflow.experiments.neighbours import STUDIES, run_study
+from cflow.experiments.neighbours.study import Budget
+from cflow.experiments.paper_claims import PAPER_CLAIMS, Lab
+from cflow.experiments.recorded import write_record
+from cflow.experiments.scorecard import Claim, Scorecard
+from cflow.host.files import read_json
+from cflow.host.machine import machine
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def main(parts: list[str], corpus: str, validation: str) -> None:
+    studies_path, card_path = DATA / "neighbours.json", DATA / "claims.json"
+    studies = read_json(studies_path) if studies_path.exists() else {}
+    for name in filter(STUDIES.__contains__, parts):
+        studies[name] = run_study(name, Budget(False, None, corpus, validation))
+        print(f"{name}: {studies[name]['verdict']}. {studies[name]['ours']}", flush=True)
+        write_record(studies_path, studies)
+    if "paper" in parts:
+        rows = list(paper_rows(Lab(False, None)))
+    else:
+        kept = read_json(card_path)["claims"] if card_path.exists() else []
+        rows = [Claim(**row) for row in kept[: len(PAPER_CLAIMS)]]
+    rows += [
+        study_row(n, studies[name])
+        for n, name in enumerate(STUDIES, len(PAPER_CLAIMS) + 1)
+        if name in studies
+    ]
+    card = Scorecard(machine().name, False, tuple(rows))
+    write_record(card_path, card.to_json())
+    print(dataclasses.replace(card, claims=card.claims[: len(PAPER_CLAIMS) * ("paper" in parts)]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["paper", *STUDIES], help=", ".join(["paper", *STUDIES])
+    )
+    parser.add_argument("--corpus", default="tinystories")
+    parser.add_argument("--validation", default="tinystories-valid")
+    main(**vars(parser.parse_args()))
