@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: lab test lint
+.PHONY: lab test lessons lint
 
 lab: .venv/.lab
 	$(BIN)/cflow-lab $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --ignore=tests/lessons $(ARGS)
+
+lessons: .venv/.dev
+	$(BIN)/python -m pytest tests/lessons $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

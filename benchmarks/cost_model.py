@@ -1,10 +1,11 @@
 """The cost model's error, over sizes, delays, top-k, threads and storage.
 
-It is calibrated on microbenchmarks alone. They are repeated for each size, because a shared
-machine's speed drifts from minute to minute.
+It is calibrated on microbenchmarks alone. A shared machine's speed drifts from second to second,
+so calibration and measurement take three turns each, and their medians are compared.
 """
 
 import statistics
+import time
 from itertools import product
 from typing import Any
 
@@ -24,24 +25,34 @@ ENGINES: list[dict[str, Any]] = [
 ]
 
 
+def one_turn(base: cflow.Model, machine: Any) -> dict[str, tuple[float, float]]:
+    """(predicted, measured) tokens a second, by setting."""
+    results = {}
+    for wiring, options in product(WIRINGS, ENGINES):
+        model = base.replace(quant=None, **wiring)
+        with cflow.Engine(model, context=16, **options) as engine:
+            runner, speeds = EngineRunner(engine, Workload(8)), list[float]()
+            deadline = time.perf_counter() + 0.2
+            while len(speeds) < 2 or time.perf_counter() < deadline:
+                runner.vary()
+                speeds.append(runner())
+        predicted = cflow.predict(model, machine=machine, position=4, **options)
+        results[f"{wiring} {options}"] = predicted.tokens_per_second, statistics.median(speeds[1:])
+    return results
+
+
 def main() -> None:
     errors: dict[str, float] = {}
     for size in ("tiny", "paper", "large", "deep"):
         base = cflow.random_model(cflow.preset("standard", size=size))
         for storage in ("ram", "disk"):  # lay the weights out before anything is timed
             cflow.Engine(base, storage=storage).close()
-        machine = cflow.measure_machine().machine
-        for wiring, options in product(WIRINGS, ENGINES):
-            model = base.replace(quant=None, **wiring)
-            with cflow.Engine(model, context=16, **options) as engine:
-                runner = EngineRunner(engine, Workload(16))
-                measured = statistics.median(
-                    runner() for _ in range(3 if size in ("large", "deep") else 9)
-                )
-            predicted = cflow.predict(
-                model, machine=machine, position=8, **options
-            ).tokens_per_second
-            name = f"{size} {wiring} {options}"
+        turns = [one_turn(base, machine=cflow.measure_machine().machine) for _ in range(3)]
+        for setting in turns[0]:
+            predicted, measured = (
+                statistics.median(turn[setting][n] for turn in turns) for n in (0, 1)
+            )
+            name = f"{size} {setting}"
             errors[name] = predicted / measured - 1
             print(
                 f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  "

@@ -6,7 +6,9 @@ import time
 from collections import Counter
 
 import cflow
+from cflow.measure.bench import generate_speed
 from cflow.measure.compare import compare_runs, short_runner
+from cflow.measure.workload import EngineRunner, Workload
 
 
 def main() -> None:
@@ -30,6 +32,11 @@ def main() -> None:
             f"With the timeline on, {size} runs at {result.ratio.value:.3f}× "
             f"({result.ratio.low:.3f} to {result.ratio.high:.3f})"
         )
+
+    with cflow.Engine(cflow.load("HuggingFaceTB/SmolLM2-135M-Instruct", quant="q4_0")) as engine:
+        timed = EngineRunner(engine, Workload(32))
+        result = compare_runs(timed, lambda: generate_speed(engine, 1, 32), 5)
+    print(f"generate() runs at {result.ratio} the speed that bench reports")
 
     cflow.misses(cflow.preset("standard", size="tiny"))
     started = time.perf_counter()

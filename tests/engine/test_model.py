@@ -195,8 +195,7 @@ def test_weighted_rounding_lowers_the_weighted_error_in_valid_q4_0():
 def test_random_weights_spread_their_routing(size):
     seen = set()
     with cflow.Engine(cflow.random_model(cflow.preset("standard", size=size))) as engine:
-        for position in range(64):
-            engine._executor.decode(31 * position, position)
+        for _ in engine.generate([1], max_tokens=64, temperature=1, seed=0):
             seen |= {
                 (node, e)
                 for node, chosen in engine._executor.chosen_experts().items()

@@ -109,7 +109,9 @@ def test_the_cost_model_hides_the_disk_behind_the_delay():
 
     compute, read_bytes = seconds(SERVER), 24 * 2 * 3 * 1024 * 256 * 18 / 32
     balanced = SERVER.replace(
-        disk_gb_per_second=read_bytes / compute / 1e9, disk_latency_seconds=1e-6
+        disk_gb_per_second=read_bytes / compute / 1e9,
+        disk_latency_seconds=1e-6,
+        disk_read_seconds=1e-7,
     )
     assert seconds(balanced, storage="disk_blocking") == pytest.approx(2 * compute, rel=0.02)
     assert seconds(balanced, storage="disk") == pytest.approx(compute, rel=0.08)

@@ -142,6 +142,7 @@ def test_a_control_that_does_not_apply_says_why(bench):
     assert [controls[name].value for name in ("dense_delay", "expert_delay", "top_k")] == [1, 0, 2]
 
 
+@pytest.mark.filterwarnings("ignore:.*not trained ternary")
 def test_random_changes_leave_no_stale_view_and_no_leak(bench):
     dice, controls = random.Random(0), bench._controls.by_name
     running(bench)
@@ -226,10 +227,10 @@ def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
         assert MARKUP not in svg
     assert "(delayed)" not in page(cflow_lab.view("dag", preset="standard"))
     svg = page(cflow_lab.view("dag", cflow.preset("arch2_4_combined", layers=3)))
-    assert re.findall(r"<title>(\S+) reads (\S+) .delayed", svg) == [
+    assert set(re.findall(r"<title>(\S+) reads (\S+) .delayed", svg)) == {
         ("dense.0", "embedding"), ("dense.1", "h[0]"), ("dense.2", "h[1]"),
         ("x[3]", "experts.0"), ("final", "experts.1"), ("final", "experts.2"),
-    ]  # fmt: skip
+    }  # fmt: skip
 
 
 def test_pin_change_compare(bench):

@@ -19,7 +19,7 @@ from cflow_lab.settings import WIRING_KNOBS
 from cflow_lab.shelf import Subject
 
 SAMPLE_SECONDS = 0.4
-_SAMPLES_KEPT = 100
+_SAMPLES_KEPT = 60
 _STORY_TOKENS, _RANDOM_TOKENS, _PROMPT_TOKENS = 200, 48, 1024
 _READING_TOKENS_PER_SECOND = 30
 _ROOF_SECONDS, _ROOF_BYTES = 15.0, 160_000_000
@@ -57,11 +57,16 @@ class Decoder:
         self.snapshot = Snapshot()
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES_KEPT)
         self._roofs: dict[tuple[int, int], float] = {}
+        self._restart = False
         self._running: tuple[Subject, Engine] | None = None
         self._sampled: dict[str, str] = {}  # the labels of the latest sample's settings
 
     def run(self, subject: Subject) -> None:
         self._jobs.submit(lambda check: self._run(subject, check))
+
+    def restart_chart(self) -> None:
+        """The next run's samples stand alone, on axes of their own."""
+        self._restart = True
 
     def stop(self) -> None:
         self._jobs.submit(lambda _: self._stop())
@@ -89,6 +94,9 @@ class Decoder:
             else:
                 self._close_engine()
                 self._running = subject, engine
+                if self._restart:
+                    self._samples.clear()
+                    self._restart, self._sampled = False, {}
                 self._send(error="")
             try:
                 self._decode(*self._running, check)
@@ -145,9 +153,7 @@ class Decoder:
             tokens = engine.generate(
                 settings.prompt if talks else [seed % subject.spec.vocab_size],
                 max_tokens=_STORY_TOKENS if talks else _RANDOM_TOKENS,
-                temperature=0.8
-                if talks
-                else 4.0,  # random weights must wander, or experts stay cached
+                temperature=0.8 if talks else 4.0,  # random weights must wander, to vary the experts
                 top_p=0.95 if told is not None and talks else 1.0,
                 seed=seed,
                 stop_at_eos=False,

@@ -56,13 +56,15 @@ class Subject:
         prompt = (
             repr(settings.prompt) + ", chat=True" * settings.chat if self.model.tokenizer else "[1]"
         )
+        options = "".join(f"    {name!r}: {value!r},\n" for name, value in self.engine_options.items())
+        shown = "token.text, end=''" if self.model.tokenizer else "token.id, end=' '"
         return (
             f"import cflow\n\nmodel = {self.python}\n"
             f"print(cflow.traffic(model.spec, bits={BITS[settings.quant]}))\n"
-            f"with cflow.Engine(model{_keywords(self.engine_options)}) as engine:\n"
-            f"    for token in engine.generate({prompt}, max_tokens=64, temperature=0.8, seed=0):\n"
-            f"        print({'token.text' if self.model.tokenizer else 'token.id, str()'}, "
-            "end='')\n"
+            f"options = {{\n{options}}}\n"
+            "with cflow.Engine(model, **options) as engine:\n"
+            f"    for token in engine.generate({prompt}, temperature=0.8, seed=0):\n"
+            f"        print({shown})\n"
         )
 
 
@@ -163,7 +165,7 @@ def starting_point(model: Any, changes: dict[str, Any]) -> tuple[Shelf, Settings
     if isinstance(model, Model | ModelSpec):
         quant = model.quant if isinstance(model, Model) and model.quant in BITS else "q4_0"
         return Shelf(model), Settings(model=OWN, quant=quant).replace(**changes)
-    source = "" if model is None else str(as_path(model, "The model"))
+    source = "" if model in (None, "") else str(as_path(model, "The model"))
     quant = "ternary" if PRESETS.get(str(changes.get("preset")), {}).get("ternary") else "q4_0"
     return Shelf(), Settings(
         model=model if isinstance(model, str) else source, quant=quant

@@ -198,6 +198,7 @@ class Workbench(widgets.VBox):
         self._hint.value = notice(scenario.watch, "hint")
         self._wanted = True
         self._show_buttons()
+        self._decoder.restart_chart()
         self._apply(Settings().replace(**scenario.settings))
         self._tabs.selected_index = list(TABS).index(scenario.view)
 

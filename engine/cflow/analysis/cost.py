@@ -143,7 +143,9 @@ class _Player:
                 if fetch := tasks[index].fetch:
                     size = fetch.end - fetch.start or fetch.count * fetch.size_bytes
                     begin = max(disk_free_at, now + speeds.disk_latency_seconds)
-                    disk_free_at = begin + size / self.disk_rate
+                    disk_free_at = (
+                        begin + fetch.count * speeds.disk_read_seconds + size / self.disk_rate
+                    )
                     unfinished[index] += 1
                     heapq.heappush(events, (disk_free_at, index, -1))
                 heapq.heappush(events, (now + seconds + delay, index, worker))

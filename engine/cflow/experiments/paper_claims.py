@@ -196,7 +196,7 @@ def fusing_helps(lab: Lab) -> Finding:
             )
     saving = counts[0] / counts[1]
     return Finding(
-        f"Fusing gives {saving:.2f}× fewer L1 misses on activations, and {result.ratio} the "
+        f"Fusing gives {1 / saving:.2f}× the L1 misses on activations, and {result.ratio} the "
         "speed. With tiles, every band reads the activations again, fused or not.",
         f"Misses simulated, time measured, on {lab.about}. The control runs the same rows as "
         "three and two separate tasks. It holds if either improves.",

@@ -8,7 +8,8 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from cflow.errors import CflowError, require
@@ -37,6 +38,31 @@ def sysctl(name: str) -> str:
 def allowed_cpus() -> list[int]:
     affinity = getattr(os, "sched_getaffinity", None)
     return sorted(affinity(0)) if affinity else list(range(os.cpu_count() or 1))
+
+
+@contextmanager
+def pinned_to(cpus: Sequence[int], index: int) -> Iterator[None]:
+    """Hold the calling thread on one of `cpus`, where there are some and the system allows it."""
+    if sys.platform != "linux" or not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {cpus[index % len(cpus)]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def one_cpu_per_core() -> list[int]:
+    """The allowed CPUs, ordered so that a core's second hardware thread comes after
+    all first ones."""
+
+    def rank(cpu: int) -> int:
+        siblings = cpu_list(read_setting(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list"))
+        return siblings.index(cpu) if cpu in siblings else 0
+
+    return sorted(allowed_cpus(), key=rank)
 
 
 def cpu_list(text: str) -> list[int]:

@@ -44,6 +44,7 @@ class Speeds:
     step_seconds: float  # Python's part in each token
     scan_seconds: float  # for each cached value that attention multiplies
     disk_gb_per_second: float
+    disk_read_seconds: float  # for each read, whatever its size
     disk_latency_seconds: float
     basis: str  # "measured", or where the figures come from
 
@@ -114,7 +115,20 @@ def _assumed(
     kernels = {name: digest * share for name, share in shares.items()}
     kernels |= {f"{name}, row-major": rate / 2 for name, rate in kernels.items()}
     return Speeds(
-        core, shared, caches, 1.0, 1.0, kernels, 3e-7, 5e-7, 5e-6, 5e-11, disk, 1e-4, "assumed"
+        core,
+        shared,
+        caches,
+        1.0,
+        1.0,
+        kernels,
+        3e-7,
+        5e-7,
+        5e-6,
+        5e-11,
+        disk,
+        2e-5,
+        1e-4,
+        "assumed",
     )
 
 

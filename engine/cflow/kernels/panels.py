@@ -185,6 +185,20 @@ def prefetch_ahead(job: TileJob, tile_bytes: int, done_bytes: int, span_bytes: i
 
 
 @helper
+def _prefetch_pair(job: TileJob, panel: int, done_bytes: int, step: int) -> None:
+    """Two short panels are in effect one stream. Two long ones need a prefetch each."""
+    panel_bytes, lead = job.blocks * step, job.prefetch_bytes // 2
+    tile_bytes, start = job.rows // 8 * panel_bytes, panel * panel_bytes
+    if panel_bytes <= lead:
+        prefetch_ahead(job, tile_bytes, start + 2 * done_bytes, 2 * step)
+    else:
+        into_next_pair = panel_bytes if done_bytes + lead >= panel_bytes else 0
+        first = start + done_bytes - lead + into_next_pair
+        prefetch_ahead(job, tile_bytes, first, step)
+        prefetch_ahead(job, tile_bytes, first + panel_bytes, step)
+
+
+@helper
 def _load_totals(out: int, second: int) -> Vec:
     return reinterpret(_pair(out, out + second, 0))
 
@@ -229,9 +243,7 @@ def tile_kernel(quant: str, activations: str) -> Kernel:
             b = a + paired * panel_bytes
             total = _load_totals(out, 32 * paired)
             for block in range(job.blocks):
-                prefetch_ahead(
-                    job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step
-                )
+                _prefetch_pair(job, panel, step * block, step)
                 weights = unpack(a + step * block, b + step * block)
                 total = add(total, weights, x, job.matrix_blocks, job.first_block + block)
             _store_totals(out, 32 * paired, total)
@@ -260,9 +272,7 @@ def group_kernel(quant: str, activations: str) -> Kernel:
             t0, t1 = _load_totals(out, second), _load_totals(out + stride, second)
             t2, t3 = _load_totals(out + 2 * stride, second), _load_totals(out + 3 * stride, second)
             for block in range(job.blocks):
-                prefetch_ahead(
-                    job, panels * panel_bytes, panel * panel_bytes + 2 * step * block, 2 * step
-                )
+                _prefetch_pair(job, panel, step * block, step)
                 weights, at = unpack(a + step * block, b + step * block), job.first_block + block
                 t0, t1 = add(t0, weights, x0, blocks, at), add(t1, weights, x1, blocks, at)
                 t2, t3 = add(t2, weights, x2, blocks, at), add(t3, weights, x3, blocks, at)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cflow.host.jit import callback
-from cflow.host.limits import available_bytes
+from cflow.host.limits import available_bytes, one_cpu_per_core, pinned_to
 from cflow.host.memory import Bytes, allocate
 from cflow.kernels.probes import read_memory
 
@@ -19,13 +19,15 @@ MAX_WORKING_SET_BYTES = 640_000_000  # far beyond any desktop's caches
 def together(threads: int, work: Callable[[int], object]) -> float:
     """Seconds from the first start to the last end of `work(thread)`,
     run on all threads at once."""
-    gate = threading.Barrier(threads)
+    # Left alone, a scheduler may start new threads on one core, and the roof would come out low.
+    gate, cpus = threading.Barrier(threads), one_cpu_per_core() if threads > 1 else []
 
     def timed(thread: int) -> tuple[float, float]:
-        gate.wait()
-        started = time.perf_counter()
-        work(thread)
-        return started, time.perf_counter()
+        with pinned_to(cpus, thread):
+            gate.wait()
+            started = time.perf_counter()
+            work(thread)
+            return started, time.perf_counter()
 
     with ThreadPoolExecutor(threads) as pool:
         starts, ends = zip(*pool.map(timed, range(threads)), strict=True)

@@ -123,7 +123,7 @@ def bench(
             )
         contenders["roof"] = lambda: read_speed(memory, options.threads, trials=1)
         if one_by_one and not depth:  # it would overwrite the context that the others build on
-            contenders["generate"] = lambda: _generate_speed(engine, ours.ids[0], tokens)
+            contenders["generate"] = lambda: generate_speed(engine, ours.ids[0], tokens)
         runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
         medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
 
@@ -172,7 +172,7 @@ def bench(
     )
 
 
-def _generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
+def generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
     started = time.perf_counter()
     count = sum(1 for _ in engine.generate([first_token], max_tokens=tokens, stop_at_eos=False))
     return count / (time.perf_counter() - started)

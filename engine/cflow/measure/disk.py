@@ -12,27 +12,28 @@ from cflow.runtime.engine import Engine
 
 @dataclass(frozen=True)
 class DiskSpeed:
+    """n reads of s bytes in all take latency + n * read_seconds + s / speed."""
+
     gb_per_second: float
-    latency_seconds: float  # from a worker's request until it has a tiny read in hand
+    read_seconds: float
+    latency_seconds: float
     mode: str
 
     def __repr__(self) -> str:
-        return (
-            f"{self.gb_per_second:.2f} GB/s after {1e6 * self.latency_seconds:.0f} µs (measured; "
-            f"{self.mode})"
-        )
+        fixed = f"{1e6 * self.latency_seconds:.0f} µs, and {1e6 * self.read_seconds:.0f} µs a read"
+        return f"{self.gb_per_second:.2f} GB/s after {fixed} (measured; {self.mode})"
 
 
 def disk_speed() -> DiskSpeed:
-    """The line through two points: the time to fetch two tiny records, and two of about 1 MB."""
-    (small, quick, _), (large, slow, mode) = (
-        _fetch(width=32, hidden=32),
-        _fetch(width=1024, hidden=512),
-    )
-    return DiskSpeed((large - small) / max(slow - quick, 1e-6) / 1e9, quick, mode)
+    """From three kinds of request: two tiny records, eight tiny ones, and two of about 1 MB."""
+    (small, two, _), (_, eight, _) = _fetch(32, 32, top_k=2), _fetch(32, 32, top_k=8)
+    large, slow, mode = _fetch(1024, 512, top_k=2)
+    each = min(max((eight - two) / 6, 1e-6), two / 2)
+    rate = (large - small) / max(slow - two, 1e-6) / 1e9
+    return DiskSpeed(rate, each, max(two - 2 * each, 1e-6), mode)
 
 
-def _fetch(width: int, hidden: int) -> tuple[int, float, str]:
+def _fetch(width: int, hidden: int, *, top_k: int) -> tuple[int, float, str]:
     def experts_alone(net: Net) -> Value:
         x = net.embedding()
         for _ in net.layers():
@@ -41,7 +42,7 @@ def _fetch(width: int, hidden: int) -> tuple[int, float, str]:
 
     spec = ModelSpec(
         wiring=experts_alone, width=width, layers=4, vocab_size=256, heads=1, dense_width=0,
-        experts=8, expert_width=hidden, top_k=2,
+        experts=8, expert_width=hidden, top_k=top_k,
     )  # fmt: skip
     with Engine(random_model(spec), threads=1, storage="disk_blocking", context=32) as engine:
         waits = [

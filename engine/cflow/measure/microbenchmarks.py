@@ -112,7 +112,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     cliffs = find_cliffs(sweep)
     stage()
     core, shared = (
-        statistics.median(read_speed(memory, n, trials=1) for _ in range(3))
+        statistics.median(read_speed(memory, n, trials=1) for _ in range(5))
         for n in (1, computer.cores)
     )
     address = memory.ctypes.data
@@ -155,6 +155,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
         crowded_core_share=min(1.0, crowded / int8),
         kernel_gb_per_second=kernels,
         disk_gb_per_second=disk.gb_per_second if disk else 1.0,
+        disk_read_seconds=disk.read_seconds if disk else 2e-5,
         disk_latency_seconds=disk.latency_seconds if disk else 1e-4,
         basis="measured",
         **overheads,

@@ -240,10 +240,7 @@ class Engine:
                 "A later call has taken over this Engine's context. Finish one generation before "
                 "starting the next, or use generate_batch.",
             )
-            if self._options.pin:
-                with self._executor.workers.pinned():
-                    yield
-            else:
+            with self._executor.workers.pinned():
                 yield
 
 

@@ -1,16 +1,13 @@
 """The worker threads. The thread that asks for a step is worker 0; the others help it."""
 
-import os
-import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from cflow.host.jit import callback
 from cflow.host.libc import system_calls
-from cflow.host.limits import allowed_cpus, usable_cores
+from cflow.host.limits import one_cpu_per_core, pinned_to, usable_cores
 from cflow.kernels import interpreter
 from cflow.runtime.program import Program
 
@@ -39,7 +36,7 @@ class Workers:
         )
         self._control = np.array(control, np.int64)
         self._address, self._ticket = self._control.ctypes.data, 0
-        self._cpus = allowed_cpus() if pin and sys.platform == "linux" else []
+        self._cpus = one_cpu_per_core() if pin else []
         self._changed = threading.Condition()
         self._parked, self._busy, self._closed = 0, False, False
         self.helpers = [
@@ -102,18 +99,9 @@ class Workers:
             if helper is not threading.current_thread():
                 helper.join()
 
-    @contextmanager
-    def pinned(self, worker: int = 0) -> Iterator[None]:
+    def pinned(self, worker: int = 0) -> AbstractContextManager[None]:
         """Hold the calling thread on that worker's core, if pinning was asked for."""
-        if sys.platform != "linux" or not self._cpus:
-            yield
-            return
-        before = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, {self._cpus[worker % len(self._cpus)]})
-        try:
-            yield
-        finally:
-            os.sched_setaffinity(0, before)
+        return pinned_to(self._cpus, worker)
 
     def _help(self, worker: int) -> None:
         with self.pinned(worker):

@@ -1,5 +1,6 @@
 """The recorded quality study, and a training run's loss."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,14 +86,24 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
         for domain in ([0, 0.56], [0.66, 0.97])
     )
     return title, figure(
-        data, x, axis("our perplexity"), 290, xaxis2=x2, yaxis2=axis("the paper's", anchor="x2")
+        data, x, axis("our perplexity"), 340, xaxis2=x2, yaxis2=axis("the paper's", anchor="x2")
     )
 
 
 def _sides(x: list[float], y: list[float]) -> list[str]:
-    """Labels of points that stand above each other go to alternate sides."""
-    order = sorted(range(len(x)), key=lambda index: (round(x[index], 1), y[index]))
-    return ["middle left" if order.index(index) % 2 else "middle right" for index in range(len(x))]
+    """Each label goes to the side that is farthest from the other points and the labels so far."""
+    points = [(480 * a / (max(x) - min(x)), 260 * b / (max(y) - min(y))) for a, b in zip(x, y, strict=True)]  # in pixels
+    offsets = {"middle right": (18, 0), "middle left": (-18, 0), "top center": (0, 12), "bottom center": (0, -12)}
+    taken, sides = list(points), []
+    for a, b in points:
+        places = {side: (a + right, b + up) for side, (right, up) in offsets.items()}
+        room = {
+            side: min(math.hypot(u - p, 2 * (v - q)) for p, q in taken if (p, q) != (a, b))
+            for side, (u, v) in places.items()
+        }
+        sides.append(max(room, key=room.__getitem__))
+        taken.append(places[sides[-1]])
+    return sides
 
 
 def rewiring_chart(study: Study) -> tuple[str, Figure]:

@@ -69,7 +69,7 @@ def speed_figure(snapshot: Snapshot) -> Figure:
                 "predicted", seconds, [sample.predicted for sample in samples], GREY, "lines", "dot"
             )
         )
-    marks = [(sample.seconds, sample.change[:22]) for sample in samples if sample.change]
+    marks = [(sample.seconds, sample.change[:14]) for sample in samples if sample.change]
     start, shown = seconds[0] if seconds else 0, speeds + roofs
     # Sizes differ by a factor of a thousand, and on a plain axis the slower one
     # would lie flat at 0.

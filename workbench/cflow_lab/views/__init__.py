@@ -55,4 +55,9 @@ def view(name: str, model: Any = None, **settings: Any) -> View:
     replace_earlier(made)
     made._show(subject)
     made._start()
+    try:
+        made.wait()  # otherwise the next cell would run beside its measurement
+    except KeyboardInterrupt:
+        made.close()
+        raise
     return made
