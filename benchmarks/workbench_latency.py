@@ -3,13 +3,13 @@
 import gc
 import os
 import random
-import threading
-from typing import Any
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -76,8 +76,13 @@ def churn() -> None:
     """500 random changes during decode, over 20 workbenches that are opened and closed."""
     dice, sizes = random.Random(0), []
     choices: dict[str, list[Any]] = {
-        "dense_delay": [0, 1, 2, 5], "expert_delay": [0, 1, 2, 5], "top_k": [1, 2, 8], "threads": [1, 2, 3],
-        "tile_rows": [8, 128], "size": ["tiny", "tiny", "paper"], "storage": ["ram", "disk"],
+        "dense_delay": [0, 1, 2, 5],
+        "expert_delay": [0, 1, 2, 5],
+        "top_k": [1, 2, 8],
+        "threads": [1, 2, 3],
+        "tile_rows": [8, 128],
+        "size": ["tiny", "tiny", "paper"],
+        "storage": ["ram", "disk"],
     }
     for _ in range(5):
         for _ in range(4):
@@ -89,7 +94,10 @@ def churn() -> None:
         time.sleep(1)
         gc.collect()
         sizes.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
-    print(f"Resident MB after each 100 changes: {', '.join(sizes)}; threads left: {threading.active_count() - 1}")
+    print(
+        f"Resident MB after each 100 changes: {', '.join(sizes)}; threads left: "
+        f"{threading.active_count() - 1}"
+    )
 
 
 if __name__ == "__main__":

@@ -153,7 +153,9 @@ class Decoder:
             tokens = engine.generate(
                 settings.prompt if talks else [seed % subject.spec.vocab_size],
                 max_tokens=_STORY_TOKENS if talks else _RANDOM_TOKENS,
-                temperature=0.8 if talks else 4.0,  # random weights must wander, to vary the experts
+                temperature=0.8
+                if talks
+                else 4.0,  # random weights must wander, to vary the experts
                 top_p=0.95 if told is not None and talks else 1.0,
                 seed=seed,
                 stop_at_eos=False,

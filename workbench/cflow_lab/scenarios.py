@@ -36,7 +36,8 @@ SCENARIOS = {
             "size": "large",
             "storage": "disk",
             "disk_gb_per_second": 2.0,
-            "dense_delay": 0, "expert_delay": 0,
+            "dense_delay": 0,
+            "expert_delay": 0,
             "threads": 1,
         },
         "Experts come from a disk capped at an emulated 2 GB/s. Raise δe and watch the speed; "

@@ -56,7 +56,9 @@ class Subject:
         prompt = (
             repr(settings.prompt) + ", chat=True" * settings.chat if self.model.tokenizer else "[1]"
         )
-        options = "".join(f"    {name!r}: {value!r},\n" for name, value in self.engine_options.items())
+        options = "".join(
+            f"    {name!r}: {value!r},\n" for name, value in self.engine_options.items()
+        )
         shown = "token.text, end=''" if self.model.tokenizer else "token.id, end=' '"
         return (
             f"import cflow\n\nmodel = {self.python}\n"

@@ -79,7 +79,10 @@ def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tup
     }
     x = [intensity(name.split()[0]) for name in kernels]
     y = [rate * ops for rate, ops in zip(kernels.values(), x, strict=True)]
-    sides = ["bottom right" if name.endswith("f32") and name[0] != "f" else "top left" for name in kernels]
+    sides = [
+        "bottom right" if name.endswith("f32") and name[0] != "f" else "top left"
+        for name in kernels
+    ]
     data.append(
         series(
             "kernels, in cache", x, y, GREY, "markers+text", text=list(kernels), textposition=sides
@@ -104,7 +107,10 @@ def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tup
         "can feed it.",
     )
     return title, figure(
-        data, axis("operations per byte", type="log", dtick=1), axis("Gop/s", type="log", dtick=1), 250
+        data,
+        axis("operations per byte", type="log", dtick=1),
+        axis("Gop/s", type="log", dtick=1),
+        250,
     )
 
 

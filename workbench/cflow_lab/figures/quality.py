@@ -92,8 +92,16 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
 
 def _sides(x: list[float], y: list[float]) -> list[str]:
     """Each label goes to the side that is farthest from the other points and the labels so far."""
-    points = [(480 * a / (max(x) - min(x)), 260 * b / (max(y) - min(y))) for a, b in zip(x, y, strict=True)]  # in pixels
-    offsets = {"middle right": (18, 0), "middle left": (-18, 0), "top center": (0, 12), "bottom center": (0, -12)}
+    points = [
+        (480 * a / (max(x) - min(x)), 260 * b / (max(y) - min(y)))
+        for a, b in zip(x, y, strict=True)
+    ]  # in pixels
+    offsets = {
+        "middle right": (18, 0),
+        "middle left": (-18, 0),
+        "top center": (0, 12),
+        "bottom center": (0, -12),
+    }
     taken, sides = list(points), []
     for a, b in points:
         places = {side: (a + right, b + up) for side, (right, up) in offsets.items()}
