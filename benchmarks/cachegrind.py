@@ -2,7 +2,7 @@
 
 Python's own start-up would drown a kernel's misses, so the process forks once it is ready: one
 child exits at once, and one for each case first does the work. Cachegrind writes a total for
-each, and the difference is the work's. It needs valgrind, and takes a few minutes.
+each, and the difference is the work's. It needs valgrind, and takes about five minutes.
 """
 
 import gc

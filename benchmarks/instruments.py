@@ -11,7 +11,7 @@ from cflow.measure.compare import compare_runs, short_runner
 from cflow.measure.workload import EngineRunner, Workload
 
 
-def main() -> None:
+def comparisons() -> None:
     spec = cflow.preset("standard", vocab_size=2048, layers=20)
     slower = spec.replace(layers=22)
     extra = cflow.traffic(slower).streamed_bytes / cflow.traffic(spec).streamed_bytes - 1
@@ -23,6 +23,8 @@ def main() -> None:
         ]
         print(f"Against {label}: {dict(Counter(result.verdict for result in results))}", flush=True)
 
+
+def timeline() -> None:
     for size in ("tiny", "paper", "large"):
         model = cflow.random_model(cflow.preset("arch2_4_combined", size=size))
         with cflow.Engine(model) as plain, cflow.Engine(model) as traced:
@@ -33,6 +35,8 @@ def main() -> None:
             f"({result.ratio.low:.3f} to {result.ratio.high:.3f})"
         )
 
+
+def the_rest() -> None:
     with cflow.Engine(cflow.load("HuggingFaceTB/SmolLM2-135M-Instruct", quant="q4_0")) as engine:
         timed = EngineRunner(engine, Workload(32))
         result = compare_runs(timed, lambda: generate_speed(engine, 1, 32), 5)
@@ -51,4 +55,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    for part in (comparisons, timeline, the_rest):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

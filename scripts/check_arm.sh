@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the kernel checks and the engine on the NEON path, under qemu-user, on an x86-64 Debian.
-# It needs qemu-user-static and a built .venv, installs nothing, and takes about ten minutes.
+# It needs qemu-user-static and a built .venv, installs nothing, and takes about five minutes.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)

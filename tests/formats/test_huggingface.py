@@ -222,3 +222,11 @@ def test_delays_can_be_added_to_an_imported_model(sharded):
     ):
         with pytest.raises(cflow.CflowError, match=cause):
             plain.replace(**changes)
+
+
+def test_transformers_can_be_the_peer_of_a_benchmark(sharded):
+    result = cflow.bench(
+        cflow.load(sharded, quant="q4_0"), against="transformers", tokens=4, depth=3, rounds=2
+    )
+    assert result.engines[1].engine.startswith("transformers")
+    assert result.logit_correlation > 0.999

@@ -11,7 +11,10 @@ import numpy as np
 import pytest
 
 import cflow
+from cflow.experiments.geometries import GEOMETRIES
+from cflow.experiments.neighbours import STUDIES
 from cflow.experiments.paper_claims import unfused
+from cflow.experiments.recorded import recorded
 from cflow.experiments.scorecard import verdict_on_ratio
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import count_events
@@ -42,7 +45,7 @@ def test_the_timeline_has_every_shard_after_what_it_waits_for(shipped, tmp_path)
         assert all(a.end_seconds <= b.start_seconds + 1e-9 for a, b in pairwise(own))
     for node in (f"experts.{layer}" for layer in range(6)):
         arrived = max(s.end_seconds for s in work if (s.node, s.kind) == (node, "read"))
-        assert arrived <= min(
+        assert arrived - 1e-5 <= min(
             s.start_seconds for s in work if (s.node, s.operator) == (node, "gate_up")
         )
     assert timeline.share("disk stall") > 0
@@ -172,3 +175,23 @@ def test_the_unfused_control_does_the_same_work(shipped):
         executor.decoder = executor.bind(unfused(fused))
         assert len(executor.decoder.plan.tasks) == len(fused.tasks) + 6 * (2 + 1 + 1)
         np.testing.assert_array_equal(executor.decode(5, 0), expected[0])
+
+
+def test_a_pipeline_gains_once_each_stage_fits_its_cache():
+    spec, server = GEOMETRIES["llama-2-7b"], cflow.machine("1gb-cache-server")  # 3.7 GB
+    two, eight = (cflow.predict(spec, machine=server, sockets=n) for n in (2, 8))
+    assert eight.seconds < 0.6 * two.seconds
+    assert eight.tokens_per_second == pytest.approx(8 / eight.seconds)
+    in_ram = cflow.predict(
+        spec, machine=server.replace(l3_bytes=1 << 20, l2_bytes=1 << 16), sockets=2
+    )
+    assert in_ram.seconds == pytest.approx(cflow.traffic(spec).streamed_bytes / 370e9, rel=0.05)
+
+
+def test_the_recorded_scorecard_is_whole():
+    card = recorded("claims")
+    assert [claim["number"] for claim in card["claims"]] == list(range(1, 20))
+    assert [claim["ours"] for claim in card["claims"][9:]] == [
+        recorded("neighbours")[name]["ours"] for name in STUDIES
+    ]
+    assert card["cpu"] and not card["quick"]

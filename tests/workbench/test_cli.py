@@ -102,7 +102,7 @@ def test_tune_names_options_that_the_engine_takes(run, shipped):
 def test_the_scorecard_has_a_computed_verdict_for_every_claim(run):
     claims = json.loads(run("claims", "--quick", "--json"))["claims"]
     assert [claim["number"] for claim in claims] == list(range(1, len(claims) + 1))
-    assert len(claims) >= 9
+    assert len(claims) == 19
     assert {claim["verdict"] for claim in claims} <= {
         "holds",
         "does not hold",

@@ -15,7 +15,6 @@ class SystemCalls:
     nap_argument: int
     clock: int  # POSIX: (clock_id, out[2]). Windows: (out[1])
     clock_id: int
-    ticks_per_second: int
     write: int  # (descriptor, address, bytes)
 
 
@@ -25,12 +24,11 @@ def system_calls() -> SystemCalls:
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
     if sys.platform == "win32":
-        kernel, frequency = ctypes.windll.kernel32, ctypes.c_int64()
-        kernel.QueryPerformanceFrequency(ctypes.byref(frequency))
+        kernel = ctypes.windll.kernel32
         clock, write = address(kernel.QueryPerformanceCounter), address(ctypes.cdll.ucrtbase._write)
         give_way, nap = address(kernel.SwitchToThread), address(kernel.Sleep)
-        return SystemCalls(give_way, nap, 1, clock, 0, frequency.value, write)
+        return SystemCalls(give_way, nap, 1, clock, 0, write)
     libc = ctypes.CDLL(None)
-    clock_id = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # perf_counter's own clock
+    clock_id = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # the finer one, on macOS
     give_way, nap, clock = map(address, (libc.sched_yield, libc.usleep, libc.clock_gettime))
-    return SystemCalls(give_way, nap, 30, clock, clock_id, 10**9, address(libc.write))
+    return SystemCalls(give_way, nap, 30, clock, clock_id, address(libc.write))

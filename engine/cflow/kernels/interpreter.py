@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from cflow.kernels.rows import share
 from cflow.kernels.system import (
+    IS_X86,
     atomic_add,
     atomic_load,
     call,
     compare_and_swap,
+    cycle_counter,
     longs,
     pause,
     prefetch,
@@ -104,12 +106,20 @@ def add_to(address: int, value: int) -> int:
 
 @helper
 def _now(control: Control) -> int:
+    """Ticks of the cheapest clock that there is."""
+    if IS_X86:
+        return cycle_counter()
     out = scratch()
     if _WINDOWS:
         call(control.clock, (out,))
         return longs(out)[0]
     call(control.clock, (control.clock_id, out))
     return longs(out)[0] * 1_000_000_000 + longs(out)[1]
+
+
+def ticks(address: int) -> int:
+    """For Python: the clock that a trace is in."""
+    return _now(read(Control, address))
 
 
 @helper
@@ -164,7 +174,7 @@ def _claim(program: Program, index: int, worker: int, epoch: int, may_steal: boo
 
 
 @helper
-def _execute(control: Control, program: Program, index: int, shard: int, worker: int) -> int:
+def _execute(program: Program, index: int, shard: int, worker: int) -> int:
     """Run one shard. Returns the weights that the worker reads next, if they are known."""
     task = _task(program, index)
     upcoming = longs(program.upcoming + worker * program.worker_bytes)[index]
@@ -176,11 +186,7 @@ def _execute(control: Control, program: Program, index: int, shard: int, worker:
     following = _task(program, min(index + 1, program.length - 1))
     prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache
     prefetch(program.tasks + (index + 2) * TASK_BYTES, 256)
-    start = _now(control) if program.trace else 0
     call(task.kernel, (task.operands, shard, task.shards, upcoming))
-    if program.trace:
-        write(program.trace + 24 * (task.first_trace + shard), (worker, start, _now(control)))
-    atomic_add(program.counters + 8 * index, 1)
     return upcoming
 
 
@@ -190,7 +196,7 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
     control = read(Control, address)
     program = read(Program, longs(control.programs)[ticket & (1 << PROGRAM_BITS) - 1])
     epoch = ticket >> PROGRAM_BITS
-    cursor = polls = upcoming = warmed = 0
+    cursor = polls = upcoming = warmed = end = 0
     stealing = False
     while cursor < program.length:
         if atomic_load(address + 8):
@@ -209,7 +215,13 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
             task = _task(program, index)
             first, last = share(0, task.shards, worker - task.first_owner, task.owners)
             stealing = task.patient != 0 and not first <= shard < last
-            following = _execute(control, program, index, shard, worker)
+            # Straight after another shard, that one's end is this one's start.
+            start = _now(control) if program.trace and (polls or not end) else end
+            following = _execute(program, index, shard, worker)
+            if program.trace:
+                end = _now(control)
+                write(program.trace + 24 * (task.first_trace + shard), (worker, start, end))
+            atomic_add(program.counters + 8 * index, 1)
             upcoming, warmed = following, warmed if following == upcoming else 0
             budget_bytes -= task.shard_bytes
             polls = 0

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from cflow.kernels.vector import FLOAT, I8, I32, I64, Emitted, call_llvm, operation
 
 SCRATCH_BYTES = 1024
+IS_X86 = binding.get_process_triple().startswith("x86_64")
 _MAX_PREFETCH_BYTES = 2048
 
 
@@ -102,13 +103,18 @@ def pause() -> Emitted:
     """Tell the core that this is a spin loop."""
 
     def emit(b: Any) -> None:
-        triple = binding.get_process_triple()
-        if triple.startswith("x86_64"):
+        if IS_X86:
             call_llvm(b, "llvm.x86.sse2.pause", ir.VoidType())
-        elif triple.startswith(("aarch64", "arm64")):
+        elif binding.get_process_triple().startswith(("aarch64", "arm64")):
             call_llvm(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))  # `yield` does not wait at all
 
     return types.void, emit
+
+
+@operation
+def cycle_counter() -> Emitted:
+    """The time-stamp counter. Only x86 lets every program read it."""
+    return types.int64, lambda b: call_llvm(b, "llvm.readcyclecounter", I64)
 
 
 @operation

@@ -1,13 +1,13 @@
 """A measured timeline of one token: every task on every thread, and the waits between them."""
 
 import json
+import time
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow.host.libc import system_calls
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
@@ -93,13 +93,23 @@ def timeline(engine: Engine, *, position: int = 16, tokens: int = 5) -> Timeline
     return sorted(taken, key=lambda one: one.seconds)[len(taken) // 2]
 
 
+def _both_clocks(executor: Executor) -> tuple[int, float]:
+    """The workers' clock and the readers' at one moment: the closest of a few tries."""
+    tries = [(time.perf_counter(), executor.workers.ticks(), time.perf_counter()) for _ in range(5)]
+    before, ticks, after = min(tries, key=lambda one: one[2] - one[0])
+    return ticks, (before + after) / 2
+
+
 def _record(executor: Executor, token: int, position: int) -> Timeline:
     reader, program = executor.reader, executor.decoder
     if reader:
         reader.log = []
+    first_ticks, first_seconds = _both_clocks(executor)
     executor.decode(token, position)
-    tasks, ticks = program.plan.tasks, system_calls().ticks_per_second
+    last_ticks, last_seconds = _both_clocks(executor)
+    tasks, ticks = program.plan.tasks, (last_ticks - first_ticks) / (last_seconds - first_seconds)
     origin = int(program.trace[:, 1].min())
+    origin_seconds = first_seconds + (origin - first_ticks) / ticks
     indices = [index for index, task in enumerate(tasks) for _ in range(task.shards)]
     shards = sorted(
         (worker, (start - origin) / ticks, (end - origin) / ticks, index)
@@ -116,7 +126,7 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
             )
         )
     for read in sorted(reader.log or (), key=lambda read: read.reader) if reader else ():
-        start, end = read.start_seconds - origin / ticks, read.end_seconds - origin / ticks
+        start, end = read.start_seconds - origin_seconds, read.end_seconds - origin_seconds
         arrived[read.task] = max(end, arrived.get(read.task, 0.0))
         spans.append(
             Span(f"reader {read.reader}", tasks[read.task].node, "read", "read", start, end)

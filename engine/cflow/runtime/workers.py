@@ -68,6 +68,9 @@ class Workers:
     def aborted(self) -> bool:
         return bool(self._control[_ABORT // 8])
 
+    def ticks(self) -> int:
+        return int(callback(interpreter.ticks).ctypes(self._address))
+
     def signal(self, program: Program, task: int) -> None:
         """Count one of a task's disk reads as done."""
         self._add(program.counters.ctypes.data + 8 * task, 1)

@@ -1,0 +1,77 @@
+"""Training for the cache: pruning with gates, and the penalty on firing entropy."""
+
+import numpy as np
+import pytest
+import torch
+
+import cflow
+from cflow.training.firing import firing_trace, mean_entropy, misprediction_rate, tune_firing
+from cflow.training.gates import settled
+from cflow.training.pruning import choose_gates, feed_forward_bytes, without_closed_channels
+from cflow.training.tuning import module_of
+
+
+def pythia_like():
+    """Biases, layer norms, no gate, and a width that is not a whole number of blocks."""
+    shipped = cflow.load("parallel_block")
+    spec = shipped.spec.replace(
+        experts=0, layers=2, dense_width=150, activation="gelu", norm="layer", dense_bias=True
+    )
+    return cflow.Model(
+        spec, cflow.random_model(spec, quant="f32")._weights, shipped.tokenizer, shipped._card
+    )
+
+
+@pytest.mark.parametrize("name", ["standard", "arch5", "pythia-like"])
+def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_path):
+    model = pythia_like() if name == "pythia-like" else cflow.load(name, quant="f32")
+    budget, ids = feed_forward_bytes(model.spec._graph, "f32") * 6 // 10, list(range(40))
+    gates = choose_gates(model, story_file, budget, "gates", 6, None)
+    cflow.save(without_closed_channels(model, gates), tmp_path / "pruned.cflow")
+    pruned = cflow.load(tmp_path / "pruned.cflow")
+
+    layout = pruned._weights.source.layout
+    real = sum(
+        entry.size_bytes * (pruned.spec.top_k if entry.fused.experts else 1)
+        for name, entry in layout.entries.items()
+        if name.startswith(("dense.", "experts."))
+    )
+    assert 0.8 * budget < real <= budget
+    gated = module_of(model).requires_grad_(False)
+    gated.observer = lambda node, _: torch.tensor(gates[node.weights], dtype=torch.float32)
+    np.testing.assert_allclose(
+        cflow.Engine(pruned).logits(ids), gated(torch.tensor([ids]))[0][0], atol=1e-3
+    )
+
+
+def test_gates_do_less_harm_than_magnitudes(story):
+    model, (*seen, unseen, _) = cflow.load("arch3", quant="q8_0"), story.split("<|endoftext|>")
+    pruned = [
+        cflow.prune(model, seen, budget_bytes=350_000, method=m, steps=30)
+        for m in ("gates", "magnitude")
+    ]
+    by_gates, by_magnitude = (cflow.perplexity(one, [unseen]).perplexity for one in pruned)
+    assert by_gates < by_magnitude
+    assert len({node.hidden for node in pruned[0].spec._graph.nodes if node.kind == "dense"}) > 1
+
+
+def test_a_gate_closes_only_far_below_zero():
+    assert (settled(np.array([-2.41, -2.39, 0, 2.41])) > 0).tolist() == [False, True, True, True]
+
+
+def test_an_impossible_budget(shipped, story_file):
+    with pytest.raises(cflow.CflowError, match="too small"):
+        cflow.prune(shipped, story_file, budget_bytes=1000)
+
+
+def test_the_branch_predictor_on_known_patterns():
+    always, alternating = np.ones((100, 1), bool), np.arange(100)[:, None] % 2 == 0
+    assert (misprediction_rate(always), misprediction_rate(alternating)) == (0.01, 1.0)
+    assert (mean_entropy(always), mean_entropy(alternating)) == pytest.approx((0, 1), abs=1e-4)
+
+
+def test_the_penalty_lowers_entropy_and_mispredictions(story_file):
+    models = [tune_firing(cflow.load("arch3"), story_file, weight, 8) for weight in (0, 10)]
+    plain, penalised = (firing_trace(model, story_file, 2) for model in models)
+    assert mean_entropy(penalised) < mean_entropy(plain)
+    assert misprediction_rate(penalised) < misprediction_rate(plain)
