@@ -67,7 +67,7 @@ def workbench(page: Any, address: str, out: Path) -> None:
 
 def lessons(page: Any, address: str, out: Path) -> None:
     for path in sorted((ROOT / "notebooks").glob("*.ipynb"))[1:]:
-        browser.open_notebook(page, address, f"{path.name}")
+        browser.open_notebook(page, address, path.name)
         page.locator(".lm-MenuBar-item", has_text="Run").click()
         page.locator(".lm-Menu-itemLabel").get_by_text("Run All Cells", exact=True).click()
         page.locator(".jp-NotebookPanel:visible").get_by_text("Not answered yet").last.wait_for()
@@ -77,8 +77,7 @@ def lessons(page: Any, address: str, out: Path) -> None:
             page.wait_for_timeout(400)
             page.screenshot(path=out / f"{path.stem}-{screen}.png")
         page.keyboard.press("Control+s")
-        page.wait_for_timeout(300)
-        page.keyboard.press("Alt+w")
+        page.wait_for_timeout(500)
 
 
 if __name__ == "__main__":

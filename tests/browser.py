@@ -88,7 +88,7 @@ def laptop_page():
 
 def open_notebook(page, address, name=None):
     """Without a name, it opens whatever the command opens by itself."""
-    page.goto(f"{address}/{f'lab/tree/{name}' if name else ''}?token=test")
+    page.goto(f"{address}/{f'lab/workspaces/{name[:2]}/tree/{name}' if name else ''}?token=test")
     page.locator(".jp-NotebookPanel:visible .jp-Cell").first.wait_for()
     for _ in range(2):  # it says so for a moment before the kernel has really started
         page.locator("#jp-main-statusbar").get_by_text("| Idle").wait_for()
