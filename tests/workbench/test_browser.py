@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -36,13 +37,13 @@ def test_each_knob_changes_the_right_view(page):
     browser.choose(page, "size", "paper")
     shows(".cf-dag h4", "6.75 MiB")
     browser.nudge(page, "expert_delay", "ArrowLeft", 2)
-    shows(".cf-dag h4", "9 MiB")
+    shows(".cf-dag h4", " 9 MiB")
     browser.nudge(page, "dense_delay", "ArrowLeft")
     shows(".cf-dag h4", "16.5 MiB")
     shows(".cf-speed .cf-chart", "δd 0")  # the live chart marks the change
     shows(".cf-traffic h4", "32.5 MiB")
     browser.nudge(page, "top_k", "ArrowRight")
-    shows(".cf-traffic h4", "35 MiB")
+    shows(".cf-traffic h4", re.compile("^35 MiB"))
     shows(".cf-speed .cf-chart", "top-3")
     shows(".cf-misses h4", "128×256")
     graph, misses = (
@@ -50,7 +51,7 @@ def test_each_knob_changes_the_right_view(page):
         page.locator(".cf-misses .cf-bars").inner_html(),
     )
     browser.nudge(page, "tile_rows", "ArrowLeft", 4)
-    shows(".cf-misses h4", "8×256")
+    shows(".cf-misses h4", re.compile("^8×256"))
     assert page.locator(".cf-misses .cf-bars").inner_html() != misses
     assert page.locator(".cf-dag").inner_html() == graph
 

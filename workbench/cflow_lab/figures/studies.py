@@ -48,7 +48,7 @@ def study_chart(study: dict[str, Any], basis: str) -> tuple[str, Figure]:
             data.append(trace)
             listed.add(name)
         across, up = (
-            {"type": "log", "minorloglabels": "complete"}
+            {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
             if side in plot["log"]
             else {"rangemode": "tozero"}
             for side in "xy"

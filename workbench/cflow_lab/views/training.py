@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.model.spec import spec_to_json
+from cflow.model.spec import ModelSpec, spec_to_json
 from cflow.model.weights import Progress
 from cflow.training.api import require_torch
 from cflow.training.settings import Settings as TrainingSettings
@@ -55,7 +55,7 @@ class TrainingView(View):
         super().close()
 
     def _refresh(self, subject: Subject) -> None:
-        spec = subject.spec
+        spec = _to_train(subject)
         what = (
             f"Train {spec.name} with δd = {spec.dense_delay} and δe = {spec.expert_delay}: "
             f"{spec.parameters / 1e6:,.1f} M parameters"
@@ -64,7 +64,7 @@ class TrainingView(View):
 
     def _begin(self) -> None:
         spec, arguments = (
-            self._current.spec,
+            _to_train(self._current),
             {"corpus": self._corpus.value.strip(), "tokens": self._tokens.value},
         )
         # The same request gets the same file, so a stopped run resumes and no other is overwritten.
@@ -106,6 +106,11 @@ class TrainingView(View):
     def _open_result(self) -> None:
         assert self._host
         self._host.set(model=str(self._result))
+
+
+def _to_train(subject: Subject) -> ModelSpec:
+    """A shipped checkpoint may only be the nearest one, so a new model does not take its name."""
+    return subject.spec.replace(name=subject.settings.preset) if subject.checkpoint else subject.spec
 
 
 def _title(step: TrainingStep, corpus: str, more: str) -> str:

@@ -145,7 +145,7 @@ def kv_layouts(budget: Budget) -> Study:
             Plot("positions in the context", "ms a token", times, "xy"),
             Plot(
                 "positions in the context",
-                "thousand L1 misses on the cache (simulated)",
+                "k L1 misses (simulated)",
                 missed,
                 "xy",
             ),

@@ -150,7 +150,7 @@ def pipelines(budget: Budget) -> Study:
             Plot("sockets, one stage each", "ms a token", latency, "y"),
             Plot("sockets, one stage each", "tokens per second, in all", throughput, "y"),
             Plot(
-                "MiB of L3, on each of 4 sockets", "tokens per second, Llama-3.2-3B", caches, "xy"
+                "MiB of L3, on each of 4 sockets", "tok/s, Llama-3.2-3B", caches, "xy"
             ),
         ],
     )
