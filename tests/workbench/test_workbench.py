@@ -280,6 +280,7 @@ def test_a_state_is_saved_loaded_copied_and_reported(bench, tmp_path):
     assert (scope["engine"]._options.tile, scope["engine"]._options.storage) == ((24, 256), "disk")
     report = bench.report()
     assert "The critical path" in report
+    assert "Measured on" in report
     assert MARKUP not in report
     assert not re.search(r"<(script|link)[^>]+(src|href)=", report[: report.index("<script>")])
 

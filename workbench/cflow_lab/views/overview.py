@@ -100,7 +100,7 @@ class TilesView(View):
 class Overview(View):
     def _build(self) -> list[Any]:
         self._parts = [kind(None) for kind in (DagView, TrafficView, TilesView)]
-        self._speed_note, self._text, self.note = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._speed_note, self._text, self.note = Panel(), widgets.HTML(), widgets.HTML()
         self._speed = Panel(chart=True).add_class("cf-speed")
         dag, traffic, tiles = self._parts
         dag.children = dag.children[:1]
@@ -129,4 +129,5 @@ class Overview(View):
 
     def show_live(self, snapshot: Snapshot) -> None:
         self._speed.draw((speed_heading(snapshot), speed_figure(snapshot)))
-        self._speed_note.value, self._text.value = speed_note(snapshot), text_panel(snapshot)
+        self._speed_note.draw(speed_note(snapshot))
+        self._text.value = text_panel(snapshot)

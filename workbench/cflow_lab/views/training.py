@@ -110,7 +110,9 @@ class TrainingView(View):
 
 def _to_train(subject: Subject) -> ModelSpec:
     """A shipped checkpoint may only be the nearest one, so a new model does not take its name."""
-    return subject.spec.replace(name=subject.settings.preset) if subject.checkpoint else subject.spec
+    return (
+        subject.spec.replace(name=subject.settings.preset) if subject.checkpoint else subject.spec
+    )
 
 
 def _title(step: TrainingStep, corpus: str, more: str) -> str:

@@ -149,8 +149,6 @@ def pipelines(budget: Budget) -> Study:
         [
             Plot("sockets, one stage each", "ms a token", latency, "y"),
             Plot("sockets, one stage each", "tokens per second, in all", throughput, "y"),
-            Plot(
-                "MiB of L3, on each of 4 sockets", "tok/s, Llama-3.2-3B", caches, "xy"
-            ),
+            Plot("MiB of L3, on each of 4 sockets", "tok/s, Llama-3.2-3B", caches, "xy"),
         ],
     )
