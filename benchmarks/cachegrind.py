@@ -18,7 +18,9 @@ from typing import Any
 import cflow
 from cflow.analysis.subject import one_matrix
 
-XEON, REPEATS, POSITION = cflow.machine("xeon-e5-2650"), 12, 63
+XEON = cflow.machine("xeon-e5-2650")
+REPEATS = 12
+POSITION = 63
 TOKEN = cflow.preset("arch2_4_combined", layers=2, vocab_size=2048, dense_width=10240)
 CASES = [
     (shape, tile, activations)
@@ -64,10 +66,8 @@ def read_misses(path: Path) -> int:
 
 
 def main() -> None:
-    child, environment = (
-        [sys.executable, __file__, "--child"],
-        os.environ | AVX2 | {"OPENBLAS_NUM_THREADS": "1"},
-    )
+    child = [sys.executable, __file__, "--child"]
+    environment = os.environ | AVX2 | {"OPENBLAS_NUM_THREADS": "1"}
     subprocess.run(child, env=environment, check=True, capture_output=True)  # compiles
     with tempfile.TemporaryDirectory() as folder:
         tool = [

@@ -31,7 +31,8 @@ def one_turn(base: cflow.Model, machine: Any) -> dict[str, tuple[float, float]]:
     for wiring, options in product(WIRINGS, ENGINES):
         model = base.replace(quant=None, **wiring)
         with cflow.Engine(model, context=16, **options) as engine:
-            runner, speeds = EngineRunner(engine, Workload(8)), list[float]()
+            runner = EngineRunner(engine, Workload(8))
+            speeds = list[float]()
             deadline = time.perf_counter() + 0.2
             while len(speeds) < 2 or time.perf_counter() < deadline:
                 runner.vary()

@@ -1,5 +1,5 @@
-"""How much of the disk a delay hides, with the expert width tuned until compute and
-I/O are equal."""
+"""How much of the disk a delay hides, with the expert width tuned until compute and I/O are
+equal."""
 
 import argparse
 import statistics

@@ -1,5 +1,5 @@
-"""Write a model, then decode it from the file in a fresh process,
-and report that one's peak memory."""
+"""Write a model, then decode it from the file in a fresh process, and report that one's peak
+memory."""
 
 import argparse
 import resource
@@ -48,7 +48,8 @@ if __name__ == "__main__":
         decode(given.decode, given.storage, given.tokens)
     else:
         with scratch_folder() as folder:
-            path, started = folder / "model.cflow", time.perf_counter()
+            path = folder / "model.cflow"
+            started = time.perf_counter()
             cflow.save(model_named(given.model, given.size, "q4_0"), path)
             seconds = time.perf_counter() - started
             print(

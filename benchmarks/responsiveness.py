@@ -58,7 +58,8 @@ def main() -> None:
             f"{max(interrupt_seconds(engine) for _ in range(5)):.3f} s at worst"
         )
 
-    model, cores = cflow.load(SMOLLM2, quant="q4_0"), cflow.machine().cores
+    model = cflow.load(SMOLLM2, quant="q4_0")
+    cores = cflow.machine().cores
     with cflow.Engine(model) as usual, cflow.Engine(model, threads=4 * cores) as crowded:
         alone = EngineRunner(usual, Workload())
 

@@ -74,7 +74,8 @@ def visit(label: str, home: Path, prefix: list[str], environment: dict[str, str]
 
 def churn() -> None:
     """500 random changes during decode, over 20 workbenches that are opened and closed."""
-    dice, sizes = random.Random(0), []
+    dice = random.Random(0)
+    sizes = []
     choices: dict[str, list[Any]] = {
         "dense_delay": [0, 1, 2, 5],
         "expert_delay": [0, 1, 2, 5],

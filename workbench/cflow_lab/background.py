@@ -35,7 +35,8 @@ class Latest:
     def submit(self, job: Callable[[Callable[[], None]], None] | None) -> None:
         """None just cancels."""
         with self._lock:
-            self._next, self._requests = job, self._requests + 1
+            self._next = job
+            self._requests = self._requests + 1
             if job and self._thread is None:
                 self._thread = threading.Thread(
                     target=self._work, name=f"cflow-lab-{self._name}", daemon=True
@@ -57,7 +58,9 @@ class Latest:
 
     def _run_next(self) -> bool:
         with self._lock:
-            job, self._next, number = self._next, None, self._requests
+            job = self._next
+            self._next = None
+            number = self._requests
             if job is None:
                 self._thread = None
                 return False

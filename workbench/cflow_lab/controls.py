@@ -58,7 +58,8 @@ _HELP = {
 
 class Controls(widgets.VBox):
     def __init__(self, on_change: Callable[[str, Any], None]) -> None:
-        self._on_change, self._showing = on_change, set[int]()
+        self._on_change = on_change
+        self._showing = set[int]()
         choices: dict[str, Any] = {
             "preset": PRESETS,
             "size": SIZES,
@@ -94,7 +95,9 @@ class Controls(widgets.VBox):
         self.add_class("cf-controls")
 
     def show(self, subject: Subject) -> None:
-        settings, spec, reasons = subject.settings, subject.spec, why_disabled(subject)
+        settings = subject.settings
+        spec = subject.spec
+        reasons = why_disabled(subject)
         limits = {
             "dense_delay": (0, spec.layers),
             "expert_delay": (0, spec.layers),

@@ -96,7 +96,8 @@ class Decoder:
                 self._running = subject, engine
                 if self._restart:
                     self._samples.clear()
-                    self._restart, self._sampled = False, {}
+                    self._restart = False
+                    self._sampled = {}
                 self._send(error="")
             try:
                 self._decode(*self._running, check)
@@ -105,7 +106,9 @@ class Decoder:
                 raise
 
     def _prepare(self, subject: Subject, check: Callable[[], None]) -> Engine:
-        model, settings, shown_at = subject.model, subject.settings, time.monotonic()
+        model = subject.model
+        settings = subject.settings
+        shown_at = time.monotonic()
         length = (
             len(prompt_ids(model, settings.prompt, _PROMPT_TOKENS, chat=settings.chat))
             if model.tokenizer
@@ -133,14 +136,16 @@ class Decoder:
 
     def _decode(self, subject: Subject, engine: Engine, check: Callable[[], None]) -> None:
         """Each text starts a new context, so the KV cache never grows enough to bend the curve."""
-        settings, executor, talks = (
-            subject.settings,
-            engine._executor,
-            bool(subject.model.tokenizer),
-        )
+        settings = subject.settings
+        executor = engine._executor
+        talks = bool(subject.model.tokenizer)
         size = streamed_bytes(executor.graph, executor.packed.layout)
-        story, steps = _Story(), []
-        sampled_at, roof_at, roof, predicted = time.monotonic(), -_ROOF_SECONDS, 0.0, None
+        story = _Story()
+        steps = []
+        sampled_at = time.monotonic()
+        roof_at = -_ROOF_SECONDS
+        roof = 0.0
+        predicted = None
         self._send(
             status="Running.",
             prompt=settings.prompt * talks,
@@ -172,11 +177,13 @@ class Decoder:
                     told.append(token.text if talks else f"{token.id} ")
                 if steps and time.monotonic() - sampled_at > SAMPLE_SECONDS:
                     if time.monotonic() - roof_at > _ROOF_SECONDS:
-                        roof, roof_at = self._roof(size, engine.threads), time.monotonic()
+                        roof = self._roof(size, engine.threads)
+                        roof_at = time.monotonic()
                     predicted = predicted or self._predict(subject)
                     self._sample(subject, 1 / statistics.median(steps), size, roof, predicted)
                     self._send(samples=tuple(self._samples), text=story.revealed())
-                    steps, sampled_at = [], time.monotonic()
+                    steps = []
+                    sampled_at = time.monotonic()
 
     def _roof(self, size_bytes: int, threads: int) -> float:
         """The best seen so far: drawing can only make a measurement of it too low."""
@@ -242,7 +249,8 @@ class _Story:
             < len(self.pieces) / _READING_TOKENS_PER_SECOND + pause_seconds
         ):
             return None
-        self.pieces, self.started = [], time.monotonic()
+        self.pieces = []
+        self.started = time.monotonic()
         return self.pieces
 
     def revealed(self) -> str:

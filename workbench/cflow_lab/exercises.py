@@ -53,7 +53,8 @@ def _smallest_delay() -> int:
 def _has_short_path(spec: Any) -> bool:
     if not isinstance(spec, cflow.ModelSpec):
         return False
-    kinds, traffic = Counter(node.kind for node in spec._graph.nodes), cflow.traffic(spec)
+    kinds = Counter(node.kind for node in spec._graph.nodes)
+    traffic = cflow.traffic(spec)
     return (
         min(kinds["attention"], kinds["dense"]) >= spec.layers
         and traffic.path_bytes <= 0.4 * traffic.layer_bytes

@@ -23,7 +23,8 @@ from cflow.training.settings import TrainingStep
 class TrainingProcess:
     def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `steps` closes it
-        command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+        command = [sys.executable, "-m", __name__]
+        pipe = subprocess.PIPE
         # In a session of its own, interrupting a cell does not reach it.
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._errors, text=True, start_new_session=True

@@ -51,7 +51,9 @@ class Workbench(widgets.VBox):
         super().__init__()
         self._shelf, self._settings = starting_point(model, settings)
         self._subject: Subject | None = None
-        self._wanted, self._lock, self._ended = start, threading.RLock(), False
+        self._wanted = start
+        self._lock = threading.RLock()
+        self._ended = False
         self._changes = Latest("settings", self._refuse)
         self._decoder = Decoder(self._show_live, _prediction)
         self._overview = Overview(None)
@@ -219,7 +221,8 @@ class Workbench(widgets.VBox):
     def _show_live(self, snapshot: Snapshot) -> None:
         if self._ended:
             return
-        self._status.value, self._failure.value = small(snapshot.status), notice(snapshot.error)
+        self._status.value = small(snapshot.status)
+        self._failure.value = notice(snapshot.error)
         self._overview.show_live(snapshot)
 
 

@@ -78,13 +78,15 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
     for slot in range(first // units, -(-last // units)):
         top, bottom = matvec.rows_in_slot(op, slot, units, first, last)
         x = op.x + (0 if op.function else slot * op.x_stride)  # experts share the first input
-        out, row = op.out + slot * op.out_stride, top
+        out = op.out + slot * op.out_stride
+        row = top
         while row < bottom:
             end = min(matvec.band_end(op, row), bottom)
             yield band_trace(plan, op, range(row, end), records[slot] + op.weights, x, out)
             row = end
         if op.function:
-            span, hidden = 64 if op.gated else 32, op.hidden + slot * op.hidden_stride
+            span = 64 if op.gated else 32
+            hidden = op.hidden + slot * op.hidden_stride
             written = _stored(
                 hidden, op.hidden_blocks, top // span, (bottom - top) // span, op.quantise, WRITE
             )
@@ -92,8 +94,8 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
 
 
 def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int, out: int) -> Longs:
-    """One band. For each tile, and each pair of panels or single row in it: the weights, woven
-    with the activations that they meet."""
+    """One band. For each tile, and each pair of panels or single row in it: the weights, woven with
+    the activations that they meet."""
     quantised = int(plan.options.activations == "int8" and op.block_bytes != 128)
     tiled = not isinstance(plan.layout.tile, str)
     height, at_once = (2 * PANEL, 1) if tiled else (1, 4)  # rows and blocks in one turn of the loop
@@ -140,7 +142,8 @@ def _embed(op: Embed, moment: Moment) -> Iterator[Run]:
 
 
 def _add_norm(op: AddNorm) -> Iterator[Run]:
-    size, blocks = F32 * op.width, -(-op.width // 32)
+    size = F32 * op.width
+    blocks = -(-op.width // 32)
     terms = (op.a, op.b, op.c) if op.total else (op.a,)
     yield from (run(term, size, ACTIVATIONS) for term in terms if term)
     if op.total:
@@ -152,7 +155,8 @@ def _add_norm(op: AddNorm) -> Iterator[Run]:
 
 
 def _place(op: kv.Heads, moment: Moment) -> Iterator[Run]:
-    angles, size = 2 * F32 * op.rope_pairs, op.value_bytes
+    angles = 2 * F32 * op.rope_pairs
+    size = op.value_bytes
     yield run(op.rope + angles * moment.position, max(angles, 1), ACTIVATIONS)
     for head in range(op.first_head, op.last_head):
         yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes, ACTIVATIONS)
@@ -172,7 +176,8 @@ def _scan(op: kv.Heads, shard: int, shards: int, moment: Moment) -> Iterator[Run
         for chunk in range(*share(first, last, segment, segments)):
             keys, values = kv.chunk_parts(op, 0, head, chunk)
             seen = position + 1 - chunk * kv.CHUNK
-            start, stop = max(seen - op.window, 0), min(seen, kv.CHUNK)
+            start = max(seen - op.window, 0)
+            stop = min(seen, kv.CHUNK)
             yield run(keys[0], -(-stop // 32) * 32 * size, KV_CACHE, op.head_dim, keys[1])
             yield run(values[0] + start * values[1], dim * size, KV_CACHE, stop - start, values[1])
         for member in range(head * op.group, (head + 1) * op.group):
@@ -188,21 +193,28 @@ def _merge(op: kv.Heads, moment: Moment) -> Iterator[Run]:
             segments * (kv.STATE_BYTES + F32 * op.padded_dim),
             ACTIVATIONS,
         )
-    first, count = heads.start * op.head_dim // 32, -(-len(heads) * op.head_dim // 32)
+    first = heads.start * op.head_dim // 32
+    count = -(-len(heads) * op.head_dim // 32)
     for quantise in {0, op.quantise}:
         yield from _stored(op.out, op.out_blocks, first, count, quantise, WRITE)
 
 
 def _channels(op: Channels, operator: str, shard: int, shards: int) -> Iterator[Run]:
     first, last = share(0, op.inner // 32, shard, shards)
-    at, size, row = 128 * first, 128 * (last - first), F32 * op.inner
+    at = 128 * first
+    size = 128 * (last - first)
+    row = F32 * op.inner
     if operator == "convolve":
         tables = [(op.convolution, op.taps), (op.convolution_bias, 1)]
-        source, memory, target = op.expanded, (op.history, op.taps), op.u
+        source = op.expanded
+        memory = (op.history, op.taps)
+        target = op.u
     else:
         yield run(op.selected, F32 * (op.rank + 2 * op.state), ACTIVATIONS)
         tables = [(op.step_weights, op.rank), (op.step_bias, 1), (op.rate, op.state), (op.skip, 1)]
-        source, memory, target = op.expanded + row, (op.states, op.state), op.out
+        source = op.expanded + row
+        memory = (op.states, op.state)
+        target = op.out
     yield from (run(table + at, size, WEIGHTS, count, row) for table, count in tables)
     yield run(source + at, size, ACTIVATIONS)
     yield run(memory[0] + at * memory[1], size * memory[1], KV_CACHE)

@@ -81,7 +81,8 @@ def memory_rate(machine: Machine, working_set_bytes: float, threads: int, stream
         # Going round a set larger than the cache, strict LRU would never hit. Real ones fade out.
         hits = max(min(1.0, capacity / working_set_bytes) ** 2, served)
         scaling = speeds.crowded_core_share if streaming > 1 else 1
-        seconds, served = seconds + (hits - served) / (rate * scaling), hits
+        seconds = seconds + (hits - served) / (rate * scaling)
+        served = hits
     from_ram = min(speeds.core_gb_per_second, speeds.shared_gb_per_second / streaming)
     return 1e9 / (seconds + (1 - served) / from_ram)
 
@@ -107,7 +108,10 @@ def overlapped(arithmetic: float, moving: float) -> float:
 
 class _Player:
     def __init__(self, plan: Plan, machine: Machine, speeds: Speeds, position: int) -> None:
-        self.plan, self.machine, self.speeds, self.position = plan, machine, speeds, position
+        self.plan = plan
+        self.machine = machine
+        self.speeds = speeds
+        self.position = position
         self.working_set = sum(
             task.weight_bytes + kv_bytes(task, plan.rows, position) for task in plan.tasks
         )
@@ -119,7 +123,8 @@ class _Player:
         tasks, speeds = self.plan.tasks, self.speeds
         pieces = [min(task.shards, _SHARDS_PER_WORKER * len(task.workers)) for task in tasks]
         unstarted, unfinished = list(pieces), list(pieces)
-        blockers, dependants = [len(task.waits) for task in tasks], defaultdict(list)
+        blockers = [len(task.waits) for task in tasks]
+        dependants = defaultdict(list)
         for index, task in enumerate(tasks):
             for wait in task.waits:
                 dependants[wait].append(index)

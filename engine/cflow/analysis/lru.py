@@ -20,8 +20,10 @@ _START, _THREAD_STRIDE, _SETS, _WAYS = range(4)
 
 class Hierarchy:
     def __init__(self, machine: Machine, threads: int) -> None:
-        self.line_bytes, self.threads = machine.caches[0].line_bytes, threads
-        levels, size = [], 0
+        self.line_bytes = machine.caches[0].line_bytes
+        self.threads = threads
+        levels = []
+        size = 0
         for cache in machine.caches:
             sets = max(cache.size_bytes // (cache.ways * self.line_bytes), 1)
             lines = sets * cache.ways
@@ -59,7 +61,8 @@ def _replay(
 
     def touch(line: int, cause: int) -> None:
         for level in range(len(levels)):
-            first, carried = set_of(line, level, thread), line
+            first = set_of(line, level, thread)
+            carried = line
             for way in range(first, first + levels[level, _WAYS]):
                 tags[way], carried = carried, tags[way]  # move to the front; the rest move back
                 if carried == line:
@@ -81,7 +84,8 @@ def _replay(
         bottom = top + trace[top, WEAVE]
         for piece in range(trace[top, COUNT]):
             for run in range(top, bottom):
-                start, cause = trace[run, ADDRESS] + piece * trace[run, STRIDE], trace[run, CAUSE]
+                start = trace[run, ADDRESS] + piece * trace[run, STRIDE]
+                cause = trace[run, CAUSE]
                 for line in range(start >> shift, (start + trace[run, SIZE] - 1 >> shift) + 1):
                     touch(line, cause)
                     if cause == WRITE:

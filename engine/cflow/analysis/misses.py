@@ -59,7 +59,8 @@ def matvec_misses(
     progress: Progress | None = None,
 ) -> Misses:
     """One matrix times one vector, on one core, from cold caches."""
-    computer, model = check_machine(machine), as_model(one_matrix(rows, columns), quant)
+    computer = check_machine(machine)
+    model = as_model(one_matrix(rows, columns), quant)
     plan = decode_plan(model, computer, 0, {"threads": 1, "tile": tile, "activations": activations})
     return simulate(
         plan, model.spec._graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress
@@ -81,9 +82,11 @@ def misses(
 
     `routing` gives the chosen experts by node; by default they are drawn at random.
     """
-    computer, subject = check_machine(machine), as_model(model, quant)
+    computer = check_machine(machine)
+    subject = as_model(model, quant)
     check_choice("warm", warm, (True, False))
-    plan, graph = decode_plan(subject, computer, position, engine_options), subject.spec._graph
+    plan = decode_plan(subject, computer, position, engine_options)
+    graph = subject.spec._graph
     require(plan.rows == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
     generator = np.random.default_rng(0)
     before = moment_at(plan, graph, max(position - 1, 0), {}, generator)
@@ -159,7 +162,8 @@ def simulate(
 
 def _turns(task: Task, fraction: float) -> Iterator[tuple[int, int, float]]:
     """(thread, shard, how many shards it stands for)"""
-    owners, lanes = task.owners or task.workers[:1], []
+    owners = task.owners or task.workers[:1]
+    lanes = []
     for lane, thread in enumerate(owners):
         shards = range(*share(0, task.shards, lane, len(owners)))
         kept = shards[: max(4, int(len(shards) * fraction))]

@@ -26,7 +26,8 @@ def predict_pipeline(
     stages: int,
     options: dict[str, Any],
 ) -> Prediction:
-    subject, speeds = as_model(model, quant), machine.speeds
+    subject = as_model(model, quant)
+    speeds = machine.speeds
     check_int("sockets", stages, 1, subject.spec.layers, "a stage needs at least one layer")
     plan = decode_plan(subject, machine, position, {"threads": machine.cores} | options)
     cores, batch = plan.options.threads, plan.rows

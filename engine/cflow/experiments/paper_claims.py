@@ -73,7 +73,8 @@ def only_chosen_experts(lab: Lab) -> Finding:
         "standard", layers=2, dense_width=0, vocab_size=256, experts=128, expert_width=128, top_k=8
     )
     chosen = random_model(spec)
-    every, counts = chosen.replace(top_k=128), []
+    every = chosen.replace(top_k=128)
+    counts = []
     for model in (every, chosen):
         with Engine(model, storage="disk", context=4) as engine:
             engine.logits([1, 2, 3, 4])
@@ -97,7 +98,8 @@ def tiles_cut_misses(lab: Lab) -> Finding:
 
     rows = 1024 if lab.quick else 8192
     model = in_memory(random_model(one_matrix(rows, 32768)))
-    papers, parts = saving("f32", "xeon-e5-2650", 8192), []
+    papers = saving("f32", "xeon-e5-2650", 8192)
+    parts = []
     for activations in ("f32", "int8"):
         options: dict[str, Any] = {"threads": 1, "activations": activations, "context": 64}
         with Engine(model, **options) as tiled, Engine(model, tile=ROW_MAJOR, **options) as plain:
@@ -123,7 +125,8 @@ def tiles_cut_misses(lab: Lab) -> Finding:
 
 
 def simd_matches(lab: Lab) -> Finding:
-    model, work = load("arch2_4_combined"), Workload(64)
+    model = load("arch2_4_combined")
+    work = Workload(64)
     ids = encode(model, _STORY)
     job = {"path": "arch2_4_combined", "ids": ids, "work": dataclasses.asdict(work)}
     with (
@@ -131,16 +134,15 @@ def simd_matches(lab: Lab) -> Finding:
         Engine(model, threads=1) as engine,
         peer_process("cflow.measure.portable_peer", job, NUMBA_CPU_NAME="generic") as portable,
     ):
-        ours, references = (
-            engine.logits(ids),
-            {
-                "float arithmetic": exact.logits(ids),
-                "the portable path": np.array(portable.about["logits"]),
-            },
-        )
+        ours = engine.logits(ids)
+        references = {
+            "float arithmetic": exact.logits(ids),
+            "the portable path": np.array(portable.about["logits"]),
+        }
         runners: list[Callable[[], float]] = [EngineRunner(engine, work), portable]
         speed = paired_ratio(*take_turns(runners, 6))
-    parts, good = [], True
+    parts = []
+    good = True
     for name, reference in references.items():
         tops = (np.argsort(-logits)[:, :32] for logits in (ours, reference))
         shared = float(np.mean([len(set(a) & set(b)) for a, b in zip(*tops, strict=True)]))
@@ -158,11 +160,12 @@ def simd_matches(lab: Lab) -> Finding:
 
 
 def unfused(plan: Plan) -> Plan:
-    """A barrier plan with Q, K and V, and gate and up,
-    as passes of their own over the activations."""
+    """A barrier plan with Q, K and V, and gate and up, as passes of their own over the
+    activations."""
     split = dataclasses.replace(plan, tasks=[], closures=[])
     for task in plan.tasks:
-        passes, op = {"qkv": 3, "gate_up": 2}.get(task.operator, 1), task.operands
+        passes = {"qkv": 3, "gate_up": 2}.get(task.operator, 1)
+        op = task.operands
         for index in range(passes):
             if passes > 1:
                 units = -(-op.last_row // op.unit_rows)
@@ -185,7 +188,8 @@ def fusing_helps(lab: Lab) -> Finding:
     ):
         executor = apart._executor
         executor.decoder = executor.bind(unfused(executor.decoder.plan))
-        result, counts = lab.compare(apart, fused), []
+        result = lab.compare(apart, fused)
+        counts = []
         for plan in (executor.decoder.plan, fused._executor.decoder.plan):
             moment = moment_at(plan, executor.graph, 0, {}, np.random.default_rng(0))
             first_layer = [task for task in plan.tasks if executor.graph[task.node].layer == 0]

@@ -25,7 +25,9 @@ PAPER_PERPLEXITY = {
     "arch1": 7.21,
     "arch3": 7.24,
 }
-_REPEATED, _SEEDS, _CONTEXT = ("standard", "arch2_4_combined"), 3, 256
+_REPEATED = ("standard", "arch2_4_combined")
+_SEEDS = 3
+_CONTEXT = 256
 
 
 def rebuild(
@@ -47,9 +49,11 @@ def rebuild(
         result = perplexity(model, validation, context=_CONTEXT)
         return {"perplexity": result.perplexity, "bits_per_byte": result.bits_per_byte}
 
-    rows, shipped = {}, {}
+    rows = {}
+    shipped = {}
     for name, spec in specs.items():
-        model, path = trained(name), data / "checkpoints" / f"{name}.safetensors"
+        model = trained(name)
+        path = data / "checkpoints" / f"{name}.safetensors"
         save(model.replace(quant="ternary" if spec.ternary else "q4_0"), path)
         shipped[name] = load(path)
         rows[name] = _describe(spec) | {"float": score(model), "shipped": score(shipped[name])}
@@ -86,7 +90,8 @@ def recorded_perplexity(checkpoint: str, spec: ModelSpec) -> float | None:
     """Of a shipped checkpoint, wired as `spec`, if the study measured that."""
     if not checkpoint:
         return None
-    study, trained = recorded("quality"), shipped_specs()[checkpoint]
+    study = recorded("quality")
+    trained = shipped_specs()[checkpoint]
     if spec._graph == trained._graph:
         return float(
             next(row for row in study["checkpoints"] if row["name"] == checkpoint)["shipped"][

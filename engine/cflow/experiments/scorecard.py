@@ -8,12 +8,10 @@ from typing import Any
 from cflow.measure.compare import SMALLEST_DIFFERENCE
 from cflow.measure.ratios import Ratio
 
-HOLDS, FAILS, INCONCLUSIVE, UNTESTABLE = (
-    "holds",
-    "does not hold",
-    "inconclusive",
-    "cannot be tested here",
-)
+HOLDS = "holds"
+FAILS = "does not hold"
+INCONCLUSIVE = "inconclusive"
+UNTESTABLE = "cannot be tested here"
 _WORTHWHILE_GAIN = 1.05
 
 

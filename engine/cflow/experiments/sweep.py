@@ -61,7 +61,8 @@ def sweep(
     second call runs only what is missing. `client` is a Dask client to spread the points over.
     """
     check_choice("measure", measure, _KEYS)
-    path, points = None if out is None else as_path(out, "out"), _points(base, grid, measure)
+    path = None if out is None else as_path(out, "out")
+    points = _points(base, grid, measure)
     require(
         path or measure != "training",
         "A training sweep needs out=, beside which it keeps its checkpoints.",
@@ -220,7 +221,8 @@ def _time(model: Model, point: Point) -> Point:
     with FileLock(Path(tempfile.gettempdir()) / "cflow-lab-timing.lock", mode=0o666):
         started = time.time()
         with engine_with(model, _only(point, _ENGINE_KEYS) | {"context": work.context}) as engine:
-            runner, executor = EngineRunner(engine, work), engine._executor
+            runner = EngineRunner(engine, work)
+            executor = engine._executor
             _, *speeds = (runner() for _ in range(6))
         ended = time.time()
     return {

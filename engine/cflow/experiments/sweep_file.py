@@ -1,5 +1,5 @@
-"""A sweep's results on disk: a line of JSON that says what was swept,
-then a line for each point."""
+"""A sweep's results on disk: a line of JSON that says what was swept, then a line for each
+point."""
 
 import json
 import os

@@ -30,8 +30,8 @@ class TilePoint:
 
 
 def tile_grid(*, quant: str, activations: str, progress: Progress | None = None) -> list[TilePoint]:
-    """One wide matrix in every tile shape. Each is timed in turns with the default shape, so that
-    a slow spell of the machine does not show up as a slow tile."""
+    """One wide matrix in every tile shape. Each is timed in turns with the default shape, so that a
+    slow spell of the machine does not show up as a slow tile."""
     model = in_memory(random_model(one_matrix(*_MATRIX), quant=quant))
     size = streamed_bytes(model.spec._graph, model._weights.layout(model.spec._graph, DEFAULT_TILE))
     options = {"model": model, "threads": 1, "activations": activations}
@@ -89,7 +89,8 @@ class Tuning:
 def tune(
     model: Model, *, seconds: float, progress: Progress | None = None, **engine_options: Any
 ) -> Tuning:
-    model, trials = in_memory(model), []
+    model = in_memory(model)
+    trials = []
     changes: list[dict[str, Any]] = [
         *({"tile": t} for t in _TILES),
         *({"prefetch_bytes": p} for p in _PREFETCHES),

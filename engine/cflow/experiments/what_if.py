@@ -13,7 +13,8 @@ def delay_gains(
     spec: ModelSpec, machine: Machine, options: dict[str, Any], progress: Progress
 ) -> tuple[Prediction, list[list[float]]]:
     """The prediction without delays, and gains[δe][δd] over it."""
-    delays, predictions = range(min(spec.layers, 3) + 1), []
+    delays = range(min(spec.layers, 3) + 1)
+    predictions = []
     for expert in delays:
         progress(expert, len(delays))
         predictions.append(

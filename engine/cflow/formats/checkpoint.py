@@ -74,13 +74,15 @@ class _CheckpointSource(Source):
 
     def check(self, tensor: Tensor) -> None:
         require(tensor.name in self.file.tensors, f"The tensor {tensor.name!r} is missing.")
-        shape, dtype = list(tensor.full_shape), "F32"
+        shape = list(tensor.full_shape)
+        dtype = "F32"
         if (quant := self.quant_of(tensor)) != "f32":
             require(
                 tensor.kind == "matrix" and quant_for(tensor, quant) == quant,
                 f"{tensor.name!r} cannot be {quant}.",
             )
-            shape[-1], dtype = QUANTS[quant].row_bytes(-(-shape[-1] // BLOCK)), "U8"
+            shape[-1] = QUANTS[quant].row_bytes(-(-shape[-1] // BLOCK))
+            dtype = "U8"
         stored = self.file.tensors[tensor.name]
         require(
             (stored["shape"], stored["dtype"]) == (shape, dtype),
@@ -91,5 +93,6 @@ class _CheckpointSource(Source):
         return self.quants.get(tensor.name, "f32")
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        values, quant = self.file.read(tensor.name, rows, expert), self.quant_of(tensor)
+        values = self.file.read(tensor.name, rows, expert)
+        quant = self.quant_of(tensor)
         return values if quant == "f32" else Blocks.from_bytes(quant, values)

@@ -94,7 +94,8 @@ def _write(
                 checksums.append(0)
             room = _CHECKSUM_BYTES - position % _CHECKSUM_BYTES
             checksums[-1] = zlib.crc32(piece[:room], checksums[-1])
-            position, piece = position + len(piece[:room]), piece[room:]
+            position = position + len(piece[:room])
+            piece = piece[room:]
         if progress:
             progress(position, layout.size_bytes)
     entries, banks = layout.entries.items(), layout.banks.items()
@@ -181,7 +182,8 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
         )
         return start
 
-    entries, banks = {}, {}
+    entries = {}
+    banks = {}
     for node in graph.nodes:
         if isinstance(node, Experts):
             stored = header["banks"][node.weights]

@@ -77,7 +77,8 @@ def export_gguf(model: Model, path: Path) -> None:
 
 
 def _stored(model: Model, tensor: Tensor) -> tuple[np.ndarray, gguf.GGMLQuantizationType | None]:
-    source, order = model._weights.source, np.argsort(gguf_rows(tensor, model.spec, "llama"))
+    source = model._weights.source
+    order = np.argsort(gguf_rows(tensor, model.spec, "llama"))
     if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
         values = source.floats(tensor)
         return (values if tensor.experts else values[order]), None

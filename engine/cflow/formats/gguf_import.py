@@ -112,7 +112,8 @@ def _spec(reader: _Reader, architecture: str, stored: dict[str, Any], name: str)
         setting("rope.dimension_count", head_dim) == head_dim,
         "Partial RoPE is not implemented in GGUF.",
     )
-    scaling, divisors = setting("rope.scaling.type", "linear"), np.ones(head_dim // 2)
+    scaling = setting("rope.scaling.type", "linear")
+    divisors = np.ones(head_dim // 2)
     require(scaling in ("none", "linear"), f"The RoPE scaling {scaling!r} is not implemented.")
     if scaling == "linear":
         divisors *= setting("rope.scaling.factor", setting("rope.scale_linear", 1)) or 1
@@ -145,7 +146,9 @@ def _spec(reader: _Reader, architecture: str, stored: dict[str, Any], name: str)
 
 class _GgufSource(Source):
     def __init__(self, stored: dict[str, Any], spec: ModelSpec, architecture: str) -> None:
-        self.stored, self.spec, self.architecture = stored, spec, architecture
+        self.stored = stored
+        self.spec = spec
+        self.architecture = architecture
         for tensor in spec._graph.tensors.values():
             name = gguf_name(tensor)
             require(name in stored, f"The tensor {name!r} is missing.")

@@ -77,17 +77,16 @@ def _byte_level(tokens: list[str], setting: Setting) -> Tokenizer | None:
         return None
     merges = [tuple(merge.split(" ", 1)) for merge in setting("ggml.merges")]
     tokenizer = _bpe(tokens, merges, ignore_merges=splitting.startswith("llama"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(steps),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 def _sentence_piece(tokens: list[str], setting: Setting) -> Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scoring token. As merges, that is
-    every way to cut a token in two, in the order of the tokens' scores."""
-    known, scores = set(tokens), setting("ggml.scores")
+    """SentencePiece joins the neighbours that make the best-scoring token. As merges, that is every
+    way to cut a token in two, in the order of the tokens' scores."""
+    known = set(tokens)
+    scores = setting("ggml.scores")
     merges = [
         (token[:cut], token[cut:])
         for _, token in sorted(zip(scores, tokens, strict=True), key=lambda pair: -pair[0])

@@ -147,7 +147,8 @@ class _Place:
 
 class _Safetensors(Source):
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.folder, self.spec = folder.absolute(), spec
+        self.folder = folder.absolute()
+        self.spec = spec
         self.stored: dict[str, tuple[TensorFile, str]] = {}
         for path in _shards(self.folder):
             require(path.exists(), f"The shard {path} is missing. Download the model again.")
@@ -158,10 +159,8 @@ class _Safetensors(Source):
     def head_is_tied(self) -> bool:
         """The config's flag can contradict the tensors, and the tensors are what there is."""
         shape = (self.spec.vocab_size, self.spec.width)
-        head, embedding = (
-            Tensor("head.table", shape, "matrix"),
-            Tensor("embedding", shape, "matrix"),
-        )
+        head = Tensor("head.table", shape, "matrix")
+        embedding = Tensor("embedding", shape, "matrix")
         if not any(place.name in self.stored for place in self._candidates(head, None)):
             return True
         return self.spec.tied_head and all(
@@ -200,7 +199,8 @@ class _Safetensors(Source):
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         words = tensor.name.removesuffix("_bias").split(".")
         layer = words.pop(1) if len(words) == 3 else None
-        key, kind = ".".join(words), "bias" if tensor.kind == "bias" else "weight"
+        key = ".".join(words)
+        kind = "bias" if tensor.kind == "bias" else "weight"
         for module in _MODULES[key]:
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}")
         if key in _FUSED:

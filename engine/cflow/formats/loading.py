@@ -125,7 +125,8 @@ def _hub_folder(repository: str) -> Path:
 
 
 def _load_file(path: Path) -> Model:
-    start, suffix = read_bytes(path, 64), path.suffix.lower()
+    start = read_bytes(path, 64)
+    suffix = path.suffix.lower()
     if start.startswith(tuple(MAGIC.values())) or suffix in MAGIC:
         return open_container(path).model
     if start.startswith(b"GGUF") or suffix == ".gguf":

@@ -31,7 +31,9 @@ class TensorFile:
                 f"{path} is truncated or corrupt, or no safetensors file ({error}). Get a fresh "
                 "copy."
             ) from None
-        self._path, self._file, self._lock = path, path.open("rb"), threading.Lock()
+        self._path = path
+        self._file = path.open("rb")
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
         header_bytes = int.from_bytes(self._file.read(8), "little")
         self.tensors: dict[str, dict[str, Any]] = json.loads(self._file.read(header_bytes))

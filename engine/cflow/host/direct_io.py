@@ -43,15 +43,16 @@ class DirectFile:
                     count = self._file.readinto(view)
             if not count:
                 raise OSError("the file has become shorter since it was opened")
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset = offset + count
 
     def close(self) -> None:
         self._file.close()
 
 
 def _open_direct(file: BinaryIO) -> int | None:
-    """Reopen the very same file, even if its name has gone. Opening can succeed where reading
-    then fails, so one read is tried."""
+    """Reopen the very same file, even if its name has gone. Opening can succeed where reading then
+    fails, so one read is tried."""
     if sys.platform != "linux":
         return None
     with suppress(OSError):

@@ -70,7 +70,8 @@ def _cache() -> Iterator[bool]:
 
     config: Any = numba.config
     with _lock:
-        previous, folder = config.CACHE_DIR, _cache_folder()
+        previous = config.CACHE_DIR
+        folder = _cache_folder()
         config.CACHE_DIR = str(folder or previous)
         try:
             yield folder is not None

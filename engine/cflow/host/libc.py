@@ -25,7 +25,8 @@ def system_calls() -> SystemCalls:
 
     if sys.platform == "win32":
         kernel = ctypes.windll.kernel32
-        clock, write = address(kernel.QueryPerformanceCounter), address(ctypes.cdll.ucrtbase._write)
+        clock = address(kernel.QueryPerformanceCounter)
+        write = address(ctypes.cdll.ucrtbase._write)
         give_way, nap = address(kernel.SwitchToThread), address(kernel.Sleep)
         return SystemCalls(give_way, nap, 1, clock, 0, write)
     libc = ctypes.CDLL(None)

@@ -55,8 +55,8 @@ def pinned_to(cpus: Sequence[int], index: int) -> Iterator[None]:
 
 
 def one_cpu_per_core() -> list[int]:
-    """The allowed CPUs, ordered so that a core's second hardware thread comes after
-    all first ones."""
+    """The allowed CPUs, ordered so that a core's second hardware thread comes after all first
+    ones."""
 
     def rank(cpu: int) -> int:
         siblings = cpu_list(read_setting(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list"))

@@ -67,9 +67,11 @@ class Machine:
         require(1 <= len(self.caches) <= 3, "A machine has one to three levels of cache.")
 
     def replace(self, **changes: Any) -> "Machine":
-        """What if? Takes `name`, `cores`, `l1_bytes`, `l2_bytes`, `l3_bytes`,
-        or one of the speeds."""
-        caches, speeds, own = list(self.caches), {}, {"name": f"{self.name}, changed"}
+        """What if? Takes `name`, `cores`, `l1_bytes`, `l2_bytes`, `l3_bytes`, or one of the
+        speeds."""
+        caches = list(self.caches)
+        speeds = {}
+        own = {"name": f"{self.name}, changed"}
         for key, value in changes.items():
             sizes = [f"l{level + 1}_bytes" for level in range(len(caches))]
             rates = [f.name for f in dataclasses.fields(Speeds) if f.type is float]
@@ -227,7 +229,8 @@ def linux_caches() -> tuple[Cache, ...]:
 
 def apple_caches() -> tuple[Cache, ...]:
     """`hw.l2cachesize` describes the efficiency cores, so ask for the performance cores first."""
-    line, caches = int(sysctl("hw.cachelinesize") or 64), []
+    line = int(sysctl("hw.cachelinesize") or 64)
+    caches = []
     for name, ways in (("l1d", 8), ("l2", 16), ("l3", 16)):  # macOS does not report the ways
         if size := int(
             sysctl(f"hw.perflevel0.{name}cachesize") or sysctl(f"hw.{name}cachesize") or 0
@@ -249,7 +252,9 @@ def _windows_caches() -> tuple[Cache, ...]:
 
 def parse_windows_caches(records: bytes) -> tuple[Cache, ...]:
     """The first processor's data caches, from SYSTEM_LOGICAL_PROCESSOR_INFORMATION records."""
-    relation_cache, instruction_cache, found = 2, 1, {}
+    relation_cache = 2
+    instruction_cache = 1
+    found = {}
     for mask, relation, level, ways, line, size, kind in struct.iter_unpack(
         "<QI4xBBHII4x", records
     ):

@@ -55,11 +55,9 @@ def _add_weighted(
     are dimensions of keys. For the output, they are the softmax's weights and rows of values.
     `shape` is a compile-time constant, so the branches on it vanish.
     """
-    (value_bytes, queries), (total_at, total_stride), (factor_at, factor_stride) = (
-        shape,
-        totals,
-        factors,
-    )
+    value_bytes, queries = shape
+    total_at, total_stride = totals
+    factor_at, factor_stride = factors
     a = b = c = d = load(F32x32, total_at)
     b = load(F32x32, total_at + total_stride) if queries > 1 else b
     c = load(F32x32, total_at + 2 * total_stride) if queries > 2 else c
@@ -196,10 +194,8 @@ def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
                 # Lanes past head_dim are zeros, and the next head overwrites them.
                 store(out + F32 * (head * dim + start), values * (1 / total))
         if task.quantise:
-            first_value, last_value = (
-                task.first_head * task.group * dim,
-                task.last_head * task.group * dim,
-            )
+            first_value = task.first_head * task.group * dim
+            last_value = task.last_head * task.group * dim
             for block in range(first_value // 32, (last_value + 31) // 32):
                 store_block(
                     out, task.out_blocks, block, load(F32x32, out + 128 * block), task.quantise

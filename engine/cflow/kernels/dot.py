@@ -62,7 +62,8 @@ def dot_by_lookup(codes: Any, tables: Any) -> Emitted:
     [half, byte, 16] int8 sums."""
 
     def emit(b: Any, packed: Any, at: Any) -> Any:
-        shorts, total = ir.VectorType(I16, 64), ir.VectorType(I16, 64)([0] * 64)
+        shorts = ir.VectorType(I16, 64)
+        total = ir.VectorType(I16, 64)([0] * 64)
         for word, vector in enumerate(cgutils.unpack_tuple(b, packed)):
             # One table serves 16 bytes, so gather the same byte of all 16 rows.
             by_column = shuffle(
@@ -128,7 +129,8 @@ def _viewed(b: Any, vector: Any, element: Any) -> Any:
 
 def _vnni(b: Any, pairs: Pairs, signed: bool) -> Any:
     zero = constant(pairs[0][0], 0)
-    name, chains = f"llvm.x86.avx512.vpdpbusd.{32 * zero.type.count}", [zero, zero]
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * zero.type.count}"
+    chains = [zero, zero]
     for index, (w, x) in enumerate(pairs):
         unsigned = b.xor(w, constant(w, -0x7F7F7F80)) if signed else w  # flips each sign bit
         chain = index // 4  # two short chains finish sooner than one long one

@@ -65,8 +65,8 @@ class Heads(NamedTuple):
 
 @helper
 def chunk_parts(task: Heads, sequence: int, head: int, chunk: int) -> tuple[Strided, Strided]:
-    """Where a chunk's keys start and the stride of a dimension; its values,
-    and that of a position."""
+    """Where a chunk's keys start and the stride of a dimension; its values, and that of a
+    position."""
     key_row, value_row = CHUNK * task.value_bytes, task.padded_dim * task.value_bytes
     woven, turn = (task.kv_heads, head) if task.strided else (1, 0)
     half_bytes = woven * CHUNK * value_row
@@ -84,7 +84,8 @@ def chunk_parts(task: Heads, sequence: int, head: int, chunk: int) -> tuple[Stri
 @helper
 def visible_chunks(task: Heads, position: int) -> tuple[int, int, int]:
     """(first chunk, last chunk, segments that they are split into)"""
-    first, last = max(position + 1 - task.window, 0) // CHUNK, position // CHUNK + 1
+    first = max(position + 1 - task.window, 0) // CHUNK
+    last = position // CHUNK + 1
     return first, last, min(task.segments, last - first)
 
 
@@ -103,7 +104,8 @@ def piece_address(task: Heads, index: int, query_head: int, segment: int) -> int
 @helper
 def _squares(task: Heads, qkv: int, heads: tuple[int, int], members: tuple[int, int]) -> float:
     """The mean square over some members (queries, then the key) of some KV heads."""
-    total, count = splat(F32x32, 0.0), (members[1] - members[0]) * task.head_dim
+    total = splat(F32x32, 0.0)
+    count = (members[1] - members[0]) * task.head_dim
     for head in range(heads[0], heads[1]):
         at = qkv + head * task.qkv_head_bytes + members[0] * task.head_dim * F32
         for start in range(0, count, 32):

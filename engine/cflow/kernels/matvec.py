@@ -82,14 +82,15 @@ def band_end(task: Matvec, row: int) -> int:
 def tile_offset(task: Matvec, row: int, block: int) -> int:
     """Where `row` starts within the tile that starts at column block `block`."""
     top = row // task.tile_rows * task.tile_rows
-    height, width = band_end(task, row) - top, min(task.tile_blocks, task.blocks - block)
+    height = band_end(task, row) - top
+    width = min(task.tile_blocks, task.blocks - block)
     return (top * task.blocks + height * block + (row - top) * width) * task.block_bytes
 
 
 @helper
 def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) -> None:
-    """Rows [top, bottom) of one matrix. A tile serves every row of the step while
-    it is in cache."""
+    """Rows [top, bottom) of one matrix. A tile serves every row of the step while it is in
+    cache."""
     weights, job = slot.record + task.weights, scratch()
     row = top
     while row < bottom:

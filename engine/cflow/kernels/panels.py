@@ -261,7 +261,9 @@ def group_kernel(quant: str, activations: str) -> Kernel:
 
     def group(address: int) -> int:
         job = read(TileJob, address)
-        picks, stride, blocks = longs(job.picks), job.out_stride, job.matrix_blocks
+        picks = longs(job.picks)
+        stride = job.out_stride
+        blocks = job.matrix_blocks
         x0, x1 = job.x + picks[0] * job.x_stride, job.x + picks[1] * job.x_stride
         x2, x3 = job.x + picks[2] * job.x_stride, job.x + picks[3] * job.x_stride
         panels, panel_bytes = job.rows // 8, job.blocks * step
@@ -273,7 +275,8 @@ def group_kernel(quant: str, activations: str) -> Kernel:
             t2, t3 = _load_totals(out + 2 * stride, second), _load_totals(out + 3 * stride, second)
             for block in range(job.blocks):
                 _prefetch_pair(job, panel, step * block, step)
-                weights, at = unpack(a + step * block, b + step * block), job.first_block + block
+                weights = unpack(a + step * block, b + step * block)
+                at = job.first_block + block
                 t0, t1 = add(t0, weights, x0, blocks, at), add(t1, weights, x1, blocks, at)
                 t2, t3 = add(t2, weights, x2, blocks, at), add(t3, weights, x3, blocks, at)
             _store_totals(out, second, t0)

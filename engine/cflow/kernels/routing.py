@@ -35,12 +35,14 @@ def _choose(task: Route, row: int) -> None:
     """The top_k of softmax(scores), best first. A tie goes to the lower index."""
     scores_at = task.scores + row * task.scores_stride
     scores, k = floats(scores_at), task.top_k
-    chosen, shares = longs(task.chosen + 8 * row * k), floats(task.shares + F32 * row * k)
+    chosen = longs(task.chosen + 8 * row * k)
+    shares = floats(task.shares + F32 * row * k)
     for expert in range(task.experts):
         score, place = scores[expert], min(expert, k)
         while place > 0 and score > shares[place - 1]:
             if place < k:
-                chosen[place], shares[place] = chosen[place - 1], shares[place - 1]
+                chosen[place] = chosen[place - 1]
+                shares[place] = shares[place - 1]
             place -= 1
         if place < k:
             chosen[place], shares[place] = expert, score
@@ -61,7 +63,9 @@ def _choose(task: Route, row: int) -> None:
 def route(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Route, address)
     _, rows = shard_rows(task.step, 0, 0, 1)
-    pairs, chosen, places = rows * task.top_k, longs(task.chosen), longs(task.places)
+    pairs = rows * task.top_k
+    chosen = longs(task.chosen)
+    places = longs(task.places)
     for row in range(rows):
         _choose(task, row)
     for pair in range(pairs):
@@ -73,7 +77,8 @@ def route(address: int, shard: int, shards: int, upcoming: int) -> int:
         expert, first = chosen[pair], placed
         for other in range(pair, pairs):
             if chosen[other] == expert:
-                places[other], longs(task.picks)[placed] = placed, other // task.top_k
+                places[other] = placed
+                longs(task.picks)[placed] = other // task.top_k
                 placed += 1
         if task.buffers:
             record = task.buffers + slots * task.record_bytes

@@ -181,7 +181,9 @@ def row_major_kernel(quant: str, activations: str) -> Kernel:
         x = job.x + longs(job.picks)[0] * job.x_stride
         row_bytes = job.blocks * step
         for row in range(job.rows):
-            at, block, total = job.weights + row * row_bytes, 0, splat(F32x16, 0.0)
+            at = job.weights + row * row_bytes
+            block = 0
+            total = splat(F32x16, 0.0)
             last = at + row_bytes - step
             while block + 4 <= job.blocks:
                 prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)

@@ -71,10 +71,8 @@ def recur(address: int, shard: int, shards: int, upcoming: int) -> int:
     blocks, table_row = task.inner // 32, F32 * task.inner
     first, last = share(0, blocks, shard, shards)
     for index in range(read(Step, task.step).rows):
-        row, selected = (
-            row_at(task.step, index),
-            floats(task.selected + index * task.selected_stride),
-        )
+        row = row_at(task.step, index)
+        selected = floats(task.selected + index * task.selected_stride)
         for block in range(first, last):
             at = _BLOCK_BYTES * block
             states = task.states + row.sequence * task.sequence_bytes + at * task.state
@@ -83,7 +81,8 @@ def recur(address: int, shard: int, shards: int, upcoming: int) -> int:
                 delta = fma(
                     load(F32x32, task.step_weights + r * table_row + at), selected[r], delta
                 )
-            delta, u = softplus(delta), load(F32x32, task.u + index * task.out_stride + at)
+            delta = softplus(delta)
+            u = load(F32x32, task.u + index * task.out_stride + at)
             drive, y = delta * u, load(F32x32, task.skip + at) * u
             for n in range(task.state):
                 rate = load(F32x32, task.rate + n * table_row + at)

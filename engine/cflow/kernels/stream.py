@@ -70,8 +70,8 @@ def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
 
 
 class AddNorm(NamedTuple):
-    """total = scale * (a + b + c), if there is a `total`; out = norm(total),
-    if there is an `out`."""
+    """total = scale * (a + b + c), if there is a `total`; out = norm(total), if there is an
+    `out`."""
 
     step: int
     outputs_only: int

@@ -85,8 +85,8 @@ def call(address: Any, arguments: Any) -> Emitted:
 
 @operation
 def prefetch(address: Any, size_bytes: Any) -> Emitted:
-    """Start fetching some cache lines; any address is safe. Numba would leave a loop over them as
-    a loop, so they are spelled out, and those past a constant `size_bytes` vanish."""
+    """Start fetching some cache lines; any address is safe. Numba would leave a loop over them as a
+    loop, so they are spelled out, and those past a constant `size_bytes` vanish."""
 
     def emit(b: Any, at: Any, size: Any) -> None:
         read_access, keep_close, data = I32(0), I32(3), I32(1)

@@ -295,7 +295,8 @@ def _converts_halves() -> bool:
 @operation
 def from_halves(bits: Vector) -> Emitted:
     """fp16, held in 16-bit integers, as floats."""
-    kind, words = Vector(types.float32, bits.lanes), ir.VectorType(I32, bits.lanes)
+    kind = Vector(types.float32, bits.lanes)
+    words = ir.VectorType(I32, bits.lanes)
 
     def emit(b: Any, v: Any) -> Any:
         if _converts_halves():
@@ -318,7 +319,8 @@ def from_halves(bits: Vector) -> Emitted:
 @operation
 def to_halves(floats: Vector) -> Emitted:
     """Floats rounded to fp16, held in 16-bit integers."""
-    kind, words = Vector(types.int16, floats.lanes), ir.VectorType(I32, floats.lanes)
+    kind = Vector(types.int16, floats.lanes)
+    words = ir.VectorType(I32, floats.lanes)
 
     def emit(b: Any, v: Any) -> Any:
         if _converts_halves():

@@ -17,10 +17,11 @@ MAX_WORKING_SET_BYTES = 640_000_000  # far beyond any desktop's caches
 
 
 def together(threads: int, work: Callable[[int], object]) -> float:
-    """Seconds from the first start to the last end of `work(thread)`,
-    run on all threads at once."""
+    """Seconds from the first start to the last end of `work(thread)`, run on all threads at
+    once."""
     # Left alone, a scheduler may start new threads on one core, and the roof would come out low.
-    gate, cpus = threading.Barrier(threads), one_cpu_per_core() if threads > 1 else []
+    gate = threading.Barrier(threads)
+    cpus = one_cpu_per_core() if threads > 1 else []
 
     def timed(thread: int) -> tuple[float, float]:
         with pinned_to(cpus, thread):
@@ -47,7 +48,8 @@ def read_speed(memory: Bytes, threads: int, *, trials: int = 2, quick: bool = Fa
     part = max(len(memory) // threads // _GRAIN_BYTES, 1) * _GRAIN_BYTES
     if part * threads > len(memory):
         memory = touched_memory(part * threads)
-    passes, ways = -(-_TRIAL_BYTES // part), _WAYS[1::2] if quick else _WAYS
+    passes = -(-_TRIAL_BYTES // part)
+    ways = _WAYS[1::2] if quick else _WAYS
 
     def seconds(streams: int, ahead: int) -> float:
         start = memory.ctypes.data

@@ -102,7 +102,8 @@ def bench(
     same weights."""
     import psutil
 
-    work, rounds = Workload(tokens, depth, prefill), check_int("rounds", rounds, 2)
+    work = Workload(tokens, depth, prefill)
+    rounds = check_int("rounds", rounds, 2)
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
         options, executor = engine._options, engine._executor

@@ -16,7 +16,9 @@ from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine
 
 Event = tuple[int, int]  # perf's (type, config)
-_HARDWARE, _CACHE, _READ_MISS = 0, 3, 1 << 16
+_HARDWARE = 0
+_CACHE = 3
+_READ_MISS = 1 << 16
 EVENTS: dict[str, Event] = {
     "L1 read misses": (_CACHE, 0 | _READ_MISS),
     "last-level read misses": (_CACHE, 2 | _READ_MISS),
@@ -68,7 +70,9 @@ def count_events(
         return Counters(
             {}, dict.fromkeys(events, "counters are read only on Linux, x86-64 or Arm64")
         )
-    opened, counts, unavailable = {}, {}, {}
+    opened = {}
+    counts = {}
+    unavailable = {}
     with ExitStack() as stack:
         for name, event in events.items():
             try:
@@ -91,7 +95,9 @@ def count_events(
 
 
 def _open(event: Event, thread: int, stack: ExitStack) -> int:
-    size, with_times, user_space_only = 64, 0b11, 1 << 5 | 1 << 6
+    size = 64
+    with_times = 0b11
+    user_space_only = 1 << 5 | 1 << 6
     attributes = struct.pack("IIQQQQQ", event[0], size, event[1], 0, 0, with_times, user_space_only)
     numbers = map(ctypes.c_long, (thread, -1, -1, 8))  # any CPU, no group, close on exec
     call = ctypes.CDLL(None, use_errno=True).syscall

@@ -51,7 +51,8 @@ class Llama:
         settings.flash_attn_type = int(flash)
         settings.type_k = settings.type_v = api.GGML_TYPE_F32 if f32_cache else api.GGML_TYPE_F16
         settings.offload_kqv = settings.op_offload = False
-        self.api, self.context = api, api.llama_init_from_model(model, settings)
+        self.api = api
+        self.context = api.llama_init_from_model(model, settings)
         require(self.context, "llama.cpp could not make a context for this model.")
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 

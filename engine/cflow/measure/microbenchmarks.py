@@ -93,7 +93,8 @@ _latest: list[MachineReport] = []
 
 def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     """Takes a few seconds. Nothing is stored: the next run may be on another CPU."""
-    computer, stages = machine(), iter(range(6))
+    computer = machine()
+    stages = iter(range(6))
 
     def stage() -> None:
         if progress:
@@ -175,8 +176,8 @@ def this_machine() -> MachineReport:
 
 
 def with_speeds(given: Machine | MachineReport | str | None) -> Machine:
-    """A described machine as it is. This computer, or a changed copy of it,
-    with its speeds measured."""
+    """A described machine as it is. This computer, or a changed copy of it, with its speeds
+    measured."""
     computer = check_machine(given.machine if isinstance(given, MachineReport) else given)
     if computer.speeds:
         return computer
@@ -195,8 +196,7 @@ def predict(
     sockets: int = 1,
     **engine_options: Any,
 ) -> Prediction:
-    """Decode speed by the cost model. For this computer,
-    the first call runs the microbenchmarks.
+    """Decode speed by the cost model. For this computer, the first call runs the microbenchmarks.
 
     With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
     """
@@ -210,7 +210,8 @@ def find_cliffs(sweep: Sequence[tuple[int, float]]) -> tuple[Cliff, ...]:
     """Each stretch over which the speed keeps falling, if it falls by a quarter or more in all."""
     # Noise only ever slows a point down, so a larger working set's speed is a floor for it.
     speeds = [max(speed for _, speed in sweep[index:]) for index in range(len(sweep))]
-    cliffs, top = [], 0
+    cliffs = []
+    top = 0
     for index in range(1, len(speeds) + 1):
         if index < len(speeds) and speeds[index] < 0.93 * speeds[index - 1]:
             continue
@@ -265,11 +266,9 @@ def _overheads(cores: int) -> dict[str, float]:
 
             return _typical(once, 300), len(engine._executor.decoder.plan.tasks)
 
-    (short, few), (alone, many), (team, _) = (
-        step_seconds(1, 1),
-        step_seconds(64, 1),
-        step_seconds(64, min(cores, 2)),
-    )
+    short, few = step_seconds(1, 1)
+    alone, many = step_seconds(64, 1)
+    team, _ = step_seconds(64, min(cores, 2))
     small = (alone - short) / (many - few)
     spec = ModelSpec(width=128, layers=1, heads=2, dense_width=0, vocab_size=64)
     with Engine(random_model(spec), threads=1, context=512) as engine:

@@ -95,11 +95,9 @@ def start_peer(name: str, model: Model, work: Workload, threads: int) -> Iterato
 
 @contextmanager
 def peer_process(module: str, job: dict[str, Any], **variables: str) -> Iterator[Peer]:
-    command, pipe, environment = (
-        [sys.executable, "-m", module],
-        subprocess.PIPE,
-        os.environ | variables,
-    )
+    command = [sys.executable, "-m", module]
+    pipe = subprocess.PIPE
+    environment = os.environ | variables
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(

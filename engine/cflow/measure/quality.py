@@ -71,7 +71,9 @@ def perplexity(
     """Score a .txt, a .jsonl or a list of strings, each document from an empty context."""
     windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
     require(windows, "The text is too short to score. Give at least two tokens.")
-    tokens, done, nats = sum(len(ids) - 1 for ids, _ in windows), 0, 0.0
+    tokens = sum(len(ids) - 1 for ids, _ in windows)
+    done = 0
+    nats = 0.0
     with engine_with(model, engine_options | {"context": context}) as engine:
         for ids, _ in windows:
             targets = np.array(ids[1:])
@@ -81,7 +83,8 @@ def perplexity(
                 shifted = logits - logits.max(axis=1, keepdims=True)
                 right = shifted[np.arange(len(shifted)), targets[: len(shifted)]]
                 nats += float((np.log(np.exp(shifted).sum(axis=1)) - right).sum())
-                targets, done = targets[len(shifted) :], done + len(shifted)
+                targets = targets[len(shifted) :]
+                done = done + len(shifted)
                 if progress:
                     progress(done, tokens)
     require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")

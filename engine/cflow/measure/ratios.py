@@ -21,8 +21,8 @@ class Ratio:
 
 
 def take_turns(contenders: Sequence[Callable[[], Result]], rounds: int) -> list[list[Result]]:
-    """Each round runs every contender once, and the order is reversed from round to round, so
-    that a slow spell or a drift falls on all alike."""
+    """Each round runs every contender once, and the order is reversed from round to round, so that
+    a slow spell or a drift falls on all alike."""
     results: list[list[Result]] = [[] for _ in contenders]
     for number in range(rounds):
         for index in range(len(contenders))[:: -1 if number % 2 else 1]:

@@ -77,7 +77,8 @@ class Timeline:
 def timeline(engine: Engine, *, position: int = 16, tokens: int = 5) -> Timeline:
     """Decode a few `tokens` from `position` on, and return the one of median length."""
     require(isinstance(engine, Engine), f"timeline takes an Engine, not {type(engine).__name__}.")
-    work, executor = Workload(tokens, position), engine._executor
+    work = Workload(tokens, position)
+    executor = engine._executor
     check_int(
         "position + tokens", work.context, 1, executor.options.context, "the Engine's context"
     )
@@ -107,7 +108,8 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
     first_ticks, first_seconds = _both_clocks(executor)
     executor.decode(token, position)
     last_ticks, last_seconds = _both_clocks(executor)
-    tasks, ticks = program.plan.tasks, (last_ticks - first_ticks) / (last_seconds - first_seconds)
+    tasks = program.plan.tasks
+    ticks = (last_ticks - first_ticks) / (last_seconds - first_seconds)
     origin = int(program.trace[:, 1].min())
     origin_seconds = first_seconds + (origin - first_ticks) / ticks
     indices = [index for index, task in enumerate(tasks) for _ in range(task.shards)]

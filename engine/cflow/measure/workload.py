@@ -48,7 +48,8 @@ class EngineRunner:
             self._read_prompt(range(work.depth), sequence)
 
     def __call__(self) -> float:
-        executor, positions = self.executor, range(self.work.depth, self.work.context)
+        executor = self.executor
+        positions = range(self.work.depth, self.work.context)
         with executor.workers.pinned():
             started = time.perf_counter()
             if self.work.prefill:

@@ -60,12 +60,11 @@ def fused_tensors(node: Node) -> dict[str, Fused]:
     turns: dict[str, int] = {}
     if isinstance(node, Attention):
         size = node.head_dim
-        joint, turns = (
-            "qkv",
-            {"query": node.heads // node.kv_heads * size, "key": size, "value": size},
-        )
+        joint = "qkv"
+        turns = {"query": node.heads // node.kv_heads * size, "key": size, "value": size}
     elif isinstance(node, FeedForward):
-        joint, turns = "gate_up", {"gate": BLOCK, "up": BLOCK} if node.gated else {"up": BLOCK}
+        joint = "gate_up"
+        turns = {"gate": BLOCK, "up": BLOCK} if node.gated else {"up": BLOCK}
 
     tensors = node.tensors()
     fused = {}

@@ -43,7 +43,9 @@ class Model:
         card: Card | None = None,
         trained_graph: Graph | None = None,
     ) -> None:
-        self._spec, self._tokenizer, self._card = spec, tokenizer, card or Card()
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._card = card or Card()
         self._weights = weights if isinstance(weights, Weights) else Weights(weights)
         self._trained_graph = trained_graph or spec._graph
 

@@ -124,7 +124,8 @@ class Block(Node):
     def _linear(
         self, role: str, outputs: int, inputs: int, *, bias: bool = False, experts: int = 0
     ) -> dict[str, Tensor]:
-        name, feed_forward = f"{self.weights}.{role}", isinstance(self, FeedForward)
+        name = f"{self.weights}.{role}"
+        feed_forward = isinstance(self, FeedForward)
         matrix = {role: Tensor(name, (outputs, inputs), "matrix", experts, feed_forward)}
         return matrix | self._vector(f"{role}_bias", outputs, "bias") if bias else matrix
 

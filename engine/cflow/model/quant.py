@@ -139,7 +139,8 @@ def _ternarise(values: Floats) -> Blocks:
     largest = sizes.max(axis=1, keepdims=True)
     already = ((sizes == largest) | (sizes == 0)).all(axis=1, keepdims=True)
     scales = np.where(already, largest, sizes.mean(axis=1, keepdims=True))
-    blocks, half = in_blocks(values), scales[..., None] / 2
+    blocks = in_blocks(values)
+    half = scales[..., None] / 2
     trits = (blocks > half).view(np.uint8) + (blocks >= -half).view(np.uint8)  # 0, 1 or 2
     quarters = trits.view(np.uint64)  # eight columns at a time
     codes = (
@@ -167,7 +168,8 @@ def _find_extremes(bits: NDArray[np.uint32], extremes: NDArray[np.uint32]) -> No
 @jitted
 def _round_q4_0(values: Floats, inverses: Floats, codes: Bytes) -> None:
     for block in range(len(inverses)):
-        inverse, offset = inverses[block], np.float32(8.5)
+        inverse = inverses[block]
+        offset = np.float32(8.5)
         for j in range(16):  # an unsigned index needs no check for being negative
             low = np.int32(values[np.uint64(32 * block + j)] * inverse + offset)
             high = np.int32(values[np.uint64(32 * block + 16 + j)] * inverse + offset)

@@ -157,8 +157,8 @@ def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
 
 
 def spec_from_json(data: dict[str, Any]) -> ModelSpec:
-    """The stored graph is the truth. A built-in wiring that gives the same graph takes it over,
-    so that the delays of such a model can still be changed."""
+    """The stored graph is the truth. A built-in wiring that gives the same graph takes it over, so
+    that the delays of such a model can still be changed."""
     graph = Graph.from_json(data["graph"])
     settings = {f.name: f.default for f in fields(ModelSpec) if f.init and f.compare} | data["spec"]
     if settings["rope_scaling"]:

@@ -46,7 +46,8 @@ def tile_name(tile: Tile) -> str:
 
 def pack(matrix: Blocks, tile: Tile, target: Bytes) -> None:
     """Write `matrix`, whose rows are a whole number of panels, into `target` in tile order."""
-    rows, quant = len(matrix.codes), QUANTS[matrix.quant]
+    rows = len(matrix.codes)
+    quant = QUANTS[matrix.quant]
     target, row_scales = np.split(target, [len(target) - rows * quant.row_scale_bytes])
     if quant.row_scale_bytes:
         row_scales.view(np.float32)[:] = matrix.scales[:, 0]

@@ -41,7 +41,8 @@ class Calibrated(Source):
 
 def weighted_q4_0(values: Floats, importance: Floats) -> Blocks:
     blocks = in_blocks(values)
-    scales, codes = np.empty(blocks.shape[:2], np.float32), np.empty(blocks.shape, np.uint8)
+    scales = np.empty(blocks.shape[:2], np.float32)
+    codes = np.empty(blocks.shape, np.uint8)
     # A column that was silent on this text may not be on another, so none counts for nothing.
     weights = in_blocks((importance + 1e-4 * importance.mean() + 1e-20)[None].astype(np.float32))[0]
     _search(blocks, weights, _TARGETS, scales, codes)
@@ -59,7 +60,8 @@ def _search(
     low, high = np.float32(-8), np.float32(7)
     for row in range(blocks.shape[0]):
         for block in range(blocks.shape[1]):
-            x, w = blocks[row, block], importance[block]
+            x = blocks[row, block]
+            w = importance[block]
             extreme = np.float32(0)
             for j in range(32):
                 extreme = x[j] if abs(x[j]) > abs(extreme) else extreme
@@ -74,7 +76,8 @@ def _search(
             best, saving = 0, 0.0
             for t in range(len(targets)):
                 if squares[t] > 0 and products[t] * (products[t] / squares[t]) > saving:
-                    best, saving = t, products[t] * (products[t] / squares[t])
+                    best = t
+                    saving = products[t] * (products[t] / squares[t])
             scales[row, block] = products[best] / squares[best] if saving else 0
             for j in range(32):
                 codes[row, block, j] = (

@@ -105,7 +105,8 @@ class Packed(Source):
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         entry = self._entry_of[tensor.name]
-        fused, offset = entry.fused, self.layout.offset_of(entry, expert)
+        fused = entry.fused
+        offset = self.layout.offset_of(entry, expert)
         data = self.data[offset : offset + entry.size_bytes]
         wanted = fused.rows_of(tensor)[rows]
         if not fused.is_matrix:
@@ -147,7 +148,8 @@ def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -
         "This model",
         "Choose a smaller size or quant='q4_0', or leave its experts on storage='disk'.",
     )
-    data, done = allocate(layout.size_bytes, huge_pages=True), 0
+    data = allocate(layout.size_bytes, huge_pages=True)
+    done = 0
     for entry, expert, offset in layout.pieces():
         if progress:
             progress(done, layout.size_bytes)

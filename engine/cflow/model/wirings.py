@@ -87,7 +87,8 @@ def shared_blocks(net: Net) -> Value:
 
 def scans_and_experts(net: Net) -> Value:
     """SiliconLLM: selective scans, attention in every sixth layer, and many small experts."""
-    x, in_flight = net.embedding(), []
+    x = net.embedding()
+    in_flight = []
     for l in net.layers():
         h = net.sum(x, net.attention(x) if l % 6 == 5 else net.scan(x), name=f"h[{l}]")
         in_flight.append(net.experts(h))

@@ -21,7 +21,8 @@ _SCAN_UNITS = 16  # KV heads times segments: how many workers one row's attentio
 
 
 def embedding(out: Emitter, node: Embedding) -> Buffer:
-    tile, y = out.plan.layout.tile, out.floats(node.width)
+    tile = out.plan.layout.tile
+    y = out.floats(node.width)
     operands = Embed(
         step=out.chain.step,
         table=out.weights("table"),
@@ -42,7 +43,8 @@ def head(out: Emitter, node: Head, x: Buffer) -> Buffer:
 
 def dense(out: Emitter, node: Dense, x: Buffer) -> Buffer:
     gate_up = out.floats(out.entries["gate_up"].fused.rows)
-    hidden, y = out.activations(node.hidden), out.floats(node.width)
+    hidden = out.activations(node.hidden)
+    y = out.floats(node.width)
     out.matvec("gate_up", x, gate_up, hidden=hidden)
     out.matvec("down", hidden, y)
     out.chain.release(x, gate_up, hidden)
@@ -55,13 +57,16 @@ def kv_cache_bytes(node: Attention, context: int, value_bytes: int) -> int:
 
 
 def attention(out: Emitter, node: Attention, x: Buffer, cache: Ref) -> Buffer:
-    options, fused = out.options, out.entries["qkv"].fused
-    group, padded = node.heads // node.kv_heads, round_up(node.head_dim, BLOCK)
+    options = out.options
+    fused = out.entries["qkv"].fused
+    group = node.heads // node.kv_heads
+    padded = round_up(node.head_dim, BLOCK)
     segments = -(-_SCAN_UNITS // node.kv_heads)
     qkv = out.floats(fused.rows)
     queries = out.buffer("queries", F32 * node.kv_heads * (group + 2) * padded)
     pieces = out.buffer("pieces", node.heads * segments * (STATE_BYTES + F32 * padded))
-    mixed, y = out.activations(node.heads * node.head_dim), out.floats(node.width)
+    mixed = out.activations(node.heads * node.head_dim)
+    y = out.floats(node.width)
     rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling)
     rope_bytes = F32 * options.context * node.rope_dims
     heads = Heads(
@@ -138,7 +143,9 @@ def scan_state_bytes(node: Scan) -> int:
 
 def scan(out: Emitter, node: Scan, x: Buffer, memory: Ref) -> Buffer:
     expanded, selected = out.floats(2 * node.inner), out.floats(node.rank + 2 * node.state)
-    u, gated, y = out.activations(node.inner), out.activations(node.inner), out.floats(node.width)
+    u = out.activations(node.inner)
+    gated = out.activations(node.inner)
+    y = out.floats(node.width)
     operands = Channels(
         step=out.chain.step,
         inner=node.inner,
@@ -175,9 +182,12 @@ def scan(out: Emitter, node: Scan, x: Buffer, memory: Ref) -> Buffer:
 
 def router(out: Emitter, node: Experts, x: Buffer) -> Routed:
     """Choose the experts and, if they are on disk, ask for them at once."""
-    plan, bank, k = out.plan, out.plan.layout.banks[node.weights], node.top_k
+    plan = out.plan
+    bank = out.plan.layout.banks[node.weights]
+    k = node.top_k
     pairs = plan.rows * k
-    scores, tables = out.floats(node.experts), out.buffer("routes", 8 + (SLOT_BYTES + 24) * k)
+    scores = out.floats(node.experts)
+    tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k)
     shares, places, picks, slots = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
     out.chain.chosen[node.name] = chosen, k
@@ -221,7 +231,8 @@ def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int])
 def experts(out: Emitter, node: Experts, routed: Routed) -> Buffer:
     k = routed.top_k
     gate_up = out.floats(out.entries["gate_up"].fused.rows, k)
-    hidden, results = out.activations(node.hidden, k), out.floats(node.width, k)
+    hidden = out.activations(node.hidden, k)
+    results = out.floats(node.width, k)
     y = out.floats(node.width)
     out.matvec("gate_up", routed.x, gate_up, hidden=hidden, routed=routed)
     out.matvec("down", hidden, results, routed=routed)

@@ -90,7 +90,9 @@ def inner_kernels(quant: str, options: Options, row_major: bool) -> tuple[Kernel
 class Emitter:
     def __init__(self, chain: Chain, node: Node, after: Iterable[int]) -> None:
         """`after` are tasks that all of this emitter's tasks come after."""
-        self.chain, self.plan, self.node = chain, chain.plan, node
+        self.chain = chain
+        self.plan = chain.plan
+        self.node = node
         self.options = chain.plan.options
         self.entries = chain.plan.layout.entries_of(node)
         self.after = self.plan.closure([*after, *chain.fence])
@@ -152,9 +154,10 @@ class Emitter:
         weight_bytes: int = 0,
         fetch: Fetch | None = None,
     ) -> int:
-        """Add a task. By default it is split by rows,
-        and waits for the writers of what it reads."""
-        reads, workers = list(reads), workers or self.workers()
+        """Add a task. By default it is split by rows, and waits for the writers of what it
+        reads."""
+        reads = list(reads)
+        workers = workers or self.workers()
         if waits is None:
             waits = [writer for buffer in reads for writer in buffer.writers]
         if shards is None:
@@ -198,11 +201,15 @@ class Emitter:
         routed: "Routed | None" = None,
     ) -> int:
         """out = matrix @ x + bias; and hidden = the node's activation of out, if it is given."""
-        plan, entry = self.plan, self.entries[role]
-        shape, rows = geometry(entry, plan.layout.tile), rows or range(entry.fused.rows)
-        reads, weights = [x], self.weights(role)
+        plan = self.plan
+        entry = self.entries[role]
+        shape = geometry(entry, plan.layout.tile)
+        rows = rows or range(entry.fused.rows)
+        reads = [x]
+        weights = self.weights(role)
         if routed:
-            reads, weights = [x, *routed.buffers], entry.offset
+            reads = [x, *routed.buffers]
+            weights = entry.offset
         elif self.streamed:
             reads.append(self.streamed[0])
             weights = self.streamed[0].ref + (entry.offset - self.streamed[1])

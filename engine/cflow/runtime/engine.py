@@ -78,9 +78,11 @@ class Engine:
             ternary_kernel=ternary_kernel,
             kv_layout=kv_layout,
         )
-        self._model, self._executor = model, Executor(model, self._options, progress)
+        self._model = model
+        self._executor = Executor(model, self._options, progress)
         self._finalizer = weakref.finalize(self, self._executor.close)
-        self._lock, self._calls = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._calls = 0
 
     @property
     def threads(self) -> int:
@@ -101,7 +103,8 @@ class Engine:
         rows = _rows(self._ids(ids), 0)
         shape = len(rows), self._model.spec.vocab_size
         require_memory(4 * shape[0] * shape[1], "That many logits", "Give fewer ids at a time.")
-        result, filled = np.empty(shape, np.float32), 0
+        result = np.empty(shape, np.float32)
+        filled = 0
         with self._turn(self._new_context()):
             for block in self._executor.forward(rows):
                 result[filled : filled + len(block)] = block
@@ -134,8 +137,8 @@ class Engine:
         stop_at_eos: bool = True,
         chat: bool = False,
     ) -> Iterator[Token]:
-        """Continue `prompt` in a new context, until `max_tokens`,
-        the end token or a full context."""
+        """Continue `prompt` in a new context, until `max_tokens`, the end token or a full
+        context."""
         return self.generate_batch(
             [prompt],
             max_tokens=max_tokens,
@@ -189,7 +192,8 @@ class Engine:
         count: int,
         stops: Sequence[int],
     ) -> Iterator[Token]:
-        executor, texts = self._executor, [TextStream(self._model, ids) for ids in batch]
+        executor = self._executor
+        texts = [TextStream(self._model, ids) for ids in batch]
         rows: Rows = []  # each live sequence's newest token, which the next step reads
         for produced in range(count):
             with self._turn(call):

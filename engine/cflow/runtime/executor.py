@@ -48,7 +48,8 @@ class Executor:
         self._compile()
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
         self.step_seconds = 0.0  # of the latest step, around the compiled code alone
-        self._lock, self._closed = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._closed = False
         self.workers = Workers(options.threads, pin=options.pin)
         self.reader: Reader | None = None
         try:
@@ -80,7 +81,8 @@ class Executor:
             return np.concatenate([block.copy() for block in self.forward(rows)])
         # Decoupled workers need two groups in flight: one in attention, the other in its weights.
         ports = 2 if self.options.schedule == "decoupled" and self.options.threads > 1 else 1
-        size, used = -(-self.options.sequences // ports), -(-len(rows) // ports)
+        size = -(-self.options.sequences // ports)
+        used = -(-len(rows) // ports)
         groups = [rows[port * used : (port + 1) * used] for port in range(ports)]
         return np.concatenate(self.run(self._program(size, ports), groups, 0))
 

@@ -59,7 +59,10 @@ class _Extent:
 
 class _Lowering:
     def __init__(self, graph: Graph, chain: Chain, caches: dict[str, Ref]) -> None:
-        self.graph, self.chain, self.plan, self.caches = graph, chain, chain.plan, caches
+        self.graph = graph
+        self.chain = chain
+        self.plan = chain.plan
+        self.caches = caches
         self.values: dict[str, Buffer] = {}
         self.routed: dict[str, Routed] = {}
         self.uses_left = Counter(name for node in graph.nodes for name in node.inputs)
@@ -93,7 +96,8 @@ class _Lowering:
                     self.chain.release(out.streamed[0])
             case Head():
                 out, x = self._normalised(node)
-                logits, final = blocks.head(out, node, x), self.values[node.inputs[0]]
+                logits = blocks.head(out, node, x)
+                final = self.values[node.inputs[0]]
                 port = Port(
                     self.chain.step,
                     logits.ref,
@@ -195,8 +199,8 @@ class _Lowering:
         return extents
 
     def _read_ahead(self, node: Block) -> None:
-        """Read the file front to back, as far as the next few blocks reach. In a .vflow that
-        takes in later layers' attention too, because it lies on the way."""
+        """Read the file front to back, as far as the next few blocks reach. In a .vflow that takes
+        in later layers' attention too, because it lies on the way."""
         if node.name not in self.to_stream:
             return
         position = self.to_stream.index(node.name)
@@ -212,7 +216,8 @@ class _Lowering:
         while self.plan.tasks[previous[0]].fetch:
             previous[0] -= 1
         for name in sorted(on_the_way, key=lambda name: self.unread[name].start):
-            extent, out = self.unread.pop(name), Emitter(self.chain, self.graph[name], previous)
+            extent = self.unread.pop(name)
+            out = Emitter(self.chain, self.graph[name], previous)
             size = extent.end - extent.start
             buffer = out.buffer("streamed", size, arena=Arena.DISK_BUFFERS)
             fetch = Fetch(

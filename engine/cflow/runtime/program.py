@@ -39,7 +39,8 @@ class Program:
         ]
         self.logits = [self.matrix(p.logits, p.logits_stride, p.vocab_size) for p in plan.ports]
 
-        count, threads = len(plan.tasks), plan.options.threads
+        count = len(plan.tasks)
+        threads = plan.options.threads
         encoded = [self._encode(task.operands, pipe) for task in plan.tasks]
         self._operands = np.frombuffer(b"".join(encoded), np.uint8)
         self._waits = np.array([wait for task in plan.tasks for wait in task.waits], np.int64)
@@ -92,7 +93,8 @@ class Program:
         return struct.pack(kinds, *(self.address(v) if type(v) is Ref else v for v in operands))
 
     def _task_table(self, operand_bytes: Sequence[int]) -> NDArray[np.int64]:
-        plan, rows = self.plan, []
+        plan = self.plan
+        rows = []
         operands, waits, traces = self._operands.ctypes.data, 0, 0
         for index, (task, horizon) in enumerate(zip(plan.tasks, plan.horizons(), strict=True)):
             row = interpreter.Task(
@@ -112,11 +114,9 @@ class Program:
                 first_trace=traces,
             )
             rows.append(row)
-            operands, waits, traces = (
-                operands + operand_bytes[index],
-                row.last_wait,
-                traces + task.shards,
-            )
+            operands = operands + operand_bytes[index]
+            waits = row.last_wait
+            traces = traces + task.shards
         return np.array(rows, np.int64)
 
     def _fill_upcoming(self) -> None:

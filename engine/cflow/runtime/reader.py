@@ -32,10 +32,13 @@ class Read:
 
 class Reader:
     def __init__(self, backing: Backing, workers: Workers, gb_per_second: float | None) -> None:
-        self._backing, self._workers, self._cap = backing, workers, gb_per_second
+        self._backing = backing
+        self._workers = workers
+        self._cap = gb_per_second
         self._file = DirectFile(backing.file, backing.path)
         self._incoming, self.pipe = os.pipe()
-        self._lock, self._cancelled = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._cancelled = threading.Event()
         self._drained = threading.Barrier(READER_THREADS + 1)
         self._disk_free_at = 0.0
         self.program: Program | None = None
@@ -91,7 +94,8 @@ class Reader:
                 self._workers.abort()
 
     def _fetch(self, reader: int, task: int, index: int) -> None:
-        started, program = time.perf_counter(), self.program
+        started = time.perf_counter()
+        program = self.program
         assert program
         fetch = program.plan.tasks[task].fetch
         assert fetch
@@ -102,10 +106,8 @@ class Reader:
             slot = Slot(
                 *program.view(slot_address(fetch.slots, index), len(Slot._fields), np.int64)
             )
-            offset, size = (
-                program.plan.layout.banks[fetch.bank].offsets[slot.expert],
-                fetch.size_bytes,
-            )
+            offset = program.plan.layout.banks[fetch.bank].offsets[slot.expert]
+            size = fetch.size_bytes
         with self._lock:
             self.bytes_read += size
             if self._cap:  # an emulated disk serves one request after another, at its speed

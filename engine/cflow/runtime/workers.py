@@ -38,7 +38,9 @@ class Workers:
         self._address, self._ticket = self._control.ctypes.data, 0
         self._cpus = one_cpu_per_core() if pin else []
         self._changed = threading.Condition()
-        self._parked, self._busy, self._closed = 0, False, False
+        self._parked = 0
+        self._busy = False
+        self._closed = False
         self.helpers = [
             threading.Thread(target=self._help, args=(n,), name=f"cflow-worker-{n}", daemon=True)
             for n in range(1, threads)

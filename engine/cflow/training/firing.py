@@ -32,7 +32,8 @@ def tune_firing(
         any(isinstance(n, Dense) for n in model.spec._graph.nodes),
         f"{model.spec.name} has no dense FFN.",
     )
-    module, entropies = module_of(model), []
+    module = module_of(model)
+    entropies = []
 
     def watch(node: FeedForward, values: Tensor) -> None:
         if isinstance(node, Dense):
@@ -57,7 +58,8 @@ def tune_firing(
 @torch.no_grad()
 def firing_trace(model: Model, text: Text, windows: int = 8) -> np.ndarray:
     """[token, unit]: whether each unit of each dense FFN fired."""
-    module, layers = module_of(model), []
+    module = module_of(model)
+    layers = []
     module.observer = lambda node, values: (
         layers.append(values.flatten(0, 1) > 0) if isinstance(node, Dense) else None
     )
@@ -71,7 +73,8 @@ def mean_entropy(trace: np.ndarray) -> float:
 
 def misprediction_rate(trace: np.ndarray) -> float:
     """With a two-bit saturating counter for each unit: the best case, with no two sharing one."""
-    counters, wrong = np.ones(trace.shape[1], np.int8), 0
+    counters = np.ones(trace.shape[1], np.int8)
+    wrong = 0
     for fired in trace:
         wrong += int(np.count_nonzero((counters >= 2) != fired))
         counters = np.clip(counters + np.where(fired, 1, -1), 0, 3)

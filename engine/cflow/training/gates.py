@@ -16,7 +16,9 @@ from cflow.model.nodes import FeedForward
 from cflow.model.weights import Progress
 from cflow.training.tuning import batches, module_of, tune
 
-BETA, GAMMA, ZETA = 2 / 3, -0.1, 1.1
+BETA = 2 / 3
+GAMMA = -0.1
+ZETA = 1.1
 _HINGE_WEIGHT, _START, _TRAVEL = 4.0, 2.0, 18.0
 
 
@@ -29,7 +31,8 @@ def learn_gates(
     progress: Progress | None,
 ) -> dict[str, np.ndarray]:
     """log α for each channel, by the name of the node's weights. Only the gates are trained."""
-    module, generator = module_of(model).requires_grad_(False), torch.Generator().manual_seed(0)
+    module = module_of(model).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
     widths = {n.weights: n.hidden for n in model.spec._graph.nodes if isinstance(n, FeedForward)}
     log_alphas = {
         name: torch.full((width,), _START, requires_grad=True) for name, width in widths.items()

@@ -84,7 +84,10 @@ class _Run:
         settings: Settings,
         team: _Team,
     ) -> None:
-        self.spec, self.path, self.settings, self.team = spec, path, settings, team
+        self.spec = spec
+        self.path = path
+        self.settings = settings
+        self.team = team
         require(
             settings.batch % team.size == 0,
             f"A batch of {settings.batch} cannot be shared evenly by {team.size} processes.",

@@ -155,7 +155,8 @@ def _attention(node: nodes.Attention, weights: Weights, x: Tensor) -> Tensor:
 def _feed_forward(
     node: nodes.FeedForward, weights: Weights, x: Tensor, observer: Observer | None
 ) -> Tensor:
-    function, first = FUNCTIONS[node.function], _linear(weights, "gate" if node.gated else "up", x)
+    function = FUNCTIONS[node.function]
+    first = _linear(weights, "gate" if node.gated else "up", x)
     hidden = function(first)
     if node.gated:
         up = _linear(weights, "up", x)

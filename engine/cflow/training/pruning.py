@@ -73,7 +73,8 @@ def choose_gates(
         "+" not in model.quant,
         "This model mixes quants, so its bytes are unclear. Load it with one quant.",
     )
-    graph, nodes = model.spec._graph, _prunable(model.spec._graph)
+    graph = model.spec._graph
+    nodes = _prunable(model.spec._graph)
     require(nodes, f"{model.spec.name} has no feed-forward block to prune.")
     budget = (
         default_budget(model)
@@ -106,10 +107,10 @@ def choose_gates(
 
 
 def without_closed_channels(model: Model, gates: Gates) -> Model:
-    graph, spec = (
-        _narrowed(model.spec._graph, {name: int(np.count_nonzero(g)) for name, g in gates.items()}),
-        model.spec,
+    graph = _narrowed(
+        model.spec._graph, {name: int(np.count_nonzero(g)) for name, g in gates.items()}
     )
+    spec = model.spec
     narrow = spec.replace(name=f"{spec.name}, pruned", wiring=StoredGraph(graph, spec._settings()))
     source = model._weights.source
     original = source.source if isinstance(source, Quantised) else source  # to round only once
@@ -134,8 +135,8 @@ def _narrowed(graph: Graph, widths: dict[str, int]) -> Graph:
 
 
 def _magnitudes(model: Model, node: FeedForward) -> np.ndarray:
-    """The size of what goes into a channel times that of what comes out,
-    against the layer's mean."""
+    """The size of what goes into a channel times that of what comes out, against the layer's
+    mean."""
     up, down = (model._weights.source.floats(node.tensors()[role]) for role in ("up", "down"))
     sizes = (
         (np.linalg.norm(up, axis=-1) * np.linalg.norm(down, axis=-2))
@@ -183,7 +184,8 @@ class _Pruned(Source):
     gates: Gates
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        whole, (prefix, _, role) = self.graph.tensors[tensor.name], tensor.name.rpartition(".")
+        whole = self.graph.tensors[tensor.name]
+        prefix, _, role = tensor.name.rpartition(".")
         if prefix not in self.gates or role not in ("gate", "up", "down", "gate_bias", "up_bias"):
             return self.source.read(whole, expert, rows)
         stored = self.source.read(whole, expert, slice(0, whole.shape[0]))

@@ -20,7 +20,8 @@ def initial_scan_table(tensor: nodes.Tensor, generator: torch.Generator) -> Tens
 
 def selective_scan(node: nodes.Scan, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     u, z = functional.linear(x, weights["expand"]).chunk(2, dim=-1)  # [batch, time, inner]
-    time, earlier = u.shape[1], functional.pad(u, (0, 0, node.taps - 1, 0))
+    time = u.shape[1]
+    earlier = functional.pad(u, (0, 0, node.taps - 1, 0))
     taps = weights["convolution"].view(node.taps, node.inner)
     u = functional.silu(
         sum(

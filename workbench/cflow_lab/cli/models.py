@@ -93,7 +93,8 @@ def add_commands(commands: Any) -> None:
 
 def generate(given: Arguments) -> None:
     """Continue a prompt."""
-    model, prompt = model_of(given), given.prompt
+    model = model_of(given)
+    prompt = given.prompt
     if model.tokenizer is None:
         words = prompt.replace(",", " ").split()
         require(
@@ -136,7 +137,9 @@ def convert(given: Arguments) -> None:
 
 def inspect(given: Arguments) -> None:
     """Describe a model, and verify the checksums of a .cflow or .vflow."""
-    path, model, facts = as_path(given.file), None, {}
+    path = as_path(given.file)
+    model = None
+    facts = {}
     if path.suffix.lower() in MAGIC:
         with progress_bar("Verifying", "B", delay_seconds=1) as progress:
             container = open_container(path, verify=True, progress=progress)
@@ -195,7 +198,9 @@ def train(given: Arguments) -> None:
 
         def show(step: TrainingStep) -> None:
             if bar.total is None:
-                bar.total, bar.n, bar.initial = step.steps, step.step - 1, step.step - 1
+                bar.total = step.steps
+                bar.n = step.step - 1
+                bar.initial = step.step - 1
             bar.set_postfix(loss=f"{step.loss:.3f}", refresh=False)
             bar.update()
             if step.validation_loss is not None:

@@ -36,7 +36,8 @@ def dag(graph: Graph, critical_path: tuple[str, ...], bits: int) -> str:
     lit = set(pairwise(critical_path))
     lanes = [lane for lane in _LANES if any(_lane(node) == lane for node in graph.nodes)]
     parts = [f'<text x="0" y="{_LANES[lane] + 4}" opacity=".7">{lane}</text>' for lane in lanes]
-    edges, latest = [], graph.nodes[0].name
+    edges = []
+    latest = graph.nodes[0].name
     for node in graph.nodes:
         for source in map(graph.__getitem__, node.inputs):
             on_path = (source.name, node.name) in lit
@@ -122,7 +123,8 @@ def _edge(
 
 
 def _node(node: Node, number: int, place: Point, on_path: bool, bits: int) -> str:
-    (x, y), weights = place, active_weights(node)
+    x, y = place
+    weights = active_weights(node)
     if isinstance(node, Sum):
         words = f"{node.name} = {' + '.join(node.inputs)}"
         shape = f'<circle cx="{x:.1f}" cy="{y}" r="3.5" fill="{RED if on_path else GREY}"/>'

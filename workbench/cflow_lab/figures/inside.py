@@ -26,7 +26,9 @@ def routing_panel(
         f"Measured; weights {origin}. A column is a token and a row an expert. The darkest is the "
         f"router's first choice.{shown}",
     )
-    step, top, parts = (_WIDTH - _LEFT - 30) / len(tokens), 48, []
+    step = (_WIDTH - _LEFT - 30) / len(tokens)
+    top = 48
+    parts = []
     for column, token in enumerate(tokens):
         parts.append(
             f'<text transform="translate({_LEFT + step * (column + 0.6):.1f},{top - 4}) '
@@ -56,7 +58,8 @@ def routing_panel(
 
 def layout_panel(graph: Graph, layouts: Mapping[str, Layout]) -> str:
     """A strip for each file's bytes, and under them the largest matrix with its tiles numbered."""
-    parts, kinds = [], dict[str, None]()
+    parts = []
+    kinds = dict[str, None]()
     scale = (_WIDTH - _LEFT) / max(layout.size_bytes for layout in layouts.values())
     for row, (name, layout) in enumerate(layouts.items()):
         parts.append(f'<text y="{26 * row + 15}">{name}</text>')
@@ -88,9 +91,11 @@ def layout_panel(graph: Graph, layouts: Mapping[str, Layout]) -> str:
     entry = max(
         (e for e in layout.entries.values() if e.fused.is_matrix), key=lambda e: e.size_bytes
     )
-    rows, columns = entry.fused.rows, entry.fused.blocks * BLOCK
+    rows = entry.fused.rows
+    columns = entry.fused.blocks * BLOCK
     height, width = (1, columns) if isinstance(layout.tile, str) else layout.tile
-    across, count = -(-columns // width), -(-rows // height) * -(-columns // width)
+    across = -(-columns // width)
+    count = -(-rows // height) * -(-columns // width)
     top = 26 * len(layouts) + 18
     parts.append(
         f'<text y="{top - 5}">The first bands of {escape(entry.fused.name)} '
@@ -98,11 +103,9 @@ def layout_panel(graph: Graph, layouts: Mapping[str, Layout]) -> str:
     )
     for index in range(min(count, 3 * across, _MOST_TILES)):
         left = index % across * width
-        x, y, span = (
-            _WIDTH * left / columns,
-            top + 20 * (index // across),
-            _WIDTH * min(width, columns - left) / columns,
-        )
+        x = _WIDTH * left / columns
+        y = top + 20 * (index // across)
+        span = _WIDTH * min(width, columns - left) / columns
         parts.append(
             f'<rect x="{x:.1f}" y="{y}" width="{span - 1:.1f}" height="19" fill="{GREY}" '
             'opacity=".3"/>'

@@ -40,7 +40,8 @@ def walk(tile: Tile) -> list[Frame]:
         [[embedding_block(table, row, block) for block in range(BLOCKS)] for row in range(ROWS)]
     )
     activations = int(task.operands.x) + 128 * np.arange(BLOCKS)
-    pieces, top = [], 0
+    pieces = []
+    top = 0
     trace = np.concatenate(
         [
             t
@@ -56,7 +57,9 @@ def walk(tile: Tile) -> list[Frame]:
             for r in runs
         ]
         top += len(runs)
-    cache, misses, frames = lru.Hierarchy(TOY, 1), np.zeros(3, np.int64), []
+    cache = lru.Hierarchy(TOY, 1)
+    misses = np.zeros(3, np.int64)
+    frames = []
     for part in np.array_split(np.array(pieces, np.int64), FRAMES):
         misses += cache.replay(part)[0]
         held = [

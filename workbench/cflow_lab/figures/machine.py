@@ -66,7 +66,8 @@ def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tup
     """`live` is the live run's quant, and its GB/s for each thread."""
     speeds = report.machine.speeds
     assert speeds
-    memory, data = speeds.core_gb_per_second, []
+    memory = speeds.core_gb_per_second
+    data = []
     for name, peak, tint in (
         ("int8 roof", report.int8_gops, BLUE),
         ("f32 roof", report.f32_gops, ORANGE),

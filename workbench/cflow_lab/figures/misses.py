@@ -31,7 +31,8 @@ def widest_activations_bytes(graph: Graph, activations: str) -> int:
 def misses_panel(
     tiled: Misses, row_major: Misses, tile: str, activations_bytes: int, machine: Machine
 ) -> str:
-    ratio, l1 = row_major.l1 / max(tiled.l1, 1), machine.caches[0].size_bytes
+    ratio = row_major.l1 / max(tiled.l1, 1)
+    l1 = machine.caches[0].size_bytes
     sizes = f"the widest activations ({size_text(activations_bytes)})"
     if ratio > _SAME:
         answer = f"{tile} tiles cut L1 misses {ratio:.2f}×"
@@ -50,7 +51,8 @@ def misses_panel(
             if activations_bytes < l1
             else f"These tiles are too wide or too flat to keep {sizes} in L1 ({size_text(l1)})."
         )
-    full, rows = max(tiled.l1, row_major.l1, 1), []
+    full = max(tiled.l1, row_major.l1, 1)
+    rows = []
     for level in range(len(tiled.levels)):
         for name, misses in (("tiled", tiled), ("row-major", row_major)):
             parts = {cause: float(counts[level]) for cause, counts in misses.by_cause.items()}

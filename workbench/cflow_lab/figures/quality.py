@@ -102,7 +102,8 @@ def _sides(x: list[float], y: list[float]) -> list[str]:
         "top center": (0, 12),
         "bottom center": (0, -12),
     }
-    taken, sides = list(points), []
+    taken = list(points)
+    sides = []
     for a, b in points:
         places = {side: (a + right, b + up) for side, (right, up) in offsets.items()}
         room = {

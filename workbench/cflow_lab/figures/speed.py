@@ -70,7 +70,8 @@ def speed_figure(snapshot: Snapshot) -> Figure:
             )
         )
     marks = [(sample.seconds, sample.change[:14]) for sample in samples if sample.change]
-    start, shown = seconds[0] if seconds else 0, speeds + roofs
+    start = seconds[0] if seconds else 0
+    shown = speeds + roofs
     # Sizes differ by a factor of a thousand, and on a plain axis the slower one
     # would lie flat at 0.
     y = {"type": "log"} if shown and max(shown) > 30 * min(shown) else {"rangemode": "tozero"}

@@ -22,11 +22,15 @@ from cflow_lab.figures.style import (
 
 
 def study_chart(study: dict[str, Any], basis: str) -> tuple[str, Figure]:
-    plots, data, layout = study["plots"], [], dict[str, Any]()
+    plots = study["plots"]
+    data = []
+    layout = dict[str, Any]()
     names = dict.fromkeys(name for plot in plots for name in plot["curves"])
-    tints, listed = dict(zip(names, cycle((BLUE, ORANGE, GREEN, PURPLE, RED, SKY)))), set()
+    tints = dict(zip(names, cycle((BLUE, ORANGE, GREEN, PURPLE, RED, SKY))))
+    listed = set()
     for index, plot in enumerate(plots):
-        suffix, gap = str(index + 1) if index else "", 0.11
+        suffix = str(index + 1) if index else ""
+        gap = 0.11
         width = (1 + gap) / len(plots)
         for name, points in plot["curves"].items():
             x, y = zip(*points, strict=True)
@@ -66,8 +70,8 @@ def study_chart(study: dict[str, Any], basis: str) -> tuple[str, Figure]:
 
 
 def _ticks(plot: dict[str, Any]) -> dict[str, Any]:
-    """On a log axis with few points, Plotly's ticks would be bare digits between
-    the powers of ten."""
+    """On a log axis with few points, Plotly's ticks would be bare digits between the powers of
+    ten."""
     if "x" not in plot["log"]:
         return {}
     values = sorted({x for points in plot["curves"].values() for x, _ in points})

@@ -8,15 +8,13 @@ from typing import Any
 Figure = dict[str, Any]
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-BLUE, ORANGE, GREEN, PURPLE, RED, SKY, GREY = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#d55e00",
-    "#56b4e9",
-    "#8a8a8a",
-)
+BLUE = "#0072b2"
+ORANGE = "#e69f00"
+GREEN = "#009e73"
+PURPLE = "#cc79a7"
+RED = "#d55e00"
+SKY = "#56b4e9"
+GREY = "#8a8a8a"
 COLOURS = {
     "attention": BLUE,
     "scan": SKY,
@@ -106,9 +104,10 @@ def heat_map(
 
 
 def upright_lines(marks: Iterable[tuple[float, str]], *, log: bool = False) -> dict[str, Any]:
-    """Layout for dotted vertical lines with labels. On a log axis,
-    labels are placed by exponent."""
-    shapes, labels = [], []
+    """Layout for dotted vertical lines with labels. On a log axis, labels are placed by
+    exponent."""
+    shapes = []
+    labels = []
     for x, text in marks:
         line = {"color": GREY, "width": 1, "dash": "dot"}
         shapes.append(

@@ -27,10 +27,8 @@ def timeline_panel(
         "ms. Point at a task or a node to light both."
     )
     threads = list(dict.fromkeys(span.thread for span in timeline.spans))
-    scale, numbers = (
-        (_WIDTH - _LEFT - 24) / timeline.seconds,
-        {node.name: n for n, node in enumerate(graph.nodes)},
-    )
+    scale = (_WIDTH - _LEFT - 24) / timeline.seconds
+    numbers = {node.name: n for n, node in enumerate(graph.nodes)}
     parts = [
         f'<text x="0" y="{_ROW * row + 15}">{escape(thread)}</text>'
         for row, thread in enumerate(threads)

@@ -26,11 +26,11 @@ def traffic_panel(graph: Graph, traffic: Traffic, undelayed: Traffic | None, bit
     def row(name: str, parts: dict[str, float], size: int, undelayed_size: int | None) -> str:
         return bar(name, parts, full, size_text(size), _MEANINGS[name], undelayed_size)
 
-    layers, full, law = by_kind(), traffic.streamed_bytes, traffic.law_bytes
-    path, plain_path = (
-        by_kind(set(traffic.critical_path)),
-        undelayed.path_bytes if undelayed else None,
-    )
+    layers = by_kind()
+    full = traffic.streamed_bytes
+    law = traffic.law_bytes
+    path = by_kind(set(traffic.critical_path))
+    plain_path = undelayed.path_bytes if undelayed else None
     answer = f"{size_text(full)} a token"
     bars = row("streamed", layers | {"the rest": full - traffic.layer_bytes}, full, None)
     bars += row("layers", layers, traffic.layer_bytes, None)

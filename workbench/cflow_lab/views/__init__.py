@@ -49,7 +49,8 @@ def view(name: str, model: Any = None, **settings: Any) -> View:
     """One view alone. `model` and the settings are those that `Workbench` takes."""
     check_choice("The view", name, ALONE)
     shelf, start = starting_point(model, settings)
-    subject, made = shelf.subject(start), make_view(name, None)
+    subject = shelf.subject(start)
+    made = make_view(name, None)
     made.children = [widgets.HTML(f"<style>{STYLE}</style>"), *made.children]
     made.add_class("cf")
     replace_earlier(made)

@@ -65,7 +65,8 @@ class CompareView(View):
             verdict = {"a is faster": "slower", "b is faster": "faster"}.get(
                 result.verdict, result.verdict
             )
-            speeds, ratio = (result.a_tokens_per_second, result.b_tokens_per_second), result.ratio
+            speeds = (result.a_tokens_per_second, result.b_tokens_per_second)
+            ratio = result.ratio
             predicted = after.tokens_per_second / before.tokens_per_second
             self._rows.append(
                 (

@@ -43,7 +43,8 @@ class ExpertsView(View):
                     seed=0,
                     stop_at_eos=False,
                 )
-                ids, choices = [*prompt, *(token.id for token in more)], []
+                ids = [*prompt, *(token.id for token in more)]
+                choices = []
                 for position, token in enumerate(ids):
                     progress(position, _TOKENS)
                     engine._executor.decode(token, position)

@@ -16,10 +16,8 @@ from cflow_lab.views.base import Panel, View, button
 
 class MachineView(View):
     def _build(self) -> list[Any]:
-        self._sweep, self._roofline = (
-            Panel(chart=True),
-            Panel(button("Measure again", self._measure), chart=True),
-        )
+        self._sweep = Panel(chart=True)
+        self._roofline = Panel(button("Measure again", self._measure), chart=True)
         return [self._sweep, self._roofline]
 
     def _refresh(self, subject: Subject) -> None:
@@ -36,7 +34,8 @@ class MachineView(View):
         self._sweep.compute("Measuring this computer", job, timed=True)
 
     def _draw(self) -> tuple[str, Figure]:
-        live, snapshot = None, self._host._live() if self._host else None
+        live = None
+        snapshot = self._host._live() if self._host else None
         if snapshot and snapshot.samples:
             last = snapshot.samples[-1]
             live = last.quant, last.tokens_per_second * last.streamed_bytes / 1e9 / snapshot.threads

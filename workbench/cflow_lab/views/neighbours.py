@@ -50,7 +50,8 @@ class HactView(_DesignView):
 class NeighboursTab(View):
     def _build(self) -> list[Any]:
         self._kinds = {"SiliconLLM": SiliconView, "Cache-resident": ResidentView, "HACT": HactView}
-        self._choice, self._place = widgets.ToggleButtons(options=list(self._kinds)), widgets.VBox()
+        self._choice = widgets.ToggleButtons(options=list(self._kinds))
+        self._place = widgets.VBox()
         self._choice.observe(lambda _: self._open(), "value")
         self._open()
         return [self._choice, self._place]

@@ -35,10 +35,8 @@ class DagView(View):
         return [self._panel, self._beside]
 
     def _refresh(self, subject: Subject) -> None:
-        bits, plain = (
-            BITS[subject.settings.quant],
-            _undelayed(subject.spec) if self._beside.value else None,
-        )
+        bits = BITS[subject.settings.quant]
+        plain = _undelayed(subject.spec) if self._beside.value else None
         specs = filter(None, (subject.spec, plain))
         self._panel.draw(
             "".join(dag_panel(spec._graph, cflow.traffic(spec, bits=bits), bits) for spec in specs)
@@ -51,7 +49,8 @@ class TrafficView(View):
         return [self._panel]
 
     def _refresh(self, subject: Subject) -> None:
-        bits, plain = BITS[subject.settings.quant], _undelayed(subject.spec)
+        bits = BITS[subject.settings.quant]
+        plain = _undelayed(subject.spec)
         self._panel.draw(
             traffic_panel(
                 subject.spec._graph,
@@ -72,10 +71,8 @@ class TilesView(View):
         return [self._panel]
 
     def _refresh(self, subject: Subject) -> None:
-        tile, options = (
-            (subject.settings.tile_rows, subject.settings.tile_columns),
-            subject.engine_options,
-        )
+        tile = (subject.settings.tile_rows, subject.settings.tile_columns)
+        options = subject.engine_options
 
         def job(progress: Progress) -> str:
             def simulate(layout: Any, half: int) -> Any:
@@ -85,10 +82,8 @@ class TilesView(View):
                     progress=lambda done, total: progress(half * total + done, 2 * total),
                 )
 
-            tiled, key = (
-                simulate(tile, 0),
-                (subject.spec, subject.model.quant, options | {"tile": None}),
-            )
+            tiled = simulate(tile, 0)
+            key = (subject.spec, subject.model.quant, options | {"tile": None})
             if self._row_major[0] != key:
                 self._row_major = key, simulate(ROW_MAJOR, 1)
             size = widest_activations_bytes(subject.spec._graph, options["activations"])
@@ -100,7 +95,9 @@ class TilesView(View):
 class Overview(View):
     def _build(self) -> list[Any]:
         self._parts = [kind(None) for kind in (DagView, TrafficView, TilesView)]
-        self._speed_note, self._text, self.note = Panel(), widgets.HTML(), widgets.HTML()
+        self._speed_note = Panel()
+        self._text = widgets.HTML()
+        self.note = widgets.HTML()
         self._speed = Panel(chart=True).add_class("cf-speed")
         dag, traffic, tiles = self._parts
         dag.children = dag.children[:1]

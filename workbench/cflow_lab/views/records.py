@@ -25,7 +25,8 @@ class QualityView(View):
 
 class ScorecardView(View):
     def _build(self) -> list[Any]:
-        self._card, self._panel = recorded("claims"), Panel()
+        self._card = recorded("claims")
+        self._panel = Panel()
         self._panel.draw(scorecard_panel(self._card, "Recorded"))
         download = Download(
             "Download as JSON", "claims.json", lambda: json.dumps(self._card, indent=2)

@@ -34,7 +34,8 @@ class TimelineView(View):
                 timeline = cflow.timeline(engine)
             predicted = subject.predicted(16)
             progress(1, 1)
-            self._trace, self._download.layout.display = timeline._trace_events(), None
+            self._trace = timeline._trace_events()
+            self._download.layout.display = None
             return timeline_panel(
                 timeline,
                 subject.spec._graph,

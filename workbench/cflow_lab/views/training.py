@@ -41,7 +41,8 @@ class TrainingView(View):
         self._train = button("Train", self._begin, button_style="primary")
         self._stop = button("Stop training", self._end, disabled=True)
         self._open = button("Open in the workbench", self._open_result, disabled=True)
-        self._what, self._panel = widgets.HTML(), Panel(chart=True)
+        self._what = widgets.HTML()
+        self._panel = Panel(chart=True)
         buttons = [self._train, self._stop, *[self._open] * bool(self._host)]
         return [
             self._what,
@@ -63,16 +64,16 @@ class TrainingView(View):
         self._what.value = heading(what, _CORPORA)
 
     def _begin(self) -> None:
-        spec, arguments = (
-            _to_train(self._current),
-            {"corpus": self._corpus.value.strip(), "tokens": self._tokens.value},
-        )
+        spec = _to_train(self._current)
+        arguments = {"corpus": self._corpus.value.strip(), "tokens": self._tokens.value}
         # The same request gets the same file, so a stopped run resumes and no other is overwritten.
         digest = hashlib.sha256(json.dumps([spec_to_json(spec), arguments]).encode()).hexdigest()[
             :8
         ]
         path = Path("runs").resolve() / f"{Path(spec.name).name}-{digest}.safetensors"
-        self._train.disabled, self._stop.disabled, self._open.disabled = True, False, True
+        self._train.disabled = True
+        self._stop.disabled = False
+        self._open.disabled = True
         self._panel.draw(small("Reading the corpus and starting torch…"))
 
         def job(_: Progress) -> str | tuple[str, Figure]:

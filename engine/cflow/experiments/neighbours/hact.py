@@ -25,7 +25,8 @@ from cflow.training.pruning import default_budget, feed_forward_bytes, prune
 
 
 def cliff(budget: Budget) -> Study:
-    caches, pythia = machine().caches, GEOMETRIES["pythia-160m"]
+    caches = machine().caches
+    pythia = GEOMETRIES["pythia-160m"]
     marks = [(cache.size_bytes / MB, f"L{level}") for level, cache in enumerate(caches, 1)][1:]
 
     def curve(specs: list[ModelSpec], quant: str) -> list[tuple[float, float]]:
@@ -56,7 +57,8 @@ def cliff(budget: Budget) -> Study:
         curves["one f32 layer of it, by FFN width"] = curve(
             [pythia.replace(dense_width=width, layers=1, vocab_size=64) for width in widths], "f32"
         )
-    inside, outside = min(matvec, key=lambda point: abs(point[0] - last / 8 / MB))[1], matvec[-1][1]
+    inside = min(matvec, key=lambda point: abs(point[0] - last / 8 / MB))[1]
+    outside = matvec[-1][1]
     return Study(
         "HACT: speed falls off a cliff at the last cache's edge",
         "2.7×, from 280 to 103 GB/s, at the 16 MB L2 of an M3 Pro",
@@ -114,10 +116,8 @@ def kv_layouts(budget: Budget) -> Study:
     spec = ModelSpec(
         width=768, layers=2 if budget.quick else 12, vocab_size=64, heads=12, dense_width=0
     )
-    model, depths = (
-        cloned_model(spec, "q4_0"),
-        (1024,) if budget.quick else (256, 512, 1024, 2048, 4096),
-    )
+    model = cloned_model(spec, "q4_0")
+    depths = (1024,) if budget.quick else (256, 512, 1024, 2048, 4096)
     times: Curves = {"blocks": [], "strided": []}
     missed: Curves = {"blocks": [], "strided": []}
     for depth in depths:

@@ -29,15 +29,14 @@ def schedules(budget: Budget) -> Study:
     shape = _SMOLLM2.replace(heads=8, kv_heads=4, head_dim=64, vocab_size=2048)
     fitting = max(1, min(30, machine().caches[-1].size_bytes // (8 * MB)))
     curves: Curves = {}
-    parts, gains = [], []
+    parts = []
+    gains = []
     for place, spec in (
         ("in cache", shape.replace(layers=fitting)),
         ("from RAM", shape.replace(layers=48)),
     ):
-        model, work = (
-            cloned_model(spec, "q4_0"),
-            Workload(4, 0) if budget.quick else Workload(32, 128),
-        )
+        model = cloned_model(spec, "q4_0")
+        work = Workload(4, 0) if budget.quick else Workload(32, 128)
         for count in (1, 4):
             runs = [
                 (
@@ -47,11 +46,13 @@ def schedules(budget: Budget) -> Study:
                 )
                 for name in _SCHEDULES
             ]
-            speeds, label = speeds_in_turns(budget, runs), f"{place}, {count} at once"
+            speeds = speeds_in_turns(budget, runs)
+            label = f"{place}, {count} at once"
             for name, speed in zip(_SCHEDULES, medians(speeds), strict=True):
                 curves.setdefault(name, []).append((label, 1e3 / speed))
             if count == 1:
-                alone, signals = medians(speeds)[1], paired_ratio(speeds[1], speeds[0])
+                alone = medians(speeds)[1]
+                signals = paired_ratio(speeds[1], speeds[0])
         gains.append(paired_ratio(speeds[2], speeds[0]))
         parts.append(
             f"{place[0].upper()}{place[1:]} ({size_text(traffic(spec).streamed_bytes)}): ready "
@@ -85,7 +86,8 @@ def schedules(budget: Budget) -> Study:
 
 
 def batches(budget: Budget) -> Study:
-    model, counts = cloned_model(_SMOLLM2, "q4_0"), (1, 8) if budget.quick else (1, 2, 4, 8, 16)
+    model = cloned_model(_SMOLLM2, "q4_0")
+    counts = (1, 8) if budget.quick else (1, 2, 4, 8, 16)
     work = Workload(4 if budget.quick else 32)
     speeds = speeds_in_turns(budget, [(model, work, {"sequences": count}) for count in counts])
     gain = paired_ratio(speeds[counts.index(8)], speeds[0])
@@ -106,7 +108,8 @@ def batches(budget: Budget) -> Study:
 
 
 def pipelines(budget: Budget) -> Study:
-    server, small = machine("1gb-cache-server"), GEOMETRIES["llama-3.2-3b"]
+    server = machine("1gb-cache-server")
+    small = GEOMETRIES["llama-3.2-3b"]
     ordinary = server.replace(l3_bytes=96 * MB)
     latency: Curves = {}
     throughput: Curves = {}

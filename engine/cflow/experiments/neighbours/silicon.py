@@ -35,10 +35,8 @@ def ternary_kernels(budget: Budget) -> Study:
     shape = ModelSpec(
         wiring=_only_mlps, width=1024, layers=1, vocab_size=32, heads=1, dense_width=4096
     )
-    floats, trits = (
-        cloned_model(shape.replace(layers=3), "f32"),
-        cloned_model(shape.replace(layers=48), "ternary"),
-    )
+    floats = cloned_model(shape.replace(layers=3), "f32")
+    trits = cloned_model(shape.replace(layers=48), "ternary")
     runs = {
         "f32": (floats, {}),
         "ternary, multiply-add": (trits, {}),
@@ -51,7 +49,8 @@ def ternary_kernels(budget: Budget) -> Study:
         [speed * model.spec.parameters / 1e9 for speed in rounds]
         for rounds, (model, _) in zip(speeds, runs.values(), strict=True)
     ]
-    gain, peer = paired_ratio(rates[1], rates[0]), ""
+    gain = paired_ratio(rates[1], rates[0])
+    peer = ""
     if not budget.quick and is_installed("llama.cpp"):
         llama = ModelSpec(
             width=1024,
@@ -90,10 +89,8 @@ def speed_against_context(budget: Budget) -> Study:
             x = x + net.experts(x)
         return net.head(x)
 
-    spec, depths = (
-        preset("ssm_ternary_moe"),
-        (128, 1024) if budget.quick else (128, 512, 1024, 2048, 4096),
-    )
+    spec = preset("ssm_ternary_moe")
+    depths = (128, 1024) if budget.quick else (128, 512, 1024, 2048, 4096)
     models = {
         "scans": cloned_model(spec, "ternary"),
         "attention": cloned_model(spec.replace(wiring=with_attention), "ternary"),
@@ -105,7 +102,8 @@ def speed_against_context(budget: Budget) -> Study:
     ]
     speeds = speeds_in_turns(budget, runs)
     scans, attention = speeds[: len(depths)], speeds[len(depths) :]
-    flat, falling = paired_ratio(scans[-1], scans[0]), paired_ratio(attention[-1], attention[0])
+    flat = paired_ratio(scans[-1], scans[0])
+    falling = paired_ratio(attention[-1], attention[0])
     curves = {
         name: list(zip(depths, medians(side), strict=True))
         for name, side in zip(models, (scans, attention), strict=True)
@@ -127,7 +125,8 @@ def speed_against_context(budget: Budget) -> Study:
 
 
 def growing_total(budget: Budget) -> Study:
-    base, rows = preset("ssm_ternary_moe"), []
+    base = preset("ssm_ternary_moe")
+    rows = []
     for experts in (12, 160, 1690) if budget.quick else (12, 45, 160, 500, 1690, 5080, 16950):
         try:
             model = cloned_model(base.replace(experts=experts), "ternary")
@@ -183,7 +182,8 @@ def _bytes_per_token(model: Model) -> tuple[float, float]:
 
 def _spread(model: Model, tokens: int = 32) -> float:
     """The experts that some tokens touch, over the number that uniform routing would."""
-    spec, seen = model.spec, set()
+    spec = model.spec
+    seen = set()
     with Engine(model, context=tokens) as engine:
         for position, token in enumerate(Workload(tokens).ids(spec.vocab_size)):
             engine._executor.decode(token, position)

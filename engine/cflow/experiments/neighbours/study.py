@@ -1,5 +1,5 @@
-"""What a study is given, and what it gives back: an answer,
-a verdict and the curves behind them."""
+"""What a study is given, and what it gives back: an answer, a verdict and the curves behind
+them."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -87,15 +87,18 @@ def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Mod
     shape, and an expert of one of the first few. Each copy has memory of its own,
     and routers differ."""
     model = random_model(spec, quant=quant)
-    layout, source = model._weights.layout(spec._graph, DEFAULT_TILE), model._weights.source
+    layout = model._weights.layout(spec._graph, DEFAULT_TILE)
+    source = model._weights.source
     require_memory(
         layout.size_bytes,
         f"A model of {spec.parameters / 1e9:.2g} B parameters",
         "Try on a larger machine.",
     )
-    data, made = allocate(layout.size_bytes, huge_pages=True), dict[object, np.ndarray]()
+    data = allocate(layout.size_bytes, huge_pages=True)
+    made = dict[object, np.ndarray]()
     for entry, expert, offset in layout.pieces():
-        target, part = data[offset : offset + entry.size_bytes], entry.fused.parts[0]
+        target = data[offset : offset + entry.size_bytes]
+        part = entry.fused.parts[0]
         kind = (part.name.rpartition(".")[2], part.shape, (expert or 0) % distinct_experts)
         if kind in made and part.kind == "matrix":
             np.copyto(target, made[kind])
