@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import cflow
-from cflow.analysis.subject import one_matrix
+from cflow.model.isolated import one_matrix
 
 XEON = cflow.machine("xeon-e5-2650")
 REPEATS = 12

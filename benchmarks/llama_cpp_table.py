@@ -4,6 +4,8 @@ import argparse
 
 import cflow
 from cflow.experiments.geometries import GEOMETRIES
+from cflow.measure.routing import choices, experts_touched
+from cflow.measure.workload import Workload
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS: dict[str, tuple[str, str, dict[str, int]]] = {
@@ -19,14 +21,10 @@ ROWS: dict[str, tuple[str, str, dict[str, int]]] = {
 
 def experts_used(model: cflow.Model) -> str:
     """With random weights, routing has to vary, or the experts would stay in cache."""
-    seen = set()
+    spec = model.spec
     with cflow.Engine(model, context=64) as engine:
-        for position in range(64):
-            engine._executor.decode(761 * position, position)
-            seen |= {
-                (n, e) for n, chosen in engine._executor.chosen_experts().items() for e in chosen
-            }
-    return f"64 tokens chose {len(seen)} of {model.spec.layers * model.spec.experts} experts."
+        touched = experts_touched(choices(engine, Workload(64).ids(spec.vocab_size)))
+    return f"64 tokens chose {touched} of {spec.layers * spec.experts} experts."
 
 
 if __name__ == "__main__":

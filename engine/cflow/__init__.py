@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from cflow.measure.compare import compare
     from cflow.measure.counters import counters
     from cflow.measure.importance import calibrate
-    from cflow.measure.microbenchmarks import measure_machine, predict
+    from cflow.measure.prediction import predict
     from cflow.measure.quality import perplexity
+    from cflow.measure.this_machine import measure_machine
     from cflow.measure.timeline import timeline
     from cflow.model.model import Model
     from cflow.model.net import Net
@@ -74,8 +75,9 @@ _MODULES = {
     "measure.compare": ("compare",),
     "measure.counters": ("counters",),
     "measure.importance": ("calibrate",),
-    "measure.microbenchmarks": ("measure_machine", "predict"),
+    "measure.prediction": ("predict",),
     "measure.quality": ("perplexity",),
+    "measure.this_machine": ("measure_machine",),
     "measure.timeline": ("timeline",),
     "model.model": ("Model",),
     "model.net": ("Net",),

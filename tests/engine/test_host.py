@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cflow.host import limits, machine
+from cflow.host import caches, limits
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
@@ -41,10 +41,10 @@ def test_apple_caches_are_those_of_the_performance_cores(monkeypatch):
         "hw.perflevel0.l1dcachesize": "131072",
         "hw.perflevel0.l2cachesize": "16777216",
     }
-    monkeypatch.setattr(machine, "sysctl", lambda name: settings.get(name, ""))
-    assert machine.apple_caches() == (
-        machine.Cache(128 << 10, 8, False, 128),
-        machine.Cache(16 << 20, 16, True, 128),
+    monkeypatch.setattr(caches, "sysctl", lambda name: settings.get(name, ""))
+    assert caches.apple_caches() == (
+        caches.Cache(128 << 10, 8, False, 128),
+        caches.Cache(16 << 20, 16, True, 128),
     )
 
 
@@ -60,7 +60,7 @@ def test_windows_records_give_the_first_cores_data_caches():
         + cache(12, 1, 8, 1 << 10, 2)
         + cache(255, 3, 16, 32 << 20, 0)
     )
-    assert machine.parse_windows_caches(records) == (
-        machine.Cache(48 << 10, 12, False),
-        machine.Cache(32 << 20, 16, True),
+    assert caches.parse_windows_caches(records) == (
+        caches.Cache(48 << 10, 12, False),
+        caches.Cache(32 << 20, 16, True),
     )

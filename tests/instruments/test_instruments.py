@@ -16,9 +16,9 @@ from cflow.experiments.neighbours import STUDIES
 from cflow.experiments.paper_claims import unfused
 from cflow.experiments.recorded import recorded
 from cflow.experiments.scorecard import verdict_on_ratio
+from cflow.measure.cliffs import find_cliffs
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import count_events
-from cflow.measure.microbenchmarks import find_cliffs
 from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
 
 SERVER = cflow.machine("r6i.8xlarge")
@@ -88,6 +88,8 @@ def test_cliffs_are_found_through_noise():
     sweep[4] = (sizes[4], 60)  # a neighbour woke up
     assert [round(math.log2(cliff.size_bytes)) for cliff in find_cliffs(sweep)] == [20, 24]
     assert find_cliffs([(size, 30) for size in sizes]) == ()
+    for unlucky in sizes:  # one slow reading is noise, wherever it falls
+        assert find_cliffs([(size, 10 if size == unlucky else 30) for size in sizes]) == ()
 
 
 def test_the_cost_model_obeys_the_memory_wall():

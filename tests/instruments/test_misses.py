@@ -8,7 +8,8 @@ import pytest
 import cflow
 from cflow.analysis.accesses import run
 from cflow.analysis.lru import ACTIVATIONS, WEIGHTS, WRITE, Hierarchy
-from cflow.host.machine import Cache, Machine
+from cflow.host.caches import Cache
+from cflow.host.machine import Machine
 
 XEON = cflow.machine("xeon-e5-2650")
 

@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any
 
 import cflow
-from cflow.analysis.traffic import MIB
 from cflow.errors import check_choice, require
 from cflow.experiments.scorecard import verdict_on_ratio
+from cflow.host.units import MIB
 from cflow.measure.ratios import Ratio
 from cflow.model.quant import BLOCK, QUANTS
 

@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.host.files import PathLike
-from cflow.measure.microbenchmarks import known_machine
+from cflow.measure.this_machine import known_machine
 from cflow.model.presets import PRESETS, SIZES
 from cflow_lab.background import Latest
 from cflow_lab.controls import Controls

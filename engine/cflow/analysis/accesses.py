@@ -110,14 +110,8 @@ def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int,
         woven.append((first + (tops + PANEL < rows.stop) * widths * step, step, WEIGHTS))
     for address, size, *_ in _stored(x, op.blocks, 0, 1, quantised, ACTIVATIONS):
         woven.append((address + size * lefts, size * at_once, ACTIVATIONS))
-    totals = (
-        int(out) + F32 * tops,
-        F32 * np.minimum(height, rows.stop - tops),
-        1,
-        0,
-        ACTIVATIONS,
-        1,
-    )
+    total_bytes = F32 * np.minimum(height, rows.stop - tops)
+    totals = (int(out) + F32 * tops, total_bytes, 1, 0, ACTIVATIONS, 1)
     turns = -(-widths // at_once)
     runs: list[Any] = [
         totals,

@@ -23,6 +23,7 @@ from cflow.model.spec import ModelSpec
 from cflow.runtime.plan import Plan, Task
 
 _QUANT_OF_BYTES = {quant.block_bytes: name for name, quant in QUANTS.items()}
+_DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
 _GROUP_SAVING = 0.6  # the share of its arithmetic that a row still costs when four share a tile
 
@@ -46,7 +47,8 @@ class Prediction:
 
 
 def kernel_name(quant: str, activations: str, row_major: bool) -> str:
-    return f"{quant} × {'f32' if quant == 'f32' else activations}{', row-major' * row_major}"
+    name = f"{quant} × {'f32' if quant == 'f32' else activations}"
+    return f"{name}, row-major" if row_major else name
 
 
 def predict_on(
@@ -130,7 +132,7 @@ class _Player:
                 dependants[wait].append(index)
         ready = [index for index, count in enumerate(blockers) if not count]
         idle = set(range(self.plan.options.threads))
-        events: list[tuple[float, int, int]] = []  # (time, task, worker or -1 for the disk)
+        events: list[tuple[float, int, int]] = []  # (time, task, worker or _DISK)
         now = busy = disk_free_at = 0.0
         while ready or events:
             starting = []
@@ -152,16 +154,20 @@ class _Player:
                         begin + fetch.count * speeds.disk_read_seconds + size / self.disk_rate
                     )
                     unfinished[index] += 1
-                    heapq.heappush(events, (disk_free_at, index, -1))
+                    heapq.heappush(events, (disk_free_at, index, _DISK))
                 heapq.heappush(events, (now + seconds + delay, index, worker))
             now = events[0][0]
             while events and events[0][0] <= now:
                 _, index, worker = heapq.heappop(events)
-                idle |= {worker} - {-1}
+                if worker != _DISK:
+                    idle.add(worker)
                 unfinished[index] -= 1
-                for later in () if unfinished[index] else dependants[index]:
+                if unfinished[index]:
+                    continue
+                for later in dependants[index]:
                     blockers[later] -= 1
-                    ready += [later] * (not blockers[later])
+                    if not blockers[later]:
+                        ready.append(later)
         return now + speeds.step_seconds, busy
 
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:

@@ -10,11 +10,12 @@ import numpy as np
 
 from cflow.analysis.accesses import Moment, shard_traces
 from cflow.analysis.lru import CAUSES, Hierarchy
-from cflow.analysis.subject import as_model, decode_plan, one_matrix
+from cflow.analysis.subject import as_model, decode_plan
 from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import Machine, check_machine
 from cflow.kernels.rows import share
 from cflow.model.graph import Graph
+from cflow.model.isolated import one_matrix
 from cflow.model.model import Model
 from cflow.model.nodes import Experts
 from cflow.model.spec import ModelSpec
@@ -23,6 +24,7 @@ from cflow.model.weights import Progress
 from cflow.runtime.plan import Plan, Task
 
 Levels = tuple[int, ...]  # misses in L1, L2, ...
+_LAYER_KINDS = ("attention", "scan", "dense", "experts")
 _SAMPLE_BYTES = 250_000_000  # of weights to replay, or 4 last-level caches if that is more
 
 
@@ -45,7 +47,8 @@ class Misses:
 
     def __repr__(self) -> str:
         counts = ", ".join(f"L{level} {count:,}" for level, count in enumerate(self.levels, 1))
-        return f"Read misses (simulated{', sampled' * self.sampled}, {self.machine}): {counts}"
+        basis = "simulated, sampled" if self.sampled else "simulated"
+        return f"Read misses ({basis}, {self.machine}): {counts}"
 
 
 def matvec_misses(
@@ -131,11 +134,7 @@ def simulate(
         counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
         for task in tasks:
             kind = graph[task.node].kind
-            name = (
-                f"{kind} {task.operator}"
-                if kind in ("attention", "scan", "dense", "experts")
-                else task.operator
-            )
+            name = f"{kind} {task.operator}" if kind in _LAYER_KINDS else task.operator
             for thread, shard, weight in _turns(task, fraction):
                 for trace in shard_traces(plan, task, shard, moment):
                     counts[name][thread] += weight * caches.replay(trace, thread)

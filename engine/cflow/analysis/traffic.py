@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from cflow.errors import check_choice
+from cflow.host.units import MIB
 from cflow.model.graph import Graph
 from cflow.model.layout import Layout
 from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node, Scan
@@ -12,7 +13,6 @@ from cflow.model.spec import ModelSpec, check_spec
 from cflow.model.tiles import DEFAULT_TILE
 from cflow.model.weights import quant_for
 
-MIB = 1 << 20
 QUANT_OF_BITS = {2: "ternary", 4: "q4_0", 8: "q8_0", 32: "f32"}
 
 
@@ -59,9 +59,8 @@ def active_weights(node: Node) -> int:
     if not isinstance(node, Attention | Scan | Dense | Experts):
         return 0
     matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
-    return sum(math.prod(m.shape) for m in matrices) * (
-        node.top_k if isinstance(node, Experts) else 1
-    )
+    chosen = node.top_k if isinstance(node, Experts) else 1
+    return chosen * sum(math.prod(matrix.shape) for matrix in matrices)
 
 
 def node_bytes(node: Node, layout: Layout) -> int:

@@ -11,24 +11,31 @@ from typing import Any
 import numpy as np
 
 from cflow.analysis.misses import matvec_misses, moment_at, simulate
-from cflow.analysis.subject import one_matrix
-from cflow.analysis.traffic import MIB, traffic
+from cflow.analysis.traffic import traffic
 from cflow.errors import require
 from cflow.experiments.geometries import GEOMETRIES
-from cflow.experiments.neighbours.study import cloned_model
-from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding, verdict_on_ratio
-from cflow.experiments.tuning import in_memory
+from cflow.experiments.scorecard import (
+    FAILS,
+    HOLDS,
+    Finding,
+    verdict,
+    verdict_on_ratio,
+)
+from cflow.experiments.timing_models import cloned_model, in_memory
 from cflow.formats.loading import load, save
 from cflow.host.direct_io import DIRECT
 from cflow.host.files import scratch_folder
 from cflow.host.jit import instruction_set
 from cflow.host.machine import machine
+from cflow.host.units import MIB
+from cflow.kernels.rows import share
 from cflow.measure.bench import bench
 from cflow.measure.compare import Comparison, Configuration, compare
 from cflow.measure.counters import counters
 from cflow.measure.peers import is_installed, peer_process
-from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.ratios import FASTER, change, paired_ratio, take_turns
 from cflow.measure.workload import EngineRunner, Workload
+from cflow.model.isolated import one_matrix
 from cflow.model.layout import Layout
 from cflow.model.model import Model
 from cflow.model.nodes import Embedding, Head
@@ -108,9 +115,8 @@ def tiles_cut_misses(lab: Lab) -> Finding:
             ]
             counted = f"{counts[0] / counts[1]:.2f}×" if counts[0] and counts[1] else "unavailable"
             against_rows = lab.compare(plain, tiled).ratio
-            against_panels = lab.compare(
-                {"model": model, "tile": (128, 32768), **options}, tiled
-            ).ratio
+            panels = {"model": model, "tile": (128, 32768), **options}
+            against_panels = lab.compare(panels, tiled).ratio
         parts.append(
             f"Here with {activations}: {saving(activations, None, rows):.2f}× fewer (counters: "
             f"{counted}); speed {against_rows} "
@@ -160,24 +166,18 @@ def simd_matches(lab: Lab) -> Finding:
 
 
 def unfused(plan: Plan) -> Plan:
-    """A barrier plan with Q, K and V, and gate and up, as passes of their own over the
-    activations."""
+    """A barrier plan in which Q, K, V, gate and up each pass over the activations alone."""
     split = dataclasses.replace(plan, tasks=[], closures=[])
     for task in plan.tasks:
         passes = {"qkv": 3, "gate_up": 2}.get(task.operator, 1)
-        op = task.operands
         for index in range(passes):
+            op = task.operands
             if passes > 1:
-                units = -(-op.last_row // op.unit_rows)
-                top, bottom = (
-                    min(units * i // passes * op.unit_rows, op.last_row) for i in (index, index + 1)
-                )
-                task = dataclasses.replace(
-                    task, operands=op._replace(first_row=top, last_row=bottom)
-                )
-            split.add(
-                dataclasses.replace(task, waits=(len(split.tasks) - 1,) if split.tasks else ())
-            )
+                top, bottom = share(0, -(-op.last_row // op.unit_rows), index, passes)
+                last_row = min(bottom * op.unit_rows, op.last_row)
+                op = op._replace(first_row=top * op.unit_rows, last_row=last_row)
+            waits = (len(split.tasks) - 1,) if split.tasks else ()
+            split.add(dataclasses.replace(task, operands=op, waits=waits))
     return split
 
 
@@ -193,11 +193,8 @@ def fusing_helps(lab: Lab) -> Finding:
         for plan in (executor.decoder.plan, fused._executor.decoder.plan):
             moment = moment_at(plan, executor.graph, 0, {}, np.random.default_rng(0))
             first_layer = [task for task in plan.tasks if executor.graph[task.node].layer == 0]
-            counts.append(
-                simulate(plan, executor.graph, first_layer, machine(), [moment], None).by_cause[
-                    "activations"
-                ][0]
-            )
+            missed = simulate(plan, executor.graph, first_layer, machine(), [moment], None)
+            counts.append(missed.by_cause["activations"][0])
     saving = counts[0] / counts[1]
     return Finding(
         f"Fusing gives {1 / saving:.2f}× the L1 misses on activations, and {result.ratio} the "
@@ -216,7 +213,7 @@ def compute_order(lab: Lab) -> Finding:
     )
 
     def forward_share(model: Model) -> float:
-        layout = model._weights.layout(graph, DEFAULT_TILE)
+        layout = model._layout()
         blocks = (node for node in graph.nodes if not isinstance(node, Embedding | Head))
         offsets = [
             e.offset
@@ -270,7 +267,7 @@ def delays_pay(lab: Lab) -> Finding:
         "experts on disk.",
         f"Bytes analytic, at paper size. Time measured on {lab.about}, by {staged.storage_mode}. "
         "It holds if the bytes fall and the disk run is faster.",
-        FAILS if not shorter else HOLDS if on_disk.verdict == "b is faster" else INCONCLUSIVE,
+        verdict(holds=shorter and change(on_disk.ratio) == FASTER, fails=not shorter),
     )
 
 

@@ -1,11 +1,12 @@
 """Rebuilding the shipped checkpoints, and the study of what the delays cost in quality."""
 
 import dataclasses
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from cflow.analysis.traffic import traffic
-from cflow.experiments.recorded import recorded, write_record
+from cflow.experiments.recorded import write_record
 from cflow.formats.loading import load, save
 from cflow.formats.shipped import GRID, nearest_shipped, shipped_specs
 from cflow.host.files import PathLike
@@ -66,9 +67,8 @@ def rebuild(
     }
     combined = shipped["arch2_4_combined"]
     rewired = []
-    for delays in (
-        {"dense_delay": dense, "expert_delay": expert} for dense in GRID for expert in GRID
-    ):
+    for dense, expert in product(GRID, GRID):
+        delays = {"dense_delay": dense, "expert_delay": expert}
         model = shipped["standard"].replace(quant=None, **delays)
         proper = rows[nearest_shipped(model.spec)[0]]["shipped"]["perplexity"]
         rewired.append(delays | {"rewired": score(model)["perplexity"], "trained": proper})
@@ -86,27 +86,11 @@ def rebuild(
     write_record(data / "quality.json", study)
 
 
-def recorded_perplexity(checkpoint: str, spec: ModelSpec) -> float | None:
-    """Of a shipped checkpoint, wired as `spec`, if the study measured that."""
-    if not checkpoint:
-        return None
-    study = recorded("quality")
-    trained = shipped_specs()[checkpoint]
-    if spec._graph == trained._graph:
-        return float(
-            next(row for row in study["checkpoints"] if row["name"] == checkpoint)["shipped"][
-                "perplexity"
-            ]
-        )
-    if checkpoint == "arch2_4_combined" and spec._graph == trained.replace(top_k=spec.top_k)._graph:
-        return float(study["top_k"][spec.top_k - 1]["perplexity"])
-    return None
-
-
 def _describe(spec: ModelSpec) -> dict[str, Any]:
     label = spec.name.removesuffix("_block").removesuffix("_ternary_moe")
     if spec.wiring is delayed:
-        label = f"{spec.dense_delay}/{spec.expert_delay}" + " pre" * (spec.routing == "pre_dense")
+        routing = " pre" if spec.routing == "pre_dense" else ""
+        label = f"{spec.dense_delay}/{spec.expert_delay}{routing}"
     return {
         "name": spec.name,
         "label": label,

@@ -5,8 +5,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.measure.compare import SMALLEST_DIFFERENCE
-from cflow.measure.ratios import Ratio
+from cflow.measure.ratios import FASTER, Ratio, change
 
 HOLDS = "holds"
 FAILS = "does not hold"
@@ -46,27 +45,30 @@ class Scorecard:
         }
 
     def __repr__(self) -> str:
-        lines = [
-            f"Claims tested on {self.cpu}{', in quick mode' * self.quick}. Ratios have 95% "
-            "intervals."
-        ]
+        mode = ", in quick mode" if self.quick else ""
+        lines = [f"Claims tested on {self.cpu}{mode}. Ratios have 95% intervals."]
         for claim in self.claims:
             lines.append(f"\n{claim.number}. {claim.claim}: {claim.verdict.upper()}")
-            for label, text in (
-                ("source", claim.paper),
-                ("ours", claim.ours),
-                ("method", claim.method),
-            ):
-                lines.append(
-                    textwrap.fill(
-                        text, 100, initial_indent=f"   {label:<8}", subsequent_indent=" " * 11
-                    )
+            parts = {"source": claim.paper, "ours": claim.ours, "method": claim.method}
+            for label, text in parts.items():
+                first = f"   {label:<8}"
+                lines += textwrap.wrap(
+                    text, 100, initial_indent=first, subsequent_indent=" " * len(first)
                 )
         return "\n".join(lines)
 
 
 def verdict_on_ratio(gain: Ratio) -> str:
     """For the claim that something is faster. It fails only if a worthwhile gain is ruled out."""
-    if gain.low > 1 and gain.value > 1 + SMALLEST_DIFFERENCE:
+    return verdict(holds=change(gain) == FASTER, fails=gain.high < _WORTHWHILE_GAIN)
+
+
+def verdict_on_threshold(gain: Ratio, least: float) -> str:
+    """For the claim that a gain is at least so large. The whole interval must lie on one side."""
+    return verdict(holds=gain.low >= least, fails=gain.high < least)
+
+
+def verdict(*, holds: bool, fails: bool) -> str:
+    if holds:
         return HOLDS
-    return FAILS if gain.high < _WORTHWHILE_GAIN else INCONCLUSIVE
+    return FAILS if fails else INCONCLUSIVE

@@ -1,5 +1,4 @@
-"""A sweep's results on disk: a line of JSON that says what was swept, then a line for each
-point."""
+"""A sweep's file: a line of JSON that says what was swept, then a line for each point."""
 
 import json
 import os
@@ -51,9 +50,9 @@ def resume(path: Path, subject: dict[str, Any]) -> list[Record]:
 def _comparable(subject: dict[str, Any], path: Path) -> dict[str, Any]:
     """Graphs are compared as graphs, so a field that nodes gain one day orphans no sweep."""
     with malformed(path, "sweep"):
-        return subject | (
-            {"graph": Graph.from_json(subject["graph"])} if "graph" in subject else {}
-        )
+        if "graph" not in subject:
+            return subject
+        return subject | {"graph": Graph.from_json(subject["graph"])}
 
 
 def append(path: Path, record: Record) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from cflow.analysis.cost import Prediction
 from cflow.host.machine import Machine
-from cflow.measure.microbenchmarks import predict
+from cflow.measure.prediction import predict
 from cflow.model.spec import ModelSpec
 from cflow.model.weights import Progress
 
@@ -14,18 +14,11 @@ def delay_gains(
 ) -> tuple[Prediction, list[list[float]]]:
     """The prediction without delays, and gains[δe][δd] over it."""
     delays = range(min(spec.layers, 3) + 1)
-    predictions = []
-    for expert in delays:
+
+    def predicted(dense: int, expert: int) -> Prediction:
         progress(expert, len(delays))
-        predictions.append(
-            [
-                predict(
-                    spec.replace(dense_delay=d, expert_delay=expert), machine=machine, **options
-                )
-                for d in delays
-            ]
-        )
-    plain = predictions[0][0]
-    return plain, [
-        [one.tokens_per_second / plain.tokens_per_second for one in row] for row in predictions
-    ]
+        delayed = spec.replace(dense_delay=dense, expert_delay=expert)
+        return predict(delayed, machine=machine, **options)
+
+    plain = predicted(0, 0)
+    return plain, [[plain.seconds / predicted(d, e).seconds for d in delays] for e in delays]

@@ -27,7 +27,7 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
     from safetensors.numpy import save
 
     source = model._weights.source
-    size = model._weights.layout(model.spec._graph, model._weights.stored_tile).size_bytes
+    size = model._layout().size_bytes
     require_memory(
         3 * size, "Writing a checkpoint", "Save a .cflow, which is written a tensor at a time."
     )
@@ -38,20 +38,20 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
             arrays[name] = source.floats(tensor)
             continue
         quants[name] = source.quant_of(tensor)
-        parts = [source.blocks(tensor, expert) for expert in range(tensor.experts) or [None]]
+        parts = [source.blocks(tensor, expert) for expert in tensor.copies]
         arrays[name] = np.stack([p.to_bytes() for p in parts]).reshape(*tensor.full_shape[:-1], -1)
     header = {"version": VERSION, "quants": quants} | describe(model)
     with replacing(path) as partial:
         partial.write_bytes(save(arrays, {_KEY: json.dumps(header, separators=(",", ":"))}))
 
 
-def is_checkpoint(path: Path) -> bool:
-    return _KEY in TensorFile(path).metadata
-
-
 def load_checkpoint(path: Path) -> Model:
-    require(is_checkpoint(path), f"{path} is not a checkpoint of cflow-lab's.")
     file = TensorFile(path)
+    require(
+        _KEY in file.metadata,
+        f"{path} is not a checkpoint of cflow-lab's. If it is only a part of a model, give its "
+        "folder.",
+    )
     with malformed(path, "checkpoint"):
         header = json.loads(file.metadata[_KEY])
         check_version(header["version"], VERSION, "checkpoint")

@@ -21,7 +21,7 @@ _TYPES = {
 
 
 def check_exportable(spec: ModelSpec) -> None:
-    head_dim = spec.head_dim or spec.width // spec.heads
+    head_dim = spec._head_dim
     llama = spec.replace(wiring=wirings.delayed, dense_delay=0, expert_delay=0)
     obstacles = {
         "its wiring or delays": spec._graph != llama._graph,
@@ -46,7 +46,7 @@ def export_gguf(model: Model, path: Path) -> None:
     """Without a tokenizer: the peer is given token ids."""
     spec = model.spec
     check_exportable(spec)
-    head_dim = spec.head_dim or spec.width // spec.heads
+    head_dim = spec._head_dim
     with replacing(path) as partial:
         writer = gguf.GGUFWriter(partial, "llama")
         writer.add_context_length(1 << 17)
@@ -87,5 +87,5 @@ def _stored(model: Model, tensor: Tensor) -> tuple[np.ndarray, gguf.GGMLQuantiza
             tensor.shape[1] % 256 == 0, "llama.cpp's TQ2_0 needs widths that are multiples of 256."
         )
         return gguf.quantize(source.floats(tensor), _TYPES["ternary"]), _TYPES["ternary"]
-    parts = [source.blocks(tensor, e).to_bytes()[order] for e in range(tensor.experts) or [None]]
+    parts = [source.blocks(tensor, e).to_bytes()[order] for e in tensor.copies]
     return np.stack(parts) if tensor.experts else parts[0], _TYPES[source.quant_of(tensor)]

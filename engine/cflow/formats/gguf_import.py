@@ -170,9 +170,8 @@ class _GgufSource(Source):
         stored = self.stored[gguf_name(tensor)]
         wanted = gguf_rows(tensor, self.spec, self.architecture)[rows]
         if len(tensor.shape) == 1:
-            return gguf.dequantize(np.array(stored.data), stored.tensor_type).astype(np.float32)[
-                wanted
-            ]
+            values = gguf.dequantize(np.array(stored.data), stored.tensor_type)
+            return values.astype(np.float32)[wanted]
         data = np.asarray(stored.data if expert is None else stored.data[expert])[wanted]
         if stored.tensor_type.name in ("Q4_0", "Q8_0"):
             return Blocks.from_bytes(self.quant_of(tensor), data)

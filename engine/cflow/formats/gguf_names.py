@@ -39,9 +39,8 @@ def gguf_rows(tensor: Tensor, spec: ModelSpec, architecture: str) -> NDArray[np.
     """Where GGUF keeps each of our rows. For "llama", and not for Qwen, its RoPE turns neighbours,
     so each head's queries and keys have their two halves interleaved."""
     rows = np.arange(tensor.shape[0])
-    if architecture != "llama" or not tensor.name.removesuffix("_bias").endswith(
-        (".query", ".key")
-    ):
+    rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
+    if architecture != "llama" or not rotated:
         return rows
-    half = (spec.head_dim or spec.width // spec.heads) // 2
+    half = spec._head_dim // 2
     return rows.reshape(-1, half, 2).transpose(0, 2, 1).reshape(-1)

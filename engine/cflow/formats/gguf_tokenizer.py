@@ -96,9 +96,8 @@ def _sentence_piece(tokens: list[str], setting: Setting) -> Tokenizer:
     unknown = tokens[setting("ggml.unknown_token_id", 0)]
     tokenizer = _bpe(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     leading = int(setting("ggml.add_space_prefix", True))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * leading + [normalizers.Replace(" ", "▁")]
-    )
+    prefix = [normalizers.Prepend("▁")] if leading else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     tokenizer.decoder = decoders.Sequence(
         [
             decoders.Replace("▁", " "),

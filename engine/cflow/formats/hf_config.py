@@ -41,10 +41,11 @@ def _qwen3(config: Config) -> Config:
 
 
 def _mixtral(config: Config) -> Config:
-    own = {"renormalise": True, "window": config.get("sliding_window")}
-    return (
-        _mixture(config, "intermediate_size") | own | {"norm_eps": config.get("rms_norm_eps", 1e-5)}
-    )
+    return _mixture(config, "intermediate_size") | {
+        "renormalise": True,
+        "window": config.get("sliding_window"),
+        "norm_eps": config.get("rms_norm_eps", 1e-5),
+    }
 
 
 def _qwen3_moe(config: Config) -> Config:
@@ -111,7 +112,7 @@ def spec_from_config(config: Config, name: str) -> ModelSpec:
         "tied_head": bool(config.get("tie_word_embeddings", False)),
     } | FAMILIES[family](config)
     spec = ModelSpec(**settings)
-    return spec.replace(**_rope(config, spec.head_dim or spec.width // spec.heads))
+    return spec.replace(**_rope(config, spec._head_dim))
 
 
 def _mixture(config: Config, width_key: str) -> Config:

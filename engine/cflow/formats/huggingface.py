@@ -82,7 +82,7 @@ def load_folder(folder: Path, name: str) -> Model:
     source = _Safetensors(folder, spec)
     spec = spec.replace(tied_head=source.head_is_tied())
     for tensor in spec._graph.tensors.values():
-        for expert in range(tensor.experts) or [None]:
+        for expert in tensor.copies:
             source.locate(tensor, expert)
     with malformed(folder, "model folder"):
         path = folder / "tokenizer.json"

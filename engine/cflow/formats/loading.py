@@ -6,7 +6,7 @@ from typing import Any
 
 from cflow.errors import CflowError, require
 from cflow.formats import huggingface
-from cflow.formats.checkpoint import is_checkpoint, load_checkpoint, save_checkpoint
+from cflow.formats.checkpoint import load_checkpoint, save_checkpoint
 from cflow.formats.container import MAGIC, open_container, save_container
 from cflow.formats.shipped import shipped_path, shipped_specs
 from cflow.host import hub
@@ -46,10 +46,15 @@ def load_spec(source: PathLike) -> ModelSpec:
         return huggingface.read_spec(folder / "config.json", str(source))
     if path.is_dir():
         return huggingface.read_spec(path / "config.json", path.resolve().name)
-    if path.suffix.lower() == ".json":
+    if is_config(path):
         name = path.resolve().parent.name if path.stem == "config" else path.stem
         return huggingface.read_spec(path, name)
     return _load_file(path).spec
+
+
+def is_config(source: PathLike) -> bool:
+    """A config describes a model, but has no weights."""
+    return str(source).lower().endswith(".json")
 
 
 def spec_named(source: PathLike, size: str | None, **changes: Any) -> ModelSpec:
@@ -61,7 +66,7 @@ def spec_named(source: PathLike, size: str | None, **changes: Any) -> ModelSpec:
 
 def model_named(source: PathLike, size: str | None, quant: str | None, **changes: Any) -> Model:
     """A preset with a `size`, or a config.json, gets random weights."""
-    if size or str(source).lower().endswith(".json"):
+    if size or is_config(source):
         return random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
     return load(source, quant=quant, **changes)
 
@@ -133,9 +138,9 @@ def _load_file(path: Path) -> Model:
         from cflow.formats.gguf_import import load_gguf
 
         return load_gguf(path)
-    if suffix == ".safetensors" and is_checkpoint(path):
+    if suffix == ".safetensors":
         return load_checkpoint(path)
-    if suffix in (".safetensors", ".json"):
+    if suffix == ".json":
         raise CflowError(
             f"{path} is only a part of a model. Give its folder, or, for a config alone, use "
             "cflow.load_spec and cflow.random_model."

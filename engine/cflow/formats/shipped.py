@@ -31,21 +31,12 @@ def shipped_path(name: str) -> Path:
 def nearest_shipped(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
     """The checkpoint whose wiring is closest to a tiny `spec`, and what has to change in it."""
 
-    def differences(other: ModelSpec) -> dict[str, Any]:
-        knobs = (
-            ("dense_delay", "expert_delay", "routing", "top_k")
-            if spec.experts
-            else ("dense_delay",)
-        )
-        return {k: getattr(spec, k) for k in knobs if getattr(spec, k) != getattr(other, k)}
-
     def distance(other: ModelSpec) -> float:
-        delays = abs(spec.dense_delay - other.dense_delay) + abs(
-            spec.expert_delay - other.expert_delay
-        )
-        return delays + 0.9 * (spec.routing != other.routing)
+        dense = abs(spec.dense_delay - other.dense_delay)
+        expert = abs(spec.expert_delay - other.expert_delay)
+        return dense + expert + (0.9 if spec.routing != other.routing else 0)
 
-    nearest = min(
-        (other for other in shipped_specs().values() if other.wiring is spec.wiring), key=distance
-    )
-    return nearest.name, differences(nearest)
+    nearest = min((s for s in shipped_specs().values() if s.wiring is spec.wiring), key=distance)
+    knobs = ["dense_delay", "expert_delay", "routing", "top_k"] if spec.experts else ["dense_delay"]
+    changes = {k: getattr(spec, k) for k in knobs if getattr(spec, k) != getattr(nearest, k)}
+    return nearest.name, changes

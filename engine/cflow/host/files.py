@@ -14,6 +14,7 @@ from cflow.errors import CflowError, require
 
 PathLike = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
+_DATA_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 def as_path(path: object, what: str = "The path") -> Path:
@@ -124,13 +125,6 @@ def malformed(path: object, what: str) -> Iterator[None]:
         if str(path) in str(error):
             raise
         raise CflowError(f"{path}: {error}") from None
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as e:
-        detail = f"{e} is missing" if isinstance(e, KeyError) else e
-        raise CflowError(f"{path} is not a valid {what}: {detail}. Get a fresh copy.") from e
+    except _DATA_ERRORS as error:
+        detail = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CflowError(f"{path} is not a valid {what}: {detail}. Get a fresh copy.") from error

@@ -66,7 +66,7 @@ def one_cpu_per_core() -> list[int]:
 
 
 def cpu_list(text: str) -> list[int]:
-    """ "0-2,5" -> [0, 1, 2, 5]"""
+    """Linux's way to list CPUs: "0-2,5" is [0, 1, 2, 5]."""
     spans = [[int(end) for end in span.split("-")] for span in text.split(",") if span]
     return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
 
@@ -91,9 +91,8 @@ def available_bytes() -> int:
 
     limits = [int(psutil.virtual_memory().available)]
     for folder in _control_groups("memory"):
-        limit = read_setting(folder / "memory.max") or read_setting(
-            folder / "memory.limit_in_bytes"
-        )
+        limit = read_setting(folder / "memory.max")
+        limit = limit or read_setting(folder / "memory.limit_in_bytes")
         lines = read_setting(folder / "memory.stat").splitlines()
         used = {key: int(value) for key, value in map(str.split, lines)}
         if limit.isdigit():  # cached files are given back on demand, so they do not count

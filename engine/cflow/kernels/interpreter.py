@@ -178,10 +178,8 @@ def _execute(program: Program, index: int, shard: int, worker: int) -> int:
     """Run one shard. Returns the weights that the worker reads next, if they are known."""
     task = _task(program, index)
     upcoming = longs(program.upcoming + worker * program.worker_bytes)[index]
-    if (
-        shard + 1 != share(0, task.shards, worker - task.first_owner, task.owners)[1]
-        and task.patient
-    ):
+    _, own_end = share(0, task.shards, worker - task.first_owner, task.owners)
+    if task.patient and shard + 1 != own_end:
         upcoming = 0  # its next shard follows on from this one
     following = _task(program, min(index + 1, program.length - 1))
     prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache

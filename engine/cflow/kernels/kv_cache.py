@@ -70,15 +70,11 @@ def chunk_parts(task: Heads, sequence: int, head: int, chunk: int) -> tuple[Stri
     key_row, value_row = CHUNK * task.value_bytes, task.padded_dim * task.value_bytes
     woven, turn = (task.kv_heads, head) if task.strided else (1, 0)
     half_bytes = woven * CHUNK * value_row
-    start = (
-        task.cache
-        + (sequence * task.kv_heads + head - turn) * task.head_bytes
-        + 2 * chunk * half_bytes
-    )
-    return (start + turn * key_row, woven * key_row), (
-        start + half_bytes + turn * value_row,
-        woven * value_row,
-    )
+    first_head = sequence * task.kv_heads + head - turn
+    start = task.cache + first_head * task.head_bytes + 2 * chunk * half_bytes
+    keys = start + turn * key_row, woven * key_row
+    values = start + half_bytes + turn * value_row, woven * value_row
+    return keys, values
 
 
 @helper
@@ -119,7 +115,9 @@ def _prepare_head(task: Heads, index: int, head: int, member: int, norm: float) 
     """Copy one query, key or value out of qkv: scaled, with its gain, and padded with zeros."""
     dim = task.head_dim
     source = task.qkv + index * task.qkv_stride + head * task.qkv_head_bytes + member * dim * F32
-    gain = task.query_gain if member < task.group else task.key_gain if member == task.group else 0
+    gain = 0  # a value has none
+    if member <= task.group:
+        gain = task.query_gain if member < task.group else task.key_gain
     if gain and task.norm_all_heads:
         gain += (head * task.group + member if member < task.group else head) * dim * F32
     scale = norm / math.sqrt(dim) if member < task.group else norm

@@ -56,8 +56,3 @@ def read_speed(memory: Bytes, threads: int, *, trials: int = 2, quick: bool = Fa
         return together(threads, lambda n: kernel(start + n * part, part, streams, ahead, passes))
 
     return threads * part * passes / min(seconds(*way) for way in ways * trials) / 1e9
-
-
-def read_roof(working_set_bytes: int, threads: int) -> float:
-    """GB/s for a working set of that size, so a model that fits a cache gets that cache's roof."""
-    return read_speed(touched_memory(working_set_bytes), threads)

@@ -24,6 +24,8 @@ from cflow.model.model import Model
 from cflow.model.tiles import tile_name
 from cflow.runtime.engine import Engine, engine_with
 
+_COLUMNS = "{:<28}{:>10}{:>8}{:>9}{:>9}"
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -33,6 +35,12 @@ class Speed:
     share_of_roof: float | None
     peak_bytes: int  # the most that was resident after any round
     settings: str
+
+    def _line(self) -> str:
+        rate = f"{self.gb_per_second:.1f}" if self.gb_per_second else "-"
+        share = f"{self.share_of_roof:.0%}" if self.share_of_roof else "-"
+        speed, peak = f"{self.tokens_per_second:,.1f}", f"{self.peak_bytes / 1e6:,.0f}"
+        return _COLUMNS.format(self.engine[:27], speed, rate, share, peak)
 
 
 @dataclass(frozen=True)
@@ -58,30 +66,20 @@ class Benchmark:
         return dataclasses.asdict(self) | {"basis": "measured"}
 
     def __repr__(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         lines = [
-            f"{self.model} ({self.quant}, weights {self.origin}): {self.work}, {self.threads} "
-            "threads",
-            f"Measured on {self.cpu}. A token streams {self.streamed_bytes / 1e6:,.1f} MB; "
-            f"the read roof is {self.roof_gb_per_second:.1f} GB/s.",
+            f"{self.model} ({self.quant}, weights {self.origin}): {self.work}, {threads}",
+            f"Measured on {self.cpu}.",
+            f"A token streams {self.streamed_bytes / 1e6:,.1f} MB, and the read roof is "
+            f"{self.roof_gb_per_second:.1f} GB/s.",
             "",
-            f"{'engine':<28}{'tok/s':>10}{'GB/s':>8}{'of roof':>9}{'peak MB':>9}",
+            _COLUMNS.format("engine", "tok/s", "GB/s", "of roof", "peak MB"),
+            *(row._line() for row in self.engines),
+            "",
         ]
-        for row in self.engines:
-            rate = (
-                f"{row.gb_per_second:8.1f}{row.share_of_roof:9.0%}"
-                if row.gb_per_second
-                else f"{'-':>8}{'-':>9}"
-            )
-            lines.append(
-                f"{row.engine[:27]:<28}{row.tokens_per_second:10,.1f}"
-                f"{rate}{row.peak_bytes / 1e6:9,.0f}"
-            )
-        lines.append("")
         if self.ratio:
-            lines.append(
-                f"Ratio, with its 95% interval: {self.ratio}. Logits correlate at "
-                f"{self.logit_correlation:.4f}."
-            )
+            lines.append(f"Ratio, with its 95% interval: {self.ratio}.")
+            lines.append(f"The two engines' logits correlate at {self.logit_correlation:.4f}.")
         if self.generate_tokens_per_second:
             lines.append(f"Through generate(): {self.generate_tokens_per_second:,.1f} tok/s.")
         lines += [f"{row.engine}: {row.settings}" for row in self.engines]
@@ -110,6 +108,7 @@ def bench(
         require(
             not against or options.sequences == 1, "Another engine is compared on one sequence."
         )
+        settings = _settings_text(engine)
         ours = EngineRunner(engine, work)
         ours()
         logits = executor.decode(ours.ids[-1], work.context - 1).copy()
@@ -128,31 +127,19 @@ def bench(
         runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
         medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
 
-    def row(
-        name: str, key: str, peak_bytes: int, settings: str, *, same_bytes: bool = True
-    ) -> Speed:
-        rate = medians[key] * size / 1e9 if one_by_one and same_bytes else None
-        return Speed(
-            name, medians[key], rate, rate and rate / medians["roof"], peak_bytes, settings
+    def rates(name: str, known: bool) -> tuple[float, float | None, float | None]:
+        """tok/s, and GB/s with its share of the roof if the bytes of a token are `known`."""
+        rate = medians[name] * size / 1e9
+        return (
+            (medians[name], rate, rate / medians["roof"]) if known else (medians[name], None, None)
         )
 
-    settings = (
-        f"{instruction_set()}, tiles {tile_name(options.tile)}, {options.activations} activations, "
-        f"{options.schedule}, from {engine.storage_mode}"
-    )
-    rows = [row(f"cflow-lab {version('cflow-lab')}", "ours", peak, settings)]
+    rows = [Speed(f"cflow-lab {version('cflow-lab')}", *rates("ours", one_by_one), peak, settings)]
     ratio = correlation = None
     if against:
         about = peer.about
-        rows.append(
-            row(
-                about["version"],
-                "peer",
-                peer.peak_bytes,
-                about["settings"],
-                same_bytes=against == "llama.cpp",
-            )
-        )
+        theirs = rates("peer", one_by_one and against == "llama.cpp")  # transformers reads floats
+        rows.append(Speed(about["version"], *theirs, peer.peak_bytes, about["settings"]))
         ratio = paired_ratio(runs["ours"], runs["peer"])
         correlation = float(np.corrcoef(about["logits"], logits[: len(about["logits"])])[0, 1])
     return Benchmark(
@@ -177,3 +164,11 @@ def generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
     started = time.perf_counter()
     count = sum(1 for _ in engine.generate([first_token], max_tokens=tokens, stop_at_eos=False))
     return count / (time.perf_counter() - started)
+
+
+def _settings_text(engine: Engine) -> str:
+    options = engine._options
+    return (
+        f"{instruction_set()}, tiles {tile_name(options.tile)}, {options.activations} activations, "
+        f"{options.schedule}, from {engine.storage_mode}"
+    )

@@ -8,16 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.errors import check_number, require
-from cflow.measure.ratios import Ratio, paired_ratio, take_turns
+from cflow.measure.ratios import (
+    FASTER,
+    NO_DIFFERENCE,
+    SLOWER,
+    Ratio,
+    change,
+    paired_ratio,
+    take_turns,
+)
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.model import Model
 from cflow.model.weights import Progress
 from cflow.runtime.engine import Engine, engine_with
 
 Configuration = Model | Engine | Mapping[str, Any]
-NO_DIFFERENCE = "no difference"
-# Two copies of one configuration lie differently in memory, and that alone is worth about this.
-SMALLEST_DIFFERENCE = 0.02
 _TURN_SECONDS, _BLOCKS, _CONTEXT = 0.015, 12, 64
 
 
@@ -31,11 +36,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        if self.ratio.low > 1 and self.ratio.value > 1 + SMALLEST_DIFFERENCE:
-            return "b is faster"
-        if self.ratio.high < 1 and 1 / self.ratio.value > 1 + SMALLEST_DIFFERENCE:
-            return "a is faster"
-        return NO_DIFFERENCE
+        return {FASTER: "b is faster", SLOWER: "a is faster"}.get(change(self.ratio), NO_DIFFERENCE)
 
     def __repr__(self) -> str:
         speeds = f"a {self.a_tokens_per_second:,.1f} tok/s, b {self.b_tokens_per_second:,.1f} tok/s"

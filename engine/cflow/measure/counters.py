@@ -100,12 +100,9 @@ def _open(event: Event, thread: int, stack: ExitStack) -> int:
     user_space_only = 1 << 5 | 1 << 6
     attributes = struct.pack("IIQQQQQ", event[0], size, event[1], 0, 0, with_times, user_space_only)
     numbers = map(ctypes.c_long, (thread, -1, -1, 8))  # any CPU, no group, close on exec
-    call = ctypes.CDLL(None, use_errno=True).syscall
-    descriptor = int(
-        call(
-            ctypes.c_long(_SYSTEM_CALL[platform.machine()]), attributes.ljust(size, b"\0"), *numbers
-        )
-    )
+    system_call = ctypes.CDLL(None, use_errno=True).syscall
+    perf_event_open = ctypes.c_long(_SYSTEM_CALL[platform.machine()])
+    descriptor = int(system_call(perf_event_open, attributes.ljust(size, b"\0"), *numbers))
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "perf_event_open failed")
     stack.callback(os.close, descriptor)

@@ -3,10 +3,10 @@
 import statistics
 from dataclasses import dataclass
 
-from cflow.measure.timeline import timeline
-from cflow.model.net import Net, Value
+from cflow.measure.timeline import DISK_STALL, WAIT, timeline
+from cflow.model.isolated import only_blocks
+from cflow.model.net import Net
 from cflow.model.random_weights import random_model
-from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import Engine
 
 
@@ -34,28 +34,15 @@ def disk_speed() -> DiskSpeed:
 
 
 def _fetch(width: int, hidden: int, *, top_k: int) -> tuple[int, float, str]:
-    def experts_alone(net: Net) -> Value:
-        x = net.embedding()
-        for _ in net.layers():
-            x = x + net.experts(x)
-        return net.head(x)
-
-    spec = ModelSpec(
-        wiring=experts_alone, width=width, layers=4, vocab_size=256, heads=1, dense_width=0,
-        experts=8, expert_width=hidden, top_k=top_k,
-    )  # fmt: skip
+    """One layer's request: its bytes, the seconds that it stalls a worker, and how it was read."""
+    shape = {"width": width, "expert_width": hidden, "top_k": top_k}
+    spec = only_blocks(Net.experts, layers=4, vocab_size=256, experts=8, **shape)
     with Engine(random_model(spec), threads=1, storage="disk_blocking", context=32) as engine:
-        waits = [
-            sum(
-                span.seconds
-                for span in timeline(engine, position=0, tokens=9).spans
-                if span.operator in ("request", "disk stall", "wait")
-            )
-            for _ in range(3)
-        ]
+        stalled = statistics.median(_stalled_seconds(engine) for _ in range(3))
         record_bytes = engine._executor.packed.layout.banks["experts.0"].record_bytes
-        return (
-            spec.top_k * record_bytes,
-            statistics.median(waits) / spec.layers,
-            engine.storage_mode,
-        )
+        return top_k * record_bytes, stalled / spec.layers, engine.storage_mode
+
+
+def _stalled_seconds(engine: Engine) -> float:
+    spans = timeline(engine, position=0, tokens=9).spans
+    return sum(span.seconds for span in spans if span.operator in ("request", DISK_STALL, WAIT))

@@ -1,18 +1,22 @@
 """Calibration: watching which inputs of each matrix are large on a text."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from cflow.errors import require
 from cflow.kernels.matvec import Matvec
 from cflow.measure.quality import Text, scored_windows
+from cflow.model.graph import Graph
 from cflow.model.model import Model
+from cflow.model.nodes import Experts
 from cflow.model.weighted_rounding import Calibrated
 from cflow.model.weights import Progress
 from cflow.runtime.engine import Engine
 from cflow.runtime.plan import Ref
 from cflow.runtime.planner import make_plan
+from cflow.runtime.program import Program
 
 _CONTEXT, _ROWS = 512, 32
 
@@ -27,37 +31,35 @@ def calibrate(
         "q4_0" not in model.quant,
         "These weights are rounded to Q4_0 already. Calibrate the original, loaded without quant.",
     )
-    graph, done = model.spec._graph, 0
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
-    with Engine(
-        model.replace(quant="q8_0"), activations="f32", schedule="barrier", context=_CONTEXT
-    ) as engine:
+    done, total = 0, sum(map(len, windows))
+    watched = model.replace(quant="q8_0")
+    with Engine(watched, activations="f32", schedule="barrier", context=_CONTEXT) as engine:
         executor = engine._executor
-        plan = make_plan(graph, executor.packed.layout, executor.options, _ROWS, keep_all=True)
-        program = executor.bind(plan)
+        graph, layout = executor.graph, executor.packed.layout
+        program = executor.bind(make_plan(graph, layout, executor.options, _ROWS, keep_all=True))
         for ids in windows:
             for start in range(0, len(ids), _ROWS):
                 rows = [(ids[at], at, 0) for at in range(start, min(start + _ROWS, len(ids)))]
                 executor.run(program, [rows], 0)
-                for task in plan.tasks:
-                    if not isinstance(op := task.operands, Matvec):
-                        continue
-                    node = graph[task.node]
-                    fused = plan.layout.entries_of(node)[
-                        "table" if node.kind == "head" else task.operator
-                    ].fused
-                    count = len(rows) * (
-                        plan.ports[0].chosen[node.name][1] if op.slots and not op.function else 1
-                    )
-                    x = program.view(Ref(op.x), count * op.x_stride // 4, np.float32).reshape(
-                        count, -1
-                    )
-                    seen = np.square(x[:, : fused.parts[0].shape[1]]).sum(axis=0)
-                    for part in fused.parts:  # a node's experts share one importance
-                        squares[part.name] = squares[part.name] + seen
+                for name, x in _inputs(program, graph, len(rows)):
+                    squares[name] = squares[name] + np.square(x).sum(axis=0)
                 done += len(rows)
                 if progress:
-                    progress(done, sum(map(len, windows)))
-    importance = {name: (total / done).astype(np.float32) for name, total in squares.items()}
-    source = Calibrated(model._weights.source, importance)
-    return Model(model.spec, source, model.tokenizer, model._card, model._trained_graph)
+                    progress(done, total)
+    importance = {name: (summed / done).astype(np.float32) for name, summed in squares.items()}
+    return model._with_weights(Calibrated(model._weights.source, importance))
+
+
+def _inputs(program: Program, graph: Graph, rows: int) -> Iterator[tuple[str, np.ndarray]]:
+    """What each matrix met in the latest step, as [row, column]. A node's experts count as one."""
+    for task in program.plan.tasks:
+        op, node = task.operands, graph[task.node]
+        if not isinstance(op, Matvec):
+            continue
+        role = "table" if node.kind == "head" else task.operator
+        # Experts share their first input, and then each has a hidden row of its own.
+        count = rows * node.top_k if isinstance(node, Experts) and role == "down" else rows
+        x = program.view(Ref(op.x), count * op.x_stride // 4, np.float32).reshape(count, -1)
+        for part in program.plan.layout.entries_of(node)[role].fused.parts:
+            yield part.name, x[:, : part.shape[1]]

@@ -88,7 +88,7 @@ class Llama:
 def setup(job: dict[str, Any], work: Workload) -> tuple[dict[str, Any], Callable[[], float]]:
     import llama_cpp as api
 
-    from cflow.host.machine import cpu_features
+    from cflow.host.cpu import cpu_features
 
     system_info = api.llama_print_system_info().decode()
     check_build(system_info, cpu_features())

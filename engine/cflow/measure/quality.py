@@ -77,9 +77,8 @@ def perplexity(
     with engine_with(model, engine_options | {"context": context}) as engine:
         for ids, _ in windows:
             targets = np.array(ids[1:])
-            for logits in engine._executor.forward(
-                [(token, at, 0) for at, token in enumerate(ids[:-1])]
-            ):
+            rows = [(token, at, 0) for at, token in enumerate(ids[:-1])]
+            for logits in engine._executor.forward(rows):
                 shifted = logits - logits.max(axis=1, keepdims=True)
                 right = shifted[np.arange(len(shifted)), targets[: len(shifted)]]
                 nats += float((np.log(np.exp(shifted).sum(axis=1)) - right).sum())

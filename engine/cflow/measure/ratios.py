@@ -8,6 +8,9 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 CONFIDENCE = 0.95
+FASTER, SLOWER, NO_DIFFERENCE = "faster", "slower", "no difference"
+# Two copies of one configuration lie differently in memory, and that alone is worth about this.
+_SMALLEST_DIFFERENCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,15 @@ class Ratio:
 
     def __repr__(self) -> str:
         return f"{self.value:.2f}× ({self.low:.2f} to {self.high:.2f})"
+
+
+def change(speed: Ratio) -> str:
+    """What a ratio of speeds shows. Its interval must exclude 1, by a gap that is worth having."""
+    if speed.low > 1 and speed.value > 1 + _SMALLEST_DIFFERENCE:
+        return FASTER
+    if speed.high < 1 and 1 / speed.value > 1 + _SMALLEST_DIFFERENCE:
+        return SLOWER
+    return NO_DIFFERENCE
 
 
 def take_turns(contenders: Sequence[Callable[[], Result]], rounds: int) -> list[list[Result]]:

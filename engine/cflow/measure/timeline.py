@@ -2,15 +2,18 @@
 
 import json
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
+from cflow.runtime.plan import Plan
+from cflow.runtime.reader import Read
 
 WAIT, DISK_STALL = "wait", "disk stall"
 _SHORTEST_WAIT_SECONDS = 5e-7  # a shorter gap is the interpreter finding its next shard
@@ -40,9 +43,8 @@ class Timeline:
 
     def share(self, kind: str) -> float:
         """How much of the workers' time went on spans of that kind."""
-        return sum(span.seconds for span in self.spans if span.kind == kind) / (
-            self.workers * self.seconds
-        )
+        spent = sum(span.seconds for span in self.spans if span.kind == kind)
+        return spent / (self.workers * self.seconds)
 
     def save_perfetto(self, path: PathLike) -> None:
         """Write Trace Event JSON, which ui.perfetto.dev and chrome://tracing open."""
@@ -60,11 +62,8 @@ class Timeline:
         for span in self.spans:
             place = {"ph": "X", "pid": 1, "tid": threads[span.thread], "cat": span.kind}
             times = {"ts": 1e6 * span.start_seconds, "dur": 1e6 * span.seconds}
-            events.append(
-                place
-                | times
-                | {"name": f"{span.node} {span.operator}", "args": {"node": span.node}}
-            )
+            label = {"name": f"{span.node} {span.operator}", "args": {"node": span.node}}
+            events.append(place | times | label)
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
     def __repr__(self) -> str:
@@ -101,60 +100,64 @@ def _both_clocks(executor: Executor) -> tuple[int, float]:
     return ticks, (before + after) / 2
 
 
+class _Shard(NamedTuple):
+    worker: int
+    start_seconds: float
+    end_seconds: float
+    task: int
+
+
 def _record(executor: Executor, token: int, position: int) -> Timeline:
-    reader, program = executor.reader, executor.decoder
-    if reader:
-        reader.log = []
+    shards, reads = _traced_step(executor, token, position)
+    plan = executor.decoder.plan
+    spans = []
+    for worker, start, end, index in shards:
+        task = plan.tasks[index]
+        kind, operator = executor.graph[task.node].kind, "request" if task.fetch else task.operator
+        spans.append(Span(f"worker {worker}", task.node, kind, operator, start, end))
+    for reader, index, start, end in reads:
+        spans.append(Span(f"reader {reader}", plan.tasks[index].node, "read", "read", start, end))
+    spans += _waits(plan, shards, reads)
+    seconds = max(shard.end_seconds for shard in shards)
+    return Timeline(tuple(spans), seconds, executor.options.threads)
+
+
+def _traced_step(executor: Executor, token: int, position: int) -> tuple[list[_Shard], list[Read]]:
+    """Each thread's work in order, all in seconds from the first shard's start."""
+    program = executor.decoder
+    log: list[Read] = []
+    if executor.reader:
+        executor.reader.log = log
     first_ticks, first_seconds = _both_clocks(executor)
     executor.decode(token, position)
     last_ticks, last_seconds = _both_clocks(executor)
-    tasks = program.plan.tasks
-    ticks = (last_ticks - first_ticks) / (last_seconds - first_seconds)
-    origin = int(program.trace[:, 1].min())
-    origin_seconds = first_seconds + (origin - first_ticks) / ticks
-    indices = [index for index, task in enumerate(tasks) for _ in range(task.shards)]
-    shards = sorted(
-        (worker, (start - origin) / ticks, (end - origin) / ticks, index)
-        for (worker, start, end), index in zip(program.trace.tolist(), indices, strict=True)
-    )
-    spans: list[Span] = []
-    arrived: dict[int, float] = {}  # when each reading task had all its bytes
-    for worker, start, end, index in shards:
-        task = tasks[index]
-        operator = "request" if task.fetch else task.operator
-        spans.append(
-            Span(
-                f"worker {worker}", task.node, executor.graph[task.node].kind, operator, start, end
-            )
-        )
-    for read in sorted(reader.log or (), key=lambda read: read.reader) if reader else ():
-        start, end = read.start_seconds - origin_seconds, read.end_seconds - origin_seconds
-        arrived[read.task] = max(end, arrived.get(read.task, 0.0))
-        spans.append(
-            Span(f"reader {read.reader}", tasks[read.task].node, "read", "read", start, end)
-        )
-    for (worker, _, idle_from, _), (same, until, _, index) in pairwise(shards):
-        if worker != same or until - idle_from < _SHORTEST_WAIT_SECONDS:
+    rate = (last_ticks - first_ticks) / (last_seconds - first_seconds)
+    origin_ticks = int(program.trace[:, 1].min())
+    origin = first_seconds + (origin_ticks - first_ticks) / rate
+    tasks = [index for index, task in enumerate(program.plan.tasks) for _ in range(task.shards)]
+    shards = [
+        _Shard(worker, (start - origin_ticks) / rate, (end - origin_ticks) / rate, task)
+        for (worker, start, end), task in zip(program.trace.tolist(), tasks, strict=True)
+    ]
+    reads = [Read(reader, task, start - origin, end - origin) for reader, task, start, end in log]
+    return sorted(shards), sorted(reads)
+
+
+def _waits(plan: Plan, shards: list[_Shard], reads: list[Read]) -> Iterator[Span]:
+    """A gap is the disk's for as long as a read that the next shard depends on is under way."""
+    for before, after in pairwise(shards):
+        idle_from, until = before.end_seconds, after.start_seconds
+        if before.worker != after.worker or until - idle_from < _SHORTEST_WAIT_SECONDS:
             continue
-        # The wait is the disk's for as long as a read that the next task depends on is under way.
-        needed = [
-            (end, read) for read, end in arrived.items() if program.plan.closures[index] >> read & 1
-        ]
-        last_read, read_task = max(needed, default=(0.0, 0))
-        if last_read > idle_from:
-            stalled = min(last_read, until)
-            spans.append(
-                Span(
-                    f"worker {worker}",
-                    tasks[read_task].node,
-                    DISK_STALL,
-                    DISK_STALL,
-                    idle_from,
-                    stalled,
-                )
+        thread = f"worker {after.worker}"
+        needed = [read for read in reads if plan.closures[after.task] >> read.task & 1]
+        last = max(needed, key=lambda read: read.end_seconds, default=None)
+        if last and last.end_seconds > idle_from:
+            stalled = min(last.end_seconds, until)
+            yield Span(
+                thread, plan.tasks[last.task].node, DISK_STALL, DISK_STALL, idle_from, stalled
             )
             idle_from = stalled
         if until > idle_from:
-            awaited = tasks[max(tasks[index].waits, default=index)].node
-            spans.append(Span(f"worker {worker}", awaited, WAIT, WAIT, idle_from, until))
-    return Timeline(tuple(spans), max(end for _, _, end, _ in shards), executor.options.threads)
+            awaited = max(plan.tasks[after.task].waits, default=after.task)
+            yield Span(thread, plan.tasks[awaited].node, WAIT, WAIT, idle_from, until)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
 from cflow.model.fusion import Fused, fused_tensors
 from cflow.model.graph import Graph
-from cflow.model.nodes import Dense, Embedding, Experts, Head, Node, Tensor
+from cflow.model.nodes import Experts, Node, Tensor
 from cflow.model.quant import QUANTS
 from cflow.model.tiles import Tile
 
@@ -78,6 +78,10 @@ class Layout:
             size += experts * record
         return cls(tile, entries, banks, size)
 
+    @property
+    def bank_bytes(self) -> int:
+        return sum(len(bank.offsets) * bank.record_bytes for bank in self.banks.values())
+
     def entries_of(self, node: Node) -> dict[str, Entry]:
         return {role: self.entries[fused.name] for role, fused in fused_tensors(node).items()}
 
@@ -89,7 +93,7 @@ class Layout:
     def pieces(self) -> Iterator[tuple[Entry, int | None, int]]:
         """(entry, expert, offset) of everything stored."""
         for entry in self.entries.values():
-            for expert in range(entry.fused.experts) or [None]:
+            for expert in entry.fused.parts[0].copies:
                 yield entry, expert, self.offset_of(entry, expert)
 
 
@@ -97,8 +101,8 @@ def stage_major(graph: Graph, group_layers: int) -> list[Node]:
     """The order of a .vflow: in each group of layers all attention, then all dense FFNs."""
 
     def position(node: Node) -> tuple[int, ...]:
-        section = 0 if isinstance(node, Embedding) else 2 if isinstance(node, Head) else 1
-        stage = 2 if isinstance(node, Experts) else 1 if isinstance(node, Dense) else 0
+        section = {"embedding": 0, "head": 2}.get(node.kind, 1)
+        stage = {"dense": 1, "experts": 2}.get(node.kind, 0)
         return section, node.layer // group_layers, stage
 
     return sorted(graph.nodes, key=position)

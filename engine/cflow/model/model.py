@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.errors import check_choice, require
 from cflow.model.graph import Graph
+from cflow.model.layout import Layout
 from cflow.model.nodes import FeedForward
 from cflow.model.quant import QUANTS
 from cflow.model.spec import ModelSpec
+from cflow.model.tiles import Tile
 from cflow.model.weights import Quantised, Source, Weights
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
+_BLOCK_OF_KNOB = {"top_k": "experts", "expert_delay": "experts", "dense_delay": "dense"}
 
 
 @dataclass(frozen=True)
@@ -66,21 +69,16 @@ class Model:
 
     @property
     def origin(self) -> str:
-        """ "random", "trained for this wiring" or "trained for another wiring"."""
+        """One of "random", "trained for this wiring" or "trained for another wiring"."""
         rewired = self.spec._graph.nodes != self._trained_graph.nodes
         return REWIRED if rewired and self._card.origin == TRAINED else self._card.origin
 
     def replace(self, *, quant: str | None = None, **changes: Any) -> Model:
         """The same weights in another `quant`, or wired with other delays, routing or top_k."""
         spec = self.spec.replace(**changes) if changes else self.spec
-        kinds = {node.kind for node in spec._graph.nodes}
-        for knob, kind in (
-            ("top_k", "experts"),
-            ("expert_delay", "experts"),
-            ("dense_delay", "dense"),
-        ):
+        for knob, kind in _BLOCK_OF_KNOB.items():
             require(
-                kind in kinds or not changes.get(knob),
+                spec._has(kind) or not changes.get(knob),
                 f"{spec.name} has no {kind} block, so {knob} does not apply. Leave it out.",
             )
         require(
@@ -98,6 +96,12 @@ class Model:
                 )
             weights = Weights(Quantised(weights.source, quant))
         return Model(spec, weights, self.tokenizer, self._card, self._trained_graph)
+
+    def _with_weights(self, source: Source) -> Model:
+        return Model(self.spec, source, self.tokenizer, self._card, self._trained_graph)
+
+    def _layout(self, tile: Tile | None = None) -> Layout:
+        return self._weights.layout(self.spec._graph, tile or self._weights.stored_tile)
 
     def _stored_card(self) -> Card:
         return dataclasses.replace(self._card, origin=self.origin)

@@ -68,7 +68,7 @@ class Net:
         """Causal attention over norm(x). Options: heads, kv_heads, head_dim, window, ..."""
         spec = self.spec
         heads = options.get("heads", spec.heads)
-        head_dim = options.get("head_dim", spec.head_dim or spec.width // spec.heads)
+        head_dim = options.get("head_dim", spec._head_dim)
         defaults = {
             "kv_heads": spec.kv_heads or heads,
             "head_dim": head_dim,

@@ -1,7 +1,8 @@
 """The blocks that a graph is made of. Each is plain data, and names the weights it reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ ACTIVATIONS = {
     "gelu_tanh": ("gelu_tanh", PLAIN),
     "relu": ("relu", PLAIN),
 }
+TensorKind = Literal["matrix", "router", "gain", "bias", "taps", "rates", "steps"]
 MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
 
 
@@ -28,15 +30,18 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]  # [outputs, inputs] or [width]
-    kind: Literal[
-        "matrix", "router", "gain", "bias", "taps", "rates", "steps"
-    ]  # only a "matrix" is ever quantised
+    kind: TensorKind  # only a "matrix" is ever quantised
     experts: int = 0
     feed_forward: bool = False  # only these matrices are ever made ternary
 
     @property
     def full_shape(self) -> tuple[int, ...]:
         return (self.experts, *self.shape) if self.experts else self.shape
+
+    @property
+    def copies(self) -> Sequence[int | None]:
+        """Each expert's number, or just None for a weight that is no expert's."""
+        return range(self.experts) or [None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +123,7 @@ class Block(Node):
             tensors |= self._vector("norm_bias", self.input_width, "bias")
         return tensors
 
-    def _vector(self, role: str, width: int, kind: Any) -> dict[str, Tensor]:
+    def _vector(self, role: str, width: int, kind: TensorKind) -> dict[str, Tensor]:
         return {role: Tensor(f"{self.weights}.{role}", (width,), kind)}
 
     def _linear(

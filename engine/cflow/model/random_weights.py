@@ -38,9 +38,7 @@ class RandomSource(Source):
         elif tensor.name == "embedding":
             deviation = columns**-0.25
         centre = {"gain": 1, "rates": 4, "steps": -3}.get(tensor.kind, 0)
-        if (
-            tensor.name == "head.norm"
-        ):  # without random signs, a tied head repeats its token for ever
+        if tensor.name == "head.norm":  # without random signs, a tied head repeats its token
             centre, deviation = 0, 1.0
         first = int.from_bytes(key.digest(), "little") + rows.start * columns
         _fill_uniform(values.reshape(-1), first, np.float32(deviation * math.sqrt(3)))

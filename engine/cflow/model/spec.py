@@ -80,6 +80,13 @@ class ModelSpec:
         """Another process gets the graph as data. It may have no way to import the wiring."""
         return spec_from_json, (spec_to_json(self),)
 
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    def _has(self, kind: str) -> bool:
+        return any(node.kind == kind for node in self._graph.nodes)
+
     def _settings(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.init and f.compare}
 

@@ -34,7 +34,7 @@ class Source(ABC):
     def floats(self, tensor: Tensor) -> Floats:
         """The whole tensor, all its experts included, dequantised."""
         whole = slice(0, tensor.shape[0])
-        parts = [self.read(tensor, expert, whole) for expert in range(tensor.experts) or [None]]
+        parts = [self.read(tensor, expert, whole) for expert in tensor.copies]
         arrays = [p.floats(tensor.shape[1]) if isinstance(p, Blocks) else p for p in parts]
         return np.stack(arrays).reshape(tensor.full_shape)
 

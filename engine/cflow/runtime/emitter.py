@@ -118,9 +118,9 @@ class Emitter:
 
     def activations(self, width: int, copies: int = 1) -> Buffer:
         blocks = -(-width // BLOCK)
-        size = activation_parts(blocks)[-1] + TABLE_BYTES * blocks * (
-            self.options.ternary_kernel == "lookup"
-        )
+        size = activation_parts(blocks)[-1]
+        if self.options.ternary_kernel == "lookup":
+            size += TABLE_BYTES * blocks
         return self.buffer(("activations", width), round_up(size, LINE_BYTES), copies)
 
     def quantises(self, role: str) -> int:
@@ -165,21 +165,19 @@ class Emitter:
         owners = workers[:shards] if shards > 1 else range(0)
         if owner is not None:
             owners = range(owner, owner + 1)
-        needed = self.plan.essential([*waits, *self.chain.fence])
-        index = self.plan.add(
-            Task(
-                self.node.name,
-                operator,
-                kernel,
-                operands,
-                shards,
-                needed,
-                workers,
-                owners,
-                weight_bytes,
-                fetch,
-            )
+        task = Task(
+            node=self.node.name,
+            operator=operator,
+            kernel=kernel,
+            operands=operands,
+            shards=shards,
+            waits=self.plan.essential([*waits, *self.chain.fence]),
+            workers=workers,
+            owners=owners,
+            weight_bytes=weight_bytes,
+            fetch=fetch,
         )
+        index = self.plan.add(task)
         for buffer in reads:
             buffer.readers.append(index)
         for buffer in writes:

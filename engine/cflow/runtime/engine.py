@@ -31,9 +31,8 @@ class Token:
 
 def options_for(model: Model, **given: Any) -> Options:
     check_model(model)
-    weights = model._weights
-    size = weights.layout(model.spec._graph, weights.stored_tile).size_bytes
-    return Options.resolve(model.quant, size, weights.stored_tile, **given)
+    stored = model._layout()
+    return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
 
 
 class Engine:

@@ -33,9 +33,7 @@ class Executor:
         self.graph, self.options = model.spec._graph, options
         on_disk = options.storage != "ram"
         require(
-            not on_disk
-            or options.stream == "all"
-            or any(n.kind == "experts" for n in self.graph.nodes),
+            not on_disk or options.stream == "all" or model.spec._has("experts"),
             f"{model.spec.name} has no experts to leave on disk. Add stream='all' to stream its "
             "other weights, or use storage='ram'.",
         )
@@ -172,6 +170,6 @@ class Executor:
             "Choose a smaller context.",
         )
         if self.packed.backing and self.options.stream == "experts":  # mapped, and not yet read
-            banks = self.packed.layout.banks.values() if self.options.storage != "ram" else ()
-            needed += len(self.packed.data) - sum(len(b.offsets) * b.record_bytes for b in banks)
+            on_disk = self.packed.layout.bank_bytes if self.options.storage != "ram" else 0
+            needed += len(self.packed.data) - on_disk
             require_memory(needed, "This model", "Use storage='disk', and if need be stream='all'.")

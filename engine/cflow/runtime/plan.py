@@ -97,8 +97,7 @@ class Plan:
     kernels: list[Kernel] = field(default_factory=list)  # those that other kernels call
     constants: dict[Hashable, tuple[Ref, Callable[[], np.ndarray]]] = field(default_factory=dict)
     sizes: dict[Arena, int] = field(default_factory=lambda: defaultdict(int))
-    # Sets of tasks are bit masks. closures[t] is task t and all that it waits for,
-    # however far back.
+    # Sets of tasks are bit masks. closures[t] is task t and all that must come before it.
     closures: list[int] = field(default_factory=list)
     _free: dict[Hashable, list[tuple[Ref, int]]] = field(default_factory=lambda: defaultdict(list))
 

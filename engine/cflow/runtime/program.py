@@ -77,9 +77,8 @@ class Program:
         return self.view(ref, rows * stride_bytes // 4, np.float32).reshape(rows, -1)[:, :width]
 
     def set_tracing(self, on: bool) -> None:
-        self.header[interpreter.Program._fields.index("trace")] = (
-            self.trace.ctypes.data if on else 0
-        )
+        field = interpreter.Program._fields.index("trace")
+        self.header[field] = self.trace.ctypes.data if on else 0
 
     def reset(self) -> None:
         """Forget a step that was cut short. No worker may be running."""
@@ -89,7 +88,8 @@ class Program:
     def _encode(self, operands: Any, pipe: int) -> bytes:
         if isinstance(operands, interpreter.Request):
             operands = operands._replace(write=system_calls().write, pipe=pipe)
-        kinds = "".join("d" if kind is float else "q" for kind in _field_types(type(operands)))
+        field_types = type(operands).__annotations__.values()
+        kinds = "".join("d" if kind is float else "q" for kind in field_types)
         return struct.pack(kinds, *(self.address(v) if type(v) is Ref else v for v in operands))
 
     def _task_table(self, operand_bytes: Sequence[int]) -> NDArray[np.int64]:
@@ -137,7 +137,3 @@ class Program:
         shard = share(0, task.shards, lane, len(task.owners))[0] if task.owners else 0
         top, _ = rows_in_slot(operands, 0, *shard_units(operands, 1, shard, task.shards))
         return self.address(operands.weights + tile_offset(operands, top, 0))
-
-
-def _field_types(operands: type) -> list[type]:
-    return list(operands.__annotations__.values())

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ READER_THREADS = 4
 _LEAVE, _DRAIN = -1, -2  # messages other than (task, read)
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(NamedTuple):
     reader: int
     task: int
     start_seconds: float  # on perf_counter's clock

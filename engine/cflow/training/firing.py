@@ -28,10 +28,7 @@ def binary_entropy(p: Tensor) -> Tensor:
 def tune_firing(
     model: Model, text: Text, weight: float, steps: int, progress: Progress | None = None
 ) -> Model:
-    require(
-        any(isinstance(n, Dense) for n in model.spec._graph.nodes),
-        f"{model.spec.name} has no dense FFN.",
-    )
+    require(model.spec._has("dense"), f"{model.spec.name} has no dense FFN.")
     module = module_of(model)
     entropies = []
 
@@ -45,13 +42,8 @@ def tune_firing(
         return weight * mean
 
     module.observer = watch
-    tune(
-        module,
-        torch.optim.Adam(module.parameters(), lr=1e-3),
-        list(batches(model, text, steps)),
-        penalty,
-        progress,
-    )
+    optimiser = torch.optim.Adam(module.parameters(), lr=1e-3)
+    tune(module, optimiser, list(batches(model, text, steps)), penalty, progress)
     return Model(model.spec, Arrays(weights_of(module)), model.tokenizer, model._card)
 
 

@@ -3,18 +3,14 @@
 import dataclasses
 import hashlib
 import math
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import distributed
 from torch.nn import functional
 
 from cflow.errors import CflowError, require
@@ -28,6 +24,7 @@ from cflow.training.data import batch_at, token_stream, train_tokenizer
 from cflow.training.module import GraphModule
 from cflow.training.optimiser import Optimiser, rate_factor
 from cflow.training.settings import Corpus, Settings, TrainingStep
+from cflow.training.team import Team, join_team
 
 BALANCE_WEIGHT = 0.01
 CLIP_NORM = 1.0
@@ -35,21 +32,6 @@ SAVE_SECONDS = 30.0
 VALIDATIONS = 6  # in a run, the last one included
 VALIDATION_BATCHES = 4
 _LATENT = "latent/"  # the float weights behind ternary ones, which are needed only to resume
-
-
-@dataclass(frozen=True)
-class _Team:
-    """The processes that torchrun started, or just this one."""
-
-    device: torch.device
-    rank: int = 0
-    size: int = 1
-
-    def mean(self, *values: float) -> list[float]:
-        tensor = torch.tensor(values, device=self.device)
-        if self.size > 1:
-            distributed.all_reduce(tensor)
-        return (tensor / self.size).tolist()
 
 
 def run_training(
@@ -60,7 +42,7 @@ def run_training(
     report: Callable[[TrainingStep], None],
     should_stop: Callable[[], bool],
 ) -> None:
-    with _team() as team:
+    with join_team() as team:
         run = _Run(spec, corpus, path, settings, team)
         saved_at = time.monotonic()
         while run.step < settings.steps:
@@ -82,7 +64,7 @@ class _Run:
         corpus: Corpus,
         path: Path,
         settings: Settings,
-        team: _Team,
+        team: Team,
     ) -> None:
         self.spec = spec
         self.path = path
@@ -98,9 +80,8 @@ class _Run:
         digest = hashlib.sha256(SEPARATOR.join(documents).encode()).hexdigest()
         self.identity = dataclasses.asdict(settings) | {"corpus_sha256": digest}
         previous = self._previous_run()
-        self.tokenizer = (previous and previous.tokenizer) or train_tokenizer(
-            documents, spec.vocab_size
-        )
+        known = previous.tokenizer if previous else None
+        self.tokenizer = known or train_tokenizer(documents, spec.vocab_size)
         self.stream = token_stream(documents, self.tokenizer)
         self.held_out = token_stream(corpus.held_out, self.tokenizer)
         needed = settings.batch * settings.sequence
@@ -178,7 +159,8 @@ class _Run:
         previous = load_checkpoint(self.path)
         stored = previous._card.training
         differing = [key for key, value in self.identity.items() if stored.get(key) != value]
-        differing += ["architecture"] * (previous.spec._graph != self.spec._graph)
+        if previous.spec._graph != self.spec._graph:
+            differing.append("architecture")
         require(
             not differing,
             f"{self.path} holds another run (it differs in {', '.join(differing)}), which would "
@@ -234,24 +216,3 @@ def _require_training_memory(spec: ModelSpec, tokens: int) -> None:
     )
     needed = 24 * spec.parameters + 8 * tokens * rows
     require_memory(needed, f"Training {spec.name}", "Choose a smaller size, batch or sequence.")
-
-
-@contextmanager
-def _team() -> Iterator[_Team]:
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
-    if size == 1:
-        yield _Team(device)
-        return
-    ours = not distributed.is_initialized()
-    if ours:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield _Team(device, distributed.get_rank(), size)
-        distributed.barrier()  # nobody opens the checkpoint before it is written
-    finally:
-        if ours:
-            distributed.destroy_process_group()

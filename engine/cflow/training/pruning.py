@@ -8,7 +8,8 @@ import numpy as np
 
 from cflow.analysis.traffic import node_bytes
 from cflow.errors import check_choice, check_int, require
-from cflow.host.machine import machine, size_text
+from cflow.host.machine import machine
+from cflow.host.units import size_text
 from cflow.measure.quality import Text
 from cflow.model.graph import Graph
 from cflow.model.layout import Layout
@@ -97,7 +98,7 @@ def choose_gates(
         require_torch()
         from cflow.training.gates import learn_gates, settled
 
-        layout = model._weights.layout(graph, DEFAULT_TILE)
+        layout = model._layout(DEFAULT_TILE)
         costs = {name: node_bytes(node, layout) / node.hidden for name, node in nodes.items()}
         scores = learn_gates(model, text, costs, budget, check_int("steps", steps, 1), progress)
         values = {name: np.maximum(settled(score), 1e-3) for name, score in scores.items()}
@@ -138,11 +139,8 @@ def _magnitudes(model: Model, node: FeedForward) -> np.ndarray:
     """The size of what goes into a channel times that of what comes out, against the layer's
     mean."""
     up, down = (model._weights.source.floats(node.tensors()[role]) for role in ("up", "down"))
-    sizes = (
-        (np.linalg.norm(up, axis=-1) * np.linalg.norm(down, axis=-2))
-        .reshape(-1, node.hidden)
-        .mean(0)
-    )
+    products = np.linalg.norm(up, axis=-1) * np.linalg.norm(down, axis=-2)  # [expert, channel]
+    sizes = products.reshape(-1, node.hidden).mean(0)
     return sizes / sizes.mean()
 
 

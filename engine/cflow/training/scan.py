@@ -23,17 +23,10 @@ def selective_scan(node: nodes.Scan, weights: Mapping[str, Tensor], x: Tensor) -
     time = u.shape[1]
     earlier = functional.pad(u, (0, 0, node.taps - 1, 0))
     taps = weights["convolution"].view(node.taps, node.inner)
-    u = functional.silu(
-        sum(
-            (earlier[:, k : k + time] * taps[k] for k in range(node.taps)),
-            weights["convolution_bias"],
-        )
-    )
-    r, b, c = (
-        functional.linear(u, weights["select"])
-        .float()
-        .split([node.rank, node.state, node.state], -1)
-    )
+    terms = (earlier[:, k : k + time] * taps[k] for k in range(node.taps))
+    u = functional.silu(sum(terms, weights["convolution_bias"]))
+    selected = functional.linear(u, weights["select"]).float()
+    r, b, c = selected.split([node.rank, node.state, node.state], -1)
     step = functional.softplus(
         (r @ weights["step"].view(node.rank, node.inner)).float() + weights["step_bias"]
     )
@@ -55,9 +48,8 @@ class _Recurrence(torch.autograd.Function):
     def forward(
         context: Any, rate: Tensor, step: Tensor, drive: Tensor, b: Tensor, c: Tensor
     ) -> Tensor:
-        states = rate.new_zeros(
-            len(step) + 1, step.shape[1], *rate.shape
-        )  # [time, batch, state, inner]
+        time, batch, _ = step.shape
+        states = rate.new_zeros(time + 1, batch, *rate.shape)  # [time, batch, state, inner]
         for t in range(len(step)):
             kept = (step[t, :, None] * rate).exp_().mul_(states[t])
             torch.addcmul(kept, b[t, :, :, None], drive[t, :, None], out=states[t + 1])

@@ -8,7 +8,7 @@ from typing import Any
 import cflow
 from cflow.errors import require
 from cflow.formats.container import MAGIC, open_container
-from cflow.formats.loading import spec_named
+from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path, check_writable
 from cflow.model.model import TRAINED
 from cflow.model.tiles import tile_name
@@ -144,16 +144,15 @@ def inspect(given: Arguments) -> None:
         with progress_bar("Verifying", "B", delay_seconds=1) as progress:
             container = open_container(path, verify=True, progress=progress)
         model, layout = container.model, container.packed.layout
-        bank_bytes = sum(len(bank.offsets) * bank.record_bytes for bank in layout.banks.values())
         facts["format"] = (
             f"{container.kind}, version {container.version}, tiles {tile_name(layout.tile)}"
         )
         facts["size"] = (
-            f"{layout.size_bytes / 1e6:,.1f} MB of weights, {bank_bytes / 1e6:,.1f} MB of them in "
-            "the expert bank"
+            f"{layout.size_bytes / 1e6:,.1f} MB of weights, "
+            f"{layout.bank_bytes / 1e6:,.1f} MB of them in the expert bank"
         )
         facts["checksums"] = f"all {len(container.checksums) + 1} are right"
-    elif path.suffix.lower() != ".json":
+    elif not is_config(path):
         model = cflow.load(given.file)
     spec = model.spec if model else cflow.load_spec(given.file)
     facts |= {"spec": repr(spec), "parameters": f"{spec.parameters:,}"}

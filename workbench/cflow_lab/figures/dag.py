@@ -5,7 +5,7 @@ from html import escape
 from itertools import pairwise
 
 from cflow.analysis.traffic import Traffic, active_weights
-from cflow.host.machine import size_text
+from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.nodes import Embedding, Head, Node, Sum
 from cflow_lab.figures.style import GREY, RED, colour, drawing, heading

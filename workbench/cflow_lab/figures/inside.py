@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from cflow.host.machine import size_text
+from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.layout import Layout
 from cflow.model.quant import BLOCK

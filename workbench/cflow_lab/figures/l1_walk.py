@@ -6,9 +6,11 @@ import numpy as np
 
 from cflow.analysis import lru
 from cflow.analysis.accesses import Moment, run, shard_traces
-from cflow.analysis.subject import as_model, decode_plan, one_matrix
-from cflow.host.machine import Cache, Machine
+from cflow.analysis.subject import as_model, decode_plan
+from cflow.host.caches import Cache
+from cflow.host.machine import Machine
 from cflow.kernels.stream import embedding_block
+from cflow.model.isolated import one_matrix
 from cflow.model.tiles import ROW_MAJOR, Tile, tile_name
 from cflow_lab.figures.style import GREY, RED, drawing, heading
 

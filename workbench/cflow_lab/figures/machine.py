@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from cflow.host.machine import size_text
-from cflow.measure.microbenchmarks import MachineReport
+from cflow.host.units import size_text
+from cflow.measure.this_machine import MachineReport
 from cflow.model.quant import BLOCK, QUANTS
 from cflow_lab.figures.style import (
     BLUE,

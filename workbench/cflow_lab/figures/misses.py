@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from cflow.analysis.lru import CAUSES
 from cflow.analysis.misses import Misses
-from cflow.experiments.tuning import TilePoint
-from cflow.host.machine import Machine, size_text
+from cflow.experiments.tile_grid import TilePoint
+from cflow.host.machine import Machine
+from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow_lab.figures.style import (
     Figure,

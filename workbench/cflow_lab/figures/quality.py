@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cflow.analysis.traffic import MIB
+from cflow.host.units import MIB
 from cflow.training.settings import TrainingStep
 from cflow_lab.figures.style import (
     BLUE,

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from cflow.analysis.traffic import Traffic, active_weights
-from cflow.host.machine import size_text
+from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow_lab.figures.style import bar, heading, key, small
 

@@ -6,7 +6,7 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.experiments.what_if import delay_gains
-from cflow.measure.microbenchmarks import known_machine, measure_machine, this_machine
+from cflow.measure.this_machine import known_machine, measure_machine, this_machine
 from cflow.model.weights import Progress
 from cflow_lab.figures.machine import delay_map, roofline_chart, sweep_chart
 from cflow_lab.figures.style import Figure

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.experiments.tuning import tile_grid
+from cflow.experiments.tile_grid import tile_grid
 from cflow.model.tiles import ROW_MAJOR, tile_name
 from cflow.model.weights import Progress
 from cflow_lab.figures import l1_walk

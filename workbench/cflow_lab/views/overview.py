@@ -6,7 +6,7 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.errors import CflowError
-from cflow.experiments.quality import recorded_perplexity
+from cflow.experiments.recorded import recorded_perplexity
 from cflow.model.spec import ModelSpec
 from cflow.model.tiles import ROW_MAJOR, tile_name
 from cflow.model.weights import Progress

@@ -1,7 +1,6 @@
 """HACT: train for the cache. Its formulas are our reading of its README."""
 
 from cflow.analysis.misses import misses
-from cflow.analysis.subject import one_matrix
 from cflow.analysis.traffic import traffic
 from cflow.experiments.geometries import GEOMETRIES
 from cflow.experiments.neighbours.study import (
@@ -9,16 +8,19 @@ from cflow.experiments.neighbours.study import (
     Curves,
     Plot,
     Study,
-    cloned_model,
+    curve,
     medians,
     speeds_in_turns,
 )
 from cflow.experiments.scorecard import FAILS, HOLDS, verdict_on_ratio
+from cflow.experiments.timing_models import cloned_model
 from cflow.formats.loading import load
-from cflow.host.machine import MB, machine, size_text
+from cflow.host.machine import machine
+from cflow.host.units import MIB, size_text
 from cflow.measure.quality import perplexity
 from cflow.measure.ratios import paired_ratio
 from cflow.measure.workload import Workload
+from cflow.model.isolated import one_matrix
 from cflow.model.spec import ModelSpec
 from cflow.training.api import require_torch
 from cflow.training.pruning import default_budget, feed_forward_bytes, prune
@@ -27,37 +29,34 @@ from cflow.training.pruning import default_budget, feed_forward_bytes, prune
 def cliff(budget: Budget) -> Study:
     caches = machine().caches
     pythia = GEOMETRIES["pythia-160m"]
-    marks = [(cache.size_bytes / MB, f"L{level}") for level, cache in enumerate(caches, 1)][1:]
+    marks = [(cache.size_bytes / MIB, f"L{level}") for level, cache in enumerate(caches, 1)][1:]
 
-    def curve(specs: list[ModelSpec], quant: str) -> list[tuple[float, float]]:
+    def rates(specs: list[ModelSpec], quant: str) -> list[tuple[float, float]]:
         points = []
         for spec in specs:
             size = traffic(spec, bits=32 if quant == "f32" else 4).streamed_bytes
-            run = (
-                cloned_model(spec, quant),
-                Workload(max(2, min(64, 20 * MB // size))),
-                {"threads": 1},
-            )
-            points.append((size / MB, medians(speeds_in_turns(budget, [run]))[0] * size / 1e9))
+            model, work = cloned_model(spec, quant), Workload(max(2, min(64, 20 * MIB // size)))
+            (speed,) = medians(speeds_in_turns(budget, [(model, work, {"threads": 1})]))
+            points.append((size / MIB, speed * size / 1e9))
         return points
 
-    last = min(caches[-1].size_bytes, 96 * MB)
+    last = min(caches[-1].size_bytes, 96 * MIB)
     sizes = (
         [last // 8, 4 * last]
         if budget.quick
-        else [int(MB / 2 * 2 ** (step / 2)) for step in range(19)]
+        else [int(MIB / 2 * 2 ** (step / 2)) for step in range(19)]
     )
-    matvec = curve([one_matrix(size // 4096, 1024) for size in sizes], "f32")
+    matvec = rates([one_matrix(size // 4096, 1024) for size in sizes], "f32")
     curves: Curves = {"an f32 matvec": matvec}
     if not budget.quick:
         widths = (256, 768, 1536, 3072, 6144, 12288)
-        curves["Pythia-160M in Q4_0, by FFN width"] = curve(
+        curves["Pythia-160M in Q4_0, by FFN width"] = rates(
             [pythia.replace(dense_width=width) for width in widths], "q4_0"
         )
-        curves["one f32 layer of it, by FFN width"] = curve(
+        curves["one f32 layer of it, by FFN width"] = rates(
             [pythia.replace(dense_width=width, layers=1, vocab_size=64) for width in widths], "f32"
         )
-    inside = min(matvec, key=lambda point: abs(point[0] - last / 8 / MB))[1]
+    inside = min(matvec, key=lambda point: abs(point[0] - last / 8 / MIB))[1]
     outside = matvec[-1][1]
     return Study(
         "HACT: speed falls off a cliff at the last cache's edge",
@@ -71,11 +70,7 @@ def cliff(budget: Budget) -> Study:
 
 
 def pruning(budget: Budget) -> Study:
-    whole = (
-        load("arch3", quant="q8_0")
-        if budget.quick
-        else load("EleutherAI/pythia-160m", quant="q8_0")
-    )
+    whole = load("arch3" if budget.quick else "EleutherAI/pythia-160m", quant="q8_0")
     before = feed_forward_bytes(whole.spec._graph, whole.quant)
     limit = before // 2 if budget.quick else default_budget(whole)
     models = {"whole": whole}
@@ -126,12 +121,8 @@ def kv_layouts(budget: Budget) -> Study:
         )
         for layout, speed in zip(times, medians(speeds), strict=True):
             times[layout].append((depth, 1e3 / speed))
-            missed[layout].append(
-                (
-                    depth,
-                    misses(model, position=depth, kv_layout=layout).by_cause["KV cache"][0] / 1e3,
-                )
-            )
+            simulated = misses(model, position=depth, kv_layout=layout)
+            missed[layout].append((depth, simulated.by_cause["KV cache"][0] / 1e3))
     gain = paired_ratio(*speeds)
     return Study(
         "HACT: scanning the KV cache in contiguous blocks is faster",
@@ -143,12 +134,7 @@ def kv_layouts(budget: Budget) -> Study:
         verdict_on_ratio(gain),
         [
             Plot("positions in the context", "ms a token", times, "xy"),
-            Plot(
-                "positions in the context",
-                "k L1 misses (simulated)",
-                missed,
-                "xy",
-            ),
+            Plot("positions in the context", "k L1 misses (simulated)", missed, "xy"),
         ],
     )
 
@@ -163,13 +149,8 @@ def firing(budget: Budget) -> Study:
             load("arch3"), budget.corpus, weight, 30 if budget.quick else 100, budget.progress
         )
         trace = firing_trace(model, budget.validation)
-        rows.append(
-            (
-                mean_entropy(trace),
-                perplexity(model, budget.validation, max_tokens=8192).perplexity,
-                100 * misprediction_rate(trace),
-            )
-        )
+        score = perplexity(model, budget.validation, max_tokens=8192).perplexity
+        rows.append((mean_entropy(trace), score, 100 * misprediction_rate(trace)))
     entropies, scores, wrong = zip(*rows, strict=True)
     return Study(
         "HACT: a penalty on firing entropy makes branches predictable",
@@ -182,14 +163,12 @@ def firing(budget: Budget) -> Study:
         HOLDS if wrong[-1] < 0.75 * wrong[0] else FAILS,
         [
             Plot(
-                "firing entropy, bits a unit",
-                "perplexity",
-                {"measured": list(zip(entropies, scores, strict=True))},
+                "firing entropy, bits a unit", "perplexity", {"measured": curve(entropies, scores)}
             ),
             Plot(
                 "firing entropy, bits a unit",
                 "% mispredicted",
-                {"simulated": list(zip(entropies, wrong, strict=True))},
+                {"simulated": curve(entropies, wrong)},
             ),
         ],
     )

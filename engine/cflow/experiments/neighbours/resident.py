@@ -1,5 +1,8 @@
 """Cache-resident execution: pinned shards, decoupled attention, and a pipeline of large caches."""
 
+import statistics
+from typing import Any
+
 from cflow.analysis.traffic import traffic
 from cflow.errors import require
 from cflow.experiments.geometries import GEOMETRIES
@@ -8,17 +11,24 @@ from cflow.experiments.neighbours.study import (
     Curves,
     Plot,
     Study,
-    cloned_model,
+    curve,
     medians,
     speeds_in_turns,
 )
-from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE, verdict_on_ratio
-from cflow.host.machine import MB, machine, size_text
+from cflow.experiments.scorecard import (
+    UNTESTABLE,
+    verdict_on_ratio,
+    verdict_on_threshold,
+)
+from cflow.experiments.timing_models import cloned_model
+from cflow.host.machine import machine
+from cflow.host.units import MIB, size_text
 from cflow.measure.bench import bench
-from cflow.measure.microbenchmarks import predict
 from cflow.measure.peers import is_installed
+from cflow.measure.prediction import predict
 from cflow.measure.ratios import paired_ratio
 from cflow.measure.workload import Workload
+from cflow.model.model import Model
 
 _SMOLLM2 = GEOMETRIES["smollm2-135m"]
 _SCHEDULES = ("barrier", "dataflow", "decoupled")
@@ -27,52 +37,35 @@ _SCHEDULES = ("barrier", "dataflow", "decoupled")
 def schedules(budget: Budget) -> Study:
     require(machine().cores > 1, "Schedules differ only with two or more cores.")
     shape = _SMOLLM2.replace(heads=8, kv_heads=4, head_dim=64, vocab_size=2048)
-    fitting = max(1, min(30, machine().caches[-1].size_bytes // (8 * MB)))
+    fitting = max(1, min(30, machine().caches[-1].size_bytes // (8 * MIB)))
+    work = Workload(4, 0) if budget.quick else Workload(32, 128)
+    pinned: dict[str, Any] = {"pin": True, "threads": machine().cores}
     curves: Curves = {}
-    parts = []
-    gains = []
-    for place, spec in (
-        ("in cache", shape.replace(layers=fitting)),
-        ("from RAM", shape.replace(layers=48)),
-    ):
-        model = cloned_model(spec, "q4_0")
-        work = Workload(4, 0) if budget.quick else Workload(32, 128)
-        for count in (1, 4):
-            runs = [
-                (
-                    model,
-                    work,
-                    {"schedule": name, "sequences": count, "pin": True, "threads": machine().cores},
-                )
-                for name in _SCHEDULES
-            ]
-            speeds = speeds_in_turns(budget, runs)
-            label = f"{place}, {count} at once"
-            for name, speed in zip(_SCHEDULES, medians(speeds), strict=True):
-                curves.setdefault(name, []).append((label, 1e3 / speed))
-            if count == 1:
-                alone = medians(speeds)[1]
-                signals = paired_ratio(speeds[1], speeds[0])
-        gains.append(paired_ratio(speeds[2], speeds[0]))
+
+    def race(model: Model, place: str, sequences: int) -> dict[str, list[float]]:
+        options = pinned | {"sequences": sequences}
+        runs = [(model, work, options | {"schedule": name}) for name in _SCHEDULES]
+        speeds = speeds_in_turns(budget, runs)
+        for name, speed in zip(_SCHEDULES, medians(speeds), strict=True):
+            curves.setdefault(name, []).append((f"{place}, {sequences} at once", 1e3 / speed))
+        return dict(zip(_SCHEDULES, speeds, strict=True))
+
+    parts, gains = [], {}
+    for place, layers in (("In cache", fitting), ("From RAM", 48)):
+        model = cloned_model(shape.replace(layers=layers), "q4_0")
+        one, four = race(model, place, 1), race(model, place, 4)
+        gains[place] = paired_ratio(four["decoupled"], four["barrier"])
         parts.append(
-            f"{place[0].upper()}{place[1:]} ({size_text(traffic(spec).streamed_bytes)}): ready "
-            f"signals give {signals} the speed of barriers, and decoupling with 4 sequences "
-            f"{gains[-1]}."
+            f"{place} ({size_text(traffic(model.spec).streamed_bytes)}): ready signals give "
+            f"{paired_ratio(one['dataflow'], one['barrier'])} the speed of barriers, and "
+            f"decoupling with 4 sequences {gains[place]}."
         )
         if not budget.quick and is_installed("llama.cpp"):
-            result = bench(
-                model,
-                against="llama.cpp",
-                tokens=work.tokens,
-                depth=work.depth,
-                pin=True,
-                threads=machine().cores,
-            )
-            assert result.ratio
-            curves.setdefault("llama.cpp", []).append(
-                (f"{place}, 1 at once", 1e3 / alone * result.ratio.value)
-            )
-            parts.append(f"Dataflow is {result.ratio} as fast as llama.cpp.")
+            peer = bench(model, against="llama.cpp", tokens=work.tokens, depth=work.depth, **pinned)
+            assert peer.ratio
+            milliseconds = 1e3 / statistics.median(one["dataflow"]) * peer.ratio.value
+            curves.setdefault("llama.cpp", []).append((f"{place}, 1 at once", milliseconds))
+            parts.append(f"Dataflow is {peer.ratio} as fast as llama.cpp.")
     return Study(
         "Cache-resident: attention on cores of its own is faster",
         "1.00 to 1.16× from that alone; 2.04 to 11.51× llama.cpp in all, on sockets with 1 GB of "
@@ -80,7 +73,7 @@ def schedules(budget: Budget) -> Study:
         " ".join(parts),
         f"Measured on {machine().cores} pinned workers with random weights. The verdict is for "
         "decoupling, in cache.",
-        verdict_on_ratio(gains[0]),
+        verdict_on_ratio(gains["In cache"]),
         [Plot("model and sequences", "ms a token", curves, "y")],
     )
 
@@ -96,12 +89,12 @@ def batches(budget: Budget) -> Study:
         "no figure; its pipeline keeps several in flight",
         f"8 sequences at once give {gain} the tokens per second of one.",
         "Measured from RAM, in SmolLM2-135M's shape with random weights. It holds at 1.8× or more.",
-        HOLDS if gain.low >= 1.8 else FAILS if gain.high < 1.8 else INCONCLUSIVE,
+        verdict_on_threshold(gain, 1.8),
         [
             Plot(
                 "sequences at once",
                 "tokens per second, in all",
-                {"measured": list(zip(counts, medians(speeds), strict=True))},
+                {"measured": curve(counts, medians(speeds))},
             )
         ],
     )
@@ -110,7 +103,7 @@ def batches(budget: Budget) -> Study:
 def pipelines(budget: Budget) -> Study:
     server = machine("1gb-cache-server")
     small = GEOMETRIES["llama-3.2-3b"]
-    ordinary = server.replace(l3_bytes=96 * MB)
+    ordinary = server.replace(l3_bytes=96 * MIB)
     latency: Curves = {}
     throughput: Curves = {}
     for spec in (small, GEOMETRIES["llama-2-7b"]):
@@ -119,22 +112,13 @@ def pipelines(budget: Budget) -> Study:
             result = predict(spec, machine=server, sockets=sockets, position=255)
             latency.setdefault(spec.name, []).append((sockets, 1e3 * result.seconds))
             throughput.setdefault(spec.name, []).append((sockets, result.tokens_per_second))
-    caches = {
-        f"{position + 1} positions, {batch} at once": [
-            (
-                size,
-                predict(
-                    small,
-                    machine=server.replace(l3_bytes=size * MB),
-                    sockets=4,
-                    position=position,
-                    sequences=batch,
-                ).tokens_per_second,
-            )
-            for size in ((96, 1152) if budget.quick else (32, 96, 256, 512, 1152, 2304))
-        ]
-        for position, batch in ((255, 1), (4095, 1), (255, 8))
-    }
+    caches: Curves = {}
+    for position, batch in ((255, 1), (4095, 1), (255, 8)):
+        points = caches[f"{position + 1} positions, {batch} at once"] = []
+        for size in (96, 1152) if budget.quick else (32, 96, 256, 512, 1152, 2304):
+            socket = server.replace(l3_bytes=size * MIB)
+            result = predict(small, machine=socket, sockets=4, position=position, sequences=batch)
+            points.append((size, result.tokens_per_second))
     short, long = (
         predict(small, machine=ordinary, sockets=4, position=at).seconds
         / predict(small, machine=server, sockets=4, position=at).seconds

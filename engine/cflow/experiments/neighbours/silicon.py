@@ -2,19 +2,15 @@
 
 from cflow.analysis.traffic import node_bytes
 from cflow.errors import CflowError, require
-from cflow.experiments.neighbours.study import (
-    Budget,
-    Plot,
-    Study,
-    cloned_model,
-    medians,
-    speeds_in_turns,
-)
-from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE
+from cflow.experiments.neighbours.study import Budget, Plot, Study, curve, medians, speeds_in_turns
+from cflow.experiments.scorecard import verdict, verdict_on_threshold
+from cflow.experiments.timing_models import cloned_model
 from cflow.measure.bench import bench
 from cflow.measure.peers import is_installed
 from cflow.measure.ratios import paired_ratio
+from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
+from cflow.model.isolated import only_blocks
 from cflow.model.model import Model
 from cflow.model.net import Net, Value
 from cflow.model.presets import preset
@@ -23,18 +19,9 @@ from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import Engine
 
 
-def _only_mlps(net: Net) -> Value:
-    x = net.embedding()
-    for _ in net.layers():
-        x = x + net.dense(x)
-    return net.head(x)
-
-
 def ternary_kernels(budget: Budget) -> Study:
     """Each model is about 150 MB, so both come from RAM, and they are compared per weight."""
-    shape = ModelSpec(
-        wiring=_only_mlps, width=1024, layers=1, vocab_size=32, heads=1, dense_width=4096
-    )
+    shape = only_blocks(Net.dense, width=1024, layers=1, vocab_size=32, dense_width=4096)
     floats = cloned_model(shape.replace(layers=3), "f32")
     trits = cloned_model(shape.replace(layers=48), "ternary")
     runs = {
@@ -70,14 +57,8 @@ def ternary_kernels(budget: Budget) -> Study:
         f"{paired_ratio(rates[2], rates[1])} the speed of multiply-add.{peer}",
         "Measured from RAM, per weight, on stacks of random MLPs of about 150 MB. It holds at "
         "4.2× or more.",
-        HOLDS if gain.low >= 4.2 else FAILS if gain.high < 4.2 else INCONCLUSIVE,
-        [
-            Plot(
-                "kernel",
-                "billion weights a second",
-                {"measured": list(zip(runs, medians(rates), strict=True))},
-            )
-        ],
+        verdict_on_threshold(gain, 4.2),
+        [Plot("kernel", "billion weights a second", {"measured": curve(runs, medians(rates))})],
     )
 
 
@@ -105,7 +86,7 @@ def speed_against_context(budget: Budget) -> Study:
     flat = paired_ratio(scans[-1], scans[0])
     falling = paired_ratio(attention[-1], attention[0])
     curves = {
-        name: list(zip(depths, medians(side), strict=True))
+        name: curve(depths, medians(side))
         for name, side in zip(models, (scans, attention), strict=True)
     }
     return Study(
@@ -115,11 +96,7 @@ def speed_against_context(budget: Budget) -> Study:
         f"{medians(scans)[0]:,.0f} tok/s. Full attention in their place keeps {falling}.",
         "Measured on one thread, in the source's geometry with random weights. It holds if scans "
         "keep nine tenths, and more than attention.",
-        HOLDS
-        if flat.value > 0.9 and flat.value > falling.high
-        else FAILS
-        if flat.high < 0.9
-        else INCONCLUSIVE,
+        verdict(holds=flat.value > max(0.9, falling.high), fails=flat.high < 0.9),
         [Plot("positions in the context", "tokens per second", curves, "x")],
     )
 
@@ -139,6 +116,7 @@ def growing_total(budget: Budget) -> Study:
     require(rows, "There is too little memory for even the smallest model.")
     totals, speeds, routers, slices, spreads = zip(*rows, strict=True)
     billions = [total / 1e9 for total in totals]
+    fair = billions[-1] > 0.99 and min(spreads) >= 0.5
     sizes = {"the routers": routers, "the active slice": slices}
     return Study(
         "SiliconLLM: with a fixed active slice, 1 to 10 B parameters decode at over 100 tok/s",
@@ -148,22 +126,18 @@ def growing_total(budget: Budget) -> Study:
         f"active slice {slices[-1]:.1f}.",
         "Speed only, measured with random weights and top-8. Routing touched at least "
         f"{min(spreads):.0%} as many experts as uniform choice would.",
-        INCONCLUSIVE
-        if billions[-1] < 0.99 or min(spreads) < 0.5
-        else HOLDS
-        if speeds[-1] > 100
-        else FAILS,
+        verdict(holds=fair and speeds[-1] > 100, fails=fair and speeds[-1] <= 100),
         [
             Plot(
                 "billion parameters",
                 "tokens per second",
-                {"measured": list(zip(billions, speeds, strict=True))},
+                {"measured": curve(billions, speeds)},
                 "xy",
             ),
             Plot(
                 "billion parameters",
                 "MB a token (analytic)",
-                {name: list(zip(billions, mb, strict=True)) for name, mb in sizes.items()},
+                {name: curve(billions, mb) for name, mb in sizes.items()},
                 "xy",
             ),
         ],
@@ -173,7 +147,7 @@ def growing_total(budget: Budget) -> Study:
 def _bytes_per_token(model: Model) -> tuple[float, float]:
     """MB of the routers, and of all else."""
     graph = model.spec._graph
-    layout = model._weights.layout(graph, model._weights.stored_tile)
+    layout = model._layout()
     routers = sum(
         entry.size_bytes for name, entry in layout.entries.items() if name.endswith(".router")
     )
@@ -183,15 +157,7 @@ def _bytes_per_token(model: Model) -> tuple[float, float]:
 def _spread(model: Model, tokens: int = 32) -> float:
     """The experts that some tokens touch, over the number that uniform routing would."""
     spec = model.spec
-    seen = set()
     with Engine(model, context=tokens) as engine:
-        for position, token in enumerate(Workload(tokens).ids(spec.vocab_size)):
-            engine._executor.decode(token, position)
-            seen |= {
-                (node, e)
-                for node, chosen in engine._executor.chosen_experts().items()
-                for e in chosen
-            }
-    return len(seen) / (
-        spec.layers * spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)
-    )
+        touched = experts_touched(choices(engine, Workload(tokens).ids(spec.vocab_size)))
+    never_chosen = (1 - spec.top_k / spec.experts) ** tokens
+    return touched / (spec.layers * spec.experts * (1 - never_chosen))
