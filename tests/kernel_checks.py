@@ -39,35 +39,35 @@ def check_quantised_matvecs(kinds=("int8", "f32")):
         callback(_quantise_row).ctypes(row.ctypes.data, blocks, INT8)
     steps = np.abs(x.reshape(4, blocks, 32)).max(-1, keepdims=True) / 127
     inputs = {"f32": x, "int8": (np.rint(x.reshape(4, blocks, 32) / steps) * steps).reshape(4, -1)}
-    picks = np.arange(4)
     for quant in ("q4_0", "q8_0"):
         matrix = quantise(weights, quant)
         for kind in kinds:
-            kernels = [(tile_kernel, (rows, 32 * blocks), 1), (row_major_kernel, "row_major", 1)]
-            for make, tile, count in kernels + [(group_kernel, (rows, 32 * blocks), 4)] * (
-                kind == "int8"
-            ):
-                packed, out = (
-                    np.empty(matrix.to_bytes().size, np.uint8),
-                    np.zeros((4, rows), np.float32),
-                )
-                pack(matrix, tile, packed)
-                for first in range(0, 4, count):
-                    places = (
-                        memory.ctypes.data,
-                        memory.strides[0],
-                        picks[first:].ctypes.data,
-                        out[first].ctypes.data,
-                        out.strides[0],
-                    )
-                    job = np.array(
-                        TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *places, 4096, 0)
-                    )
-                    callback(make(quant, kind)).ctypes(job.ctypes.data)
+            kernels = [(tile_kernel(quant, kind), (rows, 32 * blocks), 1)]
+            kernels.append((row_major_kernel(quant, kind), "row_major", 1))
+            if kind == "int8":
+                kernels.append((group_kernel(quant), (rows, 32 * blocks), 4))
+            for kernel, tile, count in kernels:
+                out = _multiply(kernel, matrix, tile, memory, count)
                 expected = inputs[kind].astype(np.float64) @ matrix.floats(32 * blocks).T
                 np.testing.assert_allclose(
-                    out, expected, atol=2e-4, rtol=1e-6, err_msg=f"{make.__name__} {quant} {kind}"
+                    out, expected, atol=2e-4, rtol=1e-6, err_msg=kernel.__name__
                 )
+
+
+def _multiply(kernel, matrix, tile, x, count):
+    """The matrix as one tile times four rows of activations, `count` of them in each call."""
+    rows, blocks = matrix.scales.shape
+    packed = np.empty(matrix.to_bytes().size, np.uint8)
+    pack(matrix, tile, packed)
+    out, picks = np.zeros((4, rows), np.float32), np.arange(4)
+    for first in range(0, 4, count):
+        inputs = x.ctypes.data, x.strides[0], picks[first:].ctypes.data
+        outputs = out[first].ctypes.data, out.strides[0]
+        job = np.array(
+            TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *inputs, *outputs, 4096, 0)
+        )
+        callback(kernel).ctypes(job.ctypes.data)
+    return out
 
 
 def check_ternary_kernels():
@@ -79,15 +79,15 @@ def check_ternary_kernels():
     memory = np.zeros(activation_parts(blocks)[-1] + TABLE_BYTES * blocks, np.uint8)
     memory[: 128 * blocks] = x.astype(np.float32).view(np.uint8)
     callback(_quantise_row).ctypes(memory.ctypes.data, blocks, INT7_TABLES)
-    matrix, picks = quantise(trits.astype(np.float32), "ternary"), np.zeros(1, np.int64)
-    kernels = [(tile_kernel("ternary", kind), (rows, 32 * blocks)) for kind in ("int8", "lookup")]
-    for kernel, tile in [*kernels, (row_major_kernel("ternary", "int8"), "row_major")]:
-        packed, out = np.empty(matrix.to_bytes().size, np.uint8), np.zeros(rows, np.float32)
-        pack(matrix, tile, packed)
-        places = (memory.ctypes.data, 0, picks.ctypes.data, out.ctypes.data, 0)
-        job = np.array(TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *places, 0, 0))
-        callback(kernel).ctypes(job.ctypes.data)
-        assert out.tolist() == expected, kernel.__name__
+    matrix, whole = quantise(trits.astype(np.float32), "ternary"), (rows, 32 * blocks)
+    for kernel, tile, count in (
+        (tile_kernel("ternary", "int8"), whole, 1),
+        (tile_kernel("ternary", "lookup"), whole, 1),
+        (group_kernel("ternary"), whole, 4),
+        (row_major_kernel("ternary", "int8"), "row_major", 1),
+    ):
+        out = _multiply(kernel, matrix, tile, np.tile(memory, (4, 1)), count)
+        assert out.tolist() == [expected] * 4, kernel.__name__
 
 
 def check_fp16_conversions():

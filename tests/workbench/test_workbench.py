@@ -1,14 +1,18 @@
 """The workbench without a browser: what its widgets hold after what a user does."""
 
 import gc
+import html
+import io
 import json
 import random
 import re
 import threading
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import ipywidgets
+import pandas
 import plotly.graph_objects
 import pytest
 
@@ -17,9 +21,10 @@ import cflow_lab
 from cflow_lab.scenarios import SCENARIOS
 from cflow_lab.settings import Settings
 from cflow_lab.shelf import Shelf
+from cflow_lab.spreadsheet import as_csv
 from cflow_lab.views import ALONE
-from cflow_lab.views.base import Panel, descendants
-from cflow_lab.views.compare import as_csv
+from cflow_lab.views.base import descendants
+from cflow_lab.views.panel import Panel
 from cflow_lab.workbench import TABS
 
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -238,14 +243,24 @@ def test_pin_change_compare(bench):
     bench.set(size="paper")
     settle(bench)
     press(view, "Pin")
+    settle(bench)
     bench.set(top_k=8, tile_rows=64)  # it is still being laid out when Compare is pressed
     settle(bench)
     press(view, "Compare")
     settle(bench)
-    assert [row[1] for row in view._rows] == ["top-8, 64×256"]
     assert "the pinned speed" in page(view)
-    assert as_csv([("=cmd()", -1.5)]).splitlines()[1] == "'=cmd(),-1.5"
-    running(bench)  # it goes on by itself afterwards
+    runs = pandas.read_csv(io.BytesIO(view._download.content().encode()))
+    assert runs[["run", "top_k", "tile"]].values.tolist() == [
+        ["pinned: arch2_4_combined", 2, "128×256"],
+        ["top-8, 64×256", 8, "64×256"],
+    ]
+    assert (runs.tokens_per_second > 0).all()
+    assert runs.ratio_low[1] <= runs.ratio[1] <= runs.ratio_high[1]
+    assert running(bench).samples[-1].predicted  # it goes on by itself, now with a prediction
+
+
+def test_a_spreadsheet_runs_no_name():
+    assert as_csv([{"name": "=cmd()", "gain": -1.5}]).splitlines()[1] == "'=cmd(),-1.5"
 
 
 def test_training_stops_with_a_checkpoint_that_opens(bench, tmp_path, monkeypatch, story):
@@ -311,11 +326,43 @@ def test_a_bad_state_is_refused(tmp_path, change, cause):
         Settings.load(tmp_path / "state.json")
 
 
-def test_every_scenario_is_a_valid_setting():
-    assert all(
-        Settings().replace(**scenario.settings) and scenario.view in TABS
-        for scenario in SCENARIOS.values()
-    )
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_scenario_sets_the_knobs_and_can_be_played_again(bench, name, hub_model):
+    wanted = Settings().replace(**SCENARIOS[name].settings)
+    if wanted.model:
+        hub_model(wanted.model)
+    for _ in range(2):
+        bench.set(tile_rows=8)
+        bench._scenario.value = name
+        settle(bench)
+        assert bench._subject.settings == wanted
+    assert running(bench).samples
+    assert html.escape(SCENARIOS[name].watch) in page(bench)
+    assert "cf-error" not in page(bench)
+
+
+def test_another_model_or_size_brings_what_it_needs():
+    ternary = Settings(dense_delay=3, top_k=5).moved(preset="ssm_ternary_moe")
+    assert ternary == Settings(preset="ssm_ternary_moe", quant="ternary")
+    assert ternary.moved(model="other.cflow").quant == "q4_0"
+    assert ternary.moved(preset="standard", top_k=3) == Settings(preset="standard", top_k=3)
+    assert Settings(size="deep", expert_delay=20).moved(size="8b").expert_delay == 4
+
+
+def test_the_dag_downloads_as_an_svg_that_stands_alone(bench):
+    svg = open_tab(bench, "share")._dag()
+    labels = {text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")}
+    assert {"in", "out", "A0", "D3", "E5"} <= labels
+    assert "var(--" not in svg
+
+
+def test_the_scorecard_narrows_to_one_claim():
+    shown = page(cflow_lab.view("scorecard", claim=7))
+    assert "Delays cut the critical path" in shown
+    assert "Tiles cut" not in shown
+    for name, claim in (("scorecard", 0), ("scorecard", 99), ("dag", 7)):
+        with pytest.raises(cflow.CflowError, match="claim"):
+            cflow_lab.view(name, claim=claim)
 
 
 def test_opening_the_workbench_never_imports_torch(run_python):

@@ -1,5 +1,7 @@
-"""The Jupyter workbench over cflow. The names in `__all__` are public; every submodule is
-private."""
+"""The Jupyter workbench over cflow.
+
+The names in `__all__` are public, and are kept. Every submodule is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

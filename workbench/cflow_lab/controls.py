@@ -7,19 +7,20 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
+from cflow.host.limits import usable_cores
 from cflow.model.presets import PRESETS, SIZES
 from cflow.model.quant import QUANTS
 from cflow.model.spec import ROUTINGS
 from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
-from cflow_lab.figures.style import small
-from cflow_lab.settings import WIRING_KNOBS, Settings, thread_choices
-from cflow_lab.shelf import Subject
+from cflow_lab.applicability import why_disabled
+from cflow_lab.figures.markup import small
+from cflow_lab.settings import WIRING_KNOBS, Settings
+from cflow_lab.subject import Subject
 
 TILE_ROWS = (8, 16, 32, 64, 128, 256, 512, 1024)
 TILE_COLUMNS = (32, 64, 128, 256, 512, 1024, 4096, 16384)
 _DISK_CAPS = (0.0, 0.05, 0.2, 0.5, 1.0, 2.0)
-_LABELS = {
+_LABELS: dict[str, dict[Any, str]] = {
     "threads": {0: "auto"},
     "disk_gb_per_second": {0: "the disk's own"},
     "size": {"tiny": "tiny (trained)"},
@@ -37,9 +38,9 @@ _MAIN = (
 _HELP = {
     "preset": ("preset", "One of the paper's architectures"),
     "size": ("size", "Only tiny is trained. The others have random weights, for timing"),
-    "dense_delay": ("δd", "Layers by which the dense FFN's input is late"),
-    "expert_delay": ("δe", "Layers by which the experts' output is late"),
-    "top_k": ("top-k", "Experts per token"),
+    "dense_delay": ("δd, dense", "The dense FFN reads an input that is this many layers old"),
+    "expert_delay": ("δe, experts", "The experts' output is added this many layers late"),
+    "top_k": ("top-k", "Experts that each token reads in a layer"),
     "tile_rows": ("tile rows", "Rows in a tile of weights"),
     "tile_columns": ("tile cols", "Columns in a tile of weights"),
     "row_major": ("row-major, without tiles", "The paper's baseline"),
@@ -56,6 +57,11 @@ _HELP = {
 }
 
 
+def _thread_choices() -> list[int]:
+    cores = usable_cores()
+    return sorted({0, 1, 2, cores, *(n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64) if n < cores)})
+
+
 class Controls(widgets.VBox):
     def __init__(self, on_change: Callable[[str, Any], None]) -> None:
         self._on_change = on_change
@@ -66,7 +72,7 @@ class Controls(widgets.VBox):
             "routing": ROUTINGS,
             "quant": QUANTS,
             "activations": ACTIVATIONS,
-            "threads": thread_choices(),
+            "threads": _thread_choices(),
             "schedule": SCHEDULES,
             "storage": STORAGES,
             "disk_gb_per_second": _DISK_CAPS,
@@ -112,9 +118,8 @@ class Controls(widgets.VBox):
                 self._set(name, value)
                 control.disabled = name in reasons
                 control.tooltip = reasons.get(name, _HELP[name][1])
-        self._reasons.value = "".join(
-            map(small, dict.fromkeys(why for name, why in reasons.items() if name in _MAIN))
-        )
+        in_sight = dict.fromkeys(why for name, why in reasons.items() if name in _MAIN)
+        self._reasons.value = "".join(map(small, in_sight))
 
     def show_settings(self, settings: Settings) -> None:
         """For settings that made no model, so that the user can see and mend them."""
@@ -143,49 +148,6 @@ class Controls(widgets.VBox):
             self._showing.discard(get_ident())
 
 
-def why_disabled(subject: Subject) -> dict[str, str]:
-    settings, model = subject.settings, subject.model
-    fixed = "This wiring does not read that delay or routing."
-    rules = [
-        (settings.model, ("preset", "size"), "A model is loaded. Clear it under More settings."),
-        (settings.row_major, ("tile_rows", "tile_columns"), "Row-major has no tiles."),
-        (
-            not subject.has("experts"),
-            ("expert_delay", "top_k", "routing", "storage"),
-            "This model has no experts.",
-        ),
-        (not subject.has("dense"), ("dense_delay", "routing"), "This model has no dense FFN."),
-        (settings.quant == "f32", ("activations",), "f32 weights take f32 activations."),
-        ("storage" not in subject.engine_options, ("disk_gb_per_second",), "Nothing is on disk."),
-        (not model.tokenizer, ("prompt", "chat"), "This model has no tokenizer."),
-        (
-            not model._card.chat_template and not settings.chat,
-            ("chat",),
-            "This model has no chat template.",
-        ),
-    ]
-    reasons: dict[str, str] = {}
-    for applies, names, reason in rules:
-        reasons = (dict.fromkeys(names, reason) if applies else {}) | reasons
-    if subject.spec._graph.delays is None:  # a user's own wiring may ignore any knob
-        others = {
-            "dense_delay": int(not subject.spec.dense_delay),
-            "expert_delay": int(not subject.spec.expert_delay),
-        }
-        others["routing"] = next(r for r in ROUTINGS if r != subject.spec.routing)  # type: ignore[assignment]
-        reasons = {
-            knob: fixed for knob, value in others.items() if not _matters(subject, knob, value)
-        } | reasons
-    return reasons
-
-
-def _matters(subject: Subject, knob: str, value: Any) -> bool:
-    try:
-        return subject.spec.replace(**{knob: value})._graph != subject.spec._graph
-    except CflowError:
-        return False
-
-
 def _labelled(name: str, values: Any) -> list[tuple[str, Any]]:
-    labels: dict[Any, str] = _LABELS.get(name, {})  # type: ignore[assignment]
+    labels = _LABELS.get(name, {})
     return [(labels.get(value, str(value)), value) for value in values]

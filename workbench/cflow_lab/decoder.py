@@ -4,55 +4,31 @@ import dataclasses
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import count
+from typing import Any
 
 from cflow.analysis.traffic import streamed_bytes
 from cflow.errors import CflowError
 from cflow.measure.bandwidth import read_speed, touched_memory
-from cflow.model.tiles import tile_name
-from cflow.runtime.engine import Engine
+from cflow.measure.this_machine import known_machine
+from cflow.runtime.engine import Engine, Token
 from cflow.runtime.text import prompt_ids
 from cflow_lab.background import FLOOR, Latest
-from cflow_lab.settings import WIRING_KNOBS
-from cflow_lab.shelf import Subject
+from cflow_lab.snapshot import Sample, Snapshot
+from cflow_lab.story import Story
+from cflow_lab.subject import Subject
 
 SAMPLE_SECONDS = 0.4
 _SAMPLES_KEPT = 60
 _STORY_TOKENS, _RANDOM_TOKENS, _PROMPT_TOKENS = 200, 48, 1024
-_READING_TOKENS_PER_SECOND = 30
 _ROOF_SECONDS, _ROOF_BYTES = 15.0, 160_000_000
-_SHORT_NAMES = {"dense_delay": "δd ", "expert_delay": "δe ", "top_k": "top-", "threads": "threads "}
-
-
-@dataclass(frozen=True)
-class Sample:
-    seconds: float  # of decoding, since the first sample
-    tokens_per_second: float  # from the median time of the compiled step
-    streamed_bytes: int
-    quant: str
-    roof_gb_per_second: float
-    predicted: float | None
-    change: str  # what was changed just before this sample, if anything
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    status: str = "Stopped."
-    error: str = ""
-    samples: tuple[Sample, ...] = ()
-    prompt: str = ""
-    text: str = ""
-    storage_mode: str = "RAM"
-    threads: int = 1
+_STARTING = "Starting. On a new computer the kernels are compiled first, once, in half a minute."
 
 
 class Decoder:
-    def __init__(
-        self, publish: Callable[[Snapshot], None], predict: Callable[[Subject], float | None]
-    ) -> None:
-        self._publish, self._predict = publish, predict
+    def __init__(self, publish: Callable[[Snapshot], None]) -> None:
+        self._publish = publish
         self._jobs = Latest("decoder", lambda message: self._send(status="Stopped.", error=message))
         self.snapshot = Snapshot()
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES_KEPT)
@@ -106,20 +82,12 @@ class Decoder:
                 raise
 
     def _prepare(self, subject: Subject, check: Callable[[], None]) -> Engine:
-        model = subject.model
-        settings = subject.settings
+        model, settings = subject.model, subject.settings
+        length = 1
+        if model.tokenizer:
+            length = len(prompt_ids(model, settings.prompt, _PROMPT_TOKENS, chat=settings.chat))
+        self._send(status=_STARTING)
         shown_at = time.monotonic()
-        length = (
-            len(prompt_ids(model, settings.prompt, _PROMPT_TOKENS, chat=settings.chat))
-            if model.tokenizer
-            else 1
-        )
-        self._send(
-            status=(
-                "Starting. On a new computer the kernels are compiled first, once: about 20 "
-                "seconds."
-            )
-        )
 
         def progress(done: int, total: int) -> None:
             nonlocal shown_at
@@ -130,130 +98,65 @@ class Decoder:
                     status=f"Laying out {total / 1e6:,.0f} MB of weights: {done / total:.0%}"
                 )
 
-        return Engine(
-            model, context=length + _STORY_TOKENS, progress=progress, **subject.engine_options
-        )
+        return subject.engine(length + _STORY_TOKENS, progress)
 
     def _decode(self, subject: Subject, engine: Engine, check: Callable[[], None]) -> None:
         """Each text starts a new context, so the KV cache never grows enough to bend the curve."""
-        settings = subject.settings
-        executor = engine._executor
-        talks = bool(subject.model.tokenizer)
+        executor, talks = engine._executor, bool(subject.model.tokenizer)
         size = streamed_bytes(executor.graph, executor.packed.layout)
-        story = _Story()
-        steps = []
+        story = Story()
+        steps: list[float] = []
         sampled_at = time.monotonic()
-        roof_at = -_ROOF_SECONDS
-        roof = 0.0
+        roof, roof_at = 0.0, float("-inf")
         predicted = None
-        self._send(
-            status="Running.",
-            prompt=settings.prompt * talks,
-            text="",
-            storage_mode=engine.storage_mode,
-            threads=engine.threads,
-        )
+        prompt = subject.settings.prompt if talks else ""
+        where = {"storage_mode": engine.storage_mode, "threads": engine.threads}
+        self._send(status="Running.", prompt=prompt, text="", **where)
         for seed in count():
-            told = story.start()
-            tokens = engine.generate(
-                settings.prompt if talks else [seed % subject.spec.vocab_size],
-                max_tokens=_STORY_TOKENS if talks else _RANDOM_TOKENS,
-                temperature=0.8
-                if talks
-                else 4.0,  # random weights must wander, to vary the experts
-                top_p=0.95 if told is not None and talks else 1.0,
-                seed=seed,
-                stop_at_eos=False,
-                chat=settings.chat and talks,
-            )
-            for index, token in enumerate(tokens):
+            story.begin()
+            for index, token in enumerate(_one_text(subject, engine, seed, shown=story.listening)):
                 check()
                 FLOOR.give_way(check)
+                is_end = token.id in subject.model._card.eos_ids
+                story.add(token.text if talks else f"{token.id} ", is_end=is_end)
                 if index:  # the first step read the prompt
                     steps.append(executor.step_seconds)
-                if told is not None and token.id in subject.model._card.eos_ids:
-                    told = None
-                elif told is not None:
-                    told.append(token.text if talks else f"{token.id} ")
-                if steps and time.monotonic() - sampled_at > SAMPLE_SECONDS:
-                    if time.monotonic() - roof_at > _ROOF_SECONDS:
-                        roof = self._roof(size, engine.threads)
-                        roof_at = time.monotonic()
-                    predicted = predicted or self._predict(subject)
-                    self._sample(subject, 1 / statistics.median(steps), size, roof, predicted)
-                    self._send(samples=tuple(self._samples), text=story.revealed())
-                    steps = []
-                    sampled_at = time.monotonic()
+                if not steps or time.monotonic() - sampled_at < SAMPLE_SECONDS:
+                    continue
+                if time.monotonic() - roof_at > _ROOF_SECONDS:
+                    roof, roof_at = self._roof(size, engine.threads), time.monotonic()
+                if predicted is None and known_machine():  # it cannot be measured beside this run
+                    predicted = subject.predicted().tokens_per_second
+                self._sample(subject, 1 / statistics.median(steps), size, roof, predicted)
+                self._send(samples=tuple(self._samples), text=story.revealed())
+                steps.clear()
+                sampled_at = time.monotonic()
 
     def _roof(self, size_bytes: int, threads: int) -> float:
         """The best seen so far: drawing can only make a measurement of it too low."""
         key = min(size_bytes, _ROOF_BYTES), threads
-        self._roofs[key] = max(
-            self._roofs.get(key, 0), read_speed(touched_memory(key[0]), threads, trials=1)
-        )
+        speed = read_speed(touched_memory(key[0]), threads, trials=1)
+        self._roofs[key] = max(self._roofs.get(key, 0), speed)
         return self._roofs[key]
 
     def _sample(
         self, subject: Subject, speed: float, size: int, roof: float, predicted: float | None
     ) -> None:
-        labels = setting_labels(subject)
-        changed = [
-            label for name, label in labels.items() if self._sampled.get(name, label) != label
-        ]
         seconds = self._samples[-1].seconds + SAMPLE_SECONDS if self._samples else 0.0
-        self._samples.append(
-            Sample(
-                seconds, speed, size, subject.settings.quant, roof, predicted, ", ".join(changed)
-            )
-        )
-        self._sampled = labels
+        change = subject.changes_since(self._sampled)
+        quant = subject.settings.quant
+        self._samples.append(Sample(seconds, speed, size, quant, roof, predicted, change))
+        self._sampled = subject.labels()
 
-    def _send(self, **changes: object) -> None:
-        self.snapshot = dataclasses.replace(self.snapshot, **changes)  # type: ignore[arg-type]
+    def _send(self, **changes: Any) -> None:
+        self.snapshot = dataclasses.replace(self.snapshot, **changes)
         self._publish(self.snapshot)
 
 
-def setting_labels(subject: Subject) -> dict[str, str]:
-    """A few characters for each setting that can change the speed."""
-    settings = subject.settings
-    values = {
-        "model": subject.spec.name if settings.model else settings.preset,
-        "size": "" if settings.model else settings.size,
-    }
-    values |= {knob: getattr(subject.spec, knob) for knob in WIRING_KNOBS}
-    values |= {
-        "tile": tile_name(settings.tile),
-        "quant": settings.quant,
-        "threads": str(settings.threads or "auto"),
-    }
-    values |= {name: getattr(settings, name) for name in ("activations", "schedule", "storage")}
-    values["cap"] = (
-        f"{settings.disk_gb_per_second:g} GB/s" if settings.disk_gb_per_second else "no cap"
-    )
-    return {name: f"{_SHORT_NAMES.get(name, '')}{value}" for name, value in values.items()}
-
-
-class _Story:
-    """A small model writes a story in the blink of an eye, so one is shown at reading speed while
-    the engine goes on to others."""
-
-    def __init__(self) -> None:
-        self.pieces: list[str] = []
-        self.started = float("-inf")
-
-    def start(self) -> list[str] | None:
-        """The list to collect the next text in, or None while the reader is still busy."""
-        pause_seconds = 3
-        if (
-            time.monotonic() - self.started
-            < len(self.pieces) / _READING_TOKENS_PER_SECOND + pause_seconds
-        ):
-            return None
-        self.pieces = []
-        self.started = time.monotonic()
-        return self.pieces
-
-    def revealed(self) -> str:
-        return "".join(
-            self.pieces[: int((time.monotonic() - self.started) * _READING_TOKENS_PER_SECOND)]
-        )
+def _one_text(subject: Subject, engine: Engine, seed: int, *, shown: bool) -> Iterator[Token]:
+    options: dict[str, Any] = {"seed": seed, "stop_at_eos": False}
+    if not subject.model.tokenizer:  # random weights must wander, to vary the experts
+        first = [seed % subject.spec.vocab_size]
+        return engine.generate(first, max_tokens=_RANDOM_TOKENS, temperature=4.0, **options)
+    options |= {"temperature": 0.8, "top_p": 0.95 if shown else 1.0, "chat": subject.settings.chat}
+    return engine.generate(subject.settings.prompt, max_tokens=_STORY_TOKENS, **options)

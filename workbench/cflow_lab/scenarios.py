@@ -22,8 +22,8 @@ SCENARIOS = {
     ),
     "The paper's 7.29×": Scenario(
         {"size": "large", "activations": "f32"},
-        "The paper's own matrix is at the bottom of this tab. In this model too, f32 activations "
-        "overflow L1: see Overview, and tick row-major.",
+        "The paper's own matrix is at the top. In this model too, f32 activations overflow L1: see "
+        "Overview, and tick row-major. Does the speed follow the misses?",
         "misses",
     ),
     "Falling off the cache cliff": Scenario(

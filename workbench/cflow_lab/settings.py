@@ -8,7 +8,6 @@ from typing import Any
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.formats.description import check_version
 from cflow.host.files import PathLike, as_path, malformed, read_json, replacing
-from cflow.host.limits import usable_cores
 from cflow.model.presets import PRESETS, SIZES
 from cflow.model.quant import QUANTS
 from cflow.model.spec import MAX_LAYERS, ROUTINGS
@@ -57,11 +56,8 @@ class Settings:
         }
         for name, allowed in choices.items():
             check_choice(name, getattr(self, name), allowed)
-        for name, most in (
-            ("dense_delay", MAX_LAYERS),
-            ("expert_delay", MAX_LAYERS),
-            ("top_k", None),
-        ):
+        limits = {"dense_delay": MAX_LAYERS, "expert_delay": MAX_LAYERS, "top_k": None}
+        for name, most in limits.items():
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 0, most)
         for name in ("model", "prompt"):
@@ -74,6 +70,23 @@ class Settings:
         for name in changes:
             check_choice("A setting", name, [field.name for field in dataclasses.fields(self)])
         return dataclasses.replace(self, **changes)
+
+    def moved(self, **changes: Any) -> "Settings":
+        """Like `replace`, with what follows from a change of model or of size."""
+        wanted = self.replace(**changes)
+        follows: dict[str, Any] = {}
+        if (wanted.preset, wanted.model) != (self.preset, self.model):
+            follows = dict.fromkeys(WIRING_KNOBS) | {"chat": False}
+            # Weights that were trained ternary are run so, and no others are.
+            if PRESETS[wanted.preset].get("ternary") and not wanted.model:
+                follows["quant"] = "ternary"
+            elif self.quant == "ternary":
+                follows["quant"] = "q4_0"
+        elif wanted.size != self.size:  # sizes differ in depth, and no delay may pass it
+            for knob in ("dense_delay", "expert_delay"):
+                if delay := getattr(self, knob):
+                    follows[knob] = min(delay, SIZES[wanted.size]["layers"])
+        return self.replace(**follows | changes)
 
     @property
     def tile(self) -> Tile:
@@ -118,8 +131,3 @@ class Settings:
             )
             check_version(state["version"], STATE_VERSION, "state")
             return cls().replace(**state["settings"])
-
-
-def thread_choices() -> list[int]:
-    cores = usable_cores()
-    return sorted({0, 1, 2, cores, *(n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64) if n < cores)})

@@ -7,21 +7,22 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.host.files import PathLike
-from cflow.measure.this_machine import known_machine
-from cflow.model.presets import PRESETS, SIZES
 from cflow_lab.background import Latest
 from cflow_lab.controls import Controls
-from cflow_lab.decoder import Decoder, Snapshot
+from cflow_lab.decoder import Decoder
+from cflow_lab.figures.markup import notice, small
 from cflow_lab.figures.speed import text_panel
-from cflow_lab.figures.style import notice, small
 from cflow_lab.replacing import replace_earlier
 from cflow_lab.report import html_report
 from cflow_lab.scenarios import SCENARIOS
-from cflow_lab.settings import WIRING_KNOBS, Settings
-from cflow_lab.shelf import Subject, starting_point
+from cflow_lab.settings import Settings
+from cflow_lab.shelf import starting_point
+from cflow_lab.snapshot import Snapshot
+from cflow_lab.subject import Subject
 from cflow_lab.views import make_view
-from cflow_lab.views.base import STYLE, View, button, close_children
+from cflow_lab.views.base import STYLE, View, close_children
 from cflow_lab.views.overview import Overview
+from cflow_lab.views.panel import button
 
 TABS = {
     "overview": "Overview",
@@ -38,6 +39,7 @@ TABS = {
     "neighbours": "Others",
     "share": "Share",
 }
+_NO_SCENARIO = "choose one…"
 
 
 class Workbench(widgets.VBox):
@@ -55,7 +57,7 @@ class Workbench(widgets.VBox):
         self._lock = threading.RLock()
         self._ended = False
         self._changes = Latest("settings", self._refuse)
-        self._decoder = Decoder(self._show_live, _prediction)
+        self._decoder = Decoder(self._show_live)
         self._overview = Overview(None)
         self._views: dict[str, View] = {"overview": self._overview}
         self.children = self._build()
@@ -66,20 +68,7 @@ class Workbench(widgets.VBox):
     def set(self, **settings: Any) -> None:
         """Move controls from Python. Another preset or model brings its own delays and top-k."""
         with self._lock:
-            current = self._settings
-            if any(
-                name in settings and settings[name] != getattr(current, name)
-                for name in ("preset", "model")
-            ):
-                current = current.replace(**dict.fromkeys(WIRING_KNOBS), chat=False)
-                # Weights that were trained ternary are run so, and no others are.
-                if PRESETS.get(settings.get("preset", ""), {}).get("ternary"):
-                    current = current.replace(quant="ternary")
-                elif current.quant == "ternary":
-                    current = current.replace(quant="q4_0")
-            elif "size" in settings:  # sizes differ in depth, and no delay may pass it
-                current = current.replace(**_within_depth(current, settings["size"]))
-            self._apply(current.replace(**settings))
+            self._apply(self._settings.moved(**settings))
 
     def start(self) -> None:
         with self._lock:
@@ -130,12 +119,9 @@ class Workbench(widgets.VBox):
         self._start_button = button("Start", self.start, icon="play", button_style="primary")
         self._stop_button = button("Stop", self.stop, icon="stop")
         self._scenario = widgets.Dropdown(
-            options=[("choose one…", ""), *zip(SCENARIOS, SCENARIOS, strict=True)],
-            description="scenario",
+            options=[_NO_SCENARIO, *SCENARIOS], description="scenario"
         )
-        self._scenario.add_class("cf-scenario").observe(
-            lambda change: self._play(change.new), "value"
-        )
+        self._scenario.add_class("cf-scenario").observe(self._play, "value")
         self._status, self._hint, self._refusal, self._failure = (widgets.HTML() for _ in range(4))
         self._status.add_class("cf-status")
         self._tabs = widgets.Tab(
@@ -144,18 +130,11 @@ class Workbench(widgets.VBox):
         )
         self._tabs.observe(lambda _: self._show_tab(), "selected_index")
         self._show_buttons()
-        buttons = widgets.HBox([self._start_button, self._stop_button])
-        side = widgets.VBox(
-            [
-                self._scenario,
-                self._controls,
-                self._overview.beside,
-                buttons,
-                self._status,
-                self._overview.note,
-                self._hint,
-            ]
-        ).add_class("cf-controls")
+        overview, buttons = self._overview, widgets.HBox([self._start_button, self._stop_button])
+        knobs = [self._scenario, self._controls, overview.beside, buttons, overview.predict]
+        side = widgets.VBox([*knobs, self._hint, self._status, overview.note]).add_class(
+            "cf-controls"
+        )
         main = widgets.VBox([self._refusal, self._failure, self._tabs])
         grid = {"grid_template_columns": "236px minmax(0, 1fr)", "grid_gap": "0 8px"}
         return [widgets.HTML(f"<style>{STYLE}</style>"), widgets.GridBox([side, main], layout=grid)]
@@ -164,9 +143,8 @@ class Workbench(widgets.VBox):
         """Callbacks only get this far. Loading and drawing happen on another thread."""
 
         def job(check: Callable[[], None]) -> None:
-            if settings.model and not (
-                self._subject and self._subject.settings.model == settings.model
-            ):
+            loaded = self._subject.settings.model if self._subject else ""
+            if settings.model and settings.model != loaded:
                 self._refusal.value = notice(f"Loading {settings.model}…", "hint")
             subject = self._shelf.subject(settings)
             with self._lock:
@@ -193,11 +171,12 @@ class Workbench(widgets.VBox):
                 self._controls.show_settings(self._settings)
             self._refusal.value = notice(message)
 
-    def _play(self, name: str) -> None:
-        if not name:
+    def _play(self, change: Any) -> None:
+        if change.new == _NO_SCENARIO:
             return
-        scenario = SCENARIOS[name]
-        self._hint.value = notice(scenario.watch, "hint")
+        scenario = SCENARIOS[change.new]
+        self._scenario.value = _NO_SCENARIO  # so that the same one can be played again
+        self._hint.value = notice(f"{change.new}: {scenario.watch}", "hint")
         self._wanted = True
         self._show_buttons()
         self._decoder.restart_chart()
@@ -224,17 +203,3 @@ class Workbench(widgets.VBox):
         self._status.value = small(snapshot.status)
         self._failure.value = notice(snapshot.error)
         self._overview.show_live(snapshot)
-
-
-def _within_depth(settings: Settings, size: str) -> dict[str, int]:
-    layers = SIZES[size]["layers"] if size in SIZES else 0
-    return {
-        knob: min(delay, layers)
-        for knob in ("dense_delay", "expert_delay")
-        if (delay := getattr(settings, knob))
-    }
-
-
-def _prediction(subject: Subject) -> float | None:
-    """None until this computer has been measured, which must not happen beside a live run."""
-    return subject.predicted().tokens_per_second if known_machine() else None

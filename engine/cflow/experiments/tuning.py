@@ -10,10 +10,10 @@ from cflow.model.model import Model
 from cflow.model.tiles import DEFAULT_TILE, tile_name
 from cflow.model.weights import Progress
 from cflow.runtime.engine import engine_with
-from cflow.runtime.options import DEFAULT_PREFETCH_BYTES
+from cflow.runtime.options import default_prefetch_bytes
 
 _TILES = [(32, 256), (128, 128), (512, 256), (32, 1024), (128, 1024), (32, 16384), (128, 4096)]
-_PREFETCHES = (0, 2048, 4096, 12288)
+_PREFETCHES = (0, 2304, 4096, 8192, 12288)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tuning:
     @property
     def best(self) -> dict[str, Any]:
         """The Engine's options. A default stays unless a candidate is clearly faster."""
-        best = {"tile": DEFAULT_TILE, "prefetch_bytes": DEFAULT_PREFETCH_BYTES}
+        best = {"tile": DEFAULT_TILE, "prefetch_bytes": default_prefetch_bytes()}
         for option, ratio in sorted(self.trials, key=lambda trial: trial[1].value):
             if change(ratio) == FASTER:
                 best |= option
@@ -34,7 +34,7 @@ class Tuning:
     def __repr__(self) -> str:
         lines = [
             f"Measured against tiles of {tile_name(DEFAULT_TILE)} and "
-            f"prefetch_bytes={DEFAULT_PREFETCH_BYTES}:"
+            f"prefetch_bytes={default_prefetch_bytes()}:"
         ]
         for option, ratio in self.trials:
             lines.append(f"  {_keywords(option):<24}{ratio!r:<24}{change(ratio)}")

@@ -8,6 +8,7 @@ split depends only on the position, never on the workers, so it cannot change a 
 import functools
 import math
 
+from cflow.host.jit import target_features
 from cflow.kernels.kv_cache import (
     CHUNK,
     STATE_BYTES,
@@ -23,9 +24,12 @@ from cflow.kernels.panels import Kernel, named
 from cflow.kernels.rows import F32, Row, Step, row_at, shard_rows, share, store_block
 from cflow.kernels.system import floats, prefetch, read, scratch
 from cflow.kernels.vector import (
+    F32x16,
     F32x32,
     F32x64,
+    I16x16,
     I16x32,
+    Vec,
     fma,
     from_halves,
     helper,
@@ -38,6 +42,8 @@ from cflow.kernels.vector import (
 )
 
 _NO_SCORE = -1e30
+# Only AVX-512 has the registers for 32 running sums of more than two queries.
+_QUERIES_AT_32_LANES = 4 if "avx512f" in target_features() else 2
 
 
 @helper
@@ -56,16 +62,38 @@ def _add_weighted(
     `shape` is a compile-time constant, so the branches on it vanish.
     """
     value_bytes, queries = shape
+    if queries <= _QUERIES_AT_32_LANES:
+        _add_lanes(F32x32, I16x32, totals, factors, cached, span, shape, ahead)
+        return
+    for lane in range(0, 32, 16):
+        part = totals[0] + lane * F32, totals[1]
+        rows = cached[0] + lane * value_bytes, cached[1]
+        _add_lanes(F32x16, I16x16, part, factors, rows, span, shape, ahead)
+
+
+@helper
+def _add_lanes(
+    sums: Vec,
+    halves: Vec,
+    totals: Strided,
+    factors: Strided,
+    cached: Strided,
+    span: tuple[int, int],
+    shape: tuple[int, int],
+    ahead: int,
+) -> None:
+    """`sums` and `halves` are the types of a vector of floats, and of as many cached fp16."""
+    value_bytes, queries = shape
     total_at, total_stride = totals
     factor_at, factor_stride = factors
-    a = b = c = d = load(F32x32, total_at)
-    b = load(F32x32, total_at + total_stride) if queries > 1 else b
-    c = load(F32x32, total_at + 2 * total_stride) if queries > 2 else c
-    d = load(F32x32, total_at + 3 * total_stride) if queries > 3 else d
+    a = b = c = d = load(sums, total_at)
+    b = load(sums, total_at + total_stride) if queries > 1 else b
+    c = load(sums, total_at + 2 * total_stride) if queries > 2 else c
+    d = load(sums, total_at + 3 * total_stride) if queries > 3 else d
     for i in range(span[0], span[1]):
         at = cached[0] + i * cached[1]
         prefetch(at + ahead, 32 * value_bytes)
-        row = load(F32x32, at) if value_bytes == F32 else from_halves(load(I16x32, at))
+        row = load(sums, at) if value_bytes == F32 else from_halves(load(halves, at))
         a = fma(row, floats(factor_at)[i], a)
         b = fma(row, floats(factor_at + factor_stride)[i], b) if queries > 1 else b
         c = fma(row, floats(factor_at + 2 * factor_stride)[i], c) if queries > 2 else c

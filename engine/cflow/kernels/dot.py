@@ -5,7 +5,7 @@ of the four products of the bytes in word r. It is exact, so every path gives th
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -35,12 +35,7 @@ Pairs = list[tuple[Any, Any]]  # (weights, activations), each as wide as one reg
 @operation
 def splat_words(address: Any) -> Emitted:
     """The 32 bytes at `address` as eight vectors, each with one word in every lane."""
-
-    def emit(b: Any, at: Any) -> Any:
-        pointers = (b.inttoptr(b.add(at, I64(4 * j)), I32.as_pointer()) for j in range(8))
-        return cgutils.pack_array(b, [broadcast(b, b.load(p, align=1), 16) for p in pointers])
-
-    return types.UniTuple(I32x16, 8), emit
+    return types.UniTuple(I32x16, 8), _splat_words
 
 
 @operation
@@ -53,6 +48,17 @@ def dot_nibbles(weights: Any, activations: Any) -> Emitted:
 def dot_bytes(weights: Any, activations: Any) -> Emitted:
     """For signed weights. The result is that of weights + BYTE_BIAS."""
     return I32x16, lambda b, w, x: _dot(b, w, x, signed=True)
+
+
+@operation
+def dot_nibbles_by_rows(weights: Any, addresses: Any) -> Emitted:
+    """`dot_nibbles` with the 32 activations at each of several addresses."""
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_rows, signed=False)
+
+
+@operation
+def dot_bytes_by_rows(weights: Any, addresses: Any) -> Emitted:
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_rows, signed=True)
 
 
 @operation
@@ -115,6 +121,24 @@ def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
     return _joined(b, pieces)
 
 
+def _dot_by_rows(b: Any, weights: Any, addresses: Any, *, signed: bool) -> Any:
+    rows = cgutils.unpack_tuple(b, addresses)
+    if instruction_set() == "avx2":
+        dots = _avx2_by_rows(b, cgutils.unpack_tuple(b, weights), rows, signed)
+    else:
+        dots = [_dot(b, weights, _splat_words(b, at), signed=signed) for at in rows]
+    return cgutils.pack_array(b, dots)
+
+
+def _splat_word(b: Any, address: Any, index: int, lanes: int) -> Any:
+    pointer = b.inttoptr(b.add(address, I64(4 * index)), I32.as_pointer())
+    return broadcast(b, b.load(pointer, align=1), lanes)
+
+
+def _splat_words(b: Any, address: Any) -> Any:
+    return cgutils.pack_array(b, [_splat_word(b, address, index, 16) for index in range(8)])
+
+
 def _joined(b: Any, pieces: list[Any]) -> Any:
     while len(pieces) > 1:
         both = range(2 * pieces[0].type.count)
@@ -139,17 +163,38 @@ def _vnni(b: Any, pairs: Pairs, signed: bool) -> Any:
 
 
 def _avx2(b: Any, pairs: Pairs, signed: bool) -> Any:
-    words, shorts = ir.VectorType(I32, 8), ir.VectorType(I16, 16)
-    products = []
-    for pair in pairs:
-        w, x = (_viewed(b, side, I8) for side in pair)
-        if signed:  # one side has to be unsigned, so the weight's sign moves to the activation
-            w, x = (call_llvm(b, "llvm.x86.avx2.psign.b", w.type, side, w) for side in (w, x))
-        products.append(call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", shorts, w, x))
-    if not signed:  # at most 16 * 15 * 127, so these can be added before they are widened
-        products = [reduce(b.add, products)]
-    ones = shorts([1] * 16)
-    return reduce(b.add, [call_llvm(b, "llvm.x86.avx2.pmadd.wd", words, p, ones) for p in products])
+    total = reduce(b.add, [_avx2_product(b, w, x, signed) for w, x in pairs])
+    return total if signed else _avx2_widen(b, total)
+
+
+def _avx2_by_rows(b: Any, weights: list[Any], addresses: list[Any], signed: bool) -> list[Any]:
+    """AVX2's 16 registers cannot hold an unpacked block. So each vector of weights meets all the
+    rows at once, and only their running sums have to be kept."""
+    sums: dict[tuple[int, int], Any] = {}  # by row and panel
+    for index, vector in enumerate(weights):
+        panels = [shuffle(b, vector, range(start, start + 8)) for start in (0, 8)]
+        for row, address in enumerate(addresses):
+            x = _splat_word(b, address, index, 8)
+            for panel, w in enumerate(panels):
+                product = _avx2_product(b, w, x, signed)
+                sums[row, panel] = b.add(sums[row, panel], product) if index else product
+    words = {place: total if signed else _avx2_widen(b, total) for place, total in sums.items()}
+    return [_joined(b, [words[row, 0], words[row, 1]]) for row in range(len(addresses))]
+
+
+def _avx2_product(b: Any, weights: Any, activations: Any, signed: bool) -> Any:
+    """Nibbles' products are left in 16 bits, which hold the sum of eight: 16 * 15 * 127."""
+    w, x = _viewed(b, weights, I8), _viewed(b, activations, I8)
+    if signed:  # one side has to be unsigned, so the weight's sign moves to the activation
+        w, x = (call_llvm(b, "llvm.x86.avx2.psign.b", w.type, side, w) for side in (w, x))
+    shorts = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), w, x)
+    return _avx2_widen(b, shorts) if signed else shorts
+
+
+def _avx2_widen(b: Any, shorts: Any) -> Any:
+    return call_llvm(
+        b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), shorts, constant(shorts, 1)
+    )
 
 
 def _neon(b: Any, pairs: Pairs, signed: bool) -> Any:

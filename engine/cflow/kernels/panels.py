@@ -8,14 +8,21 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cflow.kernels.dot import BYTE_BIAS, dot_by_lookup, dot_bytes, dot_nibbles, splat_words
+from cflow.kernels.dot import (
+    BYTE_BIAS,
+    dot_by_lookup,
+    dot_bytes,
+    dot_bytes_by_rows,
+    dot_nibbles,
+    dot_nibbles_by_rows,
+    splat_words,
+)
 from cflow.kernels.rows import TABLE_BYTES, activation_parts
-from cflow.kernels.system import floats, longs, prefetch, read, words
+from cflow.kernels.system import floats, longs, prefetch, read, scratch, words
 from cflow.kernels.vector import (
     F32x16,
     I16x8,
     I32x8,
-    I32x16,
     Vec,
     fma,
     from_halves,
@@ -97,28 +104,37 @@ def unpack_f32(a: int, b: int) -> Vec:
 
 
 @helper
+def _int8_codes(x: int, blocks: int, block: int) -> int:
+    return x + activation_parts(blocks)[0] + 32 * block
+
+
+@helper
+def _add_dots(
+    total: Vec, dots: Vec, scales: Vec, bias: int, x: int, blocks: int, block: int
+) -> Vec:
+    """A code is its weight plus `bias`, and Σ (code - bias) * x = Σ code * x - bias * Σ x."""
+    _, x_scales, sums, _ = activation_parts(blocks)
+    minus_8_sums = words(x + sums)[block]
+    dots = dots + (minus_8_sums >> 3 if bias == 1 else minus_8_sums * (bias // 8))
+    return fma(to_floats(dots), scales * floats(x + x_scales)[block], total)
+
+
+@helper
 def add_q4_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
-    """Σ (code - 8) * x = Σ code * x - 8 * Σ x"""
-    codes, scales, sums, _ = activation_parts(blocks)
-    dots = dot_nibbles(weights[1], splat_words(x + codes + 32 * block)) + words(x + sums)[block]
-    return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
+    dots = dot_nibbles(weights[1], splat_words(_int8_codes(x, blocks, block)))
+    return _add_dots(total, dots, weights[0], 8, x, blocks, block)
 
 
 @helper
 def add_q8_0_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
-    codes, scales, sums, _ = activation_parts(blocks)
-    dots = dot_bytes(weights[1], splat_words(x + codes + 32 * block))
-    dots = dots + splat(I32x16, words(x + sums)[block]) * (BYTE_BIAS // 8)
-    return fma(to_floats(dots), weights[0] * floats(x + scales)[block], total)
+    dots = dot_bytes(weights[1], splat_words(_int8_codes(x, blocks, block)))
+    return _add_dots(total, dots, weights[0], BYTE_BIAS, x, blocks, block)
 
 
 @helper
 def add_ternary_int8(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Vec:
-    codes, scales, sums, _ = activation_parts(blocks)
-    dots = dot_nibbles(weights[1], splat_words(x + codes + 32 * block)) + (
-        words(x + sums)[block] >> 3
-    )
-    return fma(to_floats(dots), floats(x + scales)[block], total)
+    dots = dot_nibbles(weights[1], splat_words(_int8_codes(x, blocks, block)))
+    return _add_dots(total, dots, weights[0], 1, x, blocks, block)
 
 
 @helper
@@ -210,6 +226,13 @@ def _store_totals(out: int, second: int, totals: Vec) -> None:
     store(out + second, second_panel)
 
 
+@helper
+def _accumulate(
+    at: int, dots: Vec, scales: Vec, bias: int, x: int, blocks: int, block: int
+) -> None:
+    store(at, _add_dots(load(F32x16, at), dots, scales, bias, x, blocks, block))
+
+
 _PARTS = {
     ("q4_0", "int8"): (unpack_q4_0, add_q4_0_int8),
     ("q8_0", "int8"): (unpack_q8_0, add_q8_0_int8),
@@ -219,6 +242,12 @@ _PARTS = {
     ("ternary", "int8"): (unpack_ternary, add_ternary_int8),
     ("ternary", "lookup"): (leave_packed, add_ternary_lookup),
     ("ternary", "f32"): (unpack_ternary, add_ternary_f32),
+}
+# quant -> (how it is unpacked, its dot product with several rows, what its codes are raised by)
+_GROUP_PARTS = {
+    "q4_0": (unpack_q4_0, dot_nibbles_by_rows, 8),
+    "q8_0": (unpack_q8_0, dot_bytes_by_rows, BYTE_BIAS),
+    "ternary": (unpack_ternary, dot_nibbles_by_rows, 1),
 }
 
 
@@ -253,36 +282,38 @@ def tile_kernel(quant: str, activations: str) -> Kernel:
 
 
 @functools.cache
-def group_kernel(quant: str, activations: str) -> Kernel:
-    """The same sums for four rows of activations. With several rows to serve, arithmetic is the
-    limit instead of memory, so it pays to unpack each block only once."""
-    unpack, add = _PARTS[quant, activations]
+def group_kernel(quant: str) -> Kernel:
+    """The same sums for four rows of int8 activations. With several rows to serve, arithmetic is
+    the limit instead of memory, so it pays to unpack each block only once."""
+    unpack, dot_by_rows, bias = _GROUP_PARTS[quant]
     step = 8 * QUANTS[quant].block_bytes
 
     def group(address: int) -> int:
         job = read(TileJob, address)
-        picks = longs(job.picks)
-        stride = job.out_stride
-        blocks = job.matrix_blocks
+        picks, blocks = longs(job.picks), job.matrix_blocks
         x0, x1 = job.x + picks[0] * job.x_stride, job.x + picks[1] * job.x_stride
         x2, x3 = job.x + picks[2] * job.x_stride, job.x + picks[3] * job.x_stride
+        totals = scratch()  # [row] of vectors. The dot products need all the registers
         panels, panel_bytes = job.rows // 8, job.blocks * step
         for panel in range(0, panels, 2):
             paired = 1 if panel + 1 < panels else 0
             a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
-            b, second = a + paired * panel_bytes, 32 * paired
-            t0, t1 = _load_totals(out, second), _load_totals(out + stride, second)
-            t2, t3 = _load_totals(out + 2 * stride, second), _load_totals(out + 3 * stride, second)
+            b = a + paired * panel_bytes
+            for row in range(GROUP):
+                store(totals + 64 * row, _load_totals(out + row * job.out_stride, 32 * paired))
             for block in range(job.blocks):
                 _prefetch_pair(job, panel, step * block, step)
-                weights = unpack(a + step * block, b + step * block)
+                scales, codes = unpack(a + step * block, b + step * block)
                 at = job.first_block + block
-                t0, t1 = add(t0, weights, x0, blocks, at), add(t1, weights, x1, blocks, at)
-                t2, t3 = add(t2, weights, x2, blocks, at), add(t3, weights, x3, blocks, at)
-            _store_totals(out, second, t0)
-            _store_totals(out + stride, second, t1)
-            _store_totals(out + 2 * stride, second, t2)
-            _store_totals(out + 3 * stride, second, t3)
+                first = _int8_codes(0, blocks, at)
+                dots = dot_by_rows(codes, (x0 + first, x1 + first, x2 + first, x3 + first))
+                _accumulate(totals, dots[0], scales, bias, x0, blocks, at)
+                _accumulate(totals + 64, dots[1], scales, bias, x1, blocks, at)
+                _accumulate(totals + 128, dots[2], scales, bias, x2, blocks, at)
+                _accumulate(totals + 192, dots[3], scales, bias, x3, blocks, at)
+            for row in range(GROUP):
+                total = load(F32x16, totals + 64 * row)
+                _store_totals(out + row * job.out_stride, 32 * paired, total)
         return 0
 
-    return named(group, quant, activations)
+    return named(group, quant)

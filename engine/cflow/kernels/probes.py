@@ -1,8 +1,20 @@
 """Loops that do nothing but read, or nothing but multiply: this machine's two roofs."""
 
-from cflow.kernels.dot import dot_nibbles, splat_words
+from cflow.host.jit import target_features
+from cflow.kernels.dot import dot_nibbles_by_rows
 from cflow.kernels.system import prefetch
-from cflow.kernels.vector import F32x32, I32x16, fma, lane_sum, load, reinterpret, splat
+from cflow.kernels.vector import (
+    F32x16,
+    F32x32,
+    I32x16,
+    Vec,
+    fma,
+    helper,
+    lane_sum,
+    load,
+    reinterpret,
+    splat,
+)
 
 
 def read_memory(
@@ -23,12 +35,15 @@ def read_memory(
     return lane_sum(a + b)
 
 
-FLOAT_MULTIPLIES, INT8_MULTIPLIES = 5 * 32, 4 * 8 * 64  # in one turn of each loop below
+_TWO_REGISTERS = F32x32 if "avx512f" in target_features() else F32x16
+# In one turn of each loop below
+FLOAT_MULTIPLIES = 5 * _TWO_REGISTERS.lanes
+INT8_MULTIPLIES = 4 * 8 * 64
 
 
 def multiply_floats(address: int, turns: int) -> int:
-    """Independent chains, so that the multipliers never wait for a result."""
-    x = load(F32x32, address)
+    """Ten independent chains of one register each, so that no multiplier waits for a result."""
+    x = load(_TWO_REGISTERS, address)
     a, b, c, d, e = x, x + 1.0, x + 2.0, x + 3.0, x + 4.0
     for _ in range(turns):
         a, b, c, d, e = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x), fma(e, x, x)
@@ -36,15 +51,17 @@ def multiply_floats(address: int, turns: int) -> int:
 
 
 def multiply_int8(address: int, turns: int) -> int:
-    weights, total = splat_words(address), splat(I32x16, 0)
+    """One block of weights meets four rows. No two vectors may be alike, or LLVM merges them."""
+    low = (_vector(address, 0), _vector(address, 1), _vector(address, 2), _vector(address, 3))
+    high = (_vector(address, 4), _vector(address, 5), _vector(address, 6), _vector(address, 7))
+    total = splat(I32x16, 0)
     for turn in range(turns):
         x = address + (turn & 7) * 128
-        total = (
-            total + dot_nibbles(weights, splat_words(x)) + dot_nibbles(weights, splat_words(x + 32))
-        )
-        total = (
-            total
-            + dot_nibbles(weights, splat_words(x + 64))
-            + dot_nibbles(weights, splat_words(x + 96))
-        )
+        dots = dot_nibbles_by_rows(low + high, (x, x + 32, x + 64, x + 96))
+        total = total + ((dots[0] + dots[1]) + (dots[2] + dots[3]))
     return lane_sum(total)
+
+
+@helper
+def _vector(address: int, index: int) -> Vec:
+    return load(I32x16, address + 64 * index)

@@ -124,13 +124,6 @@ def atomic_load(address: Any) -> Emitted:
 
 
 @operation
-def atomic_store(address: Any, value: Any) -> Emitted:
-    return types.void, lambda b, at, v: b.store_atomic(
-        v, b.inttoptr(at, I64.as_pointer()), "release", 8
-    )
-
-
-@operation
 def atomic_add(address: Any, value: Any) -> Emitted:
     return types.int64, lambda b, at, v: b.atomic_rmw(
         "add", b.inttoptr(at, I64.as_pointer()), v, "acq_rel"

@@ -83,7 +83,7 @@ def inner_kernels(quant: str, options: Options, row_major: bool) -> tuple[Kernel
         return row_major_kernel(quant, activations), None
     if quant == "ternary" and options.ternary_kernel == "lookup":
         activations = "lookup"
-    grouped = group_kernel(quant, activations) if activations != "f32" else None
+    grouped = group_kernel(quant) if activations == "int8" else None
     return tile_kernel(quant, activations), grouped
 
 

@@ -1,9 +1,10 @@
 """The runtime's knobs, checked once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
+from cflow.host.jit import instruction_set
 from cflow.host.limits import usable_cores
 from cflow.model.tiles import Tile, check_tile
 
@@ -11,9 +12,13 @@ ACTIVATIONS = ("int8", "f32")
 SCHEDULES = ("dataflow", "barrier", "decoupled")
 STORAGES = ("ram", "disk", "disk_blocking")
 DEFAULT_CONTEXT = 2048
-DEFAULT_PREFETCH_BYTES = 6144
 MAX_THREADS = 256
 _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be worth its waits
+
+
+def default_prefetch_bytes() -> int:
+    """A faster kernel needs a longer lead. These did best on a Zen 5 and on a Zen 3."""
+    return 6144 if instruction_set() == "avx512_vnni" else 3072
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +33,7 @@ class Options:
     disk_gb_per_second: float | None = None
     context: int = DEFAULT_CONTEXT
     sequences: int = 1
-    prefetch_bytes: int = DEFAULT_PREFETCH_BYTES
+    prefetch_bytes: int = field(default_factory=default_prefetch_bytes)
     pin: bool = False
     ternary_kernel: str = "multiply"
     kv_layout: str = "blocks"

@@ -22,6 +22,18 @@ from cflow_lab.cli.common import (
     print_json,
     progress_bar,
 )
+from cflow_lab.spreadsheet import plain
+
+_MAIN_RESULTS = (
+    "tokens_per_second",
+    "l1",
+    "l2",
+    "l3",
+    "validation_loss",
+    "path_bytes",
+    "basis",
+    "error",
+)
 
 
 def add_commands(commands: Any) -> None:
@@ -118,22 +130,9 @@ def sweep(given: Arguments) -> None:
         )
     if given.csv:
         with replacing(as_path(given.csv)) as partial:
-            table.to_csv(partial, index=False)
-    results = (
-        "tokens_per_second",
-        "l1",
-        "l2",
-        "l3",
-        "validation_loss",
-        "path_bytes",
-        "basis",
-        "error",
-    )
-    print(
-        table[[name for name in (*dict(given.grid), *results) if name in table]].to_string(
-            index=False, na_rep=""
-        )
-    )
+            table.map(plain).to_csv(partial, index=False)
+    shown = [name for name in (*dict(given.grid), *_MAIN_RESULTS) if name in table]
+    print(table[shown].to_string(index=False, na_rep=""))
     print(f"All columns are in {given.out}; read it with cflow.load_sweep.")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from argparse import ArgumentParser
 from typing import Any
 
 import cflow
@@ -32,7 +33,14 @@ _TEXT_HELP = "a .txt (documents may end in <|endoftext|>) or a .jsonl"
 
 
 def add_commands(commands: Any) -> None:
-    parser = command(commands, "generate", generate)
+    _generate_flags(command(commands, "generate", generate))
+    _convert_flags(command(commands, "convert", convert))
+    command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
+    _perplexity_flags(command(commands, "perplexity", perplexity))
+    _train_flags(command(commands, "train", train))
+
+
+def _generate_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "--prompt", required=True, help="text; for a model without a tokenizer, ids such as '1 2 3'"
@@ -47,7 +55,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--context", type=int, metavar="N")
     add_engine_flags(parser)
 
-    parser = command(commands, "convert", convert)
+
+def _convert_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("out", metavar="OUT", help="a .cflow, .vflow or .safetensors")
     parser.add_argument(
@@ -57,9 +66,8 @@ def add_commands(commands: Any) -> None:
         "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {_TEXT_HELP}"
     )
 
-    command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
 
-    parser = command(commands, "perplexity", perplexity)
+def _perplexity_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("text", metavar="TEXT", help=_TEXT_HELP)
     parser.add_argument(
@@ -69,7 +77,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--json", action="store_true")
     add_engine_flags(parser)
 
-    parser = command(commands, "train", train)
+
+def _train_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser, quant=False)
     parser.add_argument(
         "--corpus",
@@ -114,7 +123,8 @@ def generate(given: Arguments) -> None:
         tokens = engine.generate(
             prompt, **chosen(given, ["max_tokens", "temperature", "top_p", "seed", "chat"])
         )
-        print(given.prompt * (not given.chat), end="")
+        if not given.chat:
+            print(given.prompt, end="")
         for token in tokens:
             print(token.text if model.tokenizer else f" {token.id}", end="", flush=True)
         print()

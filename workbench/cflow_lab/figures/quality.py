@@ -1,25 +1,23 @@
-"""The recorded quality study, and a training run's loss."""
+"""The recorded quality study."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from cflow.host.units import MIB
-from cflow.training.settings import TrainingStep
-from cflow_lab.figures.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    RED,
-    Figure,
-    axis,
-    figure,
-    heading,
-    series,
-)
+from cflow_lab.figures.charts import Figure, axis, figure, series
+from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, RED
+from cflow_lab.figures.markup import heading
 
 Study = dict[str, Any]
+Point = tuple[float, float]
+_PLOT_WIDTH, _PLOT_HEIGHT = 480, 260  # in pixels, roughly
+# Where the middle of a label lands, from its point
+_SIDES = {
+    "middle right": (18, 0),
+    "middle left": (-18, 0),
+    "top center": (0, 12),
+    "bottom center": (0, -12),
+}
 
 
 def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
@@ -37,50 +35,23 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
         "another vocabulary, so only the order can be compared.",
     )
 
-    def points(
-        name: str, chosen: list[Any], y: list[float], tint: str, **more: Any
-    ) -> dict[str, Any]:
-        x = [row["path_bytes"] / MIB for row in chosen]
-        labels = [row["label"] for row in chosen]
-        hover: dict[str, Any] = {
-            "hovertext": [row["name"] for row in chosen],
-            "textposition": _sides(x, y),
-        }
-        return series(
-            name, x, y, tint, "markers+text", text=labels, cliponaxis=False, **hover, **more
-        )
-
+    ours = [(row["path_bytes"] / MIB, row["float"]["perplexity"]) for row in rows]
     published = [row for row in rows if row["paper_perplexity"]]
-    data = [
-        points("ours", rows, [row["float"]["perplexity"] for row in rows], BLUE),
-        points(
-            "the paper's",
-            published,
-            [row["paper_perplexity"] for row in published],
-            ORANGE,
-            xaxis="x2",
-            yaxis="y2",
-        ),
-    ]
+    theirs = [(row["path_bytes"] / MIB, row["paper_perplexity"]) for row in published]
     seeds = [
         (by_name[name]["path_bytes"] / MIB, value)
         for name, runs in study["seeds"].items()
         for value in runs[1:]
     ]
-    across, up = zip(*seeds, strict=True)
-    data.append(series("other seeds", across, up, GREY, "markers"))
-    if row := by_name.get(current):
-        ring = {"color": RED, "symbol": "circle-open", "size": 16, "line": {"width": 2}}
-        data.append(
-            series(
-                "running now",
-                [row["path_bytes"] / MIB],
-                [row["float"]["perplexity"]],
-                RED,
-                "markers",
-                marker=ring,
-            )
-        )
+    data = [
+        _dots("ours", ours, BLUE) | _labels(rows, ours, seeds),
+        _dots("the paper's", theirs, ORANGE, xaxis="x2", yaxis="y2")
+        | _labels(published, theirs, []),
+        _dots("other seeds", seeds, GREY),
+    ]
+    if current in by_name:
+        ring = {"color": RED, "symbol": "circle-open", "size": 14, "line": {"width": 2}}
+        data.append(_dots("running now", [ours[rows.index(by_name[current])]], RED, marker=ring))
     x, x2 = (
         axis("critical path at tiny size, MiB", domain=domain)
         for domain in ([0, 0.56], [0.66, 0.97])
@@ -90,29 +61,26 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
     )
 
 
-def _sides(x: list[float], y: list[float]) -> list[str]:
-    """Each label goes to the side that is farthest from the other points and the labels so far."""
-    points = [
-        (480 * a / (max(x) - min(x)), 260 * b / (max(y) - min(y)))
-        for a, b in zip(x, y, strict=True)
-    ]  # in pixels
-    offsets = {
-        "middle right": (18, 0),
-        "middle left": (-18, 0),
-        "top center": (0, 12),
-        "bottom center": (0, -12),
-    }
-    taken = list(points)
+def _dots(name: str, points: list[Point], tint: str, **more: Any) -> dict[str, Any]:
+    x, y = zip(*points, strict=True)
+    return series(name, x, y, tint, "markers", cliponaxis=False, **more)
+
+
+def _labels(rows: list[Any], points: list[Point], others: list[Point]) -> dict[str, Any]:
+    """Each label goes to the side that is farthest from all points, and from the labels so far."""
+    across, up = (max(values) - min(values) for values in zip(*points, strict=True))
+    taken = [(_PLOT_WIDTH * x / across, _PLOT_HEIGHT * y / up) for x, y in points + others]
     sides = []
-    for a, b in points:
-        places = {side: (a + right, b + up) for side, (right, up) in offsets.items()}
+    for own in taken[: len(points)]:
+        places = {side: (own[0] + right, own[1] + above) for side, (right, above) in _SIDES.items()}
         room = {
-            side: min(math.hypot(u - p, 2 * (v - q)) for p, q in taken if (p, q) != (a, b))
-            for side, (u, v) in places.items()
+            side: min(math.hypot(x - p, 2 * (y - q)) for p, q in taken if (p, q) != own)
+            for side, (x, y) in places.items()
         }
         sides.append(max(room, key=room.__getitem__))
         taken.append(places[sides[-1]])
-    return sides
+    texts = {"text": [row["label"] for row in rows], "hovertext": [row["name"] for row in rows]}
+    return texts | {"mode": "markers+text", "textposition": sides}
 
 
 def rewiring_chart(study: Study) -> tuple[str, Figure]:
@@ -155,17 +123,3 @@ def rewiring_chart(study: Study) -> tuple[str, Figure]:
     return title, figure(
         data, axis("δd/δe", type="category", domain=[0, 0.56]), axis("perplexity"), 230, **more
     )
-
-
-def loss_chart(steps: Sequence[TrainingStep]) -> Figure:
-    checked = [step for step in steps if step.validation_loss is not None]
-    shown = steps[:: 1 + len(steps) // 500]
-    data = [
-        series(
-            "training", [s.step for s in shown], [round(s.loss, 4) for s in shown], BLUE, "lines"
-        ),
-        series(
-            "held-out text", [s.step for s in checked], [s.validation_loss for s in checked], RED
-        ),
-    ]
-    return figure(data, axis("step", range=[0, steps[-1].steps]), axis("loss, nats per token"))

@@ -4,28 +4,26 @@ from collections import Counter
 from html import escape
 from typing import Any
 
-from cflow_lab.figures.style import GREEN, GREY, ORANGE, RED, heading, small
+from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE
+from cflow_lab.figures.colours import GREEN, GREY, ORANGE, RED
+from cflow_lab.figures.markup import heading, small
 
-_TINTS = {"holds": GREEN, "does not hold": RED, "inconclusive": ORANGE}
+_TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}
+_HEADER = (
+    '<tr><th></th><th style="width:30%">Claim</th>'
+    "<th>Ours, and how it was obtained</th><th>Verdict</th></tr>"
+)
 
 
 def scorecard_panel(card: dict[str, Any], basis: str) -> str:
-    tally = ", ".join(
-        f"{count} × {verdict}"
-        for verdict, count in Counter(c["verdict"] for c in card["claims"]).items()
-    )
-    rows = "".join(map(_row, card["claims"]))
-    header = (
-        '<tr><th></th><th style="width:30%">Claim</th><th>Ours, and how it was '
-        "obtained</th><th>Verdict</th></tr>"
-    )
-    return (
-        heading(
-            f"Of {len(card['claims'])} claims: {tally}",
-            f"{basis} on {card['cpu']}{', in quick mode' * card['quick']}.",
-        )
-        + f"<table>{header}{rows}</table>"
-    )
+    claims = card["claims"]
+    tally = Counter(claim["verdict"] for claim in claims)
+    answer = f"Of {len(claims)} claims: " + ", ".join(f"{n} × {v}" for v, n in tally.items())
+    if len(claims) == 1:
+        answer = f"{claims[0]['claim']}: {claims[0]['verdict']}"
+    mode = ", in quick mode" if card["quick"] else ""
+    title = heading(answer, f"{basis} on {card['cpu']}{mode}. Ratios have their 95% intervals.")
+    return f"{title}<table>{_HEADER}{''.join(map(_row, claims))}</table>"
 
 
 def _row(claim: dict[str, Any]) -> str:

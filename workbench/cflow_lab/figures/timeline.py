@@ -1,11 +1,13 @@
 """One token's tasks on each thread. Pointing at one lights its node in the DAG, and the reverse."""
 
-from html import escape
+import dataclasses
+from operator import attrgetter
 
 from cflow.measure.timeline import DISK_STALL, WAIT, Span, Timeline
 from cflow.model.graph import Graph
+from cflow_lab.figures.colours import colour
 from cflow_lab.figures.dag import dag
-from cflow_lab.figures.style import colour, drawing, heading, key
+from cflow_lab.figures.markup import CENTRED, drawing, heading, key, rect, text_at
 
 _LEFT, _WIDTH, _ROW = 60, 880, 24
 
@@ -26,68 +28,48 @@ def timeline_panel(
         f"Measured with drawing paused; the cost model predicts {1e3 * predicted_seconds:.3g} "
         "ms. Point at a task or a node to light both."
     )
-    threads = list(dict.fromkeys(span.thread for span in timeline.spans))
+    numbers = {node.name: number for number, node in enumerate(graph.nodes)}
+    kinds = dict.fromkeys(span.kind for span in timeline.spans)
+    legend = key(kind for kind in kinds if kind not in ("embedding", "sum"))
+    pictures = _threads(timeline, numbers) + legend + dag(graph, critical_path, bits)
+    return f'{heading(answer, detail)}{_links(len(numbers))}<div class="cf-linked">{pictures}</div>'
+
+
+def _threads(timeline: Timeline, numbers: dict[str, int]) -> str:
+    tops = {
+        name: _ROW * n for n, name in enumerate(dict.fromkeys(s.thread for s in timeline.spans))
+    }
     scale = (_WIDTH - _LEFT - 24) / timeline.seconds
-    numbers = {node.name: n for n, node in enumerate(graph.nodes)}
-    parts = [
-        f'<text x="0" y="{_ROW * row + 15}">{escape(thread)}</text>'
-        for row, thread in enumerate(threads)
-    ]
+    parts = [text_at(0, top + 15, thread) for thread, top in tops.items()]
     for span in _joined(timeline.spans, 1 / scale):
-        box = (
-            f'x="{_LEFT + scale * span.start_seconds:.2f}" '
-            f'y="{_ROW * threads.index(span.thread)}" width="{scale * span.seconds:.2f}" '
-            f'height="{_ROW - 3}"'
-        )
-        words = escape(f"{span.node}, {span.operator}: {1e6 * span.seconds:,.1f} µs")
+        box = _LEFT + scale * span.start_seconds, tops[span.thread], scale * span.seconds, _ROW - 3
+        look = f'data-link="{numbers[span.node]}" fill="{colour(span.kind)}"'
         parts.append(
-            f'<rect data-link="{numbers[span.node]}" {box} '
-            f'fill="{colour(span.kind)}"><title>{words}</title></rect>'
+            rect(*box, look, f"{span.node}, {span.operator}: {1e6 * span.seconds:,.1f} µs")
         )
-    bottom = _ROW * len(threads) + 12
+    bottom = _ROW * len(tops) + 12
     for tick in range(6):
         seconds = timeline.seconds * tick / 5
-        parts.append(
-            f'<text x="{_LEFT + scale * seconds:.0f}" y="{bottom}" '
-            f'text-anchor="middle">{1e3 * seconds:.3g} ms</text>'
-        )
-    links = ",".join(
-        f'.cf-linked:has([data-link="{n}"]:hover) [data-link="{n}"]' for n in numbers.values()
-    )
-    style = (
-        f"<style>.cf-linked:has([data-link]:hover) [data-link]{{opacity:.25}} "
-        f"{links}{{opacity:1!important}}</style>"
-    )
-    kinds = [
-        kind
-        for kind in dict.fromkeys(span.kind for span in timeline.spans)
-        if kind not in ("embedding", "sum")
-    ]
-    pictures = (
-        drawing("".join(parts), _WIDTH, bottom + 6) + key(kinds) + dag(graph, critical_path, bits)
-    )
-    return f'{heading(answer, detail)}{style}<div class="cf-linked">{pictures}</div>'
+        parts.append(text_at(_LEFT + scale * seconds, bottom, f"{1e3 * seconds:.3g} ms", CENTRED))
+    return drawing("".join(parts), _WIDTH, bottom + 6)
+
+
+def _links(count: int) -> str:
+    """CSS alone: pointing at anything dims all that does not share its number."""
+    pointed = '.cf-linked:has([data-link="{0}"]:hover) [data-link="{0}"]'
+    lit = ",".join(map(pointed.format, range(count)))
+    dim = ".cf-linked:has([data-link]:hover) [data-link]"
+    return f"<style>{dim}{{opacity:.25}} {lit}{{opacity:1!important}}</style>"
 
 
 def _joined(spans: tuple[Span, ...], pixel_seconds: float) -> list[Span]:
     """A task's shards follow each other closely, and are drawn as one."""
-    joined: list[Span] = []
-    for span in spans:
-        last = joined[-1] if joined else None
-        same = last and (last.thread, last.node, last.operator) == (
-            span.thread,
-            span.node,
-            span.operator,
-        )
-        if last and same and span.start_seconds - last.end_seconds < pixel_seconds:
-            joined[-1] = Span(
-                span.thread,
-                span.node,
-                span.kind,
-                span.operator,
-                last.start_seconds,
-                span.end_seconds,
-            )
+    task_of = attrgetter("thread", "node", "operator")
+    joined = [spans[0]]
+    for span in spans[1:]:
+        last = joined[-1]
+        if task_of(last) == task_of(span) and span.start_seconds - last.end_seconds < pixel_seconds:
+            joined[-1] = dataclasses.replace(last, end_seconds=span.end_seconds)
         else:
             joined.append(span)
     return joined

@@ -5,7 +5,7 @@ from collections import Counter
 from cflow.analysis.traffic import Traffic, active_weights
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow_lab.figures.style import bar, heading, key, small
+from cflow_lab.figures.markup import bar, bars, heading, key, small
 
 _MEANINGS = {
     "streamed": "All that a token reads, with scales, routers, norms and head. GB/s rests on this.",
@@ -32,14 +32,15 @@ def traffic_panel(graph: Graph, traffic: Traffic, undelayed: Traffic | None, bit
     path = by_kind(set(traffic.critical_path))
     plain_path = undelayed.path_bytes if undelayed else None
     answer = f"{size_text(full)} a token"
-    bars = row("streamed", layers | {"the rest": full - traffic.layer_bytes}, full, None)
-    bars += row("layers", layers, traffic.layer_bytes, None)
-    bars += row("path", path, traffic.path_bytes, plain_path)
+    rows = [row("streamed", layers | {"the rest": full - traffic.layer_bytes}, full, None)]
+    rows.append(row("layers", layers, traffic.layer_bytes, None))
+    rows.append(row("path", path, traffic.path_bytes, plain_path))
     if law:
         plain_law = undelayed.law_bytes if undelayed else None
-        bars += row("law", {"the rest": law}, law, plain_law)
+        rows.append(row("law", {"the rest": law}, law, plain_law))
         answer += f"; the law's gain is {plain_law / law:.2f}×" if plain_law else ""
     note = small(
-        "Analytic. Ticks are without delays, which move no fewer bytes. The paper's gain: 2.00×."
+        "Analytic. Ticks: without delays. The law is the paper's best case for the path; "
+        "it reports a gain of 2.00×."
     )
-    return f'{heading(answer)}<div class="cf-bars">{bars}</div>{key([*layers, "the rest"])}{note}'
+    return heading(answer) + bars(rows) + key([*layers, "the rest"]) + note

@@ -5,10 +5,11 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import check_choice
+from cflow.errors import check_choice, require
 from cflow_lab.replacing import replace_earlier
 from cflow_lab.shelf import starting_point
 from cflow_lab.views.base import STYLE, Host, View
+from cflow_lab.views.scorecard import ScorecardView
 
 # name -> (module, class). A view's module is imported when the view is first opened.
 _VIEWS = {
@@ -17,21 +18,21 @@ _VIEWS = {
     "traffic": ("overview", "TrafficView"),
     "tiles_against_rows": ("overview", "TilesView"),
     "misses": ("misses", "MissesView"),
-    "tiles": ("misses", "TilesTab"),
-    "l1_walk": ("misses", "WalkView"),
-    "tile_map": ("misses", "TileMapView"),
+    "tiles": ("tiles", "TilesTab"),
+    "l1_walk": ("tiles", "WalkView"),
+    "tile_map": ("tiles", "TileMapView"),
     "timeline": ("timeline", "TimelineView"),
     "machine": ("machine", "MachineView"),
-    "what_if": ("machine", "WhatIfView"),
+    "what_if": ("what_if", "WhatIfView"),
     "compare": ("compare", "CompareView"),
-    "quality": ("records", "QualityView"),
-    "scorecard": ("records", "ScorecardView"),
+    "quality": ("quality", "QualityView"),
+    "scorecard": ("scorecard", "ScorecardView"),
     "silicon": ("neighbours", "SiliconView"),
     "resident": ("neighbours", "ResidentView"),
     "hact": ("neighbours", "HactView"),
     "neighbours": ("neighbours", "NeighboursTab"),
-    "experts": ("inside", "ExpertsView"),
-    "layout": ("inside", "LayoutView"),
+    "experts": ("experts", "ExpertsView"),
+    "layout": ("tiles", "LayoutView"),
     "train": ("training", "TrainingView"),
     "share": ("share", "ShareView"),
 }
@@ -45,12 +46,18 @@ def make_view(name: str, host: Host | None) -> View:
     return getattr(import_module(f"cflow_lab.views.{module}"), kind)(host)
 
 
-def view(name: str, model: Any = None, **settings: Any) -> View:
-    """One view alone. `model` and the settings are those that `Workbench` takes."""
+def view(name: str, model: Any = None, *, claim: int | None = None, **settings: Any) -> View:
+    """One view alone. `model` and the settings are those that `Workbench` takes.
+
+    `claim` narrows the scorecard to the row of that number.
+    """
     check_choice("The view", name, ALONE)
+    require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
     shelf, start = starting_point(model, settings)
     subject = shelf.subject(start)
     made = make_view(name, None)
+    if isinstance(made, ScorecardView) and claim is not None:
+        made._narrow_to(claim)
     made.children = [widgets.HTML(f"<style>{STYLE}</style>"), *made.children]
     made.add_class("cf")
     replace_earlier(made)

@@ -1,17 +1,14 @@
-"""This computer, and what the cost model says about others."""
+"""This computer, measured."""
 
 from typing import Any
 
-import ipywidgets as widgets
-
-import cflow
-from cflow.experiments.what_if import delay_gains
 from cflow.measure.this_machine import known_machine, measure_machine, this_machine
 from cflow.model.weights import Progress
-from cflow_lab.figures.machine import delay_map, roofline_chart, sweep_chart
-from cflow_lab.figures.style import Figure
-from cflow_lab.shelf import Subject
-from cflow_lab.views.base import Panel, View, button
+from cflow_lab.figures.charts import Figure
+from cflow_lab.figures.machine import roofline_chart, sweep_chart
+from cflow_lab.subject import Subject
+from cflow_lab.views.base import View
+from cflow_lab.views.panel import Panel, button
 
 
 class MachineView(View):
@@ -38,62 +35,6 @@ class MachineView(View):
         snapshot = self._host._live() if self._host else None
         if snapshot and snapshot.samples:
             last = snapshot.samples[-1]
-            live = last.quant, last.tokens_per_second * last.streamed_bytes / 1e9 / snapshot.threads
+            live = last.quant, last.gb_per_second / snapshot.threads
         self._roofline.draw(roofline_chart(this_machine(), live))
         return sweep_chart(this_machine())
-
-
-class WhatIfView(View):
-    def _build(self) -> list[Any]:
-        cores = cflow.machine().cores
-        disks = [
-            ("as measured", None),
-            *((f"{rate:g} GB/s", rate) for rate in (0.1, 0.5, 2.0, 7.0)),
-        ]
-        memories = [("as measured", None), *((f"{rate} GB/s", rate) for rate in (25, 100, 400))]
-        narrow = {"width": "200px"}
-        self._cores = widgets.Dropdown(
-            options=sorted({1, 2, 4, 8, 16, 32, 64, cores}),
-            value=cores,
-            description="cores",
-            layout=narrow,
-        )
-        self._memory = widgets.Dropdown(options=memories, description="memory", layout=narrow)
-        self._disk = widgets.Dropdown(options=disks, description="disk", layout=narrow)
-        controls = [self._cores, self._memory, self._disk]
-        for control in controls:
-            control.observe(lambda _: self._refresh(self._current), "value")
-        self._panel = Panel(chart=True)
-        return [widgets.HBox(controls), self._panel]
-
-    def _refresh(self, subject: Subject) -> None:
-        cores = self._cores.value
-        changes = {
-            "shared_gb_per_second": self._memory.value,
-            "disk_gb_per_second": self._disk.value,
-        }
-        changes = {name: value for name, value in changes.items() if value} | (
-            {"cores": cores} if cores != cflow.machine().cores else {}
-        )
-
-        def job(progress: Progress) -> tuple[str, Figure]:
-            machine = (
-                this_machine().machine.replace(**changes) if changes else this_machine().machine
-            )
-            options = subject.engine_options | {"threads": cores, "quant": subject.settings.quant}
-            plain, gains = delay_gains(subject.spec, machine, options, progress)
-            basis = (
-                "Predicted by extrapolation, beyond what was measured here."
-                if plain.extrapolated
-                else "Predicted from this computer's microbenchmarks."
-            )
-            where = (
-                "on disk" if "storage" in options else "in RAM; set storage to disk to see δe pay"
-            )
-            return delay_map(
-                gains,
-                f"{basis} Without delays: {plain.tokens_per_second:,.1f} tok/s, on {cores} "
-                f"threads. Weights are {where}.",
-            )
-
-        self._panel.compute("Predicting", job, timed=not known_machine())

@@ -9,7 +9,8 @@ from cflow.experiments.neighbours import DESIGNS, TRAINING, run_study
 from cflow.experiments.neighbours.study import Budget
 from cflow.experiments.recorded import recorded
 from cflow_lab.figures.studies import study_chart
-from cflow_lab.views.base import Panel, View, button
+from cflow_lab.views.base import View
+from cflow_lab.views.panel import Panel, button
 
 
 class _DesignView(View):

@@ -1,23 +1,32 @@
 """The first screen: the DAG, the bytes, the misses, the live speed and the text."""
 
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
 import cflow
+from cflow.analysis.misses import Misses
 from cflow.errors import CflowError
 from cflow.experiments.recorded import recorded_perplexity
+from cflow.measure.this_machine import known_machine
 from cflow.model.spec import ModelSpec
-from cflow.model.tiles import ROW_MAJOR, tile_name
+from cflow.model.tiles import ROW_MAJOR, Tile, tile_name
 from cflow.model.weights import Progress
-from cflow_lab.decoder import Snapshot
 from cflow_lab.figures.dag import dag_panel
+from cflow_lab.figures.markup import small
 from cflow_lab.figures.misses import misses_panel, widest_activations_bytes
 from cflow_lab.figures.speed import speed_figure, speed_heading, speed_note, text_panel
-from cflow_lab.figures.style import small
 from cflow_lab.figures.traffic import traffic_panel
-from cflow_lab.shelf import BITS, Subject
-from cflow_lab.views.base import Panel, View
+from cflow_lab.snapshot import Snapshot
+from cflow_lab.subject import Subject
+from cflow_lab.views.base import View
+from cflow_lab.views.panel import Panel, button
+
+_COLUMNS = {
+    "grid_template_columns": "minmax(0, 4fr) minmax(0, 4.4fr) minmax(0, 6fr)",
+    "grid_gap": "0 16px",
+}
 
 
 def _undelayed(spec: ModelSpec) -> ModelSpec | None:
@@ -29,102 +38,97 @@ def _undelayed(spec: ModelSpec) -> ModelSpec | None:
 
 class DagView(View):
     def _build(self) -> list[Any]:
-        self._beside = widgets.Checkbox(description="show it without delays too", indent=False)
+        self._beside = widgets.Checkbox(description="add the DAG without delays", indent=False)
         self._beside.observe(lambda _: self._refresh(self._current), "value")
         self._panel = Panel().add_class("cf-dag")
         return [self._panel, self._beside]
 
     def _refresh(self, subject: Subject) -> None:
-        bits = BITS[subject.settings.quant]
-        plain = _undelayed(subject.spec) if self._beside.value else None
-        specs = filter(None, (subject.spec, plain))
-        self._panel.draw(
-            "".join(dag_panel(spec._graph, cflow.traffic(spec, bits=bits), bits) for spec in specs)
-        )
+        plain = _undelayed(subject.spec)
+        differs = plain is not None and plain._graph != subject.spec._graph
+        self._beside.disabled = not differs
+        self._beside.tooltip = "" if differs else "This graph has no delay to take away."
+        html = dag_panel(subject.spec._graph, subject.traffic, subject.bits)
+        if plain and differs and self._beside.value:
+            traffic = cflow.traffic(plain, bits=subject.bits)
+            html += dag_panel(plain._graph, traffic, subject.bits, label="Without delays")
+        self._panel.draw(html)
 
 
 class TrafficView(View):
-    def _build(self) -> list[Any]:
-        self._panel = Panel().add_class("cf-traffic")
-        return [self._panel]
-
     def _refresh(self, subject: Subject) -> None:
-        bits = BITS[subject.settings.quant]
         plain = _undelayed(subject.spec)
-        self._panel.draw(
-            traffic_panel(
-                subject.spec._graph,
-                subject.traffic,
-                cflow.traffic(plain, bits=bits) if plain else None,
-                bits,
-            )
-        )
+        ticks = cflow.traffic(plain, bits=subject.bits) if plain else None
+        self._panel.draw(traffic_panel(subject.spec._graph, subject.traffic, ticks, subject.bits))
 
 
 class TilesView(View):
-    def _build(self) -> list[Any]:
-        self._row_major: tuple[object, Any] = (
-            None,
-            None,
-        )  # moving a tile's size does not change it
-        self._panel = Panel().add_class("cf-misses")
-        return [self._panel]
+    _row_major: tuple[object, Misses] | None = None  # moving a tile's size does not change it
 
     def _refresh(self, subject: Subject) -> None:
+        self._panel.compute("Simulating the caches", partial(self._simulate, subject))
+
+    def _simulate(self, subject: Subject, progress: Progress) -> str:
         tile = (subject.settings.tile_rows, subject.settings.tile_columns)
         options = subject.engine_options
+        del options["tile"]
 
-        def job(progress: Progress) -> str:
-            def simulate(layout: Any, half: int) -> Any:
-                return cflow.misses(
-                    subject.model,
-                    **options | {"tile": layout},
-                    progress=lambda done, total: progress(half * total + done, 2 * total),
-                )
+        def misses(layout: Tile, half: int) -> Misses:
+            def report(done: int, total: int) -> None:
+                progress(half * total + done, 2 * total)
 
-            tiled = simulate(tile, 0)
-            key = (subject.spec, subject.model.quant, options | {"tile": None})
-            if self._row_major[0] != key:
-                self._row_major = key, simulate(ROW_MAJOR, 1)
-            size = widest_activations_bytes(subject.spec._graph, options["activations"])
-            return misses_panel(tiled, self._row_major[1], tile_name(tile), size, cflow.machine())
+            return cflow.misses(subject.model, tile=layout, progress=report, **options)
 
-        self._panel.compute("Simulating the caches", job)
+        tiled = misses(tile, 0)
+        key = subject.spec, subject.model.quant, options
+        if self._row_major is None or self._row_major[0] != key:
+            self._row_major = key, misses(ROW_MAJOR, 1)
+        size = widest_activations_bytes(subject.spec._graph, options["activations"])
+        return misses_panel(tiled, self._row_major[1], tile_name(tile), size, cflow.machine())
 
 
 class Overview(View):
+    """`beside`, `predict` and `note` are for the workbench to put in its column of controls."""
+
     def _build(self) -> list[Any]:
-        self._parts = [kind(None) for kind in (DagView, TrafficView, TilesView)]
-        self._speed_note = Panel()
-        self._text = widgets.HTML()
-        self.note = widgets.HTML()
+        dag = DagView(None)
+        traffic = TrafficView(None).add_class("cf-traffic")
+        tiles = TilesView(None).add_class("cf-misses")
+        self._parts = [dag, traffic, tiles]
+        dag.children, self.beside = [dag._panel], dag._beside
         self._speed = Panel(chart=True).add_class("cf-speed")
-        dag, traffic, tiles = self._parts
-        dag.children = dag.children[:1]
-        self.beside = dag._beside
-        columns = {
-            "grid_template_columns": "minmax(0, 4fr) minmax(0, 4.4fr) minmax(0, 6fr)",
-            "grid_gap": "0 16px",
-        }
-        row = widgets.GridBox(
-            [traffic, tiles, widgets.VBox([self._speed, self._speed_note])], layout=columns
-        )
+        self._speed_note = Panel()
+        self._text, self.note = widgets.HTML(), widgets.HTML()
+        self._add_prediction = button("Add the predicted speed", self._measure_machine)
+        self._add_prediction.tooltip = "Measures this computer for the cost model"
+        self.predict = Panel(self._add_prediction)
+        live = widgets.VBox([self._speed, self._speed_note])
+        row = widgets.GridBox([traffic, tiles, live], layout=_COLUMNS)
         self.show_live(Snapshot())
         return [dag, row, self._text]
 
     def _refresh(self, subject: Subject) -> None:
         for part in self._parts:
             part._show(subject)
-        known = recorded_perplexity(subject.checkpoint, subject.spec)
-        quality = f" Perplexity on TinyStories: {known:.2f} (recorded)." if known else ""
-        pace = (
-            " The text is replayed at reading speed."
-            if subject.model.tokenizer
-            else " These are token ids."
-        )
-        self.note.value = small(subject.note + quality + pace)
+        notes = [subject.note]
+        if known := recorded_perplexity(subject.checkpoint, subject.spec):
+            notes.append(f"Perplexity on TinyStories: {known:.2f} (recorded).")
+        if subject.model.tokenizer:
+            notes.append("The text is replayed at reading speed.")
+        else:
+            notes.append("The numbers under the charts are token ids.")
+        self.note.value = small(" ".join(notes))
 
     def show_live(self, snapshot: Snapshot) -> None:
         self._speed.draw((speed_heading(snapshot), speed_figure(snapshot)))
         self._speed_note.draw(speed_note(snapshot))
         self._text.value = text_panel(snapshot)
+        if known_machine() and self._add_prediction.layout:  # a closed widget has no layout
+            self._add_prediction.layout.display = "none"
+
+    def _measure_machine(self) -> None:
+        def job(progress: Progress) -> str:
+            cflow.measure_machine(progress=progress)
+            return ""
+
+        self.predict.compute("Measuring this computer", job, timed=True)

@@ -1,4 +1,4 @@
-"""Taking the state away: as Python, as JSON, or as a report."""
+"""Taking the state away: as Python, as JSON, as a picture or as a report."""
 
 import tempfile
 from html import escape
@@ -8,8 +8,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.errors import CflowError
-from cflow_lab.figures.style import heading, notice
-from cflow_lab.shelf import Subject
+from cflow_lab.figures.dag import dag_file
+from cflow_lab.figures.markup import heading, notice
+from cflow_lab.subject import Subject
 from cflow_lab.views.base import View
 from cflow_lab.widgets.download import Download
 
@@ -26,10 +27,18 @@ class ShareView(View):
             "Save the state as JSON", "state.json", lambda: self._current.settings.to_json()
         )
         report = Download("Download a report as HTML", "report.html", self._host.report)
-        return [self._code, widgets.HBox([state, upload, report]), self._error]
+        dag = Download("Download the DAG as SVG", "dag.svg", self._dag)
+        return [self._code, widgets.HBox([state, upload, report, dag]), self._error]
+
+    def _dag(self) -> str:
+        subject = self._current
+        return dag_file(subject.spec._graph, subject.traffic.critical_path, subject.bits)
 
     def _refresh(self, subject: Subject) -> None:
-        title = heading("This Python reproduces the current settings", "Click it to select it.")
+        title = heading(
+            "This Python reproduces the current settings",
+            "Click it to select it. Any chart saves as SVG from its camera button.",
+        )
         self._code.value = f"{title}<pre>{escape(subject.as_python())}</pre>"
 
     def _load(self, files: Any) -> None:

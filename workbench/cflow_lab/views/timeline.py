@@ -6,8 +6,9 @@ from typing import Any
 import cflow
 from cflow.model.weights import Progress
 from cflow_lab.figures.timeline import timeline_panel
-from cflow_lab.shelf import BITS, Subject
-from cflow_lab.views.base import Panel, View, button
+from cflow_lab.subject import Subject
+from cflow_lab.views.base import View
+from cflow_lab.views.panel import Panel, button
 from cflow_lab.widgets.download import Download
 
 
@@ -28,20 +29,13 @@ class TimelineView(View):
         subject = self._current
 
         def job(progress: Progress) -> str:
-            with cflow.Engine(
-                subject.model, context=32, progress=progress, **subject.engine_options
-            ) as engine:
+            with subject.engine(32, progress) as engine:
                 timeline = cflow.timeline(engine)
-            predicted = subject.predicted(16)
+            predicted = subject.predicted(16).seconds
             progress(1, 1)
             self._trace = timeline._trace_events()
             self._download.layout.display = None
-            return timeline_panel(
-                timeline,
-                subject.spec._graph,
-                subject.traffic.critical_path,
-                BITS[subject.settings.quant],
-                predicted.seconds,
-            )
+            path = subject.traffic.critical_path
+            return timeline_panel(timeline, subject.spec._graph, path, subject.bits, predicted)
 
         self._panel.compute("Recording", job, timed=True)

@@ -13,11 +13,13 @@ from cflow.model.weights import Progress
 from cflow.training.api import require_torch
 from cflow.training.settings import Settings as TrainingSettings
 from cflow.training.settings import TrainingStep
-from cflow_lab.figures.quality import loss_chart
-from cflow_lab.figures.style import Figure, heading, small
-from cflow_lab.shelf import Subject
+from cflow_lab.figures.charts import Figure
+from cflow_lab.figures.loss import loss_chart
+from cflow_lab.figures.markup import heading, small
+from cflow_lab.subject import Subject
 from cflow_lab.training_process import TrainingProcess
-from cflow_lab.views.base import Panel, View, button
+from cflow_lab.views.base import View
+from cflow_lab.views.panel import Panel, button
 
 _BUDGETS = [
     ("65 k tokens: a taste", 1 << 16),
@@ -33,7 +35,7 @@ _CORPORA = (
 class TrainingView(View):
     def _build(self) -> list[Any]:
         self._process: TrainingProcess | None = None
-        self._result: Path | None = None
+        self._result: dict[str, str] = {}  # the settings that open it
         self._corpus = widgets.Combobox(
             "tinystories", options=["tinystories", "sampled"], description="corpus"
         ).add_class("cf-corpus")
@@ -43,13 +45,9 @@ class TrainingView(View):
         self._open = button("Open in the workbench", self._open_result, disabled=True)
         self._what = widgets.HTML()
         self._panel = Panel(chart=True)
-        buttons = [self._train, self._stop, *[self._open] * bool(self._host)]
-        return [
-            self._what,
-            widgets.HBox([self._corpus, self._tokens]),
-            widgets.HBox(buttons),
-            self._panel,
-        ]
+        choices = widgets.HBox([self._corpus, self._tokens])
+        buttons = widgets.HBox([self._train, self._stop, *([self._open] if self._host else [])])
+        return [self._what, choices, buttons, self._panel]
 
     def close(self) -> None:
         self._end()
@@ -67,9 +65,8 @@ class TrainingView(View):
         spec = _to_train(self._current)
         arguments = {"corpus": self._corpus.value.strip(), "tokens": self._tokens.value}
         # The same request gets the same file, so a stopped run resumes and no other is overwritten.
-        digest = hashlib.sha256(json.dumps([spec_to_json(spec), arguments]).encode()).hexdigest()[
-            :8
-        ]
+        request = json.dumps([spec_to_json(spec), arguments])
+        digest = hashlib.sha256(request.encode()).hexdigest()[:8]
         path = Path("runs").resolve() / f"{Path(spec.name).name}-{digest}.safetensors"
         self._train.disabled = True
         self._stop.disabled = False
@@ -91,7 +88,8 @@ class TrainingView(View):
                         self._panel.draw((_title(step, arguments["corpus"], ""), loss_chart(steps)))
             finally:
                 self._train.disabled, self._stop.disabled = False, True
-            self._result, self._open.disabled = path, False
+            self._result = {"model": str(path), "quant": "ternary" if spec.ternary else "q4_0"}
+            self._open.disabled = False
             if not steps:
                 return heading("This run was finished already", f"It is in {path}.")
             return _title(steps[-1], arguments["corpus"], f" Saved to {path}."), loss_chart(steps)
@@ -106,7 +104,7 @@ class TrainingView(View):
 
     def _open_result(self) -> None:
         assert self._host
-        self._host.set(model=str(self._result))
+        self._host.set(**self._result)
 
 
 def _to_train(subject: Subject) -> ModelSpec:

@@ -12,7 +12,7 @@ from pathlib import Path
 import anywidget
 import traitlets
 
-from cflow_lab.figures.style import CONFIG, Figure
+from cflow_lab.figures.charts import CONFIG, Figure
 
 _HERE = Path(__file__).parent
 

@@ -1,0 +1,21 @@
+"""CSV that a spreadsheet shows as it is."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """It starts with a byte-order mark, which tells Excel that it is UTF-8."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows({name: plain(value) for name, value in row.items()} for row in rows)
+    return "\ufeff" + text.getvalue()
+
+
+def plain(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, so such text gets a quote."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
