@@ -210,6 +210,8 @@ def test_each_view_works_alone_and_its_figures_are_valid_plotly(name):
     assert view.wait(300)
     assert "<h4>" in page(view)
     assert "cf-error" not in page(view)
+    dropdowns = [w for w in descendants(view) if isinstance(w, ipywidgets.Dropdown)]
+    assert all(dropdown.index is not None for dropdown in dropdowns)  # or the browser shows a blank
     for panel in descendants(view):
         if (
             isinstance(panel, Panel)
@@ -230,7 +232,8 @@ def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
         assert svg.count("<path") == sum(len(node.inputs) for node in spec._graph.nodes)
         assert svg.count('stroke-width="3"') == len(path) - 1
         assert MARKUP not in svg
-    assert "(delayed)" not in page(cflow_lab.view("dag", preset="standard"))
+    for undelayed in ("standard", "arch1", "arch5", "ssm_ternary_moe"):
+        assert "(delayed)" not in page(cflow_lab.view("dag", preset=undelayed))
     svg = page(cflow_lab.view("dag", cflow.preset("arch2_4_combined", layers=3)))
     assert set(re.findall(r"<title>(\S+) reads (\S+) .delayed", svg)) == {
         ("dense.0", "embedding"), ("dense.1", "h[0]"), ("dense.2", "h[1]"),
@@ -265,12 +268,13 @@ def test_a_spreadsheet_runs_no_name():
 
 def test_training_stops_with_a_checkpoint_that_opens(bench, tmp_path, monkeypatch, story):
     monkeypatch.chdir(tmp_path)
-    bench.stop()
+    running(bench)
     Path("text.txt").write_text(story * 8)
     view = open_tab(bench, "train")
     view._corpus.value = "text.txt"
     press(view, "Train")
     until(lambda: "the loss is" in page(view))
+    assert "Paused while" in bench._live().status
     press(view, "Stop training")
     settle(bench)
     press(view, "Open in the workbench")

@@ -81,7 +81,7 @@ class Latest:
 
 class Floor:
     """Decoding and drawing take cores from whatever is being timed, so a measurement takes the
-    floor: every live decoder in this kernel stands still until it is done."""
+    floor: every live decoder in this kernel stands still until it is done. So does training."""
 
     def __init__(self) -> None:
         self._measuring = threading.Lock()
@@ -98,8 +98,12 @@ class Floor:
         finally:
             del self._standing_by[threading.current_thread()]
 
+    @property
+    def is_taken(self) -> bool:
+        return self._measuring.locked()
+
     def give_way(self, check: Callable[[], None]) -> None:
-        while self._measuring.locked():
+        while self.is_taken:
             self._standing_by[threading.current_thread()] = True
             time.sleep(0.1)
             check()

@@ -22,7 +22,7 @@ from cflow_lab.subject import Subject
 SAMPLE_SECONDS = 0.4
 _SAMPLES_KEPT = 60
 _STORY_TOKENS, _RANDOM_TOKENS, _PROMPT_TOKENS = 200, 48, 1024
-_ROOF_SECONDS, _ROOF_BYTES = 15.0, 160_000_000
+_ROOF_SECONDS, _ROOF_BYTES = 15.0, 256_000_000
 _STARTING = "Starting. On a new computer the kernels are compiled first, once, in half a minute."
 
 
@@ -94,9 +94,8 @@ class Decoder:
             check()
             if time.monotonic() - shown_at > SAMPLE_SECONDS:
                 shown_at = time.monotonic()
-                self._send(
-                    status=f"Laying out {total / 1e6:,.0f} MB of weights: {done / total:.0%}"
-                )
+                status = f"Laying out {total / 1e6:,.0f} MB of weights: {done / total:.0%}"
+                self._send(status=status, loading=True)
 
         return subject.engine(length + _STORY_TOKENS, progress)
 
@@ -110,25 +109,32 @@ class Decoder:
         roof, roof_at = 0.0, float("-inf")
         predicted = None
         prompt = subject.settings.prompt if talks else ""
+        if prompt and subject.settings.chat:  # the answer does not continue the question
+            prompt += "\n"
         where = {"storage_mode": engine.storage_mode, "threads": engine.threads}
         self._send(status="Running.", prompt=prompt, text="", **where)
         for seed in count():
             story.begin()
             for index, token in enumerate(_one_text(subject, engine, seed, shown=story.listening)):
                 check()
-                FLOOR.give_way(check)
+                if FLOOR.is_taken:
+                    self._send(status="Paused while something else is timed or trained.")
+                    FLOOR.give_way(check)
+                    self._send(status="Running.")
                 is_end = token.id in subject.model._card.eos_ids
                 story.add(token.text if talks else f"{token.id} ", is_end=is_end)
                 if index:  # the first step read the prompt
                     steps.append(executor.step_seconds)
                 if not steps or time.monotonic() - sampled_at < SAMPLE_SECONDS:
                     continue
-                if time.monotonic() - roof_at > _ROOF_SECONDS:
+                speed = 1 / statistics.median(steps)
+                # A run that passes the roof shows that the roof was measured in a busy moment.
+                if time.monotonic() - roof_at > _ROOF_SECONDS or speed * size > 1e9 * roof:
                     roof, roof_at = self._roof(size, engine.threads), time.monotonic()
                 if predicted is None and known_machine():  # it cannot be measured beside this run
                     predicted = subject.predicted().tokens_per_second
-                self._sample(subject, 1 / statistics.median(steps), size, roof, predicted)
-                self._send(samples=tuple(self._samples), text=story.revealed())
+                self._sample(subject, speed, size, roof, predicted)
+                self._send(samples=tuple(self._samples), text=story.revealed(), loading=False)
                 steps.clear()
                 sampled_at = time.monotonic()
 

@@ -22,6 +22,7 @@ class Sample:
 class Snapshot:
     status: str = "Stopped."
     error: str = ""
+    loading: bool = False  # a new setting is slow to start, so the samples are all of earlier ones
     samples: tuple[Sample, ...] = ()
     prompt: str = ""
     text: str = ""

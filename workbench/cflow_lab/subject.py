@@ -59,7 +59,7 @@ class Subject:
             "dense_delay": f"δd {spec.dense_delay}",
             "expert_delay": f"δe {spec.expert_delay}",
             "routing": spec.routing,
-            "top_k": f"top-{spec.top_k}",
+            "top_k": f"top-{spec.top_k}" if spec.top_k else "",
             "tile": tile_name(settings.tile),
             "quant": settings.quant,
             "activations": settings.activations,

@@ -69,6 +69,8 @@ class Workbench(widgets.VBox):
         """Move controls from Python. Another preset or model brings its own delays and top-k."""
         with self._lock:
             self._apply(self._settings.moved(**settings))
+            if settings.keys() & {"preset", "model"}:  # the scenario's hint was for another one
+                self._hint.value = ""
 
     def start(self) -> None:
         with self._lock:
@@ -176,7 +178,7 @@ class Workbench(widgets.VBox):
             return
         scenario = SCENARIOS[change.new]
         self._scenario.value = _NO_SCENARIO  # so that the same one can be played again
-        self._hint.value = notice(f"{change.new}: {scenario.watch}", "hint")
+        self._hint.value = notice(f"{change.new}. {scenario.watch}", "hint")
         self._wanted = True
         self._show_buttons()
         self._decoder.restart_chart()

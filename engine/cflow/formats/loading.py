@@ -108,10 +108,10 @@ def _local_path(source: PathLike) -> Path | None:
         and not source.lower().endswith(_SUFFIXES)
     ):
         return None
+    shipped = f"one of {', '.join(names)}" if names else "the name of a shipped checkpoint"
     raise CflowError(
         f"The model {str(source)!r} is unknown: there is no such file or folder. Give a path, a "
-        "hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or one of "
-        f"{', '.join(shipped_specs())}."
+        f"hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or {shipped}."
     )
 
 

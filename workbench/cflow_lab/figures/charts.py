@@ -97,6 +97,8 @@ def upright_lines(marks: Iterable[tuple[float, str]], *, log: bool = False) -> d
             "yanchor": "bottom",
             "xanchor": "right",
         }
+        if not text:
+            continue
         labels.append(
             place
             | {"text": escape(text), "showarrow": False, "textangle": -90, "font": {"size": 11}}

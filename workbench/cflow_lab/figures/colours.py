@@ -18,6 +18,8 @@ _COLOURS = {
     "weights": GREY,
     "activations": RED,
     "KV cache": BLUE,
+    "measured": BLUE,
+    "roof": RED,
 }
 
 

@@ -12,8 +12,8 @@ from cflow_lab.figures.colours import GREY, RED, colour
 from cflow_lab.figures.markup import CENTRED, drawing, heading, rect, text_at
 
 Point = tuple[float, float]
-_LANES = {"attention": 20, "stream": 62, "dense": 104, "experts": 146}
-_LEFT, _WIDTH, _LEAST_LAYER_WIDTH = 92, 880, 80
+_LANES = {"attention": 14, "stream": 50, "dense": 86, "experts": 122}
+_LEFT, _WIDTH, _LEAST_LAYER_WIDTH = 88, 720, 80
 _BOX_WIDTH, _BOX_HEIGHT = 28, 20
 _END_LABELS = {"embedding": "in", "head": "out"}
 _LIGHT_KINDS = ("dense", "scan")  # whose colour needs black text
@@ -99,7 +99,8 @@ def _places(graph: Graph) -> tuple[dict[str, Point], float]:
 def _is_delayed(source: Node, target: Node, latest: str, graph: Graph) -> bool:
     """A block that reads an older stream than there is, or an output that is added late."""
     if _lane(target) != "stream":
-        return _lane(source) == "stream" and source.name != latest
+        on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
+        return not on_time and _lane(source) == "stream" and source.name != latest
     late = target.layer > source.layer or (
         target.name == "final" and source.name not in graph[latest].inputs
     )

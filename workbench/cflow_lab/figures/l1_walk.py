@@ -20,7 +20,7 @@ from cflow_lab.figures.markup import drawing, heading, rect, text_at
 ROWS, BLOCKS, FRAMES = 32, 32, 64
 TILE = (32, 128)
 TOY = Machine("a toy", 1, (Cache(4096, 8, False),), "described")
-_CELL_WIDTH, _CELL_HEIGHT = 12, 5
+_CELL_WIDTH, _CELL_HEIGHT = 10, 4
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ def walk_panel(row_major: Frame, tiled: Frame) -> str:
         "Simulated: a 32×1024 Q4_0 matrix (grey), 4 KiB of f32 activations (red) and a toy L1 of "
         "4 KiB. What is filled in is in L1 now.",
     )
-    sides = ((0, tile_name(ROW_MAJOR), row_major), (450, f"{tile_name(TILE)} tiles", tiled))
+    sides = ((0, tile_name(ROW_MAJOR), row_major), (370, f"{tile_name(TILE)} tiles", tiled))
     parts = []
     for left, name, frame in sides:
         parts.append(text_at(left, 11, f"{name}: {sum(frame.misses):,} misses in all"))
         parts.append(_grid(frame.activations[None], left, 18, 12, RED))
         parts.append(_grid(frame.weights, left, 36, _CELL_HEIGHT, GREY))
-    return title + drawing("".join(parts), 840, 40 + ROWS * _CELL_HEIGHT)
+    return title + drawing("".join(parts), 700, 40 + ROWS * _CELL_HEIGHT)
 
 
 def _grid(filled: np.ndarray, left: int, top: int, height: int, tint: str) -> str:

@@ -11,7 +11,7 @@ from cflow.model.tiles import tile_name
 from cflow_lab.figures.colours import GREY, colour
 from cflow_lab.figures.markup import CENTRED, drawing, heading, key, rect, text_at
 
-_WIDTH, _LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 880, 70, 26, 20
+_WIDTH, _LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 720, 70, 26, 20
 _MOST_BANDS, _MOST_TILES = 3, 400
 
 

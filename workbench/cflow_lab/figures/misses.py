@@ -96,6 +96,9 @@ def papers_matrix_panel(row_major: Misses, tiled: Misses, tile: str) -> str:
 
 
 def counters_panel(counted: Counters, simulated: Misses) -> str:
+    if not counted.counts:
+        reasons = "; ".join(dict.fromkeys(counted.unavailable.values()))
+        return heading("Hardware counters are unavailable here", f"The reason: {reasons}.")
     beside = {"L1 read misses": simulated.l1, "last-level read misses": simulated.levels[-1]}
     measured: dict[str, int | str] = {name: round(count) for name, count in counted.counts.items()}
     measured |= {name: f"unavailable: {why}" for name, why in counted.unavailable.items()}

@@ -6,7 +6,7 @@ from cflow.measure.routing import Choices, experts_touched
 from cflow_lab.figures.colours import GREEN, GREY
 from cflow_lab.figures.markup import drawing, heading, rect, text_at
 
-_WIDTH, _LEFT, _TOP, _LAYER_HEIGHT = 880, 70, 52, 48
+_WIDTH, _LEFT, _TOP, _LAYER_HEIGHT = 720, 70, 52, 48
 _MOST_LAYERS, _MOST_CHOICES = 6, 16
 
 

@@ -9,7 +9,7 @@ from cflow_lab.figures.colours import colour
 from cflow_lab.figures.dag import dag
 from cflow_lab.figures.markup import CENTRED, drawing, heading, key, rect, text_at
 
-_LEFT, _WIDTH, _ROW = 60, 880, 24
+_LEFT, _WIDTH, _ROW = 60, 720, 24
 
 
 def timeline_panel(

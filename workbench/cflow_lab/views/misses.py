@@ -13,7 +13,7 @@ from cflow_lab.views.base import View
 from cflow_lab.views.panel import Panel, button
 
 MACHINES = [
-    ("this computer", None),
+    ("this computer", ""),
     ("the paper's Xeon E5-2650", "xeon-e5-2650"),
     ("the paper's r6i.8xlarge", "r6i.8xlarge"),
 ]
@@ -34,7 +34,7 @@ class MissesView(View):
 
     def _refresh(self, subject: Subject) -> None:
         options = subject.engine_options | {
-            "machine": self._machine.value,
+            "machine": self._machine.value or None,
             "warm": self._warm.value,
         }
         self._counters.clear()

@@ -13,13 +13,13 @@ from cflow.model.weights import Progress
 from cflow.training.api import require_torch
 from cflow.training.settings import Settings as TrainingSettings
 from cflow.training.settings import TrainingStep
-from cflow_lab.figures.charts import Figure
+from cflow_lab.background import FLOOR
 from cflow_lab.figures.loss import loss_chart
 from cflow_lab.figures.markup import heading, small
 from cflow_lab.subject import Subject
 from cflow_lab.training_process import TrainingProcess
 from cflow_lab.views.base import View
-from cflow_lab.views.panel import Panel, button
+from cflow_lab.views.panel import Content, Panel, button
 
 _BUDGETS = [
     ("65 k tokens: a taste", 1 << 16),
@@ -63,7 +63,8 @@ class TrainingView(View):
 
     def _begin(self) -> None:
         spec = _to_train(self._current)
-        arguments = {"corpus": self._corpus.value.strip(), "tokens": self._tokens.value}
+        corpus = self._corpus.value.strip()
+        arguments = {"corpus": corpus, "tokens": self._tokens.value}
         # The same request gets the same file, so a stopped run resumes and no other is overwritten.
         request = json.dumps([spec_to_json(spec), arguments])
         digest = hashlib.sha256(request.encode()).hexdigest()[:8]
@@ -73,28 +74,33 @@ class TrainingView(View):
         self._open.disabled = True
         self._panel.draw(small("Reading the corpus and starting torch…"))
 
-        def job(_: Progress) -> str | tuple[str, Figure]:
-            steps: list[TrainingStep] = []
-            drawn_at = 0.0
+        def job(_: Progress) -> Content:
             try:
                 require_torch()
-                self._process = TrainingProcess(spec, out=str(path), **arguments)
-                if self._stop.disabled:  # it was pressed before there was a process to stop
-                    self._process.stop()
-                for step in self._process.steps():
-                    steps.append(step)
-                    if time.monotonic() - drawn_at > 1:
-                        drawn_at = time.monotonic()
-                        self._panel.draw((_title(step, arguments["corpus"], ""), loss_chart(steps)))
+                with FLOOR.taken(lambda: None):  # beside a live run, it would crawl
+                    steps = self._follow(TrainingProcess(spec, out=str(path), **arguments), corpus)
             finally:
                 self._train.disabled, self._stop.disabled = False, True
             self._result = {"model": str(path), "quant": "ternary" if spec.ternary else "q4_0"}
             self._open.disabled = False
             if not steps:
                 return heading("This run was finished already", f"It is in {path}.")
-            return _title(steps[-1], arguments["corpus"], f" Saved to {path}."), loss_chart(steps)
+            return _title(steps[-1], corpus, f" Saved to {path}."), loss_chart(steps)
 
         self._panel.compute("Training", job)
+
+    def _follow(self, process: TrainingProcess, corpus: str) -> list[TrainingStep]:
+        self._process = process
+        if self._stop.disabled:  # it was pressed before there was a process to stop
+            process.stop()
+        steps = []
+        drawn_at = 0.0
+        for step in process.steps():
+            steps.append(step)
+            if time.monotonic() - drawn_at > 1:
+                drawn_at = time.monotonic()
+                self._panel.draw((_title(step, corpus, ""), loss_chart(steps)))
+        return steps
 
     def _end(self) -> None:
         if hasattr(self, "_stop"):

@@ -19,10 +19,10 @@ class WhatIfView(View):
     def _build(self) -> list[Any]:
         cores = cflow.machine().cores
         disks = [
-            ("as measured", None),
+            ("as measured", 0),
             *((f"{rate:g} GB/s", rate) for rate in (0.1, 0.5, 2.0, 7.0)),
         ]
-        memories = [("as measured", None), *((f"{rate} GB/s", rate) for rate in (25, 100, 400))]
+        memories = [("as measured", 0), *((f"{rate} GB/s", rate) for rate in (25, 100, 400))]
         narrow = {"width": "200px"}
         self._cores = widgets.Dropdown(
             options=sorted({1, 2, 4, 8, 16, 32, 64, cores}),
