@@ -40,12 +40,14 @@ def logits_of(model):
         return engine.logits(IDS)
 
 
-def rewrite(source, target, retype=lambda name: None, add=lambda writer: None, without=()):
+def rewrite(
+    source, target, retype=lambda name: None, add=lambda writer: None, without=(), family="llama"
+):
     """Copy a float GGUF through the library's own writer."""
-    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, "llama")
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, family)
     for name, field in reader.fields.items():
         if name.startswith("llama."):
-            writer.add_key_value(name, field.contents(), field.types[0])
+            writer.add_key_value(name.replace("llama", family), field.contents(), field.types[0])
     add(writer)
     for tensor in reader.tensors:
         kind = retype(tensor.name) if tensor.data.ndim > 1 else None
@@ -82,6 +84,31 @@ def test_llama_cpp_reads_the_file_as_we_do(tmp_path, spec, quant, tolerance):
     np.testing.assert_allclose(
         logits_of(cflow.load(tmp_path / "model.gguf"))[-1], peer.logits(), atol=tolerance
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "vectors"),
+    [
+        ("qwen2", {"attn_q.bias": 64, "attn_k.bias": 32, "attn_v.bias": 32}),
+        ("qwen3", {"attn_q_norm.weight": 16, "attn_k_norm.weight": 16}),
+    ],
+)
+def test_llama_cpp_reads_a_qwen_file_as_we_do(tmp_path, family, vectors):
+    """Qwen's rows of Q and K are not permuted, and it has biases or norms that Llama lacks."""
+    llama_cpp()
+    rng = np.random.default_rng(0)
+
+    def add(writer):
+        writer.add_tokenizer_model("no_vocab")
+        for layer in range(DENSE.layers):
+            for name, width in vectors.items():
+                writer.add_tensor(f"blk.{layer}.{name}", rng.normal(1, 0.5, width).astype("f4"))
+
+    export_gguf(cflow.random_model(DENSE, quant="f32"), tmp_path / "llama.gguf")
+    path = rewrite(tmp_path / "llama.gguf", tmp_path / "qwen.gguf", add=add, family=family)
+    peer = Llama(Llama.load(str(path)), 64, 1, flash=False, f32_cache=True)
+    peer.feed([IDS], 0)
+    np.testing.assert_allclose(logits_of(cflow.load(path))[-1], peer.logits(), atol=1e-4)
 
 
 def test_other_types_are_requantised_with_a_notice(tmp_path):

@@ -197,3 +197,9 @@ def test_the_recorded_scorecard_is_whole():
         recorded("neighbours")[name]["ours"] for name in STUDIES
     ]
     assert card["cpu"] and not card["quick"]
+
+
+def test_a_comparison_says_what_differs(shipped):
+    other = {"model": shipped.replace(top_k=3), "prefetch_bytes": 64}
+    result = cflow.compare({"model": shipped, "prefetch_bytes": 0}, other, seconds=0.01)
+    assert "a has top_k=2, prefetch_bytes=0; b has top_k=3, prefetch_bytes=64." in repr(result)

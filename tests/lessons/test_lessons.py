@@ -45,5 +45,6 @@ def test_the_lesson_runs_and_its_solutions_are_right(path, tmp_path, monkeypatch
 def test_a_wrong_answer_fails_its_check(exercise):
     assert any(f'check(\\"{exercise}\\"' in path.read_text(encoding="utf-8") for path in NOTEBOOKS)
     for wrong in (0, 12345, "holds", None, cflow.preset("standard", size="tiny")):
-        with pytest.raises(cflow.CflowError, match="is not it"):
+        with pytest.raises(cflow.CflowError, match="is not it") as failure:
             cflow_lab.check(exercise, wrong)
+        assert failure.value._render_traceback_() == [str(failure.value)]

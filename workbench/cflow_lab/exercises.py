@@ -3,30 +3,34 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import cflow
-from cflow.errors import check_choice, require
+from cflow.errors import CflowError, check_choice
 from cflow.experiments.scorecard import verdict_on_ratio
 from cflow.host.units import MIB
 from cflow.measure.ratios import Ratio
 from cflow.model.quant import BLOCK, QUANTS
 
+Exercise = Callable[[Any], str | None]  # from an answer to a hint, or to None if it is right
 
-@dataclass(frozen=True)
-class Exercise:
-    is_right: Callable[[Any], bool]
-    hint: str
+
+class _WrongAnswer(CflowError):
+    def _render_traceback_(self) -> list[str]:
+        """What Jupyter shows. A traceback would look like a crash."""
+        return [str(self)]
 
 
 def _number(expected: Callable[[], float], hint: str) -> Exercise:
     """Within 2%, so that rounding is forgiven."""
-    return Exercise(
-        lambda answer: isinstance(answer, Real) and math.isclose(answer, expected(), rel_tol=0.02),
-        hint,
-    )
+
+    def mark(answer: Any) -> str | None:
+        if not isinstance(answer, Real):
+            return "Give a number."
+        return None if math.isclose(answer, expected(), rel_tol=0.02) else hint
+
+    return mark
 
 
 def _streamed(**changes: Any) -> int:
@@ -42,53 +46,57 @@ def _int8_gain() -> float:
 
 
 def _smallest_delay() -> int:
-    return min(
-        range(7),
-        key=lambda d: (
-            cflow.traffic(cflow.preset("standard", dense_delay=d, expert_delay=2)).law_bytes or 0
-        ),
-    )
+    spec = cflow.preset("standard", expert_delay=2)
+    laws = [
+        cflow.traffic(spec.replace(dense_delay=d)).law_bytes or 0 for d in range(spec.layers + 1)
+    ]
+    return laws.index(min(laws))
 
 
-def _has_short_path(spec: Any) -> bool:
+def _short_path(spec: Any) -> str | None:
     if not isinstance(spec, cflow.ModelSpec):
-        return False
+        return 'Give a spec, as in cflow.preset("standard", size="tiny", wiring=your_function).'
     kinds = Counter(node.kind for node in spec._graph.nodes)
+    if min(kinds["attention"], kinds["dense"]) < spec.layers:
+        return "Every layer needs an attention and a dense FFN whose outputs reach the head."
     traffic = cflow.traffic(spec)
-    return (
-        min(kinds["attention"], kinds["dense"]) >= spec.layers
-        and traffic.path_bytes <= 0.4 * traffic.layer_bytes
-    )
+    share = traffic.path_bytes / traffic.layer_bytes
+    hint = f"Your path carries {share:.0%}. Let the heaviest block read an older value."
+    return hint if share > 0.4 else None
 
 
-_Q4_BYTES = QUANTS["q4_0"].block_bytes
-EXERCISES = {
+def _verdict(answer: Any) -> str | None:
+    is_right = str(answer).strip().lower() == verdict_on_ratio(Ratio(1.08, 0.97, 1.2))
+    return None if is_right else "Look at both ends of the interval."
+
+
+_Q4_BYTES, _Q8_BYTES = (QUANTS[quant].block_bytes / BLOCK for quant in ("q4_0", "q8_0"))  # a weight
+EXERCISES: dict[str, Exercise] = {
     "speed limit": _number(
         lambda: 40e9 / _streamed(size="8b"), "Divide bytes a second by bytes a token."
     ),
-    "operations per byte": _number(
-        lambda: 2 * BLOCK / _Q4_BYTES, "Each weight takes two operations."
-    ),
-    "bits per weight": _number(lambda: 8 * _Q4_BYTES / BLOCK, "Count the scale too."),
+    "operations per byte": _number(lambda: 2 / _Q8_BYTES, "Each weight takes two operations."),
+    "bits per weight": _number(lambda: 8 * _Q4_BYTES, "Count the scale too."),
     "tiles with int8": _number(_int8_gain, "Divide row-major's L1 misses by the tiles'."),
+    "the law": _number(lambda: max(1, 6 / 3, 3 / 1), "Divide each by its delay plus one."),
     "smallest delay": _number(_smallest_delay, "Print law_bytes for each dense_delay."),
+    "chosen experts": _number(lambda: 128 / 8, "Only the chosen ones are read."),
     "more experts": _number(
         lambda: (_streamed(experts=128) - _streamed()) / MIB,
         "Use streamed_bytes; a MiB is 2**20 bytes.",
     ),
     "overlap": _number(lambda: 40 / 30, "With full overlap, only the longer of the two is left."),
+    "fast enough disk": _number(lambda: 6 * 2 * 1.8e6 / 9e-3 / 1e9, "IO may take as long as C."),
+    "perplexity": _number(lambda: math.exp(2.5), "It undoes the loss's natural logarithm."),
     "bits per byte": _number(lambda: 2.5 / math.log(2) / 3.7, "A bit is ln 2 nats."),
     "headroom": _number(lambda: 40e9 / (200 * 76e6), "How many GB/s does it use now?"),
-    "short path": Exercise(
-        _has_short_path, "Let the heaviest block read an older value, and look at the DAG."
-    ),
-    "verdict": Exercise(
-        lambda answer: str(answer).strip().lower() == verdict_on_ratio(Ratio(1.08, 0.97, 1.2)),
-        "Look at both ends of the interval.",
-    ),
+    "short path": _short_path,
+    "verdict": _verdict,
     "router overtakes": _number(lambda: 8 * 3 * 128 * (2 / 8) / 4, "Work out both sizes in bytes."),
     "cache per stage": _number(lambda: 32 * 2, "A stage has fewer layers, but how many sequences?"),
-    "gate closes": _number(lambda: -math.log(11), "Solve for a value of 0."),
+    "channels that fit": _number(
+        lambda: 32 * MIB / 12 / (2 * 768 * _Q8_BYTES), "First find the bytes of one channel."
+    ),
 }
 
 
@@ -97,9 +105,7 @@ def check(exercise: str, answer: Any) -> None:
     check_choice("The exercise", exercise, EXERCISES)
     if answer is ...:
         print("Not answered yet. Put your answer in place of the three dots.")
-        return
-    require(
-        EXERCISES[exercise].is_right(answer),
-        f"{answer!r:.60} is not it. {EXERCISES[exercise].hint}",
-    )
-    print("Right.")
+    elif hint := EXERCISES[exercise](answer):
+        raise _WrongAnswer(f"That is not it. {hint}")
+    else:
+        print("Right.")

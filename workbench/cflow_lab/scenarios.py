@@ -11,6 +11,9 @@ class Scenario:
     view: str = "overview"
 
 
+WELCOME = (
+    "This tiny model fits in cache, so memory is not its limit. Choose a scenario to see the wall."
+)
 SCENARIOS = {
     "A trained model's story": Scenario(
         {}, "Move δd and δe between 0 and 2. Each setting swaps in a model that was trained for it."
@@ -27,9 +30,9 @@ SCENARIOS = {
         "misses",
     ),
     "Falling off the cache cliff": Scenario(
-        {"size": "paper", "threads": 1},
-        "Note the roof in GB/s. Then set size to tiny, and to large: the roof depends on where "
-        "the weights fit.",
+        {"quant": "f32", "threads": 1},
+        "In f32 this model reads 5 MiB a token, from cache. Note the GB/s and the roof. Now set "
+        "size to paper: 230 MiB come from RAM. The Machine tab shows every cliff.",
     ),
     "Hiding the disk behind δe": Scenario(
         {

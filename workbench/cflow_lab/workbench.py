@@ -14,7 +14,7 @@ from cflow_lab.figures.markup import notice, small
 from cflow_lab.figures.speed import text_panel
 from cflow_lab.replacing import replace_earlier
 from cflow_lab.report import html_report
-from cflow_lab.scenarios import SCENARIOS
+from cflow_lab.scenarios import SCENARIOS, WELCOME
 from cflow_lab.settings import Settings
 from cflow_lab.shelf import starting_point
 from cflow_lab.snapshot import Snapshot
@@ -63,13 +63,17 @@ class Workbench(widgets.VBox):
         self.children = self._build()
         self.add_class("cf")
         replace_earlier(self)
+        if self._settings == Settings():
+            self._hint.value = notice(WELCOME, "hint")
         self._apply(self._settings)
 
     def set(self, **settings: Any) -> None:
         """Move controls from Python. Another preset or model brings its own delays and top-k."""
         with self._lock:
             self._apply(self._settings.moved(**settings))
-            if settings.keys() & {"preset", "model"}:  # the scenario's hint was for another one
+            # A hint is for one model, and the welcome for one size of it.
+            stale = {"preset", "model"} | ({"size"} if WELCOME in self._hint.value else set())
+            if settings.keys() & stale:
                 self._hint.value = ""
 
     def start(self) -> None:

@@ -1,5 +1,6 @@
 """A fair A/B: two configurations take many short turns, and the answer may be "no difference"."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -20,10 +21,11 @@ from cflow.measure.ratios import (
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.model import Model
 from cflow.model.weights import Progress
-from cflow.runtime.engine import Engine, engine_with
+from cflow.runtime.engine import ENGINE_OPTIONS, Engine, engine_with
 
 Configuration = Model | Engine | Mapping[str, Any]
 _TURN_SECONDS, _BLOCKS, _CONTEXT = 0.015, 12, 64
+_MOST_DIFFERENCES = 4
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,17 @@ class Comparison:
     a_tokens_per_second: float
     b_tokens_per_second: float
     ratio: Ratio
+    differences: str = ""  # between the two sides, in words
 
     @property
     def verdict(self) -> str:
         return {FASTER: "b is faster", SLOWER: "a is faster"}.get(change(self.ratio), NO_DIFFERENCE)
 
     def __repr__(self) -> str:
+        verdict = "no clear difference" if self.verdict == NO_DIFFERENCE else self.verdict
         speeds = f"a {self.a_tokens_per_second:,.1f} tok/s, b {self.b_tokens_per_second:,.1f} tok/s"
-        return (
-            f"{self.verdict.capitalize()}: b runs at {self.ratio} the speed of a (measured; "
-            f"{speeds})"
-        )
+        result = f"Measured: {verdict}.\nb runs at {self.ratio} the speed of a ({speeds})."
+        return f"{result}\n{self.differences}".strip()
 
 
 def compare(
@@ -52,7 +54,9 @@ def compare(
     """Each side is a Model, an Engine, or a dict of "model" and the Engine's options."""
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
-        return compare_runs(_runner(a, stack), _runner(b, stack), seconds, progress)
+        first, second = _engine(a, stack), _engine(b, stack)
+        result = compare_runs(short_runner(first), short_runner(second), seconds, progress)
+    return dataclasses.replace(result, differences=_differences(first, second))
 
 
 def compare_runs(
@@ -95,9 +99,9 @@ def short_runner(engine: Engine) -> Callable[[], float]:
     return run
 
 
-def _runner(configuration: Configuration, stack: ExitStack) -> Callable[[], float]:
+def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
     if isinstance(configuration, Engine):
-        return short_runner(configuration)
+        return configuration
     options = (
         dict(configuration) if isinstance(configuration, Mapping) else {"model": configuration}
     )
@@ -105,4 +109,16 @@ def _runner(configuration: Configuration, stack: ExitStack) -> Callable[[], floa
         "model" in options, 'A configuration needs a model, as in {"model": model, "threads": 1}.'
     )
     model = options.pop("model")
-    return short_runner(stack.enter_context(engine_with(model, {"context": _CONTEXT} | options)))
+    return stack.enter_context(engine_with(model, {"context": _CONTEXT} | options))
+
+
+def _differences(a: Engine, b: Engine) -> str:
+    def settings(engine: Engine) -> dict[str, Any]:
+        model, options = engine._model, vars(engine._options)
+        public = {name: options[name] for name in ENGINE_OPTIONS if name in options}
+        return model.spec._settings() | {"quant": model.quant} | public
+
+    sides = settings(a), settings(b)
+    names = [name for name in sides[0] if sides[0][name] != sides[1][name]][:_MOST_DIFFERENCES]
+    first, second = (", ".join(f"{name}={side[name]!r:.40}" for name in names) for side in sides)
+    return f"a has {first}; b has {second}." if names else ""

@@ -120,6 +120,7 @@ def without_closed_channels(model: Model, gates: Gates) -> Model:
         Quantised(_Pruned(original, spec._graph, gates), model.quant),
         model.tokenizer,
         model._card,
+        model._trained_graph,
     )
 
 

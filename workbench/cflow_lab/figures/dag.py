@@ -67,7 +67,12 @@ def _picture(graph: Graph, critical_path: tuple[str, ...], bits: int) -> tuple[s
         for number, node in enumerate(graph.nodes)
     ]
     lanes = {_lane(node) for node in graph.nodes}
-    names = [text_at(0, y + 4, lane, 'opacity=".7"') for lane, y in _LANES.items() if lane in lanes]
+    titles = {"attention": "scan/attn"} if any(n.kind == "scan" for n in graph.nodes) else {}
+    names = [
+        text_at(0, y + 4, titles.get(lane, lane), 'opacity=".7"')
+        for lane, y in _LANES.items()
+        if lane in lanes
+    ]
     return "".join(names + plain + heavy + nodes), width, max(map(_LANES.__getitem__, lanes)) + 24
 
 

@@ -1,7 +1,9 @@
 """This computer's cliffs and its roofline."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from cflow.analysis.cost import kernel_name
 from cflow.host.units import size_text
 from cflow.measure.this_machine import MachineReport
 from cflow.model.quant import BLOCK, QUANTS
@@ -66,15 +68,14 @@ def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tup
     }
     x = [_intensity(name.split()[0]) for name in kernels]
     y = [rate * ops for rate, ops in zip(kernels.values(), x, strict=True)]
+    decoding = kernel_name("q4_0", "int8", row_major=False)
+    names = [f"<b>{name}: decoding</b>" if name == decoding else name for name in kernels]
     sides = [
         "bottom right" if name.endswith("f32") and name[0] != "f" else "top left"
         for name in kernels
     ]
-    data.append(
-        series(
-            "kernels, in cache", x, y, GREY, "markers+text", text=list(kernels), textposition=sides
-        )
-    )
+    labels: dict[str, Any] = {"text": names, "textposition": sides, "cliponaxis": False}
+    data.append(series("kernels, fed from cache", x, y, GREY, "markers+text", **labels))
     if live:
         quant, rate = live
         ops = _intensity(quant)
@@ -82,12 +83,12 @@ def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tup
     title = heading(
         f"A core can do {report.int8_gops / memory:.0f} operations in the time one byte arrives; "
         f"Q4_0 decoding asks for {_intensity('q4_0'):.1f}",
-        "Measured, for one core. The slope is RAM. A kernel above it could go faster than RAM "
-        "can feed it.",
+        "Measured, for one core. The slope is what RAM can feed. A dot is a kernel (weights × "
+        "activations) whose weights are in cache: from RAM, one above the slope drops to it.",
     )
     return title, figure(
         data,
         axis("operations per byte", type="log", dtick=1),
-        axis("Gop/s", type="log", dtick=1),
-        250,
+        axis("billion operations a second", type="log", dtick=1),
+        290,
     )

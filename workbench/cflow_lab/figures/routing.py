@@ -20,7 +20,7 @@ def routing_panel(
         f"and {len(tokens)} tokens touch {experts_touched(choices)} of them"
     )
     detail = (
-        f"Measured; weights {origin}. A column is a token and a row an expert. "
+        f"Measured; weights {origin}. A column is a token, a band a layer, and a row an expert. "
         "The strongest green is the router's first choice."
     )
     if len(experts) > _MOST_LAYERS:

@@ -15,8 +15,8 @@ def tile_maps(points: Sequence[TilePoint]) -> tuple[str, Figure]:
     spreads = [max(map(max, grid)) / min(map(min, grid)) for grid in (misses, speeds)]
     title = heading(
         f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
-        "Left: simulated L1 read misses, in thousands. Right: measured GB/s, with drawing "
-        "paused. Bright is better.",
+        "One matrix of 1024×16384. Left: simulated L1 read misses, in thousands. Right: measured "
+        "GB/s, with drawing paused. Bright is better.",
     )
     data = [
         heat_map(columns, rows, misses, "%{z:,.0f}", reversescale=True, name="misses"),

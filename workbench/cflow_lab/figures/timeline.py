@@ -39,7 +39,8 @@ def _threads(timeline: Timeline, numbers: dict[str, int]) -> str:
     tops = {
         name: _ROW * n for n, name in enumerate(dict.fromkeys(s.thread for s in timeline.spans))
     }
-    scale = (_WIDTH - _LEFT - 24) / timeline.seconds
+    axis_seconds = _without_overlap(timeline)
+    scale = (_WIDTH - _LEFT - 24) / axis_seconds
     parts = [text_at(0, top + 15, thread) for thread, top in tops.items()]
     for span in _joined(timeline.spans, 1 / scale):
         box = _LEFT + scale * span.start_seconds, tops[span.thread], scale * span.seconds, _ROW - 3
@@ -49,9 +50,20 @@ def _threads(timeline: Timeline, numbers: dict[str, int]) -> str:
         )
     bottom = _ROW * len(tops) + 12
     for tick in range(6):
-        seconds = timeline.seconds * tick / 5
+        seconds = axis_seconds * tick / 5
         parts.append(text_at(_LEFT + scale * seconds, bottom, f"{1e3 * seconds:.3g} ms", CENTRED))
     return drawing("".join(parts), _WIDTH, bottom + 6)
+
+
+def _without_overlap(timeline: Timeline) -> float:
+    """Compute plus reading. On an axis this long, the time that a delay saves is left blank."""
+    reading = covered_until = 0.0
+    for span in sorted(timeline.spans, key=attrgetter("start_seconds")):
+        if span.kind == "read" and span.end_seconds > covered_until:
+            reading += span.end_seconds - max(span.start_seconds, covered_until)
+            covered_until = span.end_seconds
+    compute = timeline.seconds * (1 - timeline.share(DISK_STALL))
+    return max(timeline.seconds, compute + reading)
 
 
 def _links(count: int) -> str:

@@ -39,8 +39,15 @@ def traffic_panel(graph: Graph, traffic: Traffic, undelayed: Traffic | None, bit
         plain_law = undelayed.law_bytes if undelayed else None
         rows.append(row("law", {"the rest": law}, law, plain_law))
         answer += f"; the law's gain is {plain_law / law:.2f}×" if plain_law else ""
-    note = small(
-        "Analytic. Ticks: without delays. The law is the paper's best case for the path; "
-        "it reports a gain of 2.00×."
-    )
+    note = small(f"Analytic. {_ticks(undelayed)}")
     return heading(answer) + bars(rows) + key([*layers, "the rest"]) + note
+
+
+def _ticks(undelayed: Traffic | None) -> str:
+    if undelayed is None:
+        return ""
+    path = f"Ticks are without delays: path {size_text(undelayed.path_bytes)}"
+    if not undelayed.law_bytes:
+        return f"{path}."
+    law = size_text(undelayed.law_bytes)
+    return f"{path}, law {law}. The law is the paper's best case, and it reports 2.00×."

@@ -33,7 +33,7 @@ class MissesView(View):
         return [self._paper, widgets.HTML("<hr>"), choices, self._breakdown, self._counters]
 
     def _refresh(self, subject: Subject) -> None:
-        options = subject.engine_options | {
+        options: dict[str, Any] = subject.engine_options | {
             "machine": self._machine.value or None,
             "warm": self._warm.value,
         }

@@ -37,7 +37,7 @@ class ShareView(View):
     def _refresh(self, subject: Subject) -> None:
         title = heading(
             "This Python reproduces the current settings",
-            "Click it to select it. Any chart saves as SVG from its camera button.",
+            "Click it to select it.",
         )
         self._code.value = f"{title}<pre>{escape(subject.as_python())}</pre>"
 

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import time
+from html import escape
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
+import cflow
 from cflow.model.spec import ModelSpec, spec_to_json
 from cflow.model.weights import Progress
 from cflow.training.api import require_torch
@@ -36,9 +38,9 @@ class TrainingView(View):
     def _build(self) -> list[Any]:
         self._process: TrainingProcess | None = None
         self._result: dict[str, str] = {}  # the settings that open it
-        self._corpus = widgets.Combobox(
-            "tinystories", options=["tinystories", "sampled"], description="corpus"
-        ).add_class("cf-corpus")
+        self._corpus = widgets.Combobox(options=["tinystories", "sampled"], description="corpus")
+        self._corpus.value = "tinystories" if self._host else "sampled"  # lessons run offline
+        self._corpus.add_class("cf-corpus")
         self._tokens = widgets.Dropdown(options=_BUDGETS, description="budget")
         self._train = button("Train", self._begin, button_style="primary")
         self._stop = button("Stop training", self._end, disabled=True)
@@ -85,7 +87,9 @@ class TrainingView(View):
             self._open.disabled = False
             if not steps:
                 return heading("This run was finished already", f"It is in {path}.")
-            return _title(steps[-1], corpus, f" Saved to {path}."), loss_chart(steps)
+            return _title(steps[-1], corpus, f" Saved to {path}.") + _sample(path), loss_chart(
+                steps
+            )
 
         self._panel.compute("Training", job)
 
@@ -126,3 +130,10 @@ def _title(step: TrainingStep, corpus: str, more: str) -> str:
         f"After {step.step} of {step.steps} steps the loss is {step.loss:.2f}",
         f"Measured, on {text}.{more}",
     )
+
+
+def _sample(path: Path) -> str:
+    model = cflow.load(path)
+    with cflow.Engine(model, context=64) as engine:
+        tokens = engine.generate(model._card.eos_ids, max_tokens=40, temperature=0.7, seed=0)
+        return f"<p>It writes: <i>{escape(''.join(token.text for token in tokens))}</i></p>"
