@@ -11,6 +11,7 @@ import pytest
 
 import cflow
 from cflow.host import direct_io
+from cflow.runtime.plan import Arena
 from equations import random_case
 
 
@@ -136,3 +137,9 @@ def test_the_mode_in_effect_is_reported(monkeypatch, shipped):
         assert engine.storage_mode.endswith("RAM, capped at an emulated 1 GB/s")
         np.testing.assert_array_equal(engine.logits([1, 2]), expected)
     assert direct_io._file_system(Path("/dev/shm/anything")) == "tmpfs"
+
+
+def test_even_a_small_pool_of_buffers_lies_on_whole_huge_pages(shipped):
+    with cflow.Engine(shipped, storage="disk") as engine:
+        pool = engine._executor.decoder.arenas[Arena.DISK_BUFFERS]
+        assert (pool.ctypes.data % (2 << 20), len(pool)) == (0, 2 << 20)

@@ -88,6 +88,10 @@ def test_cliffs_are_found_through_noise():
     sweep[4] = (sizes[4], 60)  # a neighbour woke up
     assert [round(math.log2(cliff.size_bytes)) for cliff in find_cliffs(sweep)] == [20, 24]
     assert find_cliffs([(size, 30) for size in sizes]) == ()
+    fading = [56, 56, 56, 56, 52, 45, 43, 35, 35, 31, 31, 30, 30]  # as a shared L3 does
+    (cliff,) = find_cliffs([(1000 * 2**step, speed) for step, speed in enumerate(fading)])
+    assert (cliff.before_gb_per_second, cliff.after_gb_per_second) == (56, 31)
+    assert 1000 * 2**6 < cliff.size_bytes < 1000 * 2**7
     for unlucky in sizes:  # one slow reading is noise, wherever it falls
         assert find_cliffs([(size, 10 if size == unlucky else 30) for size in sizes]) == ()
 

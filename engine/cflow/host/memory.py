@@ -12,7 +12,7 @@ from cflow.errors import CflowError
 Bytes = NDArray[np.uint8]
 LINE_BYTES = 64
 PAGE_BYTES = 4096  # the alignment of direct I/O and of our files, whatever the system's page is
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 
 
 def round_up(value: int, step: int) -> int:
@@ -21,13 +21,14 @@ def round_up(value: int, step: int) -> int:
 
 def allocate(size_bytes: int, *, huge_pages: bool = False) -> Bytes:
     """Zeroed, page-aligned bytes that cost nothing until touched, and go back when dropped."""
-    huge_pages = huge_pages and size_bytes >= _HUGE_PAGE_BYTES
-    alignment = _HUGE_PAGE_BYTES if huge_pages else PAGE_BYTES
+    huge_pages = huge_pages and size_bytes >= HUGE_PAGE_BYTES
+    alignment = HUGE_PAGE_BYTES if huge_pages else PAGE_BYTES
+    mapped_bytes = round_up(size_bytes, alignment) + alignment  # the last page is a whole one too
     try:
         if sys.platform == "win32":
-            mapping = mmap.mmap(-1, size_bytes + alignment)
+            mapping = mmap.mmap(-1, mapped_bytes)
         else:
-            mapping = mmap.mmap(-1, size_bytes + alignment, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, mapped_bytes, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise CflowError(
             f"The system refused {size_bytes / 1e9:,.2f} GB of memory. Choose a smaller model or "

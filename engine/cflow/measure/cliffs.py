@@ -10,7 +10,7 @@ from cflow.measure.bandwidth import read_speed
 
 Sweep = Sequence[tuple[int, float]]  # (working set in bytes, GB/s on one core)
 _SMALLEST_BYTES, _ROUNDS = 8 * KIB, 4
-_STILL_FALLING = 0.93  # of the speed one step before
+_STILL_FALLING = 0.9  # over two steps, since the last cache fades out slowly and unevenly
 _CLIFF_FALL = 1.25
 
 
@@ -40,7 +40,8 @@ def find_cliffs(sweep: Sweep) -> tuple[Cliff, ...]:
     cliffs = []
     top = 0
     for index in range(1, len(speeds) + 1):
-        if index < len(speeds) and speeds[index] < _STILL_FALLING * speeds[index - 1]:
+        ahead = speeds[min(index + 1, len(speeds) - 1)]
+        if index < len(speeds) and ahead < _STILL_FALLING * speeds[index - 1]:
             continue
         before, after = speeds[top], speeds[index - 1]
         if before > _CLIFF_FALL * after:

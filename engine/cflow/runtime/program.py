@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cflow.host.jit import callback
 from cflow.host.libc import system_calls
-from cflow.host.memory import Bytes, allocate, round_up
+from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.kernels import interpreter
 from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
 from cflow.kernels.rows import ROW_BYTES, STEP_BYTES, share
@@ -23,11 +23,14 @@ class Program:
 
     def __init__(self, plan: Plan, weights: Bytes, kv_cache: Bytes, pipe: int = -1) -> None:
         self.plan, self.epoch = plan, 0
+        # A direct read goes to the disk as a list of physical pages. With small ones that list is
+        # long, and a read took up to four times as long. So even a small pool gets a huge page.
+        disk_bytes = round_up(plan.sizes[Arena.DISK_BUFFERS], HUGE_PAGE_BYTES)
         self.arenas = {
             Arena.WEIGHTS: weights,
             Arena.KV_CACHE: kv_cache,
             Arena.STATE: allocate(plan.sizes[Arena.STATE], huge_pages=True),
-            Arena.DISK_BUFFERS: allocate(plan.sizes[Arena.DISK_BUFFERS], huge_pages=True),
+            Arena.DISK_BUFFERS: allocate(disk_bytes, huge_pages=True),
         }
         self._bases = {arena: memory.ctypes.data for arena, memory in self.arenas.items()}
         for ref, make in plan.constants.values():

@@ -1,5 +1,6 @@
 """Where a model's bytes lie: a strip for each kind of file, and one matrix with its tiles."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from cflow.model.layout import Layout
 from cflow.model.quant import BLOCK
 from cflow.model.tiles import tile_name
 from cflow_lab.figures.colours import GREY, colour
-from cflow_lab.figures.markup import CENTRED, drawing, heading, key, rect, text_at
+from cflow_lab.figures.markup import drawing, heading, key, rect, text_at
 
 _WIDTH, _LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 720, 70, 26, 20
 _MOST_BANDS, _MOST_TILES = 3, 400
+_NUMBER_WIDTH = 40
 
 
 class _Piece(NamedTuple):
@@ -73,10 +75,11 @@ def _tiles(layout: Layout, top: float) -> Iterator[str]:
         f"The first {pieces} of {matrix.name} ({matrix.rows:,}×{columns:,}), as they are stored:"
     )
     yield text_at(0, top - 5, caption)
+    numbered_every = math.ceil(_NUMBER_WIDTH * across / _WIDTH)
     for index in range(min(bands * across, _MOST_TILES)):
         band, left = index // across, index % across * width
         x, y = _WIDTH * left / columns, top + _BAND_HEIGHT * band
         span = _WIDTH * min(width, columns - left) / columns
         yield rect(x, y, max(span - 1, 0.5), _BAND_HEIGHT - 1, f'fill="{GREY}" opacity=".3"')
-        if span > 18:
-            yield text_at(x + span / 2, y + 14, str(index), CENTRED)
+        if index % across % numbered_every == 0:
+            yield text_at(x + 2, y + 14, str(index))

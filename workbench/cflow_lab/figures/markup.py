@@ -80,7 +80,7 @@ def text_at(x: float, y: float, text: str, look: str = "") -> str:
 
 def drawing(body: str, width: float, height: float, *, least_width: float = 0) -> str:
     """An SVG that shrinks to fit, down to `least_width`, and scrolls after that."""
-    size = f"width:100%;max-width:{1.25 * width:.0f}px;min-width:{least_width:.0f}px"
+    size = f"width:100%;max-width:{1.1 * width:.0f}px;min-width:{least_width:.0f}px"
     return (
         f'<div class="cf-scroll"><svg class="cf-drawing" viewBox="0 0 {width:.0f} {height:.0f}" '
         f'style="{size}">{body}</svg></div>'

@@ -51,7 +51,7 @@ def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
     ]
     if current in by_name:
         ring = {"color": RED, "symbol": "circle-open", "size": 14, "line": {"width": 2}}
-        data.append(_dots("running now", [ours[rows.index(by_name[current])]], RED, marker=ring))
+        data.append(_dots("this setting", [ours[rows.index(by_name[current])]], RED, marker=ring))
     x, x2 = (
         axis("critical path at tiny size, MiB", domain=domain)
         for domain in ([0, 0.56], [0.66, 0.97])

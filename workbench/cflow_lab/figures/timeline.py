@@ -18,6 +18,7 @@ def timeline_panel(
     critical_path: tuple[str, ...],
     bits: int,
     predicted_seconds: float,
+    storage_mode: str,
 ) -> str:
     answer = (
         f"One token took {1e3 * timeline.seconds:.3g} ms; workers waited "
@@ -28,6 +29,8 @@ def timeline_panel(
         f"Measured with drawing paused; the cost model predicts {1e3 * predicted_seconds:.3g} "
         "ms. Point at a task or a node to light both."
     )
+    if storage_mode != "RAM":
+        detail += f" Experts come by {storage_mode}."
     numbers = {node.name: number for number, node in enumerate(graph.nodes)}
     kinds = dict.fromkeys(span.kind for span in timeline.spans)
     legend = key(kind for kind in kinds if kind not in ("embedding", "sum"))

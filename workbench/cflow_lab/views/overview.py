@@ -47,7 +47,7 @@ class DagView(View):
         plain = _undelayed(subject.spec)
         differs = plain is not None and plain._graph != subject.spec._graph
         self._beside.disabled = not differs
-        self._beside.tooltip = "" if differs else "This graph has no delay to take away."
+        self._beside.tooltip = "" if differs else "δd = δe = 0 gives this same graph."
         html = dag_panel(subject.spec._graph, subject.traffic, subject.bits)
         if plain and differs and self._beside.value:
             traffic = cflow.traffic(plain, bits=subject.bits)

@@ -36,6 +36,7 @@ class TimelineView(View):
             self._trace = timeline._trace_events()
             self._download.layout.display = None
             path = subject.traffic.critical_path
-            return timeline_panel(timeline, subject.spec._graph, path, subject.bits, predicted)
+            graph, mode = subject.spec._graph, engine.storage_mode
+            return timeline_panel(timeline, graph, path, subject.bits, predicted, mode)
 
         self._panel.compute("Recording", job, timed=True)

@@ -61,7 +61,8 @@ class TrainingView(View):
             f"Train {spec.name} with δd = {spec.dense_delay} and δe = {spec.expert_delay}: "
             f"{spec.parameters / 1e6:,.1f} M parameters"
         )
-        self._what.value = heading(what, _CORPORA)
+        advice = " Choose the size tiny to finish in minutes." if spec.parameters > 1e7 else ""
+        self._what.value = heading(what, _CORPORA + advice)
 
     def _begin(self) -> None:
         spec = _to_train(self._current)

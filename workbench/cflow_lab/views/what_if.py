@@ -23,7 +23,7 @@ class WhatIfView(View):
             *((f"{rate:g} GB/s", rate) for rate in (0.1, 0.5, 2.0, 7.0)),
         ]
         memories = [("as measured", 0), *((f"{rate} GB/s", rate) for rate in (25, 100, 400))]
-        narrow = {"width": "200px"}
+        narrow = {"width": "218px"}
         self._cores = widgets.Dropdown(
             options=sorted({1, 2, 4, 8, 16, 32, 64, cores}),
             value=cores,
