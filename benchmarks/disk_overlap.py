@@ -29,7 +29,7 @@ def main(threads: int, cap: float | None, width: int) -> None:
     options: dict[str, Any] = {"threads": threads, "disk_gb_per_second": cap, "context": 32}
     for _ in range(4):
         model = cflow.random_model(
-            cflow.preset("arch2_4_combined", size="deep", expert_width=width)
+            cflow.preset("standard", size="deep", expert_delay=2, expert_width=width)
         )
         compute, io, exposed = split(model, options)
         print(

@@ -235,7 +235,7 @@ class Emitter:
             unit_rows=unit,
             tile_kernel=plan.kernel(single),
             group_kernel=plan.kernel(grouped) if grouped else 0,
-            prefetch_bytes=self.options.prefetch_bytes,
+            prefetch_bytes=_lead(self.options.prefetch_bytes, shape),
             x=x.ref,
             x_stride=x.stride,
             picks=routed.picks if routed and hidden else in_order,
@@ -276,6 +276,13 @@ class Routed:
     shares: Ref
     places: Ref
     buffers: tuple[Buffer, ...]  # the tables above, and the records read from disk
+
+
+def _lead(prefetch_bytes: int, shape: dict[str, int]) -> int:
+    """A lead of a whole pair of panels is fetched as one stream, which is faster than two. So one
+    that falls only a little short of that is stretched."""
+    pair_bytes = 2 * PANEL * shape["tile_blocks"] * shape["block_bytes"]
+    return pair_bytes if pair_bytes / 2 < prefetch_bytes < pair_bytes else prefetch_bytes
 
 
 def _sharding(
