@@ -71,3 +71,8 @@ def test_other_vector_paths(run_python, path, cpu, features):
         pytest.skip(f"this CPU cannot run {path}")
     program = f"import kernel_checks; kernel_checks.check_path(whole={path == 'portable'})"
     assert run_python(program, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).strip() == path
+
+
+def test_the_vnni_path_with_its_instruction_emulated(run_python, tmp_path):
+    program = "import emulated_vnni; emulated_vnni.check()"
+    assert run_python(program, NUMBA_CACHE_DIR=str(tmp_path)).strip() == "128"

@@ -1,0 +1,30 @@
+"""The AVX-512 VNNI path on any CPU: its one special instruction is replaced by what it means.
+
+Run it in a process and a Numba cache of its own.
+"""
+
+from llvmlite import ir
+
+from cflow.host import jit
+
+
+def check():
+    jit.instruction_set = lambda: "avx512_vnni"
+    from cflow.kernels import dot
+
+    def call_llvm(b, name, result, total, unsigned, signed):
+        assert name == "llvm.x86.avx512.vpdpbusd.512"
+        wide = ir.VectorType(dot.I32, 64)
+        unsigned, signed = (dot._viewed(b, side, dot.I8) for side in (unsigned, signed))
+        products = b.mul(b.zext(unsigned, wide), b.sext(signed, wide))
+        for byte in range(4):
+            total = b.add(total, dot.shuffle(b, products, range(byte, 64, 4)))
+        return total
+
+    dot.call_llvm = call_llvm
+    del dot._SHUFFLES["avx512_vnni"]
+    import kernel_checks
+
+    kernel_checks.check_quantised_matvecs(["int8"])
+    kernel_checks.check_ternary_kernels()
+    print(dot.BYTE_BIAS)
