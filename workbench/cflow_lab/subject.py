@@ -1,6 +1,7 @@
 """What the views look at: settings, and the model that they stand for."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cflow
@@ -32,7 +33,7 @@ class Subject:
     def bits(self) -> int:
         return BITS[self.settings.quant]
 
-    @property
+    @cached_property
     def traffic(self) -> Traffic:
         return cflow.traffic(self.spec, bits=self.bits)
 

@@ -1,5 +1,6 @@
 """Where the delays start to pay, by the cost model."""
 
+from functools import cache
 from typing import Any
 
 from cflow.analysis.cost import Prediction
@@ -15,6 +16,7 @@ def delay_gains(
     """The prediction without delays, and gains[δe][δd] over it."""
     delays = range(min(spec.layers, 3) + 1)
 
+    @cache
     def predicted(dense: int, expert: int) -> Prediction:
         progress(expert, len(delays))
         delayed = spec.replace(dense_delay=dense, expert_delay=expert)

@@ -90,6 +90,8 @@ def upright_lines(marks: Iterable[tuple[float, str]], *, log: bool = False) -> d
         shapes.append(
             {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
         )
+        if not text:
+            continue
         place = {
             "x": math.log10(x) if log else x,
             "yref": "paper",
@@ -97,8 +99,6 @@ def upright_lines(marks: Iterable[tuple[float, str]], *, log: bool = False) -> d
             "yanchor": "bottom",
             "xanchor": "right",
         }
-        if not text:
-            continue
         labels.append(
             place
             | {"text": escape(text), "showarrow": False, "textangle": -90, "font": {"size": 11}}

@@ -1,7 +1,7 @@
 """The views. Each answers one question, in a tab of the workbench or alone."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ipywidgets as widgets
 
@@ -9,7 +9,9 @@ from cflow.errors import check_choice, require
 from cflow_lab.replacing import replace_earlier
 from cflow_lab.shelf import starting_point
 from cflow_lab.views.base import STYLE, Host, View
-from cflow_lab.views.scorecard import ScorecardView
+
+if TYPE_CHECKING:
+    from cflow_lab.views.scorecard import ScorecardView
 
 # name -> (module, class). A view's module is imported when the view is first opened.
 _VIEWS = {
@@ -56,8 +58,8 @@ def view(name: str, model: Any = None, *, claim: int | None = None, **settings: 
     shelf, start = starting_point(model, settings)
     subject = shelf.subject(start)
     made = make_view(name, None)
-    if isinstance(made, ScorecardView) and claim is not None:
-        made._narrow_to(claim)
+    if claim is not None:
+        cast("ScorecardView", made)._narrow_to(claim)
     made.children = [widgets.HTML(f"<style>{STYLE}</style>"), *made.children]
     made.add_class("cf")
     replace_earlier(made)

@@ -88,9 +88,8 @@ class TrainingView(View):
             self._open.disabled = False
             if not steps:
                 return heading("This run was finished already", f"It is in {path}.")
-            return _title(steps[-1], corpus, f" Saved to {path}.") + _sample(path), loss_chart(
-                steps
-            )
+            title = _title(steps[-1], corpus, f" Saved to {path}.")
+            return title + _sample(path), loss_chart(steps)
 
         self._panel.compute("Training", job)
 
