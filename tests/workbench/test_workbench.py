@@ -99,6 +99,16 @@ def test_a_delay_swaps_in_the_model_trained_for_it(bench):
     assert bench._controls.by_name["expert_delay"].value == 5
 
 
+@pytest.mark.parametrize("tab", ["overview", "compare"])
+def test_the_note_on_the_weights_follows_the_model_under_any_tab(bench, tab):
+    open_tab(bench, tab)
+    for size, trained in [("paper", False), ("tiny", True)]:
+        bench.set(size=size)
+        settle(bench)
+        assert ("The shipped checkpoint" in page(bench)) == trained
+        assert ("Random weights: the speed is real" in page(bench)) != trained
+
+
 def test_stop_ends_the_threads_and_start_works_again(bench):
     bench.set(threads=2, storage="disk")
     running(bench)

@@ -6,6 +6,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from cflow.experiments.recorded import recorded_perplexity
 from cflow.host.files import PathLike
 from cflow_lab.background import Latest
 from cflow_lab.controls import Controls
@@ -130,6 +131,7 @@ class Workbench(widgets.VBox):
         self._scenario.add_class("cf-scenario").observe(self._play, "value")
         self._status, self._hint, self._refusal, self._failure = (widgets.HTML() for _ in range(4))
         self._status.add_class("cf-status")
+        self._note = widgets.HTML()
         self._tabs = widgets.Tab(
             [self._overview, *(widgets.VBox() for _ in range(len(TABS) - 1))],
             titles=list(TABS.values()),
@@ -138,9 +140,7 @@ class Workbench(widgets.VBox):
         self._show_buttons()
         overview, buttons = self._overview, widgets.HBox([self._start_button, self._stop_button])
         knobs = [self._scenario, self._controls, overview.beside, buttons, overview.predict]
-        side = widgets.VBox([*knobs, self._hint, self._status, overview.note]).add_class(
-            "cf-controls"
-        )
+        side = widgets.VBox([*knobs, self._hint, self._status, self._note]).add_class("cf-controls")
         main = widgets.VBox([self._refusal, self._failure, self._tabs])
         grid = {"grid_template_columns": "236px minmax(0, 1fr)", "grid_gap": "0 8px"}
         return [widgets.HTML(f"<style>{STYLE}</style>"), widgets.GridBox([side, main], layout=grid)]
@@ -157,6 +157,7 @@ class Workbench(widgets.VBox):
                 check()
                 self._subject, self._refusal.value = subject, ""
                 self._controls.show(subject)
+                self._note.value = _about_the_weights(subject)
                 self._show_tab()
                 if self._wanted:
                     self._decoder.run(subject)
@@ -209,3 +210,14 @@ class Workbench(widgets.VBox):
         self._status.value = small(snapshot.status)
         self._failure.value = notice(snapshot.error)
         self._overview.show_live(snapshot)
+
+
+def _about_the_weights(subject: Subject) -> str:
+    notes = [subject.note]
+    if known := recorded_perplexity(subject.checkpoint, subject.spec):
+        notes.append(f"Perplexity on TinyStories: {known:.2f} (recorded).")
+    if subject.model.tokenizer:
+        notes.append("The text is replayed at reading speed.")
+    else:
+        notes.append("The numbers under the charts are token ids.")
+    return small(" ".join(notes))

@@ -8,13 +8,11 @@ import ipywidgets as widgets
 import cflow
 from cflow.analysis.misses import Misses
 from cflow.errors import CflowError
-from cflow.experiments.recorded import recorded_perplexity
 from cflow.measure.this_machine import known_machine
 from cflow.model.spec import ModelSpec
 from cflow.model.tiles import ROW_MAJOR, Tile, tile_name
 from cflow.model.weights import Progress
 from cflow_lab.figures.dag import dag_panel
-from cflow_lab.figures.markup import small
 from cflow_lab.figures.misses import misses_panel, widest_activations_bytes
 from cflow_lab.figures.speed import speed_figure, speed_heading, speed_note, text_panel
 from cflow_lab.figures.traffic import traffic_panel
@@ -98,7 +96,7 @@ class Overview(View):
         dag.children, self.beside = [dag._panel], dag._beside
         self._speed = Panel(chart=True).add_class("cf-speed")
         self._speed_note = Panel()
-        self._text, self.note = widgets.HTML(), widgets.HTML()
+        self._text = widgets.HTML()
         self._add_prediction = button("Add the predicted speed", self._measure_machine)
         self._add_prediction.tooltip = "Measures this computer for the cost model"
         self.predict = Panel(self._add_prediction)
@@ -110,14 +108,6 @@ class Overview(View):
     def _refresh(self, subject: Subject) -> None:
         for part in self._parts:
             part._show(subject)
-        notes = [subject.note]
-        if known := recorded_perplexity(subject.checkpoint, subject.spec):
-            notes.append(f"Perplexity on TinyStories: {known:.2f} (recorded).")
-        if subject.model.tokenizer:
-            notes.append("The text is replayed at reading speed.")
-        else:
-            notes.append("The numbers under the charts are token ids.")
-        self.note.value = small(" ".join(notes))
 
     def show_live(self, snapshot: Snapshot) -> None:
         self._speed.draw((speed_heading(snapshot), speed_figure(snapshot)))
