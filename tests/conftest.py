@@ -9,6 +9,8 @@ import pytest
 import cflow
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A program that hangs, even while Python exits, ends with the stack of each of its threads.
+_WATCHDOG = "import faulthandler; faulthandler.dump_traceback_later(300, exit=True)\n"
 
 
 @pytest.fixture(scope="session")
@@ -47,11 +49,11 @@ def run_python(tmp_path):
 
     def run(program, **variables):
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
-        command = [sys.executable, "-c", textwrap.dedent(program)]
+        command = [sys.executable, "-c", _WATCHDOG + textwrap.dedent(program)]
         done = subprocess.run(
             command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=600
         )
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     return run

@@ -1,5 +1,6 @@
 """Work off the notebook's thread, in which the newest request wins."""
 
+import atexit
 import threading
 import time
 import traceback
@@ -8,6 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cflow.errors import CflowError
+
+_THREAD_PREFIX = "cflow-lab-"
+_EXIT_SECONDS = 2.0  # Jupyter gives a kernel little more before it ends it by force
+_exiting = threading.Event()
 
 
 class Superseded(Exception):
@@ -34,12 +39,16 @@ class Latest:
 
     def submit(self, job: Callable[[Callable[[], None]], None] | None) -> None:
         """None just cancels."""
+        # Python's last act is to close the widgets that are still open. A thread started then
+        # never runs, and `start` would wait for it for ever.
+        if _exiting.is_set():
+            return
         with self._lock:
             self._next = job
             self._requests = self._requests + 1
             if job and self._thread is None:
                 self._thread = threading.Thread(
-                    target=self._work, name=f"cflow-lab-{self._name}", daemon=True
+                    target=self._work, name=_THREAD_PREFIX + self._name, daemon=True
                 )
                 self._thread.start()
 
@@ -66,7 +75,7 @@ class Latest:
                 return False
 
         def check() -> None:
-            if number != self._requests:
+            if number != self._requests or _exiting.is_set():
                 raise Superseded
 
         try:
@@ -77,6 +86,16 @@ class Latest:
             if number == self._requests:
                 self._on_error(in_words(error))
         return True
+
+
+@atexit.register
+def _end_all_jobs() -> None:
+    """Let jobs unwind by themselves. Cut off inside a library's native code, one could crash."""
+    _exiting.set()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name.startswith(_THREAD_PREFIX) and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 class Floor:
