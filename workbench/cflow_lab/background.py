@@ -31,7 +31,7 @@ class Latest:
     function to call often, which raises Superseded once a newer job is waiting."""
 
     def __init__(self, name: str, on_error: Callable[[str], None]) -> None:
-        self._name, self._on_error = name, on_error
+        self._name, self._on_error = _THREAD_PREFIX + name, on_error
         self._lock = threading.Lock()
         self._next: Callable[[Callable[[], None]], None] | None = None
         self._requests = 0
@@ -47,10 +47,9 @@ class Latest:
             self._next = job
             self._requests = self._requests + 1
             if job and self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._work, name=_THREAD_PREFIX + self._name, daemon=True
-                )
-                self._thread.start()
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread  # only now: `wait` cannot join one that has not started
 
     def wait(self, seconds: float | None = None) -> bool:
         """Until there is nothing to do. Says whether that came in time."""

@@ -8,8 +8,8 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cflow.errors import CflowError, require
@@ -47,11 +47,28 @@ def pinned_to(cpus: Sequence[int], index: int) -> Iterator[None]:
         yield
         return
     before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {cpus[index % len(cpus)]})
+    with suppress(OSError):
+        os.sched_setaffinity(0, {cpus[index % len(cpus)]})
     try:
         yield
     finally:
-        os.sched_setaffinity(0, before)
+        with suppress(OSError):
+            os.sched_setaffinity(0, before)
+
+
+@contextmanager
+def starting_threads(give_up: Callable[[], None]) -> Iterator[None]:
+    """A shared server limits each user's threads. `give_up` releases those that did start."""
+    try:
+        yield
+    except BaseException as error:
+        give_up()
+        if isinstance(error, RuntimeError):
+            raise CflowError(
+                "The system would not start another thread. Use fewer threads, or close other "
+                "engines and notebooks."
+            ) from error
+        raise
 
 
 def one_cpu_per_core() -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cflow.host.jit import callback
-from cflow.host.limits import available_bytes, one_cpu_per_core, pinned_to
+from cflow.host.limits import available_bytes, one_cpu_per_core, pinned_to, starting_threads
 from cflow.host.memory import Bytes, allocate
 from cflow.kernels.probes import read_memory
 
@@ -31,7 +31,9 @@ def together(threads: int, work: Callable[[int], object]) -> float:
             return started, time.perf_counter()
 
     with ThreadPoolExecutor(threads) as pool:
-        starts, ends = zip(*pool.map(timed, range(threads)), strict=True)
+        with starting_threads(gate.abort):
+            spans = pool.map(timed, range(threads))
+        starts, ends = zip(*spans, strict=True)
     return max(ends) - min(starts)
 
 

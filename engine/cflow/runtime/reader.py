@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cflow.host.direct_io import DirectFile
+from cflow.host.limits import starting_threads
 from cflow.kernels.matvec import Slot, slot_address
 from cflow.model.weights import Backing
 from cflow.runtime.program import Program
@@ -48,8 +49,9 @@ class Reader:
             threading.Thread(target=self._serve, args=(n,), name=f"cflow-reader-{n}", daemon=True)
             for n in range(READER_THREADS)
         ]
-        for thread in self.threads:
-            thread.start()
+        with starting_threads(self.close):
+            for thread in self.threads:
+                thread.start()
 
     @property
     def mode(self) -> str:
@@ -69,7 +71,7 @@ class Reader:
         self._drained.abort()
         self._tell_all(_LEAVE)
         for thread in self.threads:
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
         self._file.close()
         os.close(self._incoming)

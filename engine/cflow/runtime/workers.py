@@ -7,7 +7,7 @@ import numpy as np
 
 from cflow.host.jit import callback
 from cflow.host.libc import system_calls
-from cflow.host.limits import one_cpu_per_core, pinned_to, usable_cores
+from cflow.host.limits import one_cpu_per_core, pinned_to, starting_threads, usable_cores
 from cflow.kernels import interpreter
 from cflow.runtime.program import Program
 
@@ -45,8 +45,9 @@ class Workers:
             threading.Thread(target=self._help, args=(n,), name=f"cflow-worker-{n}", daemon=True)
             for n in range(1, threads)
         ]
-        for helper in self.helpers:
-            helper.start()
+        with starting_threads(self.close):
+            for helper in self.helpers:
+                helper.start()
 
     def step(self, program: Program) -> bool:
         """Run one step. False means that it was aborted, and that `recover` must come next."""
@@ -100,8 +101,9 @@ class Workers:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        for helper in self.helpers:
-            if helper is not threading.current_thread():
+        # The garbage collector can call this on a helper that holds the lock the others need.
+        if threading.current_thread() not in self.helpers:
+            for helper in filter(threading.Thread.is_alive, self.helpers):
                 helper.join()
 
     def pinned(self, worker: int = 0) -> AbstractContextManager[None]:
