@@ -23,20 +23,19 @@ REPEATS = 12
 POSITION = 63
 TOKEN = cflow.preset("arch2_4_combined", layers=2, vocab_size=2048, dense_width=10240)
 CASES = [
-    (shape, tile, activations)
+    (shape, tile, streams, activations)
     for shape in ((8192, 2048), (512, 32768), None)  # activations that fit L1, that do not, a token
     for activations in ("f32", "int8")
-    for tile in ("row_major", (128, 256))
+    for tile, streams in (("row_major", 1), ((128, 256), 1), ((128, 256), 2))
 ]
 # Valgrind has no AVX-512. Naming the CPU also lets both runs share one cache of kernels.
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
 
-def prepare(shape: Any, tile: Any, activations: str) -> Callable[[], object]:
+def prepare(shape: Any, tile: Any, streams: int, activations: str) -> Callable[[], object]:
     model = cflow.random_model(one_matrix(*shape) if shape else TOKEN)
-    engine = cflow.Engine(
-        model, threads=1, tile=tile, activations=activations, context=POSITION + 1
-    )
+    options: dict[str, Any] = {"tile": tile, "read_streams": streams, "activations": activations}
+    engine = cflow.Engine(model, threads=1, context=POSITION + 1, **options)
     engine._executor.decode(1, POSITION)
     return lambda: [engine._executor.decode(token, POSITION) for token in range(REPEATS)]
 
@@ -85,26 +84,19 @@ def main() -> None:
             capture_output=True,
         )
         totals = [read_misses(Path(folder, str(pid))) for pid in json.loads(done.stdout)]
-    print(f"{'work':<12}{'layout':<12}{'input':<7}{'simulated':>12}{'Cachegrind':>12}{'error':>8}")
-    for (shape, tile, activations), idle, busy in zip(
-        CASES, totals[::2], totals[1::2], strict=True
-    ):
+    columns = "{:<12}{!s:<12}{:<9}{:<7}{:>12}{:>12}{:>8}"
+    print(columns.format("work", "layout", "streams", "input", "simulated", "Cachegrind", "error"))
+    for case, idle, busy in zip(CASES, totals[::2], totals[1::2], strict=True):
+        shape, tile, streams, activations = case
         options: dict[str, Any] = {"tile": tile, "activations": activations, "machine": XEON}
-        result = (
-            cflow.matvec_misses(*shape, **options)
-            if shape
-            else cflow.misses(TOKEN, threads=1, position=POSITION, **options)
-        )
-        # The matrix's run also embeds a token and normalises it, which `matvec_misses` leaves out.
-        whole = cflow.misses(one_matrix(*shape), threads=1, **options) if shape else result
-        counted = (busy - idle) / REPEATS - (
-            whole.l1 - whole.by_operator["head"][0] if shape else 0
-        )
+        spec = one_matrix(*shape) if shape else TOKEN
+        whole = cflow.misses(spec, threads=1, read_streams=streams, position=POSITION, **options)
+        simulated = whole.by_operator["head"][0] if shape else whole.l1
+        # A matrix's run also embeds a token and normalises it, which is not counted.
+        counted = (busy - idle) / REPEATS - (whole.l1 - simulated)
         name = "×".join(map(str, shape)) if shape else "a token"
-        print(
-            f"{name:<12}{tile!s:<12}{activations:<7}"
-            f"{result.l1:>12,}{counted:>12,.0f}{result.l1 / counted - 1:>8.1%}"
-        )
+        figures = f"{simulated:,}", f"{counted:,.0f}", f"{simulated / counted - 1:.1%}"
+        print(columns.format(name, *case[1:], *figures))
 
 
 if __name__ == "__main__":

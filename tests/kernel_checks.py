@@ -64,7 +64,7 @@ def _multiply(kernel, matrix, tile, x, count):
         inputs = x.ctypes.data, x.strides[0], picks[first:].ctypes.data
         outputs = out[first].ctypes.data, out.strides[0]
         job = np.array(
-            TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *inputs, *outputs, 4096, 0)
+            TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *inputs, *outputs, 4096, 0, 0, 0)
         )
         callback(kernel).ctypes(job.ctypes.data)
     return out

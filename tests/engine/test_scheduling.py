@@ -10,10 +10,15 @@ import pytest
 
 import cflow
 from cflow.kernels.interpreter import Task
+from cflow.kernels.matvec import Matvec, band_at, tile_offset
 from cflow.runtime.plan import Arena
 from equations import decoded_logits, random_case
 
 KERNEL = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+
+
+def tasks_of(engine):
+    return engine._executor.decoder.plan.tasks
 
 
 def intercept(engine, before):
@@ -57,6 +62,46 @@ def test_logits_are_bit_identical_across_knobs(quant, activations, seed):
         ) as engine:
             np.testing.assert_array_equal(engine.logits(case.ids), expected)
             np.testing.assert_array_equal(decoded_logits(engine, case.ids), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*not trained ternary")
+@pytest.mark.parametrize("quant", ["q4_0", "q8_0", "ternary"])
+@pytest.mark.parametrize("seed", range(6))
+def test_two_read_streams_give_the_logits_of_one(quant, seed):
+    case, dice = random_case(seed), random.Random(seed)
+    model = case.model.replace(quant=quant)
+    with cflow.Engine(model, threads=1, read_streams=1, context=160) as engine:
+        assert not any(getattr(task.operands, "twin_kernel", 0) for task in tasks_of(engine))
+        expected = decoded_logits(engine, case.ids)
+    for rows in (8, 16, 24, 40):
+        options = {"threads": dice.randint(1, 3), "tile": (rows, 32 * dice.randint(1, 3))}
+        with cflow.Engine(model, read_streams=2, context=160, **options) as engine:
+            assert any(getattr(task.operands, "twin_kernel", 0) for task in tasks_of(engine))
+            np.testing.assert_array_equal(decoded_logits(engine, case.ids), expected)
+
+
+def test_the_walk_visits_each_row_once_and_twins_lie_alike():
+    dice, twins = random.Random(0), 0
+    for _ in range(2000):
+        panels = dice.randint(1, 60)
+        top, bottom = (8 * n for n in sorted(dice.sample(range(panels + 1), 2)))
+        shape = {"matrix_rows": 8 * panels, "tile_rows": 8 * dice.randint(1, 9), "blocks": 7}
+        shape |= {"tile_blocks": dice.randint(1, 7), "block_bytes": 18, "twin_kernel": 1}
+        task = Matvec(**dict.fromkeys(Matvec._fields, 0) | shape)
+        visited, row = [], top
+        while row < bottom:
+            end, apart, next_row = band_at(task, row, top, bottom)
+            assert row // task.tile_rows == (end - 1) // task.tile_rows
+            visited += range(row, end)
+            if apart:
+                twins += 1
+                visited += range(row + apart, end + apart)
+                for block in range(0, 7, task.tile_blocks):
+                    gap = tile_offset(task, row + apart, block) - tile_offset(task, row, block)
+                    assert gap == apart * 7 * 18
+            row = next_row
+        assert sorted(visited) == list(range(top, bottom))
+    assert twins > 1000
 
 
 @pytest.mark.parametrize("schedule", ["dataflow", "barrier", "decoupled"])

@@ -10,6 +10,7 @@ from cflow.analysis.accesses import run
 from cflow.analysis.lru import ACTIVATIONS, WEIGHTS, WRITE, Hierarchy
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
+from cflow.model.isolated import one_matrix
 
 XEON = cflow.machine("xeon-e5-2650")
 
@@ -77,7 +78,13 @@ def test_threads_share_the_last_level_and_take_written_lines_from_each_other():
 
 @pytest.mark.parametrize(
     "options",
-    [{"threads": 1}, {"threads": 3, "tile": (24, 96)}, {"tile": "row_major", "activations": "f32"}],
+    [
+        {"threads": 1, "read_streams": 1},
+        {"threads": 1, "read_streams": 2},
+        {"threads": 3, "tile": (24, 96), "read_streams": 1},
+        {"threads": 3, "tile": (24, 96), "read_streams": 2},
+        {"tile": "row_major", "activations": "f32"},
+    ],
 )
 def test_a_cold_token_misses_each_weight_once(options):
     spec = cflow.preset("arch2_4_combined", vocab_size=1000)
@@ -89,6 +96,20 @@ def test_a_cold_token_misses_each_weight_once(options):
     for parts in (result.by_cause.values(), result.by_operator.values(), result.by_thread):
         assert tuple(np.sum(list(parts), axis=0)) == result.levels
     assert not result.sampled
+
+
+@pytest.mark.parametrize(
+    ("rows", "streams", "totals_fit"), [(64, 1, True), (64, 2, True), (128, 2, False)]
+)
+def test_twins_share_a_pass_over_the_activations_and_share_l1(rows, streams, totals_fit):
+    options = {"threads": 1, "activations": "f32", "tile": (rows, 256), "read_streams": streams}
+    weights = 1024 * 32768 * 18 // 32
+    activations = 4 * 32768 * 1024 // (rows * streams)
+    totals = 0 if totals_fit else 4 * 1024 * 32768 // 256  # two 18 KiB tiles push them out
+    result = cflow.misses(one_matrix(1024, 32768), machine=XEON, **options)
+    assert result.by_operator["head"][0] == pytest.approx(
+        (weights + activations + totals) / 64, rel=0.002
+    )
 
 
 def test_a_model_that_fits_stays_warm_and_routing_is_followed():

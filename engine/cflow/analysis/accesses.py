@@ -81,9 +81,10 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
         out = op.out + slot * op.out_stride
         row = top
         while row < bottom:
-            end = min(matvec.band_end(op, row), bottom)
-            yield band_trace(plan, op, range(row, end), records[slot] + op.weights, x, out)
-            row = end
+            end, twin_rows, next_row = matvec.band_at(op, row, top, bottom)
+            weights = records[slot] + op.weights
+            yield _band(plan, op, range(row, end), twin_rows, weights, x, out)
+            row = next_row
         if op.function:
             span = 64 if op.gated else 32
             hidden = op.hidden + slot * op.hidden_stride
@@ -93,12 +94,17 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
             yield np.array([run(out + F32 * top, F32 * (bottom - top), ACTIVATIONS), *written])
 
 
-def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int, out: int) -> Longs:
-    """One band. For each tile, and each pair of panels or single row in it: the weights, woven with
-    the activations that they meet."""
+def _band(
+    plan: Plan, op: matvec.Matvec, rows: range, twin_rows: int, weights: int, x: int, out: int
+) -> Longs:
+    """One band, and its twin if it has one. For each tile, and each pair of panels or single row in
+    it: the weights, woven with the activations that they meet."""
     quantised = int(plan.options.activations == "int8" and op.block_bytes != 128)
     tiled = not isinstance(plan.layout.tile, str)
     height, at_once = (2 * PANEL, 1) if tiled else (1, 4)  # rows and blocks in one turn of the loop
+    if twin_rows:  # the pair's second panel comes from the twin
+        height = PANEL
+    bands = [0, twin_rows] if twin_rows else [0]
     lefts = np.arange(0, op.blocks, op.tile_blocks)[:, None]  # [tile, 1]
     tops = np.arange(rows.start, rows.stop, height)[None, :]  # [1, group of rows]
     widths = np.minimum(op.tile_blocks, op.blocks - lefts)
@@ -106,15 +112,16 @@ def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int,
     first = int(weights) + tiles + (tops - rows.start) * widths * op.block_bytes
     step = op.block_bytes * (PANEL if tiled else at_once)
     woven = [(first, step, WEIGHTS)]
-    if tiled:
+    if twin_rows:
+        woven.append((first + twin_rows * op.blocks * op.block_bytes, step, WEIGHTS))
+    elif tiled:
         woven.append((first + (tops + PANEL < rows.stop) * widths * step, step, WEIGHTS))
     for address, size, *_ in _stored(x, op.blocks, 0, 1, quantised, ACTIVATIONS):
         woven.append((address + size * lefts, size * at_once, ACTIVATIONS))
     total_bytes = F32 * np.minimum(height, rows.stop - tops)
-    totals = (int(out) + F32 * tops, total_bytes, 1, 0, ACTIVATIONS, 1)
     turns = -(-widths // at_once)
     runs: list[Any] = [
-        totals,
+        *((int(out) + F32 * (tops + band), total_bytes, 1, 0, ACTIVATIONS, 1) for band in bands),
         *((at, size, turns, size, cause, len(woven)) for at, size, cause in woven),
     ]
     trace = np.empty((len(lefts), tops.size, len(runs), 6), np.int64)
@@ -122,10 +129,12 @@ def band_trace(plan: Plan, op: matvec.Matvec, rows: range, weights: int, x: int,
         for column, values in enumerate(columns):
             trace[:, :, index, column] = values
     vectors = (op.bias, op.row_scales and weights + op.row_scales)
+    per_row = [*((vector, WEIGHTS) for vector in vectors if vector), (out, WRITE)]
     start = [
-        run(vector + F32 * rows.start, F32 * len(rows), WEIGHTS) for vector in vectors if vector
+        run(vector + F32 * (rows.start + band), F32 * len(rows), cause)
+        for vector, cause in per_row
+        for band in bands
     ]
-    start.append(run(out + F32 * rows.start, F32 * len(rows), WRITE))
     return np.concatenate([np.array(start, np.int64), trace.reshape(-1, 6)])
 
 

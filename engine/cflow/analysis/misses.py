@@ -61,10 +61,12 @@ def matvec_misses(
     machine: Machine | str | None = None,
     progress: Progress | None = None,
 ) -> Misses:
-    """One matrix times one vector, on one core, from cold caches."""
+    """One matrix times one vector, as in the paper: on one core, a band at a time, from cold
+    caches."""
     computer = check_machine(machine)
     model = as_model(one_matrix(rows, columns), quant)
-    plan = decode_plan(model, computer, 0, {"threads": 1, "tile": tile, "activations": activations})
+    options = {"threads": 1, "read_streams": 1, "tile": tile, "activations": activations}
+    plan = decode_plan(model, computer, 0, options)
     return simulate(
         plan, model.spec._graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress
     )

@@ -109,6 +109,7 @@ def tiles_cut_misses(lab: Lab) -> Finding:
     parts = []
     for activations in ("f32", "int8"):
         options: dict[str, Any] = {"threads": 1, "activations": activations, "context": 64}
+        options["read_streams"] = 1  # as row-major has, so that only the layout differs
         with Engine(model, **options) as tiled, Engine(model, tile=ROW_MAJOR, **options) as plain:
             counts = [
                 counters(engine, tokens=2).counts.get("L1 read misses") for engine in (plain, tiled)
@@ -124,8 +125,8 @@ def tiles_cut_misses(lab: Lab) -> Finding:
         )
     return Finding(
         f"{papers:.2f}× fewer L1 misses on the paper's Xeon with f32. {' '.join(parts)}",
-        f"Misses simulated; time measured on one thread, on {rows}×32768. It holds if the Xeon's "
-        "ratio is within 15% of the paper's.",
+        f"Misses simulated; time measured on one thread and one read stream, on {rows}×32768. It "
+        "holds if the Xeon's ratio is within 15% of the paper's.",
         HOLDS if abs(papers / 7.29 - 1) < 0.15 else FAILS,
     )
 
@@ -235,13 +236,14 @@ def compute_order(lab: Lab) -> Finding:
 
 def prefetch_helps(lab: Lab) -> Finding:
     results = []
-    for options in ({}, {"storage": "disk_blocking"}):
-        on = {"model": lab.model, **options}
+    for streams, storage in ((1, "ram"), (1, "disk_blocking"), (2, "ram")):
+        on = {"model": lab.model, "read_streams": streams, "storage": storage}
         results.append(lab.compare(on | {"prefetch_bytes": 0}, on))
     return Finding(
         f"With prefetch, decoding runs at {results[0].ratio} the speed from RAM, and "
-        f"{results[1].ratio} with experts on disk.",
-        f"Measured on {lab.about}. The verdict is that from RAM.",
+        f"{results[1].ratio} with experts on disk. With two read streams, which the paper lacks, "
+        f"it is {results[2].ratio} from RAM.",
+        f"Measured on {lab.about}. The verdict is that from RAM, on one read stream.",
         verdict_on_ratio(results[0].ratio),
     )
 

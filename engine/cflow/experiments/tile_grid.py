@@ -28,7 +28,7 @@ def tile_grid(*, quant: str, activations: str, progress: Progress | None = None)
     show up as a slow tile."""
     model = in_memory(random_model(one_matrix(*_MATRIX), quant=quant))
     size = streamed_bytes(model.spec._graph, model._layout())
-    options = {"model": model, "threads": 1, "activations": activations}
+    options = {"model": model, "threads": 1, "read_streams": 1, "activations": activations}
     results = []
     for index, tile in enumerate(_GRID):
         if progress:

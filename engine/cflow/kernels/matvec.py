@@ -25,6 +25,7 @@ class Matvec(NamedTuple):
     tile_blocks: int
     tile_kernel: int
     group_kernel: int  # 0 if there is none
+    twin_kernel: int  # 0 unless bands are read two at a time
     prefetch_bytes: int
     x: int
     x_stride: int
@@ -88,24 +89,42 @@ def tile_offset(task: Matvec, row: int, block: int) -> int:
 
 
 @helper
+def band_at(task: Matvec, row: int, top: int, bottom: int) -> tuple[int, int, int]:
+    """One stop on the walk over rows [top, bottom): where the band at `row` ends, how many rows on
+    its twin is (or 0), and the row of the next stop.
+
+    With twins, the first half of the bands is read beside the second half, and then any that are
+    left over. A matrix's last band is nobody's twin if it is short, for its tiles lie otherwise.
+    """
+    whole = min(bottom, task.matrix_rows // task.tile_rows * task.tile_rows) - top
+    half = max(whole, 0) // (2 * task.tile_rows) * task.tile_rows if task.twin_kernel else 0
+    if row < top + half:
+        end = min(band_end(task, row), top + half)
+        return end, half, end if end < top + half else end + half
+    end = min(band_end(task, row), bottom)
+    return end, 0, end
+
+
+@helper
 def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) -> None:
     """Rows [top, bottom) of one matrix. A tile serves every row of the step while it is in
     cache."""
     weights, job = slot.record + task.weights, scratch()
     row = top
     while row < bottom:
-        end = min(band_end(task, row), bottom)
-        for index in range(slot.first, slot.last):
-            out = floats(task.out + index * task.out_stride)
-            for i in range(row, end):
-                out[i] = 0
+        end, twin_rows, next_row = band_at(task, row, top, bottom)
+        twin = (twin_rows * task.blocks * task.block_bytes, twin_rows)
+        single = task.twin_kernel if twin_rows else task.tile_kernel
+        _clear_rows(task, slot, row, end)
+        if twin_rows:
+            _clear_rows(task, slot, row + twin_rows, end + twin_rows)
         for block in range(0, task.blocks, task.tile_blocks):
             width = min(task.tile_blocks, task.blocks - block)
             tile = weights + tile_offset(task, row, block)
             if block + width < task.blocks:
                 following = weights + tile_offset(task, row, block + width)
-            elif end < bottom or not upcoming:
-                following = tile + (end - row) * width * task.block_bytes
+            elif next_row < bottom or not upcoming:
+                following = weights + tile_offset(task, next_row, 0)
             else:
                 following = upcoming
             index = slot.first
@@ -115,11 +134,21 @@ def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) ->
                 distance = task.prefetch_bytes if index == slot.first else 0
                 shape = (tile, end - row, width, block, task.blocks)
                 rows = (task.x, task.x_stride, task.picks + 8 * index, out_at, task.out_stride)
-                write(job, (*shape, *rows, distance, following))  # the fields of a TileJob
-                call(task.group_kernel if grouped else task.tile_kernel, (job,))
+                write(job, (*shape, *rows, distance, following, *twin))  # the fields of a TileJob
+                call(task.group_kernel if grouped else single, (job,))
                 index += GROUP if grouped else 1
         _finish_rows(task, slot, row, end)
-        row = end
+        if twin_rows:
+            _finish_rows(task, slot, row + twin_rows, end + twin_rows)
+        row = next_row
+
+
+@helper
+def _clear_rows(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
+    for index in range(slot.first, slot.last):
+        out = floats(task.out + index * task.out_stride)
+        for i in range(top, bottom):
+            out[i] = 0
 
 
 @helper

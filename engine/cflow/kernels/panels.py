@@ -1,4 +1,4 @@
-"""The inner loops: one tile of weights times one row of activations, or times four.
+"""The inner loops: one tile of weights or two times a row of activations, or one times four rows.
 
 They take two panels at a time, so a vector of 16 lanes is 16 rows of the matrix. Each lane adds
 its blocks in column order whatever the tile's shape, which is why tiles never change a logit.
@@ -57,6 +57,8 @@ class TileJob(NamedTuple):
     out_stride: int
     prefetch_bytes: int
     upcoming: int  # the weights that will be read after this tile
+    twin_bytes: int  # from this tile to a twin of the same shape, if one is read beside it
+    twin_rows: int  # the same distance, in rows of the matrix
 
 
 @helper
@@ -192,12 +194,16 @@ def add_f32_f32(total: Vec, weights: Vec, x: int, blocks: int, block: int) -> Ve
 
 
 @helper
+def _ahead(job: TileJob, tile_bytes: int, done_bytes: int) -> int:
+    """The weights `prefetch_bytes` further on: in this tile, or else in the next."""
+    ahead = done_bytes + job.prefetch_bytes
+    return job.weights + ahead if ahead < tile_bytes else job.upcoming + ahead - tile_bytes
+
+
+@helper
 def prefetch_ahead(job: TileJob, tile_bytes: int, done_bytes: int, span_bytes: int) -> None:
-    """Ask for the weights `prefetch_bytes` further on: in this tile, or else in the next."""
     if job.prefetch_bytes:
-        ahead = done_bytes + job.prefetch_bytes
-        start = job.weights + ahead if ahead < tile_bytes else job.upcoming + ahead - tile_bytes
-        prefetch(start, span_bytes)
+        prefetch(_ahead(job, tile_bytes, done_bytes), span_bytes)
 
 
 @helper
@@ -279,6 +285,34 @@ def tile_kernel(quant: str, activations: str) -> Kernel:
         return 0
 
     return named(tile, quant, activations)
+
+
+@functools.cache
+def twin_kernel(quant: str, activations: str) -> Kernel:
+    """The same sums for two tiles that lie far apart, a panel of each at a time. A core gets more
+    from RAM along two streams than along one."""
+    unpack, add = _PARTS[quant, activations]
+    step = 8 * QUANTS[quant].block_bytes
+
+    def twin(address: int) -> int:
+        job = read(TileJob, address)
+        x = job.x + longs(job.picks)[0] * job.x_stride
+        panels, panel_bytes = job.rows // 8, job.blocks * step
+        for panel in range(panels):
+            out = job.out + 32 * panel
+            total = _load_totals(out, 4 * job.twin_rows)
+            for block in range(job.blocks):
+                done = panel * panel_bytes + step * block
+                if job.prefetch_bytes:
+                    ahead = _ahead(job, panels * panel_bytes, done)
+                    prefetch(ahead, step)
+                    prefetch(ahead + job.twin_bytes, step)
+                weights = unpack(job.weights + done, job.weights + done + job.twin_bytes)
+                total = add(total, weights, x, job.matrix_blocks, job.first_block + block)
+            _store_totals(out, 4 * job.twin_rows, total)
+        return 0
+
+    return named(twin, quant, activations)
 
 
 @functools.cache

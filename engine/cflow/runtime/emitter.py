@@ -10,7 +10,7 @@ import numpy as np
 from cflow.host.memory import LINE_BYTES, round_up
 from cflow.kernels import maths
 from cflow.kernels.matvec import Matvec, matvec
-from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel
+from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
 from cflow.kernels.row_major import row_major_kernel
 from cflow.kernels.rows import (
     F32,
@@ -76,15 +76,19 @@ def geometry(entry: Entry, tile: Tile) -> dict[str, int]:
     }
 
 
-def inner_kernels(quant: str, options: Options, row_major: bool) -> tuple[Kernel, Kernel | None]:
-    """The loop for one row of activations, and the one for a group of rows if there is one."""
+def inner_kernels(
+    quant: str, options: Options, row_major: bool
+) -> tuple[Kernel, Kernel | None, Kernel | None]:
+    """The loop for one row of activations. Then those for a group of rows and for twin tiles, where
+    they apply."""
     activations = "f32" if quant == "f32" else options.activations
     if row_major:
-        return row_major_kernel(quant, activations), None
+        return row_major_kernel(quant, activations), None, None
     if quant == "ternary" and options.ternary_kernel == "lookup":
         activations = "lookup"
     grouped = group_kernel(quant) if activations == "int8" else None
-    return tile_kernel(quant, activations), grouped
+    twin = twin_kernel(quant, activations) if options.read_streams == 2 else None
+    return tile_kernel(quant, activations), grouped, twin
 
 
 class Emitter:
@@ -215,12 +219,14 @@ class Emitter:
         size = copies * len(rows) * shape["blocks"] * shape["block_bytes"]
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
         workers = 1 if owner is not None else len(self.workers())
-        unit, shards = _sharding(
-            len(rows), copies, size * plan.rows, shape["tile_rows"], least_rows, workers
-        )
-        single, grouped = inner_kernels(
+        single, grouped, twin = inner_kernels(
             entry.quant, self.options, isinstance(plan.layout.tile, str)
         )
+        if plan.rows > 1:  # with several rows to serve, memory is not the limit
+            twin = None
+        streams = 2 if twin else 1  # a shard holds a run of bands for each
+        work_bytes, band_rows = size * plan.rows // streams, shape["tile_rows"] * streams
+        unit, shards = _sharding(len(rows), copies, work_bytes, band_rows, least_rows, workers)
         count = plan.rows * copies
         in_order = plan.constant(
             ("range", count), 8 * count, lambda: np.arange(count, dtype=np.int64)
@@ -235,6 +241,7 @@ class Emitter:
             unit_rows=unit,
             tile_kernel=plan.kernel(single),
             group_kernel=plan.kernel(grouped) if grouped else 0,
+            twin_kernel=plan.kernel(twin) if twin else 0,
             prefetch_bytes=_lead(self.options.prefetch_bytes, shape),
             x=x.ref,
             x_stride=x.stride,

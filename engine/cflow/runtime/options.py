@@ -21,6 +21,11 @@ def default_prefetch_bytes() -> int:
     return 6144 if instruction_set() == "avx512_vnni" else 3072
 
 
+def default_read_streams(activations: str) -> int:
+    """Two, where that was timed and won. f32 activations are read as the paper reads them."""
+    return 2 if activations == "int8" and instruction_set() == "avx2" else 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     threads: int
@@ -34,6 +39,7 @@ class Options:
     context: int = DEFAULT_CONTEXT
     sequences: int = 1
     prefetch_bytes: int = field(default_factory=default_prefetch_bytes)
+    read_streams: int = 1
     pin: bool = False
     ternary_kernel: str = "multiply"
     kv_layout: str = "blocks"
@@ -44,6 +50,7 @@ class Options:
         check_int("context", self.context, 1, 1 << 24)
         check_int("sequences", self.sequences, 1, 64)
         check_int("prefetch_bytes", self.prefetch_bytes, 0, 1 << 24)
+        check_int("read_streams", self.read_streams, 1, 2)
         object.__setattr__(self, "tile", check_tile(self.tile))
         check_choice("activations", self.activations, ACTIVATIONS)
         check_choice("schedule", self.schedule, SCHEDULES)
@@ -82,6 +89,7 @@ class Options:
             max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),
         )
         chosen.setdefault("activations", "f32" if quant == "f32" else "int8")
+        chosen.setdefault("read_streams", default_read_streams(chosen["activations"]))
         require(
             quant != "f32" or chosen["activations"] != "int8",
             "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",

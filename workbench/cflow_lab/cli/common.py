@@ -31,6 +31,7 @@ _ENGINE_FLAGS = (
     "stream",
     "disk_gb_per_second",
     "prefetch_bytes",
+    "read_streams",
 )
 
 
@@ -76,6 +77,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--stream", choices=("experts", "all"), help="what comes from disk")
     group.add_argument("--disk-gb-per-second", type=float, metavar="RATE", help="an emulated cap")
     group.add_argument("--prefetch-bytes", type=int, metavar="N", help="0 turns prefetching off")
+    group.add_argument("--read-streams", type=int, choices=(1, 2), help="bands read at a time")
 
 
 def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:

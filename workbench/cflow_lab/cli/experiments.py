@@ -93,7 +93,7 @@ def bench(given: Arguments) -> None:
 
 
 def tune(given: Arguments) -> None:
-    """Find the fastest tile and prefetch distance on this computer."""
+    """Find the fastest tile, prefetch distance and read streams on this computer."""
     from cflow.experiments import tuning
     from cflow.experiments.geometries import GEOMETRIES
     from cflow.formats.loading import model_named
