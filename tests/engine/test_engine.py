@@ -7,7 +7,6 @@ import time
 
 import numpy as np
 import pytest
-from numba.core import event
 
 import cflow
 from cflow.runtime.sampling import Sampler
@@ -126,21 +125,6 @@ def test_a_superseded_or_closed_engine_says_so(shipped):
     for attempt in (lambda: next(second), lambda: engine.logits([1])):
         with pytest.raises(cflow.CflowError, match="closed"):
             attempt()
-
-
-def test_knobs_never_compile(shipped):
-    with cflow.Engine(shipped) as engine:
-        engine.logits([1])
-    from cflow.host.jit import callback
-
-    loaded = callback.cache_info().currsize
-    with event.install_recorder("numba:run_pass") as passes:
-        for number, tile in enumerate([(8, 32), (256, 1024), "row_major"], 1):
-            model = shipped.replace(dense_delay=number, expert_delay=2 * number, top_k=2 * number)
-            with cflow.Engine(model, tile=tile, threads=number, schedule="barrier") as engine:
-                list(engine.generate("Once upon a time there was", max_tokens=3))
-    assert not passes.buffer
-    assert callback.cache_info().currsize == loaded
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")

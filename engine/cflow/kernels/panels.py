@@ -249,16 +249,15 @@ _PARTS = {
     ("ternary", "lookup"): (leave_packed, add_ternary_lookup),
     ("ternary", "f32"): (unpack_ternary, add_ternary_f32),
 }
-# quant -> (how it is unpacked, its dot product with several rows, what its codes are raised by)
-_GROUP_PARTS = {
-    "q4_0": (unpack_q4_0, dot_nibbles_by_rows, 8),
-    "q8_0": (unpack_q8_0, dot_bytes_by_rows, BYTE_BIAS),
-    "ternary": (unpack_ternary, dot_nibbles_by_rows, 1),
-}
+_CODE_BIASES = {"q4_0": 8, "q8_0": BYTE_BIAS, "ternary": 1}
 
 
 def named(function: Any, *variant: str) -> Kernel:
-    """Give each variant of a kernel its own name, and so its own symbol and cache file."""
+    """Give each variant of a kernel its own name, and so its own symbol and cache file.
+
+    A variant may close over numbers and helpers, but not over an `operation`: Numba gives that a
+    new identity in each process, and would never find the variant in its cache.
+    """
     function.__name__ = function.__qualname__ = "_".join((function.__name__, *variant))
     return function
 
@@ -319,7 +318,7 @@ def twin_kernel(quant: str, activations: str) -> Kernel:
 def group_kernel(quant: str) -> Kernel:
     """The same sums for four rows of int8 activations. With several rows to serve, arithmetic is
     the limit instead of memory, so it pays to unpack each block only once."""
-    unpack, dot_by_rows, bias = _GROUP_PARTS[quant]
+    unpack, bias, signed = _PARTS[quant, "int8"][0], _CODE_BIASES[quant], quant == "q8_0"
     step = 8 * QUANTS[quant].block_bytes
 
     def group(address: int) -> int:
@@ -340,7 +339,8 @@ def group_kernel(quant: str) -> Kernel:
                 scales, codes = unpack(a + step * block, b + step * block)
                 at = job.first_block + block
                 first = _int8_codes(0, blocks, at)
-                dots = dot_by_rows(codes, (x0 + first, x1 + first, x2 + first, x3 + first))
+                xs = (x0 + first, x1 + first, x2 + first, x3 + first)
+                dots = dot_bytes_by_rows(codes, xs) if signed else dot_nibbles_by_rows(codes, xs)
                 _accumulate(totals, dots[0], scales, bias, x0, blocks, at)
                 _accumulate(totals + 64, dots[1], scales, bias, x1, blocks, at)
                 _accumulate(totals + 128, dots[2], scales, bias, x2, blocks, at)
