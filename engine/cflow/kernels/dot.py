@@ -171,15 +171,22 @@ def _avx2_by_rows(b: Any, weights: list[Any], addresses: list[Any], signed: bool
     """AVX2's 16 registers cannot hold an unpacked block. So each vector of weights meets all the
     rows at once, and only their running sums have to be kept."""
     sums: dict[tuple[int, int], Any] = {}  # by row and panel
-    for index, vector in enumerate(weights):
-        panels = [shuffle(b, vector, range(start, start + 8)) for start in (0, 8)]
+    for index in (0, 4, 1, 5, 2, 6, 3, 7):  # both nibbles of a byte, while it is in a register
+        panels = [shuffle(b, weights[index], range(start, start + 8)) for start in (0, 8)]
         for row, address in enumerate(addresses):
             x = _splat_word(b, address, index, 8)
             for panel, w in enumerate(panels):
                 product = _avx2_product(b, w, x, signed)
-                sums[row, panel] = b.add(sums[row, panel], product) if index else product
+                total = b.add(sums[row, panel], product) if index else product
+                sums[row, panel] = _in_register(b, total)
     words = {place: total if signed else _avx2_widen(b, total) for place, total in sums.items()}
     return [_joined(b, [words[row, 0], words[row, 1]]) for row in range(len(addresses))]
+
+
+def _in_register(b: Any, vector: Any) -> Any:
+    """No instruction at all, but LLVM cannot see through it. Otherwise it would regroup a chain of
+    additions into a tree, whose partial sums spill to the stack."""
+    return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], False)
 
 
 def _avx2_product(b: Any, weights: Any, activations: Any, signed: bool) -> Any:
