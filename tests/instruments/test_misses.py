@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.analysis.accesses import run
+from cflow.analysis.accesses import _band, _bands, run
 from cflow.analysis.lru import ACTIVATIONS, WEIGHTS, WRITE, Hierarchy
+from cflow.analysis.subject import decode_plan
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
+from cflow.kernels.matvec import band_at
 from cflow.model.isolated import one_matrix
 
 XEON = cflow.machine("xeon-e5-2650")
@@ -110,6 +112,24 @@ def test_twins_share_a_pass_over_the_activations_and_share_l1(rows, streams, tot
     assert result.by_operator["head"][0] == pytest.approx(
         (weights + activations + totals) / 64, rel=0.002
     )
+
+
+@pytest.mark.parametrize("tile", ["row_major", (8, 32), (24, 96)])
+@pytest.mark.parametrize("streams", [1, 2])
+def test_bands_that_are_shifted_equal_bands_that_are_worked_out(tile, streams):
+    model = cflow.random_model(one_matrix(1000, 224))
+    plan = decode_plan(model, XEON, 0, {"tile": tile, "read_streams": streams, "threads": 1})
+    op, dice = plan.tasks[-1].operands, np.random.default_rng(0)
+    places = op.weights, op.x, op.out
+    for _ in range(10):
+        top, bottom = (8 * int(n) for n in np.sort(dice.choice(126, 2, replace=False)))
+        row = top
+        for trace in _bands(plan, op, top, bottom, *places):
+            end, twin_rows, next_row = band_at(op, row, top, bottom)
+            expected = _band(plan, op, range(row, end), twin_rows, *places)
+            np.testing.assert_array_equal(trace, expected)
+            row = next_row
+        assert row == bottom
 
 
 def test_a_model_that_fits_stays_warm_and_routing_is_followed():

@@ -79,12 +79,7 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
         top, bottom = matvec.rows_in_slot(op, slot, units, first, last)
         x = op.x + (0 if op.function else slot * op.x_stride)  # experts share the first input
         out = op.out + slot * op.out_stride
-        row = top
-        while row < bottom:
-            end, twin_rows, next_row = matvec.band_at(op, row, top, bottom)
-            weights = records[slot] + op.weights
-            yield _band(plan, op, range(row, end), twin_rows, weights, x, out)
-            row = next_row
+        yield from _bands(plan, op, top, bottom, records[slot] + op.weights, x, out)
         if op.function:
             span = 64 if op.gated else 32
             hidden = op.hidden + slot * op.hidden_stride
@@ -92,6 +87,25 @@ def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Long
                 hidden, op.hidden_blocks, top // span, (bottom - top) // span, op.quantise, WRITE
             )
             yield np.array([run(out + F32 * top, F32 * (bottom - top), ACTIVATIONS), *written])
+
+
+def _bands(
+    plan: Plan, op: matvec.Matvec, top: int, bottom: int, weights: int, x: int, out: int
+) -> Iterator[Longs]:
+    """The kernel's walk. From one whole band to the next like it, every address moves by the same
+    amount as it did before, so only the first two have to be worked out."""
+    alike: list[Longs] = []
+    row, previous = top, None
+    while row < bottom:
+        end, twin_rows, next_row = matvec.band_at(op, row, top, bottom)
+        shape = (end - row, twin_rows)
+        alike = alike[-2:] if shape == previous and end - row == op.tile_rows else []
+        if len(alike) == 2:
+            alike.append(2 * alike[1] - alike[0])
+        else:
+            alike.append(_band(plan, op, range(row, end), twin_rows, weights, x, out))
+        yield alike[-1]
+        row, previous = next_row, shape
 
 
 def _band(
