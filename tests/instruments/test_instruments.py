@@ -19,6 +19,7 @@ from cflow.experiments.scorecard import verdict_on_ratio
 from cflow.measure.cliffs import find_cliffs
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import count_events
+from cflow.measure.crossover import both_ways
 from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
 
 SERVER = cflow.machine("r6i.8xlarge")
@@ -201,6 +202,38 @@ def test_the_recorded_scorecard_is_whole():
         recorded("neighbours")[name]["ours"] for name in STUDIES
     ]
     assert card["cpu"] and not card["quick"]
+
+
+@pytest.mark.parametrize(("top_k", "verdict"), [(2, "no difference"), (3, "a is faster")])
+def test_a_comparison_is_not_fooled_by_slower_memory(monkeypatch, shipped, top_k, verdict):
+    places = {}
+
+    def runner(engine):
+        place = places.setdefault(engine._executor.packed.data.ctypes.data, len(places))
+        speed = 0.9**place / engine._model.spec.top_k
+        return lambda: speed
+
+    monkeypatch.setattr("cflow.measure.compare.short_runner", runner)
+    other = cflow.load("arch2_4_combined").replace(top_k=top_k)
+    result = cflow.compare(cflow.load("arch2_4_combined"), other, seconds=0.1)
+    assert len(places) == 2
+    assert result.verdict == verdict
+    assert result.ratio.value == pytest.approx(2 / top_k)
+
+
+@pytest.mark.parametrize("options", [{"tile": "row_major"}, {"tile": (8, 32), "sequences": 2}])
+def test_swapped_copies_compute_what_their_originals_do(shipped, options):
+    with (
+        cflow.Engine(shipped.replace(quant="q8_0"), activations="f32") as a,
+        cflow.Engine(shipped.replace(dense_delay=2), **options) as b,
+    ):
+        pairs = 0
+        for copies in both_ways(a, b):
+            pairs += 1
+            for copy, original in zip(copies, (a, b), strict=True):
+                assert copy._options == original._options
+                np.testing.assert_array_equal(copy.logits([3, 4]), original.logits([3, 4]))
+    assert pairs == 2
 
 
 def test_a_comparison_says_what_differs(shipped):

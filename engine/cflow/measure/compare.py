@@ -3,12 +3,13 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
 from cflow.errors import check_number, require
+from cflow.measure.crossover import both_ways, can_swap
 from cflow.measure.ratios import (
     FASTER,
     NO_DIFFERENCE,
@@ -21,9 +22,10 @@ from cflow.measure.ratios import (
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.model import Model
 from cflow.model.weights import Progress
-from cflow.runtime.engine import ENGINE_OPTIONS, Engine, engine_with
+from cflow.runtime.engine import Engine, engine_with, options_of
 
 Configuration = Model | Engine | Mapping[str, Any]
+Run = Callable[[], float]  # one turn, which gives its speed
 _TURN_SECONDS, _BLOCKS, _CONTEXT = 0.015, 12, 64
 _MOST_DIFFERENCES = 4
 
@@ -55,35 +57,48 @@ def compare(
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
         first, second = _engine(a, stack), _engine(b, stack)
-        result = compare_runs(short_runner(first), short_runner(second), seconds, progress)
+        if can_swap(first, second, seconds):
+            halves = stack.enter_context(closing(both_ways(first, second)))
+            runners = ((short_runner(x), short_runner(y)) for x, y in halves)
+            result = _compare_halves(runners, seconds, progress)
+        else:
+            result = compare_runs(short_runner(first), short_runner(second), seconds, progress)
     return dataclasses.replace(result, differences=_differences(first, second))
 
 
-def compare_runs(
-    a: Callable[[], float], b: Callable[[], float], seconds: float, progress: Progress | None = None
+def compare_runs(a: Run, b: Run, seconds: float, progress: Progress | None = None) -> Comparison:
+    return _compare_halves([(a, b), (a, b)], seconds, progress)
+
+
+def _compare_halves(
+    halves: Iterable[tuple[Run, Run]], seconds: float, progress: Progress | None
 ) -> Comparison:
     """Turns that are close in time share their noise, so they are not independent. They are
     therefore pooled into a few blocks, and the interval comes from the blocks' medians."""
-    medians: list[list[float]] = [[], []]
-    for block in range(_BLOCKS):
-        if progress:
-            progress(block, _BLOCKS)
-        speeds: list[list[float]] = [[], []]
-        deadline = time.perf_counter() + seconds / _BLOCKS
-        while not speeds[0] or time.perf_counter() < deadline:
-            for side, turns in zip(speeds, take_turns([a, b], 2), strict=True):
-                side += turns
-        typical = statistics.median(speeds[0])
-        medians[0].append(typical)
-        medians[1].append(typical * statistics.median(y / x for x, y in zip(*speeds, strict=True)))
+    blocks: list[tuple[float, float]] = []
+    for a, b in halves:
+        for _ in range(_BLOCKS // 2):
+            if progress:
+                progress(len(blocks), _BLOCKS)
+            blocks.append(_block(a, b, seconds / _BLOCKS))
+    first, second = zip(*blocks, strict=True)
     return Comparison(
-        statistics.median(medians[0]),
-        statistics.median(medians[1]),
-        paired_ratio(medians[1], medians[0]),
+        statistics.median(first), statistics.median(second), paired_ratio(second, first)
     )
 
 
-def short_runner(engine: Engine) -> Callable[[], float]:
+def _block(a: Run, b: Run, seconds: float) -> tuple[float, float]:
+    """a's median speed, and that times the median ratio of neighbouring turns."""
+    speeds: list[list[float]] = [[], []]
+    deadline = time.perf_counter() + seconds
+    while not speeds[0] or time.perf_counter() < deadline:
+        for side, turns in zip(speeds, take_turns([a, b], 2), strict=True):
+            side += turns
+    typical = statistics.median(speeds[0])
+    return typical, typical * statistics.median(y / x for x, y in zip(*speeds, strict=True))
+
+
+def short_runner(engine: Engine) -> Run:
     """A turn of a few tokens, after one more that wakes the workers and refills the caches."""
     warm_up = EngineRunner(engine, Workload(1))
     speed = max(warm_up() for _ in range(3)) / engine._options.sequences
@@ -114,9 +129,8 @@ def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
 
 def _differences(a: Engine, b: Engine) -> str:
     def settings(engine: Engine) -> dict[str, Any]:
-        model, options = engine._model, vars(engine._options)
-        public = {name: options[name] for name in ENGINE_OPTIONS if name in options}
-        return model.spec._settings() | {"quant": model.quant} | public
+        model = engine._model
+        return model.spec._settings() | {"quant": model.quant} | options_of(engine)
 
     sides = settings(a), settings(b)
     names = [name for name in sides[0] if sides[0][name] != sides[1][name]][:_MOST_DIFFERENCES]

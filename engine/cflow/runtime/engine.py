@@ -263,5 +263,10 @@ def engine_with(model: Model, options: Mapping[str, Any]) -> Engine:
 ENGINE_OPTIONS = tuple(inspect.signature(Engine).parameters)[1:]
 
 
+def options_of(engine: Engine) -> dict[str, Any]:
+    """The keywords that would make it again, with every default filled in."""
+    return {name: value for name, value in vars(engine._options).items() if name in ENGINE_OPTIONS}
+
+
 def _rows(ids: list[int], sequence: int) -> Rows:
     return [(token, position, sequence) for position, token in enumerate(ids)]

@@ -1,0 +1,41 @@
+"""Two sets of weights lie in different memory, and one piece of memory can be faster than another.
+
+No number of turns averages that away. So the two sides swap their memory halfway through.
+"""
+
+from collections.abc import Generator
+
+from cflow.host.limits import available_bytes
+from cflow.host.memory import Bytes, allocate
+from cflow.model.model import Model
+from cflow.model.weights import Packed
+from cflow.runtime.engine import Engine, engine_with, options_of
+
+_BYTES_PER_SECOND = 100e6  # with more weights than this, copying would be much of a comparison
+
+
+def can_swap(a: Engine, b: Engine, seconds: float) -> bool:
+    """A mapped file stays where it is, since a copy of it would not be the same thing to time."""
+    first, second = a._executor.packed, b._executor.packed
+    affordable = min(seconds * _BYTES_PER_SECOND, available_bytes() / 8)
+    own_memory = first is not second and not first.backing and not second.backing
+    return own_memory and _largest_bytes(a, b) <= affordable
+
+
+def both_ways(a: Engine, b: Engine) -> Generator[tuple[Engine, Engine], None, None]:
+    """Copies of a and b in two pieces of memory, and then in the same two the other way round."""
+    x, y = (allocate(_largest_bytes(a, b), huge_pages=True) for _ in range(2))
+    for for_a, for_b in ((x, y), (y, x)):
+        with _copy_into(for_a, a) as first, _copy_into(for_b, b) as second:
+            yield first, second
+
+
+def _largest_bytes(a: Engine, b: Engine) -> int:
+    return max(len(engine._executor.packed.data) for engine in (a, b))
+
+
+def _copy_into(memory: Bytes, engine: Engine) -> Engine:
+    packed = engine._executor.packed
+    data = memory[: len(packed.data)]
+    data[:] = packed.data
+    return engine_with(Model(engine._model.spec, Packed(packed.layout, data)), options_of(engine))
