@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 import threading
 import time
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,6 +195,12 @@ def test_a_pipeline_gains_once_each_stage_fits_its_cache():
         spec, machine=server.replace(l3_bytes=1 << 20, l2_bytes=1 << 16), sockets=2
     )
     assert in_ram.seconds == pytest.approx(cflow.traffic(spec).streamed_bytes / 370e9, rel=0.05)
+
+
+def test_the_docs_explain_the_recorded_verdicts():
+    page = (Path(__file__).parents[2] / "docs/claims.md").read_text(encoding="utf-8")
+    rows = [line.split(" | ") for line in page.splitlines() if re.match(r"\| \d+ \|", line)]
+    assert [row[-2] for row in rows] == [row["verdict"] for row in recorded("claims")["claims"]]
 
 
 def test_the_recorded_scorecard_is_whole():
