@@ -29,8 +29,9 @@ def ternary_kernels(budget: Budget) -> Study:
         "ternary, multiply-add": (trits, {}),
         "ternary, lookup": (trits, {"ternary_kernel": "lookup"}),
     }
+    alike = {"read_streams": 1}  # the default differs between f32 and ternary
     speeds = speeds_in_turns(
-        budget, [(model, Workload(2), options) for model, options in runs.values()]
+        budget, [(model, Workload(2), alike | options) for model, options in runs.values()]
     )
     rates = [
         [speed * model.spec.parameters / 1e9 for speed in rounds]
@@ -55,8 +56,8 @@ def ternary_kernels(budget: Budget) -> Study:
         "4.2 to 5× a simple f32 loop, by table lookup",
         f"Ternary is {gain} as fast as our vectorised f32. Lookup runs at "
         f"{paired_ratio(rates[2], rates[1])} the speed of multiply-add.{peer}",
-        "Measured from RAM, per weight, on stacks of random MLPs of about 150 MB. It holds at "
-        "4.2× or more.",
+        "Measured from RAM, per weight, on stacks of random MLPs of about 150 MB, each on one "
+        "read stream. It holds at 4.2× or more.",
         verdict_on_threshold(gain, 4.2),
         [Plot("kernel", "billion weights a second", {"measured": curve(runs, medians(rates))})],
     )
