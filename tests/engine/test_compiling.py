@@ -1,8 +1,5 @@
 """What is compiled, and when."""
 
-import subprocess
-import sys
-
 from numba.core import event
 
 import cflow
@@ -31,11 +28,9 @@ print(sorted({step.data["qualname"] for _, step in passes.buffer}))
 """
 
 
-def test_a_second_process_compiles_nothing():
-    for _ in range(2):
-        done = subprocess.run([sys.executable, "-c", EVERY_KERNEL], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    assert done.stdout.strip() == "[]"
+def test_a_second_process_compiles_nothing(run_python):
+    run_python(EVERY_KERNEL)
+    assert run_python(EVERY_KERNEL).strip() == "[]"
 
 
 def test_knobs_never_compile(shipped):

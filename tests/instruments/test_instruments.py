@@ -213,7 +213,7 @@ def test_the_recorded_scorecard_is_whole():
 
 
 @pytest.mark.parametrize(("top_k", "verdict"), [(2, "no difference"), (3, "a is faster")])
-def test_a_comparison_is_not_fooled_by_slower_memory(monkeypatch, shipped, top_k, verdict):
+def test_a_comparison_is_not_fooled_by_slower_memory(monkeypatch, top_k, verdict):
     places = {}
 
     def runner(engine):
