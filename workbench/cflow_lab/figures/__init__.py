@@ -1,1 +1,1 @@
-"""Pure functions from results to SVG, HTML or a Plotly figure as a dict."""
+"""Pure functions from results to answers: words, plain SVG and the numbers behind them."""

@@ -1,12 +1,20 @@
 """Small pieces of HTML and SVG. Whatever they are given is shown as plain text."""
 
+import html
+import re
 from collections.abc import Iterable, Sequence
-from html import escape
 from typing import Any
 
 from cflow_lab.figures.colours import colour
 
 CENTRED = 'text-anchor="middle"'
+RIGHT_ALIGNED = 'text-anchor="end"'
+_FORBIDDEN_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def escape(text: str) -> str:
+    """Text that is safe in HTML and in XML, which has no way to write most control characters."""
+    return html.escape(_FORBIDDEN_IN_XML.sub("\N{REPLACEMENT CHARACTER}", text))
 
 
 def heading(answer: str, detail: str = "") -> str:
@@ -44,47 +52,23 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return f"<table><tr>{''.join(names)}</tr>{body}</table>"
 
 
-def bar(
-    label: str,
-    parts: dict[str, float],
-    full: float,
-    text: str,
-    hover: str,
-    mark: float | None = None,
-) -> str:
-    """One row of `bars`, stacked from `parts`."""
-    pieces = [
-        f'<span style="width:{100 * size / full:.2f}%;background:{colour(kind)}"></span>'
-        for kind, size in parts.items()
-    ]
-    if mark is not None:
-        pieces.append(f'<span class="cf-mark" style="left:{100 * mark / full:.2f}%"></span>')
-    track = f'<span class="cf-track" title="{escape(hover)}">{"".join(pieces)}</span>'
-    name = f'<span title="{escape(hover)}">{escape(label)}</span>'
-    return f'{name}{track}<span class="cf-number">{escape(text)}</span>'
+def hover_title(hover: str) -> str:
+    """What a browser shows while the pointer rests on the element that holds this."""
+    return f"<title>{escape(hover)}</title>" if hover else ""
 
 
-def bars(rows: Iterable[str]) -> str:
-    return f'<div class="cf-bars">{"".join(rows)}</div>'
+def line(x0: float, y0: float, x1: float, y1: float, look: str, hover: str = "") -> str:
+    ends = f'x1="{x0:.1f}" y1="{y0:.1f}" x2="{x1:.1f}" y2="{y1:.1f}"'
+    return f"<line {ends} {look}>{hover_title(hover)}</line>"
 
 
 def rect(x: float, y: float, width: float, height: float, look: str, hover: str = "") -> str:
     box = f'x="{x:.2f}" y="{y:.1f}" width="{width:.2f}" height="{height:.1f}"'
-    title = f"<title>{escape(hover)}</title>" if hover else ""
-    return f"<rect {box} {look}>{title}</rect>"
+    return f"<rect {box} {look}>{hover_title(hover)}</rect>"
 
 
 def text_at(x: float, y: float, text: str, look: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" {look}>{escape(text)}</text>'
-
-
-def drawing(body: str, width: float, height: float, *, least_width: float = 0) -> str:
-    """An SVG that shrinks to fit, down to `least_width`, and scrolls after that."""
-    size = f"width:100%;max-width:{1.1 * width:.0f}px;min-width:{least_width:.0f}px"
-    return (
-        f'<div class="cf-scroll"><svg class="cf-drawing" viewBox="0 0 {width:.0f} {height:.0f}" '
-        f'style="{size}">{body}</svg></div>'
-    )
 
 
 def count_text(count: float) -> str:
