@@ -19,6 +19,7 @@ from cflow.measure.ratios import (
     paired_ratio,
     take_turns,
 )
+from cflow.measure.steps import StepTimer
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.model import Model
 from cflow.model.weights import Progress
@@ -57,13 +58,42 @@ def compare(
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
         first, second = _engine(a, stack), _engine(b, stack)
-        if can_swap(first, second, seconds):
-            halves = stack.enter_context(closing(both_ways(first, second)))
-            runners = ((short_runner(x), short_runner(y)) for x, y in halves)
-            result = _compare_halves(runners, seconds, progress)
-        else:
-            result = compare_runs(short_runner(first), short_runner(second), seconds, progress)
-    return dataclasses.replace(result, differences=_differences(first, second))
+        result = _compare_engines(
+            first, second, lambda x, y: (short_runner(x), short_runner(y)), seconds, progress
+        )
+    return dataclasses.replace(result, differences=_differences(*map(_settings, (first, second))))
+
+
+def compare_at(
+    a: Engine,
+    b: Engine,
+    positions: tuple[int, int],
+    *,
+    seconds: float = 4.0,
+    progress: Progress | None = None,
+) -> Comparison:
+    """As `compare`, but each side decodes at its own fixed position of the context."""
+    check_number("seconds", seconds, 0, above=True)
+    at_a, at_b = positions
+    result = _compare_engines(
+        a, b, lambda x, y: (step_runner(x, at_a), step_runner(y, at_b)), seconds, progress
+    )
+    sides = {"position": at_a} | _settings(a), {"position": at_b} | _settings(b)
+    return dataclasses.replace(result, differences=_differences(*sides))
+
+
+def _compare_engines(
+    a: Engine,
+    b: Engine,
+    runners: Callable[[Engine, Engine], tuple[Run, Run]],
+    seconds: float,
+    progress: Progress | None,
+) -> Comparison:
+    """`runners` makes the two sides' turns, from the engines or from copies in swapped memory."""
+    if not can_swap(a, b, seconds):
+        return compare_runs(*runners(a, b), seconds, progress)
+    with closing(both_ways(a, b)) as halves:
+        return _compare_halves((runners(x, y) for x, y in halves), seconds, progress)
 
 
 def compare_runs(a: Run, b: Run, seconds: float, progress: Progress | None = None) -> Comparison:
@@ -114,6 +144,19 @@ def short_runner(engine: Engine) -> Run:
     return run
 
 
+def step_runner(engine: Engine, position: int) -> Run:
+    """As `short_runner`, but every step is at `position`."""
+    timer = StepTimer(engine, position)
+    step_seconds = min(timer.step() for _ in range(3))
+
+    def run() -> float:
+        if step_seconds < _TURN_SECONDS:
+            timer.step()
+        return timer.speed(_TURN_SECONDS)
+
+    return run
+
+
 def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
     if isinstance(configuration, Engine):
         return configuration
@@ -127,12 +170,12 @@ def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
     return stack.enter_context(engine_with(model, {"context": _CONTEXT} | options))
 
 
-def _differences(a: Engine, b: Engine) -> str:
-    def settings(engine: Engine) -> dict[str, Any]:
-        model = engine._model
-        return model.spec._settings() | {"quant": model.quant} | options_of(engine)
+def _settings(engine: Engine) -> dict[str, Any]:
+    model = engine._model
+    return model.spec._settings() | {"quant": model.quant} | options_of(engine)
 
-    sides = settings(a), settings(b)
+
+def _differences(*sides: Mapping[str, Any]) -> str:
     names = [name for name in sides[0] if sides[0][name] != sides[1][name]][:_MOST_DIFFERENCES]
     first, second = (", ".join(f"{name}={side[name]!r:.40}" for name in names) for side in sides)
     return f"a has {first}; b has {second}." if names else ""

@@ -1,8 +1,9 @@
 """A measured timeline of one token: every task on every thread, and the waits between them."""
 
 import json
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from cflow.runtime.executor import Executor
 from cflow.runtime.plan import Plan
 from cflow.runtime.reader import Read
 
-WAIT, DISK_STALL = "wait", "disk stall"
+READ, WAIT, DISK_STALL = "read", "wait", "disk stall"
 _SHORTEST_WAIT_SECONDS = 5e-7  # a shorter gap is the interpreter finding its next shard
 
 
@@ -83,14 +84,43 @@ def timeline(engine: Engine, *, position: int = 16, tokens: int = 5) -> Timeline
     )
     runner = EngineRunner(engine, work)
     runner()
+    taken = [trace_token(executor, runner.ids[at], at) for at in range(position, work.context)]
+    return sorted(taken, key=lambda one: one.seconds)[len(taken) // 2]
+
+
+def trace_token(executor: Executor, token: int, position: int) -> Timeline:
+    """Decode one token with tracing on."""
     executor.decoder.set_tracing(True)
     try:
-        taken = [_record(executor, runner.ids[at], at) for at in range(position, work.context)]
+        return _record(executor, token, position)
     finally:
         executor.decoder.set_tracing(False)
         if executor.reader:
             executor.reader.log = None
-    return sorted(taken, key=lambda one: one.seconds)[len(taken) // 2]
+
+
+def node_seconds(timeline: Timeline) -> dict[str, float]:
+    """For each node, the wall time during which at least one worker was computing it.
+
+    A sum that is fused into the next block's norm has no task of its own, and is left out.
+    """
+    return _wall_seconds(s for s in timeline.spans if s.kind not in (READ, WAIT, DISK_STALL))
+
+
+def read_seconds(timeline: Timeline) -> dict[str, float]:
+    """For each node that reads the disk, the wall time during which a read was under way."""
+    return _wall_seconds(span for span in timeline.spans if span.kind == READ)
+
+
+def _wall_seconds(spans: Iterable[Span]) -> dict[str, float]:
+    """The length of the union of each node's spans: where they overlap, time counts once."""
+    seconds: dict[str, float] = {}
+    counted_until: dict[str, float] = {}
+    for span in sorted(spans, key=lambda span: span.start_seconds):
+        start = max(span.start_seconds, counted_until.get(span.node, -math.inf))
+        counted_until[span.node] = end = max(span.end_seconds, start)
+        seconds[span.node] = seconds.get(span.node, 0.0) + end - start
+    return seconds
 
 
 def _both_clocks(executor: Executor) -> tuple[int, float]:
@@ -116,7 +146,7 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
         kind, operator = executor.graph[task.node].kind, "request" if task.fetch else task.operator
         spans.append(Span(f"worker {worker}", task.node, kind, operator, start, end))
     for reader, index, start, end in reads:
-        spans.append(Span(f"reader {reader}", plan.tasks[index].node, "read", "read", start, end))
+        spans.append(Span(f"reader {reader}", plan.tasks[index].node, READ, READ, start, end))
     spans += _waits(plan, shards, reads)
     seconds = max(shard.end_seconds for shard in shards)
     return Timeline(tuple(spans), seconds, executor.options.threads)

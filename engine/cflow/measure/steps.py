@@ -1,0 +1,61 @@
+"""Single decode steps at one position of the context, timed without reading a prompt first."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from cflow.errors import check_int, check_number, require
+from cflow.measure.timeline import Timeline, trace_token
+from cflow.runtime.engine import Engine
+
+
+class StepTimer:
+    """A step takes as long whatever values the KV cache holds, so zeros stand in for a prompt.
+
+    Like any other call on the Engine, each step ends a generation that is under way.
+    """
+
+    def __init__(self, engine: Engine, position: int) -> None:
+        require(
+            isinstance(engine, Engine), f"StepTimer takes an Engine, not {type(engine).__name__}."
+        )
+        last = engine._options.context - 1
+        self.position = check_int("position", position, 0, last, "it must lie within the context")
+        self._engine = engine
+        self._executor = engine._executor
+        self._generator = np.random.default_rng(0)
+        # The system maps every page that was never written to one shared page of zeros. Attention
+        # would find that page in L1, however long the context was.
+        with self._turn():
+            self._executor.kv_cache.fill(0)
+
+    def step(self) -> float:
+        """The seconds that one step spends in compiled code."""
+        with self._turn():
+            self._executor.decode(self._next_token(), self.position)
+            return self._executor.step_seconds
+
+    def speed(self, seconds: float) -> float:
+        """Tokens a second, from the median of the steps that fit in `seconds`, or of just one."""
+        deadline = time.perf_counter() + check_number("seconds", seconds, 0)
+        steps = [self.step()]
+        while time.perf_counter() < deadline:
+            steps.append(self.step())
+        return 1 / statistics.median(steps)
+
+    def trace(self) -> Timeline:
+        """One step, with every task recorded. Take a `step` first if the workers are asleep."""
+        with self._turn():
+            return trace_token(self._executor, self._next_token(), self.position)
+
+    def _next_token(self) -> int:
+        """One token over and over would choose the same experts, and keep them in the cache."""
+        return int(self._generator.integers(self._executor.graph.vocab_size))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._engine._lock, self._engine._turn(self._engine._new_context()):
+            yield
