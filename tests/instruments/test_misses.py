@@ -6,15 +6,19 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.analysis.accesses import _band, _bands, run
+from cflow.analysis.accesses import Moment, _band, _bands, run, shard_traces
 from cflow.analysis.lru import ACTIVATIONS, WEIGHTS, WRITE, Hierarchy
+from cflow.analysis.steady_state import earlier_routings
 from cflow.analysis.subject import decode_plan
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.kernels.matvec import band_at
 from cflow.model.isolated import one_matrix
+from cflow.runtime.plan import Arena, Ref
 
 XEON = cflow.machine("xeon-e5-2650")
+TINY = cflow.preset("standard", size="tiny")
+EXPERT_LINES = 3 * 96 * 96 * 18 // 32 // 64  # of one expert of TINY
 
 
 @pytest.mark.parametrize(
@@ -95,8 +99,10 @@ def test_a_cold_token_misses_each_weight_once(options):
         cflow.traffic(spec).streamed_bytes / 64, rel=0.003
     )
     assert result.by_cause["KV cache"][0] == pytest.approx(6 * 128 * 2 * 512 * 2 / 64, rel=0.3)
-    for parts in (result.by_cause.values(), result.by_operator.values(), result.by_thread):
-        assert tuple(np.sum(list(parts), axis=0)) == result.levels
+    for parts in (result.by_cause, result.by_operator, result.by_node):
+        assert tuple(np.sum(list(parts.values()), axis=0)) == result.levels
+    assert tuple(np.sum(result.by_thread, axis=0)) == result.levels
+    assert result.by_node["dense.3"][2] == pytest.approx(3 * 512 * 2048 * 18 / 32 / 64, rel=0.01)
     assert not result.sampled
 
 
@@ -132,14 +138,88 @@ def test_bands_that_are_shifted_equal_bands_that_are_worked_out(tile, streams):
         assert row == bottom
 
 
-def test_a_model_that_fits_stays_warm_and_routing_is_followed():
-    spec = cflow.preset("standard", size="tiny", top_k=8)
-    assert cflow.misses(spec, machine=XEON).by_cause["weights"][2] == 0
-    spec, routes = spec.replace(top_k=1, layers=1), [{"experts.0": [expert]} for expert in range(8)]
-    fresh = sorted(
-        cflow.misses(spec, machine=XEON, routing=route).by_cause["weights"][2] for route in routes
+@pytest.mark.parametrize("top_k", [1, 2, 8])
+def test_a_model_that_fits_stays_warm_whatever_its_top_k(top_k):
+    assert cflow.misses(TINY.replace(top_k=top_k), machine=XEON).by_cause["weights"][2] == 0
+
+
+def long_run(spec, machine, tokens, settling):
+    """The mean misses on weights at each level, over whole tokens with random experts."""
+    plan = decode_plan(cflow.random_model(spec), machine, 0, {"threads": 1})
+    caches, dice, missed = Hierarchy(machine, 1), np.random.default_rng(1), np.zeros((tokens, 3))
+    for token in range(tokens):
+        records = {
+            name: [
+                Ref.to(Arena.WEIGHTS, bank.offsets[expert])
+                for expert in dice.permutation(spec.experts)[: spec.top_k]
+            ]
+            for name, bank in plan.layout.banks.items()
+        }
+        for task in plan.tasks:
+            for shard in range(task.shards):
+                for trace in shard_traces(plan, task, shard, Moment(token, 0, records)):
+                    missed[token] += caches.replay(trace)[:, WEIGHTS]
+    return missed[settling:].mean(axis=0)
+
+
+# A token reads 0.8 MB, and all the weights take 1.4 MB. These caches hold from none to all of that.
+@pytest.mark.parametrize(
+    ("l3_kib", "top_k"), [(640, 2), (960, 2), (1120, 2), (1120, 1), (1280, 4), (2560, 1)]
+)
+def test_the_steady_state_is_that_of_a_long_run(l3_kib, top_k):
+    spec, machine = TINY.replace(top_k=top_k), XEON.replace(l3_bytes=l3_kib << 10)
+    result = cflow.misses(spec, machine=machine, position=0, threads=1)
+    assert result.by_cause["weights"] == pytest.approx(
+        long_run(spec, machine, 70, 30), rel=0.05, abs=0.1 * spec.layers * top_k * EXPERT_LINES
     )
-    assert fresh == [0] + [3 * 96 * 96 * 18 // 32 // 64] * 7  # one of them was the previous token's
+
+
+def test_routing_is_followed():
+    spec = TINY.replace(top_k=1, layers=1, vocab_size=32)
+    machine = XEON.replace(l2_bytes=32 << 10, l3_bytes=160 << 10)  # room for half of the experts
+    missed = [
+        cflow.misses(spec, machine=machine, position=0, routing={"experts.0": [expert]})
+        for expert in range(8)
+    ]
+    counts = [result.by_operator["experts down"][2] for result in missed]
+    assert (min(counts), max(counts)) == (0, EXPERT_LINES // 3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"storage": "disk"}, {"storage": "disk_blocking", "threads": 2}],
+)
+@pytest.mark.parametrize(("top_k", "expert_delay"), [(2, 0), (8, 2)])
+def test_experts_from_disk_always_miss(options, top_k, expert_delay):
+    spec = TINY.replace(top_k=top_k, expert_delay=expert_delay)
+    result = cflow.misses(spec, machine=XEON, **options)
+    assert result.by_cause["weights"][2] == 6 * top_k * EXPERT_LINES
+    assert result.by_node["experts.4"][2] == top_k * EXPERT_LINES
+
+
+def test_streamed_blocks_always_miss():
+    result = cflow.misses(TINY, machine=XEON, storage="disk", stream="all")
+    assert result.by_node["dense.4"][2] == 4 * EXPERT_LINES
+    assert result.by_node["head"][2] == 0
+
+
+def test_an_overwritten_line_frees_its_way_in_every_cache():
+    caches = Hierarchy(Machine("toy", 2, (Cache(128, 2, False),), "described"), 2)
+
+    def missed(thread, *lines):
+        runs = [run(64 * line, 64, WEIGHTS) for line in lines]
+        return caches.replay(np.array(runs), thread)[0, WEIGHTS]
+
+    assert missed(0, 1, 2) == missed(1, 1, 2) == 2
+    caches.overwrite(128, 64)
+    assert (missed(0, 3), missed(0, 1)) == (1, 0)
+    assert (missed(1, 1), missed(1, 2)) == (0, 1)
+
+
+def test_a_token_that_floods_the_caches_needs_one_earlier_token():
+    model = cflow.random_model(cflow.preset("standard", size="large"))
+    plan = decode_plan(model, XEON, 0, {})
+    assert len(earlier_routings(plan, model.spec._graph, XEON, np.random.default_rng(0))) == 1
 
 
 def test_large_models_are_sampled_labelled_and_can_be_cancelled():

@@ -17,7 +17,7 @@ from cflow.kernels.rows import F32, activation_parts, share
 from cflow.kernels.selective_scan import Channels
 from cflow.kernels.stream import AddNorm, Embed, embedding_block
 from cflow.model.tiles import PANEL
-from cflow.runtime.plan import Arena, Plan, Ref, Task
+from cflow.runtime.plan import Plan, Task
 
 Run = tuple[int, int, int, int, int, int]
 
@@ -28,7 +28,7 @@ class Moment:
 
     token: int
     position: int
-    records: Mapping[str, Sequence[int]]  # experts node -> the offsets of the chosen records
+    records: Mapping[str, Sequence[int]]  # experts node -> the addresses of the chosen records
 
 
 def run(address: int, size: int, cause: int, count: int = 1, stride: int = 0) -> Run:
@@ -73,7 +73,7 @@ def _stored(row: int, blocks: int, first: int, count: int, quantise: int, cause:
 
 def _matvec(plan: Plan, task: Task, shard: int, moment: Moment) -> Iterator[Longs]:
     op: matvec.Matvec = task.operands
-    records = [Ref.to(Arena.WEIGHTS, at) for at in moment.records[task.node]] if op.slots else [0]
+    records = moment.records[task.node] if op.slots else [0]
     units, first, last = matvec.shard_units(op, len(records), shard, task.shards)
     for slot in range(first // units, -(-last // units)):
         top, bottom = matvec.rows_in_slot(op, slot, units, first, last)

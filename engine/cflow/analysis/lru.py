@@ -39,11 +39,35 @@ class Hierarchy:
         _replay(trace, self.tags, self.levels, shift, thread, self.threads, misses)
         return misses[:, :WRITE]
 
+    def overwrite(self, address: int, size_bytes: int) -> None:
+        """A device writes to that memory, which takes its lines out of every cache."""
+        first, last = address // self.line_bytes, -(-(address + size_bytes) // self.line_bytes)
+        for start, thread_stride, sets, ways in self.levels.tolist():
+            for thread in range(self.threads if thread_stride else 1):
+                tags = self.tags[start + thread * thread_stride :][: sets * ways]
+                _drop(tags.reshape(sets, ways), first, last)
+
     def resident(self, level: int = 0) -> Longs:
         """The addresses of the lines that thread 0 has in that level."""
         start, _, sets, ways = self.levels[level]
         lines = self.tags[start : start + sets * ways]
         return lines[lines > 0] * self.line_bytes
+
+
+@jitted
+def _drop(tags: Longs, first: int, last: int) -> None:
+    """Remove the lines from `first` up to `last` from one cache's tags, given as [set, way]. The
+    freed ways go to the back of their sets, where they are the next to be filled."""
+    sets, ways = tags.shape
+    for line in range(first, min(last, first + sets)):
+        index = line % sets
+        kept = 0
+        for way in range(ways):
+            tag = tags[index, way]
+            tags[index, way] = 0
+            if not first <= tag < last:
+                tags[index, kept] = tag
+                kept += 1
 
 
 @jitted

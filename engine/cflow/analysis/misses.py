@@ -1,8 +1,8 @@
 """Cache misses, simulated by replaying the plan's addresses."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from cflow.analysis.accesses import Moment, shard_traces
 from cflow.analysis.lru import CAUSES, Hierarchy
+from cflow.analysis.steady_state import Routing, earlier_routings, expert_tasks, typical_routing
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import Machine, check_machine
@@ -21,7 +22,7 @@ from cflow.model.nodes import Experts
 from cflow.model.spec import ModelSpec
 from cflow.model.tiles import DEFAULT_TILE, Tile
 from cflow.model.weights import Progress
-from cflow.runtime.plan import Plan, Task
+from cflow.runtime.plan import Arena, Plan, Ref, Task
 
 Levels = tuple[int, ...]  # misses in L1, L2, ...
 _LAYER_KINDS = ("attention", "scan", "dense", "experts")
@@ -40,6 +41,7 @@ class Misses:
     by_thread: tuple[Levels, ...]
     machine: str
     sampled: bool  # whether only the start of each large matrix was replayed, and scaled up
+    by_node: dict[str, Levels] = field(default_factory=dict)  # a fused sum counts as its reader's
 
     @property
     def levels(self) -> Levels:
@@ -79,13 +81,14 @@ def misses(
     machine: Machine | str | None = None,
     position: int = 64,
     warm: bool = True,
-    routing: Mapping[str, Sequence[int]] | None = None,
+    routing: Routing | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
 ) -> Misses:
-    """One decoded token, with the Engine's options. If `warm`, another token has just gone by.
+    """One decoded token, with the Engine's options. If `warm`, it is a typical token of a long
+    run, and otherwise the caches start empty.
 
-    `routing` gives the chosen experts by node; by default they are drawn at random.
+    `routing` gives that token's experts by node; by default they are drawn at random.
     """
     computer = check_machine(machine)
     subject = as_model(model, quant)
@@ -94,28 +97,45 @@ def misses(
     graph = subject.spec._graph
     require(plan.rows == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
     generator = np.random.default_rng(0)
-    before = moment_at(plan, graph, max(position - 1, 0), {}, generator)
-    now = moment_at(plan, graph, position, routing or {}, generator)
-    return simulate(plan, graph, plan.tasks, computer, [before, now] if warm else [now], progress)
+    if not warm:
+        now = moment_at(plan, graph, position, routing or {}, generator)
+        return simulate(plan, graph, plan.tasks, computer, [now], progress)
+    earlier = earlier_routings(plan, graph, computer, generator)
+    chosen = {**typical_routing(graph, earlier, generator), **(routing or {})}
+    before = moment_at(plan, graph, max(position - 1, 0), earlier[-1], generator)
+    now = moment_at(plan, graph, position, chosen, generator)
+    history = [Moment(0, 0, _records(plan, graph, experts)) for experts in earlier[:-1]]
+    return simulate(plan, graph, plan.tasks, computer, [before, now], progress, history)
 
 
 def moment_at(
-    plan: Plan,
-    graph: Graph,
-    position: int,
-    routing: Mapping[str, Sequence[int]],
-    generator: np.random.Generator,
+    plan: Plan, graph: Graph, position: int, routing: Routing, generator: np.random.Generator
 ) -> Moment:
     nodes = {node.name: node for node in graph.nodes if isinstance(node, Experts)}
     for name in routing:
         check_choice("A node in routing", name, nodes)
-    records = {}
+    checked = {}
     for name, node in nodes.items():
         chosen = routing.get(name, generator.choice(node.experts, node.top_k, replace=False))
         require(len(chosen) == node.top_k, f"routing must give {node.top_k} experts for {name!r}.")
-        offsets = plan.layout.banks[node.weights].offsets
-        records[name] = [offsets[check_int("An expert", e, 0, node.experts - 1)] for e in chosen]
-    return Moment(int(generator.integers(graph.vocab_size)), position, records)
+        checked[name] = [check_int("An expert", e, 0, node.experts - 1) for e in chosen]
+    token = int(generator.integers(graph.vocab_size))
+    return Moment(token, position, _records(plan, graph, checked))
+
+
+def _records(plan: Plan, graph: Graph, routing: Routing) -> dict[str, list[Ref]]:
+    """Where the chosen experts are read: in their bank, or in the buffers that the disk fills."""
+    fetches = {task.node: task.fetch for task in plan.tasks if task.fetch}
+    records = {}
+    for name, chosen in routing.items():
+        node = graph[name]
+        assert isinstance(node, Experts)
+        if fetch := fetches.get(name):
+            records[name] = [fetch.target + slot * fetch.size_bytes for slot in range(len(chosen))]
+        else:
+            offsets = plan.layout.banks[node.weights].offsets
+            records[name] = [Ref.to(Arena.WEIGHTS, offsets[expert]) for expert in chosen]
+    return records
 
 
 def simulate(
@@ -125,39 +145,57 @@ def simulate(
     machine: Machine,
     moments: Sequence[Moment],
     progress: Progress | None,
+    history: Sequence[Moment] = (),
 ) -> Misses:
-    """Only the last moment is counted. Workers take turns, a shard at a time."""
+    """Only the last moment is counted. Workers take turns, a shard at a time.
+
+    The moments in `history` come first, and of them only the experts are replayed.
+    """
     caches = Hierarchy(machine, plan.options.threads)
-    total_bytes = sum(task.weight_bytes for task in tasks)
-    fraction = min(1.0, max(_SAMPLE_BYTES, 4 * machine.caches[-1].size_bytes) / total_bytes)
+    token_bytes = sum(task.weight_bytes for task in tasks)
+    fraction = min(1.0, max(_SAMPLE_BYTES, 4 * machine.caches[-1].size_bytes) / token_bytes)
     shape = (plan.options.threads, len(machine.caches), len(CAUSES))
+    experts = expert_tasks(tasks)
+    passes: list[tuple[Moment, Sequence[Task]]] = [
+        *((moment, [t for t in experts if t.node in moment.records]) for moment in history),
+        *((moment, tasks) for moment in moments),
+    ]
+    total_bytes = sum(task.weight_bytes for _, replayed in passes for task in replayed)
     done = 0.0
-    for moment in moments:
-        counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
-        for task in tasks:
-            kind = graph[task.node].kind
-            name = f"{kind} {task.operator}" if kind in _LAYER_KINDS else task.operator
+    for moment, replayed in passes:
+        by_operator: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
+        by_node: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
+        for task in replayed:
+            if fetch := task.fetch:  # what arrives from the disk is in RAM, and in no cache
+                size_bytes = fetch.end - fetch.start or fetch.count * fetch.size_bytes
+                caches.overwrite(int(fetch.target), size_bytes)
+            missed = np.zeros(shape)  # [thread, level, cause]
             for thread, shard, weight in _turns(task, fraction):
                 for trace in shard_traces(plan, task, shard, moment):
-                    counts[name][thread] += weight * caches.replay(trace, thread)
+                    missed[thread] += weight * caches.replay(trace, thread)
                     if progress:
-                        progress(int(done), total_bytes * len(moments))
+                        progress(int(done), total_bytes)
                 done += weight * task.weight_bytes / task.shards
+            kind = graph[task.node].kind
+            name = f"{kind} {task.operator}" if kind in _LAYER_KINDS else task.operator
+            by_operator[name] += missed
+            by_node[task.node] += missed
 
     def levels(values: Iterable[float]) -> Levels:
         return tuple(round(value) for value in values)
 
-    total = np.sum(list(counts.values()), axis=0)
+    total = np.sum(list(by_operator.values()), axis=0)
     overall = levels(total.sum((0, 2)))
     return Misses(
         l1=overall[0],
         l2=overall[1] if len(overall) > 1 else None,
         l3=overall[2] if len(overall) > 2 else None,
         by_cause={cause: levels(total.sum(0)[:, index]) for index, cause in enumerate(CAUSES)},
-        by_operator={name: levels(count.sum((0, 2))) for name, count in counts.items()},
+        by_operator={name: levels(count.sum((0, 2))) for name, count in by_operator.items()},
         by_thread=tuple(levels(thread) for thread in total.sum(2)),
         machine=machine.name,
         sampled=any(weight != 1 for task in tasks for *_, weight in _turns(task, fraction)),
+        by_node={name: levels(count.sum((0, 2))) for name, count in by_node.items()},
     )
 
 

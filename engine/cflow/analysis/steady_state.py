@@ -1,0 +1,93 @@
+"""Which experts a long run of tokens leaves in the caches, if each token chooses them at random.
+
+Every token reads the other weights, so one earlier token is enough to warm those. But an expert
+may have been read many tokens ago and still be in the last cache.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cflow.host.machine import Machine
+from cflow.kernels.matvec import Matvec
+from cflow.model.graph import Graph
+from cflow.model.nodes import Experts
+from cflow.runtime.plan import Plan, Task
+
+Routing = Mapping[str, Sequence[int]]  # experts node -> the experts that it chose
+# A cache's sets fill unevenly, so some lines outlast a whole cache's worth of other reads.
+_CACHEFULS = 1.5
+
+
+def expert_tasks(tasks: Sequence[Task]) -> list[Task]:
+    return [task for task in tasks if isinstance(task.operands, Matvec) and task.operands.slots]
+
+
+def earlier_routings(
+    plan: Plan, graph: Graph, machine: Machine, generator: np.random.Generator
+) -> list[Routing]:
+    """The experts of the tokens before this one, oldest first. There is at least one token.
+
+    They are drawn backwards in time, until every expert has appeared or the caches are full. An
+    LRU cache remembers only a line's latest use, so an expert is listed only at its latest use.
+    """
+    nodes = _experts_nodes(graph)
+    chosen_bytes: Counter[str] = Counter()
+    for task in expert_tasks(plan.tasks):
+        chosen_bytes[task.node] += task.weight_bytes
+    room_bytes = _room_for_experts(plan, machine)
+    unseen = {node.name: set(range(node.experts)) for node in nodes}
+    cached: set[tuple[str, int]] = set()  # (bank, expert), since nodes may share a bank
+    routings: list[Routing] = []
+    while not routings or (room_bytes > 0 and any(unseen.values())):
+        routing = {}
+        for node in nodes:
+            drawn = generator.choice(node.experts, node.top_k, replace=False).tolist()
+            if new := [expert for expert in drawn if expert in unseen[node.name]]:
+                routing[node.name] = new
+                unseen[node.name].difference_update(new)
+                added = {(node.weights, expert) for expert in new} - cached
+                cached |= added
+                room_bytes -= len(added) * chosen_bytes[node.name] / node.top_k
+        if routing or not routings:
+            routings.append(routing)
+    return routings[::-1]
+
+
+def typical_routing(
+    graph: Graph, earlier: Sequence[Routing], generator: np.random.Generator
+) -> Routing:
+    """Experts for the token after `earlier`, chosen so that its misses are near a run's average.
+
+    One random token may be lucky, and find all its experts in the cache. So each node's experts
+    are ranked by their latest use, and the choices are spread evenly over the ranks. This is
+    called stratified sampling.
+    """
+    nodes = _experts_nodes(graph)
+    offsets = (generator.permutation(len(nodes)) + 0.5) / len(nodes)  # evenly between 0 and 1
+    routing = {}
+    for node, offset in zip(nodes, offsets, strict=True):
+        used = [expert for token in reversed(earlier) for expert in token.get(node.name, ())]
+        ranked = list(dict.fromkeys([*used, *generator.permutation(node.experts).tolist()]))
+        ranks = (np.arange(node.top_k) + offset) * node.experts / node.top_k
+        routing[node.name] = [ranked[int(rank)] for rank in ranks]
+    return routing
+
+
+def _experts_nodes(graph: Graph) -> list[Experts]:
+    return [node for node in graph.nodes if isinstance(node, Experts)]
+
+
+def _room_for_experts(plan: Plan, machine: Machine) -> float:
+    """The bytes of experts that can still be cached, beside the weights that every token reads."""
+    if plan.options.storage != "ram":  # each token reads its experts from the disk again
+        return 0
+    threads = plan.options.threads
+    largest = max(cache.size_bytes * (1 if cache.shared else threads) for cache in machine.caches)
+    matrices = {
+        (op.weights, op.first_row): task.weight_bytes  # a shared matrix counts once
+        for task in plan.tasks
+        if isinstance(op := task.operands, Matvec) and not op.slots
+    }
+    return _CACHEFULS * largest - sum(matrices.values())
