@@ -5,13 +5,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from cflow.errors import check_choice
+from cflow.host.memory import round_up
 from cflow.host.units import MIB
 from cflow.model.graph import Graph
 from cflow.model.layout import Layout
 from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node, Scan
+from cflow.model.quant import BLOCK
 from cflow.model.spec import ModelSpec, check_spec
 from cflow.model.tiles import DEFAULT_TILE
 from cflow.model.weights import quant_for
+from cflow.runtime.blocks import scan_state_bytes
+from cflow.runtime.options import kv_value_bytes
 
 QUANT_OF_BITS = {2: "ternary", 4: "q4_0", 8: "q8_0", 32: "f32"}
 
@@ -74,6 +78,20 @@ def node_bytes(node: Node, layout: Layout) -> int:
 
 def streamed_bytes(graph: Graph, layout: Layout) -> int:
     return sum(node_bytes(node, layout) for node in graph.nodes)
+
+
+def kv_cache_bytes(node: Node, position: int, quant: str) -> int:
+    """What the token at `position` reads of a node's KV cache, in a model stored in `quant`.
+
+    Attention reads a key and a value for each KV head and each position that it can see. A scan
+    reads its state, whose size does not depend on the position.
+    """
+    if isinstance(node, Scan):
+        return scan_state_bytes(node)
+    if not isinstance(node, Attention):
+        return 0
+    seen = min(position + 1, node.window or position + 1)
+    return 2 * seen * node.kv_heads * round_up(node.head_dim, BLOCK) * kv_value_bytes(quant)
 
 
 def _law(graph: Graph) -> float | None:

@@ -26,6 +26,11 @@ def default_read_streams(activations: str) -> int:
     return 2 if activations == "int8" and instruction_set() == "avx2" else 1
 
 
+def kv_value_bytes(quant: str) -> int:
+    """The KV cache holds float32 for float32 weights, and otherwise float16."""
+    return 4 if quant == "f32" else 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     threads: int
@@ -94,4 +99,4 @@ class Options:
             quant != "f32" or chosen["activations"] != "int8",
             "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
         )
-        return cls(kv_bytes=4 if quant == "f32" else 2, **chosen)
+        return cls(kv_bytes=kv_value_bytes(quant), **chosen)
