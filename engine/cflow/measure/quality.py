@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,12 @@ class Perplexity:
         )
 
 
+class WindowLoss(NamedTuple):
+    nats: float  # the sum of -ln p(token) over the window
+    tokens: int  # that were scored
+    text_bytes: float  # the window's share of its document
+
+
 def scored_windows(
     model: Model, text: Text, context: int, max_tokens: int | None
 ) -> Iterator[tuple[list[int], float]]:
@@ -59,7 +65,7 @@ def scored_windows(
                 return
 
 
-def perplexity(
+def window_losses(
     model: Model,
     text: Text,
     *,
@@ -67,15 +73,17 @@ def perplexity(
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
-) -> Perplexity:
-    """Score a .txt, a .jsonl or a list of strings, each document from an empty context."""
+) -> list[WindowLoss]:
+    """The loss of each window, in order. Models that share a tokenizer get the same windows, so
+    their losses can be compared in pairs."""
     windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
     require(windows, "The text is too short to score. Give at least two tokens.")
     tokens = sum(len(ids) - 1 for ids, _ in windows)
     done = 0
-    nats = 0.0
+    losses = []
     with engine_with(model, engine_options | {"context": context}) as engine:
-        for ids, _ in windows:
+        for ids, text_bytes in windows:
+            nats = 0.0
             targets = np.array(ids[1:])
             rows = [(token, at, 0) for at, token in enumerate(ids[:-1])]
             for logits in engine._executor.forward(rows):
@@ -86,8 +94,25 @@ def perplexity(
                 done = done + len(shifted)
                 if progress:
                     progress(done, tokens)
-    require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")
-    size = sum(size for _, size in windows)
+            require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")
+            losses.append(WindowLoss(nats, len(rows), text_bytes))
+    return losses
+
+
+def perplexity(
+    model: Model,
+    text: Text,
+    *,
+    context: int = 1024,
+    max_tokens: int | None = None,
+    progress: Progress | None = None,
+    **engine_options: Any,
+) -> Perplexity:
+    """Score a .txt, a .jsonl or a list of strings, each document from an empty context."""
+    losses = window_losses(
+        model, text, context=context, max_tokens=max_tokens, progress=progress, **engine_options
+    )
+    nats, tokens, text_bytes = map(sum, zip(*losses, strict=True))
     return Perplexity(
-        math.exp(min(nats / tokens, 700)), nats / math.log(2) / size, tokens, model.origin
+        math.exp(min(nats / tokens, 700)), nats / math.log(2) / text_bytes, tokens, model.origin
     )

@@ -1,0 +1,35 @@
+"""The losses behind a perplexity, and the stories that the workbench scores."""
+
+import numpy as np
+import pytest
+
+import cflow
+from cflow.host.corpus import SEPARATOR, read_documents
+from cflow.host.files import bundled_folder
+from cflow.measure.quality import scored_windows, window_losses
+
+STORIES = bundled_folder("data") / "stories.txt"
+
+
+def test_each_window_has_its_own_loss_and_they_add_up_to_the_perplexity(shipped):
+    text = read_documents(STORIES)[:2]
+    losses = window_losses(shipped, text, context=100)
+    with cflow.Engine(shipped) as engine:
+        for loss, (ids, _) in zip(losses, scored_windows(shipped, text, 100, None), strict=True):
+            odds = np.exp(engine.logits(ids[:-1]).astype(float))
+            right = odds[np.arange(len(odds)), ids[1:]] / odds.sum(axis=1)
+            assert loss[:2] == pytest.approx((-np.log(right).sum(), len(right)), rel=1e-4)
+    nats, tokens, text_bytes = np.sum(losses, axis=0)
+    assert (len(losses), text_bytes) == (4, pytest.approx(sum(map(len, text))))
+    whole = cflow.perplexity(shipped, text, context=100)
+    assert whole.tokens == tokens
+    assert whole.perplexity == pytest.approx(np.exp(nats / tokens))
+    assert whole.bits_per_byte == pytest.approx(nats / np.log(2) / text_bytes)
+
+
+def test_the_stories_are_as_their_readme_says():
+    stories = read_documents(STORIES)
+    assert len(set(stories)) == STORIES.read_text(encoding="ascii").count(f"\n{SEPARATOR}\n") == 24
+    assert all(110 <= len(story.split()) <= 150 for story in stories)
+    result = cflow.perplexity(cflow.load("standard"), STORIES)
+    assert (result.tokens, result.perplexity) == (3960, pytest.approx(26.5, abs=0.1))
