@@ -1,0 +1,17 @@
+"""The map of where the delays pay."""
+
+import numpy as np
+import pytest
+
+import cflow
+from cflow.experiments.what_if import delay_gains
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("standard", (3, 3)), ("arch1", (1, 3)), ("ssm_ternary_moe", (3, 1))]
+)
+def test_only_the_delays_that_apply_are_varied(name, shape):
+    spec = cflow.preset(name, size="tiny", layers=2)
+    _, gains = delay_gains(spec, cflow.machine("r6i.8xlarge"), {}, lambda *_: None)
+    assert np.shape(gains) == shape
+    assert gains[0][0] == 1
