@@ -98,6 +98,7 @@ def test_a_stopped_or_killed_run_resumes_exactly(tmp_path, story_file):
     path, steps = tmp_path / "parts.safetensors", []
     stopped = cflow.train(SMALL, story_file, path, **BRIEF, on_step=lambda step: step.step < 3)
     assert stopped._card.training["step"] == 3
+    assert stopped._source == str(path)
     program = f"""
 import os, cflow, cflow.training.loop
 cflow.training.loop.SAVE_SECONDS = 0

@@ -18,7 +18,9 @@ from cflow.model.spec import ModelSpec
 from cflow.model.tiles import Tile, check_tile
 from cflow.model.weights import Progress
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# The hub's own rule: each half starts and ends with a letter, a digit or "_", the name has at most
+# 96 characters, and there is no "--", no ".." and no final ".git".
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]+\b/\b[\w.-]{1,96}\b", re.ASCII)
 _SUFFIXES = (*MAGIC, ".gguf", ".safetensors", ".json")
 
 
@@ -35,6 +37,7 @@ def load(source: PathLike, *, quant: str | None = None, **changes: Any) -> Model
         model = huggingface.load_folder(path, path.resolve().name)
     else:
         model = _load_file(path)
+    model._source = str(source if path is None or _is_shipped(source) else path.absolute())
     return model.replace(quant=quant, **changes)
 
 
@@ -50,6 +53,19 @@ def load_spec(source: PathLike) -> ModelSpec:
         name = path.resolve().parent.name if path.stem == "config" else path.stem
         return huggingface.read_spec(path, name)
     return _load_file(path).spec
+
+
+def is_hub_id(source: str) -> bool:
+    """Whether `load` would look for `source` on the hub. A local path of that name comes first."""
+    try:
+        return _looks_like_hub_id(source) and _local_path(source) is None
+    except CflowError:
+        return False
+
+
+def is_downloaded(repository: str) -> bool:
+    """Whether `load` would need no network. That is so for anything that is not a hub id."""
+    return not is_hub_id(repository) or _is_complete(hub.cached_model(repository))
 
 
 def is_config(source: PathLike) -> bool:
@@ -94,20 +110,16 @@ def save(
 def _local_path(source: PathLike) -> Path | None:
     """None means that `source` is a hub id."""
     path = as_path(source, "The model")
-    names = shipped_specs() if isinstance(source, str) and source.isidentifier() else ()
-    if source in names:
+    if _is_shipped(source):
         return shipped_path(str(source))
     try:
         if path.exists():
             return path
     except OSError as error:
         raise CflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if (
-        isinstance(source, str)
-        and _HUB_ID.fullmatch(source)
-        and not source.lower().endswith(_SUFFIXES)
-    ):
+    if _looks_like_hub_id(source):
         return None
+    names = shipped_specs() if isinstance(source, str) and source.isidentifier() else ()
     shipped = f"one of {', '.join(names)}" if names else "the name of a shipped checkpoint"
     raise CflowError(
         f"The model {str(source)!r} is unknown: there is no such file or folder. Give a path, a "
@@ -115,17 +127,32 @@ def _local_path(source: PathLike) -> Path | None:
     )
 
 
+def _is_shipped(source: PathLike) -> bool:
+    return isinstance(source, str) and source.isidentifier() and source in shipped_specs()
+
+
+def _looks_like_hub_id(source: PathLike) -> bool:
+    return (
+        isinstance(source, str)
+        and _HUB_ID.fullmatch(source) is not None
+        and not source.lower().endswith(_SUFFIXES)
+    )
+
+
+def _is_complete(folder: Path | None) -> bool:
+    return bool(folder and huggingface.has_weights(folder) and (folder / "tokenizer.json").exists())
+
+
 def _hub_folder(repository: str) -> Path:
     cached = hub.cached_model(repository)
-    usable = cached if cached and huggingface.has_weights(cached) else None
-    if usable and (usable / "tokenizer.json").exists():
-        return usable
+    if cached and _is_complete(cached):
+        return cached
     load_spec(repository)  # refuse an unknown architecture before fetching its weights
     try:
         return hub.download_model(repository, huggingface.FILE_PATTERNS)
     except CflowError:
-        if usable:
-            return usable
+        if cached and huggingface.has_weights(cached):
+            return cached
         raise
 
 

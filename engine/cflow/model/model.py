@@ -51,6 +51,9 @@ class Model:
         self._card = card or Card()
         self._weights = weights if isinstance(weights, Weights) else Weights(weights)
         self._trained_graph = trained_graph or spec._graph
+        # What `cflow.load` takes to get these weights again: a shipped checkpoint's name, a hub id
+        # or an absolute path. It is "" for weights that were made or changed in memory.
+        self._source = ""
 
     @property
     def spec(self) -> ModelSpec:
@@ -95,7 +98,9 @@ class Model:
                     f"{spec.name} was not trained ternary, so this will ruin it.", stacklevel=2
                 )
             weights = Weights(Quantised(weights.source, quant))
-        return Model(spec, weights, self.tokenizer, self._card, self._trained_graph)
+        model = Model(spec, weights, self.tokenizer, self._card, self._trained_graph)
+        model._source = self._source
+        return model
 
     def _with_weights(self, source: Source) -> Model:
         return Model(self.spec, source, self.tokenizer, self._card, self._trained_graph)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cflow.errors import check_int, require
-from cflow.formats.checkpoint import load_checkpoint
+from cflow.formats.loading import load
 from cflow.host.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.host.files import PathLike, as_path, check_writable
 from cflow.model.model import Model
@@ -67,7 +67,7 @@ def train(
                 stop.set()
 
         run_training(spec, Corpus(label, documents, held_out), path, settings, report, stop.is_set)
-    return load_checkpoint(path)
+    return load(path)
 
 
 def _split(documents: list[str]) -> tuple[list[str], list[str]]:
