@@ -138,7 +138,9 @@ def _x_axis(across: Scale, up: Scale, width: float) -> Iterator[str]:
 
 
 def _stroke(one: Series) -> str:
-    return f'fill="none" stroke="{one.tint}" stroke-width="2" stroke-dasharray="{_DASHES[one.style]}"'
+    return (
+        f'fill="none" stroke="{one.tint}" stroke-width="2" stroke-dasharray="{_DASHES[one.style]}"'
+    )
 
 
 def _symbol(one: Series) -> str:

@@ -6,7 +6,9 @@ GREEN = "#009e73"
 PURPLE = "#cc79a7"
 RED = "#d55e00"
 SKY = "#56b4e9"
+YELLOW = "#f0e442"
 GREY = "#8a8a8a"
+PLUM = "#aa4499"  # from Paul Tol's palette, for what is a formula and not a part of the model
 _COLOURS = {
     "attention": BLUE,
     "scan": SKY,
@@ -17,7 +19,9 @@ _COLOURS = {
     "wait": f"{GREY}44",
     "weights": GREY,
     "activations": RED,
-    "KV cache": BLUE,
+    "one operator": SKY,
+    "KV cache": YELLOW,
+    "the paper's formula": PLUM,
     "measured": BLUE,
     "roof": RED,
 }

@@ -9,45 +9,39 @@ from cflow.model.graph import Graph
 from cflow.model.layout import Layout
 from cflow.model.quant import BLOCK
 from cflow.model.tiles import tile_name
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, colour
-from cflow_lab.figures.markup import drawing, heading, key, rect, text_at
+from cflow_lab.figures.labels import drawn_key, row_of_labels, shortened, swatch
+from cflow_lab.figures.markup import rect, text_at
 
-_WIDTH, _LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 720, 70, 26, 20
-_MOST_BANDS, _MOST_TILES = 3, 400
-_NUMBER_WIDTH = 40
+_LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 50, 26, 20
+_MOST_BANDS = 3
+_NUMBER_WIDTH, _LEAST_TILE_WIDTH = 40, 3
 
 
 class _Piece(NamedTuple):
     kind: str
     name: str
-    offset: int
+    offset_bytes: int
     size_bytes: int
 
 
-def layout_panel(graph: Graph, layouts: Mapping[str, Layout]) -> str:
+def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:
     """`layouts` are by the file's suffix. They differ only in their order."""
     first = next(iter(layouts.values()))
-    scale = (_WIDTH - _LEFT) / first.size_bytes
-    parts = []
-    for row, (suffix, layout) in enumerate(layouts.items()):
-        top = _STRIP_HEIGHT * row
-        parts.append(text_at(0, top + 15, suffix))
-        for kind, name, offset, size in _pieces(graph, layout):
-            box = _LEFT + scale * offset, top, max(scale * size - 0.6, 0.3), _STRIP_HEIGHT - 4
-            hover = f"{name}: {size_text(size)} at byte {offset:,}"
-            parts.append(rect(*box, f'fill="{colour(kind)}"', hover))
-    top = _STRIP_HEIGHT * len(layouts) + 18
-    parts += _tiles(first, top)
-    answer = f"A file of {size_text(first.size_bytes)} holds its blocks in the order they are read"
+    pieces = {suffix: list(_pieces(graph, layout)) for suffix, layout in layouts.items()}
+    title = f"The {size_text(first.size_bytes)} file stores its blocks in the order they are read"
     if first.banks:
-        answer += f", then {size_text(first.bank_bytes)} of experts"
-    detail = (
-        "Analytic. A .cflow goes layer by layer; a .vflow groups four layers' attention, then "
-        "their dense FFNs. Point at a piece to name it."
+        title += f", and ends with {size_text(first.bank_bytes)} of experts"
+    return Answer(
+        title,
+        "Analytic. Point at a piece to see its name and its size.",
+        [_strips(pieces, first.size_bytes), _tiles(first)],
+        "A .cflow file goes layer by layer. A .vflow file takes four layers at a time, and stores "
+        "their attention first and then their dense FFNs. Inside a matrix, the tiles are stored "
+        "in the order of their numbers, which is the order in which the kernel reads them.",
+        [{"file": suffix, **piece._asdict()} for suffix in pieces for piece in pieces[suffix]],
     )
-    picture = drawing("".join(parts), _WIDTH, top + _MOST_BANDS * _BAND_HEIGHT + 2)
-    kinds = dict.fromkeys(piece.kind for piece in _pieces(graph, first))
-    return heading(answer, detail) + key(kinds) + picture
 
 
 def _pieces(graph: Graph, layout: Layout) -> Iterator[_Piece]:
@@ -63,7 +57,24 @@ def _pieces(graph: Graph, layout: Layout) -> Iterator[_Piece]:
         )
 
 
-def _tiles(layout: Layout, top: float) -> Iterator[str]:
+def _strips(pieces: Mapping[str, list[_Piece]], file_bytes: int) -> Picture:
+    scale = (PAGE_WIDTH - _LEFT) / file_bytes
+    key = {piece.kind: swatch(colour(piece.kind)) for strip in pieces.values() for piece in strip}
+    key_body, top = drawn_key(key.items(), _LEFT, PAGE_WIDTH)
+    parts = [key_body]
+    for suffix, strip in pieces.items():
+        parts.append(text_at(0, top + 19, suffix))
+        for kind, name, offset, size in strip:
+            box = _LEFT + scale * offset, top + 4, max(scale * size - 0.6, 0.3), _STRIP_HEIGHT - 4
+            hover = f"{name}: {size_text(size)}, from byte {offset:,} on"
+            parts.append(rect(*box, f'fill="{colour(kind)}"', hover))
+        top += _STRIP_HEIGHT
+    ends = [(_LEFT + 20, "byte 0"), (PAGE_WIDTH, size_text(file_bytes))]
+    parts.append(row_of_labels(ends, top + 14, PAGE_WIDTH))
+    return Picture("".join(parts), PAGE_WIDTH, top + 20)
+
+
+def _tiles(layout: Layout) -> Picture:
     """The top of the widest matrix."""
     matrices = (entry.fused for entry in layout.entries.values() if entry.fused.is_matrix)
     matrix = max(matrices, key=lambda fused: (fused.blocks, fused.rows))
@@ -71,15 +82,18 @@ def _tiles(layout: Layout, top: float) -> Iterator[str]:
     height, width = (1, columns) if isinstance(layout.tile, str) else layout.tile
     across, bands = -(-columns // width), min(-(-matrix.rows // height), _MOST_BANDS)
     pieces = "rows" if isinstance(layout.tile, str) else f"{tile_name(layout.tile)} tiles"
-    caption = (
-        f"The first {pieces} of {matrix.name} ({matrix.rows:,}×{columns:,}), as they are stored:"
-    )
-    yield text_at(0, top - 5, caption)
-    numbered_every = math.ceil(_NUMBER_WIDTH * across / _WIDTH)
-    for index in range(min(bands * across, _MOST_TILES)):
-        band, left = index // across, index % across * width
-        x, y = _WIDTH * left / columns, top + _BAND_HEIGHT * band
-        span = _WIDTH * min(width, columns - left) / columns
-        yield rect(x, y, max(span - 1, 0.5), _BAND_HEIGHT - 1, f'fill="{GREY}" opacity=".3"')
-        if index % across % numbered_every == 0:
-            yield text_at(x + 2, y + 14, str(index))
+    caption = f"The first {pieces} of {matrix.name} ({matrix.rows:,}×{columns:,}), in stored order:"
+    parts = [text_at(0, 15, shortened(caption, PAGE_WIDTH))]
+    scale = PAGE_WIDTH / columns
+    merged = math.ceil(_LEAST_TILE_WIDTH / (scale * width))  # tiles too thin to see are joined
+    numbered_every = math.ceil(_NUMBER_WIDTH / (scale * width))
+    for band in range(bands):
+        y = 21 + _BAND_HEIGHT * band
+        for left in range(0, columns, merged * width):
+            span = scale * min(merged * width, columns - left)
+            box = scale * left, y, max(span - 1, 0.5), _BAND_HEIGHT - 1
+            parts.append(rect(*box, f'fill="{GREY}" opacity=".3"'))
+        for index in range(0, across, numbered_every):
+            if (x := scale * width * index) <= PAGE_WIDTH - _NUMBER_WIDTH:
+                parts.append(text_at(x + 2, y + 14, str(band * across + index)))
+    return Picture("".join(parts), PAGE_WIDTH, 23 + _BAND_HEIGHT * bands)

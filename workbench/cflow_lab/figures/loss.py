@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
-from cflow.training.settings import TrainingStep
-from cflow_lab.figures.charts import Figure, axis, figure, series
+from cflow_lab.figures.answer import Picture
+from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, RED
 
+_MOST_POINTS = 500  # about one for each pixel
 
-def loss_chart(steps: Sequence[TrainingStep]) -> Figure:
-    checked = [step for step in steps if step.validation_loss is not None]
-    shown = steps[:: 1 + len(steps) // 500]
-    data = [
-        series(
-            "training", [s.step for s in shown], [round(s.loss, 4) for s in shown], BLUE, "lines"
-        ),
-        series(
-            "held-out text", [s.step for s in checked], [s.validation_loss for s in checked], RED
-        ),
+
+def loss_chart(
+    training: Sequence[tuple[int, float]], held_out: Sequence[tuple[int, float]], steps: int
+) -> Picture:
+    """Each point is a step and its loss. `steps` is the length of the whole run."""
+    stride = 1 + len(training) // _MOST_POINTS
+    shown = training[::-stride][::-1]  # counted from the end, so that the newest step is drawn
+    series = [
+        Series("training text", shown, BLUE),
+        Series("held-out text", held_out, RED, "line+dots"),
     ]
-    return figure(data, axis("step", range=[0, steps[-1].steps]), axis("loss, nats per token"))
+    return chart(series, Axis("step", span=(0, max(steps, 1))), Axis("loss, nats per token"))

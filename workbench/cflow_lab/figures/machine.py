@@ -1,47 +1,51 @@
-"""This computer's cliffs and its roofline."""
-
-from collections.abc import Sequence
-from typing import Any
+"""This computer's cache cliffs and its roofline."""
 
 from cflow.analysis.cost import kernel_name
 from cflow.host.units import size_text
 from cflow.measure.this_machine import MachineReport
 from cflow.model.quant import BLOCK, QUANTS
-from cflow_lab.figures.charts import Figure, axis, figure, series, upright_lines
+from cflow_lab.figures.answer import Answer, Row
+from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, RED
-from cflow_lab.figures.markup import heading
 
-_CROSS = {"color": RED, "symbol": "x", "size": 11}
-_STAR = {"color": GREEN, "symbol": "star", "size": 14}
-_SIZE_TICKS = [1 << power for power in range(14, 31, 2)]
-
-
-def _size_axis(title: str) -> dict[str, object]:
-    return axis(title, type="log", tickvals=_SIZE_TICKS, ticktext=list(map(size_text, _SIZE_TICKS)))
+_SIZE_TICKS = [(1 << power, size_text(1 << power)) for power in range(12, 35, 2)]
+_LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
+_LIVE = "the current settings"
 
 
-def _cache_marks(sizes: Sequence[int]) -> dict[str, object]:
-    return upright_lines([(size, f"L{level}") for level, size in enumerate(sizes, 1)], log=True)
-
-
-def sweep_chart(report: MachineReport) -> tuple[str, Figure]:
-    sizes, speeds = zip(*report.sweep, strict=True)
-    cliffs = ", ".join(size_text(cliff.size_bytes) for cliff in report.cliffs) or "no clear place"
-    title = heading(
-        f"Reading slows {max(speeds) / speeds[-1]:.0f}× from L1 to RAM, with cliffs near {cliffs}",
-        f"Measured on one core of {report.machine.name}. The dotted lines are the cache sizes "
-        f"({report.machine.basis}).",
+def sweep_answer(report: MachineReport) -> Answer:
+    speeds = [speed for _, speed in report.sweep]
+    hovers = [f"{size_text(size)}: {speed:.1f} GB/s" for size, speed in report.sweep]
+    series = [Series("read speed", report.sweep, BLUE, "line+dots", hovers=hovers)]
+    cliffs = report.cliffs
+    if cliffs:
+        middles = [
+            (cliff.size_bytes, (cliff.before_gb_per_second * cliff.after_gb_per_second) ** 0.5)
+            for cliff in cliffs
+        ]
+        hovers = [
+            f"Near {size_text(cliff.size_bytes)}, the speed falls from "
+            f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s."
+            for cliff in cliffs
+        ]
+        places = ", ".join(size_text(cliff.size_bytes) for cliff in cliffs)
+        series.append(Series(f"cliffs, near {places}", middles, RED, "ring", hovers=hovers))
+    caches = enumerate(report.machine.caches, 1)
+    picture = chart(
+        series,
+        Axis("working set: the bytes that are read over and over", log=True, ticks=_SIZE_TICKS),
+        Axis("GB/s", zero=True),
+        height=150,
+        marks=[(cache.size_bytes, f"L{n}: {size_text(cache.size_bytes)}") for n, cache in caches],
     )
-    middles = [(c.before_gb_per_second * c.after_gb_per_second) ** 0.5 for c in report.cliffs]
-    data = [
-        series("read speed", sizes, speeds, BLUE),
-        series(
-            "cliff", [c.size_bytes for c in report.cliffs], middles, RED, "markers", marker=_CROSS
-        ),
-    ]
-    marks = _cache_marks([cache.size_bytes for cache in report.machine.caches])
-    return title, figure(
-        data, _size_axis("working set"), axis("GB/s", rangemode="tozero"), 230, **marks
+    return Answer(
+        f"One core reads {max(speeds) / speeds[-1]:.0f}× as fast from its L1 cache as from RAM",
+        "Measured on this computer. The dotted lines are the sizes of its caches.",
+        [picture],
+        f"One core of {report.machine.name} reads the same bytes over and over, and then more of "
+        "them. A cliff is where the speed drops because the bytes no longer fit in a cache. The "
+        f"cache sizes are not measured ({report.machine.basis}).",
+        [{"working_set_bytes": size, "gb_per_second": speed} for size, speed in report.sweep],
     )
 
 
@@ -50,45 +54,70 @@ def _intensity(quant: str) -> float:
     return 2 * BLOCK / QUANTS[quant].block_bytes
 
 
-def roofline_chart(report: MachineReport, live: tuple[str, float] | None) -> tuple[str, Figure]:
-    """`live` is the live run's quant, and its GB/s for each thread."""
+def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> Answer:
+    """`live` is the quant of the current settings, and their GB/s for each thread."""
     speeds = report.machine.speeds
     assert speeds
     memory = speeds.core_gb_per_second
-    data = []
-    for name, peak, tint in (
-        ("int8 roof", report.int8_gops, BLUE),
-        ("f32 roof", report.f32_gops, ORANGE),
-    ):
-        data.append(
-            series(name, [0.25, peak / memory, 128], [0.25 * memory, peak, peak], tint, "lines")
-        )
-    kernels = {
-        name: rate for name, rate in speeds.kernel_gb_per_second.items() if "row-major" not in name
-    }
-    x = [_intensity(name.split()[0]) for name in kernels]
-    y = [rate * ops for rate, ops in zip(kernels.values(), x, strict=True)]
-    decoding = kernel_name("q4_0", "int8", row_major=False)
-    names = [f"<b>{name}: decoding</b>" if name == decoding else name for name in kernels]
-    sides = [
-        "bottom right" if name.endswith("f32") and name[0] != "f" else "top left"
-        for name in kernels
+    roofs = {"int8 roof": (report.int8_gops, BLUE), "f32 roof": (report.f32_gops, ORANGE)}
+    widest = max(2 * max(report.int8_gops, report.f32_gops) / memory, 32)
+    start = _LEAST_INTENSITY, _LEAST_INTENSITY * memory
+    series = [
+        Series(name, [start, (peak / memory, peak), (widest, peak)], tint)
+        for name, (peak, tint) in roofs.items()
     ]
-    labels: dict[str, Any] = {"text": names, "textposition": sides, "cliponaxis": False}
-    data.append(series("kernels, fed from cache", x, y, GREY, "markers+text", **labels))
+    rows = [_row(name, peak / memory, memory) for name, (peak, _) in roofs.items()]
+
+    decoding = kernel_name("q4_0", "int8", row_major=False)
+    kernels = [
+        _row(name, _intensity(name.split()[0]), rate)
+        for name, rate in speeds.kernel_gb_per_second.items()
+        if "row-major" not in name
+    ]
+    # Labels are placed in this order, so the kernel that matters most has the first choice.
+    series.append(_dots("Q4_0 decoding", [k for k in kernels if k["name"] == decoding], RED))
+    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
+    rows += kernels
     if live:
-        quant, rate = live
-        ops = _intensity(quant)
-        data.append(series("the live run", [ops], [ops * rate], GREEN, "markers", marker=_STAR))
-    title = heading(
-        f"A core can do {report.int8_gops / memory:.0f} operations in the time one byte arrives; "
-        f"Q4_0 decoding asks for {_intensity('q4_0'):.1f}",
-        "Measured, for one core. The slope is what RAM can feed. A dot is a kernel (weights × "
-        "activations) whose weights are in cache: from RAM, one above the slope drops to it.",
+        rows.append(_row(_LIVE, _intensity(live[0]), live[1]))
+        series.append(Series(_LIVE, [_point(rows[-1])], GREEN, "star", hovers=[_hover(rows[-1])]))
+    picture = chart(
+        series,
+        Axis("operations per byte of weights", log=True, span=(_LEAST_INTENSITY, widest)),
+        Axis("billion operations/s", log=True),
+        height=190,
     )
-    return title, figure(
-        data,
-        axis("operations per byte", type="log", dtick=1),
-        axis("billion operations a second", type="log", dtick=1),
-        290,
+    return Answer(
+        f"A core can do {report.int8_gops / memory:.0f} operations for each byte from RAM; "
+        f"Q4_0 needs {_intensity('q4_0'):.1f}",
+        "Measured on one core. The slope is the limit of RAM; the flat lines, of arithmetic.",
+        [picture],
+        "This is a roofline. A dot is a kernel, named by the formats of its weights and its "
+        "activations, and timed with its weights in cache. When the weights come from RAM, a "
+        "kernel that is above the slope drops to it. A multiply and an add count as two "
+        "operations.",
+        rows,
     )
+
+
+def _row(name: str, operations_per_byte: float, gb_per_second: float) -> Row:
+    return {
+        "name": name,
+        "operations_per_byte": operations_per_byte,
+        "billion_operations_per_second": operations_per_byte * gb_per_second,
+        "gb_per_second": gb_per_second,
+    }
+
+
+def _point(row: Row) -> tuple[float, float]:
+    return row["operations_per_byte"], row["billion_operations_per_second"]
+
+
+def _hover(row: Row) -> str:
+    operations, rate = row["billion_operations_per_second"], row["gb_per_second"]
+    return f"{row['name']}: {operations:,.1f} billion operations a second, on {rate:.1f} GB/s"
+
+
+def _dots(name: str, rows: list[Row], tint: str) -> Series:
+    labels = [row["name"] for row in rows]
+    return Series(name, list(map(_point, rows)), tint, "dots", labels, list(map(_hover, rows)))

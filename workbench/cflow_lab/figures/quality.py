@@ -1,125 +1,122 @@
-"""The recorded quality study."""
+"""The recorded quality study. It is about the shipped checkpoints, whatever model is loaded."""
 
-import math
 from typing import Any
 
-from cflow.host.units import MIB
-from cflow_lab.figures.charts import Figure, axis, figure, series
+from cflow.host.units import KIB
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Row
+from cflow_lab.figures.bars import Columns, column_chart
+from cflow_lab.figures.charts import GAP, Axis, Series, chart, side_by_side
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, RED
-from cflow_lab.figures.markup import heading
 
 Study = dict[str, Any]
-Point = tuple[float, float]
-_PLOT_WIDTH, _PLOT_HEIGHT = 480, 260  # in pixels, roughly
-# Where the middle of a label lands, from its point
-_SIDES = {
-    "middle right": (18, 0),
-    "middle left": (-18, 0),
-    "top center": (0, 12),
-    "bottom center": (0, -12),
-}
+_PLAIN, _DELAYED = "standard", "arch2_4_combined"
+_LEFT_WIDTH = 380
+_RIGHT_WIDTH = PAGE_WIDTH - GAP - _LEFT_WIDTH
+_CAPTION = "Recorded on 400 held-out TinyStories, not on your model or the Overview's stories."
+_PERPLEXITY = (
+    "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
+    "It depends on the text, so these figures differ from those in the Overview."
+)
 
 
-def quality_chart(study: Study, current: str) -> tuple[str, Figure]:
-    """Ours and the paper's perplexities have different vocabularies, so each gets its own panel."""
-    rows = study["checkpoints"]
-    by_name = {row["name"]: row for row in rows}
-    plain, delayed = by_name["standard"], by_name["arch2_4_combined"]
-    cost = delayed["float"]["perplexity"] / plain["float"]["perplexity"] - 1
+def quality_answer(study: Study, current: str) -> Answer:
+    """`current` names the checkpoint that is exactly the current setting, or is "" if none is."""
+    rows = {one["name"]: _checkpoint_row(one) for one in study["checkpoints"]}
+    plain, delayed = rows[_PLAIN], rows[_DELAYED]
+    cost = delayed["perplexity"] / plain["perplexity"] - 1
     noise = max(max(runs) / min(runs) - 1 for runs in study["seeds"].values())
-    title = heading(
-        f"δd = 1 with δe = 2 shortens the path {plain['path_bytes'] / delayed['path_bytes']:.1f}× "
-        f"and changes perplexity by {cost:+.1%}",
-        f"Recorded, at tiny size, in float. Seeds alone differ by up to {noise:.1%}. Labels are "
-        "δd/δe. The paper's models are larger and have "
-        "another vocabulary, so only the order can be compared.",
-    )
-
-    ours = [(row["path_bytes"] / MIB, row["float"]["perplexity"]) for row in rows]
-    published = [row for row in rows if row["paper_perplexity"]]
-    theirs = [(row["path_bytes"] / MIB, row["paper_perplexity"]) for row in published]
     seeds = [
-        (by_name[name]["path_bytes"] / MIB, value)
+        {**rows[name], "seed": seed, "perplexity": value}
+        | {"shipped_perplexity": None, "paper_perplexity": None}
         for name, runs in study["seeds"].items()
-        for value in runs[1:]
+        for seed, value in enumerate(runs[1:], 1)
     ]
-    data = [
-        _dots("ours", ours, BLUE) | _labels(rows, ours, seeds),
-        _dots("the paper's", theirs, ORANGE, xaxis="x2", yaxis="y2")
-        | _labels(published, theirs, []),
-        _dots("other seeds", seeds, GREY),
+    ours = [
+        _dots("other seeds", seeds, "perplexity", GREY, labelled=False),
+        _dots("checkpoints", list(rows.values()), "perplexity", BLUE),
     ]
-    if current in by_name:
-        ring = {"color": RED, "symbol": "circle-open", "size": 14, "line": {"width": 2}}
-        data.append(_dots("this setting", [ours[rows.index(by_name[current])]], RED, marker=ring))
-    x, x2 = (
-        axis("critical path at tiny size, MiB", domain=domain)
-        for domain in ([0, 0.56], [0.66, 0.97])
-    )
-    return title, figure(
-        data, x, axis("our perplexity"), 340, xaxis2=x2, yaxis2=axis("the paper's", anchor="x2")
-    )
-
-
-def _dots(name: str, points: list[Point], tint: str, **more: Any) -> dict[str, Any]:
-    x, y = zip(*points, strict=True)
-    return series(name, x, y, tint, "markers", cliponaxis=False, **more)
-
-
-def _labels(rows: list[Any], points: list[Point], others: list[Point]) -> dict[str, Any]:
-    """Each label goes to the side that is farthest from all points, and from the labels so far."""
-    across, up = (max(values) - min(values) for values in zip(*points, strict=True))
-    taken = [(_PLOT_WIDTH * x / across, _PLOT_HEIGHT * y / up) for x, y in points + others]
-    sides = []
-    for own in taken[: len(points)]:
-        places = {side: (own[0] + right, own[1] + above) for side, (right, above) in _SIDES.items()}
-        room = {
-            side: min(math.hypot(x - p, 2 * (y - q)) for p, q in taken if (p, q) != own)
-            for side, (x, y) in places.items()
-        }
-        sides.append(max(room, key=room.__getitem__))
-        taken.append(places[sides[-1]])
-    texts = {"text": [row["label"] for row in rows], "hovertext": [row["name"] for row in rows]}
-    return texts | {"mode": "markers+text", "textposition": sides}
-
-
-def rewiring_chart(study: Study) -> tuple[str, Figure]:
-    top_k, damage = study["top_k"], study["rewired"]
-    worst = next(row for row in damage if (row["dense_delay"], row["expert_delay"]) == (1, 2))
-    title = heading(
-        f"Adding δd = 1 and δe = 2 after training gives a perplexity of {worst['rewired']:.1f}; "
-        f"training with them gives {worst['trained']:.1f}",
-        "Recorded, as shipped. Right: arch2_4_combined, trained with top-2, decoded with other "
-        "top-k.",
-    )
-    labels = [f"{row['dense_delay']}/{row['expert_delay']}" for row in damage]
-    data = [
-        {
-            "type": "bar",
-            "name": name,
-            "x": labels,
-            "y": [row[field] for row in damage],
-            "marker": {"color": tint},
-        }
-        for name, field, tint in (
-            ("trained with the delays", "trained", BLUE),
-            ("delays added later", "rewired", RED),
-        )
+    if current in rows:
+        ring = [_point(rows[current], "perplexity")]
+        ours.append(Series("this setting", ring, RED, "ring", hovers=[current]))
+    published = [row for row in rows.values() if row["paper_perplexity"]]
+    theirs = [_dots("the paper's models", published, "paper_perplexity", ORANGE)]
+    # The two perplexities are over different vocabularies, so they cannot share an axis.
+    x = Axis("our critical path, KiB")
+    pictures = [
+        chart(ours, x, Axis("our perplexity"), width=_LEFT_WIDTH, height=320),
+        chart(theirs, x, Axis("the paper's perplexity"), width=_RIGHT_WIDTH, height=320),
     ]
-    data.append(
-        series(
-            "other top-k",
-            [r["top_k"] for r in top_k],
-            [r["perplexity"] for r in top_k],
-            GREEN,
-            xaxis="x2",
-            yaxis="y2",
-        )
+    return Answer(
+        f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost:+.1%} "
+        f"and makes the critical path {plain['path_bytes'] / delayed['path_bytes']:.1f}× shorter",
+        _CAPTION,
+        [side_by_side(pictures)],
+        f"{_PERPLEXITY} A label such as 1/2 gives δd and δe. The checkpoints were scored in float, "
+        f"before quantisation. Runs that differ only in their seed are up to {noise:.1%} apart. "
+        "The paper's models are larger and have another vocabulary, so only their order can be "
+        "compared with ours.",
+        [*rows.values(), *seeds],
     )
-    more = {
-        "xaxis2": axis("top-k", domain=[0.66, 1], dtick=1),
-        "yaxis2": axis("perplexity", anchor="x2"),
+
+
+def _checkpoint_row(checkpoint: dict[str, Any]) -> Row:
+    return {
+        "checkpoint": checkpoint["name"],
+        "label": checkpoint["label"],
+        "seed": 0,
+        "path_bytes": checkpoint["path_bytes"],
+        "perplexity": checkpoint["float"]["perplexity"],
+        "shipped_perplexity": checkpoint["shipped"]["perplexity"],
+        "paper_perplexity": checkpoint["paper_perplexity"],
     }
-    return title, figure(
-        data, axis("δd/δe", type="category", domain=[0, 0.56]), axis("perplexity"), 230, **more
+
+
+def _point(row: Row, field: str) -> tuple[float, float]:
+    return row["path_bytes"] / KIB, row[field]
+
+
+def _dots(name: str, rows: list[Any], field: str, tint: str, *, labelled: bool = True) -> Series:
+    labels = [row["label"] for row in rows if labelled]
+    hovers = [f"{row['checkpoint']}: perplexity {row[field]:.2f}" for row in rows]
+    return Series(name, [_point(row, field) for row in rows], tint, "dots", labels, hovers)
+
+
+def rewiring_answer(study: Study) -> Answer:
+    by_delays = {f"{row['dense_delay']}/{row['expert_delay']}": row for row in study["rewired"]}
+    kinds = {"trained": ("trained with delays", BLUE), "rewired": ("delays added later", RED)}
+    groups = [
+        Columns(name, {delays: row[field] for delays, row in by_delays.items()}, tint)
+        for field, (name, tint) in kinds.items()
+    ]
+    top_k = [(row["top_k"], row["perplexity"]) for row in study["top_k"]]
+    pictures = [
+        column_chart(groups, "δd/δe, in layers", Axis("perplexity"), width=_LEFT_WIDTH),
+        chart(
+            [Series("trained with top-2", top_k, GREEN, "line+dots")],
+            Axis("top-k when decoding", ticks=[(k, str(k)) for k, _ in top_k]),
+            Axis("perplexity"),
+            width=_RIGHT_WIDTH,
+        ),
+    ]
+    rows = [
+        _change_row(name, row["dense_delay"], row["expert_delay"], 2, row[field])
+        for field, (name, _) in kinds.items()
+        for row in study["rewired"]
+    ]
+    rows += [_change_row("top-k changed later", 1, 2, k, value) for k, value in top_k]
+    main = by_delays["1/2"]
+    return Answer(
+        f"A small shipped checkpoint has a perplexity of {main['trained']:.1f} if it was trained "
+        f"with δd = 1 and δe = 2, but {main['rewired']:.1f} if they are added later",
+        _CAPTION,
+        [side_by_side(pictures)],
+        f"{_PERPLEXITY} On the left, delays are added to the checkpoint {_PLAIN}, which was "
+        f"trained without any. On the right, {_DELAYED} decodes with more or fewer experts than "
+        "it was trained with. All are scored as they are shipped, in Q4_0.",
+        rows,
     )
+
+
+def _change_row(case: str, dense: int, expert: int, top_k: int, perplexity: float) -> Row:
+    delays = {"dense_delay": dense, "expert_delay": expert}
+    return {"case": case, **delays, "top_k": top_k, "perplexity": perplexity}

@@ -1,45 +1,86 @@
 """The experts that each token chooses, layer by layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from cflow.measure.routing import Choices, experts_touched
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREEN, GREY
-from cflow_lab.figures.markup import drawing, heading, rect, text_at
+from cflow_lab.figures.labels import drawn_key, row_of_labels, shortened, swatch, text_width
+from cflow_lab.figures.markup import CENTRED, rect, text_at
 
-_WIDTH, _LEFT, _TOP, _LAYER_HEIGHT = 720, 70, 52, 48
+_TOP, _LAYER_HEIGHT, _LAYER_GAP = 80, 38, 5
+_TOKEN_WIDTH, _LEAST_STEP = 58, 12  # what an upright token takes, along it and across it
 _MOST_LAYERS, _MOST_CHOICES = 6, 16
+_FIRST, _LATER = GREEN, f"{GREEN}70"
 
 
-def routing_panel(
-    tokens: Sequence[str], choices: Sequence[Choices], experts: Mapping[str, int], origin: str
-) -> str:
-    """`experts` says how many each node has."""
+def routing_answer(
+    tokens: Sequence[str] | None,
+    choices: Sequence[Choices],
+    experts: Mapping[str, int],
+    origin: str,
+) -> Answer:
+    """`tokens` is None for a model with no tokenizer. `experts` says how many each node has."""
+    if not experts:
+        return Answer("This model has no experts, so every token reads the same weights")
     each, total = sum(map(len, choices[0].values())), sum(experts.values())
-    answer = (
-        f"Each token reads {each} of the {total} experts, "
-        f"and {len(tokens)} tokens touch {experts_touched(choices)} of them"
-    )
-    detail = (
-        f"Measured; weights {origin}. A column is a token, a band a layer, and a row an expert. "
-        "The strongest green is the router's first choice."
-    )
+    caption = "Measured. A column is a token, a band is a layer, and a row in it is an expert."
     if len(experts) > _MOST_LAYERS:
-        detail += f" The first {_MOST_LAYERS} layers are shown."
-    step = (_WIDTH - _LEFT - 30) / len(tokens)
-    parts = []
-    for column, token in enumerate(tokens):
-        slant = f'transform="translate({_LEFT + step * (column + 0.6):.1f},{_TOP - 4}) rotate(-50)"'
-        parts.append(text_at(0, 0, token[:9], slant))
-    top = _TOP
-    for node, count in list(experts.items())[:_MOST_LAYERS]:
-        parts.append(text_at(0, top + _LAYER_HEIGHT / 2 + 4, node[:11]))
+        caption = f"Measured. The first {_MOST_LAYERS} of {len(experts)} layers are shown, "
+        caption += "with a row for each expert."
+    rows = [
+        {"position": position, **({"token": tokens[position]} if tokens else {})}
+        | {"node": node, "rank": rank, "expert": expert}
+        for position, chosen in enumerate(choices)
+        for node in experts
+        for rank, expert in enumerate(chosen[node], 1)
+    ]
+    return Answer(
+        f"Each token reads {each:,} of the {total:,} experts, "
+        f"but {len(choices)} tokens together read {experts_touched(choices):,} of them",
+        caption,
+        [_picture(tokens, choices, dict(list(experts.items())[:_MOST_LAYERS]))],
+        "In each layer a router scores all the experts for the token, and only the top-k are read. "
+        f"These are the choices that the engine made as it decoded. The weights: {origin}.",
+        rows,
+    )
+
+
+def _picture(
+    tokens: Sequence[str] | None, choices: Sequence[Choices], experts: Mapping[str, int]
+) -> Picture:
+    names = {node: shortened(node, 110) for node in experts}
+    left = max(map(text_width, names.values())) + 8
+    step = (PAGE_WIDTH - left) / len(choices)
+    key = [("the router's first choice", swatch(_FIRST)), ("its other choices", swatch(_LATER))]
+    parts = [drawn_key(key, left, PAGE_WIDTH)[0]]
+    top = _TOP if tokens else 52
+    parts += _column_labels(tokens, len(choices), left, step, top - 4)
+    for node, count in experts.items():
+        parts.append(text_at(0, top + _LAYER_HEIGHT / 2 + 4, names[node]))
         backdrop = f'fill="{GREY}" opacity=".12"'
-        parts.append(rect(_LEFT, top, step * len(tokens), _LAYER_HEIGHT, backdrop))
+        parts.append(rect(left, top, PAGE_WIDTH - left, _LAYER_HEIGHT, backdrop))
         row = _LAYER_HEIGHT / count
-        for column, (token, chosen) in enumerate(zip(tokens, choices, strict=True)):
+        for position, chosen in enumerate(choices):
+            who = repr(tokens[position]) if tokens else f"The token at position {position}"
             for rank, expert in enumerate(chosen[node][:_MOST_CHOICES]):
-                box = _LEFT + step * column, top + row * expert, step - 1, max(row, 1)
-                look = f'fill="{GREEN}" opacity="{0.45 if rank else 1}"'
-                parts.append(rect(*box, look, f"{token!r} chose expert {expert}"))
-        top += _LAYER_HEIGHT + 6
-    return heading(answer, detail) + drawing("".join(parts), _WIDTH, top)
+                box = left + step * position, top + row * expert, 0.92 * step, max(row, 1)
+                look = f'fill="{_LATER if rank else _FIRST}"'
+                parts.append(rect(*box, look, f"{who} chose expert {expert}"))
+        top += _LAYER_HEIGHT + _LAYER_GAP
+    return Picture("".join(parts), PAGE_WIDTH, top)
+
+
+def _column_labels(
+    tokens: Sequence[str] | None, count: int, left: float, step: float, y: float
+) -> Iterator[str]:
+    if not tokens:
+        yield text_at((left + PAGE_WIDTH) / 2, y - 16, "position in the text", CENTRED)
+        places = [(left + step * (n + 0.5), str(n)) for n in range(0, count, 5)]
+        yield row_of_labels(places, y, PAGE_WIDTH)
+        return
+    for position in range(0, count, int(_LEAST_STEP // step) + 1):
+        turned = f'transform="translate({left + step * (position + 0.5) + 3:.1f},{y}) rotate(-90)"'
+        yield text_at(
+            0, 0, shortened(tokens[position].replace("\n", "↵").strip(), _TOKEN_WIDTH), turned
+        )

@@ -1,58 +1,63 @@
-"""A study's curves, side by side under its answer."""
+"""A study of a related design: its verdict, its curves and our result in words."""
 
-from html import escape
+from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
 
-from cflow_lab.figures.charts import Figure, axis, figure, series, upright_lines
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.figures.axes import number_text
+from cflow_lab.figures.bars import Columns, column_chart
+from cflow_lab.figures.charts import GAP, Axis, Series, chart, side_by_side
 from cflow_lab.figures.colours import BLUE, GREEN, ORANGE, PURPLE, RED, SKY
-from cflow_lab.figures.markup import heading, small
+from cflow_lab.figures.markup import escape
+from cflow_lab.figures.scorecard import verdict_sentence
 
 Plot = dict[str, Any]
-_GAP = 0.11  # between two plots, as a share of the width
+_MOST_OWN_TICKS = 8
 
 
-def study_chart(study: dict[str, Any], basis: str) -> tuple[str, Figure]:
+def study_answer(study: dict[str, Any], basis: str) -> Answer:
+    """`basis` begins the caption: "Recorded", for example."""
     plots = study["plots"]
     names = dict.fromkeys(name for plot in plots for name in plot["curves"])
     tints = dict(zip(names, cycle((BLUE, ORANGE, GREEN, PURPLE, RED, SKY))))
-    width = (1 + _GAP) / len(plots)
-    data: list[dict[str, Any]] = []
-    layout = upright_lines(plots[0]["marks"], log="x" in plots[0]["log"])
-    for index, plot in enumerate(plots):
-        n = str(index + 1) if index else ""  # Plotly's axes are x, x2, x3
-        for name, points in plot["curves"].items():
-            is_new = all(trace["legendgroup"] != name for trace in data)
-            place = {"xaxis": f"x{n}", "yaxis": f"y{n}", "legendgroup": name, "showlegend": is_new}
-            data.append(_trace(name, points, tints[name]) | place)
-        domain = [index * width, min((index + 1) * width - _GAP, 1)]
-        layout[f"xaxis{n}"] = axis(plot["x"], domain=domain, **_x_scale(plot))
-        layout[f"yaxis{n}"] = axis(plot["y"], anchor=f"x{n}", **_y_scale(plot))
-    title = heading(f"{study['claim']}: {study['verdict']}") + f"<p>{escape(study['ours'])}</p>"
-    detail = small(f"{basis} on {study['cpu']}. {study['method']} The source: {study['source']}.")
-    return title + detail, figure(data, {}, {}, 250, **layout)
+    pairs = [plots[first : first + 2] for first in range(0, len(plots), 2)]
+    height = 230 if len(pairs) == 1 else 150
+    pictures = []
+    for pair in pairs:
+        width = (PAGE_WIDTH + GAP) / len(pair) - GAP
+        pictures.append(side_by_side([_picture(plot, tints, width, height) for plot in pair]))
+    caption = f"{basis} on {study['cpu']}."
+    if study["method"].startswith("Predicted"):
+        caption += " The figures are predicted."
+    rows = [
+        {"curve": name, "x_axis": plot["x"], "x": x, "y_axis": plot["y"], "y": y}
+        for plot in plots
+        for name, points in plot["curves"].items()
+        for x, y in points
+    ]
+    return Answer(
+        verdict_sentence(study["claim"], study["verdict"]),
+        caption,
+        pictures,
+        f"{study['method']} What the source reports: {study['source']}.",
+        rows,
+        f"<p>{escape(study['ours'])}</p>",
+    )
 
 
-def _trace(name: str, points: list[Any], tint: str) -> dict[str, Any]:
-    """Named categories become bars, and numbers a line."""
-    x, y = map(list, zip(*points, strict=True))
-    if not isinstance(x[0], str):
-        return series(name, x, y, tint)
-    look = {"marker": {"color": tint}, "texttemplate": "%{y:.3r}"}
-    return {"type": "bar", "name": escape(name), "x": x, "y": y} | look
-
-
-def _x_scale(plot: Plot) -> dict[str, Any]:
-    """On a log axis, Plotly's own ticks would be bare digits between the powers of ten."""
-    if "x" not in plot["log"]:
-        return {"rangemode": "tozero"}
-    values = sorted({x for points in plot["curves"].values() for x, _ in points})
-    if len(values) > 8:
-        return {"type": "log", "dtick": 1}
-    return {"type": "log", "tickvals": values, "tickformat": ",.2r" if values[0] < 1 else "d"}
-
-
-def _y_scale(plot: Plot) -> dict[str, Any]:
-    if "y" not in plot["log"]:
-        return {"rangemode": "tozero"}
-    return {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
+def _picture(plot: Plot, tints: Mapping[str, str], width: float, height: float) -> Picture:
+    """Named categories become columns, and numbers become lines."""
+    curves = plot["curves"]
+    places = {x for points in curves.values() for x, _ in points}
+    y = Axis(plot["y"], log="y" in plot["log"], zero=True)
+    if any(isinstance(place, str) for place in places):
+        groups = [Columns(name, dict(points), tints[name]) for name, points in curves.items()]
+        return column_chart(groups, plot["x"], y, width=width, height=height)
+    log = "x" in plot["log"]
+    ticks = None
+    if log and len(places) <= _MOST_OWN_TICKS and min(places, default=0) >= 1:
+        ticks = [(place, number_text(place)) for place in places]
+    series = [Series(name, points, tints[name], "line+dots") for name, points in curves.items()]
+    x = Axis(plot["x"], log=log, zero=True, ticks=ticks)
+    return chart(series, x, y, width=width, height=height, marks=plot["marks"])

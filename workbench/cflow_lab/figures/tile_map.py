@@ -1,31 +1,58 @@
 """Tile shapes as two heat maps: simulated misses beside measured speed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cflow.experiments.tile_grid import TilePoint
-from cflow_lab.figures.charts import Figure, axis, figure, heat_map
-from cflow_lab.figures.markup import heading
+from cflow.model.tiles import tile_name
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.figures.axes import number_text
+from cflow_lab.figures.bars import Cell, heat_map
+from cflow_lab.figures.charts import GAP, side_by_side
 
 
-def tile_maps(points: Sequence[TilePoint]) -> tuple[str, Figure]:
-    rows, columns = (sorted({point.tile[side] for point in points}) for side in (0, 1))
-    at = {point.tile: point for point in points}
-    misses = [[at[r, c].l1_misses / 1e3 for c in columns] for r in rows]
-    speeds = [[at[r, c].gb_per_second for c in columns] for r in rows]
-    spreads = [max(map(max, grid)) / min(map(min, grid)) for grid in (misses, speeds)]
-    title = heading(
-        f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
-        "One matrix of 1024×16384. Left: simulated L1 read misses, in thousands. Right: measured "
-        "GB/s, with drawing paused. Bright is better.",
-    )
-    data = [
-        heat_map(columns, rows, misses, "%{z:,.0f}", reversescale=True, name="misses"),
-        heat_map(columns, rows, speeds, "%{z:.1f}", xaxis="x2", name="GB/s"),
+def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
+    misses = {point.tile: point.l1_misses / 1e3 for point in points}
+    speeds = {point.tile: point.gb_per_second for point in points}
+    spreads = [max(values.values()) / min(values.values()) for values in (misses, speeds)]
+    maps = [
+        _map(misses, "thousand L1 misses, simulated", low_is_better=True),
+        _map(speeds, "GB/s, measured", low_is_better=False),
     ]
-    x, x2 = (
-        axis("tile columns", type="category", domain=domain, showgrid=False)
-        for domain in ([0, 0.48], [0.52, 1])
+    rows = [
+        {
+            "tile_rows": point.tile[0],
+            "tile_columns": point.tile[1],
+            "l1_misses": point.l1_misses,
+            "gb_per_second": point.gb_per_second,
+        }
+        for point in points
+    ]
+    return Answer(
+        f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
+        "Misses are simulated and speed is measured. In both maps, brighter is better.",
+        [side_by_side(maps)],
+        "One thread multiplies a matrix of 1024×16384 by a vector. Each shape takes turns with the "
+        "default one, so that a slow spell of the computer is not mistaken for a slow tile. Each "
+        "map's colours run from its own worst value to its own best.",
+        rows,
     )
-    return title, figure(
-        data, x, axis("tile rows", type="category", showgrid=False), 240, xaxis2=x2
+
+
+def _map(values: Mapping[tuple[int, int], float], unit: str, *, low_is_better: bool) -> Picture:
+    rows, columns = (sorted({tile[side] for tile in values}) for side in (0, 1))
+    low, high = min(values.values()), max(values.values())
+    worst, best = (high, low) if low_is_better else (low, high)
+
+    def cell(tile: tuple[int, int]) -> Cell:
+        text = number_text(values[tile])
+        brightness = (values[tile] - worst) / (best - worst) if best != worst else 1
+        return Cell(brightness, text, f"{tile_name(tile)} tiles: {text} {unit}")
+
+    return heat_map(
+        [[cell((row, column)) for column in columns] for row in rows],
+        ("tile columns", list(map(str, columns))),
+        ("tile rows", list(map(str, rows))),
+        title=unit,
+        width=(PAGE_WIDTH - GAP) / 2,
+        height=220,
     )

@@ -1,90 +1,157 @@
 """One token's tasks on each thread. Pointing at one lights its node in the DAG, and the reverse."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from cflow.measure.timeline import DISK_STALL, WAIT, Span, Timeline
 from cflow.model.graph import Graph
-from cflow_lab.figures.colours import colour
-from cflow_lab.figures.dag import dag
-from cflow_lab.figures.markup import CENTRED, drawing, heading, key, rect, text_at
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.figures.axes import Axis, Scale, number_text
+from cflow_lab.figures.colours import GREY, colour
+from cflow_lab.figures.labels import LINE_HEIGHT, drawn_key, row_of_labels, shortened, swatch
+from cflow_lab.figures.markup import line, rect, text_at
 
-_LEFT, _WIDTH, _ROW = 60, 720, 24
+_LEFT, _RIGHT = 80, PAGE_WIDTH - 16
+_WORKERS_HEIGHT = {1: 96, 2: 36, 3: 22}  # the most that they get, by the number of recordings
+_ROW_HEIGHT = {1: 26, 2: 18, 3: 15}
+_READ = "read"
+_NAMES = {
+    _READ: "disk read",
+    DISK_STALL: "waiting for the disk",
+    WAIT: "idle",
+    "embedding": "other",
+    "sum": "other",
+    "head": "other",
+}
 
 
-def timeline_panel(
-    timeline: Timeline,
+def timeline_answer(
+    recordings: Sequence[tuple[str, Timeline]],
     graph: Graph,
-    critical_path: tuple[str, ...],
-    bits: int,
-    predicted_seconds: float,
+    dag: Picture,
+    predicted_seconds: float | None,
     storage_mode: str,
-) -> str:
-    answer = (
-        f"One token took {1e3 * timeline.seconds:.3g} ms; workers waited "
-        f"{timeline.share(WAIT):.0%} of it "
-        f"for each other and {timeline.share(DISK_STALL):.0%} for the disk"
-    )
-    detail = (
-        f"Measured with drawing paused; the cost model predicts {1e3 * predicted_seconds:.3g} "
-        "ms. Point at a task or a node to light both."
-    )
-    if storage_mode != "RAM":
-        detail += f" Experts come by {storage_mode}."
-    numbers = {node.name: number for number, node in enumerate(graph.nodes)}
-    kinds = dict.fromkeys(span.kind for span in timeline.spans)
-    legend = key(kind for kind in kinds if kind not in ("embedding", "sum"))
-    pictures = _threads(timeline, numbers) + legend + dag(graph, critical_path, bits)
-    return f'{heading(answer, detail)}{_links(len(numbers))}<div class="cf-linked">{pictures}</div>'
-
-
-def _threads(timeline: Timeline, numbers: dict[str, int]) -> str:
-    tops = {
-        name: _ROW * n for n, name in enumerate(dict.fromkeys(s.thread for s in timeline.spans))
-    }
-    axis_seconds = _without_overlap(timeline)
-    scale = (_WIDTH - _LEFT - 24) / axis_seconds
-    parts = [text_at(0, top + 15, thread) for thread, top in tops.items()]
-    for span in _joined(timeline.spans, 1 / scale):
-        box = _LEFT + scale * span.start_seconds, tops[span.thread], scale * span.seconds, _ROW - 3
-        look = f'data-link="{numbers[span.node]}" fill="{colour(span.kind)}"'
-        parts.append(
-            rect(*box, look, f"{span.node}, {span.operator}: {1e6 * span.seconds:,.1f} µs")
+) -> Answer:
+    """The first recording is that of the current settings, and up to two earlier ones follow it.
+    In `dag`, each node carries data-link="<its index in graph.nodes>"."""
+    current = recordings[0][1]
+    on_disk = storage_mode != "RAM"
+    caption = "Measured."
+    if predicted_seconds is not None:
+        caption = f"Measured; {_milliseconds(predicted_seconds)} was predicted."
+    method = "Each worker is a thread with a row of its own. Several tokens were decoded, and "
+    method += "the one that took the median time is shown."
+    if on_disk:
+        method += (
+            f" The experts are read by {storage_mode}, and all reader threads share the row named "
+            "disk. The axis is at least as long as computing and reading would take one after the "
+            "other, so the blank on the right is time that was saved."
         )
-    bottom = _ROW * len(tops) + 12
-    for tick in range(6):
-        seconds = axis_seconds * tick / 5
-        parts.append(text_at(_LEFT + scale * seconds, bottom, f"{1e3 * seconds:.3g} ms", CENTRED))
-    return drawing("".join(parts), _WIDTH, bottom + 6)
+    numbers = {node.name: number for number, node in enumerate(graph.nodes)}
+    return Answer(
+        _title(current, on_disk),
+        f"{caption} Point at a task or a block to light both.",
+        [_picture(recordings[: len(_ROW_HEIGHT)], numbers), dag],
+        method,
+        [dataclasses.asdict(span) for span in current.spans],
+        _links(len(numbers)),
+    )
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{number_text(1e3 * seconds)} ms"
+
+
+def _title(timeline: Timeline, on_disk: bool) -> str:
+    took = f"One token took {_milliseconds(timeline.seconds)}"
+    disk, others = timeline.share(DISK_STALL), timeline.share(WAIT)
+    if timeline.workers == 1:
+        if on_disk:
+            return f"{took}, and the worker waited {disk:.0%} of that time for the disk"
+        return f"{took} on one worker"
+    title = f"{took}, and the workers waited {others:.0%} of that time for each other"
+    return f"{title} and {disk:.0%} for the disk" if on_disk else title
+
+
+def _picture(recordings: Sequence[tuple[str, Timeline]], numbers: Mapping[str, int]) -> Picture:
+    longest = max(_without_overlap(timeline) for _, timeline in recordings)
+    scale = Scale(Axis("ms"), 0, 1e3 * longest, _LEFT, _RIGHT)
+    kinds = dict.fromkeys(span.kind for _, timeline in recordings for span in timeline.spans)
+    key = {_NAMES.get(kind, kind): swatch(colour(kind)) for kind in kinds}
+    key_body, top = drawn_key(key.items(), 0, PAGE_WIDTH)
+    parts = [key_body]
+    for index, (label, timeline) in enumerate(recordings):
+        took = f" ({_milliseconds(timeline.seconds)})"
+        name = shortened(f"{'Earlier' if index else 'Now'}: {label}", 0.7 * PAGE_WIDTH)
+        look = 'font-style="italic"' if index else 'font-weight="bold"'
+        parts.append(text_at(0, top + 13, name + took, look))
+        top += LINE_HEIGHT + 1
+        body, top = _recording(timeline, scale, top, len(recordings), {} if index else numbers)
+        parts.append(f'<g class="{"cf-earlier" if index else "cf-timeline"}">{body}</g>')
+    ticks = [(scale.pixel(value), f"{text} ms") for value, text in scale.ticks(70)]
+    parts.append(line(_LEFT, top + 1, _RIGHT, top + 1, f'stroke="{GREY}"'))
+    parts += [line(x, top + 1, x, top + 5, f'stroke="{GREY}"') for x, _ in ticks]
+    parts.append(row_of_labels(ticks, top + 17, PAGE_WIDTH))
+    return Picture("".join(parts), PAGE_WIDTH, top + 22)
+
+
+def _recording(
+    timeline: Timeline, scale: Scale, top: float, recordings: int, numbers: Mapping[str, int]
+) -> tuple[str, float]:
+    """A row for each worker and one for all the readers, and the y at which they end."""
+    busy = dict.fromkeys(span.thread for span in timeline.spans if span.kind != _READ)
+    count = max(timeline.workers, len(busy))
+    height = min(_ROW_HEIGHT[recordings], _WORKERS_HEIGHT[recordings] / count)
+    rows = {thread: (top + height * n, height) for n, thread in enumerate(busy)}
+    name = "1 worker" if count == 1 else f"{count} workers"
+    parts = [text_at(0, top + height * count / 2 + 3, name)]
+    top += height * count
+    disk_row = top, _ROW_HEIGHT[recordings]
+    if any(span.kind == _READ for span in timeline.spans):
+        parts.append(text_at(0, top + disk_row[1] / 2 + 3, "disk"))
+        top += disk_row[1]
+    for span in _joined(timeline.spans, scale.high / 1e3 / (_RIGHT - _LEFT)):
+        y, height = rows.get(span.thread, disk_row)
+        start, end = (
+            scale.pixel(1e3 * max(at, 0)) for at in (span.start_seconds, span.end_seconds)
+        )
+        look = f'fill="{colour(span.kind)}"'
+        if span.node in numbers:
+            look += f' data-link="{numbers[span.node]}"'
+        what = _NAMES[span.kind] if span.kind in (WAIT, DISK_STALL) else span.operator
+        hover = f"{span.thread}, {span.node}, {what}: {1e6 * span.seconds:,.1f} µs"
+        parts.append(rect(start, y, end - start, 0.88 * height, look, hover))
+    return "".join(parts), top
 
 
 def _without_overlap(timeline: Timeline) -> float:
     """Compute plus reading. On an axis this long, the time that a delay saves is left blank."""
     reading = covered_until = 0.0
     for span in sorted(timeline.spans, key=attrgetter("start_seconds")):
-        if span.kind == "read" and span.end_seconds > covered_until:
+        if span.kind == _READ and span.end_seconds > covered_until:
             reading += span.end_seconds - max(span.start_seconds, covered_until)
             covered_until = span.end_seconds
     compute = timeline.seconds * (1 - timeline.share(DISK_STALL))
-    return max(timeline.seconds, compute + reading)
+    return max(timeline.seconds, compute + reading, covered_until)
 
 
 def _links(count: int) -> str:
     """CSS alone: pointing at anything dims all that does not share its number."""
-    pointed = '.cf-linked:has([data-link="{0}"]:hover) [data-link="{0}"]'
-    lit = ",".join(map(pointed.format, range(count)))
-    dim = ".cf-linked:has([data-link]:hover) [data-link]"
+    panel = ".cf-panel:has(.cf-timeline)"
+    lit = ",".join(f'{panel}:has([data-link="{n}"]:hover) [data-link="{n}"]' for n in range(count))
+    dim = f"{panel}:has([data-link]:hover) [data-link]"
     return f"<style>{dim}{{opacity:.25}} {lit}{{opacity:1!important}}</style>"
 
 
-def _joined(spans: tuple[Span, ...], pixel_seconds: float) -> list[Span]:
+def _joined(spans: Sequence[Span], pixel_seconds: float) -> Iterator[Span]:
     """A task's shards follow each other closely, and are drawn as one."""
     task_of = attrgetter("thread", "node", "operator")
-    joined = [spans[0]]
+    last = spans[0]
     for span in spans[1:]:
-        last = joined[-1]
         if task_of(last) == task_of(span) and span.start_seconds - last.end_seconds < pixel_seconds:
-            joined[-1] = dataclasses.replace(last, end_seconds=span.end_seconds)
+            last = dataclasses.replace(last, end_seconds=span.end_seconds)
         else:
-            joined.append(span)
-    return joined
+            yield last
+            last = span
+    yield last

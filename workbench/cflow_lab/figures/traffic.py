@@ -1,53 +1,98 @@
 """Bytes per token, counted four ways."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from cflow.analysis.traffic import Traffic, active_weights
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow_lab.figures.markup import bar, bars, heading, key, small
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.figures.bars import Bar, stacked_bars
+from cflow_lab.figures.labels import LINE_HEIGHT, wrapped
+from cflow_lab.figures.markup import text_at
 
+_LABELS = {
+    "streamed": "streamed: all that is read",
+    "layers": "layers: their bare weights",
+    "path": "path: the longest chain",
+    "law": "law: the paper's formula",
+}
 _MEANINGS = {
-    "streamed": "All that a token reads, with scales, routers, norms and head. GB/s rests on this.",
-    "layers": "The paper's count: the bare weights of every layer.",
-    "path": "Along the heaviest chain of dependencies.",
-    "law": "The paper's law: Σ max(attention, dense / (δd + 1), experts / (δe + 1)).",
+    "streamed": "Streamed is all that a token reads. Beside the layers' bare weights there are the "
+    "KV cache and the rest: the head, the norms, any routers and the quantisation scales.",
+    "layers": "Layers is the paper's count, which has only the bare weights of every layer.",
+    "path": "Path counts only the critical path, the heaviest chain of blocks that must run one "
+    "after another.",
+    "law": "Law is the paper's best case, in which a layer costs max(attention, dense / (δd + 1), "
+    "experts / (δe + 1)). The paper reports a gain of 2.00× for δd = 1 with δe = 2.",
 }
 
 
-def traffic_panel(graph: Graph, traffic: Traffic, undelayed: Traffic | None, bits: int) -> str:
-    def by_kind(names: set[str] | None = None) -> dict[str, float]:
-        sizes: Counter[str] = Counter()
-        for node in graph.nodes:
-            if names is None or node.name in names:
-                sizes[node.kind] += active_weights(node) * bits // 8
-        return dict(+sizes)
+def traffic_answer(
+    graph: Graph,
+    traffic: Traffic,
+    undelayed: Traffic | None,
+    bits: int,
+    kv_cache_bytes: int,
+    position: int,
+) -> Answer:
+    """`kv_cache_bytes` is what a token at `position` reads of the KV cache."""
+    layers = _by_kind(graph, [node.name for node in graph.nodes], bits)
+    rest = traffic.streamed_bytes - traffic.layer_bytes
+    counts = {
+        "streamed": layers | {"the rest": rest, "KV cache": kv_cache_bytes},
+        "layers": layers,
+        "path": _by_kind(graph, traffic.critical_path, bits),
+    }
+    if traffic.law_bytes:
+        counts["law"] = {"the paper's formula": traffic.law_bytes}
+    totals = {name: round(sum(parts.values())) for name, parts in counts.items()}
+    plain = {"path": undelayed.path_bytes, "law": undelayed.law_bytes} if undelayed else {}
+    bars = []
+    for name, parts in counts.items():
+        sizes = ", ".join(f"{kind}: {size_text(size)}" for kind, size in parts.items())
+        hover = f"{_MEANINGS[name]}\n{sizes}"
+        bars.append(Bar(_LABELS[name], parts, size_text(totals[name]), hover, plain.get(name)))
+    title = f"A token reads {size_text(traffic.streamed_bytes)} of weights"
+    if kv_cache_bytes:
+        title += f" and, at position {position:,}, {size_text(kv_cache_bytes)} of KV cache"
+    pictures = [stacked_bars(bars, tick_name="without delays", row_height=24)]
+    if undelayed:
+        pictures.append(_gains(traffic, undelayed))
+    rows = [
+        {
+            "count": name,
+            "total_bytes": totals[name],
+            "weight_bytes": totals[name] - parts.get("KV cache", 0),
+            "kv_cache_bytes": parts.get("KV cache", 0),
+            **{f"{kind}_bytes": round(parts.get(kind, 0)) for kind in layers},
+            "undelayed_bytes": plain.get(name),
+        }
+        for name, parts in counts.items()
+    ]
+    caption = f"Analytic, at {bits} bits a weight. A delay shortens the path but saves no bytes."
+    return Answer(title, caption, pictures, " ".join(_MEANINGS[name] for name in counts), rows)
 
-    def row(name: str, parts: dict[str, float], size: int, undelayed_size: int | None) -> str:
-        return bar(name, parts, full, size_text(size), _MEANINGS[name], undelayed_size)
 
-    layers = by_kind()
-    full = traffic.streamed_bytes
-    law = traffic.law_bytes
-    path = by_kind(set(traffic.critical_path))
-    plain_path = undelayed.path_bytes if undelayed else None
-    answer = f"{size_text(full)} a token"
-    rows = [row("streamed", layers | {"the rest": full - traffic.layer_bytes}, full, None)]
-    rows.append(row("layers", layers, traffic.layer_bytes, None))
-    rows.append(row("path", path, traffic.path_bytes, plain_path))
-    if law:
-        plain_law = undelayed.law_bytes if undelayed else None
-        rows.append(row("law", {"the rest": law}, law, plain_law))
-        answer += f"; the law's gain is {plain_law / law:.2f}×" if plain_law else ""
-    note = small(f"Analytic. {_ticks(undelayed)}")
-    return heading(answer) + bars(rows) + key([*layers, "the rest"]) + note
+def _by_kind(graph: Graph, names: Collection[str], bits: int) -> dict[str, float]:
+    weights: Counter[str] = Counter()
+    for name in names:
+        weights[graph[name].kind] += active_weights(graph[name])
+    return {kind: count * bits / 8 for kind, count in weights.items() if count}
 
 
-def _ticks(undelayed: Traffic | None) -> str:
-    if undelayed is None:
-        return ""
-    path = f"Ticks are without delays: path {size_text(undelayed.path_bytes)}"
-    if not undelayed.law_bytes:
-        return f"{path}."
-    law = size_text(undelayed.law_bytes)
-    return f"{path}, law {law}. The law is the paper's best case, and it reports 2.00×."
+def _gains(traffic: Traffic, undelayed: Traffic) -> Picture:
+    """What the delays change, in words."""
+    sentences = []
+    for subject, now, before in (
+        ("The critical path is", traffic.path_bytes, undelayed.path_bytes),
+        ("The paper's formula gives", traffic.law_bytes, undelayed.law_bytes),
+    ):
+        if now and before and now != before:
+            sentences.append(
+                f"{subject} {size_text(now)} with these delays and {size_text(before)} without, "
+                f"a gain of {before / now:.2f}×."
+            )
+    lines = [line for sentence in sentences for line in wrapped(sentence, PAGE_WIDTH)]
+    body = "".join(text_at(0, LINE_HEIGHT * n, line) for n, line in enumerate(lines, 1))
+    return Picture(body, PAGE_WIDTH, LINE_HEIGHT * len(lines) + 5)
