@@ -10,7 +10,7 @@ from cflow_lab.figures.answer import PAGE_WIDTH, Picture
 from cflow_lab.figures.axes import Axis, number_text
 from cflow_lab.figures.charts import frame
 from cflow_lab.figures.colours import colour
-from cflow_lab.figures.labels import drawn_key, shortened, swatch, text_width
+from cflow_lab.figures.labels import drawn_key, shortened, swatch, text_width, wrapped
 from cflow_lab.figures.markup import CENTRED, RIGHT_ALIGNED, hover_title, line, rect, text_at
 
 _TICK = 'stroke="currentColor" stroke-width="2"'
@@ -81,7 +81,8 @@ def column_chart(
     low, high = min(values, default=1), max(values, default=1)
     span = (low / 2, high * (2 * high / low) ** 0.15) if y.log else (0, 1.15 * high)
     key = [(group.name, swatch(group.tint)) for group in groups if group.name]
-    x = _category_axis(x_title, categories)
+    room = 0.8 * width / max(len(categories), 1)
+    x = _category_axis(x_title, ["\n".join(wrapped(name, room)) for name in categories])
     plot = frame([], x, dataclasses.replace(y, span=span), key, (width, height))
     step = min(0.8 * (plot.x.pixel(1) - plot.x.pixel(0)) / max(len(groups), 1), 70)
     values_fit = all(text_width(number_text(value)) <= step for value in values)

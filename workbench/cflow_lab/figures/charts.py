@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from cflow_lab.figures.answer import PAGE_WIDTH, Picture
@@ -93,7 +93,8 @@ def frame(
     titles_width = LINE_HEIGHT * len(y_title)
     key_body, key_height = drawn_key(key, titles_width + 4, width)
     top = key_height + (LINE_HEIGHT + 2 if any(text for _, text in marks) else 8)
-    bottom = max(height - LINE_HEIGHT * (len(x_title) + 1) - 5, top + 1)
+    tick_lines = 1 + max((text.count("\n") for _, text in x.ticks or ()), default=0)
+    bottom = max(height - LINE_HEIGHT * (len(x_title) + tick_lines) - 5, top + 1)
     up = Scale(y, *y.range_for(b for _, b in points), bottom, top)
     left = titles_width + 8 + max((text_width(text) for _, text in up.ticks(30)), default=0)
     across_values = [a for a, _ in (*points, *marks)]
@@ -106,7 +107,9 @@ def frame(
         parts.append(text_at(0, 0, text, f"{CENTRED} {turned}"))
     for n, text in enumerate(x_title):
         middle = _kept_inside((across.start + across.end) / 2, text, width)
-        parts.append(text_at(middle, bottom + LINE_HEIGHT * (n + 2) + 1, text, CENTRED))
+        parts.append(
+            text_at(middle, bottom + LINE_HEIGHT * (tick_lines + n + 1) + 1, text, CENTRED)
+        )
     shown = [(across.pixel(at), text) for at, text in marks if across.covers(at)]
     dotted = f'stroke="{GREY}" stroke-dasharray="2 3" stroke-width="1.5"'
     parts += [line(at, top, at, bottom, dotted, text) for at, text in shown]
@@ -130,11 +133,14 @@ def _y_axis(up: Scale, across: Scale) -> Iterator[str]:
 
 
 def _x_axis(across: Scale, up: Scale, width: float) -> Iterator[str]:
-    ticks = [(across.pixel(value), text) for value, text in across.ticks(50)]
+    ticks = [(across.pixel(value), text) for value, text in across.ticks(44)]
     yield line(across.start, up.start, across.end, up.start, f'stroke="{GREY}"')
     for x, _ in ticks:
         yield line(x, up.start, x, up.start + 4, f'stroke="{GREY}"')
-    yield row_of_labels(ticks, up.start + LINE_HEIGHT + 1, width)
+    rows = zip_longest(*(text.split("\n") for _, text in ticks), fillvalue="")
+    for n, row in enumerate(rows, 1):
+        labels = zip((x for x, _ in ticks), row, strict=True)
+        yield row_of_labels(labels, up.start + LINE_HEIGHT * n + 1, width)
 
 
 def _stroke(one: Series) -> str:

@@ -19,7 +19,7 @@ _COLOURS = {
     "wait": f"{GREY}44",
     "weights": GREY,
     "activations": RED,
-    "one operator": SKY,
+    "one operator, any cause": SKY,
     "KV cache": YELLOW,
     "the paper's formula": PLUM,
     "measured": BLUE,

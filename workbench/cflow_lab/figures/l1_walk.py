@@ -24,10 +24,10 @@ from cflow_lab.figures.colours import BLUE, GREY, RED
 from cflow_lab.figures.labels import drawn_key, swatch
 from cflow_lab.figures.markup import line, rect, text_at
 
-ROWS, BLOCKS, FRAMES = 96, 32, 64
-TOY = Machine("a toy", 1, (Cache(4096, 8, False),), "described")
+ROWS, BLOCKS, FRAMES = 96, 24, 64
+TOY = Machine("a toy", 1, (Cache(3072, 6, False),), "described")
 _LINE_BYTES, _ACTIVATION_BYTES = 64, 4
-_CELL_WIDTH, _CELL_HEIGHT, _MATRIX_TOP = 9, 2, 38
+_CELL_WIDTH, _CELL_HEIGHT, _MATRIX_TOP = 12, 2, 38
 _DONE = f"{GREY}55"
 
 
@@ -125,8 +125,8 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
             side_by_side([_side(row_major, ROW_MAJOR), _side(tiled, toy)]),
             Picture(key_body, PAGE_WIDTH, key_height + 2),
         ],
-        f"A Q4_0 matrix of {ROWS}×{BLOCK * BLOCKS} is multiplied by 4 KiB of f32 activations, "
-        f"through an L1 of 4 KiB. To fit it, the tile is counted in panels of {PANEL} rows and "
+        f"A Q4_0 matrix of {ROWS}×{BLOCK * BLOCKS} is multiplied by 3 KiB of f32 activations, "
+        f"through an L1 of 3 KiB. To fit it, the tile is counted in panels of {PANEL} rows and "
         f"blocks of {BLOCK} columns, and each count is replaced by its square root, rounded up. A "
         "flat tile misses more because each band of tiles reads all the activations again. A wide "
         "tile misses more because its slice of the activations no longer stays in L1.",

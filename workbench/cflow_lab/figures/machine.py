@@ -6,7 +6,7 @@ from cflow.measure.this_machine import MachineReport
 from cflow.model.quant import BLOCK, QUANTS
 from cflow_lab.figures.answer import Answer, Row
 from cflow_lab.figures.charts import Axis, Series, chart
-from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, RED
+from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 
 _SIZE_TICKS = [(1 << power, size_text(1 << power)) for power in range(12, 35, 2)]
 _LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
@@ -60,13 +60,16 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
     assert speeds
     memory = speeds.core_gb_per_second
     roofs = {"int8 roof": (report.int8_gops, BLUE), "f32 roof": (report.f32_gops, ORANGE)}
-    widest = max(2 * max(report.int8_gops, report.f32_gops) / memory, 32)
-    start = _LEAST_INTENSITY, _LEAST_INTENSITY * memory
-    series = [
-        Series(name, [start, (peak / memory, peak), (widest, peak)], tint)
-        for name, (peak, tint) in roofs.items()
-    ]
+    highest = max(report.int8_gops, report.f32_gops)
+    widest = max(2 * highest / memory, 32)
+    slope = [(intensity, intensity * memory) for intensity in (_LEAST_INTENSITY, highest / memory)]
+    series = [Series("RAM roof", slope, PURPLE)]
+    for name, (peak, tint) in roofs.items():
+        series.append(Series(name, [(peak / memory, peak), (widest, peak)], tint))
     rows = [_row(name, peak / memory, memory) for name, (peak, _) in roofs.items()]
+    if live:  # the star is larger than a kernel's dot, so it is drawn first
+        rows.append(_row(_LIVE, _intensity(live[0]), live[1]))
+        series.append(Series(_LIVE, [_point(rows[-1])], GREEN, "star", hovers=[_hover(rows[-1])]))
 
     decoding = kernel_name("q4_0", "int8", row_major=False)
     kernels = [
@@ -76,21 +79,18 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
     ]
     # Labels are placed in this order, so the kernel that matters most has the first choice.
     series.append(_dots("Q4_0 decoding", [k for k in kernels if k["name"] == decoding], RED))
-    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
+    series.append(_dots("", [k for k in kernels if k["name"] != decoding], GREY))
     rows += kernels
-    if live:
-        rows.append(_row(_LIVE, _intensity(live[0]), live[1]))
-        series.append(Series(_LIVE, [_point(rows[-1])], GREEN, "star", hovers=[_hover(rows[-1])]))
     picture = chart(
         series,
         Axis("operations per byte of weights", log=True, span=(_LEAST_INTENSITY, widest)),
         Axis("billion operations/s", log=True),
-        height=190,
+        height=205,
     )
     return Answer(
         f"A core can do {report.int8_gops / memory:.0f} operations for each byte from RAM; "
         f"Q4_0 needs {_intensity('q4_0'):.1f}",
-        "Measured on one core. The slope is the limit of RAM; the flat lines, of arithmetic.",
+        "Measured on one core. RAM sets the sloping roof, and arithmetic the flat ones.",
         [picture],
         "This is a roofline. A dot is a kernel, named by the formats of its weights and its "
         "activations, and timed with its weights in cache. When the weights come from RAM, a "

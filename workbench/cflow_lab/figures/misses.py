@@ -94,7 +94,7 @@ def papers_matrix_answer(row_major: Misses, tiled: Misses, tile: str) -> Answer:
         "Simulated for one 8192×32768 matrix and the caches of the paper's Xeon.",
         [stacked_bars(bars, tick_name="the paper's hardware count", row_height=26)],
         f"{_method(tiled)} As in the paper, the weights are Q4_0 and the activations are f32.",
-        [_row(name, layouts[name], 0) | {"paper_misses": _PAPER_MISSES[name]} for name in layouts],
+        [{**_row(name, layouts[name], 0), "paper_misses": _PAPER_MISSES[name]} for name in layouts],
     )
 
 
@@ -116,7 +116,7 @@ def breakdown_answer(misses: Misses) -> Answer:
         f"{counts[0] / max(misses.l1, 1):.0%} of a token's {count_text(misses.l1)} L1 misses "
         f"come from reading the {cause}",
         f"Simulated for the caches of {misses.machine}.",
-        [stacked_bars([_bar("by cause", misses, 0), *_operator_bars(operators)])],
+        [stacked_bars([_bar("all operators", misses, 0), *_operator_bars(operators)])],
         _method(misses),
         rows,
         '<details><summary class="cf-caption">Every cache level, by operator, cause and thread'
@@ -131,7 +131,9 @@ def _operator_bars(operators: Mapping[str, Sequence[int]]) -> Iterable[Bar]:
         shown[_MOST_OPERATORS - 1 :] = [("all others", tuple(map(sum, zip(*rest, strict=True))))]
     for name, levels in shown:
         hover = ", ".join(f"L{level}: {count:,}" for level, count in enumerate(levels, 1))
-        yield Bar(name, {"one operator": levels[0]}, f"{count_text(levels[0])} misses", hover)
+        yield Bar(
+            name, {"one operator, any cause": levels[0]}, f"{count_text(levels[0])} misses", hover
+        )
 
 
 def counters_answer(counted: Counters, simulated: Misses) -> Answer:

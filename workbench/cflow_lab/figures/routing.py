@@ -36,8 +36,8 @@ def routing_answer(
         for rank, expert in enumerate(chosen[node], 1)
     ]
     return Answer(
-        f"Each token reads {each:,} of the {total:,} experts, "
-        f"but {len(choices)} tokens together read {experts_touched(choices):,} of them",
+        f"A token reads {each:,} of the {total:,} experts, "
+        f"but {len(choices)} tokens together read {experts_touched(choices):,}",
         caption,
         [_picture(tokens, choices, dict(list(experts.items())[:_MOST_LAYERS]))],
         "In each layer a router scores all the experts for the token, and only the top-k are read. "

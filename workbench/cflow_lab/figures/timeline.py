@@ -44,7 +44,7 @@ def timeline_answer(
     method += "the one that took the median time is shown."
     if on_disk:
         method += (
-            f" The experts are read by {storage_mode}, and all reader threads share the row named "
+            f" The disk is read by {storage_mode}, and all reader threads share the row named "
             "disk. The axis is at least as long as computing and reading would take one after the "
             "other, so the blank on the right is time that was saved."
         )

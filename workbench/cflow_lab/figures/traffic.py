@@ -14,7 +14,7 @@ from cflow_lab.figures.markup import text_at
 _LABELS = {
     "streamed": "streamed: all that is read",
     "layers": "layers: their bare weights",
-    "path": "path: the longest chain",
+    "path": "path: the heaviest chain",
     "law": "law: the paper's formula",
 }
 _MEANINGS = {
@@ -37,7 +37,7 @@ def traffic_answer(
     position: int,
 ) -> Answer:
     """`kv_cache_bytes` is what a token at `position` reads of the KV cache."""
-    layers = _by_kind(graph, [node.name for node in graph.nodes], bits)
+    layers = _by_kind(graph, {node.name for node in graph.nodes}, bits)
     rest = traffic.streamed_bytes - traffic.layer_bytes
     counts = {
         "streamed": layers | {"the rest": rest, "KV cache": kv_cache_bytes},
@@ -76,8 +76,8 @@ def traffic_answer(
 
 def _by_kind(graph: Graph, names: Collection[str], bits: int) -> dict[str, float]:
     weights: Counter[str] = Counter()
-    for name in names:
-        weights[graph[name].kind] += active_weights(graph[name])
+    for node in graph.nodes:  # in the graph's order, so that every bar is stacked alike
+        weights[node.kind] += active_weights(node) if node.name in names else 0
     return {kind: count * bits / 8 for kind, count in weights.items() if count}
 
 

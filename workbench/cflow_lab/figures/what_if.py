@@ -37,7 +37,7 @@ def what_if_answer(
     ]
     rows = [one for line in grid for one in line]
     best = max(one["gain"] for one in rows)
-    place = f"the experts on {disk}" if disk and has_experts else "the weights in RAM"
+    place = disk or "the weights in RAM"
     setting = f"{threads} thread{'' if threads == 1 else 's'} and {place}"
     basis = "Predicted by extrapolation" if plain.extrapolated else "Predicted"
     caption = f"{basis}. Without delays, the speed is {plain.tokens_per_second:,.1f} tok/s."
