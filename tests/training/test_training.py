@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cflow
-from cflow.formats.checkpoint import load_optimiser_state
+from cflow.formats.checkpoint import load_optimiser_state, save_checkpoint
 from cflow.host.corpus import read_documents
 from cflow.training.module import GraphModule
 from equations import logits_by_equations, random_case
@@ -112,11 +112,29 @@ cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step
     )
     assert steps == [8, 9, 10, 11, 12]
     np.testing.assert_equal(weights_of(resumed), weights_of(whole))
+    assert resumed._card.training == whole._card.training
     assert not load_optimiser_state(path)
     before = path.read_bytes()
     with pytest.raises(cflow.CflowError, match=r"another run \(it differs in seed"):
         cflow.train(SMALL, story_file, path, **BRIEF, seed=1)
     assert path.read_bytes() == before
+
+
+def test_the_training_loss_is_thinned_and_an_older_checkpoint_resumes_without_it(
+    tmp_path, story_file, monkeypatch
+):
+    monkeypatch.setattr("cflow.training.loop.RECORDED_LOSSES", 3)
+    path, losses = tmp_path / "run.safetensors", {}
+
+    def stop_at_5(step):
+        losses[step.step] = round(step.loss, 4)
+        return step.step != 5
+
+    stopped = cflow.train(SMALL, story_file, path, **BRIEF, on_step=stop_at_5)
+    assert stopped._card.training.pop("training_loss") == [[n, losses[n]] for n in (1, 4)]
+    save_checkpoint(stopped, path, load_optimiser_state(path))
+    resumed = cflow.train(SMALL, story_file, path, **BRIEF, on_step=stop_at_5)
+    assert resumed._card.training["training_loss"] == [[n, losses[n]] for n in (8, 12)]
 
 
 def test_two_processes_under_torchrun_train_as_one_does(tmp_path, story_file):

@@ -31,6 +31,7 @@ CLIP_NORM = 1.0
 SAVE_SECONDS = 30.0
 VALIDATIONS = 6  # in a run, the last one included
 VALIDATION_BATCHES = 4
+RECORDED_LOSSES = 500  # about the most training losses that a checkpoint keeps, for a chart
 _LATENT = "latent/"  # the float weights behind ternary ones, which are needed only to resume
 
 
@@ -96,6 +97,7 @@ class _Run:
         self.optimiser = Optimiser(self.module)
         self.step = 0
         self.history: list[list[float]] = []  # of [step, validation loss]
+        self.training_losses: list[list[float]] = []  # of [step, loss]
         if previous:
             self._restore(previous)
         self.forward: Any = self.module
@@ -124,6 +126,9 @@ class _Run:
             rate = settings.learning_rate * rate_factor(self.step, settings.steps)
             self.optimiser.step(rate, self.step)
         self.step += 1
+        stride = -(-settings.steps // RECORDED_LOSSES)
+        if self.step in (1, settings.steps) or self.step % stride == 0:
+            self.training_losses.append([self.step, round(mean_loss, 4)])
         due = self.step == settings.steps or self.step % -(-settings.steps // VALIDATIONS) == 0
         validation_loss = self._validate() if due else None
         if validation_loss is not None:
@@ -142,6 +147,7 @@ class _Run:
             "corpus": self.label,
             "step": self.step,
             "validation_loss": self.history,
+            "training_loss": self.training_losses,
         }
         separator = self.tokenizer.token_to_id(SEPARATOR)
         assert separator is not None
@@ -174,6 +180,7 @@ class _Run:
         tensors = self.spec._graph.tensors.items()
         self.module.load_weights({n: state.pop(_LATENT + n, source.floats(t)) for n, t in tensors})
         self.step, self.history = training["step"], training["validation_loss"]
+        self.training_losses = training.get("training_loss", [])  # older checkpoints lack it
         require(
             self.step == self.settings.steps or state.keys() == self.optimiser.state.keys(),
             f"{self.path} was saved without the optimiser's state, so it cannot be resumed.",
