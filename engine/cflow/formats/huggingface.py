@@ -17,7 +17,8 @@ from cflow.model.quant import Floats
 from cflow.model.spec import ModelSpec
 from cflow.model.weights import Quantised, Source, row_chunks
 
-FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+SMALL_FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja"]
+FILE_PATTERNS = [*SMALL_FILE_PATTERNS, "model*.safetensors*"]
 INDEX = "model.safetensors.index.json"
 
 # Our name, without its layer -> the modules that may hold it. {l} is the layer, {e} the expert.

@@ -32,7 +32,7 @@ def load(source: PathLike, *, quant: str | None = None, **changes: Any) -> Model
     """
     path = _local_path(source)
     if path is None:
-        model = huggingface.load_folder(_hub_folder(str(source)), str(source))
+        model = huggingface.load_folder(hub_folder(str(source)), str(source))
     elif path.is_dir():
         model = huggingface.load_folder(path, path.resolve().name)
     else:
@@ -143,12 +143,15 @@ def _is_complete(folder: Path | None) -> bool:
     return bool(folder and huggingface.has_weights(folder) and (folder / "tokenizer.json").exists())
 
 
-def _hub_folder(repository: str) -> Path:
+def hub_folder(repository: str) -> Path:
+    """The cached folder of a model on the hub, after downloading whatever it lacks."""
     cached = hub.cached_model(repository)
     if cached and _is_complete(cached):
         return cached
     load_spec(repository)  # refuse an unknown architecture before fetching its weights
     try:
+        # The weights come last, so that a download that was cut short never looks complete.
+        hub.download_model(repository, huggingface.SMALL_FILE_PATTERNS)
         return hub.download_model(repository, huggingface.FILE_PATTERNS)
     except CflowError:
         if cached and huggingface.has_weights(cached):

@@ -1,7 +1,7 @@
 """The Hugging Face hub, with its failures put into words."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cflow.errors import CflowError
@@ -22,6 +22,19 @@ def cached_model(repository: str) -> Path | None:
     with _explained(repository):
         config = try_to_load_from_cache(repository, "config.json")
     return Path(config).parent if isinstance(config, str) else None
+
+
+def cached_bytes(repository: str) -> int:
+    """How much of a repository the cache holds, with the files that are still arriving."""
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    # A snapshot links to the blobs, or holds the files itself where there are no symbolic links.
+    sizes = {}
+    for path in [*folder.glob("blobs/*"), *folder.glob("snapshots/*/*")]:
+        with suppress(OSError):  # it was renamed just now
+            sizes[path.resolve()] = path.stat().st_size
+    return sum(sizes.values())
 
 
 def stream_dataset_file(repository: str, name: str, limit_bytes: int) -> Iterator[bytes]:
