@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 
 import cflow
 import cflow_lab
-from cflow_lab.exercises import EXERCISES
+from cflow_lab.course.exercises import EXERCISES
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 NO_VIEW_FAILED = """

@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cflow_lab.exercises import check
+    from cflow_lab.course.exercises import check
     from cflow_lab.views import view
     from cflow_lab.workbench import Workbench
 
 __all__ = ["Workbench", "check", "view"]
 
 # Imported when first used, so that the command line does not wait for the widgets.
-_MODULES = {"Workbench": "workbench", "check": "exercises", "view": "views"}
+_MODULES = {"Workbench": "workbench", "check": "course.exercises", "view": "views"}
 
 
 def __getattr__(name: str) -> Any:
