@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cflow.host.files import as_path, bundled_folder, replacing
+from cflow.host.files import as_path
 from cflow_lab.cli.common import Arguments, command
+from cflow_lab.course.notebooks import Outcome, copy_notebooks
 
 FIRST_NOTEBOOK = "00_workbench.ipynb"
 
@@ -31,8 +32,7 @@ def add_commands(commands: Any) -> None:
 def lab(given: Arguments) -> int:
     """Open the workbench in JupyterLab."""
     folder = as_path(given.folder or "~/cflow-lab-notebooks").resolve()
-    copy_notebooks(folder)
-    print(f"Your notebooks are in {folder}. Delete one to get a fresh copy.", flush=True)
+    print(_describe(copy_notebooks(folder), folder), flush=True)
     if given.copy_only:
         return 0
     options = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]
@@ -49,9 +49,12 @@ def lab(given: Arguments) -> int:
     return subprocess.call(arguments)
 
 
-def copy_notebooks(folder: Path) -> None:
-    """Only those that are missing: one that is there may hold the user's work."""
-    for source in sorted(bundled_folder("notebooks").glob("*.ipynb")):
-        if not os.path.lexists(folder / source.name):
-            with replacing(folder / source.name) as partial:
-                partial.write_bytes(source.read_bytes())
+def _describe(outcome: Outcome, folder: Path) -> str:
+    lines = [
+        f"Your notebooks are in {folder}.",
+        *(f"Updated {name} to its new edition." for name in outcome.updated),
+        *(f"Your earlier copy, with any outputs, is now {path}." for path in outcome.set_aside),
+        *(f"Kept {name} as it is, because {reason}." for name, reason in outcome.kept.items()),
+        "To get a fresh copy of a notebook, rename or delete yours and run this command again.",
+    ]
+    return "\n".join(lines)
