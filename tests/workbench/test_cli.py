@@ -155,7 +155,7 @@ def test_the_wheel_holds_all_that_it_needs(tmp_path, run_python):
         from cflow_lab.cli import main
         assert "site" in cflow.__file__ and "site" in cflow_lab.__file__
         main(["lab", "--copy-only", "--folder=mine"])
-        print(cflow.load("arch5"), cflow_lab.view("scorecard").children[-1].html.value[:10])
+        print(cflow.load("arch5"), cflow_lab.view("scorecard").data)
     """
     assert "weights trained" in run_python(program, PYTHONPATH=str(tmp_path / "site"))
     assert {path.name for path in (tmp_path / "mine").iterdir()} == {
