@@ -1,36 +1,23 @@
-"""What the views show, as one HTML file that needs nothing else."""
+"""Results as one HTML file that needs nothing else, not even a script."""
 
-from collections.abc import Mapping
-from html import escape
+from collections.abc import Mapping, Sequence
 
-from cflow.host.machine import machine
-from cflow_lab.subject import Subject
-from cflow_lab.views.base import STYLE, View, descendants
-from cflow_lab.views.panel import Panel
-from cflow_lab.widgets.chart import plotly_source
-
-_DRAW = """<script>
-for (const area of document.querySelectorAll("[data-figure]"))
-  Plotly.newPlot(area, JSON.parse(area.dataset.figure));
-</script>"""
+from cflow_lab.figures.markup import escape
+from cflow_lab.live.session import Session
+from cflow_lab.state.program import program
+from cflow_lab.widgets.frame import STYLE
 
 
-def html_report(subject: Subject, views: Mapping[str, View], text: str) -> str:
+def html_page(session: Session, sections: Mapping[str, Sequence[str]]) -> str:
+    """`sections` hold the HTML of each panel, under their headings."""
+    subject = session.current
+    about = f"{subject.configuration.name}, on {session.results.cpu}. These are its settings:"
     parts = [
-        f"<h1>cflow-lab report</h1><p>{escape(f'{machine().name}. {subject.note}')}</p>",
-        f"<pre>{escape(subject.as_python())}</pre>",
-        text,
+        f"<h1>cflow-lab report</h1><p>{escape(about)}</p>",
+        f"<pre>{escape(program(subject))}</pre>",
     ]
-    for title, view in views.items():
-        panels = [
-            panel for panel in descendants(view) if isinstance(panel, Panel) and panel.html.value
-        ]
-        if panels:
-            parts.append(f"<h2>{escape(title)}</h2>")
-        for panel in panels:
-            parts.append(panel.html.value)
-            if panel.chart and panel.chart.figure_json != "{}":
-                parts.append(f'<div data-figure="{escape(panel.chart.figure_json)}"></div>')
+    for title, panels in sections.items():
+        parts.append(f"<h2>{escape(title)}</h2>" if title and panels else "")
+        parts += [f'<div class="cf-panel">{panel}</div>' for panel in panels]
     head = f'<meta charset="utf-8"><title>cflow-lab report</title><style>{STYLE}</style>'
-    body = f'<body class="cf" style="max-width:900px;margin:2em auto">{"".join(parts)}'
-    return f"<!doctype html>{head}{body}<script>{plotly_source().decode()}</script>{_DRAW}"
+    return f'<!doctype html>{head}<body class="cf cf-report">{"".join(parts)}'

@@ -1,223 +1,187 @@
-"""The dashboard: controls on the left, views on the right, and a decoder behind them."""
+"""The dashboard: controls on the left, tabs on the right, and a session behind them."""
 
-import threading
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from cflow.experiments.recorded import recorded_perplexity
-from cflow.host.files import PathLike
-from cflow_lab.background import Latest
-from cflow_lab.controls import Controls
-from cflow_lab.decoder import Decoder
-from cflow_lab.figures.markup import notice, small
-from cflow_lab.figures.speed import text_panel
-from cflow_lab.replacing import replace_earlier
-from cflow_lab.report import html_report
-from cflow_lab.scenarios import SCENARIOS, WELCOME
-from cflow_lab.settings import Settings
-from cflow_lab.shelf import starting_point
-from cflow_lab.snapshot import Snapshot
-from cflow_lab.subject import Subject
-from cflow_lab.views import make_view
-from cflow_lab.views.base import STYLE, View, close_children
-from cflow_lab.views.overview import Overview
-from cflow_lab.views.panel import button
+from cflow.errors import CflowError, require
+from cflow.host.files import PathLike, as_path, replacing
+from cflow_lab.figures.answer import Answer
+from cflow_lab.live.decoder import paused_speed
+from cflow_lab.live.session import Session
+from cflow_lab.report import html_page
+from cflow_lab.state.results import PAUSED
+from cflow_lab.state.saved import load_state, state_text
+from cflow_lab.state.scenarios import Scenario, scenario_named
+from cflow_lab.state.settings import Settings
+from cflow_lab.tabs import TABS
+from cflow_lab.tabs.results import COLUMNS, ShareView, result_rows, time_current_settings
+from cflow_lab.widgets.frame import close_children, frame, show_if
+from cflow_lab.widgets.replacing import replace_earlier
+from cflow_lab.widgets.sidebar import Sidebar
+from cflow_lab.widgets.tab import TabPage
+from cflow_lab.widgets.view import View
 
-TABS = {
-    "overview": "Overview",
-    "misses": "Misses",
-    "tiles": "Tiles",
-    "experts": "Experts",
-    "timeline": "Timeline",
-    "machine": "Machine",
-    "what_if": "What if",
-    "compare": "Compare",
-    "quality": "Quality",
-    "train": "Train",
-    "scorecard": "Claims",
-    "neighbours": "Others",
-    "share": "Share",
-}
-_NO_SCENARIO = "choose one…"
+if TYPE_CHECKING:
+    import pandas
 
 
 class Workbench(widgets.VBox):
     """Move δd, δe, the tile and top-k, and see the DAG, the misses and this CPU's speed follow.
 
-    `model` is a path, a hub id, a `cflow.Model` or a `cflow.ModelSpec`. Further keywords are
-    settings, such as `size="paper"` or `dense_delay=2`; docs/workbench.md lists them.
+    `model` is a path, a hub id, a `cflow.Model` or a `cflow.ModelSpec`. `scenario` names ready-made
+    settings, such as "memory wall". Further keywords are settings, such as `size="paper"` or
+    `dense_delay=2`; docs/workbench.md lists them.
     """
 
-    def __init__(self, model: Any = None, *, start: bool = True, **settings: Any) -> None:
+    def __init__(
+        self, model: Any = None, *, start: bool = True, scenario: str | None = None, **settings: Any
+    ) -> None:
         super().__init__()
-        self._shelf, self._settings = starting_point(model, settings)
-        self._subject: Subject | None = None
-        self._wanted = start
-        self._lock = threading.RLock()
-        self._ended = False
-        self._changes = Latest("settings", self._refuse)
-        self._decoder = Decoder(self._show_live)
-        self._overview = Overview(None)
-        self._views: dict[str, View] = {"overview": self._overview}
-        self.children = self._build()
-        self.add_class("cf")
+        session, chosen = Session(), scenario_named(scenario)
+        first = session.first_settings(model, chosen, settings)
+        self._session = session
+        self._views: dict[str, View] = {}  # those that have been opened
+        self._sidebar = Sidebar(session, self._play)
+        self._pages = [TabPage(tab, self._show_view) for tab in TABS]
+        self._tabs = widgets.Tab(self._pages, titles=[tab.title for tab in TABS])
+        self._tabs.observe(lambda _: self._show_view(), "selected_index")
+        columns = widgets.GridBox([self._sidebar, self._tabs]).add_class("cf-layout")
+        frame(self, [self._sidebar.notices, columns], lambda *click: self._shown._click(*click))
         replace_earlier(self)
-        if self._settings == Settings():
-            self._hint.value = notice(WELCOME, "hint")
-        self._apply(self._settings)
+        self._show_view()
+        session.listeners.append(self._redraw)
+        self._play(chosen, first, start=start)
 
     def set(self, **settings: Any) -> None:
         """Move controls from Python. Another preset or model brings its own delays and top-k."""
-        with self._lock:
-            self._apply(self._settings.moved(**settings))
-            # A hint is for one model, and the welcome for one size of it.
-            stale = {"preset", "model"} | ({"size"} if WELCOME in self._hint.value else set())
-            if settings.keys() & stale:
-                self._hint.value = ""
+        self._session.set(**settings)
 
     def start(self) -> None:
-        with self._lock:
-            self._wanted = True
-            self._show_buttons()
-            if self._subject and not self._ended:
-                self._decoder.run(self._subject)
+        self._session.set_running(True)
 
     def stop(self) -> None:
-        with self._lock:
-            self._wanted = False
-            self._show_buttons()
-            self._decoder.stop()
+        self._session.set_running(False)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Until everything on screen belongs to the current settings, or has said why it cannot.
+        Says whether that came in time."""
+        return self._session.wait(seconds)
+
+    def measure(self) -> dict[str, Any]:
+        """Time the current settings with drawing paused. It adds a row to `results`, and gives
+        that row."""
+        session = self._session
+        require(not session.closed, "This workbench is closed. Make a new one.")
+        self.wait()
+        with session.lock:
+            require(session.subject and not session.error, f"Nothing was timed. {session.error}")
+            key = paused_speed.key(session.current.configuration)
+            before = len(session.results.timings)
+            time_current_settings(session)
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            with session.lock:
+                session.agenda.cancel(key)
+                session.changed()
+            raise
+        with session.lock:
+            for row in result_rows(session)[before:]:
+                if row["method"] == PAUSED:
+                    return row
+            reason = session.agenda.failures.get(key, "The settings changed meanwhile.")
+        raise CflowError(f"Nothing was timed. {reason}")
+
+    @property
+    def results(self) -> "pandas.DataFrame":
+        """A row for each measured speed, with all its settings."""
+        import pandas
+
+        with self._session.lock:
+            return pandas.DataFrame(result_rows(self._session), columns=COLUMNS)
 
     def save(self, path: PathLike) -> None:
         """Write the settings as JSON."""
-        self._settings.save(path)
+        with replacing(as_path(path)) as partial:
+            partial.write_text(self._state_text(), encoding="utf-8")
 
     def load(self, path: PathLike) -> None:
-        self._apply(Settings.load(path))
+        session = self._session
+        session.restore(*load_state(path, session.shelf, session.settings))
 
     def report(self) -> str:
-        """The views that have been opened, as one self-contained HTML page."""
-        subject = self._subject or self._shelf.subject(self._settings)
-        views = {TABS[name]: view for name, view in self._views.items() if view._subject is subject}
-        return html_report(subject, views, text_panel(self._decoder.snapshot))
+        """The views that have been opened, for the current settings, as one HTML page."""
+        session = self._session
+        while True:
+            self.wait()
+            with session.lock:
+                require(session.subject, session.error or "This workbench is closed.")
+                if session.is_opening:
+                    continue
+                sections = {  # drawing a view also asks for the results that it lacks
+                    tab.title: [
+                        html
+                        for name in tab.views
+                        if name in self._views
+                        for html in _reported(self._views[name])
+                    ]
+                    for tab in TABS
+                }
+                if session.agenda.is_done:
+                    return html_page(session, sections)
 
     def close(self) -> None:
         """Stop decoding, end the threads and free the weights."""
-        if not getattr(self, "_ended", True):
-            with self._lock:
-                self._ended = True
-                self._changes.submit(None)
-                self._decoder.stop()
-            self._decoder.wait(2)
+        if hasattr(self, "_tabs") and not self._session.closed:
+            self._session.close()
             close_children(self)
-            self._shelf.forget()
-            self._subject = None
-            for view in self._views.values():
-                view._forget()
         super().close()
 
-    def _live(self) -> Snapshot:
-        return self._decoder.snapshot
+    def _state_text(self) -> str:
+        session = self._session
+        with session.lock:
+            settings = session.download.settings if session.download else session.settings
+            return state_text(settings, session.shelf)
 
-    def _build(self) -> list[Any]:
-        self._controls = Controls(lambda name, value: self.set(**{name: value}))
-        self._start_button = button("Start", self.start, icon="play", button_style="primary")
-        self._stop_button = button("Stop", self.stop, icon="stop")
-        self._scenario = widgets.Dropdown(
-            options=[_NO_SCENARIO, *SCENARIOS], description="scenario"
-        )
-        self._scenario.add_class("cf-scenario").observe(self._play, "value")
-        self._status, self._hint, self._refusal, self._failure = (widgets.HTML() for _ in range(4))
-        self._status.add_class("cf-status")
-        self._note = widgets.HTML()
-        self._tabs = widgets.Tab(
-            [self._overview, *(widgets.VBox() for _ in range(len(TABS) - 1))],
-            titles=list(TABS.values()),
-        )
-        self._tabs.observe(lambda _: self._show_tab(), "selected_index")
-        self._show_buttons()
-        overview, buttons = self._overview, widgets.HBox([self._start_button, self._stop_button])
-        knobs = [self._scenario, self._controls, overview.beside, buttons, overview.predict]
-        side = widgets.VBox([*knobs, self._hint, self._status, self._note]).add_class("cf-controls")
-        main = widgets.VBox([self._refusal, self._failure, self._tabs])
-        grid = {"grid_template_columns": "236px minmax(0, 1fr)", "grid_gap": "0 8px"}
-        return [widgets.HTML(f"<style>{STYLE}</style>"), widgets.GridBox([side, main], layout=grid)]
+    def _play(self, scenario: Scenario, settings: Settings, *, start: bool = True) -> None:
+        with self._session.lock:
+            self._session.live.running = start
+            self._session.play(scenario, settings)
+            self._open_view(scenario.view)
 
-    def _apply(self, settings: Settings) -> None:
-        """Callbacks only get this far. Loading and drawing happen on another thread."""
+    def _open_view(self, name: str) -> None:
+        index = next(index for index, tab in enumerate(TABS) if name in tab.views)
+        self._pages[index].choice.value = name
+        self._tabs.selected_index = index
 
-        def job(check: Callable[[], None]) -> None:
-            loaded = self._subject.settings.model if self._subject else ""
-            if settings.model and settings.model != loaded:
-                self._refusal.value = notice(f"Loading {settings.model}…", "hint")
-            subject = self._shelf.subject(settings)
-            with self._lock:
-                check()
-                self._subject, self._refusal.value = subject, ""
-                self._controls.show(subject)
-                self._note.value = _about_the_weights(subject)
-                self._show_tab()
-                if self._wanted:
-                    self._decoder.run(subject)
-
-        with self._lock:
-            self._settings = settings
-            if not self._ended:
-                self._changes.submit(job)
-
-    def _refuse(self, message: str) -> None:
-        """The controls go back to what is running, so that they never show what is not."""
-        with self._lock:
-            if self._subject:
-                self._settings = self._subject.settings
-                self._controls.show(self._subject)
-                message += " The last good setting is kept."
-            else:
-                self._controls.show_settings(self._settings)
-            self._refusal.value = notice(message)
-
-    def _play(self, change: Any) -> None:
-        if change.new == _NO_SCENARIO:
-            return
-        scenario = SCENARIOS[change.new]
-        self._scenario.value = _NO_SCENARIO  # so that the same one can be played again
-        self._hint.value = notice(f"{change.new}. {scenario.watch}", "hint")
-        self._wanted = True
-        self._show_buttons()
-        self._decoder.restart_chart()
-        self._apply(Settings().replace(**scenario.settings))
-        self._tabs.selected_index = list(TABS).index(scenario.view)
-
-    def _show_tab(self) -> None:
-        with self._lock:
-            index = self._tabs.selected_index or 0
-            name = list(TABS)[index]
-            if self._subject is None:
+    def _show_view(self) -> None:
+        with self._session.lock:
+            if self._session.closed:
                 return
+            page = self._pages[self._tabs.selected_index or 0]
+            name = page.choice.value
             if name not in self._views:
-                self._views[name] = make_view(name, self)
-                self._tabs.children[index].children = [self._views[name]]
-            self._views[name]._show(self._subject)
+                view = self._views[name] = page.tab.views[name][1](self._session)
+                if isinstance(view, ShareView):
+                    view._connect(self._state_text, self.load, self.report)
+                page.children += (view,)
+            self._shown = self._views[name]
+            for view in page.children[1:]:
+                show_if(view, view is self._shown)
+            self._shown._redraw()
 
-    def _show_buttons(self) -> None:
-        self._start_button.disabled, self._stop_button.disabled = self._wanted, not self._wanted
+    def _redraw(self, routine: bool) -> None:
+        """Only the view in sight is drawn. The browser switches tabs before it tells us, so the
+        others have to be marked."""
+        self._shown._redraw(routine)
+        self._sidebar.redraw(routine)
+        if self._session.is_opening:
+            for view in self._views.values():
+                view._mark_not_current()
 
-    def _show_live(self, snapshot: Snapshot) -> None:
-        if self._ended:
-            return
-        self._status.value = small(snapshot.status)
-        self._failure.value = notice(snapshot.error)
-        self._overview.show_live(snapshot)
 
-
-def _about_the_weights(subject: Subject) -> str:
-    notes = [subject.note]
-    if known := recorded_perplexity(subject.checkpoint, subject.spec):
-        notes.append(f"Perplexity on TinyStories: {known:.2f} (recorded).")
-    if subject.model.tokenizer:
-        notes.append("The text is replayed at reading speed.")
-    else:
-        notes.append("The numbers under the charts are token ids.")
-    return small(" ".join(notes))
+def _reported(view: View) -> list[str]:
+    contents = (view._content(panel) for panel in view._panels)
+    answers = (c for c in contents if isinstance(c, Answer) or "cf-error" in c)
+    return [answer if isinstance(answer, str) else answer.html() for answer in answers]

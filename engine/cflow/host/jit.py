@@ -50,6 +50,14 @@ def callback(function: Callable[..., int]) -> Any:
         return cfunc(signature, cache=usable, error_model="numpy", _nrt=False)(function)
 
 
+def kernels_in_progress() -> int:
+    """While a kernel is being compiled or read from the cache, its number, from 1. Otherwise 0."""
+    if not _lock.acquire(blocking=False):
+        return callback.cache_info().currsize + 1
+    _lock.release()
+    return 0
+
+
 def jitted(function: Function) -> Function:
     """Like numba.njit, for loops over arrays, but Numba is imported only at the first call."""
 

@@ -15,7 +15,7 @@ from cflow.model.spec import ROUTINGS
 from cflow.model.tiles import ROW_MAJOR, Tile
 from cflow.model.weights import Progress
 from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
-from cflow_lab.settings import WIRING_KNOBS
+from cflow_lab.state.settings import WIRING_KNOBS
 
 Arguments = argparse.Namespace
 MODEL_HELP = (

@@ -27,7 +27,7 @@ from cflow_lab.cli.common import (
     print_json,
     progress_bar,
 )
-from cflow_lab.settings import WIRING_KNOBS
+from cflow_lab.state.settings import WIRING_KNOBS
 
 _TEXT_HELP = "a .txt (documents may end in <|endoftext|>) or a .jsonl"
 

@@ -6,10 +6,9 @@ An answer holds no widget, so the same one is shown in a tab, put in a report or
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
-from cflow_lab.figures.markup import rect, text_at
+from cflow_lab.figures.markup import escape, rect, text_at
 
 Row = Mapping[str, Any]
 PAGE_WIDTH = 600  # in pixels: what a tab has on a small laptop
@@ -23,11 +22,14 @@ class Picture:
     body: str
     width: float
     height: float
+    scrolls: bool = False  # it keeps its size, however narrow its place is
 
     def html(self) -> str:
         """It shrinks to fit its place, and grows a little where there is room."""
         box = f'viewBox="0 0 {self.width:.0f} {self.height:.0f}"'
         size = f"width:100%;max-width:{1.25 * self.width:.0f}px"
+        if self.scrolls:
+            size = f"width:{self.width:.0f}px"
         return f'<svg class="cf-drawing" {box} style="{size}">{self.body}</svg>'
 
 
@@ -41,7 +43,7 @@ class Answer:
     table_html: str = ""  # shown under the pictures
 
     def html(self) -> str:
-        parts = [f"<h4>{escape(self.title)}</h4>"]
+        parts = [f"<h4>{escape(self.title)}</h4>"] if self.title else []
         if self.caption:
             parts.append(f'<p class="cf-caption">{escape(self.caption)}</p>')
         parts += [picture.html() for picture in self.pictures]

@@ -1,79 +1,108 @@
-"""The dependency graph of one token, with its critical path lit."""
+"""The dependency graph of one token. Time runs from left to right, in steps.
+
+Each block stands in the first step at which its input is ready. So blocks that can run side by
+side stand in one column, and a delay makes the whole picture shorter.
+"""
 
 from collections import Counter
-from html import escape
+from dataclasses import dataclass
 from itertools import pairwise
 
-from cflow.analysis.traffic import Traffic, active_weights
+from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.nodes import Embedding, Head, Node, Sum
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
-from cflow_lab.figures.markup import CENTRED, drawing, heading, rect, text_at
+from cflow_lab.figures.markup import CENTRED, escape, hover_title, rect, text_at
 
-Point = tuple[float, float]
-_LANES = {"attention": 14, "stream": 50, "dense": 86, "experts": 122}
-_LEFT, _WIDTH, _LEAST_LAYER_WIDTH = 88, 720, 80
-_BOX_WIDTH, _BOX_HEIGHT = 28, 20
+_LANES = {"attention": 15, "stream": 44, "dense": 73, "experts": 102}
+_LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
+_LEFT, _BOX_HEIGHT = 68, 20
+_WIDEST_STEP, _NARROWEST_LABELLED = 46, 21
 _END_LABELS = {"embedding": "in", "head": "out"}
 _LIGHT_KINDS = ("dense", "scan")  # whose colour needs black text
 
 
-def dag_panel(graph: Graph, traffic: Traffic, bits: int, *, label: str = "") -> str:
-    share = traffic.path_bytes / max(traffic.layer_bytes, 1)
-    size = size_text(traffic.path_bytes)
-    subject = f"{label}, the critical path" if label else "The critical path"
-    answer = f"{subject} carries {size}: {share:.0%} of the layers' bytes"
-    if share == 1:
-        answer += ", so nothing can overlap"
-    detail = (
-        "Analytic. Red is the heaviest chain, pale blocks can run beside it, dashes are delays."
-    )
-    if _places(graph)[1] > _WIDTH:
-        detail += " Scroll for more layers."
-    return heading(answer, "" if label else detail) + dag(graph, traffic.critical_path, bits)
-
-
-def dag(graph: Graph, critical_path: tuple[str, ...], bits: int) -> str:
-    body, width, height = _picture(graph, critical_path, bits)
-    return drawing(body, width, height, least_width=0.9 * width if width > _WIDTH else 0)
-
-
-def dag_file(graph: Graph, critical_path: tuple[str, ...], bits: int) -> str:
-    """An SVG that stands alone, on white, for a paper or a slide."""
-    body, width, height = _picture(graph, critical_path, bits)
-    size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"'
-    look = 'font-family="sans-serif" font-size="11" color="black"'
-    paper = rect(0, 0, width, height, 'fill="white"')
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {look}>{paper}{body}</svg>\n'
-
-
-def _picture(graph: Graph, critical_path: tuple[str, ...], bits: int) -> tuple[str, float, float]:
-    """SVG elements, and the width and height that they take."""
-    places, width = _places(graph)
-    lit = set(pairwise(critical_path))
-    plain: list[str] = []
-    heavy: list[str] = []  # drawn last, so that no other edge hides them
-    latest = graph.nodes[0].name
+def steps_of(graph: Graph) -> dict[str, int]:
+    """The step of each node. A sum takes no time, so it has the step of its last input."""
+    steps: dict[str, int] = {}
+    taken: set[tuple[str, int]] = set()
     for node in graph.nodes:
-        for source in map(graph.__getitem__, node.inputs):
-            on_path = (source.name, node.name) in lit
-            delayed = _is_delayed(source, node, latest, graph)
-            (heavy if on_path else plain).append(_edge(source, node, places, on_path, delayed))
-        if _lane(node) == "stream":
-            latest = node.name
-    nodes = [
-        _node(node, number, places[node.name], node.name in critical_path, bits)
-        for number, node in enumerate(graph.nodes)
+        step = max((steps[name] for name in node.inputs), default=-1)
+        if not isinstance(node, Sum):
+            step += 1
+            while (_lane(node), step) in taken:  # a lane has room for one block in a step
+                step += 1
+            taken.add((_lane(node), step))
+        steps[node.name] = step
+    return steps
+
+
+def step_count(graph: Graph) -> int:
+    """Without the embedding and the head."""
+    return steps_of(graph)[graph.nodes[-1].name] - 1
+
+
+def dag_answer(
+    graph: Graph, traffic: Traffic, picture: Picture, node_bytes: dict[str, tuple[int, int]]
+) -> Answer:
+    steps = steps_of(graph)
+    blocks = sum(_lane(node) != "stream" for node in graph.nodes)
+    size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
+    title = f"{blocks} blocks in {step_count(graph)} steps: the critical path carries {size}"
+    title += f", {share:.0%} of their bytes" if share < 1 else ", all their bytes"
+    rows = [
+        {
+            "node": node.name,
+            "kind": node.kind,
+            "layer": node.layer,
+            "step": steps[node.name],
+            "inputs": " ".join(node.inputs),
+            "weight_bytes": node_bytes[node.name][0],
+            "kv_cache_bytes": node_bytes[node.name][1],
+            "on_critical_path": node.name in traffic.critical_path,
+        }
+        for node in graph.nodes
     ]
+    caption = "Analytic. Red is the critical path; blocks in a shaded column can run side by side."
+    return Answer(title, caption, [picture], rows=rows)
+
+
+def dag(
+    graph: Graph,
+    critical_path: tuple[str, ...],
+    *,
+    room_for: int = 0,
+    zoom: float = 1,
+    selected: str = "",
+) -> Picture:
+    """`room_for` is how many steps the width should hold, so that graphs can be compared."""
+    steps = steps_of(graph)
+    columns = max(room_for, step_count(graph)) + 2
+    step_width = zoom * min((PAGE_WIDTH - _LEFT) / columns, _WIDEST_STEP)
+    drawing = _Drawing(graph, critical_path, _places(graph, steps, step_width), step_width)
     lanes = {_lane(node) for node in graph.nodes}
-    titles = {"attention": "scan/attn"} if any(n.kind == "scan" for n in graph.nodes) else {}
-    names = [
-        text_at(0, y + 4, titles.get(lane, lane), 'opacity=".7"')
+    height = max(map(_LANES.__getitem__, lanes)) + 22
+    names = _LANE_NAMES | ({"attention": "scan/attn"} if _has_scan(graph) else {})
+    parts = [
+        text_at(0, y + 4, names.get(lane, lane), 'opacity=".75"')
         for lane, y in _LANES.items()
         if lane in lanes
     ]
-    return "".join(names + plain + heavy + nodes), width, max(map(_LANES.__getitem__, lanes)) + 24
+    crowd = Counter(steps[node.name] for node in graph.nodes if _lane(node) != "stream")
+    for step in (step for step, blocks in crowd.items() if blocks > 1):
+        box = _LEFT + step_width * (step + 0.04), 0, step_width * 0.92, height - 6
+        hover = f"{crowd[step]} blocks can run side by side in step {step}"
+        parts.append(rect(*box, f'rx="3" fill="{GREY}" fill-opacity=".22"', hover))
+    parts += drawing.edges()
+    parts += [drawing.node(n, node, node.name == selected) for n, node in enumerate(graph.nodes)]
+    width = max(PAGE_WIDTH, _LEFT + step_width * (step_count(graph) + 2))
+    return Picture("".join(parts), width, height, scrolls=width > PAGE_WIDTH + 1)
+
+
+def _has_scan(graph: Graph) -> bool:
+    return any(node.kind == "scan" for node in graph.nodes)
 
 
 def _lane(node: Node) -> str:
@@ -82,81 +111,102 @@ def _lane(node: Node) -> str:
     return "attention" if node.kind == "scan" else node.kind
 
 
-def _places(graph: Graph) -> tuple[dict[str, Point], float]:
-    """Layers share the width equally, and a layer's nodes share it in compute order."""
-    first, *inner, head = graph.nodes
-    per_layer = Counter(node.layer for node in inner)
-    layers = sorted(per_layer)
-    layer_width = max((_WIDTH - _LEFT - 60) / max(len(layers), 1), _LEAST_LAYER_WIDTH)
-    end = _LEFT + layer_width * len(layers)
-    places = {
-        first.name: (_LEFT - 14.0, float(_LANES["stream"])),
-        head.name: (end + 38, _LANES["stream"]),
-    }
+def _places(
+    graph: Graph, steps: dict[str, int], step_width: float
+) -> dict[str, tuple[float, float]]:
+    """A block stands in the middle of its step, and the sums that follow it at the step's end."""
+    sums = Counter(steps[node.name] for node in graph.nodes if isinstance(node, Sum))
     seen: Counter[int] = Counter()
-    for node in inner:
-        seen[node.layer] += 1
-        column = layers.index(node.layer) + seen[node.layer] / per_layer[node.layer]
-        places[node.name] = _LEFT + layer_width * column, _LANES[_lane(node)]
-    return places, end + 60
+    places = {}
+    for node in graph.nodes:
+        step, within = steps[node.name], 0.5
+        if isinstance(node, Sum):
+            seen[step] += 1
+            within = 1 - 0.7 * (sums[step] - seen[step]) / (sums[step] + 1)
+        places[node.name] = _LEFT + step_width * (step + within), float(_LANES[_lane(node)])
+    return places
 
 
-def _is_delayed(source: Node, target: Node, latest: str, graph: Graph) -> bool:
-    """A block that reads an older stream than there is, or an output that is added late."""
-    if _lane(target) != "stream":
-        on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
-        return not on_time and _lane(source) == "stream" and source.name != latest
-    late = target.layer > source.layer or (
-        target.name == "final" and source.name not in graph[latest].inputs
-    )
-    return _lane(source) != "stream" and late
+@dataclass(frozen=True)
+class _Drawing:
+    graph: Graph
+    critical_path: tuple[str, ...]
+    places: dict[str, tuple[float, float]]
+    step_width: float
 
+    @property
+    def _scale(self) -> float:
+        """Lines and dots get thinner when many layers are seen at once."""
+        return min(max(self.step_width / _NARROWEST_LABELLED, 0.45), 1)
 
-def _edge(
-    source: Node, target: Node, places: dict[str, Point], on_path: bool, delayed: bool
-) -> str:
-    (x0, y0), (x1, y1) = places[source.name], places[target.name]
-    block = source if _lane(source) != "stream" else target
-    if y0 == y1:
-        route = f"L{x1:.1f},{y1}"
-    elif block is target:  # leave the stream at once, and come to the block from its side
-        route = (
-            f"C{x0:.1f},{y1 - 0.25 * (y1 - y0):.1f} "
-            f"{x0:.1f},{y1 - 0.4 * (y1 - y0) * delayed:.1f} {x1:.1f},{y1}"
+    def edges(self) -> list[str]:
+        graph, lit = self.graph, set(pairwise(self.critical_path))
+        plain: list[str] = []
+        heavy: list[str] = []  # drawn last, so that no other edge hides them
+        latest = graph.nodes[0].name
+        for node in graph.nodes:
+            for source in map(graph.__getitem__, node.inputs):
+                on_path = (source.name, node.name) in lit
+                delayed = self._is_delayed(source, node, latest)
+                (heavy if on_path else plain).append(self._edge(source, node, on_path, delayed))
+            if _lane(node) == "stream":
+                latest = node.name
+        return plain + heavy
+
+    def node(self, number: int, node: Node, selected: bool) -> str:
+        x, y = self.places[node.name]
+        on_path = node.name in self.critical_path
+        if isinstance(node, Sum):
+            look = f'r="{3 * self._scale:.1f}" fill="{RED if on_path else GREY}"'
+            shape = f'<circle cx="{x:.1f}" cy="{y}" {look}/>'
+            words, focus = f"{node.name} = {' + '.join(node.inputs)}", ""
+        else:
+            shape = self._block(node, x, y, on_path, selected)
+            words, focus = node.name, f'tabindex="0" role="button" aria-label="{escape(node.name)}"'
+        marks = f'data-link="{number}" data-click="node:{escape(node.name)}" {focus}'
+        return f"<g {marks}>{hover_title(words)}{shape}</g>"
+
+    def _is_delayed(self, source: Node, target: Node, latest: str) -> bool:
+        """A block that reads an older stream than there is, or an output that is added late."""
+        graph = self.graph
+        if _lane(target) != "stream":
+            on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
+            return not on_time and _lane(source) == "stream" and source.name != latest
+        late = target.layer > source.layer or (
+            target.name == "final" and source.name not in graph[latest].inputs
         )
-    else:  # a late output swings out, so that it passes under the blocks between
-        swing = y0 + (26 if y0 > y1 else -26) * delayed
-        route = f"C{x1:.1f},{swing} {x1:.1f},{y0 + (swing - y0) * 0.8:.1f} {x1:.1f},{y1}"
-    tint, thickness = (colour(block.kind), 1.6) if delayed else (GREY, 1)
-    if on_path:
-        tint, thickness = RED, 3
-    look = f'fill="none" stroke="{tint}" stroke-width="{thickness}"'
-    words = f"{target.name} reads {source.name}"
-    if delayed:
-        look += ' stroke-dasharray="6 3"'
-        words += " (delayed)"
-    return f'<path d="M{x0:.1f},{y0} {route}" {look}><title>{escape(words)}</title></path>'
+        return _lane(source) != "stream" and late
 
+    def _edge(self, source: Node, target: Node, on_path: bool, delayed: bool) -> str:
+        (x0, y0), (x1, y1) = self.places[source.name], self.places[target.name]
+        block = source if _lane(source) != "stream" else target
+        if y0 == y1:
+            route = f"L{x1:.1f},{y1}"
+        elif block is target:  # leave the stream at once, and come to the block from its side
+            route = f"C{x0:.1f},{y1 - 0.25 * (y1 - y0):.1f} {x0:.1f},{y1} {x1:.1f},{y1}"
+        else:  # a late output swings out, so that it passes under the blocks between
+            swing = y0 + (30 if y0 > y1 else -30) * delayed
+            route = f"C{x1:.1f},{swing} {x1:.1f},{y0 + (swing - y0) * 0.8:.1f} {x1:.1f},{y1}"
+        tint, thickness = (colour(block.kind), 1.6) if delayed else (GREY, 1)
+        if on_path:
+            tint, thickness = RED, 2.5
+        look = f'fill="none" stroke="{tint}" stroke-width="{thickness * self._scale:.2g}"'
+        words = f"{target.name} reads {source.name}"
+        if delayed:
+            look += ' stroke-dasharray="5 3"'
+            words += " (delayed)"
+        return f'<path d="M{x0:.1f},{y0} {route}" {look}>{hover_title(words)}</path>'
 
-def _node(node: Node, number: int, place: Point, on_path: bool, bits: int) -> str:
-    x, y = place
-    if isinstance(node, Sum):
-        words = f"{node.name} = {' + '.join(node.inputs)}"
-        shape = f'<circle cx="{x:.1f}" cy="{y}" r="3.5" fill="{RED if on_path else GREY}"/>'
-    else:
-        size = active_weights(node) * bits / 8
-        words = f"{node.name}: {size_text(size)} a token" if size else node.name
-        shape = _block(node, x, y, on_path)
-    return f'<g data-link="{number}"><title>{escape(words)}</title>{shape}</g>'
-
-
-def _block(node: Node, x: float, y: float, on_path: bool) -> str:
-    label = _END_LABELS.get(node.kind, f"{node.kind[0].upper()}{node.layer}")
-    box = x - _BOX_WIDTH / 2, y - _BOX_HEIGHT / 2, _BOX_WIDTH, _BOX_HEIGHT
-    tint, ink = colour(node.kind), "black" if node.kind in _LIGHT_KINDS else "white"
-    opacity, ink = (1, ink) if on_path else (0.25, "currentColor")
-    return (
-        rect(*box, 'rx="4" class="cf-paper" fill="white"')
-        + rect(*box, f'rx="4" fill="{tint}" fill-opacity="{opacity}" stroke="{tint}"')
-        + text_at(x, y + 4, label, f'{CENTRED} fill="{ink}"')
-    )
+    def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
+        label = _END_LABELS.get(node.kind, f"{node.kind[0].upper()}{node.layer}")
+        width = min(0.8 * self.step_width, 30)
+        box = x - width / 2, y - _BOX_HEIGHT / 2, width, _BOX_HEIGHT
+        tint, ink = colour(node.kind), "black" if node.kind in _LIGHT_KINDS else "white"
+        opacity, ink = (1, ink) if on_path else (0.3, "currentColor")
+        outline = 'stroke="currentColor" stroke-width="2.5"' if selected else f'stroke="{tint}"'
+        corners = f'rx="{min(width / 4, 4):.1f}"'
+        shape = rect(*box, f'{corners} class="cf-paper" fill="white"')
+        shape += rect(*box, f'{corners} fill="{tint}" fill-opacity="{opacity}" {outline}')
+        if width < 6.5 * len(label):
+            return shape
+        return shape + text_at(x, y + 4, label, f'{CENTRED} fill="{ink}" font-size="11"')

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cflow_lab.figures.colours import colour
-
 CENTRED = 'text-anchor="middle"'
 RIGHT_ALIGNED = 'text-anchor="end"'
 _FORBIDDEN_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -27,14 +25,6 @@ def small(text: str) -> str:
 
 def notice(text: str, kind: str = "error") -> str:
     return f'<p class="cf-{kind}" role="status">{escape(text)}</p>' if text else ""
-
-
-def key(kinds: Iterable[str]) -> str:
-    swatches = (
-        f'<span class="cf-key" style="--tint:{colour(kind)}">{escape(kind)}</span>'
-        for kind in kinds
-    )
-    return f'<span class="cf-small">{" ".join(swatches)}</span>'
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

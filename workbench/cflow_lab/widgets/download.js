@@ -7,12 +7,15 @@ export default {
     let asked = false; // the same widget may be on the page twice
     button.onclick = () => {
       asked = true;
+      button.textContent = "Preparing the file…";
       model.send({});
     };
-    model.on("msg:custom", ({ name }, [content]) => {
+    model.on("msg:custom", ({ name, error }, buffers) => {
       if (!asked) return;
       asked = false;
-      const href = URL.createObjectURL(new Blob([content]));
+      button.textContent = error ?? model.get("label");
+      if (error) return;
+      const href = URL.createObjectURL(new Blob(buffers));
       Object.assign(document.createElement("a"), { href, download: name }).click();
       setTimeout(() => URL.revokeObjectURL(href), 10_000);
     });

@@ -6,6 +6,8 @@ from pathlib import Path
 import anywidget
 import traitlets
 
+from cflow_lab.live.latest import Latest
+
 
 class Download(anywidget.AnyWidget):
     _esm = (Path(__file__).parent / "download.js").read_text(encoding="utf-8")
@@ -14,4 +16,8 @@ class Download(anywidget.AnyWidget):
     def __init__(self, label: str, name: str, content: Callable[[], str]) -> None:
         super().__init__(label=label)
         self.content = content
-        self.on_msg(lambda *_: self.send({"name": name}, [self.content().encode()]))
+        # A report waits for its figures, and the controls must keep working meanwhile.
+        jobs = Latest("file", lambda message: self.send({"error": message}))
+        self.on_msg(
+            lambda *_: jobs.submit(lambda _: self.send({"name": name}, [self.content().encode()]))
+        )

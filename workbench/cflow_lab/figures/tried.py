@@ -1,0 +1,89 @@
+"""Every setting that was tried, as a point of speed against quality and as a row in a table."""
+
+from collections.abc import Sequence
+
+from cflow_lab.figures.answer import Answer
+from cflow_lab.figures.charts import Axis, Series, chart
+from cflow_lab.figures.colours import BLUE, RED
+from cflow_lab.figures.headline import perplexity_text, speed_text
+from cflow_lab.figures.markup import count_text, escape
+from cflow_lab.state.scores import Scores
+from cflow_lab.state.subject import Configuration
+
+_HEADER = ("", "Settings", "tokens/s", "L1 misses", "perplexity")
+
+
+def tried_answer(tried: dict[int, Scores], now: Configuration, opening: Configuration) -> Answer:
+    """`tried` is by each setting's number, which a click reports."""
+    names = {number: _name(one.configuration, opening) for number, one in tried.items()}
+    timed = {number: one.speed.tokens_per_second for number, one in tried.items() if one.speed}
+    title = "No setting has been timed yet. Press Start"
+    if timed:
+        best = max(timed, key=timed.__getitem__)
+        title = (
+            f"The fastest so far is {best} ({names[best]}), at {speed_text(timed[best])} tokens/s"
+        )
+    caption = (
+        "Speed and perplexity are measured, misses simulated. Click a point or a row to go back."
+    )
+    rows = "".join(_row(n, names[n], one, now) for n, one in reversed(tried.items()))
+    header = "".join(
+        f'<th class="{"cf-number" if n > 1 else ""}">{name}</th>' for n, name in enumerate(_HEADER)
+    )
+    return Answer(
+        title,
+        caption,
+        [chart(*_plot(tried, names, now), height=200)],
+        table_html=f'<table class="cf-tried"><tr>{header}</tr>{rows}</table>',
+    )
+
+
+def _name(configuration: Configuration, opening: Configuration) -> str:
+    if configuration.same_as(opening):
+        return f"the opening settings: {configuration.name}"
+    return configuration.changes(opening) or configuration.name
+
+
+def _plot(
+    tried: dict[int, Scores], names: dict[int, str], now: Configuration
+) -> tuple[list[Series], Axis, Axis]:
+    """Only perplexities of the same tokens can share an axis, so the current model's are drawn."""
+    scored = [one for one in tried.values() if one.quality]
+    reference = next((one for one in scored if one.configuration.same_as(now)), None)
+    like = (reference or scored[-1]).quality if scored else None
+    points = {
+        number: (one.speed.tokens_per_second, one.quality.perplexity)
+        for number, one in tried.items()
+        if one.speed and one.quality and like and one.quality.is_comparable(like)
+    }
+    dots = Series(
+        "",
+        list(points.values()),
+        BLUE,
+        "dots",
+        labels=[str(number) for number in points],
+        hovers=[f"{number}: {names[number]}" for number in points],
+        clicks=[f"go:{number}" for number in points],
+    )
+    here = [point for n, point in points.items() if tried[n].configuration.same_as(now)]
+    wide = [bool(values) and max(values) > 20 * min(values) for values in _columns(points)]
+    x = Axis("tokens per second (right is faster)", log=wide[0], zero=not wide[0])
+    y = Axis("perplexity (lower is better)", log=wide[1])
+    return [Series("current settings", here, RED, "ring"), dots], x, y
+
+
+def _columns(points: dict[int, tuple[float, float]]) -> list[Sequence[float]]:
+    return [[point[side] for point in points.values()] for side in (0, 1)]
+
+
+def _row(number: int, name: str, one: Scores, now: Configuration) -> str:
+    figures = (
+        speed_text(one.speed.tokens_per_second) if one.speed else "–",
+        count_text(one.misses.l1) if one.misses else "–",
+        perplexity_text(one.quality.perplexity) if one.quality else "–",
+    )
+    current = one.configuration.same_as(now)
+    cells = f"<td>{number}</td><td>{escape(name)}{' (current)' if current else ''}</td>"
+    cells += "".join(f'<td class="cf-number">{figure}</td>' for figure in figures)
+    look = ' class="cf-here"' if current else ""
+    return f'<tr{look} data-click="go:{number}:row" tabindex="0">{cells}</tr>'

@@ -1,0 +1,72 @@
+"""An engine that stays open, and is timed a fraction of a second at a time."""
+
+import statistics
+from collections import deque
+from collections.abc import Hashable
+
+from cflow.measure.steps import StepTimer
+from cflow.measure.timeline import DISK_STALL, Timeline, node_seconds, read_seconds
+from cflow.runtime.engine import Engine
+from cflow_lab.live.worker import Job
+from cflow_lab.state.results import LIVE, PAUSED, Speed, question
+from cflow_lab.state.subject import Subject
+
+SAMPLE_SECONDS = 0.4
+_SAMPLES_IN_MEDIAN = 9
+_TRACED_TOKENS = 7
+_PAUSED_SAMPLES = 5
+
+
+class _Run:
+    def __init__(self, engine: Engine, position: int) -> None:
+        self.engine = engine
+        self._timer = StepTimer(engine, position)
+        self._timer.step()  # the first step also wakes the threads and fills the caches
+        self._samples: deque[float] = deque(maxlen=_SAMPLES_IN_MEDIAN)
+        self._traces: list[Timeline] = []
+        self._typical: tuple[float, dict[str, float], dict[str, float]] = 0.0, {}, {}
+
+    def sample(self, method: str) -> Speed:
+        self._samples.append(self._timer.speed(SAMPLE_SECONDS))
+        if len(self._traces) < _TRACED_TOKENS:
+            quick = self._samples[-1] * SAMPLE_SECONDS > 6
+            self._traces += [self._timer.trace() for _ in range(3 if quick else 1)]
+            trace = sorted(self._traces, key=lambda t: t.seconds)[(len(self._traces) - 1) // 2]
+            self._typical = trace.share(DISK_STALL), node_seconds(trace), read_seconds(trace)
+        median = statistics.median(self._samples)
+        return Speed(median, self._samples[-1], method, self.engine.storage_mode, *self._typical)
+
+
+class Decoder:
+    """Only the worker's thread calls it."""
+
+    def __init__(self) -> None:
+        self._open: tuple[Hashable, _Run] | None = None
+
+    def sample(self, subject: Subject, job: Job) -> Speed:
+        key = subject.configuration.key()
+        if self._open is None or self._open[0] != key:
+            self.close()  # first, so that two tilings are never in memory together
+            self._open = key, _Run(subject.engine(job), subject.settings.position)
+        job(1, 1)
+        return self._open[1].sample(LIVE)
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].engine.close()
+            self._open = None
+
+
+@question("Starting the engine")
+def live_speed(subject: Subject, job: Job, decoder: Decoder) -> Speed:
+    return decoder.sample(subject, job)
+
+
+@question("Timing", timed=True)
+def paused_speed(subject: Subject, job: Job) -> Speed:
+    with subject.engine(job) as engine:
+        run = _Run(engine, subject.settings.position)
+        for done in range(_PAUSED_SAMPLES):
+            job(done, _PAUSED_SAMPLES)
+            speed = run.sample(PAUSED)
+    return speed

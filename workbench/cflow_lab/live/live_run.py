@@ -1,0 +1,46 @@
+"""The live run: one sample of the speed after another, for as long as it is running."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+
+from cflow_lab.live.agenda import Agenda
+from cflow_lab.live.decoder import Decoder, live_speed
+from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.state.results import Key, Results, Speed
+from cflow_lab.state.subject import Configuration, Subject
+
+_SAMPLES_KEPT = 60
+
+
+class LiveRun:
+    def __init__(self, agenda: Agenda, results: Results) -> None:
+        self.running = False
+        self.samples: deque[tuple[Configuration, float]] = deque(maxlen=_SAMPLES_KEPT)
+        self._agenda = agenda
+        self._results = results
+        self._decoder = Decoder()
+
+    def key(self, configuration: Configuration) -> Key:
+        return live_speed.key(configuration, self._decoder)
+
+    def keep_timing(self, subjects: Sequence[Subject]) -> None:
+        """Ask for the first subject's next sample. Any other needs only one sample."""
+        for subject in subjects if self.running else ():
+            configuration = subject.configuration
+            known = self._results.speed(configuration) is not None
+            failed = self.key(configuration) in self._agenda.failures
+            if not failed and (subject is subjects[0] or not known):
+                then = partial(self._sampled, configuration)
+                self._agenda.submit(
+                    live_speed, subject, (self._decoder,), then=then, routine=known, live=True
+                )
+
+    def stop(self) -> None:
+        self.running = False
+        self._agenda.drop(key for key in self._agenda.pending if key.question is live_speed)
+        WORKER.submit(Job("Stopping", lambda _: self._decoder.close()))
+
+    def _sampled(self, configuration: Configuration, speed: Speed) -> None:
+        self.samples.append((configuration, speed.latest))
+        self._results.put_speed(configuration, speed)

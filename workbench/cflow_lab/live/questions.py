@@ -1,0 +1,98 @@
+"""The questions that more than one tab asks. A tab's own questions are in its file."""
+
+from typing import Any
+
+import cflow
+from cflow.analysis.misses import Misses
+from cflow.errors import require
+from cflow.host.files import bundled_folder
+from cflow.measure.quality import window_losses
+from cflow.measure.steps import StepTimer
+from cflow.measure.this_machine import MachineReport
+from cflow.measure.timeline import Timeline
+from cflow.runtime.text import prompt_ids
+from cflow_lab.live.worker import Job
+from cflow_lab.state.results import Results, all_but, question
+from cflow_lab.state.scores import Quality, Scores
+from cflow_lab.state.settings import WIRING_KNOBS
+from cflow_lab.state.subject import TEXT_SETTINGS, Configuration, Subject
+
+# The other settings change no logit.
+LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")
+_PROMPT_TOKENS, _TEXT_TOKENS = 1024, 200
+_QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
+
+
+@question("Simulating the caches", ignores=(*TEXT_SETTINGS, "disk_gb_per_second"))
+def misses(subject: Subject, job: Job, *changes: tuple[str, Any]) -> Misses:
+    options = subject.engine_options | dict(changes)
+    return cflow.misses(subject.model, position=subject.settings.position, progress=job, **options)
+
+
+def writer_options(subject: Subject) -> dict[str, Any]:
+    """A loaded model keeps the tiles that it has already. A small one needs nothing special."""
+    options = subject.engine_options
+    return options if subject.settings.model else {"activations": options["activations"]}
+
+
+@question("Measuring perplexity", ignores=all_but(*LOGIT_SETTINGS))
+def quality(subject: Subject, job: Job) -> Quality:
+    assert subject.writer
+    model = subject.writer.model
+    losses = window_losses(
+        model,
+        bundled_folder("data") / "stories.txt",
+        context=256,
+        max_tokens=max(int(_QUALITY_WORK / model.spec.parameters), 128),
+        progress=job,
+        **writer_options(subject),
+    )
+    return Quality(tuple((loss.nats, loss.tokens) for loss in losses))
+
+
+@question("Writing", ignores=all_but(*LOGIT_SETTINGS, *TEXT_SETTINGS))
+def text(subject: Subject, job: Job) -> str:
+    assert subject.writer
+    model, prompt = subject.writer.model, subject.settings.prompt
+    chat = subject.settings.chat and subject.can_chat
+    require(prompt.strip(), "The prompt is empty. Type a few words into its box, and press Enter.")
+    ids = prompt_ids(model, prompt, _PROMPT_TOKENS, chat=chat)
+    options, context = writer_options(subject), len(ids) + _TEXT_TOKENS
+    # A question gets the likeliest answer. A story is sampled, or it would repeat itself.
+    sampling: dict[str, Any] = {} if chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
+    with cflow.Engine(model, context=context, progress=job, **options) as engine:
+        for done, token in enumerate(engine.generate(ids, max_tokens=_TEXT_TOKENS, **sampling)):
+            job.so_far += token.text
+            job(done, _TEXT_TOKENS)
+    return job.so_far
+
+
+@question("Recording a token", timed=True)
+def recording(subject: Subject, job: Job) -> tuple[Timeline, str]:
+    """The token of median length out of five, and how its experts arrived."""
+    with subject.engine(job) as engine:
+        timer = StepTimer(engine, subject.settings.position)
+        timer.step()
+        traces = []
+        for done in range(5):
+            job(done, 5)
+            traces.append(timer.trace())
+        return sorted(traces, key=lambda trace: trace.seconds)[2], engine.storage_mode
+
+
+@question("Measuring this computer", ignores=all_but(), timed=True)
+def this_computer(_: Subject, job: Job) -> MachineReport:
+    return cflow.measure_machine(progress=job)
+
+
+@question("Predicting", uses_machine=True)
+def predicted_speed(subject: Subject, _: Job) -> float:
+    """The cost model cannot play more threads than there are cores."""
+    threads = min(subject.configuration.values["threads"], cflow.machine().cores)
+    options = subject.engine_options
+    options |= {"threads": threads, "position": subject.settings.position}
+    return cflow.predict(subject.model, **options).tokens_per_second
+
+
+def scores(results: Results, of: Configuration) -> Scores:
+    return Scores(of, results.speed(of), results.get(misses, of), results.get(quality, of))

@@ -1,0 +1,80 @@
+"""How a setting is declared. Its check, its control and its labels all follow from this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cflow.errors import check_choice, require
+
+if TYPE_CHECKING:
+    from cflow.model.spec import ModelSpec
+    from cflow_lab.state.subject import Subject
+
+Check = Callable[[str, Any], object]  # takes the setting's name and a value, and may raise
+Obstacle = tuple[Callable[["Subject"], object], str]  # when a setting does not apply, and why
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A drop-down list. With a `check`, Python may also give values that are not listed."""
+
+    values: Iterable[Any]
+    names: dict[Any, str] = field(default_factory=dict)  # where the value itself says too little
+    check: Check | None = None
+
+
+@dataclass(frozen=True)
+class Slider:
+    """A slider over some whole numbers, beside a box into which others can be typed."""
+
+    steps: Callable[[ModelSpec], Sequence[int]]
+    check: Check
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A check box."""
+
+
+@dataclass(frozen=True)
+class Text:
+    placeholder: str = ""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    default: Any
+    label: str
+    control: Choice | Slider | Switch | Text
+    help: str
+    group: str  # where its control stands: "model", "knobs", "text" or "more"
+    obstacles: Sequence[Obstacle] = ()
+
+    def check(self, name: str, value: Any) -> None:
+        if value is None and self.default is None:
+            return
+        match self.control:
+            case Choice(values, _, None):
+                check_choice(name, value, list(values))
+            case Choice(_, _, check) | Slider(_, check) if check:
+                check(name, value)
+            case Switch():
+                check_choice(name, value, (True, False))
+            case Text():
+                require(isinstance(value, str), f"{name} must be text.")
+
+    def words(self, value: Any) -> str:
+        """A value, as its control shows it."""
+        match self.control:
+            case Choice(_, names) if value in names:
+                return names[value]
+            case Switch():
+                return "on" if value else "off"
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def declare(default: Any, *details: Any, **more: Any) -> Any:
+    """A dataclass field that carries its Declaration."""
+    return field(default=default, metadata={"declaration": Declaration(default, *details, **more)})

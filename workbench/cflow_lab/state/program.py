@@ -1,0 +1,71 @@
+"""The current settings, written out as a Python program."""
+
+import dataclasses
+from typing import Any
+
+from cflow.model.nodes import Embedding, Head, Node, Sum
+from cflow.model.presets import PRESETS, preset
+from cflow.model.spec import ModelSpec
+from cflow_lab.state.subject import Subject
+
+
+def call(function: str, *arguments: Any, **keywords: Any) -> str:
+    written = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
+    return f"{function}({', '.join(written)})"
+
+
+def program(subject: Subject) -> str:
+    settings = subject.settings
+    prompt, shown = "[1]", "token.id, end=' '"
+    if subject.model.tokenizer and settings.prompt:
+        prompt = repr(settings.prompt)
+        prompt += ", chat=True" if settings.chat and subject.can_chat else ""
+        shown = "token.text, end=''"
+    lines = [
+        "import cflow",
+        "",
+        subject.python,
+        f"print(cflow.traffic(model.spec, bits={subject.bits}))",
+        "options = {",
+        *(f"    {name!r}: {value!r}," for name, value in subject.engine_options.items()),
+        "}",
+        f"print(cflow.misses(model, position={settings.position}, **options))",
+        "with cflow.Engine(model, **options) as engine:",
+        f"    for token in engine.generate({prompt}, temperature=0.8, seed=0):",
+        f"        print({shown})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def wiring_source(spec: ModelSpec) -> str:
+    """Statements that define `wiring`. One made in a notebook is written out from its graph."""
+    for name in PRESETS:
+        if preset(name, size="tiny").wiring is spec.wiring:
+            return f"wiring = {call('cflow.preset', name)}.wiring"
+    lines = ["def wiring(net):", "    v = net.value", "    layers = net.layers()"]
+    if spec._graph.delays:
+        lines.append(f"    net.declare_delays{spec._graph.delays}")
+    layer = -1
+    for node in spec._graph.nodes:
+        lines += ["    next(layers)"] * (node.layer - layer)
+        layer = max(layer, node.layer)
+        lines.append(f"    {_node_source(node)}")
+    return "\n".join(lines) + "\n"
+
+
+def spec_source(spec: ModelSpec) -> str:
+    """Statements that define `spec`."""
+    defaults = {field.name: field.default for field in dataclasses.fields(spec)}
+    fields = [f"{k}={v!r}" for k, v in spec._settings().items() if v != defaults[k]]
+    return f"{wiring_source(spec)}\nspec = cflow.ModelSpec({', '.join(fields)}, wiring=wiring)"
+
+
+def _node_source(node: Node) -> str:
+    inputs = ", ".join(call("v", name) for name in node.inputs)
+    if isinstance(node, Embedding):
+        return "net.embedding()"
+    if isinstance(node, Head):
+        return f"return net.head({inputs})"
+    given = {"inputs", "layer", "width" if isinstance(node, Sum) else "input_width"}
+    options = [f"{name}={value!r}" for name, value in vars(node).items() if name not in given]
+    return f"net.{node.kind}({inputs}, {', '.join(options)})"

@@ -1,0 +1,119 @@
+"""The store: whatever was measured, simulated or written, kept with the settings that gave it.
+
+A view can only ask for a configuration's result, and gets that or nothing. So it has no way to show
+one setting's number under another.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from cflow.host.machine import machine
+from cflow.measure.ratios import Ratio
+from cflow.measure.this_machine import known_machine
+from cflow_lab.state.settings import DECLARATIONS
+from cflow_lab.state.subject import TEXT_SETTINGS, Configuration
+
+Value = TypeVar("Value")
+LIVE, PAUSED, IN_TURNS = "live", "drawing paused", "in turns, drawing paused"
+
+
+@dataclass(frozen=True, eq=False)
+class Question(Generic[Value]):
+    """Something that takes time to find out."""
+
+    compute: Callable[..., Value]  # (subject, job, *arguments)
+    doing: str  # what the user reads meanwhile
+    # A result depends on every setting but these, so a new setting can never be forgotten.
+    ignores: Collection[str] = TEXT_SETTINGS
+    timed: bool = False  # whether other work, or drawing, would disturb it
+    uses_machine: bool = False  # whether it rests on the latest measurement of this computer
+
+    def key(self, configuration: Configuration, *arguments: Hashable) -> "Key":
+        report = known_machine() if self.uses_machine else None
+        return Key(self, configuration.key(self.ignores), arguments, report and report.sweep)
+
+
+class Key(NamedTuple):
+    question: Question[Any]
+    settings: Hashable
+    arguments: tuple[Hashable, ...]
+    measured_machine: Hashable
+
+
+def question(doing: str, **details: Any) -> Callable[[Callable[..., Value]], Question[Value]]:
+    return lambda compute: Question(compute, doing, **details)
+
+
+def all_but(*names: str) -> frozenset[str]:
+    return frozenset(DECLARATIONS.keys() - set(names))
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Measured. Times are for one token."""
+
+    tokens_per_second: float  # the median of the latest samples
+    latest: float  # the last sample alone
+    method: str
+    storage_mode: str
+    disk_wait_share: float
+    node_seconds: dict[str, float]
+    read_seconds: dict[str, float]
+
+    @property
+    def disk_wait_seconds(self) -> float:
+        return self.disk_wait_share / self.tokens_per_second
+
+    @property
+    def compute_seconds(self) -> float:
+        return (1 - self.disk_wait_share) / self.tokens_per_second
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One row of the results: a measured speed."""
+
+    configuration: Configuration
+    tokens_per_second: float
+    method: str  # LIVE, PAUSED or IN_TURNS
+    storage_mode: str
+    baseline: "Timing | None" = None  # what it took turns with
+    ratio: Ratio | None = None
+
+
+class Results:
+    def __init__(self) -> None:
+        self.cpu = machine().name
+        self.timings: list[Timing] = []
+        self.tried: dict[Hashable, Configuration] = {}  # in the order of their first use
+        self._speeds: dict[Hashable, Speed] = {}
+        self._values: dict[Key, tuple[Configuration, Any]] = {}  # the newest last
+
+    def get(
+        self, question: Question[Value], configuration: Configuration, *arguments: Hashable
+    ) -> Value | None:
+        stored = self._values.get(question.key(configuration, *arguments))
+        return stored[1] if stored else None
+
+    def put(self, key: Key, configuration: Configuration, value: object) -> None:
+        self._values.pop(key, None)
+        self._values[key] = configuration, value
+
+    def newest(self, question: Question[Value]) -> Iterator[tuple[Configuration, Value]]:
+        """Every result of that question, the newest first."""
+        return (kept for key, kept in reversed(self._values.items()) if key.question is question)
+
+    def speed(self, configuration: Configuration) -> Speed | None:
+        """The latest, whether it was measured live or with drawing paused."""
+        return self._speeds.get(configuration.key())
+
+    def put_speed(self, configuration: Configuration, speed: Speed) -> None:
+        """The live run keeps one row for each configuration up to date. Other rows pile up."""
+        self._speeds[configuration.key()] = speed
+        timing = Timing(configuration, speed.tokens_per_second, speed.method, speed.storage_mode)
+        for index, other in enumerate(self.timings):
+            if other.method == speed.method == LIVE and other.configuration.same_as(configuration):
+                self.timings[index] = timing
+                return
+        self.timings.append(timing)

@@ -1,0 +1,72 @@
+"""A workbench's state as a JSON file. docs/formats.md describes it."""
+
+import dataclasses
+import json
+from typing import Any
+
+import cflow
+from cflow.errors import require
+from cflow.formats.description import check_version
+from cflow.host.files import PathLike, as_path, malformed, read_json
+from cflow.model.model import RANDOM, Model
+from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+from cflow_lab.state.settings import WIRING_KNOBS, Settings
+from cflow_lab.state.shelf import OWN, Own, Shelf
+
+STATE_VERSION = 2
+
+
+def state_text(settings: Settings, shelf: Shelf) -> str:
+    state: dict[str, Any] = {
+        "format": "cflow-lab state",
+        "version": STATE_VERSION,
+        "settings": dataclasses.asdict(settings),
+    }
+    if settings.model in shelf.own:
+        state["notebook_model"] = _describe(shelf.own[settings.model])
+    return json.dumps(state, indent=2) + "\n"
+
+
+def load_state(path: PathLike, shelf: Shelf, current: Settings) -> tuple[Settings, str]:
+    """The settings, and a remark if the model that they were saved with cannot be had."""
+    state = read_json(as_path(path))
+    with malformed(path, "workbench state"):
+        require(state.get("format") == "cflow-lab state", "This is not a saved workbench state.")
+        check_version(state["version"], STATE_VERSION, "state")
+        settings = Settings().replace(**state["settings"])
+        if not settings.model.startswith(OWN):
+            return settings, ""
+        if "notebook_model" in state:
+            name, remark = _restore(state["notebook_model"], shelf)
+            return settings.replace(model=name), remark
+    if settings.model in shelf.own:
+        return settings, ""
+    open_now = {name: getattr(current, name) for name in ("preset", "size", "model")}
+    remark = (
+        "That state was saved with a model from a notebook, which it does not describe. Its other "
+        "settings are applied to the model that was open."
+    )
+    return settings.replace(**open_now), remark
+
+
+def _describe(own: Own) -> dict[str, Any]:
+    spec = own if isinstance(own, ModelSpec) else own.spec
+    trained = isinstance(own, Model) and own.origin != RANDOM
+    source = own._source if isinstance(own, Model) else ""
+    described = spec_to_json(spec) | {"trained": trained, "source": source}
+    return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
+
+
+def _restore(described: dict[str, Any], shelf: Shelf) -> tuple[str, str]:
+    for name, own in shelf.own.items():
+        if _describe(own) == described:
+            return name, ""
+    spec = spec_from_json(described)
+    if described["source"]:
+        knobs = {knob: getattr(spec, knob) for knob in WIRING_KNOBS}
+        return shelf.add(cflow.load(described["source"], wiring=spec.wiring, **knobs)), ""
+    remark = (
+        "The saved model's weights were only in its notebook's memory, so it has random ones here. "
+        "Its speed and its misses are the same."
+    )
+    return shelf.add(spec), remark if described["trained"] else ""

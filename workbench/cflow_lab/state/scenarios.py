@@ -1,0 +1,132 @@
+"""Ready-made settings, each with a hint that is shown only for as long as it is true."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cflow.errors import check_choice
+from cflow_lab.state.subject import Configuration
+from cflow_lab.state.wall import FIRST_GUESS_GB_PER_SECOND, WALL
+
+SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
+ORDINARY: dict[str, Any] = {"storage": "ram", "activations": "int8"}
+
+
+@dataclass(frozen=True)
+class Hint:
+    text: str
+    true_while: dict[str, Any]  # setting -> the value that it must have, or a test of its value
+
+    def holds(self, now: Configuration) -> bool:
+        return all(
+            wanted(now.values[name]) if callable(wanted) else now.values[name] == wanted
+            for name, wanted in self.true_while.items()
+        )
+
+
+@dataclass(frozen=True)
+class Scenario:
+    settings: dict[str, Any]
+    hints: tuple[Hint, ...]
+    view: str = "overview"
+    balances_disk: bool = False  # whether its disk is then slowed to match this CPU
+
+    def hint(self, now: Configuration) -> str:
+        return next((hint.text for hint in self.hints if hint.holds(now)), "")
+
+
+_COMBINED = {"preset": "arch2_4_combined", "quant": "q4_0", "storage": "ram"}
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WALL = {"preset": "standard", "size": WALL, "threads": 1}
+
+# What `Workbench()` opens on.
+PLAIN = Scenario(
+    {},
+    (
+        Hint(
+            "This tiny model fits in cache, so memory does not limit it. To see the knobs at work, "
+            "choose the scenario “memory wall”.",
+            {"size": "tiny", "storage": "ram", "quant": "q4_0"},
+        ),
+    ),
+)
+SCENARIOS = {
+    "memory wall": Scenario(
+        _WALL | SLOW_DISK | {"disk_gb_per_second": FIRST_GUESS_GB_PER_SECOND},
+        (
+            Hint(
+                "Make this model faster! So that every knob matters, its activations overflow L1 "
+                "and its experts come from an emulated slow disk.",
+                {"size": WALL, "preset": "standard", "disk_gb_per_second": bool} | SLOW_DISK,
+            ),
+            Hint(
+                "Ordinary conditions: every weight is in RAM, so there is no disk to wait for. "
+                "Move δd and δe again. Do they still buy anything?",
+                {"size": WALL, "preset": "standard"} | ORDINARY,
+            ),
+        ),
+        balances_disk=True,
+    ),
+    "the paper's bytes": Scenario(
+        {"size": "paper"},
+        (
+            Hint(
+                "The paper's formula gives 4.5 MiB with these delays, and 9 MiB without them. "
+                "Set δd and δe to 0. Does the speed halve?",
+                _COMBINED | {"size": "paper", "dense_delay": 1, "expert_delay": 2, "top_k": 2},
+            ),
+        ),
+        "traffic",
+    ),
+    "the paper's misses": Scenario(
+        {"size": "large", "activations": "f32"},
+        (
+            Hint(
+                "As in the paper, this model's f32 activations are large. Compare tiles with "
+                "row-major. Does the speed follow the misses?",
+                _COMBINED | {"size": "large", "activations": "f32"},
+            ),
+        ),
+        "tiles_against_rows",
+    ),
+    "cache cliff": Scenario(
+        {"quant": "f32", "threads": 1},
+        (
+            Hint(
+                "This model is small enough for the caches. Note its GB/s above the live chart, "
+                "then set size to paper, which is not.",
+                _COMBINED | {"quant": "f32", "size": "tiny"},
+            ),
+            Hint(
+                "These weights are too large for most caches, so they come from RAM. The Hardware "
+                "tab shows each of this CPU's cliffs.",
+                _COMBINED | {"quant": "f32", "size": "paper"},
+            ),
+        ),
+    ),
+    "top-k and quality": Scenario(
+        {"top_k": 1},
+        (
+            Hint(
+                "This model was trained with top-2. Move top-k, and watch the speed, the misses "
+                "and the perplexity.",
+                {"preset": "arch2_4_combined", "size": "tiny"},
+            ),
+        ),
+    ),
+    "a real model (270 MB)": Scenario(
+        {"model": _SMOLLM2, "prompt": "Why is the sky blue?", "chat": True},
+        (
+            Hint(
+                "SmolLM2 was trained without delays. Set δd to 1 to see what a delay does to it.",
+                {"model": _SMOLLM2, "dense_delay": 0},
+            ),
+        ),
+    ),
+}
+
+
+def scenario_named(name: str | None) -> Scenario:
+    if name is None:
+        return PLAIN
+    check_choice("scenario", name, SCENARIOS)
+    return SCENARIOS[name]

@@ -1,0 +1,159 @@
+"""From settings to a subject, without loading or tiling the same weights twice."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cflow
+from cflow.errors import CflowError, require
+from cflow.formats.loading import is_config
+from cflow.formats.shipped import nearest_shipped
+from cflow.host.files import as_path
+from cflow.model.model import RANDOM, REWIRED, Model
+from cflow.model.spec import ModelSpec
+from cflow_lab.state.program import call, spec_source, wiring_source
+from cflow_lab.state.settings import WIRING_KNOBS, Settings
+from cflow_lab.state.subject import Subject, Writer
+from cflow_lab.state.wall import WALL, QuickRandom, preset_spec, wall_geometry
+
+OWN = "(from the notebook)"
+Own = Model | ModelSpec
+
+
+class Shelf:
+    """It keeps only the latest weights, so memory stays flat however the controls are moved."""
+
+    def __init__(self) -> None:
+        self.own: dict[str, Own] = {}  # models made in a cell, by what stands in `settings.model`
+        self._lock = threading.Lock()
+        self._kept: dict[str, tuple[object, Model]] = {}  # place -> (what it is, the model)
+
+    def add(self, own: Own) -> str:
+        name = f"{OWN} {len(self.own) + 1}" if self.own else OWN
+        self.own[name] = own
+        return name
+
+    def subject(self, settings: Settings) -> Subject:
+        with self._lock:
+            if settings.model.startswith(OWN):
+                return self._from_notebook(settings)
+            return self._from_file(settings) if settings.model else self._from_preset(settings)
+
+    def forget(self) -> None:
+        self._kept, self.own = {}, {}
+
+    def _from_preset(self, settings: Settings) -> Subject:
+        name, size, changes = settings.preset, settings.size, settings.wiring_changes
+        spec = preset_spec(name, size, **changes)
+        if size == "tiny":
+            self._kept.pop("timed", None)
+            writer = self._shipped(spec, settings.quant)
+            rewiring = nearest_shipped(spec)[1]
+            python = call("cflow.load", writer.checkpoint, quant=settings.quant, **rewiring)
+            return Subject(settings, writer.model, writer, f"model = {python}")
+        if size == WALL:
+            size, changes = "large", wall_geometry(name) | changes
+        python = f"spec = {call('cflow.preset', name, size=size, **changes)}"
+        return self._random(settings, spec, python, self._stand_in(settings, spec))
+
+    def _from_file(self, settings: Settings) -> Subject:
+        source, quant, changes = settings.model, settings.quant, settings.wiring_changes
+        version = _file_version(source)
+        if is_config(source):
+            python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
+            spec = cflow.load_spec(source).replace(**changes)
+            return self._random(settings, spec, python, version=version)
+        stored = self._keep("timed", (source, version, quant), lambda: _load(source, quant))
+        model = stored.replace(**changes)
+        python = f"model = {call('cflow.load', source, quant=quant, **changes)}"
+        return Subject(settings, model, _itself(model), python, version)
+
+    def _from_notebook(self, settings: Settings) -> Subject:
+        require(settings.model in self.own, "That model was made in another notebook.")
+        own, quant, changes = self.own[settings.model], settings.quant, settings.wiring_changes
+        if isinstance(own, ModelSpec):
+            spec = own.replace(**changes)
+            return self._random(settings, spec, spec_source(spec))
+        stored = self._keep("timed", (settings.model, quant), lambda: own.replace(quant=quant))
+        model = stored.replace(**changes)
+        return Subject(settings, model, _itself(model), _own_source(model, quant))
+
+    def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
+        """The small trained model of the same wiring, unless a knob is beyond its range."""
+        knobs = {knob: getattr(spec, knob) for knob in WIRING_KNOBS}
+        try:
+            return self._shipped(preset_spec(settings.preset, "tiny", **knobs), settings.quant)
+        except CflowError:
+            return None
+
+    def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
+        name, changes = nearest_shipped(spec)
+        stored = self._keep("shipped", (name, quant), lambda: _load(name, quant))
+        label = "a small model trained with these delays"
+        if changes.keys() - {"top_k"}:
+            label = "a small model trained with other delays or routing"
+        elif changes:
+            label += f" and top-{stored.spec.top_k}"
+        model = stored.replace(**changes)
+        return Writer(model, label + _ruined(model), name)
+
+    def _random(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        python: str,
+        writer: Writer | None = None,
+        version: int = 0,
+    ) -> Subject:
+        quant = settings.quant
+
+        def make() -> Model:
+            if settings.size == WALL and not settings.model:
+                return Model(spec, QuickRandom(spec, quant))
+            return cflow.random_model(spec, quant=quant)
+
+        kept = self._keep("timed", (spec._graph.stored, quant), make)
+        python += f"\nmodel = cflow.random_model(spec, quant={quant!r})"
+        return Subject(settings, Model(spec, kept._weights), writer, python, version)
+
+    def _keep(self, place: str, key: object, make: Callable[[], Model]) -> Model:
+        if place not in self._kept or self._kept[place][0] != key:
+            self._kept[place] = key, make()
+        return self._kept[place][1]
+
+
+def _load(source: str, quant: str) -> Model:
+    return cflow.load(source, quant=quant)
+
+
+def _itself(model: Model) -> Writer | None:
+    if model.tokenizer is None or model.origin == RANDOM:
+        return None
+    rewired = ", which was not trained for this wiring" if model.origin == REWIRED else ""
+    return Writer(model, f"this model{rewired}{_ruined(model)}")
+
+
+def _ruined(model: Model) -> str:
+    ruined = model.quant == "ternary" and not model.spec.ternary
+    return ", and ruined by rounding to ternary" if ruined else ""
+
+
+def _file_version(source: str) -> int:
+    with suppress(OSError, ValueError):
+        path = as_path(source)
+        return max(file.stat().st_mtime_ns for file in (path, *path.glob("*")))
+    return 0
+
+
+def _own_source(model: Model, quant: str) -> str:
+    if model._source:
+        knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in WIRING_KNOBS}
+        loaded = call("cflow.load", model._source, quant=quant, **knobs)
+        if model.spec._graph == model._trained_graph:
+            return f"model = {loaded}"
+        return f"{wiring_source(model.spec)}\nmodel = {loaded[:-1]}, wiring=wiring)"
+    lines = [spec_source(model.spec), f"model = cflow.random_model(spec, quant={quant!r})"]
+    if model.origin != RANDOM:
+        lines.insert(1, "# The weights were only in the notebook's memory. These time the same.")
+    return "\n".join(lines)

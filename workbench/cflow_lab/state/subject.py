@@ -1,0 +1,199 @@
+"""What the views look at: settings, and the models that they stand for."""
+
+import dataclasses
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cflow
+from cflow.analysis.traffic import QUANT_OF_BITS, Traffic, kv_cache_bytes, node_bytes
+from cflow.errors import CflowError
+from cflow.model.graph import Graph
+from cflow.model.model import Model
+from cflow.model.spec import ROUTINGS, ModelSpec
+from cflow.model.weights import Progress
+from cflow.runtime.engine import Engine, options_for
+from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
+
+BITS = {quant: bits for bits, quant in QUANT_OF_BITS.items()}
+TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and no figure
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """All that is worth keeping of a subject. It holds no weights, so it can be kept for ever."""
+
+    settings: Settings  # as they were asked for
+    values: dict[str, Any]  # as they took effect: with the preset's delays, the real threads...
+    file_version: int  # training again replaces a model's file under the same name
+    weight_bytes: int  # these four are for one token
+    kv_cache_bytes: int
+    disk_bytes: int
+    path_bytes: int
+
+    def key(self, ignoring: Collection[str] = TEXT_SETTINGS) -> Hashable:
+        """Configurations with the same key give the same result."""
+        kept = tuple(value for name, value in self.values.items() if name not in ignoring)
+        return kept, 0 if "model" in ignoring else self.file_version
+
+    def same_as(self, other: "Configuration") -> bool:
+        return self.key() == other.key()
+
+    def changed_since(self, earlier: "Configuration") -> list[str]:
+        """The names of the settings that differ. One that does not apply on one side is left out,
+        since it only follows from another change."""
+        names = [
+            name
+            for name, value in self.values.items()
+            if name not in TEXT_SETTINGS
+            and value != earlier.values[name]
+            and None not in (value, earlier.values[name])
+        ]
+        if "model" not in names and self.file_version != earlier.file_version:
+            names.insert(0, "model")
+        return names
+
+    def changes(self, earlier: "Configuration", *, arrows: bool = False) -> str:
+        """Such as "δd 1, top-k 4", or with `arrows` "δd 0 → 1, top-k 2 → 4"."""
+        parts = []
+        for name in self.changed_since(earlier):
+            before, after = earlier._words(name), self._words(name)
+            if name == "model" and before == after:
+                after += " (another version of its file)"
+            label = "model" if name == "model" else DECLARATIONS[name].label
+            parts.append(f"{label} {before} → {after}" if arrows else f"{label} {after}")
+        return ", ".join(parts)
+
+    @property
+    def name(self) -> str:
+        return self.values["model"] or f"{self.values['preset']}, {self._words('size')}"
+
+    def _words(self, name: str) -> str:
+        return self.name if name == "model" else DECLARATIONS[name].words(self.values[name])
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The trained model that writes the text and is scored for perplexity."""
+
+    model: Model
+    label: str
+    checkpoint: str = ""  # the shipped one that it is, or that it was rewired from
+
+
+@dataclass(frozen=True)
+class Subject:
+    settings: Settings
+    model: Model  # the one that is timed and simulated
+    writer: Writer | None  # that model, or a small trained stand-in if its weights are random
+    python: str  # statements that define `model`
+    file_version: int = 0
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.model.spec
+
+    @property
+    def graph(self) -> Graph:
+        return self.spec._graph
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.settings.quant]
+
+    @property
+    def on_disk(self) -> bool:
+        return self.settings.storage != "ram" and self.has("experts")
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.writer and self.writer.model._card.chat_template)
+
+    def has(self, kind: str) -> bool:
+        return self.spec._has(kind)
+
+    def ignores(self, knob: str) -> bool:
+        """A user's own wiring is free to ignore any delay."""
+        if self.graph.delays is not None:
+            return False
+        value = getattr(self.spec, knob)
+        other = next(r for r in ROUTINGS if r != value) if knob == "routing" else int(not value)
+        try:
+            return self.spec.replace(**{knob: other})._graph == self.graph
+        except CflowError:
+            return True
+
+    @cached_property
+    def why_disabled(self) -> dict[str, str]:
+        """For each setting that does not apply, the first reason."""
+        return {
+            name: reason
+            for name, declaration in DECLARATIONS.items()
+            for holds, reason in reversed(declaration.obstacles)
+            if holds(self)
+        }
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        return cflow.traffic(self.spec, bits=self.bits)
+
+    @cached_property
+    def undelayed(self) -> ModelSpec | None:
+        try:
+            return self.spec.replace(dense_delay=0, expert_delay=0)
+        except CflowError:  # a stored graph cannot be rewired
+            return None
+
+    @cached_property
+    def node_bytes(self) -> dict[str, tuple[int, int]]:
+        """What a token reads at each node: (weights, KV cache)."""
+        layout, settings = self.model._layout(), self.settings
+        return {
+            node.name: (
+                node_bytes(node, layout),
+                kv_cache_bytes(node, settings.position, settings.quant),
+            )
+            for node in self.graph.nodes
+        }
+
+    @property
+    def expert_bytes(self) -> int:
+        experts = (node for node in self.graph.nodes if node.kind == "experts")
+        return sum(self.node_bytes[node.name][0] for node in experts)
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """The settings that apply, as the Engine takes them."""
+        settings = self.settings
+        options: dict[str, Any] = {"tile": settings.tile, "schedule": settings.schedule}
+        options["activations"] = "f32" if settings.quant == "f32" else settings.activations
+        if settings.threads:
+            options["threads"] = settings.threads
+        if self.on_disk:
+            options["storage"] = settings.storage
+            if settings.disk_gb_per_second:
+                options["disk_gb_per_second"] = settings.disk_gb_per_second
+        return options
+
+    @cached_property
+    def configuration(self) -> Configuration:
+        options = options_for(self.model, **self.engine_options)
+        values = dataclasses.asdict(self.settings)
+        values |= {knob: getattr(self.spec, knob) for knob in WIRING_KNOBS}
+        values |= dict.fromkeys(self.why_disabled.keys() - {"dense_delay", "expert_delay"})
+        values |= {name: getattr(options, name) for name in ("threads", "activations", "storage")}
+        return Configuration(
+            self.settings,
+            values,
+            self.file_version,
+            weight_bytes=self.traffic.streamed_bytes,
+            kv_cache_bytes=sum(kv for _, kv in self.node_bytes.values()),
+            disk_bytes=self.expert_bytes if self.on_disk else 0,
+            path_bytes=self.traffic.path_bytes,
+        )
+
+    def engine(self, progress: Progress, context: int | None = None) -> Engine:
+        """By default its context just reaches the position in the settings."""
+        context = context or self.settings.position + 1
+        return Engine(self.model, context=context, progress=progress, **self.engine_options)

@@ -1,0 +1,220 @@
+"""The first screen: three large figures, a sentence, the DAG, the live chart and some text."""
+
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow.host.units import size_text
+from cflow.measure.bandwidth import read_speed, touched_memory
+from cflow.measure.this_machine import known_machine
+from cflow.measure.timeline import node_seconds, read_seconds
+from cflow.model.model import RANDOM
+from cflow_lab.figures import headline
+from cflow_lab.figures.answer import Answer
+from cflow_lab.figures.dag import dag, dag_answer, step_count
+from cflow_lab.figures.explanation import explanation
+from cflow_lab.figures.markup import count_text, escape
+from cflow_lab.figures.node import node_details
+from cflow_lab.figures.speed import live_chart
+from cflow_lab.live import questions
+from cflow_lab.live.decoder import SAMPLE_SECONDS
+from cflow_lab.live.session import NotYet
+from cflow_lab.live.worker import Job
+from cflow_lab.state.results import LIVE, all_but, question
+from cflow_lab.state.scores import Scores
+from cflow_lab.state.subject import Subject
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.tab import Tab
+from cflow_lab.widgets.view import Content, View
+
+_ROOF_BYTES = 256_000_000
+_QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
+_MOST_ZOOM = 16
+
+
+@question("Measuring how fast memory can be read", ignores=all_but("threads"))
+def _read_speed(subject: Subject, _: Job, size_bytes: int) -> float:
+    return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"], trials=1)
+
+
+class DagView(View):
+    def _build(self) -> list[Any]:
+        self._zoom = 1
+        self._selected = ""
+        self._zoom_out = button("−", lambda: self._zoom_by(0.5), tooltip="Zoom out")
+        self._zoom_in = button("+", lambda: self._zoom_by(2), tooltip="Zoom in")
+        zoom = widgets.HBox([self._zoom_out, self._zoom_in]).add_class("cf-zoom")
+        picture = self._panel(self._dag).add_class("cf-dag")
+        details = self._panel(self._details, live=True).add_class("cf-node")
+        return [widgets.VBox([picture, widgets.HBox([details, zoom])])]
+
+    def _update_controls(self) -> None:
+        self._zoom_out.disabled = self._zoom == 1
+        self._zoom_in.disabled = self._zoom == _MOST_ZOOM
+
+    def _clicked(self, verb: str, argument: str) -> None:
+        if verb == "node":
+            self._selected = "" if argument == self._selected else argument
+
+    def _zoom_by(self, factor: float) -> None:
+        self._zoom = int(min(max(self._zoom * factor, 1), _MOST_ZOOM))
+        self._redraw()
+
+    def _dag(self) -> Answer:
+        subject = self._subject
+        picture = dag(
+            subject.graph,
+            subject.traffic.critical_path,
+            room_for=step_count(subject.undelayed._graph) if subject.undelayed else 0,
+            zoom=self._zoom,
+            selected=self._selected,
+        )
+        return dag_answer(subject.graph, subject.traffic, picture, subject.node_bytes)
+
+    def _details(self) -> str:
+        subject, session, name = self._subject, self._session, self._selected
+        if name not in subject.node_bytes:
+            return "Click a block to see its shapes, bytes, misses and time."
+        session.want(questions.misses, subject)
+        misses = session.results.get(questions.misses, subject.configuration)
+        by_level = misses.by_node.get(name, (0,)) if misses else None
+        sizes = subject.node_bytes[name]
+        return node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
+
+    def _seconds_of(self, name: str) -> tuple[float, float] | None:
+        subject, session = self._subject, self._session
+        if speed := session.results.speed(subject.configuration):
+            return speed.node_seconds.get(name, 0), speed.read_seconds.get(name, 0)
+        if not session.live.running and subject.configuration.weight_bytes < _QUICK_BYTES:
+            session.want(questions.recording, subject)
+        if recorded := session.results.get(questions.recording, subject.configuration):
+            return node_seconds(recorded[0]).get(name, 0), read_seconds(recorded[0]).get(name, 0)
+        return None
+
+
+class Overview(DagView):
+    def _build(self) -> list[Any]:
+        figures = self._panel(self._figures, live=True).add_class("cf-figures")
+        the_dag = super()._build()
+        chart = self._panel(self._chart, live=True).add_class("cf-live")
+        text = self._panel(self._text).add_class("cf-story")
+        return [figures, *the_dag, widgets.GridBox([chart, text]).add_class("cf-bottom")]
+
+    def _figures(self) -> Answer:
+        session = self._session
+        for subject in session.subjects:
+            session.want(questions.misses, subject)
+            if subject.writer:
+                session.want(questions.quality, subject)
+        now = questions.scores(session.results, self._subject.configuration)
+        opening = questions.scores(session.results, session.opening or now.configuration)
+        cards = self._speed(now, opening), self._misses(now, opening), self._quality(now, opening)
+        sentence = explanation(now, self._before(now))
+        html = f'<div class="cf-cards">{"".join(cards)}</div>'
+        return Answer("", table_html=f'{html}<p class="cf-why">{escape(sentence)}</p>')
+
+    def _before(self, now: Scores) -> Scores | None:
+        """The last other settings that were timed. Those that a slider only passed were not."""
+        session = self._session
+        others = [c for c in reversed(session.visited) if not c.same_as(now.configuration)]
+        timed = [c for c in others if session.results.speed(c)]
+        earlier = timed if timed and (now.speed or session.live.running) else others
+        return questions.scores(session.results, earlier[0]) if earlier else None
+
+    def _speed(self, now: Scores, opening: Scores) -> str:
+        if not now.speed:
+            why = self._status(self._session.speed_key) or _waiting("Press Start to measure it.")
+            return headline.empty_card("speed", "tokens/s", why)
+        how = "live" if now.speed.method == LIVE and self._session.live.running else "earlier"
+        how = how if now.speed.method == LIVE else "with drawing paused"
+        weights = "; random weights" if self._subject.model.origin == RANDOM else ""
+        threads = now.configuration.values["threads"]
+        return headline.card(
+            "speed",
+            "tokens/s",
+            headline.speed_text(now.speed.tokens_per_second),
+            headline.speed_change(now, opening),
+            f"Measured {how} on {threads} thread{'s' * (threads > 1)}{weights}",
+            f"The median time of one decoding step. Weights come by {now.speed.storage_mode}.",
+        )
+
+    def _misses(self, now: Scores, opening: Scores) -> str:
+        if not now.misses:
+            why = self._status(questions.misses.key(now.configuration))
+            return headline.empty_card("misses", "L1 misses", why)
+        outer = [f"L{level} {count_text(n)}" for level, n in enumerate(now.misses.levels[1:], 2)]
+        return headline.card(
+            "misses",
+            "L1 misses",
+            count_text(now.misses.l1),
+            headline.misses_change(now, opening),
+            f"Simulated, for one token; {', '.join(outer)}".rstrip("; "),
+            "A miss is a read that a cache could not serve. L1 is the smallest and fastest cache.",
+        )
+
+    def _quality(self, now: Scores, opening: Scores) -> str:
+        writer = self._subject.writer
+        if not writer or not now.quality:
+            why = self._status(questions.quality.key(now.configuration))
+            none = _waiting("No trained model has this wiring.")
+            return headline.empty_card("quality", "perplexity", why if writer else none)
+        return headline.card(
+            "quality",
+            "perplexity",
+            headline.perplexity_text(now.quality.perplexity),
+            headline.quality_change(now, opening),
+            f"Measured on {writer.label}",
+            "How unsure the model is of the next token in some short stories. Lower is better.",
+        )
+
+    def _chart(self) -> Answer:
+        session, now = self._session, self._subject.configuration
+        speed = session.results.speed(now)
+        size = now.weight_bytes + now.kv_cache_bytes
+        title = f"{size_text(now.weight_bytes)} of weights + {size_text(now.kv_cache_bytes)} of KV"
+        limit = predicted = None
+        if speed:
+            title += f", at {speed.tokens_per_second * size / 1e9:.1f} GB/s"
+            limit = self._limit(speed.tokens_per_second)
+        if speed and known_machine():
+            session.want(questions.predicted_speed, self._subject)
+            predicted = session.results.get(questions.predicted_speed, now)
+        picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
+        return Answer("", title, [picture])
+
+    def _limit(self, tokens_per_second: float) -> tuple[str, float] | None:
+        """The speed of doing nothing but read: the experts from disk, or everything from memory."""
+        now = self._subject.configuration
+        if now.disk_bytes:
+            cap = now.values["disk_gb_per_second"]
+            return ("the emulated disk's limit", 1e9 * cap / now.disk_bytes) if cap else None
+        size = now.weight_bytes + now.kv_cache_bytes
+        self._session.want(_read_speed, self._subject, min(size, _ROOF_BYTES))
+        rate = self._session.results.get(_read_speed, now, min(size, _ROOF_BYTES))
+        # A run that passes the roof shows that the roof was measured in a busy moment.
+        if not rate or 1e9 * rate < tokens_per_second * size:
+            return None
+        return f"memory's limit, {rate:.0f} GB/s", 1e9 * rate / size
+
+    def _text(self) -> Content:
+        subject = self._subject
+        if not subject.writer:
+            return _waiting("There is no text: this model has random weights or no tokenizer.")
+        try:
+            text = self._session.ask(questions.text) or " (The model wrote nothing.)"
+        except NotYet as missing:
+            entry = self._session.agenda.pending.get(missing.key)
+            if not entry or not entry.job.so_far:
+                return self._status(missing.key)
+            text = entry.job.so_far
+        gap = "\n" if subject.settings.chat and subject.can_chat else ""
+        story = f"<b>{escape(subject.settings.prompt)}</b>{gap}{escape(text)}"
+        caption = f"Written by {subject.writer.label}"
+        return Answer("", caption, table_html=f'<div class="cf-text" tabindex="0">{story}</div>')
+
+
+def _waiting(text: str) -> str:
+    return f'<p class="cf-waiting">{escape(text)}</p>'
+
+
+TAB = Tab("Overview", {"overview": ("", Overview)}, only_alone={"dag": DagView})

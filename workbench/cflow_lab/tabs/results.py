@@ -1,0 +1,256 @@
+"""The settings that were tried, a fair race between two of them, and ways to take them away."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow.errors import CflowError
+from cflow.measure.compare import compare_at
+from cflow.measure.ratios import FASTER, SLOWER, change
+from cflow_lab.figures.answer import Answer, svg_file
+from cflow_lab.figures.dag import dag, dag_answer
+from cflow_lab.figures.headline import speed_text
+from cflow_lab.figures.markup import escape, heading, notice, small, table
+from cflow_lab.figures.tried import tried_answer
+from cflow_lab.live import questions
+from cflow_lab.live.decoder import paused_speed
+from cflow_lab.live.session import Session
+from cflow_lab.live.worker import Job
+from cflow_lab.spreadsheet import as_csv
+from cflow_lab.state.program import program
+from cflow_lab.state.results import IN_TURNS, Timing, question
+from cflow_lab.state.settings import DECLARATIONS
+from cflow_lab.state.subject import Subject
+from cflow_lab.widgets.download import Download
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.tab import Tab
+from cflow_lab.widgets.view import Content, View
+
+COLUMNS = [
+    *DECLARATIONS,
+    *("tokens_per_second", "method", "l1_misses", "perplexity", "predicted_tokens_per_second"),
+    *("baseline_row", "ratio", "ratio_low", "ratio_high"),
+    *("weight_bytes", "kv_cache_bytes", "path_bytes", "storage_mode", "cpu"),
+]
+
+
+def result_rows(session: Session) -> list[dict[str, Any]]:
+    """A setting that does not apply is None. `baseline_row` counts from 0."""
+    results = session.results
+    numbers = {id(timing): number for number, timing in enumerate(results.timings)}
+    rows = []
+    for timing in results.timings:
+        of, ratio = timing.configuration, timing.ratio
+        scores = questions.scores(results, of)
+        row = of.values | {
+            "tokens_per_second": timing.tokens_per_second,
+            "method": timing.method,
+            "l1_misses": scores.misses and scores.misses.l1,
+            "perplexity": scores.quality and scores.quality.perplexity,
+            "predicted_tokens_per_second": results.get(questions.predicted_speed, of),
+            "baseline_row": numbers.get(id(timing.baseline)),
+            "ratio": ratio and ratio.value,
+            "ratio_low": ratio and ratio.low,
+            "ratio_high": ratio and ratio.high,
+            "weight_bytes": of.weight_bytes,
+            "kv_cache_bytes": of.kv_cache_bytes,
+            "path_bytes": of.path_bytes,
+            "storage_mode": timing.storage_mode,
+            "cpu": results.cpu,
+        }
+        rows.append(row)
+    return rows
+
+
+def time_current_settings(session: Session) -> None:
+    with session.lock:
+        if session.subject:
+            keep = partial(session.results.put_speed, session.subject.configuration)
+            session.run(paused_speed, then=keep)
+
+
+def _csv_button(session: Session) -> Download:
+    def content() -> str:
+        with session.lock:
+            return as_csv(result_rows(session), COLUMNS)
+
+    return Download("Download every timing as CSV", "results.csv", content)
+
+
+class TriedView(View):
+    def _build(self) -> list[Any]:
+        again = button("Time with drawing paused", lambda: time_current_settings(self._session))
+        timing = self._panel(lambda: self._status(paused_speed.key(self._subject.configuration)))
+        buttons = widgets.HBox([again, _csv_button(self._session)])
+        return [buttons, timing, self._panel(self._answer, live=True).add_class("cf-results")]
+
+    def _answer(self) -> Answer:
+        session, subject = self._session, self._subject
+        session.want(questions.misses, subject)
+        if subject.writer:
+            session.want(questions.quality, subject)
+        now = subject.configuration
+        every = (questions.scores(session.results, c) for c in session.results.tried.values())
+        # A slider that is dragged passes settings at which nothing gets measured.
+        tried = {
+            number: one
+            for number, one in enumerate(every, 1)
+            if one.speed or one.misses or one.configuration.same_as(now)
+        }
+        return tried_answer(tried, now, session.opening or now)
+
+    def _clicked(self, verb: str, argument: str) -> None:
+        if verb == "go":
+            chosen = list(self._session.results.tried.values())[int(argument.partition(":")[0]) - 1]
+            prompt = self._session.settings.prompt
+            self._session.restore(chosen.settings.replace(prompt=prompt))
+
+
+@dataclass(eq=False)
+class _Pin:
+    subject: Subject | None  # dropped with the pin, since it holds weights
+
+
+@question("Comparing", timed=True)
+def _comparison(subject: Subject, job: Job, pin: _Pin) -> Timing:
+    pinned = pin.subject
+    assert pinned
+    positions = pinned.settings.position, subject.settings.position
+    with pinned.engine(job) as a, subject.engine(job) as b:
+        result = compare_at(a, b, positions, progress=job)
+        baseline = Timing(
+            pinned.configuration, result.a_tokens_per_second, IN_TURNS, a.storage_mode
+        )
+        speed = result.b_tokens_per_second
+        return Timing(
+            subject.configuration, speed, IN_TURNS, b.storage_mode, baseline, result.ratio
+        )
+
+
+class CompareView(View):
+    def _build(self) -> list[Any]:
+        self._pin = _Pin(None)
+        self._compare = button("Compare with the pinned settings", self._run)
+        buttons = widgets.HBox([button("Pin these settings", self._set_pin), self._compare])
+        panels = [self._panel(draw) for draw in (self._what, self._answer, self._history)]
+        return [buttons, *panels, _csv_button(self._session)]
+
+    def close(self) -> None:
+        if hasattr(self, "_pin"):
+            self._pin.subject = None
+        super().close()
+
+    def _update_controls(self) -> None:
+        self._compare.disabled = self._pin.subject is None
+        self._compare.tooltip = "" if self._pin.subject else "Pin some settings first."
+
+    def _set_pin(self) -> None:
+        with self._session.lock:
+            agenda = self._session.agenda
+            agenda.drop(key for key in agenda.pending if key.question is _comparison)
+            self._pin.subject = None
+            self._pin = _Pin(self._session.subject)
+            self._redraw()
+
+    def _run(self) -> None:
+        def keep(timing: Timing) -> None:
+            assert timing.baseline
+            self._session.results.timings += [timing.baseline, timing]
+
+        self._session.run(_comparison, self._pin, then=keep)
+
+    def _what(self) -> str:
+        if self._pin.subject is None:
+            return heading(
+                "Is one setting really faster than another?",
+                "Live speeds drift. Here two settings take many short turns, so that noise falls "
+                "on both alike. Pin one, move a knob, and compare.",
+            )
+        pinned = self._pin.subject.configuration
+        changes = self._subject.configuration.changes(pinned, arrows=True) or "nothing"
+        return f"<p>{escape(f'Pinned: {pinned.name}. Changed since: {changes}.')}</p>"
+
+    def _answer(self) -> Content:
+        if self._pin.subject is None:
+            return ""
+        timing = self._on_request(_comparison, self._pin)
+        if timing is None:
+            return small("These settings have not been compared with the pinned ones.")
+        assert timing.ratio and timing.baseline
+        verdicts = {FASTER: "Faster", SLOWER: "Slower"}
+        verdict = verdicts.get(change(timing.ratio), "No clear difference")
+        speeds = (speed_text(one.tokens_per_second) for one in (timing, timing.baseline))
+        return Answer(
+            f"{verdict}: {timing.ratio} the pinned speed",
+            "Measured with drawing paused: {} against {} tokens/s. ".format(*speeds)
+            + "In brackets is the 95% interval.",
+        )
+
+    def _history(self) -> Content:
+        rows = [
+            (
+                timing.baseline.configuration.name,
+                timing.configuration.changes(timing.baseline.configuration, arrows=True) or "none",
+                str(timing.ratio),
+            )
+            for timing in self._session.results.timings
+            if timing.baseline
+        ]
+        html = table(["Pinned", "Changes", "Speed"], reversed(rows))
+        return Answer("", "Every comparison so far:", table_html=html) if rows else ""
+
+
+class ShareView(View):
+    def _build(self) -> list[Any]:
+        self._error = widgets.HTML()
+        self._upload = widgets.FileUpload(accept=".json", description="Load settings")
+        self._upload.observe(lambda change: self._uploaded(change.new), "value")
+        self._buttons = widgets.HBox(layout={"flex_flow": "row wrap"})
+        return [self._buttons, self._error, self._panel(self._answer)]
+
+    def _connect(
+        self, state: Callable[[], str], load: Callable[[Path], None], report: Callable[[], str]
+    ) -> None:
+        self._load = load
+        self._buttons.children = [
+            Download("Save settings", "state.json", state),
+            self._upload,
+            Download("Download a report", "report.html", report),
+            Download("Download the DAG", "dag.svg", self._dag_file),
+        ]
+
+    def _answer(self) -> str:
+        title = heading("This Python reproduces the current settings", "Click it to select it.")
+        return f"{title}<pre>{escape(program(self._subject))}</pre>"
+
+    def _dag_file(self) -> str:
+        subject = self._subject
+        picture = dag(subject.graph, subject.traffic.critical_path)
+        return svg_file([dag_answer(subject.graph, subject.traffic, picture, subject.node_bytes)])
+
+    def _uploaded(self, files: Any) -> None:
+        for file in files:
+            self._error.value = ""
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder) / "state.json"
+                path.write_bytes(file["content"])
+                try:
+                    self._load(path)
+                except CflowError as error:
+                    self._error.value = notice(str(error).replace(str(path), file["name"]))
+        self._upload.value = ()  # or the same file, chosen again, would be no change
+
+
+TAB = Tab(
+    "Results",
+    {
+        "tried": ("Settings tried", TriedView),
+        "compare": ("Compare two", CompareView),
+        "share": ("Save and share", ShareView),
+    },
+)

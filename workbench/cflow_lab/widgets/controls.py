@@ -1,0 +1,111 @@
+"""A control for each declared setting. They show a subject, and report what the user changes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow_lab.figures.markup import small
+from cflow_lab.state.declaration import Choice, Declaration, Slider, Switch, Text
+from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
+from cflow_lab.state.subject import Subject
+
+
+class NumberSlider(widgets.HBox):
+    """A slider and a box. ipywidgets lets one type into a stepped slider's own read-out, but then
+    ignores what was typed."""
+
+    def __init__(self, label: str) -> None:
+        self.slider = widgets.SelectionSlider(options=[0], description=label, readout=False)
+        self.box = widgets.IntText()
+        super().__init__([self.slider, self.box])
+        self.add_class("cf-slider")
+
+
+class Controls:
+    def __init__(self, on_change: Callable[[str, Any], None]) -> None:
+        self._on_change = on_change
+        self._showing = set[int]()  # the threads that are inside `_quietly`
+        self.by_name = {name: self._control(name, d) for name, d in DECLARATIONS.items()}
+        self.reasons = widgets.HTML()
+
+    def group(self, name: str) -> list[Any]:
+        return [self.by_name[key] for key, d in DECLARATIONS.items() if d.group == name]
+
+    def show(self, settings: Settings, subject: Subject | None) -> None:
+        """Without a subject, the settings made no model. They are shown so as to be mended."""
+        reasons = subject.why_disabled if subject else dict.fromkeys(WIRING_KNOBS, "")
+        with self._quietly():
+            for name, declaration in DECLARATIONS.items():
+                control, value = self.by_name[name], getattr(settings, name)
+                if subject and name in WIRING_KNOBS:
+                    value = getattr(subject.spec, name)
+                if isinstance(declaration.control, Slider):
+                    steps = declaration.control.steps(subject.spec) if subject else ()
+                    _show_number(control, steps, value or 0)
+                elif isinstance(declaration.control, Choice) and value is not None:
+                    _offer(control, _options(declaration, value), value)
+                elif value is not None:
+                    control.value = False if name == "chat" and name in reasons else value
+                for part in _parts(control):
+                    part.disabled = name in reasons
+                    part.tooltip = reasons.get(name) or declaration.help
+        in_sight = (why for name, why in reasons.items() if DECLARATIONS[name].group != "more")
+        self.reasons.value = small(" ".join(dict.fromkeys(in_sight)))
+
+    def _control(self, name: str, declaration: Declaration) -> Any:
+        label = declaration.label
+        match declaration.control:
+            case Choice():
+                control = widgets.Dropdown(options=_options(declaration), description=label)
+            case Slider():
+                control = NumberSlider(label)
+            case Switch():
+                control = widgets.Checkbox(description=label, indent=False)
+            case Text(placeholder):
+                control = widgets.Text(
+                    description=label, placeholder=placeholder, continuous_update=False
+                )
+        for part in _parts(control):
+            part.observe(lambda change: self._changed(name, change.new), "value")
+        return control.add_class(f"cf-{name}")
+
+    def _changed(self, name: str, value: Any) -> None:
+        if get_ident() not in self._showing:
+            self._on_change(name, value)
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """Changes made by this thread are not the user's. Another thread's still are."""
+        self._showing.add(get_ident())
+        try:
+            yield
+        finally:
+            self._showing.discard(get_ident())
+
+
+def _parts(control: Any) -> Iterable[Any]:
+    return control.children if isinstance(control, NumberSlider) else [control]
+
+
+def _options(declaration: Declaration, value: Any = None) -> list[tuple[str, Any]]:
+    """Python, or a saved state, can give a value between those that are listed."""
+    assert isinstance(declaration.control, Choice)
+    values = list(declaration.control.values)
+    if value is not None and value not in values:
+        values = sorted([*values, value])
+    return [(declaration.words(one), one) for one in values]
+
+
+def _show_number(control: NumberSlider, steps: Iterable[int], value: int) -> None:
+    _offer(control.slider, [(str(step), step) for step in sorted({*steps, value})], value)
+    control.box.value = value
+
+
+def _offer(control: Any, options: list[tuple[str, Any]], value: Any) -> None:
+    with control.hold_sync():  # new options select the first, which the browser should not see
+        if list(control.options) != options:
+            control.options = options
+        control.value = value

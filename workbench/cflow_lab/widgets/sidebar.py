@@ -1,0 +1,163 @@
+"""The workbench's left column, and the line of notices above it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow.errors import CflowError
+from cflow.host.jit import kernels_in_progress
+from cflow_lab.figures.markup import notice, small
+from cflow_lab.live.session import Session
+from cflow_lab.live.worker import WORKER
+from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK, Scenario
+from cflow_lab.state.settings import Settings
+from cflow_lab.state.wall import WALL
+from cflow_lab.widgets.controls import Controls
+from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.view import NOT_CURRENT
+
+_NO_SCENARIO = "choose one…"
+
+
+class Sidebar(widgets.VBox):
+    def __init__(self, session: Session, on_play: Callable[[Scenario, Settings], None]) -> None:
+        self._session = session
+        self._on_play = on_play
+        self._shown: object = None
+        self.controls = controls = Controls(self._set)
+        controls.by_name["model"].on_msg(lambda *_: self._model_entered())
+        self.scenario = widgets.Dropdown(options=[_NO_SCENARIO, *SCENARIOS], description="scenario")
+        self.scenario.add_class("cf-scenario").observe(self._scenario_chosen, "value")
+        self._conditions = button("", self._switch_conditions).add_class("cf-conditions")
+        self._start = button("Start", lambda: session.set_running(True), button_style="primary")
+        self._stop = button("Stop", lambda: session.set_running(False))
+        reset = button("Reset", self._reset, tooltip="Go back to the opening settings")
+        self._status = widgets.HTML().add_class("cf-status")
+        self._notice = widgets.HTML().add_class("cf-notice")
+        self._cancel = button("Cancel the download", session.cancel_download)
+        self.notices = widgets.HBox([self._notice, self._cancel])
+        more = widgets.Accordion([widgets.VBox(controls.group("more"))], titles=["More settings"])
+        super().__init__(
+            [
+                self.scenario,
+                *controls.group("model"),
+                widgets.VBox(controls.group("knobs")).add_class("cf-knobs"),
+                self._conditions,
+                *controls.group("text"),
+                more,
+                widgets.HBox([self._start, self._stop, reset]),
+                self._status,
+                controls.reasons,
+            ]
+        )
+        self.add_class("cf-controls")
+
+    def redraw(self, routine: bool) -> None:
+        session = self._session
+        self._notice.value = self._notice_html()
+        self._status.value = small(self._status_text())
+        hinting = session.subject and session.settings.model == session.subject.settings.model
+        mark = (
+            self._notice.add_class if session.is_opening and hinting else self._notice.remove_class
+        )
+        mark(NOT_CURRENT)
+        if routine:
+            return
+        show_if(self._cancel, session.download)
+        self._start.disabled, self._stop.disabled = session.live.running, not session.live.running
+        if session.is_opening:  # the user may still be dragging
+            return
+        # What is being typed must survive a redraw, so only a change is sent to the controls.
+        shown = session.subject, session.settings, session.error, session.typed_model
+        if shown != self._shown:
+            self._shown = shown
+            self.controls.show(session.settings.replace(model=session.typed_model), session.subject)
+            self._show_conditions()
+            self._show_scenario()
+
+    def _set(self, name: str, value: Any) -> None:
+        with self._session.lock:
+            self._shown = None  # whatever comes of it, the controls have to be put right
+            try:
+                self._session.set(**{name: value})
+            except CflowError as error:
+                self._session.refuse(str(error))
+
+    def _model_entered(self) -> None:
+        """Enter on a refused name tries it again, though the box has not changed."""
+        with self._session.lock:
+            if self._session.error and self._session.typed_model != self._session.settings.model:
+                self._set("model", self._session.typed_model)
+
+    def _notice_html(self) -> str:
+        session = self._session
+        if session.error:
+            return notice(session.error)
+        if download := session.download:
+            received = f"{download.received_bytes / 1e6:,.0f} MB so far"
+            meanwhile = " The model that is open can still be used." if session.subject else ""
+            return notice(f"Fetching {download.settings.model}: {received}.{meanwhile}", "hint")
+        if session.subject is None or session.settings.model != session.subject.settings.model:
+            return notice(f"Opening {session.settings.model or 'the model'}…", "hint")
+        return notice(
+            session.remark or session.scenario.hint(session.subject.configuration), "hint"
+        )
+
+    def _status_text(self) -> str:
+        job = WORKER.running
+        if job and job.started_at and (kernel := kernels_in_progress()):
+            return (
+                f"Preparing kernel {kernel} ({time.monotonic() - job.started_at:.0f} s). The first "
+                "start on a computer compiles them all, in about half a minute."
+            )
+        if not self._session.live.running:
+            return "Stopped."
+        if WORKER.trainings or (job and job.pauses_drawing):
+            return "Paused while something else is timed or trained."
+        return "Running."
+
+    def _is_ordinary(self) -> bool:
+        values = self._session.current.configuration.values
+        f32_only = values["quant"] == "f32"
+        return values["storage"] == "ram" and (values["activations"] == "int8" or f32_only)
+
+    def _show_conditions(self) -> None:
+        subject = self._session.subject
+        ordinary = subject is not None and self._is_ordinary()
+        can_go_back = subject and subject.configuration.values["size"] == WALL
+        show_if(self._conditions, subject and (can_go_back or not ordinary))
+        self._conditions.description = (
+            "Back to the slow disk, f32" if ordinary else "Try ordinary: RAM, int8"
+        )
+
+    def _switch_conditions(self) -> None:
+        with self._session.lock:
+            self._session.set(**SLOW_DISK if self._is_ordinary() else ORDINARY)
+
+    def _scenario_name(self) -> str:
+        """A scenario lasts for as long as one of its hints is true."""
+        session = self._session
+        if session.subject and session.scenario.hint(session.subject.configuration):
+            return _name_of(session.scenario)
+        return _NO_SCENARIO
+
+    def _show_scenario(self) -> None:
+        self.scenario.unobserve(self._scenario_chosen, "value")
+        self.scenario.value = self._scenario_name()
+        self.scenario.observe(self._scenario_chosen, "value")
+
+    def _scenario_chosen(self, change: Any) -> None:
+        if scenario := SCENARIOS.get(change.new):
+            self._shown = None
+            self._on_play(scenario, Settings().replace(**scenario.settings))
+
+    def _reset(self) -> None:
+        with self._session.lock:
+            if self._session.opening:
+                self._session.apply(self._session.opening.settings)
+
+
+def _name_of(scenario: Scenario) -> str:
+    return next((name for name, one in SCENARIOS.items() if one is scenario), _NO_SCENARIO)
