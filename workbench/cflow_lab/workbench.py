@@ -174,6 +174,7 @@ class Workbench(widgets.VBox):
     def _redraw(self, routine: bool) -> None:
         """Only the view in sight is drawn. The browser switches tabs before it tells us, so the
         others have to be marked."""
+        self._session.keep_scoring()
         self._shown._redraw(routine)
         self._sidebar.redraw(routine)
         if self._session.is_opening:

@@ -16,7 +16,7 @@ from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
 from cflow_lab.figures.markup import CENTRED, escape, hover_title, rect, text_at
 
-_LANES = {"attention": 15, "stream": 44, "dense": 73, "experts": 102}
+_LANES = {"attention": 14, "stream": 41, "dense": 68, "experts": 95}
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
 _LEFT, _BOX_HEIGHT = 68, 20
 _WIDEST_STEP, _NARROWEST_LABELLED = 46, 21
@@ -83,7 +83,7 @@ def dag(
     step_width = zoom * min((PAGE_WIDTH - _LEFT) / columns, _WIDEST_STEP)
     drawing = _Drawing(graph, critical_path, _places(graph, steps, step_width), step_width)
     lanes = {_lane(node) for node in graph.nodes}
-    height = max(map(_LANES.__getitem__, lanes)) + 22
+    height = max(map(_LANES.__getitem__, lanes)) + 20
     names = _LANE_NAMES | ({"attention": "scan/attn"} if _has_scan(graph) else {})
     parts = [
         text_at(0, y + 4, names.get(lane, lane), 'opacity=".75"')

@@ -27,6 +27,8 @@ def explanation(now: Scores, before: Scores | None) -> str:
     what = now.configuration.changes(before.configuration, arrows=True)
     if len(changed) > _MOST_CHANGES or not changed:
         what = "The new settings"
+    if not what.startswith("δ"):
+        what = what[0].upper() + what[1:]
     if not now.speed or not before.speed:
         return f"{what}: {_without_speed(now, before)}."
     ratio = now.speed.tokens_per_second / before.speed.tokens_per_second

@@ -8,7 +8,7 @@ from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREY, RED
 from cflow_lab.state.subject import Configuration
 
-WIDTH, HEIGHT = 330, 132
+WIDTH, HEIGHT = 330, 118
 _LEAST_SECONDS = 10
 _LONGEST_LABEL = 18
 _FAR = 3  # a limit this far above the speed would only flatten the line
@@ -48,5 +48,6 @@ def live_chart(
             )
     # Sizes differ by a factor of a thousand, and on a plain axis the slower would lie flat at 0.
     log = bool(speeds) and max(speeds) > 30 * min(speeds)
-    x, y = Axis("seconds of decoding", span=(0, end)), Axis("tokens/s", log=log, zero=not log)
+    x = Axis("", span=(0, end), ticks=[(at, f"{at} s") for at in range(0, int(end) + 1, 5)])
+    y = Axis("tokens/s", log=log, zero=not log)
     return chart(series, x, y, width=WIDTH, height=HEIGHT, marks=marks)

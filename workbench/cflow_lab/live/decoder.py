@@ -12,7 +12,7 @@ from cflow_lab.state.results import LIVE, PAUSED, Speed, question
 from cflow_lab.state.subject import Subject
 
 SAMPLE_SECONDS = 0.4
-_SAMPLES_IN_MEDIAN = 9
+_SAMPLES_IN_MEDIAN = 25
 _TRACED_TOKENS = 7
 _PAUSED_SAMPLES = 5
 

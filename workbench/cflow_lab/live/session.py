@@ -19,12 +19,14 @@ from cflow_lab.live.agenda import Agenda
 from cflow_lab.live.download import fetch
 from cflow_lab.live.latest import Latest
 from cflow_lab.live.live_run import LiveRun
+from cflow_lab.live.questions import misses, quality
 from cflow_lab.live.worker import Job
+from cflow_lab.state.history import History
 from cflow_lab.state.results import Key, Question, Results, Value, all_but, question
 from cflow_lab.state.scenarios import PLAIN, Scenario
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.shelf import Shelf
-from cflow_lab.state.subject import BITS, Configuration, Subject
+from cflow_lab.state.subject import BITS, Subject
 from cflow_lab.state.wall import balanced_disk
 
 _QUICK_BYTES = 200e6  # a model that reads more for a token is slow to start
@@ -56,11 +58,10 @@ class Session:
         self.results = Results()
         self.agenda = Agenda(self.results, self.lock, self.changed)
         self.live = LiveRun(self.agenda, self.results)
+        self.history = History(self.results)
         self.scenario = PLAIN
         self.settings = Settings()  # as they were last asked for
         self.subject: Subject | None = None  # the last that could be opened
-        self.opening: Configuration | None = None  # what the large figures are compared with
-        self.visited: list[Configuration] = []  # the latest last
         self.download: Download | None = None
         self.error = ""
         self.remark = ""
@@ -68,7 +69,6 @@ class Session:
         self.closed = False
         self.is_opening = False
         self._opening_settings: Settings | None = None  # until they have been opened
-        self._opening_subject: Subject | None = None  # while it shares the current weights
         self._unbalanced = False
         self._fetched: set[str] = set()
         self._opener = Latest("settings", self._opening_failed)
@@ -183,43 +183,27 @@ class Session:
         other_model = self.subject is None or subject.settings.model != self.subject.settings.model
         awaited = self._opening_settings and self._opening_settings.model == subject.settings.model
         if other_model or awaited:
-            self._opening_subject, self._opening_settings = opening or subject, None
-            self.opening = self._opening_subject.configuration
-            self.visited = [self.opening]
-        first = self._opening_subject
-        if first and subject.settings.size != "tiny":
-            self._opening_subject = (
-                first if first.model._weights is subject.model._weights else None
-            )
-        elif first and first.settings.size != "tiny":
-            self._opening_subject = None
+            self.history.begin(opening or subject)
+            self._opening_settings = None
+        self.history.move(None if awaited else self.subject, subject)
+        if not self._unbalanced:
+            self.history.note_tried()
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
         self.agenda.failures.clear()
-        self.agenda.drop(key for key in self.agenda.pending if not self._is_wanted(key))
-        if not self._unbalanced:
-            self._note_visit(subject.configuration)
+        self.agenda.drop(key for key in self.agenda.pending if not self._is_current(key))
         if subject.configuration.weight_bytes < _QUICK_BYTES:
-            self._keep_timing()  # before the views have asked for anything
+            self._keep_timing([subject])  # before the views have asked for anything
         self.changed()
 
-    def _note_visit(self, configuration: Configuration) -> None:
-        key = configuration.key()
-        for tried in (self.opening or configuration, configuration):
-            self.results.tried.setdefault(tried.key(), tried)
-        self.visited = [*(c for c in self.visited if c.key() != key), configuration]
-
-    def _is_wanted(self, key: Key) -> bool:
-        return any(
-            key == key.question.key(subject.configuration, *key.arguments)
-            for subject in self.subjects
-        )
+    def _is_current(self, key: Key) -> bool:
+        return key == key.question.key(self.current.configuration, *key.arguments)
 
     def _balance(self, subject: Subject) -> None:
         def then(gb_per_second: float) -> None:
-            if self._unbalanced and self.opening:
+            if self._unbalanced and self.history.opening:
                 self._unbalanced = False
                 cap = {"disk_gb_per_second": gb_per_second}
-                self._opening_settings = self.opening.settings.replace(**cap)
+                self._opening_settings = self.history.opening.settings.replace(**cap)
                 self._open(self.settings.replace(**cap))
 
         if known := self.results.get(_disk_speed, subject.configuration):
@@ -236,8 +220,8 @@ class Session:
 
     @property
     def subjects(self) -> list[Subject]:
-        """The current one; and the opening one, in case a knob moved before it was measured."""
-        return [subject for subject in (self.subject, self._opening_subject) if subject]
+        """The current one, and the earlier ones whose figures are still wanted."""
+        return [self.current, *self.history.unfinished]
 
     def ask(self, question: Question[Value], *arguments: Hashable) -> Value:
         """The current settings' result. Without one, it starts the work and raises NotYet."""
@@ -264,14 +248,15 @@ class Session:
     def retry(self, key: Key) -> None:
         """The live run and the views ask again by themselves. A button's question needs this."""
         self.agenda.failures.pop(key, None)
-        if key != self.speed_key and key.question.timed and self._is_wanted(key):
+        if key != self.speed_key and key.question.timed and self._is_current(key):
             self.run(key.question, *key.arguments)
 
     def changed(self, routine: bool = False) -> None:
         if not self.closed:
             for listener in self.listeners:
                 listener(routine)
-            self._keep_timing()
+            if self.subject and not self.is_opening:
+                self._keep_timing(self.subjects)
 
     def wait(self, seconds: float | None = None) -> bool:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
@@ -290,7 +275,7 @@ class Session:
             self.agenda.drop(self.agenda.pending)
             self._opener.submit(None)
             self._fetcher.submit(None)
-            self.subject = self._opening_subject = None
+            self.subject, self.history.unfinished = None, []
             self.listeners.clear()
             self.shelf.forget()
 
@@ -311,10 +296,19 @@ class Session:
         now = self.current.configuration
         return _disk_speed.key(now) if self._unbalanced else self.live.key(now)
 
-    def _keep_timing(self) -> None:
-        if self.is_opening or not self.subject:
-            return
+    def _keep_timing(self, subjects: list[Subject]) -> None:
         if self._unbalanced:
             self._balance(self.subjects[-1])
         else:
-            self.live.keep_timing(self.subjects)
+            self.live.keep_timing(subjects)
+
+    def keep_scoring(self) -> None:
+        """Whatever tab is in sight, every setting that is tried gets its misses and perplexity."""
+        if self.is_opening or not self.subject:
+            return
+        for subject in self.subjects:
+            wanted: list[Question[Any]] = [misses, quality] if subject.writer else [misses]
+            keys = [self.want(one, subject) for one in wanted]
+            timed = self.results.speed(subject.configuration)
+            if timed and not any(key in self.agenda.pending for key in keys):
+                self.history.unfinished = [s for s in self.history.unfinished if s is not subject]

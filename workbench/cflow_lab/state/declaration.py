@@ -51,6 +51,7 @@ class Declaration:
     help: str
     group: str  # where its control stands: "model", "knobs", "text" or "more"
     obstacles: Sequence[Obstacle] = ()
+    reminder: str = ""  # follows the label on the control, where that is only a symbol
 
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:

@@ -80,6 +80,7 @@ class Settings:
         "Dense delay: each dense FFN reads an input that is this many layers old",
         "knobs",
         [_NO_DENSE, _ignored("dense_delay")],
+        reminder="(dense)",
     )
     expert_delay: int | None = declare(
         None,
@@ -88,6 +89,7 @@ class Settings:
         "Expert delay: the experts' output is added this many layers late",
         "knobs",
         [_NO_EXPERTS, _ignored("expert_delay")],
+        reminder="(experts)",
     )
     top_k: int | None = declare(
         None,

@@ -102,12 +102,8 @@ class Overview(DagView):
 
     def _figures(self) -> Answer:
         session = self._session
-        for subject in session.subjects:
-            session.want(questions.misses, subject)
-            if subject.writer:
-                session.want(questions.quality, subject)
         now = questions.scores(session.results, self._subject.configuration)
-        opening = questions.scores(session.results, session.opening or now.configuration)
+        opening = questions.scores(session.results, session.history.opening or now.configuration)
         cards = self._speed(now, opening), self._misses(now, opening), self._quality(now, opening)
         sentence = explanation(now, self._before(now))
         html = f'<div class="cf-cards">{"".join(cards)}</div>'
@@ -116,7 +112,7 @@ class Overview(DagView):
     def _before(self, now: Scores) -> Scores | None:
         """The last other settings that were timed. Those that a slider only passed were not."""
         session = self._session
-        others = [c for c in reversed(session.visited) if not c.same_as(now.configuration)]
+        others = [c for c in reversed(session.history.visited) if not c.same_as(now.configuration)]
         timed = [c for c in others if session.results.speed(c)]
         earlier = timed if timed and (now.speed or session.live.running) else others
         return questions.scores(session.results, earlier[0]) if earlier else None
@@ -148,7 +144,7 @@ class Overview(DagView):
             "L1 misses",
             count_text(now.misses.l1),
             headline.misses_change(now, opening),
-            f"Simulated, for one token; {', '.join(outer)}".rstrip("; "),
+            f"Simulated, for one token.\n{', '.join(outer)}",
             "A miss is a read that a cache could not serve. L1 is the smallest and fastest cache.",
         )
 
@@ -209,7 +205,7 @@ class Overview(DagView):
             text = entry.job.so_far
         gap = "\n" if subject.settings.chat and subject.can_chat else ""
         story = f"<b>{escape(subject.settings.prompt)}</b>{gap}{escape(text)}"
-        caption = f"Written by {subject.writer.label}"
+        caption = f"Written by {'the small trained' if subject.writer.checkpoint else 'this'} model"
         return Answer("", caption, table_html=f'<div class="cf-text" tabindex="0">{story}</div>')
 
 

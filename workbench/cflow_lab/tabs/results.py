@@ -90,11 +90,7 @@ class TriedView(View):
         return [buttons, timing, self._panel(self._answer, live=True).add_class("cf-results")]
 
     def _answer(self) -> Answer:
-        session, subject = self._session, self._subject
-        session.want(questions.misses, subject)
-        if subject.writer:
-            session.want(questions.quality, subject)
-        now = subject.configuration
+        session, now = self._session, self._subject.configuration
         every = (questions.scores(session.results, c) for c in session.results.tried.values())
         # A slider that is dragged passes settings at which nothing gets measured.
         tried = {
@@ -102,7 +98,7 @@ class TriedView(View):
             for number, one in enumerate(every, 1)
             if one.speed or one.misses or one.configuration.same_as(now)
         }
-        return tried_answer(tried, now, session.opening or now)
+        return tried_answer(tried, now, session.history.opening or now)
 
     def _clicked(self, verb: str, argument: str) -> None:
         if verb == "go":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -14,14 +15,23 @@ from cflow_lab.state.subject import Subject
 
 
 class NumberSlider(widgets.HBox):
-    """A slider and a box. ipywidgets lets one type into a stepped slider's own read-out, but then
-    ignores what was typed."""
+    """A slider over some steps, and a box for any number. ipywidgets' own stepped slider shows a
+    number that is typed beside it, but does not apply it."""
 
-    def __init__(self, label: str) -> None:
-        self.slider = widgets.SelectionSlider(options=[0], description=label, readout=False)
+    def __init__(self, label: str, on_change: Callable[[int], None]) -> None:
+        self.steps = [0]
+        self.slider = widgets.IntSlider(max=0, description=label, readout=False)  # an index
         self.box = widgets.IntText()
+        self.slider.observe(lambda change: on_change(self.steps[change.new]), "value")
+        self.box.observe(lambda change: on_change(change.new), "value")
         super().__init__([self.slider, self.box])
         self.add_class("cf-slider")
+
+    def show(self, steps: Iterable[int], value: int) -> None:
+        self.steps = sorted({*steps, value})
+        self.slider.max = len(self.steps) - 1
+        self.slider.value = self.steps.index(value)
+        self.box.value = value
 
 
 class Controls:
@@ -44,9 +54,11 @@ class Controls:
                     value = getattr(subject.spec, name)
                 if isinstance(declaration.control, Slider):
                     steps = declaration.control.steps(subject.spec) if subject else ()
-                    _show_number(control, steps, value or 0)
+                    control.show(steps, value or 0)
                 elif isinstance(declaration.control, Choice) and value is not None:
-                    _offer(control, _options(declaration, value), value)
+                    if list(control.options) != (options := _options(declaration, value)):
+                        control.options = options
+                    control.value = value
                 elif value is not None:
                     control.value = False if name == "chat" and name in reasons else value
                 for part in _parts(control):
@@ -56,20 +68,19 @@ class Controls:
         self.reasons.value = small(" ".join(dict.fromkeys(in_sight)))
 
     def _control(self, name: str, declaration: Declaration) -> Any:
-        label = declaration.label
+        label = f"{declaration.label} {declaration.reminder}".strip()
         match declaration.control:
             case Choice():
                 control = widgets.Dropdown(options=_options(declaration), description=label)
             case Slider():
-                control = NumberSlider(label)
+                return NumberSlider(label, partial(self._changed, name)).add_class(f"cf-{name}")
             case Switch():
                 control = widgets.Checkbox(description=label, indent=False)
             case Text(placeholder):
                 control = widgets.Text(
                     description=label, placeholder=placeholder, continuous_update=False
                 )
-        for part in _parts(control):
-            part.observe(lambda change: self._changed(name, change.new), "value")
+        control.observe(lambda change: self._changed(name, change.new), "value")
         return control.add_class(f"cf-{name}")
 
     def _changed(self, name: str, value: Any) -> None:
@@ -97,15 +108,3 @@ def _options(declaration: Declaration, value: Any = None) -> list[tuple[str, Any
     if value is not None and value not in values:
         values = sorted([*values, value])
     return [(declaration.words(one), one) for one in values]
-
-
-def _show_number(control: NumberSlider, steps: Iterable[int], value: int) -> None:
-    _offer(control.slider, [(str(step), step) for step in sorted({*steps, value})], value)
-    control.box.value = value
-
-
-def _offer(control: Any, options: list[tuple[str, Any]], value: Any) -> None:
-    with control.hold_sync():  # new options select the first, which the browser should not see
-        if list(control.options) != options:
-            control.options = options
-        control.value = value

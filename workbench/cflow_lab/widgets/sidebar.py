@@ -101,9 +101,11 @@ class Sidebar(widgets.VBox):
             return notice(f"Fetching {download.settings.model}: {received}.{meanwhile}", "hint")
         if session.subject is None or session.settings.model != session.subject.settings.model:
             return notice(f"Opening {session.settings.model or 'the model'}…", "hint")
-        return notice(
-            session.remark or session.scenario.hint(session.subject.configuration), "hint"
+        now, model = session.subject.configuration, session.subject.model
+        about = (
+            f"{now.name}: {model.spec.parameters / 1e6:,.1f} M parameters, weights {model.origin}."
         )
+        return notice(session.remark or session.scenario.hint(now) or about, "hint")
 
     def _status_text(self) -> str:
         job = WORKER.running
@@ -155,8 +157,8 @@ class Sidebar(widgets.VBox):
 
     def _reset(self) -> None:
         with self._session.lock:
-            if self._session.opening:
-                self._session.apply(self._session.opening.settings)
+            if opening := self._session.history.opening:
+                self._session.apply(opening.settings)
 
 
 def _name_of(scenario: Scenario) -> str:
