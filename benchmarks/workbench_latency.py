@@ -1,8 +1,9 @@
-"""How quickly the workbench answers in Chromium, warm, and as on Binder: one CPU, a cold cache."""
+"""How quickly the workbench answers in Chromium on one CPU, with a cold and a warm kernel cache."""
 
 import gc
 import os
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -28,29 +29,55 @@ _WATCH = """() => {
 }"""
 
 
-def kernel_megabytes() -> float:
-    kernels = [
-        p for p in psutil.Process().children(recursive=True) if "ipykernel_launcher" in p.cmdline()
-    ]
-    return float(kernels[0].memory_info().rss / 1e6)
+# control -> what is typed into it
+_KNOBS = {"dense_delay": 1, "expert_delay": 2, "top_k": 6, "tile_rows": 8, "tile_columns": 32}
 
 
-def visit(label: str, home: Path, prefix: list[str], environment: dict[str, str]) -> None:
-    command = (*prefix, sys.executable, "-m", "cflow_lab")
+def peak_megabytes() -> float:
+    """The most that the kernel has held, its mapped files included."""
+    processes = psutil.Process().children(recursive=True)
+    kernel = next(p for p in processes if "ipykernel_launcher" in p.cmdline())
+    status = Path(f"/proc/{kernel.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def visit(label: str, home: Path, cache: Path) -> None:
+    """JupyterLab and its kernel get one CPU, and are told that they have 2 GB."""
+    command = (
+        "taskset",
+        "-c",
+        str(min(os.sched_getaffinity(0))),
+        sys.executable,
+        "-m",
+        "cflow_lab",
+    )
+    environment = {"NUMBA_CACHE_DIR": str(cache), "MEM_LIMIT": str(2 << 30)}
     with (
         browser.jupyter_lab(home, command=command, environment=environment) as address,
         browser.laptop_page() as page,
     ):
+        page.set_default_timeout(300_000)
+
+        def seconds_until(selector: str, text: str | re.Pattern[str] = "") -> str:
+            page.locator(selector, has_text=text).first.wait_for()
+            return f"{time.perf_counter() - started:.1f} s"
+
         browser.open_notebook(page, address)
         browser.run_workbench_cell(page)
         started = time.perf_counter()
-        page.locator(".cf-dag svg").wait_for()
-        drawn = time.perf_counter() - started
-        page.locator(".cf-speed h4", has_text="tok/s").wait_for()
-        print(
-            f"{label}: the DAG after {drawn:.1f} s, the first live figure after "
-            f"{time.perf_counter() - started:.1f} s"
-        )
+        print(f"{label}: the DAG after {seconds_until('.cf-dag svg')}")
+        print(f"  word of progress after {seconds_until('.cf-speed', 'Fitting')}")
+        print(f"  the first live speed after {seconds_until('.cf-speed', 'Measured')}")
+        seconds_until(".cf-quality", "Measured")
+        print(f"  all of the screen after {seconds_until('.cf-text', 'Once')}")
+        for name, value in _KNOBS.items():
+            page.wait_for_timeout(2000)
+            started = time.perf_counter()
+            browser.type_into(page, name, str(value))
+            speed = seconds_until(".cf-why", re.compile(f"→ {value} (made|left|measured)"))
+            seconds_until(".cf-misses", "Simulated")
+            rest = seconds_until(".cf-quality", "Measured")
+            print(f"  {name} {value}: its speed after {speed}, its other figures after {rest}")
         delays = []
         for key in ["ArrowRight", "ArrowLeft"] * 6:
             page.wait_for_timeout(700)
@@ -58,18 +85,13 @@ def visit(label: str, home: Path, prefix: list[str], environment: dict[str, str]
             browser.nudge(page, "dense_delay", key)
             delays.append(page.evaluate("followed"))
         print(
-            f"  the DAG follows δd in {statistics.median(delays):.0f} ms, at worst "
-            f"{max(delays):.0f}; the kernel holds {kernel_megabytes():.0f} MB"
+            f"  the DAG follows δd in {statistics.median(delays):.0f} ms, at worst {max(delays):.0f}"
         )
-        browser.choose(page, "size", "large")
-        page.locator(".cf-speed .cf-chart", has_text="large").wait_for()
-        started = time.perf_counter()
-        page.get_by_role("button", name="Stop").click()
-        page.locator(".cf-status", has_text="Stopped.").wait_for()
-        print(
-            f"  at large size: {kernel_megabytes():.0f} MB, and Stop takes "
-            f"{time.perf_counter() - started:.2f} s"
-        )
+        page.get_by_role("button", name="Try ordinary").click()
+        seconds_until(".cf-live", "GB/s")
+        seconds_until(".cf-text", "Once")
+        page.wait_for_timeout(3000)
+        print(f"  the kernel has held at most {peak_megabytes():.0f} MB")
 
 
 def churn() -> None:
@@ -102,9 +124,7 @@ def churn() -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cold, tempfile.TemporaryDirectory() as warm:
-        cache = {"NUMBA_CACHE_DIR": str(Path(cold) / "kernels")}
-        one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-        visit("One CPU, 2 GB, cold", Path(cold), one_cpu, cache | {"MEM_LIMIT": str(2 << 30)})
-        visit("Warm", Path(warm), [], cache)
+    with tempfile.TemporaryDirectory() as folder:
+        for label in ("Cold", "Warm"):
+            visit(label, Path(folder) / label, Path(folder) / "kernels")
     churn()

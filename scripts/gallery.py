@@ -13,56 +13,59 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 import browser  # noqa: E402 - it is shared with the browser tests
 
-# tab -> (a button to press, the words that show that it is ready)
-TABS = {
-    "Misses": ("", "On the paper's own matrix"),
-    "Tiles": ("Simulate and time", "Across tile shapes"),
-    "Experts": ("", "Each token reads"),
-    "Machine": ("", "Reading slows"),
-    "Timeline": ("Record a token", "One token took"),
-    "What if": ("", "Without delays:"),
-    "Compare": ("Compare with", "the pinned speed"),
-    "Quality": ("", "shortens the path"),
-    "Train": ("", "M parameters"),
-    "Claims": ("", "claims:"),
-    "Others": ("", "SiliconLLM: ternary"),
-    "Share": ("", "This Python"),
+# picture -> (its tab, its view, a button to press, the words that show that it is ready)
+VIEWS = {
+    "tried": ("Results", "Settings tried", "", "The fastest so far"),
+    "compare": ("Results", "Compare two", "Compare with", "the pinned speed"),
+    "share": ("Results", "Save and share", "", "This Python"),
+    "traffic": ("Bytes and caches", "Bytes", "", "A token reads"),
+    "misses": ("Bytes and caches", "Misses", "", "L1 misses come"),
+    "tiles": ("Bytes and caches", "Tiles or rows", "", "On the paper's matrix"),
+    "l1_walk": ("Bytes and caches", "Inside L1", "", "So far"),
+    "timeline": ("Inside a token", "Timeline", "", "Earlier"),
+    "experts": ("Inside a token", "Experts chosen", "", "tokens together"),
+    "quality": ("Quality", "What delays cost", "", "shipped checkpoints"),
+    "machine": ("Hardware", "This computer", "", "One core reads"),
+    "what_if": ("Hardware", "What if", "", "Without delays"),
+    "claims": ("Claims", "Scorecard", "", "claims,"),
+    "designs": ("Claims", "SiliconLLM", "", "ternary"),
 }
 
 
 def workbench(page: Any, address: str, out: Path) -> None:
+    def wait_for(text: str) -> None:
+        page.locator(".cf .widget-html:visible", has_text=text).first.wait_for()
+
     def shoot(name: str) -> None:
         page.mouse.move(0, 0)
         page.wait_for_timeout(1200)
-        page.screenshot(path=out / f"{name.lower().replace(' ', '_')}.png")
+        page.screenshot(path=out / f"{name}.png")
+
+    def try_out(**settings: int) -> None:
+        for name, value in settings.items():
+            browser.type_into(page, name, str(value))
+        page.wait_for_timeout(7000)
 
     browser.open_notebook(page, address)
     browser.run_workbench_cell(page)
-    page.locator(".cf-speed h4", has_text="tok/s").wait_for()
-    page.wait_for_timeout(3000)
-    browser.nudge(page, "top_k", "ArrowRight")
-    page.wait_for_timeout(2000)
-    browser.nudge(page, "top_k", "ArrowLeft")
-    page.wait_for_timeout(2500)
+    wait_for("Written by")
+    page.wait_for_timeout(5000)
+    try_out(dense_delay=1)
+    page.locator('[data-click="node:experts.2"]').click()
     shoot("workbench")
-    page.keyboard.press("Control+b")  # folds the file browser away
-    browser.choose(page, "scenario", "Hiding the disk behind δe")
-    page.locator(".cf .widget-html", has_text="Experts come by").wait_for()
-    page.locator(".cf-misses h4").wait_for()
-    browser.open_tab(page, "Compare")
-    page.get_by_role("button", name="Pin this").click()
-    browser.open_tab(page, "Overview")
-    page.wait_for_timeout(3000)
-    browser.nudge(page, "expert_delay", "ArrowRight", 2)
-    page.wait_for_timeout(7000)
-    shoot("disk")
-    for tab, (label, ready) in TABS.items():
-        browser.open_tab(page, tab)
+    try_out(dense_delay=0, top_k=6)
+    try_out(top_k=2)
+    browser.open_tab(page, "Results", "Compare two")
+    page.get_by_role("button", name="Pin these").click()
+    browser.open_tab(page, "Inside a token")
+    wait_for("One token took")
+    try_out(expert_delay=2)
+    for name, (tab, view, label, ready) in VIEWS.items():
+        browser.open_tab(page, tab, view)
         if label:
             page.get_by_role("button", name=label).click()
-        page.locator(".cf .widget-html:visible", has_text=ready).first.wait_for()
-        page.locator(".jp-WindowedPanel-outer").evaluate("panel => panel.scrollTop = 76")
-        shoot(tab)
+        wait_for(ready)
+        shoot(name)
 
 
 def lessons(page: Any, address: str, out: Path) -> None:
@@ -84,12 +87,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "images")
     parser.add_argument("--dark", action="store_true")
+    parser.add_argument("--window", type=int, nargs=2, default=(1366, 768))
     parser.add_argument("--lessons", action="store_true")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory() as home,
         browser.jupyter_lab(Path(home), dark=given.dark) as address,
-        browser.laptop_page() as page,
+        browser.laptop_page(*given.window) as page,
     ):
         (lessons if given.lessons else workbench)(page, address, given.out.resolve())

@@ -77,10 +77,10 @@ def _wait_for(address, server, log):
 
 
 @contextmanager
-def laptop_page():
+def laptop_page(width=1366, height=768):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET)
-        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(120_000)
         yield page
         browser.close()
@@ -111,5 +111,12 @@ def choose(page, control, label):
     page.locator(f".cf-{control} select").select_option(label=label)
 
 
-def open_tab(page, title):
+def type_into(page, control, text):
+    page.locator(f".cf-{control} input").fill(text)
+    page.keyboard.press("Enter")
+
+
+def open_tab(page, title, view=""):
     page.locator(".cf .lm-TabBar-tab", has_text=title).click()
+    if view:
+        page.locator(".cf-choices button:visible", has_text=view).click()

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import browser
+from cflow_lab.tabs import TABS
 
 PATIENCE = {"timeout": 180_000}
 
@@ -18,42 +19,98 @@ def page(tmp_path_factory):
         pytest.skip("Chromium is not on the PATH, and CFLOW_CHROMIUM is not set")
     with (
         browser.jupyter_lab(tmp_path_factory.mktemp("home")) as address,
-        browser.laptop_page() as page,
+        browser.laptop_page(1280, 720) as page,
     ):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         browser.open_notebook(page, address)
         browser.run_workbench_cell(page)
-        expect(page.locator(".cf-speed h4")).to_contain_text("tok/s", **PATIENCE)
+        expect(page.locator(".cf-speed")).to_contain_text("Measured", **PATIENCE)
         yield page
     assert [url for url in requests if not url.startswith((address, "blob:", "data:"))] == []
 
 
-def test_each_knob_changes_the_right_view(page):
-    def shows(view, text):
-        expect(page.locator(view)).to_contain_text(text, **PATIENCE)
+def shows(page, selector, text):
+    expect(page.locator(selector)).to_contain_text(text, **PATIENCE)
 
-    shows(".cf-text", "Once upon a time")
-    browser.choose(page, "size", "paper")
-    shows(".cf-dag h4", "6.75 MiB")
-    browser.nudge(page, "expert_delay", "ArrowLeft", 2)
-    shows(".cf-dag h4", " 9 MiB")
-    browser.nudge(page, "dense_delay", "ArrowLeft")
-    shows(".cf-dag h4", "16.5 MiB")
-    shows(".cf-speed .cf-chart", "δd 0")  # the live chart marks the change
-    shows(".cf-traffic h4", "32.5 MiB")
-    browser.nudge(page, "top_k", "ArrowRight")
-    shows(".cf-traffic h4", re.compile("^35 MiB"))
-    shows(".cf-speed .cf-chart", "top-3")
-    shows(".cf-misses h4", "128×256")
-    graph, misses = (
-        page.locator(".cf-dag").inner_html(),
-        page.locator(".cf-misses .cf-bars").inner_html(),
-    )
-    browser.nudge(page, "tile_rows", "ArrowLeft", 4)
-    shows(".cf-misses h4", re.compile("^8×256"))
-    assert page.locator(".cf-misses .cf-bars").inner_html() != misses
-    assert page.locator(".cf-dag").inner_html() == graph
+
+def test_the_first_screen_fits_and_each_knob_changes_it(page):
+    shows(page, ".cf-text", "Once upon a time")
+    shows(page, ".cf-dag h4", "18 steps")
+    assert page.locator(".cf-bottom").evaluate("e => e.getBoundingClientRect().bottom") < 700
+    browser.nudge(page, "dense_delay", "ArrowRight")
+    shows(page, ".cf-dag h4", "12 steps")
+    shows(page, ".cf-why", "δd 0 → 1")
+    shows(page, ".cf-live", "δd 1")  # the live chart marks the change
+    shows(page, ".cf-quality .cf-change", "%")
+    browser.nudge(page, "expert_delay", "ArrowRight", 2)
+    shows(page, ".cf-dag h4", "7 steps")
+    browser.nudge(page, "top_k", "End")
+    shows(page, ".cf-misses .cf-change", "▲")
+    page.get_by_role("button", name="Reset").click()
+    shows(page, ".cf-misses .cf-change", "at the opening settings")
+    graph = page.locator(".cf-dag svg").inner_html()
+    browser.nudge(page, "tile_rows", "Home")
+    shows(page, ".cf-misses .cf-change", "▲")
+    assert page.locator(".cf-dag svg").inner_html() == graph
+
+
+def test_a_typed_number_is_applied(page):
+    browser.type_into(page, "tile_rows", "64")
+    shows(page, ".cf-why", "→ 64")
+    browser.type_into(page, "tile_rows", "65")
+    shows(page, ".cf-notice", "multiple of 8")
+    expect(page.locator(".cf-tile_rows input")).to_have_value("64")
+
+
+def test_a_node_answers_to_the_mouse_and_to_the_keyboard(page):
+    page.locator('[data-click="node:experts.1"]').click()
+    shows(page, ".cf-node", re.compile(r"experts.1: 2 of 8 experts.*misses.*measured"))
+    page.locator('[data-click="node:dense.4"]').press("Enter")
+    shows(page, ".cf-node", "dense.4: gate")
+    page.keyboard.press("Enter")  # the redrawn node has kept the keyboard
+    shows(page, ".cf-node", "Click a block")
+
+
+def test_a_click_on_a_row_goes_back(page):
+    browser.type_into(page, "top_k", "5")
+    browser.open_tab(page, "Results", "Settings tried")
+    shows(page, ".cf-here", "top-k 5")
+    page.locator('[data-click="go:1:row"]').click()
+    expect(page.locator(".cf-top_k input")).to_have_value("2", **PATIENCE)
+
+
+def test_the_same_state_file_loads_twice(page, tmp_path):
+    browser.open_tab(page, "Results", "Save and share")
+    with page.expect_download() as download:
+        page.get_by_text("Save settings").click()
+    download.value.save_as(tmp_path / "state.json")
+    assert json.loads((tmp_path / "state.json").read_text())["settings"]["size"] == "wall"
+    for _ in range(2):
+        browser.type_into(page, "position", "1000")
+        shows(page, ".cf pre", "position=1000")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_text("Load settings").click()
+        chooser.value.set_files(tmp_path / "state.json")
+        shows(page, ".cf pre", "position=64")
+
+
+def test_no_button_or_tab_name_is_clipped_on_a_small_laptop(page):
+    clipped = """elements => elements
+        .filter(e => e.offsetParent)
+        .filter(e => {
+          const [own, whole] = [e, e.closest(".cf")].map(one => one.getBoundingClientRect().right);
+          return e.scrollWidth > e.clientWidth + 1 || own > whole + 1;
+        })
+        .map(e => e.textContent)"""
+    parts = page.locator(".cf button, .cf .lm-TabBar-tabLabel, .cf .widget-label")
+    expect(page.locator(".jp-FileBrowser")).to_be_visible()
+    for tab in TABS:
+        for label, _ in tab.views.values():
+            browser.open_tab(page, tab.title, label)
+            expect(page.locator(".cf .widget-tab .cf-panel:visible").first).to_be_visible()
+            assert parts.evaluate_all(clipped) == []
+    browser.open_tab(page, "Overview")
 
 
 def test_the_notebook_stays_usable_and_stop_works(page):
@@ -64,14 +121,17 @@ def test_the_notebook_stays_usable_and_stop_works(page):
     page.keyboard.insert_text("6 * 7")
     page.keyboard.press("Control+Enter")
     expect(page.locator(".jp-OutputArea-output").first).to_have_text("42", **PATIENCE)
-    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Stop", exact=True).click()
     expect(page.locator(".cf-status")).to_have_text("Stopped.", **PATIENCE)
     page.locator(".cf button", has_text="Start").click()
     expect(page.locator(".cf-status")).to_have_text("Running.", **PATIENCE)
 
 
-def test_the_state_downloads(page):
-    browser.open_tab(page, "Share")
-    with page.expect_download() as download:
-        page.get_by_text("Save the state as JSON").click()
-    assert json.loads(download.value.path().read_text())["settings"]["preset"] == "arch2_4_combined"
+def test_charts_draw_after_a_reload_even_if_no_widget_script_runs(page):
+    # anywidget imports each script from a blob, so this makes every one of them fail.
+    page.add_init_script("URL.createObjectURL = () => 'blob:gone'")
+    page.keyboard.press("Control+s")
+    page.wait_for_timeout(1000)
+    page.reload()
+    shows(page, ".cf-live svg >> nth=0", "tokens/s")
+    shows(page, ".cf-dag svg", "A0")

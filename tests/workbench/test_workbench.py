@@ -1,202 +1,333 @@
-"""The workbench without a browser: what its widgets hold after what a user does."""
+"""The workbench without a browser: its first screen, its controls and its public methods."""
 
+import dataclasses
 import gc
 import html
-import io
-import json
-import random
 import re
 import threading
-import time
-from pathlib import Path
-from xml.etree import ElementTree
+import weakref
 
-import ipywidgets
-import pandas
-import plotly.graph_objects
 import pytest
 
 import cflow
 import cflow_lab
-from cflow_lab.scenarios import SCENARIOS
-from cflow_lab.settings import Settings
-from cflow_lab.shelf import Shelf
-from cflow_lab.spreadsheet import as_csv
-from cflow_lab.views import ALONE
-from cflow_lab.views.base import descendants
-from cflow_lab.views.panel import Panel
-from cflow_lab.workbench import TABS
+from cflow.host.caches import Cache
+from cflow_lab.state import wall
+from cflow_lab.state.scenarios import SCENARIOS
+from cflow_lab.state.settings import DECLARATIONS, Settings
+from cflow_lab.state.shelf import Shelf
+from cflow_lab.tabs import TABS
+from lab import (
+    MARKUP,
+    button,
+    click,
+    control,
+    markup,
+    open_view,
+    our_threads,
+    press,
+    settled,
+    until,
+    words,
+)
+from slow_hub import slow_hub
 
-MARKUP = '<img src=x onerror="alert(1)">'
+SPEED = r"[\d,.]+ tokens/s"
 
 
-def until(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def test_the_memory_wall_opens_undelayed_and_each_knob_shows(workbench):
+    bench = workbench(scenario="memory wall", start=True)
+    text = words(bench)
+    assert "emulated slow disk" in text
+    assert "18 blocks in 18 steps" in text
+    assert re.search(f"{SPEED} at the opening settings Measured live on 1 thread; random", text)
+    assert "Measured on a small model trained with these delays" in text
+    assert "Written by the small trained model Once upon a time" in text
+    assert "δd 0 → 1" in settled(bench, dense_delay=1)
+    assert "18 blocks in 12 steps" in words(bench)
+    assert "2 blocks can run side by side" in words(bench)
+    settled(bench, dense_delay=0, top_k=6)
+    settled(bench, top_k=2, tile_rows=8, tile_columns=32)
+    opening, delayed, more_experts, small_tiles = bench.results.itertuples()
+    assert more_experts.l1_misses > 1.1 * opening.l1_misses < small_tiles.l1_misses
+    assert delayed.perplexity != opening.perplexity == small_tiles.perplexity
+    assert len(set(bench.results.disk_gb_per_second)) == 1  # nothing was timed on the first guess
+
+    press(bench, "Try ordinary")
+    assert "Ordinary conditions" in settled(bench)
+    assert "emulated slow disk" not in words(bench)
+    assert list(bench.results.iloc[-1][["storage", "activations"]]) == ["ram", "int8"]
+    press(bench, "Back to the slow disk")
+    assert "emulated slow disk" in settled(bench)
+    press(bench, "Reset")
+    assert "at the opening settings" in settled(bench)
 
 
-def page(widget):
-    return " ".join(
-        w.value
-        for w in descendants(widget)
-        if isinstance(w, ipywidgets.HTML) and not w.value.startswith("<style")
+@pytest.mark.parametrize(("l1", "last"), [(32, 6), (48, 36), (128, 16), (32, 1152)])
+def test_the_walls_geometry_follows_the_caches(monkeypatch, l1, last):
+    caches = (Cache(l1 << 10, 8, False), Cache(last << 20, 16, True))
+    monkeypatch.setattr(
+        wall, "machine", lambda: dataclasses.replace(cflow.machine(), caches=caches)
     )
+    spec = wall.preset_spec("standard", wall.WALL)
+    assert 4 * spec.dense_width == 2 * (l1 << 10)
+    assert min(last << 20, 40e6) < cflow.traffic(spec).streamed_bytes < 70e6
 
 
-def settle(bench):
-    assert bench._changes.wait(180)
-    assert all(view.wait(180) for view in bench._views.values())
+def test_a_plain_workbench_keeps_the_released_defaults(bench):
+    released = {"preset": "arch2_4_combined", "size": "tiny", "chat": False, "threads": 0}
+    released |= {"activations": "int8", "storage": "ram", "quant": "q4_0", "dense_delay": None}
+    assert vars(bench._session.settings).items() >= released.items()
+    assert len(TABS) <= 7
 
 
-def running(bench):
-    """Waits for a sample that was taken with the current settings."""
-    settle(bench)
-    until(lambda: bench._decoder._running and bench._decoder._running[0] is bench._subject)
-    seen = bench._live().samples[-1:]
-    until(lambda: bench._live().samples[-1:] != seen)
-    return bench._live()
+def test_a_stopped_workbench_shows_no_other_settings_speed_or_story(workbench):
+    bench = workbench(start=True)
+    open_view(bench, "machine")
+    assert "the current settings" in words(bench._views["machine"])  # the roofline's star
+    open_view(bench, "overview")
+    press(bench, "Stop")
+    old_speed = re.search(SPEED, settled(bench))[0]
+    text = settled(bench, size="paper", dense_delay=0)
+    for page in (text, words(bench.report())):
+        assert old_speed not in page
+        assert "– tokens/s Press Start" in page
+        assert "the current settings" not in page
+    assert old_speed in settled(bench, size="tiny", dense_delay=None)
 
 
-def press(widget, label):
-    next(
-        w
-        for w in descendants(widget)
-        if isinstance(w, ipywidgets.Button) and w.description.startswith(label)
-    ).click()
+def test_the_report_is_whole_at_once_and_keeps_opened_views(workbench):
+    bench = workbench(wait=False, size="paper", prompt=f"</div>{MARKUP}")
+    assert "critical path carries 6.75 MiB" in bench.report()
+    open_view(bench, "traffic")
+    open_view(bench, "overview")
+    bench.set(dense_delay=0, expert_delay=0)
+    report = bench.report()
+    assert "critical path carries 16.5 MiB" in report
+    assert "A token reads 32.5 MiB of weights" in report
+    assert "carries 6.75" not in report
+    assert MARKUP not in report
+    assert not re.search("<(script|link)", report)
 
 
-def open_tab(bench, name):
-    bench._tabs.selected_index = list(TABS).index(name)
-    settle(bench)
-    return bench._views[name]
+def test_measure_adds_a_row_with_every_setting(bench):
+    assert bench.results.empty
+    assert set(bench.results) >= {*DECLARATIONS, "tokens_per_second"}
+    bench.set(top_k=3)
+    row = bench.measure()
+    bench.measure()
+    results = bench.results
+    assert list(results.method) == ["drawing paused"] * 2
+    assert results.tokens_per_second[0] == row["tokens_per_second"] > 0
+    assert (row["top_k"], row["dense_delay"], row["threads"]) == (3, 1, 1)  # as they took effect
+    assert "Measured with drawing paused" in words(bench)
+    bench.set(top_k=99)
+    with pytest.raises(cflow.CflowError, match=r"Nothing was timed.*top_k"):
+        bench.measure()
 
 
-def our_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("cflow-")]
+def test_a_click_on_a_row_or_a_point_goes_back(workbench):
+    bench = workbench(start=True)
+    settled(bench, dense_delay=2)
+    settled(bench, top_k=4)
+    view = open_view(bench, "tried")
+    assert len(re.findall(r'data-click="go:\d+"', markup(view))) == 3
+    click(bench, 'go:2(?=")')
+    assert "δd 2 (current)" in settled(bench)
+    assert (control(bench, "dense_delay").box.value, control(bench, "top_k").box.value) == (2, 2)
+    click(bench, "go:1:row")
+    settled(bench)
+    assert bench._session.settings == Settings()
 
 
-@pytest.fixture
-def bench():
-    made = cflow_lab.Workbench()
-    settle(made)
-    yield made
-    made.close()
-    until(lambda: not our_threads())
+def test_a_click_on_a_node_shows_its_shapes_bytes_misses_and_time(bench):
+    click(bench, "node:dense.2")
+    misses = cflow.misses(cflow.load("arch2_4_combined")).by_node["dense.2"][0]
+    details = (
+        r"dense.2 : gate 384×96, up 384×96, down 96×384. Reads 61.1 KiB of weights; "
+        rf"{misses:,} L1 misses \(simulated\); [1-9][\d.]* [µm]s \(measured\)"
+    )
+    assert re.search(details, settled(bench))
 
 
-def test_a_delay_swaps_in_the_model_trained_for_it(bench):
-    running(bench)
-    bench._controls.by_name["dense_delay"].value = 2
-    snapshot = running(bench)
-    assert "dense2_expert2, trained for this wiring" in page(bench)
-    assert [sample.change for sample in snapshot.samples if sample.change] == ["δd 2"]
-    until(lambda: len(bench._live().text) > 20)
-    bench.set(expert_delay=5)
-    settle(bench)
-    assert "nearest one, dense2_expert2, runs rewired" in page(bench)
-    assert bench._controls.by_name["expert_delay"].value == 5
+def test_the_position_sets_the_kv_caches_bytes(bench):
+    # 6 layers × keys and values × 96 wide × 2 bytes, for each position within the window of 256
+    for position, kib in ((99, 100 * 2.25), (4096, 256 * 2.25)):
+        assert f"of weights + {kib:.0f} KiB of KV" in settled(bench, position=position)
 
 
-@pytest.mark.parametrize("tab", ["overview", "compare"])
-def test_the_note_on_the_weights_follows_the_model_under_any_tab(bench, tab):
-    open_tab(bench, tab)
-    for size, trained in [("paper", False), ("tiny", True)]:
-        bench.set(size=size)
-        settle(bench)
-        assert ("The shipped checkpoint" in page(bench)) == trained
-        assert ("Random weights: the speed is real" in page(bench)) != trained
+def test_the_stand_in_says_what_it_was_trained_for(bench):
+    assert "trained with these delays and top-2" in settled(bench, top_k=1)
+    assert "trained with other delays" in settled(bench, expert_delay=5)
+    text = settled(bench, size="deep", expert_delay=9)
+    assert "No trained model has this wiring" in text
+    assert "There is no text" in text
 
 
-def test_stop_ends_the_threads_and_start_works_again(bench):
-    bench.set(threads=2, storage="disk")
-    running(bench)
+def test_stop_ends_the_threads_and_start_works_again(workbench):
+    bench = workbench(start=True, threads=2, storage="disk")
     press(bench, "Stop")
     until(lambda: not our_threads())
-    assert "Stopped." in page(bench)
+    assert "Stopped." in words(bench)
+    samples = list(bench._session.live.samples)
     press(bench, "Start")
-    assert running(bench).threads == 2
+    until(lambda: list(bench._session.live.samples) != samples)
+    assert "Measured live on 2 threads" in words(bench)
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"model": MARKUP}, "is unknown"),
-        ({"top_k": 99}, "top_k must be"),
-        ({"prompt": ""}, "prompt is empty"),
-        ({"size": "31b"}, "GB of memory"),
-    ],
+    ("name", "value", "cause"),
+    [("model", MARKUP, "is unknown"), ("top_k", 99, "top_k must be"), ("tile_rows", 65, "of 8")],
 )
-def test_an_error_is_shown_and_the_last_good_setting_keeps_running(
-    bench, monkeypatch, change, words
-):
+def test_a_refusal_is_shown_and_the_last_good_settings_go_on(workbench, name, value, cause):
+    bench = workbench(start=True)
+    part = getattr(control(bench, name), "box", control(bench, name))
+    before, part.value = part.value, value
+    assert cause in settled(bench)
+    assert bench._session.settings == Settings()
+    assert part.value == (value if name == "model" else before)  # a name stays, to be mended
+    assert MARKUP not in markup(bench)
+    latest = bench._session.live.samples[-1]
+    until(lambda: bench._session.live.samples[-1] is not latest)
+
+
+def test_a_model_too_large_to_run_shows_why_and_no_speed(workbench, monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", str(12 << 30))
-    running(bench)
-    good = bench._decoder._running
-    bench.set(**change)
-    until(lambda: words in page(bench))
-    seen = bench._live().samples[-1]
-    until(lambda: bench._live().samples[-1] != seen)
-    assert bench._decoder._running is good
-    assert MARKUP not in page(bench)
+    bench = workbench(start=True)
+    bench.set(size="31b")
+    until(lambda: "GB of memory" in words(bench))
+    assert "– tokens/s" in words(bench)
+    assert "48 blocks" in words(bench)
+
+
+def test_an_empty_prompt_stops_only_the_text(workbench):
+    text = settled(workbench(start=True), prompt="", dense_delay=2)
+    assert "The prompt is empty" in text
+    assert "Once upon" not in text
+    assert re.search(f"{SPEED}.*δd 1 → 2 (made|left|measured)", text)
 
 
 def test_a_control_that_does_not_apply_says_why(bench):
-    bench.set(preset="arch1", row_major=True)
-    settle(bench)
-    controls = bench._controls.by_name
-    assert {
-        name
-        for name in ("dense_delay", "expert_delay", "top_k", "tile_rows")
-        if controls[name].disabled
-    } == {"expert_delay", "top_k", "tile_rows"}
-    assert "This model has no experts." in page(bench)
-    bench.set(preset="arch2_4_sync")
-    settle(bench)
-    assert [controls[name].value for name in ("dense_delay", "expert_delay", "top_k")] == [1, 0, 2]
+    assert "This model has no experts." in settled(bench, preset="arch1", row_major=True)
+    knobs = ("dense_delay", "expert_delay", "top_k", "tile_rows")
+    assert [control(bench, name).slider.disabled for name in knobs] == [False, True, True, True]
+    settled(bench, preset="arch2_4_sync")
+    assert [control(bench, name).box.value for name in knobs] == [1, 0, 2, 128]
 
 
-@pytest.mark.filterwarnings("ignore:.*not trained ternary")
-def test_random_changes_leave_no_stale_view_and_no_leak(bench):
-    dice, controls = random.Random(0), bench._controls.by_name
-    running(bench)
-    widgets_before = len(ipywidgets.widgets.widget._instances)
-    for _ in range(500):
-        control = controls[
-            dice.choice(
-                [name for name in controls if name not in ("model", "prompt", "size", "chat")]
-            )
-        ]
-        if control.disabled:
-            continue
-        if isinstance(control, ipywidgets.IntSlider):
-            control.value = dice.randint(control.min, control.max)
-        else:
-            control.value = (
-                dice.choice(control.options)[1]
-                if hasattr(control, "options")
-                else not control.value
-            )
-        time.sleep(dice.choice([0, 0, 0, 0.02]))
-    bench.set(disk_gb_per_second=0.0)
-    running(bench)
-    assert "cf-error" not in page(bench)
-    fresh = cflow_lab.Workbench(start=False, **vars(bench._settings))
-    settle(fresh)
-    assert [page(part) for part in bench._overview._parts] == [
-        page(part) for part in fresh._overview._parts
-    ]
-    assert {n: c.value for n, c in controls.items()} == {
-        n: c.value for n, c in fresh._controls.by_name.items()
-    }
-    fresh.close()
+def test_another_model_or_size_brings_what_it_needs():
+    ternary = Settings(dense_delay=3, top_k=5).moved(preset="ssm_ternary_moe")
+    assert ternary == Settings(preset="ssm_ternary_moe", quant="ternary")
+    assert ternary.moved(model="other.cflow").quant == "q4_0"
+    assert ternary.moved(preset="standard", top_k=3) == Settings(preset="standard", top_k=3)
+    assert Settings(size="deep", expert_delay=20).moved(size="8b").expert_delay == 4
+    assert ternary.replace(size="paper", top_k=30).moved(size="tiny").top_k == 16
+
+
+@pytest.mark.parametrize(
+    "pasted", [" a/b ", '"a/b"', "'a/b'\n", "“a/b”", '" a/b"', "https://huggingface.co/a/b"]
+)
+def test_a_pasted_name_loses_its_spaces_and_quotes(pasted):
+    assert Settings().moved(model=pasted).model == "a/b"
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if "real" not in name])
+def test_a_scenarios_hint_lasts_only_while_it_is_true(bench, name):
+    hint = html.escape(SCENARIOS[name].hints[0].text)
+    for _ in range(2):
+        bench._sidebar.scenario.value = name
+        bench.stop()
+        until(lambda: hint in markup(bench))
+        bench.set(preset="arch1", size="tiny")
+        assert hint not in markup(bench)
+        until(lambda: "arch1, tiny" in words(bench))
+    assert "cf-error" not in markup(bench)
+    with pytest.raises(cflow.CflowError, match="memory wall"):
+        cflow_lab.Workbench(scenario="wall")
+
+
+def test_an_instruction_model_answers_and_the_answer_stays(workbench, hub_model):
+    name = hub_model().spec.name
+    bench = workbench(start=True)
+    control(bench, "model").value = name
+    control(bench, "prompt").value = "What is the capital of France?"
+    answer = re.search(r"France\? (.*Paris[^<]*)", settled(bench))[0]
+    samples = bench._session.live.samples
+    latest = samples[-1]
+    until(lambda: len(samples) > 3 and latest not in list(samples)[-3:])
+    assert answer in words(bench)
+    settled(bench, dense_delay=1)
+    assert "which was not trained for this wiring" in words(bench)
+    perplexity = bench.results.perplexity
+    assert perplexity.iloc[-1] > 100 * perplexity.iloc[-2]  # its own, not the tiny model's
+    assert "this setting" not in words(open_view(bench, "quality"))
+
+
+def test_a_slow_download_blocks_nothing_and_can_be_cancelled(workbench, tmp_path):
+    with slow_hub(tmp_path) as hub:
+        bench = workbench()
+        control(bench, "model").value = f' "{hub.repository}" '
+        assert hub.stalled.wait(120)
+        control(bench, "tile_rows").box.value = 8
+        until(lambda: "Tile rows 128 → 8" in words(bench))
+        control(bench, "top_k").box.value = 99
+        until(lambda: "top_k must be" in words(bench))
+        assert f"Fetching {hub.repository}" in words(bench)
+        assert not bench.wait(0.1)
+        press(bench, "Cancel the download")
+        assert "Fetching" not in settled(bench)
+        assert bench._session.settings == Settings(tile_rows=8)
+        assert button(bench, "Cancel the download").layout.display == "none"
+
+        bench.set(model=hub.repository)
+        bench.set(dense_delay=1)
+        control(bench, "expert_delay").box.value = 1  # for the model in sight; the new one has none
+        hub.release()
+        assert "2 blocks in 1 step" in settled(bench)
+
+
+def test_a_failed_first_download_keeps_the_other_arguments(workbench, tmp_path):
+    with slow_hub(tmp_path):
+        bench = workbench("nobody/nothing", tile_rows=64)
+    assert "is unknown" in words(bench)
+    settled(bench, model="")
+    assert bench._session.settings == Settings(tile_rows=64)
+
+
+def test_close_frees_the_weights(workbench):
+    bench = workbench(start=True, size="paper")
+    press(open_view(bench, "compare"), "Pin")
+    weights = weakref.ref(bench._session.subject.model._weights)
+    bench.close()
+    until(lambda: not our_threads())
     gc.collect()
-    assert len(ipywidgets.widgets.widget._instances) <= widgets_before + 10
+    assert weights() is None
+    assert "size='paper'" in words(bench.report())
 
 
-def test_running_a_cell_again_replaces_its_workbench_and_two_cells_keep_two(monkeypatch):
-    from cflow_lab import replacing
+def test_a_failing_observer_does_not_end_the_worker(bench, caplog):
+    bench._session.listeners.append(lambda _: 1 / ("worker" not in threading.current_thread().name))
+    settled(bench, top_k=3)
+    assert "ZeroDivisionError" in caplog.text
+    bench._session.listeners.pop()
+    assert "A token reads" in words(open_view(bench, "traffic"))
+    assert bench.measure()["top_k"] == 3
+
+
+def test_a_file_that_has_changed_is_loaded_again(tmp_path):
+    shelf, settings = Shelf(), Settings(model=str(tmp_path / "model.safetensors"))
+    subjects = []
+    for name in ("standard", "dense0_expert1"):
+        cflow.save(cflow.load(name), settings.model)
+        subjects.append(shelf.subject(settings.replace(expert_delay=0)))
+        assert subjects[-1].spec.name == name
+    old, new = (subject.configuration for subject in subjects)
+    assert not new.same_as(old)
+    assert "another version of its file" in new.changes(old)
+
+
+def test_running_a_cell_again_replaces_its_workbench_and_two_cells_keep_two(workbench, monkeypatch):
+    from cflow_lab.widgets import replacing
 
     request = {}
     monkeypatch.setattr(
@@ -206,193 +337,17 @@ def test_running_a_cell_again_replaces_its_workbench_and_two_cells_keep_two(monk
     made = []
     for run, cell in enumerate(["other", *["same"] * 20]):
         request |= {"metadata": {"cellId": cell}, "header": {"msg_id": run}}
-        made.append(cflow_lab.Workbench())
-    assert running(made[0]).samples and running(made[-1]).samples
-    until(lambda: our_threads().count("cflow-lab-decoder") == 2)
-    made[0].close()
-    made[-1].close()
-    until(lambda: not our_threads())
-
-
-@pytest.mark.parametrize("name", ALONE)
-def test_each_view_works_alone_and_its_figures_are_valid_plotly(name):
-    view = cflow_lab.view(name, dense_delay=1)
-    assert view.wait(300)
-    assert "<h4>" in page(view)
-    assert "cf-error" not in page(view)
-    dropdowns = [w for w in descendants(view) if isinstance(w, ipywidgets.Dropdown)]
-    assert all(dropdown.index is not None for dropdown in dropdowns)  # or the browser shows a blank
-    for panel in descendants(view):
-        if (
-            isinstance(panel, Panel)
-            and panel.chart
-            and (figure := json.loads(panel.chart.figure_json))
-        ):
-            assert plotly.graph_objects.Figure(figure["data"], figure["layout"]).data
-    view.close()
-
-
-def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
-    def own(net):
-        x = net.embedding()
-        return net.head(x + net.dense(x, name=MARKUP) + net.attention(x))
-
-    for spec in (cflow.preset("arch2_4_combined", layers=32), cflow.preset("standard", wiring=own)):
-        svg, path = page(cflow_lab.view("dag", spec)), cflow.traffic(spec).critical_path
-        assert svg.count("<path") == sum(len(node.inputs) for node in spec._graph.nodes)
-        assert svg.count('stroke-width="3"') == len(path) - 1
-        assert MARKUP not in svg
-    for undelayed in ("standard", "arch1", "arch5", "ssm_ternary_moe"):
-        assert "(delayed)" not in page(cflow_lab.view("dag", preset=undelayed))
-    svg = page(cflow_lab.view("dag", cflow.preset("arch2_4_combined", layers=3)))
-    assert set(re.findall(r"<title>(\S+) reads (\S+) .delayed", svg)) == {
-        ("dense.0", "embedding"), ("dense.1", "h[0]"), ("dense.2", "h[1]"),
-        ("x[3]", "experts.0"), ("final", "experts.1"), ("final", "experts.2"),
-    }  # fmt: skip
-
-
-def test_pin_change_compare(bench):
-    view = open_tab(bench, "compare")
-    bench.set(size="paper")
-    settle(bench)
-    press(view, "Pin")
-    settle(bench)
-    bench.set(top_k=8, tile_rows=64)  # it is still being laid out when Compare is pressed
-    settle(bench)
-    press(view, "Compare")
-    settle(bench)
-    assert "the pinned speed" in page(view)
-    runs = pandas.read_csv(io.BytesIO(view._download.content().encode()))
-    assert runs[["run", "top_k", "tile"]].values.tolist() == [
-        ["pinned: arch2_4_combined", 2, "128×256"],
-        ["top-8, 64×256", 8, "64×256"],
-    ]
-    assert (runs.tokens_per_second > 0).all()
-    assert runs.ratio_low[1] <= runs.ratio[1] <= runs.ratio_high[1]
-    assert running(bench).samples[-1].predicted  # it goes on by itself, now with a prediction
-
-
-def test_a_spreadsheet_runs_no_name():
-    assert as_csv([{"name": "=cmd()", "gain": -1.5}]).splitlines()[1] == "'=cmd(),-1.5"
-
-
-def test_training_stops_with_a_checkpoint_that_opens(bench, tmp_path, monkeypatch, story):
-    monkeypatch.chdir(tmp_path)
-    running(bench)
-    Path("text.txt").write_text(story * 8)
-    view = open_tab(bench, "train")
-    view._corpus.value = "text.txt"
-    press(view, "Train")
-    until(lambda: "the loss is" in page(view))
-    assert "Paused while" in bench._live().status
-    press(view, "Stop training")
-    settle(bench)
-    press(view, "Open in the workbench")
-    settle(bench)
-    assert 0 < bench._subject.model._card.training["step"] < 32
-    assert bench._subject.spec._graph == cflow.preset("arch2_4_combined", size="tiny")._graph
-
-
-def test_a_state_is_saved_loaded_copied_and_reported(bench, tmp_path):
-    bench.set(dense_delay=3, tile_rows=24, prompt=f"</script>{MARKUP}", storage="disk")
-    running(bench)
-    bench.save(tmp_path / "état.json")
-    other = cflow_lab.Workbench(start=False)
-    other.load(tmp_path / "état.json")
-    settle(other)
-    assert other._settings == bench._settings
-    assert other._controls.by_name["tile_rows"].value == 24
-    other.close()
-    scope = {}
-    exec(bench._subject.as_python(), scope)
-    assert scope["model"].spec == bench._subject.spec
-    assert (scope["engine"]._options.tile, scope["engine"]._options.storage) == ((24, 256), "disk")
-    report = bench.report()
-    assert "The critical path" in report
-    assert "Measured on" in report
-    assert MARKUP not in report
-    assert not re.search(r"<(script|link)[^>]+(src|href)=", report[: report.index("<script>")])
-
-
-def test_version_1_states_open_for_ever():
-    loaded = Settings.load(Path(__file__).parents[1] / "fixtures" / "version1_state.json")
-    assert (loaded.preset, loaded.size, loaded.dense_delay, loaded.tile, loaded.prompt) == (
-        "standard",
-        "paper",
-        2,
-        (64, 512),
-        "Zoë",
-    )
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"version": 2}, "newer"),
-        ({"format": "x"}, "not a saved"),
-        ({"settings": {"size": 3}}, "size"),
-        ({"settings": []}, "not a valid"),
-    ],
-)
-def test_a_bad_state_is_refused(tmp_path, change, cause):
-    (tmp_path / "state.json").write_text(json.dumps(json.loads(Settings().to_json()) | change))
-    with pytest.raises(cflow.CflowError, match=cause):
-        Settings.load(tmp_path / "state.json")
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_a_scenario_sets_the_knobs_and_can_be_played_again(bench, name, hub_model):
-    wanted = Settings().replace(**SCENARIOS[name].settings)
-    if wanted.model:
-        hub_model(wanted.model)
-    for _ in range(2):
-        bench.set(tile_rows=8)
-        bench._scenario.value = name
-        settle(bench)
-        assert bench._subject.settings == wanted
-    assert running(bench).samples
-    assert html.escape(SCENARIOS[name].watch) in page(bench)
-    assert "cf-error" not in page(bench)
-
-
-def test_another_model_or_size_brings_what_it_needs():
-    ternary = Settings(dense_delay=3, top_k=5).moved(preset="ssm_ternary_moe")
-    assert ternary == Settings(preset="ssm_ternary_moe", quant="ternary")
-    assert ternary.moved(model="other.cflow").quant == "q4_0"
-    assert ternary.moved(preset="standard", top_k=3) == Settings(preset="standard", top_k=3)
-    assert Settings(size="deep", expert_delay=20).moved(size="8b").expert_delay == 4
-
-
-def test_the_dag_downloads_as_an_svg_that_stands_alone(bench):
-    svg = open_tab(bench, "share")._dag()
-    labels = {text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")}
-    assert {"in", "out", "A0", "D3", "E5"} <= labels
-    assert "var(--" not in svg
-
-
-def test_the_scorecard_narrows_to_one_claim():
-    shown = page(cflow_lab.view("scorecard", claim=7))
-    assert "Delays cut the critical path" in shown
-    assert "Tiles cut" not in shown
-    for name, claim in (("scorecard", 0), ("scorecard", 99), ("dag", 7)):
-        with pytest.raises(cflow.CflowError, match="claim"):
-            cflow_lab.view(name, claim=claim)
+        made.append(workbench(start=True, wait=False))
+    assert all(re.search(SPEED, settled(bench)) for bench in (made[0], made[-1]))
+    assert [bench._session.live.running for bench in made] == [True, *[False] * 19, True]
 
 
 def test_opening_the_workbench_never_imports_torch(run_python):
     program = """
-        import sys, time, cflow_lab
+        import sys, cflow_lab
         bench = cflow_lab.Workbench()
-        while not bench._live().samples:
-            time.sleep(0.1)
-        bench._tabs.selected_index = bench._tabs.titles.index("Train")
+        bench._open_view("train")
+        bench.wait()
         print(list(bench._views), {"torch", "transformers"} & sys.modules.keys())
     """
     assert run_python(program).strip() == "['overview', 'train'] set()"
-
-
-def test_a_file_that_has_changed_is_loaded_again(tmp_path):
-    shelf, settings = Shelf(), Settings(model=str(tmp_path / "model.safetensors"))
-    for name in ("standard", "arch1"):
-        cflow.save(cflow.load(name), settings.model)
-        assert shelf.subject(settings).spec.name == name

@@ -10,7 +10,7 @@ from cflow_lab.widgets.frame import STYLE
 
 def html_page(session: Session, sections: Mapping[str, Sequence[str]]) -> str:
     """`sections` hold the HTML of each panel, under their headings."""
-    subject = session.current
+    subject = session.subject or session.shelf.subject(session.settings)  # it may be closed
     about = f"{subject.configuration.name}, on {session.results.cpu}. These are its settings:"
     parts = [
         f"<h1>cflow-lab report</h1><p>{escape(about)}</p>",

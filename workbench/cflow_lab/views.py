@@ -4,7 +4,7 @@ from typing import Any
 
 from cflow.errors import check_choice, require
 from cflow_lab.live.session import Session
-from cflow_lab.state.scenarios import PLAIN
+from cflow_lab.state.settings import Settings
 from cflow_lab.tabs import TABS
 from cflow_lab.tabs.claims import ScorecardView
 from cflow_lab.widgets.frame import frame
@@ -30,7 +30,7 @@ def view(name: str, model: Any = None, *, claim: int | None = None, **settings: 
     check_choice("The view", name, ALONE)
     require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
     session = Session()
-    subject = session.shelf.subject(session.first_settings(model, PLAIN, settings))
+    subject = session.shelf.subject(session.shelf.first_settings(model, Settings(), settings))
     made = ALONE[name](session, alone=True)
     if claim is not None and isinstance(made, ScorecardView):
         made._narrow_to(claim)

@@ -6,9 +6,9 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow_lab.figures.answer import Answer
 from cflow_lab.live.decoder import paused_speed
 from cflow_lab.live.session import Session
+from cflow_lab.live.worker import WORKER
 from cflow_lab.report import html_page
 from cflow_lab.state.results import PAUSED
 from cflow_lab.state.saved import load_state, state_text
@@ -39,7 +39,7 @@ class Workbench(widgets.VBox):
     ) -> None:
         super().__init__()
         session, chosen = Session(), scenario_named(scenario)
-        first = session.first_settings(model, chosen, settings)
+        first = session.shelf.first_settings(model, Settings(**chosen.settings), settings)
         self._session = session
         self._views: dict[str, View] = {}  # those that have been opened
         self._sidebar = Sidebar(session, self._play)
@@ -55,7 +55,7 @@ class Workbench(widgets.VBox):
 
     def set(self, **settings: Any) -> None:
         """Move controls from Python. Another preset or model brings its own delays and top-k."""
-        self._session.set(**settings)
+        self._session.set(settings)
 
     def start(self) -> None:
         self._session.set_running(True)
@@ -76,6 +76,7 @@ class Workbench(widgets.VBox):
         self.wait()
         with session.lock:
             require(session.subject and not session.error, f"Nothing was timed. {session.error}")
+            require(not WORKER.trainings, "Nothing can be timed while a model is being trained.")
             key = paused_speed.key(session.current.configuration)
             before = len(session.results.timings)
             time_current_settings(session)
@@ -90,7 +91,8 @@ class Workbench(widgets.VBox):
             for row in result_rows(session)[before:]:
                 if row["method"] == PAUSED:
                     return row
-            reason = session.agenda.failures.get(key, "The settings changed meanwhile.")
+            failure = session.agenda.failures.get(key)
+            reason = failure.message if failure else "The settings changed meanwhile."
         raise CflowError(f"Nothing was timed. {reason}")
 
     @property
@@ -116,7 +118,8 @@ class Workbench(widgets.VBox):
         while True:
             self.wait()
             with session.lock:
-                require(session.subject, session.error or "This workbench is closed.")
+                if not session.subject:
+                    return html_page(session, {})
                 if session.is_opening:
                     continue
                 sections = {  # drawing a view also asks for the results that it lacks
@@ -124,7 +127,7 @@ class Workbench(widgets.VBox):
                         html
                         for name in tab.views
                         if name in self._views
-                        for html in _reported(self._views[name])
+                        for html in self._views[name]._for_the_report()
                     ]
                     for tab in TABS
                 }
@@ -141,8 +144,7 @@ class Workbench(widgets.VBox):
     def _state_text(self) -> str:
         session = self._session
         with session.lock:
-            settings = session.download.settings if session.download else session.settings
-            return state_text(settings, session.shelf)
+            return state_text(session.incoming.settings or session.settings, session.shelf)
 
     def _play(self, scenario: Scenario, settings: Settings, *, start: bool = True) -> None:
         with self._session.lock:
@@ -180,9 +182,3 @@ class Workbench(widgets.VBox):
         if self._session.is_opening:
             for view in self._views.values():
                 view._mark_not_current()
-
-
-def _reported(view: View) -> list[str]:
-    contents = (view._content(panel) for panel in view._panels)
-    answers = (c for c in contents if isinstance(c, Answer) or "cf-error" in c)
-    return [answer if isinstance(answer, str) else answer.html() for answer in answers]

@@ -14,7 +14,7 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import Embedding, Head, Node, Sum
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
-from cflow_lab.figures.markup import CENTRED, escape, hover_title, rect, text_at
+from cflow_lab.figures.markup import CENTRED, counted, escape, hover_title, rect, text_at
 
 _LANES = {"attention": 14, "stream": 41, "dense": 68, "experts": 95}
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
@@ -50,7 +50,8 @@ def dag_answer(
     steps = steps_of(graph)
     blocks = sum(_lane(node) != "stream" for node in graph.nodes)
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
-    title = f"{blocks} blocks in {step_count(graph)} steps: the critical path carries {size}"
+    title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
+    title += f"the critical path carries {size}"
     title += f", {share:.0%} of their bytes" if share < 1 else ", all their bytes"
     rows = [
         {

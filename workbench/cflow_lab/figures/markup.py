@@ -61,6 +61,10 @@ def text_at(x: float, y: float, text: str, look: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" {look}>{escape(text)}</text>'
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def count_text(count: float) -> str:
     if count >= 1e6:
         return f"{count / 1e6:,.2f} M"

@@ -4,22 +4,30 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cflow.host.jit import kernels_in_progress
 from cflow_lab.live.latest import Superseded, in_words
 from cflow_lab.live.worker import WORKER, Job
 from cflow_lab.state.results import Key, Question, Results
-from cflow_lab.state.subject import Subject
+from cflow_lab.state.subject import Configuration, Subject
 
 _BROWSER_SECONDS = 0.3  # for it to finish drawing, before something is timed
 CANCELLED = "Cancelled."
 
 
 @dataclass(frozen=True)
-class Entry:
+class Pending:
     job: Job
     routine: bool  # it only renews a result that is there, so nobody has to wait for it
+    again: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    again: Callable[[], None]
 
 
 class Agenda:
@@ -29,11 +37,19 @@ class Agenda:
         self, results: Results, lock: threading.RLock, changed: Callable[[bool], None]
     ) -> None:
         """`changed` is told whether the change was only routine."""
-        self.pending: dict[Key, Entry] = {}
-        self.failures: dict[Key, str] = {}
+        self.pending: dict[Key, Pending] = {}
+        self.failures: dict[Key, Failure] = {}
         self._results = results
         self._lock = lock
         self._changed = changed
+
+    def want(self, question: Question[Any], subject: Subject, *arguments: Hashable) -> Key:
+        """Start the work, unless it is done, has failed or was cancelled."""
+        key = question.key(subject.configuration, *arguments)
+        known = self._results.get(question, subject.configuration, *arguments) is not None
+        if not known and key not in self.failures:
+            self.submit(question, subject, arguments)
+        return key
 
     def submit(
         self,
@@ -43,19 +59,17 @@ class Agenda:
         *,
         then: Callable[[Any], None] = lambda _: None,
         routine: bool = False,
-        live: bool = False,
     ) -> None:
-        """`then` gets the result. A `live` question is timed without pausing the drawing."""
+        """`then` gets the result."""
         key = question.key(subject.configuration, *arguments)
         if key in self.pending:
             return
-        self.failures.pop(key, None)
+        again = partial(self.submit, question, subject, arguments, then=then)
 
         def work(job: Job) -> None:
             try:
-                if question.timed:
-                    with self._lock:
-                        self._changed(False)
+                if question.pauses_drawing:
+                    self._announce()
                     time.sleep(_BROWSER_SECONDS)
                 value, failure = question.compute(subject, job, *arguments), ""
             except Superseded:
@@ -67,42 +81,60 @@ class Agenda:
                     return
                 del self.pending[key]
                 if failure:
-                    self.failures[key] = failure
+                    self.failures[key] = Failure(failure, again)
                 else:
                     self._results.put(key, subject.configuration, value)
                     then(value)
                 self._changed(routine and not failure)
 
         def tick() -> None:
-            if not routine and (not question.timed or kernels_in_progress()):
-                with self._lock:
-                    self._changed(False)
+            if not routine and (not question.pauses_drawing or kernels_in_progress()):
+                self._announce()
 
-        job = Job(question.doing, work, tick, question.timed or live, question.timed)
-        self.pending[key] = Entry(job, routine)
+        job = Job(question.doing, work, tick, question.is_timed, question.pauses_drawing)
+        self.failures.pop(key, None)
+        self.pending[key] = Pending(job, routine, again)
         WORKER.submit(job)
 
     def cancel(self, key: Key) -> None:
         """On the user's word. The question is not asked again until they say so."""
         if key in self.pending:
-            self.drop([key])
-            self.failures[key] = CANCELLED
+            self.failures[key] = Failure(CANCELLED, self.pending[key].again)
+            self._drop([key])
 
-    def drop(self, keys: Iterable[Key]) -> None:
-        for key in list(keys):
-            self.pending.pop(key).job.cancelled = True
+    def forget(self, question: Question[Any]) -> None:
+        self._drop(key for key in self.pending if key.question is question)
+        self.failures = {k: f for k, f in self.failures.items() if k.question is not question}
+
+    def keep_only(self, configuration: Configuration | None) -> None:
+        """Give up the work that is of no use to it. Whatever failed gets another chance."""
+        self.failures.clear()
+        self._drop(
+            key
+            for key in self.pending
+            if not configuration or key != key.question.key(configuration, *key.arguments)
+        )
 
     @property
     def is_done(self) -> bool:
-        return all(entry.routine for entry in self.pending.values())
+        """Nobody waits for a job that training holds up, since that can take hours."""
+        return all(one.routine or WORKER.holds_up(one.job) for one in self.pending.values())
 
     def progress(self, key: Key) -> str:
         """How a pending question stands, in words."""
-        job, running = self.pending[key].job, WORKER.running
-        if job.started_at is None and job.needs_quiet and WORKER.trainings:
+        job = self.pending[key].job
+        if WORKER.holds_up(job):
             return "Paused while a model is being trained."
         if job.started_at is None:
             return f"Waiting for its turn: {job.doing[0].lower()}{job.doing[1:]}."
-        if key.question.timed and job is running:
+        if job.pauses_drawing:
             return f"{job.doing}, with the live run and drawing paused…"
         return f"{job.doing}: {job.share:.0%}" if 0 < job.share < 1 else f"{job.doing}…"
+
+    def _drop(self, keys: Iterable[Key]) -> None:
+        for key in list(keys):
+            self.pending.pop(key).job.cancelled = True
+
+    def _announce(self) -> None:
+        with self._lock:
+            self._changed(False)

@@ -57,12 +57,12 @@ class Decoder:
             self._open = None
 
 
-@question("Starting the engine")
+@question("Starting the engine", timing="live")
 def live_speed(subject: Subject, job: Job, decoder: Decoder) -> Speed:
     return decoder.sample(subject, job)
 
 
-@question("Timing", timed=True)
+@question("Timing", timing="paused")
 def paused_speed(subject: Subject, job: Job) -> Speed:
     with subject.engine(job) as engine:
         run = _Run(engine, subject.settings.position)

@@ -5,6 +5,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from cflow.errors import CflowError
 
@@ -28,7 +30,14 @@ class Latest:
     """Runs one job at a time on a thread that exists only while there is work. A job is given a
     function to call often, which raises Superseded once a newer job is waiting."""
 
-    def __init__(self, name: str, on_error: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        on_error: Callable[[str], None],
+        error_lock: AbstractContextManager[Any] | None = None,
+    ) -> None:
+        """If jobs are submitted under `error_lock`, no error of an earlier job can come late."""
+        self._error_lock = error_lock or nullcontext()
         self._name, self._on_error = THREAD_PREFIX + name, on_error
         self._lock = threading.Lock()
         self._next: Callable[[Callable[[], None]], None] | None = None
@@ -80,8 +89,9 @@ class Latest:
         except Superseded:
             pass
         except Exception as error:  # it belongs in the widget, not in a log that nobody reads
-            if number == self._requests:
-                self._on_error(in_words(error))
+            with self._error_lock:
+                if number == self._requests:
+                    self._on_error(in_words(error))
         return True
 
 

@@ -32,13 +32,11 @@ class LiveRun:
             failed = self.key(configuration) in self._agenda.failures
             if not failed and (subject is subjects[0] or not known):
                 then = partial(self._sampled, configuration)
-                self._agenda.submit(
-                    live_speed, subject, (self._decoder,), then=then, routine=known, live=True
-                )
+                self._agenda.submit(live_speed, subject, (self._decoder,), then=then, routine=known)
 
     def stop(self) -> None:
         self.running = False
-        self._agenda.drop(key for key in self._agenda.pending if key.question is live_speed)
+        self._agenda.forget(live_speed)
         WORKER.submit(Job("Stopping", lambda _: self._decoder.close()))
 
     def _sampled(self, configuration: Configuration, speed: Speed) -> None:

@@ -12,10 +12,11 @@ from cflow.measure.this_machine import MachineReport
 from cflow.measure.timeline import Timeline
 from cflow.runtime.text import prompt_ids
 from cflow_lab.live.worker import Job
-from cflow_lab.state.results import Results, all_but, question
+from cflow_lab.state.results import Results, question
 from cflow_lab.state.scores import Quality, Scores
 from cflow_lab.state.settings import WIRING_KNOBS
-from cflow_lab.state.subject import TEXT_SETTINGS, Configuration, Subject
+from cflow_lab.state.subject import FIGURE_SETTINGS, TEXT_SETTINGS, Configuration, Subject
+from cflow_lab.state.wall import balanced_disk
 
 # The other settings change no logit.
 LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")
@@ -23,7 +24,7 @@ _PROMPT_TOKENS, _TEXT_TOKENS = 1024, 200
 _QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
 
 
-@question("Simulating the caches", ignores=(*TEXT_SETTINGS, "disk_gb_per_second"))
+@question("Simulating the caches", depends_on=FIGURE_SETTINGS - {"disk_gb_per_second"})
 def misses(subject: Subject, job: Job, *changes: tuple[str, Any]) -> Misses:
     options = subject.engine_options | dict(changes)
     return cflow.misses(subject.model, position=subject.settings.position, progress=job, **options)
@@ -35,7 +36,7 @@ def writer_options(subject: Subject) -> dict[str, Any]:
     return options if subject.settings.model else {"activations": options["activations"]}
 
 
-@question("Measuring perplexity", ignores=all_but(*LOGIT_SETTINGS))
+@question("Measuring perplexity", depends_on=LOGIT_SETTINGS)
 def quality(subject: Subject, job: Job) -> Quality:
     assert subject.writer
     model = subject.writer.model
@@ -50,24 +51,22 @@ def quality(subject: Subject, job: Job) -> Quality:
     return Quality(tuple((loss.nats, loss.tokens) for loss in losses))
 
 
-@question("Writing", ignores=all_but(*LOGIT_SETTINGS, *TEXT_SETTINGS))
+@question("Writing", depends_on=(*LOGIT_SETTINGS, *TEXT_SETTINGS))
 def text(subject: Subject, job: Job) -> str:
     assert subject.writer
     model, prompt = subject.writer.model, subject.settings.prompt
-    chat = subject.settings.chat and subject.can_chat
     require(prompt.strip(), "The prompt is empty. Type a few words into its box, and press Enter.")
-    ids = prompt_ids(model, prompt, _PROMPT_TOKENS, chat=chat)
+    ids = prompt_ids(model, prompt, _PROMPT_TOKENS, chat=subject.is_chat)
     options, context = writer_options(subject), len(ids) + _TEXT_TOKENS
-    # A question gets the likeliest answer. A story is sampled, or it would repeat itself.
-    sampling: dict[str, Any] = {} if chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
     with cflow.Engine(model, context=context, progress=job, **options) as engine:
-        for done, token in enumerate(engine.generate(ids, max_tokens=_TEXT_TOKENS, **sampling)):
+        tokens = engine.generate(ids, max_tokens=_TEXT_TOKENS, **subject.sampling)
+        for done, token in enumerate(tokens):
             job.so_far += token.text
             job(done, _TEXT_TOKENS)
     return job.so_far
 
 
-@question("Recording a token", timed=True)
+@question("Recording a token", timing="paused")
 def recording(subject: Subject, job: Job) -> tuple[Timeline, str]:
     """The token of median length out of five, and how its experts arrived."""
     with subject.engine(job) as engine:
@@ -80,9 +79,14 @@ def recording(subject: Subject, job: Job) -> tuple[Timeline, str]:
         return sorted(traces, key=lambda trace: trace.seconds)[2], engine.storage_mode
 
 
-@question("Measuring this computer", ignores=all_but(), timed=True)
+@question("Measuring this computer", depends_on=(), timing="paused")
 def this_computer(_: Subject, job: Job) -> MachineReport:
     return cflow.measure_machine(progress=job)
+
+
+@question("Fitting the emulated disk to this CPU", depends_on=("preset", "size", "quant", "top_k"))
+def balanced_disk_speed(subject: Subject, _: Job) -> float:
+    return balanced_disk(subject.model, subject.expert_bytes)
 
 
 @question("Predicting", uses_machine=True)

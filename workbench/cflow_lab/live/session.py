@@ -7,28 +7,21 @@ mixture of two moments.
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from cflow.formats.loading import is_hub_id
-from cflow.host.files import as_path
-from cflow.model.model import Model
-from cflow.model.spec import ModelSpec
 from cflow_lab.live.agenda import Agenda
-from cflow_lab.live.download import fetch
+from cflow_lab.live.incoming import Incoming
 from cflow_lab.live.latest import Latest
 from cflow_lab.live.live_run import LiveRun
-from cflow_lab.live.questions import misses, quality
-from cflow_lab.live.worker import Job
+from cflow_lab.live.questions import balanced_disk_speed, misses, quality
 from cflow_lab.state.history import History
-from cflow_lab.state.results import Key, Question, Results, Value, all_but, question
+from cflow_lab.state.results import Key, Question, Results, Value
 from cflow_lab.state.scenarios import PLAIN, Scenario
-from cflow_lab.state.settings import Settings
+from cflow_lab.state.settings import WIRING_KNOBS, Settings
 from cflow_lab.state.shelf import Shelf
-from cflow_lab.state.subject import BITS, Subject
-from cflow_lab.state.wall import balanced_disk
+from cflow_lab.state.subject import Subject
 
+_WHICH_MODEL = {"preset", "size", "model"}
 _QUICK_BYTES = 200e6  # a model that reads more for a token is slow to start
 
 
@@ -39,125 +32,97 @@ class NotYet(Exception):
         self.key = key
 
 
-@dataclass
-class Download:
-    settings: Settings  # they take effect when the model has arrived
-    received_bytes: int = 0
-
-
-@question("Fitting the emulated disk to this CPU", ignores=all_but())
-def _disk_speed(subject: Subject, _: Job) -> float:
-    return balanced_disk(subject.model, subject.expert_bytes)
-
-
 class Session:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[bool], None]] = []  # told whether a change is only routine
         self.shelf = Shelf()
         self.results = Results()
+        self.history = History(self.results)
         self.agenda = Agenda(self.results, self.lock, self.changed)
         self.live = LiveRun(self.agenda, self.results)
-        self.history = History(self.results)
+        self.incoming = Incoming(
+            self.lock,
+            progressed=lambda: self.changed(routine=True),
+            arrived=lambda settings: self.apply(settings, self.remark),
+            failed=self.refuse,
+        )
         self.scenario = PLAIN
         self.settings = Settings()  # as they were last asked for
         self.subject: Subject | None = None  # the last that could be opened
-        self.download: Download | None = None
+        self.is_opening = False  # whether `subject` has yet to catch up with `settings`
+        self.closed = False
         self.error = ""
         self.remark = ""
         self.typed_model = ""  # it stays in its box while it is fetched, and if it is refused
-        self.closed = False
-        self.is_opening = False
-        self._opening_settings: Settings | None = None  # until they have been opened
-        self._unbalanced = False
-        self._fetched: set[str] = set()
-        self._opener = Latest("settings", self._opening_failed)
-        self._fetcher = Latest("download", self._opening_failed)
+        self._next_opening: Settings | None = None  # a scenario's, until they have been opened
+        self._disk_is_a_guess = False  # nothing is timed until the scenario's disk is balanced
+        self._opener = Latest("settings", self._opening_failed, self.lock)
 
     # Changing the settings
-
-    def first_settings(self, model: Any, scenario: Scenario, changes: dict[str, Any]) -> Settings:
-        """Interpret the arguments of `Workbench` and `view`."""
-        given: dict[str, Any] = {}
-        if isinstance(model, Model) and model.quant in BITS:
-            given["quant"] = model.quant
-        if isinstance(model, Model | ModelSpec):
-            given["model"] = self.shelf.add(model)
-        elif model is not None:
-            given["model"] = model if isinstance(model, str) else str(as_path(model, "The model"))
-        return Settings().replace(**scenario.settings).moved(**given | changes)
 
     def play(self, scenario: Scenario, settings: Settings) -> None:
         """Start afresh: these settings become the opening ones."""
         with self.lock:
-            self.scenario = scenario
-            cap = settings.disk_gb_per_second
-            guessed = scenario.balances_disk and cap == scenario.settings["disk_gb_per_second"]
-            self._unbalanced = guessed and not settings.model
-            self._opening_settings = settings
+            self.scenario, self._next_opening = scenario, settings
+            self._disk_is_a_guess = scenario.has_to_balance(settings)
             self.live.samples.clear()
             self.apply(settings)
 
-    def set(self, **changes: Any) -> None:
+    def set(self, changes: dict[str, Any], *, by_hand: bool = False) -> None:
+        """While a model is being fetched, a change applies to it and to the one that is open. But
+        a wiring suits only one model: the one in sight if a control is moved `by_hand`."""
         with self.lock:
-            if changes.keys() & {"disk_gb_per_second", "preset", "size", "model"}:
-                self._unbalanced = False
-            if self.download and not changes.keys() & {"preset", "size", "model"}:
-                self.download.settings = self.download.settings.moved(**changes)
-                if self.subject:  # the model that is open stays in use meanwhile
-                    self._open(self.settings.moved(**changes))
-            else:
+            if changes.keys() & {"disk_gb_per_second", *_WHICH_MODEL}:
+                self._disk_is_a_guess = False
+            awaited = self.incoming.settings
+            if not awaited or changes.keys() & _WHICH_MODEL:
                 self.apply(self.settings.moved(**changes))
+            elif not self.subject:
+                self.settings = self.incoming.settings = awaited.moved(**changes)
+            else:
+                shared = {name: v for name, v in changes.items() if name not in WIRING_KNOBS}
+                self.incoming.settings = awaited.moved(**shared if by_hand else changes)
+                self._open(self.settings.moved(**changes if by_hand else shared))
 
     def restore(self, settings: Settings, remark: str = "") -> None:
         """Go to settings that were saved, or tried before."""
         with self.lock:
-            self._unbalanced = False
+            self._disk_is_a_guess = False
             self.apply(settings, remark)
 
     def apply(self, settings: Settings, remark: str = "") -> None:
         with self.lock:
-            self._fetcher.submit(None)
-            self.download, self.remark, self.typed_model = None, remark, settings.model
-            if self.closed:
+            self.incoming.cancel()
+            self.error, self.remark, self.typed_model = "", remark, settings.model
+            if self.closed or not self.subject:
                 self.settings = settings
-            elif is_hub_id(settings.model) and settings.model not in self._fetched:
-                self.download, self.error = Download(settings), ""
-                self._fetcher.submit(partial(self._fetch, self.download))
+            if self.closed:
+                return
+            if self.incoming.is_needed(settings):
+                self.incoming.start(settings)
                 self.changed()
             else:
                 self._open(settings)
 
     def cancel_download(self) -> None:
         with self.lock:
-            if self.download:
-                self.apply(self.settings)
+            if self.incoming.settings:
+                self.apply(self.settings if self.subject else self.settings.moved(model=""))
 
     def refuse(self, message: str) -> None:
         with self.lock:
-            self.error = message
+            self.error = f"{message} The last good settings are kept." if self.subject else message
             self.changed()
-
-    def _fetch(self, download: Download, check: Callable[[], None]) -> None:
-        def report(received_bytes: int) -> None:
-            with self.lock:
-                download.received_bytes = received_bytes
-                self.changed(routine=True)
-
-        fetch(download.settings.model, check, report)
-        with self.lock:
-            check()
-            self._fetched.add(download.settings.model)
-            self.apply(download.settings, self.remark)
 
     def _open(self, settings: Settings) -> None:
         """Callbacks get only this far. Models are opened on another thread."""
 
         def job(check: Callable[[], None]) -> None:
-            first = self._opening_settings
-            opening = None
-            if first and first != settings and not (first.model or settings.model):
-                opening = self.shelf.subject(first) if first.size == settings.size else None
+            first, opening = self._next_opening, None
+            # A knob may move before the opening settings are open. They are still the baseline.
+            if first and first != settings and not first.model and first.size == settings.size:
+                opening = None if settings.model else self.shelf.subject(first)
             subject = self.shelf.subject(settings)
             subject.configuration  # noqa: B018 - worked out here, so that the lock is held briefly
             with self.lock:
@@ -170,46 +135,26 @@ class Session:
 
     def _opening_failed(self, message: str) -> None:
         """The controls go back to what is open, so that they never show what is not."""
-        with self.lock:
-            self.download, self.is_opening = None, False
-            if self.subject:
-                self._opener.submit(None)
-                self.settings, self._opening_settings = self.subject.settings, None
-                message += " The last good settings are kept."
-            self.refuse(message)
+        self.is_opening, self._next_opening = False, None
+        if self.subject:
+            self.settings = self.subject.settings
+        self.refuse(message)
 
     def adopt(self, subject: Subject, opening: Subject | None = None) -> None:
         """Make it the current subject, and give up the work that was only for the last one."""
-        other_model = self.subject is None or subject.settings.model != self.subject.settings.model
-        awaited = self._opening_settings and self._opening_settings.model == subject.settings.model
-        if other_model or awaited:
+        left, model = self.subject, subject.settings.model
+        starts_scenario = self._next_opening and self._next_opening.model == model
+        if starts_scenario or not left or left.settings.model != model:
             self.history.begin(opening or subject)
-            self._opening_settings = None
-        self.history.move(None if awaited else self.subject, subject)
-        if not self._unbalanced:
+            self._next_opening = left = None
+        self.history.move(left, subject)
+        if not self._disk_is_a_guess:
             self.history.note_tried()
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
-        self.agenda.failures.clear()
-        self.agenda.drop(key for key in self.agenda.pending if not self._is_current(key))
+        self.agenda.keep_only(subject.configuration)
         if subject.configuration.weight_bytes < _QUICK_BYTES:
             self._keep_timing([subject])  # before the views have asked for anything
         self.changed()
-
-    def _is_current(self, key: Key) -> bool:
-        return key == key.question.key(self.current.configuration, *key.arguments)
-
-    def _balance(self, subject: Subject) -> None:
-        def then(gb_per_second: float) -> None:
-            if self._unbalanced and self.history.opening:
-                self._unbalanced = False
-                cap = {"disk_gb_per_second": gb_per_second}
-                self._opening_settings = self.history.opening.settings.replace(**cap)
-                self._open(self.settings.replace(**cap))
-
-        if known := self.results.get(_disk_speed, subject.configuration):
-            then(known)
-        elif self.speed_key not in self.agenda.failures:
-            self.agenda.submit(_disk_speed, subject, then=then)
 
     # Results
 
@@ -218,51 +163,48 @@ class Session:
         assert self.subject
         return self.subject
 
-    @property
-    def subjects(self) -> list[Subject]:
-        """The current one, and the earlier ones whose figures are still wanted."""
-        return [self.current, *self.history.unfinished]
-
     def ask(self, question: Question[Value], *arguments: Hashable) -> Value:
         """The current settings' result. Without one, it starts the work and raises NotYet."""
         value = self.results.get(question, self.current.configuration, *arguments)
         if value is None:
-            raise NotYet(self.want(question, self.current, *arguments))
+            raise NotYet(self.agenda.want(question, self.current, *arguments))
         return value
 
-    def want(self, question: Question[Any], subject: Subject, *arguments: Hashable) -> Key:
-        """Start the work, unless it is done, has failed or was cancelled."""
-        key = question.key(subject.configuration, *arguments)
-        known = self.results.get(question, subject.configuration, *arguments) is not None
-        if not known and key not in self.agenda.failures and not self.closed:
-            self.agenda.submit(question, subject, arguments)
-        return key
+    def peek(self, question: Question[Value], *arguments: Hashable) -> Value | None:
+        """Like `ask`, for a result that a view can do without."""
+        self.agenda.want(question, self.current, *arguments)
+        return self.results.get(question, self.current.configuration, *arguments)
 
     def run(self, question: Question[Any], *arguments: Hashable, **options: Any) -> None:
         """Work it out for the current settings, even if that was done before."""
         with self.lock:
-            if self.subject and not self.closed:
+            if self.subject:
                 self.agenda.submit(question, self.subject, arguments, **options)
                 self.changed()
 
-    def retry(self, key: Key) -> None:
-        """The live run and the views ask again by themselves. A button's question needs this."""
-        self.agenda.failures.pop(key, None)
-        if key != self.speed_key and key.question.timed and self._is_current(key):
-            self.run(key.question, *key.arguments)
+    def keep_scoring(self) -> None:
+        """Whatever tab is in sight, every setting that is tried gets its misses and perplexity."""
+        if self.is_opening or not self.subject:
+            return
+        for subject in [self.subject, *self.history.unfinished]:
+            wanted: list[Question[Any]] = [misses, quality] if subject.writer else [misses]
+            keys = [self.agenda.want(one, subject) for one in wanted]
+            timed = self.results.speed(subject.configuration)
+            if timed and not any(key in self.agenda.pending for key in keys):
+                self.history.unfinished = [s for s in self.history.unfinished if s is not subject]
 
     def changed(self, routine: bool = False) -> None:
         if not self.closed:
             for listener in self.listeners:
                 listener(routine)
             if self.subject and not self.is_opening:
-                self._keep_timing(self.subjects)
+                self._keep_timing([self.subject, *self.history.unfinished])
 
     def wait(self, seconds: float | None = None) -> bool:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while True:
             with self.lock:
-                if self.closed or (self.agenda.is_done and not (self.download or self.is_opening)):
+                if self.agenda.is_done and not (self.incoming.settings or self.is_opening):
                     return True
             if time.monotonic() >= deadline:
                 return False
@@ -270,11 +212,11 @@ class Session:
 
     def close(self) -> None:
         with self.lock:
-            self.closed = True
+            self.closed, self.is_opening = True, False
             self.live.stop()
-            self.agenda.drop(self.agenda.pending)
+            self.agenda.keep_only(None)
             self._opener.submit(None)
-            self._fetcher.submit(None)
+            self.incoming.cancel()
             self.subject, self.history.unfinished = None, []
             self.listeners.clear()
             self.shelf.forget()
@@ -284,7 +226,6 @@ class Session:
     def set_running(self, running: bool) -> None:
         with self.lock:
             if running:
-                self.agenda.failures.clear()
                 self.live.running = True
             else:
                 self.live.stop()
@@ -293,22 +234,21 @@ class Session:
     @property
     def speed_key(self) -> Key:
         """Of the work that the current speed is waiting for."""
-        now = self.current.configuration
-        return _disk_speed.key(now) if self._unbalanced else self.live.key(now)
+        if self._disk_is_a_guess:
+            return balanced_disk_speed.key(self._to_balance.configuration)
+        return self.live.key(self.current.configuration)
+
+    @property
+    def _to_balance(self) -> Subject:
+        return [*self.history.unfinished, self.current][0]  # the opening one, if it is at hand
 
     def _keep_timing(self, subjects: list[Subject]) -> None:
-        if self._unbalanced:
-            self._balance(self.subjects[-1])
-        else:
+        if not self._disk_is_a_guess:
             self.live.keep_timing(subjects)
-
-    def keep_scoring(self) -> None:
-        """Whatever tab is in sight, every setting that is tried gets its misses and perplexity."""
-        if self.is_opening or not self.subject:
             return
-        for subject in self.subjects:
-            wanted: list[Question[Any]] = [misses, quality] if subject.writer else [misses]
-            keys = [self.want(one, subject) for one in wanted]
-            timed = self.results.speed(subject.configuration)
-            if timed and not any(key in self.agenda.pending for key in keys):
-                self.history.unfinished = [s for s in self.history.unfinished if s is not subject]
+        self.agenda.want(balanced_disk_speed, self._to_balance)
+        speed = self.results.get(balanced_disk_speed, self._to_balance.configuration)
+        if speed is not None and self.history.opening:
+            self._disk_is_a_guess = False
+            self._next_opening = self.history.opening.settings.replace(disk_gb_per_second=speed)
+            self._open(self.settings.replace(disk_gb_per_second=speed))

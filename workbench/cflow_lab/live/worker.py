@@ -4,6 +4,7 @@ Jobs run one at a time, in the order of their coming. The live run is no excepti
 samples is a short job. So nothing that we compute ever runs beside something that we time.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ class Job:
     doing: str
     work: Callable[["Job"], None]
     tick: Callable[[], None] = lambda: None  # called now and then while the work goes on
-    needs_quiet: bool = False  # it waits for as long as a model is being trained
+    is_timed: bool = False  # then it waits for as long as a model is being trained
     pauses_drawing: bool = False
     cancelled: bool = False
     started_at: float | None = None
@@ -65,6 +66,9 @@ class Worker:
             with self._lock:
                 self.trainings -= 1
 
+    def holds_up(self, job: Job) -> bool:
+        return job.is_timed and job.started_at is None and self.trainings > 0
+
     def _work(self) -> None:
         ended = threading.Event()
         _start(lambda: self._tick(ended), "progress")
@@ -78,7 +82,7 @@ class Worker:
             if not self._queue or EXITING.is_set():
                 self._has_thread = False
                 return False
-            job = next((j for j in self._queue if not (j.needs_quiet and self.trainings)), None)
+            job = next((j for j in self._queue if not self.holds_up(j)), None)
             if job:
                 self._queue.remove(job)
         if job is None:
@@ -86,19 +90,26 @@ class Worker:
             return True
         job.started_at = time.monotonic()
         self.running = job
-        try:
+        with _surviving():
             job.work(job)
-        except Superseded:
-            pass
-        finally:
-            self.running = None
+        self.running = None
         return True
 
     def _tick(self, ended: threading.Event) -> None:
         """The compiler reports no progress, so another thread has to show that time goes by."""
         while not ended.wait(_TICK_SECONDS) and not EXITING.is_set():
             if job := self.running:
-                job.tick()
+                with _surviving():
+                    job.tick()
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    """A job shows its own errors. If showing them fails too, the other jobs must still run."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger(__name__).exception("Drawing a result failed")
 
 
 def _start(target: Callable[[], None], name: str) -> None:

@@ -9,6 +9,13 @@ from cflow.model.spec import ModelSpec
 from cflow_lab.state.subject import Subject
 
 
+class Name(str):
+    """A variable's name, which `call` writes without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def call(function: str, *arguments: Any, **keywords: Any) -> str:
     written = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
     return f"{function}({', '.join(written)})"
@@ -16,11 +23,13 @@ def call(function: str, *arguments: Any, **keywords: Any) -> str:
 
 def program(subject: Subject) -> str:
     settings = subject.settings
-    prompt, shown = "[1]", "token.id, end=' '"
-    if subject.model.tokenizer and settings.prompt:
-        prompt = repr(settings.prompt)
-        prompt += ", chat=True" if settings.chat and subject.can_chat else ""
-        shown = "token.text, end=''"
+    prompt: Any = [1]
+    shown = "token.id, end=' '"
+    if subject.model.tokenizer and subject.model._source and settings.prompt:
+        prompt, shown = settings.prompt, "token.text, end=''"
+    generate = call(
+        "engine.generate", prompt, chat=subject.is_chat and prompt != [1], **subject.sampling
+    )
     lines = [
         "import cflow",
         "",
@@ -31,7 +40,7 @@ def program(subject: Subject) -> str:
         "}",
         f"print(cflow.misses(model, position={settings.position}, **options))",
         "with cflow.Engine(model, **options) as engine:",
-        f"    for token in engine.generate({prompt}, temperature=0.8, seed=0):",
+        f"    for token in {generate}:",
         f"        print({shown})",
     ]
     return "\n".join(lines) + "\n"

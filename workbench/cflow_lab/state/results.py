@@ -6,13 +6,12 @@ one setting's number under another.
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cflow.host.machine import machine
 from cflow.measure.ratios import Ratio
 from cflow.measure.this_machine import known_machine
-from cflow_lab.state.settings import DECLARATIONS
-from cflow_lab.state.subject import TEXT_SETTINGS, Configuration
+from cflow_lab.state.subject import FIGURE_SETTINGS, Configuration
 
 Value = TypeVar("Value")
 LIVE, PAUSED, IN_TURNS = "live", "drawing paused", "in turns, drawing paused"
@@ -24,14 +23,22 @@ class Question(Generic[Value]):
 
     compute: Callable[..., Value]  # (subject, job, *arguments)
     doing: str  # what the user reads meanwhile
-    # A result depends on every setting but these, so a new setting can never be forgotten.
-    ignores: Collection[str] = TEXT_SETTINGS
-    timed: bool = False  # whether other work, or drawing, would disturb it
+    # By default a result depends on every setting, so that a new one can never be forgotten.
+    depends_on: Collection[str] = FIGURE_SETTINGS
+    timing: Literal["", "live", "paused"] = ""  # whether it is timed, and then with drawing or not
     uses_machine: bool = False  # whether it rests on the latest measurement of this computer
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.timing)
+
+    @property
+    def pauses_drawing(self) -> bool:
+        return self.timing == "paused"
 
     def key(self, configuration: Configuration, *arguments: Hashable) -> "Key":
         report = known_machine() if self.uses_machine else None
-        return Key(self, configuration.key(self.ignores), arguments, report and report.sweep)
+        return Key(self, configuration.key(self.depends_on), arguments, report and report.sweep)
 
 
 class Key(NamedTuple):
@@ -43,10 +50,6 @@ class Key(NamedTuple):
 
 def question(doing: str, **details: Any) -> Callable[[Callable[..., Value]], Question[Value]]:
     return lambda compute: Question(compute, doing, **details)
-
-
-def all_but(*names: str) -> frozenset[str]:
-    return frozenset(DECLARATIONS.keys() - set(names))
 
 
 @dataclass(frozen=True)

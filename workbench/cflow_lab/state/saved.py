@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+from contextlib import suppress
 from typing import Any
 
 import cflow
-from cflow.errors import require
+from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
 from cflow.host.files import PathLike, as_path, malformed, read_json
 from cflow.model.model import RANDOM, Model
@@ -23,7 +24,7 @@ def state_text(settings: Settings, shelf: Shelf) -> str:
         "settings": dataclasses.asdict(settings),
     }
     if settings.model in shelf.own:
-        state["notebook_model"] = _describe(shelf.own[settings.model])
+        state["notebook_model"] = _describe(shelf.own[settings.model], settings)
     return json.dumps(state, indent=2) + "\n"
 
 
@@ -37,7 +38,7 @@ def load_state(path: PathLike, shelf: Shelf, current: Settings) -> tuple[Setting
         if not settings.model.startswith(OWN):
             return settings, ""
         if "notebook_model" in state:
-            name, remark = _restore(state["notebook_model"], shelf)
+            name, remark = _restore(state["notebook_model"], settings, shelf)
             return settings.replace(model=name), remark
     if settings.model in shelf.own:
         return settings, ""
@@ -49,17 +50,20 @@ def load_state(path: PathLike, shelf: Shelf, current: Settings) -> tuple[Setting
     return settings.replace(**open_now), remark
 
 
-def _describe(own: Own) -> dict[str, Any]:
+def _describe(own: Own, settings: Settings) -> dict[str, Any]:
+    """With the knobs applied, since a wiring's own code is not saved, only the graph it gave."""
     spec = own if isinstance(own, ModelSpec) else own.spec
+    with suppress(CflowError):  # knobs that do not suit it
+        spec = spec.replace(**settings.wiring_changes)
     trained = isinstance(own, Model) and own.origin != RANDOM
     source = own._source if isinstance(own, Model) else ""
     described = spec_to_json(spec) | {"trained": trained, "source": source}
     return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
 
 
-def _restore(described: dict[str, Any], shelf: Shelf) -> tuple[str, str]:
+def _restore(described: dict[str, Any], settings: Settings, shelf: Shelf) -> tuple[str, str]:
     for name, own in shelf.own.items():
-        if _describe(own) == described:
+        if _describe(own, settings) == described:
             return name, ""
     spec = spec_from_json(described)
     if described["source"]:

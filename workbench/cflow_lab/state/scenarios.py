@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.errors import check_choice
+from cflow_lab.state.settings import Settings
 from cflow_lab.state.subject import Configuration
 from cflow_lab.state.wall import FIRST_GUESS_GB_PER_SECOND, WALL
 
@@ -29,6 +30,11 @@ class Scenario:
     hints: tuple[Hint, ...]
     view: str = "overview"
     balances_disk: bool = False  # whether its disk is then slowed to match this CPU
+
+    def has_to_balance(self, settings: Settings) -> bool:
+        """Not if the user has given a model or a disk of their own."""
+        guessed = settings.disk_gb_per_second == self.settings.get("disk_gb_per_second")
+        return self.balances_disk and guessed and not settings.model
 
     def hint(self, now: Configuration) -> str:
         return next((hint.text for hint in self.hints if hint.holds(now)), "")

@@ -12,9 +12,9 @@ from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.model.model import RANDOM, REWIRED, Model
 from cflow.model.spec import ModelSpec
-from cflow_lab.state.program import call, spec_source, wiring_source
+from cflow_lab.state.program import Name, call, spec_source, wiring_source
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
-from cflow_lab.state.subject import Subject, Writer
+from cflow_lab.state.subject import BITS, Subject, Writer
 from cflow_lab.state.wall import WALL, QuickRandom, preset_spec, wall_geometry
 
 OWN = "(from the notebook)"
@@ -33,6 +33,17 @@ class Shelf:
         name = f"{OWN} {len(self.own) + 1}" if self.own else OWN
         self.own[name] = own
         return name
+
+    def first_settings(self, model: Any, start: Settings, changes: dict[str, Any]) -> Settings:
+        """Interpret the arguments of `Workbench` and `view`."""
+        given: dict[str, Any] = {}
+        if isinstance(model, Model) and model.quant in BITS:
+            given["quant"] = model.quant
+        if isinstance(model, Model | ModelSpec):
+            given["model"] = self.add(model)
+        elif model is not None:
+            given["model"] = model if isinstance(model, str) else str(as_path(model, "The model"))
+        return start.moved(**given | changes)
 
     def subject(self, settings: Settings) -> Subject:
         with self._lock:
@@ -64,7 +75,9 @@ class Shelf:
             python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
             spec = cflow.load_spec(source).replace(**changes)
             return self._random(settings, spec, python, version=version)
-        stored = self._keep("timed", (source, version, quant), lambda: _load(source, quant))
+        stored = self._keep(
+            "timed", (source, version, quant), lambda: cflow.load(source, quant=quant)
+        )
         model = stored.replace(**changes)
         python = f"model = {call('cflow.load', source, quant=quant, **changes)}"
         return Subject(settings, model, _itself(model), python, version)
@@ -89,7 +102,7 @@ class Shelf:
 
     def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
         name, changes = nearest_shipped(spec)
-        stored = self._keep("shipped", (name, quant), lambda: _load(name, quant))
+        stored = self._keep("shipped", (name, quant), lambda: cflow.load(name, quant=quant))
         label = "a small model trained with these delays"
         if changes.keys() - {"top_k"}:
             label = "a small model trained with other delays or routing"
@@ -123,10 +136,6 @@ class Shelf:
         return self._kept[place][1]
 
 
-def _load(source: str, quant: str) -> Model:
-    return cflow.load(source, quant=quant)
-
-
 def _itself(model: Model) -> Writer | None:
     if model.tokenizer is None or model.origin == RANDOM:
         return None
@@ -149,10 +158,10 @@ def _file_version(source: str) -> int:
 def _own_source(model: Model, quant: str) -> str:
     if model._source:
         knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in WIRING_KNOBS}
-        loaded = call("cflow.load", model._source, quant=quant, **knobs)
         if model.spec._graph == model._trained_graph:
-            return f"model = {loaded}"
-        return f"{wiring_source(model.spec)}\nmodel = {loaded[:-1]}, wiring=wiring)"
+            return f"model = {call('cflow.load', model._source, quant=quant, **knobs)}"
+        loaded = call("cflow.load", model._source, quant=quant, **knobs, wiring=Name("wiring"))
+        return f"{wiring_source(model.spec)}\nmodel = {loaded}"
     lines = [spec_source(model.spec), f"model = cflow.random_model(spec, quant={quant!r})"]
     if model.origin != RANDOM:
         lines.insert(1, "# The weights were only in the notebook's memory. These time the same.")

@@ -9,8 +9,10 @@ from typing import Any
 import cflow
 from cflow.analysis.traffic import QUANT_OF_BITS, Traffic, kv_cache_bytes, node_bytes
 from cflow.errors import CflowError
+from cflow.model.fusion import fused_tensors
 from cflow.model.graph import Graph
 from cflow.model.model import Model
+from cflow.model.quant import BLOCK
 from cflow.model.spec import ROUTINGS, ModelSpec
 from cflow.model.weights import Progress
 from cflow.runtime.engine import Engine, options_for
@@ -18,6 +20,7 @@ from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
 
 BITS = {quant: bits for bits, quant in QUANT_OF_BITS.items()}
 TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and no figure
+FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - set(TEXT_SETTINGS))
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,16 @@ class Configuration:
     settings: Settings  # as they were asked for
     values: dict[str, Any]  # as they took effect: with the preset's delays, the real threads...
     file_version: int  # training again replaces a model's file under the same name
-    weight_bytes: int  # these four are for one token
+    weight_bytes: int  # these five are for one token
     kv_cache_bytes: int
     disk_bytes: int
     path_bytes: int
+    tiles: int
 
-    def key(self, ignoring: Collection[str] = TEXT_SETTINGS) -> Hashable:
-        """Configurations with the same key give the same result."""
-        kept = tuple(value for name, value in self.values.items() if name not in ignoring)
-        return kept, 0 if "model" in ignoring else self.file_version
+    def key(self, names: Collection[str] = FIGURE_SETTINGS) -> Hashable:
+        """Equal for two configurations that agree in those settings."""
+        kept = tuple(value for name, value in self.values.items() if name in names)
+        return kept, self.file_version if "model" in names else 0
 
     def same_as(self, other: "Configuration") -> bool:
         return self.key() == other.key()
@@ -109,6 +113,15 @@ class Subject:
     @property
     def can_chat(self) -> bool:
         return bool(self.writer and self.writer.model._card.chat_template)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.settings.chat and self.can_chat
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """A question gets the likeliest answer. A story is sampled, or it would repeat itself."""
+        return {} if self.is_chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
 
     def has(self, kind: str) -> bool:
         return self.spec._has(kind)
@@ -191,6 +204,16 @@ class Subject:
             kv_cache_bytes=sum(kv for _, kv in self.node_bytes.values()),
             disk_bytes=self.expert_bytes if self.on_disk else 0,
             path_bytes=self.traffic.path_bytes,
+            tiles=self._tiles_read(),
+        )
+
+    def _tiles_read(self) -> int:
+        rows, columns = self.settings.tile_rows, self.settings.tile_columns
+        return sum(
+            getattr(node, "top_k", 1) * -(-fused.rows // rows) * -(-fused.blocks * BLOCK // columns)
+            for node in self.graph.nodes[1:]  # the embedding reads only one row
+            for fused in fused_tensors(node).values()
+            if fused.parts[0].kind == "matrix"
         )
 
     def engine(self, progress: Progress, context: int | None = None) -> Engine:

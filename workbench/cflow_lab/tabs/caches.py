@@ -20,7 +20,7 @@ from cflow_lab.figures.tile_map import tile_map_answer
 from cflow_lab.figures.traffic import traffic_answer
 from cflow_lab.live.questions import misses
 from cflow_lab.live.worker import Job
-from cflow_lab.state.results import all_but, question
+from cflow_lab.state.results import question
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
@@ -33,31 +33,31 @@ _MACHINES = [
 ]
 
 
-@question("Simulating row-major", ignores={*misses.ignores, "tile_rows", "tile_columns"})
+@question("Simulating row-major", depends_on={*misses.depends_on} - {"tile_rows", "tile_columns"})
 def _row_major_misses(subject: Subject, job: Job) -> Misses:
     return misses.compute(subject, job, ("tile", ROW_MAJOR))
 
 
-@question("Simulating the paper's matrix", ignores=all_but())
+@question("Simulating the paper's matrix", depends_on=())
 def _papers_matrix(_: Subject, job: Job, tile: Tile) -> Misses:
     return cflow.matvec_misses(
         8192, 32768, tile=tile, activations="f32", machine="xeon-e5-2650", progress=job
     )
 
 
-@question("Reading the counters", timed=True)
+@question("Reading the counters", timing="paused")
 def _counters(subject: Subject, job: Job) -> tuple[Counters, Misses]:
     with subject.engine(job, context=32) as engine:
         counted = cflow.counters(engine)
     return counted, cflow.misses(subject.model, position=8, progress=job, **subject.engine_options)
 
 
-@question("Simulating a small cache", ignores=all_but())
+@question("Simulating a small cache", depends_on=())
 def _walk(_: Subject, __: Job, tile: tuple[int, int]) -> Any:
     return l1_walk.frames(tile)
 
 
-@question("Timing tile shapes", ignores=all_but("quant", "activations"), timed=True)
+@question("Timing tile shapes", depends_on=("quant", "activations"), timing="paused")
 def _tile_grid(subject: Subject, job: Job) -> list[TilePoint]:
     activations = subject.engine_options["activations"]
     return tile_grid(quant=subject.settings.quant, activations=activations, progress=job)

@@ -13,7 +13,7 @@ from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.scorecard import scorecard_answer
 from cflow_lab.figures.studies import study_answer
 from cflow_lab.live.worker import Job
-from cflow_lab.state.results import all_but, question
+from cflow_lab.state.results import question
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
@@ -21,12 +21,12 @@ from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import View
 
 
-@question("Testing the claims", ignores=all_but(), timed=True)
+@question("Testing the claims", depends_on=(), timing="paused")
 def _claims(_: Subject, job: Job) -> dict[str, Any]:
     return cflow.claims(quick=True, progress=job).to_json()
 
 
-@question("Measuring", ignores=all_but(), timed=True)
+@question("Measuring", depends_on=(), timing="paused")
 def _study(_: Subject, job: Job, name: str) -> dict[str, Any]:
     from cflow.experiments.neighbours import run_study
     from cflow.experiments.neighbours.study import Budget

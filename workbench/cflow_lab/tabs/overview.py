@@ -13,14 +13,14 @@ from cflow_lab.figures import headline
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.dag import dag, dag_answer, step_count
 from cflow_lab.figures.explanation import explanation
-from cflow_lab.figures.markup import count_text, escape
+from cflow_lab.figures.markup import count_text, counted, escape
 from cflow_lab.figures.node import node_details
 from cflow_lab.figures.speed import live_chart
 from cflow_lab.live import questions
 from cflow_lab.live.decoder import SAMPLE_SECONDS
 from cflow_lab.live.session import NotYet
 from cflow_lab.live.worker import Job
-from cflow_lab.state.results import LIVE, all_but, question
+from cflow_lab.state.results import LIVE, question
 from cflow_lab.state.scores import Scores
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.frame import button
@@ -32,7 +32,7 @@ _QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
 _MOST_ZOOM = 16
 
 
-@question("Measuring how fast memory can be read", ignores=all_but("threads"))
+@question("Measuring how fast memory can be read", depends_on=["threads"])
 def _read_speed(subject: Subject, _: Job, size_bytes: int) -> float:
     return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"], trials=1)
 
@@ -75,8 +75,7 @@ class DagView(View):
         subject, session, name = self._subject, self._session, self._selected
         if name not in subject.node_bytes:
             return "Click a block to see its shapes, bytes, misses and time."
-        session.want(questions.misses, subject)
-        misses = session.results.get(questions.misses, subject.configuration)
+        misses = session.peek(questions.misses)
         by_level = misses.by_node.get(name, (0,)) if misses else None
         sizes = subject.node_bytes[name]
         return node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
@@ -86,7 +85,7 @@ class DagView(View):
         if speed := session.results.speed(subject.configuration):
             return speed.node_seconds.get(name, 0), speed.read_seconds.get(name, 0)
         if not session.live.running and subject.configuration.weight_bytes < _QUICK_BYTES:
-            session.want(questions.recording, subject)
+            session.agenda.want(questions.recording, subject)
         if recorded := session.results.get(questions.recording, subject.configuration):
             return node_seconds(recorded[0]).get(name, 0), read_seconds(recorded[0]).get(name, 0)
         return None
@@ -118,19 +117,19 @@ class Overview(DagView):
         return questions.scores(session.results, earlier[0]) if earlier else None
 
     def _speed(self, now: Scores, opening: Scores) -> str:
-        if not now.speed:
+        if not now.speed or self._session.speed_key in self._session.agenda.failures:
             why = self._status(self._session.speed_key) or _waiting("Press Start to measure it.")
             return headline.empty_card("speed", "tokens/s", why)
         how = "live" if now.speed.method == LIVE and self._session.live.running else "earlier"
         how = how if now.speed.method == LIVE else "with drawing paused"
         weights = "; random weights" if self._subject.model.origin == RANDOM else ""
-        threads = now.configuration.values["threads"]
+        threads = counted(now.configuration.values["threads"], "thread")
         return headline.card(
             "speed",
             "tokens/s",
             headline.speed_text(now.speed.tokens_per_second),
             headline.speed_change(now, opening),
-            f"Measured {how} on {threads} thread{'s' * (threads > 1)}{weights}",
+            f"Measured {how} on {threads}{weights}",
             f"The median time of one decoding step. Weights come by {now.speed.storage_mode}.",
         )
 
@@ -173,8 +172,7 @@ class Overview(DagView):
             title += f", at {speed.tokens_per_second * size / 1e9:.1f} GB/s"
             limit = self._limit(speed.tokens_per_second)
         if speed and known_machine():
-            session.want(questions.predicted_speed, self._subject)
-            predicted = session.results.get(questions.predicted_speed, now)
+            predicted = session.peek(questions.predicted_speed)
         picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
         return Answer("", title, [picture])
 
@@ -185,8 +183,7 @@ class Overview(DagView):
             cap = now.values["disk_gb_per_second"]
             return ("the emulated disk's limit", 1e9 * cap / now.disk_bytes) if cap else None
         size = now.weight_bytes + now.kv_cache_bytes
-        self._session.want(_read_speed, self._subject, min(size, _ROOF_BYTES))
-        rate = self._session.results.get(_read_speed, now, min(size, _ROOF_BYTES))
+        rate = self._session.peek(_read_speed, min(size, _ROOF_BYTES))
         # A run that passes the roof shows that the roof was measured in a busy moment.
         if not rate or 1e9 * rate < tokens_per_second * size:
             return None
@@ -201,9 +198,9 @@ class Overview(DagView):
         except NotYet as missing:
             entry = self._session.agenda.pending.get(missing.key)
             if not entry or not entry.job.so_far:
-                return self._status(missing.key)
+                raise
             text = entry.job.so_far
-        gap = "\n" if subject.settings.chat and subject.can_chat else ""
+        gap = "\n" if subject.is_chat else ""
         story = f"<b>{escape(subject.settings.prompt)}</b>{gap}{escape(text)}"
         caption = f"Written by {'the small trained' if subject.writer.checkpoint else 'this'} model"
         return Answer("", caption, table_html=f'<div class="cf-text" tabindex="0">{story}</div>')

@@ -119,7 +119,7 @@ class TrainingView(View):
         if run := self._run:
             quant = "ternary" if run.spec.ternary else "q4_0"
             as_trained = dict.fromkeys(WIRING_KNOBS)
-            self._session.set(model=str(run.path), quant=quant, **as_trained)
+            self._session.set({"model": str(run.path), "quant": quant} | as_trained)
 
 
 def _to_train(subject: Subject) -> ModelSpec:

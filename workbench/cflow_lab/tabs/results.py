@@ -112,7 +112,7 @@ class _Pin:
     subject: Subject | None  # dropped with the pin, since it holds weights
 
 
-@question("Comparing", timed=True)
+@question("Comparing", timing="paused")
 def _comparison(subject: Subject, job: Job, pin: _Pin) -> Timing:
     pinned = pin.subject
     assert pinned
@@ -147,8 +147,7 @@ class CompareView(View):
 
     def _set_pin(self) -> None:
         with self._session.lock:
-            agenda = self._session.agenda
-            agenda.drop(key for key in agenda.pending if key.question is _comparison)
+            self._session.agenda.forget(_comparison)
             self._pin.subject = None
             self._pin = _Pin(self._session.subject)
             self._redraw()

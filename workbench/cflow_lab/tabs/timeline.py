@@ -18,7 +18,7 @@ from cflow_lab.figures.routing import routing_answer
 from cflow_lab.figures.timeline import timeline_answer
 from cflow_lab.live import questions
 from cflow_lab.live.worker import Job
-from cflow_lab.state.results import all_but, question
+from cflow_lab.state.results import question
 from cflow_lab.state.subject import TEXT_SETTINGS, Subject
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
@@ -48,10 +48,7 @@ class TimelineView(View):
         earlier = list(islice(others, _EARLIER_RECORDINGS))
         recordings = [(now.changes(earlier[0][0]) if earlier else "", timeline)]
         recordings += [(of.changes(now), other) for of, other in earlier]
-        predicted = None
-        if known_machine():
-            session.want(questions.predicted_speed, subject)
-            predicted = session.results.get(questions.predicted_speed, now)
+        predicted = session.peek(questions.predicted_speed) if known_machine() else None
         picture = dag(subject.graph, subject.traffic.critical_path)
         seconds = 1 / predicted if predicted else None
         return timeline_answer(recordings, subject.graph, picture, seconds, storage_mode)
@@ -65,7 +62,7 @@ class TimelineView(View):
         return json.dumps(recorded[0]._trace_events())
 
 
-@question("Following the routers", ignores=all_but(*questions.LOGIT_SETTINGS, *TEXT_SETTINGS))
+@question("Following the routers", depends_on=(*questions.LOGIT_SETTINGS, *TEXT_SETTINGS))
 def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices]]:
     """A trained model's choices mean something, so the small one stands in for random weights."""
     model = subject.writer.model if subject.writer else subject.model

@@ -65,12 +65,17 @@ class Sidebar(widgets.VBox):
         mark(NOT_CURRENT)
         if routine:
             return
-        show_if(self._cancel, session.download)
+        show_if(self._cancel, session.incoming.settings)
         self._start.disabled, self._stop.disabled = session.live.running, not session.live.running
         if session.is_opening:  # the user may still be dragging
             return
         # What is being typed must survive a redraw, so only a change is sent to the controls.
-        shown = session.subject, session.settings, session.error, session.typed_model
+        shown = (
+            session.subject and session.subject.configuration,
+            session.settings,
+            session.error,
+            session.typed_model,
+        )
         if shown != self._shown:
             self._shown = shown
             self.controls.show(session.settings.replace(model=session.typed_model), session.subject)
@@ -81,7 +86,7 @@ class Sidebar(widgets.VBox):
         with self._session.lock:
             self._shown = None  # whatever comes of it, the controls have to be put right
             try:
-                self._session.set(**{name: value})
+                self._session.set({name: value}, by_hand=True)
             except CflowError as error:
                 self._session.refuse(str(error))
 
@@ -93,12 +98,13 @@ class Sidebar(widgets.VBox):
 
     def _notice_html(self) -> str:
         session = self._session
+        if awaited := session.incoming.settings:
+            received = f"{session.incoming.received_bytes / 1e6:,.0f} MB so far"
+            meanwhile = " The model that is open can still be used." if session.subject else ""
+            fetching = notice(f"Fetching {awaited.model}: {received}.{meanwhile}", "hint")
+            return notice(session.error) + fetching
         if session.error:
             return notice(session.error)
-        if download := session.download:
-            received = f"{download.received_bytes / 1e6:,.0f} MB so far"
-            meanwhile = " The model that is open can still be used." if session.subject else ""
-            return notice(f"Fetching {download.settings.model}: {received}.{meanwhile}", "hint")
         if session.subject is None or session.settings.model != session.subject.settings.model:
             return notice(f"Opening {session.settings.model or 'the model'}…", "hint")
         now, model = session.subject.configuration, session.subject.model
@@ -116,6 +122,8 @@ class Sidebar(widgets.VBox):
             )
         if not self._session.live.running:
             return "Stopped."
+        if self._session.subject and self._session.speed_key in self._session.agenda.failures:
+            return "These settings are not running."
         if WORKER.trainings or (job and job.pauses_drawing):
             return "Paused while something else is timed or trained."
         return "Running."
@@ -136,7 +144,7 @@ class Sidebar(widgets.VBox):
 
     def _switch_conditions(self) -> None:
         with self._session.lock:
-            self._session.set(**SLOW_DISK if self._is_ordinary() else ORDINARY)
+            self._session.set(SLOW_DISK if self._is_ordinary() else ORDINARY)
 
     def _scenario_name(self) -> str:
         """A scenario lasts for as long as one of its hints is true."""
@@ -153,7 +161,7 @@ class Sidebar(widgets.VBox):
     def _scenario_chosen(self, change: Any) -> None:
         if scenario := SCENARIOS.get(change.new):
             self._shown = None
-            self._on_play(scenario, Settings().replace(**scenario.settings))
+            self._on_play(scenario, Settings(**scenario.settings))
 
     def _reset(self) -> None:
         with self._session.lock:

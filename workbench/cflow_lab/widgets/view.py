@@ -25,6 +25,10 @@ Content = Answer | str  # a string is HTML that has no numbers to take away
 NOT_CURRENT = "cf-not-current"  # the style sheet greys out such a panel, and labels it
 
 
+class Missing(str):
+    """HTML that says why an answer is not there."""
+
+
 class Panel(widgets.HTML):
     def __init__(
         self, draw: Callable[[], Content], *, live: bool = False, has_data: bool = True
@@ -113,10 +117,9 @@ class View(widgets.VBox):
         """The result of a question that only a button asks. While that is under way, NotYet."""
         configuration, agenda = self._subject.configuration, self._session.agenda
         key = question.key(configuration, *arguments)
-        value = self._session.results.get(question, configuration, *arguments)
-        if key in agenda.pending or (value is None and key in agenda.failures):
+        if key in agenda.pending or key in agenda.failures:
             raise NotYet(key)
-        return value
+        return self._session.results.get(question, configuration, *arguments)
 
     def _status(self, key: Key) -> str:
         """How a question stands that has no result, with a link to cancel or repeat it."""
@@ -126,9 +129,10 @@ class View(widgets.VBox):
             return f'<p class="cf-waiting">{escape(agenda.progress(key))} {cancel}</p>'
         if key not in agenda.failures:
             return ""
-        kind = "waiting" if agenda.failures[key] == CANCELLED else "error"
+        message = agenda.failures[key].message
+        kind = "waiting" if message == CANCELLED else "error"
         again = link("Try again", f"retry:{number}")
-        return f'<p class="cf-{kind}">{escape(agenda.failures[key])} {again}</p>'
+        return f'<p class="cf-{kind}">{escape(message)} {again}</p>'
 
     def _redraw_on_change(self, *controls: Any) -> None:
         for control in controls:
@@ -163,19 +167,24 @@ class View(widgets.VBox):
             ]
             if verb == "cancel" and keys:
                 agenda.cancel(keys[0])
-            elif verb == "retry" and keys:
-                self._session.retry(keys[0])
+            elif verb == "retry" and keys and keys[0] in agenda.failures:
+                agenda.failures[keys[0]].again()
             elif self._session.subject:
                 self._clicked(verb, argument)
             self._session.changed()
+
+    def _for_the_report(self) -> list[str]:
+        """Its answers, and why any is missing. Drawing also asks for the results that it lacks."""
+        contents = map(self._content, self._panels)
+        return [c if isinstance(c, str) else c.html() for c in contents if type(c) is not str]
 
     def _content(self, panel: Panel) -> Content:
         try:
             return panel.draw()
         except NotYet as missing:
-            return self._status(missing.key)
+            return Missing(self._status(missing.key))
         except Exception as error:  # one broken figure must not take the others with it
-            return notice(in_words(error))
+            return Missing(notice(in_words(error)))
 
     def _finished_answers(self) -> Iterator[tuple[Panel, Answer]]:
         self.wait()

@@ -1,0 +1,29 @@
+import pytest
+
+import cflow_lab
+from cflow_lab.live import decoder, questions
+from lab import our_threads, settled, until
+
+
+@pytest.fixture
+def workbench(monkeypatch):
+    """Makes workbenches, stopped unless asked otherwise, and sees that they leave no thread."""
+    monkeypatch.setattr(decoder, "SAMPLE_SECONDS", 0.02)
+    monkeypatch.setattr(questions, "_QUALITY_WORK", 0)  # the fewest tokens, 128
+    made = []
+
+    def make(*model, start=False, wait=True, **settings):
+        made.append(cflow_lab.Workbench(*model, start=start, **settings))
+        if wait:
+            settled(made[-1])
+        return made[-1]
+
+    yield make
+    for bench in made:
+        bench.close()
+    until(lambda: not our_threads())
+
+
+@pytest.fixture
+def bench(workbench):
+    return workbench()

@@ -1,0 +1,60 @@
+"""The sentence under the large figures follows from the numbers that it is given."""
+
+import pytest
+
+from cflow.analysis.misses import Misses
+from cflow_lab.figures.explanation import explanation
+from cflow_lab.state.results import LIVE, Speed
+from cflow_lab.state.scores import Scores
+from cflow_lab.state.settings import Settings
+from cflow_lab.state.shelf import Shelf
+
+DISK = Settings(preset="standard", size="paper", storage="disk", threads=1)
+
+
+def scores(computing_ms, waiting_ms, l1=1000, **changes):
+    total = computing_ms + waiting_ms
+    speed = Speed(1e3 / total, 1e3 / total, LIVE, "", waiting_ms / total, {}, {}) if total else None
+    misses = Misses(l1, None, None, {}, {}, (), "", False)
+    return Scores(Shelf().subject(DISK.replace(**changes)).configuration, speed, misses, None)
+
+
+@pytest.mark.parametrize(
+    ("now", "sentence"),
+    [
+        (
+            scores(10, 2, dense_delay=1),
+            "δd 0 → 1 made it 1.67× as fast: the next dense FFN can now be computed while experts "
+            "are being read, so the wait for the disk fell from 10 ms to 2.0 ms.",
+        ),
+        (
+            scores(12, 30, top_k=6),
+            "Top-k 2 → 6 made it 2.10× as slow: a token reads 15.3 MiB from disk, not 5.17 MiB, so "
+            "the wait for the disk rose from 10 ms to 30 ms.",
+        ),
+        (
+            scores(30, 10, 1200, tile_rows=8),
+            "Tile rows 128 → 8 made it 2.00× as slow: a token has to start 29.5 k tiles, not "
+            "1,842, and L1 misses rose by 20%, so computing rose from 10 ms to 30 ms.",
+        ),
+        (scores(15, 10, position=4096), "a token reads 48 MiB of KV cache, not 780 KiB, so"),
+        (scores(10, 0, storage="ram"), "the experts are now in RAM, so the wait"),
+        (scores(15, 10, expert_delay=1), "It may be noise"),
+        (scores(5, 10, tile_rows=8), "It may be noise"),
+        (scores(0, 0, dense_delay=1), "the critical path went from 16.5 MiB to 9 MiB."),
+    ],
+)
+def test_the_cause_is_found_in_the_numbers(now, sentence):
+    assert sentence in explanation(now, scores(10, 10))
+
+
+def test_a_cause_must_point_the_way_that_the_speed_went():
+    assert "It may be noise" in explanation(scores(10, 2), scores(10, 10, expert_delay=2))
+    barrier = scores(10, 0, storage="ram", schedule="barrier")
+    assert "It may be noise" in explanation(barrier, scores(5, 0, storage="ram"))
+
+
+def test_in_ram_a_delay_is_said_to_buy_nothing():
+    before, now = scores(10, 0, storage="ram"), scores(10.3, 0, storage="ram", expert_delay=2)
+    assert "left the speed about the same" in explanation(now, before)
+    assert "no disk to wait for" in explanation(now, before)
