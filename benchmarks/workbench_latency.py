@@ -74,7 +74,7 @@ def visit(label: str, home: Path, cache: Path) -> None:
             page.wait_for_timeout(2000)
             started = time.perf_counter()
             browser.type_into(page, name, str(value))
-            speed = seconds_until(".cf-why", re.compile(f"→ {value} (made|left|measured)"))
+            speed = seconds_until(".cf-why", re.compile(f"→ {value} (took|left|measured)"))
             seconds_until(".cf-misses", "Simulated")
             rest = seconds_until(".cf-quality", "Measured")
             print(f"  {name} {value}: its speed after {speed}, its other figures after {rest}")
@@ -84,9 +84,7 @@ def visit(label: str, home: Path, cache: Path) -> None:
             page.evaluate(_WATCH)
             browser.nudge(page, "dense_delay", key)
             delays.append(page.evaluate("followed"))
-        print(
-            f"  the DAG follows δd in {statistics.median(delays):.0f} ms, at worst {max(delays):.0f}"
-        )
+        print(f"  a new DAG in {statistics.median(delays):.0f} ms, at worst {max(delays):.0f}")
         page.get_by_role("button", name="Try ordinary").click()
         seconds_until(".cf-live", "GB/s")
         seconds_until(".cf-text", "Once")

@@ -15,7 +15,7 @@ import browser  # noqa: E402 - it is shared with the browser tests
 
 # picture -> (its tab, its view, a button to press, the words that show that it is ready)
 VIEWS = {
-    "tried": ("Results", "Settings tried", "", "The fastest so far"),
+    "tried": ("Results", "Settings tried", "", "the fastest so far"),
     "compare": ("Results", "Compare two", "Compare with", "the pinned speed"),
     "share": ("Results", "Save and share", "", "This Python"),
     "traffic": ("Bytes and caches", "Bytes", "", "A token reads"),

@@ -45,7 +45,7 @@ def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-quality .cf-change", "%")
     browser.nudge(page, "expert_delay", "ArrowRight", 2)
     shows(page, ".cf-dag h4", "7 steps")
-    browser.nudge(page, "top_k", "End")
+    browser.nudge(page, "top_k", "ArrowRight", 4)
     shows(page, ".cf-misses .cf-change", "▲")
     page.get_by_role("button", name="Reset").click()
     shows(page, ".cf-misses .cf-change", "at the opening settings")
@@ -130,6 +130,9 @@ def test_the_notebook_stays_usable_and_stop_works(page):
 def test_charts_draw_after_a_reload_even_if_no_widget_script_runs(page):
     # anywidget imports each script from a blob, so this makes every one of them fail.
     page.add_init_script("URL.createObjectURL = () => 'blob:gone'")
+    page.locator(".jp-CodeCell .cm-content", has_text="Workbench").press("Control+Enter")
+    page.wait_for_timeout(2000)
+    shows(page, ".cf-speed", "Measured")
     page.keyboard.press("Control+s")
     page.wait_for_timeout(1000)
     page.reload()

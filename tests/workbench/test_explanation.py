@@ -24,21 +24,30 @@ def scores(computing_ms, waiting_ms, l1=1000, **changes):
     [
         (
             scores(10, 2, dense_delay=1),
-            "δd 0 → 1 made it 1.67× as fast: the next dense FFN can now be computed while experts "
+            "δd 0 → 1 took it from 50.0 to 83.3 tokens/s: "
+            "the next dense FFN can now be computed while experts "
             "are being read, so the wait for the disk fell from 10 ms to 2.0 ms.",
         ),
         (
             scores(12, 30, top_k=6),
-            "Top-k 2 → 6 made it 2.10× as slow: a token reads 15.3 MiB from disk, not 5.17 MiB, so "
+            "Top-k 2 → 6 took it from 50.0 to 23.8 tokens/s: "
+            "a token reads 15.3 MiB from disk, not 5.17 MiB, so "
             "the wait for the disk rose from 10 ms to 30 ms.",
         ),
         (
             scores(30, 10, 1200, tile_rows=8),
-            "Tile rows 128 → 8 made it 2.00× as slow: a token has to start 29.5 k tiles, not "
+            "Tile rows 128 → 8 took it from 50.0 to 25.0 tokens/s: "
+            "a token has to start 29.5 k tiles, not "
             "1,842, and L1 misses rose by 20%, so computing rose from 10 ms to 30 ms.",
         ),
         (scores(15, 10, position=4096), "a token reads 48 MiB of KV cache, not 780 KiB, so"),
-        (scores(10, 0, storage="ram"), "the experts are now in RAM, so the wait"),
+        (scores(10, 0, storage="ram"), "nothing is read from disk, so the wait"),
+        (scores(10, 0, preset="arch1"), "nothing is read from disk, so the wait"),
+        (
+            scores(20, 0.1, storage="ram", activations="f32", top_k=1, position=0),
+            "Several changes at once left the speed about the same",
+        ),
+        (scores(30, 20, top_k=3, activations="f32"), "to 20 ms; f32 activations take more"),
         (scores(15, 10, expert_delay=1), "It may be noise"),
         (scores(5, 10, tile_rows=8), "It may be noise"),
         (scores(0, 0, dense_delay=1), "the critical path went from 16.5 MiB to 9 MiB."),

@@ -7,6 +7,7 @@ import re
 import threading
 import weakref
 
+import ipywidgets
 import pytest
 
 import cflow
@@ -177,7 +178,7 @@ def test_stop_ends_the_threads_and_start_works_again(workbench):
 
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
-    [("model", MARKUP, "is unknown"), ("top_k", 99, "top_k must be"), ("tile_rows", 65, "of 8")],
+    [("model", MARKUP, "is unknown"), ("top_k", 99, "top-k must be"), ("tile_rows", 65, "of 8")],
 )
 def test_a_refusal_is_shown_and_the_last_good_settings_go_on(workbench, name, value, cause):
     bench = workbench(start=True)
@@ -204,7 +205,7 @@ def test_an_empty_prompt_stops_only_the_text(workbench):
     text = settled(workbench(start=True), prompt="", dense_delay=2)
     assert "The prompt is empty" in text
     assert "Once upon" not in text
-    assert re.search(f"{SPEED}.*δd 1 → 2 (made|left|measured)", text)
+    assert re.search(f"{SPEED}.*δd 1 → 2 (took|left|measured)", text)
 
 
 def test_a_control_that_does_not_apply_says_why(bench):
@@ -271,7 +272,7 @@ def test_a_slow_download_blocks_nothing_and_can_be_cancelled(workbench, tmp_path
         control(bench, "tile_rows").box.value = 8
         until(lambda: "Tile rows 128 → 8" in words(bench))
         control(bench, "top_k").box.value = 99
-        until(lambda: "top_k must be" in words(bench))
+        until(lambda: "top-k must be" in words(bench))
         assert f"Fetching {hub.repository}" in words(bench)
         assert not bench.wait(0.1)
         press(bench, "Cancel the download")
@@ -303,6 +304,17 @@ def test_close_frees_the_weights(workbench):
     gc.collect()
     assert weights() is None
     assert "size='paper'" in words(bench.report())
+
+
+def test_close_leaves_no_widget_behind(workbench):
+    """One that refers to a closed widget stops all of them from coming back after a reload."""
+    before = set(ipywidgets.widgets.widget._instances)
+    bench = workbench(wait=False)
+    for tab in TABS:
+        for name in tab.views:
+            bench._open_view(name)
+    bench.close()
+    assert set(ipywidgets.widgets.widget._instances) <= before
 
 
 def test_a_failing_observer_does_not_end_the_worker(bench, caplog):

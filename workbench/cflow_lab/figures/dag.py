@@ -52,7 +52,7 @@ def dag_answer(
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
     title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
     title += f"the critical path carries {size}"
-    title += f", {share:.0%} of their bytes" if share < 1 else ", all their bytes"
+    title += f", {share:.0%} of the blocks' bytes"
     rows = [
         {
             "node": node.name,
@@ -66,7 +66,9 @@ def dag_answer(
         }
         for node in graph.nodes
     ]
-    caption = "Analytic. Red is the critical path; blocks in a shaded column can run side by side."
+    caption = (
+        "Analytic. The thick line is that path. Blocks in a shaded column can run side by side."
+    )
     return Answer(title, caption, [picture], rows=rows)
 
 

@@ -1,15 +1,15 @@
 """One sentence on what the last move of a knob did, and why, worked out from the numbers.
 
 A token's time is its computing plus its waiting for the disk. The sentence finds which of the two
-changed more, lists what could have changed it, and keeps the causes that point the way that the
-speed went. Where none does, it says so.
+changed, lists what could have changed it, and keeps the causes that point the way that the time
+went. Where none does, it says so.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cflow.host.units import size_text
-from cflow_lab.figures.headline import SPEED_NOISE
+from cflow_lab.figures.headline import SPEED_NOISE, speed_text
 from cflow_lab.figures.markup import count_text, counted
 from cflow_lab.figures.node import time_text
 from cflow_lab.state.scores import Scores
@@ -19,6 +19,7 @@ _DELAYS = {"dense_delay", "expert_delay"}
 _WIRING = {*_DELAYS, "routing"}
 _TILES = {"tile_rows", "tile_columns", "row_major"}
 _MOST_CHANGES, _MOST_CAUSES = 3, 2
+_GOOD_SHARE = 0.25
 _CLEAR = 1.05  # bytes or misses that differ by less explain nothing
 
 
@@ -32,30 +33,43 @@ def explanation(now: Scores, before: Scores | None) -> str:
         return _first(now)
     a, b = before.configuration, now.configuration
     changed = set(b.changed_since(a))
-    what = b.changes(a, arrows=True) if 0 < len(changed) <= _MOST_CHANGES else "the new settings"
+    is_many = not 0 < len(changed) <= _MOST_CHANGES
+    what = "several changes at once" if is_many else b.changes(a, arrows=True)
     what = what if what.startswith("δ") else what[0].upper() + what[1:]
     if not now.speed or not before.speed:
         facts = [cause.text for cause in (*_bytes(a, b), *_path(a, b), *_misses(now, before))]
         return f"{what}: {', and '.join(facts[:_MOST_CAUSES]) or f'a token reads {_reads(b)}'}."
-    ratio = now.speed.tokens_per_second / before.speed.tokens_per_second
-    if 1 / SPEED_NOISE < ratio < SPEED_NOISE:
+    old, new = before.speed.tokens_per_second, now.speed.tokens_per_second
+    if not _differ(old, new, SPEED_NOISE):
         return f"{what} left the speed about the same: {_why_the_same(now, before, changed)}."
+    effect = f"from {speed_text(old)} to {speed_text(new)} tokens/s"
+    if reasons := list(_reasons(now, before, changed, name_causes=not is_many)):
+        return f"{what} took it {effect}: {'; '.join(reasons)}."
+    return (
+        f"{what} measured {effect}, but nothing in the bytes, misses or wiring explains that. It "
+        "may be noise, which Compare in the Results tab would settle."
+    )
 
-    effect = f"{ratio:,.2f}× as fast" if ratio > 1 else f"{1 / ratio:,.2f}× as slow"
+
+def _reasons(now: Scores, before: Scores, changed: set[str], *, name_causes: bool) -> Iterator[str]:
+    """One for each part of the time that made up a good share of the change."""
+    assert now.speed and before.speed
     waiting = before.speed.disk_wait_seconds, now.speed.disk_wait_seconds
     computing = before.speed.compute_seconds, now.speed.compute_seconds
-    if abs(waiting[1] - waiting[0]) > abs(computing[1] - computing[0]):
-        part, times, causes = "the wait for the disk", waiting, _causes_of_waiting(a, b, changed)
-    else:
-        part, times, causes = "computing", computing, _causes_of_computing(now, before, changed)
-    fitting = [cause.text for cause in causes if cause.speeds_up == (ratio > 1)][:_MOST_CAUSES]
-    if not fitting:
-        return (
-            f"{what} measured {effect}, but nothing in the bytes, misses or wiring explains "
-            "that. It may be noise, which Compare in the Results tab would settle."
-        )
-    went = f"{'fell' if ratio > 1 else 'rose'} from {time_text(times[0])} to {time_text(times[1])}"
-    return f"{what} made it {effect}: {', and '.join(fitting)}, so {part} {went}."
+    total = waiting[1] - waiting[0] + computing[1] - computing[0]
+    parts = {
+        "the wait for the disk": (waiting, _causes_of_waiting(now, before, changed)),
+        "computing": (computing, _causes_of_computing(now, before, changed)),
+    }
+    for part, ((old, new), causes) in parts.items():
+        if (new - old) / total < _GOOD_SHARE:
+            continue
+        went = f"{part} {'fell' if new < old else 'rose'} from {time_text(old)} to {time_text(new)}"
+        fitting = [cause.text for cause in causes if cause.speeds_up == (new < old)]
+        if not name_causes:
+            yield went
+        elif fitting:
+            yield f"{', and '.join(fitting[:_MOST_CAUSES])}, so {went}"
 
 
 def _first(now: Scores) -> str:
@@ -70,10 +84,12 @@ def _first(now: Scores) -> str:
     )
 
 
-def _causes_of_waiting(a: Configuration, b: Configuration, changed: set[str]) -> Iterator[Cause]:
+def _causes_of_waiting(now: Scores, before: Scores, changed: set[str]) -> Iterator[Cause]:
+    a, b = before.configuration, now.configuration
     if not a.disk_bytes or not b.disk_bytes:
-        where = "now come from disk" if b.disk_bytes else "are now in RAM"
-        yield Cause(f"the experts {where}", not b.disk_bytes)
+        yield Cause(
+            f"{'experts are' if b.disk_bytes else 'nothing is'} read from disk", not b.disk_bytes
+        )
         return
     if a.disk_bytes != b.disk_bytes:
         sizes = f"{size_text(b.disk_bytes)} from disk, not {size_text(a.disk_bytes)}"
@@ -94,19 +110,24 @@ def _causes_of_waiting(a: Configuration, b: Configuration, changed: set[str]) ->
 
 def _causes_of_computing(now: Scores, before: Scores, changed: set[str]) -> Iterator[Cause]:
     a, b = before.configuration, now.configuration
-    yield from _bytes(a, b)
+    assert now.speed and before.speed
+    # A few per cent more bytes cannot explain twice the time.
+    slowing = now.speed.compute_seconds / before.speed.compute_seconds
+    yield from _bytes(a, b, max(_CLEAR, slowing**_GOOD_SHARE, slowing**-_GOOD_SHARE))
     if "activations" in changed:
         int8 = b.values["activations"] == "int8"
         effort = "fewer" if int8 else "more"
         yield Cause(f"{b.values['activations']} activations take {effort} instructions", int8)
-    if "row_major" in changed:
-        tiled = not b.values["row_major"]
-        yield Cause(f"rows are {'now' if tiled else 'no longer'} multiplied eight at a time", tiled)
-    elif changed & _TILES and _differ(a.tiles, b.tiles, 2):
+    if changed & _TILES and "row_major" not in changed and _differ(a.tiles, b.tiles, 2):
         tiles = f"{count_text(b.tiles)} tiles, not {count_text(a.tiles)}"
         yield Cause(f"a token has to start {tiles}", b.tiles < a.tiles)
     if changed & _TILES:
         yield from _misses(now, before)
+    if "row_major" in changed:
+        tiled = not b.values["row_major"]
+        rows = "several rows" if tiled else "only one row"
+        yield Cause(f"each vector instruction works on {rows}", tiled)
+        yield Cause(f"there are {count_text(b.tiles) if tiled else 'no'} tiles to start", not tiled)
     if "threads" in changed:
         old, new = a.values["threads"], b.values["threads"]
         yield Cause(f"the work is shared by {counted(new, 'thread')}, not {old}", new > old)
@@ -123,11 +144,11 @@ def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
         if not _can_overlap(b):
             return f"{lets}, but this schedule or storage runs one thing at a time"
         if not b.disk_bytes and threads == 1:
-            return f"{lets}, but one thread computes one at a time, and has no disk to wait for"
+            return f"{lets}, but one thread with no disk to wait for has nothing to overlap"
         if not b.disk_bytes:
             return f"{lets}, but one block already keeps {threads} threads busy"
         if now.speed.disk_wait_share < 0.25:
-            return f"only {wait} of waiting for the disk is left to hide"
+            return f"a token waits only {wait} for the disk, so there is little to hide"
         return f"a token still waits {wait} for its {size_text(b.disk_bytes)} from the disk"
     for cause in _bytes(a, b):
         return f"{cause.text}, but that did not show in the time"
@@ -148,8 +169,8 @@ def _differ(a: float, b: float, ratio: float = _CLEAR) -> bool:
     return max(a, b) > ratio * min(a, b)
 
 
-def _bytes(a: Configuration, b: Configuration) -> Iterator[Cause]:
-    if _differ(a.weight_bytes + a.kv_cache_bytes, b.weight_bytes + b.kv_cache_bytes):
+def _bytes(a: Configuration, b: Configuration, least: float = _CLEAR) -> Iterator[Cause]:
+    if _differ(a.weight_bytes + a.kv_cache_bytes, b.weight_bytes + b.kv_cache_bytes, least):
         what, old, new = "weights", a.weight_bytes, b.weight_bytes
         if abs(b.kv_cache_bytes - a.kv_cache_bytes) > abs(new - old):
             what, old, new = "KV cache", a.kv_cache_bytes, b.kv_cache_bytes

@@ -28,7 +28,9 @@ def node_details(
     if seconds is None:
         facts.append("not timed yet")
     elif seconds[1]:
-        facts.append(f"{time_text(seconds[0])}, after {time_text(seconds[1])} of disk (measured)")
+        facts.append(
+            f"{time_text(seconds[0])} computing and {time_text(seconds[1])} reading (measured)"
+        )
     else:
         facts.append(f"{time_text(seconds[0])} (measured)")
     return f"{name}: {escape(shapes)}. {escape('; '.join(facts))}."

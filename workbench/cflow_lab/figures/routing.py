@@ -18,16 +18,15 @@ def routing_answer(
     tokens: Sequence[str] | None,
     choices: Sequence[Choices],
     experts: Mapping[str, int],
-    origin: str,
+    source: str,
 ) -> Answer:
     """`tokens` is None for a model with no tokenizer. `experts` says how many each node has."""
     if not experts:
         return Answer("This model has no experts, so every token reads the same weights")
     each, total = sum(map(len, choices[0].values())), sum(experts.values())
-    caption = "Measured. A column is a token, a band is a layer, and a row in it is an expert."
+    caption = f"Measured on {source}. A column is a token, and a row an expert."
     if len(experts) > _MOST_LAYERS:
-        caption = f"Measured. The first {_MOST_LAYERS} of {len(experts)} layers are shown, "
-        caption += "with a row for each expert."
+        caption += f" The first {_MOST_LAYERS} of {len(experts)} layers are shown."
     rows = [
         {"position": position, **({"token": tokens[position]} if tokens else {})}
         | {"node": node, "rank": rank, "expert": expert}
@@ -41,7 +40,7 @@ def routing_answer(
         caption,
         [_picture(tokens, choices, dict(list(experts.items())[:_MOST_LAYERS]))],
         "In each layer a router scores all the experts for the token, and only the top-k are read. "
-        f"These are the choices that the engine made as it decoded. The weights: {origin}.",
+        "These are the choices that the engine made as it decoded. Each band is a layer.",
         rows,
     )
 

@@ -83,7 +83,7 @@ def _picture(recordings: Sequence[tuple[str, Timeline]], numbers: Mapping[str, i
     parts = [key_body]
     for index, (label, timeline) in enumerate(recordings):
         took = f" ({_milliseconds(timeline.seconds)})"
-        name = shortened(f"{'Earlier' if index else 'Now'}: {label}", 0.7 * PAGE_WIDTH)
+        name = shortened(f"{'Earlier' if index else 'Now'}: {label}".rstrip(": "), 0.7 * PAGE_WIDTH)
         look = 'font-style="italic"' if index else 'font-weight="bold"'
         parts.append(text_at(0, top + 13, name + took, look))
         top += LINE_HEIGHT + 1

@@ -15,17 +15,13 @@ _HEADER = ("", "Settings", "tokens/s", "L1 misses", "perplexity")
 
 def tried_answer(tried: dict[int, Scores], now: Configuration, opening: Configuration) -> Answer:
     """`tried` is by each setting's number, which a click reports."""
-    names = {number: _name(one.configuration, opening) for number, one in tried.items()}
+    names = {number: settings_name(one.configuration, opening) for number, one in tried.items()}
     timed = {number: one.speed.tokens_per_second for number, one in tried.items() if one.speed}
     title = "No setting has been timed yet. Press Start"
     if timed:
         best = max(timed, key=timed.__getitem__)
-        title = (
-            f"The fastest so far is {best} ({names[best]}), at {speed_text(timed[best])} tokens/s"
-        )
-    caption = (
-        "Speed and perplexity are measured, misses simulated. Click a point or a row to go back."
-    )
+        title = f"Setting {best} is the fastest so far, at {speed_text(timed[best])} tokens/s"
+    caption = "Click a point or a row to go back to its settings."
     rows = "".join(_row(n, names[n], one, now) for n, one in reversed(tried.items()))
     header = "".join(
         f'<th class="{"cf-number" if n > 1 else ""}">{name}</th>' for n, name in enumerate(_HEADER)
@@ -34,11 +30,14 @@ def tried_answer(tried: dict[int, Scores], now: Configuration, opening: Configur
         title,
         caption,
         [chart(*_plot(tried, names, now), height=200)],
+        method="Speed and perplexity are measured, and misses are simulated. Where the weights are "
+        "random, the perplexity is that of the small trained model with the same wiring. The plot "
+        "leaves out models with another tokenizer, since their perplexities cannot be compared.",
         table_html=f'<table class="cf-tried"><tr>{header}</tr>{rows}</table>',
     )
 
 
-def _name(configuration: Configuration, opening: Configuration) -> str:
+def settings_name(configuration: Configuration, opening: Configuration) -> str:
     if configuration.same_as(opening):
         return f"the opening settings: {configuration.name}"
     return configuration.changes(opening) or configuration.name
@@ -67,8 +66,12 @@ def _plot(
     )
     here = [point for n, point in points.items() if tried[n].configuration.same_as(now)]
     wide = [bool(values) and max(values) > 20 * min(values) for values in _columns(points)]
-    x = Axis("tokens per second (right is faster)", log=wide[0], zero=not wide[0])
-    y = Axis("perplexity (lower is better)", log=wide[1])
+    x = Axis(
+        "tokens per second, measured (the best is at the bottom right)",
+        log=wide[0],
+        zero=not wide[0],
+    )
+    y = Axis("perplexity", log=wide[1])
     return [Series("current settings", here, RED, "ring"), dots], x, y
 
 

@@ -18,11 +18,11 @@ _PAUSED_SAMPLES = 5
 
 
 class _Run:
-    def __init__(self, engine: Engine, position: int) -> None:
+    def __init__(self, engine: Engine, position: int, samples: deque[float]) -> None:
         self.engine = engine
         self._timer = StepTimer(engine, position)
         self._timer.step()  # the first step also wakes the threads and fills the caches
-        self._samples: deque[float] = deque(maxlen=_SAMPLES_IN_MEDIAN)
+        self._samples = samples
         self._traces: list[Timeline] = []
         self._typical: tuple[float, dict[str, float], dict[str, float]] = 0.0, {}, {}
 
@@ -42,12 +42,15 @@ class Decoder:
 
     def __init__(self) -> None:
         self._open: tuple[Hashable, _Run] | None = None
+        # A short second visit adds to the first one's samples, and does not replace them.
+        self._samples: dict[Hashable, deque[float]] = {}
 
     def sample(self, subject: Subject, job: Job) -> Speed:
         key = subject.configuration.key()
         if self._open is None or self._open[0] != key:
             self.close()  # first, so that two tilings are never in memory together
-            self._open = key, _Run(subject.engine(job), subject.settings.position)
+            samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES_IN_MEDIAN))
+            self._open = key, _Run(subject.engine(job), subject.settings.position, samples)
         job(1, 1)
         return self._open[1].sample(LIVE)
 
@@ -65,7 +68,7 @@ def live_speed(subject: Subject, job: Job, decoder: Decoder) -> Speed:
 @question("Timing", timing="paused")
 def paused_speed(subject: Subject, job: Job) -> Speed:
     with subject.engine(job) as engine:
-        run = _Run(engine, subject.settings.position)
+        run = _Run(engine, subject.settings.position, deque())
         for done in range(_PAUSED_SAMPLES):
             job(done, _PAUSED_SAMPLES)
             speed = run.sample(PAUSED)

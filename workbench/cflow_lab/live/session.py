@@ -66,7 +66,6 @@ class Session:
         with self.lock:
             self.scenario, self._next_opening = scenario, settings
             self._disk_is_a_guess = scenario.has_to_balance(settings)
-            self.live.samples.clear()
             self.apply(settings)
 
     def set(self, changes: dict[str, Any], *, by_hand: bool = False) -> None:
@@ -144,12 +143,12 @@ class Session:
         """Make it the current subject, and give up the work that was only for the last one."""
         left, model = self.subject, subject.settings.model
         starts_scenario = self._next_opening and self._next_opening.model == model
+        if starts_scenario:
+            self.live.samples.clear()
         if starts_scenario or not left or left.settings.model != model:
             self.history.begin(opening or subject)
             self._next_opening = left = None
         self.history.move(left, subject)
-        if not self._disk_is_a_guess:
-            self.history.note_tried()
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
         self.agenda.keep_only(subject.configuration)
         if subject.configuration.weight_bytes < _QUICK_BYTES:
@@ -190,6 +189,11 @@ class Session:
             wanted: list[Question[Any]] = [misses, quality] if subject.writer else [misses]
             keys = [self.agenda.want(one, subject) for one in wanted]
             timed = self.results.speed(subject.configuration)
+            # A slider that is dragged passes settings at which nothing gets measured.
+            scored = timed or self.results.get(misses, subject.configuration)
+            if scored and self.history.opening and not self._disk_is_a_guess:
+                self.results.note_tried(self.history.opening)
+                self.results.note_tried(subject.configuration)
             if timed and not any(key in self.agenda.pending for key in keys):
                 self.history.unfinished = [s for s in self.history.unfinished if s is not subject]
 

@@ -31,6 +31,7 @@ class TrainingRun:
         self.sample = ""
         self.error = ""
         self.is_running = True
+        self.has_stepped = False
         self._changed = changed
         self._stopping = False
         self._process: TrainingProcess | None = None
@@ -58,6 +59,7 @@ class TrainingRun:
                 self._process.stop()
             drawn_at = 0.0
             for step in self._process.steps():
+                self.has_stepped = True
                 self.losses.append((step.step, step.loss))
                 if step.validation_loss is not None:
                     self.held_out.append((step.step, step.validation_loss))

@@ -25,10 +25,6 @@ class History:
         now = reached.configuration
         self.visited = [*(c for c in self.visited if not c.same_as(now)), now]
 
-    def note_tried(self) -> None:
-        for configuration in self.visited:
-            self._results.tried.setdefault(configuration.key(), configuration)
-
 
 def _costs_no_memory(old: Subject, new: Subject) -> bool:
     is_tiny = old.configuration.values["size"] == "tiny"

@@ -107,6 +107,9 @@ class Results:
         """Every result of that question, the newest first."""
         return (kept for key, kept in reversed(self._values.items()) if key.question is question)
 
+    def note_tried(self, configuration: Configuration) -> None:
+        self.tried.setdefault(configuration.key(), configuration)
+
     def speed(self, configuration: Configuration) -> Speed | None:
         """The latest, whether it was measured live or with drawing paused."""
         return self._speeds.get(configuration.key())

@@ -60,8 +60,8 @@ SCENARIOS = {
         _WALL | SLOW_DISK | {"disk_gb_per_second": FIRST_GUESS_GB_PER_SECOND},
         (
             Hint(
-                "Make this model faster! So that every knob matters, its activations overflow L1 "
-                "and its experts come from an emulated slow disk.",
+                "Make it faster! So that every knob shows, its experts come from an emulated slow "
+                "disk, and its vectors overflow the L1 cache.",
                 {"size": WALL, "preset": "standard", "disk_gb_per_second": bool} | SLOW_DISK,
             ),
             Hint(
@@ -77,7 +77,7 @@ SCENARIOS = {
         (
             Hint(
                 "The paper's formula gives 4.5 MiB with these delays, and 9 MiB without them. "
-                "Set δd and δe to 0. Does the speed halve?",
+                "Set δd and δe to 0. Does the speed in Overview halve?",
                 _COMBINED | {"size": "paper", "dense_delay": 1, "expert_delay": 2, "top_k": 2},
             ),
         ),
@@ -88,7 +88,7 @@ SCENARIOS = {
         (
             Hint(
                 "As in the paper, this model's f32 activations are large. Compare tiles with "
-                "row-major. Does the speed follow the misses?",
+                "row-major. Does the speed in Overview follow?",
                 _COMBINED | {"size": "large", "activations": "f32"},
             ),
         ),
@@ -98,13 +98,13 @@ SCENARIOS = {
         {"quant": "f32", "threads": 1},
         (
             Hint(
-                "This model is small enough for the caches. Note its GB/s above the live chart, "
-                "then set size to paper, which is not.",
+                "This model fits in the caches. Note its GB/s above the live chart, "
+                "then set size to paper. Does it fall?",
                 _COMBINED | {"quant": "f32", "size": "tiny"},
             ),
             Hint(
-                "These weights are too large for most caches, so they come from RAM. The Hardware "
-                "tab shows each of this CPU's cliffs.",
+                "These weights come from RAM. How far the GB/s fell depends on the CPU: the "
+                "Hardware tab shows its cliffs.",
                 _COMBINED | {"quant": "f32", "size": "paper"},
             ),
         ),
@@ -119,7 +119,7 @@ SCENARIOS = {
             ),
         ),
     ),
-    "a real model (270 MB)": Scenario(
+    "a real model": Scenario(
         {"model": _SMOLLM2, "prompt": "Why is the sky blue?", "chat": True},
         (
             Hint(

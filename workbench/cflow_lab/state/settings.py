@@ -11,14 +11,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cflow.errors import check_choice, check_int, check_number, use_plain_numbers
+from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.host.limits import usable_cores
 from cflow.model.presets import PRESETS, SIZES
-from cflow.model.quant import QUANTS
+from cflow.model.quant import BLOCK, QUANTS
 from cflow.model.spec import MAX_LAYERS, ROUTINGS
-from cflow.model.tiles import ROW_MAJOR, Tile, check_tile
+from cflow.model.tiles import PANEL, ROW_MAJOR, Tile
 from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, SCHEDULES, STORAGES
-from cflow_lab.state.declaration import Choice, Declaration, Obstacle, Slider, Switch, Text, declare
+from cflow_lab.state.declaration import (
+    Check,
+    Choice,
+    Declaration,
+    Obstacle,
+    Slider,
+    Switch,
+    Text,
+    declare,
+)
 from cflow_lab.state.wall import WALL, preset_spec
 
 WIRING_KNOBS = ("dense_delay", "expert_delay", "routing", "top_k")
@@ -36,6 +45,16 @@ _NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk.")
 
 def _ignored(knob: str) -> Obstacle:
     return (lambda s: s.ignores(knob), "This model's wiring ignores that delay or routing.")
+
+
+def _multiple_of(step: int) -> Check:
+    def check(name: str, value: Any) -> None:
+        below = check_int(name, value, step, 1 << 24) // step * step
+        require(
+            below == value, f"{name} must be a multiple of {step}. Try {below} or {below + step}."
+        )
+
+    return check
 
 
 def _thread_choices() -> list[int]:
@@ -102,9 +121,7 @@ class Settings:
     tile_rows: int = declare(
         128,
         "tile rows",
-        Slider(
-            lambda _: (8, 16, 32, 64, 128, 256, 512, 1024), lambda _, rows: check_tile((rows, 32))
-        ),
+        Slider(lambda _: (8, 16, 32, 64, 128, 256, 512, 1024), _multiple_of(PANEL)),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 8",
         "knobs",
         [_NO_TILES],
@@ -114,7 +131,7 @@ class Settings:
         "tile columns",
         Slider(
             lambda _: (32, 64, 128, 256, 512, 1024, 4096, 16384),
-            lambda _, columns: check_tile((8, columns)),
+            _multiple_of(BLOCK),
         ),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 32",
         "knobs",
@@ -122,10 +139,11 @@ class Settings:
     )
     row_major: bool = declare(
         False,
-        "row-major (no tiles)",
+        "row-major",
         Switch(),
         "Store each matrix one whole row after another, as the paper's baseline does",
         "knobs",
+        reminder="(no tiles)",
     )
     position: int = declare(
         64,

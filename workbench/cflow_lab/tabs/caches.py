@@ -136,6 +136,12 @@ class WalkView(View):
         self._redraw_on_change(self._step)
         return [self._panel(self._answer), widgets.HBox([play, self._step])]
 
+    def close(self) -> None:
+        """A link to closed widgets would keep every other widget from coming back on a reload."""
+        if hasattr(self, "_link"):
+            self._link.close()
+        super().close()
+
     def _answer(self) -> Answer:
         tile = _sliders_tile(self._subject)
         return l1_walk.walk_answer(self._session.ask(_walk, tile), self._step.value, tile)

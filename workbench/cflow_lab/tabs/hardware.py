@@ -56,7 +56,7 @@ def _delay_gains(
     """A speed of 0 leaves this computer's memory, or the settings' storage, as it is."""
     machine = this_machine().machine
     asked = {
-        "cores": 0 if cores == machine.cores else cores,
+        "cores": cores if cores > machine.cores else 0,
         "shared_gb_per_second": memory,
         "disk_gb_per_second": disk,
     }
@@ -76,9 +76,8 @@ class WhatIfView(View):
             options = [(as_now, 0), *((f"{rate:g} GB/s", rate) for rate in rates)]
             return widgets.Dropdown(options=options, description=label)
 
-        cores = cflow.machine().cores
-        counts = sorted({1, 2, 4, 8, 16, 32, 64, cores})
-        self._cores = widgets.Dropdown(options=counts, value=cores, description="cores")
+        counts = [(str(n), n) for n in sorted({1, 2, 4, 8, 16, 32, 64, cflow.machine().cores})]
+        self._cores = widgets.Dropdown(options=[("as it is set", 0), *counts], description="cores")
         self._memory = choice("memory", "as measured", (25, 100, 400))
         self._disk = choice("disk", "as it is set", (0.1, 0.5, 2.0, 7.0))
         controls = [self._cores, self._memory, self._disk]
@@ -96,7 +95,8 @@ class WhatIfView(View):
     def _answer(self) -> Answer:
         subject = self._subject
         _measured_machine(self._session)
-        cores, disk = self._cores.value, self._disk.value if subject.has("experts") else 0
+        cores = self._cores.value or subject.configuration.values["threads"]
+        disk = self._disk.value if subject.has("experts") else 0
         plain, gains = self._session.ask(_delay_gains, cores, self._memory.value, disk)
         where = "this computer's disk" if subject.on_disk else ""
         if rate := disk or subject.configuration.values["disk_gb_per_second"]:

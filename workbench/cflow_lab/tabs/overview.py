@@ -62,10 +62,12 @@ class DagView(View):
 
     def _dag(self) -> Answer:
         subject = self._subject
+        # With room for some of the steps that the delays save, the picture visibly shrinks.
+        undelayed = (subject.undelayed or subject.spec)._graph
         picture = dag(
             subject.graph,
             subject.traffic.critical_path,
-            room_for=step_count(subject.undelayed._graph) if subject.undelayed else 0,
+            room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
             zoom=self._zoom,
             selected=self._selected,
         )

@@ -28,6 +28,7 @@ _CORPORA = (
     "The corpus tinystories is streamed from the hub. sampled is text written by a shipped model, "
     "and needs no network. Or give a .txt or .jsonl file."
 )
+_PREPARING = "Preparing the corpus and starting torch. The first time, this can take a minute."
 
 
 class QualityView(View):
@@ -49,7 +50,7 @@ class TrainingView(View):
         self._corpus.value = "sampled" if self._alone else "tinystories"  # lessons run offline
         self._corpus.add_class("cf-corpus")
         self._tokens = widgets.Dropdown(options=_BUDGETS, description="budget")
-        self._train = button("Train", self._begin, button_style="primary")
+        self._train = button("Train or resume", self._begin, button_style="primary")
         self._stop = button("Stop training", self._end)
         self._open = button("Open in the workbench", self._open_result)
         buttons = [self._train, self._stop, *([] if self._alone else [self._open])]
@@ -100,9 +101,10 @@ class TrainingView(View):
         run = self._run
         if run is None or run.error:
             return notice(run.error if run else "")
+        preparing = small(_PREPARING) if run.is_running and not run.has_stepped else ""
         if not run.losses and not run.held_out:
             if run.is_running:
-                return small(f"Training {_described(run.spec)}: reading the corpus…")
+                return f"<p>{escape(f'Training {_described(run.spec)}.')}</p>{preparing}"
             return small("Training was stopped before its first step.")
         step, loss = (run.losses or run.held_out)[-1]
         steps = TrainingSettings(run.tokens).steps
@@ -112,7 +114,9 @@ class TrainingView(View):
             f"Measured, on {text}." + ("" if run.is_running else f" Saved to {run.path}."),
             [loss_chart(list(run.losses), list(run.held_out), steps)],
             rows=[{"step": at, "loss": value} for at, value in run.losses],
-            table_html=f"<p>It writes: <i>{escape(run.sample)}</i></p>" if run.sample else "",
+            table_html=f"<p>It writes: <i>{escape(run.sample)}</i></p>"
+            if run.sample
+            else preparing,
         )
 
     def _open_result(self) -> None:

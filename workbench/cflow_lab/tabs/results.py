@@ -16,7 +16,7 @@ from cflow_lab.figures.answer import Answer, svg_file
 from cflow_lab.figures.dag import dag, dag_answer
 from cflow_lab.figures.headline import speed_text
 from cflow_lab.figures.markup import escape, heading, notice, small, table
-from cflow_lab.figures.tried import tried_answer
+from cflow_lab.figures.tried import settings_name, tried_answer
 from cflow_lab.live import questions
 from cflow_lab.live.decoder import paused_speed
 from cflow_lab.live.session import Session
@@ -25,7 +25,7 @@ from cflow_lab.spreadsheet import as_csv
 from cflow_lab.state.program import program
 from cflow_lab.state.results import IN_TURNS, Timing, question
 from cflow_lab.state.settings import DECLARATIONS
-from cflow_lab.state.subject import Subject
+from cflow_lab.state.subject import Configuration, Subject
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
@@ -92,13 +92,7 @@ class TriedView(View):
     def _answer(self) -> Answer:
         session, now = self._session, self._subject.configuration
         every = (questions.scores(session.results, c) for c in session.results.tried.values())
-        # A slider that is dragged passes settings at which nothing gets measured.
-        tried = {
-            number: one
-            for number, one in enumerate(every, 1)
-            if one.speed or one.misses or one.configuration.same_as(now)
-        }
-        return tried_answer(tried, now, session.history.opening or now)
+        return tried_answer(dict(enumerate(every, 1)), now, session.history.opening or now)
 
     def _clicked(self, verb: str, argument: str) -> None:
         if verb == "go":
@@ -159,6 +153,9 @@ class CompareView(View):
 
         self._session.run(_comparison, self._pin, then=keep)
 
+    def _name(self, configuration: Configuration) -> str:
+        return settings_name(configuration, self._session.history.opening or configuration)
+
     def _what(self) -> str:
         if self._pin.subject is None:
             return heading(
@@ -168,7 +165,7 @@ class CompareView(View):
             )
         pinned = self._pin.subject.configuration
         changes = self._subject.configuration.changes(pinned, arrows=True) or "nothing"
-        return f"<p>{escape(f'Pinned: {pinned.name}. Changed since: {changes}.')}</p>"
+        return f"<p>{escape(f'Pinned: {self._name(pinned)}. Changed since: {changes}.')}</p>"
 
     def _answer(self) -> Content:
         if self._pin.subject is None:
@@ -189,7 +186,7 @@ class CompareView(View):
     def _history(self) -> Content:
         rows = [
             (
-                timing.baseline.configuration.name,
+                self._name(timing.baseline.configuration),
                 timing.configuration.changes(timing.baseline.configuration, arrows=True) or "none",
                 str(timing.ratio),
             )
@@ -202,11 +199,11 @@ class CompareView(View):
 
 class ShareView(View):
     def _build(self) -> list[Any]:
-        self._error = widgets.HTML()
+        self._message = widgets.HTML()
         self._upload = widgets.FileUpload(accept=".json", description="Load settings")
         self._upload.observe(lambda change: self._uploaded(change.new), "value")
         self._buttons = widgets.HBox(layout={"flex_flow": "row wrap"})
-        return [self._buttons, self._error, self._panel(self._answer)]
+        return [self._buttons, self._message, self._panel(self._answer)]
 
     def _connect(
         self, state: Callable[[], str], load: Callable[[Path], None], report: Callable[[], str]
@@ -230,14 +227,14 @@ class ShareView(View):
 
     def _uploaded(self, files: Any) -> None:
         for file in files:
-            self._error.value = ""
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder) / "state.json"
                 path.write_bytes(file["content"])
                 try:
                     self._load(path)
+                    self._message.value = small(f"Loaded {file['name']}.")
                 except CflowError as error:
-                    self._error.value = notice(str(error).replace(str(path), file["name"]))
+                    self._message.value = notice(str(error).replace(str(path), file["name"]))
         self._upload.value = ()  # or the same file, chosen again, would be no change
 
 

@@ -91,8 +91,8 @@ class ExpertsView(View):
             return Answer("This model has no experts, so every token reads the same weights")
         model = subject.writer.model if subject.writer else subject.model
         experts = {n.name: n.experts for n in model.spec._graph.nodes if isinstance(n, Experts)}
-        origin = f"of {subject.writer.label}" if subject.writer else model.origin
-        return routing_answer(*self._session.ask(_routing), experts, origin)
+        source = subject.writer.label if subject.writer else f"weights that are {model.origin}"
+        return routing_answer(*self._session.ask(_routing), experts, source)
 
 
 TAB = Tab(

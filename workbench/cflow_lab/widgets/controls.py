@@ -20,12 +20,16 @@ class NumberSlider(widgets.HBox):
 
     def __init__(self, label: str, on_change: Callable[[int], None]) -> None:
         self.steps = [0]
-        self.slider = widgets.IntSlider(max=0, description=label, readout=False)  # an index
+        # It holds an index. The End key goes to the first `max` that the browser saw, at most.
+        self.slider = widgets.IntSlider(max=1024, description=label, readout=False)
         self.box = widgets.IntText()
-        self.slider.observe(lambda change: on_change(self.steps[change.new]), "value")
+        self.slider.observe(lambda change: on_change(self._step(change.new)), "value")
         self.box.observe(lambda change: on_change(change.new), "value")
         super().__init__([self.slider, self.box])
         self.add_class("cf-slider")
+
+    def _step(self, index: int) -> int:
+        return self.steps[min(index, len(self.steps) - 1)]
 
     def show(self, steps: Iterable[int], value: int) -> None:
         self.steps = sorted({*steps, value})

@@ -44,7 +44,7 @@ def descendants(widget: Any) -> Iterator[Any]:
 
 def close_children(widget: Any) -> None:
     """ipywidgets keeps every widget alive until it is closed, with its layout and its style."""
-    for child in list(descendants(widget)):
+    for child in [*descendants(widget), widget.layout]:
         for part in (child, getattr(child, "layout", None), getattr(child, "style", None)):
             if isinstance(part, widgets.Widget):
                 part.close()

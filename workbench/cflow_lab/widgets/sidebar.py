@@ -12,7 +12,7 @@ from cflow_lab.figures.markup import notice, small
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER
 from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK, Scenario
-from cflow_lab.state.settings import Settings
+from cflow_lab.state.settings import DECLARATIONS, Settings
 from cflow_lab.state.wall import WALL
 from cflow_lab.widgets.controls import Controls
 from cflow_lab.widgets.frame import button, show_if
@@ -38,12 +38,13 @@ class Sidebar(widgets.VBox):
         self._notice = widgets.HTML().add_class("cf-notice")
         self._cancel = button("Cancel the download", session.cancel_download)
         self.notices = widgets.HBox([self._notice, self._cancel])
+        delays = widgets.HTML(small("δd and δe are delays, in layers."))
         more = widgets.Accordion([widgets.VBox(controls.group("more"))], titles=["More settings"])
         super().__init__(
             [
                 self.scenario,
                 *controls.group("model"),
-                widgets.VBox(controls.group("knobs")).add_class("cf-knobs"),
+                widgets.VBox([delays, *controls.group("knobs")]).add_class("cf-knobs"),
                 self._conditions,
                 *controls.group("text"),
                 more,
@@ -102,15 +103,17 @@ class Sidebar(widgets.VBox):
             received = f"{session.incoming.received_bytes / 1e6:,.0f} MB so far"
             meanwhile = " The model that is open can still be used." if session.subject else ""
             fetching = notice(f"Fetching {awaited.model}: {received}.{meanwhile}", "hint")
-            return notice(session.error) + fetching
+            return notice(_with_labels(session.error)) + fetching
         if session.error:
-            return notice(session.error)
+            return notice(_with_labels(session.error))
         if session.subject is None or session.settings.model != session.subject.settings.model:
             return notice(f"Opening {session.settings.model or 'the model'}…", "hint")
         now, model = session.subject.configuration, session.subject.model
         about = (
             f"{now.name}: {model.spec.parameters / 1e6:,.1f} M parameters, weights {model.origin}."
         )
+        if cap := now.values["disk_gb_per_second"]:
+            about += f" Its experts come from an emulated disk of {cap:g} GB/s."
         return notice(session.remark or session.scenario.hint(now) or about, "hint")
 
     def _status_text(self) -> str:
@@ -167,6 +170,12 @@ class Sidebar(widgets.VBox):
         with self._session.lock:
             if opening := self._session.history.opening:
                 self._session.apply(opening.settings)
+
+
+def _with_labels(message: str) -> str:
+    """A message about a setting starts with its name in Python. Here it has its control's."""
+    name, must, rest = message.partition(" must ")
+    return f"{DECLARATIONS[name].label}{must}{rest}" if name in DECLARATIONS else message
 
 
 def _name_of(scenario: Scenario) -> str:
