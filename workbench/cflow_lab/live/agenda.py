@@ -59,6 +59,7 @@ class Agenda:
         *,
         then: Callable[[Any], None] = lambda _: None,
         routine: bool = False,
+        urgent: bool = False,
     ) -> None:
         """`then` gets the result."""
         key = question.key(subject.configuration, *arguments)
@@ -94,7 +95,7 @@ class Agenda:
         job = Job(question.doing, work, tick, question.is_timed, question.pauses_drawing)
         self.failures.pop(key, None)
         self.pending[key] = Pending(job, routine, again)
-        WORKER.submit(job)
+        WORKER.submit(job, urgent=urgent)
 
     def cancel(self, key: Key) -> None:
         """On the user's word. The question is not asked again until they say so."""

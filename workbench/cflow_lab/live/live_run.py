@@ -11,6 +11,12 @@ from cflow_lab.state.results import Key, Results, Speed
 from cflow_lab.state.subject import Configuration, Subject
 
 _SAMPLES_KEPT = 60
+_QUICK_BYTES = 200e6
+
+
+def starts_quickly(subject: Subject) -> bool:
+    """Then its speed comes first. A larger model's other figures should not wait for minutes."""
+    return subject.configuration.weight_bytes < _QUICK_BYTES
 
 
 class LiveRun:
@@ -31,8 +37,11 @@ class LiveRun:
             known = self._results.speed(configuration) is not None
             failed = self.key(configuration) in self._agenda.failures
             if not failed and (subject is subjects[0] or not known):
+                urgent = subject is subjects[0] and not known and starts_quickly(subject)
                 then = partial(self._sampled, configuration)
-                self._agenda.submit(live_speed, subject, (self._decoder,), then=then, routine=known)
+                self._agenda.submit(
+                    live_speed, subject, (self._decoder,), then=then, routine=known, urgent=urgent
+                )
 
     def stop(self) -> None:
         self.running = False

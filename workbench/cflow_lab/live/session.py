@@ -12,7 +12,7 @@ from typing import Any
 from cflow_lab.live.agenda import Agenda
 from cflow_lab.live.incoming import Incoming
 from cflow_lab.live.latest import Latest
-from cflow_lab.live.live_run import LiveRun
+from cflow_lab.live.live_run import LiveRun, starts_quickly
 from cflow_lab.live.questions import balanced_disk_speed, misses, quality
 from cflow_lab.state.history import History
 from cflow_lab.state.results import Key, Question, Results, Value
@@ -22,7 +22,6 @@ from cflow_lab.state.shelf import Shelf
 from cflow_lab.state.subject import Subject
 
 _WHICH_MODEL = {"preset", "size", "model"}
-_QUICK_BYTES = 200e6  # a model that reads more for a token is slow to start
 
 
 class NotYet(Exception):
@@ -151,7 +150,7 @@ class Session:
         self.history.move(left, subject)
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
         self.agenda.keep_only(subject.configuration)
-        if subject.configuration.weight_bytes < _QUICK_BYTES:
+        if starts_quickly(subject):
             self._keep_timing([subject])  # before the views have asked for anything
         self.changed()
 

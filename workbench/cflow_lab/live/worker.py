@@ -1,7 +1,7 @@
 """The one thread that computes for every workbench and view in this kernel.
 
-Jobs run one at a time, in the order of their coming. The live run is no exception: each of its
-samples is a short job. So nothing that we compute ever runs beside something that we time.
+Jobs run one at a time, mostly in the order of their coming. The live run is no exception: each of
+its samples is a short job. So nothing that we compute ever runs beside something that we time.
 """
 
 import logging
@@ -46,11 +46,11 @@ class Worker:
         self._queue: list[Job] = []
         self._has_thread = False
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, *, urgent: bool = False) -> None:
         if EXITING.is_set():  # a thread that is started while Python exits never runs
             return
         with self._lock:
-            self._queue.append(job)
+            self._queue.insert(0 if urgent else len(self._queue), job)
             if not self._has_thread:
                 _start(self._work, "worker")
                 self._has_thread = True

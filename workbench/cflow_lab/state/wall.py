@@ -7,6 +7,7 @@
 """
 
 import functools
+import statistics
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -85,10 +86,10 @@ def balanced_disk(model: Model, expert_bytes: int) -> float:
     with Engine(model, threads=1, activations="f32", context=1) as engine:
         timer = StepTimer(engine, 0)
         seconds = []
-        for _ in range(9):
+        for _ in range(5):
             # The thread's own clock leaves out the time that a busy browser takes from it.
             started = time.thread_time()
             for _ in range(3):  # on Windows that clock ticks only every 16 ms
                 timer.step()
             seconds.append((time.thread_time() - started) / 3)
-    return float(f"{expert_bytes / max(sorted(seconds)[4], 1e-3) / 1e9:.2g}")
+    return float(f"{expert_bytes / max(statistics.median(seconds), 1e-3) / 1e9:.2g}")
