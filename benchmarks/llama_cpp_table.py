@@ -3,9 +3,9 @@
 import argparse
 
 import cflow
-from cflow.experiments.geometries import GEOMETRIES
 from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
+from cflow.studies.geometries import GEOMETRIES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS: dict[str, tuple[str, str, dict[str, int]]] = {

@@ -7,14 +7,14 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from cflow.experiments.claims import paper_rows, study_row
-from cflow.experiments.neighbours import STUDIES, run_study
-from cflow.experiments.neighbours.study import Budget
-from cflow.experiments.paper_claims import PAPER_CLAIMS, Lab
-from cflow.experiments.recorded import write_record
-from cflow.experiments.scorecard import Claim, Scorecard
 from cflow.host.files import read_json
 from cflow.host.machine import machine
+from cflow.studies.claims import paper_rows, study_row
+from cflow.studies.neighbours import STUDIES, run_study
+from cflow.studies.neighbours.study import Budget
+from cflow.studies.paper_claims import PAPER_CLAIMS, Lab
+from cflow.studies.recorded import write_record
+from cflow.studies.scorecard import Claim, Scorecard
 
 DATA = Path(__file__).parents[1] / "data"
 

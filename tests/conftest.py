@@ -48,7 +48,8 @@ def run_python(tmp_path):
     """Runs a program in a fresh process, outside the checkout, and returns what it printed."""
 
     def run(program, **variables):
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | variables
         command = [sys.executable, "-c", _WATCHDOG + textwrap.dedent(program)]
         done = subprocess.run(
             command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=600

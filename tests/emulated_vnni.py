@@ -5,12 +5,12 @@ Run it in a process and a Numba cache of its own.
 
 from llvmlite import ir
 
-from cflow.host import jit
+from cflow.simd import jit
 
 
 def check():
     jit.instruction_set = lambda: "avx512_vnni"
-    from cflow.kernels import dot
+    from cflow.simd import dot
 
     def call_llvm(b, name, result, total, unsigned, signed):
         assert name == "llvm.x86.avx512.vpdpbusd.512"

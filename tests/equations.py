@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import cflow
-from cflow.model.model import Model
-from cflow.model.weights import Arrays
+from cflow.weights.model import Model
+from cflow.weights.sources import Arrays
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from cflow.host.jit import callback, instruction_set
 from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
 from cflow.kernels.row_major import row_major_kernel
 from cflow.kernels.rows import INT7_TABLES, INT8, TABLE_BYTES, activation_parts, store_block
-from cflow.kernels.vector import F32x32, I16x32, from_halves, load, store, to_halves
-from cflow.model.quant import quantise
-from cflow.model.tiles import pack
+from cflow.quants.formats import quantise
+from cflow.simd.jit import callback, instruction_set
+from cflow.simd.vector import F32x32, I16x32, from_halves, load, store, to_halves
+from cflow.weights.tiles import pack
 from equations import assert_engine_matches, random_case
 
 

@@ -11,26 +11,26 @@ from cflow.errors import CflowError
 if TYPE_CHECKING:
     from cflow.analysis.misses import matvec_misses, misses
     from cflow.analysis.traffic import traffic
-    from cflow.experiments.claims import claims
-    from cflow.experiments.sweep import load_sweep, sweep
     from cflow.formats.loading import load, load_spec, save
     from cflow.host.machine import machine
     from cflow.measure.bench import bench
     from cflow.measure.compare import compare
     from cflow.measure.counters import counters
     from cflow.measure.importance import calibrate
+    from cflow.measure.machine.this_machine import measure_machine
     from cflow.measure.prediction import predict
     from cflow.measure.quality import perplexity
-    from cflow.measure.this_machine import measure_machine
     from cflow.measure.timeline import timeline
-    from cflow.model.model import Model
     from cflow.model.net import Net
     from cflow.model.presets import preset
-    from cflow.model.random_weights import random_model
     from cflow.model.spec import ModelSpec
     from cflow.runtime.engine import Engine, Token
+    from cflow.studies.claims import claims
+    from cflow.studies.sweep import load_sweep, sweep
     from cflow.training.api import train
     from cflow.training.pruning import prune
+    from cflow.weights.model import Model
+    from cflow.weights.random import random_model
 
 __all__ = [
     "CflowError",
@@ -67,8 +67,8 @@ __all__ = [
 _MODULES = {
     "analysis.misses": ("matvec_misses", "misses"),
     "analysis.traffic": ("traffic",),
-    "experiments.claims": ("claims",),
-    "experiments.sweep": ("load_sweep", "sweep"),
+    "studies.claims": ("claims",),
+    "studies.sweep": ("load_sweep", "sweep"),
     "formats.loading": ("load", "load_spec", "save"),
     "host.machine": ("machine",),
     "measure.bench": ("bench",),
@@ -77,12 +77,12 @@ _MODULES = {
     "measure.importance": ("calibrate",),
     "measure.prediction": ("predict",),
     "measure.quality": ("perplexity",),
-    "measure.this_machine": ("measure_machine",),
+    "measure.machine.this_machine": ("measure_machine",),
     "measure.timeline": ("timeline",),
-    "model.model": ("Model",),
+    "weights.model": ("Model",),
     "model.net": ("Net",),
     "model.presets": ("preset",),
-    "model.random_weights": ("random_model",),
+    "weights.random": ("random_model",),
     "model.spec": ("ModelSpec",),
     "runtime.engine": ("Engine", "Token"),
     "training.api": ("train",),

@@ -3,7 +3,7 @@
 from numba.core import event
 
 import cflow
-from cflow.host.jit import callback
+from cflow.simd.jit import callback
 
 EVERY_KERNEL = """
 import warnings

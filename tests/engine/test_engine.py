@@ -164,7 +164,7 @@ def test_it_runs_uncached_where_no_folder_is_writable(run_python, tmp_path):
     (tmp_path / "file").touch()
     program = """
         import numpy as np
-        from cflow.model.quant import quantise
+        from cflow.quants.formats import quantise
         print(quantise(np.full((1, 32), 8, np.float32), "q4_0").scales[0, 0])
     """
     assert run_python(program, NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache")).strip() == "-1.0"

@@ -10,9 +10,9 @@ import pytest
 
 import cflow
 from cflow.model.presets import PRESETS, SIZES
-from cflow.model.quant import quantise
-from cflow.model.tiles import pack, unpack
-from cflow.model.weighted_rounding import weighted_q4_0
+from cflow.quants.formats import quantise
+from cflow.weights.calibration import weighted_q4_0
+from cflow.weights.tiles import pack, unpack
 
 MIB = 1 << 20
 
@@ -141,7 +141,7 @@ def test_a_wiring_travels_as_its_graph():
     spec = cflow.preset("standard", size="tiny", wiring=own, top_k=np.int64(3))
     arrived = pickle.loads(pickle.dumps(spec))
     assert arrived == spec != spec.replace(wiring=cflow.preset("standard").wiring)
-    assert json.dumps(spec._graph.to_json())
+    assert json.dumps(spec.graph.to_json())
     assert cflow.traffic(arrived).law_bytes is None
     assert arrived.replace(top_k=1) == spec.replace(top_k=1)
     with pytest.raises(cflow.CflowError, match="stored as a graph"):

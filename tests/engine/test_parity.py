@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from cflow.host.jit import target_features
+from cflow.simd.jit import target_features
 from equations import assert_engine_matches, random_case
 from kernel_checks import check_fp16_conversions, check_quantised_matvecs
 
@@ -36,9 +36,9 @@ def test_fp16_conversions_match_numpy():
 def test_exp_and_activations_are_accurate():
     import math
 
-    from cflow.host.jit import callback
-    from cflow.kernels import maths
-    from cflow.kernels.vector import F32x32, load, store
+    from cflow.simd import maths
+    from cflow.simd.jit import callback
+    from cflow.simd.vector import F32x32, load, store
 
     def apply(address, count, function):
         for at in range(address, address + 4 * count, 128):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.kernels.interpreter import Task
 from cflow.kernels.matvec import Matvec, band_at, tile_offset
+from cflow.runtime.interpreter import Task
 from cflow.runtime.plan import Arena
 from equations import decoded_logits, random_case
 

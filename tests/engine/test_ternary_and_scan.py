@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import cflow
-from cflow.model.quant import quantise
-from cflow.model.tiles import pack, unpack
+from cflow.quants.formats import quantise
+from cflow.training.mamba import _Recurrence, selective_scan
 from cflow.training.module import GraphModule
-from cflow.training.scan import _Recurrence, selective_scan
+from cflow.weights.tiles import pack, unpack
 from equations import decoded_logits, random_case
 from kernel_checks import check_ternary_kernels
 
@@ -40,7 +40,7 @@ def test_the_scan_matches_transformers_mamba_mixer():
     from transformers.models.mamba.modeling_mamba import MambaMixer
 
     torch.manual_seed(0)
-    node = SPEC._graph["scan.0"]
+    node = SPEC.graph["scan.0"]
     config = transformers.MambaConfig(
         hidden_size=96, state_size=node.state, time_step_rank=node.rank, conv_kernel=node.taps
     )
@@ -78,10 +78,8 @@ def test_the_scans_written_gradient_is_right():
 
 def test_the_engine_matches_torch_and_no_knob_changes_it(tmp_path):
     model = cflow.random_model(SPEC, quant="ternary")
-    module = GraphModule(SPEC._graph).requires_grad_(False)
-    module.load_weights(
-        {n: model._weights.source.floats(t) for n, t in SPEC._graph.tensors.items()}
-    )
+    module = GraphModule(SPEC.graph).requires_grad_(False)
+    module.load_weights({n: model.weights.source.floats(t) for n, t in SPEC.graph.tensors.items()})
     expected = module(torch.tensor([IDS]))[0][0]
     np.testing.assert_allclose(
         cflow.Engine(model.replace(quant="f32")).logits(IDS), expected, atol=1e-3

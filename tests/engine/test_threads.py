@@ -12,7 +12,7 @@ import pytest
 def test_a_system_that_forbids_pinning_runs_unpinned(run_python):
     program = """
         import os, cflow
-        from cflow.measure.bandwidth import together
+        from cflow.measure.machine.bandwidth import together
 
         def forbidden(*_):
             raise PermissionError
@@ -37,7 +37,7 @@ def test_a_system_that_forbids_pinning_runs_unpinned(run_python):
 def test_a_thread_that_cannot_start_is_an_error_that_leaves_no_others(run_python, action):
     program = f"""
         import threading, cflow
-        from cflow.measure.bandwidth import together
+        from cflow.measure.machine.bandwidth import together
 
         model = cflow.load("standard")
         start, before = threading.Thread.start, threading.active_count()

@@ -36,7 +36,7 @@ def test_logits_are_bit_identical_from_a_file(tmp_path, suffix, seed):
     assert (loaded.spec, loaded.quant, loaded.origin) == (model.spec, model.quant, model.origin)
     np.testing.assert_array_equal(logits_of(loaded, tile=(16, 64)), logits_of(model))
     np.testing.assert_array_equal(
-        logits_of(loaded), logits_of(model, tile=loaded._weights.stored_tile)
+        logits_of(loaded), logits_of(model, tile=loaded.weights.stored_tile)
     )
 
 
@@ -50,7 +50,7 @@ def test_a_file_is_self_contained_and_mapped_without_a_copy(tmp_path, shipped):
         logits_of(loaded.replace(dense_delay=3)), logits_of(shipped.replace(top_k=3, dense_delay=3))
     )
     with cflow.Engine(loaded) as engine:
-        assert engine._executor.packed is loaded._weights.source
+        assert engine._executor.packed is loaded.weights.source
         assert not engine._executor.packed.data.flags.writeable
 
 

@@ -11,7 +11,7 @@ import pytest
 import cflow
 from cflow.formats.gguf_export import export_gguf
 from cflow.formats.gguf_tokenizer import tokenizer_from_gguf
-from cflow.measure.llama_peer import Llama, check_build
+from cflow.measure.peers.llama_cpp import Llama, check_build
 
 DENSE = cflow.ModelSpec(
     width=64,

@@ -11,13 +11,13 @@ from cflow.formats.loading import is_downloaded, is_hub_id
 def test_a_model_remembers_its_source_until_its_weights_change(tmp_path, monkeypatch, story):
     monkeypatch.chdir(tmp_path)
     model = cflow.load("standard", top_k=3)
-    assert model._source == model.replace(quant="q8_0", dense_delay=1)._source == "standard"
+    assert model.source == model.replace(quant="q8_0", dense_delay=1).source == "standard"
     cflow.save(model, "mine.cflow")
     for name in ("mine.cflow", Path("mine.cflow")):
-        assert cflow.load(name)._source == str(tmp_path / "mine.cflow")
-    assert cflow.random_model(model.spec)._source == ""
-    assert cflow.calibrate(model.replace(quant="f32"), [story], max_tokens=8)._source == ""
-    assert cflow.prune(model, [story], budget_bytes=350_000, method="magnitude")._source == ""
+        assert cflow.load(name).source == str(tmp_path / "mine.cflow")
+    assert cflow.random_model(model.spec).source == ""
+    assert cflow.calibrate(model.replace(quant="f32"), [story], max_tokens=8).source == ""
+    assert cflow.prune(model, [story], budget_bytes=350_000, method="magnitude").source == ""
 
 
 def test_what_is_a_hub_id(tmp_path, monkeypatch):

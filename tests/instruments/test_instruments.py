@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.experiments.geometries import GEOMETRIES
-from cflow.experiments.neighbours import STUDIES
-from cflow.experiments.paper_claims import unfused
-from cflow.experiments.recorded import recorded
-from cflow.experiments.scorecard import verdict_on_ratio
-from cflow.measure.cliffs import find_cliffs
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import count_events
 from cflow.measure.crossover import both_ways
+from cflow.measure.machine.cliffs import find_cliffs
 from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
+from cflow.studies.geometries import GEOMETRIES
+from cflow.studies.neighbours import STUDIES
+from cflow.studies.paper_claims import unfused
+from cflow.studies.recorded import recorded
+from cflow.studies.scorecard import verdict_on_ratio
 
 SERVER = cflow.machine("r6i.8xlarge")
 
@@ -39,7 +39,7 @@ def test_the_timeline_has_every_shard_after_what_it_waits_for(shipped, tmp_path)
         "reader": 12,
     }
     assert {span.node for span in timeline.spans} <= {
-        node.name for node in shipped.spec._graph.nodes
+        node.name for node in shipped.spec.graph.nodes
     }
     for thread in ("worker 0", "worker 1"):
         own = sorted(

@@ -219,7 +219,7 @@ def test_an_overwritten_line_frees_its_way_in_every_cache():
 def test_a_token_that_floods_the_caches_needs_one_earlier_token():
     model = cflow.random_model(cflow.preset("standard", size="large"))
     plan = decode_plan(model, XEON, 0, {})
-    assert len(earlier_routings(plan, model.spec._graph, XEON, np.random.default_rng(0))) == 1
+    assert len(earlier_routings(plan, model.spec.graph, XEON, np.random.default_rng(0))) == 1
 
 
 def test_large_models_are_sampled_labelled_and_can_be_cancelled():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.host.corpus import SEPARATOR, read_documents
+from cflow.formats.corpus import SEPARATOR, read_documents
 from cflow.host.files import bundled_folder
 from cflow.measure.quality import scored_windows, window_losses
 

@@ -71,7 +71,7 @@ def test_a_trace_times_every_block_and_every_read(shipped):
     with cflow.Engine(shipped, threads=2, storage="disk", context=100) as engine:
         timeline = StepTimer(engine, 99).trace()
         assert engine._executor.reader.log is None
-    blocks = {node.name for node in shipped.spec._graph.nodes if node.kind != "sum"}
+    blocks = {node.name for node in shipped.spec.graph.nodes if node.kind != "sum"}
     assert blocks <= node_seconds(timeline).keys()
     assert read_seconds(timeline).keys() == {f"experts.{layer}" for layer in range(6)}
 

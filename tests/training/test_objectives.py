@@ -5,8 +5,13 @@ import pytest
 import torch
 
 import cflow
-from cflow.training.firing import firing_trace, mean_entropy, misprediction_rate, tune_firing
-from cflow.training.gates import settled
+from cflow.training.objectives.firing import (
+    firing_trace,
+    mean_entropy,
+    misprediction_rate,
+    tune_firing,
+)
+from cflow.training.objectives.gates import settled
 from cflow.training.pruning import choose_gates, feed_forward_bytes, without_closed_channels
 from cflow.training.tuning import module_of
 
@@ -18,19 +23,19 @@ def pythia_like():
         experts=0, layers=2, dense_width=150, activation="gelu", norm="layer", dense_bias=True
     )
     return cflow.Model(
-        spec, cflow.random_model(spec, quant="f32")._weights, shipped.tokenizer, shipped._card
+        spec, cflow.random_model(spec, quant="f32").weights, shipped.tokenizer, shipped.card
     )
 
 
 @pytest.mark.parametrize("name", ["standard", "arch5", "pythia-like"])
 def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_path):
     model = pythia_like() if name == "pythia-like" else cflow.load(name, quant="f32")
-    budget, ids = feed_forward_bytes(model.spec._graph, "f32") * 6 // 10, list(range(40))
+    budget, ids = feed_forward_bytes(model.spec.graph, "f32") * 6 // 10, list(range(40))
     gates = choose_gates(model, story_file, budget, "gates", 6, None)
     cflow.save(without_closed_channels(model, gates), tmp_path / "pruned.cflow")
     pruned = cflow.load(tmp_path / "pruned.cflow")
 
-    layout = pruned._weights.source.layout
+    layout = pruned.weights.source.layout
     real = sum(
         entry.size_bytes * (pruned.spec.top_k if entry.fused.experts else 1)
         for name, entry in layout.entries.items()
@@ -52,7 +57,7 @@ def test_gates_do_less_harm_than_magnitudes(story):
     ]
     by_gates, by_magnitude = (cflow.perplexity(one, [unseen]).perplexity for one in pruned)
     assert by_gates < by_magnitude
-    assert len({node.hidden for node in pruned[0].spec._graph.nodes if node.kind == "dense"}) > 1
+    assert len({node.hidden for node in pruned[0].spec.graph.nodes if node.kind == "dense"}) > 1
 
 
 def test_a_gate_closes_only_far_below_zero():

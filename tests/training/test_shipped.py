@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import cflow
-from cflow.experiments.recorded import recorded
 from cflow.formats.shipped import nearest_shipped, shipped_path, shipped_specs
+from cflow.studies.recorded import recorded
 from cflow.training.module import GraphModule
 
 
 def by_torch(model, ids):
-    graph = model.spec._graph
+    graph = model.spec.graph
     module = GraphModule(graph).requires_grad_(False)
     module.load_weights(
-        {name: model._weights.source.floats(tensor) for name, tensor in graph.tensors.items()}
+        {name: model.weights.source.floats(tensor) for name, tensor in graph.tensors.items()}
     )
     values, _ = module.values(torch.tensor(ids))
     return values["head"].flatten(0, 1).numpy(), values[graph.nodes[-1].inputs[0]].flatten(
@@ -93,19 +93,18 @@ def test_the_set_is_whole_and_small():
 
 def test_calibration_beats_plain_rounding(tmp_path, story):
     """On the float weights of a checkpoint that is blurred, so that it is not Q4_0 already."""
-    from cflow.model.model import Model
-    from cflow.model.weights import Arrays
+    from cflow.weights.model import Model
+    from cflow.weights.sources import Arrays
     from equations import mean_kl
 
     base, rng = cflow.load("standard"), np.random.default_rng(0)
     weights = {
-        name: base._weights.source.floats(tensor)
-        for name, tensor in base.spec._graph.tensors.items()
+        name: base.weights.source.floats(tensor) for name, tensor in base.spec.graph.tensors.items()
     }
     blurred = {
         name: (w * rng.normal(1, 0.1, w.shape)).astype(np.float32) for name, w in weights.items()
     }
-    model = Model(base.spec, Arrays(blurred), base.tokenizer, base._card)
+    model = Model(base.spec, Arrays(blurred), base.tokenizer, base.card)
     documents = story.split("<|endoftext|>")
     cflow.save(cflow.calibrate(model, documents[1:]), tmp_path / "better.cflow")
     exact, plain, better = (

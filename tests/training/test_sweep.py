@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import cflow
-from cflow.experiments.sweep import run_point
+from cflow.studies.sweep import run_point
 
 TINY = cflow.preset("standard", size="tiny")
 GRID = {"top_k": [1, 2, 9], "tile": [(8, 32), "row_major"], "machine": "xeon-e5-2650"}
@@ -36,7 +36,7 @@ def test_a_killed_sweep_resumes_and_loses_nothing(tmp_path, monkeypatch):
         file.write('{"point": {"top_')  # a line that the crash cut short
     assert cflow.load_sweep(path).l1.count() == 3
     monkeypatch.setattr(
-        "cflow.experiments.sweep.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
+        "cflow.studies.sweep.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
     )
     assert cflow.sweep(TINY, GRID, measure="misses", out=path).l1.count() == 4
     assert [(point["top_k"], point["tile"]) for point in ran] == [(2, "row_major")]

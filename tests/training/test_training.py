@@ -10,7 +10,7 @@ import torch
 
 import cflow
 from cflow.formats.checkpoint import load_optimiser_state, save_checkpoint
-from cflow.host.corpus import read_documents
+from cflow.formats.corpus import read_documents
 from cflow.training.module import GraphModule
 from equations import logits_by_equations, random_case
 
@@ -30,15 +30,15 @@ BRIEF = {"tokens": 12 * 128, "batch": 4, "sequence": 32}
 
 def weights_of(model):
     return {
-        name: model._weights.source.floats(tensor)
-        for name, tensor in model.spec._graph.tensors.items()
+        name: model.weights.source.floats(tensor)
+        for name, tensor in model.spec.graph.tensors.items()
     }
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_module_matches_the_equations(seed):
     case = random_case(seed)
-    module = GraphModule(case.spec._graph).requires_grad_(False)
+    module = GraphModule(case.spec.graph).requires_grad_(False)
     module.load_weights(case.weights)
     expected, clear = logits_by_equations(case.spec, case.weights, case.ids)
     np.testing.assert_allclose(
@@ -47,7 +47,7 @@ def test_the_module_matches_the_equations(seed):
 
 
 def test_a_top_1_router_gets_a_gradient():
-    module = GraphModule(SMALL.replace(top_k=1)._graph)
+    module = GraphModule(SMALL.replace(top_k=1).graph)
     module(torch.arange(20)[None])[0].square().sum().backward()
     assert module.named_weights()["experts.0.router"].grad.abs().max() > 1e-3
 
@@ -85,7 +85,7 @@ def test_a_custom_wiring_trains_and_decodes_in_a_fresh_process(tmp_path, story_f
     )
     with cflow.Engine(model) as engine:
         np.testing.assert_array_equal(np.load(tmp_path / "logits.npy"), engine.logits(range(30)))
-    module = GraphModule(spec._graph).requires_grad_(False)
+    module = GraphModule(spec.graph).requires_grad_(False)
     module.load_weights(weights_of(model))
     np.testing.assert_allclose(
         np.load(tmp_path / "logits.npy"), module(torch.arange(30)[None])[0][0], atol=1e-3
@@ -97,8 +97,8 @@ def test_a_stopped_or_killed_run_resumes_exactly(tmp_path, story_file):
     whole = cflow.train(SMALL, story_file, tmp_path / "whole.safetensors", **BRIEF)
     path, steps = tmp_path / "parts.safetensors", []
     stopped = cflow.train(SMALL, story_file, path, **BRIEF, on_step=lambda step: step.step < 3)
-    assert stopped._card.training["step"] == 3
-    assert stopped._source == str(path)
+    assert stopped.card.training["step"] == 3
+    assert stopped.source == str(path)
     program = f"""
 import os, cflow, cflow.training.loop
 cflow.training.loop.SAVE_SECONDS = 0
@@ -112,7 +112,7 @@ cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step
     )
     assert steps == [8, 9, 10, 11, 12]
     np.testing.assert_equal(weights_of(resumed), weights_of(whole))
-    assert resumed._card.training == whole._card.training
+    assert resumed.card.training == whole.card.training
     assert not load_optimiser_state(path)
     before = path.read_bytes()
     with pytest.raises(cflow.CflowError, match=r"another run \(it differs in seed"):
@@ -131,10 +131,10 @@ def test_the_training_loss_is_thinned_and_an_older_checkpoint_resumes_without_it
         return step.step != 5
 
     stopped = cflow.train(SMALL, story_file, path, **BRIEF, on_step=stop_at_5)
-    assert stopped._card.training.pop("training_loss") == [[n, losses[n]] for n in (1, 4)]
+    assert stopped.card.training.pop("training_loss") == [[n, losses[n]] for n in (1, 4)]
     save_checkpoint(stopped, path, load_optimiser_state(path))
     resumed = cflow.train(SMALL, story_file, path, **BRIEF, on_step=stop_at_5)
-    assert resumed._card.training["training_loss"] == [[n, losses[n]] for n in (8, 12)]
+    assert resumed.card.training["training_loss"] == [[n, losses[n]] for n in (8, 12)]
 
 
 def test_two_processes_under_torchrun_train_as_one_does(tmp_path, story_file):
@@ -167,7 +167,7 @@ def test_two_processes_under_torchrun_train_as_one_does(tmp_path, story_file):
     assert done.stdout.count("after 12 of 12 steps") == 1, done.stderr
     team = cflow.load(tmp_path / "team.safetensors")
     np.testing.assert_allclose(
-        team._card.training["validation_loss"], alone._card.training["validation_loss"], atol=0.02
+        team.card.training["validation_loss"], alone.card.training["validation_loss"], atol=0.02
     )
     assert np.abs(weights_of(team)["embedding"] - weights_of(alone)["embedding"]).mean() < 5e-4
 
@@ -212,4 +212,4 @@ def test_the_offline_corpus_is_labelled_as_sampled(tmp_path, monkeypatch):
     monkeypatch.setenv("CFLOW_CACHE", str(tmp_path))
     monkeypatch.setattr("cflow.training.sampled._CHARACTERS", 5000)
     model = cflow.train(SMALL, "sampled", tmp_path / "out.safetensors", **BRIEF)
-    assert model._card.training["corpus"] == "text sampled from a shipped model"
+    assert model.card.training["corpus"] == "text sampled from a shipped model"

@@ -85,8 +85,8 @@ def test_a_download_reports_its_bytes_and_then_needs_no_network(hub):
     hub.requests.clear()
     fetch(hub.repository, pytest.fail, pytest.fail)
     model = cflow.load(hub.repository)
-    assert (model._source, hub.requests) == (hub.repository, [])
-    assert model._card.chat_template
+    assert (model.source, hub.requests) == (hub.repository, [])
+    assert model.card.chat_template
 
 
 def test_a_cancelled_download_leaves_no_process_and_no_half_file(hub, tmp_path):
@@ -165,7 +165,7 @@ def test_training_that_has_stepped_is_saved_when_it_stops(hub, tmp_path):
     for step in process.steps():
         steps.append(step)
         process.stop()
-    training = cflow.load(out)._card.training
+    training = cflow.load(out).card.training
     assert training["step"] == steps[-1].step == len(steps)
     assert training["training_loss"][0] == [1, round(steps[0].loss, 4)]
 

@@ -11,15 +11,15 @@ import pytest
 import cflow
 from cflow.analysis.cost import Prediction
 from cflow.analysis.misses import Misses
-from cflow.experiments.recorded import recorded
-from cflow.experiments.tile_grid import TilePoint
 from cflow.host.machine import Speeds, check_machine
-from cflow.measure.cliffs import Cliff
 from cflow.measure.counters import Counters
-from cflow.measure.this_machine import MachineReport
+from cflow.measure.machine.cliffs import Cliff
+from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.timeline import DISK_STALL, WAIT, Span, Timeline
-from cflow.model.layout import Layout
-from cflow.model.weights import quant_for
+from cflow.studies.recorded import recorded
+from cflow.studies.tile_grid import TilePoint
+from cflow.weights.layout import Layout
+from cflow.weights.sources import quant_for
 from cflow_lab.figures import l1_walk, misses
 from cflow_lab.figures.answer import Answer, Picture, svg_file
 from cflow_lab.figures.charts import Axis, Series, chart
@@ -39,7 +39,7 @@ from cflow_lab.figures.what_if import what_if_answer
 HOSTILE = "<script>\"&'\x00\x1b\ud800</svg>"
 STYLES = ("line", "dashed", "dotted", "dots", "line+dots", "ring", "star")
 SPEC = cflow.preset("standard", size="paper", dense_delay=1, expert_delay=2)
-GRAPH = SPEC._graph
+GRAPH = SPEC.graph
 NODE = next(node.name for node in GRAPH.nodes if node.kind == "dense")
 NO_DAG = Picture("", 600, 150)
 PLAIN = Prediction(100.0, 0.01, 1.0, "a computer", False)

@@ -55,7 +55,7 @@ def test_a_state_opens_in_another_workbench_and_its_code_runs(workbench, tmp_pat
     copy, engine = model_in_report(bench)
     assert engine._options.tile == (24, 256)
     for model in (other._session.subject.model, copy):
-        assert model.spec._graph == original.spec._graph
+        assert model.spec.graph == original.spec.graph
         with cflow.Engine(model) as ours, cflow.Engine(original) as theirs:
             assert (ours.logits([1, 2]) == theirs.logits([1, 2])).all()
 

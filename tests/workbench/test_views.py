@@ -64,7 +64,7 @@ def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
 
     for spec in (cflow.preset("arch2_4_combined", layers=32), cflow.preset("standard", wiring=own)):
         svg, path = markup(cflow_lab.view("dag", spec)), cflow.traffic(spec).critical_path
-        assert svg.count("<path") == sum(len(node.inputs) for node in spec._graph.nodes)
+        assert svg.count("<path") == sum(len(node.inputs) for node in spec.graph.nodes)
         assert len(re.findall('<path [^>]*stroke="#d55e00"', svg)) == len(path) - 1
         assert MARKUP not in svg
     for undelayed in ("standard", "arch1", "arch5", "ssm_ternary_moe"):
@@ -78,7 +78,7 @@ def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
 
 @pytest.mark.parametrize("delays", [(0, 0), (1, 0), (0, 2), (1, 2), (3, 1)])
 def test_blocks_in_one_column_never_wait_for_each_other(delays):
-    graph = cflow.preset("standard", dense_delay=delays[0], expert_delay=delays[1])._graph
+    graph = cflow.preset("standard", dense_delay=delays[0], expert_delay=delays[1]).graph
     steps, needs = steps_of(graph), {}
     for node in graph.nodes:
         needs[node.name] = set(node.inputs).union(*(needs[name] for name in node.inputs))
@@ -225,7 +225,7 @@ def test_a_training_run_keeps_its_title_resumes_and_opens(workbench, tmp_path, m
     for _ in range(2):
         press(view, "Open in the workbench")
         settled(bench)
-        assert bench._session.subject.graph == cflow.preset("arch2_4_combined", size="tiny")._graph
+        assert bench._session.subject.graph == cflow.preset("arch2_4_combined", size="tiny").graph
         control(bench, "expert_delay").box.value = 1
         settled(bench)
 

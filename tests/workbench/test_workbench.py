@@ -298,7 +298,7 @@ def test_a_failed_first_download_keeps_the_other_arguments(workbench, tmp_path):
 def test_close_frees_the_weights(workbench):
     bench = workbench(start=True, size="paper")
     press(open_view(bench, "compare"), "Pin")
-    weights = weakref.ref(bench._session.subject.model._weights)
+    weights = weakref.ref(bench._session.subject.model.weights)
     bench.close()
     until(lambda: not our_threads())
     gc.collect()

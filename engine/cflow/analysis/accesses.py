@@ -12,12 +12,12 @@ import numpy as np
 from cflow.analysis.lru import ACTIVATIONS, KV_CACHE, WEIGHTS, WRITE, Longs
 from cflow.kernels import attention, matvec
 from cflow.kernels import kv_cache as kv
-from cflow.kernels.routing import Mix, Route
+from cflow.kernels.experts import Mix, Route
+from cflow.kernels.mamba import Channels
 from cflow.kernels.rows import F32, activation_parts, share
-from cflow.kernels.selective_scan import Channels
 from cflow.kernels.stream import AddNorm, Embed, embedding_block
-from cflow.model.tiles import PANEL
 from cflow.runtime.plan import Plan, Task
+from cflow.weights.tiles import PANEL
 
 Run = tuple[int, int, int, int, int, int]
 

@@ -17,10 +17,10 @@ from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
 from cflow.kernels.rows import F32
-from cflow.model.model import Model
-from cflow.model.quant import QUANTS
 from cflow.model.spec import ModelSpec
+from cflow.quants.formats import QUANTS
 from cflow.runtime.plan import Plan, Task
+from cflow.weights.model import Model
 
 _QUANT_OF_BYTES = {quant.block_bytes: name for name, quant in QUANTS.items()}
 _DISK = -1

@@ -7,8 +7,8 @@ consecutive runs can be woven together: first a piece of each, then the next pie
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.host.jit import jitted
 from cflow.host.machine import Machine
+from cflow.simd.jit import jitted
 
 Longs = NDArray[np.int64]
 CAUSES = ("weights", "activations", "KV cache")

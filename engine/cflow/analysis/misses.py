@@ -17,12 +17,12 @@ from cflow.host.machine import Machine, check_machine
 from cflow.kernels.rows import share
 from cflow.model.graph import Graph
 from cflow.model.isolated import one_matrix
-from cflow.model.model import Model
 from cflow.model.nodes import Experts
 from cflow.model.spec import ModelSpec
-from cflow.model.tiles import DEFAULT_TILE, Tile
-from cflow.model.weights import Progress
 from cflow.runtime.plan import Arena, Plan, Ref, Task
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
+from cflow.weights.tiles import DEFAULT_TILE, Tile
 
 Levels = tuple[int, ...]  # misses in L1, L2, ...
 _LAYER_KINDS = ("attention", "scan", "dense", "experts")
@@ -69,9 +69,7 @@ def matvec_misses(
     model = as_model(one_matrix(rows, columns), quant)
     options = {"threads": 1, "read_streams": 1, "tile": tile, "activations": activations}
     plan = decode_plan(model, computer, 0, options)
-    return simulate(
-        plan, model.spec._graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress
-    )
+    return simulate(plan, model.spec.graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress)
 
 
 def misses(
@@ -94,7 +92,7 @@ def misses(
     subject = as_model(model, quant)
     check_choice("warm", warm, (True, False))
     plan = decode_plan(subject, computer, position, engine_options)
-    graph = subject.spec._graph
+    graph = subject.spec.graph
     require(plan.rows == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
     generator = np.random.default_rng(0)
     if not warm:

@@ -12,8 +12,8 @@ from cflow.analysis.cost import Prediction, kernel_name, kv_bytes, memory_rate, 
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.errors import check_int
 from cflow.host.machine import Machine
-from cflow.model.model import Model
 from cflow.model.spec import ModelSpec
+from cflow.weights.model import Model
 
 _HOP_SECONDS = 1e-6  # for a row of activations to reach the next socket
 

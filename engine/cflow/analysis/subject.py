@@ -5,12 +5,12 @@ from typing import Any
 
 from cflow.errors import check_int
 from cflow.host.machine import Machine
-from cflow.model.model import Model
-from cflow.model.random_weights import random_model
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import check_engine_options, options_for
 from cflow.runtime.plan import Plan
 from cflow.runtime.planner import make_plan
+from cflow.weights.model import Model
+from cflow.weights.random import random_model
 
 
 def as_model(subject: Model | ModelSpec, quant: str | None) -> Model:
@@ -27,4 +27,4 @@ def decode_plan(
     given.pop("progress", None)
     options = options_for(model, cores=machine.cores, **given)
     check_int("position", position, 0, options.context - 1, "it must lie within the context")
-    return make_plan(model.spec._graph, model._layout(options.tile), options, options.sequences)
+    return make_plan(model.spec.graph, model.layout(options.tile), options, options.sequences)

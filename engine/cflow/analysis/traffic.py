@@ -8,14 +8,14 @@ from cflow.errors import check_choice
 from cflow.host.memory import round_up
 from cflow.host.units import MIB
 from cflow.model.graph import Graph
-from cflow.model.layout import Layout
 from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node, Scan
-from cflow.model.quant import BLOCK
 from cflow.model.spec import ModelSpec, check_spec
-from cflow.model.tiles import DEFAULT_TILE
-from cflow.model.weights import quant_for
+from cflow.quants.formats import BLOCK
 from cflow.runtime.blocks import scan_state_bytes
 from cflow.runtime.options import kv_value_bytes
+from cflow.weights.layout import Layout
+from cflow.weights.sources import quant_for
+from cflow.weights.tiles import DEFAULT_TILE
 
 QUANT_OF_BITS = {2: "ternary", 4: "q4_0", 8: "q8_0", 32: "f32"}
 
@@ -45,7 +45,7 @@ def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
     """What one token costs in bytes, at `bits` per weight. It needs no weights."""
     check_spec(spec)
     check_choice("bits", bits, QUANT_OF_BITS)
-    graph = spec._graph
+    graph = spec.graph
     path, nodes = graph.heaviest_path(active_weights)
     law = _law(graph)
     layout = Layout.of(graph, lambda tensor: quant_for(tensor, QUANT_OF_BITS[bits]), DEFAULT_TILE)

@@ -12,10 +12,10 @@ from cflow.formats.description import check_version, describe, interpret
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
 from cflow.host.limits import require_memory
-from cflow.model.model import Model
 from cflow.model.nodes import Tensor
-from cflow.model.quant import BLOCK, QUANTS, Blocks, Floats
-from cflow.model.weights import Source, quant_for
+from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
+from cflow.weights.model import Model
+from cflow.weights.sources import Source, quant_for
 
 VERSION = 1
 _KEY = "cflow"
@@ -26,14 +26,14 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
     """Float tensors keep their shape. A quantised one becomes bytes, a row to each row."""
     from safetensors.numpy import save
 
-    source = model._weights.source
-    size = model._layout().size_bytes
+    source = model.weights.source
+    size = model.layout().size_bytes
     require_memory(
         3 * size, "Writing a checkpoint", "Save a .cflow, which is written a tensor at a time."
     )
     arrays: dict[str, Any] = {_STATE + name: value for name, value in (state or {}).items()}
     quants = {}
-    for name, tensor in model.spec._graph.tensors.items():
+    for name, tensor in model.spec.graph.tensors.items():
         if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
             arrays[name] = source.floats(tensor)
             continue
@@ -57,7 +57,7 @@ def load_checkpoint(path: Path) -> Model:
         check_version(header["version"], VERSION, "checkpoint")
         spec, tokenizer, card = interpret(header)
         source = _CheckpointSource(file, header["quants"])
-        for tensor in spec._graph.tensors.values():
+        for tensor in spec.graph.tensors.values():
             source.check(tensor)
     return Model(spec, source, tokenizer, card)
 

@@ -18,14 +18,14 @@ from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.formats.description import check_version, describe, interpret
 from cflow.host.files import cache_folder, malformed, read_bytes, replacing
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, prefer_huge_pages
-from cflow.model.fusion import fused_tensors
 from cflow.model.graph import Graph
-from cflow.model.layout import Bank, Entry, Layout, stage_major
-from cflow.model.model import Model
 from cflow.model.nodes import Experts
-from cflow.model.quant import QUANTS
-from cflow.model.tiles import Tile, check_tile
-from cflow.model.weights import Backing, Packed, Progress, pack_entry, quant_for
+from cflow.quants.formats import QUANTS
+from cflow.weights.fusion import fused_tensors
+from cflow.weights.layout import Bank, Entry, Layout, stage_major
+from cflow.weights.model import Model
+from cflow.weights.sources import Backing, Packed, Progress, pack_entry, quant_for
+from cflow.weights.tiles import Tile, check_tile
 
 VERSION = 1
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
@@ -53,7 +53,7 @@ def save_container(model: Model, path: Path, tile: Tile, progress: Progress | No
 
 def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
     """The model's weights in a file: its own, or a temporary one that goes when they do."""
-    weights = model._weights
+    weights = model.weights
     for copy in (weights.source, weights.spilled):
         if isinstance(copy, Packed) and copy.backing and copy.layout.tile == tile:
             return copy
@@ -75,7 +75,7 @@ def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
 def _write(
     model: Model, file: BinaryIO, kind: str, tile: Tile, folder: Path, progress: Progress | None
 ) -> None:
-    graph, source = model.spec._graph, model._weights.source
+    graph, source = model.spec.graph, model.weights.source
     order = stage_major(graph, GROUP_LAYERS) if kind == ".vflow" else None
     layout = Layout.of(graph, source.quant_of, tile, order)
     free = shutil.disk_usage(folder).free
@@ -119,7 +119,7 @@ def _data(model: Model, layout: Layout) -> Iterator[memoryview]:
     position = 0
     for entry, expert, offset in sorted(layout.pieces(), key=lambda piece: piece[2]):
         padded = np.zeros(offset - position + entry.size_bytes, np.uint8)
-        pack_entry(model._weights.source, entry, expert, layout.tile, padded[offset - position :])
+        pack_entry(model.weights.source, entry, expert, layout.tile, padded[offset - position :])
         position += len(padded)
         yield padded.data
     yield memoryview(bytes(layout.size_bytes - position))
@@ -161,7 +161,7 @@ def _open(file: BinaryIO, path: Path) -> Container:
         )
         header = json.loads(text)
         spec, tokenizer, card = interpret(header)
-        layout = _layout(header, spec._graph, data_bytes)
+        layout = _layout(header, spec.graph, data_bytes)
         checksums = [int(value) for value in header["checksums"]]
         require(len(checksums) == -(-data_bytes // _CHECKSUM_BYTES), "Checksums are missing.")
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

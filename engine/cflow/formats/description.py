@@ -7,8 +7,8 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
-from cflow.model.model import RANDOM, REWIRED, TRAINED, Card, Model
 from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+from cflow.weights.model import RANDOM, REWIRED, TRAINED, Card, Model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def describe(model: Model) -> dict[str, Any]:
     tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
-    card = dataclasses.asdict(model._stored_card())
+    card = dataclasses.asdict(model.stored_card())
     return spec_to_json(model.spec) | {"tokenizer": tokenizer, "card": card}
 
 

@@ -9,10 +9,10 @@ from cflow.errors import require
 from cflow.formats.gguf_names import gguf_name, gguf_rows
 from cflow.host.files import replacing
 from cflow.model import wirings
-from cflow.model.model import Model
 from cflow.model.nodes import Tensor
-from cflow.model.quant import BLOCK
 from cflow.model.spec import ModelSpec
+from cflow.quants.formats import BLOCK
+from cflow.weights.model import Model
 
 _TYPES = {
     quant: gguf.GGMLQuantizationType[name]
@@ -24,14 +24,14 @@ def check_exportable(spec: ModelSpec) -> None:
     head_dim = spec._head_dim
     llama = spec.replace(wiring=wirings.delayed, dense_delay=0, expert_delay=0)
     obstacles = {
-        "its wiring or delays": spec._graph != llama._graph,
+        "its wiring or delays": spec.graph != llama.graph,
         "a dense FFN beside experts": spec.experts and spec.dense_width,
         f"the activation {spec.activation}": spec.activation != "swiglu",
         "its norms": spec.norm != "rms" or spec.qk_norm,
         "a window or partial RoPE": spec.window or spec.rope_dims not in (None, head_dim),
         "its router": spec.experts and not spec.renormalise,
         "widths that are not multiples of 32": any(
-            t.shape[1] % BLOCK for t in spec._graph.tensors.values() if t.kind == "matrix"
+            t.shape[1] % BLOCK for t in spec.graph.tensors.values() if t.kind == "matrix"
         ),
     }
     found = [name for name, present in obstacles.items() if present]
@@ -67,7 +67,7 @@ def export_gguf(model: Model, path: Path) -> None:
             writer.add_expert_used_count(spec.top_k)
         if spec.rope_scaling:
             writer.add_tensor("rope_freqs.weight", np.array(spec.rope_scaling, np.float32))
-        for tensor in spec._graph.tensors.values():
+        for tensor in spec.graph.tensors.values():
             values, kind = _stored(model, tensor)
             writer.add_tensor(gguf_name(tensor), values, raw_dtype=kind)
         writer.write_header_to_file()
@@ -77,7 +77,7 @@ def export_gguf(model: Model, path: Path) -> None:
 
 
 def _stored(model: Model, tensor: Tensor) -> tuple[np.ndarray, gguf.GGMLQuantizationType | None]:
-    source = model._weights.source
+    source = model.weights.source
     order = np.argsort(gguf_rows(tensor, model.spec, "llama"))
     if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
         values = source.floats(tensor)

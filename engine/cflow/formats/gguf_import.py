@@ -12,11 +12,11 @@ from cflow.errors import CflowError, check_int, require
 from cflow.formats.gguf_names import gguf_name, gguf_rows
 from cflow.formats.gguf_tokenizer import tokenizer_from_gguf
 from cflow.host.files import malformed, read_bytes
-from cflow.model.model import TRAINED, Card, Model
 from cflow.model.nodes import MAX_WIDTH, Tensor
-from cflow.model.quant import Blocks, Floats, quantise
 from cflow.model.spec import ModelSpec
-from cflow.model.weights import Source
+from cflow.quants.formats import Blocks, Floats, quantise
+from cflow.weights.model import TRAINED, Card, Model
+from cflow.weights.sources import Source
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _KEPT = {"Q4_0": "q4_0", "Q8_0": "q8_0", "F32": "f32", "F16": "f32", "BF16": "f32"}
@@ -149,7 +149,7 @@ class _GgufSource(Source):
         self.stored = stored
         self.spec = spec
         self.architecture = architecture
-        for tensor in spec._graph.tensors.values():
+        for tensor in spec.graph.tensors.values():
             name = gguf_name(tensor)
             require(name in stored, f"The tensor {name!r} is missing.")
             shape = tuple(reversed(stored[name].shape.tolist()))

@@ -11,11 +11,11 @@ from cflow.formats.description import parse_tokenizer
 from cflow.formats.hf_config import Config, spec_from_config
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, read_json, read_text
-from cflow.model.model import TRAINED, Card, Model
 from cflow.model.nodes import Tensor
-from cflow.model.quant import Floats
 from cflow.model.spec import ModelSpec
-from cflow.model.weights import Quantised, Source, row_chunks
+from cflow.quants.formats import Floats
+from cflow.weights.model import TRAINED, Card, Model
+from cflow.weights.sources import Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja"]
 FILE_PATTERNS = [*SMALL_FILE_PATTERNS, "model*.safetensors*"]
@@ -82,7 +82,7 @@ def load_folder(folder: Path, name: str) -> Model:
     )
     source = _Safetensors(folder, spec)
     spec = spec.replace(tied_head=source.head_is_tied())
-    for tensor in spec._graph.tensors.values():
+    for tensor in spec.graph.tensors.values():
         for expert in tensor.copies:
             source.locate(tensor, expert)
     with malformed(folder, "model folder"):
@@ -93,7 +93,7 @@ def load_folder(folder: Path, name: str) -> Model:
 
 def folder_of(model: Model) -> Path | None:
     """The Hugging Face folder that a model was loaded from, if its weights are only rounded."""
-    source = model._weights.source
+    source = model.weights.source
     source = source.source if type(source) is Quantised else source
     return source.folder if isinstance(source, _Safetensors) else None
 

@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from cflow.errors import CflowError, require
-from cflow.formats import huggingface
+from cflow.formats import hub, huggingface
 from cflow.formats.checkpoint import load_checkpoint, save_checkpoint
 from cflow.formats.container import MAGIC, open_container, save_container
 from cflow.formats.shipped import shipped_path, shipped_specs
-from cflow.host import hub
 from cflow.host.files import PathLike, as_path, read_bytes
-from cflow.model.model import Model, check_model
 from cflow.model.presets import preset
-from cflow.model.random_weights import random_model
 from cflow.model.spec import ModelSpec
-from cflow.model.tiles import Tile, check_tile
-from cflow.model.weights import Progress
+from cflow.weights.model import Model, check_model
+from cflow.weights.random import random_model
+from cflow.weights.sources import Progress
+from cflow.weights.tiles import Tile, check_tile
 
 # The hub's own rule: each half starts and ends with a letter, a digit or "_", the name has at most
 # 96 characters, and there is no "--", no ".." and no final ".git".
@@ -37,7 +36,7 @@ def load(source: PathLike, *, quant: str | None = None, **changes: Any) -> Model
         model = huggingface.load_folder(path, path.resolve().name)
     else:
         model = _load_file(path)
-    model._source = str(source if path is None or _is_shipped(source) else path.absolute())
+    model.source = str(source if path is None or _is_shipped(source) else path.absolute())
     return model.replace(quant=quant, **changes)
 
 
@@ -103,7 +102,7 @@ def save(
     )
     stored = isinstance(tile, str) and tile == "stored"
     save_container(
-        model, target, model._weights.stored_tile if stored else check_tile(tile), progress
+        model, target, model.weights.stored_tile if stored else check_tile(tile), progress
     )
 
 

@@ -18,7 +18,7 @@ def shipped_specs() -> dict[str, ModelSpec]:
     specs = {name: preset(name, size="tiny") for name in PRESETS}
     for dense, expert in product(GRID, GRID):
         spec = specs["standard"].replace(dense_delay=dense, expert_delay=expert)
-        if all(spec._graph != other._graph for other in specs.values()):
+        if all(spec.graph != other.graph for other in specs.values()):
             name = f"dense{dense}_expert{expert}"
             specs[name] = spec.replace(name=name)
     return specs

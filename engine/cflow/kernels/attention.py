@@ -8,7 +8,6 @@ split depends only on the position, never on the workers, so it cannot change a 
 import functools
 import math
 
-from cflow.host.jit import target_features
 from cflow.kernels.kv_cache import (
     CHUNK,
     STATE_BYTES,
@@ -19,11 +18,12 @@ from cflow.kernels.kv_cache import (
     query_address,
     visible_chunks,
 )
-from cflow.kernels.maths import exp
 from cflow.kernels.panels import Kernel, named
 from cflow.kernels.rows import F32, Row, Step, row_at, shard_rows, share, store_block
-from cflow.kernels.system import floats, prefetch, read, scratch
-from cflow.kernels.vector import (
+from cflow.simd.jit import target_features
+from cflow.simd.maths import exp
+from cflow.simd.system import floats, prefetch, read, scratch
+from cflow.simd.vector import (
     F32x16,
     F32x32,
     F32x64,

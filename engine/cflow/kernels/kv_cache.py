@@ -11,8 +11,8 @@ import math
 from typing import NamedTuple
 
 from cflow.kernels.rows import F32, Row, row_at, shard_rows
-from cflow.kernels.system import floats, read
-from cflow.kernels.vector import (
+from cflow.simd.system import floats, read
+from cflow.simd.vector import (
     F32x32,
     fma,
     helper,

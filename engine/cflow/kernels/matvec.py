@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from cflow.kernels.maths import NONE, activate
 from cflow.kernels.panels import GROUP
 from cflow.kernels.rows import F32, shard_rows, share, store_block
-from cflow.kernels.system import call, floats, longs, read, scratch, write
-from cflow.kernels.vector import F32x32, helper, load
 from cflow.model.nodes import GATED_TWICE
+from cflow.simd.maths import NONE, activate
+from cflow.simd.system import call, floats, longs, read, scratch, write
+from cflow.simd.vector import F32x32, helper, load
 
 
 class Matvec(NamedTuple):

@@ -8,7 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cflow.kernels.dot import (
+from cflow.kernels.rows import TABLE_BYTES, activation_parts
+from cflow.quants.formats import QUANTS
+from cflow.simd.dot import (
     BYTE_BIAS,
     dot_by_lookup,
     dot_bytes,
@@ -17,9 +19,8 @@ from cflow.kernels.dot import (
     dot_nibbles_by_rows,
     splat_words,
 )
-from cflow.kernels.rows import TABLE_BYTES, activation_parts
-from cflow.kernels.system import floats, longs, prefetch, read, scratch, words
-from cflow.kernels.vector import (
+from cflow.simd.system import floats, longs, prefetch, read, scratch, words
+from cflow.simd.vector import (
     F32x16,
     I16x8,
     I32x8,
@@ -35,7 +36,6 @@ from cflow.kernels.vector import (
     store,
     to_floats,
 )
-from cflow.model.quant import QUANTS
 
 GROUP = 4  # rows of activations that share one unpacking of the weights
 NIBBLES, TRITS = 0x0F0F0F0F, 0x03030303

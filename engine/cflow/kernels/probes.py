@@ -1,9 +1,9 @@
 """Loops that do nothing but read, or nothing but multiply: this machine's two roofs."""
 
-from cflow.host.jit import target_features
-from cflow.kernels.dot import dot_nibbles_by_rows
-from cflow.kernels.system import prefetch
-from cflow.kernels.vector import (
+from cflow.simd.dot import dot_nibbles_by_rows
+from cflow.simd.jit import target_features
+from cflow.simd.system import prefetch
+from cflow.simd.vector import (
     F32x16,
     F32x32,
     I32x16,

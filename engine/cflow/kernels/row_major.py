@@ -6,11 +6,12 @@ lanes are columns, and each row ends with a sum across them.
 
 import functools
 
-from cflow.kernels.dot import BYTE_BIAS, dot_bytes, dot_nibbles
 from cflow.kernels.panels import NIBBLES, TRITS, Kernel, TileJob, named, prefetch_ahead
 from cflow.kernels.rows import activation_parts
-from cflow.kernels.system import floats, longs, read
-from cflow.kernels.vector import (
+from cflow.quants.formats import QUANTS
+from cflow.simd.dot import BYTE_BIAS, dot_bytes, dot_nibbles
+from cflow.simd.system import floats, longs, read
+from cflow.simd.vector import (
     F32x4,
     F32x16,
     F32x32,
@@ -34,7 +35,6 @@ from cflow.kernels.vector import (
     stretch,
     to_floats,
 )
-from cflow.model.quant import QUANTS
 
 Quad = tuple[int, int, int, int]  # the addresses of four blocks
 

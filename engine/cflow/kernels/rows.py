@@ -6,9 +6,9 @@ reading a prompt is a step of many positions, and a batch is a step of many sequ
 
 from typing import NamedTuple
 
-from cflow.kernels.maths import ROUNDER, ROUNDER_BITS
-from cflow.kernels.system import floats, octets, read, words
-from cflow.kernels.vector import (
+from cflow.simd.maths import ROUNDER, ROUNDER_BITS
+from cflow.simd.system import floats, octets, read, words
+from cflow.simd.vector import (
     I8x16,
     Vec,
     fma,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from cflow.kernels.matvec import tile_offset
 from cflow.kernels.rows import F32, row_at, shard_rows, store_block
-from cflow.kernels.system import floats, octets, read
-from cflow.kernels.vector import (
+from cflow.simd.system import floats, octets, read
+from cflow.simd.vector import (
     F32x32,
     I16x1,
     fma,

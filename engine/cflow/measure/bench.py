@@ -14,15 +14,15 @@ import numpy as np
 
 from cflow.analysis.traffic import streamed_bytes
 from cflow.errors import check_int, require
-from cflow.host.jit import instruction_set
 from cflow.host.machine import machine
-from cflow.measure.bandwidth import read_speed, touched_memory
-from cflow.measure.peers import start_peer
+from cflow.measure.machine.bandwidth import read_speed, touched_memory
+from cflow.measure.peers.rivals import start_peer
 from cflow.measure.ratios import Ratio, paired_ratio, take_turns
 from cflow.measure.workload import EngineRunner, Workload
-from cflow.model.model import Model
-from cflow.model.tiles import tile_name
 from cflow.runtime.engine import Engine, engine_with
+from cflow.simd.jit import instruction_set
+from cflow.weights.model import Model
+from cflow.weights.tiles import tile_name
 
 _COLUMNS = "{:<28}{:>10}{:>8}{:>9}{:>9}"
 

@@ -21,9 +21,9 @@ from cflow.measure.ratios import (
 )
 from cflow.measure.steps import StepTimer
 from cflow.measure.workload import EngineRunner, Workload
-from cflow.model.model import Model
-from cflow.model.weights import Progress
 from cflow.runtime.engine import Engine, engine_with, options_of
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
 
 Configuration = Model | Engine | Mapping[str, Any]
 Run = Callable[[], float]  # one turn, which gives its speed

@@ -7,9 +7,9 @@ from collections.abc import Generator
 
 from cflow.host.limits import available_bytes
 from cflow.host.memory import Bytes, allocate
-from cflow.model.model import Model
-from cflow.model.weights import Packed
 from cflow.runtime.engine import Engine, engine_with, options_of
+from cflow.weights.model import Model
+from cflow.weights.sources import Packed
 
 _BYTES_PER_SECOND = 100e6  # with more weights than this, copying would be much of a comparison
 

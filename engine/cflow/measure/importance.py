@@ -9,14 +9,14 @@ from cflow.errors import require
 from cflow.kernels.matvec import Matvec
 from cflow.measure.quality import Text, scored_windows
 from cflow.model.graph import Graph
-from cflow.model.model import Model
 from cflow.model.nodes import Experts
-from cflow.model.weighted_rounding import Calibrated
-from cflow.model.weights import Progress
 from cflow.runtime.engine import Engine
 from cflow.runtime.plan import Ref
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
+from cflow.weights.calibration import Calibrated
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
 
 _CONTEXT, _ROWS = 512, 32
 
@@ -48,7 +48,7 @@ def calibrate(
                 if progress:
                     progress(done, total)
     importance = {name: (summed / done).astype(np.float32) for name, summed in squares.items()}
-    return model._with_weights(Calibrated(model._weights.source, importance))
+    return model.with_weights(Calibrated(model.weights.source, importance))
 
 
 def _inputs(program: Program, graph: Graph, rows: int) -> Iterator[tuple[str, np.ndarray]]:

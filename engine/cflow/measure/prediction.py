@@ -7,9 +7,9 @@ from cflow.analysis.cost import Prediction, predict_on
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.errors import check_int
 from cflow.host.machine import Machine, check_machine
-from cflow.measure.this_machine import MachineReport, this_machine
-from cflow.model.model import Model
+from cflow.measure.machine.this_machine import MachineReport, this_machine
 from cflow.model.spec import ModelSpec
+from cflow.weights.model import Model
 
 
 def predict(

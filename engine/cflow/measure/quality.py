@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cflow.errors import check_int, require
-from cflow.host.corpus import read_documents
+from cflow.formats.corpus import read_documents
 from cflow.host.files import PathLike
-from cflow.model.model import Model, check_model
-from cflow.model.weights import Progress
 from cflow.runtime.engine import engine_with
 from cflow.runtime.text import encode, prompt_ids
+from cflow.weights.model import Model, check_model
+from cflow.weights.sources import Progress
 
 Text = PathLike | Sequence[str]  # a corpus file, or the documents themselves
 
@@ -55,7 +55,7 @@ def scored_windows(
         ids = encode(model, document)
         assert model.tokenizer
         if len(ids) == len(model.tokenizer.encode(document, add_special_tokens=False).ids):
-            ids = [*model._card.eos_ids[:1], *ids]
+            ids = [*model.card.eos_ids[:1], *ids]
         for start in range(0, len(ids) - 1, context):
             window = ids[start : start + int(min(context, left)) + 1]
             prompt_ids(model, window, context + 1)

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from cflow.errors import CflowError, check_int, require
-from cflow.model.fusion import Fused, fused_tensors
 from cflow.model.nodes import (
     Attention,
     Block,
@@ -19,6 +18,7 @@ from cflow.model.nodes import (
     Sum,
     Tensor,
 )
+from cflow.weights.fusion import Fused, fused_tensors
 
 NODE_KINDS: dict[str, type[Node]] = {
     kind.__name__.lower(): kind for kind in (Embedding, Sum, Attention, Scan, Dense, Experts, Head)
@@ -71,6 +71,9 @@ class Graph:
     @property
     def vocab_size(self) -> int:
         return self.nodes[-1].width
+
+    def has(self, kind: str) -> bool:
+        return any(node.kind == kind for node in self.nodes)
 
     def heaviest_path(self, cost: Callable[[Node], float]) -> tuple[float, tuple[str, ...]]:
         """The dearest chain of nodes from the embedding to the head, and its cost."""

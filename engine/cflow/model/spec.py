@@ -51,12 +51,12 @@ class ModelSpec:
     tied_head: bool = True
     ternary: bool = False  # whether dense FFNs and experts are trained ternary
     scan_state: int = 16
-    _graph: Graph = field(init=False)
+    graph: Graph = field(init=False)
 
     def __post_init__(self) -> None:
         use_plain_numbers(self)
         self._check()
-        object.__setattr__(self, "_graph", self._wire())
+        object.__setattr__(self, "graph", self._wire())
 
     def replace(self, **changes: Any) -> "ModelSpec":
         """A copy with some fields changed."""
@@ -68,7 +68,7 @@ class ModelSpec:
     @cached_property
     def parameters(self) -> int:
         """How many distinct weights the model has."""
-        return sum(math.prod(tensor.full_shape) for tensor in self._graph.tensors.values())
+        return sum(math.prod(tensor.full_shape) for tensor in self.graph.tensors.values())
 
     def __repr__(self) -> str:
         defaults = {f.name: f.default for f in fields(self)}
@@ -83,9 +83,6 @@ class ModelSpec:
     @property
     def _head_dim(self) -> int:
         return self.head_dim or self.width // self.heads
-
-    def _has(self, kind: str) -> bool:
-        return any(node.kind == kind for node in self._graph.nodes)
 
     def _settings(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.init and f.compare}
@@ -160,7 +157,7 @@ def check_spec(spec: object) -> None:
 
 
 def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
-    return {"spec": spec._settings(), "graph": spec._graph.to_json()}
+    return {"spec": spec._settings(), "graph": spec.graph.to_json()}
 
 
 def spec_from_json(data: dict[str, Any]) -> ModelSpec:
@@ -174,6 +171,6 @@ def spec_from_json(data: dict[str, Any]) -> ModelSpec:
     for wiring in wirings.BUILT_IN:
         with suppress(CflowError):
             spec = ModelSpec(**settings, wiring=wiring)
-            if spec._graph == graph:
+            if spec.graph == graph:
                 return spec
     return ModelSpec(**settings, wiring=StoredGraph(graph, settings))

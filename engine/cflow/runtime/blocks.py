@@ -4,18 +4,18 @@ import numpy as np
 
 from cflow.host.memory import round_up
 from cflow.kernels.attention import merge, scan_kernel
-from cflow.kernels.interpreter import Request, request
+from cflow.kernels.experts import Mix, Route, mix, route
 from cflow.kernels.kv_cache import CHUNK, STATE_BYTES, Heads, place
+from cflow.kernels.mamba import Channels, convolve, recur
 from cflow.kernels.matvec import SLOT_BYTES
-from cflow.kernels.routing import Mix, Route, mix, route
 from cflow.kernels.rows import F32
-from cflow.kernels.selective_scan import Channels, convolve, recur
 from cflow.kernels.stream import Embed, embed
 from cflow.model.nodes import Attention, Dense, Embedding, Experts, Head, Scan
-from cflow.model.quant import BLOCK
-from cflow.model.tiles import PANEL
+from cflow.quants.formats import BLOCK
 from cflow.runtime.emitter import Buffer, Emitter, Routed, geometry
+from cflow.runtime.interpreter import Request, request
 from cflow.runtime.plan import Arena, Fetch, Ref
+from cflow.weights.tiles import PANEL
 
 _SCAN_UNITS = 16  # KV heads times segments: how many workers one row's attention can occupy
 

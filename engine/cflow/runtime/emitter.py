@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from cflow.host.memory import LINE_BYTES, round_up
-from cflow.kernels import maths
 from cflow.kernels.matvec import Matvec, matvec
 from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
 from cflow.kernels.row_major import row_major_kernel
@@ -23,12 +22,13 @@ from cflow.kernels.rows import (
     TABLE_BYTES,
     activation_parts,
 )
-from cflow.model.layout import Entry
 from cflow.model.nodes import FeedForward, Head, Node
-from cflow.model.quant import BLOCK, QUANTS
-from cflow.model.tiles import PANEL, Tile
+from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import Options
 from cflow.runtime.plan import Arena, Fetch, Plan, Ref, Task
+from cflow.simd import maths
+from cflow.weights.layout import Entry
+from cflow.weights.tiles import PANEL, Tile
 
 _SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
 _ROW_MAJOR_BAND = 32  # rows that serve every row of a step before the walk moves on

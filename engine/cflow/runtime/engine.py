@@ -12,14 +12,14 @@ import numpy as np
 
 from cflow.errors import check_choice, check_int, require
 from cflow.host.limits import require_memory
-from cflow.model.model import Model, check_model
-from cflow.model.quant import Floats
-from cflow.model.tiles import Tile
-from cflow.model.weights import Progress
+from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor, Rows
 from cflow.runtime.options import DEFAULT_CONTEXT, Options
 from cflow.runtime.sampling import Sampler
 from cflow.runtime.text import Prompt, TextStream, prompt_ids
+from cflow.weights.model import Model, check_model
+from cflow.weights.sources import Progress
+from cflow.weights.tiles import Tile
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Token:
 
 def options_for(model: Model, **given: Any) -> Options:
     check_model(model)
-    stored = model._layout()
+    stored = model.layout()
     return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
 
 
@@ -165,7 +165,7 @@ class Engine:
         that it would get alone; `Token.sequence` says whose a token is."""
         batch = self._batch(prompts, chat=chat)
         samplers = [Sampler(temperature, top_p, seed) for _ in batch]
-        stops = self._model._card.eos_ids if stop_at_eos else ()
+        stops = self._model.card.eos_ids if stop_at_eos else ()
         count = check_int("max_tokens", max_tokens, 0)
         return self._stream(self._new_context(), batch, samplers, count, stops)
 

@@ -8,12 +8,9 @@ import numpy as np
 
 from cflow.errors import CflowError, require
 from cflow.formats.container import spill
-from cflow.host.jit import callback
 from cflow.host.limits import require_memory
 from cflow.host.memory import allocate
-from cflow.model.model import Model
-from cflow.model.quant import Floats
-from cflow.model.weights import Progress
+from cflow.quants.formats import Floats
 from cflow.runtime.emitter import inner_kernels
 from cflow.runtime.options import Options
 from cflow.runtime.plan import Arena, Plan
@@ -21,6 +18,9 @@ from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
 from cflow.runtime.reader import Reader
 from cflow.runtime.workers import Workers
+from cflow.simd.jit import callback
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
 
 Rows = Sequence[tuple[int, int, int]]  # (token, position, sequence)
 PROMPT_ROWS = 64
@@ -30,17 +30,17 @@ class Executor:
     """It trusts its caller: an id or a position out of range would crash the process."""
 
     def __init__(self, model: Model, options: Options, progress: Progress | None = None) -> None:
-        self.graph, self.options = model.spec._graph, options
+        self.graph, self.options = model.spec.graph, options
         on_disk = options.storage != "ram"
         require(
-            not on_disk or options.stream == "all" or model.spec._has("experts"),
+            not on_disk or options.stream == "all" or model.spec.graph.has("experts"),
             f"{model.spec.name} has no experts to leave on disk. Add stream='all' to stream its "
             "other weights, or use storage='ram'.",
         )
         if on_disk:
             self.packed = spill(model, options.tile, progress)
         else:
-            self.packed = model._weights.packed(self.graph, options.tile, progress)
+            self.packed = model.weights.packed(self.graph, options.tile, progress)
         plan = make_plan(self.graph, self.packed.layout, options)
         self._require_memory(plan)
         self._compile()

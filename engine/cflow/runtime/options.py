@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
-from cflow.host.jit import instruction_set
 from cflow.host.limits import usable_cores
-from cflow.model.tiles import Tile, check_tile
+from cflow.simd.jit import instruction_set
+from cflow.weights.tiles import Tile, check_tile
 
 ACTIVATIONS = ("int8", "f32")
 SCHEDULES = ("dataflow", "barrier", "decoupled")

@@ -13,8 +13,8 @@ import numpy as np
 
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
 from cflow.kernels.panels import Kernel
-from cflow.model.layout import Layout
 from cflow.runtime.options import Options
+from cflow.weights.layout import Layout
 
 _OFFSET_BITS = 56
 

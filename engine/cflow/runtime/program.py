@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.host.jit import callback
 from cflow.host.libc import system_calls
 from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
-from cflow.kernels import interpreter
 from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
 from cflow.kernels.rows import ROW_BYTES, STEP_BYTES, share
+from cflow.runtime import interpreter
 from cflow.runtime.plan import Arena, Plan, Ref, Task
+from cflow.simd.jit import callback
 
 _MAX_LOOK_AHEAD = 96  # tasks that an idle worker looks through when several ports run at once
 

@@ -15,9 +15,9 @@ import numpy as np
 from cflow.host.direct_io import DirectFile
 from cflow.host.limits import starting_threads
 from cflow.kernels.matvec import Slot, slot_address
-from cflow.model.weights import Backing
 from cflow.runtime.program import Program
 from cflow.runtime.workers import Workers
+from cflow.weights.sources import Backing
 
 READER_THREADS = 4
 _LEAVE, _DRAIN = -1, -2  # messages other than (task, read)

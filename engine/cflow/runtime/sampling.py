@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cflow.errors import check_int, check_number, require
-from cflow.model.quant import Floats
+from cflow.quants.formats import Floats
 
 _BIN = 128
 

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import NoReturn
 
 from cflow.errors import CflowError, require
-from cflow.model.model import Model
+from cflow.weights.model import Model
 
 Prompt = str | Sequence[int]
 
@@ -42,7 +42,7 @@ def encode(model: Model, text: str, *, chat: bool = False) -> list[int]:
         raise CflowError("The text is not valid Unicode. Check its encoding.") from None
     if chat:  # the template writes its own special tokens
         return list(model.tokenizer.encode(_chat_text(model, text), add_special_tokens=False).ids)
-    start = [] if model._card.start_id is None else [model._card.start_id]
+    start = [] if model.card.start_id is None else [model.card.start_id]
     return start + model.tokenizer.encode(text).ids
 
 
@@ -61,7 +61,7 @@ def _chat_text(model: Model, message: str) -> str:
     """A template comes from a file, so it is rendered in Jinja's sandbox, as transformers does."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    template = model._card.chat_template
+    template = model.card.chat_template
     if not template:
         raise CflowError(f"{model.spec.name} has no chat template. Leave chat off.")
 
@@ -78,7 +78,7 @@ def _chat_text(model: Model, message: str) -> str:
             add_generation_prompt=True,
             raise_exception=refuse,
             strftime_now=datetime.datetime.now().strftime,
-            **model._card.special_tokens,
+            **model.card.special_tokens,
         )
     except Exception as error:  # a template can raise anything
         raise CflowError(f"The chat template of {model.spec.name} failed: {error}.") from error

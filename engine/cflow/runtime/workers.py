@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from cflow.host.jit import callback
 from cflow.host.libc import system_calls
 from cflow.host.limits import one_cpu_per_core, pinned_to, starting_threads, usable_cores
-from cflow.kernels import interpreter
+from cflow.runtime import interpreter
 from cflow.runtime.program import Program
+from cflow.simd.jit import callback
 
 _TICKET, _ABORT = 0, 8  # byte offsets in Control
 _BUDGET_BYTES = 400_000_000  # streamed between two looks at Ctrl-C

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cflow.errors import check_int, require
+from cflow.formats.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.formats.loading import load
-from cflow.host.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.host.files import PathLike, as_path, check_writable
-from cflow.model.model import Model
 from cflow.model.spec import ModelSpec, check_spec
 from cflow.training.sampled import SAMPLED, sampled_corpus
 from cflow.training.settings import Corpus, Settings, TrainingStep
+from cflow.weights.model import Model
 
 _HELD_OUT = 0.03
 

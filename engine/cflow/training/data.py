@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from cflow.errors import check_int
-from cflow.host.corpus import SEPARATOR
+from cflow.formats.corpus import SEPARATOR
 
 
 def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:

@@ -15,16 +15,16 @@ from torch.nn import functional
 
 from cflow.errors import CflowError, require
 from cflow.formats.checkpoint import load_checkpoint, load_optimiser_state, save_checkpoint
-from cflow.host.corpus import SEPARATOR
+from cflow.formats.corpus import SEPARATOR
 from cflow.host.limits import require_memory
-from cflow.model.model import TRAINED, Card, Model
 from cflow.model.spec import ModelSpec
-from cflow.model.weights import Arrays
 from cflow.training.data import batch_at, token_stream, train_tokenizer
 from cflow.training.module import GraphModule
 from cflow.training.optimiser import Optimiser, rate_factor
 from cflow.training.settings import Corpus, Settings, TrainingStep
 from cflow.training.team import Team, join_team
+from cflow.weights.model import TRAINED, Card, Model
+from cflow.weights.sources import Arrays
 
 BALANCE_WEIGHT = 0.01
 CLIP_NORM = 1.0
@@ -92,7 +92,7 @@ class _Run:
             f"{needed:,}. Use more text, or a smaller batch or sequence.",
         )
 
-        self.module = GraphModule(spec._graph, settings.seed).to(team.device)
+        self.module = GraphModule(spec.graph, settings.seed).to(team.device)
         self.module.straight_through = True
         self.optimiser = Optimiser(self.module)
         self.step = 0
@@ -163,9 +163,9 @@ class _Run:
         if not self.path.exists():
             return None
         previous = load_checkpoint(self.path)
-        stored = previous._card.training
+        stored = previous.card.training
         differing = [key for key, value in self.identity.items() if stored.get(key) != value]
-        if previous.spec._graph != self.spec._graph:
+        if previous.spec.graph != self.spec.graph:
             differing.append("architecture")
         require(
             not differing,
@@ -175,9 +175,9 @@ class _Run:
         return previous
 
     def _restore(self, previous: Model) -> None:
-        source, training = previous._weights.source, previous._card.training
+        source, training = previous.weights.source, previous.card.training
         state = load_optimiser_state(self.path)
-        tensors = self.spec._graph.tensors.items()
+        tensors = self.spec.graph.tensors.items()
         self.module.load_weights({n: state.pop(_LATENT + n, source.floats(t)) for n, t in tensors})
         self.step, self.history = training["step"], training["validation_loss"]
         self.training_losses = training.get("training_loss", [])  # older checkpoints lack it
@@ -218,7 +218,7 @@ def _require_training_memory(spec: ModelSpec, tokens: int) -> None:
     """Weights, gradients, two moments and a copy to save; and a few floats per matrix row."""
     rows = sum(
         tensor.shape[0] * (getattr(node, "top_k", 1) if tensor.experts else 1)
-        for node in spec._graph.nodes
+        for node in spec.graph.nodes
         for tensor in node.tensors().values()
     )
     needed = 24 * spec.parameters + 8 * tokens * rows

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from cflow.model import nodes
 from cflow.model.graph import Graph
-from cflow.training.scan import initial_scan_table, selective_scan
+from cflow.training.mamba import initial_scan_table, selective_scan
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,

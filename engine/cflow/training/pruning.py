@@ -12,14 +12,14 @@ from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.quality import Text
 from cflow.model.graph import Graph
-from cflow.model.layout import Layout
-from cflow.model.model import Model, check_model
 from cflow.model.nodes import FeedForward, Tensor
-from cflow.model.quant import BLOCK, Blocks, Floats
 from cflow.model.spec import StoredGraph
-from cflow.model.tiles import DEFAULT_TILE
-from cflow.model.weights import Progress, Quantised, Source, quant_for
+from cflow.quants.formats import BLOCK, Blocks, Floats
 from cflow.training.api import require_torch
+from cflow.weights.layout import Layout
+from cflow.weights.model import Model, check_model
+from cflow.weights.sources import Progress, Quantised, Source, quant_for
+from cflow.weights.tiles import DEFAULT_TILE
 
 Gates = dict[str, np.ndarray]  # by a node's weights: a factor for each channel, 0 if it is removed
 
@@ -50,7 +50,7 @@ def feed_forward_bytes(graph: Graph, quant: str) -> int:
 
 
 def default_budget(model: Model) -> int:
-    size = feed_forward_bytes(model.spec._graph, model.quant)
+    size = feed_forward_bytes(model.spec.graph, model.quant)
     smaller = [cache.size_bytes for cache in machine().caches if size / 8 < cache.size_bytes < size]
     require(
         smaller,
@@ -74,8 +74,8 @@ def choose_gates(
         "+" not in model.quant,
         "This model mixes quants, so its bytes are unclear. Load it with one quant.",
     )
-    graph = model.spec._graph
-    nodes = _prunable(model.spec._graph)
+    graph = model.spec.graph
+    nodes = _prunable(model.spec.graph)
     require(nodes, f"{model.spec.name} has no feed-forward block to prune.")
     budget = (
         default_budget(model)
@@ -96,9 +96,9 @@ def choose_gates(
         values = {name: np.ones_like(score) for name, score in scores.items()}
     else:
         require_torch()
-        from cflow.training.gates import learn_gates, settled
+        from cflow.training.objectives.gates import learn_gates, settled
 
-        layout = model._layout(DEFAULT_TILE)
+        layout = model.layout(DEFAULT_TILE)
         costs = {name: node_bytes(node, layout) / node.hidden for name, node in nodes.items()}
         scores = learn_gates(model, text, costs, budget, check_int("steps", steps, 1), progress)
         values = {name: np.maximum(settled(score), 1e-3) for name, score in scores.items()}
@@ -109,18 +109,18 @@ def choose_gates(
 
 def without_closed_channels(model: Model, gates: Gates) -> Model:
     graph = _narrowed(
-        model.spec._graph, {name: int(np.count_nonzero(g)) for name, g in gates.items()}
+        model.spec.graph, {name: int(np.count_nonzero(g)) for name, g in gates.items()}
     )
     spec = model.spec
     narrow = spec.replace(name=f"{spec.name}, pruned", wiring=StoredGraph(graph, spec._settings()))
-    source = model._weights.source
+    source = model.weights.source
     original = source.source if isinstance(source, Quantised) else source  # to round only once
     return Model(
         narrow,
-        Quantised(_Pruned(original, spec._graph, gates), model.quant),
+        Quantised(_Pruned(original, spec.graph, gates), model.quant),
         model.tokenizer,
-        model._card,
-        model._trained_graph,
+        model.card,
+        model.trained_graph,
     )
 
 
@@ -139,7 +139,7 @@ def _narrowed(graph: Graph, widths: dict[str, int]) -> Graph:
 def _magnitudes(model: Model, node: FeedForward) -> np.ndarray:
     """The size of what goes into a channel times that of what comes out, against the layer's
     mean."""
-    up, down = (model._weights.source.floats(node.tensors()[role]) for role in ("up", "down"))
+    up, down = (model.weights.source.floats(node.tensors()[role]) for role in ("up", "down"))
     products = np.linalg.norm(up, axis=-1) * np.linalg.norm(down, axis=-2)  # [expert, channel]
     sizes = products.reshape(-1, node.hidden).mean(0)
     return sizes / sizes.mean()
@@ -164,7 +164,7 @@ def _best_that_fit(
 
     def fits(removed: int) -> bool:
         return (
-            feed_forward_bytes(_narrowed(model.spec._graph, widths(removed)), model.quant) <= budget
+            feed_forward_bytes(_narrowed(model.spec.graph, widths(removed)), model.quant) <= budget
         )
 
     kept = widths(bisect.bisect_left(range(len(blocks) + 1), True, key=fits))

@@ -3,8 +3,8 @@
 from itertools import count
 from pathlib import Path
 
+from cflow.formats.corpus import SEPARATOR
 from cflow.formats.loading import load
-from cflow.host.corpus import SEPARATOR
 from cflow.host.files import cache_folder, replacing
 from cflow.runtime.engine import Engine
 
@@ -25,9 +25,7 @@ def sampled_corpus() -> Path:
         partial.open("w", encoding="utf-8") as file,
     ):
         for seed in count():
-            tokens = engine.generate(
-                model._card.eos_ids, max_tokens=255, temperature=0.8, seed=seed
-            )
+            tokens = engine.generate(model.card.eos_ids, max_tokens=255, temperature=0.8, seed=seed)
             file.write(f"{''.join(token.text for token in tokens)}\n{SEPARATOR}\n")
             if file.tell() > _CHARACTERS:
                 break

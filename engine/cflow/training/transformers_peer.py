@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from cflow.measure.peers import serve
+from cflow.measure.peers.rivals import serve
 from cflow.measure.workload import Workload
-from cflow.model.quant import quantise
+from cflow.quants.formats import quantise
 
 
 def load_rounded(folder: str, quant: str) -> Any:

@@ -10,17 +10,17 @@ from torch.nn import functional
 from cflow.errors import require
 from cflow.host.limits import require_memory
 from cflow.measure.quality import Text, scored_windows
-from cflow.model.model import Model
-from cflow.model.weights import Progress
 from cflow.training.data import batch_at
 from cflow.training.module import GraphModule
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
 
 
 def module_of(model: Model) -> GraphModule:
     require_memory(
         20 * model.spec.parameters, f"Tuning {model.spec.name}", "Choose a smaller model."
     )
-    graph, source = model.spec._graph, model._weights.source
+    graph, source = model.spec.graph, model.weights.source
     module = GraphModule(graph)
     module.load_weights({name: source.floats(tensor) for name, tensor in graph.tensors.items()})
     return module

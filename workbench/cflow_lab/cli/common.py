@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from cflow.formats.loading import model_named
-from cflow.model.model import Model
 from cflow.model.presets import SIZES
-from cflow.model.quant import QUANTS
 from cflow.model.spec import ROUTINGS
-from cflow.model.tiles import ROW_MAJOR, Tile
-from cflow.model.weights import Progress
+from cflow.quants.formats import QUANTS
 from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
+from cflow.weights.tiles import ROW_MAJOR, Tile
 from cflow_lab.state.settings import WIRING_KNOBS
 
 Arguments = argparse.Namespace

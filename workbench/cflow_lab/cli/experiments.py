@@ -94,9 +94,9 @@ def bench(given: Arguments) -> None:
 
 def tune(given: Arguments) -> None:
     """Find the fastest tile, prefetch distance and read streams on this computer."""
-    from cflow.experiments import tuning
-    from cflow.experiments.geometries import GEOMETRIES
     from cflow.formats.loading import model_named
+    from cflow.studies import tuning
+    from cflow.studies.geometries import GEOMETRIES
 
     if given.model:
         model = model_named(given.model, None, given.quant)

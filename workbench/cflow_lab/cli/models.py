@@ -11,9 +11,9 @@ from cflow.errors import require
 from cflow.formats.container import MAGIC, open_container
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path, check_writable
-from cflow.model.model import TRAINED
-from cflow.model.tiles import tile_name
 from cflow.training.settings import Settings, TrainingStep
+from cflow.weights.model import TRAINED
+from cflow.weights.tiles import tile_name
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,
@@ -215,7 +215,7 @@ def train(given: Arguments) -> None:
             if step.validation_loss is not None:
                 bar.write(f"step {step.step}: validation loss {step.validation_loss:.4f}")
 
-        training = cflow.train(spec, given.corpus, out, on_step=show, **options)._card.training
+        training = cflow.train(spec, given.corpus, out, on_step=show, **options).card.training
     if leader:
         steps = Settings(training["tokens"], training["batch"], training["sequence"]).steps
         ending = "" if training["step"] == steps else " The same command resumes it."

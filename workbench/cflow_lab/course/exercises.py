@@ -8,10 +8,10 @@ from typing import Any
 
 import cflow
 from cflow.errors import CflowError, check_choice
-from cflow.experiments.scorecard import verdict_on_ratio
 from cflow.host.units import MIB
 from cflow.measure.ratios import Ratio
-from cflow.model.quant import BLOCK, QUANTS
+from cflow.quants.formats import BLOCK, QUANTS
+from cflow.studies.scorecard import verdict_on_ratio
 
 Exercise = Callable[[Any], str | None]  # from an answer to a hint, or to None if it is right
 
@@ -56,7 +56,7 @@ def _smallest_delay() -> int:
 def _short_path(spec: Any) -> str | None:
     if not isinstance(spec, cflow.ModelSpec):
         return 'Give a spec, as in cflow.preset("standard", size="tiny", wiring=your_function).'
-    kinds = Counter(node.kind for node in spec._graph.nodes)
+    kinds = Counter(node.kind for node in spec.graph.nodes)
     if min(kinds["attention"], kinds["dense"]) < spec.layers:
         return "Every layer needs an attention and a dense FFN whose outputs reach the head."
     traffic = cflow.traffic(spec)

@@ -15,9 +15,9 @@ from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.kernels.stream import embedding_block
 from cflow.model.isolated import one_matrix
-from cflow.model.quant import BLOCK
-from cflow.model.tiles import PANEL, ROW_MAJOR, Tile, tile_name
+from cflow.quants.formats import BLOCK
 from cflow.runtime.plan import Plan, Task
+from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.charts import side_by_side
 from cflow_lab.figures.colours import BLUE, GREY, RED

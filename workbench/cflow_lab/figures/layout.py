@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow.model.layout import Layout
-from cflow.model.quant import BLOCK
-from cflow.model.tiles import tile_name
+from cflow.quants.formats import BLOCK
+from cflow.weights.layout import Layout
+from cflow.weights.tiles import tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, colour
 from cflow_lab.figures.labels import drawn_key, row_of_labels, shortened, swatch

@@ -2,8 +2,8 @@
 
 from cflow.analysis.cost import kernel_name
 from cflow.host.units import size_text
-from cflow.measure.this_machine import MachineReport
-from cflow.model.quant import BLOCK, QUANTS
+from cflow.measure.machine.this_machine import MachineReport
+from cflow.quants.formats import BLOCK, QUANTS
 from cflow_lab.figures.answer import Answer, Row
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from cflow.experiments.scorecard import FAILS, HOLDS, INCONCLUSIVE
+from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.colours import GREEN, GREY, ORANGE, RED
 from cflow_lab.figures.markup import escape, small

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from cflow.experiments.tile_grid import TilePoint
-from cflow.model.tiles import tile_name
+from cflow.studies.tile_grid import TilePoint
+from cflow.weights.tiles import tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.axes import number_text
 from cflow_lab.figures.bars import Cell, heat_map

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cflow.host.jit import kernels_in_progress
+from cflow.simd.jit import kernels_in_progress
 from cflow_lab.live.latest import Superseded, in_words
 from cflow_lab.live.worker import WORKER, Job
 from cflow_lab.state.results import Key, Question, Results

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from itertools import count
 
+from cflow.formats.hub import cached_bytes
 from cflow.formats.loading import hub_folder, is_downloaded
-from cflow.host.hub import cached_bytes
 from cflow_lab.live.child import Child, Message, abandon, serve
 
 _CHECK_SECONDS = 0.1

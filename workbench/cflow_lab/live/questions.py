@@ -6,9 +6,9 @@ import cflow
 from cflow.analysis.misses import Misses
 from cflow.errors import require
 from cflow.host.files import bundled_folder
+from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.quality import window_losses
 from cflow.measure.steps import StepTimer
-from cflow.measure.this_machine import MachineReport
 from cflow.measure.timeline import Timeline
 from cflow.runtime.text import prompt_ids
 from cflow_lab.live.worker import Job

@@ -72,7 +72,7 @@ class TrainingRun:
         self._changed()
 
     def _read_earlier_steps(self) -> None:
-        earlier = cflow.load(self.path)._card.training
+        earlier = cflow.load(self.path).card.training
         self.losses = [(step, loss) for step, loss in earlier.get("training_loss", ())]
         self.held_out = [(step, loss) for step, loss in earlier["validation_loss"]]
         self._changed()
@@ -85,5 +85,5 @@ class TrainingRun:
 def _sample(path: Path) -> str:
     model = cflow.load(path)
     with cflow.Engine(model, context=64) as engine:
-        tokens = engine.generate(model._card.eos_ids, max_tokens=40, temperature=0.7, seed=0)
+        tokens = engine.generate(model.card.eos_ids, max_tokens=40, temperature=0.7, seed=0)
         return "".join(token.text for token in tokens)

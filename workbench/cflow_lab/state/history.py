@@ -28,4 +28,4 @@ class History:
 
 def _costs_no_memory(old: Subject, new: Subject) -> bool:
     is_tiny = old.configuration.values["size"] == "tiny"
-    return is_tiny or old.model._weights is new.model._weights
+    return is_tiny or old.model.weights is new.model.weights

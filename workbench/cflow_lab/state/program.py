@@ -25,7 +25,7 @@ def program(subject: Subject) -> str:
     settings = subject.settings
     prompt: Any = [1]
     shown = "token.id, end=' '"
-    if subject.model.tokenizer and subject.model._source and settings.prompt:
+    if subject.model.tokenizer and subject.model.source and settings.prompt:
         prompt, shown = settings.prompt, "token.text, end=''"
     generate = call(
         "engine.generate", prompt, chat=subject.is_chat and prompt != [1], **subject.sampling
@@ -52,10 +52,10 @@ def wiring_source(spec: ModelSpec) -> str:
         if preset(name, size="tiny").wiring is spec.wiring:
             return f"wiring = {call('cflow.preset', name)}.wiring"
     lines = ["def wiring(net):", "    v = net.value", "    layers = net.layers()"]
-    if spec._graph.delays:
-        lines.append(f"    net.declare_delays{spec._graph.delays}")
+    if spec.graph.delays:
+        lines.append(f"    net.declare_delays{spec.graph.delays}")
     layer = -1
-    for node in spec._graph.nodes:
+    for node in spec.graph.nodes:
         lines += ["    next(layers)"] * (node.layer - layer)
         layer = max(layer, node.layer)
         lines.append(f"    {_node_source(node)}")

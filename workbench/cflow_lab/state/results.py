@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cflow.host.machine import machine
+from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.ratios import Ratio
-from cflow.measure.this_machine import known_machine
 from cflow_lab.state.subject import FIGURE_SETTINGS, Configuration
 
 Value = TypeVar("Value")

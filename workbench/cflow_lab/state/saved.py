@@ -9,8 +9,8 @@ import cflow
 from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
 from cflow.host.files import PathLike, as_path, malformed, read_json
-from cflow.model.model import RANDOM, Model
 from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+from cflow.weights.model import RANDOM, Model
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
 from cflow_lab.state.shelf import OWN, Own, Shelf
 
@@ -56,7 +56,7 @@ def _describe(own: Own, settings: Settings) -> dict[str, Any]:
     with suppress(CflowError):  # knobs that do not suit it
         spec = spec.replace(**settings.wiring_changes)
     trained = isinstance(own, Model) and own.origin != RANDOM
-    source = own._source if isinstance(own, Model) else ""
+    source = own.source if isinstance(own, Model) else ""
     described = spec_to_json(spec) | {"trained": trained, "source": source}
     return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
 

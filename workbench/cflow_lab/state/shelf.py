@@ -10,8 +10,8 @@ from cflow.errors import CflowError, require
 from cflow.formats.loading import is_config
 from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
-from cflow.model.model import RANDOM, REWIRED, Model
 from cflow.model.spec import ModelSpec
+from cflow.weights.model import RANDOM, REWIRED, Model
 from cflow_lab.state.program import Name, call, spec_source, wiring_source
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
 from cflow_lab.state.subject import BITS, Subject, Writer
@@ -126,9 +126,9 @@ class Shelf:
                 return Model(spec, QuickRandom(spec, quant))
             return cflow.random_model(spec, quant=quant)
 
-        kept = self._keep("timed", (spec._graph.stored, quant), make)
+        kept = self._keep("timed", (spec.graph.stored, quant), make)
         python += f"\nmodel = cflow.random_model(spec, quant={quant!r})"
-        return Subject(settings, Model(spec, kept._weights), writer, python, version)
+        return Subject(settings, Model(spec, kept.weights), writer, python, version)
 
     def _keep(self, place: str, key: object, make: Callable[[], Model]) -> Model:
         if place not in self._kept or self._kept[place][0] != key:
@@ -156,11 +156,11 @@ def _file_version(source: str) -> int:
 
 
 def _own_source(model: Model, quant: str) -> str:
-    if model._source:
+    if model.source:
         knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in WIRING_KNOBS}
-        if model.spec._graph == model._trained_graph:
-            return f"model = {call('cflow.load', model._source, quant=quant, **knobs)}"
-        loaded = call("cflow.load", model._source, quant=quant, **knobs, wiring=Name("wiring"))
+        if model.spec.graph == model.trained_graph:
+            return f"model = {call('cflow.load', model.source, quant=quant, **knobs)}"
+        loaded = call("cflow.load", model.source, quant=quant, **knobs, wiring=Name("wiring"))
         return f"{wiring_source(model.spec)}\nmodel = {loaded}"
     lines = [spec_source(model.spec), f"model = cflow.random_model(spec, quant={quant!r})"]
     if model.origin != RANDOM:

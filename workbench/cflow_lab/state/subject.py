@@ -9,13 +9,13 @@ from typing import Any
 import cflow
 from cflow.analysis.traffic import QUANT_OF_BITS, Traffic, kv_cache_bytes, node_bytes
 from cflow.errors import CflowError
-from cflow.model.fusion import fused_tensors
 from cflow.model.graph import Graph
-from cflow.model.model import Model
-from cflow.model.quant import BLOCK
 from cflow.model.spec import ROUTINGS, ModelSpec
-from cflow.model.weights import Progress
+from cflow.quants.formats import BLOCK
 from cflow.runtime.engine import Engine, options_for
+from cflow.weights.fusion import fused_tensors
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
 from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
 
 BITS = {quant: bits for bits, quant in QUANT_OF_BITS.items()}
@@ -100,7 +100,7 @@ class Subject:
 
     @property
     def graph(self) -> Graph:
-        return self.spec._graph
+        return self.spec.graph
 
     @property
     def bits(self) -> int:
@@ -112,7 +112,7 @@ class Subject:
 
     @property
     def can_chat(self) -> bool:
-        return bool(self.writer and self.writer.model._card.chat_template)
+        return bool(self.writer and self.writer.model.card.chat_template)
 
     @property
     def is_chat(self) -> bool:
@@ -124,7 +124,7 @@ class Subject:
         return {} if self.is_chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
 
     def has(self, kind: str) -> bool:
-        return self.spec._has(kind)
+        return self.spec.graph.has(kind)
 
     def ignores(self, knob: str) -> bool:
         """A user's own wiring is free to ignore any delay."""
@@ -133,7 +133,7 @@ class Subject:
         value = getattr(self.spec, knob)
         other = next(r for r in ROUTINGS if r != value) if knob == "routing" else int(not value)
         try:
-            return self.spec.replace(**{knob: other})._graph == self.graph
+            return self.spec.replace(**{knob: other}).graph == self.graph
         except CflowError:
             return True
 
@@ -161,7 +161,7 @@ class Subject:
     @cached_property
     def node_bytes(self) -> dict[str, tuple[int, int]]:
         """What a token reads at each node: (weights, KV cache)."""
-        layout, settings = self.model._layout(), self.settings
+        layout, settings = self.model.layout(), self.settings
         return {
             node.name: (
                 node_bytes(node, layout),

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.host.machine import machine
-from cflow.model.model import Model
 from cflow.model.nodes import Tensor
 from cflow.model.presets import preset
-from cflow.model.quant import BLOCK, QUANTS, Blocks, Floats
 from cflow.model.spec import ModelSpec
-from cflow.model.weights import Source, quant_for
+from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
+from cflow.weights.model import Model
+from cflow.weights.sources import Source, quant_for
 
 WALL = "wall"
 FIRST_GUESS_GB_PER_SECOND = 0.5  # stands until this CPU has been timed
@@ -64,7 +64,7 @@ class QuickRandom(Source):
 
     @functools.cached_property
     def model(self) -> Model:
-        from cflow.experiments.timing_models import cloned_model
+        from cflow.studies.timing_models import cloned_model
 
         return cloned_model(self.spec, self.quant)
 
@@ -72,7 +72,7 @@ class QuickRandom(Source):
         return quant_for(tensor, self.quant)
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        return self.model._weights.source.read(tensor, expert, rows)
+        return self.model.weights.source.read(tensor, expert, rows)
 
 
 def balanced_disk(model: Model, expert_bytes: int) -> float:
@@ -80,9 +80,9 @@ def balanced_disk(model: Model, expert_bytes: int) -> float:
     from cflow.measure.steps import StepTimer
     from cflow.runtime.engine import Engine
 
-    source = model._weights.source
+    source = model.weights.source
     if isinstance(source, QuickRandom):
-        model = Model(model.spec, source.model._weights)
+        model = Model(model.spec, source.model.weights)
     with Engine(model, threads=1, activations="f32", context=1) as engine:
         timer = StepTimer(engine, 0)
         seconds = []

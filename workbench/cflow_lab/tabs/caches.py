@@ -6,11 +6,11 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.analysis.misses import Misses
-from cflow.experiments.tile_grid import TilePoint, tile_grid
 from cflow.formats.container import GROUP_LAYERS
 from cflow.measure.counters import Counters
-from cflow.model.layout import Layout, stage_major
-from cflow.model.tiles import ROW_MAJOR, Tile, tile_name
+from cflow.studies.tile_grid import TilePoint, tile_grid
+from cflow.weights.layout import Layout, stage_major
+from cflow.weights.tiles import ROW_MAJOR, Tile, tile_name
 from cflow_lab.figures import l1_walk
 from cflow_lab.figures import misses as figures
 from cflow_lab.figures.answer import Answer
@@ -168,7 +168,7 @@ class TileMapView(View):
 class LayoutView(View):
     def _answer(self) -> Answer:
         graph, tile = self._subject.graph, self._subject.settings.tile
-        quant_of = self._subject.model._weights.source.quant_of
+        quant_of = self._subject.model.weights.source.quant_of
         layouts = {
             ".cflow": Layout.of(graph, quant_of, tile),
             ".vflow": Layout.of(graph, quant_of, tile, stage_major(graph, GROUP_LAYERS)),

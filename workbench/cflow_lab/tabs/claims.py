@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.errors import check_int
-from cflow.experiments.recorded import recorded
+from cflow.studies.recorded import recorded
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.scorecard import scorecard_answer
 from cflow_lab.figures.studies import study_answer
@@ -28,8 +28,8 @@ def _claims(_: Subject, job: Job) -> dict[str, Any]:
 
 @question("Measuring", depends_on=(), timing="paused")
 def _study(_: Subject, job: Job, name: str) -> dict[str, Any]:
-    from cflow.experiments.neighbours import run_study
-    from cflow.experiments.neighbours.study import Budget
+    from cflow.studies.neighbours import run_study
+    from cflow.studies.neighbours.study import Budget
 
     return run_study(name, Budget(progress=job))
 
@@ -67,7 +67,7 @@ class _DesignView(View):
     _design = ""
 
     def _build(self) -> list[Any]:
-        from cflow.experiments.neighbours import DESIGNS, TRAINING
+        from cflow.studies.neighbours import DESIGNS, TRAINING
 
         parts: list[Any] = []
         for name in DESIGNS[self._design]:

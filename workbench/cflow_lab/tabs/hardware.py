@@ -6,8 +6,8 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.analysis.cost import Prediction
-from cflow.experiments.what_if import delay_gains
-from cflow.measure.this_machine import MachineReport, known_machine, this_machine
+from cflow.measure.machine.this_machine import MachineReport, known_machine, this_machine
+from cflow.studies.what_if import delay_gains
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.machine import roofline_answer, sweep_answer
 from cflow_lab.figures.what_if import what_if_answer

@@ -5,10 +5,10 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.host.units import size_text
-from cflow.measure.bandwidth import read_speed, touched_memory
-from cflow.measure.this_machine import known_machine
+from cflow.measure.machine.bandwidth import read_speed, touched_memory
+from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.timeline import node_seconds, read_seconds
-from cflow.model.model import RANDOM
+from cflow.weights.model import RANDOM
 from cflow_lab.figures import headline
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.dag import dag, dag_answer, step_count
@@ -63,7 +63,7 @@ class DagView(View):
     def _dag(self) -> Answer:
         subject = self._subject
         # With room for some of the steps that the delays save, the picture visibly shrinks.
-        undelayed = (subject.undelayed or subject.spec)._graph
+        undelayed = (subject.undelayed or subject.spec).graph
         picture = dag(
             subject.graph,
             subject.traffic.critical_path,

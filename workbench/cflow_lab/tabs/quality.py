@@ -4,10 +4,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.experiments.recorded import recorded
-from cflow.model.model import TRAINED
 from cflow.model.spec import ModelSpec
+from cflow.studies.recorded import recorded
 from cflow.training.settings import Settings as TrainingSettings
+from cflow.weights.model import TRAINED
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.loss import loss_chart
 from cflow_lab.figures.markup import escape, notice, small
@@ -135,8 +135,8 @@ def _to_train(subject: Subject) -> ModelSpec:
 
 
 def _described(spec: ModelSpec) -> str:
-    delays = [f"δd = {spec.dense_delay}"] if spec._has("dense") else []
-    if spec._has("experts"):
+    delays = [f"δd = {spec.dense_delay}"] if spec.graph.has("dense") else []
+    if spec.graph.has("experts"):
         delays += [f"δe = {spec.expert_delay}", f"top-{spec.top_k}"]
     return f"{spec.name} with {', '.join(delays)}" if delays else spec.name
 

@@ -8,8 +8,8 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.errors import CflowError
+from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.routing import Choices, choices
-from cflow.measure.this_machine import known_machine
 from cflow.model.nodes import Experts
 from cflow.runtime.text import prompt_ids
 from cflow_lab.figures.answer import Answer
@@ -68,7 +68,7 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
     model = subject.writer.model if subject.writer else subject.model
     tokenizer = model.tokenizer if subject.writer else None
     prompt = subject.settings.prompt if tokenizer else ""
-    ids = prompt_ids(model, prompt or model._card.eos_ids[:1] or [0], 1 << 20)[-_TOKENS:]
+    ids = prompt_ids(model, prompt or model.card.eos_ids[:1] or [0], 1 << 20)[-_TOKENS:]
     options = questions.writer_options(subject) if subject.writer else subject.engine_options
     with cflow.Engine(model, context=2 * _TOKENS, progress=job, **options) as engine:
         for token in engine.generate(
@@ -90,7 +90,7 @@ class ExpertsView(View):
         if not subject.has("experts"):
             return Answer("This model has no experts, so every token reads the same weights")
         model = subject.writer.model if subject.writer else subject.model
-        experts = {n.name: n.experts for n in model.spec._graph.nodes if isinstance(n, Experts)}
+        experts = {n.name: n.experts for n in model.spec.graph.nodes if isinstance(n, Experts)}
         source = subject.writer.label if subject.writer else f"weights that are {model.origin}"
         return routing_answer(*self._session.ask(_routing), experts, source)
 

@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.errors import CflowError
-from cflow.host.jit import kernels_in_progress
+from cflow.simd.jit import kernels_in_progress
 from cflow_lab.figures.markup import notice, small
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER

@@ -1,0 +1,105 @@
+"""The two element-wise steps of a Scan node. A shard is some channels, for every row in turn.
+
+A sequence's memory is kept block by block, as [block, tap or state, 32 channels]. Position 0
+starts it afresh.
+"""
+
+from typing import NamedTuple
+
+from cflow.kernels.rows import F32, Step, row_at, share, store_block
+from cflow.simd.maths import SILU, activate, exp, softplus
+from cflow.simd.system import floats, read
+from cflow.simd.vector import F32x32, fma, load, minimum, splat, store
+
+_BLOCK_BYTES = 32 * F32
+
+
+class Channels(NamedTuple):
+    step: int
+    inner: int
+    state: int
+    rank: int
+    taps: int
+    expanded: int  # u before its convolution, then z
+    expanded_stride: int
+    selected: int  # r, then B, then C
+    selected_stride: int
+    u: int
+    out: int
+    out_stride: int  # of u too
+    quantise: int
+    history: int
+    states: int
+    sequence_bytes: int
+    convolution: int
+    convolution_bias: int
+    step_weights: int
+    step_bias: int
+    rate: int
+    skip: int
+
+
+def convolve(address: int, shard: int, shards: int, upcoming: int) -> int:
+    """u = silu(bias + Σ convolution[k] * the input taps - 1 - k positions ago)"""
+    task = read(Channels, address)
+    blocks, table_row = task.inner // 32, F32 * task.inner
+    first, last = share(0, blocks, shard, shards)
+    for index in range(read(Step, task.step).rows):
+        row, out = row_at(task.step, index), task.u + index * task.out_stride
+        for block in range(first, last):
+            at = _BLOCK_BYTES * block
+            history = task.history + row.sequence * task.sequence_bytes + at * task.taps
+            newest = load(F32x32, task.expanded + index * task.expanded_stride + at)
+            store(history + _BLOCK_BYTES * (row.position % task.taps), newest)  # a ring
+            total = load(F32x32, task.convolution_bias + at)
+            for ago in range(min(task.taps, row.position + 1)):
+                earlier = load(F32x32, history + _BLOCK_BYTES * ((row.position - ago) % task.taps))
+                total = fma(
+                    earlier,
+                    load(F32x32, task.convolution + (task.taps - 1 - ago) * table_row + at),
+                    total,
+                )
+            u = activate(SILU, total)
+            store(out + at, u)  # `recur` reads the floats
+            store_block(out, blocks, block, u, task.quantise)
+    return 0
+
+
+def recur(address: int, shard: int, shards: int, upcoming: int) -> int:
+    """state = exp(-Δ * |rate|) * state + Δ * u * B;  out = (Σ C * state + skip * u) * silu(z)"""
+    task = read(Channels, address)
+    blocks, table_row = task.inner // 32, F32 * task.inner
+    first, last = share(0, blocks, shard, shards)
+    for index in range(read(Step, task.step).rows):
+        row = row_at(task.step, index)
+        selected = floats(task.selected + index * task.selected_stride)
+        for block in range(first, last):
+            at = _BLOCK_BYTES * block
+            states = task.states + row.sequence * task.sequence_bytes + at * task.state
+            delta = load(F32x32, task.step_bias + at)
+            for r in range(task.rank):
+                delta = fma(
+                    load(F32x32, task.step_weights + r * table_row + at), selected[r], delta
+                )
+            delta = softplus(delta)
+            u = load(F32x32, task.u + index * task.out_stride + at)
+            drive, y = delta * u, load(F32x32, task.skip + at) * u
+            for n in range(task.state):
+                rate = load(F32x32, task.rate + n * table_row + at)
+                kept = (
+                    load(F32x32, states + _BLOCK_BYTES * n) if row.position else splat(F32x32, 0.0)
+                )
+                state = fma(
+                    exp(delta * minimum(rate, rate * -1.0)), kept, drive * selected[task.rank + n]
+                )
+                store(states + _BLOCK_BYTES * n, state)
+                y = fma(state, selected[task.rank + task.state + n], y)
+            z = load(F32x32, task.expanded + index * task.expanded_stride + table_row + at)
+            store_block(
+                task.out + index * task.out_stride,
+                blocks,
+                block,
+                y * activate(SILU, z),
+                task.quantise,
+            )
+    return 0

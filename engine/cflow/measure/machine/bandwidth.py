@@ -1,0 +1,60 @@
+"""How fast this computer reads memory: the roof that no decode can pass."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from cflow.host.limits import available_bytes, one_cpu_per_core, pinned_to, starting_threads
+from cflow.host.memory import Bytes, allocate
+from cflow.kernels.probes import read_memory
+from cflow.simd.jit import callback
+
+_WAYS = [(1, 6144), (2, 0), (2, 4096), (4, 0), (4, 2048)]  # (streams a thread, prefetch bytes)
+_GRAIN_BYTES = 1024
+_TRIAL_BYTES = 100_000_000  # read by each thread in one trial, so that starting it costs little
+MAX_WORKING_SET_BYTES = 640_000_000  # far beyond any desktop's caches
+
+
+def together(threads: int, work: Callable[[int], object]) -> float:
+    """Seconds from the first start to the last end of `work(thread)`, run on all threads at
+    once."""
+    # Left alone, a scheduler may start new threads on one core, and the roof would come out low.
+    gate = threading.Barrier(threads)
+    cpus = one_cpu_per_core() if threads > 1 else []
+
+    def timed(thread: int) -> tuple[float, float]:
+        with pinned_to(cpus, thread):
+            gate.wait()
+            started = time.perf_counter()
+            work(thread)
+            return started, time.perf_counter()
+
+    with ThreadPoolExecutor(threads) as pool:
+        with starting_threads(gate.abort):
+            spans = pool.map(timed, range(threads))
+        starts, ends = zip(*spans, strict=True)
+    return max(ends) - min(starts)
+
+
+def touched_memory(size_bytes: int, limit_bytes: int = MAX_WORKING_SET_BYTES) -> Bytes:
+    """Untouched pages all map to one page of zeros, which would be read from the cache."""
+    memory = allocate(min(size_bytes, limit_bytes, available_bytes() // 2), huge_pages=True)
+    memory[:] = 1
+    return memory
+
+
+def read_speed(memory: Bytes, threads: int, *, trials: int = 2, quick: bool = False) -> float:
+    """GB/s: the best of several ways of reading, with each thread reading its own part."""
+    kernel = callback(read_memory).ctypes
+    part = max(len(memory) // threads // _GRAIN_BYTES, 1) * _GRAIN_BYTES
+    if part * threads > len(memory):
+        memory = touched_memory(part * threads)
+    passes = -(-_TRIAL_BYTES // part)
+    ways = _WAYS[1::2] if quick else _WAYS
+
+    def seconds(streams: int, ahead: int) -> float:
+        start = memory.ctypes.data
+        return together(threads, lambda n: kernel(start + n * part, part, streams, ahead, passes))
+
+    return threads * part * passes / min(seconds(*way) for way in ways * trials) / 1e9

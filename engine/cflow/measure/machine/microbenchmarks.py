@@ -1,0 +1,95 @@
+"""The speeds that the cost model is built from: peaks, kernels and overheads, each timed alone."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cflow.analysis.cost import kernel_name
+from cflow.host.memory import PAGE_BYTES, allocate
+from cflow.host.units import KIB
+from cflow.kernels import probes
+from cflow.measure.machine.bandwidth import together
+from cflow.measure.timeline import timeline
+from cflow.model.isolated import one_matrix, only_blocks
+from cflow.model.net import Net
+from cflow.model.spec import ModelSpec
+from cflow.quants.formats import QUANTS
+from cflow.runtime.engine import Engine
+from cflow.simd.jit import callback
+from cflow.weights.random import random_model
+from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR
+
+_KERNELS = [
+    (quant, a) for quant in QUANTS for a in ("int8", "f32") if (quant, a) != ("f32", "int8")
+]
+_PEAKS = {
+    "f32": (probes.multiply_floats, probes.FLOAT_MULTIPLIES),
+    "int8": (probes.multiply_int8, probes.INT8_MULTIPLIES),
+}
+_PEAK_TURNS = 10**6
+
+
+def typical(measure: Callable[[], float], times: int = 5) -> float:
+    return statistics.median(measure() for _ in range(times))
+
+
+def peak_gops(kind: str, cores: int) -> float:
+    """Of one core, while `cores` of them multiply. A multiply-add counts as two operations."""
+    probe, multiplies = _PEAKS[kind]
+    loop, zeros = callback(probe).ctypes, allocate(PAGE_BYTES)
+    seconds = typical(lambda: together(cores, lambda _: loop(zeros.ctypes.data, _PEAK_TURNS)))
+    return 2 * multiplies * _PEAK_TURNS / seconds / 1e9
+
+
+def kernel_rates() -> dict[str, float]:
+    """GB/s of weights that each kernel digests."""
+    return {
+        kernel_name(quant, activations, tile == ROW_MAJOR): _digest_rate(quant, activations, tile)
+        for tile in (DEFAULT_TILE, ROW_MAJOR)
+        for quant, activations in _KERNELS
+    }
+
+
+def _digest_rate(quant: str, activations: str, tile: Any) -> float:
+    """A matrix that stays in L2, so that only the kernel's arithmetic counts."""
+    rows = 200 * KIB // (32 * QUANTS[quant].block_bytes) // 16 * 16
+    model = random_model(one_matrix(rows, 1024), quant=quant)
+    with Engine(model, threads=1, tile=tile, activations=activations, context=32) as engine:
+        seconds = next(s.seconds for s in timeline(engine, tokens=15).spans if s.operator == "head")
+    return rows * 32 * QUANTS[quant].block_bytes / seconds / 1e9
+
+
+def overheads(cores: int) -> dict[str, float]:
+    """From chains of tasks that stream next to nothing, and from one long scan."""
+    short, few_tasks = _chain_seconds(layers=1, threads=1)
+    alone, many_tasks = _chain_seconds(layers=64, threads=1)
+    team, _ = _chain_seconds(layers=64, threads=min(cores, 2))
+    small_task = (alone - short) / (many_tasks - few_tasks)
+    return {
+        "small_task_seconds": small_task,
+        "step_seconds": max(short - few_tasks * small_task, 1e-6),
+        "wait_seconds": max((team - alone) / many_tasks, 1e-7),
+        "scan_seconds": _scan_seconds(),
+    }
+
+
+def _chain_seconds(*, layers: int, threads: int) -> tuple[float, int]:
+    """One step through norms and tiny matrices, and how many tasks that is."""
+    spec = only_blocks(Net.dense, layers=layers, width=64, dense_width=64, vocab_size=64)
+    with Engine(random_model(spec), threads=threads, context=1) as engine:
+
+        def once() -> float:
+            started = time.perf_counter()
+            engine._executor.decode(0, 0)
+            return time.perf_counter() - started
+
+        return typical(once, 300), len(engine._executor.decoder.plan.tasks)
+
+
+def _scan_seconds(width: int = 128, position: int = 500) -> float:
+    """For each cached key or value."""
+    spec = ModelSpec(width=width, layers=1, heads=2, dense_width=0, vocab_size=64)
+    with Engine(random_model(spec), threads=1, context=512) as engine:
+        spans = timeline(engine, position=position).spans
+    return sum(span.seconds for span in spans if span.operator == "scan") / (2 * width * position)

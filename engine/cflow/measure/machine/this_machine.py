@@ -1,0 +1,137 @@
+"""`measure_machine`: every microbenchmark, gathered into one report for this process."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from cflow.errors import CflowError
+from cflow.host.caches import Cache
+from cflow.host.machine import Machine, Speeds, machine
+from cflow.host.units import MIB, size_text
+from cflow.measure.machine import microbenchmarks
+from cflow.measure.machine.bandwidth import read_speed, touched_memory
+from cflow.measure.machine.cliffs import Cliff, bandwidth_sweep, find_cliffs, speed_near
+from cflow.measure.machine.disk import DiskSpeed, disk_speed
+from cflow.simd.jit import instruction_set
+from cflow.weights.sources import Progress
+
+_LARGEST_BYTES = 256 * MIB
+_ASSUMED_DISK = DiskSpeed(
+    gb_per_second=1.0, read_seconds=2e-5, latency_seconds=1e-4, mode="assumed"
+)
+
+
+@dataclass(frozen=True)
+class MachineReport:
+    """Measured, except for the cache sizes."""
+
+    machine: Machine  # with its speeds, for cflow.predict
+    instruction_set: str
+    sweep: tuple[tuple[int, float], ...]  # (working set in bytes, GB/s on one core)
+    cliffs: tuple[Cliff, ...]
+    f32_gops: float  # one core's peak, counting a multiply-add as two operations
+    int8_gops: float
+    disk: DiskSpeed | None
+
+    def __repr__(self) -> str:
+        computer, speeds = self.machine, self.machine.speeds
+        assert speeds
+        levels = enumerate(zip(computer.caches, speeds.cache_gb_per_second, strict=True), 1)
+        lines = [
+            f"{computer.name}: {computer.cores} usable cores, vector path {self.instruction_set}",
+            f"Caches ({computer.basis}), and one core's measured read speed from each:",
+            *(
+                f"  L{level}  {_cache_text(cache)}{rate:7.1f} GB/s"
+                for level, (cache, rate) in levels
+            ),
+            f"RAM (measured): {speeds.core_gb_per_second:.1f} GB/s on one core, "
+            f"{speeds.shared_gb_per_second:.1f} on all",
+            "Cliffs found by the sweep (measured):" if self.cliffs else "The sweep found no cliff.",
+            *(f"  {_cliff_text(cliff)}" for cliff in self.cliffs),
+            f"Peak of one core (measured): {self.f32_gops:.0f} Gop/s in f32, "
+            f"{self.int8_gops:.0f} in int8",
+            "Weights that one core digests from its cache (measured):",
+            *(
+                f"  {name:<28}{rate:6.1f} GB/s"
+                for name, rate in speeds.kernel_gb_per_second.items()
+            ),
+            f"A wait between workers (measured): {1e9 * speeds.wait_seconds:.0f} ns",
+            f"Disk: {self.disk or 'unavailable (no writable cache folder)'}",
+        ]
+        return "\n".join(lines)
+
+
+def _cache_text(cache: Cache) -> str:
+    sharing = "shared" if cache.shared else "per core"
+    return f"{size_text(cache.size_bytes):>9}, {cache.ways:2}-way, {sharing:<9}"
+
+
+def _cliff_text(cliff: Cliff) -> str:
+    fall = f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s"
+    return f"near {size_text(cliff.size_bytes)}: {fall}"
+
+
+_latest: list[MachineReport] = []
+
+
+def measure_machine(*, progress: Progress | None = None) -> MachineReport:
+    """Takes a few seconds. Nothing is stored: the next run may be on another CPU."""
+    computer = machine()
+    report = progress or (lambda done, total: None)
+
+    report(0, 4)
+    memory = touched_memory(max(_LARGEST_BYTES, 4 * computer.caches[-1].size_bytes))
+    sweep = bandwidth_sweep(memory)
+    one_core = microbenchmarks.typical(partial(read_speed, memory, 1, trials=1))
+    all_cores = microbenchmarks.typical(partial(read_speed, memory, computer.cores, trials=1))
+    del memory
+    report(1, 4)
+    f32, int8 = microbenchmarks.peak_gops("f32", 1), microbenchmarks.peak_gops("int8", 1)
+    crowded = microbenchmarks.peak_gops("int8", computer.cores)
+    kernels = microbenchmarks.kernel_rates()
+    report(2, 4)
+    overheads = microbenchmarks.overheads(computer.cores)
+    report(3, 4)
+    try:
+        disk = disk_speed()
+    except CflowError:
+        disk = None
+    report(4, 4)
+
+    cliffs = find_cliffs(sweep)
+    usable = _usable_share(computer.caches[-1], cliffs)
+    capacities = [cache.size_bytes * (usable if cache.shared else 1) for cache in computer.caches]
+    speeds = Speeds(
+        core_gb_per_second=one_core,
+        shared_gb_per_second=max(all_cores, one_core),
+        cache_gb_per_second=tuple(speed_near(sweep, capacity / 2) for capacity in capacities),
+        usable_cache_share=usable,
+        crowded_core_share=min(1.0, crowded / int8),
+        kernel_gb_per_second=kernels,
+        disk_gb_per_second=(disk or _ASSUMED_DISK).gb_per_second,
+        disk_read_seconds=(disk or _ASSUMED_DISK).read_seconds,
+        disk_latency_seconds=(disk or _ASSUMED_DISK).latency_seconds,
+        basis="measured",
+        **overheads,
+    )
+    measured = dataclasses.replace(computer, speeds=speeds)
+    _latest[:] = [MachineReport(measured, instruction_set(), sweep, cliffs, f32, int8, disk)]
+    return _latest[0]
+
+
+def known_machine() -> MachineReport | None:
+    """The latest measurement in this process."""
+    return _latest[0] if _latest else None
+
+
+def this_machine() -> MachineReport:
+    return known_machine() or measure_machine()
+
+
+def _usable_share(last: Cache, cliffs: Sequence[Cliff]) -> float:
+    """Neighbours on a server take a part of the last cache, and then its cliff comes early."""
+    outer = [cliff.size_bytes for cliff in cliffs if cliff.size_bytes > last.size_bytes / 8]
+    # The cost model's memory_rate is halfway down at √2 times a cache's capacity.
+    return min(1.0, outer[-1] / math.sqrt(2) / last.size_bytes) if outer else 1.0

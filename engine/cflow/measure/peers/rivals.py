@@ -1,0 +1,128 @@
+"""Other engines, each in a process of its own, so that its threads and memory are its own."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from cflow.errors import CflowError, check_choice, require
+from cflow.formats.huggingface import folder_of
+from cflow.host.files import scratch_folder
+from cflow.measure.workload import Workload
+from cflow.weights.model import TRAINED, Model
+
+# name -> (the package that it needs, the module that serves it)
+PEERS = {
+    "llama.cpp": ("llama_cpp", "cflow.measure.peers.llama_cpp"),
+    "transformers": ("transformers", "cflow.training.transformers_peer"),
+}
+_SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other is timed
+Setup = Callable[[dict[str, Any], Workload], tuple[dict[str, Any], Callable[[], float]]]
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(PEERS[name][0]) is not None
+
+
+class Peer:
+    """Calling it runs the workload once, and gives tokens per second."""
+
+    def __init__(
+        self, process: "subprocess.Popen[str]", log: IO[bytes], job: dict[str, Any]
+    ) -> None:
+        self._process, self._log = process, log
+        self.about = self._ask(job)  # its version and settings, and some of its last logits
+        self.peak_bytes = 0
+
+    def __call__(self) -> float:
+        time.sleep(_SETTLE_SECONDS)
+        answer = self._ask({})
+        time.sleep(_SETTLE_SECONDS)
+        self.peak_bytes = max(self.peak_bytes, answer["resident_bytes"])
+        return float(answer["tokens_per_second"])
+
+    def _ask(self, message: dict[str, Any]) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        with suppress(OSError):
+            print(json.dumps(message), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            self._log.seek(0)
+            raise CflowError(
+                f"The other engine stopped: {self._log.read().decode(errors='replace')[-600:]}"
+            )
+        answer: dict[str, Any] = json.loads(line)
+        require("error" not in answer, answer.get("error", ""))
+        return answer
+
+
+@contextmanager
+def start_peer(name: str, model: Model, work: Workload, threads: int) -> Iterator[Peer]:
+    check_choice("against", name, PEERS)
+    require(
+        is_installed(name),
+        f'{name} is not installed. In the project\'s folder, run: pip install ".[bench]"',
+    )
+    with scratch_folder() as scratch:
+        if name == "llama.cpp":
+            from cflow.formats.gguf_export import export_gguf
+
+            path: Path | None = scratch / "model.gguf"
+            export_gguf(model, scratch / "model.gguf")
+        else:
+            path = folder_of(model)
+            require(
+                path and model.origin == TRAINED,
+                "transformers can only be compared on a Hugging Face checkpoint, wired as it is.",
+            )
+        job = {
+            "path": str(path),
+            "quant": model.quant,
+            "threads": threads,
+            "work": dataclasses.asdict(work),
+        }
+        with peer_process(PEERS[name][1], job) as peer:
+            yield peer
+
+
+@contextmanager
+def peer_process(module: str, job: dict[str, Any], **variables: str) -> Iterator[Peer]:
+    command = [sys.executable, "-m", module]
+    pipe = subprocess.PIPE
+    environment = os.environ | variables
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=log, text=True, env=environment
+        ) as process,
+    ):
+        try:
+            yield Peer(process, log, job)
+        finally:
+            process.kill()
+
+
+def serve(setup: Setup) -> None:
+    """The other end: read a job, answer with `about`, then run once for each further line."""
+    import psutil
+
+    job = json.loads(sys.stdin.readline())
+    try:
+        about, run = setup(job, Workload(**job["work"]))
+        print(json.dumps(about), flush=True)
+        for _ in sys.stdin:
+            answer = {
+                "tokens_per_second": run(),
+                "resident_bytes": psutil.Process().memory_info().rss,
+            }
+            print(json.dumps(answer), flush=True)
+    except CflowError as error:
+        print(json.dumps({"error": str(error)}), flush=True)

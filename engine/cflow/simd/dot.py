@@ -1,0 +1,244 @@
+"""The integer dot product, and a table lookup: what each instruction set does its own way.
+
+Both operands are tuples of vectors of 16 words. Lane r of the result is the sum, over the tuple,
+of the four products of the bytes in word r. It is exact, so every path gives the same integers.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from cflow.simd.jit import instruction_set
+from cflow.simd.vector import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Emitted,
+    I32x16,
+    broadcast,
+    call_llvm,
+    constant,
+    operation,
+    shuffle,
+)
+
+# VNNI multiplies unsigned bytes by signed ones, so `dot_bytes` raises each weight by this much.
+BYTE_BIAS = 128 if instruction_set().endswith("vnni") else 0
+Pairs = list[tuple[Any, Any]]  # (weights, activations), each as wide as one register
+
+
+@operation
+def splat_words(address: Any) -> Emitted:
+    """The 32 bytes at `address` as eight vectors, each with one word in every lane."""
+    return types.UniTuple(I32x16, 8), _splat_words
+
+
+@operation
+def dot_nibbles(weights: Any, activations: Any) -> Emitted:
+    """For weights from 0 to 15, and at most eight vectors."""
+    return I32x16, lambda b, w, x: _dot(b, w, x, signed=False)
+
+
+@operation
+def dot_bytes(weights: Any, activations: Any) -> Emitted:
+    """For signed weights. The result is that of weights + BYTE_BIAS."""
+    return I32x16, lambda b, w, x: _dot(b, w, x, signed=True)
+
+
+@operation
+def dot_nibbles_by_rows(weights: Any, addresses: Any) -> Emitted:
+    """`dot_nibbles` with the 32 activations at each of several addresses."""
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_rows, signed=False)
+
+
+@operation
+def dot_bytes_by_rows(weights: Any, addresses: Any) -> Emitted:
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_rows, signed=True)
+
+
+@operation
+def dot_by_lookup(codes: Any, tables: Any) -> Emitted:
+    """Ternary weights without a multiply: each half of a byte is two weights, and picks its sum
+    of two activations from a table of 16. `codes` is two vectors, and `tables` is the address of
+    [half, byte, 16] int8 sums."""
+
+    def emit(b: Any, packed: Any, at: Any) -> Any:
+        shorts = ir.VectorType(I16, 64)
+        total = ir.VectorType(I16, 64)([0] * 64)
+        for word, vector in enumerate(cgutils.unpack_tuple(b, packed)):
+            # One table serves 16 bytes, so gather the same byte of all 16 rows.
+            by_column = shuffle(
+                b,
+                _viewed(b, vector, I8),
+                [4 * row + byte for byte in range(4) for row in range(16)],
+            )
+            for half in range(2):
+                indices = b.and_(
+                    b.lshr(by_column, constant(by_column, 4 * half)), constant(by_column, 15)
+                )
+                table = b.load(
+                    b.inttoptr(b.add(at, I64(128 * half + 64 * word)), by_column.type.as_pointer()),
+                    align=1,
+                )
+                total = b.add(total, b.sext(_look_up(b, table, indices), shorts))
+        quarters = [shuffle(b, total, range(start, start + 16)) for start in range(0, 64, 16)]
+        return b.sext(reduce(b.add, quarters), I32x16.llvm)
+
+    return I32x16, emit
+
+
+def _look_up(b: Any, tables: Any, indices: Any) -> Any:
+    """A byte shuffle: each index picks from the 16 bytes of `tables` that lie beside it."""
+    width, name = _SHUFFLES.get(instruction_set(), (16, ""))
+    pieces = []
+    for start in range(0, 64, width):
+        table, index = (shuffle(b, side, range(start, start + width)) for side in (tables, indices))
+        picked = call_llvm(b, name, table.type, table, index) if name else table
+        for lane in map(I32, range(0 if name else width)):
+            picked = b.insert_element(
+                picked, b.extract_element(table, b.extract_element(index, lane)), lane
+            )
+        pieces.append(picked)
+    return _joined(b, pieces)
+
+
+def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
+    lanes, path = _PATHS[instruction_set()]
+    pairs = list(
+        zip(*(cgutils.unpack_tuple(b, side) for side in (weights, activations)), strict=True)
+    )
+    pieces = []
+    for start in range(0, 16, lanes):
+        span = range(start, start + lanes)
+        pieces.append(
+            path(b, [(shuffle(b, w, span), shuffle(b, x, span)) for w, x in pairs], signed)
+        )
+    return _joined(b, pieces)
+
+
+def _dot_by_rows(b: Any, weights: Any, addresses: Any, *, signed: bool) -> Any:
+    rows = cgutils.unpack_tuple(b, addresses)
+    if instruction_set() == "avx2":
+        dots = _avx2_by_rows(b, cgutils.unpack_tuple(b, weights), rows, signed)
+    else:
+        dots = [_dot(b, weights, _splat_words(b, at), signed=signed) for at in rows]
+    return cgutils.pack_array(b, dots)
+
+
+def _splat_word(b: Any, address: Any, index: int, lanes: int) -> Any:
+    pointer = b.inttoptr(b.add(address, I64(4 * index)), I32.as_pointer())
+    return broadcast(b, b.load(pointer, align=1), lanes)
+
+
+def _splat_words(b: Any, address: Any) -> Any:
+    return cgutils.pack_array(b, [_splat_word(b, address, index, 16) for index in range(8)])
+
+
+def _joined(b: Any, pieces: list[Any]) -> Any:
+    while len(pieces) > 1:
+        both = range(2 * pieces[0].type.count)
+        pieces = [shuffle(b, pieces[i], both, pieces[i + 1]) for i in range(0, len(pieces), 2)]
+    return pieces[0]
+
+
+def _viewed(b: Any, vector: Any, element: Any) -> Any:
+    lanes = vector.type.count * vector.type.element.width // element.width
+    return b.bitcast(vector, ir.VectorType(element, lanes))
+
+
+def _vnni(b: Any, pairs: Pairs, signed: bool) -> Any:
+    zero = constant(pairs[0][0], 0)
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * zero.type.count}"
+    chains = [zero, zero]
+    for index, (w, x) in enumerate(pairs):
+        unsigned = b.xor(w, constant(w, -0x7F7F7F80)) if signed else w  # flips each sign bit
+        chain = index // 4  # two short chains finish sooner than one long one
+        chains[chain] = call_llvm(b, name, zero.type, chains[chain], unsigned, x)
+    return b.add(*chains)
+
+
+def _avx2(b: Any, pairs: Pairs, signed: bool) -> Any:
+    total = reduce(b.add, [_avx2_product(b, w, x, signed) for w, x in pairs])
+    return total if signed else _avx2_widen(b, total)
+
+
+def _avx2_by_rows(b: Any, weights: list[Any], addresses: list[Any], signed: bool) -> list[Any]:
+    """AVX2's 16 registers cannot hold an unpacked block. So each vector of weights meets all the
+    rows at once, and only their running sums have to be kept."""
+    sums: dict[tuple[int, int], Any] = {}  # by row and panel
+    for index in (0, 4, 1, 5, 2, 6, 3, 7):  # both nibbles of a byte, while it is in a register
+        panels = [shuffle(b, weights[index], range(start, start + 8)) for start in (0, 8)]
+        for row, address in enumerate(addresses):
+            x = _splat_word(b, address, index, 8)
+            for panel, w in enumerate(panels):
+                product = _avx2_product(b, w, x, signed)
+                total = b.add(sums[row, panel], product) if index else product
+                sums[row, panel] = _in_register(b, total)
+    words = {place: total if signed else _avx2_widen(b, total) for place, total in sums.items()}
+    return [_joined(b, [words[row, 0], words[row, 1]]) for row in range(len(addresses))]
+
+
+def _in_register(b: Any, vector: Any) -> Any:
+    """No instruction at all, but LLVM cannot see through it. Otherwise it would regroup a chain of
+    additions into a tree, whose partial sums spill to the stack."""
+    return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], False)
+
+
+def _avx2_product(b: Any, weights: Any, activations: Any, signed: bool) -> Any:
+    """Nibbles' products are left in 16 bits, which hold the sum of eight: 16 * 15 * 127."""
+    w, x = _viewed(b, weights, I8), _viewed(b, activations, I8)
+    if signed:  # one side has to be unsigned, so the weight's sign moves to the activation
+        w, x = (call_llvm(b, "llvm.x86.avx2.psign.b", w.type, side, w) for side in (w, x))
+    shorts = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), w, x)
+    return _avx2_widen(b, shorts) if signed else shorts
+
+
+def _avx2_widen(b: Any, shorts: Any) -> Any:
+    return call_llvm(
+        b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), shorts, constant(shorts, 1)
+    )
+
+
+def _neon(b: Any, pairs: Pairs, signed: bool) -> Any:
+    total = constant(pairs[0][0], 0)
+    for pair in pairs:
+        w, x = (_viewed(b, side, I8) for side in pair)
+        total = call_llvm(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, w, x)
+    return total
+
+
+def _portable(b: Any, pairs: Pairs, signed: bool) -> Any:
+    """Shifts and 16-bit multiplies, which every vector unit has."""
+
+    def split(vector: Any, bits: int) -> tuple[Any, Any]:
+        amount = constant(vector, bits)
+        return b.ashr(b.shl(vector, amount), amount), b.ashr(vector, amount)
+
+    sums = []
+    for pair in pairs:
+        (w_low, w_high), (x_low, x_high) = (split(_viewed(b, side, I16), 8) for side in pair)
+        sums.append(b.add(b.mul(w_low, x_low), b.mul(w_high, x_high)))
+    if not signed:
+        sums = [reduce(b.add, sums)]
+    return reduce(b.add, [b.add(*split(_viewed(b, total, I32), 16)) for total in sums])
+
+
+# instruction set -> (words in a register, its dot product)
+_PATHS: dict[str, tuple[int, Callable[[Any, Pairs, bool], Any]]] = {
+    "avx512_vnni": (16, _vnni),
+    "avx_vnni": (8, _vnni),
+    "avx2": (8, _avx2),
+    "neon_dot": (4, _neon),
+    "portable": (4, _portable),
+}
+_SHUFFLES = {
+    "avx512_vnni": (64, "llvm.x86.avx512.pshuf.b.512"),
+    "avx_vnni": (32, "llvm.x86.avx2.pshuf.b"),
+    "avx2": (32, "llvm.x86.avx2.pshuf.b"),
+    "neon_dot": (16, "llvm.aarch64.neon.tbl1.v16i8"),
+}

@@ -1,0 +1,100 @@
+"""Rebuilding the shipped checkpoints, and the study of what the delays cost in quality."""
+
+import dataclasses
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from cflow.analysis.traffic import traffic
+from cflow.formats.loading import load, save
+from cflow.formats.shipped import GRID, nearest_shipped, shipped_specs
+from cflow.host.files import PathLike
+from cflow.host.machine import machine
+from cflow.measure.quality import perplexity
+from cflow.model.spec import ModelSpec
+from cflow.model.wirings import delayed
+from cflow.studies.recorded import write_record
+from cflow.training.api import train
+from cflow.training.settings import Settings
+from cflow.weights.model import Model
+
+PAPER_PERPLEXITY = {
+    "arch4_async_experts": 6.26,
+    "arch2_4_combined": 6.50,
+    "arch2_4_sync": 6.52,
+    "arch5": 6.77,
+    "arch1": 7.21,
+    "arch3": 7.24,
+}
+_REPEATED = ("standard", "arch2_4_combined")
+_SEEDS = 3
+_CONTEXT = 256
+
+
+def rebuild(
+    corpus: PathLike, validation: PathLike, runs: Path, data: Path, tokens: int = Settings.tokens
+) -> None:
+    """Train into `runs`, resuming whatever is there.
+    Write the checkpoints and the study to `data`."""
+    specs = shipped_specs()
+
+    def trained(name: str, seed: int = 0) -> Model:
+        print(f"{name}, seed {seed}", flush=True)
+        out = runs / f"{name}-seed{seed}.safetensors"
+        model = train(specs[name], corpus, out, seed=seed, validation=validation, tokens=tokens)
+        if model.card.training["step"] < Settings(tokens).steps:
+            raise KeyboardInterrupt
+        return model
+
+    def score(model: Model) -> dict[str, float]:
+        result = perplexity(model, validation, context=_CONTEXT)
+        return {"perplexity": result.perplexity, "bits_per_byte": result.bits_per_byte}
+
+    rows = {}
+    shipped = {}
+    for name, spec in specs.items():
+        model = trained(name)
+        path = data / "checkpoints" / f"{name}.safetensors"
+        save(model.replace(quant="ternary" if spec.ternary else "q4_0"), path)
+        shipped[name] = load(path)
+        rows[name] = _describe(spec) | {"float": score(model), "shipped": score(shipped[name])}
+    seeds = {
+        name: [
+            rows[name]["float"]["perplexity"],
+            *(score(trained(name, s))["perplexity"] for s in range(1, _SEEDS)),
+        ]
+        for name in _REPEATED
+    }
+    combined = shipped["arch2_4_combined"]
+    rewired = []
+    for dense, expert in product(GRID, GRID):
+        delays = {"dense_delay": dense, "expert_delay": expert}
+        model = shipped["standard"].replace(quant=None, **delays)
+        proper = rows[nearest_shipped(model.spec)[0]]["shipped"]["perplexity"]
+        rewired.append(delays | {"rewired": score(model)["perplexity"], "trained": proper})
+    study = {
+        "cpu": machine().name,
+        "training": dataclasses.asdict(Settings(tokens)),
+        "checkpoints": list(rows.values()),
+        "seeds": seeds,
+        "top_k": [
+            {"top_k": k} | score(combined.replace(top_k=k))
+            for k in range(1, combined.spec.experts + 1)
+        ],
+        "rewired": rewired,
+    }
+    write_record(data / "quality.json", study)
+
+
+def _describe(spec: ModelSpec) -> dict[str, Any]:
+    label = spec.name.removesuffix("_block").removesuffix("_ternary_moe")
+    if spec.wiring is delayed:
+        routing = " pre" if spec.routing == "pre_dense" else ""
+        label = f"{spec.dense_delay}/{spec.expert_delay}{routing}"
+    return {
+        "name": spec.name,
+        "label": label,
+        "parameters": spec.parameters,
+        "path_bytes": traffic(spec).path_bytes,
+        "paper_perplexity": PAPER_PERPLEXITY.get(spec.name),
+    }

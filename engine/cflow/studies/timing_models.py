@@ -1,0 +1,42 @@
+"""Models that are quick to set up for timing."""
+
+import numpy as np
+
+from cflow.host.limits import require_memory
+from cflow.host.memory import allocate
+from cflow.model.spec import ModelSpec
+from cflow.weights.model import Model
+from cflow.weights.random import random_model
+from cflow.weights.sources import Packed, pack_entry
+from cflow.weights.tiles import DEFAULT_TILE
+
+
+def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Model:
+    """Random weights for timing alone, made quickly: a matrix is a copy of an earlier one of its
+    shape, and an expert of one of the first few. Each copy has its own memory, and routers differ.
+    """
+    model = random_model(spec, quant=quant)
+    layout = model.layout()
+    source = model.weights.source
+    require_memory(
+        layout.size_bytes,
+        f"A model of {spec.parameters / 1e9:.2g} B parameters",
+        "Try on a larger machine.",
+    )
+    data = allocate(layout.size_bytes, huge_pages=True)
+    made: dict[object, np.ndarray] = {}
+    for entry, expert, offset in layout.pieces():
+        target = data[offset : offset + entry.size_bytes]
+        part = entry.fused.parts[0]
+        kind = (part.name.rpartition(".")[2], part.shape, (expert or 0) % distinct_experts)
+        if kind in made and part.kind == "matrix":
+            np.copyto(target, made[kind])
+        else:
+            pack_entry(source, entry, expert, DEFAULT_TILE, target)
+            made[kind] = target
+    return Model(spec, Packed(layout, data))
+
+
+def in_memory(model: Model) -> Model:
+    """The model with its tiles as its source, so that other tilings are copies of those."""
+    return model.with_weights(model.weights.packed(model.spec.graph, DEFAULT_TILE))

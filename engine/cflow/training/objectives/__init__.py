@@ -1,0 +1,1 @@
+"""Terms that training can add to the loss."""

@@ -1,0 +1,73 @@
+"""Branch-predictable activations: a penalty on the entropy of whether each FFN unit fires.
+
+A kernel that skipped silent units would branch on each. A unit that nearly always fires, or
+nearly never, makes a branch that the CPU can predict. Our kernels do not branch, so the
+predictor here is simulated.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cflow.errors import require
+from cflow.measure.quality import Text
+from cflow.model.nodes import Dense, FeedForward
+from cflow.training.tuning import batches, module_of, tune, weights_of
+from cflow.weights.model import Model
+from cflow.weights.sources import Arrays, Progress
+
+_SOFTNESS = 0.1  # of the step that stands for "fires", so that it has a gradient
+
+
+def binary_entropy(p: Tensor) -> Tensor:
+    """In bits."""
+    p = p.clamp(1e-6, 1 - 1e-6)
+    return -(p * p.log2() + (1 - p) * (1 - p).log2())
+
+
+def tune_firing(
+    model: Model, text: Text, weight: float, steps: int, progress: Progress | None = None
+) -> Model:
+    require(model.spec.graph.has("dense"), f"{model.spec.name} has no dense FFN.")
+    module = module_of(model)
+    entropies = []
+
+    def watch(node: FeedForward, values: Tensor) -> None:
+        if isinstance(node, Dense):
+            entropies.append(binary_entropy((values / _SOFTNESS).sigmoid().mean((0, 1))).mean())
+
+    def penalty() -> Tensor:
+        mean = torch.stack(entropies).mean()
+        entropies.clear()
+        return weight * mean
+
+    module.observer = watch
+    optimiser = torch.optim.Adam(module.parameters(), lr=1e-3)
+    tune(module, optimiser, list(batches(model, text, steps)), penalty, progress)
+    return Model(model.spec, Arrays(weights_of(module)), model.tokenizer, model.card)
+
+
+@torch.no_grad()
+def firing_trace(model: Model, text: Text, windows: int = 8) -> np.ndarray:
+    """[token, unit]: whether each unit of each dense FFN fired."""
+    module = module_of(model)
+    layers = []
+    module.observer = lambda node, values: (
+        layers.append(values.flatten(0, 1) > 0) if isinstance(node, Dense) else None
+    )
+    module(next(batches(model, text, 1, batch=windows))[:, :-1])
+    return torch.cat(layers, dim=1).numpy()
+
+
+def mean_entropy(trace: np.ndarray) -> float:
+    return float(binary_entropy(torch.from_numpy(trace.mean(axis=0))).mean())
+
+
+def misprediction_rate(trace: np.ndarray) -> float:
+    """With a two-bit saturating counter for each unit: the best case, with no two sharing one."""
+    counters = np.ones(trace.shape[1], np.int8)
+    wrong = 0
+    for fired in trace:
+        wrong += int(np.count_nonzero((counters >= 2) != fired))
+        counters = np.clip(counters + np.where(fired, 1, -1), 0, 3)
+    return wrong / trace.size

@@ -1,0 +1,1 @@
+"""Weights, from wherever they are kept to the tiles that the engine reads."""

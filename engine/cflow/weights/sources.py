@@ -1,0 +1,188 @@
+"""Weights on their way from wherever they are kept to the tiles that the engine reads."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from cflow.host.limits import require_memory
+from cflow.host.memory import Bytes, allocate
+from cflow.model.graph import Graph
+from cflow.model.nodes import Tensor
+from cflow.quants.formats import BLOCK, Blocks, Floats, quantise
+from cflow.weights.layout import Entry, Layout
+from cflow.weights.tiles import DEFAULT_TILE, Tile, pack, unpack
+
+Progress = Callable[[int, int], None]  # (done, total); it may raise to cancel the work
+_CHUNK_VALUES = 1 << 19  # floats held at a time: they stay in cache until they are quantised
+
+
+class Source(ABC):
+    """Somewhere that tensors can be read from, a few rows at a time."""
+
+    def quant_of(self, tensor: Tensor) -> str:
+        """How a matrix is stored."""
+        return "f32"
+
+    @abstractmethod
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks: ...
+
+    def floats(self, tensor: Tensor) -> Floats:
+        """The whole tensor, all its experts included, dequantised."""
+        whole = slice(0, tensor.shape[0])
+        parts = [self.read(tensor, expert, whole) for expert in tensor.copies]
+        arrays = [p.floats(tensor.shape[1]) if isinstance(p, Blocks) else p for p in parts]
+        return np.stack(arrays).reshape(tensor.full_shape)
+
+    def blocks(self, tensor: Tensor, expert: int | None) -> Blocks:
+        """One whole matrix, as it is stored."""
+        whole = self.read(tensor, expert, slice(0, tensor.shape[0]))
+        return quantise(whole, self.quant_of(tensor))
+
+
+@dataclass
+class Arrays(Source):
+    """Tensors that are already in memory."""
+
+    values: dict[str, Floats]
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
+        array = self.values[tensor.name]
+        return (array if expert is None else array[expert])[rows]
+
+
+@dataclass
+class Quantised(Source):
+    """Another source, with its matrices rounded as they are read."""
+
+    source: Source
+    quant: str
+
+    def quant_of(self, tensor: Tensor) -> str:
+        return quant_for(tensor, self.quant)
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        values = self.source.read(tensor, expert, rows)
+        return quantise(values, self.quant_of(tensor)) if tensor.kind == "matrix" else values
+
+
+def quant_for(tensor: Tensor, quant: str) -> str:
+    """In a ternary model only the feed-forward matrices are ternary. The rest keep 8 bits."""
+    return "q8_0" if quant == "ternary" and not tensor.feed_forward else quant
+
+
+@dataclass(frozen=True)
+class Backing:
+    """The file behind mapped weights. It is held open, so it survives being replaced."""
+
+    path: Path
+    file: BinaryIO
+    data_offset: int
+
+    def __del__(self) -> None:
+        self.file.close()
+
+
+@dataclass(eq=False)
+class Packed(Source):
+    """Weights as the engine reads them: one run of bytes, in memory or mapped from a file."""
+
+    layout: Layout
+    data: Bytes
+    backing: Backing | None = None
+    _unpacked: tuple[int, Blocks] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        entries = self.layout.entries.values()
+        self._entry_of = {part.name: entry for entry in entries for part in entry.fused.parts}
+
+    def quant_of(self, tensor: Tensor) -> str:
+        return self._entry_of[tensor.name].quant
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        entry = self._entry_of[tensor.name]
+        fused = entry.fused
+        offset = self.layout.offset_of(entry, expert)
+        data = self.data[offset : offset + entry.size_bytes]
+        wanted = fused.rows_of(tensor)[rows]
+        if not fused.is_matrix:
+            return data.view(np.float32)[wanted]
+        kept = self._unpacked  # the next read is nearly always of the same matrix
+        if kept is None or kept[0] != offset:
+            kept = offset, unpack(data, entry.quant, fused.rows, fused.blocks, self.layout.tile)
+        finished = tensor == fused.parts[-1] and rows.stop >= tensor.shape[0]
+        self._unpacked = None if finished else kept
+        return kept[1][wanted]
+
+
+def row_chunks(tensor: Tensor) -> Iterator[slice]:
+    step = max(1, _CHUNK_VALUES // (tensor.shape[1] + BLOCK))
+    for start in range(0, tensor.shape[0], step):
+        yield slice(start, min(start + step, tensor.shape[0]))
+
+
+def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, target: Bytes) -> None:
+    """Fuse, quantise and tile one stored tensor into `target`."""
+    fused = entry.fused
+    if not fused.is_matrix:
+        target[:] = 0
+        for part in fused.parts:
+            target.view(np.float32)[fused.rows_of(part)] = source.floats(part)
+        return
+    matrix = Blocks.zeros(entry.quant, fused.rows, fused.blocks)
+    for part in fused.parts:
+        places = fused.rows_of(part)
+        for rows in row_chunks(part):
+            matrix[places[rows]] = quantise(source.read(part, expert, rows), entry.quant)
+    pack(matrix, tile, target)
+
+
+def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
+    largest = max(entry.size_bytes for entry in layout.entries.values())
+    require_memory(
+        layout.size_bytes + 2 * largest,
+        "This model",
+        "Choose a smaller size or quant='q4_0', or leave its experts on storage='disk'.",
+    )
+    data = allocate(layout.size_bytes, huge_pages=True)
+    done = 0
+    for entry, expert, offset in layout.pieces():
+        if progress:
+            progress(done, layout.size_bytes)
+        pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
+        done += entry.size_bytes
+    return Packed(layout, data)
+
+
+class Weights:
+    """A source and its latest tiling. Models that differ only in wiring share one of these."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._tiled: Packed | None = None
+        self._lock = threading.Lock()
+        self.spilled: Packed | None = None  # in a temporary file, for storage="disk"
+
+    @property
+    def stored_tile(self) -> Tile:
+        return self.source.layout.tile if isinstance(self.source, Packed) else DEFAULT_TILE
+
+    def layout(self, graph: Graph, tile: Tile) -> Layout:
+        ready = self._ready(tile)
+        return ready.layout if ready else Layout.of(graph, self.source.quant_of, tile)
+
+    def packed(self, graph: Graph, tile: Tile, progress: Progress | None = None) -> Packed:
+        with self._lock:
+            if ready := self._ready(tile):
+                return ready
+            self._tiled = None  # frees the previous tiling first, unless an engine still reads it
+            self._tiled = pack_all(self.source, self.layout(graph, tile), progress)
+            return self._tiled
+
+    def _ready(self, tile: Tile) -> Packed | None:
+        copies = (self.source, self._tiled)
+        return next((c for c in copies if isinstance(c, Packed) and c.layout.tile == tile), None)
