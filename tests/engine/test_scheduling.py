@@ -11,7 +11,7 @@ import pytest
 import cflow
 from cflow.kernels.matvec import Matvec, band_at, tile_offset
 from cflow.runtime.interpreter import Task
-from cflow.runtime.plan import Arena
+from cflow.tasks.plan import Arena
 from equations import decoded_logits, random_case
 
 KERNEL = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)

@@ -11,7 +11,7 @@ import pytest
 
 import cflow
 from cflow.host import direct_io
-from cflow.runtime.plan import Arena
+from cflow.tasks.plan import Arena
 from equations import random_case
 
 

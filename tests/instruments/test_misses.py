@@ -14,7 +14,7 @@ from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.kernels.matvec import band_at
 from cflow.model.isolated import one_matrix
-from cflow.runtime.plan import Arena, Ref
+from cflow.tasks.plan import Arena, Ref
 
 XEON = cflow.machine("xeon-e5-2650")
 TINY = cflow.preset("standard", size="tiny")

@@ -16,7 +16,7 @@ from cflow.kernels.experts import Mix, Route
 from cflow.kernels.mamba import Channels
 from cflow.kernels.rows import F32, activation_parts, share
 from cflow.kernels.stream import AddNorm, Embed, embedding_block
-from cflow.runtime.plan import Plan, Task
+from cflow.tasks.plan import Plan, Task
 from cflow.weights.tiles import PANEL
 
 Run = tuple[int, int, int, int, int, int]

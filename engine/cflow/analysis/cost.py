@@ -19,7 +19,7 @@ from cflow.kernels.panels import GROUP
 from cflow.kernels.rows import F32
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
-from cflow.runtime.plan import Plan, Task
+from cflow.tasks.plan import Plan, Task
 from cflow.weights.model import Model
 
 _QUANT_OF_BYTES = {quant.block_bytes: name for name, quant in QUANTS.items()}

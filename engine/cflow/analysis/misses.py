@@ -19,7 +19,7 @@ from cflow.model.graph import Graph
 from cflow.model.isolated import one_matrix
 from cflow.model.nodes import Experts
 from cflow.model.spec import ModelSpec
-from cflow.runtime.plan import Arena, Plan, Ref, Task
+from cflow.tasks.plan import Arena, Plan, Ref, Task
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import DEFAULT_TILE, Tile

@@ -13,7 +13,7 @@ from cflow.host.machine import Machine
 from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
-from cflow.runtime.plan import Plan, Task
+from cflow.tasks.plan import Plan, Task
 
 Routing = Mapping[str, Sequence[int]]  # experts node -> the experts that it chose
 # A cache's sets fill unevenly, so some lines outlast a whole cache's worth of other reads.

@@ -7,8 +7,8 @@ from cflow.errors import check_int
 from cflow.host.machine import Machine
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import check_engine_options, options_for
-from cflow.runtime.plan import Plan
 from cflow.runtime.planner import make_plan
+from cflow.tasks.plan import Plan
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 

@@ -11,9 +11,9 @@ from cflow.measure.quality import Text, scored_windows
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
 from cflow.runtime.engine import Engine
-from cflow.runtime.plan import Ref
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
+from cflow.tasks.plan import Ref
 from cflow.weights.calibration import Calibrated
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress

@@ -13,8 +13,8 @@ from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
-from cflow.runtime.plan import Plan
 from cflow.runtime.reader import Read
+from cflow.tasks.plan import Plan
 
 READ, WAIT, DISK_STALL = "read", "wait", "disk stall"
 _SHORTEST_WAIT_SECONDS = 5e-7  # a shorter gap is the interpreter finding its next shard

@@ -12,9 +12,9 @@ from cflow.kernels.rows import F32
 from cflow.kernels.stream import Embed, embed
 from cflow.model.nodes import Attention, Dense, Embedding, Experts, Head, Scan
 from cflow.quants.formats import BLOCK
-from cflow.runtime.emitter import Buffer, Emitter, Routed, geometry
 from cflow.runtime.interpreter import Request, request
-from cflow.runtime.plan import Arena, Fetch, Ref
+from cflow.tasks.emitter import Buffer, Emitter, Routed, geometry
+from cflow.tasks.plan import Arena, Fetch, Ref
 from cflow.weights.tiles import PANEL
 
 _SCAN_UNITS = 16  # KV heads times segments: how many workers one row's attention can occupy

@@ -11,14 +11,14 @@ from cflow.formats.container import spill
 from cflow.host.limits import require_memory
 from cflow.host.memory import allocate
 from cflow.quants.formats import Floats
-from cflow.runtime.emitter import inner_kernels
 from cflow.runtime.options import Options
-from cflow.runtime.plan import Arena, Plan
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
 from cflow.runtime.reader import Reader
 from cflow.runtime.workers import Workers
 from cflow.simd.jit import callback
+from cflow.tasks.emitter import inner_kernels
+from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 

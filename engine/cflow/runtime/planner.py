@@ -13,9 +13,9 @@ from cflow.kernels.stream import AddNorm, add_norm
 from cflow.model.graph import Graph
 from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Scan, Sum
 from cflow.runtime import blocks
-from cflow.runtime.emitter import Buffer, Chain, Emitter, Routed
 from cflow.runtime.options import Options
-from cflow.runtime.plan import Arena, Fetch, Plan, Port, Ref
+from cflow.tasks.emitter import Buffer, Chain, Emitter, Routed
+from cflow.tasks.plan import Arena, Fetch, Plan, Port, Ref
 from cflow.weights.layout import Layout
 
 _READ_AHEAD_BLOCKS = 2  # when all weights are streamed: one layer's attention and dense FFN

@@ -12,8 +12,8 @@ from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
 from cflow.kernels.rows import ROW_BYTES, STEP_BYTES, share
 from cflow.runtime import interpreter
-from cflow.runtime.plan import Arena, Plan, Ref, Task
 from cflow.simd.jit import callback
+from cflow.tasks.plan import Arena, Plan, Ref, Task
 
 _MAX_LOOK_AHEAD = 96  # tasks that an idle worker looks through when several ports run at once
 

@@ -29,7 +29,6 @@ from cflow.model.isolated import one_matrix
 from cflow.model.nodes import Embedding, Head
 from cflow.model.presets import preset
 from cflow.runtime.engine import Engine
-from cflow.runtime.plan import Plan
 from cflow.runtime.text import encode
 from cflow.simd.jit import instruction_set
 from cflow.studies.geometries import GEOMETRIES
@@ -41,6 +40,7 @@ from cflow.studies.scorecard import (
     verdict_on_ratio,
 )
 from cflow.studies.timing_models import cloned_model, in_memory
+from cflow.tasks.plan import Plan
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.random import random_model

@@ -16,7 +16,7 @@ from cflow.host.machine import Machine
 from cflow.kernels.stream import embedding_block
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import BLOCK
-from cflow.runtime.plan import Plan, Task
+from cflow.tasks.plan import Plan, Task
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.charts import side_by_side

@@ -1,9 +1,11 @@
 """Writes one node's tasks into a plan: their buffers, their waits and their shards."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,11 +26,13 @@ from cflow.kernels.rows import (
 )
 from cflow.model.nodes import FeedForward, Head, Node
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.options import Options
-from cflow.runtime.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.simd import maths
+from cflow.tasks.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.weights.layout import Entry
 from cflow.weights.tiles import PANEL, Tile
+
+if TYPE_CHECKING:
+    from cflow.runtime.options import Options
 
 _SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
 _ROW_MAJOR_BAND = 32  # rows that serve every row of a step before the walk moves on
@@ -55,7 +59,7 @@ class Chain:
     chosen: dict[str, tuple[Ref, int]] = field(default_factory=dict)
 
     @classmethod
-    def start(cls, plan: Plan) -> "Chain":
+    def start(cls, plan: Plan) -> Chain:
         return cls(plan, plan.reserve(STEP_BYTES + plan.rows * ROW_BYTES))
 
     def release(self, *buffers: Buffer) -> None:
@@ -200,7 +204,7 @@ class Emitter:
         hidden: Buffer | None = None,
         rows: range | None = None,
         owner: int | None = None,
-        routed: "Routed | None" = None,
+        routed: Routed | None = None,
     ) -> int:
         """out = matrix @ x + bias; and hidden = the node's activation of out, if it is given."""
         plan = self.plan

@@ -3,18 +3,22 @@
 The executor runs it, the cache simulator replays it and the cost model plays it.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
 from cflow.kernels.panels import Kernel
-from cflow.runtime.options import Options
 from cflow.weights.layout import Layout
+
+if TYPE_CHECKING:
+    from cflow.runtime.options import Options
 
 _OFFSET_BITS = 56
 
@@ -31,7 +35,7 @@ class Ref(int):
     """An address before there is any memory: the arena in the top bits, then the offset."""
 
     @classmethod
-    def to(cls, arena: Arena, offset: int = 0) -> "Ref":
+    def to(cls, arena: Arena, offset: int = 0) -> Ref:
         return cls((arena << _OFFSET_BITS) + offset)
 
     @property
@@ -42,7 +46,7 @@ class Ref(int):
     def offset(self) -> int:
         return self & (1 << _OFFSET_BITS) - 1
 
-    def __add__(self, offset: int) -> "Ref":
+    def __add__(self, offset: int) -> Ref:
         return Ref(int(self) + offset)
 
 
