@@ -52,7 +52,7 @@ def dag_answer(
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
     title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
     title += f"the critical path carries {size}"
-    title += f", {share:.0%} of the blocks' bytes"
+    title += f" ({share:.0%})"
     rows = [
         {
             "node": node.name,

@@ -28,9 +28,7 @@ def node_details(
     if seconds is None:
         facts.append("not timed yet")
     elif seconds[1]:
-        facts.append(
-            f"{time_text(seconds[0])} computing and {time_text(seconds[1])} reading (measured)"
-        )
+        facts.append(f"{time_text(seconds[0])}, disk {time_text(seconds[1])} (measured)")
     else:
         facts.append(f"{time_text(seconds[0])} (measured)")
     return f"{name}: {escape(shapes)}. {escape('; '.join(facts))}."
