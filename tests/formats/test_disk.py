@@ -133,6 +133,7 @@ def test_the_mode_in_effect_is_reported(monkeypatch, shipped):
         expected = engine.logits([1, 2])
     monkeypatch.setattr(direct_io, "_open_direct", lambda _: None)
     monkeypatch.delattr(os, "preadv")  # as on Windows
+    monkeypatch.delattr(os, "pread")
     with cflow.Engine(shipped, storage="disk", disk_gb_per_second=1) as engine:
         assert engine.storage_mode.endswith("RAM, capped at an emulated 1 GB/s")
         np.testing.assert_array_equal(engine.logits([1, 2]), expected)

@@ -1,16 +1,19 @@
 """.cflow, .vflow and checkpoints: what is saved comes back, and what is damaged is refused."""
 
 import json
+import os
 import random
 import struct
-import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file
 
 import cflow
+from cflow.formats.checkpoint import load_optimiser_state, save_checkpoint
 from cflow.formats.container import open_container
 from equations import random_case
 
@@ -192,7 +195,6 @@ def test_a_header_with_any_wrong_value_is_refused_or_harmless(tmp_path):
     assert 250 < refused < 400
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot replace an open file")
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_saving_over_the_loaded_file(tmp_path, shipped, suffix):
     path, expected = tmp_path / f"model{suffix}", logits_of(shipped)
@@ -203,7 +205,8 @@ def test_saving_over_the_loaded_file(tmp_path, shipped, suffix):
         np.testing.assert_array_equal(engine.logits([1, 5, 9, 2]), expected)
     np.testing.assert_array_equal(logits_of(loaded, storage="disk"), expected)
     assert cflow.load(path).quant == "f32"
-    assert list(tmp_path.iterdir()) == [path]
+    if os.name != "nt":  # there, a mapped file is only put aside
+        assert list(tmp_path.iterdir()) == [path]
 
 
 def test_ctrl_c_keeps_the_old_file(tmp_path, shipped):
@@ -242,3 +245,32 @@ def test_saving_holds_one_tensor_at_a_time(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < (tmp_path / "model.cflow").stat().st_size / 8
+
+
+def test_any_flipped_bit_in_a_checkpoint_is_noticed(tmp_path):
+    path, dice = tmp_path / "model.safetensors", random.Random(0)
+    state = {"moment": np.arange(2000, dtype=np.float32).reshape(40, 50).T}
+    save_checkpoint(cflow.load(FIXTURES / "version1.safetensors"), path, state)
+    np.testing.assert_equal(load_optimiser_state(path), state)
+    good = path.read_bytes()
+    in_state = good.index(state["moment"].tobytes()) + 100
+    in_spec = good.index(b"1e-05") + 4
+    for at in [in_state, in_spec, *dice.sample(range(len(good)), 150)]:
+        bad = tmp_path / f"{at}.safetensors"
+        bad.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+        for read in (cflow.load, load_optimiser_state) if at == in_state else (cflow.load,):
+            with pytest.raises(cflow.CflowError):
+                read(bad)
+
+
+def test_checksums_only_add_keys_that_older_readers_ignore(tmp_path):
+    def contents(path):
+        with safe_open(path, framework="numpy") as file:
+            return json.loads(file.metadata()["cflow"]), load_file(path)
+
+    cflow.save(cflow.load(FIXTURES / "version1.safetensors"), tmp_path / "new.safetensors")
+    old_header, old_tensors = contents(FIXTURES / "version1.safetensors")
+    header, tensors = contents(tmp_path / "new.safetensors")
+    assert header.keys() - old_header.keys() == {"checksums", "header_checksum"}
+    assert header["version"] == 1
+    np.testing.assert_equal(tensors, old_tensors)

@@ -1,6 +1,7 @@
 """Checkpoints: one safetensors file with a model and, during training, the optimiser's state."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from cflow.formats.description import check_version, describe, interpret
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
 from cflow.host.limits import require_memory
+from cflow.host.open_file import Span
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
 from cflow.weights.model import Model
@@ -40,21 +42,17 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
         quants[name] = source.quant_of(tensor)
         parts = [source.blocks(tensor, expert) for expert in tensor.copies]
         arrays[name] = np.stack([p.to_bytes() for p in parts]).reshape(*tensor.full_shape[:-1], -1)
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     header = {"version": VERSION, "quants": quants} | describe(model)
+    header["checksums"] = {name: zlib.crc32(array) for name, array in arrays.items()}
+    header["header_checksum"] = zlib.crc32(_compact(header).encode())
     with replacing(path) as partial:
-        partial.write_bytes(save(arrays, {_KEY: json.dumps(header, separators=(",", ":"))}))
+        partial.write_bytes(save(arrays, {_KEY: _compact(header)}))
 
 
 def load_checkpoint(path: Path) -> Model:
-    file = TensorFile(path)
-    require(
-        _KEY in file.metadata,
-        f"{path} is not a checkpoint of cflow-lab's. If it is only a part of a model, give its "
-        "folder.",
-    )
+    file, header = _open_verified(path)
     with malformed(path, "checkpoint"):
-        header = json.loads(file.metadata[_KEY])
-        check_version(header["version"], VERSION, "checkpoint")
         spec, tokenizer, card = interpret(header)
         source = _CheckpointSource(file, header["quants"])
         for tensor in spec.graph.tensors.values():
@@ -63,9 +61,46 @@ def load_checkpoint(path: Path) -> Model:
 
 
 def load_optimiser_state(path: Path) -> dict[str, Floats]:
-    file = TensorFile(path)
+    file, _ = _open_verified(path)
     names = [name for name in file.tensors if name.startswith(_STATE)]
     return {name.removeprefix(_STATE): file.read(name) for name in names}
+
+
+def _compact(header: dict[str, Any]) -> str:
+    return json.dumps(header, separators=(",", ":"))
+
+
+def _open_verified(path: Path) -> tuple[TensorFile, dict[str, Any]]:
+    stored = TensorFile(path)
+    require(
+        _KEY in stored.metadata,
+        f"{path} is not a checkpoint of cflow-lab's. If it is only a part of a model, give its "
+        "folder.",
+    )
+    with malformed(path, "checkpoint"):
+        header = json.loads(stored.metadata[_KEY])
+        check_version(header["version"], VERSION, "checkpoint")
+        if "checksums" in header or "header_checksum" in header:
+            _verify(stored, header)
+        else:  # it was written before checkpoints had checksums
+            stored.file.take_fingerprint()
+    return stored, header
+
+
+def _verify(stored: TensorFile, header: dict[str, Any]) -> None:
+    rest = {key: value for key, value in header.items() if key != "header_checksum"}
+    require(
+        zlib.crc32(_compact(rest).encode()) == header["header_checksum"]
+        and header["checksums"].keys() == stored.tensors.keys(),
+        "The header is corrupt: its checksum is wrong. Get a fresh copy.",
+    )
+    spans = {name: Span(*stored.extent(name), crc) for name, crc in header["checksums"].items()}
+    stored.file.spans = list(spans.values())
+    for name, span in spans.items():
+        require(
+            stored.file.is_intact(span),
+            f"The tensor {name!r} is corrupt: its checksum is wrong. Get a fresh copy.",
+        )
 
 
 class _CheckpointSource(Source):

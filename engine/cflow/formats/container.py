@@ -1,7 +1,6 @@
 """The .cflow and .vflow files. docs/formats.md is their specification."""
 
 import json
-import mmap
 import os
 import shutil
 import struct
@@ -17,7 +16,8 @@ import numpy as np
 from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.formats.description import check_version, describe, interpret
 from cflow.host.files import cache_folder, malformed, read_bytes, replacing
-from cflow.host.memory import LINE_BYTES, PAGE_BYTES, prefer_huge_pages
+from cflow.host.memory import LINE_BYTES, PAGE_BYTES
+from cflow.host.open_file import SMALL_FILE_BYTES, OpenFile, Span
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
 from cflow.quants.formats import QUANTS
@@ -30,7 +30,7 @@ from cflow.weights.tiles import Tile, check_tile
 VERSION = 1
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
 GROUP_LAYERS = 4  # in a vertical group of a .vflow
-VERIFY_ON_LOAD_BYTES = 128_000_000  # checking a larger file would take a noticeable time
+VERIFY_ON_LOAD_BYTES = SMALL_FILE_BYTES
 _PREAMBLE = struct.Struct("<8sIIQQ")  # magic, version, header's CRC-32, data bytes, header bytes
 _CHECKSUM_BYTES = 4 << 20
 _MAX_HEADER_BYTES = 256 << 20
@@ -42,7 +42,7 @@ class Container:
     version: int
     model: Model
     packed: Packed
-    checksums: list[int]
+    checksums: list[int]  # of the data, 4 MiB at a time
 
 
 def save_container(model: Model, path: Path, tile: Tile, progress: Progress | None = None) -> None:
@@ -63,7 +63,7 @@ def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
         with tempfile.TemporaryFile(dir=folder) as file:
             _write(model, file, ".cflow", tile, folder, progress)
             os.fsync(file.fileno())
-            weights.spilled = _open(os.fdopen(os.dup(file.fileno()), "rb"), folder).packed
+            weights.spilled = _open(OpenFile(folder, os.dup(file.fileno()))).packed
     except OSError as error:
         raise CflowError(
             f"Cannot write the model to {folder}: {error.strerror}. Set CFLOW_CACHE to a folder "
@@ -130,17 +130,16 @@ def open_container(
 ) -> Container:
     """Map the file. By default its checksums are verified only if it is small."""
     read_bytes(path, 64)
-    container = _open(path.open("rb"), path)
+    file = OpenFile(path)
+    container = _open(file)
     if len(container.packed.data) <= VERIFY_ON_LOAD_BYTES if verify is None else verify:
-        _verify(container, path, progress)
+        _verify(file, container, progress)
     return container
 
 
-def _open(file: BinaryIO, path: Path) -> Container:
-    backing = Backing(path, file, PAGE_BYTES)
-    file_bytes = os.fstat(file.fileno()).st_size
-    file.seek(0)
-    preamble = file.read(PAGE_BYTES)
+def _open(file: OpenFile) -> Container:
+    path, file_bytes = file.path, file.size_bytes
+    preamble = file.read(0, min(PAGE_BYTES, file_bytes)).tobytes()
     with malformed(path, "model file"):
         kind = next((kind for kind, magic in MAGIC.items() if preamble.startswith(magic)), "")
         require(kind or len(preamble) < 8, "This is not a .cflow or .vflow file.")
@@ -153,8 +152,7 @@ def _open(file: BinaryIO, path: Path) -> Container:
             f"The file is truncated or corrupt: it has {file_bytes:,} bytes, but its header "
             f"describes {expected:,}. Get a fresh copy.",
         )
-        file.seek(PAGE_BYTES + data_bytes)
-        text = file.read(header_bytes)
+        text = file.read(PAGE_BYTES + data_bytes, header_bytes).tobytes()
         require(
             zlib.crc32(text) == checksum and not any(preamble[_PREAMBLE.size :]),
             "The header is corrupt: its checksum is wrong. Get a fresh copy.",
@@ -164,9 +162,9 @@ def _open(file: BinaryIO, path: Path) -> Container:
         layout = _layout(header, spec.graph, data_bytes)
         checksums = [int(value) for value in header["checksums"]]
         require(len(checksums) == -(-data_bytes // _CHECKSUM_BYTES), "Checksums are missing.")
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    prefer_huge_pages(mapping)
-    packed = Packed(layout, np.frombuffer(mapping, np.uint8, data_bytes, PAGE_BYTES), backing)
+    file.spans = [Span(PAGE_BYTES + data_bytes, header_bytes, checksum)]
+    file.spans += _data_spans(checksums, data_bytes)
+    packed = Packed.from_file(layout, Backing(path, file, PAGE_BYTES))
     return Container(kind, version, Model(spec, packed, tokenizer, card), packed, checksums)
 
 
@@ -204,17 +202,23 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
     return Layout(check_tile(header["tile"]), entries, banks, data_bytes)
 
 
-def _verify(container: Container, path: Path, progress: Progress | None) -> None:
-    packed = container.packed
-    assert packed.backing
-    packed.backing.file.seek(PAGE_BYTES)
-    for index, checksum in enumerate(container.checksums):
-        start = index * _CHECKSUM_BYTES
-        end = min(start + _CHECKSUM_BYTES, len(packed.data))
-        if zlib.crc32(packed.backing.file.read(end - start)) != checksum:
-            raise CflowError(
-                f"{path} is corrupt: the checksum of its weights from byte {start:,} to {end:,} "
-                "is wrong. Get a fresh copy."
-            )
+def _data_spans(checksums: list[int], data_bytes: int) -> list[Span]:
+    starts = range(0, data_bytes, _CHECKSUM_BYTES)
+    return [
+        Span(PAGE_BYTES + start, min(_CHECKSUM_BYTES, data_bytes - start), checksum)
+        for start, checksum in zip(starts, checksums, strict=True)
+    ]
+
+
+def _verify(file: OpenFile, container: Container, progress: Progress | None) -> None:
+    data_bytes = len(container.packed.data)
+    for span in _data_spans(container.checksums, data_bytes):
+        start = span.start - PAGE_BYTES
+        end = start + span.size_bytes
+        require(
+            file.is_intact(span),
+            f"{file.path} is corrupt: the checksum of its weights from byte {start:,} to {end:,} "
+            "is wrong. Get a fresh copy.",
+        )
         if progress:
-            progress(end, len(packed.data))
+            progress(end, data_bytes)

@@ -2,6 +2,7 @@
 
 import struct
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from cflow.errors import CflowError, check_int, require
 from cflow.formats.gguf_names import gguf_name, gguf_rows
 from cflow.formats.gguf_tokenizer import tokenizer_from_gguf
 from cflow.host.files import malformed, read_bytes
+from cflow.host.open_file import OpenFile
 from cflow.model.nodes import MAX_WIDTH, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Blocks, Floats, quantise
@@ -49,7 +51,7 @@ class _Reader(gguf.GGUFReader):
 
 def load_gguf(path: Path) -> Model:
     with malformed(path, "GGUF file"):
-        reader = _open(path)
+        file, reader = _open(path)
         architecture = reader.setting("general.architecture")
         require(
             architecture in ARCHITECTURES,
@@ -62,7 +64,7 @@ def load_gguf(path: Path) -> Model:
         )
         stored = {tensor.name: tensor for tensor in reader.tensors}
         spec = _spec(reader, architecture, stored, path.stem)
-        source = _GgufSource(stored, spec, architecture)
+        source = _GgufSource(file, stored, spec, architecture)
         tokenizer = tokenizer_from_gguf(
             lambda key, *default: reader.setting(f"tokenizer.{key}", *default)
         )
@@ -88,7 +90,7 @@ def load_gguf(path: Path) -> Model:
     return Model(spec, source, tokenizer, card)
 
 
-def _open(path: Path) -> _Reader:
+def _open(path: Path) -> tuple[OpenFile, _Reader]:
     start = read_bytes(path, 24)
     require(
         len(start) == 24 and start.startswith(b"GGUF"),
@@ -99,7 +101,11 @@ def _open(path: Path) -> _Reader:
         version in (2, 3), f"GGUF version {version} is not read; only little-endian 2 and 3 are."
     )
     require(max(tensors, settings) < 1 << 20, "The header is corrupt: its sizes are absurd.")
-    return _Reader(path)
+    file = OpenFile(path)
+    file.take_fingerprint()
+    reader = _Reader(path)
+    require(file.has_its_name(), "The file was replaced while it was being opened. Load it again.")
+    return file, reader
 
 
 def _spec(reader: _Reader, architecture: str, stored: dict[str, Any], name: str) -> ModelSpec:
@@ -144,9 +150,31 @@ def _spec(reader: _Reader, architecture: str, stored: dict[str, Any], name: str)
     )
 
 
+@dataclass(frozen=True)
+class _Stored:
+    """Where a tensor lies in the file. A vector counts as one row."""
+
+    kind: gguf.GGMLQuantizationType
+    offset: int
+    dtype: np.dtype[Any]  # of a row's items: floats, or the bytes of quant blocks
+    row_bytes: int
+
+
 class _GgufSource(Source):
-    def __init__(self, stored: dict[str, Any], spec: ModelSpec, architecture: str) -> None:
-        self.stored = stored
+    """The library maps the file, which crashes if the file is cut short. So it only parses the
+    header, and the rows are read here."""
+
+    def __init__(
+        self, file: OpenFile, stored: dict[str, Any], spec: ModelSpec, architecture: str
+    ) -> None:
+        self.file = file
+        self.stored = {
+            name: _Stored(
+                t.tensor_type, t.data_offset, t.data.dtype, t.data.shape[-1] * t.data.itemsize
+            )
+            for name, t in stored.items()
+            if t.data.ndim
+        }
         self.spec = spec
         self.architecture = architecture
         for tensor in spec.graph.tensors.values():
@@ -164,15 +192,21 @@ class _GgufSource(Source):
                 raise CflowError(f"{name!r} is of the type {kind}, which cannot be read.") from None
 
     def quant_of(self, tensor: Tensor) -> str:
-        return _KEPT.get(self.stored[gguf_name(tensor)].tensor_type.name, "q8_0")
+        return _KEPT.get(self.stored[gguf_name(tensor)].kind.name, "q8_0")
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         stored = self.stored[gguf_name(tensor)]
         wanted = gguf_rows(tensor, self.spec, self.architecture)[rows]
         if len(tensor.shape) == 1:
-            values = gguf.dequantize(np.array(stored.data), stored.tensor_type)
+            values = gguf.dequantize(self._rows(stored, 0, 1)[0], stored.kind)
             return values.astype(np.float32)[wanted]
-        data = np.asarray(stored.data if expert is None else stored.data[expert])[wanted]
-        if stored.tensor_type.name in ("Q4_0", "Q8_0"):
+        first, last = int(wanted.min()), int(wanted.max())
+        skipped = (expert or 0) * tensor.shape[0]
+        data = self._rows(stored, skipped + first, last + 1 - first)[wanted - first]
+        if stored.kind.name in ("Q4_0", "Q8_0"):
             return Blocks.from_bytes(self.quant_of(tensor), data)
-        return quantise(gguf.dequantize(data, stored.tensor_type), self.quant_of(tensor))
+        return quantise(gguf.dequantize(data, stored.kind), self.quant_of(tensor))
+
+    def _rows(self, stored: _Stored, first: int, count: int) -> np.ndarray:
+        data = self.file.read(stored.offset + first * stored.row_bytes, count * stored.row_bytes)
+        return data.view(stored.dtype).reshape(count, -1)

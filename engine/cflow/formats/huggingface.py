@@ -153,9 +153,10 @@ class _Safetensors(Source):
         self.stored: dict[str, tuple[TensorFile, str]] = {}
         for path in _shards(self.folder):
             require(path.exists(), f"The shard {path} is missing. Download the model again.")
-            file = TensorFile(path)
-            for key in file.tensors:
-                self.stored[key.removeprefix("model.").removeprefix("gpt_neox.")] = file, key
+            shard = TensorFile(path)
+            shard.file.take_fingerprint()
+            for key in shard.tensors:
+                self.stored[key.removeprefix("model.").removeprefix("gpt_neox.")] = shard, key
 
     def head_is_tied(self) -> bool:
         """The config's flag can contradict the tensors, and the tensors are what there is."""

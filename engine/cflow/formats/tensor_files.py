@@ -2,16 +2,15 @@
 
 import json
 import math
-import threading
-import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError
 from cflow.host.files import read_bytes
+from cflow.host.open_file import OpenFile
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
 
@@ -24,33 +23,35 @@ class TensorFile:
         from safetensors import SafetensorError, safe_open
 
         read_bytes(path, 64)  # a missing file and a Git LFS pointer each get their own message
+        self.file = OpenFile(path)
         try:
-            self.metadata: dict[str, str] = safe_open(path, framework="numpy").metadata() or {}
+            safe_open(path, framework="numpy")
         except (SafetensorError, OSError) as error:
             raise CflowError(
                 f"{path} is truncated or corrupt, or no safetensors file ({error}). Get a fresh "
                 "copy."
             ) from None
-        self._path = path
-        self._file = path.open("rb")
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
-        header_bytes = int.from_bytes(self._file.read(8), "little")
-        self.tensors: dict[str, dict[str, Any]] = json.loads(self._file.read(header_bytes))
-        self.tensors.pop("__metadata__", None)
+        header_bytes = int.from_bytes(self.file.read(0, 8).tobytes(), "little")
+        header = json.loads(self.file.read(8, header_bytes).tobytes())
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.tensors: dict[str, dict[str, Any]] = header
         self._data_start = 8 + header_bytes
+
+    def extent(self, name: str) -> tuple[int, int]:
+        """Where a tensor starts in the file, and its size in bytes."""
+        start, end = self.tensors[name]["data_offsets"]
+        return self._data_start + start, end - start
 
     def read(self, name: str, rows: slice | None = None, index: int | None = None) -> NDArray[Any]:
         """tensor[rows], or tensor[index, rows]. Floats come as float32."""
         about = self.tensors[name]
         height, *rest = about["shape"] if index is None else about["shape"][1:]
         start, stop, _ = (rows or slice(None)).indices(height)
-        values = np.empty((stop - start, *rest), _DTYPES[about["dtype"]])
-        skipped = ((index or 0) * height + start) * math.prod(rest) * values.itemsize
-        with self._lock:
-            self._file.seek(self._data_start + about["data_offsets"][0] + skipped)
-            count = self._file.readinto(values.data)
-        require(count == values.nbytes, f"{self._path} has become shorter since it was opened.")
+        dtype = np.dtype(_DTYPES[about["dtype"]])
+        row_bytes = math.prod(rest) * dtype.itemsize
+        offset = self.extent(name)[0] + ((index or 0) * height + start) * row_bytes
+        data = self.file.read(offset, (stop - start) * row_bytes)
+        values = data.view(dtype).reshape(stop - start, *rest)
         if about["dtype"] == "BF16":  # the upper half of a float32
             return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values if about["dtype"] == "U8" else values.astype(np.float32, copy=False)

@@ -1,14 +1,12 @@
 """Reading a file from the disk itself, and saying so truthfully when that cannot be done."""
 
-import io
 import os
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from cflow.host.memory import PAGE_BYTES, Bytes, allocate
+from cflow.host.open_file import OpenFile
 
 DIRECT = "direct I/O"
 IN_RAM = "not a disk: this file system is in RAM"
@@ -19,10 +17,10 @@ BUFFERED = "buffered reads, which the system may serve from RAM"
 class DirectFile:
     """Offsets, sizes and buffers must be aligned to PAGE_BYTES. Any thread may read."""
 
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, file: OpenFile, path: Path) -> None:
         direct = _open_direct(file)
-        self._file = io.FileIO(os.dup(file.fileno()) if direct is None else direct)
+        self._shared = direct is None
+        self._file = file if direct is None else OpenFile(path, direct)
         self.mode = BUFFERED if direct is None else DIRECT
         if sys.platform == "darwin":
             import fcntl
@@ -33,24 +31,14 @@ class DirectFile:
             self.mode = IN_RAM
 
     def read_into(self, target: Bytes, offset: int) -> None:
-        view = target.data
-        while view:
-            if hasattr(os, "preadv"):
-                count = os.preadv(self._file.fileno(), [view], offset)
-            else:
-                with self._lock:
-                    self._file.seek(offset)
-                    count = self._file.readinto(view)
-            if not count:
-                raise OSError("the file has become shorter since it was opened")
-            view = view[count:]
-            offset = offset + count
+        self._file.read_into(target, offset)
 
     def close(self) -> None:
-        self._file.close()
+        if not self._shared:
+            self._file.close()
 
 
-def _open_direct(file: BinaryIO) -> int | None:
+def _open_direct(file: OpenFile) -> int | None:
     """Reopen the very same file, even if its name has gone. Opening can succeed where reading then
     fails, so one read is tried."""
     if sys.platform != "linux":

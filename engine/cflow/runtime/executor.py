@@ -41,6 +41,7 @@ class Executor:
             self.packed = spill(model, options.tile, progress)
         else:
             self.packed = model.weights.packed(self.graph, options.tile, progress)
+        self.packed.check()
         plan = make_plan(self.graph, self.packed.layout, options)
         self._require_memory(plan)
         self._compile()
@@ -111,6 +112,7 @@ class Executor:
     def _step(self, program: Program) -> None:
         with self._lock:
             require(not self._closed, "This Engine is closed. Make a new one.")
+            self.packed.check()
             done = False
             try:
                 started = time.perf_counter()
@@ -119,6 +121,7 @@ class Executor:
             finally:
                 if not done:
                     self._recover()
+            self.packed.check()  # a file that changed during the step may have spoilt it
             if done:
                 return
             if self.reader and (error := self.reader.error):

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 
 from cflow.host.limits import require_memory
 from cflow.host.memory import Bytes, allocate
+from cflow.host.open_file import OpenFile
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, Blocks, Floats, quantise
@@ -80,11 +81,8 @@ class Backing:
     """The file behind mapped weights. It is held open, so it survives being replaced."""
 
     path: Path
-    file: BinaryIO
+    file: OpenFile
     data_offset: int
-
-    def __del__(self) -> None:
-        self.file.close()
 
 
 @dataclass(eq=False)
@@ -107,16 +105,41 @@ class Packed(Source):
         entry = self._entry_of[tensor.name]
         fused = entry.fused
         offset = self.layout.offset_of(entry, expert)
-        data = self.data[offset : offset + entry.size_bytes]
         wanted = fused.rows_of(tensor)[rows]
         if not fused.is_matrix:
-            return data.view(np.float32)[wanted]
+            return self._bytes(offset, entry.size_bytes).view(np.float32)[wanted]
         kept = self._unpacked  # the next read is nearly always of the same matrix
         if kept is None or kept[0] != offset:
+            data = self._bytes(offset, entry.size_bytes)
             kept = offset, unpack(data, entry.quant, fused.rows, fused.blocks, self.layout.tile)
         finished = tensor == fused.parts[-1] and rows.stop >= tensor.shape[0]
         self._unpacked = None if finished else kept
         return kept[1][wanted]
+
+    def check(self) -> None:
+        """Raise if `data` is mapped from a file that has changed."""
+        if self.backing:
+            self.backing.file.check()
+
+    def _bytes(self, offset: int, size_bytes: int) -> Bytes:
+        if self.backing:  # if the file has been cut short, a read raises where the mapping crashes
+            return self.backing.file.read(self.backing.data_offset + offset, size_bytes)
+        return self.data[offset : offset + size_bytes]
+
+    @classmethod
+    def from_file(cls, layout: Layout, backing: Backing) -> "Packed":
+        return cls(layout, backing.file.mapped(backing.data_offset, layout.size_bytes), backing)
+
+    @classmethod
+    def from_copy(cls, layout: Layout, data: Bytes) -> "Packed":
+        aligned = allocate(len(data), huge_pages=True)
+        aligned[:] = data
+        return cls(layout, aligned)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.backing:
+            return Packed.from_file, (self.layout, self.backing)
+        return Packed.from_copy, (self.layout, self.data)
 
 
 def row_chunks(tensor: Tensor) -> Iterator[slice]:
@@ -166,6 +189,10 @@ class Weights:
         self._tiled: Packed | None = None
         self._lock = threading.Lock()
         self.spilled: Packed | None = None  # in a temporary file, for storage="disk"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds only the source. The tilings are made again from it."""
+        return Weights, (self.source,)
 
     @property
     def stored_tile(self) -> Tile:
