@@ -3,17 +3,25 @@
 import codecs
 import json
 import os
+import re
+import stat
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from cflow.errors import CflowError, require
 
 PathLike = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
+_WINDOWS = os.name == "nt"
+_PARTIAL, _LOCK = ".partial", ".cflow-lock.partial"
+_TEMPORARY_NAME = re.compile(
+    r"(?P<stem>\.(?P<target>.*)\.[0-9a-f]{8})(?P<lock>\.cflow-lock)?\.partial"
+)
 _DATA_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -99,21 +107,139 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     path = path.resolve()
     require(not path.is_dir(), f"{path} is a folder. Give the name of a file.")
-    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(path)
+        with _claimed_name(path) as partial:
+            # Nobody else may read the new contents before they have the old file's permissions.
+            partial.touch(0o600 if path.exists() else 0o666)
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            _copy_permissions(path, partial)
+            _rename_over(partial, path)
     except OSError as error:
+        advice = "Free some space or choose another place."
+        if _WINDOWS and isinstance(error, PermissionError):
+            advice = (
+                "Windows does not replace a file that is read-only, or that a program has open. "
+                "Close that program, or choose another name."
+            )
         raise CflowError(
             f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged. "
-            "Free some space or choose another place."
+            + advice
         ) from error
+
+
+def _temporary_stem(path: Path) -> str:
+    return str(path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}"))
+
+
+@contextmanager
+def _claimed_name(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path`, and a locked file that tells other saves it is in use.
+
+    The system releases the lock when a process dies, however it dies. The lock has a file of its
+    own because some systems forbid writing or renaming a locked file.
+    """
+    while True:
+        stem = _temporary_stem(path)
+        lock, partial = Path(stem + _LOCK), Path(stem + _PARTIAL)
+        try:
+            with lock.open("xb") as file:
+                with suppress(OSError):  # where nobody can lock, nobody removes leftovers either
+                    _lock(file, wait=True)
+                if lock.exists():  # another save may have removed it before it was locked
+                    yield partial
+                    return
+        finally:
+            _remove(partial)
+            _remove(lock)
+
+
+def _lock(file: BinaryIO, *, wait: bool) -> None:
+    """On Windows it is enough that the file is open, since that forbids removing it."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _remove_leftovers(path: Path) -> None:
+    """Remove what killed saves have left in the folder of `path`."""
+    with suppress(OSError):  # a folder can be writable and yet not readable
+        for leftover in list(path.parent.glob(f".*{_PARTIAL}")):
+            if match := _TEMPORARY_NAME.fullmatch(leftover.name):
+                stem = str(leftover.with_name(match["stem"]))
+                lock, partial = Path(stem + _LOCK), Path(stem + _PARTIAL)
+                if match["lock"]:
+                    _remove_unless_locked(lock, partial)
+                # Without a lock, only the target's name shows that it is not another program's.
+                elif match["target"] == path.name[:100] and not lock.exists():
+                    _remove(partial)
+
+
+def _remove_unless_locked(lock: Path, partial: Path) -> None:
+    with suppress(OSError):
+        if sys.platform == "win32":
+            lock.unlink()
+        else:
+            with lock.open("rb+") as file:
+                _lock(file, wait=False)
+                lock.unlink()
+        partial.unlink()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """On Windows a file takes its folder's permissions. Some file systems have none at all."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            status = old.stat()
+            mode = stat.S_IMODE(status.st_mode) & 0o777
+            with suppress(OSError):  # only root may give a file away
+                os.chown(new, status.st_uid, -1)
+            try:
+                if new.stat().st_gid != status.st_gid:
+                    os.chown(new, -1, status.st_gid)
+                _copy_access_list(old, new)
+            except OSError:  # the group's rights would go to other people
+                mode &= ~0o070
+            new.chmod(mode)
+
+
+def _copy_access_list(old: Path, new: Path) -> None:
+    """With an access control list, the mode's group bits only limit what the list grants."""
+    if sys.platform == "linux":
+        name = "system.posix_acl_access"
+        try:
+            access_list = os.getxattr(old, name)
+        except OSError:
+            with suppress(OSError):  # the new file may have inherited one from its folder
+                os.removexattr(new, name)
+        else:
+            os.setxattr(new, name, access_list)
+
+
+def _rename_over(new: Path, path: Path) -> None:
+    try:
+        new.replace(path)
+    except PermissionError:
+        if not _WINDOWS or not os.access(path, os.W_OK):
+            raise
+        # Windows cannot replace an open file, but it can rename one that a model has open.
+        aside = Path(_temporary_stem(path) + _PARTIAL)
+        path.rename(aside)
+        try:
+            new.rename(path)
+        except BaseException:
+            aside.rename(path)
+            raise
+        _remove(aside)  # if it is still mapped, a later save removes it
 
 
 @contextmanager
