@@ -1,13 +1,34 @@
 """The one exception that users meet, and the checks that raise it."""
 
 import math
+import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+_MAX_MESSAGE_CHARACTERS = 1000
+_KEPT_CHARACTERS = 200  # at each end of a longer message
+
 
 class CflowError(Exception):
     """Something that the user can mend. The message names the cause and the remedy."""
+
+    def __init__(self, message: object = "") -> None:
+        # A message grows this long only by quoting an input, and the quote is in its middle.
+        text = str(message)
+        if len(text) > _MAX_MESSAGE_CHARACTERS:
+            text = f"{text[:_KEPT_CHARACTERS]} ... {text[-_KEPT_CHARACTERS:]}"
+        super().__init__(text)
+
+
+def brief(value: object) -> str:
+    """A short `repr`, for quoting a user's value in a message, however large the value is."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 60
+    try:
+        return shortener.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a huge number"
 
 
 def require(condition: object, message: str) -> None:
@@ -23,7 +44,7 @@ def check_int(name: str, value: object, low: int, high: int | None = None, why: 
             return number
     span = f"of at least {low}" if high is None else f"from {low} to {high}"
     reason = f" ({why})" if why else ""
-    raise CflowError(f"{name} must be a whole number {span}{reason}, not {value!r}.")
+    raise CflowError(f"{name} must be a whole number {span}{reason}, not {brief(value)}.")
 
 
 def check_number(
@@ -31,19 +52,31 @@ def check_number(
 ) -> float:
     """Return `value` as a float if it is finite and in [low, high], or (low, high] if `above`."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
+        number = _as_float(value)
         if math.isfinite(number) and low <= number <= high and not (above and number == low):
             return number
     span = f"above {low:g}" if above else f"of at least {low:g}"
     if high < math.inf:
         span += f" and at most {high:g}"
-    raise CflowError(f"{name} must be a number {span}, not {value!r}.")
+    raise CflowError(f"{name} must be a number {span}, not {brief(value)}.")
+
+
+def _as_float(value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
+def check_callback(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise CflowError(f"{name} must be a function or None, not {brief(value)}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices)
-        raise CflowError(f"{name} must be one of {listed}, not {value!r}.")
+        raise CflowError(f"{name} must be one of {listed}, not {brief(value)}.")
 
 
 def use_plain_numbers(frozen: Any) -> None:
@@ -51,5 +84,5 @@ def use_plain_numbers(frozen: Any) -> None:
     for name, value in list(vars(frozen).items()):
         if isinstance(value, Real) and not isinstance(value, bool):
             object.__setattr__(
-                frozen, name, int(value) if isinstance(value, Integral) else float(value)
+                frozen, name, int(value) if isinstance(value, Integral) else _as_float(value)
             )
