@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from cflow.errors import require
+from cflow.formats.corpus import Text
 from cflow.kernels.matvec import Matvec
-from cflow.measure.quality import Text, scored_windows
+from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
 from cflow.runtime.engine import Engine
@@ -25,7 +26,8 @@ def calibrate(
     model: Model, text: Text, *, max_tokens: int = 4096, progress: Progress | None = None
 ) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
-    windows = [ids[:-1] for ids, _ in scored_windows(model, text, _CONTEXT, max_tokens)]
+    scored = scored_windows(model, text, _CONTEXT, max_tokens, count_bytes=False)
+    windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")
     require(
         "q4_0" not in model.quant,

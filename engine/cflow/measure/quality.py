@@ -1,21 +1,21 @@
 """How well a model predicts a text, measured through the engine."""
 
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cflow.errors import check_int, require
-from cflow.formats.corpus import read_documents
-from cflow.host.files import PathLike
+from cflow.formats.corpus import Text, documents_of
 from cflow.runtime.engine import engine_with
-from cflow.runtime.text import encode, prompt_ids
+from cflow.runtime.text import document_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
-
-Text = PathLike | Sequence[str]  # a corpus file, or the documents themselves
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,23 @@ class WindowLoss(NamedTuple):
 
 
 def scored_windows(
-    model: Model, text: Text, context: int, max_tokens: int | None
+    model: Model, text: Text, context: int, max_tokens: int | None, *, count_bytes: bool = True
 ) -> Iterator[tuple[list[int], float]]:
     """(ids, bytes of text) for windows that each start an empty context. All but a window's first
-    id are scored, so a document is put after the token that starts or ends one."""
+    id are scored, so a document is put after the token that starts or ends one.
+
+    Without `count_bytes` the bytes are 0, and nothing beyond `max_tokens` has to be tokenised.
+    """
     check_model(model)
-    documents = text if isinstance(text, list | tuple) else read_documents(text)  # type: ignore[arg-type]
-    require(
-        all(isinstance(d, str) for d in documents), "A list of documents must hold only strings."
-    )
-    left = math.inf if max_tokens is None else check_int("max_tokens", max_tokens, 1)
+    documents = documents_of(text)
+    left = sys.maxsize if max_tokens is None else check_int("max_tokens", max_tokens, 1)
     for document in filter(None, documents):
-        ids = encode(model, document)
-        assert model.tokenizer
-        if len(ids) == len(model.tokenizer.encode(document, add_special_tokens=False).ids):
-            ids = [*model.card.eos_ids[:1], *ids]
+        needed = None if count_bytes else min(left + 1, sys.maxsize)
+        ids = array("i", islice(document_ids(model, document), needed))
+        text_bytes = len(document.encode()) if count_bytes else 0
         for start in range(0, len(ids) - 1, context):
-            window = ids[start : start + int(min(context, left)) + 1]
-            prompt_ids(model, window, context + 1)
-            yield window, len(document.encode()) * (len(window) - 1) / (len(ids) - 1)
+            window = prompt_ids(model, ids[start : start + min(context, left) + 1], context + 1)
+            yield window, text_bytes * (len(window) - 1) / (len(ids) - 1)
             left -= len(window) - 1
             if not left:
                 return

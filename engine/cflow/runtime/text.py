@@ -1,59 +1,132 @@
-"""From a prompt to checked token ids, and from ids back to text as it streams."""
+"""From a prompt to checked token ids, and from ids back to text as it streams.
+
+A tokenizer takes about 200 bytes of memory for each character, so no long text goes to it whole.
+"""
+
+from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from numbers import Integral
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, brief, require
+from cflow.formats.corpus import check_unicode, pieces, require_memory_to_tokenise
 from cflow.weights.model import Model
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 Prompt = str | Sequence[int]
+_OVERLAP = 256  # cutting a text changes no token that is this many characters or tokens away
+_FIRST_TRY_CHARACTERS = 16_384
 
 
 def prompt_ids(model: Model, prompt: Prompt, context: int, *, chat: bool = False) -> list[int]:
-    ids = encode(model, prompt, chat=chat) if isinstance(prompt, str) else _as_ids(prompt)
+    """Ids that the model has, and that fit a context of `context` tokens."""
+    if isinstance(prompt, str):
+        ids = encode(model, prompt, context, chat=chat)
+    else:
+        ids = _as_ids(prompt, context)
     require(ids, "The prompt is empty. Give at least one token.")
     require(isinstance(prompt, str) or not chat, "chat=True needs a prompt of text, not ids.")
-    require(
-        len(ids) <= context,
-        f"The prompt is too long: it has {len(ids):,} tokens, and the context holds {context:,}. "
-        "Shorten it, or give the Engine a larger context.",
-    )
+    if len(ids) > context:
+        raise _too_long(f"{len(ids):,}", context)
     vocab_size = model.spec.vocab_size
     for token in (min(ids), max(ids)):
         require(
             0 <= token < vocab_size,
-            f"The token id {token} is out of range: this model's ids go from 0 to "
+            f"The token id {brief(token)} is out of range: this model's ids go from 0 to "
             f"{vocab_size - 1}.",
         )
     return ids
 
 
-def encode(model: Model, text: str, *, chat: bool = False) -> list[int]:
-    if model.tokenizer is None:
-        raise CflowError(f"{model.spec.name} has no tokenizer. Give token ids instead of text.")
+def encode(model: Model, text: str, context: int, *, chat: bool = False) -> list[int]:
+    tokenizer = _tokenizer_of(model)
     if not text:
         return []
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise CflowError("The text is not valid Unicode. Check its encoding.") from None
     if chat:  # the template writes its own special tokens
-        return list(model.tokenizer.encode(_chat_text(model, text), add_special_tokens=False).ids)
-    start = [] if model.card.start_id is None else [model.card.start_id]
-    return start + model.tokenizer.encode(text).ids
+        return _tokenise(tokenizer, _chat_text(model, text), context, special_tokens=False)
+    return _start_ids(model) + _tokenise(tokenizer, text, context, special_tokens=True)
 
 
-def _as_ids(prompt: Sequence[int]) -> list[int]:
-    values = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if isinstance(values, list | tuple | range) and all(
-        isinstance(value, Integral) and not isinstance(value, bool) for value in values
-    ):
-        return [int(value) for value in values]
+def _tokenise(tokenizer: Tokenizer, text: str, context: int, *, special_tokens: bool) -> list[int]:
+    """Try ever longer beginnings of the text, to refuse it as soon as one overflows the context."""
+    check_unicode(text)
+    length = _FIRST_TRY_CHARACTERS
+    while True:
+        require_memory_to_tokenise(min(length, len(text)))
+        ids: list[int] = tokenizer.encode(text[:length], add_special_tokens=special_tokens).ids
+        if length >= len(text):
+            return ids
+        if len(ids) > context + _OVERLAP:
+            raise _too_long(f"over {len(ids) - _OVERLAP:,}", context)
+        length *= 2
+
+
+def document_ids(model: Model, document: str) -> Iterator[int]:
+    """The ids of a text of any length, tokenised a piece at a time as they are asked for.
+
+    They begin with the token that starts a document, or else with the one that ends the previous.
+    """
+    tokenizer = _tokenizer_of(model)
+    check_unicode(document)
+    sample = tokenizer.encode("a")  # shows which special tokens it puts around any text
+    leading = len(list(takewhile(bool, sample.special_tokens_mask)))
+    trailing = sum(sample.special_tokens_mask) - leading
+    before = _start_ids(model) + sample.ids[:leading]
+    after = sample.ids[len(sample.ids) - trailing :]
+    yield from before if before or after else model.card.eos_ids[:1]
+
+    def plain_ids(text: str) -> list[int]:
+        require_memory_to_tokenise(len(text))
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    # Some tokenizers treat the start of a text specially. So each piece is tokenised after the end
+    # of the text before it (the lead-in), whose own tokens are then dropped.
+    lead_in, pending = "", ""
+    for piece in pieces(document):
+        tail = pending[-_OVERLAP:]
+        tail_ids = plain_ids(tail)
+        if tail and plain_ids(tail + piece[:_OVERLAP])[: len(tail_ids)] == tail_ids:
+            # No token spans the cut between `pending` and `piece`.
+            yield from plain_ids(lead_in + pending)[len(plain_ids(lead_in)) :]
+            lead_in, pending = tail, ""
+        pending += piece
+    yield from plain_ids(lead_in + pending)[len(plain_ids(lead_in)) :]
+    yield from after
+
+
+def _tokenizer_of(model: Model) -> Tokenizer:
+    if model.tokenizer is None:
+        raise CflowError(f"{model.spec.name} has no tokenizer. Give token ids instead of text.")
+    return model.tokenizer
+
+
+def _start_ids(model: Model) -> list[int]:
+    return [] if model.card.start_id is None else [model.card.start_id]
+
+
+def _as_ids(prompt: Sequence[int], context: int) -> list[int]:
+    if isinstance(prompt, list | tuple | range | array) or getattr(prompt, "ndim", 0) == 1:
+        if len(prompt[: context + 1]) > context:  # sliced first, since a range can be any size
+            raise _too_long(f"over {context:,}", context)
+        values = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
+            return [int(value) for value in values]
     raise CflowError(
-        f"A prompt must be text or a flat list of whole token ids, not {prompt!r:.60}."
+        f"A prompt must be text or a flat list of whole token ids, not {brief(prompt)}."
+    )
+
+
+def _too_long(tokens: str, context: int) -> CflowError:
+    return CflowError(
+        f"The prompt is too long: it has {tokens} tokens, and the context holds {context:,}. "
+        "Shorten it, or give the Engine a larger context."
     )
 
 

@@ -29,7 +29,7 @@ from cflow.model.isolated import one_matrix
 from cflow.model.nodes import Embedding, Head
 from cflow.model.presets import preset
 from cflow.runtime.engine import Engine
-from cflow.runtime.text import encode
+from cflow.runtime.text import prompt_ids
 from cflow.simd.jit import instruction_set
 from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.scorecard import (
@@ -134,7 +134,7 @@ def tiles_cut_misses(lab: Lab) -> Finding:
 def simd_matches(lab: Lab) -> Finding:
     model = load("arch2_4_combined")
     work = Workload(64)
-    ids = encode(model, _STORY)
+    ids = prompt_ids(model, _STORY, len(_STORY))
     job = {"path": "arch2_4_combined", "ids": ids, "work": dataclasses.asdict(work)}
     with (
         Engine(model.replace(quant="f32")) as exact,

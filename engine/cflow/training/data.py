@@ -1,13 +1,14 @@
 """From documents to batches of token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from cflow.errors import check_int
-from cflow.formats.corpus import SEPARATOR
+from cflow.formats.corpus import SEPARATOR, pieces, require_memory_to_tokenise
 
 
 def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
@@ -22,18 +23,27 @@ def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(documents, trainer)
+    tokenizer.train_from_iterator(_pieces_of(documents), trainer)
     return tokenizer
 
 
 def token_stream(documents: Sequence[str], tokenizer: Tokenizer) -> NDArray[np.int64]:
     """The documents end to end, with a separator before, between and after them."""
-    separator = tokenizer.token_to_id(SEPARATOR)
-    parts = [np.array([separator])]
-    for start in range(0, len(documents), 256):
-        for encoding in tokenizer.encode_batch_fast(list(documents[start : start + 256])):
-            parts.append(np.array([*encoding.ids, separator]))
+    texts = _pieces_of(documents, SEPARATOR)
+    parts = [np.array([tokenizer.token_to_id(SEPARATOR)])]
+    while batch := list(islice(texts, 128)):
+        encodings = tokenizer.encode_batch_fast(batch)
+        parts.append(np.array([token for one in encodings for token in one.ids], np.int64))
     return np.concatenate(parts)
+
+
+def _pieces_of(documents: Sequence[str], *ending: str) -> Iterator[str]:
+    """Byte-level BPE never joins two words, so pieces give the tokens that a whole text would."""
+    for document in documents:
+        for piece in pieces(document):
+            require_memory_to_tokenise(len(piece))
+            yield piece
+        yield from ending
 
 
 def batch_at(

@@ -8,9 +8,9 @@ import numpy as np
 
 from cflow.analysis.traffic import node_bytes
 from cflow.errors import check_choice, check_int, require
+from cflow.formats.corpus import Text
 from cflow.host.machine import machine
 from cflow.host.units import size_text
-from cflow.measure.quality import Text
 from cflow.model.graph import Graph
 from cflow.model.nodes import FeedForward, Tensor
 from cflow.model.spec import StoredGraph

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from cflow.errors import require
+from cflow.formats.corpus import Text
 from cflow.host.limits import require_memory
-from cflow.measure.quality import Text, scored_windows
+from cflow.measure.quality import scored_windows
 from cflow.training.data import batch_at
 from cflow.training.module import GraphModule
 from cflow.weights.model import Model
@@ -33,7 +34,7 @@ def weights_of(module: GraphModule) -> dict[str, np.ndarray]:
 def batches(
     model: Model, text: Text, steps: int, *, batch: int = 4, sequence: int = 128
 ) -> Iterator[Tensor]:
-    windows = scored_windows(model, text, 1 << 20, steps * batch * sequence + 1)
+    windows = scored_windows(model, text, 1 << 20, steps * batch * sequence + 1, count_bytes=False)
     stream = np.array([token for ids, _ in windows for token in ids], np.int64)
     require(len(stream) > sequence, f"The text is too short: it must make over {sequence} tokens.")
     for step in range(steps):

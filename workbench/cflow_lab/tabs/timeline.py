@@ -67,7 +67,7 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
     """A trained model's choices mean something, so the small one stands in for random weights."""
     model = subject.writer.model if subject.writer else subject.model
     tokenizer = model.tokenizer if subject.writer else None
-    prompt = subject.settings.prompt if tokenizer else ""
+    prompt = subject.settings.prompt[-256 * _TOKENS :] if tokenizer else ""  # only its end shows
     ids = prompt_ids(model, prompt or model.card.eos_ids[:1] or [0], 1 << 20)[-_TOKENS:]
     options = questions.writer_options(subject) if subject.writer else subject.engine_options
     with cflow.Engine(model, context=2 * _TOKENS, progress=job, **options) as engine:

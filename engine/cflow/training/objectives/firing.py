@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cflow.errors import require
-from cflow.measure.quality import Text
+from cflow.formats.corpus import Text
 from cflow.model.nodes import Dense, FeedForward
 from cflow.training.tuning import batches, module_of, tune, weights_of
 from cflow.weights.model import Model

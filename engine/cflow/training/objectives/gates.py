@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cflow.measure.quality import Text
+from cflow.formats.corpus import Text
 from cflow.model.nodes import FeedForward
 from cflow.training.tuning import batches, module_of, tune
 from cflow.weights.model import Model
