@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.analysis.accesses import Moment, _band, _bands, run, shard_traces
-from cflow.analysis.lru import ACTIVATIONS, WEIGHTS, WRITE, Hierarchy
+from cflow.analysis.accesses import _band, _bands, shard_traces
+from cflow.analysis.lru import Hierarchy
 from cflow.analysis.steady_state import earlier_routings
 from cflow.analysis.subject import decode_plan
 from cflow.host.caches import Cache
@@ -15,6 +15,7 @@ from cflow.host.machine import Machine
 from cflow.kernels.matvec import band_at
 from cflow.model.isolated import one_matrix
 from cflow.tasks.plan import Arena, Ref
+from cflow.tasks.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, run
 
 XEON = cflow.machine("xeon-e5-2650")
 TINY = cflow.preset("standard", size="tiny")

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.analysis.subject import as_model, decode_plan
+from cflow.blocks import operator_of
+from cflow.blocks.kind import Work
 from cflow.errors import require
 from cflow.host.machine import Machine, Speeds
-from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
-from cflow.kernels.rows import F32
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.tasks.plan import Plan, Task
@@ -89,13 +89,18 @@ def memory_rate(machine: Machine, working_set_bytes: float, threads: int, stream
     return 1e9 / (seconds + (1 - served) / from_ram)
 
 
-def kv_bytes(task: Task, rows: int, position: int) -> int:
+def kv_bytes(task: Task, tokens: int, position: int) -> int:
     """What a task reads of the KV cache."""
-    op = task.operands
-    if not isinstance(op, Heads) or task.operator != "scan":
-        return 0
-    values = 2 * min(position + 1, op.window) * op.padded_dim
-    return rows * (op.last_head - op.first_head) * values * op.value_bytes
+    work = _own_work(task, tokens, position)
+    return work.kv_cache_bytes if work else 0
+
+
+def _own_work(task: Task, tokens: int, position: int) -> Work | None:
+    """What a task's kind of block says that it does, if that is more than a little."""
+    if isinstance(task.operands, Matvec) or task.fetch:
+        return None
+    work = operator_of(task).work
+    return work(task.operands, tokens, position) if work else None
 
 
 def row_cost(rows: int) -> float:
@@ -186,12 +191,9 @@ class _Player:
                 experts, top_k = self._experts(task)
                 working_set *= experts / top_k
                 size *= experts * (1 - (1 - top_k / experts) ** rows) / top_k
-        elif task.operator == "scan":
-            size = kv_bytes(task, rows, self.position)
-            arithmetic = speeds.scan_seconds * op.group * size / op.value_bytes
-        elif task.operator == "recur":  # each value of the state costs an exp: about 8 multiplies
-            size = F32 * rows * op.inner * op.state
-            arithmetic = 2 * speeds.scan_seconds * size
+        elif own := _own_work(task, rows, self.position):
+            size = own.read_bytes
+            arithmetic = speeds.scan_seconds * own.multiplies  # as timed in attention
         else:
             return speeds.small_task_seconds * rows / pieces
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)

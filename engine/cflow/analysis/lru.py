@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from cflow.host.machine import Machine
 from cflow.simd.jit import jitted
+from cflow.tasks.runs import WRITE
 
 Longs = NDArray[np.int64]
-CAUSES = ("weights", "activations", "KV cache")
-WEIGHTS, ACTIVATIONS, KV_CACHE, WRITE = range(4)
 # The columns of a trace. `weave` is how many runs, from this one on, take turns.
 ADDRESS, SIZE, COUNT, STRIDE, CAUSE, WEAVE = range(6)
 _START, _THREAD_STRIDE, _SETS, _WAYS = range(4)
@@ -83,6 +82,8 @@ def _replay(
             + index * levels[level, _WAYS]
         )
 
+    write = misses.shape[1] - 1  # not WRITE: Numba's cache would miss an edit to that other file
+
     def touch(line: int, cause: int) -> None:
         for level in range(len(levels)):
             first = set_of(line, level, thread)
@@ -112,6 +113,6 @@ def _replay(
                 cause = trace[run, CAUSE]
                 for line in range(start >> shift, (start + trace[run, SIZE] - 1 >> shift) + 1):
                     touch(line, cause)
-                    if cause == WRITE:
+                    if cause == write:
                         invalidate(line)
         top = bottom

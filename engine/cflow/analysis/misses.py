@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from cflow.analysis.accesses import Moment, shard_traces
-from cflow.analysis.lru import CAUSES, Hierarchy
+from cflow.analysis.accesses import shard_traces
+from cflow.analysis.lru import Hierarchy
 from cflow.analysis.steady_state import Routing, earlier_routings, expert_tasks, typical_routing
 from cflow.analysis.subject import as_model, decode_plan
+from cflow.analysis.traffic import active_weights
+from cflow.blocks import reported_name
 from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import Machine, check_machine
 from cflow.kernels.rows import share
 from cflow.model.graph import Graph
 from cflow.model.isolated import one_matrix
-from cflow.model.nodes import Experts
+from cflow.model.nodes import Experts, Node
 from cflow.model.spec import ModelSpec
 from cflow.tasks.plan import Arena, Plan, Ref, Task
+from cflow.tasks.runs import CAUSES, Moment
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import DEFAULT_TILE, Tile
 
 Levels = tuple[int, ...]  # misses in L1, L2, ...
-_LAYER_KINDS = ("attention", "scan", "dense", "experts")
 _SAMPLE_BYTES = 250_000_000  # of weights to replay, or 4 last-level caches if that is more
 
 
@@ -174,9 +176,7 @@ def simulate(
                     if progress:
                         progress(int(done), total_bytes)
                 done += weight * task.weight_bytes / task.shards
-            kind = graph[task.node].kind
-            name = f"{kind} {task.operator}" if kind in _LAYER_KINDS else task.operator
-            by_operator[name] += missed
+            by_operator[_label(task, graph[task.node])] += missed
             by_node[task.node] += missed
 
     def levels(values: Iterable[float]) -> Levels:
@@ -195,6 +195,11 @@ def simulate(
         sampled=any(weight != 1 for task in tasks for *_, weight in _turns(task, fraction)),
         by_node={name: levels(count.sum((0, 2))) for name, count in by_node.items()},
     )
+
+
+def _label(task: Task, node: Node) -> str:
+    """The layers' blocks have tasks of the same names, so theirs also say the kind of block."""
+    return f"{node.kind} {reported_name(task)}" if active_weights(node) else reported_name(task)
 
 
 def _turns(task: Task, fraction: float) -> Iterator[tuple[int, int, float]]:

@@ -1,17 +1,14 @@
 """Bytes per token, by arithmetic alone."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from cflow.blocks import kind_of
 from cflow.errors import check_choice
-from cflow.host.memory import round_up
 from cflow.host.units import MIB
 from cflow.model.graph import Graph
-from cflow.model.nodes import Attention, Dense, Embedding, Experts, Node, Scan
+from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec, check_spec
-from cflow.quants.formats import BLOCK
-from cflow.runtime.blocks import scan_state_bytes
 from cflow.runtime.options import kv_value_bytes
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
@@ -60,20 +57,12 @@ def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
 
 def active_weights(node: Node) -> int:
     """The weights of a node that the paper counts: its matrices, and of experts the chosen ones."""
-    if not isinstance(node, Attention | Scan | Dense | Experts):
-        return 0
-    matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
-    chosen = node.top_k if isinstance(node, Experts) else 1
-    return chosen * sum(math.prod(matrix.shape) for matrix in matrices)
+    return kind_of(node).paper_weights(node)
 
 
 def node_bytes(node: Node, layout: Layout) -> int:
     """What a token reads of a node's stored weights: scales, padding, norms and router included."""
-    entries = layout.entries_of(node).values()
-    if isinstance(node, Embedding):
-        return sum(entry.size_bytes // entry.fused.rows for entry in entries)
-    chosen = node.top_k if isinstance(node, Experts) else 1
-    return sum(entry.size_bytes * (chosen if entry.fused.experts else 1) for entry in entries)
+    return kind_of(node).weight_bytes(node, layout.entries_of(node).values())
 
 
 def streamed_bytes(graph: Graph, layout: Layout) -> int:
@@ -81,17 +70,10 @@ def streamed_bytes(graph: Graph, layout: Layout) -> int:
 
 
 def kv_cache_bytes(node: Node, position: int, quant: str) -> int:
-    """What the token at `position` reads of a node's KV cache, in a model stored in `quant`.
-
-    Attention reads a key and a value for each KV head and each position that it can see. A scan
-    reads its state, whose size does not depend on the position.
-    """
-    if isinstance(node, Scan):
-        return scan_state_bytes(node)
-    if not isinstance(node, Attention):
-        return 0
-    seen = min(position + 1, node.window or position + 1)
-    return 2 * seen * node.kv_heads * round_up(node.head_dim, BLOCK) * kv_value_bytes(quant)
+    """What the token at `position` reads of a node's KV cache, or of a scan's state, in a model
+    stored in `quant`."""
+    state = kind_of(node).state
+    return state.read_bytes(node, position, kv_value_bytes(quant)) if state else 0
 
 
 def _law(graph: Graph) -> float | None:

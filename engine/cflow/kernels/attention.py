@@ -1,6 +1,6 @@
-"""Attention over the KV cache: a scan with an online softmax, and a merge of its pieces.
+"""Attention over the KV cache: `attend`, with an online softmax, and a `merge` of its pieces.
 
-The scan reads a head's chunks front to back, once for all of its query heads. So that a few KV
+`attend` reads a head's chunks front to back, once for all of its query heads. So that a few KV
 heads can keep many workers busy, the chunks are split into segments, and each gives a piece. The
 split depends only on the position, never on the workers, so it cannot change a logit.
 """
@@ -125,7 +125,7 @@ def _softmax_step(
 
 
 @helper
-def _scan_segment(
+def _attend_segment(
     task: Heads, index: int, row: Row, head: int, segment: int, shape: tuple[int, int]
 ) -> None:
     (value_bytes, queries), scores, dim = shape, scratch(), task.padded_dim
@@ -176,26 +176,26 @@ def shard_units(
     return segments, low, high
 
 
-def scan_kernel(value_bytes: int, group: int) -> Kernel:
+def attend_kernel(value_bytes: int, group: int) -> Kernel:
     """Up to four query heads share each load of a key or a value."""
-    return _scan_kernel(value_bytes, next(count for count in (4, 3, 2, 1) if group % count == 0))
+    return _attend_kernel(value_bytes, next(count for count in (4, 3, 2, 1) if group % count == 0))
 
 
 @functools.cache
-def _scan_kernel(value_bytes: int, queries: int) -> Kernel:
-    def scan(address: int, shard: int, shards: int, upcoming: int) -> int:
+def _attend_kernel(value_bytes: int, queries: int) -> Kernel:
+    def attend(address: int, shard: int, shards: int, upcoming: int) -> int:
         task = read(Heads, address)
         rows = read(Step, task.step).rows
         for index in range(shard if rows >= shards else 0, rows, shards if rows >= shards else 1):
             row = row_at(task.step, index)
             segments, low, high = shard_units(task, row.position, rows, shard, shards)
             for unit in range(low, high):
-                _scan_segment(
+                _attend_segment(
                     task, index, row, unit // segments, unit % segments, (value_bytes, queries)
                 )
         return 0
 
-    return named(scan, str(value_bytes), str(queries))
+    return named(attend, str(value_bytes), str(queries))
 
 
 def merge(address: int, shard: int, shards: int, upcoming: int) -> int:

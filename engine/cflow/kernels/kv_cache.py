@@ -31,7 +31,7 @@ STATE_BYTES = 64  # a piece is its largest score and its sum of weights, then it
 
 
 class Heads(NamedTuple):
-    """The operands of attention's three tasks: place, scan and merge."""
+    """The operands of attention's three tasks: place, attend and merge."""
 
     step: int
     first_head: int  # the KV heads that this task covers

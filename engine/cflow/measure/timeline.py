@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from cflow.blocks import reported_name
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.workload import EngineRunner, Workload
@@ -143,7 +144,8 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
     spans = []
     for worker, start, end, index in shards:
         task = plan.tasks[index]
-        kind, operator = executor.graph[task.node].kind, "request" if task.fetch else task.operator
+        kind = executor.graph[task.node].kind
+        operator = "request" if task.fetch else reported_name(task)
         spans.append(Span(f"worker {worker}", task.node, kind, operator, start, end))
     for reader, index, start, end in reads:
         spans.append(Span(f"reader {reader}", plan.tasks[index].node, READ, READ, start, end))

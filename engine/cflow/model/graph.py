@@ -6,23 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from cflow.errors import CflowError, check_int, require
-from cflow.model.nodes import (
-    Attention,
-    Block,
-    Dense,
-    Embedding,
-    Experts,
-    Head,
-    Node,
-    Scan,
-    Sum,
-    Tensor,
-)
-from cflow.weights.fusion import Fused, fused_tensors
-
-NODE_KINDS: dict[str, type[Node]] = {
-    kind.__name__.lower(): kind for kind in (Embedding, Sum, Attention, Scan, Dense, Experts, Head)
-}
+from cflow.model.nodes import NODE_KINDS, Block, Embedding, Head, Node, Tensor, TensorGroup
 
 
 @dataclass(frozen=True)
@@ -63,10 +47,10 @@ class Graph:
         return {t.name: t for node in self.nodes for t in node.tensors().values()}
 
     @cached_property
-    def stored(self) -> dict[str, Fused]:
+    def stored(self) -> dict[str, TensorGroup]:
         """How each weight is stored. Graphs that agree on this can run the same bytes."""
-        fused = (one for node in self.nodes for one in fused_tensors(node).values())
-        return {part.name: one for one in fused for part in one.parts}
+        groups = (group for node in self.nodes for group in node.groups().values())
+        return {part.name: group for group in groups for part in group.parts}
 
     @property
     def vocab_size(self) -> int:
@@ -124,10 +108,10 @@ class Graph:
                     f"{tensor.full_shape}, but shares it with a node that needs "
                     f"{shared.full_shape}. Give it weights of its own.",
                 )
-            for fused in fused_tensors(node).values():
+            for group in node.groups().values():
                 require(
-                    all(self.stored[part.name] == fused for part in fused.parts),
-                    f"{node.name!r} shares {fused.name!r} with a node that has other heads or "
+                    all(self.stored[part.name] == group for part in group.parts),
+                    f"{node.name!r} shares {group.name!r} with a node that has other heads or "
                     "another kind of activation. Give it weights of its own.",
                 )
             if isinstance(node, Embedding):

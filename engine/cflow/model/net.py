@@ -4,11 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, require
 from cflow.model.graph import Graph
-from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Scan, Sum
+from cflow.model.nodes import (
+    Attention,
+    Block,
+    Dense,
+    Embedding,
+    Experts,
+    Head,
+    Node,
+    Norm,
+    Scan,
+    Sum,
+)
 
 if TYPE_CHECKING:
     from cflow.model.spec import ModelSpec
@@ -36,6 +48,10 @@ class Value:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Value:
+        require(
+            isinstance(divisor, Real) and divisor != 0,
+            f"{self.name!r} can be divided only by a number other than 0, not by {divisor!r}.",
+        )
         return self * (1 / divisor)
 
 
@@ -63,6 +79,10 @@ class Net:
         spec = self.spec
         common = self._common(Embedding, (), None, spec.width)
         return self._add(Embedding(**common, vocab_size=spec.vocab_size, table="embedding"))
+
+    def norm(self, x: Value, **options: Any) -> Value:
+        """norm(x) alone, with a gain of its own. Options: norm ("rms" or "layer"), norm_eps."""
+        return self._block(Norm, x, {"width": self._width_of(x)} | options)
 
     def attention(self, x: Value, **options: Any) -> Value:
         """Causal attention over norm(x). Options: heads, kv_heads, head_dim, window, ..."""

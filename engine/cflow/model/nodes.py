@@ -21,6 +21,7 @@ ACTIVATIONS = {
     "relu": ("relu", PLAIN),
 }
 TensorKind = Literal["matrix", "router", "gain", "bias", "taps", "rates", "steps"]
+GATE_ROWS = 32  # of gate, then as many of up, and so on: the values of one quant block
 MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
 
 
@@ -44,6 +45,16 @@ class Tensor:
         return range(self.experts) or [None]
 
 
+@dataclass(frozen=True)
+class TensorGroup:
+    """Tensors that are stored as one: `runs[0]` rows of the first, `runs[1]` rows of the next, and
+    so on, round after round. One pass over the input then serves them all."""
+
+    name: str
+    parts: tuple[Tensor, ...]
+    runs: tuple[int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Node:
     name: str
@@ -64,6 +75,26 @@ class Node:
     def tensors(self) -> dict[str, Tensor]:
         """The weights that this node reads, by role, in the order it reads them."""
         return {}
+
+    def fusions(self) -> dict[str, dict[str, int]]:
+        """The matrices that are stored as one: {their joint role: {role: its rows in a round}}."""
+        return {}
+
+    def groups(self) -> dict[str, TensorGroup]:
+        """Its tensors as they are stored, by role, in the order it reads them."""
+        tensors, fusions = self.tensors(), self.fusions()
+        joint_of = {part: joint for joint, runs in fusions.items() for part in runs}
+        groups = {}
+        for role, tensor in tensors.items():
+            matrix = role.removesuffix("_bias")  # biases are fused as their matrices are
+            if joint := joint_of.get(matrix):
+                runs, suffix = fusions[joint], role.removeprefix(matrix)
+                name = tensor.name.removesuffix(role) + joint + suffix
+                parts = tuple(tensors[part + suffix] for part in runs)
+                groups[joint + suffix] = TensorGroup(name, parts, tuple(runs.values()))
+            else:
+                groups[role] = TensorGroup(tensor.name, (tensor,), tensor.shape[:1])
+        return groups
 
     def _check_sizes(self, *fields: str) -> None:
         for field in fields:
@@ -136,6 +167,18 @@ class Block(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Norm(Block):
+    """A norm and nothing else, such as one after a block or on the residual stream."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.width == self.input_width,
+            f"{self.name!r} is a norm, so its width must be its input's, {self.input_width}.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention(Block):
     """Causal grouped-query attention. RoPE turns dimension i with dimension i + rope_dims / 2."""
 
@@ -189,6 +232,11 @@ class Attention(Block):
                 span = self.head_dim if self.qk_norm == "head" else width
                 tensors |= self._vector(role, span, "gain")
         return tensors | self._linear("out", self.width, queries, bias=self.out_bias)
+
+    def fusions(self) -> dict[str, dict[str, int]]:
+        """A round is one KV head, so its attention can start before the next head is computed."""
+        size = self.head_dim
+        return {"qkv": {"query": self.heads // self.kv_heads * size, "key": size, "value": size}}
 
     def rope_frequencies(self) -> NDArray[np.float64]:
         """Radians per position for each pair of dimensions."""
@@ -256,6 +304,10 @@ class FeedForward(Block):
     def gated(self) -> int:
         return ACTIVATIONS[self.activation][1]
 
+    def fusions(self) -> dict[str, dict[str, int]]:
+        """Whoever computes one round can finish one quant block of the down projection's input."""
+        return {"gate_up": dict.fromkeys(("gate", "up") if self.gated else ("up",), GATE_ROWS)}
+
     def _projections(self, *, bias: bool = False, experts: int = 0) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for role in ("gate", "up") if self.gated else ("up",):
@@ -303,3 +355,9 @@ class Head(Block):
     def tensors(self) -> dict[str, Tensor]:
         table = Tensor(self.table, (self.width, self.input_width), "matrix")
         return super().tensors() | {"table": table}
+
+
+NODE_KINDS: dict[str, type[Node]] = {
+    kind.__name__.lower(): kind
+    for kind in (Embedding, Sum, Norm, Attention, Scan, Dense, Experts, Head)
+}

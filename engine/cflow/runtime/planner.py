@@ -1,25 +1,25 @@
 """From a graph to a plan: which tasks there are, and in which order workers prefer them.
 
-Two things depart from the graph's order. A sum waits for the block that reads it, and is fused
-with that block's norm. And an experts node is split: its router runs as early as it can, and
-its experts as late as they can, which is the window in which the disk is read.
+Each kind of block writes its own tasks (see `blocks/`). The planner visits the nodes in the
+graph's order, and departs from it in two ways:
+
+- A sum is postponed until something reads it. If that is a block, one task both adds the sum and
+  normalises it for the block. This is operator fusion, and it saves a task and a wait.
+- An experts node is split. Its router runs as soon as its input exists, and its experts are
+  postponed until something reads their output. The disk is read in between.
 """
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from cflow.host.memory import PAGE_BYTES, round_up
-from cflow.kernels.stream import AddNorm, add_norm
+from cflow.blocks import kind_of, norm, sums
 from cflow.model.graph import Graph
-from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Node, Scan, Sum
-from cflow.runtime import blocks
+from cflow.model.nodes import Block, Node, Sum
+from cflow.runtime.disk_tasks import ReadAhead, read_from_disk
 from cflow.runtime.options import Options
 from cflow.tasks.emitter import Buffer, Chain, Emitter, Routed
-from cflow.tasks.plan import Arena, Fetch, Plan, Port, Ref
+from cflow.tasks.plan import Arena, Plan, Port
 from cflow.weights.layout import Layout
-
-_READ_AHEAD_BLOCKS = 2  # when all weights are streamed: one layer's attention and dense FFN
-_READ_BYTES = 4 << 20
 
 
 def make_plan(
@@ -33,195 +33,124 @@ def make_plan(
 ) -> Plan:
     """With several `ports`, the graph runs once for each, and none waits for another."""
     plan = Plan(layout, options, rows, keep_all)
-    caches = {}
     for node in graph.nodes:
-        if isinstance(node, Attention):
-            size = blocks.kv_cache_bytes(node, options.context, options.kv_bytes)
-            caches[node.name] = plan.reserve(
-                size * node.kv_heads * options.sequences, Arena.KV_CACHE
-            )
-        elif isinstance(node, Scan):
-            caches[node.name] = plan.reserve(
-                blocks.scan_state_bytes(node) * options.sequences, Arena.KV_CACHE
-            )
-    lowerings = [_Lowering(graph, Chain.start(plan), caches) for _ in range(ports)]
+        if state := kind_of(node).state:
+            size_bytes = state.size_bytes(node, plan) * options.sequences
+            plan.states[node.name] = plan.reserve(size_bytes, Arena.KV_CACHE)
+    lowerings = [_Lowering(graph, Chain.start(plan)) for _ in range(ports)]
     for node in graph.nodes:
         for lowering in lowerings:
             lowering.visit(node)
+    plan.ports += [lowering.port() for lowering in lowerings]
     return plan
 
 
-@dataclass(frozen=True)
-class _Extent:
-    start: int
-    end: int
-
-
 class _Lowering:
-    def __init__(self, graph: Graph, chain: Chain, caches: dict[str, Ref]) -> None:
+    """One walk through the graph, for one port."""
+
+    def __init__(self, graph: Graph, chain: Chain) -> None:
         self.graph = graph
         self.chain = chain
-        self.plan = chain.plan
-        self.caches = caches
-        self.values: dict[str, Buffer] = {}
-        self.routed: dict[str, Routed] = {}
-        self.uses_left = Counter(name for node in graph.nodes for name in node.inputs)
-        self.routers: dict[str, list[Experts]] = {}
+        self.read_ahead = ReadAhead(graph, chain)
+        self.values: dict[str, Buffer] = {}  # the outputs of the nodes whose tasks are written
+        self.started: dict[str, Routed] = {}  # the split blocks that wait for their second part
+        self.readers_left = Counter(name for node in graph.nodes for name in node.inputs)
+        self.split_readers: dict[str, list[Block]] = defaultdict(list)  # by the node they read
         for node in graph.nodes:
-            if isinstance(node, Experts):
-                self.routers.setdefault(node.inputs[0], []).append(node)
-        self.unread = self._extents() if self.plan.options.stream == "all" else {}
-        self.to_stream = list(self.unread)
-        self.streamed: dict[str, tuple[Buffer, int]] = {}
+            if isinstance(node, Block) and kind_of(node).start:
+                self.split_readers[node.inputs[0]].append(node)
 
     def visit(self, node: Node) -> None:
-        match node:
-            case Embedding():
-                self.values[node.name] = blocks.embedding(Emitter(self.chain, node, []), node)
-            case Sum():
-                for name in node.inputs:  # so that no chain of postponed sums can build up
-                    if isinstance(self.graph[name], Sum):
-                        self._value(name)
-            case Attention() | Scan() | Dense():
-                self._read_ahead(node)
-                out, x = self._normalised(node)
-                out.streamed = self.streamed.pop(node.name, None)
-                if isinstance(node, Dense):
-                    self.values[node.name] = blocks.dense(out, node, x)
-                elif isinstance(node, Scan):
-                    self.values[node.name] = blocks.scan(out, node, x, self.caches[node.name])
-                else:
-                    self.values[node.name] = blocks.attention(out, node, x, self.caches[node.name])
-                if out.streamed:
-                    self.chain.release(out.streamed[0])
-            case Head():
-                out, x = self._normalised(node)
-                logits = blocks.head(out, node, x)
-                final = self.values[node.inputs[0]]
-                port = Port(
-                    self.chain.step,
-                    logits.ref,
-                    logits.stride,
-                    node.width,
-                    self.chain.chosen,
-                    final.ref,
-                    final.stride,
-                )
-                self.plan.ports.append(port)
-        for experts in self.routers.get(node.name, ()):
-            out, x = self._normalised(experts)
-            self.routed[experts.name] = blocks.router(out, experts, x)
+        if isinstance(node, Sum):
+            # This sum is postponed, but not the sums that it reads. Otherwise a long chain of
+            # them could pile up, and keep all their inputs in memory.
+            for name in node.inputs:
+                if isinstance(self.graph[name], Sum):
+                    self._value(name)
+        elif not kind_of(node).start:
+            self._value(node.name)
+        for block in self.split_readers[node.name]:
+            self._start(block)
+
+    def port(self) -> Port:
+        head = self.graph.nodes[-1]
+        logits, final = self.values[head.name], self.values[head.inputs[0]]
+        return Port(
+            self.chain.step,
+            logits.ref,
+            logits.stride,
+            head.width,
+            self.chain.chosen,
+            final.ref,
+            final.stride,
+        )
 
     def _value(self, name: str) -> Buffer:
-        """A node's output, after whatever work on it was postponed."""
-        node = self.graph[name]
-        if name not in self.values and isinstance(node, Experts):
-            routed = self.routed.pop(name)
-            out = Emitter(self.chain, node, routed.buffers[-1].writers)
-            self.values[name] = blocks.experts(out, node, routed)
-        elif name not in self.values:
-            self._add_norm(node, None)
+        """A node's output. Its tasks are written now, unless that has been done."""
+        if name not in self.values:
+            self.values[name] = self._lower(self.graph[name])
         return self.values[name]
 
-    def _normalised(self, block: Block) -> tuple[Emitter, Buffer]:
-        source = self.graph[block.inputs[0]]
-        out, x = self._add_norm(source, block)
-        assert x is not None
+    def _lower(self, node: Node) -> Buffer:
+        lower = kind_of(node).lower
+        if node.name in self.started:  # the second part of a split block
+            routed = self.started.pop(node.name)
+            return lower(self._emitter(node, routed.buffers[-1:]), node, routed)
+        if isinstance(node, Block):
+            streamed = self.read_ahead.weights_of(node)
+            out, x = self._normalised_input(node)
+            out.streamed = streamed
+            y = lower(out, node, x)
+            if streamed:
+                self.chain.release(streamed[0])
+            return y
+        inputs = self._terms(node) if isinstance(node, Sum) else list(map(self._value, node.inputs))
+        y = lower(self._emitter(node, inputs), node, *inputs)
+        self._done_reading(node.inputs)
+        return y
+
+    def _start(self, block: Block) -> None:
+        """The first part of a split block, and the read from the disk that it may ask for."""
+        start = kind_of(block).start
+        assert start
+        out, x = self._normalised_input(block)
+        self.started[block.name] = routed = start(out, block, x)
+        if routed.fetch:
+            tables, records = routed.buffers
+            read_from_disk(out, routed.fetch, records, tables.writers)
+
+    def _normalised_input(self, block: Block) -> tuple[Emitter, Buffer]:
+        """Write a block's first task. Returns the emitter for its other tasks, and their input."""
+        source, matrix = self.graph[block.inputs[0]], kind_of(block).first_matrix
+        if isinstance(source, Sum) and source.name not in self.values:
+            # The fusion: this block is the sum's first reader, so its norm does the adding too.
+            terms = self._terms(source)
+            out = self._emitter(block, terms)
+            total, x = norm.add_and_normalise(out, block, terms, source.scale, matrix)
+            self.values[source.name] = total  # for the sum's other readers
+            self._done_reading(source.inputs)
+        else:
+            value = self._value(source.name)
+            out = self._emitter(block, [value])
+            x = norm.normalise(out, block, value, matrix)
+        self._done_reading(block.inputs)
         return out, x
 
-    def _add_norm(self, source: Node, block: Block | None) -> tuple[Emitter, Buffer | None]:
-        """One task that adds up `source` if that is still to do, and normalises it for `block`."""
-        adding = isinstance(source, Sum) and source.name not in self.values
-        names = source.inputs if adding else (source.name,)
-        terms = [self._value(name) for name in names]
-        while len(terms) > 3:  # the kernel takes three, so add the first ones beforehand
-            out = self._emitter(source, terms[:3])
-            partial = out.floats(source.width)
-            self._emit_add_norm(out, source.width, terms[:3], 1.0, partial, None)
-            terms[:3] = [partial]
-        out = self._emitter(block or source, terms)
-        total = out.floats(source.width) if adding else None
-        x = out.activations(source.width) if block else None
-        scale = source.scale if isinstance(source, Sum) else 1.0
-        self._emit_add_norm(out, source.width, terms, scale, total, x)
-        if total:
-            self.values[source.name] = total
-        for name in [*(names if adding else ()), *([source.name] if block else ())]:
-            self.uses_left[name] -= 1
-            if not self.uses_left[name] and name not in self.graph.nodes[-1].inputs:
-                self.chain.release(self.values[name])
-        return out, x
+    def _terms(self, node: Sum) -> list[Buffer]:
+        """A sum's inputs. If one task cannot add so many, the first ones are added beforehand."""
+        terms = [self._value(name) for name in node.inputs]
+        while len(terms) > sums.MAX_TERMS:
+            first, rest = terms[: sums.MAX_TERMS], terms[sums.MAX_TERMS :]
+            terms = [sums.add(self._emitter(node, first), first), *rest]
+        return terms
 
-    def _emitter(self, node: Node, inputs: list[Buffer]) -> Emitter:
+    def _emitter(self, node: Node, inputs: Iterable[Buffer]) -> Emitter:
         return Emitter(self.chain, node, [task for buffer in inputs for task in buffer.writers])
 
-    def _emit_add_norm(
-        self,
-        out: Emitter,
-        width: int,
-        terms: list[Buffer],
-        scale: float,
-        total: Buffer | None,
-        x: Buffer | None,
-    ) -> None:
-        a, b, c = [*(term.ref for term in terms), 0, 0][:3]
-        matrix = next(
-            (role for role in ("qkv", "expand", "gate_up", "table") if role in out.entries), None
-        )
-        operands = AddNorm(
-            step=self.chain.step,
-            outputs_only=out.outputs_only,
-            width=width,
-            stride=terms[0].stride,
-            a=a,
-            b=b,
-            c=c,
-            scale=float(scale),
-            total=total.ref if total else 0,
-            gain=out.weights("norm"),
-            bias=out.weights("norm_bias"),
-            eps=out.node.norm_eps if isinstance(out.node, Block) else 0.0,
-            out=x.ref if x else 0,
-            out_stride=x.stride if x else 0,
-            quantise=out.quantises(matrix) if matrix else 0,
-        )
-        out.emit("norm" if x else "sum", add_norm, operands, terms, filter(None, (total, x)))
-
-    def _extents(self) -> dict[str, _Extent]:
-        """The pages that hold each attention and dense block."""
-        extents = {}
-        for node in self.graph.nodes:
-            if isinstance(node, Attention | Scan | Dense):
-                entries = self.plan.layout.entries_of(node).values()
-                start = min(entry.offset for entry in entries) // PAGE_BYTES * PAGE_BYTES
-                end = max(entry.offset + entry.size_bytes for entry in entries)
-                extents[node.name] = _Extent(start, round_up(end, PAGE_BYTES))
-        return extents
-
-    def _read_ahead(self, node: Block) -> None:
-        """Read the file front to back, as far as the next few blocks reach. In a .vflow that takes
-        in later layers' attention too, because it lies on the way."""
-        if node.name not in self.to_stream:
-            return
-        position = self.to_stream.index(node.name)
-        soon = [n for n in self.to_stream[position:][: 1 + _READ_AHEAD_BLOCKS] if n in self.unread]
-        reach = max((self.unread[name].start for name in soon), default=-1)
-        on_the_way = [
-            name
-            for name, extent in self.unread.items()
-            if name in soon
-            or (extent.start < reach and list(self.unread.values()).count(extent) == 1)
-        ]
-        previous = [len(self.plan.tasks) - 1]
-        while self.plan.tasks[previous[0]].fetch:
-            previous[0] -= 1
-        for name in sorted(on_the_way, key=lambda name: self.unread[name].start):
-            extent = self.unread.pop(name)
-            out = Emitter(self.chain, self.graph[name], previous)
-            size = extent.end - extent.start
-            buffer = out.buffer("streamed", size, arena=Arena.DISK_BUFFERS)
-            fetch = Fetch(
-                buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.end
-            )
-            blocks.read_from_disk(out, fetch, buffer, previous)
-            self.streamed[name] = buffer, extent.start
+    def _done_reading(self, names: Iterable[str]) -> None:
+        """After its last reader, a value's buffer can be used again. The head's input is kept,
+        because the port shows it."""
+        for name in names:
+            self.readers_left[name] -= 1
+            if not self.readers_left[name] and name not in self.graph.nodes[-1].inputs:
+                self.chain.release(self.values[name])

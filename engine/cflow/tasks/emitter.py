@@ -287,6 +287,7 @@ class Routed:
     shares: Ref
     places: Ref
     buffers: tuple[Buffer, ...]  # the tables above, and the records read from disk
+    fetch: Fetch | None = None  # what has to be read into those records
 
 
 def _lead(prefetch_bytes: int, shape: dict[str, int]) -> int:

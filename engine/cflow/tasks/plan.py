@@ -66,7 +66,7 @@ class Fetch:
 @dataclass(frozen=True)
 class Task:
     node: str
-    operator: str  # such as "qkv" or "scan"
+    operator: str  # such as "qkv" or "attend"
     kernel: Kernel
     operands: Any  # the kernel's NamedTuple
     shards: int
@@ -98,6 +98,8 @@ class Plan:
     keep_all: bool = False  # no buffer is reused, so every value can be looked at after a step
     tasks: list[Task] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
+    # Where each node that has one keeps its KV cache or other state, for all sequences.
+    states: dict[str, Ref] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)  # those that other kernels call
     constants: dict[Hashable, tuple[Ref, Callable[[], np.ndarray]]] = field(default_factory=dict)
     sizes: dict[Arena, int] = field(default_factory=lambda: defaultdict(int))

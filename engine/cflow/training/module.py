@@ -71,6 +71,8 @@ class GraphModule(nn.Module):
                 case nodes.Sum():
                     y = sum(inputs[1:], inputs[0])
                     y = y if node.scale == 1 else y * node.scale
+                case nodes.Norm():
+                    y = x
                 case nodes.Attention():
                     y = _attention(node, weights, x)
                 case nodes.Scan():
@@ -82,6 +84,10 @@ class GraphModule(nn.Module):
                     imbalances.append(imbalance)
                 case nodes.Head():
                     y = _linear(weights, "table", x)
+                case _:
+                    raise NotImplementedError(
+                        f"{node.name!r} is of the kind {node.kind!r}, which has no torch code."
+                    )
             values[node.name] = y
         return values, torch.stack(imbalances).mean() if imbalances else y.new_zeros(())
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow.model.nodes import Embedding, Head, Node, Sum
+from cflow.model.nodes import Embedding, Head, Node, Norm, Sum
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
 from cflow_lab.figures.markup import CENTRED, counted, escape, hover_title, rect, text_at
@@ -109,7 +109,7 @@ def _has_scan(graph: Graph) -> bool:
 
 
 def _lane(node: Node) -> str:
-    if isinstance(node, Sum | Embedding | Head):
+    if isinstance(node, Sum | Norm | Embedding | Head):
         return "stream"
     return "attention" if node.kind == "scan" else node.kind
 

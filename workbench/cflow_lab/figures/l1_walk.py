@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from cflow.analysis import lru
-from cflow.analysis.accesses import Moment, run, shard_traces
+from cflow.analysis.accesses import shard_traces
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
@@ -17,6 +17,7 @@ from cflow.kernels.stream import embedding_block
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import BLOCK
 from cflow.tasks.plan import Plan, Task
+from cflow.tasks.runs import Moment, run
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.charts import side_by_side

@@ -1,7 +1,7 @@
 """What is known about one node of the DAG, in a sentence or two."""
 
 from cflow.host.units import size_text
-from cflow.model.nodes import Experts, Node, Sum
+from cflow.model.nodes import Experts, Node, Norm, Sum
 from cflow_lab.figures.markup import count_text, escape
 
 
@@ -19,6 +19,8 @@ def node_details(
     shapes = ", ".join(f"{role} {rows}×{columns}" for role, (rows, columns) in matrices.items())
     if isinstance(node, Experts):
         shapes = f"{node.top_k} of {node.experts} experts, each {shapes}"
+    if isinstance(node, Norm):
+        shapes = f"{'RMS' if node.norm == 'rms' else 'layer'} norm of {node.width:,} numbers"
     facts = [f"Reads {size_text(sizes[0])} of weights"]
     if sizes[1]:
         facts[0] += (

@@ -22,6 +22,7 @@ _NAMES = {
     WAIT: "idle",
     "embedding": "other",
     "sum": "other",
+    "norm": "other",
     "head": "other",
 }
 

@@ -1,0 +1,189 @@
+"""Attention: y = out(softmax(q Kᵀ / sqrt(head_dim)) V), where K and V are in the KV cache.
+
+Its tasks are qkv, rope (which also adds the token's key and value to the cache), attend (over
+segments of the cache), merge (of the segments' results) and out.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, matrix_weights
+from cflow.host.memory import round_up
+from cflow.kernels import kv_cache as kv
+from cflow.kernels.attention import attend_kernel, merge, shard_units
+from cflow.kernels.rows import F32, share
+from cflow.model.nodes import Attention
+from cflow.quants.formats import BLOCK
+from cflow.tasks.emitter import Buffer, Emitter
+from cflow.tasks.plan import Plan
+from cflow.tasks.runs import ACTIVATIONS, KV_CACHE, WRITE, Run, activation_runs, run
+
+_ATTEND_UNITS = 16  # KV heads times segments: how many workers one token's attention can occupy
+
+
+def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
+    options = out.options
+    fused = out.entries["qkv"].fused
+    group = node.heads // node.kv_heads
+    padded = round_up(node.head_dim, BLOCK)
+    segments = -(-_ATTEND_UNITS // node.kv_heads)
+    qkv = out.floats(fused.rows)
+    queries = out.buffer("queries", F32 * node.kv_heads * (group + 2) * padded)
+    pieces = out.buffer("pieces", node.heads * segments * (kv.STATE_BYTES + F32 * padded))
+    mixed = out.activations(node.heads * node.head_dim)
+    y = out.floats(node.width)
+    rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling)
+    rope_bytes = F32 * options.context * node.rope_dims
+    heads = kv.Heads(
+        step=out.chain.step,
+        first_head=0,
+        last_head=node.kv_heads,
+        kv_heads=node.kv_heads,
+        group=group,
+        head_dim=node.head_dim,
+        padded_dim=padded,
+        qkv=qkv.ref,
+        qkv_stride=qkv.stride,
+        qkv_head_bytes=F32 * fused.round_rows,
+        query_gain=out.weights("query_norm"),
+        key_gain=out.weights("key_norm"),
+        norm_all_heads=int(node.qk_norm == "all"),
+        eps=node.norm_eps,
+        rope=out.plan.constant(rope_key, rope_bytes, lambda: _rope_table(node, options.context)),
+        rope_pairs=node.rope_dims // 2,
+        queries=queries.ref,
+        cache=out.plan.states[node.name],
+        value_bytes=options.kv_bytes,
+        head_bytes=_head_bytes(node, out.plan),
+        strided=int(options.kv_layout == "strided"),
+        window=node.window or options.context,
+        segments=segments,
+        pieces=pieces.ref,
+        out=mixed.ref,
+        out_stride=mixed.stride,
+        out_blocks=out.entries["out"].fused.blocks,
+        quantise=out.quantises("out"),
+    )
+    attend = attend_kernel(options.kv_bytes, group)
+    workers = out.workers(attention=True)
+    attend_shards = len(workers) * max(1, out.plan.rows // 16)
+    for part, owner in _head_parts(out, node):
+        # Each part waits only for its own heads, so no worker waits for all the others.
+        rows = range(part.start * fused.round_rows, part.stop * fused.round_rows)
+        task = out.matvec("qkv", x, qkv, rows=rows, owner=owner if owner in out.workers() else None)
+        operands = heads._replace(first_head=part.start, last_head=part.stop)
+        small = None if owner is None else 1
+        for operator, kernel, source, target, shards in (
+            ("rope", kv.place, qkv, queries, small),
+            ("attend", attend, queries, pieces, small or attend_shards),
+            ("merge", merge, pieces, mixed, small),
+        ):
+            task = out.emit(
+                operator, kernel, operands, [source], [target],
+                shards=shards, workers=workers, owner=owner, waits=[task],
+            )  # fmt: skip
+    out.matvec("out", mixed, y)
+    out.chain.release(x, qkv, queries, pieces, mixed)
+    return y
+
+
+def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, int | None]]:
+    """The KV heads as one part that all workers share, or as an equal part for each to own."""
+    workers = out.workers(attention=True)
+    separable = node.qk_norm != "all" and node.head_dim % BLOCK == 0
+    if out.options.schedule == "barrier" or not separable or node.kv_heads % len(workers):
+        return [(range(node.kv_heads), None)]
+    each = node.kv_heads // len(workers)
+    return [(range(i * each, (i + 1) * each), worker) for i, worker in enumerate(workers)]
+
+
+def _rope_table(node: Attention, context: int) -> np.ndarray:
+    angles = np.arange(context)[:, None] * node.rope_frequencies()
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+
+
+def _head_bytes(node: Attention, plan: Plan) -> int:
+    """The cache of one KV head of one sequence."""
+    positions = round_up(plan.options.context, kv.CHUNK)
+    return 2 * positions * round_up(node.head_dim, BLOCK) * plan.options.kv_bytes
+
+
+def _cache_bytes(node: Attention, plan: Plan) -> int:
+    return node.kv_heads * _head_bytes(node, plan)
+
+
+def _cache_read_bytes(node: Attention, position: int, value_bytes: int) -> int:
+    """A key and a value for each KV head and each position that the token can see."""
+    seen = min(position + 1, node.window or position + 1)
+    return 2 * seen * node.kv_heads * round_up(node.head_dim, BLOCK) * value_bytes
+
+
+def _rope_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
+    position = shard.moment.position
+    angles = 2 * F32 * op.rope_pairs
+    size = op.value_bytes
+    yield run(op.rope + angles * position, max(angles, 1), ACTIVATIONS)
+    for head in range(op.first_head, op.last_head):
+        yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes, ACTIVATIONS)
+        yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * (op.group + 2), WRITE)
+        chunk, within = divmod(position, kv.CHUNK)
+        keys, values = kv.chunk_parts(op, 0, head, chunk)
+        yield run(keys[0] + within * size, size, WRITE, op.padded_dim, keys[1])
+        yield run(values[0] + within * values[1], op.padded_dim * size, WRITE)
+
+
+def _attend_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
+    position, dim, size = shard.moment.position, op.padded_dim, op.value_bytes
+    first, last, _ = kv.visible_chunks(op, position)
+    segments, low, high = shard_units(op, position, 1, shard.number, shard.of)
+    for head, segment in (divmod(unit, segments) for unit in range(low, high)):
+        yield run(kv.query_address(op, 0, head, 0), F32 * dim * op.group, ACTIVATIONS)
+        for chunk in range(*share(first, last, segment, segments)):
+            keys, values = kv.chunk_parts(op, 0, head, chunk)
+            seen = position + 1 - chunk * kv.CHUNK
+            start = max(seen - op.window, 0)
+            stop = min(seen, kv.CHUNK)
+            yield run(keys[0], -(-stop // 32) * 32 * size, KV_CACHE, op.head_dim, keys[1])
+            yield run(values[0] + start * values[1], dim * size, KV_CACHE, stop - start, values[1])
+        for member in range(head * op.group, (head + 1) * op.group):
+            yield run(kv.piece_address(op, 0, member, segment), kv.STATE_BYTES + F32 * dim, WRITE)
+
+
+def _merge_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
+    segments = kv.visible_chunks(op, shard.moment.position)[2]
+    heads = range(op.first_head * op.group, op.last_head * op.group)
+    for head in heads:
+        yield run(
+            kv.piece_address(op, 0, head, 0),
+            segments * (kv.STATE_BYTES + F32 * op.padded_dim),
+            ACTIVATIONS,
+        )
+    first = heads.start * op.head_dim // 32
+    count = -(-len(heads) * op.head_dim // 32)
+    for quantise in {0, op.quantise}:
+        yield from activation_runs(op.out, op.out_blocks, first, count, quantise, WRITE)
+
+
+def _attend_work(op: kv.Heads, tokens: int, position: int) -> Work:
+    """Each cached value is read once, and multiplied once for each query head that shares it."""
+    seen = min(position + 1, op.window)
+    values = tokens * (op.last_head - op.first_head) * 2 * seen * op.padded_dim
+    size = values * op.value_bytes
+    return Work(read_bytes=size, multiplies=op.group * values, kv_cache_bytes=size)
+
+
+KIND = Kind(
+    lower=lower,
+    operators={
+        "rope": Operator(_rope_accesses, work=None),
+        # Users' programs and saved results know this task as "scan".
+        "attend": Operator(_attend_accesses, _attend_work, reported_as="scan"),
+        "merge": Operator(_merge_accesses, work=None),
+    },
+    weight_bytes=all_bytes,
+    paper_weights=matrix_weights,
+    first_matrix="qkv",
+    state=State(_cache_bytes, _cache_read_bytes),
+    streamable=True,
+)

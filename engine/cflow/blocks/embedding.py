@@ -1,0 +1,45 @@
+"""The embedding: the token's row of a table."""
+
+from collections.abc import Iterable, Iterator
+
+from cflow.blocks.kind import Kind, Operator, Shard, not_counted
+from cflow.kernels.stream import Embed, embed, embedding_block
+from cflow.model.nodes import Embedding
+from cflow.tasks.emitter import Buffer, Emitter, geometry
+from cflow.tasks.runs import WEIGHTS, WRITE, Run, run
+from cflow.weights.layout import Entry
+from cflow.weights.tiles import PANEL
+
+
+def lower(out: Emitter, node: Embedding) -> Buffer:
+    tile = out.plan.layout.tile
+    y = out.floats(node.width)
+    operands = Embed(
+        step=out.chain.step,
+        table=out.weights("table"),
+        panel_rows=1 if isinstance(tile, str) else PANEL,
+        out=y.ref,
+        out_stride=y.stride,
+        **geometry(out.entries["table"], tile),
+    )
+    out.emit("embed", embed, operands, [], [y])
+    return y
+
+
+def _accesses(op: Embed, shard: Shard) -> Iterator[Run]:
+    size = op.panel_rows * op.block_bytes
+    for block in range(op.blocks):
+        yield run(embedding_block(op, shard.moment.token, block), size, WEIGHTS)
+    yield run(op.out, 128 * op.blocks, WRITE)
+
+
+def _one_row_bytes(node: Embedding, entries: Iterable[Entry]) -> int:
+    return sum(entry.size_bytes // entry.fused.rows for entry in entries)
+
+
+KIND = Kind(
+    lower=lower,
+    operators={"embed": Operator(_accesses, work=None)},
+    weight_bytes=_one_row_bytes,
+    paper_weights=not_counted,
+)

@@ -1,0 +1,104 @@
+"""Routed experts: y = Σ share[e] * FFN_e(x), over the top_k experts that the router chooses.
+
+The router runs early and the experts late. In between, their weights can be read from the disk.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from cflow.blocks.kind import Kind, Operator, Shard, matrix_weights
+from cflow.kernels.experts import Mix, Route, mix, route
+from cflow.kernels.matvec import SLOT_BYTES
+from cflow.kernels.rows import F32
+from cflow.model.nodes import Experts
+from cflow.tasks.emitter import Buffer, Emitter, Routed
+from cflow.tasks.plan import Arena, Fetch, Ref
+from cflow.tasks.runs import ACTIVATIONS, WRITE, Run, run
+from cflow.weights.layout import Entry
+
+
+def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
+    """Choose the experts and, if they are on the disk, say what has to be read."""
+    plan = out.plan
+    bank = out.plan.layout.banks[node.weights]
+    k = node.top_k
+    pairs = plan.rows * k
+    scores = out.floats(node.experts)
+    tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k)
+    shares, places, picks, slots = (tables.ref + 8 * pairs * index for index in range(4))
+    chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
+    out.chain.chosen[node.name] = chosen, k
+    records = None
+    if out.options.storage != "ram":
+        records = out.buffer("records", bank.record_bytes, k, Arena.DISK_BUFFERS)
+    offsets = plan.constant(
+        node.weights, 8 * node.experts, lambda: np.array(bank.offsets, np.int64)
+    )
+    operands = Route(
+        step=out.chain.step,
+        scores=scores.ref,
+        scores_stride=scores.stride,
+        experts=node.experts,
+        top_k=k,
+        renormalise=int(node.renormalise),
+        offsets=offsets,
+        bank=Ref.to(Arena.WEIGHTS),
+        buffers=records.ref if records else 0,
+        record_bytes=bank.record_bytes,
+        chosen=chosen,
+        shares=shares,
+        places=places,
+        picks=picks,
+        slots=slots,
+    )
+    out.matvec("router", x, scores)
+    out.emit("route", route, operands, [scores], [tables], shards=1)
+    out.chain.release(scores)
+    if records is None:
+        return Routed(x, k, slots, picks, shares, places, (tables,))
+    fetch = Fetch(records.ref, pairs, bank.record_bytes, slots=slots, bank=node.weights)
+    return Routed(x, k, slots, picks, shares, places, (tables, records), fetch)
+
+
+def lower(out: Emitter, node: Experts, routed: Routed) -> Buffer:
+    k = routed.top_k
+    gate_up = out.floats(out.entries["gate_up"].fused.rows, k)
+    hidden = out.activations(node.hidden, k)
+    results = out.floats(node.width, k)
+    y = out.floats(node.width)
+    out.matvec("gate_up", routed.x, gate_up, hidden=hidden, routed=routed)
+    out.matvec("down", hidden, results, routed=routed)
+    operands = Mix(
+        out.chain.step, k, node.width, routed.shares, routed.places, results.ref, y.ref, y.stride
+    )
+    out.emit("mix", mix, operands, [results, *routed.buffers], [y])
+    out.chain.release(routed.x, *routed.buffers, gate_up, hidden, results)
+    return y
+
+
+def _chosen_bytes(node: Experts, entries: Iterable[Entry]) -> int:
+    """The norm, the router and top_k experts."""
+    return sum(entry.size_bytes * (node.top_k if entry.fused.experts else 1) for entry in entries)
+
+
+def _route_accesses(op: Route, shard: Shard) -> Iterator[Run]:
+    yield run(op.scores, F32 * op.experts, ACTIVATIONS)
+
+
+def _mix_accesses(op: Mix, shard: Shard) -> Iterator[Run]:
+    yield run(op.results, F32 * op.width, ACTIVATIONS, op.top_k, op.stride)
+    yield run(op.out, F32 * op.width, WRITE)
+
+
+KIND = Kind(
+    start=start,
+    lower=lower,
+    operators={
+        "route": Operator(_route_accesses, work=None),
+        "mix": Operator(_mix_accesses, work=None),
+    },
+    weight_bytes=_chosen_bytes,
+    paper_weights=lambda node: node.top_k * matrix_weights(node),
+    first_matrix="gate_up",
+)

@@ -1,0 +1,71 @@
+"""A norm: (x - mean) / sqrt(variance + eps) * gain + bias. An RMS norm has no mean and no bias.
+
+Every block starts with this task. A norm that is a node of its own is a block with no other task.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from cflow.blocks import sums
+from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
+from cflow.kernels.rows import F32, FLOATS
+from cflow.kernels.stream import AddNorm, add_norm
+from cflow.model.nodes import Block, Norm
+from cflow.quants.formats import BLOCK
+from cflow.tasks.emitter import Buffer, Emitter
+from cflow.tasks.runs import WEIGHTS, WRITE, Run, activation_runs, run
+
+
+def lower(out: Emitter, node: Norm, x: Buffer) -> Buffer:
+    return x
+
+
+def normalise(out: Emitter, block: Block, value: Buffer, matrix: str | None) -> Buffer:
+    """norm(value), stored as the block's `matrix` wants its input, or else as plain floats."""
+    operands = sums.operands(out, block.input_width, [value], 1.0, None)
+    return _emit(out, block, matrix, operands, [value], [])
+
+
+def add_and_normalise(
+    out: Emitter, block: Block, terms: Sequence[Buffer], scale: float, matrix: str | None
+) -> tuple[Buffer, Buffer]:
+    """A sum and its norm, from one task."""
+    total = out.floats(block.input_width)
+    operands = sums.operands(out, block.input_width, terms, scale, total)
+    return total, _emit(out, block, matrix, operands, terms, [total])
+
+
+def _emit(
+    out: Emitter,
+    block: Block,
+    matrix: str | None,
+    operands: AddNorm,
+    reads: Sequence[Buffer],
+    writes: Sequence[Buffer],
+) -> Buffer:
+    x = out.activations(block.input_width) if matrix else out.floats(block.input_width)
+    operands = operands._replace(
+        gain=out.weights("norm"),
+        bias=out.weights("norm_bias"),
+        eps=block.norm_eps,
+        out=x.ref,
+        out_stride=x.stride,
+        quantise=out.quantises(matrix) if matrix else FLOATS,
+    )
+    out.emit("norm", add_norm, operands, reads, [*writes, x])
+    return x
+
+
+def _accesses(op: AddNorm, shard: Shard) -> Iterator[Run]:
+    quant_blocks = -(-op.width // BLOCK)
+    yield from sums.accesses(op, shard)
+    yield from (run(vector, F32 * op.width, WEIGHTS) for vector in (op.gain, op.bias) if vector)
+    for quantise in {FLOATS, op.quantise}:
+        yield from activation_runs(op.out, quant_blocks, 0, quant_blocks, quantise, WRITE)
+
+
+KIND = Kind(
+    lower=lower,
+    operators={"norm": Operator(_accesses, work=None)},
+    weight_bytes=all_bytes,
+    paper_weights=not_counted,
+)

@@ -1,0 +1,65 @@
+"""A sum: total = scale * (a + b + ...).
+
+One kernel adds and normalises, so that a sum and the norm that follows it can be one task.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
+from cflow.kernels.rows import F32, FLOATS
+from cflow.kernels.stream import AddNorm, add_norm
+from cflow.model.nodes import Sum
+from cflow.tasks.emitter import Buffer, Emitter
+from cflow.tasks.runs import ACTIVATIONS, WRITE, Run, run
+
+MAX_TERMS = 3  # that one task can add
+
+
+def lower(out: Emitter, node: Sum, *terms: Buffer) -> Buffer:
+    """A sum on its own, with no norm."""
+    return add(out, terms, node.scale)
+
+
+def add(out: Emitter, terms: Sequence[Buffer], scale: float = 1.0) -> Buffer:
+    total = out.floats(out.node.width)
+    out.emit("sum", add_norm, operands(out, out.node.width, terms, scale, total), terms, [total])
+    return total
+
+
+def operands(
+    out: Emitter, width: int, terms: Sequence[Buffer], scale: float, total: Buffer | None
+) -> AddNorm:
+    """The kernel's operands for adding. Those for normalising are left at 0."""
+    a, b, c = [term.ref for term in terms] + [0] * (MAX_TERMS - len(terms))
+    return AddNorm(
+        step=out.chain.step,
+        outputs_only=out.outputs_only,
+        width=width,
+        stride=terms[0].stride,
+        a=a,
+        b=b,
+        c=c,
+        scale=float(scale),
+        total=total.ref if total else 0,
+        gain=0,
+        bias=0,
+        eps=0.0,
+        out=0,
+        out_stride=0,
+        quantise=FLOATS,
+    )
+
+
+def accesses(op: AddNorm, shard: Shard) -> Iterator[Run]:
+    size = F32 * op.width
+    yield from (run(term, size, ACTIVATIONS) for term in (op.a, op.b, op.c) if term)
+    if op.total:
+        yield run(op.total, size, WRITE)
+
+
+KIND = Kind(
+    lower=lower,
+    operators={"sum": Operator(accesses, work=None)},
+    weight_bytes=all_bytes,
+    paper_weights=not_counted,
+)

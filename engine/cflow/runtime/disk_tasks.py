@@ -1,0 +1,80 @@
+"""The tasks that ask for weights to be read from the disk."""
+
+from dataclasses import dataclass
+
+from cflow.blocks import kind_of
+from cflow.host.memory import PAGE_BYTES, round_up
+from cflow.model.graph import Graph
+from cflow.model.nodes import Node
+from cflow.runtime.interpreter import Request, request
+from cflow.tasks.emitter import Buffer, Chain, Emitter
+from cflow.tasks.plan import Arena, Fetch
+
+_READ_AHEAD_BLOCKS = 2  # one layer's attention and dense FFN
+_READ_BYTES = 4 << 20
+Streamed = tuple[Buffer, int]  # a block's weights, and the offset that they were read from
+
+
+def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int]) -> None:
+    operands = Request(write=0, pipe=0, task=len(out.plan.tasks), reads=fetch.count)
+    out.emit("read", request, operands, [], [target], shards=1, waits=waits, fetch=fetch)
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """The whole pages that hold a block's weights."""
+
+    start: int
+    end: int
+
+
+class ReadAhead:
+    """With stream="all", asks for each block's weights a few blocks before they are needed."""
+
+    def __init__(self, graph: Graph, chain: Chain) -> None:
+        self.graph = graph
+        self.chain = chain
+        nodes = graph.nodes if chain.plan.options.stream == "all" else ()
+        self.unread = {node.name: self._extent(node) for node in nodes if kind_of(node).streamable}
+        self.order = list(self.unread)
+        self.requested: dict[str, Streamed] = {}
+
+    def weights_of(self, node: Node) -> Streamed | None:
+        """Where the weights of the block that runs next will be, if they come from the disk."""
+        if node.name not in self.order:
+            return None
+        tasks = self.chain.plan.tasks
+        latest = next(index for index in reversed(range(len(tasks))) if not tasks[index].fetch)
+        for name in self._due(node):
+            self._request(name, after=latest)
+        return self.requested.pop(node.name)
+
+    def _due(self, node: Node) -> list[str]:
+        """The file is read front to back, as far as this block and the next few. In a .vflow that
+        takes in later layers' attention too, because it lies on the way."""
+        upcoming = self.order[self.order.index(node.name) :][: 1 + _READ_AHEAD_BLOCKS]
+        soon = [name for name in upcoming if name in self.unread]
+        reach = max((self.unread[name].start for name in soon), default=-1)
+        extents = list(self.unread.values())
+        due = [
+            name
+            for name, extent in self.unread.items()
+            # Weights that several blocks share are read for each of them, when its turn is near.
+            if name in soon or (extent.start < reach and extents.count(extent) == 1)
+        ]
+        return sorted(due, key=lambda name: self.unread[name].start)
+
+    def _request(self, name: str, after: int) -> None:
+        extent = self.unread.pop(name)
+        out = Emitter(self.chain, self.graph[name], [after])
+        size = extent.end - extent.start
+        buffer = out.buffer("streamed", size, arena=Arena.DISK_BUFFERS)
+        fetch = Fetch(buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.end)
+        read_from_disk(out, fetch, buffer, [after])
+        self.requested[name] = buffer, extent.start
+
+    def _extent(self, node: Node) -> _Extent:
+        entries = self.chain.plan.layout.entries_of(node).values()
+        start = min(entry.offset for entry in entries) // PAGE_BYTES * PAGE_BYTES
+        end = max(entry.offset + entry.size_bytes for entry in entries)
+        return _Extent(start, round_up(end, PAGE_BYTES))

@@ -1,0 +1,168 @@
+"""The table of kinds of block, and a norm as a node of its own."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+import cflow
+from cflow.analysis.accesses import shard_traces
+from cflow.analysis.cost import kv_bytes
+from cflow.analysis.subject import decode_plan
+from cflow.analysis.traffic import active_weights, kv_cache_bytes, node_bytes
+from cflow.blocks import KINDS
+from cflow.model.graph import Graph
+from cflow.model.nodes import NODE_KINDS, Block
+from cflow.runtime.planner import make_plan
+from cflow.tasks.runs import Moment
+from cflow.training.module import GraphModule
+from cflow.weights.model import Model
+from cflow.weights.sources import Arrays
+
+WIDTH = 72  # not a whole number of vectors, so that padding matters
+MACHINE = "r6i.8xlarge"
+IDS = [3, 1, 4, 1, 5, 9, 2, 6]
+
+
+def with_norms(net):
+    """Norms that read the embedding, a block, a sum and a norm; and that are read by a block, a
+    sum, a norm and the head."""
+    x = net.norm(net.embedding(), name="first")
+    x = net.norm(x + net.norm(net.dense(x), name="after"), name="stream")
+    return net.head(net.norm(x, name="last", norm="layer", norm_eps=0.1))
+
+
+def small_spec(wiring=with_norms, **changes):
+    shape = {"width": WIDTH, "layers": 1, "vocab_size": 50, "heads": 2, "dense_width": 40}
+    return cflow.ModelSpec(wiring=wiring, activation="relu", **shape, **changes)
+
+
+def random_weights(spec):
+    rng = np.random.default_rng(0)
+    tensors = spec.graph.tensors
+    return {name: rng.normal(0.1, 0.5, t.shape).astype(np.float32) for name, t in tensors.items()}
+
+
+def transcription(weights, kind):
+    """`with_norms`, in float64."""
+    w = {name: values.astype(np.float64) for name, values in weights.items()}
+
+    def norm(x, name, kind=kind, eps=1e-5):
+        if kind == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * w[f"{name}.norm"]
+        return x + w[f"{name}.norm_bias"] if kind == "layer" else x
+
+    x = norm(w["embedding"][IDS], "first")
+    f = np.maximum(norm(x, "dense.0") @ w["dense.0.up"].T, 0) @ w["dense.0.down"].T
+    x = norm(x + norm(f, "after"), "stream")
+    return norm(norm(x, "last", "layer", 0.1), "head") @ w["embedding"].T
+
+
+def logits_of(model, **options):
+    with cflow.Engine(model, context=16, **options) as engine:
+        return engine.logits(IDS)
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_norm_nodes_follow_their_equations_in_the_engine_and_in_torch(kind):
+    spec = small_spec(norm=kind)
+    weights = random_weights(spec)
+    expected = transcription(weights, kind)
+    logits = logits_of(Model(spec, Arrays(weights)))
+    np.testing.assert_allclose(logits, expected, atol=2e-4)
+    module = GraphModule(spec.graph)
+    module.load_weights(weights)
+    np.testing.assert_allclose(module(torch.tensor([IDS]))[0][0].detach(), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("suffix", [".cflow", ".vflow", ".safetensors"])
+def test_norm_nodes_survive_a_file_and_the_disk_tier(tmp_path, suffix):
+    model = cflow.random_model(small_spec())
+    cflow.save(model, tmp_path / f"norms{suffix}")
+    loaded = cflow.load(tmp_path / f"norms{suffix}")
+    assert loaded.spec.graph == model.spec.graph
+    streamed = logits_of(loaded, storage="disk", stream="all", threads=2)
+    np.testing.assert_array_equal(streamed, logits_of(model))
+
+
+def test_a_norm_node_is_counted_in_traffic_misses_and_time():
+    plain = small_spec(lambda net: net.head(net.embedding()))
+    normed = small_spec(lambda net: net.head(net.norm(net.embedding())))
+    gain_bytes = 4 * 96  # padded to whole vectors
+    assert cflow.traffic(normed).streamed_bytes == cflow.traffic(plain).streamed_bytes + gain_bytes
+    assert cflow.traffic(normed).layer_bytes == 0
+    missed = cflow.misses(normed, machine=MACHINE, warm=False).by_node["norm.0"][0]
+    assert missed == -(-4 * WIDTH // 64)  # the gain; its input has just been written
+    before, after = (cflow.predict(spec, machine=MACHINE).seconds for spec in (plain, normed))
+    assert after > before
+
+
+def test_a_norm_keeps_its_inputs_width():
+    def narrow(net):
+        return net.head(net.dense(net.norm(net.dense(net.embedding(), width=8))))
+
+    assert small_spec(narrow).graph["norm.0"].width == 8
+    with pytest.raises(cflow.CflowError, match="is a norm, so its width"):
+        small_spec(lambda net: net.head(net.norm(net.embedding(), width=8)))
+
+
+def plan_of(spec):
+    return decode_plan(cflow.random_model(spec), cflow.machine(MACHINE), 0, {})
+
+
+def test_a_sum_is_fused_with_the_norm_node_that_reads_it():
+    tasks = plan_of(small_spec()).tasks
+    assert "sum" not in {task.operator for task in tasks}
+    assert [task.node for task in tasks if getattr(task.operands, "total", 0)] == ["stream"]
+
+
+def test_every_kind_of_node_has_an_entry_and_operators_of_its_own():
+    assert set(KINDS) == set(NODE_KINDS.values())
+    names = Counter(name for kind in KINDS.values() for name in kind.operators)
+    assert max(names.values()) == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Novel(Block):
+    pass
+
+
+def test_a_kind_with_no_entry_is_refused_by_every_reader():
+    spec = small_spec()
+    plan, novel = plan_of(spec), Novel(**vars(spec.graph["after"]))
+    graph = Graph.of(novel if node.name == novel.name else node for node in spec.graph.nodes)
+    for read in (
+        lambda: make_plan(graph, plan.layout, plan.options),
+        lambda: active_weights(novel),
+        lambda: node_bytes(novel, plan.layout),
+        lambda: kv_cache_bytes(novel, 0, "q4_0"),
+        lambda: GraphModule(graph)(torch.tensor([IDS])),
+    ):
+        with pytest.raises(NotImplementedError, match="'after' is of the kind 'novel'"):
+            read()
+
+
+def test_a_task_with_no_entry_is_refused_by_the_simulator_and_the_cost_model():
+    plan = plan_of(small_spec())
+    task = replace(plan.tasks[0], operator="novel")
+    with pytest.raises(NotImplementedError, match="'novel'"):
+        list(shard_traces(plan, task, 0, Moment(0, 0, {})))
+    with pytest.raises(NotImplementedError, match="'novel'"):
+        kv_bytes(task, 1, 0)
+
+
+def test_results_still_call_attentions_main_task_scan():
+    spec = small_spec(lambda net: net.head(net.attention(net.embedding())))
+    assert "attend" in {task.operator for task in plan_of(spec).tasks}
+    assert "attention scan" in cflow.misses(spec, machine=MACHINE).by_operator
+    with cflow.Engine(cflow.random_model(spec)) as engine:
+        assert "scan" in {span.operator for span in cflow.timeline(engine).spans}
+
+
+@pytest.mark.parametrize("divisor", [0, "2"])
+def test_a_value_cannot_be_divided_by_nonsense(divisor):
+    with pytest.raises(cflow.CflowError, match="'embedding' can be divided only"):
+        small_spec(lambda net: net.head(net.embedding() / divisor))
