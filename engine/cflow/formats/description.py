@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
-from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, REWIRED, TRAINED, Card, Model
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def describe(model: Model) -> dict[str, Any]:
     tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
     card = dataclasses.asdict(model.stored_card())
-    return spec_to_json(model.spec) | {"tokenizer": tokenizer, "card": card}
+    return describe_spec(model.spec) | {"tokenizer": tokenizer, "card": card}
 
 
 def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card]:

@@ -9,6 +9,7 @@ from cflow.errors import require
 from cflow.formats.gguf_names import gguf_name, gguf_rows
 from cflow.host.files import replacing
 from cflow.model import wirings
+from cflow.model.hyperparameters import head_dim_of
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK
@@ -21,7 +22,7 @@ _TYPES = {
 
 
 def check_exportable(spec: ModelSpec) -> None:
-    head_dim = spec._head_dim
+    head_dim = head_dim_of(spec)
     llama = spec.replace(wiring=wirings.delayed, dense_delay=0, expert_delay=0)
     obstacles = {
         "its wiring or delays": spec.graph != llama.graph,
@@ -46,7 +47,7 @@ def export_gguf(model: Model, path: Path) -> None:
     """Without a tokenizer: the peer is given token ids."""
     spec = model.spec
     check_exportable(spec)
-    head_dim = spec._head_dim
+    head_dim = head_dim_of(spec)
     with replacing(path) as partial:
         writer = gguf.GGUFWriter(partial, "llama")
         writer.add_context_length(1 << 17)

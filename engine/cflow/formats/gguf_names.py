@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cflow.model.hyperparameters import head_dim_of
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 
@@ -42,5 +43,5 @@ def gguf_rows(tensor: Tensor, spec: ModelSpec, architecture: str) -> NDArray[np.
     rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
     if architecture != "llama" or not rotated:
         return rows
-    half = spec._head_dim // 2
+    half = head_dim_of(spec) // 2
     return rows.reshape(-1, half, 2).transpose(0, 2, 1).reshape(-1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from cflow.errors import CflowError, check_int, require
 from cflow.model import wirings
+from cflow.model.hyperparameters import head_dim_of
 from cflow.model.nodes import MAX_WIDTH
 from cflow.model.spec import ModelSpec
 
@@ -112,7 +113,7 @@ def spec_from_config(config: Config, name: str) -> ModelSpec:
         "tied_head": bool(config.get("tie_word_embeddings", False)),
     } | FAMILIES[family](config)
     spec = ModelSpec(**settings)
-    return spec.replace(**_rope(config, spec._head_dim))
+    return spec.replace(**_rope(config, head_dim_of(spec)))
 
 
 def _mixture(config: Config, width_key: str) -> Config:

@@ -21,6 +21,7 @@ from cflow.measure.ratios import (
 )
 from cflow.measure.steps import StepTimer
 from cflow.measure.workload import EngineRunner, Workload
+from cflow.model.hyperparameters import settings_of
 from cflow.runtime.engine import Engine, engine_with, options_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -172,7 +173,7 @@ def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
 
 def _settings(engine: Engine) -> dict[str, Any]:
     model = engine._model
-    return model.spec._settings() | {"quant": model.quant} | options_of(engine)
+    return settings_of(model.spec) | {"quant": model.quant} | options_of(engine)
 
 
 def _differences(*sides: Mapping[str, Any]) -> str:

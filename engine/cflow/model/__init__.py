@@ -1,1 +1,1 @@
-"""What a model is: spec, presets, wirings, graph, weights and quantisation."""
+"""The architecture alone: nodes, graph, hyperparameters, net, wirings, spec and presets."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cflow.errors import CflowError, require
 from cflow.model.graph import Graph
+from cflow.model.hyperparameters import Hyperparameters, head_dim_of
 from cflow.model.nodes import (
     Attention,
     Block,
@@ -21,9 +22,6 @@ from cflow.model.nodes import (
     Scan,
     Sum,
 )
-
-if TYPE_CHECKING:
-    from cflow.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Net:
     same `weights` name share them.
     """
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: Hyperparameters) -> None:
         self.spec = spec
         self._nodes: list[Node] = []
         self._widths: dict[str, int] = {}
@@ -88,7 +86,7 @@ class Net:
         """Causal attention over norm(x). Options: heads, kv_heads, head_dim, window, ..."""
         spec = self.spec
         heads = options.get("heads", spec.heads)
-        head_dim = options.get("head_dim", spec._head_dim)
+        head_dim = options.get("head_dim", head_dim_of(spec))
         defaults = {
             "kv_heads": spec.kv_heads or heads,
             "head_dim": head_dim,
@@ -134,7 +132,13 @@ class Net:
         """Say that the paper's law, with these delays in every layer, describes this wiring."""
         self._delays = (dense, expert)
 
-    def _graph(self) -> Graph:
+    def build(self, wiring: Callable[[Net], Value]) -> Graph:
+        """Run a wiring, and check the graph that it writes. `ModelSpec` calls this."""
+        result = wiring(self)
+        require(
+            isinstance(result, Value) and result.name == "head",
+            "A wiring must end with `return net.head(x)`.",
+        )
         return Graph.of(self._nodes, self._delays)
 
     def _block(self, kind: type[Block], x: Value, options: dict[str, Any]) -> Value:

@@ -1,69 +1,56 @@
-"""`ModelSpec`: a geometry and a wiring, which together give a graph."""
+"""`ModelSpec`: hyperparameters and a wiring, which together give a graph."""
 
 import dataclasses
 import math
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from cflow.errors import CflowError, check_choice, check_int, require, use_plain_numbers
+from cflow.errors import CflowError, require
 from cflow.model import wirings
 from cflow.model.graph import Graph
+from cflow.model.hyperparameters import Hyperparameters, settings_of
 from cflow.model.net import Net, Value
-from cflow.model.nodes import MAX_WIDTH, Experts
+from cflow.model.nodes import Experts
+from cflow.model.unnamed import wiring_of_unnamed
 
-ROUTINGS = ("post_dense", "pre_dense")
-MAX_LAYERS = 1024
+_KNOBS = ("dense_delay", "expert_delay", "top_k")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class ModelSpec:
+class ModelSpec(Hyperparameters):
     """An architecture without weights. Start from `cflow.preset`, and change it with `replace`."""
 
-    name: str = "custom"
     wiring: wirings.Wiring = field(default=wirings.delayed, compare=False)
-    width: int
-    layers: int
-    vocab_size: int
-    heads: int
-    dense_width: int  # 0 for no dense FFN
-    experts: int = 0
-    expert_width: int = 0
-    top_k: int = 0
-    dense_delay: int = 0
-    expert_delay: int = 0
-    routing: str = "post_dense"
-    renormalise: bool = True
-    activation: str = "geglu"
-    norm: str = "rms"
-    norm_eps: float = 1e-5
-    kv_heads: int | None = None  # None: as many as heads
-    head_dim: int | None = None  # None: width / heads
-    rope_theta: float = 10000.0
-    rope_dims: int | None = None  # None: all of head_dim
-    rope_scaling: tuple[float, ...] | None = None
-    qk_norm: str | None = None
-    window: int | None = None
-    qkv_bias: bool = False
-    out_bias: bool = False
-    dense_bias: bool = False
-    tied_head: bool = True
-    ternary: bool = False  # whether dense FFNs and experts are trained ternary
-    scan_state: int = 16
     graph: Graph = field(init=False)
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
-        self._check()
-        object.__setattr__(self, "graph", self._wire())
+        super().__post_init__()
+        require(callable(self.wiring), f"wiring must be a function of a Net, not {self.wiring!r}.")
+        if isinstance(self.wiring, StoredGraph):
+            graph = self.wiring.graph_for(self)
+        else:
+            graph = Net(self).build(self.wiring)
+        object.__setattr__(self, "graph", graph)
 
     def replace(self, **changes: Any) -> "ModelSpec":
-        """A copy with some fields changed."""
+        """A copy with some fields changed. It warns if a wiring of your own ignores a new delay
+        or top_k."""
         known = [f.name for f in fields(self) if f.init]
         if unknown := sorted(changes.keys() - set(known)):
             raise CflowError(f"A spec has no {unknown[0]!r}. It has {', '.join(known)}.")
-        return dataclasses.replace(self, **changes)
+        spec = dataclasses.replace(self, **changes)
+        for knob in _KNOBS if _wiring_name(spec) is None else ():
+            old, new = getattr(self, knob), getattr(spec, knob)
+            if new not in (0, old) and _has_same_nodes_with(spec, knob, old):
+                warnings.warn(
+                    f"{knob}={new} has no effect: the wiring of {spec.name!r} gives the same graph "
+                    f"as with {knob}={old}. Make it read net.spec.{knob}, or leave {knob} out.",
+                    stacklevel=2,
+                )
+        return spec
 
     @cached_property
     def parameters(self) -> int:
@@ -72,55 +59,24 @@ class ModelSpec:
 
     def __repr__(self) -> str:
         defaults = {f.name: f.default for f in fields(self)}
-        shown = [f"{k}={v!r}" for k, v in self._settings().items() if v != defaults[k]]
+        shown = [f"{k}={v!r}" for k, v in settings_of(self).items() if v != defaults[k]]
         wiring = getattr(self.wiring, "__name__", "stored")
         return f"ModelSpec({', '.join(shown)}, wiring={wiring})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the graph as data. It may have no way to import the wiring."""
-        return spec_from_json, (spec_to_json(self),)
+        return spec_from_json, (describe_spec(self),)
 
-    @property
-    def _head_dim(self) -> int:
-        return self.head_dim or self.width // self.heads
 
-    def _settings(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.init and f.compare}
+def _has_same_nodes_with(spec: ModelSpec, knob: str, value: Any) -> bool:
+    try:
+        return dataclasses.replace(spec, **{knob: value}).graph.nodes == spec.graph.nodes
+    except Exception:  # a user's wiring may fail in any way on a value that it was not meant for
+        return False
 
-    def _check(self) -> None:
-        require(isinstance(self.name, str), f"name must be a string, not {self.name!r}.")
-        require(callable(self.wiring), f"wiring must be a function of a Net, not {self.wiring!r}.")
-        check_int("layers", self.layers, 1, MAX_LAYERS)
-        for key in ("width", "vocab_size", "heads"):
-            check_int(key, getattr(self, key), 1, MAX_WIDTH)
-        for key in ("dense_width", "experts", "expert_width", "top_k"):
-            check_int(key, getattr(self, key), 0, MAX_WIDTH)
-        for key in ("kv_heads", "head_dim"):
-            if getattr(self, key) is not None:
-                check_int(key, getattr(self, key), 1, MAX_WIDTH)
-        for key in ("dense_delay", "expert_delay"):
-            check_int(key, getattr(self, key), 0, self.layers, "the number of layers")
-        check_choice("routing", self.routing, ROUTINGS)
-        check_choice("tied_head", self.tied_head, (True, False))
-        if self.experts:
-            check_int("top_k", self.top_k, 1, self.experts, "the number of experts")
-            check_int("expert_width", self.expert_width, 1)
-        require(
-            self.head_dim or self.width % self.heads == 0,
-            f"A width of {self.width} cannot be split among {self.heads} heads. "
-            "Choose heads that divides width, or set head_dim.",
-        )
 
-    def _wire(self) -> Graph:
-        if isinstance(self.wiring, StoredGraph):
-            return self.wiring.graph_for(self)
-        net = Net(self)
-        result = self.wiring(net)
-        require(
-            isinstance(result, Value) and result.name == "head",
-            "A wiring must end with `return net.head(x)`.",
-        )
-        return net._graph()
+def _wiring_name(spec: ModelSpec) -> str | None:
+    return next((name for name, wiring in wirings.BUILT_IN.items() if wiring is spec.wiring), None)
 
 
 @dataclass(frozen=True)
@@ -133,8 +89,8 @@ class StoredGraph:
     def __call__(self, net: Net) -> Value:
         raise CflowError("A stored graph cannot be called. Use the wiring function that made it.")
 
-    def graph_for(self, spec: ModelSpec) -> Graph:
-        changed = {key for key, value in spec._settings().items() if value != self.settings[key]}
+    def graph_for(self, spec: Hyperparameters) -> Graph:
+        changed = {key for key, value in settings_of(spec).items() if value != self.settings[key]}
         if fixed := sorted(changed - {"name", "top_k"}):
             raise CflowError(
                 f"{fixed[0]} cannot be changed: {spec.name!r} was stored as a graph, without the "
@@ -157,20 +113,29 @@ def check_spec(spec: object) -> None:
 
 
 def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
-    return {"spec": spec._settings(), "graph": spec.graph.to_json()}
+    """What identifies a spec. Unfinished runs are found by this, so it must not gain a key."""
+    return {"spec": settings_of(spec), "graph": spec.graph.to_json()}
+
+
+def describe_spec(spec: ModelSpec) -> dict[str, Any]:
+    """What a file says of a spec: its identity, and its wiring's name if that is built in."""
+    name = _wiring_name(spec)
+    return spec_to_json(spec) | ({"wiring": name} if name else {})
 
 
 def spec_from_json(data: dict[str, Any]) -> ModelSpec:
-    """The stored graph is the truth. A built-in wiring that gives the same graph takes it over, so
-    that the delays of such a model can still be changed."""
+    """The stored graph is the truth. The file's wiring is used only if it still gives that graph,
+    and then the model's delays can be changed."""
     graph = Graph.from_json(data["graph"])
-    settings = {f.name: f.default for f in fields(ModelSpec) if f.init and f.compare} | data["spec"]
+    settings = {f.name: f.default for f in fields(Hyperparameters)} | data["spec"]
     if settings["rope_scaling"]:
         settings["rope_scaling"] = tuple(settings["rope_scaling"])
     require(settings["vocab_size"] == graph.vocab_size, "The spec and the graph disagree.")
-    for wiring in wirings.BUILT_IN:
+    stored = ModelSpec(**settings, wiring=StoredGraph(graph, settings))
+    name = data.get("wiring") or wiring_of_unnamed(stored, graph)
+    if name in wirings.BUILT_IN:
         with suppress(CflowError):
-            spec = ModelSpec(**settings, wiring=wiring)
+            spec = ModelSpec(**settings, wiring=wirings.BUILT_IN[name])
             if spec.graph == graph:
                 return spec
-    return ModelSpec(**settings, wiring=StoredGraph(graph, settings))
+    return stored

@@ -97,11 +97,12 @@ def scans_and_experts(net: Net) -> Value:
     return net.head(net.sum(x, *in_flight, name="final") if in_flight else x)
 
 
-BUILT_IN: tuple[Wiring, ...] = (
-    delayed,
-    parallel,
-    two_streams,
-    register,
-    shared_blocks,
-    scans_and_experts,
-)
+# Files store these names, so a name never changes.
+BUILT_IN: dict[str, Wiring] = {
+    "delayed": delayed,
+    "parallel": parallel,
+    "two_streams": two_streams,
+    "register": register,
+    "shared_blocks": shared_blocks,
+    "scans_and_experts": scans_and_experts,
+}

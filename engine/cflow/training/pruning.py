@@ -12,6 +12,7 @@ from cflow.formats.corpus import Text
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
+from cflow.model.hyperparameters import settings_of
 from cflow.model.nodes import FeedForward, Tensor
 from cflow.model.spec import StoredGraph
 from cflow.quants.formats import BLOCK, Blocks, Floats
@@ -112,7 +113,7 @@ def without_closed_channels(model: Model, gates: Gates) -> Model:
         model.spec.graph, {name: int(np.count_nonzero(g)) for name, g in gates.items()}
     )
     spec = model.spec
-    narrow = spec.replace(name=f"{spec.name}, pruned", wiring=StoredGraph(graph, spec._settings()))
+    narrow = spec.replace(name=f"{spec.name}, pruned", wiring=StoredGraph(graph, settings_of(spec)))
     source = model.weights.source
     original = source.source if isinstance(source, Quantised) else source  # to round only once
     return Model(

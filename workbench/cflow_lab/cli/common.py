@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from cflow.formats.loading import model_named
+from cflow.model.hyperparameters import ROUTINGS
 from cflow.model.presets import SIZES
-from cflow.model.spec import ROUTINGS
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
 from cflow.weights.model import Model

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import cflow
-from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.training.settings import TrainingStep
 from cflow_lab.live.child import Child, Message, abandon, serve
 
@@ -17,7 +17,7 @@ class TrainingProcess:
     """`arguments` are those of `cflow.train`."""
 
     def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
-        self._child = Child(__name__, spec_to_json(spec) | {"arguments": arguments})
+        self._child = Child(__name__, describe_spec(spec) | {"arguments": arguments})
 
     def steps(self) -> Iterator[TrainingStep]:
         """Each step as it ends. There is none if the run was finished already, or if it is stopped

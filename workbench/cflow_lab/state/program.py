@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from cflow.model.hyperparameters import settings_of
 from cflow.model.nodes import Embedding, Head, Node, Sum
 from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
@@ -65,7 +66,7 @@ def wiring_source(spec: ModelSpec) -> str:
 def spec_source(spec: ModelSpec) -> str:
     """Statements that define `spec`."""
     defaults = {field.name: field.default for field in dataclasses.fields(spec)}
-    fields = [f"{k}={v!r}" for k, v in spec._settings().items() if v != defaults[k]]
+    fields = [f"{k}={v!r}" for k, v in settings_of(spec).items() if v != defaults[k]]
     return f"{wiring_source(spec)}\nspec = cflow.ModelSpec({', '.join(fields)}, wiring=wiring)"
 
 

@@ -9,7 +9,7 @@ import cflow
 from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
 from cflow.host.files import PathLike, as_path, malformed, read_json
-from cflow.model.spec import ModelSpec, spec_from_json, spec_to_json
+from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, Model
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
 from cflow_lab.state.shelf import OWN, Own, Shelf
@@ -57,13 +57,14 @@ def _describe(own: Own, settings: Settings) -> dict[str, Any]:
         spec = spec.replace(**settings.wiring_changes)
     trained = isinstance(own, Model) and own.origin != RANDOM
     source = own.source if isinstance(own, Model) else ""
-    described = spec_to_json(spec) | {"trained": trained, "source": source}
+    described = describe_spec(spec) | {"trained": trained, "source": source}
     return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
 
 
 def _restore(described: dict[str, Any], settings: Settings, shelf: Shelf) -> tuple[str, str]:
     for name, own in shelf.own.items():
-        if _describe(own, settings) == described:
+        # An older state does not name the wiring.
+        if _describe(own, settings) | {"wiring": None} == described | {"wiring": None}:
             return name, ""
     spec = spec_from_json(described)
     if described["source"]:

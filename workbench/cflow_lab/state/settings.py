@@ -13,8 +13,8 @@ from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.host.limits import usable_cores
+from cflow.model.hyperparameters import MAX_LAYERS, ROUTINGS
 from cflow.model.presets import PRESETS, SIZES
-from cflow.model.spec import MAX_LAYERS, ROUTINGS
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, SCHEDULES, STORAGES
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile

@@ -10,7 +10,8 @@ import cflow
 from cflow.analysis.traffic import QUANT_OF_BITS, Traffic, kv_cache_bytes, node_bytes
 from cflow.errors import CflowError
 from cflow.model.graph import Graph
-from cflow.model.spec import ROUTINGS, ModelSpec
+from cflow.model.hyperparameters import ROUTINGS
+from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK
 from cflow.runtime.engine import Engine, options_for
 from cflow.weights.fusion import fused_tensors
@@ -133,7 +134,8 @@ class Subject:
         value = getattr(self.spec, knob)
         other = next(r for r in ROUTINGS if r != value) if knob == "routing" else int(not value)
         try:
-            return self.spec.replace(**{knob: other}).graph == self.graph
+            # Unlike the spec's own `replace`, this one does not warn of an ignored knob.
+            return dataclasses.replace(self.spec, **{knob: other}).graph == self.graph
         except CflowError:
             return True
 
