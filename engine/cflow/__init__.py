@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from cflow.model.net import Net
     from cflow.model.presets import preset
     from cflow.model.spec import ModelSpec
-    from cflow.runtime.engine import Engine, Token
+    from cflow.runtime.engine import Engine
+    from cflow.runtime.generation import Token
     from cflow.studies.claims import claims
     from cflow.studies.sweep import load_sweep, sweep
     from cflow.training.api import train
@@ -84,7 +85,8 @@ _MODULES = {
     "model.presets": ("preset",),
     "weights.random": ("random_model",),
     "model.spec": ("ModelSpec",),
-    "runtime.engine": ("Engine", "Token"),
+    "runtime.engine": ("Engine",),
+    "runtime.generation": ("Token",),
     "training.api": ("train",),
     "training.pruning": ("prune",),
 }

@@ -7,7 +7,7 @@ import transformers
 
 import cflow
 from cflow.formats.huggingface import folder_of
-from cflow.runtime.text import encode
+from cflow.runtime.text import prompt_ids
 from cflow.training.transformers_peer import load_rounded
 from equations import mean_kl
 
@@ -58,7 +58,7 @@ def test_chat_template_and_perplexity_match_transformers(smollm2, story):
     expected = tokenizer.apply_chat_template(
         [{"role": "user", "content": "Hé {{x}}"}], add_generation_prompt=True
     )
-    assert encode(model, "Hé {{x}}", chat=True) == expected["input_ids"]
+    assert prompt_ids(model, "Hé {{x}}", 2048, chat=True) == expected["input_ids"]
     ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(story[:400])]])
     loss = load_rounded(folder_of(model), "f32")(ids, labels=ids).loss.item()
     result = cflow.perplexity(model, [story[:400]])

@@ -11,8 +11,8 @@ from cflow.measure.timeline import Span, Timeline, node_seconds, read_seconds
 
 def decoded_by(engine, monkeypatch):
     """A list that collects the (token, position) of each of the engine's steps."""
-    steps, decode = [], engine._executor.decode
-    monkeypatch.setattr(engine._executor, "decode", lambda *row: (steps.append(row), decode(*row)))
+    steps, decode = [], engine.executor.decode
+    monkeypatch.setattr(engine.executor, "decode", lambda *row: (steps.append(row), decode(*row)))
     return steps
 
 
@@ -22,8 +22,8 @@ def test_steps_stay_at_their_position_and_vary_their_experts(name, monkeypatch):
         expected = engine.logits([7])
         steps, timer, chosen = decoded_by(engine, monkeypatch), StepTimer(engine, 300), set()
         for _ in range(10):
-            assert timer.step() == engine._executor.step_seconds > 0
-            chosen.add(str(engine._executor.chosen_experts()))
+            assert timer.step() == engine.executor.step_seconds > 0
+            chosen.add(str(engine.executor.chosen_experts()))
         assert len(chosen) > 5
         assert {position for _, position in steps} == {300}
         again = StepTimer(engine, 300)
@@ -35,9 +35,9 @@ def test_steps_stay_at_their_position_and_vary_their_experts(name, monkeypatch):
 
 def test_the_whole_kv_cache_is_written_once(shipped):
     with cflow.Engine(shipped, context=600) as engine:
-        engine._executor.kv_cache[:] = 0xFF  # NaN
+        engine.executor.kv_cache[:] = 0xFF  # NaN
         StepTimer(engine, 599)
-        assert not engine._executor.kv_cache.any()
+        assert not engine.executor.kv_cache.any()
 
 
 def test_speed_is_from_the_median_of_at_least_one_step(shipped, monkeypatch):
@@ -70,7 +70,7 @@ def test_a_step_is_refused_where_it_would_corrupt_memory(shipped):
 def test_a_trace_times_every_block_and_every_read(shipped):
     with cflow.Engine(shipped, threads=2, storage="disk", context=100) as engine:
         timeline = StepTimer(engine, 99).trace()
-        assert engine._executor.reader.log is None
+        assert engine.executor.reader.log is None
     blocks = {node.name for node in shipped.spec.graph.nodes if node.kind != "sum"}
     assert blocks <= node_seconds(timeline).keys()
     assert read_seconds(timeline).keys() == {f"experts.{layer}" for layer in range(6)}
@@ -97,7 +97,7 @@ def test_each_side_keeps_its_position_when_the_memory_is_swapped(monkeypatch):
     places = {}
 
     def speed(timer, _):
-        place = places.setdefault(timer._executor.packed.data.ctypes.data, len(places))
+        place = places.setdefault(timer.engine.executor.packed.data.ctypes.data, len(places))
         return 0.9**place / timer.position
 
     monkeypatch.setattr(StepTimer, "speed", speed)

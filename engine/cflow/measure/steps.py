@@ -2,8 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -22,21 +20,20 @@ class StepTimer:
         require(
             isinstance(engine, Engine), f"StepTimer takes an Engine, not {type(engine).__name__}."
         )
-        last = engine._options.context - 1
+        last = engine.options.context - 1
         self.position = check_int("position", position, 0, last, "it must lie within the context")
-        self._engine = engine
-        self._executor = engine._executor
+        self.engine = engine
         self._generator = np.random.default_rng(0)
         # The system maps every page that was never written to one shared page of zeros. Attention
         # would find that page in L1, however long the context was.
-        with self._turn():
-            self._executor.kv_cache.fill(0)
+        with self.engine.take_over() as executor:
+            executor.kv_cache.fill(0)
 
     def step(self) -> float:
         """The seconds that one step spends in compiled code."""
-        with self._turn():
-            self._executor.decode(self._next_token(), self.position)
-            return self._executor.step_seconds
+        with self.engine.take_over() as executor:
+            executor.decode(self._next_token(), self.position)
+            return executor.step_seconds
 
     def speed(self, seconds: float) -> float:
         """Tokens a second, from the median of the steps that fit in `seconds`, or of just one."""
@@ -48,14 +45,9 @@ class StepTimer:
 
     def trace(self) -> Timeline:
         """One step, with every task recorded. Take a `step` first if the workers are asleep."""
-        with self._turn():
-            return trace_token(self._executor, self._next_token(), self.position)
+        with self.engine.take_over() as executor:
+            return trace_token(executor, self._next_token(), self.position)
 
     def _next_token(self) -> int:
         """One token over and over would choose the same experts, and keep them in the cache."""
-        return int(self._generator.integers(self._executor.graph.vocab_size))
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._engine._lock, self._engine._turn(self._engine._new_context()):
-            yield
+        return int(self._generator.integers(self.engine.model.spec.vocab_size))

@@ -7,6 +7,7 @@ import numpy as np
 
 from cflow.errors import check_int, use_plain_numbers
 from cflow.runtime.engine import Engine
+from cflow.runtime.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -39,38 +40,37 @@ class EngineRunner:
     """Calling it runs the workload once, and gives tokens per second over all sequences."""
 
     def __init__(self, engine: Engine, work: Workload) -> None:
-        self.engine, self.executor, self.work = engine, engine._executor, work  # keeps it open
-        self.sequences = range(engine._options.sequences)
-        self.vocab_size = engine._model.spec.vocab_size
+        self.engine, self.work = engine, work
+        self.sequences = range(engine.options.sequences)
+        self.vocab_size = engine.model.spec.vocab_size
         self.ids = work.ids(self.vocab_size)
-        engine._new_context()
-        for sequence in self.sequences:
-            self._read_prompt(range(work.depth), sequence)
+        with engine.take_over() as executor:
+            for sequence in self.sequences:
+                self._read_prompt(executor, range(work.depth), sequence)
 
     def __call__(self) -> float:
-        executor = self.executor
         positions = range(self.work.depth, self.work.context)
-        with executor.workers.pinned():
+        with self.engine.take_over() as executor:
             started = time.perf_counter()
             if self.work.prefill:
                 for sequence in self.sequences:
-                    self._read_prompt(positions, sequence)
+                    self._read_prompt(executor, positions, sequence)
             elif len(self.sequences) == 1:
                 for position in positions:
                     executor.decode(self.ids[position], position)
             else:
                 for position in positions:
-                    executor.forward_batch([self._row(position, n) for n in self.sequences])
+                    executor.forward_batch([self._token(position, n) for n in self.sequences])
             return len(positions) * len(self.sequences) / (time.perf_counter() - started)
 
     def vary(self) -> None:
         """Other tokens next time, so that a short workload does not keep its experts in cache."""
         self.ids = [(token * 31 + 7) % self.vocab_size for token in self.ids]
 
-    def _row(self, position: int, sequence: int) -> tuple[int, int, int]:
+    def _token(self, position: int, sequence: int) -> tuple[int, int, int]:
         return (self.ids[position] + sequence) % self.vocab_size, position, sequence
 
-    def _read_prompt(self, positions: range, sequence: int) -> None:
-        rows = [self._row(position, sequence) for position in positions]
-        for _ in self.executor.forward(rows, len(rows) - 1):
+    def _read_prompt(self, executor: Executor, positions: range, sequence: int) -> None:
+        tokens = [self._token(position, sequence) for position in positions]
+        for _ in executor.forward(tokens, len(tokens) - 1):
             pass

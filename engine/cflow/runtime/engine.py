@@ -1,32 +1,25 @@
 """`Engine`: the public face of the runtime."""
 
 import inspect
-import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections import abc
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from cflow.errors import check_choice, check_int, require
-from cflow.host.limits import require_memory
+from cflow.errors import check_choice, require
 from cflow.quants.formats import Floats
-from cflow.runtime.executor import Executor, Rows
+from cflow.runtime.executor import Executor
+from cflow.runtime.generation import Generation, LatestCall, Token
 from cflow.runtime.options import DEFAULT_CONTEXT, Options
-from cflow.runtime.sampling import Sampler
-from cflow.runtime.text import Prompt, TextStream, prompt_ids
+from cflow.runtime.sequence import Sequence
+from cflow.runtime.slots import History, Slots
+from cflow.runtime.text import Messages, Prompt, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import Tile
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    text: str  # "" if the model has no tokenizer, or the token ends in mid-character
-    sequence: int = 0  # which prompt of a batch it continues
 
 
 def options_for(model: Model, **given: Any) -> Options:
@@ -81,9 +74,27 @@ class Engine:
         )
         self._model = model
         self._executor = Executor(model, self._options, progress)
-        self._finalizer = weakref.finalize(self, self._executor.close)
-        self._lock = threading.RLock()
-        self._calls = 0
+        self._slots = Slots(self._executor)
+        # Sequences and generators hold the slots too, so the threads last as long as any of them.
+        self._finalizer = weakref.finalize(self._slots, self._executor.close)
+        self._calls = LatestCall(
+            "A later call has taken over this Engine's context. Finish one generation before "
+            "starting the next, or use generate_batch or sequence()."
+        )
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @property
+    def options(self) -> Options:
+        """Its options, with every default filled in."""
+        return self._options
+
+    @property
+    def executor(self) -> Executor:
+        """For the instruments to look at. To run steps on it, use `take_over`."""
+        return self._executor
 
     @property
     def threads(self) -> int:
@@ -99,37 +110,36 @@ class Engine:
         """Bytes that the reader threads have fetched so far."""
         return self._executor.reader.bytes_read if self._executor.reader else 0
 
+    def sequence(self) -> Sequence:
+        """An empty sequence, which keeps its KV cache between calls."""
+        self._executor.require_open()
+        return Sequence(self._model, self._options.context, self._slots)
+
     def logits(self, ids: Prompt) -> Floats:
         """float32 [len(ids), vocab], from an empty context."""
-        rows = _rows(self._ids(ids), 0)
-        shape = len(rows), self._model.spec.vocab_size
-        require_memory(4 * shape[0] * shape[1], "That many logits", "Give fewer ids at a time.")
-        result = np.empty(shape, np.float32)
-        filled = 0
-        with self._turn(self._new_context()):
-            for block in self._executor.forward(rows):
-                result[filled : filled + len(block)] = block
-                filled += len(block)
-        return result
+        ids = self._ids(ids)
+        self._calls.begin()
+        return self.sequence().append(ids, all_logits=True)
 
-    def batch_logits(self, sequences: Sequence[Prompt]) -> list[Floats]:
+    def batch_logits(self, sequences: abc.Sequence[Prompt]) -> list[Floats]:
         """`logits` for each sequence, computed together: one position of each in every step."""
-        batch = self._batch(sequences, chat=False)
-        results: list[list[Floats]] = [[] for _ in batch]
-        with self._turn(self._new_context()):
-            for position in range(max(map(len, batch))):
-                rows = [
-                    (ids[position], position, n)
-                    for n, ids in enumerate(batch)
-                    if position < len(ids)
-                ]
-                for row, logits in zip(rows, self._executor.forward_batch(rows), strict=True):
-                    results[row[2]].append(logits)
+        prompts = self._batch(sequences, chat=False)
+        batch = [History() for _ in prompts]
+        results: list[list[Floats]] = [[] for _ in prompts]
+        with self._slots.turn():
+            self._calls.begin()
+            for position in range(max(map(len, prompts))):
+                live = [n for n, ids in enumerate(prompts) if position < len(ids)]
+                for n in live:
+                    batch[n].extend([prompts[n][position]])
+                step = self._slots.next_logits([batch[n] for n in live])
+                for n, logits in zip(live, step, strict=True):
+                    results[n].append(logits)
         return [np.stack(result) for result in results]
 
     def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Messages,
         *,
         max_tokens: int = 64,
         temperature: float = 0.0,
@@ -152,7 +162,7 @@ class Engine:
 
     def generate_batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: abc.Sequence[Prompt | Messages],
         *,
         max_tokens: int = 64,
         temperature: float = 0.0,
@@ -163,11 +173,30 @@ class Engine:
     ) -> Iterator[Token]:
         """Continue several prompts with one pass over the weights per step. Each gets the tokens
         that it would get alone; `Token.sequence` says whose a token is."""
-        batch = self._batch(prompts, chat=chat)
-        samplers = [Sampler(temperature, top_p, seed) for _ in batch]
-        stops = self._model.card.eos_ids if stop_at_eos else ()
-        count = check_int("max_tokens", max_tokens, 0)
-        return self._stream(self._new_context(), batch, samplers, count, stops)
+        batch = [History(ids) for ids in self._batch(prompts, chat=chat)]
+        generation = Generation(
+            self._model,
+            self._options.context,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop_at_eos=stop_at_eos,
+            sequences=len(batch),
+        )
+        with self._slots.turn():
+            return generation.run(self._slots, batch, self._calls.begin())
+
+    @contextmanager
+    def take_over(self) -> Iterator[Executor]:
+        """For the instruments that time bare steps, and may write anywhere in the KV cache.
+
+        It ends a `generate` that is under way, and every sequence loses its slot.
+        """
+        with self._slots.turn():
+            self._calls.begin()
+            self._slots.evict_all()
+            yield self._executor
 
     def close(self) -> None:
         self._finalizer()
@@ -185,41 +214,10 @@ class Engine:
             f"{self.storage_mode}>"
         )
 
-    def _stream(
-        self,
-        call: int,
-        batch: list[list[int]],
-        samplers: list[Sampler],
-        count: int,
-        stops: Sequence[int],
-    ) -> Iterator[Token]:
-        executor = self._executor
-        texts = [TextStream(self._model, ids) for ids in batch]
-        rows: Rows = []  # each live sequence's newest token, which the next step reads
-        for produced in range(count):
-            with self._turn(call):
-                if not produced:
-                    rows = []
-                    for sequence, ids in enumerate(batch):
-                        (logits,) = executor.forward(_rows(ids, sequence), len(ids) - 1)
-                        rows.append((samplers[sequence](logits[0]), len(ids), sequence))
-                elif len(batch) == 1:
-                    token, position, _ = rows[0]
-                    rows = [(samplers[0](executor.decode(token, position)), position + 1, 0)]
-                else:
-                    steps = zip(rows, executor.forward_batch(rows), strict=True)
-                    rows = [(samplers[n](logits), at + 1, n) for (_, at, n), logits in steps]
-            for token, _, sequence in rows:
-                if token not in stops:
-                    yield Token(token, texts[sequence].text_of(token), sequence)
-            rows = [row for row in rows if row[0] not in stops and row[1] < self._options.context]
-            if not rows:
-                return
-
-    def _ids(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
+    def _ids(self, prompt: Prompt | Messages, *, chat: bool = False) -> list[int]:
         return prompt_ids(self._model, prompt, self._options.context, chat=chat)
 
-    def _batch(self, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
+    def _batch(self, prompts: abc.Sequence[Prompt | Messages], *, chat: bool) -> list[list[int]]:
         require(
             isinstance(prompts, list | tuple | np.ndarray) and len(prompts),
             "A batch must be a list of at least one prompt.",
@@ -230,23 +228,6 @@ class Engine:
             f"Make it with sequences={len(prompts)}.",
         )
         return [self._ids(prompt, chat=chat) for prompt in prompts]
-
-    def _new_context(self) -> int:
-        require(self._finalizer.alive, "This Engine is closed. Make a new one.")
-        with self._lock:
-            self._calls += 1
-            return self._calls
-
-    @contextmanager
-    def _turn(self, call: int) -> Iterator[None]:
-        with self._lock:
-            require(
-                call == self._calls,
-                "A later call has taken over this Engine's context. Finish one generation before "
-                "starting the next, or use generate_batch.",
-            )
-            with self._executor.workers.pinned():
-                yield
 
 
 def check_engine_options(options: Mapping[str, Any]) -> None:
@@ -265,8 +246,4 @@ ENGINE_OPTIONS = tuple(inspect.signature(Engine).parameters)[1:]
 
 def options_of(engine: Engine) -> dict[str, Any]:
     """The keywords that would make it again, with every default filled in."""
-    return {name: value for name, value in vars(engine._options).items() if name in ENGINE_OPTIONS}
-
-
-def _rows(ids: list[int], sequence: int) -> Rows:
-    return [(token, position, sequence) for position, token in enumerate(ids)]
+    return {name: value for name, value in vars(engine.options).items() if name in ENGINE_OPTIONS}

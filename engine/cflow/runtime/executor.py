@@ -60,9 +60,9 @@ class Executor:
             raise
         self._programs = {(1, 1): self.decoder}
 
-    def decode(self, token: int, position: int) -> Floats:
+    def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
-        self.decoder.steps[0][:5] = 1, 0, token, position, 0
+        self.decoder.steps[0][:5] = 1, 0, token, position, slot
         self._step(self.decoder)
         return self.decoder.logits[0][0]
 
@@ -84,6 +84,9 @@ class Executor:
         used = -(-len(rows) // ports)
         groups = [rows[port * used : (port + 1) * used] for port in range(ports)]
         return np.concatenate(self.run(self._program(size, ports), groups, 0))
+
+    def require_open(self) -> None:
+        require(not self._closed, "This Engine is closed. Make a new one.")
 
     def chosen_experts(self) -> dict[str, list[int]]:
         """What each router chose in the latest `decode`."""

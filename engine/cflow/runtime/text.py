@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from numbers import Integral
 from typing import TYPE_CHECKING, NoReturn
@@ -21,18 +21,23 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 Prompt = str | Sequence[int]
+Message = dict[str, str]  # its "role" and its "content"
+Messages = Sequence[Mapping[str, str]]
 _OVERLAP = 256  # cutting a text changes no token that is this many characters or tokens away
 _FIRST_TRY_CHARACTERS = 16_384
 
 
-def prompt_ids(model: Model, prompt: Prompt, context: int, *, chat: bool = False) -> list[int]:
+def prompt_ids(
+    model: Model, prompt: Prompt | Messages, context: int, *, chat: bool = False
+) -> list[int]:
     """Ids that the model has, and that fit a context of `context` tokens."""
-    if isinstance(prompt, str):
-        ids = encode(model, prompt, context, chat=chat)
+    if chat:  # the template writes its own special tokens
+        ids = piece_ids(model, chat_text(model, as_messages(prompt)), context)
+    elif isinstance(prompt, str):
+        ids = encode(model, prompt, context)
     else:
         ids = _as_ids(prompt, context)
     require(ids, "The prompt is empty. Give at least one token.")
-    require(isinstance(prompt, str) or not chat, "chat=True needs a prompt of text, not ids.")
     if len(ids) > context:
         raise _too_long(f"{len(ids):,}", context)
     vocab_size = model.spec.vocab_size
@@ -45,13 +50,35 @@ def prompt_ids(model: Model, prompt: Prompt, context: int, *, chat: bool = False
     return ids
 
 
-def encode(model: Model, text: str, context: int, *, chat: bool = False) -> list[int]:
+def encode(model: Model, text: str, context: int) -> list[int]:
     tokenizer = _tokenizer_of(model)
     if not text:
         return []
-    if chat:  # the template writes its own special tokens
-        return _tokenise(tokenizer, _chat_text(model, text), context, special_tokens=False)
     return _start_ids(model) + _tokenise(tokenizer, text, context, special_tokens=True)
+
+
+def piece_ids(model: Model, text: str, context: int) -> list[int]:
+    """The ids of a text as it stands, with no start token."""
+    return _tokenise(_tokenizer_of(model), text, context, special_tokens=False)
+
+
+def as_messages(prompt: object) -> list[Message]:
+    """A text is one message from the user."""
+    if isinstance(prompt, str):
+        require(prompt, "The prompt is empty. Give at least one token.")
+        return [{"role": "user", "content": prompt}]
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    require(
+        messages and all(map(_is_message, messages)),
+        "A chat needs a prompt of text, not ids, or a list of messages such as "
+        '[{"role": "user", "content": "Hi"}].',
+    )
+    return [dict(message) for message in messages]
+
+
+def _is_message(value: object) -> bool:
+    keys = "role", "content"
+    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in keys)
 
 
 def _tokenise(tokenizer: Tokenizer, text: str, context: int, *, special_tokens: bool) -> list[int]:
@@ -111,13 +138,14 @@ def _start_ids(model: Model) -> list[int]:
     return [] if model.card.start_id is None else [model.card.start_id]
 
 
-def _as_ids(prompt: Sequence[int], context: int) -> list[int]:
+def _as_ids(prompt: Sequence[int] | Messages, context: int) -> list[int]:
     if isinstance(prompt, list | tuple | range | array) or getattr(prompt, "ndim", 0) == 1:
         if len(prompt[: context + 1]) > context:  # sliced first, since a range can be any size
             raise _too_long(f"over {context:,}", context)
         values = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
             return [int(value) for value in values]
+        require(not _is_message(values[0]), "Messages need chat=True, or a sequence's chat().")
     raise CflowError(
         f"A prompt must be text or a flat list of whole token ids, not {brief(prompt)}."
     )
@@ -130,7 +158,7 @@ def _too_long(tokens: str, context: int) -> CflowError:
     )
 
 
-def _chat_text(model: Model, message: str) -> str:
+def chat_text(model: Model, messages: list[Message]) -> str:
     """A template comes from a file, so it is rendered in Jinja's sandbox, as transformers does."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -147,7 +175,7 @@ def _chat_text(model: Model, message: str) -> str:
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **options)
     try:
         return sandbox.from_string(template).render(
-            messages=[{"role": "user", "content": message}],
+            messages=messages,
             add_generation_prompt=True,
             raise_exception=refuse,
             strftime_now=datetime.datetime.now().strftime,

@@ -1,0 +1,115 @@
+"""Which sequence's tokens the KV cache holds, and what is left to compute.
+
+The KV cache has one slot for each of an Engine's `sequences`. The ids are the truth, and a slot is
+only a cache of them: whatever it lacks is computed again, which gives the same bits. So a sequence
+that loses its slot, or whose step is interrupted, loses time but never gives another answer.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from cflow.quants.formats import Floats
+from cflow.runtime.executor import Executor
+
+
+@dataclass(eq=False)
+class History:
+    """A sequence's tokens, and how far the engine has got with them."""
+
+    ids: list[int] = field(default_factory=list)
+    cached: int = 0  # its slot, if it still has one, holds ids[:cached]
+    logits: Floats | None = None  # for the token after `ids`, if they are known
+    computed: int = 0  # tokens that went through the model, each time that they did
+
+    def extend(self, ids: list[int]) -> None:
+        self.logits = None
+        self.ids += ids
+
+
+class Slots:
+    """Call its other methods inside `with slots.turn()`."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._lock = threading.RLock()
+        # The least recently used comes first. A history that is dropped frees its slot.
+        self._slots: WeakKeyDictionary[History, int] = WeakKeyDictionary()
+        # Attention keeps each position's keys and values, so it can go back to any position.
+        # A scan keeps only its latest state, so it can only start again from position 0.
+        self._can_go_back = not executor.graph.has("scan")
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """One thread at a time uses the engine."""
+        with self._lock, self._executor.workers.pinned():
+            self._executor.require_open()
+            yield
+
+    def truncate(self, history: History, length: int) -> None:
+        if length < len(history.ids):
+            history.logits = None
+            self._go_back(history, length)
+            del history.ids[length:]
+
+    def evict_all(self) -> None:
+        self._slots.clear()
+
+    def logits_from(self, history: History, first: int) -> Iterator[Floats]:
+        """The logits at positions `first` and later, some at a time, each valid until the next."""
+        slot, ids = self._claim(history), history.ids
+        self._go_back(history, first)
+        start = history.cached
+        tokens = [(ids[position], position, slot) for position in range(start, len(ids))]
+        self._begin_step(history)
+        for logits in self._executor.forward(tokens, first - start):
+            yield logits
+        self._end_step(history, len(tokens), logits[-1])
+
+    def next_logits(self, batch: list[History]) -> list[Floats]:
+        """Each history's logits for its next token. Those that lack one token share a step."""
+        stepping, tokens = [], []
+        for history in batch:
+            if history.logits is not None:
+                continue
+            slot, last = self._claim(history), len(history.ids) - 1
+            if history.cached == last:
+                stepping.append(history)
+                tokens.append((history.ids[last], last, slot))
+            else:
+                list(self.logits_from(history, last))
+        for history in stepping:
+            self._begin_step(history)
+        if len(tokens) == 1:
+            self._end_step(stepping[0], 1, self._executor.decode(*tokens[0]))
+        elif tokens:
+            for history, logits in zip(stepping, self._executor.forward_batch(tokens), strict=True):
+                self._end_step(history, 1, logits)
+        return [history.logits for history in batch if history.logits is not None]
+
+    def _claim(self, history: History) -> int:
+        """Its own slot, or else a free one, or else the one that was used least recently."""
+        slot = self._slots.pop(history, None)
+        if slot is None:
+            history.cached = 0
+            owners = list(self._slots.items())
+            free = set(range(self._executor.options.sequences)) - {taken for _, taken in owners}
+            slot = min(free) if free else self._slots.pop(owners[0][0])
+        self._slots[history] = slot
+        return slot
+
+    def _go_back(self, history: History, position: int) -> None:
+        if position < history.cached:
+            history.cached = position if self._can_go_back else 0
+
+    def _begin_step(self, history: History) -> None:
+        """If the step is interrupted, it leaves a scan's state half updated."""
+        if not self._can_go_back:
+            history.cached = 0
+
+    def _end_step(self, history: History, count: int, logits: Floats) -> None:
+        history.cached = len(history.ids)
+        history.computed += count
+        history.logits = logits.copy()
