@@ -1,5 +1,6 @@
 """Sweeps: tidy, resumable, and never two timings at once on one host."""
 
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -29,16 +30,16 @@ def test_a_killed_sweep_resumes_and_loses_nothing(tmp_path, monkeypatch):
         if done == 5:
             raise KeyboardInterrupt
 
-    path, ran = tmp_path / "sweep.jsonl", []
+    path, ran, grid = tmp_path / "sweep.jsonl", [], GRID | {"top_k": [9, 1, 2]}
     with pytest.raises(KeyboardInterrupt):
-        cflow.sweep(TINY, GRID, measure="misses", out=path, progress=kill)
+        cflow.sweep(TINY, grid, measure="misses", out=path, progress=kill)
     with path.open("a") as file:
         file.write('{"point": {"top_')  # a line that the crash cut short
     assert cflow.load_sweep(path).l1.count() == 3
     monkeypatch.setattr(
         "cflow.studies.sweep.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
     )
-    assert cflow.sweep(TINY, GRID, measure="misses", out=path).l1.count() == 4
+    assert cflow.sweep(TINY, grid, measure="misses", out=path).l1.count() == 4
     assert [(point["top_k"], point["tile"]) for point in ran] == [(2, "row_major")]
     with pytest.raises(cflow.CflowError, match="something else"):
         cflow.sweep(TINY.replace(activation="swiglu"), GRID, measure="misses", out=path)
@@ -87,6 +88,9 @@ def test_a_cluster_never_times_two_points_at_once():
         ({"top_k": []}, "no values"),
         ({}, "grid must"),
         ({"top_k": [0]}, "Every point failed"),
+        ({"depth": range(1000), "top_k": range(1000), "width": range(100)}, "over 100,000 points"),
+        ({"depth": range(10**30)}, "over 100,000 points"),
+        ({"top_k": {(1, 2): 3}}, "cannot be stored"),
     ],
 )
 def test_a_bad_grid(grid, cause):
@@ -99,3 +103,58 @@ def test_version_1_sweeps_open_for_ever():
     assert list(table.top_k) == [1, 2]
     assert list(table.tile) == [(8, 32), (8, 32)]
     assert list(table.basis) == ["simulated", "simulated"]
+
+
+def test_a_version_1_sweep_resumes(tmp_path, monkeypatch):
+    path, ran = tmp_path / "sweep.jsonl", []
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "version1_sweep.jsonl", path)
+    monkeypatch.setattr(
+        "cflow.studies.sweep.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
+    )
+    grid = {"top_k": [1, 2, 3], "tile": (8, 32)}
+    assert list(cflow.sweep("standard", grid, measure="misses", out=path).l1)[:2] == [13764, 15229]
+    assert ran == [{"top_k": 3, "tile": [8, 32]}]
+
+
+def save_model(path, seed):
+    cflow.save(cflow.random_model(TINY.replace(layers=1), seed=seed), path)
+
+
+@pytest.mark.parametrize("base", [str, cflow.load])
+def test_a_sweep_does_not_resume_on_a_replaced_model(tmp_path, base):
+    model, out = tmp_path / "model.cflow", tmp_path / "sweep.jsonl"
+
+    def sweep():
+        return cflow.sweep(base(model), {"top_k": 1}, measure="misses", out=out)
+
+    save_model(model, seed=0)
+    first, saved = sweep(), out.read_bytes()
+    save_model(model, seed=0)  # a new file, with the same contents
+    assert sweep().equals(first)
+    save_model(model, seed=1)
+    with pytest.raises(cflow.CflowError, match="the model have changed since"):
+        sweep()
+    assert out.read_bytes() == saved
+
+
+def test_a_sweep_stops_when_its_model_is_replaced_under_it(tmp_path):
+    model, out = tmp_path / "model.cflow", tmp_path / "sweep.jsonl"
+    save_model(model, seed=0)
+
+    def replace(done, total):
+        if done == 1:
+            save_model(model, seed=1)
+
+    with pytest.raises(cflow.CflowError, match="changed during the sweep"):
+        cflow.sweep(model, {"top_k": [1, 2]}, measure="misses", out=out, progress=replace)
+    assert list(cflow.load_sweep(out).top_k) == [1]
+
+
+def test_a_sweep_does_not_resume_on_an_edited_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr("cflow.studies.sweep_point._train", lambda *_: {"validation_loss": 1.0})
+    corpus, out = tmp_path / "corpus.txt", tmp_path / "sweep.jsonl"
+    corpus.write_text("One text.")
+    cflow.sweep(TINY, {"corpus": corpus}, measure="training", out=out)
+    corpus.write_text("Another text.")
+    with pytest.raises(cflow.CflowError, match=r"corpus\.txt have changed"):
+        cflow.sweep(TINY, {"corpus": corpus}, measure="training", out=out)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cflow.errors import CflowError, check_choice, require
+from cflow.errors import CflowError, brief, check_callback, check_choice, require
 from cflow.host.files import PathLike, as_path
 from cflow.model.spec import ModelSpec
 from cflow.studies import sweep_file
+from cflow.studies.sweep_inputs import fingerprints, require_unchanged
 from cflow.studies.sweep_point import KEYS, SPEC_KEYS, Base, Point, key_of, only, run_point
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
 if TYPE_CHECKING:
     import pandas
+
+MAX_POINTS = 100_000
 
 
 def sweep(
@@ -35,6 +39,13 @@ def sweep(
     second call runs only what is missing. `client` is a Dask client to spread the points over.
     """
     check_choice("measure", measure, KEYS)
+    check_callback("progress", progress)
+    if not isinstance(base, Model | ModelSpec):
+        as_path(base, "The base, unless it is a model or a spec,")
+    require(
+        client is None or hasattr(client, "submit"),
+        f"client must be a Dask client, not {brief(client)}.",
+    )
     path = None if out is None else as_path(out, "out")
     points = _points(base, grid, measure)
     require(
@@ -48,13 +59,18 @@ def sweep(
         not (client and isinstance(base, Model)),
         "A Model cannot be sent to a cluster. Give its name, its path or a spec.",
     )
-    records = sweep_file.resume(path, {"measure": measure} | _identity(base)) if path else []
+    # A Model holds on to its weights, whatever becomes of its file. A path is opened at each point.
+    inputs = fingerprints(base, points)
+    reopened = None if isinstance(base, Model) else base
+    subject = {"measure": measure} | _identity(base)
+    records = sweep_file.resume(path, subject, inputs) if path else []
     finished = {key_of(record["point"]): record for record in records}
     missing = [point for point in points if key_of(point) not in finished]
     done = len(points) - len(missing)
     if progress:
         progress(done, len(points))
     for record in _run(base, measure, missing, path, client):
+        require_unchanged(inputs, fingerprints(reopened, [record["point"]]), "during the sweep")
         done += 1
         finished[key_of(record["point"])] = record
         if path:
@@ -90,20 +106,26 @@ def _points(base: Base, grid: Mapping[str, Any], measure: str) -> list[Point]:
     for name, values in grid.items():
         check_choice(f"A setting in a {measure} sweep", name, [*named, *SPEC_KEYS, *KEYS[measure]])
         several = isinstance(values, list | range) or getattr(values, "ndim", 0) > 0
-        axes[name] = (
-            list(values) if several or (isinstance(values, tuple) and name != "tile") else [values]
-        )
+        several |= isinstance(values, tuple) and name != "tile"
+        axes[name] = list(islice(values, MAX_POINTS + 1)) if several else [values]
         require(axes[name], f"The grid has no values for {name!r}.")
+        require(
+            math.prod(map(len, axes.values())) <= MAX_POINTS,
+            f"The grid has over {MAX_POINTS:,} points. Give fewer values, or split the sweep.",
+        )
 
     def plain(value: Any) -> Any:
         require(
             hasattr(value, "tolist") or isinstance(value, Path),
-            f"{value!r} cannot be stored in a sweep.",
+            f"{brief(value)} cannot be stored in a sweep.",
         )
         return str(value) if isinstance(value, Path) else value.tolist()
 
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    as_stored = json.loads(json.dumps(points, default=plain))
+    try:
+        as_stored = json.loads(json.dumps(points, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CflowError(f"The grid cannot be stored in a sweep: {error}.") from None
     return list({key_of(point): point for point in as_stored}.values())
 
 
@@ -120,21 +142,23 @@ def _run(
 ) -> Iterator[sweep_file.Record]:
     """A spec is wired for each point here, where its wiring function is, and travels as a graph."""
     folder = path and path.resolve().with_suffix(".checkpoints")
-    jobs = []
-    for point in points:
-        try:
-            changes = only(point, SPEC_KEYS)
-            wired = base.replace(**changes) if isinstance(base, Model | ModelSpec) else base
-            jobs.append((wired, measure, point, folder))
-        except CflowError as error:
-            yield {"point": point, "result": {"error": str(error)}}
-    if client is None:
-        yield from (run_point(*job) for job in jobs)
-        return
-    from distributed import as_completed
-
-    futures = [client.submit(run_point, *job, pure=False) for job in jobs]
+    futures = []
     try:
-        yield from (future.result() for future in as_completed(futures, loop=client.loop))
+        for point in points:
+            try:
+                changes = only(point, SPEC_KEYS)
+                wired = base.replace(**changes) if isinstance(base, Model | ModelSpec) else base
+            except CflowError as error:
+                yield {"point": point, "result": {"error": str(error)}}
+                continue
+            if client is None:
+                yield run_point(wired, measure, point, folder)
+            else:
+                futures.append(client.submit(run_point, wired, measure, point, folder, pure=False))
+        if futures:
+            from distributed import as_completed
+
+            yield from (future.result() for future in as_completed(futures, loop=client.loop))
     finally:
-        client.cancel(futures)
+        if futures:
+            client.cancel(futures)

@@ -9,6 +9,7 @@ from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
 from cflow.host.files import malformed, read_text, replacing
 from cflow.model.graph import Graph
+from cflow.studies.sweep_inputs import require_unchanged
 
 VERSION = 1
 _FORMAT = "cflow-lab sweep"
@@ -26,22 +27,29 @@ def read_sweep(path: Path) -> tuple[dict[str, Any], list[Record]]:
         header, *records = (json.loads(line) for line in lines if line.strip())
         require(header.get("format") == _FORMAT, "This is not a sweep's file.")
         check_version(header["version"], VERSION, "sweep")
-        return header["subject"], [
+        return {"subject": header["subject"], "inputs": dict(header.get("inputs", {}))}, [
             {"point": dict(r["point"]), "result": dict(r["result"])} for r in records
         ]
 
 
-def resume(path: Path, subject: dict[str, Any]) -> list[Record]:
-    """The finished points. Those that ended in an error are dropped, to be tried again."""
+def resume(path: Path, subject: dict[str, Any], inputs: dict[str, str]) -> list[Record]:
+    """The finished points. Those that ended in an error are dropped, to be tried again.
+
+    `inputs` are the fingerprints of the files that the sweep reads. A sweep that was saved without
+    any is trusted, and gets them now.
+    """
     records: list[Record] = []
     if path.exists() and path.stat().st_size:
         stored, records = read_sweep(path)
         require(
-            _comparable(stored, path) == _comparable(subject, path),
+            _comparable(stored["subject"], path) == _comparable(subject, path),
             f"{path} holds a sweep of something else, which would be lost. Choose another file.",
         )
         records = [record for record in records if not record["result"].get("error")]
-    header = {"format": _FORMAT, "version": VERSION, "subject": subject}
+        if records:
+            require_unchanged(stored["inputs"], inputs, f"since {path} was written")
+            inputs = stored["inputs"] | inputs
+    header = {"format": _FORMAT, "version": VERSION, "subject": subject, "inputs": inputs}
     with replacing(path) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in (header, *records)))
     return records
