@@ -61,17 +61,20 @@ def _digest_rate(quant: str, activations: str, tile: Any) -> float:
 
 
 def overheads(cores: int) -> dict[str, float]:
-    """From chains of tasks that stream next to nothing, and from one long scan."""
+    """From chains of tasks that stream next to nothing, and from one long scan.
+
+    Most are differences of two times. One that noise makes zero or negative is left out.
+    """
     short, few_tasks = _chain_seconds(layers=1, threads=1)
     alone, many_tasks = _chain_seconds(layers=64, threads=1)
-    team, _ = _chain_seconds(layers=64, threads=min(cores, 2))
-    small_task = (alone - short) / (many_tasks - few_tasks)
-    return {
-        "small_task_seconds": small_task,
-        "step_seconds": max(short - few_tasks * small_task, 1e-6),
-        "wait_seconds": max((team - alone) / many_tasks, 1e-7),
-        "scan_seconds": _scan_seconds(),
-    }
+    found = {"scan_seconds": _scan_seconds()}
+    if alone > short:
+        found["small_task_seconds"] = (alone - short) / (many_tasks - few_tasks)
+        found["step_seconds"] = short - few_tasks * found["small_task_seconds"]
+    if cores > 1:
+        team, _ = _chain_seconds(layers=64, threads=2)
+        found["wait_seconds"] = (team - alone) / many_tasks
+    return {name: seconds for name, seconds in found.items() if seconds > 0}
 
 
 def _chain_seconds(*, layers: int, threads: int) -> tuple[float, int]:

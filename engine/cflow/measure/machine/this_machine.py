@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from cflow.errors import CflowError
+from cflow.errors import CflowError, check_callback
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine, Speeds, machine
 from cflow.host.units import MIB, size_text
@@ -18,14 +18,22 @@ from cflow.simd.jit import instruction_set
 from cflow.weights.sources import Progress
 
 _LARGEST_BYTES = 256 * MIB
-_ASSUMED_DISK = DiskSpeed(
-    gb_per_second=1.0, read_seconds=2e-5, latency_seconds=1e-4, mode="assumed"
-)
+# What the cost model is given in place of a figure that could not be measured
+_ASSUMED = {
+    "small_task_seconds": 5e-7,
+    "step_seconds": 1e-6,
+    "wait_seconds": 1e-7,
+    "scan_seconds": 5e-11,
+    "disk_gb_per_second": 1.0,
+    "disk_read_seconds": 2e-5,
+    "disk_latency_seconds": 1e-4,
+}
+_RAM_SPEEDS = ("core_gb_per_second", "shared_gb_per_second")
 
 
 @dataclass(frozen=True)
 class MachineReport:
-    """Measured, except for the cache sizes."""
+    """Measured, except for the cache sizes and the speeds that `unmeasured` names."""
 
     machine: Machine  # with its speeds, for cflow.predict
     instruction_set: str
@@ -34,11 +42,14 @@ class MachineReport:
     f32_gops: float  # one core's peak, counting a multiply-add as two operations
     int8_gops: float
     disk: DiskSpeed | None
+    unmeasured: dict[str, str] = field(default_factory=dict)  # a field of Speeds -> why
 
     def __repr__(self) -> str:
         computer, speeds = self.machine, self.machine.speeds
         assert speeds
         levels = enumerate(zip(computer.caches, speeds.cache_gb_per_second, strict=True), 1)
+        ram = self.unmeasured.get("core_gb_per_second", "measured")
+        wait = f"{1e9 * speeds.wait_seconds:.0f} ns (measured)"
         lines = [
             f"{computer.name}: {computer.cores} usable cores, vector path {self.instruction_set}",
             f"Caches ({computer.basis}), and one core's measured read speed from each:",
@@ -46,7 +57,7 @@ class MachineReport:
                 f"  L{level}  {_cache_text(cache)}{rate:7.1f} GB/s"
                 for level, (cache, rate) in levels
             ),
-            f"RAM (measured): {speeds.core_gb_per_second:.1f} GB/s on one core, "
+            f"RAM ({ram}): {speeds.core_gb_per_second:.1f} GB/s on one core, "
             f"{speeds.shared_gb_per_second:.1f} on all",
             "Cliffs found by the sweep (measured):" if self.cliffs else "The sweep found no cliff.",
             *(f"  {_cliff_text(cliff)}" for cliff in self.cliffs),
@@ -57,8 +68,8 @@ class MachineReport:
                 f"  {name:<28}{rate:6.1f} GB/s"
                 for name, rate in speeds.kernel_gb_per_second.items()
             ),
-            f"A wait between workers (measured): {1e9 * speeds.wait_seconds:.0f} ns",
-            f"Disk: {self.disk or 'unavailable (no writable cache folder)'}",
+            f"A wait between workers: {self.unmeasured.get('wait_seconds', wait)}",
+            f"Disk: {self.disk or self.unmeasured.get('disk_gb_per_second', 'unavailable')}",
         ]
         return "\n".join(lines)
 
@@ -78,6 +89,7 @@ _latest: list[MachineReport] = []
 
 def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     """Takes a few seconds. Nothing is stored: the next run may be on another CPU."""
+    check_callback("progress", progress)
     computer = machine()
     report = progress or (lambda done, total: None)
 
@@ -86,18 +98,28 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     sweep = bandwidth_sweep(memory)
     one_core = microbenchmarks.typical(partial(read_speed, memory, 1, trials=1))
     all_cores = microbenchmarks.typical(partial(read_speed, memory, computer.cores, trials=1))
+    unmeasured = {}
+    if len(memory) <= computer.caches[-1].size_bytes:
+        why = f"an upper bound: the {size_text(len(memory))} that could be read may fit the cache"
+        unmeasured |= dict.fromkeys(_RAM_SPEEDS, why)
     del memory
     report(1, 4)
     f32, int8 = microbenchmarks.peak_gops("f32", 1), microbenchmarks.peak_gops("int8", 1)
     crowded = microbenchmarks.peak_gops("int8", computer.cores)
     kernels = microbenchmarks.kernel_rates()
     report(2, 4)
-    overheads = microbenchmarks.overheads(computer.cores)
+    found = microbenchmarks.overheads(computer.cores)
     report(3, 4)
     try:
-        disk = disk_speed()
-    except CflowError:
+        disk = disk_speed(max(all_cores, one_core))
+        found["disk_gb_per_second"] = disk.gb_per_second
+        found["disk_read_seconds"] = disk.read_seconds
+        found["disk_latency_seconds"] = disk.latency_seconds
+    except CflowError as error:
         disk = None
+        unmeasured |= {name: f"unavailable. {error}" for name in _ASSUMED if "disk" in name}
+    for name in sorted(_ASSUMED.keys() - found.keys()):
+        unmeasured.setdefault(name, "unavailable (lost in the noise, or there is only one core)")
     report(4, 4)
 
     cliffs = find_cliffs(sweep)
@@ -110,14 +132,13 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
         usable_cache_share=usable,
         crowded_core_share=min(1.0, crowded / int8),
         kernel_gb_per_second=kernels,
-        disk_gb_per_second=(disk or _ASSUMED_DISK).gb_per_second,
-        disk_read_seconds=(disk or _ASSUMED_DISK).read_seconds,
-        disk_latency_seconds=(disk or _ASSUMED_DISK).latency_seconds,
         basis="measured",
-        **overheads,
+        **(_ASSUMED | found),
     )
     measured = dataclasses.replace(computer, speeds=speeds)
-    _latest[:] = [MachineReport(measured, instruction_set(), sweep, cliffs, f32, int8, disk)]
+    _latest[:] = [
+        MachineReport(measured, instruction_set(), sweep, cliffs, f32, int8, disk, unmeasured)
+    ]
     return _latest[0]
 
 
