@@ -1,5 +1,6 @@
 """The command line, from the checkout and from a built wheel."""
 
+import io
 import json
 import subprocess
 import sys
@@ -129,6 +130,18 @@ def test_the_scorecard_has_a_computed_verdict_for_every_claim(run):
 )
 def test_errors_are_one_line_of_words(run, arguments, cause):
     assert cause in run(*arguments, status=1).splitlines()[-1]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_output_survives_a_pipe_that_lacks_its_characters(monkeypatch, encoding):
+    out, err = (io.TextIOWrapper(io.BytesIO(), encoding, write_through=True) for _ in range(2))
+    monkeypatch.setattr(sys, "stdout", out)
+    monkeypatch.setattr(sys, "stderr", err)
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", "--help"])
+    assert b"?d, in layers" in out.buffer.getvalue()
+    assert main(["inspect", "δ.cflow"]) == 1
+    assert b"?.cflow" in err.buffer.getvalue()
 
 
 def test_the_notebooks_are_copied_and_edits_are_kept(run, tmp_path):

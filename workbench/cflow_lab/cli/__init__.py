@@ -13,6 +13,10 @@ from cflow_lab.cli import experiments, lab, models
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # A pipe on Windows has an encoding such as cp1252, with no δ. Help is printed while parsing.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     parser = argparse.ArgumentParser(
         prog="cflow-lab",
         description=(
@@ -28,8 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
     if not hasattr(given, "run"):
         parser.error("give a command, or no arguments at all")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # an old Windows console has no δ
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
