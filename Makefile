@@ -1,9 +1,9 @@
 # Each target builds .venv by itself. Only Python 3.11 or later and make are needed.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --prefer-binary --constraint constraints.txt
 
-.PHONY: lab test lessons lint
+.PHONY: lab test lessons lint lowest
 
 lab: .venv/.lab
 	$(BIN)/cflow-lab $(ARGS)
@@ -19,6 +19,15 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A short check on the lowest versions that pyproject.toml allows, which need Python 3.11 or 3.12.
+lowest: build/lowest/.installed
+	build/lowest/bin/python -m pytest tests/portable/test_lowest.py $(ARGS)
+
+build/lowest/.installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/python -m pip install --quiet --no-compile --constraint constraints-lowest.txt --editable . pytest
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

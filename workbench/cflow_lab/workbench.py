@@ -20,6 +20,7 @@ from cflow_lab.widgets.frame import close_children, frame, show_if
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.sidebar import Sidebar
 from cflow_lab.widgets.tab import TabPage
+from cflow_lab.widgets.versions import titled
 from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Workbench(widgets.VBox):
         self._views: dict[str, View] = {}  # those that have been opened
         self._sidebar = Sidebar(session, self._play)
         self._pages = [TabPage(tab, self._show_view) for tab in TABS]
-        self._tabs = widgets.Tab(self._pages, titles=[tab.title for tab in TABS])
+        self._tabs = titled(widgets.Tab(self._pages), [tab.title for tab in TABS])
         self._tabs.observe(lambda _: self._show_view(), "selected_index")
         columns = widgets.GridBox([self._sidebar, self._tabs]).add_class("cf-layout")
         frame(self, [self._sidebar.notices, columns], lambda *click: self._shown._click(*click))

@@ -18,6 +18,7 @@ from cflow_lab.state.results import question
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
+from cflow_lab.widgets.versions import set_tooltip
 from cflow_lab.widgets.view import Content, View
 
 
@@ -86,10 +87,11 @@ class WhatIfView(View):
 
     def _update_controls(self) -> None:
         self._disk.disabled = not self._subject.has("experts")
-        self._disk.tooltip = (
+        set_tooltip(
+            self._disk,
             "Nothing of this model can be left on a disk."
             if self._disk.disabled
-            else "Keeps the experts on a disk of this speed"
+            else "Keeps the experts on a disk of this speed",
         )
 
     def _answer(self) -> Answer:

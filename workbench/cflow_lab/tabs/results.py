@@ -29,6 +29,7 @@ from cflow_lab.state.subject import Configuration, Subject
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
+from cflow_lab.widgets.versions import take_uploads
 from cflow_lab.widgets.view import Content, View
 
 COLUMNS = [
@@ -201,7 +202,7 @@ class ShareView(View):
     def _build(self) -> list[Any]:
         self._message = widgets.HTML()
         self._upload = widgets.FileUpload(accept=".json", description="Load settings")
-        self._upload.observe(lambda change: self._uploaded(change.new), "value")
+        self._upload.observe(lambda _: self._uploaded(), "value")
         self._buttons = widgets.HBox(layout={"flex_flow": "row wrap"})
         return [self._buttons, self._message, self._panel(self._answer)]
 
@@ -225,17 +226,16 @@ class ShareView(View):
         picture = dag(subject.graph, subject.traffic.critical_path)
         return svg_file([dag_answer(subject.graph, subject.traffic, picture, subject.node_bytes)])
 
-    def _uploaded(self, files: Any) -> None:
-        for file in files:
+    def _uploaded(self) -> None:
+        for name, content in take_uploads(self._upload):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder) / "state.json"
-                path.write_bytes(file["content"])
+                path.write_bytes(content)
                 try:
                     self._load(path)
-                    self._message.value = small(f"Loaded {file['name']}.")
+                    self._message.value = small(f"Loaded {name}.")
                 except CflowError as error:
-                    self._message.value = notice(str(error).replace(str(path), file["name"]))
-        self._upload.value = ()  # or the same file, chosen again, would be no change
+                    self._message.value = notice(str(error).replace(str(path), name))
 
 
 TAB = Tab(

@@ -12,6 +12,7 @@ from cflow_lab.figures.markup import small
 from cflow_lab.state.declaration import Choice, Declaration, Slider, Switch, Text
 from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
 from cflow_lab.state.subject import Subject
+from cflow_lab.widgets.versions import set_tooltip
 
 
 class NumberSlider(widgets.HBox):
@@ -67,7 +68,7 @@ class Controls:
                     control.value = False if name == "chat" and name in reasons else value
                 for part in _parts(control):
                     part.disabled = name in reasons
-                    part.tooltip = reasons.get(name) or declaration.help
+                    set_tooltip(part, reasons.get(name) or declaration.help)
         in_sight = (why for name, why in reasons.items() if DECLARATIONS[name].group != "more")
         self.reasons.value = small(" ".join(dict.fromkeys(in_sight)))
 

@@ -16,6 +16,7 @@ from cflow_lab.state.settings import DECLARATIONS, Settings
 from cflow_lab.state.wall import WALL
 from cflow_lab.widgets.controls import Controls
 from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.versions import titled
 from cflow_lab.widgets.view import NOT_CURRENT
 
 _NO_SCENARIO = "choose one…"
@@ -39,7 +40,7 @@ class Sidebar(widgets.VBox):
         self._cancel = button("Cancel the download", session.cancel_download)
         self.notices = widgets.HBox([self._notice, self._cancel])
         delays = widgets.HTML(small("δd and δe are delays, in layers."))
-        more = widgets.Accordion([widgets.VBox(controls.group("more"))], titles=["More settings"])
+        more = widgets.Accordion([widgets.VBox(controls.group("more"))], selected_index=None)
         super().__init__(
             [
                 self.scenario,
@@ -47,7 +48,7 @@ class Sidebar(widgets.VBox):
                 widgets.VBox([delays, *controls.group("knobs")]).add_class("cf-knobs"),
                 self._conditions,
                 *controls.group("text"),
-                more,
+                titled(more, ["More settings"]),
                 widgets.HBox([self._start, self._stop, reset]),
                 self._status,
                 controls.reasons,
