@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from cflow.kernels import lookup, reference
 from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
 from cflow.kernels.row_major import row_major_kernel
 from cflow.kernels.rows import INT7_TABLES, INT8, TABLE_BYTES, activation_parts, store_block
-from cflow.quants.formats import quantise
+from cflow.quants.formats import QUANTS, quantise
 from cflow.simd.jit import callback, instruction_set
 from cflow.simd.vector import F32x32, I16x32, from_halves, load, store, to_halves
 from cflow.weights.tiles import pack
@@ -27,7 +28,7 @@ def _convert(floats, halves, count, narrow):
     return 0
 
 
-def check_quantised_matvecs(kinds=("int8", "f32")):
+def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
     rng, rows, blocks = np.random.default_rng(0), 24, 7  # an odd panel, and a row with a short tail
     x = rng.normal(size=(4, 32 * blocks)).astype(np.float32)
     weights = rng.normal(size=(rows, 32 * blocks)).astype(np.float32)
@@ -39,11 +40,12 @@ def check_quantised_matvecs(kinds=("int8", "f32")):
         callback(_quantise_row).ctypes(row.ctypes.data, blocks, INT8)
     steps = np.abs(x.reshape(4, blocks, 32)).max(-1, keepdims=True) / 127
     inputs = {"f32": x, "int8": (np.rint(x.reshape(4, blocks, 32) / steps) * steps).reshape(4, -1)}
-    for quant in ("q4_0", "q8_0"):
+    for quant in quants:
         matrix = quantise(weights, quant)
         for kind in kinds:
             kernels = [(tile_kernel(quant, kind), (rows, 32 * blocks), 1)]
-            kernels.append((row_major_kernel(quant, kind), "row_major", 1))
+            if kind in QUANTS[quant].row_major:
+                kernels.append((row_major_kernel(quant, kind), "row_major", 1))
             if kind == "int8":
                 kernels.append((group_kernel(quant), (rows, 32 * blocks), 4))
             for kernel, tile, count in kernels:
@@ -51,6 +53,10 @@ def check_quantised_matvecs(kinds=("int8", "f32")):
                 expected = inputs[kind].astype(np.float64) @ matrix.floats(32 * blocks).T
                 np.testing.assert_allclose(
                     out, expected, atol=2e-4, rtol=1e-6, err_msg=kernel.__name__
+                )
+                plain = [reference.matvec(matrix, token, kind) for token in x]
+                np.testing.assert_allclose(
+                    out, plain, atol=2e-4, rtol=1e-6, err_msg=kernel.__name__
                 )
 
 
@@ -82,7 +88,7 @@ def check_ternary_kernels():
     matrix, whole = quantise(trits.astype(np.float32), "ternary"), (rows, 32 * blocks)
     for kernel, tile, count in (
         (tile_kernel("ternary", "int8"), whole, 1),
-        (tile_kernel("ternary", "lookup"), whole, 1),
+        (lookup.kernels()[0], whole, 1),
         (group_kernel("ternary"), whole, 4),
         (row_major_kernel("ternary", "int8"), "row_major", 1),
     ):

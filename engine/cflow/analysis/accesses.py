@@ -69,7 +69,6 @@ def _band(
 ) -> Longs:
     """One band, and its twin if it has one. For each tile, and each pair of panels or single row in
     it: the weights, woven with the activations that they meet."""
-    quantised = int(plan.options.activations == "int8" and op.block_bytes != 128)
     tiled = not isinstance(plan.layout.tile, str)
     height, at_once = (2 * PANEL, 1) if tiled else (1, 4)  # rows and blocks in one turn of the loop
     if twin_rows:  # the pair's second panel comes from the twin
@@ -86,7 +85,7 @@ def _band(
         woven.append((first + twin_rows * op.blocks * op.block_bytes, step, WEIGHTS))
     elif tiled:
         woven.append((first + (tops + PANEL < rows.stop) * widths * step, step, WEIGHTS))
-    for address, size, *_ in activation_runs(x, op.blocks, 0, 1, quantised, ACTIVATIONS):
+    for address, size, *_ in activation_runs(x, op.blocks, 0, 1, op.x_quantised, ACTIVATIONS):
         woven.append((address + size * lefts, size * at_once, ACTIVATIONS))
     total_bytes = F32 * np.minimum(height, rows.stop - tops)
     turns = -(-widths // at_once)

@@ -18,11 +18,11 @@ from cflow.host.machine import Machine, Speeds
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
 from cflow.model.spec import ModelSpec
+from cflow.quants import q4_0
 from cflow.quants.formats import QUANTS
 from cflow.tasks.plan import Plan, Task
 from cflow.weights.model import Model
 
-_QUANT_OF_BYTES = {quant.block_bytes: name for name, quant in QUANTS.items()}
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
 _GROUP_SAVING = 0.6  # the share of its arithmetic that a row still costs when four share a tile
@@ -47,8 +47,19 @@ class Prediction:
 
 
 def kernel_name(quant: str, activations: str, row_major: bool) -> str:
-    name = f"{quant} × {'f32' if quant == 'f32' else activations}"
+    name = f"{quant} × {QUANTS[quant].activations(activations)}"
     return f"{name}, row-major" if row_major else name
+
+
+def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major: bool) -> float:
+    """A format for which the machine lists no speed is taken to be as fast as Q4_0, weight for
+    weight."""
+    rates = speeds.kernel_gb_per_second
+    if (name := kernel_name(quant, activations, row_major)) in rates:
+        return rates[name]
+    usual = q4_0.QUANT
+    rate = rates[kernel_name(usual.name, QUANTS[quant].activations(activations), row_major)]
+    return rate * QUANTS[quant].block_bytes / usual.block_bytes
 
 
 def predict_on(
@@ -181,12 +192,11 @@ class _Player:
         working_set: float = self.working_set
         if isinstance(op, Matvec):
             row_major = isinstance(self.plan.layout.tile, str)
-            name = kernel_name(
-                _QUANT_OF_BYTES[op.block_bytes], self.plan.options.activations, row_major
-            )
+            activations = self.plan.options.activations
+            rate = kernel_gb_per_second(speeds, task.quant, activations, row_major)
             size: float = task.weight_bytes
             work = row_cost(rows) if op.group_kernel and not op.slots else rows
-            arithmetic = work * size / (1e9 * speeds.kernel_gb_per_second[name])
+            arithmetic = work * size / (1e9 * rate)
             if op.slots:  # a given expert comes round only now and then, and rows choose apart
                 experts, top_k = self._experts(task)
                 working_set *= experts / top_k

@@ -4,17 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from cflow.blocks import kind_of
-from cflow.errors import check_choice
 from cflow.host.units import MIB
 from cflow.model.graph import Graph
 from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec, check_spec
+from cflow.quants.formats import quant_with_bits
 from cflow.runtime.options import kv_value_bytes
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
 from cflow.weights.tiles import DEFAULT_TILE
-
-QUANT_OF_BITS = {2: "ternary", 4: "q4_0", 8: "q8_0", 32: "f32"}
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,11 @@ class Traffic:
 def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
     """What one token costs in bytes, at `bits` per weight. It needs no weights."""
     check_spec(spec)
-    check_choice("bits", bits, QUANT_OF_BITS)
+    quant = quant_with_bits(bits)
     graph = spec.graph
     path, nodes = graph.heaviest_path(active_weights)
     law = _law(graph)
-    layout = Layout.of(graph, lambda tensor: quant_for(tensor, QUANT_OF_BITS[bits]), DEFAULT_TILE)
+    layout = Layout.of(graph, lambda tensor: quant_for(tensor, quant), DEFAULT_TILE)
     return Traffic(
         layer_bytes=round(sum(map(active_weights, graph.nodes)) * bits / 8),
         path_bytes=round(path * bits / 8),

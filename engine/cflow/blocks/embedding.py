@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from cflow.blocks.kind import Kind, Operator, Shard, not_counted
-from cflow.kernels.stream import Embed, embed, embedding_block
+from cflow.kernels.embedding import Embed, embed_kernel, embedding_block
 from cflow.model.nodes import Embedding
 from cflow.tasks.emitter import Buffer, Emitter, geometry
 from cflow.tasks.runs import WEIGHTS, WRITE, Run, run
@@ -22,7 +22,7 @@ def lower(out: Emitter, node: Embedding) -> Buffer:
         out_stride=y.stride,
         **geometry(out.entries["table"], tile),
     )
-    out.emit("embed", embed, operands, [], [y])
+    out.emit("embed", embed_kernel(out.entries["table"].quant), operands, [], [y])
     return y
 
 

@@ -6,8 +6,8 @@ One kernel adds and normalises, so that a sum and the norm that follows it can b
 from collections.abc import Iterator, Sequence
 
 from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
+from cflow.kernels.norm import AddNorm, add_norm
 from cflow.kernels.rows import F32, FLOATS
-from cflow.kernels.stream import AddNorm, add_norm
 from cflow.model.nodes import Sum
 from cflow.tasks.emitter import Buffer, Emitter
 from cflow.tasks.runs import ACTIVATIONS, WRITE, Run, run

@@ -12,13 +12,8 @@ from cflow.model import wirings
 from cflow.model.hyperparameters import head_dim_of
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import BLOCK
+from cflow.quants.formats import BLOCK, QUANTS
 from cflow.weights.model import Model
-
-_TYPES = {
-    quant: gguf.GGMLQuantizationType[name]
-    for quant, name in (("q4_0", "Q4_0"), ("q8_0", "Q8_0"), ("ternary", "TQ2_0"))
-}
 
 
 def check_exportable(spec: ModelSpec) -> None:
@@ -80,13 +75,19 @@ def export_gguf(model: Model, path: Path) -> None:
 def _stored(model: Model, tensor: Tensor) -> tuple[np.ndarray, gguf.GGMLQuantizationType | None]:
     source = model.weights.source
     order = np.argsort(gguf_rows(tensor, model.spec, "llama"))
-    if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
+    quant = QUANTS[source.quant_of(tensor)]
+    if tensor.kind != "matrix" or quant.is_float:
         values = source.floats(tensor)
         return (values if tensor.experts else values[order]), None
-    if source.quant_of(tensor) == "ternary":  # the same values, with a scale for each 256
-        require(
-            tensor.shape[1] % 256 == 0, "llama.cpp's TQ2_0 needs widths that are multiples of 256."
-        )
-        return gguf.quantize(source.floats(tensor), _TYPES["ternary"]), _TYPES["ternary"]
-    parts = [source.blocks(tensor, e).to_bytes()[order] for e in tensor.copies]
-    return np.stack(parts) if tensor.experts else parts[0], _TYPES[source.quant_of(tensor)]
+    type_name = quant.gguf_type or quant.gguf_stand_in or ""
+    require(type_name, f"GGUF has no type for {quant.name} weights. Choose another quant.")
+    kind = gguf.GGMLQuantizationType[type_name]
+    columns = gguf.GGML_QUANT_SIZES[kind][0]
+    require(
+        tensor.shape[1] % columns == 0,
+        f"llama.cpp's {type_name} needs widths that are multiples of {columns}.",
+    )
+    if quant.gguf_type:
+        parts = [source.blocks(tensor, expert).to_bytes()[order] for expert in tensor.copies]
+        return np.stack(parts) if tensor.experts else parts[0], kind
+    return gguf.quantize(source.floats(tensor)[..., order, :], kind), kind

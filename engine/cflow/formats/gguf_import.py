@@ -16,12 +16,13 @@ from cflow.host.files import malformed, read_bytes
 from cflow.host.open_file import OpenFile
 from cflow.model.nodes import MAX_WIDTH, Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import Blocks, Floats, quantise
+from cflow.quants.formats import QUANTS, Blocks, Floats, quantise
 from cflow.weights.model import TRAINED, Card, Model
 from cflow.weights.sources import Source
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
-_KEPT = {"Q4_0": "q4_0", "Q8_0": "q8_0", "F32": "f32", "F16": "f32", "BF16": "f32"}
+_KEPT = {quant.gguf_type: name for name, quant in QUANTS.items() if quant.gguf_type}
+_KEPT |= {"F16": "f32", "BF16": "f32"}
 _REQUIRED = object()
 
 
@@ -203,9 +204,10 @@ class _GgufSource(Source):
         first, last = int(wanted.min()), int(wanted.max())
         skipped = (expert or 0) * tensor.shape[0]
         data = self._rows(stored, skipped + first, last + 1 - first)[wanted - first]
-        if stored.kind.name in ("Q4_0", "Q8_0"):
-            return Blocks.from_bytes(self.quant_of(tensor), data)
-        return quantise(gguf.dequantize(data, stored.kind), self.quant_of(tensor))
+        quant = QUANTS[self.quant_of(tensor)]
+        if stored.kind.name == quant.gguf_type and not quant.is_float:
+            return Blocks.from_bytes(quant.name, data)
+        return quantise(gguf.dequantize(data, stored.kind), quant.name)
 
     def _rows(self, stored: _Stored, first: int, count: int) -> np.ndarray:
         data = self.file.read(stored.offset + first * stored.row_bytes, count * stored.row_bytes)

@@ -1,8 +1,12 @@
-"""A matrix times each row of a step: the walk over its tiles, and what follows it."""
+"""A matrix times the activations of each token of a step.
+
+`reference.matvec` is the arithmetic, and `panels.py` does it for one tile. This file walks over
+the tiles, and then applies the bias and the activation function.
+"""
 
 from typing import NamedTuple
 
-from cflow.kernels.panels import GROUP
+from cflow.kernels.panels import GROUP, TileJob
 from cflow.kernels.rows import F32, shard_rows, share, store_block
 from cflow.model.nodes import GATED_TWICE
 from cflow.simd.maths import NONE, activate
@@ -12,14 +16,14 @@ from cflow.simd.vector import F32x32, helper, load
 
 class Matvec(NamedTuple):
     step: int
-    outputs_only: int  # whether only the rows that need logits are processed
+    outputs_only: int  # whether only the tokens that need logits are processed
     weights: int  # with slots, an offset into each expert's record
     slots: int  # 0, or the table of chosen experts that the router fills
     first_row: int
     last_row: int
     unit_rows: int  # shards are whole numbers of these
     matrix_rows: int
-    blocks: int
+    blocks: int  # quant blocks in a row
     block_bytes: int
     tile_rows: int
     tile_blocks: int
@@ -29,10 +33,11 @@ class Matvec(NamedTuple):
     prefetch_bytes: int
     x: int
     x_stride: int
-    picks: int  # for each row of `out`, which row of `x` it is made from
+    x_quantised: int  # whether the inner loop reads integer codes of `x`, or its floats
+    picks: int  # for each token of `out`, which token of `x` it is made from
     out: int
     out_stride: int
-    row_scales: int  # 0, or where a ternary matrix's scales start, counted from its weights
+    row_scales: int  # 0, or where the scales of whole rows start, counted from the weights
     bias: int  # or 0
     # If `function` is not NONE, hidden = function(gate) * up is stored as activations.
     function: int
@@ -44,7 +49,7 @@ class Matvec(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A chosen expert, and its rows of `out`. The table starts with the number of slots."""
+    """A chosen expert, and its tokens in `out`. The table starts with the number of slots."""
 
     expert: int
     record: int  # where its weights are: in the bank, or in a buffer that the reader fills
@@ -81,7 +86,7 @@ def band_end(task: Matvec, row: int) -> int:
 
 @helper
 def tile_offset(task: Matvec, row: int, block: int) -> int:
-    """Where `row` starts within the tile that starts at column block `block`."""
+    """Where `row` starts within the tile that starts at quant block `block`."""
     top = row // task.tile_rows * task.tile_rows
     height = band_end(task, row) - top
     width = min(task.tile_blocks, task.blocks - block)
@@ -90,11 +95,12 @@ def tile_offset(task: Matvec, row: int, block: int) -> int:
 
 @helper
 def band_at(task: Matvec, row: int, top: int, bottom: int) -> tuple[int, int, int]:
-    """One stop on the walk over rows [top, bottom): where the band at `row` ends, how many rows on
-    its twin is (or 0), and the row of the next stop.
+    """The band that starts at `row`, on a walk over rows [top, bottom). Returns the row where it
+    ends, how many rows further down its twin starts (or 0), and the row where the walk goes on.
 
-    With twins, the first half of the bands is read beside the second half, and then any that are
-    left over. A matrix's last band is nobody's twin if it is short, for its tiles lie otherwise.
+    With two read streams, each band in the first half of the range is read together with its twin
+    in the second half. Bands that are left over are then read alone. A matrix's last band has
+    another layout if it is short, so it is always among those.
     """
     whole = min(bottom, task.matrix_rows // task.tile_rows * task.tile_rows) - top
     half = max(whole, 0) // (2 * task.tile_rows) * task.tile_rows if task.twin_kernel else 0
@@ -105,77 +111,130 @@ def band_at(task: Matvec, row: int, top: int, bottom: int) -> tuple[int, int, in
     return end, 0, end
 
 
+class Band(NamedTuple):
+    """Rows [top, end) of a matrix: one row of tiles, or the part of it that is in this shard."""
+
+    top: int
+    end: int
+    twin_rows: int  # if not 0, the band that many rows further down is multiplied along with it
+
+
 @helper
 def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) -> None:
-    """Rows [top, bottom) of one matrix. A tile serves every row of the step while it is in
-    cache."""
-    weights, job = slot.record + task.weights, scratch()
+    """out = W x + bias, for rows [top, bottom) of one matrix and each of the slot's tokens.
+
+    Bands are taken from top to bottom and their tiles from left to right, which is the order in
+    which they are stored. `upcoming` is the address of this worker's next weights, or 0.
+    """
     row = top
     while row < bottom:
         end, twin_rows, next_row = band_at(task, row, top, bottom)
-        twin = (twin_rows * task.blocks * task.block_bytes, twin_rows)
-        single = task.twin_kernel if twin_rows else task.tile_kernel
-        _clear_rows(task, slot, row, end)
-        if twin_rows:
-            _clear_rows(task, slot, row + twin_rows, end + twin_rows)
+        band = Band(row, end, twin_rows)
+        is_last = next_row >= bottom
+        after_band = upcoming if is_last and upcoming else _tile_address(task, slot, next_row, 0)
+        _clear(task, slot, band)
         for block in range(0, task.blocks, task.tile_blocks):
-            width = min(task.tile_blocks, task.blocks - block)
-            tile = weights + tile_offset(task, row, block)
-            if block + width < task.blocks:
-                following = weights + tile_offset(task, row, block + width)
-            elif next_row < bottom or not upcoming:
-                following = weights + tile_offset(task, next_row, 0)
-            else:
-                following = upcoming
-            index = slot.first
-            while index < slot.last:
-                grouped = task.group_kernel != 0 and index + GROUP <= slot.last
-                out_at = task.out + index * task.out_stride + F32 * row
-                distance = task.prefetch_bytes if index == slot.first else 0
-                shape = (tile, end - row, width, block, task.blocks)
-                rows = (task.x, task.x_stride, task.picks + 8 * index, out_at, task.out_stride)
-                write(job, (*shape, *rows, distance, following, *twin))  # the fields of a TileJob
-                call(task.group_kernel if grouped else single, (job,))
-                index += GROUP if grouped else 1
-        _finish_rows(task, slot, row, end)
-        if twin_rows:
-            _finish_rows(task, slot, row + twin_rows, end + twin_rows)
+            _add_tile(task, slot, band, block, after_band)
+        _finish(task, slot, band)
         row = next_row
 
 
 @helper
+def _tile_address(task: Matvec, slot: Slot, row: int, block: int) -> int:
+    return slot.record + task.weights + tile_offset(task, row, block)
+
+
+@helper
+def _add_tile(task: Matvec, slot: Slot, band: Band, block: int, after_band: int) -> None:
+    """out += tile @ x, for the band's tile that starts at quant block `block`. The first token
+    brings the tile into the cache, and the others find it there."""
+    tile, width = _tile_address(task, slot, band.top, block), task.tile_blocks
+    if block + width < task.blocks:
+        next_tile = _tile_address(task, slot, band.top, block + width)
+    else:
+        width, next_tile = task.blocks - block, after_band
+    job_address, token = scratch(), slot.first
+    while token < slot.last:
+        kernel, tokens_done = _inner_loop(task, band, slot.last - token)
+        job = TileJob(
+            weights=tile,
+            rows=band.end - band.top,
+            blocks=width,
+            first_block=block,
+            matrix_blocks=task.blocks,
+            x=task.x,
+            x_stride=task.x_stride,
+            picks=task.picks + 8 * token,
+            out=task.out + token * task.out_stride + F32 * band.top,
+            out_stride=task.out_stride,
+            prefetch_bytes=task.prefetch_bytes if token == slot.first else 0,
+            upcoming=next_tile,
+            twin_bytes=band.twin_rows * task.blocks * task.block_bytes,
+            twin_rows=band.twin_rows,
+        )
+        write(job_address, job)
+        call(kernel, (job_address,))
+        token += tokens_done
+
+
+@helper
+def _inner_loop(task: Matvec, band: Band, tokens_left: int) -> tuple[int, int]:
+    """Which loop of `panels.py` to call, and how many tokens one call serves."""
+    if band.twin_rows:
+        return task.twin_kernel, 1
+    if task.group_kernel and tokens_left >= GROUP:
+        return task.group_kernel, GROUP
+    return task.tile_kernel, 1
+
+
+@helper
+def _clear(task: Matvec, slot: Slot, band: Band) -> None:
+    _clear_rows(task, slot, band.top, band.end)
+    if band.twin_rows:
+        _clear_rows(task, slot, band.top + band.twin_rows, band.end + band.twin_rows)
+
+
+@helper
 def _clear_rows(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
-    for index in range(slot.first, slot.last):
-        out = floats(task.out + index * task.out_stride)
-        for i in range(top, bottom):
-            out[i] = 0
+    for token in range(slot.first, slot.last):
+        out = floats(task.out + token * task.out_stride)
+        for row in range(top, bottom):
+            out[row] = 0
+
+
+@helper
+def _finish(task: Matvec, slot: Slot, band: Band) -> None:
+    _finish_rows(task, slot, band.top, band.end)
+    if band.twin_rows:
+        _finish_rows(task, slot, band.top + band.twin_rows, band.end + band.twin_rows)
 
 
 @helper
 def _finish_rows(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
+    """Multiply by the rows' scales and add the bias, where the matrix has them."""
     scales = floats(slot.record + task.weights + task.row_scales)
-    for index in range(slot.first, slot.last):
-        out = floats(task.out + index * task.out_stride)
+    for token in range(slot.first, slot.last):
+        out = floats(task.out + token * task.out_stride)
         if task.row_scales:
-            for i in range(top, bottom):
-                out[i] *= scales[i]
+            for row in range(top, bottom):
+                out[row] *= scales[row]
         if task.bias:
-            for i in range(top, bottom):
-                out[i] += floats(task.bias)[i]
+            for row in range(top, bottom):
+                out[row] += floats(task.bias)[row]
 
 
 @helper
 def _activate(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
-    span = 64 if task.gated else 32  # rows that make one block: 32 of gate, then 32 of up
-    for index in range(slot.first, slot.last):
+    span = 64 if task.gated else 32  # rows for one quant block: 32 of gate, then 32 of up
+    for token in range(slot.first, slot.last):
         for block in range(top // span, bottom // span):
-            at = task.out + index * task.out_stride + F32 * span * block
+            at = task.out + token * task.out_stride + F32 * span * block
             values = activate(task.function, load(F32x32, at))
             if task.gated:
                 up = load(F32x32, at + 32 * F32)
                 values = values * (activate(task.function, up) if task.gated == GATED_TWICE else up)
-            row = task.hidden + index * task.hidden_stride
-            store_block(row, task.hidden_blocks, block, values, task.quantise)
+            hidden = task.hidden + token * task.hidden_stride
+            store_block(hidden, task.hidden_blocks, block, values, task.quantise)
 
 
 def matvec(address: int, shard: int, shards: int, upcoming: int) -> int:

@@ -1,6 +1,6 @@
 """Loops that do nothing but read, or nothing but multiply: this machine's two roofs."""
 
-from cflow.simd.dot import dot_nibbles_by_rows
+from cflow.simd.dot import dot_nibbles_by_tokens
 from cflow.simd.jit import target_features
 from cflow.simd.system import prefetch
 from cflow.simd.vector import (
@@ -57,7 +57,7 @@ def multiply_int8(address: int, turns: int) -> int:
     total = splat(I32x16, 0)
     for turn in range(turns):
         x = address + (turn & 7) * 128
-        dots = dot_nibbles_by_rows(low + high, (x, x + 32, x + 64, x + 96))
+        dots = dot_nibbles_by_tokens(low + high, (x, x + 32, x + 64, x + 96))
         total = total + ((dots[0] + dots[1]) + (dots[2] + dots[3]))
     return lane_sum(total)
 

@@ -1,25 +1,25 @@
 """The baseline's inner loops: each row of weights meets all of the activations in turn.
 
 They are vectorised as fully as the tiled ones, so that timing the two compares layouts. Here the
-lanes are columns, and each row ends with a sum across them.
+lanes are columns, a turn of the loop takes four quant blocks, and each row ends with a sum across
+the lanes. A format needs unpacking code of its own for this, and may go without.
 """
 
 import functools
+from typing import Any
 
-from cflow.kernels.panels import NIBBLES, TRITS, Kernel, TileJob, named, prefetch_ahead
+from cflow.errors import require
+from cflow.kernels.panels import Kernel, TileJob, named, prefetch_ahead, variant_of
 from cflow.kernels.rows import activation_parts
+from cflow.quants.base import Quad, Quant
 from cflow.quants.formats import QUANTS
-from cflow.simd.dot import BYTE_BIAS, dot_bytes, dot_nibbles
+from cflow.simd.dot import BYTE_BIAS, NIBBLE_BITS, dot_bytes, dot_nibbles
 from cflow.simd.system import floats, longs, read
 from cflow.simd.vector import (
     F32x4,
     F32x16,
     F32x32,
-    I8x8,
-    I8x16,
-    I8x32,
     I16x1,
-    I32x2,
     I32x4,
     I32x32,
     Vec,
@@ -36,20 +36,16 @@ from cflow.simd.vector import (
     to_floats,
 )
 
-Quad = tuple[int, int, int, int]  # the addresses of four blocks
-
 
 @helper
-def _gather(at: Quad, offset: int) -> Vec:
-    """16 bytes from each of four blocks."""
-    first = join(load(I32x4, at[0] + offset), load(I32x4, at[1] + offset))
-    return join(first, join(load(I32x4, at[2] + offset), load(I32x4, at[3] + offset)))
-
-
-@helper
-def _scales(at: Quad) -> Vec:
+def _fp16_scales(at: Quad) -> Vec:
     first = join(load(I16x1, at[0]), load(I16x1, at[1]))
     return from_halves(join(first, join(load(I16x1, at[2]), load(I16x1, at[3]))))
+
+
+@helper
+def _no_scales(at: Quad) -> Vec:
+    return splat(F32x4, 1.0)
 
 
 @helper
@@ -58,25 +54,34 @@ def _int8_halves(x: int, blocks: int, block: int) -> Vec:
 
 
 @helper
-def _add_dots(total: Vec, dots: Vec, bias: int, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    """Four lanes belong to each block, so each takes a quarter of its correction."""
-    _, scales, sums, _ = activation_parts(blocks)
-    dots = dots + stretch(F32x16, (load(I32x4, x + sums + 4 * block) >> 2) * (bias // 8))
-    both = _scales(at) * load(F32x4, x + scales + 4 * block)
-    return fma(to_floats(dots), stretch(F32x16, both), total)
+def _add_dots(
+    total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
+    """Four lanes belong to each quant block, so each subtracts a quarter of zero_point * Σ x."""
+    _, x_scales, sums, _ = activation_parts(blocks)
+    minus_8_sums, factors = load(I32x4, x + sums + 4 * block), load(F32x4, x + x_scales + 4 * block)
+    if zero_point % 8 == 0:
+        dots = dots + stretch(F32x16, (minus_8_sums >> 2) * (zero_point // 8))
+    else:  # that quarter is not a whole number, so count in 32nds
+        dots = (dots << 5) + stretch(F32x16, minus_8_sums * zero_point)
+        factors = factors * (1 / 32)
+    return fma(to_floats(dots), stretch(F32x16, scales * factors), total)
 
 
 @helper
-def add_q4_0_int8(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    codes = _gather(at, 2)
-    dots = dot_nibbles((codes & NIBBLES, codes >> 4 & NIBBLES), _int8_halves(x, blocks, block))
-    return _add_dots(total, dots, 8, at, x, blocks, block)
+def _add_nibbles(
+    total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
+    dots = dot_nibbles(codes, _int8_halves(x, blocks, block))
+    return _add_dots(total, dots, scales, zero_point, x, blocks, block)
 
 
 @helper
-def add_q8_0_int8(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    dots = dot_bytes((_gather(at, 2), _gather(at, 18)), _int8_halves(x, blocks, block))
-    return _add_dots(total, dots, BYTE_BIAS, at, x, blocks, block)
+def _add_bytes(
+    total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
+    dots = dot_bytes(codes, _int8_halves(x, blocks, block))
+    return _add_dots(total, dots, scales, zero_point + BYTE_BIAS, x, blocks, block)
 
 
 @helper
@@ -86,95 +91,63 @@ def _times_floats(weights: Vec, x: int) -> Vec:
 
 
 @helper
-def _add_products(total: Vec, at: Quad, first_two: Vec, last_two: Vec) -> Vec:
-    low, high = halves(_scales(at))
-    low, high = halves(fma(first_two, stretch(F32x32, low), last_two * stretch(F32x32, high)))
+def _products(codes: Vec, zero_point: int, x: int) -> Vec:
+    """For each of four quant blocks, (code - zero_point) * x, summed down to 16 lanes."""
+    return (
+        _times_floats(to_floats(codes[0] - zero_point), x),
+        _times_floats(to_floats(codes[1] - zero_point), x + 128),
+        _times_floats(to_floats(codes[2] - zero_point), x + 256),
+        _times_floats(to_floats(codes[3] - zero_point), x + 384),
+    )
+
+
+@helper
+def _add_scaled_products(
+    total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
+    p, q, r, s = _products(codes, zero_point, x + 128 * block)
+    low, high = halves(scales)
+    low, high = halves(fma(join(p, q), stretch(F32x32, low), join(r, s) * stretch(F32x32, high)))
     return total + (low + high)
 
 
 @helper
-def _q4_0_times_floats(at: int, x: int) -> Vec:
-    codes = load(I8x16, at + 2)
-    return _times_floats(to_floats((join(codes, codes >> 4) & 15) - 8), x)
+def _add_products(
+    total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
+    p, q, r, s = _products(codes, zero_point, x + 128 * block)
+    return total + (p + q + r + s)
 
 
 @helper
-def add_q4_0_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    x += 128 * block
-    first_two = join(_q4_0_times_floats(at[0], x), _q4_0_times_floats(at[1], x + 128))
-    last_two = join(_q4_0_times_floats(at[2], x + 256), _q4_0_times_floats(at[3], x + 384))
-    return _add_products(total, at, first_two, last_two)
-
-
-@helper
-def _q8_0_times_floats(at: int, x: int) -> Vec:
-    return _times_floats(to_floats(load(I8x32, at + 2)), x)
-
-
-@helper
-def add_q8_0_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    x += 128 * block
-    first_two = join(_q8_0_times_floats(at[0], x), _q8_0_times_floats(at[1], x + 128))
-    last_two = join(_q8_0_times_floats(at[2], x + 256), _q8_0_times_floats(at[3], x + 384))
-    return _add_products(total, at, first_two, last_two)
-
-
-@helper
-def add_f32_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
+def _add_floats(
+    total: Vec, at: Quad, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
     x += 128 * block
     first = _times_floats(load(F32x32, at[0]), x) + _times_floats(load(F32x32, at[1]), x + 128)
     last = _times_floats(load(F32x32, at[2]), x + 256) + _times_floats(load(F32x32, at[3]), x + 384)
     return total + (first + last)
 
 
-@helper
-def _trits(at: int) -> Vec:
-    codes = load(I32x2, at)
-    return join(codes, codes >> 2)
-
-
-@helper
-def add_ternary_int8(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    _, scales, sums, _ = activation_parts(blocks)
-    codes = join(join(_trits(at[0]), _trits(at[1])), join(_trits(at[2]), _trits(at[3])))
-    dots = dot_nibbles((codes & TRITS, codes >> 4 & TRITS), _int8_halves(x, blocks, block))
-    dots = (dots << 5) + stretch(F32x16, load(I32x4, x + sums + 4 * block))  # 32 times too large
-    return fma(
-        to_floats(dots), stretch(F32x16, load(F32x4, x + scales + 4 * block) * (1 / 32)), total
-    )
-
-
-@helper
-def _ternary_times_floats(at: int, x: int) -> Vec:
-    codes = load(I8x8, at)
-    return _times_floats(
-        to_floats((join(join(codes, codes >> 2), join(codes >> 4, codes >> 6)) & 3) - 1), x
-    )
-
-
-@helper
-def add_ternary_f32(total: Vec, at: Quad, x: int, blocks: int, block: int) -> Vec:
-    x += 128 * block
-    first = _ternary_times_floats(at[0], x) + _ternary_times_floats(at[1], x + 128)
-    return total + (
-        first + _ternary_times_floats(at[2], x + 256) + _ternary_times_floats(at[3], x + 384)
-    )
-
-
-_ADD = {
-    ("ternary", "int8"): add_ternary_int8,
-    ("ternary", "f32"): add_ternary_f32,
-    ("q4_0", "int8"): add_q4_0_int8,
-    ("q8_0", "int8"): add_q8_0_int8,
-    ("q4_0", "f32"): add_q4_0_f32,
-    ("q8_0", "f32"): add_q8_0_f32,
-    ("f32", "f32"): add_f32_f32,
-}
+def _adder(quant: Quant, activations: str) -> Any:
+    if quant.is_float:
+        return _add_floats
+    if activations == "f32":
+        return _add_scaled_products if quant.scale_bytes else _add_products
+    return _add_nibbles if quant.bits <= NIBBLE_BITS else _add_bytes
 
 
 @functools.cache
-def row_major_kernel(quant: str, activations: str) -> Kernel:
-    add, step = _ADD[quant, activations], QUANTS[quant].block_bytes
+def row_major_kernel(name: str, activations: str) -> Kernel:
+    quant = QUANTS[name]
+    require(
+        activations in quant.row_major,
+        f"{name} weights have no row-major kernel for {activations} activations. "
+        "Use tiles, such as tile=(128, 256).",
+    )
+    unpack, add = quant.row_major[activations], _adder(quant, activations)
+    scales = _fp16_scales if quant.scale_bytes else _no_scales
+    step, zero_point = quant.block_bytes, quant.zero_point
 
     def row_major(address: int) -> int:
         job = read(TileJob, address)
@@ -187,14 +160,14 @@ def row_major_kernel(quant: str, activations: str) -> Kernel:
             last = at + row_bytes - step
             while block + 4 <= job.blocks:
                 prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)
-                total = add(
-                    total, (at, at + step, at + 2 * step, at + 3 * step), x, job.blocks, block
-                )
+                quad = (at, at + step, at + 2 * step, at + 3 * step)
+                total = add(total, unpack(quad), scales(quad), zero_point, x, job.blocks, block)
                 at, block = at + 4 * step, block + 4
-            if block < job.blocks:  # the last block is read again, and meets activations of zero
+            if block < job.blocks:  # the last one is read again, and meets activations of zero
                 prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)
-                total = add(total, (at, min(at + step, last), last, last), x, job.blocks, block)
+                quad = (at, min(at + step, last), last, last)
+                total = add(total, unpack(quad), scales(quad), zero_point, x, job.blocks, block)
             floats(job.out)[row] += lane_sum(total)
         return 0
 
-    return named(row_major, quant, activations)
+    return named(row_major, variant_of(quant), activations)

@@ -10,7 +10,7 @@ from cflow.errors import CflowError, require
 from cflow.formats.container import spill
 from cflow.host.limits import require_memory
 from cflow.host.memory import allocate
-from cflow.quants.formats import Floats
+from cflow.quants.formats import QUANTS, Floats
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
@@ -164,7 +164,9 @@ class Executor:
     def _compile(self) -> None:
         """Both layouts now, so that no later change of tile has to wait for the compiler."""
         for quant in {e.quant for e in self.packed.layout.entries.values() if e.fused.is_matrix}:
-            for row_major in (False, True):
+            stored = QUANTS[quant]
+            has_both = stored.activations(self.options.activations) in stored.row_major
+            for row_major in (False, True) if has_both else (False,):
                 for kernel in filter(None, inner_kernels(quant, self.options, row_major)):
                     callback(kernel)
 

@@ -29,6 +29,7 @@ from cflow.simd.vector import (
 
 # VNNI multiplies unsigned bytes by signed ones, so `dot_bytes` raises each weight by this much.
 BYTE_BIAS = 128 if instruction_set().endswith("vnni") else 0
+NIBBLE_BITS = 4  # the widest codes that `dot_nibbles` takes
 Pairs = list[tuple[Any, Any]]  # (weights, activations), each as wide as one register
 
 
@@ -51,14 +52,14 @@ def dot_bytes(weights: Any, activations: Any) -> Emitted:
 
 
 @operation
-def dot_nibbles_by_rows(weights: Any, addresses: Any) -> Emitted:
+def dot_nibbles_by_tokens(weights: Any, addresses: Any) -> Emitted:
     """`dot_nibbles` with the 32 activations at each of several addresses."""
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_rows, signed=False)
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, signed=False)
 
 
 @operation
-def dot_bytes_by_rows(weights: Any, addresses: Any) -> Emitted:
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_rows, signed=True)
+def dot_bytes_by_tokens(weights: Any, addresses: Any) -> Emitted:
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, signed=True)
 
 
 @operation
@@ -121,12 +122,12 @@ def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
     return _joined(b, pieces)
 
 
-def _dot_by_rows(b: Any, weights: Any, addresses: Any, *, signed: bool) -> Any:
-    rows = cgutils.unpack_tuple(b, addresses)
+def _dot_by_tokens(b: Any, weights: Any, addresses: Any, *, signed: bool) -> Any:
+    tokens = cgutils.unpack_tuple(b, addresses)
     if instruction_set() == "avx2":
-        dots = _avx2_by_rows(b, cgutils.unpack_tuple(b, weights), rows, signed)
+        dots = _avx2_by_tokens(b, cgutils.unpack_tuple(b, weights), tokens, signed)
     else:
-        dots = [_dot(b, weights, _splat_words(b, at), signed=signed) for at in rows]
+        dots = [_dot(b, weights, _splat_words(b, at), signed=signed) for at in tokens]
     return cgutils.pack_array(b, dots)
 
 
@@ -167,20 +168,20 @@ def _avx2(b: Any, pairs: Pairs, signed: bool) -> Any:
     return total if signed else _avx2_widen(b, total)
 
 
-def _avx2_by_rows(b: Any, weights: list[Any], addresses: list[Any], signed: bool) -> list[Any]:
-    """AVX2's 16 registers cannot hold an unpacked block. So each vector of weights meets all the
-    rows at once, and only their running sums have to be kept."""
-    sums: dict[tuple[int, int], Any] = {}  # by row and panel
+def _avx2_by_tokens(b: Any, weights: list[Any], addresses: list[Any], signed: bool) -> list[Any]:
+    """AVX2's 16 registers cannot hold an unpacked quant block. So each vector of weights meets
+    all the tokens at once, and only their running sums have to be kept."""
+    sums: dict[tuple[int, int], Any] = {}  # by token and panel
     for index in (0, 4, 1, 5, 2, 6, 3, 7):  # both nibbles of a byte, while it is in a register
         panels = [shuffle(b, weights[index], range(start, start + 8)) for start in (0, 8)]
-        for row, address in enumerate(addresses):
+        for token, address in enumerate(addresses):
             x = _splat_word(b, address, index, 8)
             for panel, w in enumerate(panels):
                 product = _avx2_product(b, w, x, signed)
-                total = b.add(sums[row, panel], product) if index else product
-                sums[row, panel] = _in_register(b, total)
+                total = b.add(sums[token, panel], product) if index else product
+                sums[token, panel] = _in_register(b, total)
     words = {place: total if signed else _avx2_widen(b, total) for place, total in sums.items()}
-    return [_joined(b, [words[row, 0], words[row, 1]]) for row in range(len(addresses))]
+    return [_joined(b, [words[token, 0], words[token, 1]]) for token in range(len(addresses))]
 
 
 def _in_register(b: Any, vector: Any) -> Any:

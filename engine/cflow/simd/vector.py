@@ -257,6 +257,11 @@ def _fold(b: Any, v: Any, combine: Callable[[Any, Any], Any]) -> Any:
 
 
 @operation
+def first_lane(vector: Vector) -> Emitted:
+    return vector.element, lambda b, v: b.extract_element(v, I32(0))
+
+
+@operation
 def lane_sum(vector: Vector) -> Emitted:
     return vector.element, lambda b, v: _fold(b, v, b.fadd if vector.is_float else b.add)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cflow.host.memory import LINE_BYTES, round_up
+from cflow.kernels import lookup
 from cflow.kernels.matvec import Matvec, matvec
 from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
 from cflow.kernels.row_major import row_major_kernel
@@ -85,14 +86,15 @@ def inner_kernels(
 ) -> tuple[Kernel, Kernel | None, Kernel | None]:
     """The loop for one row of activations. Then those for a group of rows and for twin tiles, where
     they apply."""
-    activations = "f32" if quant == "f32" else options.activations
+    activations = QUANTS[quant].activations(options.activations)
     if row_major:
         return row_major_kernel(quant, activations), None, None
-    if quant == "ternary" and options.ternary_kernel == "lookup":
-        activations = "lookup"
-    grouped = group_kernel(quant) if activations == "int8" else None
-    twin = twin_kernel(quant, activations) if options.read_streams == 2 else None
-    return tile_kernel(quant, activations), grouped, twin
+    if lookup.applies(quant, options.ternary_kernel):
+        (single, twin), grouped = lookup.kernels(), None
+    else:
+        single, twin = tile_kernel(quant, activations), twin_kernel(quant, activations)
+        grouped = group_kernel(quant) if activations == "int8" else None
+    return single, grouped, twin if options.read_streams == 2 else None
 
 
 class Emitter:
@@ -133,12 +135,12 @@ class Emitter:
 
     def quantises(self, role: str) -> int:
         """How the matrix in that role wants its activations stored."""
-        quant = self.entries[role].quant
-        if "f32" in (quant, self.options.activations):
+        quant = QUANTS[self.entries[role].quant]
+        if quant.activations(self.options.activations) == "f32":
             return FLOATS
-        if quant != "ternary":
-            return INT8
-        return INT7_TABLES if self.options.ternary_kernel == "lookup" else INT7
+        if lookup.applies(quant.name, self.options.ternary_kernel):
+            return INT7_TABLES
+        return {8: INT8, 7: INT7}[quant.activation_bits]
 
     def workers(self, *, attention: bool = False) -> range:
         threads = self.options.threads
@@ -160,6 +162,7 @@ class Emitter:
         owner: int | None = None,
         waits: Iterable[int] | None = None,
         weight_bytes: int = 0,
+        quant: str = "",
         fetch: Fetch | None = None,
     ) -> int:
         """Add a task. By default it is split by rows, and waits for the writers of what it
@@ -183,6 +186,7 @@ class Emitter:
             workers=workers,
             owners=owners,
             weight_bytes=weight_bytes,
+            quant=quant,
             fetch=fetch,
         )
         index = self.plan.add(task)
@@ -249,10 +253,11 @@ class Emitter:
             prefetch_bytes=_lead(self.options.prefetch_bytes, shape),
             x=x.ref,
             x_stride=x.stride,
+            x_quantised=int(self.quantises(role) != FLOATS),
             picks=routed.picks if routed and hidden else in_order,
             out=out.ref,
             out_stride=out.stride,
-            row_scales=entry.size_bytes - F32 * entry.fused.rows if entry.quant == "ternary" else 0,
+            row_scales=entry.row_scales_offset,
             bias=self.weights(f"{role}_bias"),
             **shape,
             **self._activation(hidden),
@@ -260,7 +265,15 @@ class Emitter:
         writes = [out, hidden] if hidden else [out]
         operator = "head" if self.outputs_only else role
         return self.emit(
-            operator, matvec, operands, reads, writes, shards=shards, owner=owner, weight_bytes=size
+            operator,
+            matvec,
+            operands,
+            reads,
+            writes,
+            shards=shards,
+            owner=owner,
+            weight_bytes=size,
+            quant=entry.quant,
         )
 
     def _activation(self, hidden: Buffer | None) -> dict[str, int]:

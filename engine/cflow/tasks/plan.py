@@ -74,6 +74,7 @@ class Task:
     workers: range  # who may run it
     owners: range  # who its shards are dealt to; empty if it goes to whoever is free first
     weight_bytes: int = 0  # streamed for one row
+    quant: str = ""  # the format of those weights
     fetch: Fetch | None = None
 
 

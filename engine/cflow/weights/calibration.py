@@ -1,4 +1,4 @@
-"""Better Q4_0 in the same bytes: each block's scale is searched for, not read off its extreme.
+"""Better Q4_0 in the same bytes: it searches for each quant block's best scale.
 
 An error in a weight matters as much as the activation that it multiplies. So the scale is the
 one that minimises Σ importance * (weight - scale * code)², where a column's importance is its
@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.model.nodes import Tensor
-from cflow.quants.formats import Blocks, Floats, in_blocks, quantise
+from cflow.quants import q4_0
+from cflow.quants.base import in_blocks
+from cflow.quants.formats import Blocks, Floats, quantise
 from cflow.simd.jit import jitted
 from cflow.weights.sources import Source
 
-# What the block's extreme weight is scaled to before rounding. Plain rounding uses -8.
+# What the quant block's extreme weight is scaled to before rounding. Plain rounding uses -8.
 _TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)]).astype(
     np.float32
 )
@@ -27,14 +29,14 @@ class Calibrated(Source):
     importance: dict[str, Floats]  # by tensor, for each of its columns
 
     def quant_of(self, tensor: Tensor) -> str:
-        return "q4_0"
+        return q4_0.QUANT.name
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         values = self.source.read(tensor, expert, rows)
         if tensor.kind != "matrix":
             return values
         if tensor.name not in self.importance:  # an embedding is looked up, not multiplied
-            return quantise(values, "q4_0")
+            return quantise(values, q4_0.QUANT.name)
         floats = values.floats(tensor.shape[1]) if isinstance(values, Blocks) else values
         return weighted_q4_0(floats, self.importance[tensor.name])
 
@@ -47,7 +49,7 @@ def weighted_q4_0(values: Floats, importance: Floats) -> Blocks:
     weights = in_blocks((importance + 1e-4 * importance.mean() + 1e-20)[None].astype(np.float32))[0]
     _search(blocks, weights, _TARGETS, scales, codes)
     return Blocks(
-        "q4_0", scales.astype(np.float16), codes[..., :16] | codes[..., 16:] << np.uint8(4)
+        q4_0.QUANT.name, scales.astype(np.float16), codes[..., :16] | codes[..., 16:] << np.uint8(4)
     )
 
 

@@ -25,6 +25,12 @@ class Entry:
             return self.fused.rows * QUANTS[self.quant].row_bytes(self.fused.blocks)
         return 4 * self.fused.rows
 
+    @property
+    def row_scales_offset(self) -> int:
+        """Where a matrix's scales start, if each whole row has one. Otherwise 0."""
+        scale_bytes = self.fused.rows * QUANTS[self.quant].row_scale_bytes
+        return self.size_bytes - scale_bytes if scale_bytes else 0
+
 
 @dataclass(frozen=True)
 class Bank:

@@ -68,7 +68,8 @@ class Model:
         """How the matrices are stored, such as "q4_0", or "q4_0+q8_0" for a mixed file."""
         matrices = (t for t in self.spec.graph.tensors.values() if t.kind == "matrix")
         quants = {self.weights.source.quant_of(tensor) for tensor in matrices}
-        return "ternary" if "ternary" in quants else "+".join(sorted(quants))
+        leading = {quant for quant in quants if QUANTS[quant].companion}  # they imply the rest
+        return "+".join(sorted(leading or quants))
 
     @property
     def origin(self) -> str:
@@ -93,9 +94,9 @@ class Model:
         if quant is not None and quant != self.quant:
             check_choice("quant", quant, QUANTS)
             untrained = any(isinstance(n, FeedForward) and not n.ternary for n in spec.graph.nodes)
-            if quant == "ternary" and untrained and self.card.origin != RANDOM:
+            if QUANTS[quant].companion and untrained and self.card.origin != RANDOM:
                 warnings.warn(
-                    f"{spec.name} was not trained ternary, so this will ruin it.", stacklevel=2
+                    f"{spec.name} was not trained {quant}, so this will ruin it.", stacklevel=2
                 )
             weights = Weights(Quantised(weights.source, quant))
         model = Model(spec, weights, self.tokenizer, self.card, self.trained_graph)

@@ -14,7 +14,7 @@ from cflow.host.memory import Bytes, allocate
 from cflow.host.open_file import OpenFile
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
-from cflow.quants.formats import BLOCK, Blocks, Floats, quantise
+from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.layout import Entry, Layout
 from cflow.weights.tiles import DEFAULT_TILE, Tile, pack, unpack
 
@@ -72,8 +72,9 @@ class Quantised(Source):
 
 
 def quant_for(tensor: Tensor, quant: str) -> str:
-    """In a ternary model only the feed-forward matrices are ternary. The rest keep 8 bits."""
-    return "q8_0" if quant == "ternary" and not tensor.feed_forward else quant
+    """The format of one matrix in a model that is stored in `quant`."""
+    companion = QUANTS[quant].companion
+    return companion if companion and not tensor.feed_forward else quant
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 A matrix is cut into bands of `rows` rows, and each band into tiles of `columns` columns. Tiles
 are stored in the order they are consumed: band by band, left to right. Inside a tile, rows are
-grouped into panels of 8. For each block of 32 columns a panel holds its 8 scales, and then the
-codes in 32-byte vectors of which lane r is four bytes of row r. One lane is one row, so a kernel
-never has to add across lanes.
+grouped into panels of 8. For each quant block of 32 columns a panel holds its 8 scales, and then
+the codes in 32-byte vectors of which lane r is four bytes of row r. One lane is one row, so a
+kernel never has to add across lanes.
 
 Row-major is the usual layout, and the paper's baseline: one whole row after another.
 
-In both, a ternary matrix is followed by its rows' scales.
+In both, if the format has one scale for each row, those scales follow the matrix.
 """
 
 from collections.abc import Iterator

@@ -13,7 +13,7 @@ from cflow.analysis.accesses import shard_traces
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
-from cflow.kernels.stream import embedding_block
+from cflow.kernels.embedding import embedding_block
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import BLOCK
 from cflow.tasks.plan import Plan, Task

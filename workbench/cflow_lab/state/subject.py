@@ -7,19 +7,19 @@ from functools import cached_property
 from typing import Any
 
 import cflow
-from cflow.analysis.traffic import QUANT_OF_BITS, Traffic, kv_cache_bytes, node_bytes
+from cflow.analysis.traffic import Traffic, kv_cache_bytes, node_bytes
 from cflow.errors import CflowError
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import ROUTINGS
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import BLOCK
+from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine, options_for
 from cflow.weights.fusion import fused_tensors
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
 
-BITS = {quant: bits for bits, quant in QUANT_OF_BITS.items()}
+BITS = {name: quant.bits for name, quant in QUANTS.items()}
 TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and no figure
 FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - set(TEXT_SETTINGS))
 

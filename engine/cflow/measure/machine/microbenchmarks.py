@@ -20,9 +20,6 @@ from cflow.simd.jit import callback
 from cflow.weights.random import random_model
 from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR
 
-_KERNELS = [
-    (quant, a) for quant in QUANTS for a in ("int8", "f32") if (quant, a) != ("f32", "int8")
-]
 _PEAKS = {
     "f32": (probes.multiply_floats, probes.FLOAT_MULTIPLIES),
     "int8": (probes.multiply_int8, probes.INT8_MULTIPLIES),
@@ -45,9 +42,12 @@ def peak_gops(kind: str, cores: int) -> float:
 def kernel_rates() -> dict[str, float]:
     """GB/s of weights that each kernel digests."""
     return {
-        kernel_name(quant, activations, tile == ROW_MAJOR): _digest_rate(quant, activations, tile)
+        kernel_name(name, activations, tile == ROW_MAJOR): _digest_rate(name, activations, tile)
         for tile in (DEFAULT_TILE, ROW_MAJOR)
-        for quant, activations in _KERNELS
+        for name, quant in QUANTS.items()
+        for activations in ("int8", "f32")
+        if quant.activations(activations) == activations
+        and (tile != ROW_MAJOR or activations in quant.row_major)
     }
 
 

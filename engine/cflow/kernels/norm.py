@@ -1,72 +1,13 @@
-"""The small kernels on the residual stream: the embedding, and sums fused with norms."""
+"""The sum that updates the residual stream, fused with the norm that follows it."""
 
 import math
 from typing import NamedTuple
 
-from cflow.kernels.matvec import tile_offset
-from cflow.kernels.rows import F32, row_at, shard_rows, store_block
-from cflow.simd.system import floats, octets, read
-from cflow.simd.vector import (
-    F32x32,
-    I16x1,
-    fma,
-    from_halves,
-    helper,
-    keep_lanes,
-    lane_sum,
-    load,
-    splat,
-    store,
-)
+from cflow.kernels.rows import F32, shard_rows, store_block
+from cflow.simd.system import read
+from cflow.simd.vector import F32x32, fma, helper, keep_lanes, lane_sum, load, splat, store
 
 BLOCK_BYTES = 32 * F32
-
-
-class Embed(NamedTuple):
-    step: int
-    table: int
-    matrix_rows: int
-    blocks: int
-    block_bytes: int
-    tile_rows: int
-    tile_blocks: int
-    panel_rows: int  # 8 in tiles, 1 in row-major
-    out: int
-    out_stride: int
-
-
-@helper
-def embedding_block(task: Embed, token: int, block: int) -> int:
-    """Where the panel that holds `token`'s row keeps one block."""
-    within = block % task.tile_blocks
-    panel = tile_offset(task, token - token % task.panel_rows, block - within)
-    return task.table + panel + within * task.panel_rows * task.block_bytes
-
-
-def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
-    """Dequantise one row of the table, which a tied head reads as tiles."""
-    task = read(Embed, address)
-    first, last = shard_rows(task.step, 0, shard, shards)
-    word_stride = 4 * task.panel_rows
-    for index in range(first, last):
-        token = row_at(task.step, index).token
-        lane = token % task.panel_rows
-        for block in range(task.blocks):
-            at = embedding_block(task, token, block)
-            out = floats(task.out + index * task.out_stride + BLOCK_BYTES * block)
-            if task.block_bytes == BLOCK_BYTES:
-                for j in range(32):
-                    out[j] = floats(at + j * word_stride)[lane]
-                continue
-            scale = lane_sum(from_halves(load(I16x1, at + 2 * lane)))
-            codes = octets(at + 2 * task.panel_rows + 4 * lane)
-            for j in range(task.block_bytes - 2):
-                code = codes[j // 4 * word_stride + j % 4]
-                if task.block_bytes == 18:
-                    out[j], out[j + 16] = scale * ((code & 15) - 8), scale * ((code >> 4 & 15) - 8)
-                else:
-                    out[j] = scale * code
-    return 0
 
 
 class AddNorm(NamedTuple):

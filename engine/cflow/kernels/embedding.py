@@ -1,0 +1,100 @@
+"""The embedding: each token's row of a table, as floats. A tied head reads the same table, so it
+is stored like any other matrix."""
+
+import functools
+from typing import NamedTuple
+
+from cflow.kernels.matvec import tile_offset
+from cflow.kernels.panels import Kernel, named, variant_of
+from cflow.kernels.rows import F32, row_at, shard_rows
+from cflow.quants.formats import BLOCK, QUANTS
+from cflow.simd.system import floats, read, scratch, words
+from cflow.simd.vector import (
+    F32x16,
+    I8x32,
+    I16x1,
+    first_lane,
+    helper,
+    load,
+    splat,
+    store,
+    to_floats,
+)
+from cflow.weights.tiles import PANEL
+
+
+class Embed(NamedTuple):
+    step: int
+    table: int
+    matrix_rows: int
+    blocks: int
+    block_bytes: int
+    tile_rows: int
+    tile_blocks: int
+    panel_rows: int  # 8 in tiles, 1 in row-major
+    out: int
+    out_stride: int
+
+
+@helper
+def embedding_block(task: Embed, token: int, block: int) -> int:
+    """Where the panel that holds `token`'s row keeps one quant block."""
+    within = block % task.tile_blocks
+    panel = tile_offset(task, token - token % task.panel_rows, block - within)
+    return task.table + panel + within * task.panel_rows * task.block_bytes
+
+
+def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
+    task = read(Embed, address)
+    first, last = shard_rows(task.step, 0, shard, shards)
+    for index in range(first, last):
+        token, out = row_at(task.step, index).token, floats(task.out + index * task.out_stride)
+        lane = token % task.panel_rows
+        for block in range(task.blocks):
+            stored = floats(embedding_block(task, token, block))
+            for j in range(BLOCK):
+                out[BLOCK * block + j] = stored[j * task.panel_rows + lane]
+    return 0
+
+
+@helper
+def _copy_to_lane_0(
+    task: Embed, token: int, block: int, panel: int, scale_bytes: int, code_bytes: int
+) -> None:
+    """Make one quant block of `token`'s row the first row of `panel`, whatever the table's
+    layout."""
+    at, lane = embedding_block(task, token, block), token % task.panel_rows
+    if scale_bytes:
+        store(panel, load(I16x1, at + scale_bytes * lane))
+    source, target = words(at + scale_bytes * task.panel_rows), words(panel + scale_bytes * PANEL)
+    for word in range(code_bytes // 4):
+        target[word * PANEL] = source[word * task.panel_rows + lane]
+
+
+@functools.cache
+def embed_kernel(name: str) -> Kernel:
+    """It dequantises with the format's own unpack, and keeps one lane of the 16."""
+    quant = QUANTS[name]
+    if quant.is_float:
+        return _embed_floats
+    unpack, zero_point, row_scaled = quant.unpack, quant.zero_point, bool(quant.row_scale_bytes)
+    scale_bytes, code_bytes = quant.scale_bytes, quant.code_bytes
+
+    def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
+        task = read(Embed, address)
+        first, last = shard_rows(task.step, 0, shard, shards)
+        panel, row_codes = scratch(), scratch()
+        row_scales = floats(task.table + task.matrix_rows * task.blocks * task.block_bytes)
+        for index in range(first, last):
+            token, out = row_at(task.step, index).token, task.out + index * task.out_stride
+            for block in range(task.blocks):
+                _copy_to_lane_0(task, token, block, panel, scale_bytes, code_bytes)
+                scales, codes = unpack(panel, panel)
+                for word in range(8):
+                    words(row_codes)[word] = first_lane(codes[word])
+                scale = row_scales[token] if row_scaled else first_lane(splat(F32x16, scales))
+                values = (to_floats(load(I8x32, row_codes)) - zero_point) * scale
+                store(out + F32 * BLOCK * block, values)
+        return 0
+
+    return named(embed, variant_of(quant))

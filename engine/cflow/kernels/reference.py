@@ -1,0 +1,65 @@
+"""What the fast kernels compute, in plain NumPy. Read this file first.
+
+The engine never calls it. The tests hold the fast kernels to it, and they differ from it only in
+the order in which they add floats.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.quants.base import Floats, in_blocks
+from cflow.quants.formats import QUANTS, Blocks
+
+
+def quantise_activations(x: Floats, bits: int = 8) -> tuple[Floats, NDArray[np.int32]]:
+    """x ≈ scale * code, with one scale for each quant block of 32 values.
+
+    Returns the scales, [quant block], and the codes, [quant block, 32].
+    """
+    blocks = in_blocks(x[None])[0]
+    limit = 2 ** (bits - 1) - 1  # 127 for 8 bits
+    scales = np.maximum(np.abs(blocks).max(axis=1), 1e-30) / limit
+    return scales, np.rint(blocks / scales[:, None]).astype(np.int32)
+
+
+def matvec(matrix: Blocks, x: Floats, activations: str = "int8") -> Floats:
+    """y = W x, the GEMV in which decoding spends most of its time. `panels.py` is the fast form.
+
+    In quant block b of row r, a weight is scale[r, b] * (code[r, b, j] - zero_point). If x is
+    quantised too, both scales move out of the inner sum, and what is left is all integers:
+
+        y[r] = Σ_b scale[r, b] * x_scale[b] * Σ_j (code[r, b, j] - zero_point) * x_code[b, j]
+
+    The zero point moves out as well, so that the CPU can multiply the codes as they are stored:
+
+        Σ_j (code - zero_point) * x_code  =  Σ_j code * x_code  -  zero_point * Σ_j x_code
+    """
+    quant = QUANTS[matrix.quant]
+    if quant.activations(activations) == "f32":
+        return matrix.floats(len(x)) @ x
+    x_scales, x_codes = quantise_activations(x, quant.activation_bits)
+    codes = quant.decode(matrix.codes)  # [row, quant block, 32]
+    dots = (codes * x_codes).sum(axis=2) - quant.zero_point * x_codes.sum(axis=1)
+    y: Floats = (matrix.scales * x_scales * dots).sum(axis=1).astype(np.float32)
+    return y
+
+
+def attention(queries: Floats, keys: Floats, values: Floats, window: int | None = None) -> Floats:
+    """The newest token's attention over the KV cache. `attention.py` is the fast form.
+
+        out[h] = softmax(K q[h] / √dim) V
+
+    `queries` is [head, dim], and so is the result. `keys` and `values` are [position, KV head,
+    dim], and end with the newest token's own. Queries and keys are already rotated by RoPE. With
+    fewer KV heads than heads, each serves a group of neighbouring heads (grouped-query attention).
+    """
+    if window:
+        keys, values = keys[-window:], values[-window:]
+    heads, dim = queries.shape
+    group = heads // keys.shape[1]
+    out = np.empty_like(queries)
+    for head in range(heads):
+        scores = keys[:, head // group] @ queries[head] / np.sqrt(dim)  # [position]
+        weights = np.exp(scores - scores.max())  # less the largest, so that exp cannot overflow
+        out[head] = weights / weights.sum() @ values[:, head // group]
+    return out

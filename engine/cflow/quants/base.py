@@ -1,0 +1,123 @@
+"""What a weight format has to say about itself, and the parts that formats share.
+
+Each row of a matrix is cut into quant blocks of 32 weights. A quant block holds a small integer
+code for each weight, and one scale:
+
+    weight = scale * (code - zero_point)
+
+To add a format, copy `q4_0.py`, and add a line to the table in `formats.py`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.host.memory import Bytes
+from cflow.simd import lazy as v
+from cflow.simd.jit import jitted
+
+Floats = NDArray[np.float32]
+Quad = tuple[int, int, int, int]  # the addresses of four quant blocks of one row
+BLOCK = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quant:
+    name: str
+    bits: int  # of one code. Codes of more than 4 bits are read as signed bytes
+    code_bytes: int  # of one quant block: a multiple of 4
+    scale_bytes: int = 2  # an fp16 before each quant block's codes, or 0
+    row_scale_bytes: int = 0  # 4 if instead a whole row has one scale, a float32
+    zero_point: int = 0
+    activation_bits: int = 8  # what its input is rounded to: 8 or 7 bits, or 32 for not at all
+
+    # Floats [row, column] -> scales [row, quant block], and bytes [row, quant block, code_bytes].
+    encode: Callable[[Floats], tuple[Floats, Bytes]]
+    # Those bytes -> the codes, [row, quant block, 32].
+    decode: Callable[[Bytes], NDArray[Any]]
+    # `decode` in vector code, for the quant blocks at a and b of two panels (see weights/tiles.py).
+    # It returns their 16 scales and 8 vectors of codes. Lane r of vector k is four bytes: the
+    # codes of row r in columns 4k to 4k + 3. Every tiled kernel is made from this one function.
+    unpack: Callable[[int, int], v.Vec]
+
+    # The rest is optional. The row-major baseline needs an unpack of a Quad for each kind of
+    # activations. For "int8" it returns two vectors: columns 0 to 15 of the four quant blocks,
+    # then columns 16 to 31. For "f32" it returns a vector of 32 codes for each quant block.
+    row_major: dict[str, Callable[[Quad], v.Vec]] = field(default_factory=dict)
+    gguf_type: str | None = None  # the GGUF type that has the same bytes
+    gguf_stand_in: str | None = None  # or else one that can hold the same values
+    # Only for a format that can hold any other's int8 `code - zero_point`, and so loses nothing.
+    from_integers: Callable[[NDArray[np.int8]], Bytes] | None = None
+    # Only for a format that is too coarse for all but feed-forward matrices that were trained for
+    # it: the format in which the model's other matrices are stored.
+    companion: str | None = None
+
+    @property
+    def block_bytes(self) -> int:
+        return self.code_bytes + self.scale_bytes
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the codes are the weights themselves, as float32."""
+        return self.bits == 32
+
+    def row_bytes(self, blocks: int) -> int:
+        return blocks * self.block_bytes + self.row_scale_bytes
+
+    def activations(self, wanted: str) -> str:
+        """What it multiplies, "int8" or "f32", in an engine that asks for `wanted`."""
+        return "f32" if self.activation_bits == 32 else wanted
+
+
+def in_blocks(values: Floats) -> Floats:
+    """[row, column] -> [row, quant block, 32], padded with zeros."""
+    if spare := -values.shape[1] % BLOCK:
+        values = np.pad(values, ((0, 0), (0, spare)))
+    return np.require(values, np.float32, ["C", "W", "A"]).reshape(len(values), -1, BLOCK)
+
+
+def extremes(blocks: Floats) -> Floats:
+    """Each quant block's first weight of the largest magnitude, with its sign."""
+    found = np.zeros(blocks.shape[:2], np.float32)
+    _find_extremes(blocks.reshape(-1).view(np.uint32), found.reshape(-1).view(np.uint32))
+    return found
+
+
+@jitted
+def _find_extremes(bits: NDArray[np.uint32], found: NDArray[np.uint32]) -> None:
+    """A larger magnitude has larger bits, so floats can be compared as integers. LLVM turns a
+    maximum of integers into vector code, which it does not do for floats."""
+    for block in range(len(found)):
+        best = 0
+        for j in range(32):
+            best = max(best, int(bits[np.uint64(32 * block + j)] & 0x7FFFFFFF) * 32 + 31 - j)
+        found[block] = bits[32 * block + 31 - best % 32]
+
+
+def inverses(scales: Floats) -> Floats:
+    """1 / scale, or 0 for a quant block of zeros."""
+    with np.errstate(all="ignore"):
+        return np.where(np.abs(scales) > 1e-30, 1 / scales, np.float32(0))
+
+
+@v.helper
+def panel_scales(a: int, b: int) -> v.Vec:
+    """The fp16 scales with which the quant blocks of two panels start, as 16 floats."""
+    return v.from_halves(v.join(v.load(v.I16x8, a), v.load(v.I16x8, b)))
+
+
+@v.helper
+def panel_words(a: int, b: int, offset: int) -> v.Vec:
+    """Four bytes of each of the 16 rows of two panels. The scales take the first 16 bytes of a
+    panel's quant block, and each word of codes takes 32."""
+    return v.join(v.load(v.I32x8, a + offset), v.load(v.I32x8, b + offset))
+
+
+@v.helper
+def quad_bytes(at: Quad, offset: int) -> v.Vec:
+    """16 bytes from each of four row-major quant blocks."""
+    first = v.join(v.load(v.I32x4, at[0] + offset), v.load(v.I32x4, at[1] + offset))
+    return v.join(first, v.join(v.load(v.I32x4, at[2] + offset), v.load(v.I32x4, at[3] + offset)))
