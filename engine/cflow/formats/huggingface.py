@@ -8,7 +8,9 @@ import numpy as np
 
 from cflow.errors import CflowError, require
 from cflow.formats.description import parse_tokenizer
-from cflow.formats.hf_config import Config, spec_from_config
+from cflow.formats.families import family_of
+from cflow.formats.families.family import LAYER, Config, Family, Fused
+from cflow.formats.hf_config import spec_from_config
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, read_json, read_text
 from cflow.model.nodes import Tensor
@@ -21,43 +23,33 @@ SMALL_FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja"]
 FILE_PATTERNS = [*SMALL_FILE_PATTERNS, "model*.safetensors*"]
 INDEX = "model.safetensors.index.json"
 
-# Our name, without its layer -> the modules that may hold it. {l} is the layer, {e} the expert.
-_LAYER = "layers.{l}."
+# Our name, without its layer -> the module that holds it, unless the family says otherwise.
 _MODULES = {
-    "embedding": ["embed_tokens", "embed_in"],
-    "head.norm": ["norm", "final_layer_norm"],
-    "head.table": ["lm_head", "embed_out"],
-    "attention.norm": [_LAYER + "input_layernorm"],
-    "attention.query": [_LAYER + "self_attn.q_proj"],
-    "attention.key": [_LAYER + "self_attn.k_proj"],
-    "attention.value": [_LAYER + "self_attn.v_proj"],
-    "attention.query_norm": [_LAYER + "self_attn.q_norm"],
-    "attention.key_norm": [_LAYER + "self_attn.k_norm"],
-    "attention.out": [_LAYER + "self_attn.o_proj", _LAYER + "attention.dense"],
-    "dense.norm": [_LAYER + "post_attention_layernorm"],
-    "dense.gate": [_LAYER + "mlp.gate_proj"],
-    "dense.up": [_LAYER + "mlp.up_proj", _LAYER + "mlp.dense_h_to_4h"],
-    "dense.down": [_LAYER + "mlp.down_proj", _LAYER + "mlp.dense_4h_to_h"],
-    "experts.norm": [_LAYER + "post_attention_layernorm"],
-    "experts.router": [_LAYER + "mlp.gate", _LAYER + "block_sparse_moe.gate"],
-    "experts.gate": [
-        _LAYER + "mlp.experts.{e}.gate_proj",
-        _LAYER + "block_sparse_moe.experts.{e}.w1",
-    ],
-    "experts.up": [_LAYER + "mlp.experts.{e}.up_proj", _LAYER + "block_sparse_moe.experts.{e}.w3"],
-    "experts.down": [
-        _LAYER + "mlp.experts.{e}.down_proj",
-        _LAYER + "block_sparse_moe.experts.{e}.w2",
-    ],
+    "embedding": "embed_tokens",
+    "head.norm": "norm",
+    "head.table": "lm_head",
+    "attention.norm": LAYER + "input_layernorm",
+    "attention.query": LAYER + "self_attn.q_proj",
+    "attention.key": LAYER + "self_attn.k_proj",
+    "attention.value": LAYER + "self_attn.v_proj",
+    "attention.query_norm": LAYER + "self_attn.q_norm",
+    "attention.key_norm": LAYER + "self_attn.k_norm",
+    "attention.out": LAYER + "self_attn.o_proj",
+    "dense.norm": LAYER + "post_attention_layernorm",
+    "dense.gate": LAYER + "mlp.gate_proj",
+    "dense.up": LAYER + "mlp.up_proj",
+    "dense.down": LAYER + "mlp.down_proj",
+    "experts.norm": LAYER + "post_attention_layernorm",
+    "experts.router": LAYER + "mlp.gate",
+    "experts.gate": LAYER + "mlp.experts.{e}.gate_proj",
+    "experts.up": LAYER + "mlp.experts.{e}.up_proj",
+    "experts.down": LAYER + "mlp.experts.{e}.down_proj",
 }
-# Tensors that hold several of ours: -> (name, which of how many parts)
+# In any family, a layer's experts may also come in two tensors that hold them all.
 _FUSED = {
-    "attention.query": (_LAYER + "attention.query_key_value.{kind}", 0, 3),
-    "attention.key": (_LAYER + "attention.query_key_value.{kind}", 1, 3),
-    "attention.value": (_LAYER + "attention.query_key_value.{kind}", 2, 3),
-    "experts.gate": (_LAYER + "mlp.experts.gate_up_proj", 0, 2),
-    "experts.up": (_LAYER + "mlp.experts.gate_up_proj", 1, 2),
-    "experts.down": (_LAYER + "mlp.experts.down_proj", 0, 1),
+    "experts.gate": Fused(LAYER + "mlp.experts.gate_up_proj", 0, 2),
+    "experts.up": Fused(LAYER + "mlp.experts.gate_up_proj", 1, 2),
+    "experts.down": Fused(LAYER + "mlp.experts.down_proj", 0, 1),
 }
 
 
@@ -80,7 +72,7 @@ def load_folder(folder: Path, name: str) -> Model:
         not config.get("quantization_config"),
         f"{name} is stored quantised by another tool, which is not implemented. Use the original.",
     )
-    source = _Safetensors(folder, spec)
+    source = _Safetensors(folder, spec, family_of(config))
     spec = spec.replace(tied_head=source.head_is_tied())
     for tensor in spec.graph.tensors.values():
         for expert in tensor.copies:
@@ -147,16 +139,18 @@ class _Place:
 
 
 class _Safetensors(Source):
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
         self.folder = folder.absolute()
         self.spec = spec
+        self.modules = family.modules
+        self.fused = _FUSED | dict(family.fused)
         self.stored: dict[str, tuple[TensorFile, str]] = {}
         for path in _shards(self.folder):
             require(path.exists(), f"The shard {path} is missing. Download the model again.")
             shard = TensorFile(path)
             shard.file.take_fingerprint()
             for key in shard.tensors:
-                self.stored[key.removeprefix("model.").removeprefix("gpt_neox.")] = shard, key
+                self.stored[key.removeprefix("model.").removeprefix(family.prefix)] = shard, key
 
     def head_is_tied(self) -> bool:
         """The config's flag can contradict the tensors, and the tensors are what there is."""
@@ -203,9 +197,9 @@ class _Safetensors(Source):
         layer = words.pop(1) if len(words) == 3 else None
         key = ".".join(words)
         kind = "bias" if tensor.kind == "bias" else "weight"
-        for module in _MODULES[key]:
+        for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}")
-        if key in _FUSED:
-            name, part, parts = _FUSED[key]
+        if key in self.fused:
+            name, part, parts = self.fused[key]
             run = tensor.shape[0] if tensor.experts else tensor.shape[0] // self.spec.heads
             yield _Place(name.format(l=layer, kind=kind), expert, part, parts, run)

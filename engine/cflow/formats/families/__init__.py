@@ -1,0 +1,26 @@
+"""The Hugging Face architectures that are read. To add one, write a file and list it here."""
+
+from cflow.errors import CflowError
+from cflow.formats.families import gpt_neox, llama, mistral, mixtral, olmoe, qwen2, qwen3, qwen3_moe
+from cflow.formats.families.family import Config, Family
+
+# By the config's model_type.
+FAMILIES = {
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "olmoe": olmoe.FAMILY,
+}
+
+
+def family_of(config: Config) -> Family:
+    name = config.get("model_type")
+    if name not in FAMILIES:
+        raise CflowError(
+            f"The architecture {name!r} is unknown. These are known: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[name]

@@ -1,0 +1,17 @@
+"""Qwen3-MoE: Qwen3 with experts in place of the dense FFN."""
+
+from cflow.errors import require
+from cflow.formats.families.family import Config, Family, bias_settings, mixture_settings
+
+
+def _settings(config: Config) -> Config:
+    require(
+        not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1,
+        "Mixtures in which some layers have no experts are not implemented.",
+    )
+    window = config.get("sliding_window") if config.get("use_sliding_window") else None
+    own = {"qk_norm": "head", "window": window}
+    return bias_settings(config) | mixture_settings(config, "moe_intermediate_size") | own
+
+
+FAMILY = Family(settings=_settings)
