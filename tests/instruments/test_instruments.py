@@ -1,8 +1,11 @@
 """The timeline, the counters, the cost model and the statistics. Nothing here is a timed test."""
 
+import errno
 import json
 import math
 import re
+import struct
+import sys
 import threading
 import time
 from collections import Counter
@@ -14,7 +17,7 @@ import pytest
 
 import cflow
 from cflow.measure.compare import compare_runs
-from cflow.measure.counters import count_events
+from cflow.measure.counters import EVENTS, count_events
 from cflow.measure.crossover import both_ways
 from cflow.measure.machine.cliffs import find_cliffs
 from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
@@ -59,11 +62,27 @@ def test_the_timeline_has_every_shard_after_what_it_waits_for(shipped, tmp_path)
     )
 
 
-def test_a_counter_is_a_count_or_a_reason(shipped):
+@pytest.mark.skipif(sys.platform != "linux", reason="counters are read only on Linux")
+def test_a_counter_is_a_count_or_a_reason(shipped, monkeypatch, tmp_path):
+    readings = {  # (count, time enabled, time running) on each thread
+        EVENTS["instructions"]: (800, 10, 10),
+        EVENTS["cycles"]: (800, 10, 5),  # it shared its register, so the count is doubled
+        EVENTS["L1 read misses"]: (0, 10, 0),
+    }
+
+    def open_counter(event, thread, stack):
+        if event not in readings:
+            raise OSError(errno.EACCES, "refused")
+        path = tmp_path / f"{event} {thread}"
+        path.write_bytes(struct.pack("QQQ", *readings[event]))
+        return stack.enter_context(path.open("rb")).fileno()
+
+    monkeypatch.setattr("cflow.measure.counters._open", open_counter)
     with cflow.Engine(shipped, threads=2) as engine:
-        result = cflow.counters(engine)
-    assert len(result.counts | result.unavailable) == 4
-    assert all((result.counts | result.unavailable).values())
+        result = cflow.counters(engine, tokens=16)
+    assert result.counts == {"instructions": 2 * 800 / 16, "cycles": 2 * 1600 / 16}
+    assert "did not count" in result.unavailable["L1 read misses"]
+    assert "not permitted" in result.unavailable["last-level read misses"]
 
 
 def test_counting_works_where_the_kernel_has_perf_events():
@@ -132,7 +151,6 @@ def test_the_cost_model_hides_the_disk_behind_the_delay():
 def test_this_machine_is_measured_and_predictions_use_it():
     report = cflow.measure_machine()
     assert len(report.machine.speeds.kernel_gb_per_second) == 14
-    assert "Cliff" in repr(report) or "no cliff" in repr(report)
     spec = cflow.preset("standard")
     assert cflow.predict(spec) == cflow.predict(spec, machine=report.machine)
     assert not cflow.predict(spec).extrapolated

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import cflow
+from cflow.measure.compare import Comparison
+from cflow.measure.ratios import Ratio
 from cflow_lab.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -95,24 +97,27 @@ def test_bench_and_sweep(run, tmp_path):
     assert len((tmp_path / "table.csv").read_text().splitlines()) == 5
 
 
-def test_tune_names_options_that_the_engine_takes(run, shipped):
-    advice = run("tune", "standard", "--seconds=0.01").splitlines()[-1].removeprefix("Best here: ")
+def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, monkeypatch):
+    def compare(usual, candidate, seconds):
+        gain = {(512, 256): 1.2, (32, 1024): 1.5}.get(candidate.get("tile"), 0.9)
+        gain = 1.3 if candidate.get("prefetch_bytes") == 2304 else gain
+        return Comparison(1.0, gain, Ratio(gain, gain - 0.05, gain + 0.05))
+
+    monkeypatch.setattr("cflow.studies.tuning.compare", compare)
+    advice = run("tune", "standard").splitlines()[-1].removeprefix("Best here: ")
+    assert advice.startswith("cflow.Engine(model, tile=(32, 1024), prefetch_bytes=2304, ")
     assert eval(advice, {"cflow": cflow, "model": shipped}).logits([1]).shape == (1, 2048)
 
 
-def test_the_scorecard_has_a_computed_verdict_for_every_claim(run):
+@pytest.mark.slow
+def test_every_claim_runs_and_those_that_do_not_rest_on_time_have_their_verdicts(run):
+    """tests/instruments/test_verdicts.py checks the other verdicts, on made-up timings."""
     claims = json.loads(run("claims", "--quick", "--json"))["claims"]
-    assert [claim["number"] for claim in claims] == list(range(1, len(claims) + 1))
-    assert len(claims) == 19
-    assert {claim["verdict"] for claim in claims} <= {
-        "holds",
-        "does not hold",
-        "inconclusive",
-        "cannot be tested here",
-    }
-    assert [claims[number - 1]["verdict"] for number in (1, 2, 3, 5)] == [
-        "holds"
-    ] * 4  # these do not rest on time
+    assert [claim["number"] for claim in claims] == list(range(1, 20))
+    without_result = {claim["number"] for claim in claims if claim["ours"] == "No result."}
+    assert without_result <= {8, 9, 13}  # these need direct I/O, llama.cpp and a second core
+    assert [claims[number - 1]["verdict"] for number in (1, 2, 3, 5)] == ["holds"] * 4
+    assert claims[14]["verdict"] == "cannot be tested here"
     assert "16.0×" in claims[0]["ours"]
 
 

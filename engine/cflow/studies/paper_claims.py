@@ -175,6 +175,8 @@ def unfused(plan: Plan) -> Plan:
             op = task.operands
             if passes > 1:
                 top, bottom = share(0, -(-op.last_row // op.unit_rows), index, passes)
+                if top == bottom:  # a small matrix has too few rows for every pass
+                    continue
                 last_row = min(bottom * op.unit_rows, op.last_row)
                 op = op._replace(first_row=top * op.unit_rows, last_row=last_row)
             waits = (len(split.tasks) - 1,) if split.tasks else ()
@@ -187,11 +189,11 @@ def fusing_helps(lab: Lab) -> Finding:
         Engine(lab.model, schedule="barrier", context=64) as fused,
         Engine(lab.model, schedule="barrier", context=64) as apart,
     ):
-        executor = apart._executor
+        executor = apart.executor
         executor.decoder = executor.bind(unfused(executor.decoder.plan))
         result = lab.compare(apart, fused)
         counts = []
-        for plan in (executor.decoder.plan, fused._executor.decoder.plan):
+        for plan in (executor.decoder.plan, fused.executor.decoder.plan):
             moment = moment_at(plan, executor.graph, 0, {}, np.random.default_rng(0))
             first_layer = [task for task in plan.tasks if executor.graph[task.node].layer == 0]
             missed = simulate(plan, executor.graph, first_layer, machine(), [moment], None)
