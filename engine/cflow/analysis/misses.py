@@ -1,7 +1,7 @@
 """Cache misses, simulated by replaying the plan's addresses."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -14,7 +14,7 @@ from cflow.analysis.steady_state import Routing, earlier_routings, expert_tasks,
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.analysis.traffic import active_weights
 from cflow.blocks import reported_name
-from cflow.errors import check_choice, check_int, require
+from cflow.errors import check_callback, check_choice, check_int, require
 from cflow.host.machine import Machine, check_machine
 from cflow.kernels.rows import share
 from cflow.model.graph import Graph
@@ -28,6 +28,7 @@ from cflow.weights.sources import Progress
 from cflow.weights.tiles import DEFAULT_TILE, Tile
 
 Levels = tuple[int, ...]  # misses in L1, L2, ...
+_MAX_TOKEN_BYTES = 2 * 10**12  # beyond a dense model of 405 B parameters in f32
 _SAMPLE_BYTES = 250_000_000  # of weights to replay, or 4 last-level caches if that is more
 
 
@@ -67,6 +68,7 @@ def matvec_misses(
 ) -> Misses:
     """One matrix times one vector, as in the paper: on one core, a band at a time, from cold
     caches."""
+    check_callback("progress", progress)
     computer = check_machine(machine)
     model = as_model(one_matrix(rows, columns), quant)
     options = {"threads": 1, "read_streams": 1, "tile": tile, "activations": activations}
@@ -90,8 +92,14 @@ def misses(
 
     `routing` gives that token's experts by node; by default they are drawn at random.
     """
+    check_callback("progress", progress)
     computer = check_machine(machine)
     subject = as_model(model, quant)
+    require(
+        routing is None
+        or (isinstance(routing, Mapping) and all(isinstance(v, Sized) for v in routing.values())),
+        'routing must be a dict such as {"experts.0": [3, 5]}.',
+    )
     check_choice("warm", warm, (True, False))
     plan = decode_plan(subject, computer, position, engine_options)
     graph = subject.spec.graph
@@ -153,6 +161,11 @@ def simulate(
     """
     caches = Hierarchy(machine, plan.options.threads)
     token_bytes = sum(task.weight_bytes for task in tasks)
+    require(
+        token_bytes <= _MAX_TOKEN_BYTES,
+        f"A token reads {token_bytes / 1e12:,.1f} TB of weights, and the simulator takes at most "
+        f"{_MAX_TOKEN_BYTES / 1e12:g} TB. Choose a smaller shape, or use cflow.traffic.",
+    )
     fraction = min(1.0, max(_SAMPLE_BYTES, 4 * machine.caches[-1].size_bytes) / token_bytes)
     shape = (plan.options.threads, len(machine.caches), len(CAUSES))
     experts = expert_tasks(tasks)

@@ -35,7 +35,9 @@ def parse_tokenizer(text: str) -> Tokenizer:
 
     try:
         tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises Exception, or a panic, which is not one
         raise CflowError(f"The tokenizer is not valid: {error}. Get a fresh copy.") from None
     tokenizer.no_truncation()  # a saved limit would cut prompts short without a word
     tokenizer.no_padding()

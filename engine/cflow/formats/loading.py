@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, check_callback, require
 from cflow.formats import hub, huggingface
 from cflow.formats.checkpoint import load_checkpoint, save_checkpoint
 from cflow.formats.container import MAGIC, open_container, save_container
@@ -90,6 +90,7 @@ def save(
     model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progress | None = None
 ) -> None:
     """Write a .cflow, a .vflow or a .safetensors checkpoint. It replaces `path` only when whole."""
+    check_callback("progress", progress)
     check_model(model)
     target = as_path(path)
     if target.suffix.lower() == ".safetensors":

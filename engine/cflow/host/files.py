@@ -1,6 +1,7 @@
 """Reading what people save, and writing so that nothing is ever half there."""
 
 import codecs
+import errno
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, brief, require
 
 PathLike = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
@@ -27,8 +28,18 @@ _DATA_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticEr
 
 def as_path(path: object, what: str = "The path") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise CflowError(f"{what} must be a file name, not {path!r}.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on "~nobody"
+        raise CflowError(f"{what} must be a file name, not {brief(path)}.")
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on "~nobody"
+    try:
+        expanded.stat()
+    except UnicodeError:
+        raise CflowError(f"{what} must be a file name, not {brief(path)}.") from None
+    except OSError as error:
+        require(
+            error.errno not in (errno.ENAMETOOLONG, errno.ELOOP),
+            f"Cannot use {brief(str(path))}: {error.strerror}. Check the path.",
+        )
+    return expanded
 
 
 def cache_folder() -> Path:

@@ -101,7 +101,7 @@ def bench(
     import psutil
 
     work = Workload(tokens, depth, prefill)
-    rounds = check_int("rounds", rounds, 2)
+    rounds = check_int("rounds", rounds, 2, 100_000)
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
         options, executor = engine._options, engine._executor

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.errors import check_number, require
+from cflow.errors import check_callback, check_number, require
 from cflow.measure.crossover import both_ways, can_swap
 from cflow.measure.ratios import (
     FASTER,
@@ -56,6 +56,7 @@ def compare(
     a: Configuration, b: Configuration, *, seconds: float = 4.0, progress: Progress | None = None
 ) -> Comparison:
     """Each side is a Model, an Engine, or a dict of "model" and the Engine's options."""
+    check_callback("progress", progress)
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
         first, second = _engine(a, stack), _engine(b, stack)

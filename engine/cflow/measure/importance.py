@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cflow.errors import require
+from cflow.errors import check_callback, require
 from cflow.formats.corpus import Text
 from cflow.kernels.matvec import Matvec
 from cflow.measure.quality import scored_windows
@@ -26,6 +26,7 @@ def calibrate(
     model: Model, text: Text, *, max_tokens: int = 4096, progress: Progress | None = None
 ) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
+    check_callback("progress", progress)
     scored = scored_windows(model, text, _CONTEXT, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")

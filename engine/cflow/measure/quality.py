@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cflow.errors import check_int, require
+from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import Text, documents_of
 from cflow.runtime.engine import engine_with
 from cflow.runtime.text import document_ids, prompt_ids
@@ -74,6 +74,7 @@ def window_losses(
 ) -> list[WindowLoss]:
     """The loss of each window, in order. Models that share a tokenizer get the same windows, so
     their losses can be compared in pairs."""
+    check_callback("progress", progress)
     windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
     require(windows, "The text is too short to score. Give at least two tokens.")
     tokens = sum(len(ids) - 1 for ids, _ in windows)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cflow.errors import check_choice, require
+from cflow.errors import check_callback, check_choice, require
 from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall, Token
@@ -73,6 +73,7 @@ class Engine:
             kv_layout=kv_layout,
         )
         self._model = model
+        check_callback("progress", progress)
         self._executor = Executor(model, self._options, progress)
         self._slots = Slots(self._executor)
         # Sequences and generators hold the slots too, so the threads last as long as any of them.

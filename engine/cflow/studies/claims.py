@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cflow.errors import CflowError, check_choice
+from cflow.errors import CflowError, check_callback, check_choice
 from cflow.host.machine import machine
 from cflow.studies.neighbours import STUDIES, TRAINING, run_study
 from cflow.studies.neighbours.study import Budget
@@ -15,6 +15,7 @@ from cflow.weights.sources import Progress
 
 def claims(*, quick: bool = False, progress: Progress | None = None) -> Scorecard:
     """The scorecard. `quick` uses smaller models and shorter turns, so its intervals are wider."""
+    check_callback("progress", progress)
     check_choice("quick", quick, (True, False))
     rows: list[Claim] = []
 

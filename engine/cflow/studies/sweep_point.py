@@ -89,7 +89,7 @@ def _time(model: Model, point: Point) -> Point:
         started = time.time()
         with engine_with(model, only(point, _ENGINE_KEYS) | {"context": work.context}) as engine:
             runner = EngineRunner(engine, work)
-            executor = engine._executor
+            executor = engine.executor
             _, *speeds = (runner() for _ in range(6))
         ended = time.time()
     return {

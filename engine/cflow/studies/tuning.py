@@ -46,7 +46,7 @@ def tune(
     candidates += [{"prefetch_bytes": size} for size in _PREFETCHES]
     trials = []
     with engine_with(model, engine_options | {"context": 64}) as usual:
-        defaults = {name: getattr(usual._options, name) for name in _TUNED}
+        defaults = {name: getattr(usual.options, name) for name in _TUNED}
         candidates.append({"read_streams": 1 if defaults["read_streams"] == 2 else 2})
         for index, option in enumerate(candidates):
             if progress:

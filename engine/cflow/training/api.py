@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from cflow.errors import check_int, require
+from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.formats.loading import load
 from cflow.host.files import PathLike, as_path, check_writable
@@ -44,6 +44,7 @@ def train(
     If `out` holds an unfinished run with the same settings, it resumes exactly. Ctrl-C, or
     `on_step` returning False, saves the checkpoint and returns the model as it is so far.
     """
+    check_callback("on_step", on_step)
     check_spec(spec)
     settings = Settings(tokens, batch, sequence, learning_rate, seed)
     path = as_path(out, "out")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cflow.analysis.traffic import node_bytes
-from cflow.errors import check_choice, check_int, require
+from cflow.errors import check_callback, check_choice, check_int, require
 from cflow.formats.corpus import Text
 from cflow.host.machine import machine
 from cflow.host.units import size_text
@@ -40,6 +40,7 @@ def prune(
     which channels to keep; "magnitude" keeps those with the largest weights. Layers end up with
     widths of their own.
     """
+    check_callback("progress", progress)
     return without_closed_channels(
         model, choose_gates(model, text, budget_bytes, method, steps, progress)
     )

@@ -167,11 +167,7 @@ def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, tar
 
 def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
     largest = max(entry.size_bytes for entry in layout.entries.values())
-    require_memory(
-        layout.size_bytes + 2 * largest,
-        "This model",
-        "Choose a smaller size or quant='q4_0', or leave its experts on storage='disk'.",
-    )
+    require_memory(layout.size_bytes + 2 * largest, "This model", _how_to_fit(layout))
     data = allocate(layout.size_bytes, huge_pages=True)
     done = 0
     for entry, expert, offset in layout.pieces():
@@ -180,6 +176,18 @@ def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -
         pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
         done += entry.size_bytes
     return Packed(layout, data)
+
+
+def _how_to_fit(layout: Layout) -> str:
+    """Only the remedies that would help these weights."""
+    quants = {entry.quant for entry in layout.entries.values() if entry.fused.is_matrix}
+    rounding = "" if quants & {"q4_0", "ternary"} else " or quant='q4_0'"
+    streaming = (
+        "its experts on storage='disk'"
+        if layout.banks
+        else "it on storage='disk' with stream='all'"
+    )
+    return f"Choose a smaller size{rounding}, or leave {streaming}."
 
 
 class Weights:

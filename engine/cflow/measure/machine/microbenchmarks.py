@@ -84,10 +84,10 @@ def _chain_seconds(*, layers: int, threads: int) -> tuple[float, int]:
 
         def once() -> float:
             started = time.perf_counter()
-            engine._executor.decode(0, 0)
+            engine.executor.decode(0, 0)
             return time.perf_counter() - started
 
-        return typical(once, 300), len(engine._executor.decoder.plan.tasks)
+        return typical(once, 300), len(engine.executor.decoder.plan.tasks)
 
 
 def _scan_seconds(width: int = 128, position: int = 500) -> float:
