@@ -1,18 +1,28 @@
-"""Compiling with Numba: on first use only, and through a cache that notices every edit."""
+"""Compiling with Numba: on first use only, and through a cache that notices edits and damage."""
 
 import functools
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from cflow.host.files import cache_folder
+from cflow.simd.fingerprint import fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_lock = threading.RLock()
+_lock = threading.RLock()  # held while compiling
+
+# A fork waits for the compiler. A child would otherwise inherit its locks and its half-done work.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 @functools.cache
@@ -43,11 +53,14 @@ def instruction_set() -> str:
 @functools.cache
 def callback(function: Callable[..., int]) -> Any:
     """`function` as C code from 64-bit integers to one. It has `.address` and `.ctypes`."""
-    from numba import cfunc, int64
 
-    signature = int64(*[int64] * function.__code__.co_argcount)
-    with _cache() as usable:
-        return cfunc(signature, cache=usable, error_model="numpy", _nrt=False)(function)
+    def build(cache: bool) -> Any:
+        from numba import cfunc, int64
+
+        signature = int64(*[int64] * function.__code__.co_argcount)
+        return cfunc(signature, cache=cache, error_model="numpy", _nrt=False)(function)
+
+    return _compile(function, build)
 
 
 def kernels_in_progress() -> int:
@@ -60,50 +73,85 @@ def kernels_in_progress() -> int:
 
 def jitted(function: Function) -> Function:
     """Like numba.njit, for loops over arrays, but Numba is imported only at the first call."""
+    compiled: dict[object, Any] = {}  # for each combination of argument types
 
-    @functools.cache
-    def dispatcher() -> Any:
-        from numba import njit
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        def build(cache: bool) -> Any:
+            from numba import njit, typeof
 
-        with _cache() as usable:
-            return njit(cache=usable, nogil=True, error_model="numpy")(function)
+            dispatcher = njit(cache=cache, nogil=True, error_model="numpy")(function)
+            dispatcher.compile(tuple(map(typeof, args)))
+            return dispatcher
 
-    return cast(Function, functools.wraps(function)(lambda *args: dispatcher()(*args)))
+        kinds = tuple(map(_kind, args))
+        if kinds not in compiled:
+            compiled[kinds] = _compile(function, build)
+        return compiled[kinds](*args)
+
+    return cast(Function, call)
 
 
-@contextmanager
-def _cache() -> Iterator[bool]:
-    """Point Numba at our cache folder, and leave the user's own Numba code as it was."""
-    import numba
+def _kind(value: object) -> object:
+    """What decides a value's type in Numba. `numba.typeof` is too slow to ask at every call."""
+    if isinstance(value, np.ndarray):
+        flags = value.flags
+        return value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable
+    return type(value)
 
-    config: Any = numba.config
+
+def _compile(function: Any, build: Callable[[bool], Any]) -> Any:
+    """Call `build` with Numba pointed at the function's own cache folder, and leave the user's
+    own Numba code as it was."""
     with _lock:
+        import numba
+
+        folder = _checked_folder(function)
+        if folder is None:
+            return build(False)
+        config: Any = numba.config
         previous = config.CACHE_DIR
-        folder = _cache_folder()
-        config.CACHE_DIR = str(folder or previous)
         try:
-            yield folder is not None
+            config.CACHE_DIR = str(folder)
+            result = build(True)
         finally:
             config.CACHE_DIR = previous
+        with suppress(OSError):  # a file without a checksum is only compiled again
+            for path, checksum in _unverified_files(folder):
+                _checksum_file(path).write_bytes(checksum)
+        return result
 
 
-def _compiled_sources() -> Iterator[Path]:
-    for pattern in ("simd/*.py", "kernels/*.py", "quants/*.py", "runtime/interpreter.py"):
-        yield from Path(__file__).parents[1].glob(pattern)
+def _checked_folder(function: Any) -> Path | None:
+    """The function's cache folder, cleared of damaged files. None if it cannot have one.
 
-
-@functools.cache
-def _cache_folder() -> Path | None:
-    """Numba watches only a function's own file, so the folder's name covers all the kernels."""
+    Numba runs whatever it finds in its cache, so one flipped bit there could crash the process.
+    """
     import numba
 
-    digest = hashlib.sha256(repr((numba.__version__, sorted(target_features()))).encode())
-    for source in [Path(__file__), *sorted(_compiled_sources())]:
-        digest.update(source.read_bytes())
+    source = Path(function.__code__.co_filename)
+    if not source.is_file():
+        return None
+    versions = sys.version, numba.__version__, np.__version__
+    key = versions, sorted(target_features()), source, function.__qualname__, fingerprint(function)
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
-    folder = root / digest.hexdigest()[:16]
+    folder = root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        for path, _ in _unverified_files(folder):
+            path.unlink(missing_ok=True)
     except OSError:
         return None
     return folder if os.access(folder, os.W_OK) else None
+
+
+def _unverified_files(folder: Path) -> Iterator[tuple[Path, bytes]]:
+    """Numba's index and code files whose stored checksum is wrong or missing, with the true one."""
+    for path in sorted(folder.glob("*/*.nb[ic]")):
+        checksum, stored = hashlib.sha256(path.read_bytes()).digest(), _checksum_file(path)
+        if not stored.exists() or stored.read_bytes() != checksum:
+            yield path, checksum
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(path.name + ".sum")

@@ -1,0 +1,113 @@
+"""A hash of everything that a function's machine code can come from.
+
+Numba compiles in the helpers that a function calls and the values of the constants that they
+name, wherever those are defined. But its cache watches only the function's own file. So this
+module follows the names as the compiler does, and nobody has to keep a list of files.
+"""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+# The walk stops at these. The cache's key has the versions of Python, Numba and NumPy.
+_LIBRARIES = sys.stdlib_module_names | {"numba", "llvmlite", "numpy"}
+
+
+def fingerprint(function: Any) -> str:
+    """It is the same in every process, until something that `function` depends on changes."""
+    # Operators on vectors are registered with Numba, so no name leads to them.
+    vector_layer = [_file_hash(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    facts = [*vector_layer, *_Walk().facts(function)]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._numbers: dict[object, int] = {}  # of what was visited, since references form cycles
+
+    def facts(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[object]:
+        """Describe `value` and all that it refers to, in a fixed order and without addresses.
+
+        `names` are those that the code at hand uses. They say which parts of a module matter.
+        """
+        if value is None or isinstance(value, int | float | str | bytes | np.generic):
+            yield repr(value)
+        elif isinstance(value, np.ndarray):
+            yield value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        elif isinstance(value, set | frozenset):
+            yield sorted(repr(list(_Walk().facts(member))) for member in value)
+        elif isinstance(value, Mapping):
+            yield from self.facts(list(value.items()), names)
+        elif isinstance(value, tuple | list):
+            yield len(value), getattr(value, "_fields", None)
+            for member in value:
+                yield from self.facts(member, names)
+        elif isinstance(value, CodeType):
+            yield value.co_code, value.co_names, _file_hash(value.co_filename)
+            yield from self.facts(value.co_consts)
+        else:
+            identity = id(value), names if isinstance(value, ModuleType) else ()
+            if identity in self._numbers:
+                yield self._numbers[identity]
+            else:
+                self._numbers[identity] = len(self._numbers)
+                yield from self.facts(*_parts(value, names))
+
+
+def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]:
+    """What an object is made of, and the names that are in use there."""
+    if isinstance(value, ModuleType):
+        return (value.__name__ if _in_library(value.__name__) else _pick(vars(value), names)), names
+    if isinstance(value, FunctionType) and not _in_library(value.__globals__.get("__name__", "")):
+        names = tuple(_names_in(value.__code__))
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        defaults = value.__defaults__, value.__kwdefaults__
+        return (value.__code__, closure, defaults, _pick(value.__globals__, names)), names
+    if isinstance(value, type):
+        if _in_library(value.__module__):
+            return value.__qualname__, ()
+        members = {name: v for name, v in vars(value).items() if not name.startswith("__")}
+        types = repr(getattr(value, "__annotations__", None))  # `read` lays out memory by them
+        return (value.__qualname__, value.__bases__, types, members), ()
+    # Intrinsics, cached functions, methods, properties and partial functions each wrap a function.
+    wrapping = ("__wrapped__", "__func__", "__self__", "fget", "func", "args", "keywords")
+    if wrapped := [getattr(value, name) for name in wrapping if hasattr(value, name)]:
+        return (getattr(value, "__name__", None), wrapped), names
+    if is_dataclass(value):
+        return (type(value), [getattr(value, field.name) for field in fields(value)]), names
+    if " at 0x" not in (text := str(value)):  # such as a type of Numba's or LLVM's
+        return (type(value), text), names
+    if _in_library(type(value).__module__):
+        return getattr(value, "__qualname__", type(value)), ()
+    return (type(value), getattr(value, "__dict__", None)), names
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that it names, also in the functions inside it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _pick(namespace: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+def _in_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+@functools.cache
+def _file_hash(path: str) -> str:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:  # typed at a prompt, or generated
+        return ""

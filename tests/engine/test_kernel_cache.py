@@ -1,0 +1,107 @@
+"""The kernel cache never serves code that is damaged or out of date."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+from numba.core import event
+
+from cflow.simd.fingerprint import fingerprint
+from cflow.simd.jit import callback, jitted
+
+SOURCES = {
+    "toy_constants": "DIRECT = 1\nDOTTED = 20\nUNUSED = 0\n",
+    "toy_helpers": """
+from cflow.simd.vector import helper
+
+@helper
+def shift(x):
+    return x + 300
+""",
+    "toy_kernel": """
+import toy_constants
+from toy_constants import DIRECT
+from toy_helpers import shift
+
+def kernel(x):
+    return shift(x) + DIRECT + toy_constants.DOTTED
+""",
+}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Imports a kernel from outside the package afresh, as a new process would."""
+    for name, source in SOURCES.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+
+    def forget():
+        for name in SOURCES:
+            sys.modules.pop(name, None)
+
+    def load():
+        forget()
+        return importlib.import_module("toy_kernel").kernel
+
+    yield load
+    forget()
+
+
+def result_and_whether_compiled(wrap, kernel):
+    with event.install_recorder("numba:run_pass") as passes:
+        return wrap(kernel)(0), bool(passes.buffer)
+
+
+def as_callback(kernel):
+    return callback(kernel).ctypes
+
+
+def flip_a_bit(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 4]) + data[middle + 1 :]
+
+
+@pytest.mark.parametrize("wrap", [as_callback, jitted])
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc", "*.sum"])
+def test_a_damaged_file_is_compiled_again_once(tmp_path, load, wrap, pattern):
+    assert result_and_whether_compiled(wrap, load()) == (321, True)
+    for damage in (lambda data: b"", lambda data: data[: len(data) // 2], flip_a_bit):
+        for path in (tmp_path / "cache").rglob(pattern):
+            path.write_bytes(damage(path.read_bytes()))
+        assert result_and_whether_compiled(wrap, load()) == (321, True)
+        assert result_and_whether_compiled(wrap, load()) == (321, False)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "expected"),
+    [
+        ("toy_constants", "DIRECT = 1", "DIRECT = 2", (322, True)),
+        ("toy_constants", "DOTTED = 20", "DOTTED = 30", (331, True)),
+        ("toy_helpers", "300", "400", (421, True)),
+        ("toy_constants", "UNUSED = 0", "UNUSED = 1", (321, False)),
+    ],
+)
+def test_an_edit_elsewhere_compiles_again_if_it_matters(tmp_path, load, file, old, new, expected):
+    assert result_and_whether_compiled(as_callback, load()) == (321, True)
+    (tmp_path / f"{file}.py").write_text(SOURCES[file].replace(old, new))
+    assert result_and_whether_compiled(as_callback, load()) == expected
+
+
+def test_the_key_sees_through_closures_tables_and_operations():
+    from cflow.simd.vector import operation
+
+    def variant(table, width):
+        @operation
+        def emit():
+            return width
+
+        return lambda: (table, emit)
+
+    variants = [([1], 8), ([1], 16), ([2], 8), (np.arange(2000), 8), (np.arange(2000) % 1999, 8)]
+    keys = [fingerprint(variant(*arguments)) for arguments in variants]
+    assert len(set(keys)) == len(variants)
+    assert fingerprint(variant([1], 8)) == keys[0]
