@@ -13,14 +13,19 @@ Bytes = NDArray[np.uint8]
 LINE_BYTES = 64
 PAGE_BYTES = 4096  # the alignment of direct I/O and of our files, whatever the system's page is
 HUGE_PAGE_BYTES = 2 << 20
+_MADV_WIPEONFORK = 18  # Linux's number for it, which `mmap` has no name for
 
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def allocate(size_bytes: int, *, huge_pages: bool = False) -> Bytes:
-    """Zeroed, page-aligned bytes that cost nothing until touched, and go back when dropped."""
+def allocate(size_bytes: int, *, huge_pages: bool = False, wipe_on_fork: bool = False) -> Bytes:
+    """Zeroed, page-aligned bytes that cost nothing until touched, and go back when dropped.
+
+    With `wipe_on_fork`, a forked child gets zeros. Buffers for direct I/O need that: if their pages
+    became copy-on-write during a read, the parent could lose what the disk delivers.
+    """
     huge_pages = huge_pages and size_bytes >= HUGE_PAGE_BYTES
     alignment = HUGE_PAGE_BYTES if huge_pages else PAGE_BYTES
     mapped_bytes = round_up(size_bytes, alignment) + alignment  # the last page is a whole one too
@@ -36,6 +41,9 @@ def allocate(size_bytes: int, *, huge_pages: bool = False) -> Bytes:
         ) from error
     if huge_pages:
         prefer_huge_pages(mapping)
+    if wipe_on_fork and sys.platform == "linux":
+        with suppress(OSError):
+            mapping.madvise(_MADV_WIPEONFORK)
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     return whole[start : start + size_bytes]

@@ -2,7 +2,8 @@
 
 A plan is a table of tasks, and a task is split into shards. Each worker owns the same shards in
 every step, so that small models stay in its cache, but a worker with nothing to do takes over
-the shards of one that is late. A step therefore never waits for a thread that is not running.
+the shards of one that is late (work stealing). A step therefore never waits for a thread that is
+not running. Start reading at `run`.
 
 Counters are never reset. In step number `epoch`, a task is finished once its counter reaches
 epoch * signals. A worker that wakes up in an old step finds everything finished, and moves on.
@@ -31,43 +32,54 @@ from cflow.simd.vector import helper
 DONE, PAUSED, ABORTED = range(3)
 PROGRAM_BITS = 8  # a ticket is the epoch, with the program's number in its lowest bits
 _WINDOWS = sys.platform == "win32"
+_NO_SHARD = -1
 
-# A wait is counted in polls, each some tens of nanoseconds.
-_PATIENCE = 24  # before taking another worker's shard
+# A poll is one search for work that finds none. It takes some tens of nanoseconds.
+_PATIENCE = 24  # polls before a worker steals another's shard
 _GIVE_WAYS = 4000  # after spinning, polls that offer the core to another thread; then come naps
 _NAPS = 200  # before control goes back to Python
-_WARM_BYTES = 96 * 1024  # of its next weights that a waiting worker fetches
+_PREFETCH_BYTES = 96 * 1024  # of its next weights that a waiting worker fetches into its cache
+_PREFETCH_BYTES_PER_POLL = 1024
 
 
 class Control(NamedTuple):
-    ticket: int
-    abort: int
-    programs: int  # the address of each program
+    """What all the workers of one engine share."""
+
+    ticket: int  # names the latest step
+    abort: int  # anything but 0 ends every wait
+    programs: int  # the address of a table of ProgramHeader addresses
     spins: int  # polls before giving way
-    give_way: int
+    give_way: int  # this and the rest are as in host.libc.SystemCalls
     nap: int
     nap_argument: int
     clock: int
     clock_id: int
 
 
-class Program(NamedTuple):
-    tasks: int
-    length: int
+TICKET_OFFSET, ABORT_OFFSET = (8 * Control._fields.index(name) for name in ("ticket", "abort"))
+
+
+class ProgramHeader(NamedTuple):
+    """Where the tables of one `program.Program` are."""
+
+    tasks: int  # [task] of TaskEntry
+    length: int  # how many tasks there are
     waits: int  # the indices of tasks to wait for
-    counters: int  # [task]
-    claims: int  # [worker, task]: how many of its own shards a worker has ever handed out
+    counters: int  # [task]: how many of its shards and disk reads have ever finished
+    claims: int  # [worker, task]: how many of that worker's own shards have ever been taken
     upcoming: int  # [worker, task]: the weights that the worker streams after the task, or 0
     worker_bytes: int  # the stride of those two
     trace: int  # 0, or [shard] of (worker, start, end)
 
 
-class Task(NamedTuple):
-    kernel: int
+class TaskEntry(NamedTuple):
+    """One `plan.Task`, as integers that compiled code can read."""
+
+    kernel: int  # the address of kernel(operands, shard, shards, upcoming)
     operands: int
     shards: int
     signals: int  # its shards, and the disk reads that it asks for
-    first_wait: int
+    first_wait: int  # it may start once the tasks in waits[first_wait:last_wait] have finished
     last_wait: int
     horizon: int  # while this task is unfinished, none from this index on can start
     first_worker: int  # the workers that may run it
@@ -75,11 +87,11 @@ class Task(NamedTuple):
     first_owner: int  # the workers that its shards are dealt to
     owners: int
     patient: int  # whether others leave a shard to its owner for a while
-    shard_bytes: int
-    first_trace: int
+    shard_bytes: int  # what one shard takes from the budget of `run`
+    first_trace: int  # where its shards begin in the trace
 
 
-TASK_BYTES = 8 * len(Task._fields)
+TASK_BYTES = 8 * len(TaskEntry._fields)
 
 
 class Request(NamedTuple):
@@ -135,17 +147,17 @@ def _rest(control: Control, polls: int) -> bool:
 
 
 @helper
-def _task(program: Program, index: int) -> Task:
-    return read(Task, program.tasks + index * TASK_BYTES)
+def _task(program: ProgramHeader, index: int) -> TaskEntry:
+    return read(TaskEntry, program.tasks + index * TASK_BYTES)
 
 
 @helper
-def _finished(program: Program, index: int, epoch: int) -> bool:
+def _finished(program: ProgramHeader, index: int, epoch: int) -> bool:
     return atomic_load(program.counters + 8 * index) >= epoch * _task(program, index).signals
 
 
 @helper
-def _ready(program: Program, task: Task, epoch: int) -> bool:
+def _ready(program: ProgramHeader, task: TaskEntry, epoch: int) -> bool:
     for wait in range(task.first_wait, task.last_wait):
         if not _finished(program, longs(program.waits)[wait], epoch):
             return False
@@ -153,93 +165,150 @@ def _ready(program: Program, task: Task, epoch: int) -> bool:
 
 
 @helper
-def _claim(program: Program, index: int, worker: int, epoch: int, may_steal: bool) -> int:
-    """A shard of the task for this worker: its own if any is left, else another's. Or -1."""
-    task = _task(program, index)
-    if not task.first_worker <= worker < task.last_worker or not _ready(program, task, epoch):
-        return -1
-    own = worker - task.first_owner
-    is_owner = 0 <= own < task.owners
-    tries = task.owners if may_steal or not task.patient else int(is_owner)
-    for attempt in range(tries):
-        owner = (own + attempt) % task.owners if is_owner else attempt
-        first, last = share(0, task.shards, owner, task.owners)
-        counter = program.claims + (task.first_owner + owner) * program.worker_bytes + 8 * index
-        taken, limit = atomic_load(counter), epoch * (last - first)
-        while taken < limit:
-            if compare_and_swap(counter, taken, taken + 1):
-                return last - (limit - taken)
-            taken = atomic_load(counter)
-    return -1
+def _own_shards(task: TaskEntry, worker: int) -> tuple[int, int]:
+    """The range of shards that is dealt to the worker."""
+    return share(0, task.shards, worker - task.first_owner, task.owners)
 
 
 @helper
-def _execute(program: Program, index: int, shard: int, worker: int) -> int:
-    """Run one shard. Returns the weights that the worker reads next, if they are known."""
+def _take_from(program: ProgramHeader, index: int, owner: int, epoch: int) -> int:
+    """Take the next of one owner's shards, if any is left. Compare-and-swap makes sure that no
+    two workers get the same one."""
+    first, last = _own_shards(_task(program, index), owner)
+    counter = program.claims + owner * program.worker_bytes + 8 * index
+    taken, limit = atomic_load(counter), epoch * (last - first)
+    while taken < limit:
+        if compare_and_swap(counter, taken, taken + 1):
+            return last - (limit - taken)
+        taken = atomic_load(counter)
+    return _NO_SHARD
+
+
+@helper
+def _claim(program: ProgramHeader, index: int, worker: int, epoch: int, may_steal: bool) -> int:
+    """A shard of one task for this worker: its own if any is left, or else another's."""
     task = _task(program, index)
-    upcoming = longs(program.upcoming + worker * program.worker_bytes)[index]
-    _, own_end = share(0, task.shards, worker - task.first_owner, task.owners)
-    if task.patient and shard + 1 != own_end:
-        upcoming = 0  # its next shard follows on from this one
-    following = _task(program, min(index + 1, program.length - 1))
+    if not task.first_worker <= worker < task.last_worker or not _ready(program, task, epoch):
+        return _NO_SHARD
+    place = worker - task.first_owner  # among the owners
+    is_owner = 0 <= place < task.owners
+    owners_to_try = task.owners if may_steal or not task.patient else int(is_owner)
+    for attempt in range(owners_to_try):
+        owner = task.first_owner + ((place + attempt) % task.owners if is_owner else attempt)
+        shard = _take_from(program, index, owner, epoch)
+        if shard != _NO_SHARD:
+            return shard
+    return _NO_SHARD
+
+
+@helper
+def _find_work(
+    program: ProgramHeader, oldest: int, worker: int, epoch: int, may_steal: bool
+) -> tuple[int, int]:
+    """Claim a shard of the earliest task that has one to give. Returns (task index, shard)."""
+    for index in range(oldest, _task(program, oldest).horizon):
+        shard = _claim(program, index, worker, epoch, may_steal)
+        if shard != _NO_SHARD:
+            return index, shard
+    return oldest, _NO_SHARD
+
+
+@helper
+def _is_stolen(task: TaskEntry, shard: int, worker: int) -> bool:
+    first, last = _own_shards(task, worker)
+    return task.patient != 0 and not first <= shard < last
+
+
+@helper
+def _weights_after(program: ProgramHeader, index: int, shard: int, worker: int) -> int:
+    """The address of the weights that the worker reads after this shard. It is 0 if they are not
+    known, or if they are the task's next shard, which lies straight after this one."""
+    task = _task(program, index)
+    _, last = _own_shards(task, worker)
+    if task.patient and shard + 1 != last:
+        return 0
+    return longs(program.upcoming + worker * program.worker_bytes)[index]
+
+
+@helper
+def _execute(program: ProgramHeader, index: int, shard: int, upcoming: int) -> None:
+    """Call the task's kernel on one shard."""
+    task, following = _task(program, index), _task(program, min(index + 1, program.length - 1))
     prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache
     prefetch(program.tasks + (index + 2) * TASK_BYTES, 256)
     call(task.kernel, (task.operands, shard, task.shards, upcoming))
-    return upcoming
+
+
+@helper
+def _start_time(control: Control, program: ProgramHeader, previous_end: int, polls: int) -> int:
+    """For the trace. A shard that follows another without a wait starts when that one ended."""
+    return _now(control) if program.trace and (polls or not previous_end) else previous_end
+
+
+@helper
+def _record(control: Control, program: ProgramHeader, entry: int, worker: int, start: int) -> int:
+    """Put a shard that has just ended in the trace, if there is one. Returns the time."""
+    if not program.trace:
+        return 0
+    end = _now(control)
+    write(program.trace + 24 * entry, (worker, start, end))
+    return end
 
 
 def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
-    """Work on one step until it is DONE. Python gets a turn, and with it Ctrl-C, whenever this
-    worker has streamed `budget_bytes` or has slept for a while: it just calls again."""
+    """Work on one step: claim a shard, execute it and count it, until every task is finished.
+
+    Compiled code cannot see Ctrl-C. So this returns PAUSED once the worker has streamed
+    `budget_bytes` or has waited for long, and the caller calls it again to go on.
+    """
     control = read(Control, address)
-    program = read(Program, longs(control.programs)[ticket & (1 << PROGRAM_BITS) - 1])
-    epoch = ticket >> PROGRAM_BITS
-    cursor = polls = upcoming = warmed = end = 0
-    stealing = False
-    while cursor < program.length:
-        if atomic_load(address + 8):
+    epoch, number = ticket >> PROGRAM_BITS, ticket % (1 << PROGRAM_BITS)
+    program = read(ProgramHeader, longs(control.programs)[number])
+
+    oldest = 0  # every task before this one is finished
+    polls = 0  # since this worker last found work
+    stole = False  # after one steal the owner is known to be late, so the next need not wait
+    upcoming = prefetched_bytes = 0  # its next weights, and how much of them it has fetched
+    end = 0  # of its latest shard, for the trace
+
+    while oldest < program.length:
+        if atomic_load(address + ABORT_OFFSET):
             return ABORTED
-        if _finished(program, cursor, epoch):
-            cursor += 1
+        if _finished(program, oldest, epoch):
+            oldest += 1
             continue
         if budget_bytes <= 0:
             return PAUSED
-        index = shard = -1
-        for index in range(cursor, _task(program, cursor).horizon):
-            shard = _claim(program, index, worker, epoch, stealing or polls > _PATIENCE)
-            if shard >= 0:
-                break
-        if shard >= 0:
-            task = _task(program, index)
-            first, last = share(0, task.shards, worker - task.first_owner, task.owners)
-            stealing = task.patient != 0 and not first <= shard < last
-            # Straight after another shard, that one's end is this one's start.
-            start = _now(control) if program.trace and (polls or not end) else end
-            following = _execute(program, index, shard, worker)
-            if program.trace:
-                end = _now(control)
-                write(program.trace + 24 * (task.first_trace + shard), (worker, start, end))
-            atomic_add(program.counters + 8 * index, 1)
-            upcoming, warmed = following, warmed if following == upcoming else 0
-            budget_bytes -= task.shard_bytes
-            polls = 0
+
+        index, shard = _find_work(program, oldest, worker, epoch, stole or polls > _PATIENCE)
+        if shard == _NO_SHARD:  # wait for the others, and meanwhile keep the memory bus busy
+            polls, stole = polls + 1, False
+            if upcoming and prefetched_bytes < _PREFETCH_BYTES:
+                prefetch(upcoming + prefetched_bytes, _PREFETCH_BYTES_PER_POLL)
+                prefetched_bytes += _PREFETCH_BYTES_PER_POLL
+            elif _rest(control, polls):
+                return PAUSED
             continue
-        polls += 1
-        stealing = False
-        if upcoming and warmed < _WARM_BYTES:  # the wait is time that memory need not stand idle
-            prefetch(upcoming + warmed, 1024)
-            warmed += 1024
-        elif _rest(control, polls):
-            return PAUSED
+
+        task = _task(program, index)
+        weights = _weights_after(program, index, shard, worker)
+        if weights != upcoming:
+            upcoming, prefetched_bytes = weights, 0
+        start = _start_time(control, program, end, polls)
+        _execute(program, index, shard, upcoming)
+        end = _record(control, program, task.first_trace + shard, worker, start)
+        atomic_add(program.counters + 8 * index, 1)  # others may now read what the shard wrote
+        polls, stole = 0, _is_stolen(task, shard, worker)
+        budget_bytes -= task.shard_bytes
     return DONE
 
 
 def serve(address: int, worker: int, run_address: int) -> int:
-    """A helper's life: join each new step, and go back to Python when none has come for a while."""
+    """A helper thread's loop: join each new step, and return when none has come for a while."""
     control = read(Control, address)
     finished = polls = 0
-    while not atomic_load(address + 8):
-        ticket = atomic_load(address)
+    while not atomic_load(address + ABORT_OFFSET):
+        ticket = atomic_load(address + TICKET_OFFSET)
         if ticket != finished:
             if call(run_address, (address, ticket, worker, 1 << 62)) == DONE:
                 finished = ticket

@@ -30,7 +30,7 @@ class Program:
             Arena.WEIGHTS: weights,
             Arena.KV_CACHE: kv_cache,
             Arena.STATE: allocate(plan.sizes[Arena.STATE], huge_pages=True),
-            Arena.DISK_BUFFERS: allocate(disk_bytes, huge_pages=True),
+            Arena.DISK_BUFFERS: allocate(disk_bytes, huge_pages=True, wipe_on_fork=True),
         }
         self._bases = {arena: memory.ctypes.data for arena, memory in self.arenas.items()}
         for ref, make in plan.constants.values():
@@ -48,13 +48,13 @@ class Program:
         self._operands = np.frombuffer(b"".join(encoded), np.uint8)
         self._waits = np.array([wait for task in plan.tasks for wait in task.waits], np.int64)
         self.table = self._task_table([len(operands) for operands in encoded])
-        # Each worker's row has cache lines of its own, so that claiming a shard disturbs nobody.
-        rows = allocate(8 * (2 * threads + 1) * round_up(count, 8)).view(np.int64)
-        self._counts, self._upcoming = np.split(rows.reshape(2 * threads + 1, -1), [threads + 1])
+        # Each worker's counts have cache lines to themselves, which avoids false sharing.
+        table = allocate(8 * (2 * threads + 1) * round_up(count, 8)).view(np.int64)
+        self._counts, self._upcoming = np.split(table.reshape(2 * threads + 1, -1), [threads + 1])
         self.counters = self._counts[0]
         self._fill_upcoming()
         self.trace = np.zeros((sum(task.shards for task in plan.tasks), 3), np.int64)
-        header = interpreter.Program(
+        header = interpreter.ProgramHeader(
             tasks=self.table.ctypes.data,
             length=count,
             waits=self._waits.ctypes.data,
@@ -80,7 +80,7 @@ class Program:
         return self.view(ref, rows * stride_bytes // 4, np.float32).reshape(rows, -1)[:, :width]
 
     def set_tracing(self, on: bool) -> None:
-        field = interpreter.Program._fields.index("trace")
+        field = interpreter.ProgramHeader._fields.index("trace")
         self.header[field] = self.trace.ctypes.data if on else 0
 
     def reset(self) -> None:
@@ -97,10 +97,10 @@ class Program:
 
     def _task_table(self, operand_bytes: Sequence[int]) -> NDArray[np.int64]:
         plan = self.plan
-        rows = []
+        entries = []
         operands, waits, traces = self._operands.ctypes.data, 0, 0
         for index, (task, horizon) in enumerate(zip(plan.tasks, plan.horizons(), strict=True)):
-            row = interpreter.Task(
+            entry = interpreter.TaskEntry(
                 kernel=callback(task.kernel).address,
                 operands=operands,
                 shards=task.shards,
@@ -116,11 +116,11 @@ class Program:
                 shard_bytes=(task.weight_bytes // task.shards + 100_000) * plan.rows,
                 first_trace=traces,
             )
-            rows.append(row)
+            entries.append(entry)
             operands = operands + operand_bytes[index]
-            waits = row.last_wait
+            waits = entry.last_wait
             traces = traces + task.shards
-        return np.array(rows, np.int64)
+        return np.array(entries, np.int64)
 
     def _fill_upcoming(self) -> None:
         if not self.plan.options.prefetch_bytes:
