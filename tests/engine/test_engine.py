@@ -151,9 +151,9 @@ def test_idle_workers_sleep_and_a_dropped_engine_ends_them(shipped):
     engine.logits(range(100))
     workers = engine._executor.workers
     deadline = time.monotonic() + 60
-    while workers._parked < 3 and time.monotonic() < deadline:
+    while len(workers.parked) < 3 and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert workers._parked == 3
+    assert len(workers.parked) == 3
     assert len(our_threads()) == 3
     del engine
     gc.collect()

@@ -10,7 +10,7 @@ import pytest
 
 import cflow
 from cflow.kernels.matvec import Matvec, band_at, tile_offset
-from cflow.runtime.interpreter import Task
+from cflow.runtime.interpreter import TaskEntry
 from cflow.tasks.plan import Arena
 from equations import decoded_logits, random_case
 
@@ -24,7 +24,7 @@ def tasks_of(engine):
 def intercept(engine, before):
     """Call before(task) ahead of every shard of the decode plan. Keep the result alive."""
     program, wrappers = engine._executor.decoder, []
-    column = program.table[:, Task._fields.index("kernel")]
+    column = program.table[:, TaskEntry._fields.index("kernel")]
     for index, task in enumerate(program.plan.tasks):
 
         def wrapper(*arguments, task=task, real=KERNEL(int(column[index]))):  # noqa: B008
@@ -210,6 +210,6 @@ def test_a_late_worker_does_not_hold_a_step_up(shipped):
         workers.recover()
         helpers = set()
         _keep = intercept(engine, lambda _: helpers.add(threading.current_thread().name))
-        with workers._changed:  # the helpers cannot leave their sleep while this is held
+        with workers._serving[1], workers._serving[2]:  # no helper can join while these are held
             np.testing.assert_array_equal(engine.logits([1]), expected)
         assert helpers == {"MainThread"}

@@ -58,20 +58,19 @@ def test_a_thread_that_cannot_start_is_an_error_that_leaves_no_others(run_python
 
 def test_an_engine_collected_on_one_of_its_own_threads_ends_them_all(run_python):
     program = """
-        import gc, threading, cflow
+        import gc, threading, time, types, cflow
 
         gc.disable()
         engine = cflow.Engine(cflow.load("standard"), threads=4)
         engine.cycle = engine
-        changed, helpers = engine._executor.workers._changed, engine._executor.workers.helpers
-        with changed:
-            changed.wait_for(lambda: engine._executor.workers._parked == 3)
-            del engine
-            # A collection can strike at any allocation, also while a helper holds the lock.
-            wait = changed.wait
-            changed.wait = lambda: gc.collect() or wait(0.01)
-            changed.notify_all()
-        for helper in helpers:
+        workers = engine._executor.workers
+        while len(workers.parked) < 3:
+            time.sleep(0.01)
+        del engine
+        # A collection can strike at any allocation, also while a helper holds its lock.
+        workers._serve = types.SimpleNamespace(ctypes=lambda *_: gc.collect())
+        workers._wake()
+        for helper in workers.helpers:
             helper.join()
         print(threading.active_count())
     """

@@ -194,13 +194,14 @@ class Engine:
 
         It ends a `generate` that is under way, and every sequence loses its slot.
         """
-        with self._slots.turn():
+        with self._slots.turn(), self._executor.workers.pinned():
             self._calls.begin()
             self._slots.evict_all()
             yield self._executor
 
     def close(self) -> None:
-        self._finalizer()
+        self._executor.close()  # not through the finalizer, which Ctrl-C could use up
+        self._finalizer.detach()
 
     def __enter__(self) -> Self:
         return self

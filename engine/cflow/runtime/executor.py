@@ -1,21 +1,18 @@
 """Runs steps: it holds the weights, the KV cache, the programs and the threads."""
 
-import threading
-import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cflow.errors import CflowError, require
+from cflow.errors import require
 from cflow.formats.container import spill
 from cflow.host.limits import require_memory
 from cflow.host.memory import allocate
 from cflow.quants.formats import QUANTS, Floats
+from cflow.runtime.crew import Crew
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
-from cflow.runtime.reader import Reader
-from cflow.runtime.workers import Workers
 from cflow.simd.jit import callback
 from cflow.tasks.emitter import inner_kernels
 from cflow.tasks.plan import Arena, Plan
@@ -46,24 +43,23 @@ class Executor:
         self._require_memory(plan)
         self._compile()
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
-        self.step_seconds = 0.0  # of the latest step, around the compiled code alone
-        self._lock = threading.RLock()
-        self._closed = False
-        self.workers = Workers(options.threads, pin=options.pin)
-        self.reader: Reader | None = None
+        self._crew = Crew(options, self.packed)
+        self.workers, self.reader = self._crew.workers, self._crew.reader
         try:
-            if on_disk and self.packed.backing:
-                self.reader = Reader(self.packed.backing, self.workers, options.disk_gb_per_second)
             self.decoder = self.bind(plan)
         except BaseException:
             self.close()
             raise
         self._programs = {(1, 1): self.decoder}
 
+    @property
+    def step_seconds(self) -> float:
+        return self._crew.step_seconds
+
     def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
         self.decoder.steps[0][:5] = 1, 0, token, position, slot
-        self._step(self.decoder)
+        self._crew.step(self.decoder)
         return self.decoder.logits[0][0]
 
     def forward(self, rows: Rows, first_output: int = 0) -> Iterator[Floats]:
@@ -86,7 +82,7 @@ class Executor:
         return np.concatenate(self.run(self._program(size, ports), groups, 0))
 
     def require_open(self) -> None:
-        require(not self._closed, "This Engine is closed. Make a new one.")
+        self._crew.require_open()
 
     def chosen_experts(self) -> dict[str, list[int]]:
         """What each router chose in the latest `decode`."""
@@ -94,57 +90,17 @@ class Executor:
         return {n: self.decoder.view(ref, k, np.int64).tolist() for n, (ref, k) in tables.items()}
 
     def close(self) -> None:
-        self.workers.abort()  # ends a step that another thread is running
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self.workers.close()
-                if self.reader:
-                    self.reader.close()
+        self._crew.close()
 
     def run(self, program: Program, groups: Sequence[Rows], first_output: int) -> list[Floats]:
         for step, rows in zip(program.steps, groups, strict=True):
             step[:2] = len(rows), min(first_output, len(rows))
             step[2 : 2 + 3 * len(rows)] = np.reshape(rows, -1)
-        self._step(program)
+        self._crew.step(program)
         ports = zip(program.logits, groups, strict=True)
         return [
             logits[first_output : len(rows)] for logits, rows in ports if first_output < len(rows)
         ]
-
-    def _step(self, program: Program) -> None:
-        with self._lock:
-            require(not self._closed, "This Engine is closed. Make a new one.")
-            self.packed.check()
-            done = False
-            try:
-                started = time.perf_counter()
-                done = self.workers.step(program)
-                self.step_seconds = time.perf_counter() - started
-            finally:
-                if not done:
-                    self._recover()
-            self.packed.check()  # a file that changed during the step may have spoilt it
-            if done:
-                return
-            if self.reader and (error := self.reader.error):
-                self.reader.error = None
-                assert self.packed.backing
-                raise CflowError(
-                    f"Reading weights from {self.packed.backing.path} failed: {error}. "
-                    "Check the disk and the file, then try again."
-                ) from error
-            raise CflowError("This Engine was closed while it was running.")
-
-    def _recover(self) -> None:
-        try:
-            self.workers.halt()
-            if self.reader:
-                self.reader.drain()
-            self.workers.recover()
-        except BaseException:  # a second Ctrl-C: half recovered, it could only hang
-            self.close()
-            raise
 
     def _program(self, rows: int, ports: int) -> Program:
         if (rows, ports) not in self._programs:

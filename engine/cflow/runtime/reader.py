@@ -4,16 +4,21 @@ A worker asks by writing to a pipe, which needs no Python. The readers sleep on 
 take no core from the workers while they wait.
 """
 
+import io
 import os
 import sys
 import threading
 import time
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
+from cflow.errors import CflowError
 from cflow.host.direct_io import DirectFile
 from cflow.host.limits import starting_threads
+from cflow.host.threads import fork_depth, join_all
 from cflow.kernels.matvec import Slot, slot_address
 from cflow.runtime.program import Program
 from cflow.runtime.workers import Workers
@@ -21,6 +26,7 @@ from cflow.weights.sources import Backing
 
 READER_THREADS = 4
 _LEAVE, _DRAIN = -1, -2  # messages other than (task, read)
+_NAP_SECONDS = 0.005  # the longest that the emulated disk takes to notice a cancellation
 
 
 class Read(NamedTuple):
@@ -36,13 +42,18 @@ class Reader:
         self._workers = workers
         self._cap = gb_per_second
         self._file = DirectFile(backing.file, backing.path)
-        self._incoming, self.pipe = os.pipe()
-        self._lock = threading.Lock()
-        self._cancelled = threading.Event()
-        self._drained = threading.Barrier(READER_THREADS + 1)
+        incoming, self.pipe = os.pipe()
+        # Unlike bare descriptors, these can safely be closed twice.
+        self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(self.pipe, "w")
+        self._fork_depth = fork_depth()
+        self._lock = threading.Lock()  # among the reader threads only
+        self._cancelled = False
+        # A barrier in two halves: each thread says that it has drained, and waits to resume.
+        self._drained: SimpleQueue[None] = SimpleQueue()
+        self._resume: SimpleQueue[None] = SimpleQueue()
         self._disk_free_at = 0.0
         self.program: Program | None = None
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self.bytes_read = 0
         self.log: list[Read] | None = None
         self.threads = [
@@ -60,39 +71,57 @@ class Reader:
 
     def drain(self) -> None:
         """Drop the reads that were asked for, and wait for those under way."""
-        self._cancelled.set()
+        self._cancelled = True
         self._tell_all(_DRAIN)
-        self._drained.wait()
-        self._cancelled.clear()
-        self._disk_free_at = 0.0
+        for _ in self.threads:
+            self._drained.get()
+        self._cancelled, self._disk_free_at = False, 0.0
+        self._resume_all()
+
+    def raise_error(self) -> None:
+        """If a read has failed since the last call, say why."""
+        error, self._error = self._error, None
+        if error:
+            raise CflowError(
+                f"Reading weights from {self._backing.path} failed: {error}. "
+                "Check the disk and the file, then try again."
+            ) from error
 
     def close(self) -> None:
-        self._cancelled.set()
-        self._drained.abort()
-        self._tell_all(_LEAVE)
-        for thread in self.threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join()
+        # A forked child shares the pipe, so whatever it wrote would reach its parent's threads.
+        if self._fork_depth == fork_depth() and not self._outgoing.closed:
+            self._cancelled = True
+            self._resume_all()  # in case Ctrl-C cut `drain` short
+            self._tell_all(_LEAVE)
+            join_all(self.threads)
+        self._outgoing.close()
+        self._incoming.close()
         self._file.close()
-        os.close(self._incoming)
-        os.close(self.pipe)
+
+    def _resume_all(self) -> None:
+        for _ in self.threads:
+            self._resume.put(None)
 
     def _tell_all(self, message: int) -> None:
-        os.write(self.pipe, message.to_bytes(8, sys.byteorder, signed=True) * READER_THREADS)
+        self._outgoing.write(message.to_bytes(8, sys.byteorder, signed=True) * READER_THREADS)
+
+    def _next_message(self) -> int:
+        with suppress(ValueError):  # the pipe is closed already
+            if data := self._incoming.read(8):
+                return int.from_bytes(data, sys.byteorder, signed=True)
+        return _LEAVE
 
     def _serve(self, reader: int) -> None:
-        while True:
-            message = int.from_bytes(os.read(self._incoming, 8), sys.byteorder, signed=True)
-            if message == _LEAVE:
-                return
-            try:
-                if message == _DRAIN:
-                    self._drained.wait()
-                elif not self._cancelled.is_set():
+        while (message := self._next_message()) != _LEAVE:
+            if message == _DRAIN:
+                self._drained.put(None)
+                self._resume.get()
+            elif not self._cancelled:
+                try:
                     self._fetch(reader, message >> 32, message & 0xFFFFFFFF)
-            except Exception as error:  # whatever it was, the workers must not wait for ever
-                self.error = error
-                self._workers.abort()
+                except Exception as error:  # whatever it was, the workers must not wait for ever
+                    self._error = error
+                    self._workers.abort()
 
     def _fetch(self, reader: int, task: int, index: int) -> None:
         started = time.perf_counter()
@@ -116,8 +145,9 @@ class Reader:
             due = self._disk_free_at
         target = program.view(fetch.target + index * fetch.size_bytes, size, np.uint8)
         self._file.read_into(target, self._backing.data_offset + offset)
-        if (early := due - time.perf_counter()) > 0:
-            self._cancelled.wait(early)
+        # Only `time.sleep` is precise on Windows, which rounds other timed waits up to 15.6 ms.
+        while not self._cancelled and (early := due - time.perf_counter()) > 0:
+            time.sleep(min(early, _NAP_SECONDS))
         if self.log is not None:
             self.log.append(Read(reader, task, started, time.perf_counter()))
         self._workers.signal(program, task)

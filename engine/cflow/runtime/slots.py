@@ -5,12 +5,12 @@ only a cache of them: whatever it lacks is computed again, which gives the same 
 that loses its slot, or whose step is interrupted, loses time but never gives another answer.
 """
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from cflow.host.threads import fork_safe_lock
 from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
 
@@ -34,19 +34,18 @@ class Slots:
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         # The least recently used comes first. A history that is dropped frees its slot.
         self._slots: WeakKeyDictionary[History, int] = WeakKeyDictionary()
         # Attention keeps each position's keys and values, so it can go back to any position.
         # A scan keeps only its latest state, so it can only start again from position 0.
         self._can_go_back = not executor.graph.has("scan")
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """One thread at a time uses the engine."""
-        with self._lock, self._executor.workers.pinned():
-            self._executor.require_open()
-            yield
+    def turn(self) -> AbstractContextManager[object]:
+        """One thread at a time uses the engine. This is the bare lock, because Ctrl-C could stop
+        a wrapper written in Python from releasing it."""
+        self._executor.require_open()
+        return self._lock
 
     def truncate(self, history: History, length: int) -> None:
         if length < len(history.ids):

@@ -1,17 +1,22 @@
-"""The worker threads. The thread that asks for a step is worker 0; the others help it."""
+"""The worker threads. The thread that asks for a step is worker 0; the others help it.
+
+Ctrl-C can strike the asking thread anywhere. `host/threads.py` says what may be used to wait.
+"""
 
 import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from queue import SimpleQueue
 
 import numpy as np
 
 from cflow.host.libc import system_calls
 from cflow.host.limits import one_cpu_per_core, pinned_to, starting_threads, usable_cores
+from cflow.host.threads import fork_safe_lock, join_all
 from cflow.runtime import interpreter
+from cflow.runtime.interpreter import ABORT_OFFSET, TICKET_OFFSET
 from cflow.runtime.program import Program
 from cflow.simd.jit import callback
 
-_TICKET, _ABORT = 0, 8  # byte offsets in Control
 _BUDGET_BYTES = 400_000_000  # streamed between two looks at Ctrl-C
 
 
@@ -37,13 +42,20 @@ class Workers:
         self._control = np.array(control, np.int64)
         self._address, self._ticket = self._control.ctypes.data, 0
         self._cpus = one_cpu_per_core() if pin else []
-        self._changed = threading.Condition()
-        self._parked = 0
+        self._threads = threads
         self._busy = False
         self._closed = False
+        self.start()
+
+    def start(self) -> None:
+        """Start the helpers. A forked child has none, and calls this again."""
+        numbers = range(1, self._threads)
+        self.parked: set[int] = set()  # the helpers that are asleep, or about to be
+        self._alarms: dict[int, SimpleQueue[None]] = {n: SimpleQueue() for n in numbers}
+        self._serving = {n: fork_safe_lock() for n in numbers}  # held while in compiled code
         self.helpers = [
             threading.Thread(target=self._help, args=(n,), name=f"cflow-worker-{n}", daemon=True)
-            for n in range(1, threads)
+            for n in numbers
         ]
         with starting_threads(self.close):
             for helper in self.helpers:
@@ -57,19 +69,20 @@ class Workers:
         program.epoch += 1
         ticket = program.epoch << interpreter.PROGRAM_BITS | self._programs.index(program)
         previous, self._ticket = self._ticket, ticket
-        self._add(self._address + _TICKET, ticket - previous)
-        status, self._busy = interpreter.PAUSED, True
-        while status == interpreter.PAUSED:
-            if self._parked:
-                with self._changed:
-                    self._changed.notify_all()
-            status = self._run.ctypes(self._address, ticket, 0, _BUDGET_BYTES)
-        self._busy = False
+        self._add(self._address + TICKET_OFFSET, ticket - previous)
+        try:
+            status, self._busy = interpreter.PAUSED, True
+            while status == interpreter.PAUSED:
+                if self.parked:
+                    self._wake()
+                status = self._run.ctypes(self._address, ticket, 0, _BUDGET_BYTES)
+        finally:
+            self._busy = False
         return status == interpreter.DONE
 
     @property
     def aborted(self) -> bool:
-        return bool(self._control[_ABORT // 8])
+        return bool(self._control[ABORT_OFFSET // 8])
 
     def ticks(self) -> int:
         return int(callback(interpreter.ticks).ctypes(self._address))
@@ -80,49 +93,51 @@ class Workers:
 
     def abort(self) -> None:
         """End every wait. Any thread may call this."""
-        self._add(self._address + _ABORT, 1)
+        self._add(self._address + ABORT_OFFSET, 1)
 
     def halt(self) -> None:
         """Abort, and wait until no helper is in compiled code."""
         self.abort()
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._parked == len(self.helpers))
+        for serving in self._serving.values():
+            with serving:
+                pass
 
     def recover(self) -> None:
         """After `halt`: start counting steps afresh."""
-        with self._changed:
-            for program in self._programs:
-                program.reset()
-            self._busy = False
-            self._ticket = self._control[_TICKET // 8] = self._control[_ABORT // 8] = 0
+        for program in self._programs:
+            program.reset()
+        self._ticket = self._control[TICKET_OFFSET // 8] = 0
+        # Last and atomically, so that a helper that sees no abort also sees all of the above.
+        self._add(self._address + ABORT_OFFSET, -int(self._control[ABORT_OFFSET // 8]))
 
     def close(self) -> None:
-        self.abort()
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        # The garbage collector can call this on a helper that holds the lock the others need.
-        if threading.current_thread() not in self.helpers:
-            for helper in filter(threading.Thread.is_alive, self.helpers):
-                helper.join()
+        self._closed = True
+        self.halt()
+        for alarm in self._alarms.values():
+            alarm.put(None)
+        join_all(self.helpers)
 
     def pinned(self, worker: int = 0) -> AbstractContextManager[None]:
         """Hold the calling thread on that worker's core, if pinning was asked for."""
-        return pinned_to(self._cpus, worker)
+        return pinned_to(self._cpus, worker) if self._cpus else nullcontext()
+
+    def _wake(self) -> None:
+        for worker in self.parked.copy():
+            if self._alarms[worker].empty():
+                self._alarms[worker].put(None)
 
     def _help(self, worker: int) -> None:
         with self.pinned(worker):
-            while self._park():
-                self._serve.ctypes(self._address, worker, self._run.address)
+            while self._park(worker):
+                with self._serving[worker]:
+                    self._serve.ctypes(self._address, worker, self._run.address)
 
-    def _park(self) -> bool:
-        """Sleep, using no CPU, until there is a step to join.
-        False means that it is time to end."""
-        with self._changed:
-            self._parked += 1
-            self._changed.notify_all()
-            seen = self._ticket
-            while not self._closed and (self.aborted or not (self._busy or self._ticket != seen)):
-                self._changed.wait()
-            self._parked -= 1
-            return not self._closed
+    def _park(self, worker: int) -> bool:
+        """Sleep, using no CPU, until there is a step to join. False means: end the thread."""
+        # `step` sets `_busy` and then reads `parked`. Here the order is the reverse, so at least
+        # one of the two threads sees the other, and no wake-up is lost.
+        self.parked.add(worker)
+        if self.aborted or not self._busy:
+            self._alarms[worker].get()
+        self.parked.discard(worker)
+        return not self._closed

@@ -1,6 +1,5 @@
 """Weights on their way from wherever they are kept to the tiles that the engine reads."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 from cflow.host.limits import require_memory
 from cflow.host.memory import Bytes, allocate
 from cflow.host.open_file import OpenFile
+from cflow.host.threads import fork_safe_lock
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
@@ -196,7 +196,7 @@ class Weights:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._tiled: Packed | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self.spilled: Packed | None = None  # in a temporary file, for storage="disk"
 
     def __reduce__(self) -> tuple[Any, ...]:

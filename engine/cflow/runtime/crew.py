@@ -1,0 +1,93 @@
+"""An engine's threads as one unit: what they do after Ctrl-C, a failed read, a fork or `close`."""
+
+import time
+
+from cflow.errors import CflowError, require
+from cflow.host.threads import fork_depth, fork_safe_lock
+from cflow.runtime.options import Options
+from cflow.runtime.program import Program
+from cflow.runtime.reader import Reader
+from cflow.runtime.workers import Workers
+from cflow.weights.sources import Packed
+
+
+class Crew:
+    """The workers, and the reader if the weights stay on disk."""
+
+    def __init__(self, options: Options, weights: Packed) -> None:
+        self.step_seconds = 0.0  # of the latest step, around the compiled code alone
+        self._weights = weights
+        self._lock = fork_safe_lock()
+        self._fork_depth = fork_depth()
+        self._closed = False
+        self._unsettled = False  # from the start of a step until it is done, or cleared away
+        self.reader: Reader | None = None
+        self.workers = Workers(options.threads, pin=options.pin)
+        try:
+            if options.storage != "ram" and weights.backing:
+                self.reader = Reader(weights.backing, self.workers, options.disk_gb_per_second)
+        except BaseException:
+            self.close()
+            raise
+
+    def step(self, program: Program) -> None:
+        """Run one step to its end, or raise."""
+        with self._lock:
+            if self._fork_depth != fork_depth() and not self._closed:
+                self._restart_in_child()
+            if self._unsettled:  # a second Ctrl-C cut `_settle` short, so no counter can be trusted
+                self.close()
+            self.require_open()
+            self._weights.check()
+            with self.workers.pinned():
+                done = self._run(program)
+            self._weights.check()  # a file that changed during the step may have spoilt it
+            if done:
+                return
+            if self.reader and not self._closed:
+                self.reader.raise_error()
+            raise CflowError("This Engine was closed while it was running.")
+
+    def require_open(self) -> None:
+        require(not self._closed, "This Engine is closed. Make a new one.")
+
+    def close(self) -> None:
+        """End the threads. If Ctrl-C cuts this short, another call finishes it."""
+        self._closed = True
+        self.workers.abort()  # ends a step that another thread is running
+        with self._lock:
+            self.workers.close()  # first, since workers write to the reader's pipe
+            if self.reader:
+                self.reader.close()
+
+    def _run(self, program: Program) -> bool:
+        try:
+            self._unsettled = True
+            started = time.perf_counter()
+            done = self.workers.step(program)
+            self.step_seconds = time.perf_counter() - started
+            self._unsettled = not done
+            return done
+        finally:
+            if self._unsettled and not self._closed:
+                self._settle()
+
+    def _settle(self) -> None:
+        """Clear away a step that was cut short, so that the next can run."""
+        self.workers.halt()
+        if self.reader:
+            self.reader.drain()
+        self.workers.recover()
+        self._unsettled = False
+
+    def _restart_in_child(self) -> None:
+        """A forked child has a copy of the engine's memory, but none of its threads."""
+        require(
+            not self.reader,
+            "An Engine that reads from disk cannot be used in a forked process, because its reader "
+            "threads stay in the parent. Make a new Engine in the child.",
+        )
+        self._unsettled = True
+        self._fork_depth = fork_depth()
+        self.workers.start()
+        self._settle()  # another thread may have been in a step at the moment of the fork

@@ -1,0 +1,66 @@
+"""After Ctrl-C an engine gives the right logits or says that it is closed, and it always closes."""
+
+import threading
+import time
+
+import pytest
+
+import cflow
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("storage", ["ram", "disk"])
+def test_a_thousand_interrupts_at_random_moments(run_python, storage, threads):
+    """Each of the four cases has a quarter of them."""
+    program = f"import interrupts; interrupts.check(250, 7, {storage=}, {threads=})"
+    assert run_python(program) == "closed right\n"
+
+
+def test_after_an_interrupt_at_any_one_place_another_thread_can_use_the_engine(run_python):
+    program = """
+        import itertools, threading, time, cflow, interrupts
+        from concurrent.futures import ThreadPoolExecutor
+
+        engine = cflow.Engine(cflow.load("arch2_4_combined"), threads=2, context=8)
+        expected = engine.logits([1])
+        workers = engine._executor.workers
+        for place in itertools.count():
+            workers.halt()
+            while not workers.parked:  # so that the step has to wake the helper
+                time.sleep(0.001)
+            workers.recover()
+            raised, _ = interrupts.interrupt_at_places(lambda: engine.logits([1]), [place])
+            with ThreadPoolExecutor() as other:
+                assert (other.submit(engine.logits, [1]).result() == expected).all()
+            if not raised:
+                break
+        engine.close()
+        print(place > 10, threading.active_count())
+    """
+    assert run_python(program) == "True 1\n"
+
+
+def test_the_emulated_disk_sleeps_precisely_and_close_cancels_it(monkeypatch, shipped):
+    """`time.sleep` is the only timed wait that Windows does not round up."""
+    sleeping, sleep, errors = threading.Event(), time.sleep, []
+
+    def watched(seconds):
+        if threading.current_thread().name.startswith("cflow-reader"):
+            sleeping.set()
+        sleep(seconds)
+
+    def work():
+        with pytest.raises(cflow.CflowError) as caught:
+            engine.logits([1])
+        errors.append(str(caught.value))
+
+    monkeypatch.setattr(time, "sleep", watched)
+    with cflow.Engine(shipped, storage="disk", disk_gb_per_second=1) as engine:
+        engine._executor.reader._disk_free_at = float("inf")  # only cancelling ends this wait
+        caller = threading.Thread(target=work)
+        caller.start()
+        assert sleeping.wait(120)
+    caller.join()
+    assert errors == ["This Engine was closed while it was running."]
+    assert not any(thread.is_alive() for thread in engine._executor.reader.threads)
