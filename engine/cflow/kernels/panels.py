@@ -11,10 +11,7 @@ Each is compiled once for each format, around that format's `unpack`.
 """
 
 import functools
-import hashlib
-import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cflow.kernels.rows import activation_parts
@@ -210,15 +207,9 @@ class Arithmetic(NamedTuple):
 
 
 def variant_of(quant: Quant) -> str:
-    """Make a format's vector code callable from kernels, and return a name for those kernels.
-
-    The compile cache watches only this package's files. So the name holds a hash of the format's
-    file, and a format that is defined elsewhere is compiled again when it is edited.
-    """
+    """Make a format's vector code callable from kernels, and return a name for those kernels."""
     register_helpers()
-    file = Path(inspect.getfile(quant.unpack))
-    source = file.read_bytes() if file.is_file() else quant.unpack.__code__.co_code
-    return f"{quant.name}_{hashlib.sha256(source).hexdigest()[:8]}"
+    return quant.name
 
 
 def named(function: Any, *variant: str) -> Kernel:

@@ -10,13 +10,14 @@ kernel from such helpers calls `register_helpers` first.
 """
 
 import importlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from cflow.host.threads import fork_safe_lock
+
 Vec = Any
 _unregistered: list[Callable[..., Any]] = []
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +30,8 @@ def register_helpers() -> None:
 
     with _lock:
         while _unregistered:
-            vector.helper(_unregistered.pop())
+            vector.helper(_unregistered[0])
+            del _unregistered[0]  # only now, so that Ctrl-C cannot lose one
 
 
 def __getattr__(name: str) -> Any:
