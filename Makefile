@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --prefer-binary --constraint constraints.txt
 
-.PHONY: lab test lessons lint lowest
+.PHONY: lab test test-slow lessons lint lowest
 
 lab: .venv/.lab
 	$(BIN)/cflow-lab $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --ignore=tests/lessons $(ARGS)
+	$(BIN)/python -m pytest --ignore=tests/lessons -m "not slow" $(ARGS)
+
+# These take longer, or need the network or Chromium.
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest --ignore=tests/lessons -m slow $(ARGS)
 
 lessons: .venv/.dev
 	$(BIN)/python -m pytest tests/lessons $(ARGS)

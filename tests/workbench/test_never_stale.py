@@ -112,7 +112,9 @@ def check(settings, page, seen):
         for found in re.findall(pattern, text):
             assert found == value, (settings, pattern, text)
             seen.add(pattern)
-    for prompt, rest in re.findall(r'class="cf-text"[^>]*><b>(.*?)</b>(.*?)</div>', page, re.S):
+    for prompt, rest in re.findall(
+        r'class="cf-text"[^>]*><div><b>(.*?)</b>(.*?)</div>', page, re.S
+    ):
         start, rest = words(story(spec, settings.activations, settings.prompt)), words(rest)
         assert prompt == settings.prompt
         assert rest[: len(start)] == start[: len(rest)]

@@ -34,6 +34,7 @@ from lab import (
 from slow_hub import slow_hub
 
 SPEED = r"[\d,.]+ tokens/s"
+TEMPLATE = "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
 
 
 def test_the_memory_wall_opens_undelayed_and_each_knob_shows(workbench):
@@ -245,6 +246,27 @@ def test_a_scenarios_hint_lasts_only_while_it_is_true(bench, name):
     assert "cf-error" not in markup(bench)
     with pytest.raises(cflow.CflowError, match="memory wall"):
         cflow_lab.Workbench(scenario="wall")
+
+
+def test_a_follow_up_question_continues_the_chat(workbench, shipped):
+    card = dataclasses.replace(shipped.card, chat_template=TEMPLATE)
+    model = cflow.Model(shipped.spec, shipped.weights, shipped.tokenizer, card)
+    bench = workbench(model, prompt="Who is Tim?")
+    box = bench._shown._next_question
+    box.value = MARKUP
+    with cflow.Engine(model, context=4096) as engine:
+        chat = engine.sequence()
+        first, second = (
+            "".join(token.text for token in chat.chat(asked, max_tokens=200))
+            for asked in ("Who is Tim?", MARKUP)
+        )
+    assert " ".join(f"Who is Tim? {first} {MARKUP} {second}".split()) in settled(bench)
+    assert box.value == ""
+    assert MARKUP not in markup(bench)
+    assert MARKUP in settled(bench, top_k=1)  # the same questions, put to the changed model
+    assert MARKUP not in settled(bench, prompt="Who is Sue?")
+    settled(bench, chat=False)
+    assert box.layout.display == "none"
 
 
 def test_an_instruction_model_answers_and_the_answer_stays(workbench, hub_model):

@@ -33,13 +33,13 @@ def view(name: str, model: Any = None, *, claim: int | None = None, **settings: 
     subject = session.shelf.subject(session.shelf.first_settings(model, Settings(), settings))
     made = ALONE[name](session, alone=True)
     if claim is not None and isinstance(made, ScorecardView):
-        made._narrow_to(claim)
-    frame(made, list(made.children), made._click)
+        made.narrow_to(claim)
+    frame(made, list(made.children), made.click)
     replace_earlier(made)
     with session.lock:
-        session.listeners.append(made._redraw)
+        session.listeners.append(made.redraw)
         session.adopt(subject)
-        made._begin_alone()
+        made.begin_alone()
     try:
         made.wait()  # otherwise the next cell would run beside its measurement
     except KeyboardInterrupt:

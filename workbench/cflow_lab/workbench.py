@@ -48,7 +48,7 @@ class Workbench(widgets.VBox):
         self._tabs = titled(widgets.Tab(self._pages), [tab.title for tab in TABS])
         self._tabs.observe(lambda _: self._show_view(), "selected_index")
         columns = widgets.GridBox([self._sidebar, self._tabs]).add_class("cf-layout")
-        frame(self, [self._sidebar.notices, columns], lambda *click: self._shown._click(*click))
+        frame(self, [self._sidebar.notices, columns], lambda *click: self._shown.click(*click))
         replace_earlier(self)
         self._show_view()
         session.listeners.append(self._redraw)
@@ -128,7 +128,7 @@ class Workbench(widgets.VBox):
                         html
                         for name in tab.views
                         if name in self._views
-                        for html in self._views[name]._for_the_report()
+                        for html in self._views[name].for_the_report()
                     ]
                     for tab in TABS
                 }
@@ -167,19 +167,19 @@ class Workbench(widgets.VBox):
             if name not in self._views:
                 view = self._views[name] = page.tab.views[name][1](self._session)
                 if isinstance(view, ShareView):
-                    view._connect(self._state_text, self.load, self.report)
+                    view.connect(self._state_text, self.load, self.report)
                 page.children += (view,)
             self._shown = self._views[name]
             for view in page.children[1:]:
                 show_if(view, view is self._shown)
-            self._shown._redraw()
+            self._shown.redraw()
 
     def _redraw(self, routine: bool) -> None:
         """Only the view in sight is drawn. The browser switches tabs before it tells us, so the
         others have to be marked."""
         self._session.keep_scoring()
-        self._shown._redraw(routine)
+        self._shown.redraw(routine)
         self._sidebar.redraw(routine)
         if self._session.is_opening:
             for view in self._views.values():
-                view._mark_not_current()
+                view.mark_not_current()

@@ -4,23 +4,20 @@ from typing import Any
 
 import cflow
 from cflow.analysis.misses import Misses
-from cflow.errors import require
 from cflow.host.files import bundled_folder
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.quality import window_losses
 from cflow.measure.steps import StepTimer
 from cflow.measure.timeline import Timeline
-from cflow.runtime.text import prompt_ids
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import Results, question
 from cflow_lab.state.scores import Quality, Scores
 from cflow_lab.state.settings import WIRING_KNOBS
-from cflow_lab.state.subject import FIGURE_SETTINGS, TEXT_SETTINGS, Configuration, Subject
+from cflow_lab.state.subject import FIGURE_SETTINGS, Configuration, Subject
 from cflow_lab.state.wall import balanced_disk
 
 # The other settings change no logit.
 LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")
-_PROMPT_TOKENS, _TEXT_TOKENS = 1024, 200
 _QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
 
 
@@ -49,21 +46,6 @@ def quality(subject: Subject, job: Job) -> Quality:
         **writer_options(subject),
     )
     return Quality(tuple((loss.nats, loss.tokens) for loss in losses))
-
-
-@question("Writing", depends_on=(*LOGIT_SETTINGS, *TEXT_SETTINGS))
-def text(subject: Subject, job: Job) -> str:
-    assert subject.writer
-    model, prompt = subject.writer.model, subject.settings.prompt
-    require(prompt.strip(), "The prompt is empty. Type a few words into its box, and press Enter.")
-    ids = prompt_ids(model, prompt, _PROMPT_TOKENS, chat=subject.is_chat)
-    options, context = writer_options(subject), len(ids) + _TEXT_TOKENS
-    with cflow.Engine(model, context=context, progress=job, **options) as engine:
-        tokens = engine.generate(ids, max_tokens=_TEXT_TOKENS, **subject.sampling)
-        for done, token in enumerate(tokens):
-            job.so_far += token.text
-            job(done, _TEXT_TOKENS)
-    return job.so_far
 
 
 @question("Recording a token", timing="paused")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from cflow_lab.live.agenda import Agenda
+from cflow_lab.live.conversation import Conversation
 from cflow_lab.live.incoming import Incoming
 from cflow_lab.live.latest import Latest
 from cflow_lab.live.live_run import LiveRun, starts_quickly
@@ -40,6 +41,7 @@ class Session:
         self.history = History(self.results)
         self.agenda = Agenda(self.results, self.lock, self.changed)
         self.live = LiveRun(self.agenda, self.results)
+        self.chat = Conversation()
         self.incoming = Incoming(
             self.lock,
             progressed=lambda: self.changed(routine=True),
@@ -150,6 +152,7 @@ class Session:
         self.history.move(left, subject)
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
         self.agenda.keep_only(subject.configuration)
+        self.chat.end()
         if starts_quickly(subject):
             self._keep_timing([subject])  # before the views have asked for anything
         self.changed()
@@ -218,6 +221,7 @@ class Session:
             self.closed, self.is_opening = True, False
             self.live.stop()
             self.agenda.keep_only(None)
+            self.chat.end()
             self._opener.submit(None)
             self.incoming.cancel()
             self.subject, self.history.unfinished = None, []

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from cflow_lab.live.latest import EXITING, THREAD_PREFIX, Superseded
 
@@ -28,7 +29,7 @@ class Job:
     cancelled: bool = False
     started_at: float | None = None
     share: float = 0.0
-    so_far: str = ""  # text that is being written
+    so_far: Any = None  # the part of its result that can be shown already
 
     def __call__(self, done: int, total: int) -> None:
         self.share = done / max(total, 1)

@@ -63,7 +63,7 @@ class Configuration:
         """Such as "δd 1, top-k 4", or with `arrows` "δd 0 → 1, top-k 2 → 4"."""
         parts = []
         for name in self.changed_since(earlier):
-            before, after = earlier._words(name), self._words(name)
+            before, after = earlier.words(name), self.words(name)
             if name == "model" and before == after:
                 after += " (another version of its file)"
             label = "model" if name == "model" else DECLARATIONS[name].label
@@ -72,9 +72,9 @@ class Configuration:
 
     @property
     def name(self) -> str:
-        return self.values["model"] or f"{self.values['preset']}, {self._words('size')}"
+        return self.values["model"] or f"{self.values['preset']}, {self.words('size')}"
 
-    def _words(self, name: str) -> str:
+    def words(self, name: str) -> str:
         return self.name if name == "model" else DECLARATIONS[name].words(self.values[name])
 
 

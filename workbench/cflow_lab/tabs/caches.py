@@ -19,6 +19,7 @@ from cflow_lab.figures.markup import heading
 from cflow_lab.figures.tile_map import tile_map_answer
 from cflow_lab.figures.traffic import traffic_answer
 from cflow_lab.live.questions import misses
+from cflow_lab.live.session import Session
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import question
 from cflow_lab.state.subject import Subject
@@ -68,10 +69,10 @@ def _sliders_tile(subject: Subject) -> tuple[int, int]:
     return subject.settings.tile_rows, subject.settings.tile_columns
 
 
-def _papers_matrix_answer(view: View) -> Answer:
-    tile = _sliders_tile(view._subject)
-    tiled = view._session.ask(_papers_matrix, tile)
-    row_major = view._session.ask(_papers_matrix, ROW_MAJOR)
+def _papers_matrix_answer(session: Session) -> Answer:
+    tile = _sliders_tile(session.current)
+    tiled = session.ask(_papers_matrix, tile)
+    row_major = session.ask(_papers_matrix, ROW_MAJOR)
     return figures.papers_matrix_answer(row_major, tiled, tile_name(tile))
 
 
@@ -87,7 +88,7 @@ class TrafficView(View):
 
 class TilesAgainstRowsView(View):
     def _build(self) -> list[Any]:
-        paper = [] if self._alone else [self._panel(lambda: _papers_matrix_answer(self))]
+        paper = [] if self._alone else [self._panel(lambda: _papers_matrix_answer(self._session))]
         return [self._panel(self._answer), *paper]
 
     def _answer(self) -> Answer:
@@ -114,7 +115,7 @@ class MissesView(View):
             self._panel(self._counted, has_data=False),
         ]
         if self._alone:
-            parts.append(self._panel(lambda: _papers_matrix_answer(self), has_data=False))
+            parts.append(self._panel(lambda: _papers_matrix_answer(self._session), has_data=False))
         return parts
 
     def _answer(self) -> Answer:
@@ -149,10 +150,10 @@ class WalkView(View):
 
 class TileMapView(View):
     def _build(self) -> list[Any]:
-        start = button("Simulate and time every tile shape", self._begin_alone)
+        start = button("Simulate and time every tile shape", self.begin_alone)
         return [self._panel(self._answer), start]
 
-    def _begin_alone(self) -> None:
+    def begin_alone(self) -> None:
         self._session.run(_tile_grid)
 
     def _answer(self) -> Content:

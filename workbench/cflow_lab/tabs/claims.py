@@ -43,7 +43,7 @@ class ScorecardView(View):
         status = self._panel(lambda: self._status(_claims.key(self._subject.configuration)))
         return [self._buttons, status, self._panel(self._answer)]
 
-    def _narrow_to(self, number: int) -> None:
+    def narrow_to(self, number: int) -> None:
         self._number = check_int("claim", number, 1, len(recorded("claims")["claims"]))
         show_if(self._buttons, False)
 

@@ -17,13 +17,14 @@ from cflow_lab.figures.markup import count_text, counted, escape
 from cflow_lab.figures.node import node_details
 from cflow_lab.figures.speed import live_chart
 from cflow_lab.live import questions
+from cflow_lab.live.conversation import text
 from cflow_lab.live.decoder import SAMPLE_SECONDS
 from cflow_lab.live.session import NotYet
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import LIVE, question
 from cflow_lab.state.scores import Scores
 from cflow_lab.state.subject import Subject
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import Content, View
 
@@ -58,7 +59,7 @@ class DagView(View):
 
     def _zoom_by(self, factor: float) -> None:
         self._zoom = int(min(max(self._zoom * factor, 1), _MOST_ZOOM))
-        self._redraw()
+        self.redraw()
 
     def _dag(self) -> Answer:
         subject = self._subject
@@ -98,8 +99,15 @@ class Overview(DagView):
         figures = self._panel(self._figures, live=True).add_class("cf-figures")
         the_dag = super()._build()
         chart = self._panel(self._chart, live=True).add_class("cf-live")
-        text = self._panel(self._text).add_class("cf-story")
-        return [figures, *the_dag, widgets.GridBox([chart, text]).add_class("cf-bottom")]
+        self._topic: object = None
+        self._follow_ups: tuple[str, ...] = ()
+        self._next_question = widgets.Text(
+            placeholder="Ask a follow-up question", continuous_update=False
+        )
+        self._next_question.add_class("cf-follow-up")
+        self._next_question.observe(lambda change: self._follow_up(change.new), "value")
+        story = widgets.VBox([self._panel(self._text), self._next_question])
+        return [figures, *the_dag, widgets.GridBox([chart, story]).add_class("cf-bottom")]
 
     def _figures(self) -> Answer:
         session = self._session
@@ -195,21 +203,56 @@ class Overview(DagView):
         subject = self._subject
         if not subject.writer:
             return _waiting("There is no text: this model has random weights or no tokenizer.")
-        try:
-            text = self._session.ask(questions.text) or " (The model wrote nothing.)"
-        except NotYet as missing:
-            entry = self._session.agenda.pending.get(missing.key)
-            if not entry or not entry.job.so_far:
-                raise
-            text = entry.job.so_far
+        asked = [subject.settings.prompt, *self._follow_ups]
+        replies, status = self._replies()
         gap = "\n" if subject.is_chat else ""
-        story = f"<b>{escape(subject.settings.prompt)}</b>{gap}{escape(text)}"
+        turns = [
+            f"<b>{escape(words)}</b>{gap}{escape(reply or ' (The model wrote nothing.)')}"
+            for words, reply in zip(asked, replies, strict=False)
+        ]
+        story = "\n".join(turns) + status
         caption = f"Written by {'the small trained' if subject.writer.checkpoint else 'this'} model"
-        return Answer("", caption, table_html=f'<div class="cf-text" tabindex="0">{story}</div>')
+        look = "cf-text cf-chat" if self._follow_ups else "cf-text"
+        html = f'<div class="{look}" tabindex="0"><div>{story}</div></div>'
+        return Answer("", caption, table_html=html)
+
+    def _replies(self) -> tuple[list[str], str]:
+        """As many as there are so far, and how the last one stands."""
+        session, now = self._session, self._subject.configuration
+        try:
+            return session.ask(text, session.chat, *self._follow_ups), ""
+        except NotYet as missing:
+            pending = session.agenda.pending.get(missing.key)
+            if pending and pending.job.so_far:
+                return pending.job.so_far, ""
+            if not self._follow_ups:
+                raise
+            earlier = session.results.get(text, now, session.chat, *self._follow_ups[:-1])
+            return earlier or [], self._status(missing.key)
+
+    def _follow_up(self, words: str) -> None:
+        with self._session.lock:
+            if words.strip():
+                failures = self._session.agenda.failures
+                if any(key.question is text for key in failures):  # it replaces one that failed
+                    self._follow_ups = self._follow_ups[:-1]
+                    self._session.agenda.forget(text)
+                self._follow_ups += (words,)
+                self._next_question.value = ""
+                self.redraw()
+
+    def _update_controls(self) -> None:
+        """The same questions are put again when a knob moves, but not after another first one."""
+        super()._update_controls()
+        subject = self._subject
+        topic = subject.settings.model, subject.settings.prompt, subject.is_chat
+        if topic != self._topic:
+            self._topic, self._follow_ups = topic, ()
+        show_if(self._next_question, subject.is_chat)
 
 
-def _waiting(text: str) -> str:
-    return f'<p class="cf-waiting">{escape(text)}</p>'
+def _waiting(words: str) -> str:
+    return f'<p class="cf-waiting">{escape(words)}</p>'
 
 
 TAB = Tab("Overview", {"overview": ("", Overview)}, only_alone={"dag": DagView})

@@ -145,7 +145,7 @@ class CompareView(View):
             self._session.agenda.forget(_comparison)
             self._pin.subject = None
             self._pin = _Pin(self._session.subject)
-            self._redraw()
+            self.redraw()
 
     def _run(self) -> None:
         def keep(timing: Timing) -> None:
@@ -206,7 +206,7 @@ class ShareView(View):
         self._buttons = widgets.HBox(layout={"flex_flow": "row wrap"})
         return [self._buttons, self._message, self._panel(self._answer)]
 
-    def _connect(
+    def connect(
         self, state: Callable[[], str], load: Callable[[Path], None], report: Callable[[], str]
     ) -> None:
         self._load = load

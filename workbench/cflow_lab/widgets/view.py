@@ -100,7 +100,7 @@ class View(widgets.VBox):
     def _clicked(self, verb: str, argument: str) -> None:
         """Something in one of its drawings was clicked."""
 
-    def _begin_alone(self) -> None:
+    def begin_alone(self) -> None:
         """Alone, a view that measures does so without waiting for its button."""
 
     # What a view uses
@@ -136,16 +136,16 @@ class View(widgets.VBox):
 
     def _redraw_on_change(self, *controls: Any) -> None:
         for control in controls:
-            control.observe(lambda _: self._redraw(), "value")
+            control.observe(lambda _: self.redraw(), "value")
 
     # What the workbench calls
 
-    def _redraw(self, routine: bool = False) -> None:
+    def redraw(self, routine: bool = False) -> None:
         with self._session.lock:
             if self._session.closed or self._session.subject is None:
                 return
             if self._session.is_opening:
-                self._mark_not_current()
+                self.mark_not_current()
                 return
             if not routine:
                 self._update_controls()
@@ -155,11 +155,11 @@ class View(widgets.VBox):
                     panel.value = content if isinstance(content, str) else content.html()
                     panel.remove_class(NOT_CURRENT)
 
-    def _mark_not_current(self) -> None:
+    def mark_not_current(self) -> None:
         for panel in self._panels:
             panel.add_class(NOT_CURRENT)
 
-    def _click(self, verb: str, argument: str) -> None:
+    def click(self, verb: str, argument: str) -> None:
         with self._session.lock:
             agenda = self._session.agenda
             keys = [
@@ -173,7 +173,7 @@ class View(widgets.VBox):
                 self._clicked(verb, argument)
             self._session.changed()
 
-    def _for_the_report(self) -> list[str]:
+    def for_the_report(self) -> list[str]:
         """Its answers, and why any is missing. Drawing also asks for the results that it lacks."""
         contents = map(self._content, self._panels)
         return [c if isinstance(c, str) else c.html() for c in contents if type(c) is not str]
