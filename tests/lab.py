@@ -4,6 +4,7 @@ import html
 import re
 import threading
 import time
+from contextlib import nullcontext
 
 import ipywidgets
 
@@ -23,13 +24,15 @@ def until(condition):
 
 def markup(widget):
     """The HTML of all that is not marked as belonging to earlier settings."""
-    return " ".join(
-        w.value
-        for w in descendants(widget)
-        if isinstance(w, ipywidgets.HTML)
-        and not w.value.startswith("<style")
-        and NOT_CURRENT not in w._dom_classes
-    )
+    session = getattr(widget, "_session", None)
+    with session.lock if session else nullcontext():  # so that no redraw is half done
+        return " ".join(
+            w.value
+            for w in descendants(widget)
+            if isinstance(w, ipywidgets.HTML)
+            and not w.value.startswith("<style")
+            and NOT_CURRENT not in w._dom_classes
+        )
 
 
 def words(source):
