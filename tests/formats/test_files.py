@@ -271,6 +271,6 @@ def test_checksums_only_add_keys_that_older_readers_ignore(tmp_path):
     cflow.save(cflow.load(FIXTURES / "version1.safetensors"), tmp_path / "new.safetensors")
     old_header, old_tensors = contents(FIXTURES / "version1.safetensors")
     header, tensors = contents(tmp_path / "new.safetensors")
-    assert header.keys() - old_header.keys() == {"checksums", "header_checksum"}
+    assert header.keys() - old_header.keys() == {"checksums", "header_checksum", "wiring"}
     assert header["version"] == 1
     np.testing.assert_equal(tensors, old_tensors)
