@@ -25,7 +25,7 @@ from cflow.weights.model import Model
 
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
-_GROUP_SAVING = 0.6  # the share of its arithmetic that a row still costs when four share a tile
+_GROUP_SAVING = 0.6  # the share of its arithmetic that a token costs when four share a tile
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,9 @@ def _own_work(task: Task, tokens: int, position: int) -> Work | None:
     return work(task.operands, tokens, position) if work else None
 
 
-def row_cost(rows: int) -> float:
-    """The arithmetic of so many rows, in rows that go alone."""
-    return rows * (_GROUP_SAVING if rows >= GROUP else 1)
+def batch_cost(tokens: int) -> float:
+    """The arithmetic of a step of so many tokens, where a token alone costs 1."""
+    return tokens * (_GROUP_SAVING if tokens >= GROUP else 1)
 
 
 def overlapped(arithmetic: float, moving: float) -> float:
@@ -187,7 +187,7 @@ class _Player:
         return now + speeds.step_seconds, busy
 
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
-        op, speeds, rows = task.operands, self.speeds, self.plan.rows
+        op, speeds, tokens = task.operands, self.speeds, self.plan.rows
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set
         if isinstance(op, Matvec):
@@ -195,17 +195,17 @@ class _Player:
             activations = self.plan.options.activations
             rate = kernel_gb_per_second(speeds, task.quant, activations, row_major)
             size: float = task.weight_bytes
-            work = row_cost(rows) if op.group_kernel and not op.slots else rows
+            work = batch_cost(tokens) if op.group_kernel and not op.slots else tokens
             arithmetic = work * size / (1e9 * rate)
-            if op.slots:  # a given expert comes round only now and then, and rows choose apart
+            if op.slots:  # an expert is read only now and then, and each token chooses its own
                 experts, top_k = self._experts(task)
                 working_set *= experts / top_k
-                size *= experts * (1 - (1 - top_k / experts) ** rows) / top_k
-        elif own := _own_work(task, rows, self.position):
+                size *= experts * (1 - (1 - top_k / experts) ** tokens) / top_k
+        elif own := _own_work(task, tokens, self.position):
             size = own.read_bytes
             arithmetic = speeds.scan_seconds * own.multiplies  # as timed in attention
         else:
-            return speeds.small_task_seconds * rows / pieces
+            return speeds.small_task_seconds * tokens / pieces
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
         return speeds.small_task_seconds + overlapped(arithmetic / core_share, moving) / pieces
 

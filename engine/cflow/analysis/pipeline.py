@@ -8,14 +8,21 @@ all stages busy takes p batches in flight, so a stage's KV cache does not shrink
 
 from typing import Any
 
-from cflow.analysis.cost import Prediction, kernel_name, kv_bytes, memory_rate, overlapped, row_cost
+from cflow.analysis.cost import (
+    Prediction,
+    batch_cost,
+    kernel_name,
+    kv_bytes,
+    memory_rate,
+    overlapped,
+)
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.errors import check_int
 from cflow.host.machine import Machine
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import Model
 
-_HOP_SECONDS = 1e-6  # for a row of activations to reach the next socket
+_HOP_SECONDS = 1e-6  # for a token's activations to reach the next socket
 
 
 def predict_pipeline(
@@ -39,7 +46,7 @@ def predict_pipeline(
     kernel = kernel_name(
         subject.quant.split("+")[-1], plan.options.activations, isinstance(plan.options.tile, str)
     )
-    arithmetic = row_cost(batch) * weights / (1e9 * speeds.kernel_gb_per_second[kernel])
+    arithmetic = batch_cost(batch) * weights / (1e9 * speeds.kernel_gb_per_second[kernel])
     arithmetic += speeds.scan_seconds * cached / stages / plan.options.kv_bytes
     work = overlapped(arithmetic, moving) / cores
     steps = len({(task.node, task.operator) for task in plan.tasks}) / stages

@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from cflow.runtime.options import Options
 
 _SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
-_ROW_MAJOR_BAND = 32  # rows that serve every row of a step before the walk moves on
+_ROW_MAJOR_BAND = 32  # rows that serve every token of a step before the next are read
 
 
 @dataclass
 class Buffer:
-    """A slot of a ring, with a row for each row of the step."""
+    """A slot of a ring. It holds a vector for each token of the step, `stride` bytes apart."""
 
     ring: Hashable
     ref: Ref
@@ -84,8 +84,8 @@ def geometry(entry: Entry, tile: Tile) -> dict[str, int]:
 def inner_kernels(
     quant: str, options: Options, row_major: bool
 ) -> tuple[Kernel, Kernel | None, Kernel | None]:
-    """The loop for one row of activations. Then those for a group of rows and for twin tiles, where
-    they apply."""
+    """The loop for one token. Then those for a group of tokens and for twin tiles, where they
+    apply."""
     activations = QUANTS[quant].activations(options.activations)
     if row_major:
         return row_major_kernel(quant, activations), None, None
@@ -123,7 +123,8 @@ class Emitter:
         )
 
     def floats(self, width: int, copies: int = 1) -> Buffer:
-        # The spare bytes take a vector that starts at the last value, and keep rows off one set.
+        # The spare bytes let a kernel load a whole vector from the last value on. They also keep
+        # the stride from being a power of two, which would put every token in one cache set.
         return self.buffer(("floats", width), F32 * round_up(width, BLOCK) + 3 * LINE_BYTES, copies)
 
     def activations(self, width: int, copies: int = 1) -> Buffer:
@@ -165,7 +166,7 @@ class Emitter:
         quant: str = "",
         fetch: Fetch | None = None,
     ) -> int:
-        """Add a task. By default it is split by rows, and waits for the writers of what it
+        """Add a task. By default it is split by tokens, and waits for the writers of what it
         reads."""
         reads = list(reads)
         workers = workers or self.workers()
@@ -230,7 +231,7 @@ class Emitter:
         single, grouped, twin = inner_kernels(
             entry.quant, self.options, isinstance(plan.layout.tile, str)
         )
-        if plan.rows > 1:  # with several rows to serve, memory is not the limit
+        if plan.rows > 1:  # with several tokens to serve, memory is not the limit
             twin = None
         streams = 2 if twin else 1  # a shard holds a run of bands for each
         work_bytes, band_rows = size * plan.rows // streams, shape["tile_rows"] * streams

@@ -73,20 +73,20 @@ class Task:
     waits: tuple[int, ...]
     workers: range  # who may run it
     owners: range  # who its shards are dealt to; empty if it goes to whoever is free first
-    weight_bytes: int = 0  # streamed for one row
+    weight_bytes: int = 0  # streamed for one token
     quant: str = ""  # the format of those weights
     fetch: Fetch | None = None
 
 
 @dataclass(frozen=True)
 class Port:
-    """Where a step's rows go in and where their results come out."""
+    """Where a step's tokens go in and where their results come out."""
 
     step: Ref
     logits: Ref
     logits_stride: int
     vocab_size: int
-    chosen: dict[str, tuple[Ref, int]]  # experts node -> ([row, top_k] of expert indices, top_k)
+    chosen: dict[str, tuple[Ref, int]]  # experts node -> ([token, top_k] of experts, top_k)
     final: Ref  # the residual stream that the head reads
     final_stride: int
 
@@ -95,7 +95,7 @@ class Port:
 class Plan:
     layout: Layout
     options: Options
-    rows: int  # the most that a step can take through one port
+    rows: int  # the most tokens that a step can take through one port
     keep_all: bool = False  # no buffer is reused, so every value can be looked at after a step
     tasks: list[Task] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
