@@ -1,5 +1,6 @@
 """`Engine`: the public face of the runtime."""
 
+import difflib
 import inspect
 import weakref
 from collections import abc
@@ -9,17 +10,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from cflow.errors import check_callback, check_choice, require
+from cflow.errors import CflowError, brief, check_callback, require
 from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall, Token
-from cflow.runtime.options import DEFAULT_CONTEXT, Options
+from cflow.runtime.options import OPTIONS, Options
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.text import Messages, Prompt, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
-from cflow.weights.tiles import Tile
+
+ENGINE_OPTIONS = (*OPTIONS, "progress")
 
 
 def options_for(model: Model, **given: Any) -> Options:
@@ -35,45 +37,11 @@ class Engine:
     `tile="row_major"` by rounding.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        *,
-        threads: int | None = None,
-        tile: Tile = "stored",
-        activations: str | None = None,
-        schedule: str = "dataflow",
-        storage: str = "ram",
-        stream: str = "experts",
-        disk_gb_per_second: float | None = None,
-        context: int = DEFAULT_CONTEXT,
-        sequences: int = 1,
-        prefetch_bytes: int | None = None,
-        read_streams: int | None = None,
-        pin: bool = False,
-        ternary_kernel: str = "multiply",
-        kv_layout: str = "blocks",
-        progress: Progress | None = None,
-    ) -> None:
-        self._options = options_for(
-            model,
-            threads=threads,
-            tile=tile,
-            activations=activations,
-            schedule=schedule,
-            storage=storage,
-            stream=stream,
-            disk_gb_per_second=disk_gb_per_second,
-            context=context,
-            sequences=sequences,
-            prefetch_bytes=prefetch_bytes,
-            read_streams=read_streams,
-            pin=pin,
-            ternary_kernel=ternary_kernel,
-            kv_layout=kv_layout,
-        )
-        self._model = model
+    def __init__(self, model: Model, *, progress: Progress | None = None, **options: Any) -> None:
+        check_engine_options(options)
         check_callback("progress", progress)
+        self._options = options_for(model, **options)
+        self._model = model
         self._executor = Executor(model, self._options, progress)
         self._slots = Slots(self._executor)
         # Sequences and generators hold the slots too, so the threads last as long as any of them.
@@ -234,18 +202,40 @@ class Engine:
 
 def check_engine_options(options: Mapping[str, Any]) -> None:
     for name in options:
-        check_choice("An Engine option", name, ENGINE_OPTIONS)
+        if name not in ENGINE_OPTIONS:
+            near = difflib.get_close_matches(str(name)[:100], ENGINE_OPTIONS, 1)
+            raise CflowError(
+                f"An Engine option must be one of {', '.join(ENGINE_OPTIONS)}, not {brief(name)}."
+                + (f" Did you mean {near[0]!r}?" if near else "")
+            )
 
 
 def engine_with(model: Model, options: Mapping[str, Any]) -> Engine:
-    """For functions that pass options on: a misspelt one is the user's error, not a TypeError."""
+    """For a user's dictionary of options, whose keys may not even be valid keywords."""
     check_engine_options(options)
     return Engine(model, **options)
 
 
-ENGINE_OPTIONS = tuple(inspect.signature(Engine).parameters)[1:]
-
-
 def options_of(engine: Engine) -> dict[str, Any]:
     """The keywords that would make it again, with every default filled in."""
-    return {name: value for name, value in vars(engine.options).items() if name in ENGINE_OPTIONS}
+    return {name: getattr(engine.options, name) for name in OPTIONS}
+
+
+def _show_options_in_help() -> None:
+    """Spell `**options` out in the Engine's signature and docstring, for help() and Jupyter."""
+    signature = inspect.signature(Engine.__init__)
+    this, model, progress, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
+        for name, option in OPTIONS.items()
+    ]
+    spelt_out = signature.replace(parameters=[this, model, *keywords, progress])
+    Engine.__init__.__signature__ = spelt_out  # type: ignore[attr-defined]
+    parts = [inspect.getdoc(Engine) or ""]
+    for title, study in (("Options:", False), ("Options for single studies:", True)):
+        lines = [f"    {name}: {o.help}" for name, o in OPTIONS.items() if o.study == study]
+        parts.append("\n".join([title, *lines]))
+    Engine.__doc__ = "\n\n".join(parts)
+
+
+_show_options_in_help()

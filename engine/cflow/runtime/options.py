@@ -1,6 +1,10 @@
-"""The runtime's knobs, checked once."""
+"""The Engine's options. Each is declared once, as a field of `Options`.
 
-from dataclasses import dataclass, field
+Its keyword, its check, its line in `help(Engine)`, its flag and its sweep key all follow from that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
@@ -31,46 +35,68 @@ def kv_value_bytes(quant: str) -> int:
     return 4 if quant == "f32" else 2
 
 
+@dataclass(frozen=True)
+class Option:
+    default: Any  # None usually means that `Options.resolve` chooses
+    # The choices, a range of whole numbers, or a function that checks a value and returns it
+    values: tuple[Any, ...] | range | Callable[[Any], Any]
+    help: str
+    study: bool  # it exists for one study, and is listed apart
+
+    def checked(self, name: str, value: Any) -> Any:
+        if isinstance(self.values, range):
+            return check_int(name, value, self.values[0], self.values[-1])
+        if isinstance(self.values, tuple):
+            check_choice(name, value, self.values)
+            return value
+        return self.values(value)
+
+
+def option(default: Any, values: Any, help: str, *, study: bool = False) -> Any:
+    return field(default=default, metadata={"option": Option(default, values, help, study)})
+
+
+def _between(low: int, high: int) -> range:
+    return range(low, high + 1)
+
+
+def _check_disk_speed(value: object) -> object:
+    if value is not None:
+        check_number("disk_gb_per_second", value, 1e-4)
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    threads: int
-    tile: Tile
-    activations: str
-    kv_bytes: int  # of one cached value
-    schedule: str = "dataflow"
-    storage: str = "ram"
-    stream: str = "experts"
-    disk_gb_per_second: float | None = None
-    context: int = DEFAULT_CONTEXT
-    sequences: int = 1
-    prefetch_bytes: int = field(default_factory=default_prefetch_bytes)
-    read_streams: int = 1
-    pin: bool = False
-    ternary_kernel: str = "multiply"
-    kv_layout: str = "blocks"
+    """Made by `resolve`, so every value is filled in and checked."""
+
+    kv_bytes: int  # of one cached value. It follows from the weights, and is not an option
+
+    threads: int = option(None, _between(1, MAX_THREADS), "how many workers compute a step")
+    tile: Tile = option("stored", check_tile, "rows and columns, or row_major")  # noqa: RUF009
+    activations: str = option(None, ACTIVATIONS, "how a matrix's input is stored")
+    schedule: str = option("dataflow", SCHEDULES, "when a worker may start a task")
+    storage: str = option("ram", STORAGES, "where the weights are kept")
+    stream: str = option("experts", ("experts", "all"), "which weights come from the disk")
+    disk_gb_per_second: float | None = option(None, _check_disk_speed, "an emulated cap")
+    context: int = option(DEFAULT_CONTEXT, _between(1, 1 << 24), "the most tokens in a sequence")
+    sequences: int = option(1, _between(1, 64), "how many sequences can run at once")
+    prefetch_bytes: int = option(None, _between(0, 1 << 24), "how far to prefetch; 0 turns it off")
+    read_streams: int = option(None, _between(1, 2), "how many bands of tiles are read at a time")
+    pin: bool = option(False, (True, False), "hold each worker on one core")
+
+    ternary_kernel: str = option(
+        "multiply", ("multiply", "lookup"), "how ternary weights are applied", study=True
+    )
+    kv_layout: str = option(
+        "blocks", ("blocks", "strided"), "how the KV cache is laid out", study=True
+    )
 
     def __post_init__(self) -> None:
         use_plain_numbers(self)
-        check_int("threads", self.threads, 1, MAX_THREADS)
-        check_int("context", self.context, 1, 1 << 24)
-        check_int("sequences", self.sequences, 1, 64)
-        check_int("prefetch_bytes", self.prefetch_bytes, 0, 1 << 24)
-        check_int("read_streams", self.read_streams, 1, 2)
-        object.__setattr__(self, "tile", check_tile(self.tile))
-        check_choice("activations", self.activations, ACTIVATIONS)
-        check_choice("schedule", self.schedule, SCHEDULES)
-        check_choice("storage", self.storage, STORAGES)
-        check_choice("stream", self.stream, ("experts", "all"))
-        check_choice("ternary_kernel", self.ternary_kernel, ("multiply", "lookup"))
-        check_choice("kv_layout", self.kv_layout, ("blocks", "strided"))
-        check_choice("pin", self.pin, (True, False))
-        if self.disk_gb_per_second is not None:
-            check_number("disk_gb_per_second", self.disk_gb_per_second, 1e-4)
-        require(
-            self.ternary_kernel != "lookup"
-            or (self.activations == "int8" and not isinstance(self.tile, str)),
-            "The lookup kernel needs tiles and int8 activations. Leave ternary_kernel out.",
-        )
+        for name, declared in OPTIONS.items():
+            object.__setattr__(self, name, declared.checked(name, getattr(self, name)))
+        self._check_studies()
         require(
             self.storage != "ram" or (self.stream == "experts" and not self.disk_gb_per_second),
             "stream and disk_gb_per_second apply only to the disk. Add storage='disk'.",
@@ -94,9 +120,28 @@ class Options:
             max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),
         )
         chosen.setdefault("activations", "f32" if quant == "f32" else "int8")
+        chosen.setdefault("prefetch_bytes", default_prefetch_bytes())
         chosen.setdefault("read_streams", default_read_streams(chosen["activations"]))
         require(
             quant != "f32" or chosen["activations"] != "int8",
             "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
         )
         return cls(kv_bytes=kv_value_bytes(quant), **chosen)
+
+    # The rest serves the studies of related designs, and can be skipped on a first reading.
+
+    @property
+    def batch_ports(self) -> int:
+        """The decoupled schedule splits a batch in two groups, so that some workers can compute
+        one group's attention while the others multiply the other group by the weights."""
+        return 2 if self.schedule == "decoupled" and self.threads > 1 else 1
+
+    def _check_studies(self) -> None:
+        require(
+            self.ternary_kernel != "lookup"
+            or (self.activations == "int8" and not isinstance(self.tile, str)),
+            "The lookup kernel needs tiles and int8 activations. Leave ternary_kernel out.",
+        )
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}

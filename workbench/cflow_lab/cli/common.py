@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from cflow.formats.loading import model_named
 from cflow.model.hyperparameters import ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.quants.formats import QUANTS
-from cflow.runtime.options import ACTIVATIONS, SCHEDULES, STORAGES
+from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import ROW_MAJOR, Tile
@@ -21,17 +21,6 @@ Arguments = argparse.Namespace
 MODEL_HELP = (
     "a shipped checkpoint's name, a hub id, a folder, a .cflow, .vflow, .gguf or .safetensors, "
     "or a config.json"
-)
-_ENGINE_FLAGS = (
-    "threads",
-    "tile",
-    "activations",
-    "schedule",
-    "storage",
-    "stream",
-    "disk_gb_per_second",
-    "prefetch_bytes",
-    "read_streams",
 )
 
 
@@ -67,17 +56,27 @@ def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> N
     group.add_argument("--top-k", type=int, metavar="N", help="experts per token")
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the engine")
-    group.add_argument("--threads", type=int, metavar="N")
-    group.add_argument("--tile", type=parse_tile, help="such as 128x256, or row_major")
-    group.add_argument("--activations", choices=ACTIVATIONS)
-    group.add_argument("--schedule", choices=SCHEDULES)
-    group.add_argument("--storage", choices=STORAGES)
-    group.add_argument("--stream", choices=("experts", "all"), help="what comes from disk")
-    group.add_argument("--disk-gb-per-second", type=float, metavar="RATE", help="an emulated cap")
-    group.add_argument("--prefetch-bytes", type=int, metavar="N", help="0 turns prefetching off")
-    group.add_argument("--read-streams", type=int, choices=(1, 2), help="bands read at a time")
+def add_engine_flags(parser: argparse.ArgumentParser, *, without: Collection[str] = ()) -> None:
+    """A flag for each of the Engine's options, except those that the command sets itself."""
+    main = parser.add_argument_group("the engine")
+    studies = parser.add_argument_group("the engine, for single studies")
+    for name, option in OPTIONS.items():
+        if name not in without:
+            flag = f"--{name.replace('_', '-')}"
+            group = studies if option.study else main
+            group.add_argument(flag, default=None, help=option.help, **_parsing(name, option))
+
+
+def _parsing(name: str, option: Option) -> dict[str, Any]:
+    if name == "tile":
+        return {"type": parse_tile, "metavar": "128x256"}
+    if isinstance(option.default, bool):
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(option.values, tuple):
+        return {"type": type(option.values[0]), "choices": option.values}
+    if isinstance(option.values, range):
+        return {"type": int, "metavar": "N"}
+    return {"type": float, "metavar": "NUMBER"}
 
 
 def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:
@@ -90,7 +89,7 @@ def model_of(given: Arguments) -> Model:
 
 
 def engine_options(given: Arguments) -> dict[str, Any]:
-    return chosen(given, _ENGINE_FLAGS)
+    return chosen(given, (name for name in OPTIONS if name in given))
 
 
 def print_json(data: Any) -> None:

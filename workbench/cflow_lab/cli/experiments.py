@@ -47,10 +47,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--tokens", type=int, metavar="N", help="in a round (default: 128)")
     parser.add_argument("--depth", type=int, metavar="N", help="tokens already in the context")
     parser.add_argument("--prefill", action="store_true", help="read the tokens as one prompt")
-    parser.add_argument("--sequences", type=int, metavar="N", help="decode this many at once")
     parser.add_argument("--rounds", type=int, metavar="N")
     parser.add_argument("--json", action="store_true")
-    add_engine_flags(parser)
+    add_engine_flags(parser, without=["context"])
 
     parser = command(commands, "tune", tune)
     parser.add_argument(
@@ -87,7 +86,7 @@ def add_commands(commands: Any) -> None:
 
 def bench(given: Arguments) -> None:
     """Time a model beside this computer's memory roof."""
-    work = chosen(given, ["against", "tokens", "depth", "prefill", "sequences", "rounds"])
+    work = chosen(given, ["against", "tokens", "depth", "prefill", "rounds"])
     result = cflow.bench(model_of(given), **work, **engine_options(given))
     _show(given, result, result.to_json())
 

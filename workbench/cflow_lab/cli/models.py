@@ -1,9 +1,11 @@
-"""Commands on one model: generate, convert, inspect, perplexity and train."""
+"""Commands on one model: generate, chat, convert, inspect, perplexity and train."""
 
 import dataclasses
 import os
 import sys
 from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import cflow
@@ -12,7 +14,7 @@ from cflow.formats.container import MAGIC, open_container
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path, check_writable
 from cflow.training.settings import Settings, TrainingStep
-from cflow.weights.model import TRAINED
+from cflow.weights.model import TRAINED, Model
 from cflow.weights.tiles import tile_name
 from cflow_lab.cli.common import (
     MODEL_HELP,
@@ -29,11 +31,13 @@ from cflow_lab.cli.common import (
 )
 from cflow_lab.state.settings import WIRING_KNOBS
 
+_SAMPLING = ("max_tokens", "temperature", "top_p", "seed")
 _TEXT_HELP = "a .txt (documents may end in <|endoftext|>) or a .jsonl"
 
 
 def add_commands(commands: Any) -> None:
     _generate_flags(command(commands, "generate", generate))
+    _chat_flags(command(commands, "chat", chat))
     _convert_flags(command(commands, "convert", convert))
     command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
     _perplexity_flags(command(commands, "perplexity", perplexity))
@@ -48,12 +52,21 @@ def _generate_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="put the prompt in the model's chat template"
     )
+    _sampling_flags(parser)
+
+
+def _chat_flags(parser: ArgumentParser) -> None:
+    add_model_flags(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system message to begin with")
+    _sampling_flags(parser)
+
+
+def _sampling_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=int, default=200, metavar="N")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy (default: 0.7)")
     parser.add_argument("--top-p", type=float, default=0.9)
     parser.add_argument("--seed", type=int)
-    parser.add_argument("--context", type=int, metavar="N")
-    add_engine_flags(parser)
+    add_engine_flags(parser, without=["sequences"])
 
 
 def _convert_flags(parser: ArgumentParser) -> None:
@@ -75,7 +88,7 @@ def _perplexity_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--max-tokens", type=int, metavar="N")
     parser.add_argument("--json", action="store_true")
-    add_engine_flags(parser)
+    add_engine_flags(parser, without=["context", "sequences"])
 
 
 def _train_flags(parser: ArgumentParser) -> None:
@@ -111,23 +124,52 @@ def generate(given: Arguments) -> None:
             "This model has no tokenizer. Give token ids, as in --prompt '1 2 3'.",
         )
         prompt = list(map(int, words))
-    if model.origin != TRAINED:
-        print(f"Note: the weights are {model.origin}.", file=sys.stderr)
-    with progress_bar("Laying out the weights", "B", delay_seconds=2) as progress:
-        engine = cflow.Engine(
-            model, progress=progress, **engine_options(given), **chosen(given, ["context"])
-        )
-    with engine:
-        if given.storage not in (None, "ram"):
-            print(f"Note: weights come by {engine.storage_mode}.", file=sys.stderr)
-        tokens = engine.generate(
-            prompt, **chosen(given, ["max_tokens", "temperature", "top_p", "seed", "chat"])
-        )
+    with _start_engine(model, given) as engine:
+        tokens = engine.generate(prompt, chat=given.chat, **chosen(given, _SAMPLING))
         if not given.chat:
             print(given.prompt, end="")
         for token in tokens:
             print(token.text if model.tokenizer else f" {token.id}", end="", flush=True)
         print()
+
+
+def chat(given: Arguments) -> None:
+    """Talk to a model, one message a line. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
+    model = model_of(given)
+    require(
+        model.card.chat_template,
+        f"{model.spec.name} has no chat template. Use `cflow-lab generate`, or a chat model such "
+        "as HuggingFaceTB/SmolLM2-135M-Instruct.",
+    )
+    opening = [{"role": "system", "content": given.system}] if given.system else []
+    with _start_engine(model, given) as engine:
+        sequence = engine.sequence()
+        for line in _typed_lines():
+            messages = [*opening, {"role": "user", "content": line}]
+            opening = []
+            reply = sequence.chat(messages, **chosen(given, _SAMPLING))
+            with suppress(KeyboardInterrupt):
+                for token in reply:
+                    print(token.text, end="", flush=True)
+            print(flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    """The lines of standard input that are not blank."""
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+
+
+def _start_engine(model: Model, given: Arguments) -> cflow.Engine:
+    if model.origin != TRAINED:
+        print(f"Note: the weights are {model.origin}.", file=sys.stderr)
+    with progress_bar("Laying out the weights", "B", delay_seconds=2) as progress:
+        engine = cflow.Engine(model, progress=progress, **engine_options(given))
+    if given.storage not in (None, "ram"):
+        print(f"Note: weights come by {engine.storage_mode}.", file=sys.stderr)
+    return engine
 
 
 def convert(given: Arguments) -> None:
@@ -183,7 +225,7 @@ def perplexity(given: Arguments) -> None:
             model,
             given.text,
             progress=progress,
-            **chosen(given, ["context", "max_tokens"]),
+            **chosen(given, ["max_tokens"]),
             **engine_options(given),
         )
     if given.json:

@@ -1,0 +1,31 @@
+"""`cflow-lab chat`, with its messages piped in."""
+
+import dataclasses
+import io
+
+import cflow
+from cflow_lab.cli import main
+
+
+def test_each_line_is_a_turn_of_one_conversation(tmp_path, monkeypatch, capsys):
+    model = cflow.load("arch2_4_combined")
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}Then"
+    model.card = dataclasses.replace(model.card, chat_template=template)
+    path = tmp_path / "talker.cflow"
+    cflow.save(model, path)
+    opening = [{"role": "system", "content": "A dog ran."}, {"role": "user", "content": "It fell."}]
+    with cflow.Engine(model) as engine:
+        sequence = engine.sequence()
+        replies = [
+            "".join(token.text for token in sequence.chat(said, max_tokens=12)) + "\n"
+            for said in (opening, "Why?")
+        ]
+    monkeypatch.setattr("sys.stdin", io.StringIO("It fell.\n\nWhy?\n"))
+    flags = ["--system=A dog ran.", "--temperature=0", "--max-tokens=12"]
+    assert main(["chat", str(path), *flags]) == 0
+    assert capsys.readouterr().out == "".join(replies)
+
+
+def test_a_model_without_a_template_is_refused_before_any_typing(capsys):
+    assert main(["chat", "standard"]) == 1
+    assert "no chat template" in capsys.readouterr().err
