@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from cflow.measure.prediction import predict
     from cflow.measure.quality import perplexity
     from cflow.measure.timeline import timeline
+    from cflow.measure.trace import trace
     from cflow.model.net import Net
     from cflow.model.presets import preset
     from cflow.model.spec import ModelSpec
@@ -60,6 +61,7 @@ __all__ = [
     "save",
     "sweep",
     "timeline",
+    "trace",
     "traffic",
     "train",
 ]
@@ -80,6 +82,7 @@ _MODULES = {
     "measure.quality": ("perplexity",),
     "measure.machine.this_machine": ("measure_machine",),
     "measure.timeline": ("timeline",),
+    "measure.trace": ("trace",),
     "weights.model": ("Model",),
     "model.net": ("Net",),
     "model.presets": ("preset",),

@@ -12,14 +12,13 @@ from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
 from cflow.runtime.engine import Engine
-from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
 from cflow.tasks.plan import Ref
 from cflow.weights.calibration import Calibrated
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
-_CONTEXT, _ROWS = 512, 32
+_CONTEXT = 512
 
 
 def calibrate(
@@ -37,32 +36,30 @@ def calibrate(
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
     done, total = 0, sum(map(len, windows))
     watched = model.replace(quant="q8_0")
-    with Engine(watched, activations="f32", schedule="barrier", context=_CONTEXT) as engine:
-        executor = engine._executor
-        graph, layout = executor.graph, executor.packed.layout
-        program = executor.bind(make_plan(graph, layout, executor.options, _ROWS, keep_all=True))
+    with (
+        Engine(watched, activations="f32", schedule="barrier", context=_CONTEXT) as engine,
+        engine.take_over() as executor,
+    ):
         for ids in windows:
-            for start in range(0, len(ids), _ROWS):
-                rows = [(ids[at], at, 0) for at in range(start, min(start + _ROWS, len(ids)))]
-                executor.run(program, [rows], 0)
-                for name, x in _inputs(program, graph, len(rows)):
+            for program, positions in executor.watch(ids):
+                for name, x in _inputs(program, executor.graph, len(positions)):
                     squares[name] = squares[name] + np.square(x).sum(axis=0)
-                done += len(rows)
+                done += len(positions)
                 if progress:
                     progress(done, total)
     importance = {name: (summed / done).astype(np.float32) for name, summed in squares.items()}
     return model.with_weights(Calibrated(model.weights.source, importance))
 
 
-def _inputs(program: Program, graph: Graph, rows: int) -> Iterator[tuple[str, np.ndarray]]:
-    """What each matrix met in the latest step, as [row, column]. A node's experts count as one."""
+def _inputs(program: Program, graph: Graph, tokens: int) -> Iterator[tuple[str, np.ndarray]]:
+    """What each matrix met in the latest step, as [token, column]. Experts count as one."""
     for task in program.plan.tasks:
         op, node = task.operands, graph[task.node]
         if not isinstance(op, Matvec):
             continue
         role = "table" if node.kind == "head" else task.operator
-        # Experts share their first input, and then each has a hidden row of its own.
-        count = rows * node.top_k if isinstance(node, Experts) and role == "down" else rows
+        # Experts share their first input, and then each has a hidden vector of its own.
+        count = tokens * node.top_k if isinstance(node, Experts) and role == "down" else tokens
         x = program.view(Ref(op.x), count * op.x_stride // 4, np.float32).reshape(count, -1)
         for part in program.plan.layout.entries_of(node)[role].fused.parts:
             yield part.name, x[:, : part.shape[1]]

@@ -19,8 +19,9 @@ from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
-Rows = Sequence[tuple[int, int, int]]  # (token, position, sequence)
-PROMPT_ROWS = 64
+Tokens = Sequence[tuple[int, int, int]]  # each token's id, position and slot of the KV cache
+PROMPT_TOKENS = 64  # that one step takes of a prompt
+_WATCHED_TOKENS = 32
 
 
 class Executor:
@@ -50,7 +51,7 @@ class Executor:
         except BaseException:
             self.close()
             raise
-        self._programs = {(1, 1): self.decoder}
+        self._programs = {(1, 1, False): self.decoder}
 
     @property
     def step_seconds(self) -> float:
@@ -59,27 +60,39 @@ class Executor:
     def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
         self.decoder.steps[0][:5] = 1, 0, token, position, slot
-        self._crew.step(self.decoder)
+        self._step(self.decoder)
         return self.decoder.logits[0][0]
 
-    def forward(self, rows: Rows, first_output: int = 0) -> Iterator[Floats]:
-        """Logits for rows[first_output:], a block of rows at a time, valid until the next block."""
-        # From disk, rows go one by one: more would choose more experts than the buffers hold.
-        size = 1 if self.reader or len(rows) == 1 else PROMPT_ROWS
-        for start in range(0, len(rows), size):
-            chunk = rows[start : start + size]
+    def forward(self, tokens: Tokens, first_output: int = 0) -> Iterator[Floats]:
+        """Logits for tokens[first_output:], a step's at a time, each valid until the next step."""
+        size = self._step_size(1 if len(tokens) == 1 else PROMPT_TOKENS)
+        for start in range(0, len(tokens), size):
+            chunk = tokens[start : start + size]
             yield from self.run(self._program(size, 1), [chunk], max(first_output - start, 0))
 
-    def forward_batch(self, rows: Rows) -> Floats:
-        """Logits for one row of each of several sequences."""
-        if self.reader or len(rows) == 1:
-            return np.concatenate([block.copy() for block in self.forward(rows)])
-        # Decoupled workers need two groups in flight: one in attention, the other in its weights.
-        ports = 2 if self.options.schedule == "decoupled" and self.options.threads > 1 else 1
+    def forward_batch(self, tokens: Tokens) -> Floats:
+        """Logits for one token of each of several sequences."""
+        if self._step_size(len(tokens)) == 1:
+            return np.concatenate([logits.copy() for logits in self.forward(tokens)])
+        ports = self.options.batch_ports
         size = -(-self.options.sequences // ports)
-        used = -(-len(rows) // ports)
-        groups = [rows[port * used : (port + 1) * used] for port in range(ports)]
+        used = -(-len(tokens) // ports)
+        groups = [tokens[port * used : (port + 1) * used] for port in range(ports)]
         return np.concatenate(self.run(self._program(size, ports), groups, 0))
+
+    def watch(self, ids: Sequence[int]) -> Iterator[tuple[Program, range]]:
+        """Read `ids` from position 0 with a plan that overwrites no value. After each step, give
+        the program, whose buffers can be looked at, and the positions that they hold."""
+        size = self._step_size(_WATCHED_TOKENS)
+        program = self._program(size, 1, keep_all=True)
+        for start in range(0, len(ids), size):
+            positions = range(start, min(start + size, len(ids)))
+            self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
+            yield program, positions
+
+    def _step_size(self, wanted: int) -> int:
+        """From the disk, tokens go one by one: more would need more experts than buffers hold."""
+        return 1 if self.reader else wanted
 
     def require_open(self) -> None:
         self._crew.require_open()
@@ -92,29 +105,37 @@ class Executor:
     def close(self) -> None:
         self._crew.close()
 
-    def run(self, program: Program, groups: Sequence[Rows], first_output: int) -> list[Floats]:
-        for step, rows in zip(program.steps, groups, strict=True):
-            step[:2] = len(rows), min(first_output, len(rows))
-            step[2 : 2 + 3 * len(rows)] = np.reshape(rows, -1)
-        self._crew.step(program)
+    def run(self, program: Program, groups: Sequence[Tokens], first_output: int) -> list[Floats]:
+        for step, tokens in zip(program.steps, groups, strict=True):
+            step[:2] = len(tokens), min(first_output, len(tokens))
+            step[2 : 2 + 3 * len(tokens)] = np.reshape(tokens, -1)
+        self._step(program)
         ports = zip(program.logits, groups, strict=True)
         return [
-            logits[first_output : len(rows)] for logits, rows in ports if first_output < len(rows)
+            logits[first_output : len(tokens)]
+            for logits, tokens in ports
+            if first_output < len(tokens)
         ]
 
-    def _program(self, rows: int, ports: int) -> Program:
-        if (rows, ports) not in self._programs:
-            plan = make_plan(self.graph, self.packed.layout, self.options, rows, ports)
-            require_memory(plan.sizes[Arena.STATE], "Reading a prompt", "Choose a smaller model.")
-            self._programs[rows, ports] = self.bind(plan)
-        return self._programs[rows, ports]
+    def _step(self, program: Program) -> None:
+        if self.reader:
+            self.reader.program = program
+        self._crew.step(program)
+
+    def _program(self, tokens: int, ports: int, *, keep_all: bool = False) -> Program:
+        key = tokens, ports, keep_all
+        if key not in self._programs:
+            layout = self.packed.layout
+            plan = make_plan(self.graph, layout, self.options, tokens, ports, keep_all=keep_all)
+            size_bytes = plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS]
+            require_memory(size_bytes, "Reading a prompt", "Choose a smaller model.")
+            self._programs[key] = self.bind(plan)
+        return self._programs[key]
 
     def bind(self, plan: Plan) -> Program:
         program = Program(
             plan, self.packed.data, self.kv_cache, self.reader.pipe if self.reader else -1
         )
-        if self.reader:
-            self.reader.program = program
         return program
 
     def _compile(self) -> None:

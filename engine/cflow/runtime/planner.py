@@ -83,6 +83,7 @@ class _Lowering:
             self.chain.chosen,
             final.ref,
             final.stride,
+            {name: (value.ref, value.stride) for name, value in self.values.items()},
         )
 
     def _value(self, name: str) -> Buffer:

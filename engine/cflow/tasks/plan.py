@@ -89,6 +89,7 @@ class Port:
     chosen: dict[str, tuple[Ref, int]]  # experts node -> ([token, top_k] of experts, top_k)
     final: Ref  # the residual stream that the head reads
     final_stride: int
+    values: dict[str, tuple[Ref, int]]  # node -> (its output, the stride); needs `keep_all`
 
 
 @dataclass
