@@ -36,8 +36,8 @@ def prepare(shape: Any, tile: Any, streams: int, activations: str) -> Callable[[
     model = cflow.random_model(one_matrix(*shape) if shape else TOKEN)
     options: dict[str, Any] = {"tile": tile, "read_streams": streams, "activations": activations}
     engine = cflow.Engine(model, threads=1, context=POSITION + 1, **options)
-    engine._executor.decode(1, POSITION)
-    return lambda: [engine._executor.decode(token, POSITION) for token in range(REPEATS)]
+    engine.executor.decode(1, POSITION)
+    return lambda: [engine.executor.decode(token, POSITION) for token in range(REPEATS)]
 
 
 def under_cachegrind() -> None:

@@ -28,7 +28,7 @@ def timeline() -> None:
     for size in ("tiny", "paper", "large"):
         model = cflow.random_model(cflow.preset("arch2_4_combined", size=size))
         with cflow.Engine(model) as plain, cflow.Engine(model) as traced:
-            traced._executor.decoder.set_tracing(True)
+            traced.executor.decoder.set_tracing(True)
             result = compare_runs(short_runner(plain), short_runner(traced), 4)
         print(
             f"With the timeline on, {size} runs at {result.ratio.value:.3f}× "

@@ -32,7 +32,7 @@ def decode(path: str, storage: str, tokens: int) -> None:
         print(f"{speeds} tok/s on {engine.threads} threads, by {engine.storage_mode} (measured)")
         print(
             f"Peak resident: {peak_megabytes():,.0f} MB, with a KV cache of "
-            f"{engine._executor.kv_cache.nbytes / 1e6:.0f} MB"
+            f"{engine.executor.kv_cache.nbytes / 1e6:.0f} MB"
         )
 
 

@@ -34,7 +34,7 @@ def test_the_timeline_has_every_shard_after_what_it_waits_for(shipped, tmp_path)
     with cflow.Engine(shipped, threads=2, storage="disk", disk_gb_per_second=0.01) as engine:
         timeline, tasks = (
             cflow.timeline(engine, position=2, tokens=1),
-            engine._executor.decoder.plan.tasks,
+            engine.executor.decoder.plan.tasks,
         )
     work = [span for span in timeline.spans if span.kind not in ("wait", "disk stall")]
     assert Counter(span.thread.split()[0] for span in work) == {
@@ -197,7 +197,7 @@ def test_verdicts_follow_the_data(ratio, verdict):
 
 def test_the_unfused_control_does_the_same_work(shipped):
     with cflow.Engine(shipped, schedule="barrier", threads=2, tile=(32, 32)) as engine:
-        executor, expected = engine._executor, engine.logits([5])
+        executor, expected = engine.executor, engine.logits([5])
         fused = executor.decoder.plan
         executor.decoder = executor.bind(unfused(fused))
         assert len(executor.decoder.plan.tasks) == len(fused.tasks) + 6 * (2 + 1 + 1)
@@ -235,8 +235,8 @@ def test_a_comparison_is_not_fooled_by_slower_memory(monkeypatch, top_k, verdict
     places = {}
 
     def runner(engine):
-        place = places.setdefault(engine._executor.packed.data.ctypes.data, len(places))
-        speed = 0.9**place / engine._model.spec.top_k
+        place = places.setdefault(engine.executor.packed.data.ctypes.data, len(places))
+        speed = 0.9**place / engine.model.spec.top_k
         return lambda: speed
 
     monkeypatch.setattr("cflow.measure.compare.short_runner", runner)
@@ -257,7 +257,7 @@ def test_swapped_copies_compute_what_their_originals_do(shipped, options):
         for copies in both_ways(a, b):
             pairs += 1
             for copy, original in zip(copies, (a, b), strict=True):
-                assert copy._options == original._options
+                assert copy.options == original.options
                 np.testing.assert_array_equal(copy.logits([3, 4]), original.logits([3, 4]))
     assert pairs == 2
 

@@ -1,5 +1,7 @@
 """Steps at a fixed position, and what is built on them. Nothing here is a timed test."""
 
+import hashlib
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import cflow
 from cflow.measure.compare import compare_at
 from cflow.measure.steps import StepTimer
 from cflow.measure.timeline import Span, Timeline, node_seconds, read_seconds
+from cflow.measure.workload import Workload
 
 
 def decoded_by(engine, monkeypatch):
@@ -117,3 +120,18 @@ def test_one_engine_can_be_compared_with_itself_at_another_position(shipped, mon
         compare_at(engine, engine, (3, 63), seconds=0.01, progress=lambda n, _: seen.append(n))
     assert {position for _, position in steps} == {3, 63}
     assert seen == list(range(12))
+
+
+def test_a_share_is_of_a_kind_that_exists():
+    timeline = Timeline((Span("worker 0", "a", "dense", "", 0, 1),), 2, 1)
+    assert [timeline.share(kind) for kind in ("dense", "scan", "disk stall")] == [0.5, 0, 0]
+    with pytest.raises(cflow.CflowError, match=r"'attention'.* not 'foo'"):
+        timeline.share("foo")
+
+
+def test_a_benchmark_of_scans_hashes_the_logits_of_one_pass():
+    model = cflow.load("ssm_ternary_moe")
+    with cflow.Engine(model) as engine:
+        logits = engine.logits(Workload(4).ids(2048))[-1]
+    expected = hashlib.sha256(logits.tobytes()).hexdigest()[:16]
+    assert cflow.bench(model, tokens=4, rounds=2).logits_sha256 == expected

@@ -50,9 +50,9 @@ def fingerprint(spec, tile, activations, storage, position):
 class FingerprintTimer(StepTimer):
     def __init__(self, engine, position):
         super().__init__(engine, position)
-        options = engine._options
+        options = engine.options
         facts = options.tile, options.activations, options.storage, position
-        self.fingerprint = fingerprint(engine._model.spec, *facts)
+        self.fingerprint = fingerprint(engine.model.spec, *facts)
 
     def speed(self, seconds):
         super().speed(seconds)

@@ -36,11 +36,12 @@ class Speed:
     peak_bytes: int  # the most that was resident after any round
     settings: str
 
-    def _line(self) -> str:
-        rate = f"{self.gb_per_second:.1f}" if self.gb_per_second else "-"
-        share = f"{self.share_of_roof:.0%}" if self.share_of_roof else "-"
-        speed, peak = f"{self.tokens_per_second:,.1f}", f"{self.peak_bytes / 1e6:,.0f}"
-        return _COLUMNS.format(self.engine[:27], speed, rate, share, peak)
+
+def _line(speed: Speed) -> str:
+    rate = f"{speed.gb_per_second:.1f}" if speed.gb_per_second else "-"
+    share = f"{speed.share_of_roof:.0%}" if speed.share_of_roof else "-"
+    tokens, peak = f"{speed.tokens_per_second:,.1f}", f"{speed.peak_bytes / 1e6:,.0f}"
+    return _COLUMNS.format(speed.engine[:27], tokens, rate, share, peak)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Benchmark:
             f"{self.roof_gb_per_second:.1f} GB/s.",
             "",
             _COLUMNS.format("engine", "tok/s", "GB/s", "of roof", "peak MB"),
-            *(row._line() for row in self.engines),
+            *map(_line, self.engines),
             "",
         ]
         if self.ratio:
@@ -104,15 +105,15 @@ def bench(
     rounds = check_int("rounds", rounds, 2, 100_000)
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
-        options, executor = engine._options, engine._executor
+        options, executor = engine.options, engine.executor
         require(
             not against or options.sequences == 1, "Another engine is compared on one sequence."
         )
         settings = _settings_text(engine)
         ours = EngineRunner(engine, work)
         ours()
-        logits = executor.decode(ours.ids[-1], work.context - 1).copy()
         peak = psutil.Process().memory_info().rss  # before the peer's file and the roof's memory
+        logits = engine.sequence().append(ours.ids)
         size = streamed_bytes(executor.graph, executor.packed.layout)
         memory = touched_memory(size)
         one_by_one = not prefill and options.sequences == 1
@@ -167,7 +168,7 @@ def generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
 
 
 def _settings_text(engine: Engine) -> str:
-    options = engine._options
+    options = engine.options
     return (
         f"{instruction_set()}, tiles {tile_name(options.tile)}, {options.activations} activations, "
         f"{options.schedule}, from {engine.storage_mode}"

@@ -133,8 +133,8 @@ def _block(a: Run, b: Run, seconds: float) -> tuple[float, float]:
 def short_runner(engine: Engine) -> Run:
     """A turn of a few tokens, after one more that wakes the workers and refills the caches."""
     warm_up = EngineRunner(engine, Workload(1))
-    speed = max(warm_up() for _ in range(3)) / engine._options.sequences
-    most = min(_CONTEXT, engine._options.context)
+    speed = max(warm_up() for _ in range(3)) / engine.options.sequences
+    most = min(_CONTEXT, engine.options.context)
     turn = EngineRunner(engine, Workload(max(1, min(round(speed * _TURN_SECONDS), most))))
 
     def run() -> float:
@@ -173,7 +173,7 @@ def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
 
 
 def _settings(engine: Engine) -> dict[str, Any]:
-    model = engine._model
+    model = engine.model
     return settings_of(model.spec) | {"quant": model.quant} | options_of(engine)
 
 

@@ -53,14 +53,14 @@ def counters(engine: Engine, *, tokens: int = 16) -> Counters:
     """Count events while `engine` decodes."""
     require(isinstance(engine, Engine), f"counters takes an Engine, not {type(engine).__name__}.")
     work = Workload(tokens)
-    require(work.context <= engine._options.context, "tokens must fit the Engine's context.")
+    require(work.context <= engine.options.context, "tokens must fit the Engine's context.")
     runner = EngineRunner(engine, work)
     runner()
     threads = [
         threading.get_native_id(),
-        *(t.native_id or 0 for t in engine._executor.workers.helpers),
+        *(t.native_id or 0 for t in engine.executor.workers.helpers),
     ]
-    return count_events(EVENTS, threads, runner, tokens * engine._options.sequences)
+    return count_events(EVENTS, threads, runner, tokens * engine.options.sequences)
 
 
 def count_events(

@@ -16,7 +16,7 @@ _BYTES_PER_SECOND = 100e6  # with more weights than this, copying would be much 
 
 def can_swap(a: Engine, b: Engine, seconds: float) -> bool:
     """A mapped file stays where it is, since a copy of it would not be the same thing to time."""
-    first, second = a._executor.packed, b._executor.packed
+    first, second = a.executor.packed, b.executor.packed
     affordable = min(seconds * _BYTES_PER_SECOND, available_bytes() / 8)
     own_memory = first is not second and not first.backing and not second.backing
     return own_memory and _largest_bytes(a, b) <= affordable
@@ -31,11 +31,11 @@ def both_ways(a: Engine, b: Engine) -> Generator[tuple[Engine, Engine], None, No
 
 
 def _largest_bytes(a: Engine, b: Engine) -> int:
-    return max(len(engine._executor.packed.data) for engine in (a, b))
+    return max(len(engine.executor.packed.data) for engine in (a, b))
 
 
 def _copy_into(memory: Bytes, engine: Engine) -> Engine:
-    packed = engine._executor.packed
+    packed = engine.executor.packed
     data = memory[: len(packed.data)]
     data[:] = packed.data
-    return engine_with(Model(engine._model.spec, Packed(packed.layout, data)), options_of(engine))
+    return engine_with(Model(engine.model.spec, Packed(packed.layout, data)), options_of(engine))

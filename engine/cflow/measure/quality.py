@@ -13,6 +13,7 @@ import numpy as np
 from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import Text, documents_of
 from cflow.runtime.engine import engine_with
+from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.runtime.text import document_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
@@ -84,8 +85,9 @@ def window_losses(
         for ids, text_bytes in windows:
             nats = 0.0
             targets = np.array(ids[1:])
-            rows = [(token, at, 0) for at, token in enumerate(ids[:-1])]
-            for logits in engine._executor.forward(rows):
+            sequence, inputs = engine.sequence(), ids[:-1]
+            for start in range(0, len(inputs), PROMPT_TOKENS):
+                logits = sequence.append(inputs[start : start + PROMPT_TOKENS], all_logits=True)
                 shifted = logits - logits.max(axis=1, keepdims=True)
                 right = shifted[np.arange(len(shifted)), targets[: len(shifted)]]
                 nats += float((np.log(np.exp(shifted).sum(axis=1)) - right).sum())
@@ -94,7 +96,7 @@ def window_losses(
                 if progress:
                     progress(done, tokens)
             require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")
-            losses.append(WindowLoss(nats, len(rows), text_bytes))
+            losses.append(WindowLoss(nats, len(inputs), text_bytes))
     return losses
 
 

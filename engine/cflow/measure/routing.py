@@ -8,11 +8,11 @@ Choices = dict[str, list[int]]  # one token's experts by node, the best first
 
 
 def choices(engine: Engine, ids: Sequence[int]) -> list[Choices]:
-    """For each token in turn. The ids must be valid, and fit the engine's context."""
-    chosen = []
-    for position, token in enumerate(ids):
-        engine._executor.decode(token, position)
-        chosen.append(engine._executor.chosen_experts())
+    """For each token in turn."""
+    sequence, chosen = engine.sequence(), []
+    for token in ids:
+        sequence.append([token])
+        chosen.append(engine.executor.chosen_experts())
     return chosen
 
 

@@ -9,9 +9,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from cflow.blocks import reported_name
-from cflow.errors import check_int, require
+from cflow.errors import check_choice, check_int, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.workload import EngineRunner, Workload
+from cflow.model.nodes import NODE_KINDS
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
 from cflow.runtime.reader import Read
@@ -45,15 +46,16 @@ class Timeline:
 
     def share(self, kind: str) -> float:
         """How much of the workers' time went on spans of that kind."""
+        check_choice("kind", kind, (*NODE_KINDS, READ, WAIT, DISK_STALL))
         spent = sum(span.seconds for span in self.spans if span.kind == kind)
         return spent / (self.workers * self.seconds)
 
     def save_perfetto(self, path: PathLike) -> None:
         """Write Trace Event JSON, which ui.perfetto.dev and chrome://tracing open."""
         with replacing(as_path(path)) as partial:
-            partial.write_text(json.dumps(self._trace_events()))
+            partial.write_text(json.dumps(self.trace_events()))
 
-    def _trace_events(self) -> dict[str, Any]:
+    def trace_events(self) -> dict[str, Any]:
         threads = {
             name: n for n, name in enumerate(dict.fromkeys(span.thread for span in self.spans), 1)
         }
@@ -79,13 +81,11 @@ def timeline(engine: Engine, *, position: int = 16, tokens: int = 5) -> Timeline
     """Decode a few `tokens` from `position` on, and return the one of median length."""
     require(isinstance(engine, Engine), f"timeline takes an Engine, not {type(engine).__name__}.")
     work = Workload(tokens, position)
-    executor = engine._executor
-    check_int(
-        "position + tokens", work.context, 1, executor.options.context, "the Engine's context"
-    )
+    check_int("position + tokens", work.context, 1, engine.options.context, "the Engine's context")
     runner = EngineRunner(engine, work)
     runner()
-    taken = [trace_token(executor, runner.ids[at], at) for at in range(position, work.context)]
+    with engine.take_over() as executor:
+        taken = [trace_token(executor, runner.ids[at], at) for at in range(position, work.context)]
     return sorted(taken, key=lambda one: one.seconds)[len(taken) // 2]
 
 

@@ -59,7 +59,7 @@ class TimelineView(View):
             recorded = self._session.results.get(questions.recording, self._subject.configuration)
         if recorded is None:
             raise CflowError("Record a token first")
-        return json.dumps(recorded[0]._trace_events())
+        return json.dumps(recorded[0].trace_events())
 
 
 @question("Following the routers", depends_on=(*questions.LOGIT_SETTINGS, *TEXT_SETTINGS))

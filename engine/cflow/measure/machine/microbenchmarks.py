@@ -80,14 +80,17 @@ def overheads(cores: int) -> dict[str, float]:
 def _chain_seconds(*, layers: int, threads: int) -> tuple[float, int]:
     """One step through norms and tiny matrices, and how many tasks that is."""
     spec = only_blocks(Net.dense, layers=layers, width=64, dense_width=64, vocab_size=64)
-    with Engine(random_model(spec), threads=threads, context=1) as engine:
+    with (
+        Engine(random_model(spec), threads=threads, context=1) as engine,
+        engine.take_over() as executor,
+    ):
 
         def once() -> float:
             started = time.perf_counter()
-            engine.executor.decode(0, 0)
+            executor.decode(0, 0)
             return time.perf_counter() - started
 
-        return typical(once, 300), len(engine.executor.decoder.plan.tasks)
+        return typical(once, 300), len(executor.decoder.plan.tasks)
 
 
 def _scan_seconds(width: int = 128, position: int = 500) -> float:
