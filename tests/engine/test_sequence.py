@@ -227,3 +227,14 @@ def test_truncating_a_chat_takes_a_turn_back():
 def test_bad_messages_are_refused(prompt, chat, cause):
     with cflow.Engine(talker()) as engine, pytest.raises(cflow.CflowError, match=cause):
         engine.generate(prompt, chat=chat)
+
+
+@pytest.mark.slow
+def test_a_real_chat_model_keeps_its_cache_between_turns(hub_model):
+    with cflow.Engine(hub_model().replace(quant="q8_0"), context=256) as engine:
+        sequence = engine.sequence()
+        list(sequence.chat("My name is Ada. Say hello.", max_tokens=20))
+        messages = [*sequence.messages, said("user", "What is my name?")]
+        reply = list(sequence.chat("What is my name?", max_tokens=20))
+        assert sequence.computed_tokens <= len(sequence.ids)
+        assert reply == list(engine.generate(messages, chat=True, max_tokens=20))

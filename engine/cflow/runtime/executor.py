@@ -133,10 +133,9 @@ class Executor:
         return self._programs[key]
 
     def bind(self, plan: Plan) -> Program:
-        program = Program(
+        return Program(
             plan, self.packed.data, self.kv_cache, self.reader.pipe if self.reader else -1
         )
-        return program
 
     def _compile(self) -> None:
         """Both layouts now, so that no later change of tile has to wait for the compiler."""
