@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from numbers import Integral
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from cflow.errors import CflowError, brief, require
 from cflow.formats.corpus import check_unicode, pieces, require_memory_to_tokenise
@@ -142,7 +142,7 @@ def _as_ids(prompt: Sequence[int] | Messages, context: int) -> list[int]:
     if isinstance(prompt, list | tuple | range | array) or getattr(prompt, "ndim", 0) == 1:
         if len(prompt[: context + 1]) > context:  # sliced first, since a range can be any size
             raise _too_long(f"over {context:,}", context)
-        values = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        values: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
             return [int(value) for value in values]
         require(not _is_message(values[0]), "Messages need chat=True, or a sequence's chat().")
