@@ -24,6 +24,7 @@ from cflow_lab.figures import l1_walk, misses
 from cflow_lab.figures.answer import Answer, Picture, svg_file
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import GREEN, RED, colour
+from cflow_lab.figures.dag import dag
 from cflow_lab.figures.layout import layout_answer
 from cflow_lab.figures.loss import loss_chart
 from cflow_lab.figures.machine import roofline_answer, sweep_answer
@@ -317,3 +318,14 @@ def test_a_chart_shows_hostile_text_as_text():
     picture = chart(series, Axis(HOSTILE), Axis(HOSTILE), marks=[(1, HOSTILE)])
     ElementTree.fromstring(svg_file([Answer(HOSTILE, HOSTILE, [picture])]).encode())
     assert texts(picture).count("<script>\"&'���</svg>") == 5
+
+
+def test_a_control_character_in_a_nodes_name_leaves_the_svg_valid():
+    spec = cflow.preset(
+        "standard",
+        size="tiny",
+        wiring=lambda net: net.head(net.dense(net.embedding(), name="a\x0bb")),
+    )
+    picture = dag(spec.graph, cflow.traffic(spec).critical_path)
+    svg = ElementTree.fromstring(svg_file([Answer("A DAG", "analytic", [picture])]).encode())
+    assert "a\ufffdb" in "".join(svg.itertext())

@@ -61,7 +61,7 @@ def _digest_rate(quant: str, activations: str, tile: Any) -> float:
 
 
 def overheads(cores: int) -> dict[str, float]:
-    """From chains of tasks that stream next to nothing, and from one long scan.
+    """From chains of tasks that stream next to nothing, and from attention over a long context.
 
     Most are differences of two times. One that noise makes zero or negative is left out.
     """
