@@ -98,7 +98,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     sweep = bandwidth_sweep(memory)
     one_core = microbenchmarks.typical(partial(read_speed, memory, 1, trials=1))
     all_cores = microbenchmarks.typical(partial(read_speed, memory, computer.cores, trials=1))
-    unmeasured = {}
+    unmeasured: dict[str, str] = {}
     if len(memory) <= computer.caches[-1].size_bytes:
         why = f"an upper bound: the {size_text(len(memory))} that could be read may fit the cache"
         unmeasured |= dict.fromkeys(_RAM_SPEEDS, why)
