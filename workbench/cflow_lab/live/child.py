@@ -74,7 +74,8 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-        with suppress(BrokenPipeError), self._errors, self._process:
+        # On Windows a broken pipe is a plain OSError.
+        with suppress(OSError), self._errors, self._process:
             pass  # leaving closes the pipes and the file, and waits for the child
 
     def _tell(self, line: str) -> None:
