@@ -25,7 +25,7 @@ from cflow.simd.jit import jitted
 def encode(values: Floats) -> tuple[Floats, Bytes]:
     """The largest magnitude in a quant block becomes 127."""
     blocks = in_blocks(values)
-    scales = np.abs(extremes(blocks)) / np.float32(127)
+    scales = (np.abs(extremes(blocks)) / np.float32(127)).astype(np.float32)
     codes = np.empty(blocks.shape, np.uint8)
     _round(blocks.reshape(-1), inverses(scales).reshape(-1), codes.reshape(-1))
     return scales, codes
