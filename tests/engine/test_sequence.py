@@ -6,6 +6,8 @@ import gc
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from tokenizers import Tokenizer, normalizers
+from tokenizers.models import BPE
 
 import cflow
 from cflow.model.presets import PRESETS
@@ -238,3 +240,16 @@ def test_a_real_chat_model_keeps_its_cache_between_turns(hub_model):
         reply = list(sequence.chat("What is my name?", max_tokens=20))
         assert sequence.computed_tokens <= len(sequence.ids)
         assert reply == list(engine.generate(messages, chat=True, max_tokens=20))
+
+
+def test_appended_text_gets_no_space_of_its_own(shipped):
+    """SentencePiece tokenizers, such as Llama 2's, put a space before whatever starts a text."""
+    tokenizer = Tokenizer(BPE({letter: n for n, letter in enumerate("▁\nab,")}, []))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    with cflow.Engine(cflow.Model(shipped.spec, shipped.weights, tokenizer)) as engine:
+        sequence = engine.sequence()
+        for piece in ("a", ",", " b", "\na"):
+            sequence.append(piece)
+    assert sequence.ids == tokenizer.encode("a, b\na").ids

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import cflow
+from cflow.studies import sweep_file
 from cflow.studies.sweep import run_point
 
 TINY = cflow.preset("standard", size="tiny")
@@ -158,3 +159,23 @@ def test_a_sweep_does_not_resume_on_an_edited_corpus(tmp_path, monkeypatch):
     corpus.write_text("Another text.")
     with pytest.raises(cflow.CflowError, match=r"corpus\.txt have changed"):
         cflow.sweep(TINY, {"corpus": corpus}, measure="training", out=out)
+
+
+def test_a_sweep_knows_a_model_by_the_weights_that_it_holds(tmp_path):
+    path, out, grid = tmp_path / "model.cflow", tmp_path / "out.jsonl", {"bits": [4]}
+    save_model(path, 0)
+    old = cflow.load(path)
+    save_model(path, 1)
+    cflow.sweep(old, grid, measure="traffic", out=out)
+    with pytest.raises(cflow.CflowError, match="have changed"):
+        cflow.sweep(cflow.load(path), grid, measure="traffic", out=out)
+
+
+def test_a_file_that_no_kept_row_used_may_be_mended(tmp_path):
+    out, subject = tmp_path / "out.jsonl", {"measure": "perplexity"}
+    sweep_file.resume(out, subject, {"a.txt": "1", "b.txt": "2"})
+    sweep_file.append(out, {"point": {"corpus": "a.txt"}, "result": {"perplexity": 3}})
+    sweep_file.append(out, {"point": {"corpus": "b.txt"}, "result": {"error": "It is empty."}})
+    assert len(sweep_file.resume(out, subject, {"a.txt": "1", "b.txt": "mended"})) == 1
+    with pytest.raises(cflow.CflowError, match=r"a\.txt have changed"):
+        sweep_file.resume(out, subject, {"a.txt": "edited", "b.txt": "mended"})

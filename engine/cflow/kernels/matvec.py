@@ -1,7 +1,8 @@
 """A matrix times the activations of each token of a step.
 
 `reference.matvec` is the arithmetic, and `panels.py` does it for one tile. This file walks over
-the tiles, and then applies the bias and the activation function.
+the tiles, and then applies the bias and the activation function. Start reading at `matvec`, at the
+end, and go on to `_multiply`.
 """
 
 from typing import NamedTuple
@@ -238,6 +239,8 @@ def _activate(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
 
 
 def matvec(address: int, shard: int, shards: int, upcoming: int) -> int:
+    """One shard. Experts have a Slot for each that was chosen; any other matrix is a single Slot
+    that serves all the step's tokens."""
     task = read(Matvec, address)
     units, first, last = shard_units(task, longs(task.slots)[0] if task.slots else 1, shard, shards)
     for index in range(first // units, (last + units - 1) // units):

@@ -1,4 +1,4 @@
-"""The built-in architectures. Nothing outside this file knows one from another."""
+"""The built-in architectures. The engine knows none of them: it only reads their graphs."""
 
 import math
 from collections.abc import Callable

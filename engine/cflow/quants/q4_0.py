@@ -50,6 +50,8 @@ def decode(codes: Bytes) -> Bytes:
 
 @v.helper
 def unpack(a: int, b: int) -> v.Vec:
+    """A panel's quant block is 16 bytes of scales, then four vectors of 32 bytes. Each of those is
+    joined with its like from the other panel, so 16 lanes hold 16 rows."""
     p, q = panel_words(a, b, 16), panel_words(a, b, 48)
     r, s = panel_words(a, b, 80), panel_words(a, b, 112)
     low = (p & NIBBLES, q & NIBBLES, r & NIBBLES, s & NIBBLES)

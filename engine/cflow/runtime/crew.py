@@ -89,5 +89,6 @@ class Crew:
         )
         self._unsettled = True
         self._fork_depth = fork_depth()
+        self.workers.abort()  # another thread may have been in a step at the moment of the fork
         self.workers.start()
-        self._settle()  # another thread may have been in a step at the moment of the fork
+        self._settle()

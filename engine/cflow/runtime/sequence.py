@@ -10,7 +10,7 @@ from cflow.quants.formats import Floats
 from cflow.runtime.chat import Conversation
 from cflow.runtime.generation import Generation, LatestCall, Token
 from cflow.runtime.slots import History, Slots
-from cflow.runtime.text import Message, Messages, Prompt, piece_ids, prompt_ids
+from cflow.runtime.text import Message, Messages, Prompt, continuation_ids, prompt_ids
 from cflow.weights.model import Model
 
 
@@ -54,7 +54,7 @@ class Sequence:
         with self._slots.turn():
             start = len(history.ids)
             if start and isinstance(prompt, str):  # only the first text gets a start token
-                prompt = piece_ids(self._model, prompt, self._context)
+                prompt = continuation_ids(self._model, prompt, self._context)
             ids = prompt_ids(self._model, prompt, self._context)
             self._require_room(start + len(ids))
             self._calls.begin()
@@ -85,7 +85,7 @@ class Sequence:
         stop_at_eos: bool = True,
     ) -> Iterator[Token]:
         """Continue it until `max_tokens`, the end token or a full context. Each token that is
-        yielded has been appended."""
+        yielded has been appended, so a full sequence ends one token beyond its context."""
         generation = Generation(
             self._model,
             self._context,

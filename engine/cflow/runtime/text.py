@@ -62,6 +62,16 @@ def piece_ids(model: Model, text: str, context: int) -> list[int]:
     return _tokenise(_tokenizer_of(model), text, context, special_tokens=False)
 
 
+def continuation_ids(model: Model, text: str, context: int) -> list[int]:
+    """The ids of a text that follows another. SentencePiece puts a space before whatever starts a
+    text, so this one is tokenised after a lead-in, unless the two would merge into one token."""
+    for lead_in in ("\n", "."):
+        lead, ids = piece_ids(model, lead_in, context), piece_ids(model, lead_in + text, context)
+        if ids[: len(lead)] == lead:
+            return ids[len(lead) :]
+    return piece_ids(model, text, context)
+
+
 def as_messages(prompt: object) -> list[Message]:
     """A text is one message from the user."""
     if isinstance(prompt, str):

@@ -22,9 +22,7 @@ _LIBRARIES = sys.stdlib_module_names | {"numba", "llvmlite", "numpy"}
 
 def fingerprint(function: Any) -> str:
     """It is the same in every process, until something that `function` depends on changes."""
-    # Operators on vectors are registered with Numba, so no name leads to them.
-    vector_layer = [_file_hash(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
-    facts = [*vector_layer, *_Walk().facts(function)]
+    facts = [*_VECTOR_LAYER, *_Walk().facts(function)]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -111,3 +109,8 @@ def _file_hash(path: str) -> str:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError:  # typed at a prompt, or generated
         return ""
+
+
+# Operators on vectors are registered with Numba, so no name leads to them. Their files are hashed
+# now, since they may be edited before the first kernel is compiled.
+_VECTOR_LAYER = [_file_hash(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]

@@ -86,7 +86,7 @@ def jitted(function: Function) -> Function:
 
         kinds = tuple(map(_kind, args))
         if kinds not in compiled:
-            compiled[kinds] = _compile(function, build)
+            compiled[kinds] = _compile(function, build, kinds)
         return compiled[kinds](*args)
 
     return cast(Function, call)
@@ -100,13 +100,13 @@ def _kind(value: object) -> object:
     return type(value)
 
 
-def _compile(function: Any, build: Callable[[bool], Any]) -> Any:
+def _compile(function: Any, build: Callable[[bool], Any], kinds: object = ()) -> Any:
     """Call `build` with Numba pointed at the function's own cache folder, and leave the user's
     own Numba code as it was."""
     with _lock:
         import numba
 
-        folder = _checked_folder(function)
+        folder = _checked_folder(function, kinds)
         if folder is None:
             return build(False)
         config: Any = numba.config
@@ -122,10 +122,11 @@ def _compile(function: Any, build: Callable[[bool], Any]) -> Any:
         return result
 
 
-def _checked_folder(function: Any) -> Path | None:
+def _checked_folder(function: Any, kinds: object) -> Path | None:
     """The function's cache folder, cleared of damaged files. None if it cannot have one.
 
     Numba runs whatever it finds in its cache, so one flipped bit there could crash the process.
+    Each combination of argument types has a folder, or two processes could mix up their code.
     """
     import numba
 
@@ -135,7 +136,7 @@ def _checked_folder(function: Any) -> Path | None:
     versions = sys.version, numba.__version__, np.__version__
     key = versions, sorted(target_features()), source, function.__qualname__, fingerprint(function)
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
-    folder = root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    folder = root / hashlib.sha256(repr((key, kinds)).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, _ in _unverified_files(folder):

@@ -9,7 +9,7 @@ from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
 from cflow.host.files import malformed, read_text, replacing
 from cflow.model.graph import Graph
-from cflow.studies.sweep_inputs import require_unchanged
+from cflow.studies.sweep_inputs import require_unchanged, used_by
 
 VERSION = 1
 _FORMAT = "cflow-lab sweep"
@@ -47,8 +47,9 @@ def resume(path: Path, subject: dict[str, Any], inputs: dict[str, str]) -> list[
         )
         records = [record for record in records if not record["result"].get("error")]
         if records:
-            require_unchanged(stored["inputs"], inputs, f"since {path} was written")
-            inputs = stored["inputs"] | inputs
+            relied_on = used_by(stored["inputs"], (record["point"] for record in records))
+            require_unchanged(relied_on, inputs, f"since {path} was written")
+            inputs = relied_on | inputs
     header = {"format": _FORMAT, "version": VERSION, "subject": subject, "inputs": inputs}
     with replacing(path) as partial:
         partial.write_text("".join(json.dumps(line) + "\n" for line in (header, *records)))

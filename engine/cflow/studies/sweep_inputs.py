@@ -7,10 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cflow.errors import CflowError, require
 from cflow.formats.shipped import shipped_specs
 from cflow.weights.model import Model
 
+THE_MODEL = "the model"
 _FILE_KEYS = ("preset", "machine", "corpus", "validation")  # settings that may name a file
 _MODEL_SUFFIXES = (".json", ".safetensors")  # of the files in a model's folder
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 20
@@ -20,9 +23,14 @@ def fingerprints(base: object, points: Iterable[Mapping[str, Any]]) -> dict[str,
     """For "the model", and for each file that a point names, a hash of what it holds now."""
     named = (point.get(key) for point in points for key in _FILE_KEYS)
     sources: dict[str, object] = {name: name for name in named if isinstance(name, str)}
-    sources["the model"] = base.source if isinstance(base, Model) else base
-    files = {name: _files_of(source) for name, source in sources.items()}
-    return {name: "".join(map(_hash, paths)) for name, paths in files.items() if paths}
+    files = {name: _files_of(source) for name, source in (sources | {THE_MODEL: base}).items()}
+    hashes = {name: "".join(map(_hash, paths)) for name, paths in files.items() if paths}
+    return hashes | {THE_MODEL: _hash_weights(base)} if isinstance(base, Model) else hashes
+
+
+def used_by(inputs: dict[str, str], points: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    named = [THE_MODEL, *(point.get(key) for point in points for key in _FILE_KEYS)]
+    return {name: fingerprint for name, fingerprint in inputs.items() if name in named}
 
 
 def require_unchanged(before: dict[str, str], now: dict[str, str], when: str) -> None:
@@ -45,6 +53,15 @@ def _files_of(source: object) -> list[Path]:
         return [path] if path.is_file() else []
     except (OSError, RuntimeError):  # the point that needs it will say what is wrong
         return []
+
+
+def _hash_weights(model: Model) -> str:
+    """Of each tensor's first row. A Model's file may have been replaced since it was loaded."""
+    digest = hashlib.sha256()
+    for tensor in model.spec.graph.tensors.values():
+        row = model.weights.source.read(tensor, tensor.copies[0], slice(0, 1))
+        digest.update((row if isinstance(row, np.ndarray) else row.to_bytes()).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _hash(path: Path) -> str:
