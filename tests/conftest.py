@@ -13,6 +13,14 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WATCHDOG = "import faulthandler; faulthandler.dump_traceback_later(300, exit=True)\n"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` needs no network and no browser."""
+    for item in items:
+        if {"hub_model", "page"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def story():
     return (Path(__file__).parent / "fixtures" / "story.txt").read_text(encoding="utf-8")

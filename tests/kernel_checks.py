@@ -5,7 +5,7 @@ import numpy as np
 from cflow.kernels import lookup, reference
 from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
 from cflow.kernels.row_major import row_major_kernel
-from cflow.kernels.rows import INT7_TABLES, INT8, TABLE_BYTES, activation_parts, store_block
+from cflow.kernels.step import INT7_TABLES, INT8, TABLE_BYTES, activation_parts, store_block
 from cflow.quants.formats import QUANTS, quantise
 from cflow.simd.jit import callback, instruction_set
 from cflow.simd.vector import F32x32, I16x32, from_halves, load, store, to_halves

@@ -13,7 +13,7 @@ from cflow.analysis.lru import Longs
 from cflow.blocks import operator_of
 from cflow.blocks.kind import Shard
 from cflow.kernels import matvec
-from cflow.kernels.rows import F32
+from cflow.kernels.step import F32
 from cflow.tasks.plan import Plan, Task
 from cflow.tasks.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, activation_runs, run
 from cflow.weights.tiles import PANEL

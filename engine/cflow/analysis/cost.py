@@ -80,7 +80,7 @@ def predict_on(
     seconds, busy = _Player(plan, machine, machine.speeds, position).play()
     extrapolated = machine.speeds.basis != "measured"
     return Prediction(
-        plan.rows / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated
+        plan.tokens / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated
     )
 
 
@@ -131,7 +131,7 @@ class _Player:
         self.speeds = speeds
         self.position = position
         self.working_set = sum(
-            task.weight_bytes + kv_bytes(task, plan.rows, position) for task in plan.tasks
+            task.weight_bytes + kv_bytes(task, plan.tokens, position) for task in plan.tasks
         )
         cap = plan.options.disk_gb_per_second or speeds.disk_gb_per_second
         self.disk_rate = 1e9 * min(cap, speeds.disk_gb_per_second)
@@ -187,7 +187,7 @@ class _Player:
         return now + speeds.step_seconds, busy
 
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
-        op, speeds, tokens = task.operands, self.speeds, self.plan.rows
+        op, speeds, tokens = task.operands, self.speeds, self.plan.tokens
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set
         if isinstance(op, Matvec):

@@ -16,7 +16,7 @@ from cflow.analysis.traffic import active_weights
 from cflow.blocks import reported_name
 from cflow.errors import check_callback, check_choice, check_int, require
 from cflow.host.machine import Machine, check_machine
-from cflow.kernels.rows import share
+from cflow.kernels.step import share
 from cflow.model.graph import Graph
 from cflow.model.isolated import one_matrix
 from cflow.model.nodes import Experts, Node
@@ -103,7 +103,7 @@ def misses(
     check_choice("warm", warm, (True, False))
     plan = decode_plan(subject, computer, position, engine_options)
     graph = subject.spec.graph
-    require(plan.rows == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
+    require(plan.tokens == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
     generator = np.random.default_rng(0)
     if not warm:
         now = moment_at(plan, graph, position, routing or {}, generator)

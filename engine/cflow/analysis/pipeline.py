@@ -37,7 +37,7 @@ def predict_pipeline(
     speeds = machine.speeds
     check_int("sockets", stages, 1, subject.spec.layers, "a stage needs at least one layer")
     plan = decode_plan(subject, machine, position, {"threads": machine.cores} | options)
-    cores, batch = plan.options.threads, plan.rows
+    cores, batch = plan.options.threads, plan.tokens
     check_int("threads", cores, 1, machine.cores, "the cores of one socket")
     assert speeds
     weights = sum(task.weight_bytes for task in plan.tasks) / stages

@@ -12,7 +12,7 @@ from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, mat
 from cflow.host.memory import round_up
 from cflow.kernels import kv_cache as kv
 from cflow.kernels.attention import attend_kernel, merge, shard_units
-from cflow.kernels.rows import F32, share
+from cflow.kernels.step import F32, share
 from cflow.model.nodes import Attention
 from cflow.quants.formats import BLOCK
 from cflow.tasks.emitter import Buffer, Emitter
@@ -67,7 +67,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     )
     attend = attend_kernel(options.kv_bytes, group)
     workers = out.workers(attention=True)
-    attend_shards = len(workers) * max(1, out.plan.rows // 16)
+    attend_shards = len(workers) * max(1, out.plan.tokens // 16)
     for part, owner in _head_parts(out, node):
         # Each part waits only for its own heads, so no worker waits for all the others.
         rows = range(part.start * fused.round_rows, part.stop * fused.round_rows)

@@ -10,7 +10,7 @@ import numpy as np
 from cflow.blocks.kind import Kind, Operator, Shard, matrix_weights
 from cflow.kernels.experts import Mix, Route, mix, route
 from cflow.kernels.matvec import SLOT_BYTES
-from cflow.kernels.rows import F32
+from cflow.kernels.step import F32
 from cflow.model.nodes import Experts
 from cflow.tasks.emitter import Buffer, Emitter, Routed
 from cflow.tasks.plan import Arena, Fetch, Ref
@@ -23,7 +23,7 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
     plan = out.plan
     bank = out.plan.layout.banks[node.weights]
     k = node.top_k
-    pairs = plan.rows * k
+    pairs = plan.tokens * k
     scores = out.floats(node.experts)
     tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k)
     shares, places, picks, slots = (tables.ref + 8 * pairs * index for index in range(4))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from cflow.blocks import sums
 from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
 from cflow.kernels.norm import AddNorm, add_norm
-from cflow.kernels.rows import F32, FLOATS
+from cflow.kernels.step import F32, FLOATS
 from cflow.model.nodes import Block, Norm
 from cflow.quants.formats import BLOCK
 from cflow.tasks.emitter import Buffer, Emitter

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, matrix_weights
 from cflow.kernels.mamba import Channels, convolve, recur
-from cflow.kernels.rows import F32, share
+from cflow.kernels.step import F32, share
 from cflow.model.nodes import Scan
 from cflow.quants.formats import BLOCK
 from cflow.tasks.emitter import Buffer, Emitter

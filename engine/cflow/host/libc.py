@@ -26,7 +26,7 @@ def system_calls() -> SystemCalls:
     if sys.platform == "win32":
         kernel = ctypes.windll.kernel32
         clock = address(kernel.QueryPerformanceCounter)
-        write = address(ctypes.cdll.ucrtbase._write)
+        write = address(ctypes.cdll.ucrtbase._write)  # noqa: SLF001 - its name in C
         give_way, nap = address(kernel.SwitchToThread), address(kernel.Sleep)
         return SystemCalls(give_way, nap, 1, clock, 0, write)
     libc = ctypes.CDLL(None)

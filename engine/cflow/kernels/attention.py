@@ -19,7 +19,7 @@ from cflow.kernels.kv_cache import (
     visible_chunks,
 )
 from cflow.kernels.panels import Kernel, named
-from cflow.kernels.rows import F32, Row, Step, row_at, shard_rows, share, store_block
+from cflow.kernels.step import F32, Step, StepToken, shard_tokens, share, store_block, token_at
 from cflow.simd.jit import target_features
 from cflow.simd.maths import exp
 from cflow.simd.system import floats, prefetch, read, scratch
@@ -126,17 +126,17 @@ def _softmax_step(
 
 @helper
 def _attend_segment(
-    task: Heads, index: int, row: Row, head: int, segment: int, shape: tuple[int, int]
+    task: Heads, index: int, token: StepToken, head: int, segment: int, shape: tuple[int, int]
 ) -> None:
     (value_bytes, queries), scores, dim = shape, scratch(), task.padded_dim
-    first, last, segments = visible_chunks(task, row.position)
+    first, last, segments = visible_chunks(task, token.position)
     begin, end = share(first, last, segment, segments)
     piece_stride = piece_address(task, 0, 1, 0) - task.pieces
     for chunk in range(begin, end):
-        keys, values = chunk_parts(task, row.sequence, head, chunk)
+        keys, values = chunk_parts(task, token.sequence, head, chunk)
         following = (head, chunk + 1) if chunk + 1 < last else (head + 1, first)
-        ahead = chunk_parts(task, row.sequence, following[0], following[1])[0][0] - keys[0]
-        seen = row.position + 1 - chunk * CHUNK
+        ahead = chunk_parts(task, token.sequence, following[0], following[1])[0][0] - keys[0]
+        seen = token.position + 1 - chunk * CHUNK
         span = max(seen - task.window, 0), min(seen, CHUNK)
         for member in range(0, task.group, queries):
             query = query_address(task, index, head, member), F32 * dim
@@ -165,13 +165,13 @@ def _attend_segment(
 
 @helper
 def shard_units(
-    task: Heads, position: int, rows: int, shard: int, shards: int
+    task: Heads, position: int, tokens: int, shard: int, shards: int
 ) -> tuple[int, int, int]:
-    """(segments, first unit, last unit) of one row, where a unit is a head's segment. With enough
-    rows to go round, a shard takes whole rows instead, in turn, since later rows see more."""
+    """(segments, first unit, last unit) of one token, where a unit is a head's segment. With enough
+    tokens to go round, a shard takes whole tokens instead, in turn, since later tokens see more."""
     segments = visible_chunks(task, position)[2]
     low, high = task.first_head * segments, task.last_head * segments
-    if rows < shards:
+    if tokens < shards:
         low, high = share(low, high, shard, shards)
     return segments, low, high
 
@@ -185,13 +185,15 @@ def attend_kernel(value_bytes: int, group: int) -> Kernel:
 def _attend_kernel(value_bytes: int, queries: int) -> Kernel:
     def attend(address: int, shard: int, shards: int, upcoming: int) -> int:
         task = read(Heads, address)
-        rows = read(Step, task.step).rows
-        for index in range(shard if rows >= shards else 0, rows, shards if rows >= shards else 1):
-            row = row_at(task.step, index)
-            segments, low, high = shard_units(task, row.position, rows, shard, shards)
+        tokens = read(Step, task.step).tokens
+        for index in range(
+            shard if tokens >= shards else 0, tokens, shards if tokens >= shards else 1
+        ):
+            token = token_at(task.step, index)
+            segments, low, high = shard_units(task, token.position, tokens, shard, shards)
             for unit in range(low, high):
                 _attend_segment(
-                    task, index, row, unit // segments, unit % segments, (value_bytes, queries)
+                    task, index, token, unit // segments, unit % segments, (value_bytes, queries)
                 )
         return 0
 
@@ -201,10 +203,10 @@ def _attend_kernel(value_bytes: int, queries: int) -> Kernel:
 def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
     """Put each head's pieces on one scale, add them, and store the output projection's input."""
     task = read(Heads, address)
-    first, last = shard_rows(task.step, 0, shard, shards)
+    first, last = shard_tokens(task.step, 0, shard, shards)
     factors, dim = floats(scratch()), task.head_dim
     for index in range(first, last):
-        _, _, segments = visible_chunks(task, row_at(task.step, index).position)
+        _, _, segments = visible_chunks(task, token_at(task.step, index).position)
         out = task.out + index * task.out_stride
         for head in range(task.first_head * task.group, task.last_head * task.group):
             best, total = _NO_SCORE, 0.0

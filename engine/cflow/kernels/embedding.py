@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cflow.kernels.matvec import tile_offset
 from cflow.kernels.panels import Kernel, named, variant_of
-from cflow.kernels.rows import F32, row_at, shard_rows
+from cflow.kernels.step import F32, shard_tokens, token_at
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd.system import floats, read, scratch, words
 from cflow.simd.vector import (
@@ -46,9 +46,9 @@ def embedding_block(task: Embed, token: int, block: int) -> int:
 
 def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Embed, address)
-    first, last = shard_rows(task.step, 0, shard, shards)
+    first, last = shard_tokens(task.step, 0, shard, shards)
     for index in range(first, last):
-        token, out = row_at(task.step, index).token, floats(task.out + index * task.out_stride)
+        token, out = token_at(task.step, index).id, floats(task.out + index * task.out_stride)
         lane = token % task.panel_rows
         for block in range(task.blocks):
             stored = floats(embedding_block(task, token, block))
@@ -82,11 +82,11 @@ def embed_kernel(name: str) -> Kernel:
 
     def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
         task = read(Embed, address)
-        first, last = shard_rows(task.step, 0, shard, shards)
+        first, last = shard_tokens(task.step, 0, shard, shards)
         panel, row_codes = scratch(), scratch()
         row_scales = floats(task.table + task.matrix_rows * task.blocks * task.block_bytes)
         for index in range(first, last):
-            token, out = row_at(task.step, index).token, task.out + index * task.out_stride
+            token, out = token_at(task.step, index).id, task.out + index * task.out_stride
             for block in range(task.blocks):
                 _copy_to_lane_0(task, token, block, panel, scale_bytes, code_bytes)
                 scales, codes = unpack(panel, panel)

@@ -4,14 +4,14 @@ import math
 from typing import NamedTuple
 
 from cflow.kernels.matvec import Slot, slot_address
-from cflow.kernels.rows import F32, shard_rows
+from cflow.kernels.step import F32, shard_tokens
 from cflow.simd.maths import exp
 from cflow.simd.system import floats, longs, read, write
 from cflow.simd.vector import F32x32, fma, helper, keep_lanes, lane_sum, load, splat, store
 
 
 class Route(NamedTuple):
-    """A pair is one row with one of its experts. Pair j of row r has the index r * top_k + j."""
+    """A pair is one token with one of its experts. Pair j of token t is number t * top_k + j."""
 
     step: int
     scores: int
@@ -25,18 +25,18 @@ class Route(NamedTuple):
     record_bytes: int
     chosen: int  # out: each pair's expert
     shares: int  # out: each pair's weight in the mix
-    places: int  # out: each pair's row in the experts' results, where pairs are grouped by expert
-    picks: int  # out: for each such place, the row of the step
+    places: int  # out: each pair's place in the experts' results, where pairs are grouped by expert
+    picks: int  # out: for each such place, the token of the step
     slots: int  # out: the distinct experts
 
 
 @helper
-def _choose(task: Route, row: int) -> None:
+def _choose(task: Route, token: int) -> None:
     """The top_k of softmax(scores), best first. A tie goes to the lower index."""
-    scores_at = task.scores + row * task.scores_stride
+    scores_at = task.scores + token * task.scores_stride
     scores, k = floats(scores_at), task.top_k
-    chosen = longs(task.chosen + 8 * row * k)
-    shares = floats(task.shares + F32 * row * k)
+    chosen = longs(task.chosen + 8 * token * k)
+    shares = floats(task.shares + F32 * token * k)
     for expert in range(task.experts):
         score, place = scores[expert], min(expert, k)
         while place > 0 and score > shares[place - 1]:
@@ -62,12 +62,12 @@ def _choose(task: Route, row: int) -> None:
 
 def route(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Route, address)
-    _, rows = shard_rows(task.step, 0, 0, 1)
-    pairs = rows * task.top_k
+    _, tokens = shard_tokens(task.step, 0, 0, 1)
+    pairs = tokens * task.top_k
     chosen = longs(task.chosen)
     places = longs(task.places)
-    for row in range(rows):
-        _choose(task, row)
+    for token in range(tokens):
+        _choose(task, token)
     for pair in range(pairs):
         places[pair] = -1
     slots = placed = 0
@@ -91,7 +91,7 @@ def route(address: int, shard: int, shards: int, upcoming: int) -> int:
 
 
 class Mix(NamedTuple):
-    """out = Σ share * result, over each row's experts from the best down."""
+    """out = Σ share * result, over each token's experts from the best down."""
 
     step: int
     top_k: int
@@ -105,12 +105,12 @@ class Mix(NamedTuple):
 
 def mix(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Mix, address)
-    first, last = shard_rows(task.step, 0, shard, shards)
-    for row in range(first, last):
+    first, last = shard_tokens(task.step, 0, shard, shards)
+    for token in range(first, last):
         for at in range(0, F32 * task.width, 32 * F32):
             total = splat(F32x32, 0.0)
-            for pair in range(row * task.top_k, (row + 1) * task.top_k):
+            for pair in range(token * task.top_k, (token + 1) * task.top_k):
                 result = load(F32x32, task.results + longs(task.places)[pair] * task.stride + at)
                 total = fma(result, floats(task.shares)[pair], total)
-            store(task.out + row * task.stride + at, total)
+            store(task.out + token * task.stride + at, total)
     return 0

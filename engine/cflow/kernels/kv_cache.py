@@ -4,13 +4,13 @@ Each KV head's cache is a run of chunks of 64 positions. A chunk holds its keys 
 position], so that a vector of keys gives a vector of scores, and then its values as [position,
 dimension].
 
-For comparison there is the usual strided layout too, in which the heads take turns row by row.
+For comparison there is the usual strided layout too, in which the heads take turns position by position.
 """
 
 import math
 from typing import NamedTuple
 
-from cflow.kernels.rows import F32, Row, row_at, shard_rows
+from cflow.kernels.step import F32, StepToken, shard_tokens, token_at
 from cflow.simd.system import floats, read
 from cflow.simd.vector import (
     F32x32,
@@ -49,14 +49,14 @@ class Heads(NamedTuple):
     eps: float
     rope: int  # for each position: cosines, then sines
     rope_pairs: int
-    queries: int  # [row, KV head, group + 2, padded_dim]: rotated queries, key and value
+    queries: int  # [token, KV head, group + 2, padded_dim]: rotated queries, key and value
     cache: int
     value_bytes: int
     head_bytes: int  # of one KV head's cache, for one sequence
     strided: int
     window: int
     segments: int  # at most
-    pieces: int  # [row, query head, segment]
+    pieces: int  # [token, query head, segment]
     out: int
     out_stride: int
     out_blocks: int
@@ -147,9 +147,9 @@ def _rotate(task: Heads, at: int, position: int) -> None:
 
 
 @helper
-def _remember(task: Heads, index: int, head: int, row: Row) -> None:
-    keys, values = chunk_parts(task, row.sequence, head, row.position // CHUNK)
-    size, within = task.value_bytes, row.position % CHUNK
+def _remember(task: Heads, index: int, head: int, token: StepToken) -> None:
+    keys, values = chunk_parts(task, token.sequence, head, token.position // CHUNK)
+    size, within = task.value_bytes, token.position % CHUNK
     for start in range(0, task.padded_dim, 32):
         key = load(F32x32, query_address(task, index, head, task.group) + F32 * start)
         value = load(F32x32, query_address(task, index, head, task.group + 1) + F32 * start)
@@ -166,10 +166,10 @@ def _remember(task: Heads, index: int, head: int, row: Row) -> None:
 def place(address: int, shard: int, shards: int, upcoming: int) -> int:
     """Norm and rotate the queries and the key, and add the key and the value to the cache."""
     task = read(Heads, address)
-    first, last = shard_rows(task.step, 0, shard, shards)
+    first, last = shard_tokens(task.step, 0, shard, shards)
     group = task.group
     for index in range(first, last):
-        row, qkv = row_at(task.step, index), task.qkv + index * task.qkv_stride
+        token, qkv = token_at(task.step, index), task.qkv + index * task.qkv_stride
         queries = keys = 0.0
         if task.norm_all_heads:
             queries = _squares(task, qkv, (0, task.kv_heads), (0, group))
@@ -184,6 +184,6 @@ def place(address: int, shard: int, shards: int, upcoming: int) -> int:
                     norm = 1 / math.sqrt(squares + task.eps)
                 _prepare_head(task, index, head, member, norm)
                 if member <= group:
-                    _rotate(task, query_address(task, index, head, member), row.position)
-            _remember(task, index, head, row)
+                    _rotate(task, query_address(task, index, head, member), token.position)
+            _remember(task, index, head, token)
     return 0

@@ -7,7 +7,7 @@ writes a table of those sums for each pair of columns, and the weights merely pi
 import functools
 
 from cflow.kernels.panels import Arithmetic, Kernel, tile_loop, twin_loop
-from cflow.kernels.rows import TABLE_BYTES, activation_parts
+from cflow.kernels.step import TABLE_BYTES, activation_parts
 from cflow.quants import ternary
 from cflow.quants.base import panel_words
 from cflow.simd.dot import dot_by_lookup

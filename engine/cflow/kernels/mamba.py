@@ -1,4 +1,4 @@
-"""The two element-wise steps of a Scan node. A shard is some channels, for every row in turn.
+"""The two element-wise steps of a Scan node. A shard is some channels, for every token in turn.
 
 A sequence's memory is kept block by block, as [block, tap or state, 32 channels]. Position 0
 starts it afresh.
@@ -6,7 +6,7 @@ starts it afresh.
 
 from typing import NamedTuple
 
-from cflow.kernels.rows import F32, Step, row_at, share, store_block
+from cflow.kernels.step import F32, Step, share, store_block, token_at
 from cflow.simd.maths import SILU, activate, exp, softplus
 from cflow.simd.system import floats, read
 from cflow.simd.vector import F32x32, fma, load, minimum, splat, store
@@ -44,16 +44,18 @@ def convolve(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Channels, address)
     blocks, table_row = task.inner // 32, F32 * task.inner
     first, last = share(0, blocks, shard, shards)
-    for index in range(read(Step, task.step).rows):
-        row, out = row_at(task.step, index), task.u + index * task.out_stride
+    for index in range(read(Step, task.step).tokens):
+        token, out = token_at(task.step, index), task.u + index * task.out_stride
         for block in range(first, last):
             at = _BLOCK_BYTES * block
-            history = task.history + row.sequence * task.sequence_bytes + at * task.taps
+            history = task.history + token.sequence * task.sequence_bytes + at * task.taps
             newest = load(F32x32, task.expanded + index * task.expanded_stride + at)
-            store(history + _BLOCK_BYTES * (row.position % task.taps), newest)  # a ring
+            store(history + _BLOCK_BYTES * (token.position % task.taps), newest)  # a ring
             total = load(F32x32, task.convolution_bias + at)
-            for ago in range(min(task.taps, row.position + 1)):
-                earlier = load(F32x32, history + _BLOCK_BYTES * ((row.position - ago) % task.taps))
+            for ago in range(min(task.taps, token.position + 1)):
+                earlier = load(
+                    F32x32, history + _BLOCK_BYTES * ((token.position - ago) % task.taps)
+                )
                 total = fma(
                     earlier,
                     load(F32x32, task.convolution + (task.taps - 1 - ago) * table_row + at),
@@ -70,12 +72,12 @@ def recur(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Channels, address)
     blocks, table_row = task.inner // 32, F32 * task.inner
     first, last = share(0, blocks, shard, shards)
-    for index in range(read(Step, task.step).rows):
-        row = row_at(task.step, index)
+    for index in range(read(Step, task.step).tokens):
+        token = token_at(task.step, index)
         selected = floats(task.selected + index * task.selected_stride)
         for block in range(first, last):
             at = _BLOCK_BYTES * block
-            states = task.states + row.sequence * task.sequence_bytes + at * task.state
+            states = task.states + token.sequence * task.sequence_bytes + at * task.state
             delta = load(F32x32, task.step_bias + at)
             for r in range(task.rank):
                 delta = fma(
@@ -87,7 +89,9 @@ def recur(address: int, shard: int, shards: int, upcoming: int) -> int:
             for n in range(task.state):
                 rate = load(F32x32, task.rate + n * table_row + at)
                 kept = (
-                    load(F32x32, states + _BLOCK_BYTES * n) if row.position else splat(F32x32, 0.0)
+                    load(F32x32, states + _BLOCK_BYTES * n)
+                    if token.position
+                    else splat(F32x32, 0.0)
                 )
                 state = fma(
                     exp(delta * minimum(rate, rate * -1.0)), kept, drive * selected[task.rank + n]

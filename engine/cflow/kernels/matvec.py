@@ -8,7 +8,7 @@ end, and go on to `_multiply`.
 from typing import NamedTuple
 
 from cflow.kernels.panels import GROUP, TileJob
-from cflow.kernels.rows import F32, shard_rows, share, store_block
+from cflow.kernels.step import F32, shard_tokens, share, store_block
 from cflow.model.nodes import GATED_TWICE
 from cflow.simd.maths import NONE, activate
 from cflow.simd.system import call, floats, longs, read, scratch, write
@@ -250,7 +250,7 @@ def matvec(address: int, shard: int, shards: int, upcoming: int) -> int:
             if (index + 1) * units < last:
                 after = read(Slot, slot_address(task.slots, index + 1)).record + task.weights
         else:
-            start, stop = shard_rows(task.step, task.outputs_only, 0, 1)
+            start, stop = shard_tokens(task.step, task.outputs_only, 0, 1)
             slot = Slot(0, 0, start, stop)
         top, bottom = rows_in_slot(task, index, units, first, last)
         _multiply(task, slot, top, bottom, after)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from cflow.kernels.rows import F32, shard_rows, store_block
+from cflow.kernels.step import F32, shard_tokens, store_block
 from cflow.simd.system import read
 from cflow.simd.vector import F32x32, fma, helper, keep_lanes, lane_sum, load, splat, store
 
@@ -58,11 +58,11 @@ def _normalise(task: AddNorm, x: int, out: int) -> None:
 
 def add_norm(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(AddNorm, address)
-    first, last = shard_rows(task.step, task.outputs_only, shard, shards)
+    first, last = shard_tokens(task.step, task.outputs_only, shard, shards)
     for index in range(first, last):
-        row = index * task.stride
+        offset = index * task.stride
         if task.total:
-            for at in range(row, row + F32 * task.width, BLOCK_BYTES):
+            for at in range(offset, offset + F32 * task.width, BLOCK_BYTES):
                 total = load(F32x32, task.a + at)
                 if task.b:
                     total = total + load(F32x32, task.b + at)
@@ -70,5 +70,5 @@ def add_norm(address: int, shard: int, shards: int, upcoming: int) -> int:
                     total = total + load(F32x32, task.c + at)
                 store(task.total + at, total * task.scale)
         if task.out:
-            _normalise(task, (task.total or task.a) + row, task.out + index * task.out_stride)
+            _normalise(task, (task.total or task.a) + offset, task.out + index * task.out_stride)
     return 0

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cflow.kernels.rows import activation_parts
+from cflow.kernels.step import activation_parts
 from cflow.quants.base import Quant, panel_words
 from cflow.quants.formats import QUANTS
 from cflow.simd.dot import (

@@ -10,7 +10,7 @@ from typing import Any
 
 from cflow.errors import require
 from cflow.kernels.panels import Kernel, TileJob, named, prefetch_ahead, variant_of
-from cflow.kernels.rows import activation_parts
+from cflow.kernels.step import activation_parts
 from cflow.quants.base import Quad, Quant
 from cflow.quants.formats import QUANTS
 from cflow.simd.dot import BYTE_BIAS, NIBBLE_BITS, dot_bytes, dot_nibbles

@@ -12,7 +12,7 @@ epoch * signals. A worker that wakes up in an old step finds everything finished
 import sys
 from typing import NamedTuple
 
-from cflow.kernels.rows import share
+from cflow.kernels.step import share
 from cflow.simd.system import (
     IS_X86,
     atomic_add,

@@ -26,13 +26,13 @@ def make_plan(
     graph: Graph,
     layout: Layout,
     options: Options,
-    rows: int = 1,
+    tokens: int = 1,
     ports: int = 1,
     *,
     keep_all: bool = False,
 ) -> Plan:
     """With several `ports`, the graph runs once for each, and none waits for another."""
-    plan = Plan(layout, options, rows, keep_all)
+    plan = Plan(layout, options, tokens, keep_all)
     for node in graph.nodes:
         if state := kind_of(node).state:
             size_bytes = state.size_bytes(node, plan) * options.sequences

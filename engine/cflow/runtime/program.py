@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cflow.host.libc import system_calls
 from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
-from cflow.kernels.rows import ROW_BYTES, STEP_BYTES, share
+from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, share
 from cflow.runtime import interpreter
 from cflow.simd.jit import callback
 from cflow.tasks.plan import Arena, Plan, Ref, Task
@@ -37,7 +37,7 @@ class Program:
             values = make().reshape(-1)
             self.view(ref, len(values), values.dtype)[:] = values
         self.steps = [
-            self.view(port.step, (STEP_BYTES + plan.rows * ROW_BYTES) // 8, np.int64)
+            self.view(port.step, (STEP_BYTES + plan.tokens * TOKEN_BYTES) // 8, np.int64)
             for port in plan.ports
         ]
         self.logits = [self.matrix(p.logits, p.logits_stride, p.vocab_size) for p in plan.ports]
@@ -75,9 +75,9 @@ class Program:
         return self.arenas[ref.arena][ref.offset :][: count * np.dtype(dtype).itemsize].view(dtype)
 
     def matrix(self, ref: Ref, stride_bytes: int, width: int) -> NDArray[np.float32]:
-        """A buffer of floats as [row, width]."""
-        rows = self.plan.rows
-        return self.view(ref, rows * stride_bytes // 4, np.float32).reshape(rows, -1)[:, :width]
+        """A buffer of floats as [token, width]."""
+        tokens = self.plan.tokens
+        return self.view(ref, tokens * stride_bytes // 4, np.float32).reshape(tokens, -1)[:, :width]
 
     def set_tracing(self, on: bool) -> None:
         field = interpreter.ProgramHeader._fields.index("trace")
@@ -113,7 +113,7 @@ class Program:
                 first_owner=(task.owners or task.workers).start,
                 owners=len(task.owners) or 1,
                 patient=int(bool(task.owners)),
-                shard_bytes=(task.weight_bytes // task.shards + 100_000) * plan.rows,
+                shard_bytes=(task.weight_bytes // task.shards + 100_000) * plan.tokens,
                 first_trace=traces,
             )
             entries.append(entry)

@@ -18,7 +18,7 @@ from cflow.host.direct_io import DIRECT
 from cflow.host.files import scratch_folder
 from cflow.host.machine import machine
 from cflow.host.units import MIB
-from cflow.kernels.rows import share
+from cflow.kernels.step import share
 from cflow.measure.bench import bench
 from cflow.measure.compare import Comparison, Configuration, compare
 from cflow.measure.counters import counters

@@ -14,15 +14,15 @@ from cflow.kernels import lookup
 from cflow.kernels.matvec import Matvec, matvec
 from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
 from cflow.kernels.row_major import row_major_kernel
-from cflow.kernels.rows import (
+from cflow.kernels.step import (
     F32,
     FLOATS,
     INT7,
     INT7_TABLES,
     INT8,
-    ROW_BYTES,
     STEP_BYTES,
     TABLE_BYTES,
+    TOKEN_BYTES,
     activation_parts,
 )
 from cflow.model.nodes import FeedForward, Head, Node
@@ -61,7 +61,7 @@ class Chain:
 
     @classmethod
     def start(cls, plan: Plan) -> Chain:
-        return cls(plan, plan.reserve(STEP_BYTES + plan.rows * ROW_BYTES))
+        return cls(plan, plan.reserve(STEP_BYTES + plan.tokens * TOKEN_BYTES))
 
     def release(self, *buffers: Buffer) -> None:
         for buffer in buffers:
@@ -119,7 +119,9 @@ class Emitter:
         """Padding is read as zeros, so only buffers of exactly one kind share a ring."""
         ring = (self.chain.step, kind, stride, copies)
         return Buffer(
-            ring, self.plan.take(ring, stride * copies * self.plan.rows, self.after, arena), stride
+            ring,
+            self.plan.take(ring, stride * copies * self.plan.tokens, self.after, arena),
+            stride,
         )
 
     def floats(self, width: int, copies: int = 1) -> Buffer:
@@ -173,7 +175,7 @@ class Emitter:
         if waits is None:
             waits = [writer for buffer in reads for writer in buffer.writers]
         if shards is None:
-            shards = min(len(workers), -(-self.plan.rows // GROUP))
+            shards = min(len(workers), -(-self.plan.tokens // GROUP))
         owners = workers[:shards] if shards > 1 else range(0)
         if owner is not None:
             owners = range(owner, owner + 1)
@@ -231,12 +233,12 @@ class Emitter:
         single, grouped, twin = inner_kernels(
             entry.quant, self.options, isinstance(plan.layout.tile, str)
         )
-        if plan.rows > 1:  # with several tokens to serve, memory is not the limit
+        if plan.tokens > 1:  # with several tokens to serve, memory is not the limit
             twin = None
         streams = 2 if twin else 1  # a shard holds a run of bands for each
-        work_bytes, band_rows = size * plan.rows // streams, shape["tile_rows"] * streams
+        work_bytes, band_rows = size * plan.tokens // streams, shape["tile_rows"] * streams
         unit, shards = _sharding(len(rows), copies, work_bytes, band_rows, least_rows, workers)
-        count = plan.rows * copies
+        count = plan.tokens * copies
         in_order = plan.constant(
             ("range", count), 8 * count, lambda: np.arange(count, dtype=np.int64)
         )

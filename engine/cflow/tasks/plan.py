@@ -96,7 +96,7 @@ class Port:
 class Plan:
     layout: Layout
     options: Options
-    rows: int  # the most tokens that a step can take through one port
+    tokens: int  # the most tokens that a step can take through one port
     keep_all: bool = False  # no buffer is reused, so every value can be looked at after a step
     tasks: list[Task] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)

@@ -6,7 +6,7 @@ A run is `count` pieces of `size` bytes, `stride` apart.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cflow.kernels.rows import activation_parts
+from cflow.kernels.step import activation_parts
 
 CAUSES = ("weights", "activations", "KV cache")  # why memory is read
 WEIGHTS, ACTIVATIONS, KV_CACHE, WRITE = range(4)

@@ -17,7 +17,7 @@ from cflow.kernels.embedding import embedding_block
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import BLOCK
 from cflow.tasks.plan import Plan, Task
-from cflow.tasks.runs import Moment, run
+from cflow.tasks.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.charts import side_by_side
@@ -67,17 +67,17 @@ def _walk(tile: Tile) -> list[Frame]:
     )
     activations = int(task.operands.x) + _ACTIVATION_BYTES * BLOCK * np.arange(BLOCKS)
     cache = lru.Hierarchy(TOY, 1)
-    misses = np.zeros(len(lru.CAUSES), np.int64)
+    misses = np.zeros(len(CAUSES), np.int64)
     read_until = 0  # the weights are stored in the order in which they are read
     walk = []
     for part in np.array_split(_pieces(plan, task), FRAMES):
         misses += cache.replay(part)[0]
-        ends = (at + size for at, size, _, _, cause, _ in part.tolist() if cause == lru.WEIGHTS)
+        ends = (at + size for at, size, _, _, cause, _ in part.tolist() if cause == WEIGHTS)
         read_until = max(ends, default=read_until)
         done = weights < read_until
         resident = cache.resident()
         held = [np.isin(at - at % _LINE_BYTES, resident) for at in (weights, activations)]
-        so_far = int(misses[lru.WEIGHTS]), int(misses[lru.ACTIVATIONS])
+        so_far = int(misses[WEIGHTS]), int(misses[ACTIVATIONS])
         walk.append(Frame(held[0], done, held[1], so_far))
     return walk
 

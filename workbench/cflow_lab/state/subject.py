@@ -133,9 +133,10 @@ class Subject:
             return False
         value = getattr(self.spec, knob)
         other = next(r for r in ROUTINGS if r != value) if knob == "routing" else int(not value)
+        change: dict[str, Any] = {knob: other}
         try:
             # Unlike the spec's own `replace`, this one does not warn of an ignored knob.
-            return dataclasses.replace(self.spec, **{knob: other}).graph == self.graph
+            return dataclasses.replace(self.spec, **change).graph == self.graph
         except CflowError:
             return True
 

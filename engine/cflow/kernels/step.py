@@ -1,7 +1,7 @@
-"""The rows of a step, and how one row of activations is laid out.
+"""The tokens of a step, and how one vector of activations is laid out.
 
-A step processes several rows, each one position of one sequence. Decoding is a step of one row,
-reading a prompt is a step of many positions, and a batch is a step of many sequences.
+A step processes several tokens, each at one position of one sequence. Decoding is a step of one
+token, reading a prompt is a step of many positions, and a batch is a step of many sequences.
 """
 
 from typing import NamedTuple
@@ -22,31 +22,31 @@ from cflow.simd.vector import (
 )
 
 F32 = 4  # bytes
-# How a row of activations is stored. Ternary weights take codes within ±63, so that the sum of two
-# fits a byte of a lookup table.
+# How a vector of activations is stored. Ternary weights take codes within ±63, so that the sum of
+# two fits a byte of a lookup table.
 FLOATS, INT8, INT7, INT7_TABLES = range(4)
-TABLE_BYTES = 256  # for each block, after the rest of the row
+TABLE_BYTES = 256  # for each block, after the rest of the vector
 
 
 class Step(NamedTuple):
-    """Followed in memory by one Row for each of its rows."""
+    """Followed in memory by one StepToken for each of its tokens."""
 
-    rows: int
-    first_output: int  # rows before this one need no logits
+    tokens: int
+    first_output: int  # tokens before this one need no logits
 
 
-class Row(NamedTuple):
-    token: int
+class StepToken(NamedTuple):
+    id: int
     position: int
     sequence: int
 
 
-STEP_BYTES, ROW_BYTES = 8 * len(Step._fields), 8 * len(Row._fields)
+STEP_BYTES, TOKEN_BYTES = 8 * len(Step._fields), 8 * len(StepToken._fields)
 
 
 @helper
-def row_at(step: int, index: int) -> Row:
-    return read(Row, step + STEP_BYTES + index * ROW_BYTES)
+def token_at(step: int, index: int) -> StepToken:
+    return read(StepToken, step + STEP_BYTES + index * TOKEN_BYTES)
 
 
 @helper
@@ -57,14 +57,14 @@ def share(start: int, stop: int, shard: int, shards: int) -> tuple[int, int]:
 
 
 @helper
-def shard_rows(step: int, outputs_only: int, shard: int, shards: int) -> tuple[int, int]:
+def shard_tokens(step: int, outputs_only: int, shard: int, shards: int) -> tuple[int, int]:
     state = read(Step, step)
-    return share(state.first_output if outputs_only else 0, state.rows, shard, shards)
+    return share(state.first_output if outputs_only else 0, state.tokens, shard, shards)
 
 
 @helper
 def activation_parts(blocks: int) -> tuple[int, int, int, int]:
-    """A row holds floats, then the same values as int8 codes, then for each block of 32 a
+    """A vector holds floats, then the same values as int8 codes, then for each block of 32 a
     scale and -8 * Σ code, which undoes Q4_0's offset. Returns where the last three start,
     and end."""
     padded = (blocks + 3) // 4 * 4  # the row-major kernel reads four blocks at a time
@@ -72,22 +72,22 @@ def activation_parts(blocks: int) -> tuple[int, int, int, int]:
 
 
 @helper
-def store_block(row: int, blocks: int, block: int, values: Vec, quantise: int) -> None:
+def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int) -> None:
     """Write 32 activations, as int8 if `quantise`: value ≈ scale * code, with |code| <= 127."""
     if not quantise:
-        store(row + 128 * block, values)
+        store(vector + 128 * block, values)
         return
     codes_at, scales_at, sums_at, tables_at = activation_parts(blocks)
     # Magnitudes order as their bits do, and compared that way a NaN wins instead of vanishing.
-    words(row + scales_at)[block] = lane_max(reinterpret(values) & 0x7FFFFFFF)
-    largest = floats(row + scales_at)[block]
+    words(vector + scales_at)[block] = lane_max(reinterpret(values) & 0x7FFFFFFF)
+    largest = floats(vector + scales_at)[block]
     limit = 127 if quantise == INT8 else 63
     codes = reinterpret(fma(values, limit / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
-    store(row + codes_at + 32 * block, to_bytes(codes))
-    floats(row + scales_at)[block] = largest / limit
-    words(row + sums_at)[block] = -8 * lane_sum(codes)
+    store(vector + codes_at + 32 * block, to_bytes(codes))
+    floats(vector + scales_at)[block] = largest / limit
+    words(vector + sums_at)[block] = -8 * lane_sum(codes)
     if quantise == INT7_TABLES:
-        _store_tables(row + codes_at + 32 * block, row + tables_at + TABLE_BYTES * block)
+        _store_tables(vector + codes_at + 32 * block, vector + tables_at + TABLE_BYTES * block)
 
 
 @helper
