@@ -4,7 +4,7 @@ Each KV head's cache is a run of chunks of 64 positions. A chunk holds its keys 
 position], so that a vector of keys gives a vector of scores, and then its values as [position,
 dimension].
 
-For comparison there is the usual strided layout too, in which the heads take turns position by position.
+For comparison there is the usual strided layout too, in which heads take turns at each position.
 """
 
 import math

@@ -134,8 +134,12 @@ def _multiply(task: Matvec, slot: Slot, top: int, bottom: int, upcoming: int) ->
         is_last = next_row >= bottom
         after_band = upcoming if is_last and upcoming else _tile_address(task, slot, next_row, 0)
         _clear(task, slot, band)
+        tile = _tile_address(task, slot, row, 0)
         for block in range(0, task.blocks, task.tile_blocks):
-            _add_tile(task, slot, band, block, after_band)
+            right = block + task.tile_blocks
+            next_tile = _tile_address(task, slot, row, right) if right < task.blocks else after_band
+            _add_tile(task, slot, band, block, tile, next_tile)
+            tile = next_tile
         _finish(task, slot, band)
         row = next_row
 
@@ -146,21 +150,16 @@ def _tile_address(task: Matvec, slot: Slot, row: int, block: int) -> int:
 
 
 @helper
-def _add_tile(task: Matvec, slot: Slot, band: Band, block: int, after_band: int) -> None:
+def _add_tile(task: Matvec, slot: Slot, band: Band, block: int, tile: int, next_tile: int) -> None:
     """out += tile @ x, for the band's tile that starts at quant block `block`. The first token
     brings the tile into the cache, and the others find it there."""
-    tile, width = _tile_address(task, slot, band.top, block), task.tile_blocks
-    if block + width < task.blocks:
-        next_tile = _tile_address(task, slot, band.top, block + width)
-    else:
-        width, next_tile = task.blocks - block, after_band
     job_address, token = scratch(), slot.first
     while token < slot.last:
         kernel, tokens_done = _inner_loop(task, band, slot.last - token)
         job = TileJob(
             weights=tile,
             rows=band.end - band.top,
-            blocks=width,
+            blocks=min(task.tile_blocks, task.blocks - block),
             first_block=block,
             matrix_blocks=task.blocks,
             x=task.x,
