@@ -3,6 +3,7 @@
 from typing import Any
 
 import ipywidgets as widgets
+import traitlets
 
 import cflow
 from cflow.analysis.misses import Misses
@@ -133,15 +134,9 @@ class WalkView(View):
     def _build(self) -> list[Any]:
         self._step = widgets.IntSlider(20, max=l1_walk.FRAMES - 1, description="step")
         play = widgets.Play(20, max=l1_walk.FRAMES - 1, interval=200)
-        self._link = widgets.jslink((play, "value"), (self._step, "value"))
+        traitlets.link((play, "value"), (self._step, "value"))
         self._redraw_on_change(self._step)
         return [self._panel(self._answer), widgets.HBox([play, self._step])]
-
-    def close(self) -> None:
-        """A link to closed widgets would keep every other widget from coming back on a reload."""
-        if hasattr(self, "_link"):
-            self._link.close()
-        super().close()
 
     def _answer(self) -> Answer:
         tile = _sliders_tile(self._subject)
