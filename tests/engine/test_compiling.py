@@ -1,5 +1,6 @@
 """What is compiled, and when."""
 
+import pytest
 from numba.core import event
 
 import cflow
@@ -28,6 +29,7 @@ print(sorted({step.data["qualname"] for _, step in passes.buffer}))
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(run_python):
     run_python(EVERY_KERNEL)
     assert run_python(EVERY_KERNEL).strip() == "[]"

@@ -35,6 +35,7 @@ def run(run_python):
     return lambda program: run_python(PRELUDE + textwrap.dedent(program)).splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_child_is_refused_a_disk_engine_and_leaves_its_parent_alone(run, threads):
     refusal, *rest = run(f"""
@@ -87,6 +88,7 @@ def test_a_child_can_use_an_engine_that_another_thread_was_running(run, schedule
     assert lines == ["True 2", "True 3"]
 
 
+@pytest.mark.slow
 def test_a_child_can_make_an_engine_while_another_thread_was_tiling_or_compiling(run):
     lines = run("""
         import time

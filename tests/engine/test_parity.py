@@ -58,6 +58,7 @@ def test_exp_and_activations_are_accurate():
         np.testing.assert_allclose(values, expected, atol=2e-6, rtol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "cpu", "features"),
     [
@@ -73,6 +74,7 @@ def test_other_vector_paths(run_python, path, cpu, features):
     assert run_python(program, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).strip() == path
 
 
+@pytest.mark.slow
 def test_the_vnni_path_with_its_instruction_emulated(run_python, tmp_path):
     program = "import emulated_vnni; emulated_vnni.check()"
     assert run_python(program, NUMBA_CACHE_DIR=str(tmp_path)).strip() == "128"

@@ -36,6 +36,7 @@ def test_ternary_rounding_is_stable_and_takes_about_two_bits():
         )
 
 
+@pytest.mark.slow
 def test_the_scan_matches_transformers_mamba_mixer():
     from transformers.models.mamba.modeling_mamba import MambaMixer
 

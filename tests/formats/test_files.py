@@ -48,7 +48,8 @@ def test_a_file_is_self_contained_and_mapped_without_a_copy(tmp_path, shipped):
     loaded = cflow.load(tmp_path / "story.cflow")
     assert loaded.tokenizer.to_str() == shipped.tokenizer.to_str()
     assert loaded.origin == "trained for another wiring"
-    assert b"delayed" not in (tmp_path / "story.cflow").read_bytes()
+    stored = (tmp_path / "story.cflow").read_bytes()
+    assert b'"wiring":"delayed"' in stored and b'"graph":{"nodes":' in stored
     np.testing.assert_array_equal(
         logits_of(loaded.replace(dense_delay=3)), logits_of(shipped.replace(top_k=3, dense_delay=3))
     )
@@ -137,6 +138,7 @@ def test_a_damaged_file_names_the_cause(tmp_path, damage, cause):
         cflow.load(tmp_path / "bad.cflow")
 
 
+@pytest.mark.slow
 def test_any_flipped_bit_is_noticed(tmp_path):
     good, dice = (FIXTURES / "version1.vflow").read_bytes(), random.Random(0)
     for at in [*range(32), *dice.sample(range(len(good)), 200)]:
@@ -147,6 +149,7 @@ def test_any_flipped_bit_is_noticed(tmp_path):
             cflow.load(tmp_path / "bad.vflow")
 
 
+@pytest.mark.slow
 def test_a_header_with_any_wrong_value_is_refused_or_harmless(tmp_path):
     good, dice = (FIXTURES / "version1.cflow").read_bytes(), random.Random(0)
     values = [
@@ -235,6 +238,7 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, shipped, suffix):
     assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, b"old")]
 
 
+@pytest.mark.slow
 def test_saving_holds_one_tensor_at_a_time(tmp_path):
     import tracemalloc
 

@@ -86,5 +86,5 @@ def test_no_network(run_python, stand_in):
     ],
 )
 def test_an_unknown_model(source):
-    with pytest.raises(cflow.CflowError, match=r"is unknown|must be a file name|Cannot read"):
+    with pytest.raises(cflow.CflowError, match=r"is unknown|must be a file name|name too long"):
         cflow.load(source)

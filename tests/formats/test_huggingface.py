@@ -224,6 +224,7 @@ def test_delays_can_be_added_to_an_imported_model(sharded):
             plain.replace(**changes)
 
 
+@pytest.mark.slow
 def test_transformers_can_be_the_peer_of_a_benchmark(sharded):
     result = cflow.bench(
         cflow.load(sharded, quant="q4_0"), against="transformers", tokens=4, depth=3, rounds=2

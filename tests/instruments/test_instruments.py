@@ -148,6 +148,7 @@ def test_the_cost_model_hides_the_disk_behind_the_delay():
     assert seconds(balanced, storage="disk") == pytest.approx(compute, rel=0.08)
 
 
+@pytest.mark.slow
 def test_this_machine_is_measured_and_predictions_use_it():
     report = cflow.measure_machine()
     assert len(report.machine.speeds.kernel_gb_per_second) == 14

@@ -27,6 +27,7 @@ def pythia_like():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["standard", "arch5", "pythia-like"])
 def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_path):
     model = pythia_like() if name == "pythia-like" else cflow.load(name, quant="f32")
@@ -49,6 +50,7 @@ def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_gates_do_less_harm_than_magnitudes(story):
     model, (*seen, unseen, _) = cflow.load("arch3", quant="q8_0"), story.split("<|endoftext|>")
     pruned = [

@@ -47,6 +47,7 @@ def test_a_killed_sweep_resumes_and_loses_nothing(tmp_path, monkeypatch):
     assert len(cflow.load_sweep(path)) == 6
 
 
+@pytest.mark.slow
 def test_a_training_sweep(tmp_path, story_file):
     grid = {
         "size": "tiny",
@@ -62,6 +63,7 @@ def test_a_training_sweep(tmp_path, story_file):
     assert table.validation_loss.between(3, 9).all()
 
 
+@pytest.mark.slow
 def test_a_cluster_never_times_two_points_at_once():
     from distributed import Client, LocalCluster
 
@@ -162,13 +164,13 @@ def test_a_sweep_does_not_resume_on_an_edited_corpus(tmp_path, monkeypatch):
 
 
 def test_a_sweep_knows_a_model_by_the_weights_that_it_holds(tmp_path):
-    path, out, grid = tmp_path / "model.cflow", tmp_path / "out.jsonl", {"bits": [4]}
+    path, out, grid = tmp_path / "model.cflow", tmp_path / "out.jsonl", {"top_k": 1}
     save_model(path, 0)
     old = cflow.load(path)
     save_model(path, 1)
-    cflow.sweep(old, grid, measure="traffic", out=out)
+    cflow.sweep(old, grid, measure="misses", out=out)
     with pytest.raises(cflow.CflowError, match="have changed"):
-        cflow.sweep(cflow.load(path), grid, measure="traffic", out=out)
+        cflow.sweep(cflow.load(path), grid, measure="misses", out=out)
 
 
 def test_a_file_that_no_kept_row_used_may_be_mended(tmp_path):

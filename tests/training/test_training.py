@@ -52,6 +52,7 @@ def test_a_top_1_router_gets_a_gradient():
     assert module.named_weights()["experts.0.router"].grad.abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_custom_wiring_trains_and_decodes_in_a_fresh_process(tmp_path, story_file, run_python):
     def delayed_attention(net):
         x = [net.embedding()]
@@ -93,6 +94,7 @@ def test_a_custom_wiring_trains_and_decodes_in_a_fresh_process(tmp_path, story_f
     assert cflow.misses(model).l1 > 0
 
 
+@pytest.mark.slow
 def test_a_stopped_or_killed_run_resumes_exactly(tmp_path, story_file):
     whole = cflow.train(SMALL, story_file, tmp_path / "whole.safetensors", **BRIEF)
     path, steps = tmp_path / "parts.safetensors", []
@@ -120,6 +122,7 @@ cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_the_training_loss_is_thinned_and_an_older_checkpoint_resumes_without_it(
     tmp_path, story_file, monkeypatch
 ):
@@ -137,6 +140,7 @@ def test_the_training_loss_is_thinned_and_an_older_checkpoint_resumes_without_it
     assert resumed.card.training["training_loss"] == [[n, losses[n]] for n in (8, 12)]
 
 
+@pytest.mark.slow
 def test_two_processes_under_torchrun_train_as_one_does(tmp_path, story_file):
     spec = SMALL.replace(experts=0)  # a router's balance loss depends on how the batch is split
     cflow.save(cflow.random_model(spec), tmp_path / "spec.cflow")
@@ -208,6 +212,7 @@ def test_a_corpus_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
         assert read_documents(tmp_path / name) == documents
 
 
+@pytest.mark.slow
 def test_the_offline_corpus_is_labelled_as_sampled(tmp_path, monkeypatch):
     monkeypatch.setenv("CFLOW_CACHE", str(tmp_path))
     monkeypatch.setattr("cflow.training.sampled._CHARACTERS", 5000)

@@ -158,6 +158,7 @@ def test_training_stops_quietly_before_its_first_step(hub, tmp_path, moment):
     assert not (children() or unfinished(tmp_path) or out.exists())
 
 
+@pytest.mark.slow
 def test_training_that_has_stepped_is_saved_when_it_stops(hub, tmp_path):
     hub.release()
     out, steps = tmp_path / "run.safetensors", []

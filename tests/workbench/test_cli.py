@@ -161,6 +161,7 @@ def test_the_notebooks_are_copied_and_edits_are_kept(run, tmp_path):
     assert notebook.read_bytes() == original
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_that_it_needs(tmp_path, run_python):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -27,6 +27,7 @@ started.wait()
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", LEFT_OPEN)
 def test_a_program_ends_with_a_workbench_open(run_python, state):
     assert run_python(f"{PRELUDE}{LEFT_OPEN[state]}\nprint('the end')") == "the end\n"

@@ -144,6 +144,7 @@ def act(bench, dice, states, reports):
     time.sleep(dice.choice([0, 0, 0.01, 0.05, 0.15]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_every_figure_is_current_or_marked(workbench, monkeypatch, tmp_path, seed):
     monkeypatch.setattr(decoder, "StepTimer", FingerprintTimer)
@@ -180,6 +181,7 @@ def test_the_check_notices_a_stale_figure(bench):
         check(Settings(top_k=8), page, set())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not trained ternary")
 def test_hundreds_of_changes_end_where_a_fresh_workbench_starts(workbench):
     bench, dice = workbench(start=True), random.Random(0)

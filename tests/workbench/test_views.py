@@ -30,6 +30,7 @@ def csv_of(view):
     return pandas.read_csv(io.BytesIO(downloaded(view, "CSV").encode()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALONE)
 def test_each_view_works_alone_and_saves_without_a_browser(name, tmp_path):
     view = cflow_lab.view(name, dense_delay=1)
@@ -103,6 +104,7 @@ def test_the_dag_downloads_as_an_svg_that_stands_alone(bench):
     assert "var(--" not in svg
 
 
+@pytest.mark.slow
 def test_a_verdict_lasts_only_for_the_settings_that_it_compared(bench, monkeypatch):
     monkeypatch.setattr("cflow.runtime.options.usable_cores", lambda: 2)
     view = open_view(bench, "compare")
@@ -137,6 +139,7 @@ def test_a_spreadsheet_runs_no_name():
     assert as_csv([{"name": "=cmd()", "gain": -1.5}]).splitlines()[1] == "'=cmd(),-1.5"
 
 
+@pytest.mark.slow
 def test_what_if_takes_its_own_disk_and_the_latest_measurement(workbench):
     bench = workbench(size="paper", storage="disk", disk_gb_per_second=0.05)
     view = open_view(bench, "what_if")
@@ -200,6 +203,7 @@ def test_the_scorecard_narrows_to_one_claim():
             cflow_lab.view(name, claim=claim)
 
 
+@pytest.mark.slow
 def test_a_training_run_keeps_its_title_resumes_and_opens(workbench, tmp_path, monkeypatch, story):
     monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text(story * 8)

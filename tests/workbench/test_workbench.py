@@ -37,6 +37,7 @@ SPEED = r"[\d,.]+ tokens/s"
 TEMPLATE = "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
 
 
+@pytest.mark.slow
 def test_the_memory_wall_opens_undelayed_and_each_knob_shows(workbench):
     bench = workbench(scenario="memory wall", start=True)
     text = words(bench)
@@ -193,6 +194,7 @@ def test_a_refusal_is_shown_and_the_last_good_settings_go_on(workbench, name, va
     until(lambda: bench._session.live.samples[-1] is not latest)
 
 
+@pytest.mark.slow
 def test_a_model_too_large_to_run_shows_why_and_no_speed(workbench, monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", str(12 << 30))
     bench = workbench(start=True)
@@ -360,6 +362,7 @@ def test_a_file_that_has_changed_is_loaded_again(tmp_path):
     assert "another version of its file" in new.changes(old)
 
 
+@pytest.mark.slow
 def test_running_a_cell_again_replaces_its_workbench_and_two_cells_keep_two(workbench, monkeypatch):
     from cflow_lab.widgets import replacing
 
@@ -376,6 +379,7 @@ def test_running_a_cell_again_replaces_its_workbench_and_two_cells_keep_two(work
     assert [bench._session.live.running for bench in made] == [True, *[False] * 19, True]
 
 
+@pytest.mark.slow
 def test_opening_the_workbench_never_imports_torch(run_python):
     program = """
         import sys, cflow_lab
