@@ -19,7 +19,7 @@ from cflow.weights.tiles import Tile, check_tile
 
 # The hub's own rule: each half starts and ends with a letter, a digit or "_", the name has at most
 # 96 characters, and there is no "--", no ".." and no final ".git".
-_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]+\b/\b[\w.-]{1,96}\b", re.ASCII)
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b", re.ASCII)
 _SUFFIXES = (*MAGIC, ".gguf", ".safetensors", ".json")
 
 
