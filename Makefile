@@ -9,7 +9,7 @@ lab: .venv/.lab
 	$(BIN)/cflow-lab $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --ignore=tests/lessons -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest --ignore=tests/lessons -m "not slow" --numprocesses=2 --dist=loadfile $(ARGS)
 
 # These take longer, or need the network or Chromium.
 test-slow: .venv/.dev
