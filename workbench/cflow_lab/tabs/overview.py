@@ -180,13 +180,14 @@ class Overview(DagView):
         limit = predicted = None
         if speed:
             title += f", at {speed.tokens_per_second * size / 1e9:.1f} GB/s"
-            limit = self._limit(speed.tokens_per_second)
+            seen = [sample for of, sample in session.live.samples if of.same_as(now)]
+            limit = self._limit(max([speed.tokens_per_second, *seen]))
         if speed and known_machine():
             predicted = session.peek(questions.predicted_speed)
         picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
         return Answer("", title, [picture])
 
-    def _limit(self, tokens_per_second: float) -> tuple[str, float] | None:
+    def _limit(self, best_speed: float) -> tuple[str, float] | None:
         """The speed of doing nothing but read: the experts from disk, or everything from memory."""
         now = self._subject.configuration
         if now.disk_bytes:
@@ -195,7 +196,7 @@ class Overview(DagView):
         size = now.weight_bytes + now.kv_cache_bytes
         rate = self._session.peek(_read_speed, min(size, _ROOF_BYTES))
         # A run that passes the roof shows that the roof was measured in a busy moment.
-        if not rate or 1e9 * rate < tokens_per_second * size:
+        if not rate or 1e9 * rate < best_speed * size:
             return None
         return f"memory's limit, {rate:.0f} GB/s", 1e9 * rate / size
 
