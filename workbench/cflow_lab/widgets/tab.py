@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import ipywidgets as widgets
 
+from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.view import View
 
 
@@ -23,5 +24,5 @@ class TabPage(widgets.VBox):
         options = [(label, name) for name, (label, _) in tab.views.items()]
         self.choice = widgets.ToggleButtons(options=options).add_class("cf-choices")
         self.choice.observe(lambda _: on_choice(), "value")
-        self.choice.layout.display = None if len(options) > 1 else "none"
+        show_if(self.choice, len(options) > 1)
         super().__init__([self.choice])
