@@ -11,13 +11,13 @@ import numpy as np
 
 from cflow.errors import CflowError, check_int, require
 from cflow.formats.gguf_names import gguf_name, gguf_rows
-from cflow.formats.gguf_tokenizer import tokenizer_from_gguf
+from cflow.formats.gguf_tokenizer import text_from_gguf
 from cflow.host.files import malformed, read_bytes
 from cflow.host.open_file import OpenFile
 from cflow.model.nodes import MAX_WIDTH, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS, Blocks, Floats, quantise
-from cflow.weights.model import TRAINED, Card, Model
+from cflow.weights.model import Model
 from cflow.weights.sources import Source
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
@@ -66,24 +66,7 @@ def load_gguf(path: Path) -> Model:
         stored = {tensor.name: tensor for tensor in reader.tensors}
         spec = _spec(reader, architecture, stored, path.stem)
         source = _GgufSource(file, stored, spec, architecture)
-        tokenizer = tokenizer_from_gguf(
-            lambda key, *default: reader.setting(f"tokenizer.{key}", *default)
-        )
-        ids = {
-            key: reader.setting(f"tokenizer.ggml.{key}_token_id", None)
-            for key in ("bos", "eos", "eot")
-        }
-        known = {key: token for key, token in ids.items() if token is not None}
-        card = Card(
-            TRAINED,
-            eos_ids=tuple(sorted({token for key, token in known.items() if key != "bos"})),
-            chat_template=reader.setting("tokenizer.chat_template", None),
-            special_tokens={
-                f"{key}_token": tokenizer.id_to_token(n) or ""
-                for key, n in known.items()
-                if tokenizer
-            },
-        )
+        tokenizer, card = text_from_gguf(reader.setting)
     if others := sorted({tensor.tensor_type.name for tensor in stored.values()} - _KEPT.keys()):
         warnings.warn(
             f"{path.name}: its {', '.join(others)} tensors are requantised to Q8_0.", stacklevel=2

@@ -16,6 +16,7 @@ from tokenizers import (
 )
 
 from cflow.formats.description import parse_tokenizer
+from cflow.weights.model import TRAINED, Card
 
 _CONTROL, _USER_DEFINED = 3, 4
 _WORDS = (
@@ -24,6 +25,21 @@ _WORDS = (
 )
 _DIGITS = dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), r"\p{N}{1,3}") | {"qwen2": r"\p{N}"}
 Setting = Callable[..., Any]  # (key after "tokenizer.", default) -> value
+
+
+def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
+    """`setting(key)` or `setting(key, default)` gives a value of the header, an array as a list."""
+    tokenizer = tokenizer_from_gguf(lambda key, *default: setting(f"tokenizer.{key}", *default))
+    ids = {key: setting(f"tokenizer.ggml.{key}_token_id", None) for key in ("bos", "eos", "eot")}
+    known = {key: token for key, token in ids.items() if token is not None}
+    return tokenizer, Card(
+        TRAINED,
+        eos_ids=tuple(sorted({token for key, token in known.items() if key != "bos"})),
+        chat_template=setting("tokenizer.chat_template", None),
+        special_tokens={
+            f"{key}_token": tokenizer.id_to_token(n) or "" for key, n in known.items() if tokenizer
+        },
+    )
 
 
 def tokenizer_from_gguf(setting: Setting) -> Tokenizer | None:

@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from cflow.errors import CflowError, require
-from cflow.formats.description import parse_tokenizer
 from cflow.formats.families import family_of
-from cflow.formats.families.family import LAYER, Config, Family, Fused
+from cflow.formats.families.family import LAYER, Family, Fused
 from cflow.formats.hf_config import spec_from_config
+from cflow.formats.hf_tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
-from cflow.host.files import malformed, read_json, read_text
+from cflow.host.files import malformed, read_json
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Floats
-from cflow.weights.model import TRAINED, Card, Model
+from cflow.weights.model import Model
 from cflow.weights.sources import Quantised, Source, row_chunks
 
-SMALL_FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja"]
+SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
 FILE_PATTERNS = [*SMALL_FILE_PATTERNS, "model*.safetensors*"]
 INDEX = "model.safetensors.index.json"
 
@@ -77,10 +77,7 @@ def load_folder(folder: Path, name: str) -> Model:
     for tensor in spec.graph.tensors.values():
         for expert in tensor.copies:
             source.locate(tensor, expert)
-    with malformed(folder, "model folder"):
-        path = folder / "tokenizer.json"
-        tokenizer = parse_tokenizer(read_text(path)) if path.exists() else None
-        return Model(spec, source, tokenizer, _card(folder, config))
+    return Model(spec, source, *text_from_folder(folder, config))
 
 
 def folder_of(model: Model) -> Path | None:
@@ -101,30 +98,6 @@ def _shards(folder: Path) -> list[Path]:
     with malformed(folder / INDEX, "index"):
         names = set(read_json(folder / INDEX)["weight_map"].values())
         return sorted(folder / Path(name).name for name in names)
-
-
-def _card(folder: Path, config: Config) -> Card:
-    generation, settings = (
-        read_json(path) if (path := folder / name).exists() else {}
-        for name in ("generation_config.json", "tokenizer_config.json")
-    )
-    ends = [
-        np.ravel(c["eos_token_id"])
-        for c in (config, generation)
-        if c.get("eos_token_id") is not None
-    ]
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if (folder / "chat_template.jinja").exists():
-        template = read_text(folder / "chat_template.jinja")
-    special = {
-        key: token["content"] if isinstance(token, dict) else token
-        for key in ("bos_token", "eos_token")
-        if (token := settings.get(key))
-    }
-    eos_ids = tuple(sorted({int(token) for tokens in ends for token in tokens}))
-    return Card(TRAINED, eos_ids=eos_ids, chat_template=template, special_tokens=special)
 
 
 @dataclass(frozen=True)
