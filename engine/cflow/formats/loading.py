@@ -23,11 +23,14 @@ _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b",
 _SUFFIXES = (*MAGIC, ".gguf", ".safetensors", ".json")
 
 
-def load(source: PathLike, *, quant: str | None = None, **changes: Any) -> Model:
+def load(
+    source: PathLike, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
+) -> Model:
     """A shipped checkpoint's name, a hub id, a folder, or a .cflow, .vflow, .gguf or checkpoint.
 
-    Without `quant` the weights stay as they are stored. `dense_delay`, `expert_delay`, `routing`
-    and `top_k` rewire the model, though it was not trained that way.
+    Without `quant` the weights stay as they are stored. `head_quant` gives the output head a format
+    of its own. `dense_delay`, `expert_delay`, `routing` and `top_k` rewire the model, though it was
+    not trained that way.
     """
     path = _local_path(source)
     if path is None:
@@ -37,7 +40,7 @@ def load(source: PathLike, *, quant: str | None = None, **changes: Any) -> Model
     else:
         model = _load_file(path)
     model.source = str(source if path is None or _is_shipped(source) else path.absolute())
-    return model.replace(quant=quant, **changes)
+    return model.replace(quant=quant, head_quant=head_quant, **changes)
 
 
 def load_spec(source: PathLike) -> ModelSpec:
@@ -79,11 +82,19 @@ def spec_named(source: PathLike, size: str | None, **changes: Any) -> ModelSpec:
     )
 
 
-def model_named(source: PathLike, size: str | None, quant: str | None, **changes: Any) -> Model:
+def model_named(
+    source: PathLike,
+    size: str | None,
+    quant: str | None,
+    *,
+    head_quant: str | None = None,
+    **changes: Any,
+) -> Model:
     """A preset with a `size`, or a config.json, gets random weights."""
     if size or is_config(source):
-        return random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
-    return load(source, quant=quant, **changes)
+        model = random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
+        return model.replace(head_quant=head_quant)
+    return load(source, quant=quant, head_quant=head_quant, **changes)
 
 
 def save(

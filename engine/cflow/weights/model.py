@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.errors import check_choice, require
 from cflow.model.graph import Graph
-from cflow.model.nodes import FeedForward
+from cflow.model.nodes import FeedForward, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.weights.layout import Layout
@@ -68,8 +68,8 @@ class Model:
         """How the matrices are stored, such as "q4_0", or "q4_0+q8_0" for a mixed file."""
         matrices = (t for t in self.spec.graph.tensors.values() if t.kind == "matrix")
         quants = {self.weights.source.quant_of(tensor) for tensor in matrices}
-        leading = {quant for quant in quants if QUANTS[quant].companion}  # they imply the rest
-        return "+".join(sorted(leading or quants))
+        implied = {QUANTS[quant].companion for quant in quants}
+        return "+".join(sorted(quant for quant in quants if quant not in implied))
 
     @property
     def origin(self) -> str:
@@ -77,8 +77,13 @@ class Model:
         rewired = self.spec.graph.nodes != self.trained_graph.nodes
         return REWIRED if rewired and self.card.origin == TRAINED else self.card.origin
 
-    def replace(self, *, quant: str | None = None, **changes: Any) -> Model:
-        """The same weights in another `quant`, or wired with other delays, routing or top_k."""
+    def replace(
+        self, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
+    ) -> Model:
+        """The same weights in another `quant`, or wired with other delays, routing or top_k.
+
+        `head_quant` gives the output head a format of its own. A tied head is also the embedding.
+        """
         spec = self.spec.replace(**changes) if changes else self.spec
         for knob, kind in _BLOCK_OF_KNOB.items():
             require(
@@ -90,18 +95,47 @@ class Model:
             f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
             "Change the spec instead, and train it or give it to cflow.random_model.",
         )
-        weights = self.weights
-        if quant is not None and quant != self.quant:
-            check_choice("quant", quant, QUANTS)
-            untrained = any(isinstance(n, FeedForward) and not n.ternary for n in spec.graph.nodes)
-            if QUANTS[quant].companion and untrained and self.card.origin != RANDOM:
-                warnings.warn(
-                    f"{spec.name} was not trained {quant}, so this will ruin it.", stacklevel=2
-                )
-            weights = Weights(Quantised(weights.source, quant))
+        weights = self._rounded(None if quant == self.quant else quant, head_quant)
         model = Model(spec, weights, self.tokenizer, self.card, self.trained_graph)
         model.source = self.source
+        if weights is not self.weights and self.card.origin != RANDOM:
+            self._warn_of_damage(model, quant, head_quant)
         return model
+
+    def _rounded(self, quant: str | None, head_quant: str | None) -> Weights:
+        source, head = self.weights.source, self._head
+        exceptions = {}
+        if head_quant is not None:
+            choices = [name for name, format_ in QUANTS.items() if not format_.companion]
+            check_choice("head_quant", head_quant, choices)
+            exceptions[head.name] = head_quant
+        if quant is not None:
+            check_choice("quant", quant, QUANTS)
+            return Weights(Quantised(source, quant, exceptions))
+        if head_quant in (None, source.quant_of(head)):
+            return self.weights
+        if isinstance(source, Quantised):  # the head is still there as it was before the rounding
+            return Weights(dataclasses.replace(source, exceptions=exceptions))
+        return Weights(Quantised(source, None, exceptions))
+
+    def _warn_of_damage(self, rounded: Model, quant: str | None, head_quant: str | None) -> None:
+        name, nodes = self.spec.name, self.spec.graph.nodes
+        untrained = any(isinstance(node, FeedForward) and not node.ternary for node in nodes)
+        if quant in QUANTS and quant != self.quant and QUANTS[quant].companion and untrained:
+            warnings.warn(f"{name} was not trained {quant}, so this will ruin it.", stacklevel=3)
+        before, after = (model.weights.source.quant_of(self._head) for model in (self, rounded))
+        imported = not self.card.training
+        if imported and head_quant is None and QUANTS[after].bits <= 4 < QUANTS[before].bits:
+            warnings.warn(
+                f"quant={quant!r} also rounds the output head of {name} to {QUANTS[after].bits} "
+                "bits, which ruins some models. Add head_quant='q8_0' to keep the head precise, "
+                f"or head_quant={after!r} if you want it rounded.",
+                stacklevel=3,
+            )
+
+    @property
+    def _head(self) -> Tensor:
+        return self.spec.graph.nodes[-1].tensors()["table"]
 
     def with_weights(self, source: Source) -> Model:
         return Model(self.spec, source, self.tokenizer, self.card, self.trained_graph)

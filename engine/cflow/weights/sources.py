@@ -61,10 +61,13 @@ class Quantised(Source):
     """Another source, with its matrices rounded as they are read."""
 
     source: Source
-    quant: str
+    quant: str | None  # None leaves them as they are stored
+    exceptions: dict[str, str] = field(default_factory=dict)  # a matrix's name -> its own format
 
     def quant_of(self, tensor: Tensor) -> str:
-        return quant_for(tensor, self.quant)
+        if tensor.name in self.exceptions:
+            return self.exceptions[tensor.name]
+        return quant_for(tensor, self.quant) if self.quant else self.source.quant_of(tensor)
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         values = self.source.read(tensor, expert, rows)

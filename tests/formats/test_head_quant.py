@@ -1,0 +1,83 @@
+import warnings
+
+import numpy as np
+import pytest
+
+import cflow
+from cflow.formats.loading import model_named
+from cflow.quants.formats import quantise
+from cflow.weights.model import TRAINED, Card, Model
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def imported(tied=False):
+    spec = cflow.preset("standard", size="tiny", layers=1, tied_head=tied)
+    return Model(spec, cflow.random_model(spec, quant="f32").weights, card=Card(TRAINED))
+
+
+def assert_rounded_once(model, original, quant, head_quant):
+    graph = model.spec.graph
+    for tensor in graph.tensors.values():
+        if tensor.kind == "matrix":
+            wanted = head_quant if tensor.name == graph.nodes[-1].table else quant
+            values = original.weights.source.floats(tensor).reshape(-1, tensor.shape[1])
+            assert model.weights.source.quant_of(tensor) == wanted
+            np.testing.assert_array_equal(
+                model.weights.source.floats(tensor).reshape(values.shape),
+                quantise(values, wanted).floats(tensor.shape[1]),
+            )
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("suffix", [".cflow", ".safetensors"])
+def test_the_head_has_its_own_format_which_survives_saving(tmp_path, tied, suffix):
+    original = imported(tied)
+    cflow.save(original, tmp_path / f"f32{suffix}")
+    model = cflow.load(tmp_path / f"f32{suffix}", quant="q4_0", head_quant="q8_0")
+    cflow.save(model, tmp_path / f"rounded{suffix}")
+    for copy in (model, cflow.load(tmp_path / f"rounded{suffix}")):
+        assert copy.quant == "q4_0+q8_0"
+        assert_rounded_once(copy, original, "q4_0", "q8_0")
+
+
+def test_head_quant_alone_changes_only_the_head():
+    original = imported()
+    assert_rounded_once(original.replace(head_quant="q8_0"), original, "f32", "q8_0")
+    assert original.replace(head_quant="f32").weights is original.weights
+    assert model_named("standard", "tiny", None, head_quant="q8_0").quant == "q4_0+q8_0"
+
+
+def test_rounding_an_imported_head_warns_and_the_remedy_works_afterwards_too():
+    original = imported()
+    with pytest.warns(UserWarning, match="head_quant='q8_0'"):
+        rounded = original.replace(quant="q4_0")
+    assert_rounded_once(rounded, original, "q4_0", "q4_0")
+    assert_rounded_once(rounded.replace(head_quant="q8_0"), original, "q4_0", "q8_0")
+
+
+def test_no_warning_where_nothing_is_at_risk_or_the_choice_was_made():
+    imported().replace(quant="q8_0")
+    imported().replace(quant="q4_0", head_quant="q4_0").replace(quant="q4_0")
+    cflow.load("standard", quant="f32").replace(quant="q4_0")
+    cflow.random_model(imported().spec, quant="f32").replace(quant="q4_0")
+
+
+@pytest.mark.parametrize("wrong", ["ternary", "Q8", 8])
+def test_a_format_that_no_head_can_have_is_refused(wrong):
+    with pytest.raises(cflow.CflowError, match="head_quant must be one of"):
+        imported().replace(head_quant=wrong)
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_precise_head_saves_pythia(hub_model, story):
+    model = hub_model("EleutherAI/pythia-160m")
+    with pytest.warns(UserWarning, match="head_quant"):
+        ruined = model.replace(quant="q4_0")
+    with warnings.catch_warnings(action="error"):
+        saved = model.replace(quant="q4_0", head_quant="q8_0")
+    precise, saved, ruined = (
+        cflow.perplexity(each, [story[:600]], threads=1).perplexity
+        for each in (model.replace(quant="q8_0"), saved, ruined)
+    )
+    assert saved < 2 * precise < ruined
