@@ -21,6 +21,12 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 MIXTURE = {"num_experts": 5, "num_experts_per_tok": 2}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.7,
+}
 FAMILIES = [
     ("llama", {"head_dim": 24, "attention_bias": True, "mlp_bias": True}),
     ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}, "tie_word_embeddings": True}),
@@ -36,6 +42,8 @@ FAMILIES = [
         for flag in (True, False)
     ),
     *(("olmoe", MIXTURE | {"norm_topk_prob": flag, "eos_token_id": 2}) for flag in (True, False)),
+    ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    ("granitemoe", GRANITE | {"num_local_experts": 5, "tie_word_embeddings": True}),
 ]
 
 

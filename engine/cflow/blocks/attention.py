@@ -4,6 +4,7 @@ Its tasks are qkv, rope (which also adds the token's key and value to the cache)
 segments of the cache), merge (of the segments' results) and out.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,7 +34,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     pieces = out.buffer("pieces", node.heads * segments * (kv.STATE_BYTES + F32 * padded))
     mixed = out.activations(node.heads * node.head_dim)
     y = out.floats(node.width)
-    rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling)
+    rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling, node.rope_gain)
     rope_bytes = F32 * options.context * node.rope_dims
     heads = kv.Heads(
         step=out.chain.step,
@@ -50,6 +51,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         key_gain=out.weights("key_norm"),
         norm_all_heads=int(node.qk_norm == "all"),
         eps=node.norm_eps,
+        score_divisor=1 / node.score_scale if node.score_scale else math.sqrt(node.head_dim),
         rope=out.plan.constant(rope_key, rope_bytes, lambda: _rope_table(node, options.context)),
         rope_pairs=node.rope_dims // 2,
         queries=queries.ref,
@@ -100,7 +102,8 @@ def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, int | None]]
 
 def _rope_table(node: Attention, context: int) -> np.ndarray:
     angles = np.arange(context)[:, None] * node.rope_frequencies()
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+    table = node.rope_gain * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    return table.astype(np.float32)
 
 
 def _head_bytes(node: Attention, plan: Plan) -> int:

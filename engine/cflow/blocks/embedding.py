@@ -1,7 +1,8 @@
-"""The embedding: the token's row of a table."""
+"""The embedding: the token's row of a table, and in some models the position's row of another."""
 
 from collections.abc import Iterable, Iterator
 
+from cflow.blocks import sums
 from cflow.blocks.kind import Kind, Operator, Shard, not_counted
 from cflow.kernels.embedding import Embed, embed_kernel, embedding_block
 from cflow.model.nodes import Embedding
@@ -12,24 +13,35 @@ from cflow.weights.tiles import PANEL
 
 
 def lower(out: Emitter, node: Embedding) -> Buffer:
+    rows = [_look_up(out, role) for role in node.tensors()]
+    if len(rows) == 1 and node.scale == 1:
+        return rows[0]
+    y = sums.add(out, [sums.Term(row) for row in rows], node.scale)
+    out.chain.release(*rows)
+    return y
+
+
+def _look_up(out: Emitter, role: str) -> Buffer:
     tile = out.plan.layout.tile
-    y = out.floats(node.width)
+    y = out.floats(out.node.width)
     operands = Embed(
         step=out.chain.step,
-        table=out.weights("table"),
+        table=out.weights(role),
+        by_position=int(role == "positions"),
         panel_rows=1 if isinstance(tile, str) else PANEL,
         out=y.ref,
         out_stride=y.stride,
-        **geometry(out.entries["table"], tile),
+        **geometry(out.entries[role], tile),
     )
-    out.emit("embed", embed_kernel(out.entries["table"].quant), operands, [], [y])
+    out.emit("embed", embed_kernel(out.entries[role].quant), operands, [], [y])
     return y
 
 
 def _accesses(op: Embed, shard: Shard) -> Iterator[Run]:
     size = op.panel_rows * op.block_bytes
+    row = shard.moment.position if op.by_position else shard.moment.token
     for block in range(op.blocks):
-        yield run(embedding_block(op, shard.moment.token, block), size, WEIGHTS)
+        yield run(embedding_block(op, row, block), size, WEIGHTS)
     yield run(op.out, 128 * op.blocks, WRITE)
 
 

@@ -9,7 +9,7 @@ from cflow.blocks import sums
 from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
 from cflow.kernels.norm import AddNorm, add_norm
 from cflow.kernels.step import F32, FLOATS
-from cflow.model.nodes import Block, Norm
+from cflow.model.nodes import Block, Head, Norm
 from cflow.quants.formats import BLOCK
 from cflow.tasks.emitter import Buffer, Emitter
 from cflow.tasks.runs import WEIGHTS, WRITE, Run, activation_runs, run
@@ -21,17 +21,17 @@ def lower(out: Emitter, node: Norm, x: Buffer) -> Buffer:
 
 def normalise(out: Emitter, block: Block, value: Buffer, matrix: str | None) -> Buffer:
     """norm(value), stored as the block's `matrix` wants its input, or else as plain floats."""
-    operands = sums.operands(out, block.input_width, [value], 1.0, None)
+    operands = sums.operands(out, block.input_width, [sums.Term(value)], 1.0, None)
     return _emit(out, block, matrix, operands, [value], [])
 
 
 def add_and_normalise(
-    out: Emitter, block: Block, terms: Sequence[Buffer], scale: float, matrix: str | None
+    out: Emitter, block: Block, terms: Sequence[sums.Term], scale: float, matrix: str | None
 ) -> tuple[Buffer, Buffer]:
     """A sum and its norm, from one task."""
     total = out.floats(block.input_width)
     operands = sums.operands(out, block.input_width, terms, scale, total)
-    return total, _emit(out, block, matrix, operands, terms, [total])
+    return total, _emit(out, block, matrix, operands, [term.value for term in terms], [total])
 
 
 def _emit(
@@ -47,6 +47,8 @@ def _emit(
         gain=out.weights("norm"),
         bias=out.weights("norm_bias"),
         eps=block.norm_eps,
+        # Scaling the head's input scales its logits, and is far less work.
+        out_scale=block.logit_scale if isinstance(block, Head) else 1.0,
         out=x.ref,
         out_stride=x.stride,
         quantise=out.quantises(matrix) if matrix else FLOATS,

@@ -1,9 +1,10 @@
-"""A sum: total = scale * (a + b + ...).
+"""A sum: total = scale * (a + b + ...), where each term may have a factor of its own.
 
 One kernel adds and normalises, so that a sum and the norm that follows it can be one task.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
 from cflow.kernels.norm import AddNorm, add_norm
@@ -15,35 +16,47 @@ from cflow.tasks.runs import ACTIVATIONS, WRITE, Run, run
 MAX_TERMS = 3  # that one task can add
 
 
-def lower(out: Emitter, node: Sum, *terms: Buffer) -> Buffer:
+class Term(NamedTuple):
+    value: Buffer
+    factor: float = 1.0
+
+
+def lower(out: Emitter, node: Sum, *terms: Term) -> Buffer:
     """A sum on its own, with no norm."""
     return add(out, terms, node.scale)
 
 
-def add(out: Emitter, terms: Sequence[Buffer], scale: float = 1.0) -> Buffer:
+def add(out: Emitter, terms: Sequence[Term], scale: float = 1.0) -> Buffer:
     total = out.floats(out.node.width)
-    out.emit("sum", add_norm, operands(out, out.node.width, terms, scale, total), terms, [total])
+    reads = [term.value for term in terms]
+    out.emit("sum", add_norm, operands(out, out.node.width, terms, scale, total), reads, [total])
     return total
 
 
 def operands(
-    out: Emitter, width: int, terms: Sequence[Buffer], scale: float, total: Buffer | None
+    out: Emitter, width: int, terms: Sequence[Term], scale: float, total: Buffer | None
 ) -> AddNorm:
     """The kernel's operands for adding. Those for normalising are left at 0."""
-    a, b, c = [term.ref for term in terms] + [0] * (MAX_TERMS - len(terms))
+    absent = [0] * (MAX_TERMS - len(terms))
+    a, b, c = [term.value.ref for term in terms] + absent
+    a_factor, b_factor, c_factor = [term.factor for term in terms] + absent
     return AddNorm(
         step=out.chain.step,
         outputs_only=out.outputs_only,
         width=width,
-        stride=terms[0].stride,
+        stride=terms[0].value.stride,
         a=a,
         b=b,
         c=c,
+        a_factor=a_factor,
+        b_factor=b_factor,
+        c_factor=c_factor,
         scale=float(scale),
         total=total.ref if total else 0,
         gain=0,
         bias=0,
         eps=0.0,
+        out_scale=0.0,
         out=0,
         out_stride=0,
         quantise=FLOATS,

@@ -26,6 +26,7 @@ from cflow.weights.tiles import PANEL
 class Embed(NamedTuple):
     step: int
     table: int
+    by_position: int  # only a table of floats can be one of learned positions
     matrix_rows: int
     blocks: int
     block_bytes: int
@@ -48,10 +49,11 @@ def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Embed, address)
     first, last = shard_tokens(task.step, 0, shard, shards)
     for index in range(first, last):
-        token, out = token_at(task.step, index).id, floats(task.out + index * task.out_stride)
-        lane = token % task.panel_rows
+        token, out = token_at(task.step, index), floats(task.out + index * task.out_stride)
+        row = token.position if task.by_position else token.id
+        lane = row % task.panel_rows
         for block in range(task.blocks):
-            stored = floats(embedding_block(task, token, block))
+            stored = floats(embedding_block(task, row, block))
             for j in range(BLOCK):
                 out[BLOCK * block + j] = stored[j * task.panel_rows + lane]
     return 0

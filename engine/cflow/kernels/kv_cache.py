@@ -47,6 +47,7 @@ class Heads(NamedTuple):
     key_gain: int
     norm_all_heads: int
     eps: float
+    score_divisor: float  # usually sqrt(head_dim). The queries are divided by it
     rope: int  # for each position: cosines, then sines
     rope_pairs: int
     queries: int  # [token, KV head, group + 2, padded_dim]: rotated queries, key and value
@@ -120,7 +121,7 @@ def _prepare_head(task: Heads, index: int, head: int, member: int, norm: float) 
         gain = task.query_gain if member < task.group else task.key_gain
     if gain and task.norm_all_heads:
         gain += (head * task.group + member if member < task.group else head) * dim * F32
-    scale = norm / math.sqrt(dim) if member < task.group else norm
+    scale = norm / task.score_divisor if member < task.group else norm
     for start in range(0, dim, 32):
         values = load(F32x32, source + F32 * start) * scale
         if gain:

@@ -11,8 +11,8 @@ BLOCK_BYTES = 32 * F32
 
 
 class AddNorm(NamedTuple):
-    """total = scale * (a + b + c), if there is a `total`; out = norm(total), if there is an
-    `out`."""
+    """total = scale * (a + b + c, each times its factor), if there is a `total`;
+    out = out_scale * norm(total), if there is an `out`."""
 
     step: int
     outputs_only: int
@@ -21,11 +21,15 @@ class AddNorm(NamedTuple):
     a: int
     b: int  # or 0
     c: int  # or 0
+    a_factor: float
+    b_factor: float
+    c_factor: float
     scale: float
     total: int
     gain: int
     bias: int  # a layer norm has one; an RMS norm has 0
     eps: float
+    out_scale: float
     out: int
     out_stride: int
     quantise: int
@@ -51,6 +55,7 @@ def _normalise(task: AddNorm, x: int, out: int) -> None:
         values = (load(F32x32, x + at) - mean) * scale * load(F32x32, task.gain + at)
         if task.bias:
             values = values + load(F32x32, task.bias + at)
+        values = values * task.out_scale
         store(out + at, values)  # a router reads these, whatever the other matrices read
         if task.quantise:
             store_block(out, blocks, block, values, task.quantise)
@@ -63,11 +68,11 @@ def add_norm(address: int, shard: int, shards: int, upcoming: int) -> int:
         offset = index * task.stride
         if task.total:
             for at in range(offset, offset + F32 * task.width, BLOCK_BYTES):
-                total = load(F32x32, task.a + at)
+                total = load(F32x32, task.a + at) * task.a_factor
                 if task.b:
-                    total = total + load(F32x32, task.b + at)
+                    total = fma(load(F32x32, task.b + at), task.b_factor, total)
                 if task.c:
-                    total = total + load(F32x32, task.c + at)
+                    total = fma(load(F32x32, task.c + at), task.c_factor, total)
                 store(task.total + at, total * task.scale)
         if task.out:
             _normalise(task, (task.total or task.a) + offset, task.out + index * task.out_stride)

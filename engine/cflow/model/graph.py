@@ -1,12 +1,22 @@
 """The dependency graph of one token: the only description of an architecture that anyone reads."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from cflow.errors import CflowError, check_int, require
-from cflow.model.nodes import NODE_KINDS, Block, Embedding, Head, Node, Tensor, TensorGroup
+from cflow.model.nodes import (
+    NODE_KINDS,
+    Attention,
+    Block,
+    Embedding,
+    Head,
+    Node,
+    Tensor,
+    TensorGroup,
+)
+from cflow.model.versions import stored_fields, with_tuples
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,21 @@ class Graph:
     def vocab_size(self) -> int:
         return self.nodes[-1].width
 
+    @property
+    def max_context(self) -> int | None:
+        """The most positions that it can run, if it has such a limit."""
+        limits = [node.positions for node in self.nodes if isinstance(node, Embedding)]
+        limits += [node.max_context or 0 for node in self.nodes if isinstance(node, Attention)]
+        return min(filter(None, limits), default=None)
+
+    def check_context(self, positions: int) -> None:
+        limit = self.max_context or positions
+        require(
+            positions <= limit,
+            f"This model can run at most {limit:,} positions, and {positions:,} were asked for. "
+            f"Use a context of {limit:,} or less.",
+        )
+
     def has(self, kind: str) -> bool:
         return any(node.kind == kind for node in self.nodes)
 
@@ -73,18 +98,16 @@ class Graph:
         return total[path[0]], tuple(reversed(path))
 
     def to_json(self) -> dict[str, Any]:
-        nodes = [{"kind": node.kind, **asdict(node)} for node in self.nodes]
+        nodes = [{"kind": node.kind, **stored_fields(node, type(node))} for node in self.nodes]
         return {"nodes": nodes, "delays": self.delays}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Graph":
         nodes = []
         for entry in data["nodes"]:
-            fields: dict[str, Any] = dict(entry, inputs=tuple(entry["inputs"]))
+            fields = with_tuples(dict(entry))
             kind = fields.pop("kind")
             require(kind in NODE_KINDS, f"Nodes of kind {kind!r} are unknown. Upgrade cflow-lab.")
-            if fields.get("rope_scaling"):
-                fields["rope_scaling"] = tuple(fields["rope_scaling"])
             nodes.append(NODE_KINDS[kind](**fields))
         if data["delays"] is None:
             return cls.of(nodes)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from cflow.errors import check_choice, check_int, require, use_plain_numbers
+from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.model.nodes import MAX_WIDTH
+from cflow.model.versions import since_version_2
 
 ROUTINGS = ("post_dense", "pre_dense")
 MAX_LAYERS = 1024
@@ -42,6 +43,21 @@ class Hyperparameters:
     ternary: bool = False  # whether dense FFNs and experts are trained ternary
     scan_state: int = 16
 
+    # The wirings `delayed` and `parallel` read these two.
+    residual_scale: float = since_version_2(1.0)  # of what a block adds to the residual stream
+    post_norms: bool = since_version_2(False)  # a norm after attention and after the dense FFN
+
+    embedding_scale: float = since_version_2(1.0)
+    logit_scale: float = since_version_2(1.0)
+    score_scale: float | None = since_version_2(None)  # of q · k. None: 1 / sqrt(head_dim)
+    learned_positions: int = since_version_2(0)  # how many; they are added to the embedding
+    rope_gain: float = since_version_2(1.0)  # of RoPE's cosines and sines, as in YaRN
+    max_context: int | None = since_version_2(None)  # past this, its RoPE would be another
+    nope_layers: tuple[int, ...] = since_version_2(())  # the layers without RoPE
+    global_layers: tuple[int, ...] = since_version_2(())  # the layers without the window
+    # If it is given, the other layers use this theta, with no rope_scaling and no rope_gain.
+    local_rope_theta: float | None = since_version_2(None)
+
     def __post_init__(self) -> None:
         use_plain_numbers(self)
         require(isinstance(self.name, str), f"name must be a string, not {self.name!r}.")
@@ -56,7 +72,14 @@ class Hyperparameters:
         for key in ("dense_delay", "expert_delay"):
             check_int(key, getattr(self, key), 0, self.layers, "the number of layers")
         check_choice("routing", self.routing, ROUTINGS)
-        check_choice("tied_head", self.tied_head, (True, False))
+        for key in ("tied_head", "post_norms"):
+            check_choice(key, getattr(self, key), (True, False))
+        check_number("residual_scale", self.residual_scale, 0, 1e30, above=True)
+        for key in ("nope_layers", "global_layers"):
+            layers = getattr(self, key)
+            require(isinstance(layers, tuple | list), f"{key} must be a tuple of layers' numbers.")
+            numbers = tuple(check_int(f"Each of {key}", layer, 0, MAX_LAYERS) for layer in layers)
+            object.__setattr__(self, key, numbers)
         if self.experts:
             check_int("top_k", self.top_k, 1, self.experts, "the number of experts")
             check_int("expert_width", self.expert_width, 1)

@@ -76,6 +76,7 @@ class Net:
         """The token's embedding, x[0]."""
         spec = self.spec
         common = self._common(Embedding, (), None, spec.width)
+        common |= {"scale": spec.embedding_scale, "positions": spec.learned_positions}
         return self._add(Embedding(**common, vocab_size=spec.vocab_size, table="embedding"))
 
     def norm(self, x: Value, **options: Any) -> Value:
@@ -87,11 +88,18 @@ class Net:
         spec = self.spec
         heads = options.get("heads", spec.heads)
         head_dim = options.get("head_dim", head_dim_of(spec))
-        defaults = {
+        defaults: dict[str, Any] = {
             "kv_heads": spec.kv_heads or heads,
             "head_dim": head_dim,
             "rope_dims": head_dim if spec.rope_dims is None else spec.rope_dims,
         }
+        unscaled = {"rope_scaling": None, "rope_gain": 1.0}
+        if self._layer in spec.global_layers:
+            defaults["window"] = None
+        elif spec.local_rope_theta is not None:
+            defaults |= unscaled | {"rope_theta": spec.local_rope_theta}
+        if self._layer in spec.nope_layers:
+            defaults |= unscaled | {"rope_dims": 0}
         return self._block(Attention, x, defaults | options)
 
     def scan(self, x: Value, **options: Any) -> Value:
@@ -114,10 +122,18 @@ class Net:
         """Routed experts over norm(x). Options: experts, top_k, hidden, activation, renormalise."""
         return self._block(Experts, x, {"hidden": self.spec.expert_width} | options)
 
-    def sum(self, *values: Value, scale: float = 1.0, name: str | None = None) -> Value:
-        """scale * (the values added up)"""
+    def sum(
+        self,
+        *values: Value,
+        scale: float = 1.0,
+        factors: tuple[float, ...] | None = None,
+        name: str | None = None,
+    ) -> Value:
+        """scale * (the values added up, each times its factor)"""
         width = self._width_of(values[0]) if values else self.spec.width
-        return self._add(Sum(**self._common(Sum, values, name, width), scale=scale))
+        return self._add(
+            Sum(**self._common(Sum, values, name, width), scale=scale, factors=factors)
+        )
 
     def head(self, x: Value) -> Value:
         """The logits. A wiring ends by returning this."""

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
+from cflow.model.versions import since_version_2
 
 # activation -> (its function, and what that is multiplied by: nothing, up, or f(up))
 PLAIN, GATED, GATED_TWICE = range(3)
 ACTIVATIONS = {
     "geglu": ("gelu", GATED),
+    "geglu_tanh": ("gelu_tanh", GATED),
     "swiglu": ("silu", GATED),
     "reglu": ("relu", GATED),
     "drelu": ("relu", GATED_TWICE),
@@ -20,7 +22,7 @@ ACTIVATIONS = {
     "gelu_tanh": ("gelu_tanh", PLAIN),
     "relu": ("relu", PLAIN),
 }
-TensorKind = Literal["matrix", "router", "gain", "bias", "taps", "rates", "steps"]
+TensorKind = Literal["matrix", "router", "positions", "gain", "bias", "taps", "rates", "steps"]
 GATE_ROWS = 32  # of gate, then as many of up, and so on: the values of one quant block
 MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
 
@@ -100,6 +102,10 @@ class Node:
         for field in fields:
             check_int(f"{field} of {self.name!r}", getattr(self, field), 1, MAX_WIDTH)
 
+    def _check_scales(self, *fields: str) -> None:
+        for field in fields:
+            check_number(f"{field} of {self.name!r}", getattr(self, field), 0, 1e30, above=True)
+
     def _check_flags(self, *fields: str) -> None:
         for field in fields:
             check_choice(f"{field} of {self.name!r}", getattr(self, field), (True, False))
@@ -107,28 +113,44 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Node):
+    """scale * (table[token] + positions[position]). Most models leave positions to RoPE."""
+
     vocab_size: int
     table: str
+    scale: float = since_version_2(1.0)
+    positions: int = since_version_2(0)  # the rows of the table of learned positions
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_sizes("vocab_size")
+        self._check_scales("scale")
+        check_int(f"positions of {self.name!r}", self.positions, 0, MAX_WIDTH)
         require(not self.inputs, f"{self.name!r} reads the token, so it can have no inputs.")
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"table": Tensor(self.table, (self.vocab_size, self.width), "matrix")}
+        table = {"table": Tensor(self.table, (self.vocab_size, self.width), "matrix")}
+        positions = Tensor(f"{self.table}.positions", (self.positions, self.width), "positions")
+        return table | {"positions": positions} if self.positions else table
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sum(Node):
-    """scale * (inputs added from left to right)"""
+    """scale * (inputs added from left to right, each times its factor)"""
 
     scale: float = 1.0
+    factors: tuple[float, ...] | None = since_version_2(None)  # None: all are 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number(f"scale of {self.name!r}", self.scale, -1e30, 1e30)
         require(self.inputs, f"The sum {self.name!r} needs at least one input.")
+        if self.factors is not None:
+            require(
+                isinstance(self.factors, tuple) and len(self.factors) == len(self.inputs),
+                f"factors of {self.name!r} must be a tuple with a number for each input.",
+            )
+            for factor in self.factors:
+                check_number(f"factors of {self.name!r}", factor, -1e30, 1e30)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +214,9 @@ class Attention(Block):
     qkv_bias: bool
     out_bias: bool
     window: int | None  # positions seen, the token's own included
+    score_scale: float | None = since_version_2(None)  # of q · k. None: 1 / sqrt(head_dim)
+    rope_gain: float = since_version_2(1.0)  # of RoPE's cosines and sines, as in YaRN
+    max_context: int | None = since_version_2(None)  # past this, its RoPE would be another
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -201,8 +226,12 @@ class Attention(Block):
         check_int(f"rope_dims of {self.name!r}", self.rope_dims, 0, self.head_dim)
         check_number(f"rope_theta of {self.name!r}", self.rope_theta, 0, above=True)
         check_choice(f"qk_norm of {self.name!r}", self.qk_norm, (None, "head", "all"))
-        if self.window is not None:
-            check_int(f"window of {self.name!r}", self.window, 1, 1 << 40)
+        self._check_scales("rope_gain")
+        if self.score_scale is not None:
+            self._check_scales("score_scale")
+        for field in ("window", "max_context"):
+            if getattr(self, field) is not None:
+                check_int(f"{field} of {self.name!r}", getattr(self, field), 1, 1 << 40)
         if self.rope_scaling is not None:
             require(
                 isinstance(self.rope_scaling, tuple)
@@ -351,6 +380,11 @@ class Head(Block):
     """Its width is the vocabulary's size. A tied head names the embedding's table."""
 
     table: str
+    logit_scale: float = since_version_2(1.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_scales("logit_scale")
 
     def tensors(self) -> dict[str, Tensor]:
         table = Tensor(self.table, (self.width, self.input_width), "matrix")

@@ -13,8 +13,9 @@ from cflow.model import wirings
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import Hyperparameters, settings_of
 from cflow.model.net import Net, Value
-from cflow.model.nodes import Experts
+from cflow.model.nodes import Experts, FeedForward
 from cflow.model.unnamed import wiring_of_unnamed
+from cflow.model.versions import stored_fields, uses_later_fields, with_tuples
 
 _KNOBS = ("dense_delay", "expert_delay", "top_k")
 
@@ -113,8 +114,16 @@ def check_spec(spec: object) -> None:
 
 
 def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
-    """What identifies a spec. Unfinished runs are found by this, so it must not gain a key."""
-    return {"spec": settings_of(spec), "graph": spec.graph.to_json()}
+    """What identifies a spec. Unfinished runs are found by this, so a spec that could be written
+    before must not gain a key."""
+    return {"spec": stored_fields(spec, Hyperparameters), "graph": spec.graph.to_json()}
+
+
+def needs_version_2(spec: ModelSpec) -> bool:
+    """Whether it uses something that a reader of version 1 of our files does not know."""
+    nodes = spec.graph.nodes
+    activations = {node.activation for node in nodes if isinstance(node, FeedForward)}
+    return "geglu_tanh" in activations or any(map(uses_later_fields, (spec, *nodes)))
 
 
 def describe_spec(spec: ModelSpec) -> dict[str, Any]:
@@ -127,9 +136,9 @@ def spec_from_json(data: dict[str, Any]) -> ModelSpec:
     """The stored graph is the truth. The file's wiring is used only if it still gives that graph,
     and then the model's delays can be changed."""
     graph = Graph.from_json(data["graph"])
-    settings = {f.name: f.default for f in fields(Hyperparameters)} | data["spec"]
-    if settings["rope_scaling"]:
-        settings["rope_scaling"] = tuple(settings["rope_scaling"])
+    settings = {f.name: f.default for f in fields(Hyperparameters)} | with_tuples(
+        dict(data["spec"])
+    )
     require(settings["vocab_size"] == graph.vocab_size, "The spec and the graph disagree.")
     stored = ModelSpec(**settings, wiring=StoredGraph(graph, settings))
     name = data.get("wiring") or wiring_of_unnamed(stored, graph)

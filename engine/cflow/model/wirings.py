@@ -33,15 +33,27 @@ def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int], Valu
     h: list[Value] = []
     in_flight: list[Value] = []  # expert outputs that are not yet added
     for l in net.layers():
-        h.append(net.sum(x[l], net.attention(x[l]), name=f"h[{l}]"))
-        f = [net.dense(dense_input(x, h, l))] if spec.dense_width else []
+        h.append(_add(net, x[l], _post_norm(net, net.attention(x[l])), name=f"h[{l}]"))
+        f = [_post_norm(net, net.dense(dense_input(x, h, l)))] if spec.dense_width else []
         if spec.experts:
             after_dense = f and spec.routing == "post_dense"
-            routed = net.sum(h[l], *f, name=f"h[{l}]+f[{l}]") if after_dense else h[l]
+            routed = _add(net, h[l], *f, name=f"h[{l}]+f[{l}]") if after_dense else h[l]
             in_flight.append(net.experts(routed))
         e = [in_flight.pop(0)] if len(in_flight) > spec.expert_delay else []
-        x.append(net.sum(h[l], *f, *e, name=f"x[{l + 1}]"))
-    return net.head(net.sum(x[-1], *in_flight, name="final") if in_flight else x[-1])
+        x.append(_add(net, h[l], *f, *e, name=f"x[{l + 1}]"))
+    return net.head(_add(net, x[-1], *in_flight, name="final") if in_flight else x[-1])
+
+
+def _add(net: Net, stream: Value, *updates: Value, name: str) -> Value:
+    """stream + residual_scale * updates. The scale is 1, except in Granite."""
+    scale = net.spec.residual_scale
+    factors = None if scale == 1 else (1.0, *[scale] * len(updates))
+    return net.sum(stream, *updates, factors=factors, name=name)
+
+
+def _post_norm(net: Net, y: Value) -> Value:
+    """Gemma normalises a block's output as well as its input."""
+    return net.norm(y, name=f"post_{y.name}") if net.spec.post_norms else y
 
 
 def two_streams(net: Net) -> Value:

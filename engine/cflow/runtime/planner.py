@@ -32,6 +32,7 @@ def make_plan(
     keep_all: bool = False,
 ) -> Plan:
     """With several `ports`, the graph runs once for each, and none waits for another."""
+    graph.check_context(options.context)
     plan = Plan(layout, options, tokens, keep_all)
     for node in graph.nodes:
         if state := kind_of(node).state:
@@ -105,8 +106,12 @@ class _Lowering:
             if streamed:
                 self.chain.release(streamed[0])
             return y
-        inputs = self._terms(node) if isinstance(node, Sum) else list(map(self._value, node.inputs))
-        y = lower(self._emitter(node, inputs), node, *inputs)
+        if isinstance(node, Sum):
+            terms = self._terms(node)
+            y = lower(self._adder(node, terms), node, *terms)
+        else:
+            inputs = list(map(self._value, node.inputs))
+            y = lower(self._emitter(node, inputs), node, *inputs)
         self._done_reading(node.inputs)
         return y
 
@@ -126,7 +131,7 @@ class _Lowering:
         if isinstance(source, Sum) and source.name not in self.values:
             # The fusion: this block is the sum's first reader, so its norm does the adding too.
             terms = self._terms(source)
-            out = self._emitter(block, terms)
+            out = self._adder(block, terms)
             total, x = norm.add_and_normalise(out, block, terms, source.scale, matrix)
             self.values[source.name] = total  # for the sum's other readers
             self._done_reading(source.inputs)
@@ -137,13 +142,17 @@ class _Lowering:
         self._done_reading(block.inputs)
         return out, x
 
-    def _terms(self, node: Sum) -> list[Buffer]:
+    def _terms(self, node: Sum) -> list[sums.Term]:
         """A sum's inputs. If one task cannot add so many, the first ones are added beforehand."""
-        terms = [self._value(name) for name in node.inputs]
+        factors = node.factors or [1.0] * len(node.inputs)
+        terms = list(map(sums.Term, map(self._value, node.inputs), factors))
         while len(terms) > sums.MAX_TERMS:
             first, rest = terms[: sums.MAX_TERMS], terms[sums.MAX_TERMS :]
-            terms = [sums.add(self._emitter(node, first), first), *rest]
+            terms = [sums.Term(sums.add(self._adder(node, first), first)), *rest]
         return terms
+
+    def _adder(self, node: Node, terms: Iterable[sums.Term]) -> Emitter:
+        return self._emitter(node, [term.value for term in terms])
 
     def _emitter(self, node: Node, inputs: Iterable[Buffer]) -> Emitter:
         return Emitter(self.chain, node, [task for buffer in inputs for task in buffer.writers])

@@ -57,6 +57,7 @@ class GraphModule(nn.Module):
 
     def values(self, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Every node's output by name, and the routers' mean imbalance."""
+        self.graph.check_context(ids.shape[1])
         named = self.effective_weights()
         values: dict[str, Tensor] = {}
         imbalances = []
@@ -67,10 +68,10 @@ class GraphModule(nn.Module):
                 x = _norm(node, weights, inputs[0])
             match node:
                 case nodes.Embedding():
-                    y = functional.embedding(ids, weights["table"])
+                    y = _embedding(node, weights, ids)
                 case nodes.Sum():
-                    y = sum(inputs[1:], inputs[0])
-                    y = y if node.scale == 1 else y * node.scale
+                    terms = list(map(_scaled, inputs, node.factors or [1] * len(inputs)))
+                    y = _scaled(sum(terms[1:], terms[0]), node.scale)
                 case nodes.Norm():
                     y = x
                 case nodes.Attention():
@@ -83,7 +84,7 @@ class GraphModule(nn.Module):
                     y, imbalance = _experts(node, weights, x, self.observer)
                     imbalances.append(imbalance)
                 case nodes.Head():
-                    y = _linear(weights, "table", x)
+                    y = _linear(weights, "table", _scaled(x, node.logit_scale))
                 case _:
                     raise NotImplementedError(
                         f"{node.name!r} is of the kind {node.kind!r}, which has no torch code."
@@ -95,7 +96,7 @@ class GraphModule(nn.Module):
 def _initial(tensor: nodes.Tensor, generator: torch.Generator) -> nn.Parameter:
     if tensor.kind in ("gain", "bias"):
         return nn.Parameter(torch.full(tensor.shape, float(tensor.kind == "gain")))
-    if tensor.kind != "matrix" and tensor.kind != "router":
+    if tensor.kind not in ("matrix", "router", "positions"):
         return nn.Parameter(initial_scan_table(tensor, generator))
     deviation = 0.5 / math.sqrt(tensor.shape[1])
     return nn.Parameter(torch.randn(tensor.full_shape, generator=generator) * deviation)
@@ -106,6 +107,15 @@ def _ternary(weight: Tensor) -> Tensor:
     scale = weight.detach().abs().mean(-1, keepdim=True).clamp(min=1e-6)
     rounded = (weight.detach() / scale).round().clamp(-1, 1) * scale.half().float()
     return rounded + (weight - weight.detach())
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
+
+
+def _embedding(node: nodes.Embedding, weights: Weights, ids: Tensor) -> Tensor:
+    y = functional.embedding(ids, weights["table"])
+    return _scaled(y + weights["positions"][: ids.shape[1]] if node.positions else y, node.scale)
 
 
 def _linear(weights: Weights, role: str, x: Tensor) -> Tensor:
@@ -130,7 +140,7 @@ def _attention(node: nodes.Attention, weights: Weights, x: Tensor) -> Tensor:
     time = x.shape[1]
     positions = torch.arange(time)
     angles = positions[:, None] * torch.from_numpy(node.rope_frequencies())
-    cos, sin = angles.cos().to(x), angles.sin().to(x)
+    cos, sin = (node.rope_gain * angles.cos()).to(x), (node.rope_gain * angles.sin()).to(x)
 
     def heads(role: str) -> Tensor:  # [batch, head, time, head_dim]
         y = _linear(weights, role, x)
@@ -153,6 +163,7 @@ def _attention(node: nodes.Attention, weights: Weights, x: Tensor) -> Tensor:
         heads("value"),
         attn_mask=mask,
         is_causal=mask is None,
+        scale=node.score_scale,
         enable_gqa=node.kv_heads != node.heads,
     )
     return _linear(weights, "out", mixed.transpose(1, 2).flatten(2))

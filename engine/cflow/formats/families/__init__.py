@@ -1,7 +1,17 @@
 """The Hugging Face architectures that are read. To add one, write a file and list it here."""
 
 from cflow.errors import CflowError
-from cflow.formats.families import gpt_neox, llama, mistral, mixtral, olmoe, qwen2, qwen3, qwen3_moe
+from cflow.formats.families import (
+    gpt_neox,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmoe,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from cflow.formats.families.family import Config, Family
 
 # By the config's model_type.
@@ -14,6 +24,8 @@ FAMILIES = {
     "mixtral": mixtral.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "olmoe": olmoe.FAMILY,
+    "granite": granite.FAMILY,
+    "granitemoe": granite.MIXTURE,
 }
 
 

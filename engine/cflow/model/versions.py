@@ -1,0 +1,31 @@
+"""Fields that the first version of our files does not have.
+
+Such a field is stored only when it differs from its default. So a model that does not use it is
+described exactly as before, and an older release can still read it.
+"""
+
+from dataclasses import field, fields
+from typing import Any
+
+
+def since_version_2(default: Any) -> Any:
+    return field(default=default, metadata={"version": 2})
+
+
+def stored_fields(record: Any, kind: type) -> dict[str, Any]:
+    """What a file holds of those fields of `record` that the dataclass `kind` declares."""
+    return {
+        f.name: getattr(record, f.name)
+        for f in fields(kind)
+        if "version" not in f.metadata or getattr(record, f.name) != f.default
+    }
+
+
+def uses_later_fields(record: Any) -> bool:
+    later = (f for f in fields(record) if "version" in f.metadata)
+    return any(getattr(record, f.name) != f.default for f in later)
+
+
+def with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    """JSON has turned the tuples into lists."""
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
