@@ -65,7 +65,8 @@ def read_header(read: Read, file_bytes: int | None = None) -> Header:
     for _ in range(setting_count):
         key = cursor.string()
         require(key not in settings, f"The header is corrupt: it sets {key!r} twice.")
-        settings[key] = cursor.values(*cursor.unpack("I"), 1)[0]
+        (kind,) = cursor.unpack("I")
+        settings[key] = cursor.values(kind, 1)[0]
     listed = [_listed_tensor(cursor) for _ in range(tensor_count)]
     alignment = settings.get("general.alignment", 32)
     require(
