@@ -102,18 +102,35 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
+def total_bytes() -> int:
+    """What this process could have if nothing else ran: the least of the RAM and each limit."""
+    import psutil
+
+    limits = [int(psutil.virtual_memory().total)]
+    limits += [limit for _, limit in _memory_limits()]
+    if declared := _number_in("MEM_LIMIT"):
+        limits.append(int(declared))
+    return min(limits)
+
+
+def _memory_limits() -> Iterator[tuple[Path, int]]:
+    for folder in _control_groups("memory"):
+        limit = read_setting(folder / "memory.max")
+        limit = limit or read_setting(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            yield folder, int(limit)
+
+
 def available_bytes() -> int:
     """What can still be allocated: the least of free memory and each limit's headroom."""
     import psutil
 
     limits = [int(psutil.virtual_memory().available)]
-    for folder in _control_groups("memory"):
-        limit = read_setting(folder / "memory.max")
-        limit = limit or read_setting(folder / "memory.limit_in_bytes")
+    for folder, limit in _memory_limits():
         lines = read_setting(folder / "memory.stat").splitlines()
         used = {key: int(value) for key, value in map(str.split, lines)}
-        if limit.isdigit():  # cached files are given back on demand, so they do not count
-            limits.append(int(limit) - used.get("anon", used.get("total_rss", 0)))
+        # Cached files are given back on demand, so they do not count.
+        limits.append(limit - used.get("anon", used.get("total_rss", 0)))
     if declared := _number_in("MEM_LIMIT"):
         limits.append(int(declared) - psutil.Process().memory_info().rss)
     return max(0, min(limits))

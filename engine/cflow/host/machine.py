@@ -1,40 +1,23 @@
-"""Descriptions of computers: this one, and those of the papers."""
+"""Descriptions of computers: this one, those of the papers, and those that users give."""
 
 import dataclasses
 import functools
+import json
+import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from cflow.errors import CflowError, check_choice, check_int, check_number, require
+from cflow.errors import CflowError, brief, check_int, require, use_plain_numbers
 from cflow.host import limits
 from cflow.host.caches import Cache, system_caches
 from cflow.host.cpu import cpu_name
-from cflow.host.units import KIB, MIB, size_text
+from cflow.host.data_sheet import DataSheet
+from cflow.host.files import PathLike, as_path, malformed, read_json, replacing
+from cflow.host.speeds import Speeds, assumed_speeds
+from cflow.host.units import GIB, KIB, MIB, size_text
 
-
-@dataclass(frozen=True)
-class Speeds:
-    """What the cost model needs to know. Rates are for one core unless they say "shared"."""
-
-    core_gb_per_second: float  # from RAM
-    shared_gb_per_second: float  # from RAM, all cores together
-    cache_gb_per_second: tuple[float, ...]  # from each level
-    usable_cache_share: float  # of a shared cache; neighbours on a server take the rest
-    crowded_core_share: float  # of its speed that a core keeps while the others work too
-    kernel_gb_per_second: dict[str, float]  # weights that a kernel can digest, by its name
-    wait_seconds: float  # from one worker's signal until another starts
-    small_task_seconds: float  # a norm, a RoPE or a route
-    step_seconds: float  # Python's part in each token
-    scan_seconds: float  # for each cached value that attention multiplies
-    disk_gb_per_second: float
-    disk_read_seconds: float  # for each read, whatever its size
-    disk_latency_seconds: float
-    basis: str  # "measured", or where the figures come from
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.type is float:
-                check_number(field.name, getattr(self, field.name), 0, above=True)
+__all__ = ["Machine", "Speeds", "check_machine", "machine", "machine_from_json"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,14 +27,26 @@ class Machine:
     caches: tuple[Cache, ...]  # for data, from L1 outwards
     basis: str  # where the cache sizes come from
     speeds: Speeds | None = None  # None for this computer, until it is measured
+    ram_bytes: int | None = None  # None if its description does not say
 
     def __post_init__(self) -> None:
+        use_plain_numbers(self)
         check_int("cores", self.cores, 1, 256)
         require(1 <= len(self.caches) <= 3, "A machine has one to three levels of cache.")
+        require(
+            not self.speeds or len(self.speeds.cache_gb_per_second) == len(self.caches),
+            "cache_gb_per_second must have one speed for each level of cache.",
+        )
+        if isinstance(self.ram_bytes, float) and self.ram_bytes.is_integer():  # such as 16e9
+            object.__setattr__(self, "ram_bytes", int(self.ram_bytes))
+        if self.ram_bytes is not None:
+            check_int("ram_bytes", self.ram_bytes, MIB, 1 << 50, "it counts bytes, not GB")
 
     def replace(self, **changes: Any) -> "Machine":
-        """What if? Takes `name`, `cores`, `l1_bytes`, `l2_bytes`, `l3_bytes`, or one of the
-        speeds."""
+        """What if? Takes `name`, `cores`, `ram_bytes`, `l1_bytes`, `l2_bytes`, `l3_bytes`, or
+        one of the speeds."""
+        if changes.keys() - {"name"} == {"ram_bytes"}:  # what was measured still holds
+            return dataclasses.replace(self, **changes)
         caches = list(self.caches)
         speeds = {}
         own = {"name": f"{self.name}, changed"}
@@ -64,51 +59,30 @@ class Machine:
             elif key in rates:
                 require(self.speeds, f"{key} is not known yet. Start from cflow.measure_machine().")
                 speeds[key] = value
-            elif key in ("name", "cores"):
+            elif key in ("name", "cores", "ram_bytes"):
                 own[key] = value
             else:
-                known = ", ".join(["name", "cores", *sizes, *rates])
+                known = ", ".join(["name", "cores", "ram_bytes", *sizes, *rates])
                 raise CflowError(f"A machine has no {key!r}. It has {known}.")
         changed = self.speeds and dataclasses.replace(self.speeds, **speeds, basis="extrapolation")
         fields: dict[str, Any] = own | {"caches": tuple(caches), "speeds": changed}
         return dataclasses.replace(self, **fields, basis="described")
 
+    def save(self, path: PathLike) -> None:
+        """Write it as JSON, which `cflow.machine(path)` reads."""
+        require(
+            self.speeds,
+            "Its speeds are not known yet, and another computer could not measure them. Save "
+            "cflow.measure_machine().machine instead.",
+        )
+        text = json.dumps({"machine": dataclasses.asdict(self)}, indent=2, default=float)
+        with replacing(as_path(path)) as partial:
+            partial.write_text(text + "\n")
+
     def __repr__(self) -> str:
         levels = [f"L{n} {size_text(cache.size_bytes)}" for n, cache in enumerate(self.caches, 1)]
+        levels += [f"RAM {size_text(self.ram_bytes)}"] if self.ram_bytes else []
         return f"<Machine {self.name}: {self.cores} cores, {', '.join(levels)} ({self.basis})>"
-
-
-def _assumed(
-    *, core: float, shared: float, caches: tuple[float, ...], digest: float, disk: float
-) -> Speeds:
-    """`digest` is for Q4_0 tiles with int8 activations. The other kernels are in proportion."""
-    shares = {
-        "q4_0 × int8": 1,
-        "q8_0 × int8": 1.3,
-        "q4_0 × f32": 0.2,
-        "q8_0 × f32": 0.4,
-        "f32 × f32": 1.5,
-        "ternary × int8": 0.55,
-        "ternary × f32": 0.09,
-    }
-    kernels = {name: digest * share for name, share in shares.items()}
-    kernels |= {f"{name}, row-major": rate / 2 for name, rate in kernels.items()}
-    return Speeds(
-        core_gb_per_second=core,
-        shared_gb_per_second=shared,
-        cache_gb_per_second=caches,
-        usable_cache_share=1.0,
-        crowded_core_share=1.0,
-        kernel_gb_per_second=kernels,
-        wait_seconds=3e-7,
-        small_task_seconds=5e-7,
-        step_seconds=5e-6,
-        scan_seconds=5e-11,
-        disk_gb_per_second=disk,
-        disk_read_seconds=2e-5,
-        disk_latency_seconds=1e-4,
-        basis="assumed",
-    )
 
 
 _DESCRIBED = {
@@ -118,7 +92,8 @@ _DESCRIBED = {
         8,
         (Cache(32 * KIB, 8, False), Cache(256 * KIB, 8, False), Cache(20 * MIB, 20, True)),
         "described",
-        _assumed(core=9, shared=40, caches=(60, 30, 18), digest=5, disk=0.5),
+        assumed_speeds(core=9, shared=40, caches=(60, 30, 18), digest=5, disk=0.5),
+        64 * GIB,
     ),
     # Its 5.94 tok/s come from this one: 32 vCPUs are 16 cores, half of an Ice Lake socket.
     "r6i.8xlarge": Machine(
@@ -126,7 +101,8 @@ _DESCRIBED = {
         16,
         (Cache(48 * KIB, 12, False), Cache(1280 * KIB, 20, False), Cache(54 * MIB, 12, True)),
         "described",
-        _assumed(core=12, shared=120, caches=(200, 80, 25), digest=30, disk=1.25),
+        assumed_speeds(core=12, shared=120, caches=(200, 80, 25), digest=30, disk=1.25),
+        256 * GIB,
     ),
     # One socket of a server with stacked cache, such as cache-resident inference is meant for.
     "1gb-cache-server": Machine(
@@ -134,26 +110,77 @@ _DESCRIBED = {
         96,
         (Cache(32 * KIB, 8, False), Cache(MIB, 8, False), Cache(1152 * MIB, 16, True)),
         "described",
-        _assumed(core=25, shared=370, caches=(180, 90, 40), digest=35, disk=6),
+        assumed_speeds(core=25, shared=370, caches=(180, 90, 40), digest=35, disk=6),
+        768 * GIB,
     ),
 }
 _TYPICAL = (Cache(32 * KIB, 8, False), Cache(MIB, 16, False), Cache(16 * MIB, 16, True))
 
 
-def machine(name: str | None = None) -> Machine:
-    """This computer, or a described one: "xeon-e5-2650", "r6i.8xlarge" or "1gb-cache-server"."""
+def machine(name: PathLike | None = None, **data_sheet: Any) -> Machine:
+    """This computer, a machine's JSON file, or "xeon-e5-2650", "r6i.8xlarge" or "1gb-cache-server".
+
+    Or describe one by its data sheet, and its speeds are assumed from that:
+
+        machine("My laptop", cores=4, ghz=3.5, ram_gb=16, memory="DDR4-3200", channels=2)
+
+    `memory_gb_per_second` can stand for `memory` and `channels`. `disk_gb_per_second` is optional.
+    """
+    if data_sheet:
+        return _from_data_sheet(data_sheet if name is None else data_sheet | {"name": name})
     if name is None:
         return _this_computer()
-    check_choice("The machine", name, _DESCRIBED)
-    return _DESCRIBED[name]
+    if isinstance(name, str) and name in _DESCRIBED:
+        return _DESCRIBED[name]
+    is_path = isinstance(name, os.PathLike) or (isinstance(name, str) and name != "")
+    require(
+        is_path and (str(name).lower().endswith(".json") or as_path(name).is_file()),
+        f"The machine must be one of {', '.join(map(repr, _DESCRIBED))}, or a JSON file, not "
+        f"{brief(name)}.",
+    )
+    path = as_path(name)
+    with malformed(path, "machine file"):
+        return machine_from_json(read_json(path), path.stem)
 
 
-def check_machine(given: Machine | str | None) -> Machine:
+def check_machine(given: Machine | PathLike | None) -> Machine:
     return given if isinstance(given, Machine) else machine(given)
+
+
+def machine_from_json(data: dict[str, Any], name: str = "A described machine") -> Machine:
+    """From what `Machine.save` or `cflow-lab machine --json` writes, or from a data sheet."""
+    if "machine" not in data and "caches" not in data:
+        return _from_data_sheet({"name": name} | data)
+    own = data.get("machine", data)
+    if "ram_bytes" in data:  # it is easily added to an older file at the wrong depth
+        own = own | {"ram_bytes": data["ram_bytes"]}
+    caches = tuple(_made(Cache, cache, "A cache") for cache in own["caches"])
+    require(own.get("speeds"), "It has no speeds. Write it with `cflow-lab machine --json`.")
+    rates = {"cache_gb_per_second": tuple(own["speeds"]["cache_gb_per_second"])}
+    speeds = _made(Speeds, own["speeds"] | rates, '"speeds"')
+    return _made(Machine, own | {"caches": caches, "speeds": speeds}, "A machine")
+
+
+def _from_data_sheet(numbers: dict[str, Any]) -> Machine:
+    sheet = _made(DataSheet, numbers, "A data sheet")
+    basis = "assumed from a data sheet"
+    return Machine(sheet.name, sheet.cores, _TYPICAL, basis, sheet.speeds(), sheet.ram_bytes)
+
+
+def _made(kind: type[T], given: dict[str, Any], what: str) -> T:
+    """A dataclass from a user's keys. A misspelt key must not pass for one that was left out."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    known = [field.name for field in fields]
+    for key in given:
+        require(key in known, f"{what} has no {brief(key)}. It has {', '.join(known)}.")
+    missing = [f.name for f in fields if f.default is dataclasses.MISSING and f.name not in given]
+    require(not missing, f"{what} needs {' and '.join(missing)} too.")
+    return kind(**given)
 
 
 @functools.cache
 def _this_computer() -> Machine:
     caches = system_caches()
     basis = "as the system reports" if caches else "typical sizes: the system reports none"
-    return Machine(cpu_name(), min(limits.usable_cores(), 256), caches or _TYPICAL, basis)
+    cores = min(limits.usable_cores(), 256)
+    return Machine(cpu_name(), cores, caches or _TYPICAL, basis, ram_bytes=limits.total_bytes())

@@ -1,0 +1,68 @@
+"""How fast a computer is, in the terms that the cost model uses."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from cflow.errors import check_number
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """What the cost model needs to know. Rates are for one core unless they say "shared"."""
+
+    core_gb_per_second: float  # from RAM
+    shared_gb_per_second: float  # from RAM, all cores together
+    cache_gb_per_second: tuple[float, ...]  # from each level
+    usable_cache_share: float  # of a shared cache; neighbours on a server take the rest
+    crowded_core_share: float  # of its speed that a core keeps while the others work too
+    kernel_gb_per_second: dict[str, float]  # weights that a kernel can digest, by its name
+    wait_seconds: float  # from one worker's signal until another starts
+    small_task_seconds: float  # a norm, a RoPE or a route
+    step_seconds: float  # Python's part in each token
+    scan_seconds: float  # for each cached value that attention multiplies
+    disk_gb_per_second: float
+    disk_read_seconds: float  # for each read, whatever its size
+    disk_latency_seconds: float
+    basis: str  # "measured", or where the figures come from
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is float:
+                check_number(field.name, getattr(self, field.name), 0, above=True)
+        for rate in self.cache_gb_per_second:
+            check_number("cache_gb_per_second", rate, 0, above=True)
+        for name, rate in self.kernel_gb_per_second.items():
+            check_number(f"The speed of the kernel {name!r}", rate, 0, above=True)
+
+
+def assumed_speeds(
+    *, core: float, shared: float, caches: tuple[float, ...], digest: float, disk: float
+) -> Speeds:
+    """`digest` is for Q4_0 tiles with int8 activations. The other kernels are in proportion."""
+    shares = {
+        "q4_0 × int8": 1,
+        "q8_0 × int8": 1.3,
+        "q4_0 × f32": 0.2,
+        "q8_0 × f32": 0.4,
+        "f32 × f32": 1.5,
+        "ternary × int8": 0.55,
+        "ternary × f32": 0.09,
+    }
+    kernels = {name: digest * share for name, share in shares.items()}
+    kernels |= {f"{name}, row-major": rate / 2 for name, rate in kernels.items()}
+    return Speeds(
+        core_gb_per_second=core,
+        shared_gb_per_second=shared,
+        cache_gb_per_second=caches,
+        usable_cache_share=1.0,
+        crowded_core_share=1.0,
+        kernel_gb_per_second=kernels,
+        wait_seconds=3e-7,
+        small_task_seconds=5e-7,
+        step_seconds=5e-6,
+        scan_seconds=5e-11,
+        disk_gb_per_second=disk,
+        disk_read_seconds=2e-5,
+        disk_latency_seconds=1e-4,
+        basis="assumed",
+    )
