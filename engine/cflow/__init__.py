@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cflow.measure.bench import bench
     from cflow.measure.compare import compare
     from cflow.measure.counters import counters
+    from cflow.measure.fit import fit
     from cflow.measure.importance import calibrate
     from cflow.measure.machine.this_machine import measure_machine
     from cflow.measure.prediction import predict
@@ -46,6 +47,7 @@ __all__ = [
     "claims",
     "compare",
     "counters",
+    "fit",
     "load",
     "load_spec",
     "load_sweep",
@@ -77,6 +79,7 @@ _MODULES = {
     "measure.bench": ("bench",),
     "measure.compare": ("compare",),
     "measure.counters": ("counters",),
+    "measure.fit": ("fit",),
     "measure.importance": ("calibrate",),
     "measure.prediction": ("predict",),
     "measure.quality": ("perplexity",),

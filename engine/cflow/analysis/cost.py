@@ -25,6 +25,8 @@ from cflow.weights.model import Model
 
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
+_ROW_BLOCKS = 1024  # a long row, by which formats are compared
+_PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken to be like them
 _GROUP_SAVING = 0.6  # the share of its arithmetic that a token costs when four share a tile
 
 
@@ -59,7 +61,7 @@ def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major
         return rates[name]
     usual = q4_0.QUANT
     rate = rates[kernel_name(usual.name, QUANTS[quant].activations(activations), row_major)]
-    return rate * QUANTS[quant].block_bytes / usual.block_bytes
+    return rate * QUANTS[quant].row_bytes(_ROW_BLOCKS) / usual.row_bytes(_ROW_BLOCKS)
 
 
 def predict_on(
@@ -69,7 +71,12 @@ def predict_on(
     position: int,
     options: dict[str, Any],
 ) -> Prediction:
-    plan = decode_plan(as_model(model, quant), machine, position, options)
+    return predict_plan(
+        machine, decode_plan(as_model(model, quant), machine, position, options), position
+    )
+
+
+def predict_plan(machine: Machine, plan: Plan, position: int) -> Prediction:
     threads = plan.options.threads
     require(
         threads <= machine.cores,
@@ -77,11 +84,24 @@ def predict_on(
         f"Describe a larger one with machine.replace(cores={threads}).",
     )
     assert machine.speeds
-    seconds, busy = _Player(plan, machine, machine.speeds, position).play()
+    seconds, busy = _Player(plan, machine, position, plan.tokens, plan.tokens).play()
     extrapolated = machine.speeds.basis != "measured"
     return Prediction(
         plan.tokens / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated
     )
+
+
+def prompt_seconds(machine: Machine, plan: Plan, prompt_tokens: int) -> float:
+    """Reading a prompt, `plan.tokens` at a step. Only its last token goes through the head."""
+    whole_steps, rest = divmod(prompt_tokens - 1, plan.tokens)
+    last = _Player(plan, machine, prompt_tokens - 1 - rest // 2, rest + 1, 1, prompt=True)
+    seconds = last.play()[0]
+    samples = min(whole_steps, _PROMPT_SAMPLES)
+    for sample in range(samples):
+        position = int((sample + 0.5) / samples * whole_steps * plan.tokens)
+        step = _Player(plan, machine, position, plan.tokens, 0, prompt=True)
+        seconds += step.play()[0] * whole_steps / samples
+    return seconds
 
 
 def memory_rate(machine: Machine, working_set_bytes: float, threads: int, streaming: int) -> float:
@@ -125,14 +145,30 @@ def overlapped(arithmetic: float, moving: float) -> float:
 
 
 class _Player:
-    def __init__(self, plan: Plan, machine: Machine, speeds: Speeds, position: int) -> None:
+    """One step of `tokens` tokens, of which `outputs` need logits. Those of a prompt share one KV
+    cache, and otherwise each has its own."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        machine: Machine,
+        position: int,
+        tokens: int,
+        outputs: int,
+        *,
+        prompt: bool = False,
+    ) -> None:
+        assert machine.speeds
         self.plan = plan
         self.machine = machine
-        self.speeds = speeds
+        self.speeds = speeds = machine.speeds
         self.position = position
+        self.tokens, self.outputs = tokens, outputs
+        self.sequences = 1 if prompt else tokens
         self.working_set = sum(
-            task.weight_bytes + kv_bytes(task, plan.tokens, position) for task in plan.tasks
+            task.weight_bytes + kv_bytes(task, self.sequences, position) for task in plan.tasks
         )
+        self.routes = {task.node: task.operands for task in plan.tasks if task.operator == "route"}
         cap = plan.options.disk_gb_per_second or speeds.disk_gb_per_second
         self.disk_rate = 1e9 * min(cap, speeds.disk_gb_per_second)
 
@@ -187,30 +223,25 @@ class _Player:
         return now + speeds.step_seconds, busy
 
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
-        op, speeds, tokens = task.operands, self.speeds, self.plan.tokens
+        op, speeds, tokens = task.operands, self.speeds, self.tokens
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set
         if isinstance(op, Matvec):
             row_major = isinstance(self.plan.layout.tile, str)
             activations = self.plan.options.activations
             rate = kernel_gb_per_second(speeds, task.quant, activations, row_major)
-            size: float = task.weight_bytes
+            tokens = self.outputs if op.outputs_only else tokens
+            size: float = task.weight_bytes if tokens else 0
             work = batch_cost(tokens) if op.group_kernel and not op.slots else tokens
             arithmetic = work * size / (1e9 * rate)
             if op.slots:  # an expert is read only now and then, and each token chooses its own
-                experts, top_k = self._experts(task)
+                experts, top_k = self.routes[task.node].experts, self.routes[task.node].top_k
                 working_set *= experts / top_k
                 size *= experts * (1 - (1 - top_k / experts) ** tokens) / top_k
         elif own := _own_work(task, tokens, self.position):
-            size = own.read_bytes
+            size = own.read_bytes * self.sequences / tokens
             arithmetic = speeds.scan_seconds * own.multiplies  # as timed in attention
         else:
             return speeds.small_task_seconds * tokens / pieces
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
         return speeds.small_task_seconds + overlapped(arithmetic / core_share, moving) / pieces
-
-    def _experts(self, task: Task) -> tuple[int, int]:
-        route = next(
-            t.operands for t in self.plan.tasks if (t.node, t.operator) == (task.node, "route")
-        )
-        return route.experts, route.top_k

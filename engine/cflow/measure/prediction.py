@@ -6,6 +6,7 @@ from typing import Any
 from cflow.analysis.cost import Prediction, predict_on
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.errors import check_int
+from cflow.host.files import PathLike
 from cflow.host.machine import Machine, check_machine
 from cflow.measure.machine.this_machine import MachineReport, this_machine
 from cflow.model.spec import ModelSpec
@@ -15,7 +16,7 @@ from cflow.weights.model import Model
 def predict(
     model: Model | ModelSpec,
     *,
-    machine: Machine | str | None = None,
+    machine: Machine | PathLike | None = None,
     quant: str | None = None,
     position: int = 32,
     sockets: int = 1,
@@ -25,13 +26,13 @@ def predict(
 
     With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
     """
-    computer = _with_speeds(machine)
+    computer = with_speeds(machine)
     if check_int("sockets", sockets, 1, 1024) > 1:
         return predict_pipeline(computer, model, quant, position, sockets, engine_options)
     return predict_on(computer, model, quant, position, engine_options)
 
 
-def _with_speeds(given: Machine | MachineReport | str | None) -> Machine:
+def with_speeds(given: Machine | MachineReport | PathLike | None) -> Machine:
     """A described machine as it is. This computer, or a changed copy of it, with its speeds
     measured."""
     computer = check_machine(given.machine if isinstance(given, MachineReport) else given)
