@@ -16,7 +16,8 @@ from cflow.model.graph import Graph
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import check_engine_options, engine_with, options_for
 from cflow.runtime.program import Program
-from cflow.runtime.text import Prompt, TextStream, prompt_ids
+from cflow.runtime.stream import TextStream
+from cflow.runtime.text import Prompt, prompt_ids
 from cflow.tasks.plan import Ref
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model

@@ -8,7 +8,8 @@ the KV cache would be of no use. So wherever the text is unchanged, the model's 
 from dataclasses import dataclass
 
 from cflow.errors import require
-from cflow.runtime.text import Message, Messages, TextStream, as_messages, chat_text, piece_ids
+from cflow.runtime.stream import TextStream
+from cflow.runtime.text import Message, Messages, as_messages, chat_text, piece_ids
 from cflow.weights.model import Model
 
 
@@ -34,7 +35,8 @@ class Conversation:
     def messages(self, ids: list[int]) -> list[Message]:
         if not self.turns:
             return []
-        reply = {"role": "assistant", "content": "".join(self._reply(ids))}
+        pieces, _ = self._reply(ids)
+        reply = {"role": "assistant", "content": "".join(pieces)}
         return [dict(message) for message in (*self.turns[-1].messages, reply)]
 
     def next_turn(self, ids: list[int], said: str | Messages) -> Turn:
@@ -64,14 +66,17 @@ class Conversation:
             "message. Truncate it to the end of a reply or to 0, or start a new sequence.",
         )
 
-    def _reply(self, ids: list[int]) -> list[str]:
-        """The text of each token of the latest reply, up to its last whole character."""
+    def _reply(self, ids: list[int]) -> tuple[list[str], int]:
+        """The text of each token of the latest reply, and how many of those tokens to keep: up to
+        the last one that has text and does not end in mid-character."""
         prompt = self.turns[-1].ids
         stream = TextStream(self._model, prompt)
-        pieces = [stream.text_of(token) for token in ids[len(prompt) :]]
-        while pieces and not pieces[-1]:
-            pieces.pop()
-        return pieces
+        pieces, whole = [], 0
+        for token in ids[len(prompt) :]:
+            pieces.append(stream.text_of(token))
+            if pieces[-1] and not stream.in_mid_character:
+                whole = len(pieces)
+        return pieces, whole
 
     def _spellings(self, ids: list[int]) -> list[tuple[list[int], list[int]]]:
         """Beginnings of the conversation, the longest first, as (the tokenizer's ids, ours).
@@ -80,9 +85,9 @@ class Conversation:
         """
         if not self.turns:
             return []
-        latest, reply = self.turns[-1], self._reply(ids)
-        theirs = piece_ids(self._model, latest.text + "".join(reply), self._context)
-        ours = ids[: len(latest.ids) + len(reply)]
+        latest, (pieces, whole) = self.turns[-1], self._reply(ids)
+        theirs = piece_ids(self._model, latest.text + "".join(pieces[:whole]), self._context)
+        ours = ids[: len(latest.ids) + whole]
         return [(theirs, ours), *((turn.tokenised, turn.ids) for turn in reversed(self.turns))]
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from cflow.errors import CflowError, check_int
 from cflow.runtime.sampling import Sampler
 from cflow.runtime.slots import History, Slots
-from cflow.runtime.text import TextStream
+from cflow.runtime.stream import TextStream
 from cflow.weights.model import Model
 
 
 @dataclass(frozen=True)
 class Token:
     id: int
-    text: str  # "" if the model has no tokenizer, or the token ends in mid-character
+    text: str  # "" if the model has no tokenizer, or the token finishes no character
     sequence: int = 0  # which prompt of a batch it continues
 
 

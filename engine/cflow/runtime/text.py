@@ -1,17 +1,15 @@
-"""From a prompt to checked token ids, and from ids back to text as it streams.
+"""From a prompt to checked token ids.
 
 A tokenizer takes about 200 bytes of memory for each character, so no long text goes to it whole.
 """
 
 from __future__ import annotations
 
-import datetime
-import json
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, brief, require
 from cflow.formats.corpus import check_unicode, pieces, require_memory_to_tokenise
@@ -169,50 +167,12 @@ def _too_long(tokens: str, context: int) -> CflowError:
 
 
 def chat_text(model: Model, messages: list[Message]) -> str:
-    """A template comes from a file, so it is rendered in Jinja's sandbox, as transformers does."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from cflow.runtime.chat_template import render  # Jinja is slow to import
 
     template = model.card.chat_template
     if not template:
         raise CflowError(f"{model.spec.name} has no chat template. Leave chat off.")
-
-    def refuse(reason: str) -> NoReturn:
-        raise ValueError(reason)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **options)
     try:
-        return sandbox.from_string(template).render(
-            messages=messages,
-            add_generation_prompt=True,
-            raise_exception=refuse,
-            strftime_now=datetime.datetime.now().strftime,
-            **model.card.special_tokens,
-        )
+        return render(template, messages, model.card.special_tokens)
     except Exception as error:  # a template can raise anything
         raise CflowError(f"The chat template of {model.spec.name} failed: {error}.") from error
-
-
-class TextStream:
-    """Each token's text. A character that spans several tokens comes out with its last one."""
-
-    def __init__(self, model: Model, prompt: list[int]) -> None:
-        self._tokenizer = model.tokenizer
-        if self._tokenizer is not None:
-            self._restart(prompt[-8:])  # whether a word gets its space depends on what came before
-
-    def text_of(self, token: int) -> str:
-        if self._tokenizer is None:
-            return ""
-        try:
-            return self._stream.step(self._tokenizer, token) or ""
-        except Exception:  # a stray byte can change text that is already out; the library refuses
-            self._restart([])
-            return "\ufffd"
-
-    def _restart(self, ids: list[int]) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        self._stream = DecodeStream(ids=ids, skip_special_tokens=True)
