@@ -10,7 +10,7 @@ import pytest
 
 import cflow
 from cflow.formats.gguf_export import export_gguf
-from cflow.formats.gguf_tokenizer import tokenizer_from_gguf
+from cflow.formats.gguf_tokenizer import text_from_gguf
 from cflow.measure.peers.llama_cpp import Llama, check_build
 
 DENSE = cflow.ModelSpec(
@@ -200,7 +200,8 @@ def test_the_tokenizer_agrees_with_llama_cpps(tmp_path, make, splitting):
 
 def test_an_unknown_tokenizer_is_left_out_with_a_notice():
     with pytest.warns(UserWarning, match="not implemented"):
-        assert tokenizer_from_gguf({"ggml.model": "rwkv", "ggml.tokens": ["a"]}.get) is None
+        header = {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.tokens": ["a"]}
+        assert text_from_gguf(header.get)[0] is None
 
 
 def test_damaged_files_are_refused(tmp_path):
