@@ -12,7 +12,7 @@ from typing import Any
 import cflow
 from cflow.measure.workload import EngineRunner, Workload
 
-WIRINGS = [
+WIRINGS: list[dict[str, Any]] = [
     {"dense_delay": 0, "expert_delay": 0},
     {"dense_delay": 1, "expert_delay": 2},
     {"dense_delay": 1, "expert_delay": 2, "top_k": 4},

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.analysis.cost import predict_plan, prompt_seconds
+from cflow.analysis.subject import options_on
 from cflow.host.machine import Machine
-from cflow.runtime.engine import options_for
 from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.runtime.planner import make_plan
 from cflow.tasks.plan import Arena
@@ -120,7 +120,7 @@ def place(
     model: Model, machine: Machine, prompt_tokens: int, engine_options: dict[str, Any]
 ) -> Placement:
     """An engine has one plan for decoding and one for prompts. They say what it would allocate."""
-    options = options_for(model, cores=machine.cores, **engine_options)
+    options = options_on(machine, model, engine_options)
     graph, layout = model.spec.graph, model.layout(options.tile)
     on_disk = options.storage != "ram"
     decoder = make_plan(graph, layout, options)

@@ -11,7 +11,7 @@ from typing import Any
 from cflow.analysis.cost import (
     Prediction,
     batch_cost,
-    kernel_name,
+    kernel_gb_per_second,
     kv_bytes,
     memory_rate,
     overlapped,
@@ -43,10 +43,13 @@ def predict_pipeline(
     weights = sum(task.weight_bytes for task in plan.tasks) / stages
     cached = sum(kv_bytes(task, batch, position) for task in plan.tasks)  # held by each stage
     moving = (weights + cached / stages) / memory_rate(machine, weights + cached, cores, cores)
-    kernel = kernel_name(
-        subject.quant.split("+")[-1], plan.options.activations, isinstance(plan.options.tile, str)
+    how = plan.options.activations, isinstance(plan.options.tile, str)
+    digesting = sum(
+        task.weight_bytes / (1e9 * kernel_gb_per_second(speeds, task.quant, *how))
+        for task in plan.tasks
+        if task.quant
     )
-    arithmetic = batch_cost(batch) * weights / (1e9 * speeds.kernel_gb_per_second[kernel])
+    arithmetic = batch_cost(batch) * digesting / stages
     arithmetic += speeds.scan_seconds * cached / stages / plan.options.kv_bytes
     work = overlapped(arithmetic, moving) / cores
     steps = len({(task.node, task.operator) for task in plan.tasks}) / stages

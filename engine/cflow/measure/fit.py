@@ -34,7 +34,7 @@ def fit(
     else:
         spec = source if isinstance(source, ModelSpec) else load_spec(source)
         model = random_model(spec, quant=(quant or "q4_0").lower())
-    computer = with_speeds(machine)
+    computer = with_speeds(machine, model, {})
     require(computer.ram_bytes, f"The description of {computer.name} has no ram_bytes.")
     assert computer.ram_bytes
     options: dict[str, Any] = {"context": context, "threads": threads}

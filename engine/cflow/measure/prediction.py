@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
-from cflow.analysis.cost import Prediction, predict_on
+from cflow.analysis.cost import Prediction, kernel_name, predict_on
 from cflow.analysis.pipeline import predict_pipeline
+from cflow.analysis.subject import as_model, options_on
 from cflow.errors import check_int
 from cflow.host.files import PathLike
 from cflow.host.machine import Machine, check_machine
+from cflow.measure.machine.microbenchmarks import further_kernel_rate
 from cflow.measure.machine.this_machine import MachineReport, this_machine
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import Model
@@ -26,19 +28,29 @@ def predict(
 
     With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
     """
-    computer = with_speeds(machine)
+    subject = as_model(model, quant)
+    computer = with_speeds(machine, subject, engine_options)
     if check_int("sockets", sockets, 1, 1024) > 1:
-        return predict_pipeline(computer, model, quant, position, sockets, engine_options)
-    return predict_on(computer, model, quant, position, engine_options)
+        return predict_pipeline(computer, subject, None, position, sockets, engine_options)
+    return predict_on(computer, subject, None, position, engine_options)
 
 
-def with_speeds(given: Machine | MachineReport | PathLike | None) -> Machine:
+def with_speeds(
+    given: Machine | MachineReport | PathLike | None, model: Model, engine_options: dict[str, Any]
+) -> Machine:
     """A described machine as it is. This computer, or a changed copy of it, with its speeds
-    measured."""
+    measured, also those of the kernels that `model` needs."""
     computer = check_machine(given.machine if isinstance(given, MachineReport) else given)
     if computer.speeds:
         return computer
     speeds = this_machine().machine.speeds
     assert speeds
     basis = "extrapolation" if computer.basis == "described" else speeds.basis
-    return dataclasses.replace(computer, speeds=dataclasses.replace(speeds, basis=basis))
+    options = options_on(computer, model, engine_options)
+    rates = dict(speeds.kernel_gb_per_second)
+    how = options.activations, isinstance(options.tile, str)
+    for quant in model.quant.split("+"):
+        if (name := kernel_name(quant, *how)) not in rates:
+            rates[name] = further_kernel_rate(quant, *how)
+    speeds = dataclasses.replace(speeds, basis=basis, kernel_gb_per_second=rates)
+    return dataclasses.replace(computer, speeds=speeds)

@@ -1,5 +1,6 @@
 """The speeds that the cost model is built from: peaks, kernels and overheads, each timed alone."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from cflow.measure.timeline import timeline
 from cflow.model.isolated import one_matrix, only_blocks
 from cflow.model.net import Net
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import QUANTS
+from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine
 from cflow.simd.jit import callback
 from cflow.weights.random import random_model
@@ -25,6 +26,8 @@ _PEAKS = {
     "int8": (probes.multiply_int8, probes.INT8_MULTIPLIES),
 }
 _PEAK_TURNS = 10**6
+# A format's kernels take seconds to compile. So the others are timed only once a model needs them.
+_ALWAYS_TIMED = ("f32", "q8_0", "q4_0", "ternary")
 
 
 def typical(measure: Callable[[], float], times: int = 5) -> float:
@@ -44,20 +47,27 @@ def kernel_rates() -> dict[str, float]:
     return {
         kernel_name(name, activations, tile == ROW_MAJOR): _digest_rate(name, activations, tile)
         for tile in (DEFAULT_TILE, ROW_MAJOR)
-        for name, quant in QUANTS.items()
+        for name in _ALWAYS_TIMED
         for activations in ("int8", "f32")
-        if quant.activations(activations) == activations
-        and (tile != ROW_MAJOR or activations in quant.row_major)
+        if QUANTS[name].activations(activations) == activations
+        and (tile != ROW_MAJOR or activations in QUANTS[name].row_major)
     }
+
+
+@functools.cache
+def further_kernel_rate(quant: str, activations: str, row_major: bool) -> float:
+    """For a format that `kernel_rates` leaves out."""
+    return _digest_rate(quant, activations, ROW_MAJOR if row_major else DEFAULT_TILE)
 
 
 def _digest_rate(quant: str, activations: str, tile: Any) -> float:
     """A matrix that stays in L2, so that only the kernel's arithmetic counts."""
-    rows = 200 * KIB // (32 * QUANTS[quant].block_bytes) // 16 * 16
+    row_bytes = QUANTS[quant].row_bytes(1024 // BLOCK)
+    rows = 200 * KIB // row_bytes // 16 * 16
     model = random_model(one_matrix(rows, 1024), quant=quant)
     with Engine(model, threads=1, tile=tile, activations=activations, context=32) as engine:
         seconds = next(s.seconds for s in timeline(engine, tokens=15).spans if s.operator == "head")
-    return rows * 32 * QUANTS[quant].block_bytes / seconds / 1e9
+    return rows * row_bytes / seconds / 1e9
 
 
 def overheads(cores: int) -> dict[str, float]:
