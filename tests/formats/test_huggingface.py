@@ -21,12 +21,6 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 MIXTURE = {"num_experts": 5, "num_experts_per_tok": 2}
-GRANITE = {
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.4,
-    "attention_multiplier": 0.1,
-    "logits_scaling": 1.7,
-}
 FAMILIES = [
     ("llama", {"head_dim": 24, "attention_bias": True, "mlp_bias": True}),
     ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}, "tie_word_embeddings": True}),
@@ -42,8 +36,6 @@ FAMILIES = [
         for flag in (True, False)
     ),
     *(("olmoe", MIXTURE | {"norm_topk_prob": flag, "eos_token_id": 2}) for flag in (True, False)),
-    ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
-    ("granitemoe", GRANITE | {"num_local_experts": 5, "tie_word_embeddings": True}),
 ]
 
 
@@ -202,13 +194,13 @@ def config_with(**changes):
         (lambda folder: (folder / "config.json").unlink(), "config.json"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer is not valid"),
         (without_a_tensor, "lacks the tensor"),
-        (config_with(model_type="gpt2"), "architecture 'gpt2' is unknown"),
+        (config_with(model_type="bert"), "architecture 'bert' is unknown"),
         (config_with(hidden_size=1 << 60), "width"),
         (config_with(num_hidden_layers=10**9), "layers"),
         (config_with(intermediate_size=80), "has the shape"),
         (
-            config_with(rope_scaling={"type": "yarn", "rope_type": "yarn"}),
-            "'yarn' is not implemented",
+            config_with(rope_scaling={"type": "spiral", "rope_type": "spiral"}),
+            "'spiral' is not implemented",
         ),
         (config_with(quantization_config={"bits": 4}), "quantised by another tool"),
     ],

@@ -1,7 +1,9 @@
 """A folder of Hugging Face safetensors as a model, without torch or transformers."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from cflow.formats.hf_config import spec_from_config
 from cflow.formats.hf_tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, read_json
+from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Floats
@@ -53,9 +56,9 @@ _FUSED = {
 }
 
 
-def read_spec(path: Path, name: str) -> ModelSpec:
+def read_spec(path: Path, name: str, *, to_run: bool = False) -> ModelSpec:
     with malformed(path, "config"):
-        return spec_from_config(read_json(path), name)
+        return spec_from_config(read_json(path), name, to_run=to_run)
 
 
 def has_weights(folder: Path) -> bool:
@@ -66,7 +69,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def load_folder(folder: Path, name: str) -> Model:
-    spec = read_spec(folder / "config.json", name)
+    spec = read_spec(folder / "config.json", name, to_run=True)
     config = read_json(folder / "config.json")
     require(
         not config.get("quantization_config"),
@@ -74,9 +77,7 @@ def load_folder(folder: Path, name: str) -> Model:
     )
     source = _Safetensors(folder, spec, family_of(config))
     spec = spec.replace(tied_head=source.head_is_tied())
-    for tensor in spec.graph.tensors.values():
-        for expert in tensor.copies:
-            source.locate(tensor, expert)
+    source.check_against(spec.graph)
     return Model(spec, source, *text_from_folder(folder, config))
 
 
@@ -102,20 +103,28 @@ def _shards(folder: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class _Place:
-    """Our rows within a stored tensor: it has `parts` parts, which take turns of `run` rows."""
+    """Our rows within a stored tensor. Its parts take turns, each with a run of rows."""
 
     name: str
-    index: int | None = None  # in a tensor that holds all the experts
+    runs: tuple[int, ...]
     part: int = 0
-    parts: int = 1
-    run: int = 1
+    index: int | None = None  # in a tensor that holds all the experts
+
+
+def _key_of(tensor: Tensor) -> tuple[str, str | None]:
+    """Its name without its layer and without "_bias", and its layer."""
+    words = tensor.name.removesuffix("_bias").split(".")
+    layer = words.pop(1) if len(words) == 3 else None
+    return ".".join(words), layer
 
 
 class _Safetensors(Source):
     def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
         self.folder = folder.absolute()
         self.spec = spec
-        self.modules = family.modules
+        self.rows = {_key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
+        self.modules, self.unused = family.modules, family.unused
+        self.transposed, self.gain_offset = family.transposed, family.gain_offset
         self.fused = _FUSED | dict(family.fused)
         self.stored: dict[str, tuple[TensorFile, str]] = {}
         for path in _shards(self.folder):
@@ -123,19 +132,44 @@ class _Safetensors(Source):
             shard = TensorFile(path)
             shard.file.take_fingerprint()
             for key in shard.tensors:
-                self.stored[key.removeprefix("model.").removeprefix(family.prefix)] = shard, key
+                name = key.removeprefix("model.").removeprefix(family.prefix).removeprefix("model.")
+                require(name not in self.stored, f"{self.folder} holds the tensor {name!r} twice.")
+                self.stored[name] = shard, key
 
     def head_is_tied(self) -> bool:
         """The config's flag can contradict the tensors, and the tensors are what there is."""
-        shape = (self.spec.vocab_size, self.spec.width)
-        head = Tensor("head.table", shape, "matrix")
-        embedding = Tensor("embedding", shape, "matrix")
+        head, embedding = self._head(), self.spec.graph.tensors["embedding"]
         if not any(place.name in self.stored for place in self._candidates(head, None)):
+            if not self.spec.tied_head:
+                warnings.warn(
+                    f"{self.folder} has no language-model head, though config.json says that it is "
+                    "not tied. The embedding stands in for it. If this is a classifier or an "
+                    "embedding model, the logits mean nothing.",
+                    stacklevel=4,
+                )
             return True
         return self.spec.tied_head and all(
             np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
             for rows in row_chunks(head)
         )
+
+    def check_against(self, graph: Graph) -> None:
+        """Refuse a tensor that is missing or misshapen, and warn of those that are left over."""
+        used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
+        used |= {place.name for place in self._candidates(self._head(), None)}  # a tied one's copy
+        unused = ("*rotary_emb.inv_freq", *self.unused)
+        left_over = sorted(
+            name
+            for name in self.stored.keys() - used
+            if not any(fnmatchcase(name, pattern) for pattern in unused)
+        )
+        if left_over:
+            more = f" and {len(left_over) - 3} more" if len(left_over) > 3 else ""
+            warnings.warn(
+                f"{self.folder} holds weights that its config.json has no place for: "
+                f"{', '.join(left_over[:3])}{more}. They are left out, so the logits may be wrong.",
+                stacklevel=4,
+            )
 
     def locate(self, tensor: Tensor, expert: int | None) -> _Place:
         candidates = list(self._candidates(tensor, expert))
@@ -144,7 +178,8 @@ class _Safetensors(Source):
             raise CflowError(f"{self.folder} lacks the tensor {candidates[0].name!r}.")
         file, key = self.stored[place.name]
         stored_shape, dtype = file.tensors[key]["shape"], file.tensors[key]["dtype"]
-        shape = [tensor.shape[0] * place.parts, *tensor.shape[1:]]
+        shape = [tensor.shape[0] // place.runs[place.part] * sum(place.runs), *tensor.shape[1:]]
+        shape = shape[::-1] if self._is_transposed(tensor) else shape
         shape = shape if place.index is None else [tensor.experts, *shape]
         require(
             stored_shape == shape,
@@ -159,20 +194,28 @@ class _Safetensors(Source):
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
         place = self.locate(tensor, expert)
-        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.run)
-        wanted = (turns * place.parts + place.part) * place.run + within
+        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
+        wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
         file, key = self.stored[place.name]
+        if self._is_transposed(tensor):
+            return np.ascontiguousarray(file.read(key).T[wanted])
         values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
-        return values if len(values) == len(wanted) else values[wanted - wanted[0]]
+        values = values if len(values) == len(wanted) else values[wanted - wanted[0]]
+        return values + self.gain_offset if self.gain_offset and tensor.kind == "gain" else values
+
+    def _head(self) -> Tensor:
+        return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
+
+    def _is_transposed(self, tensor: Tensor) -> bool:
+        return self.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
 
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
-        words = tensor.name.removesuffix("_bias").split(".")
-        layer = words.pop(1) if len(words) == 3 else None
-        key = ".".join(words)
+        key, layer = _key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
         for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
-            yield _Place(f"{module.format(l=layer, e=expert)}.{kind}")
-        if key in self.fused:
-            name, part, parts = self.fused[key]
-            run = tensor.shape[0] if tensor.experts else tensor.shape[0] // self.spec.heads
-            yield _Place(name.format(l=layer, kind=kind), expert, part, parts, run)
+            yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
+        if fused := self.fused.get(key):
+            turns = self.spec.heads if fused.by_head else 1
+            keys = {other.part: k for k, other in self.fused.items() if other.name == fused.name}
+            runs = tuple(self.rows[keys[part]] // turns for part in range(fused.parts))
+            yield _Place(fused.name.format(l=layer, kind=kind), runs, fused.part, expert)

@@ -14,7 +14,7 @@ from cflow.errors import CflowError, brief, check_callback, require
 from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall, Token
-from cflow.runtime.options import OPTIONS, Options
+from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.text import Messages, Prompt, prompt_ids
@@ -26,6 +26,8 @@ ENGINE_OPTIONS = (*OPTIONS, "progress")
 
 def options_for(model: Model, **given: Any) -> Options:
     check_model(model)
+    if given.get("context") is None and (limit := model.spec.graph.max_context):
+        given["context"] = min(limit, DEFAULT_CONTEXT)
     stored = model.layout()
     return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
 

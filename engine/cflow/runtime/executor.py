@@ -29,6 +29,7 @@ class Executor:
 
     def __init__(self, model: Model, options: Options, progress: Progress | None = None) -> None:
         self.graph, self.options = model.spec.graph, options
+        self.graph.check_context(options.context)
         on_disk = options.storage != "ram"
         require(
             not on_disk or options.stream == "all" or model.spec.graph.has("experts"),

@@ -32,7 +32,6 @@ def make_plan(
     keep_all: bool = False,
 ) -> Plan:
     """With several `ports`, the graph runs once for each, and none waits for another."""
-    graph.check_context(options.context)
     plan = Plan(layout, options, tokens, keep_all)
     for node in graph.nodes:
         if state := kind_of(node).state:

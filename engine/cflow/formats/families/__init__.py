@@ -2,15 +2,19 @@
 
 from cflow.errors import CflowError
 from cflow.formats.families import (
+    gemma3,
+    gpt2,
     gpt_neox,
     granite,
     llama,
     mistral,
     mixtral,
     olmoe,
+    phi3,
     qwen2,
     qwen3,
     qwen3_moe,
+    smollm3,
 )
 from cflow.formats.families.family import Config, Family
 
@@ -18,6 +22,7 @@ from cflow.formats.families.family import Config, Family
 FAMILIES = {
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
+    "ministral": mistral.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "gpt_neox": gpt_neox.FAMILY,
@@ -26,6 +31,11 @@ FAMILIES = {
     "olmoe": olmoe.FAMILY,
     "granite": granite.FAMILY,
     "granitemoe": granite.MIXTURE,
+    "gemma3": gemma3.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "phi3": phi3.FAMILY,
+    "smollm3": smollm3.FAMILY,
+    "gpt2": gpt2.FAMILY,
 }
 
 

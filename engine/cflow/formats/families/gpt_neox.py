@@ -1,16 +1,16 @@
 """GPT-NeoX, as in Pythia: attention and an ungated FFN side by side, with LayerNorm."""
 
-from cflow.formats.families.family import LAYER, Config, Family, Fused
+from cflow.formats.families.family import LAYER, PLAIN_ACTIVATIONS, Config, Family, Fused
 from cflow.model import wirings
 
 _QKV = LAYER + "attention.query_key_value.{kind}"
 
 
-def _rope_defaults(config: Config) -> Config:
+def _translate(config: Config) -> Config:
     return {
         "rope_theta": config.get("rotary_emb_base"),
         "partial_rotary_factor": config.get("rotary_pct", 0.25),
-    }
+    } | config
 
 
 def _settings(config: Config) -> Config:
@@ -28,14 +28,9 @@ def _settings(config: Config) -> Config:
 
 FAMILY = Family(
     settings=_settings,
-    activations={
-        "gelu": "gelu",
-        "relu": "relu",
-        "gelu_new": "gelu_tanh",
-        "gelu_fast": "gelu_tanh",
-        "gelu_pytorch_tanh": "gelu_tanh",
-    },
-    rope_defaults=_rope_defaults,
+    activations=PLAIN_ACTIVATIONS,
+    translate=_translate,
+    partial_rope=True,
     prefix="gpt_neox.",
     modules={
         "embedding": "embed_in",
@@ -46,8 +41,9 @@ FAMILY = Family(
         "dense.down": LAYER + "mlp.dense_4h_to_h",
     },
     fused={
-        "attention.query": Fused(_QKV, 0, 3),
-        "attention.key": Fused(_QKV, 1, 3),
-        "attention.value": Fused(_QKV, 2, 3),
+        "attention.query": Fused(_QKV, 0, 3, by_head=True),
+        "attention.key": Fused(_QKV, 1, 3, by_head=True),
+        "attention.value": Fused(_QKV, 2, 3, by_head=True),
     },
+    unused=("*.attention.bias", "*.attention.masked_bias"),  # the causal mask
 )

@@ -13,7 +13,7 @@ def _settings(config: Config) -> Config:
 
 FAMILY = Family(
     settings=_settings,
-    rope_theta=1e6,
+    defaults={"rope_theta": 1e6, "num_key_value_heads": 8},
     modules={
         "experts.router": LAYER + "block_sparse_moe.gate",
         "experts.gate": LAYER + "block_sparse_moe.experts.{e}.w1",

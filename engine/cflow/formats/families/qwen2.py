@@ -1,22 +1,17 @@
 """Qwen2: Llama with biases on the queries, keys and values."""
 
-from cflow.errors import check_int, require
-from cflow.formats.families.family import Config, Family
-from cflow.model.nodes import MAX_WIDTH
+from cflow.formats.families.family import Config, Family, layers_of, window_settings
 
 
-def sliding_window(config: Config) -> int | None:
-    if not config.get("use_sliding_window"):
-        return None
-    layers = range(check_int("layers", config["num_hidden_layers"], 1, MAX_WIDTH))
-    sliding = {kind == "sliding_attention" for kind in config.get("layer_types") or ()}
-    sliding = sliding or {layer >= config.get("max_window_layers", 28) for layer in layers}
-    require(len(sliding) == 1, "A sliding window in only some of the layers is not implemented.")
-    return config.get("sliding_window") if True in sliding else None
+def sliding_window(config: Config) -> Config:
+    """If there is a window, the layers from max_window_layers on have it."""
+    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    first = config.get("max_window_layers", 28)
+    return window_settings(config, window, (layer >= first for layer in layers_of(config)))
 
 
 def _settings(config: Config) -> Config:
-    return {"qkv_bias": True, "window": sliding_window(config)}
+    return {"qkv_bias": True} | sliding_window(config)
 
 
-FAMILY = Family(settings=_settings)
+FAMILY = Family(settings=_settings, defaults={"num_key_value_heads": 32})

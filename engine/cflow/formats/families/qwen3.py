@@ -5,12 +5,7 @@ from cflow.formats.families.qwen2 import sliding_window
 
 
 def _settings(config: Config) -> Config:
-    own = {
-        "qk_norm": "head",
-        "window": sliding_window(config),
-        "head_dim": config.get("head_dim", 128),
-    }
-    return bias_settings(config) | own
+    return bias_settings(config) | sliding_window(config) | {"qk_norm": "head"}
 
 
-FAMILY = Family(settings=_settings)
+FAMILY = Family(settings=_settings, defaults={"head_dim": 128, "num_key_value_heads": 32})

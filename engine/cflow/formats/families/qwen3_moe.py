@@ -9,9 +9,9 @@ def _settings(config: Config) -> Config:
         not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1,
         "Mixtures in which some layers have no experts are not implemented.",
     )
-    window = config.get("sliding_window") if config.get("use_sliding_window") else None
+    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     own = {"qk_norm": "head", "window": window}
     return bias_settings(config) | mixture_settings(config, "moe_intermediate_size") | own
 
 
-FAMILY = Family(settings=_settings)
+FAMILY = Family(settings=_settings, defaults={"num_key_value_heads": 4})

@@ -1,0 +1,124 @@
+"""The RoPE settings of a config.json, as fields of a spec.
+
+Pair i of a head's dimensions turns by theta ** (-2i / dims) radians a position. Each way of
+stretching the context divides these frequencies, and some also multiply the cosines and sines.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.errors import check_int, check_number, require
+from cflow.formats.families.family import Config
+
+
+def rope_settings(config: Config, head_dim: int, *, partial: bool) -> Config:
+    """`partial` says whether the family can leave some of a head's dimensions unturned."""
+    rope = _parameters(config)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    require(kind in _KINDS, f"The RoPE scaling {kind!r} is not implemented.")
+    theta = check_number("rope_theta", rope.get("rope_theta") or 1e4, 0, above=True)
+    share = rope.get("partial_rotary_factor") or 1
+    if share != 1 and not partial:
+        # transformers ignores it with plain RoPE, and fails with any other.
+        what = f"A {config['model_type']} model turns whole heads, but has a partial_rotary_factor"
+        require(kind == "default", f"{what}. With the RoPE scaling {kind!r} that has no meaning.")
+        warnings.warn(f"{what}. It is ignored, as transformers ignores it.", stacklevel=2)
+        share = 1
+    dims = check_int("The number of rotary dimensions", int(head_dim * share), 0, head_dim)
+    return {"rope_theta": theta, "rope_dims": dims} | _KINDS[kind](rope, theta, dims)
+
+
+def _parameters(config: Config) -> Config:
+    """transformers 5 keeps these in rope_parameters. Before, they were spread over the config."""
+    spread = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+    rope = {key: config[key] for key in spread if key in config}
+    rope |= (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    require(
+        not any(isinstance(value, dict) for value in rope.values()),
+        "RoPE parameters for each type of layer are not implemented for this architecture.",
+    )
+    original = "original_max_position_embeddings"
+    length = config.get(original) or rope.get(original) or config.get("max_position_embeddings")
+    return rope | {original: length} if length else rope
+
+
+def _divisors(divisors: NDArray[np.float64]) -> Config:
+    return {"rope_scaling": tuple(divisors.tolist())}
+
+
+def _blend(kept: NDArray[np.float64], factor: float) -> Config:
+    """A pair's frequency is kept where `kept` is 1, and divided by `factor` where it is 0."""
+    return _divisors(1 / (kept + (1 - kept) / factor))
+
+
+def _factor(rope: Config) -> float:
+    """How many times longer the context has become."""
+    factor = rope.get("factor")
+    if factor is None:
+        factor = rope["max_position_embeddings"] / rope["original_max_position_embeddings"]
+    return check_number("RoPE's factor", factor, 0, above=True)
+
+
+def _linear(rope: Config, theta: float, dims: int) -> Config:
+    return _divisors(np.full(dims // 2, float(rope["factor"])))
+
+
+def _llama3(rope: Config, theta: float, dims: int) -> Config:
+    """A pair that turns rarely in the original context is slowed in full; a busy one is kept."""
+    frequencies = theta ** (-np.arange(0, dims, 2) / dims)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
+    return _blend(kept, rope["factor"])
+
+
+def yarn(rope: Config, theta: float, dims: int) -> Config:
+    """As Llama 3, but the blend is linear in the pair's number, and the scores are sharpened."""
+    factor = _factor(rope)
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return dims / 2 * math.log(wavelength / (2 * math.pi), theta)
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dims - 1)
+    kept = 1 - np.clip((np.arange(dims // 2) - first) / (last - first or 0.001), 0, 1)
+    gain = sharpening(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
+    return _blend(kept, factor) | {"rope_gain": rope.get("attention_factor") or gain}
+
+
+def longrope(rope: Config, theta: float, dims: int) -> Config:
+    """Past the original context, every position gets other divisors, which would make the KV cache
+    stale. So the context ends there."""
+    original = rope["original_max_position_embeddings"]
+    gain = math.sqrt(1 + math.log(max(_factor(rope), 1), original))
+    return _divisors(np.array(rope["short_factor"], np.float64)) | {
+        "rope_gain": rope.get("attention_factor") or gain,
+        "max_context": original,
+    }
+
+
+def _dynamic(rope: Config, theta: float, dims: int) -> Config:
+    """It is plain RoPE within the trained context. Past that, theta grows with every token."""
+    return {"max_context": rope["max_position_embeddings"]}
+
+
+_KINDS: dict[str, Callable[[Config, float, int], Config]] = {
+    "default": lambda rope, theta, dims: {},
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": yarn,
+    "longrope": longrope,
+    "dynamic": _dynamic,
+}
