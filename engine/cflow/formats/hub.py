@@ -1,80 +1,138 @@
-"""The Hugging Face hub, with its failures put into words."""
+"""The Hugging Face hub and its cache, with its failures put into words."""
 
+import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cflow.errors import CflowError
+from cflow.formats.hub_id import HubId
 
 
-def download_model(repository: str, patterns: list[str]) -> Path:
-    """The folder of the repository's matching files, fetched once and then kept in the cache."""
+def list_files(model: HubId) -> dict[str, int]:
+    """Every file of the repository, with its size in bytes."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    with _explained(model.repository):
+        tree = HfApi().list_repo_tree(model.repository, revision=model.revision, recursive=True)
+        return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+
+def download_files(model: HubId, names: list[str]) -> Path:
+    """The repository's folder in the cache, after fetching those of `names` that it lacks."""
     from huggingface_hub import snapshot_download
 
-    with _explained(repository):
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+    patterns = [glob.escape(name) for name in names]
+    with _explained(model.repository):
+        folder = Path(
+            snapshot_download(model.repository, revision=model.revision, allow_patterns=patterns)
+        )
+        for name in names:  # without a network, the client returns whatever the cache holds
+            (folder / name).stat()
+    return folder
 
 
-def cached_model(repository: str) -> Path | None:
-    """The cached folder of a repository, if there is one. This never touches the network."""
-    from huggingface_hub import try_to_load_from_cache
+def read_range(model: HubId, name: str, offset: int, size_bytes: int) -> bytes:
+    """A part of a file, without downloading the rest. It is shorter at the file's end."""
+    from huggingface_hub import hf_hub_url
 
-    with _explained(repository):
-        config = try_to_load_from_cache(repository, "config.json")
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def cached_bytes(repository: str) -> int:
-    """How much of a repository the cache holds, with the files that are still arriving."""
-    from huggingface_hub import constants
-
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    # A snapshot links to the blobs, or holds the files itself where there are no symbolic links.
-    sizes = {}
-    for path in [*folder.glob("blobs/*"), *folder.glob("snapshots/*/*")]:
-        with suppress(OSError):  # it was renamed just now
-            sizes[path.resolve()] = path.stat().st_size
-    return sum(sizes.values())
+    url = hf_hub_url(model.repository, name, revision=model.revision)
+    return b"".join(_stream(model.repository, url, offset, size_bytes))
 
 
 def stream_dataset_file(repository: str, name: str, limit_bytes: int) -> Iterator[bytes]:
     """The first `limit_bytes` of a file in a data set, without downloading the rest."""
-    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub import hf_hub_url
+
+    return _stream(repository, hf_hub_url(repository, name, repo_type="dataset"), 0, limit_bytes)
+
+
+def cached_folder(model: HubId) -> Path | None:
+    """The repository's folder in the cache, if there is one. This never touches the network."""
+    cache, commit = _cache_of(model), model.revision
+    with suppress(OSError):  # a branch has a file that names its commit
+        commit = (cache / "refs" / model.revision).read_text().strip()
+    folder = cache / "snapshots" / commit
+    return folder if re.fullmatch("[0-9a-f]{40}", commit) and folder.is_dir() else None
+
+
+def cached_bytes(model: HubId) -> int:
+    """How much of a repository the cache holds, with the files that are still arriving."""
+    cache = _cache_of(model)
+    # A snapshot links to the blobs, or holds the files itself where there are no symbolic links.
+    sizes = {}
+    for path in [*cache.glob("blobs/*"), *cache.glob("snapshots/**/*")]:
+        with suppress(OSError):  # it was renamed just now
+            if path.is_file():
+                sizes[path.resolve()] = path.stat().st_size
+    return sum(sizes.values())
+
+
+def _cache_of(model: HubId) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{model.repository.replace('/', '--')}")
+
+
+def _stream(repository: str, url: str, offset: int, size_bytes: int) -> Iterator[bytes]:
+    from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-    url = hf_hub_url(repository, name, repo_type="dataset")
+    if size_bytes <= 0:
+        return
+    wanted = {"Range": f"bytes={offset}-{offset + size_bytes - 1}", "Accept-Encoding": "identity"}
     with (
         _explained(repository),
-        get_session().stream("GET", url, headers=build_hf_headers(), timeout=30) as response,
+        get_session().stream("GET", url, headers=build_hf_headers() | wanted, timeout=30) as reply,
     ):
-        hf_raise_for_status(response)
-        for chunk in response.iter_bytes(1 << 16):
-            yield chunk[:limit_bytes]
-            limit_bytes -= len(chunk)
-            if limit_bytes <= 0:
+        hf_raise_for_status(reply)
+        # A server may ignore the range, and send the file from its start.
+        start = 0 if reply.status_code == 206 else offset
+        for chunk in reply.iter_bytes(1 << 16):
+            yield (part := chunk[start : start + size_bytes])
+            start, size_bytes = max(0, start - len(chunk)), size_bytes - len(part)
+            if size_bytes == 0:
                 return
 
 
 @contextmanager
 def _explained(repository: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, HFValidationError
-
     try:
         yield
-    except GatedRepoError as error:
-        raise CflowError(
-            f"{repository!r} is gated. Accept its terms on the hub, then run `hf auth login`."
-        ) from error
     except Exception as error:  # the hub's client raises those of its HTTP library too
-        causes = (error, error.__cause__)
-        statuses = {getattr(getattr(e, "response", None), "status_code", None) for e in causes}
-        if isinstance(error, HFValidationError) or statuses & {401, 403, 404}:
-            raise CflowError(
-                f"{repository!r} is unknown: it is no file or folder here, and the Hugging Face "
-                "hub has no such name, or keeps it private. Check the spelling."
-            ) from error
-        raise CflowError(
-            f"{repository!r} is not on this computer, and it could not be downloaded from the "
-            f"Hugging Face hub ({type(error).__name__}). Check the network and the free disk "
-            "space, or give the path of a local copy."
-        ) from error
+        raise CflowError(_explanation(repository, error)) from error
+
+
+def _explanation(repository: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    refusals = (e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError))
+    refusal = next(refusals, None)
+    status = refusal.response.status_code if refusal else None
+    reason = ""
+    if refusal and status in (401, 403):
+        said = " ".join((refusal.server_message or refusal.response.reason_phrase).split())
+        reason = f' The server answered {status}: "{said[:400]}"'
+    if isinstance(refusal, errors.GatedRepoError):
+        advice = "Accept its terms on the hub, then run `hf auth login`."
+        return f"{repository!r} is gated. {advice}{reason}"
+    if isinstance(refusal, errors.RevisionNotFoundError):
+        return f"{repository!r} has no such branch, tag or commit. Check the address."
+    # To someone who has not logged in, the hub answers 401 for a name that does not exist.
+    if status == 404 or isinstance(refusal, errors.RepositoryNotFoundError):
+        return (
+            f"{repository!r} is unknown: it is no file or folder here, and the Hugging Face hub "
+            f"has no such name, or keeps it private. Check the spelling.{reason}"
+        )
+    if reason:
+        return (
+            f"{repository!r} is not on this computer, and access to it was refused. Check your "
+            f"token with `hf auth whoami`, and any proxy or mirror.{reason}"
+        )
+    return (
+        f"{repository!r} is not on this computer, and it could not be downloaded from the "
+        f"Hugging Face hub ({type(error).__name__}). Check the network and the free disk "
+        "space, or give the path of a local copy."
+    )

@@ -23,7 +23,6 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
-FILE_PATTERNS = [*SMALL_FILE_PATTERNS, "model*.safetensors*"]
 INDEX = "model.safetensors.index.json"
 
 # Our name, without its layer -> the module that holds it, unless the family says otherwise.

@@ -1,14 +1,15 @@
-"""`load`, `load_spec` and `save`: working out what a name or a path refers to."""
+"""`load`, `load_spec` and `save`, for every kind of source and of file."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from cflow.errors import CflowError, check_callback, require
-from cflow.formats import hub, huggingface
+from cflow.formats import huggingface
 from cflow.formats.checkpoint import load_checkpoint, save_checkpoint
 from cflow.formats.container import MAGIC, open_container, save_container
-from cflow.formats.shipped import shipped_path, shipped_specs
+from cflow.formats.hub_id import HubId
+from cflow.formats.hub_model import HubFiles, cached_config, downloaded, find_on_hub, is_cached
+from cflow.formats.places import hub_id_of, is_shipped, locate, model_name
 from cflow.host.files import PathLike, as_path, read_bytes
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
@@ -17,62 +18,51 @@ from cflow.weights.random import random_model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import Tile, check_tile
 
-# The hub's own rule: each half starts and ends with a letter, a digit or "_", the name has at most
-# 96 characters, and there is no "--", no ".." and no final ".git".
-_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b", re.ASCII)
-_SUFFIXES = (*MAGIC, ".gguf", ".safetensors", ".json")
-
 
 def load(
     source: PathLike, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
 ) -> Model:
     """A shipped checkpoint's name, a hub id, a folder, or a .cflow, .vflow, .gguf or checkpoint.
 
+    A hub id is "owner/name", "owner/name-GGUF:Q4_K_M", "owner/name/file.gguf" or a page's address.
     Without `quant` the weights stay as they are stored. `head_quant` gives the output head a format
     of its own. `dense_delay`, `expert_delay`, `routing` and `top_k` rewire the model, though it was
     not trained that way.
     """
-    path = _local_path(source)
-    if path is None:
-        model = huggingface.load_folder(hub_folder(str(source)), str(source))
-    elif path.is_dir():
-        model = huggingface.load_folder(path, path.resolve().name)
-    else:
-        model = _load_file(path)
-    model.source = str(source if path is None or _is_shipped(source) else path.absolute())
+    place = locate(source)
+    path = downloaded(place) if isinstance(place, HubId) else place
+    model = huggingface.load_folder(path, model_name(place)) if path.is_dir() else _load_file(path)
+    is_name = isinstance(place, HubId) or is_shipped(source)
+    model.source = str(source if is_name else path.absolute())
     return model.replace(quant=quant, head_quant=head_quant, **changes)
 
 
 def load_spec(source: PathLike) -> ModelSpec:
     """The spec of anything that `load` takes, or of a config.json. No weights are downloaded."""
-    path = _local_path(source)
-    if path is None:
-        folder = hub.cached_model(str(source)) or hub.download_model(str(source), ["config.json"])
-        return huggingface.read_spec(folder / "config.json", str(source))
-    if path.is_dir():
-        return huggingface.read_spec(path / "config.json", path.resolve().name)
+    place = locate(source)
+    found = cached_config(place) or find_on_hub(place) if isinstance(place, HubId) else place
+    if isinstance(found, HubFiles):
+        return found.spec()
+    path = found / "config.json" if found.is_dir() else found
     if is_config(path):
-        name = path.resolve().parent.name if path.stem == "config" else path.stem
-        return huggingface.read_spec(path, name)
+        return huggingface.read_spec(path, model_name(place))
     return _load_file(path).spec
 
 
 def is_hub_id(source: str) -> bool:
     """Whether `load` would look for `source` on the hub. A local path of that name comes first."""
-    try:
-        return _looks_like_hub_id(source) and _local_path(source) is None
-    except CflowError:
-        return False
+    return hub_id_of(source) is not None
 
 
-def is_downloaded(repository: str) -> bool:
+def is_downloaded(source: str) -> bool:
     """Whether `load` would need no network. That is so for anything that is not a hub id."""
-    return not is_hub_id(repository) or _is_complete(hub.cached_model(repository))
+    model = hub_id_of(source)
+    return model is None or is_cached(model)
 
 
 def is_config(source: PathLike) -> bool:
     """A config describes a model, but has no weights."""
-    return str(source).lower().endswith(".json")
+    return str(source).lower().endswith(".json") and hub_id_of(source) is None
 
 
 def spec_named(source: PathLike, size: str | None, **changes: Any) -> ModelSpec:
@@ -116,58 +106,6 @@ def save(
     save_container(
         model, target, model.weights.stored_tile if stored else check_tile(tile), progress
     )
-
-
-def _local_path(source: PathLike) -> Path | None:
-    """None means that `source` is a hub id."""
-    path = as_path(source, "The model")
-    if _is_shipped(source):
-        return shipped_path(str(source))
-    try:
-        if path.exists():
-            return path
-    except OSError as error:
-        raise CflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if _looks_like_hub_id(source):
-        return None
-    names = shipped_specs() if isinstance(source, str) and source.isidentifier() else ()
-    shipped = f"one of {', '.join(names)}" if names else "the name of a shipped checkpoint"
-    raise CflowError(
-        f"The model {str(source)!r} is unknown: there is no such file or folder. Give a path, a "
-        f"hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or {shipped}."
-    )
-
-
-def _is_shipped(source: PathLike) -> bool:
-    return isinstance(source, str) and source.isidentifier() and source in shipped_specs()
-
-
-def _looks_like_hub_id(source: PathLike) -> bool:
-    return (
-        isinstance(source, str)
-        and _HUB_ID.fullmatch(source) is not None
-        and not source.lower().endswith(_SUFFIXES)
-    )
-
-
-def _is_complete(folder: Path | None) -> bool:
-    return bool(folder and huggingface.has_weights(folder) and (folder / "tokenizer.json").exists())
-
-
-def hub_folder(repository: str) -> Path:
-    """The cached folder of a model on the hub, after downloading whatever it lacks."""
-    cached = hub.cached_model(repository)
-    if cached and _is_complete(cached):
-        return cached
-    load_spec(repository)  # refuse an unknown architecture before fetching its weights
-    try:
-        # The weights come last, so that a download that was cut short never looks complete.
-        hub.download_model(repository, huggingface.SMALL_FILE_PATTERNS)
-        return hub.download_model(repository, huggingface.FILE_PATTERNS)
-    except CflowError:
-        if cached and huggingface.has_weights(cached):
-            return cached
-        raise
 
 
 def _load_file(path: Path) -> Model:

@@ -1,0 +1,107 @@
+"""What can be known of a model without its weights, whether or not we can run its family."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from cflow.errors import check_int, require
+from cflow.formats import gguf_shards
+from cflow.formats.gguf_header import Header, StoredTensor
+from cflow.formats.hub_id import HubId
+from cflow.formats.hub_model import HubFiles, find_on_hub
+from cflow.formats.huggingface import INDEX
+from cflow.formats.model_files import CONFIG, WEIGHTS, is_gguf
+from cflow.formats.places import hub_id_of, locate, model_name
+from cflow.host.files import PathLike, malformed, read_bytes, read_json
+from cflow.host.open_file import OpenFile
+
+_MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
+
+
+@dataclass(frozen=True)
+class Headers(Header):
+    """`settings` is a GGUF file's settings, or config.json. `tensors` has the names, shapes and
+    types of the files, such as "Q4_K" or "BF16". It is empty where there is only a config."""
+
+    format: Literal["gguf", "safetensors"]
+    name: str
+
+
+def download_bytes(source: PathLike) -> int:
+    """What `load` would still have to download. It asks the hub, unless the cache has it all."""
+    model = hub_id_of(source)
+    found = find_on_hub(model) if model else None
+    return found.missing_bytes() if isinstance(found, HubFiles) else 0
+
+
+def read_headers(source: PathLike) -> Headers:
+    """Of a hub id, a folder, a config.json or a GGUF file. From the hub, it fetches only ranges."""
+    place = locate(source)
+    found = find_on_hub(place) if isinstance(place, HubId) else place
+    if isinstance(found, HubFiles):
+        return _on_hub(found)
+    if found.is_dir():
+        return _in_folder(found, model_name(place))
+    if found.suffix.lower() == ".json":
+        return Headers(read_json(found), {}, "safetensors", model_name(found))
+    require(
+        is_gguf(found) or read_bytes(found, 64).startswith(b"GGUF"),
+        f"{found} is no GGUF file and no config.json. For a .safetensors file, give its folder.",
+    )
+    header = gguf_shards.open_shards(found)[1]
+    return Headers(header.settings, header.tensors, "gguf", gguf_shards.model_name(found))
+
+
+def _on_hub(files: HubFiles) -> Headers:
+    first = PurePosixPath(files.names[0])
+    if is_gguf(first.name):
+        header = files.gguf_header()
+        return Headers(header.settings, header.tensors, "gguf", gguf_shards.model_name(Path(first)))
+
+    def read(name: str, offset: int, size_bytes: int) -> bytes:
+        return files.read(str(first.with_name(name)), offset, size_bytes)
+
+    paths = map(PurePosixPath, files.listing)
+    sizes = {path.name: files.listing[str(path)] for path in paths if path.parent == first.parent}
+    with malformed(files.model.repository, "model"):
+        config = dict(json.loads(read(CONFIG, 0, _MAX_JSON_BYTES)))
+        return Headers(config, _tensors(sizes, read), "safetensors", files.model.repository)
+
+
+def _in_folder(folder: Path, name: str) -> Headers:
+    def read(name: str, offset: int, size_bytes: int) -> bytes:
+        read_bytes(folder / name, 64)  # a Git LFS pointer gets its own message
+        return OpenFile(folder / name).read(offset, size_bytes).tobytes()
+
+    config = read_json(folder / CONFIG)
+    sizes = {path.name: path.stat().st_size for path in folder.glob("*") if path.is_file()}
+    with malformed(folder, "model folder"):
+        return Headers(config, _tensors(sizes, read), "safetensors", name)
+
+
+def _tensors(
+    sizes: dict[str, int], read: Callable[[str, int, int], bytes]
+) -> dict[str, StoredTensor]:
+    """A safetensors file is the length of its header in 8 bytes, that header in JSON, and data.
+
+    The library reads only whole local files."""
+    shards = [WEIGHTS] if WEIGHTS in sizes else []
+    if not shards and INDEX in sizes:
+        weight_map = json.loads(read(INDEX, 0, sizes[INDEX]))["weight_map"]
+        shards = sorted({PurePosixPath(name).name for name in weight_map.values()})
+    tensors = {}
+    for shard, file in enumerate(shards):
+        require(file in sizes, f"The shard {file} is missing. Download the model again.")
+        broken = f"{file} is truncated or corrupt, or no safetensors file. Get a fresh copy."
+        header_bytes = int.from_bytes(read(file, 0, min(8, sizes[file])), "little")
+        require(header_bytes <= min(_MAX_JSON_BYTES, sizes[file] - 8), broken)
+        header: dict[str, Any] = json.loads(read(file, 8, header_bytes))
+        header.pop("__metadata__", None)
+        for name, about in header.items():
+            start, end = (8 + header_bytes + at for at in about["data_offsets"])
+            require(8 + header_bytes <= start <= end <= sizes[file], broken)
+            shape = tuple(check_int(f"A size of {name!r}", size, 0) for size in about["shape"])
+            tensors[name] = StoredTensor(name, shape, about["dtype"], start, end - start, shard)
+    return tensors

@@ -1,0 +1,153 @@
+"""A model on the hub: whether the cache holds all of it, its spec, and its download."""
+
+import json
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from cflow.errors import CflowError, require
+from cflow.formats import gguf_shards, hub, huggingface
+from cflow.formats.gguf_header import Header, read_header
+from cflow.formats.gguf_spec import spec_from_header
+from cflow.formats.hub_id import HubId
+from cflow.formats.model_files import CONFIG, files_in_repository, has_tokenizer, is_gguf
+from cflow.host.files import cache_folder, malformed, read_json, replacing
+from cflow.host.open_file import OpenFile
+from cflow.model.spec import ModelSpec
+
+
+class HubFiles:
+    """The files that make up a model, of which the cache lacks some or all."""
+
+    def __init__(self, model: HubId, listing: dict[str, int]) -> None:
+        self.model = model
+        self.listing = listing  # every file of the repository -> its bytes
+        self.names = files_in_repository(model, listing)
+
+    def missing_bytes(self) -> int:
+        return sum(self.listing[name] for name in self.names if not self._cached(name))
+
+    def read(self, name: str, offset: int, size_bytes: int) -> bytes:
+        require(name in self.listing, f"{self.model.repository!r} has no file {name!r}.")
+        size_bytes = max(0, min(size_bytes, self.listing[name] - offset))
+        if path := self._cached(name):
+            return OpenFile(path).read(offset, size_bytes).tobytes()
+        return hub.read_range(self.model, name, offset, size_bytes)
+
+    def gguf_header(self) -> Header:
+        with malformed(f"{self.model.repository}/{self.names[0]}", "GGUF file"):
+            headers = {n: read_header(partial(self.read, n), self.listing[n]) for n in self.names}
+            return gguf_shards.join_shards(headers)
+
+    def spec(self) -> ModelSpec:
+        """No weights are downloaded."""
+        first = self.names[0]
+        if not is_gguf(first):
+            return huggingface.read_spec(self._fetch([first]) / first, self.model.repository)
+        header, divisors = self.gguf_header(), None
+        with malformed(f"{self.model.repository}/{first}", "GGUF file"):
+            if stored := header.tensors.get("rope_freqs.weight"):
+                require(stored.type == "F32", f"{stored.name!r} is {stored.type}, not F32.")
+                data = self.read(self.names[stored.shard], stored.offset, stored.size_bytes)
+                divisors = np.frombuffer(data, np.float32)
+            return spec_from_header(header, gguf_shards.model_name(Path(first)), divisors)
+
+    def download(self) -> Path:
+        """The model's folder or GGUF file in the cache."""
+        self.spec()  # refuse an unknown architecture before fetching its weights
+        # The weights come last, so that a download that was cut short never looks complete.
+        if small := [n for n in self.names if not is_gguf(n) and not n.endswith(".safetensors")]:
+            self._fetch(small)
+        return _model_path(self._fetch(self.names), self.names)
+
+    def _fetch(self, names: list[str]) -> Path:
+        folder = hub.download_files(self.model, names)
+        # With the repository's list of files at hand, we can tell offline that nothing is missing.
+        with suppress(CflowError), replacing(_listing_path(self.model, folder)) as unfinished:
+            unfinished.write_text(json.dumps(self.listing))
+        return folder
+
+    def _cached(self, name: str) -> Path | None:
+        folder = hub.cached_folder(self.model)
+        path = folder / name if folder else None
+        is_current = path and path.is_file() and path.stat().st_size == self.listing[name]
+        return path if is_current else None
+
+
+def find_on_hub(model: HubId) -> Path | HubFiles:
+    """The cached folder or GGUF file. Only if that may be incomplete is the hub asked."""
+    path, is_whole = _in_cache(model)
+    if path and is_whole:
+        return path
+    try:
+        listing = hub.list_files(model)
+    except CflowError:
+        if path and _has_weights(path):
+            return path
+        raise
+    return HubFiles(model, listing)
+
+
+def downloaded(model: HubId) -> Path:
+    """The model's folder or GGUF file in the cache, after downloading whatever it lacks."""
+    found = find_on_hub(model)
+    if isinstance(found, Path):
+        return found
+    try:
+        return found.download()
+    except CflowError:
+        path = _in_cache(model)[0]
+        if path and _has_weights(path):
+            return path
+        raise
+
+
+def is_cached(model: HubId) -> bool:
+    return _in_cache(model)[1]
+
+
+def cached_config(model: HubId) -> Path | None:
+    path = _in_cache(model)[0]
+    return path / CONFIG if path and path.is_dir() else None
+
+
+def _in_cache(model: HubId) -> tuple[Path | None, bool]:
+    """The model's folder or GGUF file, and whether it is known to be all there."""
+    folder = hub.cached_folder(model)
+    if folder is None:
+        return None, False
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    listing = {}
+    with suppress(CflowError):
+        listing = read_json(_listing_path(model, folder))
+    try:
+        names = files_in_repository(model, listing or present)
+    except CflowError:
+        return None, False
+    if names[0] not in present:
+        return None, False
+    path = _model_path(folder, names)
+    if listing:
+        return path, present.issuperset(names)
+    # Another program has filled the cache, so we do not know what else the repository has.
+    if path.is_dir():
+        return path, _has_weights(path) and has_tokenizer(path)
+    return path, bool(model.tag) or is_gguf(model.path)
+
+
+def _model_path(folder: Path, names: list[str]) -> Path:
+    first = folder / names[0]
+    return first if is_gguf(first) else first.parent
+
+
+def _has_weights(path: Path) -> bool:
+    if path.is_dir():
+        return huggingface.has_weights(path)
+    return all(path.with_name(name).exists() for name in gguf_shards.shard_names(path.name))
+
+
+def _listing_path(model: HubId, folder: Path) -> Path:
+    """A cached folder is named after its commit, whose list of files never changes."""
+    return cache_folder() / "listings" / model.repository / f"{folder.name}.json"
