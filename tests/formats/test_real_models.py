@@ -84,3 +84,13 @@ def test_pythia_in_f32(hub_model, story):
     ids = model.tokenizer.encode(story).ids[:100]
     # Its logits are near 800 and its attention scores are huge, so float32 itself is the limit.
     assert mean_kl(reference(model, ids), logits_of(model, ids)) < 1e-4
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # its stored causal masks are not left over
+def test_gpt2_in_f32_up_to_its_last_position(hub_model, story):
+    model = hub_model("openai-community/gpt2")
+    ids = model.tokenizer.encode(story * 4).ids[:1024]
+    assert len(ids) == 1024
+    difference = np.abs(logits_of(model, ids) - reference(model, ids)).max()
+    print(f"largest difference {difference:.2g}")
+    assert difference <= 0.01
