@@ -10,6 +10,8 @@ from cflow.measure.peers.rivals import serve
 from cflow.measure.workload import Workload
 from cflow.quants.formats import quantise
 
+_KEPT_IN_FLOAT = (".gate.weight", ".router.weight", ".wpe.weight")  # routers, learned positions
+
 
 def load_rounded(folder: str, quant: str) -> Any:
     """The checkpoint in float32, with each matrix rounded as the engine rounds it."""
@@ -17,8 +19,10 @@ def load_rounded(folder: str, quant: str) -> Any:
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     for name, weight in model.named_parameters():
-        if weight.dim() > 1 and not name.endswith(".gate.weight"):  # routers stay in float
+        if weight.dim() > 1 and not name.endswith(_KEPT_IN_FLOAT):
             rows = weight.detach().numpy().reshape(-1, weight.shape[-1])
+            if isinstance(model.get_submodule(name.rpartition(".")[0]), transformers.Conv1D):
+                rows = rows.T  # it is stored as [inputs, outputs]
             rows[:] = quantise(rows, quant).floats(rows.shape[1])
     return model.requires_grad_(False)
 
