@@ -73,8 +73,12 @@ class Graph:
         limits += [node.max_context or 0 for node in self.nodes if isinstance(node, Attention)]
         return min(filter(None, limits), default=None)
 
+    def context_within(self, positions: int) -> int:
+        """The longest context that it can run, up to `positions`."""
+        return min(positions, self.max_context or positions)
+
     def check_context(self, positions: int) -> None:
-        limit = self.max_context or positions
+        limit = self.context_within(positions)
         require(
             positions <= limit,
             f"This model can run at most {limit:,} positions, and {positions:,} were asked for. "

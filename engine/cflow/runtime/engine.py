@@ -26,8 +26,8 @@ ENGINE_OPTIONS = (*OPTIONS, "progress")
 
 def options_for(model: Model, **given: Any) -> Options:
     check_model(model)
-    if given.get("context") is None and (limit := model.spec.graph.max_context):
-        given["context"] = min(limit, DEFAULT_CONTEXT)
+    if given.get("context") is None:
+        given["context"] = model.spec.graph.context_within(DEFAULT_CONTEXT)
     stored = model.layout()
     return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
 

@@ -28,7 +28,8 @@ class Conversation:
             self._close()
             options = writer_options(subject)
             model = subject.writer.model
-            self._engine = cflow.Engine(model, context=_CHAT_TOKENS, progress=job, **options)
+            context = model.spec.graph.context_within(_CHAT_TOKENS)
+            self._engine = cflow.Engine(model, context=context, progress=job, **options)
             self._sequence = self._engine.sequence()
         try:
             for asked in questions[len(self._questions) :]:
@@ -60,7 +61,8 @@ def text(subject: Subject, job: Job, chat: Conversation, *follow_ups: str) -> li
     if subject.is_chat:
         return chat.replies(subject, job, [prompt, *follow_ups])
     ids = prompt_ids(model, prompt, _PROMPT_TOKENS)
-    options, context = writer_options(subject), len(ids) + _TEXT_TOKENS
+    options = writer_options(subject)
+    context = model.spec.graph.context_within(len(ids) + _TEXT_TOKENS)
     with cflow.Engine(model, context=context, progress=job, **options) as engine:
         return [_write(engine.generate(ids, max_tokens=_TEXT_TOKENS, **subject.sampling), job, [])]
 
