@@ -14,6 +14,7 @@ from cflow.model.spec import needs_version_2, spec_to_json
 from cflow.runtime.engine import options_for
 from cflow.runtime.planner import make_plan
 from cflow.training.module import GraphModule
+from cflow.training.transformers_peer import load_rounded
 
 IDS = np.random.default_rng(0).integers(90, size=80).tolist()  # past every window, and a chunk
 SHAPE = {
@@ -187,6 +188,20 @@ def test_llama_ignores_a_partial_rotary_factor_as_transformers_does(tmp_path):
     expected = write_model(tmp_path, "llama", {"partial_rotary_factor": 0.5})
     with pytest.warns(UserWarning, match="partial_rotary_factor"):
         assert_close(engine_logits(cflow.load(tmp_path)), expected)
+
+
+def test_rope_scaling_replaces_rope_parameters_as_in_transformers(tmp_path):
+    both = {"rope_parameters": {"rope_theta": 50.0}, "rope_scaling": YARN}
+    expected = write_model(tmp_path, "llama", both)
+    with pytest.warns(UserWarning, match="rope_theta is lost"):
+        assert_close(engine_logits(cflow.load(tmp_path)), expected)
+
+
+@pytest.mark.slow
+def test_the_peer_rounds_the_same_matrices_as_the_engine(imported):
+    model, folder, _ = imported
+    expected = load_rounded(folder, "q8_0")(torch.tensor([IDS])).logits[0].numpy()
+    assert_close(torch_logits(model.replace(quant="q8_0")), expected)
 
 
 def test_factors_of_a_sum_too_long_for_one_task():

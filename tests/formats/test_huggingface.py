@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -124,7 +125,8 @@ def test_the_tensors_win_over_the_tied_flag(tmp_path, tied):
     model = small_model("llama", tie_word_embeddings=tied)
     model.save_pretrained(tmp_path)
     edit_config(tmp_path, lambda config: config.update(tie_word_embeddings=not tied))
-    assert_matches(tmp_path, model)
+    with pytest.warns(UserWarning, match="no language-model head") if tied else nullcontext():
+        assert_matches(tmp_path, model)
 
 
 def test_a_config_alone_describes_a_huge_model(tmp_path):

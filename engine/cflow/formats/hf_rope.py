@@ -36,7 +36,14 @@ def _parameters(config: Config) -> Config:
     """transformers 5 keeps these in rope_parameters. Before, they were spread over the config."""
     spread = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     rope = {key: config[key] for key in spread if key in config}
-    rope |= (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    new, old = config.get("rope_parameters") or {}, config.get("rope_scaling")
+    rope |= old or new
+    if lost := [key for key in spread if key in new and new[key] != rope.get(key)]:
+        warnings.warn(
+            f"The config has both rope_scaling and rope_parameters. As in transformers, the first "
+            f"replaces the second, whose {lost[0]} is lost. Put everything in rope_parameters.",
+            stacklevel=2,
+        )
     require(
         not any(isinstance(value, dict) for value in rope.values()),
         "RoPE parameters for each type of layer are not implemented for this architecture.",

@@ -136,9 +136,8 @@ def spec_from_json(data: dict[str, Any]) -> ModelSpec:
     """The stored graph is the truth. The file's wiring is used only if it still gives that graph,
     and then the model's delays can be changed."""
     graph = Graph.from_json(data["graph"])
-    settings = {f.name: f.default for f in fields(Hyperparameters)} | with_tuples(
-        dict(data["spec"])
-    )
+    settings: dict[str, Any] = {f.name: f.default for f in fields(Hyperparameters)}
+    settings |= with_tuples(dict(data["spec"]))
     require(settings["vocab_size"] == graph.vocab_size, "The spec and the graph disagree.")
     stored = ModelSpec(**settings, wiring=StoredGraph(graph, settings))
     name = data.get("wiring") or wiring_of_unnamed(stored, graph)

@@ -13,6 +13,7 @@ def _translate(config: Config) -> Config:
         tied = config.get("tie_word_embeddings", True)
         config = config["text_config"] | {"model_type": "gemma3", "tie_word_embeddings": tied}
     by_type = config.get("rope_parameters") or {}
+    scaling = config.get("rope_scaling") or {}
     local = by_type.get("sliding_attention") or {}
     require(
         local.get("rope_type", local.get("type", "default")) == "default",
@@ -20,7 +21,8 @@ def _translate(config: Config) -> Config:
     )
     return config | {
         "hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh"),
-        "rope_parameters": by_type.get("full_attention"),
+        "rope_parameters": (by_type.get("full_attention") or {}) | scaling,
+        "rope_scaling": None,
         "rope_local_base_freq": local.get("rope_theta", config.get("rope_local_base_freq", 1e4)),
     }
 
