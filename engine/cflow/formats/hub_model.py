@@ -41,11 +41,12 @@ class HubFiles:
             headers = {n: read_header(partial(self.read, n), self.listing[n]) for n in self.names}
             return gguf_shards.join_shards(headers)
 
-    def spec(self) -> ModelSpec:
+    def spec(self, *, to_run: bool = False) -> ModelSpec:
         """No weights are downloaded."""
         first = self.names[0]
         if not is_gguf(first):
-            return huggingface.read_spec(self._fetch([first]) / first, self.model.repository)
+            config = self._fetch([first]) / first
+            return huggingface.read_spec(config, self.model.repository, to_run=to_run)
         header, divisors = self.gguf_header(), None
         with malformed(f"{self.model.repository}/{first}", "GGUF file"):
             if stored := header.tensors.get("rope_freqs.weight"):
@@ -56,7 +57,7 @@ class HubFiles:
 
     def download(self) -> Path:
         """The model's folder or GGUF file in the cache."""
-        self.spec()  # refuse an unknown architecture before fetching its weights
+        self.spec(to_run=True)  # refuse what cannot be run before fetching its weights
         # The weights come last, so that a download that was cut short never looks complete.
         if small := [n for n in self.names if not is_gguf(n) and not n.endswith(".safetensors")]:
             self._fetch(small)
