@@ -1,14 +1,15 @@
 """Text files as lists of documents, for training, calibration and perplexity."""
 
-import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cflow.errors import CflowError, brief, require
+from cflow.formats import corpus_records as records
 from cflow.formats.hub import stream_dataset_file
-from cflow.host.files import PathLike, as_path, cache_folder, read_text, replacing
+from cflow.host.files import PathLike, as_path, cache_folder, read_bytes, read_text, replacing
 from cflow.host.limits import require_memory
 
 Text = PathLike | Sequence[str]  # a corpus file, or the documents themselves
@@ -22,7 +23,18 @@ _CORPUS_COPIES = 4  # its bytes, its text, its parts and its documents
 _PIECE_CHARACTERS = 8192
 _TOKENIZER_BYTES = 200  # that a tokenizer takes for each character while it works
 _END_OF_WORD = re.compile(r"(?<=\S)[ \n]")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # Python's strings can hold these, but UTF-8 cannot
+# How a file starts -> what it is, and how to get text from it.
+_NOT_TEXT = {
+    rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "compressed. Unpack it first",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": (
+        "a zip archive or an office document. Unpack it, or save it as a .txt or a .csv"
+    ),
+    rb"PAR1\x15|ARROW1\0|\xff\xff\xff\xff": (
+        "a Parquet or Arrow table. Save it as JSON Lines, as pandas does with "
+        "to_json(path, orient='records', lines=True)"
+    ),
+    rb"%PDF-|\{\\rtf": "a PDF or RTF document. Save it as plain text",
+}
 
 
 def documents_of(text: Text) -> Sequence[str]:
@@ -33,27 +45,31 @@ def documents_of(text: Text) -> Sequence[str]:
 
 
 def read_documents(source: PathLike, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> list[str]:
-    """The documents in the first `limit_bytes` of a .txt, a .jsonl or "tinystories"."""
+    """The documents in the first `limit_bytes` of a file, or of "tinystories".
+
+    The file is plain text, JSON Lines, a JSON array, or a CSV or TSV table with a column "text".
+    """
     if isinstance(source, str) and _looks_like_prose(source):
         raise CflowError(
             f"Cannot read {brief(source)}: there is no such file. If this is the text itself, save "
             "it in a .txt. Every function but train also takes a list of strings: [text]."
         )
     path = as_path(source, "The corpus")
-    if source in _HUB_FILES and not path.is_file():
+    is_from_hub = source in _HUB_FILES and not path.is_file()
+    if is_from_hub:
         path = _download(_HUB_FILES[str(source)], limit_bytes + 1)
     size_bytes = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
     if limit_bytes > DEFAULT_LIMIT_BYTES:
         limit_bytes = min(limit_bytes, max(size_bytes + 1, DEFAULT_LIMIT_BYTES))
         require_memory(_CORPUS_COPIES * limit_bytes, "This corpus", "Lower limit_bytes.")
-    text = read_text(path, limit_bytes)
-    is_jsonl = path.suffix.lower() in (".jsonl", ".ndjson")
-    parts = text.split("\n" if is_jsonl else SEPARATOR)
-    if len(parts) > 1 and size_bytes > limit_bytes:
-        parts.pop()  # the limit cut it short
-    if is_jsonl:
-        parts = [_text_of(line, n, path) for n, line in enumerate(parts, 1) if line.strip()]
-    documents = [document for part in parts if (document := part.strip())]
+    if size_bytes:  # a pipe has no size, and can be read only once
+        _refuse_other_than_text(path)
+    text, is_cut = read_text(path, limit_bytes), size_bytes > limit_bytes
+    if is_from_hub and is_cut and SEPARATOR in text:
+        # It is a corpus of whole stories. A checkpoint resumes only on the very same ones.
+        text, is_cut = text.rpartition(SEPARATOR)[0], False
+    documents = [document for part in _parts(text, path, is_cut) if (document := part.strip())]
+    require(documents or not is_cut, f"The first {limit_bytes:,} bytes of {path} hold no text.")
     require(documents, f"{path} is empty: it holds no text.")
     return documents
 
@@ -77,7 +93,9 @@ def require_memory_to_tokenise(characters: int) -> None:
 
 
 def check_unicode(text: str) -> None:
-    require(not _SURROGATE.search(text), "The text is not valid Unicode. Check its encoding.")
+    require(
+        not records.SURROGATE.search(text), "The text is not valid Unicode. Check its encoding."
+    )
 
 
 def _looks_like_prose(source: str) -> bool:
@@ -88,15 +106,31 @@ def _looks_like_prose(source: str) -> bool:
     return bool(source) and not re.search(r"\.\w+$|^\S*[/\\]", source[-255:])
 
 
-def _text_of(line: str, number: int, path: Path) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        record = None
-    text = record.get("text") if isinstance(record, dict) else record
-    if not isinstance(text, str) or _SURROGATE.search(text):
-        raise CflowError(f'Line {number} of {path} must be JSON of the form {{"text": "..."}}.')
-    return text
+def _refuse_other_than_text(path: Path) -> None:
+    start = read_bytes(path, 64)
+    for pattern, what in _NOT_TEXT.items():
+        require(not re.match(pattern, start), f"{path} is not text: it is {what}.")
+
+
+def _parts(text: str, path: Path, is_cut: bool) -> Iterable[str]:
+    """What a file holds counts for more than its name, since records are often named .txt."""
+    suffix = path.suffix.lower()
+    if not text.strip():
+        return []
+    if suffix in (".json", ".jsonl", ".ndjson") or records.looks_like_json(text):
+        return records.json_documents(text, path, is_cut)
+    if suffix in (".csv", ".tsv") or records.looks_like_table(text):
+        return records.table_documents(text, path, is_cut)
+    if re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', text):
+        warnings.warn(
+            f'{path} looks like JSON, but not like records of the form {{"text": "..."}}. It is '
+            "read as plain text, with its braces and quotes.",
+            stacklevel=3,
+        )
+    if is_cut:  # perhaps in the middle of a separator
+        starts = (SEPARATOR[:length] for length in range(1, len(SEPARATOR)))
+        text = text.removesuffix(next(filter(text.endswith, starts), ""))
+    return text.split(SEPARATOR)
 
 
 def _download(name: str, limit_bytes: int) -> Path:

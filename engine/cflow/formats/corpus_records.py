@@ -1,0 +1,152 @@
+"""The documents in a corpus of records: JSON Lines, a JSON array, or a table with a header line.
+
+Where `is_cut`, the text is only the start of its file. Its last document then ends at the cut.
+"""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cflow.errors import CflowError, brief, require
+
+SURROGATE = re.compile("[\ud800-\udfff]")  # Python's strings can hold these, but UTF-8 cannot
+_DECODER = json.JSONDecoder()
+_GAP = re.compile(r"[\s,]*")
+_KEY = re.compile(r'[\s,{]*("(?:[^"\\]|\\.)*+")\s*:\s*')
+_STRING_SO_FAR = re.compile(r'"(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')
+_LONGEST_WORD = len(r"\ud83d\ude00")  # an error this near to the end may be due to the cut
+_DELIMITERS = (",", ";", "\t", "|")
+
+
+def looks_like_json(text: str) -> bool:
+    """Whether it starts with a whole record that has a text, or with a list of strings."""
+    start = re.match(r'\s*(?:\[\s*(?=")|\[?\s*(?=\{))', text)
+    with suppress(ValueError, RecursionError):
+        if start:
+            first, end = _DECODER.raw_decode(text, start.end())
+            if isinstance(first, str):
+                return bool(re.compile(r'\s*(,\s*"|\]\s*$)').match(text, end))
+            return isinstance(first.get("text"), str)
+    return False
+
+
+def looks_like_table(text: str) -> bool:
+    """Whether it starts with a header line such as id,text. Prose would have spaces."""
+    first_line = re.match(r'[\w",;\t|]+\n', text)
+    return bool(first_line and _delimiter(first_line[0]))
+
+
+def json_documents(text: str, path: Path, is_cut: bool) -> Iterator[str]:
+    """Each record is {"text": "..."} or a string. They follow each other, or are in one array."""
+
+    def refusal(at: int, problem: str) -> CflowError:
+        line = text.count("\n", 0, at) + 1
+        return CflowError(
+            f'Line {line} of {path} must be JSON of the form {{"text": "..."}}, but {problem}.'
+        )
+
+    bracket = re.match(r"\s*\[", text)
+    at = bracket.end() if bracket else 0
+    while (at := _after_gap(text, at)) < len(text):
+        if bracket and text[at] == "]":
+            if (at := _after_gap(text, at + 1)) < len(text):
+                raise refusal(at, "it goes on after the end of the array")
+            return
+        try:
+            record, end = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            at_end = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD >= len(text)
+            if is_cut and at_end:
+                yield _text_before_cut(text, at)
+                return
+            raise refusal(at, f"it is not valid JSON ({error})") from None
+        except (ValueError, RecursionError):
+            raise refusal(at, "it is nested too deep, or has too long a number") from None
+        document = record.get("text") if isinstance(record, dict) else record
+        if not isinstance(document, str) or SURROGATE.search(document):
+            raise refusal(at, _problem(record))
+        yield document
+        at = end
+    require(is_cut or not bracket, f"{path} is truncated: its JSON array does not end.")
+
+
+def table_documents(text: str, path: Path, is_cut: bool) -> list[str]:
+    """The column that the header line calls "text"."""
+    # The module's own limit on the length of a cell is less than that of many a document.
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    first_line = text.lstrip("\n").partition("\n")[0]
+    # A table of one column needs no delimiter, so a comma in it is a part of the text.
+    delimiter = _delimiter(first_line) or "\x1f"
+    names = _column_names(first_line, delimiter)
+    require(
+        names.count("text") == 1,
+        f'The first line of {path} must name exactly one column "text", but it is '
+        f"{brief(first_line)}. Give that name to the column that holds the documents.",
+    )
+    column = names.index("text")
+    rows = _rows(text, delimiter, path, is_cut)
+    for line, row in rows:
+        require(
+            len(row) == len(names) or (is_cut and line == rows[-1][0] and len(row) < len(names)),
+            f"Line {line} of {path} has {len(row)} cells, but its header has {len(names)}. Put a "
+            f"text that holds {delimiter!r} or a new line in double quotes.",
+        )
+    return [row[column] for _, row in rows[1:] if column < len(row)]
+
+
+def _after_gap(text: str, at: int) -> int:
+    gap = _GAP.match(text, at)
+    return gap.end() if gap else at
+
+
+def _problem(record: Any) -> str:
+    if isinstance(record, dict) and "text" not in record:
+        return f"its keys are {brief(list(record))}"
+    document = record["text"] if isinstance(record, dict) else record
+    if isinstance(document, str):
+        return "its text is not valid Unicode"
+    return f"it has {brief(document)} in place of a string"
+
+
+def _text_before_cut(text: str, at: int) -> str:
+    """As much as there is of the text of the unfinished record that starts at `at`."""
+    with suppress(ValueError, RecursionError):
+        while (key := _KEY.match(text, at)) and json.loads(key[1]) != "text":
+            at = _DECODER.raw_decode(text, key.end())[1]
+        is_text = key or text.startswith('"', at)
+        if is_text and (string := _STRING_SO_FAR.match(text, key.end() if key else at)):
+            # An emoji is written as two escapes, and the cut may fall between them.
+            return SURROGATE.sub("", json.loads(string[0] + '"'))
+    return ""
+
+
+def _delimiter(first_line: str) -> str | None:
+    """The one that cuts a header line into several names, of which one is "text"."""
+    for delimiter in _DELIMITERS:
+        names = _column_names(first_line, delimiter)
+        if len(names) > 1 and "text" in names:
+            return delimiter
+    return None
+
+
+def _column_names(first_line: str, delimiter: str) -> list[str]:
+    return [name.strip().strip('"').strip().lower() for name in first_line.split(delimiter)]
+
+
+def _rows(text: str, delimiter: str, path: Path, is_cut: bool) -> list[tuple[int, list[str]]]:
+    """Each row that is not empty, with the number of its last line."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+    except csv.Error as error:
+        if is_cut and "end of data" in str(error):  # the cut fell between two quotes
+            return _rows(text + '"', delimiter, path, is_cut=False)
+        raise CflowError(
+            f"Line {reader.line_num} of {path} is not a row of a table ({error}). Put a text that "
+            'holds quotes in double quotes, and write its own as "".'
+        ) from None
