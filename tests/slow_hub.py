@@ -6,18 +6,20 @@
         hub.release()         # let this download finish, and every later one
 
 Inside the block, this process and those that it starts use the stand-in, with empty caches under
-the given folder. Any other repository is unknown to it.
+the given folder. A test may put other files into `hub.files`. Any other repository is unknown.
 """
 
 import hashlib
 import http.server
 import json
 import os
+import re
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 from huggingface_hub import constants
@@ -68,6 +70,9 @@ class SlowHub(http.server.ThreadingHTTPServer):
         self.files = _model_files()
         self.corpus = 20 * (bundled_folder("data") / "stories.txt").read_bytes()
         self.requests = []  # the paths that were asked for
+        self.sent_bytes = Counter()  # by path
+        self.takes_ranges = True
+        self.refusals = {}  # a part of a path -> (status, headers)
         self.stalled = threading.Event()
         self.released = threading.Event()
 
@@ -78,7 +83,7 @@ class SlowHub(http.server.ThreadingHTTPServer):
         if path == _CORPUS:
             return self.corpus
         if path.startswith(f"/{REPOSITORY}/resolve/"):
-            return self.files.get(path.rpartition("/")[2])
+            return self.files.get(path.split("/", 5)[5])
         if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": _etag(data)}
@@ -93,23 +98,30 @@ class SlowHub(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.server.requests.append(path := urlsplit(self.path).path)
-        data = self.server.content(path)
-        self.send_response(404 if data is None else 200)
-        self.send_header("Content-Length", str(len(data or b"")))
-        if data is None:
-            self.send_header("X-Error-Code", "RepoNotFound")
-        else:
-            self.send_header("ETag", f'"{_etag(data)}"')
-            self.send_header("X-Repo-Commit", _COMMIT)
+        hub, self.path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(self.path)
+        status, headers, data = 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if refusals := [how for part, how in hub.refusals.items() if part in self.path]:
+            status, headers = refusals[0]
+        elif (content := hub.content(self.path)) is not None:
+            status, data = 200, content
+            headers = {"ETag": f'"{_etag(data)}"', "X-Repo-Commit": _COMMIT}
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if span and hub.takes_ranges:
+                status, data = 206, data[int(span[1]) : int(span[2]) + 1]
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(data))}).items():
+            self.send_header(name, value)
         self.end_headers()
-        return data or b""
+        return data
 
     def do_GET(self):
         with suppress(ConnectionError):  # the download was cancelled
             data = self.do_HEAD()
+            self.server.sent_bytes[self.path] += len(data)
             self.wfile.write(data[: len(data) // 2])
-            if urlsplit(self.path).path.endswith((".safetensors", ".txt")):
+            is_weights = self.path.endswith((".safetensors", ".gguf"))
+            if self.path == _CORPUS or (is_weights and "Range" not in self.headers):
                 self.server.stalled.set()
                 self.server.released.wait()
             self.wfile.write(data[len(data) // 2 :])

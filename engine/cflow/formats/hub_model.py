@@ -11,8 +11,9 @@ from cflow.errors import CflowError, require
 from cflow.formats import gguf_shards, hub, huggingface
 from cflow.formats.gguf_header import Header, read_header
 from cflow.formats.gguf_spec import spec_from_header
+from cflow.formats.hf_tokenizer import has_tokenizer
 from cflow.formats.hub_id import HubId
-from cflow.formats.model_files import CONFIG, files_in_repository, has_tokenizer, is_gguf
+from cflow.formats.model_files import CONFIG, files_in_repository, is_gguf
 from cflow.host.files import cache_folder, malformed, read_json, replacing
 from cflow.host.open_file import OpenFile
 from cflow.model.spec import ModelSpec

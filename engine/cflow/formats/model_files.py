@@ -68,18 +68,12 @@ def gguf_in_folder(folder: Path) -> Path | None:
     return folder / models[0] if models else None
 
 
-def has_tokenizer(folder: Path) -> bool:
-    kinds = ([TOKENIZER], ["vocab.json", "merges.txt"], ["tokenizer.model"])
-    return any(all((folder / name).exists() for name in kind) for kind in kinds)
-
-
 def _has_safetensors(names: Collection[str]) -> bool:
     return WEIGHTS in names or INDEX in names
 
 
 def _hugging_face_files(names: Collection[str]) -> list[str]:
-    patterns = [*SMALL_FILE_PATTERNS, *_OLDER_TOKENIZER_FILES]
-    patterns += [WEIGHTS] if WEIGHTS in names else ["model*.safetensors*"]
+    patterns = [*SMALL_FILE_PATTERNS, WEIGHTS if WEIGHTS in names else "model*.safetensors*"]
     unused = {CONFIG, *(_OLDER_TOKENIZER_FILES if TOKENIZER in names else ())}
     candidates = sorted(name for name in names if "/" not in name and name not in unused)
     return [CONFIG, *(n for n in candidates if any(fnmatchcase(n, p) for p in patterns))]
