@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 
 import gguf
 import numpy as np
@@ -12,6 +11,7 @@ import cflow
 from cflow.formats.gguf_export import export_gguf
 from cflow.formats.gguf_tokenizer import text_from_gguf
 from cflow.measure.peers.llama_cpp import Llama, check_build
+from gguf_converter import llama_cpp
 
 DENSE = cflow.ModelSpec(
     width=64,
@@ -29,10 +29,6 @@ SPECS = [
 ]
 IDS = list(range(3, 90, 4))
 TEXT = "Hello, wörld! It's 12345 o'clock…\n\n  the  end 🐈"
-
-
-def llama_cpp():
-    return __import__("llama_cpp") if os.environ.get("CI") else pytest.importorskip("llama_cpp")
 
 
 def logits_of(model):

@@ -1,93 +1,188 @@
-"""A model's own quantised weights as a GGUF file, so that llama.cpp can run the very same bytes."""
+"""A model's own quantised weights as a GGUF file, so that llama.cpp can run the very same bytes.
 
+The header is written for each family in turn and read back. The first that gives the model's own
+graph is used, so a file never describes another model than the one it was made from.
+"""
+
+import math
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
-from cflow.errors import require
-from cflow.formats.gguf_names import gguf_name, gguf_rows
+from cflow.errors import CflowError, require
+from cflow.formats.families.gguf_form import Fields, GgufForm
+from cflow.formats.gguf_header import Header, StoredTensor
+from cflow.formats.gguf_names import Place, places_of
+from cflow.formats.gguf_spec import gguf_forms, spec_from_header
 from cflow.host.files import replacing
-from cflow.model import wirings
+from cflow.host.memory import Bytes
 from cflow.model.hyperparameters import head_dim_of
-from cflow.model.nodes import Tensor
+from cflow.model.nodes import Node, Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import BLOCK, QUANTS
+from cflow.quants.formats import QUANTS, Floats
 from cflow.weights.model import Model
+from cflow.weights.sources import Source
 
-
-def check_exportable(spec: ModelSpec) -> None:
-    head_dim = head_dim_of(spec)
-    llama = spec.replace(wiring=wirings.delayed, dense_delay=0, expert_delay=0)
-    obstacles = {
-        "its wiring or delays": spec.graph != llama.graph,
-        "a dense FFN beside experts": spec.experts and spec.dense_width,
-        f"the activation {spec.activation}": spec.activation != "swiglu",
-        "its norms": spec.norm != "rms" or spec.qk_norm,
-        "a window or partial RoPE": spec.window or spec.rope_dims not in (None, head_dim),
-        "its router": spec.experts and not spec.renormalise,
-        "widths that are not multiples of 32": any(
-            t.shape[1] % BLOCK for t in spec.graph.tensors.values() if t.kind == "matrix"
-        ),
-    }
-    found = [name for name, present in obstacles.items() if present]
-    require(
-        not found,
-        f"llama.cpp's Llama cannot express {spec.name}, because of {', and '.join(found)}. "
-        "Compare on a Llama or Mixtral model, such as HuggingFaceTB/SmolLM2-135M-Instruct.",
-    )
+_Type = gguf.GGMLQuantizationType
 
 
 def export_gguf(model: Model, path: Path) -> None:
-    """Without a tokenizer: the peer is given token ids."""
-    spec = model.spec
-    check_exportable(spec)
-    head_dim = head_dim_of(spec)
+    """Without a tokenizer: the peer is given token ids. One tensor at a time is held in memory."""
+    spec, source = model.spec, model.weights.source
+    form = _form_for(spec)
+    places = places_of(spec, form)
+    parts: dict[str, list[tuple[Tensor, Place]]] = {}
+    for name, place in places.items():
+        parts.setdefault(place.name, []).append((spec.graph.tensors[name], place))
+    types = {name: _type_of(source, [t for t, _ in found]) for name, found in parts.items()}
     with replacing(path) as partial:
-        writer = gguf.GGUFWriter(partial, "llama")
-        writer.add_context_length(1 << 17)
-        writer.add_embedding_length(spec.width)
-        writer.add_block_count(spec.layers)
-        writer.add_feed_forward_length(spec.dense_width or spec.expert_width)
-        writer.add_head_count(spec.heads)
-        writer.add_head_count_kv(spec.kv_heads or spec.heads)
-        writer.add_key_length(head_dim)
-        writer.add_value_length(head_dim)
-        writer.add_rope_dimension_count(head_dim)
-        writer.add_rope_freq_base(spec.rope_theta)
-        writer.add_layer_norm_rms_eps(spec.norm_eps)
-        writer.add_vocab_size(spec.vocab_size)
+        writer = gguf.GGUFWriter(partial, form.architecture)
+        for key, value in _keys(spec, form).items():
+            kind = gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
+            writer.add_key_value(f"{form.architecture}.{key}", value, kind)
         writer.add_tokenizer_model("no_vocab")
-        if spec.experts:
-            writer.add_expert_count(spec.experts)
-            writer.add_expert_used_count(spec.top_k)
-        if spec.rope_scaling:
-            writer.add_tensor("rope_freqs.weight", np.array(spec.rope_scaling, np.float32))
-        for tensor in spec.graph.tensors.values():
-            values, kind = _stored(model, tensor)
-            writer.add_tensor(gguf_name(tensor), values, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        vectors = _rope_tensors(spec, form)
+        for name, vector in vectors.items():
+            writer.add_tensor_info(name, vector.shape, vector.dtype, vector.nbytes)
+        for name, found in parts.items():
+            shape = gguf.quant_shape_to_byte_shape(found[0][1].shape, types[name])
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), types[name])
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for vector in vectors.values():
+                writer.write_tensor_data(vector)
+            for name, found in parts.items():
+                writer.write_tensor_data(_stored(source, found, types[name]))
+        finally:
+            writer.close()
 
 
-def _stored(model: Model, tensor: Tensor) -> tuple[np.ndarray, gguf.GGMLQuantizationType | None]:
-    source = model.weights.source
-    order = np.argsort(gguf_rows(tensor, model.spec, "llama"))
-    quant = QUANTS[source.quant_of(tensor)]
-    if tensor.kind != "matrix" or quant.is_float:
-        values = source.floats(tensor)
-        return (values if tensor.experts else values[order]), None
-    type_name = quant.gguf_type or quant.gguf_stand_in or ""
-    require(type_name, f"GGUF has no type for {quant.name} weights. Choose another quant.")
-    kind = gguf.GGMLQuantizationType[type_name]
-    columns = gguf.GGML_QUANT_SIZES[kind][0]
+def _form_for(spec: ModelSpec) -> GgufForm:
+    tried = {name: _differences(spec, form) for name, form in gguf_forms().items()}
+    near = {name: found for name, found in tried.items() if found is not None}
+    advice = "Compare on a published model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
     require(
-        tensor.shape[1] % columns == 0,
-        f"llama.cpp's {type_name} needs widths that are multiples of {columns}.",
+        near,
+        f"llama.cpp cannot express {spec.name}: none of its architectures has these blocks with "
+        f"this wiring and these delays. {advice}",
     )
-    if quant.gguf_type:
-        parts = [source.blocks(tensor, expert).to_bytes()[order] for expert in tensor.copies]
-        return np.stack(parts) if tensor.experts else parts[0], kind
-    return gguf.quantize(source.floats(tensor)[..., order, :], kind), kind
+    name = min(near, key=lambda name: len(near[name]))
+    require(
+        not near[name],
+        f"llama.cpp cannot express {spec.name}: the nearest of its architectures, {name}, differs "
+        f"in {', '.join(near[name])}. {advice}",
+    )
+    return gguf_forms()[name]
+
+
+def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
+    """What a reader of the file would get wrong, or None if its graph would be another shape."""
+    vectors = _rope_tensors(spec, form)
+    shapes = {place.name: place.shape for place in places_of(spec, form).values()}
+    shapes |= {name: vector.shape for name, vector in vectors.items()}
+    settings = {f"{form.architecture}.{key}": value for key, value in _keys(spec, form).items()}
+    header = Header(
+        settings | {"general.architecture": form.architecture},
+        {name: StoredTensor(name, shape, "F32", 0, 0) for name, shape in shapes.items()},
+    )
+    try:
+        read = spec_from_header(header, spec.name, lambda stored: vectors[stored.name])
+    except CflowError:
+        return None
+    ours, theirs = spec.graph.nodes, read.graph.nodes
+    if [(n.kind, n.name, n.inputs) for n in ours] != [(n.kind, n.name, n.inputs) for n in theirs]:
+        return None
+    pairs = zip(map(_maths, ours), map(_maths, theirs), strict=True)
+    return sorted({key for a, b in pairs for key in a if not _same(a[key], b[key])})
+
+
+def _maths(node: Node) -> Fields:
+    """Those of a node's fields that decide its result, with their defaults spelt out."""
+    fields = asdict(node) | {"ternary": None, "max_context": None}
+    if "head_dim" in fields:
+        fields["score_scale"] = fields["score_scale"] or fields["head_dim"] ** -0.5
+        fields["rope_scaling"] = fields["rope_scaling"] or (1.0,) * (fields["rope_dims"] // 2)
+    return fields
+
+
+def _same(a: Any, b: Any) -> bool:
+    """A file holds float32."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b) or (type(a) is type(b) is float and math.isclose(a, b, rel_tol=1e-6))
+
+
+def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
+    head_dim = head_dim_of(spec)
+    keys: Fields = {
+        "context_length": 1 << 17,
+        "vocab_size": spec.vocab_size,
+        "embedding_length": spec.width,
+        "block_count": spec.layers,
+        "feed_forward_length": spec.dense_width or spec.expert_width,
+        "attention.head_count": spec.heads,
+        "attention.head_count_kv": spec.kv_heads or spec.heads,
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": float(spec.norm_eps),
+        "attention.layer_norm_epsilon": float(spec.norm_eps),
+        "rope.freq_base": float(spec.rope_theta),
+    }
+    if spec.experts:
+        keys["expert_count"], keys["expert_used_count"] = spec.experts, spec.top_k
+        keys["expert_feed_forward_length"] = spec.expert_width
+    if form.rope_tensors:
+        keys["rope.scaling.attn_factor"] = float(spec.rope_gain)
+    elif spec.rope_scaling:
+        keys["rope.scaling.factor"] = float(spec.rope_scaling[0])
+    return keys | form.keys(spec)
+
+
+def _rope_tensors(spec: ModelSpec, form: GgufForm) -> dict[str, Floats]:
+    if not (spec.rope_scaling and form.rope_tensors):
+        return {}
+    return {form.rope_tensors[0]: np.array(spec.rope_scaling, np.float32)}
+
+
+def _type_of(source: Source, tensors: list[Tensor]) -> gguf.GGMLQuantizationType:
+    if tensors[0].kind != "matrix":
+        return _Type.F32
+    quant = QUANTS[source.quant_of(tensors[0])]
+    require(
+        all(source.quant_of(tensor) == quant.name for tensor in tensors),
+        f"llama.cpp keeps {' and '.join(t.name for t in tensors)} in one tensor, so they need the "
+        "same format. Choose one quant for the whole model.",
+    )
+    name = quant.gguf_type or quant.gguf_stand_in or ""
+    require(name, f"GGUF has no type for {quant.name} weights. Choose another quant.")
+    columns = gguf.GGML_QUANT_SIZES[_Type[name]][0]
+    require(
+        tensors[0].shape[1] % columns == 0,
+        f"llama.cpp's {name} needs widths that are multiples of {columns}.",
+    )
+    return _Type[name]
+
+
+def _stored(
+    source: Source, parts: list[tuple[Tensor, Place]], kind: gguf.GGMLQuantizationType
+) -> Bytes:
+    """[expert, row, byte]. Here each number of a vector is a row."""
+    arrays = [_bytes_of(source, tensor, kind) for tensor, _ in parts]
+    stored = np.concatenate(arrays, axis=1)
+    for (tensor, place), array in zip(parts, arrays, strict=True):
+        if place.interleaved_rows:
+            stored[:, place.rows(slice(0, tensor.shape[0]))] = array
+    return stored
+
+
+def _bytes_of(source: Source, tensor: Tensor, kind: gguf.GGMLQuantizationType) -> Bytes:
+    if kind != _Type.F32 and QUANTS[source.quant_of(tensor)].gguf_type:
+        return np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
+    values = source.floats(tensor).reshape(tensor.experts or 1, tensor.shape[0], -1)
+    return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)

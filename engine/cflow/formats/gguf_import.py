@@ -2,23 +2,23 @@
 
 import math
 import warnings
+from functools import partial
 from pathlib import Path
 
 import gguf
-import numpy as np
 
 from cflow.errors import CflowError, require
 from cflow.formats.gguf_header import Header, StoredTensor
-from cflow.formats.gguf_names import gguf_name, gguf_rows
+from cflow.formats.gguf_names import Place, places_of
 from cflow.formats.gguf_shards import model_name, open_shards
-from cflow.formats.gguf_spec import spec_from_header
+from cflow.formats.gguf_spec import form_of, spec_from_header
 from cflow.formats.gguf_tokenizer import text_from_gguf
 from cflow.host.files import malformed
 from cflow.host.memory import Bytes
 from cflow.host.open_file import OpenFile
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import QUANTS, Blocks, Floats, quantise
+from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.model import Model
 from cflow.weights.sources import Source
 
@@ -29,23 +29,52 @@ _KEPT |= {"F16": "f32", "BF16": "f32"}
 def load_gguf(path: Path) -> Model:
     files, header = open_shards(path)
     with malformed(path, "GGUF file"):
-        divisors = header.tensors.get("rope_freqs.weight")
-        spec = spec_from_header(
-            header, model_name(path), _vector(files, divisors) if divisors else None
-        )
+        spec = spec_from_header(header, model_name(path), partial(_vector, files))
         source = _GgufSource(files, header, spec)
         tokenizer, card = text_from_gguf(header.setting)
-    if others := sorted({tensor.type for tensor in header.tensors.values()} - _KEPT.keys()):
-        warnings.warn(
-            f"{path.name}: its {', '.join(others)} tensors are requantised to Q8_0.", stacklevel=2
-        )
+    _warn_of_requantising(path, {source.stored[name] for name in source.quants})
     return Model(spec, source, tokenizer, card)
 
 
 def quants_from_header(header: Header, spec: ModelSpec) -> dict[str, str]:
     """The format in which each matrix is held once it is loaded, by the matrix's name."""
-    matrices = (tensor for tensor in spec.graph.tensors.values() if tensor.kind == "matrix")
-    return {t.name: _KEPT.get(header.tensors[gguf_name(t)].type, "q8_0") for t in matrices}
+    return {
+        name: _KEPT.get(header.tensors[place.name].type, "q8_0")
+        for name, place in _checked_places(header, spec).items()
+        if spec.graph.tensors[name].kind == "matrix"
+    }
+
+
+def _checked_places(header: Header, spec: ModelSpec) -> dict[str, Place]:
+    """Like llama.cpp, this refuses a tensor that is left over: it would have changed the result."""
+    form = form_of(header)
+    places = places_of(spec, form, header.tensors)
+    for place in places.values():
+        require(place.name in header.tensors, f"The tensor {place.name!r} is missing.")
+        shape = header.tensors[place.name].shape
+        require(shape == place.shape, f"{place.name!r} has the shape {shape}, not {place.shape}.")
+    used = {place.name for place in places.values()}.union(form.rope_tensors)
+    unused = [name for name in header.tensors if name not in used]
+    more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+    require(
+        not unused,
+        f"It holds tensors that a {form.architecture} model with its settings has no "
+        f"use for: {', '.join(unused[:3])}{more}. It would be wrong to run it without them.",
+    )
+    return places
+
+
+def _warn_of_requantising(path: Path, matrices: set[StoredTensor]) -> None:
+    if others := [stored for stored in matrices if stored.type not in _KEPT]:
+        types = ", ".join(sorted({stored.type for stored in others}))
+        before = sum(stored.size_bytes for stored in others)
+        after = QUANTS["q8_0"].row_bytes(sum(math.prod(s.shape) for s in others) // BLOCK)
+        warnings.warn(
+            f"{path.name}: its {types} tensors are requantised to Q8_0, since the engine has no "
+            f"kernel for them. That rounds them again, and takes {after / before:.1f} times their "
+            "bytes.",
+            stacklevel=3,
+        )
 
 
 def _rows(files: list[OpenFile], stored: StoredTensor, first: int, count: int) -> Bytes:
@@ -73,34 +102,28 @@ class _GgufSource(Source):
 
     def __init__(self, files: list[OpenFile], header: Header, spec: ModelSpec) -> None:
         self.files = files
-        self.stored = header.tensors
-        self.spec = spec
-        self.architecture = header.settings["general.architecture"]
-        for tensor in spec.graph.tensors.values():
-            name = gguf_name(tensor)
-            require(name in self.stored, f"The tensor {name!r} is missing.")
-            stored = self.stored[name]
-            require(
-                stored.shape == tensor.full_shape,
-                f"{name!r} has the shape {stored.shape}, not {tensor.full_shape}.",
-            )
-            if stored.type not in _KEPT:
-                _floats(_rows(files, stored, 0, 1), stored)
+        self.places = _checked_places(header, spec)
+        self.stored = {name: header.tensors[place.name] for name, place in self.places.items()}
+        self.quants = quants_from_header(header, spec)
+        for stored in {stored.type: stored for stored in self.stored.values()}.values():
+            _floats(_rows(files, stored, 0, 1), stored)  # refuses a type now, not at the first read
 
     def quant_of(self, tensor: Tensor) -> str:
-        return _KEPT.get(self.stored[gguf_name(tensor)].type, "q8_0")
+        return self.quants.get(tensor.name, "f32")
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        stored = self.stored[gguf_name(tensor)]
-        wanted = gguf_rows(tensor, self.spec, self.architecture)[rows]
+        stored, place = self.stored[tensor.name], self.places[tensor.name]
+        wanted = place.rows(slice(*rows.indices(tensor.shape[0])))
         if len(tensor.shape) == 1:
             return _vector(self.files, stored)[wanted]
         first, last = int(wanted.min()), int(wanted.max())
-        skipped = (expert or 0) * tensor.shape[0]
+        skipped = (expert or 0) * stored.shape[-2]
         data = _rows(self.files, stored, skipped + first, last + 1 - first)
-        if (np.diff(wanted) != 1).any():
+        if place.interleaved_rows:
             data = data[wanted - first]
         quant = QUANTS[self.quant_of(tensor)]
-        if stored.type == quant.gguf_type and not quant.is_float:
+        if quant.is_float:
+            return _floats(data, stored)
+        if stored.type == quant.gguf_type:
             return Blocks.from_bytes(quant.name, data)
         return quantise(_floats(data, stored), quant.name)

@@ -1,12 +1,16 @@
-"""How GGUF names the Llama family's tensors, and how it orders their rows."""
+"""Where a GGUF file keeps each of our tensors: under which name, and in which rows."""
+
+from collections.abc import Container
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cflow.formats.families.gguf_form import FUSED_QKV, GgufForm
 from cflow.model.hyperparameters import head_dim_of
-from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 
+# Our name, without its layer -> the stored name, unless the family says otherwise.
 _NAMES = {
     "embedding": "token_embd",
     "head.norm": "output_norm",
@@ -30,18 +34,48 @@ _NAMES = {
 }
 
 
-def gguf_name(tensor: Tensor) -> str:
-    words = tensor.name.removesuffix("_bias").split(".")
-    block = f"blk.{words.pop(1)}." if len(words) == 3 else ""
-    return f"{block}{_NAMES['.'.join(words)]}.{'bias' if tensor.kind == 'bias' else 'weight'}"
+@dataclass(frozen=True)
+class Place:
+    """One of our tensors within a stored tensor, which may hold others as well."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole stored tensor
+    first_row: int
+    interleaved_rows: int  # the rows of a head, if the two halves of each are interleaved; or 0
+
+    def rows(self, ours: slice) -> NDArray[np.int64]:
+        """Where these rows of ours are stored."""
+        rows = np.arange(ours.start, ours.stop)
+        if self.interleaved_rows:
+            within = rows % self.interleaved_rows
+            half, pair = np.divmod(within, self.interleaved_rows // 2)
+            rows += 2 * pair + half - within
+        return self.first_row + rows
 
 
-def gguf_rows(tensor: Tensor, spec: ModelSpec, architecture: str) -> NDArray[np.int64]:
-    """Where GGUF keeps each of our rows. For "llama", and not for Qwen, its RoPE turns neighbours,
-    so each head's queries and keys have their two halves interleaved."""
-    rows = np.arange(tensor.shape[0])
-    rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
-    if architecture != "llama" or not rotated:
-        return rows
-    half = head_dim_of(spec) // 2
-    return rows.reshape(-1, half, 2).transpose(0, 2, 1).reshape(-1)
+def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> dict[str, Place]:
+    """By our tensors' names, leaving out those for which the family has none. `stored` has the
+    names in a file, because the converter can fuse the queries, keys and values of any family."""
+    names = _NAMES | dict(form.names) | (FUSED_QKV if "blk.0.attn_qkv.weight" in stored else {})
+    order = list(names)
+    parts: dict[str, list[tuple[int, str]]] = {}
+    for tensor in spec.graph.tensors.values():
+        words = tensor.name.removesuffix("_bias").split(".")
+        block = f"blk.{words.pop(1)}." if len(words) == 3 else ""
+        if (key := ".".join(words)) in names:
+            name = f"{block}{names[key]}.{'bias' if tensor.kind == 'bias' else 'weight'}"
+            parts.setdefault(name, []).append((order.index(key), tensor.name))
+    places = {}
+    for name, found in parts.items():
+        tensors = [spec.graph.tensors[ours] for _, ours in sorted(found)]
+        heights = [tensor.shape[0] for tensor in tensors]
+        for n, tensor in enumerate(tensors):
+            shape = (sum(heights), *tensor.shape[1:])
+            rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
+            places[tensor.name] = Place(
+                name,
+                (tensor.experts, *shape) if tensor.experts else shape,
+                sum(heights[:n]),
+                head_dim_of(spec) if form.interleaved and rotated else 0,
+            )
+    return places

@@ -1,63 +1,194 @@
 """The header of a GGUF file as a spec. What only one family needs is in families/."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from cflow.errors import check_int, require
-from cflow.formats.gguf_header import Header
+from cflow.errors import CflowError, brief, check_int, require
+from cflow.formats.families import FAMILIES
+from cflow.formats.families.gguf_form import ROPE_TENSORS, Fields, GgufForm, Setting
+from cflow.formats.gguf_header import Header, StoredTensor
+from cflow.formats.hf_rope import yarn
 from cflow.model.nodes import MAX_WIDTH
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Floats
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+ReadVector = Callable[[StoredTensor], Floats]
+
+# Settings that would change the maths -> the one value that is implemented.
+_ONLY = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attn_logit_softcapping": 0,
+    "final_logit_softcapping": 0,
+    "expert_gating_func": 1,  # softmax
+}
+# Settings that change nothing, or that the shapes of the tensors repeat.
+_HARMLESS = {
+    "context_length",
+    "vocab_size",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+}
 
 
-def spec_from_header(header: Header, name: str, rope_divisors: Floats | None = None) -> ModelSpec:
-    """`rope_divisors` is the data of the tensor rope_freqs.weight. No size depends on it."""
-    architecture, stored = header.settings["general.architecture"], header.tensors
-    require(
-        architecture in ARCHITECTURES,
-        f"The architecture {architecture!r} is unknown in GGUF. These are known: "
-        f"{', '.join(ARCHITECTURES)}.",
-    )
+def gguf_forms() -> dict[str, GgufForm]:
+    return {family.gguf.architecture: family.gguf for family in FAMILIES.values() if family.gguf}
+
+
+def form_of(header: Header) -> GgufForm:
+    name, forms = header.setting("general.architecture"), gguf_forms()
+    if name not in forms:
+        raise CflowError(
+            f"The architecture {name!r} is unknown in GGUF. These are known: {', '.join(forms)}."
+        )
+    return forms[name]
+
+
+def spec_from_header(header: Header, name: str, read_vector: ReadVector | None = None) -> ModelSpec:
+    """Without `read_vector`, the tensors that scale RoPE are left out. No size depends on them."""
+    form = form_of(header)
+    prefix = f"{form.architecture}."
+    unread = {key.removeprefix(prefix) for key in header.settings if key.startswith(prefix)}
 
     def setting(key: str, *default: Any) -> Any:
-        return header.setting(f"{architecture}.{key}", *default)
+        unread.discard(key)
+        return header.setting(prefix + key, *default)
 
-    width, heads = setting("embedding_length"), setting("attention.head_count")
-    head_dim = check_int("head_dim", setting("attention.key_length", width // heads), 1, MAX_WIDTH)
+    _refuse_other_maths(header, setting)
+    fields = _common(header, form, setting) | form.settings(setting)
+    if "norm_eps" not in fields:
+        fields["norm_eps"] = setting("attention.layer_norm_rms_epsilon")
+    fields |= _rope(header, form, setting, fields, read_vector)
+    spec = ModelSpec(name=name, **fields)
+    if ignored := sorted(
+        prefix + key for key in unread - _HARMLESS if header.settings[prefix + key]
+    ):
+        warnings.warn(
+            f"{name} sets {', '.join(ignored)}, which is not implemented and is ignored. The "
+            "results may differ from those of the model as it was trained.",
+            stacklevel=2,
+        )
+    return spec
+
+
+def _refuse_other_maths(header: Header, setting: Setting) -> None:
+    for key, only in _ONLY.items():
+        value = setting(key, only)
+        require(value == only, f"The setting {key} = {brief(value)} is not implemented.")
     require(
-        setting("rope.dimension_count", head_dim) == head_dim,
-        "Partial RoPE is not implemented in GGUF.",
+        not any(key.startswith("prism.hadamard.") for key in header.settings),
+        "Weights that are stored with a Hadamard rotation are not implemented.",
     )
-    scaling = setting("rope.scaling.type", "linear")
-    divisors = np.ones(head_dim // 2)
-    require(scaling in ("none", "linear"), f"The RoPE scaling {scaling!r} is not implemented.")
-    if scaling == "linear":
-        divisors *= setting("rope.scaling.factor", setting("rope.scale_linear", 1)) or 1
-    if rope_divisors is not None:
-        divisors *= rope_divisors
-    experts, hidden = setting("expert_count", 0), setting("feed_forward_length")
-    return ModelSpec(
-        name=name,
-        width=width,
-        layers=setting("block_count"),
-        vocab_size=stored["token_embd.weight"].shape[0],
-        heads=heads,
-        kv_heads=setting("attention.head_count_kv", heads),
-        head_dim=head_dim,
-        dense_width=0 if experts else hidden,
-        experts=experts,
-        expert_width=hidden if experts else 0,
-        top_k=setting("expert_used_count", 0),
-        activation="swiglu",
-        norm_eps=setting("attention.layer_norm_rms_epsilon"),
-        rope_theta=setting("rope.freq_base", 10000.0),
-        rope_scaling=tuple(divisors.tolist()) if (divisors != 1).any() else None,
-        qk_norm="head" if architecture == "qwen3" else None,
-        qkv_bias="blk.0.attn_q.bias" in stored,
-        out_bias="blk.0.attn_output.bias" in stored,
-        dense_bias="blk.0.ffn_up.bias" in stored,
-        tied_head="output.weight" not in stored,
+    require(
+        header.setting("general.type", "model") != "adapter",
+        "This is an adapter, such as a LoRA, and not a whole model. Merge it into its model first.",
     )
+
+
+def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
+    def size(key: str, *default: int) -> int:
+        value = setting(key, *default)
+        values = set(value) if isinstance(value, list) else {value}
+        require(len(values) == 1, f"Layers that differ in {key} are not implemented.")
+        return check_int(key, values.pop(), 0, MAX_WIDTH)
+
+    def has_bias(*names: str) -> bool:
+        return any(f"blk.0.{name}.bias" in header.tensors for name in names)
+
+    width, heads = size("embedding_length"), size("attention.head_count")
+    head_dim = check_int("head_dim", size("attention.key_length", width // heads), 1, MAX_WIDTH)
+    require(
+        size("attention.value_length", head_dim) == head_dim,
+        "Keys and values of different widths are not implemented.",
+    )
+    experts, hidden = size("expert_count", 0), size("feed_forward_length")
+    require(
+        form.experts != ("never" if experts else "always"),
+        f"The architecture {form.architecture} cannot have {experts} experts.",
+    )
+    stored = header.tensors
+    require("token_embd.weight" in stored, "The tensor 'token_embd.weight' is missing.")
+    return {
+        "width": width,
+        "layers": size("block_count"),
+        "vocab_size": stored["token_embd.weight"].shape[0],
+        "heads": heads,
+        "kv_heads": size("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "dense_width": 0 if experts else hidden,
+        "experts": experts,
+        "expert_width": (size("expert_feed_forward_length", 0) or hidden) if experts else 0,
+        "top_k": size("expert_used_count", 0),
+        "activation": "swiglu",
+        "qkv_bias": has_bias("attn_qkv", "attn_q", "attn_k", "attn_v"),
+        "out_bias": has_bias("attn_output"),
+        "dense_bias": has_bias("ffn_gate", "ffn_up", "ffn_down"),
+        "tied_head": form.may_tie and "output.weight" not in stored,
+    }
+
+
+def _rope(
+    header: Header, form: GgufForm, setting: Setting, fields: Fields, read_vector: ReadVector | None
+) -> Fields:
+    head_dim = fields["head_dim"]
+    if "rope_dims" not in fields:  # a family that can have partial RoPE has said so by now
+        require(
+            setting("rope.dimension_count", head_dim) == head_dim,
+            f"Partial RoPE is not implemented for the architecture {form.architecture}.",
+        )
+    dims = fields.get("rope_dims")
+    dims = head_dim if dims is None else check_int("rope.dimension_count", dims, 0, head_dim)
+    theta = setting("rope.freq_base", 10000.0)
+    kind = setting("rope.scaling.type", "linear")
+    factor = setting("rope.scaling.factor", setting("rope.scale_linear", 1)) or 1
+    gain = setting("rope.scaling.attn_factor", 1.0)
+    original = setting("rope.scaling.original_context_length", 0) or setting("context_length", 0)
+    divisors = np.full(dims // 2, 1.0 if kind == "none" else float(factor))
+    if kind == "yarn":
+        stretched = yarn(_yarn_parameters(setting, factor, original), theta, dims)
+        divisors, gain = np.array(stretched["rope_scaling"]), gain * stretched["rope_gain"]
+    else:
+        known = ("none", "linear", "longrope")
+        require(kind in known, f"The RoPE scaling {kind!r} is not implemented.")
+    every, short, long = (header.tensors.get(name) for name in ROPE_TENSORS)
+    for stored in filter(None, (every, short, long)):
+        require(
+            stored.name in form.rope_tensors
+            and stored.shape == divisors.shape
+            and (every or short),
+            f"The tensor {stored.name!r} does not fit this model's RoPE.",
+        )
+    require(kind != "longrope" or short, f"The tensor {ROPE_TENSORS[1]!r} is missing.")
+    if read_vector and (stored_divisors := every or short):
+        divisors *= read_vector(stored_divisors)
+    return {
+        "rope_theta": theta,
+        "rope_scaling": tuple(divisors.tolist()) if (divisors != 1).any() else None,
+        "rope_gain": gain,
+        "max_context": original if long and not every else None,  # see hf_rope.longrope
+    }
+
+
+def _yarn_parameters(setting: Setting, factor: float, original: int) -> Fields:
+    """Under the names that a config.json has for them. llama.cpp reads only the first two, but the
+    converter records the others, and the model was trained with them."""
+    require(
+        setting("rope.scaling.yarn_ext_factor", 1) in (1, -1),
+        "YaRN's extrapolation factor is not implemented.",
+    )
+    return {
+        "factor": factor,
+        "original_max_position_embeddings": original,
+        "beta_fast": setting("rope.scaling.yarn_beta_fast", None),
+        "beta_slow": setting("rope.scaling.yarn_beta_slow", None),
+        "truncate": setting("rope.scaling.yarn_truncate", True),
+        "attention_factor": setting("rope.scaling.yarn_attn_factor", None),
+    }

@@ -9,7 +9,7 @@ import numpy as np
 
 from cflow.errors import CflowError, require
 from cflow.formats import gguf_shards, hub, huggingface
-from cflow.formats.gguf_header import Header, read_header
+from cflow.formats.gguf_header import Header, StoredTensor, read_header
 from cflow.formats.gguf_spec import spec_from_header
 from cflow.formats.hf_tokenizer import has_tokenizer
 from cflow.formats.hub_id import HubId
@@ -17,6 +17,7 @@ from cflow.formats.model_files import CONFIG, files_in_repository, is_gguf
 from cflow.host.files import cache_folder, malformed, read_json, replacing
 from cflow.host.open_file import OpenFile
 from cflow.model.spec import ModelSpec
+from cflow.quants.formats import Floats
 
 
 class HubFiles:
@@ -48,13 +49,14 @@ class HubFiles:
         if not is_gguf(first):
             config = self._fetch([first]) / first
             return huggingface.read_spec(config, self.model.repository, to_run=to_run)
-        header, divisors = self.gguf_header(), None
+        header = self.gguf_header()
         with malformed(f"{self.model.repository}/{first}", "GGUF file"):
-            if stored := header.tensors.get("rope_freqs.weight"):
-                require(stored.type == "F32", f"{stored.name!r} is {stored.type}, not F32.")
-                data = self.read(self.names[stored.shard], stored.offset, stored.size_bytes)
-                divisors = np.frombuffer(data, np.float32)
-            return spec_from_header(header, gguf_shards.model_name(Path(first)), divisors)
+            return spec_from_header(header, gguf_shards.model_name(Path(first)), self._vector)
+
+    def _vector(self, stored: StoredTensor) -> Floats:
+        require(stored.type == "F32", f"{stored.name!r} is {stored.type}, not F32.")
+        data = self.read(self.names[stored.shard], stored.offset, stored.size_bytes)
+        return np.frombuffer(data, np.float32)
 
     def download(self) -> Path:
         """The model's folder or GGUF file in the cache."""

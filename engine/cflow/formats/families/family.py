@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cflow.errors import check_choice, check_int, require
+from cflow.formats.families.gguf_form import GgufForm
 from cflow.model.hyperparameters import MAX_LAYERS
 
 Config = dict[str, Any]
@@ -46,6 +47,7 @@ class Family:
     transposed: bool = False  # whether its layers' matrices are stored as [inputs, outputs]
     gain_offset: float = 0.0  # a norm's gain is what is stored, plus this
     unused: tuple[str, ...] = ()  # patterns of stored tensors that are no weights of the text model
+    gguf: GgufForm | None = None  # None if its GGUF files are another family's, as Mistral's are
 
 
 def bias_settings(config: Config) -> Config:

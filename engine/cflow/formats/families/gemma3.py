@@ -5,6 +5,8 @@ import math
 
 from cflow.errors import require
 from cflow.formats.families.family import LAYER, Config, Family, layers_of, window_settings
+from cflow.formats.families.gguf_form import GgufForm, Setting, layers_in
+from cflow.model.spec import ModelSpec
 
 
 def _translate(config: Config) -> Config:
@@ -43,6 +45,39 @@ def _settings(config: Config) -> Config:
     }
 
 
+def _gguf_settings(setting: Setting) -> Config:
+    """The converter has already added 1 to every gain. It does not record query_pre_attn_scalar,
+    which is head_dim in all but the 27 B model. llama.cpp knows that one by its 62 layers."""
+    layers, width = layers_in(setting), setting("embedding_length")
+    window = setting("attention.sliding_window", 0) or None
+    local_theta = setting("rope.freq_base_swa", 1e4)
+    slides = setting("attention.sliding_window_pattern", 6)
+    if not isinstance(slides, list):
+        slides = [slides == 0 or (layer + 1) % slides > 0 for layer in layers]
+    return {
+        "window": window,
+        "global_layers": tuple(layer for layer in layers if window and not slides[layer]),
+        "local_rope_theta": local_theta if window else None,
+        "embedding_scale": math.sqrt(width),
+        "score_scale": (width / setting("attention.head_count")) ** -0.5
+        if len(layers) == 62
+        else None,
+        "activation": "geglu_tanh",
+        "qk_norm": "head",
+        "post_norms": True,
+    }
+
+
+def _gguf_keys(spec: ModelSpec) -> Config:
+    return {
+        "attention.sliding_window": spec.window or 0,
+        "attention.sliding_window_pattern": [
+            n not in spec.global_layers for n in range(spec.layers)
+        ],
+        "rope.freq_base_swa": float(spec.local_rope_theta or spec.rope_theta),
+    }
+
+
 FAMILY = Family(
     settings=_settings,
     activations={"gelu_pytorch_tanh": "geglu_tanh", "gelu": "geglu", "silu": "swiglu"},
@@ -70,4 +105,10 @@ FAMILY = Family(
     },
     gain_offset=1.0,
     unused=("vision_tower.*", "multi_modal_projector.*"),
+    gguf=GgufForm(
+        architecture="gemma3",
+        settings=_gguf_settings,
+        keys=_gguf_keys,
+        names={"post_attention.norm": "post_attention_norm", "post_dense.norm": "post_ffw_norm"},
+    ),
 )

@@ -2,6 +2,7 @@
 
 from cflow.errors import check_int, require
 from cflow.formats.families.family import PLAIN_ACTIVATIONS, Config, Family, Fused
+from cflow.formats.families.gguf_form import FUSED_QKV, GgufForm, Setting
 
 _LAYER = "h.{l}."
 _QKV = _LAYER + "attn.c_attn.{kind}"
@@ -34,6 +35,17 @@ def _settings(config: Config) -> Config:
     }
 
 
+def _gguf_settings(setting: Setting) -> Config:
+    """The converter has already transposed the matrices."""
+    return {
+        "learned_positions": setting("context_length"),
+        "rope_dims": 0,
+        "activation": "gelu_tanh",
+        "norm": "layer",
+        "norm_eps": setting("attention.layer_norm_epsilon"),
+    }
+
+
 FAMILY = Family(
     settings=_settings,
     activations=PLAIN_ACTIVATIONS,
@@ -60,5 +72,11 @@ FAMILY = Family(
         "attention.value": Fused(_QKV, 2, 3),
     },
     transposed=True,  # transformers calls such a layer Conv1D
-    unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask
+    unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask,
+    gguf=GgufForm(
+        architecture="gpt2",
+        settings=_gguf_settings,
+        keys=lambda spec: {"context_length": spec.learned_positions},
+        names=FUSED_QKV | {"embedding.positions": "position_embd"},
+    ),
 )

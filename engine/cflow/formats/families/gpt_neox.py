@@ -1,7 +1,10 @@
 """GPT-NeoX, as in Pythia: attention and an ungated FFN side by side, with LayerNorm."""
 
 from cflow.formats.families.family import LAYER, PLAIN_ACTIVATIONS, Config, Family, Fused
+from cflow.formats.families.gguf_form import FUSED_QKV, GgufForm, Setting
 from cflow.model import wirings
+from cflow.model.hyperparameters import head_dim_of
+from cflow.model.spec import ModelSpec
 
 _QKV = LAYER + "attention.query_key_value.{kind}"
 
@@ -26,6 +29,26 @@ def _settings(config: Config) -> Config:
     }
 
 
+def _gguf_settings(setting: Setting) -> Config:
+    """GGUF does not record the activation. Pythia's is the exact GELU, which llama.cpp
+    approximates with tanh."""
+    return {
+        "wiring": wirings.parallel,
+        "dense_delay": int(setting("use_parallel_residual")),
+        "activation": "gelu",
+        "norm": "layer",
+        "norm_eps": setting("attention.layer_norm_epsilon"),
+        "rope_dims": setting("rope.dimension_count", None),
+    }
+
+
+def _gguf_keys(spec: ModelSpec) -> Config:
+    return {
+        "use_parallel_residual": bool(spec.dense_delay),
+        "rope.dimension_count": spec.rope_dims or head_dim_of(spec),
+    }
+
+
 FAMILY = Family(
     settings=_settings,
     activations=PLAIN_ACTIVATIONS,
@@ -46,4 +69,11 @@ FAMILY = Family(
         "attention.value": Fused(_QKV, 2, 3, by_head=True),
     },
     unused=("*.attention.bias", "*.attention.masked_bias"),  # the causal mask
+    gguf=GgufForm(
+        architecture="gptneox",
+        settings=_gguf_settings,
+        keys=_gguf_keys,
+        names=FUSED_QKV,
+        may_tie=False,
+    ),
 )

@@ -1,5 +1,6 @@
 """Granite: Llama with four scalars. Its mixture is Mixtral with the same four."""
 
+from cflow.errors import require
 from cflow.formats.families.family import (
     LAYER,
     Config,
@@ -8,6 +9,8 @@ from cflow.formats.families.family import (
     bias_settings,
     mixture_settings,
 )
+from cflow.formats.families.gguf_form import ROPE_TENSORS, GgufForm, Setting
+from cflow.model.spec import ModelSpec
 
 _MIXTURE = LAYER + "block_sparse_moe."
 
@@ -25,7 +28,38 @@ def _mixture_settings(config: Config) -> Config:
     return _settings(config) | mixture_settings(config, "intermediate_size") | {"renormalise": True}
 
 
-FAMILY = Family(settings=_settings)
+def _gguf_settings(setting: Setting) -> Config:
+    """To llama.cpp, a scale of 0 is none at all."""
+    require(setting("rope.scaling.finetuned", True), "A Granite without RoPE is not implemented.")
+    return {
+        "embedding_scale": setting("embedding_scale", 0) or 1.0,
+        "residual_scale": setting("residual_scale", 0) or 1.0,
+        "score_scale": setting("attention.scale", 0) or None,
+        "logit_scale": 1 / setting("logit_scale"),
+    }
+
+
+def _gguf_keys(spec: ModelSpec) -> Config:
+    return {
+        "embedding_scale": float(spec.embedding_scale),
+        "residual_scale": float(spec.residual_scale),
+        "attention.scale": float(spec.score_scale or 0),
+        "logit_scale": 1 / spec.logit_scale,
+    }
+
+
+def _gguf(architecture: str, experts: str) -> GgufForm:
+    return GgufForm(
+        architecture=architecture,
+        settings=_gguf_settings,
+        keys=_gguf_keys,
+        interleaved=True,
+        rope_tensors=ROPE_TENSORS,
+        experts=experts,
+    )
+
+
+FAMILY = Family(settings=_settings, gguf=_gguf("granite", "never"))
 MIXTURE = Family(
     settings=_mixture_settings,
     modules={"experts.router": _MIXTURE + "router.layer"},
@@ -34,4 +68,5 @@ MIXTURE = Family(
         "experts.up": Fused(_MIXTURE + "input_linear.weight", 1, 2),
         "experts.down": Fused(_MIXTURE + "output_linear.weight", 0, 1),
     },
+    gguf=_gguf("granitemoe", "always"),
 )

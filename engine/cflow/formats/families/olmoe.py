@@ -2,6 +2,7 @@
 
 from cflow.errors import require
 from cflow.formats.families.family import Config, Family, bias_settings, mixture_settings
+from cflow.formats.families.gguf_form import GgufForm
 
 
 def _settings(config: Config) -> Config:
@@ -10,4 +11,11 @@ def _settings(config: Config) -> Config:
     return bias_settings(config) | mixture_settings(config, "intermediate_size") | own
 
 
-FAMILY = Family(settings=_settings)
+# GGUF does not record norm_topk_prob. llama.cpp takes it as false, as the published models have it.
+_GGUF = GgufForm(
+    architecture="olmoe",
+    settings=lambda setting: {"qk_norm": "all", "renormalise": False},
+    may_tie=False,
+    experts="always",
+)
+FAMILY = Family(settings=_settings, gguf=_GGUF)

@@ -1,6 +1,8 @@
 """Phi-3, and Phi-4 too: Llama whose matrices are stored fused."""
 
 from cflow.formats.families.family import LAYER, Config, Family, Fused
+from cflow.formats.families.gguf_form import FUSED_QKV, LONGROPE_TENSORS, GgufForm, Setting
+from cflow.model.hyperparameters import head_dim_of
 
 _QKV = LAYER + "self_attn.qkv_proj.weight"
 _GATE_UP = LAYER + "mlp.gate_up_proj.weight"
@@ -19,6 +21,14 @@ def _settings(config: Config) -> Config:
     return {"window": config.get("sliding_window")}
 
 
+def _gguf_settings(setting: Setting) -> Config:
+    """The window holds, as in transformers. llama.cpp ignores it, so none is ever exported."""
+    return {
+        "window": setting("attention.sliding_window", 0) or None,
+        "rope_dims": setting("rope.dimension_count", None),
+    }
+
+
 FAMILY = Family(
     settings=_settings,
     translate=_translate,
@@ -35,4 +45,11 @@ FAMILY = Family(
         "dense.gate": Fused(_GATE_UP, 0, 2),
         "dense.up": Fused(_GATE_UP, 1, 2),
     },
+    gguf=GgufForm(
+        architecture="phi3",
+        settings=_gguf_settings,
+        keys=lambda spec: {"rope.dimension_count": spec.rope_dims or head_dim_of(spec)},
+        names=FUSED_QKV | {"dense.gate": "ffn_up"},
+        rope_tensors=LONGROPE_TENSORS,
+    ),
 )

@@ -1,6 +1,7 @@
 """Qwen2: Llama with biases on the queries, keys and values."""
 
 from cflow.formats.families.family import Config, Family, layers_of, window_settings
+from cflow.formats.families.gguf_form import GgufForm
 
 
 def sliding_window(config: Config) -> Config:
@@ -14,4 +15,8 @@ def _settings(config: Config) -> Config:
     return {"qkv_bias": True} | sliding_window(config)
 
 
-FAMILY = Family(settings=_settings, defaults={"num_key_value_heads": 32})
+FAMILY = Family(
+    settings=_settings,
+    defaults={"num_key_value_heads": 32},
+    gguf=GgufForm(architecture="qwen2"),
+)

@@ -1,6 +1,7 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
 from cflow.formats.families.family import Config, Family, bias_settings
+from cflow.formats.families.gguf_form import GgufForm
 from cflow.formats.families.qwen2 import sliding_window
 
 
@@ -8,4 +9,8 @@ def _settings(config: Config) -> Config:
     return bias_settings(config) | sliding_window(config) | {"qk_norm": "head"}
 
 
-FAMILY = Family(settings=_settings, defaults={"head_dim": 128, "num_key_value_heads": 32})
+FAMILY = Family(
+    settings=_settings,
+    defaults={"head_dim": 128, "num_key_value_heads": 32},
+    gguf=GgufForm(architecture="qwen3", settings=lambda setting: {"qk_norm": "head"}),
+)

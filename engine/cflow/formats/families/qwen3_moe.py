@@ -2,6 +2,7 @@
 
 from cflow.errors import require
 from cflow.formats.families.family import Config, Family, bias_settings, mixture_settings
+from cflow.formats.families.gguf_form import GgufForm
 
 
 def _settings(config: Config) -> Config:
@@ -14,4 +15,11 @@ def _settings(config: Config) -> Config:
     return bias_settings(config) | mixture_settings(config, "moe_intermediate_size") | own
 
 
-FAMILY = Family(settings=_settings, defaults={"num_key_value_heads": 4})
+FAMILY = Family(
+    settings=_settings,
+    defaults={"num_key_value_heads": 4},
+    # GGUF does not record norm_topk_prob. llama.cpp takes it as true, as the published models do.
+    gguf=GgufForm(
+        architecture="qwen3moe", settings=lambda setting: {"qk_norm": "head"}, experts="always"
+    ),
+)

@@ -2,6 +2,7 @@
 
 from cflow.errors import require
 from cflow.formats.families.family import Config, Family, bias_settings, layers_of, window_settings
+from cflow.formats.families.gguf_form import GgufForm, Setting, layers_in
 
 
 def _settings(config: Config) -> Config:
@@ -15,6 +16,12 @@ def _settings(config: Config) -> Config:
     return bias_settings(config) | windows | {"nope_layers": nope_layers}
 
 
+def _gguf_settings(setting: Setting) -> Config:
+    layers = layers_in(setting)
+    has_rope = setting("attention.rope_pattern", [(layer + 1) % 4 for layer in layers])
+    return {"nope_layers": tuple(layer for layer in layers if not has_rope[layer])}
+
+
 FAMILY = Family(
     settings=_settings,
     defaults={
@@ -23,4 +30,5 @@ FAMILY = Family(
         "rope_theta": 2e6,
         "tie_word_embeddings": True,
     },
+    gguf=GgufForm(architecture="smollm3", settings=_gguf_settings, interleaved=True),
 )

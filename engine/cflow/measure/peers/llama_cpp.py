@@ -1,8 +1,10 @@
 """llama.cpp as a peer: its bare decode call, at whichever flash-attention setting is faster."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,19 @@ def check_build(system_info: str, cpu_features: frozenset[str]) -> None:
         "would mean nothing. Build it here: pip install --force-reinstall --no-cache-dir "
         "--no-binary llama-cpp-python llama-cpp-python",
     )
+
+
+def quantise_file(source: Path, target: Path, mix: str, *, keep_split: bool = False) -> None:
+    """What llama-quantize does. `mix` is a name such as "Q4_K_M". With `keep_split`, each shard of
+    the source gives a shard, and llama.cpp adds the numbers and ".gguf" to `target`."""
+    import llama_cpp as api
+
+    api.llama_backend_init()
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{mix}")
+    settings.allow_requantize, settings.keep_split = True, keep_split
+    failed = api.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings))
+    require(not failed, f"llama.cpp could not quantise {source} to {mix}.")
 
 
 class Llama:

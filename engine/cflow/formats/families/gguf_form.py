@@ -1,0 +1,41 @@
+"""`GgufForm`: how a family's GGUF files differ from Llama's, as llama.cpp writes and reads them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cflow.errors import check_int
+from cflow.model.hyperparameters import MAX_LAYERS
+from cflow.model.spec import ModelSpec
+
+Setting = Callable[..., Any]  # (a key after "architecture.", and perhaps a default) -> its value
+Fields = dict[str, Any]
+
+# Of our tensors that have the same stored name, each one's rows follow those of the one before.
+FUSED_QKV = dict.fromkeys(("attention.query", "attention.key", "attention.value"), "attn_qkv")
+# Each holds a divisor for every RoPE frequency. LongRoPE's second is for past the original context.
+LONGROPE_TENSORS = ("rope_factors_short.weight", "rope_factors_long.weight")
+ROPE_TENSORS = ("rope_freqs.weight", *LONGROPE_TENSORS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufForm:
+    architecture: str  # the file's general.architecture
+    # From the header to those fields of the spec that the common keys do not settle.
+    settings: Callable[[Setting], Fields] = field(default=lambda setting: {})
+    # The way back, for export: the keys that `settings` reads, from a spec.
+    keys: Callable[[ModelSpec], Fields] = field(default=lambda spec: {})
+    # Our tensor's name, without its layer -> its stored name, if that is not Llama's.
+    names: Mapping[str, str] = field(default_factory=dict)
+    # Whether llama.cpp's RoPE turns neighbours here. Ours pairs the two halves of a head, so the
+    # converter has then interleaved the halves of each head's queries and keys.
+    interleaved: bool = False
+    rope_tensors: tuple[str, ...] = ()  # those that llama.cpp reads. Export writes the first
+    # Whether a file without a head uses the embedding in its place, or else is incomplete.
+    may_tie: bool = True
+    # Whether it runs the FFN as experts: "never", "always" or "either".
+    experts: str = "never"
+
+
+def layers_in(setting: Setting) -> range:
+    return range(check_int("block_count", setting("block_count"), 1, MAX_LAYERS))

@@ -1,0 +1,172 @@
+"""A Hugging Face folder as the GGUF file that llama.cpp's converter would write.
+
+This uses nothing from cflow. The tensors' names come from the gguf package's own table, and
+llama.cpp checks the rest, by giving the logits that transformers gives.
+"""
+
+import json
+import math
+import os
+import re
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gpt_neox": "gptneox",
+    "gemma3_text": "gemma3",
+}
+INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
+# A key in GGUF -> the keys of a config that give it.
+KEYS = {
+    "block_count": ("num_hidden_layers", "n_layer"),
+    "context_length": ("max_position_embeddings", "n_positions"),
+    "embedding_length": ("hidden_size", "n_embd"),
+    "feed_forward_length": ("intermediate_size", "n_inner"),
+    "vocab_size": ("vocab_size",),
+    "attention.head_count": ("num_attention_heads", "n_head"),
+    "attention.head_count_kv": ("num_key_value_heads",),
+    "attention.key_length": ("head_dim",),
+    "attention.value_length": ("head_dim",),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.layer_norm_epsilon": ("layer_norm_eps", "layer_norm_epsilon"),
+    "attention.scale": ("attention_multiplier",),
+    "embedding_scale": ("embedding_multiplier",),
+    "residual_scale": ("residual_multiplier",),
+    "logit_scale": ("logits_scaling",),
+    "use_parallel_residual": ("use_parallel_residual",),
+    "expert_count": ("num_local_experts", "num_experts"),
+    "expert_used_count": ("num_experts_per_tok",),
+    "expert_feed_forward_length": ("moe_intermediate_size",),
+}
+
+
+def llama_cpp():
+    return __import__("llama_cpp") if os.environ.get("CI") else pytest.importorskip("llama_cpp")
+
+
+def convert(folder, path, *, dtype="f4", pre=None, keys=(), change=lambda tensors: None, **options):
+    """`pre` names the pre-tokenizer, if the folder's tokenizer is wanted. `keys` and `change` alter
+    the settings and the tensors, and `options` go to the writer."""
+    config = json.loads((folder / "config.json").read_text())
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    settings, tensors = _settings(config, architecture)
+    tensors |= _tensors(folder, config, architecture, settings)
+    change(tensors)
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in (settings | dict(keys)).items():
+        kind = gguf.GGUFValueType.get_type(value)
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
+    if pre:
+        _add_tokenizer(writer, folder, pre)
+    else:
+        writer.add_tokenizer_model("no_vocab")
+    for name in list(tensors):
+        values = tensors.pop(name)
+        exact = values.ndim == 1 or "ffn_gate_inp" in name or "position_embd" in name
+        writer.add_tensor(name, np.ascontiguousarray(values, "f4" if exact else dtype))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _settings(config, architecture):
+    """The settings, and the tensors that scale RoPE."""
+    settings = {
+        key: config[name]
+        for key, names in KEYS.items()
+        for name in names
+        if config.get(name) is not None
+    }
+    settings.setdefault("feed_forward_length", 4 * settings["embedding_length"])
+    if architecture == "gpt2":
+        return settings, {}
+    rope = config.get("rope_parameters") or {"rope_theta": config["rope_theta"]}
+    if architecture == "gemma3":
+        settings["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    if architecture in ("gemma3", "phi3"):
+        settings["attention.sliding_window"] = config["sliding_window"] or 0
+    if architecture == "smollm3":
+        settings["attention.rope_pattern"] = [bool(flag) for flag in config["no_rope_layers"]]
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    if architecture in (*INTERLEAVED, "gptneox", "phi3"):
+        settings["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
+    settings["rope.freq_base"] = float(rope["rope_theta"])
+    kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+    if kind in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+    if kind in ("yarn", "longrope"):
+        settings["rope.scaling.original_context_length"] = original
+    if kind == "yarn":
+        names = {name: name for name in ("beta_fast", "beta_slow", "truncate")}
+        for ours, name in (names | {"attn_factor": "attention_factor"}).items():
+            if name in rope:
+                settings[f"rope.scaling.yarn_{ours}"] = rope[name]
+    if kind == "longrope":
+        growth = math.log(settings["context_length"] / original, original)
+        settings["rope.scaling.attn_factor"] = math.sqrt(1 + growth)
+        sides = ("short", "long")
+        return settings, {f"rope_factors_{s}.weight": np.array(rope[f"{s}_factor"]) for s in sides}
+    return settings, {}
+
+
+def _tensors(folder, config, architecture, settings):
+    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, settings["block_count"])
+    heads = settings["attention.head_count"]
+    tensors, experts = {}, {}
+    for name, stored in load_file(folder / "model.safetensors").items():
+        values = stored.float().numpy()
+        if expert := re.search(r"(?<=experts\.)(\d+)\.", name):
+            experts.setdefault(re.sub(r"(?<=experts\.)\d+\.", "", name), {})[int(expert[1])] = (
+                values
+            )
+            continue
+        if name.endswith("input_linear.weight"):
+            block = f"blk.{name.split('.')[2]}"
+            gate, up = np.split(values, 2, axis=1)
+            tensors |= {f"{block}.ffn_gate_exps.weight": gate, f"{block}.ffn_up_exps.weight": up}
+            continue
+        if architecture in INTERLEAVED and re.search(r"[qk]_proj", name):
+            count = heads if "q_proj" in name else settings["attention.head_count_kv"]
+            halves = values.reshape(count, 2, len(values) // count // 2, -1)
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        elif "query_key_value" in name:
+            thirds = values.reshape(heads, 3, len(values) // heads // 3, -1)
+            values = thirds.swapaxes(0, 1).reshape(values.shape)
+        elif re.search(r"\.c_(attn|proj|fc)\.weight", name):
+            values = values.T
+        elif architecture == "gemma3" and name.endswith("norm.weight"):
+            values = values + 1
+        tensors[name] = values
+    tensors |= {name: np.stack([e[n] for n in range(len(e))]) for name, e in experts.items()}
+    return {
+        name if name.startswith("blk.") else names.get_name(name, (".weight", ".bias")): values
+        for name, values in tensors.items()
+    }
+
+
+def _add_tokenizer(writer, folder, pre):
+    """A byte-level BPE."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    known = {number: token for token, number in tokenizer.get_vocab().items()}
+    kinds = dict.fromkeys(known, gguf.TokenType.NORMAL)
+    for number, added in tokenizer.added_tokens_decoder.items():
+        kinds[number] = gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list([known.get(n, f"[PAD{n}]") for n in range(size)])
+    writer.add_token_types([kinds.get(n, gguf.TokenType.UNUSED) for n in range(size)])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
