@@ -6,6 +6,7 @@ One disk serves requests in turn. Nothing here is fitted to a whole model's spee
 """
 
 import heapq
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from cflow.blocks import operator_of
 from cflow.blocks.kind import Work
 from cflow.errors import require
 from cflow.host.machine import Machine, Speeds
+from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
 from cflow.model.spec import ModelSpec
@@ -27,7 +29,6 @@ _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
 _ROW_BLOCKS = 1024  # a long row, by which formats are compared
 _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken to be like them
-_GROUP_SAVING = 0.6  # the share of its arithmetic that a token costs when four share a tile
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major
     if (name := kernel_name(quant, activations, row_major)) in rates:
         return rates[name]
     usual = q4_0.QUANT
-    rate = rates[kernel_name(usual.name, QUANTS[quant].activations(activations), row_major)]
+    stand_in = kernel_name(usual.name, QUANTS[quant].activations(activations), row_major)
+    require(stand_in in rates, f"The machine's kernel_gb_per_second lacks {stand_in!r}.")
+    rate = rates[stand_in]
     return rate * QUANTS[quant].row_bytes(_ROW_BLOCKS) / usual.row_bytes(_ROW_BLOCKS)
 
 
@@ -134,9 +137,28 @@ def _own_work(task: Task, tokens: int, position: int) -> Work | None:
     return work(task.operands, tokens, position) if work else None
 
 
-def batch_cost(tokens: int) -> float:
+def batch_cost(speeds: Speeds, tokens: int) -> float:
     """The arithmetic of a step of so many tokens, where a token alone costs 1."""
-    return tokens * (_GROUP_SAVING if tokens >= GROUP else 1)
+    groups, alone = divmod(tokens, GROUP)
+    return groups * GROUP * speeds.grouped_token_share + alone
+
+
+def _routed_cost(speeds: Speeds, tokens: int, chance: float) -> float:
+    """`batch_cost` on average, for an expert that each token chooses with that chance."""
+    return sum(
+        math.comb(tokens, count)
+        * chance**count
+        * (1 - chance) ** (tokens - count)
+        * batch_cost(speeds, count)
+        for count in range(tokens + 1)
+    )
+
+
+def _query_cost(speeds: Speeds, group: int) -> float:
+    """Of one of the `group` query heads of a KV head, where a query head alone costs 1. Attention
+    takes them in equal sets of up to four, which share each load of a key or a value."""
+    together = max(count for count in (1, 2, 3, 4) if group % count == 0)
+    return (1 + (together - 1) * speeds.grouped_query_share) / together
 
 
 def overlapped(arithmetic: float, moving: float) -> float:
@@ -232,15 +254,19 @@ class _Player:
             rate = kernel_gb_per_second(speeds, task.quant, activations, row_major)
             tokens = self.outputs if op.outputs_only else tokens
             size: float = task.weight_bytes if tokens else 0
-            work = batch_cost(tokens) if op.group_kernel and not op.slots else tokens
-            arithmetic = work * size / (1e9 * rate)
+            alone = size / (1e9 * rate)
+            arithmetic = alone * (batch_cost(speeds, tokens) if op.group_kernel else tokens)
             if op.slots:  # an expert is read only now and then, and each token chooses its own
-                experts, top_k = self.routes[task.node].experts, self.routes[task.node].top_k
-                working_set *= experts / top_k
-                size *= experts * (1 - (1 - top_k / experts) ** tokens) / top_k
+                chance = self.routes[task.node].top_k / self.routes[task.node].experts
+                working_set /= chance
+                size *= (1 - (1 - chance) ** tokens) / chance
+                if op.group_kernel:
+                    arithmetic = alone * _routed_cost(speeds, tokens, chance) / chance
         elif own := _own_work(task, tokens, self.position):
             size = own.read_bytes * self.sequences / tokens
             arithmetic = speeds.scan_seconds * own.multiplies  # as timed in attention
+            if isinstance(op, Heads):
+                arithmetic *= _query_cost(speeds, op.group)
         else:
             return speeds.small_task_seconds * tokens / pieces
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)

@@ -49,7 +49,7 @@ def predict_pipeline(
         for task in plan.tasks
         if task.quant
     )
-    arithmetic = batch_cost(batch) * digesting / stages
+    arithmetic = batch_cost(speeds, batch) * digesting / stages
     arithmetic += speeds.scan_seconds * cached / stages / plan.options.kv_bytes
     work = overlapped(arithmetic, moving) / cores
     steps = len({(task.node, task.operator) for task in plan.tasks}) / stages

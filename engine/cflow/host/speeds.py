@@ -24,11 +24,15 @@ class Speeds:
     disk_read_seconds: float  # for each read, whatever its size
     disk_latency_seconds: float
     basis: str  # "measured", or where the figures come from
+    # The share of its own arithmetic that is left when work shares a load from memory:
+    grouped_token_share: float = 0.6  # for a token, when four are multiplied by one tile
+    grouped_query_share: float = 0.4  # for each query head after the first that reads a KV head
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is float:
                 check_number(field.name, getattr(self, field.name), 0, above=True)
+        object.__setattr__(self, "cache_gb_per_second", tuple(self.cache_gb_per_second))
         for rate in self.cache_gb_per_second:
             check_number("cache_gb_per_second", rate, 0, above=True)
         for name, rate in self.kernel_gb_per_second.items():

@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from cflow.analysis.cost import kernel_name
 from cflow.host.memory import PAGE_BYTES, allocate
 from cflow.host.units import KIB
 from cflow.kernels import probes
+from cflow.kernels.panels import GROUP
 from cflow.measure.machine.bandwidth import together
 from cflow.measure.timeline import timeline
 from cflow.model.isolated import one_matrix, only_blocks
@@ -17,6 +19,7 @@ from cflow.model.net import Net
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine
+from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.simd.jit import callback
 from cflow.weights.random import random_model
 from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR
@@ -103,9 +106,29 @@ def _chain_seconds(*, layers: int, threads: int) -> tuple[float, int]:
         return typical(once, 300), len(executor.decoder.plan.tasks)
 
 
-def _scan_seconds(width: int = 128, position: int = 500) -> float:
-    """For each cached key or value."""
+def sharing() -> dict[str, float]:
+    """What is left of a token's or a query head's arithmetic when four share each load."""
+    model = random_model(one_matrix(512, 1024))
+    with Engine(model, threads=1, context=PROMPT_TOKENS) as engine, engine.take_over() as executor:
+
+        def seconds(tokens: int) -> float:
+            step = [(0, position, 0) for position in range(tokens)]
+            return min(timeit.repeat(lambda: list(executor.forward(step)), number=1, repeat=30))
+
+        few, many = seconds(2 * GROUP), seconds(PROMPT_TOKENS)
+        grouped = (many - few) / (PROMPT_TOKENS - 2 * GROUP)
+    alone = model.layout().size_bytes / (1e9 * _digest_rate("q4_0", "int8", DEFAULT_TILE))
+    shares = {
+        "grouped_token_share": grouped / alone,
+        "grouped_query_share": (_scan_seconds(group=4) / _scan_seconds() - 1) / 3,
+    }
+    return {name: min(max(share, 0.05), 1.0) for name, share in shares.items()}
+
+
+def _scan_seconds(width: int = 128, position: int = 500, group: int = 1) -> float:
+    """For each cached key or value, with `group` query heads to each KV head."""
     spec = ModelSpec(width=width, layers=1, heads=2, dense_width=0, vocab_size=64)
+    spec = spec.replace(heads=2 * group, kv_heads=2, head_dim=width // 2)
     with Engine(random_model(spec), threads=1, context=512) as engine:
         spans = timeline(engine, position=position).spans
     return sum(span.seconds for span in spans if span.operator == "scan") / (2 * width * position)

@@ -57,6 +57,7 @@ class MachineReport:
                 f"  L{level}  {_cache_text(cache)}{rate:7.1f} GB/s"
                 for level, (cache, rate) in levels
             ),
+            f"RAM size: {size_text(computer.ram_bytes) if computer.ram_bytes else 'unknown'}",
             f"RAM ({ram}): {speeds.core_gb_per_second:.1f} GB/s on one core, "
             f"{speeds.shared_gb_per_second:.1f} on all",
             "Cliffs found by the sweep (measured):" if self.cliffs else "The sweep found no cliff.",
@@ -108,7 +109,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     crowded = microbenchmarks.peak_gops("int8", computer.cores)
     kernels = microbenchmarks.kernel_rates()
     report(2, 4)
-    found = microbenchmarks.overheads(computer.cores)
+    found = microbenchmarks.overheads(computer.cores) | microbenchmarks.sharing()
     report(3, 4)
     try:
         disk = disk_speed(max(all_cores, one_core))
