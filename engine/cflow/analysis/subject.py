@@ -1,10 +1,13 @@
 """The plan that an analysis looks at: the one that the Engine would run, with no weights made."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from cflow.errors import check_int
+from cflow.analysis.mixes import Mix, mix_named
+from cflow.errors import CflowError, check_int
 from cflow.host.machine import Machine
+from cflow.model.nodes import Head, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import check_engine_options, options_for
 from cflow.runtime.options import Options
@@ -12,12 +15,43 @@ from cflow.runtime.planner import make_plan
 from cflow.tasks.plan import Plan
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
+from cflow.weights.sources import Source
 
 
 def as_model(subject: Model | ModelSpec, quant: str | None) -> Model:
     if isinstance(subject, Model):
         return subject.replace(quant=quant)
     return random_model(subject, quant=quant or "q4_0")
+
+
+@dataclass
+class _Formats(Source):
+    quants: dict[str, str]
+
+    def quant_of(self, tensor: Tensor) -> str:
+        return self.quants.get(tensor.name, "f32")
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> NoReturn:
+        raise CflowError("Only the formats of this model's weights are known, not their values.")
+
+
+def without_weights(spec: ModelSpec, quants: dict[str, str]) -> Model:
+    """A model that can be laid out and planned, given the format of each matrix by its name."""
+    return Model(spec, _Formats(quants))
+
+
+def planned_model(spec: ModelSpec, quant: str) -> Model:
+    """In one of the engine's formats, or in a GGUF mix such as "Q4_K_M"."""
+    name = mix_named(quant)
+    if name is None:
+        return random_model(spec, quant=quant)
+    mix, quants = Mix(name, spec.layers, spec.experts), {}
+    for node in spec.graph.nodes:  # the head comes last, so a tied table gets its format
+        for role, tensor in node.tensors().items():
+            if tensor.kind == "matrix":
+                own_role = "head" if isinstance(node, Head) else role
+                quants[tensor.name] = mix.quant_of(own_role, node.layer, tensor.shape[1])
+    return without_weights(spec, quants)
 
 
 def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]) -> Options:

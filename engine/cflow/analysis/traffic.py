@@ -1,18 +1,21 @@
 """Bytes per token, by arithmetic alone."""
 
+import math
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
+from cflow.analysis.subject import planned_model
 from cflow.blocks import kind_of
+from cflow.errors import check_number, require
 from cflow.host.units import MIB
 from cflow.model.graph import Graph
 from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec, check_spec
-from cflow.quants.formats import quant_with_bits
+from cflow.quants.formats import QUANTS
 from cflow.runtime.options import kv_value_bytes
 from cflow.weights.layout import Layout
-from cflow.weights.sources import quant_for
-from cflow.weights.tiles import DEFAULT_TILE
+from cflow.weights.model import Model
 
 
 @dataclass(frozen=True)
@@ -36,21 +39,66 @@ class Traffic:
         return f"Traffic per token in MiB (analytic): {', '.join(parts)}"
 
 
-def traffic(spec: ModelSpec, *, bits: int = 4) -> Traffic:
-    """What one token costs in bytes, at `bits` per weight. It needs no weights."""
+def traffic(spec: ModelSpec, *, bits: float | None = None, quant: str | None = None) -> Traffic:
+    """What one token costs in bytes, at `bits` per weight (by default 4) or in `quant`.
+
+    It needs no weights. A number of bits stands for the plain format whose codes have so many, and
+    `streamed_bytes` counts that format's scales too. Any other number, such as 4.5, includes them.
+    """
     check_spec(spec)
-    quant = quant_with_bits(bits)
+    require(bits is None or quant is None, "Give bits or quant, but not both.")
     graph = spec.graph
+    if quant is None:
+        bits = check_number("bits", 4 if bits is None else bits, 0, 64, above=True)
+        quant = _plain_format(bits)
+    if quant is None:
+        assert bits
+        streamed = _streamed_at(spec, bits)
+    else:
+        model = planned_model(spec, quant)
+        streamed = streamed_bytes(graph, model.layout())
+        bits = bits or _mean_code_bits(model, quant)
     path, nodes = graph.heaviest_path(active_weights)
     law = _law(graph)
-    layout = Layout.of(graph, lambda tensor: quant_for(tensor, quant), DEFAULT_TILE)
     return Traffic(
         layer_bytes=round(sum(map(active_weights, graph.nodes)) * bits / 8),
         path_bytes=round(path * bits / 8),
         law_bytes=None if law is None else round(law * bits / 8),
-        streamed_bytes=streamed_bytes(graph, layout),
+        streamed_bytes=streamed,
         critical_path=nodes,
     )
+
+
+def _plain_format(bits: float) -> str | None:
+    """GGUF's finer formats have too many kinds of scale for their bits to name them."""
+    names = (name for name in QUANTS if not name.endswith("_k") and name != "q5_0")
+    return next((name for name in names if QUANTS[name].bits == bits), None)
+
+
+def _streamed_at(spec: ModelSpec, bits: float) -> int:
+    """Matrices at `bits`, and norms, biases and routers as they always are."""
+    layout = planned_model(spec, "f32").layout()
+    total = 0.0
+    for node in spec.graph.nodes:
+        entries = layout.entries_of(node).values()
+        rounded = (entry for entry in entries if entry.fused.parts[0].kind == "matrix")
+        saved = kind_of(node).weight_bytes(node, rounded) * (1 - bits / 32)
+        total += node_bytes(node, layout) - saved
+    return round(total)
+
+
+def _mean_code_bits(model: Model, quant: str) -> float:
+    """A format's own bits, or for a mix their mean over the matrices of the layers."""
+    if quant in QUANTS:
+        return QUANTS[quant].bits
+    nodes = [node for node in model.spec.graph.nodes if active_weights(node)]
+    bits = 0.0
+    for node in nodes:
+        matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
+        codes = [QUANTS[model.weights.source.quant_of(tensor)].bits for tensor in matrices]
+        weights = [math.prod(tensor.shape) for tensor in matrices]
+        bits += active_weights(node) * statistics.fmean(codes, weights)
+    return bits / max(sum(map(active_weights, nodes)), 1)
 
 
 def active_weights(node: Node) -> int:
