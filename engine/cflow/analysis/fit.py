@@ -10,7 +10,9 @@ from cflow.host.machine import Machine
 from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.runtime.planner import make_plan
 from cflow.tasks.plan import Arena
+from cflow.weights.layout import Layout
 from cflow.weights.model import Model
+from cflow.weights.sources import Packed
 
 USABLE_SHARE = 0.9  # of the RAM. The rest is left to the operating system
 _PYTHON_BYTES = 170_000_000  # Python, NumPy, Numba and the compiled kernels
@@ -116,6 +118,11 @@ def program_bytes(vocab_size: int) -> int:
     return _PYTHON_BYTES + _TOKENIZER_BYTES * vocab_size
 
 
+def placement_of(machine: Machine, **figures: Any) -> Placement:
+    total = sum(figures[f"{part}_bytes"] for part in ("weight", "kv", "buffer", "program"))
+    return Placement(fits=total <= usable_bytes(machine), total_bytes=total, **figures)
+
+
 def place(
     model: Model, machine: Machine, prompt_tokens: int, engine_options: dict[str, Any]
 ) -> Placement:
@@ -126,18 +133,24 @@ def place(
     decoder = make_plan(graph, layout, options)
     plans = [decoder] if on_disk else [decoder, make_plan(graph, layout, options, PROMPT_TOKENS)]
     disk_bytes = layout.bank_bytes if on_disk else 0
-    sizes = {
-        "weight_bytes": layout.size_bytes - disk_bytes,
-        "kv_bytes": decoder.sizes[Arena.KV_CACHE],
-        "buffer_bytes": sum(p.sizes[Arena.STATE] + p.sizes[Arena.DISK_BUFFERS] for p in plans),
-        "program_bytes": program_bytes(model.spec.vocab_size),
-    }
-    return Placement(
-        fits=sum(sizes.values()) <= usable_bytes(machine),
-        total_bytes=sum(sizes.values()),
-        **sizes,
+    kv_bytes = decoder.sizes[Arena.KV_CACHE]
+    buffers = sum(plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS] for plan in plans)
+    return placement_of(
+        machine,
+        weight_bytes=layout.size_bytes - disk_bytes,
+        kv_bytes=kv_bytes,
+        buffer_bytes=max(buffers, _loading_bytes(model, layout) - kv_bytes),
+        program_bytes=program_bytes(model.spec.vocab_size),
         disk_bytes=disk_bytes,
         tokens_per_second=predict_plan(machine, decoder, options.context - 1).tokens_per_second,
         first_tokens_per_second=predict_plan(machine, decoder, 0).tokens_per_second,
         first_token_seconds=prompt_seconds(machine, plans[-1], prompt_tokens),
     )
+
+
+def _loading_bytes(model: Model, layout: Layout) -> int:
+    """A matrix is held twice while it is tiled. That makes the peak only for the last ones, when
+    the other weights are in place and the KV cache is not."""
+    if isinstance(model.weights.source, Packed):
+        return 0
+    return max(entry.size_bytes for entry in list(layout.entries.values())[-3:])

@@ -1,10 +1,12 @@
 """`fit`: whether a model fits a machine, and how fast it would run there."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from cflow.analysis.fit import USABLE_SHARE, Fit, place, usable_bytes
+from cflow.analysis.fit import USABLE_SHARE, Fit, Placement, place, usable_bytes
+from cflow.analysis.fit_source import Runnable, Unrunnable, subject_of
+from cflow.analysis.subject import options_on
 from cflow.errors import check_int, require
-from cflow.formats.loading import load_spec
 from cflow.host.files import PathLike
 from cflow.host.machine import Machine
 from cflow.measure.machine.this_machine import MachineReport
@@ -12,46 +14,84 @@ from cflow.measure.prediction import with_speeds
 from cflow.model.spec import ModelSpec
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS
 from cflow.weights.model import Model
-from cflow.weights.random import random_model
 
 
 def fit(
     source: Model | ModelSpec | PathLike,
     *,
     machine: Machine | MachineReport | PathLike | None = None,
-    context: int = DEFAULT_CONTEXT,
+    context: int | None = None,
     quant: str | None = None,
     head_quant: str | None = None,
     prompt_tokens: int | None = None,
     threads: int | None = None,
 ) -> Fit:
-    """Will it fit, and how fast will it be? No weights are downloaded."""
-    context = OPTIONS["context"].checked("context", context)
+    """Will it fit, and how fast will it be? No weights are downloaded.
+
+    `source` is anything that `load` takes, a config.json, a spec or a Model. `quant` is as for
+    `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` is the Engine's by default, and
+    the prompt fills it unless `prompt_tokens` is given. Without a `machine`, the first call
+    measures this computer.
+    """
+    if context is not None:
+        context = OPTIONS["context"].checked("context", context)
+    subject = subject_of(source, quant, head_quant)
+    options: dict[str, Any] = {"context": context, "threads": threads}
+    model = subject.model if isinstance(subject, Runnable) else None
+    computer = with_speeds(machine, model, options)
+    require(
+        computer.ram_bytes,
+        f"The description of {computer.name} does not say how much RAM it has. Add, say, "
+        '"ram_bytes": 16e9 to its file, or use machine.replace(ram_bytes=16e9).',
+    )
+    assert computer.ram_bytes
+    if model:
+        resolved = options_on(computer, model, options)
+        context, threads = resolved.context, resolved.threads
+    context = context or DEFAULT_CONTEXT
+    threads = computer.cores if threads is None else threads
+    threads = check_int("threads", threads, 1, computer.cores, f"the cores of {computer.name}")
     prompt = context if prompt_tokens is None else prompt_tokens
     prompt = check_int("prompt_tokens", prompt, 1, context, "it must lie within the context")
-    if isinstance(source, Model):
-        model = source.replace(quant=quant)
-    else:
-        spec = source if isinstance(source, ModelSpec) else load_spec(source)
-        model = random_model(spec, quant=(quant or "q4_0").lower())
-    computer = with_speeds(machine, model, {})
-    require(computer.ram_bytes, f"The description of {computer.name} has no ram_bytes.")
-    assert computer.ram_bytes
-    options: dict[str, Any] = {"context": context, "threads": threads}
-    in_ram = place(model, computer, prompt, options)
-    on_disk = None
-    if not in_ram.fits and model.spec.graph.has("experts"):
-        on_disk = place(model, computer, prompt, options | {"storage": "disk"})
+
+    def placed(*, on_disk: bool) -> Placement:
+        if isinstance(subject, Unrunnable):
+            return subject.outline.place(computer, context, prompt, threads, on_disk=on_disk)
+        storage = {"storage": "disk" if on_disk else "ram"}
+        return place(subject.model, computer, prompt, options | storage)
+
+    in_ram = placed(on_disk=False)
+    on_disk = placed(on_disk=True) if subject.has_experts and not in_ram.fits else None
     return Fit(
         **vars(in_ram),
-        model=model.spec.name,
-        quant=model.quant,
+        model=subject.name,
+        quant=subject.quant,
         context=context,
         prompt_tokens=prompt,
         machine=computer.name,
         ram_bytes=computer.ram_bytes,
         usable_bytes=usable_bytes(computer),
-        runs=True,
+        runs=subject.runs,
         on_disk=on_disk,
-        assumptions=(f"A model may take {USABLE_SHARE:.0%} of the RAM.",),
+        assumptions=(*subject.assumptions, *_about_machine(computer, threads, bool(on_disk))),
     )
+
+
+def _about_machine(machine: Machine, threads: int, on_disk: bool) -> Iterator[str]:
+    speeds = machine.speeds
+    assert speeds
+    yield (
+        f"A model may take {USABLE_SHARE:.0%} of the RAM. The rest is left to the system, and no "
+        "other program is counted."
+    )
+    basis = "extrapolated" if speeds.basis == "extrapolation" else speeds.basis
+    bandwidth = min(speeds.shared_gb_per_second, threads * speeds.core_gb_per_second)
+    yield (
+        f"The speeds are for {threads} of {machine.cores} cores, reading {bandwidth:.0f} GB/s from "
+        f"RAM ({basis}), and leave out the time to load the model."
+    )
+    if on_disk:
+        yield (
+            f"The disk reads {speeds.disk_gb_per_second:.1f} GB/s. Every token fetches all of its "
+            "experts from it, and so does every token of the prompt."
+        )

@@ -36,7 +36,9 @@ def predict(
 
 
 def with_speeds(
-    given: Machine | MachineReport | PathLike | None, model: Model, engine_options: dict[str, Any]
+    given: Machine | MachineReport | PathLike | None,
+    model: Model | None,
+    engine_options: dict[str, Any],
 ) -> Machine:
     """A described machine as it is. This computer, or a changed copy of it, with its speeds
     measured, also those of the kernels that `model` needs."""
@@ -46,11 +48,12 @@ def with_speeds(
     speeds = this_machine().machine.speeds
     assert speeds
     basis = "extrapolation" if computer.basis == "described" else speeds.basis
-    options = options_on(computer, model, engine_options)
     rates = dict(speeds.kernel_gb_per_second)
-    how = options.activations, isinstance(options.tile, str)
-    for quant in model.quant.split("+"):
-        if (name := kernel_name(quant, *how)) not in rates:
-            rates[name] = further_kernel_rate(quant, *how)
+    if model:
+        options = options_on(computer, model, engine_options)
+        how = options.activations, isinstance(options.tile, str)
+        for quant in model.quant.split("+"):
+            if (name := kernel_name(quant, *how)) not in rates:
+                rates[name] = further_kernel_rate(quant, *how)
     speeds = dataclasses.replace(speeds, basis=basis, kernel_gb_per_second=rates)
     return dataclasses.replace(computer, speeds=speeds)

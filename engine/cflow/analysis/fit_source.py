@@ -1,0 +1,142 @@
+"""What `fit` can learn of a model without its weights: its graph, or else only an outline."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from cflow.analysis.mixes import mix_named
+from cflow.analysis.outline import Outline, outline_of
+from cflow.analysis.subject import planned_model, without_weights
+from cflow.errors import CflowError, require
+from cflow.formats.gguf_import import quants_from_header
+from cflow.formats.gguf_spec import spec_from_header
+from cflow.formats.headers import Headers, read_headers
+from cflow.formats.hf_config import spec_from_config
+from cflow.formats.hub_id import HubId
+from cflow.formats.loading import is_config, load
+from cflow.formats.model_files import CONFIG
+from cflow.formats.places import locate
+from cflow.host.files import PathLike, malformed, read_bytes
+from cflow.model.spec import ModelSpec
+from cflow.weights.model import Model
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """A model whose graph is known. Its weights may be only a list of their formats."""
+
+    model: Model
+    quant: str
+    assumptions: tuple[str, ...]
+    runs: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.model.spec.name
+
+    @property
+    def has_experts(self) -> bool:
+        return self.model.spec.graph.has("experts")
+
+
+@dataclass(frozen=True)
+class Unrunnable:
+    name: str
+    outline: Outline
+    reason: str
+    runs = False
+
+    @property
+    def quant(self) -> str:
+        return self.outline.quant
+
+    @property
+    def has_experts(self) -> bool:
+        return self.outline.expert_bytes > 0
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return (_cannot_run(self.reason), *self.outline.assumptions)
+
+
+def subject_of(
+    source: Model | ModelSpec | PathLike, quant: str | None, head_quant: str | None
+) -> Runnable | Unrunnable:
+    if quant is not None:
+        mix_named(quant)  # a misspelt one is refused before anything is fetched
+    if isinstance(source, Model):
+        return _runnable(source, quant, head_quant)
+    if isinstance(source, ModelSpec):
+        return _runnable(planned_model(source, "q4_0"), quant, head_quant)
+    place = locate(source)
+    if isinstance(place, HubId):
+        headers = _hub_headers(str(source))
+    elif place.suffix == ".safetensors" and place.name.startswith("model") and _has_config(place):
+        headers = read_headers(place.parent)
+    elif place.is_dir() or is_config(place) or read_bytes(place, 64).startswith(b"GGUF"):
+        headers = read_headers(place)
+    else:
+        return _runnable(load(source), quant, head_quant)
+    with malformed(source, "model"):
+        return _from_headers(headers, quant, head_quant)
+
+
+# The workbench asks about one model again and again, with other contexts and formats.
+_hub_headers = functools.lru_cache(maxsize=2)(read_headers)
+
+
+def _has_config(weights: Path) -> bool:
+    return weights.with_name(CONFIG).exists()
+
+
+def _from_headers(
+    headers: Headers, quant: str | None, head_quant: str | None
+) -> Runnable | Unrunnable:
+    try:
+        with malformed(headers.name, "model"):
+            model = _as_loaded(headers)
+    except CflowError as error:
+        reason = str(error).removeprefix(f"{headers.name}: ")
+        if headers.tensors:
+            return Unrunnable(headers.name, outline_of(headers, quant, head_quant), reason)
+        # A config alone lists no tensors, but it does if only its RoPE or its storage is unknown.
+        spec = spec_from_config(headers.settings, headers.name)
+        subject = _runnable(planned_model(spec, "f32"), quant, head_quant)
+        notes = (_cannot_run(reason), *subject.assumptions)
+        return Runnable(subject.model, subject.quant, notes, runs=False)
+    return _runnable(model, quant, head_quant)
+
+
+def _as_loaded(headers: Headers) -> Model:
+    """Raises if `load` would refuse what the headers say."""
+    if headers.format == "gguf":
+        spec = spec_from_header(headers, headers.name)
+        return without_weights(spec, quants_from_header(headers, spec))
+    spec = spec_from_config(headers.settings, headers.name, to_run=True)
+    require(not headers.settings.get("quantization_config"), "It was quantised by another tool.")
+    return planned_model(spec, "f32")
+
+
+def _runnable(stored: Model, quant: str | None, head_quant: str | None) -> Runnable:
+    mix = None if quant is None else mix_named(quant)
+    model = stored
+    if quant is not None and quant != stored.quant:
+        model = planned_model(stored.spec, quant)
+    if head_quant is not None:
+        model = model.replace(head_quant=head_quant)
+    assumptions = []
+    if mix:
+        assumptions.append(
+            f"{mix} stands for the GGUF file that llama.cpp would make, which the engine holds as "
+            f"{model.quant.replace('+', ', ')}."
+        )
+    elif quant is None and stored.quant == "f32":
+        assumptions.append(
+            "Without a quant, the weights and the KV cache are held as float32. Q8_0 takes about a "
+            "quarter of the weights' bytes, and Q4_K_M less than a fifth."
+        )
+    return Runnable(model, mix or model.quant, tuple(assumptions))
+
+
+def _cannot_run(reason: str) -> str:
+    return f"The engine cannot run this model, so these figures are for one that could. {reason}"
