@@ -20,6 +20,7 @@ class Cache:
 
     def __post_init__(self) -> None:
         check_choice("A cache's line_bytes", self.line_bytes, (32, 64, 128, 256))
+        check_choice("A cache's shared", self.shared, (True, False))
         check_int("A cache's ways", self.ways, 1, 1024)
         check_int("A cache's size_bytes", self.size_bytes, self.ways * self.line_bytes, 1 << 34)
 

@@ -140,7 +140,9 @@ def machine(name: PathLike | None = None, **data_sheet: Any) -> Machine:
     )
     path = as_path(name)
     with malformed(path, "machine file"):
-        return machine_from_json(read_json(path), path.stem)
+        described = machine_from_json(read_json(path), path.stem)
+        require(described.speeds, "It has no speeds. Write it with `cflow-lab machine --json`.")
+    return described
 
 
 def check_machine(given: Machine | PathLike | None) -> Machine:
@@ -155,9 +157,7 @@ def machine_from_json(data: dict[str, Any], name: str = "A described machine") -
     if "ram_bytes" in data:  # it is easily added to an older file at the wrong depth
         own = own | {"ram_bytes": data["ram_bytes"]}
     caches = tuple(_made(Cache, cache, "A cache") for cache in own["caches"])
-    require(own.get("speeds"), "It has no speeds. Write it with `cflow-lab machine --json`.")
-    rates = {"cache_gb_per_second": tuple(own["speeds"]["cache_gb_per_second"])}
-    speeds = _made(Speeds, own["speeds"] | rates, '"speeds"')
+    speeds = _made(Speeds, own["speeds"], '"speeds"') if own.get("speeds") else None
     return _made(Machine, own | {"caches": caches, "speeds": speeds}, "A machine")
 
 

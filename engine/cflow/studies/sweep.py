@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from pathlib import Path
@@ -11,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, brief, check_callback, check_choice, require
 from cflow.host.files import PathLike, as_path
+from cflow.host.machine import Machine
+from cflow.measure.machine.this_machine import MachineReport
 from cflow.model.spec import ModelSpec
 from cflow.studies import sweep_file
 from cflow.studies.sweep_inputs import fingerprints, require_unchanged
@@ -35,8 +39,8 @@ def sweep(
 ) -> pandas.DataFrame:
     """Run every combination in `grid`, whose values are lists, or single values to hold fixed.
 
-    `measure` is "speed", "misses" or "training". Each point is saved to `out` as it ends, and a
-    second call runs only what is missing. `client` is a Dask client to spread the points over.
+    `measure` is "speed", "misses", "fit" or "training". Each point is saved to `out` as it ends,
+    and a second call runs only what is missing. `client` is a Dask client to spread them over.
     """
     check_choice("measure", measure, KEYS)
     check_callback("progress", progress)
@@ -92,9 +96,31 @@ def _table(records: Sequence[sweep_file.Record]) -> pandas.DataFrame:
     import pandas
 
     rows = [record["point"] | record["result"] for record in records]
+    described = [row for row in rows if isinstance(row.get("machine"), dict)]
+    for row, label in zip(described, _labels([row["machine"] for row in described]), strict=True):
+        row["machine"] = label
     return pandas.DataFrame(
         [{k: tuple(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows]
     )
+
+
+def _labels(machines: list[dict[str, Any]]) -> list[str]:
+    """Each machine's name, and what tells it from the others of that name."""
+    numbers = []
+    for machine in machines:
+        caches = enumerate(machine.get("caches", ()), 1)
+        flat = machine | {f"l{level}_bytes": cache["size_bytes"] for level, cache in caches}
+        flat |= machine.get("speeds") or {}
+        numbers.append({key: v for key, v in flat.items() if isinstance(v, int | float)})
+    names = [machine.get("name", "A described machine") for machine in machines]
+    values = defaultdict(set)
+    for name, own in zip(names, numbers, strict=True):
+        for key, value in own.items():
+            values[name, key].add(value)
+    return [
+        ", ".join([name, *(f"{key}={v}" for key, v in own.items() if len(values[name, key]) > 1)])
+        for name, own in zip(names, numbers, strict=True)
+    ]
 
 
 def _points(base: Base, grid: Mapping[str, Any], measure: str) -> list[Point]:
@@ -115,6 +141,10 @@ def _points(base: Base, grid: Mapping[str, Any], measure: str) -> list[Point]:
         )
 
     def plain(value: Any) -> Any:
+        if isinstance(value, MachineReport):
+            return value.machine
+        if isinstance(value, Machine):
+            return dataclasses.asdict(value)
         require(
             hasattr(value, "tolist") or isinstance(value, Path),
             f"{brief(value)} cannot be stored in a sweep.",

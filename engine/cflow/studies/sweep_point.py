@@ -12,12 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from cflow.analysis.fit import Placement
 from cflow.analysis.misses import misses
 from cflow.analysis.traffic import streamed_bytes, traffic
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named, spec_named
 from cflow.host.files import PathLike
-from cflow.host.machine import machine
+from cflow.host.machine import machine, machine_from_json
+from cflow.measure.fit import fit
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import ENGINE_OPTIONS, engine_with
@@ -33,8 +35,16 @@ Point = dict[str, Any]
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init and f.compare]
 _ENGINE_KEYS = [name for name in ENGINE_OPTIONS if name != "progress"]
 KEYS = {
-    "speed": ["quant", "tokens", "depth", "prefill", *(k for k in _ENGINE_KEYS if k != "context")],
-    "misses": ["quant", "machine", "position", "warm", *_ENGINE_KEYS],
+    "speed": [
+        "quant",
+        "head_quant",
+        "tokens",
+        "depth",
+        "prefill",
+        *(k for k in _ENGINE_KEYS if k != "context"),
+    ],
+    "misses": ["quant", "head_quant", "machine", "position", "warm", *_ENGINE_KEYS],
+    "fit": ["quant", "head_quant", "machine", "context", "prompt_tokens", "threads"],
     "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(Settings))],
 }
 
@@ -44,8 +54,10 @@ def run_point(base: Base, measure: str, point: Point, folder: Path | None) -> sw
         if measure == "training":
             assert folder
             result = _train(base, point, folder)
+        elif measure == "fit":
+            result = _fit(base, point)
         else:
-            model = _model(base, point)
+            model = _model(base, point).replace(head_quant=point.get("head_quant"))
             result = _time(model, point) if measure == "speed" else _simulate(model, point)
             result |= {"weights": model.origin, "path_bytes": traffic(model.spec).path_bytes}
     except CflowError as error:
@@ -105,9 +117,31 @@ def _time(model: Model, point: Point) -> Point:
 
 
 def _simulate(model: Model, point: Point) -> Point:
-    result = misses(model, **only(point, KEYS["misses"]))
+    keys = [key for key in KEYS["misses"] if key not in ("quant", "head_quant")]
+    result = misses(model, **only(_with_machine(point), keys))
     counts = {"l1": result.l1, "l2": result.l2, "l3": result.l3}
     return {"basis": "simulated", **counts, "sampled": result.sampled, "caches_of": result.machine}
+
+
+def _fit(base: Base, point: Point) -> Point:
+    source, changes = base, only(point, SPEC_KEYS)
+    if not isinstance(base, Model | ModelSpec):
+        source = point.get("preset", base)
+        if "size" in point or changes:
+            source = spec_named(source, point.get("size"), **changes)
+    answer = fit(source, **only(_with_machine(point), KEYS["fit"]))
+    figures = {f.name: getattr(answer, f.name) for f in dataclasses.fields(Placement)}
+    figures |= {"resident_bytes": answer.resident_bytes, "stored_as": answer.quant}
+    if answer.on_disk:
+        figures["fits_on_disk"] = answer.on_disk.fits
+        figures["tokens_per_second_on_disk"] = answer.on_disk.tokens_per_second
+    return {"basis": "predicted", **figures}
+
+
+def _with_machine(point: Point) -> Point:
+    """A Machine is stored in a point as its JSON."""
+    stored = point.get("machine")
+    return point | {"machine": machine_from_json(stored)} if isinstance(stored, dict) else point
 
 
 def _train(base: Base, point: Point, folder: Path) -> Point:
