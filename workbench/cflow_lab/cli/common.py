@@ -50,10 +50,18 @@ def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> N
     )
     if quant:
         group.add_argument("--quant", choices=QUANTS, help="default: as stored")
+        add_head_quant_flag(group)
     group.add_argument("--dense-delay", type=int, metavar="N", help="δd, in layers")
     group.add_argument("--expert-delay", type=int, metavar="N", help="δe, in layers")
     group.add_argument("--routing", choices=ROUTINGS)
     group.add_argument("--top-k", type=int, metavar="N", help="experts per token")
+
+
+def add_head_quant_flag(parser: Any) -> None:
+    choices = [name for name, quant in QUANTS.items() if not quant.companion]
+    parser.add_argument(
+        "--head-quant", choices=choices, help="for the output head (default: as the rest)"
+    )
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, *, without: Collection[str] = ()) -> None:
@@ -85,7 +93,9 @@ def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:
 
 
 def model_of(given: Arguments) -> Model:
-    return model_named(given.model, given.size, given.quant, **chosen(given, WIRING_KNOBS))
+    return model_named(
+        given.model, given.size, given.quant, **chosen(given, ["head_quant", *WIRING_KNOBS])
+    )
 
 
 def engine_options(given: Arguments) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,
     add_engine_flags,
+    add_head_quant_flag,
     add_model_flags,
     chosen,
     command,
@@ -25,6 +26,8 @@ from cflow_lab.cli.common import (
 from cflow_lab.spreadsheet import plain
 
 _MAIN_RESULTS = (
+    "fits",
+    "total_bytes",
     "tokens_per_second",
     "l1",
     "l2",
@@ -56,6 +59,7 @@ def add_commands(commands: Any) -> None:
         "model", nargs="?", metavar="MODEL", help="default: random weights in SmolLM2-135M's shape"
     )
     parser.add_argument("--quant", default="q4_0")
+    add_head_quant_flag(parser)
     parser.add_argument("--threads", type=int, metavar="N")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each candidate")
 
@@ -70,7 +74,9 @@ def add_commands(commands: Any) -> None:
         metavar="NAME=A,B",
         help="such as size=paper top_k=1,2,4 tile=128x256,row_major",
     )
-    parser.add_argument("--measure", choices=("speed", "misses", "training"), default="speed")
+    parser.add_argument(
+        "--measure", choices=("speed", "misses", "fit", "training"), default="speed"
+    )
     parser.add_argument(
         "--out",
         default="sweep.jsonl",
@@ -98,9 +104,10 @@ def tune(given: Arguments) -> None:
     from cflow.studies.geometries import GEOMETRIES
 
     if given.model:
-        model = model_named(given.model, None, given.quant)
+        model = model_named(given.model, None, given.quant, head_quant=given.head_quant)
     else:
         model = cflow.random_model(GEOMETRIES["smollm2-135m"], quant=given.quant)
+        model = model.replace(head_quant=given.head_quant)
     with progress_bar("Tuning", " candidates") as progress:
         result = tuning.tune(
             model, seconds=given.seconds, progress=progress, **chosen(given, ["threads"])
@@ -115,7 +122,7 @@ def machine(given: Arguments) -> None:
 
 
 def sweep(given: Arguments) -> None:
-    """Run a grid of settings, for speed, misses or training."""
+    """Run a grid of settings, for speed, misses, fit or training."""
     with ExitStack() as stack:
         client = stack.enter_context(_connect(given.scheduler)) if given.scheduler else None
         progress = stack.enter_context(progress_bar("Sweeping", " points"))

@@ -1,0 +1,62 @@
+"""The command that asks whether a model fits a machine."""
+
+import dataclasses
+from typing import Any
+
+import cflow
+from cflow.errors import require
+from cflow.host.data_sheet import DataSheet
+from cflow.model.presets import SIZES
+from cflow_lab.cli.common import (
+    MODEL_HELP,
+    Arguments,
+    add_head_quant_flag,
+    chosen,
+    command,
+    print_json,
+)
+
+_DATA_SHEET = [field.name for field in dataclasses.fields(DataSheet) if field.name != "name"]
+
+
+def add_commands(commands: Any) -> None:
+    parser = command(commands, "fit", fit)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--size", choices=SIZES, help="take MODEL as a preset of this size")
+    parser.add_argument(
+        "--quant", help="such as q8_0, or a GGUF mix such as Q4_K_M (default: as it would load)"
+    )
+    add_head_quant_flag(parser)
+    parser.add_argument("--context", type=int, metavar="N", help="in tokens (default: 2048)")
+    parser.add_argument("--prompt-tokens", type=int, metavar="N", help="default: the context")
+    parser.add_argument("--threads", type=int, metavar="N")
+    parser.add_argument(
+        "--machine",
+        metavar="FILE",
+        help="as `cflow-lab machine --json` writes it, or a name (default: this computer)",
+    )
+    parser.add_argument("--json", action="store_true")
+    sheet = parser.add_argument_group("or a machine by its data sheet")
+    sheet.add_argument("--cores", type=int, metavar="N", help="performance cores, not threads")
+    sheet.add_argument("--ghz", type=float, metavar="NUMBER")
+    sheet.add_argument("--ram-gb", type=float, metavar="NUMBER")
+    sheet.add_argument("--memory", metavar="DDR4-3200", help="its type and speed")
+    sheet.add_argument("--channels", type=int, metavar="N", help="of 64 bits each (default: 2)")
+    sheet.add_argument(
+        "--memory-gb-per-second", type=float, metavar="NUMBER", help="instead of --memory"
+    )
+    sheet.add_argument("--disk-gb-per-second", type=float, metavar="NUMBER", help="default: 2")
+
+
+def fit(given: Arguments) -> None:
+    """Say whether a model fits a machine, and how fast it would run. No weights are downloaded."""
+    numbers = chosen(given, _DATA_SHEET)
+    require(not (numbers and given.machine), "Give --machine or a data sheet, but not both.")
+    machine = cflow.machine(given.machine, **numbers)
+    source = cflow.preset(given.model, size=given.size) if given.size else given.model
+    options = chosen(given, ["quant", "head_quant", "context", "prompt_tokens", "threads"])
+    answer = cflow.fit(source, machine=machine, **options)
+    if given.json:
+        print_json(answer.to_json())
+    else:
+        print(answer)
