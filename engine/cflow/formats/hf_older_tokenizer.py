@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
-from cflow.errors import require
 from cflow.formats import bpe
 from cflow.formats.splitting import SPLITTINGS
 from cflow.host.files import read_bytes, read_json, read_text
@@ -53,7 +52,8 @@ def from_sentence_piece(path: Path) -> Tokenizer:
     """The file is a protocol buffer. The numbers of its fields are in sentencepiece_model.proto."""
     model = _fields(read_bytes(path), path)
     pieces = [dict(_fields(data, path)) for number, data in model if number == 1]
-    require(pieces, f"{path} holds no tokens. Get a fresh copy.")
+    if not pieces:
+        raise NotImplementedTokenizer(f"its {path.name} is not a SentencePiece model")
     training, cleaning = (dict(_fields(dict(model).get(n, b""), path)) for n in (2, 3))
     algorithm, unknown_id = training.get(3), training.get(40, 0)
     replacements, space_first, joins_spaces = (

@@ -98,6 +98,8 @@ def _bare_tokenizer(
         _warn(f"{folder} has no tokenizer.json, and {reason}. Add that file, or give token ids.")
         return None
     is_llamas = kind == "Llama" and config.get("model_type") == "llama"
+    if not (folder / "tokenizer.json").exists():
+        is_llamas |= settings.get("legacy") is False and kind != "Gemma"
     if is_llamas and getattr(tokenizer.model, "byte_fallback", False):
         return _with_llamas_spaces(tokenizer, settings)
     return tokenizer
