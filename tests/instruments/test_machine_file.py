@@ -41,7 +41,7 @@ def test_a_file_without_a_ram_size_loads_and_says_what_fit_lacks(tmp_path):
 
 def test_a_data_sheet_is_labelled_as_assumed(tmp_path):
     assert machine_in(tmp_path, SHEET) == LAPTOP
-    assert LAPTOP == cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory_gb_per_second=51.2)
+    assert cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory_gb_per_second=51.2) == LAPTOP
     assert LAPTOP.ram_bytes == 8 * 2**30
     assert "assumed" in repr(LAPTOP)
     assert "assumed" in str(cflow.fit(SPEC, machine=LAPTOP))
