@@ -190,6 +190,14 @@ def test_llama_ignores_a_partial_rotary_factor_as_transformers_does(tmp_path):
         assert_close(engine_logits(cflow.load(tmp_path)), expected)
 
 
+def test_rope_settings_that_are_only_half_given(tmp_path):
+    write_config(tmp_path, "smollm3", {"rope_theta": None, "rope_scaling": {"factor": 8.0}})
+    with pytest.warns(UserWarning, match="no type of scaling"):
+        spec = cflow.load_spec(tmp_path)
+    assert spec.rope_theta == transformers.SmolLM3Config().rope_parameters["rope_theta"]
+    assert spec.rope_scaling is None
+
+
 def test_rope_scaling_replaces_rope_parameters_as_in_transformers(tmp_path):
     both = {"rope_parameters": {"rope_theta": 50.0}, "rope_scaling": YARN}
     expected = write_model(tmp_path, "llama", both)

@@ -37,7 +37,7 @@ def spec_from_config(config: Config, name: str, *, to_run: bool = False) -> Mode
     if spec.learned_positions:
         return spec
     try:
-        return spec.replace(**rope_settings(config, head_dim_of(spec), partial=family.partial_rope))
+        return spec.replace(**rope_settings(config, family, head_dim_of(spec)))
     except CflowError as error:
         if to_run:
             raise

@@ -12,17 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.errors import check_int, check_number, require
-from cflow.formats.families.family import Config
+from cflow.formats.families.family import Config, Family
 
 
-def rope_settings(config: Config, head_dim: int, *, partial: bool) -> Config:
-    """`partial` says whether the family can leave some of a head's dimensions unturned."""
+def rope_settings(config: Config, family: Family, head_dim: int) -> Config:
     rope = _parameters(config)
     kind = rope.get("rope_type") or rope.get("type") or "default"
     require(kind in _KINDS, f"The RoPE scaling {kind!r} is not implemented.")
-    theta = check_number("rope_theta", rope.get("rope_theta") or 1e4, 0, above=True)
+    if kind == "default" and rope.get("factor") not in (None, 1):
+        warnings.warn(
+            "RoPE has a factor but no type of scaling. It is ignored, as transformers ignores it. "
+            "Set rope_type.",
+            stacklevel=2,
+        )
+    theta = rope.get("rope_theta") or family.defaults.get("rope_theta", 1e4)
+    theta = check_number("rope_theta", theta, 0, above=True)
     share = rope.get("partial_rotary_factor") or 1
-    if share != 1 and not partial:
+    if share != 1 and not family.partial_rope:
         # transformers ignores it with plain RoPE, and fails with any other.
         what = f"A {config['model_type']} model turns whole heads, but has a partial_rotary_factor"
         require(kind == "default", f"{what}. With the RoPE scaling {kind!r} that has no meaning.")
