@@ -26,15 +26,15 @@ TEXTS = awkward_texts(150, [*ADDED, " unmerged", "<s>", "</s>", "<unk>"])
 
 @pytest.fixture
 def judge(tmp_path):
-    """Gives llama.cpp's ids for each of TEXTS, and the set of the tokens at which it stops."""
+    """Gives llama.cpp's ids for each text, and the set of the tokens at which it stops."""
     peer = __import__("llama_cpp") if os.environ.get("CI") else pytest.importorskip("llama_cpp")
 
-    def ask(header):
+    def ask(header, texts=TEXTS):
         path = str(write_gguf(tmp_path / "judged.gguf", header))
         parameters = peer.llama_model_default_params()
         parameters.vocab_only = True
         model = peer._internals.LlamaModel(path_model=path, params=parameters, verbose=False)
-        ids = [model.tokenize(text.encode(), add_bos=True, special=True) for text in TEXTS]
+        ids = [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
         ends = {n for n in range(model.n_vocab()) if peer.llama_vocab_is_eog(model.vocab, n)}
         model.close()
         return ids, ends
@@ -42,9 +42,9 @@ def judge(tmp_path):
     return ask
 
 
-def ours(header):
+def ours(header, texts=TEXTS):
     tokenizer, card = text_from_gguf(header.get)
-    return [tokenizer.encode(text).ids for text in TEXTS], set(card.eos_ids)
+    return [tokenizer.encode(text).ids for text in texts], set(card.eos_ids)
 
 
 def named(header, ids):
@@ -93,14 +93,21 @@ def test_an_unknown_pre_tokenizer_is_not_guessed():
         lambda: sentence_piece(ADDED),
         lambda: sentence_piece(ADDED, add_bos_token=False, add_eos_token=True),
         lambda: sentence_piece({"  ": USER_DEFINED, "\n": USER_DEFINED}, add_space_prefix=False),
-        lambda: sentence_piece(ADDED | {"<|endoftext|>": CONTROL}) | {"general.name": "Phi3"},
         lambda: byte_level("llama-bpe", add_bos_token=False),
         lambda: byte_level("qwen2", add_bos_token=True, add_eos_token=True),
     ],
-    ids=["Llama 2", "only an end", "Gemma 3", "Phi-3", "no start", "a start and an end"],
+    ids=["Llama 2", "only an end", "Gemma 3", "no start", "a start and an end"],
 )
 def test_starts_spaces_and_added_tokens(judge, make):
     assert ours(make()) == judge(make())
+
+
+def test_phi_3s_tokens_take_the_spaces_after_them(judge):
+    """Ours also take a no-break space, as in transformers. llama.cpp knows only ASCII's spaces."""
+    header = sentence_piece(dict.fromkeys(("<|user|>", "<|endoftext|>"), CONTROL))
+    texts = [f"{token} \n the" for token in ("<|user|>", "<|endoftext|>", "</s>", "x<s>", "<unk>")]
+    phi = header | {"general.name": "Phi3"}
+    assert ours(phi, texts) == judge(phi, texts) != judge(header, texts)
 
 
 @pytest.mark.parametrize(
