@@ -56,6 +56,19 @@ def test_rounding_an_imported_head_warns_and_the_remedy_works_afterwards_too():
     assert_rounded_once(rounded.replace(head_quant="q8_0"), original, "q4_0", "q8_0")
 
 
+@pytest.mark.slow
+def test_calibrating_warns_too_and_takes_the_same_remedy(story):
+    own = cflow.load("standard", quant="f32")
+    original = Model(own.spec, own.weights, own.tokenizer, Card(TRAINED))
+    with pytest.warns(UserWarning, match="head_quant='q8_0'"):
+        plain = cflow.calibrate(original, [story], max_tokens=8).weights.source
+    spared = cflow.calibrate(original, [story], max_tokens=8, head_quant="q8_0").weights.source
+    precise = original.replace(quant="q8_0").weights.source
+    for name, tensor in own.spec.graph.tensors.items():
+        expected = precise if name == own.spec.graph.nodes[-1].table else plain
+        np.testing.assert_array_equal(spared.floats(tensor), expected.floats(tensor))
+
+
 def test_no_warning_where_nothing_is_at_risk_or_the_choice_was_made():
     imported().replace(quant="q8_0")
     imported().replace(quant="q4_0", head_quant="q4_0").replace(quant="q4_0")

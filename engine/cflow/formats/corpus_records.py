@@ -86,7 +86,8 @@ def table_documents(text: str, path: Path, is_cut: bool) -> list[str]:
     require(
         names.count("text") == 1,
         f'The first line of {path} must name exactly one column "text", but it is '
-        f"{brief(first_line)}. Give that name to the column that holds the documents.",
+        f"{brief(first_line)}. Give that name to the column that holds the documents, and remove "
+        "any lines above the names.",
     )
     column = names.index("text")
     rows = _rows(text, delimiter, path, is_cut)

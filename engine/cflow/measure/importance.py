@@ -15,17 +15,23 @@ from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
 from cflow.tasks.plan import Ref
 from cflow.weights.calibration import Calibrated
-from cflow.weights.model import Model
+from cflow.weights.model import Model, check_head_quant, warn_of_rounded_head
 from cflow.weights.sources import Progress
 
 _CONTEXT = 512
 
 
 def calibrate(
-    model: Model, text: Text, *, max_tokens: int = 4096, progress: Progress | None = None
+    model: Model,
+    text: Text,
+    *,
+    head_quant: str | None = None,
+    max_tokens: int = 4096,
+    progress: Progress | None = None,
 ) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
     check_callback("progress", progress)
+    check_head_quant(head_quant)
     scored = scored_windows(model, text, _CONTEXT, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")
@@ -48,7 +54,10 @@ def calibrate(
                 if progress:
                     progress(done, total)
     importance = {name: (summed / done).astype(np.float32) for name, summed in squares.items()}
-    return model.with_weights(Calibrated(model.weights.source, importance))
+    calibrated = model.with_weights(Calibrated(model.weights.source, importance))
+    if head_quant is None:
+        warn_of_rounded_head(model, calibrated)
+    return calibrated.replace(head_quant=head_quant)
 
 
 def _inputs(program: Program, graph: Graph, tokens: int) -> Iterator[tuple[str, np.ndarray]]:

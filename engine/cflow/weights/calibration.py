@@ -5,7 +5,7 @@ one that minimises Σ importance * (weight - scale * code)², where a column's i
 mean squared activation on some text.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,16 +27,18 @@ _TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)
 class Calibrated(Source):
     source: Source
     importance: dict[str, Floats]  # by tensor, for each of its columns
+    exceptions: dict[str, str] = field(default_factory=dict)  # a matrix's name -> its own format
 
     def quant_of(self, tensor: Tensor) -> str:
-        return q4_0.QUANT.name
+        return self.exceptions.get(tensor.name, q4_0.QUANT.name)
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         values = self.source.read(tensor, expert, rows)
         if tensor.kind != "matrix":
             return values
-        if tensor.name not in self.importance:  # an embedding is looked up, not multiplied
-            return quantise(values, q4_0.QUANT.name)
+        # An embedding has no importance: it is looked up, not multiplied.
+        if tensor.name not in self.importance or self.quant_of(tensor) != q4_0.QUANT.name:
+            return quantise(values, self.quant_of(tensor))
         floats = values.floats(tensor.shape[1]) if isinstance(values, Blocks) else values
         return weighted_q4_0(floats, self.importance[tensor.name])
 

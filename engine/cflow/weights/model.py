@@ -12,6 +12,7 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import FeedForward, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
+from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout
 from cflow.weights.sources import Quantised, Source, Weights
 from cflow.weights.tiles import Tile
@@ -98,44 +99,28 @@ class Model:
         weights = self._rounded(None if quant == self.quant else quant, head_quant)
         model = Model(spec, weights, self.tokenizer, self.card, self.trained_graph)
         model.source = self.source
-        if weights is not self.weights and self.card.origin != RANDOM:
-            self._warn_of_damage(model, quant, head_quant)
+        if head_quant is None:
+            warn_of_rounded_head(self, model)
         return model
 
     def _rounded(self, quant: str | None, head_quant: str | None) -> Weights:
-        source, head = self.weights.source, self._head
-        exceptions = {}
-        if head_quant is not None:
-            choices = [name for name, format_ in QUANTS.items() if not format_.companion]
-            check_choice("head_quant", head_quant, choices)
-            exceptions[head.name] = head_quant
+        source, head = self.weights.source, _head_of(self)
+        check_head_quant(head_quant)
+        exceptions = {head.name: head_quant} if head_quant else {}
         if quant is not None:
             check_choice("quant", quant, QUANTS)
+            nodes = self.spec.graph.nodes
+            untrained = any(isinstance(n, FeedForward) and not n.ternary for n in nodes)
+            if QUANTS[quant].companion and untrained and self.card.origin != RANDOM:
+                warnings.warn(
+                    f"{self.spec.name} was not trained {quant}, so this will ruin it.", stacklevel=3
+                )
             return Weights(Quantised(source, quant, exceptions))
         if head_quant in (None, source.quant_of(head)):
             return self.weights
-        if isinstance(source, Quantised):  # the head is still there as it was before the rounding
+        if isinstance(source, Quantised | Calibrated):  # it still has the head from before rounding
             return Weights(dataclasses.replace(source, exceptions=exceptions))
         return Weights(Quantised(source, None, exceptions))
-
-    def _warn_of_damage(self, rounded: Model, quant: str | None, head_quant: str | None) -> None:
-        name, nodes = self.spec.name, self.spec.graph.nodes
-        untrained = any(isinstance(node, FeedForward) and not node.ternary for node in nodes)
-        if quant in QUANTS and quant != self.quant and QUANTS[quant].companion and untrained:
-            warnings.warn(f"{name} was not trained {quant}, so this will ruin it.", stacklevel=3)
-        before, after = (model.weights.source.quant_of(self._head) for model in (self, rounded))
-        imported = not self.card.training
-        if imported and head_quant is None and QUANTS[after].bits <= 4 < QUANTS[before].bits:
-            warnings.warn(
-                f"quant={quant!r} also rounds the output head of {name} to {QUANTS[after].bits} "
-                "bits, which ruins some models. Add head_quant='q8_0' to keep the head precise, "
-                f"or head_quant={after!r} if you want it rounded.",
-                stacklevel=3,
-            )
-
-    @property
-    def _head(self) -> Tensor:
-        return self.spec.graph.nodes[-1].tensors()["table"]
 
     def with_weights(self, source: Source) -> Model:
         return Model(self.spec, source, self.tokenizer, self.card, self.trained_graph)
@@ -156,3 +141,27 @@ def check_model(model: object) -> None:
         isinstance(model, Model),
         f"Expected a Model, not {type(model).__name__}. Use cflow.load or cflow.random_model.",
     )
+
+
+def check_head_quant(head_quant: str | None) -> None:
+    if head_quant is not None:
+        choices = [name for name, quant in QUANTS.items() if not quant.companion]
+        check_choice("head_quant", head_quant, choices)
+
+
+def warn_of_rounded_head(original: Model, rounded: Model) -> None:
+    """Only imported models are at risk. Those that were trained here have a record of training."""
+    head = _head_of(original)
+    before, after = (QUANTS[model.weights.source.quant_of(head)] for model in (original, rounded))
+    is_imported = original.card.origin != RANDOM and not original.card.training
+    if is_imported and after.bits <= 4 < before.bits:
+        warnings.warn(
+            f"This also rounds the output head of {original.spec.name} to {after.bits} bits, which "
+            "ruins some models. Add head_quant='q8_0' to keep the head precise, or "
+            f"head_quant={after.name!r} if you want it rounded.",
+            stacklevel=3,
+        )
+
+
+def _head_of(model: Model) -> Tensor:
+    return model.spec.graph.nodes[-1].tensors()["table"]
