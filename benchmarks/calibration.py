@@ -11,7 +11,11 @@ if __name__ == "__main__":
     parser.add_argument("--score-on", default="tinystories-valid")
     given = parser.parse_args()
     model = cflow.load(given.model)
-    variants = (model, model.replace(quant="q4_0"), cflow.calibrate(model, given.calibrate_on))
+    variants = (
+        model,
+        model.replace(quant="q4_0", head_quant="q4_0"),
+        cflow.calibrate(model, given.calibrate_on, head_quant="q4_0"),
+    )
     exact, plain, better = (
         cflow.perplexity(v, given.score_on, max_tokens=8192).perplexity for v in variants
     )

@@ -37,7 +37,8 @@ def timeline() -> None:
 
 
 def the_rest() -> None:
-    with cflow.Engine(cflow.load("HuggingFaceTB/SmolLM2-135M-Instruct", quant="q4_0")) as engine:
+    model = cflow.load("HuggingFaceTB/SmolLM2-135M-Instruct", quant="q4_0", head_quant="q4_0")
+    with cflow.Engine(model) as engine:
         timed = EngineRunner(engine, Workload(32))
         result = compare_runs(timed, lambda: generate_speed(engine, 1, 32), 5)
     print(f"generate() runs at {result.ratio} the speed that bench reports")

@@ -35,7 +35,7 @@ if __name__ == "__main__":
         model = (
             cflow.random_model(GEOMETRIES[name])
             if name in GEOMETRIES
-            else cflow.load(name, quant=quant)
+            else cflow.load(name, quant=quant, head_quant=quant)
         )
         print(cflow.bench(model, against="llama.cpp", rounds=7, **{"threads": 2} | options))  # type: ignore[arg-type]
         print(experts_used(model) if model.spec.experts else "", end="\n\n", flush=True)

@@ -50,7 +50,7 @@ if __name__ == "__main__":
         with scratch_folder() as folder:
             path = folder / "model.cflow"
             started = time.perf_counter()
-            cflow.save(model_named(given.model, given.size, "q4_0"), path)
+            cflow.save(model_named(given.model, given.size, "q4_0", head_quant="q4_0"), path)
             seconds = time.perf_counter() - started
             print(
                 f"Wrote {path.stat().st_size / 1e6:,.0f} MB in {seconds:.0f} s, with "

@@ -19,8 +19,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def first_token_seconds(model: str, cache: str) -> float:
     """From starting Python, so with imports, loading and quantising."""
     program = (
-        f"import cflow; next(cflow.Engine(cflow.load({model!r}, quant='q4_0')).generate('Once "
-        "upon a time')); print(flush=True)"
+        f"import cflow; model = cflow.load({model!r}, quant='q4_0', head_quant='q4_0'); "
+        "next(cflow.Engine(model).generate('Once upon a time')); print(flush=True)"
     )
     started = time.perf_counter()
     with subprocess.Popen(
@@ -58,7 +58,7 @@ def main() -> None:
             f"{max(interrupt_seconds(engine) for _ in range(5)):.3f} s at worst"
         )
 
-    model = cflow.load(SMOLLM2, quant="q4_0")
+    model = cflow.load(SMOLLM2, quant="q4_0", head_quant="q4_0")
     cores = cflow.machine().cores
     with cflow.Engine(model) as usual, cflow.Engine(model, threads=4 * cores) as crowded:
         alone = EngineRunner(usual, Workload())
