@@ -29,7 +29,7 @@ def one_turn(base: cflow.Model, machine: Any) -> dict[str, tuple[float, float]]:
     """(predicted, measured) tokens a second, by setting."""
     results = {}
     for wiring, options in product(WIRINGS, ENGINES):
-        model = base.replace(quant=None, **wiring)
+        model = base.replace(quant=None, head_quant=None, **wiring)
         with cflow.Engine(model, context=16, **options) as engine:
             runner = EngineRunner(engine, Workload(8))
             speeds = list[float]()

@@ -69,7 +69,7 @@ def rebuild(
     rewired = []
     for dense, expert in product(GRID, GRID):
         delays = {"dense_delay": dense, "expert_delay": expert}
-        model = shipped["standard"].replace(quant=None, **delays)
+        model = shipped["standard"].replace(quant=None, head_quant=None, **delays)
         proper = rows[nearest_shipped(model.spec)[0]]["shipped"]["perplexity"]
         rewired.append(delays | {"rewired": score(model)["perplexity"], "trained": proper})
     study = {
