@@ -11,6 +11,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType
 
 from cflow.errors import CflowError, require
 from cflow.formats.families.gguf_form import Fields, GgufForm
@@ -25,8 +26,6 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS, Floats
 from cflow.weights.model import Model
 from cflow.weights.sources import Source
-
-_Type = gguf.GGMLQuantizationType
 
 
 def export_gguf(model: Model, path: Path) -> None:
@@ -104,7 +103,7 @@ def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
 
 def _maths(node: Node) -> Fields:
     """Those of a node's fields that decide its result, with their defaults spelt out."""
-    fields = asdict(node) | {"ternary": None, "max_context": None}
+    fields: Fields = asdict(node) | {"ternary": None, "max_context": None}
     if "head_dim" in fields:
         fields["score_scale"] = fields["score_scale"] or fields["head_dim"] ** -0.5
         fields["rope_scaling"] = fields["rope_scaling"] or (1.0,) * (fields["rope_dims"] // 2)
@@ -150,9 +149,9 @@ def _rope_tensors(spec: ModelSpec, form: GgufForm) -> dict[str, Floats]:
     return {form.rope_tensors[0]: np.array(spec.rope_scaling, np.float32)}
 
 
-def _type_of(source: Source, tensors: list[Tensor]) -> gguf.GGMLQuantizationType:
+def _type_of(source: Source, tensors: list[Tensor]) -> GGMLQuantizationType:
     if tensors[0].kind != "matrix":
-        return _Type.F32
+        return GGMLQuantizationType.F32
     quant = QUANTS[source.quant_of(tensors[0])]
     require(
         all(source.quant_of(tensor) == quant.name for tensor in tensors),
@@ -161,17 +160,15 @@ def _type_of(source: Source, tensors: list[Tensor]) -> gguf.GGMLQuantizationType
     )
     name = quant.gguf_type or quant.gguf_stand_in or ""
     require(name, f"GGUF has no type for {quant.name} weights. Choose another quant.")
-    columns = gguf.GGML_QUANT_SIZES[_Type[name]][0]
+    columns = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[name]][0]
     require(
         tensors[0].shape[1] % columns == 0,
         f"llama.cpp's {name} needs widths that are multiples of {columns}.",
     )
-    return _Type[name]
+    return GGMLQuantizationType[name]
 
 
-def _stored(
-    source: Source, parts: list[tuple[Tensor, Place]], kind: gguf.GGMLQuantizationType
-) -> Bytes:
+def _stored(source: Source, parts: list[tuple[Tensor, Place]], kind: GGMLQuantizationType) -> Bytes:
     """[expert, row, byte]. Here each number of a vector is a row."""
     arrays = [_bytes_of(source, tensor, kind) for tensor, _ in parts]
     stored = np.concatenate(arrays, axis=1)
@@ -181,8 +178,8 @@ def _stored(
     return stored
 
 
-def _bytes_of(source: Source, tensor: Tensor, kind: gguf.GGMLQuantizationType) -> Bytes:
-    if kind != _Type.F32 and QUANTS[source.quant_of(tensor)].gguf_type:
+def _bytes_of(source: Source, tensor: Tensor, kind: GGMLQuantizationType) -> Bytes:
+    if kind != GGMLQuantizationType.F32 and QUANTS[source.quant_of(tensor)].gguf_type:
         return np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
     values = source.floats(tensor).reshape(tensor.experts or 1, tensor.shape[0], -1)
     return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)

@@ -30,6 +30,7 @@ _ONLY = {
 _HARMLESS = {
     "context_length",
     "vocab_size",
+    "tensor_data_layout",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
     "attention.layer_norm_epsilon",
