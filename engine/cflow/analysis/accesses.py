@@ -55,7 +55,8 @@ def _bands(
     while row < bottom:
         end, twin_rows, next_row = matvec.band_at(op, row, top, bottom)
         shape = (end - row, twin_rows)
-        alike = alike[-2:] if shape == previous and end - row == op.tile_rows else []
+        regular = shape == previous and end - row == op.tile_rows and not op.skipped_rows
+        alike = alike[-2:] if regular else []
         if len(alike) == 2:
             alike.append(2 * alike[1] - alike[0])
         else:
@@ -73,16 +74,17 @@ def _band(
     height, at_once = (2 * PANEL, 1) if tiled else (1, 4)  # rows and blocks in one turn of the loop
     if twin_rows:  # the pair's second panel comes from the twin
         height = PANEL
-    bands = [0, twin_rows] if twin_rows else [0]
+    starts = [rows.start, rows.start + twin_rows] if twin_rows else [rows.start]
+    bands = [matvec.out_row(op, start) - rows.start for start in starts]  # from `rows` to `out`
     lefts = np.arange(0, op.blocks, op.tile_blocks)[:, None]  # [tile, 1]
     tops = np.arange(rows.start, rows.stop, height)[None, :]  # [1, group of rows]
     widths = np.minimum(op.tile_blocks, op.blocks - lefts)
     tiles = np.array([[matvec.tile_offset(op, rows.start, int(left))] for left in lefts[:, 0]])
-    first = int(weights) + tiles + (tops - rows.start) * widths * op.block_bytes
-    step = op.block_bytes * (PANEL if tiled else at_once)
+    first = int(weights) + tiles + (tops - rows.start) * widths * op.panel_block_bytes // PANEL
+    step = op.panel_block_bytes * (PANEL if tiled else at_once) // PANEL
     woven = [(first, step, WEIGHTS)]
     if twin_rows:
-        woven.append((first + twin_rows * op.blocks * op.block_bytes, step, WEIGHTS))
+        woven.append((first + twin_rows // PANEL * op.blocks * op.panel_block_bytes, step, WEIGHTS))
     elif tiled:
         woven.append((first + (tops + PANEL < rows.stop) * widths * step, step, WEIGHTS))
     for address, size, *_ in activation_runs(x, op.blocks, 0, 1, op.x_quantised, ACTIVATIONS):

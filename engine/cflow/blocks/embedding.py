@@ -31,14 +31,14 @@ def _look_up(out: Emitter, role: str) -> Buffer:
         panel_rows=1 if isinstance(tile, str) else PANEL,
         out=y.ref,
         out_stride=y.stride,
-        **geometry(out.entries[role], tile),
+        **geometry(out.entries[role].sections[0], tile),
     )
     out.emit("embed", embed_kernel(out.entries[role].quant), operands, [], [y])
     return y
 
 
 def _accesses(op: Embed, shard: Shard) -> Iterator[Run]:
-    size = op.panel_rows * op.block_bytes
+    size = op.panel_rows * op.panel_block_bytes // PANEL
     row = shard.moment.position if op.by_position else shard.moment.token
     for block in range(op.blocks):
         yield run(embedding_block(op, row, block), size, WEIGHTS)

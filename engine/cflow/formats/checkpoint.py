@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import require
-from cflow.formats.description import check_version, describe, interpret
+from cflow.formats.description import VERSION, check_version, describe, interpret, version_needed
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
 from cflow.host.limits import require_memory
@@ -19,7 +19,6 @@ from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
 from cflow.weights.model import Model
 from cflow.weights.sources import Source, quant_for
 
-VERSION = 1
 _KEY = "cflow"
 _STATE = "optimiser/"
 
@@ -43,7 +42,8 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
         parts = [source.blocks(tensor, expert) for expert in tensor.copies]
         arrays[name] = np.stack([p.to_bytes() for p in parts]).reshape(*tensor.full_shape[:-1], -1)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    header = {"version": VERSION, "quants": quants} | describe(model)
+    version = version_needed(model.spec, quants.values())
+    header = {"version": version, "quants": quants} | describe(model)
     header["checksums"] = {name: zlib.crc32(array) for name, array in arrays.items()}
     header["header_checksum"] = zlib.crc32(_compact(header).encode())
     with replacing(path) as partial:
@@ -116,7 +116,7 @@ class _CheckpointSource(Source):
                 tensor.kind == "matrix" and quant_for(tensor, quant) == quant,
                 f"{tensor.name!r} cannot be {quant}.",
             )
-            shape[-1] = QUANTS[quant].row_bytes(-(-shape[-1] // BLOCK))
+            shape[-1] = Blocks.zeros(quant, 1, -(-shape[-1] // BLOCK)).to_bytes().size
             dtype = "U8"
         stored = self.file.tensors[tensor.name]
         require(

@@ -14,20 +14,19 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from cflow.errors import CflowError, check_choice, check_int, require
-from cflow.formats.description import check_version, describe, interpret
+from cflow.formats.description import VERSION, check_version, describe, interpret, version_needed
 from cflow.host.files import cache_folder, malformed, read_bytes, replacing
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES
 from cflow.host.open_file import SMALL_FILE_BYTES, OpenFile, Span
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
 from cflow.quants.formats import QUANTS
-from cflow.weights.fusion import fused_tensors
-from cflow.weights.layout import Bank, Entry, Layout, stage_major
+from cflow.weights.fusion import Fused, fused_tensors
+from cflow.weights.layout import Bank, Entry, Layout, can_mix, stage_major
 from cflow.weights.model import Model
-from cflow.weights.sources import Backing, Packed, Progress, pack_entry, quant_for
-from cflow.weights.tiles import Tile, check_tile
+from cflow.weights.sources import Backing, Packed, Progress, pack_entry, quant_for, warn_of_rounding
+from cflow.weights.tiles import ROW_MAJOR, Tile, check_tile
 
-VERSION = 1
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
 GROUP_LAYERS = 4  # in a vertical group of a .vflow
 VERIFY_ON_LOAD_BYTES = SMALL_FILE_BYTES
@@ -84,6 +83,7 @@ def _write(
         f"The model takes {layout.size_bytes / 1e9:,.2f} GB, and the disk that holds {folder} has "
         f"only {free / 1e9:,.2f} GB free. Free some space or choose another place.",
     )
+    warn_of_rounding(source, layout)
     file.write(bytes(PAGE_BYTES))
     checksums: list[int] = []
     position = 0
@@ -101,7 +101,9 @@ def _write(
     entries, banks = layout.entries.items(), layout.banks.items()
     header = describe(model) | {
         "tile": tile,
-        "tensors": {name: {"quant": e.quant, "offset": e.offset} for name, e in entries},
+        "tensors": {
+            name: {"quant": e.part_quants or e.quant, "offset": e.offset} for name, e in entries
+        },
         "banks": {
             n: {"record_bytes": b.record_bytes, "offsets": list(b.offsets)} for n, b in banks
         },
@@ -110,7 +112,9 @@ def _write(
     text = json.dumps(header, separators=(",", ":")).encode()
     file.write(text)
     file.seek(0)
-    file.write(_PREAMBLE.pack(MAGIC[kind], VERSION, zlib.crc32(text), layout.size_bytes, len(text)))
+    mixed = any(entry.part_quants for entry in layout.entries.values())
+    version = max(version_needed(model.spec, layout.quants), 2 if mixed else 1)
+    file.write(_PREAMBLE.pack(MAGIC[kind], version, zlib.crc32(text), layout.size_bytes, len(text)))
     file.flush()
 
 
@@ -180,6 +184,7 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
         )
         return start
 
+    tile = check_tile(header["tile"])
     entries = {}
     banks = {}
     for node in graph.nodes:
@@ -193,13 +198,28 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
             banks[node.weights] = Bank(offsets, record)
         for fused in fused_tensors(node).values():
             stored = header["tensors"][fused.name]
-            allowed = list(QUANTS) if fused.parts[0].kind == "matrix" else ["f32"]
-            allowed = [quant for quant in allowed if quant_for(fused.parts[0], quant) == quant]
-            check_choice(f"The quant of {fused.name!r}", stored["quant"], allowed)
-            entries[fused.name] = entry = Entry(fused, stored["quant"], stored["offset"])
+            entries[fused.name] = entry = _entry(fused, stored["quant"], stored["offset"], tile)
             limit = record if fused.experts else data_bytes
             inside(fused.name, entry.offset, entry.size_bytes, limit, LINE_BYTES)
-    return Layout(check_tile(header["tile"]), entries, banks, data_bytes)
+    return Layout(tile, entries, banks, data_bytes)
+
+
+def _entry(fused: Fused, stored: Any, offset: Any, tile: Tile) -> Entry:
+    """`stored` is a format, or a list of one for each part."""
+    allowed = list(QUANTS) if fused.parts[0].kind == "matrix" else ["f32"]
+    allowed = [quant for quant in allowed if quant_for(fused.parts[0], quant) == quant]
+    if tile == ROW_MAJOR:
+        allowed = [quant for quant in allowed if not QUANTS[quant].row_major_stand_in]
+    mixed = isinstance(stored, list)
+    for quant in stored if mixed else [stored]:
+        check_choice(f"The quant of {fused.name!r}", quant, allowed)
+    if not mixed:
+        return Entry(fused, stored, offset)
+    require(
+        len(stored) == len(fused.parts) and tile != ROW_MAJOR and can_mix(fused, stored),
+        f"{fused.name!r} cannot be stored as {stored}. The file is corrupt.",
+    )
+    return Entry(fused, stored[0], offset, tuple(stored))
 
 
 def _data_spans(checksums: list[int], data_bytes: int) -> list[Span]:

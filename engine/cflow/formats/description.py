@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
-from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
+from cflow.model.spec import ModelSpec, describe_spec, needs_version_2, spec_from_json
+from cflow.quants.formats import QUANTS
 from cflow.weights.model import RANDOM, REWIRED, TRAINED, Card, Model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+VERSION = 2  # the newest of .cflow, .vflow and checkpoints
+
+
+def version_needed(spec: ModelSpec, quants: Iterable[str]) -> int:
+    """A file gets the lowest version that can hold it, so that older releases open what they can."""
+    return max([2 if needs_version_2(spec) else 1, *(QUANTS[name].file_version for name in quants)])
 
 
 def describe(model: Model) -> dict[str, Any]:

@@ -4,8 +4,9 @@ is stored like any other matrix."""
 import functools
 from typing import NamedTuple
 
+from cflow.kernels.arithmetic import Arithmetic
 from cflow.kernels.matvec import tile_offset
-from cflow.kernels.panels import Kernel, named, variant_of
+from cflow.kernels.panels import Kernel, named, panel_sizes, variant_of
 from cflow.kernels.step import F32, shard_tokens, token_at
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd.system import floats, read, scratch, words
@@ -13,8 +14,11 @@ from cflow.simd.vector import (
     F32x16,
     I8x32,
     I16x1,
+    Vec,
     first_lane,
+    halves,
     helper,
+    join,
     load,
     splat,
     store,
@@ -29,7 +33,7 @@ class Embed(NamedTuple):
     by_position: int  # only a table of floats can be one of learned positions
     matrix_rows: int
     blocks: int
-    block_bytes: int
+    panel_block_bytes: int
     tile_rows: int
     tile_blocks: int
     panel_rows: int  # 8 in tiles, 1 in row-major
@@ -39,10 +43,11 @@ class Embed(NamedTuple):
 
 @helper
 def embedding_block(task: Embed, token: int, block: int) -> int:
-    """Where the panel that holds `token`'s row keeps one quant block."""
+    """Where the panel that holds `token`'s row keeps one quant block. With super-blocks, that is
+    exact for the first of each, and points at its factors."""
     within = block % task.tile_blocks
     panel = tile_offset(task, token - token % task.panel_rows, block - within)
-    return task.table + panel + within * task.panel_rows * task.block_bytes
+    return task.table + panel + within * task.panel_rows * task.panel_block_bytes // PANEL
 
 
 def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
@@ -61,16 +66,32 @@ def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
 
 @helper
 def _copy_to_lane_0(
-    task: Embed, token: int, block: int, panel: int, scale_bytes: int, code_bytes: int
+    task: Embed, token: int, at: int, panel: int, scale_bytes: int, code_bytes: int
 ) -> None:
-    """Make one quant block of `token`'s row the first row of `panel`, whatever the table's
+    """Make `token`'s row of the quant block at `at` the first row of `panel`, whatever the table's
     layout."""
-    at, lane = embedding_block(task, token, block), token % task.panel_rows
+    lane = token % task.panel_rows
     if scale_bytes:
         store(panel, load(I16x1, at + scale_bytes * lane))
     source, target = words(at + scale_bytes * task.panel_rows), words(panel + scale_bytes * PANEL)
     for word in range(code_bytes // 4):
         target[word * PANEL] = source[word * task.panel_rows + lane]
+
+
+@helper
+def _scaled(integers: Vec, scales: Vec) -> Vec:
+    return integers * first_lane(splat(F32x16, scales))
+
+
+@helper
+def _scaled_by_halves(integers: Vec, scales: Vec) -> Vec:
+    left, right = halves(integers)
+    return join(left * first_lane(scales[0]), right * first_lane(scales[1]))
+
+
+@helper
+def _scaled_less_minimum(integers: Vec, scales: Vec) -> Vec:
+    return integers * first_lane(scales[0]) - first_lane(scales[1])
 
 
 @functools.cache
@@ -80,23 +101,31 @@ def embed_kernel(name: str) -> Kernel:
     if quant.is_float:
         return _embed_floats
     unpack, zero_point, row_scaled = quant.unpack, quant.zero_point, bool(quant.row_scale_bytes)
-    scale_bytes, code_bytes = quant.scale_bytes, quant.code_bytes
+    scale_bytes, code_bytes, span = quant.scale_bytes, quant.code_bytes, quant.span
+    block_bytes, factor_bytes, step = panel_sizes(quant)
+    rescale = Arithmetic.of(name, "f32").rescale
+    scaled = (_scaled, _scaled_by_halves, _scaled_less_minimum)[quant.factors]
 
     def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
         task = read(Embed, address)
         first, last = shard_tokens(task.step, 0, shard, shards)
         panel, row_codes = scratch(), scratch()
-        row_scales = floats(task.table + task.matrix_rows * task.blocks * task.block_bytes)
+        row_scales = floats(task.table + task.matrix_rows * task.blocks * step // PANEL)
         for index in range(first, last):
             token, out = token_at(task.step, index).id, task.out + index * task.out_stride
             for block in range(task.blocks):
-                _copy_to_lane_0(task, token, block, panel, scale_bytes, code_bytes)
-                scales, codes = unpack(panel, panel)
+                start = embedding_block(task, token, block - block % span)
+                at = start + factor_bytes + block % span * block_bytes
+                _copy_to_lane_0(task, token, at, panel, scale_bytes, code_bytes)
+                stored, codes = unpack(panel, panel)
                 for word in range(8):
                     words(row_codes)[word] = first_lane(codes[word])
-                scale = row_scales[token] if row_scaled else first_lane(splat(F32x16, scales))
-                values = (to_floats(load(I8x32, row_codes)) - zero_point) * scale
-                store(out + F32 * BLOCK * block, values)
+                factors = start + 2 * (token % PANEL)  # so that the row's own come first
+                integers = to_floats(load(I8x32, row_codes)) - zero_point
+                values = scaled(integers, rescale(stored, factors, factors))
+                store(
+                    out + F32 * BLOCK * block, values * row_scales[token] if row_scaled else values
+                )
         return 0
 
     return named(embed, variant_of(quant))

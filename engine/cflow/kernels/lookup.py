@@ -1,12 +1,13 @@
 """Ternary weights without a multiply, for `ternary_kernel="lookup"`. Only one study uses it.
 
-Half a byte holds two weights, so their two products can have only 16 sums. `rows.store_block`
+Half a byte holds two weights, so their two products can have only 16 sums. `step.store_block`
 writes a table of those sums for each pair of columns, and the weights merely pick from it.
 """
 
 import functools
 
-from cflow.kernels.panels import Arithmetic, Kernel, tile_loop, twin_loop
+from cflow.kernels.arithmetic import Arithmetic
+from cflow.kernels.panels import Kernel, tile_loop, twin_loop
 from cflow.kernels.step import TABLE_BYTES, activation_parts
 from cflow.quants import ternary
 from cflow.quants.base import panel_words
@@ -22,19 +23,24 @@ def applies(quant: str, ternary_kernel: str) -> bool:
 
 @helper
 def _leave_packed(a: int, b: int) -> Vec:
-    return panel_words(a, b, 0), panel_words(a, b, 32)
+    return 1.0, (panel_words(a, b, 0), panel_words(a, b, 32))
 
 
 @helper
-def _add(total: Vec, weights: Vec, zero_point: int, x: int, blocks: int, block: int) -> Vec:
-    _, scales, _, tables = activation_parts(blocks)
-    dots = dot_by_lookup(weights, x + tables + TABLE_BYTES * block)
-    return fma(to_floats(dots), floats(x + scales)[block], total)
+def _look_up(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
+    return dot_by_lookup(codes, x + activation_parts(blocks)[3] + TABLE_BYTES * block)
+
+
+@helper
+def _add(
+    total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+) -> Vec:
+    return fma(to_floats(dots), floats(x + activation_parts(blocks)[1])[block], total)
 
 
 @functools.cache
 def kernels() -> tuple[Kernel, Kernel]:
     """The loop for one tile, and the loop for twins."""
     register_helpers()
-    arithmetic = Arithmetic("lookup", ternary.QUANT, _leave_packed, _add)
+    arithmetic = Arithmetic("lookup", ternary.QUANT, _leave_packed, _look_up, _add, zero_point=0)
     return tile_loop(arithmetic), twin_loop(arithmetic)

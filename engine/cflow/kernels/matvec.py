@@ -25,7 +25,7 @@ class Matvec(NamedTuple):
     unit_rows: int  # shards are whole numbers of these
     matrix_rows: int
     blocks: int  # quant blocks in a row
-    block_bytes: int
+    panel_block_bytes: int  # one quant block of each of 8 rows
     tile_rows: int
     tile_blocks: int
     tile_kernel: int
@@ -38,6 +38,10 @@ class Matvec(NamedTuple):
     picks: int  # for each token of `out`, which token of `x` it is made from
     out: int
     out_stride: int
+    # Where a fused matrix is stored in sections, this one fills `run_rows` rows of `out` and then
+    # leaves `skipped_rows` to the others, again and again.
+    run_rows: int
+    skipped_rows: int
     row_scales: int  # 0, or where the scales of whole rows start, counted from the weights
     bias: int  # or 0
     # If `function` is not NONE, hidden = function(gate) * up is stored as activations.
@@ -91,7 +95,12 @@ def tile_offset(task: Matvec, row: int, block: int) -> int:
     top = row // task.tile_rows * task.tile_rows
     height = band_end(task, row) - top
     width = min(task.tile_blocks, task.blocks - block)
-    return (top * task.blocks + height * block + (row - top) * width) * task.block_bytes
+    return (top * task.blocks + height * block + (row - top) * width) * task.panel_block_bytes // 8
+
+
+@helper
+def out_row(task: Matvec, row: int) -> int:
+    return row + row // task.run_rows * task.skipped_rows if task.skipped_rows else row
 
 
 @helper
@@ -153,7 +162,7 @@ def _tile_address(task: Matvec, slot: Slot, row: int, block: int) -> int:
 def _add_tile(task: Matvec, slot: Slot, band: Band, block: int, tile: int, next_tile: int) -> None:
     """out += tile @ x, for the band's tile that starts at quant block `block`. The first token
     brings the tile into the cache, and the others find it there."""
-    job_address, token = scratch(), slot.first
+    job_address, token, out_top = scratch(), slot.first, out_row(task, band.top)
     while token < slot.last:
         kernel, tokens_done = _inner_loop(task, band, slot.last - token)
         job = TileJob(
@@ -165,12 +174,12 @@ def _add_tile(task: Matvec, slot: Slot, band: Band, block: int, tile: int, next_
             x=task.x,
             x_stride=task.x_stride,
             picks=task.picks + 8 * token,
-            out=task.out + token * task.out_stride + F32 * band.top,
+            out=task.out + token * task.out_stride + F32 * out_top,
             out_stride=task.out_stride,
             prefetch_bytes=task.prefetch_bytes if token == slot.first else 0,
             upcoming=next_tile,
-            twin_bytes=band.twin_rows * task.blocks * task.block_bytes,
-            twin_rows=band.twin_rows,
+            twin_bytes=band.twin_rows * task.blocks * task.panel_block_bytes // 8,
+            twin_rows=out_row(task, band.top + band.twin_rows) - out_top,
         )
         write(job_address, job)
         call(kernel, (job_address,))
@@ -197,8 +206,8 @@ def _clear(task: Matvec, slot: Slot, band: Band) -> None:
 @helper
 def _clear_rows(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
     for token in range(slot.first, slot.last):
-        out = floats(task.out + token * task.out_stride)
-        for row in range(top, bottom):
+        out = floats(task.out + token * task.out_stride + F32 * out_row(task, top))
+        for row in range(bottom - top):
             out[row] = 0
 
 
@@ -212,15 +221,15 @@ def _finish(task: Matvec, slot: Slot, band: Band) -> None:
 @helper
 def _finish_rows(task: Matvec, slot: Slot, top: int, bottom: int) -> None:
     """Multiply by the rows' scales and add the bias, where the matrix has them."""
-    scales = floats(slot.record + task.weights + task.row_scales)
+    scales, start = floats(slot.record + task.weights + task.row_scales), F32 * out_row(task, top)
     for token in range(slot.first, slot.last):
-        out = floats(task.out + token * task.out_stride)
+        out = floats(task.out + token * task.out_stride + start)
         if task.row_scales:
-            for row in range(top, bottom):
-                out[row] *= scales[row]
+            for row in range(bottom - top):
+                out[row] *= scales[top + row]
         if task.bias:
-            for row in range(top, bottom):
-                out[row] += floats(task.bias)[row]
+            for row in range(bottom - top):
+                out[row] += floats(task.bias + start)[row]
 
 
 @helper

@@ -33,14 +33,21 @@ def matvec(matrix: Blocks, x: Floats, activations: str = "int8") -> Floats:
     The zero point moves out as well, so that the CPU can multiply the codes as they are stored:
 
         Σ_j (code - zero_point) * x_code  =  Σ_j code * x_code  -  zero_point * Σ_j x_code
+
+    Formats with super-blocks differ in two ways. Each half of a quant block may have its own scale,
+    so the sums here go over halves. And a minimum may be taken from every weight of a block, which
+    takes minimum * Σ x from its sum.
     """
     quant = QUANTS[matrix.quant]
     if quant.activations(activations) == "f32":
         return matrix.floats(len(x)) @ x
     x_scales, x_codes = quantise_activations(x, quant.activation_bits)
-    codes = quant.decode(matrix.codes)  # [row, quant block, 32]
-    dots = (codes * x_codes).sum(axis=2) - quant.zero_point * x_codes.sum(axis=1)
-    y: Floats = (matrix.scales * x_scales * dots).sum(axis=1).astype(np.float32)
+    x_codes = x_codes.reshape(-1, 2, 16)  # [quant block, half, 16]
+    codes = quant.decode(matrix.codes).reshape(-1, *x_codes.shape)  # and a row first
+    dots = (codes * x_codes).sum(axis=3) - quant.zero_point * x_codes.sum(axis=2)
+    scales, minimums = matrix.terms()
+    sums = (scales * dots).sum(axis=2) - minimums * x_codes.sum(axis=(1, 2))
+    y: Floats = (x_scales * sums).sum(axis=1).astype(np.float32)
     return y
 
 

@@ -12,6 +12,7 @@ from cflow.simd.vector import (
     I8x16,
     Vec,
     fma,
+    halves,
     helper,
     lane_max,
     lane_numbers,
@@ -23,9 +24,10 @@ from cflow.simd.vector import (
 
 F32 = 4  # bytes
 # How a vector of activations is stored. Ternary weights take codes within ±63, so that the sum of
-# two fits a byte of a lookup table.
-FLOATS, INT8, INT7, INT7_TABLES = range(4)
-TABLE_BYTES = 256  # for each block, after the rest of the vector
+# two fits a byte of a lookup table. Weights with a scale for each half of a block need the sum of a
+# half as well.
+FLOATS, INT8, INT7, INT7_TABLES, INT8_HALF_SUMS = range(5)
+TABLE_BYTES, HALF_SUM_BYTES = 256, 4  # for each block, after the rest of the vector
 
 
 class Step(NamedTuple):
@@ -77,17 +79,19 @@ def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int
     if not quantise:
         store(vector + 128 * block, values)
         return
-    codes_at, scales_at, sums_at, tables_at = activation_parts(blocks)
+    codes_at, scales_at, sums_at, extras_at = activation_parts(blocks)
     # Magnitudes order as their bits do, and compared that way a NaN wins instead of vanishing.
     words(vector + scales_at)[block] = lane_max(reinterpret(values) & 0x7FFFFFFF)
     largest = floats(vector + scales_at)[block]
-    limit = 127 if quantise == INT8 else 63
+    limit = 63 if quantise == INT7 or quantise == INT7_TABLES else 127  # noqa: SIM109
     codes = reinterpret(fma(values, limit / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
     store(vector + codes_at + 32 * block, to_bytes(codes))
     floats(vector + scales_at)[block] = largest / limit
     words(vector + sums_at)[block] = -8 * lane_sum(codes)
     if quantise == INT7_TABLES:
-        _store_tables(vector + codes_at + 32 * block, vector + tables_at + TABLE_BYTES * block)
+        _store_tables(vector + codes_at + 32 * block, vector + extras_at + TABLE_BYTES * block)
+    elif quantise == INT8_HALF_SUMS:
+        words(vector + extras_at)[block] = -8 * lane_sum(halves(codes)[0])
 
 
 @helper

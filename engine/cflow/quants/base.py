@@ -5,6 +5,8 @@ code for each weight, and one scale:
 
     weight = scale * (code - zero_point)
 
+In some formats eight quant blocks also share a factor or two: see `super_blocks.py`.
+
 To add a format, copy `q4_0.py`, and add a line to the table in `formats.py`.
 """
 
@@ -21,21 +23,27 @@ from cflow.simd.jit import jitted
 
 Floats = NDArray[np.float32]
 Quad = tuple[int, int, int, int]  # the addresses of four quant blocks of one row
+Halves = NDArray[np.float16]
+Pairs = NDArray[np.int16]  # two small integers in each, which stand for a quant block's scale
+Fields = tuple[NDArray[Any], ...]  # the scales, the codes and, if there are any, the factors
 BLOCK = 32
+SUPER_BLOCK = 8  # quant blocks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quant:
     name: str
-    bits: int  # of one code. Codes of more than 4 bits are read as signed bytes
+    bits: int  # of one code. Codes of 8 bits are signed
     code_bytes: int  # of one quant block: a multiple of 4
     scale_bytes: int = 2  # an fp16 before each quant block's codes, or 0
     row_scale_bytes: int = 0  # 4 if instead a whole row has one scale, a float32
+    factors: int = 0  # fp16 numbers before each super-block: 2 with a minimum, 1 without
     zero_point: int = 0
     activation_bits: int = 8  # what its input is rounded to: 8 or 7 bits, or 32 for not at all
 
     # Floats [row, column] -> scales [row, quant block], and bytes [row, quant block, code_bytes].
-    encode: Callable[[Floats], tuple[Floats, Bytes]]
+    # A format with super-blocks adds its factors, [row, super-block, factor].
+    encode: Callable[[Floats], Fields]
     # Those bytes -> the codes, [row, quant block, 32].
     decode: Callable[[Bytes], NDArray[Any]]
     # `decode` in vector code, for the quant blocks at a and b of two panels (see weights/tiles.py).
@@ -47,8 +55,14 @@ class Quant:
     # activations. For "int8" it returns two vectors: columns 0 to 15 of the four quant blocks,
     # then columns 16 to 31. For "f32" it returns a vector of 32 codes for each quant block.
     row_major: dict[str, Callable[[Quad], v.Vec]] = field(default_factory=dict)
-    gguf_type: str | None = None  # the GGUF type that has the same bytes
-    gguf_stand_in: str | None = None  # or else one that can hold the same values
+    row_major_stand_in: str | None = None  # or else the format that row-major stores instead
+    narrow_stand_in: str | None = None  # for a matrix whose rows are not whole super-blocks
+    gguf_type: str | None = None  # the GGUF type that has the same values
+    gguf_stand_in: str | None = None  # or else one that can hold them
+    # If GGUF orders its bytes differently: its [row, byte] -> what `encode` returns, and back.
+    from_gguf: Callable[[Bytes], Fields] | None = None
+    to_gguf: Callable[..., Bytes] | None = None
+    file_version: int = 1  # the first version of our own files that may hold it
     # Only for a format that can hold any other's int8 `code - zero_point`, and so loses nothing.
     from_integers: Callable[[NDArray[np.int8]], Bytes] | None = None
     # Only for a format that is too coarse for all but feed-forward matrices that were trained for
@@ -60,12 +74,31 @@ class Quant:
         return self.code_bytes + self.scale_bytes
 
     @property
+    def span(self) -> int:
+        """How many quant blocks of a row are stored together. A tile is at least this wide."""
+        return SUPER_BLOCK if self.factors else 1
+
+    @property
+    def panel_block_bytes(self) -> int:
+        """One quant block of each of a panel's 8 rows, with their share of the factors."""
+        return 8 * self.block_bytes + 8 * 2 * self.factors // SUPER_BLOCK
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.panel_block_bytes / (8 * BLOCK)
+
+    @property
+    def has_half_scales(self) -> bool:
+        """Whether the two halves of a quant block have a scale each."""
+        return self.factors == 1
+
+    @property
     def is_float(self) -> bool:
         """Whether the codes are the weights themselves, as float32."""
         return self.bits == 32
 
     def row_bytes(self, blocks: int) -> int:
-        return blocks * self.block_bytes + self.row_scale_bytes
+        return blocks * self.panel_block_bytes // 8 + self.row_scale_bytes
 
     def activations(self, wanted: str) -> str:
         """What it multiplies, "int8" or "f32", in an engine that asks for `wanted`."""

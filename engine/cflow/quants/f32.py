@@ -19,7 +19,7 @@ def decode(codes: Bytes) -> Floats:
 @v.helper
 def unpack(a: int, b: int) -> v.Vec:
     """There is nothing to unpack, so the kernels get the addresses and load floats from them."""
-    return a, b
+    return 1.0, (a, b)
 
 
 @v.helper

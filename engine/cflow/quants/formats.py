@@ -1,14 +1,16 @@
 """The table of weight formats, and `Blocks`: a matrix in any of them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cflow.errors import check_choice
 from cflow.host.memory import Bytes
-from cflow.quants import f32, q4_0, q8_0, ternary
-from cflow.quants.base import BLOCK, Floats
+from cflow.quants import f32, q4_0, q4_k, q5_0, q5_k, q6_k, q8_0, ternary
+from cflow.quants.base import BLOCK, Fields, Floats, Halves
+from cflow.quants.super_blocks import half_scales_and_minimums
 
 __all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "quant_with_bits", "quantise"]
 
@@ -19,6 +21,10 @@ QUANTS = {
         q8_0.QUANT,
         q4_0.QUANT,
         ternary.QUANT,
+        q5_0.QUANT,
+        q4_k.QUANT,
+        q5_k.QUANT,
+        q6_k.QUANT,
     )
 }
 
@@ -34,19 +40,26 @@ class Blocks:
     """A quantised matrix, row by row. Columns are padded with zeros to a whole quant block."""
 
     quant: str
-    scales: NDArray[np.float16]  # [row, quant block]; a scale for a whole row is repeated
+    scales: NDArray[Any]  # [row, quant block], fp16 or pairs; a whole row's scale is repeated
     codes: Bytes  # [row, quant block, code_bytes]
+    factors: Halves | None = None  # [row, super-block, factor], if the format has super-blocks
 
     @classmethod
     def zeros(cls, quant: str, rows: int, blocks: int) -> "Blocks":
-        codes = np.zeros((rows, blocks, QUANTS[quant].code_bytes), np.uint8)
-        return cls(quant, np.zeros((rows, blocks), np.float16), codes)
+        stored = QUANTS[quant]
+        codes = np.zeros((rows, blocks, stored.code_bytes), np.uint8)
+        if not stored.factors:
+            return cls(quant, np.zeros((rows, blocks), np.float16), codes)
+        factors = np.zeros((rows, blocks // stored.span, stored.factors), np.float16)
+        return cls(quant, np.zeros((rows, blocks), np.int16), codes, factors)
 
     @classmethod
     def from_bytes(cls, quant: str, data: Bytes) -> "Blocks":
         """From [row, bytes] in which each quant block's scale is followed by its codes. If a whole
-        row has one scale, the row ends with it."""
+        row has one scale, the row ends with it. A format that GGUF has is in GGUF's order."""
         stored = QUANTS[quant]
+        if stored.from_gguf:
+            return cls(quant, *stored.from_gguf(np.ascontiguousarray(data)))
         data, row_scales = np.split(data, [data.shape[1] - stored.row_scale_bytes], axis=1)
         blocks = data.reshape(len(data), -1, stored.block_bytes)
         if stored.row_scale_bytes:
@@ -58,6 +71,9 @@ class Blocks:
 
     def to_bytes(self) -> Bytes:
         stored = QUANTS[self.quant]
+        if stored.to_gguf:
+            fields = map(np.ascontiguousarray, self.fields())
+            return stored.to_gguf(*fields).reshape(len(self.codes), -1)
         scales = np.ascontiguousarray(self.scales)[..., None].view(np.uint8)
         blocks = np.concatenate([scales[..., : stored.scale_bytes], self.codes], axis=2)
         rows = blocks.reshape(len(blocks), -1)
@@ -65,11 +81,23 @@ class Blocks:
             return np.hstack([rows, self.scales[:, :1].astype(np.float32).view(np.uint8)])
         return rows
 
+    def fields(self) -> Fields:
+        return (self.scales, self.codes) + (() if self.factors is None else (self.factors,))
+
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Blocks":
-        return Blocks(self.quant, self.scales[rows], self.codes[rows])
+        return Blocks(self.quant, *(field[rows] for field in self.fields()))
 
     def __setitem__(self, rows: slice | NDArray[np.int64], source: "Blocks") -> None:
-        self.scales[rows], self.codes[rows] = source.scales, source.codes
+        for field, values in zip(self.fields(), source.fields(), strict=True):
+            field[rows] = values
+
+    def terms(self) -> tuple[Floats, Floats]:
+        """The scale of each half of each quant block, [row, quant block, 2], and its minimum,
+        [row, quant block], in weight = scale * (code - zero_point) - minimum."""
+        if self.factors is not None:
+            return half_scales_and_minimums(self.scales, self.factors)
+        scales = self.scales.astype(np.float32)
+        return np.stack([scales, scales], axis=2), np.zeros_like(scales)
 
     def integers(self) -> NDArray[np.int8]:
         """[row, quant block, 32]: code - zero_point, which is what the scale multiplies."""
@@ -80,6 +108,9 @@ class Blocks:
         stored = QUANTS[self.quant]
         if stored.is_float:
             values = stored.decode(self.codes)
+        elif stored.factors:
+            scales, minimums = self.terms()
+            values = self.integers() * scales.repeat(BLOCK // 2, axis=2) - minimums[..., None]
         else:
             values = self.integers() * self.scales.astype(np.float32)[..., None]
         return values.reshape(len(values), -1)[:, :columns]
@@ -91,8 +122,8 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
     if isinstance(values, Blocks):
         if values.quant == quant:
             return values
-        if target.from_integers and not QUANTS[values.quant].is_float:
+        if target.from_integers and not QUANTS[values.quant].is_float and values.factors is None:
             return Blocks(quant, values.scales, target.from_integers(values.integers()))
         values = values.floats(values.codes.shape[1] * BLOCK)
-    scales, codes = target.encode(values)
-    return Blocks(quant, scales.astype(np.float16), codes)
+    scales, *rest = target.encode(values)
+    return Blocks(quant, scales if target.factors else scales.astype(np.float16), *rest)

@@ -44,19 +44,29 @@ def _round(values: Floats, factors: Floats, codes: Bytes) -> None:
             codes[np.uint64(16 * block + j)] = np.minimum(low, 15) | np.minimum(high, 15) << 4
 
 
+def packed(codes: Bytes) -> Bytes:
+    """The low four bits of 32 codes, in 16 bytes."""
+    return codes[..., :16] & 15 | codes[..., 16:] << 4
+
+
 def decode(codes: Bytes) -> Bytes:
     return np.concatenate([codes & 15, codes >> 4], axis=2)
 
 
 @v.helper
-def unpack(a: int, b: int) -> v.Vec:
+def panel_codes(a: int, b: int) -> v.Vec:
     """A panel's quant block is 16 bytes of scales, then four vectors of 32 bytes. Each of those is
     joined with its like from the other panel, so 16 lanes hold 16 rows."""
     p, q = panel_words(a, b, 16), panel_words(a, b, 48)
     r, s = panel_words(a, b, 80), panel_words(a, b, 112)
     low = (p & NIBBLES, q & NIBBLES, r & NIBBLES, s & NIBBLES)
     high = (p >> 4 & NIBBLES, q >> 4 & NIBBLES, r >> 4 & NIBBLES, s >> 4 & NIBBLES)
-    return panel_scales(a, b), low + high
+    return low + high
+
+
+@v.helper
+def unpack(a: int, b: int) -> v.Vec:
+    return panel_scales(a, b), panel_codes(a, b)
 
 
 @v.helper

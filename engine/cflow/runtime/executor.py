@@ -140,7 +140,7 @@ class Executor:
 
     def _compile(self) -> None:
         """Both layouts now, so that no later change of tile has to wait for the compiler."""
-        for quant in {e.quant for e in self.packed.layout.entries.values() if e.fused.is_matrix}:
+        for quant in self.packed.layout.quants:
             stored = QUANTS[quant]
             has_both = stored.activations(self.options.activations) in stored.row_major
             for row_major in (False, True) if has_both else (False,):

@@ -30,6 +30,7 @@ from cflow.simd.vector import (
 # VNNI multiplies unsigned bytes by signed ones, so `dot_bytes` raises each weight by this much.
 BYTE_BIAS = 128 if instruction_set().endswith("vnni") else 0
 NIBBLE_BITS = 4  # the widest codes that `dot_nibbles` takes
+_SIGNED = 8  # codes of this many bits are signed, and narrower ones are not
 Pairs = list[tuple[Any, Any]]  # (weights, activations), each as wide as one register
 
 
@@ -42,24 +43,44 @@ def splat_words(address: Any) -> Emitted:
 @operation
 def dot_nibbles(weights: Any, activations: Any) -> Emitted:
     """For weights from 0 to 15, and at most eight vectors."""
-    return I32x16, lambda b, w, x: _dot(b, w, x, signed=False)
+    return I32x16, partial(_dot, bits=4)
+
+
+@operation
+def dot_5_bits(weights: Any, activations: Any) -> Emitted:
+    return I32x16, partial(_dot, bits=5)
+
+
+@operation
+def dot_6_bits(weights: Any, activations: Any) -> Emitted:
+    return I32x16, partial(_dot, bits=6)
 
 
 @operation
 def dot_bytes(weights: Any, activations: Any) -> Emitted:
     """For signed weights. The result is that of weights + BYTE_BIAS."""
-    return I32x16, lambda b, w, x: _dot(b, w, x, signed=True)
+    return I32x16, partial(_dot, bits=_SIGNED)
 
 
 @operation
 def dot_nibbles_by_tokens(weights: Any, addresses: Any) -> Emitted:
-    """`dot_nibbles` with the 32 activations at each of several addresses."""
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, signed=False)
+    """`dot_nibbles` with the activations at each of several addresses."""
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=4)
+
+
+@operation
+def dot_5_bits_by_tokens(weights: Any, addresses: Any) -> Emitted:
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=5)
+
+
+@operation
+def dot_6_bits_by_tokens(weights: Any, addresses: Any) -> Emitted:
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=6)
 
 
 @operation
 def dot_bytes_by_tokens(weights: Any, addresses: Any) -> Emitted:
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, signed=True)
+    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=_SIGNED)
 
 
 @operation
@@ -108,7 +129,7 @@ def _look_up(b: Any, tables: Any, indices: Any) -> Any:
     return _joined(b, pieces)
 
 
-def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
+def _dot(b: Any, weights: Any, activations: Any, *, bits: int) -> Any:
     lanes, path = _PATHS[instruction_set()]
     pairs = list(
         zip(*(cgutils.unpack_tuple(b, side) for side in (weights, activations)), strict=True)
@@ -116,19 +137,24 @@ def _dot(b: Any, weights: Any, activations: Any, *, signed: bool) -> Any:
     pieces = []
     for start in range(0, 16, lanes):
         span = range(start, start + lanes)
-        pieces.append(
-            path(b, [(shuffle(b, w, span), shuffle(b, x, span)) for w, x in pairs], signed)
-        )
+        pieces.append(path(b, [(shuffle(b, w, span), shuffle(b, x, span)) for w, x in pairs], bits))
     return _joined(b, pieces)
 
 
-def _dot_by_tokens(b: Any, weights: Any, addresses: Any, *, signed: bool) -> Any:
-    tokens = cgutils.unpack_tuple(b, addresses)
+def _dot_by_tokens(b: Any, weights: Any, addresses: Any, *, bits: int) -> Any:
+    tokens, vectors = cgutils.unpack_tuple(b, addresses), cgutils.unpack_tuple(b, weights)
     if instruction_set() == "avx2":
-        dots = _avx2_by_tokens(b, cgutils.unpack_tuple(b, weights), tokens, signed)
+        dots = _avx2_by_tokens(b, vectors, tokens, bits)
     else:
-        dots = [_dot(b, weights, _splat_words(b, at), signed=signed) for at in tokens]
+        dots = [_dot(b, weights, _splat_words(b, at, len(vectors)), bits=bits) for at in tokens]
     return cgutils.pack_array(b, dots)
+
+
+def _runs(items: list[Any], bits: int) -> list[list[Any]]:
+    """Runs of as many vectors' products as can be added up in 16 bits. Each lane holds two
+    products, so that is eight vectors of nibbles: 8 * 2 * 15 * 127 is below 32,768."""
+    length = 1 << max(7 - bits, 0)
+    return [items[start : start + length] for start in range(0, len(items), length)]
 
 
 def _splat_word(b: Any, address: Any, index: int, lanes: int) -> Any:
@@ -136,8 +162,8 @@ def _splat_word(b: Any, address: Any, index: int, lanes: int) -> Any:
     return broadcast(b, b.load(pointer, align=1), lanes)
 
 
-def _splat_words(b: Any, address: Any) -> Any:
-    return cgutils.pack_array(b, [_splat_word(b, address, index, 16) for index in range(8)])
+def _splat_words(b: Any, address: Any, count: int = 8) -> Any:
+    return cgutils.pack_array(b, [_splat_word(b, address, index, 16) for index in range(count)])
 
 
 def _joined(b: Any, pieces: list[Any]) -> Any:
@@ -152,36 +178,43 @@ def _viewed(b: Any, vector: Any, element: Any) -> Any:
     return b.bitcast(vector, ir.VectorType(element, lanes))
 
 
-def _vnni(b: Any, pairs: Pairs, signed: bool) -> Any:
+def _vnni(b: Any, pairs: Pairs, bits: int) -> Any:
     zero = constant(pairs[0][0], 0)
     name = f"llvm.x86.avx512.vpdpbusd.{32 * zero.type.count}"
     chains = [zero, zero]
     for index, (w, x) in enumerate(pairs):
-        unsigned = b.xor(w, constant(w, -0x7F7F7F80)) if signed else w  # flips each sign bit
+        unsigned = b.xor(w, constant(w, -0x7F7F7F80)) if bits == _SIGNED else w  # flips sign bits
         chain = index // 4  # two short chains finish sooner than one long one
         chains[chain] = call_llvm(b, name, zero.type, chains[chain], unsigned, x)
     return b.add(*chains)
 
 
-def _avx2(b: Any, pairs: Pairs, signed: bool) -> Any:
-    total = reduce(b.add, [_avx2_product(b, w, x, signed) for w, x in pairs])
-    return total if signed else _avx2_widen(b, total)
+def _avx2(b: Any, pairs: Pairs, bits: int) -> Any:
+    products = [_avx2_product(b, w, x, bits) for w, x in pairs]
+    return reduce(b.add, [_avx2_widen(b, reduce(b.add, run)) for run in _runs(products, bits)])
 
 
-def _avx2_by_tokens(b: Any, weights: list[Any], addresses: list[Any], signed: bool) -> list[Any]:
+def _avx2_by_tokens(b: Any, weights: list[Any], addresses: list[Any], bits: int) -> list[Any]:
     """AVX2's 16 registers cannot hold an unpacked quant block. So each vector of weights meets
     all the tokens at once, and only their running sums have to be kept."""
-    sums: dict[tuple[int, int], Any] = {}  # by token and panel
-    for index in (0, 4, 1, 5, 2, 6, 3, 7):  # both nibbles of a byte, while it is in a register
-        panels = [shuffle(b, weights[index], range(start, start + 8)) for start in (0, 8)]
-        for token, address in enumerate(addresses):
-            x = _splat_word(b, address, index, 8)
-            for panel, w in enumerate(panels):
-                product = _avx2_product(b, w, x, signed)
-                total = b.add(sums[token, panel], product) if index else product
-                sums[token, panel] = _in_register(b, total)
-    words = {place: total if signed else _avx2_widen(b, total) for place, total in sums.items()}
-    return [_joined(b, [words[token, 0], words[token, 1]]) for token in range(len(addresses))]
+    # Vectors k and k + 4 are the two nibbles of a byte, so they are taken while it is in a register.
+    order = sorted(range(len(weights)), key=lambda index: index % 4)
+    totals: dict[tuple[int, int], Any] = {}  # by token and panel
+    for run in _runs(order, bits):
+        shorts: dict[tuple[int, int], Any] = {}
+        for index in run:
+            panels = [shuffle(b, weights[index], range(start, start + 8)) for start in (0, 8)]
+            for token, address in enumerate(addresses):
+                x = _splat_word(b, address, index, 8)
+                for panel, w in enumerate(panels):
+                    _add_to(b, shorts, (token, panel), _avx2_product(b, w, x, bits))
+                    if index == run[-1]:
+                        _add_to(b, totals, (token, panel), _avx2_widen(b, shorts[token, panel]))
+    return [_joined(b, [totals[token, 0], totals[token, 1]]) for token in range(len(addresses))]
+
+
+def _add_to(b: Any, sums: dict[Any, Any], place: Any, vector: Any) -> None:
+    sums[place] = _in_register(b, b.add(sums[place], vector) if place in sums else vector)
 
 
 def _in_register(b: Any, vector: Any) -> Any:
@@ -190,13 +223,12 @@ def _in_register(b: Any, vector: Any) -> Any:
     return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], False)
 
 
-def _avx2_product(b: Any, weights: Any, activations: Any, signed: bool) -> Any:
-    """Nibbles' products are left in 16 bits, which hold the sum of eight: 16 * 15 * 127."""
+def _avx2_product(b: Any, weights: Any, activations: Any, bits: int) -> Any:
+    """The sum of two products, in each 16-bit lane."""
     w, x = _viewed(b, weights, I8), _viewed(b, activations, I8)
-    if signed:  # one side has to be unsigned, so the weight's sign moves to the activation
+    if bits == _SIGNED:  # one side has to be unsigned, so the weight's sign moves to the activation
         w, x = (call_llvm(b, "llvm.x86.avx2.psign.b", w.type, side, w) for side in (w, x))
-    shorts = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), w, x)
-    return _avx2_widen(b, shorts) if signed else shorts
+    return call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), w, x)
 
 
 def _avx2_widen(b: Any, shorts: Any) -> Any:
@@ -205,7 +237,7 @@ def _avx2_widen(b: Any, shorts: Any) -> Any:
     )
 
 
-def _neon(b: Any, pairs: Pairs, signed: bool) -> Any:
+def _neon(b: Any, pairs: Pairs, bits: int) -> Any:
     total = constant(pairs[0][0], 0)
     for pair in pairs:
         w, x = (_viewed(b, side, I8) for side in pair)
@@ -213,24 +245,23 @@ def _neon(b: Any, pairs: Pairs, signed: bool) -> Any:
     return total
 
 
-def _portable(b: Any, pairs: Pairs, signed: bool) -> Any:
+def _portable(b: Any, pairs: Pairs, bits: int) -> Any:
     """Shifts and 16-bit multiplies, which every vector unit has."""
 
-    def split(vector: Any, bits: int) -> tuple[Any, Any]:
-        amount = constant(vector, bits)
+    def split(vector: Any, half_bits: int) -> tuple[Any, Any]:
+        amount = constant(vector, half_bits)
         return b.ashr(b.shl(vector, amount), amount), b.ashr(vector, amount)
 
     sums = []
     for pair in pairs:
         (w_low, w_high), (x_low, x_high) = (split(_viewed(b, side, I16), 8) for side in pair)
         sums.append(b.add(b.mul(w_low, x_low), b.mul(w_high, x_high)))
-    if not signed:
-        sums = [reduce(b.add, sums)]
+    sums = [reduce(b.add, run) for run in _runs(sums, bits)]
     return reduce(b.add, [b.add(*split(_viewed(b, total, I32), 16)) for total in sums])
 
 
 # instruction set -> (words in a register, its dot product)
-_PATHS: dict[str, tuple[int, Callable[[Any, Pairs, bool], Any]]] = {
+_PATHS: dict[str, tuple[int, Callable[[Any, Pairs, int], Any]]] = {
     "avx512_vnni": (16, _vnni),
     "avx_vnni": (8, _vnni),
     "avx2": (8, _avx2),

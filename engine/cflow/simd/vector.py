@@ -278,6 +278,13 @@ def to_floats(integers: Vector) -> Emitted:
 
 
 @operation
+def to_words(integers: Vector) -> Emitted:
+    """Narrower integers as 32-bit ones, with their signs."""
+    kind = Vector(types.int32, integers.lanes)
+    return kind, lambda b, v: b.sext(v, kind.llvm)
+
+
+@operation
 def to_bytes(integers: Vector) -> Emitted:
     """The lowest byte of each lane."""
     kind = Vector(types.int8, integers.lanes)

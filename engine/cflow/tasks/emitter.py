@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from cflow.kernels.row_major import row_major_kernel
 from cflow.kernels.step import (
     F32,
     FLOATS,
+    HALF_SUM_BYTES,
     INT7,
     INT7_TABLES,
     INT8,
+    INT8_HALF_SUMS,
     STEP_BYTES,
     TABLE_BYTES,
     TOKEN_BYTES,
@@ -29,8 +31,8 @@ from cflow.model.nodes import FeedForward, Head, Node
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd import maths
 from cflow.tasks.plan import Arena, Fetch, Plan, Ref, Task
-from cflow.weights.layout import Entry
-from cflow.weights.tiles import PANEL, Tile
+from cflow.weights.layout import Section
+from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
 if TYPE_CHECKING:
     from cflow.runtime.options import Options
@@ -68,16 +70,16 @@ class Chain:
             self.plan.give_back(buffer.ring, buffer.ref, buffer.readers + buffer.writers)
 
 
-def geometry(entry: Entry, tile: Tile) -> dict[str, int]:
+def geometry(section: Section, tile: Tile) -> dict[str, int]:
     """The operands that say where each tile of a matrix is."""
-    blocks = entry.fused.blocks
+    blocks, tile = section.fused.blocks, section.tile(tile)
     rows, columns = (_ROW_MAJOR_BAND, blocks * BLOCK) if isinstance(tile, str) else tile
     return {
-        "matrix_rows": entry.fused.rows,
+        "matrix_rows": section.fused.rows,
         "blocks": blocks,
-        "block_bytes": QUANTS[entry.quant].block_bytes,
+        "panel_block_bytes": QUANTS[section.quant].panel_block_bytes,
         "tile_rows": rows,
-        "tile_blocks": min(columns // BLOCK, blocks),
+        "tile_blocks": min(tile_blocks(columns, section.quant), blocks),
     }
 
 
@@ -134,6 +136,8 @@ class Emitter:
         size = activation_parts(blocks)[-1]
         if self.options.ternary_kernel == "lookup":
             size += TABLE_BYTES * blocks
+        elif any(QUANTS[quant].has_half_scales for quant in self.plan.layout.quants):
+            size += HALF_SUM_BYTES * blocks
         return self.buffer(("activations", width), round_up(size, LINE_BYTES), copies)
 
     def quantises(self, role: str) -> int:
@@ -143,6 +147,8 @@ class Emitter:
             return FLOATS
         if lookup.applies(quant.name, self.options.ternary_kernel):
             return INT7_TABLES
+        if any(QUANTS[section.quant].has_half_scales for section in self.entries[role].sections):
+            return INT8_HALF_SUMS
         return {8: INT8, 7: INT7}[quant.activation_bits]
 
     def workers(self, *, attention: bool = False) -> range:
@@ -213,11 +219,26 @@ class Emitter:
         owner: int | None = None,
         routed: Routed | None = None,
     ) -> int:
-        """out = matrix @ x + bias; and hidden = the node's activation of out, if it is given."""
+        """out = matrix @ x + bias; and hidden = the node's activation of out, if it is given.
+
+        Each section of the matrix is a task, and waits for the one before. The last is returned.
+        """
+        entry = self.entries[role]
+        tasks: list[int] = []
+        for section in entry.sections:
+            own_rows = range(section.fused.rows)
+            if rows:  # they are whole rounds
+                ours, whole = section.fused.round_rows, entry.fused.round_rows
+                own_rows = range(rows.start // whole * ours, rows.stop // whole * ours)
+            product = _Product(role, section, own_rows, x, out, hidden, routed)
+            tasks.append(self._multiply(product, owner, tasks))
+        return tasks[-1]
+
+    def _multiply(self, product: _Product, owner: int | None, after: list[int]) -> int:
+        role, section, rows, x, out, hidden, routed = product
         plan = self.plan
         entry = self.entries[role]
-        shape = geometry(entry, plan.layout.tile)
-        rows = rows or range(entry.fused.rows)
+        shape = geometry(section, plan.layout.tile)
         reads = [x]
         weights = self.weights(role)
         if routed:
@@ -227,11 +248,12 @@ class Emitter:
             reads.append(self.streamed[0])
             weights = self.streamed[0].ref + (entry.offset - self.streamed[1])
         copies = routed.top_k if routed else 1
-        size = copies * len(rows) * shape["blocks"] * shape["block_bytes"]
+        size = copies * len(rows) * shape["blocks"] * shape["panel_block_bytes"] // PANEL
+        bias, skipped_bytes = self.weights(f"{role}_bias"), F32 * section.first_row
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
         workers = 1 if owner is not None else len(self.workers())
         single, grouped, twin = inner_kernels(
-            entry.quant, self.options, isinstance(plan.layout.tile, str)
+            section.quant, self.options, isinstance(plan.layout.tile, str)
         )
         if plan.tokens > 1:  # with several tokens to serve, memory is not the limit
             twin = None
@@ -245,7 +267,7 @@ class Emitter:
         operands = Matvec(
             step=self.chain.step,
             outputs_only=self.outputs_only,
-            weights=weights,
+            weights=weights + section.offset,
             slots=routed.slots if routed else 0,
             first_row=rows.start,
             last_row=rows.stop,
@@ -258,10 +280,12 @@ class Emitter:
             x_stride=x.stride,
             x_quantised=int(self.quantises(role) != FLOATS),
             picks=routed.picks if routed and hidden else in_order,
-            out=out.ref,
+            out=out.ref + skipped_bytes,
             out_stride=out.stride,
-            row_scales=entry.row_scales_offset,
-            bias=self.weights(f"{role}_bias"),
+            run_rows=section.fused.round_rows,
+            skipped_rows=section.skipped_rows,
+            row_scales=section.matrix_bytes if QUANTS[section.quant].row_scale_bytes else 0,
+            bias=bias and bias + skipped_bytes,
             **shape,
             **self._activation(hidden),
         )
@@ -275,8 +299,9 @@ class Emitter:
             writes,
             shards=shards,
             owner=owner,
+            waits=after or None,
             weight_bytes=size,
-            quant=entry.quant,
+            quant=section.quant,
         )
 
     def _activation(self, hidden: Buffer | None) -> dict[str, int]:
@@ -306,10 +331,22 @@ class Routed:
     fetch: Fetch | None = None  # what has to be read into those records
 
 
+class _Product(NamedTuple):
+    """Some rows of one section of a matrix, with the arguments of `Emitter.matvec`."""
+
+    role: str
+    section: Section
+    rows: range
+    x: Buffer
+    out: Buffer
+    hidden: Buffer | None
+    routed: Routed | None
+
+
 def _lead(prefetch_bytes: int, shape: dict[str, int]) -> int:
     """A lead of a whole pair of panels is fetched as one stream, which is faster than two. So one
     that falls only a little short of that is stretched."""
-    pair_bytes = 2 * PANEL * shape["tile_blocks"] * shape["block_bytes"]
+    pair_bytes = 2 * shape["tile_blocks"] * shape["panel_block_bytes"]
     return pair_bytes if pair_bytes / 2 < prefetch_bytes < pair_bytes else prefetch_bytes
 
 

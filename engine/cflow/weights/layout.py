@@ -1,14 +1,47 @@
 """Where every weight lies, in memory and in a file. A layout needs no weights to exist."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts, Node, Tensor
 from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
-from cflow.weights.tiles import Tile
+from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
+
+
+@dataclass(frozen=True)
+class Section:
+    """A matrix in one format. That is a whole stored tensor, unless its parts differ in format.
+
+    Then each section has only some of the rows of every round, and its products are put in their
+    places among the others'.
+    """
+
+    fused: Fused
+    quant: str
+    offset: int = 0  # from the start of the entry
+    first_row: int = 0  # its place within a round of the whole
+    skipped_rows: int = 0  # how many rows of each round belong to other sections
+
+    @property
+    def matrix_bytes(self) -> int:
+        """Without the scales of whole rows, which follow if the format has them."""
+        return self.fused.rows * self.fused.blocks * QUANTS[self.quant].panel_block_bytes // PANEL
+
+    @property
+    def size_bytes(self) -> int:
+        return self.matrix_bytes + self.fused.rows * QUANTS[self.quant].row_scale_bytes
+
+    def tile(self, wanted: Tile) -> Tile:
+        """No band may reach into another section's rows."""
+        if isinstance(wanted, str) or not self.skipped_rows:
+            return wanted
+        return math.gcd(wanted[0], self.fused.round_rows), wanted[1]
 
 
 @dataclass(frozen=True)
@@ -16,20 +49,50 @@ class Entry:
     """One stored tensor. An expert's `offset` counts from the start of that expert's record."""
 
     fused: Fused
-    quant: str
+    quant: str  # of its first part
     offset: int
+    part_quants: tuple[str, ...] = ()  # if its parts differ in format
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        """None for a vector."""
+        whole = self.fused
+        if not self.part_quants:
+            return [Section(whole, self.quant)] if whole.is_matrix else []
+        sections: list[Section] = []
+        start = offset = 0
+        for quant, alike in itertools.groupby(self.part_quants):
+            stop = start + len(list(alike))
+            fused = Fused(whole.name, whole.parts[start:stop], whole.runs[start:stop])
+            skipped = whole.round_rows - fused.round_rows
+            sections.append(Section(fused, quant, offset, sum(whole.runs[:start]), skipped))
+            start, offset = stop, offset + sections[-1].size_bytes
+        return sections
 
     @property
     def size_bytes(self) -> int:
-        if self.fused.is_matrix:
-            return self.fused.rows * QUANTS[self.quant].row_bytes(self.fused.blocks)
-        return 4 * self.fused.rows
+        return sum(section.size_bytes for section in self.sections) or 4 * self.fused.rows
 
-    @property
-    def row_scales_offset(self) -> int:
-        """Where a matrix's scales start, if each whole row has one. Otherwise 0."""
-        scale_bytes = self.fused.rows * QUANTS[self.quant].row_scale_bytes
-        return self.size_bytes - scale_bytes if scale_bytes else 0
+    @classmethod
+    def of(cls, fused: Fused, quants: Sequence[str], offset: int, tile: Tile) -> "Entry":
+        """Each part keeps its format where it can. Otherwise all take one that is wide enough."""
+        if tile == ROW_MAJOR:
+            quants = [QUANTS[quant].row_major_stand_in or quant for quant in quants]
+        if len(set(quants)) == 1:
+            return cls(fused, quants[0], offset)
+        if tile != ROW_MAJOR and can_mix(fused, quants):
+            return cls(fused, quants[0], offset, tuple(quants))
+        return cls(fused, "f32" if "f32" in quants else "q8_0", offset)
+
+
+def can_mix(fused: Fused, quants: Sequence[str]) -> bool:
+    """All sections have to read the same int8 activations, and to be made of whole panels. Gate and
+    up cannot be apart, because the task that multiplies them also applies the activation."""
+    return (
+        all(QUANTS[quant].activation_bits == 8 for quant in quants)
+        and all(run % PANEL == 0 for run in fused.runs)
+        and not fused.parts[0].feed_forward
+    )
 
 
 @dataclass(frozen=True)
@@ -62,8 +125,7 @@ class Layout:
             if fused.name in entries:  # shared with an earlier node
                 return offset
             quants = [quant_of(part) if part.kind == "matrix" else "f32" for part in fused.parts]
-            widest = max(quants, key=lambda quant: QUANTS[quant].block_bytes)
-            entries[fused.name] = entry = Entry(fused, widest, offset)
+            entries[fused.name] = entry = Entry.of(fused, quants, offset, tile)
             return round_up(offset + entry.size_bytes, LINE_BYTES)
 
         size = 0
@@ -83,6 +145,11 @@ class Layout:
             banks[name] = Bank(range(size, size + experts * record, record), record)
             size += experts * record
         return cls(tile, entries, banks, size)
+
+    @cached_property
+    def quants(self) -> set[str]:
+        """The formats of its matrices."""
+        return {section.quant for entry in self.entries.values() for section in entry.sections}
 
     @property
     def bank_bytes(self) -> int:

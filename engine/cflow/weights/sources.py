@@ -1,5 +1,6 @@
 """Weights on their way from wherever they are kept to the tiles that the engine reads."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,8 +16,8 @@ from cflow.host.threads import fork_safe_lock
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
-from cflow.weights.layout import Entry, Layout
-from cflow.weights.tiles import DEFAULT_TILE, Tile, pack, unpack
+from cflow.weights.layout import Entry, Layout, Section
+from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR, Tile, pack, unpack
 
 Progress = Callable[[int, int], None]  # (done, total); it may raise to cancel the work
 _CHUNK_VALUES = 1 << 19  # floats held at a time: they stay in cache until they are quantised
@@ -76,8 +77,10 @@ class Quantised(Source):
 
 def quant_for(tensor: Tensor, quant: str) -> str:
     """The format of one matrix in a model that is stored in `quant`."""
-    companion = QUANTS[quant].companion
-    return companion if companion and not tensor.feed_forward else quant
+    stored = QUANTS[quant]
+    if stored.narrow_stand_in and tensor.shape[-1] % (BLOCK * stored.span):
+        return stored.narrow_stand_in
+    return stored.companion if stored.companion and not tensor.feed_forward else quant
 
 
 @dataclass(frozen=True)
@@ -101,21 +104,29 @@ class Packed(Source):
     def __post_init__(self) -> None:
         entries = self.layout.entries.values()
         self._entry_of = {part.name: entry for entry in entries for part in entry.fused.parts}
+        self._section_of = {
+            part.name: section
+            for entry in entries
+            for section in entry.sections
+            for part in section.fused.parts
+        }
 
     def quant_of(self, tensor: Tensor) -> str:
-        return self._entry_of[tensor.name].quant
+        return self._section_of.get(tensor.name, self._entry_of[tensor.name]).quant
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         entry = self._entry_of[tensor.name]
-        fused = entry.fused
         offset = self.layout.offset_of(entry, expert)
+        if not entry.fused.is_matrix:
+            vector = self._bytes(offset, entry.size_bytes).view(np.float32)
+            return vector[entry.fused.rows_of(tensor)[rows]]
+        section = self._section_of[tensor.name]
+        fused, offset = section.fused, offset + section.offset
         wanted = fused.rows_of(tensor)[rows]
-        if not fused.is_matrix:
-            return self._bytes(offset, entry.size_bytes).view(np.float32)[wanted]
         kept = self._unpacked  # the next read is nearly always of the same matrix
         if kept is None or kept[0] != offset:
-            data = self._bytes(offset, entry.size_bytes)
-            kept = offset, unpack(data, entry.quant, fused.rows, fused.blocks, self.layout.tile)
+            data, tile = self._bytes(offset, section.size_bytes), section.tile(self.layout.tile)
+            kept = offset, unpack(data, section.quant, fused.rows, fused.blocks, tile)
         finished = tensor == fused.parts[-1] and rows.stop >= tensor.shape[0]
         self._unpacked = None if finished else kept
         return kept[1][wanted]
@@ -159,18 +170,44 @@ def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, tar
         target[:] = 0
         for part in fused.parts:
             target.view(np.float32)[fused.rows_of(part)] = source.floats(part)
-        return
-    matrix = Blocks.zeros(entry.quant, fused.rows, fused.blocks)
+    for section in entry.sections:
+        matrix = _fuse(source, section, expert)
+        pack(matrix, section.tile(tile), target[section.offset :][: section.size_bytes])
+
+
+def _fuse(source: Source, section: Section, expert: int | None) -> Blocks:
+    fused = section.fused
+    matrix = Blocks.zeros(section.quant, fused.rows, fused.blocks)
     for part in fused.parts:
         places = fused.rows_of(part)
         for rows in row_chunks(part):
-            matrix[places[rows]] = quantise(source.read(part, expert, rows), entry.quant)
-    pack(matrix, tile, target)
+            matrix[places[rows]] = quantise(source.read(part, expert, rows), section.quant)
+    return matrix
+
+
+def warn_of_rounding(source: Source, layout: Layout) -> None:
+    """Super-blocks do not widen to Q8_0 without loss, where a layout cannot keep them."""
+    rounded = {
+        source.quant_of(part)
+        for entry in layout.entries.values()
+        for section in entry.sections
+        for part in section.fused.parts
+        if section.quant == "q8_0" and QUANTS[source.quant_of(part)].factors
+    }
+    if rounded:
+        reason = (
+            "row-major has no kernel for them"
+            if layout.tile == ROW_MAJOR
+            else "they are fused with matrices of another format"
+        )
+        names = " and ".join(sorted(rounded))
+        warnings.warn(f"Some {names} weights are rounded to q8_0, because {reason}.", stacklevel=2)
 
 
 def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
     largest = max(entry.size_bytes for entry in layout.entries.values())
     require_memory(layout.size_bytes + 2 * largest, "This model", _how_to_fit(layout))
+    warn_of_rounding(source, layout)
     data = allocate(layout.size_bytes, huge_pages=True)
     done = 0
     for entry, expert, offset in layout.pieces():
@@ -183,8 +220,7 @@ def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -
 
 def _how_to_fit(layout: Layout) -> str:
     """Only the remedies that would help these weights."""
-    quants = {entry.quant for entry in layout.entries.values() if entry.fused.is_matrix}
-    rounding = "" if quants & {"q4_0", "ternary"} else " or quant='q4_0'"
+    rounding = "" if any(QUANTS[quant].bits <= 4 for quant in layout.quants) else " or quant='q4_0'"
     streaming = (
         "its experts on storage='disk'"
         if layout.banks

@@ -6,6 +6,9 @@ grouped into panels of 8. For each quant block of 32 columns a panel holds its 8
 the codes in 32-byte vectors of which lane r is four bytes of row r. One lane is one row, so a
 kernel never has to add across lanes.
 
+A format with super-blocks has their factors before every eighth quant block, laid out as scales
+are. Its tiles are widened to whole super-blocks.
+
 Row-major is the usual layout, and the paper's baseline: one whole row after another.
 
 In both, if the format has one scale for each row, those scales follow the matrix.
@@ -16,7 +19,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cflow.errors import CflowError, check_int, require
-from cflow.host.memory import Bytes
+from cflow.host.memory import Bytes, round_up
 from cflow.quants.formats import BLOCK, QUANTS, Blocks
 
 Tile = tuple[int, int] | str  # (rows, columns), or ROW_MAJOR
@@ -42,6 +45,11 @@ def check_tile(tile: object) -> Tile:
 
 def tile_name(tile: Tile) -> str:
     return "row-major" if isinstance(tile, str) else f"{tile[0]}×{tile[1]}"
+
+
+def tile_blocks(columns: int, quant: str) -> int:
+    """The width in quant blocks of a tile that is asked to have so many columns."""
+    return round_up(columns // BLOCK, QUANTS[quant].span)
 
 
 def pack(matrix: Blocks, tile: Tile, target: Bytes) -> None:
@@ -78,22 +86,33 @@ def _matching_views(
     """Pairs of views, one into the tiled `data` and one into `matrix`, of the same values."""
     quant = QUANTS[matrix.quant]
     rows, blocks = matrix.scales.shape
-    row_bytes, scale_bytes = blocks * quant.block_bytes, PANEL * quant.scale_bytes
+    span, factor_bytes, scale_bytes = (
+        quant.span,
+        PANEL * 2 * quant.factors,
+        PANEL * quant.scale_bytes,
+    )
     for top, bottom, height in _equal_runs(rows, tile[0]):
-        bands = data[top * row_bytes : bottom * row_bytes].reshape(-1, height * row_bytes)
-        for left, right, width in _equal_runs(blocks, tile[1] // BLOCK):
-            run = bands[:, left * height * quant.block_bytes : right * height * quant.block_bytes]
-            # stored is [band, tile, panel, block, byte], plain is [band, panel, lane, tile, block]
-            stored = run.reshape(len(bands), -1, height // PANEL, width, PANEL * quant.block_bytes)
-            plain = (len(bands), height // PANEL, PANEL, (right - left) // width, width)
-            words = matrix.codes[top:bottom, left:right].view(np.uint32).reshape(*plain, -1)
-            yield (
-                stored[..., scale_bytes:].view(np.uint32).reshape(*stored.shape[:4], -1, PANEL),
-                words.transpose(0, 3, 1, 4, 5, 2),
-            )
+        step = height // PANEL * quant.panel_block_bytes  # one quant block of a whole band
+        bands = data[top // PANEL * blocks * quant.panel_block_bytes :]
+        bands = bands[: (bottom - top) // height * blocks * step].reshape(-1, blocks * step)
+        for left, right, width in _equal_runs(blocks, tile_blocks(tile[1], matrix.quant)):
+            # Stored values are [band, tile, panel, super-block, block, value, lane], and plain ones
+            # are [band, panel, lane, tile, super-block, block, value]. Without super-blocks, each
+            # block counts as one.
+            outer = len(bands), (right - left) // width, height // PANEL, width // span
+            stored = bands[:, left * step : right * step].reshape(*outer, -1)
+            stored_blocks = stored[..., factor_bytes:].reshape(*outer, span, -1)
+            within = np.s_[top:bottom, left:right]
+            pairs = [(stored_blocks[..., scale_bytes:], matrix.codes[within].view(np.uint32))]
             if scale_bytes:
-                scales = matrix.scales[top:bottom, left:right].reshape(plain)
-                yield stored[..., :scale_bytes].view(np.float16), scales.transpose(0, 3, 1, 4, 2)
+                pairs.append((stored_blocks[..., :scale_bytes], matrix.scales[within]))
+            if matrix.factors is not None:
+                factors = matrix.factors[top:bottom, left // span : right // span]
+                pairs.append((stored[..., None, :factor_bytes], factors))
+            for piece, plain in pairs:
+                lanes = piece.view(plain.dtype).reshape(*piece.shape[:5], -1, PANEL)
+                plain = plain.reshape(outer[0], outer[2], PANEL, outer[1], *lanes.shape[3:6])
+                yield lanes, plain.transpose(0, 3, 1, 4, 5, 6, 2)
 
 
 def _equal_runs(length: int, step: int) -> Iterator[tuple[int, int, int]]:

@@ -1,0 +1,109 @@
+"""What llama.cpp's K-quants share. Eight quant blocks of a row make a super-block.
+
+A quant block's two bytes of scale are two small integers here, and the super-block has fp16
+factors that turn them into floats. So a block gets two numbers for the price of one:
+
+    Q4_K, Q5_K   weight = factor[0] * first * code  -  factor[1] * second
+    Q6_K         weight = factor[0] * (first in columns 0 to 15, else second) * (code - 32)
+
+GGUF spreads each quant block over its super-block. We gather it, so that a kernel unpacks it from
+one place, as it does Q4_0. The values do not change.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.host.memory import Bytes
+from cflow.quants.base import SUPER_BLOCK, Floats, Halves, Pairs, in_blocks, inverses
+from cflow.simd import lazy as v
+from cflow.simd.jit import jitted
+
+
+def pairs_of(first: NDArray[np.number], second: NDArray[np.number]) -> Pairs:
+    """Two small integers for each quant block, [row, ...], as the two bytes of an int16."""
+    low = first.astype(np.int16) & 0xFF
+    return (low | second.astype(np.int16) << 8).reshape(len(first), -1)
+
+
+def split_pairs(pairs: Pairs) -> tuple[NDArray[np.int8], NDArray[np.int8]]:
+    return pairs.astype(np.int8), (pairs >> 8).astype(np.int8)
+
+
+def half_scales_and_minimums(pairs: Pairs, factors: Halves) -> tuple[Floats, Floats]:
+    """The terms of weight = scale * (code - zero_point) - minimum. There is a scale for each half
+    of a quant block, [row, quant block, 2], and a minimum for the whole, [row, quant block]."""
+    first, second = split_pairs(pairs)
+    of_block = factors.astype(np.float32).repeat(SUPER_BLOCK, axis=1)
+    if factors.shape[2] == 2:
+        return np.stack([first, first], axis=2) * of_block[..., :1], second * of_block[..., 1]
+    return np.stack([first, second], axis=2) * of_block, np.zeros(pairs.shape, np.float32)
+
+
+def round_with_minimums(values: Floats, bits: int) -> tuple[Pairs, Bytes, Halves]:
+    """Each quant block's codes span it from its least weight to its greatest. They are returned
+    one to a byte. llama.cpp searches for better scales, and so loses a little less."""
+    blocks, largest_code = in_blocks(values), 2**bits - 1
+    minimums = -np.minimum(blocks.min(axis=2), 0)
+    first, scale_factors = as_small_integers((blocks.max(axis=2) + minimums) / largest_code, 63)
+    second, minimum_factors = as_small_integers(minimums, 63)
+    pairs, factors = pairs_of(first, second), np.stack([scale_factors, minimum_factors], axis=2)
+    scales, minimums = half_scales_and_minimums(pairs, factors)
+    codes = np.rint((blocks + minimums[..., None]) * inverses(scales[..., :1]))
+    return pairs, codes.clip(0, largest_code).astype(np.uint8), factors
+
+
+def as_small_integers(values: Floats, limit: int, each: int = SUPER_BLOCK) -> tuple[Floats, Halves]:
+    """values ≈ factor * integer, with one factor for `each` neighbours and integers up to ±limit."""
+    groups = values.reshape(len(values), -1, each)
+    factors = (np.abs(groups).max(axis=2) / limit).astype(np.float16)
+    integers = np.rint(groups * inverses(factors.astype(np.float32))[..., None])
+    return integers.clip(-limit, limit).reshape(values.shape), factors
+
+
+def header_from_gguf(header: Bytes) -> tuple[Pairs, Halves]:
+    """The 16 bytes with which Q4_K and Q5_K start: two factors, then 8 scales and 8 minimums of 6
+    bits. Those of quant blocks 4 to 7 have their top two bits above those of blocks 0 to 3."""
+    factors, scales, minimums, rest = np.moveaxis(header.view(np.uint32), 2, 0)
+
+    def eight(early: NDArray[np.uint32], late: NDArray[np.uint32]) -> Bytes:
+        late = late & 0x0F0F0F0F | early >> 2 & 0x30303030
+        return np.stack([early & 0x3F3F3F3F, late], axis=2).view(np.uint8)
+
+    pairs = pairs_of(eight(scales, rest), eight(minimums, rest >> 4))
+    return pairs, np.ascontiguousarray(factors)[..., None].view(np.float16)
+
+
+def header_to_gguf(pairs: Pairs, factors: Halves) -> Bytes:
+    scales, minimums = (n.view(np.uint8).reshape(len(n), -1, 2, 4) for n in split_pairs(pairs))
+    early = [n[:, :, 0] | n[:, :, 1] >> 4 << 6 for n in (scales, minimums)]
+    rest = scales[:, :, 1] & 15 | minimums[:, :, 1] << 4
+    return np.concatenate([np.ascontiguousarray(factors).view(np.uint8), *early, rest], axis=2)
+
+
+def transposed(data: Bytes, bits: int, apart_bytes: int) -> Bytes:
+    """Take a few bytes that lie `apart_bytes` apart as a square, in which each is a row of fields
+    of `bits` bits, and swap its rows and columns. Doing it twice gives `data` again."""
+    words = np.ascontiguousarray(data).view(np.uint32).reshape(-1, 8 // bits, apart_bytes // 4)
+    result = np.empty_like(words)
+    _transpose(np.require(words, requirements="W"), result, bits)
+    return result.view(np.uint8).reshape(data.shape)
+
+
+@jitted
+def _transpose(words: NDArray[np.uint32], result: NDArray[np.uint32], bits: int) -> None:
+    squares, side, width = words.shape
+    field = ((1 << bits) - 1) * 0x01010101  # the lowest field of each of a word's four bytes
+    for square in range(squares):
+        for row in range(side):
+            for at in range(width):
+                word = 0
+                for column in range(side):
+                    word |= (words[square, column, at] >> bits * row & field) << bits * column
+                result[square, row, at] = word
+
+
+@v.helper
+def panel_pairs(a: int, b: int) -> v.Vec:
+    """The two small integers with which the quant blocks of two panels start, as 16 floats each."""
+    pairs = v.to_words(v.join(v.load(v.I16x8, a), v.load(v.I16x8, b)))
+    return v.to_floats(pairs << 24 >> 24), v.to_floats(pairs >> 8)
