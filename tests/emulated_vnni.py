@@ -26,5 +26,6 @@ def check():
     import kernel_checks
 
     kernel_checks.check_quantised_matvecs(["int8"])
+    kernel_checks.check_gguf_formats(["int8"])
     kernel_checks.check_ternary_kernels()
     print(dot.BYTE_BIAS)

@@ -1,12 +1,20 @@
 """Checks that are repeated in other processes, for other instruction sets."""
 
+import gguf
 import numpy as np
 
 from cflow.kernels import lookup, reference
 from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
 from cflow.kernels.row_major import row_major_kernel
-from cflow.kernels.step import INT7_TABLES, INT8, TABLE_BYTES, activation_parts, store_block
-from cflow.quants.formats import QUANTS, quantise
+from cflow.kernels.step import (
+    INT7_TABLES,
+    INT8,
+    INT8_HALF_SUMS,
+    TABLE_BYTES,
+    activation_parts,
+    store_block,
+)
+from cflow.quants.formats import QUANTS, Blocks, quantise
 from cflow.simd.jit import callback, instruction_set
 from cflow.simd.vector import F32x32, I16x32, from_halves, load, store, to_halves
 from cflow.weights.tiles import pack
@@ -60,10 +68,65 @@ def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
                 )
 
 
+GGUF_FORMATS = ("q5_0", "q4_k", "q5_k", "q6_k")
+
+
+def random_gguf_rows(quant, rows, columns, seed=0):
+    """Any bytes at all, but for finite fp16 factors; and what the gguf package makes of them."""
+    kind = gguf.GGMLQuantizationType[quant.upper()]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    rng = np.random.default_rng(seed)
+    data = rng.integers(0, 256, (rows, columns // weights, size), np.uint8)
+    data[0] = 0xFF  # the largest codes, for sums that might overflow
+    for at in {"q5_0": [0], "q6_k": [208]}.get(quant, [0, 2]):
+        factors = rng.normal(0, 1e-3, (*data.shape[:2], 1)).astype(np.float16)
+        data[..., at : at + 2] = factors.view(np.uint8)
+    data = data.reshape(rows, -1)
+    return data, gguf.dequantize(data, kind)
+
+
+def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
+    """A vector with a single 1 in it picks one column, so each kernel shows every weight as it
+    unpacks it. Dense vectors then check the sums."""
+    rows, blocks = 24, 16
+    dense = np.random.default_rng(0).integers(-127, 128, (4, 32 * blocks))
+    dense[:, ::32], dense[0] = 127, 127
+    for quant in quants:
+        data, expected = random_gguf_rows(quant, rows, 32 * blocks)
+        matrix = Blocks.from_bytes(quant, data)
+        kernels = [(tile_kernel(quant, kind), 1) for kind in kinds] + [(group_kernel(quant), 4)]
+        for kernel, count in kernels:
+            columns = [
+                _times(kernel, matrix, x, count) for x in np.eye(32 * blocks).reshape(-1, 4, 512)
+            ]
+            np.testing.assert_array_equal(np.vstack(columns).T, expected, err_msg=kernel.__name__)
+            wanted = dense @ expected.T.astype(np.float64)
+            found = _times(kernel, matrix, dense, count)
+            np.testing.assert_allclose(found, wanted, atol=1e-6 * np.abs(wanted).max())
+
+
+def _times(kernel, matrix, integers, count):
+    """Four vectors of whole numbers, stored with a scale of exactly 1, times the matrix."""
+    rows, blocks = matrix.scales.shape
+    codes, scales, sums, half_sums = activation_parts(blocks)
+    memory = np.zeros((4, half_sums + 4 * blocks), np.uint8)
+    memory[:, :codes] = integers.astype(np.float32).view(np.uint8)
+    if np.abs(integers).max() == 127:
+        for row in memory:
+            callback(_quantise_row).ctypes(row.ctypes.data, blocks, INT8_HALF_SUMS)
+    else:
+        halves = (-8 * integers.reshape(4, blocks, 2, 16).sum(axis=3)).astype(np.int32)
+        memory[:, codes:scales] = integers.astype(np.int8).view(np.uint8)
+        memory[:, scales:sums].view(np.float32)[:] = 1
+        memory[:, sums:half_sums].view(np.int32)[:] = halves.sum(axis=2)
+        memory[:, half_sums:].view(np.int32)[:] = halves[..., 0]
+    return _multiply(kernel, matrix, (rows, 32 * blocks), memory, count)
+
+
 def _multiply(kernel, matrix, tile, x, count):
     """The matrix as one tile times four rows of activations, `count` of them in each call."""
     rows, blocks = matrix.scales.shape
-    packed = np.empty(matrix.to_bytes().size, np.uint8)
+    packed = np.empty(rows * QUANTS[matrix.quant].row_bytes(blocks), np.uint8)
     pack(matrix, tile, packed)
     out, picks = np.zeros((4, rows), np.float32), np.arange(4)
     for first in range(0, 4, count):
@@ -115,6 +178,7 @@ def check_path(*, whole):
     """Only the integer dot product and fp16 differ by path. `whole` runs the engine too."""
     check_fp16_conversions()
     check_quantised_matvecs(["int8"])
+    check_gguf_formats()
     check_ternary_kernels()
     for seed in range(10 * whole):
         assert_engine_matches(random_case(seed))

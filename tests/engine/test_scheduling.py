@@ -86,7 +86,7 @@ def test_the_walk_visits_each_row_once_and_twins_lie_alike():
         panels = dice.randint(1, 60)
         top, bottom = (8 * n for n in sorted(dice.sample(range(panels + 1), 2)))
         shape = {"matrix_rows": 8 * panels, "tile_rows": 8 * dice.randint(1, 9), "blocks": 7}
-        shape |= {"tile_blocks": dice.randint(1, 7), "block_bytes": 18, "twin_kernel": 1}
+        shape |= {"tile_blocks": dice.randint(1, 7), "panel_block_bytes": 8 * 18, "twin_kernel": 1}
         task = Matvec(**dict.fromkeys(Matvec._fields, 0) | shape)
         visited, row = [], top
         while row < bottom:

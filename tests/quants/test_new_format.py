@@ -88,7 +88,7 @@ def test_the_cost_model_counts_it(activations):
 
 def test_a_format_is_not_mistaken_for_another_of_the_same_size(monkeypatch):
     """Q4_0's bytes with another zero point, declared wide so that they take the byte kernels."""
-    other = dataclasses.replace(q4_0.QUANT, name="other", bits=5, zero_point=5)
+    other = dataclasses.replace(q4_0.QUANT, name="other", bits=7, zero_point=5)
     monkeypatch.setitem(QUANTS, "other", other)
     kernel_checks.check_quantised_matvecs(["int8"], ["other"])
     spec = one_matrix(rows=4096, columns=4096)

@@ -19,7 +19,7 @@ VERSION = 2  # the newest of .cflow, .vflow and checkpoints
 
 
 def version_needed(spec: ModelSpec, quants: Iterable[str]) -> int:
-    """A file gets the lowest version that can hold it, so that older releases open what they can."""
+    """A file gets the lowest version that can hold it, so that older releases may open it."""
     return max([2 if needs_version_2(spec) else 1, *(QUANTS[name].file_version for name in quants)])
 
 

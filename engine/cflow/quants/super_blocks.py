@@ -53,7 +53,7 @@ def round_with_minimums(values: Floats, bits: int) -> tuple[Pairs, Bytes, Halves
 
 
 def as_small_integers(values: Floats, limit: int, each: int = SUPER_BLOCK) -> tuple[Floats, Halves]:
-    """values ≈ factor * integer, with one factor for `each` neighbours and integers up to ±limit."""
+    """values ≈ factor * integer, with one factor for `each` neighbours and integers to ±limit."""
     groups = values.reshape(len(values), -1, each)
     factors = (np.abs(groups).max(axis=2) / limit).astype(np.float16)
     integers = np.rint(groups * inverses(factors.astype(np.float32))[..., None])

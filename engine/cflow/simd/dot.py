@@ -197,7 +197,7 @@ def _avx2(b: Any, pairs: Pairs, bits: int) -> Any:
 def _avx2_by_tokens(b: Any, weights: list[Any], addresses: list[Any], bits: int) -> list[Any]:
     """AVX2's 16 registers cannot hold an unpacked quant block. So each vector of weights meets
     all the tokens at once, and only their running sums have to be kept."""
-    # Vectors k and k + 4 are the two nibbles of a byte, so they are taken while it is in a register.
+    # Vectors k and k + 4 are the two nibbles of a byte, taken while it is in a register.
     order = sorted(range(len(weights)), key=lambda index: index % 4)
     totals: dict[tuple[int, int], Any] = {}  # by token and panel
     for run in _runs(order, bits):

@@ -3,7 +3,7 @@
 from cflow.analysis.cost import kernel_name
 from cflow.host.units import size_text
 from cflow.measure.machine.this_machine import MachineReport
-from cflow.quants.formats import BLOCK, QUANTS
+from cflow.quants.formats import QUANTS
 from cflow_lab.figures.answer import Answer, Row
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
@@ -51,7 +51,7 @@ def sweep_answer(report: MachineReport) -> Answer:
 
 def _intensity(quant: str) -> float:
     """Operations for each byte of weights: a multiply and an add for each weight."""
-    return 2 * BLOCK / QUANTS[quant].block_bytes
+    return 2 / QUANTS[quant].bytes_per_weight
 
 
 def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> Answer:

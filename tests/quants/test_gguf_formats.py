@@ -1,0 +1,126 @@
+"""Q5_0 and the K-quants, with the gguf package as the judge."""
+
+import gguf
+import numpy as np
+import pytest
+
+import cflow
+from cflow.model.isolated import one_matrix
+from cflow.quants.formats import QUANTS, Blocks, quantise
+from cflow.runtime import options
+from cflow.weights.sources import Quantised
+from cflow.weights.tiles import pack, unpack
+from kernel_checks import GGUF_FORMATS, check_gguf_formats, random_gguf_rows
+
+every_format = pytest.mark.parametrize("quant", GGUF_FORMATS)
+SPEC = cflow.ModelSpec(
+    width=256, layers=2, vocab_size=72, heads=8, kv_heads=2, dense_width=256, qkv_bias=True,
+    experts=4, expert_width=256, top_k=2, activation="swiglu",
+)  # fmt: skip
+IDS = [3, 70, 9, 0, 44, 5, 71]
+
+
+def mixed_model():
+    """Q4_K_M's mix in one layer, and three formats within the other's QKV."""
+    own = {"attention.0.value": "q6_k", "dense.0.down": "q6_k", "embedding": "q6_k"}
+    own |= {"attention.1.query": "q6_k", "attention.1.key": "q4_0"}
+    floats = cflow.random_model(SPEC, quant="f32")
+    return floats.with_weights(Quantised(floats.weights.source, "q4_k", own))
+
+
+def run(model, **given):
+    with cflow.Engine(model, context=32, **given) as engine:
+        sequence = engine.sequence()
+        sequence.append(IDS[:-1])
+        return sequence.append(IDS[-1:]).copy()
+
+
+@every_format
+def test_it_is_repacked_without_loss_into_few_more_bytes(quant):
+    data, expected = random_gguf_rows(quant, rows=40, columns=768)
+    matrix = Blocks.from_bytes(quant, data)
+    np.testing.assert_array_equal(matrix.floats(768), expected)
+    tiled = np.empty(40 * QUANTS[quant].row_bytes(24), np.uint8)
+    assert data.size <= tiled.size <= 1.05 * data.size
+    for tile in [(8, 32), (16, 288), (128, 256), (24, 4096)]:
+        pack(matrix, tile, tiled)
+        np.testing.assert_array_equal(unpack(tiled, quant, 40, 24, tile).to_bytes(), data)
+
+
+@every_format
+def test_our_rounding_is_read_by_gguf_and_loses_what_its_bits_should(quant):
+    weights = np.random.default_rng(0).normal(size=(16, 512)).astype(np.float32)
+    weights[0], weights[1, :256] = 0, 0
+    matrix = quantise(weights, quant)
+    values = gguf.dequantize(matrix.to_bytes(), gguf.GGMLQuantizationType[quant.upper()])
+    np.testing.assert_array_equal(values, matrix.floats(512))
+    step = 4.5 / 2 ** QUANTS[quant].bits  # 32 normal values span about 4.5 deviations
+    assert (values - weights).std() < 1.1 * step / np.sqrt(12)
+
+
+def test_q5_0_is_rounded_as_gguf_rounds_it():
+    weights = np.random.default_rng(0).normal(size=(16, 96)).astype(np.float32)
+    expected = gguf.quantize(weights, gguf.GGMLQuantizationType.Q5_0)
+    np.testing.assert_array_equal(quantise(weights, "q5_0").to_bytes(), expected)
+
+
+@pytest.mark.slow
+@every_format
+def test_its_kernels_unpack_exactly_what_gguf_does(quant):
+    check_gguf_formats(quants=[quant])
+
+
+@pytest.mark.slow
+@every_format
+def test_its_embedding_is_exactly_its_row(quant):
+    model = cflow.random_model(one_matrix(rows=72, columns=512), quant=quant)
+    table = model.weights.source.floats(model.spec.graph.tensors["embedding"])
+    np.testing.assert_array_equal(cflow.trace(model, IDS).hidden("embedding"), table[IDS])
+
+
+@pytest.mark.slow
+def test_a_mixed_model_gives_the_logits_of_its_weights_as_floats(monkeypatch):
+    monkeypatch.setattr(options, "kv_value_bytes", lambda quant: 4)  # as float weights have
+    model = mixed_model()
+    expected = run(model.replace(quant="f32"))
+    np.testing.assert_allclose(run(model, activations="f32"), expected, atol=1e-4)
+
+
+def test_a_mixed_model_gives_the_same_bits_however_it_is_run(tmp_path):
+    model = mixed_model()
+    assert model.layout().entries["attention.0.qkv"].part_quants == ("q4_k", "q4_k", "q6_k")
+    expected = run(model, threads=1)
+    floats = run(model.replace(quant="f32"))
+    np.testing.assert_allclose(expected, floats, atol=0.05 * floats.std())
+    for given in (
+        {"threads": 2, "tile": (8, 32)},
+        {"threads": 3, "tile": (24, 512), "schedule": "barrier"},
+        {"threads": 1, "tile": (16, 256), "read_streams": 2},
+        {"threads": 2, "storage": "disk", "stream": "all"},
+    ):
+        np.testing.assert_array_equal(run(model, **given), expected, err_msg=str(given))
+    for name in ("m.cflow", "m.vflow", "m.safetensors"):
+        cflow.save(model, tmp_path / name)
+        again = cflow.load(tmp_path / name)
+        assert again.quant == "q4_0+q4_k+q6_k"
+        np.testing.assert_array_equal(run(again), expected)
+        np.testing.assert_array_equal(run(again, tile=(8, 256)), expected)
+
+
+def test_rows_that_are_not_whole_super_blocks_take_another_format():
+    model = cflow.random_model(SPEC.replace(dense_width=96), quant="q4_k")
+    assert model.layout().entries["dense.0.down"].quant == "q5_0"
+    assert model.quant == "q4_k+q5_0"
+
+
+def test_row_major_widens_them_and_says_so():
+    model = mixed_model()
+    with pytest.warns(UserWarning, match="q4_k and q6_k weights are rounded to q8_0"):
+        found = run(model, tile="row_major")
+    np.testing.assert_array_equal(found, run(model.replace(quant="q8_0"), tile="row_major"))
+
+
+@pytest.mark.parametrize(("quant", "bytes_for_256"), [("q4_k", 148), ("q6_k", 210), ("q5_0", 176)])
+def test_the_cache_simulator_counts_their_bytes(quant, bytes_for_256):
+    found = cflow.matvec_misses(1024, 512, quant=quant, machine="xeon-e5-2650")
+    assert found.by_cause["weights"][-1] == 1024 * 2 * bytes_for_256 // 64
