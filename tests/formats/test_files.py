@@ -86,6 +86,30 @@ def test_version_1_files_open_for_ever(suffix):
     )
 
 
+@pytest.mark.parametrize("suffix", [".cflow", ".vflow", ".safetensors"])
+def test_version_2_files_open_for_ever(suffix):
+    """They hold the formats that version 2 added, and its fields. The logits are the torch module's."""
+    model = cflow.load(FIXTURES / f"version2{suffix}")
+    expected = json.loads((FIXTURES / "version2_logits.json").read_text())
+    assert model.quant == "q4_k+q5_0+q5_k+q6_k"
+    floats = model.replace(quant="f32")
+    np.testing.assert_allclose(
+        logits_of(floats, expected["ids"])[-1], expected["logits"], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("quant", "changes", "version"),
+    [("q4_0", {}, 1), ("q5_0", {}, 2), ("q4_0", {"logit_scale": 0.5}, 2)],
+)
+def test_a_file_has_the_lowest_version_that_can_hold_it(tmp_path, quant, changes, version):
+    model = cflow.random_model(cflow.preset("standard", size="tiny", **changes), quant=quant)
+    for name in ("m.cflow", "m.safetensors"):
+        cflow.save(model, tmp_path / name)
+    assert struct.unpack_from("<I", (tmp_path / "m.cflow").read_bytes(), 8) == (version,)
+    assert b'{\\"version\\":%d,' % version in (tmp_path / "m.safetensors").read_bytes()
+
+
 def with_header(data, change):
     """A file whose header is changed, and whose checksum is right all the same."""
     data_bytes = struct.unpack_from("<Q", data, 16)[0]
@@ -107,7 +131,7 @@ def with_header(data, change):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:5000], "truncated"),
         (lambda data: b"PK" + data, "not a .cflow"),
-        (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "version 2, which is newer"),
+        (lambda data: data[:8] + struct.pack("<I", 3) + data[12:], "version 3, which is newer"),
         (lambda data: data[:16] + struct.pack("<Q", 1 << 62) + data[24:], "header describes"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         (

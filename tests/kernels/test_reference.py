@@ -23,18 +23,25 @@ def _rms_norm(x, gain, eps):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + np.float32(eps)) * gain
 
 
-@pytest.mark.parametrize("tile", [(16, 64), "row_major"])
-@pytest.mark.parametrize(
-    ("quant", "activations"),
-    sorted({(name, q.activations(a)) for name, q in QUANTS.items() for a in ("int8", "f32")}),
-)
+def _cases():
+    for name, quant in QUANTS.items():
+        for activations in sorted({quant.activations(kind) for kind in ("int8", "f32")}):
+            # Each format costs seconds to compile.
+            marks = [pytest.mark.slow] if quant.file_version > 1 and activations == "f32" else []
+            yield pytest.param(name, activations, (16, 64), marks=marks)
+            if not quant.row_major_stand_in:
+                yield name, activations, "row_major"
+
+
+@pytest.mark.parametrize(("quant", "activations", "tile"), list(_cases()))
 def test_embedding_and_matvec(quant, activations, tile):
     """Five tokens take the group loop and the tile loop. One token alone takes the twin loop."""
-    spec, ids = one_matrix(rows=88, columns=210), [3, 87, 9, 0, 44]
+    columns = 768 if QUANTS[quant].factors else 210  # super-blocks have to be whole
+    spec, ids = one_matrix(rows=88, columns=columns), [3, 87, 9, 0, 44]
     source = _Everywhere(cflow.random_model(spec, quant="f32").weights.source, quant)
     table = source.blocks(spec.graph.tensors["embedding"], None)
     gain = source.floats(spec.graph.tensors["head.norm"])
-    x = _rms_norm(table.floats(210)[ids], gain, spec.norm_eps)
+    x = _rms_norm(table.floats(columns)[ids], gain, spec.norm_eps)
     expected = [reference.matvec(table, token, activations) for token in x]
     model = Model(spec, source)
     with cflow.Engine(model, activations=activations, tile=tile, read_streams=2) as engine:

@@ -46,7 +46,7 @@ def _round(values: Floats, factors: Floats, codes: Bytes) -> None:
 
 def packed(codes: Bytes) -> Bytes:
     """The low four bits of 32 codes, in 16 bytes."""
-    return codes[..., :16] & 15 | codes[..., 16:] << 4
+    return np.asarray(codes[..., :16] & 15 | codes[..., 16:] << 4, np.uint8)
 
 
 def decode(codes: Bytes) -> Bytes:

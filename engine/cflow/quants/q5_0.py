@@ -41,7 +41,7 @@ def packed(codes: Bytes) -> Bytes:
 
 def decode(codes: Bytes) -> Bytes:
     fifth = np.concatenate([codes[..., 16:] >> k & 1 for k in range(8)], axis=2)
-    return q4_0.decode(codes[..., :16]) | fifth << 4
+    return np.asarray(q4_0.decode(codes[..., :16]) | fifth << 4, np.uint8)
 
 
 def from_gguf(data: Bytes) -> tuple[Halves, Bytes]:

@@ -45,15 +45,15 @@ def encode(values: Floats) -> tuple[Pairs, Bytes, Halves]:
 
 def decode(codes: Bytes) -> Bytes:
     top = [codes[..., at : at + 4] >> 2 * k & 3 for at in (16, 20) for k in range(4)]
-    return q4_0.decode(codes[..., :16]) | np.concatenate(top, axis=2) << 4
+    return np.asarray(q4_0.decode(codes[..., :16]) | np.concatenate(top, axis=2) << 4, np.uint8)
 
 
 def from_gguf(data: Bytes) -> tuple[Pairs, Bytes, Halves]:
-    low, top, pairs, factors = np.split(data.reshape(len(data), -1, 210), [128, 192, 208], axis=2)
+    low, top, small, factors = np.split(data.reshape(len(data), -1, 210), [128, 192, 208], axis=2)
     low = transposed(low, 4, 16).reshape(-1, 2, 2, 16).swapaxes(1, 2)
     top = transposed(top, 2, 4).reshape(-1, 2, 4, 4).swapaxes(1, 2)
     codes = np.concatenate([low.reshape(len(data), -1, 16), top.reshape(len(data), -1, 8)], axis=2)
-    pairs = pairs.copy().view(np.int16).reshape(len(data), -1)
+    pairs = small.copy().view(np.int16).reshape(len(data), -1)
     return pairs, codes, factors.copy().view(np.float16)
 
 

@@ -66,8 +66,8 @@ def header_from_gguf(header: Bytes) -> tuple[Pairs, Halves]:
     factors, scales, minimums, rest = np.moveaxis(header.view(np.uint32), 2, 0)
 
     def eight(early: NDArray[np.uint32], late: NDArray[np.uint32]) -> Bytes:
-        late = late & 0x0F0F0F0F | early >> 2 & 0x30303030
-        return np.stack([early & 0x3F3F3F3F, late], axis=2).view(np.uint8)
+        top_bits = early >> 2 & 0x30303030
+        return np.stack([early & 0x3F3F3F3F, late & 0x0F0F0F0F | top_bits], axis=2).view(np.uint8)
 
     pairs = pairs_of(eight(scales, rest), eight(minimums, rest >> 4))
     return pairs, np.ascontiguousarray(factors)[..., None].view(np.float16)

@@ -103,7 +103,9 @@ def _matching_views(
             stored = bands[:, left * step : right * step].reshape(*outer, -1)
             stored_blocks = stored[..., factor_bytes:].reshape(*outer, span, -1)
             within = np.s_[top:bottom, left:right]
-            pairs = [(stored_blocks[..., scale_bytes:], matrix.codes[within].view(np.uint32))]
+            pairs: list[tuple[Bytes, np.ndarray]] = [
+                (stored_blocks[..., scale_bytes:], matrix.codes[within].view(np.uint32))
+            ]
             if scale_bytes:
                 pairs.append((stored_blocks[..., :scale_bytes], matrix.scales[within]))
             if matrix.factors is not None:

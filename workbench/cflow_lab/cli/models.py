@@ -177,9 +177,7 @@ def convert(given: Arguments) -> None:
     check_writable(as_path(given.out))
     if given.calibrate:
         require(given.quant in (None, "q4_0"), "--calibrate makes Q4_0 weights. Leave --quant out.")
-        require(
-            not given.head_quant, "--calibrate rounds the head too. Leave --head-quant out."
-        )
+        require(not given.head_quant, "--calibrate rounds the head too. Leave --head-quant out.")
         given.quant = None
     model = model_of(given)
     if given.calibrate:
