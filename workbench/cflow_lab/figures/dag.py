@@ -15,6 +15,7 @@ from cflow.model.nodes import Embedding, Head, Node, Norm, Sum
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
 from cflow_lab.figures.markup import CENTRED, counted, escape, hover_title, rect, text_at
+from cflow_lab.figures.node import sum_text
 
 _LANES = {"attention": 14, "stream": 41, "dense": 68, "experts": 95}
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
@@ -25,12 +26,13 @@ _LIGHT_KINDS = ("dense", "scan")  # whose colour needs black text
 
 
 def steps_of(graph: Graph) -> dict[str, int]:
-    """The step of each node. A sum takes no time, so it has the step of its last input."""
+    """The step of each node. A sum takes no time, so it has the step of its last input. The norm
+    of a block's output counts as a part of that block, as the norm of its input does."""
     steps: dict[str, int] = {}
     taken: set[tuple[str, int]] = set()
     for node in graph.nodes:
         step = max((steps[name] for name in node.inputs), default=-1)
-        if not isinstance(node, Sum):
+        if not isinstance(node, Sum) and _owner(graph, node) is node:
             step += 1
             while (_lane(node), step) in taken:  # a lane has room for one block in a step
                 step += 1
@@ -69,6 +71,8 @@ def dag_answer(
     caption = (
         "Analytic. The thick line is that path. Blocks in a shaded column can run side by side."
     )
+    if any(_owner(graph, node) is not node for node in graph.nodes):
+        caption += " A grey cap is the norm of a block's output."
     return Answer(title, caption, [picture], rows=rows)
 
 
@@ -114,6 +118,13 @@ def _lane(node: Node) -> str:
     return "attention" if node.kind == "scan" else node.kind
 
 
+def _owner(graph: Graph, node: Node) -> Node:
+    """For the norm of a block's output, as in Gemma, that block. For any other node, itself."""
+    if isinstance(node, Norm) and _lane(source := graph[node.inputs[0]]) != "stream":
+        return source
+    return node
+
+
 def _places(
     graph: Graph, steps: dict[str, int], step_width: float
 ) -> dict[str, tuple[float, float]]:
@@ -126,8 +137,19 @@ def _places(
         if isinstance(node, Sum):
             seen[step] += 1
             within = 1 - 0.7 * (sums[step] - seen[step]) / (sums[step] + 1)
-        places[node.name] = _LEFT + step_width * (step + within), float(_LANES[_lane(node)])
+        owner = _owner(graph, node)
+        if owner is not node:  # it is a cap on its block's right end
+            within += (_block_width(step_width) + _cap_width(step_width)) / 2 / step_width
+        places[node.name] = _LEFT + step_width * (step + within), float(_LANES[_lane(owner)])
     return places
+
+
+def _block_width(step_width: float) -> float:
+    return min(0.8 * step_width, 30)
+
+
+def _cap_width(step_width: float) -> float:
+    return min(0.16 * step_width, 6)
 
 
 @dataclass(frozen=True)
@@ -152,7 +174,7 @@ class _Drawing:
                 on_path = (source.name, node.name) in lit
                 delayed = self._is_delayed(source, node, latest)
                 (heavy if on_path else plain).append(self._edge(source, node, on_path, delayed))
-            if _lane(node) == "stream":
+            if _lane(_owner(graph, node)) == "stream":
                 latest = node.name
         return plain + heavy
 
@@ -162,7 +184,7 @@ class _Drawing:
         if isinstance(node, Sum):
             look = f'r="{3 * self._scale:.1f}" fill="{RED if on_path else GREY}"'
             shape = f'<circle cx="{x:.1f}" cy="{y}" {look}/>'
-            words, focus = f"{node.name} = {' + '.join(node.inputs)}", ""
+            words, focus = f"{node.name} = {sum_text(node)}", ""
         else:
             shape = self._block(node, x, y, on_path, selected)
             words, focus = node.name, f'tabindex="0" role="button" aria-label="{escape(node.name)}"'
@@ -172,17 +194,20 @@ class _Drawing:
     def _is_delayed(self, source: Node, target: Node, latest: str) -> bool:
         """A block that reads an older stream than there is, or an output that is added late."""
         graph = self.graph
+        if _owner(graph, target) is not target:
+            return False
         if _lane(target) != "stream":
             on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
             return not on_time and _lane(source) == "stream" and source.name != latest
         late = target.layer > source.layer or (
             target.name == "final" and source.name not in graph[latest].inputs
         )
-        return _lane(source) != "stream" and late
+        return _lane(_owner(graph, source)) != "stream" and late
 
     def _edge(self, source: Node, target: Node, on_path: bool, delayed: bool) -> str:
         (x0, y0), (x1, y1) = self.places[source.name], self.places[target.name]
-        block = source if _lane(source) != "stream" else target
+        owner = _owner(self.graph, source)
+        block = owner if _lane(owner) != "stream" else target
         if y0 == y1:
             route = f"L{x1:.1f},{y1}"
         elif block is target:  # leave the stream at once, and come to the block from its side
@@ -202,7 +227,8 @@ class _Drawing:
 
     def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
         label = _END_LABELS.get(node.kind, f"{node.kind[0].upper()}{node.layer}")
-        width = min(0.8 * self.step_width, 30)
+        is_cap = _owner(self.graph, node) is not node
+        width = (_cap_width if is_cap else _block_width)(self.step_width)
         box = x - width / 2, y - _BOX_HEIGHT / 2, width, _BOX_HEIGHT
         tint, ink = colour(node.kind), "black" if node.kind in _LIGHT_KINDS else "white"
         opacity, ink = (1, ink) if on_path else (0.3, "currentColor")

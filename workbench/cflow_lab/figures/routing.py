@@ -8,7 +8,8 @@ from cflow_lab.figures.colours import GREEN, GREY
 from cflow_lab.figures.labels import drawn_key, row_of_labels, shortened, swatch, text_width
 from cflow_lab.figures.markup import CENTRED, rect, text_at
 
-_TOP, _LAYER_HEIGHT, _LAYER_GAP = 80, 38, 5
+_TOP, _LAYER_GAP = 80, 5
+_ROW_HEIGHT, _LAYER_HEIGHTS, _ALL_LAYERS_HEIGHT = 2.5, (38, 120), 240  # a row is one expert
 _TOKEN_WIDTH, _LEAST_STEP = 58, 12  # what an upright token takes, along it and across it
 _MOST_LAYERS, _MOST_CHOICES = 6, 16
 _FIRST, _LATER = GREEN, f"{GREEN}70"
@@ -25,8 +26,10 @@ def routing_answer(
         return Answer("This model has no experts, so every token reads the same weights")
     each, total = sum(map(len, choices[0].values())), sum(experts.values())
     caption = f"Measured on {source}. A column is a token, and a row an expert."
-    if len(experts) > _MOST_LAYERS:
-        caption += f" The first {_MOST_LAYERS} of {len(experts)} layers are shown."
+    height = min(max(_ROW_HEIGHT * max(experts.values()), _LAYER_HEIGHTS[0]), _LAYER_HEIGHTS[1])
+    shown = _spread(list(experts), min(_MOST_LAYERS, int(_ALL_LAYERS_HEIGHT / height)))
+    if len(shown) < len(experts):
+        caption += f" {len(shown)} of the {len(experts)} layers are shown."
     rows = [
         {"position": position, **({"token": tokens[position]} if tokens else {})}
         | {"node": node, "rank": rank, "expert": expert}
@@ -38,15 +41,25 @@ def routing_answer(
         f"A token reads {each:,} of the {total:,} experts, "
         f"but {len(choices)} tokens together read {experts_touched(choices):,}",
         caption,
-        [_picture(tokens, choices, dict(list(experts.items())[:_MOST_LAYERS]))],
+        [_picture(tokens, choices, {node: experts[node] for node in shown}, height)],
         "In each layer a router scores all the experts for the token, and only the top-k are read. "
         "These are the choices that the engine made as it decoded. Each band is a layer.",
         rows,
     )
 
 
+def _spread(names: list[str], most: int) -> list[str]:
+    """The first, the last, and others evenly between them."""
+    if len(names) <= most:
+        return names
+    return [names[round(n * (len(names) - 1) / (most - 1))] for n in range(most)]
+
+
 def _picture(
-    tokens: Sequence[str] | None, choices: Sequence[Choices], experts: Mapping[str, int]
+    tokens: Sequence[str] | None,
+    choices: Sequence[Choices],
+    experts: Mapping[str, int],
+    height: float,
 ) -> Picture:
     names = {node: shortened(node, 110) for node in experts}
     left = max(map(text_width, names.values())) + 8
@@ -56,17 +69,17 @@ def _picture(
     top = _TOP if tokens else 52
     parts += _column_labels(tokens, len(choices), left, step, top - 4)
     for node, count in experts.items():
-        parts.append(text_at(0, top + _LAYER_HEIGHT / 2 + 4, names[node]))
+        parts.append(text_at(0, top + height / 2 + 4, names[node]))
         backdrop = f'fill="{GREY}" opacity=".12"'
-        parts.append(rect(left, top, PAGE_WIDTH - left, _LAYER_HEIGHT, backdrop))
-        row = _LAYER_HEIGHT / count
+        parts.append(rect(left, top, PAGE_WIDTH - left, height, backdrop))
+        row = height / count
         for position, chosen in enumerate(choices):
             who = repr(tokens[position]) if tokens else f"The token at position {position}"
             for rank, expert in enumerate(chosen[node][:_MOST_CHOICES]):
                 box = left + step * position, top + row * expert, 0.92 * step, max(row, 1)
                 look = f'fill="{_LATER if rank else _FIRST}"'
                 parts.append(rect(*box, look, f"{who} chose expert {expert}"))
-        top += _LAYER_HEIGHT + _LAYER_GAP
+        top += height + _LAYER_GAP
     return Picture("".join(parts), PAGE_WIDTH, top)
 
 
