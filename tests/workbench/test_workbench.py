@@ -292,6 +292,8 @@ def test_a_slow_download_blocks_nothing_and_can_be_cancelled(workbench, tmp_path
     with slow_hub(tmp_path) as hub:
         bench = workbench()
         control(bench, "model").value = f' "{hub.repository}" '
+        settled(bench)
+        press(bench._notices, "Download")
         assert hub.stalled.wait(120)
         control(bench, "tile_rows").box.value = 8
         until(lambda: "Tile rows 128 → 8" in words(bench))

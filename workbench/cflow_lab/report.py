@@ -2,19 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 
+from cflow.errors import require
+from cflow.formats.loading import is_downloaded
 from cflow_lab.figures.markup import escape
 from cflow_lab.live.session import Session
 from cflow_lab.state.program import program
 from cflow_lab.widgets.frame import STYLE
 
 
-def html_page(session: Session, sections: Mapping[str, Sequence[str]]) -> str:
-    """`sections` hold the HTML of each panel, under their headings."""
+def described(session: Session) -> tuple[str, str]:
+    """What the figures are of, and the Python that gives them."""
+    require(
+        session.subject or is_downloaded(session.settings.model),
+        f"There is nothing to report: {session.settings.model} has not been downloaded.",
+    )
     subject = session.subject or session.shelf.subject(session.settings)  # it may be closed
-    about = f"{subject.configuration.name}, on {session.results.cpu}. These are its settings:"
+    return f"{subject.configuration.name}, on {session.results.cpu}", program(subject)
+
+
+def html_page(name: str, python: str, sections: Mapping[str, Sequence[str]]) -> str:
+    """`sections` hold the HTML of each panel, under their headings."""
+    about = f"{name}. These are its settings:"
     parts = [
         f"<h1>cflow-lab report</h1><p>{escape(about)}</p>",
-        f"<pre>{escape(program(subject))}</pre>",
+        f"<pre>{escape(python)}</pre>",
     ]
     for title, panels in sections.items():
         parts.append(f"<h2>{escape(title)}</h2>" if title and panels else "")

@@ -7,9 +7,10 @@ import ipywidgets as widgets
 from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow_lab.live.decoder import paused_speed
+from cflow_lab.live.incoming import Consent
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER
-from cflow_lab.report import html_page
+from cflow_lab.report import described, html_page
 from cflow_lab.state.results import PAUSED
 from cflow_lab.state.saved import load_state, state_text
 from cflow_lab.state.scenarios import Scenario, scenario_named
@@ -17,6 +18,7 @@ from cflow_lab.state.settings import Settings
 from cflow_lab.tabs import TABS
 from cflow_lab.tabs.results import COLUMNS, ShareView, result_rows, time_current_settings
 from cflow_lab.widgets.frame import close_children, frame, show_if
+from cflow_lab.widgets.notices import Notices
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.sidebar import Sidebar
 from cflow_lab.widgets.tab import TabPage
@@ -44,15 +46,17 @@ class Workbench(widgets.VBox):
         self._session = session
         self._views: dict[str, View] = {}  # those that have been opened
         self._sidebar = Sidebar(session, self._play)
+        self._notices = Notices(session)
         self._pages = [TabPage(tab, self._show_view) for tab in TABS]
         self._tabs = titled(widgets.Tab(self._pages), [tab.title for tab in TABS])
         self._tabs.observe(lambda _: self._show_view(), "selected_index")
         columns = widgets.GridBox([self._sidebar, self._tabs]).add_class("cf-layout")
-        frame(self, [self._sidebar.notices, columns], lambda *click: self._shown.click(*click))
+        frame(self, [self._notices, columns], lambda *click: self._shown.click(*click))
         replace_earlier(self)
         self._show_view()
         session.listeners.append(self._redraw)
-        self._play(chosen, first, start=start)
+        asks = chosen.asks_first and model is None
+        self._play(chosen, first, Consent.CLICK_OR_WAIT if asks else Consent.GIVEN, start=start)
 
     def set(self, **settings: Any) -> None:
         """Move controls from Python. Another preset or model brings its own delays and top-k."""
@@ -67,6 +71,9 @@ class Workbench(widgets.VBox):
     def wait(self, seconds: float | None = None) -> bool:
         """Until everything on screen belongs to the current settings, or has said why it cannot.
         Says whether that came in time."""
+        with self._session.lock:
+            if self._session.incoming.consent is Consent.CLICK_OR_WAIT:
+                self._session.incoming.accept()
         return self._session.wait(seconds)
 
     def measure(self) -> dict[str, Any]:
@@ -76,6 +83,7 @@ class Workbench(widgets.VBox):
         require(not session.closed, "This workbench is closed. Make a new one.")
         self.wait()
         with session.lock:
+            require(not session.incoming.is_offered, "Nothing was timed. A download is on offer.")
             require(session.subject and not session.error, f"Nothing was timed. {session.error}")
             require(not WORKER.trainings, "Nothing can be timed while a model is being trained.")
             key = paused_speed.key(session.current.configuration)
@@ -110,17 +118,33 @@ class Workbench(widgets.VBox):
             partial.write_text(self._state_text(), encoding="utf-8")
 
     def load(self, path: PathLike) -> None:
-        session = self._session
-        session.restore(*load_state(path, session.shelf, session.settings))
+        self._load(path, Consent.GIVEN)
 
     def report(self) -> str:
         """The views that have been opened, for the current settings, as one HTML page."""
+        self.wait()
+        return self._report()
+
+    def close(self) -> None:
+        """Stop decoding, end the threads and free the weights."""
+        if hasattr(self, "_tabs") and not self._session.closed:
+            self._session.close()
+            close_children(self)
+        super().close()
+
+    def _load(self, path: PathLike, consent: Consent = Consent.CLICK) -> None:
+        session = self._session
+        may_download = consent is Consent.GIVEN
+        loaded = load_state(path, session.shelf, session.settings, may_download=may_download)
+        session.restore(*loaded, consent)
+
+    def _report(self) -> str:
         session = self._session
         while True:
-            self.wait()
+            session.wait()
             with session.lock:
                 if not session.subject:
-                    return html_page(session, {})
+                    return html_page(*described(session), {})
                 if session.is_opening:
                     continue
                 sections = {  # drawing a view also asks for the results that it lacks
@@ -133,24 +157,24 @@ class Workbench(widgets.VBox):
                     for tab in TABS
                 }
                 if session.agenda.is_done:
-                    return html_page(session, sections)
-
-    def close(self) -> None:
-        """Stop decoding, end the threads and free the weights."""
-        if hasattr(self, "_tabs") and not self._session.closed:
-            self._session.close()
-            close_children(self)
-        super().close()
+                    return html_page(*described(session), sections)
 
     def _state_text(self) -> str:
         session = self._session
         with session.lock:
             return state_text(session.incoming.settings or session.settings, session.shelf)
 
-    def _play(self, scenario: Scenario, settings: Settings, *, start: bool = True) -> None:
+    def _play(
+        self,
+        scenario: Scenario,
+        settings: Settings,
+        consent: Consent = Consent.CLICK,
+        *,
+        start: bool = True,
+    ) -> None:
         with self._session.lock:
             self._session.live.running = start
-            self._session.play(scenario, settings)
+            self._session.play(scenario, settings, consent)
             self._open_view(scenario.view)
 
     def _open_view(self, name: str) -> None:
@@ -167,7 +191,7 @@ class Workbench(widgets.VBox):
             if name not in self._views:
                 view = self._views[name] = page.tab.views[name][1](self._session)
                 if isinstance(view, ShareView):
-                    view.connect(self._state_text, self.load, self.report)
+                    view.connect(self._state_text, self._load, self._report)
                 page.children += (view,)
             self._shown = self._views[name]
             for view in page.children[1:]:
@@ -180,6 +204,7 @@ class Workbench(widgets.VBox):
         self._session.keep_scoring()
         self._shown.redraw(routine)
         self._sidebar.redraw(routine)
+        self._notices.redraw()
         if self._session.is_opening:
             for view in self._views.values():
                 view.mark_not_current()

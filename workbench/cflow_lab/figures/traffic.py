@@ -32,7 +32,7 @@ def traffic_answer(
     graph: Graph,
     traffic: Traffic,
     undelayed: Traffic | None,
-    bits: int,
+    bits: float,
     kv_cache_bytes: int,
     position: int,
 ) -> Answer:
@@ -70,11 +70,11 @@ def traffic_answer(
         }
         for name, parts in counts.items()
     ]
-    caption = f"Analytic, at {bits} bits a weight. A delay shortens the path but saves no bytes."
+    caption = f"Analytic, at {bits:g} bits a weight. A delay shortens the path but saves no bytes."
     return Answer(title, caption, pictures, " ".join(_MEANINGS[name] for name in counts), rows)
 
 
-def _by_kind(graph: Graph, names: Collection[str], bits: int) -> dict[str, float]:
+def _by_kind(graph: Graph, names: Collection[str], bits: float) -> dict[str, float]:
     weights: Counter[str] = Counter()
     for node in graph.nodes:  # in the graph's order, so that every bar is stacked alike
         weights[node.kind] += active_weights(node) if node.name in names else 0

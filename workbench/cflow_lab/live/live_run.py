@@ -11,12 +11,11 @@ from cflow_lab.state.results import Key, Results, Speed
 from cflow_lab.state.subject import Configuration, Subject
 
 _SAMPLES_KEPT = 60
-_QUICK_BYTES = 200e6
 
 
 def starts_quickly(subject: Subject) -> bool:
     """Then its speed comes first. A larger model's other figures should not wait for minutes."""
-    return subject.configuration.weight_bytes < _QUICK_BYTES
+    return subject.configuration.is_small
 
 
 class LiveRun:
@@ -46,7 +45,10 @@ class LiveRun:
     def stop(self) -> None:
         self.running = False
         self._agenda.forget(live_speed)
-        WORKER.submit(Job("Stopping", lambda _: self._decoder.close()))
+        self.release_engine()
+
+    def release_engine(self, *, urgent: bool = False) -> None:
+        WORKER.submit(Job("Stopping", lambda _: self._decoder.close()), urgent=urgent)
 
     def _sampled(self, configuration: Configuration, speed: Speed) -> None:
         self.samples.append((configuration, speed.latest))

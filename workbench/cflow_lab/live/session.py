@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow_lab.live.agenda import Agenda
 from cflow_lab.live.conversation import Conversation
-from cflow_lab.live.incoming import Incoming
+from cflow_lab.live.incoming import Consent, Incoming
 from cflow_lab.live.latest import Latest
 from cflow_lab.live.live_run import LiveRun, starts_quickly
-from cflow_lab.live.questions import balanced_disk_speed, misses, quality
+from cflow_lab.live.questions import balanced_disk_speed, misses, quality, this_computer
 from cflow_lab.state.history import History
 from cflow_lab.state.results import Key, Question, Results, Value
 from cflow_lab.state.scenarios import PLAIN, Scenario
@@ -44,11 +45,11 @@ class Session:
         self.chat = Conversation()
         self.incoming = Incoming(
             self.lock,
-            progressed=lambda: self.changed(routine=True),
+            changed=self.changed,
             arrived=lambda settings: self.apply(settings, self.remark),
             failed=self.refuse,
         )
-        self.scenario = PLAIN
+        self.scenario = self._scenario_in_sight = PLAIN  # they differ until its model has opened
         self.settings = Settings()  # as they were last asked for
         self.subject: Subject | None = None  # the last that could be opened
         self.is_opening = False  # whether `subject` has yet to catch up with `settings`
@@ -62,12 +63,12 @@ class Session:
 
     # Changing the settings
 
-    def play(self, scenario: Scenario, settings: Settings) -> None:
+    def play(self, scenario: Scenario, settings: Settings, consent: Consent) -> None:
         """Start afresh: these settings become the opening ones."""
         with self.lock:
             self.scenario, self._next_opening = scenario, settings
             self._disk_is_a_guess = scenario.has_to_balance(settings)
-            self.apply(settings)
+            self.apply(settings, consent=consent)
 
     def set(self, changes: dict[str, Any], *, by_hand: bool = False) -> None:
         """While a model is being fetched, a change applies to it and to the one that is open. But
@@ -77,7 +78,8 @@ class Session:
                 self._disk_is_a_guess = False
             awaited = self.incoming.settings
             if not awaited or changes.keys() & _WHICH_MODEL:
-                self.apply(self.settings.moved(**changes))
+                consent = Consent.CLICK if by_hand else Consent.GIVEN
+                self.apply(self.settings.moved(**changes), consent=consent)
             elif not self.subject:
                 self.settings = self.incoming.settings = awaited.moved(**changes)
             else:
@@ -85,13 +87,15 @@ class Session:
                 self.incoming.settings = awaited.moved(**shared if by_hand else changes)
                 self._open(self.settings.moved(**changes if by_hand else shared))
 
-    def restore(self, settings: Settings, remark: str = "") -> None:
+    def restore(
+        self, settings: Settings, remark: str = "", consent: Consent = Consent.CLICK
+    ) -> None:
         """Go to settings that were saved, or tried before."""
         with self.lock:
             self._disk_is_a_guess = False
-            self.apply(settings, remark)
+            self.apply(settings, remark, consent)
 
-    def apply(self, settings: Settings, remark: str = "") -> None:
+    def apply(self, settings: Settings, remark: str = "", consent: Consent = Consent.CLICK) -> None:
         with self.lock:
             self.incoming.cancel()
             self.error, self.remark, self.typed_model = "", remark, settings.model
@@ -100,13 +104,26 @@ class Session:
             if self.closed:
                 return
             if self.incoming.is_needed(settings):
-                self.incoming.start(settings)
+                self.incoming.start(settings, consent)
                 self.changed()
             else:
                 self._open(settings)
 
+    @property
+    def awaits_scenario(self) -> bool:
+        """Whether the model that is wanted from the hub is that of a scenario just chosen."""
+        awaited, opening = self.incoming.settings, self._next_opening
+        return bool(awaited and opening and awaited.model == opening.model)
+
+    def accept_download(self) -> None:
+        with self.lock:
+            if self.incoming.is_offered:  # a late click must not accept a size that nobody saw
+                self.incoming.accept()
+
     def cancel_download(self) -> None:
         with self.lock:
+            if self.awaits_scenario:
+                self.scenario, self._next_opening = self._scenario_in_sight, None
             if self.incoming.settings:
                 self.apply(self.settings if self.subject else self.settings.moved(model=""))
 
@@ -146,6 +163,7 @@ class Session:
         starts_scenario = self._next_opening and self._next_opening.model == model
         if starts_scenario:
             self.live.samples.clear()
+            self._scenario_in_sight = self.scenario
         if starts_scenario or not left or left.settings.model != model:
             self.history.begin(opening or subject)
             self._next_opening = left = None
@@ -155,6 +173,8 @@ class Session:
         self.chat.end()
         if starts_quickly(subject):
             self._keep_timing([subject])  # before the views have asked for anything
+        else:  # the old tiles must be freed before any job makes the new ones
+            self.live.release_engine(urgent=True)
         self.changed()
 
     # Results
@@ -175,6 +195,10 @@ class Session:
         """Like `ask`, for a result that a view can do without."""
         self.agenda.want(question, self.current, *arguments)
         return self.results.get(question, self.current.configuration, *arguments)
+
+    def measured_machine(self) -> MachineReport:
+        """Like `ask`. Any earlier measurement in this process will do."""
+        return known_machine() or self.ask(this_computer)
 
     def run(self, question: Question[Any], *arguments: Hashable, **options: Any) -> None:
         """Work it out for the current settings, even if that was done before."""
@@ -210,7 +234,7 @@ class Session:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while True:
             with self.lock:
-                if self.agenda.is_done and not (self.incoming.settings or self.is_opening):
+                if self.agenda.is_done and not (self.incoming.is_busy or self.is_opening):
                     return True
             if time.monotonic() >= deadline:
                 return False

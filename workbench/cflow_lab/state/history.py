@@ -28,4 +28,5 @@ class History:
 
 def _costs_no_memory(old: Subject, new: Subject) -> bool:
     is_tiny = old.configuration.values["size"] == "tiny"
-    return is_tiny or old.model.weights is new.model.weights
+    same_tiles = old.settings.tile == new.settings.tile or old.configuration.is_small
+    return is_tiny or (old.model.weights is new.model.weights and same_tiles)

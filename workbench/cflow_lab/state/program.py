@@ -31,11 +31,12 @@ def program(subject: Subject) -> str:
     generate = call(
         "engine.generate", prompt, chat=subject.is_chat and prompt != [1], **subject.sampling
     )
+    mixed = "  # as if all matrices had one format" if "+" in subject.model.quant else ""
     lines = [
         "import cflow",
         "",
         subject.python,
-        f"print(cflow.traffic(model.spec, bits={subject.bits}))",
+        f"print(cflow.traffic(model.spec, bits={subject.bits})){mixed}",
         "options = {",
         *(f"    {name!r}: {value!r}," for name, value in subject.engine_options.items()),
         "}",

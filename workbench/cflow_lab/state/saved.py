@@ -8,9 +8,11 @@ from typing import Any
 import cflow
 from cflow.errors import CflowError, require
 from cflow.formats.description import check_version
+from cflow.formats.loading import is_downloaded
 from cflow.host.files import PathLike, as_path, malformed, read_json
 from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, Model
+from cflow_lab.state.rounding import rounding_of
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
 from cflow_lab.state.shelf import OWN, Own, Shelf
 
@@ -28,7 +30,9 @@ def state_text(settings: Settings, shelf: Shelf) -> str:
     return json.dumps(state, indent=2) + "\n"
 
 
-def load_state(path: PathLike, shelf: Shelf, current: Settings) -> tuple[Settings, str]:
+def load_state(
+    path: PathLike, shelf: Shelf, current: Settings, *, may_download: bool = True
+) -> tuple[Settings, str]:
     """The settings, and a remark if the model that they were saved with cannot be had."""
     state = read_json(as_path(path))
     with malformed(path, "workbench state"):
@@ -38,6 +42,10 @@ def load_state(path: PathLike, shelf: Shelf, current: Settings) -> tuple[Setting
         if not settings.model.startswith(OWN):
             return settings, ""
         if "notebook_model" in state:
+            source = state["notebook_model"]["source"]
+            if not may_download and not is_downloaded(source):
+                remark = "For the saved model's own wiring and formats, load that state once more."
+                return settings.replace(model=source), remark
             name, remark = _restore(state["notebook_model"], settings, shelf)
             return settings.replace(model=name), remark
     if settings.model in shelf.own:
@@ -58,18 +66,23 @@ def _describe(own: Own, settings: Settings) -> dict[str, Any]:
     trained = isinstance(own, Model) and own.origin != RANDOM
     source = own.source if isinstance(own, Model) else ""
     described = describe_spec(spec) | {"trained": trained, "source": source}
+    if isinstance(own, Model) and source:
+        described["rounding"] = rounding_of(own)
     return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
 
 
 def _restore(described: dict[str, Any], settings: Settings, shelf: Shelf) -> tuple[str, str]:
     for name, own in shelf.own.items():
-        # An older state does not name the wiring.
-        if _describe(own, settings) | {"wiring": None} == described | {"wiring": None}:
+        # An older state names neither the wiring nor the rounding.
+        ours = _describe(own, settings)
+        if all(ours.get(key) == value for key, value in described.items() if key != "wiring"):
             return name, ""
     spec = spec_from_json(described)
     if described["source"]:
         knobs = {knob: getattr(spec, knob) for knob in WIRING_KNOBS}
-        return shelf.add(cflow.load(described["source"], wiring=spec.wiring, **knobs)), ""
+        rounding = described.get("rounding", {})
+        loaded = cflow.load(described["source"], wiring=spec.wiring, **rounding, **knobs)
+        return shelf.add(loaded), ""
     remark = (
         "The saved model's weights were only in its notebook's memory, so it has random ones here. "
         "Its speed and its misses are the same."

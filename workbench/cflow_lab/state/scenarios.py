@@ -30,6 +30,7 @@ class Scenario:
     hints: tuple[Hint, ...]
     view: str = "overview"
     balances_disk: bool = False  # whether its disk is then slowed to match this CPU
+    asks_first: bool = False  # its download is so large that even in Python the user decides
 
     def has_to_balance(self, settings: Settings) -> bool:
         """Not if the user has given a model or a disk of their own."""
@@ -42,6 +43,7 @@ class Scenario:
 
 _COMBINED = {"preset": "arch2_4_combined", "quant": "q4_0", "storage": "ram"}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _WALL = {"preset": "standard", "size": WALL, "threads": 1}
 
 # What `Workbench()` opens on.
@@ -127,6 +129,27 @@ SCENARIOS = {
                 {"model": _SMOLLM2, "dense_delay": 0},
             ),
         ),
+    ),
+    "a real mixture": Scenario(
+        {"model": _GRANITE, "prompt": "In one sentence, why is the sky blue?", "chat": True},
+        (
+            Hint(
+                "Granite was trained to use 8 of its 32 experts, without a delay. Set top-k to 4, "
+                "and then δe to 1. What do they buy, and what do they cost?",
+                {"model": _GRANITE, "expert_delay": 0, "storage": "ram"},
+            ),
+            Hint(
+                "Granite was not trained to wait for its experts. A delay pays only when they are "
+                "slow to read: set storage to disk, under More settings.",
+                {"model": _GRANITE, "storage": "ram"},
+            ),
+            Hint(
+                "Granite's experts now come from the disk. A smaller top-k reads fewer of them, "
+                "and δe lets it compute while they are read.",
+                {"model": _GRANITE},
+            ),
+        ),
+        asks_first=True,
     ),
 }
 

@@ -12,9 +12,11 @@ from functools import partial
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
+from cflow.formats.hub_id import parse_hub_id
 from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import MAX_LAYERS, ROUTINGS
 from cflow.model.presets import PRESETS, SIZES
+from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, SCHEDULES, STORAGES
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
@@ -28,6 +30,7 @@ from cflow_lab.state.declaration import (
     Text,
     declare,
 )
+from cflow_lab.state.rounding import STORED, USUAL_QUANT, names_a_gguf
 from cflow_lab.state.wall import WALL, preset_spec
 
 WIRING_KNOBS = ("dense_delay", "expert_delay", "routing", "top_k")
@@ -39,7 +42,7 @@ _NO_DENSE: Obstacle = (lambda s: not s.has("dense"), "This model has no dense FF
 _NO_TILES: Obstacle = (lambda s: s.settings.row_major, "Row-major has no tiles.")
 _NO_TEXT: Obstacle = (lambda s: not s.writer, "This model cannot write text.")
 _NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
-_ALL_F32: Obstacle = (lambda s: s.settings.quant == "f32", "f32 weights take f32 activations.")
+_ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
 _NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk.")
 
 
@@ -60,6 +63,11 @@ def _multiple_of(step: int) -> Check:
 def _thread_choices() -> list[int]:
     cores = usable_cores()
     return sorted({0, 1, 2, cores, *(n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64) if n < cores)})
+
+
+def _position_steps(spec: ModelSpec) -> list[int]:
+    last = (spec.graph.max_context or MAX_POSITION) - 1
+    return sorted({min(step, last) for step in (0, 64, 256, 1024, 2048, 4096, 8192, 16384)})
 
 
 _DELAY = Slider(lambda spec: range(spec.layers + 1), partial(check_int, low=0, high=MAX_LAYERS))
@@ -89,7 +97,8 @@ class Settings:
         "",
         "or model",
         Text("a path or a hub id"),
-        "A file, a folder or a Hugging Face id, in place of the preset. Press Enter to open it",
+        "A file, a folder or a Hugging Face id, such as owner/name or owner/name-GGUF:Q4_K_M, in "
+        "place of the preset. Press Enter to open it",
         "model",
     )
     dense_delay: int | None = declare(
@@ -149,7 +158,7 @@ class Settings:
         64,
         "position",
         Slider(
-            lambda _: (0, 64, 256, 1024, 2048, 4096, 8192, 16384),
+            _position_steps,
             partial(check_int, low=0, high=MAX_POSITION),
         ),
         "How many tokens came before. Attention reads their keys and values from the KV cache",
@@ -180,7 +189,11 @@ class Settings:
         [_NO_EXPERTS, _NO_DENSE, _ignored("routing")],
     )
     quant: str = declare(
-        "q4_0", "weights", Choice(QUANTS), "The format in which weights are stored", "more"
+        USUAL_QUANT,
+        "weights",
+        Choice([*QUANTS, STORED], {STORED: "as stored"}),
+        "The format to which the weights are rounded. “As stored” leaves a file's formats alone",
+        "more",
     )
     activations: str = declare(
         "int8",
@@ -237,8 +250,12 @@ class Settings:
             # Weights that were trained ternary are run so, and no others are.
             if PRESETS[wanted.preset].get("ternary") and not wanted.model:
                 follows["quant"] = "ternary"
-            elif self.quant == "ternary":
-                follows["quant"] = "q4_0"
+            elif wanted.model and names_a_gguf(
+                wanted.model
+            ):  # whoever made the file has chosen its formats
+                follows["quant"] = STORED
+            elif self.quant in ("ternary", STORED):
+                follows["quant"] = USUAL_QUANT
         elif wanted.size != self.size and not wanted.model:
             spec = preset_spec(wanted.preset, wanted.size)
             limits = {"dense_delay": spec.layers, "expert_delay": spec.layers}
@@ -268,4 +285,5 @@ def as_pasted(text: str) -> str:
     text = text.strip()
     while len(text) > 1 and text[0] in "\"'`“‘" and text[-1] in "\"'`”’":
         text = text[1:-1].strip()
-    return text.removeprefix("https://huggingface.co/")
+    short = text.removeprefix("https://huggingface.co/")
+    return short if parse_hub_id(short) == parse_hub_id(text) else text

@@ -11,10 +11,12 @@ from cflow.formats.loading import is_config
 from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.model.spec import ModelSpec
+from cflow.quants.formats import QUANTS
 from cflow.weights.model import RANDOM, REWIRED, Model
 from cflow_lab.state.program import Name, call, spec_source, wiring_source
+from cflow_lab.state.rounding import STORED, USUAL_QUANT, rounding_for, rounding_of
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
-from cflow_lab.state.subject import BITS, Subject, Writer
+from cflow_lab.state.subject import Subject, Writer
 from cflow_lab.state.wall import WALL, QuickRandom, preset_spec, wall_geometry
 
 OWN = "(from the notebook)"
@@ -37,8 +39,8 @@ class Shelf:
     def first_settings(self, model: Any, start: Settings, changes: dict[str, Any]) -> Settings:
         """Interpret the arguments of `Workbench` and `view`."""
         given: dict[str, Any] = {}
-        if isinstance(model, Model) and model.quant in BITS:
-            given["quant"] = model.quant
+        if isinstance(model, Model):
+            given["quant"] = model.quant if model.quant in QUANTS else STORED
         if isinstance(model, Model | ModelSpec):
             given["model"] = self.add(model)
         elif model is not None:
@@ -61,7 +63,8 @@ class Shelf:
             self._kept.pop("timed", None)
             writer = self._shipped(spec, settings.quant)
             rewiring = nearest_shipped(spec)[1]
-            python = call("cflow.load", writer.checkpoint, quant=settings.quant, **rewiring)
+            rounding = rounding_for(writer.model, settings.quant)
+            python = call("cflow.load", writer.checkpoint, **rounding, **rewiring)
             return Subject(settings, writer.model, writer, f"model = {python}")
         if size == WALL:
             size, changes = "large", wall_geometry(name) | changes
@@ -70,17 +73,19 @@ class Shelf:
 
     def _from_file(self, settings: Settings) -> Subject:
         source, quant, changes = settings.model, settings.quant, settings.wiring_changes
-        version = _file_version(source)
+        version = file_version(source)
         if is_config(source):
             python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
             spec = cflow.load_spec(source).replace(**changes)
             return self._random(settings, spec, python, version=version)
-        stored = self._keep(
-            "timed", (source, version, quant), lambda: cflow.load(source, quant=quant)
+        rounded = self._keep(
+            "timed", (source, version, quant), lambda: _rounded(cflow.load(source), quant)
         )
-        model = stored.replace(**changes)
-        python = f"model = {call('cflow.load', source, quant=quant, **changes)}"
-        return Subject(settings, model, _itself(model), python, version)
+        model = rounded.replace(**changes)
+        rounding = {} if quant == STORED else {"quant": quant} | rounding_of(model)
+        python = f"model = {call('cflow.load', source, **rounding, **changes)}"
+        head_quant = rounding.get("head_quant", "")
+        return Subject(settings, model, _itself(model), python, version, head_quant)
 
     def _from_notebook(self, settings: Settings) -> Subject:
         require(settings.model in self.own, "That model was made in another notebook.")
@@ -88,9 +93,12 @@ class Shelf:
         if isinstance(own, ModelSpec):
             spec = own.replace(**changes)
             return self._random(settings, spec, spec_source(spec))
-        stored = self._keep("timed", (settings.model, quant), lambda: own.replace(quant=quant))
-        model = stored.replace(**changes)
-        return Subject(settings, model, _itself(model), _own_source(model, quant))
+        rounding = rounding_for(own, quant)
+        rounded = self._keep("timed", (settings.model, quant), lambda: own.replace(**rounding))
+        model = rounded.replace(**changes)
+        python = _own_source(model, rounding | rounding_of(model))
+        head_quant = rounding.get("head_quant", "")
+        return Subject(settings, model, _itself(model), python, head_quant=head_quant)
 
     def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
         """The small trained model of the same wiring, unless a knob is beyond its range."""
@@ -102,7 +110,7 @@ class Shelf:
 
     def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
         name, changes = nearest_shipped(spec)
-        stored = self._keep("shipped", (name, quant), lambda: cflow.load(name, quant=quant))
+        stored = self._keep("shipped", (name, quant), lambda: _rounded(cflow.load(name), quant))
         label = "a small model trained with these delays"
         if changes.keys() - {"top_k"}:
             label = "a small model trained with other delays or routing"
@@ -119,7 +127,7 @@ class Shelf:
         writer: Writer | None = None,
         version: int = 0,
     ) -> Subject:
-        quant = settings.quant
+        quant = USUAL_QUANT if settings.quant == STORED else settings.quant
 
         def make() -> Model:
             if settings.size == WALL and not settings.model:
@@ -136,6 +144,10 @@ class Shelf:
         return self._kept[place][1]
 
 
+def _rounded(model: Model, quant: str) -> Model:
+    return model.replace(**rounding_for(model, quant))
+
+
 def _itself(model: Model) -> Writer | None:
     if model.tokenizer is None or model.origin == RANDOM:
         return None
@@ -144,25 +156,28 @@ def _itself(model: Model) -> Writer | None:
 
 
 def _ruined(model: Model) -> str:
-    ruined = model.quant == "ternary" and not model.spec.ternary
+    ruined = "ternary" in model.quant.split("+") and not model.spec.ternary
     return ", and ruined by rounding to ternary" if ruined else ""
 
 
-def _file_version(source: str) -> int:
+def file_version(source: str) -> int:
     with suppress(OSError, ValueError):
         path = as_path(source)
         return max(file.stat().st_mtime_ns for file in (path, *path.glob("*")))
     return 0
 
 
-def _own_source(model: Model, quant: str) -> str:
+def _own_source(model: Model, rounding: dict[str, str]) -> str:
     if model.source:
         knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in WIRING_KNOBS}
         if model.spec.graph == model.trained_graph:
-            return f"model = {call('cflow.load', model.source, quant=quant, **knobs)}"
-        loaded = call("cflow.load", model.source, quant=quant, **knobs, wiring=Name("wiring"))
+            return f"model = {call('cflow.load', model.source, **rounding, **knobs)}"
+        loaded = call("cflow.load", model.source, **rounding, **knobs, wiring=Name("wiring"))
         return f"{wiring_source(model.spec)}\nmodel = {loaded}"
-    lines = [spec_source(model.spec), f"model = cflow.random_model(spec, quant={quant!r})"]
+    made = call("cflow.random_model", Name("spec"), quant=rounding.get("quant", USUAL_QUANT))
+    if "head_quant" in rounding:
+        made += call(".replace", head_quant=rounding["head_quant"])
+    lines = [spec_source(model.spec), f"model = {made}"]
     if model.origin != RANDOM:
         lines.insert(1, "# The weights were only in the notebook's memory. These time the same.")
     return "\n".join(lines)

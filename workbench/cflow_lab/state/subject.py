@@ -8,7 +8,7 @@ from typing import Any
 
 import cflow
 from cflow.analysis.traffic import Traffic, kv_cache_bytes, node_bytes
-from cflow.errors import CflowError
+from cflow.errors import CflowError, check_int
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import ROUTINGS
 from cflow.model.spec import ModelSpec
@@ -17,9 +17,10 @@ from cflow.runtime.engine import Engine, options_for
 from cflow.weights.fusion import fused_tensors
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
+from cflow_lab.state.rounding import STORED, weights_by_format
 from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
 
-BITS = {name: quant.bits for name, quant in QUANTS.items()}
+_SMALL_BYTES = 200e6
 TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and no figure
 FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - set(TEXT_SETTINGS))
 
@@ -36,6 +37,11 @@ class Configuration:
     disk_bytes: int
     path_bytes: int
     tiles: int
+
+    @property
+    def is_small(self) -> bool:
+        """Its engine starts in a moment, and a second copy of its weights would do no harm."""
+        return self.weight_bytes < _SMALL_BYTES
 
     def key(self, names: Collection[str] = FIGURE_SETTINGS) -> Hashable:
         """Equal for two configurations that agree in those settings."""
@@ -94,6 +100,7 @@ class Subject:
     writer: Writer | None  # that model, or a small trained stand-in if its weights are random
     python: str  # statements that define `model`
     file_version: int = 0
+    head_quant: str = ""  # if the workbench has kept the head more precise than the rest
 
     @property
     def spec(self) -> ModelSpec:
@@ -103,9 +110,34 @@ class Subject:
     def graph(self) -> Graph:
         return self.spec.graph
 
+    @cached_property
+    def main_quant(self) -> str:
+        """One format that can stand for the model's. A file may mix several."""
+        if self.settings.quant != STORED:
+            return self.settings.quant
+        if self.model.quant in QUANTS:
+            return self.model.quant
+        counts = weights_by_format(self.model)
+        return max(counts, key=counts.__getitem__, default=self.model.quant.split("+")[0])
+
+    @cached_property
+    def bits(self) -> float:
+        """Of a weight's code, without its share of the scales. For a mixed file it is the mean."""
+        counts = weights_by_format(self.model)
+        if self.settings.quant != STORED or self.model.quant in QUANTS or len(counts) < 2:
+            return QUANTS[self.main_quant].bits
+        total_bits = sum(QUANTS[quant].bits * count for quant, count in counts.items())
+        return round(total_bits / counts.total(), 2)
+
     @property
-    def bits(self) -> int:
-        return BITS[self.settings.quant]
+    def formats_remark(self) -> str:
+        """What the control for `quant` does not show."""
+        if self.head_quant:
+            quant, head = self.settings.quant, self.head_quant
+            return f"The weights are rounded to {quant}, but the head only to {head}."
+        if self.settings.quant == STORED:
+            return f"The weights run as they are stored, in {self.model.quant.replace('+', ' + ')}."
+        return ""
 
     @property
     def on_disk(self) -> bool:
@@ -152,7 +184,10 @@ class Subject:
 
     @cached_property
     def traffic(self) -> Traffic:
-        return cflow.traffic(self.spec, bits=self.bits)
+        """Its streamed bytes are this model's own, whatever formats it mixes."""
+        streamed = sum(weights for weights, _ in self.node_bytes.values())
+        counted = cflow.traffic(self.spec, bits=self.bits)
+        return dataclasses.replace(counted, streamed_bytes=streamed)
 
     @cached_property
     def undelayed(self) -> ModelSpec | None:
@@ -164,11 +199,11 @@ class Subject:
     @cached_property
     def node_bytes(self) -> dict[str, tuple[int, int]]:
         """What a token reads at each node: (weights, KV cache)."""
-        layout, settings = self.model.layout(), self.settings
+        layout, quant = self.model.layout(), self.model.quant
         return {
             node.name: (
                 node_bytes(node, layout),
-                kv_cache_bytes(node, settings.position, settings.quant),
+                kv_cache_bytes(node, self.settings.position, quant),
             )
             for node in self.graph.nodes
         }
@@ -183,7 +218,7 @@ class Subject:
         """The settings that apply, as the Engine takes them."""
         settings = self.settings
         options: dict[str, Any] = {"tile": settings.tile, "schedule": settings.schedule}
-        options["activations"] = "f32" if settings.quant == "f32" else settings.activations
+        options["activations"] = "f32" if self.model.quant == "f32" else settings.activations
         if settings.threads:
             options["threads"] = settings.threads
         if self.on_disk:
@@ -195,10 +230,16 @@ class Subject:
     @cached_property
     def configuration(self) -> Configuration:
         options = options_for(self.model, **self.engine_options)
+        self.model.layout(options.tile)  # some formats refuse some tiles
+        if limit := self.graph.max_context:
+            why = f"this model has only {limit:,} positions"
+            check_int("position", self.settings.position, 0, limit - 1, why)
         values = dataclasses.asdict(self.settings)
         values |= {knob: getattr(self.spec, knob) for knob in WIRING_KNOBS}
         values |= dict.fromkeys(self.why_disabled.keys() - {"dense_delay", "expert_delay"})
         values |= {name: getattr(options, name) for name in ("threads", "activations", "storage")}
+        if self.settings.quant == STORED:
+            values["quant"] = self.model.quant
         return Configuration(
             self.settings,
             values,

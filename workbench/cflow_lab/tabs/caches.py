@@ -59,10 +59,10 @@ def _walk(_: Subject, __: Job, tile: tuple[int, int]) -> Any:
     return l1_walk.frames(tile)
 
 
-@question("Timing tile shapes", depends_on=("quant", "activations"), timing="paused")
-def _tile_grid(subject: Subject, job: Job) -> list[TilePoint]:
+@question("Timing tile shapes", depends_on=("activations",), timing="paused")
+def _tile_grid(subject: Subject, job: Job, quant: str) -> list[TilePoint]:
     activations = subject.engine_options["activations"]
-    return tile_grid(quant=subject.settings.quant, activations=activations, progress=job)
+    return tile_grid(quant=quant, activations=activations, progress=job)
 
 
 def _sliders_tile(subject: Subject) -> tuple[int, int]:
@@ -149,10 +149,12 @@ class TileMapView(View):
         return [self._panel(self._answer), start]
 
     def begin_alone(self) -> None:
-        self._session.run(_tile_grid)
+        with self._session.lock:
+            if self._session.subject:
+                self._session.run(_tile_grid, self._subject.main_quant)
 
     def _answer(self) -> Content:
-        if points := self._on_request(_tile_grid):
+        if points := self._on_request(_tile_grid, self._subject.main_quant):
             return tile_map_answer(points)
         return heading(
             "Which tile shape is best on this CPU?",

@@ -4,6 +4,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from cflow.formats.corpus import DEFAULT_LIMIT_BYTES
 from cflow.model.spec import ModelSpec
 from cflow.studies.recorded import recorded
 from cflow.training.settings import Settings as TrainingSettings
@@ -13,6 +14,7 @@ from cflow_lab.figures.loss import loss_chart
 from cflow_lab.figures.markup import escape, notice, small
 from cflow_lab.figures.quality import quality_answer, rewiring_answer
 from cflow_lab.live.training import TrainingRun
+from cflow_lab.state.rounding import USUAL_QUANT
 from cflow_lab.state.settings import WIRING_KNOBS, as_pasted
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.frame import button
@@ -25,8 +27,9 @@ _BUDGETS = [
     ("2.1 M tokens, as shipped", TrainingSettings.tokens),
 ]
 _CORPORA = (
-    "The corpus tinystories is streamed from the hub. sampled is text written by a shipped model, "
-    "and needs no network. Or give a .txt or .jsonl file."
+    f"The corpus tinystories is a download of {DEFAULT_LIMIT_BYTES / 1e6:.0f} MB from the hub. "
+    "sampled is text written by a shipped model, and needs no network. Or give a .txt or .jsonl "
+    "file."
 )
 _PREPARING = "Preparing the corpus and starting torch. The first time, this can take a minute."
 
@@ -82,7 +85,8 @@ class TrainingView(View):
             return ""
         spec = _to_train(self._subject)
         title = f"Train {_described(spec)}: {spec.parameters / 1e6:,.1f} M parameters"
-        advice = " Choose the size tiny to finish in minutes." if spec.parameters > 1e7 else ""
+        how = "Empty the model box, and choose" if self._subject.settings.model else "Choose"
+        advice = f" {how} the size tiny to finish in minutes." if spec.parameters > 1e7 else ""
         return Answer(title, _CORPORA + advice)
 
     def _begin(self) -> None:
@@ -121,7 +125,7 @@ class TrainingView(View):
 
     def _open_result(self) -> None:
         if run := self._run:
-            quant = "ternary" if run.spec.ternary else "q4_0"
+            quant = "ternary" if run.spec.ternary else USUAL_QUANT
             as_trained = dict.fromkeys(WIRING_KNOBS)
             self._session.set({"model": str(run.path), "quant": quant} | as_trained)
 

@@ -1,4 +1,4 @@
-"""The workbench's left column, and the line of notices above it."""
+"""The workbench's left column."""
 
 import time
 from collections.abc import Callable
@@ -8,16 +8,15 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError
 from cflow.simd.jit import kernels_in_progress
-from cflow_lab.figures.markup import notice, small
+from cflow_lab.figures.markup import small
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER
 from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK, Scenario
-from cflow_lab.state.settings import DECLARATIONS, Settings
+from cflow_lab.state.settings import Settings
 from cflow_lab.state.wall import WALL
 from cflow_lab.widgets.controls import Controls
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.versions import titled
-from cflow_lab.widgets.view import NOT_CURRENT
 
 _NO_SCENARIO = "choose one…"
 
@@ -36,9 +35,6 @@ class Sidebar(widgets.VBox):
         self._stop = button("Stop", lambda: session.set_running(False))
         reset = button("Reset", self._reset, tooltip="Go back to the opening settings")
         self._status = widgets.HTML().add_class("cf-status")
-        self._notice = widgets.HTML().add_class("cf-notice")
-        self._cancel = button("Cancel the download", session.cancel_download)
-        self.notices = widgets.HBox([self._notice, self._cancel])
         delays = widgets.HTML(small("δd and δe are delays, in layers."))
         more = widgets.Accordion([widgets.VBox(controls.group("more"))], selected_index=None)
         super().__init__(
@@ -58,16 +54,9 @@ class Sidebar(widgets.VBox):
 
     def redraw(self, routine: bool) -> None:
         session = self._session
-        self._notice.value = self._notice_html()
         self._status.value = small(self._status_text())
-        hinting = session.subject and session.settings.model == session.subject.settings.model
-        mark = (
-            self._notice.add_class if session.is_opening and hinting else self._notice.remove_class
-        )
-        mark(NOT_CURRENT)
         if routine:
             return
-        show_if(self._cancel, session.incoming.settings)
         self._start.disabled, self._stop.disabled = session.live.running, not session.live.running
         if session.is_opening:  # the user may still be dragging
             return
@@ -77,6 +66,7 @@ class Sidebar(widgets.VBox):
             session.settings,
             session.error,
             session.typed_model,
+            session.awaits_scenario,
         )
         if shown != self._shown:
             self._shown = shown
@@ -97,25 +87,6 @@ class Sidebar(widgets.VBox):
         with self._session.lock:
             if self._session.error and self._session.typed_model != self._session.settings.model:
                 self._set("model", self._session.typed_model)
-
-    def _notice_html(self) -> str:
-        session = self._session
-        if awaited := session.incoming.settings:
-            received = f"{session.incoming.received_bytes / 1e6:,.0f} MB so far"
-            meanwhile = " The model that is open can still be used." if session.subject else ""
-            fetching = notice(f"Fetching {awaited.model}: {received}.{meanwhile}", "hint")
-            return notice(_with_labels(session.error)) + fetching
-        if session.error:
-            return notice(_with_labels(session.error))
-        if session.subject is None or session.settings.model != session.subject.settings.model:
-            return notice(f"Opening {session.settings.model or 'the model'}…", "hint")
-        now, model = session.subject.configuration, session.subject.model
-        about = (
-            f"{now.name}: {model.spec.parameters / 1e6:,.1f} M parameters, weights {model.origin}."
-        )
-        if cap := now.values["disk_gb_per_second"]:
-            about += f" Its experts come from an emulated disk of {cap:g} GB/s."
-        return notice(session.remark or session.scenario.hint(now) or about, "hint")
 
     def _status_text(self) -> str:
         job = WORKER.running
@@ -153,7 +124,8 @@ class Sidebar(widgets.VBox):
     def _scenario_name(self) -> str:
         """A scenario lasts for as long as one of its hints is true."""
         session = self._session
-        if session.subject and session.scenario.hint(session.subject.configuration):
+        holds = session.subject and session.scenario.hint(session.subject.configuration)
+        if holds or session.awaits_scenario:
             return _name_of(session.scenario)
         return _NO_SCENARIO
 
@@ -171,12 +143,6 @@ class Sidebar(widgets.VBox):
         with self._session.lock:
             if opening := self._session.history.opening:
                 self._session.apply(opening.settings)
-
-
-def _with_labels(message: str) -> str:
-    """A message about a setting starts with its name in Python. Here it has its control's."""
-    name, must, rest = message.partition(" must ")
-    return f"{DECLARATIONS[name].label}{must}{rest}" if name in DECLARATIONS else message
 
 
 def _name_of(scenario: Scenario) -> str:

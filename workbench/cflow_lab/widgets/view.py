@@ -12,7 +12,7 @@ from cflow_lab.figures.markup import escape, notice
 from cflow_lab.live.agenda import CANCELLED
 from cflow_lab.live.latest import in_words
 from cflow_lab.live.session import NotYet, Session
-from cflow_lab.report import html_page
+from cflow_lab.report import described, html_page
 from cflow_lab.spreadsheet import as_csv
 from cflow_lab.state.results import Key, Question, Value
 from cflow_lab.state.subject import Subject
@@ -75,7 +75,7 @@ class View(widgets.VBox):
         elif kind == ".svg":
             text = svg_file(answers)
         else:
-            text = html_page(self._session, {"": [answer.html() for answer in answers]})
+            text = html_page(*self._described(), {"": [answer.html() for answer in answers]})
         with replacing(target) as partial:
             partial.write_bytes(text.encode())
 
@@ -99,6 +99,10 @@ class View(widgets.VBox):
 
     def _clicked(self, verb: str, argument: str) -> None:
         """Something in one of its drawings was clicked."""
+
+    def _described(self) -> tuple[str, str]:
+        """For a saved page: what it is of, and the Python that gives its figures."""
+        return described(self._session)
 
     def begin_alone(self) -> None:
         """Alone, a view that measures does so without waiting for its button."""
@@ -187,6 +191,7 @@ class View(widgets.VBox):
             return Missing(notice(in_words(error)))
 
     def _finished_answers(self) -> Iterator[tuple[Panel, Answer]]:
+        self.redraw()  # a file that it reads may have changed
         self.wait()
         with self._session.lock:
             require(not self._session.closed, "This view is closed. Make a new one.")

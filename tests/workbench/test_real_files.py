@@ -1,0 +1,221 @@
+"""Models that cflow did not train: the choice to download them, their formats, and their DAGs."""
+
+import json
+import re
+
+import pytest
+
+import cflow
+from cflow.formats.gguf_export import export_gguf
+from cflow.formats.loading import is_downloaded
+from cflow_lab.figures.dag import dag, step_count
+from cflow_lab.figures.node import node_details
+from cflow_lab.figures.routing import routing_answer
+from cflow_lab.state.program import program, spec_source
+from cflow_lab.state.saved import load_state, state_text
+from cflow_lab.state.scenarios import SCENARIOS, Hint, Scenario
+from cflow_lab.state.settings import Settings
+from cflow_lab.state.shelf import Shelf
+from lab import button, control, open_view, press, settled, words
+from slow_hub import slow_hub
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with slow_hub(tmp_path) as hub:
+        hub.release()
+        yield hub
+
+
+@pytest.fixture
+def large_scenario(hub, monkeypatch):
+    """The real mixture's scenario, with the stand-in's model in place of Granite."""
+    hint = Hint("It has arrived.", {"model": hub.repository})
+    asks = SCENARIOS["a real mixture"].asks_first
+    scenario = Scenario({"model": hub.repository}, (hint,), asks_first=asks)
+    monkeypatch.setitem(SCENARIOS, "a real mixture", scenario)
+
+
+@pytest.fixture
+def folder(hub, tmp_path):
+    (tmp_path / "llama").mkdir()
+    for name, data in hub.files.items():
+        (tmp_path / "llama" / name).write_bytes(data)
+    return str(tmp_path / "llama")
+
+
+def offer(hub):
+    return f"{hub.repository} is a download of {sum(map(len, hub.files.values())) / 1e3:.0f} kB"
+
+
+def asked_for_weights(hub):
+    return any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def opened(model=None, **settings):
+    shelf = Shelf()
+    return shelf, shelf.subject(shelf.first_settings(model, Settings(), settings))
+
+
+def formats(model):
+    matrices = (t for t in model.spec.graph.tensors.values() if t.kind == "matrix")
+    return {tensor.name: model.weights.source.quant_of(tensor) for tensor in matrices}
+
+
+def reproduced(subject):
+    names = {"cflow": cflow}
+    exec(subject.python, names)
+    return names["model"]
+
+
+def test_a_click_states_the_size_and_downloads_nothing(workbench, hub, large_scenario, tmp_path):
+    bench = workbench(top_k=1, scenario="top-k and quality")
+    before = bench._session.settings
+    state, shelf = tmp_path / "state.json", Shelf()
+    state.write_text(state_text(Settings(model=hub.repository), shelf))
+    described = json.loads(state_text(Settings(model=shelf.add(cflow.load("standard"))), shelf))
+    described["notebook_model"]["source"] = hub.repository
+    (tmp_path / "own.json").write_text(json.dumps(described))
+    upload = open_view(bench, "share")._load
+    for ask in (
+        lambda: setattr(control(bench, "model"), "value", hub.repository),
+        lambda: setattr(bench._sidebar.scenario, "value", "a real mixture"),
+        lambda: upload(state),
+        lambda: upload(tmp_path / "own.json"),
+    ):
+        ask()
+        bench.stop()
+        assert offer(hub) in settled(bench)
+        accept = button(bench._notices, "Download")
+        press(bench, "Not now")
+        accept.click()  # too late
+        assert "trained with top-2" in settled(bench)
+        assert bench._session.settings == before
+        assert bench._sidebar.scenario.value == "top-k and quality"
+    assert not asked_for_weights(hub)
+
+
+@pytest.mark.slow
+def test_an_accepted_download_opens_and_says_how_it_is_rounded(workbench, hub):
+    bench = workbench()
+    control(bench, "model").value = hub.repository
+    settled(bench)
+    for _ in range(2):
+        press(bench._notices, "Download")
+    assert "rounded to q4_0, but the head only to q8_0" in settled(bench)
+    assert "head_quant='q8_0'" in words(open_view(bench, "share"))
+
+
+@pytest.mark.slow
+def test_a_large_scenario_asks_unless_a_program_waits_for_it(workbench, hub, large_scenario):
+    bench = workbench(scenario="a real mixture", wait=False)
+    assert bench._session.wait(120)
+    assert offer(hub) in words(bench)
+    assert not asked_for_weights(hub)
+    assert "It has arrived." in settled(bench)
+
+
+@pytest.mark.slow
+def test_a_program_that_names_a_model_needs_no_click(workbench, hub):
+    bench = workbench(hub.repository, wait=False)
+    assert bench._session.wait(120)
+    assert is_downloaded(hub.repository)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("quant", "head"), [("q4_0", "q8_0"), ("q8_0", "q8_0"), ("f32", "f32")])
+def test_an_imported_head_is_never_rounded_below_8_bits(folder, quant, head):
+    _, subject = opened(folder, quant=quant)
+    found = formats(subject.model)
+    assert found == formats(reproduced(subject))
+    assert found.pop("embedding") == head
+    assert set(found.values()) == {quant}
+    assert ("head_quant" in program(subject)) == bool(subject.formats_remark) == (quant != head)
+
+
+def test_our_own_checkpoints_are_rounded_whole(tmp_path):
+    cflow.save(cflow.load("standard", quant="f32"), tmp_path / "own.safetensors")
+    assert opened(tmp_path / "own.safetensors")[1].model.quant == "q4_0"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("head", ["q4_0", "q8_0"])
+def test_a_notebooks_own_rounding_survives_a_state_and_its_python(folder, tmp_path, head):
+    model = cflow.load(folder, quant="q4_0", head_quant=head)
+    shelf, subject = opened(model)
+    (tmp_path / "state.json").write_text(state_text(subject.settings, shelf))
+    other = Shelf()
+    restored = other.subject(load_state(tmp_path / "state.json", other, Settings())[0])
+    for copy in (subject.model, reproduced(subject), restored.model):
+        assert formats(copy) == formats(model)
+
+
+def test_a_gguf_runs_as_it_is_stored_until_the_user_chooses(folder, tmp_path):
+    path = tmp_path / "one" / "model.gguf"
+    path.parent.mkdir()
+    export_gguf(cflow.load(folder, quant="q8_0", head_quant="f32"), path)
+    stored = cflow.load(path)
+    for source in (path, path.parent):
+        _, subject = opened(source)
+        assert formats(subject.model) == formats(reproduced(subject)) == formats(stored)
+        assert "as they are stored, in f32 + q8_0" in subject.formats_remark
+        assert (subject.configuration.values["quant"], subject.bits) == ("f32+q8_0", 8)
+        # The tied table is read whole as the head, and so is every other weight.
+        assert subject.traffic.streamed_bytes == pytest.approx(stored.layout().size_bytes, rel=0.02)
+    assert opened(path, quant="q4_0")[1].model.quant == "q4_0+q8_0"
+    assert subject.settings.moved(model="").quant == "q4_0"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a/b-GGUF:Q4_K_M",
+        "a/b/c.gguf",
+        "hf.co/a/b:Q8_0",
+        "https://huggingface.co/a/b/resolve/main/c.gguf?download=true",
+    ],
+)
+def test_the_model_box_takes_the_ids_of_gguf_files(name):
+    assert Settings().moved(model=f" {name}") == Settings(model=name, quant="stored", chat=True)
+
+
+def test_sandwich_norms_add_no_step_and_hide_no_delay():
+    def delayed(spec):
+        found = re.findall(r"<title>(\S+) reads (\S+) .delayed", dag(spec.graph, ()).body)
+        return {(reader, source.removeprefix("post_")) for reader, source in found}
+
+    for delay in (0, 1):
+        plain = cflow.preset("standard", size="tiny", experts=0, dense_delay=delay)
+        sandwich = plain.replace(post_norms=True)
+        assert step_count(sandwich.graph) == step_count(plain.graph)
+        assert delayed(sandwich) == delayed(plain)
+        assert 'data-click="node:post_dense.2"' in dag(sandwich.graph, ()).body
+
+
+def test_a_node_names_what_its_family_adds_and_the_program_rebuilds_it():
+    spec = cflow.preset("standard", size="tiny", experts=0, layers=2, window=16).replace(
+        global_layers=(1,), nope_layers=(1,), residual_scale=0.22, learned_positions=99
+    )
+
+    def said(name):
+        return node_details(spec.graph[name], (1, 0), None, None)
+
+    assert "x[1] + 0.22 × attention.1" in said("h[1]")
+    assert "last 16 positions" in said("attention.0")
+    assert "last" not in said("attention.1")
+    assert ("no RoPE" in said("attention.0"), "no RoPE" in said("attention.1")) == (False, True)
+    assert "each of 99 positions" in said("embedding")
+    names = {"cflow": cflow}
+    exec(spec_source(spec), names)
+    assert names["spec"].graph == spec.graph
+    with pytest.raises(cflow.CflowError, match="only 99 positions"):
+        opened(spec, position=99)[1].configuration  # noqa: B018
+
+
+def test_many_experts_get_rows_that_can_be_seen():
+    experts = {f"experts.{layer}": 32 for layer in range(24)}
+    picture = routing_answer(None, [dict.fromkeys(experts, (31,))], experts, "").pictures[0]
+    assert ">experts.0<" in picture.body
+    assert ">experts.23<" in picture.body
+    assert min(map(float, re.findall(r'<rect [^>]*height="([\d.]+)"', picture.body))) >= 2.5
+    assert picture.height < 340
