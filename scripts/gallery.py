@@ -27,6 +27,7 @@ VIEWS = {
     "quality": ("Quality", "What delays cost", "", "shipped checkpoints"),
     "machine": ("Hardware", "This computer", "", "One core reads"),
     "what_if": ("Hardware", "What if", "", "Without delays"),
+    "fit": ("Hardware", "Will it fit", "", "What was assumed"),
     "claims": ("Claims", "Scorecard", "", "claims,"),
     "designs": ("Claims", "SiliconLLM", "", "ternary"),
 }

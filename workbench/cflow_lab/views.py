@@ -1,12 +1,14 @@
 """`view`: one of the workbench's views, alone."""
 
+import os
 from typing import Any
 
-from cflow.errors import check_choice, require
+from cflow.errors import CflowError, check_choice, require
 from cflow_lab.live.session import Session
 from cflow_lab.state.settings import Settings
 from cflow_lab.tabs import TABS
 from cflow_lab.tabs.claims import ScorecardView
+from cflow_lab.tabs.fit import FitView
 from cflow_lab.widgets.frame import frame
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.view import View
@@ -22,18 +24,43 @@ ALONE: dict[str, type[View]] = {
 }
 
 
-def view(name: str, model: Any = None, *, claim: int | None = None, **settings: Any) -> View:
+def view(
+    name: str,
+    model: Any = None,
+    *,
+    claim: int | None = None,
+    context: int | None = None,
+    machine: Any = None,
+    **settings: Any,
+) -> View:
     """One view alone. `model` and the settings are those that `Workbench` takes.
 
-    `claim` narrows the scorecard to the row of that number.
+    `claim` narrows the scorecard to the row of that number. `context` and `machine` are for the
+    view "fit", and are those of `cflow.fit`. That view downloads no weights.
     """
     check_choice("The view", name, ALONE)
     require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
+    require(
+        (context is None and machine is None) or name == "fit",
+        'context and machine apply only to the "fit" view.',
+    )
+    source, quant = "", None
+    if name == "fit" and isinstance(
+        model := model or settings.pop("model", None), str | os.PathLike
+    ):
+        source, quant, model = str(model), settings.pop("quant", None), None
+        require(
+            not settings,
+            f"A model that is only named is not loaded, so {', '.join(settings)} cannot apply. "
+            "Give cflow.load_spec(name).replace(...) in its place.",
+        )
     session = Session()
     subject = session.shelf.subject(session.shelf.first_settings(model, Settings(), settings))
     made = ALONE[name](session, alone=True)
     if claim is not None and isinstance(made, ScorecardView):
         made.narrow_to(claim)
+    if isinstance(made, FitView):
+        made.ask_about(source, quant, context, machine)
     frame(made, list(made.children), made.click)
     replace_earlier(made)
     with session.lock:
@@ -42,7 +69,9 @@ def view(name: str, model: Any = None, *, claim: int | None = None, **settings: 
         made.begin_alone()
     try:
         made.wait()  # otherwise the next cell would run beside its measurement
-    except KeyboardInterrupt:
+        if isinstance(made, FitView):
+            made.require_answer()
+    except (KeyboardInterrupt, CflowError):
         made.close()
         raise
     return made

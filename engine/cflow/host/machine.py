@@ -16,7 +16,7 @@ from cflow.host.files import PathLike, as_path, malformed, read_json, replacing
 from cflow.host.speeds import Speeds, assumed_speeds
 from cflow.host.units import GIB, KIB, MIB, size_text
 
-__all__ = ["Machine", "Speeds", "check_machine", "machine", "machine_from_json"]
+__all__ = ["DESCRIBED", "Machine", "Speeds", "check_machine", "machine", "machine_from_json"]
 T = TypeVar("T")
 
 
@@ -85,7 +85,7 @@ class Machine:
         return f"<Machine {self.name}: {self.cores} cores, {', '.join(levels)} ({self.basis})>"
 
 
-_DESCRIBED = {
+DESCRIBED = {
     # The paper's miss counts come from this one.
     "xeon-e5-2650": Machine(
         "Xeon E5-2650",
@@ -130,12 +130,12 @@ def machine(name: PathLike | None = None, **data_sheet: Any) -> Machine:
         return _from_data_sheet(data_sheet if name is None else data_sheet | {"name": name})
     if name is None:
         return _this_computer()
-    if isinstance(name, str) and name in _DESCRIBED:
-        return _DESCRIBED[name]
+    if isinstance(name, str) and name in DESCRIBED:
+        return DESCRIBED[name]
     is_path = isinstance(name, os.PathLike) or (isinstance(name, str) and name != "")
     require(
         is_path and (str(name).lower().endswith(".json") or as_path(name).is_file()),
-        f"The machine must be one of {', '.join(map(repr, _DESCRIBED))}, or a JSON file, not "
+        f"The machine must be one of {', '.join(map(repr, DESCRIBED))}, or a JSON file, not "
         f"{brief(name)}.",
     )
     path = as_path(name)

@@ -7,16 +7,18 @@ from cflow.analysis.cost import Prediction
 from cflow.host.machine import Machine
 from cflow.measure.prediction import predict
 from cflow.model.spec import ModelSpec
+from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
 
 def delay_gains(
-    spec: ModelSpec, machine: Machine, options: dict[str, Any], progress: Progress
+    model: Model | ModelSpec, machine: Machine, options: dict[str, Any], progress: Progress
 ) -> tuple[Prediction, list[list[float]]]:
     """The prediction without delays, and gains[δe][δd] over it.
 
     Without experts there is only the row δe = 0, and without a dense FFN only the column δd = 0.
     """
+    spec = model.spec if isinstance(model, Model) else model
     delays = range(min(spec.layers, 3) + 1)
     dense_delays = delays if spec.graph.has("dense") else range(1)
     expert_delays = delays if spec.graph.has("experts") else range(1)
@@ -24,7 +26,7 @@ def delay_gains(
     @cache
     def predicted(dense: int, expert: int) -> Prediction:
         progress(expert, len(expert_delays))
-        delayed = spec.replace(dense_delay=dense, expert_delay=expert)
+        delayed = model.replace(dense_delay=dense, expert_delay=expert)
         return predict(delayed, machine=machine, **options)
 
     plain = predicted(0, 0)

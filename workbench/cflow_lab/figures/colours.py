@@ -8,7 +8,7 @@ RED = "#d55e00"
 SKY = "#56b4e9"
 YELLOW = "#f0e442"
 GREY = "#8a8a8a"
-PLUM = "#aa4499"  # from Paul Tol's palette, for what is a formula and not a part of the model
+PLUM = "#aa4499"  # from Paul Tol's palette, for what is not a part of the model
 _COLOURS = {
     "attention": BLUE,
     "scan": SKY,
@@ -21,6 +21,7 @@ _COLOURS = {
     "activations": RED,
     "one operator, any cause": SKY,
     "KV cache": YELLOW,
+    "the program": PLUM,
     "the paper's formula": PLUM,
     "measured": BLUE,
     "roof": RED,

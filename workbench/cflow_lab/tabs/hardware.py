@@ -6,24 +6,20 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.analysis.cost import Prediction
-from cflow.measure.machine.this_machine import MachineReport, known_machine, this_machine
+from cflow.measure.machine.this_machine import known_machine, this_machine
 from cflow.studies.what_if import delay_gains
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.machine import roofline_answer, sweep_answer
 from cflow_lab.figures.what_if import what_if_answer
 from cflow_lab.live.questions import this_computer
-from cflow_lab.live.session import Session
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import question
 from cflow_lab.state.subject import Subject
+from cflow_lab.tabs.fit import FitView
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.versions import set_tooltip
 from cflow_lab.widgets.view import Content, View
-
-
-def _measured_machine(session: Session) -> MachineReport:
-    return known_machine() or session.ask(this_computer)
 
 
 class MachineView(View):
@@ -33,7 +29,7 @@ class MachineView(View):
         return [sweep, roofline, widgets.HBox([again, self._panel(self._measuring_again)])]
 
     def _sweep(self) -> Answer:
-        return sweep_answer(_measured_machine(self._session))
+        return sweep_answer(self._session.measured_machine())
 
     def _roofline(self) -> Content:
         report, now = known_machine(), self._subject.configuration
@@ -42,7 +38,7 @@ class MachineView(View):
         live = None
         if speed := self._session.results.speed(now):
             rate = speed.tokens_per_second * now.weight_bytes / 1e9
-            live = now.values["quant"], rate / now.values["threads"]
+            live = self._subject.main_quant, rate / now.values["threads"]
         return roofline_answer(report, live)
 
     def _measuring_again(self) -> str:
@@ -65,10 +61,10 @@ def _delay_gains(
         machine = machine.replace(**changes)
     settings = subject.settings
     options = subject.engine_options
-    options |= {"threads": cores, "quant": settings.quant, "position": settings.position}
+    options |= {"threads": cores, "position": settings.position}
     if disk:  # it takes the place of the emulated cap, and of RAM
         options |= {"storage": options.get("storage", "disk"), "disk_gb_per_second": None}
-    return delay_gains(subject.spec, machine, options, job)
+    return delay_gains(subject.model, machine, options, job)
 
 
 class WhatIfView(View):
@@ -96,7 +92,7 @@ class WhatIfView(View):
 
     def _answer(self) -> Answer:
         subject = self._subject
-        _measured_machine(self._session)
+        self._session.measured_machine()
         cores = self._cores.value or subject.configuration.values["threads"]
         disk = self._disk.value if subject.has("experts") else 0
         plain, gains = self._session.ask(_delay_gains, cores, self._memory.value, disk)
@@ -109,5 +105,9 @@ class WhatIfView(View):
 
 TAB = Tab(
     "Hardware",
-    {"machine": ("This computer", MachineView), "what_if": ("What if…", WhatIfView)},
+    {
+        "machine": ("This computer", MachineView),
+        "what_if": ("What if…", WhatIfView),
+        "fit": ("Will it fit?", FitView),
+    },
 )
