@@ -40,7 +40,7 @@ def test_a_file_without_a_ram_size_loads_and_says_what_fit_lacks(tmp_path):
 
 
 def test_a_data_sheet_is_labelled_as_assumed(tmp_path):
-    assert machine_in(tmp_path, SHEET) == LAPTOP
+    assert machine_in(tmp_path, SHEET) == machine_in(tmp_path, SHEET | {"cores": 4.0}) == LAPTOP
     assert cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory_gb_per_second=51.2) == LAPTOP
     assert LAPTOP.ram_bytes == 8 * 2**30
     assert "assumed" in repr(LAPTOP)
@@ -70,6 +70,7 @@ def test_a_doubtful_data_sheet_is_refused(tmp_path, changes, message):
     ("changes", "message"),
     [
         ({"ram_bytes": 16}, "bytes, not GB"),
+        ({"name": None}, "name must be"),
         ({"ram": 16}, "has no 'ram'"),
         ({"speeds": None}, "no speeds"),
         ({"speeds": {"basis": "measured"}}, "needs core_gb_per_second"),

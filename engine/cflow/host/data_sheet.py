@@ -27,7 +27,6 @@ class DataSheet:
     disk_gb_per_second: float = 2.0
 
     def __post_init__(self) -> None:
-        require(isinstance(self.name, str), f"name must be a string, not {brief(self.name)}.")
         check_number("ghz", self.ghz, 0.1, 10)
         check_number("ram_gb", self.ram_gb, 0.01, 100_000)
         check_int("channels", self.channels, 1, 64, "of 64 bits each")

@@ -31,6 +31,7 @@ class Machine:
 
     def __post_init__(self) -> None:
         use_plain_numbers(self)
+        require(isinstance(self.name, str), f"name must be a string, not {brief(self.name)}.")
         check_int("cores", self.cores, 1, 256)
         require(1 <= len(self.caches) <= 3, "A machine has one to three levels of cache.")
         require(
@@ -175,7 +176,9 @@ def _made(kind: type[T], given: dict[str, Any], what: str) -> T:
         require(key in known, f"{what} has no {brief(key)}. It has {', '.join(known)}.")
     missing = [f.name for f in fields if f.default is dataclasses.MISSING and f.name not in given]
     require(not missing, f"{what} needs {' and '.join(missing)} too.")
-    return kind(**given)
+    # JSON has only one kind of number, so 4.0 is a whole one.
+    whole = {key: int(v) for key, v in given.items() if isinstance(v, float) and v.is_integer()}
+    return kind(**given | whole)
 
 
 @functools.cache
