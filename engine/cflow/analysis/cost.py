@@ -28,6 +28,7 @@ from cflow.weights.model import Model
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
 _ROW_BLOCKS = 1024  # a long row, by which formats are compared
+_COLD_TASK_SECONDS = 1e-6  # about ten reads from RAM, one after another
 _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken to be like them
 
 
@@ -190,6 +191,9 @@ class _Player:
         self.working_set = sum(
             task.weight_bytes + kv_bytes(task, self.sequences, position) for task in plan.tasks
         )
+        # A small task is timed in a warm cache, but a large model's weights push its data out.
+        cached_share = min(1.0, machine.caches[-1].size_bytes / max(self.working_set, 1)) ** 2
+        self.cold_seconds = _COLD_TASK_SECONDS * (1 - cached_share)
         self.routes = {task.node: task.operands for task in plan.tasks if task.operator == "route"}
         cap = plan.options.disk_gb_per_second or speeds.disk_gb_per_second
         self.disk_rate = 1e9 * min(cap, speeds.disk_gb_per_second)
@@ -268,6 +272,6 @@ class _Player:
             if isinstance(op, Heads):
                 arithmetic *= _query_cost(speeds, op.group)
         else:
-            return speeds.small_task_seconds * tokens / pieces
+            return speeds.small_task_seconds * tokens / pieces + self.cold_seconds
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
         return speeds.small_task_seconds + overlapped(arithmetic / core_share, moving) / pieces
