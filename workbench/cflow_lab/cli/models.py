@@ -175,14 +175,14 @@ def _start_engine(model: Model, given: Arguments) -> cflow.Engine:
 def convert(given: Arguments) -> None:
     """Write a model as a .cflow or a .vflow, one tensor at a time, or as a checkpoint."""
     check_writable(as_path(given.out))
+    head = chosen(given, ["head_quant"])
     if given.calibrate:
         require(given.quant in (None, "q4_0"), "--calibrate makes Q4_0 weights. Leave --quant out.")
-        require(not given.head_quant, "--calibrate rounds the head too. Leave --head-quant out.")
-        given.quant = None
+        given.quant = given.head_quant = None
     model = model_of(given)
     if given.calibrate:
         with progress_bar("Calibrating", " tokens") as progress:
-            model = cflow.calibrate(model, given.calibrate, progress=progress)
+            model = cflow.calibrate(model, given.calibrate, progress=progress, **head)
     with progress_bar("Writing", "B") as progress:
         cflow.save(model, given.out, progress=progress, **chosen(given, ["tile"]))
     print(f"Wrote {given.out}: {as_path(given.out).stat().st_size / 1e6:,.1f} MB, {model.quant}.")
