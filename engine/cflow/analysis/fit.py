@@ -15,8 +15,8 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Packed
 
 USABLE_SHARE = 0.9  # of the RAM. The rest is left to the operating system
-_PYTHON_BYTES = 170_000_000  # Python, NumPy, Numba and the compiled kernels
-_TOKENIZER_BYTES = 900  # for each token of the vocabulary, with its merges
+_PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
+_TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
 
 
 @dataclass(frozen=True, kw_only=True)

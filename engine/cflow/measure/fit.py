@@ -82,7 +82,7 @@ def _about_machine(machine: Machine, threads: int, on_disk: bool) -> Iterator[st
     assert speeds
     yield (
         f"A model may take {USABLE_SHARE:.0%} of the RAM. The rest is left to the system, and no "
-        "other program is counted."
+        "other program is counted. The very first run takes 100 MB more, to compile the kernels."
     )
     basis = "extrapolated" if speeds.basis == "extrapolation" else speeds.basis
     bandwidth = min(speeds.shared_gb_per_second, threads * speeds.core_gb_per_second)
