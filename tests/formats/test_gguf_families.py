@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -95,6 +96,11 @@ NOT_IN_LLAMA_CPP = {
         },
     ),
 }
+# The K-quants need rows of 256 weights.
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+TO_QUANTISE = {
+    f"wide_{name}": (MODELS[name][0], MODELS[name][1] | WIDE) for name in ("granitemoe", "phi3")
+}
 # llama.cpp looks GELU up in a table of float16, and always takes the form with tanh.
 GELU = ("gpt_neox", "gpt2", "gemma3_text")
 
@@ -105,7 +111,7 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def save(name):
-        family, settings = (MODELS | NOT_IN_LLAMA_CPP)[name]
+        family, settings = (MODELS | NOT_IN_LLAMA_CPP | TO_QUANTISE)[name]
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | settings))
         model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False).eval()
@@ -187,6 +193,35 @@ def test_export_names_what_llama_cpp_lacks(tmp_path, saved, changes, cause):
     model = cflow.random_model(cflow.load_spec(saved("llama")[0]).replace(**changes))
     with pytest.raises(cflow.CflowError, match=f"cannot express.*{cause}"):
         export_gguf(model, tmp_path / "model.gguf")
+
+
+def contents(path):
+    return {t.name: (t.tensor_type, t.data.tobytes()) for t in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q5_K_M"])
+def test_llama_cpps_own_mix_is_exported_again_byte_for_byte(tmp_path, saved, mix):
+    """So `bench` gives llama.cpp the very weights of the file that was loaded."""
+    llama_cpp()
+    path = tmp_path / "mixed.gguf"
+    quantise_file(convert(saved("wide_granitemoe")[0], tmp_path / "float.gguf"), path, mix)
+    export_gguf(cflow.load(path), tmp_path / "again.gguf")
+    assert contents(tmp_path / "again.gguf") == contents(path)
+
+
+def test_quantised_tensors_that_are_fused_are_cut_in_the_right_places(tmp_path, saved):
+    llama_cpp()
+    path = tmp_path / "mixed.gguf"
+    quantise_file(convert(saved("wide_phi3")[0], tmp_path / "float.gguf"), path, "Q4_K_M")
+    stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    model = cflow.load(path)
+    for name, block, roles in (
+        ("attn_qkv", "attention", ("query", "key", "value")),
+        ("ffn_up", "dense", ("gate", "up")),
+    ):
+        parts = [model.spec.graph.tensors[f"{block}.1.{role}"] for role in roles]
+        values = np.concatenate([model.weights.source.floats(part) for part in parts])
+        np.testing.assert_array_equal(values, stored[f"blk.1.{name}.weight"])
 
 
 def fuse_qkv(tensors):
