@@ -88,14 +88,12 @@ def test_version_1_files_open_for_ever(suffix):
 
 @pytest.mark.parametrize("suffix", [".cflow", ".vflow", ".safetensors"])
 def test_version_2_files_open_for_ever(suffix):
-    """They hold the formats that version 2 added, and its fields. The logits are the torch module's."""
+    """They hold the formats and fields that version 2 added. The logits are the torch module's."""
     model = cflow.load(FIXTURES / f"version2{suffix}")
     expected = json.loads((FIXTURES / "version2_logits.json").read_text())
     assert model.quant == "q4_k+q5_0+q5_k+q6_k"
-    floats = model.replace(quant="f32")
-    np.testing.assert_allclose(
-        logits_of(floats, expected["ids"])[-1], expected["logits"], atol=1e-4
-    )
+    found = logits_of(model.replace(quant="f32"), expected["ids"])[-1]
+    np.testing.assert_allclose(found, expected["logits"], atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from cflow.host.memory import Bytes
 from cflow.quants.base import SUPER_BLOCK, Floats, Halves, Pairs, in_blocks, inverses
 from cflow.simd import lazy as v
-from cflow.simd.jit import jitted
 
 
 def pairs_of(first: NDArray[np.number], second: NDArray[np.number]) -> Pairs:
@@ -83,23 +82,17 @@ def header_to_gguf(pairs: Pairs, factors: Halves) -> Bytes:
 def transposed(data: Bytes, bits: int, apart_bytes: int) -> Bytes:
     """Take a few bytes that lie `apart_bytes` apart as a square, in which each is a row of fields
     of `bits` bits, and swap its rows and columns. Doing it twice gives `data` again."""
-    words = np.ascontiguousarray(data).view(np.uint32).reshape(-1, 8 // bits, apart_bytes // 4)
-    result = np.empty_like(words)
-    _transpose(np.require(words, requirements="W"), result, bits)
-    return result.view(np.uint8).reshape(data.shape)
-
-
-@jitted
-def _transpose(words: NDArray[np.uint32], result: NDArray[np.uint32], bits: int) -> None:
-    squares, side, width = words.shape
-    field = ((1 << bits) - 1) * 0x01010101  # the lowest field of each of a word's four bytes
-    for square in range(squares):
-        for row in range(side):
-            for at in range(width):
-                word = 0
-                for column in range(side):
-                    word |= (words[square, column, at] >> bits * row & field) << bits * column
-                result[square, row, at] = word
+    words = np.array(data, order="C").reshape(-1).view(np.uint32)
+    apart = apart_bytes // 4
+    while bits < 8:  # swap the corners of each square of 2 × 2 fields, then of 4 × 4, and so on
+        low_fields = {1: 0x55555555, 2: 0x33333333, 4: 0x0F0F0F0F}[bits]
+        rows = np.repeat(np.array([low_fields, 0], np.uint32), apart)
+        upper, lower = words[:-apart], words[apart:]
+        change = (upper >> bits ^ lower) & np.tile(rows, len(words) // len(rows))[:-apart]
+        upper ^= change << bits
+        lower ^= change
+        bits, apart = 2 * bits, 2 * apart
+    return words.view(np.uint8).reshape(data.shape)
 
 
 @v.helper
