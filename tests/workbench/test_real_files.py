@@ -8,6 +8,7 @@ import pytest
 import cflow
 from cflow.formats.gguf_export import export_gguf
 from cflow.formats.loading import is_downloaded
+from cflow.quants.formats import QUANTS
 from cflow_lab.figures.dag import dag, step_count
 from cflow_lab.figures.node import node_details
 from cflow_lab.figures.routing import routing_answer
@@ -16,7 +17,7 @@ from cflow_lab.state.saved import load_state, state_text
 from cflow_lab.state.scenarios import SCENARIOS, Hint, Scenario
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.shelf import Shelf
-from lab import button, control, open_view, press, settled, words
+from lab import button, control, markup, open_view, press, settled, words
 from slow_hub import slow_hub
 
 
@@ -177,6 +178,37 @@ def test_a_gguf_runs_as_it_is_stored_until_the_user_chooses(folder, tmp_path):
 )
 def test_the_model_box_takes_the_ids_of_gguf_files(name):
     assert Settings().moved(model=f" {name}") == Settings(model=name, quant="stored", chat=True)
+
+
+def test_what_a_k_quant_does_to_tiles_and_to_narrow_rows_is_said():
+    spec = cflow.preset("standard", size="tiny", layers=1, width=256, heads=4, dense_width=256)
+    wide, narrow, rows = (
+        opened(spec, quant="q4_k", **tile)[1]
+        for tile in ({}, {"tile_columns": 64}, {"row_major": True})
+    )
+    assert wide.formats_remark == "Matrices whose rows do not suit q4_k are in q5_0."
+    assert "Tiles of q4_k are widened to 256 columns." in narrow.formats_remark
+    # Only the two chosen experts' down matrices, of 256×96 in q5_0, are cut into more tiles.
+    assert narrow.configuration.tiles - wide.configuration.tiles == 2 * 2
+    assert "Row-major has no kernel for q4_k" in rows.formats_remark
+    assert rows.configuration.weight_bytes > 1.5 * wide.configuration.weight_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", [*QUANTS, "stored"])
+def test_every_format_works_in_the_views_that_depend_on_it(workbench, quant):
+    bench = workbench(size="paper", quant=quant, tile_columns=64)
+    bench.measure()
+    for name in (
+        "overview",
+        "traffic",
+        "tiles_against_rows",
+        "layout",
+        "machine",
+        "what_if",
+        "fit",
+    ):
+        assert "cf-error" not in markup(open_view(bench, name)), name
 
 
 def test_sandwich_norms_add_no_step_and_hide_no_delay():

@@ -8,7 +8,7 @@ from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import BLOCK
 from cflow.weights.layout import Layout
-from cflow.weights.tiles import tile_name
+from cflow.weights.tiles import tile_blocks, tile_name
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, colour
 from cflow_lab.figures.labels import drawn_key, row_of_labels, shortened, swatch
@@ -76,12 +76,15 @@ def _strips(pieces: Mapping[str, list[_Piece]], file_bytes: int) -> Picture:
 
 def _tiles(layout: Layout) -> Picture:
     """The top of the widest matrix."""
-    matrices = (entry.fused for entry in layout.entries.values() if entry.fused.is_matrix)
-    matrix = max(matrices, key=lambda fused: (fused.blocks, fused.rows))
+    sections = (section for entry in layout.entries.values() for section in entry.sections)
+    widest = max(sections, key=lambda section: (section.fused.blocks, section.fused.rows))
+    matrix, tile = widest.fused, widest.tile(layout.tile)
     columns = matrix.blocks * BLOCK
-    height, width = (1, columns) if isinstance(layout.tile, str) else layout.tile
+    height, width = 1, columns
+    if not isinstance(tile, str):
+        height, width = tile[0], BLOCK * tile_blocks(tile[1], widest.quant)
     across, bands = -(-columns // width), min(-(-matrix.rows // height), _MOST_BANDS)
-    pieces = "rows" if isinstance(layout.tile, str) else f"{tile_name(layout.tile)} tiles"
+    pieces = "rows" if isinstance(tile, str) else f"{tile_name((height, width))} tiles"
     caption = f"The first {pieces} of {matrix.name} ({matrix.rows:,}×{columns:,}), in stored order:"
     parts = [text_at(0, 15, shortened(caption, PAGE_WIDTH))]
     scale = PAGE_WIDTH / columns

@@ -1,6 +1,7 @@
 """What the views look at: settings, and the models that they stand for."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,9 +15,10 @@ from cflow.model.hyperparameters import ROUTINGS
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine, options_for
-from cflow.weights.fusion import fused_tensors
+from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
+from cflow.weights.tiles import tile_blocks
 from cflow_lab.state.rounding import STORED, weights_by_format
 from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
 
@@ -122,22 +124,42 @@ class Subject:
 
     @cached_property
     def bits(self) -> float:
-        """Of a weight's code, without its share of the scales. For a mixed file it is the mean."""
-        counts = weights_by_format(self.model)
-        if self.settings.quant != STORED or self.model.quant in QUANTS or len(counts) < 2:
-            return QUANTS[self.main_quant].bits
-        total_bits = sum(QUANTS[quant].bits * count for quant, count in counts.items())
-        return round(total_bits / counts.total(), 2)
+        """Of a weight's code, without its share of the scales. For mixed formats it is the mean."""
+        if self.model.quant in QUANTS:
+            return QUANTS[self.model.quant].bits
+        counts = weights_by_format(self.model) or Counter([self.main_quant])
+        mean = sum(QUANTS[quant].bits * count for quant, count in counts.items()) / counts.total()
+        return int(mean) if mean.is_integer() else round(mean, 2)
 
-    @property
+    @cached_property
+    def layout(self) -> Layout:
+        return self.model.layout(self.settings.tile)
+
+    @cached_property
     def formats_remark(self) -> str:
-        """What the control for `quant` does not show."""
+        """What became of the weights, where the controls do not show it."""
+        quant, columns = self.settings.quant, self.settings.tile_columns
+        own, held = set(self.model.quant.split("+")), self.layout.quants
+        sentences = []
         if self.head_quant:
-            quant, head = self.settings.quant, self.head_quant
-            return f"The weights are rounded to {quant}, but the head only to {head}."
-        if self.settings.quant == STORED:
-            return f"The weights run as they are stored, in {self.model.quant.replace('+', ' + ')}."
-        return ""
+            sentences.append(
+                f"The weights are rounded to {quant}, but the head only to {self.head_quant}."
+            )
+        if quant == STORED:
+            sentences.append(f"The weights run as they are stored, in {_listed(own)}.")
+        elif stand_ins := own - {quant, self.head_quant, QUANTS[quant].companion}:
+            sentences.append(
+                f"Matrices whose rows do not suit {quant} are in {_listed(stand_ins)}."
+            )
+        if self.settings.row_major:
+            if widened := own - held:
+                sentences.append(
+                    f"Row-major has no kernel for {_listed(widened)}, so that takes more bytes."
+                )
+        elif wide := {name for name in held if BLOCK * tile_blocks(columns, name) != columns}:
+            widest = max(BLOCK * tile_blocks(columns, name) for name in wide)
+            sentences.append(f"Tiles of {_listed(wide)} are widened to {widest:,} columns.")
+        return " ".join(sentences)
 
     @property
     def on_disk(self) -> bool:
@@ -199,7 +221,7 @@ class Subject:
     @cached_property
     def node_bytes(self) -> dict[str, tuple[int, int]]:
         """What a token reads at each node: (weights, KV cache)."""
-        layout, quant = self.model.layout(), self.model.quant
+        layout, quant = self.layout, self.model.quant
         return {
             node.name: (
                 node_bytes(node, layout),
@@ -230,7 +252,6 @@ class Subject:
     @cached_property
     def configuration(self) -> Configuration:
         options = options_for(self.model, **self.engine_options)
-        self.model.layout(options.tile)  # some formats refuse some tiles
         if limit := self.graph.max_context:
             why = f"this model has only {limit:,} positions"
             check_int("position", self.settings.position, 0, limit - 1, why)
@@ -252,15 +273,20 @@ class Subject:
         )
 
     def _tiles_read(self) -> int:
-        rows, columns = self.settings.tile_rows, self.settings.tile_columns
-        return sum(
-            getattr(node, "top_k", 1) * -(-fused.rows // rows) * -(-fused.blocks * BLOCK // columns)
-            for node in self.graph.nodes[1:]  # the embedding reads only one row
-            for fused in fused_tensors(node).values()
-            if fused.parts[0].kind == "matrix"
-        )
+        tiles = 0
+        for node in self.graph.nodes[1:]:  # the embedding reads only one row
+            for entry in self.layout.entries_of(node).values():
+                for section in entry.sections if entry.fused.parts[0].kind == "matrix" else ():
+                    bands = -(-section.fused.rows // self.settings.tile_rows)
+                    blocks = tile_blocks(self.settings.tile_columns, section.quant)
+                    tiles += getattr(node, "top_k", 1) * bands * -(-section.fused.blocks // blocks)
+        return tiles
 
     def engine(self, progress: Progress, context: int | None = None) -> Engine:
         """By default its context just reaches the position in the settings."""
         context = context or self.settings.position + 1
         return Engine(self.model, context=context, progress=progress, **self.engine_options)
+
+
+def _listed(quants: set[str]) -> str:
+    return " + ".join(sorted(quants))

@@ -55,7 +55,8 @@ class Notices(widgets.HBox):
             return f"Looking up {model}…"
         total = _decimal_size(incoming.total_bytes)
         if incoming.is_offered:
-            return f"{model} is a download of {total}. It is fetched once, and then kept on disk."
+            below = " Below is still the model that was open." if self._session.subject else ""
+            return f"{model} is a download of {total}, which is kept for next time.{below}"
         received = _decimal_size(min(incoming.received_bytes, incoming.total_bytes))
         meanwhile = " The model that is open can still be used." if self._session.subject else ""
         return f"Fetching {model}: {received} of {total} so far.{meanwhile}"
