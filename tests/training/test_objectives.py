@@ -82,3 +82,14 @@ def test_the_penalty_lowers_entropy_and_mispredictions(story_file):
     plain, penalised = (firing_trace(model, story_file, 2) for model in models)
     assert mean_entropy(penalised) < mean_entropy(plain)
     assert misprediction_rate(penalised) < misprediction_rate(plain)
+
+
+def test_pruning_keeps_a_head_in_its_own_format(story_file):
+    model = cflow.load("standard", quant="q4_0", head_quant="q8_0")
+    budget = feed_forward_bytes(model.spec.graph, "q4_0") * 6 // 10
+    pruned = without_closed_channels(
+        model, choose_gates(model, story_file, budget, "magnitude", 1, None)
+    )
+    entries = pruned.layout().entries
+    assert (entries["embedding"].quant, entries["dense.0.down"].quant) == ("q8_0", "q4_0")
+    assert feed_forward_bytes(pruned.spec.graph, "q4_0") <= budget

@@ -51,8 +51,19 @@ def feed_forward_bytes(graph: Graph, quant: str) -> int:
     return sum(node_bytes(node, layout) for node in _prunable(graph).values())
 
 
+def _feed_forward_quant(model: Model) -> str:
+    """The other matrices, such as the head, may be in other formats."""
+    tensors = model.spec.graph.tensors.values()
+    quants = {model.weights.source.quant_of(t) for t in tensors if t.feed_forward}
+    require(
+        len(quants) == 1,
+        "This model's FFNs mix quants, so their bytes are unclear. Load it with one quant.",
+    )
+    return quants.pop()
+
+
 def default_budget(model: Model) -> int:
-    size = feed_forward_bytes(model.spec.graph, model.quant)
+    size = feed_forward_bytes(model.spec.graph, _feed_forward_quant(model))
     smaller = [cache.size_bytes for cache in machine().caches if size / 8 < cache.size_bytes < size]
     require(
         smaller,
@@ -72,10 +83,6 @@ def choose_gates(
 ) -> Gates:
     check_model(model)
     check_choice("method", method, ("gates", "magnitude"))
-    require(
-        "+" not in model.quant,
-        "This model mixes quants, so its bytes are unclear. Load it with one quant.",
-    )
     graph = model.spec.graph
     nodes = _prunable(model.spec.graph)
     require(nodes, f"{model.spec.name} has no feed-forward block to prune.")
@@ -86,7 +93,7 @@ def choose_gates(
     )
     least = feed_forward_bytes(
         _narrowed(graph, {name: min(BLOCK, node.hidden) for name, node in nodes.items()}),
-        model.quant,
+        _feed_forward_quant(model),
     )
     require(
         least <= budget,
@@ -117,9 +124,10 @@ def without_closed_channels(model: Model, gates: Gates) -> Model:
     narrow = spec.replace(name=f"{spec.name}, pruned", wiring=StoredGraph(graph, settings_of(spec)))
     source = model.weights.source
     original = source.source if isinstance(source, Quantised) else source  # to round only once
+    others = {name: source.quant_of(t) for name, t in graph.tensors.items() if not t.feed_forward}
     return Model(
         narrow,
-        Quantised(_Pruned(original, spec.graph, gates), model.quant),
+        Quantised(_Pruned(original, spec.graph, gates), _feed_forward_quant(model), others),
         model.tokenizer,
         model.card,
         model.trained_graph,
@@ -152,6 +160,7 @@ def _best_that_fit(
 ) -> dict[str, np.ndarray]:
     """Expected bytes promise nothing, so the real ones decide. Channels go in blocks of 32, the
     least wanted block first, since a part of a block would be padded to a whole one."""
+    quant = _feed_forward_quant(model)
     ranked = {name: np.sort(score)[::-1] for name, score in scores.items()}
     blocks = sorted(
         (ranked[name][at : at + BLOCK].mean(), -at, name)
@@ -165,9 +174,7 @@ def _best_that_fit(
         }
 
     def fits(removed: int) -> bool:
-        return (
-            feed_forward_bytes(_narrowed(model.spec.graph, widths(removed)), model.quant) <= budget
-        )
+        return feed_forward_bytes(_narrowed(model.spec.graph, widths(removed)), quant) <= budget
 
     kept = widths(bisect.bisect_left(range(len(blocks) + 1), True, key=fits))
     return {
