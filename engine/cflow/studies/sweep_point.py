@@ -57,7 +57,7 @@ def run_point(base: Base, measure: str, point: Point, folder: Path | None) -> sw
         elif measure == "fit":
             result = _fit(base, point)
         else:
-            model = _model(base, point).replace(head_quant=point.get("head_quant"))
+            model = _model(base, point)
             result = _time(model, point) if measure == "speed" else _simulate(model, point)
             result |= {"weights": model.origin, "path_bytes": traffic(model.spec).path_bytes}
     except CflowError as error:
@@ -82,13 +82,13 @@ def only(point: Point, keys: Sequence[str]) -> Point:
 
 
 def _model(base: Base, point: Point) -> Model:
+    quant, head = point.get("quant"), only(point, ["head_quant"])
     if isinstance(base, ModelSpec):
-        return random_model(base, quant=point.get("quant", "q4_0"))
+        return random_model(base, quant=quant or "q4_0").replace(**head)
     if isinstance(base, Model):
-        return base.replace(quant=point.get("quant"))
-    return model_named(
-        point.get("preset", base), point.get("size"), point.get("quant"), **only(point, SPEC_KEYS)
-    )
+        return base.replace(quant=quant, **head)
+    source, changes = point.get("preset", base), only(point, SPEC_KEYS)
+    return model_named(source, point.get("size"), quant, **head, **changes)
 
 
 def _time(model: Model, point: Point) -> Point:
