@@ -34,6 +34,7 @@ def chains(monkeypatch):
     monkeypatch.setattr(this_machine, "read_speed", lambda *_, **__: 20.0)
     monkeypatch.setattr(microbenchmarks, "peak_gops", lambda *_: 50.0)
     monkeypatch.setattr(microbenchmarks, "kernel_rates", dict)
+    monkeypatch.setattr(microbenchmarks, "sharing", dict)
     monkeypatch.setattr(microbenchmarks, "_scan_seconds", lambda: 1e-10)
     monkeypatch.setattr(
         microbenchmarks, "_chain_seconds", lambda *, layers, threads: chains[layers, threads]
