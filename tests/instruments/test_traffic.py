@@ -29,3 +29,22 @@ def test_a_scan_reads_its_whole_state_at_any_position():
     for position in (0, 5000):
         read = sum(kv_cache_bytes(node, position, "q4_0") for node in spec.graph.nodes)
         assert read == plan.sizes[Arena.KV_CACHE] > 0
+
+
+def test_any_number_of_bits_or_a_quant():
+    spec = cflow.preset("standard")
+    four, scaled = cflow.traffic(spec), cflow.traffic(spec, bits=4.5)
+    assert scaled.layer_bytes == four.layer_bytes * 4.5 / 4
+    assert scaled.streamed_bytes == four.streamed_bytes  # Q4_0 takes 4.5 bits with its scales
+    assert cflow.traffic(spec, bits=16).path_bytes == 4 * four.path_bytes
+    assert cflow.traffic(spec, quant="q4_0") == four
+    for options in ({"bits": 0}, {"bits": "4"}, {"quant": "q9"}, {"bits": 4, "quant": "q4_0"}):
+        with pytest.raises(cflow.CflowError):
+            cflow.traffic(spec, **options)
+
+
+def test_a_mix_lies_between_its_formats():
+    spec = cflow.preset("standard")
+    low, mix, high = (cflow.traffic(spec, quant=quant) for quant in ("q4_k", "Q4_K_M", "q6_k"))
+    assert low.layer_bytes < mix.layer_bytes < high.layer_bytes
+    assert low.streamed_bytes < mix.streamed_bytes < high.streamed_bytes

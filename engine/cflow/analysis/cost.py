@@ -27,7 +27,8 @@ from cflow.weights.model import Model
 
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
-_ROW_BLOCKS = 1024  # a long row, by which formats are compared
+# A weight's arithmetic with int8 activations, where one in Q4_0 costs 1. Timed on a Zen 5.
+_WORK_PER_WEIGHT = {"q5_0": 1.15, "q4_k": 1.5, "q5_k": 1.8, "q6_k": 2.0}
 _COLD_TASK_SECONDS = 1e-6  # about ten reads from RAM, one after another
 _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken to be like them
 
@@ -56,16 +57,15 @@ def kernel_name(quant: str, activations: str, row_major: bool) -> str:
 
 
 def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major: bool) -> float:
-    """A format for which the machine lists no speed is taken to be as fast as Q4_0, weight for
-    weight."""
+    """A format for which the machine lists no speed gets one in proportion to Q4_0's."""
     rates = speeds.kernel_gb_per_second
     if (name := kernel_name(quant, activations, row_major)) in rates:
         return rates[name]
     usual = q4_0.QUANT
     stand_in = kernel_name(usual.name, QUANTS[quant].activations(activations), row_major)
     require(stand_in in rates, f"The machine's kernel_gb_per_second lacks {stand_in!r}.")
-    rate = rates[stand_in]
-    return rate * QUANTS[quant].row_bytes(_ROW_BLOCKS) / usual.row_bytes(_ROW_BLOCKS)
+    work = _WORK_PER_WEIGHT.get(quant, 1) if activations == "int8" else 1
+    return rates[stand_in] * QUANTS[quant].bytes_per_weight / usual.bytes_per_weight / work
 
 
 def predict_on(

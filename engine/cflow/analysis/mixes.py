@@ -7,7 +7,7 @@ most from rounding: the head, and the values and down projections of some layers
 from dataclasses import dataclass
 
 from cflow.errors import CflowError, brief
-from cflow.quants.formats import QUANTS
+from cflow.quants.formats import BLOCK, QUANTS
 
 # A mix -> the format of most of its matrices. The engine widens 16-bit floats as it loads them.
 _MIXES = {
@@ -24,9 +24,6 @@ _MIXES = {
     "F32": "f32",
 }
 _SHORT_NAMES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
-_SUPER_BLOCK_COLUMNS = 256
-# For rows that are not whole super-blocks. Q5_K falls back on Q5_1, which the engine holds as Q8_0.
-_NARROW = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
 
 
 def mix_named(quant: object) -> str | None:
@@ -42,6 +39,13 @@ def mix_named(quant: object) -> str | None:
     )
 
 
+def for_columns(quant: str, columns: int) -> str:
+    """Rows that are not whole super-blocks get the same stand-in here as in llama.cpp, except that
+    its Q5_1 is held as Q8_0."""
+    stored = QUANTS[quant]
+    return (stored.narrow_stand_in or quant) if columns % (BLOCK * stored.span) else quant
+
+
 @dataclass(frozen=True)
 class Mix:
     name: str
@@ -50,8 +54,7 @@ class Mix:
 
     def quant_of(self, role: str, layer: int, columns: int) -> str:
         """The roles that matter are "head", "key", "value", "out" and "down"."""
-        quant = self._wanted(role, layer)
-        return _NARROW.get(quant, quant) if columns % _SUPER_BLOCK_COLUMNS else quant
+        return for_columns(self._wanted(role, layer), columns)
 
     def _wanted(self, role: str, layer: int) -> str:
         usual, eighth = _MIXES[self.name], self.layers // 8

@@ -70,9 +70,9 @@ def traffic(spec: ModelSpec, *, bits: float | None = None, quant: str | None = N
 
 
 def _plain_format(bits: float) -> str | None:
-    """GGUF's finer formats have too many kinds of scale for their bits to name them."""
-    names = (name for name in QUANTS if not name.endswith("_k") and name != "q5_0")
-    return next((name for name in names if QUANTS[name].bits == bits), None)
+    """The first that has codes of so many bits, and no super-blocks."""
+    plain = (name for name, quant in QUANTS.items() if quant.span == 1 and quant.bits == bits)
+    return next(plain, None)
 
 
 def _streamed_at(spec: ModelSpec, bits: float) -> int:

@@ -52,7 +52,8 @@ def with_speeds(
     if model:
         options = options_on(computer, model, engine_options)
         how = options.activations, isinstance(options.tile, str)
-        for quant in model.quant.split("+"):
+        entries = model.layout(options.tile).entries.values()
+        for quant in sorted({section.quant for entry in entries for section in entry.sections}):
             if (name := kernel_name(quant, *how)) not in rates:
                 rates[name] = further_kernel_rate(quant, *how)
     speeds = dataclasses.replace(speeds, basis=basis, kernel_gb_per_second=rates)

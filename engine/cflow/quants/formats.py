@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.errors import check_choice
 from cflow.host.memory import Bytes
 from cflow.quants import f32, q4_0, q4_k, q5_0, q5_k, q6_k, q8_0, ternary
 from cflow.quants.base import BLOCK, Fields, Floats, Halves
 from cflow.quants.super_blocks import half_scales_and_minimums
 
-__all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "quant_with_bits", "quantise"]
+__all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "quantise"]
 
 QUANTS = {
     quant.name: quant
@@ -27,12 +26,6 @@ QUANTS = {
         q6_k.QUANT,
     )
 }
-
-
-def quant_with_bits(bits: int) -> str:
-    """The first format in the table whose codes have so many bits."""
-    check_choice("bits", bits, sorted({quant.bits for quant in QUANTS.values()}))
-    return next(name for name, quant in QUANTS.items() if quant.bits == bits)
 
 
 @dataclass(frozen=True)
