@@ -86,9 +86,8 @@ def main(contexts: list[int]) -> None:
                 results[name, context] = compare(name, path if name == GRANITE else name, context)
     for index, (what, aim) in enumerate((("Memory", 0.1), ("Speed", 0.2))):
         worst = max((result[index] - 1 for result in results.values()), key=abs)
-        print(
-            f"{what}: at worst {worst:+.0%}, {'within' if abs(worst) <= aim else 'outside'} {aim:.0%}."
-        )
+        verdict = "within" if abs(worst) <= aim else "outside"
+        print(f"{what}: at worst {worst:+.0%}, {verdict} {aim:.0%}.")
     running = max(results[GRANITE, context][2] for context in contexts)
     verdict = "within" if max(converting, running) <= LIMIT_MEGABYTES else "over"
     print(

@@ -18,7 +18,7 @@ from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
 from cflow.host.files import PathLike, malformed, read_bytes
 from cflow.model.spec import ModelSpec
-from cflow.weights.model import Model
+from cflow.weights.model import Model, check_head_quant
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ def subject_of(
 ) -> Runnable | Unrunnable:
     if quant is not None:
         mix_named(quant)  # a misspelt one is refused before anything is fetched
+    check_head_quant(head_quant)
     if isinstance(source, Model):
         return _runnable(source, quant, head_quant)
     if isinstance(source, ModelSpec):
@@ -99,7 +100,9 @@ def _from_headers(
         reason = str(error).removeprefix(f"{headers.name}: ")
         if headers.tensors:
             return Unrunnable(headers.name, outline_of(headers, quant, head_quant), reason)
-        # A config alone lists no tensors, but it does if only its RoPE or its storage is unknown.
+        if headers.format == "gguf":
+            raise
+        # A config lists no tensors. They follow from it if only its RoPE or storage is unknown.
         spec = spec_from_config(headers.settings, headers.name)
         subject = _runnable(planned_model(spec, "f32"), quant, head_quant)
         notes = (_cannot_run(reason), *subject.assumptions)

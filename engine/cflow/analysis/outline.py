@@ -11,8 +11,8 @@ from typing import Any
 
 from cflow.analysis import cost
 from cflow.analysis.fit import Placement, placement_of, program_bytes
-from cflow.analysis.mixes import Mix, mix_named
-from cflow.errors import check_choice, check_int, require
+from cflow.analysis.mixes import Mix, for_columns, mix_named
+from cflow.errors import check_int, require
 from cflow.formats.gguf_header import StoredTensor
 from cflow.formats.headers import Headers
 from cflow.host.machine import Machine
@@ -75,7 +75,7 @@ class Outline:
         bandwidth = threads * cost.memory_rate(machine, self.weight_bytes, threads, threads)
         cores = threads * (speeds.crowded_core_share if threads > 1 else 1)
         rate = 1e9 * cost.kernel_gb_per_second(speeds, "q4_0", "int8", False)
-        multiply_seconds = QUANTS["q4_0"].row_bytes(1) / BLOCK / rate / cores
+        multiply_seconds = QUANTS["q4_0"].bytes_per_weight / rate / cores
         query_cost = 1 + (self.query_group - 1) * speeds.grouped_query_share
         attend_seconds = self.cached_values * query_cost * speeds.scan_seconds / cores
         chosen_bytes = self.chosen_share * self.expert_bytes
@@ -110,7 +110,9 @@ class Outline:
 
 
 def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> Outline:
-    settings, tensors = _Settings(headers), list(headers.tensors.values())
+    settings = _Settings(headers)
+    # Older checkpoints store attention's causal mask, as a "bias" of four axes. It is no weight.
+    tensors = [t for t in headers.tensors.values() if len(t.shape) < 4 or t.name[-4:] != "bias"]
     roles = {tensor.name: _role(tensor) for tensor in tensors}
     embeddings = [tensor for tensor in tensors if roles[tensor.name] == "embedding"]
     heads = [tensor for tensor in tensors if roles[tensor.name] == "head"] or embeddings[:1]
@@ -120,8 +122,6 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
     chosen_share = top_k / experts if routed else 0
     mix_name = mix_named(quant) if quant else None
     mix = Mix(mix_name, settings.size("layers"), experts) if mix_name else None
-    if head_quant is not None:
-        check_choice("head_quant", head_quant, QUANTS)
 
     def size_bytes(tensor: StoredTensor) -> int:
         role = roles[tensor.name]
@@ -137,7 +137,9 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
             layer = re.search(r"\.(\d+)\.", tensor.name)
             own = mix.quant_of(role, int(layer[1]) if layer else 0, tensor.shape[-1])
         blocks = round_up(tensor.shape[-1], BLOCK) // BLOCK
-        return math.prod(tensor.shape[:-1]) * QUANTS[own].row_bytes(blocks)
+        return math.prod(tensor.shape[:-1]) * QUANTS[for_columns(own, tensor.shape[-1])].row_bytes(
+            blocks
+        )
 
     def read_share(tensor: StoredTensor) -> float:
         return chosen_share if tensor.name in routed else roles[tensor.name] != "embedding"

@@ -17,7 +17,7 @@ _DIGESTED_BYTES_PER_CYCLE = 6  # of Q4_0 weights, with 256-bit vectors
 
 @dataclass(frozen=True, kw_only=True)
 class DataSheet:
-    name: str = "A described machine"
+    name: str = "the described machine"
     cores: int  # physical ones, and on a hybrid CPU only the performance cores
     ghz: float  # with all of them busy
     ram_gb: float  # as RAM is sold, in units of 2³⁰ bytes

@@ -150,7 +150,7 @@ def check_machine(given: Machine | PathLike | None) -> Machine:
     return given if isinstance(given, Machine) else machine(given)
 
 
-def machine_from_json(data: dict[str, Any], name: str = "A described machine") -> Machine:
+def machine_from_json(data: dict[str, Any], name: str = DataSheet.name) -> Machine:
     """From what `Machine.save` or `cflow-lab machine --json` writes, or from a data sheet."""
     if "machine" not in data and "caches" not in data:
         return _from_data_sheet({"name": name} | data)

@@ -48,6 +48,8 @@ def fit(
     if model:
         resolved = options_on(computer, model, options)
         context, threads = resolved.context, resolved.threads
+        limit = model.spec.graph.max_context
+        check_int("context", context, 1, limit, f"the engine runs {subject.name} no further")
     context = context or DEFAULT_CONTEXT
     threads = computer.cores if threads is None else threads
     threads = check_int("threads", threads, 1, computer.cores, f"the cores of {computer.name}")

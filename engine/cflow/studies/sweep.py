@@ -112,7 +112,7 @@ def _labels(machines: list[dict[str, Any]]) -> list[str]:
         flat = machine | {f"l{level}_bytes": cache["size_bytes"] for level, cache in caches}
         flat |= machine.get("speeds") or {}
         numbers.append({key: v for key, v in flat.items() if isinstance(v, int | float)})
-    names = [machine.get("name", "A described machine") for machine in machines]
+    names = [machine.get("name", "the described machine") for machine in machines]
     values = defaultdict(set)
     for name, own in zip(names, numbers, strict=True):
         for key, value in own.items():

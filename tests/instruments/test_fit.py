@@ -1,0 +1,283 @@
+"""`fit`, held to what an engine really allocates, to files, and to llama.cpp's quantiser."""
+
+import ctypes
+import dataclasses
+import json
+import os
+from types import SimpleNamespace
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import cflow
+from cflow.analysis.subject import planned_model
+from cflow.formats.gguf_export import export_gguf
+from cflow.measure import prediction
+from cflow.tasks.plan import Arena
+from cflow_lab.cli import main
+from slow_hub import slow_hub
+
+LAPTOP = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")
+LLAMA = cflow.ModelSpec(
+    width=256, layers=2, vocab_size=320, heads=4, kv_heads=2, dense_width=256, activation="swiglu"
+)
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+def fit(source, **options):
+    return cflow.fit(source, **{"machine": LAPTOP} | options)
+
+
+def written(path, data):
+    path.write_text(json.dumps(data))
+    return path
+
+
+@pytest.mark.parametrize("storage", ["ram", "disk"])
+def test_the_sizes_are_those_that_an_engine_allocates(shipped, storage):
+    machine = LAPTOP.replace(ram_bytes=2**20)
+    answer = fit("arch2_4_combined", machine=machine, context=200, threads=1)
+    placement = answer if storage == "ram" else answer.on_disk
+    with cflow.Engine(shipped, context=200, threads=1, storage=storage) as engine:
+        engine.logits([1, 2, 3])
+        executor = engine.executor
+        assert placement.weight_bytes + placement.disk_bytes == executor.packed.data.nbytes
+        assert placement.kv_bytes == executor.kv_cache.nbytes
+        held = sum(p.arenas[Arena.STATE].nbytes for p in executor._programs.values())
+        assert placement.buffer_bytes == held + executor.decoder.plan.sizes[Arena.DISK_BUFFERS]
+
+
+def test_llama_3_8b_has_its_known_sizes(tmp_path):
+    config = written(tmp_path / "config.json", CONFIG)
+    answer = fit(config, quant="Q4_K_M", context=8192)
+    assert answer.weight_bytes == pytest.approx(4.92e9, rel=0.03)  # the published file
+    assert answer.kv_bytes == 32 * 8192 * 2 * 1024 * 2
+    assert answer.fits
+    assert answer.runs
+    assert answer.tokens_per_second < answer.first_tokens_per_second < 51.2e9 / 4.6e9
+    assert not fit(config, quant="Q4_K_M", context=32768).fits
+    as_loaded = fit(config)
+    assert as_loaded.weight_bytes == pytest.approx(4 * 8.03e9, rel=0.001)
+    assert "does not fit" in str(as_loaded)
+    assert "float32" in as_loaded.assumptions[0]
+
+
+def test_a_mixture_that_does_not_fit_leaves_its_experts_on_disk():
+    spec = cflow.preset("standard", size="8b")
+    assert fit(spec).on_disk is None
+    small = LAPTOP.replace(ram_bytes=4.5e9)
+    answer = fit(spec, machine=small, context=64)
+    assert not answer.fits
+    assert answer.on_disk.fits
+    assert answer.on_disk.disk_bytes == 4 * 8 * 3 * 8192 * 4096 * 18 // 32
+    assert answer.resident_bytes == answer.on_disk.total_bytes < answer.usable_bytes
+    expected = cflow.predict(spec, machine=small, position=63, storage="disk")
+    assert answer.on_disk.tokens_per_second == expected.tokens_per_second
+    assert "only with its experts on disk" in str(answer)
+
+
+def test_head_quant_changes_only_the_head():
+    plain, precise = (fit(LLAMA, quant="q4_0", head_quant=head) for head in (None, "q8_0"))
+    assert precise.weight_bytes - plain.weight_bytes == pytest.approx(320 * 256 / 2, abs=4096)
+
+
+def test_a_prompt_shares_the_weights_and_skips_the_head():
+    spec = LLAMA.replace(vocab_size=500_000)
+    one, many = (fit(spec, context=512, prompt_tokens=count) for count in (1, 512))
+    assert one.first_token_seconds == pytest.approx(1 / one.first_tokens_per_second, rel=0.05)
+    assert one.first_token_seconds < many.first_token_seconds < 20 * one.first_token_seconds
+
+
+def test_query_heads_that_share_a_kv_head_share_its_loads():
+    """Four heads in a group cost more than one head, and less than four heads of their own."""
+    slow = LAPTOP.replace(scan_seconds=1e-7)
+    alone, grouped, apart = (
+        1
+        / fit(
+            LLAMA.replace(heads=heads, kv_heads=kv, head_dim=64), machine=slow, threads=1
+        ).tokens_per_second
+        for heads, kv in ((1, 1), (4, 1), (4, 4))
+    )
+    assert grouped / alone == pytest.approx(1 + 3 * slow.speeds.grouped_query_share, rel=0.01)
+    assert apart / alone == pytest.approx(4, rel=0.01)
+
+
+def test_a_gguf_file_is_sized_as_it_loads(tmp_path):
+    path = tmp_path / "mixed.gguf"
+    export_gguf(cflow.random_model(LLAMA).replace(head_quant="q8_0"), path)
+    answer = fit(path)
+    assert answer.weight_bytes == cflow.load(path).layout().size_bytes
+    assert (answer.quant, answer.runs) == ("q4_0+q8_0", True)
+
+
+def test_nothing_is_downloaded(tmp_path):
+    with slow_hub(tmp_path) as hub:
+        hub.release()
+        answer = fit(hub.repository, quant="q8_0")
+        assert not list(tmp_path.rglob("model.safetensors"))
+        assert answer.weight_bytes == cflow.load(hub.repository, quant="q8_0").layout().size_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mix", "changes"),
+    [
+        ("Q4_K_M", {}),
+        ("Q4_K_M", {"width": 192, "heads": 6, "tied_head": False}),
+        ("Q4_K_M", {"experts": 8, "top_k": 2, "expert_width": 256, "dense_width": 0}),
+        ("Q4_K_S", {}),
+        ("Q5_K_M", {"width": 192, "heads": 6}),
+        ("Q5_K_S", {}),
+        ("Q6_K", {"dense_width": 96}),
+        ("Q4_0", {"tied_head": False}),
+    ],
+)
+def test_a_mix_is_the_one_that_llama_cpp_makes(tmp_path, mix, changes):
+    llama_cpp = (__import__ if os.environ.get("CI") else pytest.importorskip)("llama_cpp")
+    spec = LLAMA.replace(layers=10, **changes)
+    whole, rounded = tmp_path / "whole.gguf", tmp_path / "rounded.gguf"
+    export_gguf(cflow.random_model(spec, quant="f32"), whole)
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}"), 1
+    assert not llama_cpp.llama_model_quantize(bytes(whole), bytes(rounded), ctypes.byref(settings))
+    real, planned = cflow.load(rounded), planned_model(spec, mix)
+    for tensor in spec.graph.tensors.values():
+        assert planned.weights.source.quant_of(tensor) == real.weights.source.quant_of(tensor)
+    assert fit(spec, quant=mix.title()).weight_bytes == fit(rounded).weight_bytes
+
+
+def strange_gguf(path, **settings):
+    writer = gguf.GGUFWriter(path, "strange")
+    sizes = {"block_count": 3, "embedding_length": 64, "attention.head_count": 4} | settings
+    for key, value in sizes.items():
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        add(f"strange.{key}", value)
+    writer.add_tensor("token_embd.weight", np.zeros((100, 64), np.float16))
+    writer.add_tensor("blk.0.ffn_up_exps.weight", np.zeros((16, 4096, 64), np.float16))
+    writer.add_tensor("output_norm.weight", np.zeros(64, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("settings", "values"),
+    [
+        ({}, 3 * 4 * 2 * 16),
+        ({"attention.head_count_kv": [2, 0, 1]}, 3 * 2 * 16),
+        ({"attention.key_length": 48, "attention.value_length": 32}, 3 * 4 * 80),
+        ({"attention.kv_lora_rank": 20, "rope.dimension_count": 4}, 3 * 24),
+        ({"attention.head_count": 0}, 0),
+    ],
+)
+def test_an_unknown_gguf_family_gives_its_sizes(tmp_path, settings, values):
+    answer = fit(strange_gguf(tmp_path / "strange.gguf", **settings), context=1000)
+    assert not answer.runs
+    assert answer.weight_bytes == 2 * 64 * (100 + 16 * 4096) + 4 * 64
+    assert answer.kv_bytes == 2 * 1000 * values
+    assert "'strange' is unknown" in answer.assumptions[0]
+    assert "KV cache" in str(answer.assumptions)
+
+
+def test_an_unknown_mixture_reads_only_its_chosen_experts(tmp_path):
+    small = LAPTOP.replace(ram_bytes=2**20)
+    few, many = (
+        fit(
+            strange_gguf(tmp_path / f"{k}.gguf", expert_count=16, expert_used_count=k),
+            machine=small,
+            context=1,
+        )
+        for k in (2, 8)
+    )
+    assert few.on_disk.disk_bytes == 2 * 16 * 4096 * 64
+    assert few.tokens_per_second / many.tokens_per_second == pytest.approx(4, rel=0.05)
+
+
+def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
+    config = written(tmp_path / "config.json", CONFIG | {"model_type": "strange"})
+    with pytest.raises(cflow.CflowError, match="'strange' is unknown"):
+        fit(config)  # a config alone does not say which tensors there are
+    shapes = {"model.embed_tokens.weight": (96, 256), "model.layers.0.mlp.up_proj.weight": (8, 256)}
+    tensors = {name: np.zeros(shape, np.float16) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert fit(tmp_path).weight_bytes == 2 * 104 * 256
+    assert fit(tmp_path / "model.safetensors", context=10).kv_bytes == 32 * 10 * 2 * 1024 * 2
+    assert fit(tmp_path, quant="q4_0", head_quant="q8_0").weight_bytes == 8 * (96 * 34 + 8 * 18)
+
+
+@pytest.mark.filterwarnings("ignore:.*RoPE")
+def test_a_rope_that_cannot_be_run_blocks_neither_fit_nor_traffic(tmp_path, capsys):
+    plain = written(tmp_path / "plain.json", CONFIG)
+    strange = written(tmp_path / "strange.json", CONFIG | {"rope_scaling": {"rope_type": "new"}})
+    answer = fit(strange, quant="q8_0")
+    assert (answer.runs, answer.total_bytes) == (False, fit(plain, quant="q8_0").total_bytes)
+    assert "'new'" in answer.assumptions[0]
+    assert main(["inspect", str(strange)]) == 0
+    assert repr(cflow.traffic(cflow.load_spec(plain))) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quant": "IQ2_XS"}, "give the GGUF file"),
+        ({"quant": 4}, "quant must be one of"),
+        ({"head_quant": "q9"}, "head_quant must be one of"),
+        ({"context": 0}, "context must be"),
+        ({"context": 8, "prompt_tokens": 9}, "within the context"),
+        ({"threads": 5}, "the cores of laptop"),
+        ({"machine": "laptop"}, "or a JSON file"),
+    ],
+)
+def test_what_cannot_be_answered_is_refused(options, message):
+    with pytest.raises(cflow.CflowError, match=message):
+        fit(LLAMA, **options)
+
+
+def test_a_model_with_learned_positions_has_no_more_context():
+    spec = LLAMA.replace(learned_positions=128)
+    assert fit(spec).context == 128
+    with pytest.raises(cflow.CflowError, match="from 1 to 128"):
+        fit(spec, context=129)
+
+
+def test_this_computer_times_a_format_when_a_model_needs_it(monkeypatch):
+    measured = LAPTOP.replace(core_gb_per_second=1e4, shared_gb_per_second=1e4)
+    monkeypatch.setattr(prediction, "this_machine", lambda: SimpleNamespace(machine=measured))
+    monkeypatch.setattr(prediction, "further_kernel_rate", lambda *_: 0.001)
+    here = dataclasses.replace(LAPTOP, cores=1, speeds=None)
+    answer = fit(LLAMA, machine=here, quant="q6_k", context=1)
+    assert answer.tokens_per_second == pytest.approx(1e6 / answer.weight_bytes, rel=0.05)
+
+
+def test_the_command(tmp_path, capsys):
+    LAPTOP.save(path := tmp_path / "laptop.json")
+    question = ["fit", "standard", "--quant=q4_0", "--head-quant=q8_0", "--context=100"]
+    expected = fit("standard", quant="q4_0", head_quant="q8_0", context=100)
+    assert main([*question, f"--machine={path}"]) == 0
+    assert capsys.readouterr().out == f"{expected}\n"
+    assert (
+        main([*question, "--cores=4", "--ghz=3", "--ram-gb=8", "--memory=DDR4-3200", "--json"]) == 0
+    )
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["total_bytes"] == expected.total_bytes
+    assert printed["tokens_per_second"] == expected.tokens_per_second
+    assert main([*question, "--cores=4"]) == 1
+    assert "needs ghz and ram_gb" in capsys.readouterr().err
+
+
+def test_the_commands_take_head_quant(tmp_path):
+    out = tmp_path / "small.cflow"
+    assert main(["convert", "standard", "--size=tiny", "--head-quant=q8_0", str(out)]) == 0
+    assert cflow.load(out).quant == "q4_0+q8_0"
