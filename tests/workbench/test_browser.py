@@ -95,6 +95,18 @@ def test_the_same_state_file_loads_twice(page, tmp_path):
         shows(page, ".cf pre", "position=64")
 
 
+def test_will_it_fit_answers_for_a_typed_model_and_a_data_sheet(page):
+    browser.open_tab(page, "Hardware", "Will it fit?")
+    answer = ".cf-fit ~ .cf-panel"
+    shows(page, answer, "fits on this computer")
+    browser.type_into(page, "fit-model", "arch1")
+    browser.choose(page, "machine", "a data sheet…")
+    shows(page, answer, "Yes, arch1 fits on the described machine")
+    assert page.locator(answer).evaluate("e => e.getBoundingClientRect().bottom") < 720
+    browser.type_into(page, "ram_gb", "0.1")
+    shows(page, answer, "No, arch1 does not fit")
+
+
 def test_no_button_or_tab_name_is_clipped_on_a_small_laptop(page):
     clipped = """elements => elements
         .filter(e => e.offsetParent)

@@ -205,6 +205,8 @@ class Workbench(widgets.VBox):
         self._shown.redraw(routine)
         self._sidebar.redraw(routine)
         self._notices.redraw()
+        is_empty = self._session.incoming.settings and not self._session.subject
+        self._tabs.layout.visibility = "hidden" if is_empty else None
         if self._session.is_opening:
             for view in self._views.values():
                 view.mark_not_current()

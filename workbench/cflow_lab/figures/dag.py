@@ -236,6 +236,8 @@ class _Drawing:
         corners = f'rx="{min(width / 4, 4):.1f}"'
         shape = rect(*box, f'{corners} class="cf-paper" fill="white"')
         shape += rect(*box, f'{corners} fill="{tint}" fill-opacity="{opacity}" {outline}')
+        if label[1:].isdigit() and 6.5 * 2 <= width < 6.5 * len(label):
+            label = label[1:]  # its lane says what it is
         if width < 6.5 * len(label):
             return shape
         return shape + text_at(x, y + 4, label, f'{CENTRED} fill="{ink}" font-size="11"')

@@ -15,6 +15,8 @@ class Notices(widgets.HBox):
         self._text = widgets.HTML().add_class("cf-notice")
         self._accept = button("Download", session.accept_download, button_style="primary")
         self._cancel = button("Cancel the download", session.cancel_download)
+        # If it grew with its label, the second half of a double click on Download would cancel.
+        self._cancel.layout.min_width = "12.5em"
         super().__init__([self._text, self._accept, self._cancel])
 
     def redraw(self) -> None:
