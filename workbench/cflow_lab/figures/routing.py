@@ -66,7 +66,7 @@ def _picture(
     step = (PAGE_WIDTH - left) / len(choices)
     key = [("the router's first choice", swatch(_FIRST)), ("its other choices", swatch(_LATER))]
     parts = [drawn_key(key, left, PAGE_WIDTH)[0]]
-    top = _TOP if tokens else 52
+    top: float = _TOP if tokens else 52
     parts += _column_labels(tokens, len(choices), left, step, top - 4)
     for node, count in experts.items():
         parts.append(text_at(0, top + height / 2 + 4, names[node]))
