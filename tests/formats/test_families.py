@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import cflow
+from cflow.measure.peers.rivals import rounding_of
 from cflow.model.spec import needs_version_2, spec_to_json
 from cflow.runtime.engine import options_for
 from cflow.runtime.planner import make_plan
@@ -210,6 +211,15 @@ def test_the_peer_rounds_the_same_matrices_as_the_engine(imported):
     model, folder, _ = imported
     expected = load_rounded(folder, "q8_0")(torch.tensor([IDS])).logits[0].numpy()
     assert_close(torch_logits(model.replace(quant="q8_0")), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", [None, "q4_k"])
+def test_the_peer_follows_a_head_quant_and_the_stand_in_of_narrow_rows(imported, quant):
+    model, folder, _ = imported
+    model = model.replace(quant=quant, head_quant="q8_0")
+    expected = load_rounded(folder, **rounding_of(model))(torch.tensor([IDS])).logits[0].numpy()
+    assert_close(torch_logits(model), expected)
 
 
 def test_factors_of_a_sum_too_long_for_one_task():

@@ -7,6 +7,7 @@ import cflow
 from cflow.formats.loading import model_named
 from cflow.quants.formats import quantise
 from cflow.weights.model import TRAINED, Card, Model
+from cflow.weights.sources import Quantised
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -39,6 +40,19 @@ def test_the_head_has_its_own_format_which_survives_saving(tmp_path, tied, suffi
     for copy in (model, cflow.load(tmp_path / f"rounded{suffix}")):
         assert copy.quant == "q4_0+q8_0"
         assert_rounded_once(copy, original, "q4_0", "q8_0")
+
+
+@pytest.mark.parametrize(("asked", "taken"), [("q4_k", "q5_0"), ("q6_k", "q8_0")])
+def test_a_head_that_is_too_narrow_for_super_blocks_takes_their_stand_in(asked, taken):
+    original = imported()
+    assert_rounded_once(original.replace(quant="q4_0", head_quant=asked), original, "q4_0", taken)
+
+
+def test_a_new_head_leaves_the_other_exceptions_as_they_are():
+    original = imported()
+    query = original.spec.graph.tensors["attention.0.query"]
+    mixed = original.with_weights(Quantised(original.weights.source, "q4_0", {query.name: "q8_0"}))
+    assert mixed.replace(head_quant="f32").weights.source.quant_of(query) == "q8_0"
 
 
 def test_head_quant_alone_changes_only_the_head():

@@ -15,7 +15,7 @@ from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
 from cflow.tasks.plan import Ref
 from cflow.weights.calibration import Calibrated
-from cflow.weights.model import Model, check_head_quant, warn_of_rounded_head
+from cflow.weights.model import Model, check_head_quant, check_model, warn_of_rounded_head
 from cflow.weights.sources import Progress
 
 _CONTEXT = 512
@@ -32,7 +32,9 @@ def calibrate(
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
     check_callback("progress", progress)
     check_head_quant(head_quant)
-    scored = scored_windows(model, text, _CONTEXT, max_tokens, count_bytes=False)
+    check_model(model)
+    context = model.spec.graph.context_within(_CONTEXT)
+    scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")
     require(
@@ -43,7 +45,7 @@ def calibrate(
     done, total = 0, sum(map(len, windows))
     watched = model.replace(quant="q8_0")
     with (
-        Engine(watched, activations="f32", schedule="barrier", context=_CONTEXT) as engine,
+        Engine(watched, activations="f32", schedule="barrier", context=context) as engine,
         engine.take_over() as executor,
     ):
         for ids in windows:

@@ -9,21 +9,25 @@ import torch
 from cflow.measure.peers.rivals import serve
 from cflow.measure.workload import Workload
 from cflow.quants.formats import quantise
+from cflow.weights.sources import quant_for_columns
 
 _KEPT_IN_FLOAT = (".gate.weight", ".router.weight", ".wpe.weight")  # routers, learned positions
 
 
-def load_rounded(folder: str, quant: str) -> Any:
+def load_rounded(folder: str, quant: str, head_quant: str | None = None) -> Any:
     """The checkpoint in float32, with each matrix rounded as the engine rounds it."""
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    head = model.get_output_embeddings().weight
     for name, weight in model.named_parameters():
         if weight.dim() > 1 and not name.endswith(_KEPT_IN_FLOAT):
             rows = weight.detach().numpy().reshape(-1, weight.shape[-1])
             if isinstance(model.get_submodule(name.rpartition(".")[0]), transformers.Conv1D):
                 rows = rows.T  # it is stored as [inputs, outputs]
-            rows[:] = quantise(rows, quant).floats(rows.shape[1])
+            wanted = head_quant if head_quant and weight is head else quant
+            columns = rows.shape[1]
+            rows[:] = quantise(rows, quant_for_columns(columns, wanted)).floats(columns)
     return model.requires_grad_(False)
 
 
@@ -31,7 +35,7 @@ def setup(job: dict[str, Any], work: Workload) -> tuple[dict[str, Any], Callable
     import transformers
 
     torch.set_num_threads(job["threads"])
-    model = load_rounded(job["path"], job["quant"])
+    model = load_rounded(job["path"], **job["rounding"])
     ids = torch.tensor([work.ids(model.config.vocab_size)])
     runs = ids[:, work.depth :].split(work.tokens if work.prefill else 1, dim=1)
 

@@ -14,7 +14,7 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout
-from cflow.weights.sources import Quantised, Source, Weights
+from cflow.weights.sources import Quantised, Source, Weights, quant_for
 from cflow.weights.tiles import Tile
 
 if TYPE_CHECKING:
@@ -104,8 +104,9 @@ class Model:
         return model
 
     def _rounded(self, quant: str | None, head_quant: str | None) -> Weights:
-        source, head = self.weights.source, _head_of(self)
+        source, head = self.weights.source, head_of(self)
         check_head_quant(head_quant)
+        head_quant = head_quant and quant_for(head, head_quant)
         exceptions = {head.name: head_quant} if head_quant else {}
         if quant is not None:
             check_choice("quant", quant, QUANTS)
@@ -119,7 +120,7 @@ class Model:
         if head_quant in (None, source.quant_of(head)):
             return self.weights
         if isinstance(source, Quantised | Calibrated):  # it still has the head from before rounding
-            return Weights(dataclasses.replace(source, exceptions=exceptions))
+            return Weights(dataclasses.replace(source, exceptions=source.exceptions | exceptions))
         return Weights(Quantised(source, None, exceptions))
 
     def with_weights(self, source: Source) -> Model:
@@ -151,7 +152,7 @@ def check_head_quant(head_quant: str | None) -> None:
 
 def warn_of_rounded_head(original: Model, rounded: Model) -> None:
     """Only imported models are at risk. Those that were trained here have a record of training."""
-    head = _head_of(original)
+    head = head_of(original)
     before, after = (QUANTS[model.weights.source.quant_of(head)] for model in (original, rounded))
     is_imported = original.card.origin != RANDOM and not original.card.training
     if is_imported and after.bits <= 4 < before.bits:
@@ -163,5 +164,5 @@ def warn_of_rounded_head(original: Model, rounded: Model) -> None:
         )
 
 
-def _head_of(model: Model) -> Tensor:
+def head_of(model: Model) -> Tensor:
     return model.spec.graph.nodes[-1].tensors()["table"]

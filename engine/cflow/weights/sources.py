@@ -77,10 +77,17 @@ class Quantised(Source):
 
 def quant_for(tensor: Tensor, quant: str) -> str:
     """The format of one matrix in a model that is stored in `quant`."""
+    companion = QUANTS[quant].companion
+    if companion and not tensor.feed_forward:
+        return companion
+    return quant_for_columns(tensor.shape[-1], quant)
+
+
+def quant_for_columns(columns: int, quant: str) -> str:
+    """A row that is no whole number of super-blocks takes a format that has none."""
     stored = QUANTS[quant]
-    if stored.narrow_stand_in and tensor.shape[-1] % (BLOCK * stored.span):
-        return stored.narrow_stand_in
-    return stored.companion if stored.companion and not tensor.feed_forward else quant
+    is_narrow = columns % (BLOCK * stored.span)
+    return stored.narrow_stand_in if stored.narrow_stand_in and is_narrow else quant
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ FAMILY = Family(
         "attention.value": Fused(_QKV, 2, 3),
     },
     transposed=True,  # transformers calls such a layer Conv1D
-    unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask,
+    unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask
     gguf=GgufForm(
         architecture="gpt2",
         settings=_gguf_settings,

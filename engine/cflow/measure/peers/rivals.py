@@ -17,7 +17,8 @@ from cflow.errors import CflowError, check_choice, require
 from cflow.formats.huggingface import folder_of
 from cflow.host.files import scratch_folder
 from cflow.measure.workload import Workload
-from cflow.weights.model import TRAINED, Model
+from cflow.weights.model import TRAINED, Model, head_of
+from cflow.weights.sources import Quantised
 
 # name -> (the package that it needs, the module that serves it)
 PEERS = {
@@ -86,11 +87,19 @@ def start_peer(name: str, model: Model, work: Workload, threads: int) -> Iterato
         job = {
             "path": str(path),
             "quant": model.quant,
+            "rounding": rounding_of(model),
             "threads": threads,
             "work": dataclasses.asdict(work),
         }
         with peer_process(PEERS[name][1], job) as peer:
             yield peer
+
+
+def rounding_of(model: Model) -> dict[str, str]:
+    """The `quant` and `head_quant` that make a checkpoint's floats into this model's weights."""
+    source = model.weights.source
+    quant = source.quant if isinstance(source, Quantised) else None
+    return {"quant": quant or "f32", "head_quant": source.quant_of(head_of(model))}
 
 
 @contextmanager
