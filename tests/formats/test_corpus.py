@@ -93,6 +93,12 @@ def test_prose_is_not_taken_for_records(tmp_path, text):
     assert read_documents(saved(tmp_path, "a.txt", text)) == [text]
 
 
+@pytest.mark.parametrize("name", ["Doc Id", "source-url", "meta.score", "Unnamed:0"])
+def test_a_table_in_a_text_file_may_have_any_usual_name_for_a_column(tmp_path, name):
+    table = TABLE.rename(columns={"id": name}).to_csv(index=False)
+    assert read_documents(saved(tmp_path, "a.txt", table)) == DOCUMENTS
+
+
 def test_records_of_another_form_in_a_text_file_get_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="looks like JSON"):
         read_documents(saved(tmp_path, "a.txt", '{"body": "Hello."}\n'))

@@ -36,8 +36,9 @@ def looks_like_json(text: str) -> bool:
 
 
 def looks_like_table(text: str) -> bool:
-    """Whether it starts with a header line such as id,text. Prose would have spaces."""
-    first_line = re.match(r'[\w",;\t|]+\n', text)
+    """Whether it starts with a header line such as Doc Id,text. Prose would have a space after
+    its commas."""
+    first_line = re.match(r'(?:[\w",;\t|./:#-]|(?<=\w) (?=\w))++\n', text)
     return bool(first_line and _delimiter(first_line[0]))
 
 
