@@ -18,9 +18,8 @@ ADDED_TYPES = UNKNOWN, CONTROL, USER_DEFINED
 
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
     """GPT-2's kind. A merge is two tokens with a space between them, and the first is the best."""
-    own = {
-        token: token for token in vocabulary
-    }  # sharing these strings saves a third of the memory
+    # The pairs use the vocabulary's own strings and not copies, which saves a third of the memory.
+    own = {token: token for token in vocabulary}
     pairs = [
         (own.get(left, left), own.get(right, right))
         for left, _, right in (merge.partition(" ") for merge in merges)
