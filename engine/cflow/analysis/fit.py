@@ -7,6 +7,7 @@ from typing import Any
 from cflow.analysis.cost import predict_plan, prompt_seconds
 from cflow.analysis.subject import options_on
 from cflow.host.machine import Machine
+from cflow.host.units import size_text
 from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.runtime.planner import make_plan
 from cflow.tasks.plan import Arena
@@ -60,14 +61,14 @@ class Fit(Placement):
     def verdict(self) -> str:
         """The answer in one sentence."""
         subject = f"{self.model} in {self.quant}, with a context of {self.context:,},"
-        room = f"{_size(self.total_bytes)} of the {_size(self.usable_bytes)} that is usable"
+        room = f"{size_text(self.total_bytes)} of the {size_text(self.usable_bytes)} that is usable"
         if self.fits:
             return f"{subject} fits on {self.machine}: it needs {room}."
         if self.on_disk and self.on_disk.fits:
             return f"{subject} fits on {self.machine} only with its experts on disk."
         return (
-            f"{subject} does not fit on {self.machine}: it needs {_size(self.total_bytes)}, and "
-            f"{_size(self.usable_bytes)} is usable."
+            f"{subject} does not fit on {self.machine}: it needs {size_text(self.total_bytes)}, "
+            f"and {size_text(self.usable_bytes)} is usable."
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -93,20 +94,16 @@ class Fit(Placement):
 
 def _cells(placement: Placement, prompt_tokens: int) -> dict[str, str]:
     return {
-        "Weights in RAM": _size(placement.weight_bytes),
-        "KV cache": _size(placement.kv_bytes),
-        "Buffers": _size(placement.buffer_bytes),
-        "Python and the tokenizer": _size(placement.program_bytes),
-        "Total in RAM": _size(placement.total_bytes),
-        "Weights on disk": _size(placement.disk_bytes),
+        "Weights in RAM": size_text(placement.weight_bytes),
+        "KV cache": size_text(placement.kv_bytes),
+        "Buffers": size_text(placement.buffer_bytes),
+        "Python and the tokenizer": size_text(placement.program_bytes),
+        "Total in RAM": size_text(placement.total_bytes),
+        "Weights on disk": size_text(placement.disk_bytes),
         "Speed, context empty": f"{placement.first_tokens_per_second:,.1f} tok/s",
         "Speed, context full": f"{placement.tokens_per_second:,.1f} tok/s",
         f"First token, after {prompt_tokens:,}": f"{placement.first_token_seconds:,.2f} s",
     }
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 1e9:,.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
 
 
 def usable_bytes(machine: Machine) -> int:
