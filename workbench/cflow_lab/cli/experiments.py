@@ -58,7 +58,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="default: random weights in SmolLM2-135M's shape"
     )
-    parser.add_argument("--quant", default="q4_0")
+    parser.add_argument("--quant", help="default: q4_0, unless the model is quantised already")
     add_head_quant_flag(parser)
     parser.add_argument("--threads", type=int, metavar="N")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each candidate")
@@ -104,10 +104,11 @@ def tune(given: Arguments) -> None:
     from cflow.studies.geometries import GEOMETRIES
 
     if given.model:
-        model = model_named(given.model, None, given.quant, head_quant=given.head_quant)
+        model = model_named(given.model, None, None)
     else:
-        model = cflow.random_model(GEOMETRIES["smollm2-135m"], quant=given.quant)
-        model = model.replace(head_quant=given.head_quant)
+        model = cflow.random_model(GEOMETRIES["smollm2-135m"], quant=given.quant or "q4_0")
+    quant = given.quant or ("q4_0" if model.quant == "f32" else None)
+    model = model.replace(quant=quant, head_quant=given.head_quant)
     with progress_bar("Tuning", " candidates") as progress:
         result = tuning.tune(
             model, seconds=given.seconds, progress=progress, **chosen(given, ["threads"])

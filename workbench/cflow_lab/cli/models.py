@@ -185,7 +185,8 @@ def convert(given: Arguments) -> None:
             model = cflow.calibrate(model, given.calibrate, progress=progress, **head)
     with progress_bar("Writing", "B") as progress:
         cflow.save(model, given.out, progress=progress, **chosen(given, ["tile"]))
-    print(f"Wrote {given.out}: {as_path(given.out).stat().st_size / 1e6:,.1f} MB, {model.quant}.")
+    written = cflow.load(given.out).quant  # row-major stores some formats as Q8_0
+    print(f"Wrote {given.out}: {as_path(given.out).stat().st_size / 1e6:,.1f} MB, {written}.")
 
 
 def inspect(given: Arguments) -> None:
