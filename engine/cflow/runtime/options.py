@@ -66,6 +66,11 @@ def _check_disk_speed(value: object) -> object:
     return value
 
 
+def _check_cache_bytes(value: object) -> int:
+    """A size is often computed, as in 0.5 * size or 340e6, so it need not be an int."""
+    return int(check_number("expert_cache_bytes", value, 0, 2.0**60))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Made by `resolve`, so every value is filled in and checked."""
@@ -79,6 +84,8 @@ class Options:
     storage: str = option("ram", STORAGES, "where the weights are kept")
     stream: str = option("experts", ("experts", "all"), "which weights come from the disk")
     disk_gb_per_second: float | None = option(None, _check_disk_speed, "an emulated cap")
+    expert_cache_bytes: int = option(0, _check_cache_bytes, "RAM that keeps experts from the disk")
+    lookahead: int = option(0, _between(0, 16), "how many layers early experts are guessed")
     context: int = option(DEFAULT_CONTEXT, _between(1, 1 << 24), "the most tokens in a sequence")
     sequences: int = option(1, _between(1, 64), "how many sequences can run at once")
     prefetch_bytes: int = option(None, _between(0, 1 << 24), "how far to prefetch; 0 turns it off")
@@ -100,6 +107,10 @@ class Options:
         require(
             self.storage != "ram" or (self.stream == "experts" and not self.disk_gb_per_second),
             "stream and disk_gb_per_second apply only to the disk. Add storage='disk'.",
+        )
+        require(
+            self.storage != "ram" or not (self.expert_cache_bytes or self.lookahead),
+            "expert_cache_bytes and lookahead apply only to the disk. Add storage='disk'.",
         )
 
     @classmethod
