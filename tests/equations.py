@@ -53,6 +53,22 @@ def random_case(seed, **changes):
     return Case(spec, _weights(spec, rng), ids, tile, pick(1, 3))
 
 
+def per_layer_case(seed):
+    """A random case in which every layer has knobs of its own, and one may be left out."""
+    rng = np.random.default_rng([seed, 1])
+    return random_case(
+        seed,
+        layers=5,
+        experts=6,
+        dense_delay=rng.integers(0, 3, 5),
+        expert_delay=rng.integers(0, 4, 5),
+        top_k=rng.integers(1, 7, 5),
+        on_time_experts=rng.integers(0, 4, 5),
+        skip_layers=rng.integers(0, 5, seed % 3),
+        routing=["post_dense", "pre_dense", "layer_input"][seed // 2 % 3],
+    )
+
+
 def _weights(spec, rng):
     width, queries, keys = spec.width, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     experts, wide, narrow = spec.experts, spec.dense_width, spec.expert_width
@@ -125,29 +141,34 @@ def logits_by_equations(spec, weights, ids):
     def dense(x, name):
         return geglu(norm(x, name), *(w[f"{name}.{role}"] for role in ("gate", "up", "down")))
 
-    def experts(x, name):
+    def experts(x, name, top_k, first, last):
+        """Of the top_k experts, those whose rank is in [first, last)."""
         nonlocal clear
         x = norm(x, name)
         p = softmax(x @ w[f"{name}.router"].T)
         ranked = -np.sort(-p)
-        if spec.top_k < spec.experts:
-            clear = min(
-                [clear, *np.flatnonzero(ranked[:, spec.top_k - 1] - ranked[:, spec.top_k] < 1e-5)]
-            )
-        p = p * (p >= ranked[:, spec.top_k - 1, None])
-        p /= p.sum(-1, keepdims=True)
+        for edge in {first, last, top_k} - {0, spec.experts}:
+            clear = min([clear, *np.flatnonzero(ranked[:, edge - 1] - ranked[:, edge] < 1e-5)])
+        rank = np.argsort(np.argsort(-p, kind="stable"))
+        p = p / ranked[:, :top_k].sum(-1, keepdims=True) * ((first <= rank) & (rank < last))
         return sum(
             p[:, e, None] * geglu(x, *(w[f"{name}.{role}"][e] for role in ("gate", "up", "down")))
             for e in range(spec.experts)
         )
 
-    x, h, e = [w["embedding"][ids]], [], []
-    for l in range(spec.layers):
-        h.append(x[l] + attention(x[l], f"attention.{l}"))
-        f = dense(h[l - spec.dense_delay] if l >= spec.dense_delay else x[0], f"dense.{l}")
-        e.append(experts(h[l] + f if spec.routing == "post_dense" else h[l], f"experts.{l}"))
-        x.append(h[l] + f + (e[l - spec.expert_delay] if l >= spec.expert_delay else 0))
-    return norm(x[-1] + sum(e[spec.layers - spec.expert_delay :]), "head") @ w["embedding"].T, clear
+    knobs = (spec.dense_delay, spec.expert_delay, spec.top_k, spec.on_time_experts)
+    by_layer = zip(*(np.broadcast_to(knob, spec.layers) for knob in knobs), strict=True)
+    x, h, due = [w["embedding"][ids]], [], [0] * 2 * spec.layers
+    for l, (dense_delay, expert_delay, top_k, on_time) in enumerate(by_layer):
+        kept, on_time = l not in spec.skip_layers, min(on_time, top_k)
+        h.append(x[l] + kept * attention(x[l], f"attention.{l}"))
+        f = kept * dense(h[l - dense_delay] if l >= dense_delay else x[0], f"dense.{l}")
+        routed = {"post_dense": h[l] + f, "pre_dense": h[l], "layer_input": x[l]}[spec.routing]
+        if on_time:
+            due[l] += kept * experts(routed, f"experts.{l}", top_k, 0, on_time)
+        due[l + expert_delay] += kept * experts(routed, f"experts.{l}", top_k, on_time, top_k)
+        x.append(h[l] + f + due[l])
+    return norm(x[-1] + sum(due[spec.layers :]), "head") @ w["embedding"].T, clear
 
 
 def assert_engine_matches(case, **options):

@@ -25,7 +25,7 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
     k = node.top_k
     pairs = plan.tokens * k
     scores = out.floats(node.experts)
-    tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k)
+    tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k + 16 * node.chosen)
     shares, places, picks, slots = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
     out.chain.chosen[node.name] = chosen, k
@@ -41,7 +41,10 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
         scores_stride=scores.stride,
         experts=node.experts,
         top_k=k,
+        stronger=node.stronger,
+        weaker=node.weaker,
         renormalise=int(node.renormalise),
+        ranking=slots + 8 + SLOT_BYTES * pairs,
         offsets=offsets,
         bank=Ref.to(Arena.WEIGHTS),
         buffers=records.ref if records else 0,

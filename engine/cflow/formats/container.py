@@ -54,7 +54,7 @@ def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
     """The model's weights in a file: its own, or a temporary one that goes when they do."""
     weights = model.weights
     for copy in (weights.source, weights.spilled):
-        if isinstance(copy, Packed) and copy.backing and copy.layout.tile == tile:
+        if isinstance(copy, Packed) and copy.backing and copy.serves(model.spec.graph, tile):
             return copy
     folder = cache_folder()  # the system's temporary folder is often in RAM
     try:

@@ -26,8 +26,8 @@ def load(
 
     A hub id is "owner/name", "owner/name-GGUF:Q4_K_M", "owner/name/file.gguf" or a page's address.
     Without `quant` the weights stay as they are stored. `head_quant` gives the output head a format
-    of its own. `dense_delay`, `expert_delay`, `routing` and `top_k` rewire the model, though it was
-    not trained that way.
+    of its own. Further keywords, such as `dense_delay` or `top_k`, rewire the model as
+    `Model.replace` does, though it was not trained that way.
     """
     place = locate(source)
     path = downloaded(place) if isinstance(place, HubId) else place

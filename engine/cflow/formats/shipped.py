@@ -3,9 +3,11 @@
 import functools
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from cflow.host.files import bundled_folder
+from cflow.model.hyperparameters import PER_LAYER_KNOBS, per_layer
 from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
 
@@ -32,11 +34,14 @@ def nearest_shipped(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
     """The checkpoint whose wiring is closest to a tiny `spec`, and what has to change in it."""
 
     def distance(other: ModelSpec) -> float:
-        dense = abs(spec.dense_delay - other.dense_delay)
-        expert = abs(spec.expert_delay - other.expert_delay)
-        return dense + expert + (0.9 if spec.routing != other.routing else 0)
+        delays = sum(
+            abs(fmean(per_layer(spec, knob)) - fmean(per_layer(other, knob)))
+            for knob in ("dense_delay", "expert_delay")
+        )
+        return delays + (0.9 if spec.routing != other.routing else 0)
 
     nearest = min((s for s in shipped_specs().values() if s.wiring is spec.wiring), key=distance)
-    knobs = ["dense_delay", "expert_delay", "routing", "top_k"] if spec.experts else ["dense_delay"]
+    knobs = [*PER_LAYER_KNOBS, "routing"] if spec.experts else ["dense_delay"]
+    knobs.append("skip_layers")
     changes = {k: getattr(spec, k) for k in knobs if getattr(spec, k) != getattr(nearest, k)}
     return nearest.name, changes

@@ -18,7 +18,10 @@ class Route(NamedTuple):
     scores_stride: int
     experts: int
     top_k: int
+    stronger: int  # chosen experts that rank above these top_k, and are left to another node
+    weaker: int  # the same, below them
     renormalise: int
+    ranking: int  # room for one token's chosen experts, followed by their scores
     offsets: int  # the offset table
     bank: int  # what the offsets count from
     buffers: int  # or, if not 0, where the reader puts the records, one after another
@@ -32,11 +35,10 @@ class Route(NamedTuple):
 
 @helper
 def _choose(task: Route, token: int) -> None:
-    """The top_k of softmax(scores), best first. A tie goes to the lower index."""
+    """The top k of softmax(scores), best first. A tie goes to the lower index."""
     scores_at = task.scores + token * task.scores_stride
-    scores, k = floats(scores_at), task.top_k
-    chosen = longs(task.chosen + 8 * token * k)
-    shares = floats(task.shares + F32 * token * k)
+    scores, k = floats(scores_at), task.stronger + task.top_k + task.weaker
+    chosen, shares = longs(task.ranking), floats(task.ranking + 8 * k)
     for expert in range(task.experts):
         score, place = scores[expert], min(expert, k)
         while place > 0 and score > shares[place - 1]:
@@ -56,8 +58,9 @@ def _choose(task: Route, token: int) -> None:
             values = exp(load(F32x32, scores_at + F32 * start) - best)
             totals = totals + keep_lanes(values, 0, task.experts - start, 0.0)
         total = lane_sum(totals)
-    for j in range(k):
-        shares[j] /= total
+    for j in range(task.top_k):
+        longs(task.chosen)[token * task.top_k + j] = chosen[task.stronger + j]
+        floats(task.shares)[token * task.top_k + j] = shares[task.stronger + j] / total
 
 
 def route(address: int, shard: int, shards: int, upcoming: int) -> int:

@@ -93,6 +93,7 @@ def _routes(program: Program, graph: Graph, positions: range) -> list[tuple[Any,
             layer = graph[task.node].layer
             for pair, (expert, weight) in enumerate(zip(experts, weights, strict=True)):
                 index, rank = divmod(pair, route.top_k)
+                rank += route.stronger
                 routes.append((positions[index], layer, rank, expert, weight, task.node))
     return routes
 

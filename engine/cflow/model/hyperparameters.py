@@ -7,8 +7,10 @@ from cflow.errors import check_choice, check_int, check_number, require, use_pla
 from cflow.model.nodes import MAX_WIDTH
 from cflow.model.versions import since_version_2
 
-ROUTINGS = ("post_dense", "pre_dense")
+ROUTINGS = ("post_dense", "pre_dense", "layer_input")
 MAX_LAYERS = 1024
+PerLayer = int | tuple[int, ...]  # one number for all layers, or a number for each
+PER_LAYER_KNOBS = ("dense_delay", "expert_delay", "top_k", "on_time_experts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +23,9 @@ class Hyperparameters:
     dense_width: int  # 0 for no dense FFN
     experts: int = 0
     expert_width: int = 0
-    top_k: int = 0
-    dense_delay: int = 0
-    expert_delay: int = 0
+    top_k: PerLayer = 0
+    dense_delay: PerLayer = 0
+    expert_delay: PerLayer = 0
     routing: str = "post_dense"
     renormalise: bool = True
     activation: str = "geglu"
@@ -42,6 +44,10 @@ class Hyperparameters:
     tied_head: bool = True
     ternary: bool = False  # whether dense FFNs and experts are trained ternary
     scan_state: int = 16
+
+    # So many of the strongest chosen experts ignore expert_delay.
+    on_time_experts: int | tuple[int, ...] = since_version_2(0)
+    skip_layers: tuple[int, ...] = since_version_2(())  # the layers that are left out
 
     # The wirings `delayed` and `parallel` read these two.
     residual_scale: float = since_version_2(1.0)  # of what a block adds to the residual stream
@@ -64,13 +70,18 @@ class Hyperparameters:
         check_int("layers", self.layers, 1, MAX_LAYERS)
         for key in ("width", "vocab_size", "heads"):
             check_int(key, getattr(self, key), 1, MAX_WIDTH)
-        for key in ("dense_width", "experts", "expert_width", "top_k"):
+        for key in ("dense_width", "experts", "expert_width"):
             check_int(key, getattr(self, key), 0, MAX_WIDTH)
         for key in ("kv_heads", "head_dim"):
             if getattr(self, key) is not None:
                 check_int(key, getattr(self, key), 1, MAX_WIDTH)
         for key in ("dense_delay", "expert_delay"):
-            check_int(key, getattr(self, key), 0, self.layers, "the number of layers")
+            self._check_per_layer(key, 0, self.layers, "the number of layers")
+        self._check_per_layer("on_time_experts", 0, self.experts, "the number of experts")
+        skipped = _listed(self.skip_layers)
+        require(isinstance(skipped, list), "skip_layers must be a list of layers' numbers.")
+        numbers = {check_int("Each of skip_layers", n, 0, self.layers - 1) for n in skipped}
+        object.__setattr__(self, "skip_layers", tuple(sorted(numbers)))
         check_choice("routing", self.routing, ROUTINGS)
         for key in ("tied_head", "post_norms"):
             check_choice(key, getattr(self, key), (True, False))
@@ -78,16 +89,45 @@ class Hyperparameters:
         for key in ("nope_layers", "global_layers"):
             layers = getattr(self, key)
             require(isinstance(layers, tuple | list), f"{key} must be a tuple of layers' numbers.")
-            numbers = tuple(check_int(f"Each of {key}", layer, 0, MAX_LAYERS) for layer in layers)
-            object.__setattr__(self, key, numbers)
+            layers = tuple(check_int(f"Each of {key}", layer, 0, MAX_LAYERS) for layer in layers)
+            object.__setattr__(self, key, layers)
         if self.experts:
-            check_int("top_k", self.top_k, 1, self.experts, "the number of experts")
+            self._check_per_layer("top_k", 1, self.experts, "the number of experts")
             check_int("expert_width", self.expert_width, 1)
+        else:
+            self._check_per_layer("top_k", 0, MAX_WIDTH)
         require(
             self.head_dim or self.width % self.heads == 0,
             f"A width of {self.width} cannot be split among {self.heads} heads. "
             "Choose heads that divides width, or set head_dim.",
         )
+
+    def _check_per_layer(self, key: str, low: int, high: int, why: str = "") -> None:
+        """A list whose numbers are all the same becomes that number, and so the same spec."""
+        given = _listed(getattr(self, key))
+        if not isinstance(given, list):
+            object.__setattr__(self, key, check_int(key, given, low, high, why))
+            return
+        require(
+            len(given) == self.layers,
+            f"{key} has {len(given)} numbers, but there are {self.layers} layers. Give one number "
+            "for each layer, or a single number for all.",
+        )
+        numbers = tuple(check_int(f"{key}[{n}]", v, low, high, why) for n, v in enumerate(given))
+        object.__setattr__(self, key, numbers if len(set(numbers)) > 1 else numbers[0])
+
+
+def _listed(value: Any) -> Any:
+    """Tuples, ranges and arrays become lists."""
+    if isinstance(value, tuple | range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def per_layer(spec: Hyperparameters, knob: str) -> tuple[int, ...]:
+    """One of PER_LAYER_KNOBS, with a number for each layer."""
+    value = getattr(spec, knob)
+    return value if isinstance(value, tuple) else (value,) * spec.layers
 
 
 def settings_of(spec: Hyperparameters) -> dict[str, Any]:

@@ -7,9 +7,15 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, check_choice, require
 from cflow.model.graph import Graph
-from cflow.model.hyperparameters import Hyperparameters, head_dim_of
+from cflow.model.hyperparameters import (
+    PER_LAYER_KNOBS,
+    Hyperparameters,
+    PerLayer,
+    head_dim_of,
+    per_layer,
+)
 from cflow.model.nodes import (
     Attention,
     Block,
@@ -72,6 +78,12 @@ class Net:
         for self._layer in range(self.spec.layers):  # noqa: B020 - the loop sets the attribute
             yield self._layer
 
+    def knob(self, name: str) -> int:
+        """This layer's "dense_delay", "expert_delay", "top_k" or "on_time_experts". The spec may
+        have one number for all layers, or a number for each."""
+        check_choice("The knob", name, PER_LAYER_KNOBS)
+        return per_layer(self.spec, name)[self._layer]
+
     def embedding(self) -> Value:
         """The token's embedding, x[0]."""
         spec = self.spec
@@ -120,7 +132,8 @@ class Net:
 
     def experts(self, x: Value, **options: Any) -> Value:
         """Routed experts over norm(x). Options: experts, top_k, hidden, activation, renormalise."""
-        return self._block(Experts, x, {"hidden": self.spec.expert_width} | options)
+        defaults = {"hidden": self.spec.expert_width, "top_k": self.knob("top_k")}
+        return self._block(Experts, x, defaults | options)
 
     def sum(
         self,
@@ -144,9 +157,11 @@ class Net:
         """The output of the node called `name`, which may be written before or after this call."""
         return Value(name, self)
 
-    def declare_delays(self, dense: int, expert: int) -> None:
-        """Say that the paper's law, with these delays in every layer, describes this wiring."""
-        self._delays = (dense, expert)
+    def declare_delays(self, dense: PerLayer, expert: PerLayer) -> None:
+        """Say that the paper's law, with these delays in every layer, describes this wiring. It
+        does not describe delays that differ between layers."""
+        if not isinstance(dense, tuple) and not isinstance(expert, tuple):
+            self._delays = (dense, expert)
 
     def build(self, wiring: Callable[[Net], Value]) -> Graph:
         """Run a wiring, and check the graph that it writes. `ModelSpec` calls this."""

@@ -358,17 +358,32 @@ class Dense(FeedForward):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(FeedForward):
-    """The sum of p[e] * FeedForward_e(x) over the top_k of p = softmax(router x)."""
+    """The sum of p[e] * FeedForward_e(x) over the top_k of p = softmax(router x).
+
+    Two nodes with the same weights can divide the chosen experts between them, so that some are
+    added later than others. Each then runs `top_k` of them, and counts the other node's as
+    `stronger` or `weaker`.
+    """
 
     experts: int
     top_k: int
     renormalise: bool  # whether the chosen p are scaled to add up to 1
+    stronger: int = since_version_2(0)  # chosen experts that rank above this node's
+    weaker: int = since_version_2(0)  # and below them
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_sizes("experts")
         self._check_flags("renormalise")
         check_int(f"top_k of {self.name!r}", self.top_k, 1, self.experts, "the number of experts")
+        check_int(f"stronger of {self.name!r}", self.stronger, 0, self.experts - self.top_k)
+        spare = self.experts - self.top_k - self.stronger
+        check_int(f"weaker of {self.name!r}", self.weaker, 0, spare)
+
+    @property
+    def chosen(self) -> int:
+        """How many experts the router chooses in all."""
+        return self.stronger + self.top_k + self.weaker
 
     def tensors(self) -> dict[str, Tensor]:
         router = Tensor(f"{self.weights}.router", (self.experts, self.input_width), "router")

@@ -8,16 +8,15 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, check_choice, require
 from cflow.model import wirings
 from cflow.model.graph import Graph
-from cflow.model.hyperparameters import Hyperparameters, settings_of
+from cflow.model.hyperparameters import PER_LAYER_KNOBS, Hyperparameters, per_layer, settings_of
 from cflow.model.net import Net, Value
 from cflow.model.nodes import Experts, FeedForward
+from cflow.model.skipping import without_layers
 from cflow.model.unnamed import wiring_of_unnamed
 from cflow.model.versions import stored_fields, uses_later_fields, with_tuples
-
-_KNOBS = ("dense_delay", "expert_delay", "top_k")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -29,12 +28,28 @@ class ModelSpec(Hyperparameters):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(name := self.wiring, str):
+            check_choice("A wiring that is given by name", name, wirings.BUILT_IN)
+            object.__setattr__(self, "wiring", wirings.BUILT_IN[name])
         require(callable(self.wiring), f"wiring must be a function of a Net, not {self.wiring!r}.")
         if isinstance(self.wiring, StoredGraph):
             graph = self.wiring.graph_for(self)
         else:
-            graph = Net(self).build(self.wiring)
+            graph = self._wired()
         object.__setattr__(self, "graph", graph)
+
+    def _wired(self) -> Graph:
+        try:
+            graph = Net(self).build(self.wiring)
+        except TypeError as error:
+            listed = [knob for knob in PER_LAYER_KNOBS if isinstance(getattr(self, knob), tuple)]
+            if not listed or "tuple" not in str(error):
+                raise
+            raise CflowError(
+                f"The wiring of {self.name!r} takes {listed[0]} for one number, but each layer has "
+                f'its own. Make it read net.knob("{listed[0]}") inside its loop over net.layers().'
+            ) from error
+        return without_layers(graph, self.skip_layers) if self.skip_layers else graph
 
     def replace(self, **changes: Any) -> "ModelSpec":
         """A copy with some fields changed. It warns if a wiring of your own ignores a new delay
@@ -43,7 +58,7 @@ class ModelSpec(Hyperparameters):
         if unknown := sorted(changes.keys() - set(known)):
             raise CflowError(f"A spec has no {unknown[0]!r}. It has {', '.join(known)}.")
         spec = dataclasses.replace(self, **changes)
-        for knob in _KNOBS if _wiring_name(spec) is None else ():
+        for knob in PER_LAYER_KNOBS if _wiring_name(spec) is None else ():
             old, new = getattr(self, knob), getattr(spec, knob)
             if new not in (0, old) and _has_same_nodes_with(spec, knob, old):
                 warnings.warn(
@@ -99,9 +114,15 @@ class StoredGraph:
             )
         if "top_k" not in changed:
             return self.graph
+        require(
+            all(n.chosen == n.top_k for n in self.graph.nodes if isinstance(n, Experts)),
+            f"top_k cannot be changed: {spec.name!r} was stored as a graph that divides its "
+            "experts between nodes. Pass the function that wired it again, as wiring=.",
+        )
+        top_k = per_layer(spec, "top_k")
         nodes = (
-            dataclasses.replace(node, top_k=spec.top_k) if isinstance(node, Experts) else node
-            for node in self.graph.nodes
+            dataclasses.replace(n, top_k=top_k[n.layer]) if isinstance(n, Experts) else n
+            for n in self.graph.nodes
         )
         return Graph.of(nodes, self.graph.delays)
 
@@ -123,7 +144,12 @@ def needs_version_2(spec: ModelSpec) -> bool:
     """Whether it uses something that a reader of version 1 of our files does not know."""
     nodes = spec.graph.nodes
     activations = {node.activation for node in nodes if isinstance(node, FeedForward)}
-    return "geglu_tanh" in activations or any(map(uses_later_fields, (spec, *nodes)))
+    return (
+        "geglu_tanh" in activations
+        or spec.routing == "layer_input"
+        or any(isinstance(getattr(spec, knob), tuple) for knob in PER_LAYER_KNOBS)
+        or any(map(uses_later_fields, (spec, *nodes)))
+    )
 
 
 def describe_spec(spec: ModelSpec) -> dict[str, Any]:

@@ -26,5 +26,5 @@ def wiring_of_unnamed(spec: Hyperparameters, graph: Graph) -> str:
     # In a very shallow model, `register` and `shared_blocks` differ from `delayed` only in that
     # they ignore the spec's experts and their delay.
     if (spec.experts and not graph.has("experts")) or graph.delays[1] != spec.expert_delay:
-        return "register" if spec.layers <= spec.dense_delay + 1 else "shared_blocks"
+        return "register" if spec.layers <= graph.delays[0] + 1 else "shared_blocks"
     return "delayed"

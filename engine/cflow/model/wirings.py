@@ -13,35 +13,66 @@ def delayed(net: Net) -> Value:
 
     h[l]   = x[l] + Attention(x[l])
     f[l]   = Dense(h[l - δd])                         x[0] where l < δd
-    e[l]   = Experts(h[l] + f[l]) or Experts(h[l])    post- or pre-dense routing
+    e[l]   = Experts(h[l] + f[l], h[l] or x[l])       routing: post_dense, pre_dense, layer_input
     x[l+1] = h[l] + f[l] + e[l - δe]                  no expert term where l < δe
+
+    Each layer may have delays of its own. Then e[l] is added δe[l] layers after layer l.
     """
-    delay = net.spec.dense_delay
-    return _stack(net, lambda x, h, l: h[l - delay] if l >= delay else x[0])
+    return _stack(net, lambda x, h, l, delay: h[l - delay] if l >= delay else x[0])
 
 
 def parallel(net: Net) -> Value:
     """The other reading of δd = 1, GPT-NeoX's: the dense FFN reads x[l], as attention does."""
-    delay = net.spec.dense_delay
-    return _stack(net, lambda x, h, l: x[max(l + 1 - delay, 0)] if delay else h[l])
+    return _stack(net, lambda x, h, l, delay: x[max(l + 1 - delay, 0)] if delay else h[l])
 
 
-def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int], Value]) -> Value:
+def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int, int], Value]) -> Value:
     spec = net.spec
-    net.declare_delays(spec.dense_delay, spec.expert_delay)
+    if not (spec.on_time_experts and spec.expert_delay):  # the law has one delay for all experts
+        net.declare_delays(spec.dense_delay, spec.expert_delay)
     x = [net.embedding()]
     h: list[Value] = []
-    in_flight: list[Value] = []  # expert outputs that are not yet added
+    in_flight = _InFlight(net)
     for l in net.layers():
         h.append(_add(net, x[l], _post_norm(net, net.attention(x[l])), name=f"h[{l}]"))
-        f = [_post_norm(net, net.dense(dense_input(x, h, l)))] if spec.dense_width else []
+        stale = dense_input(x, h, l, net.knob("dense_delay"))
+        f = [_post_norm(net, net.dense(stale))] if spec.dense_width else []
         if spec.experts:
-            after_dense = f and spec.routing == "post_dense"
-            routed = _add(net, h[l], *f, name=f"h[{l}]+f[{l}]") if after_dense else h[l]
-            in_flight.append(net.experts(routed))
-        e = [in_flight.pop(0)] if len(in_flight) > spec.expert_delay else []
-        x.append(_add(net, h[l], *f, *e, name=f"x[{l + 1}]"))
-    return net.head(_add(net, x[-1], *in_flight, name="final") if in_flight else x[-1])
+            routed = x[l] if spec.routing == "layer_input" else h[l]
+            if f and spec.routing == "post_dense":
+                routed = _add(net, h[l], *f, name=f"h[{l}]+f[{l}]")
+            in_flight.start(routed, l)
+        x.append(_add(net, h[l], *f, *in_flight.due(l), name=f"x[{l + 1}]"))
+    late = in_flight.overdue()
+    return net.head(_add(net, x[-1], *late, name="final") if late else x[-1])
+
+
+class _InFlight:
+    """Experts' outputs, from the layer that routes them to the layer that adds them."""
+
+    def __init__(self, net: Net) -> None:
+        self.net = net
+        self.outputs: list[tuple[int, Value]] = []  # each with the layer in which it is due
+
+    def start(self, x: Value, l: int) -> None:
+        net = self.net
+        delay, top_k, on_time = map(net.knob, ("expert_delay", "top_k", "on_time_experts"))
+        late = max(top_k - on_time, 0) if delay else 0
+        if late in (0, top_k):
+            self.outputs.append((l + delay if late else l, net.experts(x)))
+            return
+        strong = net.experts(x, top_k=on_time, weaker=late)
+        weak = net.experts(
+            x, name=f"late_{strong.name}", weights=strong.name, top_k=late, stronger=on_time
+        )
+        self.outputs += [(l, strong), (l + delay, weak)]
+
+    def due(self, l: int) -> list[Value]:
+        return [output for layer, output in self.outputs if layer == l]
+
+    def overdue(self) -> list[Value]:
+        """Those that are due after the last layer."""
+        return [output for layer, output in self.outputs if layer >= self.net.spec.layers]
 
 
 def _add(net: Net, stream: Value, *updates: Value, name: str) -> Value:
@@ -58,55 +89,55 @@ def _post_norm(net: Net, y: Value) -> Value:
 
 def two_streams(net: Net) -> Value:
     """arch1: attention and the FFN each write a stream of their own, and both read the mix."""
-    delay = net.spec.dense_delay
-    net.declare_delays(delay, 0)
+    net.declare_delays(net.spec.dense_delay, 0)
     p = q = net.embedding()
     mix: list[Value] = []
     for l in net.layers():
         mix.append(net.sum(p, q, scale=1 / math.sqrt(2), name=f"mix[{l}]"))
         p = net.sum(p, net.attention(mix[l]), name=f"p[{l + 1}]")
-        q = net.sum(q, net.dense(mix[max(l - delay, 0)]), name=f"q[{l + 1}]")
+        q = net.sum(q, net.dense(mix[max(l - net.knob("dense_delay"), 0)]), name=f"q[{l + 1}]")
     return net.head(net.sum(p, q, scale=1 / math.sqrt(2), name="final"))
 
 
 def register(net: Net) -> Value:
     """arch3: the FFN also reads a register that holds the previous layer's attention output."""
-    delay = net.spec.dense_delay
-    net.declare_delays(delay, 0)
-    x = net.embedding()
-    readings = [x] * delay
+    net.declare_delays(net.spec.dense_delay, 0)
+    x = first = net.embedding()
+    readings = []
     held = None
     for l in net.layers():
         attended = net.attention(x)
         h = net.sum(x, attended, name=f"h[{l}]")
         readings.append(net.sum(h, held, name=f"h[{l}]+register") if held else h)
-        x = net.sum(h, net.dense(readings[l]), name=f"x[{l + 1}]")
+        delay = net.knob("dense_delay")
+        x = net.sum(h, net.dense(readings[l - delay] if l >= delay else first), name=f"x[{l + 1}]")
         held = attended
     return net.head(x)
 
 
 def shared_blocks(net: Net) -> Value:
     """arch5: two blocks take turns, so six layers read the same weights three times."""
-    delay = net.spec.dense_delay
-    net.declare_delays(delay, 0)
-    x = net.embedding()
-    h = [x] * delay
+    net.declare_delays(net.spec.dense_delay, 0)
+    x = first = net.embedding()
+    h = []
     for l in net.layers():
         h.append(net.sum(x, net.attention(x, weights=f"attention.{l % 2}"), name=f"h[{l}]"))
-        x = net.sum(h[-1], net.dense(h[l], weights=f"dense.{l % 2}"), name=f"x[{l + 1}]")
+        delay = net.knob("dense_delay")
+        stale = h[l - delay] if l >= delay else first
+        x = net.sum(h[l], net.dense(stale, weights=f"dense.{l % 2}"), name=f"x[{l + 1}]")
     return net.head(x)
 
 
 def scans_and_experts(net: Net) -> Value:
     """SiliconLLM: selective scans, attention in every sixth layer, and many small experts."""
     x = net.embedding()
-    in_flight = []
+    in_flight = _InFlight(net)
     for l in net.layers():
         h = net.sum(x, net.attention(x) if l % 6 == 5 else net.scan(x), name=f"h[{l}]")
-        in_flight.append(net.experts(h))
-        e = [in_flight.pop(0)] if len(in_flight) > net.spec.expert_delay else []
-        x = net.sum(h, *e, name=f"x[{l + 1}]")
-    return net.head(net.sum(x, *in_flight, name="final") if in_flight else x)
+        in_flight.start(x if net.spec.routing == "layer_input" else h, l)
+        x = net.sum(h, *in_flight.due(l), name=f"x[{l + 1}]")
+    late = in_flight.overdue()
+    return net.head(net.sum(x, *late, name="final") if late else x)
 
 
 # Files store these names, so a name never changes.

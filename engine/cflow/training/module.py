@@ -195,12 +195,14 @@ def _experts(
 ) -> tuple[Tensor, Tensor]:
     tokens = x.flatten(0, 1)
     probabilities = _linear(weights, "router", tokens).float().softmax(-1)
-    shares, chosen = probabilities.topk(node.top_k)  # [token, top_k]
+    shares, chosen = probabilities.topk(node.chosen)
     if node.renormalise:
         # With one expert the share is p / p, a constant. Holding the divisor still keeps its
         # value at 1 and leaves the router a gradient.
         total = shares.sum(-1, keepdim=True)
-        shares = shares / (total.detach() if node.top_k == 1 else total)
+        shares = shares / (total.detach() if node.chosen == 1 else total)
+    own = slice(node.stronger, node.stronger + node.top_k)
+    shares, chosen = shares[:, own], chosen[:, own]  # [token, top_k]
 
     order = chosen.flatten().argsort(stable=True)  # (token, expert) pairs, grouped by expert
     counts = chosen.flatten().bincount(minlength=node.experts)

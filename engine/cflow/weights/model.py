@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import check_choice, require
+from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.nodes import FeedForward, Tensor
 from cflow.model.spec import ModelSpec
@@ -21,7 +22,12 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
-_BLOCK_OF_KNOB = {"top_k": "experts", "expert_delay": "experts", "dense_delay": "dense"}
+_BLOCK_OF_KNOB = {
+    "top_k": "experts",
+    "expert_delay": "experts",
+    "on_time_experts": "experts",
+    "dense_delay": "dense",
+}
 
 
 @dataclass(frozen=True)
@@ -75,24 +81,26 @@ class Model:
     @property
     def origin(self) -> str:
         """One of "random", "trained for this wiring" or "trained for another wiring"."""
-        rewired = self.spec.graph.nodes != self.trained_graph.nodes
+        rewired = not same_function(self.spec.graph, self.trained_graph)
         return REWIRED if rewired and self.card.origin == TRAINED else self.card.origin
 
     def replace(
         self, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
     ) -> Model:
-        """The same weights in another `quant`, or wired with other delays, routing or top_k.
+        """The same weights in another `quant`, or with another wiring, delays, routing, top_k,
+        on_time_experts or skip_layers.
 
         `head_quant` gives the output head a format of its own. A tied head is also the embedding.
         """
         spec = self.spec.replace(**changes) if changes else self.spec
         for knob, kind in _BLOCK_OF_KNOB.items():
             require(
-                spec.graph.has(kind) or not changes.get(knob),
+                knob not in changes or spec.graph.has(kind) or not getattr(spec, knob),
                 f"{spec.name} has no {kind} block, so {knob} does not apply. Leave it out.",
             )
+        available = self.trained_graph.stored | self.spec.graph.stored  # with skipped layers'
         require(
-            spec.graph.stored == self.spec.graph.stored,
+            all(available.get(name) == group for name, group in spec.graph.stored.items()),
             f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
             "Change the spec instead, and train it or give it to cflow.random_model.",
         )

@@ -138,6 +138,10 @@ class Packed(Source):
         self._unpacked = None if finished else kept
         return kept[1][wanted]
 
+    def serves(self, graph: Graph, tile: Tile) -> bool:
+        """A copy that was made for a model with layers left out lacks their weights."""
+        return self.layout.tile == tile and self._entry_of.keys() >= graph.tensors.keys()
+
     def check(self) -> None:
         """Raise if `data` is mapped from a file that has changed."""
         if self.backing:
@@ -254,17 +258,17 @@ class Weights:
         return self.source.layout.tile if isinstance(self.source, Packed) else DEFAULT_TILE
 
     def layout(self, graph: Graph, tile: Tile) -> Layout:
-        ready = self._ready(tile)
+        ready = self._ready(graph, tile)
         return ready.layout if ready else Layout.of(graph, self.source.quant_of, tile)
 
     def packed(self, graph: Graph, tile: Tile, progress: Progress | None = None) -> Packed:
         with self._lock:
-            if ready := self._ready(tile):
+            if ready := self._ready(graph, tile):
                 return ready
             self._tiled = None  # frees the previous tiling first, unless an engine still reads it
             self._tiled = pack_all(self.source, self.layout(graph, tile), progress)
             return self._tiled
 
-    def _ready(self, tile: Tile) -> Packed | None:
-        copies = (self.source, self._tiled)
-        return next((c for c in copies if isinstance(c, Packed) and c.layout.tile == tile), None)
+    def _ready(self, graph: Graph, tile: Tile) -> Packed | None:
+        copies = (c for c in (self.source, self._tiled) if isinstance(c, Packed))
+        return next((copy for copy in copies if copy.serves(graph, tile)), None)

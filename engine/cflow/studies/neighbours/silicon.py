@@ -7,6 +7,7 @@ from cflow.measure.peers.rivals import is_installed
 from cflow.measure.ratios import paired_ratio
 from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
+from cflow.model.hyperparameters import per_layer
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net, Value
 from cflow.model.presets import preset
@@ -160,5 +161,5 @@ def _spread(model: Model, tokens: int = 32) -> float:
     spec = model.spec
     with Engine(model, context=tokens) as engine:
         touched = experts_touched(choices(engine, Workload(tokens).ids(spec.vocab_size)))
-    never_chosen = (1 - spec.top_k / spec.experts) ** tokens
+    never_chosen = (1 - per_layer(spec, "top_k")[0] / spec.experts) ** tokens
     return touched / (spec.layers * spec.experts * (1 - never_chosen))

@@ -1,0 +1,29 @@
+"""Leaving layers out of a graph. Their blocks add nothing, so the residual stream passes by."""
+
+import dataclasses
+from collections.abc import Collection
+
+from cflow.errors import require
+from cflow.model.graph import Graph
+from cflow.model.nodes import Attention, FeedForward, Node, Norm, Scan, Sum
+
+
+def without_layers(graph: Graph, layers: Collection[int]) -> Graph:
+    kept: dict[str, Node] = {}
+    for node in graph.nodes:
+        places = [place for place, name in enumerate(node.inputs) if name in kept]
+        if isinstance(node, Attention | Scan | FeedForward) and node.layer in layers:
+            continue
+        if isinstance(node, Sum | Norm) and not places:  # it only scales what was left out
+            continue
+        if isinstance(node, Sum):
+            inputs = tuple(node.inputs[place] for place in places)
+            factors = node.factors and tuple(node.factors[place] for place in places)
+            node = dataclasses.replace(node, inputs=inputs, factors=factors)
+        require(
+            all(name in kept for name in node.inputs),
+            f"Those layers cannot be left out: {node.name!r} would have no input, because no "
+            "residual connection passes them by.",
+        )
+        kept[node.name] = node
+    return Graph.of(kept.values(), graph.delays)
