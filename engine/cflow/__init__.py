@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from cflow.measure.bench import bench
     from cflow.measure.compare import compare
     from cflow.measure.counters import counters
+    from cflow.measure.divergence import divergence
     from cflow.measure.fit import fit
     from cflow.measure.importance import calibrate
     from cflow.measure.machine.this_machine import measure_machine
     from cflow.measure.prediction import predict
     from cflow.measure.quality import perplexity
+    from cflow.measure.sensitivity import sensitivity
     from cflow.measure.timeline import timeline
     from cflow.measure.trace import trace
     from cflow.model.net import Net
@@ -47,6 +49,7 @@ __all__ = [
     "claims",
     "compare",
     "counters",
+    "divergence",
     "fit",
     "load",
     "load_spec",
@@ -61,6 +64,7 @@ __all__ = [
     "prune",
     "random_model",
     "save",
+    "sensitivity",
     "sweep",
     "timeline",
     "trace",
@@ -79,11 +83,13 @@ _MODULES = {
     "measure.bench": ("bench",),
     "measure.compare": ("compare",),
     "measure.counters": ("counters",),
+    "measure.divergence": ("divergence",),
     "measure.fit": ("fit",),
     "measure.importance": ("calibrate",),
     "measure.prediction": ("predict",),
     "measure.quality": ("perplexity",),
     "measure.machine.this_machine": ("measure_machine",),
+    "measure.sensitivity": ("sensitivity",),
     "measure.timeline": ("timeline",),
     "measure.trace": ("trace",),
     "weights.model": ("Model",),

@@ -9,7 +9,15 @@ from pathlib import Path
 from cflow.errors import CflowError, brief, require
 from cflow.formats import corpus_records as records
 from cflow.formats.hub import stream_dataset_file
-from cflow.host.files import PathLike, as_path, cache_folder, read_bytes, read_text, replacing
+from cflow.host.files import (
+    PathLike,
+    as_path,
+    bundled_folder,
+    cache_folder,
+    read_bytes,
+    read_text,
+    replacing,
+)
 from cflow.host.limits import require_memory
 
 Text = PathLike | Sequence[str]  # a corpus file, or the documents themselves
@@ -19,6 +27,7 @@ _HUB_FILES = {
     "tinystories": "TinyStoriesV2-GPT4-train.txt",
     "tinystories-valid": "TinyStoriesV2-GPT4-valid.txt",
 }
+BUNDLED_TEXTS = ("mixed", "stories")  # in data/, as NAME.txt
 _CORPUS_COPIES = 4  # its bytes, its text, its parts and its documents
 _PIECE_CHARACTERS = 8192
 _TOKENIZER_BYTES = 200  # that a tokenizer takes for each character while it works
@@ -44,17 +53,29 @@ def documents_of(text: Text) -> Sequence[str]:
     return text
 
 
+def halves(text: Text) -> tuple[list[str], list[str]]:
+    """Documents to calibrate on, and documents to hold out. They are dealt in turn, so that both
+    halves have the same kinds of text."""
+    documents = list(documents_of(text))
+    require(len(documents) > 1, "Holding text out needs at least two documents. Give more text.")
+    return documents[::2], documents[1::2]
+
+
 def read_documents(source: PathLike, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> list[str]:
-    """The documents in the first `limit_bytes` of a file, or of "tinystories".
+    """The documents in the first `limit_bytes` of a file, of one of BUNDLED_TEXTS, or of
+    "tinystories". A file that has such a name comes first.
 
     The file is plain text, JSON Lines, a JSON array, or a CSV or TSV table with a column "text".
     """
     if isinstance(source, str) and _looks_like_prose(source):
         raise CflowError(
             f"Cannot read {brief(source)}: there is no such file. If this is the text itself, save "
-            "it in a .txt. Every function but train also takes a list of strings: [text]."
+            "it in a .txt. Every function but train also takes a list of strings: [text]. "
+            f"The bundled texts are {' and '.join(map(repr, BUNDLED_TEXTS))}."
         )
     path = as_path(source, "The corpus")
+    if source in BUNDLED_TEXTS and not path.is_file():
+        path = bundled_folder("data") / f"{source}.txt"
     is_from_hub = source in _HUB_FILES and not path.is_file()
     if is_from_hub:
         path = _download(_HUB_FILES[str(source)], limit_bytes + 1)
@@ -100,7 +121,7 @@ def check_unicode(text: str) -> None:
 
 def _looks_like_prose(source: str) -> bool:
     """Whether a string that should name a file is more likely the text itself."""
-    if source in _HUB_FILES or os.path.exists(source):  # noqa: PTH110
+    if source in (*_HUB_FILES, *BUNDLED_TEXTS) or os.path.exists(source):  # noqa: PTH110
         return False  # pathlib would raise on a very long name
     # A file's name has a suffix or a folder.
     return bool(source) and not re.search(r"\.\w+$|^\S*[/\\]", source[-255:])

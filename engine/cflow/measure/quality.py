@@ -12,11 +12,15 @@ import numpy as np
 
 from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import Text, documents_of
-from cflow.runtime.engine import engine_with
+from cflow.quants.formats import Floats
+from cflow.runtime.engine import Engine, engine_with
 from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.runtime.text import document_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
+
+Windows = list[tuple[list[int], float]]  # each window's ids, and its share of the text's bytes
+DAMAGED = "The logits are NaN or infinite: the weights are damaged."
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,24 @@ def scored_windows(
                 return
 
 
+def windows_to_score(model: Model, text: Text, context: int, max_tokens: int | None) -> Windows:
+    windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
+    require(windows, "The text is too short to score. Give at least two tokens.")
+    return windows
+
+
+def window_logits(engine: Engine, ids: list[int]) -> Iterator[tuple[Floats, list[int]]]:
+    """Logits [position, vocab] for a few positions at a time, with the token that follows each."""
+    sequence, inputs = engine.sequence(), ids[:-1]
+    for start in range(0, len(inputs), PROMPT_TOKENS):
+        logits = sequence.append(inputs[start : start + PROMPT_TOKENS], all_logits=True)
+        yield logits, ids[start + 1 : start + 1 + len(logits)]
+
+
+def perplexity_of(nats: float, tokens: int) -> float:
+    return math.exp(min(nats / tokens, 700))  # a float overflows soon after
+
+
 def window_losses(
     model: Model,
     text: Text,
@@ -76,27 +98,22 @@ def window_losses(
     """The loss of each window, in order. Models that share a tokenizer get the same windows, so
     their losses can be compared in pairs."""
     check_callback("progress", progress)
-    windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
-    require(windows, "The text is too short to score. Give at least two tokens.")
+    windows = windows_to_score(model, text, context, max_tokens)
     tokens = sum(len(ids) - 1 for ids, _ in windows)
     done = 0
     losses = []
     with engine_with(model, engine_options | {"context": context}) as engine:
         for ids, text_bytes in windows:
             nats = 0.0
-            targets = np.array(ids[1:])
-            sequence, inputs = engine.sequence(), ids[:-1]
-            for start in range(0, len(inputs), PROMPT_TOKENS):
-                logits = sequence.append(inputs[start : start + PROMPT_TOKENS], all_logits=True)
+            for logits, targets in window_logits(engine, ids):
                 shifted = logits - logits.max(axis=1, keepdims=True)
-                right = shifted[np.arange(len(shifted)), targets[: len(shifted)]]
+                right = shifted[np.arange(len(shifted)), targets]
                 nats += float((np.log(np.exp(shifted).sum(axis=1)) - right).sum())
-                targets = targets[len(shifted) :]
                 done = done + len(shifted)
                 if progress:
                     progress(done, tokens)
-            require(math.isfinite(nats), "The logits are NaN or infinite: the weights are damaged.")
-            losses.append(WindowLoss(nats, len(inputs), text_bytes))
+            require(math.isfinite(nats), DAMAGED)
+            losses.append(WindowLoss(nats, len(ids) - 1, text_bytes))
     return losses
 
 
@@ -115,5 +132,5 @@ def perplexity(
     )
     nats, tokens, text_bytes = map(sum, zip(*losses, strict=True))
     return Perplexity(
-        math.exp(min(nats / tokens, 700)), nats / math.log(2) / text_bytes, tokens, model.origin
+        perplexity_of(nats, tokens), nats / math.log(2) / text_bytes, tokens, model.origin
     )
