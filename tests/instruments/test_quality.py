@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.corpus import SEPARATOR, read_documents
+from cflow.formats.corpus import SEPARATOR, halves, read_documents
 from cflow.host.files import bundled_folder
 from cflow.measure.quality import scored_windows, window_losses
 
@@ -33,3 +33,17 @@ def test_the_stories_are_as_their_readme_says():
     assert all(110 <= len(story.split()) <= 150 for story in stories)
     result = cflow.perplexity(cflow.load("standard"), STORIES)
     assert (result.tokens, result.perplexity) == (3960, pytest.approx(26.5, abs=0.1))
+
+
+def test_the_bundled_texts_have_names_but_a_users_file_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_documents("stories") == read_documents(STORIES)
+    mixed = read_documents("mixed")
+    calibration, held_out = halves("mixed")
+    assert len(set(mixed)) == 48 == 2 * len(held_out)
+    assert sorted(calibration + held_out) == sorted(mixed)
+    assert "".join(mixed).isascii()
+    (tmp_path / "mixed").write_text("My own text.")
+    assert read_documents("mixed") == ["My own text."]
+    with pytest.raises(cflow.CflowError, match="at least two documents"):
+        halves("mixed")
