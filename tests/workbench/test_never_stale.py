@@ -82,7 +82,8 @@ def story(spec, activations, prompt):
 @functools.cache
 def expected(settings):
     """Pattern on screen -> what its group must be."""
-    spec = cflow.preset(settings.preset, size="tiny", **settings.wiring_changes)
+    spec = cflow.preset(settings.preset, size="tiny")
+    spec = spec.replace(**settings.changes_to(spec))
     storage = settings.storage if spec.experts else "ram"
     options = {"tile": settings.tile, "activations": settings.activations, "storage": storage}
     misses = count_text(cflow.misses(spec, position=settings.position, **options).l1)

@@ -98,7 +98,7 @@ def test_version_2_states_open_for_ever():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "newer"),
+        ({"version": 4}, "newer"),
         ({"format": "x"}, "not a saved"),
         ({"settings": {"size": 3}}, "size"),
         ({"settings": {"position": -1}}, "position"),

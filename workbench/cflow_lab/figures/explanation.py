@@ -6,6 +6,7 @@ went. Where none does, it says so.
 """
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from cflow.host.units import size_text
@@ -16,7 +17,7 @@ from cflow_lab.state.scores import Scores
 from cflow_lab.state.subject import Configuration
 
 _DELAYS = {"dense_delay", "expert_delay"}
-_WIRING = {*_DELAYS, "routing"}
+_WIRING = {*_DELAYS, "routing", "wiring", "on_time_experts"}
 _TILES = {"tile_rows", "tile_columns", "row_major"}
 _MOST_CHANGES, _MOST_CAUSES = 3, 2
 _GOOD_SHARE = 0.25
@@ -99,9 +100,9 @@ def _causes_of_waiting(now: Scores, before: Scores, changed: set[str]) -> Iterat
         yield Cause(f"the disk is {'faster' if new > old else 'slower'}", new > old)
     if changed & _WIRING:
         blocks = "the next dense FFN" if changed == {"dense_delay"} else "other blocks"
-        if any(b.values[knob] > a.values[knob] for knob in _DELAYS) or b.path_bytes < a.path_bytes:
+        if any(_lateness(b, k) > _lateness(a, k) for k in _DELAYS) or b.path_bytes < a.path_bytes:
             yield Cause(f"{blocks} can now be computed while experts are being read", True)
-        if any(b.values[knob] < a.values[knob] for knob in _DELAYS) or b.path_bytes > a.path_bytes:
+        if any(_lateness(b, k) < _lateness(a, k) for k in _DELAYS) or b.path_bytes > a.path_bytes:
             yield Cause("less can be computed while experts are being read", False)
     if changed & {"schedule", "storage"}:
         overlaps = _can_overlap(b)
@@ -155,6 +156,12 @@ def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
     for cause in _misses(now, before):
         return f"{cause.text}, but the same {size_text(b.weight_bytes)} still has to be read"
     return f"a token still reads about {size_text(b.weight_bytes + b.kv_cache_bytes)}"
+
+
+def _lateness(c: Configuration, knob: str) -> float:
+    """A delay's mean over the layers."""
+    value = c.values[knob]
+    return fmean(value) if isinstance(value, tuple) else value
 
 
 def _can_overlap(c: Configuration) -> bool:

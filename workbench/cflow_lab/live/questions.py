@@ -66,7 +66,10 @@ def this_computer(_: Subject, job: Job) -> MachineReport:
     return cflow.measure_machine(progress=job)
 
 
-@question("Fitting the emulated disk to this CPU", depends_on=("preset", "size", "quant", "top_k"))
+@question(
+    "Fitting the emulated disk to this CPU",
+    depends_on=("preset", "size", "quant", "top_k", "skip_layers"),
+)
 def balanced_disk_speed(subject: Subject, _: Job) -> float:
     return balanced_disk(subject.model, subject.expert_bytes)
 

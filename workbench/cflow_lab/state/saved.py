@@ -13,21 +13,37 @@ from cflow.host.files import PathLike, as_path, malformed, read_json
 from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, Model
 from cflow_lab.state.rounding import rounding_of
-from cflow_lab.state.settings import WIRING_KNOBS, Settings
+from cflow_lab.state.settings import SPEC_KNOBS, Settings
 from cflow_lab.state.shelf import OWN, Own, Shelf
 
-STATE_VERSION = 2
+STATE_VERSION = 3
+_SINCE_VERSION_3 = (
+    *("layer_range", "on_time_experts", "skip_layers", "wiring"),
+    *("expert_cache", "lookahead"),
+)
 
 
 def state_text(settings: Settings, shelf: Shelf) -> str:
-    state: dict[str, Any] = {
-        "format": "cflow-lab state",
-        "version": STATE_VERSION,
-        "settings": dataclasses.asdict(settings),
-    }
+    """In version 2 if that can say it all, so that an older release still opens it."""
+    values, defaults = dataclasses.asdict(settings), Settings()
+    state: dict[str, Any] = {"format": "cflow-lab state", "version": 2, "settings": values}
     if settings.model in shelf.own:
         state["notebook_model"] = _describe(shelf.own[settings.model], settings)
+    spec = state.get("notebook_model", {}).get("spec", {})
+    is_new = any(values[name] != getattr(defaults, name) for name in _SINCE_VERSION_3)
+    if is_new or _has_finer_knobs(values) or _has_finer_knobs(spec):
+        state["version"] = STATE_VERSION
+    else:
+        state["settings"] = {k: v for k, v in values.items() if k not in _SINCE_VERSION_3}
     return json.dumps(state, indent=2) + "\n"
+
+
+def _has_finer_knobs(fields: dict[str, Any]) -> bool:
+    """Whether some settings, or a spec, are wired in a way that version 2 did not have."""
+    is_listed = any(isinstance(fields.get(knob), tuple | list) for knob in SPEC_KNOBS)
+    return (
+        is_listed or bool(fields.get("on_time_experts")) or fields.get("routing") == "layer_input"
+    )
 
 
 def load_state(
@@ -62,7 +78,7 @@ def _describe(own: Own, settings: Settings) -> dict[str, Any]:
     """With the knobs applied, since a wiring's own code is not saved, only the graph it gave."""
     spec = own if isinstance(own, ModelSpec) else own.spec
     with suppress(CflowError):  # knobs that do not suit it
-        spec = spec.replace(**settings.wiring_changes)
+        spec = spec.replace(**settings.changes_to(spec))
     trained = isinstance(own, Model) and own.origin != RANDOM
     source = own.source if isinstance(own, Model) else ""
     described = describe_spec(spec) | {"trained": trained, "source": source}
@@ -79,7 +95,7 @@ def _restore(described: dict[str, Any], settings: Settings, shelf: Shelf) -> tup
             return name, ""
     spec = spec_from_json(described)
     if described["source"]:
-        knobs = {knob: getattr(spec, knob) for knob in WIRING_KNOBS}
+        knobs = {knob: getattr(spec, knob) for knob in SPEC_KNOBS}
         rounding = described.get("rounding", {})
         loaded = cflow.load(described["source"], wiring=spec.wiring, **rounding, **knobs)
         return shelf.add(loaded), ""

@@ -4,6 +4,8 @@ To add a setting, declare it here and use it. Its control, its check, its column
 and its part in telling one result from another need no further code.
 """
 
+# ruff: noqa: RUF009 - `declare` makes a field, whose default is never mutable
+
 from __future__ import annotations
 
 import dataclasses
@@ -14,26 +16,33 @@ from typing import Any
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.formats.hub_id import parse_hub_id
 from cflow.host.limits import usable_cores
-from cflow.model.hyperparameters import MAX_LAYERS, ROUTINGS
+from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, PerLayer, per_layer
 from cflow.model.presets import PRESETS, SIZES
 from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, SCHEDULES, STORAGES
+from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, OPTIONS, SCHEDULES, STORAGES
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
 from cflow_lab.state.declaration import (
     Check,
     Choice,
     Declaration,
+    LayerList,
+    LayerRange,
     Obstacle,
     Slider,
     Switch,
     Text,
     declare,
 )
+from cflow_lab.state.layers import as_tuple, largest
 from cflow_lab.state.rounding import STORED, USUAL_QUANT, names_a_gguf
 from cflow_lab.state.wall import WALL, preset_spec
 
-WIRING_KNOBS = ("dense_delay", "expert_delay", "routing", "top_k")
+DELAYS = ("dense_delay", "expert_delay")
+SPEC_KNOBS = (*DELAYS, "routing", "top_k", "on_time_experts", "skip_layers")  # fields of a spec
+WIRING_KNOBS = (*SPEC_KNOBS, "wiring", "layer_range")  # all that rewire a model
+READINGS = ("delayed", "parallel")  # the wirings that differ only in what a dense FFN reads
 MAX_POSITION = 1 << 20
 
 _OWN_MODEL: Obstacle = (lambda s: s.settings.model, "Empty the model box to choose a preset.")
@@ -43,7 +52,13 @@ _NO_TILES: Obstacle = (lambda s: s.settings.row_major, "Row-major has no tiles."
 _NO_TEXT: Obstacle = (lambda s: not s.writer, "This model cannot write text.")
 _NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
 _ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
-_NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk.")
+_NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")
+_NONE_LATE: Obstacle = (lambda s: not s.spec.expert_delay, "No experts are late. Raise δe first.")
+_NO_DELAYS: Obstacle = (
+    lambda s: not any(s.can_delay(knob) for knob in DELAYS),
+    "No block of this model can be delayed.",
+)
+_OTHER_WIRING: Obstacle = (lambda s: not reading_of(s.spec), "This model has a wiring of its own.")
 
 
 def _ignored(knob: str) -> Obstacle:
@@ -70,7 +85,9 @@ def _position_steps(spec: ModelSpec) -> list[int]:
     return sorted({min(step, last) for step in (0, 64, 256, 1024, 2048, 4096, 8192, 16384)})
 
 
-_DELAY = Slider(lambda spec: range(spec.layers + 1), partial(check_int, low=0, high=MAX_LAYERS))
+_DELAY = Slider(
+    lambda spec: range(spec.layers + 1), partial(check_int, low=0, high=MAX_LAYERS), per_layer=True
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +118,7 @@ class Settings:
         "place of the preset. Press Enter to open it",
         "model",
     )
-    dense_delay: int | None = declare(
+    dense_delay: PerLayer | None = declare(
         None,
         "δd",
         _DELAY,
@@ -110,7 +127,7 @@ class Settings:
         [_NO_DENSE, _ignored("dense_delay")],
         reminder="(dense)",
     )
-    expert_delay: int | None = declare(
+    expert_delay: PerLayer | None = declare(
         None,
         "δe",
         _DELAY,
@@ -119,10 +136,18 @@ class Settings:
         [_NO_EXPERTS, _ignored("expert_delay")],
         reminder="(experts)",
     )
-    top_k: int | None = declare(
+    layer_range: tuple[int, int] | None = declare(
+        None,
+        "in layers",
+        LayerRange(),
+        "The first and the last layer to which δd and δe apply. The others have no delay",
+        "knobs",
+        [_NO_DELAYS],
+    )
+    top_k: PerLayer | None = declare(
         None,
         "top-k",
-        Slider(lambda spec: range(1, spec.experts + 1), partial(check_int, low=0)),
+        Slider(lambda spec: range(1, spec.experts + 1), partial(check_int, low=0), per_layer=True),
         "How many of a layer's experts each token uses",
         "knobs",
         [_NO_EXPERTS],
@@ -180,13 +205,41 @@ class Settings:
         "more",
         [_NO_TEXT, _NO_TEMPLATE],
     )
+    on_time_experts: PerLayer | None = declare(
+        None,
+        "on time",
+        Slider(
+            lambda spec: range(largest(spec.top_k) + 1), partial(check_int, low=0), per_layer=True
+        ),
+        "So many of a token's strongest experts ignore δe. Only the weaker ones are late",
+        "more",
+        [_NO_EXPERTS, _NONE_LATE, _ignored("on_time_experts")],
+        reminder="(experts)",
+    )
+    skip_layers: tuple[int, ...] | None = declare(
+        None,
+        "leave out",
+        LayerList(),
+        "The layers that are not run, such as 2, 5-7. They count from 0. Press Enter to apply it",
+        "more",
+    )
+    wiring: str | None = declare(
+        None,
+        "wiring",
+        Choice(READINGS),
+        "Two readings of the paper. With δd = 1, a dense FFN reads the stream after the last "
+        "layer's attention (delayed), or its own layer's input, as attention does (parallel)",
+        "more",
+        [_NO_DENSE, _OTHER_WIRING],
+    )
     routing: str | None = declare(
         None,
         "routing",
         Choice(ROUTINGS),
-        "Whether the router chooses experts after the dense FFN or before it",
+        "What the experts read: the stream after the dense FFN, the stream before it, or the "
+        "layer's input, before attention too",
         "more",
-        [_NO_EXPERTS, _NO_DENSE, _ignored("routing")],
+        [_NO_EXPERTS, _ignored("routing")],
     )
     quant: str = declare(
         USUAL_QUANT,
@@ -228,9 +281,32 @@ class Settings:
         "more",
         [_NO_DISK],
     )
+    expert_cache: float = declare(
+        0.0,
+        "expert cache",
+        Choice(
+            (0.0, 0.125, 0.25, 0.5, 0.75, 1.0),
+            {0: "none"},
+            partial(check_number, low=0, high=1),
+            share_of=lambda subject: subject.layout.bank_bytes,
+        ),
+        "The share of all the experts' bytes that RAM may keep from one token to the next",
+        "more",
+        [_NO_DISK],
+    )
+    lookahead: int = declare(
+        0,
+        "lookahead",
+        Choice(range(5), {0: "off"}, OPTIONS["lookahead"].checked),
+        "Runs each router this many layers early, and starts to read the experts that it guesses",
+        "more",
+        [_NO_DISK],
+    )
 
     def __post_init__(self) -> None:
         use_plain_numbers(self)
+        for name in (*PER_LAYER_KNOBS, "skip_layers", "layer_range"):
+            object.__setattr__(self, name, as_tuple(getattr(self, name)))
         for name, declaration in DECLARATIONS.items():
             declaration.check(name, getattr(self, name))
         object.__setattr__(self, "model", as_pasted(self.model))
@@ -257,27 +333,53 @@ class Settings:
             elif self.quant in ("ternary", STORED):
                 follows["quant"] = USUAL_QUANT
         elif wanted.size != self.size and not wanted.model:
-            spec = preset_spec(wanted.preset, wanted.size)
-            limits = {"dense_delay": spec.layers, "expert_delay": spec.layers}
-            for knob, most in (limits | {"top_k": spec.experts}).items():
-                if value := getattr(self, knob):
-                    follows[knob] = min(value, most)
+            follows = self._fitted_to(preset_spec(wanted.preset, wanted.size))
+        elif wanted.layer_range != self.layer_range:  # it takes over from layers chosen one by one
+            listed = (knob for knob in DELAYS if isinstance(getattr(self, knob), tuple))
+            follows = {knob: largest(getattr(self, knob)) for knob in listed}
         return self.replace(**follows | changes)
+
+    def _fitted_to(self, spec: ModelSpec) -> dict[str, Any]:
+        """What has to change for another size. Chosen layers mean nothing at another depth."""
+        same_depth = spec.layers == preset_spec(self.preset, self.size).layers
+        follows: dict[str, Any] = {} if same_depth else {"layer_range": None, "skip_layers": None}
+        for knob in PER_LAYER_KNOBS:
+            most, value = spec.layers if knob in DELAYS else spec.experts, getattr(self, knob)
+            if isinstance(value, tuple) and same_depth:
+                follows[knob] = tuple(min(number, most) for number in value)
+            elif value:
+                follows[knob] = min(largest(value), most)
+        return follows
 
     @property
     def tile(self) -> Tile:
         return ROW_MAJOR if self.row_major else (self.tile_rows, self.tile_columns)
 
-    @property
-    def wiring_changes(self) -> dict[str, Any]:
-        return {
-            knob: getattr(self, knob) for knob in WIRING_KNOBS if getattr(self, knob) is not None
-        }
+    def changes_to(self, spec: ModelSpec) -> dict[str, Any]:
+        """The keywords of `replace` that give these settings' wiring to a model that has `spec`."""
+        given = {knob: getattr(self, knob) for knob in (*SPEC_KNOBS, "wiring")}
+        changes = {knob: value for knob, value in given.items() if value is not None}
+        require(
+            not self.wiring or reading_of(spec),
+            f"{spec.name} has a wiring of its own, so wiring={self.wiring!r} does not apply.",
+        )
+        if self.layer_range:
+            first, last = self.layer_range
+            check_int("The last layer of layer_range", last, 0, spec.layers - 1)
+            for knob in (knob for knob in DELAYS if not isinstance(given[knob], tuple)):
+                own = per_layer(spec, knob) if given[knob] is None else [given[knob]] * spec.layers
+                if any(own):
+                    changes[knob] = [d if first <= n <= last else 0 for n, d in enumerate(own)]
+        return changes
 
 
 DECLARATIONS: dict[str, Declaration] = {
     field.name: field.metadata["declaration"] for field in dataclasses.fields(Settings)
 }
+
+
+def reading_of(spec: ModelSpec) -> str | None:
+    return next((name for name in READINGS if spec.wiring is BUILT_IN[name]), None)
 
 
 def as_pasted(text: str) -> str:

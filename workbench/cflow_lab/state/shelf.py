@@ -15,7 +15,7 @@ from cflow.quants.formats import QUANTS
 from cflow.weights.model import RANDOM, REWIRED, Model
 from cflow_lab.state.program import Name, call, spec_source, wiring_source
 from cflow_lab.state.rounding import STORED, USUAL_QUANT, rounding_for, rounding_of
-from cflow_lab.state.settings import WIRING_KNOBS, Settings
+from cflow_lab.state.settings import SPEC_KNOBS, Settings
 from cflow_lab.state.subject import Subject, Writer
 from cflow_lab.state.wall import WALL, QuickRandom, preset_spec, wall_geometry
 
@@ -57,7 +57,8 @@ class Shelf:
         self._kept, self.own = {}, {}
 
     def _from_preset(self, settings: Settings) -> Subject:
-        name, size, changes = settings.preset, settings.size, settings.wiring_changes
+        name, size = settings.preset, settings.size
+        changes = settings.changes_to(preset_spec(name, size))
         spec = preset_spec(name, size, **changes)
         if size == "tiny":
             self._kept.pop("timed", None)
@@ -72,15 +73,17 @@ class Shelf:
         return self._random(settings, spec, python, self._stand_in(settings, spec))
 
     def _from_file(self, settings: Settings) -> Subject:
-        source, quant, changes = settings.model, settings.quant, settings.wiring_changes
+        source, quant = settings.model, settings.quant
         version = file_version(source)
         if is_config(source):
+            spec = cflow.load_spec(source)
+            changes = settings.changes_to(spec)
             python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
-            spec = cflow.load_spec(source).replace(**changes)
-            return self._random(settings, spec, python, version=version)
+            return self._random(settings, spec.replace(**changes), python, version=version)
         rounded = self._keep(
             "timed", (source, version, quant), lambda: _rounded(cflow.load(source), quant)
         )
+        changes = settings.changes_to(rounded.spec)
         model = rounded.replace(**changes)
         rounding = {} if quant == STORED else {"quant": quant} | rounding_of(model)
         python = f"model = {call('cflow.load', source, **rounding, **changes)}"
@@ -89,7 +92,8 @@ class Shelf:
 
     def _from_notebook(self, settings: Settings) -> Subject:
         require(settings.model in self.own, "That model was made in another notebook.")
-        own, quant, changes = self.own[settings.model], settings.quant, settings.wiring_changes
+        own, quant = self.own[settings.model], settings.quant
+        changes = settings.changes_to(own if isinstance(own, ModelSpec) else own.spec)
         if isinstance(own, ModelSpec):
             spec = own.replace(**changes)
             return self._random(settings, spec, spec_source(spec))
@@ -102,17 +106,24 @@ class Shelf:
 
     def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
         """The small trained model of the same wiring, unless a knob is beyond its range."""
-        knobs = {knob: getattr(spec, knob) for knob in WIRING_KNOBS}
+        knobs = {knob: getattr(spec, knob) for knob in (*SPEC_KNOBS, "wiring")}
         try:
-            return self._shipped(preset_spec(settings.preset, "tiny", **knobs), settings.quant)
+            tiny = preset_spec(settings.preset, "tiny", **knobs)
+            if spec.skip_layers and tiny.layers != spec.layers:  # one of 6 is not one of 24
+                return None
+            return self._shipped(tiny, settings.quant)
         except CflowError:
             return None
 
     def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
         name, changes = nearest_shipped(spec)
         stored = self._keep("shipped", (name, quant), lambda: _rounded(cflow.load(name), quant))
+        if not spec.expert_delay:  # then every expert is on time, as in training
+            changes.pop("on_time_experts", None)
         label = "a small model trained with these delays"
-        if changes.keys() - {"top_k"}:
+        if "skip_layers" in changes:
+            label = "a small model trained with all its layers"
+        elif changes.keys() - {"top_k"}:
             label = "a small model trained with other delays or routing"
         elif changes:
             label += f" and top-{stored.spec.top_k}"
@@ -169,7 +180,7 @@ def file_version(source: str) -> int:
 
 def _own_source(model: Model, rounding: dict[str, str]) -> str:
     if model.source:
-        knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in WIRING_KNOBS}
+        knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in SPEC_KNOBS}
         if model.spec.graph == model.trained_graph:
             return f"model = {call('cflow.load', model.source, **rounding, **knobs)}"
         loaded = call("cflow.load", model.source, **rounding, **knobs, wiring=Name("wiring"))

@@ -11,20 +11,29 @@ import cflow
 from cflow.analysis.traffic import Traffic, kv_cache_bytes, node_bytes
 from cflow.errors import CflowError, check_int
 from cflow.model.graph import Graph
-from cflow.model.hyperparameters import ROUTINGS
+from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
 from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine, options_for
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import tile_blocks
+from cflow_lab.state.layers import named_layers, per_layer_text
 from cflow_lab.state.rounding import STORED, weights_by_format
-from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
+from cflow_lab.state.settings import DECLARATIONS, DELAYS, SPEC_KNOBS, Settings, reading_of
 
 _SMALL_BYTES = 200e6
 TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and no figure
-FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - set(TEXT_SETTINGS))
+_UNEVEN_NAMES = {
+    "dense_delay": "δd",
+    "expert_delay": "δe",
+    "top_k": "Top-k",
+    "on_time_experts": "The number of experts on time",
+}
+_SHORTHAND = "layer_range"  # all that it does shows in the delays of the layers
+FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - {*TEXT_SETTINGS, _SHORTHAND})
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class Configuration:
     disk_bytes: int
     path_bytes: int
     tiles: int
+    expert_cache_bytes: int = 0
 
     @property
     def is_small(self) -> bool:
@@ -47,7 +57,7 @@ class Configuration:
 
     def key(self, names: Collection[str] = FIGURE_SETTINGS) -> Hashable:
         """Equal for two configurations that agree in those settings."""
-        kept = tuple(value for name, value in self.values.items() if name in names)
+        kept = tuple(v for name, v in self.values.items() if name in names and name != _SHORTHAND)
         return kept, self.file_version if "model" in names else 0
 
     def same_as(self, other: "Configuration") -> bool:
@@ -59,7 +69,7 @@ class Configuration:
         names = [
             name
             for name, value in self.values.items()
-            if name not in TEXT_SETTINGS
+            if name in FIGURE_SETTINGS
             and value != earlier.values[name]
             and None not in (value, earlier.values[name])
         ]
@@ -162,6 +172,19 @@ class Subject:
         return " ".join(sentences)
 
     @property
+    def layers_remark(self) -> str:
+        """Which layers differ from the others. A slider can show only one number."""
+        values = {knob: getattr(self.spec, knob) for knob in PER_LAYER_KNOBS}
+        sentences = [
+            f"{_UNEVEN_NAMES[knob]} is {per_layer_text(value)}."
+            for knob, value in values.items()
+            if isinstance(value, tuple)
+        ]
+        if self.spec.skip_layers:
+            sentences.append(f"Left out: {named_layers(self.spec.skip_layers)}.")
+        return " ".join(sentences)
+
+    @property
     def on_disk(self) -> bool:
         return self.settings.storage != "ram" and self.has("experts")
 
@@ -183,16 +206,19 @@ class Subject:
 
     def ignores(self, knob: str) -> bool:
         """A user's own wiring is free to ignore any delay."""
-        if self.graph.delays is not None:
+        is_declared = self.graph.delays is not None and knob != "on_time_experts"
+        if is_declared or self.spec.wiring in BUILT_IN.values():
             return False
-        value = getattr(self.spec, knob)
-        other = next(r for r in ROUTINGS if r != value) if knob == "routing" else int(not value)
-        change: dict[str, Any] = {knob: other}
+        others = ROUTINGS if knob == "routing" else [int(not getattr(self.spec, knob))]
+        changes: list[dict[str, Any]] = [{knob: other} for other in others]
         try:
             # Unlike the spec's own `replace`, this one does not warn of an ignored knob.
-            return dataclasses.replace(self.spec, **change).graph == self.graph
+            return all(dataclasses.replace(self.spec, **c).graph == self.graph for c in changes)
         except CflowError:
             return True
+
+    def can_delay(self, knob: str) -> bool:
+        return not any(holds(self) for holds, _ in DECLARATIONS[knob].obstacles)
 
     @cached_property
     def why_disabled(self) -> dict[str, str]:
@@ -247,6 +273,10 @@ class Subject:
             options["storage"] = settings.storage
             if settings.disk_gb_per_second:
                 options["disk_gb_per_second"] = settings.disk_gb_per_second
+            if settings.expert_cache:
+                options["expert_cache_bytes"] = int(settings.expert_cache * self.layout.bank_bytes)
+            if settings.lookahead:
+                options["lookahead"] = settings.lookahead
         return options
 
     @cached_property
@@ -256,8 +286,9 @@ class Subject:
             why = f"this model has only {limit:,} positions"
             check_int("position", self.settings.position, 0, limit - 1, why)
         values = dataclasses.asdict(self.settings)
-        values |= {knob: getattr(self.spec, knob) for knob in WIRING_KNOBS}
-        values |= dict.fromkeys(self.why_disabled.keys() - {"dense_delay", "expert_delay"})
+        values |= {knob: getattr(self.spec, knob) for knob in SPEC_KNOBS}
+        values["wiring"] = reading_of(self.spec)
+        values |= dict.fromkeys(self.why_disabled.keys() - set(DELAYS))
         values |= {name: getattr(options, name) for name in ("threads", "activations", "storage")}
         if self.settings.quant == STORED:
             values["quant"] = self.model.quant
@@ -270,6 +301,7 @@ class Subject:
             disk_bytes=self.expert_bytes if self.on_disk else 0,
             path_bytes=self.traffic.path_bytes,
             tiles=self._tiles_read(),
+            expert_cache_bytes=options.expert_cache_bytes,
         )
 
     def _tiles_read(self) -> int:

@@ -36,7 +36,7 @@ COLUMNS = [
     *DECLARATIONS,
     *("tokens_per_second", "method", "l1_misses", "perplexity", "predicted_tokens_per_second"),
     *("baseline_row", "ratio", "ratio_low", "ratio_high"),
-    *("weight_bytes", "kv_cache_bytes", "path_bytes", "storage_mode", "cpu"),
+    *("weight_bytes", "kv_cache_bytes", "path_bytes", "expert_cache_bytes", "storage_mode", "cpu"),
 ]
 
 
@@ -61,6 +61,7 @@ def result_rows(session: Session) -> list[dict[str, Any]]:
             "weight_bytes": of.weight_bytes,
             "kv_cache_bytes": of.kv_cache_bytes,
             "path_bytes": of.path_bytes,
+            "expert_cache_bytes": of.expert_cache_bytes,
             "storage_mode": timing.storage_mode,
             "cpu": results.cpu,
         }

@@ -8,9 +8,19 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from cflow.host.units import size_text
 from cflow_lab.figures.markup import small
-from cflow_lab.state.declaration import Choice, Declaration, Slider, Switch, Text
-from cflow_lab.state.settings import DECLARATIONS, WIRING_KNOBS, Settings
+from cflow_lab.state.declaration import (
+    Choice,
+    Declaration,
+    LayerList,
+    LayerRange,
+    Slider,
+    Switch,
+    Text,
+)
+from cflow_lab.state.layers import largest, layers_text
+from cflow_lab.state.settings import DECLARATIONS, SPEC_KNOBS, WIRING_KNOBS, Settings, reading_of
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.versions import set_tooltip
 
@@ -39,6 +49,19 @@ class NumberSlider(widgets.HBox):
         self.box.value = value
 
 
+class RangeSlider(widgets.IntRangeSlider):
+    """A first and a last layer. It reports None when it spans them all."""
+
+    def __init__(self, label: str, on_change: Callable[[tuple[int, int] | None], None]) -> None:
+        super().__init__(value=(0, 1024), max=1024, description=label)
+        self.observe(lambda c: on_change(None if c.new == (0, self.max) else c.new), "value")
+        self.add_class("cf-range")
+
+    def show(self, layers: int, value: tuple[int, int] | None) -> None:
+        self.max = max(layers - 1, 0)
+        self.value = value or (0, self.max)
+
+
 class Controls:
     def __init__(self, on_change: Callable[[str, Any], None]) -> None:
         self._on_change = on_change
@@ -55,13 +78,19 @@ class Controls:
         with self._quietly():
             for name, declaration in DECLARATIONS.items():
                 control, value = self.by_name[name], getattr(settings, name)
-                if subject and name in WIRING_KNOBS:
+                if subject and name in SPEC_KNOBS:
                     value = getattr(subject.spec, name)
+                elif subject and name == "wiring":
+                    value = reading_of(subject.spec) or "delayed"
                 if isinstance(declaration.control, Slider):
                     steps = declaration.control.steps(subject.spec) if subject else ()
-                    control.show(steps, value or 0)
+                    control.show(steps, largest(value or 0))
+                elif isinstance(declaration.control, LayerRange):
+                    control.show(subject.spec.layers if subject else 1, value)
+                elif isinstance(declaration.control, LayerList):
+                    control.value = layers_text(value or ())
                 elif isinstance(declaration.control, Choice) and value is not None:
-                    if list(control.options) != (options := _options(declaration, value)):
+                    if list(control.options) != (options := _options(declaration, value, subject)):
                         control.options = options
                     control.value = value
                 elif value is not None:
@@ -70,7 +99,8 @@ class Controls:
                     part.disabled = name in reasons
                     set_tooltip(part, reasons.get(name) or declaration.help)
         in_sight = (why for name, why in reasons.items() if DECLARATIONS[name].group != "more")
-        self.reasons.value = small(" ".join(dict.fromkeys(in_sight)))
+        uneven = [subject.layers_remark] if subject else []
+        self.reasons.value = small(" ".join(dict.fromkeys([*uneven, *in_sight])).strip())
 
     def _control(self, name: str, declaration: Declaration) -> Any:
         label = f"{declaration.label} {declaration.reminder}".strip()
@@ -79,6 +109,12 @@ class Controls:
                 control = widgets.Dropdown(options=_options(declaration), description=label)
             case Slider():
                 return NumberSlider(label, partial(self._changed, name)).add_class(f"cf-{name}")
+            case LayerRange():
+                return RangeSlider(label, partial(self._changed, name)).add_class(f"cf-{name}")
+            case LayerList():
+                control = widgets.Text(
+                    description=label, placeholder="layers, as in 2, 4-5", continuous_update=False
+                )
             case Switch():
                 control = widgets.Checkbox(description=label, indent=False)
             case Text(placeholder):
@@ -106,10 +142,17 @@ def _parts(control: Any) -> Iterable[Any]:
     return control.children if isinstance(control, NumberSlider) else [control]
 
 
-def _options(declaration: Declaration, value: Any = None) -> list[tuple[str, Any]]:
+def _options(
+    declaration: Declaration, value: Any = None, subject: Subject | None = None
+) -> list[tuple[str, Any]]:
     """Python, or a saved state, can give a value between those that are listed."""
     assert isinstance(declaration.control, Choice)
     values = list(declaration.control.values)
     if value is not None and value not in values:
         values = sorted([*values, value])
-    return [(declaration.words(one), one) for one in values]
+    share_of = declaration.control.share_of
+    whole = share_of(subject) if share_of and subject else 0
+    return [
+        (declaration.words(one) + (f", {size_text(one * whole)}" if whole and one else ""), one)
+        for one in values
+    ]

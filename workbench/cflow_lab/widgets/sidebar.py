@@ -11,6 +11,7 @@ from cflow.simd.jit import kernels_in_progress
 from cflow_lab.figures.markup import small
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER
+from cflow_lab.state.layers import parse_layers
 from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK, Scenario
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.wall import WALL
@@ -78,6 +79,8 @@ class Sidebar(widgets.VBox):
         with self._session.lock:
             self._shown = None  # whatever comes of it, the controls have to be put right
             try:
+                if name == "skip_layers":
+                    value = parse_layers(name, value)
                 self._session.set({name: value}, by_hand=True)
             except CflowError as error:
                 self._session.refuse(str(error))
