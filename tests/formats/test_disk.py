@@ -12,7 +12,7 @@ import pytest
 import cflow
 from cflow.host import direct_io
 from cflow.tasks.plan import Arena
-from equations import random_case
+from equations import decoded_logits, random_case
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -34,6 +34,7 @@ def test_logits_are_bit_identical_from_disk(tmp_path, seed):
             source, storage=storage, stream=stream, schedule=schedule, threads=case.threads
         ) as engine:
             np.testing.assert_array_equal(engine.logits(case.ids), expected)
+            np.testing.assert_array_equal(decoded_logits(engine, case.ids[:9]), expected[:9])
 
 
 def test_shared_blocks_can_be_streamed():
@@ -42,7 +43,7 @@ def test_shared_blocks_can_be_streamed():
         cflow.Engine(model) as plain,
         cflow.Engine(model, storage="disk", stream="all") as streamed,
     ):
-        np.testing.assert_array_equal(streamed.logits([3, 4]), plain.logits([3, 4]))
+        np.testing.assert_array_equal(decoded_logits(streamed, [3, 4]), plain.logits([3, 4]))
         assert streamed.disk_bytes >= 2 * cflow.traffic(model.spec).layer_bytes
     with pytest.raises(cflow.CflowError, match="no experts to leave on disk"):
         cflow.Engine(model, storage="disk")

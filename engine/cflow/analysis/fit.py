@@ -8,8 +8,8 @@ from cflow.analysis.cost import predict_plan, prompt_seconds
 from cflow.analysis.subject import options_on
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
-from cflow.runtime.executor import PROMPT_TOKENS
 from cflow.runtime.planner import make_plan
+from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.tasks.plan import Arena
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model

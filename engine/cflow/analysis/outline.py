@@ -19,7 +19,7 @@ from cflow.host.machine import Machine
 from cflow.host.memory import round_up
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.executor import PROMPT_TOKENS
+from cflow.runtime.step_size import PROMPT_TOKENS
 
 # What each size is called: in GGUF, after the architecture's name, and then in configs.
 _KEYS = {

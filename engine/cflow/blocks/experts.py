@@ -19,7 +19,8 @@ from cflow.weights.layout import Entry
 
 
 def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
-    """Choose the experts and, if they are on the disk, say what has to be read."""
+    """Choose the experts and, if they are on the disk, say what has to be read. A guess needs no
+    buffer for them."""
     plan = out.plan
     bank = out.plan.layout.banks[node.weights]
     k = node.top_k
@@ -28,10 +29,12 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
     tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k + 16 * node.chosen)
     shares, places, picks, slots = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
-    out.chain.chosen[node.name] = chosen, k
+    distinct = min(pairs, node.experts)  # each is read once, however many tokens choose it
     records = None
-    if out.options.storage != "ram":
-        records = out.buffer("records", bank.record_bytes, k, Arena.DISK_BUFFERS)
+    if not out.guess:
+        out.chain.chosen[node.name] = chosen, k
+        if out.options.storage != "ram":
+            records = out.disk_buffer("records", bank.record_bytes, distinct)
     offsets = plan.constant(
         node.weights, 8 * node.experts, lambda: np.array(bank.offsets, np.int64)
     )
@@ -58,10 +61,12 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
     out.matvec("router", x, scores)
     out.emit("route", route, operands, [scores], [tables], shards=1)
     out.chain.release(scores)
-    if records is None:
+    if out.options.storage == "ram":
         return Routed(x, k, slots, picks, shares, places, (tables,))
-    fetch = Fetch(records.ref, pairs, bank.record_bytes, slots=slots, bank=node.weights)
-    return Routed(x, k, slots, picks, shares, places, (tables, records), fetch)
+    target = records.ref if records else Ref.to(Arena.DISK_BUFFERS)
+    fetch = Fetch(target, distinct, bank.record_bytes, slots=slots, bank=node.weights)
+    buffers = (tables, records) if records else (tables,)
+    return Routed(x, k, slots, picks, shares, places, buffers, fetch)
 
 
 def lower(out: Emitter, node: Experts, routed: Routed) -> Buffer:

@@ -136,8 +136,13 @@ def available_bytes() -> int:
     return max(0, min(limits))
 
 
+def room_bytes() -> int:
+    """What can be allocated and still leave some to spare."""
+    return max(available_bytes() - _SPARE_BYTES, 0)
+
+
 def require_memory(needed_bytes: int, what: str, remedy: str) -> None:
-    available = max(available_bytes() - _SPARE_BYTES, 0)
+    available = room_bytes()
     require(
         needed_bytes <= available,
         f"{what} needs {needed_bytes / 1e9:,.2f} GB of memory, and only {available / 1e9:,.2f} GB "

@@ -14,7 +14,7 @@ from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import Text, documents_of
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
-from cflow.runtime.executor import PROMPT_TOKENS
+from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.runtime.text import document_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress

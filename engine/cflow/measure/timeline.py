@@ -15,6 +15,7 @@ from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.nodes import NODE_KINDS
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
+from cflow.runtime.read_queue import GUESS, HIT, MISS
 from cflow.runtime.reader import Read
 from cflow.tasks.plan import Plan
 
@@ -27,7 +28,7 @@ class Span:
     thread: str
     node: str  # in the graph; for a wait, the node that was waited for
     kind: str  # the node's kind, or "read", "wait" or "disk stall"
-    operator: str
+    operator: str  # of a read: "read" on demand, a right "guess", a "wasted" one, or a cache "hit"
     start_seconds: float
     end_seconds: float
 
@@ -146,10 +147,16 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
         task = plan.tasks[index]
         kind = executor.graph[task.node].kind
         operator = "request" if task.fetch else reported_name(task)
+        operator = f"guess {operator}" if task.guess else operator
         spans.append(Span(f"worker {worker}", task.node, kind, operator, start, end))
-    for reader, index, start, end in reads:
-        spans.append(Span(f"reader {reader}", plan.tasks[index].node, READ, READ, start, end))
-    spans += _waits(plan, shards, reads)
+    awaited = []
+    for read in reads:
+        reader, index, start, end, transfer = read
+        outcome = transfer.outcome if transfer else HIT
+        spans.append(Span(f"reader {reader}", plan.tasks[index].node, READ, outcome, start, end))
+        if outcome in (MISS, GUESS):
+            awaited.append(read)
+    spans += _waits(plan, shards, awaited)
     seconds = max(shard.end_seconds for shard in shards)
     return Timeline(tuple(spans), seconds, executor.options.threads)
 
@@ -171,8 +178,11 @@ def _traced_step(executor: Executor, token: int, position: int) -> tuple[list[_S
         _Shard(worker, (start - origin_ticks) / rate, (end - origin_ticks) / rate, task)
         for (worker, start, end), task in zip(program.trace.tolist(), tasks, strict=True)
     ]
-    reads = [Read(reader, task, start - origin, end - origin) for reader, task, start, end in log]
-    return sorted(shards), sorted(reads)
+    reads = [
+        Read(reader, task, start - origin, end - origin, transfer)
+        for reader, task, start, end, transfer in log.copy()  # a wrong guess may still be under way
+    ]
+    return sorted(shards), sorted(reads, key=lambda read: read[:3])
 
 
 def _waits(plan: Plan, shards: list[_Shard], reads: list[Read]) -> Iterator[Span]:

@@ -86,7 +86,7 @@ def _routes(program: Program, graph: Graph, positions: range) -> list[tuple[Any,
     """Each router's choices in the latest step, and their weights in the mix."""
     routes = []
     for task in program.plan.tasks:
-        if isinstance(route := task.operands, Route):
+        if isinstance(route := task.operands, Route) and not task.guess:
             count = len(positions) * route.top_k
             experts = program.view(Ref(route.chosen), count, np.int64).tolist()
             weights = program.view(Ref(route.shares), count, np.float32).tolist()

@@ -14,7 +14,7 @@ from cflow.weights.sources import Packed
 class Crew:
     """The workers, and the reader if the weights stay on disk."""
 
-    def __init__(self, options: Options, weights: Packed) -> None:
+    def __init__(self, options: Options, weights: Packed, frames: int) -> None:
         self.step_seconds = 0.0  # of the latest step, around the compiled code alone
         self._weights = weights
         self._lock = fork_safe_lock()
@@ -25,7 +25,7 @@ class Crew:
         self.workers = Workers(options.threads, pin=options.pin)
         try:
             if options.storage != "ram" and weights.backing:
-                self.reader = Reader(weights.backing, self.workers, options.disk_gb_per_second)
+                self.reader = Reader(weights, self.workers, frames, options.disk_gb_per_second)
         except BaseException:
             self.close()
             raise
@@ -38,10 +38,10 @@ class Crew:
             if self._unsettled:  # a second Ctrl-C cut `_settle` short, so no counter can be trusted
                 self.close()
             self.require_open()
-            self._weights.check()
+            self._check_weights()
             with self.workers.pinned():
                 done = self._run(program)
-            self._weights.check()  # a file that changed during the step may have spoilt it
+            self._check_weights()  # a file that changed during the step may have spoilt it
             if done:
                 return
             if self.reader and not self._closed:
@@ -59,6 +59,14 @@ class Crew:
             self.workers.close()  # first, since workers write to the reader's pipe
             if self.reader:
                 self.reader.close()
+
+    def _check_weights(self) -> None:
+        try:
+            self._weights.check()
+        except CflowError:
+            if self.reader:  # the file may be put right again, but not what was cached meanwhile
+                self.reader.queue.distrusted = True
+            raise
 
     def _run(self, program: Program) -> bool:
         try:

@@ -1,23 +1,43 @@
 """The tasks that ask for weights to be read from the disk."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from cflow.blocks import kind_of
 from cflow.host.memory import PAGE_BYTES, round_up
 from cflow.model.graph import Graph
-from cflow.model.nodes import Node
+from cflow.model.nodes import Experts, Node
 from cflow.runtime.interpreter import Request, request
 from cflow.tasks.emitter import Buffer, Chain, Emitter
-from cflow.tasks.plan import Arena, Fetch
+from cflow.tasks.plan import Fetch
 
 _READ_AHEAD_BLOCKS = 2  # one layer's attention and dense FFN
 _READ_BYTES = 4 << 20
 Streamed = tuple[Buffer, int]  # a block's weights, and the offset that they were read from
 
 
-def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int]) -> None:
-    operands = Request(write=0, pipe=0, task=len(out.plan.tasks), reads=fetch.count)
-    out.emit("read", request, operands, [], [target], shards=1, waits=waits, fetch=fetch)
+def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int]) -> int:
+    operands = Request(write=0, pipe=0, task=len(out.plan.tasks))
+    return out.emit("read", request, operands, [], [target], shards=1, waits=waits, fetch=fetch)
+
+
+def guesses_by_source(graph: Graph, lookahead: int) -> dict[str, list[Experts]]:
+    """The experts nodes whose choice is guessed, by the value that it is guessed from.
+
+    The residual stream changes little from one layer to the next. So a router that is given the
+    input of an earlier layer's router chooses mostly the experts that it will choose later.
+    """
+    readers = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node, Experts):
+            readers[node.inputs[0]].append(node)
+    inputs = [node for node in graph.nodes if node.name in readers] if lookahead else []
+    guesses = defaultdict(list)
+    for place, real in enumerate(inputs[1:], 1):
+        source = inputs[max(place - lookahead, 0)]
+        if source.width == real.width:
+            guesses[source.name] += readers[real.name]
+    return guesses
 
 
 @dataclass(frozen=True)
@@ -68,7 +88,7 @@ class ReadAhead:
         extent = self.unread.pop(name)
         out = Emitter(self.chain, self.graph[name], [after])
         size = extent.end - extent.start
-        buffer = out.buffer("streamed", size, arena=Arena.DISK_BUFFERS)
+        buffer = out.disk_buffer("streamed", size)
         fetch = Fetch(buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.end)
         read_from_disk(out, fetch, buffer, [after])
         self.requested[name] = buffer, extent.start

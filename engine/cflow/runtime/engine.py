@@ -15,6 +15,7 @@ from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall, Token
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
+from cflow.runtime.read_queue import ExpertCounts
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.text import Messages, Prompt, prompt_ids
@@ -80,6 +81,11 @@ class Engine:
     def disk_bytes(self) -> int:
         """Bytes that the reader threads have fetched so far."""
         return self._executor.reader.bytes_read if self._executor.reader else 0
+
+    @property
+    def expert_counts(self) -> ExpertCounts:
+        """How the experts from the disk have arrived so far: hits, guessed, misses and wasted."""
+        return self._executor.reader.queue.counts if self._executor.reader else ExpertCounts()
 
     def sequence(self) -> Sequence:
         """An empty sequence, which keeps its KV cache between calls."""

@@ -6,13 +6,15 @@ import numpy as np
 
 from cflow.errors import require
 from cflow.formats.container import spill
-from cflow.host.limits import require_memory
+from cflow.host.limits import require_memory, room_bytes
 from cflow.host.memory import allocate
 from cflow.quants.formats import QUANTS, Floats
 from cflow.runtime.crew import Crew
+from cflow.runtime.expert_cache import frame_bytes, frames_for
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
+from cflow.runtime.step_size import buffer_bytes, prompt_plan
 from cflow.simd.jit import callback
 from cflow.tasks.emitter import inner_kernels
 from cflow.tasks.plan import Arena, Plan
@@ -20,7 +22,6 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
 Tokens = Sequence[tuple[int, int, int]]  # each token's id, position and slot of the KV cache
-PROMPT_TOKENS = 64  # that one step takes of a prompt
 _WATCHED_TOKENS = 32
 
 
@@ -36,16 +37,21 @@ class Executor:
             f"{model.spec.name} has no experts to leave on disk. Add stream='all' to stream its "
             "other weights, or use storage='ram'.",
         )
+        require(
+            not (options.expert_cache_bytes or options.lookahead) or self.graph.has("experts"),
+            f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
+        )
         if on_disk:
             self.packed = spill(model, options.tile, progress)
         else:
             self.packed = model.weights.packed(self.graph, options.tile, progress)
         self.packed.check()
         plan = make_plan(self.graph, self.packed.layout, options)
+        self._frames = frames_for(plan)
         self._require_memory(plan)
         self._compile()
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
-        self._crew = Crew(options, self.packed)
+        self._crew = Crew(options, self.packed, self._frames)
         self.workers, self.reader = self._crew.workers, self._crew.reader
         try:
             self.decoder = self.bind(plan)
@@ -53,6 +59,7 @@ class Executor:
             self.close()
             raise
         self._programs = {(1, 1, False): self.decoder}
+        self._prompt_program: Program | None = None
 
     @property
     def step_seconds(self) -> float:
@@ -66,14 +73,15 @@ class Executor:
 
     def forward(self, tokens: Tokens, first_output: int = 0) -> Iterator[Floats]:
         """Logits for tokens[first_output:], a step's at a time, each valid until the next step."""
-        size = self._step_size(1 if len(tokens) == 1 else PROMPT_TOKENS)
+        program = self.decoder if len(tokens) == 1 else self._for_prompts()
+        size = program.plan.tokens
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
-            yield from self.run(self._program(size, 1), [chunk], max(first_output - start, 0))
+            yield from self.run(program, [chunk], max(first_output - start, 0))
 
     def forward_batch(self, tokens: Tokens) -> Floats:
         """Logits for one token of each of several sequences."""
-        if self._step_size(len(tokens)) == 1:
+        if len(tokens) == 1:
             return np.concatenate([logits.copy() for logits in self.forward(tokens)])
         ports = self.options.batch_ports
         size = -(-self.options.sequences // ports)
@@ -84,16 +92,25 @@ class Executor:
     def watch(self, ids: Sequence[int]) -> Iterator[tuple[Program, range]]:
         """Read `ids` from position 0 with a plan that overwrites no value. After each step, give
         the program, whose buffers can be looked at, and the positions that they hold."""
-        size = self._step_size(_WATCHED_TOKENS)
+        size = _WATCHED_TOKENS
+        if self.reader:  # its experts may leave room only for smaller steps
+            size = min(size, self._for_prompts().plan.tokens)
         program = self._program(size, 1, keep_all=True)
         for start in range(0, len(ids), size):
             positions = range(start, min(start + size, len(ids)))
             self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
             yield program, positions
 
-    def _step_size(self, wanted: int) -> int:
-        """From the disk, tokens go one by one: more would need more experts than buffers hold."""
-        return 1 if self.reader else wanted
+    def _for_prompts(self) -> Program:
+        if self._prompt_program is None:
+            room = room_bytes() - self._unfilled_bytes()
+            plan = prompt_plan(self.graph, self.packed.layout, self.options, self._frames, room)
+            self._prompt_program = self.decoder if plan.tokens == 1 else self.bind(plan)
+        return self._prompt_program
+
+    def _unfilled_bytes(self) -> int:
+        """What the expert cache has yet to take of the memory that is free."""
+        return self.reader.queue.empty_bytes if self.reader else 0
 
     def require_open(self) -> None:
         self._crew.require_open()
@@ -128,8 +145,9 @@ class Executor:
         if key not in self._programs:
             layout = self.packed.layout
             plan = make_plan(self.graph, layout, self.options, tokens, ports, keep_all=keep_all)
-            size_bytes = plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS]
-            require_memory(size_bytes, "Reading a prompt", "Choose a smaller model.")
+            size_bytes = buffer_bytes(plan, self._frames) + self._unfilled_bytes()
+            what = f"A step of {tokens * ports} tokens"
+            require_memory(size_bytes, what, "Choose a smaller model, or fewer sequences.")
             self._programs[key] = self.bind(plan)
         return self._programs[key]
 
@@ -158,3 +176,6 @@ class Executor:
             on_disk = self.packed.layout.bank_bytes if self.options.storage != "ram" else 0
             needed += len(self.packed.data) - on_disk
             require_memory(needed, "This model", "Use storage='disk', and if need be stream='all'.")
+        if self._frames:
+            needed += self._frames * frame_bytes(self.packed.layout)
+            require_memory(needed, "With its cache, this model", "Lower expert_cache_bytes.")

@@ -65,7 +65,7 @@ class ProgramHeader(NamedTuple):
     tasks: int  # [task] of TaskEntry
     length: int  # how many tasks there are
     waits: int  # the indices of tasks to wait for
-    counters: int  # [task]: how many of its shards and disk reads have ever finished
+    counters: int  # [task]: how many of its signals have ever been given
     claims: int  # [worker, task]: how many of that worker's own shards have ever been taken
     upcoming: int  # [worker, task]: the weights that the worker streams after the task, or 0
     worker_bytes: int  # the stride of those two
@@ -78,7 +78,7 @@ class TaskEntry(NamedTuple):
     kernel: int  # the address of kernel(operands, shard, shards, upcoming)
     operands: int
     shards: int
-    signals: int  # its shards, and the disk reads that it asks for
+    signals: int  # one for each shard, and one when the reads that it asks for have arrived
     first_wait: int  # it may start once the tasks in waits[first_wait:last_wait] have finished
     last_wait: int
     horizon: int  # while this task is unfinished, none from this index on can start
@@ -95,19 +95,17 @@ TASK_BYTES = 8 * len(TaskEntry._fields)
 
 
 class Request(NamedTuple):
-    """Ask the reader threads for some reads, by writing (task, read) down their pipe."""
+    """Ask for a task's reads from the disk, by writing its number down the reader's pipe."""
 
     write: int
     pipe: int
     task: int
-    reads: int
 
 
 def request(address: int, shard: int, shards: int, upcoming: int) -> int:
     task, message = read(Request, address), scratch()
-    for index in range(task.reads):
-        longs(message)[0] = task.task << 32 | index
-        call(task.write, (task.pipe, message, 8))
+    longs(message)[0] = task.task
+    call(task.write, (task.pipe, message, 8))
     return 0
 
 

@@ -68,7 +68,13 @@ def _check_disk_speed(value: object) -> object:
 
 def _check_cache_bytes(value: object) -> int:
     """A size is often computed, as in 0.5 * size or 340e6, so it need not be an int."""
-    return int(check_number("expert_cache_bytes", value, 0, 2.0**60))
+    size_bytes = check_number("expert_cache_bytes", value, 0, 2.0**60)
+    require(
+        not 0 < size_bytes <= 1,
+        f"expert_cache_bytes={size_bytes:g} is too small for one expert. It is a number of bytes, "
+        "not a share.",
+    )
+    return int(size_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)

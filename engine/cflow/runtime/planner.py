@@ -7,15 +7,18 @@ graph's order, and departs from it in two ways:
   normalises it for the block. This is operator fusion, and it saves a task and a wait.
 - An experts node is split. Its router runs as soon as its input exists, and its experts are
   postponed until something reads their output. The disk is read in between.
+
+With lookahead, a router also runs once before that, on an earlier layer's value, to make a guess.
 """
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from cflow.blocks import kind_of, norm, sums
+from cflow.blocks import experts, kind_of, norm, sums
 from cflow.model.graph import Graph
-from cflow.model.nodes import Block, Node, Sum
-from cflow.runtime.disk_tasks import ReadAhead, read_from_disk
+from cflow.model.nodes import Block, Experts, Node, Sum
+from cflow.runtime.disk_tasks import ReadAhead, guesses_by_source, read_from_disk
 from cflow.runtime.options import Options
 from cflow.tasks.emitter import Buffer, Chain, Emitter, Routed
 from cflow.tasks.plan import Arena, Plan, Port
@@ -59,6 +62,9 @@ class _Lowering:
         for node in graph.nodes:
             if isinstance(node, Block) and kind_of(node).start:
                 self.split_readers[node.inputs[0]].append(node)
+        self.guesses = guesses_by_source(graph, chain.plan.options.lookahead)
+        self.readers_left.update({name: len(later) for name, later in self.guesses.items()})
+        self.guessed_by: dict[str, int] = {}  # an experts node -> the task that asked for its guess
 
     def visit(self, node: Node) -> None:
         if isinstance(node, Sum):
@@ -71,6 +77,8 @@ class _Lowering:
             self._value(node.name)
         for block in self.split_readers[node.name]:
             self._start(block)
+        for later in self.guesses.get(node.name, ()):
+            self._guess(later, node.name)
 
     def port(self) -> Port:
         head = self.graph.nodes[-1]
@@ -122,7 +130,21 @@ class _Lowering:
         self.started[block.name] = routed = start(out, block, x)
         if routed.fetch:
             tables, records = routed.buffers
-            read_from_disk(out, routed.fetch, records, tables.writers)
+            guess = self.guessed_by.get(block.name)
+            fetch = dataclasses.replace(routed.fetch, guessed_by=guess)
+            read_from_disk(out, fetch, records, tables.writers + ([guess] if guess else []))
+
+    def _guess(self, node: Experts, source: str) -> None:
+        """Run a later node's norm and router on `source`, and ask for what they choose."""
+        value = self._value(source)
+        out = Emitter(self.chain, node, value.writers, guess=True)
+        x = norm.normalise(out, node, value, "router")
+        self._done_reading([source])
+        routed = experts.start(out, node, x)
+        assert routed.fetch
+        (tables,) = routed.buffers
+        self.guessed_by[node.name] = read_from_disk(out, routed.fetch, tables, tables.writers)
+        self.chain.release(x, tables)
 
     def _normalised_input(self, block: Block) -> tuple[Emitter, Buffer]:
         """Write a block's first task. Returns the emitter for its other tasks, and their input."""

@@ -104,7 +104,7 @@ class Program:
                 kernel=callback(task.kernel).address,
                 operands=operands,
                 shards=task.shards,
-                signals=task.shards + (task.fetch.count if task.fetch else 0),
+                signals=task.shards + bool(task.fetch),
                 first_wait=waits,
                 last_wait=waits + len(task.waits),
                 horizon=min(horizon, index + _MAX_LOOK_AHEAD) if len(plan.ports) > 1 else horizon,

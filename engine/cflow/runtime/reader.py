@@ -1,7 +1,8 @@
 """The disk tier: threads that fetch weights while the workers compute.
 
-A worker asks by writing to a pipe, which needs no Python. The readers sleep on that pipe, so they
-take no core from the workers while they wait.
+A worker asks by writing its task's number to a pipe, which needs no Python. The dispatcher thread
+sleeps on that pipe, and hands each request to `read_queue.py`, which decides what has to be read.
+The reader threads sleep until there is something, so none of them takes a core while it waits.
 """
 
 import io
@@ -13,19 +14,17 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple
 
-import numpy as np
-
 from cflow.errors import CflowError
 from cflow.host.direct_io import DirectFile
 from cflow.host.limits import starting_threads
 from cflow.host.threads import fork_depth, join_all
-from cflow.kernels.matvec import Slot, slot_address
 from cflow.runtime.program import Program
+from cflow.runtime.read_queue import ReadQueue, Transfer
 from cflow.runtime.workers import Workers
-from cflow.weights.sources import Backing
+from cflow.weights.sources import Packed
 
 READER_THREADS = 4
-_LEAVE, _DRAIN = -1, -2  # messages other than (task, read)
+_LEAVE, _DRAIN = -1, -2  # messages other than a task's number
 _NAP_SECONDS = 0.005  # the longest that the emulated disk takes to notice a cancellation
 
 
@@ -34,23 +33,27 @@ class Read(NamedTuple):
     task: int
     start_seconds: float  # on perf_counter's clock
     end_seconds: float
+    transfer: Transfer | None  # None for a hit in the cache, which takes no time
 
 
 class Reader:
-    def __init__(self, backing: Backing, workers: Workers, gb_per_second: float | None) -> None:
-        self._backing = backing
+    def __init__(
+        self, weights: Packed, workers: Workers, frames: int, gb_per_second: float | None
+    ) -> None:
+        assert weights.backing
+        self._backing = weights.backing
         self._workers = workers
         self._cap = gb_per_second
-        self._file = DirectFile(backing.file, backing.path)
+        self.queue = ReadQueue(weights.layout, frames, workers.signal)
+        self._file = DirectFile(self._backing.file, self._backing.path)
         incoming, self.pipe = os.pipe()
         # Unlike bare descriptors, these can safely be closed twice.
         self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(self.pipe, "w")
         self._fork_depth = fork_depth()
-        self._lock = threading.Lock()  # among the reader threads only
+        self._lock = threading.Condition()  # among these threads only, which Ctrl-C never strikes
         self._cancelled = False
-        # A barrier in two halves: each thread says that it has drained, and waits to resume.
+        self._wake: SimpleQueue[bool] = SimpleQueue()  # False tells a reader thread to leave
         self._drained: SimpleQueue[None] = SimpleQueue()
-        self._resume: SimpleQueue[None] = SimpleQueue()
         self._disk_free_at = 0.0
         self.program: Program | None = None
         self._error: Exception | None = None
@@ -60,6 +63,9 @@ class Reader:
             threading.Thread(target=self._serve, args=(n,), name=f"cflow-reader-{n}", daemon=True)
             for n in range(READER_THREADS)
         ]
+        self.threads.append(
+            threading.Thread(target=self._dispatch, name="cflow-dispatcher", daemon=True)
+        )
         with starting_threads(self.close):
             for thread in self.threads:
                 thread.start()
@@ -72,11 +78,9 @@ class Reader:
     def drain(self) -> None:
         """Drop the reads that were asked for, and wait for those under way."""
         self._cancelled = True
-        self._tell_all(_DRAIN)
-        for _ in self.threads:
-            self._drained.get()
+        self._tell(_DRAIN)
+        self._drained.get()
         self._cancelled, self._disk_free_at = False, 0.0
-        self._resume_all()
 
     def raise_error(self) -> None:
         """If a read has failed since the last call, say why."""
@@ -91,19 +95,16 @@ class Reader:
         # A forked child shares the pipe, so whatever it wrote would reach its parent's threads.
         if self._fork_depth == fork_depth() and not self._outgoing.closed:
             self._cancelled = True
-            self._resume_all()  # in case Ctrl-C cut `drain` short
-            self._tell_all(_LEAVE)
+            self._tell(_LEAVE)
+            for _ in range(READER_THREADS):
+                self._wake.put(False)
             join_all(self.threads)
         self._outgoing.close()
         self._incoming.close()
         self._file.close()
 
-    def _resume_all(self) -> None:
-        for _ in self.threads:
-            self._resume.put(None)
-
-    def _tell_all(self, message: int) -> None:
-        self._outgoing.write(message.to_bytes(8, sys.byteorder, signed=True) * READER_THREADS)
+    def _tell(self, message: int) -> None:
+        self._outgoing.write(message.to_bytes(8, sys.byteorder, signed=True))
 
     def _next_message(self) -> int:
         with suppress(ValueError):  # the pipe is closed already
@@ -111,43 +112,65 @@ class Reader:
                 return int.from_bytes(data, sys.byteorder, signed=True)
         return _LEAVE
 
-    def _serve(self, reader: int) -> None:
+    def _dispatch(self) -> None:
         while (message := self._next_message()) != _LEAVE:
-            if message == _DRAIN:
-                self._drained.put(None)
-                self._resume.get()
-            elif not self._cancelled:
-                try:
-                    self._fetch(reader, message >> 32, message & 0xFFFFFFFF)
-                except Exception as error:  # whatever it was, the workers must not wait for ever
-                    self._error = error
-                    self._workers.abort()
+            with self._lock:
+                if message == _DRAIN:
+                    self._lock.wait_for(lambda: not self.queue.is_reading)
+                    self.queue.clear()
+                    self._drained.put(None)
+                elif not self._cancelled:
+                    self._request(message)
 
-    def _fetch(self, reader: int, task: int, index: int) -> None:
-        started = time.perf_counter()
-        program = self.program
-        assert program
-        fetch = program.plan.tasks[task].fetch
-        assert fetch
-        if fetch.slots is None:
-            offset = fetch.start + index * fetch.size_bytes
-            size = min(fetch.size_bytes, fetch.end - offset)
-        else:
-            slot = Slot(
-                *program.view(slot_address(fetch.slots, index), len(Slot._fields), np.int64)
-            )
-            offset = program.plan.layout.banks[fetch.bank].offsets[slot.expert]
-            size = fetch.size_bytes
+    def _request(self, task: int) -> None:
+        log, now = self.log, time.perf_counter()
+        try:
+            assert self.program
+            hits = self.queue.request(self.program, task)
+        except Exception as error:
+            self._give_up(error)
+            return
+        if log is not None:
+            log += [Read(0, task, now, now, None)] * hits
+        for _ in range(min(self.queue.startable, READER_THREADS)):
+            self._wake.put(True)
+
+    def _serve(self, reader: int) -> None:
+        while self._wake.get():
+            while self._read_next(reader):
+                pass
+
+    def _read_next(self, reader: int) -> bool:
+        """Says whether there was anything to read."""
         with self._lock:
-            self.bytes_read += size
+            if self._cancelled or not (begun := self.queue.begin()):
+                return False
+            (transfer, size_bytes), log, started = begun, self.log, time.perf_counter()
+            self.bytes_read += size_bytes
             if self._cap:  # an emulated disk serves one request after another, at its speed
-                self._disk_free_at = max(self._disk_free_at, started) + size / (self._cap * 1e9)
+                seconds = size_bytes / (self._cap * 1e9)
+                self._disk_free_at = max(self._disk_free_at, started) + seconds
             due = self._disk_free_at
-        target = program.view(fetch.target + index * fetch.size_bytes, size, np.uint8)
-        self._file.read_into(target, self._backing.data_offset + offset)
-        # Only `time.sleep` is precise on Windows, which rounds other timed waits up to 15.6 ms.
-        while not self._cancelled and (early := due - time.perf_counter()) > 0:
-            time.sleep(min(early, _NAP_SECONDS))
-        if self.log is not None:
-            self.log.append(Read(reader, task, started, time.perf_counter()))
-        self._workers.signal(program, task)
+        failure = None
+        try:
+            offset = self._backing.data_offset + transfer.offset + transfer.done_bytes
+            self._file.read_into(transfer.target[transfer.done_bytes :][:size_bytes], offset)
+            # Only `time.sleep` is precise on Windows, which rounds other timed waits up to 15.6 ms.
+            while not self._cancelled and (early := due - time.perf_counter()) > 0:
+                time.sleep(min(early, _NAP_SECONDS))
+        except Exception as error:
+            failure = error
+        if log is not None:
+            log.append(Read(reader, transfer.task, started, time.perf_counter(), transfer))
+        with self._lock:
+            if failure is None:
+                self.queue.end(transfer, size_bytes)
+            elif self.queue.fail(transfer):  # a guess that nobody waits for may fail unnoticed
+                self._give_up(failure)
+            self._lock.notify()
+        return True
+
+    def _give_up(self, error: Exception) -> None:
+        """Whatever went wrong, the workers must not wait for ever."""
+        self._error = error
+        self._workers.abort()

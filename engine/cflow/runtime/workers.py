@@ -88,7 +88,7 @@ class Workers:
         return int(callback(interpreter.ticks).ctypes(self._address))
 
     def signal(self, program: Program, task: int) -> None:
-        """Count one of a task's disk reads as done."""
+        """Say that all of a task's reads from the disk have arrived."""
         self._add(program.counters.ctypes.data + 8 * task, 1)
 
     def abort(self) -> None:

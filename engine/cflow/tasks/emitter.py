@@ -100,11 +100,14 @@ def inner_kernels(
 
 
 class Emitter:
-    def __init__(self, chain: Chain, node: Node, after: Iterable[int]) -> None:
+    def __init__(
+        self, chain: Chain, node: Node, after: Iterable[int], *, guess: bool = False
+    ) -> None:
         """`after` are tasks that all of this emitter's tasks come after."""
         self.chain = chain
         self.plan = chain.plan
         self.node = node
+        self.guess = guess
         self.options = chain.plan.options
         self.entries = chain.plan.layout.entries_of(node)
         self.after = self.plan.closure([*after, *chain.fence])
@@ -115,16 +118,17 @@ class Emitter:
         """The address of one of the node's tensors, or 0 if it has none in that role."""
         return Ref.to(Arena.WEIGHTS, self.entries[role].offset) if role in self.entries else 0
 
-    def buffer(
-        self, kind: Hashable, stride: int, copies: int = 1, arena: Arena = Arena.STATE
-    ) -> Buffer:
+    def buffer(self, kind: Hashable, stride: int, copies: int = 1) -> Buffer:
         """Padding is read as zeros, so only buffers of exactly one kind share a ring."""
         ring = (self.chain.step, kind, stride, copies)
-        return Buffer(
-            ring,
-            self.plan.take(ring, stride * copies * self.plan.tokens, self.after, arena),
-            stride,
-        )
+        size_bytes = stride * copies * self.plan.tokens
+        return Buffer(ring, self.plan.take(ring, size_bytes, self.after), stride)
+
+    def disk_buffer(self, kind: str, stride: int, copies: int = 1) -> Buffer:
+        """Room for weights from the disk, which serve all the tokens of a step."""
+        ring = (self.chain.step, kind, stride, copies)
+        ref = self.plan.take(ring, stride * copies, self.after, Arena.DISK_BUFFERS)
+        return Buffer(ring, ref, stride)
 
     def floats(self, width: int, copies: int = 1) -> Buffer:
         # The spare bytes let a kernel load a whole vector from the last value on. They also keep
@@ -197,6 +201,7 @@ class Emitter:
             weight_bytes=weight_bytes,
             quant=quant,
             fetch=fetch,
+            guess=self.guess,
         )
         index = self.plan.add(task)
         for buffer in reads:

@@ -59,8 +59,11 @@ class Fetch:
     size_bytes: int
     start: int = 0  # of the first run, in the weights
     end: int = 0  # of the last, which may be short
-    slots: Ref | None = None  # or: the runs are the records of the experts in this table
+    # Or: the runs are the records of the experts in this table, of which there are at most `count`.
+    # Those that get a frame of the expert cache go there instead, as all guesses do.
+    slots: Ref | None = None
     bank: str = ""
+    guessed_by: int | None = None  # the task that asked for guesses at the same experts
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Task:
     weight_bytes: int = 0  # streamed for one token
     quant: str = ""  # the format of those weights
     fetch: Fetch | None = None
+    guess: bool = False  # it belongs to lookahead, so no logit depends on it
 
 
 @dataclass(frozen=True)
@@ -171,5 +175,5 @@ class Plan:
         return self.reserve(size_bytes, arena)
 
     def give_back(self, ring: Hashable, slot: Ref, readers: Iterable[int]) -> None:
-        if not self.keep_all:
+        if not self.keep_all or slot.arena == Arena.DISK_BUFFERS:
             self._free[ring].append((slot, sum(1 << reader for reader in set(readers))))

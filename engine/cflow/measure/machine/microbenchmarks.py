@@ -19,7 +19,7 @@ from cflow.model.net import Net
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine
-from cflow.runtime.executor import PROMPT_TOKENS
+from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.simd.jit import callback
 from cflow.weights.random import random_model
 from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR

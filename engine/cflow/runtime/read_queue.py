@@ -1,0 +1,296 @@
+"""What is read from the disk, where to, and in which order. `reader.py` does the reading.
+
+When a router has chosen, each of its experts is one of three things:
+
+    a hit       it is in the cache, and nothing is read
+    guessed     lookahead has read it, or has begun to
+    a miss      it is read now: into the cache, or if no frame is free, into the plan's own buffer
+
+A needed read always goes before a guess. So a guess starts only when the disk has nothing else to
+do, and is read a piece at a time, which lets a needed read overtake it. A wrong guess that has not
+started when the real router chooses costs nothing.
+
+Nothing here is thread-safe: the reader calls it under one lock.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cflow.host.memory import Bytes, allocate
+from cflow.kernels.matvec import Slot, slot_address
+from cflow.runtime.expert_cache import ExpertCache, Key, frame_bytes
+from cflow.runtime.program import Program
+from cflow.tasks.plan import Fetch
+from cflow.weights.layout import Layout
+
+HIT, MISS, GUESS, WASTED = "hit", "read", "guess", "wasted"
+GUESS_PIECE_BYTES = 1 << 20
+_RECORD = Slot._fields.index("record")
+
+
+@dataclass(frozen=True)
+class ExpertCounts:
+    """Counted, since the engine was made. A step counts each expert that it needs once."""
+
+    hits: int = 0  # found in the cache
+    guessed: int = 0  # lookahead had read them, or had begun to
+    misses: int = 0  # read on demand
+    wasted: int = 0  # reads that lookahead began for a step that did not need them
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the needed experts that did not have to be read."""
+        return self.hits / max(self.hits + self.guessed + self.misses, 1)
+
+
+@dataclass
+class _Request:
+    """One task's reads. The task is signalled when none is left."""
+
+    program: Program
+    task: int
+    left: int = 1  # it starts by waiting for itself, until all its reads are queued
+
+
+@dataclass(eq=False)
+class Transfer:
+    task: int  # that asked for it
+    offset: int  # in the weights
+    target: Bytes
+    outcome: str = MISS  # a guess is WASTED until it is needed
+    key: Key | None = None  # if the target is a frame of the cache
+    done_bytes: int = 0
+    waiting: list[_Request] = field(default_factory=list)
+
+
+class ReadQueue:
+    def __init__(self, layout: Layout, frames: int, signal: Callable[[Program, int], None]) -> None:
+        self._layout, self._signal = layout, signal
+        self._cache = ExpertCache(frames)
+        self._frame_bytes = frame_bytes(layout)
+        self._frames = allocate(frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True)
+        self._address = self._frames.ctypes.data
+        self._step: tuple[Program, int] | None = None
+        self._needed: deque[Transfer] = deque()
+        self._guesses: deque[tuple[int, Key]] = deque()  # not yet begun, each with its task
+        self._guess: Transfer | None = None  # the one that has been begun, and is not yet needed
+        self._guess_is_wrong = False
+        self._unconfirmed: dict[Key, Transfer] = {}  # this step's guesses that nobody has needed
+        self._arriving: dict[Key, Transfer] = {}  # these have a frame, but are not yet in it
+        self._running: set[Transfer] = set()
+        self._counts: Counter[str] = Counter()
+        self.distrusted = False  # any thread may set this, to have the next step empty the cache
+
+    @property
+    def counts(self) -> ExpertCounts:
+        return ExpertCounts(*(self._counts[outcome] for outcome in (HIT, GUESS, MISS, WASTED)))
+
+    @property
+    def empty_bytes(self) -> int:
+        """The part of the cache that has never been filled, and so takes no RAM yet."""
+        return len(self._frames) - len(self._cache.frame_of) * self._frame_bytes
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def startable(self) -> int:
+        """How many transfers `begin` may have to give."""
+        return len(self._needed) or int(bool(self._guesses or self._guess) and not self._running)
+
+    def request(self, program: Program, index: int) -> int:
+        """Queue what one task of the plan asks for. Returns its number of hits."""
+        if self._step != (program, program.epoch):
+            self._begin_step(program)
+        task, request, hits = program.plan.tasks[index], _Request(program, index), 0
+        assert task.fetch
+        if task.fetch.slots is None:
+            self._need_runs(request, task.fetch)
+        elif task.guess:
+            self._queue_guesses(request, task.fetch)
+        else:
+            hits = self._need_experts(request, task.fetch)
+        self._count_down(request)
+        return hits
+
+    def begin(self) -> tuple[Transfer, int] | None:
+        """What to read next, if anything: a transfer, and how many more of its bytes."""
+        if self._needed:
+            transfer = self._needed.popleft()
+        elif not self._running and (guess := self._guess or self._next_guess()):
+            transfer = guess
+        else:
+            return None
+        self._running.add(transfer)
+        left_bytes = len(transfer.target) - transfer.done_bytes
+        return transfer, left_bytes if transfer.waiting else min(left_bytes, GUESS_PIECE_BYTES)
+
+    def end(self, transfer: Transfer, size_bytes: int) -> None:
+        """Those bytes have arrived."""
+        self._running.remove(transfer)
+        transfer.done_bytes += size_bytes
+        if transfer.done_bytes == len(transfer.target):
+            self._retire(transfer)
+            for request in transfer.waiting:
+                self._count_down(request)
+        elif transfer.waiting:  # a guess that has become needed meanwhile
+            self._needed.appendleft(transfer)
+        elif self._guess_is_wrong:
+            self._retire(transfer)
+
+    def fail(self, transfer: Transfer) -> bool:
+        """Its read has failed. Says whether anything was waiting for it."""
+        self._running.remove(transfer)
+        self._retire(transfer)
+        return bool(transfer.waiting)
+
+    def clear(self) -> None:
+        """Forget a step that was cut short. No read may be under way."""
+        for transfer in list(self._arriving.values()):
+            self._retire(transfer)
+        self._needed.clear()
+        self._guesses.clear()
+        self._step = None
+
+    def _begin_step(self, program: Program) -> None:
+        self._step = program, program.epoch
+        self._cache.release_all(but=self._guess)  # a wrong guess may outlast its step
+        self._cache.advance(sum(int(step[0]) for step in program.steps))
+        self._unconfirmed.clear()
+        if self.distrusted:
+            self.distrusted = False
+            for key in self._cache.frame_of.keys() - self._arriving.keys():
+                self._cache.evict(key)
+
+    def _need_runs(self, request: _Request, fetch: Fetch) -> None:
+        for start in range(fetch.start, fetch.end, fetch.size_bytes):
+            size_bytes = min(fetch.size_bytes, fetch.end - start)
+            target = request.program.view(
+                fetch.target + (start - fetch.start), size_bytes, np.uint8
+            )
+            self._need(request, Transfer(request.task, start, target))
+
+    def _need_experts(self, request: _Request, fetch: Fetch) -> int:
+        """Point each of the router's slots at the place where its expert is, or will be."""
+        cache, table = self._cache, _slot_table(request.program, fetch)
+        # The plan gives a buffer to a new request only when its last user is done. So the frames
+        # that were used in place of that buffer are free now too.
+        cache.release(fetch.target)
+        slots = list(map(Slot._make, table.tolist()))
+        keys = [(fetch.bank, slot.expert) for slot in slots]
+        frames = [cache.use(k, slot.last - slot.first) for k, slot in zip(keys, slots, strict=True)]
+        hits = 0
+        for key, frame in zip(keys, frames, strict=True):
+            if frame is not None:
+                cache.hold(fetch.target, frame)
+                hits += self._found(request, key) == HIT
+        if fetch.guessed_by is not None:
+            self._drop_guesses(fetch.guessed_by)
+        for place, (key, frame) in enumerate(zip(keys, frames, strict=True)):
+            if frame is None:
+                frame = self._missed(request, fetch, key, place)
+            if frame is not None:
+                table[place, _RECORD] = self._address + frame * self._frame_bytes
+        return hits
+
+    def _found(self, request: _Request, key: Key) -> str:
+        """The expert has a frame, though it may still be on its way there."""
+        outcome = HIT
+        if guess := self._unconfirmed.pop(key, None):
+            guess.outcome = outcome = GUESS
+            self._counts[WASTED] -= 1
+        self._counts[outcome] += 1
+        if transfer := self._arriving.get(key):
+            request.left += 1
+            transfer.waiting.append(request)
+            if transfer is self._guess:
+                self._guess = None
+                if transfer not in self._running:
+                    self._needed.append(transfer)
+        return outcome
+
+    def _missed(self, request: _Request, fetch: Fetch, key: Key, place: int) -> int | None:
+        """Queue the expert's read. Returns its frame, if it gets one."""
+        self._counts[MISS] += 1
+        self._unconfirmed.pop(key, None)  # a guess at it was dropped or has failed
+        if (frame := self._cache.admit(key)) is not None:
+            self._cache.hold(fetch.target, frame)
+            self._need(request, self._into_frame(request.task, key, frame, MISS))
+            return frame
+        buffer = fetch.target + place * fetch.size_bytes
+        target = request.program.view(buffer, fetch.size_bytes, np.uint8)
+        offset = self._layout.banks[fetch.bank].offsets[key[1]]
+        self._need(request, Transfer(request.task, offset, target))
+        return None
+
+    def _need(self, request: _Request, transfer: Transfer) -> None:
+        request.left += 1
+        transfer.waiting.append(request)
+        self._needed.append(transfer)
+
+    def _queue_guesses(self, request: _Request, fetch: Fetch) -> None:
+        """The likeliest come first. Those that are in the cache are kept there."""
+        for slot in map(Slot._make, _slot_table(request.program, fetch).tolist()):
+            key = fetch.bank, slot.expert
+            if (frame := self._cache.frame_of.get(key)) is None:
+                self._guesses.append((request.task, key))
+            else:
+                self._cache.hold((GUESS, request.task), frame)
+
+    def _next_guess(self) -> Transfer | None:
+        while self._guesses:
+            task, key = self._guesses[0]
+            if key in self._cache.frame_of:
+                self._guesses.popleft()
+                continue
+            if (frame := self._cache.admit(key)) is None:
+                return None
+            self._guesses.popleft()
+            self._cache.hold((GUESS, task), frame)
+            self._guess = self._unconfirmed[key] = self._into_frame(task, key, frame, WASTED)
+            self._guess_is_wrong = False
+            self._counts[WASTED] += 1
+            return self._guess
+        return None
+
+    def _drop_guesses(self, task: int) -> None:
+        """The real router has chosen, so what is left of that task's guesses is wrong."""
+        self._cache.release((GUESS, task))
+        self._guesses = deque(guess for guess in self._guesses if guess[0] != task)
+        if self._guess and self._guess.task == task:
+            self._guess_is_wrong = True
+            if self._guess not in self._running:
+                self._retire(self._guess)
+
+    def _into_frame(self, task: int, key: Key, frame: int, outcome: str) -> Transfer:
+        bank = self._layout.banks[key[0]]
+        target = self._frames[frame * self._frame_bytes :][: bank.record_bytes]
+        self._arriving[key] = transfer = Transfer(task, bank.offsets[key[1]], target, outcome, key)
+        self._cache.hold(transfer, frame)
+        return transfer
+
+    def _retire(self, transfer: Transfer) -> None:
+        """No more of it will be read. If it is not whole, its frame holds no expert."""
+        if transfer is self._guess:
+            self._guess = None
+        if transfer.key:
+            del self._arriving[transfer.key]
+            self._cache.release(transfer)
+            if transfer.done_bytes < len(transfer.target):
+                self._cache.evict(transfer.key)
+
+    def _count_down(self, request: _Request) -> None:
+        request.left -= 1
+        if not request.left:
+            self._signal(request.program, request.task)
+
+
+def _slot_table(program: Program, fetch: Fetch) -> np.ndarray:
+    """The distinct experts that a router chose, as [slot, the fields of a Slot]."""
+    assert fetch.slots
+    count, fields = int(program.view(fetch.slots, 1, np.int64)[0]), len(Slot._fields)
+    return program.view(slot_address(fetch.slots, 0), count * fields, np.int64).reshape(-1, fields)

@@ -1,0 +1,34 @@
+"""How many tokens one step takes of a prompt, and the memory that the step's buffers need."""
+
+from cflow.model.graph import Graph
+from cflow.runtime.expert_cache import frames_in_use
+from cflow.runtime.options import Options
+from cflow.runtime.planner import make_plan
+from cflow.tasks.plan import Arena, Plan
+from cflow.weights.layout import Layout
+
+PROMPT_TOKENS = 64
+DISK_PROMPT_TOKENS = 256  # a step reads each expert once, so fewer steps read fewer bytes
+
+
+def prompt_plan(
+    graph: Graph, layout: Layout, options: Options, frames: int = 0, room_bytes: float = 2.0**62
+) -> Plan:
+    """The plan for prompts, beside a cache of so many `frames`. Its steps are halved until their
+    buffers fit in `room_bytes`: from the disk, many tokens choose all of a layer's experts."""
+    tokens = PROMPT_TOKENS if options.storage == "ram" else DISK_PROMPT_TOKENS
+    while True:
+        plan = make_plan(graph, layout, options, tokens)
+        if tokens == 1 or buffer_bytes(plan, frames) <= room_bytes:
+            return plan
+        tokens //= 2
+
+
+def buffer_bytes(plan: Plan, frames: int) -> int:
+    """Experts are read into the plan's own buffers only when the cache has no frame for them."""
+    size_bytes = plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS]
+    if frames < frames_in_use(plan):
+        return size_bytes
+    fetches = (task.fetch for task in plan.tasks if task.fetch and not task.guess)
+    untouched = {fetch.target: fetch.count * fetch.size_bytes for fetch in fetches if fetch.slots}
+    return size_bytes - sum(untouched.values())
