@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cflow.measure.machine.this_machine import measure_machine
     from cflow.measure.prediction import predict
     from cflow.measure.quality import perplexity
+    from cflow.measure.routing import expert_hits
     from cflow.measure.sensitivity import sensitivity
     from cflow.measure.timeline import timeline
     from cflow.measure.trace import trace
@@ -50,6 +51,7 @@ __all__ = [
     "compare",
     "counters",
     "divergence",
+    "expert_hits",
     "fit",
     "load",
     "load_spec",
@@ -90,6 +92,7 @@ _MODULES = {
     "measure.quality": ("perplexity",),
     "measure.machine.this_machine": ("measure_machine",),
     "measure.sensitivity": ("sensitivity",),
+    "measure.routing": ("expert_hits",),
     "measure.timeline": ("timeline",),
     "measure.trace": ("trace",),
     "weights.model": ("Model",),

@@ -1,0 +1,179 @@
+"""How often an expert cache holds the expert that a router chooses.
+
+If routers chose at random, a cache of a share s of the experts would hit s of the time, and no
+policy could do better. That is called uniform routing, and it is what we assume when nothing else
+is known. Trained routers have favourites, and neighbouring tokens choose alike, so a real routing
+usually hits more. `ExpertHits` replays one through the engine's own policy.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cflow.errors import check_int, check_number, require
+from cflow.host.units import size_text
+from cflow.model.graph import Graph
+from cflow.model.nodes import Experts
+from cflow.runtime.expert_cache import frame_bytes, replay
+from cflow.weights.model import Model
+
+Choices = Mapping[str, Sequence[int]]  # one token's experts, by node
+USUAL_SHARES = tuple(eighths / 8 for eighths in range(9))
+GUESS_RATE = 0.8  # the share of lookahead's reads that is taken to be right, unless one is given
+
+
+class CachePoint(NamedTuple):
+    cache_bytes: int
+    share: float  # of all the experts. It is also the hit rate under uniform routing
+    hit_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertHits:
+    """A real routing, and the hit rate that it would have in a cache of any size. The routing is
+    measured, and the hit rates are simulated."""
+
+    model: str
+    routings: tuple[dict[str, list[int]], ...]  # for each token, its experts by bank
+    banks: dict[str, int]  # how many experts each has
+    frame_bytes: int  # what the cache takes for one expert
+    warm_up: int  # so many tokens only fill the cache, and are not counted
+
+    @classmethod
+    def of(
+        cls, model: Model, choices: Sequence[Choices], *, warm_up: int | None = None
+    ) -> "ExpertHits":
+        """A cache starts empty, so by default the first half of the tokens is not counted."""
+        graph = model.spec.graph
+        require(graph.has("experts"), f"{model.spec.name} has no experts, so none can be cached.")
+        require(choices, "A hit rate needs the experts of at least one token.")
+        warm_up = len(choices) // 2 if warm_up is None else warm_up
+        return cls(
+            model=model.spec.name,
+            routings=tuple(by_bank(graph, token) for token in choices),
+            banks=bank_sizes(graph),
+            frame_bytes=frame_bytes(model.layout()),
+            warm_up=check_int("warm_up", warm_up, 0, len(choices) - 1, "a token must be left"),
+        )
+
+    @property
+    def expert_bytes(self) -> int:
+        """The size of a cache that holds every expert."""
+        return sum(self.banks.values()) * self.frame_bytes
+
+    @property
+    def counted_tokens(self) -> int:
+        return len(self.routings) - self.warm_up
+
+    def hit_rate(self, cache_bytes: float) -> float:
+        """For an Engine with `expert_cache_bytes=cache_bytes`."""
+        size_bytes = int(check_number("cache_bytes", cache_bytes, 0, 2.0**60))
+        return self.hit_rate_of_frames(size_bytes // self.frame_bytes)
+
+    def hit_rate_of_frames(self, frames: int) -> float:
+        counted = replay(self.routings, min(frames, sum(self.banks.values())))[self.warm_up :]
+        hits, misses = map(sum, zip(*counted, strict=True))
+        return float(hits / (hits + misses))
+
+    def curve(self, shares: Iterable[float] = USUAL_SHARES) -> list[CachePoint]:
+        """The hit rate of a cache that holds each of these shares of the experts."""
+        experts = sum(self.banks.values())
+        sizes = [round(experts * check_number("A share", share, 0, 1)) for share in shares]
+        return [
+            CachePoint(frames * self.frame_bytes, frames / experts, self.hit_rate_of_frames(frames))
+            for frames in sizes
+        ]
+
+    def __repr__(self) -> str:
+        columns = "{:>12}{:>16}{:>10}"
+        rows = (
+            columns.format(size_text(size_bytes), f"{share:.0%}", f"{hit_rate:.0%}")
+            for size_bytes, share, hit_rate in self.curve()
+        )
+        title = (
+            f"The expert cache of {self.model}, simulated on the measured routing of "
+            f"{self.counted_tokens:,} tokens, after {self.warm_up:,} that filled it:"
+        )
+        return "\n".join([title, columns.format("cache", "of the experts", "hit rate"), *rows])
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """What the user knows about a model's routing. None stands for our assumption."""
+
+    hit_rate: float | ExpertHits | None = None
+    guess_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.hit_rate is not None and not isinstance(self.hit_rate, ExpertHits):
+            check_number("hit_rate, unless it comes from cflow.expert_hits,", self.hit_rate, 0, 1)
+        if self.guess_rate is not None:
+            check_number("guess_rate", self.guess_rate, 0, 1)
+
+    def check_model(self, graph: Graph) -> None:
+        if isinstance(hits := self.hit_rate, ExpertHits):
+            chosen: Counter[str] = Counter()
+            for node in experts_nodes(graph):
+                chosen[node.weights] += node.top_k
+            recorded = {bank: len(experts) for bank, experts in hits.routings[0].items()}
+            require(
+                hits.banks == bank_sizes(graph) and recorded == chosen,
+                f"That routing was measured on {hits.model} with other layers, experts or top_k "
+                "than this model has. Call cflow.expert_hits on this model, or give a number.",
+            )
+
+    def rates(self, frames: float, experts: float, *, lookahead: bool) -> "HitRates":
+        """For a cache that holds `frames` of the model's `experts`."""
+        share, given = min(frames / experts, 1.0), self.hit_rate
+        if not frames:
+            hit_rate, sentences = 0.0, []
+        else:
+            if isinstance(given, ExpertHits):
+                hit_rate = given.hit_rate_of_frames(int(frames))
+                basis = f"as simulated on the measured routing of {given.counted_tokens:,} tokens."
+            elif given is not None:
+                hit_rate, basis = float(given), "as was given."
+            else:
+                hit_rate, basis = share, "as it would if routers chose at random."
+                if share < 1:
+                    basis += " Trained routers usually do better: give hit_rate if you know it."
+            sentences = [
+                f"The expert cache holds {share:.0%} of the experts. Once it is warm, it is taken "
+                f"to hit {hit_rate:.0%} of the time, {basis}"
+            ]
+        guess_rate = GUESS_RATE if self.guess_rate is None else float(self.guess_rate)
+        if lookahead:
+            source = "which is an assumption" if self.guess_rate is None else "as was given"
+            sentences.append(
+                f"Lookahead reads only while the disk is idle, and {guess_rate:.0%} of its guesses "
+                f"are taken to be right, {source}."
+            )
+        return HitRates(hit_rate, guess_rate, tuple(sentences))
+
+
+@dataclass(frozen=True)
+class HitRates:
+    """What the cost model takes for granted, in numbers and in sentences."""
+
+    hit_rate: float = 0.0  # the share of the chosen experts that is found in the cache
+    guess_rate: float = GUESS_RATE
+    assumptions: tuple[str, ...] = ()
+
+
+def experts_nodes(graph: Graph) -> list[Experts]:
+    return [node for node in graph.nodes if isinstance(node, Experts)]
+
+
+def bank_sizes(graph: Graph) -> dict[str, int]:
+    """From the graph, since a layout may also hold the banks of layers that are left out."""
+    return {node.weights: node.experts for node in experts_nodes(graph)}
+
+
+def by_bank(graph: Graph, choices: Choices) -> dict[str, list[int]]:
+    """The cache knows an expert by its bank, which several nodes may share."""
+    banks: dict[str, list[int]] = {}
+    for node in experts_nodes(graph):
+        require(node.name in choices, f"The routing does not say what {node.name!r} chose.")
+        banks.setdefault(node.weights, []).extend(choices[node.name])
+    return banks
