@@ -96,6 +96,14 @@ def test_version_2_files_open_for_ever(suffix):
     np.testing.assert_allclose(found, expected["logits"], atol=1e-4)
 
 
+def test_a_version_2_file_with_knobs_for_each_layer_opens_for_ever():
+    """The logits are those of `equations.py`."""
+    model = cflow.load(FIXTURES / "version2_knobs.safetensors")
+    expected = json.loads((FIXTURES / "version2_knobs_logits.json").read_text())
+    assert (model.spec.top_k, model.spec.skip_layers) == ((3, 2, 2), (1,))
+    np.testing.assert_allclose(logits_of(model, expected["ids"])[-1], expected["logits"], atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("quant", "changes", "version"),
     [("q4_0", {}, 1), ("q5_0", {}, 2), ("q4_0", {"logit_scale": 0.5}, 2)],
