@@ -55,7 +55,7 @@ def test_a_child_is_refused_a_disk_engine_and_leaves_its_parent_alone(run, threa
             use()
     """)
     assert "Make a new Engine in the child" in refusal
-    assert rest == [f"True {threads + 4}"] * 6
+    assert rest == [f"True {threads + 5}"] * 6  # with four readers and their dispatcher
 
 
 @pytest.mark.parametrize("schedule", ["dataflow", "decoupled"])

@@ -17,6 +17,12 @@ def test_a_thousand_interrupts_at_random_moments(run_python, storage, threads):
     assert run_python(program) == "closed right\n"
 
 
+@pytest.mark.slow
+def test_interrupts_leave_nothing_wrong_in_the_expert_cache(run_python):
+    options = "storage='disk', threads=2, expert_cache_bytes=200_000, lookahead=1"
+    assert run_python(f"import interrupts; interrupts.check(250, 8, {options})") == "closed right\n"
+
+
 def test_after_an_interrupt_at_any_one_place_another_thread_can_use_the_engine(run_python):
     program = """
         import itertools, threading, time, cflow, interrupts
