@@ -11,13 +11,18 @@ from itertools import pairwise
 from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow.model.nodes import Embedding, Head, Node, Norm, Sum
+from cflow.model.hyperparameters import per_layer
+from cflow.model.nodes import Embedding, Experts, Head, Node, Norm, Sum
+from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
+from cflow_lab.figures import dag_marks
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
 from cflow_lab.figures.markup import CENTRED, counted, escape, hover_title, rect, text_at
 from cflow_lab.figures.node import sum_text
 
-_LANES = {"attention": 14, "stream": 41, "dense": 68, "experts": 95}
+_LANES = ("attention", "stream", "dense", "experts", "late experts")
+_TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 18, 26, 106
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
 _LEFT, _BOX_HEIGHT = 68, 20
 _WIDEST_STEP, _NARROWEST_LABELLED = 46, 21
@@ -47,8 +52,9 @@ def step_count(graph: Graph) -> int:
 
 
 def dag_answer(
-    graph: Graph, traffic: Traffic, picture: Picture, node_bytes: dict[str, tuple[int, int]]
+    spec: ModelSpec, traffic: Traffic, picture: Picture, node_bytes: dict[str, tuple[int, int]]
 ) -> Answer:
+    graph = spec.graph
     steps = steps_of(graph)
     blocks = sum(_lane(node) != "stream" for node in graph.nodes)
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
@@ -68,9 +74,11 @@ def dag_answer(
         }
         for node in graph.nodes
     ]
-    caption = (
-        "Analytic. The thick line is that path. Blocks in a shaded column can run side by side."
-    )
+    caption = "Analytic. The thick line is that path. "
+    if legend := dag_marks.legend(spec):
+        caption += f"Shaded blocks can run side by side. {legend}"
+    else:
+        caption += "Blocks in a shaded column can run side by side."
     if any(_owner(graph, node) is not node for node in graph.nodes):
         caption += " A grey cap is the norm of a block's output."
     return Answer(title, caption, [picture], rows=rows)
@@ -83,20 +91,19 @@ def dag(
     room_for: int = 0,
     zoom: float = 1,
     selected: str = "",
+    spec: ModelSpec | None = None,
 ) -> Picture:
-    """`room_for` is how many steps the width should hold, so that graphs can be compared."""
+    """`room_for` is how many steps the width should hold, so that graphs can be compared. With the
+    graph's `spec`, layers that differ from the others are marked."""
     steps = steps_of(graph)
     columns = max(room_for, step_count(graph)) + 2
     step_width = zoom * min((PAGE_WIDTH - _LEFT) / columns, _WIDEST_STEP)
-    drawing = _Drawing(graph, critical_path, _places(graph, steps, step_width), step_width)
-    lanes = {_lane(node) for node in graph.nodes}
-    height = max(map(_LANES.__getitem__, lanes)) + 20
+    lanes = _lane_heights(graph)
+    places = _places(graph, steps, step_width, lanes)
+    drawing = _Drawing(graph, critical_path, places, step_width, spec)
+    height = max(lanes.values()) + 19
     names = _LANE_NAMES | ({"attention": "scan/attn"} if _has_scan(graph) else {})
-    parts = [
-        text_at(0, y + 4, names.get(lane, lane), 'opacity=".75"')
-        for lane, y in _LANES.items()
-        if lane in lanes
-    ]
+    parts = [text_at(0, y + 4, names.get(lane, lane), 'opacity=".75"') for lane, y in lanes.items()]
     crowd = Counter(steps[node.name] for node in graph.nodes if _lane(node) != "stream")
     for step in (step for step, blocks in crowd.items() if blocks > 1):
         box = _LEFT + step_width * (step + 0.04), 0, step_width * 0.92, height - 6
@@ -104,6 +111,7 @@ def dag(
         parts.append(rect(*box, f'rx="3" fill="{GREY}" fill-opacity=".22"', hover))
     parts += drawing.edges()
     parts += [drawing.node(n, node, node.name == selected) for n, node in enumerate(graph.nodes)]
+    parts += dag_marks.gaps(spec, places) if spec else []
     width = max(PAGE_WIDTH, _LEFT + step_width * (step_count(graph) + 2))
     return Picture("".join(parts), width, height, scrolls=width > PAGE_WIDTH + 1)
 
@@ -115,7 +123,16 @@ def _has_scan(graph: Graph) -> bool:
 def _lane(node: Node) -> str:
     if isinstance(node, Sum | Norm | Embedding | Head):
         return "stream"
+    if isinstance(node, Experts) and node.stronger:
+        return "late experts"
     return "attention" if node.kind == "scan" else node.kind
+
+
+def _lane_heights(graph: Graph) -> dict[str, int]:
+    """Only lanes that hold something are drawn. Five stand closer, so that the screen fits."""
+    used = sorted({_lane(node) for node in graph.nodes}, key=_LANES.index)
+    pitch = min(_LANE_PITCH, (_LOWEST_LANE - _TOP_LANE) // max(len(used) - 1, 1))
+    return {lane: _TOP_LANE + pitch * place for place, lane in enumerate(used)}
 
 
 def _owner(graph: Graph, node: Node) -> Node:
@@ -126,7 +143,7 @@ def _owner(graph: Graph, node: Node) -> Node:
 
 
 def _places(
-    graph: Graph, steps: dict[str, int], step_width: float
+    graph: Graph, steps: dict[str, int], step_width: float, lanes: dict[str, int]
 ) -> dict[str, tuple[float, float]]:
     """A block stands in the middle of its step, and the sums that follow it at the step's end."""
     sums = Counter(steps[node.name] for node in graph.nodes if isinstance(node, Sum))
@@ -140,7 +157,7 @@ def _places(
         owner = _owner(graph, node)
         if owner is not node:  # it is a cap on its block's right end
             within += (_block_width(step_width) + _cap_width(step_width)) / 2 / step_width
-        places[node.name] = _LEFT + step_width * (step + within), float(_LANES[_lane(owner)])
+        places[node.name] = _LEFT + step_width * (step + within), float(lanes[_lane(owner)])
     return places
 
 
@@ -158,6 +175,7 @@ class _Drawing:
     critical_path: tuple[str, ...]
     places: dict[str, tuple[float, float]]
     step_width: float
+    spec: ModelSpec | None
 
     @property
     def _scale(self) -> float:
@@ -187,7 +205,11 @@ class _Drawing:
             words, focus = f"{node.name} = {sum_text(node)}", ""
         else:
             shape = self._block(node, x, y, on_path, selected)
-            words, focus = node.name, f'tabindex="0" role="button" aria-label="{escape(node.name)}"'
+            words = node.name
+            if self.spec and (delay := dag_marks.uneven_delay(node, self.spec)):
+                shape += dag_marks.badge(x, y, _block_width(self.step_width), delay)
+                words += f", delayed by {counted(delay, 'layer')}"
+            focus = f'tabindex="0" role="button" aria-label="{escape(words)}"'
         marks = f'data-link="{number}" data-click="node:{escape(node.name)}" {focus}'
         return f"<g {marks}>{hover_title(words)}{shape}</g>"
 
@@ -196,6 +218,8 @@ class _Drawing:
         graph = self.graph
         if _owner(graph, target) is not target:
             return False
+        if self.spec and self.spec.wiring in BUILT_IN.values() and _lane(target) != "stream":
+            return target.kind == "dense" and per_layer(self.spec, "dense_delay")[target.layer] > 0
         if _lane(target) != "stream":
             on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
             return not on_time and _lane(source) == "stream" and source.name != latest
@@ -225,6 +249,12 @@ class _Drawing:
             words += " (delayed)"
         return f'<path d="M{x0:.1f},{y0} {route}" {look}>{hover_title(words)}</path>'
 
+    def _ruler_mark(self, node: Node, x: float, y: float) -> str:
+        """Where blocks are too narrow for labels, every fifth layer's number stands above them."""
+        if _lane(node) != "attention" or node.layer % 5:
+            return ""
+        return text_at(x, y - _BOX_HEIGHT / 2 - 1, str(node.layer), f'{CENTRED} font-size="9"')
+
     def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
         label = _END_LABELS.get(node.kind, f"{node.kind[0].upper()}{node.layer}")
         is_cap = _owner(self.graph, node) is not node
@@ -239,5 +269,5 @@ class _Drawing:
         if label[1:].isdigit() and 6.5 * 2 <= width < 6.5 * len(label):
             label = label[1:]  # its lane says what it is
         if width < 6.5 * len(label):
-            return shape
+            return shape + self._ruler_mark(node, x, y)
         return shape + text_at(x, y + 4, label, f'{CENTRED} fill="{ink}" font-size="11"')

@@ -13,14 +13,17 @@ from cflow.host.units import size_text
 from cflow_lab.figures.headline import SPEED_NOISE, speed_text
 from cflow_lab.figures.markup import count_text, counted
 from cflow_lab.figures.node import time_text
+from cflow_lab.state.results import ExpertUse
 from cflow_lab.state.scores import Scores
 from cflow_lab.state.subject import Configuration
 
 _DELAYS = {"dense_delay", "expert_delay"}
 _WIRING = {*_DELAYS, "routing", "wiring", "on_time_experts"}
+_KEEPING = {"expert_cache", "lookahead"}
 _TILES = {"tile_rows", "tile_columns", "row_major"}
 _MOST_CHANGES, _MOST_CAUSES = 3, 2
 _GOOD_SHARE = 0.25
+_CLEAR_SHARE = 0.03  # of the needed experts
 _CLEAR = 1.05  # bytes or misses that differ by less explain nothing
 
 
@@ -39,6 +42,8 @@ def explanation(now: Scores, before: Scores | None) -> str:
     what = what if what.startswith("δ") else what[0].upper() + what[1:]
     if not now.speed or not before.speed:
         facts = [cause.text for cause in (*_bytes(a, b), *_path(a, b), *_misses(now, before))]
+        if changed and changed <= _KEEPING:
+            facts = ["no logit changes, and only a timing can tell what is saved"]
         return f"{what}: {', and '.join(facts[:_MOST_CAUSES]) or f'a token reads {_reads(b)}'}."
     old, new = before.speed.tokens_per_second, now.speed.tokens_per_second
     if not _differ(old, new, SPEED_NOISE):
@@ -79,6 +84,9 @@ def _first(now: Scores) -> str:
         return f"{reads}. Move a knob to see what changes."
     if not now.configuration.disk_bytes:
         return f"{reads}, and takes {time_text(now.speed.compute_seconds)}. Move a knob."
+    if now.speed.experts:
+        wait = time_text(now.speed.disk_wait_seconds)
+        return f"{reads}, and waits {wait} for the disk: {_served(now)}."
     return (
         f"{reads}. It computes for {time_text(now.speed.compute_seconds)} and waits "
         f"{time_text(now.speed.disk_wait_seconds)} for the disk. Can a knob shorten the wait?"
@@ -93,20 +101,51 @@ def _causes_of_waiting(now: Scores, before: Scores, changed: set[str]) -> Iterat
         )
         return
     if a.disk_bytes != b.disk_bytes:
-        sizes = f"{size_text(b.disk_bytes)} from disk, not {size_text(a.disk_bytes)}"
-        yield Cause(f"a token reads {sizes}", b.disk_bytes < a.disk_bytes)
+        old, new = a.disk_bytes * _use(before).read, b.disk_bytes * _use(now).read
+        yield Cause(f"a token reads {size_text(new)} from disk, not {size_text(old)}", new < old)
+    yield from _causes_of_keeping(now, before, changed)
     if "disk_gb_per_second" in changed:
         old, new = (c.values["disk_gb_per_second"] or float("inf") for c in (a, b))
         yield Cause(f"the disk is {'faster' if new > old else 'slower'}", new > old)
     if changed & _WIRING:
         blocks = "the next dense FFN" if changed == {"dense_delay"} else "other blocks"
-        if any(_lateness(b, k) > _lateness(a, k) for k in _DELAYS) or b.path_bytes < a.path_bytes:
+        shifts = [_mean(b, knob) - _mean(a, knob) for knob in _DELAYS]
+        if "on_time_experts" in changed:
+            shifts.append(_mean(a, "on_time_experts") - _mean(b, "on_time_experts"))
+        if max(shifts) > 0 or b.path_bytes < a.path_bytes:
             yield Cause(f"{blocks} can now be computed while experts are being read", True)
-        if any(_lateness(b, k) < _lateness(a, k) for k in _DELAYS) or b.path_bytes > a.path_bytes:
+        if min(shifts) < 0 or b.path_bytes > a.path_bytes:
             yield Cause("less can be computed while experts are being read", False)
     if changed & {"schedule", "storage"}:
         overlaps = _can_overlap(b)
         yield Cause(f"reading and computing {'now' if overlaps else 'no longer'} overlap", overlaps)
+
+
+def _causes_of_keeping(now: Scores, before: Scores, changed: set[str]) -> Iterator[Cause]:
+    old, new = _use(before), _use(now)
+    if abs(new.cached - old.cached) > _CLEAR_SHARE:
+        shares = f"{new.cached:.0%} of the experts, not {old.cached:.0%}"
+        yield Cause(f"the cache held {shares}", new.cached > old.cached)
+    if "lookahead" in changed and abs(new.guessed - old.guessed) > _CLEAR_SHARE:
+        shares = f"{new.guessed:.0%} of the experts early, not {old.guessed:.0%}"
+        yield Cause(f"lookahead read {shares}", new.guessed > old.guessed)
+    if "lookahead" in changed and abs(new.wasted - old.wasted) > _CLEAR_SHARE:
+        more = new.wasted > old.wasted
+        yield Cause(f"wrong guesses took {'more' if more else 'less'} of the disk's time", not more)
+
+
+def _use(scores: Scores) -> ExpertUse:
+    return (scores.speed and scores.speed.experts) or ExpertUse(0, 0, 0, on_text=False)
+
+
+def _served(now: Scores) -> str:
+    use = _use(now)
+    early = (
+        f", and lookahead read {use.guessed:.0%} early"
+        if now.configuration.values["lookahead"]
+        else ""
+    )
+    return f"the cache held {use.cached:.0%} of the experts{early}"
 
 
 def _causes_of_computing(now: Scores, before: Scores, changed: set[str]) -> Iterator[Cause]:
@@ -129,6 +168,9 @@ def _causes_of_computing(now: Scores, before: Scores, changed: set[str]) -> Iter
         rows = "several rows" if tiled else "only one row"
         yield Cause(f"each vector instruction works on {rows}", tiled)
         yield Cause(f"there are {count_text(b.tiles) if tiled else 'no'} tiles to start", not tiled)
+    if "lookahead" in changed and not (a.values["lookahead"] and b.values["lookahead"]):
+        once = not b.values["lookahead"]
+        yield Cause(f"each router runs {'once' if once else 'twice'}", once)
     if "threads" in changed:
         old, new = a.values["threads"], b.values["threads"]
         yield Cause(f"the work is shared by {counted(new, 'thread')}, not {old}", new > old)
@@ -139,8 +181,12 @@ def _causes_of_computing(now: Scores, before: Scores, changed: set[str]) -> Iter
 def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
     assert now.speed
     a, b = before.configuration, now.configuration
+    if changed and changed <= _KEEPING:
+        wait = time_text(now.speed.disk_wait_seconds)
+        return f"{_served(now)}, and a token waits {wait} for the disk"
     if changed and changed <= _WIRING:
-        lets = f"{'a delay' if changed & _DELAYS else 'routing'} lets blocks run side by side"
+        cause = "routing" if "routing" in changed and not changed & _DELAYS else "a delay"
+        lets = f"{cause} lets blocks run side by side"
         threads, wait = b.values["threads"], time_text(now.speed.disk_wait_seconds)
         if not _can_overlap(b):
             return f"{lets}, but this schedule or storage runs one thing at a time"
@@ -150,6 +196,8 @@ def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
             return f"{lets}, but one block already keeps {threads} threads busy"
         if now.speed.disk_wait_share < 0.25:
             return f"a token waits only {wait} for the disk, so there is little to hide"
+        if now.speed.experts:
+            return f"a token still waits {wait} for the experts that are not in the cache"
         return f"a token still waits {wait} for its {size_text(b.disk_bytes)} from the disk"
     for cause in _bytes(a, b):
         return f"{cause.text}, but that did not show in the time"
@@ -158,8 +206,8 @@ def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
     return f"a token still reads about {size_text(b.weight_bytes + b.kv_cache_bytes)}"
 
 
-def _lateness(c: Configuration, knob: str) -> float:
-    """A delay's mean over the layers."""
+def _mean(c: Configuration, knob: str) -> float:
+    """A knob's mean over the layers."""
     value = c.values[knob]
     return fmean(value) if isinstance(value, tuple) else value
 

@@ -18,7 +18,11 @@ def node_details(
     matrices = {role: t.shape for role, t in node.tensors().items() if t.kind == "matrix"}
     shapes = ", ".join(f"{role} {rows}×{columns}" for role, (rows, columns) in matrices.items())
     if isinstance(node, Experts):
-        shapes = f"{node.top_k} of {node.experts} experts, each {shapes}"
+        which = f"{node.top_k} of {node.experts} experts"
+        if node.chosen > node.top_k:
+            rank = "weakest" if node.stronger else "strongest"
+            which = f"the {rank} {node.top_k} of {node.chosen} chosen"
+        shapes = f"{which}, each {shapes}"
     if isinstance(node, Norm):
         shapes = f"{'RMS' if node.norm == 'rms' else 'layer'} norm of {node.width:,} numbers"
     if isinstance(node, Attention):

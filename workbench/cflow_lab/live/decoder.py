@@ -3,10 +3,10 @@
 import statistics
 from collections import deque
 from collections.abc import Hashable
+from contextlib import ExitStack
 
-from cflow.measure.steps import StepTimer
 from cflow.measure.timeline import DISK_STALL, Timeline, node_seconds, read_seconds
-from cflow.runtime.engine import Engine
+from cflow_lab.live.timers import expert_use, timer_for
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import LIVE, PAUSED, Speed, question
 from cflow_lab.state.subject import Subject
@@ -18,10 +18,11 @@ _PAUSED_SAMPLES = 5
 
 
 class _Run:
-    def __init__(self, engine: Engine, position: int, samples: deque[float]) -> None:
-        self.engine = engine
-        self._timer = StepTimer(engine, position)
-        self._timer.step()  # the first step also wakes the threads and fills the caches
+    def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
+        with ExitStack() as on_failure:  # filling an expert cache can be cancelled
+            self.engine = on_failure.enter_context(subject.engine(job))
+            self._timer = timer_for(subject, self.engine, job)
+            on_failure.pop_all()
         self._samples = samples
         self._traces: list[Timeline] = []
         self._typical: tuple[float, dict[str, float], dict[str, float]] = 0.0, {}, {}
@@ -34,7 +35,14 @@ class _Run:
             trace = sorted(self._traces, key=lambda t: t.seconds)[(len(self._traces) - 1) // 2]
             self._typical = trace.share(DISK_STALL), node_seconds(trace), read_seconds(trace)
         median = statistics.median(self._samples)
-        return Speed(median, self._samples[-1], method, self.engine.storage_mode, *self._typical)
+        return Speed(
+            median,
+            self._samples[-1],
+            method,
+            self.engine.storage_mode,
+            *self._typical,
+            expert_use(self._timer),
+        )
 
 
 class Decoder:
@@ -50,7 +58,7 @@ class Decoder:
         if self._open is None or self._open[0] != key:
             self.close()  # first, so that two tilings are never in memory together
             samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES_IN_MEDIAN))
-            self._open = key, _Run(subject.engine(job), subject.settings.position, samples)
+            self._open = key, _Run(subject, job, samples)
         job(1, 1)
         return self._open[1].sample(LIVE)
 
@@ -67,8 +75,8 @@ def live_speed(subject: Subject, job: Job, decoder: Decoder) -> Speed:
 
 @question("Timing", timing="paused")
 def paused_speed(subject: Subject, job: Job) -> Speed:
-    with subject.engine(job) as engine:
-        run = _Run(engine, subject.settings.position, deque())
+    run = _Run(subject, job, deque())
+    with run.engine:
         for done in range(_PAUSED_SAMPLES):
             job(done, _PAUSED_SAMPLES)
             speed = run.sample(PAUSED)

@@ -7,8 +7,8 @@ from cflow.analysis.misses import Misses
 from cflow.host.files import bundled_folder
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.quality import window_losses
-from cflow.measure.steps import StepTimer
 from cflow.measure.timeline import Timeline
+from cflow_lab.live.timers import timer_for
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import Results, question
 from cflow_lab.state.scores import Quality, Scores
@@ -52,8 +52,7 @@ def quality(subject: Subject, job: Job) -> Quality:
 def recording(subject: Subject, job: Job) -> tuple[Timeline, str]:
     """The token of median length out of five, and how its experts arrived."""
     with subject.engine(job) as engine:
-        timer = StepTimer(engine, subject.settings.position)
-        timer.step()
+        timer = timer_for(subject, engine, job)
         traces = []
         for done in range(5):
             job(done, 5)

@@ -52,6 +52,19 @@ def question(doing: str, **details: Any) -> Callable[[Callable[..., Value]], Que
     return lambda compute: Question(compute, doing, **details)
 
 
+class ExpertUse(NamedTuple):
+    """Measured, as shares of the experts that the timed tokens needed."""
+
+    cached: float  # found in the cache
+    guessed: float  # read ahead, after a right guess
+    wasted: float  # read after a wrong guess
+    on_text: bool  # whether those tokens were real text, or random
+
+    @property
+    def read(self) -> float:
+        return 1 - self.cached + self.wasted
+
+
 @dataclass(frozen=True)
 class Speed:
     """Measured. Times are for one token."""
@@ -63,6 +76,7 @@ class Speed:
     disk_wait_share: float
     node_seconds: dict[str, float]
     read_seconds: dict[str, float]
+    experts: ExpertUse | None = None  # with an expert cache or lookahead
 
     @property
     def disk_wait_seconds(self) -> float:
@@ -83,6 +97,7 @@ class Timing:
     storage_mode: str
     baseline: "Timing | None" = None  # what it took turns with
     ratio: Ratio | None = None
+    experts: ExpertUse | None = None
 
 
 class Results:
@@ -117,7 +132,13 @@ class Results:
     def put_speed(self, configuration: Configuration, speed: Speed) -> None:
         """The live run keeps one row for each configuration up to date. Other rows pile up."""
         self._speeds[configuration.key()] = speed
-        timing = Timing(configuration, speed.tokens_per_second, speed.method, speed.storage_mode)
+        timing = Timing(
+            configuration,
+            speed.tokens_per_second,
+            speed.method,
+            speed.storage_mode,
+            experts=speed.experts,
+        )
         for index, other in enumerate(self.timings):
             if other.method == speed.method == LIVE and other.configuration.same_as(configuration):
                 self.timings[index] = timing

@@ -218,7 +218,7 @@ class Settings:
     )
     skip_layers: tuple[int, ...] | None = declare(
         None,
-        "leave out",
+        "skip layers",
         LayerList(),
         "The layers that are not run, such as 2, 5-7. They count from 0. Press Enter to apply it",
         "more",

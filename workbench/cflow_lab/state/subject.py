@@ -189,6 +189,11 @@ class Subject:
         return self.settings.storage != "ram" and self.has("experts")
 
     @property
+    def keeps_experts(self) -> bool:
+        """Whether experts from the disk outlast their use. Lookahead needs a small cache too."""
+        return self.on_disk and bool(self.settings.expert_cache or self.settings.lookahead)
+
+    @property
     def can_chat(self) -> bool:
         return bool(self.writer and self.writer.model.card.chat_template)
 

@@ -1,5 +1,6 @@
 """The first screen: three large figures, a sentence, the DAG, the live chart and some text."""
 
+from operator import attrgetter
 from typing import Any
 
 import ipywidgets as widgets
@@ -21,12 +22,14 @@ from cflow_lab.live.conversation import text
 from cflow_lab.live.decoder import SAMPLE_SECONDS
 from cflow_lab.live.session import NotYet
 from cflow_lab.live.worker import Job
+from cflow_lab.state.delaying import Toggle, toggle_for
 from cflow_lab.state.results import LIVE, question
 from cflow_lab.state.scores import Scores
+from cflow_lab.state.settings import Settings
 from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.tab import Tab
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.view import Content, View, link
 
 _ROOF_BYTES = 256_000_000
 _QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
@@ -42,6 +45,7 @@ class DagView(View):
     def _build(self) -> list[Any]:
         self._zoom = 1
         self._selected = ""
+        self._undo: tuple[str, Settings, dict[str, Any]] | None = None  # node, settings, way back
         self._zoom_out = button("−", lambda: self._zoom_by(0.5), tooltip="Zoom out")
         self._zoom_in = button("+", lambda: self._zoom_by(2), tooltip="Zoom in")
         zoom = widgets.HBox([self._zoom_out, self._zoom_in]).add_class("cf-zoom")
@@ -54,8 +58,39 @@ class DagView(View):
         self._zoom_in.disabled = self._zoom == _MOST_ZOOM
 
     def _clicked(self, verb: str, argument: str) -> None:
-        if verb == "node":
-            self._selected = "" if argument == self._selected else argument
+        """A first click on a block shows its details. Each further one delays it, or undoes it."""
+        if verb == "node" and argument != self._selected:
+            self._selected = argument
+        elif verb in ("node", "delay") and not self._toggle_delay(argument):
+            self._selected = ""
+
+    def _toggle(self, name: str) -> Toggle | None:
+        subject, settings = self._subject, self._session.settings
+        which = attrgetter("preset", "size", "model")  # another model may be on its way
+        if name not in subject.node_bytes or which(settings) != which(subject.settings):
+            return None
+        return toggle_for(subject.graph[name], subject, settings)
+
+    def _toggle_delay(self, name: str) -> bool:
+        session, toggle = self._session, self._toggle(name)
+        if not toggle:
+            return False
+        if self._undo and self._undo[:2] == (name, session.settings):
+            session.set(self._undo[2], by_hand=True)
+            self._undo = None
+        else:
+            way_back = {toggle.knob: getattr(session.settings, toggle.knob)}
+            session.set({toggle.knob: toggle.value}, by_hand=True)
+            self._undo = name, session.settings, way_back
+        return True
+
+    def _delay_link(self, name: str) -> str:
+        toggle = self._toggle(name)
+        if not toggle:
+            return ""
+        is_undo = self._undo and self._undo[:2] == (name, self._session.settings)
+        action = "Undo" if is_undo else "Delay it" if toggle.delay else "Remove its delay"
+        return " " + link(f"{action} (or click it again)", f"delay:{name}")
 
     def _zoom_by(self, factor: float) -> None:
         self._zoom = int(min(max(self._zoom * factor, 1), _MOST_ZOOM))
@@ -71,17 +106,22 @@ class DagView(View):
             room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
             zoom=self._zoom,
             selected=self._selected,
+            spec=subject.spec,
         )
-        return dag_answer(subject.graph, subject.traffic, picture, subject.node_bytes)
+        return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
 
     def _details(self) -> str:
         subject, session, name = self._subject, self._session, self._selected
         if name not in subject.node_bytes:
-            return "Click a block to see its shapes, bytes, misses and time."
+            kinds = {"dense_delay": "a dense FFN", "expert_delay": "experts"}
+            blocks = " or ".join(words for knob, words in kinds.items() if subject.can_delay(knob))
+            again = f" Click {blocks} a second time to delay that layer alone." if blocks else ""
+            return f"Click a block to see its shapes, bytes, misses and time.{again}"
         misses = session.peek(questions.misses)
         by_level = misses.by_node.get(name, (0,)) if misses else None
         sizes = subject.node_bytes[name]
-        return node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
+        details = node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
+        return details + self._delay_link(name)
 
     def _seconds_of(self, name: str) -> tuple[float, float] | None:
         subject, session = self._subject, self._session
@@ -132,15 +172,21 @@ class Overview(DagView):
             return headline.empty_card("speed", "tokens/s", why)
         how = "live" if now.speed.method == LIVE and self._session.live.running else "earlier"
         how = how if now.speed.method == LIVE else "with drawing paused"
-        weights = "; random weights" if self._subject.model.origin == RANDOM else ""
+        basis = "; random weights" if self._subject.model.origin == RANDOM else ""
+        method = "The median time of one decoding step, on random tokens."
+        if use := now.speed.experts:
+            tokens = "real text" if use.on_text else "random tokens"
+            basis = f"{basis} and tokens" if basis else f"; {tokens}"
+            basis += f", {use.cached:.0%} cache hits"
+            method = f"The mean time of one decoding step, on {tokens}, after the cache has filled."
         threads = counted(now.configuration.values["threads"], "thread")
         return headline.card(
             "speed",
             "tokens/s",
             headline.speed_text(now.speed.tokens_per_second),
             headline.speed_change(now, opening),
-            f"Measured {how} on {threads}{weights}",
-            f"The median time of one decoding step. Weights come by {now.speed.storage_mode}.",
+            f"Measured {how} on {threads}{basis}",
+            f"{method} Weights come by {now.speed.storage_mode}.",
         )
 
     def _misses(self, now: Scores, opening: Scores) -> str:
@@ -192,7 +238,9 @@ class Overview(DagView):
         now = self._subject.configuration
         if now.disk_bytes:
             cap = now.values["disk_gb_per_second"]
-            return ("the emulated disk's limit", 1e9 * cap / now.disk_bytes) if cap else None
+            speed = self._session.results.speed(now)
+            read = now.disk_bytes * (speed.experts.read if speed and speed.experts else 1)
+            return ("the emulated disk's limit", 1e9 * cap / read) if cap and read else None
         size = now.weight_bytes + now.kv_cache_bytes
         rate = self._session.peek(_read_speed, min(size, _ROOF_BYTES))
         # A run that passes the roof shows that the roof was measured in a busy moment.

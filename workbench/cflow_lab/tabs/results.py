@@ -10,7 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.errors import CflowError
-from cflow.measure.compare import compare_at
+from cflow.measure.compare import compare_at, compare_runs
 from cflow.measure.ratios import FASTER, SLOWER, change
 from cflow_lab.figures.answer import Answer, svg_file
 from cflow_lab.figures.dag import dag, dag_answer
@@ -20,6 +20,7 @@ from cflow_lab.figures.tried import settings_name, tried_answer
 from cflow_lab.live import questions
 from cflow_lab.live.decoder import paused_speed
 from cflow_lab.live.session import Session
+from cflow_lab.live.timers import expert_use, timer_for
 from cflow_lab.live.worker import Job
 from cflow_lab.spreadsheet import as_csv
 from cflow_lab.state.program import program
@@ -32,11 +33,14 @@ from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.versions import take_uploads
 from cflow_lab.widgets.view import Content, View
 
+_COMPARE_SECONDS = 4.0
+_CACHED_TURN_SECONDS = 0.1  # longer than other turns, so that hits and misses average out
 COLUMNS = [
     *DECLARATIONS,
     *("tokens_per_second", "method", "l1_misses", "perplexity", "predicted_tokens_per_second"),
     *("baseline_row", "ratio", "ratio_low", "ratio_high"),
-    *("weight_bytes", "kv_cache_bytes", "path_bytes", "expert_cache_bytes", "storage_mode", "cpu"),
+    *("weight_bytes", "kv_cache_bytes", "path_bytes", "storage_mode", "cpu"),
+    *("expert_cache_bytes", "expert_hit_rate", "timed_tokens"),
 ]
 
 
@@ -62,6 +66,8 @@ def result_rows(session: Session) -> list[dict[str, Any]]:
             "kv_cache_bytes": of.kv_cache_bytes,
             "path_bytes": of.path_bytes,
             "expert_cache_bytes": of.expert_cache_bytes,
+            "expert_hit_rate": timing.experts and timing.experts.cached,
+            "timed_tokens": "text" if timing.experts and timing.experts.on_text else "random",
             "storage_mode": timing.storage_mode,
             "cpu": results.cpu,
         }
@@ -114,13 +120,19 @@ def _comparison(subject: Subject, job: Job, pin: _Pin) -> Timing:
     assert pinned
     positions = pinned.settings.position, subject.settings.position
     with pinned.engine(job) as a, subject.engine(job) as b:
-        result = compare_at(a, b, positions, progress=job)
-        baseline = Timing(
-            pinned.configuration, result.a_tokens_per_second, IN_TURNS, a.storage_mode
-        )
-        speed = result.b_tokens_per_second
+        old_use = new_use = None
+        if pinned.keeps_experts or subject.keeps_experts:
+            old, new = timer_for(pinned, a, job), timer_for(subject, b, job)
+            first, second = (partial(timer.speed, _CACHED_TURN_SECONDS) for timer in (old, new))
+            result = compare_runs(first, second, _COMPARE_SECONDS, job)
+            old_use, new_use = expert_use(old), expert_use(new)
+        else:
+            result = compare_at(a, b, positions, seconds=_COMPARE_SECONDS, progress=job)
+        speed = result.a_tokens_per_second
+        baseline = Timing(pinned.configuration, speed, IN_TURNS, a.storage_mode, experts=old_use)
+        speed, ratio = result.b_tokens_per_second, result.ratio
         return Timing(
-            subject.configuration, speed, IN_TURNS, b.storage_mode, baseline, result.ratio
+            subject.configuration, speed, IN_TURNS, b.storage_mode, baseline, ratio, new_use
         )
 
 
@@ -224,8 +236,8 @@ class ShareView(View):
 
     def _dag_file(self) -> str:
         subject = self._subject
-        picture = dag(subject.graph, subject.traffic.critical_path)
-        return svg_file([dag_answer(subject.graph, subject.traffic, picture, subject.node_bytes)])
+        picture = dag(subject.graph, subject.traffic.critical_path, spec=subject.spec)
+        return svg_file([dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)])
 
     def _uploaded(self) -> None:
         for name, content in take_uploads(self._upload):
