@@ -10,6 +10,8 @@ from cflow_lab.state.wall import FIRST_GUESS_GB_PER_SECOND, WALL
 
 SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
 ORDINARY: dict[str, Any] = {"storage": "ram", "activations": "int8"}
+ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
+CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Scenario:
 
 
 _COMBINED = {"preset": "arch2_4_combined", "quant": "q4_0", "storage": "ram"}
+_SYNC = {"preset": "arch2_4_sync", "size": "paper", "quant": "q4_0", "expert_delay": 0, "top_k": 2}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _WALL = {"preset": "standard", "size": WALL, "threads": 1}
@@ -84,6 +87,30 @@ SCENARIOS = {
             ),
         ),
         "traffic",
+    ),
+    "three readings": Scenario(
+        {"preset": "arch2_4_sync", "size": "paper"},
+        (
+            Hint(
+                "The paper can be read in three ways. First, a dense FFN reads the stream after "
+                "the last layer's attention. Now set wiring to parallel, under More settings.",
+                _SYNC | {"wiring": "delayed", "routing": "post_dense", "dense_delay": 1},
+            ),
+            Hint(
+                "Second, a dense FFN reads its own layer's input, as attention does. For the "
+                "third reading, set routing to layer_input and δd to 2.",
+                _SYNC | {"wiring": "parallel", "routing": "post_dense", "dense_delay": 1},
+            ),
+            Hint(
+                "Third, the experts read the layer's input too, and a dense FFN the input of the "
+                "layer before. The critical path comes closest to the paper's 4.5 MiB.",
+                _SYNC | {"wiring": "parallel", "routing": "layer_input", "dense_delay": 2},
+            ),
+            Hint(
+                "The third reading needs both routing layer_input and δd = 2.",
+                _SYNC | {"wiring": "parallel"},
+            ),
+        ),
     ),
     "the paper's misses": Scenario(
         {"size": "large", "activations": "f32"},
@@ -135,17 +162,22 @@ SCENARIOS = {
         (
             Hint(
                 "Granite was trained to use 8 of its 32 experts, without a delay. Set top-k to 4, "
-                "and then δe to 1. What do they buy, and what do they cost?",
+                "and then δe to 1. What do they buy and cost? Then put its experts on disk.",
                 {"model": _GRANITE, "expert_delay": 0, "storage": "ram"},
             ),
             Hint(
                 "Granite was not trained to wait for its experts. A delay pays only when they are "
-                "slow to read: set storage to disk, under More settings.",
+                "slow to read, so press “Put the experts on disk”.",
                 {"model": _GRANITE, "storage": "ram"},
             ),
             Hint(
-                "Granite's experts now come from the disk. A smaller top-k reads fewer of them, "
-                "and δe lets it compute while they are read.",
+                "Granite's experts now come from the disk. δe lets it compute while they are read, "
+                "at a cost in quality. Then try a cache and lookahead, which cost only RAM.",
+                {"model": _GRANITE, "expert_cache": 0, "lookahead": 0},
+            ),
+            Hint(
+                "A cache and lookahead change no logit. Set their sizes under More settings. Does "
+                "δe still add speed, if only the weakest experts are late?",
                 {"model": _GRANITE},
             ),
         ),

@@ -12,7 +12,7 @@ from cflow_lab.figures.markup import small
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER
 from cflow_lab.state.layers import parse_layers
-from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK, Scenario
+from cflow_lab.state.scenarios import CACHED, ON_DISK, ORDINARY, SCENARIOS, SLOW_DISK, Scenario
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.wall import WALL
 from cflow_lab.widgets.controls import Controls
@@ -106,23 +106,30 @@ class Sidebar(widgets.VBox):
             return "Paused while something else is timed or trained."
         return "Running."
 
-    def _is_ordinary(self) -> bool:
-        values = self._session.current.configuration.values
-        f32_only = values["quant"] == "f32"
-        return values["storage"] == "ram" and (values["activations"] == "int8" or f32_only)
+    def _next_conditions(self) -> tuple[str, dict[str, Any]] | None:
+        """The label of the button under the knobs, and the changes that it makes."""
+        subject = self._session.subject
+        if not subject:
+            return None
+        values = subject.configuration.values
+        is_mixture = bool(values["model"]) and subject.has("experts")
+        if is_mixture and subject.on_disk and not subject.keeps_experts:
+            return "Add a cache and lookahead", CACHED
+        if subject.on_disk or (values["activations"] != "int8" and values["quant"] != "f32"):
+            return "Try ordinary: RAM, int8", ORDINARY
+        if values["size"] == WALL:
+            return "Back to the slow disk, f32", SLOW_DISK
+        return ("Put the experts on disk", ON_DISK) if is_mixture else None
 
     def _show_conditions(self) -> None:
-        subject = self._session.subject
-        ordinary = subject is not None and self._is_ordinary()
-        can_go_back = subject and subject.configuration.values["size"] == WALL
-        show_if(self._conditions, subject and (can_go_back or not ordinary))
-        self._conditions.description = (
-            "Back to the slow disk, f32" if ordinary else "Try ordinary: RAM, int8"
-        )
+        offer = self._next_conditions()
+        show_if(self._conditions, offer)
+        self._conditions.description = offer[0] if offer else ""
 
     def _switch_conditions(self) -> None:
         with self._session.lock:
-            self._session.set(SLOW_DISK if self._is_ordinary() else ORDINARY)
+            if offer := self._next_conditions():
+                self._session.set(offer[1])
 
     def _scenario_name(self) -> str:
         """A scenario lasts for as long as one of its hints is true."""
