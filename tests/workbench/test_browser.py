@@ -66,10 +66,27 @@ def test_a_typed_number_is_applied(page):
 def test_a_node_answers_to_the_mouse_and_to_the_keyboard(page):
     page.locator('[data-click="node:experts.1"]').click()
     shows(page, ".cf-node", re.compile(r"experts.1: 2 of 8 experts.*misses.*measured"))
-    page.locator('[data-click="node:dense.4"]').press("Enter")
-    shows(page, ".cf-node", "dense.4: gate")
+    page.locator('[data-click="node:attention.4"]').press("Enter")
+    shows(page, ".cf-node", "attention.4: query")
     page.keyboard.press("Enter")  # the redrawn node has kept the keyboard
     shows(page, ".cf-node", "Click a block")
+
+
+def test_a_second_click_delays_a_node_and_a_third_undoes_it(page):
+    page.get_by_role("button", name="Reset").click()
+    shows(page, ".cf-misses .cf-change", "at the opening settings")
+    page.locator('[data-click="node:dense.3"]').dblclick()
+    shows(page, ".cf-controls", "δd is 1 in layer 3.")
+    page.locator('[data-click="node:experts.1"]').press("Enter")
+    shows(page, ".cf-node", "Delay it")
+    page.keyboard.press("Enter")
+    shows(page, ".cf-controls", "δe is 1 in layer 1.")
+    expect(page.locator(".cf-badge")).to_have_count(2)
+    page.keyboard.press("Enter")
+    expect(page.locator(".cf-badge")).to_have_count(1)
+    page.locator('[data-click="node:dense.3"]').click()
+    page.get_by_role("button", name="Remove its delay").click()
+    shows(page, ".cf-dag h4", "18 steps")
 
 
 def test_a_click_on_a_row_goes_back(page):

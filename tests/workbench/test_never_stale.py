@@ -22,41 +22,58 @@ from cflow.host.files import bundled_folder
 from cflow.host.units import size_text
 from cflow.measure.steps import StepTimer
 from cflow_lab.figures.markup import count_text
-from cflow_lab.live import decoder
-from cflow_lab.state.settings import Settings
+from cflow_lab.live.timers import CachedTimer
+from cflow_lab.state.settings import SPEC_KNOBS, Settings
 from lab import button, click, control, markup, settled, words
 
 MOVES = {
     "dense_delay": [0, 1, 2, 4, 99],
     "expert_delay": [0, 2],
+    "layer_range": [(0, 5), (1, 3), (4, 4)],
     "top_k": [1, 2, 8, 99],
+    "on_time_experts": [0, 1, 99],
+    "skip_layers": ["", "2", "1, 4-5", "9", "two"],
+    "routing": ["post_dense", "layer_input"],
+    "wiring": ["delayed", "parallel"],
+    "expert_cache": [0.0, 0.25, 1.0],
+    "lookahead": [0, 1],
     "tile_rows": [8, 128, 65],
     "tile_columns": [32, 256],
     "position": [0, 200],
     "row_major": [False, False, True],
     "activations": ["int8", "f32"],
-    "storage": ["ram", "disk"],
+    "storage": ["ram", "disk", "disk"],
     "preset": ["standard", "arch2_4_combined", "arch1"],
     "prompt": ["", "Once upon a time", "The dog"],
 }
 VIEWS = ["overview", "overview", "tried", "traffic", "misses", "share", "quality", "compare"]
 
 
-def fingerprint(spec, tile, activations, storage, position):
-    facts = (spec.dense_delay, spec.expert_delay, spec.top_k, tile, activations, storage, position)
+def fingerprint(spec, position, tile, activations, storage, expert_cache_bytes=0, lookahead=0):
+    facts = spec.graph.nodes, position, tile, activations, storage, expert_cache_bytes, lookahead
     return 1000 + zlib.crc32(repr(facts).encode()) % 100_000
 
 
-class FingerprintTimer(StepTimer):
-    def __init__(self, engine, position):
-        super().__init__(engine, position)
-        options = engine.options
-        facts = options.tile, options.activations, options.storage, position
-        self.fingerprint = fingerprint(engine.model.spec, *facts)
+def fingerprint_for_speed(timer, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        timer.step()
+    options = timer.engine.options
+    names = "tile", "activations", "storage", "expert_cache_bytes", "lookahead"
+    facts = (getattr(options, name) for name in names)
+    return fingerprint(timer.engine.model.spec, options.context - 1, *facts)
 
-    def speed(self, seconds):
-        super().speed(seconds)
-        return self.fingerprint
+
+def spec_for(settings):
+    knobs = {knob: getattr(settings, knob) for knob in (*SPEC_KNOBS, "wiring")}
+    knobs = {knob: value for knob, value in knobs.items() if value is not None}
+    spec = cflow.preset(settings.preset, size="tiny", **knobs)
+    first, last = settings.layer_range or (0, 5)
+    for knob in ("dense_delay", "expert_delay"):
+        if not isinstance(getattr(settings, knob), tuple):
+            delays = [0] * first + [getattr(spec, knob)] * (last + 1 - first) + [0] * (5 - last)
+            spec = spec.replace(**{knob: delays})
+    return spec
 
 
 @functools.cache
@@ -82,12 +99,14 @@ def story(spec, activations, prompt):
 @functools.cache
 def expected(settings):
     """Pattern on screen -> what its group must be."""
-    spec = cflow.preset(settings.preset, size="tiny")
-    spec = spec.replace(**settings.changes_to(spec))
+    spec = spec_for(settings)
     storage = settings.storage if spec.experts else "ram"
     options = {"tile": settings.tile, "activations": settings.activations, "storage": storage}
+    if storage != "ram":
+        cache_bytes = settings.expert_cache * model_for(spec).layout(settings.tile).bank_bytes
+        options |= {"expert_cache_bytes": int(cache_bytes), "lookahead": settings.lookahead}
     misses = count_text(cflow.misses(spec, position=settings.position, **options).l1)
-    speed = f"{fingerprint(spec, *options.values(), settings.position):,}"
+    speed = f"{fingerprint(spec, settings.position, **options):,}"
     traffic = cflow.traffic(spec)
     return spec, {
         r"([\d,.]+) tokens/s (?:at the|about|▲|▼|no opening)": speed,
@@ -123,12 +142,17 @@ def check(settings, page, seen):
 
 
 def act(bench, dice, states, reports):
-    kind = dice.choice(["knob"] * 8 + ["view"] * 3 + ["Start", "Start", "Stop", "cancel", "load"])
+    kinds = ["knob"] * 11 + ["view"] * 3 + ["node"] * 2
+    kind = dice.choice([*kinds, "Start", "Start", "Stop", "cancel", "load"])
     if kind == "knob":
         name = dice.choice(list(MOVES))
         part = getattr(control(bench, name), "box", control(bench, name))
         if not part.disabled:
             part.value = dice.choice(MOVES[name])
+    elif kind == "node":
+        node = f"{dice.choice(['dense', 'experts'])}.{dice.choice([1, 4])}"
+        for _ in range(dice.choice([1, 2, 2, 3])):
+            bench._shown.click("node", node)
     elif kind == "view":
         bench._open_view(dice.choice(VIEWS))
     elif kind == "load":
@@ -148,10 +172,15 @@ def act(bench, dice, states, reports):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_every_figure_is_current_or_marked(workbench, monkeypatch, tmp_path, seed):
-    monkeypatch.setattr(decoder, "StepTimer", FingerprintTimer)
+    for timer in (StepTimer, CachedTimer):
+        monkeypatch.setattr(timer, "speed", fingerprint_for_speed)
     bench, dice = workbench(start=True), random.Random(seed)
     session, states, moments = bench._session, [], []
-    for number, changes in enumerate([{"top_k": 3}, {"preset": "standard", "tile_rows": 16}]):
+    finer = {"expert_delay": [0, 1, 2, 0, 0, 1], "on_time_experts": 1, "storage": "disk"}
+    finer |= {"expert_cache": 0.5, "lookahead": 1}
+    for number, changes in enumerate(
+        [{"top_k": 3}, {"preset": "standard", "tile_rows": 16}, finer]
+    ):
         settled(bench, **changes)
         states.append(tmp_path / f"{number}.json")
         bench.save(states[-1])
@@ -196,6 +225,10 @@ def test_hundreds_of_changes_end_where_a_fresh_workbench_starts(workbench):
                 continue
             if isinstance(part, ipywidgets.IntSlider):
                 part.value = dice.randint(part.min, part.max)
+            elif name == "layer_range":
+                part.value = sorted(dice.choices(range(6), k=2))
+            elif name == "skip_layers":
+                part.value = dice.choice(["", "1", "2-3"])
             else:
                 part.value = dice.choice(part.options)[1] if name != "row_major" else not part.value
         time.sleep(dice.choice([0, 0, 0, 0.02]))

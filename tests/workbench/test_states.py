@@ -8,12 +8,21 @@ from pathlib import Path
 import pytest
 
 import cflow
-from cflow_lab.state.saved import load_state
+from cflow_lab.state.saved import load_state, state_text
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.shelf import OWN, Shelf
 from lab import MARKUP, control, settled
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+FINER = {
+    "dense_delay": [0, 1, 0, 2, 0, 0],
+    "expert_delay": [0, 0, 1, 1, 1, 0],
+    "top_k": [2, 2, 3, 3, 3, 1],
+    "on_time_experts": 1,
+    "skip_layers": [5],
+    "routing": "layer_input",
+    "wiring": "parallel",
+}
 
 
 def ladder(net):
@@ -31,6 +40,7 @@ MODELS = {
     "a rewired model": lambda: cflow.load("standard", expert_delay=1, quant="q8_0"),
     "random weights": lambda: cflow.random_model(cflow.preset("arch5", size="tiny")),
     "the parallel reading": lambda: cflow.preset("parallel_block", size="tiny", dense_delay=0),
+    "finer knobs of its own": lambda: cflow.load("standard", **FINER),
     "a scan": lambda: cflow.load("ssm_ternary_moe"),
 }
 
@@ -93,6 +103,28 @@ def test_version_2_states_open_for_ever():
     loaded, remark = load_state(FIXTURES / "version2_state.json", shelf, Settings())
     subject = shelf.subject(loaded)
     assert (loaded.position, subject.spec.layers, subject.spec.top_k, remark) == (1024, 1, 3, "")
+
+
+def test_version_3_states_open_for_ever():
+    shelf = Shelf()
+    subject = shelf.subject(load_state(FIXTURES / "version3_state.json", shelf, Settings())[0])
+    assert subject.spec.graph == cflow.preset("standard", size="tiny", **FINER).graph
+    assert (subject.settings.expert_cache, subject.engine_options["lookahead"]) == (0.25, 2)
+
+
+def test_a_state_stays_in_version_2_unless_it_needs_more():
+    def saved(model=None, **changes):
+        shelf = Shelf()
+        return json.loads(state_text(shelf.first_settings(model, Settings(), changes), shelf))
+
+    released = json.loads((FIXTURES / "version2_state.json").read_text())
+    plain = saved(dense_delay=2, storage="disk")
+    assert (plain["version"], plain["settings"].keys()) == (2, released["settings"].keys())
+    assert saved(cflow.load("standard"))["version"] == 2
+    for name, value in (FINER | {"layer_range": (1, 2), "expert_cache": 1, "lookahead": 1}).items():
+        assert saved(**{name: value})["version"] == 3
+        if name in FINER.keys() - {"wiring"}:
+            assert saved(cflow.load("standard", **{name: value}))["version"] == 3
 
 
 @pytest.mark.parametrize(
