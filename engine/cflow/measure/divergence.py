@@ -16,7 +16,14 @@ from cflow.errors import check_callback, require
 from cflow.formats.corpus import Text
 from cflow.host.limits import require_memory
 from cflow.measure.batch_means import mean_with_interval
-from cflow.measure.quality import DAMAGED, Windows, perplexity_of, window_logits, windows_to_score
+from cflow.measure.quality import (
+    DAMAGED,
+    DEFAULT_WINDOW,
+    Windows,
+    perplexity_of,
+    window_logits,
+    windows_to_score,
+)
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
 from cflow.weights.model import Model, check_model
@@ -52,7 +59,7 @@ def divergence(
     reference: Model,
     text: Text,
     *,
-    context: int = 1024,
+    context: int = DEFAULT_WINDOW,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
@@ -64,11 +71,23 @@ def divergence(
     check_callback("progress", progress)
     require_same_tokens(model, reference)
     windows = windows_to_score(reference, text, context, max_tokens)
+    return side_by_side(model, engine_options, reference, engine_options, windows, progress)
+
+
+def side_by_side(
+    model: Model,
+    options: dict[str, Any],
+    reference: Model,
+    reference_options: dict[str, Any],
+    windows: Windows,
+    progress: Progress | None = None,
+) -> Divergence:
+    """`divergence` for two models with the same tokens, each with engine options of its own."""
     tally = _Tally(_tokens_in(windows), progress)
     scores = _Scores()
     with (
-        _engine(reference, windows, engine_options) as original,
-        _engine(model, windows, engine_options) as changed,
+        _engine(reference, windows, reference_options) as original,
+        _engine(model, windows, options) as changed,
     ):
         scores.add(_steps(original, windows), _steps(changed, windows), tally)
     return scores.summary(model)
@@ -79,7 +98,7 @@ def divergences(
     reference: Model,
     text: Text,
     *,
-    context: int = 1024,
+    context: int = DEFAULT_WINDOW,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,

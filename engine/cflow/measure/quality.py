@@ -20,6 +20,7 @@ from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 
 Windows = list[tuple[list[int], float]]  # each window's ids, and its share of the text's bytes
+DEFAULT_WINDOW = 1024  # tokens
 DAMAGED = "The logits are NaN or infinite: the weights are damaged."
 
 
@@ -90,7 +91,7 @@ def window_losses(
     model: Model,
     text: Text,
     *,
-    context: int = 1024,
+    context: int = DEFAULT_WINDOW,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
@@ -121,7 +122,7 @@ def perplexity(
     model: Model,
     text: Text,
     *,
-    context: int = 1024,
+    context: int = DEFAULT_WINDOW,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, brief, check_callback, check_choice, require
+from cflow.formats.corpus import Text, documents_of
 from cflow.host.files import PathLike, as_path
-from cflow.host.machine import Machine
-from cflow.measure.machine.this_machine import MachineReport
 from cflow.model.spec import ModelSpec
 from cflow.studies import sweep_file
-from cflow.studies.sweep_inputs import fingerprints, require_unchanged
-from cflow.studies.sweep_point import KEYS, SPEC_KEYS, Base, Point, key_of, only, run_point
+from cflow.studies.sweep_grid import Point, key_of, only, points_of
+from cflow.studies.sweep_inputs import THE_TEXT, fingerprints, require_unchanged
+from cflow.studies.sweep_point import KEYS, SPEC_KEYS, Base, Setup, run_point
+from cflow.studies.sweep_quality import QUALITY_COLUMNS, quality_key
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
 if TYPE_CHECKING:
     import pandas
-
-MAX_POINTS = 100_000
 
 
 def sweep(
@@ -33,14 +30,17 @@ def sweep(
     grid: Mapping[str, Any],
     *,
     measure: str = "speed",
+    text: Text | None = None,
     out: PathLike | None = None,
     client: Any = None,
     progress: Progress | None = None,
 ) -> pandas.DataFrame:
     """Run every combination in `grid`, whose values are lists, or single values to hold fixed.
 
-    `measure` is "speed", "misses", "fit" or "training". Each point is saved to `out` as it ends,
-    and a second call runs only what is missing. `client` is a Dask client to spread them over.
+    `measure` is "speed", "quality", "predict", "misses", "fit" or "training". "quality" compares
+    each point with the unchanged base on `text`, and times it on that text. Each point is saved to
+    `out` as it ends, and a second call runs only what is missing. `client` is a Dask client to
+    spread them over.
     """
     check_choice("measure", measure, KEYS)
     check_callback("progress", progress)
@@ -51,7 +51,8 @@ def sweep(
         f"client must be a Dask client, not {brief(client)}.",
     )
     path = None if out is None else as_path(out, "out")
-    points = _points(base, grid, measure)
+    named = [] if isinstance(base, Model | ModelSpec) else ["preset", "size"]
+    points, wirings = points_of(grid, measure, [*named, *SPEC_KEYS, *KEYS[measure]])
     require(
         path or measure != "training",
         "A training sweep needs out=, beside which it keeps its checkpoints.",
@@ -63,17 +64,30 @@ def sweep(
         not (client and isinstance(base, Model)),
         "A Model cannot be sent to a cluster. Give its name, its path or a spec.",
     )
+    setup = Setup(
+        measure,
+        unchanged=base if measure == "quality" else None,
+        documents=_documents(base, measure, text),
+        wirings=wirings,
+        folder=path and path.resolve().with_suffix(".checkpoints"),
+    )
     # A Model holds on to its weights, whatever becomes of its file. A path is opened at each point.
     inputs = fingerprints(base, points)
+    if setup.documents:
+        inputs[THE_TEXT] = _hash(setup.documents)
     reopened = None if isinstance(base, Model) else base
     subject = {"measure": measure} | _identity(base)
     records = sweep_file.resume(path, subject, inputs) if path else []
+    for record in records:
+        _require_same_wiring(base, setup, record)
     finished = {key_of(record["point"]): record for record in records}
     missing = [point for point in points if key_of(point) not in finished]
     done = len(points) - len(missing)
     if progress:
         progress(done, len(points))
-    for record in _run(base, measure, missing, path, client):
+    for record in _run(base, setup, missing, records, client):
+        if "error" not in record["result"]:
+            record["result"] |= _own_wiring(base, setup, record["point"])
         require_unchanged(inputs, fingerprints(reopened, [record["point"]]), "during the sweep")
         done += 1
         finished[key_of(record["point"])] = record
@@ -123,40 +137,37 @@ def _labels(machines: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _points(base: Base, grid: Mapping[str, Any], measure: str) -> list[Point]:
+def _documents(base: Base, measure: str, text: Text | None) -> list[str]:
+    if measure != "quality":
+        require(text is None, 'Only measure="quality" reads a text. Choose it, or leave text out.')
+        return []
     require(
-        isinstance(grid, Mapping) and grid, 'The grid must be a dict such as {"top_k": [1, 2, 4]}.'
+        not isinstance(base, ModelSpec),
+        "A spec has no weights whose quality could be measured. Give a model, or its name.",
     )
-    named = [] if isinstance(base, Model | ModelSpec) else ["preset", "size"]
-    axes = {}
-    for name, values in grid.items():
-        check_choice(f"A setting in a {measure} sweep", name, [*named, *SPEC_KEYS, *KEYS[measure]])
-        several = isinstance(values, list | range) or getattr(values, "ndim", 0) > 0
-        several |= isinstance(values, tuple) and name != "tile"
-        axes[name] = list(islice(values, MAX_POINTS + 1)) if several else [values]
-        require(axes[name], f"The grid has no values for {name!r}.")
-        require(
-            math.prod(map(len, axes.values())) <= MAX_POINTS,
-            f"The grid has over {MAX_POINTS:,} points. Give fewer values, or split the sweep.",
-        )
+    if text is None:
+        raise CflowError('A quality sweep needs a text: a corpus, or the bundled "mixed".')
+    return list(documents_of(text))
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, MachineReport):
-            return value.machine
-        if isinstance(value, Machine):
-            return dataclasses.asdict(value)
-        require(
-            hasattr(value, "tolist") or isinstance(value, Path),
-            f"{brief(value)} cannot be stored in a sweep.",
-        )
-        return str(value) if isinstance(value, Path) else value.tolist()
 
-    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    try:
-        as_stored = json.loads(json.dumps(points, default=plain))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise CflowError(f"The grid cannot be stored in a sweep: {error}.") from None
-    return list({key_of(point): point for point in as_stored}.values())
+def _own_wiring(base: Base, setup: Setup, point: Point) -> Point:
+    """A function can be edited and keep its name, so its row keeps a hash of the graph it gave."""
+    if point.get("wiring") not in setup.wirings:
+        return {}
+    return {"graph_hash": _hash(setup.spec_at(base, point).graph.to_json())}
+
+
+def _require_same_wiring(base: Base, setup: Setup, record: sweep_file.Record) -> None:
+    now = _own_wiring(base, setup, record["point"])
+    require(
+        only(record["result"], now) == now,
+        f"The wiring {record['point'].get('wiring')!r} has changed since its rows were saved, so "
+        "they would mix old and new. Rename the function, or choose another file as out.",
+    )
+
+
+def _hash(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _identity(base: Base) -> dict[str, Any]:
@@ -168,23 +179,47 @@ def _identity(base: Base) -> dict[str, Any]:
 
 
 def _run(
-    base: Base, measure: str, points: list[Point], path: Path | None, client: Any
+    base: Base, setup: Setup, points: list[Point], finished: list[sweep_file.Record], client: Any
+) -> Iterator[sweep_file.Record]:
+    """Points that have the same logits are scored once, and the others are given that score."""
+    scores: dict[str, Point] = {}
+
+    def remember(record: sweep_file.Record) -> sweep_file.Record:
+        if "kl" in record["result"]:
+            scores[quality_key(record["point"])] = only(record["result"], QUALITY_COLUMNS)
+        return record
+
+    for record in finished:
+        remember(record)
+    waves = [points]
+    if client and setup.measure == "quality":  # a cluster runs a wave's points all at once
+        scoring = {quality_key(point): point for point in points}
+        waves = [[*scoring.values()], [p for p in points if scoring[quality_key(p)] is not p]]
+    for wave in waves:
+        for record in _run_wave(base, setup, wave, scores, client):
+            yield remember(record)
+
+
+def _run_wave(
+    base: Base, setup: Setup, points: list[Point], scores: dict[str, Point], client: Any
 ) -> Iterator[sweep_file.Record]:
     """A spec is wired for each point here, where its wiring function is, and travels as a graph."""
-    folder = path and path.resolve().with_suffix(".checkpoints")
+    is_wired_here = isinstance(base, Model | ModelSpec)
+    sent = dataclasses.replace(setup, wirings={}) if is_wired_here else setup
     futures = []
     try:
         for point in points:
             try:
-                changes = only(point, SPEC_KEYS)
+                changes = setup.changes(point)
                 wired = base.replace(**changes) if isinstance(base, Model | ModelSpec) else base
             except CflowError as error:
                 yield {"point": point, "result": {"error": str(error)}}
                 continue
+            job = wired, sent, point, scores.get(quality_key(point))
             if client is None:
-                yield run_point(wired, measure, point, folder)
+                yield run_point(*job)
             else:
-                futures.append(client.submit(run_point, wired, measure, point, folder, pure=False))
+                futures.append(client.submit(run_point, *job, pure=False))
         if futures:
             from distributed import as_completed
 

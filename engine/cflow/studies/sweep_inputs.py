@@ -13,7 +13,7 @@ from cflow.errors import CflowError, require
 from cflow.formats.shipped import shipped_specs
 from cflow.weights.model import Model
 
-THE_MODEL = "the model"
+THE_MODEL, THE_TEXT = "the model", "the text"
 _FILE_KEYS = ("preset", "machine", "corpus", "validation")  # settings that may name a file
 _MODEL_SUFFIXES = (".json", ".safetensors")  # of the files in a model's folder
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 20
@@ -29,7 +29,7 @@ def fingerprints(base: object, points: Iterable[Mapping[str, Any]]) -> dict[str,
 
 
 def used_by(inputs: dict[str, str], points: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    named = [THE_MODEL, *(point.get(key) for point in points for key in _FILE_KEYS)]
+    named = [THE_MODEL, THE_TEXT, *(point.get(key) for point in points for key in _FILE_KEYS)]
     return {name: fingerprint for name, fingerprint in inputs.items() if name in named}
 
 

@@ -2,37 +2,38 @@
 
 import dataclasses
 import hashlib
-import json
 import platform
-import statistics
-import tempfile
-import time
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from cflow.analysis.fit import Placement
 from cflow.analysis.misses import misses
-from cflow.analysis.traffic import streamed_bytes, traffic
+from cflow.analysis.traffic import traffic
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named, spec_named
 from cflow.host.files import PathLike
 from cflow.host.machine import machine, machine_from_json
 from cflow.measure.fit import fit
-from cflow.measure.workload import EngineRunner, Workload
+from cflow.measure.prediction import predict
+from cflow.measure.quality import DEFAULT_WINDOW
+from cflow.measure.workload import Workload
 from cflow.model.spec import ModelSpec
-from cflow.runtime.engine import ENGINE_OPTIONS, engine_with
+from cflow.model.wirings import Wiring
+from cflow.runtime.engine import ENGINE_OPTIONS
 from cflow.simd.jit import instruction_set
 from cflow.studies import sweep_file
+from cflow.studies.sweep_grid import Point, key_of, only
+from cflow.studies.sweep_quality import score
+from cflow.studies.sweep_timing import time_random_tokens, time_text
 from cflow.training.api import train
 from cflow.training.settings import Settings
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 
 Base = Model | ModelSpec | PathLike
-Point = dict[str, Any]
-SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init and f.compare]
+SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
+_TIMED_TOKENS = 32  # in each run
 _ENGINE_KEYS = [name for name in ENGINE_OPTIONS if name != "progress"]
 KEYS = {
     "speed": [
@@ -43,22 +44,59 @@ KEYS = {
         "prefill",
         *(k for k in _ENGINE_KEYS if k != "context"),
     ],
+    "quality": [
+        "quant",
+        "head_quant",
+        "tokens",
+        "max_tokens",
+        *(k for k in _ENGINE_KEYS if k != "sequences"),
+    ],
+    "predict": ["quant", "head_quant", "machine", "position", "sockets", *_ENGINE_KEYS],
     "misses": ["quant", "head_quant", "machine", "position", "warm", *_ENGINE_KEYS],
     "fit": ["quant", "head_quant", "machine", "context", "prompt_tokens", "threads"],
     "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(Settings))],
 }
 
 
-def run_point(base: Base, measure: str, point: Point, folder: Path | None) -> sweep_file.Record:
+@dataclass(frozen=True)
+class Setup:
+    """What all the points of a sweep have in common."""
+
+    measure: str
+    unchanged: Base | None = None  # for quality: the base before a point rewires or rounds it
+    documents: list[str] = field(default_factory=list)  # for quality
+    wirings: dict[str, Wiring] = field(default_factory=dict)  # the user's own, by name
+    folder: Path | None = None  # for checkpoints
+
+    def changes(self, point: Point) -> Point:
+        """What the point changes in the spec."""
+        changes = only(point, SPEC_KEYS)
+        if changes.get("wiring") in self.wirings:
+            changes["wiring"] = self.wirings[changes["wiring"]]
+        return changes
+
+    def spec_at(self, base: Base, point: Point) -> ModelSpec:
+        if isinstance(base, Model | ModelSpec):
+            return (base.spec if isinstance(base, Model) else base).replace(**self.changes(point))
+        return spec_named(point.get("preset", base), point.get("size"), **self.changes(point))
+
+
+def run_point(
+    base: Base, setup: Setup, point: Point, known_quality: Point | None = None
+) -> sweep_file.Record:
+    """A `base` that is a model or a spec has been rewired for this point already."""
     try:
-        if measure == "training":
-            assert folder
-            result = _train(base, point, folder)
-        elif measure == "fit":
-            result = _fit(base, point)
+        if setup.measure == "training":
+            result = _train(base, setup, point)
+        elif setup.measure == "fit":
+            result = _fit(base, setup, point)
         else:
-            model = _model(base, point)
-            result = _time(model, point) if measure == "speed" else _simulate(model, point)
+            model = _model(base, setup, point)
+            if setup.measure == "quality":
+                result = _quality(model, setup, point, known_quality)
+            else:
+                measure = {"speed": _time, "misses": _simulate, "predict": _predict}[setup.measure]
+                result = measure(model, point)
             result |= {"weights": model.origin, "path_bytes": traffic(model.spec).path_bytes}
     except CflowError as error:
         return {"point": point, "result": {"error": str(error)}}
@@ -73,46 +111,44 @@ def run_point(base: Base, measure: str, point: Point, folder: Path | None) -> sw
     }
 
 
-def key_of(point: Point) -> str:
-    return json.dumps(point, sort_keys=True)
-
-
-def only(point: Point, keys: Sequence[str]) -> Point:
-    return {key: value for key, value in point.items() if key in keys}
-
-
-def _model(base: Base, point: Point) -> Model:
+def _model(base: Base, setup: Setup, point: Point) -> Model:
     quant, head = point.get("quant"), only(point, ["head_quant"])
     if isinstance(base, ModelSpec):
         return random_model(base, quant=quant or "q4_0").replace(**head)
     if isinstance(base, Model):
         return base.replace(quant=quant, **head)
-    source, changes = point.get("preset", base), only(point, SPEC_KEYS)
+    source, changes = point.get("preset", base), setup.changes(point)
     return model_named(source, point.get("size"), quant, **head, **changes)
 
 
 def _time(model: Model, point: Point) -> Point:
-    """One point at a time on a host, whatever process or sweep it belongs to. Laying the weights
-    out would disturb another point's timing, so that is inside the lock too."""
-    from filelock import FileLock
+    tokens, depth = point.get("tokens", _TIMED_TOKENS), point.get("depth", 0)
+    work = Workload(tokens, depth, point.get("prefill", False))
+    return time_random_tokens(model, work, only(point, _ENGINE_KEYS))
 
-    work = Workload(point.get("tokens", 32), point.get("depth", 0), point.get("prefill", False))
-    with FileLock(Path(tempfile.gettempdir()) / "cflow-lab-timing.lock", mode=0o666):
-        started = time.time()
-        with engine_with(model, only(point, _ENGINE_KEYS) | {"context": work.context}) as engine:
-            runner = EngineRunner(engine, work)
-            executor = engine.executor
-            _, *speeds = (runner() for _ in range(6))
-        ended = time.time()
+
+def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> Point:
+    """It is timed first, so that an option that the engine refuses wastes no scoring."""
+    tokens, context = point.get("tokens", _TIMED_TOKENS), point.get("context", DEFAULT_WINDOW)
+    timing = time_text(model, setup.documents, tokens, context, only(point, _ENGINE_KEYS))
+    if known:
+        return known | timing
+    reference = setup.unchanged
+    if not isinstance(reference, Model):
+        reference = model_named(point.get("preset", reference), point.get("size"), None)
+    return score(model, reference, setup.documents, point) | timing
+
+
+def _predict(model: Model, point: Point) -> Point:
+    keys = [key for key in KEYS["predict"] if key not in ("quant", "head_quant")]
+    result = predict(model, **only(_with_machine(point), keys))
     return {
-        "basis": "measured",
-        "tokens_per_second": statistics.median(speeds),
-        "slowest": min(speeds),
-        "fastest": max(speeds),
-        "streamed_bytes": streamed_bytes(executor.graph, executor.packed.layout),
-        "storage_mode": engine.storage_mode,
-        "started": started,
-        "ended": ended,
+        "basis": "predicted",
+        "tokens_per_second": result.tokens_per_second,
+        "ms_per_token": 1000 * result.seconds,
+        "busy": result.busy,
+        "extrapolated": result.extrapolated,
+        "predicted_for": result.machine,
     }
 
 
@@ -123,8 +159,8 @@ def _simulate(model: Model, point: Point) -> Point:
     return {"basis": "simulated", **counts, "sampled": result.sampled, "caches_of": result.machine}
 
 
-def _fit(base: Base, point: Point) -> Point:
-    source, changes = base, only(point, SPEC_KEYS)
+def _fit(base: Base, setup: Setup, point: Point) -> Point:
+    source, changes = base, setup.changes(point)
     if not isinstance(base, Model | ModelSpec):
         source = point.get("preset", base)
         if "size" in point or changes:
@@ -144,12 +180,13 @@ def _with_machine(point: Point) -> Point:
     return point | {"machine": machine_from_json(stored)} if isinstance(stored, dict) else point
 
 
-def _train(base: Base, point: Point, folder: Path) -> Point:
+def _train(base: Base, setup: Setup, point: Point) -> Point:
     if isinstance(base, Model | ModelSpec):
         spec = base.spec if isinstance(base, Model) else base
     else:
-        spec = spec_named(point.get("preset", base), point.get("size"), **only(point, SPEC_KEYS))
-    out = folder / f"{hashlib.sha256(key_of(point).encode()).hexdigest()[:12]}.safetensors"
+        spec = setup.spec_at(base, point)
+    assert setup.folder
+    out = setup.folder / f"{hashlib.sha256(key_of(point).encode()).hexdigest()[:12]}.safetensors"
     training = train(spec, out=out, **only(point, KEYS["training"])).card.training
     if training["step"] * training["batch"] * training["sequence"] < training["tokens"]:
         raise KeyboardInterrupt  # it ended early and is saved; the sweep must not go on
