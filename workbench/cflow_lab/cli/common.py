@@ -8,20 +8,22 @@ from contextlib import contextmanager
 from typing import Any
 
 from cflow.formats.loading import model_named
-from cflow.model.hyperparameters import ROUTINGS
+from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
+from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import ROW_MAJOR, Tile
-from cflow_lab.state.settings import WIRING_KNOBS
 
 Arguments = argparse.Namespace
 MODEL_HELP = (
     "a shipped checkpoint's name, a hub id, a folder, a .cflow, .vflow, .gguf or .safetensors, "
     "or a config.json"
 )
+TEXT_HELP = "a .txt (documents may end in <|endoftext|>), a .jsonl, or the bundled mixed or stories"
+MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # see `add_model_flags`
 
 
 def command(
@@ -42,6 +44,30 @@ def parse_tile(text: str) -> Tile:
     raise argparse.ArgumentTypeError(f"{text!r} is not a tile. Write it as 128x256, or row_major.")
 
 
+def parse_per_layer(text: str) -> int | list[int]:
+    try:
+        numbers = [int(word) for word in text.strip("[] ").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a whole number, nor one for each layer, as in 0,0,1,1."
+        ) from None
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def parse_layers(text: str) -> list[int]:
+    """Both ends of a range such as 5-7 are included."""
+    layers: list[int] = []
+    for word in text.strip("[] ").split(","):
+        match = re.fullmatch(r"(\d{1,9})(?:\s*[-–]\s*(\d{1,9}))?", word.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= MAX_LAYERS:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a list of layers. Write it as 2,5-7. The first layer is 0."
+            )
+        layers += span
+    return layers
+
+
 def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     group = parser.add_argument_group("the model")
@@ -51,10 +77,18 @@ def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> N
     if quant:
         group.add_argument("--quant", choices=QUANTS, help="default: as stored")
         add_head_quant_flag(group)
-    group.add_argument("--dense-delay", type=int, metavar="N", help="δd, in layers")
-    group.add_argument("--expert-delay", type=int, metavar="N", help="δe, in layers")
-    group.add_argument("--routing", choices=ROUTINGS)
-    group.add_argument("--top-k", type=int, metavar="N", help="experts per token")
+    for flag, meaning in (
+        ("--dense-delay", "δd, in layers: one number, or one for each layer, as in 0,0,1,1"),
+        ("--expert-delay", "δe, likewise"),
+        ("--top-k", "experts per token, likewise"),
+        ("--on-time-experts", "how many of the strongest experts ignore δe, likewise"),
+    ):
+        group.add_argument(flag, type=parse_per_layer, metavar="N", help=meaning)
+    group.add_argument(
+        "--skip-layers", type=parse_layers, metavar="2,5-7", help="the layers to leave out"
+    )
+    group.add_argument("--routing", choices=ROUTINGS, help="what the experts read")
+    group.add_argument("--wiring", choices=BUILT_IN, help="how the blocks are connected")
 
 
 def add_head_quant_flag(parser: Any) -> None:
@@ -94,7 +128,7 @@ def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:
 
 def model_of(given: Arguments) -> Model:
     return model_named(
-        given.model, given.size, given.quant, **chosen(given, ["head_quant", *WIRING_KNOBS])
+        given.model, given.size, given.quant, **chosen(given, ["head_quant", *MODEL_KNOBS])
     )
 
 

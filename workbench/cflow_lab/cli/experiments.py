@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ from cflow.errors import CflowError
 from cflow.host.files import as_path, replacing
 from cflow_lab.cli.common import (
     MODEL_HELP,
+    TEXT_HELP,
     Arguments,
     add_engine_flags,
     add_head_quant_flag,
@@ -29,6 +31,12 @@ _MAIN_RESULTS = (
     "fits",
     "total_bytes",
     "tokens_per_second",
+    "hit_rate",
+    "kl",
+    "kl_low",
+    "kl_high",
+    "same_argmax",
+    "perplexity",
     "l1",
     "l2",
     "l3",
@@ -72,11 +80,14 @@ def add_commands(commands: Any) -> None:
         nargs="+",
         type=_parse_axis,
         metavar="NAME=A,B",
-        help="such as size=paper top_k=1,2,4 tile=128x256,row_major",
+        help="such as size=paper top_k=1,2,4 tile=128x256,row_major skip_layers=[],[2,3]",
     )
     parser.add_argument(
-        "--measure", choices=("speed", "misses", "fit", "training"), default="speed"
+        "--measure",
+        choices=("speed", "quality", "predict", "misses", "fit", "training"),
+        default="speed",
     )
+    parser.add_argument("--text", help=f"for quality: {TEXT_HELP}")
     parser.add_argument(
         "--out",
         default="sweep.jsonl",
@@ -123,7 +134,7 @@ def machine(given: Arguments) -> None:
 
 
 def sweep(given: Arguments) -> None:
-    """Run a grid of settings, for speed, misses, fit or training."""
+    """Run a grid of settings, for speed, quality, predicted speed, misses, fit or training."""
     with ExitStack() as stack:
         client = stack.enter_context(_connect(given.scheduler)) if given.scheduler else None
         progress = stack.enter_context(progress_bar("Sweeping", " points"))
@@ -131,6 +142,7 @@ def sweep(given: Arguments) -> None:
             given.model,
             dict(given.grid),
             measure=given.measure,
+            text=given.text,
             out=given.out,
             client=client,
             progress=progress,
@@ -167,7 +179,8 @@ def _parse_axis(text: str) -> tuple[str, list[Any]]:
             return json.loads(word.lower())
         return parse_tile(word) if name == "tile" else word
 
-    return name.replace("-", "_"), [value_of(word.strip()) for word in values.split(",")]
+    words = re.split(r",(?![^\[]*\])", values)  # a comma inside brackets belongs to one value
+    return name.replace("-", "_"), [value_of(word.strip()) for word in words]
 
 
 def _connect(address: str) -> Any:
