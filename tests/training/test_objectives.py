@@ -13,7 +13,7 @@ from cflow.training.objectives.firing import (
 )
 from cflow.training.objectives.gates import settled
 from cflow.training.pruning import choose_gates, feed_forward_bytes, without_closed_channels
-from cflow.training.tuning import module_of
+from cflow.training.weights import module_of
 
 
 def pythia_like():

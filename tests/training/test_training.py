@@ -102,8 +102,8 @@ def test_a_stopped_or_killed_run_resumes_exactly(tmp_path, story_file):
     assert stopped.card.training["step"] == 3
     assert stopped.source == str(path)
     program = f"""
-import os, cflow, cflow.training.loop
-cflow.training.loop.SAVE_SECONDS = 0
+import os, cflow, cflow.training.run
+cflow.training.run.SAVE_SECONDS = 0
 path = {str(path)!r}
 die = lambda step: step.step < 8 or os._exit(9)
 cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step=die)
@@ -126,7 +126,7 @@ cflow.train(cflow.load_spec(path), {str(story_file)!r}, path, **{BRIEF}, on_step
 def test_the_training_loss_is_thinned_and_an_older_checkpoint_resumes_without_it(
     tmp_path, story_file, monkeypatch
 ):
-    monkeypatch.setattr("cflow.training.loop.RECORDED_LOSSES", 3)
+    monkeypatch.setattr("cflow.training.run.RECORDED_LOSSES", 3)
     path, losses = tmp_path / "run.safetensors", {}
 
     def stop_at_5(step):

@@ -1,18 +1,21 @@
 """`cflow.train`: checks its arguments, reads the corpus, and only then imports torch."""
 
+import dataclasses
 import importlib.util
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.formats.loading import load
 from cflow.host.files import PathLike, as_path, check_writable
-from cflow.model.spec import ModelSpec, check_spec
+from cflow.model.spec import ModelSpec
+from cflow.training.recipe import Recipe
 from cflow.training.sampled import SAMPLED, sampled_corpus
-from cflow.training.settings import Corpus, Settings, TrainingStep
+from cflow.training.settings import FINE_TUNING, Corpus, Settings, TrainingStep
 from cflow.weights.model import Model
 
 _HELD_OUT = 0.03
@@ -26,14 +29,16 @@ def require_torch() -> None:
 
 
 def train(
-    spec: ModelSpec,
+    spec: ModelSpec | Model,
     corpus: PathLike,
     out: PathLike,
     *,
-    tokens: int = Settings.tokens,
-    batch: int = Settings.batch,
-    sequence: int = Settings.sequence,
-    learning_rate: float = Settings.learning_rate,
+    teacher: Model | None = None,
+    tensors: str | Sequence[str] | None = None,
+    tokens: int | None = None,
+    batch: int | None = None,
+    sequence: int | None = None,
+    learning_rate: float | None = None,
     seed: int = Settings.seed,
     validation: PathLike | None = None,
     limit_bytes: int = DEFAULT_LIMIT_BYTES,
@@ -41,14 +46,32 @@ def train(
 ) -> Model:
     """Train `spec` on a .txt, a .jsonl, "tinystories" or "sampled", into the checkpoint `out`.
 
+    A ModelSpec is trained from scratch. A Model continues from its weights and keeps its tokenizer;
+    `tensors` may then choose which weights change, by patterns such as "dense.1[2-9].*". With a
+    `teacher`, the loss is the KL divergence from the teacher's next-token distribution.
+
+    By default a spec gets 2,097,152 tokens in batches of 8 × 256 at a learning rate of 0.008, and
+    a Model gets 262,144 tokens in batches of 4 × 256 at 0.0005.
+
     If `out` holds an unfinished run with the same settings, it resumes exactly. Ctrl-C, or
     `on_step` returning False, saves the checkpoint and returns the model as it is so far.
     """
     check_callback("on_step", on_step)
-    check_spec(spec)
-    settings = Settings(tokens, batch, sequence, learning_rate, seed)
+    recipe = Recipe.of(spec, teacher, tensors)
+    given: dict[str, Any] = {
+        "tokens": tokens,
+        "batch": batch,
+        "sequence": sequence,
+        "learning_rate": learning_rate,
+    }
+    settings = dataclasses.replace(
+        FINE_TUNING if recipe.start else Settings(),
+        seed=seed,
+        **{name: value for name, value in given.items() if value is not None},
+    )
     path = as_path(out, "out")
     require(path.suffix == ".safetensors", f"out must end in .safetensors, unlike {path}.")
+    recipe.check_out(path)
     require_torch()
     limit_bytes = check_int("limit_bytes", limit_bytes, 1)
     documents = read_documents(sampled_corpus() if corpus == SAMPLED else corpus, limit_bytes)
@@ -59,7 +82,7 @@ def train(
         held_out = read_documents(validation, limit_bytes)
     check_writable(path)
 
-    from cflow.training.loop import run_training
+    from cflow.training.run import run_training
 
     with _interrupts() as stop:
 
@@ -67,7 +90,9 @@ def train(
             if on_step and on_step(step) is False:
                 stop.set()
 
-        run_training(spec, Corpus(label, documents, held_out), path, settings, report, stop.is_set)
+        run_training(
+            recipe, Corpus(label, documents, held_out), path, settings, report, stop.is_set
+        )
     return load(path)
 
 

@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from cflow.errors import check_int
-from cflow.formats.corpus import SEPARATOR, pieces, require_memory_to_tokenise
+from cflow.errors import check_int, require
+from cflow.formats.corpus import SEPARATOR, Text, pieces, require_memory_to_tokenise
+from cflow.measure.quality import scored_windows
+from cflow.runtime.text import document_ids
+from cflow.weights.model import Model
 
 
 def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
@@ -37,6 +41,25 @@ def token_stream(documents: Sequence[str], tokenizer: Tokenizer) -> NDArray[np.i
     return np.concatenate(parts)
 
 
+def model_stream(documents: Sequence[str], model: Model) -> NDArray[np.int64]:
+    """The documents end to end, each begun as the model expects, with its end token between."""
+    ends = model.card.eos_ids
+    parts = []
+    for document in documents:
+        ids = list(document_ids(model, document))
+        if ids and ids[0] not in ends and ids[-1] not in ends:
+            ids += ends[:1]
+        parts.append(np.array(ids, np.int64))
+    stream = np.concatenate(parts)
+    highest = stream.max(initial=0)
+    require(
+        highest < model.spec.vocab_size,
+        f"The text makes the token id {highest}, which {model.spec.name} has no weights for. "
+        "Remove that token from the text.",
+    )
+    return stream
+
+
 def _pieces_of(documents: Sequence[str], *ending: str) -> Iterator[str]:
     """Byte-level BPE never joins two words, so pieces give the tokens that a whole text would."""
     for document in documents:
@@ -60,3 +83,16 @@ def batch_at(
     }
     starts = np.array([orders[e][place] for e, place in zip(epochs.tolist(), places, strict=True)])
     return stream[starts[:, None] * sequence + np.arange(sequence + 1)]
+
+
+def batches(
+    model: Model, text: Text, steps: int, *, batch: int = 4, sequence: int = 128
+) -> list[torch.Tensor]:
+    """All the batches of a short run. Only as much of the text is tokenised as they need."""
+    windows = scored_windows(model, text, 1 << 20, steps * batch * sequence + 1, count_bytes=False)
+    stream = np.array([token for ids, _ in windows for token in ids], np.int64)
+    require(len(stream) > sequence, f"The text is too short: it must make over {sequence} tokens.")
+    return [
+        torch.from_numpy(batch_at(stream, step, batch=batch, sequence=sequence, seed=0))
+        for step in range(steps)
+    ]

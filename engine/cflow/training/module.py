@@ -39,11 +39,31 @@ class GraphModule(nn.Module):
     def effective_weights(self) -> dict[str, Tensor]:
         """The weights as the forward pass uses them."""
         weights = self.named_weights()
-        for node in self.graph.nodes if self.straight_through else ():
-            if isinstance(node, nodes.FeedForward) and node.ternary:
-                names = [tensor.name for tensor in node.tensors().values() if tensor.feed_forward]
-                weights |= {name: _ternary(self.named_weights()[name]) for name in names}
+        if self.straight_through:
+            weights |= {name: _ternary(weight) for name, weight in self._latent().items()}
         return weights
+
+    @torch.no_grad()
+    def unround_ternary(self) -> None:
+        """Replace ternary weights by float weights that round to them.
+
+        A row's scale is its mean magnitude, zeros included. Rounding a rounded row again would
+        therefore shrink it by the share of its weights that are not zero.
+        """
+        for weight in self._latent().values():
+            share = (weight != 0).float().mean(-1, keepdim=True)
+            weight /= share.clamp(min=1e-6)
+
+    def _latent(self) -> dict[str, Tensor]:
+        """The matrices of ternary nodes, but for frozen ones, which are used as they are."""
+        weights = self.named_weights()
+        return {
+            tensor.name: weights[tensor.name]
+            for node in self.graph.nodes
+            if isinstance(node, nodes.FeedForward) and node.ternary
+            for tensor in node.tensors().values()
+            if tensor.feed_forward and weights[tensor.name].requires_grad
+        }
 
     def load_weights(self, values: Mapping[str, Any]) -> None:
         with torch.no_grad():

@@ -5,6 +5,8 @@ rare directions are learnt as fast as common ones. On a budget of minutes it get
 than Adam alone. torch's own Muon cannot take a bank of experts, which has three dimensions.
 """
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ MOMENTUM = 0.9
 SQUARES_DECAY = 0.99
 WEIGHT_DECAY = 0.1
 WARM_UP, DECAY = 0.03, 0.6  # shares of the run
+Update = Callable[[int], None]  # given the step's number, it applies the gradients and clears them
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -22,13 +25,28 @@ def rate_factor(step: int, steps: int) -> float:
     return min((step + 1) / max(WARM_UP * steps, 1), 1.0, (steps - step) / (DECAY * steps))
 
 
-class Optimiser:
-    """Its whole state is `state`, a flat dict of tensors, so that a checkpoint resumes exactly."""
+def adam(weights: Iterable[Tensor], rate: float) -> Update:
+    """Plain Adam at a constant rate, for short runs that keep no checkpoint."""
+    optimiser = torch.optim.Adam(weights, lr=rate)
 
-    def __init__(self, module: GraphModule) -> None:
+    def update(step: int) -> None:
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return update
+
+
+class Optimiser:
+    """Its whole state is `state`, a flat dict of tensors, so that a checkpoint resumes exactly.
+
+    Frozen weights, which ask for no gradient, have no state.
+    """
+
+    def __init__(self, module: GraphModule, weight_decay: float) -> None:
         graph = module.graph
         tables = {node.table for node in graph.nodes if isinstance(node, Embedding | Head)}
-        self.weights = module.named_weights()
+        self.weight_decay = weight_decay
+        self.weights = {n: w for n, w in module.named_weights().items() if w.requires_grad}
         self.matrices = {n for n, t in graph.tensors.items() if t.kind == "matrix"} - tables
         self.state: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
@@ -45,7 +63,7 @@ class Optimiser:
             if name in self.matrices:
                 rows, columns = weight.shape[-2:]
                 update = _orthogonalise(gradient.lerp(mean, MOMENTUM))
-                weight.mul_(1 - rate * WEIGHT_DECAY)
+                weight.mul_(1 - rate * self.weight_decay)
                 weight.sub_(update, alpha=rate * max(1, rows / columns) ** 0.5)
             else:
                 square = self.state[f"square/{name}"].lerp_(gradient.square(), 1 - SQUARES_DECAY)

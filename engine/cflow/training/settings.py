@@ -26,6 +26,10 @@ class Settings:
         return -(-self.tokens // (self.batch * self.sequence))
 
 
+# The defaults for a model that is trained already. The rate above would wreck what it knows.
+FINE_TUNING = Settings(tokens=262_144, batch=4, learning_rate=0.0005)
+
+
 @dataclass(frozen=True)
 class Corpus:
     label: str
@@ -35,7 +39,7 @@ class Corpus:
 
 @dataclass(frozen=True)
 class TrainingStep:
-    """Losses are cross-entropies in nats per token."""
+    """Losses are in nats per token: cross-entropies, or KL divergences if there is a teacher."""
 
     step: int
     steps: int

@@ -22,6 +22,9 @@ class Team:
         return (tensor / self.size).tolist()
 
 
+ALONE = Team(torch.device("cpu"))
+
+
 @contextmanager
 def join_team() -> Iterator[Team]:
     size = int(os.environ.get("WORLD_SIZE", "1"))

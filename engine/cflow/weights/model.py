@@ -41,6 +41,11 @@ class Card:
     special_tokens: dict[str, str] = field(default_factory=dict)  # for the chat template
     training: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_imported(self) -> bool:
+        """Whether the weights were first trained elsewhere, even if they were fine-tuned here."""
+        return self.origin != RANDOM and bool(self.training.get("imported", not self.training))
+
 
 class Model:
     """Made by `cflow.load`, `cflow.random_model` or `cflow.train`. Weights are read when needed."""
@@ -159,11 +164,10 @@ def check_head_quant(head_quant: str | None) -> None:
 
 
 def warn_of_rounded_head(original: Model, rounded: Model) -> None:
-    """Only imported models are at risk. Those that were trained here have a record of training."""
+    """Only imported models are at risk."""
     head = head_of(original)
     before, after = (QUANTS[model.weights.source.quant_of(head)] for model in (original, rounded))
-    is_imported = original.card.origin != RANDOM and not original.card.training
-    if is_imported and after.bits <= 4 < before.bits:
+    if original.card.is_imported and after.bits <= 4 < before.bits:
         warnings.warn(
             f"This also rounds the output head of {original.spec.name} to {after.bits} bits, which "
             "ruins some models. Add head_quant='q8_0' to keep the head precise, or "

@@ -13,7 +13,7 @@ from cflow.errors import require
 from cflow.formats.container import MAGIC, open_container
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path, check_writable
-from cflow.training.settings import Settings, TrainingStep
+from cflow.training.settings import FINE_TUNING, Settings, TrainingStep
 from cflow.weights.model import TRAINED, Model
 from cflow.weights.tiles import tile_name
 from cflow_lab.cli.common import (
@@ -94,22 +94,41 @@ def _perplexity_flags(parser: ArgumentParser) -> None:
 def _train_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser, quant=False)
     parser.add_argument(
+        "--continue",
+        dest="continues",
+        action="store_true",
+        help="start from MODEL's weights and keep its tokenizer (default: start from scratch)",
+    )
+    parser.add_argument(
+        "--teacher", metavar="MODEL", help="learn this model's predictions, not the text's tokens"
+    )
+    parser.add_argument(
+        "--tensors",
+        action="append",
+        metavar="PATTERN",
+        help="with --continue, train only these, such as 'dense.1[2-9].*'; may be repeated",
+    )
+    parser.add_argument(
         "--corpus",
         default="tinystories",
         help=f"tinystories (default), sampled (offline), or {_TEXT_HELP}",
     )
     parser.add_argument("--validation", metavar="TEXT", help="default: the last 3%% of the corpus")
     parser.add_argument(
-        "--out", help="the checkpoint, which a second run resumes (default: runs/NAME.safetensors)"
+        "--out",
+        help="the checkpoint, which a second run resumes (default: runs/NAME.safetensors, "
+        "or runs/NAME-continued.safetensors)",
     )
     parser.add_argument(
         "--limit-bytes", type=int, metavar="N", help="of the corpus (default: 20 MB)"
     )
     for field in dataclasses.fields(Settings):
+        tuning = getattr(FINE_TUNING, field.name)
+        other = "" if tuning == field.default else f", or {tuning} with --continue"
         parser.add_argument(
             f"--{field.name.replace('_', '-')}",
             type=type(field.default),
-            help=f"default: {field.default}",
+            help=f"default: {field.default}{other}",
         )
 
 
@@ -237,16 +256,27 @@ def perplexity(given: Arguments) -> None:
 
 
 def train(given: Arguments) -> None:
-    """Train MODEL's architecture from scratch. Ctrl-C saves it, and the same command resumes."""
+    """Train MODEL from scratch, or --continue from its weights. Ctrl-C saves; a rerun resumes."""
     from tqdm import tqdm
 
-    spec = spec_named(given.model, given.size, **chosen(given, WIRING_KNOBS))
-    out = given.out or f"runs/{as_path(spec.name).name}.safetensors"
+    start = _start_of_training(given)
+    name = f"{start.spec.name}-continued" if isinstance(start, Model) else start.name
+    out = given.out or f"runs/{as_path(name).name}.safetensors"
     options = chosen(
         given,
-        ["validation", "limit_bytes", *(field.name for field in dataclasses.fields(Settings))],
+        [
+            "tensors",
+            "validation",
+            "limit_bytes",
+            *(field.name for field in dataclasses.fields(Settings)),
+        ],
     )
+    if given.teacher is not None:
+        options["teacher"] = cflow.load(given.teacher)
+    loss_name = "KL from the teacher" if given.teacher else "loss"
     leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process does the talking
+    if leader and given.teacher and not given.continues:
+        print("Note: without --continue, the student starts from random weights.", file=sys.stderr)
     with tqdm(desc="Training", unit=" steps", disable=not leader) as bar:
 
         def show(step: TrainingStep) -> None:
@@ -257,10 +287,25 @@ def train(given: Arguments) -> None:
             bar.set_postfix(loss=f"{step.loss:.3f}", refresh=False)
             bar.update()
             if step.validation_loss is not None:
-                bar.write(f"step {step.step}: validation loss {step.validation_loss:.4f}")
+                bar.write(f"step {step.step}: validation {loss_name} {step.validation_loss:.4f}")
 
-        training = cflow.train(spec, given.corpus, out, on_step=show, **options).card.training
+        training = cflow.train(start, given.corpus, out, on_step=show, **options).card.training
     if leader:
         steps = Settings(training["tokens"], training["batch"], training["sequence"]).steps
         ending = "" if training["step"] == steps else " The same command resumes it."
         print(f"Saved {out} after {training['step']} of {steps} steps.{ending}")
+
+
+def _start_of_training(given: Arguments) -> Model | cflow.ModelSpec:
+    knobs = chosen(given, WIRING_KNOBS)
+    if not given.continues:
+        require(
+            not given.tensors, "--tensors would leave the other tensors random. Add --continue."
+        )
+        return spec_named(given.model, given.size, **knobs)
+    require(
+        not given.size and not is_config(given.model),
+        "--continue needs trained weights, which a preset with --size or a config does not have. "
+        "Name a model, or leave --continue out.",
+    )
+    return cflow.load(given.model, **knobs)

@@ -12,7 +12,7 @@ from cflow.formats.hub_model import downloaded, is_cached
 from cflow.formats.places import locate
 from cflow.host.files import read_bytes
 from cflow.quants.formats import QUANTS
-from cflow.weights.model import RANDOM, Model
+from cflow.weights.model import Model
 from cflow.weights.sources import Quantised
 
 STORED = "stored"  # the value of `quant` that rounds nothing
@@ -30,11 +30,6 @@ def names_a_gguf(source: str) -> bool:
     return False
 
 
-def is_imported(model: Model) -> bool:
-    """It was trained, but not by cflow."""
-    return model.origin != RANDOM and not model.card.training
-
-
 def rounding_for(model: Model, quant: str) -> dict[str, str]:
     """The keywords of `cflow.load` or `Model.replace`.
 
@@ -42,7 +37,7 @@ def rounding_for(model: Model, quant: str) -> dict[str, str]:
     """
     if quant == STORED:
         return {}
-    if _is_coarse(quant) and is_imported(model) and quant != model.quant:
+    if _is_coarse(quant) and model.card.is_imported and quant != model.quant:
         return {"quant": quant, "head_quant": HEAD_QUANT}
     return {"quant": quant}
 
@@ -69,7 +64,7 @@ def rounding_of(model: Model) -> dict[str, str]:
         return {}
     rounding = {"quant": source.quant} if source.quant else {}
     head = source.quant_of(model.spec.graph.nodes[-1].tensors()["table"])
-    if source.exceptions or (is_imported(model) and _is_coarse(head)):
+    if source.exceptions or (model.card.is_imported and _is_coarse(head)):
         rounding["head_quant"] = head
     return rounding
 

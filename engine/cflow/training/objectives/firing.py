@@ -12,7 +12,12 @@ from torch import Tensor
 from cflow.errors import require
 from cflow.formats.corpus import Text
 from cflow.model.nodes import Dense, FeedForward
-from cflow.training.tuning import batches, module_of, tune, weights_of
+from cflow.training.data import batches
+from cflow.training.loop import Trainer
+from cflow.training.objectives import Prediction
+from cflow.training.objectives.cross_entropy import cross_entropy
+from cflow.training.optimiser import adam
+from cflow.training.weights import module_of, weights_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays, Progress
 
@@ -36,14 +41,14 @@ def tune_firing(
         if isinstance(node, Dense):
             entropies.append(binary_entropy((values / _SOFTNESS).sigmoid().mean((0, 1))).mean())
 
-    def penalty() -> Tensor:
+    def penalty(_: Prediction) -> Tensor:
         mean = torch.stack(entropies).mean()
         entropies.clear()
         return weight * mean
 
     module.observer = watch
-    optimiser = torch.optim.Adam(module.parameters(), lr=1e-3)
-    tune(module, optimiser, list(batches(model, text, steps)), penalty, progress)
+    trainer = Trainer(module, [cross_entropy, penalty], adam(module.parameters(), 1e-3))
+    trainer.run(batches(model, text, steps), progress)
     return Model(model.spec, Arrays(weights_of(module)), model.tokenizer, model.card)
 
 
@@ -55,7 +60,7 @@ def firing_trace(model: Model, text: Text, windows: int = 8) -> np.ndarray:
     module.observer = lambda node, values: (
         layers.append(values.flatten(0, 1) > 0) if isinstance(node, Dense) else None
     )
-    module(next(batches(model, text, 1, batch=windows))[:, :-1])
+    module(batches(model, text, 1, batch=windows)[0][:, :-1])
     return torch.cat(layers, dim=1).numpy()
 
 

@@ -12,7 +12,12 @@ from torch import Tensor
 
 from cflow.formats.corpus import Text
 from cflow.model.nodes import FeedForward
-from cflow.training.tuning import batches, module_of, tune
+from cflow.training.data import batches
+from cflow.training.loop import Trainer
+from cflow.training.objectives import Prediction
+from cflow.training.objectives.cross_entropy import cross_entropy
+from cflow.training.optimiser import adam
+from cflow.training.weights import module_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
@@ -43,7 +48,7 @@ def learn_gates(
         noise = torch.rand(values.shape, generator=generator).logit(1e-6)
         return _stretched(((noise + log_alphas[node.weights]) / BETA).sigmoid())
 
-    def hinge() -> Tensor:
+    def hinge(_: Prediction) -> Tensor:
         shift = BETA * math.log(-GAMMA / ZETA)  # P(gate > 0) = sigmoid(log α - shift)
         expected = torch.stack(
             [channel_bytes[n] * (a - shift).sigmoid().sum() for n, a in log_alphas.items()]
@@ -51,8 +56,9 @@ def learn_gates(
         return _HINGE_WEIGHT * (expected.sum() / budget_bytes - 1).relu()
 
     module.observer = sample
-    optimiser = torch.optim.Adam(log_alphas.values(), lr=min(_TRAVEL / steps, 0.5))
-    tune(module, optimiser, list(batches(model, text, steps, batch=2)), hinge, progress)
+    update = adam(log_alphas.values(), min(_TRAVEL / steps, 0.5))
+    trainer = Trainer(module, [cross_entropy, hinge], update)
+    trainer.run(batches(model, text, steps, batch=2), progress)
     return {name: log_alpha.detach().numpy() for name, log_alpha in log_alphas.items()}
 
 
