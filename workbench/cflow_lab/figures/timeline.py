@@ -1,6 +1,7 @@
 """One token's tasks on each thread. Pointing at one lights its node in the DAG, and the reverse."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
@@ -10,14 +11,22 @@ from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.axes import Axis, Scale, number_text
 from cflow_lab.figures.colours import GREY, colour
 from cflow_lab.figures.labels import LINE_HEIGHT, drawn_key, row_of_labels, shortened, swatch
-from cflow_lab.figures.markup import line, rect, text_at
+from cflow_lab.figures.markup import counted, line, rect, text_at
 
 _LEFT, _RIGHT = 80, PAGE_WIDTH - 16
 _WORKERS_HEIGHT = {1: 96, 2: 36, 3: 22}  # the most that they get, by the number of recordings
 _ROW_HEIGHT = {1: 26, 2: 18, 3: 15}
-_READ = "read"
+_LANE_HEIGHT = {1: 18, 2: 14, 3: 12}  # of the rows for the cache and for guesses
+# How an expert arrived. These are the operators of the spans whose kind is "read".
+_READ, _HIT, _GUESS, _WASTED = "read", "hit", "guess", "wasted"
+_GUESSING = "guessing"  # a worker runs a later layer's router early
+_LANES = {"cache": {_HIT}, "guesses": {_GUESS, _WASTED}, "disk": {_READ}}
+_EARLIER_LANES = {"disk": {_GUESS, _WASTED, _READ}}
 _NAMES = {
-    _READ: "disk read",
+    _HIT: "found in the cache",
+    _GUESS: "right guess",
+    _WASTED: "wasted read",
+    _READ: "read on demand",
     DISK_STALL: "waiting for the disk",
     WAIT: "idle",
     "embedding": "other",
@@ -49,9 +58,18 @@ def timeline_answer(
             "disk. The axis is at least as long as computing and reading would take one after the "
             "other, so the blank on the right is time that was saved."
         )
+    title = _title(current, on_disk)
+    if arrivals := _arrivals(current, graph):
+        title += f". {arrivals}"
+        method += (
+            " A bar in the row named cache is as tall as the number of experts that a block found "
+            "there. The row named guesses holds the reads that lookahead began before the router "
+            "had chosen. A guess is wasted if the router then chooses other experts. The "
+            "cache is filled first. A trained model decodes real text, and any other random tokens."
+        )
     numbers = {node.name: number for number, node in enumerate(graph.nodes)}
     return Answer(
-        _title(current, on_disk),
+        title,
         f"{caption} Point at a task or a block to light both.",
         [_picture(recordings[: len(_ROW_HEIGHT)], numbers), dag],
         method,
@@ -75,11 +93,41 @@ def _title(timeline: Timeline, on_disk: bool) -> str:
     return f"{title} and {disk:.0%} for the disk" if on_disk else title
 
 
+def _arrivals(timeline: Timeline, graph: Graph) -> str:
+    """Where the token's experts came from. It is empty if all were read on demand."""
+    experts = {node.name for node in graph.nodes if node.kind == "experts"}
+    counts = Counter(s.operator for s in timeline.spans if s.kind == _READ and s.node in experts)
+    if counts.keys() <= {_READ}:
+        return ""
+    ways = {_HIT: "found in the cache", _GUESS: "guessed", _READ: "read on demand"}
+    *others, last = [f"{counts[way]} {words}" for way, words in ways.items() if counts[way]] or [""]
+    listed = f"{', '.join(others)} and {last}" if others else last
+    sentence = f"It needed {counted(sum(counts[way] for way in ways), 'expert')}: {listed}"
+    if counts[_GUESS] or counts[_WASTED]:
+        sentence += f", with {counted(counts[_WASTED], 'wasted read')}"
+    return sentence
+
+
+def _look_of(span: Span) -> str:
+    """What gives a span its colour and its name in the key."""
+    if span.kind == _READ:
+        return span.operator
+    return _GUESSING if span.operator.startswith("guess ") else span.kind
+
+
+def _symbol(look: str) -> str:
+    """Hits and wasted reads differ from the rest in shape too, and not in colour alone."""
+    fill = f'fill="{colour(look)}"'
+    shapes = {_HIT: rect(0, -5, 3, 10, fill), _WASTED: rect(-3, -2, 10, 4, fill)}
+    return shapes.get(look, swatch(colour(look)))
+
+
 def _picture(recordings: Sequence[tuple[str, Timeline]], numbers: Mapping[str, int]) -> Picture:
     longest = max(_without_overlap(timeline) for _, timeline in recordings)
     scale = Scale(Axis("ms"), 0, 1e3 * longest, _LEFT, _RIGHT)
-    kinds = dict.fromkeys(span.kind for _, timeline in recordings for span in timeline.spans)
-    key = {_NAMES.get(kind, kind): swatch(colour(kind)) for kind in kinds}
+    looks = dict.fromkeys(_look_of(span) for _, timeline in recordings for span in timeline.spans)
+    reads_last = sorted(looks, key=lambda look: look in (_HIT, _GUESS, _WASTED, _READ))
+    key = {_NAMES.get(look, look): _symbol(look) for look in reads_last}
     key_body, top = drawn_key(key.items(), 0, PAGE_WIDTH)
     parts = [key_body]
     for index, (label, timeline) in enumerate(recordings):
@@ -100,30 +148,57 @@ def _picture(recordings: Sequence[tuple[str, Timeline]], numbers: Mapping[str, i
 def _recording(
     timeline: Timeline, scale: Scale, top: float, recordings: int, numbers: Mapping[str, int]
 ) -> tuple[str, float]:
-    """A row for each worker and one for all the readers, and the y at which they end."""
+    """A row for each worker, the rows of the disk tier, and the y at which they end.
+    An earlier recording has no `numbers`, and to save room it has only one row for its reads."""
     busy = dict.fromkeys(span.thread for span in timeline.spans if span.kind != _READ)
     count = max(timeline.workers, len(busy))
     height = min(_ROW_HEIGHT[recordings], _WORKERS_HEIGHT[recordings] / count)
     rows = {thread: (top + height * n, height) for n, thread in enumerate(busy)}
-    name = "1 worker" if count == 1 else f"{count} workers"
-    parts = [text_at(0, top + height * count / 2 + 3, name)]
+    parts = [text_at(0, top + height * count / 2 + 3, counted(count, "worker"))]
     top += height * count
-    disk_row = top, _ROW_HEIGHT[recordings]
-    if any(span.kind == _READ for span in timeline.spans):
-        parts.append(text_at(0, top + disk_row[1] / 2 + 3, "disk"))
-        top += disk_row[1]
-    for span in _joined(timeline.spans, scale.high / 1e3 / (_RIGHT - _LEFT)):
-        y, height = rows.get(span.thread, disk_row)
+    looks = set(map(_look_of, timeline.spans))
+    height = (_LANE_HEIGHT if looks & {_HIT, _GUESS, _WASTED} else _ROW_HEIGHT)[recordings]
+    lanes = {}
+    for name, held in (_LANES if numbers else _EARLIER_LANES).items():
+        if looks & held:
+            lanes |= dict.fromkeys(held, (top, height))
+            parts.append(text_at(0, top + height / 2 + 3, name))
+            top += height
+    lasting = [span for span in timeline.spans if _look_of(span) != _HIT]
+    for span in _joined(lasting, scale.high / 1e3 / (_RIGHT - _LEFT)):
+        look = _look_of(span)
+        y, height = lanes[look] if span.kind == _READ else rows[span.thread]
+        if look == _WASTED:
+            y, height = y + 0.26 * height, 0.4 * height
         start, end = (
             scale.pixel(1e3 * max(at, 0)) for at in (span.start_seconds, span.end_seconds)
         )
-        look = f'fill="{colour(span.kind)}"'
-        if span.node in numbers:
-            look += f' data-link="{numbers[span.node]}"'
-        what = _NAMES[span.kind] if span.kind in (WAIT, DISK_STALL) else span.operator
+        what = _NAMES[look] if span.kind in (WAIT, DISK_STALL, _READ) else span.operator
         hover = f"{span.thread}, {span.node}, {what}: {1e6 * span.seconds:,.1f} µs"
-        parts.append(rect(start, y, end - start, 0.88 * height, look, hover))
+        paint = _paint(look, span.node, numbers)
+        parts.append(rect(start, y, end - start, 0.88 * height, paint, hover))
+    if _HIT in lanes:
+        parts += _hit_bars(timeline, scale, *lanes[_HIT], numbers)
     return "".join(parts), top
+
+
+def _hit_bars(
+    timeline: Timeline, scale: Scale, top: float, height: float, numbers: Mapping[str, int]
+) -> Iterator[str]:
+    """A hit takes no time, so each block's hits are drawn as one bar, which is as tall as they
+    are many."""
+    hits = [span for span in timeline.spans if _look_of(span) == _HIT]
+    counts = Counter(span.node for span in hits)
+    for node, seconds in {span.node: span.start_seconds for span in hits}.items():
+        tall = 0.88 * height * counts[node] / max(counts.values())
+        box = scale.pixel(1e3 * max(seconds, 0)), top + 0.88 * height - tall, 3, tall
+        hover = f"{node}: {counted(counts[node], 'expert')} {_NAMES[_HIT]}"
+        yield rect(*box, _paint(_HIT, node, numbers), hover)
+
+
+def _paint(look: str, node: str, numbers: Mapping[str, int]) -> str:
+    link = f' data-link="{numbers[node]}"' if node in numbers else ""
+    return f'fill="{colour(look)}"{link}'
 
 
 def _without_overlap(timeline: Timeline) -> float:
