@@ -10,6 +10,7 @@ import pytest
 
 import cflow
 from cflow.analysis.cost import Prediction
+from cflow.analysis.expert_hits import CachePoint
 from cflow.analysis.misses import Misses
 from cflow.host.machine import Speeds, check_machine
 from cflow.measure.counters import Counters
@@ -25,6 +26,7 @@ from cflow_lab.figures.answer import Answer, Picture, svg_file
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import GREEN, RED, colour
 from cflow_lab.figures.dag import dag
+from cflow_lab.figures.expert_cache import expert_cache_answer
 from cflow_lab.figures.layout import layout_answer
 from cflow_lab.figures.loss import loss_chart
 from cflow_lab.figures.machine import roofline_answer, sweep_answer
@@ -207,6 +209,50 @@ def test_timelines_share_one_scale_and_only_the_current_one_is_linked():
     assert all(selector.startswith(".cf-panel:has(.cf-timeline)") for selector in selectors)
 
 
+def cached_recording():
+    """Experts that arrive in every way, for both nodes of a split layer."""
+    ways = {
+        "experts.0": ["hit"] * 3 + ["guess", "wasted"],
+        "late_experts.0": ["hit", "read", "guess"],
+    }
+    spans = [
+        Span("reader 0", node, "read", way, 0.001 * n, 0.001 * (n + (way != "hit")))
+        for node in ways
+        for n, way in enumerate(ways[node])
+    ]
+    spans.append(Span("worker 0", "experts.0", "experts", "guess router", 0, 0.001))
+    return Timeline((*recording(0.01).spans, *spans), 0.01, 1)
+
+
+def test_the_timeline_counts_and_draws_each_way_in_which_an_expert_arrives():
+    graph = SPEC.replace(on_time_experts=1).graph
+    answer = timeline_answer([("", cached_recording())], graph, NO_DAG, None, "direct I/O")
+    assert answer.title.endswith(
+        "It needed 7 experts: 4 found in the cache, 2 guessed and 1 read on demand, "
+        "with 1 wasted read"
+    )
+    picture = answer.pictures[0]
+    key = {"found in the cache", "right guess", "wasted read", "read on demand", "guessing"}
+    assert key <= set(texts(picture))
+    drawn = {
+        way: svg(picture).findall(f".//rect[@fill='{colour(way)}'][title]")
+        for way in ("hit", "guess", "wasted", "read")
+    }
+    assert [len(rects) for rects in drawn.values()] == [2, 2, 1, 1]
+    three, one = (float(bar.get("height")) for bar in drawn["hit"])
+    assert three == pytest.approx(3 * one, abs=0.2)
+    places = {(rects[0].get("y"), rects[0].get("height")) for rects in drawn.values()}
+    assert len(places) == 4  # so they can be told apart without their colours
+
+
+def test_split_experts_share_a_band_and_keep_their_ranks():
+    chosen = [{"e0": [3], "late": [1, 2], "e1": [0]}, {"e0": [1], "late": [3, 2], "e1": [0]}]
+    answer = routing_answer(None, chosen, {"e0": 8, "e1": 8}, "random", {"e0": "late"})
+    assert answer.title == "A token reads 4 of the 16 experts, but 2 tokens together read 4"
+    assert answer.rows[2] == {"position": 0, "node": "late", "rank": 3, "expert": 2}
+    assert {"added late", "top-3", "top-1"} <= set(texts(answer.pictures[0]))
+
+
 def test_the_walk_follows_both_sliders():
     def activation_misses(tile):
         return l1_walk.frames(tile)[-1][1].misses[1]
@@ -300,6 +346,8 @@ def every_answer():
     yield misses.counters_answer(Counters({}, {"cycles": HOSTILE}), MISSES)
     yield traffic_answer(GRAPH, cflow.traffic(SPEC), None, 4, 0, 0)
     yield timeline_answer(timelines, GRAPH, NO_DAG, None, HOSTILE)
+    yield timeline_answer([("", cached_recording())] * 3, GRAPH, NO_DAG, None, "direct I/O")
+    yield expert_cache_answer([CachePoint(0, 0, 0), CachePoint(9, 1, 1)], None, 8, HOSTILE)
     yield l1_walk.walk_answer(l1_walk.frames("row_major"), 0, "row_major")
 
 
