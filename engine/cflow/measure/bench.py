@@ -15,10 +15,17 @@ import numpy as np
 from cflow.analysis.traffic import streamed_bytes
 from cflow.errors import check_int, require
 from cflow.host.machine import machine
+from cflow.host.units import size_text
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.peers.rivals import start_peer
 from cflow.measure.ratios import Ratio, paired_ratio, take_turns
-from cflow.measure.workload import EngineRunner, Workload
+from cflow.measure.workload import (
+    EngineRunner,
+    Workload,
+    about_expert_cache,
+    fill_expert_cache,
+    hit_rate_since,
+)
 from cflow.runtime.engine import Engine, engine_with
 from cflow.simd.jit import instruction_set
 from cflow.weights.model import Model
@@ -62,6 +69,7 @@ class Benchmark:
     engines: tuple[Speed, ...]
     ratio: Ratio | None  # ours over the other engine's
     logit_correlation: float | None  # between the two engines, at the last position
+    hit_rate: float | None = None  # of the expert cache, in the timed rounds
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"basis": "measured"}
@@ -83,6 +91,8 @@ class Benchmark:
             lines.append(f"The two engines' logits correlate at {self.logit_correlation:.4f}.")
         if self.generate_tokens_per_second:
             lines.append(f"Through generate(): {self.generate_tokens_per_second:,.1f} tok/s.")
+        if self.hit_rate is not None:
+            lines.append(about_expert_cache(f"{self.hit_rate:.0%}"))
         lines += [f"{row.engine}: {row.settings}" for row in self.engines]
         return "\n".join([*lines, f"Hash of our logits: {self.logits_sha256}"])
 
@@ -111,9 +121,12 @@ def bench(
         )
         settings = _settings_text(engine)
         ours = EngineRunner(engine, work)
+        ids = ours.ids
         ours()
         peak = psutil.Process().memory_info().rss  # before the peer's file and the roof's memory
-        logits = engine.sequence().append(ours.ids)
+        logits = engine.sequence().append(ids)
+        fill_expert_cache(ours)
+        counted_before = engine.expert_counts
         size = streamed_bytes(executor.graph, executor.packed.layout)
         memory = touched_memory(size)
         one_by_one = not prefill and options.sequences == 1
@@ -123,10 +136,13 @@ def bench(
                 start_peer(against, model, work, options.threads)
             )
         contenders["roof"] = lambda: read_speed(memory, options.threads, trials=1)
-        if one_by_one and not depth:  # it would overwrite the context that the others build on
-            contenders["generate"] = lambda: generate_speed(engine, ours.ids[0], tokens)
+        # It would overwrite the context that the others build on. And it writes the same text in
+        # every round, whose experts a cache would remember.
+        if one_by_one and not depth and not options.expert_cache_bytes:
+            contenders["generate"] = lambda: generate_speed(engine, ids[0], tokens)
         runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
         medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
+        hit_rate = hit_rate_since(engine, counted_before)
 
     def rates(name: str, known: bool) -> tuple[float, float | None, float | None]:
         """tok/s, and GB/s with its share of the roof if the bytes of a token are `known`."""
@@ -158,6 +174,7 @@ def bench(
         engines=tuple(rows),
         ratio=ratio,
         logit_correlation=correlation,
+        hit_rate=hit_rate,
     )
 
 
@@ -169,7 +186,10 @@ def generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
 
 def _settings_text(engine: Engine) -> str:
     options = engine.options
+    cache = f", an expert cache of {size_text(options.expert_cache_bytes)}"
     return (
         f"{instruction_set()}, tiles {tile_name(options.tile)}, {options.activations} activations, "
         f"{options.schedule}, from {engine.storage_mode}"
+        + (cache if options.expert_cache_bytes else "")
+        + (f", lookahead {options.lookahead}" if options.lookahead else "")
     )

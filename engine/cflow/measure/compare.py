@@ -20,7 +20,13 @@ from cflow.measure.ratios import (
     take_turns,
 )
 from cflow.measure.steps import StepTimer
-from cflow.measure.workload import EngineRunner, Workload
+from cflow.measure.workload import (
+    EngineRunner,
+    Workload,
+    about_expert_cache,
+    fill_expert_cache,
+    hit_rate_since,
+)
 from cflow.model.hyperparameters import settings_of
 from cflow.runtime.engine import Engine, engine_with, options_of
 from cflow.weights.model import Model
@@ -40,6 +46,7 @@ class Comparison:
     b_tokens_per_second: float
     ratio: Ratio
     differences: str = ""  # between the two sides, in words
+    hit_rates: tuple[float | None, float | None] = (None, None)  # of a's expert cache, and b's
 
     @property
     def verdict(self) -> str:
@@ -49,7 +56,11 @@ class Comparison:
         verdict = "no clear difference" if self.verdict == NO_DIFFERENCE else self.verdict
         speeds = f"a {self.a_tokens_per_second:,.1f} tok/s, b {self.b_tokens_per_second:,.1f} tok/s"
         result = f"Measured: {verdict}.\nb runs at {self.ratio} the speed of a ({speeds})."
-        return f"{result}\n{self.differences}".strip()
+        sides = zip("ab", self.hit_rates, strict=True)
+        hits = " and ".join(f"{rate:.0%} in {side}" for side, rate in sides if rate is not None)
+        return "\n".join(
+            filter(None, [result, self.differences, hits and about_expert_cache(hits)])
+        )
 
 
 def compare(
@@ -93,7 +104,11 @@ def _compare_engines(
 ) -> Comparison:
     """`runners` makes the two sides' turns, from the engines or from copies in swapped memory."""
     if not can_swap(a, b, seconds):
-        return compare_runs(*runners(a, b), seconds, progress)
+        runs = runners(a, b)
+        a_before, b_before = a.expert_counts, b.expert_counts
+        result = compare_runs(*runs, seconds, progress)
+        hit_rates = hit_rate_since(a, a_before), hit_rate_since(b, b_before)
+        return dataclasses.replace(result, hit_rates=hit_rates)
     with closing(both_ways(a, b)) as halves:
         return _compare_halves((runners(x, y) for x, y in halves), seconds, progress)
 
@@ -136,6 +151,7 @@ def short_runner(engine: Engine) -> Run:
     speed = max(warm_up() for _ in range(3)) / engine.options.sequences
     most = min(_CONTEXT, engine.options.context)
     turn = EngineRunner(engine, Workload(max(1, min(round(speed * _TURN_SECONDS), most))))
+    fill_expert_cache(turn)
 
     def run() -> float:
         if speed * _TURN_SECONDS > 1:  # a slower token is too large for any cache
@@ -148,6 +164,8 @@ def short_runner(engine: Engine) -> Run:
 
 def step_runner(engine: Engine, position: int) -> Run:
     """As `short_runner`, but every step is at `position`."""
+    if engine.options.expert_cache_bytes:
+        fill_expert_cache(EngineRunner(engine, Workload(1)))
     timer = StepTimer(engine, position)
     step_seconds = min(timer.step() for _ in range(3))
 

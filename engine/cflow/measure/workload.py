@@ -8,6 +8,10 @@ import numpy as np
 from cflow.errors import check_int, use_plain_numbers
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
+from cflow.runtime.expert_cache import frames_for
+from cflow.runtime.read_queue import ExpertCounts
+
+_MOST_FILLING_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,18 @@ class Workload:
 
 
 class EngineRunner:
-    """Calling it runs the workload once, and gives tokens per second over all sequences."""
+    """Calling it runs the workload once, and gives tokens per second over all sequences.
+
+    An expert cache would remember the experts of tokens that came again. So with one, every call
+    leaves new `ids` for the next.
+    """
 
     def __init__(self, engine: Engine, work: Workload) -> None:
         self.engine, self.work = engine, work
         self.sequences = range(engine.options.sequences)
         self.vocab_size = engine.model.spec.vocab_size
         self.ids = work.ids(self.vocab_size)
+        self._generator = np.random.default_rng(1)
         with engine.take_over() as executor:
             for sequence in self.sequences:
                 self._read_prompt(executor, range(work.depth), sequence)
@@ -61,11 +70,14 @@ class EngineRunner:
             else:
                 for position in positions:
                     executor.forward_batch([self._token(position, n) for n in self.sequences])
-            return len(positions) * len(self.sequences) / (time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+        if self.engine.options.expert_cache_bytes:
+            self.vary()
+        return len(positions) * len(self.sequences) / seconds
 
     def vary(self) -> None:
         """Other tokens next time, so that a short workload does not keep its experts in cache."""
-        self.ids = [(token * 31 + 7) % self.vocab_size for token in self.ids]
+        self.ids = self._generator.integers(self.vocab_size, size=len(self.ids)).tolist()
 
     def _token(self, position: int, sequence: int) -> tuple[int, int, int]:
         return (self.ids[position] + sequence) % self.vocab_size, position, sequence
@@ -74,3 +86,33 @@ class EngineRunner:
         tokens = [self._token(position, sequence) for position in positions]
         for _ in executor.forward(tokens, len(tokens) - 1):
             pass
+
+
+def fill_expert_cache(runner: EngineRunner) -> None:
+    """Run until the cache is as warm as in a long text, or nearly. Until it has been filled twice
+    over, it may still hold what came before."""
+    engine = runner.engine
+    if not engine.options.expert_cache_bytes:
+        return
+    frames, before = frames_for(engine.executor.decoder.plan), engine.expert_counts
+    for _ in range(0, _MOST_FILLING_TOKENS, runner.work.tokens):
+        runner()
+        counts = engine.expert_counts
+        if counts.misses + counts.guessed - before.misses - before.guessed >= 2 * frames:
+            return
+
+
+def hit_rate_since(engine: Engine, before: ExpertCounts) -> float | None:
+    """None if the engine has no expert cache."""
+    now = engine.expert_counts
+    needed = now.hits + now.guessed + now.misses - before.hits - before.guessed - before.misses
+    return (
+        (now.hits - before.hits) / needed if engine.options.expert_cache_bytes and needed else None
+    )
+
+
+def about_expert_cache(hit_rate: str) -> str:
+    return (
+        f"The expert cache hit {hit_rate}. It was warm, and every turn had new random tokens. A "
+        "real text chooses other experts: cflow.expert_hits gives its hit rate."
+    )
