@@ -9,8 +9,17 @@ from typing import Any
 import numpy as np
 
 from cflow.analysis.accesses import shard_traces
+from cflow.analysis.expert_addresses import ExpertAddresses
+from cflow.analysis.expert_hits import experts_nodes
 from cflow.analysis.lru import Hierarchy
-from cflow.analysis.steady_state import Routing, earlier_routings, expert_tasks, typical_routing
+from cflow.analysis.steady_state import (
+    Routing,
+    earlier_routings,
+    expert_tasks,
+    random_routing,
+    routers,
+    typical_routing,
+)
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.analysis.traffic import active_weights
 from cflow.blocks import reported_name
@@ -19,9 +28,9 @@ from cflow.host.machine import Machine, check_machine
 from cflow.kernels.step import share
 from cflow.model.graph import Graph
 from cflow.model.isolated import one_matrix
-from cflow.model.nodes import Experts, Node
+from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec
-from cflow.tasks.plan import Arena, Plan, Ref, Task
+from cflow.tasks.plan import Plan, Task
 from cflow.tasks.runs import CAUSES, Moment
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -109,41 +118,47 @@ def misses(
         now = moment_at(plan, graph, position, routing or {}, generator)
         return simulate(plan, graph, plan.tasks, computer, [now], progress)
     earlier = earlier_routings(plan, graph, computer, generator)
-    chosen = {**typical_routing(graph, earlier, generator), **(routing or {})}
-    before = moment_at(plan, graph, max(position - 1, 0), earlier[-1], generator)
-    now = moment_at(plan, graph, position, chosen, generator)
-    history = [Moment(0, 0, _records(plan, graph, experts)) for experts in earlier[:-1]]
+    chosen = _completed(graph, routing or {}, typical_routing(graph, earlier, generator))
+    addresses = ExpertAddresses(plan, graph)
+    history = [Moment(0, 0, addresses.next_token(experts)) for experts in earlier[:-1]]
+    before = moment_at(plan, graph, max(position - 1, 0), earlier[-1], generator, addresses)
+    now = moment_at(plan, graph, position, chosen, generator, addresses)
     return simulate(plan, graph, plan.tasks, computer, [before, now], progress, history)
 
 
 def moment_at(
-    plan: Plan, graph: Graph, position: int, routing: Routing, generator: np.random.Generator
+    plan: Plan,
+    graph: Graph,
+    position: int,
+    routing: Routing,
+    generator: np.random.Generator,
+    addresses: ExpertAddresses | None = None,
 ) -> Moment:
-    nodes = {node.name: node for node in graph.nodes if isinstance(node, Experts)}
-    for name in routing:
-        check_choice("A node in routing", name, nodes)
-    checked = {}
-    for name, node in nodes.items():
-        chosen = routing.get(name, generator.choice(node.experts, node.top_k, replace=False))
-        require(len(chosen) == node.top_k, f"routing must give {node.top_k} experts for {name!r}.")
-        checked[name] = [check_int("An expert", e, 0, node.experts - 1) for e in chosen]
+    """`addresses` remembers the earlier tokens. Without it, the expert cache is empty."""
+    chosen = _completed(graph, routing, random_routing(graph, generator))
     token = int(generator.integers(graph.vocab_size))
-    return Moment(token, position, _records(plan, graph, checked))
+    return Moment(token, position, (addresses or ExpertAddresses(plan, graph)).next_token(chosen))
 
 
-def _records(plan: Plan, graph: Graph, routing: Routing) -> dict[str, list[Ref]]:
-    """Where the chosen experts are read: in their bank, or in the buffers that the disk fills."""
-    fetches = {task.node: task.fetch for task in plan.tasks if task.fetch}
-    records = {}
-    for name, chosen in routing.items():
-        node = graph[name]
-        assert isinstance(node, Experts)
-        if fetch := fetches.get(name):
-            records[name] = [fetch.target + slot * fetch.size_bytes for slot in range(len(chosen))]
-        else:
-            offsets = plan.layout.banks[node.weights].offsets
-            records[name] = [Ref.to(Arena.WEIGHTS, offsets[expert]) for expert in chosen]
-    return records
+def _completed(graph: Graph, given: Routing, otherwise: Routing) -> Routing:
+    """The experts that were given, checked, and `otherwise` for the other nodes."""
+    nodes = {node.name: node for node in experts_nodes(graph)}
+    routing = dict(otherwise)
+    for name, chosen in given.items():
+        check_choice("A node in routing", name, nodes)
+        node = nodes[name]
+        require(len(chosen) == node.top_k, f"routing must give {node.top_k} experts for {name!r}.")
+        routing[name] = [check_int("An expert", e, 0, node.experts - 1) for e in chosen]
+    for router in routers(graph):
+        names = [node.name for node in router]
+        if len(names) > 1 and given.keys() & set(names):
+            experts = [expert for name in names for expert in routing[name]]
+            require(
+                given.keys() >= set(names) and len(set(experts)) == len(experts),
+                f"{' and '.join(map(repr, names))} divide one router's choice between them. Give "
+                "the experts of each, with none in common.",
+            )
+    return routing
 
 
 def simulate(
@@ -179,7 +194,8 @@ def simulate(
         by_operator: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
         by_node: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(shape))
         for task in replayed:
-            if fetch := task.fetch:  # what arrives from the disk is in RAM, and in no cache
+            # What arrives from the disk is in RAM, and in no cache.
+            if (fetch := task.fetch) and not task.guess:
                 size_bytes = fetch.end - fetch.start or fetch.count * fetch.size_bytes
                 caches.overwrite(int(fetch.target), size_bytes)
             missed = np.zeros(shape)  # [thread, level, cause]
@@ -212,7 +228,10 @@ def simulate(
 
 def _label(task: Task, node: Node) -> str:
     """The layers' blocks have tasks of the same names, so theirs also say the kind of block."""
-    return f"{node.kind} {reported_name(task)}" if active_weights(node) else reported_name(task)
+    name = reported_name(task)
+    if task.guess:
+        return f"{node.kind} guess"
+    return f"{node.kind} {name}" if active_weights(node) else name
 
 
 def _turns(task: Task, fraction: float) -> Iterator[tuple[int, int, float]]:

@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from cflow.analysis.expert_hits import experts_nodes
 from cflow.host.machine import Machine
 from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
+from cflow.runtime.expert_cache import frames_for
 from cflow.tasks.plan import Plan, Task
 
 Routing = Mapping[str, Sequence[int]]  # experts node -> the experts that it chose
@@ -24,6 +26,23 @@ def expert_tasks(tasks: Sequence[Task]) -> list[Task]:
     return [task for task in tasks if isinstance(task.operands, Matvec) and task.operands.slots]
 
 
+def routers(graph: Graph) -> list[list[Experts]]:
+    """The nodes of each router. Those that divide its choice between them share no expert."""
+    groups: dict[object, list[Experts]] = {}
+    for node in experts_nodes(graph):
+        split = node.chosen > node.top_k
+        groups.setdefault((node.weights, node.inputs) if split else node.name, []).append(node)
+    return list(groups.values())
+
+
+def random_routing(graph: Graph, generator: np.random.Generator) -> Routing:
+    routing: dict[str, list[int]] = {}
+    for nodes in routers(graph):
+        drawn = generator.choice(nodes[0].experts, _most_chosen(nodes), replace=False)
+        routing |= _divided(drawn.tolist(), nodes)
+    return routing
+
+
 def earlier_routings(
     plan: Plan, graph: Graph, machine: Machine, generator: np.random.Generator
 ) -> list[Routing]:
@@ -32,7 +51,7 @@ def earlier_routings(
     They are drawn backwards in time, until every expert has appeared or the caches are full. An
     LRU cache remembers only a line's latest use, so an expert is listed only at its latest use.
     """
-    nodes = _experts_nodes(graph)
+    nodes = experts_nodes(graph)
     chosen_bytes: Counter[str] = Counter()
     for task in expert_tasks(plan.tasks):
         chosen_bytes[task.node] += task.weight_bytes
@@ -41,10 +60,9 @@ def earlier_routings(
     cached: set[tuple[str, int]] = set()  # (bank, expert), since nodes may share a bank
     routings: list[Routing] = []
     while not routings or (room_bytes > 0 and any(unseen.values())):
-        routing = {}
+        routing, drawn = {}, random_routing(graph, generator)
         for node in nodes:
-            drawn = generator.choice(node.experts, node.top_k, replace=False).tolist()
-            if new := [expert for expert in drawn if expert in unseen[node.name]]:
+            if new := [expert for expert in drawn[node.name] if expert in unseen[node.name]]:
                 routing[node.name] = new
                 unseen[node.name].difference_update(new)
                 added = {(node.weights, expert) for expert in new} - cached
@@ -60,28 +78,35 @@ def typical_routing(
 ) -> Routing:
     """Experts for the token after `earlier`, chosen so that its misses are near a run's average.
 
-    One random token may be lucky, and find all its experts in the cache. So each node's experts
+    One random token may be lucky, and find all its experts in the cache. So each router's experts
     are ranked by their latest use, and the choices are spread evenly over the ranks. This is
     called stratified sampling.
     """
-    nodes = _experts_nodes(graph)
-    offsets = (generator.permutation(len(nodes)) + 0.5) / len(nodes)  # evenly between 0 and 1
-    routing = {}
-    for node, offset in zip(nodes, offsets, strict=True):
-        used = [expert for token in reversed(earlier) for expert in token.get(node.name, ())]
-        ranked = list(dict.fromkeys([*used, *generator.permutation(node.experts).tolist()]))
-        ranks = (np.arange(node.top_k) + offset) * node.experts / node.top_k
-        routing[node.name] = [ranked[int(rank)] for rank in ranks]
+    groups = routers(graph)
+    offsets = (generator.permutation(len(groups)) + 0.5) / len(groups)  # evenly between 0 and 1
+    routing: dict[str, list[int]] = {}
+    for nodes, offset in zip(groups, offsets, strict=True):
+        experts, chosen = nodes[0].experts, _most_chosen(nodes)
+        used = [
+            e for token in reversed(earlier) for node in nodes for e in token.get(node.name, ())
+        ]
+        ranked = list(dict.fromkeys([*used, *generator.permutation(experts).tolist()]))
+        ranks = (np.arange(chosen) + offset) * experts / chosen
+        routing |= _divided([ranked[int(rank)] for rank in ranks], nodes)
     return routing
 
 
-def _experts_nodes(graph: Graph) -> list[Experts]:
-    return [node for node in graph.nodes if isinstance(node, Experts)]
+def _most_chosen(nodes: Sequence[Experts]) -> int:
+    return max(node.chosen for node in nodes)
+
+
+def _divided(chosen: list[int], nodes: Sequence[Experts]) -> dict[str, list[int]]:
+    return {node.name: chosen[node.stronger :][: node.top_k] for node in nodes}
 
 
 def _room_for_experts(plan: Plan, machine: Machine) -> float:
     """The bytes of experts that can still be cached, beside the weights that every token reads."""
-    if plan.options.storage != "ram":  # each token reads its experts from the disk again
+    if plan.options.storage != "ram" and not frames_for(plan):  # each token reads them again
         return 0
     threads = plan.options.threads
     largest = max(cache.size_bytes * (1 if cache.shared else threads) for cache in machine.caches)
