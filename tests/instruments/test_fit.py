@@ -43,18 +43,20 @@ def written(path, data):
     return path
 
 
-@pytest.mark.parametrize("storage", ["ram", "disk"])
-def test_the_sizes_are_those_that_an_engine_allocates(shipped, storage):
-    machine = LAPTOP.replace(ram_bytes=2**20)
-    answer = fit("arch2_4_combined", machine=machine, context=200, threads=1)
-    placement = answer if storage == "ram" else answer.on_disk
-    with cflow.Engine(shipped, context=200, threads=1, storage=storage) as engine:
+@pytest.mark.parametrize("asked", [{}, {"expert_cache_bytes": 0}, {"expert_cache_bytes": 50_000}])
+def test_the_sizes_are_those_that_an_engine_allocates(shipped, asked):
+    answer = fit("arch2_4_combined", context=200, threads=1, **asked)
+    placement = answer.on_disk or answer
+    options = placement.engine_options if asked else {"context": 200, "threads": 1}
+    with cflow.Engine(shipped, **options) as engine:
         engine.logits([1, 2, 3])
         executor = engine.executor
         assert placement.weight_bytes + placement.disk_bytes == executor.packed.data.nbytes
         assert placement.kv_bytes == executor.kv_cache.nbytes
-        held = sum(p.arenas[Arena.STATE].nbytes for p in executor._programs.values())
-        assert placement.buffer_bytes == held + executor.decoder.plan.sizes[Arena.DISK_BUFFERS]
+        held = executor.reader.queue._frames.nbytes if asked else 0
+        for program in (executor.decoder, executor._prompt_program):
+            held += program.arenas[Arena.STATE].nbytes + program.plan.sizes[Arena.DISK_BUFFERS]
+        assert placement.buffer_bytes == held
 
 
 def test_llama_3_8b_has_its_known_sizes(tmp_path):
@@ -81,7 +83,8 @@ def test_a_mixture_that_does_not_fit_leaves_its_experts_on_disk():
     assert answer.on_disk.fits
     assert answer.on_disk.disk_bytes == 4 * 8 * 3 * 8192 * 4096 * 18 // 32
     assert answer.resident_bytes == answer.on_disk.total_bytes < answer.usable_bytes
-    expected = cflow.predict(spec, machine=small, position=63, storage="disk")
+    assert answer.on_disk.expert_cache_bytes > 0
+    expected = cflow.predict(spec, machine=small, position=63, **answer.on_disk.engine_options)
     assert answer.on_disk.tokens_per_second == expected.tokens_per_second
     assert "only with its experts on disk" in str(answer)
 
@@ -205,6 +208,20 @@ def test_an_unknown_mixture_reads_only_its_chosen_experts(tmp_path):
     assert few.tokens_per_second / many.tokens_per_second == pytest.approx(4, rel=0.05)
 
 
+def test_an_unknown_mixture_gets_a_cache_too(tmp_path):
+    path = strange_gguf(tmp_path / "strange.gguf", expert_count=16, expert_used_count=2)
+    expert_bytes = 2 * 16 * 4096 * 64
+    in_ram = fit(path, context=1)
+    half = fit(path, context=1, expert_cache_bytes=expert_bytes / 2).on_disk
+    waiting = 1 / half.tokens_per_second - 1 / in_ram.tokens_per_second
+    assert waiting == pytest.approx(expert_bytes / 8 / 2 / 2e9)
+    small = LAPTOP.replace(ram_bytes=int((in_ram.total_bytes - 1e6) / 0.9))
+    answer = fit(path, context=1, machine=small)
+    assert answer.on_disk.total_bytes == answer.usable_bytes
+    with pytest.raises(cflow.CflowError, match="Leave lookahead out"):
+        fit(path, lookahead=1)
+
+
 def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
     config = written(tmp_path / "config.json", CONFIG | {"model_type": "strange"})
     with pytest.raises(cflow.CflowError, match="'strange' is unknown"):
@@ -234,6 +251,7 @@ def test_a_rope_that_cannot_be_run_blocks_neither_fit_nor_traffic(tmp_path, caps
         ({"quant": "IQ2_XS"}, "give the GGUF file"),
         ({"quant": 4}, "quant must be one of"),
         ({"head_quant": "q9"}, "head_quant must be one of"),
+        ({"expert_cache_bytes": 1e9}, "has no experts"),
         ({"context": 0}, "context must be"),
         ({"context": 8, "prompt_tokens": 9}, "within the context"),
         ({"threads": 5}, "the cores of laptop"),

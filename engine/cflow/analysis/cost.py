@@ -2,7 +2,7 @@
 
 Workers take shards as the interpreter does. A shard streams its bytes at a rate that depends on
 where they are, on how many others are streaming, and on how fast its kernel can digest them.
-One disk serves requests in turn. Nothing here is fitted to a whole model's speed.
+The disk is in `disk.py`. Nothing here is fitted to a whole model's speed.
 """
 
 import heapq
@@ -11,6 +11,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from cflow.analysis.disk import Disk, distinct_experts
+from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
 from cflow.analysis.subject import as_model, decode_plan
 from cflow.blocks import operator_of
 from cflow.blocks.kind import Work
@@ -19,9 +21,11 @@ from cflow.host.machine import Machine, Speeds
 from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
+from cflow.model.graph import Graph
 from cflow.model.spec import ModelSpec
 from cflow.quants import q4_0
 from cflow.quants.formats import QUANTS
+from cflow.runtime.expert_cache import frames_for
 from cflow.tasks.plan import Plan, Task
 from cflow.weights.model import Model
 
@@ -42,13 +46,16 @@ class Prediction:
     busy: float  # the share of the workers' time that is not spent waiting
     machine: str
     extrapolated: bool  # whether it goes beyond what was measured on this computer
+    disk_bytes: float = 0.0  # read for an average token, wrong guesses included
+    assumptions: tuple[str, ...] = ()  # about the expert cache and lookahead
 
     def __repr__(self) -> str:
         basis = "predicted by extrapolation" if self.extrapolated else "predicted"
-        return (
+        speed = (
             f"{self.tokens_per_second:,.1f} tok/s ({basis}, {self.machine}; workers busy "
             f"{self.busy:.0%})"
         )
+        return "\n".join([speed, *(f"- {sentence}" for sentence in self.assumptions)])
 
 
 def kernel_name(quant: str, activations: str, row_major: bool) -> str:
@@ -74,13 +81,22 @@ def predict_on(
     quant: str | None,
     position: int,
     options: dict[str, Any],
+    beliefs: Beliefs,
 ) -> Prediction:
-    return predict_plan(
-        machine, decode_plan(as_model(model, quant), machine, position, options), position
-    )
+    subject = as_model(model, quant)
+    plan = decode_plan(subject, machine, position, options)
+    return predict_plan(machine, plan, position, hit_rates(plan, subject.spec.graph, beliefs))
 
 
-def predict_plan(machine: Machine, plan: Plan, position: int) -> Prediction:
+def hit_rates(plan: Plan, graph: Graph, beliefs: Beliefs) -> HitRates:
+    if not (plan.options.expert_cache_bytes or plan.options.lookahead):
+        return HitRates()
+    beliefs.check_model(graph)
+    experts, guesses = sum(bank_sizes(graph).values()), any(task.guess for task in plan.tasks)
+    return beliefs.rates(frames_for(plan), experts, lookahead=guesses)
+
+
+def predict_plan(machine: Machine, plan: Plan, position: int, rates: HitRates) -> Prediction:
     threads = plan.options.threads
     require(
         threads <= machine.cores,
@@ -88,23 +104,39 @@ def predict_plan(machine: Machine, plan: Plan, position: int) -> Prediction:
         f"Describe a larger one with machine.replace(cores={threads}).",
     )
     assert machine.speeds
-    seconds, busy = _Player(plan, machine, position, plan.tokens, plan.tokens).play()
-    extrapolated = machine.speeds.basis != "measured"
+    player = _Player(plan, machine, position, plan.tokens, plan.tokens, rates)
+    seconds, busy = player.play()
     return Prediction(
-        plan.tokens / seconds, seconds, busy / (threads * seconds), machine.name, extrapolated
+        tokens_per_second=plan.tokens / seconds,
+        seconds=seconds,
+        busy=busy / (threads * seconds),
+        machine=machine.name,
+        extrapolated=machine.speeds.basis != "measured",
+        disk_bytes=player.disk.bytes_read / plan.tokens,
+        assumptions=rates.assumptions,
     )
 
 
-def prompt_seconds(machine: Machine, plan: Plan, prompt_tokens: int) -> float:
-    """Reading a prompt, `plan.tokens` at a step. Only its last token goes through the head."""
+def prompt_seconds(machine: Machine, plan: Plan, prompt_tokens: int, cached_share: float) -> float:
+    """Reading a prompt, `plan.tokens` at a step. Only its last token goes through the head. The
+    first step finds the expert cache empty. A later one needs nearly all the experts, whatever the
+    routers prefer, so it hits the `cached_share` of them."""
     whole_steps, rest = divmod(prompt_tokens - 1, plan.tokens)
-    last = _Player(plan, machine, prompt_tokens - 1 - rest // 2, rest + 1, 1, prompt=True)
-    seconds = last.play()[0]
+
+    def step_seconds(position: int, tokens: int, outputs: int, hits: float = cached_share) -> float:
+        rates = HitRates(hits)
+        return _Player(plan, machine, position, tokens, outputs, rates, prompt=True).play()[0]
+
+    seconds = step_seconds(prompt_tokens - 1 - rest // 2, rest + 1, 1)
     samples = min(whole_steps, _PROMPT_SAMPLES)
     for sample in range(samples):
         position = int((sample + 0.5) / samples * whole_steps * plan.tokens)
-        step = _Player(plan, machine, position, plan.tokens, 0, prompt=True)
-        seconds += step.play()[0] * whole_steps / samples
+        seconds += step_seconds(position, plan.tokens, 0) * whole_steps / samples
+    if cached_share:
+        first = (
+            (plan.tokens // 2, plan.tokens, 0) if whole_steps else (rest - rest // 2, rest + 1, 1)
+        )
+        seconds += step_seconds(*first, hits=0) - step_seconds(*first)
     return seconds
 
 
@@ -178,6 +210,7 @@ class _Player:
         position: int,
         tokens: int,
         outputs: int,
+        rates: HitRates,
         *,
         prompt: bool = False,
     ) -> None:
@@ -194,9 +227,9 @@ class _Player:
         # A small task is timed in a warm cache, but a large model's weights push its data out.
         cached_share = min(1.0, machine.caches[-1].size_bytes / max(self.working_set, 1)) ** 2
         self.cold_seconds = _COLD_TASK_SECONDS * (1 - cached_share)
-        self.routes = {task.node: task.operands for task in plan.tasks if task.operator == "route"}
-        cap = plan.options.disk_gb_per_second or speeds.disk_gb_per_second
-        self.disk_rate = 1e9 * min(cap, speeds.disk_gb_per_second)
+        routes = (task for task in plan.tasks if task.operator == "route")
+        self.routes = {(task.node, task.guess): task.operands for task in routes}
+        self.disk = Disk(speeds, plan.options.disk_gb_per_second, rates)
 
     def play(self) -> tuple[float, float]:
         """(seconds until the last task ends, seconds of work in all)"""
@@ -211,7 +244,7 @@ class _Player:
         ready = [index for index, count in enumerate(blockers) if not count]
         idle = set(range(self.plan.options.threads))
         events: list[tuple[float, int, int]] = []  # (time, task, worker or _DISK)
-        now = busy = disk_free_at = 0.0
+        now = busy = 0.0
         while ready or events:
             starting = []
             for index in sorted(ready):
@@ -225,14 +258,9 @@ class _Player:
                 seconds = self._seconds(tasks[index], streaming, pieces[index])
                 busy += seconds
                 delay = speeds.wait_seconds if self.plan.options.threads > 1 else 0
-                if fetch := tasks[index].fetch:
-                    size = fetch.end - fetch.start or fetch.count * fetch.size_bytes
-                    begin = max(disk_free_at, now + speeds.disk_latency_seconds)
-                    disk_free_at = (
-                        begin + fetch.count * speeds.disk_read_seconds + size / self.disk_rate
-                    )
+                if tasks[index].fetch:
                     unfinished[index] += 1
-                    heapq.heappush(events, (disk_free_at, index, _DISK))
+                    heapq.heappush(events, (self._ask_disk(tasks[index], now), index, _DISK))
                 heapq.heappush(events, (now + seconds + delay, index, worker))
             now = events[0][0]
             while events and events[0][0] <= now:
@@ -248,6 +276,26 @@ class _Player:
                         ready.append(later)
         return now + speeds.step_seconds, busy
 
+    def _ask_disk(self, task: Task, now: float) -> float:
+        """When the task is over. Nothing waits for a guess to arrive."""
+        fetch = task.fetch
+        assert fetch
+        if not fetch.bank:
+            return self.disk.read_weights(now, fetch)
+        route = self.routes[task.node, task.guess]
+        experts = distinct_experts(route.experts, route.top_k, self.tokens)
+        if (
+            route.stronger
+            and self.plan.options.expert_cache_bytes >= fetch.count * fetch.size_bytes
+        ):
+            # The node with the stronger experts has just put its own in the cache.
+            both = distinct_experts(route.experts, route.stronger + route.top_k, self.tokens)
+            experts = both - distinct_experts(route.experts, route.stronger, self.tokens)
+        if task.guess:
+            self.disk.guess(now, task.node, experts, fetch.size_bytes)
+            return now
+        return self.disk.read_experts(now, task.node, experts, fetch.size_bytes)
+
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
         op, speeds, tokens = task.operands, self.speeds, self.tokens
         core_share = speeds.crowded_core_share if streaming > 1 else 1
@@ -261,9 +309,10 @@ class _Player:
             alone = size / (1e9 * rate)
             arithmetic = alone * (batch_cost(speeds, tokens) if op.group_kernel else tokens)
             if op.slots:  # an expert is read only now and then, and each token chooses its own
-                chance = self.routes[task.node].top_k / self.routes[task.node].experts
+                route = self.routes[task.node, False]
+                chance = route.top_k / route.experts
                 working_set /= chance
-                size *= (1 - (1 - chance) ** tokens) / chance
+                size *= distinct_experts(route.experts, route.top_k, tokens) / route.top_k
                 if op.group_kernel:
                     arithmetic = alone * _routed_cost(speeds, tokens, chance) / chance
         elif own := _own_work(task, tokens, self.position):

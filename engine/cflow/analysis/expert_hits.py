@@ -1,9 +1,9 @@
 """How often an expert cache holds the expert that a router chooses.
 
-If routers chose at random, a cache of a share s of the experts would hit s of the time, and no
-policy could do better. That is called uniform routing, and it is what we assume when nothing else
-is known. Trained routers have favourites, and neighbouring tokens choose alike, so a real routing
-usually hits more. `ExpertHits` replays one through the engine's own policy.
+If routers chose at random, a cache of a share s of the experts could hit s of the time at best;
+the engine's policy hits a few points less. That is called uniform routing, and we assume its s when
+nothing else is known. Trained routers have favourites, and neighbouring tokens choose alike, so a
+real routing usually hits more. `ExpertHits` replays one through the engine's own policy.
 """
 
 from collections import Counter

@@ -1,23 +1,16 @@
-"""`Fit`: the answer to "will it fit, and how fast?", and how it is worked out from a plan."""
+"""`Fit`: the answer to "will it fit, and how fast?"."""
 
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.analysis.cost import predict_plan, prompt_seconds
-from cflow.analysis.subject import options_on
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
-from cflow.runtime.planner import make_plan
-from cflow.runtime.step_size import PROMPT_TOKENS
-from cflow.tasks.plan import Arena
-from cflow.weights.layout import Layout
-from cflow.weights.model import Model
-from cflow.weights.sources import Packed
 
 USABLE_SHARE = 0.9  # of the RAM. The rest is left to the operating system
 _PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
 _TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
+_DISK_ROWS = ("Expert cache", "Weights on disk", "Hit rate of the cache")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +30,16 @@ class Placement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OnDisk(Placement):
+    """A mixture with its experts left on the disk, and some of them kept in a cache."""
+
+    expert_cache_bytes: int  # those of `buffer_bytes` that keep experts from one token to the next
+    hit_rate: float  # of that cache, as it was assumed or given
+    engine_options: dict[str, Any]  # the keywords of an Engine that is placed like this
+    assumptions: tuple[str, ...]  # about the cache, lookahead and the prompt
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fit(Placement):
     """Sizes are analytic, and speeds are predicted. The fields of a `Placement` are for the whole
     model in RAM, so if it does not fit, its speeds are those that more RAM would give."""
@@ -49,12 +52,12 @@ class Fit(Placement):
     ram_bytes: int  # the machine's
     usable_bytes: int  # what a model may take of that
     runs: bool  # False for a model of which only the sizes could be read
-    on_disk: Placement | None  # with the experts left on disk, for a mixture that does not fit
+    on_disk: OnDisk | None  # for a mixture that does not fit, or if a cache was asked about
     assumptions: tuple[str, ...]
 
     @property
     def resident_bytes(self) -> int:
-        """What stays in RAM: all of it, or for a mixture that does not fit, all but its experts."""
+        """What stays in RAM: all of it, or with the experts on disk, the rest and their cache."""
         return (self.on_disk or self).total_bytes
 
     @property
@@ -81,7 +84,8 @@ class Fit(Placement):
         cells = [_cells(placement, self.prompt_tokens) for placement in columns.values()]
         rows = {"": list(columns)} | {label: [own[label] for own in cells] for label in cells[0]}
         if not self.on_disk:
-            del rows["Weights on disk"]
+            for label in _DISK_ROWS:
+                del rows[label]
         width = max(map(len, rows))
         table = [
             label.ljust(width) + "".join(f"{cell:>17}" for cell in row)
@@ -93,13 +97,18 @@ class Fit(Placement):
 
 
 def _cells(placement: Placement, prompt_tokens: int) -> dict[str, str]:
+    cache_bytes = placement.expert_cache_bytes if isinstance(placement, OnDisk) else 0
     return {
         "Weights in RAM": size_text(placement.weight_bytes),
         "KV cache": size_text(placement.kv_bytes),
-        "Buffers": size_text(placement.buffer_bytes),
+        "Expert cache": size_text(cache_bytes),
+        "Buffers": size_text(placement.buffer_bytes - cache_bytes),
         "Python and the tokenizer": size_text(placement.program_bytes),
         "Total in RAM": size_text(placement.total_bytes),
         "Weights on disk": size_text(placement.disk_bytes),
+        "Hit rate of the cache": f"{placement.hit_rate:.0%}"
+        if isinstance(placement, OnDisk)
+        else "-",
         "Speed, context empty": f"{placement.first_tokens_per_second:,.1f} tok/s",
         "Speed, context full": f"{placement.tokens_per_second:,.1f} tok/s",
         f"First token, after {prompt_tokens:,}": f"{placement.first_token_seconds:,.2f} s",
@@ -120,34 +129,8 @@ def placement_of(machine: Machine, **figures: Any) -> Placement:
     return Placement(fits=total <= usable_bytes(machine), total_bytes=total, **figures)
 
 
-def place(
-    model: Model, machine: Machine, prompt_tokens: int, engine_options: dict[str, Any]
-) -> Placement:
-    """An engine has one plan for decoding and one for prompts. They say what it would allocate."""
-    options = options_on(machine, model, engine_options)
-    graph, layout = model.spec.graph, model.layout(options.tile)
-    on_disk = options.storage != "ram"
-    decoder = make_plan(graph, layout, options)
-    plans = [decoder] if on_disk else [decoder, make_plan(graph, layout, options, PROMPT_TOKENS)]
-    disk_bytes = layout.bank_bytes if on_disk else 0
-    kv_bytes = decoder.sizes[Arena.KV_CACHE]
-    buffers = sum(plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS] for plan in plans)
-    return placement_of(
-        machine,
-        weight_bytes=layout.size_bytes - disk_bytes,
-        kv_bytes=kv_bytes,
-        buffer_bytes=max(buffers, _loading_bytes(model, layout) - kv_bytes),
-        program_bytes=program_bytes(model.spec.vocab_size),
-        disk_bytes=disk_bytes,
-        tokens_per_second=predict_plan(machine, decoder, options.context - 1).tokens_per_second,
-        first_tokens_per_second=predict_plan(machine, decoder, 0).tokens_per_second,
-        first_token_seconds=prompt_seconds(machine, plans[-1], prompt_tokens),
+def about_prompt(step_tokens: int) -> str:
+    return (
+        f"A prompt is read in steps of up to {step_tokens:,} tokens. The tokens of a step share "
+        "each expert's read, and the first step finds the cache empty."
     )
-
-
-def _loading_bytes(model: Model, layout: Layout) -> int:
-    """A matrix is held twice while it is tiled. That makes the peak only for the last ones, when
-    the other weights are in place and the KV cache is not."""
-    if isinstance(model.weights.source, Packed):
-        return 0
-    return max(entry.size_bytes for entry in list(layout.entries.values())[-3:])

@@ -10,7 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.analysis import cost
-from cflow.analysis.fit import Placement, placement_of, program_bytes
+from cflow.analysis.disk import distinct_experts
+from cflow.analysis.expert_hits import Beliefs, ExpertHits
+from cflow.analysis.fit import (
+    OnDisk,
+    Placement,
+    about_prompt,
+    placement_of,
+    program_bytes,
+    usable_bytes,
+)
 from cflow.analysis.mixes import Mix, for_columns, mix_named
 from cflow.errors import check_int, require
 from cflow.formats.gguf_header import StoredTensor
@@ -19,7 +28,7 @@ from cflow.host.machine import Machine
 from cflow.host.memory import round_up
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.step_size import PROMPT_TOKENS
+from cflow.runtime.step_size import DISK_PROMPT_TOKENS, PROMPT_TOKENS
 
 # What each size is called: in GGUF, after the architecture's name, and then in configs.
 _KEYS = {
@@ -59,6 +68,7 @@ class Outline:
     weight_bytes: int
     expert_bytes: int  # those of weight_bytes that are routed experts
     chosen_share: float  # of the experts, for one token
+    layers: int
     read_bytes: float  # of the weights, by one token
     multiplies: float  # by the weights, for one token
     head_multiplies: int  # those of them that a prompt needs only for its last token
@@ -67,8 +77,8 @@ class Outline:
     vocab_size: int
     assumptions: tuple[str, ...]
 
-    def place(
-        self, machine: Machine, context: int, prompt_tokens: int, threads: int, *, on_disk: bool
+    def place_in_ram(
+        self, machine: Machine, context: int, prompt_tokens: int, threads: int
     ) -> Placement:
         speeds = machine.speeds
         assert speeds
@@ -78,34 +88,75 @@ class Outline:
         multiply_seconds = QUANTS["q4_0"].bytes_per_weight / rate / cores
         query_cost = 1 + (self.query_group - 1) * speeds.grouped_query_share
         attend_seconds = self.cached_values * query_cost * speeds.scan_seconds / cores
-        chosen_bytes = self.chosen_share * self.expert_bytes
-        waiting = chosen_bytes / (1e9 * speeds.disk_gb_per_second) if on_disk else 0
 
         def step_seconds(position: float) -> float:
             weights = self.multiplies * multiply_seconds, self.read_bytes / bandwidth
             cache = attend_seconds, _KV_VALUE_BYTES * self.cached_values / bandwidth
-            return waiting + cost.overlapped(*weights) + position * cost.overlapped(*cache)
+            return cost.overlapped(*weights) + position * cost.overlapped(*cache)
 
-        if on_disk:  # from the disk, a prompt is read one token at a time
-            prompt_seconds = prompt_tokens * step_seconds(prompt_tokens / 2)
-        else:
-            layers = (self.multiplies - self.head_multiplies) * multiply_seconds
-            prompt_seconds = cost.overlapped(
-                cost.batch_cost(speeds, prompt_tokens) * layers,
-                math.ceil(prompt_tokens / PROMPT_TOKENS) * self.read_bytes / bandwidth,
-            )
-            prompt_seconds += prompt_tokens**2 / 2 * attend_seconds
-        disk_bytes = self.expert_bytes if on_disk else 0
+        layers = (self.multiplies - self.head_multiplies) * multiply_seconds
+        prompt_seconds = cost.overlapped(
+            cost.batch_cost(speeds, prompt_tokens) * layers,
+            math.ceil(prompt_tokens / PROMPT_TOKENS) * self.read_bytes / bandwidth,
+        )
+        prompt_seconds += prompt_tokens**2 / 2 * attend_seconds
         return placement_of(
             machine,
-            weight_bytes=self.weight_bytes - disk_bytes,
+            weight_bytes=self.weight_bytes,
             kv_bytes=_KV_VALUE_BYTES * self.cached_values * context,
             buffer_bytes=4 * PROMPT_TOKENS * self.vocab_size,
             program_bytes=program_bytes(self.vocab_size),
-            disk_bytes=disk_bytes,
             tokens_per_second=1 / step_seconds(context),
             first_tokens_per_second=1 / step_seconds(1),
             first_token_seconds=prompt_seconds,
+        )
+
+    def place_on_disk(
+        self,
+        machine: Machine,
+        context: int,
+        prompt_tokens: int,
+        threads: int,
+        asked: dict[str, int],
+        beliefs: Beliefs,
+    ) -> OnDisk:
+        """The time in RAM, plus the time to read the experts that the cache lacks."""
+        require(
+            not asked.get("lookahead") and not isinstance(beliefs.hit_rate, ExpertHits),
+            "Lookahead and a measured routing can be predicted only for a model that the engine "
+            "runs. Leave lookahead out, and give hit_rate as a number.",
+        )
+        assert machine.speeds
+        in_ram = self.place_in_ram(machine, context, prompt_tokens, threads)
+        layer_bytes = self.expert_bytes // self.layers  # a prompt may need all of a layer's experts
+        spare = usable_bytes(machine) - (in_ram.total_bytes - self.expert_bytes + layer_bytes)
+        cache_bytes = min(asked.get("expert_cache_bytes", max(spare, 0)), self.expert_bytes)
+        rates = beliefs.rates(cache_bytes, self.expert_bytes, lookahead=False)
+        all_seconds = self.expert_bytes / (1e9 * machine.speeds.disk_gb_per_second)
+        waiting = all_seconds * self.chosen_share * (1 - rates.hit_rate)
+        steps, rest = divmod(prompt_tokens, DISK_PROMPT_TOKENS)
+        whole, last = (
+            distinct_experts(1, self.chosen_share, n) for n in (DISK_PROMPT_TOKENS, rest)
+        )
+        first = whole if steps else last
+        reads = first + (steps * whole + last - first) * (1 - cache_bytes / self.expert_bytes)
+        placement = placement_of(
+            machine,
+            weight_bytes=self.weight_bytes - self.expert_bytes,
+            kv_bytes=in_ram.kv_bytes,
+            buffer_bytes=in_ram.buffer_bytes + layer_bytes + cache_bytes,
+            program_bytes=in_ram.program_bytes,
+            disk_bytes=self.expert_bytes,
+            tokens_per_second=1 / (1 / in_ram.tokens_per_second + waiting),
+            first_tokens_per_second=1 / (1 / in_ram.first_tokens_per_second + waiting),
+            first_token_seconds=in_ram.first_token_seconds + reads * all_seconds,
+        )
+        return OnDisk(
+            **vars(placement),
+            expert_cache_bytes=cache_bytes,
+            hit_rate=rates.hit_rate,
+            engine_options={},
+            assumptions=(*rates.assumptions, about_prompt(DISK_PROMPT_TOKENS)),
         )
 
 
@@ -163,6 +214,7 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
         weight_bytes=sum(map(size_bytes, tensors)),
         expert_bytes=sum(size_bytes(tensor) for tensor in tensors if tensor.name in routed),
         chosen_share=chosen_share,
+        layers=max(settings.size("layers"), 1),
         read_bytes=sum(read_share(tensor) * size_bytes(tensor) for tensor in tensors),
         multiplies=sum(read_share(tensor) * math.prod(tensor.shape) for tensor in tensors),
         head_multiplies=sum(math.prod(tensor.shape) for tensor in heads),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from cflow.analysis.mixes import Mix, mix_named
-from cflow.errors import CflowError, check_int
+from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
 from cflow.model.nodes import Head, Tensor
 from cflow.model.spec import ModelSpec
@@ -58,7 +58,12 @@ def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]
     """What an Engine on that machine would make of these options."""
     check_engine_options(engine_options)
     given = {name: value for name, value in engine_options.items() if name != "progress"}
-    return options_for(model, cores=machine.cores, **given)
+    options = options_for(model, cores=machine.cores, **given)
+    require(
+        model.spec.graph.has("experts") or not (options.expert_cache_bytes or options.lookahead),
+        f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
+    )
+    return options
 
 
 def decode_plan(

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cflow.analysis.fit import USABLE_SHARE, Fit, Placement, place, usable_bytes
+from cflow.analysis.expert_hits import Beliefs, ExpertHits
+from cflow.analysis.fit import USABLE_SHARE, Fit, OnDisk, usable_bytes
 from cflow.analysis.fit_source import Runnable, Unrunnable, subject_of
+from cflow.analysis.placing import place_in_ram, place_on_disk
 from cflow.analysis.subject import options_on
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike
@@ -25,6 +27,10 @@ def fit(
     head_quant: str | None = None,
     prompt_tokens: int | None = None,
     threads: int | None = None,
+    expert_cache_bytes: float | None = None,
+    lookahead: int | None = None,
+    hit_rate: float | ExpertHits | None = None,
+    guess_rate: float | None = None,
 ) -> Fit:
     """Will it fit, and how fast will it be? No weights are downloaded.
 
@@ -32,10 +38,21 @@ def fit(
     `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` is the Engine's by default, and
     the prompt fills it unless `prompt_tokens` is given. Without a `machine`, the first call
     measures this computer.
+
+    A mixture that does not fit is also placed `on_disk`, and the RAM that is left becomes its
+    expert cache. With `expert_cache_bytes` or `lookahead`, any mixture is placed so. `hit_rate`
+    and `guess_rate` are as for `predict`.
     """
+    beliefs = Beliefs(hit_rate, guess_rate)
+    given = {"expert_cache_bytes": expert_cache_bytes, "lookahead": lookahead}
+    asked = {name: OPTIONS[name].checked(name, v) for name, v in given.items() if v is not None}
     if context is not None:
         context = OPTIONS["context"].checked("context", context)
     subject = subject_of(source, quant, head_quant)
+    require(
+        subject.has_experts or not any(asked.values()),
+        f"{subject.name} has no experts. Leave expert_cache_bytes and lookahead out.",
+    )
     options: dict[str, Any] = {"context": context, "threads": threads}
     model = subject.model if isinstance(subject, Runnable) else None
     computer = with_speeds(machine, model, options)
@@ -56,14 +73,16 @@ def fit(
     prompt = context if prompt_tokens is None else prompt_tokens
     prompt = check_int("prompt_tokens", prompt, 1, context, "it must lie within the context")
 
-    def placed(*, on_disk: bool) -> Placement:
-        if isinstance(subject, Unrunnable):
-            return subject.outline.place(computer, context, prompt, threads, on_disk=on_disk)
-        storage = {"storage": "disk" if on_disk else "ram"}
-        return place(subject.model, computer, prompt, options | storage)
-
-    in_ram = placed(on_disk=False)
-    on_disk = placed(on_disk=True) if subject.has_experts and not in_ram.fits else None
+    if isinstance(subject, Unrunnable):
+        in_ram = subject.outline.place_in_ram(computer, context, prompt, threads)
+    else:
+        in_ram = place_in_ram(subject.model, computer, prompt, options)
+    if not subject.has_experts or (in_ram.fits and not asked):
+        on_disk = None
+    elif isinstance(subject, Unrunnable):
+        on_disk = subject.outline.place_on_disk(computer, context, prompt, threads, asked, beliefs)
+    else:
+        on_disk = place_on_disk(subject.model, computer, prompt, options | asked, beliefs)
     return Fit(
         **vars(in_ram),
         model=subject.name,
@@ -75,11 +94,11 @@ def fit(
         usable_bytes=usable_bytes(computer),
         runs=subject.runs,
         on_disk=on_disk,
-        assumptions=(*subject.assumptions, *_about_machine(computer, threads, bool(on_disk))),
+        assumptions=(*subject.assumptions, *_about_machine(computer, threads, on_disk)),
     )
 
 
-def _about_machine(machine: Machine, threads: int, on_disk: bool) -> Iterator[str]:
+def _about_machine(machine: Machine, threads: int, on_disk: OnDisk | None) -> Iterator[str]:
     speeds = machine.speeds
     assert speeds
     yield (
@@ -93,7 +112,5 @@ def _about_machine(machine: Machine, threads: int, on_disk: bool) -> Iterator[st
         f"RAM ({basis}), and leave out the time to load the model."
     )
     if on_disk:
-        yield (
-            f"The disk reads {speeds.disk_gb_per_second:.1f} GB/s. Every token fetches all of its "
-            "experts from it, and so does every token of the prompt."
-        )
+        yield f"The disk reads {speeds.disk_gb_per_second:.1f} GB/s."
+        yield from on_disk.assumptions

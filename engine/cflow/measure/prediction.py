@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any
 
 from cflow.analysis.cost import Prediction, kernel_name, predict_on
+from cflow.analysis.expert_hits import Beliefs, ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.analysis.subject import as_model, options_on
-from cflow.errors import check_int
+from cflow.errors import check_int, require
 from cflow.host.files import PathLike
 from cflow.host.machine import Machine, check_machine
 from cflow.measure.machine.microbenchmarks import further_kernel_rate
@@ -22,17 +23,35 @@ def predict(
     quant: str | None = None,
     position: int = 32,
     sockets: int = 1,
+    hit_rate: float | ExpertHits | None = None,
+    guess_rate: float | None = None,
     **engine_options: Any,
 ) -> Prediction:
     """Decode speed by the cost model. For this computer, the first call runs the microbenchmarks.
 
     With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
+
+    `hit_rate` is that of the expert cache: a number, or what `expert_hits` gives. Without it,
+    routers are taken to choose at random. `guess_rate` is the share of lookahead's reads that is
+    right. The result's `assumptions` say what was used.
     """
+    beliefs = Beliefs(hit_rate, guess_rate)
+    require(
+        isinstance(hit_rate, ExpertHits)
+        or not hit_rate
+        or engine_options.get("expert_cache_bytes"),
+        "hit_rate is that of an expert cache. Add storage='disk' and expert_cache_bytes.",
+    )
     subject = as_model(model, quant)
     computer = with_speeds(machine, subject, engine_options)
     if check_int("sockets", sockets, 1, 1024) > 1:
+        require(
+            not (engine_options.get("expert_cache_bytes") or engine_options.get("lookahead")),
+            "Several sockets keep their weights in their caches, and read no disk. Leave "
+            "expert_cache_bytes and lookahead out.",
+        )
         return predict_pipeline(computer, subject, None, position, sockets, engine_options)
-    return predict_on(computer, subject, None, position, engine_options)
+    return predict_on(computer, subject, None, position, engine_options, beliefs)
 
 
 def with_speeds(

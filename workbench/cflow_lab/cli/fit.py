@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import cflow
+from cflow.analysis.expert_hits import GUESS_RATE
 from cflow.errors import require
 from cflow.host.data_sheet import DataSheet
 from cflow.model.presets import SIZES
@@ -36,6 +37,23 @@ def add_commands(commands: Any) -> None:
         help="as `cflow-lab machine --json` writes it, or a name (default: this computer)",
     )
     parser.add_argument("--json", action="store_true")
+    disk = parser.add_argument_group("for a mixture with its experts on disk")
+    disk.add_argument(
+        "--expert-cache-bytes", type=float, metavar="NUMBER", help="default: the RAM that is left"
+    )
+    disk.add_argument("--lookahead", type=int, metavar="N", help="in layers (default: 0)")
+    disk.add_argument(
+        "--hit-rate",
+        type=float,
+        metavar="SHARE",
+        help="of the cache, from 0 to 1 (default: the share of the experts that it holds)",
+    )
+    disk.add_argument(
+        "--guess-rate",
+        type=float,
+        metavar="SHARE",
+        help=f"of lookahead's reads that is right (default: {GUESS_RATE})",
+    )
     sheet = parser.add_argument_group("or a machine by its data sheet")
     sheet.add_argument("--cores", type=int, metavar="N", help="performance cores, not threads")
     sheet.add_argument("--ghz", type=float, metavar="NUMBER")
@@ -55,6 +73,7 @@ def fit(given: Arguments) -> None:
     machine = cflow.machine(given.machine, **numbers)
     source = cflow.preset(given.model, size=given.size) if given.size else given.model
     options = chosen(given, ["quant", "head_quant", "context", "prompt_tokens", "threads"])
+    options |= chosen(given, ["expert_cache_bytes", "lookahead", "hit_rate", "guess_rate"])
     answer = cflow.fit(source, machine=machine, **options)
     if given.json:
         print_json(answer.to_json())

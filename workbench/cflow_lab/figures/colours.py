@@ -25,6 +25,7 @@ _COLOURS = {
     "activations": RED,
     "one operator, any cause": SKY,
     "KV cache": YELLOW,
+    "expert cache": GREEN,
     "the program": PLUM,
     "the paper's formula": PLUM,
     "measured": BLUE,

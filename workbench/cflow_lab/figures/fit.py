@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from cflow.analysis.fit import Fit, Placement
+from cflow.analysis.fit import Fit, OnDisk, Placement
 from cflow.host.units import size_text
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture, Row
 from cflow_lab.figures.colours import GREY, RED, colour
@@ -16,6 +16,7 @@ _BAR_HEIGHT = 22
 _MEANINGS = {
     "weights": "The weights that stay in RAM",
     "KV cache": "The keys and values of a full context",
+    "expert cache": "The experts that are kept in RAM from one token to the next",
     "the program": "Python, the kernels, the tokenizer and the engine's buffers",
 }
 _METHOD = (
@@ -53,8 +54,10 @@ def _title(fit: Fit, machine: str) -> str:
 
 
 def _parts(placement: Placement) -> dict[str, int]:
-    rest = placement.total_bytes - placement.weight_bytes - placement.kv_bytes
-    return {"weights": placement.weight_bytes, "KV cache": placement.kv_bytes, "the program": rest}
+    parts = {"weights": placement.weight_bytes, "KV cache": placement.kv_bytes}
+    if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
+        parts["expert cache"] = placement.expert_cache_bytes
+    return parts | {"the program": placement.total_bytes - sum(parts.values())}
 
 
 def _numbers(fit: Fit, shown: Placement) -> Picture:
@@ -104,6 +107,8 @@ def _bars(fit: Fit, placements: dict[str, Placement]) -> Picture:
         if len(placements) > 1:
             left_out = f", where they take {size_text(placement.disk_bytes)}"
             label = f"With {name}{left_out if placement.disk_bytes else ''}"
+            if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
+                label += f", and a cache that is taken to hit {placement.hit_rate:.0%}"
             parts.append(text_at(0, top + 14, label, 'font-weight="bold"'))
             top += 18
         key = [(f"{kind} {size_text(size)}", swatch(colour(kind))) for kind, size in sizes.items()]
@@ -153,6 +158,7 @@ def _rows(fit: Fit, name: str, placement: Placement) -> Iterator[Row]:
             "fits": placement.fits,
             "predicted_tokens_per_second": placement.tokens_per_second,
             "predicted_first_token_seconds": placement.first_token_seconds,
+            "assumed_hit_rate": placement.hit_rate if isinstance(placement, OnDisk) else None,
             "model": fit.model,
             "quant": fit.quant,
             "context": fit.context,

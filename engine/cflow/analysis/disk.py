@@ -1,0 +1,80 @@
+"""The cost model's disk: one device, on which a needed read always goes before a guess.
+
+It plays an average token, so a number of reads need not be whole. Of the n experts that a layer
+needs, a share h is in the expert cache. Lookahead guesses the other (1 - h) n, and the disk reads
+those guesses one at a time while it has nothing else to do. If it gets through d of them, and a
+share g of the guesses is right, then (1 - h) n - g d experts are left to be read on demand.
+"""
+
+from dataclasses import dataclass
+
+from cflow.analysis.expert_hits import HitRates
+from cflow.host.machine import Speeds
+from cflow.runtime.read_queue import GUESS_PIECE_BYTES
+from cflow.tasks.plan import Fetch
+
+
+def distinct_experts(experts: float, top_k: float, tokens: int) -> float:
+    """How many experts a step of so many tokens needs on average, if each chooses at random."""
+    return float(experts * (1 - (1 - top_k / experts) ** tokens))
+
+
+@dataclass
+class _Guesses:
+    """Those for one node."""
+
+    asked_at: float
+    size_bytes: int  # of each
+    count: float
+    read: float = 0.0
+
+
+class Disk:
+    def __init__(self, speeds: Speeds, cap_gb_per_second: float | None, rates: HitRates) -> None:
+        self.speeds, self.cap, self.rates = speeds, cap_gb_per_second, rates
+        self.bytes_read = 0.0
+        self._free_at = 0.0
+        self._guesses: dict[str, _Guesses] = {}  # by node, the oldest first
+
+    def read_weights(self, now: float, fetch: Fetch) -> float:
+        """When the weights of a block without experts have arrived."""
+        self._read_guesses(now)
+        return self._read(now, fetch.count, fetch.end - fetch.start)
+
+    def read_experts(self, now: float, node: str, experts: float, size_bytes: int) -> float:
+        """When so many experts, which a router has just chosen, are all in RAM."""
+        self._read_guesses(now)
+        missing = experts * (1 - self.rates.hit_rate)
+        if guesses := self._guesses.pop(node, None):  # those that were not begun are dropped
+            missing -= min(missing, guesses.read * self.rates.guess_rate)
+        return self._read(now, missing, missing * size_bytes)
+
+    def guess(self, now: float, node: str, experts: float, size_bytes: int) -> None:
+        asked_at = now + self.speeds.disk_latency_seconds
+        self._guesses[node] = _Guesses(asked_at, size_bytes, experts * (1 - self.rates.hit_rate))
+
+    def _read(self, now: float, reads: float, size_bytes: float) -> float:
+        """Even a hit takes the latency, because a reader thread has to wake and look it up."""
+        begin = max(self._free_at, now + self.speeds.disk_latency_seconds)
+        self._free_at = begin + self._seconds(reads, size_bytes)
+        self.bytes_read += size_bytes
+        return self._free_at
+
+    def _read_guesses(self, until: float) -> None:
+        """Fill the disk's idle time. A guess is read in pieces. The piece that is under way at
+        the end cannot be called back, and goes on for half its length on average."""
+        for guesses in self._guesses.values():
+            begin = max(self._free_at, guesses.asked_at)
+            if begin < until and guesses.read < guesses.count:
+                each = self._seconds(1, guesses.size_bytes)
+                piece = min(GUESS_PIECE_BYTES / guesses.size_bytes, 1)
+                reads = min(guesses.count - guesses.read, (until - begin) / each + piece / 2)
+                guesses.read += reads
+                self.bytes_read += reads * guesses.size_bytes
+                self._free_at = begin + reads * each
+
+    def _seconds(self, reads: float, size_bytes: float) -> float:
+        """An emulated cap only holds back a read that the real disk has finished too soon."""
+        speeds = self.speeds
+        real = reads * speeds.disk_read_seconds + size_bytes / (1e9 * speeds.disk_gb_per_second)
+        return max(real, size_bytes / (1e9 * self.cap)) if self.cap else real
