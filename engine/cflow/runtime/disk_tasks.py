@@ -32,7 +32,7 @@ def guesses_by_source(graph: Graph, lookahead: int) -> dict[str, list[Experts]]:
         if isinstance(node, Experts):
             readers[node.inputs[0]].append(node)
     inputs = [node for node in graph.nodes if node.name in readers] if lookahead else []
-    guesses = defaultdict(list)
+    guesses: dict[str, list[Experts]] = defaultdict(list)
     for place, real in enumerate(inputs[1:], 1):
         source = inputs[max(place - lookahead, 0)]
         if source.width == real.width:
