@@ -168,9 +168,6 @@ def _causes_of_computing(now: Scores, before: Scores, changed: set[str]) -> Iter
         rows = "several rows" if tiled else "only one row"
         yield Cause(f"each vector instruction works on {rows}", tiled)
         yield Cause(f"there are {count_text(b.tiles) if tiled else 'no'} tiles to start", not tiled)
-    if "lookahead" in changed and not (a.values["lookahead"] and b.values["lookahead"]):
-        once = not b.values["lookahead"]
-        yield Cause(f"each router runs {'once' if once else 'twice'}", once)
     if "threads" in changed:
         old, new = a.values["threads"], b.values["threads"]
         yield Cause(f"the work is shared by {counted(new, 'thread')}, not {old}", new > old)

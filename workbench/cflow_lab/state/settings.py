@@ -207,14 +207,13 @@ class Settings:
     )
     on_time_experts: PerLayer | None = declare(
         None,
-        "on time",
+        "experts on time",
         Slider(
             lambda spec: range(largest(spec.top_k) + 1), partial(check_int, low=0), per_layer=True
         ),
         "So many of a token's strongest experts ignore δe. Only the weaker ones are late",
         "more",
         [_NO_EXPERTS, _NONE_LATE, _ignored("on_time_experts")],
-        reminder="(experts)",
     )
     skip_layers: tuple[int, ...] | None = declare(
         None,
