@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from cflow.model.net import Net
     from cflow.model.presets import preset
     from cflow.model.spec import ModelSpec
+    from cflow.repair.api import retrofit
     from cflow.runtime.engine import Engine
     from cflow.runtime.generation import Token
     from cflow.studies.claims import claims
@@ -65,6 +66,7 @@ __all__ = [
     "preset",
     "prune",
     "random_model",
+    "retrofit",
     "save",
     "sensitivity",
     "sweep",
@@ -100,6 +102,7 @@ _MODULES = {
     "model.presets": ("preset",),
     "weights.random": ("random_model",),
     "model.spec": ("ModelSpec",),
+    "repair.api": ("retrofit",),
     "runtime.engine": ("Engine",),
     "runtime.generation": ("Token",),
     "training.api": ("train",),

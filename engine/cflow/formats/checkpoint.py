@@ -42,7 +42,7 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
         parts = [source.blocks(tensor, expert) for expert in tensor.copies]
         arrays[name] = np.stack([p.to_bytes() for p in parts]).reshape(*tensor.full_shape[:-1], -1)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    version = version_needed(model.spec, quants.values())
+    version = version_needed(model, quants.values())
     header = {"version": version, "quants": quants} | describe(model)
     header["checksums"] = {name: zlib.crc32(array) for name, array in arrays.items()}
     header["header_checksum"] = zlib.crc32(_compact(header).encode())

@@ -113,7 +113,7 @@ def _write(
     file.write(text)
     file.seek(0)
     mixed = any(entry.part_quants for entry in layout.entries.values())
-    version = max(version_needed(model.spec, layout.quants), 2 if mixed else 1)
+    version = max(version_needed(model, layout.quants), 2 if mixed else 1)
     file.write(_PREAMBLE.pack(MAGIC[kind], version, zlib.crc32(text), layout.size_bytes, len(text)))
     file.flush()
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.model.spec import ModelSpec, describe_spec, needs_version_2, spec_from_json
 from cflow.quants.formats import QUANTS
-from cflow.weights.model import RANDOM, REWIRED, TRAINED, Card, Model
+from cflow.weights.model import RANDOM, REPAIRED, REWIRED, TRAINED, Card, Model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 VERSION = 2  # the newest of .cflow, .vflow and checkpoints
 
 
-def version_needed(spec: ModelSpec, quants: Iterable[str]) -> int:
+def version_needed(model: Model, quants: Iterable[str]) -> int:
     """A file gets the lowest version that can hold it, so that older releases may open it."""
-    return max([2 if needs_version_2(spec) else 1, *(QUANTS[name].file_version for name in quants)])
+    is_newer = needs_version_2(model.spec) or model.origin == REPAIRED
+    return max([2 if is_newer else 1, *(QUANTS[name].file_version for name in quants)])
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def describe(model: Model) -> dict[str, Any]:
 def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card]:
     spec = spec_from_json(header)
     card = Card(**header["card"] | {"eos_ids": tuple(header["card"]["eos_ids"])})
-    check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REWIRED))
+    check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REPAIRED, REWIRED))
     if card.start_id is not None:
         check_int("The start token", card.start_id, 0, spec.vocab_size - 1)
     stored = header["tokenizer"]

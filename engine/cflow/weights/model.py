@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
+REPAIRED = "repaired for this wiring"  # by cflow.retrofit
 _BLOCK_OF_KNOB = {
     "top_k": "experts",
     "expert_delay": "experts",
@@ -85,9 +86,10 @@ class Model:
 
     @property
     def origin(self) -> str:
-        """One of "random", "trained for this wiring" or "trained for another wiring"."""
+        """One of "random", "trained for this wiring", "repaired for this wiring" or "trained for
+        another wiring"."""
         rewired = not same_function(self.spec.graph, self.trained_graph)
-        return REWIRED if rewired and self.card.origin == TRAINED else self.card.origin
+        return REWIRED if rewired and self.card.origin != RANDOM else self.card.origin
 
     def replace(
         self, *, quant: str | None = None, head_quant: str | None = None, **changes: Any

@@ -14,7 +14,7 @@ from cflow.formats.container import MAGIC, open_container
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path, check_writable
 from cflow.training.settings import FINE_TUNING, Settings, TrainingStep
-from cflow.weights.model import TRAINED, Model
+from cflow.weights.model import REPAIRED, TRAINED, Model
 from cflow.weights.tiles import tile_name
 from cflow_lab.cli.common import (
     MODEL_HELP,
@@ -182,7 +182,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _start_engine(model: Model, given: Arguments) -> cflow.Engine:
-    if model.origin != TRAINED:
+    if model.origin not in (TRAINED, REPAIRED):
         print(f"Note: the weights are {model.origin}.", file=sys.stderr)
     with progress_bar("Laying out the weights", "B", delay_seconds=2) as progress:
         engine = cflow.Engine(model, progress=progress, **engine_options(given))
