@@ -123,7 +123,7 @@ def _parsing(name: str, option: Option) -> dict[str, Any]:
 
 def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:
     """The flags that were given, so that the defaults stay those of the Python functions."""
-    return {name: getattr(given, name) for name in names if vars(given).get(name) is not None}
+    return {name: getattr(given, name) for name in names if getattr(given, name) is not None}
 
 
 def model_of(given: Arguments) -> Model:

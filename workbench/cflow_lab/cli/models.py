@@ -18,6 +18,8 @@ from cflow.weights.model import REPAIRED, TRAINED, Model
 from cflow.weights.tiles import tile_name
 from cflow_lab.cli.common import (
     MODEL_HELP,
+    MODEL_KNOBS,
+    TEXT_HELP,
     Arguments,
     add_engine_flags,
     add_model_flags,
@@ -29,10 +31,8 @@ from cflow_lab.cli.common import (
     print_json,
     progress_bar,
 )
-from cflow_lab.state.settings import WIRING_KNOBS
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "seed")
-_TEXT_HELP = "a .txt (documents may end in <|endoftext|>) or a .jsonl"
 
 
 def add_commands(commands: Any) -> None:
@@ -76,13 +76,13 @@ def _convert_flags(parser: ArgumentParser) -> None:
         "--tile", type=parse_tile, default=None, help="such as 128x256, or row_major"
     )
     parser.add_argument(
-        "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {_TEXT_HELP}"
+        "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {TEXT_HELP}"
     )
 
 
 def _perplexity_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
-    parser.add_argument("text", metavar="TEXT", help=_TEXT_HELP)
+    parser.add_argument("text", metavar="TEXT", help=TEXT_HELP)
     parser.add_argument(
         "--context", type=int, metavar="N", help="tokens in a window (default: 1024)"
     )
@@ -111,7 +111,7 @@ def _train_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--corpus",
         default="tinystories",
-        help=f"tinystories (default), sampled (offline), or {_TEXT_HELP}",
+        help=f"tinystories (default), sampled (offline), or {TEXT_HELP}",
     )
     parser.add_argument("--validation", metavar="TEXT", help="default: the last 3%% of the corpus")
     parser.add_argument(
@@ -297,7 +297,7 @@ def train(given: Arguments) -> None:
 
 
 def _start_of_training(given: Arguments) -> Model | cflow.ModelSpec:
-    knobs = chosen(given, WIRING_KNOBS)
+    knobs = chosen(given, MODEL_KNOBS)
     if not given.continues:
         require(
             not given.tensors, "--tensors would leave the other tensors random. Add --continue."
