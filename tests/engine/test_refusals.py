@@ -46,6 +46,7 @@ def test_a_mistake_is_named_briefly(mistake):
         ("calibrate", [MODEL, ["a"]]),
         ("claims", []),
         ("compare", [MODEL, MODEL]),
+        ("divergence", [MODEL, MODEL, ["a"]]),
         ("matvec_misses", [32, 32]),
         ("measure_machine", []),
         ("misses", [MODEL]),

@@ -12,6 +12,7 @@ from cflow.studies import sweep_quality
 
 SHORT = {"max_tokens": 24, "tokens": 2}
 TINY = cflow.preset("standard", size="tiny")
+LAPTOP = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")
 
 
 @pytest.fixture
@@ -108,11 +109,10 @@ def test_a_sweep_does_not_resume_with_an_edited_wiring(tmp_path, base):
 
 
 def test_predictions_are_those_of_predict():
-    laptop = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")
-    grid = {"top_k": [1, [1, 1, 1, 4, 4, 4]], "position": 8, "machine": laptop}
+    grid = {"top_k": [1, [1, 1, 1, 4, 4, 4]], "position": 8, "machine": LAPTOP}
     table = cflow.sweep(TINY, grid, measure="predict")
     for row in table.itertuples():
-        alone = cflow.predict(TINY.replace(top_k=row.top_k), machine=laptop, position=8)
+        alone = cflow.predict(TINY.replace(top_k=row.top_k), machine=LAPTOP, position=8)
         assert (row.tokens_per_second, row.basis) == (alone.tokens_per_second, "predicted")
     assert table.ms_per_token[0] < table.ms_per_token[1]
 
@@ -152,3 +152,16 @@ def test_a_list_for_the_layers_that_is_given_as_an_axis_is_pointed_out():
     grid = {"dense_delay": [0, 0, 0, 1, 1, 1], "tokens": 1}
     with pytest.warns(UserWarning, match="inside another"):
         assert list(cflow.sweep(TINY, grid).dense_delay) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("measure", "more", "column"),
+    [
+        ("predict", {"storage": "disk"}, "tokens_per_second"),
+        ("fit", {}, "tokens_per_second_on_disk"),
+    ],
+)
+def test_predictions_take_the_cache_and_a_hit_rate(measure, more, column):
+    grid = {"expert_cache_bytes": 500_000, "hit_rate": [0.2, 0.8], "machine": LAPTOP} | more
+    speeds = cflow.sweep(TINY, grid, measure=measure)[column]
+    assert speeds[0] < speeds[1]

@@ -35,6 +35,7 @@ Base = Model | ModelSpec | PathLike
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
 _TIMED_TOKENS = 32  # in each run
 _ENGINE_KEYS = [name for name in ENGINE_OPTIONS if name != "progress"]
+_BELIEFS = ["hit_rate", "guess_rate"]  # what a prediction assumes of the cache and of lookahead
 KEYS = {
     "speed": [
         "quant",
@@ -51,9 +52,19 @@ KEYS = {
         "max_tokens",
         *(k for k in _ENGINE_KEYS if k != "sequences"),
     ],
-    "predict": ["quant", "head_quant", "machine", "position", "sockets", *_ENGINE_KEYS],
+    "predict": ["quant", "head_quant", "machine", "position", "sockets", *_BELIEFS, *_ENGINE_KEYS],
     "misses": ["quant", "head_quant", "machine", "position", "warm", *_ENGINE_KEYS],
-    "fit": ["quant", "head_quant", "machine", "context", "prompt_tokens", "threads"],
+    "fit": [
+        "quant",
+        "head_quant",
+        "machine",
+        "context",
+        "prompt_tokens",
+        "threads",
+        "expert_cache_bytes",
+        "lookahead",
+        *_BELIEFS,
+    ],
     "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(Settings))],
 }
 
@@ -146,6 +157,8 @@ def _predict(model: Model, point: Point) -> Point:
         "basis": "predicted",
         "tokens_per_second": result.tokens_per_second,
         "ms_per_token": 1000 * result.seconds,
+        "disk_bytes_per_token": result.disk_bytes,
+        "assumptions": " ".join(result.assumptions),
         "busy": result.busy,
         "extrapolated": result.extrapolated,
         "predicted_for": result.machine,
