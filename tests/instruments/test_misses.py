@@ -177,7 +177,7 @@ def test_the_steady_state_is_that_of_a_long_run(l3_kib, top_k):
 
 def test_routing_is_followed():
     spec = TINY.replace(top_k=1, layers=1, vocab_size=32)
-    machine = XEON.replace(l2_bytes=32 << 10, l3_bytes=160 << 10)  # room for half of the experts
+    machine = XEON.replace(l2_bytes=32 << 10, l3_bytes=180 << 10)  # room for half of the experts
     missed = [
         cflow.misses(spec, machine=machine, position=0, routing={"experts.0": [expert]})
         for expert in range(8)
