@@ -29,7 +29,9 @@ _METHOD = (
 
 def fit_answer(fit: Fit, machine: str) -> Answer:
     """`machine` is what to call it in a sentence."""
-    placements = {_IN_RAM: fit} | ({_ON_DISK: fit.on_disk} if fit.on_disk else {})
+    placements: dict[str, Placement] = {_IN_RAM: fit}
+    if fit.on_disk:
+        placements[_ON_DISK] = fit.on_disk
     shown = fit.on_disk if fit.on_disk and fit.on_disk.fits else fit
     formats = fit.quant.replace("+", " + ")
     return Answer(
