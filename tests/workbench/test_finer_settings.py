@@ -112,6 +112,15 @@ def test_clicks_show_delay_and_undo(workbench):
     assert "Click a block" in settled(bench) and bench._session.settings == before
 
 
+def test_late_experts_that_a_click_took_away_can_be_brought_back(workbench):
+    bench = workbench(expert_delay=2, on_time_experts=1)
+    for _ in range(2):
+        click(bench, "node:late_experts.3")
+    assert "δe 2 → 0 in layer 3" in settled(bench)
+    click(bench, "delay:")
+    assert spec_of(bench).expert_delay == 2
+
+
 def test_a_file_with_knobs_of_its_own_works_in_every_view(workbench, tmp_path):
     knobs = {"dense_delay": [0, 1, 1, 0, 0, 1], "expert_delay": 1, "top_k": [2, 2, 3, 3, 3, 1]}
     model = cflow.load("standard", **knobs, on_time_experts=1, skip_layers=[3])
@@ -221,7 +230,7 @@ def scores(waiting_ms, use=None, **changes):
         (scores(20, ExpertUse(0, 0.2, 0.8, True), lookahead=1), "wrong guesses took more"),
         (scores(10, ExpertUse(0.01, 0, 0, True), expert_cache=0.01), "same: the cache held 1%"),
         (scores(20, on_time_experts=1), "less can be computed while experts are being read"),
-        (scores(20, expert_delay=[1, 1, 0, 0, 0, 0]), "δe 1 → 1 in layers 0–1 took it"),
+        (scores(20, expert_delay=[1, 1, 0, 0, 0, 0]), "δe 1 → 0 in layers 2–5 took it"),
         (scores(5, skip_layers=[1, 2, 3]), "2.58 MiB from disk, not 5.17 MiB"),
     ],
 )

@@ -76,7 +76,7 @@ def dag_answer(
     ]
     caption = "Analytic. The thick line is that path. "
     if legend := dag_marks.legend(spec):
-        caption += f"Shaded blocks can run side by side. {legend}"
+        caption += f"A shaded column can run side by side. {legend}"
     else:
         caption += "Blocks in a shaded column can run side by side."
     if any(_owner(graph, node) is not node for node in graph.nodes):

@@ -51,7 +51,7 @@ def legend(spec: ModelSpec) -> str:
     """Short enough to share the caption's line."""
     parts = []
     if any(uneven_delay(node, spec) for node in spec.graph.nodes):
-        parts.append("● marks a delayed block.")
+        parts.append("● is delayed.")
     if spec.skip_layers:
-        parts.append("✕ marks layers left out.")
+        parts.append("✕ is left out.")
     return " ".join(parts)

@@ -1,6 +1,7 @@
 """Sets of layers, and knobs that differ from layer to layer, in words and back."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
@@ -47,6 +48,21 @@ def per_layer_text(value: PerLayer) -> str:
         for number in sorted(set(value) - {0})
     ]
     return " and ".join(parts) or "0"
+
+
+def per_layer_change(old: Any, new: Any, *, arrows: bool) -> str:
+    """Such as "0 → 1 in layer 3", naming only the layers that differ. It is empty unless one side
+    has a number for each layer, and the other can be laid beside it."""
+    depths = {len(value) for value in (old, new) if isinstance(value, tuple)}
+    if len(depths) != 1:
+        return ""
+    depth = depths.pop()
+    sides = (value if isinstance(value, tuple) else [value] * depth for value in (old, new))
+    layers = defaultdict(list)
+    for layer, (before, after) in enumerate(zip(*sides, strict=True)):
+        if before != after:
+            layers[f"{before} → {after}" if arrows else str(after)].append(layer)
+    return " and ".join(f"{change} in {named_layers(some)}" for change, some in layers.items())
 
 
 def largest(value: PerLayer) -> int:

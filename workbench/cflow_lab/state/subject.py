@@ -20,7 +20,7 @@ from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import tile_blocks
-from cflow_lab.state.layers import named_layers, per_layer_text
+from cflow_lab.state.layers import named_layers, per_layer_change, per_layer_text
 from cflow_lab.state.rounding import STORED, weights_by_format
 from cflow_lab.state.settings import DECLARATIONS, DELAYS, SPEC_KNOBS, Settings, reading_of
 
@@ -85,7 +85,11 @@ class Configuration:
             if name == "model" and before == after:
                 after += " (another version of its file)"
             label = "model" if name == "model" else DECLARATIONS[name].label
-            parts.append(f"{label} {before} → {after}" if arrows else f"{label} {after}")
+            change = f"{before} → {after}" if arrows else after
+            if name in PER_LAYER_KNOBS:
+                values = earlier.values[name], self.values[name]
+                change = per_layer_change(*values, arrows=arrows) or change
+            parts.append(f"{label} {change}")
         return ", ".join(parts)
 
     @property

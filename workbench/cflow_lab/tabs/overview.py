@@ -75,6 +75,8 @@ class DagView(View):
         session, toggle = self._session, self._toggle(name)
         if not toggle:
             return False
+        if getattr(node := self._subject.graph[name], "stronger", 0):
+            self._selected = name = node.name.removeprefix("late_")  # its own block may now go
         if self._undo and self._undo[:2] == (name, session.settings):
             session.set(self._undo[2], by_hand=True)
             self._undo = None
