@@ -24,7 +24,7 @@ from cflow.measure.steps import StepTimer
 from cflow_lab.figures.markup import count_text
 from cflow_lab.live.timers import CachedTimer
 from cflow_lab.state.settings import SPEC_KNOBS, Settings
-from lab import button, click, control, markup, settled, words
+from lab import button, click, control, markup, open_view, settled, words
 
 MOVES = {
     "dense_delay": [0, 1, 2, 4, 99],
@@ -195,6 +195,8 @@ def test_every_figure_is_current_or_marked(workbench, monkeypatch, tmp_path, see
         photograph()
     bench.start()
     settled(bench, prompt="The end")
+    for name in VIEWS:  # the walk may have left one too quickly for its figures to come
+        open_view(bench, name)
     moments.append((session.settings, bench.report()))
     bench.stop()
     seen = set()
