@@ -32,8 +32,9 @@ def csv_of(view):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALONE)
-def test_each_view_works_alone_and_saves_without_a_browser(name, tmp_path):
-    view = cflow_lab.view(name, dense_delay=1)
+def test_each_view_works_alone_and_saves_without_a_browser(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a retrofit writes a file, and needs a new delay
+    view = cflow_lab.view(name, "standard" if name == "retrofit" else None, dense_delay=1)
     title = words(re.search("<h4>.*?</h4>", markup(view))[0])
     assert "cf-error" not in markup(view)
     dropdowns = [w for w in descendants(view) if isinstance(w, ipywidgets.Dropdown)]

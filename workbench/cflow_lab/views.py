@@ -3,17 +3,19 @@
 import os
 from typing import Any
 
-from cflow.errors import CflowError, check_choice, require
+from cflow.errors import CflowError, check_choice, check_int, require
 from cflow_lab.live.session import Session
 from cflow_lab.state.settings import Settings
 from cflow_lab.tabs import TABS
 from cflow_lab.tabs.claims import ScorecardView
 from cflow_lab.tabs.fit import FitView
+from cflow_lab.tabs.retrofit import RetrofitView
 from cflow_lab.widgets.frame import frame
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.view import View
 
 _NEED_A_WORKBENCH = ("overview", "tried", "compare", "share")
+_READ_A_TEXT = ("divergence", "sensitivity", "retrofit")
 ALONE: dict[str, type[View]] = {
     name: kind
     for tab in TABS
@@ -31,12 +33,16 @@ def view(
     claim: int | None = None,
     context: int | None = None,
     machine: Any = None,
+    text: Any = None,
+    layers: int | None = None,
     **settings: Any,
 ) -> View:
     """One view alone. `model` and the settings are those that `Workbench` takes.
 
     `claim` narrows the scorecard to the row of that number. `context` and `machine` are for the
-    view "fit", and are those of `cflow.fit`. That view downloads no weights.
+    view "fit", and are those of `cflow.fit`. That view downloads no weights. `text` is a corpus,
+    as for `cflow.perplexity`, for the views that measure on one. With `layers`, the view "retrofit"
+    picks that many layers itself.
     """
     check_choice("The view", name, ALONE)
     require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
@@ -44,6 +50,11 @@ def view(
         (context is None and machine is None) or name == "fit",
         'context and machine apply only to the "fit" view.',
     )
+    require(
+        text is None or name in _READ_A_TEXT,
+        f"text applies only to the views {', '.join(_READ_A_TEXT)}.",
+    )
+    require(layers is None or name == "retrofit", 'layers applies only to the "retrofit" view.')
     source, quant = "", None
     if name == "fit" and isinstance(
         model := model or settings.pop("model", None), str | os.PathLike
@@ -56,7 +67,13 @@ def view(
         )
     session = Session()
     subject = session.shelf.subject(session.shelf.first_settings(model, Settings(), settings))
+    if text is not None:
+        session.texts.add(text)
+    if layers is not None:
+        check_int("layers", layers, 1, (subject.writer or subject).model.spec.layers)
     made = ALONE[name](session, alone=True)
+    if layers is not None and isinstance(made, RetrofitView):
+        made.pick(layers)
     if claim is not None and isinstance(made, ScorecardView):
         made.narrow_to(claim)
     if isinstance(made, FitView):

@@ -41,12 +41,13 @@ class Answer:
     method: str = ""  # folded away until it is clicked
     rows: Sequence[Row] = ()  # the numbers behind the pictures, with units in the names
     table_html: str = ""  # shown under the pictures
+    lead_html: str = ""  # shown above them
 
     def html(self) -> str:
         parts = [f"<h4>{escape(self.title)}</h4>"] if self.title else []
         if self.caption:
             parts.append(f'<p class="cf-caption">{escape(self.caption)}</p>')
-        parts += [picture.html() for picture in self.pictures]
+        parts += [self.lead_html, *(picture.html() for picture in self.pictures)]
         parts.append(self.table_html)
         if self.method:
             parts.append(

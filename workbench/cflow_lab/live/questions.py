@@ -8,6 +8,7 @@ from cflow.host.files import bundled_folder
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.quality import window_losses
 from cflow.measure.timeline import Timeline
+from cflow.weights.model import Model
 from cflow_lab.live.timers import timer_for
 from cflow_lab.live.worker import Job
 from cflow_lab.state.results import Results, question
@@ -33,6 +34,10 @@ def writer_options(subject: Subject) -> dict[str, Any]:
     return options if subject.settings.model else {"activations": options["activations"]}
 
 
+def affordable_tokens(model: Model, share: float = 1) -> int:
+    return max(int(share * _QUALITY_WORK / model.spec.parameters), 128)
+
+
 @question("Measuring perplexity", depends_on=LOGIT_SETTINGS)
 def quality(subject: Subject, job: Job) -> Quality:
     assert subject.writer
@@ -41,7 +46,7 @@ def quality(subject: Subject, job: Job) -> Quality:
         model,
         bundled_folder("data") / "stories.txt",
         context=256,
-        max_tokens=max(int(_QUALITY_WORK / model.spec.parameters), 128),
+        max_tokens=affordable_tokens(model),
         progress=job,
         **writer_options(subject),
     )

@@ -22,6 +22,7 @@ from cflow_lab.state.scenarios import PLAIN, Scenario
 from cflow_lab.state.settings import WIRING_KNOBS, Settings
 from cflow_lab.state.shelf import Shelf
 from cflow_lab.state.subject import Subject
+from cflow_lab.state.texts import Texts
 
 _WHICH_MODEL = {"preset", "size", "model"}
 
@@ -43,6 +44,7 @@ class Session:
         self.agenda = Agenda(self.results, self.lock, self.changed)
         self.live = LiveRun(self.agenda, self.results)
         self.chat = Conversation()
+        self.texts = Texts()
         self.incoming = Incoming(
             self.lock,
             changed=self.changed,

@@ -1,4 +1,4 @@
-"""What the delays cost in perplexity, as recorded, and training a wiring of one's own."""
+"""The Quality tab, and two of its views: the recorded study, and training one's own wiring."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ from cflow_lab.live.training import TrainingRun
 from cflow_lab.state.rounding import USUAL_QUANT
 from cflow_lab.state.settings import WIRING_KNOBS, as_pasted
 from cflow_lab.state.subject import Subject
+from cflow_lab.tabs.against_original import DivergenceView, NextTokenView, SensitivityView
+from cflow_lab.tabs.retrofit import RetrofitView
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import Content, View
@@ -147,5 +149,12 @@ def _described(spec: ModelSpec) -> str:
 
 TAB = Tab(
     "Quality",
-    {"quality": ("What delays cost", QualityView), "train": ("Train your own", TrainingView)},
+    {
+        "divergence": ("This model", DivergenceView),
+        "next_token": ("Next token", NextTokenView),
+        "sensitivity": ("Layers", SensitivityView),
+        "retrofit": ("Retrofit", RetrofitView),
+        "quality": ("What delays cost", QualityView),
+        "train": ("Train your own", TrainingView),
+    },
 )

@@ -13,11 +13,13 @@ class Download(anywidget.AnyWidget):
     _esm = (Path(__file__).parent / "download.js").read_text(encoding="utf-8")
     label = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, label: str, name: str, content: Callable[[], str]) -> None:
+    def __init__(self, label: str, name: str, content: Callable[[], str | bytes]) -> None:
         super().__init__(label=label)
-        self.content = content
+        self.name, self.content = name, content
         # A report waits for its figures, and the controls must keep working meanwhile.
         jobs = Latest("file", lambda message: self.send({"error": message}))
-        self.on_msg(
-            lambda *_: jobs.submit(lambda _: self.send({"name": name}, [self.content().encode()]))
-        )
+        self.on_msg(lambda *_: jobs.submit(lambda _: self._send_file()))
+
+    def _send_file(self) -> None:
+        data = self.content()
+        self.send({"name": self.name}, [data.encode() if isinstance(data, str) else data])

@@ -1,0 +1,213 @@
+"""The Quality tab on the model that is loaded. Its numbers are held to the engine's own."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+
+import cflow
+import cflow_lab
+from cflow.formats.corpus import read_documents
+from cflow_lab.live import against_original, questions
+from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.state.texts import Corpus, Texts
+from cflow_lab.tabs import against_original as views
+from lab import MARKUP, button, click, markup, open_view, press, settled, until, words
+
+QUICK = {"context": against_original.CONTEXT, "max_tokens": 128}
+
+
+@pytest.fixture(autouse=True)
+def _quick_and_elsewhere(monkeypatch, tmp_path):
+    monkeypatch.setattr(questions, "_QUALITY_WORK", 0)  # the fewest tokens, 128
+    monkeypatch.chdir(tmp_path)
+
+
+def paste(view, text):
+    view._text._box.value = text
+    press(view, "Use this text")
+
+
+def test_the_figures_are_the_engines_for_these_settings_and_this_text(workbench, story):
+    bench = workbench("standard")
+    view, original = open_view(bench, "divergence"), cflow.load("standard")
+    assert "exactly the original's" in words(view)
+    for text, documents in [("", "stories"), (story, [story.strip()])]:
+        if text:
+            paste(view, text)
+        for delay in (1, 2):
+            settled(bench, dense_delay=delay)
+            wanted = cflow.divergence(
+                original.replace(dense_delay=delay), original, documents, **QUICK
+            )
+            rows = view.data.set_index("settings")
+            row = rows.loc[f"δd {delay}"]
+            assert (row.kl, row.kl_low, row.kl_high) == (wanted.kl, wanted.low, wanted.high)
+            assert (row.same_argmax, row.perplexity) == (wanted.same_argmax, wanted.perplexity)
+            assert rows.perplexity["the original model"] == wanted.reference_perplexity
+    assert "tokens of your text" in words(view)
+    assert "tokens of your text" in words(open_view(bench, "sensitivity"))
+    assert "tokens of your text" in bench.report()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*not trained ternary")
+def test_settings_that_were_timed_elsewhere_join_the_plot(workbench):
+    bench = workbench("standard")
+    for settings in ({}, {"top_k": 1}, {"top_k": 2, "quant": "ternary"}):
+        settled(bench, **settings)
+        bench.measure()
+    settled(bench, quant="q4_0", expert_delay=1)
+    view = open_view(bench, "divergence")
+    data, original = view.data, cflow.load("standard")
+    timed = data.dropna(subset="tokens_per_second")
+    assert list(timed.tokens_per_second) == list(bench.results.tokens_per_second)
+    assert timed.kl.iloc[1] == cflow.divergence(
+        original.replace(top_k=1), original, "stories", **QUICK
+    ).kl  # fmt: skip
+    assert timed.kl.iloc[0] == 0 < timed.kl.iloc[1] < timed.kl.iloc[2]
+    click(bench, "go:2")
+    settled(bench)
+    assert bench._session.subject.spec.top_k == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*not trained ternary")
+def test_rounding_counts_unless_two_copies_do_not_fit(workbench, monkeypatch):
+    cflow.save(cflow.load("standard", quant="f32"), "float.cflow")
+    bench = workbench("float.cflow", quant="ternary")
+    view = open_view(bench, "divergence")
+    assert view.data.kl.iloc[-1] > 0.1
+    monkeypatch.setattr(views, "total_bytes", lambda: 1)
+    assert view.data.kl.iloc[-1] == 0
+    assert "Two copies do not fit" in words(view)
+    assert view._rounding.disabled
+
+
+def test_a_preset_says_what_stands_in_and_a_random_model_has_no_quality(workbench):
+    bench = workbench(preset="standard", size="paper", dense_delay=1)
+    shown = words(open_view(bench, "divergence"))
+    assert "the small trained model stands in" in shown
+    assert "another checkpoint, arch2_4_sync" in shown
+    bench = workbench(cflow.preset("standard", size="tiny"))
+    for name in ("divergence", "next_token", "sensitivity", "retrofit"):
+        assert "There is no quality to measure" in words(open_view(bench, name))
+    assert button(bench._shown, "Retrofit").disabled
+
+
+def test_uploads_go_through_the_corpus_reader_and_stay_text(workbench, story):
+    bench = workbench("standard", top_k=1)
+    view, name = open_view(bench, "divergence"), f"={MARKUP}.csv"
+    assert view._text._take(pandas.DataFrame({"text": [story]}).to_csv().encode(), name)
+    assert bench._session.texts.chosen.documents == (story.strip(),)
+    for content, why in [(b"%PDF-1.7", "a.pdf is not text"), (b" \n", "a.pdf is empty")]:
+        assert not view._text._take(content, "a.pdf")
+        assert why in settled(bench)
+    assert name in settled(bench)
+    view.save("view.csv")
+    assert set(pandas.read_csv("view.csv").text) == {f"'{name}"}
+    assert MARKUP not in markup(view) + bench.report()
+
+
+def test_two_texts_of_one_name_are_both_kept():
+    texts = Texts()
+    for content in (b"One text.", b"Another.", b"One text."):
+        texts.add_bytes(content, "a.txt")
+    assert [one.name for one in texts.given] == ["a.txt", "a.txt (2)"]
+    assert texts.chosen.name == "a.txt"
+
+
+@pytest.mark.parametrize("count", [1, 4, 5, 23])
+def test_held_out_text_is_never_fitted_on(count):
+    documents = [" ".join(f"{n}:{word:03}" for word in range(50)) + " " for n in range(count)]
+    to_fit, held_out = (" ".join(part).split() for part in Corpus.of("", 2 * documents).split())
+    assert sorted(to_fit + held_out) == sorted(" ".join(documents).split())
+    assert 0.15 < len(held_out) / (50 * count) <= 0.2
+
+
+def test_the_next_tokens_probabilities_are_the_softmax_of_the_logits():
+    prompt, original = f"Tom saw {MARKUP} and", cflow.load("standard")
+    view = cflow_lab.view("next_token", "standard", dense_delay=2, prompt=prompt)
+    data = view.data
+    for column, model in [
+        ("original_probability", original),
+        ("probability", original.replace(dense_delay=2)),
+    ]:
+        with cflow.Engine(model) as engine:
+            odds = np.exp(engine.sequence().append(prompt).astype(float))
+        np.testing.assert_allclose(data[column], (odds / odds.sum())[data.token_id], rtol=1e-6)
+        assert odds.argmax() in set(data.token_id)
+    assert MARKUP not in markup(view)
+    view.close()
+
+
+def test_each_layers_figure_is_the_engines(workbench):
+    bench = workbench("standard", dense_delay=3)
+    view = open_view(bench, "sensitivity")
+    for change, keywords in [("δd = 1", {"dense_delay": 1}), ("top-1", {"top_k": 1})]:
+        view._change.value = change
+        wanted = cflow.sensitivity(cflow.load("standard"), "stories", **keywords, **QUICK)
+        assert list(view.data.kl) == list(wanted.kl)
+        assert f"layer {wanted.kl.idxmax()} most" in words(view)
+
+
+def test_retrofit_says_why_it_does_not_apply(workbench):
+    bench = workbench()
+    view = open_view(bench, "retrofit")
+    for settings, why in [
+        ({"preset": "arch5", "dense_delay": 1}, "share their weights"),
+        ({"preset": "standard"}, "those that the model was trained with"),
+        ({"dense_delay": [1, 2, 0, 0, 0, 0]}, "Make them alike"),
+        ({"dense_delay": 0, "expert_delay": 1, "on_time_experts": 1}, "experts are on time"),
+    ]:
+        assert why in settled(bench, **settings)
+        assert button(view, "Retrofit").disabled
+    view.pick(7)
+    assert "only 6 layers" in settled(bench, on_time_experts=0)
+    view.pick(2)
+    assert "for δe = 1 in the 2 of its 6 layers" in words(view)
+    assert not button(view, "Retrofit").disabled
+
+
+@pytest.mark.slow
+def test_a_retrofit_can_be_cancelled_outlives_the_knobs_and_opens(workbench):
+    bench = workbench("standard", dense_delay=1)
+    view, gate = open_view(bench, "retrofit"), []
+    WORKER.submit(Job("Holding the worker", lambda _: until(lambda: gate)))
+    press(view, "Retrofit")
+    click(bench, "cancel")
+    assert "Cancelled." in words(view)
+    click(bench, "retry")
+    bench.set(dense_delay=2)
+    until(lambda: "δd = 2 in 6" in words(view))
+    gate.append(True)
+    assert re.search("Other repairs so far.*δd = 1 in 6 of 6", settled(bench))
+    assert "the repair lowers the KL" in settled(bench, dense_delay=1)
+
+    rows, original = view.data.set_index("model"), cflow.load("standard")
+    path, held_out = Path(rows.file["repaired"]), read_documents("stories")[4::5]
+    for name, model in [
+        ("repaired", cflow.load(path)),
+        ("untouched", original.replace(dense_delay=1)),
+    ]:
+        assert rows.kl[name] == cflow.divergence(model, original, held_out, **QUICK).kl
+    first = path.read_bytes()
+    assert view._download.content() == first
+
+    press(view, "Open in the workbench")
+    assert "the repair lowers the KL" in settled(bench)
+    assert bench._session.subject.model.source == str(path)
+    view.pick(2)
+    press(view, "Retrofit")
+    assert "δd = 1 in 2 of 6 layers" in settled(bench)
+    assert path.read_bytes() == first
+    assert len(list(path.parent.iterdir())) == 2
+    wanted = cflow.divergence(cflow.load(path), original, "stories", **QUICK)
+    assert open_view(bench, "divergence").data.kl.iloc[-1] == wanted.kl
+
+
+def test_text_and_layers_are_refused_where_they_mean_nothing():
+    for name, keywords in [("dag", {"text": "stories"}), ("divergence", {"layers": 2})]:
+        with pytest.raises(cflow.CflowError, match="applies only"):
+            cflow_lab.view(name, **keywords)
