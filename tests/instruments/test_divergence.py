@@ -80,6 +80,17 @@ def test_the_interval_covers_the_mean_of_a_skewed_and_correlated_series(tokens):
     assert np.mean(abs(series.mean(axis=1) - truth) < textbook) < 0.75
 
 
+def test_the_interval_of_one_short_passage_mostly_covers_the_whole_texts_kl(standard, monkeypatch):
+    series = []
+    monkeypatch.setattr(
+        module, "mean_with_interval", lambda kl: series.extend(kl) or mean_with_interval(kl)
+    )
+    whole = cflow.divergence(standard.replace(dense_delay=1), standard, "stories", threads=1)
+    starts = range(0, whole.tokens - 150, 13)
+    _, low, high = np.transpose([mean_with_interval(series[at : at + 150]) for at in starts])
+    assert 0.85 < np.mean((low < whole.kl) & (whole.kl < high)) < 0.99
+
+
 def test_models_must_mean_the_same_by_an_id(standard):
     larger = cflow.random_model(standard.spec.replace(vocab_size=4096))
     with pytest.raises(cflow.CflowError, match="different vocabularies, of 4,096 and 2,048"):

@@ -145,6 +145,7 @@ def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> P
     if known:
         return known | timing
     reference = setup.unchanged
+    assert reference
     if not isinstance(reference, Model):
         reference = model_named(point.get("preset", reference), point.get("size"), None)
     return score(model, reference, setup.documents, point) | timing
