@@ -107,8 +107,9 @@ def test_what_was_cached_from_a_changed_file_is_not_kept(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("frames", [0, 1, 7, 24, 48])
-def test_the_counts_are_those_of_the_routing_and_the_bytes(frames):
-    model = cflow.load("standard")
+@pytest.mark.parametrize("top_k", [2, [1, 4, 2, 3, 1, 2]])
+def test_the_counts_are_those_of_the_routing_and_the_bytes(frames, top_k):
+    model = cflow.load("standard", top_k=top_k)
     record_bytes = frame_bytes(model.layout())
     budget = frames * record_bytes + record_bytes // 2
     with cflow.Engine(model, storage="disk", expert_cache_bytes=budget) as engine:

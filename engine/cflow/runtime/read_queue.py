@@ -74,6 +74,7 @@ class ReadQueue:
         self._frames = allocate(frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True)
         self._address = self._frames.ctypes.data
         self._step: tuple[Program, int] | None = None
+        self._holding: list[int] = []  # the tasks whose experts are still in use
         self._needed: deque[Transfer] = deque()
         self._guesses: deque[tuple[int, Key]] = deque()  # not yet begun, each with its task
         self._guess: Transfer | None = None  # the one that has been begun, and is not yet needed
@@ -160,6 +161,7 @@ class ReadQueue:
         self._step = program, program.epoch
         self._cache.release_all(but=self._guess)  # a wrong guess may outlast its step
         self._cache.advance(sum(int(step[0]) for step in program.steps))
+        self._holding.clear()
         self._unconfirmed.clear()
         if self.distrusted:
             self.distrusted = False
@@ -177,16 +179,14 @@ class ReadQueue:
     def _need_experts(self, request: _Request, fetch: Fetch) -> int:
         """Point each of the router's slots at the place where its expert is, or will be."""
         cache, table = self._cache, _slot_table(request.program, fetch)
-        # The plan gives a buffer to a new request only when its last user is done. So the frames
-        # that were used in place of that buffer are free now too.
-        cache.release(fetch.target)
+        self._release_finished(request)
         slots = list(map(Slot._make, table.tolist()))
         keys = [(fetch.bank, slot.expert) for slot in slots]
         frames = [cache.use(k, slot.last - slot.first) for k, slot in zip(keys, slots, strict=True)]
         hits = 0
         for key, frame in zip(keys, frames, strict=True):
             if frame is not None:
-                cache.hold(fetch.target, frame)
+                cache.hold(request.task, frame)
                 hits += self._found(request, key) == HIT
         if fetch.guessed_by is not None:
             self._drop_guesses(fetch.guessed_by)
@@ -196,6 +196,15 @@ class ReadQueue:
             if frame is not None:
                 table[place, _RECORD] = self._address + frame * self._frame_bytes
         return hits
+
+    def _release_finished(self, request: _Request) -> None:
+        """An earlier request's frames are free if this one had to wait for their last reader."""
+        plan = request.program.plan
+        for earlier in self._holding.copy():
+            if plan.closures[request.task] >> plan.last_readers[earlier] & 1:
+                self._cache.release(earlier)
+                self._holding.remove(earlier)
+        self._holding.append(request.task)
 
     def _found(self, request: _Request, key: Key) -> str:
         """The expert has a frame, though it may still be on its way there."""
@@ -218,7 +227,7 @@ class ReadQueue:
         self._counts[MISS] += 1
         self._unconfirmed.pop(key, None)  # a guess at it was dropped or has failed
         if (frame := self._cache.admit(key)) is not None:
-            self._cache.hold(fetch.target, frame)
+            self._cache.hold(request.task, frame)
             self._need(request, self._into_frame(request.task, key, frame, MISS))
             return frame
         buffer = fetch.target + place * fetch.size_bytes

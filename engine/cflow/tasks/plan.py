@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -143,6 +144,18 @@ class Plan:
                 horizons[free.bit_length() - 1] = later + 1
                 free ^= 1 << free.bit_length() - 1
         return horizons
+
+    @cached_property
+    def last_readers(self) -> dict[int, int]:
+        """For each task that fetches experts, the last task that reads their weights."""
+        fetched_by: dict[int, int] = {}  # by the table that says where they are
+        readers = {}
+        for index, task in enumerate(self.tasks):
+            if task.fetch and task.fetch.slots:
+                fetched_by[task.fetch.slots] = index
+            elif task.weight_bytes and task.operands.slots in fetched_by:
+                readers[fetched_by[task.operands.slots]] = index
+        return readers
 
     def reserve(self, size_bytes: int, arena: Arena = Arena.STATE) -> Ref:
         ref = Ref.to(arena, self.sizes[arena])
