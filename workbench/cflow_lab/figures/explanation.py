@@ -182,8 +182,8 @@ def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
         wait = time_text(now.speed.disk_wait_seconds)
         return f"{_served(now)}, and a token waits {wait} for the disk"
     if changed and changed <= _WIRING:
-        cause = "routing" if "routing" in changed and not changed & _DELAYS else "a delay"
-        lets = f"{cause} lets blocks run side by side"
+        knob = "routing" if "routing" in changed and not changed & _DELAYS else "a delay"
+        lets = f"{knob} lets blocks run side by side"
         threads, wait = b.values["threads"], time_text(now.speed.disk_wait_seconds)
         if not _can_overlap(b):
             return f"{lets}, but this schedule or storage runs one thing at a time"
