@@ -31,6 +31,7 @@ class Span:
     operator: str  # of a read: "read" on demand, a right "guess", a "wasted" one, or a cache "hit"
     start_seconds: float
     end_seconds: float
+    continues: bool = False  # a guess is read in pieces, and this is not its first
 
     @property
     def seconds(self) -> float:
@@ -149,11 +150,13 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
         operator = "request" if task.fetch else reported_name(task)
         operator = f"guess {operator}" if task.guess else operator
         spans.append(Span(f"worker {worker}", task.node, kind, operator, start, end))
-    awaited = []
+    awaited, begun = [], set()
     for read in reads:
         reader, index, start, end, transfer = read
         outcome = transfer.outcome if transfer else HIT
-        spans.append(Span(f"reader {reader}", plan.tasks[index].node, READ, outcome, start, end))
+        node, continues = plan.tasks[index].node, transfer is not None and transfer in begun
+        spans.append(Span(f"reader {reader}", node, READ, outcome, start, end, continues))
+        begun.add(transfer)
         if outcome in (MISS, GUESS):
             awaited.append(read)
     spans += _waits(plan, shards, awaited)

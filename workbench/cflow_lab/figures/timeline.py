@@ -96,7 +96,8 @@ def _title(timeline: Timeline, on_disk: bool) -> str:
 def _arrivals(timeline: Timeline, graph: Graph) -> str:
     """Where the token's experts came from. It is empty if all were read on demand."""
     experts = {node.name for node in graph.nodes if node.kind == "experts"}
-    counts = Counter(s.operator for s in timeline.spans if s.kind == _READ and s.node in experts)
+    reads = (span for span in timeline.spans if span.kind == _READ and not span.continues)
+    counts = Counter(span.operator for span in reads if span.node in experts)
     if counts.keys() <= {_READ}:
         return ""
     ways = {_HIT: "found in the cache", _GUESS: "guessed", _READ: "read on demand"}
