@@ -207,6 +207,18 @@ def test_a_retrofit_can_be_cancelled_outlives_the_knobs_and_opens(workbench):
     assert open_view(bench, "divergence").data.kl.iloc[-1] == wanted.kl
 
 
+@pytest.mark.slow
+def test_a_repair_of_rounded_weights_is_judged_against_the_exact_ones():
+    exact = cflow.load("standard", quant="f32")
+    cflow.save(exact, "float.cflow")
+    view = cflow_lab.view("retrofit", "float.cflow", expert_delay=1, layers=2)
+    repaired = view.data.set_index("model").loc["repaired"]
+    model, held_out = cflow.load(repaired.file), read_documents("stories")[4::5]
+    assert (model.quant, sum(model.spec.expert_delay)) == ("q4_0", 2)
+    assert repaired.kl == cflow.divergence(model, exact, held_out, **QUICK).kl
+    view.close()
+
+
 def test_text_and_layers_are_refused_where_they_mean_nothing():
     for name, keywords in [("dag", {"text": "stories"}), ("divergence", {"layers": 2})]:
         with pytest.raises(cflow.CflowError, match="applies only"):

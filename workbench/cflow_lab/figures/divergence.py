@@ -9,13 +9,14 @@ from cflow_lab.figures.answer import Answer, Picture, Row
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREY, RED
 from cflow_lab.figures.headline import Change, card, perplexity_text, speed_text
-from cflow_lab.figures.markup import escape
+from cflow_lab.figures.markup import escape, small
 
 KL_MEANING = (
     "The KL divergence says how far one model's probabilities for the next token are from "
     "another's, in nats. It is 0 only if they agree exactly."
 )
 KL_AXIS = "KL from the original, nats"
+_NOT_TIMED = "Time these settings, or press Start, to plot quality against speed."
 _HEADER = ("tokens/s", "KL", "same token", "perplexity")
 
 
@@ -63,7 +64,7 @@ def divergence_answer(trials: Sequence[Trial], text_name: str, basis: str) -> An
     """One of `trials` is the current one. `basis` says which two models were compared."""
     now = next(trial.divergence for trial in trials if trial.is_current)
     title = (
-        f"These settings pick the original's next token {now.same_argmax:.0%} of the time, at a "
+        f"These settings pick the original's next token {now.same_argmax:.1%} of the time, at a "
         f"KL of {kl_text(now.kl)}"
     )
     if now.kl == 0:
@@ -84,7 +85,7 @@ def divergence_answer(trials: Sequence[Trial], text_name: str, basis: str) -> An
         "reads fewer tokens for a quick look, so that it takes seconds. The plot has every timed "
         "setting of this model. Click a point or a row to go back to its settings.",
         [{**row, "text": text_name} for row in rows],
-        table_html=_table(trials),
+        table_html=_table(trials) + ("" if timed else small(_NOT_TIMED)),
         lead_html=_cards(now),
     )
 
@@ -158,7 +159,7 @@ def _table_row(trial: Trial) -> str:
     figures = (
         speed_text(trial.tokens_per_second) if trial.tokens_per_second else "–",
         kl_text(result.kl),
-        f"{result.same_argmax:.0%}",
+        f"{result.same_argmax:.1%}",
         perplexity_text(result.perplexity),
     )
     cells = f"<td>{trial.number}</td><td>{escape(trial.name)}</td>"

@@ -8,7 +8,7 @@ from typing import Any
 
 import cflow
 from cflow.errors import require
-from cflow.host.limits import total_bytes
+from cflow.host.limits import available_bytes, total_bytes
 from cflow.measure.divergence import divergences
 from cflow.model.hyperparameters import per_layer
 from cflow.weights.model import Model
@@ -28,6 +28,7 @@ from cflow_lab.state.texts import Corpus
 Layers = int | tuple[int, ...]  # how many to pick, or which
 # A fit holds some values for every token. With the fewer, a model of 135 M parameters fits 2 GB.
 _TOKENS, _FEWER_TOKENS, _AMPLE_BYTES = 16384, 6144, 4e9
+_SCORING_BYTES = 500e6  # for logits and the two scored models, beside the original
 
 
 # It depends on no knob, so moving one does not throw minutes of work away.
@@ -56,10 +57,11 @@ def repair(
     path = _unused_path(model)
     cflow.save(repaired, path, progress=_stage(job, 85, 90))
     del repaired  # the file is mapped, so scoring it needs no second copy of the weights
+    reference = _most_exact(original, model)
     try:
         untouched, scored = divergences(
             [model.replace(**new), cflow.load(path)],
-            model,
+            reference,
             held_out,
             context=CONTEXT,
             max_tokens=tokens_to_score(model, 2),
@@ -70,10 +72,27 @@ def repair(
         message = f"The repair is saved in {path}, but it could not be scored. {error}"
         raise cflow.CflowError(message) from error
     made_from = dataclasses.replace(original, repaired_in=original.quant_beside(subject))
-    size_bytes, count = path.stat().st_size, model.spec.layers
     return Repair(
-        path, size_bytes, delays, changed, count, most_tokens, made_from, text, untouched, scored
+        path=path,
+        size_bytes=path.stat().st_size,
+        delays=delays,
+        layers=changed,
+        all_layers=model.spec.layers,
+        most_tokens=most_tokens,
+        original=made_from,
+        original_quant=reference.quant,
+        text=text,
+        untouched=untouched,
+        repaired=scored,
     )
+
+
+def _most_exact(original: Original, rounded: Model) -> Model:
+    """The original as it is stored, if that fits. A rounded one shares its rounding errors with the
+    untouched model but not with the repaired one, which makes the repair look worse than it is."""
+    stored = original.stored()
+    fits = stored.layout().size_bytes + _SCORING_BYTES <= available_bytes()
+    return stored if fits and stored.quant != rounded.quant else rounded
 
 
 def _stage(job: Job, start: int, end: int) -> Callable[[int, int], None]:

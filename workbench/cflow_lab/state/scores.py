@@ -75,6 +75,7 @@ class Repair:
     all_layers: int
     most_tokens: int  # that it was fitted on
     original: Original
+    original_quant: str  # in which it was scored
     text: Corpus
     untouched: Divergence  # both from the original, on held-out text
     repaired: Divergence

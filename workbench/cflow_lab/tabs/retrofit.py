@@ -16,7 +16,6 @@ from cflow_lab.figures.layers import delays_text, repair_answer, repair_text
 from cflow_lab.figures.markup import counted, escape, notice
 from cflow_lab.live.repair import Layers, repair
 from cflow_lab.state.original import Outline
-from cflow_lab.state.results import Key
 from cflow_lab.state.rounding import STORED
 from cflow_lab.state.scores import Delays, Repair
 from cflow_lab.tabs.against_original import OriginalView
@@ -77,6 +76,7 @@ class RetrofitView(OriginalView):
         show_if(self._count, self._which.value == _PICKED)
         show_if(self._buttons, is_done)
         if shown:
+            self._open.disabled = self._is_open(shown)
             self._download.name = shown.path.name
             show_if(self._download, shown.size_bytes < _DOWNLOAD_BYTES)
 
@@ -137,10 +137,15 @@ class RetrofitView(OriginalView):
     def _run(self) -> None:
         with self._session.lock:
             if self._session.subject and (arguments := self._arguments()[0]):
+                self._session.agenda.forget(repair)  # the news of one that failed
                 self._session.run(repair, *arguments)
 
     def _repairs(self) -> list[Repair]:
         return [made for _, made in self._session.results.newest(repair)]
+
+    def _is_open(self, made: Repair) -> bool:
+        settings = self._subject.settings
+        return (settings.model, settings.quant) == (str(made.path), STORED)
 
     def _shown(self) -> Repair | None:
         """The repair that the controls describe. It may be the very model that is open."""
@@ -150,24 +155,21 @@ class RetrofitView(OriginalView):
         _, delays, layers, text = arguments
         for made in self._repairs():
             is_alike = (made.delays, made.text) == (delays, text)
-            is_open = str(made.path) == now.settings.model and now.settings.quant == STORED
-            if is_open and is_alike and layers in (made.layers, len(made.layers)):
+            if self._is_open(made) and is_alike and layers in (made.layers, len(made.layers)):
                 return made
         return self._session.results.get(repair, now, *arguments)
 
     def _under_way(self) -> str:
         """A retrofit goes on when a knob moves, so its progress is shown whatever they are."""
         agenda = self._session.agenda
-        keys: list[Key] = [key for key in agenda.pending if key.question is repair]
-        if arguments := self._arguments()[0]:
-            keys.append(repair.key(self._subject.configuration, *arguments))
-        return "".join(map(self._status, dict.fromkeys(keys)))
+        keys = (key for key in (*agenda.pending, *agenda.failures) if key.question is repair)
+        return "".join(map(self._status, keys))
 
     def _answer(self) -> Content:
         spec, name = self._outline().spec, self._original_name()
         if made := self._shown():
             where = f"Saved in {made.path.parent.name}/{made.path.name}"
-            basis = f"{self._stand_in()}The original is {name}, rounded alike."
+            basis = f"{self._stand_in()}The original is {name}, in {made.original_quant}."
             return repair_answer(made, f"{basis} {where} ({size_text(made.size_bytes)}).")
         arguments, obstacle = self._arguments()
         if not arguments:
