@@ -189,6 +189,18 @@ def test_the_cache_needs_the_disk_and_one_button_leads_there(workbench):
     assert button(bench, "Try ordinary")
 
 
+def test_a_comparison_with_a_cache_is_made_on_text(workbench, monkeypatch):
+    monkeypatch.setattr("cflow_lab.tabs.results._COMPARE_SECONDS", 0.01)
+    monkeypatch.setattr("cflow_lab.tabs.results._CACHED_TURN_SECONDS", 0)
+    bench = workbench(storage="disk")
+    press(open_view(bench, "compare"), "Pin")
+    settled(bench, expert_cache=1.0)
+    press(bench._shown, "Compare")
+    assert "the pinned speed" in settled(bench)
+    assert list(bench.results.timed_tokens) == ["random", "text"]
+    assert bench.results.expert_hit_rate[1] > 0.5
+
+
 def test_a_cached_run_decodes_new_text_and_counts_only_the_warm_tokens():
     subject = subject_of(storage="disk", expert_cache=0.25, position=40)
     with subject.engine(lambda *_: None) as engine:

@@ -113,7 +113,7 @@ class Controls:
                 return RangeSlider(label, partial(self._changed, name)).add_class(f"cf-{name}")
             case LayerList():
                 control = widgets.Text(
-                    description=label, placeholder="layers, as in 2, 4-5", continuous_update=False
+                    description=label, placeholder="such as 2, 4-5", continuous_update=False
                 )
             case Switch():
                 control = widgets.Checkbox(description=label, indent=False)
