@@ -159,7 +159,7 @@ def _recording(
     top += height * count
     looks = set(map(_look_of, timeline.spans))
     height = (_LANE_HEIGHT if looks & {_HIT, _GUESS, _WASTED} else _ROW_HEIGHT)[recordings]
-    lanes = {}
+    lanes: dict[str, tuple[float, float]] = {}
     for name, held in (_LANES if numbers else _EARLIER_LANES).items():
         if looks & held:
             lanes |= dict.fromkeys(held, (top, height))
