@@ -224,8 +224,8 @@ def test_the_docs_explain_the_recorded_verdicts():
 
 def test_the_recorded_scorecard_is_whole():
     card = recorded("claims")
-    assert [claim["number"] for claim in card["claims"]] == list(range(1, 20))
-    assert [claim["ours"] for claim in card["claims"][9:]] == [
+    assert [claim["number"] for claim in card["claims"]] == list(range(1, 22))
+    assert [claim["ours"] for claim in card["claims"][9:19]] == [
         recorded("neighbours")[name]["ours"] for name in STUDIES
     ]
     assert card["cpu"] and not card["quick"]

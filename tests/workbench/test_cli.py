@@ -113,7 +113,7 @@ def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, m
 def test_every_claim_runs_and_those_that_do_not_rest_on_time_have_their_verdicts(run):
     """tests/instruments/test_verdicts.py checks the other verdicts, on made-up timings."""
     claims = json.loads(run("claims", "--quick", "--json"))["claims"]
-    assert [claim["number"] for claim in claims] == list(range(1, 20))
+    assert [claim["number"] for claim in claims] == list(range(1, 22))
     without_result = {claim["number"] for claim in claims if claim["ours"] == "No result."}
     assert without_result <= {8, 9, 13}  # these need direct I/O, llama.cpp and a second core
     assert [claims[number - 1]["verdict"] for number in (1, 2, 3, 5)] == ["holds"] * 4
