@@ -24,6 +24,7 @@ from cflow.repair.api import calibration_windows, ranked_layers
 from cflow.studies.recorded import write_record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RECORD = Path(__file__).parent.parent / "data" / "retrofit.json"
 COUNTS = (0, 16, 8, 4, 24, 30)
 CALIBRATION_TOKENS, SCORED_TOKENS, CONTEXT = 12288, 3072, 512
@@ -96,13 +97,29 @@ def measure_speed(model: cflow.Model, record: dict[str, Any]) -> None:
         print(f"{point['count']} layers: {result.ratio} the original's speed (measured)")
 
 
+def delay_experts() -> None:
+    """δe = 1 in the upper half of Granite. It downloads 2.7 GB, and takes about 7 GB of memory."""
+    calibration, held_out = texts()
+    model = cflow.load(MIXTURE, quant="q8_0")
+    repaired = cflow.retrofit(
+        model, calibration, expert_delay=1, layers=range(12, 24), max_tokens=4096
+    )
+    untouched = model.replace(expert_delay=repaired.spec.expert_delay)
+    scores = divergences([untouched, repaired], model, held_out, context=CONTEXT, max_tokens=768)
+    print(f"Untouched: {scores[0]}\nRepaired: {scores[1]}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speed", action="store_true", help="only time the recorded points")
     parser.add_argument("--resume", action="store_true", help="keep the points that are recorded")
+    parser.add_argument("--experts", action="store_true", help="only try δe = 1 on Granite")
     parser.add_argument("--counts", type=int, nargs="+", default=COUNTS, metavar="N")
     parser.add_argument("--out", type=Path, default=RECORD)
     given = parser.parse_args()
+    if given.experts:
+        delay_experts()
+        return
     if (given.speed or given.resume) and not given.out.exists():
         parser.error(f"{given.out} does not exist yet. Run without --speed and --resume first.")
     model = cflow.load(MODEL)

@@ -113,14 +113,14 @@ def _candidates(model: Model, delays: dict[str, int]) -> list[int]:
     """The layers in which the delay changes something."""
     graph = model.spec.graph
     for knob, (kind, word) in _DELAYED_BLOCKS.items():
-        own = [node for node in graph.nodes if isinstance(node, kind)]
+        own = [n.weights for n in graph.nodes if isinstance(n, Block) and isinstance(n, kind)]
         require(
             knob not in delays or own,
             f"{model.spec.name} has no {word}, so {knob} does not apply. A dense FFN takes "
             "dense_delay, and experts take expert_delay.",
         )
         require(
-            knob not in delays or max(Counter(node.weights for node in own).values()) == 1,
+            knob not in delays or max(Counter(own).values()) == 1,
             f"The {word} of {model.spec.name} cannot be repaired, because several blocks share the "
             "same weights, and each would need another correction. Use cflow.train instead.",
         )

@@ -95,7 +95,8 @@ def _activate(function: str, x: Floats) -> Floats:
     if function == "relu":
         return np.maximum(x, 0)
     inner = {"silu": _half, "gelu": _gelu_cubic, "gelu_tanh": _gelu_cubic}[function](x)
-    return _half(x) * (1 + np.tanh(inner))
+    y: Floats = _half(x) * (np.tanh(inner) + np.float32(1))
+    return y
 
 
 def _half(x: Floats) -> Floats:
