@@ -9,7 +9,9 @@ from nbclient import NotebookClient
 
 import cflow
 import cflow_lab
+from cflow.studies.recorded import recorded
 from cflow_lab.course.exercises import EXERCISES
+from cflow_lab.course.recorded_runs import recorded_retrofit_answer
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 NO_VIEW_FAILED = """
@@ -41,6 +43,19 @@ def test_the_lesson_runs_and_its_solutions_are_right(path, tmp_path, monkeypatch
     assert "needs torch" not in printed
 
 
+def test_lesson_4_describes_the_recorded_hit_rates():
+    hit_rates = {point["share"]: point["hit_rate"] for point in recorded("expert_hits")["curve"]}
+    assert hit_rates[0.5] == pytest.approx(0.75, abs=0.04)  # "about three quarters"
+    assert 0.4 < hit_rates[0.25] < 0.5  # "nearly half"
+
+
+def test_lesson_13_describes_the_recorded_repair():
+    (point,) = (point for point in recorded("retrofit")["points"] if point["count"] == 16)
+    untouched, repaired = point["untouched"]["kl"], point["repaired"]["kl"]
+    assert untouched > 0.5
+    assert 0.05 < repaired < untouched / 2  # "most of that damage, but not all"
+
+
 @pytest.mark.parametrize("exercise", EXERCISES)
 def test_a_wrong_answer_fails_its_check(exercise):
     assert any(f'check(\\"{exercise}\\"' in path.read_text(encoding="utf-8") for path in NOTEBOOKS)
@@ -48,3 +63,46 @@ def test_a_wrong_answer_fails_its_check(exercise):
         with pytest.raises(cflow.CflowError, match="is not it") as failure:
             cflow_lab.check(exercise, wrong)
         assert failure.value._render_traceback_() == [str(failure.value)]
+
+
+@pytest.mark.parametrize(
+    ("exercise", "rounded", "slips"),
+    [
+        ("bytes that miss", (43.2, 43), (172.8, 129.6, 43.2e6)),
+        ("hit rate to hide", (85.88, 85.9, 86), (14.1, 0.86, 100)),
+        ("two-token KL", (0.2263, 0.226, 0.23), (0.311, 0.326, 0.098)),  # q first, bits, log10
+        ("unfolded repair", (12.5, 12, 13), (37.5, 18.75, 11.1, 0.125)),
+    ],
+)
+def test_rounding_is_forgiven_and_the_usual_slips_are_not(exercise, rounded, slips, capsys):
+    for answer in rounded:
+        cflow_lab.check(exercise, answer)
+        assert capsys.readouterr().out == "Right.\n"
+    for answer in slips:
+        with pytest.raises(cflow.CflowError, match="is not it"):
+            cflow_lab.check(exercise, answer)
+
+
+def test_the_recorded_retrofit_shows_a_speed_only_where_one_was_timed():
+    def point(count, untouched, repaired, **more):
+        scores = {"untouched": {"kl": untouched}, "repaired": {"kl": repaired}}
+        return {"count": count, "path_bytes": 50e6 - count * 1e6, **scores, **more}
+
+    timed = {"ratio": {"value": 1.01, "low": 0.98, "high": 1.04}}
+    answer = recorded_retrofit_answer(
+        {
+            "model": "owner/example",
+            "command": "a command",
+            "text": "mixed",
+            "calibration_tokens": 1000,
+            "scored_in": "q8_0",
+            "ranking": list(range(10)),
+            "points": [point(0, 0, 0), point(6, 1.5, 0.25, speed=timed), point(10, 9, 2)],
+        }
+    )
+    assert (
+        answer.title == "With δd = 1 in 6 of 10 layers, the KL is 1.50 untouched and 0.25 repaired"
+    )
+    assert answer.caption == "Recorded on example by a command."
+    assert "<td>44.0 MB</td><td>1.01× (0.98 to 1.04)</td>" in answer.table_html
+    assert answer.table_html.count("not timed") == 2

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
+from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.live.session import Session
 from cflow_lab.state.settings import Settings
 from cflow_lab.tabs import TABS
@@ -23,7 +24,7 @@ ALONE: dict[str, type[View]] = {
         tab.only_alone | {name: kind for name, (_, kind) in tab.views.items()}
     ).items()
     if name not in _NEED_A_WORKBENCH
-}
+} | RECORDED_VIEWS
 
 
 def view(

@@ -22,13 +22,13 @@ class _WrongAnswer(CflowError):
         return [str(self)]
 
 
-def _number(expected: Callable[[], float], hint: str) -> Exercise:
-    """Within 2%, so that rounding is forgiven."""
+def _number(expected: Callable[[], float], hint: str, *, within: float = 0.0) -> Exercise:
+    """Within 2%, or `within` of the answer if that is wider, so that rounding is forgiven."""
 
     def mark(answer: Any) -> str | None:
         if not isinstance(answer, Real):
             return "Give a number."
-        return None if math.isclose(answer, expected(), rel_tol=0.02) else hint
+        return None if math.isclose(answer, expected(), rel_tol=0.02, abs_tol=within) else hint
 
     return mark
 
@@ -85,8 +85,16 @@ EXERCISES: dict[str, Exercise] = {
         lambda: (_streamed(experts=128) - _streamed()) / MIB,
         "Use streamed_bytes; a MiB is 2**20 bytes.",
     ),
+    "bytes that miss": _number(
+        lambda: 24 * 8 * 0.9 * (1 - 0.75), "Only the misses are read. Give megabytes.", within=0.5
+    ),
     "overlap": _number(lambda: 40 / 30, "With full overlap, only the longer of the two is left."),
     "fast enough disk": _number(lambda: 6 * 2 * 1.8e6 / 9e-3 / 1e9, "IO may take as long as C."),
+    "hit rate to hide": _number(
+        lambda: 100 * (1 - 12e-3 * 2e9 / 170e6),
+        "Whatever the disk cannot read in 12 ms must hit. Give a percentage, such as 50.",
+        within=0.5,
+    ),
     "perplexity": _number(lambda: math.exp(2.5), "It undoes the loss's natural logarithm."),
     "bits per byte": _number(lambda: 2.5 / math.log(2) / 3.7, "A bit is ln 2 nats."),
     "headroom": _number(lambda: 40e9 / (200 * 76e6), "How many GB/s does it use now?"),
@@ -96,6 +104,16 @@ EXERCISES: dict[str, Exercise] = {
     "cache per stage": _number(lambda: 32 * 2, "A stage has fewer layers, but how many sequences?"),
     "channels that fit": _number(
         lambda: 32 * MIB / 12 / (2 * 768 * _Q8_BYTES), "First find the bytes of one channel."
+    ),
+    "two-token KL": _number(
+        lambda: 0.9 * math.log(0.9 / 0.6) + 0.1 * math.log(0.1 / 0.4),
+        "Weight each term by the original's probability p, and use the natural logarithm.",
+        within=0.005,
+    ),
+    "unfolded repair": _number(
+        lambda: 100 * 576 * 576 / (3 * 576 * 1536),
+        "M has 576 × 576 weights, and the FFN has three matrices. Give a percentage, such as 50.",
+        within=0.5,
     ),
 }
 

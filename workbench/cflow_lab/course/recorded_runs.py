@@ -1,0 +1,104 @@
+"""Runs on real models that the lessons show to everyone, since repeating them needs a download."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cflow.analysis.expert_hits import CachePoint
+from cflow.studies.recorded import recorded
+from cflow_lab.figures.answer import Answer, Row
+from cflow_lab.figures.charts import Axis, Series, chart
+from cflow_lab.figures.colours import BLUE, RED
+from cflow_lab.figures.expert_cache import expert_cache_answer
+from cflow_lab.figures.markup import table
+from cflow_lab.widgets.view import View
+
+_STATES = {"untouched": RED, "repaired": BLUE}
+
+
+class RecordedHitsView(View):
+    def _answer(self) -> Answer:
+        return recorded_hits_answer(recorded("expert_hits"))
+
+
+class RecordedRetrofitView(View):
+    def _answer(self) -> Answer:
+        return recorded_retrofit_answer(recorded("retrofit"))
+
+
+RECORDED_VIEWS: dict[str, type[View]] = {
+    "recorded_expert_cache": RecordedHitsView,
+    "recorded_retrofit": RecordedRetrofitView,
+}
+
+
+def recorded_hits_answer(record: dict[str, Any]) -> Answer:
+    curve = [CachePoint(**point) for point in record["curve"]]
+    source = f"{_name(record)}, as recorded by {record['command']}"
+    return expert_cache_answer(curve, None, record["counted_tokens"], source)
+
+
+def recorded_retrofit_answer(record: dict[str, Any]) -> Answer:
+    points, layers = record["points"], len(record["ranking"])
+    named = min(points, key=lambda point: abs(point["count"] - layers / 2))
+    rows = [_row(point) for point in points]
+    delayed = [point for point in points if point["count"]]  # a log axis has no place for KL 0
+    series = [
+        Series(state, [(p["count"], p[state]["kl"]) for p in delayed], tint, "line+dots")
+        for state, tint in _STATES.items()
+    ]
+    across = Axis(f"layers with δd = 1, out of {layers}", span=(0, layers + 1))
+    method = (
+        "The layers that suffer least when delayed alone come first. The repair was fitted on "
+        f"{record['calibration_tokens']:,} tokens, and the KL was measured on other documents, "
+        f"with the weights in {record['scored_in']}. The texts are {record['text']}. The critical "
+        "path is analytic, at 4 bits a weight."
+    )
+    if speed := record.get("speed"):
+        method += (
+            f" The speed was measured in {speed['quant']} on {speed['threads']} threads, in turns "
+            "with the original, and comes with its 95% interval."
+        )
+    return Answer(
+        f"With δd = 1 in {named['count']} of {layers} layers, the KL is "
+        f"{named['untouched']['kl']:.2f} untouched and {named['repaired']['kl']:.2f} repaired",
+        f"Recorded on {_name(record)} by {record['command']}.",
+        [chart(series, across, Axis("KL from the original, nats", log=True))],
+        method,
+        rows,
+        _table(rows),
+    )
+
+
+def _name(record: dict[str, Any]) -> str:
+    return str(record["model"]).rpartition("/")[2]
+
+
+def _row(point: dict[str, Any]) -> Row:
+    """A point has a speed only once it has been timed."""
+    ratio = point.get("speed", {}).get("ratio", {})
+    return {
+        "delayed_layers": point["count"],
+        **{f"{state}_kl": point[state]["kl"] for state in _STATES},
+        "path_bytes": point["path_bytes"],
+        **{f"speed_ratio_{end}": ratio.get(end) for end in ("value", "low", "high")},
+    }
+
+
+def _table(rows: Sequence[Row]) -> str:
+    heads = ("Layers delayed", "KL untouched", "KL repaired", "Critical path", "Speed")
+    lines = [
+        (
+            row["delayed_layers"],
+            float(row["untouched_kl"]),
+            float(row["repaired_kl"]),
+            f"{row['path_bytes'] / 1e6:.1f} MB",
+            _speed_text(row),
+        )
+        for row in rows
+    ]
+    return table(heads, lines)
+
+
+def _speed_text(row: Row) -> str:
+    value, low, high = (row[f"speed_ratio_{end}"] for end in ("value", "low", "high"))
+    return "not timed" if value is None else f"{value:.2f}× ({low:.2f} to {high:.2f})"
