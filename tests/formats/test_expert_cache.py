@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -223,3 +224,15 @@ def test_options_that_cannot_apply_are_refused(shipped):
         cflow.Engine(shipped, storage="disk", expert_cache_bytes=0.5)
     with pytest.raises(cflow.CflowError, match="has no experts"):
         cflow.Engine(cflow.load("arch5"), storage="disk", stream="all", lookahead=1)
+
+
+def test_a_closed_engine_gives_its_cache_back():
+    with from_disk(cflow.load("standard"), 0.5, lookahead=1) as engine:
+        engine.logits(IDS)
+        engine.logits(IDS[:1])
+        memory = engine._executor.reader.queue._frames
+        while isinstance(memory.base, np.ndarray):
+            memory = memory.base
+        memory = weakref.ref(memory)
+    assert memory() is None
+    assert engine.expert_counts.misses

@@ -157,6 +157,14 @@ class ReadQueue:
         self._guesses.clear()
         self._step = None
 
+    def close(self) -> None:
+        """Give the cache's memory back, which the next engine may need. The counts remain."""
+        self._frames = np.empty(0, np.uint8)
+        self._cache = ExpertCache(0)
+        self._guess = None
+        for transfers in (self._needed, self._unconfirmed, self._arriving, self._running):
+            transfers.clear()  # their targets are views of that memory
+
     def _begin_step(self, program: Program) -> None:
         self._step = program, program.epoch
         self._cache.release_all(but=self._guess)  # a wrong guess may outlast its step

@@ -102,6 +102,8 @@ class Reader:
         self._outgoing.close()
         self._incoming.close()
         self._file.close()
+        if not any(thread.is_alive() for thread in self.threads):  # a stalled read may outlast us
+            self.queue.close()
 
     def _tell(self, message: int) -> None:
         self._outgoing.write(message.to_bytes(8, sys.byteorder, signed=True))
