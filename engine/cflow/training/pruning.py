@@ -13,7 +13,7 @@ from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import settings_of
-from cflow.model.nodes import FeedForward, Tensor
+from cflow.model.nodes import Experts, FeedForward, Tensor
 from cflow.model.spec import StoredGraph
 from cflow.quants.formats import BLOCK, Blocks, Floats
 from cflow.training.api import require_torch
@@ -135,7 +135,16 @@ def without_closed_channels(model: Model, gates: Gates) -> Model:
 
 
 def _prunable(graph: Graph) -> dict[str, FeedForward]:
-    return {node.weights: node for node in graph.nodes if isinstance(node, FeedForward)}
+    """One node for each set of weights. Nodes that divide the chosen experts count as one."""
+    return {
+        node.weights: (
+            dataclasses.replace(node, top_k=node.chosen, stronger=0, weaker=0)
+            if isinstance(node, Experts)
+            else node
+        )
+        for node in graph.nodes
+        if isinstance(node, FeedForward)
+    }
 
 
 def _narrowed(graph: Graph, widths: dict[str, int]) -> Graph:
