@@ -150,3 +150,51 @@ def test_a_wiring_of_ones_own_is_told_how_to_read_a_list():
         cflow.preset("standard", wiring=own, dense_delay=[0, 0, 0, 1, 1, 1])
     with pytest.raises(cflow.CflowError, match="no residual connection"):
         cflow.preset("standard", wiring=own, skip_layers=[2])
+
+
+@pytest.mark.parametrize(
+    "is_late",
+    [
+        lambda net: net.spec.dense_delay,
+        lambda net: net.spec.dense_delay == 1,
+        lambda net: net.spec.dense_delay != 0,
+        lambda net: net.knob("dense_delay"),  # before the loop, where there is no layer yet
+    ],
+)
+def test_a_list_is_never_silently_taken_for_one_number(is_late):
+    def own(net):
+        x, late = net.embedding(), bool(is_late(net))
+        for _ in net.layers():
+            h = x + net.attention(x)
+            x = h + net.dense(x if late else h)
+        return net.head(x)
+
+    spec = cflow.preset("standard", wiring=own, dense_delay=1)
+    with pytest.raises(cflow.CflowError, match=r'net.knob\("dense_delay"\)'):
+        spec.replace(dense_delay=[1, 0, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "changes", [{"skip_layers": [0]}, {"skip_layers": [2]}, {"top_k": [1, 2, 2, 2, 2, 2]}]
+)
+def test_a_wiring_that_names_no_layers_takes_no_settings_for_them(changes):
+    def own(net):
+        x = net.embedding()
+        for _ in range(net.spec.layers):
+            x = x + net.experts(x)
+        return net.head(x)
+
+    spec = cflow.preset("standard", wiring=own)
+    with pytest.raises(cflow.CflowError, match=r"loop over net.layers\(\)"):
+        spec.replace(**changes)
+
+
+def test_pruning_counts_both_parts_of_split_experts():
+    whole = cflow.load("standard", quant="q8_0")
+    split = whole.replace(expert_delay=1, on_time_experts=1)
+    pruned = (
+        cflow.prune(model, "stories", budget_bytes=700_000, method="magnitude")
+        for model in (whole, split)
+    )
+    first, second = (model.spec.parameters for model in pruned)
+    assert first == second < whole.spec.parameters

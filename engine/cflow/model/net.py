@@ -15,6 +15,7 @@ from cflow.model.hyperparameters import (
     PerLayer,
     head_dim_of,
     per_layer,
+    settings_of,
 )
 from cflow.model.nodes import (
     Attention,
@@ -59,6 +60,24 @@ class Value:
         return self * (1 / divisor)
 
 
+class _EachLayer(tuple[int, ...]):
+    """A knob with a number for each layer, as a wiring sees it. A plain tuple is always true, so
+    `if net.spec.dense_delay:` would silently delay every layer."""
+
+    def __bool__(self) -> bool:
+        raise TypeError("An _EachLayer is neither true nor false.")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            raise TypeError("An _EachLayer is not one number.")
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
 class Net:
     """Builds a graph. Blocks take their sizes from `spec`, unless a keyword says otherwise.
 
@@ -67,7 +86,11 @@ class Net:
     """
 
     def __init__(self, spec: Hyperparameters) -> None:
-        self.spec = spec
+        self._listed = [knob for knob in PER_LAYER_KNOBS if isinstance(getattr(spec, knob), tuple)]
+        self.spec = Hyperparameters(**settings_of(spec)) if self._listed else spec
+        for knob in self._listed:
+            object.__setattr__(self.spec, knob, _EachLayer(getattr(spec, knob)))
+        self._has_layers = False  # until the wiring calls `layers`, every node is in layer 0
         self._nodes: list[Node] = []
         self._widths: dict[str, int] = {}
         self._layer = 0
@@ -75,6 +98,7 @@ class Net:
 
     def layers(self) -> Iterator[int]:
         """Count through the spec's layers, and put the nodes made meanwhile in that layer."""
+        self._has_layers = True
         for self._layer in range(self.spec.layers):  # noqa: B020 - the loop sets the attribute
             yield self._layer
 
@@ -82,6 +106,7 @@ class Net:
         """This layer's "dense_delay", "expert_delay", "top_k" or "on_time_experts". The spec may
         have one number for all layers, or a number for each."""
         check_choice("The knob", name, PER_LAYER_KNOBS)
+        require(self._has_layers or name not in self._listed, self._read_as_one_number([name]))
         return per_layer(self.spec, name)[self._layer]
 
     def embedding(self) -> Value:
@@ -165,12 +190,29 @@ class Net:
 
     def build(self, wiring: Callable[[Net], Value]) -> Graph:
         """Run a wiring, and check the graph that it writes. `ModelSpec` calls this."""
-        result = wiring(self)
+        try:
+            result = wiring(self)
+        except TypeError as error:
+            if _EachLayer.__name__ not in str(error):
+                raise
+            raise CflowError(self._read_as_one_number(self._listed)) from error
+        require(
+            self._has_layers or not self.spec.skip_layers,
+            f"The wiring of {self.spec.name!r} does not say which layer a block is in, so none can "
+            "be left out. Make it loop over net.layers().",
+        )
         require(
             isinstance(result, Value) and result.name == "head",
             "A wiring must end with `return net.head(x)`.",
         )
         return Graph.of(self._nodes, self._delays)
+
+    def _read_as_one_number(self, knobs: list[str]) -> str:
+        calls = " and ".join(f'net.knob("{knob}")' for knob in knobs)
+        return (
+            f"The wiring of {self.spec.name!r} takes {' or '.join(knobs)} for one number, but each "
+            f"layer has its own. Make it read {calls} inside a loop over net.layers()."
+        )
 
     def _block(self, kind: type[Block], x: Value, options: dict[str, Any]) -> Value:
         width = options.pop("width", self.spec.width)

@@ -39,16 +39,7 @@ class ModelSpec(Hyperparameters):
         object.__setattr__(self, "graph", graph)
 
     def _wired(self) -> Graph:
-        try:
-            graph = Net(self).build(self.wiring)
-        except TypeError as error:
-            listed = [knob for knob in PER_LAYER_KNOBS if isinstance(getattr(self, knob), tuple)]
-            if not listed or "tuple" not in str(error):
-                raise
-            raise CflowError(
-                f"The wiring of {self.name!r} takes {listed[0]} for one number, but each layer has "
-                f'its own. Make it read net.knob("{listed[0]}") inside its loop over net.layers().'
-            ) from error
+        graph = Net(self).build(self.wiring)
         return without_layers(graph, self.skip_layers) if self.skip_layers else graph
 
     def replace(self, **changes: Any) -> "ModelSpec":
@@ -63,7 +54,7 @@ class ModelSpec(Hyperparameters):
             if new not in (0, old) and _has_same_nodes_with(spec, knob, old):
                 warnings.warn(
                     f"{knob}={new} has no effect: the wiring of {spec.name!r} gives the same graph "
-                    f"as with {knob}={old}. Make it read net.spec.{knob}, or leave {knob} out.",
+                    f'as with {knob}={old}. Make it read net.knob("{knob}"), or leave {knob} out.',
                     stacklevel=2,
                 )
         return spec

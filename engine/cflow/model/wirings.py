@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from cflow.model.hyperparameters import per_layer
 from cflow.model.net import Net, Value
 
 Wiring = Callable[[Net], Value]
@@ -28,7 +29,8 @@ def parallel(net: Net) -> Value:
 
 def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int, int], Value]) -> Value:
     spec = net.spec
-    if not (spec.on_time_experts and spec.expert_delay):  # the law has one delay for all experts
+    is_divided = all(any(per_layer(spec, knob)) for knob in ("on_time_experts", "expert_delay"))
+    if not is_divided:  # the law has one delay for all experts
         net.declare_delays(spec.dense_delay, spec.expert_delay)
     x = [net.embedding()]
     h: list[Value] = []
