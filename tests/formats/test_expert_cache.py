@@ -222,6 +222,8 @@ def test_options_that_cannot_apply_are_refused(shipped):
         cflow.Engine(shipped, storage="disk", expert_cache_bytes="1 GB")
     with pytest.raises(cflow.CflowError, match="too small for one expert"):
         cflow.Engine(shipped, storage="disk", expert_cache_bytes=0.5)
+    with pytest.warns(UserWarning, match="too small for one expert"):
+        cflow.Engine(shipped, storage="disk", expert_cache_bytes=340).close()
     with pytest.raises(cflow.CflowError, match="has no experts"):
         cflow.Engine(cflow.load("arch5"), storage="disk", stream="all", lookahead=1)
 

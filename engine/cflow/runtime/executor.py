@@ -1,5 +1,6 @@
 """Runs steps: it holds the weights, the KV cache, the programs and the threads."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -48,6 +49,12 @@ class Executor:
         self.packed.check()
         plan = make_plan(self.graph, self.packed.layout, options)
         self._frames = frames_for(plan)
+        if 0 < options.expert_cache_bytes < (one := frame_bytes(self.packed.layout)):
+            warnings.warn(
+                f"expert_cache_bytes={options.expert_cache_bytes:,} is too small for one expert, "
+                f"which takes {one:,} bytes.",
+                stacklevel=3,
+            )
         self._require_memory(plan)
         self._compile()
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)

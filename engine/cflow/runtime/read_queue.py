@@ -8,7 +8,12 @@ When a router has chosen, each of its experts is one of three things:
 
 A needed read always goes before a guess. So a guess starts only when the disk has nothing else to
 do, and is read a piece at a time, which lets a needed read overtake it. A wrong guess that has not
-started when the real router chooses costs nothing.
+started when the real router chooses costs nothing. The life of a guess:
+
+    queued      in `_guesses`. It has no frame yet
+    begun       it is `_guess`, the only one. It has a frame, and counts as wasted
+    needed      the real router chose it too. It counts as guessed, and is read like any other
+    retired     it has arrived, or was wrong and is given up
 
 Nothing here is thread-safe: the reader calls it under one lock.
 """
