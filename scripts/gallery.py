@@ -24,6 +24,7 @@ VIEWS = {
     "l1_walk": ("Bytes and caches", "Inside L1", "", "So far"),
     "timeline": ("Inside a token", "Timeline", "", "Earlier"),
     "experts": ("Inside a token", "Experts chosen", "", "tokens together"),
+    "expert_cache": ("Inside a token", "Expert cache", "", "where random routing"),
     "divergence": ("Quality", "This model", "", "the original's next token"),
     "next_token": ("Quality", "Next token", "", "Measured after"),
     "sensitivity": ("Quality", "Layers", "", "suffer least (KL"),
