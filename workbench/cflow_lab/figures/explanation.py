@@ -13,9 +13,9 @@ from cflow.host.units import size_text
 from cflow_lab.figures.headline import SPEED_NOISE, speed_text
 from cflow_lab.figures.markup import count_text, counted
 from cflow_lab.figures.node import time_text
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.results import ExpertUse
 from cflow_lab.state.scores import Scores
-from cflow_lab.state.subject import Configuration
 
 _DELAYS = {"dense_delay", "expert_delay"}
 _WIRING = {*_DELAYS, "routing", "wiring", "on_time_experts"}

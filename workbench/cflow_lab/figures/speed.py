@@ -6,7 +6,7 @@ from itertools import groupby
 from cflow_lab.figures.answer import Picture
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREY, RED
-from cflow_lab.state.subject import Configuration
+from cflow_lab.state.configuration import Configuration
 
 WIDTH, HEIGHT = 330, 118
 _LEAST_SECONDS = 10

@@ -7,8 +7,8 @@ from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, RED
 from cflow_lab.figures.headline import perplexity_text, speed_text
 from cflow_lab.figures.markup import count_text, escape
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.scores import Scores
-from cflow_lab.state.subject import Configuration
 
 _HEADER = ("", "Settings", "tokens/s", "L1 misses", "perplexity")
 

@@ -13,11 +13,12 @@ from cflow.runtime.text import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.live.questions import LOGIT_SETTINGS, affordable_tokens, writer_options
 from cflow_lab.live.worker import Job
+from cflow_lab.state.configuration import TEXT_SETTINGS, Configuration
 from cflow_lab.state.original import Original, Outline
 from cflow_lab.state.results import question
 from cflow_lab.state.scores import Candidate, NextToken
 from cflow_lab.state.shelf import Shelf
-from cflow_lab.state.subject import TEXT_SETTINGS, Configuration, Subject
+from cflow_lab.state.subject import Subject
 from cflow_lab.state.texts import Corpus
 
 CONTEXT = 128  # short windows, so that a few hundred tokens come from several documents

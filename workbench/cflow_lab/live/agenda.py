@@ -10,8 +10,9 @@ from typing import Any
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.live.latest import Superseded, in_words
 from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.results import Key, Question, Results
-from cflow_lab.state.subject import Configuration, Subject
+from cflow_lab.state.subject import Subject
 
 _BROWSER_SECONDS = 0.3  # for it to finish drawing, before something is timed
 CANCELLED = "Cancelled."

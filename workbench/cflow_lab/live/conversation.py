@@ -7,8 +7,9 @@ from cflow.errors import require
 from cflow.runtime.text import prompt_ids
 from cflow_lab.live.questions import LOGIT_SETTINGS, writer_options
 from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.state.configuration import TEXT_SETTINGS
 from cflow_lab.state.results import question
-from cflow_lab.state.subject import TEXT_SETTINGS, Subject
+from cflow_lab.state.subject import Subject
 
 _PROMPT_TOKENS, _TEXT_TOKENS, _CHAT_TOKENS = 1024, 200, 4096
 

@@ -7,8 +7,9 @@ from functools import partial
 from cflow_lab.live.agenda import Agenda
 from cflow_lab.live.decoder import Decoder, live_speed
 from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.results import Key, Results, Speed
-from cflow_lab.state.subject import Configuration, Subject
+from cflow_lab.state.subject import Subject
 
 _SAMPLES_KEPT = 60
 

@@ -11,11 +11,12 @@ from cflow.measure.timeline import Timeline
 from cflow.weights.model import Model
 from cflow_lab.live.timers import timer_for
 from cflow_lab.live.worker import Job
+from cflow_lab.state.configuration import FIGURE_SETTINGS, Configuration
 from cflow_lab.state.results import Results, question
 from cflow_lab.state.scores import Quality, Scores
-from cflow_lab.state.settings import WIRING_KNOBS
-from cflow_lab.state.subject import FIGURE_SETTINGS, Configuration, Subject
+from cflow_lab.state.subject import Subject
 from cflow_lab.state.wall import balanced_disk
+from cflow_lab.state.wiring import WIRING_KNOBS
 
 # The other settings change no logit.
 LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")

@@ -19,10 +19,11 @@ from cflow_lab.live.questions import balanced_disk_speed, misses, quality, this_
 from cflow_lab.state.history import History
 from cflow_lab.state.results import Key, Question, Results, Value
 from cflow_lab.state.scenarios import PLAIN, Scenario
-from cflow_lab.state.settings import WIRING_KNOBS, Settings
+from cflow_lab.state.settings import Settings
 from cflow_lab.state.shelf import Shelf
 from cflow_lab.state.subject import Subject
 from cflow_lab.state.texts import Texts
+from cflow_lab.state.wiring import WIRING_KNOBS
 
 _WHICH_MODEL = {"preset", "size", "model"}
 

@@ -1,7 +1,8 @@
 """Where the user has been: the opening settings, and those visited since."""
 
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.results import Results
-from cflow_lab.state.subject import Configuration, Subject
+from cflow_lab.state.subject import Subject
 
 
 class History:

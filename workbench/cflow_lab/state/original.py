@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import cflow
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import REWIRED, Model
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.rounding import STORED, rounding_for, unrounded
 from cflow_lab.state.shelf import Shelf
-from cflow_lab.state.subject import Configuration, Subject
+from cflow_lab.state.subject import Subject
 
 
 @dataclass(frozen=True)

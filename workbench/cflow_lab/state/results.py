@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from cflow.host.machine import machine
 from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.ratios import Ratio
-from cflow_lab.state.subject import FIGURE_SETTINGS, Configuration
+from cflow_lab.state.configuration import FIGURE_SETTINGS, Configuration
 
 Value = TypeVar("Value")
 LIVE, PAUSED, IN_TURNS = "live", "drawing paused", "in turns, drawing paused"

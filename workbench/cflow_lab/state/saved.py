@@ -13,8 +13,9 @@ from cflow.host.files import PathLike, as_path, malformed, read_json
 from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, Model
 from cflow_lab.state.rounding import rounding_of
-from cflow_lab.state.settings import SPEC_KNOBS, Settings
+from cflow_lab.state.settings import Settings
 from cflow_lab.state.shelf import OWN, Own, Shelf
+from cflow_lab.state.wiring import SPEC_KNOBS
 
 STATE_VERSION = 3
 _SINCE_VERSION_3 = (

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.errors import check_choice
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.settings import Settings
-from cflow_lab.state.subject import Configuration
 from cflow_lab.state.wall import FIRST_GUESS_GB_PER_SECOND, WALL
 
 SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}

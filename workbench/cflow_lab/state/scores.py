@@ -8,9 +8,9 @@ from typing import NamedTuple
 from cflow.analysis.misses import Misses
 from cflow.measure.divergence import Divergence
 from cflow.measure.ratios import Ratio, paired_ratio
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.original import Original
 from cflow_lab.state.results import Speed
-from cflow_lab.state.subject import Configuration
 from cflow_lab.state.texts import Corpus
 
 Delays = tuple[tuple[str, int], ...]  # such as (("dense_delay", 1),)

@@ -19,17 +19,16 @@ from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, PerLayer, per_layer
 from cflow.model.presets import PRESETS, SIZES
 from cflow.model.spec import ModelSpec
-from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, OPTIONS, SCHEDULES, STORAGES
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
+from cflow_lab.state import obstacles
 from cflow_lab.state.declaration import (
     Check,
     Choice,
     Declaration,
     LayerList,
     LayerRange,
-    Obstacle,
     Slider,
     Switch,
     Text,
@@ -38,31 +37,9 @@ from cflow_lab.state.declaration import (
 from cflow_lab.state.layers import as_tuple, largest
 from cflow_lab.state.rounding import STORED, USUAL_QUANT, names_a_gguf
 from cflow_lab.state.wall import WALL, preset_spec
+from cflow_lab.state.wiring import DELAYS, READINGS, SPEC_KNOBS, WIRING_KNOBS, reading_of
 
-DELAYS = ("dense_delay", "expert_delay")
-SPEC_KNOBS = (*DELAYS, "routing", "top_k", "on_time_experts", "skip_layers")  # fields of a spec
-WIRING_KNOBS = (*SPEC_KNOBS, "wiring", "layer_range")  # all that rewire a model
-READINGS = ("delayed", "parallel")  # the wirings that differ only in what a dense FFN reads
 MAX_POSITION = 1 << 20
-
-_OWN_MODEL: Obstacle = (lambda s: s.settings.model, "Empty the model box to choose a preset.")
-_NO_EXPERTS: Obstacle = (lambda s: not s.has("experts"), "This model has no experts.")
-_NO_DENSE: Obstacle = (lambda s: not s.has("dense"), "This model has no dense FFN.")
-_NO_TILES: Obstacle = (lambda s: s.settings.row_major, "Row-major has no tiles.")
-_NO_TEXT: Obstacle = (lambda s: not s.writer, "This model cannot write text.")
-_NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
-_ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
-_NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")
-_NONE_LATE: Obstacle = (lambda s: not s.spec.expert_delay, "No experts are late. Raise δe first.")
-_NO_DELAYS: Obstacle = (
-    lambda s: not any(s.can_delay(knob) for knob in DELAYS),
-    "No block of this model can be delayed.",
-)
-_OTHER_WIRING: Obstacle = (lambda s: not reading_of(s.spec), "This model has a wiring of its own.")
-
-
-def _ignored(knob: str) -> Obstacle:
-    return (lambda s: s.ignores(knob), "This model's wiring ignores that delay or routing.")
 
 
 def _multiple_of(step: int) -> Check:
@@ -100,7 +77,7 @@ class Settings:
         Choice(PRESETS),
         "An architecture from the paper. standard is an ordinary transformer with experts",
         "model",
-        [_OWN_MODEL],
+        [obstacles.OWN_MODEL],
     )
     size: str = declare(
         "tiny",
@@ -108,7 +85,7 @@ class Settings:
         Choice([*SIZES, WALL], {"tiny": "tiny (trained)", WALL: "fitted to this CPU"}),
         "Only tiny is trained. The other sizes have random weights, for timing",
         "model",
-        [_OWN_MODEL],
+        [obstacles.OWN_MODEL],
     )
     model: str = declare(
         "",
@@ -124,7 +101,7 @@ class Settings:
         _DELAY,
         "Dense delay: each dense FFN reads an input that is this many layers old",
         "knobs",
-        [_NO_DENSE, _ignored("dense_delay")],
+        [obstacles.NO_DENSE, obstacles.ignored("dense_delay")],
         reminder="(dense)",
     )
     expert_delay: PerLayer | None = declare(
@@ -133,7 +110,7 @@ class Settings:
         _DELAY,
         "Expert delay: the experts' output is added this many layers late",
         "knobs",
-        [_NO_EXPERTS, _ignored("expert_delay")],
+        [obstacles.NO_EXPERTS, obstacles.ignored("expert_delay")],
         reminder="(experts)",
     )
     layer_range: tuple[int, int] | None = declare(
@@ -142,7 +119,7 @@ class Settings:
         LayerRange(),
         "The first and the last layer to which δd and δe apply. The others have no delay",
         "knobs",
-        [_NO_DELAYS],
+        [obstacles.NO_DELAYS],
     )
     top_k: PerLayer | None = declare(
         None,
@@ -150,7 +127,7 @@ class Settings:
         Slider(lambda spec: range(1, spec.experts + 1), partial(check_int, low=0), per_layer=True),
         "How many of a layer's experts each token uses",
         "knobs",
-        [_NO_EXPERTS],
+        [obstacles.NO_EXPERTS],
     )
     tile_rows: int = declare(
         128,
@@ -158,7 +135,7 @@ class Settings:
         Slider(lambda _: (8, 16, 32, 64, 128, 256, 512, 1024), _multiple_of(PANEL)),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 8",
         "knobs",
-        [_NO_TILES],
+        [obstacles.NO_TILES],
     )
     tile_columns: int = declare(
         256,
@@ -169,7 +146,7 @@ class Settings:
         ),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 32",
         "knobs",
-        [_NO_TILES],
+        [obstacles.NO_TILES],
     )
     row_major: bool = declare(
         False,
@@ -195,7 +172,7 @@ class Settings:
         Text(),
         "The start of the text, or a question. Press Enter to apply it",
         "text",
-        [_NO_TEXT],
+        [obstacles.NO_TEXT],
     )
     chat: bool = declare(
         False,
@@ -203,7 +180,7 @@ class Settings:
         Switch(),
         "Wrap the prompt as a question, in the way that an instruction model was trained on",
         "more",
-        [_NO_TEXT, _NO_TEMPLATE],
+        [obstacles.NO_TEXT, obstacles.NO_TEMPLATE],
     )
     on_time_experts: PerLayer | None = declare(
         None,
@@ -213,7 +190,7 @@ class Settings:
         ),
         "So many of a token's strongest experts ignore δe. Only the weaker ones are late",
         "more",
-        [_NO_EXPERTS, _NONE_LATE, _ignored("on_time_experts")],
+        [obstacles.NO_EXPERTS, obstacles.NONE_LATE, obstacles.ignored("on_time_experts")],
     )
     skip_layers: tuple[int, ...] | None = declare(
         None,
@@ -229,7 +206,7 @@ class Settings:
         "Two readings of the paper. With δd = 1, a dense FFN reads the stream after the last "
         "layer's attention (delayed), or its own layer's input, as attention does (parallel)",
         "more",
-        [_NO_DENSE, _OTHER_WIRING],
+        [obstacles.NO_DENSE, obstacles.OTHER_WIRING],
     )
     routing: str | None = declare(
         None,
@@ -238,7 +215,7 @@ class Settings:
         "What the experts read: the stream after the dense FFN, the stream before it, or the "
         "layer's input, before attention too",
         "more",
-        [_NO_EXPERTS, _ignored("routing")],
+        [obstacles.NO_EXPERTS, obstacles.ignored("routing")],
     )
     quant: str = declare(
         USUAL_QUANT,
@@ -253,7 +230,7 @@ class Settings:
         Choice(ACTIVATIONS),
         "The format of the vectors that the weights multiply. The paper uses f32",
         "more",
-        [_ALL_F32],
+        [obstacles.ALL_F32],
     )
     threads: int = declare(
         0,
@@ -270,7 +247,12 @@ class Settings:
         "more",
     )
     storage: str = declare(
-        "ram", "storage", Choice(STORAGES), "Where the experts are kept", "more", [_NO_EXPERTS]
+        "ram",
+        "storage",
+        Choice(STORAGES),
+        "Where the experts are kept",
+        "more",
+        [obstacles.NO_EXPERTS],
     )
     disk_gb_per_second: float = declare(
         0.0,
@@ -278,7 +260,7 @@ class Settings:
         Choice((0.0, 0.05, 0.2, 0.5, 1.0, 2.0), {0: "not capped"}, partial(check_number, low=0)),
         "Emulates a slower disk, by holding reads back to this speed",
         "more",
-        [_NO_DISK],
+        [obstacles.NO_DISK],
     )
     expert_cache: float = declare(
         0.0,
@@ -291,7 +273,7 @@ class Settings:
         ),
         "The share of all the experts' bytes that RAM may keep from one token to the next",
         "more",
-        [_NO_DISK],
+        [obstacles.NO_DISK],
     )
     lookahead: int = declare(
         0,
@@ -299,7 +281,7 @@ class Settings:
         Choice(range(5), {0: "off"}, OPTIONS["lookahead"].checked),
         "Runs each router this many layers early, and starts to read the experts that it guesses",
         "more",
-        [_NO_DISK],
+        [obstacles.NO_DISK],
     )
 
     def __post_init__(self) -> None:
@@ -375,10 +357,6 @@ class Settings:
 DECLARATIONS: dict[str, Declaration] = {
     field.name: field.metadata["declaration"] for field in dataclasses.fields(Settings)
 }
-
-
-def reading_of(spec: ModelSpec) -> str | None:
-    return next((name for name in READINGS if spec.wiring is BUILT_IN[name]), None)
 
 
 def as_pasted(text: str) -> str:

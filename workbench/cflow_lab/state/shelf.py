@@ -15,9 +15,10 @@ from cflow.quants.formats import QUANTS
 from cflow.weights.model import RANDOM, REWIRED, Model
 from cflow_lab.state.program import Name, call, spec_source, wiring_source
 from cflow_lab.state.rounding import STORED, USUAL_QUANT, rounding_for, rounding_of
-from cflow_lab.state.settings import SPEC_KNOBS, Settings
+from cflow_lab.state.settings import Settings
 from cflow_lab.state.subject import Subject, Writer
 from cflow_lab.state.wall import WALL, QuickRandom, preset_spec, wall_geometry
+from cflow_lab.state.wiring import SPEC_KNOBS
 
 OWN = "(from the notebook)"
 Own = Model | ModelSpec

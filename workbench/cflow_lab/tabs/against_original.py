@@ -19,9 +19,9 @@ from cflow_lab.figures.next_token import next_token_answer
 from cflow_lab.live import against_original as asked
 from cflow_lab.live.agenda import CANCELLED
 from cflow_lab.live.repair import repair
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.original import Original, Outline
 from cflow_lab.state.results import Question
-from cflow_lab.state.subject import Configuration
 from cflow_lab.tabs.results import time_current_settings
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.text_choice import TextChoice

@@ -13,8 +13,9 @@ from cflow_lab.figures.expert_cache import expert_cache_answer
 from cflow_lab.figures.routing import routing_answer
 from cflow_lab.live import questions
 from cflow_lab.live.worker import Job
+from cflow_lab.state.configuration import TEXT_SETTINGS
 from cflow_lab.state.results import question
-from cflow_lab.state.subject import TEXT_SETTINGS, Subject
+from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.view import Content, View
 
 _TOKENS = 40

@@ -20,9 +20,10 @@ from cflow_lab.live.worker import Job
 from cflow_lab.state.program import Name, call
 from cflow_lab.state.results import question
 from cflow_lab.state.rounding import STORED, rounding_for, rounding_for_source, unrounded
-from cflow_lab.state.settings import WIRING_KNOBS, as_pasted
+from cflow_lab.state.settings import as_pasted
 from cflow_lab.state.shelf import file_version
 from cflow_lab.state.subject import Subject
+from cflow_lab.state.wiring import WIRING_KNOBS
 from cflow_lab.widgets.machine_choice import THIS_COMPUTER, MachineChoice
 from cflow_lab.widgets.versions import set_tooltip
 from cflow_lab.widgets.view import View

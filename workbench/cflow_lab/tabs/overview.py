@@ -1,6 +1,5 @@
 """The first screen: three large figures, a sentence, the DAG, the live chart and some text."""
 
-from operator import attrgetter
 from typing import Any
 
 import ipywidgets as widgets
@@ -8,132 +7,31 @@ import ipywidgets as widgets
 from cflow.host.units import size_text
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.machine.this_machine import known_machine
-from cflow.measure.timeline import node_seconds, read_seconds
 from cflow.weights.model import RANDOM
 from cflow_lab.figures import headline
 from cflow_lab.figures.answer import Answer
-from cflow_lab.figures.dag import dag, dag_answer, step_count
 from cflow_lab.figures.explanation import explanation
 from cflow_lab.figures.markup import count_text, counted, escape
-from cflow_lab.figures.node import node_details
 from cflow_lab.figures.speed import live_chart
 from cflow_lab.live import questions
 from cflow_lab.live.conversation import text
 from cflow_lab.live.decoder import SAMPLE_SECONDS
 from cflow_lab.live.session import NotYet
 from cflow_lab.live.worker import Job
-from cflow_lab.state.delaying import Toggle, toggle_for
 from cflow_lab.state.results import LIVE, question
 from cflow_lab.state.scores import Scores
-from cflow_lab.state.settings import Settings
 from cflow_lab.state.subject import Subject
-from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.tabs.dag import DagView
+from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.tab import Tab
-from cflow_lab.widgets.view import Content, View, link
+from cflow_lab.widgets.view import Content
 
 _ROOF_BYTES = 256_000_000
-_QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
-_MOST_ZOOM = 16
 
 
 @question("Measuring how fast memory can be read", depends_on=["threads"])
 def _read_speed(subject: Subject, _: Job, size_bytes: int) -> float:
     return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"], trials=1)
-
-
-class DagView(View):
-    def _build(self) -> list[Any]:
-        self._zoom = 1
-        self._selected = ""
-        self._undo: tuple[str, Settings, dict[str, Any]] | None = None  # node, settings, way back
-        self._zoom_out = button("−", lambda: self._zoom_by(0.5), tooltip="Zoom out")
-        self._zoom_in = button("+", lambda: self._zoom_by(2), tooltip="Zoom in")
-        zoom = widgets.HBox([self._zoom_out, self._zoom_in]).add_class("cf-zoom")
-        picture = self._panel(self._dag).add_class("cf-dag")
-        details = self._panel(self._details, live=True).add_class("cf-node")
-        return [widgets.VBox([picture, widgets.HBox([details, zoom])])]
-
-    def _update_controls(self) -> None:
-        self._zoom_out.disabled = self._zoom == 1
-        self._zoom_in.disabled = self._zoom == _MOST_ZOOM
-
-    def _clicked(self, verb: str, argument: str) -> None:
-        """A first click on a block shows its details. Each further one delays it, or undoes it."""
-        if verb == "node" and argument != self._selected:
-            self._selected = argument
-        elif verb in ("node", "delay") and not self._toggle_delay(argument):
-            self._selected = ""
-
-    def _toggle(self, name: str) -> Toggle | None:
-        subject, settings = self._subject, self._session.settings
-        which = attrgetter("preset", "size", "model")  # another model may be on its way
-        if name not in subject.node_bytes or which(settings) != which(subject.settings):
-            return None
-        return toggle_for(subject.graph[name], subject, settings)
-
-    def _toggle_delay(self, name: str) -> bool:
-        session, toggle = self._session, self._toggle(name)
-        if not toggle:
-            return False
-        if getattr(node := self._subject.graph[name], "stronger", 0):
-            self._selected = name = node.name.removeprefix("late_")  # its own block may now go
-        if self._undo and self._undo[:2] == (name, session.settings):
-            session.set(self._undo[2], by_hand=True)
-            self._undo = None
-        else:
-            way_back = {toggle.knob: getattr(session.settings, toggle.knob)}
-            session.set({toggle.knob: toggle.value}, by_hand=True)
-            self._undo = name, session.settings, way_back
-        return True
-
-    def _delay_link(self, name: str) -> str:
-        toggle = self._toggle(name)
-        if not toggle:
-            return ""
-        is_undo = self._undo and self._undo[:2] == (name, self._session.settings)
-        action = "Undo" if is_undo else "Delay it" if toggle.delay else "Remove its delay"
-        return " " + link(f"{action} (or click it again)", f"delay:{name}")
-
-    def _zoom_by(self, factor: float) -> None:
-        self._zoom = int(min(max(self._zoom * factor, 1), _MOST_ZOOM))
-        self.redraw()
-
-    def _dag(self) -> Answer:
-        subject = self._subject
-        # With room for some of the steps that the delays save, the picture visibly shrinks.
-        undelayed = (subject.undelayed or subject.spec).graph
-        picture = dag(
-            subject.graph,
-            subject.traffic.critical_path,
-            room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
-            zoom=self._zoom,
-            selected=self._selected,
-            spec=subject.spec,
-        )
-        return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
-
-    def _details(self) -> str:
-        subject, session, name = self._subject, self._session, self._selected
-        if name not in subject.node_bytes:
-            kinds = {"dense_delay": "a dense FFN", "expert_delay": "experts"}
-            blocks = " or ".join(words for knob, words in kinds.items() if subject.can_delay(knob))
-            again = f" Click {blocks} a second time to delay that layer alone." if blocks else ""
-            return f"Click a block to see its shapes, bytes, misses and time.{again}"
-        misses = session.peek(questions.misses)
-        by_level = misses.by_node.get(name, (0,)) if misses else None
-        sizes = subject.node_bytes[name]
-        details = node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
-        return details + self._delay_link(name)
-
-    def _seconds_of(self, name: str) -> tuple[float, float] | None:
-        subject, session = self._subject, self._session
-        if speed := session.results.speed(subject.configuration):
-            return speed.node_seconds.get(name, 0), speed.read_seconds.get(name, 0)
-        if not session.live.running and subject.configuration.weight_bytes < _QUICK_BYTES:
-            session.agenda.want(questions.recording, subject)
-        if recorded := session.results.get(questions.recording, subject.configuration):
-            return node_seconds(recorded[0]).get(name, 0), read_seconds(recorded[0]).get(name, 0)
-        return None
 
 
 class Overview(DagView):

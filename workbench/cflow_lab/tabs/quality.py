@@ -15,8 +15,9 @@ from cflow_lab.figures.markup import escape, notice, small
 from cflow_lab.figures.quality import quality_answer, rewiring_answer
 from cflow_lab.live.training import TrainingRun
 from cflow_lab.state.rounding import USUAL_QUANT
-from cflow_lab.state.settings import WIRING_KNOBS, as_pasted
+from cflow_lab.state.settings import as_pasted
 from cflow_lab.state.subject import Subject
+from cflow_lab.state.wiring import WIRING_KNOBS
 from cflow_lab.tabs.against_original import DivergenceView, NextTokenView, SensitivityView
 from cflow_lab.tabs.retrofit import RetrofitView
 from cflow_lab.widgets.frame import button

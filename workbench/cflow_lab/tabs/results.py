@@ -23,10 +23,11 @@ from cflow_lab.live.session import Session
 from cflow_lab.live.timers import expert_use, timer_for
 from cflow_lab.live.worker import Job
 from cflow_lab.spreadsheet import as_csv
+from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.program import program
 from cflow_lab.state.results import IN_TURNS, Timing, question
 from cflow_lab.state.settings import DECLARATIONS
-from cflow_lab.state.subject import Configuration, Subject
+from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab

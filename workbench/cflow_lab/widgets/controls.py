@@ -20,8 +20,9 @@ from cflow_lab.state.declaration import (
     Text,
 )
 from cflow_lab.state.layers import largest, layers_text
-from cflow_lab.state.settings import DECLARATIONS, SPEC_KNOBS, WIRING_KNOBS, Settings, reading_of
+from cflow_lab.state.settings import DECLARATIONS, Settings
 from cflow_lab.state.subject import Subject
+from cflow_lab.state.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
 from cflow_lab.widgets.versions import set_tooltip
 
 
