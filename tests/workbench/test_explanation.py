@@ -48,6 +48,7 @@ def scores(computing_ms, waiting_ms, l1=1000, **changes):
             "Several changes at once left the speed about the same",
         ),
         (scores(30, 20, top_k=3, activations="f32"), "to 20 ms; f32 activations take more"),
+        (scores(10, 10, expert_delay=1, expert_cache=0.5), "the same: the cache held"),
         (scores(15, 10, expert_delay=1), "It may be noise"),
         (scores(5, 10, tile_rows=8), "It may be noise"),
         (scores(0, 0, dense_delay=1), "the critical path went from 16.5 MiB to 9 MiB."),

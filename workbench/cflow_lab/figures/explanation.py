@@ -178,7 +178,7 @@ def _causes_of_computing(now: Scores, before: Scores, changed: set[str]) -> Iter
 def _why_the_same(now: Scores, before: Scores, changed: set[str]) -> str:
     assert now.speed
     a, b = before.configuration, now.configuration
-    if changed and changed <= _KEEPING:
+    if changed & _KEEPING and changed <= _KEEPING | _WIRING:
         wait = time_text(now.speed.disk_wait_seconds)
         return f"{_served(now)}, and a token waits {wait} for the disk"
     if changed and changed <= _WIRING:

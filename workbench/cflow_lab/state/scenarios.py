@@ -92,8 +92,8 @@ SCENARIOS = {
         {"preset": "arch2_4_sync", "size": "paper"},
         (
             Hint(
-                "The paper can be read in three ways. First, a dense FFN reads the stream after "
-                "the last layer's attention. Now set wiring to parallel, under More settings.",
+                "In the paper's first reading, a dense FFN reads the stream after the last layer's "
+                "attention. Now set wiring to parallel, under More settings.",
                 _SYNC | {"wiring": "delayed", "routing": "post_dense", "dense_delay": 1},
             ),
             Hint(

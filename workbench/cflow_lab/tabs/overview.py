@@ -27,6 +27,7 @@ from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import Content
 
 _ROOF_BYTES = 256_000_000
+_TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
 
 
 @question("Measuring how fast memory can be read", depends_on=["threads"])
@@ -56,7 +57,8 @@ class Overview(DagView):
         cards = self._speed(now, opening), self._misses(now, opening), self._quality(now, opening)
         sentence = explanation(now, self._before(now))
         html = f'<div class="cf-cards">{"".join(cards)}</div>'
-        return Answer("", table_html=f'{html}<p class="cf-why">{escape(sentence)}</p>')
+        look = "cf-why cf-long" if len(sentence) > _TWO_LINES else "cf-why"
+        return Answer("", table_html=f'{html}<p class="{look}">{escape(sentence)}</p>')
 
     def _before(self, now: Scores) -> Scores | None:
         """The last other settings that were timed. Those that a slider only passed were not."""
