@@ -158,7 +158,7 @@ def test_retrofit_says_why_it_does_not_apply(workbench):
     for settings, why in [
         ({"preset": "arch5", "dense_delay": 1}, "share their weights"),
         ({"preset": "standard"}, "those that the model was trained with"),
-        ({"dense_delay": [1, 2, 0, 0, 0, 0]}, "Make them alike"),
+        ({"dense_delay": [1, 2, 0, 0, 0, 0]}, "δd to 1 in layer 0 and to 2 in layer 1. Make"),
         ({"dense_delay": 0, "expert_delay": 1, "on_time_experts": 1}, "experts are on time"),
     ]:
         assert why in settled(bench, **settings)

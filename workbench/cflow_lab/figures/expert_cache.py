@@ -28,7 +28,7 @@ def expert_cache_answer(
     up = Axis("hit rate", span=(-4, 104), ticks=_TICKS)
     return Answer(
         f"{cache} of {named.share:.0%} of the experts {hits} {named.hit_rate:.0%} of the time, "
-        f"where random routing would give {named.share:.0%}",
+        f"against {named.share:.0%} by chance",
         f"Simulated on the routing of {tokens:,} tokens in {source}.",
         [chart(series, across, up, height=270)],
         "A hit is a chosen expert that is already in RAM, and so is not read from the disk. The "

@@ -1,5 +1,7 @@
 """Which layers suffer least from a change, and what a repair has won back."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 
 from cflow_lab.figures.answer import Answer, Row
@@ -18,6 +20,7 @@ from cflow_lab.figures.divergence import (
 )
 from cflow_lab.figures.headline import Change, card, perplexity_text
 from cflow_lab.figures.markup import counted
+from cflow_lab.state.layers import named_layers
 from cflow_lab.state.scores import Delays, Repair
 from cflow_lab.state.settings import DECLARATIONS
 
@@ -31,6 +34,9 @@ def sensitivity_answer(
     ranked = sorted(rows, key=lambda row: row["kl"])
     least, worst = ranked[: min(_NAMED, max(len(ranked) - 1, 1))], ranked[-1]
     y, floor = kl_axis([row["kl"] for row in rows])
+    highs = [row["high"] for row in rows if math.isfinite(row["high"])]
+    if not y.log and (top := max([worst["kl"], *highs])):  # so that no ring sits on a label
+        y = dataclasses.replace(y, span=(-0.06 * top, 1.06 * top))
     hovers = [
         f"Layer {row['layer']}: KL {kl_text(row['kl'])}, and the same next token "
         f"{row['same_argmax']:.0%} of the time"
@@ -45,10 +51,12 @@ def sensitivity_answer(
     last = max(points)
     ticks = [(layer, str(layer)) for layer in range(0, last + 1, 1 + last // 16)]
     named = ", ".join(str(row["layer"]) for row in least)
+    suffer = f"Layers {named} suffer" if len(least) > 1 else f"Layer {named} suffers"
+    if unchanged := [row["layer"] for row in rows if row["kl"] == 0]:
+        basis += f" In {named_layers(unchanged)}, this changes no logit."
     return Answer(
-        f"From {change}, {'layers' if len(least) > 1 else 'layer'} {named} "
-        f"{'suffer' if len(least) > 1 else 'suffers'} least (KL {kl_text(least[0]['kl'])} at "
-        f"best), and layer {worst['layer']} most (KL {kl_text(worst['kl'])})",
+        f"{suffer} least from {change} (KL {kl_text(least[0]['kl'])} at best), "
+        f"and layer {worst['layer']} most (KL {kl_text(worst['kl'])})",
         f"Measured on {worst['tokens']:,} tokens of {text_name}. {basis}",
         [chart(series, Axis("layer", span=(-0.5, last + 0.5), ticks=ticks), y, height=280)],
         f"Each point is the original model with only that layer changed. {KL_MEANING} The grey "

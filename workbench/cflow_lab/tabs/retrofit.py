@@ -15,9 +15,11 @@ from cflow_lab.figures.divergence import kl_text
 from cflow_lab.figures.layers import delays_text, repair_answer, repair_text
 from cflow_lab.figures.markup import counted, escape, notice
 from cflow_lab.live.repair import Layers, repair
+from cflow_lab.state.layers import named_layers
 from cflow_lab.state.original import Outline
 from cflow_lab.state.rounding import STORED
 from cflow_lab.state.scores import Delays, Repair
+from cflow_lab.state.settings import DECLARATIONS
 from cflow_lab.tabs.against_original import OriginalView
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
@@ -128,9 +130,11 @@ class RetrofitView(OriginalView):
             "retrofit pick the layers that suffer least.",
         )
         layers = {tuple(new) for new in changes.values()}
+        differences = ", and ".join(_difference(knob, new) for knob, new in changes.items())
         require(
             len(layers) == 1 and all(len(set(new.values())) == 1 for new in changes.values()),
-            "A retrofit gives the same delays to every layer that it changes. Make them alike.",
+            "A retrofit gives the same delays to every layer that it changes. Against the "
+            f"original, these settings change {differences}. Make them alike.",
         )
         return delays, layers.pop()
 
@@ -173,7 +177,9 @@ class RetrofitView(OriginalView):
             return repair_answer(made, f"{basis} {where} ({size_text(made.size_bytes)}).")
         arguments, obstacle = self._arguments()
         if not arguments:
-            return Answer("There is nothing to retrofit", table_html=notice(obstacle, "hint"))
+            return Answer(
+                "These settings cannot be retrofitted", table_html=notice(obstacle, "hint")
+            )
         _, delays, layers, _ = arguments
         which = (
             f"the {layers} of its {spec.layers} layers that suffer least"
@@ -212,6 +218,15 @@ class RetrofitView(OriginalView):
 def _summary(made: Repair) -> str:
     change = f"KL {kl_text(made.untouched.kl)} → {kl_text(made.repaired.kl)}"
     return f"{made.path.name}: {repair_text(made)}, {change} on {made.text.name}."
+
+
+def _difference(knob: str, new: dict[int, int]) -> str:
+    """Such as "δd to 1 in layers 0–2 and to 2 in layer 3"."""
+    parts = (
+        f"to {delay} in {named_layers([layer for layer in new if new[layer] == delay])}"
+        for delay in sorted(set(new.values()))
+    )
+    return f"{DECLARATIONS[knob].label} {' and '.join(parts)}"
 
 
 def _changed_layers(original: ModelSpec, wanted: ModelSpec, knob: str) -> dict[int, int]:
