@@ -104,7 +104,9 @@ def _half(x: Floats) -> Floats:
 
 
 def _gelu_cubic(x: Floats) -> Floats:
-    return np.float32(np.sqrt(2 / np.pi)) * (x + np.float32(0.044715) * x * x * x)
+    return (np.float32(np.sqrt(2 / np.pi)) * (x + np.float32(0.044715) * x * x * x)).astype(
+        np.float32, copy=False
+    )
 
 
 def _positions(lengths: Sequence[int]) -> np.ndarray:
