@@ -1,4 +1,4 @@
-"""Addresses of the few C library functions that compiled code calls."""
+"""The few C library functions that the engine calls, and their addresses for compiled code."""
 
 import ctypes
 import functools
@@ -6,6 +6,8 @@ import sys
 import time
 from dataclasses import dataclass
 from typing import Any
+
+_PR_SET_TIMERSLACK = 29
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,9 @@ def system_calls() -> SystemCalls:
     clock_id = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # the finer one, on macOS
     give_way, nap, clock = map(address, (libc.sched_yield, libc.usleep, libc.clock_gettime))
     return SystemCalls(give_way, nap, 30, clock, clock_id, address(libc.write))
+
+
+def sleep_precisely() -> None:
+    """From now on, end this thread's sleeps on time. Linux otherwise adds up to 50 µs to each."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1), 0, 0, 0)

@@ -22,9 +22,10 @@ class Crew:
         self._closed = False
         self._unsettled = False  # from the start of a step until it is done, or cleared away
         self.reader: Reader | None = None
-        self.workers = Workers(options.threads, pin=options.pin)
+        on_disk = options.storage != "ram"
+        self.workers = Workers(options.threads, pin=options.pin, has_readers=on_disk)
         try:
-            if options.storage != "ram" and weights.backing:
+            if on_disk and weights.backing:
                 self.reader = Reader(weights, self.workers, frames, options.disk_gb_per_second)
         except BaseException:
             self.close()

@@ -38,6 +38,8 @@ class ExpertCache:
 
     def use(self, key: Key, tokens: int = 1) -> int | None:
         """Count that so many tokens chose the expert. Returns its frame, if it has one."""
+        if not self._keys:
+            return None
         earlier = 2.0 ** (self._scores.get(key, -math.inf) - self._now)
         self._scores[key] = score = self._now + math.log2(earlier + tokens)
         frame = self.frame_of.get(key)

@@ -28,7 +28,7 @@ from cflow.host.memory import Bytes, allocate
 from cflow.kernels.matvec import Slot, slot_address
 from cflow.runtime.expert_cache import ExpertCache, Key, frame_bytes
 from cflow.runtime.program import Program
-from cflow.tasks.plan import Fetch
+from cflow.tasks.plan import Arena, Fetch
 from cflow.weights.layout import Layout
 
 HIT, MISS, GUESS, WASTED = "hit", "read", "guess", "wasted"
@@ -104,9 +104,9 @@ class ReadQueue:
         return bool(self._running)
 
     @property
-    def startable(self) -> int:
-        """How many transfers `begin` may have to give."""
-        return len(self._needed) or int(bool(self._guesses or self._guess) and not self._running)
+    def startable(self) -> bool:
+        """Whether `begin` may have a transfer to give."""
+        return bool(self._needed or ((self._guesses or self._guess) and not self._running))
 
     def request(self, program: Program, index: int) -> int:
         """Queue what one task of the plan asks for. Returns its number of hits."""
@@ -243,8 +243,8 @@ class ReadQueue:
             self._cache.hold(request.task, frame)
             self._need(request, self._into_frame(request.task, key, frame, MISS))
             return frame
-        buffer = fetch.target + place * fetch.size_bytes
-        target = request.program.view(buffer, fetch.size_bytes, np.uint8)
+        start = fetch.target.offset + place * fetch.size_bytes
+        target = request.program.arenas[Arena.DISK_BUFFERS][start : start + fetch.size_bytes]
         offset = self._layout.banks[fetch.bank].offsets[key[1]]
         self._need(request, Transfer(request.task, offset, target))
         return None

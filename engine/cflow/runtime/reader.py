@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from cflow.errors import CflowError
 from cflow.host.direct_io import DirectFile
+from cflow.host.libc import sleep_precisely
 from cflow.host.limits import starting_threads
 from cflow.host.threads import fork_depth, join_all
 from cflow.runtime.program import Program
@@ -134,10 +135,11 @@ class Reader:
             return
         if log is not None:
             log += [Read(0, task, now, now, None)] * hits
-        for _ in range(min(self.queue.startable, READER_THREADS)):
+        if self.queue.startable:
             self._wake.put(True)
 
     def _serve(self, reader: int) -> None:
+        sleep_precisely()  # or the emulated disk would be slower than its cap
         while self._wake.get():
             while self._read_next(reader):
                 pass
@@ -148,6 +150,8 @@ class Reader:
             if self._cancelled or not (begun := self.queue.begin()):
                 return False
             (transfer, size_bytes), log, started = begun, self.log, time.perf_counter()
+            if self.queue.startable:  # each reader wakes the next, so the first need not wait
+                self._wake.put(True)
             self.bytes_read += size_bytes
             if self._cap:  # an emulated disk serves one request after another, at its speed
                 seconds = size_bytes / (self._cap * 1e9)

@@ -20,8 +20,13 @@ from cflow.simd.jit import callback
 _BUDGET_BYTES = 400_000_000  # streamed between two looks at Ctrl-C
 
 
+def _spins(threads: int) -> int:
+    """Spinning while the awaited thread has no core of its own only keeps it waiting."""
+    return 1000 if threads <= usable_cores() else 0
+
+
 class Workers:
-    def __init__(self, threads: int, *, pin: bool = False) -> None:
+    def __init__(self, threads: int, *, pin: bool = False, has_readers: bool = False) -> None:
         calls = system_calls()
         self._run, self._serve = callback(interpreter.run), callback(interpreter.serve)
         self._add = callback(interpreter.add_to).ctypes
@@ -31,8 +36,7 @@ class Workers:
             ticket=0,
             abort=0,
             programs=self._addresses.ctypes.data,
-            # Spinning while the awaited thread has no core of its own only keeps it waiting.
-            spins=1000 if threads <= usable_cores() else 0,
+            spins=_spins(threads + has_readers),
             give_way=calls.give_way,
             nap=calls.nap,
             nap_argument=calls.nap_argument,
