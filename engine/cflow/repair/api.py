@@ -32,14 +32,15 @@ def retrofit(
     *,
     dense_delay: int | None = None,
     expert_delay: int | None = None,
-    layers: int | Sequence[int] = 16,
+    layers: int | Sequence[int] | None = None,
     max_tokens: int = 16384,
     progress: Progress | None = None,
 ) -> Model:
     """The model with a delay in some layers, and with its weights fitted to that on `text`.
 
     The delay is `dense_delay=1` unless one is given. `layers` is a list of layers, or a count, and
-    then those that mind the delay least are chosen. The weights keep their shapes and formats.
+    then those that mind the delay least are chosen: by default just over half of them. The weights
+    keep their shapes and formats.
     """
     check_callback("progress", progress)
     check_model(model)
@@ -139,6 +140,8 @@ def _checked_layers(
         candidates,
         f"{asked} changes no layer of {model.spec.name}. Give a delay that it does not have yet.",
     )
+    if layers is None:
+        return len(candidates) // 2 + 1
     if not (isinstance(layers, list | tuple | range) or getattr(layers, "ndim", 0) == 1):
         why = f"so many layers can be given {asked}; or give a list of layers"
         return check_int("layers", layers, 0, len(candidates), why)

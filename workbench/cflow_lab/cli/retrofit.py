@@ -40,7 +40,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--layers",
         type=_parse_layers,
-        help="a count such as 16, the default, or layers such as 12-27 or 3,5,7 (one alone: 3,)",
+        help="a count (default: just over half), or layers such as 12-27 or 3,5,7 (one alone: 3,)",
     )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="of the text (default: 16384)")
     parser.add_argument("--wiring", choices=("delayed", "parallel"), help="default: the model's")
