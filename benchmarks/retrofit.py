@@ -30,11 +30,12 @@ COUNTS = (0, 16, 8, 4, 24, 30)
 CALIBRATION_TOKENS, SCORED_TOKENS, CONTEXT = 12288, 3072, 512
 
 
-def texts() -> tuple[list[str], list[str]]:
+def texts(*, narrow: bool = False) -> tuple[list[str], list[str]]:
     """Documents to calibrate on, and others to score. Each list takes turns among the bundled
-    mixed text, the bundled stories and Python's help topics."""
+    mixed text (unless it is `narrow`), the bundled stories and Python's help topics."""
     manual = sorted({topic[:1500] for topic in topics.values() if len(topic) > 800})
-    calibration, held_out = zip(halves("mixed"), halves("stories"), halves(manual), strict=True)
+    sources = ["stories", manual] if narrow else ["mixed", "stories", manual]
+    calibration, held_out = zip(*map(halves, sources), strict=True)
     return in_turns(calibration), in_turns(held_out)
 
 
@@ -65,13 +66,12 @@ def start_record(model: cflow.Model) -> dict[str, Any]:
 
 def quality_point(model: cflow.Model, layers: list[int]) -> dict[str, Any]:
     calibration, held_out = texts()
-    started, cpu_started = time.perf_counter(), time.process_time()
+    cpu_started = time.process_time()
     repaired = cflow.retrofit(model, calibration, layers=layers, max_tokens=CALIBRATION_TOKENS)
     point = {
         "count": len(layers),
         "layers": layers,
         "path_bytes": cflow.traffic(repaired.spec).path_bytes,
-        "repair_seconds": time.perf_counter() - started,
         "repair_cpu_seconds": time.process_time() - cpu_started,
     }
     reference = model.replace(quant="q8_0")
@@ -97,6 +97,19 @@ def measure_speed(model: cflow.Model, record: dict[str, Any]) -> None:
         print(f"{point['count']} layers: {result.ratio} the original's speed (measured)")
 
 
+def on_narrow_text() -> None:
+    """One call for 16 layers, timed with their choice, on two kinds of text instead of many."""
+    calibration, held_out = texts(narrow=True)
+    model, started = cflow.load(MODEL), time.perf_counter()
+    repaired = cflow.retrofit(model, calibration, layers=16, max_tokens=CALIBRATION_TOKENS)
+    print(f"Chosen and repaired in {time.perf_counter() - started:.0f} s (measured)")
+    reference = model.replace(quant="q8_0")
+    untouched = reference.replace(dense_delay=repaired.spec.dense_delay)
+    changed = [untouched, repaired.replace(quant="q8_0")]
+    scores = divergences(changed, reference, held_out, context=CONTEXT, max_tokens=SCORED_TOKENS)
+    print(f"Untouched: {scores[0]}\nRepaired: {scores[1]}")
+
+
 def delay_experts() -> None:
     """δe = 1 in the upper half of Granite. It downloads 2.7 GB, and takes about 7 GB of memory."""
     calibration, held_out = texts()
@@ -114,11 +127,12 @@ def main() -> None:
     parser.add_argument("--speed", action="store_true", help="only time the recorded points")
     parser.add_argument("--resume", action="store_true", help="keep the points that are recorded")
     parser.add_argument("--experts", action="store_true", help="only try δe = 1 on Granite")
+    parser.add_argument("--narrow", action="store_true", help="only 16 layers, on narrower text")
     parser.add_argument("--counts", type=int, nargs="+", default=COUNTS, metavar="N")
     parser.add_argument("--out", type=Path, default=RECORD)
     given = parser.parse_args()
-    if given.experts:
-        delay_experts()
+    if given.experts or given.narrow:
+        (delay_experts if given.experts else on_narrow_text)()
         return
     if (given.speed or given.resume) and not given.out.exists():
         parser.error(f"{given.out} does not exist yet. Run without --speed and --resume first.")
