@@ -104,6 +104,20 @@ def test_a_version_2_file_with_knobs_for_each_layer_opens_for_ever():
     np.testing.assert_allclose(logits_of(model, expected["ids"])[-1], expected["logits"], atol=1e-4)
 
 
+def test_a_version_2_file_of_a_retrofit_opens_for_ever():
+    """It is the version 1 checkpoint, with a longer delay in layer 1."""
+    model = cflow.load(FIXTURES / "version2_repaired.safetensors")
+    original = cflow.load(FIXTURES / "version1.safetensors")
+    assert model.origin == "repaired for this wiring"
+    changed = {
+        name
+        for name, tensor in model.spec.graph.tensors.items()
+        if (model.weights.source.floats(tensor) != original.weights.source.floats(tensor)).any()
+    }
+    assert model.spec.dense_delay == (1, 2)
+    assert "dense.1.gate" in changed and "dense.0.gate" not in changed
+
+
 @pytest.mark.parametrize(
     ("quant", "changes", "version"),
     [("q4_0", {}, 1), ("q5_0", {}, 2), ("q4_0", {"logit_scale": 0.5}, 2)],
