@@ -107,7 +107,8 @@ class Model:
             )
         available = self.trained_graph.stored | self.spec.graph.stored  # with skipped layers'
         require(
-            all(available.get(name) == group for name, group in spec.graph.stored.items()),
+            all(available.get(name) == group for name, group in spec.graph.stored.items())
+            and _unskipped(spec).graph.stored == _unskipped(self.spec).graph.stored,
             f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
             "Change the spec instead, and train it or give it to cflow.random_model.",
         )
@@ -180,3 +181,7 @@ def warn_of_rounded_head(original: Model, rounded: Model) -> None:
 
 def head_of(model: Model) -> Tensor:
     return model.spec.graph.nodes[-1].tensors()["table"]
+
+
+def _unskipped(spec: ModelSpec) -> ModelSpec:
+    return spec.replace(skip_layers=()) if spec.skip_layers else spec
