@@ -70,7 +70,7 @@ def read_documents(source: PathLike, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> 
     if isinstance(source, str) and _looks_like_prose(source):
         raise CflowError(
             f"Cannot read {brief(source)}: there is no such file. If this is the text itself, save "
-            "it in a .txt. Every function but train also takes a list of strings: [text]. "
+            "it in a .txt. All functions but train also take a list of strings: [text]. "
             f"The bundled texts are {' and '.join(map(repr, BUNDLED_TEXTS))}."
         )
     path = as_path(source, "The corpus")
