@@ -172,7 +172,7 @@ def test_the_callback_can_cancel(original):
 @pytest.mark.parametrize(
     ("name", "knobs", "options", "message"),
     [
-        ("standard", {}, {}, "layers must be a whole number from 0 to 6"),
+        ("standard", {}, {"layers": 7}, "layers must be a whole number from 0 to 6"),
         ("standard", {}, {"layers": [6]}, "Each of layers"),
         ("standard", {}, {"layers": "12"}, "or give a list of layers"),
         ("standard", {}, {"dense_delay": 0}, "changes no layer"),

@@ -142,7 +142,7 @@ def test_the_scenario_leads_through_the_three_readings():
     scenario = SCENARIOS["three readings"]
     third = {"wiring": "parallel", "routing": "layer_input", "dense_delay": 2}
     for changes, word, dense_input in [
-        ({}, "First", "h[2]"),
+        ({}, "first reading", "h[2]"),
         ({"wiring": "parallel"}, "Second", "x[3]"),
         (third, "Third", "x[2]"),
     ]:
