@@ -65,8 +65,10 @@ def flip_a_bit(data):
     return data[:middle] + bytes([data[middle] ^ 4]) + data[middle + 1 :]
 
 
-@pytest.mark.parametrize("wrap", [as_callback, jitted])
-@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc", "*.sum"])
+@pytest.mark.parametrize(
+    ("wrap", "pattern"),
+    [(as_callback, "*.kernel"), (jitted, "*.nbi"), (jitted, "*.nbc"), (jitted, "*.sum")],
+)
 def test_a_damaged_file_is_compiled_again_once(tmp_path, load, wrap, pattern):
     assert result_and_whether_compiled(wrap, load()) == (321, True)
     for damage in (lambda data: b"", lambda data: data[: len(data) // 2], flip_a_bit):
@@ -83,6 +85,8 @@ def test_a_damaged_file_is_compiled_again_once(tmp_path, load, wrap, pattern):
         ("toy_constants", "DOTTED = 20", "DOTTED = 30", (331, True)),
         ("toy_helpers", "300", "400", (421, True)),
         ("toy_constants", "UNUSED = 0", "UNUSED = 1", (321, False)),
+        ("toy_helpers", "    return", "    # A comment.\n    return", (321, False)),
+        ("toy_kernel", "def kernel", "# A comment.\ndef kernel", (321, False)),
     ],
 )
 def test_an_edit_elsewhere_compiles_again_if_it_matters(tmp_path, load, file, old, new, expected):

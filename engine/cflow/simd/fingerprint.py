@@ -2,10 +2,11 @@
 
 Numba compiles in the helpers that a function calls and the values of the constants that they
 name, wherever those are defined. But its cache watches only the function's own file. So this
-module follows the names as the compiler does, and nobody has to keep a list of files.
+module follows the names as the compiler does, and nobody has to keep a list of files. It hashes
+bytecode and not text, so a comment, or an edit to another function, compiles nothing again.
 """
 
-import functools
+import ast
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -48,7 +49,7 @@ class _Walk:
             for member in value:
                 yield from self.facts(member, names)
         elif isinstance(value, CodeType):
-            yield value.co_code, value.co_names, _file_hash(value.co_filename)
+            yield value.co_code, value.co_names, value.co_varnames, value.co_argcount
             yield from self.facts(value.co_consts)
         else:
             identity = id(value), names if isinstance(value, ModuleType) else ()
@@ -103,14 +104,10 @@ def _in_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
-@functools.cache
-def _file_hash(path: str) -> str:
-    try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
-    except OSError:  # typed at a prompt, or generated
-        return ""
+def _syntax_hash(path: Path) -> str:
+    return hashlib.sha256(ast.dump(ast.parse(path.read_bytes())).encode()).hexdigest()
 
 
-# Operators on vectors are registered with Numba, so no name leads to them. Their files are hashed
-# now, since they may be edited before the first kernel is compiled.
-_VECTOR_LAYER = [_file_hash(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
+# Operators on vectors are registered with Numba, so no name leads to them, nor to the compiler.
+# Their files are hashed now, since they may be edited before the first kernel is compiled.
+_VECTOR_LAYER = [_syntax_hash(Path(__file__).with_name(n)) for n in ("vector.py", "compiler.py")]

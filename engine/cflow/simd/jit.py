@@ -7,8 +7,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from ctypes import CFUNCTYPE, c_int64
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -50,17 +51,53 @@ def instruction_set() -> str:
     return next((name for name, need in needs.items() if need <= target_features()), "portable")
 
 
+class Callback(NamedTuple):
+    address: int
+    ctypes: Callable[..., int]  # calls it from Python
+
+
 @functools.cache
-def callback(function: Callable[..., int]) -> Any:
-    """`function` as C code from 64-bit integers to one. It has `.address` and `.ctypes`."""
+def callback(function: Callable[..., int]) -> Callback:
+    """`function` as C code from 64-bit integers to one."""
+    with _lock:
+        from cflow.simd import compiler
 
-    def build(cache: bool) -> Any:
-        from numba import cfunc, int64
+        symbol = f"{function.__name__}_{_key(function)}"
+        path = _cache_root() / f"{symbol}.kernel"
+        code = _read_checked(path)
+        if code is None:
+            code = compiler.machine_code(function, symbol)
+            _write_checked(path, code)
+        address = compiler.load(code, symbol)
+    prototype = CFUNCTYPE(c_int64, *[c_int64] * function.__code__.co_argcount)
+    return Callback(address, prototype(address))
 
-        signature = int64(*[int64] * function.__code__.co_argcount)
-        return cfunc(signature, cache=cache, error_model="numpy", _nrt=False)(function)
 
-    return _compile(function, build)
+def _key(function: Any, *more: object) -> str:
+    import numba
+
+    versions = sys.version, numba.__version__, np.__version__
+    facts = versions, sorted(target_features()), fingerprint(function), more
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _cache_root() -> Path:
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
+
+
+def _read_checked(path: Path) -> bytes | None:
+    """A cached file is a SHA-256 and then the code, of which one flipped bit could crash us."""
+    with suppress(OSError):
+        data = path.read_bytes()
+        if hashlib.sha256(data[32:]).digest() == data[:32]:
+            return data[32:]
+    return None
+
+
+def _write_checked(path: Path, code: bytes) -> None:
+    with suppress(OSError):  # with no cache to write to, the next process compiles it again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(code).digest() + code)
 
 
 def kernels_in_progress() -> int:
@@ -100,7 +137,7 @@ def _kind(value: object) -> object:
     return type(value)
 
 
-def _compile(function: Any, build: Callable[[bool], Any], kinds: object = ()) -> Any:
+def _compile(function: Any, build: Callable[[bool], Any], kinds: object) -> Any:
     """Call `build` with Numba pointed at the function's own cache folder, and leave the user's
     own Numba code as it was."""
     with _lock:
@@ -128,15 +165,10 @@ def _checked_folder(function: Any, kinds: object) -> Path | None:
     Numba runs whatever it finds in its cache, so one flipped bit there could crash the process.
     Each combination of argument types has a folder, or two processes could mix up their code.
     """
-    import numba
-
     source = Path(function.__code__.co_filename)
     if not source.is_file():
         return None
-    versions = sys.version, numba.__version__, np.__version__
-    key = versions, sorted(target_features()), source, function.__qualname__, fingerprint(function)
-    root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
-    folder = root / hashlib.sha256(repr((key, kinds)).encode()).hexdigest()[:16]
+    folder = _cache_root() / _key(function, source, function.__qualname__, kinds)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, _ in _unverified_files(folder):

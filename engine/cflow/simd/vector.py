@@ -13,23 +13,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import (
-    intrinsic,
-    lower_builtin,
-    models,
-    register_jitable,
-    register_model,
-    type_callable,
-)
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from cflow.simd.compiler import helper as helper
 from cflow.simd.jit import target_features
 
 Vec = Any  # in annotations: a vector, or a tuple of them, inside compiled code
 Emitted = tuple[Any, Callable[..., Any]]  # an operation's result type, and what builds its IR
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 HALF, FLOAT = ir.HalfType(), ir.FloatType()
-
-helper: Callable[[Any], Any] = register_jitable(forceinline=True, error_model="numpy", _nrt=False)
 
 
 class Vector(types.Type):

@@ -1,0 +1,114 @@
+"""From Python to machine code: Numba translates each function, and LLVM optimises a whole kernel.
+
+A kernel is written as many small helpers, which are all inlined into it. Numba would optimise each
+helper and make machine code of it, and then do so again inside every function that calls it. That
+was most of the wait for a first token. Here a helper stops at unoptimised LLVM IR.
+"""
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core import compiler, typed_passes, untyped_passes
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+
+class _Unoptimised(JITCodeLibrary):
+    """LLVM IR that is only ever linked into other code."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        pass
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Pipeline(compiler.CompilerBase):
+    """Numba's passes, without those for arrays, closures and `with`, which kernels never use."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        manager = PassManager("kernel")
+        for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.GenericRewrites,  # makes `codes[0]` an index that is a constant
+            untyped_passes.ReconstructSSA,
+            typed_passes.NopythonTypeInference,
+            typed_passes.PreLowerStripPhis,
+            typed_passes.IRLegalization,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            manager.add_pass(step)
+        manager.finalize()
+        return [manager]
+
+
+def _translate(function: Any, arguments: tuple[Any, ...], library: Any, *, for_c: bool) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.forceinline = True
+    flags.no_cfunc_wrapper = not for_c
+    flags.error_model = "numpy"  # a division by zero raises nothing, so it needs no check
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    result = types.int64 if for_c else None
+    return compiler.compile_extra(
+        *contexts, function, arguments, result, flags, {}, library, _Pipeline
+    )
+
+
+def helper(function: Any) -> Any:
+    """Make a function callable from kernels. It stays an ordinary function for Python."""
+    parameters = inspect.signature(function)
+
+    @functools.cache
+    def translated(arguments: tuple[Any, ...]) -> Any:
+        library = _Unoptimised(cpu_target.target_context.codegen(), function.__qualname__)
+        return _translate(function, arguments, library, for_c=False)
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            in_order = parameters.bind(*arguments, **keywords).args
+            return translated(in_order).signature.replace(pysig=parameters)
+
+    infer_global(function, types.Function(Typing))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        code = translated(signature.args)
+        context.add_linking_libs([code.library])
+        return context.call_internal(builder, code.fndesc, signature, values)
+
+    return function
+
+
+@global_compiler_lock
+def machine_code(function: Callable[..., int], symbol: str) -> bytes:
+    """`function` as C code from 64-bit integers to one, in a form that `load` takes."""
+    library = cpu_target.target_context.codegen().create_library(function.__qualname__)
+    library.enable_object_caching()
+    arguments = (types.int64,) * function.__code__.co_argcount
+    names = _translate(function, arguments, library, for_c=True).fndesc
+    library.get_function(names.mangled_name).linkage = "internal"  # only its C wrapper is kept
+    library.get_function(names.llvm_cfunc_wrapper_name).name = symbol
+    return pickle.dumps(library.serialize_using_object_code())
+
+
+@global_compiler_lock
+def load(code: bytes, symbol: str) -> int:
+    """The function's address. It stays valid until the process ends."""
+    library = cpu_target.target_context.codegen().unserialize_library(pickle.loads(code))
+    return int(library.get_pointer_to_function(symbol))
