@@ -55,7 +55,7 @@ def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
             if kind in QUANTS[quant].row_major:
                 kernels.append((row_major_kernel(quant, kind), "row_major", 1))
             if kind == "int8":
-                kernels.append((group_kernel(quant), (rows, 32 * blocks), 4))
+                kernels.append((group_kernel(quant, 4), (rows, 32 * blocks), 4))
             for kernel, tile, count in kernels:
                 out = _multiply(kernel, matrix, tile, memory, count)
                 expected = inputs[kind].astype(np.float64) @ matrix.floats(32 * blocks).T
@@ -94,7 +94,7 @@ def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
     for quant in quants:
         data, expected = random_gguf_rows(quant, rows, 32 * blocks)
         matrix = Blocks.from_bytes(quant, data)
-        kernels = [(tile_kernel(quant, kind), 1) for kind in kinds] + [(group_kernel(quant), 4)]
+        kernels = [(tile_kernel(quant, kind), 1) for kind in kinds] + [(group_kernel(quant, 4), 4)]
         for kernel, count in kernels:
             columns = [
                 _times(kernel, matrix, x, count) for x in np.eye(32 * blocks).reshape(-1, 4, 512)
@@ -152,7 +152,7 @@ def check_ternary_kernels():
     for kernel, tile, count in (
         (tile_kernel("ternary", "int8"), whole, 1),
         (lookup.kernels()[0], whole, 1),
-        (group_kernel("ternary"), whole, 4),
+        (group_kernel("ternary", 4), whole, 4),
         (row_major_kernel("ternary", "int8"), "row_major", 1),
     ):
         out = _multiply(kernel, matrix, tile, np.tile(memory, (4, 1)), count)

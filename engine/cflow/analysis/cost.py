@@ -26,6 +26,7 @@ from cflow.model.spec import ModelSpec
 from cflow.quants import q4_0
 from cflow.quants.formats import QUANTS
 from cflow.runtime.expert_cache import frames_for
+from cflow.tasks.inner_loops import has_groups
 from cflow.tasks.plan import Plan, Task
 from cflow.weights.model import Model
 
@@ -172,8 +173,9 @@ def _own_work(task: Task, tokens: int, position: int) -> Work | None:
 
 def batch_cost(speeds: Speeds, tokens: int) -> float:
     """The arithmetic of a step of so many tokens, where a token alone costs 1."""
-    groups, alone = divmod(tokens, GROUP)
-    return groups * GROUP * speeds.grouped_token_share + alone
+    # One pass unpacks the weights for up to GROUP tokens, and then each token has its own share.
+    own = max((4 * speeds.grouped_token_share - 1) / 3, 0.05)
+    return math.ceil(tokens / GROUP) * (1 - own) + tokens * own
 
 
 def _routed_cost(speeds: Speeds, tokens: int, chance: float) -> float:
@@ -307,13 +309,14 @@ class _Player:
             tokens = self.outputs if op.outputs_only else tokens
             size: float = task.weight_bytes if tokens else 0
             alone = size / (1e9 * rate)
-            arithmetic = alone * (batch_cost(speeds, tokens) if op.group_kernel else tokens)
+            is_grouped = has_groups(self.plan, task.quant)
+            arithmetic = alone * (batch_cost(speeds, tokens) if is_grouped else tokens)
             if op.slots:  # an expert is read only now and then, and each token chooses its own
                 route = self.routes[task.node, False]
                 chance = route.top_k / route.experts
                 working_set /= chance
                 size *= distinct_experts(route.experts, route.top_k, tokens) / route.top_k
-                if op.group_kernel:
+                if is_grouped:
                     arithmetic = alone * _routed_cost(speeds, tokens, chance) / chance
         elif own := _own_work(task, tokens, self.position):
             size = own.read_bytes * self.sequences / tokens

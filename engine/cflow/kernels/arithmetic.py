@@ -2,15 +2,13 @@
 
     scales, codes = unpack(...)                  the format's own, in quants/
     scales = rescale(scales, ...)                by the super-block's factors, if it has any
-    total = add(total, multiply(codes, x, ...), scales, ...)
+    total = add(total, multiply(codes, x, ...), x, scales, ...)
 
 `reference.matvec` has the equations. `Arithmetic.of`, at the end, picks the three functions.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
-
-import numpy as np
 
 from cflow.kernels.step import activation_parts
 from cflow.quants.base import SUPER_BLOCK, Quant, panel_scales, panel_words
@@ -29,9 +27,11 @@ from cflow.simd.dot import (
     splat_words,
 )
 from cflow.simd.system import floats, words
+from cflow.simd.tuples import each
 from cflow.simd.vector import (
     F32x16,
     F32x32,
+    I32x16,
     Vec,
     fma,
     helper,
@@ -42,7 +42,7 @@ from cflow.simd.vector import (
     to_floats,
 )
 
-Group = tuple[int, int, int, int]  # where the codes of four tokens' activations are
+Group = tuple[int, ...]  # where the codes of several tokens' activations are
 
 
 @helper
@@ -120,13 +120,23 @@ def _halves(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec
 @helper
 def _halves_by_tokens(codes: Vec, xs: Group) -> Vec:
     left = dot_6_bits_by_tokens(codes[:4], xs)
-    right = dot_6_bits_by_tokens(codes[4:], (xs[0] + 16, xs[1] + 16, xs[2] + 16, xs[3] + 16))
-    return (left[0], right[0]), (left[1], right[1]), (left[2], right[2]), (left[3], right[3])
+    right = dot_6_bits_by_tokens(codes[4:], each(_further, (xs,), (16,)))
+    return each(_pair, (left, right), ())
+
+
+@helper
+def _further(address: int, offset: int) -> int:
+    return address + offset
+
+
+@helper
+def _pair(left: Vec, right: Vec) -> Vec:
+    return left, right
 
 
 @helper
 def _add_dots(
-    total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, dots: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     """Σ (code - zero_point) * x = Σ code * x - zero_point * Σ x, where `dots` is the first sum.
 
@@ -143,18 +153,18 @@ def _add_dots(
 
 @helper
 def _add_dots_less_minimum(
-    total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, dots: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     """Σ (scale * code - minimum) * x = scale * Σ code * x - minimum * Σ x"""
     _, x_scales, sums, _ = activation_parts(blocks)
-    minus_sum = np.float32(words(x + sums)[block] >> 3)
-    block_sum = fma(to_floats(dots), scales[0], scales[1] * minus_sum)
+    minus_8_sums = to_floats(splat(I32x16, words(x + sums)[block]))
+    block_sum = fma(to_floats(dots), scales[0], scales[1] * 0.125 * minus_8_sums)
     return fma(block_sum, floats(x + x_scales)[block], total)
 
 
 @helper
 def _add_half_dots(
-    total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, dots: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     """`_add_dots` for each half of the quant block, whose zero point is a multiple of 8."""
     _, x_scales, sums, half_sums = activation_parts(blocks)
@@ -197,14 +207,14 @@ def _products(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> V
 
 @helper
 def _add_products(
-    total: Vec, products: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     return fma(products[0] + products[1], scales, total)
 
 
 @helper
 def _add_products_less_minimum(
-    total: Vec, products: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     total = fma(products[0] + products[1], scales[0], total)
     return fma(scales[1], -lane_sum(load(F32x32, x + 128 * block)), total)
@@ -212,7 +222,7 @@ def _add_products_less_minimum(
 
 @helper
 def _add_half_products(
-    total: Vec, products: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     return fma(products[1], scales[1], fma(products[0], scales[0], total))
 
@@ -233,7 +243,7 @@ def _float_products(addresses: Vec, x: int, zero_point: int, blocks: int, block:
 
 @helper
 def _add_floats(
-    total: Vec, products: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     return total + products
 
@@ -246,7 +256,7 @@ class Arithmetic(NamedTuple):
     add: Callable[..., Vec]
     zero_point: int
     rescale: Callable[..., Vec] = _as_stored
-    multiply_group: Callable[..., Vec] | None = None  # for four tokens at once
+    multiply_group: Callable[..., Vec] | None = None  # for several tokens at once
 
     @classmethod
     def of(cls, name: str, activations: str) -> "Arithmetic":

@@ -33,7 +33,7 @@ def _look_up(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Ve
 
 @helper
 def _add(
-    total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, dots: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
 ) -> Vec:
     return fma(to_floats(dots), floats(x + activation_parts(blocks)[1])[block], total)
 

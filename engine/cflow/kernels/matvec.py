@@ -28,8 +28,7 @@ class Matvec(NamedTuple):
     panel_block_bytes: int  # one quant block of each of 8 rows
     tile_rows: int
     tile_blocks: int
-    tile_kernel: int
-    group_kernel: int  # 0 if there is none
+    kernels: int  # [1 + GROUP]: the inner loop that serves so many tokens at once, or 0 for none
     twin_kernel: int  # 0 unless bands are read two at a time
     prefetch_bytes: int
     x: int
@@ -191,9 +190,10 @@ def _inner_loop(task: Matvec, band: Band, tokens_left: int) -> tuple[int, int]:
     """Which loop of `panels.py` to call, and how many tokens one call serves."""
     if band.twin_rows:
         return task.twin_kernel, 1
-    if task.group_kernel and tokens_left >= GROUP:
-        return task.group_kernel, GROUP
-    return task.tile_kernel, 1
+    count = min(tokens_left, GROUP)
+    while not longs(task.kernels)[count]:
+        count -= 1
+    return longs(task.kernels)[count], count
 
 
 @helper

@@ -5,9 +5,10 @@ its quant blocks in column order whatever the tile's shape, which is why tiles n
 
     tile     one tile times one token's activations
     twin     two distant tiles times one token's
-    group    one tile times four tokens'
+    group    one tile times those of 2 to 8 tokens
 
-Each is compiled once for each format, around that format's `Arithmetic`.
+Each is compiled once for each format, around that format's `Arithmetic`. A group is also compiled
+for each number of tokens that a plan asks for.
 """
 
 import functools
@@ -17,10 +18,11 @@ from typing import Any, NamedTuple
 from cflow.kernels.arithmetic import Arithmetic, block_places, int8_codes
 from cflow.quants.base import Quant, panel_words
 from cflow.simd.lazy import register_helpers
-from cflow.simd.system import longs, prefetch, read, scratch
-from cflow.simd.vector import F32x16, Vec, halves, helper, load, reinterpret, store
+from cflow.simd.system import longs, prefetch, read
+from cflow.simd.tuples import each
+from cflow.simd.vector import Vec, halves, helper, reinterpret, store
 
-GROUP = 4  # tokens that share one unpacking of the weights
+GROUP = 8  # the most tokens that share one unpacking of the weights
 Kernel = Callable[..., int]
 
 
@@ -72,12 +74,22 @@ def _prefetch_pair(job: TileJob, panel: int, done_bytes: int, step: int) -> None
 
 
 @helper
+def _input_of(token: int, job: TileJob) -> int:
+    return job.x + longs(job.picks)[token] * job.x_stride
+
+
+@helper
+def _output_of(token: int, job: TileJob, panel: int) -> int:
+    return job.out + token * job.out_stride + 32 * panel
+
+
+@helper
 def _load_totals(out: int, second: int) -> Vec:
     return reinterpret(panel_words(out, out + second, 0))
 
 
 @helper
-def _store_totals(out: int, second: int, totals: Vec) -> None:
+def _store_totals(out: int, totals: Vec, second: int) -> None:
     first_panel, second_panel = halves(totals)
     store(out, first_panel)
     store(out + second, second_panel)
@@ -120,7 +132,7 @@ def tile_loop(arithmetic: Arithmetic) -> Kernel:
 
     def tile(address: int) -> int:
         job = read(TileJob, address)
-        x = job.x + longs(job.picks)[0] * job.x_stride
+        x = _input_of(0, job)
         panels, panel_bytes = job.rows // 8, job.blocks * step
         for panel in range(0, panels, 2):
             paired = 1 if panel + 1 < panels else 0  # an odd last panel is paired with itself
@@ -133,8 +145,8 @@ def tile_loop(arithmetic: Arithmetic) -> Kernel:
                 stored, codes = unpack(a + here, b + here)
                 scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
                 products = multiply(codes, x, zero_point, job.matrix_blocks, at)
-                total = add(total, products, scales, zero_point, x, job.matrix_blocks, at)
-            _store_totals(out, 32 * paired, total)
+                total = add(total, products, x, scales, zero_point, job.matrix_blocks, at)
+            _store_totals(out, total, 32 * paired)
         return 0
 
     return named(tile, variant_of(quant), name)
@@ -148,7 +160,7 @@ def twin_loop(arithmetic: Arithmetic) -> Kernel:
 
     def twin(address: int) -> int:
         job = read(TileJob, address)
-        x = job.x + longs(job.picks)[0] * job.x_stride
+        x = _input_of(0, job)
         panels, panel_bytes = job.rows // 8, job.blocks * step
         for panel in range(panels):
             a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
@@ -163,49 +175,39 @@ def twin_loop(arithmetic: Arithmetic) -> Kernel:
                 stored, codes = unpack(a + here, b + here)
                 scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
                 products = multiply(codes, x, zero_point, job.matrix_blocks, at)
-                total = add(total, products, scales, zero_point, x, job.matrix_blocks, at)
-            _store_totals(out, 4 * job.twin_rows, total)
+                total = add(total, products, x, scales, zero_point, job.matrix_blocks, at)
+            _store_totals(out, total, 4 * job.twin_rows)
         return 0
 
     return named(twin, variant_of(quant), name)
 
 
 @functools.cache
-def group_kernel(name: str) -> Kernel:
-    """The same sums for the int8 activations of four tokens. With several tokens, arithmetic is
+def group_kernel(name: str, count: int) -> Kernel:
+    """The same sums for the int8 activations of `count` tokens. With several tokens, arithmetic is
     the limit instead of memory, so it pays to unpack each quant block only once."""
     _, quant, unpack, _, add, zero_point, rescale, multiply = Arithmetic.of(name, "int8")
     block_bytes, factor_bytes, step = panel_sizes(quant)
+    tokens = tuple(range(count))
     assert multiply is not None
 
     def group(address: int) -> int:
         job = read(TileJob, address)
-        picks, blocks = longs(job.picks), job.matrix_blocks
-        x0, x1 = job.x + picks[0] * job.x_stride, job.x + picks[1] * job.x_stride
-        x2, x3 = job.x + picks[2] * job.x_stride, job.x + picks[3] * job.x_stride
-        totals = scratch()  # a vector for each token: the dot products need all the registers
-        t0, t1, t2, t3 = totals, totals + 64, totals + 128, totals + 192
+        xs, blocks = each(_input_of, (tokens,), (job,)), job.matrix_blocks
         panels, panel_bytes = job.rows // 8, job.blocks * step
         for panel in range(0, panels, 2):
             paired = 1 if panel + 1 < panels else 0
-            a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
+            a, outs = job.weights + panel * panel_bytes, each(_output_of, (tokens,), (job, panel))
             b = a + paired * panel_bytes
-            for token in range(GROUP):
-                store(totals + 64 * token, _load_totals(out + token * job.out_stride, 32 * paired))
+            totals = each(_load_totals, (outs,), (32 * paired,))
             for block in range(job.blocks):
                 _prefetch_pair(job, panel, step * block, step)
                 here, factors = block_places(block, block_bytes, factor_bytes)
                 stored, codes = unpack(a + here, b + here)
                 scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
-                first = int8_codes(0, blocks, at)
-                dots = multiply(codes, (x0 + first, x1 + first, x2 + first, x3 + first))
-                store(t0, add(load(F32x16, t0), dots[0], scales, zero_point, x0, blocks, at))
-                store(t1, add(load(F32x16, t1), dots[1], scales, zero_point, x1, blocks, at))
-                store(t2, add(load(F32x16, t2), dots[2], scales, zero_point, x2, blocks, at))
-                store(t3, add(load(F32x16, t3), dots[3], scales, zero_point, x3, blocks, at))
-            for token in range(GROUP):
-                total = load(F32x16, totals + 64 * token)
-                _store_totals(out + token * job.out_stride, 32 * paired, total)
+                dots = multiply(codes, each(int8_codes, (xs,), (blocks, at)))
+                totals = each(add, (totals, dots, xs), (scales, zero_point, blocks, at))
+            each(_store_totals, (outs, totals), (32 * paired,))
         return 0
 
-    return named(group, variant_of(quant))
+    return named(group, variant_of(quant), str(count))

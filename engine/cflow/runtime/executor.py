@@ -9,6 +9,8 @@ from cflow.errors import require
 from cflow.formats.container import spill
 from cflow.host.limits import require_memory, room_bytes
 from cflow.host.memory import allocate
+from cflow.kernels.panels import GROUP, tile_kernel
+from cflow.kernels.row_major import row_major_kernel
 from cflow.quants.formats import QUANTS, Floats
 from cflow.runtime.crew import Crew
 from cflow.runtime.expert_cache import frame_bytes, frames_for
@@ -17,7 +19,6 @@ from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
 from cflow.runtime.step_size import buffer_bytes, prompt_plan
 from cflow.simd.jit import callback
-from cflow.tasks.emitter import inner_kernels
 from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -80,7 +81,7 @@ class Executor:
 
     def forward(self, tokens: Tokens, first_output: int = 0) -> Iterator[Floats]:
         """Logits for tokens[first_output:], a step's at a time, each valid until the next step."""
-        program = self.decoder if len(tokens) == 1 else self._for_prompts()
+        program = self._exactly_for(len(tokens)) or self._for_prompts()
         size = program.plan.tokens
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
@@ -94,7 +95,8 @@ class Executor:
         size = -(-self.options.sequences // ports)
         used = -(-len(tokens) // ports)
         groups = [tokens[port * used : (port + 1) * used] for port in range(ports)]
-        return np.concatenate(self.run(self._program(size, ports), groups, 0))
+        program = self._exactly_for(len(tokens)) or self._program(size, ports)
+        return np.concatenate(self.run(program, groups, 0))
 
     def watch(self, ids: Sequence[int]) -> Iterator[tuple[Program, range]]:
         """Read `ids` from position 0 with a plan that overwrites no value. After each step, give
@@ -107,6 +109,10 @@ class Executor:
             positions = range(start, min(start + size, len(ids)))
             self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
             yield program, positions
+
+    def _exactly_for(self, tokens: int) -> Program | None:
+        is_small = 1 < tokens <= GROUP and self.options.has_exact_steps
+        return self._program(tokens, 1) if tokens == 1 or is_small else None
 
     def _for_prompts(self) -> Program:
         if self._prompt_program is None:
@@ -167,10 +173,10 @@ class Executor:
         """Both layouts now, so that no later change of tile has to wait for the compiler."""
         for quant in self.packed.layout.quants:
             stored = QUANTS[quant]
-            has_both = stored.activations(self.options.activations) in stored.row_major
-            for row_major in (False, True) if has_both else (False,):
-                for kernel in filter(None, inner_kernels(quant, self.options, row_major)):
-                    callback(kernel)
+            activations = stored.activations(self.options.activations)
+            callback(tile_kernel(quant, activations))
+            if activations in stored.row_major:
+                callback(row_major_kernel(quant, activations))
 
     def _require_memory(self, plan: Plan) -> None:
         needed = sum(plan.sizes.values())

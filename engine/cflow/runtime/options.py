@@ -145,6 +145,12 @@ class Options:
         )
         return cls(kv_bytes=kv_value_bytes(quant), **chosen)
 
+    @property
+    def has_exact_steps(self) -> bool:
+        """Whether each small number of tokens gets a plan of its own. From the disk, every such
+        plan would need buffers for whole experts."""
+        return self.storage == "ram" and self.batch_ports == 1
+
     # The rest serves the studies of related designs, and can be skipped on a first reading.
 
     @property

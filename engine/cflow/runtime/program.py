@@ -36,6 +36,8 @@ class Program:
         for ref, make in plan.constants.values():
             values = make().reshape(-1)
             self.view(ref, len(values), values.dtype)[:] = values
+        for refs, ref in plan.address_tables.items():
+            self.view(ref, len(refs), np.int64)[:] = [r and self.address(Ref(r)) for r in refs]
         self.steps = [
             self.view(port.step, (STEP_BYTES + plan.tokens * TOKEN_BYTES) // 8, np.int64)
             for port in plan.ports

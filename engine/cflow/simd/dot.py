@@ -144,7 +144,8 @@ def _dot(b: Any, weights: Any, activations: Any, *, bits: int) -> Any:
 def _dot_by_tokens(b: Any, weights: Any, addresses: Any, *, bits: int) -> Any:
     tokens, vectors = cgutils.unpack_tuple(b, addresses), cgutils.unpack_tuple(b, weights)
     if instruction_set() == "avx2":
-        dots = _avx2_by_tokens(b, vectors, tokens, bits)
+        fours = (tokens[start : start + 4] for start in range(0, len(tokens), 4))
+        dots = [dot for four in fours for dot in _avx2_by_tokens(b, vectors, four, bits)]
     else:
         dots = [_dot(b, weights, _splat_words(b, at, len(vectors)), bits=bits) for at in tokens]
     return cgutils.pack_array(b, dots)
@@ -196,7 +197,7 @@ def _avx2(b: Any, pairs: Pairs, bits: int) -> Any:
 
 def _avx2_by_tokens(b: Any, weights: list[Any], addresses: list[Any], bits: int) -> list[Any]:
     """AVX2's 16 registers cannot hold an unpacked quant block. So each vector of weights meets
-    all the tokens at once, and only their running sums have to be kept."""
+    up to four tokens at once, and only their running sums have to be kept."""
     # Vectors k and k + 4 are the two nibbles of a byte, taken while it is in a register.
     order = sorted(range(len(weights)), key=lambda index: index % 4)
     totals: dict[tuple[int, int], Any] = {}  # by token and panel

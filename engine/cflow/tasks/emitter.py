@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cflow.host.memory import LINE_BYTES, round_up
 from cflow.kernels import lookup
 from cflow.kernels.matvec import Matvec, matvec
-from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
-from cflow.kernels.row_major import row_major_kernel
+from cflow.kernels.panels import Kernel
 from cflow.kernels.step import (
     F32,
     FLOATS,
@@ -30,14 +29,13 @@ from cflow.kernels.step import (
 from cflow.model.nodes import FeedForward, Head, Node
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd import maths
+from cflow.tasks.inner_loops import inner_loops, twin_loop
 from cflow.tasks.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.weights.layout import Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
-if TYPE_CHECKING:
-    from cflow.runtime.options import Options
-
 _SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
+_SHARD_TOKENS = 4  # fewer tokens' small tasks are not worth sharing out
 _ROW_MAJOR_BAND = 32  # rows that serve every token of a step before the next are read
 
 
@@ -81,22 +79,6 @@ def geometry(section: Section, tile: Tile) -> dict[str, int]:
         "tile_rows": rows,
         "tile_blocks": min(tile_blocks(columns, section.quant), blocks),
     }
-
-
-def inner_kernels(
-    quant: str, options: Options, row_major: bool
-) -> tuple[Kernel, Kernel | None, Kernel | None]:
-    """The loop for one token. Then those for a group of tokens and for twin tiles, where they
-    apply."""
-    activations = QUANTS[quant].activations(options.activations)
-    if row_major:
-        return row_major_kernel(quant, activations), None, None
-    if lookup.applies(quant, options.ternary_kernel):
-        (single, twin), grouped = lookup.kernels(), None
-    else:
-        single, twin = tile_kernel(quant, activations), twin_kernel(quant, activations)
-        grouped = group_kernel(quant) if activations == "int8" else None
-    return single, grouped, twin if options.read_streams == 2 else None
 
 
 class Emitter:
@@ -185,7 +167,7 @@ class Emitter:
         if waits is None:
             waits = [writer for buffer in reads for writer in buffer.writers]
         if shards is None:
-            shards = min(len(workers), -(-self.plan.tokens // GROUP))
+            shards = min(len(workers), -(-self.plan.tokens // _SHARD_TOKENS))
         owners = workers[:shards] if shards > 1 else range(0)
         if owner is not None:
             owners = range(owner, owner + 1)
@@ -257,11 +239,8 @@ class Emitter:
         bias, skipped_bytes = self.weights(f"{role}_bias"), F32 * section.first_row
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
         workers = 1 if owner is not None else len(self.workers())
-        single, grouped, twin = inner_kernels(
-            section.quant, self.options, isinstance(plan.layout.tile, str)
-        )
-        if plan.tokens > 1:  # with several tokens to serve, memory is not the limit
-            twin = None
+        loops = inner_loops(plan, section.quant, routed=bool(routed))
+        twin = twin_loop(plan, section.quant)
         streams = 2 if twin else 1  # a shard holds a run of bands for each
         work_bytes, band_rows = size * plan.tokens // streams, shape["tile_rows"] * streams
         unit, shards = _sharding(len(rows), copies, work_bytes, band_rows, least_rows, workers)
@@ -277,8 +256,7 @@ class Emitter:
             first_row=rows.start,
             last_row=rows.stop,
             unit_rows=unit,
-            tile_kernel=plan.kernel(single),
-            group_kernel=plan.kernel(grouped) if grouped else 0,
+            kernels=plan.addresses([plan.kernel(loop) if loop else 0 for loop in loops]),
             twin_kernel=plan.kernel(twin) if twin else 0,
             prefetch_bytes=_lead(self.options.prefetch_bytes, shape),
             x=x.ref,

@@ -109,6 +109,7 @@ class Plan:
     states: dict[str, Ref] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)  # those that other kernels call
     constants: dict[Hashable, tuple[Ref, Callable[[], np.ndarray]]] = field(default_factory=dict)
+    address_tables: dict[tuple[int, ...], Ref] = field(default_factory=dict)
     sizes: dict[Arena, int] = field(default_factory=lambda: defaultdict(int))
     # Sets of tasks are bit masks. closures[t] is task t and all that must come before it.
     closures: list[int] = field(default_factory=list)
@@ -172,6 +173,13 @@ class Plan:
         if kernel not in self.kernels:
             self.kernels.append(kernel)
         return Ref.to(Arena.KERNELS, self.kernels.index(kernel))
+
+    def addresses(self, refs: Iterable[int]) -> Ref:
+        """A table that will hold the real address of each Ref. A 0 stays 0."""
+        refs = tuple(refs)
+        if refs not in self.address_tables:
+            self.address_tables[refs] = self.reserve(8 * len(refs))
+        return self.address_tables[refs]
 
     def take(self, ring: Hashable, size_bytes: int, after: int, arena: Arena = Arena.STATE) -> Ref:
         """A slot of a ring buffer, for a writer that runs after the tasks in the mask `after`.
