@@ -49,7 +49,7 @@ class Conversation:
             if tokenised[: len(theirs)] == theirs:
                 new = ours + tokenised[len(theirs) :]
                 break
-        return Turn(messages, text, tokenised, new, _common_prefix(ids, new))
+        return Turn(messages, text, tokenised, new, common_prefix(ids, new))
 
     def truncate(self, length: int) -> None:
         while self.turns and len(self.turns[-1].ids) > length:
@@ -91,6 +91,6 @@ class Conversation:
         return [(theirs, ours), *((turn.tokenised, turn.ids) for turn in reversed(self.turns))]
 
 
-def _common_prefix(a: list[int], b: list[int]) -> int:
+def common_prefix(a: list[int], b: list[int]) -> int:
     shorter = min(len(a), len(b))
     return next((n for n in range(shorter) if a[n] != b[n]), shorter)

@@ -18,6 +18,7 @@ from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
 from cflow.runtime.read_queue import ExpertCounts
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
+from cflow.runtime.speculation import Draft, Speculator
 from cflow.runtime.text import Messages, Prompt, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
@@ -47,6 +48,7 @@ class Engine:
         self._model = model
         self._executor = Executor(model, self._options, progress)
         self._slots = Slots(self._executor)
+        self._speculator = Speculator(model, self._executor)
         # Sequences and generators hold the slots too, so the threads last as long as any of them.
         self._finalizer = weakref.finalize(self._slots, self._executor.close)
         self._calls = LatestCall(
@@ -90,7 +92,7 @@ class Engine:
     def sequence(self) -> Sequence:
         """An empty sequence, which keeps its KV cache between calls."""
         self._executor.require_open()
-        return Sequence(self._model, self._options.context, self._slots)
+        return Sequence(self._model, self._options.context, self._slots, self._speculator)
 
     def logits(self, ids: Prompt) -> Floats:
         """float32 [len(ids), vocab], from an empty context."""
@@ -124,17 +126,22 @@ class Engine:
         seed: int | None = None,
         stop_at_eos: bool = True,
         chat: bool = False,
+        draft: Draft = None,
     ) -> Iterator[Token]:
-        """Continue `prompt` in a new context, until `max_tokens`, the end token or a full
-        context."""
-        return self.generate_batch(
-            [prompt],
+        """Continue `prompt` in a new context, until `max_tokens`, the end token or a full context.
+
+        With `draft`, a step also checks guesses at the next few tokens. "lookup" copies them from
+        the context, and a smaller Model with the same tokenizer predicts them. The tokens are the
+        same as without it, and `Token.drafted` says which were guessed.
+        """
+        return self._generate(
+            self._batch([prompt], chat=chat),
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
             seed=seed,
             stop_at_eos=stop_at_eos,
-            chat=chat,
+            draft=draft,
         )
 
     def generate_batch(
@@ -150,19 +157,14 @@ class Engine:
     ) -> Iterator[Token]:
         """Continue several prompts with one pass over the weights per step. Each gets the tokens
         that it would get alone; `Token.sequence` says whose a token is."""
-        batch = [History(ids) for ids in self._batch(prompts, chat=chat)]
-        generation = Generation(
-            self._model,
-            self._options.context,
+        return self._generate(
+            self._batch(prompts, chat=chat),
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
             seed=seed,
             stop_at_eos=stop_at_eos,
-            sequences=len(batch),
         )
-        with self._slots.turn():
-            return generation.run(self._slots, batch, self._calls.begin())
 
     @contextmanager
     def take_over(self) -> Iterator[Executor]:
@@ -191,6 +193,14 @@ class Engine:
             f"<Engine {self._model.spec.name}: {options.threads} threads, {options.schedule}, "
             f"{self.storage_mode}>"
         )
+
+    def _generate(self, prompts: list[list[int]], **how: Any) -> Iterator[Token]:
+        batch = [History(ids) for ids in prompts]
+        generation = Generation(
+            self._model, self._options.context, self._speculator, sequences=len(batch), **how
+        )
+        with self._slots.turn():
+            return generation.run(self._slots, batch, self._calls.begin())
 
     def _ids(self, prompt: Prompt | Messages, *, chat: bool = False) -> list[int]:
         return prompt_ids(self._model, prompt, self._options.context, chat=chat)

@@ -10,6 +10,7 @@ from cflow.quants.formats import Floats
 from cflow.runtime.chat import Conversation
 from cflow.runtime.generation import Generation, LatestCall, Token
 from cflow.runtime.slots import History, Slots
+from cflow.runtime.speculation import Draft, Speculator
 from cflow.runtime.text import Message, Messages, Prompt, continuation_ids, prompt_ids
 from cflow.weights.model import Model
 
@@ -21,8 +22,9 @@ class Sequence:
     the least recently used, which then computes its tokens again when it is next used.
     """
 
-    def __init__(self, model: Model, context: int, slots: Slots) -> None:
+    def __init__(self, model: Model, context: int, slots: Slots, speculator: Speculator) -> None:
         self._model, self._context, self._slots = model, context, slots
+        self._speculator = speculator
         self._history = History()
         self._conversation = Conversation(model, context)
         self._calls = LatestCall(
@@ -42,7 +44,8 @@ class Sequence:
 
     @property
     def computed_tokens(self) -> int:
-        """How many tokens have gone through the model. One that went twice counts twice."""
+        """How many tokens have gone through the model. One that went twice counts twice, and a
+        guess that was checked counts even if it was wrong."""
         return self._history.computed
 
     def append(self, prompt: Prompt, *, all_logits: bool = False) -> Floats:
@@ -83,17 +86,23 @@ class Sequence:
         top_p: float = 1.0,
         seed: int | None = None,
         stop_at_eos: bool = True,
+        draft: Draft = None,
     ) -> Iterator[Token]:
         """Continue it until `max_tokens`, the end token or a full context. Each token that is
-        yielded has been appended, so a full sequence ends one token beyond its context."""
+        yielded has been appended, so a full sequence ends one token beyond its context.
+
+        `draft` is as for `Engine.generate`.
+        """
         generation = Generation(
             self._model,
             self._context,
+            self._speculator,
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
             seed=seed,
             stop_at_eos=stop_at_eos,
+            draft=draft,
         )
         with self._slots.turn():
             require(self._history.ids, "The sequence is empty. Append a prompt first.")
@@ -108,16 +117,19 @@ class Sequence:
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
+        draft: Draft = None,
     ) -> Iterator[Token]:
         """Add the user's message, or a list of messages, and generate the reply. If the caller
         stops early, the reply is what was yielded until then."""
         generation = Generation(
             self._model,
             self._context,
+            self._speculator,
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
             seed=seed,
+            draft=draft,
         )
         history = self._history
         with self._slots.turn():

@@ -28,6 +28,12 @@ class History:
         self.logits = None
         self.ids += ids
 
+    def accept(self, guess: int, logits: Floats) -> None:
+        """Add a token that `Slots.look_ahead` has computed already."""
+        self.extend([guess])
+        self.cached = len(self.ids)
+        self.logits = logits
+
 
 class Slots:
     """Call its other methods inside `with slots.turn()`."""
@@ -87,6 +93,21 @@ class Slots:
             for history, logits in zip(stepping, self._executor.forward_batch(tokens), strict=True):
                 self._end_step(history, 1, logits)
         return [history.logits for history in batch if history.logits is not None]
+
+    def lacks_one_token(self, history: History) -> bool:
+        """Whether its next logits are one plain step away."""
+        return history in self._slots and history.cached == len(history.ids) - 1
+
+    def look_ahead(self, history: History, guesses: list[int]) -> list[Floats]:
+        """Compute the one token that it lacks, and in the same step the `guesses` at what follows.
+        Returns the logits after each guess. The guesses lie in the slot beyond `cached`, where
+        later steps overwrite them unless they are accepted."""
+        assert self._can_go_back
+        slot, ids = self._claim(history), [history.ids[-1], *guesses]
+        tokens = [(token, history.cached + n, slot) for n, token in enumerate(ids)]
+        first, *later = [row for rows in self._executor.forward(tokens) for row in rows.copy()]
+        self._end_step(history, len(tokens), first)
+        return later
 
     def _claim(self, history: History) -> int:
         """Its own slot, or else a free one, or else the one that was used least recently."""

@@ -13,6 +13,7 @@ from cflow.errors import require
 from cflow.formats.container import MAGIC, open_container
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path, check_writable
+from cflow.runtime.speculation import Draft
 from cflow.training.settings import FINE_TUNING, Settings, TrainingStep
 from cflow.weights.model import REPAIRED, TRAINED, Model
 from cflow.weights.tiles import tile_name
@@ -66,6 +67,11 @@ def _sampling_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy (default: 0.7)")
     parser.add_argument("--top-p", type=float, default=0.9)
     parser.add_argument("--seed", type=int)
+    parser.add_argument(
+        "--draft",
+        metavar="lookup|MODEL",
+        help="guess tokens ahead, from the context or with a smaller model; the text is the same",
+    )
     add_engine_flags(parser, without=["sequences"])
 
 
@@ -143,13 +149,18 @@ def generate(given: Arguments) -> None:
             "This model has no tokenizer. Give token ids, as in --prompt '1 2 3'.",
         )
         prompt = list(map(int, words))
+    draft = _draft_of(given)
     with _start_engine(model, given) as engine:
-        tokens = engine.generate(prompt, chat=given.chat, **chosen(given, _SAMPLING))
+        tokens = engine.generate(prompt, chat=given.chat, draft=draft, **chosen(given, _SAMPLING))
         if not given.chat:
             print(given.prompt, end="")
+        drafted = []
         for token in tokens:
             print(token.text if model.tokenizer else f" {token.id}", end="", flush=True)
-        print()
+            drafted.append(token.drafted)
+        print(flush=True)
+        if draft:
+            _report_guesses(model, drafted)
 
 
 def chat(given: Arguments) -> None:
@@ -161,16 +172,40 @@ def chat(given: Arguments) -> None:
         "as HuggingFaceTB/SmolLM2-135M-Instruct.",
     )
     opening = [{"role": "system", "content": given.system}] if given.system else []
+    draft = _draft_of(given)
     with _start_engine(model, given) as engine:
         sequence = engine.sequence()
         for line in _typed_lines():
             messages = [*opening, {"role": "user", "content": line}]
             opening = []
-            reply = sequence.chat(messages, **chosen(given, _SAMPLING))
+            reply = sequence.chat(messages, draft=draft, **chosen(given, _SAMPLING))
+            drafted = []
             with suppress(KeyboardInterrupt):
                 for token in reply:
                     print(token.text, end="", flush=True)
+                    drafted.append(token.drafted)
             print(flush=True)
+            if draft:
+                _report_guesses(model, drafted)
+
+
+def _draft_of(given: Arguments) -> Draft:
+    if given.draft is None:
+        return None
+    return "lookup" if given.draft == "lookup" else cflow.load(given.draft)
+
+
+def _report_guesses(model: Model, drafted: list[bool]) -> None:
+    """On standard error, so that the output is the same as without --draft."""
+    if model.spec.graph.has("scan"):
+        print("Note: nothing was guessed, because a scan cannot go back.", file=sys.stderr)
+    elif drafted:
+        accepted, count = sum(drafted), len(drafted)
+        print(
+            f"Speculation: {accepted} of {count} tokens ({accepted / count:.0%}) were accepted "
+            "guesses, which took no step of their own.",
+            file=sys.stderr,
+        )
 
 
 def _typed_lines() -> Iterator[str]:

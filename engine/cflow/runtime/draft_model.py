@@ -1,0 +1,136 @@
+"""A draft model: a smaller model with the same tokenizer, whose likeliest tokens are guesses."""
+
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable
+from statistics import median_low
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cflow.errors import require
+from cflow.quants.formats import Floats
+from cflow.runtime.chat import common_prefix
+from cflow.runtime.draft_policy import Chance, StepCosts, best_count
+from cflow.runtime.executor import Executor
+from cflow.runtime.options import Options
+from cflow.runtime.slots import History, Slots
+from cflow.weights.model import Model
+
+_CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the borders between the kinds of guess
+_ASSUMED_CHANCES = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # for each of those kinds
+_HOPED_CHANCE = 0.8
+_IDLE_FADING = 0.99
+
+
+class DraftModel:
+    """What an engine keeps of a draft model between calls: its weights in RAM, and its KV cache."""
+
+    def __init__(self, model: Model, target: Model, target_executor: Executor) -> None:
+        _check_fit(model, target)
+        self.model = model
+        given, stored = target_executor.options, model.layout()
+        self.context = model.spec.graph.context_within(given.context)
+        options = Options.resolve(
+            model.quant,
+            stored.size_bytes,
+            stored.tile,
+            threads=1,
+            context=self.context,
+            sequences=given.sequences,
+        )
+        self.slots = Slots(Executor(model, options))
+        self._histories: WeakKeyDictionary[History, History] = WeakKeyDictionary()
+
+    def history_beside(self, target: History) -> History:
+        """Its own copy of a sequence, so that a chat's earlier turns are not computed again."""
+        return self._histories.setdefault(target, History())
+
+
+class ModelDrafter:
+    """Each guess costs a step of the draft model, so it decides after each whether to go on.
+
+    The probability that the draft model gives its guess is its confidence. Each range of
+    confidences has its own chance of being right.
+    """
+
+    def __init__(
+        self, draft: DraftModel, target: History, step_costs: StepCosts, clock: Callable[[], float]
+    ) -> None:
+        self._draft, self._target = draft, target
+        self._step_costs, self._clock = step_costs, clock
+        self._own = draft.history_beside(target)
+        self._agreed = common_prefix(self._own.ids, target.ids)  # so many ids are surely the same
+        self._any_guess = Chance(_HOPED_CHANCE)
+        self._by_confidence = [Chance(assumed) for assumed in _ASSUMED_CHANCES]
+        self._guess_costs = deque([0.0], 7)  # the latest, in plain steps of the target
+        self._open: deque[tuple[int, Chance]] = deque()  # guesses not yet known right or wrong
+
+    def guess(self, most: int) -> list[int]:
+        most = min(most, self._draft.context + 1 - len(self._target.ids))
+        self._open.clear()
+        while (count := self._best_count(most)) > len(self._open):
+            self._guess_one()
+        if not self._open:
+            self._any_guess.fade(_IDLE_FADING)  # the text may change, so try again some time
+        return [token for token, _ in self._open][:count]
+
+    def observe(self, token: int) -> None:
+        if self._open:
+            guess, chance = self._open.popleft()
+            chance.observe(token == guess)
+            self._any_guess.observe(token == guess)
+            if token != guess:
+                self._open.clear()
+
+    def _best_count(self, most: int) -> int:
+        """The guesses that have been made are paid for, whether they are checked or not."""
+        made, each = len(self._open), median_low(self._guess_costs)
+        chances = [chance.value for _, chance in self._open]
+        chances += [self._any_guess.value] * (most - made)
+        costs = [cost + each * max(k, made) for k, cost in enumerate(self._step_costs.costs)]
+        return best_count(chances, costs)
+
+    def _guess_one(self) -> None:
+        own, slots = self._own, self._draft.slots
+        if self._open:
+            own.extend([self._open[-1][0]])
+        else:
+            self._catch_up()
+        is_one_step, started = slots.lacks_one_token(own), self._clock()
+        (logits,) = slots.next_logits([own])
+        token = int(logits.argmax())
+        kind = bisect(_CONFIDENCES, _probability_of_best(logits))
+        self._open.append((token, self._by_confidence[kind]))
+        if is_one_step and self._step_costs.plain_seconds:
+            self._guess_costs.append((self._clock() - started) / self._step_costs.plain_seconds)
+
+    def _catch_up(self) -> None:
+        """Drop the wrong guesses, and add the tokens that have come since."""
+        own, ids = self._own, self._target.ids
+        kept = self._agreed + common_prefix(own.ids[self._agreed :], ids[self._agreed :])
+        self._draft.slots.truncate(own, kept)
+        own.extend(ids[kept:])
+        self._agreed = len(ids)
+
+
+def _probability_of_best(logits: Floats) -> float:
+    return float(1 / np.exp(np.maximum(logits - logits.max(), np.float32(-80))).sum())
+
+
+def _check_fit(draft: Model, target: Model) -> None:
+    name, remedy = draft.spec.name, "Choose a smaller model of the same family, or draft='lookup'."
+    require(
+        draft.spec.vocab_size == target.spec.vocab_size,
+        f"The draft model {name} has a vocabulary of {draft.spec.vocab_size:,} tokens, but "
+        f"{target.spec.name} has {target.spec.vocab_size:,}. {remedy}",
+    )
+    if draft.tokenizer and target.tokenizer:
+        require(
+            draft.tokenizer.get_vocab() == target.tokenizer.get_vocab(),
+            f"The draft model {name} has another tokenizer than {target.spec.name}. {remedy}",
+        )
+    require(
+        not draft.spec.graph.has("scan"),
+        f"The draft model {name} has scans, which cannot take back a wrong guess. {remedy}",
+    )
