@@ -2,22 +2,25 @@
 
 import dataclasses
 import hashlib
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cflow.analysis.traffic import streamed_bytes
+from cflow.blocks import kind_of
 from cflow.errors import check_int, require
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
-from cflow.measure.peers.rivals import start_peer
+from cflow.measure.peers.rivals import find_peer, start_peers
 from cflow.measure.ratios import Ratio, paired_ratio, take_turns
 from cflow.measure.workload import (
     EngineRunner,
@@ -26,7 +29,9 @@ from cflow.measure.workload import (
     fill_expert_cache,
     hit_rate_since,
 )
+from cflow.model.graph import Graph
 from cflow.runtime.engine import Engine, engine_with
+from cflow.runtime.options import kv_value_bytes
 from cflow.simd.jit import instruction_set
 from cflow.weights.model import Model
 from cflow.weights.tiles import tile_name
@@ -39,8 +44,8 @@ class Speed:
     engine: str
     tokens_per_second: float  # the median of the rounds
     gb_per_second: float | None  # of weights; None where one pass serves many tokens
-    share_of_roof: float | None
-    peak_bytes: int  # the most that was resident after any round
+    share_of_roof: float | None  # of the weights and the KV cache together
+    peak_bytes: int  # the most that was seen resident in the rounds
     settings: str
 
 
@@ -68,8 +73,9 @@ class Benchmark:
     logits_sha256: str
     engines: tuple[Speed, ...]
     ratio: Ratio | None  # ours over the other engine's
-    logit_correlation: float | None  # between the two engines, at the last position
+    logit_correlation: float | None  # at the last position; a llama-bench gives no logits
     hit_rate: float | None = None  # of the expert cache, in the timed rounds
+    kv_cache_bytes: int = 0  # what a token reads of ours, as the mean over the timed positions
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"basis": "measured"}
@@ -79,8 +85,10 @@ class Benchmark:
         lines = [
             f"{self.model} ({self.quant}, weights {self.origin}): {self.work}, {threads}",
             f"Measured on {self.cpu}.",
-            f"A token streams {self.streamed_bytes / 1e6:,.1f} MB, and the read roof is "
+            f"A token streams {self.streamed_bytes / 1e6:,.1f} MB of weights and "
+            f"{self.kv_cache_bytes / 1e6:,.1f} MB of KV cache, and the read roof is "
             f"{self.roof_gb_per_second:.1f} GB/s.",
+            "GB/s counts the weights, and the share of the roof counts both.",
             "",
             _COLUMNS.format("engine", "tok/s", "GB/s", "of roof", "peak MB"),
             *map(_line, self.engines),
@@ -88,6 +96,7 @@ class Benchmark:
         ]
         if self.ratio:
             lines.append(f"Ratio, with its 95% interval: {self.ratio}.")
+        if self.logit_correlation is not None:
             lines.append(f"The two engines' logits correlate at {self.logit_correlation:.4f}.")
         if self.generate_tokens_per_second:
             lines.append(f"Through generate(): {self.generate_tokens_per_second:,.1f} tok/s.")
@@ -100,19 +109,35 @@ class Benchmark:
 def bench(
     model: Model,
     *,
-    against: str | None = None,
+    against: str | os.PathLike[str] | None = None,
     tokens: int = 128,
     depth: int = 0,
     prefill: bool = False,
     rounds: int = 7,
     **engine_options: Any,
 ) -> Benchmark:
-    """Time `model`, alone or taking turns with "llama.cpp" or "transformers" on the
-    same weights."""
+    """Time `model`, alone or taking turns with another engine on the same weights. `against` is
+    "llama.cpp", "transformers", or the path of a `llama-bench` program."""
+    work = Workload(tokens, depth, prefill)
+    return race(model, [against] if against else [], work, rounds, engine_options)[0]
+
+
+def race(
+    model: Model,
+    against: Sequence[str | os.PathLike[str]],
+    work: Workload,
+    rounds: int,
+    engine_options: dict[str, Any],
+    *,
+    gguf: Path | None = None,
+    time_generate: bool = True,
+) -> list[Benchmark]:
+    """All the engines take turns in the same rounds. There is a result for each of `against`, or
+    one for ours alone. `gguf` is the model as a GGUF file, if there is one already."""
     import psutil
 
-    work = Workload(tokens, depth, prefill)
     rounds = check_int("rounds", rounds, 2, 100_000)
+    found = [find_peer(peer, work) for peer in against]
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
         options, executor = engine.options, engine.executor
@@ -127,55 +152,78 @@ def bench(
         logits = engine.sequence().append(ids)
         fill_expert_cache(ours)
         counted_before = engine.expert_counts
-        size = streamed_bytes(executor.graph, executor.packed.layout)
-        memory = touched_memory(size)
-        one_by_one = not prefill and options.sequences == 1
-        contenders: dict[str, Callable[[], float]] = {"ours": ours}
-        if against:
-            peer = contenders["peer"] = stack.enter_context(
-                start_peer(against, model, work, options.threads)
-            )
+        graph = executor.graph
+        weight_bytes = streamed_bytes(graph, executor.packed.layout)
+        kv_bytes = mean_kv_bytes(graph, work, kv_value_bytes(model.quant))
+        memory = touched_memory(weight_bytes + kv_bytes)
+        one_by_one = not work.prefill and options.sequences == 1
+        peers = stack.enter_context(start_peers(found, model, work, options.threads, gguf))
+        contenders: dict[str | int, Callable[[], float]] = {"ours": ours}
+        contenders.update(enumerate(peers))
         contenders["roof"] = lambda: read_speed(memory, options.threads, trials=1)
         # It would overwrite the context that the others build on. And it writes the same text in
         # every round, whose experts a cache would remember.
-        if one_by_one and not depth and not options.expert_cache_bytes:
-            contenders["generate"] = lambda: generate_speed(engine, ids[0], tokens)
+        if time_generate and one_by_one and not work.depth and not options.expert_cache_bytes:
+            contenders["generate"] = lambda: generate_speed(engine, ids[0], work.tokens)
         runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
         medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
         hit_rate = hit_rate_since(engine, counted_before)
 
-    def rates(name: str, known: bool) -> tuple[float, float | None, float | None]:
-        """tok/s, and GB/s with its share of the roof if the bytes of a token are `known`."""
-        rate = medians[name] * size / 1e9
-        return (
-            (medians[name], rate, rate / medians["roof"]) if known else (medians[name], None, None)
-        )
+    def rates(name: str | int, kv_bytes: int | None) -> tuple[float, float | None, float | None]:
+        """tok/s, and GB/s with the share of the roof if the bytes of a token are known."""
+        speed = medians[name]
+        if kv_bytes is None or not one_by_one:
+            return speed, None, None
+        share = speed * (weight_bytes + kv_bytes) / 1e9 / medians["roof"]
+        return speed, speed * weight_bytes / 1e9, share
 
-    rows = [Speed(f"cflow-lab {version('cflow-lab')}", *rates("ours", one_by_one), peak, settings)]
-    ratio = correlation = None
-    if against:
-        about = peer.about
-        theirs = rates("peer", one_by_one and against == "llama.cpp")  # transformers reads floats
-        rows.append(Speed(about["version"], *theirs, peer.peak_bytes, about["settings"]))
-        ratio = paired_ratio(runs["ours"], runs["peer"])
-        correlation = float(np.corrcoef(about["logits"], logits[: len(about["logits"])])[0, 1])
-    return Benchmark(
+    our_row = Speed(f"cflow-lab {version('cflow-lab')}", *rates("ours", kv_bytes), peak, settings)
+    alone = Benchmark(
         model=model.spec.name,
         quant=model.quant,
         origin=model.origin,
         work=str(work) + (f" in {options.sequences} sequences" if options.sequences > 1 else ""),
         threads=options.threads,
         cpu=machine().name,
-        streamed_bytes=size,
+        streamed_bytes=weight_bytes,
         roof_gb_per_second=medians["roof"],
         tokens_per_second=medians["ours"],
         generate_tokens_per_second=medians.get("generate"),
         logits_sha256=hashlib.sha256(logits.tobytes()).hexdigest()[:16],
-        engines=tuple(rows),
-        ratio=ratio,
-        logit_correlation=correlation,
+        engines=(our_row,),
+        ratio=None,
+        logit_correlation=None,
         hit_rate=hit_rate,
+        kv_cache_bytes=kv_bytes,
     )
+    results = []
+    for number, peer in enumerate(peers):
+        about = peer.about
+        value_bytes = about.get("kv_value_bytes")  # transformers reads floats, and does not say
+        theirs = rates(number, value_bytes and mean_kv_bytes(graph, work, value_bytes))
+        row = Speed(about["version"], *theirs, peer.peak_bytes, about["settings"])
+        correlation = None
+        if their_logits := about.get("logits"):
+            correlation = float(np.corrcoef(their_logits, logits[: len(their_logits)])[0, 1])
+        ratio = paired_ratio(runs["ours"], runs[number])
+        results.append(
+            dataclasses.replace(
+                alone, engines=(our_row, row), ratio=ratio, logit_correlation=correlation
+            )
+        )
+    return results or [alone]
+
+
+def mean_kv_bytes(graph: Graph, work: Workload, value_bytes: int) -> int:
+    """What a timed token reads of the KV caches, and of a scan's state, on average."""
+    stateful = [(node, state) for node in graph.nodes if (state := kind_of(node).state)]
+    positions = range(work.depth, work.context)
+    total = sum(
+        state.read_bytes(node, position, value_bytes)
+        for node, state in stateful
+        for position in positions
+    )
+    return round(total / work.tokens)
 
 
 def generate_speed(engine: Engine, first_token: int, tokens: int) -> float:

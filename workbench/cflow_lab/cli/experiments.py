@@ -52,8 +52,9 @@ def add_commands(commands: Any) -> None:
     add_model_flags(parser)
     parser.add_argument(
         "--against",
-        choices=("llama.cpp", "transformers"),
-        help="take turns with it, on the same weights",
+        metavar="ENGINE",
+        help="take turns with it, on the same weights: llama.cpp, transformers, or the path of a "
+        "llama-bench program",
     )
     parser.add_argument("--tokens", type=int, metavar="N", help="in a round (default: 128)")
     parser.add_argument("--depth", type=int, metavar="N", help="tokens already in the context")

@@ -1,7 +1,7 @@
-"""llama.cpp as a peer: its bare decode call, at whichever flash-attention setting is faster."""
+"""llama.cpp as a peer: its bare decode call, with a thread pool and its fastest settings."""
 
 import ctypes
-import statistics
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,33 +10,43 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import require
+from cflow.measure.peers import fairness
 from cflow.measure.peers.rivals import serve
-from cflow.measure.ratios import take_turns
 from cflow.measure.workload import Workload
 from cflow.quants.formats import Floats
 
-# What the CPU has, in LLVM's words -> what llama.cpp has to report that it was built with
-_VECTOR_FLAGS = {
-    "avx2": "AVX2",
-    "avx512f": "AVX512",
-    "avx512vnni": "AVX512_VNNI",
-    "neon": "NEON",
-    "dotprod": "DOTPROD",
-}
+
+class _PoolSettings(ctypes.Structure):
+    """Room for ggml's `ggml_threadpool_params`, which only ggml itself writes and reads."""
+
+    _fields_ = (("room", ctypes.c_uint64 * 1024),)
 
 
 def check_build(system_info: str, cpu_features: frozenset[str]) -> None:
-    missing = [
-        flag
-        for feature, flag in _VECTOR_FLAGS.items()
-        if feature in cpu_features and f" {flag} = 1" not in f" {system_info}"
-    ]
-    require(
-        not missing,
-        f"This llama.cpp was built without {', '.join(missing)}, which this CPU has, so beating it "
-        "would mean nothing. Build it here: pip install --force-reinstall --no-cache-dir "
+    flags = fairness.VECTOR_FLAGS.values()
+    fairness.require_vectors(
+        [flag for flag in flags if f" {flag} = 1" not in f" {system_info}"],
+        cpu_features,
+        "Build it here: pip install --force-reinstall --no-cache-dir "
         "--no-binary llama-cpp-python llama-cpp-python",
     )
+
+
+def _library() -> Any:
+    """The Python package does not wrap the functions for thread pools."""
+    import llama_cpp as api
+
+    return api.llama_cpp._lib  # noqa: SLF001
+
+
+def thread_pool(threads: int) -> ctypes.c_void_p | None:
+    """Without one, llama.cpp makes a pool anew for every token. None if it does not offer one."""
+    library, settings = _library(), _PoolSettings()
+    if not hasattr(library, "ggml_threadpool_new"):
+        return None
+    library.ggml_threadpool_params_init(ctypes.byref(settings), threads)
+    library.ggml_threadpool_new.restype = ctypes.c_void_p
+    return ctypes.c_void_p(library.ggml_threadpool_new(ctypes.byref(settings)))
 
 
 def quantise_file(source: Path, target: Path, mix: str, *, keep_split: bool = False) -> None:
@@ -72,12 +82,17 @@ class Llama:
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
     @staticmethod
-    def load(path: str) -> Any:
+    def load(path: str, *, repack: bool = True, copy: bool = False) -> Any:
+        """With `copy`, the weights are read into memory, where huge pages can hold them."""
         import llama_cpp as api
 
         api.llama_backend_init()
         settings = api.llama_model_default_params()
-        settings.n_gpu_layers = 0
+        settings.n_gpu_layers, settings.use_extra_bufts = 0, repack
+        if copy and hasattr(settings, "load_mode"):
+            settings.load_mode = api.LLAMA_LOAD_MODE_NONE
+        elif copy:  # older versions
+            settings.use_mmap = False
         model = api.llama_model_load_from_file(path.encode(), settings)
         require(model, "llama.cpp could not load this model.")
         return model
@@ -107,29 +122,57 @@ def setup(job: dict[str, Any], work: Workload) -> tuple[dict[str, Any], Callable
 
     system_info = api.llama_print_system_info().decode()
     check_build(system_info, cpu_features())
-    model = Llama.load(job["path"])
-    peers = [
-        Llama(model, work.context, job["threads"], flash=flash, f32_cache=job["quant"] == "f32")
-        for flash in (False, True)
+    file_bytes, f32_cache = Path(job["path"]).stat().st_size, job["quant"] == "f32"
+    copy, pool = fairness.can_copy(file_bytes), thread_pool(job["threads"])
+    trial = fairness.trial_work(work, file_bytes)
+    models: dict[bool, Any] = {}
+    peers: dict[tuple[bool, bool], Llama] = {}
+
+    def speed(peer: Llama, work: Workload) -> float:
+        ids = work.ids(peer.vocab_size)[work.depth :]
+        runs = [ids] if work.prefill else [[token] for token in ids]
+        return work.tokens / peer.feed(runs, work.depth)
+
+    def warm_peer(flash: bool, repack: bool) -> Llama:
+        if repack not in models:
+            models[repack] = Llama.load(job["path"], repack=repack, copy=copy)
+        if (flash, repack) not in peers:
+            peer = peers[flash, repack] = Llama(
+                models[repack], work.context, job["threads"], flash=flash, f32_cache=f32_cache
+            )
+            if pool:
+                _library().llama_attach_threadpool(ctypes.c_void_p(peer.context), pool, pool)
+            if work.depth:
+                peer.feed([work.ids(peer.vocab_size)[: work.depth]], 0)
+            speed(peer, trial)
+        return peers[flash, repack]
+
+    best, _ = fairness.best_settings(
+        {"flash": True, "repack": copy},
+        {"flash": False} | ({"repack": False} if copy else {}),
+        lambda settings: speed(warm_peer(**settings), trial),
+    )
+    chosen = warm_peer(**best)
+    for peer in peers.values():
+        if peer is not chosen:
+            api.llama_free(peer.context)
+    if unused := models.get(not best["repack"]):
+        api.llama_model_free(unused)
+    speed(chosen, work)
+    notes = [
+        f"flash attention {'on' if best['flash'] else 'off'}",
+        f"repacking {'on' if best['repack'] else 'off'}",
+        "a thread pool" if pool else "no thread pool",
+        fairness.memory_text(copy),
+        system_info.strip(" |"),
     ]
-    ids = work.ids(peers[0].vocab_size)
-    runs = [ids[work.depth :]] if work.prefill else [[token] for token in ids[work.depth :]]
-
-    def runner(peer: Llama) -> Callable[[], float]:
-        if work.depth:
-            peer.feed([ids[: work.depth]], 0)
-        return lambda: work.tokens / peer.feed(runs, work.depth)
-
-    runners = [runner(peer) for peer in peers]
-    speeds = [statistics.median(speeds) for speeds in take_turns(runners, 3)]
-    flash = speeds[1] > speeds[0]
-    api.llama_free(peers[not flash].context)
     about = {
         "version": f"llama-cpp-python {api.__version__}",
-        "settings": f"flash attention {'on' if flash else 'off'}; {system_info.strip(' |')}",
-        "logits": peers[flash].logits()[:4096].tolist(),
+        "settings": "; ".join(notes),
+        "kv_value_bytes": 4 if f32_cache else 2,
+        "logits": chosen.logits()[:4096].tolist(),
     }
-    return about, runners[flash]
+    return about, functools.partial(speed, chosen, work)
 
 
 if __name__ == "__main__":
