@@ -1,15 +1,14 @@
-"""The 1.1 B shape in Q4_K_M, as llama.cpp makes it: the wait for the first token, and the speed."""
+"""The 1.1 B shape in Q4_K_M, as llama.cpp makes it: our copy's size, and the first wait."""
 
 import argparse
 import subprocess
 import sys
 from pathlib import Path
 
+from llama_cpp_table import DENSE, gguf_file
+
 import cflow
-from cflow.formats.gguf_export import export_gguf
 from cflow.host.files import scratch_folder
-from cflow.measure.peers.llama_cpp import quantise_file
-from cflow.studies.geometries import GEOMETRIES
 
 FIRST_TOKEN = """
 import sys, time, cflow
@@ -20,17 +19,10 @@ with cflow.Engine(cflow.load(sys.argv[1]), threads=2) as engine:
 """
 
 
-def make_file(folder: Path) -> Path:
-    export_gguf(cflow.random_model(GEOMETRIES["dense-1.1b"], quant="q8_0"), folder / "q8_0.gguf")
-    quantise_file(folder / "q8_0.gguf", folder / "dense-1.1b-Q4_K_M.gguf", "Q4_K_M")
-    return folder / "dense-1.1b-Q4_K_M.gguf"
-
-
 def report(path: Path) -> None:
     model = cflow.load(path)
     ours = model.layout().size_bytes
     print(f"{model.quant}: {ours / path.stat().st_size:.3f} times the file's bytes.")
-    print(cflow.bench(model, against="llama.cpp", rounds=7, threads=2, tokens=32), flush=True)
     command = [sys.executable, "-c", FIRST_TOKEN, str(path)]
     waits = ", ".join(f"{float(subprocess.check_output(command)):.1f}" for _ in range(3))
     print(f"From load to the first token, in new processes with compiled kernels: {waits} s.")
@@ -40,4 +32,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, help="a GGUF file to use instead")
     with scratch_folder() as scratch:
-        report(parser.parse_args().file or make_file(scratch))
+        report(parser.parse_args().file or gguf_file(scratch, DENSE, "q4_k_m"))
