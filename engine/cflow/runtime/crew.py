@@ -49,6 +49,17 @@ class Crew:
                 self.reader.raise_error()
             raise CflowError("This Engine was closed while it was running.")
 
+    def forget_programs(self) -> None:
+        """The workers hold on to every program that they have run, and so to its weights."""
+        with self._lock:
+            if self._fork_depth == fork_depth() and not (self._closed or self._unsettled):
+                try:
+                    self._unsettled = True
+                    self._settle()
+                finally:
+                    if self._unsettled:  # Ctrl-C
+                        self._settle()
+
     def require_open(self) -> None:
         require(not self._closed, "This Engine is closed. Make a new one.")
 

@@ -35,11 +35,13 @@ class DraftModel:
             model.quant,
             stored.size_bytes,
             stored.tile,
-            threads=1,
+            threads=given.threads,
             context=self.context,
             sequences=given.sequences,
         )
-        self.slots = Slots(Executor(model, options))
+        target_executor.crew.forget_programs()  # those of an earlier draft model
+        executor = Executor(model, options, crew=target_executor.crew)
+        self.slots, self.check_weights = Slots(executor), executor.packed.check
         self._histories: WeakKeyDictionary[History, History] = WeakKeyDictionary()
 
     def history_beside(self, target: History) -> History:
@@ -69,6 +71,7 @@ class ModelDrafter:
     def guess(self, most: int) -> list[int]:
         most = min(most, self._draft.context + 1 - len(self._target.ids))
         self._open.clear()
+        self._draft.check_weights()  # to read a file that has been cut short would be a crash
         while (count := self._best_count(most)) > len(self._open):
             self._guess_one()
         if not self._open:

@@ -28,9 +28,19 @@ _WATCHED_TOKENS = 32
 
 
 class Executor:
-    """It trusts its caller: an id or a position out of range would crash the process."""
+    """It trusts its caller: an id or a position out of range would crash the process.
 
-    def __init__(self, model: Model, options: Options, progress: Progress | None = None) -> None:
+    A draft model's executor is given the `crew` of the model that it serves. The two take turns on
+    the same threads, so they never compete for the cores.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        progress: Progress | None = None,
+        crew: Crew | None = None,
+    ) -> None:
         self.graph, self.options = model.spec.graph, options
         self.graph.check_context(options.context)
         on_disk = options.storage != "ram"
@@ -59,19 +69,20 @@ class Executor:
         self._require_memory(plan)
         self._compile()
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
-        self._crew = Crew(options, self.packed, self._frames)
-        self.workers, self.reader = self._crew.workers, self._crew.reader
+        self.crew = crew or Crew(options, self.packed, self._frames)
+        self.workers, self.reader = self.crew.workers, self.crew.reader if on_disk else None
         try:
             self.decoder = self.bind(plan)
         except BaseException:
-            self.close()
+            if not crew:
+                self.close()
             raise
         self._programs = {(1, 1, False): self.decoder}
         self._prompt_program: Program | None = None
 
     @property
     def step_seconds(self) -> float:
-        return self._crew.step_seconds
+        return self.crew.step_seconds
 
     def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
@@ -126,7 +137,7 @@ class Executor:
         return self.reader.queue.empty_bytes if self.reader else 0
 
     def require_open(self) -> None:
-        self._crew.require_open()
+        self.crew.require_open()
 
     def chosen_experts(self) -> dict[str, list[int]]:
         """What each router chose in the latest `decode`."""
@@ -134,7 +145,7 @@ class Executor:
         return {n: self.decoder.view(ref, k, np.int64).tolist() for n, (ref, k) in tables.items()}
 
     def close(self) -> None:
-        self._crew.close()
+        self.crew.close()
 
     def run(self, program: Program, groups: Sequence[Tokens], first_output: int) -> list[Floats]:
         for step, tokens in zip(program.steps, groups, strict=True):
@@ -151,7 +162,7 @@ class Executor:
     def _step(self, program: Program) -> None:
         if self.reader:
             self.reader.program = program
-        self._crew.step(program)
+        self.crew.step(program)
 
     def _program(self, tokens: int, ports: int, *, keep_all: bool = False) -> Program:
         key = tokens, ports, keep_all

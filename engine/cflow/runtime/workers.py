@@ -110,6 +110,7 @@ class Workers:
         """After `halt`: start counting steps afresh."""
         for program in self._programs:
             program.reset()
+        self._programs.clear()  # `step` takes each in again
         self._ticket = self._control[TICKET_OFFSET // 8] = 0
         # Last and atomically, so that a helper that sees no abort also sees all of the above.
         self._add(self._address + ABORT_OFFSET, -int(self._control[ABORT_OFFSET // 8]))
