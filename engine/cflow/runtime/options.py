@@ -22,7 +22,7 @@ _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be wort
 
 def default_prefetch_bytes() -> int:
     """A faster kernel needs a longer lead. These did best on a Zen 5 and on a Zen 3."""
-    return 6144 if instruction_set() == "avx512_vnni" else 3072
+    return 9216 if instruction_set() == "avx512_vnni" else 3072
 
 
 def default_read_streams(activations: str) -> int:
