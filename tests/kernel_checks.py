@@ -55,7 +55,7 @@ def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
             if kind in QUANTS[quant].row_major:
                 kernels.append((row_major_kernel(quant, kind), "row_major", 1))
             if kind == "int8":
-                kernels.append((group_kernel(quant, 4), (rows, 32 * blocks), 4))
+                kernels += [(group_kernel(quant, n), (rows, 32 * blocks), n) for n in (2, 4)]
             for kernel, tile, count in kernels:
                 out = _multiply(kernel, matrix, tile, memory, count)
                 expected = inputs[kind].astype(np.float64) @ matrix.floats(32 * blocks).T
@@ -106,16 +106,16 @@ def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
 
 
 def _times(kernel, matrix, integers, count):
-    """Four vectors of whole numbers, stored with a scale of exactly 1, times the matrix."""
+    """Some vectors of whole numbers, stored with a scale of exactly 1, times the matrix."""
     rows, blocks = matrix.scales.shape
     codes, scales, sums, half_sums = activation_parts(blocks)
-    memory = np.zeros((4, half_sums + 4 * blocks), np.uint8)
+    memory = np.zeros((len(integers), half_sums + 4 * blocks), np.uint8)
     memory[:, :codes] = integers.astype(np.float32).view(np.uint8)
     if np.abs(integers).max() == 127:
         for row in memory:
             callback(_quantise_row).ctypes(row.ctypes.data, blocks, INT8_HALF_SUMS)
     else:
-        halves = (-8 * integers.reshape(4, blocks, 2, 16).sum(axis=3)).astype(np.int32)
+        halves = (-8 * integers.reshape(-1, blocks, 2, 16).sum(axis=3)).astype(np.int32)
         memory[:, codes:scales] = integers.astype(np.int8).view(np.uint8)
         memory[:, scales:sums].view(np.float32)[:] = 1
         memory[:, sums:half_sums].view(np.int32)[:] = halves.sum(axis=2)
@@ -124,12 +124,12 @@ def _times(kernel, matrix, integers, count):
 
 
 def _multiply(kernel, matrix, tile, x, count):
-    """The matrix as one tile times four rows of activations, `count` of them in each call."""
+    """The matrix as one tile times some rows of activations, `count` of them in each call."""
     rows, blocks = matrix.scales.shape
     packed = np.empty(rows * QUANTS[matrix.quant].row_bytes(blocks), np.uint8)
     pack(matrix, tile, packed)
-    out, picks = np.zeros((4, rows), np.float32), np.arange(4)
-    for first in range(0, 4, count):
+    out, picks = np.zeros((len(x), rows), np.float32), np.arange(len(x))
+    for first in range(0, len(x), count):
         inputs = x.ctypes.data, x.strides[0], picks[first:].ctypes.data
         outputs = out[first].ctypes.data, out.strides[0]
         job = np.array(
@@ -159,6 +159,17 @@ def check_ternary_kernels():
         assert out.tolist() == [expected] * 4, kernel.__name__
 
 
+def check_large_groups(quants=("q4_0", "q6_k")):
+    """Beyond four tokens, AVX2 takes them in two turns. The bits are those of a token alone."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(-127, 128, (7, 512))
+    x[:, ::32] = 127
+    for quant in quants:
+        matrix = quantise(rng.normal(size=(24, 512)).astype(np.float32), quant)
+        alone = _times(tile_kernel(quant, "int8"), matrix, x, 1)
+        np.testing.assert_array_equal(_times(group_kernel(quant, 7), matrix, x, 7), alone)
+
+
 def check_fp16_conversions():
     every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     wide = np.empty(len(every), np.float32)
@@ -179,6 +190,7 @@ def check_path(*, whole):
     check_fp16_conversions()
     check_quantised_matvecs(["int8"])
     check_gguf_formats()
+    check_large_groups()
     check_ternary_kernels()
     for seed in range(10 * whole):
         assert_engine_matches(random_case(seed))

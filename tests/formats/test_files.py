@@ -38,9 +38,7 @@ def test_logits_are_bit_identical_from_a_file(tmp_path, suffix, seed):
     loaded = cflow.load(path)
     assert (loaded.spec, loaded.quant, loaded.origin) == (model.spec, model.quant, model.origin)
     np.testing.assert_array_equal(logits_of(loaded, tile=(16, 64)), logits_of(model))
-    np.testing.assert_array_equal(
-        logits_of(loaded), logits_of(model, tile=loaded.weights.stored_tile)
-    )
+    np.testing.assert_array_equal(logits_of(loaded), logits_of(model, tile=loaded.layout().tile))
 
 
 def test_a_file_is_self_contained_and_mapped_without_a_copy(tmp_path, shipped):

@@ -34,7 +34,7 @@ from cflow.tasks.plan import Plan, Task
 from cflow.tasks.runs import CAUSES, Moment
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
-from cflow.weights.tiles import DEFAULT_TILE, Tile
+from cflow.weights.tiles import PAPER_TILE, Tile
 
 Levels = tuple[int, ...]  # misses in L1, L2, ...
 _MAX_TOKEN_BYTES = 2 * 10**12  # beyond a dense model of 405 B parameters in f32
@@ -69,7 +69,7 @@ def matvec_misses(
     rows: int,
     columns: int,
     *,
-    tile: Tile = DEFAULT_TILE,
+    tile: Tile = PAPER_TILE,
     activations: str | None = None,
     quant: str = "q4_0",
     machine: Machine | str | None = None,

@@ -103,9 +103,7 @@ def save(
         f"The name {target.name!r} must end in .cflow, .vflow or .safetensors.",
     )
     stored = isinstance(tile, str) and tile == "stored"
-    save_container(
-        model, target, model.weights.stored_tile if stored else check_tile(tile), progress
-    )
+    save_container(model, target, model.layout().tile if stored else check_tile(tile), progress)
 
 
 def _load_file(path: Path) -> Model:

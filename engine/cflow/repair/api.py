@@ -205,7 +205,7 @@ def _require_same_blocks(trained: Graph, rewired: Graph) -> None:
 def _require_memory(model: Model, tokens: int) -> None:
     """The new matrices, and the values of about one layer of three models for every token."""
     graph, source = model.spec.graph, _unrounded(model.weights.source)
-    layout = Layout.of(graph, source.quant_of, model.weights.stored_tile)
+    layout = Layout.of(graph, source.quant_of, model.layout().tile)
     hidden = max((node.hidden for node in graph.nodes if isinstance(node, Dense)), default=0)
     features = hidden + model.spec.width
     require_memory(

@@ -45,7 +45,7 @@ from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 from cflow.weights.sources import Progress, pack_all
-from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR
+from cflow.weights.tiles import PAPER_TILE, ROW_MAJOR
 
 _STORY = (
     "Once upon a time, there was a little girl named Lily. She had a big red ball, and she "
@@ -99,12 +99,12 @@ def tiles_cut_misses(lab: Lab) -> Finding:
     def saving(activations: str, computer: str | None, rows: int) -> float:
         plain, tiled = (
             matvec_misses(rows, 32768, tile=t, activations=activations, machine=computer).l1
-            for t in (ROW_MAJOR, DEFAULT_TILE)
+            for t in (ROW_MAJOR, PAPER_TILE)
         )
         return plain / tiled
 
     rows = 1024 if lab.quick else 8192
-    model = in_memory(random_model(one_matrix(rows, 32768)))
+    model = in_memory(random_model(one_matrix(rows, 32768)), PAPER_TILE)
     papers = saving("f32", "xeon-e5-2650", 8192)
     parts = []
     for activations in ("f32", "int8"):
@@ -211,9 +211,8 @@ def fusing_helps(lab: Lab) -> Finding:
 def compute_order(lab: Lab) -> Finding:
     graph, source = lab.model.spec.graph, lab.model.weights.source
     nodes = random.Random(0).sample(graph.nodes, len(graph.nodes))
-    shuffled = Model(
-        lab.model.spec, pack_all(source, Layout.of(graph, source.quant_of, DEFAULT_TILE, nodes))
-    )
+    layout = Layout.of(graph, source.quant_of, lab.model.layout().tile, nodes)
+    shuffled = Model(lab.model.spec, pack_all(source, layout))
 
     def forward_share(model: Model) -> float:
         layout = model.layout()

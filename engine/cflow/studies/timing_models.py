@@ -8,7 +8,7 @@ from cflow.model.spec import ModelSpec
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 from cflow.weights.sources import Packed, pack_entry
-from cflow.weights.tiles import DEFAULT_TILE
+from cflow.weights.tiles import Tile
 
 
 def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Model:
@@ -32,11 +32,11 @@ def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Mod
         if kind in made and part.kind == "matrix":
             np.copyto(target, made[kind])
         else:
-            pack_entry(source, entry, expert, DEFAULT_TILE, target)
+            pack_entry(source, entry, expert, layout.tile, target)
             made[kind] = target
     return Model(spec, Packed(layout, data))
 
 
-def in_memory(model: Model) -> Model:
+def in_memory(model: Model, tile: Tile | None = None) -> Model:
     """The model with its tiles as its source, so that other tilings are copies of those."""
-    return model.with_weights(model.weights.packed(model.spec.graph, DEFAULT_TILE))
+    return model.with_weights(model.weights.packed(model.spec.graph, model.layout(tile).tile))

@@ -20,7 +20,7 @@ from cflow.training.api import require_torch
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress, Quantised, Source, quant_for
-from cflow.weights.tiles import DEFAULT_TILE
+from cflow.weights.tiles import PAPER_TILE
 
 Gates = dict[str, np.ndarray]  # by a node's weights: a factor for each channel, 0 if it is removed
 
@@ -47,7 +47,7 @@ def prune(
 
 
 def feed_forward_bytes(graph: Graph, quant: str) -> int:
-    layout = Layout.of(graph, lambda tensor: quant_for(tensor, quant), DEFAULT_TILE)
+    layout = Layout.of(graph, lambda tensor: quant_for(tensor, quant), PAPER_TILE)
     return sum(node_bytes(node, layout) for node in _prunable(graph).values())
 
 
@@ -107,7 +107,7 @@ def choose_gates(
         require_torch()
         from cflow.training.objectives.gates import learn_gates, settled
 
-        layout = model.layout(DEFAULT_TILE)
+        layout = model.layout(PAPER_TILE)
         costs = {name: node_bytes(node, layout) / node.hidden for name, node in nodes.items()}
         scores = learn_gates(model, text, costs, budget, check_int("steps", steps, 1), progress)
         values = {name: np.maximum(settled(score), 1e-3) for name, score in scores.items()}

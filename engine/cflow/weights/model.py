@@ -143,7 +143,8 @@ class Model:
         return Model(self.spec, source, self.tokenizer, self.card, self.trained_graph)
 
     def layout(self, tile: Tile | None = None) -> Layout:
-        return self.weights.layout(self.spec.graph, tile or self.weights.stored_tile)
+        graph = self.spec.graph
+        return self.weights.layout(graph, tile or self.weights.stored_tile(graph))
 
     def stored_card(self) -> Card:
         return dataclasses.replace(self.card, origin=self.origin)

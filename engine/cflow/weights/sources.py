@@ -17,7 +17,7 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.layout import Entry, Layout, Section
-from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR, Tile, pack, unpack
+from cflow.weights.tiles import ROW_MAJOR, Tile, default_tile, pack, unpack
 
 Progress = Callable[[int, int], None]  # (done, total); it may raise to cancel the work
 _CHUNK_VALUES = 1 << 19  # floats held at a time: they stay in cache until they are quantised
@@ -253,9 +253,11 @@ class Weights:
         """A pickle holds only the source. The tilings are made again from it."""
         return Weights, (self.source,)
 
-    @property
-    def stored_tile(self) -> Tile:
-        return self.source.layout.tile if isinstance(self.source, Packed) else DEFAULT_TILE
+    def stored_tile(self, graph: Graph) -> Tile:
+        """The source's own tile if it has one, and otherwise the default for its formats."""
+        if isinstance(self.source, Packed):
+            return self.source.layout.tile
+        return default_tile(map(self.source.quant_of, graph.tensors.values()))
 
     def layout(self, graph: Graph, tile: Tile) -> Layout:
         ready = self._ready(graph, tile)

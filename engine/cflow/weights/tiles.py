@@ -14,7 +14,7 @@ Row-major is the usual layout, and the paper's baseline: one whole row after ano
 In both, if the format has one scale for each row, those scales follow the matrix.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from cflow.quants.formats import BLOCK, QUANTS, Blocks
 
 Tile = tuple[int, int] | str  # (rows, columns), or ROW_MAJOR
 ROW_MAJOR = "row_major"
-DEFAULT_TILE = (128, 256)
+PAPER_TILE = (128, 256)
+WIDE_TILE = (128, 1024)
 PANEL = 8
 
 
@@ -41,6 +42,12 @@ def check_tile(tile: object) -> Tile:
         f"its columns a multiple of {BLOCK}. Try (128, 256).",
     )
     return rows, columns
+
+
+def default_tile(quants: Iterable[str]) -> Tile:
+    """Float weights multiply float activations, and 256 of those take 1 KiB of L1. Quantised ones
+    multiply int8 activations, so four times as many fit, and the inner loops run for longer."""
+    return PAPER_TILE if all(QUANTS[quant].is_float for quant in quants) else WIDE_TILE
 
 
 def tile_name(tile: Tile) -> str:

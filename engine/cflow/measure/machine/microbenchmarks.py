@@ -5,7 +5,6 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable
-from typing import Any
 
 from cflow.analysis.cost import kernel_name
 from cflow.host.memory import PAGE_BYTES, allocate
@@ -22,7 +21,7 @@ from cflow.runtime.engine import Engine
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.simd.jit import callback
 from cflow.weights.random import random_model
-from cflow.weights.tiles import DEFAULT_TILE, ROW_MAJOR
+from cflow.weights.tiles import ROW_MAJOR
 
 _PEAKS = {
     "f32": (probes.multiply_floats, probes.FLOAT_MULTIPLIES),
@@ -48,26 +47,27 @@ def peak_gops(kind: str, cores: int) -> float:
 def kernel_rates() -> dict[str, float]:
     """GB/s of weights that each kernel digests."""
     return {
-        kernel_name(name, activations, tile == ROW_MAJOR): _digest_rate(name, activations, tile)
-        for tile in (DEFAULT_TILE, ROW_MAJOR)
+        kernel_name(name, activations, row_major): _digest_rate(name, activations, row_major)
+        for row_major in (False, True)
         for name in _ALWAYS_TIMED
         for activations in ("int8", "f32")
         if QUANTS[name].activations(activations) == activations
-        and (tile != ROW_MAJOR or activations in QUANTS[name].row_major)
+        and (not row_major or activations in QUANTS[name].row_major)
     }
 
 
 @functools.cache
 def further_kernel_rate(quant: str, activations: str, row_major: bool) -> float:
     """For a format that `kernel_rates` leaves out."""
-    return _digest_rate(quant, activations, ROW_MAJOR if row_major else DEFAULT_TILE)
+    return _digest_rate(quant, activations, row_major)
 
 
-def _digest_rate(quant: str, activations: str, tile: Any) -> float:
+def _digest_rate(quant: str, activations: str, row_major: bool = False) -> float:
     """A matrix that stays in L2, so that only the kernel's arithmetic counts."""
     row_bytes = QUANTS[quant].row_bytes(1024 // BLOCK)
     rows = 200 * KIB // row_bytes // 16 * 16
     model = random_model(one_matrix(rows, 1024), quant=quant)
+    tile = ROW_MAJOR if row_major else "stored"
     with Engine(model, threads=1, tile=tile, activations=activations, context=32) as engine:
         seconds = next(s.seconds for s in timeline(engine, tokens=15).spans if s.operator == "head")
     return rows * row_bytes / seconds / 1e9
@@ -117,7 +117,7 @@ def sharing() -> dict[str, float]:
 
         few, many = seconds(2 * GROUP), seconds(PROMPT_TOKENS)
         grouped = (many - few) / (PROMPT_TOKENS - 2 * GROUP)
-    alone = model.layout().size_bytes / (1e9 * _digest_rate("q4_0", "int8", DEFAULT_TILE))
+    alone = model.layout().size_bytes / (1e9 * _digest_rate("q4_0", "int8"))
     own = (GROUP * grouped / alone - 1) / (GROUP - 1)  # the rest is the unpacking, which is shared
     shares = {
         "grouped_token_share": (1 + 3 * own) / 4,
