@@ -5,6 +5,7 @@ helper and make machine code of it, and then do so again inside every function t
 was most of the wait for a first token. Here a helper stops at unoptimised LLVM IR.
 """
 
+import copy
 import functools
 import inspect
 import pickle
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import types
-from numba.core import compiler, typed_passes, untyped_passes
+from numba.core import compiler, typed_passes, typing, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
@@ -21,11 +22,15 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 
-class _Unoptimised(JITCodeLibrary):
-    """LLVM IR that is only ever linked into other code."""
+class _Whole(JITCodeLibrary):
+    """LLVM IR that is optimised only as a whole, once the helpers have been inlined."""
 
     def _optimize_functions(self, module: Any) -> None:
         pass
+
+
+class _Helper(_Whole):
+    """LLVM IR that is only ever linked into other code."""
 
     def _optimize_final_module(self) -> None:
         pass
@@ -34,11 +39,49 @@ class _Unoptimised(JITCodeLibrary):
         self._finalized = True
 
 
+class _Operator(types.Function):
+    """Numba types `a + b` by trying some twenty rules, with those for NumPy's arrays first, and it
+    does so several times for each `+` in the source. This remembers the answers."""
+
+    def __init__(self, templates: Any) -> None:
+        super().__init__([rule for rule in templates if not rule.__module__.endswith("npydecl")])
+        self._answers: dict[tuple[Any, ...], Any] = {}
+
+    def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+        key = tuple(arguments)
+        if key not in self._answers:
+            self._answers[key] = super().get_call_type(context, arguments, keywords)
+        return self._answers[key]
+
+
+class _Typing(typing.Context):
+    def _lookup_global(self, value: Any) -> Any:
+        kind = super()._lookup_global(value)
+        is_operator = getattr(value, "__module__", None) == "_operator"
+        return _operator(kind) if is_operator and type(kind) is types.Function else kind
+
+
+@functools.cache
+def _operator(kind: Any) -> _Operator:
+    return _Operator(kind.templates)
+
+
+@functools.cache
+def _contexts() -> tuple[Any, Any]:
+    """Views of Numba's own two contexts, so that the user's Numba code is compiled as ever."""
+    cpu_target.target_context.refresh()
+    typing_context = copy.copy(cpu_target.typing_context)
+    typing_context.__class__ = _Typing
+    return typing_context, cpu_target.target_context.subtarget(typing_context=typing_context)
+
+
 class _Pipeline(compiler.CompilerBase):
-    """Numba's passes, without those for arrays, closures and `with`, which kernels never use."""
+    """Numba's passes, without those for arrays, closures and `with`, which kernels never use.
+    Nor is there one that frees variables, since a kernel holds only numbers."""
 
     def define_pipelines(self) -> list[PassManager]:
         manager = PassManager("kernel")
+        manager._ENFORCING = False  # noqa: SLF001 - it would analyse the code anew after each pass
         for step in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
@@ -47,7 +90,6 @@ class _Pipeline(compiler.CompilerBase):
             untyped_passes.ReconstructSSA,
             typed_passes.NopythonTypeInference,
             typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
             typed_passes.NativeLowering,
             typed_passes.NoPythonBackend,
         ):
@@ -61,10 +103,9 @@ def _translate(function: Any, arguments: tuple[Any, ...], library: Any, *, for_c
     flags.no_compile = flags.no_cpython_wrapper = flags.forceinline = True
     flags.no_cfunc_wrapper = not for_c
     flags.error_model = "numpy"  # a division by zero raises nothing, so it needs no check
-    contexts = cpu_target.typing_context, cpu_target.target_context
     result = types.int64 if for_c else None
     return compiler.compile_extra(
-        *contexts, function, arguments, result, flags, {}, library, _Pipeline
+        *_contexts(), function, arguments, result, flags, {}, library, _Pipeline
     )
 
 
@@ -74,7 +115,7 @@ def helper(function: Any) -> Any:
 
     @functools.cache
     def translated(arguments: tuple[Any, ...]) -> Any:
-        library = _Unoptimised(cpu_target.target_context.codegen(), function.__qualname__)
+        library = _Helper(cpu_target.target_context.codegen(), function.__qualname__)
         return _translate(function, arguments, library, for_c=False)
 
     class Typing(AbstractTemplate):
@@ -98,7 +139,7 @@ def helper(function: Any) -> Any:
 @global_compiler_lock
 def machine_code(function: Callable[..., int], symbol: str) -> bytes:
     """`function` as C code from 64-bit integers to one, in a form that `load` takes."""
-    library = cpu_target.target_context.codegen().create_library(function.__qualname__)
+    library = _Whole(cpu_target.target_context.codegen(), function.__qualname__)
     library.enable_object_caching()
     arguments = (types.int64,) * function.__code__.co_argcount
     names = _translate(function, arguments, library, for_c=True).fndesc

@@ -1,12 +1,13 @@
 """Compiling with Numba: on first use only, and through a cache that notices edits and damage."""
 
 import functools
+import gc
 import hashlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, c_int64
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -24,6 +25,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Numba makes millions of small objects. Python's garbage collector would go through them
+    again and again, for a tenth of the time, so it is held back until a kernel is done."""
+    with _lock:
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 @functools.cache
@@ -59,7 +74,7 @@ class Callback(NamedTuple):
 @functools.cache
 def callback(function: Callable[..., int]) -> Callback:
     """`function` as C code from 64-bit integers to one."""
-    with _lock:
+    with _compiling():
         from cflow.simd import compiler
 
         symbol = f"{function.__name__}_{_key(function)}"
@@ -140,7 +155,7 @@ def _kind(value: object) -> object:
 def _compile(function: Any, build: Callable[[bool], Any], kinds: object) -> Any:
     """Call `build` with Numba pointed at the function's own cache folder, and leave the user's
     own Numba code as it was."""
-    with _lock:
+    with _compiling():
         import numba
 
         folder = _checked_folder(function, kinds)
