@@ -3,10 +3,12 @@
 Numba compiles in the helpers that a function calls and the values of the constants that they
 name, wherever those are defined. But its cache watches only the function's own file. So this
 module follows the names as the compiler does, and nobody has to keep a list of files. It hashes
-bytecode and not text, so a comment, or an edit to another function, compiles nothing again.
+bytecode and not text, so a comment, a reworded docstring or an edit to another function compiles
+nothing again.
 """
 
 import ast
+import dis
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -50,7 +52,7 @@ class _Walk:
                 yield from self.facts(member, names)
         elif isinstance(value, CodeType):
             yield value.co_code, value.co_names, value.co_varnames, value.co_argcount
-            yield from self.facts(value.co_consts)
+            yield from self.facts(_without_docstring(value))
         else:
             identity = id(value), names if isinstance(value, ModuleType) else ()
             if identity in self._numbers:
@@ -88,6 +90,13 @@ def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]
     return (type(value), getattr(value, "__dict__", None)), names
 
 
+def _without_docstring(code: CodeType) -> tuple[object, ...]:
+    """Its constants. A docstring is the first of them, and no instruction loads it."""
+    instructions = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    loads_first = any(index == 0 and kind in dis.hasconst for kind, index in instructions)
+    return code.co_consts if loads_first else code.co_consts[1:]
+
+
 def _names_in(code: CodeType) -> Iterator[str]:
     """The globals and attributes that it names, also in the functions inside it."""
     yield from code.co_names
@@ -105,7 +114,11 @@ def _in_library(module: str) -> bool:
 
 
 def _syntax_hash(path: Path) -> str:
-    return hashlib.sha256(ast.dump(ast.parse(path.read_bytes())).encode()).hexdigest()
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+            node.value.value = ""
+    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()
 
 
 # Operators on vectors are registered with Numba, so no name leads to them, nor to the compiler.
