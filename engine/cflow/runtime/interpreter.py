@@ -7,6 +7,10 @@ not running. Start reading at `run`.
 
 Counters are never reset. In step number `epoch`, a task is finished once its counter reaches
 epoch * signals. A worker that wakes up in an old step finds everything finished, and moves on.
+
+Cores pass memory to each other a cache line at a time, and a write takes the line away from every
+core that reads it. So each task's counter has a line to itself, each worker counts its own shards
+on lines of its own, and a thief looks only once in a task at an owner who has no shard left.
 """
 
 import sys
@@ -33,6 +37,7 @@ DONE, PAUSED, ABORTED = range(3)
 PROGRAM_BITS = 8  # a ticket is the epoch, with the program's number in its lowest bits
 _WINDOWS = sys.platform == "win32"
 _NO_SHARD = -1
+COUNTER_BYTES = 128  # Apple's cache lines are this long, and Intel fetches its own in pairs
 
 # A poll is one search for work that finds none. It takes some tens of nanoseconds.
 _PATIENCE = 24  # polls before a worker steals another's shard
@@ -65,10 +70,13 @@ class ProgramHeader(NamedTuple):
     tasks: int  # [task] of TaskEntry
     length: int  # how many tasks there are
     waits: int  # the indices of tasks to wait for
-    counters: int  # [task]: how many of its signals have ever been given
+    # [task], COUNTER_BYTES apart: how many of its signals have ever been given; then, if it has no
+    # owners, how many of its shards have ever been taken.
+    counters: int
     claims: int  # [worker, task]: how many of that worker's own shards have ever been taken
+    searched: int  # [worker, task]: epoch * owners, less those that the worker has yet to try
     upcoming: int  # [worker, task]: the weights that the worker streams after the task, or 0
-    worker_bytes: int  # the stride of those two
+    worker_bytes: int  # the stride of those three
     trace: int  # 0, or [shard] of (worker, start, end)
 
 
@@ -85,8 +93,7 @@ class TaskEntry(NamedTuple):
     first_worker: int  # the workers that may run it
     last_worker: int
     first_owner: int  # the workers that its shards are dealt to
-    owners: int
-    patient: int  # whether others leave a shard to its owner for a while
+    owners: int  # 0 if its shards go to whoever is free first
     shard_bytes: int  # what one shard takes from the budget of `run`
     first_trace: int  # where its shards begin in the trace
 
@@ -150,8 +157,13 @@ def _task(program: ProgramHeader, index: int) -> TaskEntry:
 
 
 @helper
+def _counter(program: ProgramHeader, index: int) -> int:
+    return program.counters + index * COUNTER_BYTES
+
+
+@helper
 def _finished(program: ProgramHeader, index: int, epoch: int) -> bool:
-    return atomic_load(program.counters + 8 * index) >= epoch * _task(program, index).signals
+    return atomic_load(_counter(program, index)) >= epoch * _task(program, index).signals
 
 
 @helper
@@ -164,57 +176,74 @@ def _ready(program: ProgramHeader, task: TaskEntry, epoch: int) -> bool:
 
 @helper
 def _own_shards(task: TaskEntry, worker: int) -> tuple[int, int]:
-    """The range of shards that is dealt to the worker."""
-    return share(0, task.shards, worker - task.first_owner, task.owners)
+    """The range of shards that is dealt to the worker. It may be empty."""
+    place = worker - task.first_owner
+    return share(0, task.shards, place, task.owners) if 0 <= place < task.owners else (0, 0)
+
+
+@helper
+def _take(claims: int, first: int, last: int, epoch: int) -> int:
+    """Take the next of the shards [first, last), if any is left. `claims` is the address of their
+    count. Compare-and-swap makes sure that no two workers get the same one."""
+    taken, limit = atomic_load(claims), epoch * (last - first)
+    while taken < limit:
+        if compare_and_swap(claims, taken, taken + 1):
+            return last - (limit - taken)
+        taken = atomic_load(claims)
+    return _NO_SHARD
 
 
 @helper
 def _take_from(program: ProgramHeader, index: int, owner: int, epoch: int) -> int:
-    """Take the next of one owner's shards, if any is left. Compare-and-swap makes sure that no
-    two workers get the same one."""
     first, last = _own_shards(_task(program, index), owner)
-    counter = program.claims + owner * program.worker_bytes + 8 * index
-    taken, limit = atomic_load(counter), epoch * (last - first)
-    while taken < limit:
-        if compare_and_swap(counter, taken, taken + 1):
-            return last - (limit - taken)
-        taken = atomic_load(counter)
+    return _take(program.claims + owner * program.worker_bytes + 8 * index, first, last, epoch)
+
+
+@helper
+def _steal(program: ProgramHeader, index: int, worker: int, epoch: int) -> int:
+    """Take a shard from another owner. Each worker starts at its neighbour, so that thieves spread
+    out, and goes on from where it stopped, since an owner that has none left gets no more."""
+    task, searched = _task(program, index), longs(program.searched + worker * program.worker_bytes)
+    for tried in range(max(searched[index] - (epoch - 1) * task.owners, 0), task.owners):
+        owner = task.first_owner + (worker + 1 + tried) % task.owners
+        shard = _take_from(program, index, owner, epoch)
+        if shard != _NO_SHARD:
+            return shard
+        searched[index] = (epoch - 1) * task.owners + tried + 1
     return _NO_SHARD
 
 
 @helper
-def _claim(program: ProgramHeader, index: int, worker: int, epoch: int, may_steal: bool) -> int:
-    """A shard of one task for this worker: its own if any is left, or else another's."""
+def _claim(program: ProgramHeader, index: int, worker: int, epoch: int, stealing: int) -> int:
+    """A shard of one task, if the worker may run it now."""
     task = _task(program, index)
     if not task.first_worker <= worker < task.last_worker or not _ready(program, task, epoch):
         return _NO_SHARD
-    place = worker - task.first_owner  # among the owners
-    is_owner = 0 <= place < task.owners
-    owners_to_try = task.owners if may_steal or not task.patient else int(is_owner)
-    for attempt in range(owners_to_try):
-        owner = task.first_owner + ((place + attempt) % task.owners if is_owner else attempt)
-        shard = _take_from(program, index, owner, epoch)
-        if shard != _NO_SHARD:
-            return shard
-    return _NO_SHARD
+    if stealing:
+        return _steal(program, index, worker, epoch)
+    if task.owners:
+        return _take_from(program, index, worker, epoch)
+    return _take(_counter(program, index) + 8, 0, task.shards, epoch)
 
 
 @helper
 def _find_work(
     program: ProgramHeader, oldest: int, worker: int, epoch: int, may_steal: bool
 ) -> tuple[int, int]:
-    """Claim a shard of the earliest task that has one to give. Returns (task index, shard)."""
-    for index in range(oldest, _task(program, oldest).horizon):
-        shard = _claim(program, index, worker, epoch, may_steal)
-        if shard != _NO_SHARD:
-            return index, shard
+    """Claim a shard of the earliest task that has one for this worker. Only if no task has one
+    does it steal, since its own shards would be left to others. Returns (task index, shard)."""
+    for stealing in range(2 if may_steal else 1):
+        for index in range(oldest, _task(program, oldest).horizon):
+            shard = _claim(program, index, worker, epoch, stealing)
+            if shard != _NO_SHARD:
+                return index, shard
     return oldest, _NO_SHARD
 
 
 @helper
 def _is_stolen(task: TaskEntry, shard: int, worker: int) -> bool:
     first, last = _own_shards(task, worker)
-    return task.patient != 0 and not first <= shard < last
+    return task.owners != 0 and not first <= shard < last
 
 
 @helper
@@ -223,7 +252,7 @@ def _weights_after(program: ProgramHeader, index: int, shard: int, worker: int) 
     known, or if they are the task's next shard, which lies straight after this one."""
     task = _task(program, index)
     _, last = _own_shards(task, worker)
-    if task.patient and shard + 1 != last:
+    if task.owners and shard + 1 != last:
         return 0
     return longs(program.upcoming + worker * program.worker_bytes)[index]
 
@@ -234,6 +263,8 @@ def _execute(program: ProgramHeader, index: int, shard: int, upcoming: int) -> N
     task, following = _task(program, index), _task(program, min(index + 1, program.length - 1))
     prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache
     prefetch(program.tasks + (index + 2) * TASK_BYTES, 256)
+    prefetch(_counter(program, index + 1), 8)
+    prefetch(_counter(program, index + 2), 8)
     call(task.kernel, (task.operands, shard, task.shards, upcoming))
 
 
@@ -265,6 +296,7 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
 
     oldest = 0  # every task before this one is finished
     polls = 0  # since this worker last found work
+    patience = _PATIENCE  # polls left before it steals
     stole = False  # after one steal the owner is known to be late, so the next need not wait
     upcoming = prefetched_bytes = 0  # its next weights, and how much of them it has fetched
     end = 0  # of its latest shard, for the trace
@@ -274,13 +306,14 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
             return ABORTED
         if _finished(program, oldest, epoch):
             oldest += 1
+            patience = _PATIENCE  # the owners of the next task have had no time to start it
             continue
         if budget_bytes <= 0:
             return PAUSED
 
-        index, shard = _find_work(program, oldest, worker, epoch, stole or polls > _PATIENCE)
+        index, shard = _find_work(program, oldest, worker, epoch, stole or patience <= 0)
         if shard == _NO_SHARD:  # wait for the others, and meanwhile keep the memory bus busy
-            polls, stole = polls + 1, False
+            polls, patience, stole = polls + 1, patience - 1, False
             if upcoming and prefetched_bytes < _PREFETCH_BYTES:
                 prefetch(upcoming + prefetched_bytes, _PREFETCH_BYTES_PER_POLL)
                 prefetched_bytes += _PREFETCH_BYTES_PER_POLL
@@ -295,8 +328,8 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
         start = _start_time(control, program, end, polls)
         _execute(program, index, shard, upcoming)
         end = _record(control, program, task.first_trace + shard, worker, start)
-        atomic_add(program.counters + 8 * index, 1)  # others may now read what the shard wrote
-        polls, stole = 0, _is_stolen(task, shard, worker)
+        atomic_add(_counter(program, index), 1)  # others may now read what the shard wrote
+        polls, patience, stole = 0, _PATIENCE, _is_stolen(task, shard, worker)
         budget_bytes -= task.shard_bytes
     return DONE
 

@@ -18,6 +18,12 @@ from cflow.tasks.plan import Arena, Plan, Ref, Task
 _MAX_LOOK_AHEAD = 96  # tasks that an idle worker looks through when several ports run at once
 
 
+def _rows_of_lines(rows: int, columns: int) -> NDArray[np.int64]:
+    """Zeros, with each row padded so that it shares no cache line with another."""
+    row_bytes = round_up(8 * columns, interpreter.COUNTER_BYTES)
+    return allocate(rows * row_bytes).view(np.int64).reshape(rows, -1)
+
+
 class Program:
     """It owns, or holds on to, everything that its tables point at."""
 
@@ -50,10 +56,13 @@ class Program:
         self._operands = np.frombuffer(b"".join(encoded), np.uint8)
         self._waits = np.array([wait for task in plan.tasks for wait in task.waits], np.int64)
         self.table = self._task_table([len(operands) for operands in encoded])
-        # Each worker's counts have cache lines to themselves, which avoids false sharing.
-        table = allocate(8 * (2 * threads + 1) * round_up(count, 8)).view(np.int64)
-        self._counts, self._upcoming = np.split(table.reshape(2 * threads + 1, -1), [threads + 1])
-        self.counters = self._counts[0]
+        # Each task's counts, and each worker's, have cache lines to themselves. That avoids false
+        # sharing, in which cores fight over a line although they use different parts of it.
+        self._task_counts = _rows_of_lines(count, 2)
+        self._worker_counts = _rows_of_lines(2 * threads, count)
+        self.counters = self._task_counts[:, 0]
+        self.claims, self.searched = np.split(self._worker_counts, 2)
+        self._upcoming = _rows_of_lines(threads, count)
         self._fill_upcoming()
         self.trace = np.zeros((sum(task.shards for task in plan.tasks), 3), np.int64)
         header = interpreter.ProgramHeader(
@@ -61,9 +70,10 @@ class Program:
             length=count,
             waits=self._waits.ctypes.data,
             counters=self.counters.ctypes.data,
-            claims=self._counts[1:].ctypes.data,
+            claims=self.claims.ctypes.data,
+            searched=self.searched.ctypes.data,
             upcoming=self._upcoming.ctypes.data,
-            worker_bytes=self._counts.strides[0],
+            worker_bytes=self.claims.strides[0],
             trace=0,
         )
         self.header = np.array(header, np.int64)
@@ -87,7 +97,7 @@ class Program:
 
     def reset(self) -> None:
         """Forget a step that was cut short. No worker may be running."""
-        self._counts[:] = 0
+        self._task_counts[:] = self._worker_counts[:] = 0
         self.epoch = 0
 
     def _encode(self, operands: Any, pipe: int) -> bytes:
@@ -112,9 +122,8 @@ class Program:
                 horizon=min(horizon, index + _MAX_LOOK_AHEAD) if len(plan.ports) > 1 else horizon,
                 first_worker=task.workers.start,
                 last_worker=task.workers.stop,
-                first_owner=(task.owners or task.workers).start,
-                owners=len(task.owners) or 1,
-                patient=int(bool(task.owners)),
+                first_owner=task.owners.start,
+                owners=len(task.owners),
                 shard_bytes=(task.weight_bytes // task.shards + 100_000) * plan.tokens,
                 first_trace=traces,
             )

@@ -11,6 +11,7 @@ import numpy as np
 
 from cflow.host.libc import system_calls
 from cflow.host.limits import one_cpu_per_core, pinned_to, starting_threads, usable_cores
+from cflow.host.memory import allocate
 from cflow.host.threads import fork_safe_lock, join_all
 from cflow.runtime import interpreter
 from cflow.runtime.interpreter import ABORT_OFFSET, TICKET_OFFSET
@@ -43,7 +44,9 @@ class Workers:
             clock=calls.clock,
             clock_id=calls.clock_id,
         )
-        self._control = np.array(control, np.int64)
+        # Every poll reads this, so it must not share a cache line with what Python writes.
+        self._control = allocate(8 * len(control)).view(np.int64)
+        self._control[:] = control
         self._address, self._ticket = self._control.ctypes.data, 0
         self._cpus = one_cpu_per_core() if pin else []
         self._threads = threads
@@ -93,7 +96,7 @@ class Workers:
 
     def signal(self, program: Program, task: int) -> None:
         """Say that all of a task's reads from the disk have arrived."""
-        self._add(program.counters.ctypes.data + 8 * task, 1)
+        self._add(program.counters.ctypes.data + task * interpreter.COUNTER_BYTES, 1)
 
     def abort(self) -> None:
         """End every wait. Any thread may call this."""
