@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 from cflow.kernels.arithmetic import Arithmetic, block_places, int8_codes
 from cflow.quants.base import Quant, panel_words
+from cflow.simd.jit import target_features
 from cflow.simd.lazy import register_helpers
-from cflow.simd.system import longs, prefetch, read
+from cflow.simd.system import longs, prefetch, read, scratch
 from cflow.simd.tuples import each
-from cflow.simd.vector import Vec, halves, helper, reinterpret, store
+from cflow.simd.vector import F32x16, Vec, halves, helper, load, reinterpret, store
 
 GROUP = 8  # the most tokens that share one unpacking of the weights
 Kernel = Callable[..., int]
@@ -182,6 +183,40 @@ def twin_loop(arithmetic: Arithmetic) -> Kernel:
     return named(twin, variant_of(quant), name)
 
 
+# Where a group keeps each token's totals. AVX-512 has registers to spare. Elsewhere the dot
+# products need them all, so the totals stay on the stack, and what is `kept` is an address.
+if "avx512f" in target_features():
+
+    @helper
+    def _keep(totals: Vec, place: Vec) -> Vec:
+        return totals
+
+    @helper
+    def _fetch(kept: Vec) -> Vec:
+        return kept
+
+else:
+
+    @helper
+    def _keep(totals: Vec, place: Vec) -> Vec:
+        store(place, totals)
+        return place
+
+    @helper
+    def _fetch(kept: Vec) -> Vec:
+        return load(F32x16, kept)
+
+
+@helper
+def _begin_totals(token: int, out: int, stack: int, second: int) -> Vec:
+    return _keep(_load_totals(out, second), stack + 64 * token)
+
+
+@helper
+def _end_totals(out: int, kept: Vec, second: int) -> None:
+    _store_totals(out, _fetch(kept), second)
+
+
 @functools.cache
 def group_kernel(name: str, count: int) -> Kernel:
     """The same sums for the int8 activations of `count` tokens. With several tokens, arithmetic is
@@ -191,23 +226,27 @@ def group_kernel(name: str, count: int) -> Kernel:
     tokens = tuple(range(count))
     assert multiply is not None
 
+    @helper
+    def add_to(kept: Vec, dots: Vec, x: int, scales: Vec, blocks: int, block: int) -> Vec:
+        return _keep(add(_fetch(kept), dots, x, scales, zero_point, blocks, block), kept)
+
     def group(address: int) -> int:
         job = read(TileJob, address)
         xs, blocks = each(_input_of, (tokens,), (job,)), job.matrix_blocks
-        panels, panel_bytes = job.rows // 8, job.blocks * step
+        panels, panel_bytes, stack = job.rows // 8, job.blocks * step, scratch()
         for panel in range(0, panels, 2):
             paired = 1 if panel + 1 < panels else 0
             a, outs = job.weights + panel * panel_bytes, each(_output_of, (tokens,), (job, panel))
             b = a + paired * panel_bytes
-            totals = each(_load_totals, (outs,), (32 * paired,))
+            totals = each(_begin_totals, (tokens, outs), (stack, 32 * paired))
             for block in range(job.blocks):
                 _prefetch_pair(job, panel, step * block, step)
                 here, factors = block_places(block, block_bytes, factor_bytes)
                 stored, codes = unpack(a + here, b + here)
                 scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
                 dots = multiply(codes, each(int8_codes, (xs,), (blocks, at)))
-                totals = each(add, (totals, dots, xs), (scales, zero_point, blocks, at))
-            each(_store_totals, (outs, totals), (32 * paired,))
+                totals = each(add_to, (totals, dots, xs), (scales, blocks, at))
+            each(_end_totals, (outs, totals), (32 * paired,))
         return 0
 
     return named(group, variant_of(quant), str(count))
