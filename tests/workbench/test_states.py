@@ -112,6 +112,13 @@ def test_version_3_states_open_for_ever():
     assert (subject.settings.expert_cache, subject.engine_options["lookahead"]) == (0.25, 2)
 
 
+def test_a_version_3_state_keeps_its_draft():
+    shelf = Shelf()
+    loaded, _ = load_state(FIXTURES / "version3_draft_state.json", shelf, Settings())
+    assert loaded == Settings(preset="standard", draft="lookup", prompt="Zoë, Zoë, Zoë")
+    assert shelf.subject(loaded).draft == "lookup"
+
+
 def test_a_state_stays_in_version_2_unless_it_needs_more():
     def saved(model=None, **changes):
         shelf = Shelf()
@@ -121,6 +128,7 @@ def test_a_state_stays_in_version_2_unless_it_needs_more():
     plain = saved(dense_delay=2, storage="disk")
     assert (plain["version"], plain["settings"].keys()) == (2, released["settings"].keys())
     assert saved(cflow.load("standard"))["version"] == 2
+    assert (saved(draft="lookup")["version"], saved(draft=None)["version"]) == (3, 2)
     for name, value in (FINER | {"layer_range": (1, 2), "expert_cache": 1, "lookahead": 1}).items():
         assert saved(**{name: value})["version"] == 3
         if name in FINER.keys() - {"wiring"}:

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from cflow.host.units import size_text
+from cflow_lab.figures.drafting import drafting_sentence
 from cflow_lab.figures.headline import SPEED_NOISE, speed_text
 from cflow_lab.figures.markup import count_text, counted
 from cflow_lab.figures.node import time_text
@@ -34,12 +35,14 @@ class Cause(NamedTuple):
 
 def explanation(now: Scores, before: Scores | None) -> str:
     if before is None:
-        return _first(now)
+        return drafting_sentence("", now, None) if now.configuration.drafts else _first(now)
     a, b = before.configuration, now.configuration
     changed = set(b.changed_since(a))
     is_many = not 0 < len(changed) <= _MOST_CHANGES
     what = "several changes at once" if is_many else b.changes(a, arrows=True)
     what = what if what.startswith("δ") else what[0].upper() + what[1:]
+    if a.drafts or b.drafts:
+        return drafting_sentence(what, now, before)
     if not now.speed or not before.speed:
         facts = [cause.text for cause in (*_bytes(a, b), *_path(a, b), *_misses(now, before))]
         if changed and changed <= _KEEPING:

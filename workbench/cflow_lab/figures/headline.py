@@ -40,6 +40,11 @@ def perplexity_text(perplexity: float) -> str:
 
 
 def speed_change(now: Scores, opening: Scores) -> Change:
+    """A speed with drafting is timed in another way, so it is set against no other."""
+    if drafting := now.speed and now.speed.drafting:
+        return Change(f"with drafting: {drafting.tokens_per_step:.1f} tokens a step")
+    if opening.configuration.drafts:
+        return Change("plain decoding")
     if not now.speed or not opening.speed or now.configuration.same_as(opening.configuration):
         return _no_comparison(now, opening)
     ratio = now.speed.tokens_per_second / opening.speed.tokens_per_second

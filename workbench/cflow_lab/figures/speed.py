@@ -5,8 +5,8 @@ from itertools import groupby
 
 from cflow_lab.figures.answer import Picture
 from cflow_lab.figures.charts import Axis, Series, chart
-from cflow_lab.figures.colours import BLUE, GREY, RED
-from cflow_lab.state.configuration import Configuration
+from cflow_lab.figures.colours import BLUE, GREEN, GREY, RED
+from cflow_lab.state.configuration import STEP_SETTINGS, Configuration
 
 WIDTH, HEIGHT = 330, 118
 _LEAST_SECONDS = 10
@@ -21,17 +21,21 @@ def live_chart(
     limit: tuple[str, float] | None,
     predicted: float | None,
 ) -> Picture:
-    """`limit` is a speed that the current settings cannot pass, with its name."""
+    """`limit` is a speed that the current settings cannot pass without drafting, with its name."""
     series: list[Series] = []
     marks = []
     earlier = None
-    since = 0.0
+    since = limit_since = 0.0
     numbered = [(n * sample_seconds, *sample) for n, sample in enumerate(samples)]
     for _, group in groupby(numbered, key=lambda sample: sample[1].key()):
         run = list(group)
         since, configuration, first_speed = run[0]
         points = [(since, first_speed), *((at + sample_seconds, speed) for at, _, speed in run)]
-        series.append(Series("", points, BLUE if configuration.same_as(now) else GREY))
+        tint = GREY if not configuration.same_as(now) else GREEN if now.drafts else BLUE
+        series.append(Series("drafting" if tint == GREEN else "", points, tint))
+        # Drafting leaves the limit where it was, so the line can be seen to cross it.
+        if not earlier or earlier.key(STEP_SETTINGS) != configuration.key(STEP_SETTINGS):
+            limit_since = since
         if earlier:
             label = configuration.changes(earlier)
             too_long = len(label) > _LONGEST_LABEL
@@ -41,7 +45,8 @@ def live_chart(
     speeds = [speed for _, speed in samples]
     if earlier and earlier.same_as(now):
         if limit and limit[1] < _FAR * max(speeds):
-            series.append(Series(limit[0], [(since, limit[1]), (end, limit[1])], RED, "dashed"))
+            name, speed = limit
+            series.append(Series(name, [(limit_since, speed), (end, speed)], RED, "dashed"))
         if predicted:
             series.append(
                 Series("predicted", [(since, predicted), (end, predicted)], GREY, "dotted")

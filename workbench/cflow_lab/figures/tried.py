@@ -11,36 +11,57 @@ from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.scores import Scores
 
 _HEADER = ("", "Settings", "tokens/s", "L1 misses", "perplexity")
+_WITH_DRAFTING = "With drafting, where the speed holds only for the text that was written"
 
 
 def tried_answer(tried: dict[int, Scores], now: Configuration, opening: Configuration) -> Answer:
     """`tried` is by each setting's number, which a click reports."""
     names = {number: settings_name(one.configuration, opening) for number, one in tried.items()}
-    timed = {number: one.speed.tokens_per_second for number, one in tried.items() if one.speed}
-    title = "No setting has been timed yet. Press Start"
+    drafted = {number: one for number, one in tried.items() if one.configuration.drafts}
+    plain = {number: one for number, one in tried.items() if number not in drafted}
+    timed = {number: one.speed.tokens_per_second for number, one in plain.items() if one.speed}
+    apart = " without drafting" if drafted else ""
+    title = f"No setting{apart} has been timed yet"
+    title += ". Set draft to off, and press Start" if now.drafts else ". Press Start"
     if timed:
         best = max(timed, key=timed.__getitem__)
-        title = f"Setting {best} is the fastest so far, at {speed_text(timed[best])} tokens/s"
+        title = (
+            f"Setting {best} is the fastest so far{apart}, at {speed_text(timed[best])} tokens/s"
+        )
     caption = "Click a point or a row to go back to its settings."
-    rows = "".join(_row(n, names[n], one, now) for n, one in reversed(tried.items()))
+    rows = "".join(_row(n, names[n], one, now) for n, one in reversed(plain.items()))
+    if drafted:
+        rows += f'<tr><th></th><th colspan="{len(_HEADER) - 1}">{_WITH_DRAFTING}</th></tr>'
+        rows += "".join(_row(n, names[n], one, now) for n, one in reversed(drafted.items()))
     header = "".join(
         f'<th class="{"cf-number" if n > 1 else ""}">{name}</th>' for n, name in enumerate(_HEADER)
     )
     return Answer(
         title,
         caption,
-        [chart(*_plot(tried, names, now), height=200)],
+        [chart(*_plot(plain, names, now), height=200)],
         method="Speed and perplexity are measured, and misses are simulated. Where the weights are "
         "random, the perplexity is that of the small trained model with the same wiring. The plot "
-        "leaves out models with another tokenizer, since their perplexities cannot be compared.",
+        "leaves out models with another tokenizer, since their perplexities cannot be compared, "
+        "and speeds with drafting.",
         table_html=f'<table class="cf-tried"><tr>{header}</tr>{rows}</table>',
     )
 
 
 def settings_name(configuration: Configuration, opening: Configuration) -> str:
     if configuration.same_as(opening):
-        return f"the opening settings: {configuration.name}"
-    return configuration.changes(opening) or configuration.name
+        name = f"the opening settings: {configuration.name}"
+    else:
+        name = configuration.changes(opening) or configuration.name
+    if configuration.drafts and "draft" not in configuration.changed_since(opening):
+        name += f", draft {configuration.words('draft')}"
+    if (
+        configuration.drafts
+        and configuration.values["prompt"] != opening.values["prompt"]
+        and not opening.drafts
+    ):
+        name += f", prompt {configuration.words('prompt')}"
+    return name
 
 
 def _plot(
@@ -72,7 +93,8 @@ def _plot(
         zero=not wide[0],
     )
     y = Axis("perplexity", log=wide[1])
-    return [Series("current settings", here, RED, "ring"), dots], x, y
+    ring = Series("" if now.drafts else "current settings", here, RED, "ring")
+    return [ring, dots], x, y
 
 
 def _columns(points: dict[int, tuple[float, float]]) -> list[Sequence[float]]:
@@ -85,6 +107,9 @@ def _row(number: int, name: str, one: Scores, now: Configuration) -> str:
         count_text(one.misses.l1) if one.misses else "–",
         perplexity_text(one.quality.perplexity) if one.quality else "–",
     )
+    if drafting := one.speed and one.speed.drafting:
+        looping = ", on a text that repeats itself" if drafting.repeats_itself else ""
+        name += f"; {drafting.tokens_per_step:.1f} tokens a step{looping}"
     current = one.configuration.same_as(now)
     cells = f"<td>{number}</td><td>{escape(name)}{' (current)' if current else ''}</td>"
     cells += "".join(f'<td class="cf-number">{figure}</td>' for figure in figures)

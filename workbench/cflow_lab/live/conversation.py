@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 import cflow
-from cflow.errors import require
 from cflow.runtime.text import prompt_ids
 from cflow_lab.live.questions import LOGIT_SETTINGS, writer_options
 from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_prompt
 from cflow_lab.state.configuration import TEXT_SETTINGS
 from cflow_lab.state.results import question
 from cflow_lab.state.subject import Subject
 
-_PROMPT_TOKENS, _TEXT_TOKENS, _CHAT_TOKENS = 1024, 200, 4096
+_CHAT_TOKENS = 4096
 
 
 class Conversation:
@@ -34,7 +34,7 @@ class Conversation:
             self._sequence = self._engine.sequence()
         try:
             for asked in questions[len(self._questions) :]:
-                tokens = self._sequence.chat(asked, max_tokens=_TEXT_TOKENS, **subject.sampling)
+                tokens = self._sequence.chat(asked, max_tokens=TEXT_TOKENS, **subject.sampling)
                 self._replies.append(_write(tokens, job, self._replies))
                 self._questions.append(asked)
         except BaseException:  # half a reply must not stay in the history
@@ -58,14 +58,14 @@ def text(subject: Subject, job: Job, chat: Conversation, *follow_ups: str) -> li
     """What follows the prompt, and then what follows each further question."""
     assert subject.writer
     model, prompt = subject.writer.model, subject.settings.prompt
-    require(prompt.strip(), "The prompt is empty. Type a few words into its box, and press Enter.")
+    require_prompt(subject)
     if subject.is_chat:
         return chat.replies(subject, job, [prompt, *follow_ups])
-    ids = prompt_ids(model, prompt, _PROMPT_TOKENS)
+    ids = prompt_ids(model, prompt, PROMPT_TOKENS)
     options = writer_options(subject)
-    context = model.spec.graph.context_within(len(ids) + _TEXT_TOKENS)
+    context = model.spec.graph.context_within(len(ids) + TEXT_TOKENS)
     with cflow.Engine(model, context=context, progress=job, **options) as engine:
-        return [_write(engine.generate(ids, max_tokens=_TEXT_TOKENS, **subject.sampling), job, [])]
+        return [_write(engine.generate(ids, max_tokens=TEXT_TOKENS, **subject.sampling), job, [])]
 
 
 def _write(tokens: Iterator[cflow.Token], job: Job, earlier: list[str]) -> str:
@@ -73,5 +73,5 @@ def _write(tokens: Iterator[cflow.Token], job: Job, earlier: list[str]) -> str:
     for done, token in enumerate(tokens):
         written += token.text
         job.so_far = [*earlier, written]
-        job(done, _TEXT_TOKENS)
+        job(done, TEXT_TOKENS)
     return written

@@ -8,13 +8,14 @@ from contextlib import ExitStack
 from cflow.measure.timeline import DISK_STALL, Timeline, node_seconds, read_seconds
 from cflow_lab.live.timers import expert_use, timer_for
 from cflow_lab.live.worker import Job
+from cflow_lab.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.state.results import LIVE, PAUSED, Speed, question
 from cflow_lab.state.subject import Subject
 
 SAMPLE_SECONDS = 0.4
 _SAMPLES_IN_MEDIAN = 25
 _TRACED_TOKENS = 7
-_PAUSED_SAMPLES = 5
+_PAUSED_SAMPLES, _PAUSED_TEXTS = 5, 2
 
 
 class _Run:
@@ -33,7 +34,7 @@ class _Run:
             quick = self._samples[-1] * SAMPLE_SECONDS > 6
             self._traces += [self._timer.trace() for _ in range(3 if quick else 1)]
             trace = sorted(self._traces, key=lambda t: t.seconds)[(len(self._traces) - 1) // 2]
-            self._typical = trace.share(DISK_STALL), node_seconds(trace), read_seconds(trace)
+            self._typical = _times_of(trace)
         median = statistics.median(self._samples)
         return Speed(
             median,
@@ -45,11 +46,45 @@ class _Run:
         )
 
 
+class _DraftingRun:
+    """The model writes its text. One plain step is traced first, for the times of the nodes."""
+
+    def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
+        with ExitStack() as on_failure:
+            self.engine = on_failure.enter_context(engine_for_writing(subject, job))
+            self._typical = _times_of(timer_for(subject, self.engine, job).trace())
+            self._timer = WritingTimer(subject, self.engine, job)
+            on_failure.pop_all()
+        self._samples = samples
+
+    def sample(self, method: str) -> Speed:
+        """From the mean of the samples, so that easy and hard passages count alike."""
+        timer = self._timer
+        is_live = method == LIVE
+        self._samples.append(timer.speed(SAMPLE_SECONDS) if is_live else timer.whole_text_speed())
+        return Speed(
+            statistics.fmean(self._samples),
+            self._samples[-1],
+            method,
+            self.engine.storage_mode,
+            *self._typical,
+            drafting=timer.drafting,
+        )
+
+
+def _times_of(trace: Timeline) -> tuple[float, dict[str, float], dict[str, float]]:
+    return trace.share(DISK_STALL), node_seconds(trace), read_seconds(trace)
+
+
+def _run_for(subject: Subject, job: Job, samples: deque[float]) -> _Run | _DraftingRun:
+    return (_DraftingRun if subject.draft else _Run)(subject, job, samples)
+
+
 class Decoder:
     """Only the worker's thread calls it."""
 
     def __init__(self) -> None:
-        self._open: tuple[Hashable, _Run] | None = None
+        self._open: tuple[Hashable, _Run | _DraftingRun] | None = None
         # A short second visit adds to the first one's samples, and does not replace them.
         self._samples: dict[Hashable, deque[float]] = {}
 
@@ -58,7 +93,7 @@ class Decoder:
         if self._open is None or self._open[0] != key:
             self.close()  # first, so that two tilings are never in memory together
             samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES_IN_MEDIAN))
-            self._open = key, _Run(subject, job, samples)
+            self._open = key, _run_for(subject, job, samples)
         job(1, 1)
         return self._open[1].sample(LIVE)
 
@@ -75,9 +110,10 @@ def live_speed(subject: Subject, job: Job, decoder: Decoder) -> Speed:
 
 @question("Timing", timing="paused")
 def paused_speed(subject: Subject, job: Job) -> Speed:
-    run = _Run(subject, job, deque())
+    run = _run_for(subject, job, deque())
+    samples = _PAUSED_TEXTS if subject.draft else _PAUSED_SAMPLES
     with run.engine:
-        for done in range(_PAUSED_SAMPLES):
-            job(done, _PAUSED_SAMPLES)
+        for done in range(samples):
+            job(done, samples)
             speed = run.sample(PAUSED)
     return speed

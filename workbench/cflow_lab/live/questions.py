@@ -11,7 +11,7 @@ from cflow.measure.timeline import Timeline
 from cflow.weights.model import Model
 from cflow_lab.live.timers import timer_for
 from cflow_lab.live.worker import Job
-from cflow_lab.state.configuration import FIGURE_SETTINGS, Configuration
+from cflow_lab.state.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.state.results import Results, question
 from cflow_lab.state.scores import Quality, Scores
 from cflow_lab.state.subject import Subject
@@ -23,7 +23,7 @@ LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activation
 _QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
 
 
-@question("Simulating the caches", depends_on=FIGURE_SETTINGS - {"disk_gb_per_second"})
+@question("Simulating the caches", depends_on=STEP_SETTINGS - {"disk_gb_per_second"})
 def misses(subject: Subject, job: Job, *changes: tuple[str, Any]) -> Misses:
     options = subject.engine_options | dict(changes)
     return cflow.misses(subject.model, position=subject.settings.position, progress=job, **options)
@@ -54,7 +54,7 @@ def quality(subject: Subject, job: Job) -> Quality:
     return Quality(tuple((loss.nats, loss.tokens) for loss in losses))
 
 
-@question("Recording a token", timing="paused")
+@question("Recording a token", depends_on=STEP_SETTINGS, timing="paused")
 def recording(subject: Subject, job: Job) -> tuple[Timeline, str]:
     """The token of median length out of five, and how its experts arrived."""
     with subject.engine(job) as engine:

@@ -87,7 +87,7 @@ def timer_for(subject: Subject, engine: Engine, progress: Progress) -> StepTimer
         plain = StepTimer(engine, position)
         plain.step()
         return plain
-    if writer and writer.model is subject.model:
+    if writer and subject.writes_itself:
         documents = read_documents("stories" if writer.checkpoint else "mixed")
         ids = (token for text in documents for token in document_ids(subject.model, text))
         timer: CachedTimer = TextTimer(engine, position, list(islice(ids, _TEXT_TOKENS)), progress)

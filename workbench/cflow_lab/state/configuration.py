@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
+from cflow_lab.state.drafting import OFF
 from cflow_lab.state.layers import per_layer_change
 from cflow_lab.state.settings import DECLARATIONS, Settings
 
 _SMALL_BYTES = 200e6
-TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and no figure
+_PROMPT_LETTERS = 24
+TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and so the speed of drafting
 _SHORTHAND = "layer_range"  # all that it does shows in the delays of the layers
 FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - {*TEXT_SETTINGS, _SHORTHAND})
+STEP_SETTINGS = FIGURE_SETTINGS - {"draft"}  # for what is found out about one plain step
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,14 @@ class Configuration:
         """Its engine starts in a moment, and a second copy of its weights would do no harm."""
         return self.weight_bytes < _SMALL_BYTES
 
+    @property
+    def drafts(self) -> bool:
+        return bool(self.values["draft"] != OFF)
+
     def key(self, names: Collection[str] = FIGURE_SETTINGS) -> Hashable:
         """Equal for two configurations that agree in those settings."""
+        if self.drafts and "draft" in names:
+            names = {*names, *TEXT_SETTINGS}
         kept = tuple(v for name, v in self.values.items() if name in names and name != _SHORTHAND)
         return kept, self.file_version if "model" in names else 0
 
@@ -44,10 +53,11 @@ class Configuration:
     def changed_since(self, earlier: "Configuration") -> list[str]:
         """The names of the settings that differ. One that does not apply on one side is left out,
         since it only follows from another change."""
+        compared = {*FIGURE_SETTINGS, *(TEXT_SETTINGS if self.drafts and earlier.drafts else ())}
         names = [
             name
             for name, value in self.values.items()
-            if name in FIGURE_SETTINGS
+            if name in compared
             and value != earlier.values[name]
             and None not in (value, earlier.values[name])
         ]
@@ -55,10 +65,16 @@ class Configuration:
             names.insert(0, "model")
         return names
 
-    def changes(self, earlier: "Configuration", *, arrows: bool = False) -> str:
+    def changes(
+        self,
+        earlier: "Configuration",
+        *,
+        arrows: bool = False,
+        among: Collection[str] = DECLARATIONS,
+    ) -> str:
         """Such as "δd 1, top-k 4", or with `arrows` "δd 0 → 1, top-k 2 → 4"."""
         parts = []
-        for name in self.changed_since(earlier):
+        for name in (name for name in self.changed_since(earlier) if name in among):
             before, after = earlier.words(name), self.words(name)
             if name == "model" and before == after:
                 after += " (another version of its file)"
@@ -75,4 +91,7 @@ class Configuration:
         return self.values["model"] or f"{self.values['preset']}, {self.words('size')}"
 
     def words(self, name: str) -> str:
+        if name == "prompt":
+            prompt = self.values[name]
+            return f"“{prompt[:_PROMPT_LETTERS]}{'…' if prompt[_PROMPT_LETTERS:] else ''}”"
         return self.name if name == "model" else DECLARATIONS[name].words(self.values[name])

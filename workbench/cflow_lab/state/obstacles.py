@@ -8,6 +8,11 @@ NO_EXPERTS: Obstacle = (lambda s: not s.has("experts"), "This model has no exper
 NO_DENSE: Obstacle = (lambda s: not s.has("dense"), "This model has no dense FFN.")
 NO_TILES: Obstacle = (lambda s: s.settings.row_major, "Row-major has no tiles.")
 NO_TEXT: Obstacle = (lambda s: not s.writer, "This model cannot write text.")
+STAND_IN_WRITES: Obstacle = (
+    lambda s: not s.writes_itself,
+    "Random weights write no text worth guessing. Set size to tiny, or open a model.",
+)
+HAS_SCANS: Obstacle = (lambda s: s.has("scan"), "A scan cannot take back a wrong guess.")
 NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
 ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
 NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")

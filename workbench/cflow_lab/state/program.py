@@ -7,6 +7,8 @@ from cflow.model.hyperparameters import settings_of
 from cflow.model.nodes import Embedding, Head, Node, Sum
 from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
+from cflow_lab.state.drafting import DRAFT_CHECKPOINT, LOOKUP
+from cflow_lab.state.rounding import USUAL_QUANT
 from cflow_lab.state.subject import Subject
 
 
@@ -28,9 +30,11 @@ def program(subject: Subject) -> str:
     shown = "token.id, end=' '"
     if subject.model.tokenizer and subject.model.source and settings.prompt:
         prompt, shown = settings.prompt, "token.text, end=''"
-    generate = call(
-        "engine.generate", prompt, chat=subject.is_chat and prompt != [1], **subject.sampling
-    )
+    keywords = {"chat": subject.is_chat and prompt != [1], **subject.sampling}
+    if subject.draft:
+        draft_model = Name(call("cflow.load", DRAFT_CHECKPOINT, quant=USUAL_QUANT))
+        keywords["draft"] = LOOKUP if settings.draft == LOOKUP else draft_model
+    generate = call("engine.generate", prompt, **keywords)
     mixed = "  # as if all matrices had one format" if "+" in subject.model.quant else ""
     lines = [
         "import cflow",

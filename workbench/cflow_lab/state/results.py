@@ -12,6 +12,7 @@ from cflow.host.machine import machine
 from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.ratios import Ratio
 from cflow_lab.state.configuration import FIGURE_SETTINGS, Configuration
+from cflow_lab.state.drafting import Drafting
 
 Value = TypeVar("Value")
 LIVE, PAUSED, IN_TURNS = "live", "drawing paused", "in turns, drawing paused"
@@ -67,9 +68,9 @@ class ExpertUse(NamedTuple):
 
 @dataclass(frozen=True)
 class Speed:
-    """Measured. Times are for one token."""
+    """Measured. The wait and the nodes' times are for one plain step, even with drafting."""
 
-    tokens_per_second: float  # the median of the latest samples
+    tokens_per_second: float  # the median of the latest samples, or with drafting their mean
     latest: float  # the last sample alone
     method: str
     storage_mode: str
@@ -77,6 +78,16 @@ class Speed:
     node_seconds: dict[str, float]
     read_seconds: dict[str, float]
     experts: ExpertUse | None = None  # with an expert cache or lookahead
+    drafting: Drafting | None = None
+
+    @property
+    def steps_per_second(self) -> float:
+        """A step is one pass over the weights, however many tokens it yields."""
+        return self.tokens_per_second / (self.drafting.tokens_per_step if self.drafting else 1)
+
+    def step_bytes(self, of: Configuration) -> int:
+        """What a plain step reads where this speed was timed. Checking guesses reads no less."""
+        return of.weight_bytes + (self.drafting or of).kv_cache_bytes
 
     @property
     def disk_wait_seconds(self) -> float:
@@ -98,6 +109,8 @@ class Timing:
     baseline: "Timing | None" = None  # what it took turns with
     ratio: Ratio | None = None
     experts: ExpertUse | None = None
+    drafting: Drafting | None = None
+    on_own_text: bool = False  # whether it wrote its text, as one that drafts always does
 
 
 class Results:
@@ -138,6 +151,8 @@ class Results:
             speed.method,
             speed.storage_mode,
             experts=speed.experts,
+            drafting=speed.drafting,
+            on_own_text=bool(speed.drafting),
         )
         for index, other in enumerate(self.timings):
             if other.method == speed.method == LIVE and other.configuration.same_as(configuration):

@@ -20,7 +20,7 @@ from cflow_lab.state.wiring import SPEC_KNOBS
 STATE_VERSION = 3
 _SINCE_VERSION_3 = (
     *("layer_range", "on_time_experts", "skip_layers", "wiring"),
-    *("expert_cache", "lookahead"),
+    *("expert_cache", "lookahead", "draft"),
 )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from cflow.errors import check_choice
 from cflow_lab.state.configuration import Configuration
+from cflow_lab.state.drafting import DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.wall import FIRST_GUESS_GB_PER_SECOND, WALL
 
@@ -48,6 +49,9 @@ _SYNC = {"preset": "arch2_4_sync", "size": "paper", "quant": "q4_0", "expert_del
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _WALL = {"preset": "standard", "size": WALL, "threads": 1}
+# With every expert chosen, a step reads the same bytes however many guesses it checks.
+_ROOFED = {"preset": "standard", "size": "tiny", "top_k": 8, "threads": 1}
+_ROOFED |= {"storage": "disk", "disk_gb_per_second": 0.05}
 
 # What `Workbench()` opens on.
 PLAIN = Scenario(
@@ -145,6 +149,26 @@ SCENARIOS = {
                 "This model was trained with top-2. Move top-k, and watch the speed, the misses "
                 "and the perplexity.",
                 {"preset": "arch2_4_combined", "size": "tiny"},
+            ),
+        ),
+    ),
+    "past the roof": Scenario(
+        _ROOFED,
+        (
+            Hint(
+                "Each token reads all 8 experts from an emulated slow disk, so the dashed line is "
+                "a roof. Open More settings, and set draft to model.",
+                _ROOFED | {"draft": OFF},
+            ),
+            Hint(
+                "A second model guesses ahead, from RAM. It is often right, because both learnt "
+                "from the same simple stories. Now try lookup.",
+                _ROOFED | {"draft": DRAFT_MODEL},
+            ),
+            Hint(
+                "Lookup can only copy earlier text, and a new story seldom repeats itself. It "
+                "pays when a model edits or quotes its prompt: see lesson 14.",
+                _ROOFED | {"draft": LOOKUP},
             ),
         ),
     ),

@@ -34,6 +34,7 @@ from cflow_lab.state.declaration import (
     Text,
     declare,
 )
+from cflow_lab.state.drafting import DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.state.layers import as_tuple, largest
 from cflow_lab.state.rounding import STORED, USUAL_QUANT, names_a_gguf
 from cflow_lab.state.wall import WALL, preset_spec
@@ -174,6 +175,15 @@ class Settings:
         "text",
         [obstacles.NO_TEXT],
     )
+    draft: str = declare(
+        OFF,
+        "draft",
+        Choice((OFF, LOOKUP, DRAFT_MODEL)),
+        "Guesses a few tokens, and checks them all in one step. lookup copies them from earlier "
+        "text, and model asks a small shipped model. The text stays the same",
+        "more",
+        [obstacles.NO_TEXT, obstacles.STAND_IN_WRITES, obstacles.HAS_SCANS],
+    )
     chat: bool = declare(
         False,
         "chat template",
@@ -288,6 +298,8 @@ class Settings:
         use_plain_numbers(self)
         for name in (*PER_LAYER_KNOBS, "skip_layers", "layer_range"):
             object.__setattr__(self, name, as_tuple(getattr(self, name)))
+        if self.draft is None:  # as the engine spells it
+            object.__setattr__(self, "draft", OFF)
         for name, declaration in DECLARATIONS.items():
             declaration.check(name, getattr(self, name))
         object.__setattr__(self, "model", as_pasted(self.model))
@@ -304,6 +316,8 @@ class Settings:
         if (wanted.preset, wanted.model) != (self.preset, self.model):
             # A model that has a chat template answers nothing without it.
             follows = dict.fromkeys(WIRING_KNOBS) | {"chat": bool(wanted.model)}
+            if wanted.model and self.draft == DRAFT_MODEL:  # it may have another tokenizer
+                follows["draft"] = OFF
             # Weights that were trained ternary are run so, and no others are.
             if PRESETS[wanted.preset].get("ternary") and not wanted.model:
                 follows["quant"] = "ternary"

@@ -3,12 +3,12 @@
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, Literal
 
 import cflow
 from cflow.analysis.traffic import Traffic, kv_cache_bytes, node_bytes
-from cflow.errors import CflowError, check_int
+from cflow.errors import CflowError, check_int, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
 from cflow.model.spec import ModelSpec
@@ -20,8 +20,9 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import tile_blocks
 from cflow_lab.state.configuration import Configuration
+from cflow_lab.state.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.state.layers import named_layers, per_layer_text
-from cflow_lab.state.rounding import STORED, weights_by_format
+from cflow_lab.state.rounding import STORED, USUAL_QUANT, weights_by_format
 from cflow_lab.state.settings import DECLARATIONS, Settings
 from cflow_lab.state.wiring import DELAYS, SPEC_KNOBS, reading_of
 
@@ -131,6 +132,18 @@ class Subject:
         return self.on_disk and bool(self.settings.expert_cache or self.settings.lookahead)
 
     @property
+    def writes_itself(self) -> bool:
+        """Whether the text comes from the model that is timed, and not from a stand-in."""
+        return bool(self.writer and self.writer.model is self.model)
+
+    @property
+    def draft(self) -> Literal["lookup"] | Model | None:
+        """As `generate` takes it. It is None where drafting does not apply."""
+        if self.settings.draft == OFF or "draft" in self.why_disabled:
+            return None
+        return "lookup" if self.settings.draft == LOOKUP else _draft_model()
+
+    @property
     def can_chat(self) -> bool:
         return bool(self.writer and self.writer.model.card.chat_template)
 
@@ -227,11 +240,17 @@ class Subject:
         if limit := self.graph.max_context:
             why = f"this model has only {limit:,} positions"
             check_int("position", self.settings.position, 0, limit - 1, why)
+        if self.draft and self.settings.draft == DRAFT_MODEL:
+            require(
+                _vocabulary(self.model) == _vocabulary(_draft_model()),
+                "The draft model knows only the shipped models' tokenizer. Set draft to lookup.",
+            )
         values = dataclasses.asdict(self.settings)
         values |= {knob: getattr(self.spec, knob) for knob in SPEC_KNOBS}
         values["wiring"] = reading_of(self.spec)
         values |= dict.fromkeys(self.why_disabled.keys() - set(DELAYS))
         values |= {name: getattr(options, name) for name in ("threads", "activations", "storage")}
+        values["draft"] = self.settings.draft if self.draft else OFF
         if self.settings.quant == STORED:
             values["quant"] = self.model.quant
         return Configuration(
@@ -260,6 +279,15 @@ class Subject:
         """By default its context just reaches the position in the settings."""
         context = context or self.settings.position + 1
         return Engine(self.model, context=context, progress=progress, **self.engine_options)
+
+
+@cache
+def _draft_model() -> Model:
+    return cflow.load(DRAFT_CHECKPOINT, quant=USUAL_QUANT)
+
+
+def _vocabulary(model: Model) -> object:
+    return model.spec.vocab_size, model.tokenizer and model.tokenizer.get_vocab()
 
 
 def _listed(quants: set[str]) -> str:

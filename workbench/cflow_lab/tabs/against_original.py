@@ -171,7 +171,7 @@ class DivergenceView(_ComparingView):
         first = next(iter(tried.values()))
         for number, one in tried.items():
             if result := session.results.get(asked.divergence, one, *arguments):
-                timed = session.results.speed(one)
+                timed = None if one.drafts else session.results.speed(one)
                 name, speed = _name(one, first), timed.tokens_per_second if timed else None
                 trials.append(Trial(number, name, speed, result, one.same_as(now), one.values))
         return divergence_answer(trials, arguments[2].name, self._basis())

@@ -10,6 +10,7 @@ from cflow.measure.machine.this_machine import known_machine
 from cflow.weights.model import RANDOM
 from cflow_lab.figures import headline
 from cflow_lab.figures.answer import Answer
+from cflow_lab.figures.drafting import marked_text
 from cflow_lab.figures.explanation import explanation
 from cflow_lab.figures.markup import count_text, counted, escape
 from cflow_lab.figures.speed import live_chart
@@ -18,7 +19,9 @@ from cflow_lab.live.conversation import text
 from cflow_lab.live.decoder import SAMPLE_SECONDS
 from cflow_lab.live.session import NotYet
 from cflow_lab.live.worker import Job
-from cflow_lab.state.results import LIVE, question
+from cflow_lab.state.configuration import STEP_SETTINGS
+from cflow_lab.state.drafting import DRAFT_MODEL
+from cflow_lab.state.results import LIVE, Speed, question
 from cflow_lab.state.scores import Scores
 from cflow_lab.state.subject import Subject
 from cflow_lab.tabs.dag import DagView
@@ -47,7 +50,7 @@ class Overview(DagView):
         )
         self._next_question.add_class("cf-follow-up")
         self._next_question.observe(lambda change: self._follow_up(change.new), "value")
-        story = widgets.VBox([self._panel(self._text), self._next_question])
+        story = widgets.VBox([self._panel(self._text, live=True), self._next_question])
         return [figures, *the_dag, widgets.GridBox([chart, story]).add_class("cf-bottom")]
 
     def _figures(self) -> Answer:
@@ -81,6 +84,9 @@ class Overview(DagView):
             basis = f"{basis} and tokens" if basis else f"; {tokens}"
             basis += f", {use.cached:.0%} cache hits"
             method = f"The mean time of one decoding step, on {tokens}, after the cache has filled."
+        if drafting := now.speed.drafting:
+            basis = f"; its own text, {drafting.accepted:.0%} guessed"
+            method = "The tokens that it wrote over the time that they took, guessing included."
         threads = counted(now.configuration.values["threads"], "thread")
         return headline.card(
             "speed",
@@ -123,32 +129,46 @@ class Overview(DagView):
     def _chart(self) -> Answer:
         session, now = self._session, self._subject.configuration
         speed = session.results.speed(now)
-        size = now.weight_bytes + now.kv_cache_bytes
         title = f"{size_text(now.weight_bytes)} of weights + {size_text(now.kv_cache_bytes)} of KV"
         limit = predicted = None
         if speed:
-            title += f", at {speed.tokens_per_second * size / 1e9:.1f} GB/s"
-            seen = [sample for of, sample in session.live.samples if of.same_as(now)]
-            limit = self._limit(max([speed.tokens_per_second, *seen]))
-        if speed and known_machine():
+            rate = speed.steps_per_second * speed.step_bytes(now) / 1e9
+            if now.drafts:
+                title = f"A step reads {self._at_least()}{size_text(speed.step_bytes(now))}"
+            title += f", at {rate:.{1 if rate >= 1 else 2}f} GB/s"
+            limit = self._limit(speed)
+        if speed and known_machine() and not now.drafts:
             predicted = session.peek(questions.predicted_speed)
         picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
         return Answer("", title, [picture])
 
-    def _limit(self, best_speed: float) -> tuple[str, float] | None:
-        """The speed of doing nothing but read: the experts from disk, or everything from memory."""
-        now = self._subject.configuration
+    def _at_least(self) -> str:
+        """Guessed tokens may choose further experts, and a draft model has weights of its own."""
+        subject = self._subject
+        reads_more = subject.has("experts") or subject.settings.draft == DRAFT_MODEL
+        return "at least " if reads_more else ""
+
+    def _limit(self, speed: Speed) -> tuple[str, float] | None:
+        """The speed of doing nothing but read: the experts from disk, or everything from memory.
+        It limits the steps in a second, so drafting can pass it in tokens."""
+        session, now = self._session, self._subject.configuration
         if now.disk_bytes:
             cap = now.values["disk_gb_per_second"]
-            speed = self._session.results.speed(now)
-            read = now.disk_bytes * (speed.experts.read if speed and speed.experts else 1)
-            return ("the emulated disk's limit", 1e9 * cap / read) if cap and read else None
-        size = now.weight_bytes + now.kv_cache_bytes
-        rate = self._session.peek(_read_speed, min(size, _ROOF_BYTES))
-        # A run that passes the roof shows that the roof was measured in a busy moment.
-        if not rate or 1e9 * rate < best_speed * size:
+            if now.drafts and self._subject.keeps_experts:  # a plain step's hit rate is not known
+                return None
+            read = now.disk_bytes * (speed.experts.read if speed.experts else 1)
+            name = "the disk's limit for steps" if now.drafts else "the emulated disk's limit"
+            return (name, 1e9 * cap / read) if cap and read else None
+        rate = session.peek(_read_speed, min(now.weight_bytes + now.kv_cache_bytes, _ROOF_BYTES))
+        size, plain = speed.step_bytes(now), now.key(STEP_SETTINGS)
+        seen = (
+            x for of, x in session.live.samples if not of.drafts and of.key(STEP_SETTINGS) == plain
+        )
+        # Steps that pass the roof show that the roof was measured in a busy moment.
+        if not rate or 1e9 * rate < max([speed.steps_per_second, *seen]) * size:
             return None
-        return f"memory's limit, {rate:.0f} GB/s", 1e9 * rate / size
+        name = "memory's limit for steps" if now.drafts else f"memory's limit, {rate:.0f} GB/s"
+        return name, 1e9 * rate / size
 
     def _text(self) -> Content:
         subject = self._subject
@@ -156,13 +176,18 @@ class Overview(DagView):
             return _waiting("There is no text: this model has random weights or no tokenizer.")
         asked = [subject.settings.prompt, *self._follow_ups]
         replies, status = self._replies()
+        written = [escape(reply or " (The model wrote nothing.)") for reply in replies]
+        caption = f"Written by {'the small trained' if subject.writer.checkpoint else 'this'} model"
+        speed = self._session.results.speed(subject.configuration)
+        if speed and speed.drafting:
+            written[:1] = [marked_text(speed.drafting.text)]
+            caption = "Written while timed. Underlined: accepted guesses"
         gap = "\n" if subject.is_chat else ""
         turns = [
-            f"<b>{escape(words)}</b>{gap}{escape(reply or ' (The model wrote nothing.)')}"
-            for words, reply in zip(asked, replies, strict=False)
+            f"<b>{escape(words)}</b>{gap}{reply}"
+            for words, reply in zip(asked, written, strict=False)
         ]
         story = "\n".join(turns) + status
-        caption = f"Written by {'the small trained' if subject.writer.checkpoint else 'this'} model"
         look = "cf-text cf-chat" if self._follow_ups else "cf-text"
         html = f'<div class="{look}" tabindex="0"><div>{story}</div></div>'
         return Answer("", caption, table_html=html)

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
+from cflow.errors import CflowError, require
 from cflow.measure.compare import compare_at, compare_runs
-from cflow.measure.ratios import FASTER, SLOWER, change
+from cflow.measure.ratios import FASTER, SLOWER, change, paired_ratio, take_turns
 from cflow_lab.figures.answer import Answer, svg_file
 from cflow_lab.figures.dag import dag, dag_answer
 from cflow_lab.figures.headline import speed_text
@@ -22,6 +23,7 @@ from cflow_lab.live.decoder import paused_speed
 from cflow_lab.live.session import Session
 from cflow_lab.live.timers import expert_use, timer_for
 from cflow_lab.live.worker import Job
+from cflow_lab.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.spreadsheet import as_csv
 from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.program import program
@@ -35,6 +37,7 @@ from cflow_lab.widgets.versions import take_uploads
 from cflow_lab.widgets.view import Content, View
 
 _COMPARE_SECONDS = 4.0
+_TEXTS = 4  # that each side writes, where one of them drafts
 _CACHED_TURN_SECONDS = 0.1  # longer than other turns, so that hits and misses average out
 COLUMNS = [
     *DECLARATIONS,
@@ -42,6 +45,7 @@ COLUMNS = [
     *("baseline_row", "ratio", "ratio_low", "ratio_high"),
     *("weight_bytes", "kv_cache_bytes", "path_bytes", "storage_mode", "cpu"),
     *("expert_cache_bytes", "expert_hit_rate", "timed_tokens"),
+    *("tokens_per_step", "accepted_share"),
 ]
 
 
@@ -53,12 +57,14 @@ def result_rows(session: Session) -> list[dict[str, Any]]:
     for timing in results.timings:
         of, ratio = timing.configuration, timing.ratio
         scores = questions.scores(results, of)
+        predicted = results.get(questions.predicted_speed, of)  # it is for plain decoding
+        tokens = "text" if timing.experts and timing.experts.on_text else "random"
         row = of.values | {
             "tokens_per_second": timing.tokens_per_second,
             "method": timing.method,
             "l1_misses": scores.misses and scores.misses.l1,
             "perplexity": scores.quality and scores.quality.perplexity,
-            "predicted_tokens_per_second": results.get(questions.predicted_speed, of),
+            "predicted_tokens_per_second": None if of.drafts else predicted,
             "baseline_row": numbers.get(id(timing.baseline)),
             "ratio": ratio and ratio.value,
             "ratio_low": ratio and ratio.low,
@@ -68,7 +74,9 @@ def result_rows(session: Session) -> list[dict[str, Any]]:
             "path_bytes": of.path_bytes,
             "expert_cache_bytes": of.expert_cache_bytes,
             "expert_hit_rate": timing.experts and timing.experts.cached,
-            "timed_tokens": "text" if timing.experts and timing.experts.on_text else "random",
+            "timed_tokens": "written" if timing.on_own_text else tokens,
+            "tokens_per_step": timing.drafting.tokens_per_step if timing.drafting else 1.0,
+            "accepted_share": timing.drafting and timing.drafting.accepted,
             "storage_mode": timing.storage_mode,
             "cpu": results.cpu,
         }
@@ -106,7 +114,8 @@ class TriedView(View):
     def _clicked(self, verb: str, argument: str) -> None:
         if verb == "go":
             chosen = list(self._session.results.tried.values())[int(argument.partition(":")[0]) - 1]
-            prompt = self._session.settings.prompt
+            # A speed with drafting belongs to its prompt. Any other leaves the prompt as it is.
+            prompt = (chosen.settings if chosen.drafts else self._session.settings).prompt
             self._session.restore(chosen.settings.replace(prompt=prompt))
 
 
@@ -119,6 +128,8 @@ class _Pin:
 def _comparison(subject: Subject, job: Job, pin: _Pin) -> Timing:
     pinned = pin.subject
     assert pinned
+    if pinned.draft or subject.draft:
+        return _writing_in_turns(pinned, subject, job)
     positions = pinned.settings.position, subject.settings.position
     with pinned.engine(job) as a, subject.engine(job) as b:
         old_use = new_use = None
@@ -134,6 +145,28 @@ def _comparison(subject: Subject, job: Job, pin: _Pin) -> Timing:
         speed, ratio = result.b_tokens_per_second, result.ratio
         return Timing(
             subject.configuration, speed, IN_TURNS, b.storage_mode, baseline, ratio, new_use
+        )
+
+
+def _writing_in_turns(pinned: Subject, subject: Subject, job: Job) -> Timing:
+    """If one side drafts, both write their text, so that both pay for sampling and context."""
+    require(
+        pinned.writes_itself and subject.writes_itself,
+        "Drafting is timed on a model's own text, and one of these models writes none.",
+    )
+    with engine_for_writing(pinned, job) as a, engine_for_writing(subject, job) as b:
+        old, new = WritingTimer(pinned, a, job), WritingTimer(subject, b, job)
+        old_speeds, new_speeds = take_turns([old.whole_text_speed, new.whole_text_speed], _TEXTS)
+        timing = partial(Timing, method=IN_TURNS, on_own_text=True)
+        speed, mode = median(old_speeds), a.storage_mode
+        baseline = timing(pinned.configuration, speed, storage_mode=mode, drafting=old.drafting)
+        return timing(
+            subject.configuration,
+            median(new_speeds),
+            storage_mode=b.storage_mode,
+            baseline=baseline,
+            ratio=paired_ratio(new_speeds, old_speeds),
+            drafting=new.drafting,
         )
 
 
@@ -191,7 +224,10 @@ class CompareView(View):
         assert timing.ratio and timing.baseline
         verdicts = {FASTER: "Faster", SLOWER: "Slower"}
         verdict = verdicts.get(change(timing.ratio), "No clear difference")
-        speeds = (speed_text(one.tokens_per_second) for one in (timing, timing.baseline))
+        speeds = (
+            speed_text(one.tokens_per_second) + (" with drafting" if one.drafting else "")
+            for one in (timing, timing.baseline)
+        )
         return Answer(
             f"{verdict}: {timing.ratio} the pinned speed",
             "Measured with drawing paused: {} against {} tokens/s. ".format(*speeds)

@@ -1,6 +1,7 @@
 """Inside one token: where its time goes, and which experts it chooses."""
 
 import json
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.dag import dag
 from cflow_lab.figures.timeline import timeline_answer
 from cflow_lab.live import questions
+from cflow_lab.state.configuration import STEP_SETTINGS
 from cflow_lab.tabs.experts import ExpertCacheView, ExpertsView
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
@@ -35,15 +37,20 @@ class TimelineView(View):
         others = (
             (of, recorded[0])
             for of, recorded in session.results.newest(questions.recording)
-            if of.name == now.name and not of.same_as(now)
+            if of.name == now.name and of.key(STEP_SETTINGS) != now.key(STEP_SETTINGS)
         )
         earlier = list(islice(others, _EARLIER_RECORDINGS))
-        recordings = [(now.changes(earlier[0][0]) if earlier else "", timeline)]
-        recordings += [(of.changes(now), other) for of, other in earlier]
+        recordings = [
+            (now.changes(earlier[0][0], among=STEP_SETTINGS) if earlier else "", timeline)
+        ]
+        recordings += [(of.changes(now, among=STEP_SETTINGS), other) for of, other in earlier]
         predicted = session.peek(questions.predicted_speed) if known_machine() else None
         picture = dag(subject.graph, subject.traffic.critical_path)
         seconds = 1 / predicted if predicted else None
-        return timeline_answer(recordings, subject.graph, picture, seconds, storage_mode)
+        answer = timeline_answer(recordings, subject.graph, picture, seconds, storage_mode)
+        if now.drafts:
+            return replace(answer, caption=f"A plain step, without drafting. {answer.caption}")
+        return answer
 
     def _trace_file(self) -> str:
         self.wait()

@@ -1,0 +1,191 @@
+"""Drafting in the workbench: real text, true figures, and speeds that are kept apart."""
+
+import html
+import re
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+from tokenizers import Tokenizer
+
+import cflow
+from cflow_lab.figures.drafting import marked_text
+from cflow_lab.figures.explanation import explanation
+from cflow_lab.figures.speed import live_chart
+from cflow_lab.figures.tried import tried_answer
+from cflow_lab.live import writing
+from cflow_lab.state.drafting import Drafting
+from cflow_lab.state.results import LIVE, Speed
+from cflow_lab.state.scenarios import SCENARIOS
+from cflow_lab.state.scores import Scores
+from cflow_lab.state.settings import Settings
+from cflow_lab.state.shelf import Shelf
+from lab import MARKUP, control, markup, open_view, press, settled, words
+
+SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 0}
+ON_DISK = SCENARIOS["past the roof"].settings | {"disk_gb_per_second": 0.5}
+
+
+@pytest.fixture(autouse=True)
+def short_texts(monkeypatch):
+    monkeypatch.setattr(writing, "TEXT_TOKENS", 40)
+
+
+def subject_of(**settings):
+    return Shelf().subject(Settings(**settings))
+
+
+def scores_of(speed, ids=None, **settings):
+    text = tuple(cflow.Token(n, "") for n in ids or ())
+    configuration = subject_of(**settings).configuration
+    drafting = Drafting(2.5, 0.6, configuration.kv_cache_bytes, text) if ids else None
+    speed = Speed(speed, speed, LIVE, "RAM", 0, {}, {}, drafting=drafting)
+    return Scores(configuration, speed, None, None)
+
+
+def test_accepted_tokens_are_marked_and_stay_text():
+    tokens = [cflow.Token(1, "a"), cflow.Token(2, MARKUP, drafted=True)]
+    tokens += [cflow.Token(3, "b", drafted=True), cflow.Token(4, "<")]
+    assert marked_text(tokens) == f'a<mark class="cf-drafted">{html.escape(MARKUP)}b</mark>&lt;'
+
+
+def test_the_screen_shows_the_text_that_was_timed(workbench):
+    bench = workbench(**ON_DISK, draft="model", prompt=f"One day {MARKUP}")
+    assert "cf-drafted" not in markup(bench)
+    row = bench.measure()
+    with cflow.Engine(cflow.load("standard", quant="q4_0", top_k=8)) as engine:
+        plain = engine.generate(f"One day {MARKUP}", max_tokens=40, **SAMPLING)
+        expected = f"One day {MARKUP}" + "".join(token.text for token in plain)
+    shown = re.search('class="cf-text"[^>]*><div>(.*?)</div>', markup(bench), re.S)[1]
+    assert html.unescape(re.sub("<[^>]+>", "", shown)) == expected
+    assert "<mark" in shown
+    assert (row["draft"], row["timed_tokens"]) == ("model", "written")
+    assert row["tokens_per_step"] > 1 and 0 < row["accepted_share"] < 1
+    assert f"with drafting: {row['tokens_per_step']:.1f} tokens a step" in words(bench)
+
+
+def test_a_step_is_one_reading_of_the_disk():
+    subject = subject_of(**ON_DISK, draft="model")
+    with writing.engine_for_writing(subject, lambda *_: None) as engine:
+        before = engine.disk_bytes
+        engine.logits([1])
+        one_pass = engine.disk_bytes - before
+        timer = writing.WritingTimer(subject, engine, lambda *_: None)
+        timer.whole_text_speed()
+        readings = (engine.disk_bytes - before) / one_pass - 2  # that token, and the prompt
+    drafting = timer.drafting
+    assert len(drafting.text) == 40
+    assert 39 / drafting.tokens_per_step == pytest.approx(readings)
+    assert drafting.accepted == sum(token.drafted for token in drafting.text) / 39
+
+
+def test_the_clock_runs_once_for_each_step(monkeypatch):
+    monkeypatch.setattr(writing, "time", SimpleNamespace(perf_counter=count().__next__))
+    subject = subject_of(**ON_DISK, draft="model")
+    with writing.engine_for_writing(subject, lambda *_: None) as engine:
+        timer = writing.WritingTimer(subject, engine, lambda *_: None)
+        assert timer.whole_text_speed() == timer.drafting.tokens_per_step
+
+
+def test_the_chart_counts_bytes_by_the_step_and_keeps_the_plain_roof(workbench):
+    bench = workbench(**ON_DISK, draft="model")
+    bench.measure()
+    now = bench._session.current.configuration
+    speed = bench._session.results.speed(now)
+    steps = speed.tokens_per_second / speed.drafting.tokens_per_step
+    rate = float(re.search(r"at ([\d.]+) GB/s", words(bench))[1])
+    assert rate == pytest.approx(
+        steps * (now.weight_bytes + speed.drafting.kv_cache_bytes) / 1e9,
+        abs=0.051 if rate >= 1 else 0.0051,
+    )
+    assert bench._shown._limit(speed)[1] == 0.5e9 / now.disk_bytes
+
+
+def test_the_roof_is_drawn_over_the_plain_run_too():
+    def roof_start(first):
+        now = subject_of(draft="lookup").configuration
+        samples = [(subject_of(**first).configuration, 90)] * 5 + [(now, 200)] * 5
+        body = live_chart(samples, 1, now, ("roof", 100), None).body
+        starts = re.findall(r'<polyline points="([\d.]+),', body)
+        return starts.index(starts[-1])
+
+    assert (roof_start({}), roof_start({"top_k": 4})) == (0, 1)
+
+
+def test_a_speed_with_drafting_belongs_to_its_prompt(workbench):
+    bench = workbench(start=True)
+    settled(bench, draft="lookup")
+    settled(bench, prompt="Tim had a ball")
+    bench.stop()
+    rows = bench.results
+    assert list(rows["draft"]) == ["off", "lookup", "lookup"]
+    assert list(rows["prompt"][1:]) == ["Once upon a time", "Tim had a ball"]
+    assert "Press Start to measure" in settled(bench, prompt="Sue")
+    assert "Measured earlier" in settled(bench, draft=None)
+    assert control(bench, "draft").value == "off"
+
+
+def test_speeds_with_drafting_are_kept_apart():
+    plain, drafted = scores_of(100), scores_of(250, range(50), draft="lookup")
+    answer = tried_answer({1: plain, 2: drafted}, drafted.configuration, drafted.configuration)
+    assert answer.title == "Setting 1 is the fastest so far without drafting, at 100 tokens/s"
+    above, below = words(answer.table_html).split("With drafting")
+    assert "250" not in above
+    assert "draft lookup; 2.5 tokens a step" in below
+
+
+def test_the_sentence_owns_up_to_a_loop_and_to_another_context():
+    plain, fresh = scores_of(100), scores_of(250, range(50), draft="lookup")
+    sentence = explanation(fresh, plain)
+    assert "from 100 tokens/s plain to 250 tokens/s with drafting" in sentence
+    assert "repeats itself" not in sentence and "Compare" not in sentence
+    assert "repeats itself" in explanation(scores_of(250, [1, 2, 3] * 9, draft="lookup"), plain)
+    no_gain = scores_of(100, range(50), draft="lookup")
+    assert "only 40.0 steps a second" in explanation(no_gain, plain)
+    assert "Compare" in explanation(fresh, scores_of(100, position=200))
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"size": "paper"}, "Random weights"), ({"preset": "ssm_ternary_moe"}, "A scan")],
+)
+def test_where_it_does_not_apply_it_says_why_and_times_plain_steps(settings, reason):
+    subject = subject_of(draft="lookup", **settings)
+    assert reason in subject.why_disabled["draft"]
+    assert subject.draft is None
+    assert subject.configuration.same_as(subject_of(**settings).configuration)
+
+
+def test_another_tokenizer_is_refused_for_the_draft_model(workbench, shipped):
+    tokenizer = Tokenizer.from_str(shipped.tokenizer.to_str().replace('"<|endoftext|>"', '"<end>"'))
+    bench = workbench(cflow.Model(shipped.spec, shipped.weights, tokenizer, shipped.card))
+    assert "Set draft to lookup" in settled(bench, draft="model")
+    assert control(bench, "draft").value == "off"
+    assert Settings(draft="model").moved(model="a/b").draft == "off"
+
+
+def test_an_empty_prompt_is_not_timed(workbench):
+    with pytest.raises(cflow.CflowError, match="The prompt is empty"):
+        workbench(draft="lookup", prompt=" ").measure()
+
+
+def test_compare_lets_both_sides_write(workbench):
+    bench = workbench(**ON_DISK)
+    compare = open_view(bench, "compare")
+    press(compare, "Pin these")
+    settled(bench, draft="model")
+    press(compare, "Compare with")
+    assert "with drafting against" in settled(bench)
+    rows = bench.results
+    assert list(rows["draft"]) == ["off", "model"]
+    assert list(rows["timed_tokens"]) == ["written", "written"]
+    assert rows["tokens_per_step"][0] == 1 < rows["tokens_per_step"][1]
+
+
+@pytest.mark.parametrize(("draft", "code"), [("lookup", "'lookup'"), ("model", "cflow.load(")])
+def test_the_shared_python_drafts_too(workbench, draft, code, capsys):
+    report = workbench(draft=draft).report()
+    python = html.unescape(re.search("<pre>(.*?)</pre>", report, re.S)[1])
+    assert f"draft={code}" in python
+    exec(python, {})
+    assert "there was" in capsys.readouterr().out
