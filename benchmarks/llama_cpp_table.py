@@ -8,7 +8,7 @@ import argparse
 import sys
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cflow
@@ -47,7 +47,7 @@ ROWS = {
     "dense": Row("1.1 B dense, Q4_0", DENSE, "q4_0", Workload(16)),
     "dense-q4_k_m": Row("1.1 B dense, Q4_K_M", DENSE, "q4_k_m", Workload(16)),
     "moe": Row("1.4 B mixture, top-8 of 32, Q4_0", "moe-1.4b", "q4_0", Workload(32)),
-    "granite": Row("Granite 3.1 1B-A400M, Q4_0", "granite", "q4_0", Workload(32)),
+    "granite": Row("Granite 3.1 1B-A400M, Q4_0, Q8_0 head", "granite", "q4_0", Workload(32)),
     "prefill": Row("A prompt of 512: 135 M, Q4_0", SMALL, "q4_0", PROMPT),
     "prefill-q8_0": Row("A prompt of 512: 135 M, Q8_0", SMALL, "q8_0", PROMPT),
     "prefill-q4_k_m": Row("A prompt of 512: 135 M, Q4_K_M", SMALL, "q4_k_m", PROMPT),
@@ -61,7 +61,7 @@ ROWS = {
 
 def gguf_file(folder: Path, name: str, quant: str) -> Path:
     """The file that every engine runs, made unless `folder` has it. llama.cpp's own quantiser makes
-    Q4_K_M, from Q8_0. In the other files, every matrix has the one format."""
+    Q4_K_M, from Q8_0. Otherwise all matrices but Granite's head have the one format."""
     path = folder / f"{name}-{quant}.gguf"
     if path.exists():
         return path
@@ -70,7 +70,8 @@ def gguf_file(folder: Path, name: str, quant: str) -> Path:
         with replacing(path) as partial:
             quantise_file(source, partial, "Q4_K_M")
     elif name in CHECKPOINTS:
-        export_gguf(cflow.load(CHECKPOINTS[name], quant=quant, head_quant=quant), path)
+        head_quant = "q8_0" if name == "granite" else quant
+        export_gguf(cflow.load(CHECKPOINTS[name], quant=quant, head_quant=head_quant), path)
     else:
         export_gguf(cflow.random_model(GEOMETRIES[name], quant=quant), path)
     return path
@@ -129,7 +130,9 @@ def main() -> None:
             results = race(
                 model, against, row.work, rounds, options, gguf=file, time_generate=False
             )
-            details = [str(results[0])]
+            # A GGUF file does not say that its weights are random.
+            origin = model.origin if row.model in CHECKPOINTS else "random"
+            details = [str(replace(results[0], origin=origin))]
             details += [f"{r.engines[1].engine}: {r.engines[1].settings}" for r in results[1:]]
             if model.spec.experts:
                 details.append(experts_used(model, row.work))

@@ -31,7 +31,6 @@ from cflow.measure.workload import (
 )
 from cflow.model.graph import Graph
 from cflow.runtime.engine import Engine, engine_with
-from cflow.runtime.options import kv_value_bytes
 from cflow.simd.jit import instruction_set
 from cflow.weights.model import Model
 from cflow.weights.tiles import tile_name
@@ -144,6 +143,11 @@ def race(
         require(
             not against or options.sequences == 1, "Another engine is compared on one sequence."
         )
+        our_value_bytes = executor.decoder.plan.options.kv_bytes
+        require(
+            not against or our_value_bytes > 1,
+            "Another engine keeps its KV cache in floats, so it is compared with ours in floats.",
+        )
         settings = _settings_text(engine)
         ours = EngineRunner(engine, work)
         ids = ours.ids
@@ -154,7 +158,7 @@ def race(
         counted_before = engine.expert_counts
         graph = executor.graph
         weight_bytes = streamed_bytes(graph, executor.packed.layout)
-        kv_bytes = mean_kv_bytes(graph, work, kv_value_bytes(model.quant))
+        kv_bytes = mean_kv_bytes(graph, work, our_value_bytes)
         memory = touched_memory(weight_bytes + kv_bytes)
         one_by_one = not work.prefill and options.sequences == 1
         peers = stack.enter_context(start_peers(found, model, work, options.threads, gguf))

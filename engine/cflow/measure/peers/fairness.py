@@ -72,8 +72,8 @@ def best_settings(
 ) -> tuple[dict[str, Value], list[dict[str, Value]]]:
     """Start from the `likely` best settings, and try each of the `changes` in turn.
 
-    A change is kept only if it wins twice, so that one slow moment of the machine does not cost
-    the peer a good setting. Returns the best settings, and all those with which the peer failed.
+    A change is kept only if it wins twice, so that one slow moment of the machine cannot give
+    the peer a worse setting. Returns the best settings, and all those with which the peer failed.
     """
     failed: list[dict[str, Value]] = []
     errors: list[CflowError] = []

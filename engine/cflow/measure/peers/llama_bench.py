@@ -18,7 +18,7 @@ from cflow.measure.workload import Workload
 
 Flags = dict[str, str]
 _HELP_SECONDS = 60
-_SETTLE_SECONDS = 0.03  # for our threads to stop spinning
+_SETTLE_SECONDS = 0.03  # for one engine to come to rest before the other is timed
 _ON_THE_CPU = {"--n-gpu-layers": "0", "--no-op-offload": "1"}
 # Repacking lays the weights out anew at load, as our tiles do. Its flag has two names.
 _REPACKING = ("--run-time-repack", "--repack")
@@ -106,6 +106,7 @@ class LlamaBench:
     def __call__(self) -> float:
         time.sleep(_SETTLE_SECONDS)
         speed, finished, _ = self._run(self._work, self._settings)
+        time.sleep(_SETTLE_SECONDS)
         self.peak_bytes = max(self.peak_bytes, finished.peak_bytes)
         return speed
 
@@ -160,7 +161,7 @@ class LlamaBench:
         if declined := {
             flag: value for flag, value in changes.items() if chosen.get(flag) != value
         }:
-            notes.append(f"no gain from {' '.join(_words(declined))}")
+            notes.append(f"also tried {' '.join(_words(declined))}")
         for settings in failed:
             unlike = {flag: value for flag, value in settings.items() if chosen.get(flag) != value}
             notes.append(f"it failed with {' '.join(_words(unlike or settings))}")
