@@ -20,6 +20,7 @@ from cflow_lab.state.scenarios import SCENARIOS
 from cflow_lab.state.scores import Scores
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.shelf import Shelf
+from cflow_lab.tabs import overview
 from lab import MARKUP, control, markup, open_view, press, settled, words
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 0}
@@ -99,6 +100,16 @@ def test_the_chart_counts_bytes_by_the_step_and_keeps_the_plain_roof(workbench):
         abs=0.051 if rate >= 1 else 0.0051,
     )
     assert bench._shown._limit(speed)[1] == 0.5e9 / now.disk_bytes
+
+
+def test_a_roof_that_steps_pass_is_measured_again(workbench, monkeypatch):
+    rates = iter([1e-6, 5000.0])
+    monkeypatch.setattr(overview, "read_speed", lambda *_, **__: next(rates))
+    bench = workbench(draft="lookup")
+    bench.measure()
+    now = bench._session.current.configuration
+    speed = bench._session.results.speed(now)
+    assert bench._shown._limit(speed)[1] == 5000e9 / speed.step_bytes(now)
 
 
 def test_the_roof_is_drawn_over_the_plain_run_too():

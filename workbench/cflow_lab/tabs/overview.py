@@ -29,12 +29,12 @@ from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import Content
 
-_ROOF_BYTES = 256_000_000
+_ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4
 _TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
 
 
 @question("Measuring how fast memory can be read", depends_on=["threads"])
-def _read_speed(subject: Subject, _: Job, size_bytes: int) -> float:
+def _read_speed(subject: Subject, _: Job, size_bytes: int, _attempt: int) -> float:
     return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"], trials=1)
 
 
@@ -159,16 +159,24 @@ class Overview(DagView):
             read = now.disk_bytes * (speed.experts.read if speed.experts else 1)
             name = "the disk's limit for steps" if now.drafts else "the emulated disk's limit"
             return (name, 1e9 * cap / read) if cap and read else None
-        rate = session.peek(_read_speed, min(now.weight_bytes + now.kv_cache_bytes, _ROOF_BYTES))
         size, plain = speed.step_bytes(now), now.key(STEP_SETTINGS)
-        seen = (
-            x for of, x in session.live.samples if not of.drafts and of.key(STEP_SETTINGS) == plain
+        alike = (
+            x for of, x in session.live.samples if of.key(STEP_SETTINGS) == plain and not of.drafts
         )
-        # Steps that pass the roof show that the roof was measured in a busy moment.
-        if not rate or 1e9 * rate < max([speed.steps_per_second, *seen]) * size:
+        if not (rate := self._memory_roof(max([speed.steps_per_second, *alike]) * size / 1e9)):
             return None
         name = "memory's limit for steps" if now.drafts else f"memory's limit, {rate:.0f} GB/s"
         return name, 1e9 * rate / size
+
+    def _memory_roof(self, reached: float) -> float | None:
+        """In GB/s. Steps that pass a roof show that it was measured in a busy moment."""
+        now = self._subject.configuration
+        size = min(now.weight_bytes + now.kv_cache_bytes, _ROOF_BYTES)
+        for attempt in range(_ROOF_ATTEMPTS):
+            rate = self._session.peek(_read_speed, size, attempt)
+            if not rate or rate >= reached:
+                return rate
+        return None
 
     def _text(self) -> Content:
         subject = self._subject
