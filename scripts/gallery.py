@@ -74,6 +74,24 @@ def workbench(page: Any, address: str, out: Path) -> None:
         shoot(name)
 
 
+def drafting(page: Any, address: str, out: Path) -> None:
+    """The live line crosses the roof. It goes on in the workbench that is open, if there is one."""
+    if not page.locator(".cf-scenario").count():
+        browser.open_notebook(page, address)
+        browser.run_workbench_cell(page)
+    browser.choose(page, "scenario", "past the roof")
+    page.locator(".cf-hint", has_text="is a roof").wait_for()
+    page.locator(".cf-speed", has_text="Measured live").wait_for()
+    more = page.locator(".cf-controls").get_by_text("More settings")
+    more.click()
+    page.wait_for_timeout(5000)
+    browser.choose(page, "draft", "model")
+    page.locator(".cf-drafted").first.wait_for()
+    page.mouse.move(0, 0)
+    page.wait_for_timeout(7000)
+    page.screenshot(path=out / "drafting.png")
+
+
 def lessons(page: Any, address: str, out: Path) -> None:
     for path in sorted((ROOT / "notebooks").glob("*.ipynb"))[1:]:
         browser.open_notebook(page, address, path.name)
@@ -95,6 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("--dark", action="store_true")
     parser.add_argument("--window", type=int, nargs=2, default=(1366, 768))
     parser.add_argument("--lessons", action="store_true")
+    parser.add_argument("--drafting", action="store_true", help="only the picture of drafting")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     with (
@@ -102,4 +121,8 @@ if __name__ == "__main__":
         browser.jupyter_lab(Path(home), dark=given.dark) as address,
         browser.laptop_page(*given.window) as page,
     ):
-        (lessons if given.lessons else workbench)(page, address, given.out.resolve())
+        tours = (
+            [lessons] if given.lessons else [drafting] if given.drafting else [workbench, drafting]
+        )
+        for tour in tours:
+            tour(page, address, given.out.resolve())
