@@ -72,6 +72,8 @@ def test_a_wrong_answer_fails_its_check(exercise):
         ("hit rate to hide", (85.88, 85.9, 86), (14.1, 0.86, 100)),
         ("two-token KL", (0.2263, 0.226, 0.23), (0.311, 0.326, 0.098)),  # q first, bits, log10
         ("unfolded repair", (12.5, 12, 13), (37.5, 18.75, 11.1, 0.125)),
+        ("tokens a step", (2.176, 2.18, 2.2), (1.176, 1.8, 2.8, 1.96)),
+        ("speed with guesses", (75.86, 76, 75), (110, 84.6, 50)),
     ],
 )
 def test_rounding_is_forgiven_and_the_usual_slips_are_not(exercise, rounded, slips, capsys):

@@ -115,6 +115,14 @@ EXERCISES: dict[str, Exercise] = {
         "M has 576 × 576 weights, and the FFN has three matrices. Give a percentage, such as 50.",
         within=0.5,
     ),
+    "tokens a step": _number(
+        lambda: sum(0.6**right for right in range(4)),
+        "A guess counts only if all before it were right, and the step adds a token of its own.",
+    ),
+    "speed with guesses": _number(
+        lambda: 2.2 / (1.3 * 20e-3 + 3 * 1e-3),
+        "Divide the tokens of a step by its seconds, and count the guessing too.",
+    ),
 }
 
 
