@@ -149,8 +149,11 @@ class Executor:
 
     def run(self, program: Program, groups: Sequence[Tokens], first_output: int) -> list[Floats]:
         for step, tokens in zip(program.steps, groups, strict=True):
-            step[:2] = len(tokens), min(first_output, len(tokens))
-            step[2 : 2 + 3 * len(tokens)] = np.reshape(tokens, -1)
+            # A flat list, because NumPy's code for nested ones is slow in the cache a step leaves.
+            fields = [len(tokens), min(first_output, len(tokens))]
+            for token in tokens:
+                fields += token
+            step[: len(fields)] = fields
         self._step(program)
         ports = zip(program.logits, groups, strict=True)
         return [
