@@ -35,7 +35,8 @@ from cflow.weights.layout import Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
 _SHARD_BYTES = 256 * 1024  # small enough to even out the workers, large enough to cost nothing
-_SHARD_TOKENS = 4  # fewer tokens' small tasks are not worth sharing out
+# A small task, such as a norm, gets a shard for every so many tokens, or for every so many values.
+_SHARD_TOKENS, _SHARD_VALUES = 4, 1024
 _ROW_MAJOR_BAND = 32  # rows that serve every token of a step before the next are read
 
 
@@ -167,7 +168,9 @@ class Emitter:
         if waits is None:
             waits = [writer for buffer in reads for writer in buffer.writers]
         if shards is None:
-            shards = min(len(workers), -(-self.plan.tokens // _SHARD_TOKENS))
+            tokens = self.plan.tokens
+            worthwhile = max(-(-tokens // _SHARD_TOKENS), tokens * self.node.width // _SHARD_VALUES)
+            shards = min(len(workers), tokens, worthwhile)
         owners = workers[:shards] if shards > 1 else range(0)
         if owner is not None:
             owners = range(owner, owner + 1)
