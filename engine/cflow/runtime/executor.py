@@ -9,16 +9,15 @@ from cflow.errors import require
 from cflow.formats.container import spill
 from cflow.host.limits import require_memory, room_bytes
 from cflow.host.memory import allocate
-from cflow.kernels.panels import GROUP, tile_kernel
-from cflow.kernels.row_major import row_major_kernel
-from cflow.quants.formats import QUANTS, Floats
+from cflow.kernels.panels import GROUP
+from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
 from cflow.runtime.expert_cache import frame_bytes, frames_for
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
+from cflow.runtime.precompile import compiling
 from cflow.runtime.program import Program
 from cflow.runtime.step_size import buffer_bytes, prompt_plan
-from cflow.simd.jit import callback
 from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -53,21 +52,23 @@ class Executor:
             not (options.expert_cache_bytes or options.lookahead) or self.graph.has("experts"),
             f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
         )
-        if on_disk:
-            self.packed = spill(model, options.tile, progress)
-        else:
-            self.packed = model.weights.packed(self.graph, options.tile, progress)
-        self.packed.check()
-        plan = make_plan(self.graph, self.packed.layout, options)
-        self._frames = frames_for(plan)
-        if 0 < options.expert_cache_bytes < (one := frame_bytes(self.packed.layout)):
-            warnings.warn(
-                f"expert_cache_bytes={options.expert_cache_bytes:,} is too small for one expert, "
-                f"which takes {one:,} bytes.",
-                stacklevel=3,
-            )
-        self._require_memory(plan)
-        self._compile()
+        plan = make_plan(self.graph, model.layout(options.tile), options)
+        with compiling(self.graph, plan):
+            if on_disk:
+                self.packed = spill(model, options.tile, progress)
+            else:
+                self.packed = model.weights.packed(self.graph, options.tile, progress)
+            self.packed.check()
+            if self.packed.layout != plan.layout:  # a file may hold the weights in another order
+                plan = make_plan(self.graph, self.packed.layout, options)
+            self._frames = frames_for(plan)
+            if 0 < options.expert_cache_bytes < (one := frame_bytes(self.packed.layout)):
+                warnings.warn(
+                    f"expert_cache_bytes={options.expert_cache_bytes:,} is too small for one "
+                    f"expert, which takes {one:,} bytes.",
+                    stacklevel=3,
+                )
+            self._require_memory(plan)
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
         self.crew = crew or Crew(options, self.packed, self._frames)
         self.workers, self.reader = self.crew.workers, self.crew.reader if on_disk else None
@@ -182,15 +183,6 @@ class Executor:
         return Program(
             plan, self.packed.data, self.kv_cache, self.reader.pipe if self.reader else -1
         )
-
-    def _compile(self) -> None:
-        """Both layouts now, so that no later change of tile has to wait for the compiler."""
-        for quant in self.packed.layout.quants:
-            stored = QUANTS[quant]
-            activations = stored.activations(self.options.activations)
-            callback(tile_kernel(quant, activations))
-            if activations in stored.row_major:
-                callback(row_major_kernel(quant, activations))
 
     def _require_memory(self, plan: Plan) -> None:
         needed = sum(plan.sizes.values())

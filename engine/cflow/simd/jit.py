@@ -14,11 +14,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from cflow.host.files import cache_folder
+from cflow.simd import cache
 from cflow.simd.fingerprint import fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _lock = threading.RLock()  # held while compiling
+_loaded: set[Callable[..., int]] = set()
+_PATIENCE_SECONDS = 10.0  # with another process that compiles the same kernel: it may be suspended
 
 # A fork waits for the compiler. A child would otherwise inherit its locks and its half-done work.
 if hasattr(os, "register_at_fork"):
@@ -32,6 +34,7 @@ def _compiling() -> Iterator[None]:
     """Numba makes millions of small objects. Python's garbage collector would go through them
     again and again, for a tenth of the time, so it is held back until a kernel is done."""
     with _lock:
+        cache.WarmUp.dismiss()
         collects = gc.isenabled()
         try:
             gc.disable()
@@ -77,15 +80,38 @@ def callback(function: Callable[..., int]) -> Callback:
     with _compiling():
         from cflow.simd import compiler
 
-        symbol = f"{function.__name__}_{_key(function)}"
-        path = _cache_root() / f"{symbol}.kernel"
-        code = _read_checked(path)
+        symbol = symbol_of(function)
+        code = cache.read(symbol)
         if code is None:
-            code = compiler.machine_code(function, symbol)
-            _write_checked(path, code)
+            with cache.claim(symbol, _PATIENCE_SECONDS):
+                code = cache.read(symbol)  # the process that we waited for may have left it
+                if code is None:
+                    code = compiler.machine_code(function, symbol)
+                    cache.write(symbol, code)
         address = compiler.load(code, symbol)
+        _loaded.add(function)
     prototype = CFUNCTYPE(c_int64, *[c_int64] * function.__code__.co_argcount)
     return Callback(address, prototype(address))
+
+
+def needs_compiling(function: Callable[..., int]) -> bool:
+    return function not in _loaded and cache.read(symbol_of(function)) is None
+
+
+def compile_unless_claimed(function: Callable[..., int]) -> None:
+    """Like `callback`, but it skips a kernel that another process is compiling."""
+    with _lock:  # so that no fork inherits the claim
+        with cache.claim(symbol_of(function), 0) as is_free:
+            pass
+        if is_free:
+            callback(function)
+
+
+@functools.cache
+def symbol_of(function: Callable[..., int]) -> str:
+    """The name of its machine code, and of its file in the cache."""
+    with _lock:
+        return f"{function.__name__}_{_key(function)}"
 
 
 def _key(function: Any, *more: object) -> str:
@@ -94,25 +120,6 @@ def _key(function: Any, *more: object) -> str:
     versions = sys.version, numba.__version__, np.__version__
     facts = versions, sorted(target_features()), fingerprint(function), more
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-
-
-def _cache_root() -> Path:
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
-
-
-def _read_checked(path: Path) -> bytes | None:
-    """A cached file is a SHA-256 and then the code, of which one flipped bit could crash us."""
-    with suppress(OSError):
-        data = path.read_bytes()
-        if hashlib.sha256(data[32:]).digest() == data[:32]:
-            return data[32:]
-    return None
-
-
-def _write_checked(path: Path, code: bytes) -> None:
-    with suppress(OSError):  # with no cache to write to, the next process compiles it again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(code).digest() + code)
 
 
 def kernels_in_progress() -> int:
@@ -129,10 +136,10 @@ def jitted(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        def build(cache: bool) -> Any:
+        def build(is_cached: bool) -> Any:
             from numba import njit, typeof
 
-            dispatcher = njit(cache=cache, nogil=True, error_model="numpy")(function)
+            dispatcher = njit(cache=is_cached, nogil=True, error_model="numpy")(function)
             dispatcher.compile(tuple(map(typeof, args)))
             return dispatcher
 
@@ -183,7 +190,7 @@ def _checked_folder(function: Any, kinds: object) -> Path | None:
     source = Path(function.__code__.co_filename)
     if not source.is_file():
         return None
-    folder = _cache_root() / _key(function, source, function.__qualname__, kinds)
+    folder = cache.root() / _key(function, source, function.__qualname__, kinds)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, _ in _unverified_files(folder):

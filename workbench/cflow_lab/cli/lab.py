@@ -9,6 +9,7 @@ from typing import Any
 from cflow.host.files import as_path
 from cflow_lab.cli.common import Arguments, command
 from cflow_lab.course.notebooks import Outcome, copy_notebooks
+from cflow_lab.live import warm_up
 
 FIRST_NOTEBOOK = "00_workbench.ipynb"
 
@@ -43,6 +44,7 @@ def lab(given: Arguments) -> int:
         [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
     )
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
+    warm_up.start()
     arguments = [sys.executable, "-m", "jupyterlab", *options, *given.jupyter]
     if sys.platform != "win32":
         os.execv(sys.executable, arguments)  # JupyterLab takes this process's place
