@@ -113,7 +113,7 @@ def test_a_child_can_make_an_engine_while_another_thread_was_tiling_or_compiling
 
         for task in (
             lambda: cflow.Engine(model, progress=stall).close(),
-            lambda: jit._compile(build, build),
+            lambda: jit._compile(build, build, ()),
         ):
             other = threading.Thread(target=task)
             other.start()

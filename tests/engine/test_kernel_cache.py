@@ -1,12 +1,16 @@
 """The kernel cache never serves code that is damaged or out of date."""
 
-import importlib
+import importlib.util
 import sys
+import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numba.core import event
 
+from cflow.simd import cache, compiler, jit
 from cflow.simd.fingerprint import fingerprint
 from cflow.simd.jit import callback, jitted
 
@@ -17,6 +21,7 @@ from cflow.simd.vector import helper
 
 @helper
 def shift(x):
+    'Adds a constant.'
     return x + 300
 """,
     "toy_kernel": """
@@ -86,6 +91,7 @@ def test_a_damaged_file_is_compiled_again_once(tmp_path, load, wrap, pattern):
         ("toy_helpers", "300", "400", (421, True)),
         ("toy_constants", "UNUSED = 0", "UNUSED = 1", (321, False)),
         ("toy_helpers", "    return", "    # A comment.\n    return", (321, False)),
+        ("toy_helpers", "Adds a constant", "Is documented anew", (321, False)),
         ("toy_kernel", "def kernel", "# A comment.\ndef kernel", (321, False)),
     ],
 )
@@ -109,3 +115,54 @@ def test_the_key_sees_through_closures_tables_and_operations():
     keys = [fingerprint(variant(*arguments)) for arguments in variants]
     assert len(set(keys)) == len(variants)
     assert fingerprint(variant([1], 8)) == keys[0]
+
+
+def test_a_first_constant_that_is_no_docstring_counts():
+    assert fingerprint(lambda: ["a" for _ in "x"]) != fingerprint(lambda: ["b" for _ in "x"])
+
+
+def test_comments_in_a_real_kernel_file_change_no_key(tmp_path):
+    from cflow.kernels import embedding
+
+    def keys(source):
+        (tmp_path / "copy.py").write_text(source, encoding="utf-8")
+        spec = importlib.util.spec_from_file_location("copy_of_embedding", tmp_path / "copy.py")
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return [jit.symbol_of(module.embed_kernel(quant)) for quant in ("f32", "q4_0")]
+
+    def edited(old, new):
+        assert old in source
+        return keys(source.replace(old, new))
+
+    source = Path(embedding.__file__).read_text(encoding="utf-8")
+    floats, quantised = keys(source)
+    assert edited("\n    lane = ", "\n    # A comment.\n    lane = ") == [floats, quantised]
+    assert edited('"""Where the panel', '"""Says where the panel') == [floats, quantised]
+    changed = edited("range(code_bytes // 4)", "range(code_bytes // 2)")
+    assert changed[0] == floats and changed[1] != quantised
+
+
+def test_a_kernel_that_is_claimed_is_awaited_and_not_compiled_twice(load):
+    kernel = load()
+    symbol = jit.symbol_of(kernel)
+    code, results = compiler.machine_code(kernel, symbol), []
+    waiter = threading.Thread(
+        target=lambda: results.append(result_and_whether_compiled(as_callback, kernel))
+    )
+    with cache.claim(symbol, 0):  # a second lock on the file is like that of another process
+        jit.compile_unless_claimed(kernel)
+        assert jit.needs_compiling(kernel)
+        waiter.start()
+        while waiter.is_alive() and not jit.kernels_in_progress():
+            time.sleep(0.01)
+        cache.write(symbol, code)
+    waiter.join()
+    assert results == [(321, False)]
+
+
+def test_a_claim_that_is_never_given_up_only_delays(load, monkeypatch):
+    monkeypatch.setattr(jit, "_PATIENCE_SECONDS", 0.05)
+    kernel = load()
+    with cache.claim(jit.symbol_of(kernel), 0):
+        assert result_and_whether_compiled(as_callback, kernel) == (321, True)

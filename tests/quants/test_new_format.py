@@ -1,7 +1,6 @@
 """A format that is one file and a line in the table works everywhere."""
 
 import dataclasses
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -114,20 +113,21 @@ def test_what_it_does_not_supply_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_format_outside_the_package_is_cached_until_it_is_edited(run_python, tmp_path):
+def test_a_format_outside_the_package_is_cached_until_it_is_edited(
+    run_python, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     program = """
         import kernel_checks, my_format
         from cflow.kernels.panels import tile_kernel
         from cflow.quants.formats import QUANTS
-        from cflow.simd.jit import callback
+        from cflow.simd.jit import needs_compiling
 
         QUANTS["q3"] = my_format.QUANT
-        print(callback(tile_kernel("q3", "int8")).cache_hits)
+        print(int(not needs_compiling(tile_kernel("q3", "int8"))))
         kernel_checks.check_quantised_matvecs(["int8"], ["q3"])
     """
-    source = f"# Never compiled before: {uuid.uuid4()}\n" + Path(toy_q3.__file__).read_text(
-        encoding="utf-8"
-    )
+    source = Path(toy_q3.__file__).read_text(encoding="utf-8")
     (tmp_path / "my_format.py").write_text(source, encoding="utf-8")
     assert [int(run_python(program)) for _ in range(2)] == [0, 1]
     # The high bit is now stored inverted, so stale kernels would give wrong sums.

@@ -62,7 +62,7 @@ def _children_for(plan: Plan, kernels: int) -> int:
     engine_bytes = sum(plan.sizes.values()) + plan.layout.size_bytes
     if plan.options.storage != "ram":
         engine_bytes += plan.options.expert_cache_bytes - plan.layout.bank_bytes
-    return min(wanted, usable_cores() - 1, (room_bytes() - engine_bytes) // _CHILD_BYTES)
+    return min(wanted, usable_cores() - 1, max(room_bytes() - engine_bytes, 0) // _CHILD_BYTES)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import partial
 
 from cflow_lab.live.agenda import Agenda
 from cflow_lab.live.decoder import Decoder, live_speed
+from cflow_lab.live.knob_kernels import KnobWarmer
 from cflow_lab.live.worker import WORKER, Job
 from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.results import Key, Results, Speed
@@ -26,6 +27,7 @@ class LiveRun:
         self._agenda = agenda
         self._results = results
         self._decoder = Decoder()
+        self._warmer = KnobWarmer()
 
     def key(self, configuration: Configuration) -> Key:
         return live_speed.key(configuration, self._decoder)
@@ -37,6 +39,8 @@ class LiveRun:
             known = self._results.speed(configuration) is not None
             failed = self.key(configuration) in self._agenda.failures
             if not failed and (subject is subjects[0] or not known):
+                if known and subject is subjects[0]:
+                    self._warmer.start(subject)
                 urgent = subject is subjects[0] and not known and starts_quickly(subject)
                 then = partial(self._sampled, configuration)
                 self._agenda.submit(
@@ -45,6 +49,7 @@ class LiveRun:
 
     def stop(self) -> None:
         self.running = False
+        self._warmer.stop()
         self._agenda.forget(live_speed)
         self.release_engine()
 

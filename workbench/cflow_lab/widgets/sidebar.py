@@ -96,7 +96,7 @@ class Sidebar(widgets.VBox):
         if job and job.started_at and (kernel := kernels_in_progress()):
             return (
                 f"Preparing kernel {kernel} ({time.monotonic() - job.started_at:.0f} s). The first "
-                "start on a computer compiles them all, in about half a minute."
+                "start on a computer compiles them, in about ten seconds."
             )
         if not self._session.live.running:
             return "Stopped."
