@@ -65,6 +65,7 @@ class StepCosts:
         self._samples = [deque([cost], _SAMPLES) for cost in self._hoped]
         self._previous: tuple[int, float] | None = None
         self._steps = 0
+        self._tried = {0}
         self.costs = list(self._hoped)
         self.plain_seconds = 0.0  # what a plain step would take now, going by the latest step
 
@@ -73,11 +74,14 @@ class StepCosts:
         self._previous = None
 
     def observe(self, guesses: int, seconds: float) -> None:
-        if seconds <= 0:  # too short for the clock
+        if guesses not in self._tried or seconds <= 0:  # a first step also has to make its plan
+            self._tried.add(guesses)
+            self._previous = None
             return
         previous, self._previous = self._previous, (guesses, seconds)
         if previous and previous[0] != guesses:
-            (fewer, fewer_seconds), (more, more_seconds) = sorted([previous, self._previous])
+            (fewer, fewer_seconds), (more, more_seconds) = sorted([previous, (guesses, seconds)])
+            self._previous = None  # or one unlucky step would spoil two samples
             self._samples[more].append(self.costs[fewer] * more_seconds / fewer_seconds)
             self._update()
         self._steps += 1
