@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import cflow
 from cflow.runtime.speculation import Draft
@@ -81,6 +81,23 @@ def report(model: cflow.Model, drafts: dict[str, Draft], threads: int, max_token
     return copying >= COPYING_FLOOR and open_ >= OPEN_FLOOR
 
 
+def check_cost_model(model: cflow.Model, threads: int, position: int = 128) -> None:
+    """With no guess right, a step gives one token, so the predicted time is that of the step."""
+    how = {"threads": threads, "position": position, "acceptance": 0.0}
+    plain = cflow.predict(model, **how).seconds
+    with cflow.Engine(model, threads=threads) as engine, engine.take_over() as executor:
+
+        def seconds(rows: int) -> float:
+            started = time.perf_counter()
+            list(executor.forward([(100, position + row, 0) for row in range(rows)]))
+            return time.perf_counter() - started
+
+        for guesses in (1, 3, 7):
+            measured = median(seconds(guesses + 1) / seconds(1) for _ in range(25))
+            predicted = cflow.predict(model, draft_tokens=guesses, **how).seconds / plain
+            print(f"{guesses} guessed: {measured:.2f} plain steps, and {predicted:.2f} predicted")
+
+
 def in_q4_0(source: str) -> cflow.Model:
     return cflow.load(source, quant="q4_0", head_quant="q4_0")
 
@@ -91,7 +108,11 @@ if __name__ == "__main__":
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or 'none'")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--cost-model", action="store_true", help="check `predict` instead")
     given = parser.parse_args()
+    if given.cost_model:
+        check_cost_model(in_q4_0(given.model), given.threads)
+        sys.exit()
     ways: dict[str, Draft] = {"plain": None, "lookup": "lookup"}
     if given.draft != "none":
         ways["draft model"] = in_q4_0(given.draft)

@@ -48,7 +48,7 @@ class Prediction:
     machine: str
     extrapolated: bool  # whether it goes beyond what was measured on this computer
     disk_bytes: float = 0.0  # read for an average token, wrong guesses included
-    assumptions: tuple[str, ...] = ()  # about the expert cache and lookahead
+    assumptions: tuple[str, ...] = ()  # about the expert cache, lookahead and speculation
 
     def __repr__(self) -> str:
         basis = "predicted by extrapolation" if self.extrapolated else "predicted"
@@ -97,7 +97,10 @@ def hit_rates(plan: Plan, graph: Graph, beliefs: Beliefs) -> HitRates:
     return beliefs.rates(frames_for(plan), experts, lookahead=guesses)
 
 
-def predict_plan(machine: Machine, plan: Plan, position: int, rates: HitRates) -> Prediction:
+def predict_plan(
+    machine: Machine, plan: Plan, position: int, rates: HitRates, *, one_sequence: bool = False
+) -> Prediction:
+    """A full step, whose tokens are of as many sequences unless they are of `one_sequence`."""
     threads = plan.options.threads
     require(
         threads <= machine.cores,
@@ -105,7 +108,7 @@ def predict_plan(machine: Machine, plan: Plan, position: int, rates: HitRates) -
         f"Describe a larger one with machine.replace(cores={threads}).",
     )
     assert machine.speeds
-    player = _Player(plan, machine, position, plan.tokens, plan.tokens, rates)
+    player = _Player(plan, machine, position, plan.tokens, plan.tokens, rates, prompt=one_sequence)
     seconds, busy = player.play()
     return Prediction(
         tokens_per_second=plan.tokens / seconds,

@@ -6,6 +6,7 @@ from typing import Any
 from cflow.analysis.cost import Prediction, kernel_name, predict_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
+from cflow.analysis.speculation import Guessing, predict_speculation
 from cflow.analysis.subject import as_model, options_on
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike
@@ -25,6 +26,9 @@ def predict(
     sockets: int = 1,
     hit_rate: float | ExpertHits | None = None,
     guess_rate: float | None = None,
+    draft_tokens: int = 0,
+    acceptance: float | None = None,
+    draft_seconds: float = 0.0,
     **engine_options: Any,
 ) -> Prediction:
     """Decode speed by the cost model. For this computer, the first call runs the microbenchmarks.
@@ -34,7 +38,11 @@ def predict(
     `hit_rate` is that of the expert cache: a number, or what `expert_hits` gives. Without it,
     routers are taken to choose at random. `guess_rate` is the share of lookahead's reads that is
     right. The result's `assumptions` say what was used.
+
+    With speculation, every step checks `draft_tokens` guesses. Each takes `draft_seconds` to make,
+    and is right with the chance `acceptance` if those before it were.
     """
+    guessing = Guessing.checked(draft_tokens, acceptance, draft_seconds)
     beliefs = Beliefs(hit_rate, guess_rate)
     require(
         isinstance(hit_rate, ExpertHits)
@@ -45,12 +53,15 @@ def predict(
     subject = as_model(model, quant)
     computer = with_speeds(machine, subject, engine_options)
     if check_int("sockets", sockets, 1, 1024) > 1:
+        require(not guessing, "Speculation is predicted for one socket. Leave sockets out.")
         require(
             not (engine_options.get("expert_cache_bytes") or engine_options.get("lookahead")),
             "Several sockets keep their weights in their caches, and read no disk. Leave "
             "expert_cache_bytes and lookahead out.",
         )
         return predict_pipeline(computer, subject, None, position, sockets, engine_options)
+    if guessing:
+        return predict_speculation(computer, subject, position, engine_options, beliefs, guessing)
     return predict_on(computer, subject, None, position, engine_options, beliefs)
 
 
