@@ -24,6 +24,24 @@ def test_each_line_is_a_turn_of_one_conversation(tmp_path, monkeypatch, capsys):
     flags = ["--system=A dog ran.", "--temperature=0", "--max-tokens=12"]
     assert main(["chat", str(path), *flags]) == 0
     assert capsys.readouterr().out == "".join(replies)
+    monkeypatch.setattr("sys.stdin", io.StringIO("It fell.\nWhy?\n"))
+    assert main(["chat", str(path), *flags, "--draft=lookup"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "".join(replies) and printed.err.count("accepted guesses") == 2
+
+
+def test_a_draft_changes_no_output_and_is_reported_apart(capsys):
+    command = ["generate", "arch2_4_combined", "--prompt=Tom ran. Tom ran.", "--seed=0"]
+    command += ["--max-tokens=20", "--threads=1"]
+    assert main(command) == 0
+    plain = capsys.readouterr()
+    for draft in ("lookup", "standard"):
+        assert main([*command, "--draft", draft]) == 0
+        printed = capsys.readouterr()
+        assert printed.out == plain.out
+        assert "of 20 tokens" in printed.err and "of 20 tokens" not in plain.err
+    assert main([*command, "--draft", "ssm_ternary_moe"]) == 1
+    assert "has scans" in capsys.readouterr().err
 
 
 def test_a_model_without_a_template_is_refused_before_any_typing(capsys):

@@ -2,7 +2,7 @@
 
 from cflow.runtime.draft_policy import Chance, StepCosts, best_count
 
-_LONGEST_KEY = 4  # tokens in an n-gram of the index
+_LONGEST_KEY = 3  # tokens in an n-gram of the index
 _LONG_MATCH = 12  # longer matches are all trusted alike
 
 

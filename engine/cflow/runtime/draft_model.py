@@ -20,7 +20,7 @@ from cflow.weights.model import Model
 _CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the borders between the kinds of guess
 _ASSUMED_CHANCES = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # for each of those kinds
 _HOPED_CHANCE = 0.8
-_IDLE_FADING = 0.99
+_IDLE_FADING = 0.997
 
 
 class DraftModel:
@@ -65,12 +65,14 @@ class ModelDrafter:
         self._agreed = common_prefix(self._own.ids, target.ids)  # so many ids are surely the same
         self._any_guess = Chance(_HOPED_CHANCE)
         self._by_confidence = [Chance(assumed) for assumed in _ASSUMED_CHANCES]
-        self._guess_costs = deque([0.0], 7)  # the latest, in plain steps of the target
+        self._guess_costs = deque([0.0] * 3, 7)  # in the target's plain steps; hopeful at first
         self._open: deque[tuple[int, Chance]] = deque()  # guesses not yet known right or wrong
 
     def guess(self, most: int) -> list[int]:
         most = min(most, self._draft.context + 1 - len(self._target.ids))
         self._open.clear()
+        if not self._step_costs.plain_seconds:  # there is nothing yet to weigh a guess against
+            return []
         self._draft.check_weights()  # to read a file that has been cut short would be a crash
         while (count := self._best_count(most)) > len(self._open):
             self._guess_one()
@@ -105,7 +107,7 @@ class ModelDrafter:
         token = int(logits.argmax())
         kind = bisect(_CONFIDENCES, _probability_of_best(logits))
         self._open.append((token, self._by_confidence[kind]))
-        if is_one_step and self._step_costs.plain_seconds:
+        if is_one_step:
             self._guess_costs.append((self._clock() - started) / self._step_costs.plain_seconds)
 
     def _catch_up(self) -> None:

@@ -17,9 +17,9 @@ from statistics import median_low
 MAX_GUESSES = 7  # with the token before them, they make a step of 8 rows
 _HOPED_GUESS_COST = 0.08  # in plain steps. It is low, so that each size of step gets its trial
 _SAMPLES = 7
-_RETRIAL_STEPS = 200
-_PRIOR_WEIGHT = 4  # a chance that was assumed counts as so many observations
-_FADING = 0.97  # what an observation still counts after one more has been made
+_RETRIAL_STEPS = 500
+_PRIOR_WEIGHT = 8  # a chance that was assumed counts as so many observations
+_FADING = 0.99  # what an observation still counts after one more has been made
 
 
 def best_count(chances: Iterable[float], costs: Sequence[float]) -> int:
@@ -57,42 +57,75 @@ class StepCosts:
     """What a step with k guesses costs on one engine, where a plain step costs 1.
 
     Steps get slower as the context grows, and whenever another program wants the CPU. So a step is
-    only compared with the one just before it, and a cost is the median of several such ratios.
+    only compared with a plain step beside it, and a cost is the median of several such ratios.
     """
 
     def __init__(self) -> None:
-        self._hoped = [1 + _HOPED_GUESS_COST * count for count in range(MAX_GUESSES + 1)]
-        self._samples = [deque([cost], _SAMPLES) for cost in self._hoped]
-        self._previous: tuple[int, float] | None = None
+        self._sizes = [_Size(1 + _HOPED_GUESS_COST * count) for count in range(MAX_GUESSES + 1)]
+        self._previous: tuple[int, float] | None = None  # the latest step's guesses and seconds
         self._steps = 0
-        self._tried = {0}
-        self.costs = list(self._hoped)
+        self.costs = [size.cost for size in self._sizes]
         self.plain_seconds = 0.0  # what a plain step would take now, going by the latest step
 
     def begin(self) -> None:
         """A new text begins, so the next step cannot be compared with the previous one."""
         self._previous = None
 
+    @property
+    def most_guesses(self) -> int:
+        """0 when a plain step is needed for comparison. Without one now and then, a long run of
+        right guesses would never show that its steps are too dear."""
+        latest = self._previous[0] if self._previous else 0
+        return 0 if latest and self._sizes[latest].is_due else MAX_GUESSES
+
     def observe(self, guesses: int, seconds: float) -> None:
-        if guesses not in self._tried or seconds <= 0:  # a first step also has to make its plan
-            self._tried.add(guesses)
-            self._previous = None
+        previous, self._previous = self._previous, None
+        size = self._sizes[guesses]
+        size.steps += 1
+        if (guesses and size.steps == 1) or seconds <= 0:  # a first step also makes its plan
             return
-        previous, self._previous = self._previous, (guesses, seconds)
-        if previous and previous[0] != guesses:
-            (fewer, fewer_seconds), (more, more_seconds) = sorted([previous, (guesses, seconds)])
-            self._previous = None  # or one unlucky step would spoil two samples
-            self._samples[more].append(self.costs[fewer] * more_seconds / fewer_seconds)
+        if previous and (previous[0] == 0) != (guesses == 0):
+            (_, plain_seconds), (count, its_seconds) = sorted([previous, (guesses, seconds)])
+            self._sizes[count].add_sample(its_seconds / plain_seconds)
             self._update()
+        else:  # a step is in one sample at most, so that one stall cannot spoil two
+            self._previous = guesses, seconds
         self._steps += 1
         if self._steps % _RETRIAL_STEPS == 0:
-            # A size that seems too dear is never run, so bad luck in its timing would last for
-            # ever. These hopeful samples slowly outvote the old ones, and it is tried again.
-            for samples, cost in zip(self._samples, self._hoped, strict=True):
-                samples.append(cost)
+            for size in self._sizes:
+                size.try_again()
             self._update()
         self.plain_seconds = seconds / self.costs[guesses]
 
     def _update(self) -> None:
         """One more guess never makes a step cheaper."""
-        self.costs = list(accumulate(map(median_low, self._samples), max))
+        self.costs = list(accumulate((size.cost for size in self._sizes), max))
+
+
+class _Size:
+    """The samples of one size of step. The wait for the next doubles with each."""
+
+    def __init__(self, hoped_cost: float) -> None:
+        self._hoped_cost = hoped_cost
+        self._samples = deque([hoped_cost], _SAMPLES)
+        self.steps = self._sampled_at = 0
+        self._wait_steps = 1
+
+    @property
+    def cost(self) -> float:
+        return median_low(self._samples)
+
+    @property
+    def is_due(self) -> bool:
+        return self.steps - self._sampled_at >= self._wait_steps
+
+    def try_again(self) -> None:
+        """A size that seems too dear is never run, so bad luck in its timing would last for ever.
+        Now its cost is the hoped one again, until one more sample sides with the old ones."""
+        self._samples = deque([self._hoped_cost, self.cost], _SAMPLES)
+        self._wait_steps = 1
+
+    def add_sample(self, cost: float) -> None:
+        self._samples.append(cost)
+        self._sampled_at = self.steps
+        self._wait_steps *= 2

@@ -16,7 +16,7 @@ from cflow.errors import CflowError, brief
 from cflow.quants.formats import Floats
 from cflow.runtime.draft_lookup import Lookup
 from cflow.runtime.draft_model import DraftModel, ModelDrafter
-from cflow.runtime.draft_policy import MAX_GUESSES, StepCosts
+from cflow.runtime.draft_policy import StepCosts
 from cflow.runtime.executor import Executor
 from cflow.runtime.slots import History, Slots
 from cflow.weights.model import Model
@@ -84,7 +84,7 @@ class Speculation:
         """The logits for the next token, after which at most `room` more will be wanted."""
         slots, history = self._slots, self._history
         if slots.lacks_one_token(history):  # and not a whole prompt
-            guesses = self._drafter.guess(min(room, MAX_GUESSES))
+            guesses = self._drafter.guess(min(room, self._step_costs.most_guesses))
             started = self._clock()
             if guesses:
                 self._ahead.extend(zip(guesses, slots.look_ahead(history, guesses), strict=True))
