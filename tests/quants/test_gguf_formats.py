@@ -80,7 +80,7 @@ def test_its_embedding_is_exactly_its_row(quant):
 
 @pytest.mark.slow
 def test_a_mixed_model_gives_the_logits_of_its_weights_as_floats(monkeypatch):
-    monkeypatch.setattr(options, "kv_value_bytes", lambda quant: 4)  # as float weights have
+    monkeypatch.setattr(options, "kv_value_bytes", lambda *_: 4)  # as float weights have
     model = mixed_model()
     expected = run(model.replace(quant="f32"))
     np.testing.assert_allclose(run(model, activations="f32"), expected, atol=1e-4)

@@ -18,6 +18,7 @@ from cflow.blocks import operator_of
 from cflow.blocks.kind import Work
 from cflow.errors import require
 from cflow.host.machine import Machine, Speeds
+from cflow.kernels.attention import queries_together
 from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
@@ -195,7 +196,7 @@ def _routed_cost(speeds: Speeds, tokens: int, chance: float) -> float:
 def _query_cost(speeds: Speeds, group: int) -> float:
     """Of one of the `group` query heads of a KV head, where a query head alone costs 1. Attention
     takes them in equal sets of up to four, which share each load of a key or a value."""
-    together = max(count for count in (1, 2, 3, 4) if group % count == 0)
+    together = queries_together(group)
     return (1 + (together - 1) * speeds.grouped_query_share) / together
 
 

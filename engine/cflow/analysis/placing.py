@@ -70,6 +70,8 @@ def place_on_disk(
     keywords = {"storage": "disk", "expert_cache_bytes": frames * frame}
     keywords |= {"lookahead": options.lookahead, "context": options.context}
     keywords |= {"threads": options.threads}
+    if "kv_cache" in engine_options:
+        keywords["kv_cache"] = options.kv_cache
     spelt_out = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
     return OnDisk(
         **vars(_placement(model, machine, prompt_tokens, decoder, prefill, rates)),

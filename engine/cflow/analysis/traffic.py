@@ -115,11 +115,11 @@ def streamed_bytes(graph: Graph, layout: Layout) -> int:
     return sum(node_bytes(node, layout) for node in graph.nodes)
 
 
-def kv_cache_bytes(node: Node, position: int, quant: str) -> int:
+def kv_cache_bytes(node: Node, position: int, quant: str, *, kv_cache: str = "float") -> int:
     """What the token at `position` reads of a node's KV cache, or of a scan's state, in a model
-    stored in `quant`."""
+    stored in `quant`. `kv_cache` is the Engine's option."""
     state = kind_of(node).state
-    return state.read_bytes(node, position, kv_value_bytes(quant)) if state else 0
+    return state.read_bytes(node, position, kv_value_bytes(quant, kv_cache)) if state else 0
 
 
 def _law(graph: Graph) -> float | None:

@@ -1,7 +1,8 @@
 """Attention: y = out(softmax(q Kᵀ / sqrt(head_dim)) V), where K and V are in the KV cache.
 
 Its tasks are qkv, rope (which also adds the token's key and value to the cache), attend (over
-segments of the cache), merge (of the segments' results) and out.
+segments of the cache), merge (of the segments' results) and out. In a step of many tokens, attend
+does the merging too.
 """
 
 import math
@@ -12,7 +13,7 @@ import numpy as np
 from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, matrix_weights
 from cflow.host.memory import round_up
 from cflow.kernels import kv_cache as kv
-from cflow.kernels.attention import attend_kernel, merge, shard_units
+from cflow.kernels.attention import attend_kernel, lanes_together, merge
 from cflow.kernels.step import F32, share
 from cflow.model.nodes import Attention
 from cflow.quants.formats import BLOCK
@@ -21,6 +22,7 @@ from cflow.tasks.plan import Plan
 from cflow.tasks.runs import ACTIVATIONS, KV_CACHE, WRITE, Run, activation_runs, run
 
 _ATTEND_UNITS = 16  # KV heads times segments: how many workers one token's attention can occupy
+_SHARD_TOKENS = 8  # of a prompt. They share each chunk of the KV cache while it is in L1
 
 
 def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
@@ -40,6 +42,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         step=out.chain.step,
         first_head=0,
         last_head=node.kv_heads,
+        by_tokens=0,
         kv_heads=node.kv_heads,
         group=group,
         head_dim=node.head_dim,
@@ -62,42 +65,62 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         window=node.window or options.context,
         segments=segments,
         pieces=pieces.ref,
+        merge_kernel=0,
         out=mixed.ref,
         out_stride=mixed.stride,
         out_blocks=out.entries["out"].fused.blocks,
         quantise=out.quantises("out"),
     )
-    attend = attend_kernel(options.kv_bytes, group)
+    place = kv.place_kernel(options.kv_bytes, bool(heads.query_gain))
+    attend = attend_kernel(options.kv_bytes, group, padded)
     workers = out.workers(attention=True)
-    attend_shards = len(workers) * max(1, out.plan.tokens // 16)
-    for part, owner in _head_parts(out, node):
+    for part, team in _head_parts(out, node):
         # Each part waits only for its own heads, so no worker waits for all the others.
         rows = range(part.start * fused.round_rows, part.stop * fused.round_rows)
-        task = out.matvec("qkv", x, qkv, rows=rows, owner=owner if owner in out.workers() else None)
+        owners = team if team.start in out.workers() and team != workers else None
+        task = out.matvec("qkv", x, qkv, rows=rows, owner=owners)
         operands = heads._replace(first_head=part.start, last_head=part.stop)
-        small = None if owner is None else 1
-        for operator, kernel, source, target, shards in (
-            ("rope", kv.place, qkv, queries, small),
-            ("attend", attend, queries, pieces, small or attend_shards),
-            ("merge", merge, pieces, mixed, small),
+        rope_shards, attend_shards, merge_shards = _shards(node, part, team, out.plan.tokens)
+        attended = [pieces] if merge_shards else [pieces, mixed]
+        if not merge_shards:
+            operands = operands._replace(by_tokens=1, merge_kernel=out.plan.kernel(merge))
+        for operator, kernel, source, targets, shards in (
+            ("rope", place, qkv, [queries], rope_shards),
+            ("attend", attend, queries, attended, attend_shards),
+            ("merge", merge, pieces, [mixed], merge_shards),
         ):
-            task = out.emit(
-                operator, kernel, operands, [source], [target],
-                shards=shards, workers=workers, owner=owner, waits=[task],
-            )  # fmt: skip
+            if shards:
+                task = out.emit(
+                    operator, kernel, operands, [source], targets, shards=shards,
+                    workers=workers, owner=None if team == workers else team[:shards], waits=[task],
+                )  # fmt: skip
     out.matvec("out", mixed, y)
     out.chain.release(x, qkv, queries, pieces, mixed)
     return y
 
 
-def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, int | None]]:
-    """The KV heads as one part that all workers share, or as an equal part for each to own."""
+def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, range]]:
+    """As many equal parts of the KV heads as can each be given to an equal team of workers.
+
+    With 8 KV heads, each of 2 workers has 4 to itself, and each pair of 16 workers shares one.
+    """
     workers = out.workers(attention=True)
     separable = node.qk_norm != "all" and node.head_dim % BLOCK == 0
-    if out.options.schedule == "barrier" or not separable or node.kv_heads % len(workers):
-        return [(range(node.kv_heads), None)]
-    each = node.kv_heads // len(workers)
-    return [(range(i * each, (i + 1) * each), worker) for i, worker in enumerate(workers)]
+    apart = separable and out.options.schedule != "barrier"
+    parts = math.gcd(node.kv_heads, len(workers)) if apart else 1
+    heads, size = node.kv_heads // parts, len(workers) // parts
+    return [(range(i * heads, (i + 1) * heads), workers[i * size :][:size]) for i in range(parts)]
+
+
+def _shards(node: Attention, part: range, team: range, tokens: int) -> tuple[int, int, int]:
+    """Of rope, attend and merge. With many tokens, a worker takes the same ones all the way, so
+    their queries and pieces stay in its cache, and merge is no task. Otherwise heads are shared."""
+    size = len(team)
+    if tokens >= 2 * max(_SHARD_TOKENS, size):
+        return size, size * max(1, tokens // (_SHARD_TOKENS * size)), 0
+    # Heads can be merged apart only if no quant block lies across two of them.
+    mergeable = 1 if node.head_dim % BLOCK else len(part) * node.heads // node.kv_heads
+    return min(size, len(part)), size, min(size, mergeable)
 
 
 def _rope_table(node: Attention, context: int) -> np.ndarray:
@@ -109,7 +132,7 @@ def _rope_table(node: Attention, context: int) -> np.ndarray:
 def _head_bytes(node: Attention, plan: Plan) -> int:
     """The cache of one KV head of one sequence."""
     positions = round_up(plan.options.context, kv.CHUNK)
-    return 2 * positions * round_up(node.head_dim, BLOCK) * plan.options.kv_bytes
+    return 2 * positions * kv.vector_bytes(round_up(node.head_dim, BLOCK), plan.options.kv_bytes)
 
 
 def _cache_bytes(node: Attention, plan: Plan) -> int:
@@ -119,7 +142,7 @@ def _cache_bytes(node: Attention, plan: Plan) -> int:
 def _cache_read_bytes(node: Attention, position: int, value_bytes: int) -> int:
     """A key and a value for each KV head and each position that the token can see."""
     seen = min(position + 1, node.window or position + 1)
-    return 2 * seen * node.kv_heads * round_up(node.head_dim, BLOCK) * value_bytes
+    return 2 * seen * node.kv_heads * kv.vector_bytes(round_up(node.head_dim, BLOCK), value_bytes)
 
 
 def _rope_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
@@ -127,27 +150,32 @@ def _rope_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
     angles = 2 * F32 * op.rope_pairs
     size = op.value_bytes
     yield run(op.rope + angles * position, max(angles, 1), ACTIVATIONS)
-    for head in range(op.first_head, op.last_head):
+    for head in range(*kv.shard_part(op, 1, shard.number, shard.of)):
         yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes, ACTIVATIONS)
         yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * (op.group + 2), WRITE)
         chunk, within = divmod(position, kv.CHUNK)
-        keys, values = kv.chunk_parts(op, 0, head, chunk)
+        keys, values, scales = kv.chunk_parts(op, 0, head, chunk)
         yield run(keys[0] + within * size, size, WRITE, op.padded_dim, keys[1])
         yield run(values[0] + within * values[1], op.padded_dim * size, WRITE)
+        if size == kv.INT8_BYTES:
+            yield from (run(at + F32 * within, F32, WRITE) for at in scales)
 
 
 def _attend_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
     position, dim, size = shard.moment.position, op.padded_dim, op.value_bytes
-    first, last, _ = kv.visible_chunks(op, position)
-    segments, low, high = shard_units(op, position, 1, shard.number, shard.of)
+    first, last, segments = kv.visible_chunks(op, position)
+    low, high = kv.shard_part(op, segments, shard.number, shard.of)
+    lanes = lanes_together(op.group, dim)
     for head, segment in (divmod(unit, segments) for unit in range(low, high)):
         yield run(kv.query_address(op, 0, head, 0), F32 * dim * op.group, ACTIVATIONS)
         for chunk in range(*share(first, last, segment, segments)):
-            keys, values = kv.chunk_parts(op, 0, head, chunk)
+            keys, values, scales = kv.chunk_parts(op, 0, head, chunk)
             seen = position + 1 - chunk * kv.CHUNK
             start = max(seen - op.window, 0)
             stop = min(seen, kv.CHUNK)
-            yield run(keys[0], -(-stop // 32) * 32 * size, KV_CACHE, op.head_dim, keys[1])
+            yield run(keys[0], round_up(stop, lanes) * size, KV_CACHE, op.head_dim, keys[1])
+            if size == kv.INT8_BYTES:
+                yield from (run(at, F32 * kv.CHUNK, KV_CACHE) for at in scales)
             yield run(values[0] + start * values[1], dim * size, KV_CACHE, stop - start, values[1])
         for member in range(head * op.group, (head + 1) * op.group):
             yield run(kv.piece_address(op, 0, member, segment), kv.STATE_BYTES + F32 * dim, WRITE)
@@ -155,7 +183,7 @@ def _attend_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
 
 def _merge_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
     segments = kv.visible_chunks(op, shard.moment.position)[2]
-    heads = range(op.first_head * op.group, op.last_head * op.group)
+    heads = range(*kv.shard_part(op, op.group, shard.number, shard.of))
     for head in heads:
         yield run(
             kv.piece_address(op, 0, head, 0),
@@ -171,9 +199,9 @@ def _merge_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
 def _attend_work(op: kv.Heads, tokens: int, position: int) -> Work:
     """Each cached value is read once, and multiplied once for each query head that shares it."""
     seen = min(position + 1, op.window)
-    values = tokens * (op.last_head - op.first_head) * 2 * seen * op.padded_dim
-    size = values * op.value_bytes
-    return Work(read_bytes=size, multiplies=op.group * values, kv_cache_bytes=size)
+    vectors = tokens * (op.last_head - op.first_head) * 2 * seen
+    size = vectors * kv.vector_bytes(op.padded_dim, op.value_bytes)
+    return Work(read_bytes=size, multiplies=op.group * vectors * op.padded_dim, kv_cache_bytes=size)
 
 
 KIND = Kind(

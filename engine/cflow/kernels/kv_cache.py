@@ -2,31 +2,40 @@
 
 Each KV head's cache is a run of chunks of 64 positions. A chunk holds its keys as [dimension,
 position], so that a vector of keys gives a vector of scores, and then its values as [position,
-dimension].
+dimension]. In an 8-bit cache, each key and each value is int8 codes and one scale, and the 64
+scales follow the codes.
 
 For comparison there is the usual strided layout too, in which heads take turns at each position.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
-from cflow.kernels.step import F32, StepToken, shard_tokens, token_at
-from cflow.simd.system import floats, read
+from cflow.kernels.panels import Kernel, named
+from cflow.kernels.step import F32, Step, share, token_at
+from cflow.simd.maths import ROUNDER, ROUNDER_BITS
+from cflow.simd.system import floats, read, words
 from cflow.simd.vector import (
     F32x32,
+    Vec,
     fma,
     helper,
     keep_lanes,
+    lane_max,
     lane_sum,
     load,
+    reinterpret,
     scatter,
     splat,
     store,
+    to_bytes,
     to_halves,
 )
 
 Strided = tuple[int, int]  # (address, bytes from one to the next)
 CHUNK = 64
+INT8_BYTES = 1
 STATE_BYTES = 64  # a piece is its largest score and its sum of weights, then its weighted values
 
 
@@ -36,6 +45,7 @@ class Heads(NamedTuple):
     step: int
     first_head: int  # the KV heads that this task covers
     last_head: int
+    by_tokens: int  # whether its shards share out the tokens, and not the heads
     kv_heads: int
     group: int  # query heads for each KV head
     head_dim: int
@@ -58,6 +68,7 @@ class Heads(NamedTuple):
     window: int
     segments: int  # at most
     pieces: int  # [token, query head, segment]
+    merge_kernel: int  # which `attend` calls on its own tokens; or 0, if merging is a task
     out: int
     out_stride: int
     out_blocks: int
@@ -65,17 +76,26 @@ class Heads(NamedTuple):
 
 
 @helper
-def chunk_parts(task: Heads, sequence: int, head: int, chunk: int) -> tuple[Strided, Strided]:
+def vector_bytes(padded_dim: int, value_bytes: int) -> int:
+    """Of one cached key, or of one cached value."""
+    return padded_dim * value_bytes + F32 * (value_bytes == INT8_BYTES)
+
+
+@helper
+def chunk_parts(
+    task: Heads, sequence: int, head: int, chunk: int
+) -> tuple[Strided, Strided, tuple[int, int]]:
     """Where a chunk's keys start and the stride of a dimension; its values, and that of a
-    position."""
+    position; and in an 8-bit cache, where the scales of the keys and of the values are."""
     key_row, value_row = CHUNK * task.value_bytes, task.padded_dim * task.value_bytes
     woven, turn = (task.kv_heads, head) if task.strided else (1, 0)
-    half_bytes = woven * CHUNK * value_row
+    half_bytes = woven * CHUNK * vector_bytes(task.padded_dim, task.value_bytes)
     first_head = sequence * task.kv_heads + head - turn
     start = task.cache + first_head * task.head_bytes + 2 * chunk * half_bytes
     keys = start + turn * key_row, woven * key_row
     values = start + half_bytes + turn * value_row, woven * value_row
-    return keys, values
+    scales = start + CHUNK * (woven * value_row + turn * F32)
+    return keys, values, (scales, scales + half_bytes)
 
 
 @helper
@@ -84,6 +104,19 @@ def visible_chunks(task: Heads, position: int) -> tuple[int, int, int]:
     first = max(position + 1 - task.window, 0) // CHUNK
     last = position // CHUNK + 1
     return first, last, min(task.segments, last - first)
+
+
+@helper
+def shard_part(task: Heads, each: int, shard: int, shards: int) -> tuple[int, int]:
+    """The shard's part of the task's heads, where each KV head is cut into `each` units."""
+    low, high = task.first_head * each, task.last_head * each
+    return (low, high) if task.by_tokens else share(low, high, shard, shards)
+
+
+@helper
+def own_tokens(task: Heads, shard: int, shards: int) -> tuple[int, int]:
+    tokens = read(Step, task.step).tokens
+    return share(0, tokens, shard, shards) if task.by_tokens else (0, tokens)
 
 
 @helper
@@ -112,35 +145,33 @@ def _squares(task: Heads, qkv: int, heads: tuple[int, int], members: tuple[int, 
 
 
 @helper
-def _prepare_head(task: Heads, index: int, head: int, member: int, norm: float) -> None:
-    """Copy one query, key or value out of qkv: scaled, with its gain, and padded with zeros."""
-    dim = task.head_dim
-    source = task.qkv + index * task.qkv_stride + head * task.qkv_head_bytes + member * dim * F32
-    gain = 0  # a value has none
-    if member <= task.group:
-        gain = task.query_gain if member < task.group else task.key_gain
-    if gain and task.norm_all_heads:
-        gain += (head * task.group + member if member < task.group else head) * dim * F32
-    scale = norm / task.score_divisor if member < task.group else norm
+def _gain(task: Heads, head: int, member: int) -> int:
+    """Where the gain of a query's or a key's norm is."""
+    is_query = member < task.group
+    skipped = (head * task.group + member if is_query else head) * task.norm_all_heads
+    return (task.query_gain if is_query else task.key_gain) + skipped * task.head_dim * F32
+
+
+@helper
+def _copy_scaled(source: int, target: int, dim: int, scale: float, gain: int) -> None:
+    """Copy one query, key or value out of qkv, and pad it with zeros."""
     for start in range(0, dim, 32):
         values = load(F32x32, source + F32 * start) * scale
         if gain:
             values = values * load(F32x32, gain + F32 * start)
-        target = query_address(task, index, head, member) + F32 * start
-        store(target, keep_lanes(values, 0, dim - start, 0.0))
+        store(target + F32 * start, keep_lanes(values, 0, dim - start, 0.0))
 
 
 @helper
-def _rotate(task: Heads, at: int, position: int) -> None:
-    pairs = task.rope_pairs
-    x, turn = floats(at), floats(task.rope + 2 * pairs * position * F32)
-    whole = pairs // 32 * 32
+def _rotate(at: int, angles: int, pairs: int) -> None:
+    """Turn each pair (x[i], x[pairs + i]) by its angle."""
+    other, whole = F32 * pairs, pairs // 32 * 32
     for i in range(0, F32 * whole, 32 * F32):
-        angles, other = task.rope + 2 * pairs * position * F32 + i, F32 * pairs
-        cos, sin = load(F32x32, angles), load(F32x32, angles + other)
+        cos, sin = load(F32x32, angles + i), load(F32x32, angles + other + i)
         a, b = load(F32x32, at + i), load(F32x32, at + other + i)
         store(at + i, a * cos - b * sin)
         store(at + other + i, b * cos + a * sin)
+    x, turn = floats(at), floats(angles)
     for i in range(whole, pairs):
         first, second = x[i], x[pairs + i]
         x[i] = first * turn[i] - second * turn[pairs + i]
@@ -148,43 +179,76 @@ def _rotate(task: Heads, at: int, position: int) -> None:
 
 
 @helper
-def _remember(task: Heads, index: int, head: int, token: StepToken) -> None:
-    keys, values = chunk_parts(task, token.sequence, head, token.position // CHUNK)
-    size, within = task.value_bytes, token.position % CHUNK
-    for start in range(0, task.padded_dim, 32):
-        key = load(F32x32, query_address(task, index, head, task.group) + F32 * start)
-        value = load(F32x32, query_address(task, index, head, task.group + 1) + F32 * start)
-        key_at = keys[0] + start * keys[1] + within * size
-        value_at = values[0] + within * values[1] + start * size
-        if size == F32:
-            scatter(key_at, keys[1], key)
-            store(value_at, value)
-        else:
-            scatter(key_at, keys[1], to_halves(key))
-            store(value_at, to_halves(value))
+def _scale_to_codes(vector: int, dim: int, scale_at: int) -> None:
+    """Divide a key or a value by a scale that brings it within ±127, and store the scale."""
+    bits = 0  # magnitudes order as their bits do, and compared that way a NaN wins
+    for at in range(vector, vector + F32 * dim, 32 * F32):
+        bits = max(bits, lane_max(reinterpret(load(F32x32, at)) & 0x7FFFFFFF))
+    words(scale_at)[0] = bits
+    largest = floats(scale_at)[0]
+    floats(scale_at)[0] = largest / 127
+    for at in range(vector, vector + F32 * dim, 32 * F32):
+        store(at, load(F32x32, at) * (127 / max(largest, 1e-30)))
 
 
-def place(address: int, shard: int, shards: int, upcoming: int) -> int:
-    """Norm and rotate the queries and the key, and add the key and the value to the cache."""
-    task = read(Heads, address)
-    first, last = shard_tokens(task.step, 0, shard, shards)
-    group = task.group
-    for index in range(first, last):
-        token, qkv = token_at(task.step, index), task.qkv + index * task.qkv_stride
-        queries = keys = 0.0
-        if task.norm_all_heads:
-            queries = _squares(task, qkv, (0, task.kv_heads), (0, group))
-            keys = _squares(task, qkv, (0, task.kv_heads), (group, group + 1))
-        for head in range(task.first_head, task.last_head):
-            for member in range(group + 2):
-                norm = 1.0
-                if task.query_gain and member <= group:
-                    squares = queries if member < group else keys
-                    if not task.norm_all_heads:
-                        squares = _squares(task, qkv, (head, head + 1), (member, member + 1))
-                    norm = 1 / math.sqrt(squares + task.eps)
-                _prepare_head(task, index, head, member, norm)
-                if member <= group:
-                    _rotate(task, query_address(task, index, head, member), token.position)
-            _remember(task, index, head, token)
-    return 0
+@helper
+def _to_codes(values: Vec) -> Vec:
+    return to_bytes(reinterpret(values + ROUNDER) - ROUNDER_BITS)
+
+
+@helper
+def unchanged(values: Vec) -> Vec:
+    return values
+
+
+@functools.cache
+def place_kernel(value_bytes: int, normed: bool) -> Kernel:
+    """`normed` says whether queries and keys have a norm of their own."""
+    narrow = {F32: unchanged, 2: to_halves, INT8_BYTES: _to_codes}[value_bytes]
+
+    @helper
+    def remember(task: Heads, index: int, head: int) -> None:
+        token, dim = token_at(task.step, index), task.padded_dim
+        keys, values, scales = chunk_parts(task, token.sequence, head, token.position // CHUNK)
+        key, within = query_address(task, index, head, task.group), token.position % CHUNK
+        value = key + F32 * dim
+        if value_bytes == INT8_BYTES:
+            _scale_to_codes(key, dim, scales[0] + F32 * within)
+            _scale_to_codes(value, dim, scales[1] + F32 * within)
+        for start in range(0, dim, 32):
+            key_at = keys[0] + start * keys[1] + within * value_bytes
+            value_at = values[0] + within * values[1] + start * value_bytes
+            scatter(key_at, keys[1], narrow(load(F32x32, key + F32 * start)))
+            store(value_at, narrow(load(F32x32, value + F32 * start)))
+
+    def place(address: int, shard: int, shards: int, upcoming: int) -> int:
+        """Norm and rotate the queries and the key, and add the key and the value to the cache."""
+        task = read(Heads, address)
+        first, last = own_tokens(task, shard, shards)
+        first_head, last_head = shard_part(task, 1, shard, shards)
+        group, dim = task.group, task.head_dim
+        for index in range(first, last):
+            qkv = task.qkv + index * task.qkv_stride
+            angles = task.rope + 2 * task.rope_pairs * token_at(task.step, index).position * F32
+            queries = keys = 0.0
+            if normed and task.norm_all_heads:
+                queries = _squares(task, qkv, (0, task.kv_heads), (0, group))
+                keys = _squares(task, qkv, (0, task.kv_heads), (group, group + 1))
+            for head in range(first_head, last_head):
+                for member in range(group + 2):
+                    norm, gain = 1.0, 0
+                    if normed and member <= group:
+                        squares = queries if member < group else keys
+                        if not task.norm_all_heads:
+                            squares = _squares(task, qkv, (head, head + 1), (member, member + 1))
+                        norm, gain = 1 / math.sqrt(squares + task.eps), _gain(task, head, member)
+                    scale = norm / task.score_divisor if member < group else norm
+                    source = qkv + head * task.qkv_head_bytes + member * dim * F32
+                    target = query_address(task, index, head, member)
+                    _copy_scaled(source, target, dim, scale, gain)
+                    if member <= group:
+                        _rotate(target, angles, task.rope_pairs)
+                remember(task, index, head)
+        return 0
+
+    return named(place, str(value_bytes), "normed" if normed else "plain")

@@ -70,3 +70,10 @@ def attention(queries: Floats, keys: Floats, values: Floats, window: int | None 
         weights = np.exp(scores - scores.max())  # less the largest, so that exp cannot overflow
         out[head] = weights / weights.sum() @ values[:, head // group]
     return out
+
+
+def rounded_for_cache(vectors: Floats) -> Floats:
+    """Keys or values as an 8-bit KV cache holds them: int8 codes, and a scale for each vector."""
+    scales = np.maximum(np.abs(vectors).max(axis=-1, keepdims=True), 1e-30) / 127
+    rounded: Floats = scales * np.rint(vectors / scales)
+    return rounded

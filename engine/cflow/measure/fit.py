@@ -27,6 +27,7 @@ def fit(
     head_quant: str | None = None,
     prompt_tokens: int | None = None,
     threads: int | None = None,
+    kv_cache: str | None = None,
     expert_cache_bytes: float | None = None,
     lookahead: int | None = None,
     hit_rate: float | ExpertHits | None = None,
@@ -35,9 +36,9 @@ def fit(
     """Will it fit, and how fast will it be? No weights are downloaded.
 
     `source` is anything that `load` takes, a config.json, a spec or a Model. `quant` is as for
-    `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` is the Engine's by default, and
-    the prompt fills it unless `prompt_tokens` is given. Without a `machine`, the first call
-    measures this computer.
+    `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` and `kv_cache` are the Engine's,
+    and the prompt fills the context unless `prompt_tokens` is given. Without a `machine`, the
+    first call measures this computer.
 
     A mixture that does not fit is also placed `on_disk`, and the RAM that is left becomes its
     expert cache. With `expert_cache_bytes` or `lookahead`, any mixture is placed so. `hit_rate`
@@ -55,6 +56,13 @@ def fit(
     )
     options: dict[str, Any] = {"context": context, "threads": threads}
     model = subject.model if isinstance(subject, Runnable) else None
+    if kv_cache is not None:
+        options["kv_cache"] = OPTIONS["kv_cache"].checked("kv_cache", kv_cache)
+        require(
+            model or kv_cache == "float",
+            f"The engine does not run {subject.name}, so its 8-bit KV cache has no known size. "
+            "Leave kv_cache out.",
+        )
     computer = with_speeds(machine, model, options)
     require(
         computer.ram_bytes,

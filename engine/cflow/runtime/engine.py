@@ -37,8 +37,8 @@ def options_for(model: Model, **given: Any) -> Options:
 class Engine:
     """Runs a model on this CPU. Close it, or use `with`, to end its threads.
 
-    docs/api.md describes the options. None of them changes a logit, except `activations`, and
-    `tile="row_major"` by rounding.
+    docs/api.md describes the options. None of them changes a logit, except by rounding:
+    `activations`, `kv_cache` and `tile="row_major"`.
     """
 
     def __init__(self, model: Model, *, progress: Progress | None = None, **options: Any) -> None:

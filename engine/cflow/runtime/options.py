@@ -30,8 +30,10 @@ def default_read_streams(activations: str) -> int:
     return 2 if activations == "int8" and instruction_set() == "avx2" else 1
 
 
-def kv_value_bytes(quant: str) -> int:
-    """The KV cache holds float32 for float32 weights, and otherwise float16."""
+def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
+    """A KV cache of floats holds float32 for float32 weights, and otherwise float16."""
+    if OPTIONS["kv_cache"].checked("kv_cache", kv_cache) == "int8":
+        return 1
     return 4 if quant == "f32" else 2
 
 
@@ -81,7 +83,7 @@ def _check_cache_bytes(value: object) -> int:
 class Options:
     """Made by `resolve`, so every value is filled in and checked."""
 
-    kv_bytes: int  # of one cached value. It follows from the weights, and is not an option
+    kv_bytes: int  # of one cached value. It follows from the weights and from `kv_cache`
 
     threads: int = option(None, _between(1, MAX_THREADS), "how many workers compute a step")
     tile: Tile = option("stored", check_tile, "rows and columns, or row_major")  # noqa: RUF009
@@ -93,6 +95,7 @@ class Options:
     expert_cache_bytes: int = option(0, _check_cache_bytes, "RAM that keeps experts from the disk")
     lookahead: int = option(0, _between(0, 16), "how many layers early experts are guessed")
     context: int = option(DEFAULT_CONTEXT, _between(1, 1 << 24), "the most tokens in a sequence")
+    kv_cache: str = option("float", ("float", "int8"), "how keys and values are stored")
     sequences: int = option(1, _between(1, 64), "how many sequences can run at once")
     prefetch_bytes: int = option(None, _between(0, 1 << 24), "how far to prefetch; 0 turns it off")
     read_streams: int = option(None, _between(1, 2), "how many bands of tiles are read at a time")
@@ -143,7 +146,7 @@ class Options:
             quant != "f32" or chosen["activations"] != "int8",
             "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
         )
-        return cls(kv_bytes=kv_value_bytes(quant), **chosen)
+        return cls(kv_bytes=kv_value_bytes(quant, chosen.get("kv_cache", "float")), **chosen)
 
     @property
     def has_exact_steps(self) -> bool:

@@ -30,6 +30,7 @@ def add_commands(commands: Any) -> None:
     add_head_quant_flag(parser)
     parser.add_argument("--context", type=int, metavar="N", help="in tokens (default: 2048)")
     parser.add_argument("--prompt-tokens", type=int, metavar="N", help="default: the context")
+    parser.add_argument("--kv-cache", metavar="FORMAT", help="float (the default) or int8")
     parser.add_argument("--threads", type=int, metavar="N")
     parser.add_argument(
         "--machine",
@@ -74,6 +75,7 @@ def fit(given: Arguments) -> None:
     source = cflow.preset(given.model, size=given.size) if given.size else given.model
     options = chosen(given, ["quant", "head_quant", "context", "prompt_tokens", "threads"])
     options |= chosen(given, ["expert_cache_bytes", "lookahead", "hit_rate", "guess_rate"])
+    options |= chosen(given, ["kv_cache"])
     answer = cflow.fit(source, machine=machine, **options)
     if given.json:
         print_json(answer.to_json())
