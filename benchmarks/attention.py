@@ -1,0 +1,59 @@
+"""What attention costs deep in the context, and what an 8-bit KV cache saves and loses."""
+
+import argparse
+
+import numpy as np
+
+import cflow
+from cflow.formats.corpus import read_documents
+from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.steps import StepTimer
+from cflow.studies.geometries import GEOMETRIES
+
+DEPTHS, ROUNDS, SCORED_TOKENS = (1024, 4096), 15, 1024
+
+
+def speed_row(name: str) -> str:
+    """A step's time at each depth, where one at position 0 with the usual cache takes 1."""
+    model = cflow.random_model(GEOMETRIES[name]) if name in GEOMETRIES else cflow.load(name)
+    options = {"threads": 2, "context": max(DEPTHS)}
+    with (
+        cflow.Engine(model, **options) as wide,
+        cflow.Engine(model, kv_cache="int8", **options) as narrow,
+    ):
+        timers = [StepTimer(wide, 0)]
+        timers += [StepTimer(engine, depth - 1) for depth in DEPTHS for engine in (wide, narrow)]
+        # A turn is a few steps, so that the first wakes the workers and the others are timed.
+        turns = [lambda timer=timer: 1 / timer.speed(5 * timer.step()) for timer in timers]
+        first, *others = take_turns(turns, ROUNDS)
+    return f"| {name} | {' | '.join(str(paired_ratio(times, first)) for times in others)} |"
+
+
+def accuracy(name: str, text: str) -> str:
+    """With f32 activations, whose own rounding would otherwise be counted too."""
+    model = cflow.load(name)
+    ids = model.tokenizer.encode("\n\n".join(read_documents(text, 20_000)))[:SCORED_TOKENS]
+    scores = []
+    for kind in ("float", "int8"):
+        with cflow.Engine(model, kv_cache=kind, activations="f32") as engine:
+            logits = engine.logits(ids)
+        logits -= logits.max(axis=1, keepdims=True)
+        scores.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+    wide, narrow = scores
+    kl = (np.exp(wide) * (wide - narrow)).sum(axis=1).mean()
+    same = (wide.argmax(axis=1) == narrow.argmax(axis=1)).mean()
+    return f"{name}, {len(ids):,} tokens: mean KL {kl:.4f}, the same argmax at {same:.1%}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["smollm2-135m", "dense-1.1b"])
+    parser.add_argument("--kl", metavar="MODEL", help="instead, score this pretrained model")
+    parser.add_argument("--text", default="mixed", help="on this text")
+    given = parser.parse_args()
+    if given.kl:
+        print(accuracy(given.kl, given.text))
+    else:
+        print("| Model |", *(f"{n:,}, {kind} |" for n in DEPTHS for kind in ("f16", "int8")))
+        for name in given.models:
+            print(speed_row(name), flush=True)
