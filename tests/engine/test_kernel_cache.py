@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numba.core import event
+from numba.core.registry import cpu_target
 
 from cflow.simd import cache, compiler, jit
 from cflow.simd.fingerprint import fingerprint
@@ -166,3 +167,15 @@ def test_a_claim_that_is_never_given_up_only_delays(load, monkeypatch):
     kernel = load()
     with cache.claim(jit.symbol_of(kernel), 0):
         assert result_and_whether_compiled(as_callback, kernel) == (321, True)
+
+
+def test_two_cpus_that_list_the_same_features_share_no_code(load, monkeypatch):
+    """As when an old and a new ARM computer have one home folder."""
+    codegen = cpu_target.target_context.codegen()
+    triple, _, features = codegen.magic_tuple()
+
+    def symbol_on(name):
+        monkeypatch.setattr(type(codegen), "magic_tuple", lambda _: (triple, name, features))
+        return jit.symbol_of(load())
+
+    assert symbol_on("neoverse-n1") == symbol_on("neoverse-n1") != symbol_on("neoverse-v1")

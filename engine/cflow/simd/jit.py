@@ -115,10 +115,13 @@ def symbol_of(function: Callable[..., int]) -> str:
 
 
 def _key(function: Any, *more: object) -> str:
+    """The CPU's name counts beside its features: on ARM, it implies more than LLVM lists."""
     import numba
+    from numba.core.registry import cpu_target
 
     versions = sys.version, numba.__version__, np.__version__
-    facts = versions, sorted(target_features()), fingerprint(function), more
+    triple, cpu_name, _ = cpu_target.target_context.codegen().magic_tuple()
+    facts = versions, triple, cpu_name, sorted(target_features()), fingerprint(function), more
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
