@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import cflow
+from cflow.host.files import cache_folder
 from cflow.measure.bench import race
 from cflow.measure.peers import fairness, llama_bench
 from cflow.measure.workload import Workload
@@ -69,11 +70,14 @@ def test_the_program_races_warm_and_at_its_best(tmp_path, kind, work, gains, spe
     assert "could not be checked" in repr(result)
 
 
-def test_the_command_takes_a_relative_path(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("path", ["./llama-bench", "~/llama-bench"])
+def test_the_command_takes_a_path_as_people_type_it(tmp_path, monkeypatch, capsys, path):
     fake(tmp_path)
     cflow.save(MODEL, tmp_path / "model.cflow")
     monkeypatch.chdir(tmp_path)
-    main(["bench", "model.cflow", "--against=./llama-bench", "--tokens=4", "--rounds=2", "--json"])
+    monkeypatch.setenv("CFLOW_CACHE", str(cache_folder()))  # so that it does not follow HOME
+    monkeypatch.setenv("HOME", str(tmp_path))
+    main(["bench", "model.cflow", f"--against={path}", "--tokens=4", "--rounds=2", "--json"])
     theirs = json.loads(capsys.readouterr().out)["engines"][1]
     assert theirs["tokens_per_second"] == pytest.approx(100)
 

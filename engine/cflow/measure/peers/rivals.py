@@ -80,7 +80,7 @@ def find_peer(against: object, work: Workload) -> str | Program:
             "against must be 'llama.cpp', 'transformers' or the path of a llama-bench program, "
             f"not {brief(against)}."
         )
-    program = Program(Path(against))
+    program = Program(Path(os.path.expanduser(against)))  # noqa: PTH111 - as in `as_path`
     program.work_flags(work)  # It refuses a depth that it cannot time.
     return program
 
