@@ -3,7 +3,10 @@
 import dataclasses
 import io
 
+import pytest
+
 import cflow
+from cflow.runtime.speculation import Speculator
 from cflow_lab.cli import main
 
 
@@ -42,6 +45,15 @@ def test_a_draft_changes_no_output_and_is_reported_apart(capsys):
         assert "of 20 tokens" in printed.err and "of 20 tokens" not in plain.err
     assert main([*command, "--draft", "ssm_ternary_moe"]) == 1
     assert "has scans" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("stored", "run"), [("f32", "q4_0"), ("q8_0", "q8_0")])
+def test_a_draft_model_never_runs_in_floats(tmp_path, monkeypatch, stored, run):
+    path, drafts = tmp_path / "draft.cflow", []
+    cflow.save(cflow.load("arch3", quant=stored), path)
+    monkeypatch.setattr(Speculator, "prepare", lambda _, draft: drafts.append(draft))
+    assert main(["generate", "arch1", "--prompt=Tom", "--max-tokens=1", f"--draft={path}"]) == 0
+    assert [draft.quant for draft in drafts] == [run]
 
 
 def test_a_model_without_a_template_is_refused_before_any_typing(capsys):

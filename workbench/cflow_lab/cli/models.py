@@ -190,9 +190,13 @@ def chat(given: Arguments) -> None:
 
 
 def _draft_of(given: Arguments) -> Draft:
+    """Floats are rounded, or a small draft model could have more bytes than the large one."""
     if given.draft is None:
         return None
-    return "lookup" if given.draft == "lookup" else cflow.load(given.draft)
+    if given.draft == "lookup":
+        return "lookup"
+    draft = cflow.load(given.draft)
+    return draft.replace(quant="q4_0") if draft.quant == "f32" else draft
 
 
 def _report_guesses(model: Model, drafted: list[bool]) -> None:
