@@ -65,6 +65,18 @@ def test_the_screen_shows_the_text_that_was_timed(workbench):
     assert f"with drafting: {row['tokens_per_step']:.1f} tokens a step" in words(bench)
 
 
+@pytest.mark.parametrize("draft", ["lookup", "model"])
+def test_no_plan_is_made_while_the_text_is_timed(monkeypatch, draft):
+    subject = subject_of(preset="arch1", size="tiny", draft=draft, prompt="Tom ran. Tom ran.")
+    with writing.engine_for_writing(subject, lambda *_: None) as engine:
+        timer = writing.WritingTimer(subject, engine, lambda *_: None)
+        bound, bind = [], engine.executor.bind
+        monkeypatch.setattr(engine.executor, "bind", lambda plan: bound.append(plan) or bind(plan))
+        timer.whole_text_speed()
+        assert timer.drafting.accepted
+    assert not [plan.tokens for plan in bound if plan.tokens <= 8]
+
+
 def test_a_step_is_one_reading_of_the_disk():
     subject = subject_of(**ON_DISK, draft="model")
     with writing.engine_for_writing(subject, lambda *_: None) as engine:

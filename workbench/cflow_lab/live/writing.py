@@ -12,7 +12,9 @@ from typing import NamedTuple
 import cflow
 from cflow.analysis.traffic import kv_cache_bytes
 from cflow.errors import require
+from cflow.runtime.draft_policy import MAX_GUESSES
 from cflow.runtime.text import prompt_ids
+from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow_lab.state.drafting import Drafting
 from cflow_lab.state.subject import Subject
@@ -39,6 +41,13 @@ def _prompt(subject: Subject) -> list[int]:
     return prompt_ids(subject.model, subject.settings.prompt, limit, chat=subject.is_chat)
 
 
+def _use_every_size_of_step(engine: cflow.Engine, progress: Progress) -> None:
+    """The first step of each size makes a plan and may compile, which must not be timed."""
+    for rows in range(2, min(1 + MAX_GUESSES, engine.options.context) + 1):
+        progress(0, 1)
+        engine.logits([0] * rows)
+
+
 class _Step(NamedTuple):
     """One pass over the weights."""
 
@@ -51,6 +60,11 @@ class WritingTimer:
     def __init__(self, subject: Subject, engine: cflow.Engine, progress: Progress) -> None:
         self._subject, self._progress = subject, progress
         self._prompt = _prompt(subject)
+        if subject.draft and engine.options.has_exact_steps:
+            _use_every_size_of_step(engine, progress)
+        if isinstance(subject.draft, Model):  # it catches up with the text in steps of any size
+            with cflow.Engine(subject.draft, threads=engine.options.threads) as draft_engine:
+                _use_every_size_of_step(draft_engine, progress)
         self._sequence = engine.sequence()
         self._text: list[cflow.Token] = []
         self._steps = self._tokens = self._accepted = 0
