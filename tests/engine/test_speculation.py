@@ -106,6 +106,7 @@ def plain_ids(engine, **how):
         ("arch1", {"threads": 1}),  # dense
         ("arch2_4_combined", {"threads": 2}),
         ("arch2_4_combined", {"threads": 2, "schedule": "decoupled"}),
+        ("arch2_4_combined", {"threads": 2, "kv_cache": "int8"}),
         ("arch2_4_combined", DISK),
         ("arch2_4_combined", DISK | {"expert_cache_bytes": 300_000}),
         ("arch2_4_combined", DISK | {"expert_cache_bytes": 300_000, "lookahead": 1}),
@@ -322,9 +323,14 @@ def test_a_draft_model_starts_no_thread_and_only_the_latest_is_kept(shipped):
 def test_a_draft_model_with_a_shorter_context_stops_guessing(shipped):
     short = cflow.random_model(shipped.spec.replace(max_context=32))
     with cflow.Engine(shipped, threads=1) as engine:
+        how = {"max_tokens": 30, "stop_at_eos": False}
+        expected = list(engine.generate(STORY, **how))
         Watch(engine)
-        expected = list(engine.generate(STORY, max_tokens=30))
-        assert list(engine.generate(STORY, max_tokens=30, draft=short)) == expected
+        executor = engine._speculator.prepare(short).slots._executor
+        positions, decode = [], executor.decode
+        executor.decode = lambda token, at, slot: positions.append(at) or decode(token, at, slot)
+        assert list(engine.generate(STORY, draft=short, **how)) == expected
+        assert max(positions) == 31
 
 
 def test_a_bad_draft_is_refused_at_the_call_and_changes_nothing(shipped):
