@@ -177,7 +177,8 @@ def _own_work(task: Task, tokens: int, position: int) -> Work | None:
 
 def batch_cost(speeds: Speeds, tokens: int) -> float:
     """The arithmetic of a step of so many tokens, where a token alone costs 1."""
-    # One pass unpacks the weights for up to GROUP tokens, and then each token has its own share.
+    # Up to GROUP tokens share one unpacking of the weights, which costs 1 - own, and each of them
+    # adds `own`. A machine's speeds describe four tokens: 4 × share = (1 - own) + 4 × own.
     own = max((4 * speeds.grouped_token_share - 1) / 3, 0.05)
     return math.ceil(tokens / GROUP) * (1 - own) + tokens * own
 

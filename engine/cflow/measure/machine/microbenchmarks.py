@@ -120,7 +120,7 @@ def sharing() -> dict[str, float]:
     alone = model.layout().size_bytes / (1e9 * _digest_rate("q4_0", "int8"))
     own = (GROUP * grouped / alone - 1) / (GROUP - 1)  # the rest is the unpacking, which is shared
     shares = {
-        "grouped_token_share": (1 + 3 * own) / 4,
+        "grouped_token_share": (1 + 3 * own) / 4,  # for four tokens: see `batch_cost`
         "grouped_query_share": (_scan_seconds(group=4) / _scan_seconds() - 1) / 3,
     }
     return {name: min(max(share, 0.05), 1.0) for name, share in shares.items()}
