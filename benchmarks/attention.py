@@ -8,6 +8,7 @@ import cflow
 from cflow.formats.corpus import read_documents
 from cflow.measure.ratios import paired_ratio, take_turns
 from cflow.measure.steps import StepTimer
+from cflow.runtime.text import document_ids
 from cflow.studies.geometries import GEOMETRIES
 
 DEPTHS, ROUNDS, SCORED_TOKENS = (1024, 4096), 15, 1024
@@ -16,10 +17,9 @@ DEPTHS, ROUNDS, SCORED_TOKENS = (1024, 4096), 15, 1024
 def speed_row(name: str) -> str:
     """A step's time at each depth, where one at position 0 with the usual cache takes 1."""
     model = cflow.random_model(GEOMETRIES[name]) if name in GEOMETRIES else cflow.load(name)
-    options = {"threads": 2, "context": max(DEPTHS)}
     with (
-        cflow.Engine(model, **options) as wide,
-        cflow.Engine(model, kv_cache="int8", **options) as narrow,
+        cflow.Engine(model, threads=2, context=max(DEPTHS)) as wide,
+        cflow.Engine(model, threads=2, context=max(DEPTHS), kv_cache="int8") as narrow,
     ):
         timers = [StepTimer(wide, 0)]
         timers += [StepTimer(engine, depth - 1) for depth in DEPTHS for engine in (wide, narrow)]
@@ -32,7 +32,7 @@ def speed_row(name: str) -> str:
 def accuracy(name: str, text: str) -> str:
     """With f32 activations, whose own rounding would otherwise be counted too."""
     model = cflow.load(name)
-    ids = model.tokenizer.encode("\n\n".join(read_documents(text, 20_000)))[:SCORED_TOKENS]
+    ids = list(document_ids(model, "\n\n".join(read_documents(text, 20_000))))[:SCORED_TOKENS]
     scores = []
     for kind in ("float", "int8"):
         with cflow.Engine(model, kv_cache=kind, activations="f32") as engine:

@@ -10,6 +10,7 @@ import time
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
@@ -83,8 +84,8 @@ def report(model: cflow.Model, drafts: dict[str, Draft], threads: int, max_token
 
 def check_cost_model(model: cflow.Model, threads: int, position: int = 128) -> None:
     """With no guess right, a step gives one token, so the predicted time is that of the step."""
-    how = {"threads": threads, "position": position, "acceptance": 0.0}
-    plain = cflow.predict(model, **how).seconds
+    predict = partial(cflow.predict, model, threads=threads, position=position, acceptance=0.0)
+    plain = predict().seconds
     with cflow.Engine(model, threads=threads) as engine, engine.take_over() as executor:
 
         def seconds(rows: int) -> float:
@@ -94,7 +95,7 @@ def check_cost_model(model: cflow.Model, threads: int, position: int = 128) -> N
 
         for guesses in (1, 3, 7):
             measured = median(seconds(guesses + 1) / seconds(1) for _ in range(25))
-            predicted = cflow.predict(model, draft_tokens=guesses, **how).seconds / plain
+            predicted = predict(draft_tokens=guesses).seconds / plain
             print(f"{guesses} guessed: {measured:.2f} plain steps, and {predicted:.2f} predicted")
 
 

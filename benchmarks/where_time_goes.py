@@ -54,7 +54,8 @@ def report(
 ) -> None:
     plan, generator = program.plan, np.random.default_rng(0)
     program.set_tracing(True)
-    steps, deadline = [], time.perf_counter() + seconds
+    deadline = time.perf_counter() + seconds
+    steps: list[np.ndarray] = []
     while len(steps) < 3 or time.perf_counter() < deadline:
         ids = generator.integers(plan.ports[0].vocab_size, size=plan.tokens).tolist()
         steps.append(traced_step(executor, program, ids, depth, first_output))

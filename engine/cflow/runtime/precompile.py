@@ -34,7 +34,7 @@ _CHILD_PROGRAM = f"from {__name__} import help_parent; help_parent()"
 def kernels_of(plan: Plan) -> list[Kernel]:
     """All that a step runs. The slow ones to compile come first, so nobody is left with one."""
     tasks = [task.kernel for task in plan.tasks]
-    workers = [interpreter.serve, interpreter.add_to]
+    workers: list[Kernel] = [interpreter.serve, interpreter.add_to]
     return list(dict.fromkeys([interpreter.run, *tasks, *plan.kernels, *workers]))
 
 
