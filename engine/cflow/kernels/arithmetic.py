@@ -157,8 +157,8 @@ def _add_dots_less_minimum(
 ) -> Vec:
     """Σ (scale * code - minimum) * x = scale * Σ code * x - minimum * Σ x"""
     _, x_scales, sums, _ = activation_parts(blocks)
-    minus_8_sums = to_floats(splat(I32x16, words(x + sums)[block]))
-    block_sum = fma(to_floats(dots), scales[0], scales[1] * 0.125 * minus_8_sums)
+    minus_sum = to_floats(splat(I32x16, words(x + sums)[block] >> 3))
+    block_sum = fma(to_floats(dots), scales[0], scales[1] * minus_sum)
     return fma(block_sum, floats(x + x_scales)[block], total)
 
 
