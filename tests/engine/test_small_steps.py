@@ -9,7 +9,14 @@ from equations import random_case
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"storage": "disk"}, {"schedule": "decoupled", "threads": 2}], ids=str
+    "options",
+    [
+        {"read_streams": 1},
+        {"read_streams": 2, "tile": (8, 64)},  # so that even these small matrices have twins
+        {"storage": "disk"},
+        {"schedule": "decoupled", "threads": 2},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_every_size_of_step_gives_the_bits_of_single_steps(seed, options):
@@ -30,12 +37,19 @@ def test_every_size_of_step_gives_the_bits_of_single_steps(seed, options):
 
 
 @pytest.mark.parametrize(
-    ("experts", "tokens", "sizes"),
-    [(0, 1, []), (0, 3, [3]), (0, 7, [7]), (0, 64, [2, 4, 8]), (4, 7, [2, 4, 7])],
+    ("experts", "tokens", "streams", "sizes"),
+    [
+        (0, 1, 1, []),
+        (0, 3, 1, [3]),
+        (0, 3, 2, [3, "3_twins"]),
+        (0, 7, 2, [7]),
+        (0, 64, 2, [2, 4, 8]),
+        (4, 7, 1, [2, 4, 7]),
+    ],
 )
-def test_a_plan_names_only_the_loops_that_it_needs(experts, tokens, sizes):
+def test_a_plan_names_only_the_loops_that_it_needs(experts, tokens, streams, sizes):
     spec = cflow.preset("standard", size="tiny", experts=experts, top_k=experts // 2)
-    with cflow.Engine(cflow.random_model(spec)) as engine:
+    with cflow.Engine(cflow.random_model(spec), read_streams=streams) as engine:
         plan = make_plan(spec.graph, engine.model.layout(), engine.options, tokens)
     groups = sorted(k.__name__ for k in plan.kernels if k.__name__.startswith("group"))
     assert groups == [f"group_q4_0_{size}" for size in sizes]

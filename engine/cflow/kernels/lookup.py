@@ -7,7 +7,7 @@ writes a table of those sums for each pair of columns, and the weights merely pi
 import functools
 
 from cflow.kernels.arithmetic import Arithmetic
-from cflow.kernels.panels import Kernel, tile_loop, twin_loop
+from cflow.kernels.panels import Kernel, tile_loop
 from cflow.kernels.step import TABLE_BYTES, activation_parts
 from cflow.quants import ternary
 from cflow.quants.base import panel_words
@@ -43,4 +43,4 @@ def kernels() -> tuple[Kernel, Kernel]:
     """The loop for one tile, and the loop for twins."""
     register_helpers()
     arithmetic = Arithmetic("lookup", ternary.QUANT, _leave_packed, _look_up, _add, zero_point=0)
-    return tile_loop(arithmetic), twin_loop(arithmetic)
+    return tile_loop(arithmetic, twins=False), tile_loop(arithmetic, twins=True)

@@ -29,7 +29,7 @@ class Matvec(NamedTuple):
     tile_rows: int
     tile_blocks: int
     kernels: int  # [1 + GROUP]: the inner loop that serves so many tokens at once, or 0 for none
-    twin_kernel: int  # 0 unless bands are read two at a time
+    twin_kernel: int  # 0 unless bands are read two at a time. It serves all of a slot's tokens
     prefetch_bytes: int
     x: int
     x_stride: int
@@ -189,7 +189,7 @@ def _add_tile(task: Matvec, slot: Slot, band: Band, block: int, tile: int, next_
 def _inner_loop(task: Matvec, band: Band, tokens_left: int) -> tuple[int, int]:
     """Which loop of `panels.py` to call, and how many tokens one call serves."""
     if band.twin_rows:
-        return task.twin_kernel, 1
+        return task.twin_kernel, tokens_left
     count = min(tokens_left, GROUP)
     while not longs(task.kernels)[count]:
         count -= 1

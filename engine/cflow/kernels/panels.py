@@ -5,7 +5,7 @@ its quant blocks in column order whatever the tile's shape, which is why tiles n
 
     tile     one tile times one token's activations
     twin     two distant tiles times one token's
-    group    one tile times those of 2 to 8 tokens
+    group    one tile, or twins, times those of 2 to 8 tokens
 
 Each is compiled once for each format, around that format's `Arithmetic`. A group is also compiled
 for each number of tokens that a plan asks for.
@@ -75,6 +75,33 @@ def _prefetch_pair(job: TileJob, panel: int, done_bytes: int, step: int) -> None
 
 
 @helper
+def _prefetch_twins(job: TileJob, panel: int, done_bytes: int, step: int) -> None:
+    if job.prefetch_bytes:
+        panel_bytes = job.blocks * step
+        ahead = _ahead(job, job.rows // 8 * panel_bytes, panel * panel_bytes + done_bytes)
+        prefetch(ahead, step)
+        prefetch(ahead + job.twin_bytes, step)
+
+
+@helper
+def _neighbour(job: TileJob, panel: int, panel_bytes: int) -> tuple[int, int]:
+    """How far on the pair's second panel is, in bytes of weights and in bytes of `out`. An odd
+    last panel is paired with itself."""
+    return (panel_bytes, 32) if panel + 1 < job.rows // 8 else (0, 0)
+
+
+@helper
+def _twin(job: TileJob, panel: int, panel_bytes: int) -> tuple[int, int]:
+    return job.twin_bytes, 4 * job.twin_rows
+
+
+def _pairing(*, twins: bool) -> tuple[int, Callable[..., tuple[int, int]], Callable[..., None]]:
+    """How many panels a loop advances by, how it finds a pair's second, and how it prefetches.
+    A core gets more from RAM along the two streams of twins than along one."""
+    return (1, _twin, _prefetch_twins) if twins else (2, _neighbour, _prefetch_pair)
+
+
+@helper
 def _input_of(token: int, job: TileJob) -> int:
     return job.x + longs(job.picks)[token] * job.x_stride
 
@@ -119,68 +146,37 @@ def named(function: Any, *variant: str) -> Kernel:
 
 @functools.cache
 def tile_kernel(quant: str, activations: str) -> Kernel:
-    return tile_loop(Arithmetic.of(quant, activations))
+    return tile_loop(Arithmetic.of(quant, activations), twins=False)
 
 
 @functools.cache
 def twin_kernel(quant: str, activations: str) -> Kernel:
-    return twin_loop(Arithmetic.of(quant, activations))
+    return tile_loop(Arithmetic.of(quant, activations), twins=True)
 
 
-def tile_loop(arithmetic: Arithmetic) -> Kernel:
+def tile_loop(arithmetic: Arithmetic, *, twins: bool) -> Kernel:
     name, quant, unpack, multiply, add, zero_point, rescale, _ = arithmetic
     block_bytes, factor_bytes, step = panel_sizes(quant)
+    stride, find_second, prefetch_both = _pairing(twins=twins)
 
     def tile(address: int) -> int:
         job = read(TileJob, address)
-        x = _input_of(0, job)
-        panels, panel_bytes = job.rows // 8, job.blocks * step
-        for panel in range(0, panels, 2):
-            paired = 1 if panel + 1 < panels else 0  # an odd last panel is paired with itself
+        x, panel_bytes = _input_of(0, job), job.blocks * step
+        for panel in range(0, job.rows // 8, stride):
             a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
-            b = a + paired * panel_bytes
-            total = _load_totals(out, 32 * paired)
+            apart_bytes, second_out = find_second(job, panel, panel_bytes)
+            b, total = a + apart_bytes, _load_totals(out, second_out)
             for block in range(job.blocks):
-                _prefetch_pair(job, panel, step * block, step)
+                prefetch_both(job, panel, step * block, step)
                 here, factors = block_places(block, block_bytes, factor_bytes)
                 stored, codes = unpack(a + here, b + here)
                 scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
                 products = multiply(codes, x, zero_point, job.matrix_blocks, at)
                 total = add(total, products, x, scales, zero_point, job.matrix_blocks, at)
-            _store_totals(out, total, 32 * paired)
+            _store_totals(out, total, second_out)
         return 0
 
-    return named(tile, variant_of(quant), name)
-
-
-def twin_loop(arithmetic: Arithmetic) -> Kernel:
-    """The same sums for two tiles that lie far apart, a panel of each at a time. A core gets more
-    from RAM along two streams than along one."""
-    name, quant, unpack, multiply, add, zero_point, rescale, _ = arithmetic
-    block_bytes, factor_bytes, step = panel_sizes(quant)
-
-    def twin(address: int) -> int:
-        job = read(TileJob, address)
-        x = _input_of(0, job)
-        panels, panel_bytes = job.rows // 8, job.blocks * step
-        for panel in range(panels):
-            a, out = job.weights + panel * panel_bytes, job.out + 32 * panel
-            b = a + job.twin_bytes
-            total = _load_totals(out, 4 * job.twin_rows)
-            for block in range(job.blocks):
-                if job.prefetch_bytes:
-                    ahead = _ahead(job, panels * panel_bytes, panel * panel_bytes + step * block)
-                    prefetch(ahead, step)
-                    prefetch(ahead + job.twin_bytes, step)
-                here, factors = block_places(block, block_bytes, factor_bytes)
-                stored, codes = unpack(a + here, b + here)
-                scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
-                products = multiply(codes, x, zero_point, job.matrix_blocks, at)
-                total = add(total, products, x, scales, zero_point, job.matrix_blocks, at)
-            _store_totals(out, total, 4 * job.twin_rows)
-        return 0
-
-    return named(twin, variant_of(quant), name)
+    return named(tile, variant_of(quant), name, *["twins"] * twins)
 
 
 # Where a group keeps each token's totals. AVX-512 has registers to spare. Elsewhere the dot
@@ -218,11 +214,12 @@ def _end_totals(out: int, kept: Vec, second: int) -> None:
 
 
 @functools.cache
-def group_kernel(name: str, count: int) -> Kernel:
+def group_kernel(name: str, count: int, *, twins: bool = False) -> Kernel:
     """The same sums for the int8 activations of `count` tokens. With several tokens, arithmetic is
     the limit instead of memory, so it pays to unpack each quant block only once."""
     _, quant, unpack, _, add, zero_point, rescale, multiply = Arithmetic.of(name, "int8")
     block_bytes, factor_bytes, step = panel_sizes(quant)
+    stride, find_second, prefetch_both = _pairing(twins=twins)
     tokens = tuple(range(count))
     assert multiply is not None
 
@@ -233,20 +230,19 @@ def group_kernel(name: str, count: int) -> Kernel:
     def group(address: int) -> int:
         job = read(TileJob, address)
         xs, blocks = each(_input_of, (tokens,), (job,)), job.matrix_blocks
-        panels, panel_bytes, stack = job.rows // 8, job.blocks * step, scratch()
-        for panel in range(0, panels, 2):
-            paired = 1 if panel + 1 < panels else 0
+        panel_bytes, stack = job.blocks * step, scratch()
+        for panel in range(0, job.rows // 8, stride):
             a, outs = job.weights + panel * panel_bytes, each(_output_of, (tokens,), (job, panel))
-            b = a + paired * panel_bytes
-            totals = each(_begin_totals, (tokens, outs), (stack, 32 * paired))
+            apart_bytes, second_out = find_second(job, panel, panel_bytes)
+            b, totals = a + apart_bytes, each(_begin_totals, (tokens, outs), (stack, second_out))
             for block in range(job.blocks):
-                _prefetch_pair(job, panel, step * block, step)
+                prefetch_both(job, panel, step * block, step)
                 here, factors = block_places(block, block_bytes, factor_bytes)
                 stored, codes = unpack(a + here, b + here)
                 scales, at = rescale(stored, a + factors, b + factors), job.first_block + block
                 dots = multiply(codes, each(int8_codes, (xs,), (blocks, at)))
                 totals = each(add_to, (totals, dots, xs), (scales, blocks, at))
-            each(_end_totals, (outs, totals), (32 * paired,))
+            each(_end_totals, (outs, totals), (second_out,))
         return 0
 
-    return named(group, variant_of(quant), str(count))
+    return named(group, variant_of(quant), str(count), *["twins"] * twins)

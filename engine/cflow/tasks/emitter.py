@@ -243,7 +243,7 @@ class Emitter:
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
         workers = len(self.workers() if owner is None else _team(owner))
         loops = inner_loops(plan, section.quant, routed=bool(routed))
-        twin = twin_loop(plan, section.quant)
+        twin = twin_loop(plan, section.quant, for_all_tokens=not (routed or self.outputs_only))
         streams = 2 if twin else 1  # a shard holds a run of bands for each
         work_bytes, band_rows = size * plan.tokens // streams, shape["tile_rows"] * streams
         unit, shards = _sharding(len(rows), copies, work_bytes, band_rows, least_rows, workers)

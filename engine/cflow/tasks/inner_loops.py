@@ -6,6 +6,8 @@ from cflow.kernels.row_major import row_major_kernel
 from cflow.quants.formats import QUANTS
 from cflow.tasks.plan import Plan
 
+_TWIN_TOKENS = 4  # with more to serve, arithmetic is the limit, and a second stream gains nothing
+
 
 def inner_loops(plan: Plan, quant: str, *, routed: bool) -> list[Kernel | None]:
     """At each index up to GROUP, the loop that serves so many tokens at once."""
@@ -42,10 +44,16 @@ def _group_sizes(plan: Plan, quant: str, *, routed: bool) -> list[int]:
     return sorted(sizes - {1})
 
 
-def twin_loop(plan: Plan, quant: str) -> Kernel | None:
-    """The loop for two read streams. With several tokens to serve, memory is not the limit."""
+def twin_loop(plan: Plan, quant: str, *, for_all_tokens: bool) -> Kernel | None:
+    """The loop for two read streams. It serves a fixed number of tokens, so in a step of several
+    it is only for a matrix that multiplies them all."""
     options = plan.options
-    if options.read_streams == 1 or plan.tokens > 1 or isinstance(plan.layout.tile, str):
+    if options.read_streams == 1 or isinstance(plan.layout.tile, str):
+        return None
+    if plan.tokens > 1:
+        is_full = for_all_tokens and options.has_exact_steps
+        if is_full and plan.tokens <= _TWIN_TOKENS and has_groups(plan, quant):
+            return group_kernel(quant, plan.tokens, twins=True)
         return None
     if lookup.applies(quant, options.ternary_kernel):
         return lookup.kernels()[1]
