@@ -19,7 +19,8 @@ class Lookup:
         self._after: dict[tuple[int, ...], int] = {}  # an n-gram -> where it last ended
         self._source = 0  # the position after the match, from which guesses are copied
         self._length = 0  # of the match, or 0 if there is none
-        self._chances = [Chance(length / (length + 2)) for length in range(_LONG_MATCH + 1)]
+        # At first, a match of 1 token is taken to go on 11% of the time, and one of 4 tokens 67%.
+        self._chances = [Chance(n**2 / (n**2 + 8)) for n in range(_LONG_MATCH + 1)]
         for token in ids:
             self._append(token)
 

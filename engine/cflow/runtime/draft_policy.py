@@ -11,11 +11,10 @@ It learns both the chances and the costs as it goes. Neither can change the outp
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from statistics import median_low
 
 MAX_GUESSES = 7  # with the token before them, they make a step of 8 rows
-_HOPED_GUESS_COST = 0.08  # in plain steps. It is low, so that each size of step gets its trial
+_LEAST_HOPE = 0.08  # what an untimed guess is taken to cost at least, in plain steps
 _SAMPLES = 7
 _RETRIAL_STEPS = 500
 _PRIOR_WEIGHT = 8  # a chance that was assumed counts as so many observations
@@ -61,11 +60,11 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        self._sizes = [_Size(1 + _HOPED_GUESS_COST * count) for count in range(MAX_GUESSES + 1)]
+        self._sizes = [_Size() for _ in range(MAX_GUESSES + 1)]
         self._previous: tuple[int, float] | None = None  # the latest step's guesses and seconds
         self._steps = 0
-        self.costs = [size.cost for size in self._sizes]
         self.plain_seconds = 0.0  # what a plain step would take now, going by the latest step
+        self._update()
 
     def begin(self) -> None:
         """A new text begins, so the next step cannot be compared with the previous one."""
@@ -92,37 +91,40 @@ class StepCosts:
             self._previous = guesses, seconds
         self._steps += 1
         if self._steps % _RETRIAL_STEPS == 0:
-            for size in self._sizes:
-                size.try_again()
+            for size, cost in zip(self._sizes, self.costs, strict=True):
+                size.try_again(cost)
             self._update()
         self.plain_seconds = seconds / self.costs[guesses]
 
     def _update(self) -> None:
-        """One more guess never makes a step cheaper."""
-        self.costs = list(accumulate((size.cost for size in self._sizes), max))
+        """A size that has not been timed is hoped to cost no more for each guess than the one
+        before it. One more guess never makes a step cheaper."""
+        self.costs = [1.0]
+        for count, size in enumerate(self._sizes[1:], 1):
+            before = self.costs[-1]
+            hoped = before + max(_LEAST_HOPE, (before - 1) / max(count - 1, 1))
+            self.costs.append(max(before, size.cost(hoped)))
 
 
 class _Size:
     """The samples of one size of step. The wait for the next doubles with each."""
 
-    def __init__(self, hoped_cost: float) -> None:
-        self._hoped_cost = hoped_cost
-        self._samples = deque([hoped_cost], _SAMPLES)
+    def __init__(self) -> None:
+        self._samples: deque[float | None] = deque([None], _SAMPLES)  # None is the hoped cost
         self.steps = self._sampled_at = 0
         self._wait_steps = 1
 
-    @property
-    def cost(self) -> float:
-        return median_low(self._samples)
+    def cost(self, hoped: float) -> float:
+        return median_low(hoped if sample is None else sample for sample in self._samples)
 
     @property
     def is_due(self) -> bool:
         return self.steps - self._sampled_at >= self._wait_steps
 
-    def try_again(self) -> None:
+    def try_again(self, cost: float) -> None:
         """A size that seems too dear is never run, so bad luck in its timing would last for ever.
         Now its cost is the hoped one again, until one more sample sides with the old ones."""
-        self._samples = deque([self._hoped_cost, self.cost], _SAMPLES)
+        self._samples = deque([None, cost], _SAMPLES)
         self._wait_steps = 1
 
     def add_sample(self, cost: float) -> None:
