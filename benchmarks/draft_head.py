@@ -27,8 +27,14 @@ cooking, the Moon, friendship, antibiotics, democracy, gardening, earthquakes, p
 running, whales, taxes, photography, deserts, languages, bridges, memory, farming, the internet,
 painting, climate, trains, vitamins, libraries, football, forests, magnets, travel, coffee,
 the theatre, recycling, maps, stress, glaciers, banks, birds, medicine, cities, mathematics"""
-FORMS = ("Tell me about {}.", "Why should I care about {}?", "What is a common mistake about {}?",
-         "How can I learn more about {}?", "Explain {} to a child.", "What is the history of {}?")  # fmt: skip
+FORMS = (
+    "Tell me about {}.",
+    "Why should I care about {}?",
+    "What is a common mistake about {}?",
+    "How can I learn more about {}?",
+    "Explain {} to a child.",
+    "What is the history of {}?",
+)
 HELD_OUT_TOPICS, BATCH, ANSWER_TOKENS = 4, 8, 96
 VOCABULARY, HIDDEN, EPOCHS = 2048, 1024, 6
 
