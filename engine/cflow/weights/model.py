@@ -108,7 +108,7 @@ class Model:
         available = self.trained_graph.stored | self.spec.graph.stored  # with skipped layers'
         require(
             all(available.get(name) == group for name, group in spec.graph.stored.items())
-            and _unskipped(spec).graph.stored == _unskipped(self.spec).graph.stored,
+            and _same_weights_but_for_skipped(spec, self.spec),
             f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
             "Change the spec instead, and train it or give it to cflow.random_model.",
         )
@@ -184,5 +184,7 @@ def head_of(model: Model) -> Tensor:
     return model.spec.graph.nodes[-1].tensors()["table"]
 
 
-def _unskipped(spec: ModelSpec) -> ModelSpec:
-    return spec.replace(skip_layers=()) if spec.skip_layers else spec
+def _same_weights_but_for_skipped(a: ModelSpec, b: ModelSpec) -> bool:
+    if a.skip_layers != b.skip_layers:  # else leave them: a stored graph cannot be wired again
+        a, b = a.replace(skip_layers=()), b.replace(skip_layers=())
+    return a.graph.stored == b.graph.stored
