@@ -36,7 +36,8 @@ _KNOBS = {"dense_delay": 1, "expert_delay": 2, "top_k": 6, "tile_rows": 8, "tile
 def peak_megabytes() -> float:
     """The most that the kernel has held, its mapped files included."""
     processes = psutil.Process().children(recursive=True)
-    kernel = next(p for p in processes if "ipykernel_launcher" in p.cmdline())
+    running = (p for p in processes if p.status() != psutil.STATUS_ZOMBIE)
+    kernel = next(p for p in running if "ipykernel_launcher" in p.cmdline())
     status = Path(f"/proc/{kernel.pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 

@@ -130,10 +130,10 @@ def test_random_stalls_change_nothing(schedule, seed):
 )
 def test_dense_runs_while_attention_is_held_back(delay, schedule, overlaps):
     model = cflow.random_model(cflow.preset("standard", size="tiny", dense_delay=delay))
-    dense_ran, seen = threading.Event(), []
+    dense_ran, first_shard, seen = threading.Event(), threading.Lock(), []
 
     def before(task):
-        if (task.node, task.operator) == ("attention.2", "merge"):
+        if (task.node, task.operator) == ("attention.2", "merge") and first_shard.acquire(False):
             seen.append(dense_ran.wait(30 if overlaps else 0.5))
         elif (task.node, task.operator) == ("dense.2", "down"):
             dense_ran.set()

@@ -49,7 +49,7 @@ def test_the_sizes_are_those_that_an_engine_allocates(shipped, asked):
     placement = answer.on_disk or answer
     options = placement.engine_options if asked else {"context": 200, "threads": 1}
     with cflow.Engine(shipped, **options) as engine:
-        engine.logits([1, 2, 3])
+        engine.logits(range(20))  # a prompt: a few tokens would get a small plan of their own
         executor = engine.executor
         assert placement.weight_bytes + placement.disk_bytes == executor.packed.data.nbytes
         assert placement.kv_bytes == executor.kv_cache.nbytes

@@ -53,7 +53,7 @@ def test_each_view_works_alone_and_saves_without_a_browser(name, tmp_path, monke
 
 def test_a_views_data_are_the_engines_numbers():
     data = cflow_lab.view("misses", size="paper", position=300).data
-    misses = cflow.misses(cflow.preset("arch2_4_combined"), position=300)
+    misses = cflow.misses(cflow.preset("arch2_4_combined"), position=300, tile=(128, 256))
     assert dict(zip(data.operator, data.l1, strict=True)) == {
         name: levels[0] for name, levels in misses.by_operator.items()
     }
