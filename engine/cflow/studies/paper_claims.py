@@ -84,7 +84,9 @@ def only_chosen_experts(lab: Lab) -> Finding:
     counts = []
     for model in (every, chosen):
         with Engine(model, storage="disk", context=4) as engine:
-            engine.logits([1, 2, 3, 4])
+            sequence = engine.sequence()
+            for token in range(4):  # as in decoding: the tokens of one step would share their reads
+                sequence.append([token])
             counts.append(engine.disk_bytes / 4)
     saving = counts[0] / counts[1]
     return Finding(
