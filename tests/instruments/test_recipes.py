@@ -19,8 +19,8 @@ def recipe(heading):
     return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
 
 
-def run_on_a_shipped_model(program):
-    program, replaced = re.subn(r'load\("[\w-]+/[\w.-]+"', 'load("standard"', program)
+def run_on_a_shipped_model(program, name="standard"):
+    program, replaced = re.subn(r'load\("[\w-]+/[\w.-]+"', f'load("{name}"', program)
     assert replaced == 1
     names = {}
     exec(program, names)
@@ -44,7 +44,7 @@ def test_quality_against_time_takes_15_lines(tmp_path, monkeypatch):
 def test_ladder_residual_is_what_a_llamas_own_blocks_give(tmp_path):
     import transformers
 
-    ladder = run_on_a_shipped_model(recipe("Rewiring a trained model"))["ladder"]
+    ladder = run_on_a_shipped_model(recipe("Rewiring a trained model"), "arch1")["ladder"]
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
