@@ -10,6 +10,8 @@ import cflow
 from cflow.errors import CflowError, check_choice
 from cflow.host.units import MIB
 from cflow.measure.ratios import Ratio
+from cflow.model.hyperparameters import per_layer
+from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.studies.scorecard import verdict_on_ratio
 
@@ -56,9 +58,13 @@ def _smallest_delay() -> int:
 def _short_path(spec: Any) -> str | None:
     if not isinstance(spec, cflow.ModelSpec):
         return 'Give a spec, as in cflow.preset("standard", size="tiny", wiring=your_function).'
+    if spec.wiring in BUILT_IN.values():
+        return "That wiring is a built-in one. Pass a function of your own, as wiring=."
+    if any(any(per_layer(spec, knob)) for knob in ("dense_delay", "expert_delay")):
+        return "Leave dense_delay and expert_delay at 0, and write the delay into your wiring."
     kinds = Counter(node.kind for node in spec.graph.nodes)
     if min(kinds["attention"], kinds["dense"]) < spec.layers:
-        return "Every layer needs an attention and a dense FFN whose outputs reach the head."
+        return "Every layer needs an attention and a dense FFN whose outputs reach the output head."
     traffic = cflow.traffic(spec)
     share = traffic.path_bytes / traffic.layer_bytes
     hint = f"Your path carries {share:.0%}. Let the heaviest block read an older value."
@@ -72,6 +78,10 @@ def _verdict(answer: Any) -> str | None:
 
 _Q4_BYTES, _Q8_BYTES = (QUANTS[quant].block_bytes / BLOCK for quant in ("q4_0", "q8_0"))  # a weight
 EXERCISES: dict[str, Exercise] = {
+    "bytes a token": _number(lambda: 135 * 2, "Multiply the weights by the bytes of one."),
+    "the whole story": _number(
+        lambda: 2 / (1.25 * 600e6 / 30e9), "Divide the tokens of a step by its seconds."
+    ),
     "speed limit": _number(
         lambda: 40e9 / _streamed(size="8b"), "Divide bytes a second by bytes a token."
     ),
