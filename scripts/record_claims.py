@@ -29,7 +29,7 @@ def main(parts: list[str], corpus: str, validation: str) -> None:
         print(f"{name}: {studies[name]['verdict']}. {studies[name]['ours']}", flush=True)
         write_record(studies_path, studies)
     earlier = read_json(card_path) if card_path.exists() else {"cpu": machine().name, "claims": []}
-    kept = [Claim(**row) for row in earlier["claims"]]
+    kept = [Claim.from_json(row) for row in earlier["claims"]]
     paper = list(paper_rows(Lab(False, None))) if "paper" in parts else []
     pretrained = list(pretrained_rows(Lab(False, None))) if "pretrained" in parts else []
     rows = list(paper or kept[: len(PAPER_CLAIMS)])

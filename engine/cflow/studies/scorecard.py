@@ -1,7 +1,9 @@
 """A claim, a card of claims, and how a measurement becomes a verdict."""
 
 import dataclasses
+import datetime
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,19 @@ INCONCLUSIVE = "inconclusive"
 UNTESTABLE = "cannot be tested here"
 _WORTHWHILE_GAIN = 1.05
 
+# What a verdict rests on. Only a measured one is a finding about the computer that ran the test.
+MEASURED, RECORDED, PARTLY_RECORDED = "measured", "recorded", "partly recorded"
+SIMULATED, ANALYTIC, PREDICTED = "simulated", "analytic", "predicted"
+NOTES = {
+    RECORDED: "recorded, not run here",
+    PARTLY_RECORDED: "partly recorded",
+    SIMULATED: "simulated: the same on every computer",
+    ANALYTIC: "analytic: the same on every computer",
+    PREDICTED: "predicted",
+}
+_OTHER_SOURCES = range(10, 20)  # the rows that are not about the cflow paper
+_LEFT_OPEN = (6, 8, 21)  # the paper tested something else, could not tell, or did not ask
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -23,12 +38,40 @@ class Finding:
 
 @dataclass(frozen=True)
 class Claim:
+    """`verdict` is about the sentence in `claim`. `agreement` sets it beside the source's view."""
+
     number: int
     claim: str
     paper: str
     ours: str
     method: str
     verdict: str
+    basis: str = MEASURED
+
+    @property
+    def agreement(self) -> str:
+        if self.verdict not in (HOLDS, FAILS):
+            return self.verdict
+        if self.number in _LEFT_OPEN:
+            return f"{'true' if self.verdict == HOLDS else 'false'}; the paper left it open"
+        source = "source" if self.number in _OTHER_SOURCES else "paper"
+        return f"{'agrees' if self.verdict == HOLDS else 'disagrees'} with the {source}"
+
+    @property
+    def recorded(self) -> bool:
+        """Whether the verdict rests on a run that came with the package, in whole or in part."""
+        return self.basis in (RECORDED, PARTLY_RECORDED)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"agreement": self.agreement, "recorded": self.recorded}
+
+    @classmethod
+    def from_json(cls, row: Mapping[str, Any]) -> "Claim":
+        return cls(**{f.name: row[f.name] for f in dataclasses.fields(cls) if f.name in row})
+
+
+def today() -> str:
+    return datetime.date.today().isoformat()
 
 
 @dataclass(frozen=True)
@@ -36,20 +79,29 @@ class Scorecard:
     cpu: str
     quick: bool
     claims: tuple[Claim, ...]
+    date: str = dataclasses.field(default_factory=today)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "version": 1,
-            **dataclasses.asdict(self),
-            "claims": list(map(dataclasses.asdict, self.claims)),
+            "cpu": self.cpu,
+            "date": self.date,
+            "quick": self.quick,
+            "claims": [claim.to_json() for claim in self.claims],
         }
 
     def __repr__(self) -> str:
         mode = ", in quick mode" if self.quick else ""
-        lines = [f"Claims tested on {self.cpu}{mode}. Ratios have 95% intervals."]
+        lines = [f"Claims tested on {self.cpu} on {self.date}{mode}. Ratios have 95% intervals."]
         for claim in self.claims:
-            lines.append(f"\n{claim.number}. {claim.claim}: {claim.verdict.upper()}")
-            parts = {"source": claim.paper, "ours": claim.ours, "method": claim.method}
+            note = f" ({NOTES[claim.basis]})" if claim.basis in NOTES else ""
+            lines.append(f"\n{claim.number}. {claim.claim}")
+            parts = {
+                "verdict": claim.agreement.upper() + note,
+                "source": claim.paper,
+                "ours": claim.ours,
+                "method": claim.method,
+            }
             for label, text in parts.items():
                 first = f"   {label:<8}"
                 lines += textwrap.wrap(

@@ -7,6 +7,7 @@ from typing import Any
 from cflow.host.machine import machine
 from cflow.studies.neighbours import hact, resident, silicon
 from cflow.studies.neighbours.study import Budget, Study
+from cflow.studies.scorecard import today
 
 # design -> study -> how it is run
 DESIGNS: dict[str, dict[str, Callable[[Budget], Study]]] = {
@@ -32,4 +33,4 @@ TRAINING = ("pruning", "firing")  # these need torch, a text, and minutes
 
 
 def run_study(name: str, budget: Budget) -> dict[str, Any]:
-    return dataclasses.asdict(STUDIES[name](budget)) | {"cpu": machine().name}
+    return dataclasses.asdict(STUDIES[name](budget)) | {"cpu": machine().name, "date": today()}
