@@ -65,6 +65,20 @@ def test_points_with_the_same_logits_are_scored_once_even_after_resuming(tmp_pat
     assert len(cflow.load_sweep(tmp_path / "out")) == 4
 
 
+def test_an_8_bit_kv_cache_counts_as_a_change_and_is_not_given_to_the_reference():
+    grid = {"kv_cache": ["float", "int8"]} | SHORT
+    table = cflow.sweep("standard", grid, measure="quality", text="stories")
+    model = cflow.load("standard")
+    plain, rounded = (
+        cflow.perplexity(model, "stories", max_tokens=24, kv_cache=kind).perplexity
+        for kind in grid["kv_cache"]
+    )
+    assert table.kl[0] == 0 < table.kl[1]
+    assert rounded != pytest.approx(plain, rel=1e-5)
+    assert list(table.perplexity) == pytest.approx([plain, rounded], rel=1e-6)
+    assert list(table.reference_perplexity) == pytest.approx([plain, plain], rel=1e-6)
+
+
 def test_the_time_and_the_hit_rate_are_those_of_the_text_read_once(monkeypatch, scorings):
     decoded, decode = [], Executor.decode
     monkeypatch.setattr(Executor, "decode", lambda e, *at: decoded.append(at) or decode(e, *at))

@@ -47,6 +47,5 @@ def score(model: Model, reference: Model, text: Text, point: Point) -> Point:
 
 def _options_that_round(point: Point) -> Point:
     """The only engine options that change a logit."""
-    return only(
-        point, ["activations", "tile"] if point.get("tile") == ROW_MAJOR else ["activations"]
-    )
+    row_major = ["tile"] if point.get("tile") == ROW_MAJOR else []
+    return only(point, ["activations", "kv_cache", *row_major])
