@@ -109,6 +109,17 @@ def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, m
     assert eval(advice, {"cflow": cflow, "model": shipped}).logits([1]).shape == (1, 2048)
 
 
+def test_tune_tries_the_papers_tile_and_not_the_default_against_itself(run, monkeypatch):
+    tie = Comparison(1.0, 1.0, Ratio(1.0, 0.9, 1.1))
+    monkeypatch.setattr("cflow.studies.tuning.compare", lambda *sides, seconds: tie)
+    heading, *trials, _ = run("tune", "standard").splitlines()
+    assert "tile=(128, 1024)" in heading
+    assert [sum(tile in line for line in trials) for tile in ("(128, 256)", "(128, 1024)")] == [
+        1,
+        0,
+    ]
+
+
 @pytest.mark.slow
 def test_every_claim_runs_and_those_that_do_not_rest_on_time_have_their_verdicts(run):
     """tests/instruments/test_verdicts.py checks the other verdicts, on made-up timings."""

@@ -9,8 +9,18 @@ from cflow.runtime.engine import engine_with
 from cflow.studies.timing_models import in_memory
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
+from cflow.weights.tiles import PAPER_TILE, WIDE_TILE
 
-_TILES = [(32, 256), (128, 128), (512, 256), (32, 1024), (128, 1024), (32, 16384), (128, 4096)]
+_TILES = [
+    PAPER_TILE,
+    WIDE_TILE,
+    (32, 256),
+    (128, 128),
+    (512, 256),
+    (32, 1024),
+    (32, 16384),
+    (128, 4096),
+]
 _TUNED = ("tile", "prefetch_bytes", "read_streams")
 _PREFETCHES = (0, 2304, 4096, 8192, 12288)
 
@@ -42,11 +52,11 @@ def tune(
     model: Model, *, seconds: float, progress: Progress | None = None, **engine_options: Any
 ) -> Tuning:
     model = in_memory(model)
-    candidates: list[dict[str, Any]] = [{"tile": tile} for tile in _TILES]
-    candidates += [{"prefetch_bytes": size} for size in _PREFETCHES]
     trials = []
     with engine_with(model, engine_options | {"context": 64}) as usual:
         defaults = {name: getattr(usual.options, name) for name in _TUNED}
+        candidates: list[dict[str, Any]] = [{"tile": t} for t in _TILES if t != defaults["tile"]]
+        candidates += [{"prefetch_bytes": size} for size in _PREFETCHES]
         candidates.append({"read_streams": 1 if defaults["read_streams"] == 2 else 2})
         for index, option in enumerate(candidates):
             if progress:
