@@ -97,18 +97,15 @@ def fill_expert_cache(runner: EngineRunner) -> None:
     frames, before = frames_for(engine.executor.decoder.plan), engine.expert_counts
     for _ in range(0, _MOST_FILLING_TOKENS, runner.work.tokens):
         runner()
-        counts = engine.expert_counts
-        if counts.misses + counts.guessed - before.misses - before.guessed >= 2 * frames:
+        counts = engine.expert_counts - before
+        if counts.misses + counts.guessed >= 2 * frames:
             return
 
 
 def hit_rate_since(engine: Engine, before: ExpertCounts) -> float | None:
     """None if the engine has no expert cache."""
-    now = engine.expert_counts
-    needed = now.hits + now.guessed + now.misses - before.hits - before.guessed - before.misses
-    return (
-        (now.hits - before.hits) / needed if engine.options.expert_cache_bytes and needed else None
-    )
+    counts = engine.expert_counts - before
+    return counts.hit_rate if engine.options.expert_cache_bytes and counts.needed else None
 
 
 def about_expert_cache(hit_rate: str) -> str:

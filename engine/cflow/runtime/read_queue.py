@@ -20,7 +20,7 @@ Nothing here is thread-safe: the reader calls it under one lock.
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
@@ -46,9 +46,17 @@ class ExpertCounts:
     wasted: int = 0  # reads that lookahead began for a step that did not need them
 
     @property
+    def needed(self) -> int:
+        return self.hits + self.guessed + self.misses
+
+    @property
     def hit_rate(self) -> float:
         """The share of the needed experts that did not have to be read."""
-        return self.hits / max(self.hits + self.guessed + self.misses, 1)
+        return self.hits / max(self.needed, 1)
+
+    def __sub__(self, earlier: "ExpertCounts") -> "ExpertCounts":
+        pairs = zip(astuple(self), astuple(earlier), strict=True)
+        return ExpertCounts(*(now - before for now, before in pairs))
 
 
 @dataclass

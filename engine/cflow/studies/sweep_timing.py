@@ -1,6 +1,5 @@
 """How a sweep times a point: on random tokens, or on the text on which its quality is measured."""
 
-import dataclasses
 import statistics
 import tempfile
 import time
@@ -49,9 +48,7 @@ def time_text(
         counts, disk_bytes = engine.expert_counts, engine.disk_bytes
         result |= _speeds(engine, [_tokens_per_second(engine, run) for run in runs])
         if engine.options.storage != "ram":
-            now = dataclasses.asdict(engine.expert_counts)
-            since = {name: count - getattr(counts, name) for name, count in now.items()}
-            result["hit_rate"] = dataclasses.replace(counts, **since).hit_rate
+            result["hit_rate"] = (engine.expert_counts - counts).hit_rate
             result["disk_bytes_per_token"] = (engine.disk_bytes - disk_bytes) / (_RUNS * size)
     return result | {"ms_per_token": 1000 / result["tokens_per_second"]}
 

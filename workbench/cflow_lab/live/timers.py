@@ -6,7 +6,6 @@ then decodes real text, the cache is filled first, and slow tokens count as much
 """
 
 import time
-from dataclasses import astuple
 from itertools import cycle, islice
 
 from cflow.formats.corpus import read_documents
@@ -49,10 +48,9 @@ class CachedTimer(StepTimer):
 
     @property
     def expert_use(self) -> ExpertUse:
-        totals = zip(astuple(self.engine.expert_counts), astuple(self._warm_counts), strict=True)
-        hits, guessed, misses, wasted = (now - before for now, before in totals)
-        needed = max(hits + guessed + misses, 1)
-        return ExpertUse(hits / needed, guessed / needed, wasted / needed, self.is_text)
+        counts = self.engine.expert_counts - self._warm_counts
+        guessed, wasted = (n / max(counts.needed, 1) for n in (counts.guessed, counts.wasted))
+        return ExpertUse(counts.hit_rate, guessed, wasted, self.is_text)
 
 
 class TextTimer(CachedTimer):
