@@ -7,7 +7,8 @@ most from rounding: the head, and the values and down projections of some layers
 from dataclasses import dataclass
 
 from cflow.errors import CflowError, brief
-from cflow.quants.formats import BLOCK, QUANTS
+from cflow.quants.formats import QUANTS
+from cflow.weights.sources import quant_for_columns
 
 # A mix -> the format of most of its matrices. The engine widens 16-bit floats as it loads them.
 _MIXES = {
@@ -39,13 +40,6 @@ def mix_named(quant: object) -> str | None:
     )
 
 
-def for_columns(quant: str, columns: int) -> str:
-    """Rows that are not whole super-blocks get the same stand-in here as in llama.cpp, except that
-    its Q5_1 is held as Q8_0."""
-    stored = QUANTS[quant]
-    return (stored.narrow_stand_in or quant) if columns % (BLOCK * stored.span) else quant
-
-
 @dataclass(frozen=True)
 class Mix:
     name: str
@@ -54,7 +48,7 @@ class Mix:
 
     def quant_of(self, role: str, layer: int, columns: int) -> str:
         """The roles that matter are "head", "key", "value", "out" and "down"."""
-        return for_columns(self._wanted(role, layer), columns)
+        return quant_for_columns(columns, self._wanted(role, layer))
 
     def _wanted(self, role: str, layer: int) -> str:
         usual, eighth = _MIXES[self.name], self.layers // 8

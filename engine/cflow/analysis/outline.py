@@ -20,7 +20,7 @@ from cflow.analysis.fit import (
     program_bytes,
     usable_bytes,
 )
-from cflow.analysis.mixes import Mix, for_columns, mix_named
+from cflow.analysis.mixes import Mix, mix_named
 from cflow.errors import check_int, require
 from cflow.formats.gguf_header import StoredTensor
 from cflow.formats.headers import Headers
@@ -29,6 +29,7 @@ from cflow.host.memory import round_up
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.step_size import DISK_PROMPT_TOKENS, PROMPT_TOKENS
+from cflow.weights.sources import quant_for_columns
 
 # What each size is called: in GGUF, after the architecture's name, and then in configs.
 _KEYS = {
@@ -188,9 +189,8 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
             layer = re.search(r"\.(\d+)\.", tensor.name)
             own = mix.quant_of(role, int(layer[1]) if layer else 0, tensor.shape[-1])
         blocks = round_up(tensor.shape[-1], BLOCK) // BLOCK
-        return math.prod(tensor.shape[:-1]) * QUANTS[for_columns(own, tensor.shape[-1])].row_bytes(
-            blocks
-        )
+        stored = QUANTS[quant_for_columns(tensor.shape[-1], own)]
+        return math.prod(tensor.shape[:-1]) * stored.row_bytes(blocks)
 
     def read_share(tensor: StoredTensor) -> float:
         return chosen_share if tensor.name in routed else roles[tensor.name] != "embedding"

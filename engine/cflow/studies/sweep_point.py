@@ -20,7 +20,7 @@ from cflow.measure.quality import DEFAULT_WINDOW
 from cflow.measure.workload import Workload
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import Wiring
-from cflow.runtime.engine import ENGINE_OPTIONS
+from cflow.runtime.options import OPTIONS
 from cflow.simd.jit import instruction_set
 from cflow.studies import sweep_file
 from cflow.studies.sweep_grid import Point, key_of, only
@@ -34,7 +34,6 @@ from cflow.weights.random import random_model
 Base = Model | ModelSpec | PathLike
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
 _TIMED_TOKENS = 32  # in each run
-_ENGINE_KEYS = [name for name in ENGINE_OPTIONS if name != "progress"]
 _BELIEFS = ["hit_rate", "guess_rate"]  # what a prediction assumes of the cache and of lookahead
 KEYS = {
     "speed": [
@@ -43,17 +42,17 @@ KEYS = {
         "tokens",
         "depth",
         "prefill",
-        *(k for k in _ENGINE_KEYS if k != "context"),
+        *(k for k in OPTIONS if k != "context"),
     ],
     "quality": [
         "quant",
         "head_quant",
         "tokens",
         "max_tokens",
-        *(k for k in _ENGINE_KEYS if k != "sequences"),
+        *(k for k in OPTIONS if k != "sequences"),
     ],
-    "predict": ["quant", "head_quant", "machine", "position", "sockets", *_BELIEFS, *_ENGINE_KEYS],
-    "misses": ["quant", "head_quant", "machine", "position", "warm", *_ENGINE_KEYS],
+    "predict": ["quant", "head_quant", "machine", "position", "sockets", *_BELIEFS, *OPTIONS],
+    "misses": ["quant", "head_quant", "machine", "position", "warm", *OPTIONS],
     "fit": [
         "quant",
         "head_quant",
@@ -135,13 +134,13 @@ def _model(base: Base, setup: Setup, point: Point) -> Model:
 def _time(model: Model, point: Point) -> Point:
     tokens, depth = point.get("tokens", _TIMED_TOKENS), point.get("depth", 0)
     work = Workload(tokens, depth, point.get("prefill", False))
-    return time_random_tokens(model, work, only(point, _ENGINE_KEYS))
+    return time_random_tokens(model, work, only(point, OPTIONS))
 
 
 def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> Point:
     """It is timed first, so that an option that the engine refuses wastes no scoring."""
     tokens, context = point.get("tokens", _TIMED_TOKENS), point.get("context", DEFAULT_WINDOW)
-    timing = time_text(model, setup.documents, tokens, context, only(point, _ENGINE_KEYS))
+    timing = time_text(model, setup.documents, tokens, context, only(point, OPTIONS))
     if known:
         return known | timing
     reference = setup.unchanged

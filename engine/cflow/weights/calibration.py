@@ -50,9 +50,7 @@ def weighted_q4_0(values: Floats, importance: Floats) -> Blocks:
     # A column that was silent on this text may not be on another, so none counts for nothing.
     weights = in_blocks((importance + 1e-4 * importance.mean() + 1e-20)[None].astype(np.float32))[0]
     _search(blocks, weights, _TARGETS, scales, codes)
-    return Blocks(
-        q4_0.QUANT.name, scales.astype(np.float16), codes[..., :16] | codes[..., 16:] << np.uint8(4)
-    )
+    return Blocks(q4_0.QUANT.name, scales.astype(np.float16), q4_0.packed(codes))
 
 
 @jitted

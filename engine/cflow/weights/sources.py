@@ -84,7 +84,8 @@ def quant_for(tensor: Tensor, quant: str) -> str:
 
 
 def quant_for_columns(columns: int, quant: str) -> str:
-    """A row that is no whole number of super-blocks takes a format that has none."""
+    """A row that is no whole number of super-blocks takes a format that has none. It is the same
+    one as in llama.cpp, except that Q8_0 stands for llama.cpp's Q5_1."""
     stored = QUANTS[quant]
     is_narrow = columns % (BLOCK * stored.span)
     return stored.narrow_stand_in if stored.narrow_stand_in and is_narrow else quant

@@ -13,6 +13,7 @@ from cflow.runtime.text import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.live.questions import LOGIT_SETTINGS, affordable_tokens, writer_options
 from cflow_lab.live.worker import Job
+from cflow_lab.live.writing import PROMPT_TOKENS, require_prompt
 from cflow_lab.state.configuration import TEXT_SETTINGS, Configuration
 from cflow_lab.state.original import Original, Outline
 from cflow_lab.state.results import question
@@ -25,7 +26,7 @@ CONTEXT = 128  # short windows, so that a few hundred tokens come from several d
 # What the original depends on when it is rounded like the subject. No knob is among them.
 ORIGINAL_SETTINGS = ("preset", "model", "quant", "activations")
 COUNT_ROUNDING = "count the rounding too"
-_QUICK_TOKENS, _PROMPT_TOKENS, _CANDIDATES = 2048, 1024, 8
+_QUICK_TOKENS, _CANDIDATES = 2048, 8
 
 Change = tuple[tuple[str, Any], ...]  # keywords of `cflow.sensitivity`
 
@@ -117,8 +118,8 @@ class Earlier:
 def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) -> NextToken:
     assert subject.writer
     model, prompt = subject.writer.model, subject.settings.prompt
-    require(prompt.strip(), "The prompt is empty. Type a few words into its box, and press Enter.")
-    ids = prompt_ids(model, prompt, _PROMPT_TOKENS, chat=subject.is_chat)
+    require_prompt(subject)
+    ids = prompt_ids(model, prompt, PROMPT_TOKENS, chat=subject.is_chat)
 
     def log_probabilities(of: Model) -> Any:
         options = scoring_options(subject)

@@ -52,7 +52,7 @@ class Latest:
             return
         with self._lock:
             self._next = job
-            self._requests = self._requests + 1
+            self._requests += 1
             if job and self._thread is None:
                 thread = threading.Thread(target=self._work, name=self._name, daemon=True)
                 thread.start()

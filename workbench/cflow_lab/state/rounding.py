@@ -12,7 +12,7 @@ from cflow.formats.hub_model import downloaded, is_cached
 from cflow.formats.places import locate
 from cflow.host.files import read_bytes
 from cflow.quants.formats import QUANTS
-from cflow.weights.model import Model
+from cflow.weights.model import Model, head_of
 from cflow.weights.sources import Quantised
 
 STORED = "stored"  # the value of `quant` that rounds nothing
@@ -63,7 +63,7 @@ def rounding_of(model: Model) -> dict[str, str]:
     if not isinstance(source, Quantised):
         return {}
     rounding = {"quant": source.quant} if source.quant else {}
-    head = source.quant_of(model.spec.graph.nodes[-1].tensors()["table"])
+    head = source.quant_of(head_of(model))
     if source.exceptions or (model.card.is_imported and _is_coarse(head)):
         rounding["head_quant"] = head
     return rounding

@@ -1,12 +1,12 @@
 """The figures by which a configuration is judged, as far as they are known."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from cflow.analysis.misses import Misses
 from cflow.measure.divergence import Divergence
+from cflow.measure.quality import perplexity_of
 from cflow.measure.ratios import Ratio, paired_ratio
 from cflow_lab.state.configuration import Configuration
 from cflow_lab.state.original import Original
@@ -25,7 +25,7 @@ class Quality:
     @property
     def perplexity(self) -> float:
         nats, tokens = map(sum, zip(*self.stories, strict=True))
-        return math.exp(min(nats / tokens, 700))
+        return perplexity_of(nats, tokens)
 
     def is_comparable(self, other: "Quality") -> bool:
         """Perplexities mean the same only if the same text was cut into the same tokens."""
@@ -36,7 +36,7 @@ class Quality:
         value = self.perplexity / other.perplexity
         if len(self.stories) < 3:
             return Ratio(value, value, value)
-        ours, theirs = ([math.exp(min(a / n, 700)) for a, n in q.stories] for q in (self, other))
+        ours, theirs = ([perplexity_of(*story) for story in q.stories] for q in (self, other))
         ratio = paired_ratio(ours, theirs)
         return Ratio(value, value * ratio.low / ratio.value, value * ratio.high / ratio.value)
 

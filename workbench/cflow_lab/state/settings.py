@@ -321,10 +321,8 @@ class Settings:
             # Weights that were trained ternary are run so, and no others are.
             if PRESETS[wanted.preset].get("ternary") and not wanted.model:
                 follows["quant"] = "ternary"
-            elif wanted.model and names_a_gguf(
-                wanted.model
-            ):  # whoever made the file has chosen its formats
-                follows["quant"] = STORED
+            elif wanted.model and names_a_gguf(wanted.model):
+                follows["quant"] = STORED  # whoever made the file has chosen its formats
             elif self.quant in ("ternary", STORED):
                 follows["quant"] = USUAL_QUANT
         elif wanted.size != self.size and not wanted.model:

@@ -23,6 +23,7 @@ VECTOR_FLAGS = {
 # A trial's tokens times the model's bytes. These take about 0.2 s on two cores.
 _TRIAL_DECODE_BYTES, _TRIAL_PROMPT_BYTES = 4_000_000_000, 75_000_000_000
 _FEWEST_DECODED, _SHORTEST_PROMPT = 8, 128
+SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other is timed
 
 
 def require_vectors(absent: Collection[str], cpu_features: frozenset[str], remedy: str) -> None:

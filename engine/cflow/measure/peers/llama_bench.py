@@ -18,7 +18,6 @@ from cflow.measure.workload import Workload
 
 Flags = dict[str, str]
 _HELP_SECONDS = 60
-_SETTLE_SECONDS = 0.03  # for one engine to come to rest before the other is timed
 _ON_THE_CPU = {"--n-gpu-layers": "0", "--no-op-offload": "1"}
 # Repacking lays the weights out anew at load, as our tiles do. Its flag has two names.
 _REPACKING = ("--run-time-repack", "--repack")
@@ -26,11 +25,11 @@ _REPACKING = ("--run-time-repack", "--repack")
 _CHANGES = {"--merge-qkv": "1", "--rope-cache": "1", "--poll": "100"}
 _CHANGES_FOR_DENSE = {"--no-fused-up-gate": "1"}
 _CHANGES_FOR_EXPERTS = {"--fused-moe": "0", "--merge-up-gate-experts": "1"}
-_SPELLINGS = {
-    "--merge-up-gate-experts": "-muge"
-}  # Its parser refuses the name that its help gives.
+# ik_llama.cpp lists this flag in its help, but accepts only the short form.
+_SPELLINGS = {"--merge-up-gate-experts": "-muge"}
 _SMALLER_UBATCH = 128  # tokens of a prompt that go through the layers together; its default is 512
-# ggml has a function for each flag, such as ggml_cpu_has_avx2. A crash must not be ours.
+# ggml has a function for each flag, such as ggml_cpu_has_avx2. A child process calls them, so that
+# a library that crashes cannot take this process with it.
 _ASK_LIBRARY = """
 import ctypes, json, sys
 library = ctypes.CDLL(sys.argv[1])
@@ -104,9 +103,9 @@ class LlamaBench:
         self.peak_bytes = 0
 
     def __call__(self) -> float:
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(fairness.SETTLE_SECONDS)
         speed, finished, _ = self._run(self._work, self._settings)
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(fairness.SETTLE_SECONDS)
         self.peak_bytes = max(self.peak_bytes, finished.peak_bytes)
         return speed
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 from cflow.errors import CflowError, brief, require
 from cflow.formats.huggingface import folder_of
 from cflow.host.files import scratch_folder
-from cflow.measure.peers.fairness import huge_page_variables
+from cflow.measure.peers.fairness import SETTLE_SECONDS, huge_page_variables
 from cflow.measure.peers.llama_bench import LlamaBench, Program
 from cflow.measure.workload import Workload
 from cflow.weights.model import TRAINED, Model, head_of
@@ -27,7 +27,6 @@ PEERS = {
     "llama.cpp": ("llama_cpp", "cflow.measure.peers.llama_cpp"),
     "transformers": ("transformers", "cflow.training.transformers_peer"),
 }
-_SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other is timed
 Setup = Callable[[dict[str, Any], Workload], tuple[dict[str, Any], Callable[[], float]]]
 
 
@@ -46,9 +45,9 @@ class Peer:
         self.peak_bytes = 0
 
     def __call__(self) -> float:
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         answer = self._ask({})
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         self.peak_bytes = max(self.peak_bytes, answer["resident_bytes"])
         return float(answer["tokens_per_second"])
 
