@@ -155,7 +155,7 @@ class Emitter:
         *,
         shards: int | None = None,
         workers: range | None = None,
-        owner: int | range | None = None,
+        owner: range | None = None,
         waits: Iterable[int] | None = None,
         weight_bytes: int = 0,
         quant: str = "",
@@ -173,7 +173,7 @@ class Emitter:
             shards = min(len(workers), tokens, worthwhile)
         owners = workers[:shards] if shards > 1 else range(0)
         if owner is not None:
-            owners = _team(owner)
+            owners = owner
         task = Task(
             node=self.node.name,
             operator=operator,
@@ -206,7 +206,7 @@ class Emitter:
         *,
         hidden: Buffer | None = None,
         rows: range | None = None,
-        owner: int | range | None = None,
+        owner: range | None = None,
         routed: Routed | None = None,
     ) -> int:
         """out = matrix @ x + bias; and hidden = the node's activation of out, if it is given.
@@ -224,7 +224,7 @@ class Emitter:
             tasks.append(self._multiply(product, owner, tasks))
         return tasks[-1]
 
-    def _multiply(self, product: _Product, owner: int | range | None, after: list[int]) -> int:
+    def _multiply(self, product: _Product, owner: range | None, after: list[int]) -> int:
         role, section, rows, x, out, hidden, routed = product
         plan = self.plan
         entry = self.entries[role]
@@ -241,7 +241,7 @@ class Emitter:
         size = copies * len(rows) * shape["blocks"] * shape["panel_block_bytes"] // PANEL
         bias, skipped_bytes = self.weights(f"{role}_bias"), F32 * section.first_row
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
-        workers = len(self.workers() if owner is None else _team(owner))
+        workers = len(self.workers() if owner is None else owner)
         loops = inner_loops(plan, section.quant, routed=bool(routed))
         twin = twin_loop(plan, section.quant, for_all_tokens=not (routed or self.outputs_only))
         streams = 2 if twin else 1  # a shard holds a run of bands for each
@@ -327,10 +327,6 @@ class _Product(NamedTuple):
     out: Buffer
     hidden: Buffer | None
     routed: Routed | None
-
-
-def _team(owner: int | range) -> range:
-    return owner if isinstance(owner, range) else range(owner, owner + 1)
 
 
 def _lead(prefetch_bytes: int, shape: dict[str, int]) -> int:
