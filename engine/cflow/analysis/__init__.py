@@ -1,1 +1,1 @@
-"""What is computed without running a model: traffic and cache misses."""
+"""What is computed without running a model: traffic, cache misses, predicted speed and fit."""

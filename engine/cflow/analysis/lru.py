@@ -82,7 +82,7 @@ def _replay(
             + index * levels[level, _WAYS]
         )
 
-    write = misses.shape[1] - 1  # not WRITE: Numba's cache would miss an edit to that other file
+    write = misses.shape[1] - 1  # the last of the causes
 
     def touch(line: int, cause: int) -> None:
         for level in range(len(levels)):

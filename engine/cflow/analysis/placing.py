@@ -56,8 +56,9 @@ def place_on_disk(
     frames = frames_for(decoder)
     prefill = prompt_plan(graph, layout, options, frames, left_bytes(frames))
     if "expert_cache_bytes" not in engine_options:
-        # A cache that holds all the experts of a step makes that step's own buffers needless. So
-        # there is an answer for each such size: the most frames that fit if there are that many.
+        # A cache that holds all the experts of a step makes that step's own buffers needless, which
+        # leaves more RAM for the cache. So try each size at which that happens, and keep the most
+        # frames that fit.
         for least in sorted({frames, frames_in_use(decoder), frames_in_use(prefill)}):
             most = least + (left_bytes(least) - _prompt_bytes(prefill, least)) // frame
             if most >= least:

@@ -24,7 +24,7 @@ _STATE = "optimiser/"
 
 
 def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None = None) -> None:
-    """Float tensors keep their shape. A quantised one becomes bytes, a row to each row."""
+    """Float tensors keep their shape. A quantised one is stored as a row of bytes for each row."""
     from safetensors.numpy import save
 
     source = model.weights.source

@@ -40,7 +40,7 @@ def join_shards(headers: dict[str, Header]) -> Header:
         require(
             (number, count) == (shard, len(headers)),
             f"{name} says that it is shard {number + 1} of {count}, but its name does not. Give "
-            "the files their first names back, such as name-00001-of-00003.gguf.",
+            "the files their original names back, such as name-00001-of-00003.gguf.",
         )
         for key, tensor in header.tensors.items():
             require(key not in tensors, f"{name} repeats {key!r}: the shards are of two models.")

@@ -146,7 +146,7 @@ class OpenFile:
             status = os.fstat(self.fileno())
         except OSError as error:
             raise self._unreadable(error) from error
-        # The ctime betrays a writer that puts the old mtime back. But it also moves at every
+        # The ctime reveals a writer that puts the old mtime back. But it also moves at every
         # rename, which should not make us read a large file again.
         ctime = status.st_ctime_ns if status.st_size <= SMALL_FILE_BYTES else 0
         return status.st_size, status.st_ino, status.st_mtime_ns, ctime

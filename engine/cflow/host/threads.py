@@ -48,7 +48,7 @@ def _after_fork() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            lock._at_fork_reinit()  # as `logging` does; there is no public way  # noqa: SLF001 - there is no public way
+            lock._at_fork_reinit()  # noqa: SLF001 - as `logging` does; there is no public way
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,1 +1,1 @@
-"""The compiled code: a small vector layer, and the kernels written on top of it."""
+"""The compiled kernels, written on the vector layer in `simd/`. Read `reference.py` first."""

@@ -127,7 +127,8 @@ def perplexity(
     progress: Progress | None = None,
     **engine_options: Any,
 ) -> Perplexity:
-    """Score a .txt, a .jsonl or a list of strings, each document from an empty context."""
+    """Score a corpus file, a bundled text or a list of strings. Each document starts an empty
+    context."""
     losses = window_losses(
         model, text, context=context, max_tokens=max_tokens, progress=progress, **engine_options
     )

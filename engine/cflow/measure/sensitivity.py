@@ -1,4 +1,4 @@
-"""Which layers mind a change: the divergence from changing each of them alone."""
+"""Which layers suffer from a change: the divergence from changing each of them alone."""
 
 from __future__ import annotations
 

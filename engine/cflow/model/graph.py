@@ -89,13 +89,13 @@ class Graph:
         return any(node.kind == kind for node in self.nodes)
 
     def heaviest_path(self, cost: Callable[[Node], float]) -> tuple[float, tuple[str, ...]]:
-        """The dearest chain of nodes from the embedding to the head, and its cost."""
+        """The most costly chain of nodes from the embedding to the head, and its cost."""
         total: dict[str, float] = {}
         before: dict[str, str | None] = {}
         for node in self.nodes:
-            dearest = max(node.inputs, key=total.__getitem__, default=None)
-            before[node.name] = dearest
-            total[node.name] = cost(node) + (total[dearest] if dearest else 0)
+            costliest = max(node.inputs, key=total.__getitem__, default=None)
+            before[node.name] = costliest
+            total[node.name] = cost(node) + (total[costliest] if costliest else 0)
         path = [self.nodes[-1].name]
         while previous := before[path[-1]]:
             path.append(previous)

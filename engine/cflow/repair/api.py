@@ -39,8 +39,8 @@ def retrofit(
     """The model with a delay in some layers, and with its weights fitted to that on `text`.
 
     The delay is `dense_delay=1` unless one is given. `layers` is a list of layers, or a count, and
-    then those that mind the delay least are chosen: by default just over half of them. The weights
-    keep their shapes and formats.
+    then those that suffer least from the delay are chosen: by default just over half of them. The
+    weights keep their shapes and formats.
     """
     check_callback("progress", progress)
     check_model(model)
@@ -174,7 +174,7 @@ def ranked_layers(
     delays: dict[str, int],
     progress: Progress | None = None,
 ) -> list[int]:
-    """The candidates, from the one that minds the delay least. It is measured on excerpts."""
+    """The candidates, those that suffer least from the delay first, as measured on excerpts."""
     assert model.tokenizer  # or the text could not have been read
     spread = windows[:: -(-len(windows) // _CHOOSING_WINDOWS)]
     length = _CHOOSING_WINDOWS * _CHOOSING_TOKENS // len(spread)

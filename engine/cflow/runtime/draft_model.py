@@ -19,8 +19,8 @@ from cflow.weights.model import Model
 
 _CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the borders between the kinds of guess
 _ASSUMED_CHANCES = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # for each of those kinds
-_HOPED_CHANCE = 0.8
-_IDLE_FADING = 0.997
+_HOPED_CHANCE = 0.8  # of any guess, until some have been checked
+_IDLE_FADING = 0.997  # what past guesses still count after a step in which none was made
 
 
 class DraftModel:

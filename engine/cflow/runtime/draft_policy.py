@@ -73,7 +73,7 @@ class StepCosts:
     @property
     def most_guesses(self) -> int:
         """0 when a plain step is needed for comparison. Without one now and then, a long run of
-        right guesses would never show that its steps are too dear."""
+        right guesses would never show that its steps cost too much."""
         latest = self._previous[0] if self._previous else 0
         return 0 if latest and self._sizes[latest].is_due else MAX_GUESSES
 
@@ -107,7 +107,7 @@ class StepCosts:
 
 
 class _Size:
-    """The samples of one size of step. The wait for the next doubles with each."""
+    """The timed costs of one size of step. After each, it waits twice as long to be timed again."""
 
     def __init__(self) -> None:
         self._samples: deque[float | None] = deque([None], _SAMPLES)  # None is the hoped cost
@@ -122,8 +122,8 @@ class _Size:
         return self.steps - self._sampled_at >= self._wait_steps
 
     def try_again(self, cost: float) -> None:
-        """A size that seems too dear is never run, so bad luck in its timing would last for ever.
-        Now its cost is the hoped one again, until one more sample sides with the old ones."""
+        """A size that seems too costly is never run, so one unlucky timing would last for ever.
+        This resets its cost to the hoped one, until a new sample confirms the old cost."""
         self._samples = deque([None, cost], _SAMPLES)
         self._wait_steps = 1
 

@@ -10,7 +10,7 @@ epoch * signals. A worker that wakes up in an old step finds everything finished
 
 Cores pass memory to each other a cache line at a time, and a write takes the line away from every
 core that reads it. So each task's counter has a line to itself, each worker counts its own shards
-on lines of its own, and a thief looks only once in a task at an owner who has no shard left.
+on lines of its own, and a worker that steals remembers which owners have no shard left.
 """
 
 import sys

@@ -7,7 +7,7 @@ import numpy as np
 from cflow.errors import check_int, check_number, require
 from cflow.quants.formats import Floats
 
-_BIN = 128
+_BIN = 128  # tokens; see `_draw`
 
 
 class Sampler:

@@ -1,1 +1,1 @@
-"""Studies made of many runs."""
+"""Studies made of many runs: sweeps, tuning, the quality study and the scorecard."""

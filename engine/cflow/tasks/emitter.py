@@ -193,7 +193,8 @@ class Emitter:
             buffer.readers.append(index)
         for buffer in writes:
             buffer.writers.append(index)
-        # A barrier is a wait for the task before. A read from disk holds others up only on request.
+        # With barriers, every task waits for the one before it. A read from the disk holds up later
+        # tasks only with storage="disk_blocking".
         if self.options.storage == "disk_blocking" if fetch else self.options.schedule == "barrier":
             self.chain.fence = (index,)
         return index
@@ -330,8 +331,8 @@ class _Product(NamedTuple):
 
 
 def _lead(prefetch_bytes: int, shape: dict[str, int]) -> int:
-    """A lead of a whole pair of panels is fetched as one stream, which is faster than two. So one
-    that falls only a little short of that is stretched."""
+    """How far ahead to prefetch. From a whole pair of panels on, one prefetch serves both panels,
+    which is faster than one for each. So a distance that is a little less is rounded up to that."""
     pair_bytes = 2 * shape["tile_blocks"] * shape["panel_block_bytes"]
     return pair_bytes if pair_bytes / 2 < prefetch_bytes < pair_bytes else prefetch_bytes
 

@@ -55,7 +55,7 @@ class Entry:
 
     @cached_property
     def sections(self) -> list[Section]:
-        """None for a vector."""
+        """A vector has no sections."""
         whole = self.fused
         if not self.part_quants:
             return [Section(whole, self.quant)] if whole.is_matrix else []

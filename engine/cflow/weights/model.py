@@ -168,7 +168,7 @@ def check_head_quant(head_quant: str | None) -> None:
 
 
 def warn_of_rounded_head(original: Model, rounded: Model) -> None:
-    """Only imported models are at risk."""
+    """A 4-bit output head ruins some imported models, but none of those that were trained here."""
     head = head_of(original)
     before, after = (QUANTS[model.weights.source.quant_of(head)] for model in (original, rounded))
     if original.card.is_imported and after.bits <= 4 < before.bits:

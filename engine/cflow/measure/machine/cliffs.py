@@ -34,8 +34,9 @@ def bandwidth_sweep(memory: Bytes) -> tuple[tuple[int, float], ...]:
 
 def find_cliffs(sweep: Sweep) -> tuple[Cliff, ...]:
     """Each stretch over which the speed keeps falling, if it falls by a quarter or more in all."""
-    # A larger working set's speed is a floor for a smaller one's, which removes the dips that noise
-    # makes. The last point has no such witness, so it serves only as one.
+    # A smaller working set is never really slower than a larger one, so each speed is raised to the
+    # best of those after it. That removes the dips that noise makes. The last point cannot be
+    # corrected in this way, so it is used only to correct the others.
     speeds = [max(speed for _, speed in sweep[index:]) for index in range(len(sweep) - 1)]
     cliffs = []
     top = 0
