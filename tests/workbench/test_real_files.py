@@ -104,7 +104,7 @@ def test_an_accepted_download_opens_and_says_how_it_is_rounded(workbench, hub):
     settled(bench)
     for _ in range(2):
         press(bench._notices, "Download")
-    assert "rounded to q4_0, but the head only to q8_0" in settled(bench)
+    assert "rounded to q4_0, but the output head only to q8_0" in settled(bench)
     assert "head_quant='q8_0'" in words(open_view(bench, "share"))
 
 

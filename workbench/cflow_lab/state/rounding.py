@@ -33,7 +33,7 @@ def names_a_gguf(source: str) -> bool:
 def rounding_for(model: Model, quant: str) -> dict[str, str]:
     """The keywords of `cflow.load` or `Model.replace`.
 
-    An error in the head goes straight into the logits, and at 4 bits that ruins some models.
+    An error in the output head goes straight into the logits, and at 4 bits that ruins some models.
     """
     if quant == STORED:
         return {}

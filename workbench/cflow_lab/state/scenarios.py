@@ -69,8 +69,8 @@ SCENARIOS = {
         _WALL | SLOW_DISK | {"disk_gb_per_second": FIRST_GUESS_GB_PER_SECOND},
         (
             Hint(
-                "Make it faster! So that every knob shows, its experts come from an emulated slow "
-                "disk, and its vectors overflow the L1 cache.",
+                "Make it faster! Every knob has an effect here, because the experts come from an "
+                "emulated slow disk and the vectors overflow L1.",
                 {"size": WALL, "preset": "standard", "disk_gb_per_second": bool} | SLOW_DISK,
             ),
             Hint(
@@ -167,7 +167,7 @@ SCENARIOS = {
             ),
             Hint(
                 "Lookup can only copy earlier text, and a new story seldom repeats itself. It "
-                "pays when a model edits or quotes its prompt: see lesson 14.",
+                "pays when a model edits or quotes its prompt: see lesson 9.",
                 _ROOFED | {"draft": LOOKUP},
             ),
         ),

@@ -198,7 +198,7 @@ class Settings:
         Slider(
             lambda spec: range(largest(spec.top_k) + 1), partial(check_int, low=0), per_layer=True
         ),
-        "So many of a token's strongest experts ignore δe. Only the weaker ones are late",
+        "How many of a token's strongest experts ignore δe. Only the weaker ones are late",
         "more",
         [obstacles.NO_EXPERTS, obstacles.NONE_LATE, obstacles.ignored("on_time_experts")],
     )

@@ -91,7 +91,8 @@ class Subject:
         sentences = []
         if self.head_quant:
             sentences.append(
-                f"The weights are rounded to {quant}, but the head only to {self.head_quant}."
+                f"The weights are rounded to {quant}, but the output head only to "
+                f"{self.head_quant}."
             )
         if quant == STORED:
             sentences.append(f"The weights run as they are stored, in {_listed(own)}.")
