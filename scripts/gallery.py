@@ -33,7 +33,7 @@ VIEWS = {
     "machine": ("Hardware", "This computer", "", "One core reads"),
     "what_if": ("Hardware", "What if", "", "Without delays"),
     "fit": ("Hardware", "Will it fit", "", "What was assumed"),
-    "claims": ("Claims", "Scorecard", "", "claims,"),
+    "claims": ("Claims", "Scorecard", "", "results,"),
     "designs": ("Claims", "SiliconLLM", "", "ternary"),
 }
 

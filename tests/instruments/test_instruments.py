@@ -3,14 +3,12 @@
 import errno
 import json
 import math
-import re
 import struct
 import sys
 import threading
 import time
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,12 +18,8 @@ from cflow.measure.compare import compare_runs
 from cflow.measure.counters import EVENTS, count_events
 from cflow.measure.crossover import both_ways
 from cflow.measure.machine.cliffs import find_cliffs
-from cflow.measure.ratios import Ratio, paired_ratio, student_quantile
+from cflow.measure.ratios import paired_ratio, student_quantile
 from cflow.studies.geometries import GEOMETRIES
-from cflow.studies.neighbours import STUDIES
-from cflow.studies.paper_claims import unfused
-from cflow.studies.recorded import recorded
-from cflow.studies.scorecard import verdict_on_ratio
 
 SERVER = cflow.machine("r6i.8xlarge")
 
@@ -184,27 +178,6 @@ def test_compare_sees_through_a_drifting_machine(gain, verdict):
     assert verdicts.count(verdict) >= 90
 
 
-@pytest.mark.parametrize(
-    ("ratio", "verdict"),
-    [
-        ((1.2, 1.1, 1.3), "holds"),
-        ((1.0, 0.98, 1.02), "does not hold"),
-        ((1.1, 0.9, 1.3), "inconclusive"),
-    ],
-)
-def test_verdicts_follow_the_data(ratio, verdict):
-    assert verdict_on_ratio(Ratio(*ratio)) == verdict
-
-
-def test_the_unfused_control_does_the_same_work(shipped):
-    with cflow.Engine(shipped, schedule="barrier", threads=2, tile=(32, 32)) as engine:
-        executor, expected = engine.executor, engine.logits([5])
-        fused = executor.decoder.plan
-        executor.decoder = executor.bind(unfused(fused))
-        assert len(executor.decoder.plan.tasks) == len(fused.tasks) + 6 * (2 + 1 + 1)
-        np.testing.assert_array_equal(executor.decode(5, 0), expected[0])
-
-
 def test_a_pipeline_gains_once_each_stage_fits_its_cache():
     spec, server = GEOMETRIES["llama-2-7b"], cflow.machine("1gb-cache-server")  # 3.7 GB
     two, eight = (cflow.predict(spec, machine=server, sockets=n) for n in (2, 8))
@@ -214,21 +187,6 @@ def test_a_pipeline_gains_once_each_stage_fits_its_cache():
         spec, machine=server.replace(l3_bytes=1 << 20, l2_bytes=1 << 16), sockets=2
     )
     assert in_ram.seconds == pytest.approx(cflow.traffic(spec).streamed_bytes / 370e9, rel=0.05)
-
-
-def test_the_docs_explain_the_recorded_verdicts():
-    page = (Path(__file__).parents[2] / "docs/claims.md").read_text(encoding="utf-8")
-    rows = [line.split(" | ") for line in page.splitlines() if re.match(r"\| \d+ \|", line)]
-    assert [row[-2] for row in rows] == [row["verdict"] for row in recorded("claims")["claims"]]
-
-
-def test_the_recorded_scorecard_is_whole():
-    card = recorded("claims")
-    assert [claim["number"] for claim in card["claims"]] == list(range(1, 22))
-    assert [claim["ours"] for claim in card["claims"][9:19]] == [
-        recorded("neighbours")[name]["ours"] for name in STUDIES
-    ]
-    assert card["cpu"] and not card["quick"]
 
 
 @pytest.mark.parametrize(("top_k", "verdict"), [(2, "no difference"), (3, "a is faster")])

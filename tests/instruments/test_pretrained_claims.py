@@ -6,14 +6,14 @@ import pytest
 
 import cflow
 from cflow.measure.ratios import Ratio
-from cflow.studies.paper_claims import Lab
+from cflow.studies.lab import Lab
 from cflow.studies.pretrained import delay_or_cache, repair
-from cflow.studies.pretrained.rules import Loss, verdict_on_race
+from cflow.studies.pretrained.rules import Loss
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE
 
 SMALL, UNSURE, LARGE = Loss(0.1, 0.05, 0.2), Loss(0.25, 0.2, 0.3), Loss(1, 0.3, 2)
-FASTER, NOISY, SLOWER = Ratio(1.3, 1.2, 1.4), Ratio(1.1, 0.9, 1.3), Ratio(0.8, 0.7, 0.9)
+FASTER, SLOWER = Ratio(1.3, 1.2, 1.4), Ratio(0.8, 0.7, 0.9)
 
 
 @pytest.mark.parametrize(
@@ -22,21 +22,6 @@ FASTER, NOISY, SLOWER = Ratio(1.3, 1.2, 1.4), Ratio(1.1, 0.9, 1.3), Ratio(0.8, 0
 def test_the_verdict_on_retrofitting_follows_the_real_models_repaired_loss(loss, verdict):
     here, real = (repair.Repair("a model", 16, 30, LARGE, one, LARGE) for one in (SMALL, loss))
     assert repair.finding_of(here, real).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("gains", "loss", "verdict"),
-    [
-        ([FASTER, FASTER], SMALL, HOLDS),
-        ([FASTER, FASTER], UNSURE, INCONCLUSIVE),
-        ([FASTER, FASTER], LARGE, FAILS),
-        ([FASTER, SLOWER], SMALL, INCONCLUSIVE),
-        ([NOISY, FASTER], SMALL, INCONCLUSIVE),
-        ([SLOWER, SLOWER], SMALL, FAILS),
-    ],
-)
-def test_the_verdict_on_the_race_follows_speed_and_loss(gains, loss, verdict):
-    assert verdict_on_race(gains, loss) == verdict
 
 
 def test_the_race_has_a_verdict_only_if_both_of_its_runs_agree():

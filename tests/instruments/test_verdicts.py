@@ -1,42 +1,135 @@
-"""The claims that rest on time, given made-up timings: each verdict must follow them."""
+"""Each row of the scorecard can come out either way, and its control is a fair one."""
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import cflow
 from cflow.host.direct_io import DIRECT
-from cflow.measure.compare import Comparison
 from cflow.measure.ratios import Ratio
-from cflow.studies import paper_claims
+from cflow.measure.workload import EngineRunner, Workload
+from cflow.studies import lab
+from cflow.studies.claims import STUDY_NUMBERS
 from cflow.studies.neighbours import STUDIES, hact, resident, silicon
 from cflow.studies.neighbours.study import Budget
-from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE
+from cflow.studies.paper import PAPER_CLAIMS, kernels, peer, reading
+from cflow.studies.paper.kernels import Mismatch
+from cflow.studies.pretrained import PRETRAINED_CLAIMS
+from cflow.studies.pretrained.rules import Loss, verdict_on_race, verdict_on_repair
+from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE, verdict_on_ratio
+from cflow.tasks.inner_loops import inner_loops, twin_loop
 
 GAIN, NO_GAIN, UNCLEAR = Ratio(1.3, 1.2, 1.4), Ratio(1.0, 0.98, 1.02), Ratio(1.1, 0.9, 1.3)
+HALVED, LARGE_GAIN = Ratio(0.5, 0.4, 0.6), Ratio(5, 4.5, 5.5)
+SMALL_KL, UNSURE_KL, LARGE_KL = Loss(0.1, 0.05, 0.2), Loss(0.25, 0.2, 0.3), Loss(1, 0.3, 2)
+ALIKE = Mismatch((0.01, 0, 0.05), (1, 0.5, 2))
+IS_FASTER = verdict_on_ratio, [(GAIN, HOLDS), (NO_GAIN, FAILS), (UNCLEAR, INCONCLUSIVE)]
+
+# row -> (its rule, cases). A case is the rule's arguments, and then the verdict.
+CASES = {
+    1: (reading.judge_expert_bytes, [(16, HOLDS), (8, FAILS)]),
+    2: (kernels.judge_tiles, [(7.7, HOLDS), (3.2, FAILS)]),
+    3: (
+        kernels.judge_simd,
+        [
+            ([ALIKE, ALIKE], HOLDS),
+            ([ALIKE, ALIKE._replace(other_first=(0.3, 0.2, 0.4))], FAILS),
+            ([ALIKE._replace(lost_of_32=(7, 6, 8)), ALIKE], FAILS),
+            ([ALIKE, ALIKE._replace(other_first=(0.05, 0.02, 0.15))], INCONCLUSIVE),
+        ],
+    ),
+    4: (kernels.judge_fusing, [([3, 2], HOLDS), ([1, 0.9], FAILS), ([1.2, 1], INCONCLUSIVE)]),
+    5: (reading.judge_order, [(1.0, HOLDS), (0.99, FAILS)]),
+    6: IS_FASTER,
+    7: (
+        reading.judge_delays,
+        [
+            (True, GAIN, HOLDS),
+            (True, NO_GAIN, FAILS),
+            (False, GAIN, FAILS),
+            (True, UNCLEAR, INCONCLUSIVE),
+            (True, None, UNTESTABLE),
+        ],
+    ),
+    8: IS_FASTER,
+    9: IS_FASTER,
+    10: (
+        silicon.judge_ternary,
+        [(LARGE_GAIN, HOLDS), (GAIN, FAILS), (Ratio(4.5, 4, 5), INCONCLUSIVE)],
+    ),
+    11: (
+        silicon.judge_context,
+        [
+            (NO_GAIN, HALVED, HOLDS),
+            (HALVED, HALVED, FAILS),
+            (NO_GAIN, GAIN, FAILS),
+            (NO_GAIN, NO_GAIN, INCONCLUSIVE),
+            (Ratio(0.97, 0.85, 1.1), HALVED, INCONCLUSIVE),
+        ],
+    ),
+    12: (
+        silicon.judge_growth,
+        [
+            (10, GAIN, 0.9, HOLDS),
+            (10, HALVED, 0.9, FAILS),
+            (1, HALVED, 0.9, FAILS),
+            (10, UNCLEAR, 0.9, INCONCLUSIVE),
+            (1, GAIN, 0.9, INCONCLUSIVE),
+            (10, GAIN, 0.1, INCONCLUSIVE),
+        ],
+    ),
+    13: (
+        resident.judge_decoupling,
+        [
+            (GAIN, 4, HOLDS),
+            (HALVED, 4, FAILS),
+            (UNCLEAR, 4, INCONCLUSIVE),
+            (HALVED, 3, UNTESTABLE),
+            (GAIN, 2, UNTESTABLE),
+        ],
+    ),
+    14: (
+        resident.judge_batch,
+        [(LARGE_GAIN, HOLDS), (GAIN, FAILS), (Ratio(2, 1.6, 2.5), INCONCLUSIVE)],
+    ),
+    20: (verdict_on_repair, [(LARGE_KL, HOLDS), (SMALL_KL, FAILS), (UNSURE_KL, INCONCLUSIVE)]),
+    21: (
+        verdict_on_race,
+        [
+            ([GAIN, GAIN], SMALL_KL, HOLDS),
+            ([GAIN, GAIN], LARGE_KL, FAILS),
+            ([HALVED, HALVED], SMALL_KL, FAILS),
+            ([GAIN, GAIN], UNSURE_KL, INCONCLUSIVE),
+            ([GAIN, HALVED], SMALL_KL, INCONCLUSIVE),
+            ([UNCLEAR, GAIN], SMALL_KL, INCONCLUSIVE),
+        ],
+    ),
+}
+EXACT = {1, 2, 5}  # one count without noise, so never inconclusive
+EVERY_ROW = range(1, len(PAPER_CLAIMS) + len(STUDIES) + len(PRETRAINED_CLAIMS) + 1)
 
 
-@pytest.mark.parametrize(
-    ("claim", "verdicts"),
-    [
-        ("fusing_helps", [HOLDS, FAILS, INCONCLUSIVE]),
-        ("prefetch_helps", [HOLDS, FAILS, INCONCLUSIVE]),
-        ("delays_pay", [HOLDS, INCONCLUSIVE, INCONCLUSIVE]),  # the bytes fall in any case
-        ("stage_major_helps", [HOLDS, FAILS, INCONCLUSIVE]),
-        ("faster_than_llama_cpp", [HOLDS, FAILS, INCONCLUSIVE]),
-    ],
-)
-def test_a_claim_of_the_paper(monkeypatch, shipped, claim, verdicts):
+@pytest.mark.parametrize("row", [row for row in EVERY_ROW if row != STUDY_NUMBERS["pipeline"]])
+def test_every_row_that_is_judged_can_give_each_verdict(row):
+    rule, cases = CASES[row]
+    verdicts = [verdict for *_, verdict in cases]
+    assert [rule(*numbers) for *numbers, _ in cases] == verdicts
+    assert set(verdicts) >= ({HOLDS, FAILS} if row in EXACT else {HOLDS, FAILS, INCONCLUSIVE})
+
+
+@pytest.mark.parametrize("row", [6, 7, 8, 9])
+def test_a_timed_claim_of_the_paper_is_judged_on_its_timing(monkeypatch, shipped, row):
     monkeypatch.setattr(cflow.Engine, "storage_mode", DIRECT)
-    monkeypatch.setattr(paper_claims, "is_installed", lambda _: True)
-    monkeypatch.setattr(paper_claims, "cloned_model", lambda *_: shipped)
-    side = SimpleNamespace(engine="a peer", tokens_per_second=100.0)
-    for ratio, verdict in zip((GAIN, NO_GAIN, UNCLEAR), verdicts, strict=True):
-        compared = Comparison(100.0, 100.0 * ratio.value, ratio)
-        benched = SimpleNamespace(engines=(side, side), ratio=ratio, threads=1)
-        monkeypatch.setattr(paper_claims, "compare", lambda *_, result=compared, **__: result)
-        monkeypatch.setattr(paper_claims, "bench", lambda *_, result=benched, **__: result)
-        finding = getattr(paper_claims, claim)(paper_claims.Lab(quick=True, progress=None))
+    monkeypatch.setattr(peer, "is_installed", lambda _: True)
+    for module in (lab, peer):
+        monkeypatch.setattr(module, "cloned_model", lambda *_: shipped)
+    side = SimpleNamespace(engine="a peer", tokens_per_second=100.0, settings="its best")
+    for ratio, verdict in IS_FASTER[1]:
+        timed = SimpleNamespace(engines=(side, side), ratio=ratio, threads=1)
+        monkeypatch.setattr(lab, "compare", lambda *_, result=timed, **__: result)
+        monkeypatch.setattr(peer, "bench", lambda *_, result=timed, **__: result)
+        finding = PAPER_CLAIMS[row - 1].test(lab.Lab(quick=True, progress=None))
         assert finding.verdict == verdict
         assert str(ratio) in finding.ours
 
@@ -44,13 +137,16 @@ def test_a_claim_of_the_paper(monkeypatch, shipped, claim, verdicts):
 # study -> the speed of a run, if the claim's effect is a factor of `gain`
 SPEEDS = {
     "ternary": lambda gain, model, work, options: (
-        (gain if model.quant == "ternary" else 1) / model.spec.parameters
+        gain ** (options.get("ternary_kernel") == "lookup") / model.spec.parameters
     ),
     "context": lambda gain, model, work, options: (
         1 if gain > 1 and model.spec.graph.has("scan") else 1 / work.depth
     ),
     "growth": lambda gain, model, work, options: 50 * gain,
-    "schedules": lambda gain, model, work, options: gain ** (options["schedule"] == "decoupled"),
+    # Beating barriers is not enough: the control is the better of the two other schedules.
+    "schedules": lambda gain, model, work, options: {"barrier": 0.5, "decoupled": gain}.get(
+        options["schedule"], 1
+    ),
     "batch": lambda gain, model, work, options: gain ** (options["sequences"] > 1),
     "cliff": lambda gain, model, work, options: (
         gain ** (model.spec.parameters < 4_000_000) / model.spec.parameters
@@ -61,7 +157,7 @@ SPEEDS = {
 
 @pytest.mark.parametrize(("gain", "verdict"), [(5.0, HOLDS), (1.0, FAILS)])
 @pytest.mark.parametrize("study", SPEEDS)
-def test_a_study_of_a_related_design(monkeypatch, study, gain, verdict):
+def test_a_study_of_a_related_design_is_judged_on_its_timing(monkeypatch, study, gain, verdict):
     def timed(budget, runs):
         return [[SPEEDS[study](gain, *run)] * 4 for run in runs]
 
@@ -73,4 +169,39 @@ def test_a_study_of_a_related_design(monkeypatch, study, gain, verdict):
     for module in (hact, resident):
         monkeypatch.setattr(module, "machine", lambda: cflow.machine("r6i.8xlarge"))
     monkeypatch.setattr(silicon, "_spread", lambda _: 1.0)
-    assert STUDIES[study](Budget(quick=True)).verdict == verdict
+    monkeypatch.setattr(silicon, "is_installed", lambda _: False)
+    assert STUDIES[study](Budget(quick=study != "growth")).verdict == verdict
+
+
+def test_both_sides_of_claim_13_multiply_with_the_same_kernel(shipped):
+    kernels_used = []
+    for schedule in ("dataflow", "decoupled"):
+        options = {"schedule": schedule, "sequences": resident.SEQUENCES, "threads": 2}
+        with cflow.Engine(shipped, context=4, **options) as engine:
+            EngineRunner(engine, Workload(1))()
+            plans = [program.plan for program in engine.executor._programs.values()]
+        plan = max(plans, key=lambda plan: plan.tokens)
+        loops = inner_loops(plan, "q4_0", routed=False)
+        widest = max(count for count, loop in enumerate(loops) if loop)
+        assert plan.tokens % widest == 0
+        kernels_used.append((widest, twin_loop(plan, "q4_0", for_all_tokens=True)))
+    assert kernels_used[0] == kernels_used[1]
+
+
+@pytest.mark.parametrize("matrices", [2, 3])
+def test_what_fusing_saves_can_be_counted_by_hand(matrices):
+    """A slice of the input is 16 cache lines, and a tile's running sums are 8. The sums outlast
+    one tile of 18 KB in a 32 KB cache, but not two."""
+    apart, fused = 16 * matrices, 16 + 8 * matrices
+    assert kernels.fusing_saves(matrices) == pytest.approx(apart / fused, rel=0.02)
+
+
+def test_shuffled_weights_are_not_in_compute_order(shipped):
+    shares = map(reading.forward_share, (shipped, reading.shuffled(shipped)))
+    assert list(map(reading.judge_order, shares)) == [HOLDS, FAILS]
+
+
+def test_logits_that_differ_do_not_match():
+    ours, other = np.random.default_rng(0).normal(size=(2, 256, 2048))
+    verdicts = [kernels.judge_simd([Mismatch.between(ours, one)]) for one in (ours + 1, other)]
+    assert verdicts == [HOLDS, FAILS]

@@ -127,6 +127,7 @@ def test_every_claim_runs_and_those_that_do_not_rest_on_time_have_their_verdicts
     assert [claim["number"] for claim in claims] == list(range(1, 22))
     without_result = {claim["number"] for claim in claims if claim["ours"] == "No result."}
     assert without_result <= {8, 9, 13}  # these need direct I/O, llama.cpp and a second core
+    assert [claim["number"] for claim in claims if claim["recorded"]] == [17, 19, 20, 21]
     assert [claims[number - 1]["verdict"] for number in (1, 2, 3, 5)] == ["holds"] * 4
     assert claims[14]["verdict"] == "cannot be tested here"
     assert "16.0×" in claims[0]["ours"]

@@ -19,14 +19,15 @@ _WORTHWHILE_GAIN = 1.05
 MEASURED, RECORDED, PARTLY_RECORDED = "measured", "recorded", "partly recorded"
 SIMULATED, ANALYTIC, PREDICTED = "simulated", "analytic", "predicted"
 NOTES = {
-    RECORDED: "recorded, not run here",
-    PARTLY_RECORDED: "partly recorded",
-    SIMULATED: "simulated: the same on every computer",
-    ANALYTIC: "analytic: the same on every computer",
+    RECORDED: "recorded earlier",
+    PARTLY_RECORDED: "partly recorded earlier",
+    SIMULATED: "simulated, so the same anywhere",
+    ANALYTIC: "analytic, so the same anywhere",
     PREDICTED: "predicted",
 }
 _OTHER_SOURCES = range(10, 20)  # the rows that are not about the cflow paper
 _LEFT_OPEN = (6, 8, 21)  # the paper tested something else, could not tell, or did not ask
+_BASES_IN_OLDER_FILES = {17: RECORDED, 19: RECORDED, 20: RECORDED, 21: PARTLY_RECORDED}
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,9 @@ class Claim:
 
     @property
     def agreement(self) -> str:
-        if self.verdict not in (HOLDS, FAILS):
-            return self.verdict
-        if self.number in _LEFT_OPEN:
+        if self.number in _LEFT_OPEN and self.verdict in (HOLDS, FAILS):
             return f"{'true' if self.verdict == HOLDS else 'false'}; the paper left it open"
-        source = "source" if self.number in _OTHER_SOURCES else "paper"
-        return f"{'agrees' if self.verdict == HOLDS else 'disagrees'} with the {source}"
+        return agreement_with("source" if self.number in _OTHER_SOURCES else "paper", self.verdict)
 
     @property
     def recorded(self) -> bool:
@@ -67,7 +65,15 @@ class Claim:
 
     @classmethod
     def from_json(cls, row: Mapping[str, Any]) -> "Claim":
-        return cls(**{f.name: row[f.name] for f in dataclasses.fields(cls) if f.name in row})
+        """A row that was saved by an older version has no `basis`."""
+        row = {"basis": _BASES_IN_OLDER_FILES.get(row["number"], MEASURED), **row}
+        return cls(**{field.name: row[field.name] for field in dataclasses.fields(cls)})
+
+
+def agreement_with(source: str, verdict: str) -> str:
+    """The verdict on a claim that `source` makes, in the words in which it is shown."""
+    words = {HOLDS: f"agrees with the {source}", FAILS: f"disagrees with the {source}"}
+    return words.get(verdict, verdict)
 
 
 def today() -> str:

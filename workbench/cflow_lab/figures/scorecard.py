@@ -1,66 +1,99 @@
 """The scorecard as a table."""
 
 import re
-from collections import Counter
 from typing import Any
 
-from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE
+from cflow.studies.scorecard import (
+    FAILS,
+    HOLDS,
+    INCONCLUSIVE,
+    NOTES,
+    UNTESTABLE,
+    Claim,
+    agreement_with,
+)
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.colours import GREEN, GREY, ORANGE, RED
 from cflow_lab.figures.markup import escape, small
 
 _TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}
-_OF_ONE = {INCONCLUSIVE: "is not settled"}
-_OF_SEVERAL = {HOLDS: "hold", FAILS: "do not hold", INCONCLUSIVE: "are not settled"}
-_FIELDS = ("number", "claim", "verdict", "paper", "ours", "method")
+# The first word of an agreement -> what the tally says of one such row, and of several
+_TALLIED = {
+    "agrees": ("agrees with its source", "agree with their source"),
+    "disagrees": ("disagrees", "disagree"),
+    "true": ("is true but was left open", "are true but were left open"),
+    "false": ("is false and was left open", "are false and were left open"),
+    INCONCLUSIVE: ("is inconclusive", "are inconclusive"),
+    "cannot": (UNTESTABLE, UNTESTABLE),
+}
 _HEADER = (
-    '<tr><th></th><th style="width:23%">Claim</th><th style="width:15%">Verdict</th>'
-    '<th style="width:20%">Its source</th><th>Our result (click for more)</th></tr>'
+    '<tr><th></th><th style="width:23%">Claim</th><th style="width:18%">Verdict</th>'
+    '<th style="width:19%">What its source says</th><th>Our result (click for more)</th></tr>'
 )
 
 
 def verdict_sentence(claim: str, verdict: str) -> str:
-    return f"The claim “{claim}” {_OF_ONE.get(verdict, verdict)}"
+    """For a claim of one of the related designs."""
+    return _sentence(claim, agreement_with("source", verdict))
 
 
 def scorecard_answer(card: dict[str, Any], basis: str) -> Answer:
     """`basis` begins the caption: "Recorded", for example."""
-    claims = card["claims"]
-    mode = ", in quick mode" if card["quick"] else ""
+    claims = [Claim.from_json(row) for row in card["claims"]]
     body = "".join(_row(claim, unfolded=len(claims) == 1) for claim in claims)
     table = f'<table class="cf-claims">{_HEADER}{body}</table>'
     return Answer(
         _title(claims),
-        f"{basis} on {card['cpu']}{mode}.",
-        method="The range in brackets after a ratio is its 95% confidence interval. Click a result "
-        "to read how that claim was tested.",
-        rows=[{field: claim[field] for field in _FIELDS} for claim in claims],
+        _caption(card, claims, basis),
+        method="The range in brackets after a figure is its 95% confidence interval. Click a "
+        "result to read how that claim was tested. A claim was “left open” if the paper did not "
+        "test it, or could not tell.",
+        rows=[claim.to_json() for claim in claims],
         table_html=f'<div style="max-height:340px;overflow-y:auto">{table}</div>',
     )
 
 
-def _title(claims: list[dict[str, Any]]) -> str:
+def _sentence(claim: str, agreement: str) -> str:
+    return f"“{claim}”: {agreement}"
+
+
+def _title(claims: list[Claim]) -> str:
     if len(claims) == 1:
-        return verdict_sentence(claims[0]["claim"], claims[0]["verdict"])
-    tally = Counter(claim["verdict"] for claim in claims)
-    counts = [
-        f"{count} {(_OF_ONE if count == 1 else _OF_SEVERAL).get(verdict, verdict)}"
-        for verdict, count in tally.most_common()
-    ]
-    listed = " and ".join(filter(None, [", ".join(counts[:-1]), *counts[-1:]]))
-    return f"Of {len(claims)} claims, {listed}"
+        return _sentence(claims[0].claim, claims[0].agreement)
+    counts = []
+    for word, (of_one, of_several) in _TALLIED.items():
+        if alike := [claim for claim in claims if claim.agreement.startswith(word)]:
+            recorded = sum(claim.recorded for claim in alike)
+            note = f" ({recorded} recorded)" if recorded else ""
+            counts.append(f"{len(alike)} {of_one if len(alike) == 1 else of_several}{note}")
+    return f"Of {len(claims)} results, {_listed(counts)}"
 
 
-def _row(claim: dict[str, Any], *, unfolded: bool) -> str:
+def _caption(card: dict[str, Any], claims: list[Claim], basis: str) -> str:
+    earlier = [str(claim.number) for claim in claims if claim.recorded]
+    if len(earlier) == len(claims):
+        return "This verdict rests on a run that was recorded earlier."
+    date = f" on {card['date']}" if "date" in card else ""  # an older version saved none
+    mode = ", in quick mode" if card["quick"] else ""
+    others = f" Rows {_listed(earlier)} rest on runs that were recorded earlier." if earlier else ""
+    return f"{basis} on {card['cpu']}{date}{mode}.{others}"
+
+
+def _listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def _row(claim: Claim, *, unfolded: bool) -> str:
     """The first sentence of our result is in sight, and the rest is folded."""
-    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", claim["ours"], maxsplit=1)
-    more = "".join(f"<p>{escape(text)}</p>" for text in rest) + small(claim["method"])
+    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", claim.ours, maxsplit=1)
+    more = "".join(f"<p>{escape(text)}</p>" for text in rest) + small(claim.method)
     ours = (
         f"<details {'open' if unfolded else ''}><summary>{escape(first)}</summary>{more}</details>"
     )
-    edge = f"border-left:4px solid {_TINTS.get(claim['verdict'], GREY)};padding-left:6px"
+    edge = f"border-left:4px solid {_TINTS.get(claim.verdict, GREY)};padding-left:6px"
+    note = f"<div>{small(NOTES[claim.basis])}</div>" if claim.basis in NOTES else ""
     return (
-        f"<tr><td>{claim['number']}</td><td>{escape(claim['claim'])}</td>"
-        f'<td style="{edge}"><b>{escape(claim["verdict"])}</b></td>'
-        f"<td>{small(claim['paper'])}</td><td>{ours}</td></tr>"
+        f"<tr><td>{escape(str(claim.number))}</td><td>{escape(claim.claim)}</td>"
+        f'<td style="{edge}"><b>{escape(claim.agreement)}</b>{note}</td>'
+        f"<td>{small(claim.paper)}</td><td>{ours}</td></tr>"
     )

@@ -1,16 +1,18 @@
 """Cache-resident execution: pinned shards, decoupled attention, and a pipeline of large caches."""
 
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from cflow.analysis.traffic import traffic
 from cflow.errors import require
 from cflow.host.machine import machine
 from cflow.host.units import MIB, size_text
+from cflow.kernels.panels import GROUP
 from cflow.measure.bench import bench
 from cflow.measure.peers.rivals import is_installed
 from cflow.measure.prediction import predict
-from cflow.measure.ratios import paired_ratio
+from cflow.measure.ratios import Ratio, paired_ratio
 from cflow.measure.workload import Workload
 from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.neighbours.study import (
@@ -28,68 +30,88 @@ from cflow.studies.scorecard import (
     verdict_on_threshold,
 )
 from cflow.studies.timing_models import cloned_model
-from cflow.weights.model import Model
 
 _SMOLLM2 = GEOMETRIES["smollm2-135m"]
-_SCHEDULES = ("barrier", "dataflow", "decoupled")
+_SHARED_CORES = ("barrier", "dataflow")  # the schedules in which every core does every kind of work
+# "decoupled" splits the sequences into two groups. With this many, each group fills the widest
+# kernel, so both sides multiply with the same one.
+SEQUENCES = 2 * GROUP
+# It gives attention a quarter of the cores, but at least one. Of fewer, that is too large a share.
+_FEWEST_CORES = 4
 
 
 def schedules(budget: Budget) -> Study:
-    require(machine().cores > 1, "Schedules differ only with two or more cores.")
+    cores = machine().cores
+    require(cores > 1, f"Attention needs cores of its own: {_FEWEST_CORES} or more in all.")
     shape = _SMOLLM2.replace(heads=8, kv_heads=4, head_dim=64, vocab_size=2048)
     fitting = max(1, min(30, machine().caches[-1].size_bytes // (8 * MIB)))
-    work = Workload(4, 0) if budget.quick else Workload(32, 128)
-    pinned: dict[str, Any] = {"pin": True, "threads": machine().cores}
+    models = {
+        place: cloned_model(shape.replace(layers=layers), "q4_0")
+        for place, layers in (("In cache", fitting), ("From RAM", 48))
+    }
+    pinned: dict[str, Any] = {"pin": True, "threads": cores}
     curves: Curves = {}
 
-    def race(model: Model, place: str, sequences: int) -> dict[str, list[float]]:
+    def race(place: str, names: Sequence[str], sequences: int, work: Workload) -> list[list[float]]:
         options = pinned | {"sequences": sequences}
-        runs = [(model, work, options | {"schedule": name}) for name in _SCHEDULES]
+        runs = [(models[place], work, options | {"schedule": name}) for name in names]
         speeds = speeds_in_turns(budget, runs)
-        for name, speed in zip(_SCHEDULES, medians(speeds), strict=True):
+        for name, speed in zip(names, medians(speeds), strict=True):
             curves.setdefault(name, []).append((f"{place}, {sequences} at once", 1e3 / speed))
-        return dict(zip(_SCHEDULES, speeds, strict=True))
+        return speeds
 
-    parts, gains = [], {}
-    for place, layers in (("In cache", fitting), ("From RAM", 48)):
-        model = cloned_model(shape.replace(layers=layers), "q4_0")
-        one, four = race(model, place, 1), race(model, place, 4)
-        gains[place] = paired_ratio(four["decoupled"], four["barrier"])
+    # Without a context, attention would have no work to take to its own cores.
+    in_context = Workload(2 if budget.quick else 8, 128)
+    *shared, apart = race("In cache", (*_SHARED_CORES, "decoupled"), SEQUENCES, in_context)
+    gain = paired_ratio(apart, max(shared, key=statistics.median))
+    parts = [f"With attention on cores of its own, decoding runs at {gain} the speed."]
+    if cores < _FEWEST_CORES:
+        parts.insert(0, f"A fair test needs {_FEWEST_CORES} cores, and this computer has {cores}.")
+    work = Workload(4, 0) if budget.quick else Workload(32, 128)
+    for place, model in models.items():
+        barrier, dataflow = race(place, _SHARED_CORES, 1, work)
         parts.append(
-            f"{place} ({size_text(traffic(model.spec).streamed_bytes)}): ready signals give "
-            f"{paired_ratio(one['dataflow'], one['barrier'])} the speed of barriers, and "
-            f"decoupling with 4 sequences {gains[place]}."
+            f"{place} ({size_text(traffic(model.spec).streamed_bytes)} of weights), one sequence "
+            f"runs at {paired_ratio(dataflow, barrier)} the speed if a task waits only for its "
+            "inputs (dataflow), and not for every task before it (barrier)."
         )
         if not budget.quick and is_installed("llama.cpp"):
             peer = bench(model, against="llama.cpp", tokens=work.tokens, depth=work.depth, **pinned)
             assert peer.ratio
-            milliseconds = 1e3 / statistics.median(one["dataflow"]) * peer.ratio.value
+            milliseconds = 1e3 / statistics.median(dataflow) * peer.ratio.value
             curves.setdefault("llama.cpp", []).append((f"{place}, 1 at once", milliseconds))
-            parts.append(f"Dataflow is {peer.ratio} as fast as llama.cpp.")
+            parts.append(f"That is {peer.ratio} the speed of llama.cpp.")
     return Study(
         "Cache-resident: attention on cores of its own is faster",
         "1.00 to 1.16× from that alone; 2.04 to 11.51× llama.cpp in all, on sockets with 1 GB of "
         "L3",
         " ".join(parts),
-        f"Measured on {machine().cores} pinned workers with random weights. The verdict is for "
-        "decoupling, in cache.",
-        verdict_on_ratio(gains["In cache"]),
+        f"Measured on {cores} workers, each held on one core, with random weights that fit the "
+        f"cache. There are {SEQUENCES} sequences, so that both sides multiply {GROUP} at a time. "
+        "The control is the faster of the two schedules in which all cores share all work. The "
+        "figures for one sequence are not judged.",
+        judge_decoupling(gain, cores),
         [Plot("model and sequences", "ms a token", curves, "y")],
     )
+
+
+def judge_decoupling(gain: Ratio, cores: int) -> str:
+    return verdict_on_ratio(gain) if cores >= _FEWEST_CORES else UNTESTABLE
 
 
 def batches(budget: Budget) -> Study:
     model = cloned_model(_SMOLLM2, "q4_0")
     counts = (1, 8) if budget.quick else (1, 2, 4, 8, 16)
-    work = Workload(4 if budget.quick else 32)
+    work = Workload(4 if budget.quick else 16)
     speeds = speeds_in_turns(budget, [(model, work, {"sequences": count}) for count in counts])
     gain = paired_ratio(speeds[counts.index(8)], speeds[0])
     return Study(
         "Cache-resident: several sequences share one pass over the weights",
         "no figure; its pipeline keeps several in flight",
         f"8 sequences at once give {gain} the tokens per second of one.",
-        "Measured from RAM, in SmolLM2-135M's shape with random weights. It holds at 1.8× or more.",
-        verdict_on_threshold(gain, 1.8),
+        "Measured from RAM, in SmolLM2-135M's shape with random weights. If nothing were shared, "
+        "the ratio would be 1. The claim holds at 1.8× or more, which is our own threshold.",
+        judge_batch(gain),
         [
             Plot(
                 "sequences at once",
@@ -98,6 +120,10 @@ def batches(budget: Budget) -> Study:
             )
         ],
     )
+
+
+def judge_batch(gain: Ratio) -> str:
+    return verdict_on_threshold(gain, 1.8)
 
 
 def pipelines(budget: Budget) -> Study:
@@ -125,13 +151,14 @@ def pipelines(budget: Budget) -> Study:
         for at in (255, 32767)
     )
     return Study(
-        "Cache-resident: a model that fits the caches of a pipeline is many times as fast",
+        "Cache-resident: a model spread over the caches of several CPUs is many times as fast",
         "13.9× llama.cpp, by its analytical model",
-        f"On 4 sockets, 1,152 MiB of L3 each makes Llama-3.2-3B {short:.1f}× as fast as 96 MiB "
-        f"does at 256 positions, and {long:.1f}× at 32,768, since a stage's KV cache does not "
-        "shrink.",
-        "Predicted by extrapolation, for a described server with assumed bandwidths, in Q4_0. No "
-        "such machine was measured.",
+        f"On 4 CPUs with 1,152 MiB of L3 each, Llama-3.2-3B would be {short:.1f}× as fast as with "
+        f"96 MiB each. That is with 256 tokens of context. With 32,768 it is {long:.1f}×, because "
+        "the KV cache no longer fits.",
+        "Predicted by the cost model, in Q4_0, for a server whose bandwidths are assumed. Each CPU "
+        "(a socket) runs some of the layers (a stage). No such machine was measured, so the row "
+        "is not judged.",
         UNTESTABLE,
         [
             Plot("sockets, one stage each", "ms a token", latency, "y"),

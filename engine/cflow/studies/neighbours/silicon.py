@@ -4,7 +4,7 @@ from cflow.analysis.traffic import node_bytes
 from cflow.errors import CflowError, require
 from cflow.measure.bench import bench
 from cflow.measure.peers.rivals import is_installed
-from cflow.measure.ratios import paired_ratio
+from cflow.measure.ratios import Ratio, paired_ratio
 from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
 from cflow.model.hyperparameters import per_layer
@@ -18,6 +18,8 @@ from cflow.studies.scorecard import verdict, verdict_on_threshold
 from cflow.studies.timing_models import cloned_model
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
+
+_AIM = 100.0  # tokens a second, which the source predicts for up to 10 B parameters
 
 
 def ternary_kernels(budget: Budget) -> Study:
@@ -38,7 +40,8 @@ def ternary_kernels(budget: Budget) -> Study:
         [speed * model.spec.parameters / 1e9 for speed in rounds]
         for rounds, (model, _) in zip(speeds, runs.values(), strict=True)
     ]
-    gain = paired_ratio(rates[1], rates[0])
+    floating, multiplying, looking_up = rates
+    gain = paired_ratio(looking_up, floating)
     peer = ""
     if not budget.quick and is_installed("llama.cpp"):
         llama = ModelSpec(
@@ -51,17 +54,22 @@ def ternary_kernels(budget: Budget) -> Study:
             activation="swiglu",
         )
         result = bench(random_model(llama, quant="ternary"), against="llama.cpp", tokens=32)
-        peer = f" A whole ternary model runs at {result.ratio} the speed of llama.cpp's TQ2_0."
+        peer = f" A whole ternary model runs at {result.ratio} its speed in llama.cpp (TQ2_0)."
     return Study(
-        "SiliconLLM: ternary weights are several times as fast as f32",
+        "SiliconLLM: ternary weights (-1, 0 or 1) are several times as fast as f32",
         "4.2 to 5× a simple f32 loop, by table lookup",
-        f"Ternary is {gain} as fast as our vectorised f32. Lookup runs at "
-        f"{paired_ratio(rates[2], rates[1])} the speed of multiply-add.{peer}",
-        "Measured from RAM, per weight, on stacks of random MLPs of about 150 MB, each on one "
-        "read stream. It holds at 4.2× or more.",
-        verdict_on_threshold(gain, 4.2),
+        f"The source's table lookup is {gain} as fast as our SIMD kernel for f32. Our default for "
+        f"ternary weights multiplies and adds, at {paired_ratio(multiplying, looking_up)} the "
+        f"speed of the lookup.{peer}",
+        "Measured in weights a second, on stacks of random FFNs of about 150 MB, so that both "
+        "sides read from RAM. The claim holds if the lookup reaches the source's 4.2×.",
+        judge_ternary(gain),
         [Plot("kernel", "billion weights a second", {"measured": curve(runs, medians(rates))})],
     )
+
+
+def judge_ternary(gain: Ratio) -> str:
+    return verdict_on_threshold(gain, 4.2)
 
 
 def speed_against_context(budget: Budget) -> Study:
@@ -78,9 +86,10 @@ def speed_against_context(budget: Budget) -> Study:
         "scans": cloned_model(spec, "ternary"),
         "attention": cloned_model(spec.replace(wiring=with_attention), "ternary"),
     }
+    tokens = {"scans": 64, "attention": 16}  # scans are fast, and a very short turn is noisy
     runs = [
-        (model, Workload(16, depth), {"threads": 1})
-        for model in models.values()
+        (model, Workload(tokens[name], depth), {"threads": 1})
+        for name, model in models.items()
         for depth in depths
     ]
     speeds = speeds_in_turns(budget, runs)
@@ -92,14 +101,24 @@ def speed_against_context(budget: Budget) -> Study:
         for name, side in zip(models, (scans, attention), strict=True)
     }
     return Study(
-        "SiliconLLM: with scans, speed does not fall with the context",
+        "SiliconLLM: with scans in place of attention, a long context costs no speed",
         "700 to 850 tok/s on one Ryzen 3600X thread, with a constant state",
-        f"From {depths[0]} to {depths[-1]} positions, scans keep {flat} of their "
-        f"{medians(scans)[0]:,.0f} tok/s. Full attention in their place keeps {falling}.",
-        "Measured on one thread, in the source's geometry with random weights. It holds if scans "
-        "keep nine tenths, and more than attention.",
-        verdict(holds=flat.value > max(0.9, falling.high), fails=flat.high < 0.9),
+        f"From {depths[0]} to {depths[-1]} tokens of context, scans keep {flat} of their "
+        f"{medians(scans)[0]:,.0f} tok/s. Attention in their place keeps {falling}.",
+        "A scan sums up the context in a state of fixed size, while attention reads all of it "
+        "again. Measured on one thread, in the source's shape with random weights. The claim holds "
+        "if the intervals show that scans keep nine tenths of their speed, and more than "
+        "attention does.",
+        judge_context(flat, falling),
         [Plot("positions in the context", "tokens per second", curves, "x")],
+    )
+
+
+def judge_context(scans: Ratio, attention: Ratio) -> str:
+    """Each is the share of its speed that is left in a long context."""
+    return verdict(
+        holds=scans.low >= 0.9 and scans.low > attention.high,
+        fails=scans.high < 0.9 or scans.high < attention.low,
     )
 
 
@@ -111,24 +130,27 @@ def growing_total(budget: Budget) -> Study:
             model = cloned_model(base.replace(experts=experts), "ternary")
         except CflowError:  # as far as memory allows
             break
-        (speed,) = medians(
-            speeds_in_turns(budget, [(model, Workload(16 if budget.quick else 64), {})])
-        )
-        rows.append((model.spec.parameters, speed, *_bytes_per_token(model), _spread(model)))
+        (rounds,) = speeds_in_turns(budget, [(model, Workload(16 if budget.quick else 64), {})])
+        over_aim = paired_ratio(rounds, [_AIM] * len(rounds))
+        rows.append((model.spec.parameters, over_aim, *_bytes_per_token(model), _spread(model)))
     require(rows, "There is too little memory for even the smallest model.")
-    totals, speeds, routers, slices, spreads = zip(*rows, strict=True)
+    totals, over_aims, routers, slices, spreads = zip(*rows, strict=True)
     billions = [total / 1e9 for total in totals]
-    fair = billions[-1] > 0.99 and min(spreads) >= 0.5
-    sizes = {"the routers": routers, "the active slice": slices}
+    speeds, last = [_AIM * ratio.value for ratio in over_aims], over_aims[-1]
+    sizes = {"the routers": routers, "all other weights": slices}
     return Study(
-        "SiliconLLM: with a fixed active slice, 1 to 10 B parameters decode at over 100 tok/s",
-        "a prediction that it left open",
-        f"{speeds[-1]:,.0f} tok/s at {billions[-1]:.1f} B parameters, against {speeds[0]:,.0f} at "
-        f"{totals[0] / 1e6:.0f} M. There the routers read {routers[-1]:.0f} MB a token and the "
-        f"active slice {slices[-1]:.1f}.",
-        "Speed only, measured with random weights and top-8. Routing touched at least "
-        f"{min(spreads):.0%} as many experts as uniform choice would.",
-        verdict(holds=fair and speeds[-1] > 100, fails=fair and speeds[-1] <= 100),
+        "SiliconLLM: with few active experts, 1 to 10 B parameters decode at over 100 tok/s",
+        "a prediction, which it did not test",
+        f"At {billions[-1]:.1f} B parameters we decode {speeds[-1]:,.0f} tok/s "
+        f"({_AIM * last.low:,.0f} to {_AIM * last.high:,.0f}). At {totals[0] / 1e6:.0f} M it is "
+        f"{speeds[0]:,.0f}. In the larger model a token reads {routers[-1]:.0f} MB of routers, and "
+        f"{slices[-1]:.1f} MB of all other weights.",
+        "Only speed is measured, with random weights. The model grows by more experts, of which a "
+        "token always uses 8. The claim holds if the interval at 10 B lies above 100 tok/s, so a "
+        "quick run, which stops at 1 B, can only refute it. Tokens that kept to a few experts "
+        f"would flatter the speed. These touched at least {min(spreads):.0%} as many as a uniform "
+        "choice would, and 50% is required.",
+        judge_growth(billions[-1], last, min(spreads)),
         [
             Plot(
                 "billion parameters",
@@ -143,6 +165,13 @@ def growing_total(budget: Budget) -> Study:
                 "xy",
             ),
         ],
+    )
+
+
+def judge_growth(billions: float, over_aim: Ratio, spread: float) -> str:
+    """`over_aim` is the largest model's speed over 100 tok/s. A larger one could only be slower."""
+    return verdict(
+        holds=over_aim.low > 1 and billions > 9.9 and spread >= 0.5, fails=over_aim.high <= 1
     )
 
 

@@ -3,19 +3,22 @@
 Each is tested here on a shipped model, and shown beside a recorded run on a real one.
 """
 
+from cflow.studies.lab import Row
 from cflow.studies.pretrained.delay_or_cache import delay_beats_a_cache
 from cflow.studies.pretrained.repair import delays_cannot_be_retrofitted
+from cflow.studies.scorecard import PARTLY_RECORDED, RECORDED
 
-# (claim, what its source reports, our test)
 PRETRAINED_CLAIMS = [
-    (
-        "Delays cannot be retrofitted",
+    Row(
+        "Delays cannot be added to a model after its training",
         "a model has to be trained with them; no figure",
         delays_cannot_be_retrofitted,
+        RECORDED,
     ),
-    (
-        "δe beats an expert cache with lookahead, at equal memory",
-        "not tested: the paper's control has no cache",
+    Row(
+        "Adding an expert delay beats reading the likely experts early",
+        "not tested: its control neither caches experts nor reads them early",
         delay_beats_a_cache,
+        PARTLY_RECORDED,
     ),
 ]

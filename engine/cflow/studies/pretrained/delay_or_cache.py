@@ -25,10 +25,10 @@ from cflow.runtime.engine import Engine, options_for
 from cflow.runtime.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import buffer_bytes
-from cflow.studies.paper_claims import Lab
+from cflow.studies.lab import Lab
 from cflow.studies.pretrained.rules import TOLERABLE_KL, Loss, agreed, verdict_on_race
 from cflow.studies.recorded import recorded
-from cflow.studies.scorecard import Finding
+from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding
 from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -38,6 +38,11 @@ Step = tuple[int, int]  # a token, and its position
 _CONTEXT, _WARM_UP_TURNS, _CHECKED_TOKENS = 128, 3, 16
 # A tiny model has so little to read that only a slow disk keeps it waiting as a real one waits.
 _TINY_GB_PER_SECOND = 0.1
+_OUTCOMES = {
+    HOLDS: "the delay wins",
+    FAILS: "the delay loses",
+    INCONCLUSIVE: "neither clearly wins",
+}
 
 
 def delay_beats_a_cache(lab: Lab) -> Finding:
@@ -55,15 +60,18 @@ def delay_beats_a_cache(lab: Lab) -> Finding:
 
 def finding_of(here: Race, real: Race) -> Finding:
     return Finding(
-        f"{_summary(real, 'Recorded on Granite')} {_summary(here, 'On a shipped model')} "
-        f"{_details(real, 'Granite')} {_details(here, 'the shipped model')}",
-        "δe = 1 is added to every layer, with no training or repair, so it loses more than in a "
-        "model that was trained with it. Both sides decode the same real text in turns, with the "
-        "same RAM for read buffers and cached experts. A run supports the claim if δe is faster at "
-        f"both sizes with a KL of at most {TOLERABLE_KL}. It refutes it if a gain of 5% is ruled "
-        "out at both, or if the KL is above that. The two runs must agree. The shipped model is "
-        f"measured on {here['cpu']}, by {here['storage_mode']}; {real['model']} was recorded on "
-        f"{real['cpu']}, by {real['storage_mode']}.",
+        f"On Granite {_OUTCOMES[verdict_of(real)]}, and on a small shipped model "
+        f"{_OUTCOMES[verdict_of(here)]}. {_summary(real, 'Granite (recorded)')} "
+        f"{_summary(here, 'The shipped model')}",
+        "There are two ways to avoid waiting for experts on a disk. The delay, δe = 1, uses their "
+        "results a layer late, which changes the predictions. Lookahead guesses the next layer's "
+        "experts and reads them early. Both decode the same text in turns, and get the same RAM "
+        "for experts: first just enough to work, then enough to cache half of the experts. The "
+        "delay wins if it is faster both times, and its KL divergence from the original model is "
+        f"at most {TOLERABLE_KL}. It loses if a gain of 5% is ruled out both times, or if the KL "
+        "is above that. The verdict needs both models to agree. Neither was trained with the "
+        f"delay. The shipped model is measured on {here['cpu']}, by {here['storage_mode']}; "
+        f"{real['model']} was recorded on {real['cpu']}, by {real['storage_mode']}.",
         agreed([verdict_of(here), verdict_of(real)]),
     )
 
@@ -72,23 +80,15 @@ def verdict_of(run: Race) -> str:
     return verdict_on_race([Ratio(**size["gain"]) for size in run["sizes"]], Loss(*run["delay_kl"]))
 
 
-def _summary(run: Race, where: str) -> str:
-    least, half = (Ratio(**size["gain"]) for size in run["sizes"])
-    return (
-        f"{where}, δe runs at {least} its rival's speed in the least memory and {half} with half "
-        f"of the experts, and its KL is {Loss(*run['delay_kl'])} against {run['rival_kl']:.3g}."
-    )
-
-
-def _details(run: Race, name: str) -> str:
-    sizes = " and ".join(
-        f"{size['delay_tokens_per_second']:,.1f} against {size['rival_tokens_per_second']:,.1f} "
-        f"tok/s in {size_text(size['memory_bytes'])}"
-        for size in run["sizes"]
+def _summary(run: Race, name: str) -> str:
+    speeds = ", and ".join(
+        f"{Ratio(**size['gain'])} with {size_text(size['memory_bytes'])}" for size in run["sizes"]
     )
     return (
-        f"For {name} that is {sizes}, so the verdict there is “{verdict_of(run)}”. With no cache, "
-        f"as in the paper, δe runs at {Ratio(**run['bare_gain'])} the speed of the larger rival."
+        f"{name}: the delay's speed over lookahead's is {speeds} of RAM for experts. Its KL is "
+        f"{Loss(*run['delay_kl'])}, and lookahead's is {run['rival_kl']:.3g}. With no cache, as in "
+        f"the paper, the delay has {Ratio(**run['bare_gain'])} the speed of lookahead with the "
+        "larger cache."
     )
 
 

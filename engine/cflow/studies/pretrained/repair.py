@@ -8,7 +8,7 @@ from cflow.formats.loading import load
 from cflow.measure.divergence import divergences
 from cflow.model.hyperparameters import per_layer
 from cflow.repair.api import retrofit
-from cflow.studies.paper_claims import Lab
+from cflow.studies.lab import Lab
 from cflow.studies.pretrained.rules import TOLERABLE_KL, Loss, verdict_on_repair
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import Finding
@@ -29,15 +29,16 @@ def delays_cannot_be_retrofitted(lab: Lab) -> Finding:
 
 def finding_of(here: Repair, real: Repair) -> Finding:
     return Finding(
-        f"Recorded on {_summary(real)}; here on {_summary(here)}. With every layer delayed and "
-        f"repaired, the KL is {real.all_repaired or 'not recorded'} in the first and "
+        f"In {_summary(real)}. That run is recorded. Here, in {_summary(here)}. With every layer "
+        f"delayed and repaired, the KL is {real.all_repaired or 'not recorded'} in the first and "
         f"{here.all_repaired} in the second.",
-        "δd = 1 is added to just over half of the layers, which are chosen and repaired in closed "
-        "form on one part of a text. The KL from the original model is measured on the other part. "
-        "The control has the same delays and no repair. The claim holds if the repaired "
-        f"KL's interval lies above {TOLERABLE_KL}, and does not hold if it lies below. Only the "
-        "recorded run is judged: the shipped model minds a delay so little that the claim could "
-        "not hold on it. Delaying every layer, as the paper does, is not part of the verdict.",
+        "The KL divergence says how far the predictions have moved from the original model's; 0 "
+        "means not at all. δd = 1 is added to just over half of the layers, which are chosen and "
+        "repaired by least squares on one part of a text. The KL is measured on the other part. "
+        f"The claim holds if its interval after the repair lies above {TOLERABLE_KL}, and does not "
+        "hold if it lies below. Only the recorded run is judged: the shipped model minds a delay "
+        "so little that the claim could not hold on it. Delaying every layer, as the paper does, "
+        "is not judged.",
         verdict_on_repair(real.repaired),
     )
 
@@ -45,7 +46,7 @@ def finding_of(here: Repair, real: Repair) -> Finding:
 def _summary(run: Repair) -> str:
     return (
         f"{run.model}, delaying {run.delayed_layers} of {run.layers} layers costs a KL of "
-        f"{run.untouched} untouched and {run.repaired} repaired"
+        f"{run.repaired} after a repair, and {run.untouched} without one"
     )
 
 

@@ -26,7 +26,7 @@ def verdict_on_repair(repaired: Loss) -> str:
 
 
 def verdict_on_race(gains: Sequence[Ratio], loss: Loss) -> str:
-    """For the claim that δe beats its rival. `gains` are its speeds over the rival's, one for each
+    """For the claim that δe beats lookahead. `gains` are its speeds over lookahead's, one for each
     size of memory. It has to be faster at all of them, and to leave a model worth running."""
     speed = agreed([verdict_on_ratio(gain) for gain in gains])
     return verdict(

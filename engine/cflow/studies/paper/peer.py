@@ -1,0 +1,31 @@
+"""Claim 9: the whole engine against llama.cpp."""
+
+from cflow.errors import require
+from cflow.measure.bench import bench
+from cflow.measure.peers.rivals import is_installed
+from cflow.studies.geometries import GEOMETRIES
+from cflow.studies.lab import Lab
+from cflow.studies.scorecard import Finding, verdict_on_ratio
+from cflow.studies.timing_models import cloned_model
+
+
+def faster_than_llama_cpp(lab: Lab) -> Finding:
+    require(
+        is_installed("llama.cpp"),
+        'llama.cpp is not installed. In the project\'s folder, run: pip install ".[bench]"',
+    )
+    model = cloned_model(GEOMETRIES["smollm2-135m"], "q4_0")
+    result = bench(
+        model, against="llama.cpp", tokens=16 if lab.quick else 128, rounds=4 if lab.quick else 9
+    )
+    (ours, peer), gain = result.engines, result.ratio
+    assert gain
+    settings = peer.settings.partition("; CPU")[0]  # without the long list of its build's flags
+    return Finding(
+        f"We decode at {gain} the speed of llama.cpp: {ours.tokens_per_second:.0f} tok/s against "
+        f"{peer.tokens_per_second:.0f}.",
+        f"Measured in turns with {peer.engine}, on {result.threads} threads, on the same random "
+        "Q4_0 weights in SmolLM2-135M's shape. Ours runs with its defaults, and llama.cpp with the "
+        f"fastest of the settings that were tried ({settings}).",
+        verdict_on_ratio(gain),
+    )

@@ -1,0 +1,155 @@
+"""Claims 1, 5, 7 and 8: which weights are read, in what order, and when."""
+
+import random
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cflow.analysis.traffic import traffic
+from cflow.errors import require
+from cflow.formats.loading import load, save
+from cflow.host.direct_io import DIRECT
+from cflow.host.files import scratch_folder
+from cflow.host.machine import machine
+from cflow.host.units import MIB
+from cflow.measure.ratios import Ratio
+from cflow.model.nodes import Embedding, Head
+from cflow.model.presets import preset
+from cflow.runtime.engine import Engine
+from cflow.studies.lab import Lab
+from cflow.studies.scorecard import FAILS, HOLDS, UNTESTABLE, Finding, verdict_on_ratio
+from cflow.weights.layout import Layout
+from cflow.weights.model import Model
+from cflow.weights.random import random_model
+from cflow.weights.sources import pack_all
+
+_FROM_DISK: dict[str, Any] = {"storage": "disk", "context": 64}
+
+
+def only_chosen_experts(lab: Lab) -> Finding:
+    def bytes_per_token(model: Model) -> float:
+        with Engine(model, storage="disk", context=4) as engine:
+            sequence = engine.sequence()
+            for token in range(4):  # as in decoding: the tokens of one step would share their reads
+                sequence.append([token])
+            return engine.disk_bytes / 4
+
+    spec = preset(
+        "standard", layers=2, dense_width=0, vocab_size=256, experts=128, expert_width=128, top_k=8
+    )
+    chosen = random_model(spec)
+    every = chosen.replace(top_k=128)
+    all_bytes, chosen_bytes = bytes_per_token(every), bytes_per_token(chosen)
+    saving = all_bytes / chosen_bytes
+    return Finding(
+        f"A token reads {saving:.1f}× fewer bytes of experts: {chosen_bytes / 1e6:.2f} MB in place "
+        f"of {all_bytes / 1e6:.1f}. From RAM, decoding is {lab.gain(every, chosen)} as fast.",
+        "We count the bytes that are fetched from the disk when a token uses 8 of 128 experts, and "
+        "when it uses all. The count is exact, so it has no interval and should be the same on "
+        "every computer. The claim holds at 15.5× or more. The speed is not judged.",
+        judge_expert_bytes(saving),
+    )
+
+
+def judge_expert_bytes(saving: float) -> str:
+    return HOLDS if saving >= 15.5 else FAILS
+
+
+def compute_order(lab: Lab) -> Finding:
+    ordered, control = lab.model, shuffled(lab.model)
+    forward = forward_share(ordered)
+    return Finding(
+        f"From one tensor to the next, {forward:.0%} of the steps go forward in the file. With the "
+        f"blocks shuffled, {forward_share(control):.0%} do. From RAM, the ordered weights run at "
+        f"{lab.gain(control, ordered)} the speed of the shuffled ones.",
+        "The claim holds if every step goes forward. That is worked out from the file's layout, so "
+        f"the verdict cannot vary with your computer. The speed is measured on {lab.about}, and is "
+        "not judged.",
+        judge_order(forward),
+    )
+
+
+def judge_order(forward: float) -> str:
+    return HOLDS if forward == 1 else FAILS
+
+
+def shuffled(model: Model) -> Model:
+    graph, source = model.spec.graph, model.weights.source
+    nodes = random.Random(0).sample(graph.nodes, len(graph.nodes))
+    layout = Layout.of(graph, source.quant_of, model.layout().tile, nodes)
+    return Model(model.spec, pack_all(source, layout))
+
+
+def forward_share(model: Model) -> float:
+    """Of the steps from one tensor to the next that is used. Experts have no fixed order."""
+    layout = model.layout()
+    offsets = [
+        entry.offset
+        for node in model.spec.graph.nodes
+        if not isinstance(node, Embedding | Head)
+        for entry in layout.entries_of(node).values()
+        if not entry.fused.experts
+    ]
+    return float(np.mean([a < b for a, b in pairwise(offsets)]))
+
+
+def delays_pay(lab: Lab) -> Finding:
+    plain, late = (traffic(preset(name)) for name in ("standard", "arch2_4_combined"))
+    assert plain.law_bytes and late.law_bytes
+    is_shorter = plain.law_bytes / late.law_bytes > 1.99 and late.path_bytes < plain.path_bytes
+    delayed = lab.model.replace(dense_delay=1, expert_delay=2)
+    with _fastest_from_disk(lab, lab.model) as control, _fastest_from_disk(lab, delayed) as staged:
+        from_disk = lab.gain(control, staged)
+    return Finding(
+        f"With delays, decoding runs at {from_disk} the speed when the experts are on disk, and at "
+        f"{lab.gain(lab.model, delayed)} from RAM. By the paper's formula the critical path falls "
+        f"from {plain.law_bytes / MIB:.2f} to {late.law_bytes / MIB:.2f} MiB. The heaviest path "
+        f"through our graph falls from {plain.path_bytes / MIB:.2f} to "
+        f"{late.path_bytes / MIB:.2f} MiB.",
+        f"The bytes are analytic, at the paper's size. Speed is measured on {lab.about}, by "
+        f"{staged.storage_mode}. Each side may leave a core free for the reads if that is faster: "
+        f"of {machine().cores} cores, the control computes on {control.options.threads} and the "
+        f"delayed model on {staged.options.threads}. The claim holds if the path is shorter and "
+        "the run from disk is faster. It needs direct I/O.",
+        judge_delays(is_shorter, from_disk if staged.storage_mode == DIRECT else None),
+    )
+
+
+def judge_delays(is_shorter: bool, from_disk: Ratio | None) -> str:
+    """`from_disk` is None where reads cannot be made to reach the disk."""
+    if not is_shorter:
+        return FAILS
+    return verdict_on_ratio(from_disk) if from_disk else UNTESTABLE
+
+
+def _fastest_from_disk(lab: Lab, model: Model) -> Engine:
+    """The system's part in a read needs a core too, so one thread fewer can be faster."""
+    threads = machine().cores
+    if threads > 1:
+        every, fewer = (_FROM_DISK | {"model": model, "threads": n} for n in (threads, threads - 1))
+        if lab.gain(every, fewer).value > 1:
+            threads -= 1
+    return Engine(model, threads=threads, **_FROM_DISK)
+
+
+def stage_major_helps(lab: Lab) -> Finding:
+    with scratch_folder() as folder:
+        paths = [folder / "model.cflow", folder / "model.vflow"]
+        for path in paths:
+            save(lab.model.replace(dense_delay=1, expert_delay=2), path)
+        with (
+            Engine(load(paths[0]), stream="all", **_FROM_DISK) as layered,
+            Engine(load(paths[1]), stream="all", **_FROM_DISK) as staged,
+        ):
+            require(
+                staged.storage_mode == DIRECT,
+                f"Reads cannot be made cold here: {staged.storage_mode}.",
+            )
+            gain = lab.gain(layered, staged)
+    return Finding(
+        f"A .vflow file runs at {gain} the speed of a .cflow file, which is ordered by layer.",
+        f"Measured on {lab.about}. Every block comes from the disk by direct I/O, in the file's "
+        "order and before it is needed.",
+        verdict_on_ratio(gain),
+    )
