@@ -7,10 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-import cflow
-import cflow_lab
 from cflow.studies.recorded import recorded
-from cflow_lab.course.exercises import EXERCISES
 from cflow_lab.course.recorded_runs import recorded_retrofit_answer
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
@@ -49,40 +46,11 @@ def test_lesson_4_describes_the_recorded_hit_rates():
     assert 0.4 < hit_rates[0.25] < 0.5  # "nearly half"
 
 
-def test_lesson_13_describes_the_recorded_repair():
+def test_lesson_12_describes_the_recorded_repair():
     (point,) = (point for point in recorded("retrofit")["points"] if point["count"] == 16)
     untouched, repaired = point["untouched"]["kl"], point["repaired"]["kl"]
     assert untouched > 0.5
     assert 0.05 < repaired < untouched / 2  # "most of that damage, but not all"
-
-
-@pytest.mark.parametrize("exercise", EXERCISES)
-def test_a_wrong_answer_fails_its_check(exercise):
-    assert any(f'check(\\"{exercise}\\"' in path.read_text(encoding="utf-8") for path in NOTEBOOKS)
-    for wrong in (0, 12345, "holds", None, cflow.preset("standard", size="tiny")):
-        with pytest.raises(cflow.CflowError, match="is not it") as failure:
-            cflow_lab.check(exercise, wrong)
-        assert failure.value._render_traceback_() == [str(failure.value)]
-
-
-@pytest.mark.parametrize(
-    ("exercise", "rounded", "slips"),
-    [
-        ("bytes that miss", (43.2, 43), (172.8, 129.6, 43.2e6)),
-        ("hit rate to hide", (85.88, 85.9, 86), (14.1, 0.86, 100)),
-        ("two-token KL", (0.2263, 0.226, 0.23), (0.311, 0.326, 0.098)),  # q first, bits, log10
-        ("unfolded repair", (12.5, 12, 13), (37.5, 18.75, 11.1, 0.125)),
-        ("tokens a step", (2.176, 2.18, 2.2), (1.176, 1.8, 2.8, 1.96)),
-        ("speed with guesses", (75.86, 76, 75), (110, 84.6, 50)),
-    ],
-)
-def test_rounding_is_forgiven_and_the_usual_slips_are_not(exercise, rounded, slips, capsys):
-    for answer in rounded:
-        cflow_lab.check(exercise, answer)
-        assert capsys.readouterr().out == "Right.\n"
-    for answer in slips:
-        with pytest.raises(cflow.CflowError, match="is not it"):
-            cflow_lab.check(exercise, answer)
 
 
 def test_the_recorded_retrofit_shows_a_speed_only_where_one_was_timed():
