@@ -19,7 +19,22 @@ from cflow_lab.course.notebooks import (
 )
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "record_notebooks.py"
-NAME = "lesson.ipynb"
+NAME, NEW_NAME = "lesson.ipynb", "renamed.ipynb"
+RELEASED = {
+    "00_workbench.ipynb": "9fb869d97d620998",
+    "01_memory_wall.ipynb": "9338da8837872b5f",
+    "02_q4_and_tiles.ipynb": "956f0bceddd55a4b",
+    "03_dag_and_delays.ipynb": "d23b4de86a310e52",
+    "04_experts_and_top_k.ipynb": "c44eca0a7144ea59",
+    "05_hiding_the_disk.ipynb": "d74e60afd3f12013",
+    "06_training_and_quality.ipynb": "d944e727c4eb9433",
+    "07_against_llama_cpp.ipynb": "50ac109f765e9898",
+    "08_your_own_architecture.ipynb": "68af2fa5942a8600",
+    "09_scorecard.ipynb": "bc16a718311c4baf",
+    "10_small_active_slice.ipynb": "b1a7f47d67e7f924",
+    "11_cache_resident.ipynb": "03a1058031694104",
+    "12_train_for_the_cache.ipynb": "12c4922178044296",
+}
 
 
 def cell(kind, *lines):
@@ -69,7 +84,9 @@ def test_every_current_notebook_is_listed():
 
 
 def test_the_first_release_stays_listed():
-    assert "9fb869d97d620998" in [one.cells for one in shipped_editions()["00_workbench.ipynb"]]
+    editions = shipped_editions()
+    for name, cells in RELEASED.items():
+        assert cells in [one.cells for one in editions[name]]
 
 
 @pytest.mark.parametrize("number", [1, 2])
@@ -154,3 +171,59 @@ def test_the_command_says_what_it_did(mine, capsys):
     assert f"Updated {NAME}" in updated and EARLIER_COPIES in updated and "Kept" not in updated
     assert f"Kept {NAME} as it is, because it was edited." in kept and "Updated" not in kept
     assert "rename or delete" in kept
+
+
+@pytest.fixture
+def retired(mine, tmp_path):
+    """The path of the user's copy, after the lesson has been given a new name."""
+    (tmp_path / NAME).rename(tmp_path / NEW_NAME)
+    return mine
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_an_untouched_retired_lesson_makes_way_for_the_new_one(retired):
+    write(retired, edition(1))
+    write(retired.with_name("my own.ipynb"), edition(1))
+    assert copy_notebooks(retired.parent) == Outcome(retired=[NAME])
+    assert names_in(retired.parent) == {NEW_NAME, "my own.ipynb"}
+    assert copy_notebooks(retired.parent) == Outcome()
+
+
+def test_a_retired_lesson_that_was_run_is_set_aside_with_its_outputs(retired):
+    before = write(retired, after_a_run(edition(3)))
+    outcome = copy_notebooks(retired.parent)
+    assert outcome.retired == [NAME]
+    assert [path.read_bytes() for path in outcome.set_aside] == [before]
+    assert names_in(retired.parent) == {NEW_NAME, EARLIER_COPIES}
+
+
+@pytest.mark.parametrize(
+    ("notebook", "reason"),
+    [
+        (edition(99), "it was edited"),
+        ([], "it cannot be read as a notebook"),
+        (after_a_run(edition(1)), "it could not be moved"),
+    ],
+)
+def test_a_retired_lesson_stays_rather_than_lose_anything(retired, notebook, reason):
+    (retired.parent / EARLIER_COPIES).write_text("a file of mine")
+    before = write(retired, notebook)
+    assert copy_notebooks(retired.parent) == Outcome(left_over={NAME: reason})
+    assert retired.read_bytes() == before
+
+
+def test_a_link_with_a_retired_name_stays(retired, tmp_path):
+    write(tmp_path / "elsewhere", edition(1))
+    retired.symlink_to(tmp_path / "elsewhere")
+    assert NAME in copy_notebooks(retired.parent).left_over
+    assert retired.is_symlink() and retired.exists()
+
+
+def test_the_command_says_what_became_of_a_retired_lesson(retired, capsys):
+    for notebook, words in ((edition(1), f"Cleared away {NAME}"), (edition(99), "no longer part")):
+        write(retired, notebook)
+        assert main(["lab", "--copy-only", f"--folder={retired.parent}"]) == 0
+        assert words in capsys.readouterr().out

@@ -55,8 +55,14 @@ def _describe(outcome: Outcome, folder: Path) -> str:
     lines = [
         f"Your notebooks are in {folder}.",
         *(f"Updated {name} to its new edition." for name in outcome.updated),
+        *(f"Cleared away {name}: its lesson was renamed or merged." for name in outcome.retired),
         *(f"Your earlier copy, with any outputs, is now {path}." for path in outcome.set_aside),
         *(f"Kept {name} as it is, because {reason}." for name, reason in outcome.kept.items()),
+        *(
+            f"Kept {name} as it is, because {reason}. It is no longer part of the course, since "
+            "its lesson was renamed or merged. Move or rename it when you are done with it."
+            for name, reason in outcome.left_over.items()
+        ),
         "To get a fresh copy of a notebook, rename or delete yours and run this command again.",
     ]
     return "\n".join(lines)

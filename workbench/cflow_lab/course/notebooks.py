@@ -3,6 +3,9 @@
 Merely running a notebook changes its file: JupyterLab saves outputs and metadata, and may add an
 empty cell at the end. So a notebook counts as unedited if its cells' types and sources are those
 of an edition that was shipped. `editions.json` lists the fingerprints of all such editions.
+
+It also lists the retired notebooks, whose lessons have since been renamed or merged. A user's copy
+of one is cleared away unless it was edited, so that the folder holds one course and not two.
 """
 
 import hashlib
@@ -31,8 +34,10 @@ class Outcome:
     """What became of the notebooks that were there already, by file name."""
 
     updated: list[str] = field(default_factory=list)
-    set_aside: list[Path] = field(default_factory=list)  # where replaced files were moved to
+    retired: list[str] = field(default_factory=list)  # these are gone from the folder itself
+    set_aside: list[Path] = field(default_factory=list)  # where files with outputs were moved to
     kept: dict[str, str] = field(default_factory=dict)  # why each could not be updated
+    left_over: dict[str, str] = field(default_factory=dict)  # why each could not be retired
 
 
 def shipped_notebooks() -> list[Path]:
@@ -56,32 +61,27 @@ def fingerprint(path: Path) -> Fingerprint:
 
 
 def copy_notebooks(folder: Path) -> Outcome:
-    """Copy the notebooks that `folder` lacks, and update those that were not edited."""
+    """Copy the notebooks that `folder` lacks, and update or retire those that were not edited."""
     editions = shipped_editions()
     outcome = Outcome()
-    for source in shipped_notebooks():
+    sources = shipped_notebooks()
+    for source in sources:
         path = folder / source.name
         if os.path.lexists(path):
             _update(path, source, editions.get(source.name, []), outcome)
         else:
             with replacing(path) as partial:
                 partial.write_bytes(source.read_bytes())
+    for name in sorted(editions.keys() - {source.name for source in sources}):
+        if os.path.lexists(folder / name):
+            _retire(folder / name, editions[name], outcome)
     return outcome
 
 
 def _update(path: Path, source: Path, editions: list[Fingerprint], outcome: Outcome) -> None:
-    if path.is_symlink():
-        outcome.kept[path.name] = "it is a symbolic link"
-        return
-    try:
-        found = fingerprint(path)
-    except CflowError:
-        outcome.kept[path.name] = "it cannot be read as a notebook"
-        return
-    if found.cells == fingerprint(source).cells:
-        return
-    if found.cells not in {edition.cells for edition in editions}:
-        outcome.kept[path.name] = "it was edited"
+    current = fingerprint(source)
+    found = _if_unedited(path, [*editions, current], outcome.kept)
+    if not found or found.cells == current.cells:
         return
     try:
         with replacing(path) as partial:
@@ -91,6 +91,37 @@ def _update(path: Path, source: Path, editions: list[Fingerprint], outcome: Outc
         outcome.updated.append(path.name)
     except CflowError:  # the earlier edition still works, so this must not stop the lab
         outcome.kept[path.name] = "its new edition could not be written"
+
+
+def _retire(path: Path, editions: list[Fingerprint], outcome: Outcome) -> None:
+    if not (found := _if_unedited(path, editions, outcome.left_over)):
+        return
+    try:
+        if found in editions:  # it holds nothing of the user's
+            path.unlink()
+        else:
+            outcome.set_aside.append(_set_aside(path))
+        outcome.retired.append(path.name)
+    except OSError:
+        outcome.left_over[path.name] = "it could not be moved"
+
+
+def _if_unedited(
+    path: Path, editions: list[Fingerprint], reasons: dict[str, str]
+) -> Fingerprint | None:
+    """Its fingerprint if it may be touched. Otherwise `reasons` is told why it must stay."""
+    if path.is_symlink():
+        reasons[path.name] = "it is a symbolic link"
+        return None
+    try:
+        found = fingerprint(path)
+    except CflowError:
+        reasons[path.name] = "it cannot be read as a notebook"
+        return None
+    if found.cells not in {edition.cells for edition in editions}:
+        reasons[path.name] = "it was edited"
+        return None
+    return found
 
 
 def _set_aside(path: Path) -> Path:
