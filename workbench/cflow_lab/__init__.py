@@ -7,14 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cflow_lab.course.class_chart import class_chart
     from cflow_lab.course.exercises import check
+    from cflow_lab.course.marking import Exercise
     from cflow_lab.views import view
     from cflow_lab.workbench import Workbench
 
-__all__ = ["Workbench", "check", "view"]
+__all__ = ["Exercise", "Workbench", "check", "class_chart", "view"]
 
 # Imported when first used, so that the command line does not wait for the widgets.
-_MODULES = {"Workbench": "workbench", "check": "course.exercises", "view": "views"}
+_MODULES = {
+    "Exercise": "course.marking",
+    "Workbench": "workbench",
+    "check": "course.exercises",
+    "class_chart": "course.class_chart",
+    "view": "views",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,1 +1,1 @@
-"""The course: its exercises, and the user's own copy of its notebooks."""
+"""The course: its exercises, the user's own copy of its notebooks, and the chart of a class."""

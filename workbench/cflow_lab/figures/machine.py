@@ -9,6 +9,9 @@ from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 
 _SIZE_TICKS = [(1 << power, size_text(1 << power)) for power in range(12, 35, 2)]
+WORKING_SET = Axis(
+    "working set: the bytes that are read over and over", log=True, ticks=_SIZE_TICKS
+)
 _LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
 _LIVE = "the current settings"
 
@@ -33,7 +36,7 @@ def sweep_answer(report: MachineReport) -> Answer:
     caches = enumerate(report.machine.caches, 1)
     picture = chart(
         series,
-        Axis("working set: the bytes that are read over and over", log=True, ticks=_SIZE_TICKS),
+        WORKING_SET,
         Axis("GB/s", zero=True),
         height=150,
         marks=[(cache.size_bytes, f"L{n}: {size_text(cache.size_bytes)}") for n, cache in caches],
