@@ -156,6 +156,28 @@ def test_labels_cover_no_label_and_no_dot(seed):
     assert_nothing_overlaps(picture, labels, dots(picture, RED))
 
 
+@pytest.mark.parametrize(
+    ("cover", "style", "widths"),
+    [
+        ([(0, 0), (5, 5), (10, 10)], "line+dots", [6, 2]),
+        ([(0, 0.02), (10, 10.02)], "line", [6, 2]),  # the same line, through other points
+        ([(0, 0), (10, 10)], "dashed", [2, 2]),  # the lower one shows between the dashes
+        ([(0, 10), (5, 5), (10, 0)], "line", [2, 2]),  # they only cross
+        ([(0, 1), (10, 11)], "line", [2, 2]),
+    ],
+)
+def test_a_line_that_another_would_hide_is_drawn_wider(cover, style, widths):
+    below = Series("below", [(0, 0), (5, 5), (10, 10)], RED, "line+dots")
+    picture = chart([below, Series("above", cover, GREEN, style)], Axis("x"), Axis("y"))
+    assert [float(one.get("stroke-width")) for one in svg(picture).iter("polyline")] == widths
+
+
+def test_three_equal_lines_all_show():
+    series = [Series(name, [(0, 0), (1, 1)], RED) for name in "abc"]
+    lines = svg(chart(series, Axis("x"), Axis("y"))).iter("polyline")
+    assert [float(one.get("stroke-width")) for one in lines] == [10, 6, 2]
+
+
 def test_of_two_marks_that_collide_the_later_keeps_its_label():
     marks = [(1, "first"), (5, "second"), (5.1, "third")]
     shown = texts(chart([], Axis("x", span=(0, 10)), Axis("y"), marks=marks))

@@ -20,6 +20,7 @@ from cflow_lab.figures.labels import (
     wrapped,
 )
 from cflow_lab.figures.markup import CENTRED, RIGHT_ALIGNED, escape, hover_title, line, text_at
+from cflow_lab.figures.overlap import is_hidden
 
 __all__ = ["GAP", "Axis", "Frame", "Series", "chart", "frame", "side_by_side"]
 
@@ -27,6 +28,7 @@ Point = tuple[float, float]
 GAP = 20  # in pixels, between pictures that stand side by side
 _DASHES = {"line": "none", "line+dots": "none", "dashed": "6 4", "dotted": "2 3"}
 _RADII = {"dots": 4, "line+dots": 3, "ring": 8, "star": 8}
+_RIM = 2  # in pixels: how far a hidden line shows on each side of the one that covers it
 _GRID = f'stroke="{GREY}" stroke-opacity=".25"'
 
 
@@ -66,7 +68,9 @@ def chart(
     points = [(a, b) for one in series for a, b in one.points if x.can_show(a) and y.can_show(b)]
     key = {one.name: _symbol(one) for one in series if one.name}
     plot = frame(points, x, y, key.items(), (width, height), marks)
-    parts = [plot.body, _lines(series, plot), *_dots(series, plot), *_labels(series, plot)]
+    rims = _rims(series, plot)
+    parts = [plot.body, _lines(series, rims, plot), *_dots(series, rims, plot)]
+    parts += _labels(series, plot)
     return Picture("".join(parts), width, height)
 
 
@@ -143,10 +147,9 @@ def _x_axis(across: Scale, up: Scale, width: float) -> Iterator[str]:
         yield row_of_labels(labels, up.start + LINE_HEIGHT * n + 1, width)
 
 
-def _stroke(one: Series) -> str:
-    return (
-        f'fill="none" stroke="{one.tint}" stroke-width="2" stroke-dasharray="{_DASHES[one.style]}"'
-    )
+def _stroke(one: Series, rim: float = 0) -> str:
+    dashes = f'stroke-dasharray="{_DASHES[one.style]}"'
+    return f'fill="none" stroke="{one.tint}" stroke-width="{2 + 2 * rim}" {dashes}'
 
 
 def _symbol(one: Series) -> str:
@@ -154,8 +157,8 @@ def _symbol(one: Series) -> str:
     return stroke + (_dot(0, 0, one.style, one.tint, 0.75) if one.style in _RADII else "")
 
 
-def _dot(x: float, y: float, style: str, tint: str, ring_scale: float = 1) -> str:
-    radius = _RADII.get(style, 3)
+def _dot(x: float, y: float, style: str, tint: str, ring_scale: float = 1, rim: float = 0) -> str:
+    radius = _RADII.get(style, 3) + rim
     if style == "star":
         reaches = [(radius * (0.45 if n % 2 else 1), n * math.pi / 5) for n in range(10)]
         tips = (f"{x + r * math.sin(a):.1f},{y - r * math.cos(a):.1f}" for r, a in reaches)
@@ -182,12 +185,23 @@ def _visible(one: Series, plot: Frame) -> Iterator[tuple[int, float, float]]:
             yield index, plot.x.pixel(a), plot.y.pixel(b)
 
 
-def _lines(series: Sequence[Series], plot: Frame) -> str:
+def _rims(series: Sequence[Series], plot: Frame) -> list[int]:
+    """Later lines are drawn on top. One that a solid line would hide is made wider than that."""
+    paths = [_path(one, plot) for one in series]
+    rims = [0] * len(series)
+    for below in reversed(range(len(series))):
+        for above in range(below + 1, len(series)):
+            if _DASHES.get(series[above].style) == "none" and is_hidden(paths[below], paths[above]):
+                rims[below] = max(rims[below], rims[above] + _RIM)
+    return rims
+
+
+def _lines(series: Sequence[Series], rims: Sequence[int], plot: Frame) -> str:
     """They are drawn in an inner <svg>, which cuts them off at the edge of the plot."""
     parts = []
-    for one in series:
+    for one, rim in zip(series, rims, strict=True):
         if corners := " ".join(f"{x:.1f},{y:.1f}" for x, y in _path(one, plot)):
-            look = f'{_stroke(one)} stroke-linejoin="round"'
+            look = f'{_stroke(one, rim)} stroke-linejoin="round"'
             parts.append(f'<polyline points="{corners}" {look}>{hover_title(one.name)}</polyline>')
     left, top, right, bottom = plot.box
     x, y, width, height = (f"{n:.1f}" for n in (left, top - 1, right - left, bottom - top + 2))
@@ -195,13 +209,13 @@ def _lines(series: Sequence[Series], plot: Frame) -> str:
     return f"<svg {place}>{''.join(parts)}</svg>"
 
 
-def _dots(series: Sequence[Series], plot: Frame) -> Iterator[str]:
-    for one in series:
+def _dots(series: Sequence[Series], rims: Sequence[int], plot: Frame) -> Iterator[str]:
+    for one, rim in zip(series, rims, strict=True):
         if one.style not in _RADII and len(one.points) > 1:  # a line of one point is a dot
             continue
         for index, x, y in _visible(one, plot):
             hover = _item(one.hovers, index) or _coordinates(one, index, plot)
-            shape, button = _dot(x, y, one.style, one.tint), ""
+            shape, button = _dot(x, y, one.style, one.tint, rim=rim), ""
             if click := _item(one.clicks, index):
                 button = (
                     f' data-click="{escape(click)}" tabindex="0" role="button"'
