@@ -11,6 +11,7 @@ from typing import Any
 from cflow.errors import check_callback, check_int, require
 from cflow.formats.corpus import DEFAULT_LIMIT_BYTES, read_documents
 from cflow.formats.loading import load
+from cflow.host.extras import how_to_install
 from cflow.host.files import PathLike, as_path, check_writable
 from cflow.model.spec import ModelSpec
 from cflow.training.recipe import Recipe
@@ -22,10 +23,7 @@ _HELD_OUT = 0.03
 
 
 def require_torch() -> None:
-    require(
-        importlib.util.find_spec("torch"),
-        'Training needs torch. In the project\'s folder, run: pip install ".[train]"',
-    )
+    require(importlib.util.find_spec("torch"), f"Training needs torch. {how_to_install('torch')}")
 
 
 def train(

@@ -9,6 +9,7 @@ from typing import Any
 
 import cflow
 from cflow.errors import CflowError
+from cflow.host.extras import how_to_install
 from cflow.host.files import as_path, replacing
 from cflow_lab.cli.common import (
     MODEL_HELP,
@@ -190,8 +191,6 @@ def _connect(address: str) -> Any:
 
         return Client(address, timeout=10)
     except ImportError:
-        raise CflowError(
-            'A cluster needs Dask. In the project\'s folder, run: pip install ".[cluster]"'
-        ) from None
+        raise CflowError(f"A cluster needs Dask. {how_to_install('Dask')}") from None
     except (OSError, ValueError) as error:
         raise CflowError(f"No Dask scheduler answers at {address}: {error}") from None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import require
+from cflow.host.extras import pip_install
 from cflow.measure.peers import fairness
 from cflow.measure.peers.rivals import serve
 from cflow.measure.workload import Workload
@@ -27,7 +28,7 @@ def check_build(system_info: str, cpu_features: frozenset[str]) -> None:
     fairness.require_vectors(
         [flag for flag in flags if f" {flag} = 1" not in f" {system_info}"],
         cpu_features,
-        "Build it here: pip install --force-reinstall --no-cache-dir "
+        f"Build it here: {pip_install()} --force-reinstall --no-cache-dir "
         "--no-binary llama-cpp-python llama-cpp-python",
     )
 

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from cflow.errors import CflowError, brief, require
 from cflow.formats.huggingface import folder_of
+from cflow.host.extras import how_to_install
 from cflow.host.files import scratch_folder
 from cflow.measure.peers.fairness import SETTLE_SECONDS, huge_page_variables
 from cflow.measure.peers.llama_bench import LlamaBench, Program
@@ -69,10 +70,7 @@ class Peer:
 def find_peer(against: object, work: Workload) -> str | Program:
     """One of PEERS, or a `llama-bench` program. A mistake is found before anything slow starts."""
     if isinstance(against, str) and against in PEERS:
-        require(
-            is_installed(against),
-            f'{against} is not installed. In the project\'s folder, run: pip install ".[bench]"',
-        )
+        require(is_installed(against), f"{against} is not installed. {how_to_install(against)}")
         return against
     if not isinstance(against, str | os.PathLike):
         raise CflowError(

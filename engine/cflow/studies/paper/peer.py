@@ -1,6 +1,7 @@
 """Claim 9: the whole engine against llama.cpp."""
 
 from cflow.errors import require
+from cflow.host.extras import how_to_install
 from cflow.measure.bench import bench
 from cflow.measure.peers.rivals import is_installed
 from cflow.studies.geometries import GEOMETRIES
@@ -10,10 +11,7 @@ from cflow.studies.timing_models import cloned_model
 
 
 def faster_than_llama_cpp(lab: Lab) -> Finding:
-    require(
-        is_installed("llama.cpp"),
-        'llama.cpp is not installed. In the project\'s folder, run: pip install ".[bench]"',
-    )
+    require(is_installed("llama.cpp"), f"llama.cpp is not installed. {how_to_install('llama.cpp')}")
     model = cloned_model(GEOMETRIES["smollm2-135m"], "q4_0")
     result = bench(
         model, against="llama.cpp", tokens=16 if lab.quick else 128, rounds=4 if lab.quick else 9
