@@ -205,6 +205,6 @@ class View(widgets.VBox):
         return [{"figure": answer.title, **row} for answer in answers for row in answer.rows]
 
 
-def link(label: str, click: str, hover: str = "") -> str:
-    attributes = f'data-click="{escape(click)}" title="{escape(hover)}" tabindex="0" role="button"'
+def link(label: str, click: str) -> str:
+    attributes = f'data-click="{escape(click)}" tabindex="0" role="button"'
     return f'<span class="cf-link" {attributes}>{escape(label)}</span>'
