@@ -44,7 +44,7 @@ def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_p
     )
     assert 0.8 * budget < real <= budget
     gated = module_of(model).requires_grad_(False)
-    gated.observer = lambda node, _: torch.tensor(gates[node.weights], dtype=torch.float32)
+    gated.observer = lambda node, *_: torch.tensor(gates[node.weights], dtype=torch.float32)
     np.testing.assert_allclose(
         cflow.Engine(pruned).logits(ids), gated(torch.tensor([ids]))[0][0], atol=1e-3
     )

@@ -20,8 +20,9 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
 }
 Weights = Mapping[str, Tensor]  # by role
-# Sees a feed-forward node's values before its activation, and may return a factor for each unit.
-Observer = Callable[[nodes.FeedForward, Tensor], Tensor | None]
+# Sees a feed-forward node's values before its activation function and before its down projection.
+# It may return a factor for each unit.
+Observer = Callable[[nodes.FeedForward, Tensor, Tensor], Tensor | None]
 
 
 class GraphModule(nn.Module):
@@ -198,7 +199,7 @@ def _feed_forward(
     if node.gated:
         up = _linear(weights, "up", x)
         hidden = hidden * (function(up) if node.gated == nodes.GATED_TWICE else up)
-    factors = observer(node, first) if observer else None
+    factors = observer(node, first, hidden) if observer else None
     return _linear(weights, "down", hidden if factors is None else hidden * factors)
 
 

@@ -25,11 +25,14 @@ def rate_factor(step: int, steps: int) -> float:
     return min((step + 1) / max(WARM_UP * steps, 1), 1.0, (steps - step) / (DECAY * steps))
 
 
-def adam(weights: Iterable[Tensor], rate: float) -> Update:
-    """Plain Adam at a constant rate, for short runs that keep no checkpoint."""
+def adam(weights: Iterable[Tensor], rate: float, steps: int | None = None) -> Update:
+    """Plain Adam, for short runs that keep no checkpoint. Given the run's `steps`, its rate follows
+    `rate_factor`. Otherwise it is constant."""
     optimiser = torch.optim.Adam(weights, lr=rate)
 
     def update(step: int) -> None:
+        if steps:
+            optimiser.param_groups[0]["lr"] = rate * rate_factor(step, steps)
         optimiser.step()
         optimiser.zero_grad()
 

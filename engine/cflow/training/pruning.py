@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -37,8 +38,9 @@ def prune(
     """Remove FFN channels until a token reads at most `budget_bytes` of them, in the model's quant.
 
     The default budget is this CPU's largest cache that they overflow. "gates" learns on `text`
-    which channels to keep; "magnitude" keeps those with the largest weights. Layers end up with
-    widths of their own.
+    which channels to keep. "activations" keeps those that add the most on `text`, and learns a
+    factor for each. "magnitude" keeps those with the largest weights, and reads no text. Layers
+    end up with widths of their own.
     """
     check_callback("progress", progress)
     return without_closed_channels(
@@ -82,7 +84,7 @@ def choose_gates(
     progress: Progress | None,
 ) -> Gates:
     check_model(model)
-    check_choice("method", method, ("gates", "magnitude"))
+    check_choice("method", method, ("gates", "activations", "magnitude"))
     graph = model.spec.graph
     nodes = _prunable(model.spec.graph)
     require(nodes, f"{model.spec.name} has no feed-forward block to prune.")
@@ -100,19 +102,23 @@ def choose_gates(
         f"A budget of {budget:,} bytes is too small: one block of 32 channels in each layer takes "
         f"{least:,}.",
     )
+    choose = partial(_best_that_fit, model, budget=budget)
     if method == "magnitude":
         scores = {name: _magnitudes(model, node) for name, node in nodes.items()}
-        values = {name: np.ones_like(score) for name, score in scores.items()}
-    else:
-        require_torch()
-        from cflow.training.objectives.gates import learn_gates, settled
+        return {name: kept.astype(np.float32) for name, kept in choose(scores).items()}
+    require_torch()
+    from cflow.training.objectives.activations import rank_and_rescale
+    from cflow.training.objectives.gates import learn_gates, settled
 
-        layout = model.layout(PAPER_TILE)
-        costs = {name: node_bytes(node, layout) / node.hidden for name, node in nodes.items()}
-        scores = learn_gates(model, text, costs, budget, check_int("steps", steps, 1), progress)
-        values = {name: np.maximum(settled(score), 1e-3) for name, score in scores.items()}
+    steps = check_int("steps", steps, 1)
+    if method == "activations":
+        return rank_and_rescale(model, text, choose, steps, progress)
+    layout = model.layout(PAPER_TILE)
+    costs = {name: node_bytes(node, layout) / node.hidden for name, node in nodes.items()}
+    scores = learn_gates(model, text, costs, budget, steps, progress)
     return {
-        name: values[name] * kept for name, kept in _best_that_fit(model, scores, budget).items()
+        name: np.maximum(settled(scores[name]), 1e-3) * kept
+        for name, kept in choose(scores).items()
     }
 
 

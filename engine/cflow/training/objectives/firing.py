@@ -37,7 +37,7 @@ def tune_firing(
     module = module_of(model)
     entropies = []
 
-    def watch(node: FeedForward, values: Tensor) -> None:
+    def watch(node: FeedForward, values: Tensor, _: Tensor) -> None:
         if isinstance(node, Dense):
             entropies.append(binary_entropy((values / _SOFTNESS).sigmoid().mean((0, 1))).mean())
 
@@ -57,7 +57,7 @@ def firing_trace(model: Model, text: Text, windows: int = 8) -> np.ndarray:
     """[token, unit]: whether each unit of each dense FFN fired."""
     module = module_of(model)
     layers = []
-    module.observer = lambda node, values: (
+    module.observer = lambda node, values, _: (
         layers.append(values.flatten(0, 1) > 0) if isinstance(node, Dense) else None
     )
     module(batches(model, text, 1, batch=windows)[0][:, :-1])

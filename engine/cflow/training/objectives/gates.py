@@ -24,6 +24,7 @@ from cflow.weights.sources import Progress
 BETA = 2 / 3
 GAMMA = -0.1
 ZETA = 1.1
+BATCH = 2  # windows of text in a step
 _HINGE_WEIGHT, _START, _TRAVEL = 4.0, 2.0, 18.0
 
 
@@ -43,7 +44,7 @@ def learn_gates(
         name: torch.full((width,), _START, requires_grad=True) for name, width in widths.items()
     }
 
-    def sample(node: FeedForward, values: Tensor) -> Tensor:
+    def sample(node: FeedForward, values: Tensor, _: Tensor) -> Tensor:
         # Each token gets noise of its own, which steadies the gradient of a short run.
         noise = torch.rand(values.shape, generator=generator).logit(1e-6)
         return _stretched(((noise + log_alphas[node.weights]) / BETA).sigmoid())
@@ -58,7 +59,7 @@ def learn_gates(
     module.observer = sample
     update = adam(log_alphas.values(), min(_TRAVEL / steps, 0.5))
     trainer = Trainer(module, [cross_entropy, hinge], update)
-    trainer.run(batches(model, text, steps, batch=2), progress)
+    trainer.run(batches(model, text, steps, batch=BATCH), progress)
     return {name: log_alpha.detach().numpy() for name, log_alpha in log_alphas.items()}
 
 
