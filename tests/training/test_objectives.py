@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import cflow
+from cflow.training.objectives.activations import importance
 from cflow.training.objectives.firing import (
     firing_trace,
     mean_entropy,
-    misprediction_rate,
+    mispredictions,
     tune_firing,
 )
 from cflow.training.objectives.gates import settled
@@ -28,11 +29,12 @@ def pythia_like():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["gates", "activations"])
 @pytest.mark.parametrize("name", ["standard", "arch5", "pythia-like"])
-def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_path):
+def test_the_pruned_model_fits_and_matches_the_gated_one(name, method, story_file, tmp_path):
     model = pythia_like() if name == "pythia-like" else cflow.load(name, quant="f32")
     budget, ids = feed_forward_bytes(model.spec.graph, "f32") * 6 // 10, list(range(40))
-    gates = choose_gates(model, story_file, budget, "gates", 6, None)
+    gates = choose_gates(model, story_file, budget, method, 6, None)
     cflow.save(without_closed_channels(model, gates), tmp_path / "pruned.cflow")
     pruned = cflow.load(tmp_path / "pruned.cflow")
 
@@ -51,15 +53,31 @@ def test_the_pruned_model_fits_and_matches_the_gated_one(name, story_file, tmp_p
 
 
 @pytest.mark.slow
-def test_gates_do_less_harm_than_magnitudes(story):
+@pytest.mark.parametrize("method", ["gates", "activations"])
+def test_pruning_with_a_text_does_less_harm_than_without(method, story):
     model, (*seen, unseen, _) = cflow.load("arch3", quant="q8_0"), story.split("<|endoftext|>")
     pruned = [
         cflow.prune(model, seen, budget_bytes=350_000, method=m, steps=30)
-        for m in ("gates", "magnitude")
+        for m in (method, "magnitude")
     ]
-    by_gates, by_magnitude = (cflow.perplexity(one, [unseen]).perplexity for one in pruned)
-    assert by_gates < by_magnitude
+    with_text, by_magnitude = (cflow.perplexity(one, [unseen]).perplexity for one in pruned)
+    assert with_text < by_magnitude
     assert len({node.hidden for node in pruned[0].spec.graph.nodes if node.kind == "dense"}) > 1
+
+
+def test_importance_sees_what_a_channel_adds_and_not_how_it_is_scaled():
+    module = module_of(cflow.load("arch3")).requires_grad_(False)
+    text = [torch.arange(60)[None]]
+    expected = importance(module, text)["dense.0"]
+    weights = module.named_weights()
+    weights["dense.0.up"][0] *= 8  # channel 0 adds what it did before
+    weights["dense.0.down"][:, 0] /= 8
+    weights["dense.0.up"][1] *= 2  # channel 1 adds six times as much
+    weights["dense.0.down"][:, 1] *= 3
+    expected[1] *= 6
+    np.testing.assert_allclose(
+        importance(module, text)["dense.0"], expected / expected.mean(), rtol=1e-4
+    )
 
 
 def test_a_gate_closes_only_far_below_zero():
@@ -73,7 +91,7 @@ def test_an_impossible_budget(shipped, story_file):
 
 def test_the_branch_predictor_on_known_patterns():
     always, alternating = np.ones((100, 1), bool), np.arange(100)[:, None] % 2 == 0
-    assert (misprediction_rate(always), misprediction_rate(alternating)) == (0.01, 1.0)
+    assert (mispredictions(always).mean(), mispredictions(alternating).mean()) == (0.01, 1.0)
     assert (mean_entropy(always), mean_entropy(alternating)) == pytest.approx((0, 1), abs=1e-4)
 
 
@@ -81,7 +99,7 @@ def test_the_penalty_lowers_entropy_and_mispredictions(story_file):
     models = [tune_firing(cflow.load("arch3"), story_file, weight, 8) for weight in (0, 10)]
     plain, penalised = (firing_trace(model, story_file, 2) for model in models)
     assert mean_entropy(penalised) < mean_entropy(plain)
-    assert misprediction_rate(penalised) < misprediction_rate(plain)
+    assert mispredictions(penalised).mean() < mispredictions(plain).mean()
 
 
 def test_pruning_keeps_a_head_in_its_own_format(story_file):

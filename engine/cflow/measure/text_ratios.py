@@ -24,7 +24,9 @@ class DocumentLoss(NamedTuple):
     tokens: int  # that were scored
 
 
-def document_losses(model: Model, text: Text, *, context: int, **options: Any) -> list[DocumentLoss]:
+def document_losses(
+    model: Model, text: Text, *, context: int, **options: Any
+) -> list[DocumentLoss]:
     """The loss of each document, in order. The options are those of `window_losses`."""
     documents = documents_of(text)
     windows = iter(window_losses(model, documents, context=context, **options))

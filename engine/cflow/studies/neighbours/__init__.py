@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cflow.host.machine import machine
-from cflow.studies.neighbours import hact, resident, silicon
+from cflow.studies.neighbours import hact, hact_training, resident, silicon
 from cflow.studies.neighbours.study import Budget, Study
 from cflow.studies.scorecard import today
 
@@ -23,9 +23,9 @@ DESIGNS: dict[str, dict[str, Callable[[Budget], Study]]] = {
     },
     "hact": {
         "cliff": hact.cliff,
-        "pruning": hact.pruning,
+        "pruning": hact_training.pruning,
         "kv_layout": hact.kv_layouts,
-        "firing": hact.firing,
+        "firing": hact_training.firing,
     },
 }
 STUDIES = {name: run for studies in DESIGNS.values() for name, run in studies.items()}

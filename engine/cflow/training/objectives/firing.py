@@ -47,7 +47,7 @@ def tune_firing(
         return weight * mean
 
     module.observer = watch
-    trainer = Trainer(module, [cross_entropy, penalty], adam(module.parameters(), 1e-3))
+    trainer = Trainer(module, [cross_entropy, penalty], adam(module.parameters(), 1e-3, steps))
     trainer.run(batches(model, text, steps), progress)
     return Model(model.spec, Arrays(weights_of(module)), model.tokenizer, model.card)
 
@@ -68,11 +68,12 @@ def mean_entropy(trace: np.ndarray) -> float:
     return float(binary_entropy(torch.from_numpy(trace.mean(axis=0))).mean())
 
 
-def misprediction_rate(trace: np.ndarray) -> float:
-    """With a two-bit saturating counter for each unit: the best case, with no two sharing one."""
+def mispredictions(trace: np.ndarray) -> np.ndarray:
+    """For each token, the share of units whose branch is guessed wrong. Each unit has a two-bit
+    saturating counter of its own, which is the best case."""
     counters = np.ones(trace.shape[1], np.int8)
-    wrong = 0
+    wrong = []
     for fired in trace:
-        wrong += int(np.count_nonzero((counters >= 2) != fired))
+        wrong.append(np.mean((counters >= 2) != fired))
         counters = np.clip(counters + np.where(fired, 1, -1), 0, 3)
-    return wrong / trace.size
+    return np.array(wrong)

@@ -1,0 +1,204 @@
+"""HACT's two ways to train for the CPU. Their formulas are our reading of its README.
+
+Each study first measures, which takes minutes, and then judges what it measured.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cflow.formats.loading import load
+from cflow.host.units import size_text
+from cflow.measure.ratios import Ratio, paired_ratio
+from cflow.measure.text_ratios import (
+    DocumentLoss,
+    document_losses,
+    overall_perplexity,
+    perplexity_ratio,
+)
+from cflow.measure.workload import Workload
+from cflow.model.nodes import FeedForward
+from cflow.studies.neighbours.study import Budget, Plot, Study, curve, speeds_in_turns
+from cflow.studies.scorecard import verdict
+from cflow.training.api import require_torch
+from cflow.training.pruning import default_budget, feed_forward_bytes, prune
+
+_PRUNING_STEPS = 60
+_PENALTIES = (0.5, 1.0, 1.5, 2.0, 3.0)
+_TUNING_STEPS = 100
+# The bar for a penalty, as ratios to the model that was tuned without one. Silencing every unit
+# would make all branches predictable, so the first bound means nothing without the second.
+_MOST_MISPREDICTIONS, _MOST_PERPLEXITY = 0.75, 1.05
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """What was measured of one model."""
+
+    ffn_bytes: int
+    widths: list[int]  # of each FFN
+    losses: list[DocumentLoss]  # on held-out text
+    speeds: list[float]  # tokens a second, round by round
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What was measured of the model that was tuned with one penalty."""
+
+    penalty: float
+    entropy_bits: float
+    mispredicted: list[float]  # the share of branches, in each window of held-out text
+    losses: list[DocumentLoss]
+
+
+def pruning(budget: Budget) -> Study:
+    whole = load("arch3" if budget.quick else "EleutherAI/pythia-160m", quant="q8_0")
+    before = feed_forward_bytes(whole.spec.graph, whole.quant)
+    limit = before // 2 if budget.quick else default_budget(whole)
+    models = [whole] + [
+        prune(
+            whole,
+            budget.corpus,
+            budget_bytes=limit,
+            method=method,
+            steps=_PRUNING_STEPS,
+            progress=budget.progress,
+        )
+        for method in ("gates", "activations")
+    ]
+    speeds = speeds_in_turns(budget, [(model, Workload(16), {}) for model in models])
+    measured = [
+        Pruned(
+            feed_forward_bytes(model.spec.graph, whole.quant),
+            [node.hidden for node in model.spec.graph.nodes if isinstance(node, FeedForward)],
+            document_losses(model, budget.validation, context=256, max_tokens=4096),
+            rounds,
+        )
+        for model, rounds in zip(models, speeds, strict=True)
+    ]
+    return judge_pruning(whole.spec.name, limit, *measured)
+
+
+def judge_pruning(name: str, limit: int, whole: Pruned, gates: Pruned, control: Pruned) -> Study:
+    models = {"whole": whole, "gates": gates, "activations": control}
+    scores = {label: overall_perplexity(model.losses) for label, model in models.items()}
+    ratio = perplexity_ratio(gates.losses, control.losses)
+    fits = gates.ffn_bytes <= limit
+    return Study(
+        "HACT: learnt gates fit a model's FFNs into a cache with less harm than ordinary pruning",
+        "its README gives the method; we have no figure from it, and the control is our choice",
+        f"With a budget of {size_text(limit)}, gates cut the FFNs of {name} from "
+        f"{size_text(whole.ffn_bytes)} to {size_text(gates.ffn_bytes)}, and it runs "
+        f"{paired_ratio(gates.speeds, whole.speeds)} as fast. Its perplexity goes from "
+        f"{scores['whole']:.1f} to {scores['gates']:.1f}, which is {ratio} the control's "
+        f"{scores['activations']:.1f}. Lower is better.",
+        "The control keeps the channels whose activations add the most, and learns a factor for "
+        f"each. Both methods get the same bytes and the same {_PRUNING_STEPS} batches of text, and "
+        f"train one number a channel. Measured in Q8_0 on {len(whole.losses)} held-out stories. "
+        "The bar is that the bytes fit, and that the whole interval lies below 1.",
+        verdict(holds=fits and ratio.high < 1, fails=not fits or ratio.low >= 1),
+        [
+            Plot("model", "perplexity", {"measured": list(scores.items())}),
+            Plot(
+                "layer",
+                "FFN width",
+                {label: list(enumerate(model.widths)) for label, model in models.items()},
+            ),
+        ],
+    )
+
+
+def firing(budget: Budget) -> Study:
+    penalties, steps = ((2.0,), 30) if budget.quick else (_PENALTIES, _TUNING_STEPS)
+    control, *penalised = (_tuned(budget, penalty, steps) for penalty in (0.0, *penalties))
+    return judge_firing(control, penalised, steps)
+
+
+def _tuned(budget: Budget, penalty: float, steps: int) -> Tuned:
+    require_torch()
+    from cflow.training.objectives import firing
+
+    model = firing.tune_firing(load("arch3"), budget.corpus, penalty, steps, budget.progress)
+    windows = 16
+    trace = firing.firing_trace(model, budget.validation, windows)
+    return Tuned(
+        penalty,
+        firing.mean_entropy(trace),
+        firing.mispredictions(trace).reshape(windows, -1).mean(axis=1).tolist(),
+        document_losses(model, budget.validation, context=128, max_tokens=16384),
+    )
+
+
+@dataclass(frozen=True)
+class _Trade:
+    """What a penalty gains and costs, as ratios to no penalty."""
+
+    penalty: float
+    mispredictions: Ratio
+    perplexity: Ratio
+
+    @property
+    def passes(self) -> bool:
+        return (
+            self.mispredictions.high <= _MOST_MISPREDICTIONS
+            and self.perplexity.high <= _MOST_PERPLEXITY
+        )
+
+    @property
+    def may_pass(self) -> bool:
+        return (
+            self.mispredictions.low <= _MOST_MISPREDICTIONS
+            and self.perplexity.low <= _MOST_PERPLEXITY
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"A penalty of {self.penalty:g} gives {self.mispredictions} the mispredictions and "
+            f"{self.perplexity} the perplexity."
+        )
+
+
+def judge_firing(control: Tuned, penalised: Sequence[Tuned], steps: int) -> Study:
+    """`penalised` goes from the weakest penalty to the strongest."""
+    trades = [
+        _Trade(
+            run.penalty,
+            paired_ratio(_above_zero(run.mispredicted), _above_zero(control.mispredicted)),
+            perplexity_ratio(run.losses, control.losses),
+        )
+        for run in penalised
+    ]
+    # The text names the penalty that decides the verdict, and the strongest.
+    deciding = (
+        [trade for trade in trades if trade.passes]
+        or [trade for trade in trades if trade.may_pass]
+        or [trade for trade in trades if trade.perplexity.low <= _MOST_PERPLEXITY][-1:]
+        or trades
+    )[0]
+    shown = dict.fromkeys([deciding, trades[-1]])
+    runs = [control, *penalised]
+    percent = [100 * sum(run.mispredicted) / len(run.mispredicted) for run in runs]
+    scores = [overall_perplexity(run.losses) for run in runs]
+    entropies = [run.entropy_bits for run in runs]
+    x = "firing entropy, bits a unit"
+    return Study(
+        "HACT: a penalty on firing entropy makes branches predictable, at little cost in quality",
+        "a trade against perplexity; we have no figure from it, and the bar is our choice",
+        f"With no penalty, {percent[0]:.0f}% of branches are mispredicted and the perplexity is "
+        f"{scores[0]:.1f}. {' '.join(map(str, shown))}",
+        "A unit of an FFN fires when its input is above 0, and its entropy is low if it nearly "
+        f"always does the same. We tune arch3 for {steps} steps with each penalty, and with none. "
+        "On held-out stories, we measure perplexity and simulate a two-bit branch predictor for "
+        f"each unit. The bar is that some penalty cuts mispredictions by "
+        f"{1 - _MOST_MISPREDICTIONS:.0%} and raises perplexity by at most "
+        f"{_MOST_PERPLEXITY - 1:.0%}. Our kernels have no such branches, so no time is saved.",
+        verdict(holds=deciding.passes, fails=not deciding.may_pass),
+        [
+            Plot(x, "perplexity", {"measured": curve(entropies, scores)}),
+            Plot(x, "% mispredicted", {"simulated": curve(entropies, percent)}),
+        ],
+    )
+
+
+def _above_zero(shares: list[float]) -> list[float]:
+    """A ratio's interval is found from logarithms, and 0 has none."""
+    return [max(share, 1e-6) for share in shares]
