@@ -11,15 +11,23 @@ from cflow.studies.neighbours import STUDIES
 from cflow.studies.paper import PAPER_CLAIMS
 from cflow.studies.pretrained import PRETRAINED_CLAIMS
 from cflow.studies.recorded import recorded
-from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE, Claim, Scorecard
+from cflow.studies.scorecard import (
+    FAILS,
+    HOLDS,
+    INCONCLUSIVE,
+    MEASURED,
+    RECORDED,
+    UNTESTABLE,
+    Claim,
+    Scorecard,
+)
 from cflow_lab.figures.scorecard import scorecard_answer
 
 RELEASED_KEYS = {"number", "claim", "paper", "ours", "method", "verdict"}
 
 
-def row(number, verdict):
-    """As the released version saved it."""
-    return dict.fromkeys(RELEASED_KEYS, "Some words.") | {"number": number, "verdict": verdict}
+def claim(number, verdict, basis=MEASURED):
+    return Claim(number, "A claim", "its source", "Our result.", "A method.", verdict, basis)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +44,7 @@ def row(number, verdict):
     ],
 )
 def test_a_verdict_is_shown_as_agreement_with_its_source(number, verdict, shown):
-    card = Scorecard("a CPU", False, (Claim.from_json(row(number, verdict)),))
+    card = Scorecard("a CPU", False, (claim(number, verdict),))
     (saved,) = card.to_json()["claims"]
     assert (saved["verdict"], saved["agreement"]) == (verdict, shown)
     assert saved.keys() > RELEASED_KEYS
@@ -50,30 +58,34 @@ def test_a_new_card_has_todays_date():
     assert before <= date <= datetime.date.today()
 
 
-def test_recorded_rows_are_marked_even_in_a_card_that_an_older_version_saved():
-    rows = [row(1, HOLDS), row(4, FAILS), row(17, HOLDS), row(19, FAILS), row(8, INCONCLUSIVE)]
-    card = {"version": 1, "cpu": "a CPU", "quick": True, "claims": rows}
+def test_recorded_rows_are_not_counted_as_measured_just_now():
+    here = claim(1, HOLDS), claim(4, FAILS), claim(8, INCONCLUSIVE)
+    earlier = claim(17, HOLDS, RECORDED), claim(19, FAILS, RECORDED)
+    scorecard = Scorecard("a CPU", True, here + earlier)
+    assert repr(scorecard).count("recorded earlier") == 2
+    card = scorecard.to_json()
     answer = scorecard_answer(card, "Measured just now")
     assert answer.title == (
         "Of 5 results, 2 agree with their source (1 recorded), 2 disagree (1 recorded) and 1 is "
         "inconclusive"
     )
-    assert "Rows 17 and 19 rest on runs that were recorded earlier" in answer.caption
+    assert "Rows 17 and 19 were recorded earlier" in answer.caption
     assert answer.table_html.count("recorded earlier") == 2
     assert [one["number"] for one in answer.rows if one["recorded"]] == [17, 19]
-    assert "just now" not in scorecard_answer(card | {"claims": rows[2:3]}, "just now").caption
+    one_row = card | {"claims": card["claims"][-1:]}
+    assert "just now" not in scorecard_answer(one_row, "Measured just now").caption
 
 
 def test_the_recorded_scorecard_is_whole_and_current():
     card = recorded("claims")
     claims = [Claim.from_json(saved) for saved in card["claims"]]
-    assert [claim.to_json() for claim in claims] == card["claims"]
-    assert [claim.number for claim in claims] == list(range(1, 22))
+    assert [one.to_json() for one in claims] == card["claims"]
+    assert [one.number for one in claims] == list(range(1, 22))
     assert claims[9:19] == [study_row(name, recorded("neighbours")[name]) for name in STUDIES]
-    assert [(claim.claim, claim.paper, claim.basis) for claim in claims[:9] + claims[19:]] == [
+    assert [(one.claim, one.paper, one.basis) for one in claims[:9] + claims[19:]] == [
         (one.claim, one.source, one.basis) for one in PAPER_CLAIMS + PRETRAINED_CLAIMS
     ]
-    assert [claim.number for claim in claims if claim.recorded] == [17, 19, 20, 21]
+    assert [one.number for one in claims if one.recorded] == [17, 19, 20, 21]
     assert card["cpu"] and card["date"] and not card["quick"]
 
 

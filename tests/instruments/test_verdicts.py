@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import test_hact_verdicts
 
 import cflow
 from cflow.host.direct_io import DIRECT
@@ -106,16 +107,28 @@ CASES = {
         ],
     ),
 }
+# The rows whose cases are the parameters of a test of their own
+TESTED_APART = {
+    16: test_hact_verdicts.test_the_cliff,
+    17: test_hact_verdicts.test_pruning,
+    18: test_hact_verdicts.test_the_kv_layout,
+    19: test_hact_verdicts.test_firing,
+}
 EXACT = {1, 2, 5}  # one count without noise, so never inconclusive
 EVERY_ROW = range(1, len(PAPER_CLAIMS) + len(STUDIES) + len(PRETRAINED_CLAIMS) + 1)
 
 
-@pytest.mark.parametrize("row", [row for row in EVERY_ROW if row != STUDY_NUMBERS["pipeline"]])
-def test_every_row_that_is_judged_can_give_each_verdict(row):
+@pytest.mark.parametrize("row", CASES)
+def test_a_rows_verdict_follows_its_numbers(row):
     rule, cases = CASES[row]
-    verdicts = [verdict for *_, verdict in cases]
-    assert [rule(*numbers) for *numbers, _ in cases] == verdicts
-    assert set(verdicts) >= ({HOLDS, FAILS} if row in EXACT else {HOLDS, FAILS, INCONCLUSIVE})
+    assert [rule(*numbers) for *numbers, _ in cases] == [verdict for *_, verdict in cases]
+
+
+@pytest.mark.parametrize("row", [row for row in EVERY_ROW if row != STUDY_NUMBERS["pipeline"]])
+def test_every_row_that_is_judged_has_a_case_for_each_verdict(row):
+    cases = TESTED_APART[row].pytestmark[0].args[1] if row in TESTED_APART else CASES[row][1]
+    expected = {HOLDS, FAILS} if row in EXACT else {HOLDS, FAILS, INCONCLUSIVE}
+    assert {verdict for *_, verdict in cases} >= expected
 
 
 @pytest.mark.parametrize("row", [6, 7, 8, 9])

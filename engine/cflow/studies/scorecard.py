@@ -27,7 +27,6 @@ NOTES = {
 }
 _OTHER_SOURCES = range(10, 20)  # the rows that are not about the cflow paper
 _LEFT_OPEN = (6, 8, 21)  # the paper tested something else, could not tell, or did not ask
-_BASES_IN_OLDER_FILES = {17: RECORDED, 19: RECORDED, 20: RECORDED, 21: PARTLY_RECORDED}
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,6 @@ class Claim:
 
     @classmethod
     def from_json(cls, row: Mapping[str, Any]) -> "Claim":
-        """A row that was saved by an older version has no `basis`."""
-        row = {"basis": _BASES_IN_OLDER_FILES.get(row["number"], MEASURED), **row}
         return cls(**{field.name: row[field.name] for field in dataclasses.fields(cls)})
 
 

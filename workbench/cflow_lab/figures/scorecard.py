@@ -17,18 +17,17 @@ from cflow_lab.figures.colours import GREEN, GREY, ORANGE, RED
 from cflow_lab.figures.markup import escape, small
 
 _TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}
-# The first word of an agreement -> what the tally says of one such row, and of several
-_TALLIED = {
+# How an agreement begins -> what the tally says of one such row, and of several
+_TALLIED: dict[str | tuple[str, ...], tuple[str, str]] = {
     "agrees": ("agrees with its source", "agree with their source"),
     "disagrees": ("disagrees", "disagree"),
-    "true": ("is true but was left open", "are true but were left open"),
-    "false": ("is false and was left open", "are false and were left open"),
+    ("true", "false"): ("is a new finding", "are new findings"),
     INCONCLUSIVE: ("is inconclusive", "are inconclusive"),
-    "cannot": (UNTESTABLE, UNTESTABLE),
+    UNTESTABLE: (UNTESTABLE, UNTESTABLE),
 }
 _HEADER = (
     '<tr><th></th><th style="width:23%">Claim</th><th style="width:18%">Verdict</th>'
-    '<th style="width:19%">What its source says</th><th>Our result (click for more)</th></tr>'
+    '<th style="width:19%">Its source says</th><th>Our result (click for more)</th></tr>'
 )
 
 
@@ -47,7 +46,7 @@ def scorecard_answer(card: dict[str, Any], basis: str) -> Answer:
         _caption(card, claims, basis),
         method="The range in brackets after a figure is its 95% confidence interval. Click a "
         "result to read how that claim was tested. A claim was “left open” if the paper did not "
-        "test it, or could not tell.",
+        "test it, or could not tell. Our answer is then a new finding.",
         rows=[claim.to_json() for claim in claims],
         table_html=f'<div style="max-height:340px;overflow-y:auto">{table}</div>',
     )
@@ -61,8 +60,8 @@ def _title(claims: list[Claim]) -> str:
     if len(claims) == 1:
         return _sentence(claims[0].claim, claims[0].agreement)
     counts = []
-    for word, (of_one, of_several) in _TALLIED.items():
-        if alike := [claim for claim in claims if claim.agreement.startswith(word)]:
+    for start, (of_one, of_several) in _TALLIED.items():
+        if alike := [claim for claim in claims if claim.agreement.startswith(start)]:
             recorded = sum(claim.recorded for claim in alike)
             note = f" ({recorded} recorded)" if recorded else ""
             counts.append(f"{len(alike)} {of_one if len(alike) == 1 else of_several}{note}")
@@ -73,10 +72,9 @@ def _caption(card: dict[str, Any], claims: list[Claim], basis: str) -> str:
     earlier = [str(claim.number) for claim in claims if claim.recorded]
     if len(earlier) == len(claims):
         return "This verdict rests on a run that was recorded earlier."
-    date = f" on {card['date']}" if "date" in card else ""  # an older version saved none
     mode = ", in quick mode" if card["quick"] else ""
-    others = f" Rows {_listed(earlier)} rest on runs that were recorded earlier." if earlier else ""
-    return f"{basis} on {card['cpu']}{date}{mode}.{others}"
+    others = f" Rows {_listed(earlier)} were recorded earlier." if earlier else ""
+    return f"{basis} on {card['cpu']} on {card['date']}{mode}.{others}"
 
 
 def _listed(parts: list[str]) -> str:

@@ -66,7 +66,9 @@ def schedules(budget: Budget) -> Study:
     gain = paired_ratio(apart, max(shared, key=statistics.median))
     parts = [f"With attention on cores of its own, decoding runs at {gain} the speed."]
     if cores < _FEWEST_CORES:
-        parts.insert(0, f"A fair test needs {_FEWEST_CORES} cores, and this computer has {cores}.")
+        parts.insert(
+            0, f"A fair test needs {_FEWEST_CORES} cores, and the test machine has {cores}."
+        )
     work = Workload(4, 0) if budget.quick else Workload(32, 128)
     for place, model in models.items():
         barrier, dataflow = race(place, _SHARED_CORES, 1, work)

@@ -52,7 +52,7 @@ def tiles_cut_misses(lab: Lab) -> Finding:
             counted = f" (the CPU counts {before / after:.2f}×)" if before and after else ""
             whole_rows = {"model": model, "tile": (128, _FFN_WIDTH), **options}
             parts.append(
-                f"On this computer, with {activations} activations, they have "
+                f"On the test machine, with {activations} activations, they have "
                 f"{saving(activations, None, rows):.2f}× fewer{counted}. They run at "
                 f"{lab.gain(plain, tiled)} the speed of row-major, and at "
                 f"{lab.gain(whole_rows, tiled)} the speed of interleaved rows that are not cut "
