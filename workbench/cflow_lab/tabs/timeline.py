@@ -11,6 +11,7 @@ from cflow.errors import CflowError
 from cflow.measure.machine.this_machine import known_machine
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.dag import dag
+from cflow_lab.figures.one_token import one_token_answer
 from cflow_lab.figures.timeline import timeline_answer
 from cflow_lab.live import questions
 from cflow_lab.state.configuration import STEP_SETTINGS
@@ -21,6 +22,12 @@ from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import View
 
 _EARLIER_RECORDINGS = 2
+
+
+class OneTokenView(View):
+    def _answer(self) -> Answer:
+        subject = self._subject
+        return one_token_answer(subject.spec, subject.node_bytes, subject.settings.position)
 
 
 class TimelineView(View):
@@ -68,4 +75,5 @@ TAB = Tab(
         "experts": ("Experts chosen", ExpertsView),
         "expert_cache": ("Expert cache", ExpertCacheView),
     },
+    only_alone={"one_token": OneTokenView},
 )
