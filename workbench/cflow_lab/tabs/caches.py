@@ -9,6 +9,8 @@ import cflow
 from cflow.analysis.misses import Misses
 from cflow.formats.container import GROUP_LAYERS
 from cflow.measure.counters import Counters
+from cflow.quants.formats import QUANTS
+from cflow.studies.panels_and_tiles import LayoutResult, panels_and_tiles
 from cflow.studies.tile_grid import TilePoint, tile_grid
 from cflow.weights.layout import Layout, stage_major
 from cflow.weights.tiles import ROW_MAJOR, Tile, tile_name
@@ -17,6 +19,7 @@ from cflow_lab.figures import misses as figures
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.layout import layout_answer
 from cflow_lab.figures.markup import heading
+from cflow_lab.figures.panels_and_tiles import panels_and_tiles_answer
 from cflow_lab.figures.tile_map import tile_map_answer
 from cflow_lab.figures.traffic import traffic_answer
 from cflow_lab.live.questions import misses
@@ -63,6 +66,12 @@ def _walk(_: Subject, __: Job, tile: tuple[int, int]) -> Any:
 def _tile_grid(subject: Subject, job: Job, quant: str) -> list[TilePoint]:
     activations = subject.engine_options["activations"]
     return tile_grid(quant=quant, activations=activations, progress=job)
+
+
+@question("Timing three layouts", depends_on=("activations",), timing="paused")
+def _three_layouts(subject: Subject, job: Job, quant: str) -> list[LayoutResult]:
+    activations = subject.engine_options["activations"]
+    return panels_and_tiles(quant=quant, activations=activations, progress=job)
 
 
 def _sliders_tile(subject: Subject) -> tuple[int, int]:
@@ -163,6 +172,13 @@ class TileMapView(View):
         )
 
 
+class PanelsAndTilesView(View):
+    def _answer(self) -> Answer:
+        quant, activations = self._subject.main_quant, self._subject.engine_options["activations"]
+        results = self._session.ask(_three_layouts, quant)
+        return panels_and_tiles_answer(results, quant, QUANTS[quant].activations(activations))
+
+
 class LayoutView(View):
     def _answer(self) -> Answer:
         graph, tile = self._subject.graph, self._subject.settings.tile
@@ -184,4 +200,5 @@ TAB = Tab(
         "tile_map": ("Best tile", TileMapView),
         "layout": ("File layout", LayoutView),
     },
+    only_alone={"panels_and_tiles": PanelsAndTilesView},
 )
