@@ -1,7 +1,8 @@
 """This computer's cache cliffs and its roofline."""
 
 from cflow.analysis.cost import kernel_name
-from cflow.host.units import size_text
+from cflow.host.units import KIB, size_text
+from cflow.measure.machine.cliffs import speed_near
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.quants.formats import QUANTS
 from cflow_lab.figures.answer import Answer, Row
@@ -13,6 +14,7 @@ WORKING_SET = Axis(
     "working set: the bytes that are read over and over", log=True, ticks=_SIZE_TICKS
 )
 _LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
+_KERNEL_BYTES = 200 * KIB  # about the size of the matrix on which each kernel is timed
 _LIVE = "the current settings"
 
 
@@ -65,10 +67,13 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
     roofs = {"int8 roof": (report.int8_gops, BLUE), "f32 roof": (report.f32_gops, ORANGE)}
     highest = max(report.int8_gops, report.f32_gops)
     widest = max(2 * highest / memory, 32)
-    slope = [(intensity, intensity * memory) for intensity in (_LEAST_INTENSITY, highest / memory)]
-    series = [Series("RAM roof", slope, PURPLE)]
+    cache = speed_near(report.sweep, _KERNEL_BYTES)
+    series = [
+        Series("RAM roof", _slope(memory, highest), PURPLE),
+        Series("cache roof", _slope(cache, highest), GREY, "dashed"),
+    ]
     for name, (peak, tint) in roofs.items():
-        series.append(Series(name, [(peak / memory, peak), (widest, peak)], tint))
+        series.append(Series(name, [(peak / max(cache, memory), peak), (widest, peak)], tint))
     rows = [_row(name, peak / memory, memory) for name, (peak, _) in roofs.items()]
     if live:  # the star is larger than a kernel's dot, so it is drawn first
         rows.append(_row(_LIVE, _intensity(live[0]), live[1]))
@@ -81,26 +86,31 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
         if "row-major" not in name
     ]
     # Labels are placed in this order, so the kernel that matters most has the first choice.
-    series.append(_dots("Q4_0 decoding", [k for k in kernels if k["name"] == decoding], RED))
-    series.append(_dots("", [k for k in kernels if k["name"] != decoding], GREY))
+    series.append(_dots("the usual kernel", [k for k in kernels if k["name"] == decoding], RED))
+    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
     rows += kernels
     picture = chart(
         series,
         Axis("operations per byte of weights", log=True, span=(_LEAST_INTENSITY, widest)),
         Axis("billion operations/s", log=True),
-        height=205,
+        height=220,
     )
     return Answer(
         f"A core can do {report.int8_gops / memory:.0f} operations for each byte from RAM; "
         f"Q4_0 needs {_intensity('q4_0'):.1f}",
-        "Measured on one core. RAM sets the sloping roof, and arithmetic the flat ones.",
+        "Measured on one core. The dots are fed from a cache, so they can pass the RAM roof.",
         [picture],
-        "This is a roofline. A dot is a kernel, named by the formats of its weights and its "
-        "activations, and timed with its weights in cache. When the weights come from RAM, a "
-        "kernel that is above the slope drops to it. A multiply and an add count as two "
-        "operations.",
+        "This is a roofline. Bandwidth sets the sloping roofs, and arithmetic the flat ones. A dot "
+        "is a kernel, named by the formats of its weights and its activations, and timed on a "
+        "matrix that stays in a cache. When the weights come from RAM, a kernel that is above the "
+        "RAM roof drops to it. A multiply and an add count as two operations.",
         rows,
     )
+
+
+def _slope(gb_per_second: float, peak: float) -> list[tuple[float, float]]:
+    """The roof that a bandwidth sets, up to where it meets the peak of the arithmetic."""
+    return [(_LEAST_INTENSITY, _LEAST_INTENSITY * gb_per_second), (peak / gb_per_second, peak)]
 
 
 def _row(name: str, operations_per_byte: float, gb_per_second: float) -> Row:
