@@ -12,19 +12,19 @@ from cflow_lab.figures.labels import LINE_HEIGHT, wrapped
 from cflow_lab.figures.markup import text_at
 
 _LABELS = {
-    "streamed": "streamed: all that is read",
-    "layers": "layers: their bare weights",
-    "path": "path: the heaviest chain",
-    "law": "law: the paper's formula",
+    "streamed": "all that is read",
+    "layers": "the blocks' weights",
+    "path": "the critical path",
+    "law": "the paper's formula",
 }
 _MEANINGS = {
-    "streamed": "Streamed is all that a token reads. Beside the layers' bare weights there are the "
-    "KV cache and the rest: the head, the norms, any routers and the quantisation scales.",
-    "layers": "Layers is the paper's count, which has only the bare weights of every layer.",
-    "path": "Path counts only the critical path, the heaviest chain of blocks that must run one "
-    "after another.",
-    "law": "Law is the paper's best case, in which a layer costs max(attention, dense / (δd + 1), "
-    "experts / (δe + 1)). The paper reports a gain of 2.00× for δd = 1 with δe = 2.",
+    "streamed": "Beside the blocks' weights, a token reads the KV cache and the rest: the output "
+    "head, the norms, any routers and the quantisation scales.",
+    "layers": "The paper counts only the blocks' weights, without their scales.",
+    "path": "The critical path is the heaviest chain of blocks that must run one after another.",
+    "law": "In the paper's formula, a layer costs max(attention, dense / (δd + 1), experts / "
+    "(δe + 1)). It assumes that a layer's blocks run side by side even without delays, so it can "
+    "be less than the critical path. The paper reports a gain of 2.00× for δd = 1 with δe = 2.",
 }
 
 
