@@ -20,6 +20,7 @@ from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.figures.colours import GREY, RED, colour
 from cflow_lab.figures.markup import CENTRED, counted, escape, hover_title, rect, text_at
 from cflow_lab.figures.node import sum_text
+from cflow_lab.state.subject import Subject
 
 _LANES = ("attention", "stream", "dense", "experts", "late experts")
 _TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 18, 26, 106
@@ -49,6 +50,20 @@ def steps_of(graph: Graph) -> dict[str, int]:
 def step_count(graph: Graph) -> int:
     """Without the embedding and the head."""
     return steps_of(graph)[graph.nodes[-1].name] - 1
+
+
+def subject_dag(subject: Subject, *, zoom: float = 1, selected: str = "") -> Answer:
+    """With room for some of the steps that the delays save, so that it visibly shrinks."""
+    undelayed = (subject.undelayed or subject.spec).graph
+    picture = dag(
+        subject.graph,
+        subject.traffic.critical_path,
+        room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
+        zoom=zoom,
+        selected=selected,
+        spec=subject.spec,
+    )
+    return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
 
 
 def dag_answer(

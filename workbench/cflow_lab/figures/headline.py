@@ -1,12 +1,14 @@
 """The three large figures, each with its change from the opening settings."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from cflow_lab.figures.markup import count_text, escape
+from cflow_lab.figures.markup import count_text, counted, escape
 from cflow_lab.state.scores import Scores
 
 SPEED_NOISE = 1.1  # live speeds that differ by less are called the same
 _MISS_NOISE = 1.005
+_TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
 
 
 class Change(NamedTuple):
@@ -27,6 +29,64 @@ def card(name: str, title: str, number: str, change: Change, basis: str, hover: 
 def empty_card(name: str, title: str, why_html: str) -> str:
     number = f'<b class="cf-big">–</b> {escape(title)}'
     return f'<div class="cf-card cf-{name}"><div>{number}</div>{why_html}</div>'
+
+
+def row_of(cards: Iterable[str]) -> str:
+    return f'<div class="cf-cards">{"".join(cards)}</div>'
+
+
+def sentence_html(sentence: str) -> str:
+    look = "cf-why cf-long" if len(sentence) > _TWO_LINES else "cf-why"
+    return f'<p class="{look}">{escape(sentence)}</p>'
+
+
+def speed_card(now: Scores, opening: Scores, how: str, *, is_random: bool) -> str:
+    """`how` begins the caption, as in "Measured live". `is_random` is said of the weights."""
+    assert now.speed
+    basis = "; random weights" if is_random else ""
+    method = "The median time of one decoding step, on random tokens."
+    if use := now.speed.experts:
+        tokens = "real text" if use.on_text else "random tokens"
+        basis = f"{basis} and tokens" if basis else f"; {tokens}"
+        basis += f", {use.cached:.0%} cache hits"
+        method = f"The mean time of one decoding step, on {tokens}, after the cache has filled."
+    if drafting := now.speed.drafting:
+        basis = f"; its own text, {drafting.accepted:.0%} guessed"
+        method = "The tokens that it wrote over the time that they took, guessing included."
+    threads = counted(now.configuration.values["threads"], "thread")
+    return card(
+        "speed",
+        "tokens/s",
+        speed_text(now.speed.tokens_per_second),
+        speed_change(now, opening),
+        f"{how} on {threads}{basis}",
+        f"{method} Weights come by {now.speed.storage_mode}.",
+    )
+
+
+def misses_card(now: Scores, opening: Scores) -> str:
+    assert now.misses
+    outer = [f"L{level} {count_text(n)}" for level, n in enumerate(now.misses.levels[1:], 2)]
+    return card(
+        "misses",
+        "L1 misses",
+        count_text(now.misses.l1),
+        misses_change(now, opening),
+        f"Simulated, for one token.\n{', '.join(outer)}",
+        "A miss is a read that a cache could not serve. L1 is the smallest and fastest cache.",
+    )
+
+
+def quality_card(now: Scores, opening: Scores, basis: str) -> str:
+    assert now.quality
+    return card(
+        "quality",
+        "perplexity",
+        perplexity_text(now.quality.perplexity),
+        quality_change(now, opening),
+        basis,
+        "How unsure the model is of the next token in some short stories. Lower is better.",
+    )
 
 
 def speed_text(tokens_per_second: float) -> str:

@@ -10,6 +10,7 @@ def node_details(
     sizes: tuple[int, int],
     misses: tuple[int, ...] | None,
     seconds: tuple[float, float] | None,
+    how: str = "measured",
 ) -> str:
     """`sizes` are its bytes of weights and of KV cache, and `seconds` its computing and reading."""
     name = f"<b>{escape(node.name)}</b>"
@@ -39,9 +40,9 @@ def node_details(
     if seconds is None:
         facts.append("not timed yet")
     elif seconds[1]:
-        facts.append(f"{time_text(seconds[0])}, disk {time_text(seconds[1])} (measured)")
+        facts.append(f"{time_text(seconds[0])}, disk {time_text(seconds[1])} ({how})")
     else:
-        facts.append(f"{time_text(seconds[0])} (measured)")
+        facts.append(f"{time_text(seconds[0])} ({how})")
     return f"{name}: {escape(shapes)}. {escape('; '.join(facts))}."
 
 

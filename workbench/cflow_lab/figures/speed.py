@@ -1,17 +1,39 @@
-"""The live chart: every recent sample, with the current settings' in colour."""
+"""The first screen's chart: samples of the speed, with the current settings' in colour."""
 
 from collections.abc import Sequence
 from itertools import groupby
 
+from cflow.host.units import size_text
 from cflow_lab.figures.answer import Picture
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, RED
 from cflow_lab.state.configuration import STEP_SETTINGS, Configuration
+from cflow_lab.state.results import Speed
 
 WIDTH, HEIGHT = 330, 118
+_ROUNDS_HEIGHT = 145  # its key takes two lines
 _LEAST_SECONDS = 10
 _LONGEST_LABEL = 18
 _FAR = 3  # a limit this far above the speed would only flatten the line
+
+
+def reading_caption(now: Configuration, speed: Speed | None, at_least: str = "") -> str:
+    """What a step reads, and how fast. `at_least` stands before the bytes of a drafting step."""
+    caption = f"{size_text(now.weight_bytes)} of weights + {size_text(now.kv_cache_bytes)} of KV"
+    if not speed:
+        return caption
+    if now.drafts:
+        caption = f"A step reads {at_least}{size_text(speed.step_bytes(now))}"
+    rate = speed.steps_per_second * speed.step_bytes(now) / 1e9
+    return f"{caption}, at {rate:.{1 if rate >= 1 else 2}f} GB/s"
+
+
+def disk_limit(now: Configuration, speed: Speed) -> tuple[str, float] | None:
+    """The steps a second at which an emulated disk would never rest, with a name for that line."""
+    cap = now.values["disk_gb_per_second"]
+    read = now.disk_bytes * (speed.experts.read if speed.experts else 1)
+    name = "the disk's limit for steps" if now.drafts else "the emulated disk's limit"
+    return (name, 1e9 * cap / read) if cap and read else None
 
 
 def live_chart(
@@ -56,3 +78,20 @@ def live_chart(
     x = Axis("", span=(0, end), ticks=[(at, f"{at} s") for at in range(0, int(end) + 1, 5)])
     y = Axis("tokens/s", log=log, zero=not log)
     return chart(series, x, y, width=WIDTH, height=HEIGHT, marks=marks)
+
+
+def rounds_chart(
+    speeds: Sequence[float], opening_speeds: Sequence[float], limit: tuple[str, float] | None
+) -> Picture:
+    """For a recording, which has a sample from each round. `opening_speeds` may be empty."""
+    lines = ("the opening settings", opening_speeds, GREY), ("these settings", speeds, BLUE)
+    series = [
+        Series(name, list(enumerate(samples, 1)), tint, "line+dots")
+        for name, samples, tint in lines
+        if samples
+    ]
+    first, last = 0.5, len(speeds) + 0.5
+    if limit and limit[1] < _FAR * max(speeds):
+        series.append(Series(limit[0], [(first, limit[1]), (last, limit[1])], RED, "dashed"))
+    x = Axis("", span=(first, last), ticks=[(n, f"round {n}") for n in range(1, len(speeds) + 1)])
+    return chart(series, x, Axis("tokens/s", zero=True), width=WIDTH, height=_ROUNDS_HEIGHT)

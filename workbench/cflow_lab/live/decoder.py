@@ -33,8 +33,7 @@ class _Run:
         if len(self._traces) < _TRACED_TOKENS:
             quick = self._samples[-1] * SAMPLE_SECONDS > 6
             self._traces += [self._timer.trace() for _ in range(3 if quick else 1)]
-            trace = sorted(self._traces, key=lambda t: t.seconds)[(len(self._traces) - 1) // 2]
-            self._typical = _times_of(trace)
+            self._typical = typical_times(self._traces)
         median = statistics.median(self._samples)
         return Speed(
             median,
@@ -52,7 +51,7 @@ class _DraftingRun:
     def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
         with ExitStack() as on_failure:
             self.engine = on_failure.enter_context(engine_for_writing(subject, job))
-            self._typical = _times_of(timer_for(subject, self.engine, job).trace())
+            self._typical = typical_times([timer_for(subject, self.engine, job).trace()])
             self._timer = WritingTimer(subject, self.engine, job)
             on_failure.pop_all()
         self._samples = samples
@@ -72,7 +71,9 @@ class _DraftingRun:
         )
 
 
-def _times_of(trace: Timeline) -> tuple[float, dict[str, float], dict[str, float]]:
+def typical_times(traces: list[Timeline]) -> tuple[float, dict[str, float], dict[str, float]]:
+    """Of the median token: its share of waiting, and each node's computing and reading."""
+    trace = sorted(traces, key=lambda t: t.seconds)[(len(traces) - 1) // 2]
     return trace.share(DISK_STALL), node_seconds(trace), read_seconds(trace)
 
 

@@ -11,6 +11,7 @@ from cflow_lab.state.wall import FIRST_GUESS_GB_PER_SECOND, WALL
 
 SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
 ORDINARY: dict[str, Any] = {"storage": "ram", "activations": "int8"}
+TRY_ORDINARY, BACK_TO_SLOW_DISK = "Try ordinary: RAM, int8", "Back to the slow disk, f32"
 ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
 CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
 

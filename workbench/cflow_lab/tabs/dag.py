@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from cflow.measure.timeline import node_seconds, read_seconds
 from cflow_lab.figures.answer import Answer
-from cflow_lab.figures.dag import dag, dag_answer, step_count
+from cflow_lab.figures.dag import subject_dag
 from cflow_lab.figures.node import node_details
 from cflow_lab.live import questions
 from cflow_lab.state.delaying import Toggle, toggle_for
@@ -77,18 +77,7 @@ class DagView(View):
         self.redraw()
 
     def _dag(self) -> Answer:
-        subject = self._subject
-        # With room for some of the steps that the delays save, the picture visibly shrinks.
-        undelayed = (subject.undelayed or subject.spec).graph
-        picture = dag(
-            subject.graph,
-            subject.traffic.critical_path,
-            room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
-            zoom=self._zoom,
-            selected=self._selected,
-            spec=subject.spec,
-        )
-        return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
+        return subject_dag(self._subject, zoom=self._zoom, selected=self._selected)
 
     def _details(self) -> str:
         subject, session, name = self._subject, self._session, self._selected

@@ -4,7 +4,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.host.units import size_text
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.machine.this_machine import known_machine
 from cflow.weights.model import RANDOM
@@ -12,8 +11,9 @@ from cflow_lab.figures import headline
 from cflow_lab.figures.answer import Answer
 from cflow_lab.figures.drafting import marked_text
 from cflow_lab.figures.explanation import explanation
-from cflow_lab.figures.markup import count_text, counted, escape
-from cflow_lab.figures.speed import live_chart
+from cflow_lab.figures.markup import escape
+from cflow_lab.figures.speed import disk_limit, live_chart, reading_caption
+from cflow_lab.figures.story import story_answer
 from cflow_lab.live import questions
 from cflow_lab.live.conversation import text
 from cflow_lab.live.decoder import SAMPLE_SECONDS
@@ -30,7 +30,6 @@ from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.view import Content
 
 _ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4
-_TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
 
 
 @question("Measuring how fast memory can be read", depends_on=["threads"])
@@ -59,9 +58,7 @@ class Overview(DagView):
         opening = questions.scores(session.results, session.history.opening or now.configuration)
         cards = self._speed(now, opening), self._misses(now, opening), self._quality(now, opening)
         sentence = explanation(now, self._before(now))
-        html = f'<div class="cf-cards">{"".join(cards)}</div>'
-        look = "cf-why cf-long" if len(sentence) > _TWO_LINES else "cf-why"
-        return Answer("", table_html=f'{html}<p class="{look}">{escape(sentence)}</p>')
+        return Answer("", table_html=headline.row_of(cards) + headline.sentence_html(sentence))
 
     def _before(self, now: Scores) -> Scores | None:
         """The last other settings that were timed. Those that a slider only passed were not."""
@@ -77,39 +74,14 @@ class Overview(DagView):
             return headline.empty_card("speed", "tokens/s", why)
         how = "live" if now.speed.method == LIVE and self._session.live.running else "earlier"
         how = how if now.speed.method == LIVE else "with drawing paused"
-        basis = "; random weights" if self._subject.model.origin == RANDOM else ""
-        method = "The median time of one decoding step, on random tokens."
-        if use := now.speed.experts:
-            tokens = "real text" if use.on_text else "random tokens"
-            basis = f"{basis} and tokens" if basis else f"; {tokens}"
-            basis += f", {use.cached:.0%} cache hits"
-            method = f"The mean time of one decoding step, on {tokens}, after the cache has filled."
-        if drafting := now.speed.drafting:
-            basis = f"; its own text, {drafting.accepted:.0%} guessed"
-            method = "The tokens that it wrote over the time that they took, guessing included."
-        threads = counted(now.configuration.values["threads"], "thread")
-        return headline.card(
-            "speed",
-            "tokens/s",
-            headline.speed_text(now.speed.tokens_per_second),
-            headline.speed_change(now, opening),
-            f"Measured {how} on {threads}{basis}",
-            f"{method} Weights come by {now.speed.storage_mode}.",
-        )
+        is_random = self._subject.model.origin == RANDOM
+        return headline.speed_card(now, opening, f"Measured {how}", is_random=is_random)
 
     def _misses(self, now: Scores, opening: Scores) -> str:
         if not now.misses:
             why = self._status(questions.misses.key(now.configuration))
             return headline.empty_card("misses", "L1 misses", why)
-        outer = [f"L{level} {count_text(n)}" for level, n in enumerate(now.misses.levels[1:], 2)]
-        return headline.card(
-            "misses",
-            "L1 misses",
-            count_text(now.misses.l1),
-            headline.misses_change(now, opening),
-            f"Simulated, for one token.\n{', '.join(outer)}",
-            "A miss is a read that a cache could not serve. L1 is the smallest and fastest cache.",
-        )
+        return headline.misses_card(now, opening)
 
     def _quality(self, now: Scores, opening: Scores) -> str:
         writer = self._subject.writer
@@ -117,26 +89,13 @@ class Overview(DagView):
             why = self._status(questions.quality.key(now.configuration))
             none = _waiting("No trained model has this wiring.")
             return headline.empty_card("quality", "perplexity", why if writer else none)
-        return headline.card(
-            "quality",
-            "perplexity",
-            headline.perplexity_text(now.quality.perplexity),
-            headline.quality_change(now, opening),
-            f"Measured on {writer.label}",
-            "How unsure the model is of the next token in some short stories. Lower is better.",
-        )
+        return headline.quality_card(now, opening, f"Measured on {writer.label}")
 
     def _chart(self) -> Answer:
         session, now = self._session, self._subject.configuration
         speed = session.results.speed(now)
-        title = f"{size_text(now.weight_bytes)} of weights + {size_text(now.kv_cache_bytes)} of KV"
-        limit = predicted = None
-        if speed:
-            rate = speed.steps_per_second * speed.step_bytes(now) / 1e9
-            if now.drafts:
-                title = f"A step reads {self._at_least()}{size_text(speed.step_bytes(now))}"
-            title += f", at {rate:.{1 if rate >= 1 else 2}f} GB/s"
-            limit = self._limit(speed)
+        title = reading_caption(now, speed, self._at_least())
+        limit, predicted = self._limit(speed) if speed else None, None
         if speed and known_machine() and not now.drafts:
             predicted = session.peek(questions.predicted_speed)
         picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
@@ -153,12 +112,9 @@ class Overview(DagView):
         It limits the steps in a second, so drafting can pass it in tokens."""
         session, now = self._session, self._subject.configuration
         if now.disk_bytes:
-            cap = now.values["disk_gb_per_second"]
             if now.drafts and self._subject.keeps_experts:  # a plain step's hit rate is not known
                 return None
-            read = now.disk_bytes * (speed.experts.read if speed.experts else 1)
-            name = "the disk's limit for steps" if now.drafts else "the emulated disk's limit"
-            return (name, 1e9 * cap / read) if cap and read else None
+            return disk_limit(now, speed)
         size, plain = speed.step_bytes(now), now.key(STEP_SETTINGS)
         alike = (
             x for of, x in session.live.samples if of.key(STEP_SETTINGS) == plain and not of.drafts
@@ -185,20 +141,12 @@ class Overview(DagView):
         asked = [subject.settings.prompt, *self._follow_ups]
         replies, status = self._replies()
         written = [escape(reply or " (The model wrote nothing.)") for reply in replies]
-        caption = f"Written by {'the small trained' if subject.writer.checkpoint else 'this'} model"
+        caption = ""
         speed = self._session.results.speed(subject.configuration)
         if speed and speed.drafting:
             written[:1] = [marked_text(speed.drafting.text)]
             caption = "Written while timed. Underlined: accepted guesses"
-        gap = "\n" if subject.is_chat else ""
-        turns = [
-            f"<b>{escape(words)}</b>{gap}{reply}"
-            for words, reply in zip(asked, written, strict=False)
-        ]
-        story = "\n".join(turns) + status
-        look = "cf-text cf-chat" if self._follow_ups else "cf-text"
-        html = f'<div class="{look}" tabindex="0"><div>{story}</div></div>'
-        return Answer("", caption, table_html=html)
+        return story_answer(subject, asked, written, caption, status)
 
     def _replies(self) -> tuple[list[str], str]:
         """As many as there are so far, and how the last one stands."""

@@ -12,7 +12,16 @@ from cflow_lab.figures.markup import small
 from cflow_lab.live.session import Session
 from cflow_lab.live.worker import WORKER
 from cflow_lab.state.layers import parse_layers
-from cflow_lab.state.scenarios import CACHED, ON_DISK, ORDINARY, SCENARIOS, SLOW_DISK, Scenario
+from cflow_lab.state.scenarios import (
+    BACK_TO_SLOW_DISK,
+    CACHED,
+    ON_DISK,
+    ORDINARY,
+    SCENARIOS,
+    SLOW_DISK,
+    TRY_ORDINARY,
+    Scenario,
+)
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.wall import WALL
 from cflow_lab.widgets.controls import Controls
@@ -116,9 +125,9 @@ class Sidebar(widgets.VBox):
         if is_mixture and subject.on_disk and not subject.keeps_experts:
             return "Add a cache and lookahead", CACHED
         if subject.on_disk or (values["activations"] != "int8" and values["quant"] != "f32"):
-            return "Try ordinary: RAM, int8", ORDINARY
+            return TRY_ORDINARY, ORDINARY
         if values["size"] == WALL:
-            return "Back to the slow disk, f32", SLOW_DISK
+            return BACK_TO_SLOW_DISK, SLOW_DISK
         return ("Put the experts on disk", ON_DISK) if is_mixture else None
 
     def _show_conditions(self) -> None:
