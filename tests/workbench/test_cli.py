@@ -189,6 +189,12 @@ def test_the_wheel_holds_all_that_it_needs(tmp_path, run_python):
         print(cflow.load("arch5"), cflow_lab.view("scorecard").data)
     """
     assert "weights trained" in run_python(program, PYTHONPATH=str(tmp_path / "site"))
+    for kind in ("html", "css", "js"):
+        in_wheel, in_checkout = (
+            {path.relative_to(folder) for path in folder.glob(f"cflow_lab/**/*.{kind}")}
+            for folder in (tmp_path / "site", ROOT / "workbench")
+        )
+        assert in_wheel == in_checkout != set()
     assert {path.name for path in (tmp_path / "mine").iterdir()} == {
         path.name for path in (ROOT / "notebooks").glob("*.ipynb")
     }

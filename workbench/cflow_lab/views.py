@@ -15,7 +15,7 @@ from cflow_lab.widgets.frame import frame
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.view import View
 
-_NEED_A_WORKBENCH = ("overview", "tried", "compare", "share")
+_NEED_A_WORKBENCH = ("overview", "tried", "compare", "share", "demo")
 _READ_A_TEXT = ("divergence", "sensitivity", "retrofit")
 ALONE: dict[str, type[View]] = {
     name: kind

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from cflow.errors import CflowError
-from cflow_lab.cli import experiments, fit, lab, models, quality, retrofit
+from cflow_lab.cli import demo, experiments, fit, lab, models, quality, retrofit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("cflow-lab"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (lab, models, quality, retrofit, fit, experiments):
+    for module in (lab, demo, models, quality, retrofit, fit, experiments):
         module.add_commands(commands)
     given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
     if not hasattr(given, "run"):

@@ -30,6 +30,7 @@ from cflow_lab.state.program import program
 from cflow_lab.state.results import IN_TURNS, Timing, question
 from cflow_lab.state.settings import DECLARATIONS
 from cflow_lab.state.subject import Subject
+from cflow_lab.tabs.demo import DemoView
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.tab import Tab
@@ -294,5 +295,6 @@ TAB = Tab(
         "tried": ("Settings tried", TriedView),
         "compare": ("Compare two", CompareView),
         "share": ("Save and share", ShareView),
+        "demo": ("Make a demo", DemoView),
     },
 )

@@ -1,0 +1,77 @@
+"""The settings that a demo holds: every combination of a few values of each knob."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+from cflow.weights.tiles import ROW_MAJOR, Tile
+from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK
+from cflow_lab.state.settings import Settings
+
+SCENARIO = SCENARIOS["memory wall"]
+_CONDITIONS = {"disk": SLOW_DISK, "ram": ORDINARY}
+ROUNDS = 4  # an even number, so that as many rounds run backwards as forwards
+
+
+class Point(NamedTuple):
+    """One setting. The defaults are those with which the scenario opens."""
+
+    dense_delay: int = 0
+    expert_delay: int = 0
+    top_k: int = 2
+    tile: Tile = Settings().tile
+    storage: str = "disk"
+
+    def settings(self, disk_gb_per_second: float) -> Settings:
+        changes = self._asdict() | _CONDITIONS[self.storage]
+        tile = changes.pop("tile")
+        if tile == ROW_MAJOR:
+            changes["row_major"] = True
+        else:
+            changes["tile_rows"], changes["tile_columns"] = tile
+        changes["disk_gb_per_second"] = disk_gb_per_second
+        return Settings(**SCENARIO.settings | changes)
+
+    @property
+    def name(self) -> str:
+        """What follows the # in a link to it."""
+        return "&".join(f"{knob}={spelt(value)}" for knob, value in self._asdict().items())
+
+
+OPENING = Point()
+
+
+@dataclass(frozen=True)
+class Grid:
+    dense_delay: tuple[int, ...] = (0, 1, 2)
+    expert_delay: tuple[int, ...] = (0, 1, 2)
+    top_k: tuple[int, ...] = (1, 2, 4)
+    tile: tuple[Tile, ...] = (ROW_MAJOR, (16, 64), (128, 256))
+
+    def steps(self, knob: str) -> list[Any]:
+        """In order. The opening value is always one, since every figure is compared with it."""
+        if knob == "storage":
+            return list(_CONDITIONS)
+        values = {*getattr(self, knob), getattr(OPENING, knob)}
+        return sorted(values, key=_tile_order if knob == "tile" else None)
+
+    @property
+    def points(self) -> list[Point]:
+        return [Point(*values) for values in product(*map(self.steps, Point._fields))]
+
+    def neighbours(self, point: Point) -> Iterator[Point]:
+        """The points that differ from it in one knob."""
+        for knob in Point._fields:
+            others = (value for value in self.steps(knob) if value != getattr(point, knob))
+            yield from (point._replace(**{knob: value}) for value in others)
+
+
+def spelt(value: int | Tile | str) -> str:
+    """As on the command line."""
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _tile_order(tile: Tile) -> tuple[int, int]:
+    """Row-major comes first, and then the tiles by their number of weights."""
+    return (tile[0] * tile[1], tile[0]) if isinstance(tile, tuple) else (0, 0)

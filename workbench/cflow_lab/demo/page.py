@@ -1,0 +1,150 @@
+"""A recording as one HTML file. The workbench's figures draw every point here, in Python, and the
+page's script only picks among the pieces."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from cflow.errors import require
+from cflow.weights.sources import Progress
+from cflow.weights.tiles import ROW_MAJOR
+from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point, spelt
+from cflow_lab.demo.recording import Record, Recording, record
+from cflow_lab.figures import headline
+from cflow_lab.figures.answer import Answer
+from cflow_lab.figures.dag import subject_dag
+from cflow_lab.figures.explanation import explanation
+from cflow_lab.figures.markup import counted, escape, notice
+from cflow_lab.figures.node import node_details
+from cflow_lab.figures.speed import disk_limit, reading_caption, rounds_chart
+from cflow_lab.figures.story import story_answer
+from cflow_lab.state.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
+from cflow_lab.state.settings import DECLARATIONS
+from cflow_lab.widgets.frame import STYLE
+
+MOST_BYTES = 8_000_000
+_POINT_BYTES, _DAG_BYTES = 14_000, 25_000  # a little more than each adds to a page
+_HERE = Path(__file__).parent
+_TILE_HELP = "A tile is a rectangle of weights that is read as one piece. Row-major has no tiles"
+
+
+def demo_page(grid: Grid, progress: Progress, rounds: int = ROUNDS) -> bytes:
+    """Record the grid on this CPU, and give the file's contents."""
+    points = grid.points
+    dags = {(point.dense_delay, point.expert_delay, point.top_k) for point in points}
+    _require_small(len(points) * _POINT_BYTES + len(dags) * _DAG_BYTES, grid)  # before the wait
+    page = page_html(record(grid, rounds, progress)).encode()
+    _require_small(len(page), grid)
+    return page
+
+
+def _require_small(size_bytes: int, grid: Grid) -> None:
+    require(
+        size_bytes < MOST_BYTES,
+        f"A demo of {len(grid.points):,} settings takes about {size_bytes / 1e6:,.1f} MB, and the "
+        f"limit is {MOST_BYTES / 1e6:g} MB. Give the knobs fewer values.",
+    )
+
+
+def page_html(recording: Recording) -> str:
+    grid, opening = recording.grid, recording.records[OPENING]
+    numbers: dict[str, int] = {}  # each distinct piece of HTML is stored once
+
+    def stored(pieces: dict[str, str]) -> dict[str, int]:
+        return {name: numbers.setdefault(html, len(numbers)) for name, html in pieces.items()}
+
+    points = {
+        point.name: {
+            "panels": stored(_panels(one, opening)),
+            "nodes": stored(_nodes(one)),
+            "sentences": stored(_sentences(recording, point)),
+        }
+        for point, one in recording.records.items()
+    }
+    data = {
+        "steps": [[knob, list(map(spelt, grid.steps(knob)))] for knob in Point._fields],
+        "labels": {knob: list(map(_label, grid.steps(knob))) for knob in Point._fields},
+        "switchLabels": {"disk": TRY_ORDINARY, "ram": BACK_TO_SLOW_DISK},
+        "opening": OPENING.name,
+        "points": points,
+        "pieces": list(numbers),
+    }
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    return environment.from_string(_source("page.html")).render(
+        style=STYLE + _source("page.css"),
+        script=_source("page.js"),
+        data=data,
+        sliders=_sliders(grid),
+        cpu=recording.cpu,
+        date=recording.date.isoformat(),
+        disk_gb_per_second=f"{opening.subject.settings.disk_gb_per_second:g}",
+        settings=len(points),
+        rounds=counted(len(opening.round_speeds), "round"),
+        version=version("cflow-lab"),
+    )
+
+
+def _source(name: str) -> str:
+    return (_HERE / name).read_text(encoding="utf-8")
+
+
+def _label(value: Any) -> str:
+    return "row-major" if value == ROW_MAJOR else spelt(value).replace("x", "×")
+
+
+def _sliders(grid: Grid) -> list[dict[str, Any]]:
+    declared = {knob: DECLARATIONS[knob] for knob in ("dense_delay", "expert_delay", "top_k")}
+    texts = {knob: (f"{d.label} {d.reminder}".strip(), d.help) for knob, d in declared.items()}
+    texts["tile"] = "tile size", _TILE_HELP
+    return [
+        {"knob": knob, "label": label, "help": meaning, "last": len(grid.steps(knob)) - 1}
+        for knob, (label, meaning) in texts.items()
+    ]
+
+
+def _panels(one: Record, opening: Record) -> dict[str, str]:
+    """By the id of the element that shows each."""
+    subject, now, of = one.subject, one.scores, one.scores.configuration
+    assert now.speed and subject.writer
+    cards = (
+        headline.speed_card(now, opening.scores, "Recorded", is_random=True),
+        headline.misses_card(now, opening.scores),
+        headline.quality_card(now, opening.scores, f"Recorded on {subject.writer.label}"),
+    )
+    to_compare = [] if one is opening else opening.round_speeds
+    chart = rounds_chart(one.round_speeds, to_compare, disk_limit(of, now.speed))
+    return {
+        "hint": notice(SCENARIO.hint(of), "hint"),
+        "cards": headline.row_of(cards),
+        "dag": subject_dag(subject).html(),
+        "chart": Answer("", reading_caption(of, now.speed), [chart]).html(),
+        "story": story_answer(subject, [subject.settings.prompt], [escape(one.story)]).html(),
+    }
+
+
+def _nodes(one: Record) -> dict[str, str]:
+    """What a click on each node of the DAG shows."""
+    speed, misses = one.scores.speed, one.scores.misses
+    assert speed and misses
+    return {
+        node.name: node_details(
+            node,
+            one.subject.node_bytes[node.name],
+            misses.by_node.get(node.name, (0,)),
+            (speed.node_seconds.get(node.name, 0), speed.read_seconds.get(node.name, 0)),
+            "recorded",
+        )
+        for node in one.subject.graph.nodes
+    }
+
+
+def _sentences(recording: Recording, point: Point) -> dict[str, str]:
+    """By the point that the reader comes from: a neighbour, or the opening."""
+    records, sentences = recording.records, {}
+    for before in (OPENING, *recording.grid.neighbours(point)):
+        earlier = None if before == point else records[before].scores
+        sentences[before.name] = headline.sentence_html(explanation(records[point].scores, earlier))
+    return sentences

@@ -1,0 +1,129 @@
+"""Working out every point of a grid, with the questions that the first screen asks.
+
+A computer's speed drifts over minutes. So no point is timed all at once: each round takes a short
+sample of every point, and a point's speed is the median of its rounds.
+"""
+
+import datetime
+import statistics
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from cflow.errors import check_int, require
+from cflow.measure.ratios import take_turns
+from cflow.measure.timeline import Timeline
+from cflow.weights.sources import Progress
+from cflow_lab.demo.grid import OPENING, Grid, Point
+from cflow_lab.live import questions
+from cflow_lab.live.conversation import Conversation, text
+from cflow_lab.live.decoder import typical_times
+from cflow_lab.live.timers import timer_for
+from cflow_lab.live.worker import Job
+from cflow_lab.state.results import IN_TURNS, Question, Results, Speed, Value
+from cflow_lab.state.scores import Scores
+from cflow_lab.state.shelf import Shelf
+from cflow_lab.state.subject import Subject
+
+_SAMPLE_SECONDS = 0.03
+_MOST_ROUNDS = 20
+_SCORING_WORK = 8  # for the progress: scoring a point takes about as long as so many samples
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that is known of one point."""
+
+    subject: Subject
+    scores: Scores
+    round_speeds: list[float]  # in tokens a second
+    story: str
+
+
+@dataclass(frozen=True)
+class Recording:
+    grid: Grid
+    records: dict[Point, Record]
+    cpu: str
+    date: datetime.date
+
+
+class _Sample(NamedTuple):
+    tokens_per_second: float
+    trace: Timeline
+    storage_mode: str
+
+
+def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
+    """It has models and results of its own, so it changes nothing in any workbench."""
+    check_int("rounds", rounds, 1, _MOST_ROUNDS)
+    total, finished = len(grid.points) * (rounds + _SCORING_WORK), count(1)
+    progress(0, total)
+
+    def advance(work: int = 1) -> None:
+        for _ in range(work):
+            progress(next(finished), total)
+
+    results, chat = Results(), Conversation()
+    subjects = _subjects(grid, results)
+    records = {}
+    for point, samples in _timed_in_rounds(grid, subjects, rounds, advance).items():
+        subject = subjects[point]
+        writing = subjects[point._replace(tile=OPENING.tile)]  # no tile applies to its small model
+        speeds = [sample.tokens_per_second for sample in samples]
+        times = typical_times([sample.trace for sample in samples])
+        scores = Scores(
+            subject.configuration,
+            Speed(statistics.median(speeds), speeds[-1], IN_TURNS, samples[0].storage_mode, *times),
+            _answer(results, questions.misses, subject),
+            _answer(results, questions.quality, writing),
+        )
+        records[point] = Record(subject, scores, speeds, _answer(results, text, writing, chat)[0])
+        advance(_SCORING_WORK)
+    return Recording(grid, records, results.cpu, datetime.date.today())
+
+
+def _subjects(grid: Grid, results: Results) -> dict[Point, Subject]:
+    """A setting that makes no model is refused here, before the long work."""
+    shelf = Shelf()
+    disk_speed = _answer(results, questions.balanced_disk_speed, shelf.subject(OPENING.settings(0)))
+    subjects = {point: shelf.subject(point.settings(disk_speed)) for point in grid.points}
+    for point, subject in subjects.items():
+        require(subject.writer, f"No trained model can stand in for {point.name}.")
+    return subjects
+
+
+def _timed_in_rounds(
+    grid: Grid, subjects: dict[Point, Subject], rounds: int, advance: Callable[[], None]
+) -> dict[Point, list[_Sample]]:
+    def sample(subject: Subject) -> _Sample:
+        job = _own_job()
+        with subject.engine(job) as engine:
+            timer = timer_for(subject, engine, job)
+            taken = _Sample(timer.speed(_SAMPLE_SECONDS), timer.trace(), engine.storage_mode)
+        advance()
+        return taken
+
+    # Another tile or storage needs the weights laid out again, so those two change least often.
+    order = sorted(subjects, key=lambda p: (grid.steps("tile").index(p.tile), p.storage, p.top_k))
+    samples = take_turns([partial(sample, subjects[point]) for point in order], rounds)
+    return dict(zip(order, samples, strict=True))
+
+
+def _answer(
+    results: Results, question: Question[Value], subject: Subject, *arguments: Hashable
+) -> Value:
+    """Points that agree in the settings on which an answer depends share it."""
+    of = subject.configuration
+    value = results.get(question, of, *arguments)
+    if value is None:
+        value = question.compute(subject, _own_job(), *arguments)
+        results.put(question.key(of, *arguments), of, value)
+    return value
+
+
+def _own_job() -> Job:
+    """A question reports its progress to a job. Each is so short here that nobody listens."""
+    return Job("Recording", lambda _: None)
