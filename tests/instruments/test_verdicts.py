@@ -1,10 +1,11 @@
 """Each row of the scorecard can come out either way, and its control is a fair one."""
 
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import test_hact_verdicts
 
 import cflow
 from cflow.host.direct_io import DIRECT
@@ -107,12 +108,13 @@ CASES = {
         ],
     ),
 }
-# The rows whose cases are the parameters of a test of their own
+# The rows whose cases are the parameters of a test in another file
+HACT = runpy.run_path(str(Path(__file__).with_name("test_hact_verdicts.py")))
 TESTED_APART = {
-    16: test_hact_verdicts.test_the_cliff,
-    17: test_hact_verdicts.test_pruning,
-    18: test_hact_verdicts.test_the_kv_layout,
-    19: test_hact_verdicts.test_firing,
+    16: HACT["test_the_cliff"],
+    17: HACT["test_pruning"],
+    18: HACT["test_the_kv_layout"],
+    19: HACT["test_firing"],
 }
 EXACT = {1, 2, 5}  # one count without noise, so never inconclusive
 EVERY_ROW = range(1, len(PAPER_CLAIMS) + len(STUDIES) + len(PRETRAINED_CLAIMS) + 1)
