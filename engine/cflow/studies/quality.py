@@ -13,6 +13,7 @@ from cflow.host.machine import machine
 from cflow.measure.quality import perplexity
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import delayed
+from cflow.studies.against_standard import CONTEXT, on_both_texts
 from cflow.studies.recorded import write_record
 from cflow.training.api import train
 from cflow.training.settings import Settings
@@ -28,7 +29,6 @@ PAPER_PERPLEXITY = {
 }
 _REPEATED = ("standard", "arch2_4_combined")
 _SEEDS = 3
-_CONTEXT = 256
 
 
 def rebuild(
@@ -47,7 +47,7 @@ def rebuild(
         return model
 
     def score(model: Model) -> dict[str, float]:
-        result = perplexity(model, validation, context=_CONTEXT)
+        result = perplexity(model, validation, context=CONTEXT)
         return {"perplexity": result.perplexity, "bits_per_byte": result.bits_per_byte}
 
     rows = {}
@@ -82,6 +82,7 @@ def rebuild(
             for k in range(1, combined.spec.experts + 1)
         ],
         "rewired": rewired,
+        "against_standard": on_both_texts(shipped, validation),
     }
     write_record(data / "quality.json", study)
 
