@@ -197,6 +197,20 @@ def test_the_roofline_names_its_kernels_without_overlap():
     assert_nothing_overlaps(picture, KERNELS, dots(picture, RED) + dots(picture, colour("other")))
 
 
+def test_the_roofline_draws_the_roof_of_the_cache_that_fed_its_dots():
+    report = dataclasses.replace(machine_report(), sweep=((1 << 18, 50.0), (1 << 28, 11.0)))
+    (picture,) = roofline_answer(report, None).pictures
+    roofs = {one.findtext("title"): one.get("points") for one in svg(picture).iter("polyline")}
+
+    def dots_above(name):
+        (x0, y0), (x1, y1) = (map(float, corner.split(",")) for corner in roofs[name].split())
+        centres = dots(picture, RED) + dots(picture, colour("other"))
+        return sum(y < y0 + (y1 - y0) * (x - x0) / (x1 - x0) - 1 for x, y in centres)
+
+    assert dots_above("RAM roof") == sum(rate > 11 for rate in KERNELS.values())
+    assert dots_above("cache roof") == 0
+
+
 def test_quality_says_whose_it_is_and_rings_only_an_exact_checkpoint():
     study = recorded("quality")
     for answer in (quality_answer(study, ""), rewiring_answer(study)):

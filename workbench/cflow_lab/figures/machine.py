@@ -86,8 +86,8 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
         if "row-major" not in name
     ]
     # Labels are placed in this order, so the kernel that matters most has the first choice.
-    series.append(_dots("the usual kernel", [k for k in kernels if k["name"] == decoding], RED))
-    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
+    series.append(_dots("usual kernel", [k for k in kernels if k["name"] == decoding], RED))
+    series.append(_dots("others", [k for k in kernels if k["name"] != decoding], GREY))
     rows += kernels
     picture = chart(
         series,
