@@ -93,6 +93,7 @@ def test_speeds_that_were_not_measured_are_marked_and_left_out_of_the_title(fold
         (b" " * 2_000_000, "too large"),
         (report(-1).encode(), "core_gb_per_second must be a number above 0"),
         (report(sweep=[[8192, float("nan")]]).encode(), "A speed in GB/s must be a number"),
+        (report(1e300).encode(), "A speed in GB/s must be a number"),
         (report(sweep=3).encode(), "not a valid machine file"),
         (report(cliffs=[{"size_bytes": 1}]).encode(), "'before_gb_per_second' is missing"),
     ],

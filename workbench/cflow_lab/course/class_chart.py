@@ -10,7 +10,7 @@ from cflow.errors import require
 from cflow.host.files import PathLike, as_path
 from cflow.host.units import size_text
 from cflow_lab.course.class_files import Computer, printable, read_class
-from cflow_lab.figures.answer import Answer, Picture, Row
+from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture, Row
 from cflow_lab.figures.axes import number_text
 from cflow_lab.figures.charts import Axis, Series, chart
 from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
@@ -22,9 +22,10 @@ from cflow_lab.widgets.frame import frame
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.view import View
 
-_TINTS = (BLUE, ORANGE, GREEN, PURPLE, SKY)  # a class of at most so many gets a colour each
+_TINTS = (GREEN, PURPLE, SKY, ORANGE)  # a class of at most so many gets a colour each
 _MOST_LABELS = 15
 _NAME_WIDTH = 150  # in pixels
+_GAP = Picture("", PAGE_WIDTH, 10)
 _REMEDY = "Each student should hand in the file from `cflow-lab machine --json > name.json`."
 
 
@@ -62,7 +63,8 @@ class ClassView(View):
 
 
 def class_answer(computers: Sequence[Computer], problems: Mapping[str, str]) -> Answer:
-    pictures = [_cliffs(swept)] if (swept := [one for one in computers if one.sweep]) else []
+    swept = [one for one in computers if one.sweep]
+    pictures = [_cliffs(swept), _GAP] if swept else []
     rows = [*map(_row, computers), *({"file": f, "problem": p} for f, p in problems.items())]
     return Answer(
         _title(computers),
@@ -169,7 +171,7 @@ def _ram_speeds(computers: Sequence[Computer]) -> Picture:
             dots("measured" if others else "", measured, BLUE if named else f"{BLUE}a0", "dots"),
             dots("not measured", others, GREY, "ring"),
         ],
-        Axis("GB/s from RAM on one core", zero=True),
+        Axis("GB/s from RAM on one core"),
         Axis("GB/s from RAM on all cores", zero=True),
         height=215,
     )

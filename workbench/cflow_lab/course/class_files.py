@@ -34,7 +34,7 @@ class Computer:
     @property
     def basis(self) -> str:
         """Where its RAM speeds come from."""
-        return "an upper bound" if self.ram_is_bound else self.speeds.basis
+        return "an upper bound" if self.ram_is_bound else printable(str(self.speeds.basis))
 
 
 def read_class(folder: Path) -> tuple[list[Computer], dict[str, str]]:
@@ -80,6 +80,8 @@ def _computer(path: Path, file: str) -> Computer:
         machine = machine_from_json(data, path.stem)
         if not machine.speeds:
             raise CflowError("It has no speeds.")
+        _speed(machine.speeds.core_gb_per_second)  # an absurd one would flatten everybody else's
+        _speed(machine.speeds.shared_gb_per_second)
         sweep = sorted((_size(size), _speed(speed)) for size, speed in data.get("sweep", ()))
         cliffs = tuple(map(_cliff, data.get("cliffs", ())))
         is_bound = "core_gb_per_second" in data.get("unmeasured", ())
