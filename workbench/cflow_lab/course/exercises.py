@@ -70,7 +70,7 @@ def _smallest_delay() -> Exercise:
     smallest = laws.index(min(laws))
     return Exercise(
         smallest,
-        "Print law_bytes for each dense_delay.",
+        "Work out the formula for δd = 0, 1, 2 and so on, and see where it stops falling.",
         rule="exact",
         unit="layers",
         slips={
@@ -133,15 +133,15 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
     ),
     "bits per weight": Exercise(
         (32 * 4 + 16) / 32,
-        "Add up the bits of a block, and divide by its 32 weights.",
+        "Add up the bits of a group, and divide by its 32 weights.",
         rule="exact",
         unit="bits a weight",
         slips={
-            4: "Count the block's scale too.",
+            4: "Count the group's scale too.",
             (32 * 4 + 32) / 32: "The scale has 16 bits.",
             (32 * 4 + 8) / 32: "The scale has 16 bits.",
             18 / 32: "Those are bytes. A byte has 8 bits.",
-            32 * 4 + 16: "That is a whole block. Divide by its 32 weights.",
+            32 * 4 + 16: "That is a whole group. Divide by its 32 weights.",
         },
     ),
     "tiles with int8": _tiles_with_int8,
@@ -178,7 +178,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
     "smallest delay": _smallest_delay,
     "overlap": Exercise(
         (30 + 10) / 30,
-        "With full overlap, only the longer of the two times is left.",
+        "If both run at once, only the longer of the two times is left.",
         rule="at most",
         unit="times",
         slips={
@@ -306,7 +306,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
         unit="experts",
         slips={
             8 * 3 * 128 * 2 / 4: "The experts' weights have 2 bits, which is a quarter of a byte.",
-            8 * 3 * 128 * (2 / 8): "An f32 value takes 4 bytes.",
+            8 * 3 * 128 * (2 / 8): "Each of the router's weights takes 4 bytes.",
             8 * 3 * 128: "Compare bytes, not numbers of weights.",
             8 * 128 * (2 / 8) / 4: "An expert has three matrices.",
             3 * 128 * (2 / 8) / 4: "That is for one expert, and 8 are chosen.",
