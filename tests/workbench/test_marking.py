@@ -1,7 +1,9 @@
 """`Exercise`: its rules, and answers as students really type them."""
 
+import re
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -29,6 +31,9 @@ def said(exercise, answer):
         ("rounded", -0.00126, (-0.0013,), (0.0013, -0.001, 0)),
         ("rounded", 0, (0, -0.0), (0.001,)),
         ("at most", 12.9, (12, 12.9, 13), (10, 11, 12.8, 14)),
+        ("at most", 13.158, (13, 13.1, 13.2, 13.16), (14, 13.3)),
+        ("at least", 13.158, (13, 13.2, 13.16, 14), (13.1, 15)),
+        ("floor", 13.158, (13, 13.2, 13.16), (14, 13.1)),
         ("at most", 80, (80,), (79, 81)),
         ("at least", 12.1, (12, 12.1, 13), (11, 12.2, 14)),
         ("floor", 7.8, (7, 7.8), (8, 6, 7.5)),
@@ -143,3 +148,9 @@ def test_it_prints_the_mark_and_waits_for_an_answer(capsys):
 def test_an_exercise_that_cannot_work_is_refused_when_it_is_written(answer, more, words):
     with pytest.raises(CflowError, match=words):
         Exercise(answer, **more)
+
+
+def test_the_example_in_the_manual_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "teaching.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(from cflow_lab import Exercise.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out == "Right.\n"
