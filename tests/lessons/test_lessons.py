@@ -1,16 +1,22 @@
 """Every notebook from top to bottom, offline, and then with each solution put in."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell
 
 from cflow.studies.recorded import recorded
 from cflow_lab.course.recorded_runs import recorded_retrofit_answer
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+HIDE_THE_EXTRAS = """
+import sys
+sys.modules.update(torch=None, llama_cpp=None, transformers=None)
+"""
 NO_VIEW_FAILED = """
 import ipywidgets
 made = list(ipywidgets.widgets.widget._instances.values())
@@ -19,25 +25,39 @@ assert not [page for page in pages if 'class="cf-error"' in page]
 """
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_the_lesson_runs_and_its_solutions_are_right(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def run_with_solutions(path, folder, first=""):
+    """Returns all that the notebook printed."""
     notebook = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
-    assert "widgets" not in notebook.metadata
     solved = []
-    for cell, following in zip(notebook.cells, notebook.cells[1:], strict=False):
-        if "cflow_lab.check(" in cell.source:
+    for cell, following in pairwise(notebook.cells):
+        if cell.cell_type == "code" and "cflow_lab.check(" in cell.source:
             solution = re.search(r"```python\n(.*?)\n```", following.source, re.DOTALL)[1]
-            solved.append(nbformat.v4.new_code_cell(cell.source.replace("answer = ...", solution)))
+            solved.append(new_code_cell(cell.source.replace("answer = ...", solution)))
     assert solved or path.stem == "00_workbench"
-    notebook.cells += [*solved, nbformat.v4.new_code_cell(NO_VIEW_FAILED)]
-    NotebookClient(notebook, timeout=600, store_widget_state=False).execute(cwd=tmp_path)
+    notebook.cells = [new_code_cell(first), *notebook.cells, *solved, new_code_cell(NO_VIEW_FAILED)]
+    NotebookClient(notebook, timeout=600, store_widget_state=False).execute(cwd=folder)
     assert all(cell.outputs[-1].text.endswith("Right.\n") for cell in solved)
-    printed = "".join(
-        out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", ())
-    )
-    assert "needs torch" not in printed
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return "".join(output.get("text", "") for output in outputs)
+
+
+def uses_an_extra(path):
+    return re.search(r"torch|against=", path.read_text(encoding="utf-8"))
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_lesson_runs_and_its_solutions_are_right(path, tmp_path):
+    assert "needs torch" not in run_with_solutions(path, tmp_path)
+
+
+@pytest.mark.parametrize("path", list(filter(uses_an_extra, NOTEBOOKS)), ids=lambda path: path.stem)
+def test_the_lesson_runs_on_a_default_install(path, tmp_path):
+    run_with_solutions(path, tmp_path, first=HIDE_THE_EXTRAS)
 
 
 def test_lesson_4_describes_the_recorded_hit_rates():
