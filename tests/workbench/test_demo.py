@@ -102,7 +102,7 @@ def test_the_button_records_while_the_live_run_waits(workbench, held_recording):
     assert view._download.layout.display == "none"
     press(view, "Record a demo")
     until(lambda: events.count("demo") == 2)
-    assert "Recording the demo (4%)" in words(view)
+    assert "Recording the demo (12%)" in words(view)
     assert button(view, "Record a demo").disabled
     bench.set(top_k=4)  # a knob does not cancel it
     until(lambda: not bench._session.is_opening)

@@ -59,7 +59,7 @@ class _Sample(NamedTuple):
 def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
     """It has models and results of its own, so it changes nothing in any workbench."""
     check_int("rounds", rounds, 1, _MOST_ROUNDS)
-    total, finished = len(grid.points) * (rounds + _SCORING_WORK), count(1)
+    total, finished = len(grid.points) * (1 + rounds + _SCORING_WORK), count(1)
     progress(0, total)
 
     def advance(work: int = 1) -> None:
@@ -67,7 +67,7 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
             progress(next(finished), total)
 
     results, chat = Results(), Conversation()
-    subjects = _subjects(grid, results)
+    subjects = _subjects(grid, results, advance)
     records = {}
     for point, samples in _timed_in_rounds(grid, subjects, rounds, advance).items():
         subject = subjects[point]
@@ -85,13 +85,15 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
     return Recording(grid, records, results.cpu, datetime.date.today())
 
 
-def _subjects(grid: Grid, results: Results) -> dict[Point, Subject]:
+def _subjects(grid: Grid, results: Results, advance: Callable[[], None]) -> dict[Point, Subject]:
     """A setting that makes no model is refused here, before the long work."""
     shelf = Shelf()
     disk_speed = _answer(results, questions.balanced_disk_speed, shelf.subject(OPENING.settings(0)))
-    subjects = {point: shelf.subject(point.settings(disk_speed)) for point in grid.points}
-    for point, subject in subjects.items():
-        require(subject.writer, f"No trained model can stand in for {point.name}.")
+    subjects = {}
+    for point in grid.points:
+        subjects[point] = shelf.subject(point.settings(disk_speed))
+        require(subjects[point].writer, f"No trained model can stand in for {point.name}.")
+        advance()
     return subjects
 
 

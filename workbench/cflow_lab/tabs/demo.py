@@ -43,7 +43,7 @@ class DemoView(View):
             "Your own settings and results stay as they are.",
         )
         buttons = widgets.HBox([self._record, self._download])
-        return [widgets.HTML(about), buttons, self._panel(self._answer)]
+        return [self._panel(lambda: about), buttons, self._panel(self._answer)]
 
     def _answer(self) -> str:
         page = self._on_request(_demo, self._announce)

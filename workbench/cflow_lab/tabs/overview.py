@@ -95,7 +95,8 @@ class Overview(DagView):
         session, now = self._session, self._subject.configuration
         speed = session.results.speed(now)
         title = reading_caption(now, speed, self._at_least())
-        limit, predicted = self._limit(speed) if speed else None, None
+        limit = self._limit(speed) if speed else None
+        predicted = None
         if speed and known_machine() and not now.drafts:
             predicted = session.peek(questions.predicted_speed)
         picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
