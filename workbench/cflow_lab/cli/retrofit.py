@@ -1,7 +1,5 @@
 """The command that gives a pretrained model a delay, and repairs it."""
 
-import argparse
-import re
 from typing import Any
 
 import cflow
@@ -20,6 +18,7 @@ from cflow_lab.cli.common import (
     add_head_quant_flag,
     chosen,
     command,
+    parse_layers,
     progress_bar,
 )
 
@@ -39,7 +38,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--expert-delay", type=int, metavar="N", help="δe, for a mixture")
     parser.add_argument(
         "--layers",
-        type=_parse_layers,
+        type=_count_or_layers,
         help="a count (default: just over half), or layers such as 12-27 or 3,5,7 (one alone: 3,)",
     )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="of the text (default: 16384)")
@@ -48,18 +47,8 @@ def add_commands(commands: Any) -> None:
     add_head_quant_flag(parser)
 
 
-def _parse_layers(text: str) -> int | list[int]:
-    if re.fullmatch(r"\d{1,4}", text):
-        return int(text)
-    layers: list[int] = []
-    for part in text.removesuffix(",").split(","):
-        match = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a count or a list of layers. Write 16, 12-27 or 3,5,7."
-            )
-        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return layers
+def _count_or_layers(text: str) -> int | list[int]:
+    return int(text) if text.isdecimal() else parse_layers(text.removesuffix(","))
 
 
 def retrofit(given: Arguments) -> None:
