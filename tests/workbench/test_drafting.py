@@ -69,6 +69,12 @@ def test_the_screen_shows_the_text_that_was_timed(workbench):
 def test_no_plan_is_made_while_the_text_is_timed(monkeypatch, draft):
     subject = subject_of(preset="arch1", size="tiny", draft=draft, prompt="Tom ran. Tom ran.")
     with writing.engine_for_writing(subject, lambda *_: None) as engine:
+        # A clock on which only the model's own steps take time, so that guessing always pays.
+        steps, run = [], engine.executor.run
+        monkeypatch.setattr(engine.executor, "run", lambda *a: steps.append(a) or run(*a))
+        decode = engine.executor.decode
+        monkeypatch.setattr(engine.executor, "decode", lambda *a: steps.append(a) or decode(*a))
+        engine._speculator.clock = lambda: len(steps)
         timer = writing.WritingTimer(subject, engine, lambda *_: None)
         bound, bind = [], engine.executor.bind
         monkeypatch.setattr(engine.executor, "bind", lambda plan: bound.append(plan) or bind(plan))
