@@ -215,6 +215,8 @@ def test_quality_says_whose_it_is_and_rings_only_an_exact_checkpoint():
     study = recorded("quality")
     for answer in (quality_answer(study, ""), rewiring_answer(study)):
         assert "small shipped checkpoint" in answer.title and "TinyStories" in answer.caption
+    cost = study["against_standard"]["held_out"]["ratios"]["arch2_4_combined"]
+    assert f"({cost['low'] - 1:+.1%} to {cost['high'] - 1:+.1%})" in quality_answer(study, "").title
     assert not dots(quality_answer(study, "").pictures[0], RED)
     assert len(dots(quality_answer(study, "standard").pictures[0], RED)) == 1
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cflow.host.units import KIB
+from cflow.studies.against_standard import as_percent
 from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Row
 from cflow_lab.figures.bars import Columns, column_chart
 from cflow_lab.figures.charts import GAP, Axis, Series, chart, side_by_side
@@ -23,7 +24,8 @@ def quality_answer(study: Study, current: str) -> Answer:
     """`current` names the checkpoint that is exactly the current setting, or is "" if none is."""
     rows = {one["name"]: _checkpoint_row(one) for one in study["checkpoints"]}
     plain, delayed = rows[_PLAIN], rows[_DELAYED]
-    cost = delayed["perplexity"] / plain["perplexity"] - 1
+    held_out, stories = (study["against_standard"][text] for text in ("held_out", "stories"))
+    cost, cost_on_stories = (as_percent(text["ratios"][_DELAYED]) for text in (held_out, stories))
     noise = max(max(runs) / min(runs) - 1 for runs in study["seeds"].values())
     seeds = [
         {**rows[name], "seed": seed, "perplexity": value}
@@ -47,12 +49,15 @@ def quality_answer(study: Study, current: str) -> Answer:
         chart(theirs, x, Axis("the paper's perplexity"), width=_RIGHT_WIDTH, height=320),
     ]
     return Answer(
-        f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost:+.1%} "
+        f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost} "
         f"and makes the critical path {plain['path_bytes'] / delayed['path_bytes']:.1f}× shorter",
         _CAPTION,
         [side_by_side(pictures)],
-        f"{_PERPLEXITY} A label such as 1/2 gives δd and δe. The checkpoints were scored in float, "
-        f"before quantisation. Runs that differ only in their seed are up to {noise:.1%} apart. "
+        f"{_PERPLEXITY} A label such as 1/2 gives δd and δe. The dots were scored in float, before "
+        "quantisation. The title is for the checkpoints as shipped, with a 95% interval over the "
+        f"stories. On the {stories['documents']} stories that come with cflow, the change is "
+        f"{cost_on_stories}: a short text cannot show so small a gap. Runs that differ only in "
+        f"their seed are up to {noise:.1%} apart, so dots that are closer than that are tied. "
         "The paper's models are larger and have another vocabulary, so only their order can be "
         "compared with ours.",
         [*rows.values(), *seeds],
