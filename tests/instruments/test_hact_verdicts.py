@@ -77,7 +77,8 @@ def test_pruning(ffn_bytes, by_gates, verdict):
         Pruned(ffn_bytes, [32], by_gates, [2, 2]),
         Pruned(100, [32], losses(20), [2, 2]),
     )
-    assert judge_pruning("a model", 100, whole, gates, control).verdict == verdict
+    rescaled = Pruned(100, [32], losses(15), [2, 2])
+    assert judge_pruning("a model", 100, whole, gates, control, rescaled).verdict == verdict
 
 
 GOOD, COLLAPSED, WEAK = (0.2, losses(18.2)), (0.0, losses(29)), (0.36, losses(18))
@@ -95,4 +96,4 @@ GOOD, COLLAPSED, WEAK = (0.2, losses(18.2)), (0.0, losses(29)), (0.36, losses(18
 def test_firing(runs, verdict):
     control = Tuned(0, 0.9, [0.38] * 4, losses(18))
     penalised = [Tuned(n, 0.5, [share] * 4, own) for n, (share, own) in enumerate(runs, 1)]
-    assert judge_firing(control, penalised, 100).verdict == verdict
+    assert judge_firing(18, control, penalised, 100).verdict == verdict

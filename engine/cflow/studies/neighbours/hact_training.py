@@ -21,9 +21,11 @@ from cflow.studies.neighbours.study import Budget, Plot, Study, curve, speeds_in
 from cflow.studies.scorecard import verdict
 from cflow.training.api import require_torch
 from cflow.training.pruning import default_budget, feed_forward_bytes, prune
+from cflow.weights.model import Model
 
 _PRUNING_STEPS = 60
-_PENALTIES = (0.5, 1.0, 1.5, 2.0, 3.0)
+# 1.1 was added after a run in which 1 gained too little and 1.5 cost too much.
+_PENALTIES = (0.5, 1.0, 1.1, 1.5, 2.0, 3.0)
 _TUNING_STEPS = 100
 # The bar for a penalty, as ratios to the model that was tuned without one. Silencing every unit
 # would make all branches predictable, so the first bound means nothing without the second.
@@ -54,17 +56,20 @@ def pruning(budget: Budget) -> Study:
     whole = load("arch3" if budget.quick else "EleutherAI/pythia-160m", quant="q8_0")
     before = feed_forward_bytes(whole.spec.graph, whole.quant)
     limit = before // 2 if budget.quick else default_budget(whole)
-    models = [whole] + [
-        prune(
-            whole,
+
+    def pruned(model: Model, method: str) -> Model:
+        return prune(
+            model,
             budget.corpus,
             budget_bytes=limit,
             method=method,
             steps=_PRUNING_STEPS,
             progress=budget.progress,
         )
-        for method in ("gates", "activations")
-    ]
+
+    gates = pruned(whole, "gates")
+    # The gated model fits already, so pruning it again only learns factors, as the control does.
+    models = [whole, gates, pruned(whole, "activations"), pruned(gates, "activations")]
     speeds = speeds_in_turns(budget, [(model, Workload(16), {}) for model in models])
     measured = [
         Pruned(
@@ -78,8 +83,11 @@ def pruning(budget: Budget) -> Study:
     return judge_pruning(whole.spec.name, limit, *measured)
 
 
-def judge_pruning(name: str, limit: int, whole: Pruned, gates: Pruned, control: Pruned) -> Study:
-    models = {"whole": whole, "gates": gates, "activations": control}
+def judge_pruning(
+    name: str, limit: int, whole: Pruned, gates: Pruned, control: Pruned, rescaled: Pruned
+) -> Study:
+    """`rescaled` had twice the training, so it explains the verdict but does not count."""
+    models = {"whole": whole, "gates": gates, "control": control, "gates, then factors": rescaled}
     scores = {label: overall_perplexity(model.losses) for label, model in models.items()}
     ratio = perplexity_ratio(gates.losses, control.losses)
     fits = gates.ffn_bytes <= limit
@@ -90,7 +98,9 @@ def judge_pruning(name: str, limit: int, whole: Pruned, gates: Pruned, control: 
         f"{size_text(whole.ffn_bytes)} to {size_text(gates.ffn_bytes)}, and it runs "
         f"{paired_ratio(gates.speeds, whole.speeds)} as fast. Its perplexity goes from "
         f"{scores['whole']:.1f} to {scores['gates']:.1f}, which is {ratio} the control's "
-        f"{scores['activations']:.1f}. Lower is better.",
+        f"{scores['control']:.1f}; lower is better. If the gated model then learns factors too, "
+        f"which doubles its training, it reaches "
+        f"{perplexity_ratio(rescaled.losses, control.losses)} the control's.",
         "The control keeps the channels whose activations add the most, and learns a factor for "
         f"each. Both methods get the same bytes and the same {_PRUNING_STEPS} batches of text, and "
         f"train one number a channel. Measured in Q8_0 on {len(whole.losses)} held-out stories. "
@@ -101,7 +111,10 @@ def judge_pruning(name: str, limit: int, whole: Pruned, gates: Pruned, control: 
             Plot(
                 "layer",
                 "FFN width",
-                {label: list(enumerate(model.widths)) for label, model in models.items()},
+                {
+                    label: list(enumerate(models[label].widths))
+                    for label in ("whole", "gates", "control")
+                },
             ),
         ],
     )
@@ -110,7 +123,12 @@ def judge_pruning(name: str, limit: int, whole: Pruned, gates: Pruned, control: 
 def firing(budget: Budget) -> Study:
     penalties, steps = ((2.0,), 30) if budget.quick else (_PENALTIES, _TUNING_STEPS)
     control, *penalised = (_tuned(budget, penalty, steps) for penalty in (0.0, *penalties))
-    return judge_firing(control, penalised, steps)
+    untuned = overall_perplexity(_held_out_losses(load("arch3"), budget))
+    return judge_firing(untuned, control, penalised, steps)
+
+
+def _held_out_losses(model: Model, budget: Budget) -> list[DocumentLoss]:
+    return document_losses(model, budget.validation, context=128, max_tokens=16384)
 
 
 def _tuned(budget: Budget, penalty: float, steps: int) -> Tuned:
@@ -124,7 +142,7 @@ def _tuned(budget: Budget, penalty: float, steps: int) -> Tuned:
         penalty,
         firing.mean_entropy(trace),
         firing.mispredictions(trace).reshape(windows, -1).mean(axis=1).tolist(),
-        document_losses(model, budget.validation, context=128, max_tokens=16384),
+        _held_out_losses(model, budget),
     )
 
 
@@ -157,8 +175,8 @@ class _Trade:
         )
 
 
-def judge_firing(control: Tuned, penalised: Sequence[Tuned], steps: int) -> Study:
-    """`penalised` goes from the weakest penalty to the strongest."""
+def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], steps: int) -> Study:
+    """`untuned` is a perplexity. `penalised` goes from the weakest penalty to the strongest."""
     trades = [
         _Trade(
             run.penalty,
@@ -184,7 +202,7 @@ def judge_firing(control: Tuned, penalised: Sequence[Tuned], steps: int) -> Stud
         "HACT: a penalty on firing entropy makes branches predictable, at little cost in quality",
         "a trade against perplexity; we have no figure from it, and the bar is our choice",
         f"With no penalty, {percent[0]:.0f}% of branches are mispredicted and the perplexity is "
-        f"{scores[0]:.1f}. {' '.join(map(str, shown))}",
+        f"{scores[0]:.1f} ({untuned:.1f} before tuning). {' '.join(map(str, shown))}",
         "A unit of an FFN fires when its input is above 0, and its entropy is low if it nearly "
         f"always does the same. We tune arch3 for {steps} steps with each penalty, and with none. "
         "On held-out stories, we measure perplexity and simulate a two-bit branch predictor for "

@@ -22,6 +22,7 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Arrays, Progress
 
 _SOFTNESS = 0.1  # of the step that stands for "fires", so that it has a gradient
+_RATE = 3e-4  # at 1e-3, tuning harms a shipped checkpoint even without a penalty
 
 
 def binary_entropy(p: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def tune_firing(
         return weight * mean
 
     module.observer = watch
-    trainer = Trainer(module, [cross_entropy, penalty], adam(module.parameters(), 1e-3, steps))
+    trainer = Trainer(module, [cross_entropy, penalty], adam(module.parameters(), _RATE, steps))
     trainer.run(batches(model, text, steps), progress)
     return Model(model.spec, Arrays(weights_of(module)), model.tokenizer, model.card)
 
