@@ -1,69 +1,189 @@
-"""The cost model's error, over sizes, delays, top-k, threads, storage and expert caches.
+"""The cost model's error, on the configurations of `cost_cases.py`.
 
-It is calibrated on microbenchmarks alone. A shared machine's speed drifts from second to second,
-so calibration and measurement take three turns each, and their medians are compared.
+The model is calibrated on microbenchmarks alone. A shared computer's speed drifts from second to
+second, so the microbenchmarks and all the configurations take turns, in several short rounds. Each
+round's machine gives a prediction, and the median prediction is set against the median timing.
+The first run downloads up to 3.7 GB.
 
-With --granite it times only that real mixture, from a disk capped at 2 GB/s.
+With --granite it times only that real mixture on real text, from a disk capped at 2 GB/s.
 """
 
 import argparse
+import dataclasses
+import json
+import random
 import statistics
 import time
-from itertools import product
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from cost_cases import HELD_OUT, TUNING, WEIGHTS, Case
 from expert_cache import GRANITE, PROMPT_TOKENS, SETTINGS, engine_for, read, text_ids
 
 import cflow
 from cflow.analysis.expert_hits import ExpertHits
+from cflow.formats.loading import model_named
 from cflow.host.files import scratch_folder
+from cflow.host.machine import Machine, machine_from_json
+from cflow.measure.machine.microbenchmarks import further_kernel_rate
+from cflow.measure.prediction import with_speeds
 from cflow.measure.routing import choices
 from cflow.measure.workload import EngineRunner, Workload, fill_expert_cache
+from cflow.weights.sources import Packed
 
-WIRINGS: list[dict[str, Any]] = [
-    {"dense_delay": 0, "expert_delay": 0},
-    {"dense_delay": 1, "expert_delay": 2},
-    {"dense_delay": 1, "expert_delay": 2, "top_k": 4},
-]
-ENGINES: list[dict[str, Any]] = [
-    {"threads": 1},
-    {"threads": 2},
-    {"threads": 1, "storage": "disk"},
-    {"threads": 2, "storage": "disk_blocking"},
-    {"threads": 1, "storage": "disk", "cached_share": 0.5},
-    {"threads": 2, "storage": "disk", "cached_share": 0.5, "lookahead": 1},
-]
+TURN_SECONDS = 0.06
+CALL_BYTES, MOST_CALL_TOKENS = 200_000_000, 16  # a timed call reads about so many weights
 GRANITE_TOKENS = 64
+Round = dict[str, Any]  # the "machine", and each case's tokens a second under "measured"
 
 
-def one_turn(base: cflow.Model, machine: Any) -> dict[str, tuple[float, float]]:
-    """(predicted, measured) tokens a second, by setting."""
-    results = {}
-    for wiring, setting in product(WIRINGS, ENGINES):
-        options = dict(setting)
-        options["expert_cache_bytes"] = options.pop("cached_share", 0) * base.layout().bank_bytes
-        model = base.replace(quant=None, head_quant=None, **wiring)
-        with cflow.Engine(model, context=16, **options) as engine:
-            runner = EngineRunner(engine, Workload(8))
+def stored(name: str, folder: Path) -> cflow.Model:
+    path, weights = folder / f"{name}.cflow", WEIGHTS[name]
+    if not path.exists():
+        how = {"head_quant": weights.head_quant, **weights.shape}
+        model = model_named(weights.source, weights.size, weights.quant, **how)
+        cflow.save(model, path, tile=weights.tile)
+    return cflow.load(path)
+
+
+class Trial:
+    """One case: what is timed, and what the cost model is told about it."""
+
+    def __init__(self, case: Case, weights: cflow.Model) -> None:
+        self.case, self.model = case, weights.replace(**case.wiring)
+        layout = self.model.layout()
+        tokens = min(max(CALL_BYTES // layout.size_bytes, 1), MOST_CALL_TOKENS)
+        self.work = Workload(tokens, case.depth)
+        self.options = case.options | {"threads": case.threads, "context": self.work.context}
+        if case.cached_share:
+            self.options["expert_cache_bytes"] = case.cached_share * layout.bank_bytes
+
+    def hit_rate(self) -> float | None:
+        """Simulated from the routing of random tokens, as `cflow.expert_hits` does for a text."""
+        if not self.case.cached_share:
+            return None
+        routings = []
+        ids = Workload(128).ids(self.model.spec.vocab_size)
+        with cflow.Engine(self.model, context=self.work.tokens) as engine:
+            for start in range(0, len(ids), self.work.tokens):
+                routings += choices(engine, ids[start : start + self.work.tokens])
+        return ExpertHits.of(self.model, routings).hit_rate(self.options["expert_cache_bytes"])
+
+    def predicted(self, machine: Machine, hit_rate: float | None) -> float:
+        asked = {"position": self.work.depth + self.work.tokens // 2, "hit_rate": hit_rate}
+        return cflow.predict(self.model, machine=machine, **asked, **self.options).tokens_per_second
+
+
+def trials_of(cases: Sequence[Case], folder: Path) -> list[Trial]:
+    files = {name: stored(name, folder) for name in dict.fromkeys(c.weights for c in cases)}
+    copies: dict[str, cflow.Model] = {}
+    trials = []
+    for case in cases:
+        model = files[case.weights]
+        if not (case.mapped or "storage" in case.options):
+            if case.weights not in copies:
+                packed = model.weights.packed(model.spec.graph, model.layout().tile)
+                copy = Packed.from_copy(packed.layout, packed.data)
+                copies[case.weights] = model.with_weights(copy)
+            model = copies[case.weights]
+        trials.append(Trial(case, model))
+    return trials
+
+
+def one_turn(runner: EngineRunner) -> float:
+    """The first call only brings the model back into the caches."""
+    speeds = list[float]()
+    deadline = time.perf_counter() + TURN_SECONDS
+    while len(speeds) < 3 or time.perf_counter() < deadline:
+        runner.vary()
+        speeds.append(runner())
+    return statistics.median(speeds[1:])
+
+
+def machine_now(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Every microbenchmark afresh, with the kernels of all the trials' formats."""
+    further_kernel_rate.cache_clear()
+    machine = dataclasses.asdict(cflow.measure_machine().machine)
+    for trial in {(t.case.weights, t.options.get("activations")): t for t in trials}.values():
+        speeds = with_speeds(None, trial.model, trial.options).speeds
+        assert speeds
+        machine["speeds"]["kernel_gb_per_second"] |= speeds.kernel_gb_per_second
+    return machine
+
+
+def timed_rounds(trials: Sequence[Trial], count: int) -> list[Round]:
+    rounds: list[Round] = []
+    with ExitStack() as stack:
+        runners = {}
+        for trial in trials:
+            engine = stack.enter_context(cflow.Engine(trial.model, **trial.options))
+            runners[str(trial.case)] = runner = EngineRunner(engine, trial.work)
             fill_expert_cache(runner)
-            speeds = list[float]()
-            deadline = time.perf_counter() + 0.2
-            while len(speeds) < 2 or time.perf_counter() < deadline:
-                runner.vary()
-                speeds.append(runner())
-        predicted = cflow.predict(model, machine=machine, position=4, **options)
-        results[f"{wiring} {setting}"] = predicted.tokens_per_second, statistics.median(speeds[1:])
-    return results
+        for number in range(count):
+            machine = machine_now(trials)
+            order = random.Random(number).sample(list(runners), len(runners))
+            measured = {name: one_turn(runners[name]) for name in order}
+            rounds.append({"machine": machine, "measured": measured})
+    return rounds
 
 
-def source_of(name: str) -> str:
-    return "disk, with a cache" if "cached" in name else "disk" if "disk" in name else "RAM"
+def summary(errors: Sequence[float]) -> str:
+    sizes = [abs(error) for error in errors]
+    return (
+        f"median {statistics.median(sizes):.1%}, worst {max(errors, key=abs):+.0%}, "
+        f"{sum(size > 0.3 for size in sizes)} of {len(sizes)} beyond 30%"
+    )
 
 
-def granite(path: Path) -> None:
+def report(trials: Sequence[Trial], rounds: Sequence[Round], hit_rates: dict[str, Any]) -> None:
+    machines = [machine_from_json(one) for one in rounds]
+    errors, noise = {}, []
+    for trial in trials:
+        name = str(trial.case)
+        timings = [one["measured"][name] for one in rounds]
+        predicted = statistics.median(trial.predicted(m, hit_rates[name]) for m in machines)
+        measured = statistics.median(timings)
+        errors[name] = predicted / measured - 1
+        noise.append(statistics.median(timings[::2]) / statistics.median(timings[1::2]) - 1)
+        print(f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  {name}")
+    cases = [trial.case for trial in trials]
+    groups = {
+        "All": cases,
+        "Real models": [case for case in cases if not WEIGHTS[case.weights].size],
+        "From RAM": [case for case in cases if "storage" not in case.options],
+        "From disk": [case for case in cases if "storage" in case.options],
+    }
+    for label, group in groups.items():
+        print(f"{label}: {summary([errors[str(case)] for case in group])}")
+    print(f"Noise, as the even rounds' timings against the odd rounds': {summary(noise)}")
+
+
+def main(cases: Sequence[Case], folder: Path, rounds: int, timings: Path | None) -> None:
+    trials = trials_of(cases, folder)
+    if timings and timings.exists():
+        results = json.loads(timings.read_text())
+    else:
+        hit_rates = {str(trial.case): trial.hit_rate() for trial in trials}
+        results = {"rounds": timed_rounds(trials, rounds), "hit_rates": hit_rates}
+        if timings:
+            timings.write_text(json.dumps(results))
+    report(trials, **results)
+    for activations in ("f32", "int8"):
+        prediction = cflow.predict(
+            cflow.preset("arch2_4_combined", size="31b"),
+            machine="r6i.8xlarge",
+            activations=activations,
+        )
+        print(
+            f"The paper's server, 31b, {activations} activations: {prediction}. The paper "
+            "measured 5.94."
+        )
+
+
+def granite(model: cflow.Model) -> None:
     """A prompt of real text, and then its next tokens one at a time."""
-    model = cflow.load(path)
     ids = text_ids(model)[: PROMPT_TOKENS + GRANITE_TOKENS]
     with cflow.Engine(model) as engine:
         hits = ExpertHits.of(model, choices(engine, ids), warm_up=PROMPT_TOKENS)
@@ -106,54 +226,22 @@ def granite(path: Path) -> None:
             )
 
 
-def main() -> None:
-    errors: dict[str, float] = {}
-    for size in ("tiny", "paper", "large", "deep"):
-        base = cflow.random_model(cflow.preset("standard", size=size))
-        for storage in ("ram", "disk"):  # lay the weights out before anything is timed
-            cflow.Engine(base, storage=storage).close()
-        turns = [one_turn(base, machine=cflow.measure_machine().machine) for _ in range(3)]
-        for setting in turns[0]:
-            predicted, measured = (
-                statistics.median(turn[setting][n] for turn in turns) for n in (0, 1)
-            )
-            name = f"{size} {setting}"
-            errors[name] = predicted / measured - 1
-            print(
-                f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  "
-                f"{name}",
-                flush=True,
-            )
-    worst = max(errors, key=lambda name: abs(errors[name]))
-    print(
-        f"{len(errors)} configurations. Median error "
-        f"{statistics.median(map(abs, errors.values())):.1%}."
-    )
-    for label in ("RAM", "disk", "disk, with a cache"):
-        own = [abs(error) for name, error in errors.items() if source_of(name) == label]
-        print(f"From {label}: {statistics.median(own):.1%}")
-    print(f"Worst: {errors[worst]:+.0%}, {worst}")
-    for activations in ("f32", "int8"):
-        prediction = cflow.predict(
-            cflow.preset("arch2_4_combined", size="31b"),
-            machine="r6i.8xlarge",
-            activations=activations,
-        )
-        print(
-            f"The paper's server, 31b, {activations} activations: {prediction}. The paper "
-            "measured 5.94."
-        )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--held-out", action="store_true", help="instead of the tuning set")
+    parser.add_argument("--rounds", type=int, default=8, choices=range(2, 101), metavar="N")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the converted models")
+    parser.add_argument(
+        "--timings", type=Path, help="a JSON file that keeps them. If it exists, nothing is timed"
+    )
     parser.add_argument("--granite", nargs="?", const=GRANITE, help="or a .cflow to use instead")
-    source = parser.parse_args().granite
-    if source is None:
-        main()
-    elif source != GRANITE:
-        granite(Path(source))
-    else:
-        with scratch_folder() as folder:
-            cflow.save(cflow.load(GRANITE, quant="q4_0", head_quant="q8_0"), folder / "model.cflow")
-            granite(folder / "model.cflow")
+    given = parser.parse_args()
+    with scratch_folder() as scratch:
+        models = given.models or scratch
+        models.mkdir(parents=True, exist_ok=True)
+        if given.granite == GRANITE:
+            granite(stored("Granite q4_0", models))
+        elif given.granite:
+            granite(cflow.load(given.granite))
+        else:
+            main(HELD_OUT if given.held_out else TUNING, models, given.rounds, given.timings)
