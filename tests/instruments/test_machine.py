@@ -8,6 +8,7 @@ import cflow
 from cflow.measure.machine import disk, microbenchmarks, this_machine
 
 SMALL_BYTES, LARGE_BYTES = 4096, 2_004_096
+ROWS = {"row_seconds": 4e-9, "tile_row_seconds": 3e-10}
 CHAINS = {(1, 1): (10e-6, 4), (64, 1): (110e-6, 104), (64, 2): (162e-6, 104)}  # (seconds, tasks)
 
 
@@ -35,6 +36,7 @@ def chains(monkeypatch):
     monkeypatch.setattr(microbenchmarks, "peak_gops", lambda *_: 50.0)
     monkeypatch.setattr(microbenchmarks, "kernel_rates", dict)
     monkeypatch.setattr(microbenchmarks, "sharing", dict)
+    monkeypatch.setattr(microbenchmarks, "row_overheads", lambda: ROWS)
     monkeypatch.setattr(microbenchmarks, "_scan_seconds", lambda: 1e-10)
     monkeypatch.setattr(
         microbenchmarks, "_chain_seconds", lambda *, layers, threads: chains[layers, threads]

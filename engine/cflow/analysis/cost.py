@@ -25,17 +25,20 @@ from cflow.kernels.panels import GROUP
 from cflow.model.graph import Graph
 from cflow.model.spec import ModelSpec
 from cflow.quants import q4_0
-from cflow.quants.formats import QUANTS
+from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.expert_cache import frames_for
 from cflow.tasks.inner_loops import has_groups
 from cflow.tasks.plan import Plan, Task
 from cflow.weights.model import Model
+from cflow.weights.tiles import default_tile
 
+TIMED_COLUMNS = 1024  # of the matrix on which a kernel's speed is measured
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
 # A weight's arithmetic with int8 activations, where one in Q4_0 costs 1. Timed on a Zen 5.
 _WORK_PER_WEIGHT = {"q5_0": 1.15, "q4_k": 1.5, "q5_k": 1.8, "q6_k": 2.0}
 _COLD_TASK_SECONDS = 1e-6  # about ten reads from RAM, one after another
+_ACTIVATION_SECONDS = 1.2e-9  # for each hidden value: an exp, a division and rounding, on a Zen 3
 _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken to be like them
 
 
@@ -202,8 +205,9 @@ def _query_cost(speeds: Speeds, group: int) -> float:
 
 
 def overlapped(arithmetic: float, moving: float) -> float:
-    """Arithmetic and memory overlap, but not perfectly: a soft maximum of the two."""
-    return float((arithmetic**3 + moving**3) ** (1 / 3))
+    """Arithmetic and memory overlap, but not perfectly: a soft maximum of the two. Where they are
+    equal, it is 12% more than either."""
+    return float((arithmetic**6 + moving**6) ** (1 / 6))
 
 
 class _Player:
@@ -236,7 +240,8 @@ class _Player:
         self.cold_seconds = _COLD_TASK_SECONDS * (1 - cached_share)
         routes = (task for task in plan.tasks if task.operator == "route")
         self.routes = {(task.node, task.guess): task.operands for task in routes}
-        self.disk = Disk(speeds, plan.options.disk_gb_per_second, rates)
+        spare_core = plan.options.threads < machine.cores
+        self.disk = Disk(speeds, plan.options.disk_gb_per_second, rates, spare_core=spare_core)
 
     def play(self) -> tuple[float, float]:
         """(seconds until the last task ends, seconds of work in all)"""
@@ -268,6 +273,8 @@ class _Player:
                 if tasks[index].fetch:
                     unfinished[index] += 1
                     heapq.heappush(events, (self._ask_disk(tasks[index], now), index, _DISK))
+                    if not self.disk.spare_core:  # the reader's threads borrow this worker's core
+                        delay += speeds.disk_latency_seconds
                 heapq.heappush(events, (now + seconds + delay, index, worker))
             now = events[0][0]
             while events and events[0][0] <= now:
@@ -308,12 +315,9 @@ class _Player:
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set
         if isinstance(op, Matvec):
-            row_major = isinstance(self.plan.layout.tile, str)
-            activations = self.plan.options.activations
-            rate = kernel_gb_per_second(speeds, task.quant, activations, row_major)
             tokens = self.outputs if op.outputs_only else tokens
             size: float = task.weight_bytes if tokens else 0
-            alone = size / (1e9 * rate)
+            alone = size * self._seconds_per_byte(task.quant, op)
             is_grouped = has_groups(self.plan, task.quant)
             arithmetic = alone * (batch_cost(speeds, tokens) if is_grouped else tokens)
             if op.slots:  # an expert is read only now and then, and each token chooses its own
@@ -329,6 +333,33 @@ class _Player:
             if isinstance(op, Heads):
                 arithmetic *= _query_cost(speeds, op.group)
         else:
-            return speeds.small_task_seconds * tokens / pieces + self.cold_seconds
+            return (
+                speeds.small_task_seconds * tokens + self._extra(task)
+            ) / pieces + self.cold_seconds
         moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
-        return speeds.small_task_seconds + overlapped(arithmetic / core_share, moving) / pieces
+        seconds = overlapped(arithmetic / core_share, moving)
+        return speeds.small_task_seconds + (seconds + self._extra(task)) / pieces
+
+    def _seconds_per_byte(self, quant: str, op: Matvec) -> float:
+        """A kernel's arithmetic for one token. It is slower than was measured if the rows, or the
+        tiles that cut them, are shorter than those that it was measured on."""
+        speeds, row_major = self.speeds, isinstance(self.plan.layout.tile, str)
+        rate = kernel_gb_per_second(speeds, quant, self.plan.options.activations, row_major)
+        tile = default_tile([quant])
+        timed_columns = TIMED_COLUMNS if row_major or isinstance(tile, str) else tile[1]
+        columns = op.blocks * BLOCK / math.ceil(op.blocks / op.tile_blocks)
+        further_rows = max(1 / columns - 1 / timed_columns, 0) / QUANTS[quant].bytes_per_weight
+        each = speeds.row_seconds if row_major else speeds.tile_row_seconds
+        return float(1e-9 / rate + further_rows * each)
+
+    def _extra(self, task: Task) -> float:
+        """Work that overlaps no read. An activation function runs after its matrix, and for RoPE
+        and for attending, each further KV head is like one more small task."""
+        op = task.operands
+        if isinstance(op, Matvec) and op.function:
+            copies = self.routes[task.node, False].top_k if op.slots else 1
+            values = self.tokens * copies * (op.last_row - op.first_row) / (2 if op.gated else 1)
+            return float(values * _ACTIVATION_SECONDS)
+        if isinstance(op, Heads) and task.operator != "merge":
+            return self.tokens * (op.last_head - op.first_head - 1) * self.speeds.small_task_seconds
+        return 0.0

@@ -1,5 +1,9 @@
 """The cost model's disk: one device, on which a needed read always goes before a guess.
 
+A request passes two stages, and each serves one request at a time. First the reader's threads take
+it in, which costs the latency, and start its reads one by one. Then the device delivers the bytes.
+The stages overlap, except that the threads fall behind when the workers leave them no core.
+
 It plays an average token, so a number of reads need not be whole. Of the n experts that a layer
 needs, a share h is in the expert cache. Lookahead guesses the other (1 - h) n, and the disk reads
 those guesses one at a time while it has nothing else to do. If it gets through d of them, and a
@@ -30,10 +34,13 @@ class _Guesses:
 
 
 class Disk:
-    def __init__(self, speeds: Speeds, cap_gb_per_second: float | None, rates: HitRates) -> None:
+    def __init__(
+        self, speeds: Speeds, cap_gb_per_second: float | None, rates: HitRates, *, spare_core: bool
+    ) -> None:
         self.speeds, self.cap, self.rates = speeds, cap_gb_per_second, rates
+        self.spare_core = spare_core
         self.bytes_read = 0.0
-        self._free_at = 0.0
+        self._threads_free_at = self._free_at = 0.0
         self._guesses: dict[str, _Guesses] = {}  # by node, the oldest first
 
     def read_weights(self, now: float, fetch: Fetch) -> float:
@@ -50,13 +57,20 @@ class Disk:
         return self._read(now, missing, missing * size_bytes)
 
     def guess(self, now: float, node: str, experts: float, size_bytes: int) -> None:
-        asked_at = now + self.speeds.disk_latency_seconds
+        asked_at = self._take_in(now)
         self._guesses[node] = _Guesses(asked_at, size_bytes, experts * (1 - self.rates.hit_rate))
 
-    def _read(self, now: float, reads: float, size_bytes: float) -> float:
+    def _take_in(self, now: float) -> float:
         """Even a hit takes the latency, because a reader thread has to wake and look it up."""
-        begin = max(self._free_at, now + self.speeds.disk_latency_seconds)
-        self._free_at = begin + self._seconds(reads, size_bytes)
+        self._threads_free_at = max(self._threads_free_at, now) + self.speeds.disk_latency_seconds
+        return self._threads_free_at
+
+    def _read(self, now: float, reads: float, size_bytes: float) -> float:
+        asked_at = self._take_in(now)
+        self._threads_free_at += reads * self.speeds.disk_read_seconds
+        self._free_at = max(self._free_at, asked_at) + self._seconds(reads, size_bytes)
+        if not self.spare_core:
+            self._threads_free_at = self._free_at
         self.bytes_read += size_bytes
         return self._free_at
 
@@ -74,7 +88,9 @@ class Disk:
                 self._free_at = begin + reads * each
 
     def _seconds(self, reads: float, size_bytes: float) -> float:
-        """An emulated cap only holds back a read that the real disk has finished too soon."""
-        speeds = self.speeds
-        real = reads * speeds.disk_read_seconds + size_bytes / (1e9 * speeds.disk_gb_per_second)
+        """One read is started while another's bytes arrive, so the slower of the two sets the pace.
+        An emulated cap only holds back a read that the real disk has finished too soon."""
+        starting = reads * self.speeds.disk_read_seconds
+        arriving = size_bytes / (1e9 * self.speeds.disk_gb_per_second)
+        real = max(starting, arriving) + min(starting, arriving) / max(reads, 1)
         return max(real, size_bytes / (1e9 * self.cap)) if self.cap else real

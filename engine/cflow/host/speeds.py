@@ -27,6 +27,9 @@ class Speeds:
     # The share of its own arithmetic that is left when work shares a load from memory:
     grouped_token_share: float = 0.6  # for a token, when four are multiplied by one tile
     grouped_query_share: float = 0.4  # for each query head after the first that reads a KV head
+    # What a kernel takes to end one row and begin the next:
+    row_seconds: float = 5e-9  # of a row-major matrix
+    tile_row_seconds: float = 2e-10  # of a tile
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

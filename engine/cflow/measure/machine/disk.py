@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass
 
 from cflow.errors import CflowError
+from cflow.host.units import MIB
 from cflow.measure.timeline import DISK_STALL, WAIT, timeline
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net
@@ -18,7 +19,8 @@ _CLEARLY_LONGER = 1.25
 
 @dataclass(frozen=True)
 class DiskSpeed:
-    """n reads of s bytes in all take latency + n * read_seconds + s / speed."""
+    """A request takes the latency, and each of its reads `read_seconds` to start. The bytes of one
+    read arrive while the next is started: see `analysis/disk.py`."""
 
     gb_per_second: float
     read_seconds: float
@@ -37,7 +39,8 @@ def _time_text(seconds: float) -> str:
 
 
 def disk_speed(ram_gb_per_second: float) -> DiskSpeed:
-    """From three kinds of request: two tiny records, eight tiny ones, and two of about 1 MB.
+    """From three kinds of request: two tiny records, eight tiny ones, and eight of about 1 MB,
+    which keep every reader thread busy.
 
     The speed comes from the difference of two times, and on a busy computer that can be mostly
     noise. Noise only adds time, so further tries keep the shortest time of each kind.
@@ -47,7 +50,7 @@ def disk_speed(ram_gb_per_second: float) -> DiskSpeed:
         small, seconds, _ = _fetch(32, 32, top_k=2)
         two = min(two, seconds)
         eight = min(eight, _fetch(32, 32, top_k=8)[1])
-        large, seconds, mode = _fetch(1024, 512, top_k=2)
+        large, seconds, mode = _fetch(1024, 512, top_k=8)
         slow = min(slow, seconds)
         if slow > _CLEARLY_LONGER * two:
             rate = (large - small) / (slow - two) / 1e9
@@ -63,11 +66,12 @@ def _fetch(width: int, hidden: int, *, top_k: int) -> tuple[int, float, str]:
     spec = only_blocks(Net.experts, layers=4, vocab_size=256, experts=8, **shape)
     model = random_model(spec)
     with Engine(model, threads=1, storage="disk_blocking", context=32) as engine:
-        stalled = statistics.median(_stalled_seconds(engine) for _ in range(3))
-        record_bytes = model.layout().banks["experts.0"].record_bytes
-        return top_k * record_bytes, stalled / spec.layers, engine.storage_mode
+        size_bytes = top_k * model.layout().banks["experts.0"].record_bytes
+        tokens = 9 if size_bytes < MIB else 2  # a slow disk would take long over more
+        stalled = statistics.median(_stalled_seconds(engine, tokens) for _ in range(3))
+        return size_bytes, stalled / spec.layers, engine.storage_mode
 
 
-def _stalled_seconds(engine: Engine) -> float:
-    spans = timeline(engine, position=0, tokens=9).spans
+def _stalled_seconds(engine: Engine, tokens: int) -> float:
+    spans = timeline(engine, position=0, tokens=tokens).spans
     return sum(span.seconds for span in spans if span.operator in ("request", DISK_STALL, WAIT))

@@ -5,8 +5,9 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import ExitStack
 
-from cflow.analysis.cost import kernel_name
+from cflow.analysis.cost import TIMED_COLUMNS, kernel_name
 from cflow.host.memory import PAGE_BYTES, allocate
 from cflow.host.units import KIB
 from cflow.kernels import probes
@@ -18,16 +19,20 @@ from cflow.model.net import Net
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine
+from cflow.runtime.executor import Executor
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.simd.jit import callback
-from cflow.weights.random import random_model
-from cflow.weights.tiles import ROW_MAJOR
+from cflow.weights.model import Model
+from cflow.weights.random import RandomSource, random_model
+from cflow.weights.sources import Quantised
+from cflow.weights.tiles import ROW_MAJOR, WIDE_TILE
 
 _PEAKS = {
     "f32": (probes.multiply_floats, probes.FLOAT_MULTIPLIES),
     "int8": (probes.multiply_int8, probes.INT8_MULTIPLIES),
 }
 _PEAK_TURNS = 10**6
+_L2_MATRIX_BYTES, _NARROW_COLUMNS, _FEW_ROWS = 280 * KIB, 128, 16
 # A format's kernels take seconds to compile. So the others are timed only once a model needs them.
 _ALWAYS_TIMED = ("f32", "q8_0", "q4_0", "ternary")
 
@@ -62,15 +67,56 @@ def further_kernel_rate(quant: str, activations: str, row_major: bool) -> float:
     return _digest_rate(quant, activations, row_major)
 
 
-def _digest_rate(quant: str, activations: str, row_major: bool = False) -> float:
-    """A matrix that stays in L2, so that only the kernel's arithmetic counts."""
-    row_bytes = QUANTS[quant].row_bytes(1024 // BLOCK)
-    rows = 200 * KIB // row_bytes // 16 * 16
-    model = random_model(one_matrix(rows, 1024), quant=quant)
+def row_overheads() -> dict[str, float]:
+    """What it costs to end a row and begin the next. A narrow matrix does so more often than a wide
+    one with as many weights. A figure that noise makes zero or negative is left out."""
+    found = {}
+    row_bytes = QUANTS["q4_0"].row_bytes(TIMED_COLUMNS // BLOCK)
+    for name, row_major in (("tile_row_seconds", False), ("row_seconds", True)):
+        wide, narrow = (
+            row_bytes / (1e9 * _digest_rate("q4_0", "int8", row_major, columns))
+            for columns in (TIMED_COLUMNS, _NARROW_COLUMNS)
+        )
+        found[name] = (narrow - wide) / (TIMED_COLUMNS / _NARROW_COLUMNS - 1)
+    return {name: seconds for name, seconds in found.items() if seconds > 0}
+
+
+def matrix_model(rows: int, columns: int, quant: str) -> Model:
+    """One matrix in just that format. `random_model` would keep a ternary model's head in Q8_0."""
+    spec = one_matrix(rows, columns).replace(tied_head=False)
+    head = spec.graph.nodes[-1].tensors()["table"]
+    return Model(spec, Quantised(RandomSource(0), quant, {head.name: quant}))
+
+
+def _digest_rate(
+    quant: str, activations: str, row_major: bool = False, columns: int = TIMED_COLUMNS
+) -> float:
+    """A matrix that stays in L2, so that only the kernel's arithmetic counts. A step also takes a
+    fixed time, so the step of a matrix of only a few rows is subtracted."""
+    row_bytes = QUANTS[quant].row_bytes(columns // BLOCK)
+    fitting = _L2_MATRIX_BYTES // row_bytes
+    band_pair = 2 * WIDE_TILE[0]  # with fewer rows, the loop for two read streams is not used
+    rows = fitting // band_pair * band_pair or fitting // _FEW_ROWS * _FEW_ROWS
     tile = ROW_MAJOR if row_major else "stored"
-    with Engine(model, threads=1, tile=tile, activations=activations, context=32) as engine:
-        seconds = next(s.seconds for s in timeline(engine, tokens=15).spans if s.operator == "head")
-    return rows * row_bytes / seconds / 1e9
+    with ExitStack() as stack:
+        executors = []
+        for height in (rows, _FEW_ROWS):
+            model = matrix_model(height, columns, quant)
+            engine = Engine(model, threads=1, tile=tile, activations=activations, context=1)
+            executors.append(stack.enter_context(stack.enter_context(engine).take_over()))
+        turns = [[_step_seconds(executor, 20) for executor in executors] for _ in range(9)]
+    # However noisy the timings are, the matrix takes more than a tenth of its step.
+    seconds = statistics.median(max(tall - short, tall / 10) for tall, short in turns)
+    return (rows - _FEW_ROWS) * row_bytes / seconds / 1e9
+
+
+def _step_seconds(executor: Executor, times: int) -> float:
+    def once() -> float:
+        started = time.perf_counter()
+        executor.decode(0, 0)
+        return time.perf_counter() - started
+
+    return typical(once, times)
 
 
 def overheads(cores: int) -> dict[str, float]:
@@ -97,13 +143,7 @@ def _chain_seconds(*, layers: int, threads: int) -> tuple[float, int]:
         Engine(random_model(spec), threads=threads, context=1) as engine,
         engine.take_over() as executor,
     ):
-
-        def once() -> float:
-            started = time.perf_counter()
-            executor.decode(0, 0)
-            return time.perf_counter() - started
-
-        return typical(once, 300), len(executor.decoder.plan.tasks)
+        return _step_seconds(executor, 300), len(executor.decoder.plan.tasks)
 
 
 def sharing() -> dict[str, float]:

@@ -24,6 +24,8 @@ _ASSUMED = {
     "step_seconds": 1e-6,
     "wait_seconds": 1e-7,
     "scan_seconds": 5e-11,
+    "row_seconds": Speeds.row_seconds,
+    "tile_row_seconds": Speeds.tile_row_seconds,
     "disk_gb_per_second": 1.0,
     "disk_read_seconds": 2e-5,
     "disk_latency_seconds": 1e-4,
@@ -110,6 +112,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     kernels = microbenchmarks.kernel_rates()
     report(2, 4)
     found = microbenchmarks.overheads(computer.cores) | microbenchmarks.sharing()
+    found |= microbenchmarks.row_overheads()
     report(3, 4)
     try:
         disk = disk_speed(max(all_cores, one_core))
