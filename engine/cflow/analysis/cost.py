@@ -148,8 +148,16 @@ def prompt_seconds(machine: Machine, plan: Plan, prompt_tokens: int, cached_shar
     return seconds
 
 
-def memory_rate(machine: Machine, working_set_bytes: float, threads: int, streaming: int) -> float:
-    """Bytes a second for one of `streaming` cores that go round and round a working set."""
+def memory_rate(
+    machine: Machine,
+    working_set_bytes: float,
+    threads: int,
+    streaming: int,
+    *,
+    one_stream: bool = False,
+) -> float:
+    """Bytes a second for one of `streaming` cores that go round and round a working set. With
+    `one_stream`, a core has fewer reads under way than it could, and gets less from RAM."""
     speeds = machine.speeds
     assert speeds
     seconds, served = 0.0, 0.0
@@ -160,7 +168,8 @@ def memory_rate(machine: Machine, working_set_bytes: float, threads: int, stream
         scaling = speeds.crowded_core_share if streaming > 1 else 1
         seconds = seconds + (hits - served) / (rate * scaling)
         served = hits
-    from_ram = min(speeds.core_gb_per_second, speeds.shared_gb_per_second / streaming)
+    core = speeds.core_gb_per_second * (speeds.one_stream_share if one_stream else 1)
+    from_ram = min(core, speeds.shared_gb_per_second / streaming)
     return 1e9 / (seconds + (1 - served) / from_ram)
 
 
@@ -336,7 +345,12 @@ class _Player:
             return (
                 speeds.small_task_seconds * tokens + self._extra(task)
             ) / pieces + self.cold_seconds
-        moving = size / memory_rate(self.machine, working_set, self.plan.options.threads, streaming)
+        threads, one_stream = (
+            self.plan.options.threads,
+            not (isinstance(op, Matvec) and op.twin_kernel),
+        )
+        rate = memory_rate(self.machine, working_set, threads, streaming, one_stream=one_stream)
+        moving = size / rate
         seconds = overlapped(arithmetic / core_share, moving)
         return speeds.small_task_seconds + (seconds + self._extra(task)) / pieces
 

@@ -86,9 +86,10 @@ def _channel_runs(
 
 
 def _recur_work(op: Channels, tokens: int, position: int) -> Work:
-    """Each value of the state costs an exp, which is about 8 multiplies."""
+    """Each value of the state costs an exp, which is about 8 multiplies. One more updates it, and
+    another adds it to the output."""
     values = tokens * op.inner * op.state
-    return Work(read_bytes=F32 * values, multiplies=8 * values)
+    return Work(read_bytes=F32 * values, multiplies=10 * values)
 
 
 KIND = Kind(

@@ -30,6 +30,7 @@ class Speeds:
     # What a kernel takes to end one row and begin the next:
     row_seconds: float = 5e-9  # of a row-major matrix
     tile_row_seconds: float = 2e-10  # of a tile
+    one_stream_share: float = 1.0  # of a core's speed from RAM, if it reads at only one address
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

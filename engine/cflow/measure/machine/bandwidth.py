@@ -44,14 +44,17 @@ def touched_memory(size_bytes: int, limit_bytes: int = MAX_WORKING_SET_BYTES) ->
     return memory
 
 
-def read_speed(memory: Bytes, threads: int, *, trials: int = 2, quick: bool = False) -> float:
-    """GB/s: the best of several ways of reading, with each thread reading its own part."""
+def read_speed(
+    memory: Bytes, threads: int, *, trials: int = 2, quick: bool = False, one_stream: bool = False
+) -> float:
+    """GB/s: the best of several ways of reading, with each thread reading its own part. With
+    `one_stream`, there is only the way that goes straight from its start to its end."""
     kernel = callback(read_memory).ctypes
     part = max(len(memory) // threads // _GRAIN_BYTES, 1) * _GRAIN_BYTES
     if part * threads > len(memory):
         memory = touched_memory(part * threads)
     passes = -(-_TRIAL_BYTES // part)
-    ways = _WAYS[1::2] if quick else _WAYS
+    ways = _WAYS[:1] if one_stream else _WAYS[1::2] if quick else _WAYS
 
     def seconds(streams: int, ahead: int) -> float:
         start = memory.ctypes.data

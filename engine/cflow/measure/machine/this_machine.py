@@ -100,6 +100,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     memory = touched_memory(max(_LARGEST_BYTES, 4 * computer.caches[-1].size_bytes))
     sweep = bandwidth_sweep(memory)
     one_core = microbenchmarks.typical(partial(read_speed, memory, 1, trials=1))
+    one_stream = microbenchmarks.typical(partial(read_speed, memory, 1, one_stream=True))
     all_cores = microbenchmarks.typical(partial(read_speed, memory, computer.cores, trials=1))
     unmeasured: dict[str, str] = {}
     if len(memory) <= computer.caches[-1].size_bytes:
@@ -133,6 +134,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
         core_gb_per_second=one_core,
         shared_gb_per_second=max(all_cores, one_core),
         cache_gb_per_second=tuple(speed_near(sweep, capacity / 2) for capacity in capacities),
+        one_stream_share=min(1.0, one_stream / one_core),
         usable_cache_share=usable,
         crowded_core_share=min(1.0, crowded / int8),
         kernel_gb_per_second=kernels,
