@@ -46,6 +46,11 @@ _SMALL = {"width": 256, "heads": 4, "layers": 8, "vocab_size": 4096}
 _SMALL |= {"dense_width": 768, "expert_width": 256}
 _WIDE = {"width": 2048, "heads": 16, "kv_heads": 2, "layers": 3, "vocab_size": 8192}
 _WIDE |= {"dense_width": 4096, "experts": 4, "expert_width": 2048}
+_NARROW = {"width": 192, "heads": 6, "kv_heads": 2, "layers": 10, "vocab_size": 4096}
+_NARROW |= {"dense_width": 512, "experts": 12, "expert_width": 160, "top_k": 3}
+_MEDIUM = {"width": 640, "heads": 10, "layers": 8, "vocab_size": 16384}
+_MEDIUM |= {"dense_width": 2560, "experts": 6, "expert_width": 768}
+_WIDER = {"width": 384, "heads": 6, "expert_width": 192, "scan_state": 32}
 
 WEIGHTS = {
     "tiny": Weights("standard", size="tiny"),
@@ -59,7 +64,6 @@ WEIGHTS = {
     "grouped": Weights("standard", size="paper", shape=_GROUPED),
     "GPT-2 q8_0": Weights("openai-community/gpt2", "q8_0"),
     "Pythia-160M q4_k": Weights("EleutherAI/pythia-160m", "q4_k", "q6_k"),
-    # Held out
     "SmolLM2-135M q4_0": Weights(SMOL_135M, "q4_0", "q8_0"),
     "SmolLM2-135M q8_0": Weights(SMOL_135M, "q8_0"),
     "SmolLM2-135M f32": Weights(SMOL_135M, "f32"),
@@ -74,6 +78,19 @@ WEIGHTS = {
     "tiny arch1 q8_0": Weights("arch1", "q8_0", size="tiny"),
     "paper arch3": Weights("arch3", size="paper"),
     "paper ternary scans": Weights("ssm_ternary_moe", "ternary", size="paper"),
+    # Held out
+    "SmolLM2-135M q5_0": Weights(SMOL_135M, "q5_0", "q8_0"),
+    "SmolLM2-135M q4_0 64x256": Weights(SMOL_135M, "q4_0", "q4_0", tile=(64, 256)),
+    "SmolLM2-360M q8_0": Weights(SMOL_360M, "q8_0"),
+    "SmolLM2-360M f32": Weights(SMOL_360M, "f32"),
+    "SmolLM2-360M row-major": Weights(SMOL_360M, "q4_0", "q8_0", tile="row_major"),
+    "Granite q4_k": Weights(GRANITE, "q4_k", "q6_k"),
+    "GPT-2 q4_0": Weights("openai-community/gpt2", "q4_0", "q8_0"),
+    "narrow": Weights("standard", size="paper", shape=_NARROW),
+    "medium q8_0": Weights("standard", "q8_0", size="paper", shape=_MEDIUM),
+    "tiny parallel_block q8_0": Weights("parallel_block", "q8_0", size="tiny"),
+    "paper arch5": Weights("arch5", size="paper"),
+    "wider ternary scans": Weights("ssm_ternary_moe", "ternary", size="paper", shape=_WIDER),
 }
 
 F32 = {"activations": "f32"}
@@ -122,9 +139,7 @@ TUNING = [
     Case("GPT-2 q8_0", 2, depth=500),
     Case("Pythia-160M q4_k", 1),
     Case("Pythia-160M q4_k", 2),
-]
-
-HELD_OUT = [
+    # These were the first held-out set. Its two worst cases then changed the model.
     Case("SmolLM2-135M q4_0", 1),
     Case("SmolLM2-135M q4_0", 2),
     Case("SmolLM2-135M q4_0", 2, depth=2000),
@@ -173,4 +188,55 @@ HELD_OUT = [
     Case("paper arch3", 2),
     Case("paper ternary scans", 1),
     Case("paper ternary scans", 2),
+]
+
+HELD_OUT = [
+    Case("SmolLM2-135M q5_0", 1),
+    Case("SmolLM2-135M q5_0", 2),
+    Case("SmolLM2-135M q5_0", 1, depth=1000),
+    Case("SmolLM2-135M q5_0", 2, {"kv_cache": "int8"}, depth=1500),
+    Case("SmolLM2-135M q5_0", 2, F32),
+    Case("SmolLM2-135M q5_0", 2, DISK | {"stream": "all"}),
+    Case("SmolLM2-135M q4_0 64x256", 1, mapped=True),
+    Case("SmolLM2-135M q4_0 64x256", 2, wiring={"dense_delay": 2}),
+    Case("SmolLM2-135M q4_0 64x256", 1, F32),
+    Case("SmolLM2-135M q4_0 64x256", 1, {"sequences": 3}),
+    Case("SmolLM2-360M q8_0", 1),
+    Case("SmolLM2-360M q8_0", 2, mapped=True),
+    Case("SmolLM2-360M q8_0", 2, depth=800),
+    Case("SmolLM2-360M q8_0", 1, F32),
+    Case("SmolLM2-360M q8_0", 1, {"read_streams": 1}),
+    Case("SmolLM2-360M f32", 1, mapped=True),
+    Case("SmolLM2-360M f32", 2),
+    Case("SmolLM2-360M row-major", 1),
+    Case("SmolLM2-360M row-major", 2, F32),
+    Case("Granite q4_k", 1),
+    Case("Granite q4_k", 2, mapped=True),
+    Case("Granite q4_k", 2, depth=700),
+    Case("Granite q4_k", 2, F32, {"top_k": 6}),
+    Case("Granite q4_k", 1, DISK),
+    Case("Granite q4_k", 2, DISK, {"expert_delay": 2}),
+    Case("Granite q4_k", 1, DISK, cached_share=0.25),
+    Case("Granite q4_k", 2, LOOKAHEAD, cached_share=0.4),
+    Case("Granite q4_k", 2, BLOCKING | {"disk_gb_per_second": 1.5}, {"top_k": 4}),
+    Case("GPT-2 q4_0", 1, depth=300),
+    Case("GPT-2 q4_0", 2, {"schedule": "barrier"}),
+    Case("narrow", 1),
+    Case("narrow", 2),
+    Case("narrow", 2, F32, DELAYED),
+    Case("narrow", 2, depth=1500),
+    Case("narrow", 1, DISK, DELAYED),
+    Case("narrow", 2, BLOCKING),
+    Case("narrow", 1, DISK, cached_share=0.6),
+    Case("medium q8_0", 1),
+    Case("medium q8_0", 2, wiring=DELAYED | {"top_k": 3}),
+    Case("medium q8_0", 2, DISK),
+    Case("medium q8_0", 1, DISK, DELAYED),
+    Case("medium q8_0", 1, LOOKAHEAD | {"disk_gb_per_second": 1.0}, cached_share=0.5),
+    Case("tiny parallel_block q8_0", 1),
+    Case("tiny parallel_block q8_0", 2),
+    Case("tiny parallel_block q8_0", 1, DISK),
+    Case("paper arch5", 2),
+    Case("wider ternary scans", 1),
+    Case("wider ternary scans", 2),
 ]
