@@ -70,7 +70,7 @@ WEIGHTS = {
     "SmolLM2-135M row-major": Weights(SMOL_135M, "q4_0", "q8_0", tile="row_major"),
     "SmolLM2-360M q4_0": Weights(SMOL_360M, "q4_0", "q8_0"),
     "SmolLM2-360M q5_0": Weights(SMOL_360M, "q5_0", "q8_0"),
-    "Granite q4_0": Weights(GRANITE, "q4_0", "q8_0"),
+    "Granite q4_0": Weights(GRANITE, "q4_0", "q8_0"),  # --granite uses it too
     "Granite q8_0": Weights(GRANITE, "q8_0"),
     "small": Weights("standard", size="paper", shape=_SMALL),
     "small q8_0 64x256": Weights("standard", "q8_0", size="paper", tile=(64, 256), shape=_SMALL),

@@ -3,7 +3,7 @@
 The model is calibrated on microbenchmarks alone. A shared computer's speed drifts from second to
 second, so the microbenchmarks and all the configurations take turns, in several short rounds. Each
 round's machine gives a prediction, and the median prediction is set against the median timing.
-The first run downloads up to 3.7 GB.
+The first run downloads up to 4.6 GB.
 
 With --granite it times only that real mixture on real text, from a disk capped at 2 GB/s.
 """
