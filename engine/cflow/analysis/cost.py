@@ -342,16 +342,12 @@ class _Player:
             if isinstance(op, Heads):
                 arithmetic *= _query_cost(speeds, op.group)
         else:
-            return (
-                speeds.small_task_seconds * tokens + self._extra(task)
-            ) / pieces + self.cold_seconds
-        threads, one_stream = (
-            self.plan.options.threads,
-            not (isinstance(op, Matvec) and op.twin_kernel),
-        )
+            seconds = speeds.small_task_seconds * tokens + self._extra(task)
+            return seconds / pieces + self.cold_seconds
+        threads = self.plan.options.threads
+        one_stream = not (isinstance(op, Matvec) and op.twin_kernel)
         rate = memory_rate(self.machine, working_set, threads, streaming, one_stream=one_stream)
-        moving = size / rate
-        seconds = overlapped(arithmetic / core_share, moving)
+        seconds = overlapped(arithmetic / core_share, size / rate)
         return speeds.small_task_seconds + (seconds + self._extra(task)) / pieces
 
     def _seconds_per_byte(self, quant: str, op: Matvec) -> float:
