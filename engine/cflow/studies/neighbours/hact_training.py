@@ -24,7 +24,6 @@ from cflow.training.pruning import default_budget, feed_forward_bytes, prune
 from cflow.weights.model import Model
 
 _PRUNING_STEPS = 60
-# 1.1 was added after a run in which 1 gained too little and 1.5 cost too much.
 _PENALTIES = (0.5, 1.0, 1.1, 1.5, 2.0, 3.0)
 _TUNING_STEPS = 100
 # The bar for a penalty, as ratios to the model that was tuned without one. Silencing every unit
@@ -208,7 +207,9 @@ def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], ste
         "On held-out stories, we measure perplexity and simulate a two-bit branch predictor for "
         f"each unit. The bar is that some penalty cuts mispredictions by "
         f"{1 - _MOST_MISPREDICTIONS:.0%} and raises perplexity by at most "
-        f"{_MOST_PERPLEXITY - 1:.0%}. Our kernels have no such branches, so no time is saved.",
+        f"{_MOST_PERPLEXITY - 1:.0%}. The full run's penalty of 1.1 was added after 1 had gained "
+        "too little and 1.5 had cost too much. Our kernels have no such branches, so no time is "
+        "saved.",
         verdict(holds=deciding.passes, fails=not deciding.may_pass),
         [
             Plot(x, "perplexity", {"measured": curve(entropies, scores)}),
