@@ -69,8 +69,7 @@ def _tested(rows: Sequence[Row], first_number: int, lab: Lab) -> Iterator[Claim]
 def study_row(name: str, study: dict[str, Any]) -> Claim:
     method, basis = study["method"], PREDICTED if name == "pipeline" else MEASURED
     if name in TRAINING:
-        when = f" on {study['date']}" if "date" in study else ""
-        method, basis = f"Recorded on {study['cpu']}{when}. {method}", RECORDED
+        method, basis = f"Recorded on {study['cpu']} on {study['date']}. {method}", RECORDED
     claim, source, ours = study["claim"], study["source"], study["ours"]
     return Claim(STUDY_NUMBERS[name], claim, source, ours, method, study["verdict"], basis)
 
