@@ -72,8 +72,10 @@ class Trial:
         return ExpertHits.of(self.model, routings).hit_rate(self.options["expert_cache_bytes"])
 
     def predicted(self, machine: Machine, hit_rate: float | None) -> float:
-        asked = {"position": self.work.depth + self.work.tokens // 2, "hit_rate": hit_rate}
-        return cflow.predict(self.model, machine=machine, **asked, **self.options).tokens_per_second
+        asked = self.options | {"position": self.work.depth + self.work.tokens // 2}
+        return cflow.predict(
+            self.model, machine=machine, hit_rate=hit_rate, **asked
+        ).tokens_per_second
 
 
 def trials_of(cases: Sequence[Case], folder: Path) -> list[Trial]:

@@ -52,8 +52,9 @@ def examples(engine: cflow.Engine, topics: list[str], temperature: float) -> Exa
     for start in range(0, len(questions), BATCH):
         texts = [prompt_ids(engine.model, q, 256, chat=True) for q in questions[start:][:BATCH]]
         lengths = [len(ids) for ids in texts]
-        how = {"max_tokens": ANSWER_TOKENS, "temperature": temperature, "seed": start}
-        for token in engine.generate_batch(texts, **how):
+        for token in engine.generate_batch(
+            texts, max_tokens=ANSWER_TOKENS, temperature=temperature, seed=start
+        ):
             texts[token.sequence].append(token.id)
         for ids, length in zip(texts, lengths, strict=True):
             hidden, best = read(engine, ids)

@@ -44,7 +44,7 @@ def tiles_cut_misses(lab: Lab) -> Finding:
     on_xeon = saving("f32", _XEON, _WIDTH)
     parts = []
     for activations in ("f32", "int8"):
-        options = _ONE_STREAM | {"activations": activations}
+        options: dict[str, Any] = _ONE_STREAM | {"activations": activations}
         with Engine(model, **options) as tiled, Engine(model, tile=ROW_MAJOR, **options) as plain:
             before, after = (
                 counters(engine, tokens=2).counts.get("L1 read misses") for engine in (plain, tiled)
