@@ -1,11 +1,14 @@
 """Regenerate docs/images from a real JupyterLab in Chromium, at 1366×768.
 
-With --lessons it photographs every lesson, screen by screen, into --out instead.
+With --lessons it photographs every lesson, screen by screen, into --out instead. Numbers after
+--lessons choose some of them.
 """
 
 import argparse
 import sys
 import tempfile
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -92,17 +95,24 @@ def drafting(page: Any, address: str, out: Path) -> None:
     page.screenshot(path=out / "drafting.png")
 
 
-def lessons(page: Any, address: str, out: Path) -> None:
+def lessons(numbers: list[int], page: Any, address: str, out: Path) -> None:
     for path in sorted((ROOT / "notebooks").glob("*.ipynb"))[1:]:
+        if numbers and int(path.name[:2]) not in numbers:
+            continue
         browser.open_notebook(page, address, path.name)
         page.locator(".lm-MenuBar-item", has_text="Run").click()
         page.locator(".lm-Menu-itemLabel").get_by_text("Run All Cells", exact=True).click()
-        page.locator(".jp-NotebookPanel:visible").get_by_text("Not answered yet").last.wait_for()
+        exercises = path.read_text(encoding="utf-8").count("cflow_lab.check(")
+        unanswered = page.locator(".jp-NotebookPanel:visible").get_by_text("Not answered yet")
+        unanswered.nth(exercises - 1).wait_for(state="attached")
         panel = page.locator(".jp-NotebookPanel:visible .jp-WindowedPanel-outer")
-        for screen in range(panel.evaluate("panel => panel.scrollHeight") // 620):
+        for screen in count():
             panel.evaluate(f"panel => panel.scrollTop = {620 * screen}")
             page.wait_for_timeout(400)
             page.screenshot(path=out / f"{path.stem}-{screen}.png")
+            # The height is asked for each time, since it grows as cells come into sight.
+            if 620 * (screen + 2) > panel.evaluate("panel => panel.scrollHeight"):
+                break
         page.keyboard.press("Control+s")
         page.wait_for_timeout(500)
 
@@ -112,7 +122,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "images")
     parser.add_argument("--dark", action="store_true")
     parser.add_argument("--window", type=int, nargs=2, default=(1366, 768))
-    parser.add_argument("--lessons", action="store_true")
+    parser.add_argument("--lessons", type=int, nargs="*", metavar="NUMBER")
     parser.add_argument("--drafting", action="store_true", help="only the picture of drafting")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
@@ -121,8 +131,8 @@ if __name__ == "__main__":
         browser.jupyter_lab(Path(home), dark=given.dark) as address,
         browser.laptop_page(*given.window) as page,
     ):
-        tours = (
-            [lessons] if given.lessons else [drafting] if given.drafting else [workbench, drafting]
-        )
+        tours: list[Any] = [drafting] if given.drafting else [workbench, drafting]
+        if given.lessons is not None:
+            tours = [partial(lessons, given.lessons)]
         for tour in tours:
             tour(page, address, given.out.resolve())
