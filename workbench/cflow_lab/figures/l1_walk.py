@@ -104,7 +104,7 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
     if not isinstance(toy, str):
         title += f" and the tiles have missed {tiled.misses[1]:,} times"
         caption = (
-            f"Simulated on a toy matrix and L1. Your {tile_name(tile)} tile is scaled down to "
+            f"Simulated on a toy matrix and L1. The {tile_name(tile)} tile is scaled down to "
             f"{tile_name(toy)}."
         )
     key = {"activations in L1": RED, "weights in L1": BLUE, "weights already used": _DONE}

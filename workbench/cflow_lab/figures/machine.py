@@ -96,8 +96,8 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
         height=220,
     )
     return Answer(
-        f"A core can do {report.int8_gops / memory:.0f} operations for each byte from RAM; "
-        f"Q4_0 needs {_intensity('q4_0'):.1f}",
+        f"A core has time for {report.int8_gops / memory:.0f} operations on each byte from RAM, "
+        f"and Q4_0 does {_intensity('q4_0'):.1f}",
         "Measured on one core. The dots are fed from a cache, so they can pass the RAM roof.",
         [picture],
         "This is a roofline. Bandwidth sets the sloping roofs, and arithmetic the flat ones. A dot "

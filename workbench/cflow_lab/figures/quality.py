@@ -13,10 +13,10 @@ Study = dict[str, Any]
 _PLAIN, _DELAYED = "standard", "arch2_4_combined"
 _LEFT_WIDTH = 380
 _RIGHT_WIDTH = PAGE_WIDTH - GAP - _LEFT_WIDTH
-_CAPTION = "Recorded on 400 held-out TinyStories, not on your model or the Overview's stories."
+_CAPTION = "Recorded on 400 held-out TinyStories, not on the model or the text that you chose."
 _PERPLEXITY = (
     "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
-    "It depends on the text, so these figures differ from those in the Overview."
+    "It depends on the text, so these figures differ from those on other stories."
 )
 
 

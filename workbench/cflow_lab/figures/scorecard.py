@@ -36,11 +36,13 @@ def verdict_sentence(claim: str, verdict: str) -> str:
     return _sentence(claim, agreement_with("source", verdict))
 
 
-def scorecard_answer(card: dict[str, Any], basis: str) -> Answer:
-    """`basis` begins the caption: "Recorded", for example."""
+def scorecard_answer(card: dict[str, Any], basis: str, *, tall: bool = False) -> Answer:
+    """`basis` begins the caption: "Recorded", for example. The table scrolls in a box that fits the
+    workbench, or in a `tall` one that shows all of the paper's claims at once."""
     claims = [Claim.from_json(row) for row in card["claims"]]
     body = "".join(_row(claim, unfolded=len(claims) == 1) for claim in claims)
     table = f'<table class="cf-claims">{_HEADER}{body}</table>'
+    height = 540 if tall else 340
     return Answer(
         _title(claims),
         _caption(card, claims, basis),
@@ -48,7 +50,7 @@ def scorecard_answer(card: dict[str, Any], basis: str) -> Answer:
         "result to read how that claim was tested. A claim was “left open” if the paper did not "
         "test it, or could not tell. Our answer is then a new finding.",
         rows=[claim.to_json() for claim in claims],
-        table_html=f'<div style="max-height:340px;overflow-y:auto">{table}</div>',
+        table_html=f'<div style="max-height:{height}px;overflow-y:auto">{table}</div>',
     )
 
 

@@ -55,7 +55,7 @@ class ScorecardView(View):
         card, basis = self._card()
         if self._number:
             card = card | {"claims": [card["claims"][self._number - 1]]}
-        return scorecard_answer(card, basis)
+        return scorecard_answer(card, basis, tall=self._alone)
 
     def _as_json(self) -> str:
         return json.dumps(self._card()[0], indent=2)
