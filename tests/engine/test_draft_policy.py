@@ -3,11 +3,13 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 
 from cflow.runtime.draft_lookup import Lookup
 from cflow.runtime.draft_policy import MAX_GUESSES, StepCosts, best_count
+from interrupts import interrupt_at_places
 
 COSTS = [1.0, 1.1, 1.2, 1.35, 1.6, 1.8, 2.0, 2.3]
 
@@ -93,3 +95,13 @@ def test_a_first_step_that_compiles_is_not_held_against_its_size():
     for guesses, seconds in [(0, 1), (3, 900), (0, 1), (3, 1.5), (0, 1), (3, 1.5)]:
         step_costs.observe(guesses, seconds)
     assert step_costs.costs[3] == 1.5
+
+
+def test_ctrl_c_anywhere_leaves_a_cost_for_every_size():
+    for place in range(60):
+        step_costs = StepCosts()
+        step_costs.observe(1, 1.2)
+        step_costs.observe(0, 1.0)
+        raised, _ = interrupt_at_places(partial(step_costs.observe, 1, 1.2), [place])
+        assert len(step_costs.costs) == MAX_GUESSES + 1
+    assert not raised  # so every place was tried

@@ -99,11 +99,12 @@ class StepCosts:
     def _update(self) -> None:
         """A size that has not been timed is hoped to cost no more for each guess than the one
         before it. One more guess never makes a step cheaper."""
-        self.costs = [1.0]
+        costs = [1.0]
         for count, size in enumerate(self._sizes[1:], 1):
-            before = self.costs[-1]
+            before = costs[-1]
             hoped = before + max(_LEAST_HOPE, (before - 1) / max(count - 1, 1))
-            self.costs.append(max(before, size.cost(hoped)))
+            costs.append(max(before, size.cost(hoped)))
+        self.costs = costs  # all at once, so that Ctrl-C cannot leave half a list
 
 
 class _Size:
