@@ -127,5 +127,22 @@ def test_the_button_can_be_cancelled(bench, held_recording):
     until(lambda: not our_threads())
     assert events == ["demo"] * 2
     assert "Cancelled. Try again" in words(view)
+    assert "Results wait" not in words(bench)
     assert not button(view, "Record a demo").disabled
     assert view._download.layout.display == "none"
+
+
+def test_the_first_screen_says_what_it_is_waiting_for(bench, held_recording):
+    go_on, events = held_recording
+    press(open_view(bench, "demo"), "Record a demo")
+    until(lambda: events.count("demo") == 2)
+    bench._open_view("overview")  # without waiting for the recording
+    overview = bench._views["overview"]
+    assert "Stopped. Results wait while recording the demo" in words(bench)
+    assert "Press Start" in words(overview)
+    press(bench, "Start")
+    assert "Paused while recording the demo" in words(bench)
+    assert "Press Start" not in words(overview)
+    press(bench, "Stop")
+    go_on.set()
+    assert "Results wait" not in settled(bench)

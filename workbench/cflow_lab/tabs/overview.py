@@ -70,7 +70,9 @@ class Overview(DagView):
 
     def _speed(self, now: Scores, opening: Scores) -> str:
         if not now.speed or self._session.speed_key in self._session.agenda.failures:
-            why = self._status(self._session.speed_key) or _waiting("Press Start to measure it.")
+            running = self._session.live.running  # the views are drawn before a sample is asked for
+            advice = "Waiting to be timed." if running else "Press Start to measure it."
+            why = self._status(self._session.speed_key) or _waiting(advice)
             return headline.empty_card("speed", "tokens/s", why)
         how = "live" if now.speed.method == LIVE and self._session.live.running else "earlier"
         how = how if now.speed.method == LIVE else "with drawing paused"

@@ -107,12 +107,18 @@ class Sidebar(widgets.VBox):
                 f"Preparing kernel {kernel} ({time.monotonic() - job.started_at:.0f} s). The first "
                 "start on a computer compiles them, in about ten seconds."
             )
-        if not self._session.live.running:
+        running = self._session.live.running
+        # Stopped, it is drawn last when a job of its own leaves the agenda, so it names no other.
+        is_own = any(one.job is job for one in self._session.agenda.pending.values())
+        if job and job.pauses_drawing and (running or is_own):
+            doing = job.doing[0].lower() + job.doing[1:]
+            return f"Paused while {doing}." if running else f"Stopped. Results wait while {doing}."
+        if not running:
             return "Stopped."
         if self._session.subject and self._session.speed_key in self._session.agenda.failures:
             return "These settings are not running."
-        if WORKER.trainings or (job and job.pauses_drawing):
-            return "Paused while something else is timed or trained."
+        if WORKER.trainings:
+            return "Paused while a model is being trained."
         return "Running."
 
     def _next_conditions(self) -> tuple[str, dict[str, Any]] | None:
