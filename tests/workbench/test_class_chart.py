@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -135,3 +136,14 @@ def test_names_stay_text(folder, tmp_path):
     rows = list(csv.DictReader(saved(view, tmp_path / "class.csv").splitlines()))
     assert {"'=1+1.json", "'+<img src=y>", "gone.json"} < {row["file"] for row in rows}
     assert not any(text.startswith(("=", "+", "@")) for row in rows for text in row.values())
+
+
+def test_the_page_on_teaching_charts_a_class_in_a_new_notebook(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "teaching.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, flags=re.S)
+    (example,) = (block for block in blocks if "class_chart" in block)
+    (tmp_path / "handed-in").mkdir()
+    (tmp_path / "handed-in" / "a.json").write_text(report(core=12.5))
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert "12.5 GB/s" in (tmp_path / "class.svg").read_text(encoding="utf-8")
