@@ -4,6 +4,7 @@ import pytest
 
 from cflow.analysis.misses import Misses
 from cflow_lab.figures.explanation import explanation
+from cflow_lab.figures.headline import sentence_html
 from cflow_lab.state.results import LIVE, Speed
 from cflow_lab.state.scores import Scores
 from cflow_lab.state.settings import Settings
@@ -68,3 +69,8 @@ def test_in_ram_a_delay_is_said_to_buy_nothing():
     before, now = scores(10, 0, storage="ram"), scores(10.3, 0, storage="ram", expert_delay=2)
     assert "left the speed about the same" in explanation(now, before)
     assert "no disk to wait for" in explanation(now, before)
+
+
+def test_a_line_cannot_break_between_a_number_and_its_unit():
+    shown = sentence_html("376.8 k tiles, 8.8 ms and 5.12 MiB in 2 steps")
+    assert "376.8~k tiles, 8.8~ms and 5.12~MiB in 2 steps" in shown.replace("\xa0", "~")

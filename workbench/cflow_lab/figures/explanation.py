@@ -56,7 +56,7 @@ def explanation(now: Scores, before: Scores | None) -> str:
         return f"{what} took it {effect}: {'; '.join(reasons)}."
     return (
         f"{what} measured {effect}, but nothing in the bytes, misses or wiring explains that. It "
-        "may be noise, which Compare in the workbench's Results tab would settle."
+        "may be noise, which “Compare two” in the workbench's Results tab would settle."
     )
 
 

@@ -1,5 +1,6 @@
 """The three large figures, each with its change from the opening settings."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from cflow_lab.state.scores import Scores
 
 SPEED_NOISE = 1.1  # live speeds that differ by less are called the same
 _MISS_NOISE = 1.005
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:k|M|[mµ]?s|[KMG]iB)\b)")
 _TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
 
 
@@ -37,7 +39,8 @@ def row_of(cards: Iterable[str]) -> str:
 
 def sentence_html(sentence: str) -> str:
     look = "cf-why cf-long" if len(sentence) > _TWO_LINES else "cf-why"
-    return f'<p class="{look}">{escape(sentence)}</p>'
+    unbroken = _SPACE_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", sentence)
+    return f'<p class="{look}">{escape(unbroken)}</p>'
 
 
 def speed_card(now: Scores, opening: Scores, how: str, *, is_random: bool) -> str:
