@@ -29,6 +29,7 @@ GAP = 20  # in pixels, between pictures that stand side by side
 _DASHES = {"line": "none", "line+dots": "none", "dashed": "6 4", "dotted": "2 3"}
 _RADII = {"dots": 4, "line+dots": 3, "ring": 8, "star": 8}
 _RIM = 2  # in pixels: how far a hidden line shows on each side of the one that covers it
+_LABEL = f'{CENTRED} class="cf-label"'  # the style sheet clears the lines behind it
 _GRID = f'stroke="{GREY}" stroke-opacity=".25"'
 
 
@@ -252,7 +253,7 @@ def _labels(series: Sequence[Series], plot: Frame) -> Iterator[str]:
             box = label_place(x, y, text, taken + strokes, room)
             if box := box or label_place(x, y, text, taken, room):
                 taken.append(box)
-                yield text_at((box.left + box.right) / 2, box.bottom - 3.5, text, CENTRED)
+                yield text_at((box.left + box.right) / 2, box.bottom - 3.5, text, _LABEL)
 
 
 def _boxes_along(path: Sequence[Point]) -> Iterator[Box]:

@@ -15,6 +15,7 @@ WORKING_SET = Axis(
 )
 _LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
 _KERNEL_BYTES = 200 * KIB  # about the size of the matrix on which each kernel is timed
+_MARGIN, _HEADROOM = 1.3, 3  # as factors: the fastest kernels' labels go above the flat roofs
 _LIVE = "the current settings"
 
 
@@ -86,13 +87,15 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
         if "row-major" not in name
     ]
     # Labels are placed in this order, so the kernel that matters most has the first choice.
-    series.append(_dots("usual kernel", [k for k in kernels if k["name"] == decoding], RED))
-    series.append(_dots("others", [k for k in kernels if k["name"] != decoding], GREY))
+    series.append(_dots("the usual kernel", [k for k in kernels if k["name"] == decoding], RED))
+    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
     rows += kernels
+    heights = [operations for one in series for _, operations in one.points]
+    lowest, top = min(heights), max(heights)
     picture = chart(
         series,
         Axis("operations per byte of weights", log=True, span=(_LEAST_INTENSITY, widest)),
-        Axis("billion operations/s", log=True),
+        Axis("billion operations/s", log=True, span=(lowest / _MARGIN, top * _HEADROOM)),
         height=220,
     )
     return Answer(
