@@ -35,7 +35,7 @@ def quality_answer(study: Study, current: str) -> Answer:
     ]
     ours = [
         _dots("other seeds", seeds, "perplexity", GREY, labelled=False),
-        _dots("checkpoints", list(rows.values()), "perplexity", BLUE),
+        _dots("ours, as δd/δe", list(rows.values()), "perplexity", BLUE),
     ]
     if current in rows:
         ring = [_point(rows[current], "perplexity")]
@@ -45,7 +45,7 @@ def quality_answer(study: Study, current: str) -> Answer:
     # The two perplexities are over different vocabularies, so they cannot share an axis.
     x = Axis("our critical path, KiB")
     pictures = [
-        chart(ours, x, Axis("our perplexity"), width=_LEFT_WIDTH, height=320),
+        chart(ours, x, Axis("our perplexity, before quantisation"), width=_LEFT_WIDTH, height=320),
         chart(theirs, x, Axis("the paper's perplexity"), width=_RIGHT_WIDTH, height=320),
     ]
     return Answer(

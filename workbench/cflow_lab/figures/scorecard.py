@@ -75,7 +75,9 @@ def _caption(card: dict[str, Any], claims: list[Claim], basis: str) -> str:
     if len(earlier) == len(claims):
         return "This verdict rests on a run that was recorded earlier."
     mode = ", in quick mode" if card["quick"] else ""
-    others = f" Rows {_listed(earlier)} were recorded earlier." if earlier else ""
+    others = (
+        f" Rows {_listed(earlier)} were recorded earlier, in runs of their own." if earlier else ""
+    )
     return f"{basis} on {card['cpu']} on {card['date']}{mode}.{others}"
 
 

@@ -73,7 +73,7 @@ class OriginalView(View):
 
     def _original_name(self) -> str:
         name = self._outline().spec.name
-        return name if self._subject.settings.model else f"the shipped checkpoint {name}"
+        return name if self._subject.settings.model else f"the shipped checkpoint “{name}”"
 
 
 class _ComparingView(OriginalView):

@@ -30,9 +30,9 @@ _BUDGETS = [
     ("2.1 M tokens, as shipped", TrainingSettings.tokens),
 ]
 _CORPORA = (
-    f"The corpus tinystories is a download of {DEFAULT_LIMIT_BYTES / 1e6:.0f} MB from the hub. "
-    "sampled is text written by a shipped model, and needs no network. Or give a .txt or .jsonl "
-    "file."
+    f"The corpus “tinystories” is a download of {DEFAULT_LIMIT_BYTES / 1e6:.0f} MB from the hub. "
+    "The corpus “sampled” is written by a shipped model, and needs no network. You can also give "
+    "the path of a .txt or .jsonl file."
 )
 _PREPARING = "Preparing the corpus and starting torch. The first time, this can take a minute."
 
