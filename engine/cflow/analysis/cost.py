@@ -39,6 +39,8 @@ _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes li
 _WORK_PER_WEIGHT = {"q5_0": 1.15, "q4_k": 1.5, "q5_k": 1.8, "q6_k": 2.0}
 _COLD_TASK_SECONDS = 1e-6  # about ten reads from RAM, one after another
 _ACTIVATION_SECONDS = 1.2e-9  # for each hidden value: an exp, a division and rounding, on a Zen 3
+# Of the soft maximum. Attention overlaps less, because it prefetches nothing during its softmax.
+_POWER, _ATTENTION_POWER = 6, 2
 _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken to be like them
 
 
@@ -213,10 +215,10 @@ def _query_cost(speeds: Speeds, group: int) -> float:
     return (1 + (together - 1) * speeds.grouped_query_share) / together
 
 
-def overlapped(arithmetic: float, moving: float) -> float:
+def overlapped(arithmetic: float, moving: float, power: int = _POWER) -> float:
     """Arithmetic and memory overlap, but not perfectly: a soft maximum of the two. Where they are
-    equal, it is 12% more than either."""
-    return float((arithmetic**6 + moving**6) ** (1 / 6))
+    equal, it is 12% more than either with a power of 6, and 41% with one of 2."""
+    return float((arithmetic**power + moving**power) ** (1 / power))
 
 
 class _Player:
@@ -347,7 +349,8 @@ class _Player:
         threads = self.plan.options.threads
         one_stream = not (isinstance(op, Matvec) and op.twin_kernel)
         rate = memory_rate(self.machine, working_set, threads, streaming, one_stream=one_stream)
-        seconds = overlapped(arithmetic / core_share, size / rate)
+        power = _ATTENTION_POWER if isinstance(op, Heads) else _POWER
+        seconds = overlapped(arithmetic / core_share, size / rate, power)
         return speeds.small_task_seconds + (seconds + self._extra(task)) / pieces
 
     def _seconds_per_byte(self, quant: str, op: Matvec) -> float:
