@@ -93,11 +93,12 @@ def judge_pruning(
     return Study(
         "HACT: learnt gates fit a model's FFNs into a cache with less harm than ordinary pruning",
         "its README gives the method; we have no figure from it, and the control is our choice",
+        f"The gated model's perplexity is {scores['gates']:.1f}, which is {ratio} the control's "
+        f"{scores['control']:.1f}; lower is better. Unpruned, it is {scores['whole']:.1f}. "
         f"With a budget of {size_text(limit)}, gates cut the FFNs of {name} from "
         f"{size_text(whole.ffn_bytes)} to {size_text(gates.ffn_bytes)}, and it runs "
-        f"{paired_ratio(gates.speeds, whole.speeds)} as fast. Its perplexity goes from "
-        f"{scores['whole']:.1f} to {scores['gates']:.1f}, which is {ratio} the control's "
-        f"{scores['control']:.1f}; lower is better. If the gated model then learns factors too, "
+        f"{paired_ratio(gates.speeds, whole.speeds)} as fast. "
+        "If the gated model then learns factors too, "
         f"which doubles its training, it reaches "
         f"{perplexity_ratio(rescaled.losses, control.losses)} the control's.",
         "The control keeps the channels whose activations add the most, and learns a factor for "
@@ -200,8 +201,9 @@ def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], ste
     return Study(
         "HACT: a penalty on firing entropy makes branches predictable, at little cost in quality",
         "a trade against perplexity; we have no figure from it, and the bar is our choice",
-        f"With no penalty, {percent[0]:.0f}% of branches are mispredicted and the perplexity is "
-        f"{scores[0]:.1f} ({untuned:.1f} before tuning). {' '.join(map(str, shown))}",
+        f"{' '.join(map(str, shown))} These ratios are against no penalty, with which "
+        f"{percent[0]:.0f}% of branches are mispredicted and the perplexity is {scores[0]:.1f} "
+        f"({untuned:.1f} before tuning).",
         "A unit of an FFN fires when its input is above 0, and its entropy is low if it nearly "
         f"always does the same. We tune arch3 for {steps} steps with each penalty, and with none. "
         "On held-out stories, we measure perplexity and simulate a two-bit branch predictor for "

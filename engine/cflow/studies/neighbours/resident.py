@@ -50,14 +50,14 @@ def schedules(budget: Budget) -> Study:
         for place, layers in (("In cache", fitting), ("From RAM", 48))
     }
     pinned: dict[str, Any] = {"pin": True, "threads": cores}
-    curves: Curves = {}
+    curves: dict[str, Curves] = {place: {} for place in models}
 
     def race(place: str, names: Sequence[str], sequences: int, work: Workload) -> list[list[float]]:
         options = pinned | {"sequences": sequences}
         runs = [(models[place], work, options | {"schedule": name}) for name in names]
         speeds = speeds_in_turns(budget, runs)
         for name, speed in zip(names, medians(speeds), strict=True):
-            curves.setdefault(name, []).append((f"{place}, {sequences} at once", 1e3 / speed))
+            curves[place].setdefault(name, []).append((f"{sequences} at once", 1e3 / speed))
         return speeds
 
     # Without a context, attention would have no work to take to its own cores.
@@ -81,7 +81,7 @@ def schedules(budget: Budget) -> Study:
             peer = bench(model, against="llama.cpp", tokens=work.tokens, depth=work.depth, **pinned)
             assert peer.ratio
             milliseconds = 1e3 / statistics.median(dataflow) * peer.ratio.value
-            curves.setdefault("llama.cpp", []).append((f"{place}, 1 at once", milliseconds))
+            curves[place]["llama.cpp"] = [("1 at once", milliseconds)]
             parts.append(f"That is {peer.ratio} the speed of llama.cpp.")
     return Study(
         "Cache-resident: attention on cores of its own is faster",
@@ -93,7 +93,7 @@ def schedules(budget: Budget) -> Study:
         "The control is the faster of the two schedules in which all cores share all work. The "
         "figures for one sequence are not judged.",
         judge_decoupling(gain, cores),
-        [Plot("model and sequences", "ms a token", curves, "y")],
+        [Plot(f"{place}: sequences", "ms a token", curves[place]) for place in models],
     )
 
 
