@@ -29,7 +29,7 @@ import cflow
 from cflow.host.files import bundled_folder, cache_folder
 
 REPOSITORY = "stand-in/slow-llama"
-_COMMIT = "1" * 40
+COMMIT = "1" * 40
 _CORPUS = "/datasets/roneneldan/TinyStories/resolve/main/TinyStoriesV2-GPT4-train.txt"
 _CHAT = "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
 
@@ -92,7 +92,7 @@ class SlowHub(http.server.ThreadingHTTPServer):
             return json.dumps(entries).encode()
         if path.partition("/revision/")[0] == f"/api/models/{REPOSITORY}":
             siblings = [{"rfilename": name} for name in self.files]
-            return json.dumps({"id": REPOSITORY, "sha": _COMMIT, "siblings": siblings}).encode()
+            return json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}).encode()
         return None
 
 
@@ -105,7 +105,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, headers = refusals[0]
         elif (content := hub.content(self.path)) is not None:
             status, data = 200, content
-            headers = {"ETag": f'"{_etag(data)}"', "X-Repo-Commit": _COMMIT}
+            headers = {"ETag": f'"{_etag(data)}"', "X-Repo-Commit": COMMIT}
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if span and hub.takes_ranges:
                 status, data = 206, data[int(span[1]) : int(span[2]) + 1]

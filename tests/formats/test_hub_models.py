@@ -16,7 +16,7 @@ from cflow.formats.hub_id import HubId, parse_hub_id
 from cflow.formats.loading import is_downloaded, is_hub_id
 from cflow.formats.model_files import files_in_repository
 from cflow_lab.live.download import fetch
-from slow_hub import REPOSITORY, slow_hub
+from slow_hub import COMMIT, REPOSITORY, slow_hub
 
 SPEC = cflow.ModelSpec(
     width=64,
@@ -177,6 +177,12 @@ def test_only_the_model_is_downloaded_and_only_once(gguf_hub, tmp_path, source, 
     assert cflow.load_spec(source) == model.spec
     assert read_headers(source).format == "gguf"
     assert (is_downloaded(source), download_bytes(source), gguf_hub.requests) == (True, 0, [])
+
+
+def test_a_mirror_whose_api_is_out_of_step_with_its_files_gives_one_commit(gguf_hub):
+    gguf_hub.refusals = {f"/tree/{COMMIT}": (404, {})}
+    assert_is_the_model(cflow.load(f"{REPOSITORY}:Q8_0"), "q8_0")
+    assert {f"/{REPOSITORY}/resolve/{COMMIT}/{name}" for name in SHARDS[1:]} <= {*gguf_hub.requests}
 
 
 def test_a_bare_repository_means_its_only_model_whatever_is_cached(gguf_hub):

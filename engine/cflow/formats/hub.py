@@ -1,6 +1,5 @@
 """The Hugging Face hub and its cache, with its failures put into words."""
 
-import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,16 +20,18 @@ def list_files(model: HubId) -> dict[str, int]:
 
 
 def download_files(model: HubId, names: list[str]) -> Path:
-    """The repository's folder in the cache, after fetching those of `names` that it lacks."""
-    from huggingface_hub import snapshot_download
+    """The repository's folder in the cache, after fetching those of `names` that it lacks.
 
-    patterns = [glob.escape(name) for name in names]
+    The first file settles the commit of the others. `snapshot_download` would ask the hub's API
+    for it, but a mirror's API may name a commit whose files it does not have.
+    """
+    from huggingface_hub import hf_hub_download
+
     with _explained(model.repository):
-        folder = Path(
-            snapshot_download(model.repository, revision=model.revision, allow_patterns=patterns)
-        )
-        for name in names:  # without a network, the client returns whatever the cache holds
-            (folder / name).stat()
+        first = Path(hf_hub_download(model.repository, names[0], revision=model.revision))
+        folder = first.parents[names[0].count("/")]  # which is named after its commit
+        for name in names[1:]:
+            hf_hub_download(model.repository, name, revision=folder.name)
     return folder
 
 
