@@ -53,9 +53,10 @@ $(BIN)/python:
 	$(PIP) --editable '.[dev]'
 	@touch $@
 
-# This compiles llama.cpp for this CPU, which takes a few minutes.
+# This compiles llama.cpp for this CPU, which takes a few minutes. The header says why it is needed.
+.venv/.bench: export CXXFLAGS += -include "$(CURDIR)/engine/cflow/measure/peers/amx_tile_config.h"
 .venv/.bench: .venv/.train
-	$(PIP) --no-binary llama-cpp-python --editable '.[bench]'
+	$(PIP) --no-cache-dir --no-binary llama-cpp-python --editable '.[bench]'
 	@touch $@
 
 .PHONY: train-extra bench-extra

@@ -3,10 +3,13 @@
 import dataclasses
 import os
 import platform
+import shlex
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from cflow.errors import CflowError, require
+from cflow.host.extras import pip_install
 from cflow.host.limits import available_bytes
 from cflow.measure.workload import Workload
 
@@ -34,6 +37,16 @@ def require_vectors(absent: Collection[str], cpu_features: frozenset[str], remed
         f"This llama.cpp was built without {', '.join(missing)}, which this CPU has, so beating it "
         f"would mean nothing. {remedy}",
     )
+
+
+def llama_cpp_build_command(cpu_features: frozenset[str]) -> str:
+    """To paste into a terminal. It compiles llama.cpp for this CPU."""
+    package = "llama-cpp-python"
+    command = pip_install("--force-reinstall", "--no-cache-dir", "--no-binary", package, package)
+    if "amx_tile" not in cpu_features:  # only Linux reports it
+        return command
+    flags = shlex.join(["-include", str(Path(__file__).with_name("amx_tile_config.h"))])
+    return f"CXXFLAGS={shlex.quote(flags)} {command}"
 
 
 def huge_page_variables() -> dict[str, str]:

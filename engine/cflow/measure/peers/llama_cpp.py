@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import require
-from cflow.host.extras import pip_install
 from cflow.measure.peers import fairness
 from cflow.measure.peers.rivals import serve
 from cflow.measure.workload import Workload
@@ -28,8 +27,7 @@ def check_build(system_info: str, cpu_features: frozenset[str]) -> None:
     fairness.require_vectors(
         [flag for flag in flags if f" {flag} = 1" not in f" {system_info}"],
         cpu_features,
-        f"Build it here: {pip_install()} --force-reinstall --no-cache-dir "
-        "--no-binary llama-cpp-python llama-cpp-python",
+        f"Build it here: {fairness.llama_cpp_build_command(cpu_features)}",
     )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,9 +16,14 @@ from typing import IO, Any
 
 from cflow.errors import CflowError, brief, require
 from cflow.formats.huggingface import folder_of
+from cflow.host.cpu import cpu_features
 from cflow.host.extras import how_to_install
 from cflow.host.files import scratch_folder
-from cflow.measure.peers.fairness import SETTLE_SECONDS, huge_page_variables
+from cflow.measure.peers.fairness import (
+    SETTLE_SECONDS,
+    huge_page_variables,
+    llama_cpp_build_command,
+)
 from cflow.measure.peers.llama_bench import LlamaBench, Program
 from cflow.measure.workload import Workload
 from cflow.weights.model import TRAINED, Model, head_of
@@ -58,13 +64,22 @@ class Peer:
             print(json.dumps(message), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         if not line:
-            self._log.seek(0)
-            raise CflowError(
-                f"The other engine stopped: {self._log.read().decode(errors='replace')[-600:]}"
-            )
+            raise CflowError(self._why_it_stopped())
         answer: dict[str, Any] = json.loads(line)
         require("error" not in answer, answer.get("error", ""))
         return answer
+
+    def _why_it_stopped(self) -> str:
+        status = self._process.wait()
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")
+        if status == -signal.SIGSEGV and "ggml_backend_amx" in log:
+            return (
+                "llama.cpp crashed while using AMX, Intel's matrix instructions. The likely cause "
+                "is that some versions of GCC compile that part wrongly. This builds it with a "
+                f"correction: {llama_cpp_build_command(cpu_features())}"
+            )
+        return f"The other engine stopped: {log[-600:]}"
 
 
 def find_peer(against: object, work: Workload) -> str | Program:
