@@ -7,6 +7,7 @@ import pydoc
 import pytest
 
 import cflow
+from cflow.runtime import options
 from cflow.runtime.options import OPTIONS
 from cflow.studies.sweep_point import KEYS
 from cflow_lab.cli.common import add_engine_flags, engine_options
@@ -82,3 +83,18 @@ def test_flags_are_parsed_and_those_left_out_stay_out():
 def test_an_unknown_option_is_the_users_error(shipped, name, ending):
     with pytest.raises(cflow.CflowError, match=ending):
         cflow.Engine(shipped, **{name: 2})
+
+
+@pytest.mark.parametrize(
+    ("path", "features", "streams"),
+    [
+        ("avx2", (), 2),
+        ("avx512_vnni", ("amx-tile",), 2),
+        ("avx512_vnni", (), 1),
+        ("neon_dot", (), 1),
+    ],
+)
+def test_two_read_streams_are_the_default_only_where_they_won(monkeypatch, path, features, streams):
+    monkeypatch.setattr(options, "instruction_set", lambda: path)
+    monkeypatch.setattr(options, "target_features", lambda: frozenset(features))
+    assert [options.default_read_streams(kind) for kind in ("int8", "f32")] == [streams, 1]

@@ -9,7 +9,7 @@ from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.host.limits import usable_cores
-from cflow.simd.jit import instruction_set
+from cflow.simd.jit import instruction_set, target_features
 from cflow.weights.tiles import Tile, check_tile
 
 ACTIVATIONS = ("int8", "f32")
@@ -22,8 +22,10 @@ _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be wort
 
 
 def default_read_streams(activations: str) -> int:
-    """Two, where that was timed and won. f32 activations are read as the paper reads them."""
-    return 2 if activations == "int8" and instruction_set() == "avx2" else 1
+    """Two, where that was timed and won: with AVX2, and on recent Xeons, which are known by their
+    AMX instructions. f32 activations are read as the paper reads them."""
+    two_won = instruction_set() == "avx2" or "amx-tile" in target_features()
+    return 2 if activations == "int8" and two_won else 1
 
 
 def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
