@@ -12,6 +12,7 @@ from safetensors.numpy import load, save
 import cflow
 from cflow.formats.gguf_export import export_gguf
 from cflow.formats.headers import download_bytes, read_headers
+from cflow.formats.hub import download_files
 from cflow.formats.hub_id import HubId, parse_hub_id
 from cflow.formats.loading import is_downloaded, is_hub_id
 from cflow.formats.model_files import files_in_repository
@@ -183,6 +184,20 @@ def test_a_mirror_whose_api_is_out_of_step_with_its_files_gives_one_commit(gguf_
     gguf_hub.refusals = {f"/tree/{COMMIT}": (404, {})}
     assert_is_the_model(cflow.load(f"{REPOSITORY}:Q8_0"), "q8_0")
     assert {f"/{REPOSITORY}/resolve/{COMMIT}/{name}" for name in SHARDS[1:]} <= {*gguf_hub.requests}
+
+
+def test_a_listed_file_that_the_hub_lacks_is_named(hub):
+    hub.refusals = {"model.safetensors": (404, {"X-Error-Code": "EntryNotFound"})}
+    with pytest.raises(cflow.CflowError, match=r"but not its file 'model\.safetensors'"):
+        cflow.load(REPOSITORY)
+
+
+def test_files_of_another_commit_do_not_make_a_download_complete(hub, monkeypatch):
+    huggingface_hub.hf_hub_download(REPOSITORY, "config.json")
+    hub.refusals = {"/resolve/main/": (403, {})}
+    monkeypatch.setattr("slow_hub.COMMIT", "2" * 40)
+    with pytest.raises(cflow.CflowError, match="could not be downloaded"):
+        download_files(parse_hub_id(REPOSITORY), ["config.json", "model.safetensors"])
 
 
 def test_a_bare_repository_means_its_only_model_whatever_is_cached(gguf_hub):

@@ -32,6 +32,7 @@ def download_files(model: HubId, names: list[str]) -> Path:
         folder = first.parents[names[0].count("/")]  # which is named after its commit
         for name in names[1:]:
             hf_hub_download(model.repository, name, revision=folder.name)
+            (folder / name).stat()  # a mirror may have answered with another commit's file
     return folder
 
 
@@ -121,6 +122,9 @@ def _explanation(repository: str, error: Exception) -> str:
         return f"{repository!r} is gated. {advice}{reason}"
     if isinstance(refusal, errors.RevisionNotFoundError):
         return f"{repository!r} has no such branch, tag or commit. Check the address."
+    if isinstance(refusal, errors.RemoteEntryNotFoundError):
+        name = refusal.response.url.path.rpartition("/")[2]
+        return f"The hub has {repository!r}, but not its file {name!r}. Check any proxy or mirror."
     # To someone who has not logged in, the hub answers 401 for a name that does not exist.
     if status == 404 or isinstance(refusal, errors.RepositoryNotFoundError):
         return (
