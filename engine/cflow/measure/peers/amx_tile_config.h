@@ -3,7 +3,7 @@
 // Some versions of GCC, such as Debian 12's, declare that _tile_loadconfig reads 8 bytes, though it
 // reads 64. The optimiser then drops what llama.cpp writes to the other 56, and llama.cpp crashes on
 // its first quantised prompt. Giving the compiler `-include` and this file corrects the declaration.
-// Unlike turning AMX or an optimisation off, that does not slow llama.cpp down.
+// AMX and every optimisation stay on, so the race against llama.cpp stays fair.
 #ifdef __AMX_TILE__
 #include <immintrin.h>
 #undef _tile_loadconfig
