@@ -26,10 +26,11 @@ _SAMPLE_SECONDS = 0.2
 # A view shows its error and does not raise it, as when it is refused the memory that it needs.
 _LAST_CELL = """
 import ipywidgets
+from cflow.host.limits import peak_resident_bytes
 made = list(ipywidgets.widgets.widget._instances.values())
 pages = [widget.value for widget in made if type(widget) is ipywidgets.HTML]
 assert not any('class="cf-error"' in page for page in pages), "A view shows an error."
-print(1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
+print(peak_resident_bytes())
 """
 
 

@@ -2,7 +2,6 @@
 memory."""
 
 import argparse
-import resource
 import subprocess
 import sys
 import time
@@ -10,18 +9,12 @@ import time
 import cflow
 from cflow.formats.loading import model_named
 from cflow.host.files import scratch_folder
+from cflow.host.limits import peak_resident_bytes
 from cflow.measure.workload import EngineRunner, Workload
 
 
 def peak_megabytes() -> float:
-    if sys.platform == "linux":  # getrusage would count the parent's peak too
-        with open("/proc/self/status") as status:  # noqa: PTH123
-            return (
-                next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-                * 1024
-                / 1e6
-            )
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return peak_resident_bytes() / 1e6
 
 
 def decode(path: str, storage: str, tokens: int) -> None:

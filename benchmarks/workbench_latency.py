@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 import cflow_lab
+from cflow.host.limits import peak_resident_bytes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import browser
@@ -38,8 +39,7 @@ def peak_megabytes() -> float:
     processes = psutil.Process().children(recursive=True)
     running = (p for p in processes if p.status() != psutil.STATUS_ZOMBIE)
     kernel = next(p for p in running if "ipykernel_launcher" in p.cmdline())
-    status = Path(f"/proc/{kernel.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return peak_resident_bytes(kernel.pid) / 1e6
 
 
 def visit(label: str, home: Path, cache: Path) -> None:

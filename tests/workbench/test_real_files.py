@@ -124,26 +124,25 @@ def test_a_program_that_names_a_model_needs_no_click(workbench, hub):
     assert is_downloaded(hub.repository)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads its peak memory from /proc")
+@pytest.mark.skipif(sys.platform == "win32", reason="Its peak memory cannot be read there")
 def test_granite_answers_and_its_knobs_act_within_2_gb(hub_model, run_python):
     hub_model(SCENARIOS["a real mixture"].settings["model"])
     program = """
         import json, cflow_lab
+        from cflow.host.limits import peak_resident_bytes
         from lab import settled
         bench = cflow_lab.Workbench(scenario="a real mixture")
         answer = settled(bench)
         for knobs in ({"top_k": 4}, {"top_k": 8, "expert_delay": 1}, {"tile_rows": 64}):
             settled(bench, **knobs)
         rows = bench.results[["weight_bytes", "path_bytes", "perplexity"]].to_dict("records")
-        print(json.dumps([answer, rows, open("/proc/self/status").read()]))
+        print(json.dumps([answer, rows, peak_resident_bytes()]))
     """
-    answer, (plain, top_4, delayed, _), status = json.loads(run_python(program))
+    answer, (plain, top_4, delayed, _), peak_bytes = json.loads(run_python(program))
     assert "Rayleigh scattering" in answer
     assert top_4["weight_bytes"] < 0.8 * plain["weight_bytes"]
     assert delayed["path_bytes"] < 0.6 * plain["path_bytes"]
     assert plain["perplexity"] < top_4["perplexity"] < delayed["perplexity"]
-    # Not ru_maxrss, which a process inherits from its parent: pytest may have held several GB.
-    peak_bytes = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     assert peak_bytes < 1.8e9  # Binder's 2 GB also hold the Jupyter server
 
 

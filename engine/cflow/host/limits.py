@@ -136,6 +136,18 @@ def available_bytes() -> int:
     return max(0, min(limits))
 
 
+def peak_resident_bytes(pid: int | None = None) -> int:
+    """The most RAM that this process has held, its mapped files included. Only Linux can be asked
+    about another process, and Windows cannot be asked at all."""
+    if sys.platform == "darwin" and pid is None:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would give the parent's peak if that was higher.
+    status = Path(f"/proc/{pid or 'self'}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def room_bytes() -> int:
     """What can be allocated and still leave some to spare."""
     return max(available_bytes() - _SPARE_BYTES, 0)
