@@ -15,11 +15,13 @@ from cflow.weights.model import RANDOM, REPAIRED, REWIRED, TRAINED, Card, Model
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-VERSION = 2  # the newest of .cflow, .vflow and checkpoints
+VERSION = 3  # the newest of .cflow, .vflow and checkpoints
 
 
 def version_needed(model: Model, quants: Iterable[str]) -> int:
     """A file gets the lowest version that can hold it, so that older releases may open it."""
+    if model.card.generation or model.spec.trained_context:
+        return 3
     is_newer = needs_version_2(model.spec) or model.origin == REPAIRED
     return max([2 if is_newer else 1, *(QUANTS[name].file_version for name in quants)])
 
@@ -27,6 +29,8 @@ def version_needed(model: Model, quants: Iterable[str]) -> int:
 def describe(model: Model) -> dict[str, Any]:
     tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
     card = dataclasses.asdict(model.stored_card())
+    if not card["generation"]:  # a reader of version 2 does not know the key
+        del card["generation"]
     return describe_spec(model.spec) | {"tokenizer": tokenizer, "card": card}
 
 

@@ -33,7 +33,7 @@ def calibrate(
     check_callback("progress", progress)
     check_head_quant(head_quant)
     check_model(model)
-    context = model.spec.graph.context_within(_CONTEXT)
+    context = model.spec.context_within(_CONTEXT)
     scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")

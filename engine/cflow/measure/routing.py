@@ -30,7 +30,7 @@ def expert_hits(
     graph = model.spec.graph
     require(graph.has("experts"), f"{model.spec.name} has no experts, so none can be cached.")
     check_int("max_tokens", max_tokens, 1)
-    context = graph.context_within(check_int("context", context, 1, 1 << 24))
+    context = model.spec.context_within(check_int("context", context, 1, 1 << 24))
     scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is empty. Give one that is like those that the model will read.")

@@ -1,6 +1,6 @@
 """The sizes and choices that a wiring reads. A `ModelSpec` adds the wiring and its graph."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
@@ -64,6 +64,9 @@ class Hyperparameters:
     # If it is given, the other layers use this theta, with no rope_scaling and no rope_gain.
     local_rope_theta: float | None = since_version_2(None)
 
+    # How many positions the weights were trained on, if that is known. It changes no logit.
+    trained_context: int | None = field(default=None, compare=False, metadata={"version": 3})
+
     def __post_init__(self) -> None:
         use_plain_numbers(self)
         require(isinstance(self.name, str), f"name must be a string, not {self.name!r}.")
@@ -72,6 +75,8 @@ class Hyperparameters:
             check_int(key, getattr(self, key), 1, MAX_WIDTH)
         for key in ("dense_width", "experts", "expert_width"):
             check_int(key, getattr(self, key), 0, MAX_WIDTH)
+        if self.trained_context is not None:
+            check_int("trained_context", self.trained_context, 1)
         for key in ("kv_heads", "head_dim"):
             if getattr(self, key) is not None:
                 check_int(key, getattr(self, key), 1, MAX_WIDTH)
@@ -132,7 +137,7 @@ def per_layer(spec: Hyperparameters, knob: str) -> tuple[int, ...]:
 
 def settings_of(spec: Hyperparameters) -> dict[str, Any]:
     """Every field but the wiring and the graph."""
-    return {field.name: getattr(spec, field.name) for field in fields(Hyperparameters)}
+    return {each.name: getattr(spec, each.name) for each in fields(Hyperparameters)}
 
 
 def head_dim_of(spec: Hyperparameters) -> int:

@@ -64,6 +64,13 @@ class ModelSpec(Hyperparameters):
         """How many distinct weights the model has."""
         return sum(math.prod(tensor.full_shape) for tensor in self.graph.tensors.values())
 
+    def context_within(self, positions: int) -> int:
+        """The longest context, up to `positions`, that it can run and that it was trained for.
+
+        Every default context comes from here, because most models fall apart past that length.
+        """
+        return self.graph.context_within(min(positions, self.trained_context or positions))
+
     def __repr__(self) -> str:
         defaults = {f.name: f.default for f in fields(self)}
         shown = [f"{k}={v!r}" for k, v in settings_of(self).items() if v != defaults[k]]
@@ -98,7 +105,7 @@ class StoredGraph:
 
     def graph_for(self, spec: Hyperparameters) -> Graph:
         changed = {key for key, value in settings_of(spec).items() if value != self.settings[key]}
-        if fixed := sorted(changed - {"name", "top_k"}):
+        if fixed := sorted(changed - {"name", "top_k", "trained_context"}):
             raise CflowError(
                 f"{fixed[0]} cannot be changed: {spec.name!r} was stored as a graph, without the "
                 "function that wired it. Pass that function again, as wiring=."
@@ -128,7 +135,9 @@ def check_spec(spec: object) -> None:
 def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
     """What identifies a spec. Unfinished runs are found by this, so a spec that could be written
     before must not gain a key."""
-    return {"spec": stored_fields(spec, Hyperparameters), "graph": spec.graph.to_json()}
+    identity = stored_fields(spec, Hyperparameters)
+    identity.pop("trained_context", None)
+    return {"spec": identity, "graph": spec.graph.to_json()}
 
 
 def needs_version_2(spec: ModelSpec) -> bool:
@@ -144,9 +153,10 @@ def needs_version_2(spec: ModelSpec) -> bool:
 
 
 def describe_spec(spec: ModelSpec) -> dict[str, Any]:
-    """What a file says of a spec: its identity, and its wiring's name if that is built in."""
+    """What a file says of a spec: its fields, its graph, and its wiring's name if built in."""
     name = _wiring_name(spec)
-    return spec_to_json(spec) | ({"wiring": name} if name else {})
+    described = {"spec": stored_fields(spec, Hyperparameters), "graph": spec.graph.to_json()}
+    return described | ({"wiring": name} if name else {})
 
 
 def spec_from_json(data: dict[str, Any]) -> ModelSpec:

@@ -22,7 +22,7 @@ def stored_fields(record: Any, kind: type) -> dict[str, Any]:
 
 
 def uses_later_fields(record: Any) -> bool:
-    later = (f for f in fields(record) if "version" in f.metadata)
+    later = (f for f in fields(record) if f.metadata.get("version") == 2)
     return any(getattr(record, f.name) != f.default for f in later)
 
 

@@ -155,7 +155,7 @@ def _checked_layers(
 
 def calibration_windows(model: Model, text: Text, max_tokens: int) -> list[list[int]]:
     check_int("max_tokens", max_tokens, _FEWEST_TOKENS)
-    context = model.spec.graph.context_within(_CONTEXT)
+    context = model.spec.context_within(_CONTEXT)
     scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     tokens = sum(map(len, windows))
@@ -185,7 +185,7 @@ def ranked_layers(
         dense_delay=delays.get("dense_delay"),
         expert_delay=delays.get("expert_delay"),
         layers=candidates,
-        context=model.spec.graph.context_within(_CONTEXT),
+        context=model.spec.context_within(_CONTEXT),
         progress=progress,
     )
     return list(map(int, table.sort_values("kl", kind="stable")["layer"]))

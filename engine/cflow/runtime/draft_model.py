@@ -30,7 +30,7 @@ class DraftModel:
         _check_fit(model, target)
         self.model = model
         given, stored = target_executor.options, model.layout()
-        self.context = model.spec.graph.context_within(given.context)
+        self.context = model.spec.context_within(given.context)
         options = Options.resolve(
             model.quant,
             stored.size_bytes,

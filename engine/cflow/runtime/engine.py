@@ -29,7 +29,7 @@ ENGINE_OPTIONS = (*OPTIONS, "progress")
 def options_for(model: Model, **given: Any) -> Options:
     check_model(model)
     if given.get("context") is None:
-        given["context"] = model.spec.graph.context_within(DEFAULT_CONTEXT)
+        given["context"] = model.spec.context_within(DEFAULT_CONTEXT)
     stored = model.layout()
     return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
 

@@ -41,6 +41,8 @@ class Card:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # for the chat template
     training: dict[str, Any] = field(default_factory=dict)
+    # The author's rules on which tokens may come and where a reply ends, by transformers' names.
+    generation: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_imported(self) -> bool:

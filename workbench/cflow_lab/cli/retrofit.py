@@ -80,7 +80,7 @@ def retrofit(given: Arguments) -> None:
 def _print_divergences(model: Model, repaired: Model, text: str) -> None:
     spec = repaired.spec
     untouched = model.replace(dense_delay=spec.dense_delay, expert_delay=spec.expert_delay)
-    context = spec.graph.context_within(512)
+    context = spec.context_within(512)
     for label, changed in (("Untouched", untouched), ("Repaired", repaired)):
         with progress_bar("Scoring", "token", delay_seconds=1) as progress:
             result = cflow.divergence(

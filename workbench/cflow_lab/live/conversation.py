@@ -29,7 +29,7 @@ class Conversation:
             self._close()
             options = writer_options(subject)
             model = subject.writer.model
-            context = model.spec.graph.context_within(_CHAT_TOKENS)
+            context = model.spec.context_within(_CHAT_TOKENS)
             self._engine = cflow.Engine(model, context=context, progress=job, **options)
             self._sequence = self._engine.sequence()
         try:
@@ -63,7 +63,7 @@ def text(subject: Subject, job: Job, chat: Conversation, *follow_ups: str) -> li
         return chat.replies(subject, job, [prompt, *follow_ups])
     ids = prompt_ids(model, prompt, PROMPT_TOKENS)
     options = writer_options(subject)
-    context = model.spec.graph.context_within(len(ids) + TEXT_TOKENS)
+    context = model.spec.context_within(len(ids) + TEXT_TOKENS)
     with cflow.Engine(model, context=context, progress=job, **options) as engine:
         return [_write(engine.generate(ids, max_tokens=TEXT_TOKENS, **subject.sampling), job, [])]
 
