@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 
@@ -62,32 +60,37 @@ def test_head_quant_alone_changes_only_the_head():
     assert model_named("standard", "tiny", None, head_quant="q8_0").quant == "q4_0+q8_0"
 
 
-def test_rounding_an_imported_head_warns_and_the_remedy_works_afterwards_too():
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("quant", ["q4_0", "q5_0"])
+def test_an_imported_head_keeps_8_bits_unless_the_user_asks_otherwise(tied, quant):
+    original = imported(tied)
+    rounded = original.replace(quant=quant)
+    assert_rounded_once(rounded, original, quant, "q8_0")
+    assert_rounded_once(rounded.replace(head_quant=quant), original, quant, quant)
+    assert_rounded_once(original.replace(quant=quant, head_quant=quant), original, quant, quant)
+
+
+def test_a_head_that_is_rounded_already_is_not_rounded_again():
     original = imported()
-    with pytest.warns(UserWarning, match="head_quant='q8_0'"):
-        rounded = original.replace(quant="q4_0")
-    assert_rounded_once(rounded, original, "q4_0", "q4_0")
-    assert_rounded_once(rounded.replace(head_quant="q8_0"), original, "q4_0", "q8_0")
+    rounded = original.replace(head_quant="q5_0").replace(quant="q4_0")
+    assert_rounded_once(rounded, original, "q4_0", "q5_0")
 
 
 @pytest.mark.slow
-def test_calibrating_warns_too_and_takes_the_same_remedy(story):
+def test_calibrating_spares_the_head_too(story):
     own = cflow.load("standard", quant="f32")
     original = Model(own.spec, own.weights, own.tokenizer, Card(TRAINED))
-    with pytest.warns(UserWarning, match="head_quant='q8_0'"):
-        plain = cflow.calibrate(original, [story], max_tokens=8).weights.source
-    spared = cflow.calibrate(original, [story], max_tokens=8, head_quant="q8_0").weights.source
+    plain = cflow.calibrate(original, [story], max_tokens=8, head_quant="q4_0").weights.source
+    spared = cflow.calibrate(original, [story], max_tokens=8).weights.source
     precise = original.replace(quant="q8_0").weights.source
     for name, tensor in own.spec.graph.tensors.items():
         expected = precise if name == own.spec.graph.nodes[-1].table else plain
         np.testing.assert_array_equal(spared.floats(tensor), expected.floats(tensor))
 
 
-def test_no_warning_where_nothing_is_at_risk_or_the_choice_was_made():
-    imported().replace(quant="q8_0")
-    imported().replace(quant="q4_0", head_quant="q4_0").replace(quant="q4_0")
-    cflow.load("standard", quant="f32").replace(quant="q4_0")
-    cflow.random_model(imported().spec, quant="f32").replace(quant="q4_0")
+def test_weights_that_were_made_here_are_rounded_throughout():
+    assert cflow.load("standard", quant="f32").replace(quant="q4_0").quant == "q4_0"
+    assert cflow.random_model(imported().spec, quant="f32").replace(quant="q4_0").quant == "q4_0"
 
 
 @pytest.mark.parametrize("wrong", ["ternary", "Q8", 8])
@@ -99,10 +102,7 @@ def test_a_format_that_no_head_can_have_is_refused(wrong):
 @pytest.mark.filterwarnings("default")
 def test_a_precise_head_saves_pythia(hub_model, story):
     model = hub_model("EleutherAI/pythia-160m")
-    with pytest.warns(UserWarning, match="head_quant"):
-        ruined = model.replace(quant="q4_0")
-    with warnings.catch_warnings(action="error"):
-        saved = model.replace(quant="q4_0", head_quant="q8_0")
+    saved, ruined = model.replace(quant="q4_0"), model.replace(quant="q4_0", head_quant="q4_0")
     precise, saved, ruined = (
         cflow.perplexity(each, [story[:600]], threads=1).perplexity
         for each in (model.replace(quant="q8_0"), saved, ruined)

@@ -14,7 +14,6 @@ from cflow.training.pruning import feed_forward_bytes
 from cflow.training.recipe import Recipe
 from cflow.weights.sources import Arrays
 from cflow_lab.cli import main
-from cflow_lab.state.rounding import rounding_for
 
 BRIEF = {"tokens": 4 * 64, "batch": 2, "sequence": 32}
 ONE_STEP = BRIEF | {"tokens": 64}
@@ -133,11 +132,9 @@ def test_an_imported_model_keeps_its_card_and_stays_imported(teacher, story_file
         model = cflow.train(spec=model, corpus=story_file, out=path, **ONE_STEP)
     assert dataclasses.replace(model.card, training={}) == card
     assert model.tokenizer.to_str() == teacher.tokenizer.to_str()
-    assert rounding_for(model, "q4_0") == {"quant": "q4_0", "head_quant": "q8_0"}
-    with pytest.warns(UserWarning, match="output head"):
-        model.replace(quant="q4_0")
+    assert model.replace(quant="q4_0").quant == "q4_0+q8_0"
     ours = cflow.train(teacher, story_file, tmp_path / "ours.safetensors", **ONE_STEP)
-    assert rounding_for(ours, "q4_0") == {"quant": "q4_0"}
+    assert ours.replace(quant="q4_0").quant == "q4_0"
 
 
 def test_a_spec_takes_its_teachers_tokenizer(teacher, story_file, out):

@@ -15,7 +15,7 @@ from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
 from cflow.tasks.plan import Ref
 from cflow.weights.calibration import Calibrated
-from cflow.weights.model import Model, check_head_quant, check_model, warn_of_rounded_head
+from cflow.weights.model import Model, check_head_quant, check_model, spared_head_quant
 from cflow.weights.sources import Progress
 
 _CONTEXT = 512
@@ -57,9 +57,7 @@ def calibrate(
                     progress(done, total)
     importance = {name: (summed / done).astype(np.float32) for name, summed in squares.items()}
     calibrated = model.with_weights(Calibrated(model.weights.source, importance))
-    if head_quant is None:
-        warn_of_rounded_head(model, calibrated)
-    return calibrated.replace(head_quant=head_quant)
+    return calibrated.replace(head_quant=head_quant or spared_head_quant(model, "q4_0"))
 
 
 def _inputs(program: Program, graph: Graph, tokens: int) -> Iterator[tuple[str, np.ndarray]]:

@@ -100,6 +100,7 @@ class Model:
         on_time_experts or skip_layers.
 
         `head_quant` gives the output head a format of its own. A tied head is also the embedding.
+        Without it, an imported model's head is not rounded below 8 bits.
         """
         spec = self.spec.replace(**changes) if changes else self.spec
         for knob, kind in _BLOCK_OF_KNOB.items():
@@ -117,17 +118,17 @@ class Model:
         weights = self._rounded(None if quant == self.quant else quant, head_quant)
         model = Model(spec, weights, self.tokenizer, self.card, self.trained_graph)
         model.source = self.source
-        if head_quant is None:
-            warn_of_rounded_head(self, model)
         return model
 
     def _rounded(self, quant: str | None, head_quant: str | None) -> Weights:
         source, head = self.weights.source, head_of(self)
         check_head_quant(head_quant)
+        if quant is not None:
+            check_choice("quant", quant, QUANTS)
+            head_quant = head_quant or spared_head_quant(self, quant)
         head_quant = head_quant and quant_for(head, head_quant)
         exceptions = {head.name: head_quant} if head_quant else {}
         if quant is not None:
-            check_choice("quant", quant, QUANTS)
             nodes = self.spec.graph.nodes
             untrained = any(isinstance(n, FeedForward) and not n.ternary for n in nodes)
             if QUANTS[quant].companion and untrained and self.card.origin != RANDOM:
@@ -169,17 +170,22 @@ def check_head_quant(head_quant: str | None) -> None:
         check_choice("head_quant", head_quant, choices)
 
 
-def warn_of_rounded_head(original: Model, rounded: Model) -> None:
-    """A 4-bit output head ruins some imported models, but none of those that were trained here."""
-    head = head_of(original)
-    before, after = (QUANTS[model.weights.source.quant_of(head)] for model in (original, rounded))
-    if original.card.is_imported and after.bits <= 4 < before.bits:
-        warnings.warn(
-            f"This also rounds the output head of {original.spec.name} to {after.bits} bits, which "
-            "ruins some models. Add head_quant='q8_0' to keep the head precise, or "
-            f"head_quant={after.name!r} if you want it rounded.",
-            stacklevel=3,
-        )
+def default_head_quant(quant: str) -> str | None:
+    """The format of an imported model's output head, if it is not `quant` like the other matrices.
+
+    An error in the head goes straight into the logits, and at 4 bits that ruins some models.
+    """
+    return "q8_0" if QUANTS[quant].bits < 8 else None
+
+
+def spared_head_quant(model: Model, quant: str) -> str | None:
+    """`default_head_quant` for this model. One that was trained here needs no such care, and a head
+    that is rounded already has nothing to gain from another format."""
+    spared = default_head_quant(quant)
+    if spared is None or not model.card.is_imported:
+        return None
+    stored = model.weights.source.quant_of(head_of(model))
+    return spared if QUANTS[stored].is_float else stored
 
 
 def head_of(model: Model) -> Tensor:

@@ -65,7 +65,7 @@ class Shelf:
             self._kept.pop("timed", None)
             writer = self._shipped(spec, settings.quant)
             rewiring = nearest_shipped(spec)[1]
-            rounding = rounding_for(writer.model, settings.quant)
+            rounding = rounding_for(settings.quant)
             python = call("cflow.load", writer.checkpoint, **rounding, **rewiring)
             return Subject(settings, writer.model, writer, f"model = {python}")
         if size == WALL:
@@ -88,8 +88,7 @@ class Shelf:
         model = rounded.replace(**changes)
         rounding = {} if quant == STORED else {"quant": quant} | rounding_of(model)
         python = f"model = {call('cflow.load', source, **rounding, **changes)}"
-        head_quant = rounding.get("head_quant", "")
-        return Subject(settings, model, _itself(model), python, version, head_quant)
+        return Subject(settings, model, _itself(model), python, version, _spared(model, quant))
 
     def _from_notebook(self, settings: Settings) -> Subject:
         require(settings.model in self.own, "That model was made in another notebook.")
@@ -98,12 +97,11 @@ class Shelf:
         if isinstance(own, ModelSpec):
             spec = own.replace(**changes)
             return self._random(settings, spec, spec_source(spec))
-        rounding = rounding_for(own, quant)
+        rounding = rounding_for(quant)
         rounded = self._keep("timed", (settings.model, quant), lambda: own.replace(**rounding))
         model = rounded.replace(**changes)
         python = _own_source(model, rounding | rounding_of(model))
-        head_quant = rounding.get("head_quant", "")
-        return Subject(settings, model, _itself(model), python, head_quant=head_quant)
+        return Subject(settings, model, _itself(model), python, head_quant=_spared(model, quant))
 
     def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
         """The small trained model of the same wiring, unless a knob is beyond its range."""
@@ -157,7 +155,13 @@ class Shelf:
 
 
 def _rounded(model: Model, quant: str) -> Model:
-    return model.replace(**rounding_for(model, quant))
+    return model.replace(**rounding_for(quant))
+
+
+def _spared(model: Model, quant: str) -> str:
+    """The output head's format, if the setting `quant` has left it in another one."""
+    head_quant = rounding_of(model).get("head_quant", "")
+    return "" if quant in (STORED, head_quant) else head_quant
 
 
 def _itself(model: Model) -> Writer | None:

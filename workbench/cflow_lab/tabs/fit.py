@@ -19,7 +19,7 @@ from cflow_lab.live.session import NotYet
 from cflow_lab.live.worker import Job
 from cflow_lab.state.program import Name, call
 from cflow_lab.state.results import question
-from cflow_lab.state.rounding import STORED, rounding_for, rounding_for_source, unrounded
+from cflow_lab.state.rounding import STORED, rounding_for, unrounded
 from cflow_lab.state.settings import as_pasted
 from cflow_lab.state.shelf import file_version
 from cflow_lab.state.subject import Subject
@@ -45,12 +45,8 @@ class _Request:
 
     def keywords(self, subject: Subject, source: str) -> dict[str, Any]:
         """Those of `cflow.fit`, but for the machine. Without a `source`, for the open model."""
-        if source:
-            rounding = rounding_for_source(source, self.quant)
-        elif self.quant == subject.settings.quant:
-            rounding = {}
-        else:
-            rounding = rounding_for(unrounded(subject.model), self.quant)
+        is_rounded = not source and self.quant == subject.settings.quant
+        rounding = {} if is_rounded else rounding_for(self.quant)
         sizes = {"context": self.context, "prompt_tokens": self.prompt_tokens}
         return rounding | {name: size for name, size in sizes.items() if size}
 
