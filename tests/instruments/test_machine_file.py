@@ -83,6 +83,19 @@ def test_a_damaged_file_is_refused(tmp_path, changes, message):
         machine_in(tmp_path, json.loads(RELEASED.read_text())["machine"] | changes)
 
 
+def test_ram_and_cores_alone_change_this_computer(tmp_path):
+    here = cflow.machine()
+    assert cflow.machine(ram_gb=8) == here.replace(ram_bytes=8 * 2**30)
+    assert cflow.machine(ram_gb=0.5, cores=64) == here.replace(ram_bytes=2**29, cores=64)
+    # This computer's speeds must never stand in for those of another.
+    with pytest.raises(cflow.CflowError, match="needs cores and ghz"):
+        cflow.machine("laptop", ram_gb=8)
+    with pytest.raises(cflow.CflowError, match="needs cores and ghz"):
+        cflow.machine(ram_gb=8, memory="DDR4-3200")
+    with pytest.raises(cflow.CflowError, match="needs cores and ghz"):
+        machine_in(tmp_path, {"ram_gb": 8})
+
+
 def test_a_memory_limit_is_this_computers_ram(monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", str(2**28))
     assert limits.total_bytes() == 2**28

@@ -15,6 +15,10 @@ _CACHE_BYTES_PER_CYCLE = (56, 28, 14)
 _DIGESTED_BYTES_PER_CYCLE = 6  # of Q4_0 weights, with 256-bit vectors
 
 
+def ram_bytes_of(ram_gb: float) -> int:
+    return round(check_number("ram_gb", ram_gb, 0.01, 100_000) * GIB)
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataSheet:
     name: str = "the described machine"
@@ -28,17 +32,12 @@ class DataSheet:
 
     def __post_init__(self) -> None:
         check_number("ghz", self.ghz, 0.1, 10)
-        check_number("ram_gb", self.ram_gb, 0.01, 100_000)
         check_int("channels", self.channels, 1, 64, "of 64 bits each")
         check_number("disk_gb_per_second", self.disk_gb_per_second, 0.001, 100)
         require(
             (self.memory is None) != (self.memory_gb_per_second is None),
             "Give either memory_gb_per_second, or memory, such as 'DDR4-3200', with its channels.",
         )
-
-    @property
-    def ram_bytes(self) -> int:
-        return round(self.ram_gb * GIB)
 
     def peak_gb_per_second(self) -> float:
         if self.memory is None:

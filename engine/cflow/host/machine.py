@@ -11,7 +11,7 @@ from cflow.errors import CflowError, brief, check_int, require, use_plain_number
 from cflow.host import limits
 from cflow.host.caches import Cache, system_caches
 from cflow.host.cpu import cpu_name
-from cflow.host.data_sheet import DataSheet
+from cflow.host.data_sheet import DataSheet, ram_bytes_of
 from cflow.host.files import PathLike, as_path, malformed, read_json, replacing
 from cflow.host.speeds import Speeds, assumed_speeds
 from cflow.host.units import GIB, KIB, MIB, size_text
@@ -126,7 +126,13 @@ def machine(name: PathLike | None = None, **data_sheet: Any) -> Machine:
         machine("My laptop", cores=4, ghz=3.5, ram_gb=16, memory="DDR4-3200", channels=2)
 
     `memory_gb_per_second` can stand for `memory` and `channels`. `disk_gb_per_second` is optional.
+
+    `ram_gb` and `cores`, with no name and no other number, change this computer.
     """
+    if data_sheet and name is None and data_sheet.keys() <= {"ram_gb", "cores"}:
+        if "ram_gb" in data_sheet:
+            data_sheet["ram_bytes"] = ram_bytes_of(data_sheet.pop("ram_gb"))
+        return _this_computer().replace(**data_sheet)
     if data_sheet:
         return _from_data_sheet(data_sheet if name is None else data_sheet | {"name": name})
     if name is None:
@@ -165,7 +171,8 @@ def machine_from_json(data: dict[str, Any], name: str = DataSheet.name) -> Machi
 def _from_data_sheet(numbers: dict[str, Any]) -> Machine:
     sheet = _made(DataSheet, numbers, "A data sheet")
     basis = "assumed from a data sheet"
-    return Machine(sheet.name, sheet.cores, _TYPICAL, basis, sheet.speeds(), sheet.ram_bytes)
+    ram_bytes = ram_bytes_of(sheet.ram_gb)
+    return Machine(sheet.name, sheet.cores, _TYPICAL, basis, sheet.speeds(), ram_bytes)
 
 
 def _made(kind: type[T], given: dict[str, Any], what: str) -> T:
