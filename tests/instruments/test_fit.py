@@ -123,6 +123,20 @@ def test_a_gguf_file_is_sized_as_it_loads(tmp_path):
     assert (answer.quant, answer.runs) == ("q4_0+q8_0", True)
 
 
+@pytest.mark.parametrize("knobs", [{"skip_layers": [1]}, {"dense_delay": 1}])
+def test_knobs_rewire_a_file_as_they_do_for_load(tmp_path, knobs):
+    export_gguf(cflow.random_model(LLAMA, quant="q8_0"), path := tmp_path / "model.gguf")
+    answer, loaded = fit(path, threads=4, **knobs), fit(cflow.load(path, **knobs), threads=4)
+    assert answer == loaded
+    assert answer.tokens_per_second != fit(path, threads=4).tokens_per_second
+
+
+def test_knobs_rewire_a_checkpoint_a_model_and_a_spec():
+    model = cflow.load("standard")
+    assert fit("standard", top_k=1) == fit(model, top_k=1) == fit(model.replace(top_k=1))
+    assert fit(model.spec, top_k=1) == fit(model.spec.replace(top_k=1)) != fit(model.spec)
+
+
 def test_nothing_is_downloaded(tmp_path):
     with slow_hub(tmp_path) as hub:
         hub.release()
@@ -194,6 +208,11 @@ def test_an_unknown_gguf_family_gives_its_sizes(tmp_path, settings, values):
     assert "KV cache" in str(answer.assumptions)
 
 
+def test_an_unknown_family_cannot_be_rewired(tmp_path):
+    with pytest.raises(cflow.CflowError, match="Leave top_k out"):
+        fit(strange_gguf(tmp_path / "strange.gguf"), top_k=1)
+
+
 def test_an_unknown_mixture_reads_only_its_chosen_experts(tmp_path):
     small = LAPTOP.replace(ram_bytes=2**20)
     few, many = (
@@ -249,6 +268,7 @@ def test_a_rope_that_cannot_be_run_blocks_neither_fit_nor_traffic(tmp_path, caps
     ("options", "message"),
     [
         ({"quant": "IQ2_XS"}, "give the GGUF file"),
+        ({"contxt": 8}, "not 'contxt'"),
         ({"quant": 4}, "quant must be one of"),
         ({"head_quant": "q9"}, "head_quant must be one of"),
         ({"expert_cache_bytes": 1e9}, "has no experts"),
@@ -291,8 +311,8 @@ def test_the_command(tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert printed["total_bytes"] == expected.total_bytes
     assert printed["tokens_per_second"] == expected.tokens_per_second
-    assert main([*question, "--cores=4"]) == 1
-    assert "needs ghz and ram_gb" in capsys.readouterr().err
+    assert main([*question, "--ghz=3"]) == 1
+    assert "A data sheet needs" in capsys.readouterr().err
 
 
 def test_the_commands_take_head_quant(tmp_path):

@@ -3,11 +3,12 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cflow.analysis.mixes import mix_named
 from cflow.analysis.outline import Outline, outline_of
 from cflow.analysis.subject import planned_model, without_weights
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, check_choice, require
 from cflow.formats.gguf_import import quants_from_header
 from cflow.formats.gguf_spec import spec_from_header
 from cflow.formats.headers import Headers, read_headers
@@ -17,8 +18,11 @@ from cflow.formats.loading import is_config, load
 from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
 from cflow.host.files import PathLike, malformed, read_bytes
+from cflow.model.hyperparameters import PER_LAYER_KNOBS
 from cflow.model.spec import ModelSpec
-from cflow.weights.model import Model, check_head_quant
+from cflow.weights.model import TRAINED, Card, Model, check_head_quant
+
+KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they keep a model's weights
 
 
 @dataclass(frozen=True)
@@ -60,15 +64,20 @@ class Unrunnable:
 
 
 def subject_of(
-    source: Model | ModelSpec | PathLike, quant: str | None, head_quant: str | None
+    source: Model | ModelSpec | PathLike,
+    quant: str | None,
+    head_quant: str | None,
+    knobs: dict[str, Any],
 ) -> Runnable | Unrunnable:
     if quant is not None:
         mix_named(quant)  # a misspelt one is refused before anything is fetched
     check_head_quant(head_quant)
+    for knob in knobs:
+        check_choice("A further keyword of fit", knob, KNOBS)
     if isinstance(source, Model):
-        return _runnable(source, quant, head_quant)
+        return _runnable(source.replace(**knobs), quant, head_quant)
     if isinstance(source, ModelSpec):
-        return _runnable(planned_model(source, "q4_0"), quant, head_quant)
+        return _runnable(planned_model(source.replace(**knobs), "q4_0"), quant, head_quant)
     place = locate(source)
     if isinstance(place, HubId):
         headers = _hub_headers(str(source))
@@ -77,9 +86,19 @@ def subject_of(
     elif place.is_dir() or is_config(place) or read_bytes(place, 64).startswith(b"GGUF"):
         headers = read_headers(place)
     else:
-        return _runnable(load(source), quant, head_quant)
+        return _runnable(load(source, **knobs), quant, head_quant)
     with malformed(source, "model"):
-        return _from_headers(headers, quant, head_quant)
+        stored = _from_headers(headers, quant, head_quant)
+    if isinstance(stored, Unrunnable):
+        require(
+            not knobs,
+            f"Only the sizes of {stored.name} are known, and not its graph, so it cannot be "
+            f"rewired. Leave {' and '.join(knobs)} out. {stored.reason}",
+        )
+        return stored
+    subject = _runnable(stored.model.replace(**knobs), quant, head_quant)
+    notes = (*stored.assumptions, *subject.assumptions)
+    return Runnable(subject.model, subject.quant, notes, stored.runs)
 
 
 # The workbench asks about one model again and again, with other contexts and formats.
@@ -93,6 +112,8 @@ def _has_config(weights: Path) -> bool:
 def _from_headers(
     headers: Headers, quant: str | None, head_quant: str | None
 ) -> Runnable | Unrunnable:
+    """The model as it is stored. An outline cannot be rounded later, so it gets its formats now."""
+    notes: tuple[str, ...] = ()
     try:
         with malformed(headers.name, "model"):
             model = _as_loaded(headers)
@@ -103,11 +124,10 @@ def _from_headers(
         if headers.format == "gguf":
             raise
         # A config lists no tensors. They follow from it if only its RoPE or storage is unknown.
-        spec = spec_from_config(headers.settings, headers.name)
-        subject = _runnable(planned_model(spec, "f32"), quant, head_quant)
-        notes = (_cannot_run(reason), *subject.assumptions)
-        return Runnable(subject.model, subject.quant, notes, runs=False)
-    return _runnable(model, quant, head_quant)
+        model = planned_model(spec_from_config(headers.settings, headers.name), "f32")
+        notes = (_cannot_run(reason),)
+    model.card = Card(origin=TRAINED)  # so that it is rounded as an imported model is
+    return Runnable(model, model.quant, notes, runs=not notes)
 
 
 def _as_loaded(headers: Headers) -> Model:

@@ -32,13 +32,15 @@ def fit(
     lookahead: int | None = None,
     hit_rate: float | ExpertHits | None = None,
     guess_rate: float | None = None,
+    **knobs: Any,
 ) -> Fit:
     """Will it fit, and how fast will it be? No weights are downloaded.
 
     `source` is anything that `load` takes, a config.json, a spec or a Model. `quant` is as for
     `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` and `kv_cache` are the Engine's,
     and the prompt fills the context unless `prompt_tokens` is given. Without a `machine`, the
-    first call measures this computer.
+    first call measures this computer. Further keywords, such as `top_k` or `skip_layers`, rewire
+    the model as they do for `load`.
 
     A mixture that does not fit is also placed `on_disk`, and the RAM that is left becomes its
     expert cache. With `expert_cache_bytes` or `lookahead`, any mixture is placed so. `hit_rate`
@@ -49,7 +51,7 @@ def fit(
     asked = {name: OPTIONS[name].checked(name, v) for name, v in given.items() if v is not None}
     if context is not None:
         context = OPTIONS["context"].checked("context", context)
-    subject = subject_of(source, quant, head_quant)
+    subject = subject_of(source, quant, head_quant, knobs)
     require(
         subject.has_experts or not any(asked.values()),
         f"{subject.name} has no experts. Leave expert_cache_bytes and lookahead out.",
