@@ -103,7 +103,7 @@ def check(count, seed, **options):
             outcome = "right"
         except cflow.CflowError as error:
             assert "is closed" in str(error), error
-            assert closing or raised > 1, "one Ctrl-C must leave the engine usable"
+            assert closing, "no number of Ctrl-Cs may close the engine"
             outcome = "closed"
         if raised:
             outcomes[outcome] += 1

@@ -1,4 +1,4 @@
-"""After Ctrl-C an engine gives the right logits or says that it is closed, and it always closes."""
+"""After any number of Ctrl-Cs an engine gives the right logits, and it always closes."""
 
 import threading
 import time
@@ -45,6 +45,70 @@ def test_after_an_interrupt_at_any_one_place_another_thread_can_use_the_engine(r
         print(place > 10, threading.active_count())
     """
     assert run_python(program) == "True 1\n"
+
+
+@pytest.mark.slow
+def test_an_interrupt_while_a_draft_model_is_taken_on_leaves_no_read_behind(run_python):
+    """The first interrupt tries every place. The second comes while an expert is being read, and
+    that read must be over when the call ends, or it would land in a later step."""
+    program = """
+        import itertools, signal, threading, time, cflow, interrupts
+
+        model = cflow.random_model(cflow.preset("standard", size="tiny", layers=1, top_k=1))
+        small = cflow.random_model(cflow.preset("arch3", size="tiny", layers=1))
+        engine = cflow.Engine(model, threads=1, context=8, storage="disk")
+        expected = engine.logits([1])
+        file = engine.executor.reader._file
+        read_into, armed, reading = file.read_into, [], []
+
+        def interrupted_read(*arguments):
+            if armed:
+                reading.append(armed.pop())
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.01)
+                reading.pop()
+            return read_into(*arguments)
+
+        file.read_into = interrupted_read
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for place in itertools.count():
+            draft = small.replace()
+            take_on = lambda: engine.generate([1], draft=draft)
+            raised, _ = interrupts.interrupt_at_places(take_on, [place])
+            try:
+                armed.append(True)
+                engine.logits([2])
+            except KeyboardInterrupt:
+                assert not reading, place
+            assert not armed
+            assert (engine.logits([1]) == expected).all(), place
+            if not raised:
+                break
+        engine.close()
+        print(place > 10)
+    """
+    assert run_python(program) == "True\n"
+
+
+@pytest.mark.slow
+def test_a_second_interrupt_at_any_place_of_the_clean_up_leaves_the_engine_usable(run_python):
+    program = """
+        import cflow, interrupts
+
+        model = cflow.random_model(cflow.preset("standard", size="tiny", layers=2))
+        with cflow.Engine(model, threads=2, context=8, storage="disk") as engine:
+            expected = engine.logits([1])
+            work = lambda: engine.logits([2, 3])
+            work()
+            _, places = interrupts.interrupt_at_places(work, [])
+            twice = 0
+            for first in range(places):
+                for second in range(20):
+                    twice += interrupts.interrupt_at_places(work, [first, second])[0] == 2
+                    assert (engine.logits([1]) == expected).all(), (first, second)
+        print(twice > 100)
+    """
+    assert run_python(program) == "True\n"
 
 
 def test_the_emulated_disk_sleeps_precisely_and_close_cancels_it(monkeypatch, shipped):

@@ -1,6 +1,7 @@
 """An engine's threads as one unit: what they do after Ctrl-C, a failed read, a fork or `close`."""
 
 import time
+from collections.abc import Sequence
 
 from cflow.errors import CflowError, require
 from cflow.host.threads import fork_depth, fork_safe_lock
@@ -31,15 +32,19 @@ class Crew:
             self.close()
             raise
 
-    def step(self, program: Program) -> None:
-        """Run one step to its end, or raise."""
+    def step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
+        """Run one step to its end, or raise. `inputs` are as for `Program.begin`."""
         with self._lock:
             if self._fork_depth != fork_depth() and not self._closed:
                 self._restart_in_child()
-            if self._unsettled:  # a second Ctrl-C cut `_settle` short, so no counter can be trusted
-                self.close()
+            if self._unsettled and not self._closed:  # Ctrl-C cut the last `_settle` short
+                self._settle()
             self.require_open()
             self._check_weights()
+            # Only now is it certain that no thread is still at work on an earlier step.
+            program.begin(inputs)
+            if self.reader:
+                self.reader.program = program
             with self.workers.pinned():
                 done = self._run(program)
             self._check_weights()  # a file that changed during the step may have spoilt it
@@ -52,13 +57,8 @@ class Crew:
     def forget_programs(self) -> None:
         """The workers hold on to every program that they have run, and so to its weights."""
         with self._lock:
-            if self._fork_depth == fork_depth() and not (self._closed or self._unsettled):
-                try:
-                    self._unsettled = True
-                    self._settle()
-                finally:
-                    if self._unsettled:  # Ctrl-C
-                        self._settle()
+            if self._fork_depth == fork_depth() and not self._closed:
+                self._settle()
 
     def require_open(self) -> None:
         require(not self._closed, "This Engine is closed. Make a new one.")
@@ -93,10 +93,15 @@ class Crew:
                 self._settle()
 
     def _settle(self) -> None:
-        """Clear away a step that was cut short, so that the next can run."""
+        """Clear away a step that was cut short, so that the next can run.
+
+        Ctrl-C may strike here too, so each part must be safe to repeat from its beginning.
+        """
+        self._unsettled = True
         self.workers.halt()
         if self.reader:
             self.reader.drain()
+            self.reader.program = None
         self.workers.recover()
         self._unsettled = False
 
@@ -107,8 +112,11 @@ class Crew:
             "An Engine that reads from disk cannot be used in a forked process, because its reader "
             "threads stay in the parent. Make a new Engine in the child.",
         )
-        self._unsettled = True
-        self._fork_depth = fork_depth()
-        self.workers.abort()  # another thread may have been in a step at the moment of the fork
-        self.workers.start()
-        self._settle()
+        try:
+            self._unsettled = True  # another thread may have been in a step at the fork
+            self._fork_depth = fork_depth()
+            self.workers.abort()
+            self.workers.start()
+        except BaseException:  # a step could wait for ever for the helpers that are missing
+            self._closed = True
+            raise

@@ -87,8 +87,7 @@ class Executor:
 
     def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
-        self.decoder.steps[0][:5] = 1, 0, token, position, slot
-        self._step(self.decoder)
+        self._step(self.decoder, [(1, 0, token, position, slot)])
         return self.decoder.logits[0][0]
 
     def forward(self, tokens: Tokens, first_output: int = 0) -> Iterator[Floats]:
@@ -149,13 +148,14 @@ class Executor:
         self.crew.close()
 
     def run(self, program: Program, groups: Sequence[Tokens], first_output: int) -> list[Floats]:
-        for step, tokens in zip(program.steps, groups, strict=True):
+        inputs = []
+        for tokens in groups:
             # A flat list, because NumPy's code for nested ones is slow in the cache a step leaves.
             fields = [len(tokens), min(first_output, len(tokens))]
             for token in tokens:
                 fields += token
-            step[: len(fields)] = fields
-        self._step(program)
+            inputs.append(fields)
+        self._step(program, inputs)
         ports = zip(program.logits, groups, strict=True)
         return [
             logits[first_output : len(tokens)]
@@ -163,10 +163,8 @@ class Executor:
             if first_output < len(tokens)
         ]
 
-    def _step(self, program: Program) -> None:
-        if self.reader:
-            self.reader.program = program
-        self.crew.step(program)
+    def _step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
+        self.crew.step(program, inputs)
 
     def _program(self, tokens: int, ports: int, *, keep_all: bool = False) -> Program:
         key = tokens, ports, keep_all

@@ -91,6 +91,11 @@ class Program:
         tokens = self.plan.tokens
         return self.view(ref, tokens * stride_bytes // 4, np.float32).reshape(tokens, -1)[:, :width]
 
+    def begin(self, inputs: Sequence[Sequence[int]]) -> None:
+        """Give each port the fields of its `Step`, followed by those of each `StepToken`."""
+        for step, fields in zip(self.steps, inputs, strict=True):
+            step[: len(fields)] = fields
+
     def set_tracing(self, on: bool) -> None:
         field = interpreter.ProgramHeader._fields.index("trace")
         self.header[field] = self.trace.ctypes.data if on else 0

@@ -25,7 +25,7 @@ from cflow.runtime.workers import Workers
 from cflow.weights.sources import Packed
 
 READER_THREADS = 4
-_LEAVE, _DRAIN = -1, -2  # messages other than a task's number
+_LEAVE = -1  # a message above this is a task's number, and one below it asks for a drain
 _NAP_SECONDS = 0.005  # the longest that the emulated disk takes to notice a cancellation
 
 
@@ -54,7 +54,8 @@ class Reader:
         self._lock = threading.Condition()  # among these threads only, which Ctrl-C never strikes
         self._cancelled = False
         self._wake: SimpleQueue[bool] = SimpleQueue()  # False tells a reader thread to leave
-        self._drained: SimpleQueue[None] = SimpleQueue()
+        self._latest_drain = _LEAVE
+        self._drained: SimpleQueue[int] = SimpleQueue()
         self._disk_free_at = 0.0
         self.program: Program | None = None
         self._error: Exception | None = None
@@ -77,10 +78,15 @@ class Reader:
         return self._file.mode + cap
 
     def drain(self) -> None:
-        """Drop the reads that were asked for, and wait for those under way."""
+        """Drop the reads that were asked for, and wait for those under way.
+
+        Ctrl-C can leave an earlier call's answer unread, so each call waits for its own number.
+        """
         self._cancelled = True
-        self._tell(_DRAIN)
-        self._drained.get()
+        self._latest_drain -= 1
+        self._tell(self._latest_drain)
+        while self._drained.get() != self._latest_drain:
+            pass
         self._cancelled, self._disk_free_at = False, 0.0
 
     def raise_error(self) -> None:
@@ -118,10 +124,10 @@ class Reader:
     def _dispatch(self) -> None:
         while (message := self._next_message()) != _LEAVE:
             with self._lock:
-                if message == _DRAIN:
+                if message < _LEAVE:
                     self._lock.wait_for(lambda: not self.queue.is_reading)
                     self.queue.clear()
-                    self._drained.put(None)
+                    self._drained.put(message)
                 elif not self._cancelled:
                     self._request(message)
 
