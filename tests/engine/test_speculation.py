@@ -16,8 +16,10 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import cflow
+from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES
 from cflow.runtime.speculation import Speculator
 from cflow.weights.model import Model
+from cflow.weights.sources import Arrays, Weights
 from interrupts import interrupt_at_places
 
 STORY = "Tom had a red ball. Tom threw the red ball to his dog. The dog ran to the red ball. Tom"
@@ -331,6 +333,48 @@ def test_a_draft_model_with_a_shorter_context_stops_guessing(shipped):
         executor.decode = lambda token, at, slot: positions.append(at) or decode(token, at, slot)
         assert list(engine.generate(STORY, draft=short, **how)) == expected
         assert max(positions) == 31
+
+
+def padded(rows, words):
+    """Whatever their number, the first rows of these models hold the same weights."""
+    spec = cflow.preset("arch3", size="tiny", layers=1)
+    whole = cflow.random_model(spec, quant="f32").weights.source
+    spec_with_rows = spec.replace(vocab_size=rows)
+    values = {
+        name: whole.floats(spec.graph.tensors[name])[: tensor.shape[0]]
+        for name, tensor in spec_with_rows.graph.tensors.items()
+    }
+    tokenizer = words and Tokenizer(WordLevel({f"w{n}": n for n in range(words)}, "w0"))
+    return Model(spec_with_rows, Weights(Arrays(values)), tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        ((640, 100), (128, 100)),
+        ((128, 100), (640, 100)),
+        ((256, 256), (128, 100)),  # a GGUF's tokenizer has a token for each row of padding
+        ((256, None), (128, None)),
+    ],
+)
+def test_a_draft_model_may_have_more_or_fewer_rows_of_padding(target, draft):
+    """These models choose rows of padding too, and the prompt holds one."""
+    prompt, how = [1, target[0] - 1, 2], {"max_tokens": 40, "temperature": 0.3, "seed": 0}
+    with cflow.Engine(padded(*target), threads=1) as engine:
+        expected = list(engine.generate(prompt, **how))
+        watch, read = Watch(engine), {target[0]: [], draft[0]: []}
+        step = engine.executor.workers.step
+
+        def recorded(program):
+            fields = program.steps[0]
+            ids = fields[STEP_BYTES // 8 :: TOKEN_BYTES // 8][: fields[0]]
+            read[program.plan.ports[0].vocab_size] += ids.tolist()
+            return step(program)
+
+        engine.executor.workers.step = recorded
+        assert list(engine.generate(prompt, draft=padded(*draft), **how)) == expected
+    assert watch.draft_steps
+    assert all(max(ids) < rows for rows, ids in read.items())
 
 
 def test_a_bad_draft_is_refused_at_the_call_and_changes_nothing(shipped):

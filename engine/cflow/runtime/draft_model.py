@@ -20,6 +20,7 @@ from cflow.weights.model import Model
 _CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the borders between the kinds of guess
 _ASSUMED_CHANCES = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # for each of those kinds
 _HOPED_CHANCE = 0.8  # of any guess, until some have been checked
+_MOST_PADDING = 256  # rows that rounding a vocabulary up to a convenient size may add
 _IDLE_FADING = 0.997  # what past guesses still count after a step in which none was made
 
 
@@ -27,8 +28,8 @@ class DraftModel:
     """What an engine keeps of a draft model between calls: its weights in RAM, and its KV cache."""
 
     def __init__(self, model: Model, target: Model, target_executor: Executor) -> None:
-        _check_fit(model, target)
         self.model = model
+        self.shared_ids = min(model.spec.vocab_size, target.spec.vocab_size)  # the rest is padding
         given, stored = target_executor.options, model.layout()
         self.context = model.spec.context_within(given.context)
         options = Options.resolve(
@@ -38,6 +39,7 @@ class DraftModel:
             threads=given.threads,
             context=self.context,
             sequences=given.sequences,
+            kv_cache=given.kv_cache,
         )
         target_executor.crew.forget_programs()  # those of an earlier draft model
         executor = Executor(model, options, crew=target_executor.crew)
@@ -47,6 +49,10 @@ class DraftModel:
     def history_beside(self, target: History) -> History:
         """Its own copy of a sequence, so that a chat's earlier turns are not computed again."""
         return self._histories.setdefault(target, History())
+
+    def readable(self, ids: list[int]) -> list[int]:
+        """It may lack a row of the target's padding. A stand-in can only make its guesses worse."""
+        return [token if token < self.shared_ids else 0 for token in ids]
 
 
 class ModelDrafter:
@@ -62,7 +68,8 @@ class ModelDrafter:
         self._draft, self._target = draft, target
         self._step_costs, self._clock = step_costs, clock
         self._own = draft.history_beside(target)
-        self._agreed = common_prefix(self._own.ids, target.ids)  # so many ids are surely the same
+        # So many ids are surely the same in both.
+        self._agreed = common_prefix(self._own.ids, draft.readable(target.ids))
         self._any_guess = Chance(_HOPED_CHANCE)
         self._by_confidence = [Chance(assumed) for assumed in _ASSUMED_CHANCES]
         self._guess_costs = deque([0.0] * 3, 7)  # in the target's plain steps; hopeful at first
@@ -103,7 +110,7 @@ class ModelDrafter:
         else:
             self._catch_up()
         is_one_step, started = slots.lacks_one_token(own), self._clock()
-        (logits,) = slots.next_logits([own])
+        logits = slots.next_logits([own])[0][: self._draft.shared_ids]
         token = int(logits.argmax())
         kind = bisect(_CONFIDENCES, _probability_of_best(logits))
         self._open.append((token, self._by_confidence[kind]))
@@ -112,27 +119,31 @@ class ModelDrafter:
 
     def _catch_up(self) -> None:
         """Drop the wrong guesses, and add the tokens that have come since."""
-        own, ids = self._own, self._target.ids
-        kept = self._agreed + common_prefix(own.ids[self._agreed :], ids[self._agreed :])
-        self._draft.slots.truncate(own, kept)
-        own.extend(ids[kept:])
-        self._agreed = len(ids)
+        own, since = self._own, self._draft.readable(self._target.ids[self._agreed :])
+        kept = common_prefix(own.ids[self._agreed :], since)
+        self._draft.slots.truncate(own, self._agreed + kept)
+        own.extend(since[kept:])
+        self._agreed += len(since)
 
 
 def _probability_of_best(logits: Floats) -> float:
     return float(1 / np.exp(np.maximum(logits - logits.max(), np.float32(-80))).sum())
 
 
-def _check_fit(draft: Model, target: Model) -> None:
+def check_draft(draft: Model, target: Model) -> None:
+    """A family's sizes may share a tokenizer, and pad their tables to different numbers of rows."""
     name, remedy = draft.spec.name, "Choose a smaller model of the same family, or draft='lookup'."
+    vocabularies = [model.tokenizer.get_vocab() for model in (draft, target) if model.tokenizer]
+    fewer, more = sorted((draft.spec.vocab_size, target.spec.vocab_size))
     require(
-        draft.spec.vocab_size == target.spec.vocab_size,
+        more - fewer <= _MOST_PADDING or any(len(words) <= fewer for words in vocabularies),
         f"The draft model {name} has a vocabulary of {draft.spec.vocab_size:,} tokens, but "
         f"{target.spec.name} has {target.spec.vocab_size:,}. {remedy}",
     )
-    if draft.tokenizer and target.tokenizer:
+    if len(vocabularies) == 2:  # a GGUF's tokenizer names its rows of padding too
+        shorter, longer = sorted(vocabularies, key=len)
         require(
-            draft.tokenizer.get_vocab() == target.tokenizer.get_vocab(),
+            shorter.items() <= longer.items(),
             f"The draft model {name} has another tokenizer than {target.spec.name}. {remedy}",
         )
     require(

@@ -15,7 +15,7 @@ from typing import Literal, Protocol
 from cflow.errors import CflowError, brief
 from cflow.quants.formats import Floats
 from cflow.runtime.draft_lookup import Lookup
-from cflow.runtime.draft_model import DraftModel, ModelDrafter
+from cflow.runtime.draft_model import DraftModel, ModelDrafter, check_draft
 from cflow.runtime.draft_policy import StepCosts
 from cflow.runtime.executor import Executor
 from cflow.runtime.slots import History, Slots
@@ -50,6 +50,8 @@ class Speculator:
             return None
         if isinstance(draft, Model):
             if self._draft_model is None or self._draft_model.model is not draft:
+                check_draft(draft, self._model)
+                self._draft_model = None  # the new one may need its memory
                 self._draft_model = DraftModel(draft, self._model, self._executor)
             source = self._draft_model
         elif isinstance(draft, str) and draft == "lookup":
