@@ -60,6 +60,10 @@ class Crew:
             if self._fork_depth == fork_depth() and not self._closed:
                 self._settle()
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def require_open(self) -> None:
         require(not self._closed, "This Engine is closed. Make a new one.")
 

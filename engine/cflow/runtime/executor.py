@@ -9,6 +9,8 @@ from cflow.errors import require
 from cflow.formats.container import spill
 from cflow.host.limits import require_memory, room_bytes
 from cflow.host.memory import allocate
+from cflow.host.promises import promise, promised_bytes, resident_bytes
+from cflow.host.units import size_text
 from cflow.kernels.panels import GROUP
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
@@ -65,7 +67,7 @@ class Executor:
             if 0 < options.expert_cache_bytes < (one := frame_bytes(self.packed.layout)):
                 warnings.warn(
                     f"expert_cache_bytes={options.expert_cache_bytes:,} is too small for one "
-                    f"expert, which takes {one:,} bytes.",
+                    f"expert, which takes {size_text(one)}.",
                     stacklevel=3,
                 )
             self._require_memory(plan)
@@ -80,6 +82,8 @@ class Executor:
             raise
         self._programs = {(1, 1, False): self.decoder}
         self._prompt_program: Program | None = None
+        self._too_large: set[int] = set()  # small sizes of step for whose buffers there was no room
+        promise(self)
 
     @property
     def step_seconds(self) -> float:
@@ -122,19 +126,37 @@ class Executor:
             yield program, positions
 
     def _exactly_for(self, tokens: int) -> Program | None:
+        """A program for just so many tokens. It only saves time, so it may be done without."""
         is_small = 1 < tokens <= GROUP and self.options.has_exact_steps
-        return self._program(tokens, 1) if tokens == 1 or is_small else None
+        if not (tokens == 1 or is_small) or tokens in self._too_large:
+            return None
+        key = tokens, 1, False
+        if key not in self._programs:
+            plan = make_plan(self.graph, self.packed.layout, self.options, tokens)
+            if buffer_bytes(plan, self._frames) > self._room_bytes():
+                self._too_large.add(tokens)
+                return None
+            self._programs[key] = self.bind(plan)
+        return self._programs[key]
 
     def _for_prompts(self) -> Program:
         if self._prompt_program is None:
-            room = room_bytes() - self._unfilled_bytes()
+            room = self._room_bytes()
             plan = prompt_plan(self.graph, self.packed.layout, self.options, self._frames, room)
             self._prompt_program = self.decoder if plan.tokens == 1 else self.bind(plan)
         return self._prompt_program
 
-    def _unfilled_bytes(self) -> int:
-        """What the expert cache has yet to take of the memory that is free."""
-        return self.reader.queue.empty_bytes if self.reader else 0
+    def _room_bytes(self) -> int:
+        return room_bytes() - promised_bytes() - self._unread_bytes
+
+    def untouched_bytes(self) -> int:
+        """What its KV cache, its expert cache and its buffers have yet to take of the RAM."""
+        if self.crew.closed:
+            return 0
+        untouched = len(self.kv_cache) - resident_bytes(self.kv_cache)
+        for program in {*self._programs.values(), self._prompt_program or self.decoder}:
+            untouched += max(buffer_bytes(program.plan, self._frames) - program.resident_bytes(), 0)
+        return untouched + (self.reader.queue.empty_bytes if self.reader else 0)
 
     def require_open(self) -> None:
         self.crew.require_open()
@@ -165,15 +187,16 @@ class Executor:
 
     def _step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
         self.crew.step(program, inputs)
+        self._unread_bytes = 0
 
     def _program(self, tokens: int, ports: int, *, keep_all: bool = False) -> Program:
         key = tokens, ports, keep_all
         if key not in self._programs:
             layout = self.packed.layout
             plan = make_plan(self.graph, layout, self.options, tokens, ports, keep_all=keep_all)
-            size_bytes = buffer_bytes(plan, self._frames) + self._unfilled_bytes()
+            size_bytes = buffer_bytes(plan, self._frames) + self._unread_bytes
             what = f"A step of {tokens * ports} tokens"
-            require_memory(size_bytes, what, "Choose a smaller model, or fewer sequences.")
+            _require_room(size_bytes, what, "Choose a smaller model, or fewer sequences.")
             self._programs[key] = self.bind(plan)
         return self._programs[key]
 
@@ -184,15 +207,23 @@ class Executor:
 
     def _require_memory(self, plan: Plan) -> None:
         needed = sum(plan.sizes.values())
-        require_memory(
+        _require_room(
             needed,
             f"A context of {self.options.context:,} positions, with the engine's buffers,",
             "Choose a smaller context.",
         )
+        self._unread_bytes = 0  # of mapped weights, which the first step brings into RAM
         if self.packed.backing and self.options.stream == "experts":  # mapped, and not yet read
             on_disk = self.packed.layout.bank_bytes if self.options.storage != "ram" else 0
-            needed += len(self.packed.data) - on_disk
-            require_memory(needed, "This model", "Use storage='disk', and if need be stream='all'.")
+            self._unread_bytes = len(self.packed.data) - on_disk
+            needed += self._unread_bytes
+            _require_room(needed, "This model", "Use storage='disk', and if need be stream='all'.")
         if self._frames:
             needed += self._frames * frame_bytes(self.packed.layout)
-            require_memory(needed, "With its cache, this model", "Lower expert_cache_bytes.")
+            _require_room(needed, "With its cache, this model", "Lower expert_cache_bytes.")
+
+
+def _require_room(needed_bytes: int, what: str, remedy: str) -> None:
+    if promised := promised_bytes():
+        remedy += f" The need includes {size_text(promised)} that open engines have yet to fill."
+    require_memory(needed_bytes + promised, what, remedy)

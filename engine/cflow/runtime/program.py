@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cflow.host.libc import system_calls
 from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
+from cflow.host.promises import resident_bytes
 from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
 from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, share
 from cflow.runtime import interpreter
@@ -77,6 +78,10 @@ class Program:
             trace=0,
         )
         self.header = np.array(header, np.int64)
+
+    def resident_bytes(self) -> int:
+        """The RAM that its own buffers have taken so far."""
+        return sum(resident_bytes(self.arenas[own]) for own in (Arena.STATE, Arena.DISK_BUFFERS))
 
     def address(self, ref: Ref) -> int:
         if ref.arena == Arena.KERNELS:

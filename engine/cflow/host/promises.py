@@ -1,0 +1,44 @@
+"""Memory that has been promised, but that the system still counts as free.
+
+A page takes RAM only when it is first written. So an empty KV cache looks like free memory, and
+whoever asks next would be given the same bytes again.
+"""
+
+import ctypes
+import mmap
+import sys
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from cflow.host.memory import Bytes
+from cflow.host.threads import fork_safe_lock
+
+
+class Holder(Protocol):
+    def untouched_bytes(self) -> int:
+        """How much more RAM it will take without asking again."""
+
+
+_holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+_lock = fork_safe_lock()
+
+
+def promise(holder: Holder) -> None:
+    """Keep its untouched memory for it, as long as it exists."""
+    with _lock:
+        _holders.add(holder)
+
+
+def promised_bytes() -> int:
+    with _lock:
+        return sum(holder.untouched_bytes() for holder in _holders)
+
+
+def resident_bytes(memory: Bytes) -> int:
+    """How much of what `allocate` gave is in RAM. Windows has no `mincore`, so none counts."""
+    pages = np.zeros(-(-len(memory) // mmap.PAGESIZE), np.uint8)
+    if sys.platform != "win32":
+        ctypes.CDLL(None).mincore(memory.ctypes, ctypes.c_size_t(len(memory)), pages.ctypes)
+    return min(int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE, len(memory))
