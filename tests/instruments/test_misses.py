@@ -1,5 +1,6 @@
 """The cache simulator, against the paper's arithmetic and against a plain LRU."""
 
+import dataclasses
 from collections import OrderedDict, defaultdict
 
 import numpy as np
@@ -37,39 +38,75 @@ def test_the_papers_matrices(shape, tile, expected):
     ).l1 == pytest.approx(expected, rel=0.002)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_against_a_plain_lru(seed):
-    rng = np.random.default_rng(seed)
-    shapes = [(4, 2), (6, 3), (16, 5)]  # (sets, ways)
-    toy = Machine(
-        "toy", 1, tuple(Cache(64 * sets * ways, ways, False) for sets, ways in shapes), "described"
+class PlainCache:
+    """One level, which is filled from the level `behind` it."""
+
+    def __init__(self, cache, behind):
+        self.cache, self.behind, self.misses = cache, behind, 0
+        self.sets = defaultdict(OrderedDict)
+
+    def lines(self, start, size):
+        cache = self.cache
+        for line in sorted({byte // cache.line_bytes for byte in range(start, start + size)}):
+            yield line, self.sets[line % (cache.size_bytes // cache.line_bytes // cache.ways)]
+
+    def access(self, start, size, is_read):
+        for line, held in self.lines(start, size):
+            hit, held[line] = held.pop(line, False), True
+            if len(held) > self.cache.ways:
+                held.popitem(last=False)
+            self.misses += is_read and not hit
+            if self.behind and not hit:
+                self.behind.access(line * self.cache.line_bytes, self.cache.line_bytes, is_read)
+
+    def drop(self, start, size):
+        for line, held in self.lines(start, size):
+            held.pop(line, None)
+
+
+@pytest.mark.parametrize(
+    "line_bytes", [(64, 64, 64), (64, 128, 128), (32, 64, 256), (128, 64, 32), (64, 256, 64)]
+)
+def test_two_cores_and_a_disk_against_a_plain_lru(line_bytes):
+    shapes = [(4, 2, False), (6, 3, False), (16, 5, True)]  # (sets, ways, shared)
+    l1, l2, l3 = (
+        Cache(line * sets * ways, ways, shared, line)
+        for line, (sets, ways, shared) in zip(line_bytes, shapes, strict=True)
     )
-    levels, expected = [defaultdict(OrderedDict) for _ in shapes], [0, 0, 0]
-    runs = [
-        run(
-            int(rng.integers(64, 9000)),
-            int(rng.integers(1, 200)),
-            WEIGHTS,
-            int(rng.integers(1, 4)),
-            128,
-        )
-        for _ in range(500)
+    caches, missed = Hierarchy(Machine("toy", 2, (l1, l2, l3), "described"), 2), 0
+    last = PlainCache(l3, None)
+    cores = [PlainCache(l1, PlainCache(l2, last)) for _ in range(2)]
+    dice = np.random.default_rng(0)
+    for _ in range(2000):
+        start, size, count, thread = dice.integers((256, 1, 1, 0), (9000, 200, 4, 2)).tolist()
+        cause = [WEIGHTS, WEIGHTS, WRITE, "disk"][dice.integers(4)]
+        if cause == "disk":
+            caches.overwrite(start, size)
+            for level in (*cores, *(core.behind for core in cores), last):
+                level.drop(start, size)
+            continue
+        missed += caches.replay(np.array([run(start, size, cause, count, 128)]), thread)[:, WEIGHTS]
+        for piece in range(start, start + 128 * count, 128):
+            cores[thread].access(piece, size, is_read=cause != WRITE)
+            if cause == WRITE:
+                cores[1 - thread].drop(piece, size)
+                cores[1 - thread].behind.drop(piece, size)
+    assert missed.tolist() == [
+        sum(core.misses for core in cores),
+        sum(core.behind.misses for core in cores),
+        last.misses,
     ]
-    for start, size in (
-        (address + n * stride, size)
-        for address, size, count, stride, *_ in runs
-        for n in range(count)
-    ):
-        for line in range(start // 64, (start + size - 1) // 64 + 1):
-            for level, (sets, ways) in enumerate(shapes):
-                lines = levels[level][line % sets]
-                hit, lines[line] = lines.pop(line, False), True
-                if hit:
-                    break
-                expected[level] += 1
-                if len(lines) > ways:
-                    lines.popitem(last=False)
-    assert Hierarchy(toy, 1).replay(np.array(runs))[:, WEIGHTS].tolist() == expected
+
+
+def test_longer_lines_behind_l1_halve_the_misses_of_a_stream():
+    l1, *outer = XEON.caches
+    longer = (l1, *(dataclasses.replace(cache, line_bytes=128) for cache in outer))
+    usual, long = (
+        cflow.matvec_misses(512, 2048, machine=machine)
+        for machine in (XEON, dataclasses.replace(XEON, caches=longer))
+    )
+    assert long.l1 == usual.l1
+    assert (long.l2, long.l3) == pytest.approx((usual.l2 / 2, usual.l3 / 2), rel=0.01)
 
 
 def test_threads_share_the_last_level_and_take_written_lines_from_each_other():

@@ -2,6 +2,8 @@
 
 It takes a trace of runs. A run is `count` pieces of `size` bytes, `stride` apart, and a few
 consecutive runs can be woven together: first a piece of each, then the next piece of each.
+
+Each level has its own line size. A level that misses asks the next for all the bytes of its line.
 """
 
 import numpy as np
@@ -14,19 +16,19 @@ from cflow.tasks.runs import WRITE
 Longs = NDArray[np.int64]
 # The columns of a trace. `weave` is how many runs, from this one on, take turns.
 ADDRESS, SIZE, COUNT, STRIDE, CAUSE, WEAVE = range(6)
-_START, _THREAD_STRIDE, _SETS, _WAYS = range(4)
+_START, _THREAD_STRIDE, _SETS, _WAYS, _SHIFT = range(5)  # a line is an address >> shift
 
 
 class Hierarchy:
     def __init__(self, machine: Machine, threads: int) -> None:
-        self.line_bytes = machine.caches[0].line_bytes
         self.threads = threads
         levels = []
         size = 0
         for cache in machine.caches:
-            sets = max(cache.size_bytes // (cache.ways * self.line_bytes), 1)
+            sets = max(cache.size_bytes // (cache.ways * cache.line_bytes), 1)
             lines = sets * cache.ways
-            levels.append((size, 0 if cache.shared else lines, sets, cache.ways))
+            shift = cache.line_bytes.bit_length() - 1
+            levels.append((size, 0 if cache.shared else lines, sets, cache.ways, shift))
             size += lines if cache.shared else lines * threads
         self.levels = np.array(levels, np.int64)
         self.tags = np.zeros(size, np.int64)  # each set lists its lines, the most recent first
@@ -34,23 +36,23 @@ class Hierarchy:
     def replay(self, trace: Longs, thread: int = 0) -> Longs:
         """Read misses as [level, cause]. A write brings its line in too, but is not counted."""
         misses = np.zeros((len(self.levels), WRITE + 1), np.int64)
-        shift = self.line_bytes.bit_length() - 1
-        _replay(trace, self.tags, self.levels, shift, thread, self.threads, misses)
+        _replay(trace, self.tags, self.levels, thread, self.threads, misses)
         return misses[:, :WRITE]
 
     def overwrite(self, address: int, size_bytes: int) -> None:
         """A device writes to that memory, which takes its lines out of every cache."""
-        first, last = address // self.line_bytes, -(-(address + size_bytes) // self.line_bytes)
-        for start, thread_stride, sets, ways in self.levels.tolist():
+        for start, thread_stride, sets, ways, shift in self.levels.tolist():
+            first, last = address >> shift, (address + size_bytes - 1 >> shift) + 1
             for thread in range(self.threads if thread_stride else 1):
                 tags = self.tags[start + thread * thread_stride :][: sets * ways]
                 _drop(tags.reshape(sets, ways), first, last)
 
     def resident(self, level: int = 0) -> Longs:
         """The addresses of the lines that thread 0 has in that level."""
-        start, _, sets, ways = self.levels[level]
+        start, _, sets, ways, shift = self.levels[level]
         lines = self.tags[start : start + sets * ways]
-        return lines[lines > 0] * self.line_bytes
+        addresses: Longs = lines[lines > 0] << shift
+        return addresses
 
 
 @jitted
@@ -71,7 +73,7 @@ def _drop(tags: Longs, first: int, last: int) -> None:
 
 @jitted
 def _replay(
-    trace: Longs, tags: Longs, levels: Longs, shift: int, thread: int, threads: int, misses: Longs
+    trace: Longs, tags: Longs, levels: Longs, thread: int, threads: int, misses: Longs
 ) -> None:
     def set_of(line: int, level: int, owner: int) -> int:
         sets = levels[level, _SETS]
@@ -84,25 +86,52 @@ def _replay(
 
     write = misses.shape[1] - 1  # the last of the causes
 
-    def touch(line: int, cause: int) -> None:
-        for level in range(len(levels)):
-            first = set_of(line, level, thread)
-            carried = line
-            for way in range(first, first + levels[level, _WAYS]):
-                tags[way], carried = carried, tags[way]  # move to the front; the rest move back
-                if carried == line:
-                    return
-            misses[level, cause] += 1
+    def lines_of(start: int, size_bytes: int, level: int) -> range:
+        """The lines of that level that hold those bytes. Past the last level there are none."""
+        if level == len(levels):
+            return range(0, 0)
+        shift = levels[level, _SHIFT]
+        return range(start >> shift, (start + size_bytes - 1 >> shift) + 1)
 
-    def invalidate(line: int) -> None:
-        """A write takes the line out of the other cores' own caches."""
+    def lines_behind(line: int, level: int) -> range:
+        """The next level's lines, from which a line of this level is filled."""
+        shift = levels[level, _SHIFT]
+        return lines_of(line << shift, 1 << shift, level + 1)
+
+    def is_missed(line: int, level: int, cause: int) -> bool:
+        first = set_of(line, level, thread)
+        carried = line
+        for way in range(first, first + levels[level, _WAYS]):
+            tags[way], carried = carried, tags[way]  # move to the front; the rest move back
+            if carried == line:
+                return False
+        misses[level, cause] += 1
+        return True
+
+    def touch(start: int, size_bytes: int, cause: int) -> None:
+        for l1_line in lines_of(start, size_bytes, 0):
+            if is_missed(l1_line, 0, cause):
+                for l2_line in lines_behind(l1_line, 0):
+                    if is_missed(l2_line, 1, cause):
+                        for l3_line in lines_behind(l2_line, 1):
+                            is_missed(l3_line, 2, cause)
+
+    def remove(line: int, level: int, owner: int) -> None:
+        first = set_of(line, level, owner)
+        last = first + levels[level, _WAYS] - 1
+        for way in range(first, last + 1):
+            if tags[way] == line:  # it sinks to the back, where its way is the next to be filled
+                tags[way] = 0
+                if way < last:
+                    tags[way], tags[way + 1] = tags[way + 1], line
+
+    def invalidate(start: int, size_bytes: int) -> None:
+        """A write takes its lines out of the other cores' own caches."""
         for other in range(threads):
             for level in range(len(levels)):
                 if other != thread and levels[level, _THREAD_STRIDE]:
-                    first = set_of(line, level, other)
-                    for way in range(first, first + levels[level, _WAYS]):
-                        if tags[way] == line:
-                            tags[way] = 0
+                    for line in lines_of(start, size_bytes, level):
+                        remove(line, level, other)
 
     top = 0
     while top < len(trace):
@@ -110,9 +139,7 @@ def _replay(
         for piece in range(trace[top, COUNT]):
             for run in range(top, bottom):
                 start = trace[run, ADDRESS] + piece * trace[run, STRIDE]
-                cause = trace[run, CAUSE]
-                for line in range(start >> shift, (start + trace[run, SIZE] - 1 >> shift) + 1):
-                    touch(line, cause)
-                    if cause == write:
-                        invalidate(line)
+                touch(start, trace[run, SIZE], trace[run, CAUSE])
+                if trace[run, CAUSE] == write:
+                    invalidate(start, trace[run, SIZE])
         top = bottom
