@@ -101,3 +101,17 @@ def test_a_rows_cost_comes_from_a_narrow_matrix_and_is_left_out_if_it_is_noise(m
 
     monkeypatch.setattr(microbenchmarks, "_digest_rate", digest_rate)
     assert microbenchmarks.row_overheads() == {"row_seconds": pytest.approx(4e-9)}
+
+
+def test_a_model_that_does_not_fit_has_no_speed():
+    spec, small = cflow.preset("standard", size="8b"), SERVER.replace(ram_bytes=4.5e9)
+    assert not cflow.fit(spec, machine=small, context=33).fits
+    with pytest.raises(cflow.CflowError, match=r"does not fit on .* storage='disk'"):
+        cflow.predict(spec, machine=small)
+    for options in ({"storage": "disk"}, {"sockets": 2}):
+        roomy = cflow.predict(spec, machine=SERVER, **options)
+        assert cflow.predict(spec, machine=small, **options) == roomy
+    with pytest.raises(cflow.CflowError, match="Lower expert_cache_bytes"):
+        cflow.predict(spec, machine=small, storage="disk", expert_cache_bytes=4e9)
+    with pytest.raises(cflow.CflowError, match="or context"):
+        cflow.predict(spec, machine=small, storage="disk", position=100_000)

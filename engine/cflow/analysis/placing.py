@@ -14,8 +14,10 @@ from cflow.analysis.fit import (
     program_bytes,
     usable_bytes,
 )
-from cflow.analysis.subject import options_on
+from cflow.analysis.subject import decode_plan, options_on
+from cflow.errors import require
 from cflow.host.machine import Machine
+from cflow.host.units import size_text
 from cflow.runtime.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import buffer_bytes, prompt_plan
@@ -84,6 +86,34 @@ def place_on_disk(
             about_prompt(prefill.tokens),
             f"With its experts on disk, it is cflow.Engine(model, {spelt_out}).",
         ),
+    )
+
+
+def require_room(
+    model: Model, machine: Machine, position: int, engine_options: dict[str, Any], sockets: int
+) -> None:
+    """Raise if decoding needs more RAM than the machine has. Prompts would need more still."""
+    if machine.ram_bytes is None:
+        return
+    plan = decode_plan(model, machine, position, engine_options)
+    options, layout, frames = plan.options, _own_layout(model), frames_for(plan)
+    if options.storage == "ram":
+        weight_bytes = layout.size_bytes
+    else:
+        weight_bytes = 0 if options.stream == "all" else layout.size_bytes - layout.bank_bytes
+    needed = weight_bytes // sockets + plan.sizes[Arena.KV_CACHE] + buffer_bytes(plan, frames)
+    needed += frames * frame_bytes(layout) + program_bytes(model.spec.vocab_size)
+    if options.expert_cache_bytes:
+        remedy = "Lower expert_cache_bytes"
+    elif options.storage == "ram" and layout.banks and sockets == 1:
+        remedy = "Leave its experts on storage='disk'"
+    else:
+        remedy = "Choose a smaller model, quant or context"
+    require(
+        needed <= usable_bytes(machine),
+        f"{model.spec.name} does not fit on {machine.name}, so it has no speed there: it needs "
+        f"{size_text(needed)}, and {size_text(usable_bytes(machine))} is usable. {remedy}, or ask "
+        "about more RAM with machine.replace(ram_bytes=...).",
     )
 
 

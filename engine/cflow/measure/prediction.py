@@ -6,6 +6,7 @@ from typing import Any
 from cflow.analysis.cost import Prediction, kernel_name, predict_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
+from cflow.analysis.placing import require_room
 from cflow.analysis.speculation import Guessing, predict_speculation
 from cflow.analysis.subject import as_model, options_on
 from cflow.errors import check_int, require
@@ -33,6 +34,8 @@ def predict(
 ) -> Prediction:
     """Decode speed by the cost model. For this computer, the first call runs the microbenchmarks.
 
+    A model that does not fit the machine's RAM is refused. `fit` says how it could be placed.
+
     With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
 
     `hit_rate` is that of the expert cache: a number, or what `expert_hits` gives. Without it,
@@ -52,7 +55,9 @@ def predict(
     )
     subject = as_model(model, quant)
     computer = with_speeds(machine, subject, engine_options)
-    if check_int("sockets", sockets, 1, 1024) > 1:
+    sockets = check_int("sockets", sockets, 1, 1024)
+    require_room(subject, computer, position, engine_options, sockets)
+    if sockets > 1:
         require(not guessing, "Speculation is predicted for one socket. Leave sockets out.")
         require(
             not (engine_options.get("expert_cache_bytes") or engine_options.get("lookahead")),

@@ -17,7 +17,9 @@ def delay_gains(
     """The prediction without delays, and gains[δe][δd] over it.
 
     Without experts there is only the row δe = 0, and without a dense FFN only the column δd = 0.
+    The machine is an imagined one, and has as much RAM as the model needs.
     """
+    machine = machine.replace(ram_bytes=None)
     spec = model.spec if isinstance(model, Model) else model
     delays = range(min(spec.layers, 3) + 1)
     dense_delays = delays if spec.graph.has("dense") else range(1)
