@@ -94,6 +94,39 @@ def test_head_quant_changes_only_the_head():
     assert precise.weight_bytes - plain.weight_bytes == pytest.approx(320 * 256 / 2, abs=4096)
 
 
+@pytest.mark.parametrize("stored", ["f32", "q8_0", "q6_k"])
+@pytest.mark.parametrize("formats", [{"quant": "q4_0"}, {"quant": "q4_0", "head_quant": "q4_0"}])
+def test_an_imported_head_is_rounded_as_load_rounds_it(tmp_path, stored, formats):
+    export_gguf(cflow.random_model(LLAMA, quant=stored), path := tmp_path / "model.gguf")
+    loaded = cflow.load(path, **formats)
+    for source in (path, cflow.load(path)):
+        answer = fit(source, **formats)
+        assert (answer.quant, answer.weight_bytes) == (loaded.quant, loaded.layout().size_bytes)
+
+
+def test_a_config_keeps_a_precise_head_and_a_shipped_checkpoint_does_not(tmp_path):
+    assert fit(written(tmp_path / "config.json", CONFIG), quant="q4_0").quant == "q4_0+q8_0"
+    assert fit("standard", quant="q4_0").quant == "q4_0"
+
+
+def test_the_context_stops_at_the_trained_length_or_is_said_to_pass_it(tmp_path):
+    strange = strange_gguf(tmp_path / "strange.gguf", context_length=512)
+    for source in (LLAMA.replace(trained_context=512), strange):
+        usual, longer = fit(source), fit(source, context=513)
+        assert (usual.context, usual.beyond_trained_context) == (512, False)
+        assert "trained for" not in usual.verdict
+        assert longer.to_json()["beyond_trained_context"]
+        assert "trained for only 512 tokens" in longer.verdict
+
+
+def test_yarn_stretches_the_trained_length_of_an_unknown_family(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    stretched = {"model_type": "strange", "max_position_embeddings": 512, "rope_scaling": rope}
+    written(tmp_path / "config.json", CONFIG | stretched)
+    save_file({"lm_head.weight": np.zeros((96, 256), np.float16)}, tmp_path / "model.safetensors")
+    assert fit(tmp_path).trained_context == 2048
+
+
 def test_a_prompt_shares_the_weights_and_skips_the_head():
     spec = LLAMA.replace(vocab_size=500_000)
     one, many = (fit(spec, context=512, prompt_tokens=count) for count in (1, 512))
@@ -250,7 +283,8 @@ def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     assert fit(tmp_path).weight_bytes == 2 * 104 * 256
     assert fit(tmp_path / "model.safetensors", context=10).kv_bytes == 32 * 10 * 2 * 1024 * 2
-    assert fit(tmp_path, quant="q4_0", head_quant="q8_0").weight_bytes == 8 * (96 * 34 + 8 * 18)
+    assert fit(tmp_path, quant="q4_0").weight_bytes == 8 * (96 * 34 + 8 * 18)
+    assert fit(tmp_path, quant="q4_0", head_quant="q4_0").weight_bytes == 8 * 104 * 18
 
 
 @pytest.mark.filterwarnings("ignore:.*RoPE")

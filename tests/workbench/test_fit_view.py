@@ -46,7 +46,7 @@ def test_a_hub_id_is_answered_without_its_weights_and_the_page_reproduces_it(tmp
         )
         printed = []
         exec(code, {"print": printed.append})
-        assert "head_quant='q8_0'" in code
+        assert printed[0].quant == "q4_0+q8_0"
         (fit,) = printed
         assert (fit.model, fit.context, fit.quant) == (hub.repository, 3000, "q4_0+q8_0")
         assert sizes(view)["weights"] == fit.weight_bytes

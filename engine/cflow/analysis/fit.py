@@ -47,6 +47,7 @@ class Fit(Placement):
     model: str
     quant: str
     context: int
+    trained_context: int | None  # None if the model's files do not say
     prompt_tokens: int
     machine: str
     ram_bytes: int  # the machine's
@@ -61,8 +62,25 @@ class Fit(Placement):
         return (self.on_disk or self).total_bytes
 
     @property
+    def beyond_trained_context(self) -> bool:
+        return self.context > (self.trained_context or self.context)
+
+    @property
+    def about_context(self) -> str:
+        """A sentence if the context is longer than the model was trained for, and otherwise ""."""
+        if not self.beyond_trained_context:
+            return ""
+        return (
+            f"It was trained for only {self.trained_context:,} tokens, and most models write "
+            "nonsense beyond that length."
+        )
+
+    @property
     def verdict(self) -> str:
-        """The answer in one sentence."""
+        """The answer in words."""
+        return f"{self._about_memory()} {self.about_context}".strip()
+
+    def _about_memory(self) -> str:
         subject = f"{self.model} in {self.quant}, with a context of {self.context:,},"
         room = f"{size_text(self.total_bytes)} of the {size_text(self.usable_bytes)} that is usable"
         if self.fits:
@@ -75,7 +93,10 @@ class Fit(Placement):
         )
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"resident_bytes": self.resident_bytes}
+        return dataclasses.asdict(self) | {
+            "resident_bytes": self.resident_bytes,
+            "beyond_trained_context": self.beyond_trained_context,
+        }
 
     def __repr__(self) -> str:
         columns: dict[str, Placement] = {"all in RAM" if self.fits else "with more RAM": self}

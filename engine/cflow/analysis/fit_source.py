@@ -42,6 +42,10 @@ class Runnable:
     def has_experts(self) -> bool:
         return self.model.spec.graph.has("experts")
 
+    @property
+    def trained_context(self) -> int | None:
+        return self.model.spec.trained_context
+
 
 @dataclass(frozen=True)
 class Unrunnable:
@@ -57,6 +61,10 @@ class Unrunnable:
     @property
     def has_experts(self) -> bool:
         return self.outline.expert_bytes > 0
+
+    @property
+    def trained_context(self) -> int | None:
+        return self.outline.trained_context
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -78,14 +86,8 @@ def subject_of(
         return _runnable(source.replace(**knobs), quant, head_quant)
     if isinstance(source, ModelSpec):
         return _runnable(planned_model(source.replace(**knobs), "q4_0"), quant, head_quant)
-    place = locate(source)
-    if isinstance(place, HubId):
-        headers = _hub_headers(str(source))
-    elif place.suffix == ".safetensors" and place.name.startswith("model") and _has_config(place):
-        headers = read_headers(place.parent)
-    elif place.is_dir() or is_config(place) or read_bytes(place, 64).startswith(b"GGUF"):
-        headers = read_headers(place)
-    else:
+    headers = headers_of(source)
+    if headers is None:
         return _runnable(load(source, **knobs), quant, head_quant)
     with malformed(source, "model"):
         stored = _from_headers(headers, quant, head_quant)
@@ -101,8 +103,20 @@ def subject_of(
     return Runnable(subject.model, subject.quant, notes, stored.runs)
 
 
+def headers_of(source: PathLike) -> Headers | None:
+    """All that `fit` reads of a source. None for one of our own files, which it opens."""
+    place = locate(source)
+    if isinstance(place, HubId):
+        return hub_headers(str(source))
+    if place.suffix == ".safetensors" and place.name.startswith("model") and _has_config(place):
+        return read_headers(place.parent)
+    if place.is_dir() or is_config(place) or read_bytes(place, 64).startswith(b"GGUF"):
+        return read_headers(place)
+    return None
+
+
 # The workbench asks about one model again and again, with other contexts and formats.
-_hub_headers = functools.lru_cache(maxsize=2)(read_headers)
+hub_headers = functools.lru_cache(maxsize=2)(read_headers)
 
 
 def _has_config(weights: Path) -> bool:
@@ -142,11 +156,8 @@ def _as_loaded(headers: Headers) -> Model:
 
 def _runnable(stored: Model, quant: str | None, head_quant: str | None) -> Runnable:
     mix = None if quant is None else mix_named(quant)
-    model = stored
-    if quant is not None and quant != stored.quant:
-        model = planned_model(stored.spec, quant)
-    if head_quant is not None:
-        model = model.replace(head_quant=head_quant)
+    model = planned_model(stored.spec, mix) if mix else stored
+    model = model.replace(quant=None if mix else quant, head_quant=head_quant)
     assumptions = []
     if mix:
         assumptions.append(

@@ -29,6 +29,7 @@ from cflow.host.memory import round_up
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.step_size import DISK_PROMPT_TOKENS, PROMPT_TOKENS
+from cflow.weights.model import default_head_quant
 from cflow.weights.sources import quant_for_columns
 
 # What each size is called: in GGUF, after the architecture's name, and then in configs.
@@ -48,6 +49,7 @@ _KEYS = {
     "rope_dim": ("rope.dimension_count", "qk_rope_head_dim"),
     "experts": ("expert_count", "num_local_experts", "num_experts", "n_routed_experts"),
     "top_k": ("expert_used_count", "num_experts_per_tok"),
+    "context": ("context_length", "max_position_embeddings", "n_positions", "max_seq_len"),
 }
 _ROLES = {
     "embedding": r"token_embd|embed_tokens|\bwte\b|embed_in|word_embeddings\.|\.embeddings?\.w",
@@ -76,6 +78,7 @@ class Outline:
     cached_values: int  # for one position, in all layers
     query_group: float  # query heads for each KV head
     vocab_size: int
+    trained_context: int | None
     assumptions: tuple[str, ...]
 
     def place_in_ram(
@@ -175,9 +178,15 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
     mix_name = mix_named(quant) if quant else None
     mix = Mix(mix_name, settings.size("layers"), experts) if mix_name else None
 
+    def head_format(head: StoredTensor) -> str | None:
+        """As `load` would round it. None leaves a head that is rounded already as it is."""
+        if quant in QUANTS and (spared := default_head_quant(quant)):
+            return None if headers.format == "gguf" and head.type not in _FLOAT_TYPES else spared
+        return quant
+
     def size_bytes(tensor: StoredTensor) -> int:
         role = roles[tensor.name]
-        own = head_quant if role == "head" and head_quant else quant
+        own = head_quant or head_format(tensor) if role == "head" else quant
         if own is None or role in ("vector", "router"):
             return tensor.size_bytes
         require(
@@ -196,8 +205,9 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
         return chosen_share if tensor.name in routed else roles[tensor.name] != "embedding"
 
     cached_values, query_group, about_cache = _kv_cache(settings)
+    head_text = head_quant or (heads and (head_format(heads[0]) or heads[0].type)) or quant
     assumptions = [
-        f"Every matrix is counted in {mix_name or quant}."
+        f"The matrices are counted in {mix_name or quant}, and the output head in {head_text}."
         if quant
         else "The weights are counted as the files store them.",
         about_cache,
@@ -221,6 +231,7 @@ def outline_of(headers: Headers, quant: str | None, head_quant: str | None) -> O
         cached_values=cached_values,
         query_group=query_group,
         vocab_size=heads[0].shape[0] if heads else 0,
+        trained_context=_trained_context(settings),
         assumptions=tuple(assumptions),
     )
 
@@ -251,6 +262,18 @@ class _Settings:
         value = self._value(name)
         values = value if isinstance(value, list) and value else [value] * layers
         return [check_int(f"The number for {name}", number, 0) for number in values]
+
+
+def _trained_context(settings: _Settings) -> int | None:
+    """YaRN stretches it, though authors often leave the stated length as it was."""
+    given, stated = settings.given, settings.size("context")
+    rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
+    if "yarn" in (rope.get("rope_type"), rope.get("type"), given.get("rope.scaling.type")):
+        original = rope.get("original_max_position_embeddings")
+        original = original or given.get("rope.scaling.original_context_length") or stated
+        factor = rope.get("factor") or given.get("rope.scaling.factor") or 1
+        stated = max(stated, round(original * factor))
+    return stated or None
 
 
 def _kv_cache(settings: _Settings) -> tuple[int, float, str]:

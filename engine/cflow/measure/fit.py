@@ -77,7 +77,7 @@ def fit(
         context, threads = resolved.context, resolved.threads
         limit = model.spec.graph.max_context
         check_int("context", context, 1, limit, f"the engine runs {subject.name} no further")
-    context = context or DEFAULT_CONTEXT
+    context = context or min(DEFAULT_CONTEXT, subject.trained_context or DEFAULT_CONTEXT)
     threads = computer.cores if threads is None else threads
     threads = check_int("threads", threads, 1, computer.cores, f"the cores of {computer.name}")
     prompt = context if prompt_tokens is None else prompt_tokens
@@ -98,6 +98,7 @@ def fit(
         model=subject.name,
         quant=subject.quant,
         context=context,
+        trained_context=subject.trained_context,
         prompt_tokens=prompt,
         machine=computer.name,
         ram_bytes=computer.ram_bytes,

@@ -37,7 +37,7 @@ def fit_answer(fit: Fit, machine: str) -> Answer:
     return Answer(
         _title(fit, machine),
         f"In {formats}, with a context of {fit.context:,} tokens. Sizes are analytic, and speeds "
-        "are predicted.",
+        f"are predicted. {fit.about_context}".strip(),
         [_numbers(fit, shown), _bars(fit, placements), _assumed(fit.assumptions)],
         _METHOD,
         [row for name, placement in placements.items() for row in _rows(fit, name, placement)],

@@ -130,7 +130,8 @@ class FitView(View):
         if quant == _AS_SET:  # for a named model, as it would be if that were opened
             quant = (settings.moved(model=source) if source else settings).quant
         machine = self._machine.machine()
-        prompt_tokens = min(self._prompt.value, context or DEFAULT_CONTEXT) or None
+        default = DEFAULT_CONTEXT if source else self._subject.spec.context_within(DEFAULT_CONTEXT)
+        prompt_tokens = min(self._prompt.value, context or default) or None
         return _Request(quant, context, prompt_tokens, repr(dataclasses.asdict(machine)), machine)
 
     def _answer(self) -> Answer:
