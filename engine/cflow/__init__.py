@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from cflow.model.spec import ModelSpec
     from cflow.repair.api import retrofit
     from cflow.runtime.engine import Engine
-    from cflow.runtime.generation import Token
+    from cflow.runtime.token import Token
     from cflow.studies.claims import claims
     from cflow.studies.sweep import load_sweep, sweep
     from cflow.training.api import train
@@ -104,7 +104,7 @@ _MODULES = {
     "model.spec": ("ModelSpec",),
     "repair.api": ("retrofit",),
     "runtime.engine": ("Engine",),
-    "runtime.generation": ("Token",),
+    "runtime.token": ("Token",),
     "training.api": ("train",),
     "training.pruning": ("prune",),
 }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cflow
+from cflow.runtime.generation_options import GenerationOptions
 from cflow.runtime.sampling import Sampler
 
 
@@ -53,7 +54,7 @@ def test_sampling_follows_the_distribution(temperature, top_p):
     p = np.exp(logits / temperature) / np.exp(logits / temperature).sum()
     order = np.argsort(-p)
     p[order[np.searchsorted(np.cumsum(p[order]), top_p) + 1 :]] = 0
-    sampler = Sampler(temperature, top_p, seed=1)
+    sampler = Sampler(GenerationOptions(temperature=temperature, top_p=top_p, seed=1))
     counts = np.bincount([sampler(logits) for _ in range(8000)], minlength=300)
     assert not counts[p == 0].any()
     assert np.abs(counts / 8000 - p / p.sum()).max() < 0.02

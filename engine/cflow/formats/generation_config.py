@@ -28,7 +28,7 @@ _DEFAULTS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0
 
 def rules_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The checked rules among `settings`, as plain JSON under transformers' names."""
-    given = {key: value for key, value in settings.items() if value is not None and value != []}
+    given = {key: value for key, value in settings.items() if not _is_unset(value)}
     for key, off in _NOT_IMPLEMENTED.items():
         require(
             given.get(key, off) == off,
@@ -60,8 +60,12 @@ def check_stop_strings(name: str, value: object) -> list[str]:
     )
 
 
+def _is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, list | tuple) and not value)
+
+
 def _count(name: str, value: object) -> int:
-    return check_int(name, value, 0, 2**62)
+    return check_int(name, value, 0)
 
 
 def _factor(name: str, value: object) -> float:

@@ -11,13 +11,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
-def render(template: str, messages: list[dict[str, str]], special_tokens: dict[str, str]) -> str:
+def render(template: str, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
     """The text up to where the model's reply begins."""
     # A template asks whether a key is there, and `tools is none`. So absence has these two forms.
     messages = [{key: value for key, value in m.items() if value is not None} for m in messages]
-    return _compiled(template).render(
-        special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
-    )
+    usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+    return _compiled(template).render(usual | variables, messages=messages)
 
 
 @functools.lru_cache(maxsize=4)

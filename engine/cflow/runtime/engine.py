@@ -13,9 +13,11 @@ import numpy as np
 from cflow.errors import CflowError, brief, check_callback, require
 from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
-from cflow.runtime.generation import Generation, LatestCall, Token
+from cflow.runtime.generation import Generation, LatestCall, Tokens
+from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
 from cflow.runtime.read_queue import ExpertCounts
+from cflow.runtime.reply import FinishReason, Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.speculation import Draft, Speculator
@@ -102,7 +104,7 @@ class Engine:
 
     def batch_logits(self, sequences: abc.Sequence[Prompt]) -> list[Floats]:
         """`logits` for each sequence, computed together: one position of each in every step."""
-        prompts = self._batch(sequences, chat=False)
+        prompts = self._batch(sequences)
         batch = [History() for _ in prompts]
         results: list[list[Floats]] = [[] for _ in prompts]
         with self._slots.turn():
@@ -116,55 +118,27 @@ class Engine:
                     results[n].append(logits)
         return [np.stack(result) for result in results]
 
+    @takes_generation_options
     def generate(
-        self,
-        prompt: Prompt | Messages,
-        *,
-        max_tokens: int = 64,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop_at_eos: bool = True,
-        chat: bool = False,
-        draft: Draft = None,
-    ) -> Iterator[Token]:
-        """Continue `prompt` in a new context, until `max_tokens`, the end token or a full context.
+        self, prompt: Prompt | Messages, *, chat: bool = False, draft: Draft = None, **options: Any
+    ) -> Reply:
+        """Continue `prompt` in a new context, until the end token, a stop string, `max_tokens` or
+        a full context. The result yields the tokens, and its `finish_reason` then says which.
 
         With `draft`, a step also checks guesses at the next few tokens. "lookup" copies them from
         the context, and a smaller Model with the same tokenizer predicts them. The tokens are the
         same as without it, and `Token.drafted` says which were guessed.
         """
-        return self._generate(
-            self._batch([prompt], chat=chat),
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            stop_at_eos=stop_at_eos,
-            draft=draft,
-        )
+        return Reply(*self._generate([prompt], chat, draft, options))
 
+    @takes_generation_options
     def generate_batch(
-        self,
-        prompts: abc.Sequence[Prompt | Messages],
-        *,
-        max_tokens: int = 64,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop_at_eos: bool = True,
-        chat: bool = False,
-    ) -> Iterator[Token]:
+        self, prompts: abc.Sequence[Prompt | Messages], *, chat: bool = False, **options: Any
+    ) -> Replies:
         """Continue several prompts with one pass over the weights per step. Each gets the tokens
-        that it would get alone; `Token.sequence` says whose a token is."""
-        return self._generate(
-            self._batch(prompts, chat=chat),
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            stop_at_eos=stop_at_eos,
-        )
+        that it would get alone, except that further copies of a prompt are sampled afresh.
+        `Token.sequence` says whose a token is, and `finish_reasons` why each reply ended."""
+        return Replies(*self._generate(prompts, chat, None, options))
 
     @contextmanager
     def take_over(self) -> Iterator[Executor]:
@@ -194,18 +168,25 @@ class Engine:
             f"{self.storage_mode}>"
         )
 
-    def _generate(self, prompts: list[list[int]], **how: Any) -> Iterator[Token]:
-        batch = [History(ids) for ids in prompts]
-        generation = Generation(
-            self._model, self._options.context, self._speculator, sequences=len(batch), **how
-        )
+    def _generate(
+        self,
+        prompts: abc.Sequence[Prompt | Messages],
+        chat: bool,
+        draft: Draft,
+        given: Mapping[str, Any],
+    ) -> tuple[Tokens, list[FinishReason | None]]:
+        options = GenerationOptions.of(given, chat=chat)
+        ids = self._batch(prompts, chat=chat, template_options=options.template_options)
+        context = self._options.context
+        generation = Generation(self._model, context, self._speculator, ids, options, draft)
         with self._slots.turn():
-            return generation.run(self._slots, batch, self._calls.begin())
+            tokens = generation.run(self._slots, list(map(History, ids)), self._calls.begin())
+        return tokens, generation.reasons
 
-    def _ids(self, prompt: Prompt | Messages, *, chat: bool = False) -> list[int]:
-        return prompt_ids(self._model, prompt, self._options.context, chat=chat)
+    def _ids(self, prompt: Prompt | Messages, **how: Any) -> list[int]:
+        return prompt_ids(self._model, prompt, self._options.context, **how)
 
-    def _batch(self, prompts: abc.Sequence[Prompt | Messages], *, chat: bool) -> list[list[int]]:
+    def _batch(self, prompts: abc.Sequence[Prompt | Messages], **how: Any) -> list[list[int]]:
         require(
             isinstance(prompts, list | tuple | np.ndarray) and len(prompts),
             "A batch must be a list of at least one prompt.",
@@ -215,7 +196,7 @@ class Engine:
             f"This Engine holds {self._options.sequences} sequences at a time, not {len(prompts)}. "
             f"Make it with sequences={len(prompts)}.",
         )
-        return [self._ids(prompt, chat=chat) for prompt in prompts]
+        return [self._ids(prompt, **how) for prompt in prompts]
 
 
 def check_engine_options(options: Mapping[str, Any]) -> None:

@@ -1,22 +1,25 @@
 """The generation loop: take the logits, sample a token, append it, and go round again."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
 
-from cflow.errors import CflowError, check_int
+from cflow.errors import CflowError, require
+from cflow.formats.generation_config import rules_of
+from cflow.quants.formats import Floats
+from cflow.runtime.generation_options import DEFAULT_MAX_TOKENS, GenerationOptions
+from cflow.runtime.reply import FinishReason
+from cflow.runtime.rules import Rules
 from cflow.runtime.sampling import Sampler
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.speculation import Draft, Source, Speculation, Speculator
+from cflow.runtime.stopping import StopStrings
 from cflow.runtime.stream import TextStream
+from cflow.runtime.token import LazyLogProbability, Token
 from cflow.weights.model import Model
 
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    text: str  # "" if the model has no tokenizer, or the token finishes no character
-    sequence: int = 0  # which prompt of a batch it continues
-    drafted: bool = field(default=False, compare=False)  # it was guessed, and the guess accepted
+Tokens = Generator[Token, None, None]
+Step = list[tuple["Writer", list[Token]]]  # what each writer can show after a step
 
 
 class LatestCall:
@@ -37,6 +40,79 @@ class LatestCall:
         return require_latest
 
 
+class Writer:
+    """Chooses the tokens that continue one prompt, and decides where they end."""
+
+    def __init__(
+        self, model: Model, context: int, options: GenerationOptions, prompts: list[list[int]]
+    ) -> None:
+        """Its prompt is the last of `prompts`. The others come before it in its batch."""
+        prompt, self._sequence = prompts[-1], len(prompts) - 1
+        rules = rules_of(options.overriding(model.card.generation))
+        max_tokens, stops = _take_max_tokens(rules, len(prompt)), rules.pop("stop_strings", [])
+        require(
+            model.tokenizer or not stops,
+            f"{model.spec.name} has no tokenizer, so it cannot stop at a string. Give stop=[].",
+        )
+        self._rules = Rules(rules, model.card.eos_ids, prompt, max_tokens) if rules else None
+        self._sampler = Sampler(options, prompts.count(prompt) - 1)
+        self._text = TextStream(model, prompt)
+        self._stops = StopStrings(stops) if stops else None
+        self._ends: dict[int, FinishReason] = dict.fromkeys(self._text.silent_ids(stops), "stop")
+        if options.stop_at_eos:
+            self._ends |= dict.fromkeys(model.card.eos_ids, "end_token")
+        self.room = min(max_tokens, context + 1 - len(prompt))  # for further tokens
+        self._limit: FinishReason = "max_tokens" if self.room == max_tokens else "context_full"
+        self.ending: FinishReason | None = None if self.room else self._limit
+        # A stop string's tokens are computed but never shown, so the history may hold more.
+        self.shown_length = len(prompt)
+        self.trimmed: dict[int, str] = {}  # position -> its text, if a stop string cut that short
+
+    def write(self, logits: Floats, append: Callable[[int], bool]) -> list[Token]:
+        """Choose the next token, and return those that can be shown now.
+
+        `append` adds an id to the history, and says whether it had been guessed.
+        """
+        chosen = self._sampler(self._rules.scores(logits) if self._rules else logits)
+        stops = self._stops
+        if chosen in self._ends:
+            self.ending = self._ends[chosen]
+            return stops.release() if stops else []
+        drafted = append(chosen)
+        if self._rules:
+            self._rules.append(chosen)
+        text, log_probability = self._text.text_of(chosen), LazyLogProbability(logits, chosen)
+        token = Token(chosen, text, self._sequence, drafted, log_probability)
+        self.room -= 1
+        if not self.room:
+            self.ending = self._limit
+        if not stops:
+            return [token]
+        tokens = stops.add(token, in_mid_character=self._text.in_mid_character)
+        if stops.found:
+            self.ending = "stop"
+        return tokens + stops.release() if self.ending else tokens
+
+    def show(self, token: Token) -> Token:
+        """Note that the caller gets this token now."""
+        if self._stops and token is self._stops.trimmed:
+            self.trimmed[self.shown_length] = token.text
+        self.shown_length += 1
+        return token
+
+
+def _take_max_tokens(rules: dict[str, Any], prompt_length: int) -> int:
+    if "max_length" not in rules:
+        return int(rules.pop("max_new_tokens", DEFAULT_MAX_TOKENS))
+    max_length: int = rules.pop("max_length")
+    require(
+        prompt_length < max_length,
+        f"The prompt has {prompt_length:,} tokens, and the model's generation config ends every "
+        f"text at {max_length:,}. Give max_tokens to go beyond that.",
+    )
+    return max_length - prompt_length
+
+
 class Generation:
     """Making one checks the user's arguments, so that they fail at the call and not in a loop."""
 
@@ -45,64 +121,61 @@ class Generation:
         model: Model,
         context: int,
         speculator: Speculator,
-        *,
-        max_tokens: int,
-        temperature: float,
-        top_p: float,
-        seed: int | None,
-        stop_at_eos: bool = True,
-        sequences: int = 1,
+        prompts: list[list[int]],
+        options: GenerationOptions,
         draft: Draft = None,
     ) -> None:
-        self._model, self._context = model, context
-        self._samplers = [Sampler(temperature, top_p, seed) for _ in range(sequences)]
-        self._max_tokens = check_int("max_tokens", max_tokens, 0)
-        self._stops = model.card.eos_ids if stop_at_eos else ()
+        self.writers = [
+            Writer(model, context, options, prompts[: n + 1]) for n in range(len(prompts))
+        ]
+        self.reasons: list[FinishReason | None] = [None] * len(prompts)
         self._speculator, self._source = speculator, speculator.prepare(draft)
 
-    def run(
-        self, slots: Slots, batch: list[History], require_latest: Callable[[], None]
-    ) -> Iterator[Token]:
+    def run(self, slots: Slots, batch: list[History], require_latest: Callable[[], None]) -> Tokens:
         """A token is appended when it is sampled, and computed only when the next is asked for."""
         if self._source:
-            return self._speculate(self._source, slots, batch[0], require_latest)
-        return self._decode(slots, batch, require_latest)
+            steps = self._speculate(self._source, slots, batch[0], require_latest)
+        else:
+            steps = self._decode(slots, batch, require_latest)
+        for step in steps:
+            for writer, tokens in step:
+                for n, token in enumerate(tokens):
+                    if n:  # they were held back, and the sequence may have changed since the first
+                        require_latest()
+                    yield writer.show(token)
+            self.reasons[:] = [writer.ending for writer in self.writers]
+        self.reasons[:] = [writer.ending for writer in self.writers]
 
     def _decode(
         self, slots: Slots, batch: list[History], require_latest: Callable[[], None]
-    ) -> Iterator[Token]:
-        texts = [TextStream(self._model, history.ids) for history in batch]
-        live = list(range(len(batch)))
-        for _ in range(self._max_tokens):
-            tokens = []
+    ) -> Iterator[Step]:
+        live = list(zip(self.writers, batch, strict=True))
+        while live := [(writer, history) for writer, history in live if not writer.ending]:
             with slots.turn():
                 require_latest()
-                for n, logits in zip(
-                    live, slots.next_logits([batch[n] for n in live]), strict=True
-                ):
-                    token = self._samplers[n](logits)
-                    if token not in self._stops:
-                        batch[n].extend([token])
-                        tokens.append(Token(token, texts[n].text_of(token), n))
-                live = [t.sequence for t in tokens if len(batch[t.sequence].ids) <= self._context]
-            yield from tokens
-            if not live:
-                return
+                rows = slots.next_logits([history for _, history in live])
+                step = [
+                    (writer, writer.write(logits, partial(_append, history)))
+                    for (writer, history), logits in zip(live, rows, strict=True)
+                ]
+            yield step
 
     def _speculate(
         self, source: Source, slots: Slots, history: History, require_latest: Callable[[], None]
-    ) -> Iterator[Token]:
+    ) -> Iterator[Step]:
         """The same loop for one sequence, in which a step may give the logits of several tokens."""
+        (writer,) = self.writers
         with slots.turn():
             require_latest()
-            text = TextStream(self._model, history.ids)
             speculation = Speculation(self._speculator, source, slots, history)
-            count = min(self._max_tokens, self._context + 1 - len(history.ids))
-        for later in reversed(range(count)):
+        while not writer.ending:
             with slots.turn():
                 require_latest()
-                token = self._samplers[0](speculation.next_logits(room=later))
-                if token in self._stops:
-                    return
-                drafted = speculation.append(token)
-            yield Token(token, text.text_of(token), drafted=drafted)
+                logits = speculation.next_logits(room=writer.room - 1)
+                tokens = writer.write(logits, speculation.append)
+            yield [(writer, tokens)]
+
+
+def _append(history: History, token: int) -> bool:
+    history.extend([token])
+    return False  # plain decoding guesses nothing

@@ -4,17 +4,23 @@ import math
 
 import numpy as np
 
-from cflow.errors import check_int, check_number, require
+from cflow.errors import require
 from cflow.quants.formats import Floats
+from cflow.runtime.generation_options import GenerationOptions
 
 _BIN = 128  # tokens; see `_draw`
 
 
 class Sampler:
-    def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        self.temperature = check_number("temperature", temperature, 0)
-        self.top_p = check_number("top_p", top_p, 0, 1, above=True)
-        self.generator = np.random.default_rng(None if seed is None else check_int("seed", seed, 0))
+    """The temperature comes first, and then sample_top_k, top_p and min_p, as in transformers."""
+
+    def __init__(self, options: GenerationOptions, repeat: int = 0) -> None:
+        """`repeat` counts the earlier copies of its prompt in a batch. Each copy gets random
+        numbers of its own, and the first gets those that the prompt gets alone."""
+        self.temperature, self.top_k = float(options.temperature), options.sample_top_k
+        self.top_p, self.min_p = float(options.top_p), float(options.min_p)
+        seeds = np.random.SeedSequence(options.seed, spawn_key=(repeat,) if repeat else ())
+        self.generator = np.random.default_rng(seeds)
 
     def __call__(self, logits: Floats) -> int:
         best = int(logits.argmax())  # a NaN, if there is one
@@ -26,7 +32,14 @@ class Sampler:
         weights = logits - logits[best]
         weights *= np.float32(1 / self.temperature)
         np.exp(np.maximum(weights, np.float32(-80), out=weights), out=weights)
-        return self._nucleus(weights) if self.top_p < 1 else self._draw(weights)
+        # The best token has a weight of 1, so a weight is a share of the best one's probability.
+        if self.top_k and self.top_k < len(weights):
+            weights[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
+        if self.top_p < 1:
+            return self._nucleus(weights)
+        if self.min_p:
+            weights[weights < self.min_p] = 0
+        return self._draw(weights)
 
     def _draw(self, weights: Floats) -> int:
         """A running sum is slow, so first pick a bin of tokens, and then a token within it."""
@@ -43,7 +56,8 @@ class Sampler:
                 break
         tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
         count = int(np.searchsorted(np.cumsum(weights[tokens], dtype=np.float64), needed)) + 1
-        return int(tokens[self._pick(weights[tokens[:count]])])
+        nucleus = weights[tokens[:count]]
+        return int(tokens[self._pick(nucleus[nucleus >= self.min_p])])
 
     def _pick(self, weights: Floats) -> int:
         running = np.cumsum(weights, dtype=np.float64)

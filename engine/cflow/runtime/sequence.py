@@ -1,6 +1,7 @@
 """`Sequence`: a list of tokens that keeps its KV cache between calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,9 @@ from cflow.errors import check_int, require
 from cflow.host.limits import require_memory
 from cflow.quants.formats import Floats
 from cflow.runtime.chat import Conversation
-from cflow.runtime.generation import Generation, LatestCall, Token
+from cflow.runtime.generation import Generation, LatestCall, Writer
+from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
+from cflow.runtime.reply import Reply
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.speculation import Draft, Speculator
 from cflow.runtime.text import Message, Messages, Prompt, continuation_ids, prompt_ids
@@ -27,6 +30,7 @@ class Sequence:
         self._speculator = speculator
         self._history = History()
         self._conversation = Conversation(model, context)
+        self._writer: Writer | None = None  # of the latest call, if that call generates
         self._calls = LatestCall(
             "A later call has changed this sequence, so this generation is over. "
             "Call generate() to go on from where the sequence is now."
@@ -35,7 +39,7 @@ class Sequence:
     @property
     def ids(self) -> list[int]:
         """A copy of its tokens, the generated ones included."""
-        return list(self._history.ids)
+        return self._history.ids[: self._length]
 
     @property
     def messages(self) -> list[Message]:
@@ -55,12 +59,12 @@ class Sequence:
         """
         history = self._history
         with self._slots.turn():
-            start = len(history.ids)
+            start = self._length
             if start and isinstance(prompt, str):  # only the first text gets a start token
                 prompt = continuation_ids(self._model, prompt, self._context)
             ids = prompt_ids(self._model, prompt, self._context)
             self._require_room(start + len(ids))
-            self._calls.begin()
+            self._begin()
             try:
                 history.extend(ids)
                 if all_logits:
@@ -73,78 +77,63 @@ class Sequence:
     def truncate(self, n: int) -> None:
         """Keep the first `n` tokens. A model with scans then computes those again."""
         with self._slots.turn():
-            n = check_int("n", n, 0, len(self._history.ids), "the sequence's length")
-            self._calls.begin()
+            n = check_int("n", n, 0, self._length, "the sequence's length")
+            self._begin()
             self._conversation.truncate(n)
             self._slots.truncate(self._history, n)
 
-    def generate(
-        self,
-        *,
-        max_tokens: int = 64,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop_at_eos: bool = True,
-        draft: Draft = None,
-    ) -> Iterator[Token]:
-        """Continue it until `max_tokens`, the end token or a full context. Each token that is
-        yielded has been appended, so a full sequence ends one token beyond its context.
-
-        `draft` is as for `Engine.generate`.
-        """
-        generation = Generation(
-            self._model,
-            self._context,
-            self._speculator,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            stop_at_eos=stop_at_eos,
-            draft=draft,
-        )
+    @takes_generation_options
+    def generate(self, *, draft: Draft = None, **options: Any) -> Reply:
+        """Continue it, as `Engine.generate` continues a prompt. Each token that is yielded has been
+        appended, so a full sequence ends one token beyond its context."""
+        checked = GenerationOptions.of(options, chat=False)
         with self._slots.turn():
-            require(self._history.ids, "The sequence is empty. Append a prompt first.")
-            self._require_room(len(self._history.ids))
-            return generation.run(self._slots, [self._history], self._calls.begin())
+            require(self._length, "The sequence is empty. Append a prompt first.")
+            self._require_room(self._length)
+            generation = self._generation(self.ids, checked, draft)
+            return self._run(generation, self._begin())
 
-    def chat(
-        self,
-        text: str | Messages,
-        *,
-        max_tokens: int = 64,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        draft: Draft = None,
-    ) -> Iterator[Token]:
+    @takes_generation_options
+    def chat(self, text: str | Messages, *, draft: Draft = None, **options: Any) -> Reply:
         """Add the user's message, or a list of messages, and generate the reply. If the caller
         stops early, the reply is what was yielded until then."""
-        generation = Generation(
-            self._model,
-            self._context,
-            self._speculator,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            draft=draft,
-        )
-        history = self._history
+        checked = GenerationOptions.of(options, chat=True)
         with self._slots.turn():
-            turn = self._conversation.next_turn(history.ids, text)
-            self._require_room(len(turn.ids))
-            prompt_ids(self._model, turn.ids, self._context)  # a tokenizer can outgrow its model
-            require_latest = self._calls.begin()
-            self._slots.truncate(history, turn.kept)
-            history.extend(turn.ids[turn.kept :])
-            self._conversation.turns.append(turn)
-            return generation.run(self._slots, [history], require_latest)
+            prompt = self._conversation.next_prompt(self.ids, text, checked.template_options)
+            self._require_room(len(prompt.ids))
+            # A tokenizer can outgrow its model, so the new ids are checked.
+            prompt_ids(self._model, prompt.ids[prompt.kept :] or prompt.ids, self._context)
+            generation = self._generation(prompt.ids, checked, draft)
+            require_latest = self._begin()
+            self._slots.truncate(self._history, prompt.kept)
+            self._history.extend(prompt.ids[prompt.kept :])
+            self._conversation.add(prompt)
+            return self._run(generation, require_latest)
 
     def __repr__(self) -> str:
-        length = len(self._history.ids)
+        length = self._length
         return f"<Sequence of {self._model.spec.name}: {length:,} of {self._context:,} tokens>"
+
+    @property
+    def _length(self) -> int:
+        """Tokens that were held back as the possible start of a stop string do not count."""
+        return self._writer.shown_length if self._writer else len(self._history.ids)
+
+    def _begin(self) -> Callable[[], None]:
+        """End the latest call, and drop the tokens that it never showed."""
+        require_latest = self._calls.begin()
+        self._slots.truncate(self._history, self._length)
+        self._writer = None
+        return require_latest
+
+    def _generation(self, ids: list[int], options: GenerationOptions, draft: Draft) -> Generation:
+        return Generation(self._model, self._context, self._speculator, [ids], options, draft)
+
+    def _run(self, generation: Generation, require_latest: Callable[[], None]) -> Reply:
+        (self._writer,) = generation.writers
+        self._writer.trimmed = self._conversation.trimmed  # so that it learns what was shown
+        tokens = generation.run(self._slots, [self._history], require_latest)
+        return Reply(tokens, generation.reasons)
 
     def _require_room(self, length: int) -> None:
         require(

@@ -2,11 +2,14 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import islice
 
+from cflow.runtime.text import framing_ids
 from cflow.weights.model import Model
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's
+_SILENT_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 # A byte-level vocabulary writes a visible byte as itself, and the others as letters from U+0100.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
@@ -16,7 +19,10 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 
 class TextStream:
     """The text that each token adds to a prompt. A character that spans several tokens comes out
-    with its last one, bytes that are no character come out as U+FFFD, and special tokens as "".
+    with its last one, bytes that are no character come out as U+FFFD.
+
+    The tokens that start, end or pad a text come out as "". Other special tokens come out by name,
+    because they are a part of the reply: models mark their reasoning and their tool calls so.
 
     Tokens are turned into bytes here, because the tokenizer's own stream works on text: it cannot
     tell half a character from a broken one, and one stray byte spoils the characters beside it.
@@ -27,14 +33,24 @@ class TextStream:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous: list[int] = []  # the latest token that had text, if there was one
         self._finishes_prompt = False
+        self._silent: set[int] = set()
         if tokenizer is None:
             return
         self._added = tokenizer.get_added_tokens_decoder()
         decoder = tokenizer.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["aĠ"]) == "a "
         self._has_byte_tokens = decoder is not None and decoder.decode(["<0x41>"]) == "A"
-        shown = [token for token in prompt if not self._is_special(token)]
-        for token in shown[-4:]:  # a character has at most four bytes
+        names = [model.card.special_tokens.get(role) for role in _SILENT_ROLES]
+        names.append(getattr(tokenizer.model, "unk_token", None))
+        before, after = framing_ids(model)
+        self._silent = {
+            token
+            for token, added in self._added.items()
+            if added.special
+            and (added.content in names or token in (*before, *after, *model.card.eos_ids))
+        }
+        shown = (token for token in reversed(prompt) if token not in self._silent)
+        for token in reversed(list(islice(shown, 4))):  # a character has at most four bytes
             self.text_of(token)
         self._finishes_prompt = self.in_mid_character
 
@@ -49,11 +65,12 @@ class TextStream:
             return text.removeprefix("\ufffd")  # the half character that stayed so is the prompt's
         return text
 
-    def _is_special(self, token: int) -> bool:
-        return token in self._added and self._added[token].special
+    def silent_ids(self, names: Container[str]) -> list[int]:
+        """Those of the tokens with these names that come out as ""."""
+        return [token for token in self._silent if self._added[token].content in names]
 
     def _bytes_of(self, token: int) -> bytes:
-        if self._tokenizer is None or self._is_special(token):
+        if self._tokenizer is None or token in self._silent:
             return b""
         name: str | None = self._tokenizer.id_to_token(token)
         if name is None:  # a model often has more rows than its tokenizer has tokens
@@ -66,5 +83,5 @@ class TextStream:
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # Whether a word gets its space depends on whether anything came before it.
-        text: str = self._tokenizer.decode([*previous, token])
-        return text[len(self._tokenizer.decode(previous)) :].encode()
+        text: str = self._tokenizer.decode([*previous, token], skip_special_tokens=False)
+        return text[len(self._tokenizer.decode(previous, skip_special_tokens=False)) :].encode()

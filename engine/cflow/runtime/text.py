@@ -21,16 +21,21 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 Message = dict[str, str]  # its "role" and its "content"
 Messages = Sequence[Mapping[str, str]]
-_OVERLAP = 256  # cutting a text changes no token that is this many characters or tokens away
+OVERLAP = 256  # cutting a text changes no token that is this many characters or tokens away
 _FIRST_TRY_CHARACTERS = 16_384
 
 
 def prompt_ids(
-    model: Model, prompt: Prompt | Messages, context: int, *, chat: bool = False
+    model: Model,
+    prompt: Prompt | Messages,
+    context: int,
+    *,
+    chat: bool = False,
+    template_options: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """Ids that the model has, and that fit a context of `context` tokens."""
     if chat:  # the template writes its own special tokens
-        ids = piece_ids(model, chat_text(model, as_messages(prompt)), context)
+        ids = piece_ids(model, chat_text(model, as_messages(prompt), template_options), context)
     elif isinstance(prompt, str):
         ids = encode(model, prompt, context)
     else:
@@ -49,15 +54,48 @@ def prompt_ids(
 
 
 def encode(model: Model, text: str, context: int) -> list[int]:
-    tokenizer = _tokenizer_of(model)
+    """The ids of a whole text, with the special tokens that the model expects around one."""
+    ids = piece_ids(model, text, context)
     if not text:
         return []
-    return _start_ids(model) + _tokenise(tokenizer, text, context, special_tokens=True)
+    before, after = framing_ids(model)
+    return _missing_start(before, ids) + ids + after
+
+
+def framing_ids(model: Model) -> tuple[list[int], list[int]]:
+    """The special tokens before any text, and those after it. A start token may be asked for by
+    the card, by the tokenizer's post-processor, or by both."""
+    start = [] if model.card.start_id is None else [model.card.start_id]
+    if model.tokenizer is None:
+        return start, []
+    sample = model.tokenizer.encode("a")
+    leading = len(list(takewhile(bool, sample.special_tokens_mask)))
+    trailing = sum(sample.special_tokens_mask) - leading
+    before, after = sample.ids[:leading], sample.ids[len(sample.ids) - trailing :]
+    return _missing_start(start, before) + before, after
+
+
+def _missing_start(start: list[int], ids: list[int]) -> list[int]:
+    """What must go before `ids` for them to begin with `start`, which the user may have typed."""
+    return [] if ids[: len(start)] == start else start
 
 
 def piece_ids(model: Model, text: str, context: int) -> list[int]:
-    """The ids of a text as it stands, with no start token."""
-    return _tokenise(_tokenizer_of(model), text, context, special_tokens=False)
+    """The ids of a text as it stands, with no start token.
+
+    Ever longer beginnings of it are tried, to refuse it as soon as one overflows the context.
+    """
+    tokenizer = _tokenizer_of(model)
+    check_unicode(text)
+    length = _FIRST_TRY_CHARACTERS
+    while True:
+        require_memory_to_tokenise(min(length, len(text)))
+        ids: list[int] = tokenizer.encode(text[:length], add_special_tokens=False).ids
+        if length >= len(text):
+            return ids
+        if len(ids) > context + OVERLAP:
+            raise _too_long(f"over {len(ids) - OVERLAP:,}", context)
+        length *= 2
 
 
 def continuation_ids(model: Model, text: str, context: int) -> list[int]:
@@ -89,20 +127,6 @@ def _is_message(value: object) -> bool:
     return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in keys)
 
 
-def _tokenise(tokenizer: Tokenizer, text: str, context: int, *, special_tokens: bool) -> list[int]:
-    """Try ever longer beginnings of the text, to refuse it as soon as one overflows the context."""
-    check_unicode(text)
-    length = _FIRST_TRY_CHARACTERS
-    while True:
-        require_memory_to_tokenise(min(length, len(text)))
-        ids: list[int] = tokenizer.encode(text[:length], add_special_tokens=special_tokens).ids
-        if length >= len(text):
-            return ids
-        if len(ids) > context + _OVERLAP:
-            raise _too_long(f"over {len(ids) - _OVERLAP:,}", context)
-        length *= 2
-
-
 def document_ids(model: Model, document: str) -> Iterator[int]:
     """The ids of a text of any length, tokenised a piece at a time as they are asked for.
 
@@ -110,24 +134,21 @@ def document_ids(model: Model, document: str) -> Iterator[int]:
     """
     tokenizer = _tokenizer_of(model)
     check_unicode(document)
-    sample = tokenizer.encode("a")  # shows which special tokens it puts around any text
-    leading = len(list(takewhile(bool, sample.special_tokens_mask)))
-    trailing = sum(sample.special_tokens_mask) - leading
-    before = _start_ids(model) + sample.ids[:leading]
-    after = sample.ids[len(sample.ids) - trailing :]
-    yield from before if before or after else model.card.eos_ids[:1]
+    before, after = framing_ids(model)
 
     def plain_ids(text: str) -> list[int]:
         require_memory_to_tokenise(len(text))
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
+    start = before if before or after else list(model.card.eos_ids[:1])
+    yield from _missing_start(start, plain_ids(document[:OVERLAP]))
     # Some tokenizers treat the start of a text specially. So each piece is tokenised after the end
     # of the text before it (the lead-in), whose own tokens are then dropped.
     lead_in, pending = "", ""
     for piece in pieces(document):
-        tail = pending[-_OVERLAP:]
+        tail = pending[-OVERLAP:]
         tail_ids = plain_ids(tail)
-        if tail and plain_ids(tail + piece[:_OVERLAP])[: len(tail_ids)] == tail_ids:
+        if tail and plain_ids(tail + piece[:OVERLAP])[: len(tail_ids)] == tail_ids:
             # No token spans the cut between `pending` and `piece`.
             yield from plain_ids(lead_in + pending)[len(plain_ids(lead_in)) :]
             lead_in, pending = tail, ""
@@ -140,10 +161,6 @@ def _tokenizer_of(model: Model) -> Tokenizer:
     if model.tokenizer is None:
         raise CflowError(f"{model.spec.name} has no tokenizer. Give token ids instead of text.")
     return model.tokenizer
-
-
-def _start_ids(model: Model) -> list[int]:
-    return [] if model.card.start_id is None else [model.card.start_id]
 
 
 def _as_ids(prompt: Sequence[int] | Messages, context: int) -> list[int]:
@@ -166,13 +183,15 @@ def _too_long(tokens: str, context: int) -> CflowError:
     )
 
 
-def chat_text(model: Model, messages: list[Message]) -> str:
+def chat_text(
+    model: Model, messages: list[Message], template_options: Mapping[str, Any] | None = None
+) -> str:
     from cflow.runtime.chat_template import render  # Jinja is slow to import
 
     template = model.card.chat_template
     if not template:
         raise CflowError(f"{model.spec.name} has no chat template. Leave chat off.")
     try:
-        return render(template, messages, model.card.special_tokens)
+        return render(template, messages, {**model.card.special_tokens, **(template_options or {})})
     except Exception as error:  # a template can raise anything
         raise CflowError(f"The chat template of {model.spec.name} failed: {error}.") from error
