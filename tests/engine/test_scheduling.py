@@ -160,7 +160,8 @@ def test_only_the_chosen_experts_are_read():
                 poison(node, expert)
         np.testing.assert_array_equal(engine.logits([7]), expected)
         poison("experts.3", chosen["experts.3"][1])
-        assert np.isnan(engine.logits([7])).all()
+        with pytest.raises(cflow.CflowError, match="NaN"):
+            engine.logits([7])
         with pytest.raises(cflow.CflowError, match="NaN"):
             next(engine.generate([7]))
 

@@ -13,9 +13,9 @@ import math
 from typing import NamedTuple
 
 from cflow.kernels.panels import Kernel, named
-from cflow.kernels.step import F32, Step, share, token_at
+from cflow.kernels.step import F32, OVERFLOWED, Step, share, token_at
 from cflow.simd.maths import ROUNDER, ROUNDER_BITS
-from cflow.simd.system import floats, read, words
+from cflow.simd.system import floats, longs, read, words
 from cflow.simd.vector import (
     F32x32,
     Vec,
@@ -36,6 +36,8 @@ from cflow.simd.vector import (
 Strided = tuple[int, int]  # (address, bytes from one to the next)
 CHUNK = 64
 INT8_BYTES = 1
+_HALF_OVERFLOW_BITS = 0x477FF000  # of 65,520, the least float that float16 rounds to infinity
+_INFINITY_BITS = 0x7F800000
 STATE_BYTES = 64  # a piece is its largest score and its sum of weights, then its weighted values
 
 
@@ -179,12 +181,18 @@ def _rotate(at: int, angles: int, pairs: int) -> None:
 
 
 @helper
-def _scale_to_codes(vector: int, dim: int, scale_at: int) -> None:
-    """Divide a key or a value by a scale that brings it within ±127, and store the scale."""
-    bits = 0  # magnitudes order as their bits do, and compared that way a NaN wins
+def _largest_bits(vector: int, dim: int) -> int:
+    """Of the largest magnitude. Magnitudes order as their bits do, and that way a NaN wins."""
+    bits = 0
     for at in range(vector, vector + F32 * dim, 32 * F32):
         bits = max(bits, lane_max(reinterpret(load(F32x32, at)) & 0x7FFFFFFF))
-    words(scale_at)[0] = bits
+    return bits
+
+
+@helper
+def _scale_to_codes(vector: int, dim: int, scale_at: int) -> None:
+    """Divide a key or a value by a scale that brings it within ±127, and store the scale."""
+    words(scale_at)[0] = _largest_bits(vector, dim)
     largest = floats(scale_at)[0]
     floats(scale_at)[0] = largest / 127
     for at in range(vector, vector + F32 * dim, 32 * F32):
@@ -215,6 +223,9 @@ def place_kernel(value_bytes: int, normed: bool) -> Kernel:
         if value_bytes == INT8_BYTES:
             _scale_to_codes(key, dim, scales[0] + F32 * within)
             _scale_to_codes(value, dim, scales[1] + F32 * within)
+        # An infinite key need not show in the logits: a score of -inf only hides its position.
+        if value_bytes == 2 and _HALF_OVERFLOW_BITS <= _largest_bits(key, 2 * dim) < _INFINITY_BITS:
+            longs(task.step)[OVERFLOWED] = 1
         for start in range(0, dim, 32):
             key_at = keys[0] + start * keys[1] + within * value_bytes
             value_at = values[0] + within * values[1] + start * value_bytes

@@ -35,6 +35,7 @@ class Step(NamedTuple):
 
     tokens: int
     first_output: int  # tokens before this one need no logits
+    overflowed: int  # out: a key or a value was too large for a KV cache of float16
 
 
 class StepToken(NamedTuple):
@@ -44,6 +45,7 @@ class StepToken(NamedTuple):
 
 
 STEP_BYTES, TOKEN_BYTES = 8 * len(Step._fields), 8 * len(StepToken._fields)
+OVERFLOWED = Step._fields.index("overflowed")
 
 
 @helper

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cflow.errors import require
+from cflow.errors import CflowError, require
 from cflow.formats.container import spill
 from cflow.host.limits import require_memory, room_bytes
 from cflow.host.memory import allocate
 from cflow.host.promises import promise, promised_bytes, resident_bytes
 from cflow.host.units import size_text
 from cflow.kernels.panels import GROUP
+from cflow.kernels.step import OVERFLOWED
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
 from cflow.runtime.expert_cache import frame_bytes, frames_for
@@ -28,6 +29,10 @@ Tokens = Sequence[tuple[int, int, int]]  # each token's id, position and slot of
 _WATCHED_TOKENS = 32
 
 
+class NotFiniteError(CflowError):
+    """A step ran to its end, but a number in it left the range of its type."""
+
+
 class Executor:
     """It trusts its caller: an id or a position out of range would crash the process.
 
@@ -42,7 +47,7 @@ class Executor:
         progress: Progress | None = None,
         crew: Crew | None = None,
     ) -> None:
-        self.graph, self.options = model.spec.graph, options
+        self.graph, self.options, self._name = model.spec.graph, options, model.spec.name
         self.graph.check_context(options.context)
         on_disk = options.storage != "ram"
         require(
@@ -91,7 +96,7 @@ class Executor:
 
     def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
-        self._step(self.decoder, [(1, 0, token, position, slot)])
+        self._step(self.decoder, [(1, 0, 0, token, position, slot)])
         return self.decoder.logits[0][0]
 
     def forward(self, tokens: Tokens, first_output: int = 0) -> Iterator[Floats]:
@@ -122,7 +127,8 @@ class Executor:
         program = self._program(size, 1, keep_all=True)
         for start in range(0, len(ids), size):
             positions = range(start, min(start + size, len(ids)))
-            self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
+            (logits,) = self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
+            self.finite(logits)
             yield program, positions
 
     def _exactly_for(self, tokens: int) -> Program | None:
@@ -173,7 +179,7 @@ class Executor:
         inputs = []
         for tokens in groups:
             # A flat list, because NumPy's code for nested ones is slow in the cache a step leaves.
-            fields = [len(tokens), min(first_output, len(tokens))]
+            fields = [len(tokens), min(first_output, len(tokens)), 0]
             for token in tokens:
                 fields += token
             inputs.append(fields)
@@ -188,6 +194,22 @@ class Executor:
     def _step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
         self.crew.step(program, inputs)
         self._unread_bytes = 0
+        for step in program.steps:
+            if step[OVERFLOWED]:
+                raise NotFiniteError(
+                    f"A key or a value of {self._name} is larger than 65,504, the most that a "
+                    "16-bit KV cache can hold. Use kv_cache='int8', whose scales have the range "
+                    "of float32, or quant='f32'."
+                )
+
+    def finite(self, logits: Floats) -> Floats:
+        """The same logits, once checked. Steps that are only timed do without this."""
+        if not np.isfinite(logits).all():
+            raise NotFiniteError(
+                f"The logits of {self._name} are NaN or infinite: its weights are damaged, or so "
+                "large that float32 overflows. Download or convert the model again."
+            )
+        return logits
 
     def _program(self, tokens: int, ports: int, *, keep_all: bool = False) -> Program:
         key = tokens, ports, keep_all

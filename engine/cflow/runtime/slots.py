@@ -70,7 +70,7 @@ class Slots:
         tokens = [(ids[position], position, slot) for position in range(start, len(ids))]
         self._begin_step(history)
         for logits in self._executor.forward(tokens, first - start):
-            yield logits
+            yield self._executor.finite(logits)
         self._end_step(history, len(tokens), logits[-1])
 
     def next_logits(self, batch: list[History]) -> list[Floats]:
@@ -105,7 +105,8 @@ class Slots:
         assert self._can_go_back
         slot, ids = self._claim(history), [history.ids[-1], *guesses]
         tokens = [(token, history.cached + n, slot) for n, token in enumerate(ids)]
-        first, *later = [row for rows in self._executor.forward(tokens) for row in rows.copy()]
+        steps = map(self._executor.finite, self._executor.forward(tokens))
+        first, *later = [row for rows in steps for row in rows.copy()]
         self._end_step(history, len(tokens), first)
         return later
 
@@ -130,6 +131,7 @@ class Slots:
             history.cached = 0
 
     def _end_step(self, history: History, count: int, logits: Floats) -> None:
+        logits = self._executor.finite(logits.copy())
         history.cached = len(history.ids)
         history.computed += count
-        history.logits = logits.copy()
+        history.logits = logits

@@ -10,6 +10,7 @@ So the guesses decide only when logits are computed, and never which token is sa
 
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Literal, Protocol
 
 from cflow.errors import CflowError, brief
@@ -17,7 +18,7 @@ from cflow.quants.formats import Floats
 from cflow.runtime.draft_lookup import Lookup
 from cflow.runtime.draft_model import DraftModel, ModelDrafter, check_draft
 from cflow.runtime.draft_policy import StepCosts
-from cflow.runtime.executor import Executor
+from cflow.runtime.executor import Executor, NotFiniteError
 from cflow.runtime.slots import History, Slots
 from cflow.weights.model import Model
 
@@ -89,7 +90,11 @@ class Speculation:
             guesses = self._drafter.guess(min(room, self._step_costs.most_guesses))
             started = self._clock()
             if guesses:
-                self._ahead.extend(zip(guesses, slots.look_ahead(history, guesses), strict=True))
+                with suppress(
+                    NotFiniteError
+                ):  # if a guess is not to blame, the plain step raises
+                    later = slots.look_ahead(history, guesses)
+                    self._ahead.extend(zip(guesses, later, strict=True))
             else:
                 slots.next_logits([history])
             self._step_costs.observe(len(guesses), self._clock() - started)
