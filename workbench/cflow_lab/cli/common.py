@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from cflow.errors import CflowError
 from cflow.formats.loading import model_named
+from cflow.host.units import parse_size
 from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.model.wirings import BUILT_IN
@@ -23,7 +25,7 @@ MODEL_HELP = (
     "or a config.json"
 )
 TEXT_HELP = "a .txt (documents may end in <|endoftext|>), a .jsonl, or the bundled mixed or stories"
-MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # see `add_model_flags`
+MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # see `add_knob_flags`
 
 
 def command(
@@ -34,6 +36,13 @@ def command(
     )
     parser.set_defaults(run=run)
     return parser
+
+
+def parse_bytes(text: str) -> int:
+    try:
+        return parse_size(text)
+    except CflowError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def parse_tile(text: str) -> Tile:
@@ -77,6 +86,10 @@ def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> N
     if quant:
         group.add_argument("--quant", choices=QUANTS, help="default: as stored")
         add_head_quant_flag(group)
+    add_knob_flags(group)
+
+
+def add_knob_flags(group: Any) -> None:
     for flag, meaning in (
         ("--dense-delay", "δd, in layers: one number, or one for each layer, as in 0,0,1,1"),
         ("--expert-delay", "δe, likewise"),
@@ -94,7 +107,10 @@ def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> N
 def add_head_quant_flag(parser: Any) -> None:
     choices = [name for name, quant in QUANTS.items() if not quant.companion]
     parser.add_argument(
-        "--head-quant", choices=choices, help="for the output head (default: as the rest)"
+        "--head-quant",
+        choices=choices,
+        help="for the output head (default: as the rest, but q8_0 when an imported model is "
+        "rounded below 8 bits)",
     )
 
 
@@ -112,6 +128,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, without: Collection[str
 def _parsing(name: str, option: Option) -> dict[str, Any]:
     if name == "tile":
         return {"type": parse_tile, "metavar": "128x256"}
+    if name.endswith("_bytes"):
+        return {"type": parse_bytes, "metavar": "SIZE"}
     if isinstance(option.default, bool):
         return {"action": argparse.BooleanOptionalAction}
     if isinstance(option.values, tuple):

@@ -22,6 +22,7 @@ from cflow_lab.cli.common import (
     command,
     engine_options,
     model_of,
+    parse_bytes,
     parse_tile,
     print_json,
     progress_bar,
@@ -173,16 +174,19 @@ def _show(given: Arguments, result: object, as_json: Any) -> None:
 
 def _parse_axis(text: str) -> tuple[str, list[Any]]:
     name, _, values = text.partition("=")
+    name = name.replace("-", "_")
     if not name or not values:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form top_k=1,2,4.")
 
     def value_of(word: str) -> Any:
+        if name.endswith("_bytes") and word.lower() != "null":
+            return parse_bytes(word)
         with suppress(ValueError):
             return json.loads(word.lower())
         return parse_tile(word) if name == "tile" else word
 
     words = re.split(r",(?![^\[]*\])", values)  # a comma inside brackets belongs to one value
-    return name.replace("-", "_"), [value_of(word.strip()) for word in words]
+    return name, [value_of(word.strip()) for word in words]
 
 
 def _connect(address: str) -> Any:

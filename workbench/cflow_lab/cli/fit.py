@@ -7,13 +7,17 @@ import cflow
 from cflow.analysis.expert_hits import GUESS_RATE
 from cflow.errors import require
 from cflow.host.data_sheet import DataSheet
+from cflow.host.units import GIB
 from cflow.model.presets import SIZES
 from cflow_lab.cli.common import (
     MODEL_HELP,
+    MODEL_KNOBS,
     Arguments,
     add_head_quant_flag,
+    add_knob_flags,
     chosen,
     command,
+    parse_bytes,
     print_json,
 )
 
@@ -38,9 +42,13 @@ def add_commands(commands: Any) -> None:
         help="as `cflow-lab machine --json` writes it, or a name (default: this computer)",
     )
     parser.add_argument("--json", action="store_true")
+    add_knob_flags(parser.add_argument_group("changes to the model"))
     disk = parser.add_argument_group("for a mixture with its experts on disk")
     disk.add_argument(
-        "--expert-cache-bytes", type=float, metavar="NUMBER", help="default: the RAM that is left"
+        "--expert-cache-bytes",
+        type=parse_bytes,
+        metavar="SIZE",
+        help="default: the RAM that is left",
     )
     disk.add_argument("--lookahead", type=int, metavar="N", help="in layers (default: 0)")
     disk.add_argument(
@@ -55,16 +63,28 @@ def add_commands(commands: Any) -> None:
         metavar="SHARE",
         help=f"of lookahead's reads that is right (default: {GUESS_RATE})",
     )
-    sheet = parser.add_argument_group("or a machine by its data sheet")
+    sheet = parser.add_argument_group(
+        "or a machine by its data sheet",
+        "--ram-gb or --cores alone means this computer, with that much RAM or so many cores.",
+    )
     sheet.add_argument("--cores", type=int, metavar="N", help="performance cores, not threads")
     sheet.add_argument("--ghz", type=float, metavar="NUMBER")
-    sheet.add_argument("--ram-gb", type=float, metavar="NUMBER")
+    sheet.add_argument(
+        "--ram-gb", type=_parse_gib, metavar="SIZE", help="a plain number is in GiB, as RAM is sold"
+    )
     sheet.add_argument("--memory", metavar="DDR4-3200", help="its type and speed")
     sheet.add_argument("--channels", type=int, metavar="N", help="of 64 bits each (default: 2)")
     sheet.add_argument(
         "--memory-gb-per-second", type=float, metavar="NUMBER", help="instead of --memory"
     )
     sheet.add_argument("--disk-gb-per-second", type=float, metavar="NUMBER", help="default: 2")
+
+
+def _parse_gib(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return parse_bytes(text) / GIB
 
 
 def fit(given: Arguments) -> None:
@@ -75,7 +95,7 @@ def fit(given: Arguments) -> None:
     source = cflow.preset(given.model, size=given.size) if given.size else given.model
     options = chosen(given, ["quant", "head_quant", "context", "prompt_tokens", "threads"])
     options |= chosen(given, ["expert_cache_bytes", "lookahead", "hit_rate", "guess_rate"])
-    options |= chosen(given, ["kv_cache"])
+    options |= chosen(given, ["kv_cache", *MODEL_KNOBS])
     answer = cflow.fit(source, machine=machine, **options)
     if given.json:
         print_json(answer.to_json())

@@ -28,6 +28,7 @@ from cflow_lab.cli.common import (
     command,
     engine_options,
     model_of,
+    parse_bytes,
     parse_tile,
     print_json,
     progress_bar,
@@ -126,7 +127,7 @@ def _train_flags(parser: ArgumentParser) -> None:
         "or runs/NAME-continued.safetensors)",
     )
     parser.add_argument(
-        "--limit-bytes", type=int, metavar="N", help="of the corpus (default: 20 MB)"
+        "--limit-bytes", type=parse_bytes, metavar="SIZE", help="of the corpus (default: 20 MB)"
     )
     for field in dataclasses.fields(Settings):
         tuning = getattr(FINE_TUNING, field.name)
