@@ -104,7 +104,12 @@ def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, m
         return Comparison(1.0, gain, Ratio(gain, gain - 0.05, gain + 0.05))
 
     monkeypatch.setattr("cflow.studies.tuning.compare", compare)
-    advice = run("tune", "standard").splitlines()[-1].removeprefix("Best here: ")
+    *_, advice, flags = run("tune", "standard").splitlines()
+    advice, flags = advice.removeprefix("Best here: "), flags.removeprefix("As flags: ")
+    assert flags.startswith("--tile 32x1024 --prefetch-bytes 2304 ")
+    run("generate", "standard", "--prompt=Tom", "--max-tokens=1", *flags.split())
+    best = json.loads(run("tune", "standard", "--json"))["best"]
+    assert (best["tile"], best["prefetch_bytes"]) == ([32, 1024], 2304)
     assert advice.startswith("cflow.Engine(model, tile=(32, 1024), prefetch_bytes=2304, ")
     assert eval(advice, {"cflow": cflow, "model": shipped}).logits([1]).shape == (1, 2048)
 
@@ -112,7 +117,7 @@ def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, m
 def test_tune_tries_the_papers_tile_and_not_the_default_against_itself(run, monkeypatch):
     tie = Comparison(1.0, 1.0, Ratio(1.0, 0.9, 1.1))
     monkeypatch.setattr("cflow.studies.tuning.compare", lambda *sides, seconds: tie)
-    heading, *trials, _ = run("tune", "standard").splitlines()
+    heading, *trials, _, _ = run("tune", "standard").splitlines()
     assert "tile=(128, 1024)" in heading
     assert [sum(tile in line for line in trials) for tile in ("(128, 256)", "(128, 1024)")] == [
         1,

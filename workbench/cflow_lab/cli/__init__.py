@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from cflow.errors import CflowError
-from cflow_lab.cli import demo, experiments, fit, lab, models, quality, retrofit
+from cflow_lab.cli import (
+    demo,
+    experiments,
+    fit,
+    generating,
+    lab,
+    models,
+    quality,
+    retrofit,
+    training,
+)
+from cflow_lab.cli.output import note
+from cflow_lab.cli.wording import reworded
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,19 +39,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("cflow-lab"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (lab, demo, models, quality, retrofit, fit, experiments):
+    for module in (lab, demo, generating, models, training, quality, retrofit, fit, experiments):
         module.add_commands(commands)
     given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
     if not hasattr(given, "run"):
         parser.error("give a command, or no arguments at all")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(
-                f"Note: {message}", file=sys.stderr
-            )
+            warnings.showwarning = lambda message, *_, **__: note(reworded(message, given))
             return given.run(given) or 0
     except CflowError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {reworded(error, given)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)

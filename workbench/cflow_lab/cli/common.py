@@ -1,10 +1,8 @@
 """Flags and output that several commands share."""
 
 import argparse
-import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from cflow.errors import CflowError
@@ -16,7 +14,6 @@ from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.model import Model
-from cflow.weights.sources import Progress
 from cflow.weights.tiles import ROW_MAJOR, Tile
 
 Arguments = argparse.Namespace
@@ -34,8 +31,13 @@ def command(
     parser: argparse.ArgumentParser = commands.add_parser(
         name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
     )
-    parser.set_defaults(run=run)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(run=run, parser=parser)
     return parser
+
+
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
 
 
 def parse_bytes(text: str) -> int:
@@ -120,9 +122,10 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, without: Collection[str
     studies = parser.add_argument_group("the engine, for single studies")
     for name, option in OPTIONS.items():
         if name not in without:
-            flag = f"--{name.replace('_', '-')}"
             group = studies if option.study else main
-            group.add_argument(flag, default=None, help=option.help, **_parsing(name, option))
+            group.add_argument(
+                flag_of(name), default=None, help=option.help, **_parsing(name, option)
+            )
 
 
 def _parsing(name: str, option: Option) -> dict[str, Any]:
@@ -152,28 +155,3 @@ def model_of(given: Arguments) -> Model:
 
 def engine_options(given: Arguments) -> dict[str, Any]:
     return chosen(given, (name for name in OPTIONS if name in given))
-
-
-def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2))
-
-
-@contextmanager
-def progress_bar(label: str, unit: str, *, delay_seconds: float = 0) -> Iterator[Progress]:
-    """On standard error, so that it never mixes with a result."""
-    from tqdm import tqdm
-
-    with tqdm(
-        desc=label,
-        unit=unit,
-        unit_scale=unit == "B",
-        delay=delay_seconds,
-        leave=False,
-        mininterval=0.5,
-    ) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield progress

@@ -4,10 +4,12 @@ import argparse
 from typing import Any
 
 from cflow.errors import require
-from cflow.host.files import as_path, check_writable, replacing
+from cflow.host.files import replacing
 from cflow.host.units import size_text
 from cflow.weights.tiles import Tile
-from cflow_lab.cli.common import Arguments, chosen, command, parse_tile, progress_bar
+from cflow_lab.cli.common import Arguments, chosen, command, flag_of, parse_tile
+from cflow_lab.cli.output import progress_bar, show
+from cflow_lab.cli.targets import check_output
 from cflow_lab.demo.grid import ROUNDS, Grid, spelt
 
 _KNOBS = {"dense_delay": "δd", "expert_delay": "δe", "top_k": "top-k", "tile": "the tile"}
@@ -23,7 +25,7 @@ def add_commands(commands: Any) -> None:
     )
     for knob, name in _KNOBS.items():
         group.add_argument(
-            f"--{knob.replace('_', '-')}",
+            flag_of(knob),
             type=_tiles if knob == "tile" else _numbers,
             metavar=",".join(map(spelt, Grid().steps(knob))),
             help=f"the values of {name} (default: as shown)",
@@ -41,15 +43,15 @@ def demo(given: Arguments) -> None:
     """Record the workbench's first screen on this CPU, as one HTML file whose knobs work."""
     from cflow_lab.demo.page import demo_page
 
-    path = as_path(given.file)
+    path = check_output(given, given.file)
     require(path.suffix.lower() in (".html", ".htm"), f"The name {path.name!r} must end in .html.")
-    check_writable(path)
     grid = Grid(**chosen(given, _KNOBS))
     with progress_bar(f"Recording {len(grid.points)} settings", "step") as progress:
         page = demo_page(grid, progress, given.rounds)
     with replacing(path) as partial:
         partial.write_bytes(page)
-    print(f"Wrote {path}: {len(grid.points)} settings in {size_text(len(page))}.")
+    written = {"out": path, "settings": len(grid.points), "file_bytes": len(page)}
+    show(given, f"Wrote {path}: {len(grid.points)} settings in {size_text(len(page))}.", written)
 
 
 def _numbers(text: str) -> tuple[int, ...]:

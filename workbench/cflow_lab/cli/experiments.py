@@ -5,12 +5,15 @@ import dataclasses
 import json
 import re
 from contextlib import ExitStack, suppress
-from typing import Any
+from itertools import count
+from typing import TYPE_CHECKING, Any
 
 import cflow
-from cflow.errors import CflowError
+from cflow.errors import CflowError, require
 from cflow.host.extras import how_to_install
 from cflow.host.files import as_path, replacing
+from cflow.measure.ratios import change
+from cflow.weights.sources import Progress
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
@@ -24,10 +27,14 @@ from cflow_lab.cli.common import (
     model_of,
     parse_bytes,
     parse_tile,
-    print_json,
-    progress_bar,
 )
+from cflow_lab.cli.output import note, progress_bar, show
+from cflow_lab.cli.targets import check_csv, check_output
+from cflow_lab.cli.wording import as_flags
 from cflow_lab.spreadsheet import plain
+
+if TYPE_CHECKING:
+    import pandas
 
 _MAIN_RESULTS = (
     "fits",
@@ -62,7 +69,6 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--depth", type=int, metavar="N", help="tokens already in the context")
     parser.add_argument("--prefill", action="store_true", help="read the tokens as one prompt")
     parser.add_argument("--rounds", type=int, metavar="N")
-    parser.add_argument("--json", action="store_true")
     add_engine_flags(parser, without=["context"])
 
     parser = command(commands, "tune", tune)
@@ -74,7 +80,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--threads", type=int, metavar="N")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each candidate")
 
-    command(commands, "machine", machine).add_argument("--json", action="store_true")
+    command(commands, "machine", machine)
 
     parser = command(commands, "sweep", sweep)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -93,22 +99,22 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--text", help=f"for quality: {TEXT_HELP}")
     parser.add_argument(
         "--out",
-        default="sweep.jsonl",
-        help="each point is saved here, and a second run resumes (default: sweep.jsonl)",
+        metavar="FILE",
+        help="each point is saved here, and a second run resumes (default: sweep.jsonl, or "
+        "sweep-2.jsonl and so on if that holds another sweep)",
     )
     parser.add_argument("--csv", metavar="FILE", help="also write the table here")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster")
 
     parser = command(commands, "claims", claims)
     parser.add_argument("--quick", action="store_true", help="smaller models and shorter turns")
-    parser.add_argument("--json", action="store_true")
 
 
 def bench(given: Arguments) -> None:
     """Time a model beside this computer's memory roof."""
     work = chosen(given, ["against", "tokens", "depth", "prefill", "rounds"])
     result = cflow.bench(model_of(given), **work, **engine_options(given))
-    _show(given, result, result.to_json())
+    show(given, result, result.to_json())
 
 
 def tune(given: Arguments) -> None:
@@ -127,49 +133,73 @@ def tune(given: Arguments) -> None:
         result = tuning.tune(
             model, seconds=given.seconds, progress=progress, **chosen(given, ["threads"])
         )
-    print(result)
+    trials = [
+        {"options": options, "speed_ratio": dataclasses.asdict(ratio), "change": change(ratio)}
+        for options, ratio in result.trials
+    ]
+    data = {"defaults": result.defaults, "trials": trials, "best": result.best}
+    show(given, f"{result}\nAs flags: {as_flags(result.best)}", data)
 
 
 def machine(given: Arguments) -> None:
     """Measure this computer: caches, cliffs, peaks, kernels and disk."""
     report = cflow.measure_machine()
-    _show(given, report, dataclasses.asdict(report))
+    show(given, report, dataclasses.asdict(report))
 
 
 def sweep(given: Arguments) -> None:
     """Run a grid of settings, for speed, quality, predicted speed, misses, fit or training."""
+    grid = dict(given.grid)
+    require(
+        len(grid) == len(given.grid),
+        "A setting is given twice. Give all its values at once, as in threads=1,2.",
+    )
     with ExitStack() as stack:
         client = stack.enter_context(_connect(given.scheduler)) if given.scheduler else None
         progress = stack.enter_context(progress_bar("Sweeping", " points"))
-        table = cflow.sweep(
-            given.model,
-            dict(given.grid),
-            measure=given.measure,
-            text=given.text,
-            out=given.out,
-            client=client,
-            progress=progress,
-        )
+        table, out = _sweep_into_file(given, client, progress)
     if given.csv:
         with replacing(as_path(given.csv)) as partial:
             table.map(plain).to_csv(partial, index=False)
-    shown = [name for name in (*dict(given.grid), *_MAIN_RESULTS) if name in table]
-    print(table[shown].to_string(index=False, na_rep=""))
-    print(f"All columns are in {given.out}; read it with cflow.load_sweep.")
+    shown = [name for name in dict.fromkeys((*grid, *_MAIN_RESULTS)) if name in table]
+    text = table[shown].to_string(index=False, na_rep="")
+    ending = f"All columns are in {out}. --csv and --json give them too."
+    show(given, f"{text}\n{ending}", table.to_dict("records"))
+    if given.json and not given.out:
+        note(f"the rows are saved in {out}.")
+
+
+def _sweep_into_file(
+    given: Arguments, client: Any, progress: Progress
+) -> tuple["pandas.DataFrame", str]:
+    """The table, and the file of its rows. Without --out, that is the first of sweep.jsonl,
+    sweep-2.jsonl and so on that is new, or that this sweep can resume."""
+    started = False
+
+    def report(done: int, total: int) -> None:
+        nonlocal started
+        started = True  # a sweep first reports once it has accepted its file
+        progress(done, total)
+
+    options = chosen(given, ["measure", "text"]) | {"client": client, "progress": report}
+    numbered = (f"sweep-{number}.jsonl" for number in count(2))
+    out = given.out or "sweep.jsonl"
+    while True:
+        check_csv(given, rows=out)
+        try:
+            path = check_output(given, out)
+            return cflow.sweep(given.model, dict(given.grid), out=path, **options), out
+        except CflowError:
+            if given.out or started or not as_path(out).exists():
+                raise
+        out = next(numbered)
 
 
 def claims(given: Arguments) -> None:
     """Test the paper's claims on this computer."""
     with progress_bar("Testing", " claims", delay_seconds=1) as progress:
         card = cflow.claims(quick=given.quick, progress=progress)
-    _show(given, card, card.to_json())
-
-
-def _show(given: Arguments, result: object, as_json: Any) -> None:
-    if given.json:
-        print_json(as_json)
-    else:
-        print(result)
+    show(given, card, card.to_json())
 
 
 def _parse_axis(text: str) -> tuple[str, list[Any]]:

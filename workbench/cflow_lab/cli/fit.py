@@ -18,8 +18,8 @@ from cflow_lab.cli.common import (
     chosen,
     command,
     parse_bytes,
-    print_json,
 )
+from cflow_lab.cli.output import show
 
 _DATA_SHEET = [field.name for field in dataclasses.fields(DataSheet) if field.name != "name"]
 
@@ -41,7 +41,6 @@ def add_commands(commands: Any) -> None:
         metavar="FILE",
         help="as `cflow-lab machine --json` writes it, or a name (default: this computer)",
     )
-    parser.add_argument("--json", action="store_true")
     add_knob_flags(parser.add_argument_group("changes to the model"))
     disk = parser.add_argument_group("for a mixture with its experts on disk")
     disk.add_argument(
@@ -97,7 +96,4 @@ def fit(given: Arguments) -> None:
     options |= chosen(given, ["expert_cache_bytes", "lookahead", "hit_rate", "guess_rate"])
     options |= chosen(given, ["kv_cache", *MODEL_KNOBS])
     answer = cflow.fit(source, machine=machine, **options)
-    if given.json:
-        print_json(answer.to_json())
-    else:
-        print(answer)
+    show(given, answer, answer.to_json())

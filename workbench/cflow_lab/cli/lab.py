@@ -1,5 +1,6 @@
 """Opening JupyterLab on the user's own copy of the notebooks."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from typing import Any
 
 from cflow.host.files import as_path
 from cflow_lab.cli.common import Arguments, command
+from cflow_lab.cli.output import show
 from cflow_lab.course.notebooks import Outcome, copy_notebooks
 from cflow_lab.live import warm_up
 
@@ -33,7 +35,9 @@ def add_commands(commands: Any) -> None:
 def lab(given: Arguments) -> int:
     """Open the workbench in JupyterLab."""
     folder = as_path(given.folder or "~/cflow-lab-notebooks").resolve()
-    print(_describe(copy_notebooks(folder), folder), flush=True)
+    outcome = copy_notebooks(folder)
+    show(given, _describe(outcome, folder), {"folder": folder} | dataclasses.asdict(outcome))
+    sys.stdout.flush()  # before another program takes this one's place
     if given.copy_only:
         return 0
     options = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]

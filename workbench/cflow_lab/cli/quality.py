@@ -1,14 +1,13 @@
 """Commands that say what a change to a model costs: divergence and sensitivity."""
 
 import dataclasses
-import math
 from argparse import ArgumentParser
 from typing import Any
 
 import cflow
 from cflow.errors import require
 from cflow.formats.loading import model_named
-from cflow.host.files import as_path, check_writable, replacing
+from cflow.host.files import as_path, replacing
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import Model
@@ -23,11 +22,12 @@ from cflow_lab.cli.common import (
     chosen,
     command,
     engine_options,
+    flag_of,
     model_of,
     parse_layers,
-    print_json,
-    progress_bar,
 )
+from cflow_lab.cli.output import progress_bar, show
+from cflow_lab.cli.targets import check_csv
 
 
 def add_commands(commands: Any) -> None:
@@ -44,7 +44,7 @@ def add_commands(commands: Any) -> None:
     add_head_quant_flag(parser)
     group = parser.add_argument_group("the change that each layer gets in turn")
     for knob in PER_LAYER_KNOBS:
-        group.add_argument(f"--{knob.replace('_', '-')}", type=int, metavar="N")
+        group.add_argument(flag_of(knob), type=int, metavar="N")
     group.add_argument("--skip-layers", action="store_true", help="leave the layer out")
     group.add_argument(
         "--layers", type=parse_layers, metavar="2,5-7", help="those to try (default: all)"
@@ -59,7 +59,6 @@ def _scoring_flags(parser: ArgumentParser) -> None:
         "--context", type=int, metavar="N", help="tokens in a window (default: 1024)"
     )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="default: all of the text")
-    parser.add_argument("--json", action="store_true")
     add_engine_flags(parser, without=["context", "sequences"])
 
 
@@ -75,10 +74,7 @@ def divergence(given: Arguments) -> None:
             **chosen(given, ["max_tokens"]),
             **engine_options(given),
         )
-    if given.json:
-        print_json(_finite(dataclasses.asdict(result)))
-    else:
-        print(result)
+    show(given, result, dataclasses.asdict(result))
 
 
 def _model_and_reference(given: Arguments) -> tuple[Model, Model]:
@@ -98,8 +94,7 @@ def _model_and_reference(given: Arguments) -> tuple[Model, Model]:
 
 def sensitivity(given: Arguments) -> None:
     """Measure the divergence that comes of changing each layer alone."""
-    if given.csv:
-        check_writable(as_path(given.csv))
+    check_csv(given)
     model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant"]))
     with progress_bar("Scoring", " tokens", delay_seconds=1) as progress:
         table = cflow.sensitivity(
@@ -112,17 +107,9 @@ def sensitivity(given: Arguments) -> None:
     if given.csv:
         with replacing(as_path(given.csv)) as partial:
             table.to_csv(partial, index=False)
-    if given.json:
-        print_json([_finite(row) for row in table.to_dict("records")])
-        return
     shown = table[["layer", "kl", "low", "high", "same_argmax", "perplexity"]]
-    print(shown.to_string(index=False, float_format="{:.4g}".format))
-    print(
-        f"Measured on {table.tokens[0]:,} tokens. The KL is in nats, and low to high is its 95% "
+    text = shown.to_string(index=False, float_format="{:.4g}".format) + (
+        f"\nMeasured on {table.tokens[0]:,} tokens. The KL is in nats, and low to high is its 95% "
         f"interval. Unchanged, the perplexity is {table.reference_perplexity[0]:,.2f}."
     )
-
-
-def _finite(figures: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no infinity, so an interval without an upper end has null there."""
-    return {name: None if value == math.inf else value for name, value in figures.items()}
+    show(given, text, table.to_dict("records"))

@@ -1,5 +1,6 @@
 """The command that gives a pretrained model a delay, and repairs it."""
 
+import dataclasses
 from typing import Any
 
 import cflow
@@ -7,8 +8,8 @@ from cflow.errors import require
 from cflow.formats.container import MAGIC
 from cflow.formats.corpus import documents_of
 from cflow.formats.loading import model_named
-from cflow.host.files import as_path, check_writable
 from cflow.host.units import MIB
+from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import per_layer
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import Model
@@ -19,8 +20,9 @@ from cflow_lab.cli.common import (
     chosen,
     command,
     parse_layers,
-    progress_bar,
 )
+from cflow_lab.cli.output import progress_bar, show
+from cflow_lab.cli.targets import check_output
 
 _SUFFIXES = (*MAGIC, ".safetensors")
 _SCORED_TOKENS = 4096
@@ -53,12 +55,11 @@ def _count_or_layers(text: str) -> int | list[int]:
 
 def retrofit(given: Arguments) -> None:
     """Give a pretrained model a delay in some layers, repair it, and save it."""
-    out = as_path(given.out)
+    out = check_output(given, given.out)
     require(  # now, and not after minutes of work
         out.suffix.lower() in _SUFFIXES,
         f"A model with delays cannot be saved as {out.name}. Use {', '.join(_SUFFIXES)}.",
     )
-    check_writable(out)
     if given.held_out:
         documents_of(given.held_out)
     model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant", "wiring"]))
@@ -67,23 +68,34 @@ def retrofit(given: Arguments) -> None:
         repaired = cflow.retrofit(model, given.text, progress=progress, **options)
     with progress_bar("Writing", "B", delay_seconds=1) as progress:
         cflow.save(repaired, out, progress=progress)
-    print(f"Wrote {out}: {repaired.quant}, weights {repaired.origin}.")
+    _report(given, model, repaired)
+
+
+def _report(given: Arguments, model: Model, repaired: Model) -> None:
+    lines = [f"Wrote {given.out}: {repaired.quant}, weights {repaired.origin}."]
+    data: dict[str, Any] = {"out": given.out, "quant": repaired.quant, "origin": repaired.origin}
     for knob in ("dense_delay", "expert_delay"):
-        if getattr(repaired.spec, knob) != getattr(model.spec, knob):
-            print(f"{knob} by layer: {','.join(map(str, per_layer(repaired.spec, knob)))}")
-    before, after = (cflow.traffic(each.spec).path_bytes / MIB for each in (model, repaired))
-    print(f"Critical path: {after:,.2f} MiB a token, from {before:,.2f} (analytic).")
+        data[knob] = per_layer(repaired.spec, knob)
+        if data[knob] != per_layer(model.spec, knob):
+            lines.append(f"{knob} by layer: {','.join(map(str, data[knob]))}")
+    before, after = (cflow.traffic(each.spec).path_bytes for each in (model, repaired))
+    data |= {"path_bytes": after, "original_path_bytes": before}
+    lines.append(
+        f"Critical path: {after / MIB:,.2f} MiB a token, from {before / MIB:,.2f} (analytic)."
+    )
     if given.held_out:
-        _print_divergences(model, repaired, given.held_out)
+        spec = repaired.spec
+        untouched = model.replace(dense_delay=spec.dense_delay, expert_delay=spec.expert_delay)
+        for label, changed in (("untouched", untouched), ("repaired", repaired)):
+            result = _divergence(changed, model, given.held_out)
+            data[label] = dataclasses.asdict(result)
+            lines.append(f"{label.capitalize()}: {result}")
+    show(given, "\n".join(lines), data)
 
 
-def _print_divergences(model: Model, repaired: Model, text: str) -> None:
-    spec = repaired.spec
-    untouched = model.replace(dense_delay=spec.dense_delay, expert_delay=spec.expert_delay)
-    context = spec.context_within(512)
-    for label, changed in (("Untouched", untouched), ("Repaired", repaired)):
-        with progress_bar("Scoring", "token", delay_seconds=1) as progress:
-            result = cflow.divergence(
-                changed, model, text, context=context, max_tokens=_SCORED_TOKENS, progress=progress
-            )
-        print(f"{label}: {result}")
+def _divergence(changed: Model, model: Model, text: str) -> Divergence:
+    context = changed.spec.context_within(512)
+    with progress_bar("Scoring", "token", delay_seconds=1) as progress:
+        return cflow.divergence(
+            changed, model, text, context=context, max_tokens=_SCORED_TOKENS, progress=progress
+        )
