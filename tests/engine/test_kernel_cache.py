@@ -147,7 +147,7 @@ def test_comments_in_a_real_kernel_file_change_no_key(tmp_path):
 def test_a_kernel_that_is_claimed_is_awaited_and_not_compiled_twice(load):
     kernel = load()
     symbol = jit.symbol_of(kernel)
-    code, results = compiler.machine_code(kernel, symbol), []
+    code, results = compiler.machine_code(kernel, symbol, jit.target_features()), []
     waiter = threading.Thread(
         target=lambda: results.append(result_and_whether_compiled(as_callback, kernel))
     )

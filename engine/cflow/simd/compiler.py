@@ -14,7 +14,7 @@ from typing import Any
 
 from numba import types
 from numba.core import compiler, typed_passes, typing, untyped_passes
-from numba.core.codegen import JITCodeLibrary
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
@@ -136,10 +136,28 @@ def helper(function: Any) -> Any:
     return function
 
 
+@functools.cache
+def _code_generator(features: frozenset[str]) -> Any:
+    """Numba's own, or one like it that also has those of `features` which Numba's does not list.
+
+    LLVM aborts the process on an instruction that its target lacks. The CPU's name may imply the
+    feature, but an Arm CPU that is newer than LLVM is only called "generic".
+    """
+    usual = cpu_target.target_context.codegen()
+    listed = [feature for feature in usual.magic_tuple()[2].split(",") if feature]
+    unlisted = sorted({f"+{feature}" for feature in features} - set(listed))
+
+    class Extended(JITCPUCodegen):
+        def _customize_tm_features(self) -> str:
+            return ",".join(listed + unlisted)
+
+    return Extended("cflow") if unlisted else usual
+
+
 @global_compiler_lock
-def machine_code(function: Callable[..., int], symbol: str) -> bytes:
+def machine_code(function: Callable[..., int], symbol: str, features: frozenset[str]) -> bytes:
     """`function` as C code from 64-bit integers to one, in a form that `load` takes."""
-    library = _Whole(cpu_target.target_context.codegen(), function.__qualname__)
+    library = _Whole(_code_generator(features), function.__qualname__)
     library.enable_object_caching()
     arguments = (types.int64,) * function.__code__.co_argcount
     names = _translate(function, arguments, library, for_c=True).fndesc

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from cflow.host.cpu import cpu_features
 from cflow.simd import cache
 from cflow.simd.fingerprint import fingerprint
 
@@ -46,15 +47,18 @@ def _compiling() -> Iterator[None]:
 
 @functools.cache
 def target_features() -> frozenset[str]:
-    """What Numba compiles for, which NUMBA_CPU_NAME can make less than the CPU has."""
+    """What kernels are compiled for, which NUMBA_CPU_NAME can make less than the CPU has."""
+    import numba
     from numba.core.registry import cpu_target
 
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     found = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):
         found.add("neon")
-        if "apple" in triple and not os.environ.get("NUMBA_CPU_NAME"):
-            found.add("dotprod")  # LLVM may list no features on macOS; every Apple chip has it
+        # LLVM lists only some of an Arm CPU's features, so the system is asked about this one.
+        config: Any = numba.config
+        if config.CPU_NAME is None and config.CPU_FEATURES is None:
+            found |= cpu_features() & {"dotprod"}
     return frozenset(found)
 
 
@@ -86,7 +90,7 @@ def callback(function: Callable[..., int]) -> Callback:
             with cache.claim(symbol, _PATIENCE_SECONDS):
                 code = cache.read(symbol)  # the process that we waited for may have left it
                 if code is None:
-                    code = compiler.machine_code(function, symbol)
+                    code = compiler.machine_code(function, symbol, target_features())
                     cache.write(symbol, code)
         address = compiler.load(code, symbol)
         _loaded.add(function)
