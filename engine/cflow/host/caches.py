@@ -35,9 +35,9 @@ def system_caches() -> tuple[Cache, ...]:
 
 
 def linux_caches() -> tuple[Cache, ...]:
-    """As one usable core sees them. So a Ryzen's L3 is that of one die, not the sum."""
-    cpu = limits.CPU_ROOT / f"cpu{limits.allowed_cpus()[0]}"
-    siblings = len(cpu_list(read_setting(cpu / "topology/thread_siblings_list"))) or 1
+    """As the first fast core sees them. So a Ryzen's L3 is that of one die, not the sum."""
+    first = limits.fast_cpus()[0]
+    cpu, siblings = limits.CPU_ROOT / f"cpu{first}", len(limits.hardware_threads(first))
     found = {}
     for folder in cpu.glob("cache/index*"):
         size = read_setting(folder / "size")

@@ -8,14 +8,20 @@ import math
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cflow.errors import CflowError, require
+from cflow.host.units import size_text
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CPU_ROOT = Path("/sys/devices/system/cpu")
+_INTEL_PERFORMANCE_CPUS = Path("/sys/devices/cpu_core/cpus")  # only a hybrid CPU has this file
+# Arm's little cores have about half of the fastest core's capacity, or less. Where a chip has three
+# kinds of core, the middle ones are usually close to the fastest, and worth using.
+_BIG_CORE_SHARE = 2 / 3
 _SPARE_BYTES = 100_000_000  # left for Python itself, and for what a caller does next
 
 
@@ -71,13 +77,31 @@ def starting_threads(give_up: Callable[[], None]) -> Iterator[None]:
         raise
 
 
-def one_cpu_per_core() -> list[int]:
-    """The allowed CPUs, ordered so that a core's second hardware thread comes after all first
-    ones."""
+def fast_cpus() -> list[int]:
+    """The allowed CPUs, less a hybrid chip's efficiency cores, which would hold the rest up.
 
-    def rank(cpu: int) -> int:
-        siblings = cpu_list(read_setting(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list"))
-        return siblings.index(cpu) if cpu in siblings else 0
+    A process that is allowed only efficiency cores gets those.
+    """
+    allowed = allowed_cpus()
+    if performance := cpu_list(read_setting(_INTEL_PERFORMANCE_CPUS)):
+        return [cpu for cpu in allowed if cpu in performance] or allowed
+    capacity = {n: int(read_setting(CPU_ROOT / f"cpu{n}/cpu_capacity") or 0) for n in allowed}
+    enough = _BIG_CORE_SHARE * max(capacity.values())
+    return [cpu for cpu in allowed if capacity[cpu] >= enough]
+
+
+def hardware_threads(cpu: int) -> list[int]:
+    """The CPUs that share a core with this one, itself included."""
+    return cpu_list(read_setting(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list")) or [cpu]
+
+
+def one_cpu_per_core() -> list[int]:
+    """The allowed CPUs, best first: the fast cores, the others, and then each core's second
+    hardware thread."""
+    fast = fast_cpus()
+
+    def rank(cpu: int) -> tuple[int, bool]:
+        return sum(other < cpu for other in hardware_threads(cpu)), cpu not in fast
 
     return sorted(allowed_cpus(), key=rank)
 
@@ -115,10 +139,33 @@ def total_bytes() -> int:
 
 def _memory_limits() -> Iterator[tuple[Path, int]]:
     for folder in _control_groups("memory"):
-        limit = read_setting(folder / "memory.max")
-        limit = limit or read_setting(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
-            yield folder, int(limit)
+        # Above memory.high a process is not killed, but it is slowed almost to a halt.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := read_setting(folder / name)).isdigit():
+                yield folder, int(limit)
+        # Version 1 also tells of the limit of a parent group that a container cannot see.
+        if inherited := _memory_counters(folder).get("hierarchical_memory_limit"):
+            yield folder, inherited
+
+
+def _memory_counters(folder: Path) -> Counter[str]:
+    lines = read_setting(folder / "memory.stat").splitlines()
+    return Counter({name: int(value) for name, value in map(str.split, lines)})
+
+
+def _held_bytes(folder: Path) -> int:
+    """What a group and those below it use, less the caches that the kernel can drop on demand.
+
+    Shared memory and the files of a tmpfs are counted as cache, but there is no disk to read them
+    back from. So only the pages on the two lists of file pages are taken as free.
+    """
+    counters = _memory_counters(folder)
+    if current := read_setting(folder / "memory.current"):  # version 2
+        used, caches = int(current), ["active_file", "inactive_file", "slab_reclaimable"]
+    else:
+        used = counters["total_rss"] + counters["total_cache"]
+        caches = ["total_active_file", "total_inactive_file"]
+    return max(0, used - sum(counters[name] for name in caches))
 
 
 def available_bytes() -> int:
@@ -126,11 +173,7 @@ def available_bytes() -> int:
     import psutil
 
     limits = [int(psutil.virtual_memory().available)]
-    for folder, limit in _memory_limits():
-        lines = read_setting(folder / "memory.stat").splitlines()
-        used = {key: int(value) for key, value in map(str.split, lines)}
-        # Cached files are given back on demand, so they do not count.
-        limits.append(limit - used.get("anon", used.get("total_rss", 0)))
+    limits += [limit - _held_bytes(folder) for folder, limit in _memory_limits()]
     if declared := _number_in("MEM_LIMIT"):
         limits.append(int(declared) - psutil.Process().memory_info().rss)
     return max(0, min(limits))
@@ -157,7 +200,7 @@ def require_memory(needed_bytes: int, what: str, remedy: str) -> None:
     available = room_bytes()
     require(
         needed_bytes <= available,
-        f"{what} needs {needed_bytes / 1e9:,.2f} GB of memory, and only {available / 1e9:,.2f} GB "
+        f"{what} needs {size_text(needed_bytes)} of memory, and only {size_text(available)} "
         f"is available. {remedy}",
     )
 
@@ -171,13 +214,13 @@ def _number_in(variable: str) -> float | None:
 
 
 def _performance_cores() -> int:
-    """Physical cores, less the efficiency cores of a hybrid CPU, which would hold the rest up."""
+    """Physical cores, less the efficiency cores of a hybrid CPU."""
     import psutil
 
     if apple := sysctl("hw.perflevel0.physicalcpu"):
         return int(apple)
-    if fast := cpu_list(read_setting(Path("/sys/devices/cpu_core/cpus"))):
-        return len({read_setting(CPU_ROOT / f"cpu{n}/topology/core_cpus_list") for n in fast})
+    if (fast := fast_cpus()) != allowed_cpus() or _INTEL_PERFORMANCE_CPUS.exists():
+        return len({hardware_threads(cpu)[0] for cpu in fast})
     return int(psutil.cpu_count(logical=False) or os.cpu_count() or 1)
 
 
