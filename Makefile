@@ -41,12 +41,8 @@ $(BIN)/python:
 	$(PIP) --editable .
 	@touch $@
 
-# The default torch for Linux brings several GB of CUDA. Look for the CPU build first: where pip
-# is already looking, then on PyTorch's own index.
 .venv/.train: .venv/.lab
-	$(PIP) torch==2.13.0+cpu 2>/dev/null \
-	  || $(PIP) --retries 1 --index-url https://download.pytorch.org/whl/cpu torch \
-	  || $(PIP) torch
+	sh scripts/install_torch.sh $(PIP)
 	@touch $@
 
 .venv/.dev: .venv/.train

@@ -35,6 +35,20 @@ def test_the_command_runs_this_pythons_pip(module, package, use, monkeypatch):
     assert words[-1].startswith(f"{package}>=")
 
 
+@pytest.mark.parametrize("name", ["torch", "transformers"])
+@pytest.mark.parametrize("system", ["linux", "darwin"])
+def test_torch_comes_without_cuda(monkeypatch, name, system):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", system)
+        commands = extras.how_to_install(name).partition("terminal: ")[2].split(" && ")
+    arguments = [shlex.split(command)[4:] for command in commands]
+    expected = [list(extras.REQUIREMENTS[name])]
+    if system == "linux":  # PyTorch's index has no transformers
+        expected = [["--index-url", "https://download.pytorch.org/whl/cpu", "torch>=2.6"]]
+        expected += [["transformers>=5"]] * (name == "transformers")
+    assert arguments == expected
+
+
 def test_windows_gets_double_quotes(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")

@@ -6,13 +6,16 @@ A bare `pip` often belongs to another Python: `make lab` starts .venv's without 
 import shlex
 import sys
 
+_TORCH = "torch>=2.6"
 # They repeat pyproject.toml's extras, so that the command works outside the project's folder.
 REQUIREMENTS = {
-    "torch": ("torch>=2.6",),
+    "torch": (_TORCH,),
     "llama.cpp": ("llama-cpp-python>=0.3.16",),
-    "transformers": ("torch>=2.6", "transformers>=5"),
+    "transformers": (_TORCH, "transformers>=5"),
     "Dask": ("dask[distributed]>=2025.1",),
 }
+# PyPI's torch for Linux brings several GB of CUDA, which nothing here uses. Elsewhere it has none.
+_CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 def pip_install(*arguments: str) -> str:
@@ -24,4 +27,9 @@ def pip_install(*arguments: str) -> str:
 
 
 def how_to_install(name: str) -> str:
-    return f"To install it, run this in a terminal: {pip_install(*REQUIREMENTS[name])}"
+    packages = REQUIREMENTS[name]
+    commands = [pip_install(*packages)]
+    if sys.platform == "linux" and _TORCH in packages:
+        commands = [pip_install("--index-url", _CPU_TORCH_INDEX, _TORCH)]
+        commands += [pip_install(package) for package in packages if package != _TORCH]
+    return f"To install it, run this in a terminal: {' && '.join(commands)}"
