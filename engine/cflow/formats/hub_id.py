@@ -33,6 +33,11 @@ class HubId:
     tag: str = ""  # the quantisation that picks one of its GGUF files
 
 
+def is_address(source: str) -> bool:
+    """Whether a name says that it is on the hub, as "hf://owner/name" does."""
+    return _ADDRESS.fullmatch(source) is not None
+
+
 def parse_hub_id(source: object) -> HubId | None:
     """None if `source` has none of these forms. It may still be a local path if it has one."""
     if not isinstance(source, str):
