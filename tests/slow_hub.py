@@ -73,6 +73,7 @@ class SlowHub(http.server.ThreadingHTTPServer):
         self.sent_bytes = Counter()  # by path
         self.takes_ranges = True
         self.refusals = {}  # a part of a path -> (status, headers)
+        self.busy = []  # the statuses with which the next requests for a range are turned away
         self.stalled = threading.Event()
         self.released = threading.Event()
 
@@ -103,12 +104,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         status, headers, data = 404, {"X-Error-Code": "RepoNotFound"}, b""
         if refusals := [how for part, how in hub.refusals.items() if part in self.path]:
             status, headers = refusals[0]
+        elif hub.busy and "Range" in self.headers:
+            status, headers = hub.busy.pop(), {}
         elif (content := hub.content(self.path)) is not None:
             status, data = 200, content
             headers = {"ETag": f'"{_etag(data)}"', "X-Repo-Commit": COMMIT}
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if span and hub.takes_ranges:
                 status, data = 206, data[int(span[1]) : int(span[2]) + 1]
+        elif self.path.startswith(f"/{REPOSITORY}/resolve/"):
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(data))}).items():
             self.send_header(name, value)

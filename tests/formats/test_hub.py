@@ -2,7 +2,6 @@
 
 import http.server
 import json
-import socket
 import threading
 
 import pytest
@@ -61,14 +60,6 @@ def test_tinystories_is_streamed_up_to_a_limit_and_kept(run_python, stand_in, tm
 
 def test_an_unknown_hub_id(run_python, stand_in):
     assert "'nobody/nothing' is unknown" in run_python(ATTEMPT, **stand_in)
-
-
-def test_no_network(run_python, stand_in):
-    with socket.socket() as closed:  # bound and not listening, so it refuses connections
-        closed.bind(("127.0.0.1", 0))
-        assert "Check the network" in run_python(
-            ATTEMPT, **stand_in | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        )
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,24 @@ def test_what_is_a_hub_id(tmp_path, monkeypatch):
     assert is_downloaded("standard")
 
 
-@pytest.mark.parametrize("lacking", [None, "config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "lacking",
+    [
+        None,
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "generation_config.json",
+        "chat_template.jinja",
+    ],
+)
 def test_a_model_is_downloaded_once_all_its_parts_are_cached(tmp_path, run_python, lacking):
     cached, commit = tmp_path / "models--a--b", "0" * 40
     for folder in ("refs", f"snapshots/{commit}"):
         (cached / folder).mkdir(parents=True)
     (cached / "refs" / "main").write_text(commit)
-    for name in {"config.json", "model.safetensors", "tokenizer.json"} - {lacking}:
+    parts = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    for name in (parts | {"generation_config.json", "chat_template.jinja"}) - {lacking}:
         (cached / "snapshots" / commit / name).touch()
     program = """
         import sys

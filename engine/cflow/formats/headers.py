@@ -12,7 +12,7 @@ from cflow.formats.gguf_header import Header, StoredTensor
 from cflow.formats.hub_id import HubId
 from cflow.formats.hub_model import HubFiles, find_on_hub
 from cflow.formats.huggingface import INDEX
-from cflow.formats.model_files import CONFIG, WEIGHTS, is_gguf
+from cflow.formats.model_files import CONFIG, WEIGHTS, is_gguf, shards_in_index
 from cflow.formats.places import hub_id_of, locate, model_name
 from cflow.host.files import PathLike, malformed, read_bytes, read_json
 from cflow.host.open_file import OpenFile
@@ -89,8 +89,7 @@ def _tensors(
     The library reads only whole local files."""
     shards = [WEIGHTS] if WEIGHTS in sizes else []
     if not shards and INDEX in sizes:
-        weight_map = json.loads(read(INDEX, 0, sizes[INDEX]))["weight_map"]
-        shards = sorted({PurePosixPath(name).name for name in weight_map.values()})
+        shards = shards_in_index(read(INDEX, 0, sizes[INDEX]))
     tensors = {}
     for shard, file in enumerate(shards):
         require(file in sizes, f"The shard {file} is missing. Download the model again.")

@@ -1,12 +1,16 @@
-"""The Hugging Face hub and its cache, with its failures put into words."""
+"""The Hugging Face hub and its cache."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from cflow.errors import CflowError
+from cflow.errors import CflowError, require
+from cflow.formats.hub_failures import explained
 from cflow.formats.hub_id import HubId
+from cflow.host.files import read_json
+
+_PASSING_FAILURES = (408, 429, 500, 502, 503, 504)  # HTTP statuses that are worth another try
 
 
 def list_files(model: HubId) -> dict[str, int]:
@@ -14,7 +18,7 @@ def list_files(model: HubId) -> dict[str, int]:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
-    with _explained(model.repository):
+    with explained(model.repository):
         tree = HfApi().list_repo_tree(model.repository, revision=model.revision, recursive=True)
         return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
 
@@ -27,12 +31,16 @@ def download_files(model: HubId, names: list[str]) -> Path:
     """
     from huggingface_hub import hf_hub_download
 
-    with _explained(model.repository):
+    with explained(model.repository):
         first = Path(hf_hub_download(model.repository, names[0], revision=model.revision))
         folder = first.parents[names[0].count("/")]  # which is named after its commit
         for name in names[1:]:
             hf_hub_download(model.repository, name, revision=folder.name)
-            (folder / name).stat()  # a mirror may have answered with another commit's file
+            require(
+                (folder / name).exists(),
+                f"{model.repository!r} could not be downloaded: the server gave {name!r} from "
+                "another commit than its other files. Check any proxy or mirror.",
+            )
     return folder
 
 
@@ -60,6 +68,19 @@ def cached_folder(model: HubId) -> Path | None:
     return folder if re.fullmatch("[0-9a-f]{40}", commit) and folder.is_dir() else None
 
 
+def cached_listing(folder: Path) -> dict[str, int]:
+    """Every file of a cached folder's commit, if a recent `hf download` has recorded them."""
+    with suppress(CflowError, KeyError, TypeError, AttributeError):
+        files = read_json(folder.parents[1] / "trees" / f"{folder.name}.json")["files"]
+        return {name: about["size"] for name, about in files.items()}
+    return {}
+
+
+def is_known_absent(folder: Path, name: str) -> bool:
+    """Whether the hub has told its client that a cached folder's commit has no such file."""
+    return (folder.parents[1] / ".no_exist" / folder.name / name).exists()
+
+
 def cached_bytes(model: HubId) -> int:
     """How much of a repository the cache holds, with the files that are still arriving."""
     cache = _cache_of(model)
@@ -79,15 +100,20 @@ def _cache_of(model: HubId) -> Path:
 
 
 def _stream(repository: str, url: str, offset: int, size_bytes: int) -> Iterator[bytes]:
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
     if size_bytes <= 0:
         return
     wanted = {"Range": f"bytes={offset}-{offset + size_bytes - 1}", "Accept-Encoding": "identity"}
     with (
-        _explained(repository),
-        get_session().stream("GET", url, headers=build_hf_headers() | wanted, timeout=30) as reply,
+        explained(repository),
+        http_stream_backoff(
+            "GET",
+            url,
+            headers=build_hf_headers() | wanted,
+            timeout=30,
+            retry_on_status_codes=_PASSING_FAILURES,
+        ) as reply,
     ):
         hf_raise_for_status(reply)
         # A server may ignore the range, and send the file from its start.
@@ -97,47 +123,3 @@ def _stream(repository: str, url: str, offset: int, size_bytes: int) -> Iterator
             start, size_bytes = max(0, start - len(chunk)), size_bytes - len(part)
             if size_bytes == 0:
                 return
-
-
-@contextmanager
-def _explained(repository: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub's client raises those of its HTTP library too
-        raise CflowError(_explanation(repository, error)) from error
-
-
-def _explanation(repository: str, error: Exception) -> str:
-    from huggingface_hub import errors
-
-    refusals = (e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError))
-    refusal = next(refusals, None)
-    status = refusal.response.status_code if refusal else None
-    reason = ""
-    if refusal and status in (401, 403):
-        said = " ".join((refusal.server_message or refusal.response.reason_phrase).split())
-        reason = f' The server answered {status}: "{said[:400]}"'
-    if isinstance(refusal, errors.GatedRepoError):
-        advice = "Accept its terms on the hub, then run `hf auth login`."
-        return f"{repository!r} is gated. {advice}{reason}"
-    if isinstance(refusal, errors.RevisionNotFoundError):
-        return f"{repository!r} has no such branch, tag or commit. Check the address."
-    if isinstance(refusal, errors.RemoteEntryNotFoundError):
-        name = refusal.response.url.path.rpartition("/")[2]
-        return f"The hub has {repository!r}, but not its file {name!r}. Check any proxy or mirror."
-    # To someone who has not logged in, the hub answers 401 for a name that does not exist.
-    if status == 404 or isinstance(refusal, errors.RepositoryNotFoundError):
-        return (
-            f"{repository!r} is unknown: it is no file or folder here, and the Hugging Face hub "
-            f"has no such name, or keeps it private. Check the spelling.{reason}"
-        )
-    if reason:
-        return (
-            f"{repository!r} is not on this computer, and access to it was refused. Check your "
-            f"token with `hf auth whoami`, and any proxy or mirror.{reason}"
-        )
-    return (
-        f"{repository!r} is not on this computer, and it could not be downloaded from the "
-        f"Hugging Face hub ({type(error).__name__}). Check the network and the free disk "
-        "space, or give the path of a local copy."
-    )

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -13,11 +13,19 @@ from cflow.formats.gguf_header import Header, StoredTensor, read_header
 from cflow.formats.gguf_spec import spec_from_header
 from cflow.formats.hf_tokenizer import has_tokenizer
 from cflow.formats.hub_id import HubId
-from cflow.formats.model_files import CONFIG, files_in_repository, is_gguf
+from cflow.formats.model_files import (
+    CONFIG,
+    TOKENIZER,
+    files_in_repository,
+    is_gguf,
+    shards_in_index,
+)
 from cflow.host.files import cache_folder, malformed, read_json, replacing
 from cflow.host.open_file import OpenFile
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Floats
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 class HubFiles:
@@ -27,6 +35,23 @@ class HubFiles:
         self.model = model
         self.listing = listing  # every file of the repository -> its bytes
         self.names = files_in_repository(model, listing)
+        self.names += self._shards()
+
+    def _shards(self) -> list[str]:
+        """The files of safetensors that the model's index names, if it has an index."""
+        index = PurePosixPath(self.names[0]).with_name(huggingface.INDEX)
+        if str(index) not in self.names:
+            return []
+        with malformed(f"{self.model.repository}/{index}", "index"):
+            named = shards_in_index(self.read(str(index), 0, self.listing[str(index)]))
+            shards = [str(index.with_name(name)) for name in named]
+        for shard in shards:
+            require(
+                shard in self.listing,
+                f"{self.model.repository!r} lacks {shard!r}, a shard that its index names. "
+                "Choose another copy of the model.",
+            )
+        return shards
 
     def missing_bytes(self) -> int:
         return sum(self.listing[name] for name in self.names if not self._cached(name))
@@ -61,9 +86,6 @@ class HubFiles:
     def download(self) -> Path:
         """The model's folder or GGUF file in the cache."""
         self.spec(to_run=True)  # refuse what cannot be run before fetching its weights
-        # The weights come last, so that a download that was cut short never looks complete.
-        if small := [n for n in self.names if not is_gguf(n) and not n.endswith(".safetensors")]:
-            self._fetch(small)
         return _model_path(self._fetch(self.names), self.names)
 
     def _fetch(self, names: list[str]) -> Path:
@@ -81,7 +103,10 @@ class HubFiles:
 
 
 def find_on_hub(model: HubId) -> Path | HubFiles:
-    """The cached folder or GGUF file. Only if that may be incomplete is the hub asked."""
+    """The cached folder or GGUF file. Only if that may be incomplete is the hub asked.
+
+    Without the hub, the cached weights will do: this serves those who want only their headers.
+    """
     path, is_whole = _in_cache(model)
     if path and is_whole:
         return path
@@ -96,16 +121,21 @@ def find_on_hub(model: HubId) -> Path | HubFiles:
 
 def downloaded(model: HubId) -> Path:
     """The model's folder or GGUF file in the cache, after downloading whatever it lacks."""
-    found = find_on_hub(model)
-    if isinstance(found, Path):
-        return found
+    path, is_whole = _in_cache(model)
+    if path and is_whole:
+        return path
     try:
-        return found.download()
-    except CflowError:
-        path = _in_cache(model)[0]
-        if path and _has_weights(path):
+        return HubFiles(model, hub.list_files(model)).download()
+    except CflowError as error:
+        if not (path and _has_weights(path)):
+            raise
+        lacking = _lacking(model, path) if path.is_dir() else []  # a GGUF file has all it needs
+        if not lacking:
             return path
-        raise
+        raise CflowError(
+            f"{error}\nThe cache has the weights but not {', '.join(lacking)}, and the model may "
+            f"behave differently without that. To use it as it is, give its folder: {path}"
+        ) from error
 
 
 def is_cached(model: HubId) -> bool:
@@ -123,9 +153,7 @@ def _in_cache(model: HubId) -> tuple[Path | None, bool]:
     if folder is None:
         return None, False
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-    listing = {}
-    with suppress(CflowError):
-        listing = read_json(_listing_path(model, folder))
+    listing = _recorded_listing(model, folder)
     try:
         names = files_in_repository(model, listing or present)
     except CflowError:
@@ -133,12 +161,41 @@ def _in_cache(model: HubId) -> tuple[Path | None, bool]:
     if names[0] not in present:
         return None, False
     path = _model_path(folder, names)
-    if listing:
-        return path, present.issuperset(names)
-    # Another program has filled the cache, so we do not know what else the repository has.
     if path.is_dir():
-        return path, _has_weights(path) and has_tokenizer(path)
-    return path, bool(model.tag) or is_gguf(model.path)
+        return path, _has_weights(path) and not _lacking(model, path)
+    # A bare name means the repository's only model, and only its listing tells if this is that.
+    is_chosen = bool(listing or model.tag) or is_gguf(model.path)
+    return path, is_chosen and present.issuperset(names)
+
+
+def _lacking(model: HubId, path: Path) -> list[str]:
+    """The files that a model's cached folder lacks, and which its repository has or may have."""
+    folder = path.parents[model.path.count("/")] if model.path else path
+    if listing := _recorded_listing(model, folder):
+        names = files_in_repository(model, listing)
+    else:  # another program has filled the cache, and may have taken only what it needed
+        usual = (PurePosixPath(model.path, name).as_posix() for name in _usual_files(path))
+        names = [name for name in usual if not hub.is_known_absent(folder, name)]
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def _usual_files(path: Path) -> list[str]:
+    """The files that say how a model reads text, how it chats and where its replies end."""
+    names = ["generation_config.json", TOKENIZER, _TOKENIZER_CONFIG]
+    if not (path / TOKENIZER).exists():  # an older kind of tokenizer comes in several files
+        names += ["added_tokens.json", "special_tokens_map.json"]
+        names += [] if has_tokenizer(path) else ["tokenizer.model", "vocab.json", "merges.txt"]
+    with suppress(CflowError):
+        if "chat_template" in read_json(path / _TOKENIZER_CONFIG):
+            return names
+    return [*names, "chat_template.jinja"]
+
+
+def _recorded_listing(model: HubId, folder: Path) -> dict[str, int]:
+    """Every file of a cached folder's commit, or none if neither we nor the hub's client know."""
+    with suppress(CflowError):
+        return read_json(_listing_path(model, folder))
+    return hub.cached_listing(folder)
 
 
 def _model_path(folder: Path, names: list[str]) -> Path:

@@ -1,5 +1,6 @@
 """Which files of a folder or a repository make up the model that was asked for."""
 
+import json
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -25,7 +26,10 @@ def is_gguf(name: str | Path) -> bool:
 
 
 def files_in_repository(wanted: HubId, names: Collection[str]) -> list[str]:
-    """The shards of one GGUF model, or else config.json and the files that go with it."""
+    """The shards of one GGUF model, or else config.json and the files that go with it.
+
+    Shards of safetensors are left out, since only their index can say which they are.
+    """
     inside = f"{wanted.path}/" if wanted.path else ""
     models = _gguf_models([name for name in names if name.startswith(inside)])
     if is_gguf(wanted.path):
@@ -53,6 +57,11 @@ def files_in_repository(wanted: HubId, names: Collection[str]) -> list[str]:
     return shards
 
 
+def shards_in_index(index: bytes) -> list[str]:
+    """The names of the files that hold a model's weights. They lie beside the index."""
+    return sorted({PurePosixPath(name).name for name in json.loads(index)["weight_map"].values()})
+
+
 def gguf_in_folder(folder: Path) -> Path | None:
     """The folder's only GGUF model. None if it has none, or has safetensors to be read instead."""
     names = [path.name for path in folder.glob("*") if not path.is_dir()]
@@ -73,7 +82,7 @@ def _has_safetensors(names: Collection[str]) -> bool:
 
 
 def _hugging_face_files(names: Collection[str]) -> list[str]:
-    patterns = [*SMALL_FILE_PATTERNS, WEIGHTS if WEIGHTS in names else "model*.safetensors*"]
+    patterns = [*SMALL_FILE_PATTERNS, WEIGHTS if WEIGHTS in names else INDEX]
     unused = {CONFIG, *(_OLDER_TOKENIZER_FILES if TOKENIZER in names else ())}
     candidates = sorted(name for name in names if "/" not in name and name not in unused)
     return [CONFIG, *(n for n in candidates if any(fnmatchcase(n, p) for p in patterns))]
