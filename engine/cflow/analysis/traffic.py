@@ -35,7 +35,8 @@ class Traffic:
             "law": self.law_bytes,
             "streamed": self.streamed_bytes,
         }
-        parts = [f"{name} {size / MIB:,.2f}" for name, size in figures.items() if size is not None]
+        digits = ",.2f" if self.path_bytes >= MIB / 100 else ".2g"  # which never round to zero
+        parts = [f"{name} {n / MIB:{digits}}" for name, n in figures.items() if n is not None]
         return f"Traffic per token in MiB (analytic): {', '.join(parts)}"
 
 
