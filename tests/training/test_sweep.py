@@ -108,15 +108,12 @@ def test_version_1_sweeps_open_for_ever():
     assert list(table.basis) == ["simulated", "simulated"]
 
 
-def test_a_version_1_sweep_resumes(tmp_path, monkeypatch):
-    path, ran = tmp_path / "sweep.jsonl", []
-    shutil.copy(Path(__file__).parents[1] / "fixtures" / "version1_sweep.jsonl", path)
-    monkeypatch.setattr(
-        "cflow.studies.sweep.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
-    )
-    grid = {"top_k": [1, 2, 3], "tile": (8, 32)}
-    assert list(cflow.sweep("standard", grid, measure="misses", out=path).l1)[:2] == [13764, 15229]
-    assert ran == [{"top_k": 3, "tile": [8, 32]}]
+def test_rows_of_an_older_method_are_kept_and_never_joined_by_new_ones(tmp_path):
+    released = Path(__file__).parents[1] / "fixtures" / "version1_sweep.jsonl"
+    path = shutil.copy(released, tmp_path / "sweep.jsonl")
+    with pytest.raises(cflow.CflowError, match="another release's method"):
+        cflow.sweep("standard", {"top_k": [1, 2, 3], "tile": (8, 32)}, measure="misses", out=path)
+    assert path.read_bytes() == released.read_bytes()
 
 
 def save_model(path, seed):
@@ -174,7 +171,7 @@ def test_a_sweep_knows_a_model_by_the_weights_that_it_holds(tmp_path):
 
 
 def test_a_file_that_no_kept_row_used_may_be_mended(tmp_path):
-    out, subject = tmp_path / "out.jsonl", {"measure": "perplexity"}
+    out, subject = tmp_path / "out.jsonl", {"measure": "training", "method": 2}
     sweep_file.resume(out, subject, {"a.txt": "1", "b.txt": "2"})
     sweep_file.append(out, {"point": {"corpus": "a.txt"}, "result": {"perplexity": 3}})
     sweep_file.append(out, {"point": {"corpus": "b.txt"}, "result": {"error": "It is empty."}})

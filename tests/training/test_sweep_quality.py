@@ -51,6 +51,13 @@ def test_each_row_has_the_divergence_from_the_unchanged_model(base):
     assert list(table.ms_per_token * table.tokens_per_second) == pytest.approx([1000] * 4)
 
 
+def test_the_window_stops_at_the_trained_length():
+    model = cflow.load("standard").replace(trained_context=8)
+    table = cflow.sweep(model, SHORT, measure="quality", text="stories")
+    alone = cflow.perplexity(model, "stories", context=8, max_tokens=24)
+    assert table.perplexity[0] == pytest.approx(alone.perplexity, rel=1e-6)
+
+
 def test_points_with_the_same_logits_are_scored_once_even_after_resuming(tmp_path, scorings):
     def sweep(threads, text="stories"):
         grid = {"activations": ["int8", "f32"], "threads": threads} | SHORT
@@ -162,20 +169,36 @@ def test_a_wrong_sweep_names_its_cause(base, grid, keywords, cause):
         cflow.sweep(base, grid, **keywords)
 
 
-def test_a_list_for_the_layers_that_is_given_as_an_axis_is_pointed_out():
-    grid = {"dense_delay": [0, 0, 0, 1, 1, 1], "tokens": 1}
-    with pytest.warns(UserWarning, match="inside another"):
-        assert list(cflow.sweep(TINY, grid).dense_delay) == [0, 1]
+def test_a_list_for_the_layers_that_is_given_as_an_axis_is_refused():
+    with pytest.raises(cflow.CflowError, match="inside another"):
+        cflow.sweep(TINY, {"dense_delay": [0, 0, 0, 1, 1, 1], "tokens": 1})
 
 
-@pytest.mark.parametrize(
-    ("measure", "more", "column"),
-    [
-        ("predict", {"storage": "disk"}, "tokens_per_second"),
-        ("fit", {}, "tokens_per_second_on_disk"),
-    ],
-)
-def test_predictions_take_the_cache_and_a_hit_rate(measure, more, column):
+@pytest.mark.parametrize(("measure", "more"), [("predict", {"storage": "disk"}), ("fit", {})])
+def test_predictions_take_the_cache_and_a_hit_rate(measure, more):
     grid = {"expert_cache_bytes": 500_000, "hit_rate": [0.2, 0.8], "machine": LAPTOP} | more
-    speeds = cflow.sweep(TINY, grid, measure=measure)[column]
+    speeds = cflow.sweep(TINY, grid, measure=measure).tokens_per_second
     assert speeds[0] < speeds[1]
+
+
+def test_a_row_of_fit_has_the_speed_of_the_placement_that_fits():
+    spec = cflow.preset("standard", size="8b")
+    machines = [LAPTOP.replace(ram_bytes=size) for size in (16e9, 4.5e9, 1e9)]
+    table = cflow.sweep(spec, {"machine": machines, "context": 64}, measure="fit")
+    roomy, small = (cflow.fit(spec, machine=machine, context=64) for machine in machines[:2])
+    assert list(table.storage) == ["ram", "disk", "disk"]
+    assert list(table.fits) == [True, True, False]
+    assert list(table.fits_in_ram) == [True, False, False]
+    for column in ("tokens_per_second", "first_token_seconds", "total_bytes"):
+        assert list(table[column][:2]) == [getattr(at, column) for at in (roomy, small.on_disk)]
+    assert list(table.tokens_per_second.isna()) == [False, False, True]
+
+
+def test_a_sweep_of_fit_keeps_the_stored_format_and_takes_the_kv_cache(tmp_path):
+    cflow.save(cflow.random_model(TINY, quant="q8_0"), path := tmp_path / "model.cflow")
+    grid = {"top_k": 1, "kv_cache": ["float", "int8"], "machine": LAPTOP}
+    table = cflow.sweep(path, grid, measure="fit")
+    for row in table.itertuples():
+        alone = cflow.fit(cflow.load(path, top_k=1), kv_cache=row.kv_cache, machine=LAPTOP)
+        assert (row.stored_as, row.total_bytes) == ("q8_0", alone.total_bytes)
+    assert table.kv_bytes[1] < table.kv_bytes[0]

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cflow.analysis.fit_source import hub_headers
 from cflow.errors import CflowError, brief, check_callback, check_choice, require
 from cflow.formats.corpus import Text, documents_of
 from cflow.host.files import PathLike, as_path
 from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
 from cflow.studies import sweep_file
 from cflow.studies.sweep_grid import Point, key_of, only, points_of
-from cflow.studies.sweep_inputs import THE_TEXT, fingerprints, require_unchanged
-from cflow.studies.sweep_point import KEYS, SPEC_KEYS, Base, Setup, run_point
+from cflow.studies.sweep_inputs import (
+    THE_MODEL,
+    THE_TEXT,
+    fingerprint_in_memory,
+    fingerprints,
+    hash_of,
+    require_unchanged,
+)
+from cflow.studies.sweep_point import KEYS, METHODS, SPEC_KEYS, Base, Setup, run_point
 from cflow.studies.sweep_quality import QUALITY_COLUMNS, quality_key
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -39,8 +48,8 @@ def sweep(
 
     `measure` is "speed", "quality", "predict", "misses", "fit" or "training". "quality" compares
     each point with the unchanged base on `text`, and times it on that text. Each point is saved to
-    `out` as it ends, and a second call runs only what is missing. `client` is a Dask client to
-    spread them over.
+    `out` as it ends, and a second call runs only what is missing. It refuses if anything that the
+    saved rows came from has changed. `client` is a Dask client to spread the points over.
     """
     check_choice("measure", measure, KEYS)
     check_callback("progress", progress)
@@ -61,6 +70,11 @@ def sweep(
         measure != "training" or "corpus" in grid, 'A training sweep needs a "corpus" in its grid.'
     )
     require(
+        not any(map(_is_pipe, (p.get(key) for p in points for key in ("corpus", "validation")))),
+        "A sweep reads its corpus again for each point, and a pipe can be read only once. Save the "
+        "text in a file.",
+    )
+    require(
         not (client and isinstance(base, Model)),
         "A Model cannot be sent to a cluster. Give its name, its path or a spec.",
     )
@@ -71,12 +85,13 @@ def sweep(
         wirings=wirings,
         folder=path and path.resolve().with_suffix(".checkpoints"),
     )
-    # A Model holds on to its weights, whatever becomes of its file. A path is opened at each point.
-    inputs = fingerprints(base, points)
+    hub_headers.cache_clear()  # the hub may have moved on since they were read
+    inputs = fingerprints(base, points, measure)
+    if path and isinstance(base, Model | ModelSpec):  # these cannot change during the sweep
+        inputs[THE_MODEL] = fingerprint_in_memory(base)
     if setup.documents:
-        inputs[THE_TEXT] = _hash(setup.documents)
-    reopened = None if isinstance(base, Model) else base
-    subject = {"measure": measure} | _identity(base)
+        inputs[THE_TEXT] = hash_of(setup.documents)
+    subject = {"measure": measure, "method": METHODS[measure]} | _identity(base)
     records = sweep_file.resume(path, subject, inputs) if path else []
     for record in records:
         _require_same_wiring(base, setup, record)
@@ -88,7 +103,8 @@ def sweep(
     for record in _run(base, setup, missing, records, client):
         if "error" not in record["result"]:
             record["result"] |= _own_wiring(base, setup, record["point"])
-        require_unchanged(inputs, fingerprints(reopened, [record["point"]]), "during the sweep")
+        now = fingerprints(base, [record["point"]], measure)
+        require_unchanged(inputs, now, "during the sweep")
         done += 1
         finished[key_of(record["point"])] = record
         if path:
@@ -137,6 +153,12 @@ def _labels(machines: list[dict[str, Any]]) -> list[str]:
     ]
 
 
+def _is_pipe(source: object) -> bool:
+    with suppress(OSError):
+        return isinstance(source, str) and Path(source).is_fifo()
+    return False
+
+
 def _documents(base: Base, measure: str, text: Text | None) -> list[str]:
     if measure != "quality":
         require(text is None, 'Only measure="quality" reads a text. Choose it, or leave text out.')
@@ -152,22 +174,22 @@ def _documents(base: Base, measure: str, text: Text | None) -> list[str]:
 
 def _own_wiring(base: Base, setup: Setup, point: Point) -> Point:
     """A function can be edited and keep its name, so its row keeps a hash of the graph it gave."""
-    if point.get("wiring") not in setup.wirings:
-        return {}
-    return {"graph_hash": _hash(setup.spec_at(base, point).graph.to_json())}
+    if "wiring" in point:
+        is_own = point["wiring"] in setup.wirings
+    else:
+        spec = base.spec if isinstance(base, Model) else base
+        is_own = isinstance(spec, ModelSpec) and spec.wiring not in BUILT_IN.values()
+    return {"graph_hash": hash_of(setup.spec_at(base, point).graph.to_json())} if is_own else {}
 
 
 def _require_same_wiring(base: Base, setup: Setup, record: sweep_file.Record) -> None:
     now = _own_wiring(base, setup, record["point"])
+    name = repr(record["point"]["wiring"]) if "wiring" in record["point"] else "of the base"
     require(
         only(record["result"], now) == now,
-        f"The wiring {record['point'].get('wiring')!r} has changed since its rows were saved, so "
-        "they would mix old and new. Rename the function, or choose another file as out.",
+        f"The wiring {name} has changed since its rows were saved, so they would mix old and new. "
+        "Start the sweep again with another file as out.",
     )
-
-
-def _hash(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _identity(base: Base) -> dict[str, Any]:

@@ -35,8 +35,7 @@ def read_sweep(path: Path) -> tuple[dict[str, Any], list[Record]]:
 def resume(path: Path, subject: dict[str, Any], inputs: dict[str, str]) -> list[Record]:
     """The finished points. Those that ended in an error are dropped, to be tried again.
 
-    `inputs` are the fingerprints of the files that the sweep reads. A sweep that was saved without
-    any is trusted, and gets them now.
+    `inputs` are the fingerprints of what the sweep reads. If it refuses, the file stays as it is.
     """
     records: list[Record] = []
     if path.exists() and path.stat().st_size:
@@ -47,7 +46,12 @@ def resume(path: Path, subject: dict[str, Any], inputs: dict[str, str]) -> list[
         )
         records = [record for record in records if not record["result"].get("error")]
         if records:
-            relied_on = used_by(stored["inputs"], (record["point"] for record in records))
+            require(
+                stored["subject"].get("method") == subject["method"],
+                f"The rows in {path} were made by another release's method, so new ones could not "
+                "be compared with them. Choose another file as out. load_sweep still reads these.",
+            )
+            relied_on = used_by(stored["inputs"], [record["point"] for record in records])
             require_unchanged(relied_on, inputs, f"since {path} was written")
             inputs = relied_on | inputs
     header = {"format": _FORMAT, "version": VERSION, "subject": subject, "inputs": inputs}
@@ -59,9 +63,8 @@ def resume(path: Path, subject: dict[str, Any], inputs: dict[str, str]) -> list[
 def _comparable(subject: dict[str, Any], path: Path) -> dict[str, Any]:
     """Graphs are compared as graphs, so a field that nodes gain one day orphans no sweep."""
     with malformed(path, "sweep"):
-        if "graph" not in subject:
-            return subject
-        return subject | {"graph": Graph.from_json(subject["graph"])}
+        graph = Graph.from_json(subject["graph"]) if "graph" in subject else None
+        return subject | {"graph": graph, "method": None}  # the method has a message of its own
 
 
 def append(path: Path, record: Record) -> None:

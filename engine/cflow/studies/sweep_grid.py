@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from itertools import islice, product
 from numbers import Integral
@@ -66,13 +65,12 @@ def _axis(name: str, values: Any) -> list[Any]:
         "Each value of skip_layers is a list of layers, so its axis is a list of lists, such as "
         "[[], [2], [2, 3]]. On the command line, write skip_layers=[],[2],[2,3].",
     )
-    if name in PER_LAYER_KNOBS and len(set(numbers)) < len(numbers):
-        warnings.warn(
-            f"The grid repeats a value of {name}. Each value is a point, and applies to all "
-            "layers. For one point with a number for each layer, put that list inside another, as "
-            "in [[0, 0, 1]].",
-            stacklevel=4,
-        )
+    require(
+        name not in PER_LAYER_KNOBS or len(set(numbers)) == len(numbers),
+        f"The grid repeats a value of {name}. Each value is a point, and applies to all layers, so "
+        "give each once. For one point with a number for each layer, put that list inside another, "
+        f"as in [[0, 0, 1]]. On the command line, write {name}=[0,0,1].",
+    )
     return axis
 
 

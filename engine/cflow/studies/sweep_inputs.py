@@ -1,85 +1,156 @@
-"""Fingerprints of the files that a sweep reads, so that it notices when one is replaced."""
+"""Fingerprints of all that a sweep reads, so that it notices when any of it changes."""
 
+import dataclasses
 import functools
 import hashlib
-import os
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cflow.analysis.fit_source import headers_of
 from cflow.errors import CflowError, require
-from cflow.formats.shipped import shipped_specs
+from cflow.formats.corpus import read_documents
+from cflow.formats.description import describe
+from cflow.formats.gguf_shards import shard_names
+from cflow.formats.hub_id import HubId
+from cflow.formats.hub_model import downloaded
+from cflow.formats.huggingface import INDEX, SMALL_FILE_PATTERNS
+from cflow.formats.places import locate
+from cflow.host.files import PathLike, as_path
+from cflow.host.machine import machine
+from cflow.model.nodes import Tensor
+from cflow.model.spec import ModelSpec, describe_spec
+from cflow.training.sampled import SAMPLED, sampled_corpus
 from cflow.weights.model import Model
+from cflow.weights.random import RandomSource
+from cflow.weights.sources import Quantised, Source, row_chunks
 
 THE_MODEL, THE_TEXT = "the model", "the text"
-_FILE_KEYS = ("preset", "machine", "corpus", "validation")  # settings that may name a file
-_MODEL_SUFFIXES = (".json", ".safetensors")  # of the files in a model's folder
-_SAMPLES, _SAMPLE_BYTES = 64, 1 << 20
+_NAMING_KEYS = ("preset", "machine", "corpus", "validation")  # settings that may name a file
+_UNREADABLE = ""  # the fingerprint of what cannot be read
+Points = Sequence[Mapping[str, Any]]
 
 
-def fingerprints(base: object, points: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """For "the model", and for each file that a point names, a hash of what it holds now."""
-    named = (point.get(key) for point in points for key in _FILE_KEYS)
-    sources: dict[str, object] = {name: name for name in named if isinstance(name, str)}
-    files = {name: _files_of(source) for name, source in (sources | {THE_MODEL: base}).items()}
-    hashes = {name: "".join(map(_hash, paths)) for name, paths in files.items() if paths}
-    return hashes | {THE_MODEL: _hash_weights(base)} if isinstance(base, Model) else hashes
+def hash_of(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def used_by(inputs: dict[str, str], points: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    named = [THE_MODEL, THE_TEXT, *(point.get(key) for point in points for key in _FILE_KEYS)]
-    return {name: fingerprint for name, fingerprint in inputs.items() if name in named}
+def fingerprints(
+    base: Model | ModelSpec | PathLike, points: Points, measure: str
+) -> dict[str, str]:
+    """For the base if it is a name or a path, and for all that the points name, a hash of what it
+    holds now."""
+    of_model = _headers if measure in ("fit", "training") else _model_files
+    readers: dict[str, Callable[[Any], Any]] = {
+        "preset": of_model,
+        "machine": lambda name: dataclasses.asdict(machine(name)),
+        "corpus": _corpus,
+        "validation": _corpus,
+    }
+    named = {name: readers[key] for key, name in _names(points)}
+    found = {name: _fingerprint(read, name) for name, read in named.items()}
+    if not isinstance(base, Model | ModelSpec) and "preset" not in points[0]:
+        found[THE_MODEL] = _fingerprint(of_model, base)
+    return found
+
+
+def fingerprint_in_memory(base: Model | ModelSpec) -> str:
+    """A Model is known by what it holds, since its file may have been replaced after loading."""
+    if isinstance(base, ModelSpec):
+        return hash_of(describe_spec(base))
+    tensors = base.trained_graph.tensors | base.spec.graph.tensors  # with skipped layers'
+    digest = hashlib.sha256()
+    for part in _weights(base.weights.source, list(tensors.values())):
+        digest.update(part)
+    return hash_of([describe(base), digest.hexdigest()])
+
+
+def used_by(inputs: dict[str, str], points: Points) -> dict[str, str]:
+    used = {THE_MODEL, THE_TEXT, *(name for _, name in _names(points))}
+    return {name: fingerprint for name, fingerprint in inputs.items() if name in used}
 
 
 def require_unchanged(before: dict[str, str], now: dict[str, str], when: str) -> None:
     for name, fingerprint in now.items():
+        if before.get(name, fingerprint) == fingerprint:
+            continue
         require(
-            before.get(name, fingerprint) == fingerprint,
+            fingerprint != _UNREADABLE,
+            f"The sweep can no longer read {name}, and so cannot tell whether it has changed "
+            f"{when}. Check the path or the network. load_sweep reads the saved rows without it.",
+        )
+        raise CflowError(
             f"The contents of {name} have changed {when}, so the rows would mix old and new. "
-            "Start the sweep again with another file as out.",
+            "Start the sweep again with another file as out."
         )
 
 
-def _files_of(source: object) -> list[Path]:
-    """A spec, a preset, a shipped checkpoint and a hub id have no file that a user replaces."""
-    if not isinstance(source, str | os.PathLike) or not source or source in shipped_specs():
-        return []
+def _names(points: Points) -> Iterator[tuple[str, str]]:
+    pairs = ((key, point.get(key)) for point in points for key in _NAMING_KEYS)
+    return ((key, name) for key, name in pairs if isinstance(name, str))
+
+
+def _fingerprint(read: Callable[[Any], Any], source: PathLike) -> str:
     try:
-        path = Path(source).expanduser()
-        if path.is_dir():
-            return sorted(file for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES)
-        return [path] if path.is_file() else []
-    except (OSError, RuntimeError):  # the point that needs it will say what is wrong
-        return []
+        return hash_of(read(source))
+    except (CflowError, OSError):  # the point that needs it will say what is wrong
+        return _UNREADABLE
 
 
-def _hash_weights(model: Model) -> str:
-    """Of each tensor's first row. A Model's file may have been replaced since it was loaded."""
-    digest = hashlib.sha256()
-    for tensor in model.spec.graph.tensors.values():
-        row = model.weights.source.read(tensor, tensor.copies[0], slice(0, 1))
-        digest.update((row if isinstance(row, np.ndarray) else row.to_bytes()).tobytes())
-    return digest.hexdigest()[:16]
+def _headers(source: PathLike) -> Any:
+    """For a measure that reads no weights, and so must not download them."""
+    headers = headers_of(source)
+    if headers is None:
+        return _model_files(source)
+    return [headers.settings, [dataclasses.astuple(t) for t in headers.tensors.values()]]
 
 
-def _hash(path: Path) -> str:
-    try:
-        status = path.stat()
-        return _hash_once(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ino)
-    except OSError as error:
-        raise CflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+def _model_files(source: PathLike) -> list[str]:
+    place = locate(source)
+    path = downloaded(place) if isinstance(place, HubId) else place
+    paths: Iterable[Path] = map(path.with_name, shard_names(path.name))
+    if path.is_dir():
+        patterns = [*SMALL_FILE_PATTERNS, INDEX, "*.safetensors"]
+        paths = sorted({file for pattern in patterns for file in path.glob(pattern)})
+    return [_hash_file(file) for file in paths]
 
 
-@functools.lru_cache
-def _hash_once(path: Path, size_bytes: int, *_version: int) -> str:
-    """Of all the file up to 64 MiB. Of a larger one, 64 evenly spaced parts, with both ends."""
-    last = max(size_bytes - _SAMPLE_BYTES, 0)
-    step = max(-(-last // (_SAMPLES - 1)), _SAMPLE_BYTES)
-    digest = hashlib.sha256(str(size_bytes).encode())
+def _corpus(source: str) -> Any:
+    path = sampled_corpus() if source == SAMPLED else as_path(source)
+    if path.is_file():
+        return _hash_file(path)
+    return read_documents(source)  # a bundled text, or one from the hub
+
+
+def _weights(source: Source, tensors: list[Tensor]) -> Iterator[bytes]:
+    """Every weight. Rounded and random ones follow from less, so they need not be made."""
+    if isinstance(source, RandomSource):
+        yield f"seed {source.seed}".encode()
+        return
+    yield " ".join(source.quant_of(t) for t in tensors if t.kind == "matrix").encode()
+    if isinstance(source, Quantised):
+        yield from _weights(source.source, tensors)
+        return
+    for tensor in tensors:
+        for expert in tensor.copies:
+            whole = [slice(0, tensor.shape[0])]
+            for rows in row_chunks(tensor) if tensor.kind == "matrix" else whole:
+                values = source.read(tensor, expert, rows)
+                yield (values if isinstance(values, np.ndarray) else values.to_bytes()).tobytes()
+
+
+def _hash_file(path: Path) -> str:
+    """A file is read again only if it has been written to. The ctime reveals a writer that puts
+    the old mtime back."""
+    status = path.stat()
+    stamp = status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    return _hash_once(path.resolve(), stamp)
+
+
+@functools.cache
+def _hash_once(path: Path, _stamp: tuple[int, ...]) -> str:
     with path.open("rb") as file:
-        for offset in (*range(0, last, step), last):
-            file.seek(offset)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cflow.analysis.fit import Placement
+from cflow.analysis.fit_source import KNOBS
 from cflow.analysis.misses import misses
 from cflow.analysis.traffic import traffic
 from cflow.errors import CflowError
@@ -16,7 +17,6 @@ from cflow.host.files import PathLike
 from cflow.host.machine import machine, machine_from_json
 from cflow.measure.fit import fit
 from cflow.measure.prediction import predict
-from cflow.measure.quality import DEFAULT_WINDOW
 from cflow.measure.workload import Workload
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import Wiring
@@ -24,7 +24,7 @@ from cflow.runtime.options import OPTIONS
 from cflow.simd.jit import instruction_set
 from cflow.studies import sweep_file
 from cflow.studies.sweep_grid import Point, key_of, only
-from cflow.studies.sweep_quality import score
+from cflow.studies.sweep_quality import score, window_at
 from cflow.studies.sweep_timing import time_random_tokens, time_text
 from cflow.training.api import train
 from cflow.training.settings import Settings
@@ -35,6 +35,10 @@ Base = Model | ModelSpec | PathLike
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
 _TIMED_TOKENS = 32  # in each run
 _BELIEFS = ["hit_rate", "guess_rate"]  # what a prediction assumes of the cache and of lookahead
+_FIT_SPEEDS = ("tokens_per_second", "first_tokens_per_second", "first_token_seconds")
+# Raise a measure's number whenever the same inputs would give it other results, so that no sweep
+# is resumed across the change. Files without a number come from method 1.
+METHODS = {"speed": 2, "quality": 2, "predict": 2, "misses": 2, "fit": 2, "training": 2}
 KEYS = {
     "speed": [
         "quant",
@@ -60,6 +64,7 @@ KEYS = {
         "context",
         "prompt_tokens",
         "threads",
+        "kv_cache",
         "expert_cache_bytes",
         "lookahead",
         *_BELIEFS,
@@ -139,7 +144,7 @@ def _time(model: Model, point: Point) -> Point:
 
 def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> Point:
     """It is timed first, so that an option that the engine refuses wastes no scoring."""
-    tokens, context = point.get("tokens", _TIMED_TOKENS), point.get("context", DEFAULT_WINDOW)
+    tokens, context = point.get("tokens", _TIMED_TOKENS), window_at(model, point)
     timing = time_text(model, setup.documents, tokens, context, only(point, OPTIONS))
     if known:
         return known | timing
@@ -173,18 +178,29 @@ def _simulate(model: Model, point: Point) -> Point:
 
 
 def _fit(base: Base, setup: Setup, point: Point) -> Point:
-    source, changes = base, setup.changes(point)
+    """A row describes one placement: with the experts on disk if `fit` put them there."""
+    source, knobs = base, {}
     if not isinstance(base, Model | ModelSpec):
-        source = point.get("preset", base)
-        if "size" in point or changes:
-            source = spec_named(source, point.get("size"), **changes)
-    answer = fit(source, **only(_with_machine(point), KEYS["fit"]))
-    figures = {f.name: getattr(answer, f.name) for f in dataclasses.fields(Placement)}
-    figures |= {"resident_bytes": answer.resident_bytes, "stored_as": answer.quant}
-    if answer.on_disk:
-        figures["fits_on_disk"] = answer.on_disk.fits
-        figures["tokens_per_second_on_disk"] = answer.on_disk.tokens_per_second
-    return {"basis": "predicted", **figures}
+        source, knobs = point.get("preset", base), setup.changes(point)
+        if "size" in point or knobs.keys() - set(KNOBS):  # no stored weights have this shape
+            source, knobs = spec_named(source, point.get("size"), **knobs), {}
+    answer = fit(source, **only(_with_machine(point), KEYS["fit"]), **knobs)
+    placement = answer.on_disk or answer
+    figures = {f.name: getattr(placement, f.name) for f in dataclasses.fields(Placement)}
+    if not placement.fits:
+        figures |= dict.fromkeys(_FIT_SPEEDS)
+    return {
+        "basis": "predicted",
+        "storage": "disk" if answer.on_disk else "ram",
+        **figures,
+        "fits_in_ram": answer.fits,
+        "resident_bytes": answer.resident_bytes,
+        "stored_as": answer.quant,
+        "context": answer.context,
+        "beyond_trained_context": answer.beyond_trained_context,
+        "runs": answer.runs,
+        "assumptions": " ".join(answer.assumptions),
+    }
 
 
 def _with_machine(point: Point) -> Point:

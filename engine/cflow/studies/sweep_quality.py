@@ -29,9 +29,14 @@ def quality_key(point: Point) -> str:
     return key_of(settings | only(point, ["context"]) | _options_that_round(point))
 
 
+def window_at(model: Model, point: Point) -> int:
+    window: int = point.get("context", model.spec.context_within(DEFAULT_WINDOW))
+    return window
+
+
 def score(model: Model, reference: Model, text: Text, point: Point) -> Point:
     """The reference is never rounded by an option, so that the row shows what the option costs."""
-    context = point.get("context", DEFAULT_WINDOW)
+    context = window_at(reference, point)
     windows = windows_to_score(reference, text, context, point.get("max_tokens"))
     placement = only(point, _PLACEMENT)
     with host_lock():  # it would disturb another point's timing
