@@ -49,7 +49,7 @@ class Hyperparameters:
     on_time_experts: int | tuple[int, ...] = since_version_2(0)
     skip_layers: tuple[int, ...] = since_version_2(())  # the layers that are left out
 
-    # The wirings `delayed` and `parallel` read these two.
+    # A wiring has to apply these two itself. `Net` applies those that follow them.
     residual_scale: float = since_version_2(1.0)  # of what a block adds to the residual stream
     post_norms: bool = since_version_2(False)  # a norm after attention and after the dense FFN
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -12,6 +11,7 @@ from cflow.errors import CflowError, check_choice, require
 from cflow.model import wirings
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, Hyperparameters, per_layer, settings_of
+from cflow.model.knobs import check_changed_knobs, check_wiring_obeys
 from cflow.model.net import Net, Value
 from cflow.model.nodes import Experts, FeedForward
 from cflow.model.skipping import without_layers
@@ -40,23 +40,16 @@ class ModelSpec(Hyperparameters):
 
     def _wired(self) -> Graph:
         graph = Net(self).build(self.wiring)
+        check_wiring_obeys(self, self.wiring, graph)
         return without_layers(graph, self.skip_layers) if self.skip_layers else graph
 
     def replace(self, **changes: Any) -> "ModelSpec":
-        """A copy with some fields changed. It warns if a wiring of your own ignores a new delay
-        or top_k."""
+        """A copy with some fields changed. A knob that would have no effect is refused."""
         known = [f.name for f in fields(self) if f.init]
         if unknown := sorted(changes.keys() - set(known)):
             raise CflowError(f"A spec has no {unknown[0]!r}. It has {', '.join(known)}.")
         spec = dataclasses.replace(self, **changes)
-        for knob in PER_LAYER_KNOBS if _wiring_name(spec) is None else ():
-            old, new = getattr(self, knob), getattr(spec, knob)
-            if new not in (0, old) and _has_same_nodes_with(spec, knob, old):
-                warnings.warn(
-                    f"{knob}={new} has no effect: the wiring of {spec.name!r} gives the same graph "
-                    f'as with {knob}={old}. Make it read net.knob("{knob}"), or leave {knob} out.',
-                    stacklevel=2,
-                )
+        check_changed_knobs(self, spec, spec.graph)
         return spec
 
     @cached_property
@@ -80,13 +73,6 @@ class ModelSpec(Hyperparameters):
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the graph as data. It may have no way to import the wiring."""
         return spec_from_json, (describe_spec(self),)
-
-
-def _has_same_nodes_with(spec: ModelSpec, knob: str, value: Any) -> bool:
-    try:
-        return dataclasses.replace(spec, **{knob: value}).graph.nodes == spec.graph.nodes
-    except Exception:  # a user's wiring may fail in any way on a value that it was not meant for
-        return False
 
 
 def _wiring_name(spec: ModelSpec) -> str | None:

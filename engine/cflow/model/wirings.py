@@ -96,8 +96,9 @@ def two_streams(net: Net) -> Value:
     mix: list[Value] = []
     for l in net.layers():
         mix.append(net.sum(p, q, scale=1 / math.sqrt(2), name=f"mix[{l}]"))
-        p = net.sum(p, net.attention(mix[l]), name=f"p[{l + 1}]")
-        q = net.sum(q, net.dense(mix[max(l - net.knob("dense_delay"), 0)]), name=f"q[{l + 1}]")
+        p = _add(net, p, _post_norm(net, net.attention(mix[l])), name=f"p[{l + 1}]")
+        stale = mix[max(l - net.knob("dense_delay"), 0)]
+        q = _add(net, q, _post_norm(net, net.dense(stale)), name=f"q[{l + 1}]")
     return net.head(net.sum(p, q, scale=1 / math.sqrt(2), name="final"))
 
 
@@ -108,11 +109,12 @@ def register(net: Net) -> Value:
     readings = []
     held = None
     for l in net.layers():
-        attended = net.attention(x)
-        h = net.sum(x, attended, name=f"h[{l}]")
-        readings.append(net.sum(h, held, name=f"h[{l}]+register") if held else h)
+        attended = _post_norm(net, net.attention(x))
+        h = _add(net, x, attended, name=f"h[{l}]")
+        readings.append(_add(net, h, held, name=f"h[{l}]+register") if held else h)
         delay = net.knob("dense_delay")
-        x = net.sum(h, net.dense(readings[l - delay] if l >= delay else first), name=f"x[{l + 1}]")
+        stale = readings[l - delay] if l >= delay else first
+        x = _add(net, h, _post_norm(net, net.dense(stale)), name=f"x[{l + 1}]")
         held = attended
     return net.head(x)
 
@@ -123,10 +125,12 @@ def shared_blocks(net: Net) -> Value:
     x = first = net.embedding()
     h = []
     for l in net.layers():
-        h.append(net.sum(x, net.attention(x, weights=f"attention.{l % 2}"), name=f"h[{l}]"))
+        attended = _post_norm(net, net.attention(x, weights=f"attention.{l % 2}"))
+        h.append(_add(net, x, attended, name=f"h[{l}]"))
         delay = net.knob("dense_delay")
         stale = h[l - delay] if l >= delay else first
-        x = net.sum(h[l], net.dense(stale, weights=f"dense.{l % 2}"), name=f"x[{l + 1}]")
+        f = _post_norm(net, net.dense(stale, weights=f"dense.{l % 2}"))
+        x = _add(net, h[l], f, name=f"x[{l + 1}]")
     return net.head(x)
 
 
@@ -135,11 +139,12 @@ def scans_and_experts(net: Net) -> Value:
     x = net.embedding()
     in_flight = _InFlight(net)
     for l in net.layers():
-        h = net.sum(x, net.attention(x) if l % 6 == 5 else net.scan(x), name=f"h[{l}]")
+        mixed = net.attention(x) if l % 6 == 5 else net.scan(x)
+        h = _add(net, x, _post_norm(net, mixed), name=f"h[{l}]")
         in_flight.start(x if net.spec.routing == "layer_input" else h, l)
-        x = net.sum(h, *in_flight.due(l), name=f"x[{l + 1}]")
+        x = _add(net, h, *in_flight.due(l), name=f"x[{l + 1}]")
     late = in_flight.overdue()
-    return net.head(net.sum(x, *late, name="final") if late else x)
+    return net.head(_add(net, x, *late, name="final") if late else x)
 
 
 # Files store these names, so a name never changes.

@@ -1,0 +1,85 @@
+"""Checks that a spec's knobs act on its graph.
+
+A knob that is set and then ignored would label one model as another. A sweep of an ignored delay,
+for example, would report that the delay costs nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cflow.errors import require
+from cflow.model.graph import Graph
+from cflow.model.hyperparameters import (
+    PER_LAYER_KNOBS,
+    ROUTINGS,
+    Hyperparameters,
+    per_layer,
+    settings_of,
+)
+from cflow.model.net import Net, Value
+from cflow.model.nodes import Experts
+
+# A knob -> the kind of block that it acts on, and the value at which it does nothing.
+_BLOCK_OF_KNOB = {
+    "dense_delay": ("dense", 0),
+    "expert_delay": ("experts", 0),
+    "top_k": ("experts", 0),
+    "on_time_experts": ("experts", 0),
+    "routing": ("experts", ROUTINGS[0]),
+}
+
+
+def check_changed_knobs(old: Hyperparameters, new: Hyperparameters, graph: Graph) -> None:
+    """Refuse to turn a knob of a block that the model does not have. A knob that was set already
+    may stay when its block is taken away."""
+    for knob, (kind, off) in _BLOCK_OF_KNOB.items():
+        require(
+            graph.has(kind) or getattr(new, knob) in (off, getattr(old, knob)),
+            f"{new.name} has no {kind} block, so {knob} does not apply. Leave it out.",
+        )
+
+
+def check_wiring_obeys(spec: Hyperparameters, wiring: Callable[[Net], Value], graph: Graph) -> None:
+    """Refuse a knob that is set, if the wiring gives the same `graph` whatever its value is."""
+
+    def changes_graph(knob: str, value: Any) -> bool:
+        settings = settings_of(spec) | {knob: value}
+        if knob == "expert_delay":  # which does nothing while all the chosen experts are on time
+            settings["on_time_experts"] = 0
+        try:
+            return Net(Hyperparameters(**settings)).build(wiring).nodes != graph.nodes
+        except Exception:  # a wiring may fail in any way on this value, but then it has read it
+            return True
+
+    for knob, values in _values_to_try(spec, graph):
+        given, actual = getattr(spec, knob), values[0]
+        reading = f'net.knob("{knob}")' if knob in PER_LAYER_KNOBS else f"net.spec.{knob}"
+        require(
+            given == actual or any(changes_graph(knob, value) for value in values),
+            f"The wiring of {spec.name!r} ignores {knob}={given!r}. Set {knob}={actual!r}, or use "
+            f"a wiring that reads {reading}.",
+        )
+
+
+def _values_to_try(spec: Hyperparameters, graph: Graph) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Each knob that applies, and values for it. The first describes a wiring that ignores it."""
+    yield "residual_scale", (1.0,)
+    yield "post_norms", (False,)
+    if spec.dense_width or graph.has("dense"):
+        yield "dense_delay", (0, spec.layers)
+    experts = [node for node in graph.nodes if isinstance(node, Experts)]
+    if spec.experts or experts:
+        yield "expert_delay", (0, spec.layers)
+        yield "routing", ROUTINGS
+        if spec.expert_delay:  # else every expert is on time already
+            yield "on_time_experts", (0, spec.experts)
+    top_k = per_layer(spec, "top_k")
+    if spec.top_k and experts and not _chooses(experts, top_k):
+        yield "top_k", (experts[0].chosen, 1, spec.experts)
+
+
+def _chooses(experts: list[Experts], top_k: tuple[int, ...]) -> bool:
+    """Whether top_k describes these nodes. One number need describe only some of them, because a
+    wiring may give the others a number of their own."""
+    agree = (node.chosen == top_k[node.layer] for node in experts)
+    return any(agree) if len(set(top_k)) == 1 else all(agree)
