@@ -75,9 +75,29 @@ def test_an_alias_keeps_the_tokenizer(tmp_path, alias, pieces):
     assert model.tokenizer.encode("23").tokens == pieces
 
 
-def test_a_file_that_names_no_pre_tokenizer(judge):
+def test_a_file_that_names_no_pre_tokenizer_takes_ids_and_no_text(tmp_path):
     with pytest.warns(UserWarning, match="does not name its pre-tokenizer"):
-        assert ours(byte_level(None)) == judge(byte_level(None))
+        model = cflow.load(write_gguf(tmp_path / "model.gguf", byte_level(None)))
+    with cflow.Engine(model, threads=1) as engine:
+        assert len(engine.logits([1, 2])) == 2
+        with pytest.raises(cflow.CflowError, match="token ids"):
+            engine.logits("the")
+
+
+def test_a_start_token_that_has_no_id_is_not_dropped():
+    with pytest.warns(UserWarning, match="needs a start token"):
+        assert text_from_gguf(byte_level("llama-bpe", bos_token_id=-1).get)[0] is None
+
+
+def test_an_embedded_tokenizer_gets_the_start_token_that_the_header_asks_for():
+    whole = {"tokenizer.huggingface.json": text_from_gguf(byte_level().get)[0].to_str()}
+    tokenizer, _ = text_from_gguf((byte_level(add_bos_token=True) | whole).get)
+    assert tokenizer.encode("the").tokens == ["<|start|>", "the"]
+
+
+def test_a_recorded_repetition_penalty_is_kept():
+    header = byte_level() | {"general.sampling.penalty_repeat": 1.25}
+    assert text_from_gguf(header.get)[1].generation == {"repetition_penalty": 1.25}
 
 
 def test_an_unknown_pre_tokenizer_is_not_guessed():
@@ -148,14 +168,10 @@ def test_a_chat_has_one_start_token(shipped):
         assert named(header, ids) == ["<|start|>", "x"]
 
 
-def test_a_special_id_beyond_the_vocabulary():
-    with pytest.warns(UserWarning, match="eos token, 9999, is not in its vocabulary"):
-        assert text_from_gguf(sentence_piece(eos_token_id=9999).get)[1].eos_ids == (2,)
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: sentence_piece(eos_token_id=9999), "eos token, 9999, is not in its vocabulary"),
         (lambda: byte_level(merges=None), "no merges"),
         (lambda: byte_level(merges=["no such"]), "inconsistent"),
         (lambda: byte_level(token_type=[1]), "only 1 token types"),

@@ -77,11 +77,10 @@ def test_older_files_as_windows_saves_them(tmp_path):
     assert text_from_folder(tmp_path, {"model_type": "gpt2"})[0].to_str() == expected
 
 
-def test_a_guess_at_the_splitting_is_told(tmp_path):
+def test_the_splitting_is_not_guessed(tmp_path):
     write_bytes_vocabulary(tmp_path, older=True)
-    with pytest.warns(UserWarning, match=r"no tokenizer\.json .* split as GPT-2's"):
-        tokenizer, _ = text_from_folder(tmp_path, {"model_type": "llama"})
-    assert tokenizer.encode("the girl").tokens == ["the", "Ġgirl"]
+    with pytest.warns(UserWarning, match="only token ids.* no tokenizer_class"):
+        assert text_from_folder(tmp_path, {"model_type": "llama"})[0] is None
 
 
 @pytest.mark.parametrize("files", [OLDEST, {"tokenizer_config": listed(lstrip=True)}])
@@ -148,15 +147,40 @@ def test_files_that_are_not_read_are_named(tmp_path, name, content, reason):
     ("files", "message"),
     [
         ({"added_tokens": {"<tool>": SIZE + 5}}, f"token {SIZE + 5}, but .* {SIZE}"),
-        ({"tokenizer_config": {"add_bos_token": True, "bos_token": "<|start|>"}}, "start token"),
-        ({"tokenizer_config": {"chat_template": [{"name": "rag", "template": "x"}]}}, "'default'"),
+        ({"tokenizer_config": {"add_bos_token": True}}, "start token, and names none"),
     ],
 )
-def test_files_that_disagree_get_a_warning(tmp_path, files, message):
+def test_files_that_disagree_give_no_tokenizer(tmp_path, files, message):
     write_bytes_vocabulary(tmp_path)
     write(tmp_path, **files)
     with pytest.warns(UserWarning, match=message):
-        text_from_folder(tmp_path, {})
+        assert text_from_folder(tmp_path, {})[0] is None
+
+
+@pytest.mark.parametrize("has_start", [False, True])
+@pytest.mark.parametrize("has_end", [False, True])
+@pytest.mark.parametrize("named", [{"bos_token": "<|start|>"}, {}])
+def test_a_start_token_that_is_asked_for_comes_once(tmp_path, has_start, has_end, named):
+    header = byte_level(add_bos_token=has_start, add_eos_token=has_end)
+    text_from_gguf(header.get)[0].save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, tokenizer_config={"add_bos_token": True} | named)
+    config = {} if named else {"bos_token_id": header["tokenizer.ggml.bos_token_id"]}
+    tokens = text_from_folder(tmp_path, config)[0].encode("the").tokens
+    assert tokens == ["<|start|>", "the", *["<|stop|>"] * has_end]
+
+
+def test_no_template_is_guessed_among_several(tmp_path):
+    write(tmp_path, tokenizer_config={"chat_template": [{"name": "rag", "template": "x"}]})
+    with pytest.warns(UserWarning, match="'default'"):
+        assert text_from_folder(tmp_path, {})[1].chat_template is None
+
+
+def test_the_rules_of_generation_come_from_their_own_file_or_else_from_the_config(tmp_path):
+    config = {"repetition_penalty": 1.3, "text_config": {"suppress_tokens": [4]}}
+    rules = text_from_folder(tmp_path, config)[1].generation
+    assert rules == {"repetition_penalty": 1.3, "suppress_tokens": [4]}
+    write(tmp_path, generation_config={"stop_strings": ["END"], "do_sample": True})
+    assert text_from_folder(tmp_path, config)[1].generation == {"stop_strings": ["END"]}
 
 
 @pytest.mark.parametrize(

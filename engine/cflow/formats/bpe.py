@@ -16,6 +16,14 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 ADDED_TYPES = UNKNOWN, CONTROL, USER_DEFINED
 
 
+class UnknownTokenizer(Exception):
+    """The files do not settle how text becomes tokens, or do so in a way that is not implemented.
+
+    A guess would give the model other tokens than it was trained on. So it gets no tokenizer, and
+    takes only token ids. The message names the cause and the remedy.
+    """
+
+
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
     """GPT-2's kind. A merge is two tokens with a space between them, and the first is the best."""
     # The pairs use the vocabulary's own strings and not copies, which saves a third of the memory.
@@ -66,6 +74,13 @@ def surround(tokenizer: Tokenizer, start: int | None, end: int | None) -> None:
                 for name, n in given.items()
             ],
         )
+
+
+def ensure_start(tokenizer: Tokenizer, start: int) -> None:
+    """Have a tokenizer that puts nothing before a plain prompt put `start` there."""
+    sample = tokenizer.encode("a")
+    if not sample.special_tokens_mask[0]:
+        surround(tokenizer, start, sample.ids[-1] if sample.special_tokens_mask[-1] else None)
 
 
 def _merges_by_score(tokens: Sequence[str], scores: Sequence[float]) -> Iterator[Merge]:

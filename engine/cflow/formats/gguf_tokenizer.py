@@ -10,12 +10,14 @@ from cflow.errors import brief, require
 from cflow.formats import bpe
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.end_tokens import ends_among, in_order
+from cflow.formats.generation_config import rules_of
 from cflow.formats.splitting import SPLITTINGS
 from cflow.weights.model import TRAINED, Card
 
 Setting = Callable[..., Any]  # (key) or (key, default) -> a value of the header; an array is a list
 
 _SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says otherwise
+_NO_TOKEN = (None, -1, 2**32 - 1)  # the last is -1, stored without a sign
 _TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "eot": "eot", "unknown": "unk", "padding": "pad"}
 # A code model's completion ends at padding, or where the next repository or file would begin.
 _CODE_ENDS = {
@@ -28,7 +30,13 @@ _CODE_ENDS = {
 def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
     vocabulary = _Vocabulary(setting)
     ids, tokens = vocabulary.ids, vocabulary.tokens
-    return vocabulary.tokenizer(), Card(
+    penalty = setting("general.sampling.penalty_repeat", None)
+    try:
+        tokenizer = vocabulary.tokenizer()
+    except bpe.UnknownTokenizer as reason:
+        warnings.warn(f"This GGUF file takes only token ids, and no text. {reason}", stacklevel=2)
+        tokenizer = None
+    return tokenizer, Card(
         TRAINED,
         eos_ids=in_order((ids[key] for key in ("eos", "eot") if key in ids), vocabulary.ends),
         chat_template=setting("tokenizer.chat_template", None),
@@ -37,6 +45,7 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
             for key, name in _TEMPLATE_NAMES.items()
             if key in ids and tokens
         },
+        generation=rules_of({"repetition_penalty": penalty}),
     )
 
 
@@ -55,33 +64,45 @@ class _Vocabulary:
 
     def tokenizer(self) -> Tokenizer | None:
         if whole := self._header("tokenizer.huggingface.json", None):
-            return parse_tokenizer(whole)
+            tokenizer = parse_tokenizer(whole)
+            if self._setting("add_bos_token", False):
+                bpe.ensure_start(tokenizer, self._start_id())
+            return tokenizer
         if not self.tokens:
             return None
-        splitting = SPLITTINGS.get(self._setting("pre", None) or "default")
+        pre = self._setting("pre", None)
         if self._kind == "llama":
             tokenizer, starts = self._sentence_piece(), True
-        elif self._kind == "gpt2" and splitting:
-            if not self._setting("pre", None):
-                _warn(
-                    "This file does not name its pre-tokenizer, so text is split as llama.cpp does "
-                    "by default. The model may not have been trained so. Get a newer conversion."
-                )
+        elif self._kind == "gpt2" and not pre:
+            raise bpe.UnknownTokenizer(
+                "It does not name its pre-tokenizer, which says how text is split into words. Get "
+                "a newer conversion, or name one with `gguf-new-metadata --pre-tokenizer`."
+            )
+        elif self._kind == "gpt2" and (splitting := SPLITTINGS.get(pre)):
             merges = self._setting("merges", None)
             require(merges is not None, "Its tokenizer has no merges. Get a fresh copy.")
             tokenizer = bpe.byte_level(bpe.numbered(self.tokens), merges, splitting)
             starts = splitting.starts
         else:
-            name = f"{self._kind}, {self._setting('pre', 'default')}"
-            _warn(f"This file's tokenizer ({name}) is not implemented. Give token ids.")
-            return None
+            raise bpe.UnknownTokenizer(
+                f"Its tokenizer ({self._kind}, {pre or 'default'}) is not implemented. Try the "
+                "safetensors that it was converted from."
+            )
         tokenizer.add_tokens(self._added_tokens())
         bpe.surround(
             tokenizer,
-            self.ids.get("bos") if self._setting("add_bos_token", starts) else None,
+            self._start_id() if self._setting("add_bos_token", starts) else None,
             self.ids.get("eos") if self._setting("add_eos_token", False) else None,
         )
         return tokenizer
+
+    def _start_id(self) -> int:
+        if "bos" not in self.ids:
+            raise bpe.UnknownTokenizer(
+                "It needs a start token, and names none. Get a newer conversion, or name one with "
+                "`gguf-new-metadata --special-token`."
+            )
+        return self.ids["bos"]
 
     def _setting(self, key: str, default: Any) -> Any:
         return self._header(f"tokenizer.ggml.{key}", default)
@@ -93,9 +114,11 @@ class _Vocabulary:
             n = self._setting(f"{key}_token_id", None)
             if isinstance(n, int) and n >= 0 and (n < len(self.tokens) or not self.tokens):
                 ids[key] = n
-            elif n is not None and key not in ("unknown", "padding"):  # -1 is common for these
-                _warn(
-                    f"This file's {key} token, {brief(n)}, is not in its vocabulary. It is ignored."
+            else:
+                require(
+                    n in _NO_TOKEN or key in ("unknown", "padding"),
+                    f"Its {key} token, {brief(n)}, is not in its vocabulary. Get a fresh copy, or "
+                    "name the right one with `gguf-new-metadata --special-token`.",
                 )
         return ids
 
@@ -135,7 +158,3 @@ class _Vocabulary:
             for n, (token, kind) in enumerate(zip(self.tokens, self._types, strict=False))
             if kind in bpe.ADDED_TYPES or n in self.ends
         ]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)

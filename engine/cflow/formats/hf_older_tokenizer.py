@@ -1,7 +1,6 @@
 """The tokenizer files that came before tokenizer.json: vocab.json with merges.txt, and
 SentencePiece's tokenizer.model. They leave much unsaid, which the name of a class then implies."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +20,16 @@ _BYTE_LEVEL = {"GPT2": ("gpt-2", False), "GPTNeoX": ("gpt-2", True), "Qwen2": ("
 _BPE = 2  # among SentencePiece's algorithms
 
 
-class NotImplementedTokenizer(Exception):
-    """The files are sound, and of a kind that is not read. The model still takes token ids."""
+class NotImplementedTokenizer(bpe.UnknownTokenizer):
+    """The older files are sound, but cannot stand in for tokenizer.json."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"It has no tokenizer.json, and {reason}. Add that file.")
 
 
 def from_vocabulary_and_merges(folder: Path, kind: str, settings: Settings) -> Tokenizer:
     if not kind:
-        kind = "GPT2"
-        warnings.warn(
-            f"{folder} has no tokenizer.json and names no tokenizer_class, so its text is split "
-            "as GPT-2's is. Add tokenizer.json if the model was trained otherwise.",
-            stacklevel=2,
-        )
+        raise NotImplementedTokenizer("no tokenizer_class says how its text is split into words")
     if kind not in _BYTE_LEVEL:
         raise NotImplementedTokenizer(f"its class of tokenizer, {kind}, is not implemented")
     splitting, composes = _BYTE_LEVEL[kind]

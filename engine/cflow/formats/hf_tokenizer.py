@@ -1,5 +1,5 @@
-"""The tokenizer, the end tokens and the chat template in a Hugging Face folder, as transformers
-reads them."""
+"""The tokenizer, the end tokens, the chat template and the rules of generation in a Hugging Face
+folder, as transformers reads them."""
 
 import warnings
 from pathlib import Path
@@ -13,6 +13,7 @@ from cflow.formats import bpe
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.end_tokens import ends_among, in_order
 from cflow.formats.families.family import Config
+from cflow.formats.generation_config import rules_of
 from cflow.formats.hf_older_tokenizer import (
     NotImplementedTokenizer,
     Settings,
@@ -58,16 +59,30 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
         stated = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
         kind = stated.removesuffix("Fast").removesuffix("Tokenizer")
         kind = kind or _CLASSES.get(config.get("model_type", ""), "")
-        tokenizer = _bare_tokenizer(folder, kind, settings, config)
-        if tokenizer:
-            usual = _USUAL_TOKENS.get(kind or _unnamed_class(folder), {}).items()
-            settings = {k: v for k, v in usual if tokenizer.token_to_id(v) is not None} | settings
-            _add_tokens(tokenizer, folder, settings)
-            _settle_start(tokenizer, folder, settings)
+        try:
+            tokenizer = _bare_tokenizer(folder, kind, settings, config)
+            if tokenizer:
+                usual = _USUAL_TOKENS.get(kind or _unnamed_class(folder), {}).items()
+                known = {k: v for k, v in usual if tokenizer.token_to_id(v) is not None}
+                settings = known | settings
+                _add_tokens(tokenizer, folder, settings)
+                _settle_start(tokenizer, folder, settings, config)
+        except bpe.UnknownTokenizer as reason:
+            _warn(f"{folder} takes only token ids, and no text. {reason}")
+            tokenizer = None
         named = {role: _text(token) for role, token in _named_tokens(settings).items()}
         template = _template(folder, settings)
         ends = _end_ids(folder, config, tokenizer, named, template or "")
-    return tokenizer, Card(TRAINED, eos_ids=ends, chat_template=template, special_tokens=named)
+        rules = rules_of(_generation_settings(folder, config))
+    return tokenizer, Card(
+        TRAINED, eos_ids=ends, chat_template=template, special_tokens=named, generation=rules
+    )
+
+
+def _generation_settings(folder: Path, config: Config) -> Config:
+    """Models from before generation_config.json keep the same keys in config.json."""
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else (config.get("text_config") or {}) | config
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -75,27 +90,22 @@ def _optional(path: Path) -> dict[str, Any]:
 
 
 def _unnamed_class(folder: Path) -> str:
-    if (folder / "tokenizer.json").exists():
-        return ""
-    return "Llama" if (folder / "tokenizer.model").exists() else "GPT2"
+    """Without tokenizer.json, only a tokenizer.model is read with no class named."""
+    return "" if (folder / "tokenizer.json").exists() else "Llama"
 
 
 def _bare_tokenizer(
     folder: Path, kind: str, settings: Settings, config: Config
 ) -> Tokenizer | None:
-    try:
-        if (folder / "tokenizer.json").exists():
-            tokenizer = parse_tokenizer(read_text(folder / "tokenizer.json"))
-        elif (folder / "tokenizer.model").exists():
-            tokenizer = from_sentence_piece(folder / "tokenizer.model")
-        elif has_tokenizer(folder):
-            return from_vocabulary_and_merges(folder, kind, settings)
-        elif any((folder / name).exists() for name in ("vocab.json", "merges.txt", "tekken.json")):
-            raise NotImplementedTokenizer("its other tokenizer files are not enough")
-        else:
-            return None
-    except NotImplementedTokenizer as reason:
-        _warn(f"{folder} has no tokenizer.json, and {reason}. Add that file, or give token ids.")
+    if (folder / "tokenizer.json").exists():
+        tokenizer = parse_tokenizer(read_text(folder / "tokenizer.json"))
+    elif (folder / "tokenizer.model").exists():
+        tokenizer = from_sentence_piece(folder / "tokenizer.model")
+    elif has_tokenizer(folder):
+        return from_vocabulary_and_merges(folder, kind, settings)
+    elif any((folder / name).exists() for name in ("vocab.json", "merges.txt", "tekken.json")):
+        raise NotImplementedTokenizer("its other tokenizer files are not enough")
+    else:
         return None
     is_llamas = kind == "Llama" and config.get("model_type") == "llama"
     if not (folder / "tokenizer.json").exists():
@@ -155,15 +165,15 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
     tokenizer.add_tokens([token for text, token in special.items() if text not in present])
     for n, token in numbered.items():
         if (actual := tokenizer.token_to_id(token.content)) != n:
-            _warn(
-                f"The tokenizer files in {folder} disagree: {brief(token.content)} is listed as "
-                f"token {n}, but the vocabulary makes it {actual}. Get a fresh copy."
+            raise bpe.UnknownTokenizer(
+                f"Its tokenizer files disagree: {brief(token.content)} is listed as token {n}, but "
+                f"the vocabulary makes it {actual}. Get a fresh copy."
             )
-            return
 
 
-def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
-    """tokenizer.json says which tokens go round a prompt. Without it, the settings do."""
+def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Settings, config: Config) -> None:
+    """tokenizer.json says which tokens go round a prompt. Without it, the settings do. A start
+    token that they ask for is added in either case, as llama.cpp's converter has it."""
     named, is_older = _named_tokens(settings), not (folder / "tokenizer.json").exists()
     if is_older and (folder / "tokenizer.model").exists():
         settings = {"add_bos_token": True} | settings  # as these models were trained
@@ -173,14 +183,17 @@ def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Settings) -> Non
         else None
         for role in ("bos_token", "eos_token")
     )
+    if start is None and settings.get("add_bos_token"):
+        start = config.get("bos_token_id")
+        if start is None or start not in range(tokenizer.get_vocab_size()):
+            raise bpe.UnknownTokenizer(
+                "It asks for a start token, and names none. Set bos_token in "
+                "tokenizer_config.json, or set add_bos_token to false."
+            )
     if is_older:
         bpe.surround(tokenizer, start, end)
-    elif start is not None and start not in tokenizer.encode("").ids:
-        _warn(
-            f"In {folder}, tokenizer_config.json asks for a start token, but tokenizer.json adds "
-            "none. As in transformers 5, none is added. If the model needs it, begin a plain "
-            f"prompt with {_text(named['bos_token'])}."
-        )
+    elif start is not None:
+        bpe.ensure_start(tokenizer, start)
 
 
 def _template(folder: Path, settings: Settings) -> str | None:
@@ -202,7 +215,7 @@ def _end_ids(
     folder: Path, config: Config, tokenizer: Tokenizer | None, named: dict[str, str], template: str
 ) -> tuple[int, ...]:
     """Those of the configs, those that the tokenizer names, and those that the template writes."""
-    configs = config, config.get("text_config") or {}, _optional(folder / "generation_config.json")
+    configs = config, config.get("text_config") or {}, _generation_settings(folder, config)
     declared = [
         check_int("eos_token_id", n, -1)
         for stated in (c.get("eos_token_id") for c in configs)
