@@ -69,7 +69,10 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 11}
 VARIANTS = [
     ("gemma3_text", GEMMA | {"layer_types": [FULL, SLIDING, SLIDING], "rope_scaling": YARN}),
     ("gemma3_text", GEMMA | {"layer_types": [FULL] * 3, "attention_bias": True}),
-    ("phi3", {}),
+    ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}),
+    ("llama", {"sliding_window": 5, "use_sliding_window": False, "rope_interleaved": False}),
+    ("llama", {"layer_types": [FULL] * 3, "trained_by": "me", "pretraining_tp": 2}),
+    ("gpt_neox", {"rotary_pct": 0.0, "num_key_value_heads": 4}),
     ("smollm3", {"no_rope_layers": [0, 1, 0]}),
     ("gpt2", {"scale_attn_weights": False, "n_inner": 40, "tie_word_embeddings": False}),
     ("mistral", {"head_dim": 16, "sliding_window": 11, "layer_types": [SLIDING, FULL, SLIDING]}),
@@ -185,25 +188,33 @@ def test_the_text_half_of_a_gemma_that_sees_images(tmp_path):
     assert_both_spellings_match(tmp_path, write_model(tmp_path, "gemma3", settings))
 
 
-def test_llama_ignores_a_partial_rotary_factor_as_transformers_does(tmp_path):
-    expected = write_model(tmp_path, "llama", {"partial_rotary_factor": 0.5})
-    with pytest.warns(UserWarning, match="partial_rotary_factor"):
-        assert_close(engine_logits(cflow.load(tmp_path)), expected)
+def test_a_theta_of_null_is_the_familys_default(tmp_path):
+    write_config(tmp_path, "smollm3", {"rope_theta": None})
+    theta = transformers.SmolLM3Config().rope_parameters["rope_theta"]
+    assert cflow.load_spec(tmp_path).rope_theta == theta
 
 
-def test_rope_settings_that_are_only_half_given(tmp_path):
-    write_config(tmp_path, "smollm3", {"rope_theta": None, "rope_scaling": {"factor": 8.0}})
-    with pytest.warns(UserWarning, match="no type of scaling"):
-        spec = cflow.load_spec(tmp_path)
-    assert spec.rope_theta == transformers.SmolLM3Config().rope_parameters["rope_theta"]
-    assert spec.rope_scaling is None
+def test_a_rope_scaling_that_is_added_to_rope_parameters_keeps_their_theta(tmp_path):
+    expected = write_model(tmp_path, "llama", {"rope_parameters": YARN | {"rope_theta": 50.0}})
+    plain = {"rope_type": "default", "rope_theta": 50.0}
+    write_config(tmp_path, "llama", {"rope_parameters": plain, "rope_scaling": YARN})
+    assert_close(engine_logits(cflow.load(tmp_path)), expected)
 
 
-def test_rope_scaling_replaces_rope_parameters_as_in_transformers(tmp_path):
-    both = {"rope_parameters": {"rope_theta": 50.0}, "rope_scaling": YARN}
-    expected = write_model(tmp_path, "llama", both)
-    with pytest.warns(UserWarning, match="rope_theta is lost"):
-        assert_close(engine_logits(cflow.load(tmp_path)), expected)
+@pytest.mark.parametrize(
+    ("family", "settings", "positions"),
+    [
+        ("llama", {}, None),
+        ("llama", {"max_position_embeddings": 100}, 100),
+        ("qwen2", {"max_position_embeddings": 80, "rope_scaling": YARN}, 256),
+        ("gemma3_text", GEMMA | {"max_position_embeddings": 800}, 800),
+        ("phi3", LONGROPE, 640),
+        ("gpt2", {}, 80),
+    ],
+)
+def test_the_trained_context(tmp_path, family, settings, positions):
+    write_config(tmp_path, family, settings)
+    assert cflow.load_spec(tmp_path).trained_context == positions
 
 
 @pytest.mark.slow
@@ -260,18 +271,24 @@ def test_a_context_limit_is_the_default_and_cannot_be_passed(tmp_path, family):
     ("settings", "cause"),
     [
         ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not implemented"),
-        ({"rope_scaling": YARN, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"factor": 8.0}}, "no type of scaling"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor"),
+        ({"rope_scaling": YARN, "rope_parameters": YARN | {"factor": 2.0}}, "disagree on factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {FULL: {"rope_theta": 5.0}}}, "each type of layer"),
+        ({"sliding_window": 8}, "sliding_window = 8 is not implemented for llama"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.LoopedLlama"}}, "code of its own"),
     ],
 )
-def test_a_rope_that_cannot_be_run_blocks_the_weights_but_not_the_sizes(tmp_path, settings, cause):
-    write_model(tmp_path, "llama", {})
-    expected = cflow.traffic(cflow.load_spec(tmp_path)).streamed_bytes
+def test_maths_that_cannot_be_run_is_refused_but_can_be_sized(tmp_path, settings, cause):
     write_config(tmp_path, "llama", settings)
-    with pytest.warns(UserWarning, match=cause):
-        assert cflow.traffic(cflow.load_spec(tmp_path)).streamed_bytes == expected
     with pytest.raises(cflow.CflowError, match=cause):
         cflow.load(tmp_path)
+    with pytest.raises(cflow.CflowError, match=cause):
+        cflow.load_spec(tmp_path)
+    assert cause in str(cflow.fit(tmp_path / "config.json", machine="xeon-e5-2650"))
 
 
 @pytest.mark.parametrize(
@@ -285,6 +302,9 @@ def test_a_rope_that_cannot_be_run_blocks_the_weights_but_not_the_sizes(tmp_path
         ("granite", {"logits_scaling": 0}, "config"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "two RoPEs"),
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "clip_qkv": 8.0}, "clip_qkv"),
+        ("mixtral", {"norm_topk_prob": False}, "always renormalises"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
     ],
 )
@@ -294,13 +314,13 @@ def test_a_setting_that_is_not_implemented_is_refused(tmp_path, family, settings
         cflow.load_spec(tmp_path)
 
 
-def test_a_missing_head_is_not_tied_in_silence(tmp_path):
+def test_a_missing_head_is_refused(tmp_path):
     write_model(tmp_path, "llama", {"tie_word_embeddings": False})
     tensors = load_file(tmp_path / "model.safetensors")
     kept = {name: value.clone() for name, value in tensors.items() if name != "lm_head.weight"}
     del tensors
     save_file(kept, tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match="no language-model head"):
+    with pytest.raises(cflow.CflowError, match="no output head"):
         cflow.load(tmp_path)
 
 
@@ -308,8 +328,8 @@ def test_a_missing_head_is_not_tied_in_silence(tmp_path):
     ("settings", "named"),
     [({"attention_bias": False}, "k_proj.bias"), ({"num_hidden_layers": 2}, "layers.2.")],
 )
-def test_weights_that_are_left_over_get_a_warning(tmp_path, settings, named):
+def test_weights_that_are_left_over_are_refused(tmp_path, settings, named):
     write_model(tmp_path, "llama", {"attention_bias": True})
     write_config(tmp_path, "llama", {"attention_bias": True} | settings)
-    with pytest.warns(UserWarning, match=f"no place for: .*{named}"):
+    with pytest.raises(cflow.CflowError, match=f"no place for: .*{named}"):
         cflow.load(tmp_path)

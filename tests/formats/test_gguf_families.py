@@ -284,6 +284,9 @@ def test_a_missing_tensor_is_refused(tmp_path, saved, name, lost):
         ({"attention.head_count_kv": [2, 4]}, "differ in attention.head_count_kv"),
         ({"rope.dimension_count": 8}, "Partial RoPE"),
         ({"rope.scaling.type": "novel"}, "'novel' is not implemented"),
+        ({"attention.sliding_window": 8}, "sets llama.attention.sliding_window, which"),
+        ({"novelty": 0.5, "switched_off": 0}, "sets llama.novelty, which"),
+        ({"expert_weights_scale": 2.5}, "expert_weights_scale"),
         ({"block_count": 1}, "no use for: blk.1"),
     ],
 )
@@ -292,10 +295,34 @@ def test_other_maths_is_refused(tmp_path, saved, keys, cause):
         cflow.load(convert(saved("llama")[0], tmp_path / "model.gguf", keys=keys))
 
 
-def test_a_setting_that_is_not_read_gets_a_warning(tmp_path, saved):
-    keys = {"attention.sliding_window": 8, "novelty": 0.5, "switched_off": 0}
-    with pytest.warns(UserWarning, match="sets llama.attention.sliding_window, llama.novelty, wh"):
-        cflow.load(convert(saved("llama")[0], tmp_path / "model.gguf", keys=keys))
+def test_settings_that_change_nothing_are_accepted(tmp_path, saved):
+    folder, expected = saved("mixtral")
+    keys = {"switched_off": 0, "expert_group_count": 1, "expert_weights_scale": 1.0}
+    logits = logits_of(convert(folder, tmp_path / "model.gguf", keys=keys))
+    np.testing.assert_allclose(logits, expected, atol=0.002, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "renormalise"), [("olmoe", True), ("qwen3_moe", False)])
+def test_a_file_may_say_whether_to_renormalise(tmp_path, saved, name, renormalise):
+    folder, keys = saved(name)[0], {"expert_weights_norm": renormalise}
+    logits = logits_of(convert(folder, tmp_path / "model.gguf", keys=keys))
+    expected = logits_of(folder, renormalise=renormalise)
+    np.testing.assert_allclose(logits, expected, atol=0.002, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "positions"), [("qwen3", 32768), ("gpt2", 256), ("longrope", 512)]
+)
+def test_the_trained_context_is_read_and_exported(tmp_path, saved, name, positions):
+    model = cflow.load(convert(saved(name)[0], tmp_path / "model.gguf"))
+    export_gguf(model, tmp_path / "again.gguf")
+    for spec in (model.spec, cflow.load_spec(tmp_path / "again.gguf")):
+        assert spec.context_within(10**6) == positions
+
+
+def test_yarn_stretches_the_trained_context(tmp_path, saved):
+    path = convert(saved("yarn")[0], tmp_path / "model.gguf", keys={"context_length": 512})
+    assert cflow.load_spec(path).trained_context == 2048
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -120,13 +119,11 @@ def test_experts_fused_in_one_tensor(tmp_path):
     assert_matches(tmp_path, model)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_tensors_win_over_the_tied_flag(tmp_path, tied):
-    model = small_model("llama", tie_word_embeddings=tied)
+def test_a_stored_head_wins_over_the_tied_flag(tmp_path):
+    model = small_model("llama", tie_word_embeddings=False)
     model.save_pretrained(tmp_path)
-    edit_config(tmp_path, lambda config: config.update(tie_word_embeddings=not tied))
-    with pytest.warns(UserWarning, match="no language-model head") if tied else nullcontext():
-        assert_matches(tmp_path, model)
+    edit_config(tmp_path, lambda config: config.update(tie_word_embeddings=True))
+    assert_matches(tmp_path, model)
 
 
 def test_a_config_alone_describes_a_huge_model(tmp_path):

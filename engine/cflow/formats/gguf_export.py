@@ -14,7 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from cflow.errors import CflowError, require
-from cflow.formats.families.gguf_form import Fields, GgufForm
+from cflow.formats.families.gguf_form import LONGROPE_TENSORS, Fields, GgufForm
 from cflow.formats.gguf_header import Header, StoredTensor
 from cflow.formats.gguf_names import Place, places_of
 from cflow.formats.gguf_spec import gguf_forms, spec_from_header
@@ -26,6 +26,8 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS, Floats
 from cflow.weights.model import Model
 from cflow.weights.sources import Source
+
+_ANY_CONTEXT = 1 << 17  # GGUF requires a trained length, and random weights have none
 
 
 def export_gguf(model: Model, path: Path) -> None:
@@ -120,7 +122,7 @@ def _same(a: Any, b: Any) -> bool:
 def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
     head_dim = head_dim_of(spec)
     keys: Fields = {
-        "context_length": 1 << 17,
+        "context_length": spec.context_within(spec.trained_context or _ANY_CONTEXT),
         "vocab_size": spec.vocab_size,
         "embedding_length": spec.width,
         "block_count": spec.layers,
@@ -146,7 +148,9 @@ def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
 def _rope_tensors(spec: ModelSpec, form: GgufForm) -> dict[str, Floats]:
     if not (spec.rope_scaling and form.rope_tensors):
         return {}
-    return {form.rope_tensors[0]: np.array(spec.rope_scaling, np.float32)}
+    # llama.cpp takes LongRoPE's second tensor whenever its own context is the longer.
+    names = LONGROPE_TENSORS if form.rope_tensors == LONGROPE_TENSORS else form.rope_tensors[:1]
+    return dict.fromkeys(names, np.array(spec.rope_scaling, np.float32))
 
 
 def _type_of(source: Source, tensors: list[Tensor]) -> GGMLQuantizationType:

@@ -1,6 +1,5 @@
 """The header of a GGUF file as a spec. What only one family needs is in families/."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +24,14 @@ _ONLY = {
     "attn_logit_softcapping": 0,
     "final_logit_softcapping": 0,
     "expert_gating_func": 1,  # softmax
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_scale": 1,
 }
 # Settings that change nothing, or that the shapes of the tensors repeat.
 _HARMLESS = {
-    "context_length",
     "vocab_size",
+    "pooling_type",
     "tensor_data_layout",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
@@ -69,21 +71,22 @@ def spec_from_header(header: Header, name: str, read_vector: ReadVector | None =
         fields["norm_eps"] = setting("attention.layer_norm_rms_epsilon")
     fields |= _rope(header, form, setting, fields, read_vector)
     spec = ModelSpec(name=name, **fields)
-    if ignored := sorted(
-        prefix + key for key in unread - _HARMLESS if header.settings[prefix + key]
-    ):
-        warnings.warn(
-            f"{name} sets {', '.join(ignored)}, which is not implemented and is ignored. The "
-            "results may differ from those of the model as it was trained.",
-            stacklevel=2,
-        )
+    ignored = sorted(prefix + key for key in unread - _HARMLESS if header.settings[prefix + key])
+    require(
+        not ignored,
+        f"It sets {', '.join(ignored)}, which is not implemented, and it would be wrong to run it "
+        "without. Try the safetensors that it was converted from.",
+    )
     return spec
 
 
 def _refuse_other_maths(header: Header, setting: Setting) -> None:
     for key, only in _ONLY.items():
         value = setting(key, only)
-        require(value == only, f"The setting {key} = {brief(value)} is not implemented.")
+        is_unset = key.startswith("expert_") and value == 0  # as llama.cpp saves its defaults
+        require(
+            value == only or is_unset, f"The setting {key} = {brief(value)} is not implemented."
+        )
     require(
         not any(key.startswith("prism.hadamard.") for key in header.settings),
         "Weights that are stored with a Hadamard rotation are not implemented.",
@@ -128,6 +131,8 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
         "experts": experts,
         "expert_width": (size("expert_feed_forward_length", 0) or hidden) if experts else 0,
         "top_k": size("expert_used_count", 0),
+        "renormalise": setting("expert_weights_norm", True) or not experts,
+        "trained_context": setting("context_length", 0) or None,
         "activation": "swiglu",
         "qkv_bias": has_bias("attn_qkv", "attn_q", "attn_k", "attn_v"),
         "out_bias": has_bias("attn_output"),
@@ -153,9 +158,11 @@ def _rope(
     gain = setting("rope.scaling.attn_factor", 1.0)
     original = setting("rope.scaling.original_context_length", 0) or setting("context_length", 0)
     divisors = np.full(dims // 2, 1.0 if kind == "none" else float(factor))
+    trained_context = fields["trained_context"]
     if kind == "yarn":
         stretched = yarn(_yarn_parameters(setting, factor, original), theta, dims)
         divisors, gain = np.array(stretched["rope_scaling"]), gain * stretched["rope_gain"]
+        trained_context = stretched["trained_context"]
     else:
         known = ("none", "linear", "longrope")
         require(kind in known, f"The RoPE scaling {kind!r} is not implemented.")
@@ -174,6 +181,7 @@ def _rope(
         "rope_theta": theta,
         "rope_scaling": tuple(divisors.tolist()) if (divisors != 1).any() else None,
         "rope_gain": gain,
+        "trained_context": trained_context,
         "max_context": original if long and not every else None,  # see hf_rope.longrope
     }
 

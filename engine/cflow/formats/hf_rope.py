@@ -5,7 +5,6 @@ stretching the context divides these frequencies, and some also multiply the cos
 """
 
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -14,42 +13,59 @@ from numpy.typing import NDArray
 from cflow.errors import check_int, check_number, require
 from cflow.formats.families.family import Config, Family
 
+# transformers 5 keeps these in rope_parameters. Before, they were spread over the config.
+_SPREAD = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+_KNOWN = {
+    *(*_SPREAD, "rope_type", "type", "factor", "original_max_position_embeddings", "finetuned"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+}
+
 
 def rope_settings(config: Config, family: Family, head_dim: int) -> Config:
     rope = _parameters(config)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    require(kind in _KINDS, f"The RoPE scaling {kind!r} is not implemented.")
-    if kind == "default" and rope.get("factor") not in (None, 1):
-        warnings.warn(
-            "RoPE has a factor but no type of scaling. It is ignored, as transformers ignores it. "
-            "Set rope_type.",
-            stacklevel=2,
-        )
-    theta = rope.get("rope_theta") or family.defaults.get("rope_theta", 1e4)
+    kind = _kind(rope)
+    require(
+        kind in _KINDS,
+        f"The RoPE scaling {kind!r} is not implemented. These are: {', '.join(_KINDS)}.",
+    )
+    unknown = sorted(rope.keys() - _KNOWN)
+    require(
+        not unknown,
+        f"RoPE's {', '.join(unknown)} is not implemented. If the model was trained without it, "
+        "remove it from config.json.",
+    )
+    require(
+        kind != "default" or rope.get("factor") in (None, 1),
+        "RoPE has a factor but no type of scaling. Set its rope_type, or remove the factor.",
+    )
+    theta = rope.get("rope_theta", family.defaults.get("rope_theta", 1e4))
     theta = check_number("rope_theta", theta, 0, above=True)
-    share = rope.get("partial_rotary_factor") or 1
-    if share != 1 and not family.partial_rope:
-        # transformers ignores it with plain RoPE, and fails with any other.
-        what = f"A {config['model_type']} model turns whole heads, but has a partial_rotary_factor"
-        require(kind == "default", f"{what}. With the RoPE scaling {kind!r} that has no meaning.")
-        warnings.warn(f"{what}. It is ignored, as transformers ignores it.", stacklevel=2)
-        share = 1
+    share = rope.get("partial_rotary_factor", 1)
+    require(
+        share == 1 or family.partial_rope,
+        f"A {config['model_type']} model turns whole heads, but this has a partial_rotary_factor. "
+        "If it was trained with transformers, which ignores that key, remove it from config.json.",
+    )
     dims = check_int("The number of rotary dimensions", int(head_dim * share), 0, head_dim)
     return {"rope_theta": theta, "rope_dims": dims} | _KINDS[kind](rope, theta, dims)
 
 
+def _kind(rope: Config) -> str:
+    return rope.get("rope_type") or rope.get("type") or "default"
+
+
 def _parameters(config: Config) -> Config:
-    """transformers 5 keeps these in rope_parameters. Before, they were spread over the config."""
-    spread = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
-    rope = {key: config[key] for key in spread if key in config}
-    new, old = config.get("rope_parameters") or {}, config.get("rope_scaling")
-    rope |= old or new
-    if lost := [key for key in spread if key in new and new[key] != rope.get(key)]:
-        warnings.warn(
-            f"The config has both rope_scaling and rope_parameters. As in transformers, the first "
-            f"replaces the second, whose {lost[0]} is lost. Put everything in rope_parameters.",
-            stacklevel=2,
+    """A rope_scaling that was added to a config from transformers 5 joins its rope_parameters."""
+    spread = {key: config.get(key) for key in _SPREAD}
+    new, old = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    new, old = (_given(each) | {"rope_type": _kind(each)} if each else {} for each in (new, old))
+    for key in sorted(new.keys() & old.keys()):
+        require(
+            new[key] in (old[key], "default"),
+            f"rope_scaling and rope_parameters disagree on {key}. Keep only rope_parameters.",
         )
+    rope = _given(spread) | new | old
     require(
         not any(isinstance(value, dict) for value in rope.values()),
         "RoPE parameters for each type of layer are not implemented for this architecture.",
@@ -57,6 +73,10 @@ def _parameters(config: Config) -> Config:
     original = "original_max_position_embeddings"
     length = config.get(original) or rope.get(original) or config.get("max_position_embeddings")
     return rope | {original: length} if length else rope
+
+
+def _given(settings: Config) -> Config:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _divisors(divisors: NDArray[np.float64]) -> Config:
@@ -108,7 +128,11 @@ def yarn(rope: Config, theta: float, dims: int) -> Config:
     gain = sharpening(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         gain = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
-    return _blend(kept, factor) | {"rope_gain": rope.get("attention_factor") or gain}
+    return _blend(kept, factor) | {
+        "rope_gain": rope.get("attention_factor") or gain,
+        # Authors switch YaRN on without raising max_position_embeddings, so that may be stale.
+        "trained_context": round(rope["original_max_position_embeddings"] * factor),
+    }
 
 
 def longrope(rope: Config, theta: float, dims: int) -> Config:

@@ -1,6 +1,5 @@
 """A folder of Hugging Face safetensors as a model, without torch or transformers."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -56,8 +55,15 @@ _FUSED = {
 
 
 def read_spec(path: Path, name: str, *, to_run: bool = False) -> ModelSpec:
+    """If the stored weights are `to_run`, they must also be in a form that is read."""
     with malformed(path, "config"):
-        return spec_from_config(read_json(path), name, to_run=to_run)
+        config = read_json(path)
+        spec = spec_from_config(config, name, to_run=True)
+    require(
+        not (to_run and config.get("quantization_config")),
+        f"{name} is stored quantised by another tool, which is not implemented. Use the original.",
+    )
+    return spec
 
 
 def has_weights(folder: Path) -> bool:
@@ -70,10 +76,6 @@ def has_weights(folder: Path) -> bool:
 def load_folder(folder: Path, name: str) -> Model:
     spec = read_spec(folder / "config.json", name, to_run=True)
     config = read_json(folder / "config.json")
-    require(
-        not config.get("quantization_config"),
-        f"{name} is stored quantised by another tool, which is not implemented. Use the original.",
-    )
     source = _Safetensors(folder, spec, family_of(config))
     spec = spec.replace(tied_head=source.head_is_tied())
     source.check_against(spec.graph)
@@ -139,13 +141,12 @@ class _Safetensors(Source):
         """The config's flag can contradict the tensors, and the tensors are what there is."""
         head, embedding = self._head(), self.spec.graph.tensors["embedding"]
         if not any(place.name in self.stored for place in self._candidates(head, None)):
-            if not self.spec.tied_head:
-                warnings.warn(
-                    f"{self.folder} has no language-model head, though config.json says that it is "
-                    "not tied. The embedding stands in for it. If this is a classifier or an "
-                    "embedding model, the logits mean nothing.",
-                    stacklevel=4,
-                )
+            require(
+                self.spec.tied_head,
+                f"{self.folder} has no output head, and config.json does not tie it to the "
+                "embedding. A classifier or an embedding model has no logits: use the language "
+                "model that it was made from. If the head is tied, set tie_word_embeddings.",
+            )
             return True
         return self.spec.tied_head and all(
             np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
@@ -153,7 +154,7 @@ class _Safetensors(Source):
         )
 
     def check_against(self, graph: Graph) -> None:
-        """Refuse a tensor that is missing or misshapen, and warn of those that are left over."""
+        """Refuse a tensor that is missing, misshapen or left over."""
         used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
         used |= {place.name for place in self._candidates(self._head(), None)}  # a tied one's copy
         unused = ("*rotary_emb.inv_freq", *self.unused)
@@ -164,10 +165,10 @@ class _Safetensors(Source):
         )
         if left_over:
             more = f" and {len(left_over) - 3} more" if len(left_over) > 3 else ""
-            warnings.warn(
+            raise CflowError(
                 f"{self.folder} holds weights that its config.json has no place for: "
-                f"{', '.join(left_over[:3])}{more}. They are left out, so the logits may be wrong.",
-                stacklevel=4,
+                f"{', '.join(left_over[:3])}{more}. It would be wrong to run it without them. Use "
+                "the config.json that was saved with them, or save the language model alone."
             )
 
     def locate(self, tensor: Tensor, expert: int | None) -> _Place:

@@ -20,6 +20,7 @@ PLAIN_ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+WINDOW_KEYS = ("sliding_window", "layer_types")  # which `window_settings` implements
 
 
 class Fused(NamedTuple):
@@ -39,6 +40,8 @@ class Family:
     # From a config.json to the same under Llama's keys. `settings` gets the result.
     translate: Callable[[Config], Config] = field(default=lambda config: config)
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that it leaves out
+    # Those keys of `hf_config._OTHER_MATHS` that `settings` reads. The others are refused.
+    own_keys: tuple[str, ...] = ()
     partial_rope: bool = False  # whether it obeys partial_rotary_factor
     prefix: str = ""  # of the stored tensors' names, besides the usual "model."
     # Our tensor's name, without its layer -> where it is stored. Llama's names are tried next.
@@ -72,11 +75,19 @@ def window_settings(config: Config, window: int | None, sliding: Iterable[bool])
     return {"window": window, "global_layers": global_layers}
 
 
-def mixture_settings(config: Config, width_key: str) -> Config:
+def mixture_settings(
+    config: Config, width_key: str, *, always_renormalises: bool = False
+) -> Config:
+    renormalise = bool(config.get("norm_topk_prob", always_renormalises))
+    require(
+        renormalise or not always_renormalises,
+        f"A {config['model_type']} model always renormalises its experts' weights. If this one was "
+        "trained with transformers, which ignores norm_topk_prob, remove that from config.json.",
+    )
     return {
         "dense_width": 0,
         "experts": config.get("num_local_experts") or config["num_experts"],
         "expert_width": config[width_key],
         "top_k": config["num_experts_per_tok"],
-        "renormalise": bool(config.get("norm_topk_prob")),
+        "renormalise": renormalise,
     }

@@ -4,7 +4,14 @@ RoPE of its own in five layers of every six."""
 import math
 
 from cflow.errors import require
-from cflow.formats.families.family import LAYER, Config, Family, layers_of, window_settings
+from cflow.formats.families.family import (
+    LAYER,
+    WINDOW_KEYS,
+    Config,
+    Family,
+    layers_of,
+    window_settings,
+)
 from cflow.formats.families.gguf_form import GgufForm, Setting, layers_in
 from cflow.model.spec import ModelSpec
 
@@ -15,23 +22,24 @@ def _translate(config: Config) -> Config:
         tied = config.get("tie_word_embeddings", True)
         config = config["text_config"] | {"model_type": "gemma3", "tie_word_embeddings": tied}
     by_type = config.get("rope_parameters") or {}
-    scaling = config.get("rope_scaling") or {}
+    require(
+        by_type.keys() <= {"full_attention", "sliding_attention"},
+        "Gemma has two RoPEs. Put its rope_parameters under full_attention or sliding_attention.",
+    )
     local = by_type.get("sliding_attention") or {}
     require(
-        local.get("rope_type", local.get("type", "default")) == "default",
+        local.get("rope_type", local.get("type", "default")) == "default"
+        and local.keys() <= {"rope_type", "type", "rope_theta"},
         "RoPE scaling in Gemma's sliding layers is not implemented.",
     )
     return config | {
         "hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh"),
-        "rope_parameters": (by_type.get("full_attention") or {}) | scaling,
-        "rope_scaling": None,
+        "rope_parameters": by_type.get("full_attention"),
         "rope_local_base_freq": local.get("rope_theta", config.get("rope_local_base_freq", 1e4)),
     }
 
 
 def _settings(config: Config) -> Config:
-    for key in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
-        require(not config.get(key), f"Gemma's {key} is not implemented.")
     slides = ((layer + 1) % config["sliding_window_pattern"] > 0 for layer in layers_of(config))
     windows = window_settings(config, config["sliding_window"], slides)
     return windows | {
@@ -82,6 +90,7 @@ FAMILY = Family(
     settings=_settings,
     activations={"gelu_pytorch_tanh": "geglu_tanh", "gelu": "geglu", "silu": "swiglu"},
     translate=_translate,
+    own_keys=(*WINDOW_KEYS, "query_pre_attn_scalar"),
     defaults={  # the published configs leave out whatever has these values
         "vocab_size": 262208,
         "hidden_size": 2304,

@@ -30,7 +30,7 @@ class GgufForm:
     # Whether llama.cpp's RoPE turns neighbours here. Ours pairs the two halves of a head, so the
     # converter has then interleaved the halves of each head's queries and keys.
     interleaved: bool = False
-    rope_tensors: tuple[str, ...] = ()  # those that llama.cpp reads. Export writes the first
+    rope_tensors: tuple[str, ...] = ()  # those that llama.cpp reads
     # Whether a file without a head uses the embedding in its place, or else is incomplete.
     may_tie: bool = True
     # Whether it runs the FFN as experts: "never", "always" or "either".

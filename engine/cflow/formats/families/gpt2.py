@@ -1,6 +1,6 @@
 """GPT-2: learned positions in place of RoPE, LayerNorm, an ungated FFN, and biases everywhere."""
 
-from cflow.errors import check_int, require
+from cflow.errors import check_int
 from cflow.formats.families.family import PLAIN_ACTIVATIONS, Config, Family, Fused
 from cflow.formats.families.gguf_form import FUSED_QKV, GgufForm, Setting
 
@@ -20,8 +20,6 @@ def _translate(config: Config) -> Config:
 
 
 def _settings(config: Config) -> Config:
-    for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-        require(not config.get(key), f"GPT-2's {key} is not implemented.")
     return {
         "dense_width": config.get("n_inner") or 4 * config["hidden_size"],
         "learned_positions": check_int("n_positions", config["max_position_embeddings"], 1),

@@ -45,7 +45,7 @@ def _gguf_settings(setting: Setting) -> Config:
 def _gguf_keys(spec: ModelSpec) -> Config:
     return {
         "use_parallel_residual": bool(spec.dense_delay),
-        "rope.dimension_count": spec.rope_dims or head_dim_of(spec),
+        "rope.dimension_count": head_dim_of(spec) if spec.rope_dims is None else spec.rope_dims,
     }
 
 
@@ -53,6 +53,7 @@ FAMILY = Family(
     settings=_settings,
     activations=PLAIN_ACTIVATIONS,
     translate=_translate,
+    own_keys=("rotary_pct", "use_parallel_residual"),
     partial_rope=True,
     prefix="gpt_neox.",
     modules={

@@ -13,6 +13,7 @@ from cflow.formats.families.gguf_form import ROPE_TENSORS, GgufForm, Setting
 from cflow.model.spec import ModelSpec
 
 _MIXTURE = LAYER + "block_sparse_moe."
+_SCALARS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 
 
 def _settings(config: Config) -> Config:
@@ -25,7 +26,8 @@ def _settings(config: Config) -> Config:
 
 
 def _mixture_settings(config: Config) -> Config:
-    return _settings(config) | mixture_settings(config, "intermediate_size") | {"renormalise": True}
+    mixture = mixture_settings(config, "intermediate_size", always_renormalises=True)
+    return _settings(config) | mixture
 
 
 def _gguf_settings(setting: Setting) -> Config:
@@ -59,9 +61,10 @@ def _gguf(architecture: str, experts: str) -> GgufForm:
     )
 
 
-FAMILY = Family(settings=_settings, gguf=_gguf("granite", "never"))
+FAMILY = Family(settings=_settings, own_keys=_SCALARS, gguf=_gguf("granite", "never"))
 MIXTURE = Family(
     settings=_mixture_settings,
+    own_keys=_SCALARS,
     modules={"experts.router": _MIXTURE + "router.layer"},
     fused={
         "experts.gate": Fused(_MIXTURE + "input_linear.weight", 0, 2),

@@ -4,8 +4,7 @@ from cflow.formats.families.family import LAYER, Config, Family, mixture_setting
 
 
 def _settings(config: Config) -> Config:
-    return mixture_settings(config, "intermediate_size") | {
-        "renormalise": True,
+    return mixture_settings(config, "intermediate_size", always_renormalises=True) | {
         "window": config.get("sliding_window"),
         "norm_eps": config.get("rms_norm_eps", 1e-5),
     }
@@ -13,6 +12,7 @@ def _settings(config: Config) -> Config:
 
 FAMILY = Family(
     settings=_settings,
+    own_keys=("sliding_window",),
     defaults={"rope_theta": 1e6, "num_key_value_heads": 8},
     modules={
         "experts.router": LAYER + "block_sparse_moe.gate",

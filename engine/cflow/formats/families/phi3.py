@@ -32,6 +32,7 @@ def _gguf_settings(setting: Setting) -> Config:
 FAMILY = Family(
     settings=_settings,
     translate=_translate,
+    own_keys=("sliding_window",),
     defaults={
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

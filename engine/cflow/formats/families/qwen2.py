@@ -1,6 +1,6 @@
 """Qwen2: Llama with biases on the queries, keys and values."""
 
-from cflow.formats.families.family import Config, Family, layers_of, window_settings
+from cflow.formats.families.family import WINDOW_KEYS, Config, Family, layers_of, window_settings
 from cflow.formats.families.gguf_form import GgufForm
 
 
@@ -17,6 +17,7 @@ def _settings(config: Config) -> Config:
 
 FAMILY = Family(
     settings=_settings,
+    own_keys=WINDOW_KEYS,
     defaults={"num_key_value_heads": 32},
     gguf=GgufForm(architecture="qwen2"),
 )

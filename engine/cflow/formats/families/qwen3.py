@@ -1,6 +1,6 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
-from cflow.formats.families.family import Config, Family, bias_settings
+from cflow.formats.families.family import WINDOW_KEYS, Config, Family, bias_settings
 from cflow.formats.families.gguf_form import GgufForm
 from cflow.formats.families.qwen2 import sliding_window
 
@@ -11,6 +11,7 @@ def _settings(config: Config) -> Config:
 
 FAMILY = Family(
     settings=_settings,
+    own_keys=WINDOW_KEYS,
     defaults={"head_dim": 128, "num_key_value_heads": 32},
     gguf=GgufForm(architecture="qwen3", settings=lambda setting: {"qk_norm": "head"}),
 )

@@ -17,8 +17,8 @@ def _settings(config: Config) -> Config:
 
 FAMILY = Family(
     settings=_settings,
+    own_keys=("sliding_window",),
     defaults={"num_key_value_heads": 4},
-    # GGUF does not record norm_topk_prob. llama.cpp takes it as true, as the published models do.
     gguf=GgufForm(
         architecture="qwen3moe", settings=lambda setting: {"qk_norm": "head"}, experts="always"
     ),

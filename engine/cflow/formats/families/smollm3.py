@@ -1,7 +1,14 @@
 """SmolLM3: Llama in which every fourth layer has no RoPE (NoPE)."""
 
 from cflow.errors import require
-from cflow.formats.families.family import Config, Family, bias_settings, layers_of, window_settings
+from cflow.formats.families.family import (
+    WINDOW_KEYS,
+    Config,
+    Family,
+    bias_settings,
+    layers_of,
+    window_settings,
+)
 from cflow.formats.families.gguf_form import GgufForm, Setting, layers_in
 
 
@@ -24,6 +31,7 @@ def _gguf_settings(setting: Setting) -> Config:
 
 FAMILY = Family(
     settings=_settings,
+    own_keys=(*WINDOW_KEYS, "no_rope_layers", "no_rope_layer_interval"),
     defaults={
         "no_rope_layer_interval": 4,
         "num_key_value_heads": 4,
