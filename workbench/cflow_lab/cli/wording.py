@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cflow_lab.cli.common import Arguments, flag_of
 
-# Remedies that are Python calls, and what does the same on the command line.
+# Remedies that no flag of the same name offers, and what does the same on the command line.
 _PHRASES = {
     "use cflow.load_spec and cflow.random_model": "give the config.json as MODEL",
     "use cflow.load_spec": "give its config.json as MODEL",
@@ -21,6 +21,7 @@ _PHRASES = {
     "cflow.measure_machine()": "`cflow-lab machine --json`",
     ", unless it comes from cflow.expert_hits,": "",
     " All functions but train also take a list of strings: [text].": "",
+    "template_options": "--template-option",
     "give the Engine a larger context": "give a larger --context",
     "Truncate the sequence, start a new one,": "Start again,",
 }
