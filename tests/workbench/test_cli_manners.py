@@ -157,6 +157,7 @@ def test_a_bar_is_drawn_only_on_a_terminal(run, monkeypatch):
         ("convert standard a.safetensors --tile 8x32", "Leave --tile out"),
         ("sensitivity standard stories", "and --top-k, or --skip-layers."),
         ("fit standard --cores 4 --memory DDR4-3200", "needs --ghz and --ram-gb too"),
+        ("fit standard --cores 4 --ghz 3 --ram-gb 8", "--memory-gb-per-second, or --memory,"),
         ("train standard --learning-rate 0", "--learning-rate must"),
         ("train standard --out a.txt", "--out must end in"),
         ("sweep standard top_k=1 --text stories", "Only --measure quality reads a text"),
@@ -172,7 +173,7 @@ def test_an_error_names_flags(run, line, words):
 
 
 @pytest.mark.parametrize(
-    "name", ["top_k.txt", "my top_k notes.txt", "max_tokens/a.txt", "storage='disk' cflow.save.txt"]
+    "name", ["top_k.txt", "my top_k notes.txt", "max_tokens/a.txt", "cflow.save storage='disk'.txt"]
 )
 def test_an_error_leaves_the_users_path_alone(run, name):
     assert str(Path(name)) in run(f"perplexity standard {shlex.quote(name)}", status=1).err

@@ -194,7 +194,7 @@ def _model_of(given: Arguments) -> Model:
 
 def _options(model: Model, given: Arguments) -> dict[str, Any]:
     options = chosen(given, [*_SAMPLING, "max_tokens", "stop"])
-    if "max_new_tokens" not in model.card.generation:
+    if not model.card.generation.keys() & {"max_new_tokens", "max_length"}:
         options.setdefault("max_tokens", _MAX_TOKENS)
     return options | {"template_options": dict(given.template_option or ())}
 

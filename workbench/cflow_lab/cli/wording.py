@@ -22,6 +22,8 @@ _PHRASES = {
     ", unless it comes from cflow.expert_hits,": "",
     " All functions but train also take a list of strings: [text].": "",
     "template_options": "--template-option",
+    "sweep needs a text:": "sweep needs --text:",
+    "resume it, or choose another file": "resume it, or choose another --out",
     "give the Engine a larger context": "give a larger --context",
     "Truncate the sequence, start a new one,": "Start again,",
 }
@@ -33,7 +35,7 @@ _SETTING = r"""(?P<keyword>[a-z][a-z_]*)(?:=(?P<value>'[^']*'|"[^"]*"|[\w.+-]*\w
 _BEFORE_OPTION = re.compile(r"(?:^Each of|\b(?:[Ll]eave|Give|Add|Set|Lower|Raise|as|either)) $")
 _AFTER_OPTION = re.compile(r" (?:must|appl(?:y|ies) only|(?:too|out)\.)|(?: and|, or| or) [a-z]+_")
 _ARTICLE = re.compile(r"\b(?:[Tt]he|[Aa]n?|[Ii]ts|validation) $")
-_AFTER_ANOTHER = re.compile(r"_[a-z]+(?:,| and| or) $")
+_AFTER_ANOTHER = re.compile(r"_[a-z]+(?:,|,? and|,? or) $")
 
 
 def reworded(message: object, given: Arguments) -> str:
@@ -44,9 +46,9 @@ def reworded(message: object, given: Arguments) -> str:
     names = re.findall(r"--([a-z-]+)", given.parser.format_usage())
     flags = {name.replace("-", "_"): f"--{name}" for name in names}
     typed = "|".join(map(re.escape, sorted(_typed(given), key=len, reverse=True)))
-    parts = (
-        f"(?P<phrase>{'|'.join(map(re.escape, _PHRASES))})(?![\\w/\\\\]|\\.\\w)",
+    parts = (  # at each place in the text, the first that matches counts
         rf"(?<![\w-])(?:{typed})(?![\w=])|{_QUOTED}|{_PATH}",
+        f"(?P<phrase>{'|'.join(map(re.escape, _PHRASES))})",
         f"(?P<call>{_PYTHON_CALL})",
         rf"(?<![\w.-]){_SETTING}(?![\w(-]|\.\w)",
     )
