@@ -181,7 +181,8 @@ def _sweep_into_file(
         started = True  # a sweep first reports once it has accepted its file
         progress(done, total)
 
-    options = chosen(given, ["measure", "text"]) | {"client": client, "progress": report}
+    options = chosen(given, ["measure", "text"])
+    options |= {"client": client, "progress": report}
     numbered = (f"sweep-{number}.jsonl" for number in count(2))
     out = given.out or "sweep.jsonl"
     while True:
