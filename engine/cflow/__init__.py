@@ -11,7 +11,8 @@ from cflow.errors import CflowError
 if TYPE_CHECKING:
     from cflow.analysis.misses import matvec_misses, misses
     from cflow.analysis.traffic import traffic
-    from cflow.formats.loading import load, load_spec, save
+    from cflow.formats.loading import load, load_spec
+    from cflow.formats.saving import save
     from cflow.host.machine import machine
     from cflow.measure.bench import bench
     from cflow.measure.compare import compare
@@ -82,7 +83,8 @@ _MODULES = {
     "analysis.traffic": ("traffic",),
     "studies.claims": ("claims",),
     "studies.sweep": ("load_sweep", "sweep"),
-    "formats.loading": ("load", "load_spec", "save"),
+    "formats.loading": ("load", "load_spec"),
+    "formats.saving": ("save",),
     "host.machine": ("machine",),
     "measure.bench": ("bench",),
     "measure.compare": ("compare",),

@@ -116,7 +116,6 @@ def test_a_read_error_raises_and_the_next_run_works(monkeypatch, shipped):
         np.testing.assert_array_equal(engine.logits(range(6)), expected)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse to cut a mapped file")
 def test_a_file_that_loses_its_experts_raises(tmp_path, shipped):
     cflow.save(shipped, tmp_path / "model.cflow")
     with cflow.Engine(cflow.load(tmp_path / "model.cflow"), storage="disk") as engine:

@@ -41,7 +41,7 @@ def test_logits_are_bit_identical_from_a_file(tmp_path, suffix, seed):
     np.testing.assert_array_equal(logits_of(loaded), logits_of(model, tile=loaded.layout().tile))
 
 
-def test_a_file_is_self_contained_and_mapped_without_a_copy(tmp_path, shipped):
+def test_a_file_is_self_contained(tmp_path, shipped):
     cflow.save(shipped.replace(top_k=3), tmp_path / "story.cflow")
     loaded = cflow.load(tmp_path / "story.cflow")
     assert loaded.tokenizer.to_str() == shipped.tokenizer.to_str()
@@ -51,9 +51,6 @@ def test_a_file_is_self_contained_and_mapped_without_a_copy(tmp_path, shipped):
     np.testing.assert_array_equal(
         logits_of(loaded.replace(dense_delay=3)), logits_of(shipped.replace(top_k=3, dense_delay=3))
     )
-    with cflow.Engine(loaded) as engine:
-        assert engine._executor.packed is loaded.weights.source
-        assert not engine._executor.packed.data.flags.writeable
 
 
 def test_the_two_layouts_order_their_blocks_differently(tmp_path, shipped):
@@ -116,16 +113,15 @@ def test_a_version_2_file_of_a_retrofit_opens_for_ever():
     assert "dense.1.gate" in changed and "dense.0.gate" not in changed
 
 
-@pytest.mark.parametrize(
-    ("quant", "changes", "version"),
-    [("q4_0", {}, 1), ("q5_0", {}, 2), ("q4_0", {"logit_scale": 0.5}, 2)],
-)
-def test_a_file_has_the_lowest_version_that_can_hold_it(tmp_path, quant, changes, version):
-    model = cflow.random_model(cflow.preset("standard", size="tiny", **changes), quant=quant)
-    for name in ("m.cflow", "m.safetensors"):
-        cflow.save(model, tmp_path / name)
-    assert struct.unpack_from("<I", (tmp_path / "m.cflow").read_bytes(), 8) == (version,)
-    assert b'{\\"version\\":%d,' % version in (tmp_path / "m.safetensors").read_bytes()
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_version_3_files_open_for_ever(suffix):
+    """They hold the weights of version 1, with a trained length and a rule for generation."""
+    model = cflow.load(FIXTURES / f"version3{suffix}")
+    expected = json.loads((FIXTURES / "version1_logits.json").read_text())
+    assert model.spec.trained_context == 48
+    assert model.card.generation == {"repetition_penalty": 1.25}
+    found = logits_of(model, expected["ids"], activations="f32", storage="disk")[-1]
+    np.testing.assert_allclose(found, expected["logits"], atol=2e-3)
 
 
 def with_header(data, change):
@@ -149,7 +145,7 @@ def with_header(data, change):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:5000], "truncated"),
         (lambda data: b"PK" + data, "not a .cflow"),
-        (lambda data: data[:8] + struct.pack("<I", 3) + data[12:], "version 3, which is newer"),
+        (lambda data: data[:8] + struct.pack("<I", 4) + data[12:], "version 4, which is newer"),
         (lambda data: data[:16] + struct.pack("<Q", 1 << 62) + data[24:], "header describes"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         (
@@ -241,16 +237,16 @@ def test_a_header_with_any_wrong_value_is_refused_or_harmless(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_saving_over_the_loaded_file(tmp_path, shipped, suffix):
+def test_saving_another_model_over_a_loaded_file(tmp_path, shipped, suffix):
     path, expected = tmp_path / f"model{suffix}", logits_of(shipped)
     cflow.save(shipped, path)
     loaded = cflow.load(path)
     with cflow.Engine(loaded, storage="disk") as engine:
-        cflow.save(loaded.replace(quant="f32"), path)
+        cflow.save(shipped.replace(quant="f32"), path)
         np.testing.assert_array_equal(engine.logits([1, 5, 9, 2]), expected)
     np.testing.assert_array_equal(logits_of(loaded, storage="disk"), expected)
     assert cflow.load(path).quant == "f32"
-    if os.name != "nt":  # there, a mapped file is only put aside
+    if os.name != "nt":  # there, an open file is only put aside
         assert list(tmp_path.iterdir()) == [path]
 
 
@@ -260,24 +256,24 @@ def test_ctrl_c_keeps_the_old_file(tmp_path, shipped):
             raise KeyboardInterrupt
 
     path = tmp_path / "model.cflow"
-    path.write_bytes(b"old")
+    path.write_bytes(old := (FIXTURES / "version1.cflow").read_bytes())
     with pytest.raises(KeyboardInterrupt):
         cflow.save(shipped, path, progress=interrupt)
-    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, b"old")]
+    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, old)]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_full_disk_keeps_the_old_file(tmp_path, shipped, suffix):
     resource = pytest.importorskip("resource")
     path, limits = tmp_path / f"model{suffix}", resource.getrlimit(resource.RLIMIT_FSIZE)
-    path.write_bytes(b"old")
+    path.write_bytes(old := (FIXTURES / f"version1{suffix}").read_bytes())
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))  # writes past it really fail
     try:
         with pytest.raises(cflow.CflowError, match="Cannot write"):
             cflow.save(shipped, path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, b"old")]
+    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, old)]
 
 
 @pytest.mark.slow
@@ -309,7 +305,7 @@ def test_any_flipped_bit_in_a_checkpoint_is_noticed(tmp_path):
                 read(bad)
 
 
-def test_checksums_only_add_keys_that_older_readers_ignore(tmp_path):
+def test_an_old_checkpoint_is_saved_again_with_checksums_and_the_same_tensors(tmp_path):
     def contents(path):
         with safe_open(path, framework="numpy") as file:
             return json.loads(file.metadata()["cflow"]), load_file(path)
@@ -318,5 +314,5 @@ def test_checksums_only_add_keys_that_older_readers_ignore(tmp_path):
     old_header, old_tensors = contents(FIXTURES / "version1.safetensors")
     header, tensors = contents(tmp_path / "new.safetensors")
     assert header.keys() - old_header.keys() == {"checksums", "header_checksum", "wiring"}
-    assert header["version"] == 1
+    assert header["version"] == 3
     np.testing.assert_equal(tensors, old_tensors)

@@ -54,6 +54,7 @@ def write(folder, kind, seed=0):
         path, source = folder / "model.safetensors", folder
         config = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 1}
         config |= {"vocab_size": 96, "num_attention_heads": 4, "intermediate_size": 96}
+        config["tie_word_embeddings"] = True
         (folder / "config.json").write_text(json.dumps(config))
         tensors = SPEC.graph.tensors.items()
         save_file(
@@ -82,8 +83,6 @@ def overwrite_and_put_the_time_back(path):
 
 
 def cut_short(path):
-    if sys.platform == "win32" and path.suffix in (".cflow", ".vflow"):
-        pytest.skip("Windows refuses to cut a mapped file")
     os.truncate(path, 5000)
 
 
@@ -149,9 +148,13 @@ def test_two_disk_readers_take_turns_where_reads_need_a_seek(tmp_path, monkeypat
     assert first_byte(3) == 3
 
 
+@pytest.mark.parametrize("small_bytes", [open_file.SMALL_FILE_BYTES, 0])
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_file_that_changes_after_loading_is_refused(tmp_path, kind, damage):
+def test_a_file_that_changes_after_loading_is_refused(
+    tmp_path, monkeypatch, kind, damage, small_bytes
+):
+    monkeypatch.setattr(open_file, "SMALL_FILE_BYTES", small_bytes)
     path, load = write(tmp_path, kind)
     model = load()
     damage(path)
@@ -167,10 +170,41 @@ def test_a_file_that_changes_after_loading_is_refused(tmp_path, kind, damage):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("options", [{}, {"storage": "disk", "stream": "all"}])
-def test_a_file_that_changes_between_tokens_is_refused(tmp_path, options, damage):
+def test_an_engine_in_ram_runs_on_whatever_happens_to_its_file(tmp_path, damage):
     path, load = write(tmp_path, ".cflow")
-    with cflow.Engine(load(), **options) as engine:
+    with cflow.Engine(load()) as engine:
+        expected = list(engine.generate(IDS, max_tokens=8))
+        tokens = engine.generate(IDS, max_tokens=8)
+        first = next(tokens)
+        damage(path)
+        assert [first, *tokens] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"storage": "disk"}, {"storage": "disk", "stream": "all"}])
+def test_a_file_that_is_cut_in_the_middle_of_a_step_kills_no_process(run_python, options):
+    program = f"""
+        import os, threading, cflow
+        spec = cflow.preset("standard", size="tiny", vocab_size=40_000)
+        cflow.save(cflow.random_model(spec, quant="q8_0"), "m.cflow")
+        with cflow.Engine(cflow.load("m.cflow"), threads=1, **{options}) as engine:
+            engine.logits(range(256))
+            threading.Timer(0.005, os.truncate, ["m.cflow", 0]).start()
+            try:
+                while os.path.getsize("m.cflow"):
+                    engine.logits(range(256))
+                engine.logits([1])
+                print("it ran on")
+            except cflow.CflowError as error:
+                print(error)
+    """
+    assert ("shorter" if options else "it ran on") in run_python(program)
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_streamed_file_that_changes_between_tokens_is_refused(tmp_path, damage):
+    path, load = write(tmp_path, ".cflow")
+    with cflow.Engine(load(), storage="disk", stream="all") as engine:
         tokens = engine.generate(IDS, max_tokens=8)
         next(tokens)
         damage(path)
@@ -190,17 +224,19 @@ def test_a_file_that_changes_during_a_step_is_refused(tmp_path, monkeypatch):
 
     with cflow.Engine(load(), storage="disk_blocking", stream="all", threads=1) as engine:
         monkeypatch.setattr(direct_io.DirectFile, "read_into", read_into)
-        with pytest.raises(cflow.CflowError, match="overwritten"):
+        with pytest.raises(cflow.CflowError, match=r"overwritten"):
             engine.logits([1])
 
 
 @pytest.mark.parametrize("small_bytes", [open_file.SMALL_FILE_BYTES, 0])
 @pytest.mark.parametrize("kind", KINDS)
-def test_touching_renaming_and_replacing_do_no_harm(tmp_path, monkeypatch, kind, small_bytes):
+def test_new_permissions_renaming_and_replacing_do_no_harm(
+    tmp_path, monkeypatch, kind, small_bytes
+):
     monkeypatch.setattr(open_file, "SMALL_FILE_BYTES", small_bytes)
     path, load = write(tmp_path, kind)
     expected, models = logits_of(load()), [load() for _ in range(3)]
-    os.utime(path)
+    path.chmod(0o640)
     np.testing.assert_array_equal(logits_of(models[0]), expected)
     path.rename(tmp_path / "elsewhere")
     np.testing.assert_array_equal(logits_of(models[1]), expected)
@@ -209,25 +245,20 @@ def test_touching_renaming_and_replacing_do_no_harm(tmp_path, monkeypatch, kind,
     assert not np.array_equal(logits_of(load()), expected)
 
 
-def test_a_large_file_is_known_by_samples_and_read_again_only_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(open_file, "SMALL_FILE_BYTES", 0)
-    path = tmp_path / "large"
-    path.write_bytes(bytes(8 << 20))
-    file, checked = OpenFile(path), []
-    file.take_fingerprint()
-    monkeypatch.setattr(file, "is_intact", lambda span: not checked.append(span.size_bytes))
-    file.check()
-    assert not checked
-    os.utime(path, (0, 0))
-    file.check()
-    file.check()
-    assert sum(checked) == 513 * 4096
-    monkeypatch.undo()
-    with path.open("r+b") as writer:
-        writer.seek(5 << 20)
-        writer.write(b"\1" * 20_000)
-    with pytest.raises(cflow.CflowError, match="overwritten"):
-        file.check()
+@pytest.mark.parametrize("is_small", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_touch_is_forgiven_only_if_checksums_show_no_change(
+    tmp_path, monkeypatch, kind, is_small
+):
+    monkeypatch.setattr(open_file, "SMALL_FILE_BYTES", 10**9 * is_small)
+    path, load = write(tmp_path, kind)
+    expected, model = logits_of(load()), load()
+    os.utime(path)
+    if is_small or kind not in (".gguf", "folder"):
+        np.testing.assert_array_equal(logits_of(model), expected)
+    else:
+        with pytest.raises(cflow.CflowError, match="overwritten or touched"):
+            logits_of(model)
 
 
 @pytest.fixture

@@ -27,7 +27,8 @@ def _cases():
     for name, quant in QUANTS.items():
         for activations in sorted({quant.activations(kind) for kind in ("int8", "f32")}):
             # Each format costs seconds to compile.
-            marks = [pytest.mark.slow] if quant.file_version > 1 and activations == "f32" else []
+            is_rare = name not in ("f32", "q8_0", "q4_0", "ternary") and activations == "f32"
+            marks = [pytest.mark.slow] if is_rare else []
             yield pytest.param(name, activations, (16, 64), marks=marks)
             if not quant.row_major_stand_in:
                 yield name, activations, "row_major"

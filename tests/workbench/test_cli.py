@@ -55,7 +55,7 @@ def test_convert_inspect_and_perplexity(run, story_file):
     run("convert", "standard", "é dir/a.vflow", "--quant=q8_0", "--tile=64x64")
     described = run("inspect", "é dir/a.vflow")
     assert all(
-        fact in described for fact in (".vflow, version 1, tiles 64×64", "q8_0", "are right")
+        fact in described for fact in (".vflow, version 3, tiles 64×64", "q8_0", "are right")
     )
     plain, late = (
         json.loads(run("perplexity", "é dir/a.vflow", story_file, "--json", *flags))

@@ -24,7 +24,7 @@ from cflow.runtime.step_size import buffer_bytes, prompt_plan
 from cflow.tasks.plan import Arena, Plan
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
-from cflow.weights.sources import Packed
+from cflow.weights.sources import Tiled
 
 
 def place_in_ram(
@@ -162,6 +162,6 @@ def _own_layout(model: Model) -> Layout:
 def _loading_bytes(model: Model, layout: Layout) -> int:
     """A matrix is held twice while it is tiled. That makes the peak only for the last ones, when
     the other weights are in place and the KV cache is not."""
-    if isinstance(model.weights.source, Packed):
+    if isinstance(model.weights.source, Tiled):
         return 0
     return max(entry.size_bytes for entry in list(layout.entries.values())[-3:])

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import require
-from cflow.formats.description import VERSION, check_version, describe, interpret, version_needed
+from cflow.formats.description import VERSION, check_version, describe, interpret
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
 from cflow.host.limits import require_memory
-from cflow.host.open_file import Span
+from cflow.host.open_file import OpenFile, Span
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
 from cflow.weights.model import Model
@@ -42,12 +42,16 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
         parts = [source.blocks(tensor, expert) for expert in tensor.copies]
         arrays[name] = np.stack([p.to_bytes() for p in parts]).reshape(*tensor.full_shape[:-1], -1)
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    version = version_needed(model, quants.values())
-    header = {"version": version, "quants": quants} | describe(model)
+    header = {"version": VERSION, "quants": quants} | describe(model)
     header["checksums"] = {name: zlib.crc32(array) for name, array in arrays.items()}
     header["header_checksum"] = zlib.crc32(_compact(header).encode())
-    with replacing(path) as partial:
+    with replacing(path, holds_weights=True) as partial:
         partial.write_bytes(save(arrays, {_KEY: _compact(header)}))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a safetensors file is one of ours."""
+    return _KEY in TensorFile(path).metadata
 
 
 def load_checkpoint(path: Path) -> Model:
@@ -94,18 +98,18 @@ def _verify(stored: TensorFile, header: dict[str, Any]) -> None:
         and header["checksums"].keys() == stored.tensors.keys(),
         "The header is corrupt: its checksum is wrong. Get a fresh copy.",
     )
-    spans = {name: Span(*stored.extent(name), crc) for name, crc in header["checksums"].items()}
-    stored.file.spans = list(spans.values())
-    for name, span in spans.items():
-        require(
-            stored.file.is_intact(span),
-            f"The tensor {name!r} is corrupt: its checksum is wrong. Get a fresh copy.",
-        )
+    checksums = header["checksums"].items()
+    stored.file.spans = sorted(Span(*stored.extent(name), crc) for name, crc in checksums)
+    for span in stored.file.spans:
+        stored.file.verify_span(span)
 
 
 class _CheckpointSource(Source):
     def __init__(self, file: TensorFile, quants: dict[str, str]) -> None:
         self.file, self.quants = file, quants
+
+    def own_files(self) -> list[OpenFile]:
+        return [self.file.file]
 
     def check(self, tensor: Tensor) -> None:
         require(tensor.name in self.file.tensors, f"The tensor {tensor.name!r} is missing.")

@@ -1,5 +1,6 @@
 """The .cflow and .vflow files. docs/formats.md is their specification."""
 
+import itertools
 import json
 import os
 import shutil
@@ -14,17 +15,18 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from cflow.errors import CflowError, check_choice, check_int, require
-from cflow.formats.description import VERSION, check_version, describe, interpret, version_needed
+from cflow.formats.description import VERSION, check_version, describe, interpret
 from cflow.host.files import cache_folder, malformed, read_bytes, replacing
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES
 from cflow.host.open_file import SMALL_FILE_BYTES, OpenFile, Span
+from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
 from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
 from cflow.weights.layout import Bank, Entry, Layout, can_mix, stage_major
 from cflow.weights.model import Model
-from cflow.weights.sources import Backing, Packed, Progress, pack_entry, quant_for, warn_of_rounding
+from cflow.weights.sources import Progress, TiledFile, pack_entry, quant_for, warn_of_rounding
 from cflow.weights.tiles import ROW_MAJOR, Tile, check_tile
 
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
@@ -40,21 +42,21 @@ class Container:
     kind: str  # its proper suffix
     version: int
     model: Model
-    packed: Packed
-    checksums: list[int]  # of the data, 4 MiB at a time
+    packed: TiledFile
+    checksums: list[Span]  # of the data
 
 
 def save_container(model: Model, path: Path, tile: Tile, progress: Progress | None = None) -> None:
     kind = path.suffix.lower()
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path, holds_weights=True) as partial, partial.open("wb") as file:
         _write(model, file, kind, tile, partial.parent, progress)
 
 
-def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
+def spill(model: Model, tile: Tile, progress: Progress | None = None) -> TiledFile:
     """The model's weights in a file: its own, or a temporary one that goes when they do."""
     weights = model.weights
     for copy in (weights.source, weights.spilled):
-        if isinstance(copy, Packed) and copy.backing and copy.serves(model.spec.graph, tile):
+        if isinstance(copy, TiledFile) and copy.serves(model.spec.graph, tile):
             return copy
     folder = cache_folder()  # the system's temporary folder is often in RAM
     try:
@@ -63,6 +65,7 @@ def spill(model: Model, tile: Tile, progress: Progress | None = None) -> Packed:
             _write(model, file, ".cflow", tile, folder, progress)
             os.fsync(file.fileno())
             weights.spilled = _open(OpenFile(folder, os.dup(file.fileno()))).packed
+            weights.spilled.file.spans = []  # it is new and has no name, so it needs no verifying
     except OSError as error:
         raise CflowError(
             f"Cannot write the model to {folder}: {error.strerror}. Set CFLOW_CACHE to a folder "
@@ -80,22 +83,19 @@ def _write(
     free = shutil.disk_usage(folder).free
     require(
         layout.size_bytes < free,
-        f"The model takes {layout.size_bytes / 1e9:,.2f} GB, and the disk that holds {folder} has "
-        f"only {free / 1e9:,.2f} GB free. Free some space or choose another place.",
+        f"The model takes {size_text(layout.size_bytes)}, and the disk that holds {folder} has "
+        f"only {size_text(free)} free. Free some space or choose another place.",
     )
     warn_of_rounding(source, layout)
     file.write(bytes(PAGE_BYTES))
-    checksums: list[int] = []
+    checksums = []
     position = 0
     for piece in _data(model, layout):
         file.write(piece)
-        while piece:
-            if position % _CHECKSUM_BYTES == 0:
-                checksums.append(0)
-            room = _CHECKSUM_BYTES - position % _CHECKSUM_BYTES
-            checksums[-1] = zlib.crc32(piece[:room], checksums[-1])
-            position = position + len(piece[:room])
-            piece = piece[room:]
+        for start in range(0, len(piece), _CHECKSUM_BYTES):
+            span = piece[start : start + _CHECKSUM_BYTES]
+            checksums.append([len(span), zlib.crc32(span)])
+        position += len(piece)
         if progress:
             progress(position, layout.size_bytes)
     entries, banks = layout.entries.items(), layout.banks.items()
@@ -112,32 +112,34 @@ def _write(
     text = json.dumps(header, separators=(",", ":")).encode()
     file.write(text)
     file.seek(0)
-    mixed = any(entry.part_quants for entry in layout.entries.values())
-    version = max(version_needed(model, layout.quants), 2 if mixed else 1)
-    file.write(_PREAMBLE.pack(MAGIC[kind], version, zlib.crc32(text), layout.size_bytes, len(text)))
+    file.write(_PREAMBLE.pack(MAGIC[kind], VERSION, zlib.crc32(text), layout.size_bytes, len(text)))
     file.flush()
 
 
 def _data(model: Model, layout: Layout) -> Iterator[memoryview]:
-    """The data section from front to back, with only one tensor in memory at a time."""
-    position = 0
-    for entry, expert, offset in sorted(layout.pieces(), key=lambda piece: piece[2]):
-        padded = np.zeros(offset - position + entry.size_bytes, np.uint8)
-        pack_entry(model.weights.source, entry, expert, layout.tile, padded[offset - position :])
-        position += len(padded)
+    """The data section from front to back, with only one tensor in memory at a time. Each comes
+    with the padding after it, so no piece reaches from one expert's record into the next."""
+    pieces = sorted(layout.pieces(), key=lambda piece: piece[2])
+    ends = [offset for _, _, offset in pieces[1:]] + [layout.size_bytes]
+    for (entry, expert, offset), end in zip(pieces, ends, strict=True):
+        padded = np.zeros(end - offset, np.uint8)
+        pack_entry(model.weights.source, entry, expert, layout.tile, padded[: entry.size_bytes])
         yield padded.data
-    yield memoryview(bytes(layout.size_bytes - position))
 
 
 def open_container(
     path: Path, *, verify: bool | None = None, progress: Progress | None = None
 ) -> Container:
-    """Map the file. By default its checksums are verified only if it is small."""
+    """Weights are always verified when they are first read. With `verify`, which is the default for
+    a small file, all of them are verified now."""
     read_bytes(path, 64)
-    file = OpenFile(path)
-    container = _open(file)
-    if len(container.packed.data) <= VERIFY_ON_LOAD_BYTES if verify is None else verify:
-        _verify(file, container, progress)
+    container = _open(OpenFile(path))
+    data_bytes = container.packed.layout.size_bytes
+    if data_bytes <= VERIFY_ON_LOAD_BYTES if verify is None else verify:
+        for span in container.checksums:
+            container.packed.file.verify_span(span)
+            if progress:
+                progress(span.start + span.size_bytes - PAGE_BYTES, data_bytes)
     return container
 
 
@@ -164,11 +166,9 @@ def _open(file: OpenFile) -> Container:
         header = json.loads(text)
         spec, tokenizer, card = interpret(header)
         layout = _layout(header, spec.graph, data_bytes)
-        checksums = [int(value) for value in header["checksums"]]
-        require(len(checksums) == -(-data_bytes // _CHECKSUM_BYTES), "Checksums are missing.")
-    file.spans = [Span(PAGE_BYTES + data_bytes, header_bytes, checksum)]
-    file.spans += _data_spans(checksums, data_bytes)
-    packed = Packed.from_file(layout, Backing(path, file, PAGE_BYTES))
+        checksums = _spans(header["checksums"], version, data_bytes)
+    file.spans = [*checksums, Span(PAGE_BYTES + data_bytes, header_bytes, checksum)]
+    packed = TiledFile(layout, file, PAGE_BYTES)
     return Container(kind, version, Model(spec, packed, tokenizer, card), packed, checksums)
 
 
@@ -222,23 +222,16 @@ def _entry(fused: Fused, stored: Any, offset: Any, tile: Tile) -> Entry:
     return Entry(fused, stored[0], offset, tuple(stored))
 
 
-def _data_spans(checksums: list[int], data_bytes: int) -> list[Span]:
-    starts = range(0, data_bytes, _CHECKSUM_BYTES)
-    return [
-        Span(PAGE_BYTES + start, min(_CHECKSUM_BYTES, data_bytes - start), checksum)
-        for start, checksum in zip(starts, checksums, strict=True)
-    ]
-
-
-def _verify(file: OpenFile, container: Container, progress: Progress | None) -> None:
-    data_bytes = len(container.packed.data)
-    for span in _data_spans(container.checksums, data_bytes):
-        start = span.start - PAGE_BYTES
-        end = start + span.size_bytes
-        require(
-            file.is_intact(span),
-            f"{file.path} is corrupt: the checksum of its weights from byte {start:,} to {end:,} "
-            "is wrong. Get a fresh copy.",
-        )
-        if progress:
-            progress(end, data_bytes)
+def _spans(stored: list[Any], version: int, data_bytes: int) -> list[Span]:
+    """Before version 3, the header gave no sizes: each checksum was of the next 4 MiB."""
+    if version < 3:
+        starts = range(0, data_bytes, _CHECKSUM_BYTES)
+        sizes = [min(_CHECKSUM_BYTES, data_bytes - start) for start in starts]
+        stored = list(itertools.zip_longest(sizes, stored))
+    spans, start = [], PAGE_BYTES
+    for size_bytes, checksum in stored:
+        check_int("The size of a span", size_bytes, 1)
+        spans.append(Span(start, size_bytes, check_int("A checksum", checksum, 0)))
+        start += size_bytes
+    require(start == PAGE_BYTES + data_bytes, "Checksums are missing.")
+    return spans

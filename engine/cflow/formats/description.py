@@ -4,33 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
-from cflow.model.spec import ModelSpec, describe_spec, needs_version_2, spec_from_json
-from cflow.quants.formats import QUANTS
+from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, REPAIRED, REWIRED, TRAINED, Card, Model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-VERSION = 3  # the newest of .cflow, .vflow and checkpoints
-
-
-def version_needed(model: Model, quants: Iterable[str]) -> int:
-    """A file gets the lowest version that can hold it, so that older releases may open it."""
-    if model.card.generation or model.spec.trained_context:
-        return 3
-    is_newer = needs_version_2(model.spec) or model.origin == REPAIRED
-    return max([2 if is_newer else 1, *(QUANTS[name].file_version for name in quants)])
+VERSION = 3  # of the .cflow, .vflow and checkpoints that we write
 
 
 def describe(model: Model) -> dict[str, Any]:
     tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
     card = dataclasses.asdict(model.stored_card())
-    if not card["generation"]:  # a reader of version 2 does not know the key
-        del card["generation"]
     return describe_spec(model.spec) | {"tokenizer": tokenizer, "card": card}
 
 
@@ -38,6 +26,7 @@ def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card
     spec = spec_from_json(header)
     card = Card(**header["card"] | {"eos_ids": tuple(header["card"]["eos_ids"])})
     check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REPAIRED, REWIRED))
+    require(isinstance(card.generation, dict), "The rules for generation are not valid.")
     if card.start_id is not None:
         check_int("The start token", card.start_id, 0, spec.vocab_size - 1)
     stored = header["tokenizer"]

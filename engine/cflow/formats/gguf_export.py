@@ -39,7 +39,7 @@ def export_gguf(model: Model, path: Path) -> None:
     for name, place in places.items():
         parts.setdefault(place.name, []).append((spec.graph.tensors[name], place))
     types = {name: _type_of(source, [t for t, _ in found]) for name, found in parts.items()}
-    with replacing(path) as partial:
+    with replacing(path, holds_weights=True) as partial:
         writer = gguf.GGUFWriter(partial, form.architecture)
         for key, value in _keys(spec, form).items():
             kind = gguf.GGUFValueType.get_type(value)

@@ -1,22 +1,20 @@
-"""`load`, `load_spec` and `save`, for every kind of source and of file."""
+"""`load` and `load_spec`, for every kind of source and of file."""
 
 from pathlib import Path
 from typing import Any
 
-from cflow.errors import CflowError, check_callback, require
+from cflow.errors import CflowError
 from cflow.formats import huggingface
-from cflow.formats.checkpoint import load_checkpoint, save_checkpoint
-from cflow.formats.container import MAGIC, open_container, save_container
+from cflow.formats.checkpoint import load_checkpoint
+from cflow.formats.container import MAGIC, open_container
 from cflow.formats.hub_id import HubId
 from cflow.formats.hub_model import HubFiles, cached_config, downloaded, find_on_hub, is_cached
 from cflow.formats.places import hub_id_of, is_shipped, locate, model_name
-from cflow.host.files import PathLike, as_path, read_bytes
+from cflow.host.files import PathLike, read_bytes
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
-from cflow.weights.model import Model, check_model
+from cflow.weights.model import Model
 from cflow.weights.random import random_model
-from cflow.weights.sources import Progress
-from cflow.weights.tiles import Tile, check_tile
 
 
 def load(
@@ -85,25 +83,6 @@ def model_named(
         model = random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
         return model.replace(head_quant=head_quant)
     return load(source, quant=quant, head_quant=head_quant, **changes)
-
-
-def save(
-    model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progress | None = None
-) -> None:
-    """Write a .cflow, a .vflow or a .safetensors checkpoint. It replaces `path` only when whole."""
-    check_callback("progress", progress)
-    check_model(model)
-    target = as_path(path)
-    if target.suffix.lower() == ".safetensors":
-        require(tile == "stored", "A checkpoint has no tiles. Leave tile out, or save a .cflow.")
-        save_checkpoint(model, target)
-        return
-    require(
-        target.suffix.lower() in MAGIC,
-        f"The name {target.name!r} must end in .cflow, .vflow or .safetensors.",
-    )
-    stored = isinstance(tile, str) and tile == "stored"
-    save_container(model, target, model.layout().tile if stored else check_tile(tile), progress)
 
 
 def _load_file(path: Path) -> Model:

@@ -18,6 +18,7 @@ from cflow.errors import CflowError, brief, require
 
 PathLike = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
+_WEIGHTS_SUFFIXES = (".cflow", ".vflow", ".safetensors", ".gguf", ".pt", ".pth", ".bin", ".onnx")
 _WINDOWS = os.name == "nt"
 _PARTIAL, _LOCK = ".partial", ".cflow-lock.partial"
 _TEMPORARY_NAME = re.compile(
@@ -111,11 +112,16 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, holds_weights: bool = False) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` only if the block ends well.
 
-    A rename also keeps a mapping of the old file valid; overwriting it would crash its reader.
+    With a rename, a model that has the old file open keeps its weights. Only a file that
+    `holds_weights` may replace a model's, so a slip in the name of a table cannot destroy one.
     """
+    require(
+        holds_weights or path.suffix.lower() not in _WEIGHTS_SUFFIXES or not path.exists(),
+        f"{path} holds a model's weights, and saving would replace them. Choose another name.",
+    )
     path = path.resolve()
     require(not path.is_dir(), f"{path} is a folder. Give the name of a file.")
     try:
@@ -250,7 +256,7 @@ def _rename_over(new: Path, path: Path) -> None:
         except BaseException:
             aside.rename(path)
             raise
-        _remove(aside)  # if it is still mapped, a later save removes it
+        _remove(aside)  # if that fails, a later save removes it
 
 
 @contextmanager

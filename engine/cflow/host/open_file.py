@@ -1,28 +1,28 @@
 """A file that a model keeps open, because its weights are read only when they are needed."""
 
 import io
-import mmap
 import os
 import sys
 import tempfile
 import threading
 import weakref
 import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cflow.errors import CflowError
+from cflow.errors import CflowError, require
 from cflow.host.files import cache_folder
 from cflow.host.limits import require_memory
-from cflow.host.memory import PAGE_BYTES, Bytes, prefer_huge_pages
+from cflow.host.memory import Bytes
 
 SMALL_FILE_BYTES = 128_000_000  # reading all of a larger file would take a noticeable time
 _CHUNK_BYTES = 4 << 20
-_SAMPLES = 512
 
 
 class Span(NamedTuple):
@@ -33,11 +33,22 @@ class Span(NamedTuple):
     checksum: int
 
 
+class _Stamp(NamedTuple):
+    """What the system says of a file. Every write changes it."""
+
+    size_bytes: int
+    inode: int
+    modified_ns: int
+    changed_ns: int  # this reveals a writer that puts the old time of modification back
+    links_and_rights: tuple[int, ...]
+
+
 class OpenFile:
     """Any thread, engine or forked process may read at once, since each read names its offset.
 
     If another file takes this one's name, reads still come from this one. If it is changed in
-    place, `check` notices.
+    place, `check` notices. The file is never mapped, because touching a page that has been cut off
+    a mapped file kills the process with SIGBUS.
     """
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
@@ -48,9 +59,10 @@ class OpenFile:
             self._raw = io.FileIO(_open_for_reading(path) if descriptor is None else descriptor)
         weakref.finalize(self, self._raw.close)
         self._position_lock = threading.Lock()
-        self.size_bytes = os.fstat(self.fileno()).st_size
         self._stamp = self._current_stamp()
-        self.spans: list[Span] = []  # what `check` knows the contents by
+        self.size_bytes = self._stamp.size_bytes
+        self.spans: list[Span] = []  # the checksums that are known, in the file's order
+        self._verified: set[Span] = set()
 
     def fileno(self) -> int:
         return self._raw.fileno()
@@ -59,15 +71,19 @@ class OpenFile:
         self._raw.close()
 
     def read(self, offset: int, size_bytes: int) -> Bytes:
-        """Bytes that are as they were when the file was opened."""
         data = np.empty(size_bytes, np.uint8)
-        with self._explained():
-            self.read_into(data, offset)
-        self.check()
+        self.fill(data, offset)
         return data
 
+    def fill(self, target: Bytes, offset: int) -> None:
+        """Read bytes that are as they were when the file was opened, and as its checksums say."""
+        with self._explained():
+            self.read_into(target, offset)
+        self.check()
+        self.verify(target, offset)
+
     def read_into(self, target: Bytes, offset: int) -> None:
-        """Fill `target`, or raise OSError. This does not `check`."""
+        """Fill `target`, or raise OSError. This does not `check` or `verify`."""
         view = target.data
         while view:
             count = self._read_some(view, offset)
@@ -89,14 +105,28 @@ class OpenFile:
             self._raw.seek(offset)
             return self._raw.readinto(view)
 
-    def mapped(self, offset: int, size_bytes: int) -> Bytes:
-        """Bytes without a copy. `check` before each use: touching a page that has been cut off
-        the file kills the process with SIGBUS."""
-        with self._explained():
-            mapping = mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ)
-        self.check()
-        prefer_huge_pages(mapping)
-        return np.frombuffer(mapping, np.uint8, size_bytes, offset)
+    def verify(self, data: Bytes, offset: int) -> None:
+        """Raise if `data`, which was just read from `offset`, is damaged. Each span is verified
+        only once. One that reaches beyond `data` has to be read again, whole."""
+        start_of = attrgetter("start")
+        first = max(bisect_right(self.spans, offset, key=start_of) - 1, 0)
+        for span in self.spans[first : bisect_left(self.spans, offset + len(data), key=start_of)]:
+            if span not in self._verified:
+                start, end = span.start - offset, span.start - offset + span.size_bytes
+                is_inside = start >= 0 and end <= len(data)
+                if is_inside and zlib.crc32(data[start:end].data) == span.checksum:
+                    self._verified.add(span)
+                else:
+                    self.verify_span(span)
+                    require(not is_inside, f"{self.path} gave other bytes when it was read again.")
+
+    def verify_span(self, span: Span) -> None:
+        require(
+            self.is_intact(span),
+            f"{self.path} is corrupt: the checksum of its weights from byte {span.start:,} to "
+            f"{span.start + span.size_bytes:,} is wrong. Get a fresh copy.",
+        )
+        self._verified.add(span)
 
     def checksum(self, start: int, size_bytes: int) -> int:
         buffer = np.empty(min(size_bytes, _CHUNK_BYTES), np.uint8)
@@ -112,44 +142,52 @@ class OpenFile:
         return self.checksum(span.start, span.size_bytes) == span.checksum
 
     def take_fingerprint(self) -> None:
-        """For a file with no checksums of its own: all of a small one, or pages of a large one."""
+        """Give a small file that has no checksums one, so that a mere `touch` can be forgiven."""
         if self.size_bytes <= SMALL_FILE_BYTES:
-            places = [(0, self.size_bytes)]
-        else:
-            last = self.size_bytes - PAGE_BYTES
-            places = [(last * n // _SAMPLES, PAGE_BYTES) for n in range(_SAMPLES + 1)]
-        self.spans = [Span(start, size, self.checksum(start, size)) for start, size in places]
+            self.spans = [Span(0, self.size_bytes, self.checksum(0, self.size_bytes))]
+            self._verified = set(self.spans)
 
     def check(self) -> None:
-        """Raise if the contents have changed. It takes one system call, unless the file's times
-        have moved: then the checksums tell a write from a mere `touch`."""
+        """Raise if the contents may have changed. It takes one system call, unless the file's times
+        have moved. Then only its checksums, if it has any, can show that it is still the same."""
         stamp = self._current_stamp()
         if stamp == self._stamp:
             return
-        size_bytes = stamp[0]
-        if size_bytes != self.size_bytes or not all(map(self.is_intact, self.spans)):
-            change = "become shorter" if size_bytes < self.size_bytes else "been overwritten"
-            raise CflowError(
-                f"{self.path} has {change} since the model was loaded from it. Load it again."
-            )
-        self._stamp = stamp
+        if stamp.size_bytes != self.size_bytes:
+            change = "become shorter" if stamp.size_bytes < self.size_bytes else "been overwritten"
+        elif self._was_only_renamed(stamp) or (self.spans and all(map(self.is_intact, self.spans))):
+            self._stamp = stamp
+            return
+        else:
+            change = "been overwritten" if self.spans else "been overwritten or touched"
+        raise CflowError(
+            f"{self.path} has {change} since the model was loaded from it. Load it again."
+        )
+
+    def _was_only_renamed(self, now: _Stamp) -> bool:
+        """Or deleted, linked or given other permissions. All these move the time of change."""
+        before = self._stamp
+        return (now.inode, now.modified_ns) == (before.inode, before.modified_ns) and (
+            now.links_and_rights != before.links_and_rights or not self.has_its_name()
+        )
 
     def has_its_name(self) -> bool:
-        """Whether the path still leads to this very file."""
+        return self.is_at(self._real_path)
+
+    def is_at(self, path: Path) -> bool:
+        """Whether `path` leads to this very file."""
         try:
-            return os.path.samestat(self._real_path.stat(), os.fstat(self.fileno()))
+            return os.path.samestat(path.stat(), os.fstat(self.fileno()))
         except OSError:
             return False
 
-    def _current_stamp(self) -> tuple[int, ...]:
+    def _current_stamp(self) -> _Stamp:
         try:
             status = os.fstat(self.fileno())
         except OSError as error:
             raise self._unreadable(error) from error
-        # The ctime reveals a writer that puts the old mtime back. But it also moves at every
-        # rename, which should not make us read a large file again.
-        ctime = status.st_ctime_ns if status.st_size <= SMALL_FILE_BYTES else 0
-        return status.st_size, status.st_ino, status.st_mtime_ns, ctime
+        rights = status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+        return _Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns, rights)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -166,9 +204,9 @@ class OpenFile:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the file's name, or its bytes if the name no longer leads to it."""
         self.check()
-        known = {"size_bytes": self.size_bytes, "spans": self.spans, "_stamp": self._stamp}
+        known = {"size_bytes": self.size_bytes, "spans": self.spans}
         if self.has_its_name():
-            return OpenFile, (self._real_path,), known
+            return OpenFile, (self._real_path,), known | {"_stamp": self._stamp}
         require_memory(2 * self.size_bytes, "Pickling this model", "Save it, and load that file.")
         return _temporary_copy, (self.path, self.read(0, self.size_bytes)), known
 

@@ -12,9 +12,16 @@ thread held at that moment would never be released.
 import os
 import threading
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
+from cflow.host.limits import starting_threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _JOIN_SECONDS = 5.0
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _forks = 0
@@ -39,6 +46,36 @@ def join_all(threads: Iterable[threading.Thread]) -> None:
         # The garbage collector can close an engine on one of that engine's own threads.
         if thread.is_alive() and thread is not threading.current_thread():
             thread.join(_JOIN_SECONDS)
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: list[Item], count: int
+) -> Generator[Result, None, None]:
+    """Yield function(item) for each item, in any order. Closing the generator drops the rest."""
+    waiting = deque(items)
+    outcomes: SimpleQueue[Result | Exception] = SimpleQueue()
+
+    def work() -> None:
+        with suppress(IndexError):  # nothing is left
+            while True:
+                item = waiting.popleft()
+                try:
+                    outcomes.put(function(item))
+                except Exception as error:
+                    outcomes.put(error)
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+    try:
+        with starting_threads(waiting.clear):
+            for thread in threads:
+                thread.start()
+        for _ in items:
+            if isinstance(outcome := outcomes.get(), Exception):
+                raise outcome
+            yield outcome
+    finally:
+        waiting.clear()
+        join_all(threads)
 
 
 def _after_fork() -> None:

@@ -15,7 +15,7 @@ _BYTES_PER_SECOND = 100e6  # with more weights than this, copying would be much 
 
 
 def can_swap(a: Engine, b: Engine, seconds: float) -> bool:
-    """A mapped file stays where it is, since a copy of it would not be the same thing to time."""
+    """Weights on the disk stay there, since a copy of them would not be the same thing to time."""
     first, second = a.executor.packed, b.executor.packed
     affordable = min(seconds * _BYTES_PER_SECOND, available_bytes() / 8)
     own_memory = first is not second and not first.backing and not second.backing

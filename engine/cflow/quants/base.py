@@ -62,7 +62,6 @@ class Quant:
     # If GGUF orders its bytes differently: its [row, byte] -> what `encode` returns, and back.
     from_gguf: Callable[[Bytes], Fields] | None = None
     to_gguf: Callable[..., Bytes] | None = None
-    file_version: int = 1  # the first version of our own files that may hold it
     # Only for a format that can hold any other's int8 `code - zero_point`, and so loses nothing.
     from_integers: Callable[[NDArray[np.int8]], Bytes] | None = None
     # Only for a format that is too coarse for all but feed-forward matrices that were trained for

@@ -47,5 +47,4 @@ QUANT = Quant(
     gguf_type="Q4_K",
     from_gguf=from_gguf,
     to_gguf=to_gguf,
-    file_version=2,
 )

@@ -49,5 +49,4 @@ QUANT = Quant(
     gguf_type="Q5_K",
     from_gguf=from_gguf,
     to_gguf=to_gguf,
-    file_version=2,
 )

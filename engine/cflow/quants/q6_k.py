@@ -95,5 +95,4 @@ QUANT = Quant(
     gguf_type="Q6_K",
     from_gguf=from_gguf,
     to_gguf=to_gguf,
-    file_version=2,
 )

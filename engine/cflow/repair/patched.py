@@ -4,16 +4,15 @@ from dataclasses import dataclass, field
 
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import QUANTS, Blocks, Floats, quantise
-from cflow.weights.sources import Source
+from cflow.weights.sources import Derived
 
 Patch = list[Floats | Blocks]  # a tensor's values, or those of each of its experts
 
 
 @dataclass
-class Patched(Source):
+class Patched(Derived):
     """A new matrix is rounded to the format of the old one, so it takes the same bytes."""
 
-    source: Source
     patches: dict[str, Patch] = field(default_factory=dict)
 
     def quant_of(self, tensor: Tensor) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from cflow.blocks import kind_of
 from cflow.host.memory import PAGE_BYTES, round_up
+from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts, Node
 from cflow.runtime.interpreter import Request, request
 from cflow.tasks.emitter import Buffer, Chain, Emitter
-from cflow.tasks.plan import Fetch
+from cflow.tasks.plan import Fetch, Plan
+from cflow.weights.layout import Entry, Layout
 
 _READ_AHEAD_BLOCKS = 2  # one layer's attention and dense FFN
 _READ_BYTES = 4 << 20
@@ -19,6 +21,19 @@ Streamed = tuple[Buffer, int]  # a block's weights, and the offset that they wer
 def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int]) -> int:
     operands = Request(write=0, pipe=0, task=len(out.plan.tasks))
     return out.emit("read", request, operands, [], [target], shards=1, waits=waits, fetch=fetch)
+
+
+def resident_entries(graph: Graph, plan: Plan, layout: Layout) -> list[Entry]:
+    """The weights that no task reads from the disk, and which therefore have to be in RAM."""
+    products = {(t.node, t.operator) for t in plan.tasks if isinstance(t.operands, Matvec)}
+    streams_all = plan.options.stream == "all"
+    return [
+        entry
+        for node in graph.nodes
+        for role, entry in layout.entries_of(node).items()
+        if not entry.fused.experts
+        and not (streams_all and kind_of(node).streamable and (node.name, role) in products)
+    ]
 
 
 def guesses_by_source(graph: Graph, lookahead: int) -> dict[str, list[Experts]]:

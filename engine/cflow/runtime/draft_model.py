@@ -43,7 +43,7 @@ class DraftModel:
         )
         target_executor.crew.forget_programs()  # those of an earlier draft model
         executor = Executor(model, options, crew=target_executor.crew)
-        self.slots, self.check_weights = Slots(executor), executor.packed.check
+        self.slots = Slots(executor)
         self._histories: WeakKeyDictionary[History, History] = WeakKeyDictionary()
 
     def history_beside(self, target: History) -> History:
@@ -80,7 +80,6 @@ class ModelDrafter:
         self._open.clear()
         if not self._step_costs.plain_seconds:  # there is nothing yet to weigh a guess against
             return []
-        self._draft.check_weights()  # to read a file that has been cut short would be a crash
         while (count := self._best_count(most)) > len(self._open):
             self._guess_one()
         if not self._open:

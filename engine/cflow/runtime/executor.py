@@ -15,6 +15,7 @@ from cflow.kernels.panels import GROUP
 from cflow.kernels.step import OVERFLOWED
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
+from cflow.runtime.disk_tasks import resident_entries
 from cflow.runtime.expert_cache import frame_bytes, frames_for
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
@@ -62,10 +63,11 @@ class Executor:
         plan = make_plan(self.graph, model.layout(options.tile), options)
         with compiling(self.graph, plan):
             if on_disk:
-                self.packed = spill(model, options.tile, progress)
+                file = spill(model, options.tile, progress)
+                resident = resident_entries(self.graph, plan, file.layout)
+                self.packed = file.partly_in_memory(resident, progress)
             else:
                 self.packed = model.weights.packed(self.graph, options.tile, progress)
-            self.packed.check()
             if self.packed.layout != plan.layout:  # a file may hold the weights in another order
                 plan = make_plan(self.graph, self.packed.layout, options)
             self._frames = frames_for(plan)
@@ -153,7 +155,7 @@ class Executor:
         return self._prompt_program
 
     def _room_bytes(self) -> int:
-        return room_bytes() - promised_bytes() - self._unread_bytes
+        return room_bytes() - promised_bytes()
 
     def untouched_bytes(self) -> int:
         """What its KV cache, its expert cache and its buffers have yet to take of the RAM."""
@@ -193,7 +195,6 @@ class Executor:
 
     def _step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
         self.crew.step(program, inputs)
-        self._unread_bytes = 0
         for step in program.steps:
             if step[OVERFLOWED]:
                 raise NotFiniteError(
@@ -216,7 +217,7 @@ class Executor:
         if key not in self._programs:
             layout = self.packed.layout
             plan = make_plan(self.graph, layout, self.options, tokens, ports, keep_all=keep_all)
-            size_bytes = buffer_bytes(plan, self._frames) + self._unread_bytes
+            size_bytes = buffer_bytes(plan, self._frames)
             what = f"A step of {tokens * ports} tokens"
             _require_room(size_bytes, what, "Choose a smaller model, or fewer sequences.")
             self._programs[key] = self.bind(plan)
@@ -234,12 +235,6 @@ class Executor:
             f"A context of {self.options.context:,} positions, with the engine's buffers,",
             "Choose a smaller context.",
         )
-        self._unread_bytes = 0  # of mapped weights, which the first step brings into RAM
-        if self.packed.backing and self.options.stream == "experts":  # mapped, and not yet read
-            on_disk = self.packed.layout.bank_bytes if self.options.storage != "ram" else 0
-            self._unread_bytes = len(self.packed.data) - on_disk
-            needed += self._unread_bytes
-            _require_room(needed, "This model", "Use storage='disk', and if need be stream='all'.")
         if self._frames:
             needed += self._frames * frame_bytes(self.packed.layout)
             _require_room(needed, "With its cache, this model", "Lower expert_cache_bytes.")

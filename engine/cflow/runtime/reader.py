@@ -46,7 +46,7 @@ class Reader:
         self._workers = workers
         self._cap = gb_per_second
         self.queue = ReadQueue(weights.layout, frames, workers.signal)
-        self._file = DirectFile(self._backing.file, self._backing.path)
+        self._file = DirectFile(self._backing.file, self._backing.file.path)
         incoming, self.pipe = os.pipe()
         # Unlike bare descriptors, these can safely be closed twice.
         self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(self.pipe, "w")
@@ -92,9 +92,11 @@ class Reader:
     def raise_error(self) -> None:
         """If a read has failed since the last call, say why."""
         error, self._error = self._error, None
+        if isinstance(error, CflowError):
+            raise error
         if error:
             raise CflowError(
-                f"Reading weights from {self._backing.path} failed: {error}. "
+                f"Reading weights from {self._backing.file.path} failed: {error}. "
                 "Check the disk and the file, then try again."
             ) from error
 
@@ -165,8 +167,7 @@ class Reader:
             due = self._disk_free_at
         failure = None
         try:
-            offset = self._backing.data_offset + transfer.offset + transfer.done_bytes
-            self._file.read_into(transfer.target[transfer.done_bytes :][:size_bytes], offset)
+            self._fetch(transfer, size_bytes)
             # Only `time.sleep` is precise on Windows, which rounds other timed waits up to 15.6 ms.
             while not self._cancelled and (early := due - time.perf_counter()) > 0:
                 time.sleep(min(early, _NAP_SECONDS))
@@ -181,6 +182,13 @@ class Reader:
                 self._give_up(failure)
             self._lock.notify()
         return True
+
+    def _fetch(self, transfer: Transfer, size_bytes: int) -> None:
+        """Read the next bytes of a transfer. Once it is whole, no worker sees it unverified."""
+        start, done_bytes = self._backing.data_offset + transfer.offset, transfer.done_bytes
+        self._file.read_into(transfer.target[done_bytes:][:size_bytes], start + done_bytes)
+        if done_bytes + size_bytes == len(transfer.target):
+            self._backing.file.verify(transfer.target, start)
 
     def _give_up(self, error: Exception) -> None:
         """Whatever went wrong, the workers must not wait for ever."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cflow.analysis.traffic import traffic
-from cflow.formats.loading import load, save
+from cflow.formats.loading import load
+from cflow.formats.saving import save
 from cflow.formats.shipped import GRID, nearest_shipped, shipped_specs
 from cflow.host.files import PathLike
 from cflow.host.machine import machine

@@ -15,7 +15,7 @@ from cflow.quants import q4_0
 from cflow.quants.base import in_blocks
 from cflow.quants.formats import Blocks, Floats, quantise
 from cflow.simd.jit import jitted
-from cflow.weights.sources import Source
+from cflow.weights.sources import Derived
 
 # What the quant block's extreme weight is scaled to before rounding. Plain rounding uses -8.
 _TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)]).astype(
@@ -24,8 +24,7 @@ _TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)
 
 
 @dataclass
-class Calibrated(Source):
-    source: Source
+class Calibrated(Derived):
     importance: dict[str, Floats]  # by tensor, for each of its columns
     exceptions: dict[str, str] = field(default_factory=dict)  # a matrix's name -> its own format
 

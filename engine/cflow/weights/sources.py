@@ -3,16 +3,16 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cflow.host.limits import require_memory
+from cflow.host.limits import require_memory, usable_cores
 from cflow.host.memory import Bytes, allocate
 from cflow.host.open_file import OpenFile
-from cflow.host.threads import fork_safe_lock
+from cflow.host.threads import fork_safe_lock, in_threads
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
@@ -21,6 +21,7 @@ from cflow.weights.tiles import ROW_MAJOR, Tile, default_tile, pack, unpack
 
 Progress = Callable[[int, int], None]  # (done, total); it may raise to cancel the work
 _CHUNK_VALUES = 1 << 19  # floats held at a time: they stay in cache until they are quantised
+_READING_THREADS = 8
 
 
 class Source(ABC):
@@ -32,6 +33,10 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks: ...
+
+    def own_files(self) -> list[OpenFile]:
+        """The files of our own formats that it reads. A save must not replace them."""
+        return []
 
     def floats(self, tensor: Tensor) -> Floats:
         """The whole tensor, all its experts included, dequantised."""
@@ -58,10 +63,19 @@ class Arrays(Source):
 
 
 @dataclass
-class Quantised(Source):
-    """Another source, with its matrices rounded as they are read."""
+class Derived(Source):
+    """Weights that are made from those of another source."""
 
     source: Source
+
+    def own_files(self) -> list[OpenFile]:
+        return self.source.own_files()
+
+
+@dataclass
+class Quantised(Derived):
+    """Another source, with its matrices rounded as they are read."""
+
     quant: str | None  # None leaves them as they are stored
     exceptions: dict[str, str] = field(default_factory=dict)  # a matrix's name -> its own format
 
@@ -91,25 +105,20 @@ def quant_for_columns(columns: int, quant: str) -> str:
     return stored.narrow_stand_in if stored.narrow_stand_in and is_narrow else quant
 
 
-@dataclass(frozen=True)
-class Backing:
-    """The file behind mapped weights. It is held open, so it survives being replaced."""
-
-    path: Path
-    file: OpenFile
-    data_offset: int
-
-
 @dataclass(eq=False)
-class Packed(Source):
-    """Weights as the engine reads them: one run of bytes, in memory or mapped from a file."""
+class Tiled(Source):
+    """Weights as the engine reads them: one run of bytes, in the order that a layout gives."""
 
     layout: Layout
-    data: Bytes
-    backing: Backing | None = None
-    _unpacked: tuple[int, Blocks] | None = field(default=None, repr=False)
+
+    @abstractmethod
+    def _bytes(self, offset: int, size_bytes: int) -> Bytes: ...
+
+    @abstractmethod
+    def in_memory(self, progress: Progress | None = None) -> "Packed": ...
 
     def __post_init__(self) -> None:
+        self._unpacked: tuple[int, Blocks] | None = None
         entries = self.layout.entries.values()
         self._entry_of = {part.name: entry for entry in entries for part in entry.fused.parts}
         self._section_of = {
@@ -143,19 +152,24 @@ class Packed(Source):
         """A copy that was made for a model with layers left out lacks their weights."""
         return self.layout.tile == tile and self._entry_of.keys() >= graph.tensors.keys()
 
+
+@dataclass(eq=False)
+class Packed(Tiled):
+    """Tiled weights in memory. With a `backing`, some of them have been left in that file."""
+
+    data: Bytes
+    backing: "TiledFile | None" = None
+
+    def in_memory(self, progress: Progress | None = None) -> "Packed":
+        return self.backing.in_memory(progress) if self.backing else self
+
     def check(self) -> None:
-        """Raise if `data` is mapped from a file that has changed."""
+        """Raise if the file that holds the rest has changed."""
         if self.backing:
             self.backing.file.check()
 
     def _bytes(self, offset: int, size_bytes: int) -> Bytes:
-        if self.backing:  # if the file has been cut short, a read raises where the mapping crashes
-            return self.backing.file.read(self.backing.data_offset + offset, size_bytes)
         return self.data[offset : offset + size_bytes]
-
-    @classmethod
-    def from_file(cls, layout: Layout, backing: Backing) -> "Packed":
-        return cls(layout, backing.file.mapped(backing.data_offset, layout.size_bytes), backing)
 
     @classmethod
     def from_copy(cls, layout: Layout, data: Bytes) -> "Packed":
@@ -164,9 +178,61 @@ class Packed(Source):
         return cls(layout, aligned)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.backing:
-            return Packed.from_file, (self.layout, self.backing)
         return Packed.from_copy, (self.layout, self.data)
+
+
+@dataclass(eq=False)
+class TiledFile(Tiled):
+    """Tiled weights in a file. Whatever is read from it is compared with its checksums."""
+
+    file: OpenFile
+    data_offset: int
+
+    def own_files(self) -> list[OpenFile]:
+        return [self.file]
+
+    def in_memory(self, progress: Progress | None = None) -> Packed:
+        size_bytes = self.layout.size_bytes
+        require_memory(size_bytes, "This model", _how_to_fit(self.layout))
+        data = allocate(size_bytes, huge_pages=True)
+        self._read_spans(data, self._data_spans(), progress)
+        return Packed(self.layout, data)
+
+    def partly_in_memory(self, entries: list[Entry], progress: Progress | None = None) -> Packed:
+        """These entries are read now. The others stay in the file, for the disk tier to fetch."""
+        runs = sorted({(entry.offset, entry.size_bytes) for entry in entries})
+        needed_bytes, end = sum(size for _, size in runs), max(map(sum, runs))
+        remedy = "Choose a smaller size, or stream its other weights too, with stream='all'."
+        require_memory(needed_bytes, "The part of this model that stays in RAM", remedy)
+        is_sparse = needed_bytes < 0.9 * end  # a huge page would take in much that is left out
+        data = allocate(end, huge_pages=not is_sparse, sparse=is_sparse)
+        self._read_spans(data, runs, progress)
+        return Packed(self.layout, data, self)
+
+    def _data_spans(self) -> list[tuple[int, int]]:
+        """The offset and size of each part of the weights that has a checksum of its own."""
+        spans = [(span.start - self.data_offset, span.size_bytes) for span in self.file.spans]
+        return [span for span in spans if span[0] < self.layout.size_bytes]
+
+    def _read_spans(
+        self, data: Bytes, spans: list[tuple[int, int]], progress: Progress | None
+    ) -> None:
+        """Copying and verifying both release the GIL, so they run on several cores."""
+
+        def read(span: tuple[int, int]) -> int:
+            offset, size_bytes = span
+            self.file.fill(data[offset : offset + size_bytes], self.data_offset + offset)
+            return size_bytes
+
+        done, total = 0, sum(size for _, size in spans)
+        with closing(in_threads(read, spans, min(usable_cores(), _READING_THREADS))) as sizes:
+            for size_bytes in sizes:
+                done += size_bytes
+                if progress:
+                    progress(done, total)
+
+    def _bytes(self, offset: int, size_bytes: int) -> Bytes:
+        return self.file.read(self.data_offset + offset, size_bytes)
 
 
 def row_chunks(tensor: Tensor) -> Iterator[slice]:
@@ -248,7 +314,7 @@ class Weights:
         self.source = source
         self._tiled: Packed | None = None
         self._lock = fork_safe_lock()
-        self.spilled: Packed | None = None  # in a temporary file, for storage="disk"
+        self.spilled: TiledFile | None = None  # in a temporary file, for storage="disk"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds only the source. The tilings are made again from it."""
@@ -256,7 +322,7 @@ class Weights:
 
     def stored_tile(self, graph: Graph) -> Tile:
         """The source's own tile if it has one, and otherwise the default for its formats."""
-        if isinstance(self.source, Packed):
+        if isinstance(self.source, Tiled):
             return self.source.layout.tile
         return default_tile(map(self.source.quant_of, graph.tensors.values()))
 
@@ -266,12 +332,17 @@ class Weights:
 
     def packed(self, graph: Graph, tile: Tile, progress: Progress | None = None) -> Packed:
         with self._lock:
-            if ready := self._ready(graph, tile):
-                return ready
-            self._tiled = None  # frees the previous tiling first, unless an engine still reads it
-            self._tiled = pack_all(self.source, self.layout(graph, tile), progress)
+            ready = self._ready(graph, tile)
+            if ready is not self._tiled or ready is None:
+                self._tiled = None  # frees the previous tiling, unless an engine still reads it
+                self._tiled = (
+                    ready.in_memory(progress)
+                    if ready
+                    else pack_all(self.source, self.layout(graph, tile), progress)
+                )
+            assert self._tiled
             return self._tiled
 
-    def _ready(self, graph: Graph, tile: Tile) -> Packed | None:
-        copies = (c for c in (self.source, self._tiled) if isinstance(c, Packed))
+    def _ready(self, graph: Graph, tile: Tile) -> Tiled | None:
+        copies = (c for c in (self._tiled, self.source) if isinstance(c, Tiled))
         return next((copy for copy in copies if copy.serves(graph, tile)), None)

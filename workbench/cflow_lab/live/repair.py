@@ -56,7 +56,7 @@ def repair(
     )
     path = _unused_path(model)
     cflow.save(repaired, path, progress=_stage(job, 85, 90))
-    del repaired  # the file is mapped, so scoring it needs no second copy of the weights
+    del repaired  # it is scored from its file, so its weights need not be in memory twice
     reference = _most_exact(original, model)
     try:
         untouched, scored = divergences(

@@ -8,7 +8,8 @@ import numpy as np
 
 from cflow.analysis.traffic import traffic
 from cflow.errors import require
-from cflow.formats.loading import load, save
+from cflow.formats.loading import load
+from cflow.formats.saving import save
 from cflow.host.direct_io import DIRECT
 from cflow.host.files import scratch_folder
 from cflow.host.machine import machine
