@@ -83,7 +83,7 @@ def test_no_way_of_sharing_out_the_work_changes_a_logit(kv_cache, kv_heads, head
                     start = stop
 
 
-@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (24, 70)])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (24, 70), (96, None), (128, 70)])
 def test_the_8_bit_cache_matches_numpy(head_dim, window):
     model = attention_only(4, 2, head_dim, window=window)
     spec = model.spec
@@ -113,24 +113,33 @@ def test_the_8_bit_cache_matches_numpy(head_dim, window):
 
     with cflow.Engine(model, kv_cache="int8", context=len(IDS)) as engine:
         found = engine.logits(IDS)
-        cached = [part[: len(IDS), :, :head_dim] for part in stored_vectors(engine, head_dim)]
-    for exact, stored in zip((k, v), cached, strict=True):
-        # A number that lies half-way between two codes may go either way.
-        step = np.abs(exact).max(axis=-1, keepdims=True) / 127
-        assert (np.abs(stored - exact) <= 0.501 * step).all()
-        assert np.isclose(stored, reference.rounded_for_cache(exact), atol=1e-5).mean() > 0.999
-    np.testing.assert_allclose(found, logits(*cached), atol=2e-4)
+        keys, values = (part[: len(IDS), :, :head_dim] for part in stored_vectors(engine, head_dim))
+    rotation = reference.hadamard_matrix(head_dim)
+    np.testing.assert_allclose(rotation @ rotation, np.eye(head_dim), atol=1e-6)
+    anchors = keys[np.arange(len(IDS)) // 64 * 64]
+    factors = (np.vecdot(k @ rotation, anchors) / np.vecdot(anchors, anchors))[..., None]
+    factors[::64] = 0
+    for exact, kept, stored in ((k, factors * anchors, keys), (v, 0, values)):
+        step = np.abs(exact @ rotation - kept).max(axis=-1, keepdims=True) / 127
+        assert (np.abs(stored - exact @ rotation) <= 0.51 * step).all()
+    keys, values = keys @ rotation, values @ rotation
+    # A number that lies half-way between two codes may go either way, and changes its whole vector.
+    assert np.isclose(values, reference.rounded_for_cache(v), atol=1e-5).mean() > 0.98
+    np.testing.assert_allclose(found, logits(keys, values), atol=2e-4)
     assert np.abs(found - logits(k, v)).max() > 2e-3  # so the rounding is being tested
 
 
 def stored_vectors(engine, head_dim):
-    """The keys and the values in an 8-bit cache of two heads, each as [position, head, dim]."""
+    """The keys and the values in an 8-bit cache of two heads, still rotated, each as [position,
+    head, dim]."""
     dim = -(-head_dim // 32) * 32
-    keys = [("keys", "i1", (dim, 64)), ("key_scales", "f4", (1, 64))]
+    keys = [("keys", "i1", (dim, 64)), ("key_words", "u4", (1, 64))]
     values = [("values", "i1", (64, dim)), ("value_scales", "f4", (64, 1))]
     chunks = engine.executor.kv_cache.view(keys + values).reshape(2, -1)
+    scales, factors = (chunks["key_words"] & 0xFFFF0000), (chunks["key_words"] << 16)
+    rests = chunks["keys"] * scales.view("f4")
     parts = (
-        (chunks["keys"] * chunks["key_scales"]).swapaxes(2, 3),
+        (rests + factors.view("f4") * rests[..., :1]).swapaxes(2, 3),
         chunks["values"] * chunks["value_scales"],
     )
     return [part.reshape(2, -1, dim).swapaxes(0, 1) for part in parts]

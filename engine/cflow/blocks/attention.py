@@ -84,14 +84,17 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         attended = [pieces] if merge_shards else [pieces, mixed]
         if not merge_shards:
             operands = operands._replace(by_tokens=1, merge_kernel=out.plan.kernel(merge))
-        for operator, kernel, source, targets, shards in (
-            ("rope", place, qkv, [queries], rope_shards),
-            ("attend", attend, queries, attended, attend_shards),
-            ("merge", merge, pieces, [mixed], merge_shards),
+        placing = operands
+        if options.kv_bytes == kv.INT8_BYTES:  # a key needs its anchor, so tokens go in order
+            placing, rope_shards = operands._replace(by_tokens=0), min(len(team), len(part))
+        for operator, kernel, given, source, targets, shards in (
+            ("rope", place, placing, qkv, [queries], rope_shards),
+            ("attend", attend, operands, queries, attended, attend_shards),
+            ("merge", merge, operands, pieces, [mixed], merge_shards),
         ):
             if shards:
                 task = out.emit(
-                    operator, kernel, operands, [source], targets, shards=shards,
+                    operator, kernel, given, [source], targets, shards=shards,
                     workers=workers, owner=None if team == workers else team[:shards], waits=[task],
                 )  # fmt: skip
     out.matvec("out", mixed, y)

@@ -24,8 +24,10 @@ from cflow.kernels.kv_cache import (
     unchanged,
     visible_chunks,
 )
+from cflow.kernels.kv_int8 import key_scores
 from cflow.kernels.panels import Kernel, named
 from cflow.kernels.step import F32, share, store_block, token_at
+from cflow.simd.hadamard import hadamard
 from cflow.simd.jit import target_features
 from cflow.simd.maths import exp
 from cflow.simd.system import call, floats, prefetch, read, scratch
@@ -201,7 +203,7 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
                     at = scores + q * CHUNK * F32
                     row = load(F32x64, at)
                     if value_bytes == INT8_BYTES:  # a key's scale moves out of its dot product
-                        row = row * load(F32x64, scales[0])
+                        row = key_scores(row, load(F32x64, scales[0]))
                     row = _softmax_step(piece + q * piece_stride, dim, row, span, chunk == begin)
                     if value_bytes == INT8_BYTES:  # and a value's scale joins its weight
                         row = row * load(F32x64, scales[1])
@@ -260,6 +262,8 @@ def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
                     values = fma(load(F32x32, piece + F32 * start), factors[segment], values)
                 # Lanes past head_dim are zeros, and the next head overwrites them.
                 store(out + F32 * (head * dim + start), values * (1 / total))
+            if task.value_bytes == INT8_BYTES:  # whose values were rotated
+                hadamard(out + F32 * head * dim, dim)
         if task.quantise:
             for block in range(first_head * dim // 32, (last_head * dim + 31) // 32):
                 store_block(

@@ -3,7 +3,7 @@
 Each KV head's cache is a run of chunks of 64 positions. A chunk holds its keys as [dimension,
 position], so that a vector of keys gives a vector of scores, and then its values as [position,
 dimension]. In an 8-bit cache, each key and each value is int8 codes and one scale, and the 64
-scales follow the codes.
+scales follow the codes. `kv_int8.py` says how they are chosen.
 
 For comparison there is the usual strided layout too, in which heads take turns at each position.
 """
@@ -12,24 +12,22 @@ import functools
 import math
 from typing import NamedTuple
 
+from cflow.kernels.kv_int8 import largest_bits, scale_key, scale_value, to_codes
 from cflow.kernels.panels import Kernel, named
 from cflow.kernels.step import F32, OVERFLOWED, Step, share, token_at
-from cflow.simd.maths import ROUNDER, ROUNDER_BITS
-from cflow.simd.system import floats, longs, read, words
+from cflow.simd.hadamard import hadamard
+from cflow.simd.system import floats, longs, read
 from cflow.simd.vector import (
     F32x32,
     Vec,
     fma,
     helper,
     keep_lanes,
-    lane_max,
     lane_sum,
     load,
-    reinterpret,
     scatter,
     splat,
     store,
-    to_bytes,
     to_halves,
 )
 
@@ -181,30 +179,6 @@ def _rotate(at: int, angles: int, pairs: int) -> None:
 
 
 @helper
-def _largest_bits(vector: int, dim: int) -> int:
-    """Of the largest magnitude. Magnitudes order as their bits do, and that way a NaN wins."""
-    bits = 0
-    for at in range(vector, vector + F32 * dim, 32 * F32):
-        bits = max(bits, lane_max(reinterpret(load(F32x32, at)) & 0x7FFFFFFF))
-    return bits
-
-
-@helper
-def _scale_to_codes(vector: int, dim: int, scale_at: int) -> None:
-    """Divide a key or a value by a scale that brings it within ±127, and store the scale."""
-    words(scale_at)[0] = _largest_bits(vector, dim)
-    largest = floats(scale_at)[0]
-    floats(scale_at)[0] = largest / 127
-    for at in range(vector, vector + F32 * dim, 32 * F32):
-        store(at, load(F32x32, at) * (127 / max(largest, 1e-30)))
-
-
-@helper
-def _to_codes(values: Vec) -> Vec:
-    return to_bytes(reinterpret(values + ROUNDER) - ROUNDER_BITS)
-
-
-@helper
 def unchanged(values: Vec) -> Vec:
     return values
 
@@ -212,7 +186,7 @@ def unchanged(values: Vec) -> Vec:
 @functools.cache
 def place_kernel(value_bytes: int, normed: bool) -> Kernel:
     """`normed` says whether queries and keys have a norm of their own."""
-    narrow = {F32: unchanged, 2: to_halves, INT8_BYTES: _to_codes}[value_bytes]
+    narrow = {F32: unchanged, 2: to_halves, INT8_BYTES: to_codes}[value_bytes]
 
     @helper
     def remember(task: Heads, index: int, head: int) -> None:
@@ -221,10 +195,10 @@ def place_kernel(value_bytes: int, normed: bool) -> Kernel:
         key, within = query_address(task, index, head, task.group), token.position % CHUNK
         value = key + F32 * dim
         if value_bytes == INT8_BYTES:
-            _scale_to_codes(key, dim, scales[0] + F32 * within)
-            _scale_to_codes(value, dim, scales[1] + F32 * within)
+            scale_key(key, dim, scales[0] + F32 * within, within, keys)
+            scale_value(value, dim, scales[1] + F32 * within)
         # An infinite key need not show in the logits: a score of -inf only hides its position.
-        if value_bytes == 2 and _HALF_OVERFLOW_BITS <= _largest_bits(key, 2 * dim) < _INFINITY_BITS:
+        if value_bytes == 2 and _HALF_OVERFLOW_BITS <= largest_bits(key, 2 * dim) < _INFINITY_BITS:
             longs(task.step)[OVERFLOWED] = 1
         for start in range(0, dim, 32):
             key_at = keys[0] + start * keys[1] + within * value_bytes
@@ -259,6 +233,8 @@ def place_kernel(value_bytes: int, normed: bool) -> Kernel:
                     _copy_scaled(source, target, dim, scale, gain)
                     if member <= group:
                         _rotate(target, angles, task.rope_pairs)
+                    if value_bytes == INT8_BYTES:
+                        hadamard(target, dim)
                 remember(task, index, head)
         return 0
 

@@ -72,8 +72,20 @@ def attention(queries: Floats, keys: Floats, values: Floats, window: int | None 
     return out
 
 
+def hadamard_matrix(dim: int) -> Floats:
+    """The rotation of an 8-bit KV cache: a Hadamard matrix for each group of dimensions. A group's
+    size is the largest power of two that divides `dim`."""
+    group = np.ones((1, 1))
+    while dim % (2 * len(group)) == 0:
+        group = np.kron([[1, 1], [1, -1]], group) / np.sqrt(2)
+    return np.kron(np.eye(dim // len(group)), group).astype(np.float32)
+
+
 def rounded_for_cache(vectors: Floats) -> Floats:
-    """Keys or values as an 8-bit KV cache holds them: int8 codes, and a scale for each vector."""
-    scales = np.maximum(np.abs(vectors).max(axis=-1, keepdims=True), 1e-30) / 127
-    rounded: Floats = scales * np.rint(vectors / scales)
+    """Values as an 8-bit KV cache holds them: rotated, then int8 codes and a scale for each vector.
+    Of a key, only the rest beside its anchor is rounded in this way (see `kv_int8.py`)."""
+    rotation = hadamard_matrix(vectors.shape[-1])
+    rotated = vectors @ rotation
+    scales = np.maximum(np.abs(rotated).max(axis=-1, keepdims=True), 1e-30) / 127
+    rounded: Floats = scales * np.rint(rotated / scales) @ rotation
     return rounded
