@@ -52,7 +52,7 @@ def test_an_interrupt_while_a_draft_model_is_taken_on_leaves_no_read_behind(run_
     """The first interrupt tries every place. The second comes while an expert is being read, and
     that read must be over when the call ends, or it would land in a later step."""
     program = """
-        import itertools, signal, threading, time, cflow, interrupts
+        import itertools, queue, signal, threading, time, cflow, interrupts
 
         model = cflow.random_model(cflow.preset("standard", size="tiny", layers=1, top_k=1))
         small = cflow.random_model(cflow.preset("arch3", size="tiny", layers=1))
@@ -60,17 +60,23 @@ def test_an_interrupt_while_a_draft_model_is_taken_on_leaves_no_read_behind(run_
         expected = engine.logits([1])
         file = engine.executor.reader._file
         read_into, armed, reading = file.read_into, [], []
+        noticed = queue.SimpleQueue()
+
+        def on_ctrl_c(*_):
+            noticed.put(None)
+            raise KeyboardInterrupt
 
         def interrupted_read(*arguments):
             if armed:
                 reading.append(armed.pop())
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                noticed.get()
                 time.sleep(0.01)
                 reading.pop()
             return read_into(*arguments)
 
         file.read_into = interrupted_read
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGINT, on_ctrl_c)
         for place in itertools.count():
             draft = small.replace()
             take_on = lambda: engine.generate([1], draft=draft)

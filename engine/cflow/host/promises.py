@@ -40,5 +40,7 @@ def resident_bytes(memory: Bytes) -> int:
     """How much of what `allocate` gave is in RAM. Windows has no `mincore`, so none counts."""
     pages = np.zeros(-(-len(memory) // mmap.PAGESIZE), np.uint8)
     if sys.platform != "win32":
-        ctypes.CDLL(None).mincore(memory.ctypes, ctypes.c_size_t(len(memory)), pages.ctypes)
+        # Given an array, ctypes would run Python code, and turn a Ctrl-C there into another error.
+        start, out = ctypes.c_void_p(memory.ctypes.data), ctypes.c_void_p(pages.ctypes.data)
+        ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(memory)), out)
     return min(int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE, len(memory))
