@@ -239,3 +239,21 @@ def test_no_command_replaces_its_own_input(run, line):
     before = files()
     assert "would replace" in run(line, status=1).err
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    "line", ["convert standard {} --calibrate stories", "retrofit standard {} --text stories"]
+)
+def test_another_programs_weights_are_refused_before_the_work(run, monkeypatch, line):
+    for work in ("calibrate", "retrofit"):
+        monkeypatch.setattr(cflow, work, lambda *_, **__: pytest.fail("The work began."))
+    Path("theirs.safetensors").write_bytes(b"not ours")
+    assert "not written by cflow-lab" in run(line.format("theirs.safetensors"), status=1).err
+
+
+def test_a_sweep_of_fit_shows_where_the_experts_are(run):
+    for name, ram_gb in (("small", 16), ("large", 64)):
+        sheet = {"cores": 4, "ghz": 3, "ram_gb": ram_gb, "memory": "DDR4-3200"}
+        Path(f"{name}.json").write_text(json.dumps(sheet))
+    printed = run("sweep standard size=31b machine=small.json,large.json --measure fit").out
+    assert [line.split()[2] for line in printed.splitlines()[:3]] == ["storage", "disk", "ram"]

@@ -37,7 +37,9 @@ if TYPE_CHECKING:
     import pandas
 
 _MAIN_RESULTS = (
+    "storage",
     "fits",
+    "beyond_trained_context",
     "total_bytes",
     "tokens_per_second",
     "hit_rate",

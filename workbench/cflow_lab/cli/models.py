@@ -8,6 +8,7 @@ import cflow
 from cflow.errors import require
 from cflow.formats.container import MAGIC, open_container
 from cflow.formats.loading import is_config
+from cflow.formats.saving import check_target
 from cflow.host.files import as_path
 from cflow.model.hyperparameters import settings_of
 from cflow.weights.tiles import tile_name
@@ -57,11 +58,13 @@ def _perplexity_flags(parser: ArgumentParser) -> None:
 def convert(given: Arguments) -> None:
     """Write a model as a .cflow or a .vflow, one tensor at a time, or as a checkpoint."""
     out = check_output(given, given.out)
+    check_target(None, out)  # before a download
     head = chosen(given, ["head_quant"])
     if given.calibrate:
         require(given.quant in (None, "q4_0"), "--calibrate makes Q4_0 weights. Leave --quant out.")
         given.quant = given.head_quant = None
     model = model_of(given)
+    check_target(model, out)
     if given.calibrate:
         with progress_bar("Calibrating", " tokens") as progress:
             model = cflow.calibrate(model, given.calibrate, progress=progress, **head)

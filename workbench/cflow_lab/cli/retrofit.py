@@ -8,6 +8,7 @@ from cflow.errors import require
 from cflow.formats.container import MAGIC
 from cflow.formats.corpus import documents_of
 from cflow.formats.loading import model_named
+from cflow.formats.saving import check_target
 from cflow.host.units import MIB
 from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import per_layer
@@ -60,9 +61,11 @@ def retrofit(given: Arguments) -> None:
         out.suffix.lower() in _SUFFIXES,
         f"A model with delays cannot be saved as {out.name}. Use {', '.join(_SUFFIXES)}.",
     )
+    check_target(None, out)  # before a download
     if given.held_out:
         documents_of(given.held_out)
     model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant", "wiring"]))
+    check_target(model, out)
     options = chosen(given, ["dense_delay", "expert_delay", "layers", "max_tokens"])
     with progress_bar("Repairing", "step") as progress:
         repaired = cflow.retrofit(model, given.text, progress=progress, **options)

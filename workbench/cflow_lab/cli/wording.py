@@ -24,6 +24,7 @@ _PHRASES = {
     "template_options": "--template-option",
     "sweep needs a text:": "sweep needs --text:",
     "resume it, or choose another file": "resume it, or choose another --out",
+    "load_sweep": "Python's cflow.load_sweep",
     "give the Engine a larger context": "give a larger --context",
     "Truncate the sequence, start a new one,": "Start again,",
 }
@@ -48,7 +49,7 @@ def reworded(message: object, given: Arguments) -> str:
     typed = "|".join(map(re.escape, sorted(_typed(given), key=len, reverse=True)))
     parts = (  # at each place in the text, the first that matches counts
         rf"(?<![\w-])(?:{typed})(?![\w=])|{_QUOTED}|{_PATH}",
-        f"(?P<phrase>{'|'.join(map(re.escape, _PHRASES))})",
+        rf"(?<!cflow\.)(?P<phrase>{'|'.join(map(re.escape, _PHRASES))})",
         f"(?P<call>{_PYTHON_CALL})",
         rf"(?<![\w.-]){_SETTING}(?![\w(-]|\.\w)",
     )
