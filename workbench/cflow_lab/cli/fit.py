@@ -32,7 +32,12 @@ def add_commands(commands: Any) -> None:
         "--quant", help="such as q8_0, or a GGUF mix such as Q4_K_M (default: as it would load)"
     )
     add_head_quant_flag(parser)
-    parser.add_argument("--context", type=int, metavar="N", help="in tokens (default: 2048)")
+    parser.add_argument(
+        "--context",
+        type=int,
+        metavar="N",
+        help="in tokens (default: 2048, or the trained length if that is less)",
+    )
     parser.add_argument("--prompt-tokens", type=int, metavar="N", help="default: the context")
     parser.add_argument("--kv-cache", metavar="FORMAT", help="float (the default) or int8")
     parser.add_argument("--threads", type=int, metavar="N")

@@ -49,7 +49,10 @@ def _perplexity_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("text", metavar="TEXT", help=TEXT_HELP)
     parser.add_argument(
-        "--context", type=int, metavar="N", help="tokens in a window (default: 1024)"
+        "--context",
+        type=int,
+        metavar="N",
+        help="tokens in a window (default: 1024, or the trained length if that is less)",
     )
     parser.add_argument("--max-tokens", type=int, metavar="N")
     add_engine_flags(parser, without=["context", "sequences"])

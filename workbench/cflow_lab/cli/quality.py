@@ -56,7 +56,10 @@ def add_commands(commands: Any) -> None:
 def _scoring_flags(parser: ArgumentParser) -> None:
     parser.add_argument("text", metavar="TEXT", help=TEXT_HELP)
     parser.add_argument(
-        "--context", type=int, metavar="N", help="tokens in a window (default: 1024)"
+        "--context",
+        type=int,
+        metavar="N",
+        help="tokens in a window (default: 1024, or the trained length if that is less)",
     )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="default: all of the text")
     add_engine_flags(parser, without=["context", "sequences"])

@@ -55,7 +55,10 @@ def add_commands(commands: Any) -> None:
         "or runs/NAME-continued.safetensors)",
     )
     parser.add_argument(
-        "--limit-bytes", type=parse_bytes, metavar="SIZE", help="of the corpus (default: 20 MB)"
+        "--limit-bytes",
+        type=parse_bytes,
+        metavar="SIZE",
+        help="of the corpus (default: all of a file, or 20 MB of tinystories)",
     )
     for field in dataclasses.fields(Settings):
         tuning = getattr(FINE_TUNING, field.name)
