@@ -31,10 +31,9 @@ class Case:
     wiring: dict[str, Any] = field(default_factory=dict)
     depth: int = 0  # tokens in the KV cache before the timed ones
     cached_share: float = 0.0  # of the experts, which are on disk
-    mapped: bool = False  # read RAM through the file's mapping, and not from a copy
 
     def __str__(self) -> str:
-        own = {"depth": self.depth, "cached_share": self.cached_share, "mapped": self.mapped}
+        own = {"depth": self.depth, "cached_share": self.cached_share}
         settings = self.wiring | self.options | {key: value for key, value in own.items() if value}
         words = (f"{key}={value}" for key, value in settings.items())
         return " ".join([f"{self.weights}:", f"threads={self.threads}", *words])
@@ -126,7 +125,7 @@ TUNING = [
     Case("paper row-major", 1),
     Case("paper row-major", 2, F32),
     Case("paper 32x128", 1),
-    Case("large", 2, mapped=True),
+    Case("large", 2),
     Case("grouped", 1),
     Case("grouped", 2),
     Case("grouped", 1, depth=1500),
@@ -135,7 +134,7 @@ TUNING = [
     Case("grouped", 2, DISK),
     Case("grouped", 1, DISK, cached_share=0.75),
     Case("GPT-2 q8_0", 1),
-    Case("GPT-2 q8_0", 1, mapped=True),
+    Case("GPT-2 q8_0", 1),
     Case("GPT-2 q8_0", 2, depth=500),
     Case("Pythia-160M q4_k", 1),
     Case("Pythia-160M q4_k", 2),
@@ -147,13 +146,13 @@ TUNING = [
     Case("SmolLM2-135M q4_0", 2, wiring={"dense_delay": 1}),
     Case("SmolLM2-135M q4_0", 2, {"sequences": 4}),
     Case("SmolLM2-135M q8_0", 1, depth=500),
-    Case("SmolLM2-135M q8_0", 2, mapped=True),
+    Case("SmolLM2-135M q8_0", 2),
     Case("SmolLM2-135M q8_0", 2, F32),
     Case("SmolLM2-135M f32", 1),
     Case("SmolLM2-135M f32", 2),
     Case("SmolLM2-135M row-major", 1),
     Case("SmolLM2-135M row-major", 2),
-    Case("SmolLM2-360M q4_0", 1, mapped=True),
+    Case("SmolLM2-360M q4_0", 1),
     Case("SmolLM2-360M q4_0", 2),
     Case("SmolLM2-360M q4_0", 2, {"kv_cache": "int8"}, depth=1000),
     Case("SmolLM2-360M q4_0", 2, F32),
@@ -167,7 +166,7 @@ TUNING = [
     Case("Granite q4_0", 1, DISK, {"expert_delay": 1}),
     Case("Granite q4_0", 2, DISK, cached_share=0.5),
     Case("Granite q4_0", 2, LOOKAHEAD | {"disk_gb_per_second": 2.0}, cached_share=0.5),
-    Case("Granite q8_0", 1, mapped=True),
+    Case("Granite q8_0", 1),
     Case("Granite q8_0", 2),
     Case("Granite q8_0", 1, BLOCKING),
     Case("small", 1),
@@ -197,21 +196,21 @@ HELD_OUT = [
     Case("SmolLM2-135M q5_0", 2, {"kv_cache": "int8"}, depth=1500),
     Case("SmolLM2-135M q5_0", 2, F32),
     Case("SmolLM2-135M q5_0", 2, DISK | {"stream": "all"}),
-    Case("SmolLM2-135M q4_0 64x256", 1, mapped=True),
+    Case("SmolLM2-135M q4_0 64x256", 1),
     Case("SmolLM2-135M q4_0 64x256", 2, wiring={"dense_delay": 2}),
     Case("SmolLM2-135M q4_0 64x256", 1, F32),
     Case("SmolLM2-135M q4_0 64x256", 1, {"sequences": 3}),
     Case("SmolLM2-360M q8_0", 1),
-    Case("SmolLM2-360M q8_0", 2, mapped=True),
+    Case("SmolLM2-360M q8_0", 2),
     Case("SmolLM2-360M q8_0", 2, depth=800),
     Case("SmolLM2-360M q8_0", 1, F32),
     Case("SmolLM2-360M q8_0", 1, {"read_streams": 1}),
-    Case("SmolLM2-360M f32", 1, mapped=True),
+    Case("SmolLM2-360M f32", 1),
     Case("SmolLM2-360M f32", 2),
     Case("SmolLM2-360M row-major", 1),
     Case("SmolLM2-360M row-major", 2, F32),
     Case("Granite q4_k", 1),
-    Case("Granite q4_k", 2, mapped=True),
+    Case("Granite q4_k", 2),
     Case("Granite q4_k", 2, depth=700),
     Case("Granite q4_k", 2, F32, {"top_k": 6}),
     Case("Granite q4_k", 1, DISK),

@@ -31,7 +31,6 @@ from cflow.measure.machine.microbenchmarks import further_kernel_rate
 from cflow.measure.prediction import with_speeds
 from cflow.measure.routing import choices
 from cflow.measure.workload import EngineRunner, Workload, fill_expert_cache
-from cflow.weights.sources import Packed
 
 TURN_SECONDS = 0.06
 CALL_BYTES, MOST_CALL_TOKENS = 200_000_000, 16  # a timed call reads about so many weights
@@ -80,18 +79,7 @@ class Trial:
 
 def trials_of(cases: Sequence[Case], folder: Path) -> list[Trial]:
     files = {name: stored(name, folder) for name in dict.fromkeys(c.weights for c in cases)}
-    copies: dict[str, cflow.Model] = {}
-    trials = []
-    for case in cases:
-        model = files[case.weights]
-        if not (case.mapped or "storage" in case.options):
-            if case.weights not in copies:
-                packed = model.weights.packed(model.spec.graph, model.layout().tile)
-                copy = Packed.from_copy(packed.layout, packed.data)
-                copies[case.weights] = model.with_weights(copy)
-            model = copies[case.weights]
-        trials.append(Trial(case, model))
-    return trials
+    return [Trial(case, files[case.weights]) for case in cases]
 
 
 def one_turn(runner: EngineRunner) -> float:

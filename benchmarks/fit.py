@@ -40,7 +40,7 @@ def run(source: str, context: int) -> dict[str, float]:
         .tolist()
     )
     with cflow.Engine(model, context=context) as engine:
-        list(engine.generate(prompt[-8:], max_tokens=2))  # kernels load, and mapped weights arrive
+        list(engine.generate(prompt[-8:], max_tokens=2))  # the kernels load
         times = [time.perf_counter()]
         tokens = engine.generate(prompt, max_tokens=GENERATED_TOKENS, stop_at_eos=False)
         times += [time.perf_counter() for _ in tokens]

@@ -14,7 +14,6 @@ import numpy as np
 import cflow
 from cflow.blocks import reported_name
 from cflow.host.limits import room_bytes
-from cflow.host.memory import PAGE_BYTES
 from cflow.runtime.executor import Executor
 from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
@@ -97,7 +96,6 @@ if __name__ == "__main__":
             engine.take_over() as executor,
         ):
             print(f"\n{model.spec.name} on {engine.threads} threads (measured, with tracing on)")
-            executor.packed.data[::PAGE_BYTES].sum()  # so that no expert's first use is timed
             list(executor.forward([(0, at, 0) for at in range(args.depth)], args.depth))
             parts = executor.graph, executor.packed.layout, executor.options
             for rows in args.rows:

@@ -35,7 +35,7 @@ _KNOBS = {"dense_delay": 1, "expert_delay": 2, "top_k": 6, "tile_rows": 8, "tile
 
 
 def peak_megabytes() -> float:
-    """The most that the kernel has held, its mapped files included."""
+    """The most that the kernel has held."""
     processes = psutil.Process().children(recursive=True)
     running = (p for p in processes if p.status() != psutil.STATUS_ZOMBIE)
     kernel = next(p for p in running if "ipykernel_launcher" in p.cmdline())

@@ -90,9 +90,7 @@ class Speculation:
             guesses = self._drafter.guess(min(room, self._step_costs.most_guesses))
             started = self._clock()
             if guesses:
-                with suppress(
-                    NotFiniteError
-                ):  # if a guess is not to blame, the plain step raises
+                with suppress(NotFiniteError):  # if a guess is not to blame, the plain step raises
                     later = slots.look_ahead(history, guesses)
                     self._ahead.extend(zip(guesses, later, strict=True))
             else:
