@@ -288,14 +288,14 @@ def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*RoPE")
-def test_a_rope_that_cannot_be_run_blocks_neither_fit_nor_traffic(tmp_path, capsys):
+def test_a_rope_that_cannot_be_run_is_sized_by_fit_and_refused_elsewhere(tmp_path, capsys):
     plain = written(tmp_path / "plain.json", CONFIG)
     strange = written(tmp_path / "strange.json", CONFIG | {"rope_scaling": {"rope_type": "new"}})
     answer = fit(strange, quant="q8_0")
     assert (answer.runs, answer.total_bytes) == (False, fit(plain, quant="q8_0").total_bytes)
     assert "'new'" in answer.assumptions[0]
-    assert main(["inspect", str(strange)]) == 0
-    assert repr(cflow.traffic(cflow.load_spec(plain))) in capsys.readouterr().out
+    assert main(["inspect", str(strange)]) == 1
+    assert "'new' is not implemented" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,6 @@ if TYPE_CHECKING:
 
 RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
 REPAIRED = "repaired for this wiring"  # by cflow.retrofit
-_BLOCK_OF_KNOB = {
-    "top_k": "experts",
-    "expert_delay": "experts",
-    "on_time_experts": "experts",
-    "dense_delay": "dense",
-}
 
 
 @dataclass(frozen=True)
@@ -103,11 +97,6 @@ class Model:
         Without it, an imported model's head is not rounded below 8 bits.
         """
         spec = self.spec.replace(**changes) if changes else self.spec
-        for knob, kind in _BLOCK_OF_KNOB.items():
-            require(
-                knob not in changes or spec.graph.has(kind) or not getattr(spec, knob),
-                f"{spec.name} has no {kind} block, so {knob} does not apply. Leave it out.",
-            )
         available = self.trained_graph.stored | self.spec.graph.stored  # with skipped layers'
         require(
             all(available.get(name) == group for name, group in spec.graph.stored.items())

@@ -7,6 +7,7 @@ from cflow.model.hyperparameters import settings_of
 from cflow.model.nodes import Embedding, Head, Node, Sum
 from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
 from cflow_lab.state.drafting import DRAFT_CHECKPOINT, LOOKUP
 from cflow_lab.state.rounding import USUAL_QUANT
 from cflow_lab.state.subject import Subject
@@ -68,10 +69,20 @@ def wiring_source(spec: ModelSpec) -> str:
     return "\n".join(lines) + "\n"
 
 
+def knobs_written_out(spec: ModelSpec) -> dict[str, Any]:
+    """A wiring that is written out from its graph has these knobs built in, and reads none."""
+    if spec.wiring in BUILT_IN.values():
+        return {}
+    delays = {"dense_delay": 0, "expert_delay": 0, "on_time_experts": 0, "routing": "post_dense"}
+    off = delays | {"residual_scale": 1.0, "post_norms": False}
+    return {knob: value for knob, value in off.items() if getattr(spec, knob) != value}
+
+
 def spec_source(spec: ModelSpec) -> str:
     """Statements that define `spec`."""
     defaults = {field.name: field.default for field in dataclasses.fields(spec)}
-    fields = [f"{k}={v!r}" for k, v in settings_of(spec).items() if v != defaults[k]]
+    settings = settings_of(spec) | knobs_written_out(spec)
+    fields = [f"{k}={v!r}" for k, v in settings.items() if v != defaults[k]]
     return f"{wiring_source(spec)}\nspec = cflow.ModelSpec({', '.join(fields)}, wiring=wiring)"
 
 

@@ -13,7 +13,7 @@ from cflow.host.files import as_path
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import RANDOM, REWIRED, Model
-from cflow_lab.state.program import Name, call, spec_source, wiring_source
+from cflow_lab.state.program import Name, call, knobs_written_out, spec_source, wiring_source
 from cflow_lab.state.rounding import STORED, USUAL_QUANT, rounding_for, rounding_of
 from cflow_lab.state.settings import Settings
 from cflow_lab.state.subject import Subject, Writer
@@ -188,6 +188,7 @@ def _own_source(model: Model, rounding: dict[str, str]) -> str:
         knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in SPEC_KNOBS}
         if model.spec.graph == model.trained_graph:
             return f"model = {call('cflow.load', model.source, **rounding, **knobs)}"
+        knobs |= knobs_written_out(model.spec)
         loaded = call("cflow.load", model.source, **rounding, **knobs, wiring=Name("wiring"))
         return f"{wiring_source(model.spec)}\nmodel = {loaded}"
     made = call("cflow.random_model", Name("spec"), quant=rounding.get("quant", USUAL_QUANT))

@@ -161,15 +161,13 @@ class Subject:
         return self.spec.graph.has(kind)
 
     def ignores(self, knob: str) -> bool:
-        """A user's own wiring is free to ignore any delay."""
-        is_declared = self.graph.delays is not None and knob != "on_time_experts"
-        if is_declared or self.spec.wiring in BUILT_IN.values():
+        """Whether the wiring refuses another value of that knob, or gives the same graph."""
+        if self.spec.wiring in BUILT_IN.values():
             return False
         others = ROUTINGS if knob == "routing" else [int(not getattr(self.spec, knob))]
         changes: list[dict[str, Any]] = [{knob: other} for other in others]
         try:
-            # Unlike the spec's own `replace`, this one does not warn of an ignored knob.
-            return all(dataclasses.replace(self.spec, **c).graph == self.graph for c in changes)
+            return all(self.spec.replace(**change).graph == self.graph for change in changes)
         except CflowError:
             return True
 
