@@ -107,7 +107,7 @@ def test_llama_cpp_reads_a_qwen_file_as_we_do(tmp_path, family, vectors):
     np.testing.assert_allclose(logits_of(cflow.load(path))[-1], peer.logits(), atol=1e-4)
 
 
-def test_other_types_are_unpacked_without_loss(tmp_path):
+def test_other_types_are_widened_to_within_half_a_step_of_q8_0(tmp_path):
     export_gguf(cflow.random_model(DENSE, quant="f32"), tmp_path / "float.gguf")
     kinds = {
         "attn_q": "Q4_0",
@@ -121,12 +121,14 @@ def test_other_types_are_unpacked_without_loss(tmp_path):
         tmp_path / "mixed.gguf",
         lambda name: gguf.GGMLQuantizationType[kinds.get(name.split(".")[-2], "Q4_0")],
     )
-    with pytest.warns(UserWarning, match="no kernel for Q5_1"):
+    with pytest.warns(UserWarning, match="Q5_1 tensors are requantised to Q8_0"):
         mixed = cflow.load(path)
     assert mixed.quant == "f32+q4_0+q8_0"
     stored = next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.attn_v.weight")
     values = mixed.weights.source.floats(mixed.spec.graph.tensors["attention.0.value"])
-    np.testing.assert_array_equal(values, gguf.dequantize(stored.data, stored.tensor_type))
+    exact = gguf.dequantize(stored.data, stored.tensor_type).reshape(-1, 32)
+    errors = np.abs(values.reshape(exact.shape) - exact)
+    assert (errors <= 0.0045 * np.abs(exact).max(axis=1, keepdims=True)).all()
     np.testing.assert_allclose(logits_of(mixed), logits_of(mixed.replace(quant="f32")), atol=0.06)
 
 

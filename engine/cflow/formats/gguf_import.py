@@ -1,7 +1,4 @@
-"""A GGUF file as a model. Blocks in a format that the engine has are taken over as they are.
-
-Any other format is unpacked to f32, since a second rounding would change the model.
-"""
+"""A GGUF file as a model. Blocks in a format that the engine has are taken over as they are."""
 
 import math
 import warnings
@@ -21,7 +18,7 @@ from cflow.host.memory import Bytes
 from cflow.host.open_file import OpenFile
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import QUANTS, Blocks, Floats
+from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.model import Model
 from cflow.weights.sources import Source
 
@@ -35,14 +32,14 @@ def load_gguf(path: Path) -> Model:
         spec = spec_from_header(header, model_name(path), partial(_vector, files))
         source = _GgufSource(files, header, spec)
         tokenizer, card = text_from_gguf(header.setting)
-    _warn_of_growth(path, {source.stored[name] for name in source.quants})
+    _warn_of_requantising(path, {source.stored[name] for name in source.quants})
     return Model(spec, source, tokenizer, card)
 
 
 def quants_from_header(header: Header, spec: ModelSpec) -> dict[str, str]:
     """The format in which each matrix is held once it is loaded, by the matrix's name."""
     return {
-        name: _KEPT.get(header.tensors[place.name].type, "f32")
+        name: _KEPT.get(header.tensors[place.name].type, "q8_0")
         for name, place in _checked_places(header, spec).items()
         if spec.graph.tensors[name].kind == "matrix"
     }
@@ -67,15 +64,15 @@ def _checked_places(header: Header, spec: ModelSpec) -> dict[str, Place]:
     return places
 
 
-def _warn_of_growth(path: Path, matrices: set[StoredTensor]) -> None:
+def _warn_of_requantising(path: Path, matrices: set[StoredTensor]) -> None:
     if others := [stored for stored in matrices if stored.type not in _KEPT]:
         types = ", ".join(sorted({stored.type for stored in others}))
         before = sum(stored.size_bytes for stored in others)
-        after = 4 * sum(math.prod(stored.shape) for stored in others)
+        after = QUANTS["q8_0"].row_bytes(sum(math.prod(s.shape) for s in others) // BLOCK)
         warnings.warn(
-            f"{path.name}: the engine has no kernel for {types}, so those tensors are unpacked to "
-            f"f32 without loss, in {after / before:.1f} times their bytes. Give a quant to round "
-            "them again, or choose a Q4_K_M or Q8_0 file.",
+            f"{path.name}: its {types} tensors are requantised to Q8_0, since the engine has no "
+            f"kernel for them. That rounds them again, and takes {after / before:.1f} times their "
+            "bytes.",
             stacklevel=3,
         )
 
@@ -127,4 +124,6 @@ class _GgufSource(Source):
         quant = QUANTS[self.quant_of(tensor)]
         if quant.is_float:
             return _floats(data, stored)
-        return Blocks.from_bytes(quant.name, data)
+        if stored.type == quant.gguf_type:
+            return Blocks.from_bytes(quant.name, data)
+        return quantise(_floats(data, stored), quant.name)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
-from cflow.formats.hub_id import parse_hub_id
+from cflow.formats.places import hub_id_of
 from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, PerLayer, per_layer
 from cflow.model.presets import PRESETS, SIZES
@@ -377,4 +377,4 @@ def as_pasted(text: str) -> str:
     while len(text) > 1 and text[0] in "\"'`“‘" and text[-1] in "\"'`”’":
         text = text[1:-1].strip()
     short = text.removeprefix("https://huggingface.co/")
-    return short if parse_hub_id(short) == parse_hub_id(text) else text
+    return short if hub_id_of(short) == hub_id_of(text) else text
