@@ -18,9 +18,9 @@ from cflow.host.limits import require_memory
 from cflow.measure.batch_means import mean_with_interval
 from cflow.measure.quality import (
     DAMAGED,
-    DEFAULT_WINDOW,
     Windows,
     perplexity_of,
+    window_length,
     window_logits,
     windows_to_score,
 )
@@ -59,7 +59,7 @@ def divergence(
     reference: Model,
     text: Text,
     *,
-    context: int = DEFAULT_WINDOW,
+    context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
@@ -70,6 +70,7 @@ def divergence(
     """
     check_callback("progress", progress)
     require_same_tokens(model, reference)
+    context = window_length(context, reference, model)
     windows = windows_to_score(reference, text, context, max_tokens)
     return side_by_side(model, engine_options, reference, engine_options, windows, progress)
 
@@ -98,7 +99,7 @@ def divergences(
     reference: Model,
     text: Text,
     *,
-    context: int = DEFAULT_WINDOW,
+    context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
@@ -110,6 +111,7 @@ def divergences(
     check_callback("progress", progress)
     for model in models:
         require_same_tokens(model, reference)
+    context = window_length(context, reference, *models)
     windows = windows_to_score(reference, text, context, max_tokens)
     tally = _Tally(_tokens_in(windows) * len(models), progress)
     scores = [_Scores() for _ in models]

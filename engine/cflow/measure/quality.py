@@ -15,7 +15,7 @@ from cflow.formats.corpus import Text, documents_of
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
 from cflow.runtime.step_size import PROMPT_TOKENS
-from cflow.runtime.text import document_ids, prompt_ids
+from cflow.runtime.text import document_ids, framing_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 
@@ -50,12 +50,14 @@ def scored_windows(
     model: Model, text: Text, context: int, max_tokens: int | None, *, count_bytes: bool = True
 ) -> Iterator[tuple[list[int], float]]:
     """(ids, bytes of text) for windows that each start an empty context. All but a window's first
-    id are scored, so a document is put after the token that starts or ends one.
+    id are scored, so a document is put after the token that starts or ends one. If the model has
+    a start token, later windows begin with it too, as in llama.cpp: many models fail without it.
 
     Without `count_bytes` the bytes are 0, and nothing beyond `max_tokens` has to be tokenised.
     """
     check_model(model)
     documents = documents_of(text)
+    start_ids = framing_ids(model)[0][:1]
     left = sys.maxsize if max_tokens is None else check_int("max_tokens", max_tokens, 1)
     for document in filter(None, documents):
         needed = None if count_bytes else min(left + 1, sys.maxsize)
@@ -63,14 +65,26 @@ def scored_windows(
         text_bytes = len(document.encode()) if count_bytes else 0
         for start in range(0, len(ids) - 1, context):
             window = prompt_ids(model, ids[start : start + min(context, left) + 1], context + 1)
+            window[: len(start_ids)] = start_ids  # in place of a token that is scored already
             yield window, text_bytes * (len(window) - 1) / (len(ids) - 1)
             left -= len(window) - 1
             if not left:
                 return
 
 
-def windows_to_score(model: Model, text: Text, context: int, max_tokens: int | None) -> Windows:
-    windows = list(scored_windows(model, text, check_int("context", context, 1), max_tokens))
+def window_length(context: int | None, *models: Model) -> int:
+    """The caller's choice, or else a length for which all these models were trained."""
+    if context is not None:
+        return check_int("context", context, 1)
+    for model in models:
+        check_model(model)
+    return min(model.spec.context_within(DEFAULT_WINDOW) for model in models)
+
+
+def windows_to_score(
+    model: Model, text: Text, context: int | None, max_tokens: int | None
+) -> Windows:
+    windows = list(scored_windows(model, text, window_length(context, model), max_tokens))
     require(windows, "The text is too short to score. Give at least two tokens.")
     return windows
 
@@ -91,7 +105,7 @@ def window_losses(
     model: Model,
     text: Text,
     *,
-    context: int = DEFAULT_WINDOW,
+    context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
@@ -99,6 +113,7 @@ def window_losses(
     """The loss of each window, in order. Models that share a tokenizer get the same windows, so
     their losses can be compared in pairs."""
     check_callback("progress", progress)
+    context = window_length(context, model)
     windows = windows_to_score(model, text, context, max_tokens)
     tokens = sum(len(ids) - 1 for ids, _ in windows)
     done = 0
@@ -122,13 +137,14 @@ def perplexity(
     model: Model,
     text: Text,
     *,
-    context: int = DEFAULT_WINDOW,
+    context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
 ) -> Perplexity:
     """Score a corpus file, a bundled text or a list of strings. Each document starts an empty
-    context."""
+    context, and so does each window of `context` tokens: 1,024, or the model's trained length if
+    that is less."""
     losses = window_losses(
         model, text, context=context, max_tokens=max_tokens, progress=progress, **engine_options
     )

@@ -12,6 +12,7 @@ from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 
 Choices = dict[str, list[int]]  # one token's experts by node, the best first
+_CONTEXT = 512
 
 
 def expert_hits(
@@ -19,7 +20,7 @@ def expert_hits(
     text: Text,
     *,
     max_tokens: int = 512,
-    context: int = 512,
+    context: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,
 ) -> ExpertHits:
@@ -30,7 +31,9 @@ def expert_hits(
     graph = model.spec.graph
     require(graph.has("experts"), f"{model.spec.name} has no experts, so none can be cached.")
     check_int("max_tokens", max_tokens, 1)
-    context = model.spec.context_within(check_int("context", context, 1, 1 << 24))
+    if context is None:
+        context = model.spec.context_within(_CONTEXT)
+    context = graph.context_within(check_int("context", context, 1, 1 << 24))
     scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
     windows = [ids[:-1] for ids, _ in scored]
     require(windows, "The text is empty. Give one that is like those that the model will read.")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from cflow.errors import brief, check_choice, check_int, require
 from cflow.formats.corpus import Text
 from cflow.measure.divergence import divergences
-from cflow.measure.quality import DEFAULT_WINDOW
 from cflow.model.equivalence import same_function
 from cflow.model.hyperparameters import per_layer
 from cflow.weights.model import Model, check_model
@@ -29,7 +28,7 @@ def sensitivity(
     top_k: int | None = None,
     skip_layers: bool = False,
     layers: Sequence[int] | None = None,
-    context: int = DEFAULT_WINDOW,
+    context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress | None = None,
     **engine_options: Any,

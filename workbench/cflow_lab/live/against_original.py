@@ -73,7 +73,7 @@ def divergence(
         subject.writer.model,
         reference,
         text.documents,
-        context=CONTEXT,
+        context=reference.spec.context_within(CONTEXT),
         max_tokens=tokens_to_score(reference, share) if share else None,
         progress=job,
         **scoring_options(subject),
@@ -119,7 +119,7 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
     assert subject.writer
     model, prompt = subject.writer.model, subject.settings.prompt
     require_prompt(subject)
-    ids = prompt_ids(model, prompt, PROMPT_TOKENS, chat=subject.is_chat)
+    ids = prompt_ids(model, prompt, model.spec.context_within(PROMPT_TOKENS), chat=subject.is_chat)
 
     def log_probabilities(of: Model) -> Any:
         options = scoring_options(subject)
@@ -159,7 +159,7 @@ def sensitivity(
     table = cflow.sensitivity(
         model,
         text.documents,
-        context=CONTEXT,
+        context=model.spec.context_within(CONTEXT),
         max_tokens=tokens_to_score(model, 0.5),
         progress=job,
         **dict(change),

@@ -31,13 +31,13 @@ def require_prompt(subject: Subject) -> None:
 
 def engine_for_writing(subject: Subject, progress: Progress) -> cflow.Engine:
     """Its context holds the text, and also the position in the settings."""
-    needed = subject.graph.context_within(len(_prompt(subject)) + TEXT_TOKENS)
+    needed = subject.model.spec.context_within(len(_prompt(subject)) + TEXT_TOKENS)
     return subject.engine(progress, max(needed, subject.settings.position + 1))
 
 
 def _prompt(subject: Subject) -> list[int]:
     require_prompt(subject)
-    limit = subject.graph.context_within(PROMPT_TOKENS)
+    limit = subject.model.spec.context_within(PROMPT_TOKENS)
     return prompt_ids(subject.model, subject.settings.prompt, limit, chat=subject.is_chat)
 
 
