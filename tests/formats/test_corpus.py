@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import zipfile
 
 import pandas as pd
@@ -99,15 +100,34 @@ def test_a_table_in_a_text_file_may_have_any_usual_name_for_a_column(tmp_path, n
     assert read_documents(saved(tmp_path, "a.txt", table)) == DOCUMENTS
 
 
-def test_records_of_another_form_in_a_text_file_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="looks like JSON"):
-        read_documents(saved(tmp_path, "a.txt", '{"body": "Hello."}\n'))
+def test_a_large_file_is_read_whole_or_refused(tmp_path, monkeypatch):
+    path = saved(tmp_path, "a.txt", SEPARATOR.join(["One.", " " * 21_000_000, "Two."]))
+    assert read_documents(path) == ["One.", "Two."]
+    monkeypatch.setattr("cflow.host.limits.available_bytes", lambda: 50_000_000)
+    with pytest.raises(cflow.CflowError, match="Give a part of it"):
+        read_documents(path)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")  # noqa: PTH112
+def test_a_pipe_is_read_whole_or_refused(monkeypatch):
+    def through_a_pipe(text):
+        reading, writing = os.pipe()
+        with open(reading, "rb"):
+            with open(writing, "wb") as file:
+                file.write(text.encode("utf-16"))
+            return read_documents(f"/dev/fd/{reading}")
+
+    monkeypatch.setattr("cflow.formats.corpus._PIPE_CHARACTERS", 100)
+    assert through_a_pipe("🎉" * 100) == ["🎉" * 100]
+    with pytest.raises(cflow.CflowError, match="Save the text in a file"):
+        through_a_pipe("🎉" * 200)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("a.json", '{"data": [{"text": "a"}]}', r"Line 1.*keys are \['data'\]"),
+        ("a.txt", '{"body": "Hello."}\n', r"Line 1.*keys are \['body'\]"),
         ("a.json", TABLE.to_json(), "in place of a string"),
         ("a.json", '[{"text": "a"},\n{"text": null}]', "Line 2.*None in place of a string"),
         ("a.json", '[{"text": "a"}', "truncated"),

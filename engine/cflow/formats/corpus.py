@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -22,7 +21,8 @@ from cflow.host.limits import require_memory
 
 Text = PathLike | Sequence[str]  # a corpus file, or the documents themselves
 SEPARATOR = "<|endoftext|>"
-DEFAULT_LIMIT_BYTES = 20_000_000
+DEFAULT_LIMIT_BYTES = 20_000_000  # how much of a corpus on the hub is downloaded
+_PIPE_CHARACTERS = 20_000_000
 _HUB_FILES = {
     "tinystories": "TinyStoriesV2-GPT4-train.txt",
     "tinystories-valid": "TinyStoriesV2-GPT4-valid.txt",
@@ -61,9 +61,15 @@ def halves(text: Text) -> tuple[list[str], list[str]]:
     return documents[::2], documents[1::2]
 
 
-def read_documents(source: PathLike, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> list[str]:
-    """The documents in the first `limit_bytes` of a file, of one of BUNDLED_TEXTS, or of
-    "tinystories". A file that has such a name comes first.
+def names_a_corpus(text: str) -> bool:
+    """For a function that also takes the text itself. A mistyped name of a file counts."""
+    is_file = os.path.isfile(text) or re.fullmatch(r"\S+\.(txt|jsonl?|ndjson|csv|tsv)", text)  # noqa: PTH113
+    return text in (*_HUB_FILES, *BUNDLED_TEXTS) or bool(is_file)
+
+
+def read_documents(source: PathLike, limit_bytes: int | None = None) -> list[str]:
+    """All the documents of a file, or those in its first `limit_bytes`. `source` may also be one of
+    BUNDLED_TEXTS, or "tinystories". A file that has such a name comes first.
 
     The file is plain text, JSON Lines, a JSON array, or a CSV or TSV table with a column "text".
     """
@@ -78,19 +84,14 @@ def read_documents(source: PathLike, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> 
         path = bundled_folder("data") / f"{source}.txt"
     is_from_hub = source in _HUB_FILES and not path.is_file()
     if is_from_hub:
+        limit_bytes = limit_bytes or DEFAULT_LIMIT_BYTES
         path = _download(_HUB_FILES[str(source)], limit_bytes + 1)
-    size_bytes = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
-    if limit_bytes > DEFAULT_LIMIT_BYTES:
-        limit_bytes = min(limit_bytes, max(size_bytes + 1, DEFAULT_LIMIT_BYTES))
-        require_memory(_CORPUS_COPIES * limit_bytes, "This corpus", "Lower limit_bytes.")
-    if size_bytes:  # a pipe has no size, and can be read only once
-        _refuse_other_than_text(path)
-    text, is_cut = read_text(path, limit_bytes), size_bytes > limit_bytes
+    text, is_cut = _read(path, limit_bytes)
     if is_from_hub and is_cut and SEPARATOR in text:
         # It is a corpus of whole stories. A checkpoint resumes only on the very same ones.
         text, is_cut = text.rpartition(SEPARATOR)[0], False
     documents = [document for part in _parts(text, path, is_cut) if (document := part.strip())]
-    require(documents or not is_cut, f"The first {limit_bytes:,} bytes of {path} hold no text.")
+    require(documents or not is_cut, f"{path} holds no text within limit_bytes. Raise that limit.")
     require(documents, f"{path} is empty: it holds no text.")
     return documents
 
@@ -127,6 +128,26 @@ def _looks_like_prose(source: str) -> bool:
     return bool(source) and not re.search(r"\.\w+$|^\S*[/\\]", source[-255:])
 
 
+def _read(path: Path, limit_bytes: int | None) -> tuple[str, bool]:
+    """The text, and whether the file goes on after it."""
+    size_bytes = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
+    if not size_bytes:  # a pipe has no size, may never end, and can be read only once
+        enough_bytes = 4 * (_PIPE_CHARACTERS + 4)  # no character takes more than four
+        text = read_text(path, min(limit_bytes or enough_bytes, enough_bytes))
+        require(
+            len(text) <= _PIPE_CHARACTERS,
+            f"{path} gives over {_PIPE_CHARACTERS:,} characters, which is the most that is read "
+            "from a pipe. Save the text in a file.",
+        )
+        return text, False
+    _refuse_other_than_text(path)
+    wanted_bytes = min(size_bytes, limit_bytes or size_bytes)
+    remedy = "Give a part of it as a file of its own. Training also takes limit_bytes."
+    require_memory(_CORPUS_COPIES * wanted_bytes, f"Reading the corpus {path}", remedy)
+    is_cut = wanted_bytes < size_bytes
+    return read_text(path, wanted_bytes if is_cut else -1), is_cut
+
+
 def _refuse_other_than_text(path: Path) -> None:
     start = read_bytes(path, 64)
     for pattern, what in _NOT_TEXT.items():
@@ -142,12 +163,6 @@ def _parts(text: str, path: Path, is_cut: bool) -> Iterable[str]:
         return records.json_documents(text, path, is_cut)
     if suffix in (".csv", ".tsv") or records.looks_like_table(text):
         return records.table_documents(text, path, is_cut)
-    if re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', text):
-        warnings.warn(
-            f'{path} looks like JSON, but not like records of the form {{"text": "..."}}. It is '
-            "read as plain text, with its braces and quotes.",
-            stacklevel=3,
-        )
     if is_cut:  # perhaps in the middle of a separator
         starts = (SEPARATOR[:length] for length in range(1, len(SEPARATOR)))
         text = text.removesuffix(next(filter(text.endswith, starts), ""))

@@ -24,14 +24,13 @@ _DELIMITERS = (",", ";", "\t", "|")
 
 
 def looks_like_json(text: str) -> bool:
-    """Whether it starts with a whole record that has a text, or with a list of strings."""
-    start = re.match(r'\s*(?:\[\s*(?=")|\[?\s*(?=\{))', text)
-    with suppress(ValueError, RecursionError):
-        if start:
-            first, end = _DECODER.raw_decode(text, start.end())
-            if isinstance(first, str):
-                return bool(re.compile(r'\s*(,\s*"|\]\s*$)').match(text, end))
-            return isinstance(first.get("text"), str)
+    """Whether it starts as a JSON object does, or with a list of objects or of strings."""
+    if re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', text):
+        return True
+    with suppress(ValueError):
+        if start := re.match(r'\s*\[\s*(?=")', text):
+            _, end = _DECODER.raw_decode(text, start.end())
+            return bool(re.compile(r'\s*(,\s*"|\]\s*$)').match(text, end))
     return False
 
 

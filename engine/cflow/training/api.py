@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from cflow.errors import check_callback, check_int, require
-from cflow.formats.corpus import DEFAULT_LIMIT_BYTES, read_documents
+from cflow.formats.corpus import read_documents
 from cflow.formats.loading import load
 from cflow.host.extras import how_to_install
 from cflow.host.files import PathLike, as_path, check_writable
@@ -39,14 +39,15 @@ def train(
     learning_rate: float | None = None,
     seed: int = Settings.seed,
     validation: PathLike | None = None,
-    limit_bytes: int = DEFAULT_LIMIT_BYTES,
+    limit_bytes: int | None = None,
     on_step: Callable[[TrainingStep], object] | None = None,
 ) -> Model:
     """Train `spec` on a .txt, a .jsonl, "tinystories" or "sampled", into the checkpoint `out`.
 
     A ModelSpec is trained from scratch. A Model continues from its weights and keeps its tokenizer;
     `tensors` may then choose which weights change, by patterns such as "dense.1[2-9].*". With a
-    `teacher`, the loss is the KL divergence from the teacher's next-token distribution.
+    `teacher`, the loss is the KL divergence from the teacher's next-token distribution. A file is
+    read whole, unless `limit_bytes` is given. Of "tinystories", 20 MB are downloaded by default.
 
     By default a spec gets 2,097,152 tokens in batches of 8 × 256 at a learning rate of 0.008, and
     a Model gets 262,144 tokens in batches of 4 × 256 at 0.0005.
@@ -71,7 +72,8 @@ def train(
     require(path.suffix == ".safetensors", f"out must end in .safetensors, unlike {path}.")
     recipe.check_out(path)
     require_torch()
-    limit_bytes = check_int("limit_bytes", limit_bytes, 1)
+    if limit_bytes is not None:
+        limit_bytes = check_int("limit_bytes", limit_bytes, 1)
     documents = read_documents(sampled_corpus() if corpus == SAMPLED else corpus, limit_bytes)
     label = "text sampled from a shipped model" if corpus == SAMPLED else as_path(corpus).name
     if validation is None:
