@@ -12,8 +12,9 @@ from typing import Any
 
 from cflow.errors import brief, require
 from cflow.formats.shipped import shipped_path, shipped_specs
+from cflow.model.nodes import Attention, Embedding
 from cflow.model.spec import ModelSpec
-from cflow.weights.model import Model
+from cflow.weights.model import RANDOM, Model
 
 # Beside the settings and the corpus, these must be the same for a run to resume.
 IDENTITY = {"start_sha256": "start model", "teacher_sha256": "teacher", "tensors": "tensors"}
@@ -71,6 +72,18 @@ class Recipe:
         if self.start and self.start.card.is_imported:
             labels["imported"] = True
         return labels
+
+    def trained_context(self, sequence: int) -> int | None:
+        """The result's trained length, after a run on windows of `sequence` tokens. It is None if
+        the length is unknown, or if a longer text shows the model no distance that is new to it."""
+        if self.start and self.start.origin != RANDOM:  # it keeps what it had learnt
+            if self.spec.trained_context is None:
+                return None
+            sequence = max(sequence, self.spec.trained_context)
+        nodes = self.spec.graph.nodes
+        reaches = [node.window or math.inf for node in nodes if isinstance(node, Attention)]
+        reaches += [node.positions or 0 for node in nodes if isinstance(node, Embedding)]
+        return sequence if max(reaches) > sequence else None
 
     def check_out(self, path: Path) -> None:
         for role, model in (("model to start from", self.start), ("teacher", self.teacher)):

@@ -64,7 +64,7 @@ class _Run:
         self, recipe: Recipe, corpus: Corpus, path: Path, settings: Settings, team: Team
     ) -> None:
         self.recipe = recipe
-        self.spec = recipe.spec
+        self.spec = recipe.spec.replace(trained_context=recipe.trained_context(settings.sequence))
         self.path = path
         self.settings = settings
         self.team = team
