@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cflow
+from cflow.formats.corpus import read_documents
 from cflow.training.module import GraphModule
 
 IDS = np.random.default_rng(0).integers(2048, size=40).tolist()  # more than one step
@@ -74,3 +75,21 @@ def test_the_graph_is_read_only(shipped):
     for owner, name in ((shipped.spec, "graph"), (shipped.spec.graph, "nodes")):
         with pytest.raises(AttributeError):
             setattr(owner, name, None)
+
+
+def test_a_corpus_is_traced_as_perplexity_reads_it(shipped, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    documents = ["Tom had a red ball, and he ran to the park with it.", "Anna saw a big dog."]
+    (tmp_path / "my notes").write_text("<|endoftext|>".join(documents))
+    expected = cflow.perplexity(shipped, documents, context=7)
+    for text in ("my notes", tmp_path / "my notes", documents):
+        trace = cflow.trace(shipped, text, context=8)
+        assert "".join(trace.tokens.text) == "".join(documents)
+        assert np.exp(-trace.tokens.log_probability.mean()) == pytest.approx(expected.perplexity)
+        assert set(trace.routing.position) == set(range(len(trace.hidden("h[3]"))))
+    tokens = cflow.trace(shipped, "mixed", max_tokens=20).tokens
+    assert len(tokens) == 20
+    assert read_documents("mixed")[0].startswith("".join(tokens.text))
+    assert "".join(cflow.trace(shipped, ["mixed"]).tokens.text) == "mixed"
+    with pytest.raises(cflow.CflowError, match="Cannot read"):
+        cflow.trace(shipped, "mistyped.txt")

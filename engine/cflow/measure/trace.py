@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import difflib
+import os
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cflow.analysis.traffic import node_bytes
-from cflow.errors import CflowError, brief
+from cflow.errors import CflowError, brief, check_int, require
+from cflow.formats.corpus import Text, names_a_corpus
 from cflow.host.limits import require_memory
 from cflow.kernels.experts import Route
+from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import check_engine_options, engine_with, options_for
 from cflow.runtime.program import Program
 from cflow.runtime.stream import TextStream
 from cflow.runtime.text import Prompt, prompt_ids
+from cflow.runtime.token import log_probability
 from cflow.tasks.plan import Ref
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
@@ -52,34 +58,69 @@ class Trace:
         )
 
 
-def trace(model: Model, text_or_ids: Prompt, **engine_options: Any) -> Trace:
-    """Read a text from an empty context, and keep what every node made of each token."""
+def trace(
+    model: Model,
+    text_or_ids: Prompt | Text,
+    *,
+    max_tokens: int | None = None,
+    **engine_options: Any,
+) -> Trace:
+    """Read a text from an empty context, and keep what every node made of each token.
+
+    A corpus (a file, a bundled text's name or a list of strings) is read in windows, as
+    `perplexity` reads it. `position` then runs on through the windows.
+    """
     import pandas as pd
 
     check_engine_options(engine_options)
     given = {name: value for name, value in engine_options.items() if name != "progress"}
-    ids = prompt_ids(model, text_or_ids, options_for(model, **given).context)
-    graph = model.spec.graph
-    size_bytes = 4 * len(ids) * sum(node.width for node in graph.nodes)
-    require_memory(size_bytes, "A trace of that many tokens", "Trace a shorter text.")
-    outputs = {node.name: np.empty((len(ids), node.width), np.float32) for node in graph.nodes}
-    routes = []
+    windows = _windows(model, text_or_ids, options_for(model, **given).context, max_tokens)
+    graph, count = model.spec.graph, sum(map(len, windows))
+    size_bytes = 4 * count * sum(node.width for node in graph.nodes)
+    require_memory(size_bytes, f"A trace of {count:,} tokens", "Give max_tokens, or less text.")
+    outputs = {node.name: np.empty((count, node.width), np.float32) for node in graph.nodes}
+    routes, tokens, first = [], [], 0
     with (
-        engine_with(model, engine_options | {"context": len(ids)}) as engine,
+        engine_with(model, engine_options | {"context": max(map(len, windows))}) as engine,
         engine.take_over() as executor,
     ):
-        for program, positions in executor.watch(ids):
-            for name, (ref, stride) in program.plan.ports[0].values.items():
-                values = program.matrix(ref, stride, graph[name].width)
-                outputs[name][positions] = values[: len(positions)]
-            routes += _routes(program, graph, positions)
+        for ids in windows:
+            for program, within in executor.watch(ids):
+                positions = range(first + within.start, first + within.stop)
+                for name, (ref, stride) in program.plan.ports[0].values.items():
+                    values = program.matrix(ref, stride, graph[name].width)
+                    outputs[name][positions] = values[: len(positions)]
+                routes += _routes(program, graph, positions)
+            tokens += _token_records(model, ids, first, outputs[graph.nodes[-1].name])
+            first += len(ids)
     routing = pd.DataFrame(sorted(routes), columns=[*_ROUTING_TYPES, "node"])
     return Trace(
-        pd.DataFrame(_token_columns(model, ids, outputs[graph.nodes[-1].name])),
+        pd.DataFrame(tokens, columns=["position", "id", "text", "log_probability"]),
         routing.astype(_ROUTING_TYPES),
         pd.DataFrame(_node_records(graph, executor.packed.layout)),
         outputs,
     )
+
+
+def _windows(model: Model, text: Any, context: int, max_tokens: int | None) -> list[list[int]]:
+    """The ids of each stretch that is read from an empty context."""
+    left = sys.maxsize if max_tokens is None else check_int("max_tokens", max_tokens, 1)
+    if not _is_corpus(text):
+        return [prompt_ids(model, text, context)[:left]]
+    windows = []
+    # A window holds one token more than it scores.
+    for ids, _ in scored_windows(model, text, max(context - 1, 1), left, count_bytes=False):
+        windows.append(ids[:left])
+        if (left := left - len(ids)) <= 0:
+            break
+    require(windows, "The text is empty. Give at least one token.")
+    return windows
+
+
+def _is_corpus(text: object) -> bool:
+    if isinstance(text, list | tuple):
+        return bool(text) and all(isinstance(document, str) for document in text)
+    return names_a_corpus(text) if isinstance(text, str) else isinstance(text, os.PathLike)
 
 
 def _routes(program: Program, graph: Graph, positions: range) -> list[tuple[Any, ...]]:
@@ -98,19 +139,14 @@ def _routes(program: Program, graph: Graph, positions: range) -> list[tuple[Any,
     return routes
 
 
-def _token_columns(model: Model, ids: list[int], logits: Floats) -> dict[str, Any]:
-    """log p(token | the tokens before it). Nothing predicts the first token, so it gets NaN."""
-    log_probabilities = [np.nan]
-    for token, before in zip(ids[1:], logits[:-1], strict=True):
-        shifted = before.astype(np.float64) - before.max()
-        log_probabilities.append(shifted[token] - np.log(np.exp(shifted).sum()))
+def _token_records(
+    model: Model, ids: list[int], first: int, logits: Floats
+) -> Iterator[tuple[int, int, str, float]]:
+    """With log p(token | the tokens before it). Nothing predicts the first, so it gets NaN."""
     stream = TextStream(model, [])
-    return {
-        "position": range(len(ids)),
-        "id": ids,
-        "text": [stream.text_of(token) for token in ids],
-        "log_probability": log_probabilities,
-    }
+    for position, token in enumerate(ids, first):
+        log_p = log_probability(logits[position - 1], token) if position > first else np.nan
+        yield position, token, stream.text_of(token), log_p
 
 
 def _node_records(graph: Graph, layout: Layout) -> list[dict[str, Any]]:
