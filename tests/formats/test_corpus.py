@@ -108,12 +108,12 @@ def test_a_large_file_is_read_whole_or_refused(tmp_path, monkeypatch):
         read_documents(path)
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")  # noqa: PTH112
+@pytest.mark.skipif(os.name == "nt", reason="needs a path for a pipe")
 def test_a_pipe_is_read_whole_or_refused(monkeypatch):
     def through_a_pipe(text):
         reading, writing = os.pipe()
-        with open(reading, "rb"):
-            with open(writing, "wb") as file:
+        with os.fdopen(reading, "rb"):
+            with os.fdopen(writing, "wb") as file:
                 file.write(text.encode("utf-16"))
             return read_documents(f"/dev/fd/{reading}")
 

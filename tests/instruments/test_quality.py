@@ -47,3 +47,31 @@ def test_the_bundled_texts_have_names_but_a_users_file_comes_first(tmp_path, mon
     assert read_documents("mixed") == ["My own text."]
     with pytest.raises(cflow.CflowError, match="at least two documents"):
         halves("mixed")
+
+
+def test_every_window_begins_with_the_start_token(shipped):
+    text = read_documents(STORIES)[0]
+    ids, nats = shipped.tokenizer.encode(text).ids, 0.0
+    with cflow.Engine(shipped) as engine:
+        for start in range(0, len(ids), 50):
+            window = ids[start : start + 50]
+            logits = engine.logits([shipped.card.start_id, *window[:-1]]).astype(float)
+            nats += (np.logaddexp.reduce(logits, axis=1) - logits[range(len(window)), window]).sum()
+    expected = pytest.approx(np.exp(nats / len(ids)), rel=1e-4)
+    assert cflow.perplexity(shipped, [text], context=50).perplexity == expected
+    assert cflow.divergence(shipped, shipped, [text], context=50).perplexity == expected
+
+
+def test_default_windows_stop_at_the_trained_length(shipped):
+    short, text = shipped.replace(trained_context=24), read_documents(STORIES)[:1]
+    changed = shipped.replace(top_k=1)
+    for measure in (
+        lambda model, **given: cflow.perplexity(model, text, **given).perplexity,
+        lambda model, **given: cflow.divergence(changed, model, text, **given).kl,
+        lambda model, **given: cflow.divergence(model, changed, text, **given).kl,
+        lambda model, **given: cflow.sensitivity(model, text, top_k=1, layers=[1], **given).kl[0],
+        lambda model, **given: cflow.trace(model, text, **given).tokens.log_probability.sum(),
+        lambda model, **given: cflow.expert_hits(model, text, **given).hit_rate(300_000),
+    ):
+        assert measure(short) == measure(shipped, context=24) != measure(shipped)
+        assert measure(short, context=512) == measure(shipped)
