@@ -216,3 +216,22 @@ def test_the_command_continues_only_when_asked_to(story_file, tmp_path, monkeypa
     model = cflow.load("runs/standard-continued.safetensors")
     assert changed(cflow.load("standard"), model) == {"dense.1.up", "dense.2.up"}
     assert (model.spec.dense_delay, model.card.training["learning_rate"]) == (1, 0.0005)
+
+
+@pytest.mark.parametrize(("known", "expected"), [(None, None), (16, 32), (100, 100)])
+def test_fine_tuning_never_lowers_the_trained_length(teacher, story_file, out, known, expected):
+    start = teacher.replace(trained_context=known)
+    model = cflow.train(start, story_file, out, **BRIEF | {"tokens": 1})
+    assert model.spec.trained_context == expected
+
+
+def test_every_window_begins_with_a_start_token_that_is_no_separator(teacher, story_file, out):
+    card = dataclasses.replace(teacher.card, start_id=7)
+    model, losses = cflow.Model(teacher.spec, teacher.weights, teacher.tokenizer, card), []
+    cflow.train(model, story_file, out, validation=story_file, on_step=losses.append, **BRIEF)
+    ids = batch_at(model_stream(read_documents(story_file), model), 0, batch=2, sequence=32, seed=0)
+    with cflow.Engine(model, threads=1) as engine:
+        logits = np.array([engine.logits([7, *row[1:-1]]) for row in ids], float)
+    right = np.take_along_axis(logits, ids[:, 1:, None], axis=2)[..., 0]
+    expected = (np.logaddexp.reduce(logits, axis=2) - right).mean()
+    assert losses[0].loss == pytest.approx(expected, rel=0.01)

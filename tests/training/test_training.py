@@ -218,3 +218,13 @@ def test_the_offline_corpus_is_labelled_as_sampled(tmp_path, monkeypatch):
     monkeypatch.setattr("cflow.training.sampled._CHARACTERS", 5000)
     model = cflow.train(SMALL, "sampled", tmp_path / "out.safetensors", **BRIEF)
     assert model.card.training["corpus"] == "text sampled from a shipped model"
+
+
+@pytest.mark.parametrize(("window", "expected"), [(None, 32), (33, 32), (32, None)])
+def test_a_checkpoint_records_how_far_it_was_trained_to_see(tmp_path, story_file, window, expected):
+    spec, out = SMALL.replace(window=window, trained_context=999), tmp_path / "a.safetensors"
+    cflow.train(spec, story_file, out, on_step=lambda _: False, **BRIEF)
+    model = cflow.train(spec, story_file, out, on_step=lambda _: False, **BRIEF)
+    assert (model.card.training["step"], model.spec.trained_context) == (2, expected)
+    with cflow.Engine(model, threads=1) as engine:
+        assert engine.options.context == (expected or 2048)

@@ -1,6 +1,7 @@
 """From documents to batches of token ids."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from cflow.errors import check_int, require
 from cflow.formats.corpus import SEPARATOR, Text, pieces, require_memory_to_tokenise
 from cflow.measure.quality import scored_windows
-from cflow.runtime.text import document_ids
+from cflow.runtime.text import document_ids, framing_ids
 from cflow.weights.model import Model
 
 
@@ -69,8 +70,21 @@ def _pieces_of(documents: Sequence[str], *ending: str) -> Iterator[str]:
         yield from ending
 
 
+def window_start(model: Model) -> int | None:
+    """The start token that each window needs. A token that also ends documents is a mere separator:
+    such a model learnt from windows that were cut anywhere."""
+    before, _ = framing_ids(model)
+    return before[0] if before and before[0] not in model.card.eos_ids else None
+
+
 def batch_at(
-    stream: NDArray[np.int64], step: int, *, batch: int, sequence: int, seed: int
+    stream: NDArray[np.int64],
+    step: int,
+    *,
+    batch: int,
+    sequence: int,
+    seed: int,
+    start_id: int | None = None,
 ) -> NDArray[np.int64]:
     """[batch, sequence + 1] ids. Each epoch visits the stream's windows once, in a new order.
 
@@ -82,7 +96,10 @@ def batch_at(
         e: np.random.default_rng([seed, e]).permutation(windows) for e in set(epochs.tolist())
     }
     starts = np.array([orders[e][place] for e, place in zip(epochs.tolist(), places, strict=True)])
-    return stream[starts[:, None] * sequence + np.arange(sequence + 1)]
+    ids: NDArray[np.int64] = stream[starts[:, None] * sequence + np.arange(sequence + 1)]
+    if start_id is not None:
+        ids[ids[:, 1] != start_id, 0] = start_id
+    return ids
 
 
 def batches(
@@ -92,7 +109,5 @@ def batches(
     windows = scored_windows(model, text, 1 << 20, steps * batch * sequence + 1, count_bytes=False)
     stream = np.array([token for ids, _ in windows for token in ids], np.int64)
     require(len(stream) > sequence, f"The text is too short: it must make over {sequence} tokens.")
-    return [
-        torch.from_numpy(batch_at(stream, step, batch=batch, sequence=sequence, seed=0))
-        for step in range(steps)
-    ]
+    batch_of = partial(batch_at, batch=batch, sequence=sequence, start_id=window_start(model))
+    return [torch.from_numpy(batch_of(stream, step, seed=0)) for step in range(steps)]

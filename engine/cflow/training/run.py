@@ -14,7 +14,7 @@ from cflow.errors import require
 from cflow.formats.checkpoint import load_checkpoint, load_optimiser_state, save_checkpoint
 from cflow.formats.corpus import SEPARATOR
 from cflow.host.limits import require_memory
-from cflow.training.data import batch_at, model_stream, token_stream, train_tokenizer
+from cflow.training.data import batch_at, model_stream, token_stream, train_tokenizer, window_start
 from cflow.training.loop import Trainer
 from cflow.training.module import GraphModule
 from cflow.training.objectives import Objective
@@ -85,6 +85,7 @@ class _Run:
         self.identity = _identity(recipe, corpus, settings)
         previous = self._previous_run()
         self._tokenise(corpus, previous)
+        self.start_id = window_start(recipe.reader) if recipe.reader else None
 
         self.module = _first_module(recipe, settings.seed).to(team.device)
         # Decay pulls weights towards 0, which would wear away what a model has already learnt.
@@ -170,7 +171,12 @@ class _Run:
     def _batch(self, step: int) -> torch.Tensor:
         settings = self.settings
         ids = batch_at(
-            self.stream, step, batch=settings.batch, sequence=settings.sequence, seed=settings.seed
+            self.stream,
+            step,
+            batch=settings.batch,
+            sequence=settings.sequence,
+            seed=settings.seed,
+            start_id=self.start_id,
         )
         return torch.from_numpy(ids)
 
@@ -216,7 +222,9 @@ class _Run:
         sequence = min(self.settings.sequence, len(self.held_out) - 1)
         batch = min(self.settings.batch, (len(self.held_out) - 1) // sequence)
         samples = (
-            batch_at(self.held_out, index, batch=batch, sequence=sequence, seed=0)
+            batch_at(
+                self.held_out, index, batch=batch, sequence=sequence, seed=0, start_id=self.start_id
+            )
             for index in range(VALIDATION_BATCHES)
         )
         return float(np.mean([self.trainer.loss(torch.from_numpy(ids)) for ids in samples]))
