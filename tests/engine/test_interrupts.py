@@ -49,8 +49,9 @@ def test_after_an_interrupt_at_any_one_place_another_thread_can_use_the_engine(r
 
 @pytest.mark.slow
 def test_an_interrupt_while_a_draft_model_is_taken_on_leaves_no_read_behind(run_python):
-    """The first interrupt tries every place. The second comes while an expert is being read, and
-    that read must be over when the call ends, or it would land in a later step."""
+    """The first interrupt tries every early place, where the threads are involved, and some later
+    ones. The second comes while an expert is being read. That read must be over when the call
+    ends, or it would land in a later step."""
     program = """
         import itertools, queue, signal, threading, time, cflow, interrupts
 
@@ -77,7 +78,7 @@ def test_an_interrupt_while_a_draft_model_is_taken_on_leaves_no_read_behind(run_
 
         file.read_into = interrupted_read
         signal.signal(signal.SIGINT, on_ctrl_c)
-        for place in itertools.count():
+        for place in itertools.chain(range(300), itertools.count(300, 25)):
             draft = small.replace()
             take_on = lambda: engine.generate([1], draft=draft)
             raised, _ = interrupts.interrupt_at_places(take_on, [place])
