@@ -74,7 +74,7 @@ def test_sampling_follows_the_distribution(temperature, top_p):
         ({"stream": "all"}, "only to the disk"),
         ({"activations": "int4"}, "activations"),
         ({"context": 0}, "context"),
-        ({"context": 1 << 24, "sequences": 64}, "GB of memory"),
+        ({"context": 1 << 24, "sequences": 64}, "iB of memory"),
     ],
 )
 def test_impossible_options(shipped, options, cause):
@@ -110,7 +110,7 @@ def test_bad_prompts_are_refused_at_the_call(shipped, prompt, options, cause):
 
 def test_a_model_too_big_for_the_memory_allowed(monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", str(4 << 30))
-    with pytest.raises(cflow.CflowError, match=r"This model needs 1\d\.\d+ GB of memory"):
+    with pytest.raises(cflow.CflowError, match=r"This model needs 1\d\.?\d* GiB of memory"):
         cflow.Engine(cflow.random_model(cflow.preset("standard", size="31b")))
 
 

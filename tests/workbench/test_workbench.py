@@ -199,7 +199,7 @@ def test_a_model_too_large_to_run_shows_why_and_no_speed(workbench, monkeypatch)
     monkeypatch.setenv("MEM_LIMIT", str(12 << 30))
     bench = workbench(start=True)
     bench.set(size="31b")
-    until(lambda: "GB of memory" in words(bench))
+    until(lambda: "iB of memory" in words(bench))
     assert "– tokens/s" in words(bench)
     assert "48 blocks" in words(bench)
 
