@@ -202,3 +202,10 @@ def test_a_sweep_of_fit_keeps_the_stored_format_and_takes_the_kv_cache(tmp_path)
         alone = cflow.fit(cflow.load(path, top_k=1), kv_cache=row.kv_cache, machine=LAPTOP)
         assert (row.stored_as, row.total_bytes) == ("q8_0", alone.total_bytes)
     assert table.kv_bytes[1] < table.kv_bytes[0]
+
+
+def test_a_delay_that_the_wiring_ignores_is_an_error_and_no_result():
+    grid = {"dense_delay": [0, 2], "machine": LAPTOP}
+    table = cflow.sweep(TINY.replace(wiring=ordinary), grid, measure="predict")
+    assert "dense_delay" in table.error[1]
+    assert list(table.tokens_per_second.isna()) == [False, True]

@@ -17,6 +17,7 @@ from cflow.host.files import PathLike
 from cflow.host.machine import machine, machine_from_json
 from cflow.measure.fit import fit
 from cflow.measure.prediction import predict
+from cflow.measure.quality import window_length
 from cflow.measure.workload import Workload
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import Wiring
@@ -24,7 +25,7 @@ from cflow.runtime.options import OPTIONS
 from cflow.simd.jit import instruction_set
 from cflow.studies import sweep_file
 from cflow.studies.sweep_grid import Point, key_of, only
-from cflow.studies.sweep_quality import score, window_at
+from cflow.studies.sweep_quality import score
 from cflow.studies.sweep_timing import time_random_tokens, time_text
 from cflow.training.api import train
 from cflow.training.settings import Settings
@@ -144,7 +145,7 @@ def _time(model: Model, point: Point) -> Point:
 
 def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> Point:
     """It is timed first, so that an option that the engine refuses wastes no scoring."""
-    tokens, context = point.get("tokens", _TIMED_TOKENS), window_at(model, point)
+    tokens, context = point.get("tokens", _TIMED_TOKENS), window_length(point.get("context"), model)
     timing = time_text(model, setup.documents, tokens, context, only(point, OPTIONS))
     if known:
         return known | timing

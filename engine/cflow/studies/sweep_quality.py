@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cflow.formats.corpus import Text
 from cflow.measure.divergence import side_by_side
-from cflow.measure.quality import DEFAULT_WINDOW, windows_to_score
+from cflow.measure.quality import window_length, windows_to_score
 from cflow.runtime.options import OPTIONS
 from cflow.studies.sweep_grid import Point, key_of, only
 from cflow.studies.sweep_timing import host_lock
@@ -29,14 +29,9 @@ def quality_key(point: Point) -> str:
     return key_of(settings | only(point, ["context"]) | _options_that_round(point))
 
 
-def window_at(model: Model, point: Point) -> int:
-    window: int = point.get("context", model.spec.context_within(DEFAULT_WINDOW))
-    return window
-
-
 def score(model: Model, reference: Model, text: Text, point: Point) -> Point:
     """The reference is never rounded by an option, so that the row shows what the option costs."""
-    context = window_at(reference, point)
+    context = window_length(point.get("context"), model, reference)
     windows = windows_to_score(reference, text, context, point.get("max_tokens"))
     placement = only(point, _PLACEMENT)
     with host_lock():  # it would disturb another point's timing
