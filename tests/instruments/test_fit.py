@@ -51,7 +51,9 @@ def test_the_sizes_are_those_that_an_engine_allocates(shipped, asked):
     with cflow.Engine(shipped, **options) as engine:
         engine.logits(range(20))  # a prompt: a few tokens would get a small plan of their own
         executor = engine.executor
-        assert placement.weight_bytes + placement.disk_bytes == executor.packed.data.nbytes
+        assert placement.weight_bytes + placement.disk_bytes == executor.packed.layout.size_bytes
+        # A file pads the weights up to the page at which its experts begin, and the RAM does not.
+        assert 0 <= placement.weight_bytes - executor.packed.data.nbytes < (4096 if asked else 1)
         assert placement.kv_bytes == executor.kv_cache.nbytes
         held = executor.reader.queue._frames.nbytes if asked else 0
         for program in (executor.decoder, executor._prompt_program):
@@ -287,7 +289,6 @@ def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
     assert fit(tmp_path, quant="q4_0", head_quant="q4_0").weight_bytes == 8 * 104 * 18
 
 
-@pytest.mark.filterwarnings("ignore:.*RoPE")
 def test_a_rope_that_cannot_be_run_is_sized_by_fit_and_refused_elsewhere(tmp_path, capsys):
     plain = written(tmp_path / "plain.json", CONFIG)
     strange = written(tmp_path / "strange.json", CONFIG | {"rope_scaling": {"rope_type": "new"}})
