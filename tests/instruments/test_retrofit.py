@@ -140,10 +140,9 @@ def test_the_origin_is_truthful_also_after_saving(tmp_path, repaired, suffix):
     assert repaired.source == ""
 
 
-def test_the_new_origin_needs_version_2_even_with_one_delay_for_all(tmp_path, original):
-    cflow.save(cflow.retrofit(original, CALIBRATION, layers=6, max_tokens=64), tmp_path / "a.cflow")
-    cflow.save(original.replace(dense_delay=1), tmp_path / "b.cflow")
-    assert [open_container(tmp_path / f"{n}.cflow").version for n in "ab"] == [2, 1]
+def test_a_repaired_model_is_saved_in_a_version_that_knows_its_origin(tmp_path, repaired):
+    cflow.save(repaired, tmp_path / "a.cflow")
+    assert open_container(tmp_path / "a.cflow").version == 3
 
 
 def test_a_model_that_is_rounded_as_it_is_read_is_rounded_only_once(original):
