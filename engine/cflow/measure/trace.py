@@ -79,7 +79,8 @@ def trace(
     size_bytes = 4 * count * sum(node.width for node in graph.nodes)
     require_memory(size_bytes, f"A trace of {count:,} tokens", "Give max_tokens, or less text.")
     outputs = {node.name: np.empty((count, node.width), np.float32) for node in graph.nodes}
-    routes, tokens, first = [], [], 0
+    tokens: list[tuple[int, int, str, float]] = []
+    routes, first = [], 0
     with (
         engine_with(model, engine_options | {"context": max(map(len, windows))}) as engine,
         engine.take_over() as executor,
