@@ -1,6 +1,7 @@
 """From token ids back to text, one token at a time."""
 
 import codecs
+import functools
 import re
 from collections.abc import Container, Sequence
 from itertools import islice
@@ -76,12 +77,17 @@ class TextStream:
         if name is None:  # a model often has more rows than its tokenizer has tokens
             return b""
         if self._is_byte_level:
-            if token in self._added or not _BYTE_OF_LETTER.keys() >= set(name):
-                return name.encode()
-            return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+            return name.encode() if token in self._added else _byte_level_bytes(name)
         previous, self._previous = self._previous, [token]
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # Whether a word gets its space depends on whether anything came before it.
         text: str = self._tokenizer.decode([*previous, token], skip_special_tokens=False)
         return text[len(self._tokenizer.decode(previous, skip_special_tokens=False)) :].encode()
+
+
+@functools.lru_cache(maxsize=4096)
+def _byte_level_bytes(name: str) -> bytes:
+    if not _BYTE_OF_LETTER.keys() >= set(name):
+        return name.encode()
+    return bytes(_BYTE_OF_LETTER[letter] for letter in name)
