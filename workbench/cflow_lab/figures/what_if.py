@@ -43,7 +43,8 @@ def what_if_answer(
     caption = f"{basis}. Without delays, the speed is {plain.tokens_per_second:,.1f} tok/s."
     method = (
         "The cost model plays one token's tasks on the chosen computer, at the speeds that "
-        "microbenchmarks measured on this one. No model is timed."
+        "microbenchmarks measured on this one. No model is timed. That computer has as much "
+        "RAM as the model needs."
     )
     if not has_dense and not has_experts:
         return Answer("This model has no block that can be delayed", caption, (), method, rows)

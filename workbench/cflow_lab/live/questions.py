@@ -46,7 +46,7 @@ def quality(subject: Subject, job: Job) -> Quality:
     losses = window_losses(
         model,
         bundled_folder("data") / "stories.txt",
-        context=256,
+        context=model.spec.context_within(256),
         max_tokens=affordable_tokens(model),
         progress=job,
         **writer_options(subject),

@@ -63,7 +63,7 @@ def repair(
             [model.replace(**new), cflow.load(path)],
             reference,
             held_out,
-            context=CONTEXT,
+            context=model.spec.context_within(CONTEXT),
             max_tokens=tokens_to_score(model, 2),
             progress=_stage(job, 90, 100),
             **options,
