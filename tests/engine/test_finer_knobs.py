@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import cflow
-from cflow.formats.container import open_container
 from cflow.training.module import GraphModule
 from equations import assert_engine_matches, logits_by_equations, per_layer_case
 
@@ -44,18 +43,19 @@ def test_they_are_saved_and_can_still_be_changed(tmp_path, shipped, suffix):
 
 
 @pytest.mark.parametrize(
-    ("changes", "version"),
+    "changes",
     [
-        ({"dense_delay": [1] * 6, "top_k": np.full(6, 3)}, 1),
-        ({"dense_delay": [0, 1, 1, 1, 1, 1]}, 2),
-        ({"routing": "layer_input"}, 2),
-        ({"on_time_experts": 1}, 2),
-        ({"skip_layers": [3]}, 2),
+        {"dense_delay": [1] * 6, "top_k": np.full(6, 3)},
+        {"dense_delay": [0, 1, 1, 1, 1, 1]},
+        {"routing": "layer_input"},
+        {"on_time_experts": 1},
+        {"skip_layers": [3]},
     ],
 )
-def test_a_file_is_version_2_only_if_it_has_to_be(tmp_path, shipped, changes, version):
-    cflow.save(shipped.replace(**changes), tmp_path / "model.cflow")
-    assert open_container(tmp_path / "model.cflow").version == version
+def test_a_file_keeps_each_knob(tmp_path, shipped, changes):
+    model = shipped.replace(**changes)
+    cflow.save(model, tmp_path / "model.cflow")
+    assert cflow.load(tmp_path / "model.cflow").spec == model.spec
 
 
 @pytest.mark.parametrize("storage", ["ram", "disk"])

@@ -31,8 +31,8 @@ def no_timing(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--top-k=9"], "top_k"),
-        (["--dense-delay=-1"], "dense_delay"),
+        (["--top-k=9"], "--top-k must be"),
+        (["--dense-delay=-1"], "--dense-delay must be"),
         (["--tile=12x32"], "multiple of 8"),
         (["--rounds=0"], "rounds must be"),
         (["--dense-delay=1,2,3,4,5", "--expert-delay=1,2,3,4,5", "--top-k=1,3,4,5,6,7,8"], "8 MB"),

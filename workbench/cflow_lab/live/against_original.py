@@ -8,7 +8,6 @@ import cflow
 from cflow.errors import require
 from cflow.host.limits import require_memory
 from cflow.measure.divergence import Divergence
-from cflow.measure.quality import DAMAGED
 from cflow.runtime.text import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.live.questions import LOGIT_SETTINGS, affordable_tokens, writer_options
@@ -125,7 +124,6 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
         options = scoring_options(subject)
         with cflow.Engine(of, context=len(ids), progress=job, **options) as engine:
             logits = engine.sequence().append(ids).astype(float)  # [vocab]
-        require(np.isfinite(logits).all(), DAMAGED)
         return logits - np.logaddexp.reduce(logits)
 
     log_q = log_probabilities(model)
