@@ -16,7 +16,7 @@ from cflow.formats.hub import download_files
 from cflow.formats.hub_id import HubId, parse_hub_id
 from cflow.formats.loading import is_downloaded, is_hub_id
 from cflow.formats.model_files import files_in_repository
-from cflow_lab.live.download import fetch
+from cflow_lab.session.download import fetch
 from slow_hub import COMMIT, REPOSITORY, slow_hub
 
 SPEC = cflow.ModelSpec(

@@ -13,7 +13,7 @@ from jupyter_client.manager import start_new_kernel
 
 import cflow
 import cflow_lab
-from cflow_lab.tabs import TABS
+from cflow_lab.views.tabs import TABS
 from cflow_lab.widgets.frame import descendants
 from lab import PATIENCE, control, markup, open_view, settled, words
 

@@ -1,7 +1,8 @@
 import pytest
 
 import cflow_lab
-from cflow_lab.live import decoder, questions
+from cflow_lab.session import questions
+from cflow_lab.session.live import decoder
 from lab import our_threads, settled, until
 
 

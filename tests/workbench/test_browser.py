@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import browser
-from cflow_lab.tabs import TABS
+from cflow_lab.views.tabs import TABS
 
 PATIENCE = {"timeout": 180_000}
 

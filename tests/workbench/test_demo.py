@@ -7,8 +7,9 @@ import pytest
 from cflow_lab.cli import main
 from cflow_lab.demo import page, recording
 from cflow_lab.demo.grid import Grid
-from cflow_lab.live import decoder, questions
-from cflow_lab.tabs import demo as demo_tab
+from cflow_lab.session import questions
+from cflow_lab.session.live import decoder
+from cflow_lab.views.results import demo as demo_tab
 from lab import PATIENCE, button, click, open_view, our_threads, press, settled, until, words
 
 SMALLEST = ["--dense-delay=0", "--expert-delay=0", "--top-k=2", "--tile=128x256", "--rounds=1"]

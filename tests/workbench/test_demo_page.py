@@ -15,8 +15,7 @@ import cflow
 from cflow.host.machine import machine
 from cflow.measure.steps import StepTimer
 from cflow_lab.cli import main
-from cflow_lab.live import questions
-from cflow_lab.state import results
+from cflow_lab.session import questions, results
 from lab import MARKUP, click, markup, press, settled, words
 
 CPU = f"</script>{MARKUP} {{{{ 7 * 7 }}}} & Söhne"

@@ -9,18 +9,18 @@ import pytest
 from tokenizers import Tokenizer
 
 import cflow
-from cflow_lab.figures.drafting import marked_text
-from cflow_lab.figures.explanation import explanation
-from cflow_lab.figures.speed import live_chart
-from cflow_lab.figures.tried import tried_answer
-from cflow_lab.live import writing
-from cflow_lab.state.drafting import Drafting
-from cflow_lab.state.results import LIVE, Speed
-from cflow_lab.state.scenarios import SCENARIOS
-from cflow_lab.state.scores import Scores
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.shelf import Shelf
-from cflow_lab.tabs import overview
+from cflow_lab.session.drafting import Drafting
+from cflow_lab.session.live import writing
+from cflow_lab.session.results import LIVE, Speed
+from cflow_lab.session.scenarios import SCENARIOS
+from cflow_lab.session.scores import Scores
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.views.overview import tab as overview
+from cflow_lab.views.overview.drafting import marked_text
+from cflow_lab.views.overview.explanation import explanation
+from cflow_lab.views.overview.speed import live_chart
+from cflow_lab.views.results.tried_figure import tried_answer
 from lab import MARKUP, control, markup, open_view, press, settled, words
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 0}

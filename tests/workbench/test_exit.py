@@ -20,7 +20,7 @@ bench.wait()
 """,
     "in a job that cannot be cancelled": """
 bench, started = cflow_lab.Workbench(start=False), threading.Event()
-from cflow_lab.live.worker import WORKER, Job
+from cflow_lab.session.worker import WORKER, Job
 WORKER.submit(Job("Sleeping", lambda _: (started.set(), time.sleep(3600))))
 started.wait()
 """,
@@ -36,7 +36,7 @@ def test_a_program_ends_with_a_workbench_open(run_python, state):
 def test_exit_cancels_jobs_waits_for_them_and_starts_no_more(run_python):
     program = """
         import threading, time
-        from cflow_lab.live.latest import Latest
+        from cflow_lab.session.latest import Latest
 
         jobs, other, started = Latest("one", print), Latest("other", print), threading.Event()
 

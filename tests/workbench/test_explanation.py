@@ -3,12 +3,12 @@
 import pytest
 
 from cflow.analysis.misses import Misses
-from cflow_lab.figures.explanation import explanation
-from cflow_lab.figures.headline import sentence_html
-from cflow_lab.state.results import LIVE, Speed
-from cflow_lab.state.scores import Scores
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.shelf import Shelf
+from cflow_lab.session.results import LIVE, Speed
+from cflow_lab.session.scores import Scores
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.views.overview.explanation import explanation
+from cflow_lab.views.overview.headline import sentence_html
 
 DISK = Settings(preset="standard", size="paper", storage="disk", threads=1)
 

@@ -21,23 +21,24 @@ from cflow.studies.recorded import recorded
 from cflow.studies.tile_grid import TilePoint
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
-from cflow_lab.figures import l1_walk, misses
-from cflow_lab.figures.answer import Answer, Picture, svg_file
-from cflow_lab.figures.charts import Axis, Series, chart
-from cflow_lab.figures.colours import GREEN, RED, colour
-from cflow_lab.figures.dag import dag
-from cflow_lab.figures.expert_cache import expert_cache_answer
-from cflow_lab.figures.layout import layout_answer
-from cflow_lab.figures.loss import loss_chart
-from cflow_lab.figures.machine import roofline_answer, sweep_answer
-from cflow_lab.figures.quality import quality_answer, rewiring_answer
-from cflow_lab.figures.routing import routing_answer
-from cflow_lab.figures.scorecard import scorecard_answer
-from cflow_lab.figures.studies import study_answer
-from cflow_lab.figures.tile_map import tile_map_answer
-from cflow_lab.figures.timeline import timeline_answer
-from cflow_lab.figures.traffic import traffic_answer
-from cflow_lab.figures.what_if import what_if_answer
+from cflow_lab.drawing.answer import Answer, Picture, svg_file
+from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.colours import GREEN, RED, colour
+from cflow_lab.drawing.dag import dag
+from cflow_lab.views.caches import l1_walk_figure as l1_walk
+from cflow_lab.views.caches import misses_figure as misses
+from cflow_lab.views.caches.layout_figure import layout_answer
+from cflow_lab.views.caches.tile_map_figure import tile_map_answer
+from cflow_lab.views.caches.traffic_figure import traffic_answer
+from cflow_lab.views.claims.scorecard_figure import scorecard_answer
+from cflow_lab.views.claims.studies_figure import study_answer
+from cflow_lab.views.hardware.machine_figure import roofline_answer, sweep_answer
+from cflow_lab.views.hardware.what_if_figure import what_if_answer
+from cflow_lab.views.quality.loss_figure import loss_chart
+from cflow_lab.views.quality.quality_figure import quality_answer, rewiring_answer
+from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
+from cflow_lab.views.token.routing_figure import routing_answer
+from cflow_lab.views.token.timeline_figure import timeline_answer
 
 HOSTILE = "<script>\"&'\x00\x1b\ud800</svg>"
 STYLES = ("line", "dashed", "dotted", "dots", "line+dots", "ring", "star")

@@ -11,15 +11,15 @@ import cflow_lab
 from cflow.analysis.misses import Misses
 from cflow.formats.corpus import read_documents
 from cflow.runtime.text import document_ids
-from cflow_lab.figures.dag import dag, steps_of
-from cflow_lab.figures.explanation import explanation
-from cflow_lab.live.timers import timer_for
-from cflow_lab.state.layers import layers_text, parse_layers
-from cflow_lab.state.results import LIVE, ExpertUse, Speed
-from cflow_lab.state.scenarios import SCENARIOS
-from cflow_lab.state.scores import Scores
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.shelf import Shelf
+from cflow_lab.drawing.dag import dag, steps_of
+from cflow_lab.session.layers import layers_text, parse_layers
+from cflow_lab.session.live.timers import timer_for
+from cflow_lab.session.results import LIVE, ExpertUse, Speed
+from cflow_lab.session.scenarios import SCENARIOS
+from cflow_lab.session.scores import Scores
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.views.overview.explanation import explanation
 from lab import button, click, control, open_view, press, settled, words
 
 
@@ -190,8 +190,8 @@ def test_the_cache_needs_the_disk_and_one_button_leads_there(workbench):
 
 
 def test_a_comparison_with_a_cache_is_made_on_text(workbench, monkeypatch):
-    monkeypatch.setattr("cflow_lab.tabs.results._COMPARE_SECONDS", 0.01)
-    monkeypatch.setattr("cflow_lab.tabs.results._CACHED_TURN_SECONDS", 0)
+    monkeypatch.setattr("cflow_lab.views.results.tab._COMPARE_SECONDS", 0.01)
+    monkeypatch.setattr("cflow_lab.views.results.tab._CACHED_TURN_SECONDS", 0)
     bench = workbench(storage="disk")
     press(open_view(bench, "compare"), "Pin")
     settled(bench, expert_cache=1.0)

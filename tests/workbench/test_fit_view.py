@@ -9,8 +9,8 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow_lab.figures.colours import colour
-from cflow_lab.figures.fit import fit_answer
+from cflow_lab.drawing.colours import colour
+from cflow_lab.views.hardware.fit_figure import fit_answer
 from lab import MARKUP, markup, open_view, settled, words
 from slow_hub import slow_hub
 

@@ -21,10 +21,10 @@ from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import bundled_folder
 from cflow.host.units import size_text
 from cflow.measure.steps import StepTimer
-from cflow_lab.figures.markup import count_text
-from cflow_lab.live.timers import CachedTimer
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.wiring import SPEC_KNOBS
+from cflow_lab.drawing.markup import count_text
+from cflow_lab.session.live.timers import CachedTimer
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.wiring import SPEC_KNOBS
 from lab import button, click, control, markup, open_view, settled, words
 
 MOVES = {

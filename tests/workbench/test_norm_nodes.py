@@ -1,9 +1,9 @@
 """A norm that is a node of its own, in the DAG and in the exported program."""
 
 import cflow
-from cflow_lab.figures.dag import dag, step_count
-from cflow_lab.figures.node import node_details
-from cflow_lab.state.program import spec_source
+from cflow_lab.drawing.dag import dag, step_count
+from cflow_lab.session.program import spec_source
+from cflow_lab.views.overview.node import node_details
 
 
 def post_norm(net):

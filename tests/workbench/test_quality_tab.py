@@ -10,10 +10,11 @@ import pytest
 import cflow
 import cflow_lab
 from cflow.formats.corpus import read_documents
-from cflow_lab.live import against_original, questions
-from cflow_lab.live.worker import WORKER, Job
-from cflow_lab.state.texts import Corpus, Texts
-from cflow_lab.tabs import against_original as views
+from cflow_lab.session import questions
+from cflow_lab.session.texts import Corpus, Texts
+from cflow_lab.session.worker import WORKER, Job
+from cflow_lab.views.quality import against_original as views
+from cflow_lab.views.quality import scoring as against_original
 from lab import MARKUP, button, click, markup, open_view, press, settled, until, words
 
 QUICK = {"context": against_original.CONTEXT, "max_tokens": 128}

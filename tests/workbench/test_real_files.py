@@ -10,14 +10,14 @@ import cflow
 from cflow.formats.gguf_export import export_gguf
 from cflow.formats.loading import is_downloaded
 from cflow.quants.formats import QUANTS
-from cflow_lab.figures.dag import dag, step_count
-from cflow_lab.figures.node import node_details
-from cflow_lab.figures.routing import routing_answer
-from cflow_lab.state.program import program, spec_source
-from cflow_lab.state.saved import load_state, state_text
-from cflow_lab.state.scenarios import SCENARIOS, Hint, Scenario
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.shelf import Shelf
+from cflow_lab.drawing.dag import dag, step_count
+from cflow_lab.session.program import program, spec_source
+from cflow_lab.session.saved import load_state, state_text
+from cflow_lab.session.scenarios import SCENARIOS, Hint, Scenario
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.views.overview.node import node_details
+from cflow_lab.views.token.routing_figure import routing_answer
 from lab import button, control, markup, open_view, press, settled, words
 from slow_hub import slow_hub
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import cflow
-from cflow_lab.state.saved import load_state, state_text
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.shelf import OWN, Shelf
+from cflow_lab.session.saved import load_state, state_text
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.shelf import OWN, Shelf
 from lab import MARKUP, control, settled
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

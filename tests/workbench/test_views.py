@@ -11,10 +11,10 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow_lab.figures.dag import steps_of
-from cflow_lab.live.worker import WORKER
+from cflow_lab.alone import ALONE
+from cflow_lab.drawing.dag import steps_of
+from cflow_lab.session.worker import WORKER
 from cflow_lab.spreadsheet import as_csv
-from cflow_lab.views import ALONE
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import descendants
 from lab import MARKUP, click, control, markup, open_view, press, settled, until, words

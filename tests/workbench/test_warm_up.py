@@ -12,7 +12,7 @@ import cflow
 import cflow_lab
 from cflow.simd import cache, jit
 from cflow_lab.cli import main
-from cflow_lab.live import knob_kernels, warm_up
+from cflow_lab.session.live import knob_kernels, warm_up
 from lab import PATIENCE
 
 

@@ -13,11 +13,11 @@ import pytest
 import cflow
 import cflow_lab
 from cflow.host.caches import Cache
-from cflow_lab.state import wall
-from cflow_lab.state.scenarios import SCENARIOS
-from cflow_lab.state.settings import DECLARATIONS, Settings
-from cflow_lab.state.shelf import Shelf
-from cflow_lab.tabs import TABS
+from cflow_lab.session import wall
+from cflow_lab.session.scenarios import SCENARIOS
+from cflow_lab.session.settings import DECLARATIONS, Settings
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.views.tabs import TABS
 from lab import (
     MARKUP,
     button,

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cflow_lab.alone import view
     from cflow_lab.course.class_chart import class_chart
     from cflow_lab.course.exercises import check
     from cflow_lab.course.marking import Exercise
-    from cflow_lab.views import view
     from cflow_lab.workbench import Workbench
 
 __all__ = ["Exercise", "Workbench", "check", "class_chart", "view"]
@@ -21,7 +21,7 @@ _MODULES = {
     "Workbench": "workbench",
     "check": "course.exercises",
     "class_chart": "course.class_chart",
-    "view": "views",
+    "view": "alone",
 }
 
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from cflow.errors import require
 from cflow.formats.loading import is_downloaded
-from cflow_lab.figures.markup import escape
-from cflow_lab.live.session import Session
-from cflow_lab.state.program import program
+from cflow_lab.drawing.markup import escape
+from cflow_lab.session.program import program
+from cflow_lab.session.session import Session
 from cflow_lab.widgets.frame import STYLE
 
 

@@ -6,17 +6,17 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow_lab.live.decoder import paused_speed
-from cflow_lab.live.incoming import Consent
-from cflow_lab.live.session import Session
-from cflow_lab.live.worker import WORKER
 from cflow_lab.report import described, html_page
-from cflow_lab.state.results import PAUSED
-from cflow_lab.state.saved import load_state, state_text
-from cflow_lab.state.scenarios import Scenario, scenario_named
-from cflow_lab.state.settings import Settings
-from cflow_lab.tabs import TABS
-from cflow_lab.tabs.results import COLUMNS, ShareView, result_rows, time_current_settings
+from cflow_lab.session.incoming import Consent
+from cflow_lab.session.live.decoder import paused_speed
+from cflow_lab.session.results import PAUSED
+from cflow_lab.session.saved import load_state, state_text
+from cflow_lab.session.scenarios import Scenario, scenario_named
+from cflow_lab.session.session import Session
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.worker import WORKER
+from cflow_lab.views.results.tab import COLUMNS, ShareView, result_rows, time_current_settings
+from cflow_lab.views.tabs import TABS
 from cflow_lab.widgets.frame import close_children, frame, show_if
 from cflow_lab.widgets.notices import Notices
 from cflow_lab.widgets.replacing import replace_earlier

@@ -11,7 +11,7 @@ from cflow.host.files import as_path
 from cflow_lab.cli.common import Arguments, command
 from cflow_lab.cli.output import show
 from cflow_lab.course.notebooks import Outcome, copy_notebooks
-from cflow_lab.live import warm_up
+from cflow_lab.session.live import warm_up
 
 FIRST_NOTEBOOK = "00_workbench.ipynb"
 

@@ -10,14 +10,14 @@ from cflow.errors import require
 from cflow.host.files import PathLike, as_path
 from cflow.host.units import size_text
 from cflow_lab.course.class_files import Computer, printable, read_class
-from cflow_lab.figures.answer import PAGE_WIDTH, Answer, Picture, Row
-from cflow_lab.figures.axes import number_text
-from cflow_lab.figures.charts import Axis, Series, chart
-from cflow_lab.figures.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
-from cflow_lab.figures.labels import shortened
-from cflow_lab.figures.machine import WORKING_SET
-from cflow_lab.figures.markup import counted, notice, table
-from cflow_lab.live.session import Session
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, Row
+from cflow_lab.drawing.axes import number_text
+from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
+from cflow_lab.drawing.labels import shortened
+from cflow_lab.drawing.markup import counted, notice, table
+from cflow_lab.session.session import Session
+from cflow_lab.views.hardware.machine_figure import WORKING_SET
 from cflow_lab.widgets.frame import frame
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.view import View

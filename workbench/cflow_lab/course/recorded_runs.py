@@ -5,11 +5,11 @@ from typing import Any
 
 from cflow.analysis.expert_hits import CachePoint
 from cflow.studies.recorded import recorded
-from cflow_lab.figures.answer import Answer, Row
-from cflow_lab.figures.charts import Axis, Series, chart
-from cflow_lab.figures.colours import BLUE, RED
-from cflow_lab.figures.expert_cache import expert_cache_answer
-from cflow_lab.figures.markup import table
+from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.colours import BLUE, RED
+from cflow_lab.drawing.markup import table
+from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
 from cflow_lab.widgets.view import View
 
 _STATES = {"untouched": RED, "repaired": BLUE}

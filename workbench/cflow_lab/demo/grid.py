@@ -6,8 +6,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from cflow.weights.tiles import ROW_MAJOR, Tile
-from cflow_lab.state.scenarios import ORDINARY, SCENARIOS, SLOW_DISK
-from cflow_lab.state.settings import Settings
+from cflow_lab.session.scenarios import ORDINARY, SCENARIOS, SLOW_DISK
+from cflow_lab.session.settings import Settings
 
 SCENARIO = SCENARIOS["memory wall"]
 _CONDITIONS = {"disk": SLOW_DISK, "ram": ORDINARY}

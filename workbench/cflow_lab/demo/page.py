@@ -12,16 +12,16 @@ from cflow.weights.sources import Progress
 from cflow.weights.tiles import ROW_MAJOR
 from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point, spelt
 from cflow_lab.demo.recording import Record, Recording, record
-from cflow_lab.figures import headline
-from cflow_lab.figures.answer import Answer
-from cflow_lab.figures.dag import subject_dag
-from cflow_lab.figures.explanation import explanation
-from cflow_lab.figures.markup import counted, escape, notice
-from cflow_lab.figures.node import node_details
-from cflow_lab.figures.speed import disk_limit, reading_caption, rounds_chart
-from cflow_lab.figures.story import story_answer
-from cflow_lab.state.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
-from cflow_lab.state.settings import DECLARATIONS
+from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.dag import subject_dag
+from cflow_lab.drawing.markup import counted, escape, notice
+from cflow_lab.session.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
+from cflow_lab.session.settings import DECLARATIONS
+from cflow_lab.views.overview import headline
+from cflow_lab.views.overview.explanation import explanation
+from cflow_lab.views.overview.node import node_details
+from cflow_lab.views.overview.speed import disk_limit, reading_caption, rounds_chart
+from cflow_lab.views.overview.story import story_answer
 from cflow_lab.widgets.frame import STYLE
 
 MOST_BYTES = 8_000_000

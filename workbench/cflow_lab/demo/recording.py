@@ -17,15 +17,15 @@ from cflow.measure.ratios import take_turns
 from cflow.measure.timeline import Timeline
 from cflow.weights.sources import Progress
 from cflow_lab.demo.grid import OPENING, Grid, Point
-from cflow_lab.live import questions
-from cflow_lab.live.conversation import Conversation, text
-from cflow_lab.live.decoder import typical_times
-from cflow_lab.live.timers import timer_for
-from cflow_lab.live.worker import Job
-from cflow_lab.state.results import IN_TURNS, Question, Results, Speed, Value
-from cflow_lab.state.scores import Scores
-from cflow_lab.state.shelf import Shelf
-from cflow_lab.state.subject import Subject
+from cflow_lab.session import questions
+from cflow_lab.session.live.conversation import Conversation, text
+from cflow_lab.session.live.decoder import typical_times
+from cflow_lab.session.live.timers import timer_for
+from cflow_lab.session.results import IN_TURNS, Question, Results, Speed, Value
+from cflow_lab.session.scores import Scores
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
 
 _SAMPLE_SECONDS = 0.03
 _MOST_ROUNDS = 20

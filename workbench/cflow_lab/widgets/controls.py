@@ -9,8 +9,8 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.host.units import size_text
-from cflow_lab.figures.markup import small
-from cflow_lab.state.declaration import (
+from cflow_lab.drawing.markup import small
+from cflow_lab.session.declaration import (
     Choice,
     Declaration,
     LayerList,
@@ -19,10 +19,10 @@ from cflow_lab.state.declaration import (
     Switch,
     Text,
 )
-from cflow_lab.state.layers import largest, layers_text
-from cflow_lab.state.settings import DECLARATIONS, Settings
-from cflow_lab.state.subject import Subject
-from cflow_lab.state.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
+from cflow_lab.session.layers import largest, layers_text
+from cflow_lab.session.settings import DECLARATIONS, Settings
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
 from cflow_lab.widgets.versions import set_tooltip
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import anywidget
 import traitlets
 
-from cflow_lab.live.latest import Latest
+from cflow_lab.session.latest import Latest
 
 
 class Download(anywidget.AnyWidget):

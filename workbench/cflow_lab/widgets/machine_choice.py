@@ -7,8 +7,8 @@ import ipywidgets as widgets
 import cflow
 from cflow.errors import require
 from cflow.host.machine import DESCRIBED, Machine
-from cflow_lab.state.program import call
-from cflow_lab.state.settings import as_pasted
+from cflow_lab.session.program import call
+from cflow_lab.session.settings import as_pasted
 from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.versions import set_tooltip
 

@@ -2,9 +2,9 @@
 
 import ipywidgets as widgets
 
-from cflow_lab.figures.markup import notice
-from cflow_lab.live.session import Session
-from cflow_lab.state.settings import DECLARATIONS
+from cflow_lab.drawing.markup import notice
+from cflow_lab.session.session import Session
+from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.view import NOT_CURRENT
 

@@ -8,11 +8,9 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError
 from cflow.simd.jit import kernels_in_progress
-from cflow_lab.figures.markup import small
-from cflow_lab.live.session import Session
-from cflow_lab.live.worker import WORKER
-from cflow_lab.state.layers import parse_layers
-from cflow_lab.state.scenarios import (
+from cflow_lab.drawing.markup import small
+from cflow_lab.session.layers import parse_layers
+from cflow_lab.session.scenarios import (
     BACK_TO_SLOW_DISK,
     CACHED,
     ON_DISK,
@@ -22,8 +20,10 @@ from cflow_lab.state.scenarios import (
     TRY_ORDINARY,
     Scenario,
 )
-from cflow_lab.state.settings import Settings
-from cflow_lab.state.wall import WALL
+from cflow_lab.session.session import Session
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.wall import WALL
+from cflow_lab.session.worker import WORKER
 from cflow_lab.widgets.controls import Controls
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.versions import titled

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from cflow.errors import CflowError
-from cflow_lab.figures.markup import notice
-from cflow_lab.live.session import Session
-from cflow_lab.state.texts import Corpus, bundled
+from cflow_lab.drawing.markup import notice
+from cflow_lab.session.session import Session
+from cflow_lab.session.texts import Corpus, bundled
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.versions import take_uploads
 

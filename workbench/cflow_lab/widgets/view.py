@@ -7,15 +7,15 @@ import ipywidgets as widgets
 
 from cflow.errors import require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow_lab.figures.answer import Answer, Row, svg_file
-from cflow_lab.figures.markup import escape, notice
-from cflow_lab.live.agenda import CANCELLED
-from cflow_lab.live.latest import in_words
-from cflow_lab.live.session import NotYet, Session
+from cflow_lab.drawing.answer import Answer, Row, svg_file
+from cflow_lab.drawing.markup import escape, notice
 from cflow_lab.report import described, html_page
+from cflow_lab.session.agenda import CANCELLED
+from cflow_lab.session.latest import in_words
+from cflow_lab.session.results import Key, Question, Value
+from cflow_lab.session.session import NotYet, Session
+from cflow_lab.session.subject import Subject
 from cflow_lab.spreadsheet import as_csv
-from cflow_lab.state.results import Key, Question, Value
-from cflow_lab.state.subject import Subject
 from cflow_lab.widgets.frame import close_children
 
 if TYPE_CHECKING:

@@ -1,0 +1,95 @@
+"""`view`: one of the workbench's views, alone."""
+
+import os
+from typing import Any
+
+from cflow.errors import CflowError, check_choice, check_int, require
+from cflow_lab.course.recorded_runs import RECORDED_VIEWS
+from cflow_lab.session.session import Session
+from cflow_lab.session.settings import Settings
+from cflow_lab.views.claims.tab import ScorecardView
+from cflow_lab.views.hardware.fit import FitView
+from cflow_lab.views.quality.retrofit import RetrofitView
+from cflow_lab.views.tabs import TABS
+from cflow_lab.widgets.frame import frame
+from cflow_lab.widgets.replacing import replace_earlier
+from cflow_lab.widgets.view import View
+
+_NEED_A_WORKBENCH = ("overview", "tried", "compare", "share", "demo")
+_READ_A_TEXT = ("divergence", "sensitivity", "retrofit")
+ALONE: dict[str, type[View]] = {
+    name: kind
+    for tab in TABS
+    for name, kind in (
+        tab.only_alone | {name: kind for name, (_, kind) in tab.views.items()}
+    ).items()
+    if name not in _NEED_A_WORKBENCH
+} | RECORDED_VIEWS
+
+
+def view(
+    name: str,
+    model: Any = None,
+    *,
+    claim: int | None = None,
+    context: int | None = None,
+    machine: Any = None,
+    text: Any = None,
+    layers: int | None = None,
+    **settings: Any,
+) -> View:
+    """One view alone. `model` and the settings are those that `Workbench` takes.
+
+    `claim` narrows the scorecard to the row of that number. `context` and `machine` are for the
+    view "fit", and are those of `cflow.fit`. That view downloads no weights. `text` is a corpus,
+    as for `cflow.perplexity`, for the views that measure on one. With `layers`, the view "retrofit"
+    picks that many layers itself.
+    """
+    check_choice("The view", name, ALONE)
+    require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
+    require(
+        (context is None and machine is None) or name == "fit",
+        'context and machine apply only to the "fit" view.',
+    )
+    require(
+        text is None or name in _READ_A_TEXT,
+        f"text applies only to the views {', '.join(_READ_A_TEXT)}.",
+    )
+    require(layers is None or name == "retrofit", 'layers applies only to the "retrofit" view.')
+    source, quant = "", None
+    if name == "fit" and isinstance(
+        model := model or settings.pop("model", None), str | os.PathLike
+    ):
+        source, quant, model = str(model), settings.pop("quant", None), None
+        require(
+            not settings,
+            f"A model that is only named is not loaded, so {', '.join(settings)} cannot apply. "
+            "Give cflow.load_spec(name).replace(...) in its place.",
+        )
+    session = Session()
+    subject = session.shelf.subject(session.shelf.first_settings(model, Settings(), settings))
+    if text is not None:
+        session.texts.add(text)
+    if layers is not None:
+        check_int("layers", layers, 1, (subject.writer or subject).model.spec.layers)
+    made = ALONE[name](session, alone=True)
+    if layers is not None and isinstance(made, RetrofitView):
+        made.pick(layers)
+    if claim is not None and isinstance(made, ScorecardView):
+        made.narrow_to(claim)
+    if isinstance(made, FitView):
+        made.ask_about(source, quant, context, machine)
+    frame(made, list(made.children), made.click)
+    replace_earlier(made)
+    with session.lock:
+        session.listeners.append(made.redraw)
+        session.adopt(subject)
+        made.begin_alone()
+    try:
+        made.wait()  # otherwise the next cell would run beside its measurement
+        if isinstance(made, FitView):
+            made.require_answer()
+    except (KeyboardInterrupt, CflowError):
+        made.close()
+        raise
+    return made

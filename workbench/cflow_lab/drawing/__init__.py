@@ -1,0 +1,1 @@
+"""What all views draw with: plotly charts, SVG diagrams, tables and numbers as text."""

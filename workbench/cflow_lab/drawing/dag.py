@@ -1,0 +1,288 @@
+"""The dependency graph of one token. Time runs from left to right, in steps.
+
+Each block stands in the first step at which its input is ready. So blocks that can run side by
+side stand in one column, and a delay makes the whole picture shorter.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from cflow.analysis.traffic import Traffic
+from cflow.host.units import size_text
+from cflow.model.graph import Graph
+from cflow.model.hyperparameters import per_layer
+from cflow.model.nodes import Embedding, Experts, Head, Node, Norm, Sum
+from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
+from cflow_lab.drawing import dag_marks
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.colours import GREY, RED, colour
+from cflow_lab.drawing.markup import CENTRED, counted, escape, hover_title, rect, text_at
+from cflow_lab.session.subject import Subject
+from cflow_lab.views.overview.node import sum_text
+
+_LANES = ("attention", "stream", "dense", "experts", "late experts")
+_TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 18, 26, 106
+_LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
+_LEFT, _BOX_HEIGHT = 68, 20
+_WIDEST_STEP, _NARROWEST_LABELLED = 46, 21
+_END_LABELS = {"embedding": "in", "head": "out"}
+_LIGHT_KINDS = ("dense", "scan")  # whose colour needs black text
+
+
+def steps_of(graph: Graph) -> dict[str, int]:
+    """The step of each node. A sum takes no time, so it has the step of its last input. The norm
+    of a block's output counts as a part of that block, as the norm of its input does."""
+    steps: dict[str, int] = {}
+    taken: set[tuple[str, int]] = set()
+    for node in graph.nodes:
+        step = max((steps[name] for name in node.inputs), default=-1)
+        if not isinstance(node, Sum) and _owner(graph, node) is node:
+            step += 1
+            while (_lane(node), step) in taken:  # a lane has room for one block in a step
+                step += 1
+            taken.add((_lane(node), step))
+        steps[node.name] = step
+    return steps
+
+
+def step_count(graph: Graph) -> int:
+    """Without the embedding and the head."""
+    return steps_of(graph)[graph.nodes[-1].name] - 1
+
+
+def subject_dag(subject: Subject, *, zoom: float = 1, selected: str = "") -> Answer:
+    """With room for some of the steps that the delays save, so that it visibly shrinks."""
+    undelayed = (subject.undelayed or subject.spec).graph
+    picture = dag(
+        subject.graph,
+        subject.traffic.critical_path,
+        room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
+        zoom=zoom,
+        selected=selected,
+        spec=subject.spec,
+    )
+    return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
+
+
+def dag_answer(
+    spec: ModelSpec, traffic: Traffic, picture: Picture, node_bytes: dict[str, tuple[int, int]]
+) -> Answer:
+    graph = spec.graph
+    steps = steps_of(graph)
+    blocks = sum(_lane(node) != "stream" for node in graph.nodes)
+    size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
+    title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
+    title += f"the critical path carries {size}"
+    title += f" ({share:.0%})"
+    rows = [
+        {
+            "node": node.name,
+            "kind": node.kind,
+            "layer": node.layer,
+            "step": steps[node.name],
+            "inputs": " ".join(node.inputs),
+            "weight_bytes": node_bytes[node.name][0],
+            "kv_cache_bytes": node_bytes[node.name][1],
+            "on_critical_path": node.name in traffic.critical_path,
+        }
+        for node in graph.nodes
+    ]
+    caption = "Analytic. The thick line is that path. "
+    if legend := dag_marks.legend(spec):
+        caption += f"A shaded column can run side by side. {legend}"
+    else:
+        caption += "Blocks in a shaded column can run side by side."
+    if any(_owner(graph, node) is not node for node in graph.nodes):
+        caption += " A grey cap is the norm of a block's output."
+    return Answer(title, caption, [picture], rows=rows)
+
+
+def dag(
+    graph: Graph,
+    critical_path: tuple[str, ...],
+    *,
+    room_for: int = 0,
+    zoom: float = 1,
+    selected: str = "",
+    spec: ModelSpec | None = None,
+) -> Picture:
+    """`room_for` is how many steps the width should hold, so that graphs can be compared. With the
+    graph's `spec`, layers that differ from the others are marked."""
+    steps = steps_of(graph)
+    columns = max(room_for, step_count(graph)) + 2
+    step_width = zoom * min((PAGE_WIDTH - _LEFT) / columns, _WIDEST_STEP)
+    lanes = _lane_heights(graph)
+    places = _places(graph, steps, step_width, lanes)
+    drawing = _Drawing(graph, critical_path, places, step_width, spec)
+    height = max(lanes.values()) + 19
+    names = _LANE_NAMES | ({"attention": "scan/attn"} if _has_scan(graph) else {})
+    parts = [text_at(0, y + 4, names.get(lane, lane), 'opacity=".75"') for lane, y in lanes.items()]
+    crowd = Counter(steps[node.name] for node in graph.nodes if _lane(node) != "stream")
+    for step in (step for step, blocks in crowd.items() if blocks > 1):
+        box = _LEFT + step_width * (step + 0.04), 0, step_width * 0.92, height - 6
+        hover = f"{crowd[step]} blocks can run side by side in step {step}"
+        parts.append(rect(*box, f'rx="3" fill="{GREY}" fill-opacity=".22"', hover))
+    parts += drawing.edges()
+    parts += [drawing.node(n, node, node.name == selected) for n, node in enumerate(graph.nodes)]
+    parts += dag_marks.gaps(spec, places) if spec else []
+    width = max(PAGE_WIDTH, _LEFT + step_width * (step_count(graph) + 2))
+    return Picture("".join(parts), width, height, scrolls=width > PAGE_WIDTH + 1)
+
+
+def _has_scan(graph: Graph) -> bool:
+    return any(node.kind == "scan" for node in graph.nodes)
+
+
+def _lane(node: Node) -> str:
+    if isinstance(node, Sum | Norm | Embedding | Head):
+        return "stream"
+    if isinstance(node, Experts) and node.stronger:
+        return "late experts"
+    return "attention" if node.kind == "scan" else node.kind
+
+
+def _lane_heights(graph: Graph) -> dict[str, int]:
+    """Only lanes that hold something are drawn. Five stand closer, so that the screen fits."""
+    used = sorted({_lane(node) for node in graph.nodes}, key=_LANES.index)
+    pitch = min(_LANE_PITCH, (_LOWEST_LANE - _TOP_LANE) // max(len(used) - 1, 1))
+    return {lane: _TOP_LANE + pitch * place for place, lane in enumerate(used)}
+
+
+def _owner(graph: Graph, node: Node) -> Node:
+    """For the norm of a block's output, as in Gemma, that block. For any other node, itself."""
+    if isinstance(node, Norm) and _lane(source := graph[node.inputs[0]]) != "stream":
+        return source
+    return node
+
+
+def _places(
+    graph: Graph, steps: dict[str, int], step_width: float, lanes: dict[str, int]
+) -> dict[str, tuple[float, float]]:
+    """A block stands in the middle of its step, and the sums that follow it at the step's end."""
+    sums = Counter(steps[node.name] for node in graph.nodes if isinstance(node, Sum))
+    seen: Counter[int] = Counter()
+    places = {}
+    for node in graph.nodes:
+        step, within = steps[node.name], 0.5
+        if isinstance(node, Sum):
+            seen[step] += 1
+            within = 1 - 0.7 * (sums[step] - seen[step]) / (sums[step] + 1)
+        owner = _owner(graph, node)
+        if owner is not node:  # it is a cap on its block's right end
+            within += (_block_width(step_width) + _cap_width(step_width)) / 2 / step_width
+        places[node.name] = _LEFT + step_width * (step + within), float(lanes[_lane(owner)])
+    return places
+
+
+def _block_width(step_width: float) -> float:
+    return min(0.8 * step_width, 30)
+
+
+def _cap_width(step_width: float) -> float:
+    return min(0.16 * step_width, 6)
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    graph: Graph
+    critical_path: tuple[str, ...]
+    places: dict[str, tuple[float, float]]
+    step_width: float
+    spec: ModelSpec | None
+
+    @property
+    def _scale(self) -> float:
+        """Lines and dots get thinner when many layers are seen at once."""
+        return min(max(self.step_width / _NARROWEST_LABELLED, 0.45), 1)
+
+    def edges(self) -> list[str]:
+        graph, lit = self.graph, set(pairwise(self.critical_path))
+        plain: list[str] = []
+        heavy: list[str] = []  # drawn last, so that no other edge hides them
+        latest = graph.nodes[0].name
+        for node in graph.nodes:
+            for source in map(graph.__getitem__, node.inputs):
+                on_path = (source.name, node.name) in lit
+                delayed = self._is_delayed(source, node, latest)
+                (heavy if on_path else plain).append(self._edge(source, node, on_path, delayed))
+            if _lane(_owner(graph, node)) == "stream":
+                latest = node.name
+        return plain + heavy
+
+    def node(self, number: int, node: Node, selected: bool) -> str:
+        x, y = self.places[node.name]
+        on_path = node.name in self.critical_path
+        if isinstance(node, Sum):
+            look = f'r="{3 * self._scale:.1f}" fill="{RED if on_path else GREY}"'
+            shape = f'<circle cx="{x:.1f}" cy="{y}" {look}/>'
+            words, focus = f"{node.name} = {sum_text(node)}", ""
+        else:
+            shape = self._block(node, x, y, on_path, selected)
+            words = node.name
+            if self.spec and (delay := dag_marks.uneven_delay(node, self.spec)):
+                shape += dag_marks.badge(x, y, _block_width(self.step_width), delay)
+                words += f", delayed by {counted(delay, 'layer')}"
+            focus = f'tabindex="0" role="button" aria-label="{escape(words)}"'
+        marks = f'data-link="{number}" data-click="node:{escape(node.name)}" {focus}'
+        return f"<g {marks}>{hover_title(words)}{shape}</g>"
+
+    def _is_delayed(self, source: Node, target: Node, latest: str) -> bool:
+        """A block that reads an older stream than there is, or an output that is added late."""
+        graph = self.graph
+        if _owner(graph, target) is not target:
+            return False
+        if self.spec and self.spec.wiring in BUILT_IN.values() and _lane(target) != "stream":
+            return target.kind == "dense" and per_layer(self.spec, "dense_delay")[target.layer] > 0
+        if _lane(target) != "stream":
+            on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
+            return not on_time and _lane(source) == "stream" and source.name != latest
+        late = target.layer > source.layer or (
+            target.name == "final" and source.name not in graph[latest].inputs
+        )
+        return _lane(_owner(graph, source)) != "stream" and late
+
+    def _edge(self, source: Node, target: Node, on_path: bool, delayed: bool) -> str:
+        (x0, y0), (x1, y1) = self.places[source.name], self.places[target.name]
+        owner = _owner(self.graph, source)
+        block = owner if _lane(owner) != "stream" else target
+        if y0 == y1:
+            route = f"L{x1:.1f},{y1}"
+        elif block is target:  # leave the stream at once, and come to the block from its side
+            route = f"C{x0:.1f},{y1 - 0.25 * (y1 - y0):.1f} {x0:.1f},{y1} {x1:.1f},{y1}"
+        else:  # a late output swings out, so that it passes under the blocks between
+            swing = y0 + (30 if y0 > y1 else -30) * delayed
+            route = f"C{x1:.1f},{swing} {x1:.1f},{y0 + (swing - y0) * 0.8:.1f} {x1:.1f},{y1}"
+        tint, thickness = (colour(block.kind), 1.6) if delayed else (GREY, 1)
+        if on_path:
+            tint, thickness = RED, 2.5
+        look = f'fill="none" stroke="{tint}" stroke-width="{thickness * self._scale:.2g}"'
+        words = f"{target.name} reads {source.name}"
+        if delayed:
+            look += ' stroke-dasharray="5 3"'
+            words += " (delayed)"
+        return f'<path d="M{x0:.1f},{y0} {route}" {look}>{hover_title(words)}</path>'
+
+    def _ruler_mark(self, node: Node, x: float, y: float) -> str:
+        """Where blocks are too narrow for labels, every fifth layer's number stands above them."""
+        if _lane(node) != "attention" or node.layer % 5:
+            return ""
+        return text_at(x, y - _BOX_HEIGHT / 2 - 1, str(node.layer), f'{CENTRED} font-size="9"')
+
+    def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
+        label = _END_LABELS.get(node.kind, f"{node.kind[0].upper()}{node.layer}")
+        is_cap = _owner(self.graph, node) is not node
+        width = (_cap_width if is_cap else _block_width)(self.step_width)
+        box = x - width / 2, y - _BOX_HEIGHT / 2, width, _BOX_HEIGHT
+        tint, ink = colour(node.kind), "black" if node.kind in _LIGHT_KINDS else "white"
+        opacity, ink = (1, ink) if on_path else (0.3, "currentColor")
+        outline = 'stroke="currentColor" stroke-width="2.5"' if selected else f'stroke="{tint}"'
+        corners = f'rx="{min(width / 4, 4):.1f}"'
+        shape = rect(*box, f'{corners} class="cf-paper" fill="white"')
+        shape += rect(*box, f'{corners} fill="{tint}" fill-opacity="{opacity}" {outline}')
+        if label[1:].isdigit() and 6.5 * 2 <= width < 6.5 * len(label):
+            label = label[1:]  # its lane says what it is
+        if width < 6.5 * len(label):
+            return shape + self._ruler_mark(node, x, y)
+        return shape + text_at(x, y + 4, label, f'{CENTRED} fill="{ink}" font-size="11"')

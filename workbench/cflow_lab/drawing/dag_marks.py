@@ -1,0 +1,57 @@
+"""What the DAG adds when its layers differ: badges on delayed blocks, and gaps for lost layers."""
+
+from cflow.model.hyperparameters import per_layer
+from cflow.model.nodes import Dense, Experts, Node, Sum
+from cflow.model.spec import ModelSpec
+from cflow_lab.drawing.markup import CENTRED, hover_title, text_at
+from cflow_lab.session.layers import named_layers, runs_of
+
+_ROOM_FOR_A_DIGIT = 16  # the narrowest block whose badge shows its delay
+
+
+def uneven_delay(node: Node, spec: ModelSpec) -> int:
+    """The block's delay, if the layers differ in it. Otherwise a slider says it, and this is 0."""
+    if isinstance(node, Dense) and isinstance(spec.dense_delay, tuple):
+        return spec.dense_delay[node.layer]
+    if isinstance(node, Experts) and isinstance(spec.expert_delay, tuple):
+        is_late = node.stronger + node.top_k > per_layer(spec, "on_time_experts")[node.layer]
+        return spec.expert_delay[node.layer] if is_late else 0
+    return 0
+
+
+def badge(x: float, y: float, block_width: float, delay: int) -> str:
+    """On the lower right corner of the block at (x, y), or as a dot inside a narrow one."""
+    if block_width < _ROOM_FOR_A_DIGIT:
+        radius = min(block_width / 3, 2.6)
+        return f'<circle class="cf-badge" cx="{x:.1f}" cy="{y + 5}" r="{radius:.1f}"/>'
+    x, y = x + block_width / 2 - 1, y + 8
+    disc = f'<circle class="cf-badge" cx="{x:.1f}" cy="{y}" r="5.5"/>'
+    return disc + text_at(
+        x, y + 3, str(delay), f'{CENTRED} class="cf-paper" fill="white" font-size="9"'
+    )
+
+
+def gaps(spec: ModelSpec, places: dict[str, tuple[float, float]]) -> list[str]:
+    """A cross on the residual stream wherever it passes layers by."""
+    crosses = []
+    for run in runs_of(spec.skip_layers):
+        sums = [n.name for n in spec.graph.nodes if isinstance(n, Sum) and n.layer in run]
+        if not sums:
+            continue
+        x, y = places[sums[0]]
+        arms = f'd="M{x - 5:.1f},{y - 5} l10,10 m0,-10 l-10,10"'
+        look = 'class="cf-gap" stroke="currentColor" stroke-width="2.5"'
+        crosses.append(
+            f"<path {arms} {look}>{hover_title(f'Left out: {named_layers(run)}')}</path>"
+        )
+    return crosses
+
+
+def legend(spec: ModelSpec) -> str:
+    """Short enough to share the caption's line."""
+    parts = []
+    if any(uneven_delay(node, spec) for node in spec.graph.nodes):
+        parts.append("● is delayed.")
+    if spec.skip_layers:
+        parts.append("✕ is left out.")
+    return " ".join(parts)

@@ -1,1 +1,0 @@
-"""What runs behind the screen: the decoder, and jobs that can be cancelled."""

@@ -1,0 +1,142 @@
+"""The questions that one workbench has put to the worker, and how each of them stands."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from cflow.simd.jit import kernels_in_progress
+from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.latest import Superseded, in_words
+from cflow_lab.session.results import Key, Question, Results
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import WORKER, Job
+
+_BROWSER_SECONDS = 0.3  # for it to finish drawing, before something is timed
+CANCELLED = "Cancelled."
+
+
+@dataclass(frozen=True)
+class Pending:
+    job: Job
+    routine: bool  # it only renews a result that is there, so nobody has to wait for it
+    again: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    again: Callable[[], None]
+
+
+class Agenda:
+    """Every method is called with `lock` held, and so is `changed`."""
+
+    def __init__(
+        self, results: Results, lock: threading.RLock, changed: Callable[[bool], None]
+    ) -> None:
+        """`changed` is told whether the change was only routine."""
+        self.pending: dict[Key, Pending] = {}
+        self.failures: dict[Key, Failure] = {}
+        self._results = results
+        self._lock = lock
+        self._changed = changed
+
+    def want(self, question: Question[Any], subject: Subject, *arguments: Hashable) -> Key:
+        """Start the work, unless it is done, has failed or was cancelled."""
+        key = question.key(subject.configuration, *arguments)
+        known = self._results.get(question, subject.configuration, *arguments) is not None
+        if not known and key not in self.failures:
+            self.submit(question, subject, arguments)
+        return key
+
+    def submit(
+        self,
+        question: Question[Any],
+        subject: Subject,
+        arguments: tuple[Hashable, ...] = (),
+        *,
+        then: Callable[[Any], None] = lambda _: None,
+        routine: bool = False,
+        urgent: bool = False,
+    ) -> None:
+        """`then` gets the result."""
+        key = question.key(subject.configuration, *arguments)
+        if key in self.pending:
+            return
+        again = partial(self.submit, question, subject, arguments, then=then)
+
+        def work(job: Job) -> None:
+            try:
+                if question.pauses_drawing:
+                    self._announce()
+                    time.sleep(_BROWSER_SECONDS)
+                value, failure = question.compute(subject, job, *arguments), ""
+            except Superseded:
+                return
+            except Exception as error:  # it belongs on screen, not in a log that nobody reads
+                value, failure = None, in_words(error)
+            with self._lock:
+                if job.cancelled:
+                    return
+                del self.pending[key]
+                if failure:
+                    self.failures[key] = Failure(failure, again)
+                else:
+                    self._results.put(key, subject.configuration, value)
+                    then(value)
+                self._changed(routine and not failure)
+
+        def tick() -> None:
+            if not routine and (not question.pauses_drawing or kernels_in_progress()):
+                self._announce()
+
+        job = Job(question.doing, work, tick, question.is_timed, question.pauses_drawing)
+        self.failures.pop(key, None)
+        self.pending[key] = Pending(job, routine, again)
+        WORKER.submit(job, urgent=urgent)
+
+    def cancel(self, key: Key) -> None:
+        """On the user's word. The question is not asked again until they say so."""
+        if key in self.pending:
+            self.failures[key] = Failure(CANCELLED, self.pending[key].again)
+            self._drop([key])
+
+    def forget(self, question: Question[Any]) -> None:
+        self._drop(key for key in self.pending if key.question is question)
+        self.failures = {k: f for k, f in self.failures.items() if k.question is not question}
+
+    def keep_only(self, configuration: Configuration | None) -> None:
+        """Give up the work that is of no use to it. Whatever failed gets another chance."""
+        self.failures.clear()
+        self._drop(
+            key
+            for key in self.pending
+            if not configuration or key != key.question.key(configuration, *key.arguments)
+        )
+
+    @property
+    def is_done(self) -> bool:
+        """Nobody waits for a job that training holds up, since that can take hours."""
+        return all(one.routine or WORKER.holds_up(one.job) for one in self.pending.values())
+
+    def progress(self, key: Key) -> str:
+        """How a pending question stands, in words."""
+        job = self.pending[key].job
+        if WORKER.holds_up(job):
+            return "Paused while a model is being trained."
+        if job.started_at is None:
+            return f"Waiting for its turn: {job.doing[0].lower()}{job.doing[1:]}."
+        if job.pauses_drawing:
+            return f"{job.doing}, with the live run and drawing paused…"
+        return f"{job.doing}: {job.share:.0%}" if 0 < job.share < 1 else f"{job.doing}…"
+
+    def _drop(self, keys: Iterable[Key]) -> None:
+        for key in list(keys):
+            self.pending.pop(key).job.cancelled = True
+
+    def _announce(self) -> None:
+        with self._lock:
+            self._changed(False)

@@ -1,0 +1,97 @@
+"""Settings as they took effect, by which results are stored and told apart."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from cflow.model.hyperparameters import PER_LAYER_KNOBS
+from cflow_lab.session.drafting import OFF
+from cflow_lab.session.layers import per_layer_change
+from cflow_lab.session.settings import DECLARATIONS, Settings
+
+_SMALL_BYTES = 200e6
+_PROMPT_LETTERS = 24
+TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and so the speed of drafting
+_SHORTHAND = "layer_range"  # all that it does shows in the delays of the layers
+FIGURE_SETTINGS = frozenset(DECLARATIONS.keys() - {*TEXT_SETTINGS, _SHORTHAND})
+STEP_SETTINGS = FIGURE_SETTINGS - {"draft"}  # for what is found out about one plain step
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """All that is worth keeping of a subject. It holds no weights, so it can be kept for ever."""
+
+    settings: Settings  # as they were asked for
+    values: dict[str, Any]  # as they took effect: with the preset's delays, the real threads...
+    file_version: int  # training again replaces a model's file under the same name
+    weight_bytes: int  # these five are for one token
+    kv_cache_bytes: int
+    disk_bytes: int
+    path_bytes: int
+    tiles: int
+    expert_cache_bytes: int = 0
+
+    @property
+    def is_small(self) -> bool:
+        """Its engine starts in a moment, and a second copy of its weights would do no harm."""
+        return self.weight_bytes < _SMALL_BYTES
+
+    @property
+    def drafts(self) -> bool:
+        return bool(self.values["draft"] != OFF)
+
+    def key(self, names: Collection[str] = FIGURE_SETTINGS) -> Hashable:
+        """Equal for two configurations that agree in those settings."""
+        if self.drafts and "draft" in names:
+            names = {*names, *TEXT_SETTINGS}
+        kept = tuple(v for name, v in self.values.items() if name in names and name != _SHORTHAND)
+        return kept, self.file_version if "model" in names else 0
+
+    def same_as(self, other: "Configuration") -> bool:
+        return self.key() == other.key()
+
+    def changed_since(self, earlier: "Configuration") -> list[str]:
+        """The names of the settings that differ. One that does not apply on one side is left out,
+        since it only follows from another change."""
+        compared = {*FIGURE_SETTINGS, *(TEXT_SETTINGS if self.drafts and earlier.drafts else ())}
+        names = [
+            name
+            for name, value in self.values.items()
+            if name in compared
+            and value != earlier.values[name]
+            and None not in (value, earlier.values[name])
+        ]
+        if "model" not in names and self.file_version != earlier.file_version:
+            names.insert(0, "model")
+        return names
+
+    def changes(
+        self,
+        earlier: "Configuration",
+        *,
+        arrows: bool = False,
+        among: Collection[str] = DECLARATIONS,
+    ) -> str:
+        """Such as "δd 1, top-k 4", or with `arrows` "δd 0 → 1, top-k 2 → 4"."""
+        parts = []
+        for name in (name for name in self.changed_since(earlier) if name in among):
+            before, after = earlier.words(name), self.words(name)
+            if name == "model" and before == after:
+                after += " (another version of its file)"
+            label = "model" if name == "model" else DECLARATIONS[name].label
+            change = f"{before} → {after}" if arrows else after
+            if name in PER_LAYER_KNOBS:
+                values = earlier.values[name], self.values[name]
+                change = per_layer_change(*values, arrows=arrows) or change
+            parts.append(f"{label} {change}")
+        return ", ".join(parts)
+
+    @property
+    def name(self) -> str:
+        return self.values["model"] or f"{self.values['preset']}, {self.words('size')}"
+
+    def words(self, name: str) -> str:
+        if name == "prompt":
+            prompt = self.values[name]
+            return f"“{prompt[:_PROMPT_LETTERS]}{'…' if prompt[_PROMPT_LETTERS:] else ''}”"
+        return self.name if name == "model" else DECLARATIONS[name].words(self.values[name])

@@ -1,0 +1,77 @@
+"""The text on the first screen: a story that continues the prompt, or a chat."""
+
+from collections.abc import Iterator
+
+import cflow
+from cflow.runtime.text import prompt_ids
+from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_prompt
+from cflow_lab.session.questions import LOGIT_SETTINGS, writer_options
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import WORKER, Job
+
+_CHAT_TOKENS = 4096
+
+
+class Conversation:
+    """A chat whose engine stays open, so that a follow-up question costs only its own tokens."""
+
+    def __init__(self) -> None:
+        self._engine: cflow.Engine | None = None
+        self._questions: list[str] = []
+        self._replies: list[str] = []
+
+    def replies(self, subject: Subject, job: Job, questions: list[str]) -> list[str]:
+        """Only the worker's thread calls this."""
+        assert subject.writer
+        if self._engine is None or self._questions != questions[: len(self._questions)]:
+            self._close()
+            options = writer_options(subject)
+            model = subject.writer.model
+            context = model.spec.context_within(_CHAT_TOKENS)
+            self._engine = cflow.Engine(model, context=context, progress=job, **options)
+            self._sequence = self._engine.sequence()
+        try:
+            for asked in questions[len(self._questions) :]:
+                tokens = self._sequence.chat(asked, max_tokens=TEXT_TOKENS, **subject.sampling)
+                self._replies.append(_write(tokens, job, self._replies))
+                self._questions.append(asked)
+        except BaseException:  # half a reply must not stay in the history
+            self._close()
+            raise
+        return list(self._replies)
+
+    def end(self) -> None:
+        """Its engine belongs to settings that are gone. Any thread may call this."""
+        WORKER.submit(Job("Ending the chat", lambda _: self._close()), urgent=True)
+
+    def _close(self) -> None:
+        if self._engine:
+            self._engine.close()
+            del self._sequence
+        self._engine, self._questions, self._replies = None, [], []
+
+
+@question("Writing", depends_on=(*LOGIT_SETTINGS, *TEXT_SETTINGS))
+def text(subject: Subject, job: Job, chat: Conversation, *follow_ups: str) -> list[str]:
+    """What follows the prompt, and then what follows each further question."""
+    assert subject.writer
+    model, prompt = subject.writer.model, subject.settings.prompt
+    require_prompt(subject)
+    if subject.is_chat:
+        return chat.replies(subject, job, [prompt, *follow_ups])
+    ids = prompt_ids(model, prompt, PROMPT_TOKENS)
+    options = writer_options(subject)
+    context = model.spec.context_within(len(ids) + TEXT_TOKENS)
+    with cflow.Engine(model, context=context, progress=job, **options) as engine:
+        return [_write(engine.generate(ids, max_tokens=TEXT_TOKENS, **subject.sampling), job, [])]
+
+
+def _write(tokens: Iterator[cflow.Token], job: Job, earlier: list[str]) -> str:
+    written = ""
+    for done, token in enumerate(tokens):
+        written += token.text
+        job.so_far = [*earlier, written]
+        job(done, TEXT_TOKENS)
+    return written

@@ -1,0 +1,80 @@
+"""Compiling what the knobs will need, so that moving one does not wait for the compiler.
+
+An engine compiles only the kernels that its plan names. Row-major has its own, for example.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from cflow.errors import CflowError
+from cflow.kernels.panels import Kernel
+from cflow.runtime.engine import options_for
+from cflow.runtime.planner import make_plan
+from cflow.runtime.precompile import kernels_of
+from cflow.runtime.step_size import PROMPT_TOKENS
+from cflow.simd.jit import callback, needs_compiling
+from cflow.weights.model import Model
+from cflow.weights.tiles import ROW_MAJOR
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import WORKER, Job
+
+# Between them, these lead to each kernel that a tile, a schedule or a number of threads can.
+_OPTION_MOVES: tuple[dict[str, Any], ...] = (
+    {"tile": ROW_MAJOR},
+    {"tile": Settings().tile, "threads": 1},
+    {"tile": Settings().tile, "threads": 2},
+    {"tile": (8, 32), "threads": 3, "schedule": "barrier"},
+)
+
+
+def planned_kernels(model: Model, options: dict[str, Any]) -> list[Kernel]:
+    """Those for one token and for a prompt. Settings that the engine would refuse need none."""
+    kernels = []
+    with suppress(CflowError):
+        resolved = options_for(model, **options)
+        layout = model.layout(resolved.tile)
+        for tokens in (1, PROMPT_TOKENS):
+            kernels += kernels_of(make_plan(model.spec.graph, layout, resolved, tokens))
+    return kernels
+
+
+def warm_knobs(subject: Subject) -> Iterator[None]:
+    """Compile what is missing. It yields after each piece of work, of a fraction of a second."""
+    for move in _OPTION_MOVES:
+        for kernel in planned_kernels(subject.model, subject.engine_options | move):
+            if needs_compiling(kernel):
+                callback(kernel)
+                yield
+        yield
+
+
+class KnobWarmer:
+    """Does that on the worker, a piece a job. So nothing is timed meanwhile, and whatever the user
+    asks for waits for one piece at most."""
+
+    def __init__(self) -> None:
+        self._latest: Hashable = None
+        self._job: Job | None = None
+
+    def start(self, subject: Subject) -> None:
+        """Nothing happens if only the knobs have moved since the last call."""
+        given = subject.settings
+        which = given.preset, given.size, given.model, given.quant, given.activations, given.storage
+        if which != self._latest:
+            self.stop()
+            self._latest, pieces = which, warm_knobs(subject)
+
+            def work(job: Job) -> None:
+                for _ in pieces:
+                    WORKER.submit(job)  # it drops a job that has been cancelled
+                    return
+
+            self._job = Job("Preparing kernels for the knobs", work)
+            WORKER.submit(self._job)
+
+    def stop(self) -> None:
+        if self._job:
+            self._job.cancelled = True
+        self._latest = self._job = None

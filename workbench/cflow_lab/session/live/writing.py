@@ -1,0 +1,138 @@
+"""Timing a model while it really writes.
+
+How many guesses are accepted depends on the text, so random tokens cannot time drafting. The model
+writes the first screen's text over and over instead. The clock covers guessing, checking and
+sampling, but not the reading of the prompt.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import cflow
+from cflow.analysis.traffic import kv_cache_bytes
+from cflow.errors import require
+from cflow.runtime.draft_policy import MAX_GUESSES
+from cflow.runtime.text import prompt_ids
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
+from cflow_lab.session.drafting import Drafting
+from cflow_lab.session.subject import Subject
+
+PROMPT_TOKENS, TEXT_TOKENS = 1024, 200
+
+
+def require_prompt(subject: Subject) -> None:
+    require(
+        subject.settings.prompt.strip(),
+        "The prompt is empty. Type a few words into its box, and press Enter.",
+    )
+
+
+def engine_for_writing(subject: Subject, progress: Progress) -> cflow.Engine:
+    """Its context holds the text, and also the position in the settings."""
+    needed = subject.model.spec.context_within(len(_prompt(subject)) + TEXT_TOKENS)
+    return subject.engine(progress, max(needed, subject.settings.position + 1))
+
+
+def _prompt(subject: Subject) -> list[int]:
+    require_prompt(subject)
+    limit = subject.model.spec.context_within(PROMPT_TOKENS)
+    return prompt_ids(subject.model, subject.settings.prompt, limit, chat=subject.is_chat)
+
+
+def _use_every_size_of_step(engine: cflow.Engine, progress: Progress) -> None:
+    """The first step of each size makes a plan and may compile, which must not be timed."""
+    for rows in range(2, min(1 + MAX_GUESSES, engine.options.context) + 1):
+        progress(0, 1)
+        engine.logits([0] * rows)
+
+
+class _Step(NamedTuple):
+    """One pass over the weights."""
+
+    tokens: int
+    accepted: int
+    seconds: float
+
+
+class WritingTimer:
+    def __init__(self, subject: Subject, engine: cflow.Engine, progress: Progress) -> None:
+        self._subject, self._progress = subject, progress
+        self._prompt = _prompt(subject)
+        if subject.draft and engine.options.has_exact_steps:
+            _use_every_size_of_step(engine, progress)
+        if isinstance(subject.draft, Model):  # it catches up with the text in steps of any size
+            with cflow.Engine(subject.draft, threads=engine.options.threads) as draft_engine:
+                _use_every_size_of_step(draft_engine, progress)
+        self._sequence = engine.sequence()
+        self._text: list[cflow.Token] = []
+        self._steps = self._tokens = self._accepted = 0
+        self._writing = self._write()
+        self.texts_written = 0
+
+    def speed(self, seconds: float) -> float:
+        """Tokens a second, over as many whole steps as it takes to fill `seconds`."""
+        tokens, spent = 0, 0.0
+        while not tokens or spent < seconds:
+            if step := self._next_step():
+                tokens, spent = tokens + step.tokens, spent + step.seconds
+        return tokens / spent
+
+    def whole_text_speed(self) -> float:
+        """Some passages are easier to guess than others, so only a whole text is a fair sample."""
+        steps = []
+        while step := self._next_step():
+            steps.append(step)
+            self._progress(0, 1)
+        return sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
+
+    @property
+    def drafting(self) -> Drafting | None:
+        subject = self._subject
+        if not subject.draft:
+            return None
+        position, quant = len(self._prompt) + len(self._text) // 2, subject.model.quant
+        return Drafting(
+            self._tokens / self._steps,
+            self._accepted / self._tokens,
+            sum(kv_cache_bytes(node, position, quant) for node in subject.graph.nodes),
+            tuple(self._text),
+        )
+
+    def _next_step(self) -> _Step | None:
+        """None once the text has ended. The call after that begins it again."""
+        step = next(self._writing, None)
+        if step is None:
+            require(
+                self._tokens,
+                "The model wrote too little to be timed. Give it another prompt, or set draft off.",
+            )
+            self.texts_written += 1
+            self._writing = self._write()
+        else:
+            self._steps += 1
+            self._tokens += step.tokens
+            self._accepted += step.accepted
+        return step
+
+    def _write(self) -> Iterator[_Step]:
+        """A step gives the guesses that it accepted, and then one token of the model's own."""
+        sequence, subject = self._sequence, self._subject
+        kept = min(len(sequence.ids), len(self._prompt) - 1)
+        sequence.truncate(kept)
+        sequence.append(self._prompt[kept:])
+        tokens = sequence.generate(max_tokens=TEXT_TOKENS, draft=subject.draft, **subject.sampling)
+        text = [] if self.texts_written else self._text
+        if first := next(tokens, None):  # reading the prompt has paid for it
+            text.append(first)
+        accepted, started = 0, time.perf_counter()
+        for token in tokens:
+            text.append(token)
+            if token.drafted:
+                accepted += 1
+            else:
+                yield _Step(accepted + 1, accepted, time.perf_counter() - started)
+                accepted, started = 0, time.perf_counter()
+        if accepted:  # the text ended before the step's own token
+            yield _Step(accepted, accepted, time.perf_counter() - started)

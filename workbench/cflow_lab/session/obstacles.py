@@ -1,0 +1,28 @@
+"""When a setting does not apply, and the reason that its disabled control gives."""
+
+from cflow_lab.session.declaration import Obstacle
+from cflow_lab.session.wiring import DELAYS, reading_of
+
+OWN_MODEL: Obstacle = (lambda s: s.settings.model, "Empty the model box to choose a preset.")
+NO_EXPERTS: Obstacle = (lambda s: not s.has("experts"), "This model has no experts.")
+NO_DENSE: Obstacle = (lambda s: not s.has("dense"), "This model has no dense FFN.")
+NO_TILES: Obstacle = (lambda s: s.settings.row_major, "Row-major has no tiles.")
+NO_TEXT: Obstacle = (lambda s: not s.writer, "This model cannot write text.")
+STAND_IN_WRITES: Obstacle = (
+    lambda s: not s.writes_itself,
+    "Random weights write no text worth guessing. Set size to tiny, or open a model.",
+)
+HAS_SCANS: Obstacle = (lambda s: s.has("scan"), "A scan cannot take back a wrong guess.")
+NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
+ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
+NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")
+NONE_LATE: Obstacle = (lambda s: not s.spec.expert_delay, "No experts are late. Raise δe first.")
+NO_DELAYS: Obstacle = (
+    lambda s: not any(s.can_delay(knob) for knob in DELAYS),
+    "No block of this model can be delayed.",
+)
+OTHER_WIRING: Obstacle = (lambda s: not reading_of(s.spec), "This model has a wiring of its own.")
+
+
+def ignored(knob: str) -> Obstacle:
+    return (lambda s: s.ignores(knob), "This model's wiring ignores that delay or routing.")

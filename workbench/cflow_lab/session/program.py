@@ -1,0 +1,97 @@
+"""The current settings, written out as a Python program."""
+
+import dataclasses
+from typing import Any
+
+from cflow.model.hyperparameters import settings_of
+from cflow.model.nodes import Embedding, Head, Node, Sum
+from cflow.model.presets import PRESETS, preset
+from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
+from cflow_lab.session.drafting import DRAFT_CHECKPOINT, LOOKUP
+from cflow_lab.session.rounding import USUAL_QUANT
+from cflow_lab.session.subject import Subject
+
+
+class Name(str):
+    """A variable's name, which `call` writes without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def call(function: str, *arguments: Any, **keywords: Any) -> str:
+    written = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
+    return f"{function}({', '.join(written)})"
+
+
+def program(subject: Subject) -> str:
+    settings = subject.settings
+    prompt: Any = [1]
+    shown = "token.id, end=' '"
+    if subject.model.tokenizer and subject.model.source and settings.prompt:
+        prompt, shown = settings.prompt, "token.text, end=''"
+    keywords = {"chat": subject.is_chat and prompt != [1], **subject.sampling}
+    if subject.draft:
+        draft_model = Name(call("cflow.load", DRAFT_CHECKPOINT, quant=USUAL_QUANT))
+        keywords["draft"] = LOOKUP if settings.draft == LOOKUP else draft_model
+    generate = call("engine.generate", prompt, **keywords)
+    mixed = "  # as if all matrices had one format" if "+" in subject.model.quant else ""
+    lines = [
+        "import cflow",
+        "",
+        subject.python,
+        f"print(cflow.traffic(model.spec, bits={subject.bits})){mixed}",
+        "options = {",
+        *(f"    {name!r}: {value!r}," for name, value in subject.engine_options.items()),
+        "}",
+        f"print(cflow.misses(model, position={settings.position}, **options))",
+        "with cflow.Engine(model, **options) as engine:",
+        f"    for token in {generate}:",
+        f"        print({shown})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def wiring_source(spec: ModelSpec) -> str:
+    """Statements that define `wiring`. One made in a notebook is written out from its graph."""
+    for name in PRESETS:
+        if preset(name, size="tiny").wiring is spec.wiring:
+            return f"wiring = {call('cflow.preset', name)}.wiring"
+    lines = ["def wiring(net):", "    v = net.value", "    layers = net.layers()"]
+    if spec.graph.delays:
+        lines.append(f"    net.declare_delays{spec.graph.delays}")
+    layer = -1
+    for node in spec.graph.nodes:
+        lines += ["    next(layers)"] * (node.layer - layer)
+        layer = max(layer, node.layer)
+        lines.append(f"    {_node_source(node)}")
+    return "\n".join(lines) + "\n"
+
+
+def knobs_written_out(spec: ModelSpec) -> dict[str, Any]:
+    """A wiring that is written out from its graph has these knobs built in, and reads none."""
+    if spec.wiring in BUILT_IN.values():
+        return {}
+    delays = {"dense_delay": 0, "expert_delay": 0, "on_time_experts": 0, "routing": "post_dense"}
+    off = delays | {"residual_scale": 1.0, "post_norms": False}
+    return {knob: value for knob, value in off.items() if getattr(spec, knob) != value}
+
+
+def spec_source(spec: ModelSpec) -> str:
+    """Statements that define `spec`."""
+    defaults = {field.name: field.default for field in dataclasses.fields(spec)}
+    settings = settings_of(spec) | knobs_written_out(spec)
+    fields = [f"{k}={v!r}" for k, v in settings.items() if v != defaults[k]]
+    return f"{wiring_source(spec)}\nspec = cflow.ModelSpec({', '.join(fields)}, wiring=wiring)"
+
+
+def _node_source(node: Node) -> str:
+    inputs = ", ".join(call("v", name) for name in node.inputs)
+    if isinstance(node, Embedding):
+        return "net.embedding()"
+    if isinstance(node, Head):
+        return f"return net.head({inputs})"
+    given = {"inputs", "layer", "width" if isinstance(node, Sum) else "input_width"}
+    options = [f"{name}={value!r}" for name, value in vars(node).items() if name not in given]
+    return f"net.{node.kind}({inputs}, {', '.join(options)})"

@@ -1,0 +1,92 @@
+"""The questions that more than one tab asks. A tab's own questions are in its file."""
+
+from typing import Any
+
+import cflow
+from cflow.analysis.misses import Misses
+from cflow.host.files import bundled_folder
+from cflow.measure.machine.this_machine import MachineReport
+from cflow.measure.quality import window_losses
+from cflow.measure.timeline import Timeline
+from cflow.weights.model import Model
+from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
+from cflow_lab.session.live.timers import timer_for
+from cflow_lab.session.results import Results, question
+from cflow_lab.session.scores import Quality, Scores
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.wall import balanced_disk
+from cflow_lab.session.wiring import WIRING_KNOBS
+from cflow_lab.session.worker import Job
+
+# The other settings change no logit.
+LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")
+_QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
+
+
+@question("Simulating the caches", depends_on=STEP_SETTINGS - {"disk_gb_per_second"})
+def misses(subject: Subject, job: Job, *changes: tuple[str, Any]) -> Misses:
+    options = subject.engine_options | dict(changes)
+    return cflow.misses(subject.model, position=subject.settings.position, progress=job, **options)
+
+
+def writer_options(subject: Subject) -> dict[str, Any]:
+    """A loaded model keeps the tiles that it has already. A small one needs nothing special."""
+    options = subject.engine_options
+    return options if subject.settings.model else {"activations": options["activations"]}
+
+
+def affordable_tokens(model: Model, share: float = 1) -> int:
+    return max(int(share * _QUALITY_WORK / model.spec.parameters), 128)
+
+
+@question("Measuring perplexity", depends_on=LOGIT_SETTINGS)
+def quality(subject: Subject, job: Job) -> Quality:
+    assert subject.writer
+    model = subject.writer.model
+    losses = window_losses(
+        model,
+        bundled_folder("data") / "stories.txt",
+        context=model.spec.context_within(256),
+        max_tokens=affordable_tokens(model),
+        progress=job,
+        **writer_options(subject),
+    )
+    return Quality(tuple((loss.nats, loss.tokens) for loss in losses))
+
+
+@question("Recording a token", depends_on=STEP_SETTINGS, timing="paused")
+def recording(subject: Subject, job: Job) -> tuple[Timeline, str]:
+    """The token of median length out of five, and how its experts arrived."""
+    with subject.engine(job) as engine:
+        timer = timer_for(subject, engine, job)
+        traces = []
+        for done in range(5):
+            job(done, 5)
+            traces.append(timer.trace())
+        return sorted(traces, key=lambda trace: trace.seconds)[2], engine.storage_mode
+
+
+@question("Measuring this computer", depends_on=(), timing="paused")
+def this_computer(_: Subject, job: Job) -> MachineReport:
+    return cflow.measure_machine(progress=job)
+
+
+@question(
+    "Fitting the emulated disk to this CPU",
+    depends_on=("preset", "size", "quant", "top_k", "skip_layers"),
+)
+def balanced_disk_speed(subject: Subject, _: Job) -> float:
+    return balanced_disk(subject.model, subject.expert_bytes)
+
+
+@question("Predicting", uses_machine=True)
+def predicted_speed(subject: Subject, _: Job) -> float:
+    """The cost model cannot play more threads than there are cores."""
+    threads = min(subject.configuration.values["threads"], cflow.machine().cores)
+    options = subject.engine_options
+    options |= {"threads": threads, "position": subject.settings.position}
+    return cflow.predict(subject.model, **options).tokens_per_second
+
+
+def scores(results: Results, of: Configuration) -> Scores:
+    return Scores(of, results.speed(of), results.get(misses, of), results.get(quality, of))

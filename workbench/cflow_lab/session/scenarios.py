@@ -1,0 +1,218 @@
+"""Ready-made settings, each with a hint that is shown only for as long as it is true."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cflow.errors import check_choice
+from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.drafting import DRAFT_MODEL, LOOKUP, OFF
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.wall import FIRST_GUESS_GB_PER_SECOND, WALL
+
+SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
+ORDINARY: dict[str, Any] = {"storage": "ram", "activations": "int8"}
+TRY_ORDINARY, BACK_TO_SLOW_DISK = "Try ordinary: RAM, int8", "Back to the slow disk, f32"
+ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
+CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
+
+
+@dataclass(frozen=True)
+class Hint:
+    text: str
+    true_while: dict[str, Any]  # setting -> the value that it must have, or a test of its value
+
+    def holds(self, now: Configuration) -> bool:
+        return all(
+            wanted(now.values[name]) if callable(wanted) else now.values[name] == wanted
+            for name, wanted in self.true_while.items()
+        )
+
+
+@dataclass(frozen=True)
+class Scenario:
+    settings: dict[str, Any]
+    hints: tuple[Hint, ...]
+    view: str = "overview"
+    balances_disk: bool = False  # whether its disk is then slowed to match this CPU
+    asks_first: bool = False  # its download is so large that even in Python the user decides
+
+    def has_to_balance(self, settings: Settings) -> bool:
+        """Not if the user has given a model or a disk of their own."""
+        guessed = settings.disk_gb_per_second == self.settings.get("disk_gb_per_second")
+        return self.balances_disk and guessed and not settings.model
+
+    def hint(self, now: Configuration) -> str:
+        return next((hint.text for hint in self.hints if hint.holds(now)), "")
+
+
+_COMBINED = {"preset": "arch2_4_combined", "quant": "q4_0", "storage": "ram"}
+_SYNC = {"preset": "arch2_4_sync", "size": "paper", "quant": "q4_0", "expert_delay": 0, "top_k": 2}
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_WALL = {"preset": "standard", "size": WALL, "threads": 1}
+# With every expert chosen, a step reads the same bytes however many guesses it checks.
+_ROOFED = {"preset": "standard", "size": "tiny", "top_k": 8, "threads": 1}
+_ROOFED |= {"storage": "disk", "disk_gb_per_second": 0.05}
+
+# What `Workbench()` opens on.
+PLAIN = Scenario(
+    {},
+    (
+        Hint(
+            "This tiny model fits in cache, so memory does not limit it. To see the knobs at work, "
+            "choose the scenario “memory wall”.",
+            {"size": "tiny", "storage": "ram", "quant": "q4_0"},
+        ),
+    ),
+)
+SCENARIOS = {
+    "memory wall": Scenario(
+        _WALL | SLOW_DISK | {"disk_gb_per_second": FIRST_GUESS_GB_PER_SECOND},
+        (
+            Hint(
+                "Make it faster! Every knob has an effect here, because the experts come from an "
+                "emulated slow disk and the vectors overflow L1.",
+                {"size": WALL, "preset": "standard", "disk_gb_per_second": bool} | SLOW_DISK,
+            ),
+            Hint(
+                "Ordinary conditions: every weight is in RAM, so there is no disk to wait for. "
+                "Move δd and δe again. Do they still buy anything?",
+                {"size": WALL, "preset": "standard"} | ORDINARY,
+            ),
+        ),
+        balances_disk=True,
+    ),
+    "the paper's bytes": Scenario(
+        {"size": "paper"},
+        (
+            Hint(
+                "The paper's formula gives 4.5 MiB with these delays, and 9 MiB without them. "
+                "Set δd and δe to 0. Does the speed in Overview halve?",
+                _COMBINED | {"size": "paper", "dense_delay": 1, "expert_delay": 2, "top_k": 2},
+            ),
+        ),
+        "traffic",
+    ),
+    "three readings": Scenario(
+        {"preset": "arch2_4_sync", "size": "paper"},
+        (
+            Hint(
+                "In the paper's first reading, a dense FFN reads the stream after the last layer's "
+                "attention. Now set wiring to parallel, under More settings.",
+                _SYNC | {"wiring": "delayed", "routing": "post_dense", "dense_delay": 1},
+            ),
+            Hint(
+                "Second, a dense FFN reads its own layer's input, as attention does. For the "
+                "third reading, set routing to layer_input and δd to 2.",
+                _SYNC | {"wiring": "parallel", "routing": "post_dense", "dense_delay": 1},
+            ),
+            Hint(
+                "Third, the experts read the layer's input too, and a dense FFN the input of the "
+                "layer before. The critical path comes closest to the paper's 4.5 MiB.",
+                _SYNC | {"wiring": "parallel", "routing": "layer_input", "dense_delay": 2},
+            ),
+            Hint(
+                "The third reading needs both routing layer_input and δd = 2.",
+                _SYNC | {"wiring": "parallel"},
+            ),
+        ),
+    ),
+    "the paper's misses": Scenario(
+        {"size": "large", "activations": "f32"},
+        (
+            Hint(
+                "As in the paper, this model's f32 activations are large. Compare tiles with "
+                "row-major. Does the speed in Overview follow?",
+                _COMBINED | {"size": "large", "activations": "f32"},
+            ),
+        ),
+        "tiles_against_rows",
+    ),
+    "cache cliff": Scenario(
+        {"quant": "f32", "threads": 1},
+        (
+            Hint(
+                "This model fits in the caches. Note its GB/s above the live chart, "
+                "then set size to paper. Does it fall?",
+                _COMBINED | {"quant": "f32", "size": "tiny"},
+            ),
+            Hint(
+                "These weights come from RAM. How far the GB/s fell depends on the CPU: the "
+                "Hardware tab shows its cliffs.",
+                _COMBINED | {"quant": "f32", "size": "paper"},
+            ),
+        ),
+    ),
+    "top-k and quality": Scenario(
+        {"top_k": 1},
+        (
+            Hint(
+                "This model was trained with top-2. Move top-k, and watch the speed, the misses "
+                "and the perplexity.",
+                {"preset": "arch2_4_combined", "size": "tiny"},
+            ),
+        ),
+    ),
+    "past the roof": Scenario(
+        _ROOFED,
+        (
+            Hint(
+                "Each token reads all 8 experts from an emulated slow disk, so the dashed line is "
+                "a roof. Open More settings, and set draft to model.",
+                _ROOFED | {"draft": OFF},
+            ),
+            Hint(
+                "A second model guesses ahead, from RAM. It is often right, because both learnt "
+                "from the same simple stories. Now try lookup.",
+                _ROOFED | {"draft": DRAFT_MODEL},
+            ),
+            Hint(
+                "Lookup can only copy earlier text, and a new story seldom repeats itself. It "
+                "pays when a model edits or quotes its prompt: see lesson 9.",
+                _ROOFED | {"draft": LOOKUP},
+            ),
+        ),
+    ),
+    "a real model": Scenario(
+        {"model": _SMOLLM2, "prompt": "Why is the sky blue?", "chat": True},
+        (
+            Hint(
+                "SmolLM2 was trained without delays. Set δd to 1 to see what a delay does to it.",
+                {"model": _SMOLLM2, "dense_delay": 0},
+            ),
+        ),
+    ),
+    "a real mixture": Scenario(
+        {"model": _GRANITE, "prompt": "In one sentence, why is the sky blue?", "chat": True},
+        (
+            Hint(
+                "Granite was trained to use 8 of its 32 experts, without a delay. Set top-k to 4, "
+                "and then δe to 1. What do they buy and cost? Then put its experts on disk.",
+                {"model": _GRANITE, "expert_delay": 0, "storage": "ram"},
+            ),
+            Hint(
+                "Granite was not trained to wait for its experts. A delay pays only when they are "
+                "slow to read, so press “Put the experts on disk”.",
+                {"model": _GRANITE, "storage": "ram"},
+            ),
+            Hint(
+                "Granite's experts now come from the disk. δe lets it compute while they are read, "
+                "at a cost in quality. Then try a cache and lookahead, which cost only RAM.",
+                {"model": _GRANITE, "expert_cache": 0, "lookahead": 0},
+            ),
+            Hint(
+                "A cache and lookahead change no logit. Set their sizes under More settings. Does "
+                "δe still add speed, if only the weakest experts are late?",
+                {"model": _GRANITE},
+            ),
+        ),
+        asks_first=True,
+    ),
+}
+
+
+def scenario_named(name: str | None) -> Scenario:
+    if name is None:
+        return PLAIN
+    check_choice("scenario", name, SCENARIOS)
+    return SCENARIOS[name]

@@ -1,0 +1,200 @@
+"""From settings to a subject, without loading or tiling the same weights twice."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cflow
+from cflow.errors import CflowError, require
+from cflow.formats.loading import is_config
+from cflow.formats.shipped import nearest_shipped
+from cflow.host.files import as_path
+from cflow.model.spec import ModelSpec
+from cflow.quants.formats import QUANTS
+from cflow.weights.model import RANDOM, REWIRED, Model
+from cflow_lab.session.program import Name, call, knobs_written_out, spec_source, wiring_source
+from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for, rounding_of
+from cflow_lab.session.settings import Settings
+from cflow_lab.session.subject import Subject, Writer
+from cflow_lab.session.wall import WALL, QuickRandom, preset_spec, wall_geometry
+from cflow_lab.session.wiring import SPEC_KNOBS
+
+OWN = "(from the notebook)"
+Own = Model | ModelSpec
+
+
+class Shelf:
+    """It keeps only the latest weights, so memory stays flat however the controls are moved."""
+
+    def __init__(self) -> None:
+        self.own: dict[str, Own] = {}  # models made in a cell, by what stands in `settings.model`
+        self._lock = threading.Lock()
+        self._kept: dict[str, tuple[object, Model]] = {}  # place -> (what it is, the model)
+
+    def add(self, own: Own) -> str:
+        name = f"{OWN} {len(self.own) + 1}" if self.own else OWN
+        self.own[name] = own
+        return name
+
+    def first_settings(self, model: Any, start: Settings, changes: dict[str, Any]) -> Settings:
+        """Interpret the arguments of `Workbench` and `view`."""
+        given: dict[str, Any] = {}
+        if isinstance(model, Model):
+            given["quant"] = model.quant if model.quant in QUANTS else STORED
+        if isinstance(model, Model | ModelSpec):
+            given["model"] = self.add(model)
+        elif model is not None:
+            given["model"] = model if isinstance(model, str) else str(as_path(model, "The model"))
+        return start.moved(**given | changes)
+
+    def subject(self, settings: Settings) -> Subject:
+        with self._lock:
+            if settings.model.startswith(OWN):
+                return self._from_notebook(settings)
+            return self._from_file(settings) if settings.model else self._from_preset(settings)
+
+    def forget(self) -> None:
+        self._kept, self.own = {}, {}
+
+    def _from_preset(self, settings: Settings) -> Subject:
+        name, size = settings.preset, settings.size
+        changes = settings.changes_to(preset_spec(name, size))
+        spec = preset_spec(name, size, **changes)
+        if size == "tiny":
+            self._kept.pop("timed", None)
+            writer = self._shipped(spec, settings.quant)
+            rewiring = nearest_shipped(spec)[1]
+            rounding = rounding_for(settings.quant)
+            python = call("cflow.load", writer.checkpoint, **rounding, **rewiring)
+            return Subject(settings, writer.model, writer, f"model = {python}")
+        if size == WALL:
+            size, changes = "large", wall_geometry(name) | changes
+        python = f"spec = {call('cflow.preset', name, size=size, **changes)}"
+        return self._random(settings, spec, python, self._stand_in(settings, spec))
+
+    def _from_file(self, settings: Settings) -> Subject:
+        source, quant = settings.model, settings.quant
+        version = file_version(source)
+        if is_config(source):
+            spec = cflow.load_spec(source)
+            changes = settings.changes_to(spec)
+            python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
+            return self._random(settings, spec.replace(**changes), python, version=version)
+        rounded = self._keep(
+            "timed", (source, version, quant), lambda: _rounded(cflow.load(source), quant)
+        )
+        changes = settings.changes_to(rounded.spec)
+        model = rounded.replace(**changes)
+        rounding = {} if quant == STORED else {"quant": quant} | rounding_of(model)
+        python = f"model = {call('cflow.load', source, **rounding, **changes)}"
+        return Subject(settings, model, _itself(model), python, version, _spared(model, quant))
+
+    def _from_notebook(self, settings: Settings) -> Subject:
+        require(settings.model in self.own, "That model was made in another notebook.")
+        own, quant = self.own[settings.model], settings.quant
+        changes = settings.changes_to(own if isinstance(own, ModelSpec) else own.spec)
+        if isinstance(own, ModelSpec):
+            spec = own.replace(**changes)
+            return self._random(settings, spec, spec_source(spec))
+        rounding = rounding_for(quant)
+        rounded = self._keep("timed", (settings.model, quant), lambda: own.replace(**rounding))
+        model = rounded.replace(**changes)
+        python = _own_source(model, rounding | rounding_of(model))
+        return Subject(settings, model, _itself(model), python, head_quant=_spared(model, quant))
+
+    def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
+        """The small trained model of the same wiring, unless a knob is beyond its range."""
+        knobs = {knob: getattr(spec, knob) for knob in (*SPEC_KNOBS, "wiring")}
+        try:
+            tiny = preset_spec(settings.preset, "tiny", **knobs)
+            if spec.skip_layers and tiny.layers != spec.layers:  # one of 6 is not one of 24
+                return None
+            return self._shipped(tiny, settings.quant)
+        except CflowError:
+            return None
+
+    def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
+        name, changes = nearest_shipped(spec)
+        stored = self._keep("shipped", (name, quant), lambda: _rounded(cflow.load(name), quant))
+        if not spec.expert_delay:  # then every expert is on time, as in training
+            changes.pop("on_time_experts", None)
+        label = "a small model trained with these delays"
+        if "skip_layers" in changes:
+            label = "a small model trained with all its layers"
+        elif changes.keys() - {"top_k"}:
+            label = "a small model trained with other delays or routing"
+        elif changes:
+            label += f" and top-{stored.spec.top_k}"
+        model = stored.replace(**changes)
+        return Writer(model, label + _ruined(model), name)
+
+    def _random(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        python: str,
+        writer: Writer | None = None,
+        version: int = 0,
+    ) -> Subject:
+        quant = USUAL_QUANT if settings.quant == STORED else settings.quant
+
+        def make() -> Model:
+            if settings.size == WALL and not settings.model:
+                return Model(spec, QuickRandom(spec, quant))
+            return cflow.random_model(spec, quant=quant)
+
+        kept = self._keep("timed", (spec.graph.stored, quant), make)
+        python += f"\nmodel = cflow.random_model(spec, quant={quant!r})"
+        return Subject(settings, Model(spec, kept.weights), writer, python, version)
+
+    def _keep(self, place: str, key: object, make: Callable[[], Model]) -> Model:
+        if place not in self._kept or self._kept[place][0] != key:
+            self._kept[place] = key, make()
+        return self._kept[place][1]
+
+
+def _rounded(model: Model, quant: str) -> Model:
+    return model.replace(**rounding_for(quant))
+
+
+def _spared(model: Model, quant: str) -> str:
+    """The output head's format, if the setting `quant` has left it in another one."""
+    head_quant = rounding_of(model).get("head_quant", "")
+    return "" if quant in (STORED, head_quant) else head_quant
+
+
+def _itself(model: Model) -> Writer | None:
+    if model.tokenizer is None or model.origin == RANDOM:
+        return None
+    rewired = ", which was not trained for this wiring" if model.origin == REWIRED else ""
+    return Writer(model, f"this model{rewired}{_ruined(model)}")
+
+
+def _ruined(model: Model) -> str:
+    ruined = "ternary" in model.quant.split("+") and not model.spec.ternary
+    return ", and ruined by rounding to ternary" if ruined else ""
+
+
+def file_version(source: str) -> int:
+    with suppress(OSError, ValueError):
+        path = as_path(source)
+        return max(file.stat().st_mtime_ns for file in (path, *path.glob("*")))
+    return 0
+
+
+def _own_source(model: Model, rounding: dict[str, str]) -> str:
+    if model.source:
+        knobs: dict[str, Any] = {knob: getattr(model.spec, knob) for knob in SPEC_KNOBS}
+        if model.spec.graph == model.trained_graph:
+            return f"model = {call('cflow.load', model.source, **rounding, **knobs)}"
+        knobs |= knobs_written_out(model.spec)
+        loaded = call("cflow.load", model.source, **rounding, **knobs, wiring=Name("wiring"))
+        return f"{wiring_source(model.spec)}\nmodel = {loaded}"
+    made = call("cflow.random_model", Name("spec"), quant=rounding.get("quant", USUAL_QUANT))
+    if "head_quant" in rounding:
+        made += call(".replace", head_quant=rounding["head_quant"])
+    lines = [spec_source(model.spec), f"model = {made}"]
+    if model.origin != RANDOM:
+        lines.insert(1, "# The weights were only in the notebook's memory. These time the same.")
+    return "\n".join(lines)

@@ -1,0 +1,293 @@
+"""What the views look at: settings, and the models that they stand for."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import cflow
+from cflow.analysis.traffic import Traffic, kv_cache_bytes, node_bytes
+from cflow.errors import CflowError, check_int, require
+from cflow.model.graph import Graph
+from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
+from cflow.model.spec import ModelSpec
+from cflow.model.wirings import BUILT_IN
+from cflow.quants.formats import BLOCK, QUANTS
+from cflow.runtime.engine import Engine, options_for
+from cflow.weights.layout import Layout
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
+from cflow.weights.tiles import tile_blocks
+from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OFF
+from cflow_lab.session.layers import named_layers, per_layer_text
+from cflow_lab.session.rounding import STORED, USUAL_QUANT, weights_by_format
+from cflow_lab.session.settings import DECLARATIONS, Settings
+from cflow_lab.session.wiring import DELAYS, SPEC_KNOBS, reading_of
+
+_UNEVEN_NAMES = {
+    "dense_delay": "δd",
+    "expert_delay": "δe",
+    "top_k": "Top-k",
+    "on_time_experts": "The number of experts on time",
+}
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The trained model that writes the text and is scored for perplexity."""
+
+    model: Model
+    label: str
+    checkpoint: str = ""  # the shipped one that it is, or that it was rewired from
+
+
+@dataclass(frozen=True)
+class Subject:
+    settings: Settings
+    model: Model  # the one that is timed and simulated
+    writer: Writer | None  # that model, or a small trained stand-in if its weights are random
+    python: str  # statements that define `model`
+    file_version: int = 0
+    head_quant: str = ""  # if the workbench has kept the head more precise than the rest
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.model.spec
+
+    @property
+    def graph(self) -> Graph:
+        return self.spec.graph
+
+    @cached_property
+    def main_quant(self) -> str:
+        """One format that can stand for the model's. A file may mix several."""
+        if self.settings.quant != STORED:
+            return self.settings.quant
+        if self.model.quant in QUANTS:
+            return self.model.quant
+        counts = weights_by_format(self.model)
+        return max(counts, key=counts.__getitem__, default=self.model.quant.split("+")[0])
+
+    @cached_property
+    def bits(self) -> float:
+        """Of a weight's code, without its share of the scales. For mixed formats it is the mean."""
+        if self.model.quant in QUANTS:
+            return QUANTS[self.model.quant].bits
+        counts = weights_by_format(self.model) or Counter([self.main_quant])
+        mean = sum(QUANTS[quant].bits * count for quant, count in counts.items()) / counts.total()
+        return int(mean) if mean.is_integer() else round(mean, 2)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.model.layout(self.settings.tile)
+
+    @cached_property
+    def formats_remark(self) -> str:
+        """What became of the weights, where the controls do not show it."""
+        quant, columns = self.settings.quant, self.settings.tile_columns
+        own, held = set(self.model.quant.split("+")), self.layout.quants
+        sentences = []
+        if self.head_quant:
+            sentences.append(
+                f"The weights are rounded to {quant}, but the output head only to "
+                f"{self.head_quant}."
+            )
+        if quant == STORED:
+            sentences.append(f"The weights run as they are stored, in {_listed(own)}.")
+        elif stand_ins := own - {quant, self.head_quant, QUANTS[quant].companion}:
+            sentences.append(
+                f"Matrices whose rows do not suit {quant} are in {_listed(stand_ins)}."
+            )
+        if self.settings.row_major:
+            if widened := own - held:
+                sentences.append(
+                    f"Row-major has no kernel for {_listed(widened)}, so that takes more bytes."
+                )
+        elif wide := {name for name in held if BLOCK * tile_blocks(columns, name) != columns}:
+            widest = max(BLOCK * tile_blocks(columns, name) for name in wide)
+            sentences.append(f"Tiles of {_listed(wide)} are widened to {widest:,} columns.")
+        return " ".join(sentences)
+
+    @property
+    def layers_remark(self) -> str:
+        """Which layers differ from the others. A slider can show only one number."""
+        values = {knob: getattr(self.spec, knob) for knob in PER_LAYER_KNOBS}
+        sentences = [
+            f"{_UNEVEN_NAMES[knob]} is {per_layer_text(value)}."
+            for knob, value in values.items()
+            if isinstance(value, tuple)
+        ]
+        if self.spec.skip_layers:
+            sentences.append(f"Left out: {named_layers(self.spec.skip_layers)}.")
+        return " ".join(sentences)
+
+    @property
+    def on_disk(self) -> bool:
+        return self.settings.storage != "ram" and self.has("experts")
+
+    @property
+    def keeps_experts(self) -> bool:
+        """Whether experts from the disk outlast their use. Lookahead needs a small cache too."""
+        return self.on_disk and bool(self.settings.expert_cache or self.settings.lookahead)
+
+    @property
+    def writes_itself(self) -> bool:
+        """Whether the text comes from the model that is timed, and not from a stand-in."""
+        return bool(self.writer and self.writer.model is self.model)
+
+    @property
+    def draft(self) -> Literal["lookup"] | Model | None:
+        """As `generate` takes it. It is None where drafting does not apply."""
+        if self.settings.draft == OFF or "draft" in self.why_disabled:
+            return None
+        return "lookup" if self.settings.draft == LOOKUP else _draft_model()
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.writer and self.writer.model.card.chat_template)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.settings.chat and self.can_chat
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """A question gets the likeliest answer. A story is sampled, or it would repeat itself."""
+        return {} if self.is_chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
+
+    def has(self, kind: str) -> bool:
+        return self.spec.graph.has(kind)
+
+    def ignores(self, knob: str) -> bool:
+        """Whether the wiring refuses another value of that knob, or gives the same graph."""
+        if self.spec.wiring in BUILT_IN.values():
+            return False
+        others = ROUTINGS if knob == "routing" else [int(not getattr(self.spec, knob))]
+        changes: list[dict[str, Any]] = [{knob: other} for other in others]
+        try:
+            return all(self.spec.replace(**change).graph == self.graph for change in changes)
+        except CflowError:
+            return True
+
+    def can_delay(self, knob: str) -> bool:
+        return not any(holds(self) for holds, _ in DECLARATIONS[knob].obstacles)
+
+    @cached_property
+    def why_disabled(self) -> dict[str, str]:
+        """For each setting that does not apply, the first reason."""
+        return {
+            name: reason
+            for name, declaration in DECLARATIONS.items()
+            for holds, reason in reversed(declaration.obstacles)
+            if holds(self)
+        }
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """Its streamed bytes are this model's own, whatever formats it mixes."""
+        streamed = sum(weights for weights, _ in self.node_bytes.values())
+        counted = cflow.traffic(self.spec, bits=self.bits)
+        return dataclasses.replace(counted, streamed_bytes=streamed)
+
+    @cached_property
+    def undelayed(self) -> ModelSpec | None:
+        try:
+            return self.spec.replace(dense_delay=0, expert_delay=0)
+        except CflowError:  # a stored graph cannot be rewired
+            return None
+
+    @cached_property
+    def node_bytes(self) -> dict[str, tuple[int, int]]:
+        """What a token reads at each node: (weights, KV cache)."""
+        layout, quant = self.layout, self.model.quant
+        return {
+            node.name: (
+                node_bytes(node, layout),
+                kv_cache_bytes(node, self.settings.position, quant),
+            )
+            for node in self.graph.nodes
+        }
+
+    @property
+    def expert_bytes(self) -> int:
+        experts = (node for node in self.graph.nodes if node.kind == "experts")
+        return sum(self.node_bytes[node.name][0] for node in experts)
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """The settings that apply, as the Engine takes them."""
+        settings = self.settings
+        options: dict[str, Any] = {"tile": settings.tile, "schedule": settings.schedule}
+        options["activations"] = "f32" if self.model.quant == "f32" else settings.activations
+        if settings.threads:
+            options["threads"] = settings.threads
+        if self.on_disk:
+            options["storage"] = settings.storage
+            if settings.disk_gb_per_second:
+                options["disk_gb_per_second"] = settings.disk_gb_per_second
+            if settings.expert_cache:
+                options["expert_cache_bytes"] = int(settings.expert_cache * self.layout.bank_bytes)
+            if settings.lookahead:
+                options["lookahead"] = settings.lookahead
+        return options
+
+    @cached_property
+    def configuration(self) -> Configuration:
+        options = options_for(self.model, **self.engine_options)
+        if limit := self.graph.max_context:
+            why = f"this model has only {limit:,} positions"
+            check_int("position", self.settings.position, 0, limit - 1, why)
+        if self.draft and self.settings.draft == DRAFT_MODEL:
+            require(
+                _vocabulary(self.model) == _vocabulary(_draft_model()),
+                "The draft model knows only the shipped models' tokenizer. Set draft to lookup.",
+            )
+        values = dataclasses.asdict(self.settings)
+        values |= {knob: getattr(self.spec, knob) for knob in SPEC_KNOBS}
+        values["wiring"] = reading_of(self.spec)
+        values |= dict.fromkeys(self.why_disabled.keys() - set(DELAYS))
+        values |= {name: getattr(options, name) for name in ("threads", "activations", "storage")}
+        values["draft"] = self.settings.draft if self.draft else OFF
+        if self.settings.quant == STORED:
+            values["quant"] = self.model.quant
+        return Configuration(
+            self.settings,
+            values,
+            self.file_version,
+            weight_bytes=self.traffic.streamed_bytes,
+            kv_cache_bytes=sum(kv for _, kv in self.node_bytes.values()),
+            disk_bytes=self.expert_bytes if self.on_disk else 0,
+            path_bytes=self.traffic.path_bytes,
+            tiles=self._tiles_read(),
+            expert_cache_bytes=options.expert_cache_bytes,
+        )
+
+    def _tiles_read(self) -> int:
+        tiles = 0
+        for node in self.graph.nodes[1:]:  # the embedding reads only one row
+            for entry in self.layout.entries_of(node).values():
+                for section in entry.sections if entry.fused.parts[0].kind == "matrix" else ():
+                    bands = -(-section.fused.rows // self.settings.tile_rows)
+                    blocks = tile_blocks(self.settings.tile_columns, section.quant)
+                    tiles += getattr(node, "top_k", 1) * bands * -(-section.fused.blocks // blocks)
+        return tiles
+
+    def engine(self, progress: Progress, context: int | None = None) -> Engine:
+        """By default its context just reaches the position in the settings."""
+        context = context or self.settings.position + 1
+        return Engine(self.model, context=context, progress=progress, **self.engine_options)
+
+
+@cache
+def _draft_model() -> Model:
+    return cflow.load(DRAFT_CHECKPOINT, quant=USUAL_QUANT)
+
+
+def _vocabulary(model: Model) -> object:
+    return model.spec.vocab_size, model.tokenizer and model.tokenizer.get_vocab()
+
+
+def _listed(quants: set[str]) -> str:
+    return " + ".join(sorted(quants))

@@ -1,0 +1,1 @@
+"""What a token reads, where it misses the caches, and what tiles change."""

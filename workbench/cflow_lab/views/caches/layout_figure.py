@@ -1,0 +1,102 @@
+"""Where a model's bytes lie: a strip for each kind of file, and one matrix with its tiles."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from cflow.host.units import size_text
+from cflow.model.graph import Graph
+from cflow.quants.formats import BLOCK
+from cflow.weights.layout import Layout
+from cflow.weights.tiles import tile_blocks, tile_name
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.colours import GREY, colour
+from cflow_lab.drawing.labels import drawn_key, row_of_labels, shortened, swatch
+from cflow_lab.drawing.markup import rect, text_at
+
+_LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 50, 26, 20
+_MOST_BANDS = 3
+_NUMBER_WIDTH, _LEAST_TILE_WIDTH = 40, 3
+
+
+class _Piece(NamedTuple):
+    kind: str
+    name: str
+    offset_bytes: int
+    size_bytes: int
+
+
+def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:
+    """`layouts` are by the file's suffix. They differ only in their order."""
+    first = next(iter(layouts.values()))
+    pieces = {suffix: list(_pieces(graph, layout)) for suffix, layout in layouts.items()}
+    title = f"The {size_text(first.size_bytes)} file stores its blocks in the order they are read"
+    if first.banks:
+        title += f", and ends with {size_text(first.bank_bytes)} of experts"
+    return Answer(
+        title,
+        "Analytic. Point at a piece to see its name and its size.",
+        [_strips(pieces, first.size_bytes), _tiles(first)],
+        "A .cflow file goes layer by layer. A .vflow file takes four layers at a time, and stores "
+        "their attention first and then their dense FFNs. Inside a matrix, the tiles are stored "
+        "in the order of their numbers, which is the order in which the kernel reads them.",
+        [{"file": suffix, **piece._asdict()} for suffix in pieces for piece in pieces[suffix]],
+    )
+
+
+def _pieces(graph: Graph, layout: Layout) -> Iterator[_Piece]:
+    for node in graph.nodes:
+        kind = "embedding and head" if node.kind in ("embedding", "head") else node.kind
+        for entry in layout.entries_of(node).values():
+            if entry.fused.is_matrix and not entry.fused.experts:
+                yield _Piece(kind, entry.fused.name, entry.offset, entry.size_bytes)
+    for name, bank in layout.banks.items():
+        count = len(bank.offsets)
+        yield _Piece(
+            "experts", f"{name}, {count} records", bank.offsets[0], count * bank.record_bytes
+        )
+
+
+def _strips(pieces: Mapping[str, list[_Piece]], file_bytes: int) -> Picture:
+    scale = (PAGE_WIDTH - _LEFT) / file_bytes
+    key = {piece.kind: swatch(colour(piece.kind)) for strip in pieces.values() for piece in strip}
+    key_body, top = drawn_key(key.items(), _LEFT, PAGE_WIDTH)
+    parts = [key_body]
+    for suffix, strip in pieces.items():
+        parts.append(text_at(0, top + 19, suffix))
+        for kind, name, offset, size in strip:
+            box = _LEFT + scale * offset, top + 4, max(scale * size - 0.6, 0.3), _STRIP_HEIGHT - 4
+            hover = f"{name}: {size_text(size)}, from byte {offset:,} on"
+            parts.append(rect(*box, f'fill="{colour(kind)}"', hover))
+        top += _STRIP_HEIGHT
+    ends = [(_LEFT + 20, "byte 0"), (PAGE_WIDTH, size_text(file_bytes))]
+    parts.append(row_of_labels(ends, top + 14, PAGE_WIDTH))
+    return Picture("".join(parts), PAGE_WIDTH, top + 20)
+
+
+def _tiles(layout: Layout) -> Picture:
+    """The top of the widest matrix."""
+    sections = (section for entry in layout.entries.values() for section in entry.sections)
+    widest = max(sections, key=lambda section: (section.fused.blocks, section.fused.rows))
+    matrix, tile = widest.fused, widest.tile(layout.tile)
+    columns = matrix.blocks * BLOCK
+    height, width = 1, columns
+    if not isinstance(tile, str):
+        height, width = tile[0], BLOCK * tile_blocks(tile[1], widest.quant)
+    across, bands = -(-columns // width), min(-(-matrix.rows // height), _MOST_BANDS)
+    pieces = "rows" if isinstance(tile, str) else f"{tile_name((height, width))} tiles"
+    caption = f"The first {pieces} of {matrix.name} ({matrix.rows:,}×{columns:,}), in stored order:"
+    parts = [text_at(0, 15, shortened(caption, PAGE_WIDTH))]
+    scale = PAGE_WIDTH / columns
+    merged = math.ceil(_LEAST_TILE_WIDTH / (scale * width))  # tiles too thin to see are joined
+    numbered_every = math.ceil(_NUMBER_WIDTH / (scale * width))
+    for band in range(bands):
+        y = 21 + _BAND_HEIGHT * band
+        for left in range(0, columns, merged * width):
+            span = scale * min(merged * width, columns - left)
+            box = scale * left, y, max(span - 1, 0.5), _BAND_HEIGHT - 1
+            parts.append(rect(*box, f'fill="{GREY}" opacity=".3"'))
+        for index in range(0, across, numbered_every):
+            if (x := scale * width * index) <= PAGE_WIDTH - _NUMBER_WIDTH:
+                parts.append(text_at(x + 2, y + 14, str(band * across + index)))
+    return Picture("".join(parts), PAGE_WIDTH, 23 + _BAND_HEIGHT * bands)

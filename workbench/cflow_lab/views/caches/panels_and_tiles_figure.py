@@ -1,0 +1,57 @@
+"""What interleaving a matrix's rows gains, and what tiling its columns then adds."""
+
+from collections.abc import Sequence
+
+from cflow.measure.ratios import NO_DIFFERENCE, Ratio, change
+from cflow.studies.panels_and_tiles import COLUMNS, ROWS, LayoutResult
+from cflow.weights.tiles import PAPER_TILE, tile_name
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer
+from cflow_lab.drawing.axes import Axis
+from cflow_lab.drawing.bars import Columns, column_chart
+from cflow_lab.drawing.charts import GAP, side_by_side
+from cflow_lab.drawing.colours import GREY, colour
+
+
+def panels_and_tiles_answer(
+    results: Sequence[LayoutResult], quant: str, activations: str
+) -> Answer:
+    """`results` are those of row-major, of panels, and of panels in tiles."""
+    _, panels, tiles = results
+    assert panels.gain and tiles.gain
+    speeds = [1.0, panels.gain.value, panels.gain.value * tiles.gain.value]
+    names = [result.name for result in results]
+    charts = [
+        column_chart(
+            [Columns("", dict(zip(names, values, strict=True)), tint)],
+            "layout",
+            Axis(title),
+            width=(PAGE_WIDTH - GAP) / 2,
+            height=220,
+        )
+        for title, values, tint in (
+            ("thousand L1 misses", [result.l1_misses / 1e3 for result in results], GREY),
+            ("speed, if row-major is 1", speeds, colour("measured")),
+        )
+    ]
+    rows = [
+        {"layout": result.name, "l1_misses": result.l1_misses, "relative_speed": speed}
+        for result, speed in zip(results, speeds, strict=True)
+    ]
+    return Answer(
+        f"Interleaving the rows {_effect(panels.gain)}, and tiling the columns as well "
+        f"{_effect(tiles.gain)}",
+        f"Misses are simulated and speed is measured, for {quant} weights and {activations} "
+        "activations.",
+        [side_by_side(charts)],
+        f"One thread multiplies a matrix of {ROWS:,}×{COLUMNS:,} by a vector. The tiles are "
+        f"{tile_name(PAPER_TILE)}. Each layout takes turns with the one before it. With their 95% "
+        f"intervals, panels run at {panels.gain} the speed of row-major, and panels in tiles at "
+        f"{tiles.gain} the speed of panels.",
+        rows,
+    )
+
+
+def _effect(gain: Ratio) -> str:
+    if change(gain) == NO_DIFFERENCE:
+        return "makes no clear difference"
+    return f"makes it {gain.value:.2f}× as fast"

@@ -1,0 +1,58 @@
+"""Tile shapes as two heat maps: simulated misses beside measured speed."""
+
+from collections.abc import Mapping, Sequence
+
+from cflow.studies.tile_grid import TilePoint
+from cflow.weights.tiles import tile_name
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.axes import number_text
+from cflow_lab.drawing.bars import Cell, heat_map
+from cflow_lab.drawing.charts import GAP, side_by_side
+
+
+def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
+    misses = {point.tile: point.l1_misses / 1e3 for point in points}
+    speeds = {point.tile: point.gb_per_second for point in points}
+    spreads = [max(values.values()) / min(values.values()) for values in (misses, speeds)]
+    maps = [
+        _map(misses, "thousand L1 misses, simulated", low_is_better=True),
+        _map(speeds, "GB/s, measured", low_is_better=False),
+    ]
+    rows = [
+        {
+            "tile_rows": point.tile[0],
+            "tile_columns": point.tile[1],
+            "l1_misses": point.l1_misses,
+            "gb_per_second": point.gb_per_second,
+        }
+        for point in points
+    ]
+    return Answer(
+        f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
+        "Misses are simulated and speed is measured. In both maps, brighter is better.",
+        [side_by_side(maps)],
+        "One thread multiplies a matrix of 1024×16384 by a vector. Each shape takes turns with the "
+        "default one, so that a slow spell of the computer is not mistaken for a slow tile. Each "
+        "map's colours run from its own worst value to its own best.",
+        rows,
+    )
+
+
+def _map(values: Mapping[tuple[int, int], float], unit: str, *, low_is_better: bool) -> Picture:
+    rows, columns = (sorted({tile[side] for tile in values}) for side in (0, 1))
+    low, high = min(values.values()), max(values.values())
+    worst, best = (high, low) if low_is_better else (low, high)
+
+    def cell(tile: tuple[int, int]) -> Cell:
+        text = number_text(values[tile])
+        brightness = (values[tile] - worst) / (best - worst) if best != worst else 1
+        return Cell(brightness, text, f"{tile_name(tile)} tiles: {text} {unit}")
+
+    return heat_map(
+        [[cell((row, column)) for column in columns] for row in rows],
+        ("tile columns", list(map(str, columns))),
+        ("tile rows", list(map(str, rows))),
+        title=unit,
+        width=(PAGE_WIDTH - GAP) / 2,
+        height=220,
+    )

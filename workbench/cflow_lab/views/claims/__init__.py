@@ -1,0 +1,1 @@
+"""The claims of the paper and of three related designs."""

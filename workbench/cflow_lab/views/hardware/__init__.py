@@ -1,0 +1,1 @@
+"""This computer, and others."""

@@ -1,0 +1,139 @@
+"""This computer's cache cliffs and its roofline."""
+
+from cflow.analysis.cost import kernel_name
+from cflow.host.units import KIB, size_text
+from cflow.measure.machine.cliffs import speed_near
+from cflow.measure.machine.this_machine import MachineReport
+from cflow.quants.formats import QUANTS
+from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
+
+_SIZE_TICKS = [(1 << power, size_text(1 << power)) for power in range(12, 35, 2)]
+WORKING_SET = Axis(
+    "working set: the bytes that are read over and over", log=True, ticks=_SIZE_TICKS
+)
+_LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
+_KERNEL_BYTES = 200 * KIB  # about the size of the matrix on which each kernel is timed
+_MARGIN, _HEADROOM = 1.3, 3  # as factors: the fastest kernels' labels go above the flat roofs
+_LIVE = "the current settings"
+
+
+def sweep_answer(report: MachineReport) -> Answer:
+    speeds = [speed for _, speed in report.sweep]
+    hovers = [f"{size_text(size)}: {speed:.1f} GB/s" for size, speed in report.sweep]
+    series = [Series("read speed", report.sweep, BLUE, "line+dots", hovers=hovers)]
+    cliffs = report.cliffs
+    if cliffs:
+        middles = [
+            (cliff.size_bytes, (cliff.before_gb_per_second * cliff.after_gb_per_second) ** 0.5)
+            for cliff in cliffs
+        ]
+        hovers = [
+            f"Near {size_text(cliff.size_bytes)}, the speed falls from "
+            f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s."
+            for cliff in cliffs
+        ]
+        places = ", ".join(size_text(cliff.size_bytes) for cliff in cliffs)
+        series.append(Series(f"cliffs, near {places}", middles, RED, "ring", hovers=hovers))
+    caches = enumerate(report.machine.caches, 1)
+    picture = chart(
+        series,
+        WORKING_SET,
+        Axis("GB/s", zero=True),
+        height=150,
+        marks=[(cache.size_bytes, f"L{n}: {size_text(cache.size_bytes)}") for n, cache in caches],
+    )
+    return Answer(
+        f"One core reads {max(speeds) / speeds[-1]:.0f}× as fast from its L1 cache as from RAM",
+        "Measured on this computer. The dotted lines are the sizes of its caches.",
+        [picture],
+        f"One core of {report.machine.name} reads the same bytes over and over, and then more of "
+        "them. A cliff is where the speed drops because the bytes no longer fit in a cache. The "
+        f"cache sizes are not measured ({report.machine.basis}).",
+        [{"working_set_bytes": size, "gb_per_second": speed} for size, speed in report.sweep],
+    )
+
+
+def _intensity(quant: str) -> float:
+    """Operations for each byte of weights: a multiply and an add for each weight."""
+    return 2 / QUANTS[quant].bytes_per_weight
+
+
+def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> Answer:
+    """`live` is the quant of the current settings, and their GB/s for each thread."""
+    speeds = report.machine.speeds
+    assert speeds
+    memory = speeds.core_gb_per_second
+    roofs = {"int8 roof": (report.int8_gops, BLUE), "f32 roof": (report.f32_gops, ORANGE)}
+    highest = max(report.int8_gops, report.f32_gops)
+    widest = max(2 * highest / memory, 32)
+    cache = speed_near(report.sweep, _KERNEL_BYTES)
+    series = [
+        Series("RAM roof", _slope(memory, highest), PURPLE),
+        Series("cache roof", _slope(cache, highest), GREY, "dashed"),
+    ]
+    for name, (peak, tint) in roofs.items():
+        series.append(Series(name, [(peak / max(cache, memory), peak), (widest, peak)], tint))
+    rows = [_row(name, peak / memory, memory) for name, (peak, _) in roofs.items()]
+    if live:  # the star is larger than a kernel's dot, so it is drawn first
+        rows.append(_row(_LIVE, _intensity(live[0]), live[1]))
+        series.append(Series(_LIVE, [_point(rows[-1])], GREEN, "star", hovers=[_hover(rows[-1])]))
+
+    decoding = kernel_name("q4_0", "int8", row_major=False)
+    kernels = [
+        _row(name, _intensity(name.split()[0]), rate)
+        for name, rate in speeds.kernel_gb_per_second.items()
+        if "row-major" not in name
+    ]
+    # Labels are placed in this order, so the kernel that matters most has the first choice.
+    series.append(_dots("the usual kernel", [k for k in kernels if k["name"] == decoding], RED))
+    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
+    rows += kernels
+    heights = [operations for one in series for _, operations in one.points]
+    lowest, top = min(heights), max(heights)
+    picture = chart(
+        series,
+        Axis("operations per byte of weights", log=True, span=(_LEAST_INTENSITY, widest)),
+        Axis("billion operations/s", log=True, span=(lowest / _MARGIN, top * _HEADROOM)),
+        height=220,
+    )
+    return Answer(
+        f"A core has time for {report.int8_gops / memory:.0f} operations on each byte from RAM, "
+        f"and Q4_0 does {_intensity('q4_0'):.1f}",
+        "Measured on one core. The dots are fed from a cache, so they can pass the RAM roof.",
+        [picture],
+        "This is a roofline. Bandwidth sets the sloping roofs, and arithmetic the flat ones. A dot "
+        "is a kernel, named by the formats of its weights and its activations, and timed on a "
+        "matrix that stays in a cache. When the weights come from RAM, a kernel that is above the "
+        "RAM roof drops to it. A multiply and an add count as two operations.",
+        rows,
+    )
+
+
+def _slope(gb_per_second: float, peak: float) -> list[tuple[float, float]]:
+    """The roof that a bandwidth sets, up to where it meets the peak of the arithmetic."""
+    return [(_LEAST_INTENSITY, _LEAST_INTENSITY * gb_per_second), (peak / gb_per_second, peak)]
+
+
+def _row(name: str, operations_per_byte: float, gb_per_second: float) -> Row:
+    return {
+        "name": name,
+        "operations_per_byte": operations_per_byte,
+        "billion_operations_per_second": operations_per_byte * gb_per_second,
+        "gb_per_second": gb_per_second,
+    }
+
+
+def _point(row: Row) -> tuple[float, float]:
+    return row["operations_per_byte"], row["billion_operations_per_second"]
+
+
+def _hover(row: Row) -> str:
+    operations, rate = row["billion_operations_per_second"], row["gb_per_second"]
+    return f"{row['name']}: {operations:,.1f} billion operations a second, on {rate:.1f} GB/s"
+
+
+def _dots(name: str, rows: list[Row], tint: str) -> Series:
+    labels = [row["name"] for row in rows]
+    return Series(name, list(map(_point, rows)), tint, "dots", labels, list(map(_hover, rows)))

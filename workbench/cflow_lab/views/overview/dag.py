@@ -1,0 +1,103 @@
+"""The DAG, which can be zoomed. Clicks on a block show its details, and delay it."""
+
+from operator import attrgetter
+from typing import Any
+
+import ipywidgets as widgets
+
+from cflow.measure.timeline import node_seconds, read_seconds
+from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.dag import subject_dag
+from cflow_lab.session import questions
+from cflow_lab.session.delaying import Toggle, toggle_for
+from cflow_lab.session.settings import Settings
+from cflow_lab.views.overview.node import node_details
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.view import View, link
+
+_QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
+_MOST_ZOOM = 16
+
+
+class DagView(View):
+    def _build(self) -> list[Any]:
+        self._zoom = 1
+        self._selected = ""
+        self._undo: tuple[str, Settings, dict[str, Any]] | None = None  # node, settings, way back
+        self._zoom_out = button("−", lambda: self._zoom_by(0.5), tooltip="Zoom out")
+        self._zoom_in = button("+", lambda: self._zoom_by(2), tooltip="Zoom in")
+        zoom = widgets.HBox([self._zoom_out, self._zoom_in]).add_class("cf-zoom")
+        picture = self._panel(self._dag).add_class("cf-dag")
+        details = self._panel(self._details, live=True).add_class("cf-node")
+        return [widgets.VBox([picture, widgets.HBox([details, zoom])])]
+
+    def _update_controls(self) -> None:
+        self._zoom_out.disabled = self._zoom == 1
+        self._zoom_in.disabled = self._zoom == _MOST_ZOOM
+
+    def _clicked(self, verb: str, argument: str) -> None:
+        """A first click on a block shows its details. Each further one delays it, or undoes it."""
+        if verb == "node" and argument != self._selected:
+            self._selected = argument
+        elif verb in ("node", "delay") and not self._toggle_delay(argument):
+            self._selected = ""
+
+    def _toggle(self, name: str) -> Toggle | None:
+        subject, settings = self._subject, self._session.settings
+        which = attrgetter("preset", "size", "model")  # another model may be on its way
+        if name not in subject.node_bytes or which(settings) != which(subject.settings):
+            return None
+        return toggle_for(subject.graph[name], subject, settings)
+
+    def _toggle_delay(self, name: str) -> bool:
+        session, toggle = self._session, self._toggle(name)
+        if not toggle:
+            return False
+        if getattr(node := self._subject.graph[name], "stronger", 0):
+            self._selected = name = node.name.removeprefix("late_")  # its own block may now go
+        if self._undo and self._undo[:2] == (name, session.settings):
+            session.set(self._undo[2], by_hand=True)
+            self._undo = None
+        else:
+            way_back = {toggle.knob: getattr(session.settings, toggle.knob)}
+            session.set({toggle.knob: toggle.value}, by_hand=True)
+            self._undo = name, session.settings, way_back
+        return True
+
+    def _delay_link(self, name: str) -> str:
+        toggle = self._toggle(name)
+        if not toggle:
+            return ""
+        is_undo = self._undo and self._undo[:2] == (name, self._session.settings)
+        action = "Undo" if is_undo else "Delay it" if toggle.delay else "Remove its delay"
+        return " " + link(f"{action} (or click it again)", f"delay:{name}")
+
+    def _zoom_by(self, factor: float) -> None:
+        self._zoom = int(min(max(self._zoom * factor, 1), _MOST_ZOOM))
+        self.redraw()
+
+    def _dag(self) -> Answer:
+        return subject_dag(self._subject, zoom=self._zoom, selected=self._selected)
+
+    def _details(self) -> str:
+        subject, session, name = self._subject, self._session, self._selected
+        if name not in subject.node_bytes:
+            kinds = {"dense_delay": "a dense FFN", "expert_delay": "experts"}
+            blocks = " or ".join(words for knob, words in kinds.items() if subject.can_delay(knob))
+            again = f" Click {blocks} a second time to delay that layer alone." if blocks else ""
+            return f"Click a block to see its shapes, bytes, misses and time.{again}"
+        misses = session.peek(questions.misses)
+        by_level = misses.by_node.get(name, (0,)) if misses else None
+        sizes = subject.node_bytes[name]
+        details = node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
+        return details + self._delay_link(name)
+
+    def _seconds_of(self, name: str) -> tuple[float, float] | None:
+        subject, session = self._subject, self._session
+        if speed := session.results.speed(subject.configuration):
+            return speed.node_seconds.get(name, 0), speed.read_seconds.get(name, 0)
+        if not session.live.running and subject.configuration.weight_bytes < _QUICK_BYTES:
+            session.agenda.want(questions.recording, subject)
+        if recorded := session.results.get(questions.recording, subject.configuration):
+            return node_seconds(recorded[0]).get(name, 0), read_seconds(recorded[0]).get(name, 0)
+        return None

@@ -1,0 +1,127 @@
+"""The recorded quality study. It is about the shipped checkpoints, whatever model is loaded."""
+
+from typing import Any
+
+from cflow.host.units import KIB
+from cflow.studies.against_standard import as_percent
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row
+from cflow_lab.drawing.bars import Columns, column_chart
+from cflow_lab.drawing.charts import GAP, Axis, Series, chart, side_by_side
+from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED
+
+Study = dict[str, Any]
+_PLAIN, _DELAYED = "standard", "arch2_4_combined"
+_LEFT_WIDTH = 380
+_RIGHT_WIDTH = PAGE_WIDTH - GAP - _LEFT_WIDTH
+_CAPTION = "Recorded on 400 held-out TinyStories, not on the model or the text that you chose."
+_PERPLEXITY = (
+    "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
+    "It depends on the text, so these figures differ from those on other stories."
+)
+
+
+def quality_answer(study: Study, current: str) -> Answer:
+    """`current` names the checkpoint that is exactly the current setting, or is "" if none is."""
+    rows = {one["name"]: _checkpoint_row(one) for one in study["checkpoints"]}
+    plain, delayed = rows[_PLAIN], rows[_DELAYED]
+    held_out, stories = (study["against_standard"][text] for text in ("held_out", "stories"))
+    cost, cost_on_stories = (as_percent(text["ratios"][_DELAYED]) for text in (held_out, stories))
+    noise = max(max(runs) / min(runs) - 1 for runs in study["seeds"].values())
+    seeds = [
+        {**rows[name], "seed": seed, "perplexity": value}
+        | {"shipped_perplexity": None, "paper_perplexity": None}
+        for name, runs in study["seeds"].items()
+        for seed, value in enumerate(runs[1:], 1)
+    ]
+    ours = [
+        _dots("other seeds", seeds, "perplexity", GREY, labelled=False),
+        _dots("ours, as δd/δe", list(rows.values()), "perplexity", BLUE),
+    ]
+    if current in rows:
+        ring = [_point(rows[current], "perplexity")]
+        ours.append(Series("this setting", ring, RED, "ring", hovers=[current]))
+    published = [row for row in rows.values() if row["paper_perplexity"]]
+    theirs = [_dots("the paper's models", published, "paper_perplexity", ORANGE)]
+    # The two perplexities are over different vocabularies, so they cannot share an axis.
+    x = Axis("our critical path, KiB")
+    pictures = [
+        chart(ours, x, Axis("our perplexity, before quantisation"), width=_LEFT_WIDTH, height=320),
+        chart(theirs, x, Axis("the paper's perplexity"), width=_RIGHT_WIDTH, height=320),
+    ]
+    return Answer(
+        f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost} "
+        f"and makes the critical path {plain['path_bytes'] / delayed['path_bytes']:.1f}× shorter",
+        _CAPTION,
+        [side_by_side(pictures)],
+        f"{_PERPLEXITY} A label such as 1/2 gives δd and δe. The dots were scored in float, before "
+        "quantisation. The title is for the checkpoints as shipped, with a 95% interval over the "
+        f"stories. On the {stories['documents']} stories that come with cflow, the change is "
+        f"{cost_on_stories}: a short text cannot show so small a gap. Runs that differ only in "
+        f"their seed are up to {noise:.1%} apart, so dots that are closer than that are tied. "
+        "The paper's models are larger and have another vocabulary, so only their order can be "
+        "compared with ours.",
+        [*rows.values(), *seeds],
+    )
+
+
+def _checkpoint_row(checkpoint: dict[str, Any]) -> Row:
+    return {
+        "checkpoint": checkpoint["name"],
+        "label": checkpoint["label"],
+        "seed": 0,
+        "path_bytes": checkpoint["path_bytes"],
+        "perplexity": checkpoint["float"]["perplexity"],
+        "shipped_perplexity": checkpoint["shipped"]["perplexity"],
+        "paper_perplexity": checkpoint["paper_perplexity"],
+    }
+
+
+def _point(row: Row, field: str) -> tuple[float, float]:
+    return row["path_bytes"] / KIB, row[field]
+
+
+def _dots(name: str, rows: list[Any], field: str, tint: str, *, labelled: bool = True) -> Series:
+    labels = [row["label"] for row in rows if labelled]
+    hovers = [f"{row['checkpoint']}: perplexity {row[field]:.2f}" for row in rows]
+    return Series(name, [_point(row, field) for row in rows], tint, "dots", labels, hovers)
+
+
+def rewiring_answer(study: Study) -> Answer:
+    by_delays = {f"{row['dense_delay']}/{row['expert_delay']}": row for row in study["rewired"]}
+    kinds = {"trained": ("trained with delays", BLUE), "rewired": ("delays added later", RED)}
+    groups = [
+        Columns(name, {delays: row[field] for delays, row in by_delays.items()}, tint)
+        for field, (name, tint) in kinds.items()
+    ]
+    top_k = [(row["top_k"], row["perplexity"]) for row in study["top_k"]]
+    pictures = [
+        column_chart(groups, "δd/δe, in layers", Axis("perplexity"), width=_LEFT_WIDTH),
+        chart(
+            [Series("trained with top-2", top_k, GREEN, "line+dots")],
+            Axis("top-k when decoding", ticks=[(k, str(k)) for k, _ in top_k]),
+            Axis("perplexity"),
+            width=_RIGHT_WIDTH,
+        ),
+    ]
+    rows = [
+        _change_row(name, row["dense_delay"], row["expert_delay"], 2, row[field])
+        for field, (name, _) in kinds.items()
+        for row in study["rewired"]
+    ]
+    rows += [_change_row("top-k changed later", 1, 2, k, value) for k, value in top_k]
+    main = by_delays["1/2"]
+    return Answer(
+        f"A small shipped checkpoint has a perplexity of {main['trained']:.1f} if it was trained "
+        f"with δd = 1 and δe = 2, but {main['rewired']:.1f} if they are added later",
+        _CAPTION,
+        [side_by_side(pictures)],
+        f"{_PERPLEXITY} On the left, delays are added to the checkpoint {_PLAIN}, which was "
+        f"trained without any. On the right, {_DELAYED} decodes with more or fewer experts than "
+        "it was trained with. All are scored as they are shipped, in Q4_0.",
+        rows,
+    )
+
+
+def _change_row(case: str, dense: int, expert: int, top_k: int, perplexity: float) -> Row:
+    delays = {"dense_delay": dense, "expert_delay": expert}
+    return {"case": case, **delays, "top_k": top_k, "perplexity": perplexity}

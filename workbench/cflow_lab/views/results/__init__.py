@@ -1,0 +1,1 @@
+"""The settings that were tried, a race between two of them, and ways to take them away."""

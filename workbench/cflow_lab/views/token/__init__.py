@@ -1,0 +1,1 @@
+"""Inside one token: where its time goes, and which experts it chooses."""
