@@ -1,15 +1,17 @@
 """Using a workbench without a browser: pressing its widgets, and reading what they hold."""
 
 import html
+import json
 import re
 import threading
 import time
 from contextlib import nullcontext
 
 import ipywidgets
+import plotly.graph_objects
 
 from cflow_lab.widgets.frame import descendants
-from cflow_lab.widgets.view import NOT_CURRENT
+from cflow_lab.widgets.panel import NOT_CURRENT, Panel
 
 MARKUP = '<img src=x onerror="alert(1)">'
 PATIENCE = 240  # seconds, which a first run may need to compile
@@ -29,7 +31,7 @@ def markup(widget):
         return " ".join(
             w.value
             for w in descendants(widget)
-            if isinstance(w, ipywidgets.HTML)
+            if isinstance(w, ipywidgets.HTML | Panel)
             and not w.value.startswith("<style")
             and NOT_CURRENT not in w._dom_classes
         )
@@ -41,6 +43,13 @@ def words(source):
     return " ".join(
         html.unescape(re.sub(r"<style.*?</style>|<[^>]+>", " ", text, flags=re.S)).split()
     )
+
+
+def figures(source):
+    """The plotly figures in a widget or in some HTML. Making them checks every key."""
+    text = source if isinstance(source, str) else markup(source)
+    found = re.findall(r"<cf-chart [^>]*figure='([^']*)'", text)
+    return [plotly.graph_objects.Figure(json.loads(html.unescape(one))) for one in found]
 
 
 def settled(bench, **settings):
@@ -67,7 +76,7 @@ def click(bench, pattern):
     with bench._session.lock:
         target = re.search(f'data-click="({pattern}[^"]*)"', markup(bench._shown))[1]
         relay = bench.children[1]
-        relay._handle_custom_msg(html.unescape(target), [])
+        relay._handle_custom_msg({"click": html.unescape(target)}, [])
 
 
 def open_view(bench, name):

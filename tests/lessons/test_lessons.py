@@ -20,7 +20,7 @@ sys.modules.update(torch=None, llama_cpp=None, transformers=None)
 NO_VIEW_FAILED = """
 import ipywidgets
 made = list(ipywidgets.widgets.widget._instances.values())
-pages = [widget.value for widget in made if type(widget) is ipywidgets.HTML]
+pages = [widget.value for widget in made if type(widget).__name__ in ("HTML", "Panel")]
 assert not [page for page in pages if 'class="cf-error"' in page]
 """
 

@@ -20,7 +20,8 @@ bench.wait()
 """,
     "in a job that cannot be cancelled": """
 bench, started = cflow_lab.Workbench(start=False), threading.Event()
-from cflow_lab.session.worker import WORKER, Job
+from cflow_lab.session.worker import WORKER
+from cflow_lab.session.worker import Job
 WORKER.submit(Job("Sleeping", lambda _: (started.set(), time.sleep(3600))))
 started.wait()
 """,

@@ -21,10 +21,11 @@ from cflow.studies.recorded import recorded
 from cflow.studies.tile_grid import TilePoint
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
-from cflow_lab.drawing.answer import Answer, Picture, svg_file
+from cflow_lab.drawing.answer import Answer, Picture
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREEN, RED, colour
 from cflow_lab.drawing.dag import dag
+from cflow_lab.drawing.export import svg_file
 from cflow_lab.views.caches import l1_walk_figure as l1_walk
 from cflow_lab.views.caches import misses_figure as misses
 from cflow_lab.views.caches.layout_figure import layout_answer

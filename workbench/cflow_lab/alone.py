@@ -11,8 +11,7 @@ from cflow_lab.views.claims.tab import ScorecardView
 from cflow_lab.views.hardware.fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
 from cflow_lab.views.tabs import TABS
-from cflow_lab.widgets.frame import frame
-from cflow_lab.widgets.replacing import replace_earlier
+from cflow_lab.widgets.replacing import in_a_notebook
 from cflow_lab.widgets.view import View
 
 _NEED_A_WORKBENCH = ("overview", "tried", "compare", "share", "demo")
@@ -79,16 +78,15 @@ def view(
         made.narrow_to(claim)
     if isinstance(made, FitView):
         made.ask_about(source, quant, context, machine)
-    frame(made, list(made.children), made.click)
-    replace_earlier(made)
+    made.stand_alone()
     with session.lock:
         session.listeners.append(made.redraw)
         session.adopt(subject)
         made.begin_alone()
     try:
         made.wait()  # otherwise the next cell would run beside its measurement
-        if isinstance(made, FitView):
-            made.require_answer()
+        if isinstance(made, FitView) or not in_a_notebook():  # there the view shows the cause
+            made.raise_failure()
     except (KeyboardInterrupt, CflowError):
         made.close()
         raise

@@ -1,13 +1,13 @@
-"""Results as one HTML file that needs nothing else, not even a script."""
+"""Results as one HTML file that needs nothing else, and no network."""
 
 from collections.abc import Mapping, Sequence
 
 from cflow.errors import require
 from cflow.formats.loading import is_downloaded
 from cflow_lab.drawing.markup import escape
+from cflow_lab.drawing.scripts import STYLE, chart_scripts, has_chart
 from cflow_lab.session.program import program
 from cflow_lab.session.session import Session
-from cflow_lab.widgets.frame import STYLE
 
 
 def described(session: Session) -> tuple[str, str]:
@@ -31,4 +31,6 @@ def html_page(name: str, python: str, sections: Mapping[str, Sequence[str]]) -> 
         parts.append(f"<h2>{escape(title)}</h2>" if title and panels else "")
         parts += [f'<div class="cf-panel">{panel}</div>' for panel in panels]
     head = f'<meta charset="utf-8"><title>cflow-lab report</title><style>{STYLE}</style>'
-    return f'<!doctype html>{head}<body class="cf cf-report">{"".join(parts)}'
+    body = "".join(parts)
+    scripts = chart_scripts() if has_chart(body) else ""
+    return f'<!doctype html>{head}<body class="cf cf-report">{body}{scripts}'

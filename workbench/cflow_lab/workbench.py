@@ -18,9 +18,11 @@ from cflow_lab.session.worker import WORKER
 from cflow_lab.views.results.tab import COLUMNS, ShareView, result_rows, time_current_settings
 from cflow_lab.views.tabs import TABS
 from cflow_lab.widgets.frame import close_children, frame, show_if
+from cflow_lab.widgets.link import Link
 from cflow_lab.widgets.notices import Notices
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.sidebar import Sidebar
+from cflow_lab.widgets.still import Still
 from cflow_lab.widgets.tab import TabPage
 from cflow_lab.widgets.versions import titled
 from cflow_lab.widgets.view import View
@@ -51,7 +53,8 @@ class Workbench(widgets.VBox):
         self._tabs = titled(widgets.Tab(self._pages), [tab.title for tab in TABS])
         self._tabs.observe(lambda _: self._show_view(), "selected_index")
         columns = widgets.GridBox([self._sidebar, self._tabs]).add_class("cf-layout")
-        frame(self, [self._notices, columns], lambda *click: self._shown.click(*click))
+        self._link = Link(lambda *click: self._shown.click(*click), session.set_watched)
+        frame(self, [self._notices, columns], self._link)
         replace_earlier(self)
         self._show_view()
         session.listeners.append(self._redraw)
@@ -131,6 +134,10 @@ class Workbench(widgets.VBox):
             self._session.close()
             close_children(self)
         super().close()
+
+    def _ipython_display_(self) -> None:
+        self._link.expect_a_page()
+        Still(self, self._link.still_class, "")
 
     def _load(self, path: PathLike, consent: Consent = Consent.CLICK) -> None:
         session = self._session

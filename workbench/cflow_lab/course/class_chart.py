@@ -10,22 +10,19 @@ from cflow.errors import require
 from cflow.host.files import PathLike, as_path
 from cflow.host.units import size_text
 from cflow_lab.course.class_files import Computer, printable, read_class
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, Row
-from cflow_lab.drawing.axes import number_text
+from cflow_lab.drawing.answer import Answer, Picture, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 from cflow_lab.drawing.labels import shortened
 from cflow_lab.drawing.markup import counted, notice, table
+from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.session import Session
 from cflow_lab.views.hardware.machine_figure import WORKING_SET
-from cflow_lab.widgets.frame import frame
-from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.view import View
 
 _TINTS = (GREEN, PURPLE, SKY, ORANGE)  # a class of at most so many gets a colour each
 _MOST_LABELS = 15
 _NAME_WIDTH = 150  # in pixels
-_GAP = Picture("", PAGE_WIDTH, 10)
 _REMEDY = "Each student should hand in the file from `cflow-lab machine --json > name.json`."
 
 
@@ -41,8 +38,7 @@ def class_chart(folder: PathLike) -> View:
         " ".join([f"{path} holds no machine file that can be read.", *problems.values(), _REMEDY]),
     )
     made = ClassView(path, class_answer(computers, problems))
-    frame(made, list(made.children), made.click)
-    replace_earlier(made)
+    made.stand_alone()
     return made
 
 
@@ -64,7 +60,7 @@ class ClassView(View):
 
 def class_answer(computers: Sequence[Computer], problems: Mapping[str, str]) -> Answer:
     swept = [one for one in computers if one.sweep]
-    pictures = [_cliffs(swept), _GAP] if swept else []
+    pictures = [_cliffs(swept)] if swept else []
     rows = [*map(_row, computers), *({"file": f, "problem": p} for f, p in problems.items())]
     return Answer(
         _title(computers),

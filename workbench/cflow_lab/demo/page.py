@@ -13,8 +13,10 @@ from cflow.weights.tiles import ROW_MAJOR
 from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point, spelt
 from cflow_lab.demo.recording import Record, Recording, record
 from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.cards import row_of
 from cflow_lab.drawing.dag import subject_dag
 from cflow_lab.drawing.markup import counted, escape, notice
+from cflow_lab.drawing.scripts import STYLE
 from cflow_lab.session.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
 from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.views.overview import headline
@@ -22,7 +24,6 @@ from cflow_lab.views.overview.explanation import explanation
 from cflow_lab.views.overview.node import node_details
 from cflow_lab.views.overview.speed import disk_limit, reading_caption, rounds_chart
 from cflow_lab.views.overview.story import story_answer
-from cflow_lab.widgets.frame import STYLE
 
 MOST_BYTES = 8_000_000
 _POINT_BYTES, _DAG_BYTES = 14_000, 25_000  # a little more than each adds to a page
@@ -118,7 +119,7 @@ def _panels(one: Record, opening: Record) -> dict[str, str]:
     chart = rounds_chart(one.round_speeds, to_compare, disk_limit(of, now.speed))
     return {
         "hint": notice(SCENARIO.hint(of), "hint"),
-        "cards": headline.row_of(cards),
+        "cards": row_of(cards),
         "dag": subject_dag(subject).html(),
         "chart": Answer("", reading_caption(of, now.speed), [chart]).html(),
         "story": story_answer(subject, [subject.settings.prompt], [escape(one.story)]).html(),

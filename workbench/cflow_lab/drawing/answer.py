@@ -1,23 +1,22 @@
-"""What every figure gives back: the answer to one question, as words, pictures and numbers.
+"""What every view gives back: the answer to one question, as words, pictures and numbers.
 
 An answer holds no widget, so the same one is shown in a tab, put in a report or saved as a file.
 """
 
-import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cflow_lab.drawing.markup import escape, rect, text_at
+from cflow_lab.drawing.charts import PAGE_WIDTH, Chart
+from cflow_lab.drawing.markup import escape
 
+__all__ = ["PAGE_WIDTH", "Answer", "Picture", "Row", "SideBySide"]
 Row = Mapping[str, Any]
-PAGE_WIDTH = 600  # in pixels: what a tab has on a small laptop
-_FILE_MARGIN, _LINE_HEIGHT, _LETTERS_A_LINE = 12, 17, 84
 
 
 @dataclass(frozen=True)
 class Picture:
-    """SVG elements, and the width and height in pixels that they were laid out for."""
+    """A diagram: SVG elements, and the width and height in pixels that they were laid out for."""
 
     body: str
     width: float
@@ -25,23 +24,42 @@ class Picture:
     scrolls: bool = False  # it keeps its size, however narrow its place is
 
     def html(self) -> str:
-        """It shrinks to fit its place, and grows a little where there is room."""
+        """It shrinks to fit its place, and grows where there is room."""
         box = f'viewBox="0 0 {self.width:.0f} {self.height:.0f}"'
-        size = f"width:100%;max-width:{1.25 * self.width:.0f}px"
+        size = f"width:100%;max-width:{1.6 * self.width:.0f}px"
         if self.scrolls:
             size = f"width:{self.width:.0f}px"
         return f'<svg class="cf-drawing" {box} style="{size}">{self.body}</svg>'
 
 
 @dataclass(frozen=True)
+class SideBySide:
+    """They share the page in proportion to their widths."""
+
+    parts: Sequence[Chart | Picture]
+
+    def html(self) -> str:
+        cells = (f'<div style="flex:{one.width:.0f}">{one.html()}</div>' for one in self.parts)
+        return f'<div class="cf-beside">{"".join(cells)}</div>'
+
+
+@dataclass(frozen=True)
 class Answer:
     title: str  # the answer, in one sentence
     caption: str = ""  # one line, which says whether it is analytic, simulated, measured...
-    pictures: Sequence[Picture] = ()
+    pictures: Sequence[Chart | Picture | SideBySide] = ()
     method: str = ""  # folded away until it is clicked
     rows: Sequence[Row] = ()  # the numbers behind the pictures, with units in the names
     table_html: str = ""  # shown under the pictures
     lead_html: str = ""  # shown above them
+
+    @property
+    def charts(self) -> list[Chart]:
+        return [part for part in self._parts() if isinstance(part, Chart)]
+
+    @property
+    def diagrams(self) -> list[Picture]:
+        return [part for part in self._parts() if isinstance(part, Picture)]
 
     def html(self) -> str:
         parts = [f"<h4>{escape(self.title)}</h4>"] if self.title else []
@@ -56,31 +74,6 @@ class Answer:
             )
         return "".join(parts)
 
-
-def svg_file(answers: Iterable[Answer]) -> str:
-    """The answers one under another, on white, for a paper or a slide."""
-    pictures: list[Picture] = []
-    for answer in answers:
-        pictures.append(_paragraph(answer.title, 'font-weight="bold"'))
-        pictures.append(_paragraph(answer.caption, 'fill="#555"'))
-        # An answer that is only a table is written out, a paragraph for each row.
-        pictures += answer.pictures or [
-            _paragraph("; ".join(map(str, row.values())), "") for row in answer.rows
-        ]
-    parts = []
-    top: float = _FILE_MARGIN
-    for picture in pictures:
-        parts.append(f'<g transform="translate({_FILE_MARGIN},{top:.0f})">{picture.body}</g>')
-        top += picture.height + 4
-    width = max(picture.width for picture in pictures) + 2 * _FILE_MARGIN
-    height = top + _FILE_MARGIN
-    size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"'
-    look = 'font-family="sans-serif" font-size="12" color="black"'
-    paper = rect(0, 0, width, height, 'fill="white"')
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {look}>{paper}{"".join(parts)}</svg>\n'
-
-
-def _paragraph(text: str, look: str) -> Picture:
-    lines = textwrap.wrap(text, _LETTERS_A_LINE)
-    body = "".join(text_at(0, 13 + _LINE_HEIGHT * n, line, look) for n, line in enumerate(lines))
-    return Picture(body, PAGE_WIDTH, _LINE_HEIGHT * len(lines))
+    def _parts(self) -> Iterator[Chart | Picture]:
+        for picture in self.pictures:
+            yield from picture.parts if isinstance(picture, SideBySide) else [picture]

@@ -99,8 +99,3 @@ def _tick_text(value: float, largest: float) -> str:
         if largest >= used_from and abs(value) >= unit:
             return f"{value / unit:.9g} {suffix}"
     return f"{value:,.9g}"
-
-
-def number_text(value: float) -> str:
-    """Three significant digits, or all the digits before the point."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

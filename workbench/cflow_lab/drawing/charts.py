@@ -1,59 +1,130 @@
-"""Lines and dots on two axes, as plain SVG that reads in the light and the dark theme."""
+"""Charts, as plotly figures.
 
+A chart is built as plain dictionaries, which is plotly's own format for a figure. Its classes check
+every key, and that takes too long beside a live timing. `export.py` makes a real Figure on request.
+"""
+
+import html
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise, zip_longest
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from cflow_lab.drawing.answer import PAGE_WIDTH, Picture
-from cflow_lab.drawing.axes import Axis, Scale, number_text
-from cflow_lab.drawing.colours import GREY
-from cflow_lab.drawing.labels import (
-    LINE_HEIGHT,
-    Box,
-    drawn_key,
-    label_place,
-    row_of_labels,
-    square,
-    text_width,
-    wrapped,
-)
-from cflow_lab.drawing.markup import CENTRED, RIGHT_ALIGNED, escape, hover_title, line, text_at
-from cflow_lab.drawing.overlap import is_hidden
+from plotly.io.json import to_json_plotly
 
-__all__ = ["GAP", "Axis", "Frame", "Series", "chart", "frame", "side_by_side"]
+from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PLUM, PURPLE, RED, SKY
+from cflow_lab.drawing.markup import escape
+from cflow_lab.drawing.numbers import number_text
 
 Point = tuple[float, float]
-GAP = 20  # in pixels, between pictures that stand side by side
-_DASHES = {"line": "none", "line+dots": "none", "dashed": "6 4", "dotted": "2 3"}
-_RADII = {"dots": 4, "line+dots": 3, "ring": 8, "star": 8}
-_RIM = 2  # in pixels: how far a hidden line shows on each side of the one that covers it
-_LABEL = f'{CENTRED} class="cf-label"'  # the style sheet clears the lines behind it
-_GRID = f'stroke="{GREY}" stroke-opacity=".25"'
+Trace = dict[str, Any]  # one series, as plotly describes it
+PAGE_WIDTH = 600  # in pixels: what a tab has on a small laptop
+_DASHES = {"line": "solid", "line+dots": "solid", "dashed": "dash", "dotted": "dot"}
+_MARKERS = {
+    "dots": {"size": 8},
+    "line+dots": {"size": 6},
+    "ring": {"size": 15, "symbol": "circle-open", "line": {"width": 2}},
+    "star": {"size": 16, "symbol": "star"},
+}
+_AXIS = {
+    "automargin": True,
+    "gridcolor": "rgba(138,138,138,0.25)",
+    "linecolor": GREY,
+    "zeroline": False,
+    "title": {"standoff": 6, "font": {"size": 12}},
+}
+LEGEND = {
+    "orientation": "h",
+    "traceorder": "normal",
+    "y": 1,
+    "yanchor": "bottom",
+    "bgcolor": "rgba(0,0,0,0)",
+}
+# Its colours suit a light page and a dark one. `chart.js` takes the text's from the page.
+TEMPLATE = {
+    "layout": {
+        "colorway": [BLUE, ORANGE, GREEN, PURPLE, RED, SKY, PLUM, GREY],
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#222"},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "margin": {"l": 8, "r": 30, "t": 8, "b": 8},
+        "xaxis": _AXIS | {"showgrid": False, "showline": True, "ticks": "outside"},
+        "yaxis": _AXIS,
+        "showlegend": True,
+        "legend": LEGEND,
+        "modebar": {"orientation": "v", "bgcolor": "rgba(0,0,0,0)", "color": GREY},
+        "hovermode": "closest",
+        "hoverlabel": {"align": "left"},
+    }
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Traces on one pair of axes. Shapes and annotations refer to those axes, not to the paper."""
+
+    data: Sequence[Trace]
+    layout: dict[str, Any] = field(default_factory=dict)
+    width: float = PAGE_WIDTH  # on a small laptop. Both grow with the window
+    height: float = 240
+
+    def html(self) -> str:
+        """An element that `chart.js` draws."""
+        figure = {"data": list(self.data), "layout": {"template": TEMPLATE} | self.layout}
+        quoted = html.escape(to_json_plotly(figure), quote=False).replace("'", "&#39;")
+        return f"<cf-chart style='--height:{self.height:.0f}' figure='{quoted}'></cf-chart>"
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str  # with its unit
+    log: bool = False
+    zero: bool = False  # whether a linear axis must include 0
+    span: tuple[float, float] | None = None  # by default it fits the values
+    ticks: Sequence[tuple[float, str]] | None = None  # by default they are round numbers
+
+    def layout(self) -> dict[str, Any]:
+        axis: dict[str, Any] = {"title": {"text": plain(self.title)}}
+        axis["type"] = "log" if self.log else "linear"
+        if self.zero:
+            axis["rangemode"] = "tozero"
+        if self.span and self.span[0] < self.span[1] and (self.span[0] > 0 or not self.log):
+            axis["range"] = [math.log10(end) if self.log else end for end in self.span]
+        if self.ticks is not None:
+            axis["tickvals"] = [value for value, _ in self.ticks]
+            axis["ticktext"] = [plain(text) for _, text in self.ticks]
+        return axis
 
 
 @dataclass(frozen=True)
 class Series:
-    name: str  # "" keeps it out of the key
+    name: str  # series of one name share an entry in the legend, and "" has none
     points: Sequence[Point]
     tint: str
     style: str = "line"  # or "dashed", "dotted", "dots", "line+dots", "ring" or "star"
-    labels: Sequence[str] = ()  # beside each point, where there is room
-    hovers: Sequence[str] = ()  # for each dot; by default, its coordinates
-    clicks: Sequence[str] = ()  # what each dot reports when it is clicked
+    labels: Sequence[str] = ()  # above each point
+    hovers: Sequence[str] = ()  # for each point; by default, its coordinates
+    clicks: Sequence[str] = ()  # what each point reports when it is clicked
+    intervals: Sequence[Point] = ()  # the lowest and the highest y of each point
 
 
-class Frame(NamedTuple):
-    """A chart before its data is drawn: the key, the grid and both axes."""
+def plain(text: str) -> str:
+    """Text as it stands, for plotly, which would read tags and entities in it."""
+    escaped = escape(text).replace("&quot;", '"').replace("&#x27;", "'")
+    return escaped.replace("\n", "<br>").replace("%{", "%&#123;")
 
-    body: str
-    x: Scale
-    y: Scale
 
-    @property
-    def box(self) -> Box:
-        return Box(self.x.start, self.y.end, self.x.end, self.y.start)
+def css_colour(tint: str) -> str:
+    """plotly's classes do not take an opacity in the form #rrggbbaa."""
+    if not (tint.startswith("#") and len(tint) == 9):
+        return tint
+    red, green, blue, opacity = bytes.fromhex(tint[1:])
+    return f"rgba({red},{green},{blue},{opacity / 255:.2f})"
+
+
+def hovering(texts: Sequence[Any]) -> Trace:
+    """The keys of a trace whose points show these texts, and nothing else, under the pointer."""
+    return {"hovertext": [plain(text) for text in texts], "hoverinfo": "text"}
 
 
 def chart(
@@ -64,200 +135,69 @@ def chart(
     width: float = PAGE_WIDTH,
     height: float = 240,
     marks: Sequence[tuple[float, str]] = (),
-) -> Picture:
-    """`marks` are upright dotted lines. Where two of their labels collide, the later one stays."""
-    points = [(a, b) for one in series for a, b in one.points if x.can_show(a) and y.can_show(b)]
-    key = {one.name: _symbol(one) for one in series if one.name}
-    plot = frame(points, x, y, key.items(), (width, height), marks)
-    rims = _rims(series, plot)
-    parts = [plot.body, _lines(series, rims, plot), *_dots(series, rims, plot)]
-    parts += _labels(series, plot)
-    return Picture("".join(parts), width, height)
-
-
-def side_by_side(pictures: Sequence[Picture]) -> Picture:
-    parts = []
-    left = 0.0
-    for picture in pictures:
-        parts.append(f'<g transform="translate({left:.1f},0)">{picture.body}</g>')
-        left += picture.width + GAP
-    return Picture("".join(parts), left - GAP, max(picture.height for picture in pictures))
-
-
-def frame(
-    points: Sequence[Point],
-    x: Axis,
-    y: Axis,
-    key: Iterable[tuple[str, str]],
-    size: tuple[float, float],
-    marks: Sequence[tuple[float, str]] = (),
-) -> Frame:
-    """The margins are as wide as their text needs, and the plot gets the rest."""
-    width, height = size
-    x_title, y_title = wrapped(x.title, width), wrapped(y.title, height)
-    titles_width = LINE_HEIGHT * len(y_title)
-    key_body, key_height = drawn_key(key, titles_width + 4, width)
-    top = key_height + (LINE_HEIGHT + 2 if any(text for _, text in marks) else 8)
-    tick_lines = 1 + max((text.count("\n") for _, text in x.ticks or ()), default=0)
-    bottom = max(height - LINE_HEIGHT * (len(x_title) + tick_lines) - 5, top + 1)
-    up = Scale(y, *y.range_for(b for _, b in points), bottom, top)
-    left = titles_width + 8 + max((text_width(text) for _, text in up.ticks(30)), default=0)
-    across_values = [a for a, _ in (*points, *marks)]
-    across = Scale(x, *x.range_for(across_values), left, width - 10)
-
-    parts = [key_body, *_y_axis(up, across), *_x_axis(across, up, width)]
-    for n, text in enumerate(y_title):
-        middle = _kept_inside((top + bottom) / 2, text, height)
-        turned = f'transform="translate({11 + LINE_HEIGHT * n},{middle:.1f}) rotate(-90)"'
-        parts.append(text_at(0, 0, text, f"{CENTRED} {turned}"))
-    for n, text in enumerate(x_title):
-        middle = _kept_inside((across.start + across.end) / 2, text, width)
-        parts.append(
-            text_at(middle, bottom + LINE_HEIGHT * (tick_lines + n + 1) + 1, text, CENTRED)
-        )
-    shown = [(across.pixel(at), text) for at, text in marks if across.covers(at)]
-    dotted = f'stroke="{GREY}" stroke-dasharray="2 3" stroke-width="1.5"'
-    parts += [line(at, top, at, bottom, dotted, text) for at, text in shown]
-    parts.append(row_of_labels(reversed(shown), top - 4, width))
-    return Frame("".join(parts), across, up)
-
-
-def _kept_inside(middle: float, text: str, length: float) -> float:
-    half = text_width(text) / 2
-    return min(max(middle, half), length - half)
-
-
-def _y_axis(up: Scale, across: Scale) -> Iterator[str]:
-    labelled_at = math.inf
-    for value, text in up.ticks(30):
-        y = up.pixel(value)
-        yield line(across.start, y, across.end, y, _GRID)
-        if labelled_at - y >= LINE_HEIGHT:
-            labelled_at = y
-            yield text_at(across.start - 5, y + 4, text, RIGHT_ALIGNED)
-
-
-def _x_axis(across: Scale, up: Scale, width: float) -> Iterator[str]:
-    ticks = [(across.pixel(value), text) for value, text in across.ticks(44)]
-    yield line(across.start, up.start, across.end, up.start, f'stroke="{GREY}"')
-    for x, _ in ticks:
-        yield line(x, up.start, x, up.start + 4, f'stroke="{GREY}"')
-    rows = zip_longest(*(text.split("\n") for _, text in ticks), fillvalue="")
-    for n, row in enumerate(rows, 1):
-        labels = zip((x for x, _ in ticks), row, strict=True)
-        yield row_of_labels(labels, up.start + LINE_HEIGHT * n + 1, width)
-
-
-def _stroke(one: Series, rim: float = 0) -> str:
-    dashes = f'stroke-dasharray="{_DASHES[one.style]}"'
-    return f'fill="none" stroke="{one.tint}" stroke-width="{2 + 2 * rim}" {dashes}'
-
-
-def _symbol(one: Series) -> str:
-    stroke = line(-8, 0, 8, 0, _stroke(one)) if one.style in _DASHES else ""
-    return stroke + (_dot(0, 0, one.style, one.tint, 0.75) if one.style in _RADII else "")
-
-
-def _dot(x: float, y: float, style: str, tint: str, ring_scale: float = 1, rim: float = 0) -> str:
-    radius = _RADII.get(style, 3) + rim
-    if style == "star":
-        reaches = [(radius * (0.45 if n % 2 else 1), n * math.pi / 5) for n in range(10)]
-        tips = (f"{x + r * math.sin(a):.1f},{y - r * math.cos(a):.1f}" for r, a in reaches)
-        return f'<polygon points="{" ".join(tips)}" fill="{tint}"/>'
-    look = f'r="{radius}" fill="{tint}"'
-    if style == "ring":
-        look = f'r="{radius * ring_scale:g}" fill="none" stroke="{tint}" stroke-width="2"'
-    return f'<circle cx="{x:.1f}" cy="{y:.1f}" {look}/>'
-
-
-def _path(one: Series, plot: Frame) -> list[Point]:
-    """A line's corners in pixels. Some may lie outside the plot."""
-    return [
-        (plot.x.pixel(a), plot.y.pixel(b))
-        for a, b in one.points
-        if one.style in _DASHES and plot.x.axis.can_show(a) and plot.y.axis.can_show(b)
+) -> Chart:
+    """Lines and dots. `marks` are upright dotted lines, each with a label."""
+    names = [one.name for one in series]
+    if not any(names):
+        names = [y.title] * len(series)
+    traces = [
+        _trace(one, x, y)
+        | {"name": plain(name), "legendgroup": name or f"unnamed {n}"}
+        | {"showlegend": bool(name) and name not in names[:n]}
+        for n, (one, name) in enumerate(zip(series, names, strict=True))
     ]
+    layout = {"xaxis": x.layout(), "yaxis": y.layout()} | upright_marks(marks, log=x.log)
+    return Chart(traces, layout, width, height)
 
 
-def _visible(one: Series, plot: Frame) -> Iterator[tuple[int, float, float]]:
-    """The index and the pixel of each point that lies in the plot."""
-    for index, (a, b) in enumerate(one.points):
-        if plot.x.covers(a) and plot.y.covers(b):
-            yield index, plot.x.pixel(a), plot.y.pixel(b)
+def upright_marks(marks: Sequence[tuple[float, str]], *, log: bool = False) -> dict[str, Any]:
+    """The keys of a layout that has a dotted line at each of these places on the x axis."""
+    dotted = {"type": "line", "line": {"color": GREY, "dash": "dot", "width": 1.5}}
+    label = {"showarrow": False, "xanchor": "left", "yanchor": "top", "font": {"size": 11}}
+    on_axes = {"xref": "x", "yref": "y domain"}
+    return {
+        "shapes": [dotted | on_axes | {"x0": at, "x1": at, "y0": 0, "y1": 1} for at, _ in marks],
+        # On a logarithmic axis, an annotation is placed by its logarithm, but a shape is not.
+        "annotations": [
+            label | on_axes | {"x": math.log10(at) if log else at, "y": 1, "text": plain(text)}
+            for at, text in marks
+            if text
+        ],
+    }
 
 
-def _rims(series: Sequence[Series], plot: Frame) -> list[int]:
-    """Later lines are drawn on top. One that a solid line would hide is made wider than that."""
-    paths = [_path(one, plot) for one in series]
-    rims = [0] * len(series)
-    for below in reversed(range(len(series))):
-        for above in range(below + 1, len(series)):
-            if _DASHES.get(series[above].style) == "none" and is_hidden(paths[below], paths[above]):
-                rims[below] = max(rims[below], rims[above] + _RIM)
-    return rims
+def _trace(one: Series, x: Axis, y: Axis) -> Trace:
+    tint = css_colour(one.tint)
+    has_dots = one.style in _MARKERS or len(one.points) == 1  # a line of one point is a dot
+    modes = {"lines": one.style in _DASHES, "markers": has_dots, "text": any(one.labels)}
+    trace: Trace = {
+        "type": "scatter",
+        "x": [a for a, _ in one.points],
+        "y": [b for _, b in one.points],
+        "mode": "+".join(mode for mode, is_used in modes.items() if is_used),
+        "line": {"color": tint, "dash": _DASHES.get(one.style, "solid"), "width": 2},
+        "marker": _MARKERS.get(one.style, {}) | {"color": tint},
+    }
+    trace |= hovering(one.hovers or [_coordinates(one.name, point, x, y) for point in one.points])
+    if any(one.labels):
+        trace |= {"text": list(map(plain, one.labels)), "textposition": "top center"}
+        trace["cliponaxis"] = False
+    if one.clicks:
+        trace["customdata"] = list(one.clicks)
+    if one.intervals:
+        pairs = list(zip(trace["y"], one.intervals, strict=True))
+        trace["error_y"] = {
+            "array": [high - value for value, (_, high) in pairs],
+            "arrayminus": [value - low for value, (low, _) in pairs],
+            "color": tint,
+            "thickness": 1.5,
+        }
+    return trace
 
 
-def _lines(series: Sequence[Series], rims: Sequence[int], plot: Frame) -> str:
-    """They are drawn in an inner <svg>, which cuts them off at the edge of the plot."""
-    parts = []
-    for one, rim in zip(series, rims, strict=True):
-        if corners := " ".join(f"{x:.1f},{y:.1f}" for x, y in _path(one, plot)):
-            look = f'{_stroke(one, rim)} stroke-linejoin="round"'
-            parts.append(f'<polyline points="{corners}" {look}>{hover_title(one.name)}</polyline>')
-    left, top, right, bottom = plot.box
-    x, y, width, height = (f"{n:.1f}" for n in (left, top - 1, right - left, bottom - top + 2))
-    place = f'x="{x}" y="{y}" width="{width}" height="{height}" viewBox="{x} {y} {width} {height}"'
-    return f"<svg {place}>{''.join(parts)}</svg>"
-
-
-def _dots(series: Sequence[Series], rims: Sequence[int], plot: Frame) -> Iterator[str]:
-    for one, rim in zip(series, rims, strict=True):
-        if one.style not in _RADII and len(one.points) > 1:  # a line of one point is a dot
-            continue
-        for index, x, y in _visible(one, plot):
-            hover = _item(one.hovers, index) or _coordinates(one, index, plot)
-            shape, button = _dot(x, y, one.style, one.tint, rim=rim), ""
-            if click := _item(one.clicks, index):
-                button = (
-                    f' data-click="{escape(click)}" tabindex="0" role="button"'
-                    f' aria-label="{escape(hover)}" cursor="pointer"'
-                )
-            yield f"<g{button}>{hover_title(hover)}{shape}</g>"
-
-
-def _item(texts: Sequence[str], index: int) -> str:
-    return texts[index] if index < len(texts) else ""
-
-
-def _coordinates(one: Series, index: int, plot: Frame) -> str:
-    a, b = map(number_text, one.points[index])
-    return "\n".join((one.name, f"{plot.x.axis.title}: {a}", f"{plot.y.axis.title}: {b}")).strip()
-
-
-def _labels(series: Sequence[Series], plot: Frame) -> Iterator[str]:
-    """A label never covers a dot or another label, and it avoids the lines if it can."""
-    if not any(one.labels for one in series):
-        return
-    taken = [
-        square(x, y, _RADII[one.style] + 1)
-        for one in series
-        if one.style in _RADII
-        for _, x, y in _visible(one, plot)
+def _coordinates(name: str, point: Point, x: Axis, y: Axis) -> str:
+    lines = [
+        f"{axis.title}: {dict(axis.ticks or ()).get(value) or number_text(value)}".lstrip(": ")
+        for axis, value in zip((x, y), point, strict=True)
     ]
-    strokes = [box for one in series for box in _boxes_along(_path(one, plot))]
-    room = plot.box._replace(right=plot.box.right + 10)
-    for one in series:
-        for index, x, y in _visible(one, plot):
-            if not (text := _item(one.labels, index)):
-                continue
-            box = label_place(x, y, text, taken + strokes, room)
-            if box := box or label_place(x, y, text, taken, room):
-                taken.append(box)
-                yield text_at((box.left + box.right) / 2, box.bottom - 3.5, text, _LABEL)
-
-
-def _boxes_along(path: Sequence[Point]) -> Iterator[Box]:
-    for (x0, y0), (x1, y1) in pairwise(path):
-        steps = min(1 + int(math.hypot(x1 - x0, y1 - y0) / 6), 120)
-        for step in range(steps):
-            yield square(x0 + (x1 - x0) * step / steps, y0 + (y1 - y0) * step / steps, 1)
+    return "\n".join([name, *lines]).strip()

@@ -18,9 +18,9 @@ from cflow.model.wirings import BUILT_IN
 from cflow_lab.drawing import dag_marks
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.colours import GREY, RED, colour
+from cflow_lab.drawing.dag_marks import sum_text
 from cflow_lab.drawing.markup import CENTRED, counted, escape, hover_title, rect, text_at
 from cflow_lab.session.subject import Subject
-from cflow_lab.views.overview.node import sum_text
 
 _LANES = ("attention", "stream", "dense", "experts", "late experts")
 _TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 18, 26, 106

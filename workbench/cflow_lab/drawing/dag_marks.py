@@ -55,3 +55,13 @@ def legend(spec: ModelSpec) -> str:
     if spec.skip_layers:
         parts.append("✕ is left out.")
     return " ".join(parts)
+
+
+def sum_text(node: Sum) -> str:
+    """Such as "x[0] + 0.22 × attention.0"."""
+    factors = node.factors or [1] * len(node.inputs)
+    terms = " + ".join(
+        name if factor == 1 else f"{factor:.3g} × {name}"
+        for factor, name in zip(factors, node.inputs, strict=True)
+    )
+    return terms if node.scale == 1 else f"{node.scale:.3g} × ({terms})"

@@ -1,1 +1,1 @@
-"""A workbench without its widgets: the settings, the store of results, and the jobs that fill it."""
+"""A workbench without its widgets: the settings, the store of results, and its jobs."""

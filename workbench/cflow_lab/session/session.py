@@ -265,6 +265,11 @@ class Session:
                 self.live.stop()
             self.changed()
 
+    def set_watched(self, is_watched: bool) -> None:
+        with self.lock:
+            self.live.is_watched = is_watched
+            self.changed()
+
     @property
     def speed_key(self) -> Key:
         """Of the work that the current speed is waiting for."""

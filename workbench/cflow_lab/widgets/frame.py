@@ -1,28 +1,16 @@
-"""What surrounds a workbench or a lone view: the style sheet, and the relay for clicks."""
+"""What surrounds a workbench or a lone view: the style sheet, and the link to its page."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-import anywidget
 import ipywidgets as widgets
 
-_HERE = Path(__file__).parent
-STYLE = (_HERE / "style.css").read_text(encoding="utf-8")
+from cflow_lab.drawing.scripts import STYLE
+from cflow_lab.widgets.link import Link
 
 
-class Clicks(anywidget.AnyWidget):
-    """A drawing marks what can be clicked with data-click="verb:argument"."""
-
-    _esm = (_HERE / "clicks.js").read_text(encoding="utf-8")
-
-    def __init__(self, on_click: Callable[[str, str], None]) -> None:
-        super().__init__()
-        self.on_msg(lambda _, message, __: on_click(*str(message).partition(":")[::2]))
-
-
-def frame(root: Any, children: list[Any], on_click: Callable[[str, str], None]) -> None:
-    root.children = [widgets.HTML(f"<style>{STYLE}</style>"), Clicks(on_click), *children]
+def frame(root: Any, children: list[Any], link: Link) -> None:
+    root.children = [widgets.HTML(f"<style>{STYLE}</style>"), link, *children]
     root.add_class("cf")
 
 

@@ -6,7 +6,7 @@ from cflow_lab.drawing.markup import notice
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.widgets.frame import button, show_if
-from cflow_lab.widgets.view import NOT_CURRENT
+from cflow_lab.widgets.panel import NOT_CURRENT
 
 
 class Notices(widgets.HBox):

@@ -5,6 +5,12 @@ from typing import Any
 _made: dict[object, tuple[object, list[Any]]] = {}  # cell -> (which run of it, its widgets)
 
 
+def in_a_notebook() -> bool:
+    from IPython import get_ipython
+
+    return hasattr(get_ipython(), "kernel")
+
+
 def replace_earlier(widget: Any) -> None:
     from IPython import get_ipython
 

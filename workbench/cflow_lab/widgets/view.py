@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from cflow.errors import require
+from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow_lab.drawing.answer import Answer, Row, svg_file
+from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.charts import Chart
 from cflow_lab.drawing.markup import escape, notice
 from cflow_lab.report import described, html_page
 from cflow_lab.session.agenda import CANCELLED
@@ -16,27 +17,27 @@ from cflow_lab.session.results import Key, Question, Value
 from cflow_lab.session.session import NotYet, Session
 from cflow_lab.session.subject import Subject
 from cflow_lab.spreadsheet import as_csv
-from cflow_lab.widgets.frame import close_children
+from cflow_lab.widgets.frame import close_children, frame
+from cflow_lab.widgets.link import Link
+from cflow_lab.widgets.panel import NOT_CURRENT, Content, Panel
+from cflow_lab.widgets.replacing import replace_earlier
+from cflow_lab.widgets.still import Still
 
 if TYPE_CHECKING:
     import pandas
+    from plotly.graph_objects import Figure
 
-Content = Answer | str  # a string is HTML that has no numbers to take away
-NOT_CURRENT = "cf-not-current"  # the style sheet greys out such a panel, and labels it
+_PICTURES, _KINDS = (".svg", ".png", ".pdf"), (".svg", ".png", ".pdf", ".html", ".csv")
 
 
 class Missing(str):
     """HTML that says why an answer is not there."""
 
+    cause = ""  # in plain words, if its work has failed
 
-class Panel(widgets.HTML):
-    def __init__(
-        self, draw: Callable[[], Content], *, live: bool = False, has_data: bool = True
-    ) -> None:
-        """A `live` panel is redrawn for every sample of the live run."""
-        super().__init__()
-        self.draw, self.live, self.has_data = draw, live, has_data
-        self.add_class("cf-panel")
+    def because(self, cause: str) -> "Missing":
+        self.cause = cause
+        return self
 
 
 class View(widgets.VBox):
@@ -47,6 +48,8 @@ class View(widgets.VBox):
         self._session = session
         self._alone = alone
         self._panels: list[Panel] = []
+        self._stills: list[Still] = []
+        self._figure: tuple[list[Chart], Figure] | None = None
         self.children = self._build()
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -60,30 +63,49 @@ class View(widgets.VBox):
 
         return pandas.DataFrame(self._rows())
 
+    @property
+    def figure(self) -> "Figure":
+        """Its charts as one plotly Figure, without the headline and the notes.
+
+        It stays the same object for as long as the view shows the same numbers, so `save` keeps
+        what you change in it.
+        """
+        figure = self._figure_of([answer for _, answer in self._finished_answers()])
+        if figure is None:
+            raise CflowError("This view has no chart. Use its data, or save it as a picture.")
+        return figure
+
     def save(self, path: PathLike) -> None:
-        """Write the view as a picture (.svg), a page (.html) or its numbers (.csv)."""
+        """Write the view as a picture (.svg, .png, .pdf), a page (.html) or its numbers (.csv).
+
+        A picture needs Chrome or Chromium, unless it is the .svg of a view that has no chart.
+        """
         target = as_path(path)
         kind = target.suffix.lower()
-        require(
-            kind in (".svg", ".html", ".csv"),
-            f"The name {target.name!r} must end in .svg, .html or .csv.",
-        )
+        require(kind in _KINDS, f"The name {target.name!r} must end in {', '.join(_KINDS)}.")
         answers = [answer for _, answer in self._finished_answers()]
         require(answers, "This view has no result to save yet.")
-        if kind == ".csv":
-            text = as_csv(self._rows())
-        elif kind == ".svg":
-            text = svg_file(answers)
+        if kind in _PICTURES:
+            from cflow_lab.drawing.export import picture_file
+
+            data = picture_file(answers, self._figure_of(answers), kind[1:])
+        elif kind == ".csv":
+            data = as_csv(self._rows()).encode()
         else:
-            text = html_page(*self._described(), {"": [answer.html() for answer in answers]})
+            data = html_page(*self._described(), {"": [one.html() for one in answers]}).encode()
         with replacing(target) as partial:
-            partial.write_bytes(text.encode())
+            partial.write_bytes(data)
 
     def close(self) -> None:
         if getattr(self, "_alone", False):
             self._session.close()
         close_children(self)
         super().close()
+
+    def _ipython_display_(self) -> None:
+        self._link.expect_a_page()
+        with self._session.lock:
+            self._stills.append(Still(self, self._link.still_class, self._still_html()))
 
     # What a view defines
 
@@ -144,6 +166,16 @@ class View(widgets.VBox):
 
     # What the workbench calls
 
+    def stand_alone(self) -> None:
+        """Give it the surroundings that it would otherwise share with the rest of a workbench."""
+        self._link = Link(self.click, lambda _: None)
+        frame(self, list(self.children), self._link)
+        replace_earlier(self)
+
+    def raise_failure(self) -> None:
+        """If some of its work has failed, raise the cause."""
+        list(self._finished_answers())
+
     def redraw(self, routine: bool = False) -> None:
         with self._session.lock:
             if self._session.closed or self._session.subject is None:
@@ -158,6 +190,8 @@ class View(widgets.VBox):
                     content = self._content(panel)
                     panel.value = content if isinstance(content, str) else content.html()
                     panel.remove_class(NOT_CURRENT)
+            for still in self._stills if self._session.agenda.is_done else ():
+                still.update(self._still_html())
 
     def mark_not_current(self) -> None:
         for panel in self._panels:
@@ -186,9 +220,10 @@ class View(widgets.VBox):
         try:
             return panel.draw()
         except NotYet as missing:
-            return Missing(self._status(missing.key))
+            failure = self._session.agenda.failures.get(missing.key)
+            return Missing(self._status(missing.key)).because(failure.message if failure else "")
         except Exception as error:  # one broken figure must not take the others with it
-            return Missing(notice(in_words(error)))
+            return Missing(notice(in_words(error))).because(in_words(error))
 
     def _finished_answers(self) -> Iterator[tuple[Panel, Answer]]:
         self.redraw()  # a file that it reads may have changed
@@ -196,7 +231,22 @@ class View(widgets.VBox):
         with self._session.lock:
             require(not self._session.closed, "This view is closed. Make a new one.")
             contents = [(panel, self._content(panel)) for panel in self._panels]
+        for _, content in contents:
+            if isinstance(content, Missing) and content.cause:
+                raise CflowError(content.cause)
         return ((panel, answer) for panel, answer in contents if isinstance(answer, Answer))
+
+    def _still_html(self) -> str:
+        panels = (panel for panel in self._panels if panel.value)
+        return "".join(f'<div class="cf-panel">{panel.value}</div>' for panel in panels)
+
+    def _figure_of(self, answers: list[Answer]) -> "Figure | None":
+        from cflow_lab.drawing.export import figure_of
+
+        charts = [one for answer in answers for one in answer.charts]
+        if charts and (self._figure is None or self._figure[0] != charts):
+            self._figure = charts, figure_of(charts)
+        return self._figure[1] if charts and self._figure else None
 
     def _rows(self) -> list[Row]:
         answers = [a for panel, a in self._finished_answers() if panel.has_data and a.rows]

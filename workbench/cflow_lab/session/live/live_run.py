@@ -23,6 +23,7 @@ def starts_quickly(subject: Subject) -> bool:
 class LiveRun:
     def __init__(self, agenda: Agenda, results: Results) -> None:
         self.running = False
+        self.is_watched = True  # without a page, each setting gets only its first sample
         self.samples: deque[tuple[Configuration, float]] = deque(maxlen=_SAMPLES_KEPT)
         self._agenda = agenda
         self._results = results
@@ -38,7 +39,7 @@ class LiveRun:
             configuration = subject.configuration
             known = self._results.speed(configuration) is not None
             failed = self.key(configuration) in self._agenda.failures
-            if not failed and (subject is subjects[0] or not known):
+            if not failed and (not known or (subject is subjects[0] and self.is_watched)):
                 if known and subject is subjects[0]:
                     self._warmer.start(subject)
                 urgent = subject is subjects[0] and not known and starts_quickly(subject)

@@ -1,7 +1,7 @@
 """A process that fills the kernel cache while JupyterLab starts and the user reads the notebook.
 
 It has the lowest priority, and it ends as soon as any other process wants a kernel, so that it is
-never beside something that is timed. `python -m cflow_lab.session.live.warm_up` starts it, as Binder does.
+never beside something that is timed. Binder starts it by running this module.
 """
 
 import hashlib

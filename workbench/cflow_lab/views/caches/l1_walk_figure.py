@@ -19,8 +19,7 @@ from cflow.quants.formats import BLOCK
 from cflow.tasks.plan import Plan, Task
 from cflow.tasks.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.charts import side_by_side
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
 from cflow_lab.drawing.colours import BLUE, GREY, RED
 from cflow_lab.drawing.labels import drawn_key, swatch
 from cflow_lab.drawing.markup import line, rect, text_at
@@ -123,7 +122,7 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
         title,
         caption,
         [
-            side_by_side([_side(row_major, ROW_MAJOR), _side(tiled, toy)]),
+            SideBySide([_side(row_major, ROW_MAJOR), _side(tiled, toy)]),
             Picture(key_body, PAGE_WIDTH, key_height + 2),
         ],
         f"A Q4_0 matrix of {ROWS}×{BLOCK * BLOCKS} is multiplied by 3 KiB of f32 activations, "

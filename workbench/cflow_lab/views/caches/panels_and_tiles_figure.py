@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from cflow.measure.ratios import NO_DIFFERENCE, Ratio, change
 from cflow.studies.panels_and_tiles import COLUMNS, ROWS, LayoutResult
 from cflow.weights.tiles import PAPER_TILE, tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer
-from cflow_lab.drawing.axes import Axis
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import GAP, side_by_side
+from cflow_lab.drawing.charts import Axis
 from cflow_lab.drawing.colours import GREY, colour
 
 
@@ -25,7 +24,7 @@ def panels_and_tiles_answer(
             [Columns("", dict(zip(names, values, strict=True)), tint)],
             "layout",
             Axis(title),
-            width=(PAGE_WIDTH - GAP) / 2,
+            width=PAGE_WIDTH / 2,
             height=220,
         )
         for title, values, tint in (
@@ -42,7 +41,7 @@ def panels_and_tiles_answer(
         f"{_effect(tiles.gain)}",
         f"Misses are simulated and speed is measured, for {quant} weights and {activations} "
         "activations.",
-        [side_by_side(charts)],
+        [SideBySide(charts)],
         f"One thread multiplies a matrix of {ROWS:,}×{COLUMNS:,} by a vector. The tiles are "
         f"{tile_name(PAPER_TILE)}. Each layout takes turns with the one before it. With their 95% "
         f"intervals, panels run at {panels.gain} the speed of row-major, and panels in tiles at "

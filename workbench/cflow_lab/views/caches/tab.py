@@ -28,8 +28,9 @@ from cflow_lab.views.caches.panels_and_tiles_figure import panels_and_tiles_answ
 from cflow_lab.views.caches.tile_map_figure import tile_map_answer
 from cflow_lab.views.caches.traffic_figure import traffic_answer
 from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.tab import Tab
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.view import View
 
 _MACHINES = [
     ("this computer", ""),

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from cflow.studies.tile_grid import TilePoint
 from cflow.weights.tiles import tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.axes import number_text
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
 from cflow_lab.drawing.bars import Cell, heat_map
-from cflow_lab.drawing.charts import GAP, side_by_side
+from cflow_lab.drawing.numbers import number_text
 
 
 def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
@@ -30,7 +29,7 @@ def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
     return Answer(
         f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
         "Misses are simulated and speed is measured. In both maps, brighter is better.",
-        [side_by_side(maps)],
+        [SideBySide(maps)],
         "One thread multiplies a matrix of 1024×16384 by a vector. Each shape takes turns with the "
         "default one, so that a slow spell of the computer is not mistaken for a slow tile. Each "
         "map's colours run from its own worst value to its own best.",
@@ -53,6 +52,6 @@ def _map(values: Mapping[tuple[int, int], float], unit: str, *, low_is_better: b
         ("tile columns", list(map(str, columns))),
         ("tile rows", list(map(str, rows))),
         title=unit,
-        width=(PAGE_WIDTH - GAP) / 2,
+        width=PAGE_WIDTH / 2,
         height=220,
     )

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
 
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.axes import number_text
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import GAP, Axis, Series, chart, side_by_side
+from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, PURPLE, RED, SKY
 from cflow_lab.drawing.markup import escape
+from cflow_lab.drawing.numbers import number_text
 from cflow_lab.views.claims.scorecard_figure import verdict_sentence
 
 Plot = dict[str, Any]
@@ -25,8 +25,8 @@ def study_answer(study: dict[str, Any], basis: str) -> Answer:
     height = 230 if len(pairs) == 1 else 150
     pictures = []
     for pair in pairs:
-        width = (PAGE_WIDTH + GAP) / len(pair) - GAP
-        pictures.append(side_by_side([_picture(plot, tints, width, height) for plot in pair]))
+        width = PAGE_WIDTH / len(pair)
+        pictures.append(SideBySide([_picture(plot, tints, width, height) for plot in pair]))
     caption = f"{basis} on {study['cpu']}."
     if study["method"].startswith("Predicted"):
         caption += " The figures are predicted."

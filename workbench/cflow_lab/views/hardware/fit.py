@@ -9,7 +9,6 @@ import ipywidgets as widgets
 import cflow
 from cflow.analysis.fit import Fit
 from cflow.analysis.mixes import mix_named
-from cflow.errors import CflowError
 from cflow.host.machine import Machine
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS
@@ -17,7 +16,6 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.session.program import Name, call
 from cflow_lab.session.results import question
 from cflow_lab.session.rounding import STORED, rounding_for, unrounded
-from cflow_lab.session.session import NotYet
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.session.shelf import file_version
 from cflow_lab.session.subject import Subject
@@ -106,14 +104,6 @@ class FitView(View):
             context = OPTIONS["context"].checked("context", context)
             self._context.options = _contexts(context)
             self._context.value = context
-
-    def require_answer(self) -> None:
-        """In Python, a model that cannot be found is an error, as it is for every other view."""
-        with self._session.lock:
-            try:
-                self._answer()
-            except NotYet as missing:
-                raise CflowError(self._session.agenda.failures[missing.key].message) from None
 
     def _described(self) -> tuple[str, str]:
         request, source = self._request(), as_pasted(self._model.value)

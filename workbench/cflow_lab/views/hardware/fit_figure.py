@@ -8,8 +8,7 @@ from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, Row
 from cflow_lab.drawing.colours import GREY, RED, colour
 from cflow_lab.drawing.labels import LINE_HEIGHT, drawn_key, row_of_labels, swatch, wrapped
 from cflow_lab.drawing.markup import hover_title, line, rect, text_at
-from cflow_lab.views.overview.headline import speed_text
-from cflow_lab.views.overview.node import time_text
+from cflow_lab.drawing.numbers import speed_text, time_text
 
 _IN_RAM, _ON_DISK = "all in RAM", "experts on disk"
 _BAR_HEIGHT = 22

@@ -17,9 +17,10 @@ from cflow_lab.views.hardware.fit import FitView
 from cflow_lab.views.hardware.machine_figure import roofline_answer, sweep_answer
 from cflow_lab.views.hardware.what_if_figure import what_if_answer
 from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.versions import set_tooltip
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.view import View
 
 
 class MachineView(View):

@@ -5,10 +5,11 @@ from itertools import groupby
 
 from cflow.runtime.generation import Token
 from cflow_lab.drawing.markup import escape
+from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.session.drafting import LOOKUP
 from cflow_lab.session.results import Speed
 from cflow_lab.session.scores import Scores
-from cflow_lab.views.overview.headline import SPEED_NOISE, speed_text
+from cflow_lab.views.overview.headline import SPEED_NOISE
 
 _HARDLY_ANY = 0.1  # of the tokens
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from cflow.host.units import size_text
 from cflow_lab.drawing.markup import count_text, counted
+from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import ExpertUse
 from cflow_lab.session.scores import Scores
 from cflow_lab.views.overview.drafting import drafting_sentence
-from cflow_lab.views.overview.headline import SPEED_NOISE, speed_text
-from cflow_lab.views.overview.node import time_text
+from cflow_lab.views.overview.headline import SPEED_NOISE
 
 _DELAYS = {"dense_delay", "expert_delay"}
 _WIRING = {*_DELAYS, "routing", "wiring", "on_time_experts"}

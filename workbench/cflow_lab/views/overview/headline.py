@@ -1,40 +1,16 @@
 """The three large figures, each with its change from the opening settings."""
 
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
 
+from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.markup import count_text, counted, escape
+from cflow_lab.drawing.numbers import perplexity_text, speed_text
 from cflow_lab.session.scores import Scores
 
 SPEED_NOISE = 1.1  # live speeds that differ by less are called the same
 _MISS_NOISE = 1.005
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:k|M|[mµ]?s|[KMG]iB)\b)")
 _TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
-
-
-class Change(NamedTuple):
-    text: str
-    is_better: bool | None = None
-
-
-def card(name: str, title: str, number: str, change: Change, basis: str, hover: str = "") -> str:
-    mood = {True: "cf-better", False: "cf-worse", None: ""}[change.is_better]
-    return (
-        f'<div class="cf-card cf-{name}" title="{escape(hover)}"><div><b class="cf-big">'
-        f"{escape(number)}</b> {escape(title)}</div>"
-        f'<div class="cf-change {mood}">{escape(change.text)}</div>'
-        f'<div class="cf-caption">{escape(basis)}</div></div>'
-    )
-
-
-def empty_card(name: str, title: str, why_html: str) -> str:
-    number = f'<b class="cf-big">–</b> {escape(title)}'
-    return f'<div class="cf-card cf-{name}"><div>{number}</div>{why_html}</div>'
-
-
-def row_of(cards: Iterable[str]) -> str:
-    return f'<div class="cf-cards">{"".join(cards)}</div>'
 
 
 def sentence_html(sentence: str) -> str:
@@ -90,16 +66,6 @@ def quality_card(now: Scores, opening: Scores, basis: str) -> str:
         basis,
         "How unsure the model is of the next token in some short stories. Lower is better.",
     )
-
-
-def speed_text(tokens_per_second: float) -> str:
-    return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"
-
-
-def perplexity_text(perplexity: float) -> str:
-    if perplexity >= 1e7:
-        return f"{perplexity:.0e}"
-    return f"{perplexity:,.{0 if perplexity >= 1000 else 1 if perplexity >= 100 else 2}f}"
 
 
 def speed_change(now: Scores, opening: Scores) -> Change:

@@ -2,7 +2,9 @@
 
 from cflow.host.units import size_text
 from cflow.model.nodes import Attention, Embedding, Experts, Node, Norm, Sum
+from cflow_lab.drawing.dag_marks import sum_text
 from cflow_lab.drawing.markup import count_text, escape
+from cflow_lab.drawing.numbers import time_text
 
 
 def node_details(
@@ -44,21 +46,3 @@ def node_details(
     else:
         facts.append(f"{time_text(seconds[0])} ({how})")
     return f"{name}: {escape(shapes)}. {escape('; '.join(facts))}."
-
-
-def sum_text(node: Sum) -> str:
-    """Such as "x[0] + 0.22 × attention.0"."""
-    factors = node.factors or [1] * len(node.inputs)
-    terms = " + ".join(
-        name if factor == 1 else f"{factor:.3g} × {name}"
-        for factor, name in zip(factors, node.inputs, strict=True)
-    )
-    return terms if node.scale == 1 else f"{node.scale:.3g} × ({terms})"
-
-
-def time_text(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    if seconds >= 1e-3:
-        return f"{1e3 * seconds:.{0 if seconds >= 0.01 else 1}f} ms"
-    return f"{1e6 * seconds:.{0 if seconds >= 1e-5 or not seconds else 1}f} µs"

@@ -8,6 +8,7 @@ from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.machine.this_machine import known_machine
 from cflow.weights.model import RANDOM
 from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.cards import empty_card, row_of
 from cflow_lab.drawing.markup import escape
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import STEP_SETTINGS
@@ -26,8 +27,8 @@ from cflow_lab.views.overview.explanation import explanation
 from cflow_lab.views.overview.speed import disk_limit, live_chart, reading_caption
 from cflow_lab.views.overview.story import story_answer
 from cflow_lab.widgets.frame import show_if
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.tab import Tab
-from cflow_lab.widgets.view import Content
 
 _ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4
 
@@ -58,7 +59,7 @@ class Overview(DagView):
         opening = questions.scores(session.results, session.history.opening or now.configuration)
         cards = self._speed(now, opening), self._misses(now, opening), self._quality(now, opening)
         sentence = explanation(now, self._before(now))
-        return Answer("", table_html=headline.row_of(cards) + headline.sentence_html(sentence))
+        return Answer("", table_html=row_of(cards) + headline.sentence_html(sentence))
 
     def _before(self, now: Scores) -> Scores | None:
         """The last other settings that were timed. Those that a slider only passed were not."""
@@ -73,7 +74,7 @@ class Overview(DagView):
             running = self._session.live.running  # the views are drawn before a sample is asked for
             advice = "Waiting to be timed." if running else "Press Start to measure it."
             why = self._status(self._session.speed_key) or _waiting(advice)
-            return headline.empty_card("speed", "tokens/s", why)
+            return empty_card("speed", "tokens/s", why)
         how = "live" if now.speed.method == LIVE and self._session.live.running else "earlier"
         how = how if now.speed.method == LIVE else "with drawing paused"
         is_random = self._subject.model.origin == RANDOM
@@ -82,7 +83,7 @@ class Overview(DagView):
     def _misses(self, now: Scores, opening: Scores) -> str:
         if not now.misses:
             why = self._status(questions.misses.key(now.configuration))
-            return headline.empty_card("misses", "L1 misses", why)
+            return empty_card("misses", "L1 misses", why)
         return headline.misses_card(now, opening)
 
     def _quality(self, now: Scores, opening: Scores) -> str:
@@ -90,7 +91,7 @@ class Overview(DagView):
         if not writer or not now.quality:
             why = self._status(questions.quality.key(now.configuration))
             none = _waiting("No trained model has this wiring.")
-            return headline.empty_card("quality", "perplexity", why if writer else none)
+            return empty_card("quality", "perplexity", why if writer else none)
         return headline.quality_card(now, opening, f"Measured on {writer.label}")
 
     def _chart(self) -> Answer:

@@ -24,8 +24,9 @@ from cflow_lab.views.quality.next_token_figure import next_token_answer
 from cflow_lab.views.quality.repair import repair
 from cflow_lab.views.results.tab import time_current_settings
 from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.view import View
 
 _PYTHON_BYTES = 500e6  # Jupyter, the compiler and the logits, beside the weights
 _INSTANT_PARAMETERS = 1e7  # a smaller model's layers are measured without a click

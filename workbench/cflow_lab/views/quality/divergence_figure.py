@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from cflow.measure.divergence import Divergence
 from cflow_lab.drawing.answer import Answer, Picture, Row
+from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREY, RED
 from cflow_lab.drawing.markup import escape, small
-from cflow_lab.views.overview.headline import Change, card, perplexity_text, speed_text
+from cflow_lab.drawing.numbers import perplexity_text, speed_text
 
 KL_MEANING = (
     "The KL divergence says how far one model's probabilities for the next token are from "

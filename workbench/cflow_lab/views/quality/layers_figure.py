@@ -4,15 +4,16 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.answer import Answer, Row, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import Axis, Series, chart, side_by_side
+from cflow_lab.drawing.cards import Change, card
+from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREY, RED
 from cflow_lab.drawing.markup import counted
+from cflow_lab.drawing.numbers import perplexity_text
 from cflow_lab.session.layers import named_layers
 from cflow_lab.session.scores import Delays, Repair
 from cflow_lab.session.settings import DECLARATIONS
-from cflow_lab.views.overview.headline import Change, card, perplexity_text
 from cflow_lab.views.quality.divergence_figure import (
     KL_AXIS,
     KL_MEANING,
@@ -107,7 +108,7 @@ def repair_answer(repair: Repair, basis: str) -> Answer:
         f"With {repair_text(repair)}, the repair {verb} the KL: from "
         f"{kl_text(before.kl)} to {kl_text(after.kl)}",
         f"Measured on {after.tokens:,} held-out tokens of {repair.text.name}. {basis}",
-        [side_by_side(pictures)],
+        [SideBySide(pictures)],
         f"The delayed layers are {delayed}. “Untouched” has the same delays and the original "
         "weights. The repair corrects the weights by least squares, with no training, so that "
         "each block's output comes close to the original model's. It reads at most "

@@ -4,15 +4,15 @@ from typing import Any
 
 from cflow.host.units import KIB
 from cflow.studies.against_standard import as_percent
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import GAP, Axis, Series, chart, side_by_side
+from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED
 
 Study = dict[str, Any]
 _PLAIN, _DELAYED = "standard", "arch2_4_combined"
 _LEFT_WIDTH = 380
-_RIGHT_WIDTH = PAGE_WIDTH - GAP - _LEFT_WIDTH
+_RIGHT_WIDTH = PAGE_WIDTH - _LEFT_WIDTH
 _CAPTION = "Recorded on 400 held-out TinyStories, not on the model or the text that you chose."
 _PERPLEXITY = (
     "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
@@ -52,7 +52,7 @@ def quality_answer(study: Study, current: str) -> Answer:
         f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost} "
         f"and makes the critical path {plain['path_bytes'] / delayed['path_bytes']:.1f}× shorter",
         _CAPTION,
-        [side_by_side(pictures)],
+        [SideBySide(pictures)],
         f"{_PERPLEXITY} A label such as 1/2 gives δd and δe. The dots were scored in float, before "
         "quantisation. The title is for the checkpoints as shipped, with a 95% interval over the "
         f"stories. On the {stories['documents']} stories that come with cflow, the change is "
@@ -114,7 +114,7 @@ def rewiring_answer(study: Study) -> Answer:
         f"A small shipped checkpoint has a perplexity of {main['trained']:.1f} if it was trained "
         f"with δd = 1 and δe = 2, but {main['rewired']:.1f} if they are added later",
         _CAPTION,
-        [side_by_side(pictures)],
+        [SideBySide(pictures)],
         f"{_PERPLEXITY} On the left, delays are added to the checkpoint {_PLAIN}, which was "
         f"trained without any. On the right, {_DELAYED} decodes with more or fewer experts than "
         "it was trained with. All are scored as they are shipped, in Q4_0.",

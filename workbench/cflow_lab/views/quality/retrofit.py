@@ -23,8 +23,9 @@ from cflow_lab.views.quality.layers_figure import delays_text, repair_answer, re
 from cflow_lab.views.quality.repair import Layers, repair
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
-from cflow_lab.widgets.view import Content, link
+from cflow_lab.widgets.view import link
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"
 _BLOCKS = {"dense_delay": "dense", "expert_delay": "experts"}  # that each knob delays

@@ -21,8 +21,9 @@ from cflow_lab.views.quality.quality_figure import quality_answer, rewiring_answ
 from cflow_lab.views.quality.retrofit import RetrofitView
 from cflow_lab.views.quality.training_run import TrainingRun
 from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.tab import Tab
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.view import View
 
 _BUDGETS = [
     ("65 k tokens: a taste", 1 << 16),

@@ -13,9 +13,11 @@ import ipywidgets as widgets
 from cflow.errors import CflowError, require
 from cflow.measure.compare import compare_at, compare_runs
 from cflow.measure.ratios import FASTER, SLOWER, change, paired_ratio, take_turns
-from cflow_lab.drawing.answer import Answer, svg_file
+from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.dag import dag, dag_answer
+from cflow_lab.drawing.export import svg_file
 from cflow_lab.drawing.markup import escape, heading, notice, small, table
+from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.live.decoder import paused_speed
@@ -28,14 +30,14 @@ from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.worker import Job
 from cflow_lab.spreadsheet import as_csv
-from cflow_lab.views.overview.headline import speed_text
 from cflow_lab.views.results.demo import DemoView
 from cflow_lab.views.results.tried_figure import settings_name, tried_answer
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.tab import Tab
 from cflow_lab.widgets.versions import take_uploads
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.view import View
 
 _COMPARE_SECONDS = 4.0
 _TEXTS = 4  # that each side writes, where one of them drafts

@@ -6,9 +6,9 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, RED
 from cflow_lab.drawing.markup import count_text, escape
+from cflow_lab.drawing.numbers import perplexity_text, speed_text
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.scores import Scores
-from cflow_lab.views.overview.headline import perplexity_text, speed_text
 
 _HEADER = ("", "Settings", "tokens/s", "L1 misses", "perplexity")
 _WITH_DRAFTING = "With drafting, where the speed holds only for the text that was written"

@@ -16,7 +16,8 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.session.worker import Job
 from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
 from cflow_lab.views.token.routing_figure import routing_answer
-from cflow_lab.widgets.view import Content, View
+from cflow_lab.widgets.panel import Content
+from cflow_lab.widgets.view import View
 
 _TOKENS = 40
 _REPLAYED_TOKENS = 256

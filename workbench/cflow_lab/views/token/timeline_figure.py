@@ -8,10 +8,11 @@ from operator import attrgetter
 from cflow.measure.timeline import DISK_STALL, WAIT, Span, Timeline
 from cflow.model.graph import Graph
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.axes import Axis, Scale, number_text
+from cflow_lab.drawing.axes import Axis, Scale
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.labels import LINE_HEIGHT, drawn_key, row_of_labels, shortened, swatch
 from cflow_lab.drawing.markup import counted, line, rect, text_at
+from cflow_lab.drawing.numbers import number_text
 
 _LEFT, _RIGHT = 80, PAGE_WIDTH - 16
 _WORKERS_HEIGHT = {1: 96, 2: 36, 3: 22}  # the most that they get, by the number of recordings

@@ -1,0 +1,24 @@
+"""Numbers as text, with as many digits as a reader needs."""
+
+
+def number_text(value: float) -> str:
+    """Three significant digits, or all the digits before the point."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def speed_text(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"
+
+
+def perplexity_text(perplexity: float) -> str:
+    if perplexity >= 1e7:
+        return f"{perplexity:.0e}"
+    return f"{perplexity:,.{0 if perplexity >= 1000 else 1 if perplexity >= 100 else 2}f}"
+
+
+def time_text(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    if seconds >= 1e-3:
+        return f"{1e3 * seconds:.{0 if seconds >= 0.01 else 1}f} ms"
+    return f"{1e6 * seconds:.{0 if seconds >= 1e-5 or not seconds else 1}f} µs"
