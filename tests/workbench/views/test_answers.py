@@ -1,0 +1,146 @@
+import dataclasses
+import re
+from itertools import product
+from xml.etree import ElementTree
+
+import cflow
+from cflow.analysis.cost import Prediction
+from cflow.analysis.expert_hits import CachePoint
+from cflow.analysis.misses import Misses
+from cflow.host.machine import Speeds, check_machine
+from cflow.measure.counters import Counters
+from cflow.measure.machine.cliffs import Cliff
+from cflow.measure.machine.this_machine import MachineReport
+from cflow.measure.timeline import DISK_STALL, WAIT, Span, Timeline
+from cflow.studies.recorded import recorded
+from cflow.studies.tile_grid import TilePoint
+from cflow.weights.layout import Layout
+from cflow.weights.sources import quant_for
+from cflow_lab.drawing.answer import Picture
+from cflow_lab.drawing.export import svg_file
+from cflow_lab.views.caches import l1_walk_figure as l1_walk
+from cflow_lab.views.caches import misses_figure as misses
+from cflow_lab.views.caches.layout_figure import layout_answer
+from cflow_lab.views.caches.tile_map_figure import tile_map_answer
+from cflow_lab.views.caches.traffic_figure import traffic_answer
+from cflow_lab.views.claims.scorecard_figure import scorecard_answer
+from cflow_lab.views.claims.studies_figure import study_answer
+from cflow_lab.views.hardware.machine_figure import roofline_answer, sweep_answer
+from cflow_lab.views.hardware.what_if_figure import what_if_answer
+from cflow_lab.views.quality.quality_figure import quality_answer, rewiring_answer
+from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
+from cflow_lab.views.token.routing_figure import routing_answer
+from cflow_lab.views.token.timeline_figure import timeline_answer
+
+HOSTILE = "<script>\"&'\x00\x1b\ud800</svg>"
+
+
+SPEC = cflow.preset("standard", size="paper", dense_delay=1, expert_delay=2)
+
+
+GRAPH = SPEC.graph
+
+
+NODE = next(node.name for node in GRAPH.nodes if node.kind == "dense")
+
+
+NO_DAG = Picture("", 600, 150)
+
+
+PLAIN = Prediction(100.0, 0.01, 1.0, "a computer", False)
+
+
+KERNELS = {
+    "q4_0 × int8": 20.0,
+    "q4_0 × f32": 6.0,
+    "q8_0 × int8": 38.0,
+    "q8_0 × f32": 12.0,
+    "ternary × int8": 11.0,
+    "f32 × f32": 45.0,
+}
+
+
+MISSES = Misses(
+    900,
+    300,
+    None,
+    {"weights": (600, 300), "activations": (200, 0), "KV cache": (100, 0)},
+    {"up": (700, 200), "down": (200, 100)},
+    ((900, 300),),
+    "a computer",
+    False,
+)
+
+
+def machine_report():
+    speeds = Speeds(11, 20, (90, 60, 30), 1, 1, KERNELS, 1, 1, 1, 1, 1, 1, 1, "measured")
+    xeon = check_machine("xeon-e5-2650")
+    machine = dataclasses.replace(xeon, speeds=speeds)
+    sweep = ((1 << 14, 90.0), (1 << 20, 30.0), (1 << 28, 10.0))
+    return MachineReport(machine, "avx2", sweep, (Cliff(1 << 24, 30, 10),), 90.0, 250.0, None)
+
+
+def recording(seconds, workers=1, *, disk=False):
+    spans = [
+        span
+        for thread in (f"worker {number}" for number in range(workers))
+        for span in (
+            Span(thread, NODE, "dense", "up", 0, seconds / 2),
+            Span(thread, NODE, DISK_STALL if disk else WAIT, "stop", seconds / 2, seconds),
+        )
+    ]
+    if disk:
+        spans += [Span(f"reader {n}", NODE, "read", "read", seconds / 2, seconds) for n in (0, 1)]
+    return Timeline(tuple(spans), seconds, workers)
+
+
+def cached_recording():
+    """Experts that arrive in every way, for both nodes of a split layer."""
+    ways = {
+        "experts.0": ["hit"] * 3 + ["guess", "wasted"],
+        "late_experts.0": ["hit", "read", "guess"],
+    }
+    spans = [
+        Span("reader 0", node, "read", way, 0.001 * n, 0.001 * (n + (way != "hit")))
+        for node in ways
+        for n, way in enumerate(ways[node])
+    ]
+    spans.append(Span("worker 0", "experts.0", "experts", "guess router", 0, 0.001))
+    return Timeline((*recording(0.01).spans, *spans), 0.01, 1)
+
+
+def every_answer():
+    report, quality = machine_report(), recorded("quality")
+    layout = Layout.of(GRAPH, lambda tensor: quant_for(tensor, "q4_0"), (128, 256))
+    tiles = [TilePoint(tile, 1000, 5.0) for tile in product((16, 64), (64, 256))]
+    timelines = [(HOSTILE, recording(0.01, 16, disk=True))] * 3
+    yield sweep_answer(report)
+    yield roofline_answer(report, None)
+    yield quality_answer(quality, HOSTILE)
+    yield rewiring_answer(quality)
+    yield from (study_answer(study, "Recorded") for study in recorded("neighbours").values())
+    yield scorecard_answer(recorded("claims") | {"cpu": HOSTILE}, "Recorded")
+    yield tile_map_answer(tiles)
+    yield routing_answer([HOSTILE], [{HOSTILE: [0]}], {HOSTILE: 2}, HOSTILE)
+    yield layout_answer(GRAPH, {HOSTILE: layout})
+    yield what_if_answer([[1, 1], [1, 2]], PLAIN, 1, disk=HOSTILE, has_dense=True, has_experts=True)
+    yield misses.tiles_against_rows_answer(MISSES, MISSES, HOSTILE, 4096, report.machine)
+    yield misses.papers_matrix_answer(MISSES, MISSES, HOSTILE)
+    yield misses.breakdown_answer(MISSES)
+    yield misses.counters_answer(Counters({"L1 read misses": 5.0}, {"cycles": HOSTILE}), MISSES)
+    yield misses.counters_answer(Counters({}, {"cycles": HOSTILE}), MISSES)
+    yield traffic_answer(GRAPH, cflow.traffic(SPEC), None, 4, 0, 0)
+    yield timeline_answer(timelines, GRAPH, NO_DAG, None, HOSTILE)
+    yield timeline_answer([("", cached_recording())] * 3, GRAPH, NO_DAG, None, "direct I/O")
+    yield expert_cache_answer([CachePoint(0, 0, 0), CachePoint(9, 1, 1)], None, 8, HOSTILE)
+    yield l1_walk.walk_answer(l1_walk.frames("row_major"), 0, "row_major")
+
+
+def test_every_answer_gives_its_basis_and_its_numbers_and_saves_as_xml():
+    for answer in every_answer():
+        assert re.search("analytic|simulated|predicted|measured|recorded", answer.caption, re.I)
+        assert answer.rows and len({tuple(row) for row in answer.rows}) == 1
+        assert all(picture.width <= 600 for picture in answer.pictures)
+        assert sum(picture.height for picture in answer.pictures) <= 360
+        assert "<script" not in answer.html()
+        ElementTree.fromstring(svg_file([answer]).encode())

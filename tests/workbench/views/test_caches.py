@@ -1,0 +1,77 @@
+import re
+from itertools import pairwise
+
+import cflow
+from cflow.analysis.misses import Misses
+from cflow_lab.drawing.colours import colour
+from cflow_lab.views.caches import l1_walk_figure as l1_walk
+from cflow_lab.views.caches import misses_figure as misses
+from cflow_lab.views.caches.traffic_figure import traffic_answer
+from lab import markup, open_view, settled
+
+SPEC = cflow.preset("standard", size="paper", dense_delay=1, expert_delay=2)
+
+
+GRAPH = SPEC.graph
+
+
+MISSES = Misses(
+    900,
+    300,
+    None,
+    {"weights": (600, 300), "activations": (200, 0), "KV cache": (100, 0)},
+    {"up": (700, 200), "down": (200, 100)},
+    ((900, 300),),
+    "a computer",
+    False,
+)
+
+
+def test_the_walk_follows_both_sliders():
+    def activation_misses(tile):
+        return l1_walk.frames(tile)[-1][1].misses[1]
+
+    def drawn(tile):
+        return l1_walk.walk_answer(l1_walk.frames(tile), 20, tile).pictures[0]
+
+    taller = [(rows, 256) for rows in (8, 32, 128, 1024)]
+    wider = [(128, columns) for columns in (32, 128, 512, 2048, 16384)]
+    for tiles in (taller, wider):
+        assert all(drawn(a) != drawn(b) for a, b in pairwise(tiles))
+    usual = activation_misses((128, 256))
+    assert activation_misses((1024, 256)) < usual < activation_misses((8, 256)) / 2
+    assert activation_misses((128, 16384)) > 1.5 * usual
+    frames = l1_walk.frames((128, 256))
+    assert len(frames) == l1_walk.FRAMES and all(frame.done.all() for frame in frames[-1])
+    assert frames[-1][0].misses[1] > 10 * usual
+
+
+def test_traffic_counts_the_kv_cache_beside_the_weights():
+    traffic = cflow.traffic(SPEC)
+    plain = cflow.traffic(SPEC.replace(dense_delay=0, expert_delay=0))
+    answer = traffic_answer(GRAPH, traffic, plain, 4, 3 << 20, 512)
+    totals = {row["count"]: row["total_bytes"] for row in answer.rows}
+    assert totals == {
+        "streamed": traffic.streamed_bytes + (3 << 20),
+        "layers": traffic.layer_bytes,
+        "path": traffic.path_bytes,
+        "law": 4.5 * 2**20,
+    }
+    assert "position 512, 3 MiB of KV cache" in answer.title and "2.00×" in answer.pictures[1].body
+    kinds = "attention", "scan", "dense", "experts", "the rest", "KV cache", "the paper's formula"
+    assert len(set(map(colour, kinds))) == len(kinds)
+
+
+def test_the_breakdown_has_a_row_for_each_operator():
+    assert misses.breakdown_answer(MISSES).rows == [
+        {"operator": "up", "l1": 700, "l2": 200, "l3": None},
+        {"operator": "down", "l1": 200, "l2": 100, "l3": None},
+    ]
+
+
+def test_the_l1_walk_follows_the_tile_sliders(bench):
+    view, pictures = open_view(bench, "l1_walk"), set()
+    for tile in ({}, {"tile_rows": 8}, {"tile_columns": 4096}):
+        settled(bench, **tile)
+        pictures.add(re.search("<svg.*</svg>", markup(view))[0])
+    assert len(pictures) == 3
