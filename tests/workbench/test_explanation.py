@@ -8,7 +8,7 @@ from cflow_lab.session.scores import Scores
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.views.overview.explanation import explanation
-from cflow_lab.views.overview.headline import sentence_html
+from cflow_lab.views.overview.speed import sentence_html
 
 DISK = Settings(preset="standard", size="paper", storage="disk", threads=1)
 

@@ -22,7 +22,13 @@ from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.explanation import explanation
 from cflow_lab.views.overview.node import node_details
-from cflow_lab.views.overview.speed import disk_limit, reading_caption, rounds_chart
+from cflow_lab.views.overview.speed import (
+    card_of,
+    disk_limit,
+    reading_caption,
+    rounds_chart,
+    sentence_html,
+)
 from cflow_lab.views.overview.story import story_answer
 
 MOST_BYTES = 8_000_000
@@ -111,7 +117,7 @@ def _panels(one: Record, opening: Record) -> dict[str, str]:
     subject, now, of = one.subject, one.scores, one.scores.configuration
     assert now.speed and subject.writer
     cards = (
-        headline.speed_card(now, opening.scores, "Recorded", is_random=True),
+        card_of(now, opening.scores, "Recorded", is_random=True),
         headline.misses_card(now, opening.scores),
         headline.quality_card(now, opening.scores, f"Recorded on {subject.writer.label}"),
     )
@@ -147,5 +153,5 @@ def _sentences(recording: Recording, point: Point) -> dict[str, str]:
     records, sentences = recording.records, {}
     for before in (OPENING, *recording.grid.neighbours(point)):
         earlier = None if before == point else records[before].scores
-        sentences[before.name] = headline.sentence_html(explanation(records[point].scores, earlier))
+        sentences[before.name] = sentence_html(explanation(records[point].scores, earlier))
     return sentences

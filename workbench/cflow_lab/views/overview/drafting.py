@@ -9,8 +9,8 @@ from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.session.drafting import LOOKUP
 from cflow_lab.session.results import Speed
 from cflow_lab.session.scores import Scores
-from cflow_lab.views.overview.headline import SPEED_NOISE
 
+SPEED_NOISE = 1.1
 _HARDLY_ANY = 0.1  # of the tokens
 
 

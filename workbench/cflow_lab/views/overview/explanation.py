@@ -15,8 +15,7 @@ from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import ExpertUse
 from cflow_lab.session.scores import Scores
-from cflow_lab.views.overview.drafting import drafting_sentence
-from cflow_lab.views.overview.headline import SPEED_NOISE
+from cflow_lab.views.overview.drafting import SPEED_NOISE, drafting_sentence
 
 _DELAYS = {"dense_delay", "expert_delay"}
 _WIRING = {*_DELAYS, "routing", "wiring", "on_time_experts"}
