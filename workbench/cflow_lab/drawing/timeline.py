@@ -1,0 +1,150 @@
+"""Measured timelines as a chart: rows of bars on one time axis, with a colour for each kind.
+
+A token has many thousands of spans, and a chart has room for a few hundred. So each row is sampled
+at evenly spaced moments, as a sampling profiler would do, and only what is seen is drawn.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from cflow.measure.timeline import DISK_STALL, READ, WAIT, Span, Timeline
+from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
+from cflow_lab.drawing.colours import colour
+
+# How an expert arrived, if not by a READ on demand. These are operators of the spans of that kind.
+HIT, GUESS, WASTED = "hit", "guess", "wasted"
+GUESSING = "guessing"  # a worker runs a later layer's router early
+# A span's look gives it its colour. Here is each look's name, in the order of the legend.
+LOOKS = {
+    "attention": "attention",
+    "scan": "scan",
+    "dense": "dense",
+    "experts": "experts",
+    GUESSING: "guessing",
+    "other": "other",
+    WAIT: "idle",
+    DISK_STALL: "waiting for the disk",
+    READ: "disk read",
+    GUESS: "right guess",
+    WASTED: "wasted read",
+    HIT: "found in the cache",
+}
+_SAMPLES = 600  # in a row of the compact chart: about one for each pixel
+_THICKNESS = 0.86  # of a bar, as a share of its row
+
+
+class Lane(NamedTuple):
+    """One row of the chart. Its spans may be those of several threads."""
+
+    label: str
+    y: float  # in rows, from the top
+    spans: Sequence[Span]
+
+
+class Piece(NamedTuple):
+    """One bar: neighbouring spans that do the same thing."""
+
+    lane: Lane
+    first: Span
+    start_seconds: float
+    end_seconds: float
+
+
+def token_chart(recordings: Sequence[tuple[str, Timeline]], *, height: float) -> Chart:
+    """Each named token has a row for its computing and, if any token reads the disk, a row for
+    its reads. The first is at the top. A row shows waiting only while no worker computes."""
+    reads = [
+        [s for s in one.spans if s.kind == READ and s.operator != HIT] for _, one in recordings
+    ]
+    lanes = []
+    for n, ((name, timeline), its_reads) in enumerate(zip(recordings, reads, strict=True)):
+        y = n * (2.4 if any(reads) else 1.2)
+        work = [span for span in timeline.spans if span.kind != READ]
+        lanes.append(Lane(f"{name}: computing", y, work))
+        if any(reads):
+            lanes.append(Lane("disk", y + 1, its_reads))
+    seconds = max((timeline.seconds for _, timeline in recordings), default=0)
+    bars = [bar for lane in lanes for bar in pieces(lane, seconds / _SAMPLES, look_of)]
+    traces = bar_traces(bars, lambda piece: LOOKS[look_of(piece.first)])
+    return lanes_chart(traces, lanes, seconds, height=height)
+
+
+def look_of(span: Span) -> str:
+    if span.kind == READ:
+        return span.operator
+    if span.operator.startswith("guess "):
+        return GUESSING
+    return span.kind if span.kind in LOOKS else "other"
+
+
+def pieces(lane: Lane, step_seconds: float, alike: Callable[[Span], object]) -> Iterator[Piece]:
+    """The bars of a row that is sampled once in each step. Neighbours of which `alike` says the
+    same become one bar. Where threads overlap, waits and wasted reads lie underneath."""
+    seen: dict[int, Span] = {}  # sample n is taken at n + 0.5 steps
+    hidden_first = {WAIT: 0, DISK_STALL: 1, WASTED: 1}
+    for span in sorted(lane.spans, key=lambda span: hidden_first.get(span.operator, 2)):
+        start, end = (
+            round(span.start_seconds / step_seconds),
+            round(span.end_seconds / step_seconds),
+        )
+        seen.update(dict.fromkeys(range(max(start, 0), end), span))
+
+    def start_at(n: int) -> float:
+        """Of what sample n sees. It is exact, unless the span was hidden at the sample before."""
+        return max(seen[n].start_seconds, (n - 0.5) * step_seconds, 0)
+
+    samples = range(max(seen, default=-1) + 1)
+    for what, run in groupby(samples, lambda n: alike(seen[n]) if n in seen else None):
+        if what is not None:
+            numbers = list(run)
+            first, last = numbers[0], numbers[-1]
+            # What no sample saw between two bars counts for the earlier, so that there is no gap.
+            until = start_at(last + 1) if last + 1 in seen else seen[last].end_seconds
+            yield Piece(lane, seen[first], start_at(first), until)
+
+
+def bar_traces(
+    bars: Sequence[Piece],
+    hover: Callable[[Piece], str],
+    click: Callable[[Piece], str] | None = None,
+) -> list[Trace]:
+    """One trace for each look. A bar's length follows its `hover` text."""
+    by_look = defaultdict(list)
+    for bar in bars:
+        by_look[look_of(bar.first)].append(bar)
+    traces = []
+    for look in filter(by_look.__contains__, LOOKS):
+        own = by_look[look]
+        trace = {
+            "type": "bar",
+            "orientation": "h",
+            "name": LOOKS[look],
+            "y": [bar.lane.y for bar in own],
+            "base": [round(1e3 * bar.start_seconds, 5) for bar in own],
+            "x": [round(1e3 * (bar.end_seconds - bar.start_seconds), 5) for bar in own],
+            "width": _THICKNESS / 2 if look == WASTED else _THICKNESS,  # not by colour alone
+            "marker": {"color": css_colour(colour(look)), "line": {"width": 0}},
+            "hovertext": [plain(hover(bar)) for bar in own],
+            # For a bar that has a base, plotly's %{x} is where it ends, and %{value} its length.
+            "hovertemplate": "%{hovertext}: %{value:.3~r} ms<extra></extra>",
+        }
+        traces.append(trace | ({"customdata": list(map(click, own))} if click else {}))
+    return traces
+
+
+def lanes_chart(
+    traces: Sequence[Trace], lanes: Sequence[Lane], seconds: float, *, height: float
+) -> Chart:
+    """The time axis runs from 0 to `seconds`."""
+    time = Axis("time in one token (ms)", span=(0, 1e3 * seconds)).layout()
+    rows = Axis("", ticks=[(lane.y, lane.label) for lane in lanes]).layout()
+    rows["range"] = [max((lane.y for lane in lanes), default=0) + 0.6, -0.6]
+    layout = {
+        "barmode": "overlay",
+        "xaxis": time | {"ticklen": 3, "title": time["title"] | {"standoff": 0}},
+        "yaxis": rows | {"showgrid": False, "fixedrange": True, "ticksuffix": " "},
+        "legend": {"font": {"size": 11}, "xref": "container", "x": 0},
+    }
+    return Chart(traces, layout, height=height)
