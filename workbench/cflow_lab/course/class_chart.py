@@ -10,10 +10,9 @@ from cflow.errors import require
 from cflow.host.files import PathLike, as_path
 from cflow.host.units import size_text
 from cflow_lab.course.class_files import Computer, printable, read_class
-from cflow_lab.drawing.answer import Answer, Picture, Row
-from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
-from cflow_lab.drawing.labels import shortened
 from cflow_lab.drawing.markup import counted, notice, table
 from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.session import Session
@@ -21,8 +20,7 @@ from cflow_lab.views.hardware.machine_figure import WORKING_SET
 from cflow_lab.widgets.view import View
 
 _TINTS = (GREEN, PURPLE, SKY, ORANGE)  # a class of at most so many gets a colour each
-_MOST_LABELS = 15
-_NAME_WIDTH = 150  # in pixels
+_NAME_LETTERS = 24  # in a legend. Hovering shows the whole name
 _REMEDY = "Each student should hand in the file from `cflow-lab machine --json > name.json`."
 
 
@@ -105,20 +103,21 @@ def _caption(computers: Sequence[Computer], problems: Mapping[str, str]) -> str:
     return caption
 
 
-def _cliffs(computers: Sequence[Computer]) -> Picture:
+def _cliffs(computers: Sequence[Computer]) -> Chart:
     """A few computers get a colour each. Many get faint lines, under the line of their median."""
     is_few = len(computers) <= len(_TINTS)
-    if is_few:
-        series = [
-            Series(shortened(one.name, _NAME_WIDTH), one.sweep, tint)
-            for one, tint in zip(computers, _TINTS, strict=False)
-        ]
-    else:
-        names = ["one computer", *[""] * (len(computers) - 1)]
-        series = [
-            Series(n, one.sweep, f"{GREY}50") for n, one in zip(names, computers, strict=True)
-        ]
-        series.append(Series("median", _median_sweep(computers), BLUE))
+    series = [
+        Series(
+            _short_name(one) if is_few else "each computer",
+            one.sweep,
+            _TINTS[n] if is_few else f"{GREY}50",
+            hovers=_sweep_hovers(one.name, one.sweep),
+        )
+        for n, one in enumerate(computers)
+    ]
+    if not is_few:
+        median = _median_sweep(computers)
+        series.append(Series("median", median, BLUE, hovers=_sweep_hovers("median", median)))
     found = [(one, cliff) for one in computers for cliff in one.cliffs]
     middles = [
         (cliff.size_bytes, (cliff.before_gb_per_second * cliff.after_gb_per_second) ** 0.5)
@@ -139,6 +138,14 @@ def _cliffs(computers: Sequence[Computer]) -> Picture:
     )
 
 
+def _short_name(computer: Computer) -> str:
+    return computer.name[:_NAME_LETTERS] + "…" * (len(computer.name) > _NAME_LETTERS)
+
+
+def _sweep_hovers(name: str, sweep: Sequence[tuple[int, float]]) -> list[str]:
+    return [f"{name}\n{size_text(size)}: {number_text(speed)} GB/s" for size, speed in sweep]
+
+
 def _median_sweep(computers: Sequence[Computer]) -> list[tuple[int, float]]:
     """Sweeps share their sizes but differ in length, so only sizes that most have are kept."""
     speeds = defaultdict(list)
@@ -149,25 +156,24 @@ def _median_sweep(computers: Sequence[Computer]) -> list[tuple[int, float]]:
     return [(size, statistics.median(speeds[size])) for size in common]
 
 
-def _ram_speeds(computers: Sequence[Computer]) -> Picture:
+def _ram_speeds(computers: Sequence[Computer]) -> Chart:
+    """Like computers lie close together, so a name shows only under the pointer."""
+
     def dots(name: str, chosen: Sequence[Computer], tint: str, style: str) -> Series:
         points = [
             (one.speeds.core_gb_per_second, one.speeds.shared_gb_per_second) for one in chosen
         ]
-        labels = [shortened(one.name, _NAME_WIDTH) for one in chosen if one in named]
-        return Series(
-            name if chosen else "", points, tint, style, labels, list(map(_hover, chosen))
-        )
+        return Series(name, points, tint, style, hovers=list(map(_hover, chosen)))
 
     measured = list(filter(_is_measured, computers))
     others = [one for one in computers if not _is_measured(one)]
-    named = computers if len(computers) <= _MOST_LABELS else ()
+    series = [
+        dots("measured", measured, f"{BLUE}c0", "dots"),
+        dots("not measured", others, GREY, "ring"),
+    ]
     return chart(
-        [
-            dots("measured" if others else "", measured, BLUE if named else f"{BLUE}a0", "dots"),
-            dots("not measured", others, GREY, "ring"),
-        ],
-        Axis("GB/s from RAM on one core"),
+        [one for one in series if one.points],
+        Axis("GB/s from RAM on one core", zero=True),
         Axis("GB/s from RAM on all cores", zero=True),
         height=215,
     )

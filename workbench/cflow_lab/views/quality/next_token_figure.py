@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering, plain
 from cflow_lab.drawing.colours import BLUE, GREY
-from cflow_lab.drawing.labels import drawn_key, shortened, swatch, text_width
-from cflow_lab.drawing.markup import RIGHT_ALIGNED, hover_title, rect, text_at
 from cflow_lab.session.scores import Candidate, NextToken
 from cflow_lab.views.quality.divergence_figure import KL_MEANING, kl_text
 
-_BAR_HEIGHT, _ROW_HEIGHT, _ROOM_FOR_NUMBER = 13, 32, 56
+_ROW_HEIGHT, _AXIS_HEIGHT = 34, 70  # in pixels
+_LABEL_LETTERS = 20  # hovering shows the whole token
 
 
 def next_token_answer(result: NextToken, prompt: str, basis: str) -> Answer:
@@ -42,24 +42,41 @@ def next_token_answer(result: NextToken, prompt: str, basis: str) -> Answer:
     )
 
 
-def _paired_bars(candidates: Sequence[Candidate]) -> Picture:
-    labels = [shortened(_quoted(one.text), PAGE_WIDTH / 3) for one in candidates]
-    left = max(map(text_width, labels)) + 8
-    likeliest = max(max(one.original, one.current) for one in candidates)
-    scale = (PAGE_WIDTH - left - _ROOM_FOR_NUMBER) / likeliest
-    key = [("the original model", swatch(GREY)), ("these settings", swatch(BLUE))]
-    key_body, top = drawn_key(key, left, PAGE_WIDTH)
-    parts = [key_body]
-    for one, label in zip(candidates, labels, strict=True):
-        hover = f"Token {one.token_id}: {one.original:.4%} originally, and {one.current:.4%} now"
-        row = [hover_title(hover), text_at(left - 6, top + 22, label, RIGHT_ALIGNED)]
-        for place, (share, tint) in enumerate([(one.original, GREY), (one.current, BLUE)]):
-            y = top + 5 + place * _BAR_HEIGHT
-            row.append(rect(left, y, scale * share, _BAR_HEIGHT - 1, f'fill="{tint}"'))
-            row.append(text_at(left + scale * share + 4, y + 10, _percent(share)))
-        parts.append(f"<g>{''.join(row)}</g>")
-        top += _ROW_HEIGHT
-    return Picture("".join(parts), PAGE_WIDTH, top + 2)
+def _paired_bars(candidates: Sequence[Candidate]) -> Chart:
+    """Rows go by number, since two tokens can have the same text."""
+
+    def bars(name: str, shares: Sequence[float], tint: str) -> Trace:
+        hovers = [
+            f"{_quoted(one.text)}, token {one.token_id}\n{name}: {share:.3%}"
+            for one, share in zip(candidates, shares, strict=True)
+        ]
+        return hovering(hovers) | {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "x": [100 * share for share in shares],
+            "y": list(range(len(shares))),
+            "marker": {"color": tint},
+            "text": [plain(_percent(share)) for share in shares],
+            "textposition": "outside",
+            "constraintext": "none",
+            "cliponaxis": False,
+        }
+
+    traces = [
+        bars("the original model", [one.original for one in candidates], GREY),
+        bars("these settings", [one.current for one in candidates], BLUE),
+    ]
+    labels = [
+        _quoted(one.text[:_LABEL_LETTERS] + "…" * (len(one.text) > _LABEL_LETTERS))
+        for one in candidates
+    ]
+    rows = Axis("next token", ticks=list(enumerate(labels))).layout()
+    layout = {
+        "xaxis": Axis("probability, %", zero=True).layout() | {"showgrid": True},
+        "yaxis": rows | {"autorange": "reversed", "showgrid": False},
+    }
+    return Chart(traces, layout, height=len(candidates) * _ROW_HEIGHT + _AXIS_HEIGHT)
 
 
 def _quoted(text: str) -> str:
