@@ -10,8 +10,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from cflow.measure.timeline import DISK_STALL, READ, WAIT, Span, Timeline
-from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
+from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, hovering
 from cflow_lab.drawing.colours import colour
+from cflow_lab.drawing.numbers import number_text
 
 # How an expert arrived, if not by a READ on demand. These are operators of the spans of that kind.
 HIT, GUESS, WASTED = "hit", "guess", "wasted"
@@ -24,15 +25,15 @@ LOOKS = {
     "experts": "experts",
     GUESSING: "guessing",
     "other": "other",
-    WAIT: "idle",
+    WAIT: "waiting",
     DISK_STALL: "waiting for the disk",
     READ: "disk read",
     GUESS: "right guess",
     WASTED: "wasted read",
     HIT: "found in the cache",
 }
+_MERGED = {DISK_STALL: WAIT, GUESS: READ, WASTED: READ, GUESSING: "other"}  # in the compact chart
 _SAMPLES = 600  # in a row of the compact chart: about one for each pixel
-_THICKNESS = 0.86  # of a bar, as a share of its row
 
 
 class Lane(NamedTuple):
@@ -41,15 +42,17 @@ class Lane(NamedTuple):
     label: str
     y: float  # in rows, from the top
     spans: Sequence[Span]
+    thickness: float = 1  # in rows
 
 
 class Piece(NamedTuple):
     """One bar: neighbouring spans that do the same thing."""
 
     lane: Lane
+    look: str
     first: Span
     start_seconds: float
-    end_seconds: float
+    seconds: float
 
 
 def token_chart(recordings: Sequence[tuple[str, Timeline]], *, height: float) -> Chart:
@@ -66,9 +69,13 @@ def token_chart(recordings: Sequence[tuple[str, Timeline]], *, height: float) ->
         if any(reads):
             lanes.append(Lane("disk", y + 1, its_reads))
     seconds = max((timeline.seconds for _, timeline in recordings), default=0)
-    bars = [bar for lane in lanes for bar in pieces(lane, seconds / _SAMPLES, look_of)]
-    traces = bar_traces(bars, lambda piece: LOOKS[look_of(piece.first)])
+    bars = [bar for lane in lanes for bar in pieces(lane, seconds / _SAMPLES, _merged_look)]
+    traces = bar_traces(bars, lambda bar: LOOKS[bar.look])
     return lanes_chart(traces, lanes, seconds, height=height)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{number_text(1e3 * seconds)} ms"
 
 
 def look_of(span: Span) -> str:
@@ -79,9 +86,16 @@ def look_of(span: Span) -> str:
     return span.kind if span.kind in LOOKS else "other"
 
 
-def pieces(lane: Lane, step_seconds: float, alike: Callable[[Span], object]) -> Iterator[Piece]:
-    """The bars of a row that is sampled once in each step. Neighbours of which `alike` says the
-    same become one bar. Where threads overlap, waits and wasted reads lie underneath."""
+def _merged_look(span: Span) -> tuple[str]:
+    look = look_of(span)
+    return (_MERGED.get(look, look),)
+
+
+def pieces(
+    lane: Lane, step_seconds: float, identity: Callable[[Span], tuple[str, ...]]
+) -> Iterator[Piece]:
+    """The bars of a row that is sampled once in each step. Neighbours of the same `identity`,
+    whose first item is their look, become one bar. Where threads overlap, waits lie underneath."""
     seen: dict[int, Span] = {}  # sample n is taken at n + 0.5 steps
     hidden_first = {WAIT: 0, DISK_STALL: 1, WASTED: 1}
     for span in sorted(lane.spans, key=lambda span: hidden_first.get(span.operator, 2)):
@@ -96,13 +110,13 @@ def pieces(lane: Lane, step_seconds: float, alike: Callable[[Span], object]) -> 
         return max(seen[n].start_seconds, (n - 0.5) * step_seconds, 0)
 
     samples = range(max(seen, default=-1) + 1)
-    for what, run in groupby(samples, lambda n: alike(seen[n]) if n in seen else None):
+    for what, run in groupby(samples, lambda n: identity(seen[n]) if n in seen else None):
         if what is not None:
             numbers = list(run)
             first, last = numbers[0], numbers[-1]
             # What no sample saw between two bars counts for the earlier, so that there is no gap.
             until = start_at(last + 1) if last + 1 in seen else seen[last].end_seconds
-            yield Piece(lane, seen[first], start_at(first), until)
+            yield Piece(lane, what[0], seen[first], start_at(first), until - start_at(first))
 
 
 def bar_traces(
@@ -113,23 +127,22 @@ def bar_traces(
     """One trace for each look. A bar's length follows its `hover` text."""
     by_look = defaultdict(list)
     for bar in bars:
-        by_look[look_of(bar.first)].append(bar)
+        by_look[bar.look].append(bar)
     traces = []
     for look in filter(by_look.__contains__, LOOKS):
         own = by_look[look]
+        filled = 0.4 if look == WASTED else 0.88  # of a row. Colour is then not the only cue
         trace = {
             "type": "bar",
             "orientation": "h",
             "name": LOOKS[look],
             "y": [bar.lane.y for bar in own],
             "base": [round(1e3 * bar.start_seconds, 5) for bar in own],
-            "x": [round(1e3 * (bar.end_seconds - bar.start_seconds), 5) for bar in own],
-            "width": _THICKNESS / 2 if look == WASTED else _THICKNESS,  # not by colour alone
+            "x": [round(1e3 * bar.seconds, 5) for bar in own],
+            "width": [round(filled * bar.lane.thickness, 2) for bar in own],
             "marker": {"color": css_colour(colour(look)), "line": {"width": 0}},
-            "hovertext": [plain(hover(bar)) for bar in own],
-            # For a bar that has a base, plotly's %{x} is where it ends, and %{value} its length.
-            "hovertemplate": "%{hovertext}: %{value:.3~r} ms<extra></extra>",
         }
+        trace |= hovering([f"{hover(bar)}: {milliseconds(bar.seconds)}" for bar in own])
         traces.append(trace | ({"customdata": list(map(click, own))} if click else {}))
     return traces
 
@@ -139,12 +152,14 @@ def lanes_chart(
 ) -> Chart:
     """The time axis runs from 0 to `seconds`."""
     time = Axis("time in one token (ms)", span=(0, 1e3 * seconds)).layout()
-    rows = Axis("", ticks=[(lane.y, lane.label) for lane in lanes]).layout()
+    rows = Axis("", ticks=[(lane.y, f"{lane.label} ") for lane in lanes if lane.label]).layout()
     rows["range"] = [max((lane.y for lane in lanes), default=0) + 0.6, -0.6]
     layout = {
         "barmode": "overlay",
         "xaxis": time | {"ticklen": 3, "title": time["title"] | {"standoff": 0}},
-        "yaxis": rows | {"showgrid": False, "fixedrange": True, "ticksuffix": " "},
-        "legend": {"font": {"size": 11}, "xref": "container", "x": 0},
+        "yaxis": rows | {"showgrid": False, "fixedrange": True},
+        "legend": {"font": {"size": 11}},
+        "margin": {"t": 0, "b": 0},
+        "minreducedheight": 30,  # otherwise plotly lets the legend cover a low chart
     }
     return Chart(traces, layout, height=height)
