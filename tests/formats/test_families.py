@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import cflow
 from cflow.measure.peers.rivals import rounding_of
-from cflow.model.spec import needs_version_2, spec_to_json
+from cflow.model.spec import spec_to_json
 from cflow.runtime.engine import options_for
 from cflow.runtime.planner import make_plan
 from cflow.training.module import GraphModule
@@ -167,13 +167,11 @@ def test_rounded_weights_give_the_same_logits_under_any_options(imported):
         np.testing.assert_array_equal(engine_logits(model, **options), logits)
 
 
-def test_only_a_spec_that_uses_a_new_field_stores_it(imported):
-    assert needs_version_2(imported[0].spec)
+def test_only_a_spec_that_uses_a_new_field_stores_it():
     old = cflow.load_spec("standard")
-    assert not needs_version_2(old)
     assert "scale" not in spec_to_json(old)["graph"]["nodes"][0]
     assert list(spec_to_json(old)["spec"])[-1] == "scan_state"
-    assert needs_version_2(old.replace(activation="geglu_tanh"))
+    assert spec_to_json(old.replace(residual_scale=0.5))["spec"]["residual_scale"] == 0.5
 
 
 @pytest.mark.parametrize(("family", "settings"), VARIANTS)

@@ -10,13 +10,13 @@ from typing import Any
 from cflow.errors import CflowError, check_choice, require
 from cflow.model import wirings
 from cflow.model.graph import Graph
-from cflow.model.hyperparameters import PER_LAYER_KNOBS, Hyperparameters, per_layer, settings_of
+from cflow.model.hyperparameters import Hyperparameters, per_layer, settings_of
 from cflow.model.knobs import check_changed_knobs, check_wiring_obeys
 from cflow.model.net import Net, Value
-from cflow.model.nodes import Experts, FeedForward
+from cflow.model.nodes import Experts
 from cflow.model.skipping import without_layers
 from cflow.model.unnamed import wiring_of_unnamed
-from cflow.model.versions import stored_fields, uses_later_fields, with_tuples
+from cflow.model.versions import stored_fields, with_tuples
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -124,18 +124,6 @@ def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
     identity = stored_fields(spec, Hyperparameters)
     identity.pop("trained_context", None)
     return {"spec": identity, "graph": spec.graph.to_json()}
-
-
-def needs_version_2(spec: ModelSpec) -> bool:
-    """Whether it uses something that a reader of version 1 of our files does not know."""
-    nodes = spec.graph.nodes
-    activations = {node.activation for node in nodes if isinstance(node, FeedForward)}
-    return (
-        "geglu_tanh" in activations
-        or spec.routing == "layer_input"
-        or any(isinstance(getattr(spec, knob), tuple) for knob in PER_LAYER_KNOBS)
-        or any(map(uses_later_fields, (spec, *nodes)))
-    )
 
 
 def describe_spec(spec: ModelSpec) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Fields that the first version of our files does not have.
 
 Such a field is stored only when it differs from its default. So a model that does not use it is
-described exactly as before, and an older release can still read it.
+described exactly as before, and its unfinished training runs are still found.
 """
 
 from dataclasses import field, fields
@@ -19,11 +19,6 @@ def stored_fields(record: Any, kind: type) -> dict[str, Any]:
         for f in fields(kind)
         if "version" not in f.metadata or getattr(record, f.name) != f.default
     }
-
-
-def uses_later_fields(record: Any) -> bool:
-    later = (f for f in fields(record) if f.metadata.get("version") == 2)
-    return any(getattr(record, f.name) != f.default for f in later)
 
 
 def with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
