@@ -18,11 +18,9 @@ from cflow.formats.loading import is_config, load
 from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
 from cflow.host.files import PathLike, malformed, read_bytes
-from cflow.model.hyperparameters import PER_LAYER_KNOBS
+from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import TRAINED, Card, Model, check_head_quant
-
-KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they keep a model's weights
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def subject_of(
         mix_named(quant)  # a misspelt one is refused before anything is fetched
     check_head_quant(head_quant)
     for knob in knobs:
-        check_choice("A further keyword of fit", knob, KNOBS)
+        check_choice("A further keyword of fit", knob, MODEL_KNOBS)
     if isinstance(source, Model):
         return _runnable(source.replace(**knobs), quant, head_quant)
     if isinstance(source, ModelSpec):

@@ -11,6 +11,7 @@ ROUTINGS = ("post_dense", "pre_dense", "layer_input")
 MAX_LAYERS = 1024
 PerLayer = int | tuple[int, ...]  # one number for all layers, or a number for each
 PER_LAYER_KNOBS = ("dense_delay", "expert_delay", "top_k", "on_time_experts")
+MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they keep a model's weights
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cflow.analysis.fit import Placement
-from cflow.analysis.fit_source import KNOBS
 from cflow.analysis.misses import misses
 from cflow.analysis.traffic import traffic
 from cflow.errors import CflowError
@@ -19,6 +18,7 @@ from cflow.measure.fit import fit
 from cflow.measure.prediction import predict
 from cflow.measure.quality import window_length
 from cflow.measure.workload import Workload
+from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import Wiring
 from cflow.runtime.options import OPTIONS
@@ -183,7 +183,7 @@ def _fit(base: Base, setup: Setup, point: Point) -> Point:
     source, knobs = base, {}
     if not isinstance(base, Model | ModelSpec):
         source, knobs = point.get("preset", base), setup.changes(point)
-        if "size" in point or knobs.keys() - set(KNOBS):  # no stored weights have this shape
+        if "size" in point or knobs.keys() - set(MODEL_KNOBS):  # no stored weights have this shape
             source, knobs = spec_named(source, point.get("size"), **knobs), {}
     answer = fit(source, **only(_with_machine(point), KEYS["fit"]), **knobs)
     placement = answer.on_disk or answer

@@ -8,7 +8,7 @@ from typing import Any
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named
 from cflow.host.units import parse_size
-from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS
+from cflow.model.hyperparameters import MAX_LAYERS, MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import QUANTS
@@ -22,7 +22,6 @@ MODEL_HELP = (
     "or a config.json"
 )
 TEXT_HELP = "a .txt (documents may end in <|endoftext|>), a .jsonl, or the bundled mixed or stories"
-MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # see `add_knob_flags`
 
 
 def command(

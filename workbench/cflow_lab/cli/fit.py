@@ -8,10 +8,10 @@ from cflow.analysis.expert_hits import GUESS_RATE
 from cflow.errors import require
 from cflow.host.data_sheet import DataSheet
 from cflow.host.units import GIB
+from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.presets import SIZES
 from cflow_lab.cli.common import (
     MODEL_HELP,
-    MODEL_KNOBS,
     Arguments,
     add_head_quant_flag,
     add_knob_flags,

@@ -8,12 +8,11 @@ import cflow
 from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.host.files import as_path, replacing
-from cflow.model.hyperparameters import PER_LAYER_KNOBS
+from cflow.model.hyperparameters import MODEL_KNOBS, PER_LAYER_KNOBS
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     MODEL_HELP,
-    MODEL_KNOBS,
     TEXT_HELP,
     Arguments,
     add_engine_flags,

@@ -9,10 +9,10 @@ import cflow
 from cflow.errors import require
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path
+from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.training.settings import FINE_TUNING, Settings, TrainingStep
 from cflow.weights.model import Model
 from cflow_lab.cli.common import (
-    MODEL_KNOBS,
     TEXT_HELP,
     Arguments,
     add_model_flags,
