@@ -89,3 +89,16 @@ def test_with_no_room_left_a_few_tokens_are_computed_one_by_one(leave_room, ship
     with cflow.Engine(shipped) as engine:
         leave_room(0)
         np.testing.assert_array_equal(engine.sequence().append(IDS[:3]), expected)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_another_models_weights_do_not_get_an_engines_kv_cache(leave_room, tmp_path, is_saved):
+    other = wide_model()
+    if is_saved:
+        cflow.save(other, tmp_path / "other.cflow")
+        other = cflow.load(tmp_path / "other.cflow")
+    with cflow.Engine(wide_model(), context=CONTEXT):
+        leave_room(250 * MB)
+        with pytest.raises(cflow.CflowError, match=r"^This model .* yet to fill"):
+            cflow.Engine(other, context=8)
+    cflow.Engine(other, context=8).close()

@@ -12,8 +12,10 @@ from typing import Protocol
 
 import numpy as np
 
+from cflow.host.limits import require_memory
 from cflow.host.memory import Bytes
 from cflow.host.threads import fork_safe_lock
+from cflow.host.units import size_text
 
 
 class Holder(Protocol):
@@ -34,6 +36,13 @@ def promise(holder: Holder) -> None:
 def promised_bytes() -> int:
     with _lock:
         return sum(holder.untouched_bytes() for holder in _holders)
+
+
+def require_room(needed_bytes: int, what: str, remedy: str) -> None:
+    """`require_memory` for what is kept while engines run, and so must leave them their share."""
+    if promised := promised_bytes():
+        remedy += f" The need includes {size_text(promised)} that open engines have yet to fill."
+    require_memory(needed_bytes + promised, what, remedy)
 
 
 def resident_bytes(memory: Bytes) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 
 from cflow.errors import CflowError, require
 from cflow.formats.container import spill
-from cflow.host.limits import require_memory, room_bytes
+from cflow.host.limits import room_bytes
 from cflow.host.memory import allocate
-from cflow.host.promises import promise, promised_bytes, resident_bytes
+from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
 from cflow.kernels.panels import GROUP
 from cflow.kernels.step import OVERFLOWED
@@ -219,7 +219,7 @@ class Executor:
             plan = make_plan(self.graph, layout, self.options, tokens, ports, keep_all=keep_all)
             size_bytes = buffer_bytes(plan, self._frames)
             what = f"A step of {tokens * ports} tokens"
-            _require_room(size_bytes, what, "Choose a smaller model, or fewer sequences.")
+            require_room(size_bytes, what, "Choose a smaller model, or fewer sequences.")
             self._programs[key] = self.bind(plan)
         return self._programs[key]
 
@@ -230,17 +230,11 @@ class Executor:
 
     def _require_memory(self, plan: Plan) -> None:
         needed = sum(plan.sizes.values())
-        _require_room(
+        require_room(
             needed,
             f"A context of {self.options.context:,} positions, with the engine's buffers,",
             "Choose a smaller context.",
         )
         if self._frames:
             needed += self._frames * frame_bytes(self.packed.layout)
-            _require_room(needed, "With its cache, this model", "Lower expert_cache_bytes.")
-
-
-def _require_room(needed_bytes: int, what: str, remedy: str) -> None:
-    if promised := promised_bytes():
-        remedy += f" The need includes {size_text(promised)} that open engines have yet to fill."
-    require_memory(needed_bytes + promised, what, remedy)
+            require_room(needed, "With its cache, this model", "Lower expert_cache_bytes.")

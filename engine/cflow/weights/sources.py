@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cflow.host.limits import require_memory, usable_cores
+from cflow.host.limits import usable_cores
 from cflow.host.memory import Bytes, allocate
 from cflow.host.open_file import OpenFile
+from cflow.host.promises import require_room
 from cflow.host.threads import fork_safe_lock, in_threads
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
@@ -193,7 +194,7 @@ class TiledFile(Tiled):
 
     def in_memory(self, progress: Progress | None = None) -> Packed:
         size_bytes = self.layout.size_bytes
-        require_memory(size_bytes, "This model", _how_to_fit(self.layout))
+        require_room(size_bytes, "This model", _how_to_fit(self.layout))
         data = allocate(size_bytes, huge_pages=True)
         self._read_spans(data, self._data_spans(), progress)
         return Packed(self.layout, data)
@@ -203,7 +204,7 @@ class TiledFile(Tiled):
         runs = sorted({(entry.offset, entry.size_bytes) for entry in entries})
         needed_bytes, end = sum(size for _, size in runs), max(map(sum, runs))
         remedy = "Choose a smaller size, or stream its other weights too, with stream='all'."
-        require_memory(needed_bytes, "The part of this model that stays in RAM", remedy)
+        require_room(needed_bytes, "The part of this model that stays in RAM", remedy)
         is_sparse = needed_bytes < 0.9 * end  # a huge page would take in much that is left out
         data = allocate(end, huge_pages=not is_sparse, sparse=is_sparse)
         self._read_spans(data, runs, progress)
@@ -284,7 +285,7 @@ def warn_of_rounding(source: Source, layout: Layout) -> None:
 
 def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
     largest = max(entry.size_bytes for entry in layout.entries.values())
-    require_memory(layout.size_bytes + 2 * largest, "This model", _how_to_fit(layout))
+    require_room(layout.size_bytes + 2 * largest, "This model", _how_to_fit(layout))
     warn_of_rounding(source, layout)
     data = allocate(layout.size_bytes, huge_pages=True)
     done = 0
