@@ -354,3 +354,21 @@ def test_the_commands_take_head_quant(tmp_path):
     out = tmp_path / "small.cflow"
     assert main(["convert", "standard", "--size=tiny", "--head-quant=q8_0", str(out)]) == 0
     assert cflow.load(out).quant == "q4_0+q8_0"
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [
+        (["model.embed_tokens.weight"], "has no output head"),
+        (["model.embed_tokens.weight", "lm_head.weight"], "lacks the tensor"),
+    ],
+)
+def test_a_folder_that_load_refuses_is_not_said_to_run(tmp_path, names, reason):
+    written(tmp_path / "config.json", CONFIG | {"tie_word_embeddings": False})
+    table = np.zeros((CONFIG["vocab_size"], CONFIG["hidden_size"]), np.float16)
+    save_file(dict.fromkeys(names, table), tmp_path / "model.safetensors")
+    with pytest.raises(cflow.CflowError, match=reason):
+        cflow.load(tmp_path)
+    answer = fit(tmp_path)
+    assert not answer.runs
+    assert reason in answer.assumptions[0]

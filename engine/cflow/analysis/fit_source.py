@@ -14,6 +14,7 @@ from cflow.formats.gguf_spec import spec_from_header
 from cflow.formats.headers import Headers, read_headers
 from cflow.formats.hf_config import spec_from_config
 from cflow.formats.hub_id import HubId
+from cflow.formats.huggingface import check_tensors
 from cflow.formats.loading import is_config, load
 from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
@@ -149,6 +150,8 @@ def _as_loaded(headers: Headers) -> Model:
         return without_weights(spec, quants_from_header(headers, spec))
     spec = spec_from_config(headers.settings, headers.name, to_run=True)
     require(not headers.settings.get("quantization_config"), "It was quantised by another tool.")
+    if headers.tensors:
+        check_tensors(headers, spec)
     return planned_model(spec, "f32")
 
 

@@ -1,6 +1,6 @@
 """A folder of Hugging Face safetensors as a model, without torch or transformers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from cflow.errors import CflowError, require
 from cflow.formats.families import family_of
 from cflow.formats.families.family import LAYER, Family, Fused
+from cflow.formats.gguf_header import Header
 from cflow.formats.hf_config import spec_from_config
 from cflow.formats.hf_tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
@@ -78,8 +79,16 @@ def load_folder(folder: Path, name: str) -> Model:
     config = read_json(folder / "config.json")
     source = _Safetensors(folder, spec, family_of(config))
     spec = spec.replace(tied_head=source.head_is_tied())
-    source.check_against(spec.graph)
+    source.index.check_against(spec.graph)
     return Model(spec, source, *text_from_folder(folder, config))
+
+
+def check_tensors(header: Header, spec: ModelSpec) -> None:
+    """Raise if `load_folder` would refuse these tensors. `header.settings` is config.json."""
+    index = _Index(spec.name, spec, family_of(header.settings))
+    for key, tensor in header.tensors.items():
+        index.add(key, tensor.shape, tensor.type)
+    index.check_against(spec.graph)
 
 
 def folder_of(model: Model) -> Path | None:
@@ -119,45 +128,36 @@ def _key_of(tensor: Tensor) -> tuple[str, str | None]:
     return ".".join(words), layer
 
 
-class _Safetensors(Source):
-    def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
-        self.folder = folder.absolute()
-        self.spec = spec
-        self.rows = {_key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
-        self.modules, self.unused = family.modules, family.unused
-        self.transposed, self.gain_offset = family.transposed, family.gain_offset
-        self.fused = _FUSED | dict(family.fused)
-        self.stored: dict[str, tuple[TensorFile, str]] = {}
-        for path in _shards(self.folder):
-            require(path.exists(), f"The shard {path} is missing. Download the model again.")
-            shard = TensorFile(path)
-            shard.file.take_fingerprint()
-            for key in shard.tensors:
-                name = key.removeprefix("model.").removeprefix(family.prefix).removeprefix("model.")
-                require(name not in self.stored, f"{self.folder} holds the tensor {name!r} twice.")
-                self.stored[name] = shard, key
+class _Index:
+    """Which stored tensor holds each of ours. It needs only the files' headers."""
 
-    def head_is_tied(self) -> bool:
-        """The config's flag can contradict the tensors, and the tensors are what there is."""
-        head, embedding = self._head(), self.spec.graph.tensors["embedding"]
-        if not any(place.name in self.stored for place in self._candidates(head, None)):
-            require(
-                self.spec.tied_head,
-                f"{self.folder} has no output head, and config.json does not tie it to the "
-                "embedding. A classifier or an embedding model has no logits: use the language "
-                "model that it was made from. If the head is tied, set tie_word_embeddings.",
-            )
-            return True
-        return self.spec.tied_head and all(
-            np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
-            for rows in row_chunks(head)
-        )
+    def __init__(self, where: Path | str, spec: ModelSpec, family: Family) -> None:
+        self.where, self.spec, self.family = where, spec, family
+        self.rows = {_key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
+        self.fused = _FUSED | dict(family.fused)
+        self.stored: dict[str, tuple[list[int], str]] = {}  # a name -> its shape and type
+
+    def add(self, key: str, shape: Sequence[int], dtype: str) -> str:
+        """Note a stored tensor, and return its name without prefixes."""
+        name = key.removeprefix("model.").removeprefix(self.family.prefix).removeprefix("model.")
+        require(name not in self.stored, f"{self.where} holds the tensor {name!r} twice.")
+        self.stored[name] = list(shape), dtype
+        return name
+
+    def has_head(self) -> bool:
+        return any(place.name in self.stored for place in self._candidates(self.head(), None))
 
     def check_against(self, graph: Graph) -> None:
         """Refuse a tensor that is missing, misshapen or left over."""
+        require(
+            self.spec.tied_head or self.has_head(),
+            f"{self.where} has no output head, and config.json does not tie it to the "
+            "embedding. A classifier or an embedding model has no logits: use the language "
+            "model that it was made from. If the head is tied, set tie_word_embeddings.",
+        )
         used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
-        used |= {place.name for place in self._candidates(self._head(), None)}  # a tied one's copy
-        unused = ("*rotary_emb.inv_freq", *self.unused)
+        used |= {place.name for place in self._candidates(self.head(), None)}  # a tied one's copy
+        unused = ("*rotary_emb.inv_freq", *self.family.unused)
         left_over = sorted(
             name
             for name in self.stored.keys() - used
@@ -166,7 +166,7 @@ class _Safetensors(Source):
         if left_over:
             more = f" and {len(left_over) - 3} more" if len(left_over) > 3 else ""
             raise CflowError(
-                f"{self.folder} holds weights that its config.json has no place for: "
+                f"{self.where} holds weights that its config.json has no place for: "
                 f"{', '.join(left_over[:3])}{more}. It would be wrong to run it without them. Use "
                 "the config.json that was saved with them, or save the language model alone."
             )
@@ -175,47 +175,70 @@ class _Safetensors(Source):
         candidates = list(self._candidates(tensor, expert))
         place = next((place for place in candidates if place.name in self.stored), None)
         if place is None:
-            raise CflowError(f"{self.folder} lacks the tensor {candidates[0].name!r}.")
-        file, key = self.stored[place.name]
-        stored_shape, dtype = file.tensors[key]["shape"], file.tensors[key]["dtype"]
+            raise CflowError(f"{self.where} lacks the tensor {candidates[0].name!r}.")
+        stored_shape, dtype = self.stored[place.name]
         shape = [tensor.shape[0] // place.runs[place.part] * sum(place.runs), *tensor.shape[1:]]
-        shape = shape[::-1] if self._is_transposed(tensor) else shape
+        shape = shape[::-1] if self.is_transposed(tensor) else shape
         shape = shape if place.index is None else [tensor.experts, *shape]
         require(
             stored_shape == shape,
-            f"In {self.folder}, {place.name!r} has the shape {stored_shape}, but config.json "
+            f"In {self.where}, {place.name!r} has the shape {stored_shape}, but config.json "
             f"implies {shape}. They do not belong together.",
         )
         require(
             dtype in ("F32", "F16", "BF16"),
-            f"In {self.folder}, {place.name!r} is {dtype}. Only F32, F16 and BF16 are read.",
+            f"In {self.where}, {place.name!r} is {dtype}. Only F32, F16 and BF16 are read.",
         )
         return place
 
-    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
-        place = self.locate(tensor, expert)
-        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
-        wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
-        file, key = self.stored[place.name]
-        if self._is_transposed(tensor):
-            return np.ascontiguousarray(file.read(key).T[wanted])
-        values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
-        values = values if len(values) == len(wanted) else values[wanted - wanted[0]]
-        return values + self.gain_offset if self.gain_offset and tensor.kind == "gain" else values
-
-    def _head(self) -> Tensor:
+    def head(self) -> Tensor:
         return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
 
-    def _is_transposed(self, tensor: Tensor) -> bool:
-        return self.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
+    def is_transposed(self, tensor: Tensor) -> bool:
+        return self.family.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
 
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         key, layer = _key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
-        for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
+        for module in filter(None, (self.family.modules.get(key), _MODULES.get(key))):
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
         if fused := self.fused.get(key):
             turns = self.spec.heads if fused.by_head else 1
             keys = {other.part: k for k, other in self.fused.items() if other.name == fused.name}
             runs = tuple(self.rows[keys[part]] // turns for part in range(fused.parts))
             yield _Place(fused.name.format(l=layer, kind=kind), runs, fused.part, expert)
+
+
+class _Safetensors(Source):
+    def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
+        self.folder, self.gain_offset = folder.absolute(), family.gain_offset
+        self.index = _Index(self.folder, spec, family)
+        self._shard_of: dict[str, tuple[TensorFile, str]] = {}  # with the tensor's key in it
+        for path in _shards(self.folder):
+            require(path.exists(), f"The shard {path} is missing. Download the model again.")
+            shard = TensorFile(path)
+            shard.file.take_fingerprint()
+            for key, about in shard.tensors.items():
+                self._shard_of[self.index.add(key, about["shape"], about["dtype"])] = shard, key
+
+    def head_is_tied(self) -> bool:
+        """The config's flag can contradict the tensors, and the tensors are what there is."""
+        spec = self.index.spec
+        if not (spec.tied_head and self.index.has_head()):
+            return spec.tied_head
+        head, embedding = self.index.head(), spec.graph.tensors["embedding"]
+        return all(
+            np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
+            for rows in row_chunks(head)
+        )
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
+        place = self.index.locate(tensor, expert)
+        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
+        wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
+        file, key = self._shard_of[place.name]
+        if self.index.is_transposed(tensor):
+            return np.ascontiguousarray(file.read(key).T[wanted])
+        values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
+        values = values if len(values) == len(wanted) else values[wanted - wanted[0]]
+        return values + self.gain_offset if self.gain_offset and tensor.kind == "gain" else values
