@@ -228,3 +228,14 @@ def test_a_checkpoint_records_how_far_it_was_trained_to_see(tmp_path, story_file
     assert (model.card.training["step"], model.spec.trained_context) == (2, expected)
     with cflow.Engine(model, threads=1) as engine:
         assert engine.options.context == (expected or 2048)
+
+
+def test_a_run_on_the_start_of_a_long_corpus_says_how_it_resumes(story_file, tmp_path, monkeypatch):
+    limit, path = story_file.stat().st_size // 2, tmp_path / "model.safetensors"
+    monkeypatch.setattr("cflow.training.run._ONCE_READ_BYTES", limit)
+    cflow.train(SMALL, story_file, path, **BRIEF, limit_bytes=limit, on_step=lambda _: False)
+    with pytest.raises(cflow.CflowError, match=f"add limit_bytes={limit}"):
+        cflow.train(SMALL, story_file, path, **BRIEF)
+    steps = []
+    cflow.train(SMALL, story_file, path, **BRIEF, limit_bytes=limit, on_step=steps.append)
+    assert [step.step for step in steps] == list(range(2, 13))

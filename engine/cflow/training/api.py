@@ -80,6 +80,8 @@ def train(
         documents, held_out = _split(documents)
     else:
         held_out = read_documents(validation, limit_bytes)
+    file_bytes = as_path(corpus).stat().st_size if as_path(corpus).is_file() else 0
+    text = Corpus(label, documents, held_out, file_bytes)
     check_writable(path)
 
     from cflow.training.run import run_training
@@ -90,9 +92,7 @@ def train(
             if on_step and on_step(step) is False:
                 stop.set()
 
-        run_training(
-            recipe, Corpus(label, documents, held_out), path, settings, report, stop.is_set
-        )
+        run_training(recipe, text, path, settings, report, stop.is_set)
     return load(path)
 
 

@@ -34,6 +34,7 @@ SAVE_SECONDS = 30.0
 VALIDATIONS = 6  # in a run, the last one included
 VALIDATION_BATCHES = 4
 RECORDED_LOSSES = 500  # about the most training losses that a checkpoint keeps, for a chart
+_ONCE_READ_BYTES = 20_000_000  # where earlier releases cut a corpus by default
 _LATENT = "latent/"  # the float weights behind ternary ones, which are needed only to resume
 
 
@@ -83,7 +84,7 @@ class _Run:
             )
         self.label = corpus.label
         self.identity = _identity(recipe, corpus, settings)
-        previous = self._previous_run()
+        previous = self._previous_run(corpus)
         self._tokenise(corpus, previous)
         self.start_id = window_start(recipe.reader) if recipe.reader else None
 
@@ -184,7 +185,7 @@ class _Run:
         rate = self.settings.learning_rate * rate_factor(step, self.settings.steps)
         self.optimiser.step(rate, step)
 
-    def _previous_run(self) -> Model | None:
+    def _previous_run(self, corpus: Corpus) -> Model | None:
         if not self.path.exists():
             return None
         previous = load_checkpoint(self.path)
@@ -195,10 +196,16 @@ class _Run:
         ]
         if previous.spec.graph != self.spec.graph:
             differing.append("architecture")
+        is_long = "corpus_sha256" in differing and corpus.file_bytes > _ONCE_READ_BYTES
+        advice = (
+            f" Earlier releases read only the start of a long corpus: if one of them began this "
+            f"run, add limit_bytes={_ONCE_READ_BYTES}."
+        )
         require(
             not differing,
             f"{self.path} holds another run (it differs in {', '.join(differing)}), which would "
-            "be lost. Give the same settings to resume it, or choose another file.",
+            "be lost. Give the same settings to resume it, or choose another file."
+            + (advice if is_long else ""),
         )
         return previous
 

@@ -35,6 +35,7 @@ class Corpus:
     label: str
     documents: list[str]
     held_out: list[str]
+    file_bytes: int  # the size of its file, or 0 if it has none
 
 
 @dataclass(frozen=True)
