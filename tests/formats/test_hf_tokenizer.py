@@ -83,6 +83,20 @@ def test_the_splitting_is_not_guessed(tmp_path):
         assert text_from_folder(tmp_path, {"model_type": "llama"})[0] is None
 
 
+def test_the_error_for_text_says_why_there_is_no_tokenizer(tmp_path):
+    write_bytes_vocabulary(tmp_path, older=True)
+    with pytest.warns(UserWarning, match="only token ids"):
+        card = text_from_folder(tmp_path, {"model_type": "llama"})[1]
+    model = cflow.random_model(cflow.preset("standard", size="tiny"))
+    model.card = card
+    cflow.save(model, tmp_path / "model.cflow")
+    with (
+        cflow.Engine(cflow.load(tmp_path / "model.cflow")) as engine,
+        pytest.raises(cflow.CflowError, match=r"has no tokenizer\. .* no tokenizer_class"),
+    ):
+        engine.generate("Hi")
+
+
 @pytest.mark.parametrize("files", [OLDEST, {"tokenizer_config": listed(lstrip=True)}])
 def test_tokens_that_tokenizer_json_lacks(tmp_path, files):
     write_bytes_vocabulary(tmp_path)

@@ -32,10 +32,10 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
     ids, tokens = vocabulary.ids, vocabulary.tokens
     penalty = setting("general.sampling.penalty_repeat", None)
     try:
-        tokenizer = vocabulary.tokenizer()
+        tokenizer, problem = vocabulary.tokenizer(), ""
     except bpe.UnknownTokenizer as reason:
         warnings.warn(f"This GGUF file takes only token ids, and no text. {reason}", stacklevel=2)
-        tokenizer = None
+        tokenizer, problem = None, str(reason)
     return tokenizer, Card(
         TRAINED,
         eos_ids=in_order((ids[key] for key in ("eos", "eot") if key in ids), vocabulary.ends),
@@ -46,6 +46,7 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
             if key in ids and tokens
         },
         generation=rules_of({"repetition_penalty": penalty}),
+        tokenizer_problem=problem,
     )
 
 

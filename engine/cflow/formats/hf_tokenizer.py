@@ -59,6 +59,7 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
         stated = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
         kind = stated.removesuffix("Fast").removesuffix("Tokenizer")
         kind = kind or _CLASSES.get(config.get("model_type", ""), "")
+        problem = ""
         try:
             tokenizer = _bare_tokenizer(folder, kind, settings, config)
             if tokenizer:
@@ -69,13 +70,18 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
                 _settle_start(tokenizer, folder, settings, config)
         except bpe.UnknownTokenizer as reason:
             _warn(f"{folder} takes only token ids, and no text. {reason}")
-            tokenizer = None
+            tokenizer, problem = None, str(reason)
         named = {role: _text(token) for role, token in _named_tokens(settings).items()}
         template = _template(folder, settings)
         ends = _end_ids(folder, config, tokenizer, named, template or "")
         rules = rules_of(_generation_settings(folder, config))
     return tokenizer, Card(
-        TRAINED, eos_ids=ends, chat_template=template, special_tokens=named, generation=rules
+        TRAINED,
+        eos_ids=ends,
+        chat_template=template,
+        special_tokens=named,
+        generation=rules,
+        tokenizer_problem=problem,
     )
 
 

@@ -159,7 +159,7 @@ def document_ids(model: Model, document: str) -> Iterator[int]:
 
 def _tokenizer_of(model: Model) -> Tokenizer:
     if model.tokenizer is None:
-        raise CflowError(f"{model.spec.name} has no tokenizer. Give token ids instead of text.")
+        raise model.no_tokenizer_error("Give token ids instead of text.")
     return model.tokenizer
 
 

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from cflow.errors import check_choice, require
+from cflow.errors import CflowError, check_choice, require
 from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.nodes import FeedForward, Tensor
@@ -37,6 +37,7 @@ class Card:
     training: dict[str, Any] = field(default_factory=dict)
     # The author's rules on which tokens may come and where a reply ends, by transformers' names.
     generation: dict[str, Any] = field(default_factory=dict)
+    tokenizer_problem: str = ""  # why its files gave no tokenizer, and the remedy
 
     @property
     def is_imported(self) -> bool:
@@ -71,6 +72,11 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
+
+    def no_tokenizer_error(self, remedy: str) -> CflowError:
+        """For whatever needs text. It repeats the cause, which loading gave only as a warning."""
+        sentences = f"{self.spec.name} has no tokenizer.", remedy, self.card.tokenizer_problem
+        return CflowError(" ".join(filter(None, sentences)))
 
     @property
     def quant(self) -> str:

@@ -141,10 +141,8 @@ def generate(given: Arguments) -> None:
     prompt = given.prompt
     if model.tokenizer is None:
         words = prompt.replace(",", " ").split()
-        require(
-            all(word.isdecimal() for word in words),
-            "This model has no tokenizer. Give token ids, as in --prompt '1 2 3'.",
-        )
+        if not all(word.isdecimal() for word in words):
+            raise model.no_tokenizer_error("Give token ids, as in --prompt '1 2 3'.")
         prompt = list(map(int, words))
     draft = _draft_of(given)
     with _start_engine(model, given) as engine:
