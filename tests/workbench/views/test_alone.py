@@ -1,3 +1,5 @@
+"""Every view alone: its numbers, its figure, its files, and its charts in Chromium, offline."""
+
 import re
 from xml.etree import ElementTree
 
@@ -5,33 +7,108 @@ import ipywidgets
 import pandas
 import pytest
 
+import browser
 import cflow
 import cflow_lab
+import exploring
 from cflow_lab.alone import ALONE
 from cflow_lab.spreadsheet import as_csv
 from cflow_lab.widgets.frame import descendants
-from lab import markup, words
+from lab import figures, markup, words
+
+WITHOUT_CHARTS = {"dag", "one_token", "l1_walk", "scorecard", "train"}
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def page():
+    exploring.require_chromium()
+    with browser.laptop_page() as page:
+        page.context.set_offline(True)
+        yield page
+
+
+@pytest.fixture
+def no_browser(monkeypatch):
+    monkeypatch.setattr("choreographer.browsers.Chromium.find_browser", lambda **_: None)
+
+
 @pytest.mark.parametrize("name", ALONE)
-def test_each_view_works_alone_and_saves_without_a_browser(name, tmp_path, monkeypatch):
+def test_each_view_works_alone_and_its_charts_can_be_explored(name, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a retrofit writes a file, and needs a new delay
     view = cflow_lab.view(name, "standard" if name == "retrofit" else None, dense_delay=1)
     title = words(re.search("<h4>.*?</h4>", markup(view))[0])
     assert "cf-error" not in markup(view)
     dropdowns = [w for w in descendants(view) if isinstance(w, ipywidgets.Dropdown)]
     assert all(dropdown.index is not None for dropdown in dropdowns)  # or the browser shows a blank
-    for suffix in (".svg", ".html", ".csv"):
-        view.save(tmp_path / f"view{suffix}")
-    assert title in " ".join(ElementTree.parse(tmp_path / "view.svg").getroot().itertext())
-    assert title in words((tmp_path / "view.html").read_text(encoding="utf-8"))
+    view.save("view.html")
+    view.save("view.csv")
     if name != "train":  # it has no numbers before it has run
-        assert pandas.read_csv(tmp_path / "view.csv").shape == view.data.shape
+        assert pandas.read_csv("view.csv").shape == view.data.shape
         assert len(view.data) > 1
-    with pytest.raises(cflow.CflowError, match=r"\.svg, \.html or \.csv"):
-        view.save(tmp_path / "view.png")
+    charts = figures(view)
+    assert bool(charts) != (name in WITHOUT_CHARTS)
+    if charts:
+        assert len(view.figure.data) == sum(len(one.data) for one in charts)
+    else:
+        view.save("view.svg")
+        assert title in " ".join(ElementTree.parse("view.svg").getroot().itertext())
     view.close()
+
+    page.goto((tmp_path / "view.html").as_uri())
+    assert title in " ".join(page.locator("body").inner_text().split())
+    assert page.locator("cf-chart").count() == len(charts)
+    for chart in page.locator("cf-chart").all():
+        exploring.explore(chart)
+
+
+def test_a_chart_grows_with_the_window(page, tmp_path):
+    cflow_lab.view("traffic").save(tmp_path / "view.html")
+    page.goto((tmp_path / "view.html").as_uri())
+    plot = page.locator("cf-chart .nsewdrag").first
+    page.set_viewport_size({"width": 800, "height": 600})
+    exploring.until(page, lambda: plot.bounding_box()["width"] < 800)
+    small = plot.bounding_box()
+    page.set_viewport_size({"width": 1366, "height": 1080})
+    exploring.until(
+        page, lambda: all(plot.bounding_box()[k] > small[k] for k in ("width", "height"))
+    )
+    page.set_viewport_size({"width": 1366, "height": 768})
+
+
+def test_a_picture_keeps_the_headline_and_the_users_own_changes(page, tmp_path):
+    view = cflow_lab.view("traffic")
+    view.figure.update_xaxes(title_text="my own axis")
+    for suffix in ("svg", "png", "pdf"):
+        view.save(tmp_path / f"view.{suffix}")
+    text = " ".join(ElementTree.parse(tmp_path / "view.svg").getroot().itertext())
+    assert "my own axis" in text and "A token reads" in text
+    assert (tmp_path / "view.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "view.pdf").read_bytes().startswith(b"%PDF")
+    cflow_lab.view("dag").save(tmp_path / "dag.png")
+    assert (tmp_path / "dag.png").stat().st_size > 10_000  # a blank picture takes far less
+
+
+def test_without_a_browser_only_a_charts_picture_is_refused(no_browser, tmp_path):
+    view = cflow_lab.view("traffic")
+    for name in ("view.html", "view.csv"):
+        view.save(tmp_path / name)
+    cflow_lab.view("dag").save(tmp_path / "dag.svg")
+    with pytest.raises(cflow.CflowError, match=r"needs Chrome.*kaleido_get_chrome"):
+        view.save(tmp_path / "view.png")
+    with pytest.raises(cflow.CflowError, match=r"\.svg, \.png, \.pdf, \.html, \.csv"):
+        view.save(tmp_path / "view.jpg")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dag.svg", "view.csv", "view.html"]
+
+
+def test_a_diagram_says_that_it_has_no_figure():
+    with pytest.raises(cflow.CflowError, match="no chart"):
+        _ = cflow_lab.view("dag").figure
+
+
+def test_in_a_script_a_view_that_fails_raises_its_cause(monkeypatch):
+    monkeypatch.setenv("MEM_LIMIT", "2000000000")
+    with pytest.raises(cflow.CflowError, match="of memory"):
+        cflow_lab.view("timeline", size="31b")
 
 
 def test_a_views_data_are_the_engines_numbers():

@@ -1,6 +1,6 @@
-import random
-import re
-from itertools import combinations, product
+"""Charts are valid plotly figures of the numbers that they are given, and show text as text."""
+
+import html
 from xml.etree import ElementTree
 
 import pytest
@@ -10,122 +10,84 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREEN, RED
 from cflow_lab.drawing.dag import dag
-from cflow_lab.drawing.export import svg_file
+from cflow_lab.drawing.export import figure_of, svg_file
+from lab import figures
 
-HOSTILE = "<script>\"&'\x00\x1b\ud800</svg>"
-
-
+HOSTILE = "<a href='x'>\"&\x00\x1b\ud800</cf-chart>"
 STYLES = ("line", "dashed", "dotted", "dots", "line+dots", "ring", "star")
 
 
-def svg(picture):
-    return ElementTree.fromstring(picture.html())
+def figure(*arguments, **options):
+    (only,) = figures(chart(*arguments, **options).html())
+    return only
 
 
-def texts(picture):
-    return [text.text for text in svg(picture).iter("text")]
+def test_a_chart_holds_its_points_and_its_axes():
+    x = Axis("time, s", span=(0, 10), ticks=[(0, "left"), (10, "right")])
+    y = Axis("speed", log=True, span=(1, 100))
+    drawn = figure([Series("ours", [(0, 1), (2.5, 10)], RED, "dots")], x, y, marks=[(5, "L1")])
+    (trace,) = drawn.data
+    assert (trace.name, trace.x, trace.y) == ("ours", (0, 2.5), (1, 10))
+    assert trace.hovertext == (
+        "ours<br>time, s: left<br>speed: 1",
+        "ours<br>time, s: 2.5<br>speed: 10",
+    )
+    assert (drawn.layout.yaxis.type, drawn.layout.yaxis.range) == ("log", (0, 2))
+    assert drawn.layout.shapes[0].x0 == drawn.layout.annotations[0].x == 5
 
 
-def dots(picture, tint):
-    """Their centres. Those in the key are drawn around (0, 0), and are left out."""
-    circles = [one for one in svg(picture).iter("circle") if tint in one.attrib.values()]
-    centres = [(float(one.get("cx")), float(one.get("cy"))) for one in circles]
-    return [centre for centre in centres if centre != (0, 0)]
-
-
-def label_boxes(picture, labels):
-    """At 6.5 px a letter, and not by the estimate that placed them."""
-    return [
-        (float(text.get("x")), float(text.get("y")) - 4, 3.25 * len(text.text), 6)
-        for text in svg(picture).iter("text")
-        if text.text in labels
-    ]
-
-
-def assert_nothing_overlaps(picture, labels, centres):
-    boxes = label_boxes(picture, labels)
-    for a, b in [*combinations(boxes, 2), *product(boxes, [(x, y, 4, 4) for x, y in centres])]:
-        assert abs(a[0] - b[0]) >= a[2] + b[2] or abs(a[1] - b[1]) >= a[3] + b[3]
-    for x, y, across, up in boxes:
-        assert across <= x <= picture.width - across and up <= y <= picture.height - up
-
-
-def test_a_point_lands_where_the_ticks_say():
-    x = Axis("x", span=(0, 10), ticks=[(0, "left"), (10, "right")])
-    y = Axis("y", log=True, span=(1, 100), ticks=[(1, "low"), (100, "high")])
-    picture = chart([Series("", [(0, 1), (10, 100), (2.5, 10), (11, 10)], RED, "dots")], x, y)
-    (left, bottom), (right, top), point = dots(picture, RED)  # the fourth is off the axis
-    assert point == pytest.approx((left + (right - left) / 4, (bottom + top) / 2), abs=0.1)
-    ticks = {text.text: text for text in svg(picture).iter("text")}
-    assert float(ticks["left"].get("x")) == left < right
-    assert float(ticks["high"].get("y")) - 4 == pytest.approx(top) and top < bottom
+def test_a_mark_on_a_logarithmic_axis_has_its_label_beside_its_line():
+    layout = figure([], Axis("x", log=True), Axis("y"), marks=[(1000, "L2")]).layout
+    assert layout.shapes[0].x0 == pytest.approx(10 ** layout.annotations[0].x)
 
 
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize(
-    "points",
-    [[], [(3, 3)], [(0, 0), (0, 0)], [(1, 5), (2, 5)], [(1, 1e-9), (2, float("nan")), (3, 1e9)]],
+    "points", [[], [(3, 3)], [(0, 0), (0, 0)], [(1, 1e-9), (2, float("nan")), (3, float("inf"))]]
 )
-def test_a_small_chart_copes_with_awkward_points(points, log):
-    series = [Series("", points, RED, style) for style in STYLES]
-    y = Axis("tokens per second", log=log, zero=True)
-    picture = chart(series, Axis("x", log=log), y, width=290, height=125)
-    assert not re.search("nan|inf", picture.body)
-    assert all(0 < x < 290 and 0 < y < 125 for x, y in dots(picture, RED))
+def test_awkward_points_still_make_json_that_a_browser_reads(points, log):
+    series = [Series("", points, f"{RED}80", style) for style in STYLES]
+    drawn = figure(series, Axis("x", log=log, span=(0, 3)), Axis("y", log=log, zero=True))
+    finite = [y if y < float("inf") else None for _, y in points]
+    assert [list(trace.y) for trace in drawn.data] == [finite] * len(STYLES)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_labels_cover_no_label_and_no_dot(seed):
-    chance = random.Random(seed)
-    points = [(chance.gauss(0, 1), chance.random()) for _ in range(chance.randint(3, 40))]
-    labels = [f"{'p' * chance.randint(1, 9)}{number}" for number in range(len(points))]
-    width, height = chance.choice([(290, 125), (600, 240)])
-    series = [Series("", points, RED, "dots", labels)]
-    picture = chart(series, Axis("x"), Axis("y"), width=width, height=height)
-    assert label_boxes(picture, labels)
-    assert_nothing_overlaps(picture, labels, dots(picture, RED))
+def test_series_of_one_name_share_an_entry_in_the_legend():
+    names = ["a", "", "a", "b"]
+    drawn = figure([Series(name, [(0, 0)], RED) for name in names], Axis("x"), Axis("y"))
+    assert [trace.name for trace in drawn.data if trace.showlegend] == ["a", "b"]
+    assert drawn.data[0].legendgroup == drawn.data[2].legendgroup != drawn.data[1].legendgroup
 
 
-@pytest.mark.parametrize(
-    ("cover", "style", "widths"),
-    [
-        ([(0, 0), (5, 5), (10, 10)], "line+dots", [6, 2]),
-        ([(0, 0.02), (10, 10.02)], "line", [6, 2]),  # the same line, through other points
-        ([(0, 0), (10, 10)], "dashed", [2, 2]),  # the lower one shows between the dashes
-        ([(0, 10), (5, 5), (10, 0)], "line", [2, 2]),  # they only cross
-        ([(0, 1), (10, 11)], "line", [2, 2]),
-    ],
-)
-def test_a_line_that_another_would_hide_is_drawn_wider(cover, style, widths):
-    below = Series("below", [(0, 0), (5, 5), (10, 10)], RED, "line+dots")
-    picture = chart([below, Series("above", cover, GREEN, style)], Axis("x"), Axis("y"))
-    assert [float(one.get("stroke-width")) for one in svg(picture).iter("polyline")] == widths
+def test_an_interval_becomes_an_error_bar():
+    series = Series("KL", [(1, 5)], RED, "dots", intervals=[(4, 8)])
+    bars = figure([series], Axis("x"), Axis("y")).data[0].error_y
+    assert (bars.arrayminus, bars.array) == ((1,), (3,))
 
 
-def test_three_equal_lines_all_show():
-    series = [Series(name, [(0, 0), (1, 1)], RED) for name in "abc"]
-    lines = svg(chart(series, Axis("x"), Axis("y"))).iter("polyline")
-    assert [float(one.get("stroke-width")) for one in lines] == [10, 6, 2]
-
-
-def test_of_two_marks_that_collide_the_later_keeps_its_label():
-    marks = [(1, "first"), (5, "second"), (5.1, "third")]
-    shown = texts(chart([], Axis("x", span=(0, 10)), Axis("y"), marks=marks))
-    assert {"first", "second", "third"} & set(shown) == {"first", "third"}
-
-
-def test_a_dot_with_a_click_is_a_button():
-    series = [Series("", [(1, 1), (2, 2)], RED, "dots", hovers=['"one"'], clicks=["a&b"])]
-    (button,) = svg(chart(series, Axis("x"), Axis("y"))).findall(".//*[@data-click]")
-    expected = {"data-click": "a&b", "tabindex": "0", "role": "button", "aria-label": '"one"'}
-    assert expected.items() <= button.attrib.items()
+def test_several_charts_make_one_figure_in_which_each_keeps_its_axes():
+    upper = chart([Series("a", [(1, 2)], RED)], Axis("x"), Axis("first", log=True))
+    lower = chart([Series("b", [(3, 4)], GREEN)], Axis("x"), Axis("second"), marks=[(3, "here")])
+    both = figure_of([upper, lower])
+    assert [(trace.yaxis, trace.legend) for trace in both.data] == [
+        ("y", "legend"),
+        ("y2", "legend2"),
+    ]
+    assert (both.layout.yaxis.type, both.layout.yaxis2.title.text) == ("log", "second")
+    assert both.layout.yaxis2.domain[1] < both.layout.yaxis.domain[0]
+    assert (both.layout.shapes[0].xref, both.layout.shapes[0].yref) == ("x2", "y2 domain")
 
 
 def test_a_chart_shows_hostile_text_as_text():
     series = [Series(HOSTILE, [(1, 1)], RED, "dots", [HOSTILE], [HOSTILE], [HOSTILE])]
     picture = chart(series, Axis(HOSTILE), Axis(HOSTILE), marks=[(1, HOSTILE)])
-    ElementTree.fromstring(svg_file([Answer(HOSTILE, HOSTILE, [picture])]).encode())
-    assert texts(picture).count("<script>\"&'���</svg>") == 5
+    assert ElementTree.fromstring(picture.html().encode()).tag == "cf-chart"
+    (drawn,) = figures(picture.html())
+    trace, layout = drawn.data[0], drawn.layout
+    texts = trace.name, *trace.text, *trace.hovertext, layout.xaxis.title.text
+    for text in (*texts, layout.annotations[0].text):
+        assert "<" not in text
+        assert html.unescape(text) == "<a href='x'>\"&���</cf-chart>"
 
 
 def test_a_control_character_in_a_nodes_name_leaves_the_svg_valid():

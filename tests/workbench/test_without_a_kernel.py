@@ -1,0 +1,140 @@
+"""What is left of a notebook when its kernel or its page has gone, in JupyterLab and Chromium."""
+
+import subprocess
+import sys
+
+import nbformat
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+import browser
+import exploring
+
+PATIENCE = {"timeout": 120_000}
+LESSON = "05_dag_and_delays.ipynb"  # it has diagrams and charts
+FIGURES = ".cf svg.cf-drawing, .cf cf-chart"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    exploring.require_chromium()
+    home = tmp_path_factory.mktemp("home")
+    with browser.jupyter_lab(home) as address:
+        yield address, home / "notebooks"
+
+
+@pytest.fixture
+def page(lab):
+    with browser.laptop_page() as page:
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        yield page
+        shut_down_kernels(page, lab[0])
+    outside = [url for url in requests if not url.startswith((lab[0], "blob:", "data:", "file:"))]
+    # nbconvert's own page asks for MathJax and require.js, and must do without them.
+    assert [url for url in outside if "cdnjs.cloudflare.com" not in url] == []
+
+
+def shut_down_kernels(page, address):
+    page.context.set_offline(False)
+    for session in page.request.get(f"{address}/api/sessions?token=test").json():
+        page.request.delete(f"{address}/api/sessions/{session['id']}?token=test")
+
+
+def save(page, path, done):
+    page.keyboard.press("Control+s")
+    exploring.until(page, lambda: done in path.read_text(encoding="utf-8"))
+
+
+def visible_figures(page):
+    """How many are drawn. A notebook draws only the cells in sight, so this scrolls through it."""
+    count = 0
+    for cell in page.locator(".jp-Cell").all():
+        cell.scroll_into_view_if_needed()
+        page.wait_for_timeout(100)
+        for figure in cell.locator(FIGURES).filter(visible=True).all():
+            figure.scroll_into_view_if_needed()
+            expect(figure.locator("text").first).to_be_visible(**PATIENCE)
+            count += 1
+    return count
+
+
+def test_a_saved_lesson_shows_its_figures_without_a_kernel_and_as_html_offline(page, lab, tmp_path):
+    address, folder = lab
+    browser.open_notebook(page, address, LESSON)
+    exploring.run_all_cells(page, folder / LESSON)
+    live = visible_figures(page)
+    assert live >= (folder / LESSON).read_text(encoding="utf-8").count("cflow_lab.view(") > 1
+    expect(page.get_by_text("Run this cell again").filter(visible=True)).to_have_count(0)
+    save(page, folder / LESSON, "cf-still")
+
+    shut_down_kernels(page, address)
+    page.reload()
+    page.locator(".jp-Cell").first.wait_for()
+    page.locator(".cf-still").first.wait_for(state="attached")
+    assert visible_figures(page) == live
+    expect(page.get_by_text("model not found").filter(visible=True)).to_have_count(0)
+
+    command = [sys.executable, "-m", "nbconvert", "--to=html", f"--output-dir={tmp_path}"]
+    subprocess.run([*command, folder / LESSON], check=True, capture_output=True)
+    page.context.set_offline(True)
+    page.goto((tmp_path / LESSON).with_suffix(".html").as_uri())
+    assert visible_figures(page) == live
+    exploring.explore(page.locator("cf-chart").first)
+
+
+@pytest.fixture
+def dashboard(page, lab):
+    address, folder = lab
+    cell = nbformat.v4.new_code_cell("import cflow_lab\ncflow_lab.Workbench('arch2_4_combined')")
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    notebook = nbformat.v4.new_notebook(cells=[cell], metadata={"kernelspec": kernel})
+    nbformat.write(notebook, folder / "99_dashboard.ipynb")
+    browser.open_notebook(page, address, "99_dashboard.ipynb")
+    browser.run_workbench_cell(page)
+    expect(page.locator(".cf-speed")).to_contain_text("Measured", **PATIENCE)
+    save(page, folder / "99_dashboard.ipynb", "cf-still")
+    return page
+
+
+def test_a_dashboard_comes_back_after_a_reload_and_says_when_it_cannot(dashboard, lab):
+    page, notice = dashboard, dashboard.get_by_text("Run this cell again to start")
+    page.reload()  # the new page has no plotly.js, and has to ask the kernel for it
+    expect(page.locator(".cf-live .nsewdrag")).to_be_visible(**PATIENCE)
+    expect(notice).to_be_hidden()
+    shut_down_kernels(page, lab[0])
+    expect(notice).to_be_visible(**PATIENCE)
+    expect(page.locator(".cf-status")).to_be_hidden()
+    page.reload()
+    expect(notice).to_be_visible(**PATIENCE)
+    expect(page.get_by_text("model not found").filter(visible=True)).to_have_count(0)
+
+
+def test_the_live_run_stops_with_its_last_page_and_goes_on_with_the_next(dashboard, lab):
+    page, address = dashboard, dashboard.url
+    children = psutil.Process().children(recursive=True)
+    running = (one for one in children if one.status() != psutil.STATUS_ZOMBIE)
+    (kernel,) = (one for one in running if "ipykernel_launcher" in one.cmdline())
+
+    def is_computing():
+        before = sum(kernel.cpu_times()[:2])
+        page.wait_for_timeout(2000)
+        return sum(kernel.cpu_times()[:2]) - before > 0.1
+
+    assert is_computing()
+    page.goto("about:blank")
+    assert not all(is_computing() for _ in range(30))
+    page.goto(address)
+    expect(page.locator(".cf-status")).to_contain_text("Running", **PATIENCE)
+    assert any(is_computing() for _ in range(30))
+
+
+def test_the_live_chart_is_updated_in_place_and_keeps_the_zoom(dashboard):
+    chart = dashboard.locator(".cf-live cf-chart")
+    expect(chart.locator(".nsewdrag")).to_be_visible(**PATIENCE)
+    zoomed, figure = exploring.zoom(chart), chart.get_attribute("figure")
+    for _ in range(2):
+        exploring.until(dashboard, lambda old=figure: chart.get_attribute("figure") != old)
+        figure = chart.get_attribute("figure")
+    assert exploring.ranges(chart) == zoomed
