@@ -21,7 +21,8 @@ _POINTS = """chart => {
     } else if (type === "bar") {
       const bar = points.reduce((a, b) => Math.abs(b.s) > Math.abs(a.s || 0) ? b : a);
       const along = (bar.s0 > 0 ? bar.s0 + bar.s1 : 1.98 * bar.s1) / 2;
-      [x, y] = orientation === "h" ? [along, (bar.p0 + bar.p1) / 2] : [(bar.p0 + bar.p1) / 2, along];
+      const across = (bar.p0 + bar.p1) / 2;
+      [x, y] = orientation === "h" ? [along, across] : [across, along];
     } else {
       ({ x, y } = middle(points.filter(one => Number.isFinite(one.x + one.y))) ?? {});
     }

@@ -1,5 +1,6 @@
 """What is left of a notebook when its kernel or its page has gone, in JupyterLab and Chromium."""
 
+import re
 import subprocess
 import sys
 
@@ -47,40 +48,47 @@ def save(page, path, done):
     exploring.until(page, lambda: done in path.read_text(encoding="utf-8"))
 
 
-def visible_figures(page):
-    """How many are drawn. A notebook draws only the cells in sight, so this scrolls through it."""
-    count = 0
-    for cell in page.locator(".jp-Cell").all():
-        cell.scroll_into_view_if_needed()
-        page.wait_for_timeout(100)
-        for figure in cell.locator(FIGURES).filter(visible=True).all():
-            figure.scroll_into_view_if_needed()
-            expect(figure.locator("text").first).to_be_visible(**PATIENCE)
-            count += 1
-    return count
+def assert_figures_are_drawn(page, counts):
+    """`counts` says how many each cell has. A notebook draws only the cells that are in sight."""
+    for number, count in enumerate(counts):
+        if count:
+            cell = page.locator(".jp-Cell").nth(number)
+            cell.scroll_into_view_if_needed()
+            visible = cell.locator(FIGURES).filter(visible=True)
+            expect(visible).to_have_count(count, timeout=30_000)
+            for figure in visible.all():
+                expect(figure.locator("text").first).to_be_visible(**PATIENCE)
+
+
+def saved_figures(lesson):
+    """How many figures each cell's saved outputs hold."""
+    counts = []
+    for cell in nbformat.read(lesson, as_version=4).cells:
+        pages = (output.get("data", {}).get("text/html", "") for output in cell.get("outputs", ()))
+        counts.append(len(re.findall('<cf-chart style|<svg class="cf-drawing"', "".join(pages))))
+        assert bool(counts[-1]) == (cell.cell_type == "code" and "cflow_lab.view(" in cell.source)
+    return counts
 
 
 def test_a_saved_lesson_shows_its_figures_without_a_kernel_and_as_html_offline(page, lab, tmp_path):
     address, folder = lab
     browser.open_notebook(page, address, LESSON)
     exploring.run_all_cells(page, folder / LESSON)
-    live = visible_figures(page)
-    assert live >= (folder / LESSON).read_text(encoding="utf-8").count("cflow_lab.view(") > 1
+    save(page, folder / LESSON, "Not answered yet")
+    counts = saved_figures(folder / LESSON)
+    assert_figures_are_drawn(page, counts)  # the live ones, and not their stills as well
     expect(page.get_by_text("Run this cell again").filter(visible=True)).to_have_count(0)
-    save(page, folder / LESSON, "cf-still")
 
     shut_down_kernels(page, address)
     page.reload()
-    page.locator(".jp-Cell").first.wait_for()
-    page.locator(".cf-still").first.wait_for(state="attached")
-    assert visible_figures(page) == live
+    assert_figures_are_drawn(page, counts)
     expect(page.get_by_text("model not found").filter(visible=True)).to_have_count(0)
 
     command = [sys.executable, "-m", "nbconvert", "--to=html", f"--output-dir={tmp_path}"]
     subprocess.run([*command, folder / LESSON], check=True, capture_output=True)
     page.context.set_offline(True)
     page.goto((tmp_path / LESSON).with_suffix(".html").as_uri())
-    assert visible_figures(page) == live
+    assert_figures_are_drawn(page, counts)
     exploring.explore(page.locator("cf-chart").first)
 
 
@@ -115,7 +123,9 @@ def test_the_live_run_stops_with_its_last_page_and_goes_on_with_the_next(dashboa
     page, address = dashboard, dashboard.url
     children = psutil.Process().children(recursive=True)
     running = (one for one in children if one.status() != psutil.STATUS_ZOMBIE)
-    (kernel,) = (one for one in running if "ipykernel_launcher" in one.cmdline())
+    sessions = page.request.get(f"{lab[0]}/api/sessions?token=test").json()
+    (name,) = (one["kernel"]["id"] for one in sessions if one["path"] == "99_dashboard.ipynb")
+    (kernel,) = (one for one in running if name in " ".join(one.cmdline()))
 
     def is_computing():
         before = sum(kernel.cpu_times()[:2])
