@@ -21,7 +21,7 @@ from cflow.studies.scorecard import (
     Claim,
     Scorecard,
 )
-from cflow_lab.views.claims.scorecard_figure import scorecard_answer
+from cflow_lab.views.claims.scorecard import scorecard_answer
 
 RELEASED_KEYS = {"number", "claim", "paper", "ours", "method", "verdict"}
 

@@ -7,7 +7,7 @@ from cflow.errors import CflowError, check_choice, check_int, require
 from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
-from cflow_lab.views.claims.tab import ScorecardView
+from cflow_lab.views.claims.scorecard import ScorecardView
 from cflow_lab.views.hardware.fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
 from cflow_lab.views.tabs import TABS

@@ -23,11 +23,11 @@ from cflow_lab.views.caches import misses_figure as misses
 from cflow_lab.views.caches.layout_figure import layout_answer
 from cflow_lab.views.caches.tile_map_figure import tile_map_answer
 from cflow_lab.views.caches.traffic_figure import traffic_answer
-from cflow_lab.views.claims.scorecard_figure import scorecard_answer
-from cflow_lab.views.claims.studies_figure import study_answer
+from cflow_lab.views.claims.designs import study_answer
+from cflow_lab.views.claims.scorecard import scorecard_answer
 from cflow_lab.views.hardware.machine_figure import roofline_answer, sweep_answer
 from cflow_lab.views.hardware.what_if_figure import what_if_answer
-from cflow_lab.views.quality.quality_figure import quality_answer, rewiring_answer
+from cflow_lab.views.quality.recorded_study import quality_answer, rewiring_answer
 from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
 from cflow_lab.views.token.routing_figure import routing_answer
 from cflow_lab.views.token.timeline_figure import timeline_answer

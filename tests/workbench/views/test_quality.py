@@ -6,8 +6,8 @@ import pytest
 import cflow
 from cflow.studies.recorded import recorded
 from cflow_lab.drawing.colours import RED
-from cflow_lab.views.quality.loss_figure import loss_chart
-from cflow_lab.views.quality.quality_figure import quality_answer, rewiring_answer
+from cflow_lab.views.quality.recorded_study import quality_answer, rewiring_answer
+from cflow_lab.views.quality.train import loss_chart
 from lab import control, open_view, press, settled, until, words
 from slow_hub import slow_hub
 

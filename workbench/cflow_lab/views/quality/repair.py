@@ -9,12 +9,11 @@ from typing import Any
 import cflow
 from cflow.errors import require
 from cflow.host.limits import available_bytes, total_bytes
-from cflow.measure.divergence import divergences
+from cflow.measure.divergence import Divergence, divergences
 from cflow.model.hyperparameters import per_layer
 from cflow.weights.model import Model
 from cflow_lab.session.original import Original
 from cflow_lab.session.results import question
-from cflow_lab.session.scores import Delays, Repair
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
 from cflow_lab.session.worker import Job
@@ -25,10 +24,28 @@ from cflow_lab.views.quality.scoring import (
     tokens_to_score,
 )
 
+Delays = tuple[tuple[str, int], ...]  # such as (("dense_delay", 1),)
 Layers = int | tuple[int, ...]  # how many to pick, or which
 # A fit holds some values for every token. With the fewer, a model of 135 M parameters fits 2 GB.
 _TOKENS, _FEWER_TOKENS, _AMPLE_BYTES = 16384, 6144, 4e9
 _SCORING_BYTES = 500e6  # for logits and the two scored models, beside the original
+
+
+@dataclasses.dataclass(frozen=True)
+class Repair:
+    """A finished retrofit. Its weights are only in their file, so it can be kept for ever."""
+
+    path: Path
+    size_bytes: int
+    delays: Delays
+    layers: tuple[int, ...]  # that have them
+    all_layers: int
+    most_tokens: int  # that it was fitted on
+    original: Original
+    original_quant: str  # in which it was scored
+    text: Corpus
+    untouched: Divergence  # both from the original, on held-out text
+    repaired: Divergence
 
 
 # It depends on no knob, so moving one does not throw minutes of work away.

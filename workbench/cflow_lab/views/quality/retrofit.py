@@ -1,5 +1,6 @@
-"""Repairing a trained model for a delay, and taking the result away."""
+"""The view “Retrofit”: repairing a trained model for a delay, and taking the result away."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -10,17 +11,27 @@ from cflow.model.hyperparameters import MAX_LAYERS, per_layer
 from cflow.model.nodes import Block
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import REWIRED
-from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.answer import Answer, Row, SideBySide
+from cflow_lab.drawing.bars import Columns, column_chart
+from cflow_lab.drawing.cards import Change, card
+from cflow_lab.drawing.charts import Axis
+from cflow_lab.drawing.colours import BLUE, GREY
 from cflow_lab.drawing.markup import counted, escape, notice
+from cflow_lab.drawing.numbers import perplexity_text
 from cflow_lab.session.layers import named_layers
 from cflow_lab.session.original import Outline
 from cflow_lab.session.rounding import STORED
-from cflow_lab.session.scores import Delays, Repair
 from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.views.quality.against_original import OriginalView
-from cflow_lab.views.quality.divergence_figure import kl_text
-from cflow_lab.views.quality.layers_figure import delays_text, repair_answer, repair_text
-from cflow_lab.views.quality.repair import Layers, repair
+from cflow_lab.views.quality.kl import (
+    KL_AXIS,
+    KL_MEANING,
+    divergence_row,
+    interval_text,
+    kl_text,
+    original_row,
+)
+from cflow_lab.views.quality.repair import Delays, Layers, Repair, repair
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.panel import Content
@@ -234,3 +245,61 @@ def _changed_layers(original: ModelSpec, wanted: ModelSpec, knob: str) -> dict[i
     """The new value of each layer that has one."""
     pairs = enumerate(zip(per_layer(original, knob), per_layer(wanted, knob), strict=True))
     return {layer: new for layer, (old, new) in pairs if new != old}
+
+
+def delays_text(delays: Delays) -> str:
+    """Such as "δd = 1 and δe = 2"."""
+    return " and ".join(f"{DECLARATIONS[knob].label} = {delay}" for knob, delay in delays)
+
+
+def repair_text(repair: Repair) -> str:
+    among = counted(repair.all_layers, "layer")
+    return f"{delays_text(repair.delays)} in {len(repair.layers)} of {among}"
+
+
+def repair_answer(repair: Repair, basis: str) -> Answer:
+    before, after = repair.untouched, repair.repaired
+    verb = "lowers" if after.kl < before.kl else "does not lower"
+    delayed = ", ".join(map(str, repair.layers))
+    about = {**dict(repair.delays), "delayed_layers": delayed, "text": repair.text.name}
+    rows = [
+        {"model": "original", **original_row(after), "text": repair.text.name},
+        {"model": "untouched", **divergence_row(before), **about},
+        {"model": "repaired", **divergence_row(after), **about, "file": str(repair.path)},
+    ]
+    pictures = [
+        column_chart([_columns(rows, field)], "", axis, width=290, height=180)
+        for field, axis in (
+            ("kl", Axis(KL_AXIS)),
+            ("perplexity", Axis("perplexity", log=before.perplexity > 20 * after.perplexity)),
+        )
+    ]
+    was = (
+        f"untouched: {kl_text(before.kl)}",
+        f"the same next token; was {before.same_argmax:.0%}",
+        f"untouched: {perplexity_text(before.perplexity)}",
+    )
+    cards = [
+        card("kl", "KL, nats", kl_text(after.kl), Change(was[0]), "", interval_text(after)),
+        card("same", "", f"{after.same_argmax:.1%}", Change(was[1]), ""),
+        card("unsure", "perplexity", perplexity_text(after.perplexity), Change(was[2]), ""),
+    ]
+    return Answer(
+        f"With {repair_text(repair)}, the repair {verb} the KL: from "
+        f"{kl_text(before.kl)} to {kl_text(after.kl)}",
+        f"Measured on {after.tokens:,} held-out tokens of {repair.text.name}. {basis}",
+        [SideBySide(pictures)],
+        f"The delayed layers are {delayed}. “Untouched” has the same delays and the original "
+        "weights. The repair corrects the weights by least squares, with no training, so that "
+        "each block's output comes close to the original model's. It reads at most "
+        f"{repair.most_tokens:,} tokens. A fifth of the "
+        "text is held out: it is used neither to choose the layers nor to fit them. The repaired "
+        f"model is scored as it is in its file. {KL_MEANING} Untouched it has the "
+        f"{interval_text(before)}, and repaired the {interval_text(after)}.",
+        rows,
+        lead_html=f'<div class="cf-cards cf-short">{"".join(cards)}</div>',
+    )
+
+
+def _columns(rows: Sequence[Row], field: str) -> Columns:
+    return Columns("", {row["model"]: row[field] for row in rows}, BLUE if field == "kl" else GREY)

@@ -1,8 +1,14 @@
-"""The scorecard as a table."""
+"""The view “Scorecard”: every claim and its verdict, as recorded or as tested here."""
 
+import json
 import re
 from typing import Any
 
+import ipywidgets as widgets
+
+import cflow
+from cflow.errors import check_int
+from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import (
     FAILS,
     HOLDS,
@@ -15,6 +21,12 @@ from cflow.studies.scorecard import (
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.colours import GREEN, GREY, ORANGE, RED
 from cflow_lab.drawing.markup import escape, small
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.widgets.download import Download
+from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.view import View
 
 _TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}
 # How an agreement begins -> what the tally says of one such row, and of several
@@ -29,6 +41,38 @@ _HEADER = (
     '<tr><th></th><th style="width:23%">Claim</th><th style="width:18%">Verdict</th>'
     '<th style="width:19%">Its source says</th><th>Our result (click for more)</th></tr>'
 )
+
+
+@question("Testing the claims", depends_on=(), timing="paused")
+def _claims(_: Subject, job: Job) -> dict[str, Any]:
+    return cflow.claims(quick=True, progress=job).to_json()
+
+
+class ScorecardView(View):
+    def _build(self) -> list[Any]:
+        self._number: int | None = None
+        test = button("Test them here (a minute or two)", lambda: self._session.run(_claims))
+        download = Download("Download as JSON", "claims.json", self._as_json)
+        self._buttons = widgets.HBox([test, download])
+        status = self._panel(lambda: self._status(_claims.key(self._subject.configuration)))
+        return [self._buttons, status, self._panel(self._answer)]
+
+    def narrow_to(self, number: int) -> None:
+        self._number = check_int("claim", number, 1, len(recorded("claims")["claims"]))
+        show_if(self._buttons, False)
+
+    def _card(self) -> tuple[dict[str, Any], str]:
+        tested = self._session.results.get(_claims, self._subject.configuration)
+        return (tested, "Measured just now") if tested else (recorded("claims"), "Recorded")
+
+    def _answer(self) -> Answer:
+        card, basis = self._card()
+        if self._number:
+            card = card | {"claims": [card["claims"][self._number - 1]]}
+        return scorecard_answer(card, basis, tall=self._alone)
+
+    def _as_json(self) -> str:
+        return json.dumps(self._card()[0], indent=2)
 
 
 def verdict_sentence(claim: str, verdict: str) -> str:

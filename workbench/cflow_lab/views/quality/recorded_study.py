@@ -1,13 +1,16 @@
-"""The recorded quality study. It is about the shipped checkpoints, whatever model is loaded."""
+"""The view “What delays cost”: a recorded study of the shipped checkpoints, whatever is loaded."""
 
 from typing import Any
 
 from cflow.host.units import KIB
 from cflow.studies.against_standard import as_percent
+from cflow.studies.recorded import recorded
+from cflow.weights.model import TRAINED
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED
+from cflow_lab.widgets.view import View
 
 Study = dict[str, Any]
 _PLAIN, _DELAYED = "standard", "arch2_4_combined"
@@ -18,6 +21,18 @@ _PERPLEXITY = (
     "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
     "It depends on the text, so these figures differ from those on other stories."
 )
+
+
+class QualityView(View):
+    def _build(self) -> list[Any]:
+        rewiring = self._panel(lambda: rewiring_answer(recorded("quality")))
+        return [self._panel(self._answer), rewiring]
+
+    def _answer(self) -> Answer:
+        """Only a checkpoint that runs exactly as it was trained is the current setting."""
+        writer = self._subject.writer
+        exact = writer.checkpoint if writer and writer.model.origin == TRAINED else ""
+        return quality_answer(recorded("quality"), exact)
 
 
 def quality_answer(study: Study, current: str) -> Answer:

@@ -1,19 +1,73 @@
-"""A study of a related design: its verdict, its curves and our result in words."""
+"""The views of three related designs. Each study has a verdict, curves and a result in words."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import cycle
 from typing import Any
 
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
+import ipywidgets as widgets
+
+from cflow.studies.recorded import recorded
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, PURPLE, RED, SKY
 from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.numbers import number_text
-from cflow_lab.views.claims.scorecard_figure import verdict_sentence
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.views.claims.scorecard import verdict_sentence
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.view import View
 
 Plot = dict[str, Any]
 _MOST_OWN_TICKS = 8
+
+
+@question("Measuring", depends_on=(), timing="paused")
+def _study(_: Subject, job: Job, name: str) -> dict[str, Any]:
+    from cflow.studies.neighbours import run_study
+    from cflow.studies.neighbours.study import Budget
+
+    return run_study(name, Budget(progress=job))
+
+
+class _DesignView(View):
+    """A study's recorded run stays on screen until a run here has finished."""
+
+    _design = ""
+
+    def _build(self) -> list[Any]:
+        from cflow.studies.neighbours import DESIGNS, TRAINING
+
+        parts: list[Any] = []
+        for name in DESIGNS[self._design]:
+            parts.append(self._panel(partial(self._study_answer, name)))
+            if name not in TRAINING:
+                run = button("Run a short version here", partial(self._session.run, _study, name))
+                parts.append(widgets.HBox([run, self._panel(partial(self._progress, name))]))
+        return parts
+
+    def _study_answer(self, name: str) -> Answer:
+        if tested := self._session.results.get(_study, self._subject.configuration, name):
+            return study_answer(tested, "Measured just now")
+        return study_answer(recorded("neighbours")[name], "Recorded")
+
+    def _progress(self, name: str) -> str:
+        return self._status(_study.key(self._subject.configuration, name))
+
+
+class SiliconView(_DesignView):
+    _design = "silicon"
+
+
+class ResidentView(_DesignView):
+    _design = "resident"
+
+
+class HactView(_DesignView):
+    _design = "hact"
 
 
 def study_answer(study: dict[str, Any], basis: str) -> Answer:
@@ -26,7 +80,7 @@ def study_answer(study: dict[str, Any], basis: str) -> Answer:
     pictures = []
     for pair in pairs:
         width = PAGE_WIDTH / len(pair)
-        pictures.append(SideBySide([_picture(plot, tints, width, height) for plot in pair]))
+        pictures.append(SideBySide([_chart(plot, tints, width, height) for plot in pair]))
     caption = f"{basis} on {study['cpu']}."
     if study["method"].startswith("Predicted"):
         caption += " The figures are predicted."
@@ -46,7 +100,7 @@ def study_answer(study: dict[str, Any], basis: str) -> Answer:
     )
 
 
-def _picture(plot: Plot, tints: Mapping[str, str], width: float, height: float) -> Picture:
+def _chart(plot: Plot, tints: Mapping[str, str], width: float, height: float) -> Chart:
     """Named categories become columns, and numbers become lines."""
     curves = plot["curves"]
     places = {x for points in curves.values() for x, _ in points}

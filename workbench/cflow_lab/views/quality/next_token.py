@@ -1,15 +1,95 @@
-"""The probabilities of the token after the prompt, beside those of the original model."""
+"""The view “Next token”: the probabilities after the prompt, beside the original model's."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+
+import cflow
+from cflow.runtime.text import prompt_ids
+from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering, plain
 from cflow_lab.drawing.colours import BLUE, GREY
-from cflow_lab.session.scores import Candidate, NextToken
-from cflow_lab.views.quality.divergence_figure import KL_MEANING, kl_text
+from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.live.writing import PROMPT_TOKENS, require_prompt
+from cflow_lab.session.original import Original
+from cflow_lab.session.questions import LOGIT_SETTINGS
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.views.quality.against_original import ComparingView
+from cflow_lab.views.quality.kl import KL_MEANING, kl_text
+from cflow_lab.views.quality.scoring import reference_model, scoring_options
 
+_CANDIDATES = 8
 _ROW_HEIGHT, _AXIS_HEIGHT = 34, 70  # in pixels
 _LABEL_LETTERS = 20  # hovering shows the whole token
+
+
+class Candidate(NamedTuple):
+    """A token that may come next, and its probability in each model."""
+
+    token_id: int
+    text: str
+    original: float
+    current: float
+
+
+@dataclass(frozen=True)
+class NextToken:
+    candidates: tuple[Candidate, ...]  # the likeliest of both models
+    kl: float  # over the whole vocabulary, in nats
+
+
+@question("Reading the prompt with both models", depends_on=(*LOGIT_SETTINGS, *TEXT_SETTINGS))
+def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) -> NextToken:
+    assert subject.writer
+    model, prompt = subject.writer.model, subject.settings.prompt
+    require_prompt(subject)
+    ids = prompt_ids(model, prompt, model.spec.context_within(PROMPT_TOKENS), chat=subject.is_chat)
+
+    def log_probabilities(of: Model) -> Any:
+        options = scoring_options(subject)
+        with cflow.Engine(of, context=len(ids), progress=job, **options) as engine:
+            logits = engine.sequence().append(ids).astype(float)  # [vocab]
+        return logits - np.logaddexp.reduce(logits)
+
+    log_q = log_probabilities(model)
+    log_p = log_probabilities(reference_model(subject, original, as_stored))
+    p, q = np.exp(log_p), np.exp(log_q)
+    # Each model's own favourite is shown, however unsure of it that model is.
+    ranked = dict.fromkeys([p.argmax(), q.argmax(), *np.argsort(-np.maximum(p, q))[:_CANDIDATES]])
+    shown = sorted(map(int, list(ranked)[:_CANDIDATES]), key=lambda token: -p[token])
+    candidates = [
+        Candidate(token, _token_text(model, ids[-1], token), float(p[token]), float(q[token]))
+        for token in shown
+    ]
+    return NextToken(tuple(candidates), max(float(p @ (log_p - log_q)), 0.0))
+
+
+def _token_text(model: Model, previous: int, token: int) -> str:
+    """It is decoded after another token, since some tokenizers drop a text's first space."""
+    assert model.tokenizer
+    before, both, alone = (
+        model.tokenizer.decode(ids, skip_special_tokens=False)
+        for ids in ([previous], [previous, token], [token])
+    )
+    return str(both[len(before) :] if both.startswith(before) else alone)
+
+
+class NextTokenView(ComparingView):
+    _reading = (next_token,)
+
+    def _build(self) -> list[Any]:
+        remarks = self._panel(self._remarks).add_class("cf-remark")
+        return [self._panel(self._answer), remarks, self._rounding_switch()]
+
+    def _answer(self) -> Answer:
+        result = self._session.ask(next_token, self._original, self._as_stored())
+        chat = "The prompt is in the chat template. " if self._subject.is_chat else ""
+        return next_token_answer(result, self._subject.settings.prompt, chat + self._basis())
 
 
 def next_token_answer(result: NextToken, prompt: str, basis: str) -> Answer:

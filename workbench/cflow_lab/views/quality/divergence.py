@@ -1,0 +1,285 @@
+"""The view “This model”: how far the settings are from the original, beside all that were tried."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ipywidgets as widgets
+
+import cflow
+from cflow.errors import require
+from cflow.measure.divergence import Divergence
+from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.cards import Change, card
+from cflow_lab.drawing.charts import Axis, Chart, Series, chart
+from cflow_lab.drawing.colours import BLUE, RED
+from cflow_lab.drawing.markup import escape, small
+from cflow_lab.drawing.numbers import perplexity_text, speed_text
+from cflow_lab.session.agenda import CANCELLED
+from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.original import Original
+from cflow_lab.session.questions import LOGIT_SETTINGS
+from cflow_lab.session.results import question
+from cflow_lab.session.shelf import Shelf
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.texts import Corpus
+from cflow_lab.session.worker import Job
+from cflow_lab.views.quality.against_original import ComparingView
+from cflow_lab.views.quality.kl import (
+    KL_MEANING,
+    divergence_row,
+    interval_text,
+    kl_axis,
+    kl_text,
+    original_row,
+    whisker,
+)
+from cflow_lab.views.quality.scoring import (
+    CONTEXT,
+    reference_model,
+    scoring_options,
+    tokens_to_score,
+)
+from cflow_lab.views.results.tab import time_current_settings
+from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.text_choice import TextChoice
+
+_LENGTHS = [("a quick look", 1), ("four times as much", 4), ("the whole text", 0)]
+_NOT_TIMED = "Time these settings, or press Start, to plot quality against speed."
+_HEADER = ("tokens/s", "KL", "same token", "perplexity")
+
+
+@question("Comparing with the original model", depends_on=LOGIT_SETTINGS)
+def divergence(
+    subject: Subject, job: Job, original: Original, as_stored: bool, text: Corpus, share: int
+) -> Divergence:
+    """A `share` of 0 is the whole text."""
+    assert subject.writer
+    reference = reference_model(subject, original, as_stored)
+    return cflow.divergence(
+        subject.writer.model,
+        reference,
+        text.documents,
+        context=reference.spec.context_within(CONTEXT),
+        max_tokens=tokens_to_score(reference, share) if share else None,
+        progress=job,
+        **scoring_options(subject),
+    )
+
+
+@question("Comparing an earlier setting with the original model")
+def earlier_divergence(
+    now: Subject, job: Job, shelf: Shelf, earlier: "Earlier", *arguments: Any
+) -> Divergence:
+    """For settings that were tried while another view was in sight."""
+    settings = earlier.configuration.settings
+    is_open = (settings.model, settings.quant) == (now.settings.model, now.settings.quant)
+    if is_open and settings.model:  # the tiles that are in memory give the same logits
+        tile = {name: getattr(now.settings, name) for name in ("tile_rows", "tile_columns")}
+        settings = settings.replace(**tile)
+    else:  # the workbench's own shelf would drop the weights that are being timed
+        own, shelf = shelf.own, Shelf()
+        shelf.own = own
+    subject = shelf.subject(settings)
+    require(
+        subject.file_version == earlier.configuration.file_version,
+        "An earlier setting cannot be measured any more, because its file has changed.",
+    )
+    return divergence.compute(subject, job, *arguments)
+
+
+class Earlier:
+    """A configuration as a question's argument, which has to be hashable."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self.configuration = configuration
+
+    def __hash__(self) -> int:
+        return hash(self.configuration.key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Earlier) and self.configuration.same_as(other.configuration)
+
+
+class DivergenceView(ComparingView):
+    _reading = (divergence, earlier_divergence)
+
+    def _build(self) -> list[Any]:
+        self._text = TextChoice(self._session, self._ask_anew)
+        self._length = widgets.Dropdown(options=_LENGTHS, description="read")
+        self._length.observe(lambda _: self._ask_anew(), "value")
+        self._time = button("Time these settings", partial(time_current_settings, self._session))
+        row = widgets.HBox([self._length, self._rounding_switch(), self._time]).add_class("cf-row")
+        answer = self._panel(self._answer, live=True).add_class("cf-divergence")
+        remarks = self._panel(self._remarks).add_class("cf-remark")
+        return [self._text, row, remarks, self._panel(self._catch_up), answer]
+
+    def begin_alone(self) -> None:
+        time_current_settings(self._session)
+
+    def _update_controls(self) -> None:
+        super()._update_controls()
+        self._text.update()
+        show_if(self._time, not self._session.live.running)
+
+    def _arguments(self) -> tuple[Any, ...]:
+        text = self._session.texts.for_subject(self._subject)
+        return self._original, self._as_stored(), text, self._length.value
+
+    def _tried(self) -> dict[int, Configuration]:
+        """Those of this original, by their numbers. The current settings are always among them."""
+        now, original = self._subject.configuration, self._original
+        tried = {**self._session.results.tried, now.key(): now}
+        return {
+            number: one
+            for number, one in enumerate(tried.values(), 1)
+            if self._original_of(one) == original and _is_random(one) == _is_random(now)
+        }
+
+    def _answer(self) -> Answer:
+        session, now, arguments = self._session, self._subject.configuration, self._arguments()
+        session.ask(divergence, *arguments)
+        tried, trials = self._tried(), []
+        first = next(iter(tried.values()))
+        for number, one in tried.items():
+            if result := session.results.get(divergence, one, *arguments):
+                timed = None if one.drafts else session.results.speed(one)
+                name, speed = _name(one, first), timed.tokens_per_second if timed else None
+                trials.append(Trial(number, name, speed, result, one.same_as(now), one.values))
+        return divergence_answer(trials, arguments[2].name, self._basis())
+
+    def _catch_up(self) -> str:
+        """Settings that were timed while another view was in sight are measured one by one."""
+        session, subject = self._session, self._subject
+        if not subject.writer or not self._known_outline():
+            return ""
+        arguments, results, agenda = self._arguments(), session.results, session.agenda
+        if not results.get(divergence, subject.configuration, *arguments):
+            return ""
+        statuses = []
+        for one in self._tried().values():
+            if results.speed(one) and not results.get(divergence, one, *arguments):
+                given = (session.shelf, Earlier(one), *arguments)
+                key = earlier_divergence.key(subject.configuration, *given)
+                if key not in agenda.failures:
+                    keep = partial(results.put, divergence.key(one, *arguments), one)
+                    agenda.submit(earlier_divergence, subject, given, then=keep)
+                statuses.append(self._status(key))
+                if key in agenda.pending or agenda.failures[key].message == CANCELLED:
+                    break
+        return "".join(statuses)
+
+    def _clicked(self, verb: str, argument: str) -> None:
+        if verb == "go" and (chosen := self._tried().get(int(argument.partition(":")[0]))):
+            self._session.restore(chosen.settings.replace(prompt=self._session.settings.prompt))
+
+
+def _is_random(configuration: Configuration) -> bool:
+    """Whether its speed is that of random weights, and its quality that of a stand-in."""
+    return not configuration.settings.model and configuration.settings.size != "tiny"
+
+
+def _name(configuration: Configuration, first: Configuration) -> str:
+    """By what has changed since the first. A file goes by its name, without its folder."""
+    name = configuration.changes(first) or f"as first tried: {configuration.name}"
+    model = configuration.settings.model
+    return name.replace(model, Path(model).name) if Path(model).is_absolute() else name
+
+
+class Trial(NamedTuple):
+    """A setting that was tried."""
+
+    number: int  # as in the view of the settings that were tried
+    name: str
+    tokens_per_second: float | None
+    divergence: Divergence
+    is_current: bool
+    values: Row  # of all its settings
+
+
+def divergence_answer(trials: Sequence[Trial], text_name: str, basis: str) -> Answer:
+    """One of `trials` is the current one. `basis` says which two models were compared."""
+    now = next(trial.divergence for trial in trials if trial.is_current)
+    title = (
+        f"These settings pick the original's next token {now.same_argmax:.1%} of the time, at a "
+        f"KL of {kl_text(now.kl)}"
+    )
+    if now.kl == 0:
+        title = "These settings give exactly the original's predictions. Move a knob to compare"
+    rows = [{"settings": "the original model", "tokens_per_second": None, **original_row(now)}]
+    rows += [
+        {"settings": one.name, "tokens_per_second": one.tokens_per_second}
+        | {**divergence_row(one.divergence), **one.values}
+        for one in trials
+    ]
+    timed = [trial for trial in trials if trial.tokens_per_second]
+    return Answer(
+        title,
+        f"Measured on {now.tokens:,} tokens of {text_name}. {basis}",
+        [_against_speed(timed)] if timed else [],
+        f"{KL_MEANING} Both models read the same tokens, from the start of the text, and the KL is "
+        "the mean over them. Its interval comes from how it varies along the text. A larger model "
+        "reads fewer tokens for a quick look, so that it takes seconds. The plot has every timed "
+        "setting of this model. Click a point or a row to go back to its settings.",
+        [{**row, "text": text_name} for row in rows],
+        table_html=_table(trials) + ("" if timed else small(_NOT_TIMED)),
+        lead_html=_cards(now),
+    )
+
+
+def _cards(result: Divergence) -> str:
+    was = Change(f"the original's is {perplexity_text(result.reference_perplexity)}")
+    agree = "How often both models find the same token the most likely."
+    unsure = "How many tokens a model is, in effect, choosing between. Lower is better."
+    cards = [
+        card("kl", "KL, nats", kl_text(result.kl), Change(interval_text(result)), "", KL_MEANING),
+        card("same", "", f"{result.same_argmax:.1%}", Change("the same next token"), "", agree),
+        card("unsure", "perplexity", perplexity_text(result.perplexity), was, "", unsure),
+    ]
+    return f'<div class="cf-cards cf-short">{"".join(cards)}</div>'
+
+
+def _against_speed(trials: Sequence[Trial]) -> Chart:
+    y, floor = kl_axis([trial.divergence.kl for trial in trials])
+    speeds = [trial.tokens_per_second or 0 for trial in trials]
+    points = [(x, max(one.divergence.kl, floor)) for x, one in zip(speeds, trials, strict=True)]
+    intervals = [
+        whisker(x, one.divergence.low, one.divergence.high, floor)
+        for x, one in zip(speeds, trials, strict=True)
+    ]
+    dots = Series(
+        "",
+        points,
+        BLUE,
+        "dots",
+        labels=[str(trial.number) for trial in trials],
+        hovers=[f"{one.name}\nKL {kl_text(one.divergence.kl)}" for one in trials],
+        clicks=[f"go:{trial.number}" for trial in trials],
+    )
+    here = [point for point, trial in zip(points, trials, strict=True) if trial.is_current]
+    is_wide = max(speeds) > 20 * min(speeds)
+    title = "tokens per second, measured (the best is at the bottom right)"
+    series = [*intervals, Series("current settings", here, RED, "ring"), dots]
+    return chart(series, Axis(title, log=is_wide, zero=not is_wide), y, height=185)
+
+
+def _table(trials: Sequence[Trial]) -> str:
+    header = "<th></th><th>Settings</th>"
+    header += "".join(f'<th class="cf-number">{name}</th>' for name in _HEADER)
+    rows = "".join(map(_table_row, reversed(trials)))
+    return f'<table class="cf-tried"><tr>{header}</tr>{rows}</table>'
+
+
+def _table_row(trial: Trial) -> str:
+    result = trial.divergence
+    figures = (
+        speed_text(trial.tokens_per_second) if trial.tokens_per_second else "–",
+        kl_text(result.kl),
+        f"{result.same_argmax:.1%}",
+        perplexity_text(result.perplexity),
+    )
+    cells = f"<td>{trial.number}</td><td>{escape(trial.name)}</td>"
+    cells += "".join(f'<td class="cf-number">{escape(figure)}</td>' for figure in figures)
+    look = ' class="cf-here"' if trial.is_current else ""
+    return f'<tr{look} data-click="go:{trial.number}:row" tabindex="0">{cells}</tr>'

@@ -1,0 +1,65 @@
+"""The KL divergence in words, in rows of data and on an axis, for the views that measure it."""
+
+import math
+from collections.abc import Sequence
+
+from cflow.measure.divergence import Divergence
+from cflow_lab.drawing.answer import Row
+from cflow_lab.drawing.charts import Axis, Series
+from cflow_lab.drawing.colours import GREY
+
+KL_MEANING = (
+    "The KL divergence says how far one model's probabilities for the next token are from "
+    "another's, in nats. It is 0 only if they agree exactly."
+)
+KL_AXIS = "KL from the original, nats"
+
+
+def kl_text(kl: float) -> str:
+    if 0 < kl < 0.001:
+        return "<0.001"
+    return f"{kl:.{0 if kl == 0 else 3 if kl < 0.1 else 2}f}"
+
+
+def interval_text(result: Divergence) -> str:
+    if not math.isfinite(result.high):
+        return "too little text for an interval"
+    return f"95% interval {kl_text(result.low)} to {kl_text(result.high)}"
+
+
+def divergence_row(result: Divergence) -> Row:
+    return {
+        "kl": result.kl,
+        "kl_low": result.low,
+        "kl_high": result.high,
+        "same_argmax": result.same_argmax,
+        "perplexity": result.perplexity,
+        "tokens": result.tokens,
+    }
+
+
+def original_row(compared: Divergence) -> Row:
+    """The original model's own figures, which came with another model's."""
+    itself = {"kl": 0.0, "kl_low": 0.0, "kl_high": 0.0, "same_argmax": 1.0}
+    return itself | {"perplexity": compared.reference_perplexity, "tokens": compared.tokens}
+
+
+def kl_axis(values: Sequence[float]) -> tuple[Axis, float]:
+    """The axis, and the height at which 0 is drawn. Where the values span powers of ten the axis
+    is logarithmic, and its lowest line stands for 0."""
+    positive = [value for value in values if value > 0]
+    if not positive or max(positive) < 20 * min(positive):
+        return Axis(KL_AXIS, zero=True), 0
+    lowest = max(math.floor(math.log10(min(positive))), -4)
+    powers = range(lowest, math.ceil(math.log10(max(positive))) + 1)
+    ticks = [(10.0**power, f"{10.0**power:g}") for power in powers]
+    if min(values) >= 10.0**lowest:
+        return Axis(KL_AXIS, log=True), 10.0**lowest
+    floor = 10.0 ** (lowest - 1)
+    return Axis(KL_AXIS, log=True, ticks=[(floor, "0"), *ticks]), floor
+
+
+def whisker(x: float, result_low: float, result_high: float, floor: float) -> Series:
+    """A 95% interval, as an upright line."""
+    ends = [(x, max(end, floor)) for end in (result_low, result_high)]
+    return Series("", ends if math.isfinite(result_high) else [], GREY)
