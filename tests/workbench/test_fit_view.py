@@ -3,15 +3,13 @@
 import html
 import json
 import re
-from xml.etree import ElementTree
 
 import pytest
 
 import cflow
 import cflow_lab
-from cflow_lab.drawing.colours import colour
-from cflow_lab.views.hardware.fit_figure import fit_answer
-from lab import MARKUP, markup, open_view, settled, words
+from cflow_lab.views.hardware.fit import fit_answer
+from lab import MARKUP, figures, markup, open_view, settled, words
 from slow_hub import slow_hub
 
 SHEET = {"cores": 4, "ghz": 3.0, "ram_gb": 8.0, "memory_gb_per_second": 51.2}
@@ -103,10 +101,10 @@ def test_the_title_answers_and_the_bar_passes_the_limit_only_if_it_says_so(ram_g
     fit = cflow.fit(spec, machine=cflow.machine(**SHEET | {"ram_gb": ram_gb}))
     answer = fit_answer(fit, "it")
     assert answer.title.startswith(title)
-    picture = ElementTree.fromstring(answer.pictures[1].html())
-    last_parts = picture.findall(f"rect[@fill='{colour('the program')}']")
-    ends = [float(part.get("x")) + float(part.get("width")) for part in last_parts]
-    limit = float(picture.find("line").get("x1"))
+    *parts, usable = figures(answer.html())[0].data
+    ends = [sum(sizes) for sizes in zip(*(part.x for part in parts), strict=True)]
+    limit = usable.x[0]
+    assert ends[0] / limit == pytest.approx(fit.total_bytes / fit.usable_bytes)
     assert [end <= limit for end in ends] == [one.fits for one in (fit, fit.on_disk)[:bars]]
 
 

@@ -8,7 +8,7 @@ import cflow
 import cflow_lab
 from cflow.measure.ratios import Ratio
 from cflow.studies import panels_and_tiles as study
-from cflow_lab.views.caches.panels_and_tiles_figure import panels_and_tiles_answer
+from cflow_lab.views.caches.panels_and_tiles import panels_and_tiles_answer
 
 
 def test_the_sketch_of_a_token_counts_what_the_shapes_give():

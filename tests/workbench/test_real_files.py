@@ -17,7 +17,7 @@ from cflow_lab.session.scenarios import SCENARIOS, Hint, Scenario
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.views.overview.node import node_details
-from cflow_lab.views.token.routing_figure import routing_answer
+from cflow_lab.views.token.experts import routing_answer
 from lab import button, control, markup, open_view, press, settled, words
 from slow_hub import slow_hub
 

@@ -18,19 +18,20 @@ from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
 from cflow_lab.drawing.answer import Picture
 from cflow_lab.drawing.export import svg_file
-from cflow_lab.views.caches import l1_walk_figure as l1_walk
-from cflow_lab.views.caches import misses_figure as misses
-from cflow_lab.views.caches.layout_figure import layout_answer
-from cflow_lab.views.caches.tile_map_figure import tile_map_answer
-from cflow_lab.views.caches.traffic_figure import traffic_answer
+from cflow_lab.views.caches import l1_walk, misses
+from cflow_lab.views.caches.layout import layout_answer
+from cflow_lab.views.caches.tile_map import tile_map_answer
+from cflow_lab.views.caches.tiles_against_rows import tiles_against_rows_answer
+from cflow_lab.views.caches.traffic import traffic_answer
 from cflow_lab.views.claims.designs import study_answer
 from cflow_lab.views.claims.scorecard import scorecard_answer
-from cflow_lab.views.hardware.machine_figure import roofline_answer, sweep_answer
-from cflow_lab.views.hardware.what_if_figure import what_if_answer
+from cflow_lab.views.hardware.machine import roofline_answer, sweep_answer
+from cflow_lab.views.hardware.what_if import what_if_answer
 from cflow_lab.views.quality.recorded_study import quality_answer, rewiring_answer
-from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
-from cflow_lab.views.token.routing_figure import routing_answer
-from cflow_lab.views.token.timeline_figure import timeline_answer
+from cflow_lab.views.token.expert_cache import expert_cache_answer
+from cflow_lab.views.token.experts import routing_answer
+from cflow_lab.views.token.timeline import timeline_answer
+from lab import figures
 
 HOSTILE = "<script>\"&'\x00\x1b\ud800</svg>"
 
@@ -124,7 +125,7 @@ def every_answer():
     yield routing_answer([HOSTILE], [{HOSTILE: [0]}], {HOSTILE: 2}, HOSTILE)
     yield layout_answer(GRAPH, {HOSTILE: layout})
     yield what_if_answer([[1, 1], [1, 2]], PLAIN, 1, disk=HOSTILE, has_dense=True, has_experts=True)
-    yield misses.tiles_against_rows_answer(MISSES, MISSES, HOSTILE, 4096, report.machine)
+    yield tiles_against_rows_answer(MISSES, MISSES, HOSTILE, 4096, report.machine)
     yield misses.papers_matrix_answer(MISSES, MISSES, HOSTILE)
     yield misses.breakdown_answer(MISSES)
     yield misses.counters_answer(Counters({"L1 read misses": 5.0}, {"cycles": HOSTILE}), MISSES)
@@ -140,7 +141,16 @@ def test_every_answer_gives_its_basis_and_its_numbers_and_saves_as_xml():
     for answer in every_answer():
         assert re.search("analytic|simulated|predicted|measured|recorded", answer.caption, re.I)
         assert answer.rows and len({tuple(row) for row in answer.rows}) == 1
-        assert all(picture.width <= 600 for picture in answer.pictures)
-        assert sum(picture.height for picture in answer.pictures) <= 360
+        rows = [getattr(picture, "parts", [picture]) for picture in answer.pictures]
+        assert all(sum(one.width for one in row) <= 600 for row in rows)
+        assert sum(max(one.height for one in row) for row in rows) <= 360
         assert "<script" not in answer.html()
         ElementTree.fromstring(svg_file([answer]).encode())
+
+
+def test_every_chart_is_a_valid_figure_with_a_named_axis_a_legend_and_hover_texts():
+    for answer in every_answer():
+        for figure in figures(answer.html()):
+            assert figure.layout.xaxis.title.text or figure.layout.yaxis.title.text
+            assert any(trace.name and trace.showlegend is not False for trace in figure.data)
+            assert all(trace.hovertext is not None or trace.hovertemplate for trace in figure.data)

@@ -1,13 +1,16 @@
 import re
 from itertools import pairwise
 
+import numpy as np
+import pytest
+
 import cflow
+import cflow_lab
 from cflow.analysis.misses import Misses
 from cflow_lab.drawing.colours import colour
-from cflow_lab.views.caches import l1_walk_figure as l1_walk
-from cflow_lab.views.caches import misses_figure as misses
-from cflow_lab.views.caches.traffic_figure import traffic_answer
-from lab import markup, open_view, settled
+from cflow_lab.views.caches import l1_walk, misses
+from cflow_lab.views.caches.traffic import traffic_answer
+from lab import figures, markup, open_view, settled
 
 SPEC = cflow.preset("standard", size="paper", dense_delay=1, expert_delay=2)
 
@@ -57,7 +60,14 @@ def test_traffic_counts_the_kv_cache_beside_the_weights():
         "path": traffic.path_bytes,
         "law": 4.5 * 2**20,
     }
-    assert "position 512, 3 MiB of KV cache" in answer.title and "2.00×" in answer.pictures[1].body
+    assert "position 512, 3 MiB of KV cache" in answer.title and "2.00×" in answer.table_html
+    (figure,) = figures(answer.html())
+    *parts, ticks = figure.data
+    assert figure.layout.xaxis.title.text.endswith("(MiB)")
+    lengths = np.sum([part.x for part in parts], axis=0)
+    assert 2**20 * lengths == pytest.approx(list(totals.values()))
+    assert ticks.x == (plain.path_bytes / 2**20, 9)
+    assert "KV cache: 3 MiB" in next(p for p in parts if p.name == "KV cache").hovertext[0]
     kinds = "attention", "scan", "dense", "experts", "the rest", "KV cache", "the paper's formula"
     assert len(set(map(colour, kinds))) == len(kinds)
 
@@ -75,3 +85,18 @@ def test_the_l1_walk_follows_the_tile_sliders(bench):
         settled(bench, **tile)
         pictures.add(re.search("<svg.*</svg>", markup(view))[0])
     assert len(pictures) == 3
+
+
+def test_every_piece_of_a_file_is_drawn_at_its_offset():
+    view = cflow_lab.view("layout", "standard")
+    figure, data = view.figure, view.data
+    view.close()
+    unit = {"KiB": 2**10, "MiB": 2**20}[figure.layout.xaxis.title.text[-4:-1]]
+    files = [text.strip() for text in figure.layout.yaxis.ticktext]
+    drawn = [
+        (files[row], trace.name, unit * offset, unit * size)
+        for trace in figure.data
+        for row, offset, size in zip(trace.y, trace.base, trace.x, strict=True)
+    ]
+    columns = data[["file", "kind", "offset_bytes", "size_bytes"]]
+    assert sorted(drawn) == sorted(columns.itertuples(index=False, name=None))

@@ -1,18 +1,16 @@
 import dataclasses
 import re
-from itertools import combinations, product
-from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from cflow.analysis.cost import Prediction
 from cflow.host.machine import Speeds, check_machine
 from cflow.measure.machine.cliffs import Cliff
 from cflow.measure.machine.this_machine import MachineReport
-from cflow_lab.drawing.colours import RED, colour
-from cflow_lab.views.hardware.machine_figure import roofline_answer
-from cflow_lab.views.hardware.what_if_figure import what_if_answer
-from lab import open_view, press, settled, words
+from cflow_lab.views.hardware.machine import roofline_answer
+from cflow_lab.views.hardware.what_if import what_if_answer
+from lab import figures, open_view, press, settled, words
 
 PLAIN = Prediction(100.0, 0.01, 1.0, "a computer", False)
 
@@ -27,34 +25,6 @@ KERNELS = {
 }
 
 
-def svg(picture):
-    return ElementTree.fromstring(picture.html())
-
-
-def dots(picture, tint):
-    """Their centres. Those in the key are drawn around (0, 0), and are left out."""
-    circles = [one for one in svg(picture).iter("circle") if tint in one.attrib.values()]
-    centres = [(float(one.get("cx")), float(one.get("cy"))) for one in circles]
-    return [centre for centre in centres if centre != (0, 0)]
-
-
-def label_boxes(picture, labels):
-    """At 6.5 px a letter, and not by the estimate that placed them."""
-    return [
-        (float(text.get("x")), float(text.get("y")) - 4, 3.25 * len(text.text), 6)
-        for text in svg(picture).iter("text")
-        if text.text in labels
-    ]
-
-
-def assert_nothing_overlaps(picture, labels, centres):
-    boxes = label_boxes(picture, labels)
-    for a, b in [*combinations(boxes, 2), *product(boxes, [(x, y, 4, 4) for x, y in centres])]:
-        assert abs(a[0] - b[0]) >= a[2] + b[2] or abs(a[1] - b[1]) >= a[3] + b[3]
-    for x, y, across, up in boxes:
-        assert across <= x <= picture.width - across and up <= y <= picture.height - up
-
-
 def machine_report():
     speeds = Speeds(11, 20, (90, 60, 30), 1, 1, KERNELS, 1, 1, 1, 1, 1, 1, 1, "measured")
     xeon = check_machine("xeon-e5-2650")
@@ -63,21 +33,34 @@ def machine_report():
     return MachineReport(machine, "avx2", sweep, (Cliff(1 << 24, 30, 10),), 90.0, 250.0, None)
 
 
-def test_the_roofline_names_its_kernels_without_overlap():
-    (picture,) = roofline_answer(machine_report(), ("q4_0", 9.0)).pictures
-    assert len(label_boxes(picture, KERNELS)) == len(KERNELS)
-    assert_nothing_overlaps(picture, KERNELS, dots(picture, RED) + dots(picture, colour("other")))
+def kernel_dots(figure):
+    """By the name with which each one's hover text begins."""
+    return {
+        text.partition(":")[0]: (x, y)
+        for trace in figure.data
+        if "kernel" in trace.name
+        for text, x, y in zip(trace.hovertext, trace.x, trace.y, strict=True)
+    }
+
+
+def test_the_roofline_has_a_dot_for_each_kernel_under_the_name_of_its_format():
+    (figure,) = figures(roofline_answer(machine_report(), ("q4_0", 9.0)).html())
+    dots = kernel_dots(figure)
+    assert {name: y / x for name, (x, y) in dots.items()} == pytest.approx(KERNELS)
+    assert dots["q4_0 × int8"][0] == pytest.approx(2 * 32 / 18)
+    labels = {label.text: 10**label.x for label in figure.layout.annotations}
+    assert labels == pytest.approx({name.split()[0]: x for name, (x, _) in dots.items()})
 
 
 def test_the_roofline_draws_the_roof_of_the_cache_that_fed_its_dots():
     report = dataclasses.replace(machine_report(), sweep=((1 << 18, 50.0), (1 << 28, 11.0)))
-    (picture,) = roofline_answer(report, None).pictures
-    roofs = {one.findtext("title"): one.get("points") for one in svg(picture).iter("polyline")}
+    (figure,) = figures(roofline_answer(report, None).html())
 
     def dots_above(name):
-        (x0, y0), (x1, y1) = (map(float, corner.split(",")) for corner in roofs[name].split())
-        centres = dots(picture, RED) + dots(picture, colour("other"))
-        return sum(y < y0 + (y1 - y0) * (x - x0) / (x1 - x0) - 1 for x, y in centres)
+        (roof,) = figure.select_traces({"name": name})
+        return sum(
+            y > 1.001 * np.interp(x, roof.x, roof.y) for x, y in kernel_dots(figure).values()
+        )
 
     assert dots_above("RAM roof") == sum(rate > 11 for rate in KERNELS.values())
     assert dots_above("cache roof") == 0

@@ -16,7 +16,7 @@ from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SK
 from cflow_lab.drawing.markup import counted, notice, table
 from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.session import Session
-from cflow_lab.views.hardware.machine_figure import WORKING_SET
+from cflow_lab.views.hardware.machine import WORKING_SET
 from cflow_lab.widgets.view import View
 
 _TINTS = (GREEN, PURPLE, SKY, ORANGE)  # a class of at most so many gets a colour each

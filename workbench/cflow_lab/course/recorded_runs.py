@@ -9,7 +9,7 @@ from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, RED
 from cflow_lab.drawing.markup import table
-from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
+from cflow_lab.views.token.expert_cache import expert_cache_answer
 from cflow_lab.widgets.view import View
 
 _STATES = {"untouched": RED, "repaired": BLUE}

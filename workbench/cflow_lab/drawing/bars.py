@@ -1,21 +1,32 @@
 """Charts made of rectangles: stacked bars, columns and heat maps."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from cflow.host.units import GIB, KIB, MIB, size_text
 from cflow_lab.drawing.charts import PAGE_WIDTH, Axis, Chart, Trace, css_colour, hovering, plain
-from cflow_lab.drawing.colours import colour
+from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.numbers import number_text
 
-_AXIS_AND_LEGEND_HEIGHT = 75
+_AXIS_AND_LEGEND_HEIGHT = 85
+# A legend that wraps has columns as wide as its longest name, unless each entry is a group.
+FLOWING_LEGEND = {"traceorder": "grouped", "tracegroupgap": 0}
 
 
 class Bar(NamedTuple):
     label: str
     parts: Mapping[str, float]  # by kind, which gives each part its colour
-    total: str  # written beside the bar, with its unit
     hover: str = ""
     tick: float | None = None  # a value to compare with
+
+
+class Unit(NamedTuple):
+    """What an axis of bars counts."""
+
+    title: str
+    text: Callable[[float], str]  # of a value, with its unit
+    size: float = 1  # the value that is drawn at 1
 
 
 class Columns(NamedTuple):
@@ -30,34 +41,53 @@ class Cell(NamedTuple):
     hover: str
 
 
+def size_unit(what: str, largest_bytes: float) -> Unit:
+    """For an axis of bytes that reaches up to `largest_bytes`."""
+    units = [(GIB, "GiB"), (MIB, "MiB")]
+    size, name = next((unit for unit in units if largest_bytes >= unit[0]), (KIB, "KiB"))
+    return Unit(f"{what} ({name})", size_text, size)
+
+
 def stacked_bars(
-    bars: Sequence[Bar], title: str = "", *, tick_name: str = "", row_height: float = 20
+    bars: Sequence[Bar],
+    unit: Unit,
+    *,
+    tick_name: str = "",
+    tick_tint: str = GREY,
+    row_height: float = 24,
 ) -> Chart:
-    """Horizontal bars on one axis, which has that `title`. The first bar is at the top."""
+    """Horizontal bars, each with its total beside its label. The first is at the top."""
     rows = list(range(len(bars)))
     kinds = dict.fromkeys(kind for bar in bars for kind, size in bar.parts.items() if size)
     traces: list[Trace] = []
     for kind in kinds:
         sizes = [bar.parts.get(kind, 0) for bar in bars]
         hovers = [
-            f"{bar.label}\n{kind}: {number_text(size)} {title}\n{bar.hover}".strip()
+            "\n".join([bar.label, f"{kind}: {unit.text(size)}", *textwrap.wrap(bar.hover, 50)])
             for bar, size in zip(bars, sizes, strict=True)
         ]
-        part = {"type": "bar", "orientation": "h", "name": plain(kind), "x": sizes, "y": rows}
-        traces.append(part | {"marker": {"color": css_colour(colour(kind))}} | hovering(hovers))
-    if ticks := {row: bar.tick for row, bar in enumerate(bars) if bar.tick is not None}:
-        line = {"type": "scatter", "mode": "markers", "x": list(ticks.values()), "y": list(ticks)}
-        marker = {"symbol": "line-ns-open", "size": 14, "line": {"width": 3}}
         traces.append(
-            line
-            | {"name": plain(tick_name), "marker": marker | {"color": colour(tick_name)}}
-            | hovering([f"{tick_name}: {number_text(at)} {title}" for at in ticks.values()])
+            {"type": "bar", "orientation": "h", "name": plain(kind), "legendgroup": kind}
+            | {"x": [size / unit.size for size in sizes], "y": rows}
+            | {"marker": {"color": css_colour(colour(kind))}}
+            | hovering(hovers)
         )
-    labels = [(row, f"{bar.label}  ({bar.total})") for row, bar in enumerate(bars)]
+    if ticks := {row: bar.tick for row, bar in enumerate(bars) if bar.tick is not None}:
+        marker = {"symbol": "line-ns-open", "size": 16, "line": {"width": 3}, "color": tick_tint}
+        traces.append(
+            {"type": "scatter", "mode": "markers", "name": plain(tick_name), "marker": marker}
+            | {"legendgroup": tick_name}
+            | {"x": [at / unit.size for at in ticks.values()], "y": list(ticks)}
+            | hovering([f"{tick_name}: {unit.text(at)}" for at in ticks.values()])
+        )
+    labels = [f"{plain(bar.label)}  <b>{unit.text(sum(bar.parts.values()))}</b> " for bar in bars]
+    names = {"tickvals": rows, "ticktext": labels, "range": [len(bars) - 0.5, -0.5]}
     layout = {
         "barmode": "stack",
-        "xaxis": Axis(title, zero=True).layout() | {"showgrid": True},
-        "yaxis": Axis("", ticks=labels).layout() | {"autorange": "reversed", "showgrid": False},
+        "xaxis": Axis(unit.title, zero=True).layout() | {"showgrid": True},
+        "yaxis": names | {"showgrid": False, "fixedrange": True},
+        "legend": FLOWING_LEGEND,
+        "minreducedheight": 30,  # otherwise plotly lets the legend cover a low chart
     }
     return Chart(traces, layout, height=len(bars) * row_height + _AXIS_AND_LEGEND_HEIGHT)
 
@@ -75,7 +105,7 @@ def column_chart(
     for group in groups:
         texts = [number_text(value) for value in group.values.values()]
         hovers = [
-            f"{group.name}\n{x_title or 'of'}: {category}\n{y.title}: {text}".strip()
+            f"{group.name}\n{x_title}: {category}\n{y.title}: {text}".lstrip("\n: ")
             for category, text in zip(group.values, texts, strict=True)
         ]
         columns = {"x": list(map(plain, group.values)), "y": list(group.values.values())}

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from cflow.measure.timeline import DISK_STALL, READ, WAIT, Span, Timeline
+from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, hovering
 from cflow_lab.drawing.colours import colour
 from cflow_lab.drawing.numbers import number_text
@@ -136,6 +137,7 @@ def bar_traces(
             "type": "bar",
             "orientation": "h",
             "name": LOOKS[look],
+            "legendgroup": look,
             "y": [bar.lane.y for bar in own],
             "base": [round(1e3 * bar.start_seconds, 5) for bar in own],
             "x": [round(1e3 * bar.seconds, 5) for bar in own],
@@ -158,8 +160,8 @@ def lanes_chart(
         "barmode": "overlay",
         "xaxis": time | {"ticklen": 3, "title": time["title"] | {"standoff": 0}},
         "yaxis": rows | {"showgrid": False, "fixedrange": True},
-        "legend": {"font": {"size": 11}},
-        "margin": {"t": 0, "b": 0},
+        "legend": FLOWING_LEGEND | {"font": {"size": 11}},
+        "margin": {"t": 0, "b": 4},
         "minreducedheight": 30,  # otherwise plotly lets the legend cover a low chart
     }
     return Chart(traces, layout, height=height)

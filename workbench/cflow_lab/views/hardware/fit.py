@@ -1,18 +1,26 @@
-"""The Hardware tab's view "Will it fit?". It downloads no weights, and loads none."""
+"""Whether a model fits a machine's RAM, and how fast it would be there. No weights are read."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis.fit import Fit
+from cflow.analysis.fit import Fit, OnDisk, Placement
 from cflow.analysis.mixes import mix_named
 from cflow.host.machine import Machine
+from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS
-from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.bars import Bar, size_unit, stacked_bars
+from cflow_lab.drawing.cards import Change, card, empty_card, row_of
+from cflow_lab.drawing.charts import Chart
+from cflow_lab.drawing.colours import RED
+from cflow_lab.drawing.markup import escape, small
+from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.program import Name, call
 from cflow_lab.session.results import question
 from cflow_lab.session.rounding import STORED, rounding_for, unrounded
@@ -21,14 +29,23 @@ from cflow_lab.session.shelf import file_version
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.wiring import WIRING_KNOBS
 from cflow_lab.session.worker import Job
-from cflow_lab.views.hardware.fit_figure import fit_answer
 from cflow_lab.widgets.machine_choice import THIS_COMPUTER, MachineChoice
 from cflow_lab.widgets.versions import set_tooltip
 from cflow_lab.widgets.view import View
 
+_IN_RAM, _ON_DISK = "all in RAM", "experts on disk"
+_METHOD = (
+    "No weights are read. The sizes come from the plans that an engine would run, and the cost "
+    "model plays those plans at the machine's speeds. The KV cache grows with the context, and "
+    "each token reads it, so decoding slows down as the context fills. The engine's options are "
+    "its defaults, whatever the controls on the left say. A GiB is what a shop calls a GB of RAM. "
+    "The program is Python, the kernels, the tokenizer and the engine's buffers. RAM that is not "
+    "usable is left to the operating system."
+)
 _AS_SET = "as it is set"
 _MIXES = ("Q4_K_M", "Q5_K_M")  # the usual ones. Python can ask for the others
 _PROMPTS = [("fills the context", 0), *((f"{n:,} tokens", n) for n in (32, 256, 1024))]
+_MODEL_SETTINGS = ("preset", "size", "model", "quant", *WIRING_KNOBS)
 
 
 @dataclass(frozen=True)
@@ -47,9 +64,6 @@ class _Request:
         rounding = {} if is_rounded else rounding_for(self.quant)
         sizes = {"context": self.context, "prompt_tokens": self.prompt_tokens}
         return rounding | {name: size for name, size in sizes.items() if size}
-
-
-_MODEL_SETTINGS = ("preset", "size", "model", "quant", *WIRING_KNOBS)
 
 
 @question("Predicting", depends_on=_MODEL_SETTINGS, uses_machine=True)
@@ -139,3 +153,101 @@ class FitView(View):
 def _contexts(*more: int) -> list[tuple[str, int]]:
     counts = sorted({*(1 << power for power in range(8, 18)), *more})
     return [("the default", 0), *((f"{count:,} tokens", count) for count in counts)]
+
+
+def fit_answer(fit: Fit, machine: str) -> Answer:
+    """`machine` is what to call it in a sentence."""
+    placements: dict[str, Placement] = {_IN_RAM: fit}
+    if fit.on_disk:
+        placements[_ON_DISK] = fit.on_disk
+    shown = fit.on_disk if fit.on_disk and fit.on_disk.fits else fit
+    formats = fit.quant.replace("+", " + ")
+    return Answer(
+        _title(fit, machine),
+        f"In {formats}, with a context of {fit.context:,} tokens. Sizes are analytic, and speeds "
+        f"are predicted. {fit.about_context}".strip(),
+        [_bars(fit, placements)],
+        _METHOD,
+        [row for name, placement in placements.items() for row in _rows(fit, name, placement)],
+        table_html=_notes(fit, placements),
+        lead_html=_cards(fit, shown),
+    )
+
+
+def _title(fit: Fit, machine: str) -> str:
+    needs = f"it needs {size_text(fit.total_bytes)}, and {size_text(fit.usable_bytes)} is usable"
+    if fit.fits:
+        title = f"Yes, {fit.model} fits on {machine}: {needs}"
+    elif fit.on_disk and fit.on_disk.fits:
+        title = f"Only with its experts on disk does {fit.model} fit on {machine}"
+    else:
+        title = f"No, {fit.model} does not fit on {machine}: {needs}"
+    return title if fit.runs else f"{title}. But cflow cannot run this model"
+
+
+def _parts(placement: Placement) -> dict[str, int]:
+    parts = {"weights": placement.weight_bytes, "KV cache": placement.kv_bytes}
+    if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
+        parts["expert cache"] = placement.expert_cache_bytes
+    return parts | {"the program": placement.total_bytes - sum(parts.values())}
+
+
+def _cards(fit: Fit, shown: Placement) -> str:
+    """A model that does not fit has no speed on this machine."""
+    where = "" if shown is fit else ", with experts on disk"
+    of_ram = Change(f"of the machine's {size_text(fit.ram_bytes)}{where}")
+    cards = [card("ram", "of RAM", size_text(shown.total_bytes), of_ram, "analytic")]
+    if shown.fits and shown.tokens_per_second:
+        empty = Change(f"{speed_text(shown.first_tokens_per_second)} with an empty context")
+        prompt = Change(f"after a prompt of {fit.prompt_tokens:,}")
+        speed, wait = speed_text(shown.tokens_per_second), time_text(shown.first_token_seconds)
+        cards.append(card("decoding", "tokens/s", speed, empty, "predicted"))
+        cards.append(card("prompt", "to the first token", wait, prompt, "predicted"))
+    else:
+        would = "" if shown.fits else f"{speed_text(fit.tokens_per_second)} predicted with more RAM"
+        cards.append(empty_card("decoding", "tokens/s", small(would)))
+        cards.append(empty_card("prompt", "to the first token", ""))
+    return row_of(cards)
+
+
+def _bars(fit: Fit, placements: dict[str, Placement]) -> Chart:
+    """A bar that does not fit passes the tick of the usable RAM."""
+    bars = [Bar(name, _parts(one), tick=fit.usable_bytes) for name, one in placements.items()]
+    unit = size_unit("RAM", max(fit.usable_bytes, fit.total_bytes))
+    return stacked_bars(bars, unit, tick_name="usable RAM", tick_tint=RED, row_height=36)
+
+
+def _notes(fit: Fit, placements: dict[str, Placement]) -> str:
+    """The size of each part, since some are too small to see, and what was assumed."""
+    sentences = []
+    for name, placement in placements.items():
+        sizes = ", ".join(f"{part} {size_text(size)}" for part, size in _parts(placement).items())
+        sentence = f"With {name}: {sizes}."
+        if placement.disk_bytes:
+            sentence += f" The experts take {size_text(placement.disk_bytes)} on the disk."
+        if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
+            sentence += f" Their cache is taken to hit {placement.hit_rate:.0%} of the time."
+        sentences.append(f"<p>{escape(sentence)}</p>")
+    assumed = "".join(small(f"• {sentence}") for sentence in fit.assumptions)
+    return f"{''.join(sentences)}<p><b>What was assumed</b></p>{assumed}"
+
+
+def _rows(fit: Fit, name: str, placement: Placement) -> Iterator[Row]:
+    for part, size in _parts(placement).items():
+        yield {
+            "placement": name,
+            "part": part,
+            "size_bytes": size,
+            "total_bytes": placement.total_bytes,
+            "usable_bytes": fit.usable_bytes,
+            "ram_bytes": fit.ram_bytes,
+            "fits": placement.fits,
+            "predicted_tokens_per_second": placement.tokens_per_second,
+            "predicted_first_token_seconds": placement.first_token_seconds,
+            "assumed_hit_rate": placement.hit_rate if isinstance(placement, OnDisk) else None,
+            "model": fit.model,
+            "quant": fit.quant,
+            "context": fit.context,
+            "prompt_tokens": fit.prompt_tokens,
+            "machine": fit.machine,
+        }

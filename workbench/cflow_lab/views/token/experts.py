@@ -1,36 +1,39 @@
-"""Which experts the routers choose, and how many of them a cache would hold."""
+"""The experts that each token chooses, layer by layer."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import cflow
-from cflow.analysis.expert_hits import CachePoint, ExpertHits, experts_nodes
-from cflow.measure.routing import Choices, choices, expert_hits
+from cflow.analysis.expert_hits import experts_nodes
+from cflow.measure.routing import Choices, choices
 from cflow.model.graph import Graph
 from cflow.runtime.text import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
+from cflow_lab.drawing.colours import GREEN, GREY, PLUM
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.worker import Job
-from cflow_lab.views.token.expert_cache_figure import expert_cache_answer
-from cflow_lab.views.token.routing_figure import routing_answer
+from cflow_lab.views.token.expert_cache import NO_EXPERTS, ExpertCacheView, routing_source
 from cflow_lab.widgets.panel import Content
-from cflow_lab.widgets.view import View
 
+_ROW_HEIGHT, _LAYER_HEIGHTS, _ALL_LAYERS_HEIGHT = 2.5, (38, 120), 240  # a row is one expert
+_BAND = 0.9  # the share of a layer's height that its rows fill
+_MOST_LAYERS, _MOST_CHOICES, _MOST_LETTERS = 6, 16, 10
+_FIRST, _LATER, _LATE = "the router's first choice", "its other choices", "added late"
+# Each mark's colour and its width. A late one is narrow, so that colour is not the only cue.
+_MARKS = {_FIRST: (GREEN, 0.92), _LATER: (f"{GREEN}70", 0.92), _LATE: (PLUM, 0.5)}
+_Ranking = list[tuple[str, int]]  # a router's choices, the best first, each after the node it is in
 _TOKENS = 40
-_REPLAYED_TOKENS = 256
-_NO_EXPERTS = Answer("This model has no experts, so every token reads the same weights")
 
 
 def _routed_model(subject: Subject) -> Model:
     """A trained model's choices mean something, so the small one stands in for random weights."""
     return subject.writer.model if subject.writer else subject.model
-
-
-def _source(subject: Subject) -> str:
-    return subject.writer.label if subject.writer else f"weights that are {subject.model.origin}"
 
 
 @question("Following the routers", depends_on=(*questions.LOGIT_SETTINGS, *TEXT_SETTINGS))
@@ -54,21 +57,6 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
     return [tokenizer.decode([token]) for token in ids] if tokenizer else None, chosen
 
 
-@question("Following the routers through a text", depends_on=questions.LOGIT_SETTINGS)
-def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
-    """The shipped models know only stories."""
-    assert subject.writer
-    hits = expert_hits(
-        subject.writer.model,
-        "stories" if subject.writer.checkpoint else "mixed",
-        max_tokens=_REPLAYED_TOKENS,
-        context=_REPLAYED_TOKENS // 2,
-        progress=job,
-        **questions.writer_options(subject),
-    )
-    return hits, hits.curve()
-
-
 def _bands(graph: Graph) -> tuple[dict[str, int], dict[str, str]]:
     """How many experts each router has, and the late node of each whose choices are split."""
     nodes = experts_nodes(graph)
@@ -79,29 +67,6 @@ def _bands(graph: Graph) -> tuple[dict[str, int], dict[str, str]]:
         if node.stronger and (key := (node.weights, node.inputs)) in strong
     }
     return {node.name: node.experts for node in nodes if node.name not in late.values()}, late
-
-
-class ExpertCacheView(View):
-    def _answer(self) -> Content:
-        return self._hit_rates()
-
-    def _hit_rates(self) -> Answer:
-        subject = self._subject
-        if not subject.has("experts"):
-            return _NO_EXPERTS
-        if not subject.writer:
-            return Answer(
-                "This model cannot read real text, so its routing says nothing of a cache"
-            )
-        hits, curve = self._session.ask(_hits)
-        current = None
-        if cache_bytes := subject.configuration.expert_cache_bytes:
-            # By its share, since a stand-in's experts are smaller than those that are timed.
-            experts = sum(hits.banks.values())
-            share = experts * cache_bytes // subject.layout.bank_bytes / experts
-            known = (point for point in curve if point.share == share)
-            current = next(known, None) or hits.curve([share])[0]
-        return expert_cache_answer(curve, current, hits.counted_tokens, _source(subject))
 
 
 class ExpertsView(ExpertCacheView):
@@ -118,6 +83,126 @@ class ExpertsView(ExpertCacheView):
     def _answer(self) -> Answer:
         subject = self._subject
         if not subject.has("experts"):
-            return _NO_EXPERTS
+            return NO_EXPERTS
         experts, late_nodes = _bands(_routed_model(subject).spec.graph)
-        return routing_answer(*self._session.ask(_routing), experts, _source(subject), late_nodes)
+        return routing_answer(
+            *self._session.ask(_routing), experts, routing_source(subject), late_nodes
+        )
+
+
+def routing_answer(
+    tokens: Sequence[str] | None,
+    choices: Sequence[Choices],
+    experts: Mapping[str, int],
+    source: str,
+    late_nodes: Mapping[str, str] | None = None,
+) -> Answer:
+    """`tokens` is None for a model with no tokenizer. `experts` says how many each node has.
+
+    Where a layer's experts are split, `experts` has only the node that is on time, and `late_nodes`
+    gives its partner, which runs the same router's weaker choices. The two share one band.
+    """
+    if not experts:
+        return NO_EXPERTS
+    late_nodes = late_nodes or {}
+    rankings = [
+        {node: _ranking(chosen, node, late_nodes) for node in experts} for chosen in choices
+    ]
+    touched = {(node, expert) for one in rankings for node in one for _, expert in one[node]}
+    each, total = sum(map(len, choices[0].values())), sum(experts.values())
+    caption = f"Measured on {source}. A column is a token, and a row an expert."
+    height = min(max(_ROW_HEIGHT * max(experts.values()), _LAYER_HEIGHTS[0]), _LAYER_HEIGHTS[1])
+    shown = _spread(list(experts), min(_MOST_LAYERS, int(_ALL_LAYERS_HEIGHT / height)))
+    if len(shown) < len(experts):
+        caption += f" {len(shown)} of the {len(experts)} layers are shown."
+    rows = [
+        {"position": position, **({"token": tokens[position]} if tokens else {})}
+        | {"node": node, "rank": rank, "expert": expert}
+        for position, by_band in enumerate(rankings)
+        for ranking in by_band.values()
+        for rank, (node, expert) in enumerate(ranking, 1)
+    ]
+    return Answer(
+        f"A token reads {each:,} of the {total:,} experts, "
+        f"but {len(choices)} tokens together read {len(touched):,}",
+        caption,
+        [_chart(tokens, rankings, {node: experts[node] for node in shown}, height)],
+        "In each layer a router scores all the experts for the token, and only the top-k are read. "
+        "These are the choices that the engine made as it decoded. Each band is a layer.",
+        rows,
+    )
+
+
+def _ranking(chosen: Choices, node: str, late_nodes: Mapping[str, str]) -> _Ranking:
+    parts = [node, late_nodes[node]] if node in late_nodes else [node]
+    return [(part, expert) for part in parts for expert in chosen[part]]
+
+
+def _spread(names: list[str], most: int) -> list[str]:
+    """The first, the last, and others evenly between them."""
+    if len(names) <= most:
+        return names
+    return [names[round(n * (len(names) - 1) / (most - 1))] for n in range(most)]
+
+
+def _chart(
+    tokens: Sequence[str] | None,
+    choices: Sequence[Mapping[str, _Ranking]],
+    experts: Mapping[str, int],
+    band_height: float,
+) -> Chart:
+    """Band n reaches from n to n + _BAND on the y axis, which points down."""
+    traces = [
+        trace
+        for band, (node, count) in enumerate(experts.items())
+        for trace in _band_traces(band, node, count, [chosen[node] for chosen in choices])
+    ]
+    names = [trace["name"] for trace in traces]
+    for n, trace in enumerate(traces):
+        trace["showlegend"] = trace["name"] not in names[:n]
+    top_k = {node: len(ranking) for node, ranking in choices[0].items()}
+    varies = len(set(top_k.values())) > 1
+    labels = [f"{node} \ntop-{top_k[node]} " if varies else f"{node} " for node in experts]
+    bands = Axis("", ticks=[(n + _BAND / 2, label) for n, label in enumerate(labels)]).layout()
+    backdrop = {"type": "rect", "layer": "below", "line": {"width": 0}, "xref": "x domain"}
+    backdrop |= {"x0": 0, "x1": 1, "fillcolor": css_colour(f"{GREY}20")}
+    layout = {
+        "barmode": "overlay",
+        "xaxis": _token_axis(tokens, len(choices)),
+        "yaxis": bands | {"range": [len(experts) - 1 + _BAND, 0], "showgrid": False},
+        "shapes": [backdrop | {"y0": n, "y1": n + _BAND} for n in range(len(experts))],
+    }
+    return Chart(traces, layout, height=band_height * len(experts) + 120)
+
+
+def _band_traces(band: int, node: str, count: int, rankings: Sequence[_Ranking]) -> Iterator[Trace]:
+    """One for each kind of mark. The node has `count` experts, and each token has a ranking."""
+    marks = defaultdict(list)
+    for position, ranking in enumerate(rankings):
+        for rank, (part, expert) in enumerate(ranking[:_MOST_CHOICES]):
+            marks[_LATE if part != node else _LATER if rank else _FIRST].append((position, expert))
+    row = _BAND / count
+    for name, placed in marks.items():
+        tint, width = _MARKS[name]
+        yield {
+            "type": "bar",
+            "name": name,
+            "legendgroup": name,
+            "x": [position for position, _ in placed],
+            "base": [round(band + row * expert, 4) for _, expert in placed],
+            "y": [round(row, 4)] * len(placed),
+            "width": width,
+            "marker": {"color": css_colour(tint), "line": {"width": 0}},
+            "customdata": [expert for _, expert in placed],
+            "hovertemplate": f"Token %{{x}}, {plain(node)}: expert %{{customdata}}<extra></extra>",
+        }
+
+
+def _token_axis(tokens: Sequence[str] | None, count: int) -> dict[str, Any]:
+    span = -0.5, count - 0.5
+    if not tokens:
+        return Axis("position in the text", span=span).layout()
+    shown = [token.replace("\n", "↵").strip() or "␣" for token in tokens]
+    shown = [one if len(one) <= _MOST_LETTERS else f"{one[: _MOST_LETTERS - 1]}…" for one in shown]
+    axis = Axis("the text, token by token", span=span, ticks=list(enumerate(shown))).layout()
+    return axis | {"tickangle": -90, "tickfont": {"size": 11}, "ticks": ""}

@@ -1,20 +1,24 @@
 """Where a model's bytes lie: a strip for each kind of file, and one matrix with its tiles."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from cflow.formats.container import GROUP_LAYERS
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import BLOCK
-from cflow.weights.layout import Layout
+from cflow.weights.layout import Layout, stage_major
 from cflow.weights.tiles import tile_blocks, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.bars import size_unit
+from cflow_lab.drawing.charts import Axis, Chart, css_colour, hovering
 from cflow_lab.drawing.colours import GREY, colour
-from cflow_lab.drawing.labels import drawn_key, row_of_labels, shortened, swatch
 from cflow_lab.drawing.markup import rect, text_at
+from cflow_lab.widgets.view import View
 
-_LEFT, _STRIP_HEIGHT, _BAND_HEIGHT = 50, 26, 20
+_BAND_HEIGHT = 20
 _MOST_BANDS = 3
 _NUMBER_WIDTH, _LEAST_TILE_WIDTH = 40, 3
 
@@ -26,6 +30,17 @@ class _Piece(NamedTuple):
     size_bytes: int
 
 
+class LayoutView(View):
+    def _answer(self) -> Answer:
+        graph, tile = self._subject.graph, self._subject.settings.tile
+        quant_of = self._subject.model.weights.source.quant_of
+        layouts = {
+            ".cflow": Layout.of(graph, quant_of, tile),
+            ".vflow": Layout.of(graph, quant_of, tile, stage_major(graph, GROUP_LAYERS)),
+        }
+        return layout_answer(graph, layouts)
+
+
 def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:
     """`layouts` are by the file's suffix. They differ only in their order."""
     first = next(iter(layouts.values()))
@@ -35,7 +50,7 @@ def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:
         title += f", and ends with {size_text(first.bank_bytes)} of experts"
     return Answer(
         title,
-        "Analytic. Point at a piece to see its name and its size.",
+        "Analytic. Point at a piece to see its name and its size, or drag to zoom in.",
         [_strips(pieces, first.size_bytes), _tiles(first)],
         "A .cflow file goes layer by layer. A .vflow file takes four layers at a time, and stores "
         "their attention first and then their dense FFNs. Inside a matrix, the tiles are stored "
@@ -57,21 +72,38 @@ def _pieces(graph: Graph, layout: Layout) -> Iterator[_Piece]:
         )
 
 
-def _strips(pieces: Mapping[str, list[_Piece]], file_bytes: int) -> Picture:
-    scale = (PAGE_WIDTH - _LEFT) / file_bytes
-    key = {piece.kind: swatch(colour(piece.kind)) for strip in pieces.values() for piece in strip}
-    key_body, top = drawn_key(key.items(), _LEFT, PAGE_WIDTH)
-    parts = [key_body]
-    for suffix, strip in pieces.items():
-        parts.append(text_at(0, top + 19, suffix))
-        for kind, name, offset, size in strip:
-            box = _LEFT + scale * offset, top + 4, max(scale * size - 0.6, 0.3), _STRIP_HEIGHT - 4
-            hover = f"{name}: {size_text(size)}, from byte {offset:,} on"
-            parts.append(rect(*box, f'fill="{colour(kind)}"', hover))
-        top += _STRIP_HEIGHT
-    ends = [(_LEFT + 20, "byte 0"), (PAGE_WIDTH, size_text(file_bytes))]
-    parts.append(row_of_labels(ends, top + 14, PAGE_WIDTH))
-    return Picture("".join(parts), PAGE_WIDTH, top + 20)
+def _strips(pieces: Mapping[str, list[_Piece]], file_bytes: int) -> Chart:
+    """A row for each file, in which every piece lies at its offset."""
+    unit = size_unit("offset in the file", file_bytes)
+    by_kind = defaultdict(list)
+    for row, strip in enumerate(pieces.values()):
+        for piece in strip:
+            by_kind[piece.kind].append((row, piece))
+    edge = {"color": "rgba(0,0,0,0.35)", "width": 0.5}  # it parts neighbours of one colour
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": kind,
+            "y": [row for row, _ in placed],
+            "base": [piece.offset_bytes / unit.size for _, piece in placed],
+            "x": [piece.size_bytes / unit.size for _, piece in placed],
+            "marker": {"color": css_colour(colour(kind)), "line": edge},
+        }
+        | hovering([_hover(piece) for _, piece in placed])
+        for kind, placed in by_kind.items()
+    ]
+    files = Axis("", ticks=[(row, f"{suffix} ") for row, suffix in enumerate(pieces)]).layout()
+    layout = {
+        "barmode": "overlay",
+        "xaxis": Axis(unit.title, span=(0, file_bytes / unit.size)).layout(),
+        "yaxis": files | {"autorange": "reversed", "showgrid": False, "fixedrange": True},
+    }
+    return Chart(traces, layout, height=190)
+
+
+def _hover(piece: _Piece) -> str:
+    return f"{piece.name}: {size_text(piece.size_bytes)}\nfrom byte {piece.offset_bytes:,} on"
 
 
 def _tiles(layout: Layout) -> Picture:
@@ -86,7 +118,7 @@ def _tiles(layout: Layout) -> Picture:
     across, bands = -(-columns // width), min(-(-matrix.rows // height), _MOST_BANDS)
     pieces = "rows" if isinstance(tile, str) else f"{tile_name((height, width))} tiles"
     caption = f"The first {pieces} of {matrix.name} ({matrix.rows:,}×{columns:,}), in stored order:"
-    parts = [text_at(0, 15, shortened(caption, PAGE_WIDTH))]
+    parts = [text_at(0, 15, caption)]
     scale = PAGE_WIDTH / columns
     merged = math.ceil(_LEAST_TILE_WIDTH / (scale * width))  # tiles too thin to see are joined
     numbered_every = math.ceil(_NUMBER_WIDTH / (scale * width))

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Collection
 
+import cflow
 from cflow.analysis.traffic import Traffic, active_weights
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.bars import Bar, stacked_bars
-from cflow_lab.drawing.labels import LINE_HEIGHT, wrapped
-from cflow_lab.drawing.markup import text_at
+from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.bars import Bar, size_unit, stacked_bars
+from cflow_lab.drawing.colours import RED
+from cflow_lab.drawing.markup import escape
+from cflow_lab.widgets.view import View
 
 _LABELS = {
     "streamed": "all that is read",
@@ -26,6 +28,16 @@ _MEANINGS = {
     "(δe + 1)). It assumes that a layer's blocks run side by side even without delays, so it can "
     "be less than the critical path. The paper reports a gain of 2.00× for δd = 1 with δe = 2.",
 }
+
+
+class TrafficView(View):
+    def _answer(self) -> Answer:
+        subject = self._subject
+        plain = cflow.traffic(subject.undelayed, bits=subject.bits) if subject.undelayed else None
+        kv_bytes, position = subject.configuration.kv_cache_bytes, subject.settings.position
+        return traffic_answer(
+            subject.graph, subject.traffic, plain, subject.bits, kv_bytes, position
+        )
 
 
 def traffic_answer(
@@ -48,17 +60,11 @@ def traffic_answer(
         counts["law"] = {"the paper's formula": traffic.law_bytes}
     totals = {name: round(sum(parts.values())) for name, parts in counts.items()}
     plain = {"path": undelayed.path_bytes, "law": undelayed.law_bytes} if undelayed else {}
-    bars = []
-    for name, parts in counts.items():
-        sizes = ", ".join(f"{kind}: {size_text(size)}" for kind, size in parts.items())
-        hover = f"{_MEANINGS[name]}\n{sizes}"
-        bars.append(Bar(_LABELS[name], parts, size_text(totals[name]), hover, plain.get(name)))
+    bars = [Bar(_LABELS[name], counts[name], _MEANINGS[name], plain.get(name)) for name in counts]
+    unit = size_unit("bytes per token", totals["streamed"])
     title = f"A token reads {size_text(traffic.streamed_bytes)} of weights"
     if kv_cache_bytes:
         title += f" and, at position {position:,}, {size_text(kv_cache_bytes)} of KV cache"
-    pictures = [stacked_bars(bars, tick_name="without delays", row_height=24)]
-    if undelayed:
-        pictures.append(_gains(traffic, undelayed))
     rows = [
         {
             "count": name,
@@ -71,7 +77,14 @@ def traffic_answer(
         for name, parts in counts.items()
     ]
     caption = f"Analytic, at {bits:g} bits a weight. A delay shortens the path but saves no bytes."
-    return Answer(title, caption, pictures, " ".join(_MEANINGS[name] for name in counts), rows)
+    return Answer(
+        title,
+        caption,
+        [stacked_bars(bars, unit, tick_name="without delays", tick_tint=RED, row_height=40)],
+        " ".join(_MEANINGS[name] for name in counts),
+        rows,
+        _gains(traffic, undelayed) if undelayed else "",
+    )
 
 
 def _by_kind(graph: Graph, names: Collection[str], bits: float) -> dict[str, float]:
@@ -81,8 +94,8 @@ def _by_kind(graph: Graph, names: Collection[str], bits: float) -> dict[str, flo
     return {kind: count * bits / 8 for kind, count in weights.items() if count}
 
 
-def _gains(traffic: Traffic, undelayed: Traffic) -> Picture:
-    """What the delays change, in words."""
+def _gains(traffic: Traffic, undelayed: Traffic) -> str:
+    """What the delays change, as paragraphs of HTML."""
     sentences = []
     for subject, now, before in (
         ("The critical path is", traffic.path_bytes, undelayed.path_bytes),
@@ -93,6 +106,4 @@ def _gains(traffic: Traffic, undelayed: Traffic) -> Picture:
                 f"{subject} {size_text(now)} with these delays and {size_text(before)} without, "
                 f"a gain of {before / now:.2f}×."
             )
-    lines = [line for sentence in sentences for line in wrapped(sentence, PAGE_WIDTH)]
-    body = "".join(text_at(0, LINE_HEIGHT * n, line) for n, line in enumerate(lines, 1))
-    return Picture(body, PAGE_WIDTH, LINE_HEIGHT * len(lines) + 5)
+    return "".join(f"<p>{escape(sentence)}</p>" for sentence in sentences)

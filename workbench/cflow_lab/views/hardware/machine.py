@@ -1,13 +1,23 @@
 """This computer's cache cliffs and its roofline."""
 
+from dataclasses import replace
+from typing import Any
+
+import ipywidgets as widgets
+
 from cflow.analysis.cost import kernel_name
 from cflow.host.units import KIB, size_text
 from cflow.measure.machine.cliffs import speed_near
-from cflow.measure.machine.this_machine import MachineReport
+from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow.quants.formats import QUANTS
 from cflow_lab.drawing.answer import Answer, Row
+from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
+from cflow_lab.session.questions import this_computer
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
+from cflow_lab.widgets.view import View
 
 _SIZE_TICKS = [(1 << power, size_text(1 << power)) for power in range(12, 35, 2)]
 WORKING_SET = Axis(
@@ -15,8 +25,35 @@ WORKING_SET = Axis(
 )
 _LEAST_INTENSITY = 0.25  # operations per byte, at the roofline's left edge
 _KERNEL_BYTES = 200 * KIB  # about the size of the matrix on which each kernel is timed
-_MARGIN, _HEADROOM = 1.3, 3  # as factors: the fastest kernels' labels go above the flat roofs
+_MARGIN, _HEADROOM = 1.3, 3  # as factors: the formats' names go above the flat roofs
+_INTENSITY_TICKS = [(2.0**power, f"{2.0**power:g}") for power in range(-2, 12)]
+_SPEED_TICKS = [(at, f"{at:,g}") for power in range(-2, 5) for at in (10.0**power, 3 * 10.0**power)]
 _LIVE = "the current settings"
+
+
+class MachineView(View):
+    def _build(self) -> list[Any]:
+        again = button("Measure again", lambda: self._session.run(this_computer))
+        sweep, roofline = self._panel(self._sweep), self._panel(self._roofline, live=True)
+        return [sweep, roofline, widgets.HBox([again, self._panel(self._measuring_again)])]
+
+    def _sweep(self) -> Answer:
+        return sweep_answer(self._session.measured_machine())
+
+    def _roofline(self) -> Content:
+        report, now = known_machine(), self._subject.configuration
+        if report is None:
+            return ""
+        live = None
+        # The roofline is for steps of one token. Guesses add arithmetic to each byte.
+        if not now.drafts and (speed := self._session.results.speed(now)):
+            rate = speed.tokens_per_second * now.weight_bytes / 1e9
+            live = self._subject.main_quant, rate / now.values["threads"]
+        return roofline_answer(report, live)
+
+    def _measuring_again(self) -> str:
+        key = this_computer.key(self._subject.configuration)
+        return self._status(key) if known_machine() else ""
 
 
 def sweep_answer(report: MachineReport) -> Answer:
@@ -40,8 +77,8 @@ def sweep_answer(report: MachineReport) -> Answer:
     picture = chart(
         series,
         WORKING_SET,
-        Axis("GB/s", zero=True),
-        height=150,
+        Axis("read speed (GB/s)", zero=True),
+        height=170,
         marks=[(cache.size_bytes, f"L{n}: {size_text(cache.size_bytes)}") for n, cache in caches],
     )
     return Answer(
@@ -86,27 +123,42 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
         for name, rate in speeds.kernel_gb_per_second.items()
         if "row-major" not in name
     ]
-    # Labels are placed in this order, so the kernel that matters most has the first choice.
+    others = [row for row in kernels if row["name"] != decoding]
+    for activations, tint in (("int8", BLUE), ("f32", ORANGE)):
+        dots = [row for row in others if row["name"].split()[2] == activations]
+        series.append(_dots(f"{activations} kernels", dots, tint))
     series.append(_dots("the usual kernel", [k for k in kernels if k["name"] == decoding], RED))
-    series.append(_dots("other kernels", [k for k in kernels if k["name"] != decoding], GREY))
     rows += kernels
+    formats = dict.fromkeys(row["name"].split()[0] for row in kernels)
     heights = [operations for one in series for _, operations in one.points]
     lowest, top = min(heights), max(heights)
     picture = chart(
         series,
-        Axis("operations per byte of weights", log=True, span=(_LEAST_INTENSITY, widest)),
-        Axis("billion operations/s", log=True, span=(lowest / _MARGIN, top * _HEADROOM)),
-        height=220,
+        Axis(
+            "operations per byte of weights",
+            log=True,
+            span=(_LEAST_INTENSITY, widest),
+            ticks=_INTENSITY_TICKS,
+        ),
+        Axis(
+            "billion operations/s",
+            log=True,
+            span=(lowest / _MARGIN, top * _HEADROOM),
+            ticks=_SPEED_TICKS,
+        ),
+        height=250,
+        marks=[(_intensity(quant), quant) for quant in formats],
     )
     return Answer(
         f"A core has time for {report.int8_gops / memory:.0f} operations on each byte from RAM, "
         f"and Q4_0 does {_intensity('q4_0'):.1f}",
         "Measured on one core. The dots are fed from a cache, so they can pass the RAM roof.",
-        [picture],
+        [replace(picture, layout=picture.layout | {"legend": FLOWING_LEGEND})],
         "This is a roofline. Bandwidth sets the sloping roofs, and arithmetic the flat ones. A dot "
-        "is a kernel, named by the formats of its weights and its activations, and timed on a "
-        "matrix that stays in a cache. When the weights come from RAM, a kernel that is above the "
-        "RAM roof drops to it. A multiply and an add count as two operations.",
+        "is a kernel. The format of its weights sets its place on the x axis, and that of its "
+        "activations gives its colour. It is timed on a matrix that stays in a cache. When the "
+        "weights come from RAM, a kernel that is above the RAM roof drops to it. A multiply and an "
+        "add count as two operations.",
         rows,
     )
 
@@ -135,5 +187,4 @@ def _hover(row: Row) -> str:
 
 
 def _dots(name: str, rows: list[Row], tint: str) -> Series:
-    labels = [row["name"] for row in rows]
-    return Series(name, list(map(_point, rows)), tint, "dots", labels, list(map(_hover, rows)))
+    return Series(name, list(map(_point, rows)), tint, "dots", hovers=list(map(_hover, rows)))

@@ -2,13 +2,65 @@
 
 from collections.abc import Sequence
 
-from cflow.analysis.expert_hits import CachePoint
+from cflow.analysis.expert_hits import CachePoint, ExpertHits
+from cflow.measure.routing import expert_hits
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREY, RED, colour
+from cflow_lab.session import questions
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.widgets.panel import Content
+from cflow_lab.widgets.view import View
 
 _EXAMPLE_SHARE = 0.5  # the cache that the title speaks of while there is none
 _TICKS = [(percent, f"{percent}%") for percent in range(0, 101, 25)]
+_REPLAYED_TOKENS = 256
+NO_EXPERTS = Answer("This model has no experts, so every token reads the same weights")
+
+
+def routing_source(subject: Subject) -> str:
+    """Whose routers are followed, in words."""
+    return subject.writer.label if subject.writer else f"weights that are {subject.model.origin}"
+
+
+@question("Following the routers through a text", depends_on=questions.LOGIT_SETTINGS)
+def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
+    """The shipped models know only stories."""
+    assert subject.writer
+    hits = expert_hits(
+        subject.writer.model,
+        "stories" if subject.writer.checkpoint else "mixed",
+        max_tokens=_REPLAYED_TOKENS,
+        context=_REPLAYED_TOKENS // 2,
+        progress=job,
+        **questions.writer_options(subject),
+    )
+    return hits, hits.curve()
+
+
+class ExpertCacheView(View):
+    def _answer(self) -> Content:
+        return self._hit_rates()
+
+    def _hit_rates(self) -> Answer:
+        subject = self._subject
+        if not subject.has("experts"):
+            return NO_EXPERTS
+        if not subject.writer:
+            return Answer(
+                "This model cannot read real text, so its routing says nothing of a cache"
+            )
+        hits, curve = self._session.ask(_hits)
+        current = None
+        if cache_bytes := subject.configuration.expert_cache_bytes:
+            # By its share, since a stand-in's experts are smaller than those that are timed.
+            experts = sum(hits.banks.values())
+            share = experts * cache_bytes // subject.layout.bank_bytes / experts
+            known = (point for point in curve if point.share == share)
+            current = next(known, None) or hits.curve([share])[0]
+        return expert_cache_answer(curve, current, hits.counted_tokens, routing_source(subject))
 
 
 def expert_cache_answer(

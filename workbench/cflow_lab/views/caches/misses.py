@@ -1,79 +1,99 @@
-"""Simulated cache misses: tiled beside row-major, and where they come from."""
+"""Simulated cache misses: where they come from, and how they compare with hardware counts."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import ipywidgets as widgets
+
+import cflow
 from cflow.analysis.misses import Misses
-from cflow.host.machine import Machine
-from cflow.host.units import size_text
 from cflow.measure.counters import Counters
-from cflow.model.graph import Graph
+from cflow.weights.tiles import ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import Answer, Row
-from cflow_lab.drawing.bars import Bar, stacked_bars
+from cflow_lab.drawing.bars import Bar, Unit, stacked_bars
+from cflow_lab.drawing.colours import PLUM
 from cflow_lab.drawing.markup import count_text, table
+from cflow_lab.session.questions import misses
+from cflow_lab.session.results import question
+from cflow_lab.session.session import Session
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
+from cflow_lab.widgets.view import View
 
-_SAME = 1.05  # a smaller ratio of misses is called no difference
 _MOST_OPERATORS = 8
 _PAPER_MISSES = {"row-major": 19.3e6, "tiled": 2.64e6}
 _SIMULATOR = (
     "The simulator replays the addresses that the kernels read, through caches that evict the "
     "least recently used line (LRU). A miss is a read of a 64-byte line that is not in the cache."
 )
+_MACHINES = [
+    ("this computer", ""),
+    ("the paper's Xeon E5-2650", "xeon-e5-2650"),
+    ("the paper's r6i.8xlarge", "r6i.8xlarge"),
+]
 
 
-def widest_activations_bytes(graph: Graph, activations: str) -> int:
-    columns = max(tensor.shape[1] for tensor in graph.tensors.values() if tensor.kind == "matrix")
-    return columns * 4 if activations == "f32" else columns * 40 // 32
-
-
-def tiles_against_rows_answer(
-    tiled: Misses, row_major: Misses, tile: str, activations_bytes: int, machine: Machine
-) -> Answer:
-    title, reason = _verdict(
-        max(row_major.l1, 1) / max(tiled.l1, 1),
-        tile,
-        size_text(activations_bytes),
-        size_text(machine.caches[0].size_bytes),
-        fits=activations_bytes < machine.caches[0].size_bytes,
-    )
-    layouts = {"row-major": row_major, "tiled": tiled}
-    cases = [(name, layouts[name], level) for level in range(len(tiled.levels)) for name in layouts]
-    bars = [_bar(f"L{level + 1}, {name}", misses, level) for name, misses, level in cases]
-    return Answer(
-        title,
-        f"Simulated, per token. {reason}",
-        [stacked_bars(bars, row_height=18)],
-        f"{_method(tiled)} Row-major reads the whole vector of activations again for every row. A "
-        "tile needs only a slice of it, for many rows. Each weight misses once in either layout.",
-        [_row(name, misses, level) for name, misses, level in cases],
+@question("Simulating the paper's matrix", depends_on=())
+def _papers_matrix(_: Subject, job: Job, tile: Tile) -> Misses:
+    return cflow.matvec_misses(
+        8192, 32768, tile=tile, activations="f32", machine="xeon-e5-2650", progress=job
     )
 
 
-def _verdict(saving: float, tile: str, vector: str, l1: str, *, fits: bool) -> tuple[str, str]:
-    """What tiles do to the L1 misses, and why."""
-    if saving > _SAME:
-        title = f"Row-major has {saving:.2f}× as many L1 misses as {tile} tiles"
-        return title, f"{vector} of activations do not stay in an L1 of {l1}."
-    if fits:
-        reason = f"All {vector} of activations fit in an L1 of {l1} anyway."
-    else:
-        reason = "The tiles are too wide or too flat to reuse activations."
-    if saving > 1 / _SAME:
-        return f"{tile} tiles have about as many L1 misses as row-major", reason
-    return f"{tile} tiles have {1 / saving - 1:.0%} more L1 misses than row-major", reason
+@question("Reading the counters", timing="paused")
+def _counters(subject: Subject, job: Job) -> tuple[Counters, Misses]:
+    with subject.engine(job, context=32) as engine:
+        counted = cflow.counters(engine)
+    return counted, cflow.misses(subject.model, position=8, progress=job, **subject.engine_options)
 
 
-def _method(misses: Misses) -> str:
+def ask_papers_matrix(session: Session) -> Answer:
+    settings = session.current.settings
+    tile = settings.tile_rows, settings.tile_columns  # also while row-major is ticked
+    tiled = session.ask(_papers_matrix, tile)
+    row_major = session.ask(_papers_matrix, ROW_MAJOR)
+    return papers_matrix_answer(row_major, tiled, tile_name(tile))
+
+
+class MissesView(View):
+    def _build(self) -> list[Any]:
+        self._machine = widgets.Dropdown(options=_MACHINES, description="caches of")
+        self._cold = widgets.Checkbox(description="start from empty caches", indent=False)
+        self._redraw_on_change(self._machine, self._cold)
+        parts = [
+            widgets.HBox([self._machine, self._cold]),
+            self._panel(self._answer),
+            button("Read this CPU's own miss counters", lambda: self._session.run(_counters)),
+            self._panel(self._counted, has_data=False),
+        ]
+        if self._alone:
+            parts.append(self._panel(lambda: ask_papers_matrix(self._session), has_data=False))
+        return parts
+
+    def _answer(self) -> Answer:
+        changes: list[tuple[str, Any]] = [("warm", False)] if self._cold.value else []
+        if self._machine.value:
+            changes.append(("machine", self._machine.value))
+        return breakdown_answer(self._session.ask(misses, *changes))
+
+    def _counted(self) -> Content:
+        result = self._on_request(_counters)
+        return counters_answer(*result) if result else ""
+
+
+def simulator_method(misses: Misses) -> str:
     sample = " Only the start of each large matrix was replayed, and its counts were scaled up."
     return f"{_SIMULATOR} The caches are those of {misses.machine}.{sample * misses.sampled}"
 
 
-def _bar(label: str, misses: Misses, level: int) -> Bar:
+def level_bar(label: str, misses: Misses, level: int) -> Bar:
     parts = {cause: counts[level] for cause, counts in misses.by_cause.items()}
-    hover = ", ".join(f"{cause}: {count:,}" for cause, count in parts.items())
-    return Bar(label, parts, f"{count_text(misses.levels[level])} misses", hover)
+    return Bar(label, parts)
 
 
-def _row(layout: str, misses: Misses, level: int) -> Row:
+def level_row(layout: str, misses: Misses, level: int) -> Row:
     causes = {
         f"{cause.lower().replace(' ', '_')}_misses": counts[level]
         for cause, counts in misses.by_cause.items()
@@ -83,18 +103,21 @@ def _row(layout: str, misses: Misses, level: int) -> Row:
 
 def papers_matrix_answer(row_major: Misses, tiled: Misses, tile: str) -> Answer:
     layouts = {"row-major": row_major, "tiled": tiled}
-    bars = []
-    for name, misses in layouts.items():
-        bar, counted = _bar(f"L1, {name}", misses, 0), _PAPER_MISSES[name]
-        hover = f"{bar.hover}. The paper counted {count_text(counted)} in all."
-        bars.append(bar._replace(hover=hover, tick=counted))
+    bars = [
+        level_bar(name, misses, 0)._replace(tick=_PAPER_MISSES[name])
+        for name, misses in layouts.items()
+    ]
+    unit = Unit("L1 misses in one matrix-vector product", count_text)
     return Answer(
         f"On the paper's matrix, row-major has {row_major.l1 / tiled.l1:.2f}× as many L1 misses as "
         f"{tile} tiles; the paper reports 7.29×",
         "Simulated for one 8192×32768 matrix and the caches of the paper's Xeon.",
-        [stacked_bars(bars, tick_name="the paper's hardware count", row_height=26)],
-        f"{_method(tiled)} As in the paper, the weights are Q4_0 and the activations are f32.",
-        [{**_row(name, layouts[name], 0), "paper_misses": _PAPER_MISSES[name]} for name in layouts],
+        [stacked_bars(bars, unit, tick_name="the paper's hardware count", tick_tint=PLUM)],
+        f"{simulator_method(tiled)} As in the paper, weights are Q4_0 and activations are f32.",
+        [
+            {**level_row(name, layouts[name], 0), "paper_misses": _PAPER_MISSES[name]}
+            for name in layouts
+        ],
     )
 
 
@@ -112,12 +135,13 @@ def breakdown_answer(misses: Misses) -> Answer:
         {"operator": name, **dict(zip(("l1", "l2", "l3"), (*levels, None, None), strict=False))}
         for name, levels in operators.items()
     ]
+    bars = [level_bar("all operators", misses, 0), *_operator_bars(operators)]
     return Answer(
         f"{counts[0] / max(misses.l1, 1):.0%} of a token's {count_text(misses.l1)} L1 misses "
         f"come from reading the {cause}",
         f"Simulated for the caches of {misses.machine}.",
-        [stacked_bars([_bar("all operators", misses, 0), *_operator_bars(operators)])],
-        _method(misses),
+        [stacked_bars(bars, Unit("L1 misses per token", count_text))],
+        simulator_method(misses),
         rows,
         '<details><summary class="cf-caption">Every cache level, by operator, cause and thread'
         f'</summary><div class="cf-columns">{tables}</div></details>',
@@ -131,9 +155,7 @@ def _operator_bars(operators: Mapping[str, Sequence[int]]) -> Iterable[Bar]:
         shown[_MOST_OPERATORS - 1 :] = [("all others", tuple(map(sum, zip(*rest, strict=True))))]
     for name, levels in shown:
         hover = ", ".join(f"L{level}: {count:,}" for level, count in enumerate(levels, 1))
-        yield Bar(
-            name, {"one operator, any cause": levels[0]}, f"{count_text(levels[0])} misses", hover
-        )
+        yield Bar(name, {"one operator, any cause": levels[0]}, hover)
 
 
 def counters_answer(counted: Counters, simulated: Misses) -> Answer:
@@ -163,7 +185,7 @@ def counters_answer(counted: Counters, simulated: Misses) -> Answer:
     return Answer(
         title,
         "Measured by the CPU's performance counters, beside the simulated counts.",
-        method=f"{_method(simulated)} It has no hardware prefetcher, and a real CPU has.",
+        method=f"{simulator_method(simulated)} It has no hardware prefetcher, and a real CPU has.",
         rows=rows,
         table_html=table(["per token", "simulated", "measured"], lines),
     )

@@ -1,12 +1,47 @@
 """Tile shapes as two heat maps: simulated misses beside measured speed."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from cflow.studies.tile_grid import TilePoint
+from cflow.studies.tile_grid import TilePoint, tile_grid
 from cflow.weights.tiles import tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
+from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Cell, heat_map
+from cflow_lab.drawing.charts import Chart
+from cflow_lab.drawing.markup import heading
 from cflow_lab.drawing.numbers import number_text
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.panel import Content
+from cflow_lab.widgets.view import View
+
+
+@question("Timing tile shapes", depends_on=("activations",), timing="paused")
+def _tile_grid(subject: Subject, job: Job, quant: str) -> list[TilePoint]:
+    activations = subject.engine_options["activations"]
+    return tile_grid(quant=quant, activations=activations, progress=job)
+
+
+class TileMapView(View):
+    def _build(self) -> list[Any]:
+        start = button("Simulate and time every tile shape", self.begin_alone)
+        return [self._panel(self._answer), start]
+
+    def begin_alone(self) -> None:
+        with self._session.lock:
+            if self._session.subject:
+                self._session.run(_tile_grid, self._subject.main_quant)
+
+    def _answer(self) -> Content:
+        if points := self._on_request(_tile_grid, self._subject.main_quant):
+            return tile_map_answer(points)
+        return heading(
+            "Which tile shape is best on this CPU?",
+            "One wide matrix is timed in 20 shapes, with the current formats of weights and "
+            "activations. It takes about ten seconds.",
+        )
 
 
 def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
@@ -37,7 +72,7 @@ def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
     )
 
 
-def _map(values: Mapping[tuple[int, int], float], unit: str, *, low_is_better: bool) -> Picture:
+def _map(values: Mapping[tuple[int, int], float], unit: str, *, low_is_better: bool) -> Chart:
     rows, columns = (sorted({tile[side] for tile in values}) for side in (0, 1))
     low, high = min(values.values()), max(values.values())
     worst, best = (high, low) if low_is_better else (low, high)
@@ -53,5 +88,5 @@ def _map(values: Mapping[tuple[int, int], float], unit: str, *, low_is_better: b
         ("tile rows", list(map(str, rows))),
         title=unit,
         width=PAGE_WIDTH / 2,
-        height=220,
+        height=270,
     )

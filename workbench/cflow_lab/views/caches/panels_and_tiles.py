@@ -3,12 +3,30 @@
 from collections.abc import Sequence
 
 from cflow.measure.ratios import NO_DIFFERENCE, Ratio, change
-from cflow.studies.panels_and_tiles import COLUMNS, ROWS, LayoutResult
+from cflow.quants.formats import QUANTS
+from cflow.studies.panels_and_tiles import COLUMNS, ROWS, LayoutResult, panels_and_tiles
 from cflow.weights.tiles import PAPER_TILE, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
 from cflow_lab.drawing.charts import Axis
 from cflow_lab.drawing.colours import GREY, colour
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.widgets.view import View
+
+
+@question("Timing three layouts", depends_on=("activations",), timing="paused")
+def _three_layouts(subject: Subject, job: Job, quant: str) -> list[LayoutResult]:
+    activations = subject.engine_options["activations"]
+    return panels_and_tiles(quant=quant, activations=activations, progress=job)
+
+
+class PanelsAndTilesView(View):
+    def _answer(self) -> Answer:
+        quant, activations = self._subject.main_quant, self._subject.engine_options["activations"]
+        results = self._session.ask(_three_layouts, quant)
+        return panels_and_tiles_answer(results, quant, QUANTS[quant].activations(activations))
 
 
 def panels_and_tiles_answer(
@@ -25,11 +43,11 @@ def panels_and_tiles_answer(
             "layout",
             Axis(title),
             width=PAGE_WIDTH / 2,
-            height=220,
+            height=260,
         )
         for title, values, tint in (
-            ("thousand L1 misses", [result.l1_misses / 1e3 for result in results], GREY),
-            ("speed, if row-major is 1", speeds, colour("measured")),
+            ("L1 misses (thousands)", [result.l1_misses / 1e3 for result in results], GREY),
+            ("speed (row-major = 1)", speeds, colour("measured")),
         )
     ]
     rows = [

@@ -9,6 +9,7 @@ from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.markup import CENTRED, RIGHT_ALIGNED, counted, line, rect, text_at
+from cflow_lab.widgets.view import View
 
 
 class _Part(NamedTuple):
@@ -32,6 +33,12 @@ _LOOP_X, _STREAM_X, _BLOCK_X, _JOB_X = 22, 100, 150, 262
 _BOX_WIDTH, _BOX_HEIGHT, _BLOCK_PITCH, _LAYER_TOP = 100, 26, 50, 80
 _STROKE = 'fill="none" stroke="currentColor" stroke-width="1.2"'
 _BOLD, _FAINT = 'font-weight="bold"', 'opacity=".75"'
+
+
+class OneTokenView(View):
+    def _answer(self) -> Answer:
+        subject = self._subject
+        return one_token_answer(subject.spec, subject.node_bytes, subject.settings.position)
 
 
 def one_token_answer(

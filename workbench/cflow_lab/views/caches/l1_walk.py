@@ -5,8 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
+import ipywidgets as widgets
 import numpy as np
+import traitlets
 
 from cflow.analysis import lru
 from cflow.analysis.accesses import shard_traces
@@ -21,8 +24,11 @@ from cflow.tasks.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
 from cflow_lab.drawing.colours import BLUE, GREY, RED
-from cflow_lab.drawing.labels import drawn_key, swatch
 from cflow_lab.drawing.markup import line, rect, text_at
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
+from cflow_lab.session.worker import Job
+from cflow_lab.widgets.view import View
 
 ROWS, BLOCKS, FRAMES = 96, 24, 64
 TOY = Machine("a toy", 1, (Cache(3072, 6, False),), "described")
@@ -37,6 +43,25 @@ class Frame:
     done: np.ndarray  # [row, block]: whether it has been read
     activations: np.ndarray  # [block]: whether it is in L1
     misses: tuple[int, int]  # so far, for weights and for activations
+
+
+@question("Simulating a small cache", depends_on=())
+def _frames(_: Subject, __: Job, tile: tuple[int, int]) -> list[tuple[Frame, Frame]]:
+    return frames(tile)
+
+
+class WalkView(View):
+    def _build(self) -> list[Any]:
+        self._step = widgets.IntSlider(20, max=FRAMES - 1, description="step")
+        play = widgets.Play(20, max=FRAMES - 1, interval=200)
+        traitlets.link((play, "value"), (self._step, "value"))
+        self._redraw_on_change(self._step)
+        return [self._panel(self._answer), widgets.HBox([play, self._step])]
+
+    def _answer(self) -> Answer:
+        settings = self._subject.settings
+        tile = settings.tile_rows, settings.tile_columns  # also while row-major is ticked
+        return walk_answer(self._session.ask(_frames, tile), self._step.value, tile)
 
 
 def toy_tile(tile: Tile) -> Tile:
@@ -106,8 +131,6 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
             f"Simulated on a toy matrix and L1. The {tile_name(tile)} tile is scaled down to "
             f"{tile_name(toy)}."
         )
-    key = {"activations in L1": RED, "weights in L1": BLUE, "weights already used": _DONE}
-    key_body, key_height = drawn_key([(name, swatch(key[name])) for name in key], 0, PAGE_WIDTH)
     rows = [
         {
             "step": number,
@@ -121,10 +144,7 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
     return Answer(
         title,
         caption,
-        [
-            SideBySide([_side(row_major, ROW_MAJOR), _side(tiled, toy)]),
-            Picture(key_body, PAGE_WIDTH, key_height + 2),
-        ],
+        [SideBySide([_side(row_major, ROW_MAJOR), _side(tiled, toy)]), _key()],
         f"A Q4_0 matrix of {ROWS}×{BLOCK * BLOCKS} is multiplied by 3 KiB of f32 activations, "
         f"through an L1 of 3 KiB. To fit it, the tile is counted in panels of {PANEL} rows and "
         f"blocks of {BLOCK} columns, and each count is replaced by its square root, rounded up. A "
@@ -132,6 +152,16 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
         "tile misses more because its slice of the activations no longer stays in L1.",
         rows,
     )
+
+
+def _key() -> Picture:
+    """It is a picture, so that a saved one keeps it."""
+    key = {"activations in L1": RED, "weights in L1": BLUE, "weights already used": _DONE}
+    entries = (
+        rect(1 + 150 * n, 4, 10, 10, f'fill="{tint}"') + text_at(17 + 150 * n, 13, name)
+        for n, (name, tint) in enumerate(key.items())
+    )
+    return Picture("".join(entries), PAGE_WIDTH, 18)
 
 
 def _side(frame: Frame, tile: Tile) -> Picture:
