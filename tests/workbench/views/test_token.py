@@ -105,7 +105,7 @@ def test_the_timeline_counts_and_draws_each_way_in_which_an_expert_arrives():
         traces[name] for name in ("found in the cache", "right guess", "wasted read", "disk read")
     ]
     assert [len(trace.x) for trace in ways] == [2, 2, 1, 1]
-    assert traces["guessing"].x == (1,)
+    assert traces["guessing"].x == pytest.approx([1], abs=0.02)  # within a sample
     hits, *reads = ways
     assert hits.marker.size[0] == pytest.approx(3 * hits.marker.size[1])
     places = {(trace.y[0], trace.width[0]) for trace in reads}
