@@ -53,8 +53,8 @@ def test_a_row_shows_waiting_only_while_no_worker_computes():
     )
     chart = token_chart([("now", Timeline(spans, 0.010, 2))], height=130)
     dense, idle = bars(chart)
-    assert dense[1:] == ("dense", 0, pytest.approx(6, abs=0.02))
-    assert idle[1:] == ("waiting", pytest.approx(6, abs=0.02), pytest.approx(4, abs=0.02))
+    assert dense[1:] == ("dense", 0, pytest.approx(6, abs=0.04))
+    assert idle[1:] == ("waiting", pytest.approx(6, abs=0.04), pytest.approx(4, abs=0.04))
     assert len(chart.layout["yaxis"]["tickvals"]) == 1  # nothing was read
 
 
@@ -72,3 +72,14 @@ def test_a_long_token_on_many_threads_stays_small_and_keeps_its_proportions():
     drawn = sum(length for _, name, _, length in bars(chart) if name == "attention")
     true = sum(span.seconds for span in spans[:2000] if span.kind == "attention")
     assert drawn == pytest.approx(1e3 * true, rel=0.15)
+
+
+def test_layers_that_repeat_at_the_pace_of_the_samples_keep_their_proportions():
+    step = 0.06 / 1200
+    spans = tuple(
+        Span("worker 0", f"node {n}", kind, "up", n * step, (n + 1) * step)
+        for n, kind in enumerate(["attention", "dense"] * 600)
+    )
+    chart = token_chart([("now", Timeline(spans, 0.06, 1))], height=130)
+    drawn = sum(length for _, name, _, length in bars(chart) if name == "attention")
+    assert drawn == pytest.approx(30, rel=0.15)

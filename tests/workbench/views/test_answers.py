@@ -137,13 +137,18 @@ def every_answer():
     yield l1_walk.walk_answer(l1_walk.frames("row_major"), 0, "row_major")
 
 
+def height_on_a_laptop(picture):
+    """A tab is 700 px wide there. A diagram is scaled up to fill it, and a chart is not."""
+    return picture.height * (700 / 600 if isinstance(picture, Picture) else 1)
+
+
 def test_every_answer_gives_its_basis_and_its_numbers_and_saves_as_xml():
     for answer in every_answer():
         assert re.search("analytic|simulated|predicted|measured|recorded", answer.caption, re.I)
         assert answer.rows and len({tuple(row) for row in answer.rows}) == 1
         rows = [getattr(picture, "parts", [picture]) for picture in answer.pictures]
         assert all(sum(one.width for one in row) <= 600 for row in rows)
-        assert sum(max(one.height for one in row) for row in rows) <= 360
+        assert sum(max(map(height_on_a_laptop, row)) for row in rows) <= 420
         assert "<script" not in answer.html()
         ElementTree.fromstring(svg_file([answer]).encode())
 

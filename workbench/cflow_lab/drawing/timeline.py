@@ -1,9 +1,12 @@
 """Measured timelines as a chart: rows of bars on one time axis, with a colour for each kind.
 
-A token has many thousands of spans, and a chart has room for a few hundred. So each row is sampled
-at evenly spaced moments, as a sampling profiler would do, and only what is seen is drawn.
+A token has many thousands of spans, and a chart has room for a few hundred. So each row is sampled,
+as a sampling profiler would do, and only what is seen is drawn.
 """
 
+import math
+import random
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -97,24 +100,24 @@ def pieces(
 ) -> Iterator[Piece]:
     """The bars of a row that is sampled once in each step. Neighbours of the same `identity`,
     whose first item is their look, become one bar. Where threads overlap, waits lie underneath."""
-    seen: dict[int, Span] = {}  # sample n is taken at n + 0.5 steps
+    steps = math.ceil(max((span.end_seconds for span in lane.spans), default=0) / step_seconds)
+    # Evenly spaced samples would beat against the rhythm of the layers, and show false stripes.
+    jitter = random.Random(0)
+    moments = [(n + jitter.random()) * step_seconds for n in range(steps)]
+    seen: dict[int, Span] = {}  # by the number of the sample
     hidden_first = {WAIT: 0, DISK_STALL: 1, WASTED: 1}
     for span in sorted(lane.spans, key=lambda span: hidden_first.get(span.operator, 2)):
-        start, end = (
-            round(span.start_seconds / step_seconds),
-            round(span.end_seconds / step_seconds),
-        )
-        seen.update(dict.fromkeys(range(max(start, 0), end), span))
+        numbers = bisect(moments, span.start_seconds), bisect(moments, span.end_seconds)
+        seen.update(dict.fromkeys(range(*numbers), span))
 
     def start_at(n: int) -> float:
         """Of what sample n sees. It is exact, unless the span was hidden at the sample before."""
-        return max(seen[n].start_seconds, (n - 0.5) * step_seconds, 0)
+        return max(seen[n].start_seconds, moments[n - 1] if n else 0)
 
-    samples = range(max(seen, default=-1) + 1)
-    for what, run in groupby(samples, lambda n: identity(seen[n]) if n in seen else None):
+    for what, run in groupby(range(steps), lambda n: identity(seen[n]) if n in seen else None):
         if what is not None:
-            numbers = list(run)
-            first, last = numbers[0], numbers[-1]
+            samples = list(run)
+            first, last = samples[0], samples[-1]
             # What no sample saw between two bars counts for the earlier, so that there is no gap.
             until = start_at(last + 1) if last + 1 in seen else seen[last].end_seconds
             yield Piece(lane, what[0], seen[first], start_at(first), until - start_at(first))
@@ -158,10 +161,10 @@ def lanes_chart(
     rows["range"] = [max((lane.y for lane in lanes), default=0) + 0.6, -0.6]
     layout = {
         "barmode": "overlay",
-        "xaxis": time | {"ticklen": 3, "title": time["title"] | {"standoff": 0}},
-        "yaxis": rows | {"showgrid": False, "fixedrange": True},
+        "xaxis": time | {"ticklen": 3},
+        "yaxis": rows | {"showgrid": False, "fixedrange": True, "tickfont": {"size": 11}},
         "legend": FLOWING_LEGEND | {"font": {"size": 11}},
-        "margin": {"t": 0, "b": 4},
+        "margin": {"t": 0, "b": 8},
         "minreducedheight": 30,  # otherwise plotly lets the legend cover a low chart
     }
     return Chart(traces, layout, height=height)

@@ -77,8 +77,8 @@ def sweep_answer(report: MachineReport) -> Answer:
     picture = chart(
         series,
         WORKING_SET,
-        Axis("read speed (GB/s)", zero=True),
-        height=170,
+        Axis("GB/s", span=(0, _MARGIN * max(speeds))),
+        height=160,
         marks=[(cache.size_bytes, f"L{n}: {size_text(cache.size_bytes)}") for n, cache in caches],
     )
     return Answer(
@@ -146,7 +146,7 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
             span=(lowest / _MARGIN, top * _HEADROOM),
             ticks=_SPEED_TICKS,
         ),
-        height=250,
+        height=220,
         marks=[(_intensity(quant), quant) for quant in formats],
     )
     return Answer(

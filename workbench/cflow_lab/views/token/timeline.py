@@ -43,8 +43,8 @@ _READ_LANES = {"cache": {HIT}, "guesses": {GUESS, WASTED}, "disk": {READ}}
 _EARLIER_READ_LANES = {"disk": {GUESS, WASTED, READ}}
 _MOST_WORKERS = 8  # that are drawn
 _SAMPLES, _EARLIER_SAMPLES = 3000, 1000  # that a recording's rows share
-_WORKER_ROWS, _EARLIER_WORKER_ROWS = 4, 2  # the most room that its workers get
-_ROW_HEIGHT, _ALL_ROWS_HEIGHT = 28, 200  # at most, in pixels
+_WORKER_ROWS, _EARLIER_WORKER_ROWS = 3, 1  # the most room that its workers get
+_ROW_HEIGHT, _ALL_ROWS_HEIGHT = 28, 150  # at most, in pixels
 _EARLIER_RECORDINGS = 2
 
 
@@ -183,7 +183,7 @@ def _chart(recordings: Sequence[tuple[str, Timeline]], selected: str) -> Chart:
     for trace in traces if selected else ():
         clicks = enumerate(trace["customdata"])
         trace["selectedpoints"] = [n for n, click in clicks if click == f"node:{selected}"]
-    height = min(_ROW_HEIGHT * (lanes[-1].y + 1), _ALL_ROWS_HEIGHT) + 100
+    height = min(_ROW_HEIGHT * (lanes[-1].y + 1), _ALL_ROWS_HEIGHT) + 95
     chart = lanes_chart(traces, lanes, seconds, height=height)
     return replace(chart, layout=chart.layout | {"annotations": headings})
 
