@@ -110,17 +110,17 @@ def pieces(
         numbers = bisect(moments, span.start_seconds), bisect(moments, span.end_seconds)
         seen.update(dict.fromkeys(range(*numbers), span))
 
-    def start_at(n: int) -> float:
-        """Of what sample n sees. It is exact, unless the span was hidden at the sample before."""
-        return max(seen[n].start_seconds, moments[n - 1] if n else 0)
+    def edge(n: int) -> float:
+        """Between what samples n - 1 and n see. It is exact, unless something lies unseen there."""
+        ends = [seen[n - 1].end_seconds] if n - 1 in seen else []
+        ends += [max(seen[n].start_seconds, 0)] if n in seen else []
+        return min(max(n * step_seconds, min(ends)), max(ends))
 
     for what, run in groupby(range(steps), lambda n: identity(seen[n]) if n in seen else None):
         if what is not None:
             samples = list(run)
-            first, last = samples[0], samples[-1]
-            # What no sample saw between two bars counts for the earlier, so that there is no gap.
-            until = start_at(last + 1) if last + 1 in seen else seen[last].end_seconds
-            yield Piece(lane, what[0], seen[first], start_at(first), until - start_at(first))
+            start, end = edge(samples[0]), edge(samples[-1] + 1)
+            yield Piece(lane, what[0], seen[samples[0]], start, end - start)
 
 
 def bar_traces(

@@ -164,7 +164,12 @@ def _chart(
     varies = len(set(top_k.values())) > 1
     labels = [f"{node} \ntop-{top_k[node]} " if varies else f"{node} " for node in experts]
     bands = Axis("", ticks=[(n + _BAND / 2, label) for n, label in enumerate(labels)]).layout()
-    backdrop: dict[str, Any] = {"type": "rect", "layer": "below", "line": {"width": 0}, "xref": "x domain"}
+    backdrop: dict[str, Any] = {
+        "type": "rect",
+        "layer": "below",
+        "line": {"width": 0},
+        "xref": "x domain",
+    }
     backdrop |= {"x0": 0, "x1": 1, "fillcolor": css_colour(f"{GREY}20")}
     layout = {
         "barmode": "overlay",
