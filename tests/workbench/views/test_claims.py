@@ -1,17 +1,21 @@
+import json
+
 import pytest
 
 import cflow
 import cflow_lab
-from lab import click, open_view, press, settled, words
+from cflow.studies.recorded import recorded
+from cflow_lab.session.worker import WORKER, Job
+from lab import click, open_view, press, settled, until, words
 
 
 def test_cancel_keeps_the_recorded_study(bench):
     view = open_view(bench, "silicon")
-    recorded = view.data
+    before = view.data
     press(view, "Run a short version")
     click(bench, "cancel")
     assert "Cancelled." in settled(bench)
-    assert view.data.equals(recorded)
+    assert view.data.equals(before)
 
 
 def test_the_scorecard_narrows_to_one_claim():
@@ -21,3 +25,53 @@ def test_the_scorecard_narrows_to_one_claim():
     for name, claim in (("scorecard", 0), ("scorecard", 99), ("dag", 7)):
         with pytest.raises(cflow.CflowError, match="claim"):
             cflow_lab.view(name, claim=claim)
+
+
+def test_only_the_rows_that_are_named_are_tested():
+    steps = []
+    card = cflow.claims(quick=True, rows=[17, 5, 5], progress=lambda *step: steps.append(step))
+    shipped = recorded("claims")["claims"]
+    analytic, trained = card.to_json()["claims"]
+    assert (analytic["number"], analytic["verdict"]) == (5, shipped[4]["verdict"])
+    assert trained == shipped[16]
+    assert steps[-2:] == [(1, 2), (2, 2)]
+
+
+@pytest.mark.parametrize("rows", [[], [0], [22], 7, "7", [1.5]])
+def test_rows_that_name_no_claim_are_refused(rows):
+    with pytest.raises(cflow.CflowError, match="rows must"):
+        cflow.claims(rows=rows)
+
+
+def test_one_row_is_tested_and_the_others_stay_recorded(bench):
+    view = open_view(bench, "scorecard")
+    click(bench, "test:5")
+    data = view.data
+    assert list(data.number) == list(range(1, 22))
+    assert list(data.number[~data.recorded]) == [5]
+    assert "Only row 5 ran here" in words(view)
+    assert json.loads(view._as_json())["claims"] == data.to_dict("records")
+
+
+def test_the_scorecard_counts_its_progress_and_cancel_keeps_what_is_done(bench):
+    view, gate = open_view(bench, "scorecard"), []
+    with bench._session.lock:
+        click(bench, "test:5")
+        WORKER.submit(Job("Holding the worker", lambda _: until(lambda: gate)))
+        press(view, "Test them all")
+        testable = sum(row["basis"] != "recorded" for row in recorded("claims")["claims"])
+        assert f"0 of {testable} done" in words(view)
+    try:
+        until(lambda: f"1 of {testable} done" in words(view))
+        click(bench, "stop")
+    finally:
+        gate.append(True)
+    assert list(view.data.query("not recorded").number) == [5]
+    assert "done." not in words(view)
+
+
+@pytest.mark.parametrize("design", ["silicon", "resident", "hact"])
+def test_every_recorded_point_of_a_design_is_drawn(design):
+    view = cflow_lab.view(design)
+    assert [y for trace in view.figure.data for y in trace.y] == list(view.data.y)
+    view.close()
