@@ -1,13 +1,17 @@
-"""The one exception that users meet, and the checks that raise it."""
+"""The one exception that users meet, the checks that raise it, and warnings about a model."""
 
 import math
 import reprlib
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
 _MAX_MESSAGE_CHARACTERS = 1000
 _KEPT_CHARACTERS = 200  # at each end of a longer message
+_NOTED: ContextVar[list[str] | None] = ContextVar("noted_warnings", default=None)
 
 
 class CflowError(Exception):
@@ -19,6 +23,24 @@ class CflowError(Exception):
         if len(text) > _MAX_MESSAGE_CHARACTERS:
             text = f"{text[:_KEPT_CHARACTERS]} ... {text[-_KEPT_CHARACTERS:]}"
         super().__init__(text)
+
+
+def warn(message: str, *, stacklevel: int = 1) -> None:
+    """Like `warnings.warn`, and `noted_warnings` hears of it too."""
+    if (noted := _NOTED.get()) is not None:
+        noted.append(message)
+    warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+@contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """What this thread gives to `warn` meanwhile. `warnings.catch_warnings` is not thread-safe."""
+    noted: list[str] = []
+    token = _NOTED.set(noted)
+    try:
+        yield noted
+    finally:
+        _NOTED.reset(token)
 
 
 def brief(value: object) -> str:

@@ -1,13 +1,12 @@
 """A GGUF file as a model. Blocks in a format that the engine has are taken over as they are."""
 
 import math
-import warnings
 from functools import partial
 from pathlib import Path
 
 import gguf
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, require, warn
 from cflow.formats.gguf_header import Header, StoredTensor
 from cflow.formats.gguf_names import Place, places_of
 from cflow.formats.gguf_shards import model_name, open_shards
@@ -69,7 +68,7 @@ def _warn_of_requantising(path: Path, matrices: set[StoredTensor]) -> None:
         types = ", ".join(sorted({stored.type for stored in others}))
         before = sum(stored.size_bytes for stored in others)
         after = QUANTS["q8_0"].row_bytes(sum(math.prod(s.shape) for s in others) // BLOCK)
-        warnings.warn(
+        warn(
             f"{path.name}: its {types} tensors are requantised to Q8_0, since the engine has no "
             f"kernel for them. That rounds them again, and takes {after / before:.1f} times their "
             "bytes.",

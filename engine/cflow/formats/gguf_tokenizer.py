@@ -1,12 +1,11 @@
 """The tokenizer, the end tokens and the chat template in a GGUF file, as llama.cpp reads them."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from cflow.errors import brief, require
+from cflow.errors import brief, require, warn
 from cflow.formats import bpe
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.end_tokens import ends_among, in_order
@@ -34,7 +33,7 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
     try:
         tokenizer, problem = vocabulary.tokenizer(), ""
     except bpe.UnknownTokenizer as reason:
-        warnings.warn(f"This GGUF file takes only token ids, and no text. {reason}", stacklevel=2)
+        warn(f"This GGUF file takes only token ids, and no text. {reason}", stacklevel=2)
         tokenizer, problem = None, str(reason)
     return tokenizer, Card(
         TRAINED,

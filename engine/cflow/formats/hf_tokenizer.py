@@ -1,14 +1,13 @@
 """The tokenizer, the end tokens, the chat template and the rules of generation in a Hugging Face
 folder, as transformers reads them."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
-from cflow.errors import brief, check_int, require
+from cflow.errors import brief, check_int, require, warn
 from cflow.formats import bpe
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.end_tokens import ends_among, in_order
@@ -69,7 +68,7 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
                 _add_tokens(tokenizer, folder, settings)
                 _settle_start(tokenizer, folder, settings, config)
         except bpe.UnknownTokenizer as reason:
-            _warn(f"{folder} takes only token ids, and no text. {reason}")
+            warn(f"{folder} takes only token ids, and no text. {reason}", stacklevel=2)
             tokenizer, problem = None, str(reason)
         named = {role: _text(token) for role, token in _named_tokens(settings).items()}
         template = _template(folder, settings)
@@ -211,7 +210,10 @@ def _template(folder: Path, settings: Settings) -> str | None:
         template = {entry["name"]: entry["template"] for entry in template}
     if isinstance(template, dict):
         if template and "default" not in template:
-            _warn(f"None of the chat templates in {folder} is named 'default', so none is used.")
+            warn(
+                f"None of the chat templates in {folder} is named 'default', so none is used.",
+                stacklevel=2,
+            )
         template = template.get("default")
     require(isinstance(template, str | None), f"The chat template is not text: {brief(template)}.")
     return template
@@ -239,7 +241,3 @@ def _end_ids(
         others = [n for n in map(tokenizer.token_to_id, texts) if n is not None]
     size = config.get("vocab_size", np.inf)
     return in_order((n for n in declared if n >= 0), (n for n in others if n < size))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)

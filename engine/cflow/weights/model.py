@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from cflow.errors import CflowError, check_choice, require
+from cflow.errors import CflowError, check_choice, require, warn
 from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.nodes import FeedForward, Tensor
@@ -127,7 +126,7 @@ class Model:
             nodes = self.spec.graph.nodes
             untrained = any(isinstance(n, FeedForward) and not n.ternary for n in nodes)
             if QUANTS[quant].companion and untrained and self.card.origin != RANDOM:
-                warnings.warn(
+                warn(
                     f"{self.spec.name} was not trained {quant}, so this will ruin it.", stacklevel=3
                 )
             return Weights(Quantised(source, quant, exceptions))

@@ -1,7 +1,8 @@
 """Settings as they took effect, by which results are stored and told apart."""
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
@@ -23,6 +24,7 @@ class Configuration:
 
     settings: Settings  # as they were asked for
     values: dict[str, Any]  # as they took effect: with the preset's delays, the real threads...
+    usual_values: dict[str, Any]  # of the same model, with no control moved
     file_version: int  # training again replaces a model's file under the same name
     weight_bytes: int  # these five are for one token
     kv_cache_bytes: int
@@ -87,7 +89,18 @@ class Configuration:
         return ", ".join(parts)
 
     @property
+    def label(self) -> str:
+        """The name of its results, such as "standard, tiny (trained): δd 1". It gives the model and
+        what was changed in it, and so stays the same whatever is opened later."""
+        model = short_name(self.values["model"]) or self.name
+        changes = self.changes(replace(self, values=self.usual_values))
+        if self.drafts:
+            changes += f", prompt {self.words('prompt')}"
+        return f"{model}: {changes}" if changes else model
+
+    @property
     def name(self) -> str:
+        """Of its model."""
         return self.values["model"] or f"{self.values['preset']}, {self.words('size')}"
 
     def words(self, name: str) -> str:
@@ -95,3 +108,8 @@ class Configuration:
             prompt = self.values[name]
             return f"“{prompt[:_PROMPT_LETTERS]}{'…' if prompt[_PROMPT_LETTERS:] else ''}”"
         return self.name if name == "model" else DECLARATIONS[name].words(self.values[name])
+
+
+def short_name(source: str) -> str:
+    """A file goes by its name, without its folder. A hub id keeps its owner."""
+    return Path(source).name if Path(source).is_absolute() else source

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import cflow
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, noted_warnings, require
 from cflow.formats.loading import is_config
 from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
@@ -24,13 +24,19 @@ OWN = "(from the notebook)"
 Own = Model | ModelSpec
 
 
+class _Kept(NamedTuple):
+    key: object  # what it is
+    model: Model
+    warnings: tuple[str, ...]  # that were given while it was made
+
+
 class Shelf:
     """It keeps only the latest weights, so memory stays flat however the controls are moved."""
 
     def __init__(self) -> None:
         self.own: dict[str, Own] = {}  # models made in a cell, by what stands in `settings.model`
         self._lock = threading.Lock()
-        self._kept: dict[str, tuple[object, Model]] = {}  # place -> (what it is, the model)
+        self._kept: dict[str, _Kept] = {}  # by their place on the shelf
 
     def add(self, own: Own) -> str:
         name = f"{OWN} {len(self.own) + 1}" if self.own else OWN
@@ -59,7 +65,8 @@ class Shelf:
 
     def _from_preset(self, settings: Settings) -> Subject:
         name, size = settings.preset, settings.size
-        changes = settings.changes_to(preset_spec(name, size))
+        own = preset_spec(name, size)
+        changes = settings.changes_to(own)
         spec = preset_spec(name, size, **changes)
         if size == "tiny":
             self._kept.pop("timed", None)
@@ -67,11 +74,11 @@ class Shelf:
             rewiring = nearest_shipped(spec)[1]
             rounding = rounding_for(settings.quant)
             python = call("cflow.load", writer.checkpoint, **rounding, **rewiring)
-            return Subject(settings, writer.model, writer, f"model = {python}")
+            return Subject(settings, own, writer.model, writer, f"model = {python}")
         if size == WALL:
             size, changes = "large", wall_geometry(name) | changes
         python = f"spec = {call('cflow.preset', name, size=size, **changes)}"
-        return self._random(settings, spec, python, self._stand_in(settings, spec))
+        return self._random(settings, own, spec, python, self._stand_in(settings, spec))
 
     def _from_file(self, settings: Settings) -> Subject:
         source, quant = settings.model, settings.quant
@@ -80,7 +87,7 @@ class Shelf:
             spec = cflow.load_spec(source)
             changes = settings.changes_to(spec)
             python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
-            return self._random(settings, spec.replace(**changes), python, version=version)
+            return self._random(settings, spec, spec.replace(**changes), python, version=version)
         rounded = self._keep(
             "timed", (source, version, quant), lambda: _rounded(cflow.load(source), quant)
         )
@@ -88,7 +95,16 @@ class Shelf:
         model = rounded.replace(**changes)
         rounding = {} if quant == STORED else {"quant": quant} | rounding_of(model)
         python = f"model = {call('cflow.load', source, **rounding, **changes)}"
-        return Subject(settings, model, _itself(model), python, version, _spared(model, quant))
+        return Subject(
+            settings,
+            rounded.spec,
+            model,
+            _itself(model),
+            python,
+            version,
+            head_quant=_spared(model, quant),
+            warnings=self._kept["timed"].warnings,
+        )
 
     def _from_notebook(self, settings: Settings) -> Subject:
         require(settings.model in self.own, "That model was made in another notebook.")
@@ -96,12 +112,13 @@ class Shelf:
         changes = settings.changes_to(own if isinstance(own, ModelSpec) else own.spec)
         if isinstance(own, ModelSpec):
             spec = own.replace(**changes)
-            return self._random(settings, spec, spec_source(spec))
+            return self._random(settings, own, spec, spec_source(spec))
         rounding = rounding_for(quant)
         rounded = self._keep("timed", (settings.model, quant), lambda: own.replace(**rounding))
         model = rounded.replace(**changes)
         python = _own_source(model, rounding | rounding_of(model))
-        return Subject(settings, model, _itself(model), python, head_quant=_spared(model, quant))
+        head_quant = _spared(model, quant)
+        return Subject(settings, own.spec, model, _itself(model), python, head_quant=head_quant)
 
     def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
         """The small trained model of the same wiring, unless a knob is beyond its range."""
@@ -132,6 +149,7 @@ class Shelf:
     def _random(
         self,
         settings: Settings,
+        own_spec: ModelSpec,
         spec: ModelSpec,
         python: str,
         writer: Writer | None = None,
@@ -146,12 +164,14 @@ class Shelf:
 
         kept = self._keep("timed", (spec.graph.stored, quant), make)
         python += f"\nmodel = cflow.random_model(spec, quant={quant!r})"
-        return Subject(settings, Model(spec, kept.weights), writer, python, version)
+        return Subject(settings, own_spec, Model(spec, kept.weights), writer, python, version)
 
     def _keep(self, place: str, key: object, make: Callable[[], Model]) -> Model:
-        if place not in self._kept or self._kept[place][0] != key:
-            self._kept[place] = key, make()
-        return self._kept[place][1]
+        if place not in self._kept or self._kept[place].key != key:
+            with noted_warnings() as noted:
+                model = make()
+            self._kept[place] = _Kept(key, model, tuple(noted))
+        return self._kept[place].model
 
 
 def _rounded(model: Model, quant: str) -> Model:

@@ -46,11 +46,13 @@ class Writer:
 @dataclass(frozen=True)
 class Subject:
     settings: Settings
+    own_spec: ModelSpec  # as the preset or the file has it, before any knob was moved
     model: Model  # the one that is timed and simulated
     writer: Writer | None  # that model, or a small trained stand-in if its weights are random
     python: str  # statements that define `model`
     file_version: int = 0
     head_quant: str = ""  # if the workbench has kept the head more precise than the rest
+    warnings: tuple[str, ...] = ()  # that `cflow.load` gave for its file
 
     @property
     def spec(self) -> ModelSpec:
@@ -85,10 +87,10 @@ class Subject:
 
     @cached_property
     def formats_remark(self) -> str:
-        """What became of the weights, where the controls do not show it."""
+        """What `load` warned of, and what became of the weights where no control shows it."""
         quant, columns = self.settings.quant, self.settings.tile_columns
         own, held = set(self.model.quant.split("+")), self.layout.quants
-        sentences = []
+        sentences = list(self.warnings)
         if self.head_quant:
             sentences.append(
                 f"The weights are rounded to {quant}, but the output head only to "
@@ -244,9 +246,7 @@ class Subject:
                 _vocabulary(self.model) == _vocabulary(_draft_model()),
                 "The draft model knows only the shipped models' tokenizer. Set draft to lookup.",
             )
-        values = dataclasses.asdict(self.settings)
-        values |= {knob: getattr(self.spec, knob) for knob in SPEC_KNOBS}
-        values["wiring"] = reading_of(self.spec)
+        values = dataclasses.asdict(self.settings) | _wiring_values(self.spec)
         values |= dict.fromkeys(self.why_disabled.keys() - set(DELAYS))
         values |= {name: getattr(options, name) for name in ("threads", "activations", "storage")}
         values["draft"] = self.settings.draft if self.draft else OFF
@@ -255,6 +255,7 @@ class Subject:
         return Configuration(
             self.settings,
             values,
+            self._usual_values(),
             self.file_version,
             weight_bytes=self.traffic.streamed_bytes,
             kv_cache_bytes=sum(kv for _, kv in self.node_bytes.values()),
@@ -263,6 +264,14 @@ class Subject:
             tiles=self._tiles_read(),
             expert_cache_bytes=options.expert_cache_bytes,
         )
+
+    def _usual_values(self) -> dict[str, Any]:
+        """Those of this model when no control has been moved."""
+        usual = dataclasses.asdict(Settings()) | _wiring_values(self.own_spec)
+        usual |= {name: getattr(self.settings, name) for name in ("preset", "size", "model")}
+        if not self.settings.threads:  # however many are chosen automatically, that is usual
+            usual["threads"] = None
+        return usual
 
     def _tiles_read(self) -> int:
         tiles = 0
@@ -278,6 +287,10 @@ class Subject:
         """By default its context just reaches the position in the settings."""
         context = context or self.settings.position + 1
         return Engine(self.model, context=context, progress=progress, **self.engine_options)
+
+
+def _wiring_values(spec: ModelSpec) -> dict[str, Any]:
+    return {knob: getattr(spec, knob) for knob in SPEC_KNOBS} | {"wiring": reading_of(spec)}
 
 
 @cache
