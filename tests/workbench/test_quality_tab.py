@@ -1,7 +1,9 @@
 """The Quality tab on the model that is loaded. Its numbers are held to the engine's own."""
 
 import re
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas
@@ -14,10 +16,10 @@ from cflow_lab.session import questions
 from cflow_lab.session.texts import Corpus, Texts
 from cflow_lab.session.worker import WORKER, Job
 from cflow_lab.views.quality import against_original as views
-from cflow_lab.views.quality import scoring as against_original
+from cflow_lab.views.quality import scoring
 from lab import MARKUP, button, click, markup, open_view, press, settled, until, words
 
-QUICK = {"context": against_original.CONTEXT, "max_tokens": 128}
+QUICK = {"context": scoring.CONTEXT, "max_tokens": 128}
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,7 @@ def paste(view, text):
 def test_the_figures_are_the_engines_for_these_settings_and_this_text(workbench, story):
     bench = workbench("standard")
     view, original = open_view(bench, "divergence"), cflow.load("standard")
-    assert "exactly the original's" in words(view)
+    assert "exactly the predictions of standard." in words(view)
     for text, documents in [("", "stories"), (story, [story.strip()])]:
         if text:
             paste(view, text)
@@ -44,7 +46,7 @@ def test_the_figures_are_the_engines_for_these_settings_and_this_text(workbench,
                 original.replace(dense_delay=delay), original, documents, **QUICK
             )
             rows = view.data.set_index("settings")
-            row = rows.loc[f"δd {delay}"]
+            row = rows.loc[f"standard: δd {delay}"]
             assert (row.kl, row.kl_low, row.kl_high) == (wanted.kl, wanted.low, wanted.high)
             assert (row.same_argmax, row.perplexity) == (wanted.same_argmax, wanted.perplexity)
             assert rows.perplexity["the original model"] == wanted.reference_perplexity
@@ -139,6 +141,8 @@ def test_the_next_tokens_probabilities_are_the_softmax_of_the_logits():
             odds = np.exp(engine.sequence().append(prompt).astype(float))
         np.testing.assert_allclose(data[column], (odds / odds.sum())[data.token_id], rtol=1e-6)
         assert odds.argmax() in set(data.token_id)
+    drawn = [list(trace.x) for trace in view.figure.data]
+    assert drawn == [list(100 * data.original_probability), list(100 * data.probability)]
     assert MARKUP not in markup(view)
     view.close()
 
@@ -150,6 +154,8 @@ def test_each_layers_figure_is_the_engines(workbench):
         view._change.value = change
         wanted = cflow.sensitivity(cflow.load("standard"), "stories", **keywords, **QUICK)
         assert list(view.data.kl) == list(wanted.kl)
+        dots = view.figure.data[0]
+        assert np.add(dots.y, dots.error_y.array) == pytest.approx(list(wanted.high), abs=1e-4)
         assert f"layer {wanted.kl.idxmax()} most" in words(view)
 
 
@@ -203,7 +209,7 @@ def test_a_retrofit_can_be_cancelled_outlives_the_knobs_and_opens(workbench):
     press(view, "Retrofit")
     assert "δd = 1 in 2 of 6 layers" in settled(bench)
     assert path.read_bytes() == first
-    assert len(list(path.parent.iterdir())) == 2
+    assert len(list(path.parent.glob("*.cflow"))) == 2
     wanted = cflow.divergence(cflow.load(path), original, "stories", **QUICK)
     assert open_view(bench, "divergence").data.kl.iloc[-1] == wanted.kl
 
@@ -218,6 +224,81 @@ def test_a_repair_of_rounded_weights_is_judged_against_the_exact_ones():
     assert (model.quant, sum(model.spec.expert_delay)) == ("q4_0", 2)
     assert repaired.kl == cflow.divergence(model, exact, held_out, **QUICK).kl
     view.close()
+
+
+def test_a_retrofits_error_goes_with_the_text_that_caused_it(workbench):
+    bench = workbench("standard", dense_delay=1)
+    view = open_view(bench, "retrofit")
+    paste(view, "Much too little text to fit anything to.")
+    press(view, "Retrofit")
+    assert re.search("too few.*Try again", settled(bench))
+    view.pick(2)
+    assert "too few" in settled(bench) and "Try again" not in words(view)
+    view._text._choice.index = 0
+    assert "too few" not in settled(bench) and "Try again" not in words(view)
+
+
+@pytest.mark.parametrize("cause", ["not a folder", "is free"])
+def test_a_retrofit_that_could_not_be_saved_is_not_begun(monkeypatch, cause):
+    monkeypatch.setattr(cflow, "retrofit", lambda *_, **__: 1 / 0)
+    if cause == "is free":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    else:
+        Path("runs").touch()
+    with pytest.raises(cflow.CflowError, match=f"runs.*{cause}"):
+        cflow_lab.view("retrofit", "standard", layers=2)
+
+
+def test_in_a_script_a_retrofit_that_does_not_apply_raises():
+    with pytest.raises(cflow.CflowError, match="share their weights"):
+        cflow_lab.view("retrofit", "arch5", layers=1)
+
+
+@pytest.mark.slow
+def test_a_saved_retrofit_is_compared_with_its_original_in_a_later_session(story):
+    def compared(path):
+        view = cflow_lab.view("divergence", path, quant="stored")
+        kl, shown = view.data.kl.iloc[-1], words(view)
+        view.close()
+        return kl, shown
+
+    original = cflow.load("standard")
+    cflow.save(original, "mine.cflow")
+    view = cflow_lab.view("retrofit", "mine.cflow", layers=2, text=[story])
+    path = Path(view.data.file.iloc[-1])
+    view.close()
+    kl, shown = compared(path)
+    assert kl == cflow.divergence(cflow.load(path), original, "stories", **QUICK).kl > 0
+    assert "The original is mine.cflow" in shown
+
+    (note,) = path.parent.glob("*.json")
+    whole = note.read_text()
+    for broken in ("", "[]", "{}", whole.replace('"version": 1', '"version": 2'), whole):
+        note.write_text(broken)
+        if broken == whole:  # the note is sound, but the original has been replaced since
+            cflow.save(cflow.load("arch1"), "mine.cflow")
+        kl, shown = compared(path)
+        assert kl == 0 and f"exactly the predictions of {path.name}" in shown
+
+
+def test_opening_another_model_renames_no_result(workbench):
+    cflow.save(cflow.load("standard", dense_delay=[0, 0, 1, 1, 1, 1]), "other.cflow")
+    bench = workbench("standard")
+    for delay in (0, 1):
+        settled(bench, dense_delay=delay)
+    settled(bench, model=str(Path("other.cflow").resolve()))
+    settled(bench, top_k=1, threads=1)
+    names = ["standard", "standard: δd 1", "other.cflow", "other.cflow: top-k 1, threads 1"]
+    assert [one.label for one in bench._session.results.tried.values()] == names
+
+
+@pytest.mark.filterwarnings("ignore:.*not trained ternary")
+def test_what_load_warns_of_is_on_screen_for_as_long_as_it_holds(workbench):
+    with pytest.warns(UserWarning) as warned:
+        cflow.load("standard", quant="ternary")
+    message, bench = str(warned[0].message), workbench("standard", quant="ternary")
+    assert message in words(bench) and message in settled(bench, top_k=1)
+    assert message not in settled(bench, quant="q8_0")
 
 
 def test_text_and_layers_are_refused_where_they_mean_nothing():

@@ -7,12 +7,10 @@ from cflow.analysis.expert_hits import CachePoint
 from cflow.studies.recorded import recorded
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
-from cflow_lab.drawing.colours import BLUE, RED
 from cflow_lab.drawing.markup import table
+from cflow_lab.views.quality.kl import KL_AXIS, STATE_COLOURS, kl_text
 from cflow_lab.views.token.expert_cache import expert_cache_answer
 from cflow_lab.widgets.view import View
-
-_STATES = {"untouched": RED, "repaired": BLUE}
 
 
 class RecordedHitsView(View):
@@ -42,16 +40,13 @@ def recorded_retrofit_answer(record: dict[str, Any]) -> Answer:
     named = min(points, key=lambda point: abs(point["count"] - layers / 2))
     rows = [_row(point) for point in points]
     delayed = [point for point in points if point["count"]]  # a log axis has no place for KL 0
-    series = [
-        Series(state, [(p["count"], p[state]["kl"]) for p in delayed], tint, "line+dots")
-        for state, tint in _STATES.items()
-    ]
+    series = [_curve(state, delayed) for state in STATE_COLOURS]
     across = Axis(f"layers with δd = 1, out of {layers}", span=(0, layers + 1))
     method = (
         "The layers that suffer least when delayed alone come first. The repair was fitted on "
         f"{record['calibration_tokens']:,} tokens, and the KL was measured on other documents, "
         f"with the weights in {record['scored_in']}. The texts are {record['text']}. The critical "
-        "path is analytic, at 4 bits a weight."
+        "path is analytic, at 4 bits a weight. The upright lines are 95% intervals."
     )
     if speed := record.get("speed"):
         method += (
@@ -62,10 +57,22 @@ def recorded_retrofit_answer(record: dict[str, Any]) -> Answer:
         f"With δd = 1 in {named['count']} of {layers} layers, the KL is "
         f"{named['untouched']['kl']:.2f} untouched and {named['repaired']['kl']:.2f} repaired",
         f"Recorded on {_name(record)} by {record['command']}.",
-        [chart(series, across, Axis("KL from the original, nats", log=True))],
+        [chart(series, across, Axis(KL_AXIS, log=True), height=260)],
         method,
         rows,
         _table(rows),
+    )
+
+
+def _curve(state: str, points: Sequence[dict[str, Any]]) -> Series:
+    results = {point["count"]: point[state] for point in points}
+    return Series(
+        state,
+        [(count, one["kl"]) for count, one in results.items()],
+        STATE_COLOURS[state],
+        "line+dots",
+        hovers=[f"{n} layers, {state}: KL {kl_text(one['kl'])} nats" for n, one in results.items()],
+        intervals=[(one["low"], one["high"]) for one in results.values()],
     )
 
 
@@ -78,20 +85,20 @@ def _row(point: dict[str, Any]) -> Row:
     ratio = point.get("speed", {}).get("ratio", {})
     return {
         "delayed_layers": point["count"],
-        **{f"{state}_kl": point[state]["kl"] for state in _STATES},
+        **{f"{state}_kl": point[state]["kl"] for state in STATE_COLOURS},
         "path_bytes": point["path_bytes"],
         **{f"speed_ratio_{end}": ratio.get(end) for end in ("value", "low", "high")},
     }
 
 
 def _table(rows: Sequence[Row]) -> str:
-    heads = ("Layers delayed", "KL untouched", "KL repaired", "Critical path", "Speed")
+    heads = ("Layers delayed", "KL untouched", "KL repaired", "Critical path, MB", "Speed")
     lines = [
         (
             row["delayed_layers"],
             float(row["untouched_kl"]),
             float(row["repaired_kl"]),
-            f"{row['path_bytes'] / 1e6:.1f} MB",
+            row["path_bytes"] / 1e6,
             _speed_text(row),
         )
         for row in rows

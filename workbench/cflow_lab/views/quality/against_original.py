@@ -6,6 +6,7 @@ import ipywidgets as widgets
 
 from cflow.errors import require
 from cflow.host.limits import total_bytes
+from cflow.weights.model import REPAIRED
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.original import Original, Outline
@@ -24,7 +25,7 @@ class OriginalView(View):
     _reading: tuple[Question[Any], ...] = ()  # their work is given up when a control moves
 
     def _original_of(self, configuration: Configuration) -> Original:
-        """A repair that was made here is still compared with the model that it was made from."""
+        """A repair that was made here knows its original, even if that is only in memory."""
         for _, made in self._session.results.newest(repair):
             if str(made.path) == configuration.settings.model:
                 return made.original
@@ -60,7 +61,7 @@ class OriginalView(View):
         return ""
 
     def _original_name(self) -> str:
-        name = self._outline().spec.name
+        name = self._original.name
         return name if self._subject.settings.model else f"the shipped checkpoint “{name}”"
 
 
@@ -108,6 +109,12 @@ class ComparingView(OriginalView):
         if not writer or not outline:
             return ""
         remark = self._no_room(outline)
+        if outline.origin == REPAIRED and not self._original.repaired_in:
+            remark = (
+                f"{self._original.name} is a repair, and the model that it was made from is not "
+                "known here, or has changed. So the repair itself is taken as the original. To "
+                f"compare the two, use cflow.divergence. {remark}"
+            ).strip()
         if writer.checkpoint not in ("", self._original.source):
             remark = (
                 f"These settings run another checkpoint, {writer.checkpoint}, which was trained "

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
@@ -31,9 +30,9 @@ from cflow_lab.views.quality.kl import (
     divergence_row,
     interval_text,
     kl_axis,
+    kl_interval,
     kl_text,
     original_row,
-    whisker,
 )
 from cflow_lab.views.quality.scoring import (
     CONTEXT,
@@ -140,14 +139,13 @@ class DivergenceView(ComparingView):
     def _answer(self) -> Answer:
         session, now, arguments = self._session, self._subject.configuration, self._arguments()
         session.ask(divergence, *arguments)
-        tried, trials = self._tried(), []
-        first = next(iter(tried.values()))
-        for number, one in tried.items():
+        trials = []
+        for number, one in self._tried().items():
             if result := session.results.get(divergence, one, *arguments):
                 timed = None if one.drafts else session.results.speed(one)
-                name, speed = _name(one, first), timed.tokens_per_second if timed else None
+                name, speed = one.label, timed.tokens_per_second if timed else None
                 trials.append(Trial(number, name, speed, result, one.same_as(now), one.values))
-        return divergence_answer(trials, arguments[2].name, self._basis())
+        return divergence_answer(trials, self._original.name, arguments[2].name, self._basis())
 
     def _catch_up(self) -> str:
         """Settings that were timed while another view was in sight are measured one by one."""
@@ -180,13 +178,6 @@ def _is_random(configuration: Configuration) -> bool:
     return not configuration.settings.model and configuration.settings.size != "tiny"
 
 
-def _name(configuration: Configuration, first: Configuration) -> str:
-    """By what has changed since the first. A file goes by its name, without its folder."""
-    name = configuration.changes(first) or f"as first tried: {configuration.name}"
-    model = configuration.settings.model
-    return name.replace(model, Path(model).name) if Path(model).is_absolute() else name
-
-
 class Trial(NamedTuple):
     """A setting that was tried."""
 
@@ -198,7 +189,7 @@ class Trial(NamedTuple):
     values: Row  # of all its settings
 
 
-def divergence_answer(trials: Sequence[Trial], text_name: str, basis: str) -> Answer:
+def divergence_answer(trials: Sequence[Trial], original: str, text_name: str, basis: str) -> Answer:
     """One of `trials` is the current one. `basis` says which two models were compared."""
     now = next(trial.divergence for trial in trials if trial.is_current)
     title = (
@@ -206,7 +197,7 @@ def divergence_answer(trials: Sequence[Trial], text_name: str, basis: str) -> An
         f"KL of {kl_text(now.kl)}"
     )
     if now.kl == 0:
-        title = "These settings give exactly the original's predictions. Move a knob to compare"
+        title = f"These settings give exactly the predictions of {original}. Move a knob to compare"
     rows = [{"settings": "the original model", "tokens_per_second": None, **original_row(now)}]
     rows += [
         {"settings": one.name, "tokens_per_second": one.tokens_per_second}
@@ -221,7 +212,8 @@ def divergence_answer(trials: Sequence[Trial], text_name: str, basis: str) -> An
         f"{KL_MEANING} Both models read the same tokens, from the start of the text, and the KL is "
         "the mean over them. Its interval comes from how it varies along the text. A larger model "
         "reads fewer tokens for a quick look, so that it takes seconds. The plot has every timed "
-        "setting of this model. Click a point or a row to go back to its settings.",
+        "setting of this model. Their speeds were not timed in turns, so a small gap between two "
+        "may be noise. Click a point or a row to go back to its settings.",
         [{**row, "text": text_name} for row in rows],
         table_html=_table(trials) + ("" if timed else small(_NOT_TIMED)),
         lead_html=_cards(now),
@@ -244,24 +236,31 @@ def _against_speed(trials: Sequence[Trial]) -> Chart:
     y, floor = kl_axis([trial.divergence.kl for trial in trials])
     speeds = [trial.tokens_per_second or 0 for trial in trials]
     points = [(x, max(one.divergence.kl, floor)) for x, one in zip(speeds, trials, strict=True)]
-    intervals = [
-        whisker(x, one.divergence.low, one.divergence.high, floor)
-        for x, one in zip(speeds, trials, strict=True)
-    ]
+    results = [trial.divergence for trial in trials]
     dots = Series(
-        "",
+        "settings tried",
         points,
         BLUE,
         "dots",
-        labels=[str(trial.number) for trial in trials],
-        hovers=[f"{one.name}\nKL {kl_text(one.divergence.kl)}" for one in trials],
+        labels=[f"  {trial.number}" for trial in trials],
+        hovers=list(map(_hover, trials)),
+        intervals=[kl_interval(one.low, one.high, one.kl, floor) for one in results],
         clicks=[f"go:{trial.number}" for trial in trials],
     )
     here = [point for point, trial in zip(points, trials, strict=True) if trial.is_current]
+    now = [_hover(trial) for trial in trials if trial.is_current]
     is_wide = max(speeds) > 20 * min(speeds)
-    title = "tokens per second, measured (the best is at the bottom right)"
-    series = [*intervals, Series("current settings", here, RED, "ring"), dots]
-    return chart(series, Axis(title, log=is_wide, zero=not is_wide), y, height=185)
+    title = "tokens per second, each measured at its own time"
+    series = [dots, Series("current settings", here, RED, "ring", hovers=now)]
+    made = chart(series, Axis(title, log=is_wide, zero=not is_wide), y, height=215)
+    made.data[0]["textposition"] = "middle right"  # above a dot is its interval
+    return made
+
+
+def _hover(trial: Trial) -> str:
+    result, speed = trial.divergence, speed_text(trial.tokens_per_second or 0)
+    kl = f"KL {kl_text(result.kl)} nats ({interval_text(result)})"
+    return f"{trial.number}. {trial.name}\n{speed} tokens/s\n{kl}"
 
 
 def _table(trials: Sequence[Trial]) -> str:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from cflow.measure.divergence import Divergence
 from cflow_lab.drawing.answer import Row
-from cflow_lab.drawing.charts import Axis, Series
-from cflow_lab.drawing.colours import GREY
+from cflow_lab.drawing.charts import Axis, Point
+from cflow_lab.drawing.colours import BLUE, RED
 
 KL_MEANING = (
     "The KL divergence says how far one model's probabilities for the next token are from "
     "another's, in nats. It is 0 only if they agree exactly."
 )
+STATE_COLOURS = {"untouched": RED, "repaired": BLUE}  # of a model that was given a delay
 KL_AXIS = "KL from the original, nats"
 
 
@@ -59,7 +60,7 @@ def kl_axis(values: Sequence[float]) -> tuple[Axis, float]:
     return Axis(KL_AXIS, log=True, ticks=[(floor, "0"), *ticks]), floor
 
 
-def whisker(x: float, result_low: float, result_high: float, floor: float) -> Series:
-    """A 95% interval, as an upright line."""
-    ends = [(x, max(end, floor)) for end in (result_low, result_high)]
-    return Series("", ends if math.isfinite(result_high) else [], GREY)
+def kl_interval(low: float, high: float, kl: float, floor: float) -> Point:
+    """The ends of a 95% interval on `kl_axis`. Where there is none, both are at the point."""
+    ends = (low, high) if math.isfinite(high) else (kl, kl)
+    return max(ends[0], floor), max(ends[1], floor)

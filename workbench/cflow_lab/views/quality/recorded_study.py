@@ -1,5 +1,6 @@
 """The view “What delays cost”: a recorded study of the shipped checkpoints, whatever is loaded."""
 
+from functools import partial
 from typing import Any
 
 from cflow.host.units import KIB
@@ -7,8 +8,7 @@ from cflow.studies.against_standard import as_percent
 from cflow.studies.recorded import recorded
 from cflow.weights.model import TRAINED
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row, SideBySide
-from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.charts import Axis, Series, Trace, chart, plain
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED
 from cflow_lab.widgets.view import View
 
@@ -16,6 +16,10 @@ Study = dict[str, Any]
 _PLAIN, _DELAYED = "standard", "arch2_4_combined"
 _LEFT_WIDTH = 380
 _RIGHT_WIDTH = PAGE_WIDTH - _LEFT_WIDTH
+# Where a dot's label goes. The dots of the other checkpoints are too close together for one.
+_LABEL_PLACES = {"2/2": "bottom center", "2/0": "bottom center", "0/2 pre": "bottom center"}
+_LABEL_PLACES |= {"1/2": "middle right", "1/0": "middle right", "arch5": "middle left"}
+_LABEL_PLACES |= dict.fromkeys(("0/0", "1/1", "arch1", "arch3", "parallel", "ssm"), "top center")
 _CAPTION = "Recorded on 400 held-out TinyStories, not on the model or the text that you chose."
 _PERPLEXITY = (
     "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
@@ -25,8 +29,8 @@ _PERPLEXITY = (
 
 class QualityView(View):
     def _build(self) -> list[Any]:
-        rewiring = self._panel(lambda: rewiring_answer(recorded("quality")))
-        return [self._panel(self._answer), rewiring]
+        rewiring = partial(rewiring_answer, recorded("quality"))
+        return [self._panel(self._answer), self._panel(rewiring)]
 
     def _answer(self) -> Answer:
         """Only a checkpoint that runs exactly as it was trained is the current setting."""
@@ -48,28 +52,36 @@ def quality_answer(study: Study, current: str) -> Answer:
         for name, runs in study["seeds"].items()
         for seed, value in enumerate(runs[1:], 1)
     ]
-    ours = [
-        _dots("other seeds", seeds, "perplexity", GREY, labelled=False),
-        _dots("ours, as δd/δe", list(rows.values()), "perplexity", BLUE),
-    ]
+    ours = [_dots("other seeds", seeds, "perplexity", GREY)]
     if current in rows:
-        ring = [_point(rows[current], "perplexity")]
-        ours.append(Series("this setting", ring, RED, "ring", hovers=[current]))
+        ours.append(_dots("this setting", [rows[current]], "perplexity", RED, "ring"))
     published = [row for row in rows.values() if row["paper_perplexity"]]
-    theirs = [_dots("the paper's models", published, "paper_perplexity", ORANGE)]
     # The two perplexities are over different vocabularies, so they cannot share an axis.
-    x = Axis("our critical path, KiB")
-    pictures = [
-        chart(ours, x, Axis("our perplexity, before quantisation"), width=_LEFT_WIDTH, height=320),
-        chart(theirs, x, Axis("the paper's perplexity"), width=_RIGHT_WIDTH, height=320),
-    ]
+    left = chart(
+        [*ours, _dots("ours, as δd/δe", list(rows.values()), "perplexity", BLUE)],
+        Axis("our critical path, KiB"),
+        Axis("our perplexity, before quantisation"),
+        width=_LEFT_WIDTH,
+        height=320,
+    )
+    right = chart(
+        [_dots("the paper's models", published, "paper_perplexity", ORANGE)],
+        Axis("our critical path, KiB"),
+        Axis("the paper's perplexity"),
+        width=_RIGHT_WIDTH,
+        height=320,
+    )
+    left.data[-1].update(_labels(list(rows.values())))
+    right.data[-1].update(_labels(published))
+    pictures = [left, right]
     return Answer(
         f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost} "
         f"and makes the critical path {plain['path_bytes'] / delayed['path_bytes']:.1f}× shorter",
         _CAPTION,
         [SideBySide(pictures)],
-        f"{_PERPLEXITY} A label such as 1/2 gives δd and δe. The dots were scored in float, before "
-        "quantisation. The title is for the checkpoints as shipped, with a 95% interval over the "
+        f"{_PERPLEXITY} A label such as 1/2 gives δd and δe, and hovering names any dot. The dots "
+        "were scored in float, before quantisation. The title is for the checkpoints as shipped, "
+        "with a 95% interval over the "
         f"stories. On the {stories['documents']} stories that come with cflow, the change is "
         f"{cost_on_stories}: a short text cannot show so small a gap. Runs that differ only in "
         f"their seed are up to {noise:.1%} apart, so dots that are closer than that are tied. "
@@ -91,26 +103,37 @@ def _checkpoint_row(checkpoint: dict[str, Any]) -> Row:
     }
 
 
-def _point(row: Row, field: str) -> tuple[float, float]:
-    return row["path_bytes"] / KIB, row[field]
+def _dots(name: str, rows: list[Row], field: str, tint: str, style: str = "dots") -> Series:
+    points = [(row["path_bytes"] / KIB, row[field]) for row in rows]
+    hovers = [
+        f"{row['label']}: {row['checkpoint']}\nperplexity {y:.2f}\ncritical path {x:.0f} KiB"
+        for row, (x, y) in zip(rows, points, strict=True)
+    ]
+    return Series(name, points, tint, style, hovers=hovers)
 
 
-def _dots(name: str, rows: list[Any], field: str, tint: str, *, labelled: bool = True) -> Series:
-    labels = [row["label"] for row in rows if labelled]
-    hovers = [f"{row['checkpoint']}: perplexity {row[field]:.2f}" for row in rows]
-    return Series(name, [_point(row, field) for row in rows], tint, "dots", labels, hovers)
+def _labels(rows: list[Row]) -> Trace:
+    """The keys of a trace that write the labels beside its dots. The spaces clear a ring."""
+    labels = [row["label"] for row in rows]
+    return {
+        "mode": "markers+text",
+        "text": [plain(f" {label} ") if label in _LABEL_PLACES else "" for label in labels],
+        "textposition": [_LABEL_PLACES.get(label, "top center") for label in labels],
+        "cliponaxis": False,
+    }
 
 
 def rewiring_answer(study: Study) -> Answer:
     by_delays = {f"{row['dense_delay']}/{row['expert_delay']}": row for row in study["rewired"]}
     kinds = {"trained": ("trained with delays", BLUE), "rewired": ("delays added later", RED)}
-    groups = [
-        Columns(name, {delays: row[field] for delays, row in by_delays.items()}, tint)
+    dots = [
+        Series(name, list(enumerate(row[field] for row in by_delays.values())), tint, "dots")
         for field, (name, tint) in kinds.items()
     ]
+    delays = Axis("δd/δe, in layers", ticks=list(enumerate(by_delays)))
     top_k = [(row["top_k"], row["perplexity"]) for row in study["top_k"]]
     pictures = [
-        column_chart(groups, "δd/δe, in layers", Axis("perplexity"), width=_LEFT_WIDTH),
+        chart(dots, delays, Axis("perplexity"), width=_LEFT_WIDTH),
         chart(
             [Series("trained with top-2", top_k, GREEN, "line+dots")],
             Axis("top-k when decoding", ticks=[(k, str(k)) for k, _ in top_k]),

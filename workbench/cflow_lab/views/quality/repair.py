@@ -2,13 +2,16 @@
 
 import dataclasses
 import itertools
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cflow
 from cflow.errors import require
+from cflow.host.files import check_writable
 from cflow.host.limits import available_bytes, total_bytes
+from cflow.host.units import size_text
 from cflow.measure.divergence import Divergence, divergences
 from cflow.model.hyperparameters import per_layer
 from cflow.weights.model import Model
@@ -54,6 +57,7 @@ def repair(
     subject: Subject, job: Job, original: Original, delays: Delays, layers: Layers, text: Corpus
 ) -> Repair:
     model, options = original.rounded_like(subject), scoring_options(subject)
+    _check_folder(model)
     to_fit, held_out = text.split()
     require(any(held_out), "The text is too short to hold any of it out. Give a few pages.")
     most_tokens = _TOKENS if total_bytes() >= _AMPLE_BYTES else _FEWER_TOKENS
@@ -73,6 +77,8 @@ def repair(
     )
     path = _unused_path(model)
     cflow.save(repaired, path, progress=_stage(job, 85, 90))
+    made_from = dataclasses.replace(original, repaired_in=original.quant_beside(subject))
+    made_from.note_beside(path)
     del repaired  # it is scored from its file, so its weights need not be in memory twice
     reference = _most_exact(original, model)
     try:
@@ -88,7 +94,6 @@ def repair(
     except cflow.CflowError as error:
         message = f"The repair is saved in {path}, but it could not be scored. {error}"
         raise cflow.CflowError(message) from error
-    made_from = dataclasses.replace(original, repaired_in=original.quant_beside(subject))
     return Repair(
         path=path,
         size_bytes=path.stat().st_size,
@@ -115,6 +120,25 @@ def _most_exact(original: Original, rounded: Model) -> Model:
 def _stage(job: Job, start: int, end: int) -> Callable[[int, int], None]:
     """The progress of one stage, which fills the job's from `start` to `end` per cent."""
     return lambda done, total: job(start + (end - start) * done // max(total, 1), 100)
+
+
+def _check_folder(model: Model) -> None:
+    """Fail now, and not after minutes of work, if the repair could not be saved."""
+    path = _unused_path(model)
+    try:
+        check_writable(path)
+    except cflow.CflowError:
+        raise cflow.CflowError(
+            f"A retrofit is saved in {path.parent}, which is not a folder that can be written to. "
+            "Make it one, or work in another folder."
+        ) from None
+    free_bytes = shutil.disk_usage(next(one for one in path.parents if one.exists())).free
+    size_bytes = model.layout().size_bytes
+    require(
+        size_bytes < free_bytes,
+        f"A retrofit needs {size_text(size_bytes)} in {path.parent}, and only "
+        f"{size_text(free_bytes)} is free. Free some space, or work in another folder.",
+    )
 
 
 def _unused_path(model: Model) -> Path:

@@ -1,23 +1,23 @@
 """The view “Retrofit”: repairing a trained model for a delay, and taking the result away."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import ipywidgets as widgets
 
 from cflow.errors import CflowError, require
 from cflow.host.units import size_text
+from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import MAX_LAYERS, per_layer
 from cflow.model.nodes import Block
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import REWIRED
-from cflow_lab.drawing.answer import Answer, Row, SideBySide
-from cflow_lab.drawing.bars import Columns, column_chart
+from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card
-from cflow_lab.drawing.charts import Axis
-from cflow_lab.drawing.colours import BLUE, GREY
-from cflow_lab.drawing.markup import counted, escape, notice
+from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering
+from cflow_lab.drawing.colours import GREY
+from cflow_lab.drawing.markup import counted, escape, heading, notice
 from cflow_lab.drawing.numbers import perplexity_text
+from cflow_lab.session.agenda import CANCELLED
 from cflow_lab.session.layers import named_layers
 from cflow_lab.session.original import Outline
 from cflow_lab.session.rounding import STORED
@@ -26,8 +26,10 @@ from cflow_lab.views.quality.against_original import OriginalView
 from cflow_lab.views.quality.kl import (
     KL_AXIS,
     KL_MEANING,
+    STATE_COLOURS,
     divergence_row,
     interval_text,
+    kl_interval,
     kl_text,
     original_row,
 )
@@ -36,7 +38,7 @@ from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
-from cflow_lab.widgets.view import link
+from cflow_lab.widgets.view import Missing, link
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"
 _BLOCKS = {"dense_delay": "dense", "expert_delay": "experts"}  # that each knob delays
@@ -176,10 +178,19 @@ class RetrofitView(OriginalView):
         return self._session.results.get(repair, now, *arguments)
 
     def _under_way(self) -> str:
-        """A retrofit goes on when a knob moves, so its progress is shown whatever they are."""
-        agenda = self._session.agenda
-        keys = (key for key in (*agenda.pending, *agenda.failures) if key.question is repair)
-        return "".join(map(self._status, keys))
+        """A retrofit goes on when a knob moves, so its progress is shown whatever they are. But
+        only the retrofit that the controls describe can be tried again."""
+        agenda, arguments = self._session.agenda, self._arguments()[0]
+        lines = [self._status(key) for key in agenda.pending if key.question is repair]
+        for key in (key for key in agenda.failures if key.question is repair):
+            _, delays, _, text = key.arguments
+            message = agenda.failures[key].message
+            if key.arguments == arguments:
+                return Missing("".join(lines) + self._status(key)).because(message)
+            if text == self._session.texts.for_subject(self._subject) and message != CANCELLED:
+                earlier = f"The earlier retrofit, for {delays_text(cast(Delays, delays))}, failed."
+                lines.append(notice(f"{earlier} {message}"))
+        return "".join(lines)
 
     def _answer(self) -> Content:
         spec, name = self._outline().spec, self._original_name()
@@ -189,9 +200,8 @@ class RetrofitView(OriginalView):
             return repair_answer(made, f"{basis} {where} ({size_text(made.size_bytes)}).")
         arguments, obstacle = self._arguments()
         if not arguments:
-            return Answer(
-                "These settings cannot be retrofitted", table_html=notice(obstacle, "hint")
-            )
+            why = heading("These settings cannot be retrofitted") + notice(obstacle, "hint")
+            return Missing(why).because(obstacle)
         _, delays, layers, _ = arguments
         which = (
             f"the {layers} of its {spec.layers} layers that suffer least"
@@ -267,17 +277,11 @@ def repair_answer(repair: Repair, basis: str) -> Answer:
         {"model": "untouched", **divergence_row(before), **about},
         {"model": "repaired", **divergence_row(after), **about, "file": str(repair.path)},
     ]
-    pictures = [
-        column_chart([_columns(rows, field)], "", axis, width=290, height=180)
-        for field, axis in (
-            ("kl", Axis(KL_AXIS)),
-            ("perplexity", Axis("perplexity", log=before.perplexity > 20 * after.perplexity)),
-        )
-    ]
     was = (
         f"untouched: {kl_text(before.kl)}",
         f"the same next token; was {before.same_argmax:.0%}",
-        f"untouched: {perplexity_text(before.perplexity)}",
+        f"untouched: {perplexity_text(before.perplexity)}; "
+        f"original: {perplexity_text(after.reference_perplexity)}",
     )
     cards = [
         card("kl", "KL, nats", kl_text(after.kl), Change(was[0]), "", interval_text(after)),
@@ -288,7 +292,7 @@ def repair_answer(repair: Repair, basis: str) -> Answer:
         f"With {repair_text(repair)}, the repair {verb} the KL: from "
         f"{kl_text(before.kl)} to {kl_text(after.kl)}",
         f"Measured on {after.tokens:,} held-out tokens of {repair.text.name}. {basis}",
-        [SideBySide(pictures)],
+        [_kl_chart({"untouched": before, "repaired": after})],
         f"The delayed layers are {delayed}. “Untouched” has the same delays and the original "
         "weights. The repair corrects the weights by least squares, with no training, so that "
         "each block's output comes close to the original model's. It reads at most "
@@ -301,5 +305,20 @@ def repair_answer(repair: Repair, basis: str) -> Answer:
     )
 
 
-def _columns(rows: Sequence[Row], field: str) -> Columns:
-    return Columns("", {row["model"]: row[field] for row in rows}, BLUE if field == "kl" else GREY)
+def _kl_chart(results: dict[str, Divergence]) -> Chart:
+    """A bar for each state of the model, with its 95% interval."""
+    traces: list[Trace] = []
+    for state, one in results.items():
+        low, high = kl_interval(one.low, one.high, one.kl, 0)
+        interval = {"array": [high - one.kl], "arrayminus": [one.kl - low], "color": GREY}
+        traces.append(
+            {"type": "bar", "orientation": "h", "name": state, "x": [one.kl], "y": [state]}
+            | {"marker": {"color": STATE_COLOURS[state]}, "error_x": interval}
+            | hovering([f"{state}: KL {kl_text(one.kl)} nats\n{interval_text(one)}"])
+        )
+    layout = {
+        "barmode": "overlay",
+        "xaxis": Axis(KL_AXIS, zero=True).layout() | {"showgrid": True},
+        "yaxis": {"autorange": "reversed", "showgrid": False},
+    }
+    return Chart(traces, layout, height=160)

@@ -1,7 +1,5 @@
 """The view “Layers”: which layers suffer least when one alone is changed."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +19,7 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
 from cflow_lab.session.worker import Job
 from cflow_lab.views.quality.against_original import OriginalView
-from cflow_lab.views.quality.kl import KL_MEANING, kl_axis, kl_text, whisker
+from cflow_lab.views.quality.kl import KL_MEANING, kl_axis, kl_interval, kl_text
 from cflow_lab.views.quality.scoring import (
     CONTEXT,
     ORIGINAL_SETTINGS,
@@ -127,20 +125,17 @@ def sensitivity_answer(
     ranked = sorted(rows, key=lambda row: row["kl"])
     least, worst = ranked[: min(_NAMED, max(len(ranked) - 1, 1))], ranked[-1]
     y, floor = kl_axis([row["kl"] for row in rows])
-    highs = [row["high"] for row in rows if math.isfinite(row["high"])]
-    if not y.log and (top := max([worst["kl"], *highs])):  # so that no ring sits on a label
-        y = dataclasses.replace(y, span=(-0.06 * top, 1.06 * top))
-    hovers = [
-        f"Layer {row['layer']}: KL {kl_text(row['kl'])}, and the same next token "
-        f"{row['same_argmax']:.0%} of the time"
-        for row in rows
-    ]
     points = {row["layer"]: (row["layer"], max(row["kl"], floor)) for row in rows}
-    series = [
-        *(whisker(row["layer"], row["low"], row["high"], floor) for row in rows),
-        Series("suffer least", [points[row["layer"]] for row in least], RED, "ring"),
-        Series("one layer changed alone", list(points.values()), tint, "dots", hovers=hovers),
-    ]
+    dots = Series(
+        "one layer changed alone",
+        list(points.values()),
+        tint,
+        "dots",
+        hovers=list(map(_hover, rows)),
+        intervals=[kl_interval(row["low"], row["high"], row["kl"], floor) for row in rows],
+    )
+    ringed = [points[row["layer"]] for row in least]
+    series = [dots, Series("suffer least", ringed, RED, "ring", hovers=list(map(_hover, least)))]
     last = max(points)
     ticks = [(layer, str(layer)) for layer in range(0, last + 1, 1 + last // 16)]
     named = ", ".join(str(row["layer"]) for row in least)
@@ -152,8 +147,13 @@ def sensitivity_answer(
         f"and layer {worst['layer']} most (KL {kl_text(worst['kl'])})",
         f"Measured on {worst['tokens']:,} tokens of {text_name}. {basis}",
         [chart(series, Axis("layer", span=(-0.5, last + 0.5), ticks=ticks), y, height=280)],
-        f"Each point is the original model with only that layer changed. {KL_MEANING} The grey "
+        f"Each point is the original model with only that layer changed. {KL_MEANING} The upright "
         "lines are 95% intervals. Changing several layers together usually costs more than the "
         "sum of their points.",
         [{**row, "change": change, "text": text_name} for row in rows],
     )
+
+
+def _hover(row: Row) -> str:
+    agreement = f"the same next token {row['same_argmax']:.0%} of the time"
+    return f"Layer {row['layer']}: KL {kl_text(row['kl'])} nats\n{agreement}"

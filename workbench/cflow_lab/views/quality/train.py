@@ -19,7 +19,7 @@ from cflow_lab.session.wiring import WIRING_KNOBS
 from cflow_lab.views.quality.training_run import TrainingRun
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.panel import Content
-from cflow_lab.widgets.view import View
+from cflow_lab.widgets.view import Missing, View
 
 _BUDGETS = [
     ("65 k tokens: a taste", 1 << 16),
@@ -32,6 +32,7 @@ _CORPORA = (
     "the path of a .txt or .jsonl file."
 )
 _PREPARING = "Preparing the corpus and starting torch. The first time, this can take a minute."
+_STOPPING = "Stopping: the step in hand is being finished, and then a checkpoint is saved."
 _MOST_POINTS = 500  # about one for each pixel
 
 
@@ -43,8 +44,9 @@ class TrainingView(View):
         self._corpus.add_class("cf-corpus")
         self._tokens = widgets.Dropdown(options=_BUDGETS, description="budget")
         self._train = button("Train or resume", self._begin, button_style="primary")
-        self._stop = button("Stop training", self._end)
+        self._stop = button("Stop training", self._stop_now)
         self._open = button("Open in the workbench", self._open_result)
+        self._redraw_on_change(self._corpus, self._tokens)
         buttons = [self._train, self._stop, *([] if self._alone else [self._open])]
         return [
             self._panel(self._offer),
@@ -64,9 +66,14 @@ class TrainingView(View):
         if run := getattr(self, "_run", None):
             run.stop()
 
+    def _stop_now(self) -> None:
+        self._end()
+        self._changed()
+
     def _update_controls(self) -> None:
         running = bool(self._run and self._run.is_running)
-        self._train.disabled, self._stop.disabled = running, not running
+        self._train.disabled = running
+        self._stop.disabled = not (running and self._run and not self._run.is_stopping)
         self._open.disabled = running or not (self._run and self._run.path.exists())
 
     def _offer(self) -> Content:
@@ -78,11 +85,14 @@ class TrainingView(View):
         advice = f" {how} the size tiny to finish in minutes." if spec.parameters > 1e7 else ""
         return Answer(title, _CORPORA + advice)
 
+    def _request(self) -> tuple[ModelSpec, str, int]:
+        """The run that the controls describe."""
+        return _to_train(self._subject), as_pasted(self._corpus.value), self._tokens.value
+
     def _begin(self) -> None:
         with self._session.lock:
             if self._session.subject and not (self._run and self._run.is_running):
-                spec, corpus = _to_train(self._subject), as_pasted(self._corpus.value)
-                self._run = TrainingRun(spec, corpus, self._tokens.value, self._changed)
+                self._run = TrainingRun(*self._request(), self._changed)
                 self._run.start()
                 self._changed()
 
@@ -92,12 +102,14 @@ class TrainingView(View):
 
     def _progress(self) -> Content:
         run = self._run
-        if run is None or run.error:
-            return notice(run.error if run else "")
-        preparing = small(_PREPARING) if run.is_running and not run.has_stepped else ""
+        if run is None:
+            return ""
+        if run.error:  # it is shown only beside the choices that led to it
+            is_current = (run.spec, run.corpus, run.tokens) == self._request()
+            return Missing(notice(run.error)).because(run.error) if is_current else ""
         if not run.losses and not run.held_out:
             if run.is_running:
-                return f"<p>{escape(f'Training {_described(run.spec)}.')}</p>{preparing}"
+                return f"<p>{escape(f'Training {_described(run.spec)}.')}</p>{_waiting_for(run)}"
             return small("Training was stopped before its first step.")
         step, loss = (run.losses or run.held_out)[-1]
         steps = TrainingSettings(run.tokens).steps
@@ -107,9 +119,8 @@ class TrainingView(View):
             f"Measured, on {text}." + ("" if run.is_running else f" Saved to {run.path}."),
             [loss_chart(list(run.losses), list(run.held_out), steps)],
             rows=[{"step": at, "loss": value} for at, value in run.losses],
-            table_html=f"<p>It writes: <i>{escape(run.sample)}</i></p>"
-            if run.sample
-            else preparing,
+            table_html=f"<p>It writes: <i>{escape(run.sample)}</i></p>" if run.sample else "",
+            lead_html=_waiting_for(run),
         )
 
     def _open_result(self) -> None:
@@ -117,6 +128,15 @@ class TrainingView(View):
             quant = "ternary" if run.spec.ternary else USUAL_QUANT
             as_trained = dict.fromkeys(WIRING_KNOBS)
             self._session.set({"model": str(run.path), "quant": quant} | as_trained)
+
+
+def _waiting_for(run: TrainingRun) -> str:
+    """What is going on, at the times when the curve stands still."""
+    if not run.is_running:
+        return ""
+    if run.is_stopping:
+        return notice(_STOPPING if run.has_stepped else "Stopping…", "hint")
+    return "" if run.has_stepped else small(_PREPARING)
 
 
 def _to_train(subject: Subject) -> ModelSpec:
@@ -140,8 +160,13 @@ def loss_chart(
     """Each point is a step and its loss. `steps` is the length of the whole run."""
     stride = 1 + len(training) // _MOST_POINTS
     shown = training[::-stride][::-1]  # counted from the end, so that the newest step is drawn
+    curves = [("training text", shown, BLUE, "line"), ("held-out text", held_out, RED, "line+dots")]
     series = [
-        Series("training text", shown, BLUE),
-        Series("held-out text", held_out, RED, "line+dots"),
+        Series(name, points, tint, style, hovers=[_hover(name, *point) for point in points])
+        for name, points, tint, style in curves
     ]
     return chart(series, Axis("step", span=(0, max(steps, 1))), Axis("loss, nats per token"))
+
+
+def _hover(name: str, step: int, loss: float) -> str:
+    return f"{name}, step {step:,}: {loss:.3f} nats per token"

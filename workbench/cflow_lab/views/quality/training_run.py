@@ -31,9 +31,9 @@ class TrainingRun:
         self.sample = ""
         self.error = ""
         self.is_running = True
+        self.is_stopping = False
         self.has_stepped = False
         self._changed = changed
-        self._stopping = False
         self._process: TrainingProcess | None = None
         self._thread = Latest("training", self._failed)
 
@@ -41,7 +41,7 @@ class TrainingRun:
         self._thread.submit(lambda _: self._train())
 
     def stop(self) -> None:
-        self._stopping = True
+        self.is_stopping = True
         if self._process:
             self._process.stop()
 
@@ -55,7 +55,7 @@ class TrainingRun:
         with WORKER.training():
             arguments = {"corpus": self.corpus, "tokens": self.tokens, "out": str(self.path)}
             self._process = TrainingProcess(self.spec, **arguments)
-            if self._stopping:  # Stop was pressed before there was a process to stop
+            if self.is_stopping:  # Stop was pressed before there was a process to stop
                 self._process.stop()
             drawn_at = 0.0
             for step in self._process.steps():
@@ -66,7 +66,8 @@ class TrainingRun:
                 if time.monotonic() - drawn_at > _DRAW_SECONDS:
                     drawn_at = time.monotonic()
                     self._changed()
-            if self.path.exists():
+            # A sample may need new kernels, and whoever pressed Stop should not wait for those.
+            if self.path.exists() and not self.is_stopping:
                 self.sample = _sample(self.path)
         self.is_running = False
         self._changed()
