@@ -49,7 +49,7 @@ def test_one_row_is_tested_and_the_others_stay_recorded(bench):
     data = view.data
     assert list(data.number) == list(range(1, 22))
     assert list(data.number[~data.recorded]) == [5]
-    assert "Only row 5 ran here" in words(view)
+    assert "All but row 5 were recorded" in words(view)
     assert json.loads(view._as_json())["claims"] == data.to_dict("records")
 
 
@@ -59,10 +59,9 @@ def test_the_scorecard_counts_its_progress_and_cancel_keeps_what_is_done(bench):
         click(bench, "test:5")
         WORKER.submit(Job("Holding the worker", lambda _: until(lambda: gate)))
         press(view, "Test them all")
-        testable = sum(row["basis"] != "recorded" for row in recorded("claims")["claims"])
-        assert f"0 of {testable} done" in words(view)
+        assert "0 of 19 done" in words(view)  # two rows train, and are never tested here
     try:
-        until(lambda: f"1 of {testable} done" in words(view))
+        until(lambda: "1 of 19 done" in words(view))
         click(bench, "stop")
     finally:
         gate.append(True)

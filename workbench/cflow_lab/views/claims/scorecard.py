@@ -129,8 +129,11 @@ class ScorecardView(View):
 
 
 def _can_be_tested(number: int) -> bool:
-    """Some rows take minutes and a download, so they are always the recorded ones."""
-    return bool(recorded("claims")["claims"][number - 1]["basis"] != RECORDED)
+    """A study that trains takes minutes and a download, so its row is always the recorded one."""
+    from cflow.studies.claims import STUDY_NUMBERS
+    from cflow.studies.neighbours import TRAINING
+
+    return number not in (STUDY_NUMBERS[name] for name in TRAINING)
 
 
 def _as_recorded(claim: Claim, card: dict[str, Any]) -> Claim:
@@ -182,16 +185,17 @@ def _title(claims: list[Claim]) -> str:
 
 def _caption(card: dict[str, Any], claims: list[Claim], basis: str) -> str:
     earlier = [str(claim.number) for claim in claims if claim.recorded]
-    if len(claims) == 1 and earlier:
-        return "This verdict rests on a run that was recorded earlier."
+    if len(earlier) == len(claims):
+        verdicts = "These verdicts rest" if earlier[1:] else "This verdict rests"
+        return f"{verdicts} on a run that was recorded earlier."
     mode = ", in quick mode" if card["quick"] else ""
     others = (
         f" Rows {_listed(earlier)} were recorded earlier, in runs of their own." if earlier else ""
     )
     if 2 * len(earlier) > len(claims):
-        here = [str(claim.number) for claim in claims if claim.basis != RECORDED]
+        here = [str(claim.number) for claim in claims if not claim.recorded]
         rows = f"rows {_listed(here)}" if here[1:] else f"row {here[0]}"
-        others = f" Only {rows} ran here. The others were recorded earlier."
+        others = f" All but {rows} were recorded earlier."
     return f"{basis} on {card['cpu']} on {card['date']}{mode}.{others}"
 
 
