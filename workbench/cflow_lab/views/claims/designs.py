@@ -78,10 +78,11 @@ def study_answer(study: dict[str, Any], basis: str) -> Answer:
     names = dict.fromkeys(name for plot in plots for name in plot["curves"])
     tints = dict(zip(names, cycle((BLUE, ORANGE, GREEN, PURPLE, RED, SKY))))
     pairs = [plots[first : first + 2] for first in range(0, len(plots), 2)]
+    height = 240 if len(pairs) == 1 else 180  # so that a study fits a laptop's screen
     pictures = []
     for pair in pairs:
         width = PAGE_WIDTH / len(pair)
-        pictures.append(SideBySide([_chart(plot, tints, width) for plot in pair]))
+        pictures.append(SideBySide([_chart(plot, tints, width, height) for plot in pair]))
     caption = f"{basis} on {study['cpu']}."
     if study["method"].startswith("Predicted"):
         caption += " The figures are predicted."
@@ -101,21 +102,21 @@ def study_answer(study: dict[str, Any], basis: str) -> Answer:
     )
 
 
-def _chart(plot: Plot, tints: Mapping[str, str], width: float) -> Chart:
+def _chart(plot: Plot, tints: Mapping[str, str], width: float, height: float) -> Chart:
     """Named categories become columns, and numbers become lines."""
     curves = plot["curves"]
     places = {x for points in curves.values() for x, _ in points}
     y = Axis(plot["y"], log="y" in plot["log"], zero=True)
     if any(isinstance(place, str) for place in places):
         groups = [Columns(name, _wrapped(points), tints[name]) for name, points in curves.items()]
-        return column_chart(groups, plot["x"], y, width=width)
+        return column_chart(groups, plot["x"], y, width=width, height=height)
     log = "x" in plot["log"]
     ticks = None
     if log and len(places) <= _MOST_OWN_TICKS and min(places, default=0) >= 1:
         ticks = [(place, number_text(place)) for place in places]
     series = [Series(name, points, tints[name], "line+dots") for name, points in curves.items()]
     x = Axis(plot["x"], log=log, zero=True, ticks=ticks)
-    return chart(series, x, y, width=width, marks=plot["marks"])
+    return chart(series, x, y, width=width, height=height, marks=plot["marks"])
 
 
 def _wrapped(points: Sequence[tuple[str, float]]) -> dict[str, float]:

@@ -17,9 +17,9 @@ _PLAIN, _DELAYED = "standard", "arch2_4_combined"
 _LEFT_WIDTH = 380
 _RIGHT_WIDTH = PAGE_WIDTH - _LEFT_WIDTH
 # Where a dot's label goes. The dots of the other checkpoints are too close together for one.
-_LABEL_PLACES = {"2/2": "bottom center", "2/0": "bottom center", "0/2 pre": "bottom center"}
+_LABEL_PLACES = dict.fromkeys(("0/0", "2/0", "2/2", "0/2 pre"), "bottom center")
+_LABEL_PLACES |= dict.fromkeys(("1/1", "arch1", "arch3", "parallel", "ssm"), "top center")
 _LABEL_PLACES |= {"1/2": "middle right", "1/0": "middle right", "arch5": "middle left"}
-_LABEL_PLACES |= dict.fromkeys(("0/0", "1/1", "arch1", "arch3", "parallel", "ssm"), "top center")
 _CAPTION = "Recorded on 400 held-out TinyStories, not on the model or the text that you chose."
 _PERPLEXITY = (
     "Perplexity says how many tokens a model is, in effect, choosing between, so lower is better. "
@@ -72,7 +72,7 @@ def quality_answer(study: Study, current: str) -> Answer:
         height=320,
     )
     left.data[-1].update(_labels(list(rows.values())))
-    right.data[-1].update(_labels(published))
+    right.data[-1].update(_labels(published), textposition="top center")
     pictures = [left, right]
     return Answer(
         f"In the small shipped checkpoints, δd = 1 with δe = 2 changes perplexity by {cost} "
