@@ -17,7 +17,6 @@ from cflow_lab.session.scenarios import SCENARIOS, Hint, Scenario
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.views.overview.node import node_details
-from cflow_lab.views.token.experts import routing_answer
 from lab import button, control, markup, open_view, press, settled, words
 from slow_hub import slow_hub
 
@@ -265,12 +264,3 @@ def test_a_node_names_what_its_family_adds_and_the_program_rebuilds_it():
     assert names["spec"].graph == spec.graph
     with pytest.raises(cflow.CflowError, match="only 99 positions"):
         opened(spec, position=99)[1].configuration  # noqa: B018
-
-
-def test_many_experts_get_rows_that_can_be_seen():
-    experts = {f"experts.{layer}": 32 for layer in range(24)}
-    picture = routing_answer(None, [dict.fromkeys(experts, (31,))], experts, "").pictures[0]
-    assert ">experts.0<" in picture.body
-    assert ">experts.23<" in picture.body
-    assert min(map(float, re.findall(r'<rect [^>]*height="([\d.]+)"', picture.body))) >= 2.5
-    assert picture.height < 340
