@@ -1,5 +1,6 @@
 """The view “What delays cost”: a recorded study of the shipped checkpoints, whatever is loaded."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -103,7 +104,7 @@ def _checkpoint_row(checkpoint: dict[str, Any]) -> Row:
     }
 
 
-def _dots(name: str, rows: list[Row], field: str, tint: str, style: str = "dots") -> Series:
+def _dots(name: str, rows: Sequence[Row], field: str, tint: str, style: str = "dots") -> Series:
     points = [(row["path_bytes"] / KIB, row[field]) for row in rows]
     hovers = [
         f"{row['label']}: {row['checkpoint']}\nperplexity {y:.2f}\ncritical path {x:.0f} KiB"
@@ -112,7 +113,7 @@ def _dots(name: str, rows: list[Row], field: str, tint: str, style: str = "dots"
     return Series(name, points, tint, style, hovers=hovers)
 
 
-def _labels(rows: list[Row]) -> Trace:
+def _labels(rows: Sequence[Row]) -> Trace:
     """The keys of a trace that write the labels beside its dots. The spaces clear a ring."""
     labels = [row["label"] for row in rows]
     return {
