@@ -6,6 +6,7 @@ import numpy as np
 
 import cflow
 from cflow.formats.corpus import read_documents
+from cflow.measure.compare import turns_of
 from cflow.measure.ratios import paired_ratio, take_turns
 from cflow.measure.steps import StepTimer
 from cflow.runtime.text import document_ids
@@ -23,8 +24,7 @@ def speed_row(name: str) -> str:
     ):
         timers = [StepTimer(wide, 0)]
         timers += [StepTimer(engine, depth - 1) for depth in DEPTHS for engine in (wide, narrow)]
-        # A turn is a few steps, so that the first wakes the workers and the others are timed.
-        turns = [lambda timer=timer: 1 / timer.speed(5 * timer.step()) for timer in timers]
+        turns = [lambda turn=turn: 1 / turn() for turn in map(turns_of, timers)]
         first, *others = take_turns(turns, ROUNDS)
     return f"| {name} | {' | '.join(str(paired_ratio(times, first)) for times in others)} |"
 

@@ -1,6 +1,7 @@
 """`divergence` and `sensitivity`, against torch's KL on whole windows of logits."""
 
 import math
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def test_the_interval_covers_the_mean_of_a_skewed_and_correlated_series(tokens):
     for position in range(1, tokens):
         z[position] = rho * z[position - 1] + math.sqrt(1 - rho**2) * z[position]
     series, truth = np.exp(z).T, math.exp(0.5)
-    _, low, high = np.transpose([mean_with_interval(values) for values in series])
+    _, low, high = np.transpose([astuple(mean_with_interval(values)) for values in series])
     assert 0.92 < np.mean((low < truth) & (truth < high)) < 0.98
     textbook = 1.96 * series.std(axis=1, ddof=1) / math.sqrt(tokens)
     assert np.mean(abs(series.mean(axis=1) - truth) < textbook) < 0.75
@@ -87,7 +88,9 @@ def test_the_interval_of_one_short_passage_mostly_covers_the_whole_texts_kl(stan
     )
     whole = cflow.divergence(standard.replace(dense_delay=1), standard, "stories", threads=1)
     starts = range(0, whole.tokens - 150, 13)
-    _, low, high = np.transpose([mean_with_interval(series[at : at + 150]) for at in starts])
+    _, low, high = np.transpose(
+        [astuple(mean_with_interval(series[at : at + 150])) for at in starts]
+    )
     assert 0.85 < np.mean((low < whole.kl) & (whole.kl < high)) < 0.99
 
 

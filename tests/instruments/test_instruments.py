@@ -17,8 +17,9 @@ import cflow
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import EVENTS, count_events
 from cflow.measure.crossover import both_ways
+from cflow.measure.estimate import student_quantile
 from cflow.measure.machine.cliffs import find_cliffs
-from cflow.measure.ratios import paired_ratio, student_quantile
+from cflow.measure.ratios import paired_ratio
 from cflow.studies.geometries import GEOMETRIES
 
 SERVER = cflow.machine("r6i.8xlarge")
@@ -156,6 +157,8 @@ def test_students_quantiles_and_the_intervals_coverage():
     assert [student_quantile(n) for n in (1, 2, 3, 11, 100)] == pytest.approx(
         [12.706, 4.303, 3.182, 2.201, 1.984], rel=2e-3
     )
+    far = [student_quantile(n, 0.999) for n in (4, 5, 40)]
+    assert far == pytest.approx([8.610, 6.869, 3.551], rel=2e-4)  # from a printed table
     rng = np.random.default_rng(0)
     ratios = [
         paired_ratio(1.3 * rng.lognormal(0, 0.1, 7), rng.lognormal(0, 0.1, 7)) for _ in range(2000)
@@ -176,6 +179,10 @@ def test_compare_sees_through_a_drifting_machine(gain, verdict):
 
     verdicts = [compare_runs(side(1), side(gain), 1e-9).verdict for _ in range(100)]
     assert verdicts.count(verdict) >= 90
+    result = compare_runs(side(1), side(gain), 1e-9)
+    assert result.ratio.value == pytest.approx(
+        result.b_tokens_per_second / result.a_tokens_per_second
+    )
 
 
 def test_a_pipeline_gains_once_each_stage_fits_its_cache():

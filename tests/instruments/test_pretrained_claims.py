@@ -5,14 +5,14 @@ import dataclasses
 import pytest
 
 import cflow
+from cflow.measure.estimate import Estimate
 from cflow.measure.ratios import Ratio
 from cflow.studies.lab import Lab
 from cflow.studies.pretrained import delay_or_cache, repair
-from cflow.studies.pretrained.rules import Loss
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE
 
-SMALL, UNSURE, LARGE = Loss(0.1, 0.05, 0.2), Loss(0.25, 0.2, 0.3), Loss(1, 0.3, 2)
+SMALL, UNSURE, LARGE = Estimate(0.1, 0.05, 0.2), Estimate(0.25, 0.2, 0.3), Estimate(1, 0.3, 2)
 FASTER, SLOWER = Ratio(1.3, 1.2, 1.4), Ratio(0.8, 0.7, 0.9)
 
 
@@ -76,4 +76,4 @@ def test_the_shipped_model_is_scored_on_text_that_its_repair_never_saw(monkeypat
     run = repair._on_a_shipped_model(Lab(quick=True, progress=None))
     assert texts["retrofit"].isdisjoint(texts["divergences"])
     assert run.delayed_layers == 4
-    assert run.repaired.kl < min(run.untouched.kl, run.all_repaired.kl)
+    assert run.repaired.value < min(run.untouched.value, run.all_repaired.value)

@@ -25,7 +25,7 @@ def test_steps_stay_at_their_position_and_vary_their_experts(name, monkeypatch):
         expected = engine.logits([7])
         steps, timer, chosen = decoded_by(engine, monkeypatch), StepTimer(engine, 300), set()
         for _ in range(10):
-            assert timer.step() == engine.executor.step_seconds > 0
+            timer.step()
             chosen.add(str(engine.executor.chosen_experts()))
         assert len(chosen) > 5
         assert {position for _, position in steps} == {300}
@@ -43,18 +43,17 @@ def test_the_whole_kv_cache_is_written_once(shipped):
         assert not engine.executor.kv_cache.any()
 
 
-def test_speed_is_from_the_median_of_at_least_one_step(shipped, monkeypatch):
+def test_speed_is_tokens_over_the_time_of_at_least_one_step(shipped, monkeypatch):
     with cflow.Engine(shipped, context=8) as engine:
-        timer, steps, clock = StepTimer(engine, 0), iter([0.5, 0.25, 9.0, 0.125]), [0.0]
+        timer, steps, clock = StepTimer(engine, 0), iter([0.5, 0.25, 0.75, 5.0]), [0.0]
 
-        def step():
-            clock[0] += 1
-            return next(steps)
+        def decode(*_):
+            clock[0] += next(steps)
 
-        monkeypatch.setattr(timer, "step", step)
+        monkeypatch.setattr(engine.executor, "decode", decode)
         monkeypatch.setattr("time.perf_counter", lambda: clock[0])
         assert timer.speed(0) == 2
-        assert timer.speed(2.5) == 4
+        assert timer.speed(2.5) == 3 / 6
 
 
 def test_a_step_is_refused_where_it_would_corrupt_memory(shipped):

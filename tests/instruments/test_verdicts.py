@@ -9,6 +9,7 @@ import pytest
 
 import cflow
 from cflow.host.direct_io import DIRECT
+from cflow.measure.estimate import Estimate
 from cflow.measure.ratios import Ratio
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.studies import lab
@@ -18,13 +19,17 @@ from cflow.studies.neighbours.study import Budget
 from cflow.studies.paper import PAPER_CLAIMS, kernels, peer, reading
 from cflow.studies.paper.kernels import Mismatch
 from cflow.studies.pretrained import PRETRAINED_CLAIMS
-from cflow.studies.pretrained.rules import Loss, verdict_on_race, verdict_on_repair
+from cflow.studies.pretrained.rules import verdict_on_race, verdict_on_repair
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE, verdict_on_ratio
 from cflow.tasks.inner_loops import inner_loops, twin_loop
 
 GAIN, NO_GAIN, UNCLEAR = Ratio(1.3, 1.2, 1.4), Ratio(1.0, 0.98, 1.02), Ratio(1.1, 0.9, 1.3)
 HALVED, LARGE_GAIN = Ratio(0.5, 0.4, 0.6), Ratio(5, 4.5, 5.5)
-SMALL_KL, UNSURE_KL, LARGE_KL = Loss(0.1, 0.05, 0.2), Loss(0.25, 0.2, 0.3), Loss(1, 0.3, 2)
+SMALL_KL, UNSURE_KL, LARGE_KL = (
+    Estimate(0.1, 0.05, 0.2),
+    Estimate(0.25, 0.2, 0.3),
+    Estimate(1, 0.3, 2),
+)
 ALIKE = Mismatch((0.01, 0, 0.05), (1, 0.5, 2))
 IS_FASTER = verdict_on_ratio, [(GAIN, HOLDS), (NO_GAIN, FAILS), (UNCLEAR, INCONCLUSIVE)]
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cflow.measure.ratios import student_quantile
+from cflow.measure.estimate import Estimate, student_quantile
 
 _MOST_BATCHES = 10  # so that, in a long text, a batch spans whole documents
 
 
-def mean_with_interval(values: Sequence[float]) -> tuple[float, float, float]:
-    """The mean of values that are never negative, and the two ends of its 95% interval.
+def mean_with_interval(values: Sequence[float]) -> Estimate:
+    """The mean of values that are never negative, with its 95% interval.
 
     A few large values make up much of such a mean, so the interval is Student's on the logarithm
     of the mean. It then reaches further up than down, and never below 0.
@@ -24,11 +24,11 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, float, float]:
     series = np.asarray(values, float)
     mean = float(series.mean())
     if len(series) < 2:
-        return mean, 0.0, math.inf
+        return Estimate(mean, 0.0, math.inf)
     if not mean:
-        return 0.0, 0.0, 0.0
+        return Estimate(0.0, 0.0, 0.0)
     batches = min(max(math.isqrt(len(series)) // 2, 2), _MOST_BATCHES)
     means = [batch.mean() for batch in np.array_split(series, batches)]
     standard_error = float(np.std(means, ddof=1)) / math.sqrt(batches)
     factor = math.exp(student_quantile(batches - 1) * standard_error / mean)
-    return mean, mean / factor, mean * factor
+    return Estimate(mean, mean / factor, mean * factor)

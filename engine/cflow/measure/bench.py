@@ -3,9 +3,7 @@
 import dataclasses
 import hashlib
 import os
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -21,7 +19,8 @@ from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.peers.rivals import find_peer, start_peers
-from cflow.measure.ratios import Ratio, paired_ratio, take_turns
+from cflow.measure.ratios import Ratio, paired_ratio, take_turns, typical
+from cflow.measure.timer import time_tokens
 from cflow.measure.workload import (
     EngineRunner,
     Workload,
@@ -41,7 +40,7 @@ _COLUMNS = "{:<28}{:>10}{:>8}{:>9}{:>9}"
 @dataclass(frozen=True)
 class Speed:
     engine: str
-    tokens_per_second: float  # the median of the rounds
+    tokens_per_second: float  # the geometric mean of the rounds
     gb_per_second: float | None  # of weights; None where one pass serves many tokens
     share_of_roof: float | None  # of the weights and the KV cache together
     peak_bytes: int  # the most that was seen resident in the rounds
@@ -170,15 +169,15 @@ def race(
         if time_generate and one_by_one and not work.depth and not options.expert_cache_bytes:
             contenders["generate"] = lambda: generate_speed(engine, ids[0], work.tokens)
         runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
-        medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
+        means = {name: typical(speeds) for name, speeds in runs.items()}
         hit_rate = hit_rate_since(engine, counted_before)
 
     def rates(name: str | int, kv_bytes: int | None) -> tuple[float, float | None, float | None]:
         """tok/s, and GB/s with the share of the roof if the bytes of a token are known."""
-        speed = medians[name]
+        speed = means[name]
         if kv_bytes is None or not one_by_one:
             return speed, None, None
-        share = speed * (weight_bytes + kv_bytes) / 1e9 / medians["roof"]
+        share = speed * (weight_bytes + kv_bytes) / 1e9 / means["roof"]
         return speed, speed * weight_bytes / 1e9, share
 
     our_row = Speed(f"cflow-lab {version('cflow-lab')}", *rates("ours", kv_bytes), peak, settings)
@@ -190,9 +189,9 @@ def race(
         threads=options.threads,
         cpu=machine().name,
         streamed_bytes=weight_bytes,
-        roof_gb_per_second=medians["roof"],
-        tokens_per_second=medians["ours"],
-        generate_tokens_per_second=medians.get("generate"),
+        roof_gb_per_second=means["roof"],
+        tokens_per_second=means["ours"],
+        generate_tokens_per_second=means.get("generate"),
         logits_sha256=hashlib.sha256(logits.tobytes()).hexdigest()[:16],
         engines=(our_row,),
         ratio=None,
@@ -231,9 +230,11 @@ def mean_kv_bytes(graph: Graph, work: Workload, value_bytes: int) -> int:
 
 
 def generate_speed(engine: Engine, first_token: int, tokens: int) -> float:
-    started = time.perf_counter()
-    count = sum(1 for _ in engine.generate([first_token], max_tokens=tokens, stop_at_eos=False))
-    return count / (time.perf_counter() - started)
+    def steps() -> Iterator[int]:
+        for _ in engine.generate([first_token], max_tokens=tokens, stop_at_eos=False):
+            yield 1
+
+    return time_tokens(steps()).tokens_per_second
 
 
 def _settings_text(engine: Engine) -> str:

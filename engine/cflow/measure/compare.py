@@ -3,13 +3,14 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
 from cflow.errors import check_callback, check_number, require
 from cflow.measure.crossover import both_ways, can_swap
+from cflow.measure.estimate import CONFIDENCE
 from cflow.measure.ratios import (
     FASTER,
     NO_DIFFERENCE,
@@ -18,6 +19,7 @@ from cflow.measure.ratios import (
     change,
     paired_ratio,
     take_turns,
+    typical,
 )
 from cflow.measure.steps import StepTimer
 from cflow.measure.workload import (
@@ -34,6 +36,7 @@ from cflow.weights.sources import Progress
 
 Configuration = Model | Engine | Mapping[str, Any]
 Run = Callable[[], float]  # one turn, which gives its speed
+Block = tuple[float, float]  # the speeds of a and b, over a few turns
 _TURN_SECONDS, _BLOCKS, _CONTEXT = 0.015, 12, 64
 _MOST_DIFFERENCES = 4
 
@@ -122,27 +125,29 @@ def _compare_halves(
 ) -> Comparison:
     """Turns that are close in time share their noise, so they are not independent. They are
     therefore pooled into a few blocks, and the interval comes from the blocks' medians."""
-    blocks: list[tuple[float, float]] = []
+    blocks: list[Block] = []
     for a, b in halves:
         for _ in range(_BLOCKS // 2):
             if progress:
                 progress(len(blocks), _BLOCKS)
-            blocks.append(_block(a, b, seconds / _BLOCKS))
+            blocks.append(time_block(a, b, seconds / _BLOCKS))
+    return comparison_of(blocks)
+
+
+def comparison_of(blocks: Sequence[Block], confidence: float = CONFIDENCE) -> Comparison:
     first, second = zip(*blocks, strict=True)
-    return Comparison(
-        statistics.median(first), statistics.median(second), paired_ratio(second, first)
-    )
+    return Comparison(typical(first), typical(second), paired_ratio(second, first, confidence))
 
 
-def _block(a: Run, b: Run, seconds: float) -> tuple[float, float]:
+def time_block(a: Run, b: Run, seconds: float) -> Block:
     """a's median speed, and that times the median ratio of neighbouring turns."""
     speeds: list[list[float]] = [[], []]
     deadline = time.perf_counter() + seconds
     while not speeds[0] or time.perf_counter() < deadline:
         for side, turns in zip(speeds, take_turns([a, b], 2), strict=True):
             side += turns
-    typical = statistics.median(speeds[0])
-    return typical, typical * statistics.median(y / x for x, y in zip(*speeds, strict=True))
+    of_a = statistics.median(speeds[0])
+    return of_a, of_a * statistics.median(y / x for x, y in zip(*speeds, strict=True))
 
 
 def short_runner(engine: Engine) -> Run:
@@ -166,13 +171,21 @@ def step_runner(engine: Engine, position: int) -> Run:
     """As `short_runner`, but every step is at `position`."""
     if engine.options.expert_cache_bytes:
         fill_expert_cache(EngineRunner(engine, Workload(1)))
-    timer = StepTimer(engine, position)
-    step_seconds = min(timer.step() for _ in range(3))
+    return turns_of(StepTimer(engine, position))
+
+
+def turns_of(timer: StepTimer) -> Run:
+    """The other side's turn evicts our weights from the caches, so a quick step is first taken
+    untimed. A slower one is too large for any cache."""
+    step_seconds = 1 / timer.speed(0)
 
     def run() -> float:
+        nonlocal step_seconds
         if step_seconds < _TURN_SECONDS:
             timer.step()
-        return timer.speed(_TURN_SECONDS)
+        speed = timer.speed(_TURN_SECONDS)
+        step_seconds = min(step_seconds, 1 / speed)  # a busy moment must not end the warming
+        return speed
 
     return run
 

@@ -7,7 +7,7 @@ It looks at the whole vocabulary, so it needs far less text than a difference of
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from cflow.errors import check_callback, require
 from cflow.formats.corpus import Text
 from cflow.host.limits import require_memory
 from cflow.measure.batch_means import mean_with_interval
+from cflow.measure.estimate import Estimate
 from cflow.measure.quality import (
     DAMAGED,
     Windows,
@@ -44,6 +45,10 @@ class Divergence:
     reference_perplexity: float
     tokens: int
     origin: str
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.kl, self.low, self.high)
 
     def __repr__(self) -> str:
         return (
@@ -197,7 +202,7 @@ class _Scores:
     def summary(self, model: Model) -> Divergence:
         tokens = len(self.kl)
         return Divergence(
-            *mean_with_interval(self.kl),
+            *astuple(mean_with_interval(self.kl)),
             same_argmax=self.same_argmax / tokens,
             perplexity=perplexity_of(self.nats, tokens),
             reference_perplexity=perplexity_of(self.reference_nats, tokens),

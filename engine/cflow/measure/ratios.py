@@ -3,21 +3,18 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
+from cflow.measure.estimate import CONFIDENCE, Estimate, student_quantile
+
 Result = TypeVar("Result")
-CONFIDENCE = 0.95
 FASTER, SLOWER, NO_DIFFERENCE = "faster", "slower", "no difference"
 # Two copies of one configuration lie differently in memory, and that alone is worth about this.
 _SMALLEST_DIFFERENCE = 0.02
 
 
-@dataclass(frozen=True)
-class Ratio:
-    value: float
-    low: float
-    high: float
+class Ratio(Estimate):
+    """An Estimate that prints as a factor."""
 
     def __repr__(self) -> str:
         return f"{self.value:.2f}× ({self.low:.2f} to {self.high:.2f})"
@@ -42,25 +39,17 @@ def take_turns(contenders: Sequence[Callable[[], Result]], rounds: int) -> list[
     return results
 
 
-def paired_ratio(above: Sequence[float], below: Sequence[float]) -> Ratio:
-    """The geometric mean of the rounds' ratios, with Student's 95% interval."""
+def typical(speeds: Sequence[float]) -> float:
+    """The speed to print beside a `paired_ratio`: the geometric mean of the rounds. The ratio of
+    two of these is the mean of the rounds' ratios, which is not so for medians."""
+    return statistics.geometric_mean(speeds)
+
+
+def paired_ratio(
+    above: Sequence[float], below: Sequence[float], confidence: float = CONFIDENCE
+) -> Ratio:
+    """The geometric mean of the rounds' ratios, with Student's interval."""
     logs = [math.log(a / b) for a, b in zip(above, below, strict=True)]
-    centre = statistics.fmean(logs)
-    margin = student_quantile(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    centre, standard_error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
+    margin = student_quantile(len(logs) - 1, confidence) * standard_error
     return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
-
-
-def student_quantile(freedom: int) -> float:
-    """Two-sided, at CONFIDENCE: exact for 1 and 2 degrees of freedom, then Fisher's expansion."""
-    if freedom == 1:
-        return math.tan(math.pi * CONFIDENCE / 2)
-    if freedom == 2:
-        return CONFIDENCE * math.sqrt(2 / (1 - CONFIDENCE**2))
-    z = statistics.NormalDist().inv_cdf(0.5 + CONFIDENCE / 2)
-    terms = (
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -1,12 +1,12 @@
 """Single decode steps at one position of the context, timed without reading a prompt first."""
 
-import statistics
-import time
+from collections.abc import Iterator
 
 import numpy as np
 
 from cflow.errors import check_int, check_number, require
 from cflow.measure.timeline import Timeline, trace_token
+from cflow.measure.timer import decoding, time_tokens
 from cflow.runtime.engine import Engine
 
 
@@ -23,31 +23,32 @@ class StepTimer:
         last = engine.options.context - 1
         self.position = check_int("position", position, 0, last, "it must lie within the context")
         self.engine = engine
-        self._generator = np.random.default_rng(0)
+        self._tokens = self._random_tokens(engine.model.spec.vocab_size, self.position)
         # The system maps every page that was never written to one shared page of zeros. Attention
         # would find that page in L1, however long the context was.
         with self.engine.take_over() as executor:
             executor.kv_cache.fill(0)
 
-    def step(self) -> float:
-        """The seconds that one step spends in compiled code."""
+    def step(self) -> None:
+        """One step that is not timed. It wakes the workers and fills the caches."""
         with self.engine.take_over() as executor:
-            executor.decode(self._next_token(), self.position)
-            return executor.step_seconds
+            executor.decode(*next(self._tokens))
 
     def speed(self, seconds: float) -> float:
-        """Tokens a second, from the median of the steps that fit in `seconds`, or of just one."""
-        deadline = time.perf_counter() + check_number("seconds", seconds, 0)
-        steps = [self.step()]
-        while time.perf_counter() < deadline:
-            steps.append(self.step())
-        return 1 / statistics.median(steps)
+        """Tokens a second, over the steps that it takes to fill `seconds`."""
+        check_number("seconds", seconds, 0)
+        with self.engine.take_over() as executor:
+            return time_tokens(decoding(executor, self._tokens), seconds).tokens_per_second
 
     def trace(self) -> Timeline:
         """One step, with every task recorded. Take a `step` first if the workers are asleep."""
         with self.engine.take_over() as executor:
-            return trace_token(executor, self._next_token(), self.position)
+            return trace_token(executor, *next(self._tokens))
 
-    def _next_token(self) -> int:
+    @staticmethod
+    def _random_tokens(vocab_size: int, position: int) -> Iterator[tuple[int, int]]:
         """One token over and over would choose the same experts, and keep them in the cache."""
-        return int(self._generator.integers(self.engine.model.spec.vocab_size))
+        generator = np.random.default_rng(0)
+        while True:
+            for token in generator.integers(vocab_size, size=256).tolist():
+                yield token, position

@@ -14,8 +14,9 @@ import numpy as np
 
 from cflow.errors import require
 from cflow.formats.corpus import Text, documents_of
+from cflow.measure.estimate import student_quantile
 from cflow.measure.quality import perplexity_of, scored_windows, window_losses
-from cflow.measure.ratios import Ratio, student_quantile
+from cflow.measure.ratios import Ratio
 from cflow.weights.model import Model
 
 

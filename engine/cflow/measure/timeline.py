@@ -23,7 +23,7 @@ READ, WAIT, DISK_STALL = "read", "wait", "disk stall"
 _SHORTEST_WAIT_SECONDS = 5e-7  # a shorter gap is the interpreter finding its next shard
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Span:
     thread: str
     node: str  # in the graph; for a wait, the node that was waited for

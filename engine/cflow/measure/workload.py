@@ -1,11 +1,12 @@
 """What a benchmark times, and how our own engine runs it."""
 
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from cflow.errors import check_int, use_plain_numbers
+from cflow.measure.timer import decoding, time_tokens
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
 from cflow.runtime.expert_cache import frames_for
@@ -58,26 +59,28 @@ class EngineRunner:
                 self._read_prompt(executor, range(work.depth), sequence)
 
     def __call__(self) -> float:
-        positions = range(self.work.depth, self.work.context)
         with self.engine.take_over() as executor:
-            started = time.perf_counter()
-            if self.work.prefill:
-                for sequence in self.sequences:
-                    self._read_prompt(executor, positions, sequence)
-            elif len(self.sequences) == 1:
-                for position in positions:
-                    executor.decode(self.ids[position], position)
-            else:
-                for position in positions:
-                    executor.forward_batch([self._token(position, n) for n in self.sequences])
-            seconds = time.perf_counter() - started
+            turn = time_tokens(self._steps(executor))
         if self.engine.options.expert_cache_bytes:
             self.vary()
-        return len(positions) * len(self.sequences) / seconds
+        return turn.tokens_per_second
 
     def vary(self) -> None:
         """Other tokens next time, so that a short workload does not keep its experts in cache."""
         self.ids = self._generator.integers(self.vocab_size, size=len(self.ids)).tolist()
+
+    def _steps(self, executor: Executor) -> Iterator[int]:
+        positions = range(self.work.depth, self.work.context)
+        if self.work.prefill:
+            for sequence in self.sequences:
+                self._read_prompt(executor, positions, sequence)
+                yield len(positions)
+        elif len(self.sequences) == 1:
+            yield from decoding(executor, ((self.ids[at], at) for at in positions))
+        else:
+            for position in positions:
+                executor.forward_batch([self._token(position, n) for n in self.sequences])
+                yield len(self.sequences)
 
     def _token(self, position: int, sequence: int) -> tuple[int, int, int]:
         return (self.ids[position] + sequence) % self.vocab_size, position, sequence

@@ -12,6 +12,7 @@ from cflow.analysis.traffic import streamed_bytes
 from cflow.errors import check_int, require
 from cflow.formats.corpus import Text
 from cflow.measure.quality import windows_to_score
+from cflow.measure.timer import decoding, time_tokens
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine, engine_with
 from cflow.studies.sweep_grid import Point
@@ -55,10 +56,7 @@ def time_text(
 
 def _tokens_per_second(engine: Engine, steps: list[tuple[int, int]]) -> float:
     with engine.take_over() as executor:
-        started = time.perf_counter()
-        for token, position in steps:
-            executor.decode(token, position)
-        return len(steps) / (time.perf_counter() - started)
+        return time_tokens(decoding(executor, steps)).tokens_per_second
 
 
 def _speeds(engine: Engine, speeds: list[float]) -> Point:

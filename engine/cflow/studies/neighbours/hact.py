@@ -9,7 +9,14 @@ from cflow.measure.workload import Workload
 from cflow.model.isolated import one_matrix
 from cflow.model.spec import ModelSpec
 from cflow.studies.geometries import GEOMETRIES
-from cflow.studies.neighbours.study import Budget, Curves, Plot, Study, medians, speeds_in_turns
+from cflow.studies.neighbours.study import (
+    Budget,
+    Curves,
+    Plot,
+    Study,
+    speeds_in_turns,
+    typical_speeds,
+)
 from cflow.studies.scorecard import UNTESTABLE, verdict_on_ratio, verdict_on_threshold
 from cflow.studies.timing_models import cloned_model
 
@@ -23,7 +30,7 @@ def cliff(budget: Budget) -> Study:
     large = min(4 * cache_bytes, _LARGEST_MATRIX_BYTES)
     sizes = [large // 32, large]
     inside, outside = _bandwidths(budget, [_matrix(size) for size in sizes], "f32")
-    fall, (fast, slow) = paired_ratio(inside, outside), medians([inside, outside])
+    fall, (fast, slow) = paired_ratio(inside, outside), typical_speeds([inside, outside])
     ours = (
         f"An f32 matrix of {size_text(sizes[0])} is read at {fast:.0f} GB/s, which is {fall} as "
         f"fast as one of {size_text(large)}. The last cache holds {size_text(cache_bytes)}."
@@ -73,7 +80,7 @@ def _sweeps(budget: Budget) -> Curves:
 
     def sweep(specs: list[ModelSpec], quant: str) -> list[tuple[float, float]]:
         return [
-            (_token_bytes(spec, quant) / MIB, medians(_bandwidths(budget, [spec], quant))[0])
+            (_token_bytes(spec, quant) / MIB, typical_speeds(_bandwidths(budget, [spec], quant))[0])
             for spec in specs
         ]
 
@@ -102,7 +109,7 @@ def kv_layouts(budget: Budget) -> Study:
             budget, [(model, Workload(4, depth), {"kv_layout": layout}) for layout in times]
         )
         gains[depth] = paired_ratio(*speeds)
-        for layout, speed in zip(times, medians(speeds), strict=True):
+        for layout, speed in zip(times, typical_speeds(speeds), strict=True):
             times[layout].append((depth, 1e3 / speed))
             simulated = misses(model, position=depth, kv_layout=layout)
             missed[layout].append((depth, simulated.by_cause["KV cache"][0] / 1e3))

@@ -1,6 +1,5 @@
 """Cache-resident execution: pinned shards, decoupled attention, and a pipeline of large caches."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from cflow.kernels.panels import GROUP
 from cflow.measure.bench import bench
 from cflow.measure.peers.rivals import is_installed
 from cflow.measure.prediction import predict
-from cflow.measure.ratios import Ratio, paired_ratio
+from cflow.measure.ratios import Ratio, paired_ratio, typical
 from cflow.measure.workload import Workload
 from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.neighbours.study import (
@@ -21,8 +20,8 @@ from cflow.studies.neighbours.study import (
     Plot,
     Study,
     curve,
-    medians,
     speeds_in_turns,
+    typical_speeds,
 )
 from cflow.studies.scorecard import (
     UNTESTABLE,
@@ -56,14 +55,14 @@ def schedules(budget: Budget) -> Study:
         options = pinned | {"sequences": sequences}
         runs = [(models[place], work, options | {"schedule": name}) for name in names]
         speeds = speeds_in_turns(budget, runs)
-        for name, speed in zip(names, medians(speeds), strict=True):
+        for name, speed in zip(names, typical_speeds(speeds), strict=True):
             curves[place].setdefault(name, []).append((f"{sequences} at once", 1e3 / speed))
         return speeds
 
     # Without a context, attention would have no work to take to its own cores.
     in_context = Workload(2 if budget.quick else 8, 128)
     *shared, apart = race("In cache", (*_SHARED_CORES, "decoupled"), SEQUENCES, in_context)
-    gain = paired_ratio(apart, max(shared, key=statistics.median))
+    gain = paired_ratio(apart, max(shared, key=typical))
     parts = [f"With attention on cores of its own, decoding runs at {gain} the speed."]
     if cores < _FEWEST_CORES:
         parts.insert(
@@ -80,7 +79,7 @@ def schedules(budget: Budget) -> Study:
         if not budget.quick and is_installed("llama.cpp"):
             peer = bench(model, against="llama.cpp", tokens=work.tokens, depth=work.depth, **pinned)
             assert peer.ratio
-            milliseconds = 1e3 / statistics.median(dataflow) * peer.ratio.value
+            milliseconds = 1e3 / typical(dataflow) * peer.ratio.value
             curves[place]["llama.cpp"] = [("1 at once", milliseconds)]
             parts.append(f"That is {peer.ratio} the speed of llama.cpp.")
     return Study(
@@ -118,7 +117,7 @@ def batches(budget: Budget) -> Study:
             Plot(
                 "sequences at once",
                 "tokens per second, in all",
-                {"measured": curve(counts, medians(speeds))},
+                {"measured": curve(counts, typical_speeds(speeds))},
             )
         ],
     )

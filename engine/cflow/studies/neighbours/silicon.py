@@ -13,7 +13,14 @@ from cflow.model.net import Net, Value
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import Engine
-from cflow.studies.neighbours.study import Budget, Plot, Study, curve, medians, speeds_in_turns
+from cflow.studies.neighbours.study import (
+    Budget,
+    Plot,
+    Study,
+    curve,
+    speeds_in_turns,
+    typical_speeds,
+)
 from cflow.studies.scorecard import verdict, verdict_on_threshold
 from cflow.studies.timing_models import cloned_model
 from cflow.weights.model import Model
@@ -64,7 +71,13 @@ def ternary_kernels(budget: Budget) -> Study:
         "Measured in weights a second, on stacks of random FFNs of about 150 MB, so that both "
         "sides read from RAM. The claim holds if the lookup reaches the source's 4.2×.",
         judge_ternary(gain),
-        [Plot("kernel", "billion weights a second", {"measured": curve(runs, medians(rates))})],
+        [
+            Plot(
+                "kernel",
+                "billion weights a second",
+                {"measured": curve(runs, typical_speeds(rates))},
+            )
+        ],
     )
 
 
@@ -97,14 +110,14 @@ def speed_against_context(budget: Budget) -> Study:
     flat = paired_ratio(scans[-1], scans[0])
     falling = paired_ratio(attention[-1], attention[0])
     curves = {
-        name: curve(depths, medians(side))
+        name: curve(depths, typical_speeds(side))
         for name, side in zip(models, (scans, attention), strict=True)
     }
     return Study(
         "SiliconLLM: with scans in place of attention, a long context costs no speed",
         "700 to 850 tok/s on one Ryzen 3600X thread, with a constant state",
         f"From {depths[0]} to {depths[-1]} tokens of context, scans keep {flat} of their "
-        f"{medians(scans)[0]:,.0f} tok/s. Attention in their place keeps {falling}.",
+        f"{typical_speeds(scans)[0]:,.0f} tok/s. Attention in their place keeps {falling}.",
         "A scan sums up the context in a state of fixed size, while attention reads all of it "
         "again. Measured on one thread, in the source's shape with random weights. The claim holds "
         "if the intervals show that scans keep nine tenths of their speed, and more than "

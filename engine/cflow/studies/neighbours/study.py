@@ -1,13 +1,12 @@
 """What a study is given, and what it gives back: an answer, a verdict and their curves."""
 
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from cflow.host.files import PathLike
-from cflow.measure.ratios import take_turns
+from cflow.measure.ratios import take_turns, typical
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import engine_with
 from cflow.weights.model import Model
@@ -65,8 +64,8 @@ def curve(x: Iterable[Any], y: Iterable[float]) -> list[tuple[Any, float]]:
     return list(zip(x, y, strict=True))
 
 
-def medians(speeds: Sequence[Sequence[float]]) -> list[float]:
-    return [statistics.median(rounds) for rounds in speeds]
+def typical_speeds(speeds: Sequence[Sequence[float]]) -> list[float]:
+    return [typical(rounds) for rounds in speeds]
 
 
 def _warmed(runner: EngineRunner) -> Callable[[], float]:

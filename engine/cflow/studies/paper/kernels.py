@@ -12,6 +12,7 @@ from cflow.formats.loading import load
 from cflow.measure.batch_means import mean_with_interval
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import counters
+from cflow.measure.estimate import Estimate
 from cflow.measure.peers.rivals import peer_process
 from cflow.measure.quality import windows_to_score
 from cflow.measure.ratios import Ratio, paired_ratio, take_turns
@@ -75,8 +76,8 @@ def judge_tiles(saving: float) -> str:
 class Mismatch(NamedTuple):
     """How two sets of logits differ. Each is a mean over positions, and its 95% interval."""
 
-    other_first: tuple[float, float, float]  # the share at which the likeliest token differs
-    lost_of_32: tuple[float, float, float]  # how many of the 32 likeliest tokens are not shared
+    other_first: Estimate  # the share at which the likeliest token differs
+    lost_of_32: Estimate  # how many of the 32 likeliest tokens are not shared
 
     @classmethod
     def between(cls, ours: np.ndarray, reference: np.ndarray) -> "Mismatch":
@@ -86,8 +87,8 @@ class Mismatch(NamedTuple):
         return cls(mean_with_interval(differs), mean_with_interval(lost))
 
     def __str__(self) -> str:
-        same, most, least = (max(0, 1 - share) for share in self.other_first)
-        shared, high, low = (max(0, 32 - count) for count in self.lost_of_32)
+        same, most, least = (max(0, 1 - share) for share in dataclasses.astuple(self.other_first))
+        shared, high, low = (max(0, 32 - count) for count in dataclasses.astuple(self.lost_of_32))
         return (
             f"the likeliest token is the same at {same:.0%} of positions ({least:.0%} to "
             f"{most:.0%}), and {shared:.1f} of the 32 likeliest are shared ({low:.1f} to "
@@ -125,8 +126,8 @@ def simd_matches(lab: Lab) -> Finding:
 def judge_simd(mismatches: Sequence[Mismatch]) -> str:
     limits = [pair for one in mismatches for pair in zip(one, (0.1, 32 - 27), strict=True)]
     return verdict(
-        holds=all(high <= limit for (_, _, high), limit in limits),
-        fails=any(low > limit for (_, low, _), limit in limits),
+        holds=all(mean.high <= limit for mean, limit in limits),
+        fails=any(mean.low > limit for mean, limit in limits),
     )
 
 

@@ -7,7 +7,6 @@ sides work, and half of the experts. δe gets a cache too, or it would leave mos
 
 import dataclasses
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -19,14 +18,16 @@ from cflow.formats.loading import load
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.divergence import divergence
+from cflow.measure.estimate import Estimate
 from cflow.measure.quality import windows_to_score
 from cflow.measure.ratios import Ratio, paired_ratio, take_turns
+from cflow.measure.timer import decoding, time_tokens
 from cflow.runtime.engine import Engine, options_for
 from cflow.runtime.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import buffer_bytes
 from cflow.studies.lab import Lab
-from cflow.studies.pretrained.rules import TOLERABLE_KL, Loss, agreed, verdict_on_race
+from cflow.studies.pretrained.rules import TOLERABLE_KL, agreed, verdict_on_race
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding
 from cflow.tasks.plan import Arena, Plan
@@ -77,7 +78,9 @@ def finding_of(here: Race, real: Race) -> Finding:
 
 
 def verdict_of(run: Race) -> str:
-    return verdict_on_race([Ratio(**size["gain"]) for size in run["sizes"]], Loss(*run["delay_kl"]))
+    return verdict_on_race(
+        [Ratio(**size["gain"]) for size in run["sizes"]], Estimate(*run["delay_kl"])
+    )
 
 
 def _summary(run: Race, name: str) -> str:
@@ -86,9 +89,9 @@ def _summary(run: Race, name: str) -> str:
     )
     return (
         f"{name}: the delay's speed over lookahead's is {speeds} of RAM for experts. Its KL is "
-        f"{Loss(*run['delay_kl'])}, and lookahead's is {run['rival_kl']:.3g}. With no cache, as in "
-        f"the paper, the delay has {Ratio(**run['bare_gain'])} the speed of lookahead with the "
-        "larger cache."
+        f"{Estimate(*run['delay_kl'])}, and lookahead's is {run['rival_kl']:.3g}. With no "
+        f"cache, as in the paper, the delay has {Ratio(**run['bare_gain'])} the speed of lookahead "
+        "with the larger cache."
     )
 
 
@@ -182,10 +185,8 @@ def _runner(
         if progress:
             progress(start, len(steps))
         with engine.take_over() as executor:
-            started = time.perf_counter()
-            for step in steps[start : start + turn_tokens]:
-                executor.decode(*step)
-            return turn_tokens / (time.perf_counter() - started)
+            passage = steps[start : start + turn_tokens]
+            return time_tokens(decoding(executor, passage)).tokens_per_second
 
     return turn
 

@@ -6,10 +6,11 @@ from cflow.errors import require
 from cflow.formats.corpus import halves
 from cflow.formats.loading import load
 from cflow.measure.divergence import divergences
+from cflow.measure.estimate import Estimate
 from cflow.model.hyperparameters import per_layer
 from cflow.repair.api import retrofit
 from cflow.studies.lab import Lab
-from cflow.studies.pretrained.rules import TOLERABLE_KL, Loss, verdict_on_repair
+from cflow.studies.pretrained.rules import TOLERABLE_KL, verdict_on_repair
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import Finding
 
@@ -18,9 +19,9 @@ class Repair(NamedTuple):
     model: str
     delayed_layers: int
     layers: int
-    untouched: Loss
-    repaired: Loss
-    all_repaired: Loss | None  # with every layer delayed, as in the paper's own models
+    untouched: Estimate
+    repaired: Estimate
+    all_repaired: Estimate | None  # with every layer delayed, as in the paper's own models
 
 
 def delays_cannot_be_retrofitted(lab: Lab) -> Finding:
@@ -61,7 +62,7 @@ def _on_a_shipped_model(lab: Lab) -> Repair:
     delays = per_layer(most.spec, "dense_delay")
     models = [model.replace(dense_delay=delays), most, every]
     measured = divergences(models, model, held_out, context=256, progress=lab.progress)
-    losses = (Loss(one.kl, one.low, one.high) for one in measured)
+    losses = (one.estimate for one in measured)
     return Repair("a shipped model", sum(delays), layers, *losses)
 
 
@@ -72,8 +73,8 @@ def _on_a_real_model() -> Repair:
     most = _most_of(layers)
     require(most in points, f"No repair of {most} layers is recorded. Run {record['command']}.")
 
-    def loss(count: int, state: str) -> Loss:
-        return Loss(*(points[count][state][key] for key in Loss._fields))
+    def loss(count: int, state: str) -> Estimate:
+        return Estimate(*(points[count][state][key] for key in ("kl", "low", "high")))
 
     return Repair(
         record["model"].rpartition("/")[2],

@@ -1,31 +1,20 @@
 """How the measurements of these two claims become verdicts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from cflow.measure.estimate import Estimate
 from cflow.measure.ratios import Ratio
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, verdict, verdict_on_ratio
 
 TOLERABLE_KL = 0.25  # in nats a token. It raises perplexity by roughly exp(0.25), or 28%
 
 
-class Loss(NamedTuple):
-    """A KL divergence from the original model, with its 95% interval."""
-
-    kl: float
-    low: float
-    high: float
-
-    def __repr__(self) -> str:
-        return f"{self.kl:.3g} ({self.low:.3g} to {self.high:.3g})"
-
-
-def verdict_on_repair(repaired: Loss) -> str:
+def verdict_on_repair(repaired: Estimate) -> str:
     """For the claim that a delay cannot be added afterwards."""
     return verdict(holds=repaired.low > TOLERABLE_KL, fails=repaired.high <= TOLERABLE_KL)
 
 
-def verdict_on_race(gains: Sequence[Ratio], loss: Loss) -> str:
+def verdict_on_race(gains: Sequence[Ratio], loss: Estimate) -> str:
     """For the claim that δe beats lookahead. `gains` are its speeds over lookahead's, one for each
     size of memory. It has to be faster at all of them, and to leave a model worth running."""
     speed = agreed([verdict_on_ratio(gain) for gain in gains])
