@@ -2,7 +2,7 @@ import pytest
 
 import cflow_lab
 from cflow_lab.session import questions
-from cflow_lab.session.live import decoder
+from cflow_lab.session.live import decoder, live_run, timers
 from lab import our_threads, settled, until
 
 
@@ -10,6 +10,9 @@ from lab import our_threads, settled, until
 def workbench(monkeypatch):
     """Makes workbenches, stopped unless asked otherwise, and sees that they leave no thread."""
     monkeypatch.setattr(decoder, "SAMPLE_SECONDS", 0.02)
+    monkeypatch.setattr("cflow.measure.compare._TURN_SECONDS", 0.001)
+    monkeypatch.setattr(timers, "_CACHED_TURN_SECONDS", 0.001)
+    monkeypatch.setattr(live_run, "_DRAWING_SECONDS", 0)
     monkeypatch.setattr(questions, "_QUALITY_WORK", 0)  # the fewest tokens, 128
     made = []
 

@@ -9,18 +9,19 @@ import pytest
 from tokenizers import Tokenizer
 
 import cflow
+from cflow.measure.timeline import Timeline
 from cflow_lab.session.drafting import Drafting
 from cflow_lab.session.live import writing
-from cflow_lab.session.results import LIVE, Speed
+from cflow_lab.session.results import LIVE, Results, Speed
 from cflow_lab.session.scenarios import SCENARIOS
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
-from cflow_lab.views.overview import tab as overview
+from cflow_lab.views.overview import live_chart as overview
 from cflow_lab.views.overview.drafting import marked_text
-from cflow_lab.views.overview.explanation import explanation
-from cflow_lab.views.overview.speed import live_chart
-from cflow_lab.views.results.tried_figure import tried_answer
+from cflow_lab.views.overview.live_chart import live_chart
+from cflow_lab.views.overview.sentence import move_sentence
+from cflow_lab.views.results.tried import tried_answer
 from lab import MARKUP, control, markup, open_view, press, settled, words
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 0}
@@ -40,7 +41,7 @@ def scores_of(speed, ids=None, **settings):
     text = tuple(cflow.Token(n, "") for n in ids or ())
     configuration = subject_of(**settings).configuration
     drafting = Drafting(2.5, 0.6, configuration.kv_cache_bytes, text) if ids else None
-    speed = Speed(speed, speed, LIVE, "RAM", 0, {}, {}, drafting=drafting)
+    speed = Speed(speed, speed, LIVE, "RAM", Timeline((), 1, 1), drafting=drafting)
     return Scores(configuration, speed, None, None)
 
 
@@ -62,7 +63,7 @@ def test_the_screen_shows_the_text_that_was_timed(workbench):
     assert "<mark" in shown
     assert (row["draft"], row["timed_tokens"]) == ("model", "written")
     assert row["tokens_per_step"] > 1 and 0 < row["accepted_share"] < 1
-    assert f"with drafting: {row['tokens_per_step']:.1f} tokens a step" in words(bench)
+    assert f"yielded {row['tokens_per_step']:.1f} tokens" in words(bench)
 
 
 @pytest.mark.parametrize("draft", ["lookup", "model"])
@@ -99,7 +100,7 @@ def test_a_step_is_one_reading_of_the_disk():
 
 
 def test_the_clock_runs_once_for_each_step(monkeypatch):
-    monkeypatch.setattr(writing, "time", SimpleNamespace(perf_counter=count().__next__))
+    monkeypatch.setattr("cflow.measure.timer.time", SimpleNamespace(perf_counter=count().__next__))
     subject = subject_of(**ON_DISK, draft="model")
     with writing.engine_for_writing(subject, lambda *_: None) as engine:
         timer = writing.WritingTimer(subject, engine, lambda *_: None)
@@ -117,7 +118,7 @@ def test_the_chart_counts_bytes_by_the_step_and_keeps_the_plain_roof(workbench):
         steps * (now.weight_bytes + speed.drafting.kv_cache_bytes) / 1e9,
         abs=0.051 if rate >= 1 else 0.0051,
     )
-    assert bench._shown._limit(speed)[1] == 0.5e9 / now.disk_bytes
+    assert overview._limit(bench._session, speed)[1] == 0.5e9 / now.disk_bytes
 
 
 def test_a_roof_that_steps_pass_is_measured_again(workbench, monkeypatch):
@@ -127,18 +128,16 @@ def test_a_roof_that_steps_pass_is_measured_again(workbench, monkeypatch):
     bench.measure()
     now = bench._session.current.configuration
     speed = bench._session.results.speed(now)
-    assert bench._shown._limit(speed)[1] == 5000e9 / speed.step_bytes(now)
+    assert overview._limit(bench._session, speed)[1] == 5000e9 / speed.step_bytes(now)
 
 
 def test_the_roof_is_drawn_over_the_plain_run_too():
     def roof_start(first):
         now = subject_of(draft="lookup").configuration
         samples = [(subject_of(**first).configuration, 90)] * 5 + [(now, 200)] * 5
-        body = live_chart(samples, 1, now, ("roof", 100), None).body
-        starts = re.findall(r'<polyline points="([\d.]+),', body)
-        return starts.index(starts[-1])
+        return live_chart(samples, 1, now, ("roof", 100), None).data[-1]["x"][0]
 
-    assert (roof_start({}), roof_start({"top_k": 4})) == (0, 1)
+    assert (roof_start({}), roof_start({"top_k": 4})) == (0, 5)
 
 
 def test_a_speed_with_drafting_belongs_to_its_prompt(workbench):
@@ -156,22 +155,31 @@ def test_a_speed_with_drafting_belongs_to_its_prompt(workbench):
 
 def test_speeds_with_drafting_are_kept_apart():
     plain, drafted = scores_of(100), scores_of(250, range(50), draft="lookup")
-    answer = tried_answer({1: plain, 2: drafted}, drafted.configuration, drafted.configuration)
-    assert answer.title == "Setting 1 is the fastest so far without drafting, at 100 tokens/s"
+    results = Results()
+    for one in (plain, drafted):
+        results.note_tried(one.configuration)
+        results.put_speed(one.configuration, one.speed)
+    answer = tried_answer(results, drafted.configuration, drafted.configuration)
+    assert answer.title == "Only setting 1 has been timed without drafting, at 100 tokens/s"
     above, below = words(answer.table_html).split("With drafting")
     assert "250" not in above
     assert "draft lookup; 2.5 tokens a step" in below
 
 
-def test_the_sentence_owns_up_to_a_loop_and_to_another_context():
-    plain, fresh = scores_of(100), scores_of(250, range(50), draft="lookup")
-    sentence = explanation(fresh, plain)
-    assert "from 100 tokens/s plain to 250 tokens/s with drafting" in sentence
-    assert "repeats itself" not in sentence and "Compare" not in sentence
-    assert "repeats itself" in explanation(scores_of(250, [1, 2, 3] * 9, draft="lookup"), plain)
-    no_gain = scores_of(100, range(50), draft="lookup")
-    assert "only 40.0 steps a second" in explanation(no_gain, plain)
-    assert "Compare" in explanation(fresh, scores_of(100, position=200))
+def test_the_sentence_owns_up_to_a_loop():
+    def sentence(ids):
+        now = scores_of(250, ids, draft="lookup")
+        return move_sentence(now.configuration, subject_of().configuration, now.speed, None)
+
+    assert "repeats itself" not in sentence(range(50))
+    assert "repeats itself" in sentence([1, 2, 3] * 9)
+
+
+def test_a_ratio_with_drafting_is_unpaired_and_has_no_colour(workbench):
+    bench = workbench(start=True)
+    assert "unpaired because drafting" in settled(bench, draft="lookup")
+    assert (bench.change.low, bench.change.high) == (0, float("inf"))
+    assert not re.search("cf-better|cf-worse", markup(bench))
 
 
 @pytest.mark.parametrize(

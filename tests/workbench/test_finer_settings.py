@@ -8,18 +8,14 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.analysis.misses import Misses
 from cflow.formats.corpus import read_documents
 from cflow.runtime.text import document_ids
 from cflow_lab.drawing.dag import dag, steps_of
 from cflow_lab.session.layers import layers_text, parse_layers
 from cflow_lab.session.live.timers import timer_for
-from cflow_lab.session.results import LIVE, ExpertUse, Speed
 from cflow_lab.session.scenarios import SCENARIOS
-from cflow_lab.session.scores import Scores
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
-from cflow_lab.views.overview.explanation import explanation
 from lab import button, click, control, open_view, press, settled, words
 
 
@@ -190,8 +186,7 @@ def test_the_cache_needs_the_disk_and_one_button_leads_there(workbench):
 
 
 def test_a_comparison_with_a_cache_is_made_on_text(workbench, monkeypatch):
-    monkeypatch.setattr("cflow_lab.views.results.tab._COMPARE_SECONDS", 0.01)
-    monkeypatch.setattr("cflow_lab.views.results.tab._CACHED_TURN_SECONDS", 0)
+    monkeypatch.setattr("cflow_lab.views.results.compare._COMPARE_SECONDS", 0.01)
     bench = workbench(storage="disk")
     press(open_view(bench, "compare"), "Pin")
     settled(bench, expert_cache=1.0)
@@ -222,29 +217,3 @@ def test_a_cached_run_works_at_any_position(position):
     subject = subject_of(storage="disk", lookahead=1, position=position)
     with subject.engine(lambda *_: None) as engine:
         assert timer_for(subject, engine, lambda *_: None).speed(0) > 0
-
-
-def scores(waiting_ms, use=None, **changes):
-    speed = Speed(1e3 / (10 + waiting_ms), 0, LIVE, "", waiting_ms / (10 + waiting_ms), {}, {}, use)
-    subject = subject_of(**{"size": "paper", "storage": "disk", "expert_delay": 1} | changes)
-    return Scores(subject.configuration, speed, Misses(1, None, None, {}, {}, (), "", False), None)
-
-
-@pytest.mark.parametrize(
-    ("now", "sentence"),
-    [
-        (
-            scores(3, ExpertUse(0.7, 0, 0, True), expert_cache=0.5),
-            "Expert cache none → 50% took it from 50.0 to 76.9 tokens/s: the cache held 70% of the "
-            "experts, not 0%, so the wait for the disk fell from 10 ms to 3.0 ms.",
-        ),
-        (scores(4, ExpertUse(0, 0.8, 0.2, True), lookahead=1), "lookahead read 80% of the experts"),
-        (scores(20, ExpertUse(0, 0.2, 0.8, True), lookahead=1), "wrong guesses took more"),
-        (scores(10, ExpertUse(0.01, 0, 0, True), expert_cache=0.01), "same: the cache held 1%"),
-        (scores(20, on_time_experts=1), "less can be computed while experts are being read"),
-        (scores(20, expert_delay=[1, 1, 0, 0, 0, 0]), "δe 1 → 0 in layers 2–5 took it"),
-        (scores(5, skip_layers=[1, 2, 3]), "2.58 MiB from disk, not 5.17 MiB"),
-    ],
-)
-def test_the_sentence_knows_the_finer_settings(now, sentence):
-    assert sentence in explanation(now, scores(10))

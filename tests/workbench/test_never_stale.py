@@ -22,7 +22,6 @@ from cflow.host.files import bundled_folder
 from cflow.host.units import size_text
 from cflow.measure.steps import StepTimer
 from cflow_lab.drawing.markup import count_text
-from cflow_lab.session.live.timers import CachedTimer
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wiring import SPEC_KNOBS
 from lab import button, click, control, markup, open_view, settled, words
@@ -110,7 +109,7 @@ def expected(settings):
     speed = f"{fingerprint(spec, settings.position, **options):,}"
     traffic = cflow.traffic(spec)
     return spec, {
-        r"([\d,.]+) tokens/s (?:at the|about|▲|▼|no opening)": speed,
+        r"([\d,.]+) tokens/s (?:at the|about|▲|▼|no |taking|unpaired)": speed,
         r"([\d,.]+(?: [kM])?) L1 misses (?:at the|the same|▲|▼|no opening)": misses,
         r"([\d.]+) perplexity (?:at the|the same|▲|▼|no|[+-])": (
             f"{perplexity(spec, settings.activations):.2f}"
@@ -173,8 +172,7 @@ def act(bench, dice, states, reports):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_every_figure_is_current_or_marked(workbench, monkeypatch, tmp_path, seed):
-    for timer in (StepTimer, CachedTimer):
-        monkeypatch.setattr(timer, "speed", fingerprint_for_speed)
+    monkeypatch.setattr(StepTimer, "speed", fingerprint_for_speed)
     bench, dice = workbench(start=True), random.Random(seed)
     session, states, moments = bench._session, [], []
     finer = {"expert_delay": [0, 1, 2, 0, 0, 1], "on_time_experts": 1, "storage": "disk"}

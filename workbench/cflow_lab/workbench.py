@@ -6,6 +6,7 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
+from cflow.measure.ratios import Ratio
 from cflow_lab.report import described, html_page
 from cflow_lab.session.incoming import Consent
 from cflow_lab.session.live.decoder import paused_speed
@@ -15,7 +16,8 @@ from cflow_lab.session.scenarios import Scenario, scenario_named
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.worker import WORKER
-from cflow_lab.views.results.tab import COLUMNS, ShareView, result_rows, time_current_settings
+from cflow_lab.views.results.rows import COLUMNS, result_rows
+from cflow_lab.views.results.share import ShareView
 from cflow_lab.views.tabs import TABS
 from cflow_lab.widgets.frame import close_children, frame, show_if
 from cflow_lab.widgets.link import Link
@@ -73,7 +75,7 @@ class Workbench(widgets.VBox):
 
     def wait(self, seconds: float | None = None) -> bool:
         """Until everything on screen belongs to the current settings, or has said why it cannot.
-        Says whether that came in time."""
+        While it runs, that includes the verdict on the speed. Says whether that came in time."""
         with self._session.lock:
             if self._session.incoming.consent is Consent.CLICK_OR_WAIT:
                 self._session.incoming.accept()
@@ -91,7 +93,7 @@ class Workbench(widgets.VBox):
             require(not WORKER.trainings, "Nothing can be timed while a model is being trained.")
             key = paused_speed.key(session.current.configuration)
             before = len(session.results.timings)
-            time_current_settings(session)
+            session.time_with_drawing_paused()
         try:
             self.wait()
         except KeyboardInterrupt:
@@ -106,6 +108,14 @@ class Workbench(widgets.VBox):
             failure = session.agenda.failures.get(key)
             reason = failure.message if failure else "The settings changed meanwhile."
         raise CflowError(f"Nothing was timed. {reason}")
+
+    @property
+    def change(self) -> Ratio | None:
+        """The current speed over the opening settings', with its 99% interval. None while there
+        is none. If the two could not be timed in turns, the interval is from 0 to infinity."""
+        with self._session.lock:
+            verdict = self._session.verdict
+        return verdict.comparison.ratio if verdict and verdict.comparison else None
 
     @property
     def results(self) -> "pandas.DataFrame":
@@ -139,11 +149,14 @@ class Workbench(widgets.VBox):
         self._link.expect_a_page()
         Still(self, self._link.still_class, "")
 
-    def _load(self, path: PathLike, consent: Consent = Consent.CLICK) -> None:
+    def _load(self, path: PathLike, consent: Consent = Consent.CLICK) -> Settings:
         session = self._session
         may_download = consent is Consent.GIVEN
-        loaded = load_state(path, session.shelf, session.settings, may_download=may_download)
-        session.restore(*loaded, consent)
+        settings, remark = load_state(
+            path, session.shelf, session.settings, may_download=may_download
+        )
+        session.restore(settings, remark, consent)
+        return settings
 
     def _report(self) -> str:
         session = self._session

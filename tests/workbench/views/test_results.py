@@ -5,10 +5,12 @@ import pandas
 import pytest
 
 import cflow
+from cflow.measure.steps import StepTimer
 from cflow_lab.session.worker import WORKER
+from cflow_lab.views.results import share
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import descendants
-from lab import click, open_view, press, settled, until
+from lab import click, open_view, press, settled, until, words
 
 
 def downloaded(view, label):
@@ -49,3 +51,25 @@ def test_two_files_of_one_architecture_are_a_change(workbench, tmp_path):
     assert re.search(
         r"since: model \S+a.cflow → \S+b.cflow", settled(bench, model=f"{tmp_path}/b.cflow")
     )
+
+
+def test_the_speeds_of_a_comparison_are_among_the_settings_tried(bench, monkeypatch):
+    monkeypatch.setattr("cflow_lab.views.results.compare._COMPARE_SECONDS", 0.01)
+    monkeypatch.setattr(StepTimer, "speed", lambda timer, _: 600 / timer.engine.model.spec.top_k)
+    press(open_view(bench, "compare"), "Pin")
+    settled(bench, top_k=1)
+    press(bench._shown, "Compare")
+    assert "600 against 300 tokens/s" in settled(bench)
+    shown = words(open_view(bench, "tried"))
+    assert "Setting 2 is the fastest" in shown
+    assert "600 2.00× (2.00 to 2.00) of 300" in shown
+
+
+@pytest.mark.parametrize(("top_k", "is_loaded"), [(4, True), (99, False)])
+def test_a_state_is_said_to_be_loaded_only_if_it_was(bench, monkeypatch, top_k, is_loaded):
+    view = open_view(bench, "share")
+    state = downloaded(view, "Save settings").replace('"top_k": null', f'"top_k": {top_k}')
+    monkeypatch.setattr(share, "take_uploads", lambda _: [("mine.json", state.encode())])
+    view._uploaded()
+    assert ("Loaded mine.json" in settled(bench)) == is_loaded
+    assert (bench._session.settings.top_k == top_k) == is_loaded

@@ -19,16 +19,12 @@ from cflow_lab.drawing.markup import counted, escape, notice
 from cflow_lab.drawing.scripts import STYLE
 from cflow_lab.session.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
 from cflow_lab.session.settings import DECLARATIONS
+from cflow_lab.session.verdict import Verdict, unpaired
 from cflow_lab.views.overview import headline
-from cflow_lab.views.overview.explanation import explanation
+from cflow_lab.views.overview.live_chart import disk_limit, reading_caption, rounds_chart
 from cflow_lab.views.overview.node import node_details
-from cflow_lab.views.overview.speed import (
-    card_of,
-    disk_limit,
-    reading_caption,
-    rounds_chart,
-    sentence_html,
-)
+from cflow_lab.views.overview.sentence import move_sentence, sentence_html
+from cflow_lab.views.overview.speed import card_of
 from cflow_lab.views.overview.story import story_answer
 
 MOST_BYTES = 8_000_000
@@ -117,7 +113,14 @@ def _panels(one: Record, opening: Record) -> dict[str, str]:
     subject, now, of = one.subject, one.scores, one.scores.configuration
     assert now.speed and subject.writer
     cards = (
-        card_of(now, opening.scores, "Recorded", is_random=True),
+        card_of(
+            of,
+            opening.scores.configuration,
+            now.speed,
+            _verdict(one, opening),
+            "Recorded",
+            is_random=True,
+        ),
         headline.misses_card(now, opening.scores),
         headline.quality_card(now, opening.scores, f"Recorded on {subject.writer.label}"),
     )
@@ -130,6 +133,12 @@ def _panels(one: Record, opening: Record) -> dict[str, str]:
         "chart": Answer("", reading_caption(of, now.speed), [chart]).html(),
         "story": story_answer(subject, [subject.settings.prompt], [escape(one.story)]).html(),
     }
+
+
+def _verdict(one: Record, other: Record) -> Verdict | None:
+    assert one.scores.speed and other.scores.speed
+    speeds = other.scores.speed.tokens_per_second, one.scores.speed.tokens_per_second
+    return None if one is other else unpaired(*speeds)
 
 
 def _nodes(one: Record) -> dict[str, str]:
@@ -152,6 +161,8 @@ def _sentences(recording: Recording, point: Point) -> dict[str, str]:
     """By the point that the reader comes from: a neighbour, or the opening."""
     records, sentences = recording.records, {}
     for before in (OPENING, *recording.grid.neighbours(point)):
-        earlier = None if before == point else records[before].scores
-        sentences[before.name] = sentence_html(explanation(records[point].scores, earlier))
+        one, earlier = records[point], records[before]
+        now, speed = one.scores.configuration, one.scores.speed
+        sentence = move_sentence(now, earlier.scores.configuration, speed, _verdict(one, earlier))
+        sentences[before.name] = sentence_html(sentence)
     return sentences

@@ -19,7 +19,7 @@ from cflow.weights.sources import Progress
 from cflow_lab.demo.grid import OPENING, Grid, Point
 from cflow_lab.session import questions
 from cflow_lab.session.live.conversation import Conversation, text
-from cflow_lab.session.live.decoder import typical_times
+from cflow_lab.session.live.decoder import typical_token
 from cflow_lab.session.live.timers import timer_for
 from cflow_lab.session.results import IN_TURNS, Question, Results, Speed, Value
 from cflow_lab.session.scores import Scores
@@ -73,10 +73,11 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
         subject = subjects[point]
         writing = subjects[point._replace(tile=OPENING.tile)]  # no tile applies to its small model
         speeds = [sample.tokens_per_second for sample in samples]
-        times = typical_times([sample.trace for sample in samples])
+        median = statistics.median(speeds)
+        token = typical_token([sample.trace for sample in samples], median)
         scores = Scores(
             subject.configuration,
-            Speed(statistics.median(speeds), speeds[-1], IN_TURNS, samples[0].storage_mode, *times),
+            Speed(median, speeds[-1], IN_TURNS, samples[0].storage_mode, token),
             _answer(results, questions.misses, subject),
             _answer(results, questions.quality, writing),
         )

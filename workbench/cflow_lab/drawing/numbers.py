@@ -1,5 +1,9 @@
 """Numbers as text, with as many digits as a reader needs."""
 
+import math
+
+from cflow.measure.ratios import Ratio
+
 
 def number_text(value: float) -> str:
     """Three significant digits, or all the digits before the point."""
@@ -8,6 +12,13 @@ def number_text(value: float) -> str:
 
 def speed_text(tokens_per_second: float) -> str:
     return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"
+
+
+def ratio_text(ratio: Ratio) -> str:
+    """With its interval in brackets, unless that is unbounded."""
+    style = ",.0f" if ratio.value >= 100 else ".2f" if ratio.value >= 0.1 else ".2g"
+    interval = f" ({ratio.low:{style}} to {ratio.high:{style}})" if ratio.high < math.inf else ""
+    return f"{ratio.value:{style}}×{interval}"
 
 
 def perplexity_text(perplexity: float) -> str:

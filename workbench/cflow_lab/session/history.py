@@ -1,21 +1,26 @@
-"""Where the user has been: the opening settings, and those visited since."""
+"""Where the user has been: the opening settings, and those whose figures are not yet in."""
 
+from cflow.host.limits import available_bytes
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import Results
 from cflow_lab.session.subject import Subject
+
+_SMALL_BYTES = 200e6  # weights that may be kept even while they cannot be used
 
 
 class History:
     def __init__(self, results: Results) -> None:
         self.opening: Configuration | None = None  # what the large figures are compared with
-        self.visited: list[Configuration] = []  # the latest last
+        # The opening subject, while memory has room for its engine beside the current one.
+        self.rival: Subject | None = None
+        self.why_no_rival = ""
         # Earlier subjects whose figures are still wanted. A knob may move before they are in.
         self.unfinished: list[Subject] = []
+        self._opening_subject: Subject | None = None
         self._results = results
 
     def begin(self, opening: Subject) -> None:
-        self.opening = opening.configuration
-        self.visited = [self.opening]
+        self.opening, self._opening_subject = opening.configuration, opening
         self.unfinished = [opening]
 
     def move(self, left: Subject | None, reached: Subject) -> None:
@@ -23,11 +28,42 @@ class History:
         if left and self._results.speed(left.configuration):
             self.unfinished.append(left)
         self.unfinished = [old for old in self.unfinished if _costs_no_memory(old, reached)]
-        now = reached.configuration
-        self.visited = [*(c for c in self.visited if not c.same_as(now)), now]
+        if self.opening and self.opening.same_as(reached.configuration):
+            self._opening_subject = reached
+        first = self._opening_subject
+        self.rival = first if first and _fit_together(first, reached) else None
+        self.why_no_rival = "" if self.rival else "two engines do not fit in memory"
+        if first and not self.rival and not _is_cheap_to_keep(first, reached):
+            self._opening_subject = None
+
+    def give_up_rival(self) -> None:
+        self.rival, self.why_no_rival = None, "the opening settings' engine could not be started"
+
+    def let_go(self) -> None:
+        """Of everything that holds weights."""
+        self.rival, self._opening_subject, self.unfinished = None, None, []
 
 
 def _costs_no_memory(old: Subject, new: Subject) -> bool:
     is_tiny = old.configuration.values["size"] == "tiny"
     same_tiles = old.settings.tile == new.settings.tile or old.configuration.is_small
     return is_tiny or (old.model.weights is new.model.weights and same_tiles)
+
+
+def _is_cheap_to_keep(old: Subject, new: Subject) -> bool:
+    return old.model.weights is new.model.weights or old.layout.size_bytes < _SMALL_BYTES
+
+
+def _fit_together(a: Subject, b: Subject) -> bool:
+    """Two engines share their weights if these are in RAM, in the same tiles. Half of the memory
+    is left for other jobs, which make engines of their own."""
+    same_tiles = a.model.weights is b.model.weights and a.settings.tile == b.settings.tile
+    needed = a.configuration.kv_cache_bytes + b.configuration.kv_cache_bytes
+    if not same_tiles or a.on_disk or b.on_disk:
+        needed += _resident_bytes(a) + _resident_bytes(b)
+    return needed <= available_bytes() / 2
+
+
+def _resident_bytes(subject: Subject) -> int:
+    on_disk = subject.layout.bank_bytes if subject.on_disk else 0
+    return subject.layout.size_bytes - on_disk + subject.configuration.expert_cache_bytes

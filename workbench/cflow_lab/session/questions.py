@@ -7,6 +7,7 @@ from cflow.analysis.misses import Misses
 from cflow.host.files import bundled_folder
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.quality import window_losses
+from cflow.measure.text_ratios import DocumentLoss
 from cflow.measure.timeline import Timeline
 from cflow.weights.model import Model
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
@@ -51,7 +52,7 @@ def quality(subject: Subject, job: Job) -> Quality:
         progress=job,
         **writer_options(subject),
     )
-    return Quality(tuple((loss.nats, loss.tokens) for loss in losses))
+    return Quality(tuple(DocumentLoss(loss.nats, loss.tokens) for loss in losses))
 
 
 @question("Recording a token", depends_on=STEP_SETTINGS, timing="paused")

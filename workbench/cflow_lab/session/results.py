@@ -5,14 +5,17 @@ one setting's number under another.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cflow.host.machine import machine
 from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.ratios import Ratio
+from cflow.measure.timeline import Timeline, node_seconds, read_seconds
 from cflow_lab.session.configuration import FIGURE_SETTINGS, Configuration
 from cflow_lab.session.drafting import Drafting
+from cflow_lab.session.verdict import TOO_BUSY, Verdict
 
 Value = TypeVar("Value")
 LIVE, PAUSED, IN_TURNS = "live", "drawing paused", "in turns, drawing paused"
@@ -68,15 +71,13 @@ class ExpertUse(NamedTuple):
 
 @dataclass(frozen=True)
 class Speed:
-    """Measured. The wait and the nodes' times are for one plain step, even with drafting."""
+    """Measured. The timeline is of one plain step, even with drafting."""
 
     tokens_per_second: float  # the median of the latest samples, or with drafting their mean
     latest: float  # the last sample alone
     method: str
     storage_mode: str
-    disk_wait_share: float
-    node_seconds: dict[str, float]
-    read_seconds: dict[str, float]
+    timeline: Timeline  # of a typical token
     experts: ExpertUse | None = None  # with an expert cache or lookahead
     drafting: Drafting | None = None
 
@@ -89,13 +90,13 @@ class Speed:
         """What a plain step reads where this speed was timed. Checking guesses reads no less."""
         return of.weight_bytes + (self.drafting or of).kv_cache_bytes
 
-    @property
-    def disk_wait_seconds(self) -> float:
-        return self.disk_wait_share / self.tokens_per_second
+    @cached_property
+    def node_seconds(self) -> dict[str, float]:
+        return node_seconds(self.timeline)
 
-    @property
-    def compute_seconds(self) -> float:
-        return (1 - self.disk_wait_share) / self.tokens_per_second
+    @cached_property
+    def read_seconds(self) -> dict[str, float]:
+        return read_seconds(self.timeline)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class Timing:
     experts: ExpertUse | None = None
     drafting: Drafting | None = None
     on_own_text: bool = False  # whether it wrote its text, as one that drafts always does
+    outcome: str = ""  # what the ratio shows, such as FASTER
 
 
 class Results:
@@ -119,6 +121,7 @@ class Results:
         self.timings: list[Timing] = []
         self.tried: dict[Hashable, Configuration] = {}  # in the order of their first use
         self._speeds: dict[Hashable, Speed] = {}
+        self._verdicts: dict[tuple[Hashable, Hashable], Verdict] = {}
         self._values: dict[Key, tuple[Configuration, Any]] = {}  # the newest last
 
     def get(
@@ -142,8 +145,21 @@ class Results:
         """The latest, whether it was measured live or with drawing paused."""
         return self._speeds.get(configuration.key())
 
-    def put_speed(self, configuration: Configuration, speed: Speed) -> None:
-        """The live run keeps one row for each configuration up to date. Other rows pile up."""
+    def verdict(self, of: Configuration, opening: Configuration) -> Verdict | None:
+        return self._verdicts.get((of.key(), opening.key()))
+
+    def put_verdict(self, of: Configuration, opening: Configuration, verdict: Verdict) -> None:
+        self._verdicts[of.key(), opening.key()] = verdict
+
+    def forget_busy_verdicts(self) -> None:
+        """So that those settings take turns again, when the computer may be quieter."""
+        self._verdicts = {k: one for k, one in self._verdicts.items() if one.outcome != TOO_BUSY}
+
+    def put_speed(
+        self, configuration: Configuration, speed: Speed, opening: Configuration | None = None
+    ) -> None:
+        """The live run keeps one row for each configuration up to date. Other rows pile up.
+        Once it has been set against the `opening`, the row holds the speeds of those turns."""
         self._speeds[configuration.key()] = speed
         timing = Timing(
             configuration,
@@ -154,6 +170,15 @@ class Results:
             drafting=speed.drafting,
             on_own_text=bool(speed.drafting),
         )
+        verdict = opening and self.verdict(configuration, opening)
+        if opening and verdict and (turns := verdict.comparison):
+            timing = replace(
+                timing,
+                tokens_per_second=turns.b_tokens_per_second,
+                baseline=Timing(opening, turns.a_tokens_per_second, LIVE, ""),
+                ratio=turns.ratio,
+                outcome=verdict.outcome,
+            )
         for index, other in enumerate(self.timings):
             if other.method == speed.method == LIVE and other.configuration.same_as(configuration):
                 self.timings[index] = timing

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from cflow.analysis.misses import Misses
-from cflow.measure.quality import perplexity_of
-from cflow.measure.ratios import Ratio, paired_ratio
+from cflow.measure.ratios import Ratio
+from cflow.measure.text_ratios import DocumentLoss, overall_perplexity, perplexity_ratio
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import Speed
 
@@ -13,12 +13,11 @@ from cflow_lab.session.results import Speed
 class Quality:
     """Measured on the bundled stories."""
 
-    stories: tuple[tuple[float, int], ...]  # (nats, tokens) of each
+    stories: tuple[DocumentLoss, ...]
 
     @property
     def perplexity(self) -> float:
-        nats, tokens = map(sum, zip(*self.stories, strict=True))
-        return perplexity_of(nats, tokens)
+        return overall_perplexity(self.stories)
 
     def is_comparable(self, other: "Quality") -> bool:
         """Perplexities mean the same only if the same text was cut into the same tokens."""
@@ -26,12 +25,10 @@ class Quality:
 
     def over(self, other: "Quality") -> Ratio:
         """The interval comes from how the ratio varies from story to story."""
-        value = self.perplexity / other.perplexity
-        if len(self.stories) < 3:
-            return Ratio(value, value, value)
-        ours, theirs = ([perplexity_of(*story) for story in q.stories] for q in (self, other))
-        ratio = paired_ratio(ours, theirs)
-        return Ratio(value, value * ratio.low / ratio.value, value * ratio.high / ratio.value)
+        if len(self.stories) > 1:
+            return perplexity_ratio(self.stories, other.stories)
+        value = self.perplexity / other.perplexity  # it is exact for that one story
+        return Ratio(value, value, value)
 
 
 @dataclass(frozen=True)

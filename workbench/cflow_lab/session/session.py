@@ -7,6 +7,7 @@ mixture of two moments.
 import threading
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from cflow.measure.machine.this_machine import MachineReport, known_machine
@@ -15,6 +16,7 @@ from cflow_lab.session.history import History
 from cflow_lab.session.incoming import Consent, Incoming
 from cflow_lab.session.latest import Latest
 from cflow_lab.session.live.conversation import Conversation
+from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun, starts_quickly
 from cflow_lab.session.questions import balanced_disk_speed, misses, quality, this_computer
 from cflow_lab.session.results import Key, Question, Results, Value
@@ -23,6 +25,7 @@ from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Texts
+from cflow_lab.session.verdict import Verdict
 from cflow_lab.session.wiring import WIRING_KNOBS
 
 _WHICH_MODEL = {"preset", "size", "model"}
@@ -43,7 +46,7 @@ class Session:
         self.results = Results()
         self.history = History(self.results)
         self.agenda = Agenda(self.results, self.lock, self.changed)
-        self.live = LiveRun(self.agenda, self.results)
+        self.live = LiveRun(self.agenda, self.results, self.history)
         self.chat = Conversation()
         self.texts = Texts()
         self.incoming = Incoming(
@@ -171,13 +174,15 @@ class Session:
             self.history.begin(opening or subject)
             self._next_opening = left = None
         self.history.move(left, subject)
+        if not left or not left.configuration.same_as(subject.configuration):
+            self.results.forget_busy_verdicts()
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
         self.agenda.keep_only(subject.configuration)
         self.chat.end()
         if starts_quickly(subject):
             self._keep_timing([subject])  # before the views have asked for anything
         else:  # the old tiles must be freed before any job makes the new ones
-            self.live.release_engine(urgent=True)
+            self.live.release_engine()
         self.changed()
 
     # Results
@@ -198,6 +203,13 @@ class Session:
         """Like `ask`, for a result that a view can do without."""
         self.agenda.want(question, self.current, *arguments)
         return self.results.get(question, self.current.configuration, *arguments)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """On the current settings' speed, against the opening settings'."""
+        if not self.subject or self.is_opening or self._disk_is_a_guess:
+            return None
+        return self.live.verdict(self.subject.configuration)
 
     def measured_machine(self) -> MachineReport:
         """Like `ask`. Any earlier measurement in this process will do."""
@@ -228,8 +240,9 @@ class Session:
 
     def changed(self, routine: bool = False) -> None:
         if not self.closed:
-            for listener in self.listeners:
-                listener(routine)
+            if self.live.is_worth_drawing(routine):
+                for listener in self.listeners:
+                    listener(routine)
             if self.subject and not self.is_opening:
                 self._keep_timing([self.subject, *self.history.unfinished])
 
@@ -237,7 +250,9 @@ class Session:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while True:
             with self.lock:
-                if self.agenda.is_done and not (self.incoming.is_busy or self.is_opening):
+                is_judging = self.subject and self.live.awaits_verdict(self.subject.configuration)
+                is_busy = is_judging or self.incoming.is_busy or self.is_opening
+                if self.agenda.is_done and not is_busy:
                     return True
             if time.monotonic() >= deadline:
                 return False
@@ -251,7 +266,8 @@ class Session:
             self.chat.end()
             self._opener.submit(None)
             self.incoming.cancel()
-            self.subject, self.history.unfinished = None, []
+            self.subject = None
+            self.history.let_go()
             self.listeners.clear()
             self.shelf.forget()
 
@@ -261,9 +277,16 @@ class Session:
         with self.lock:
             if running:
                 self.live.running = True
+                self.results.forget_busy_verdicts()
             else:
                 self.live.stop()
             self.changed()
+
+    def time_with_drawing_paused(self) -> None:
+        with self.lock:
+            if self.subject:
+                keep = partial(self.results.put_speed, self.subject.configuration)
+                self.run(paused_speed, then=keep)
 
     def set_watched(self, is_watched: bool) -> None:
         with self.lock:

@@ -1,20 +1,27 @@
-"""An engine that stays open, and is timed a fraction of a second at a time."""
+"""Engines that stay open, and are timed a fraction of a second at a time."""
 
 import statistics
+import time
 from collections import deque
 from collections.abc import Hashable
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
 
-from cflow.measure.timeline import DISK_STALL, Timeline, node_seconds, read_seconds
-from cflow_lab.session.live.timers import expert_use, timer_for
+from cflow.errors import CflowError
+from cflow.measure.compare import time_block
+from cflow.measure.timeline import Timeline
+from cflow_lab.session.live.timers import expert_use, timer_for, turns_for
 from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.session.results import LIVE, PAUSED, Speed, question
 from cflow_lab.session.subject import Subject
+from cflow_lab.session.verdict import Verdict
 from cflow_lab.session.worker import Job
 
 SAMPLE_SECONDS = 0.4
 _SAMPLES_IN_MEDIAN = 25
 _TRACED_TOKENS = 7
+_TYPICAL = 0.1  # a traced token may differ from the measured time by this share
 _PAUSED_SAMPLES, _PAUSED_TEXTS = 5, 2
 
 
@@ -23,26 +30,33 @@ class _Run:
         with ExitStack() as on_failure:  # filling an expert cache can be cancelled
             self.engine = on_failure.enter_context(subject.engine(job))
             self._timer = timer_for(subject, self.engine, job)
+            self.turn = turns_for(self._timer)
             on_failure.pop_all()
         self._samples = samples
         self._traces: list[Timeline] = []
-        self._typical: tuple[float, dict[str, float], dict[str, float]] = 0.0, {}, {}
 
-    def sample(self, method: str) -> Speed:
-        self._samples.append(self._timer.speed(SAMPLE_SECONDS))
+    def sample(self, method: str, job: Job) -> Speed:
+        deadline, turns = time.perf_counter() + SAMPLE_SECONDS, [self.turn()]
+        while time.perf_counter() < deadline:
+            job(0, 1)
+            turns.append(self.turn())
+        return self.speed_after(statistics.median(turns), method)
+
+    def speed_after(self, sample: float, method: str) -> Speed:
+        self._samples.append(sample)
         if len(self._traces) < _TRACED_TOKENS:
-            quick = self._samples[-1] * SAMPLE_SECONDS > 6
-            self._traces += [self._timer.trace() for _ in range(3 if quick else 1)]
-            self._typical = typical_times(self._traces)
+            self._traces.append(self._timer.trace())
         median = statistics.median(self._samples)
-        return Speed(
-            median,
-            self._samples[-1],
-            method,
-            self.engine.storage_mode,
-            *self._typical,
-            expert_use(self._timer),
-        )
+        token = typical_token(self._traces, median)
+        mode = self.engine.storage_mode
+        return Speed(median, sample, method, mode, token, expert_use(self._timer))
+
+    def token_at(self, speed: float) -> Timeline:
+        """A token that is traced now, and took about as long as that speed says."""
+        traces = [self._timer.trace()]
+        while len(traces) < 3 and abs(traces[-1].seconds * speed - 1) > _TYPICAL:
+            traces.append(self._timer.trace())
+        return typical_token(traces, speed)
 
 
 class _DraftingRun:
@@ -51,62 +65,91 @@ class _DraftingRun:
     def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
         with ExitStack() as on_failure:
             self.engine = on_failure.enter_context(engine_for_writing(subject, job))
-            self._typical = typical_times([timer_for(subject, self.engine, job).trace()])
+            self._token = timer_for(subject, self.engine, job).trace()
             self._timer = WritingTimer(subject, self.engine, job)
             on_failure.pop_all()
         self._samples = samples
 
-    def sample(self, method: str) -> Speed:
+    def sample(self, method: str, _: Job) -> Speed:
         """From the mean of the samples, so that easy and hard passages count alike."""
         timer = self._timer
         is_live = method == LIVE
         self._samples.append(timer.speed(SAMPLE_SECONDS) if is_live else timer.whole_text_speed())
-        return Speed(
-            statistics.fmean(self._samples),
-            self._samples[-1],
-            method,
-            self.engine.storage_mode,
-            *self._typical,
-            drafting=timer.drafting,
-        )
+        mean, mode = statistics.fmean(self._samples), self.engine.storage_mode
+        return Speed(mean, self._samples[-1], method, mode, self._token, drafting=timer.drafting)
 
 
-def typical_times(traces: list[Timeline]) -> tuple[float, dict[str, float], dict[str, float]]:
-    """Of the median token: its share of waiting, and each node's computing and reading."""
-    trace = sorted(traces, key=lambda t: t.seconds)[(len(traces) - 1) // 2]
-    return trace.share(DISK_STALL), node_seconds(trace), read_seconds(trace)
+def typical_token(traces: list[Timeline], tokens_per_second: float) -> Timeline:
+    """The one whose length agrees best with that speed."""
+    return min(traces, key=lambda trace: abs(trace.seconds * tokens_per_second - 1))
 
 
 def _run_for(subject: Subject, job: Job, samples: deque[float]) -> _Run | _DraftingRun:
     return (_DraftingRun if subject.draft else _Run)(subject, job, samples)
 
 
+class Race(NamedTuple):
+    """The opening settings, with which the current ones may take turns, and how that stands."""
+
+    opening: Subject
+    verdict: Verdict | None  # None if no turns are wanted. Its engine then only stays open
+
+
 class Decoder:
-    """Only the worker's thread calls it."""
+    """It keeps the engines of the current settings and of the opening ones. Only the worker's
+    thread calls it."""
 
     def __init__(self) -> None:
-        self._open: tuple[Hashable, _Run | _DraftingRun] | None = None
+        self._open: dict[Hashable, _Run | _DraftingRun] = {}
         # A short second visit adds to the first one's samples, and does not replace them.
         self._samples: dict[Hashable, deque[float]] = {}
 
-    def sample(self, subject: Subject, job: Job) -> Speed:
+    def sample(self, subject: Subject, job: Job, race: Race | None) -> tuple[Speed, Verdict | None]:
+        # First, so that no tiling stays in memory that is not needed.
+        self.close(keeping=[subject, race.opening] if race else [subject])
+        if not race or not race.verdict:
+            return self._run(subject, job).sample(LIVE, job), None
+        opening, current = self._run(race.opening, job), self._run(subject, job)
+        assert isinstance(opening, _Run) and isinstance(current, _Run)
+        verdict = _take_turns(opening, current, race.verdict, job)
+        sample = statistics.median(speed for _, speed in verdict.blocks[len(race.verdict.blocks) :])
+        return current.speed_after(sample, LIVE), verdict
+
+    def can_open(self, opening: Subject, current: Subject, job: Job) -> bool:
+        """Start the opening settings' engine. That comes before the current one, because a model
+        keeps only its latest tiling for other jobs."""
+        self.close(keeping=[opening, current])
+        try:
+            self._run(opening, job)
+        except CflowError:  # the user may have moved a knob to get away from that very error
+            return False
+        return True
+
+    def close(self, keeping: list[Subject]) -> None:
+        for key in self._open.keys() - {subject.configuration.key() for subject in keeping}:
+            self._open.pop(key).engine.close()
+
+    def _run(self, subject: Subject, job: Job) -> _Run | _DraftingRun:
         key = subject.configuration.key()
-        if self._open is None or self._open[0] != key:
-            self.close()  # first, so that two tilings are never in memory together
+        if key not in self._open:
             samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES_IN_MEDIAN))
-            self._open = key, _run_for(subject, job, samples)
+            self._open[key] = _run_for(subject, job, samples)
         job(1, 1)
-        return self._open[1].sample(LIVE)
-
-    def close(self) -> None:
-        if self._open:
-            self._open[1].engine.close()
-            self._open = None
+        return self._open[key]
 
 
-@question("Starting the engine", timing="live")
-def live_speed(subject: Subject, job: Job, decoder: Decoder) -> Speed:
-    return decoder.sample(subject, job)
+def _take_turns(opening: _Run, current: _Run, verdict: Verdict, job: Job) -> Verdict:
+    """For the time of one sample, or until there is an outcome."""
+    deadline = verdict.seconds + SAMPLE_SECONDS
+    while not verdict.outcome and verdict.seconds < deadline:
+        job(1, 1)
+        started = time.perf_counter()
+        block = time_block(opening.turn, current.turn, 0)
+        verdict = verdict.after(block, time.perf_counter() - started)
+    if verdict.outcome and (result := verdict.comparison):
+        before = opening.token_at(result.a_tokens_per_second)
+        return replace(verdict, timelines=(before, current.token_at(result.b_tokens_per_second)))
+    return verdict
 
 
 @question("Timing", timing="paused")
@@ -116,5 +159,5 @@ def paused_speed(subject: Subject, job: Job) -> Speed:
     with run.engine:
         for done in range(samples):
             job(done, samples)
-            speed = run.sample(PAUSED)
+            speed = run.sample(PAUSED, job)
     return speed

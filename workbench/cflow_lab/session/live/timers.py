@@ -5,10 +5,11 @@ them, a token's time depends on which experts it and the tokens before it chose.
 then decodes real text, the cache is filled first, and slow tokens count as much as quick ones.
 """
 
-import time
+from functools import partial
 from itertools import cycle, islice
 
 from cflow.formats.corpus import read_documents
+from cflow.measure.compare import Run, turns_of
 from cflow.measure.steps import StepTimer
 from cflow.runtime.engine import Engine
 from cflow.runtime.text import document_ids
@@ -20,6 +21,7 @@ _PASSAGE_TOKENS = 32  # decoded one after another, up to the position in the set
 _MOST_PROMPT_TOKENS = 256
 _TEXT_TOKENS = 4096  # far more than any cache remembers
 _WARM_UP_TOKENS = 32
+_CACHED_TURN_SECONDS = 0.1  # longer than other turns, so that hits and misses average out
 
 
 class CachedTimer(StepTimer):
@@ -38,14 +40,6 @@ class CachedTimer(StepTimer):
             if (counts.misses + counts.guessed) * smallest >= 2 * options.expert_cache_bytes:
                 break
 
-    def speed(self, seconds: float) -> float:
-        """From the mean of the steps. The median would leave out the tokens that miss most."""
-        deadline = time.perf_counter() + seconds
-        steps = [self.step()]
-        while time.perf_counter() < deadline:
-            steps.append(self.step())
-        return len(steps) / sum(steps)
-
     @property
     def expert_use(self) -> ExpertUse:
         counts = self.engine.expert_counts - self._warm_counts
@@ -62,20 +56,22 @@ class TextTimer(CachedTimer):
     def __init__(self, engine: Engine, position: int, ids: list[int], progress: Progress) -> None:
         super().__init__(engine, position)
         start = max(position + 1 - _PASSAGE_TOKENS, min(position, 1))
-        self._ids, self._positions = cycle(ids), cycle(range(start, position + 1))
-        prompt = [(next(self._ids), at, 0) for at in range(min(start, _MOST_PROMPT_TOKENS))]
+        text = cycle(ids)
+        self._tokens = zip(text, cycle(range(start, position + 1)))
+        prompt = [(next(text), at, 0) for at in range(min(start, _MOST_PROMPT_TOKENS))]
         progress(0, 1)
         with engine.take_over() as executor:
             for _ in executor.forward(prompt, len(prompt) - 1) if prompt else ():
                 pass
 
-    def _next_token(self) -> int:
-        self.position = next(self._positions)  # a step takes its token before its position
-        return next(self._ids)
-
 
 def expert_use(timer: StepTimer) -> ExpertUse | None:
     return timer.expert_use if isinstance(timer, CachedTimer) else None
+
+
+def turns_for(timer: StepTimer) -> Run:
+    is_cached = isinstance(timer, CachedTimer)
+    return partial(timer.speed, _CACHED_TURN_SECONDS) if is_cached else turns_of(timer)
 
 
 def timer_for(subject: Subject, engine: Engine, progress: Progress) -> StepTimer:

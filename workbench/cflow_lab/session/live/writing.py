@@ -5,13 +5,14 @@ writes the first screen's text over and over instead. The clock covers guessing,
 sampling, but not the reading of the prompt.
 """
 
-import time
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice
 
 import cflow
 from cflow.analysis.traffic import kv_cache_bytes
 from cflow.errors import require
+from cflow.measure.timer import Turn, time_tokens
 from cflow.runtime.draft_policy import MAX_GUESSES
 from cflow.runtime.text import prompt_ids
 from cflow.weights.model import Model
@@ -48,14 +49,6 @@ def _use_every_size_of_step(engine: cflow.Engine, progress: Progress) -> None:
         engine.logits([0] * rows)
 
 
-class _Step(NamedTuple):
-    """One pass over the weights."""
-
-    tokens: int
-    accepted: int
-    seconds: float
-
-
 class WritingTimer:
     def __init__(self, subject: Subject, engine: cflow.Engine, progress: Progress) -> None:
         self._subject, self._progress = subject, progress
@@ -68,24 +61,20 @@ class WritingTimer:
         self._sequence = engine.sequence()
         self._text: list[cflow.Token] = []
         self._steps = self._tokens = self._accepted = 0
-        self._writing = self._write()
-        self.texts_written = 0
+        self._writing: Iterator[int] | None = None  # the steps of the text that is under way
 
     def speed(self, seconds: float) -> float:
         """Tokens a second, over as many whole steps as it takes to fill `seconds`."""
         tokens, spent = 0, 0.0
         while not tokens or spent < seconds:
-            if step := self._next_step():
-                tokens, spent = tokens + step.tokens, spent + step.seconds
+            turn = self._turn(self._writing or self._begin_text(), seconds - spent)
+            tokens, spent = tokens + turn.tokens, spent + turn.seconds
         return tokens / spent
 
     def whole_text_speed(self) -> float:
         """Some passages are easier to guess than others, so only a whole text is a fair sample."""
-        steps = []
-        while step := self._next_step():
-            steps.append(step)
-            self._progress(0, 1)
-        return sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
+        steps = self._begin_text()
+        return self._turn(self._cancellable(steps), math.inf).tokens_per_second
 
     @property
     def drafting(self) -> Drafting | None:
@@ -100,39 +89,46 @@ class WritingTimer:
             tuple(self._text),
         )
 
-    def _next_step(self) -> _Step | None:
-        """None once the text has ended. The call after that begins it again."""
-        step = next(self._writing, None)
-        if step is None:
-            require(
-                self._tokens,
-                "The model wrote too little to be timed. Give it another prompt, or set draft off.",
-            )
-            self.texts_written += 1
-            self._writing = self._write()
-        else:
-            self._steps += 1
-            self._tokens += step.tokens
-            self._accepted += step.accepted
-        return step
+    def _cancellable(self, steps: Iterator[int]) -> Iterator[int]:
+        for tokens in steps:
+            self._progress(0, 1)
+            yield tokens
 
-    def _write(self) -> Iterator[_Step]:
-        """A step gives the guesses that it accepted, and then one token of the model's own."""
+    def _turn(self, steps: Iterator[int], seconds: float) -> Turn:
+        turn = time_tokens(steps, seconds)
+        require(
+            self._tokens,
+            "The model wrote too little to be timed. Give it another prompt, or set draft off.",
+        )
+        return turn
+
+    def _begin_text(self) -> Iterator[int]:
         sequence, subject = self._sequence, self._subject
         kept = min(len(sequence.ids), len(self._prompt) - 1)
         sequence.truncate(kept)
         sequence.append(self._prompt[kept:])
         tokens = sequence.generate(max_tokens=TEXT_TOKENS, draft=subject.draft, **subject.sampling)
-        text = [] if self.texts_written else self._text
-        if first := next(tokens, None):  # reading the prompt has paid for it
-            text.append(first)
-        accepted, started = 0, time.perf_counter()
+        text = [] if self._text else self._text  # only its first writing is kept
+        text += islice(tokens, 1)  # reading the prompt has paid for this one
+        self._writing = self._steps_of(tokens, text)
+        return self._writing
+
+    def _steps_of(self, tokens: Iterator[cflow.Token], text: list[cflow.Token]) -> Iterator[int]:
+        """A step gives the guesses that it accepted, and then one token of the model's own."""
+        accepted = 0
         for token in tokens:
             text.append(token)
             if token.drafted:
                 accepted += 1
             else:
-                yield _Step(accepted + 1, accepted, time.perf_counter() - started)
-                accepted, started = 0, time.perf_counter()
+                yield self._counted(accepted + 1, accepted)
+                accepted = 0
         if accepted:  # the text ended before the step's own token
-            yield _Step(accepted, accepted, time.perf_counter() - started)
+            yield self._counted(accepted, accepted)
+        self._writing = None
+
+    def _counted(self, tokens: int, accepted: int) -> int:
+        self._steps += 1
+        self._tokens += tokens
+        self._accepted += accepted
+        return tokens

@@ -1,251 +1,95 @@
-"""The first screen's chart: samples of the speed, with the current settings' in colour."""
+"""The speed on the first screen: its card, the verdict in words, and the token that shows why."""
 
-import re
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable
+from functools import lru_cache
 
-from cflow.host.units import size_text
-from cflow.measure.machine.bandwidth import read_speed, touched_memory
-from cflow.measure.machine.this_machine import known_machine
+from cflow.measure.timeline import Timeline
 from cflow.weights.model import RANDOM
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card, empty_card
-from cflow_lab.drawing.charts import Axis, Chart, Series, chart
-from cflow_lab.drawing.colours import BLUE, GREEN, GREY, RED
-from cflow_lab.drawing.markup import counted, escape
+from cflow_lab.drawing.markup import counted
 from cflow_lab.drawing.numbers import speed_text
-from cflow_lab.session import questions
-from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
-from cflow_lab.session.drafting import DRAFT_MODEL
-from cflow_lab.session.live.decoder import SAMPLE_SECONDS
-from cflow_lab.session.results import LIVE, Key, Speed, question
-from cflow_lab.session.scores import Scores
+from cflow_lab.drawing.timeline import token_chart
+from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.results import LIVE, Key, Speed
 from cflow_lab.session.session import Session
-from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
-from cflow_lab.views.overview.drafting import SPEED_NOISE
-from cflow_lab.views.overview.explanation import explanation
+from cflow_lab.session.verdict import UNPAIRED, Verdict
+from cflow_lab.views.overview.live_chart import live_answer
+from cflow_lab.views.overview.sentence import move_sentence, sentence_html, speed_change
 
-WIDTH, HEIGHT = 330, 118
-_ROUNDS_HEIGHT = 145  # its key takes two lines
-_LEAST_SECONDS = 10
-_LONGEST_LABEL = 18
-_FAR = 3  # a limit this far above the speed would only flatten the line
-
-
-def reading_caption(now: Configuration, speed: Speed | None, at_least: str = "") -> str:
-    """What a step reads, and how fast. `at_least` stands before the bytes of a drafting step."""
-    caption = f"{size_text(now.weight_bytes)} of weights + {size_text(now.kv_cache_bytes)} of KV"
-    if not speed:
-        return caption
-    if now.drafts:
-        caption = f"A step reads {at_least}{size_text(speed.step_bytes(now))}"
-    rate = speed.steps_per_second * speed.step_bytes(now) / 1e9
-    return f"{caption}, at {rate:.{1 if rate >= 1 else 2}f} GB/s"
-
-
-def disk_limit(now: Configuration, speed: Speed) -> tuple[str, float] | None:
-    """The steps a second at which an emulated disk would never rest, with a name for that line."""
-    cap = now.values["disk_gb_per_second"]
-    read = now.disk_bytes * (speed.experts.read if speed.experts else 1)
-    name = "the disk's limit for steps" if now.drafts else "the emulated disk's limit"
-    return (name, 1e9 * cap / read) if cap and read else None
-
-
-def live_chart(
-    samples: Sequence[tuple[Configuration, float]],
-    sample_seconds: float,
-    now: Configuration,
-    limit: tuple[str, float] | None,
-    predicted: float | None,
-) -> Chart:
-    """`limit` is a speed that the current settings cannot pass without drafting, with its name."""
-    series: list[Series] = []
-    marks = []
-    earlier = None
-    since = limit_since = 0.0
-    numbered = [(n * sample_seconds, *sample) for n, sample in enumerate(samples)]
-    for _, group in groupby(numbered, key=lambda sample: sample[1].key()):
-        run = list(group)
-        since, configuration, first_speed = run[0]
-        points = [(since, first_speed), *((at + sample_seconds, speed) for at, _, speed in run)]
-        tint = GREY if not configuration.same_as(now) else GREEN if now.drafts else BLUE
-        series.append(Series("drafting" if tint == GREEN else "", points, tint))
-        # Drafting leaves the limit where it was, so the line can be seen to cross it.
-        if not earlier or earlier.key(STEP_SETTINGS) != configuration.key(STEP_SETTINGS):
-            limit_since = since
-        if earlier:
-            label = configuration.changes(earlier)
-            too_long = len(label) > _LONGEST_LABEL
-            marks.append((since, f"{label[: _LONGEST_LABEL - 1]}…" if too_long else label))
-        earlier = configuration
-    end = max(len(samples) * sample_seconds, _LEAST_SECONDS)
-    speeds = [speed for _, speed in samples]
-    if earlier and earlier.same_as(now):
-        if limit and limit[1] < _FAR * max(speeds):
-            name, speed = limit
-            series.append(Series(name, [(limit_since, speed), (end, speed)], RED, "dashed"))
-        if predicted:
-            series.append(
-                Series("predicted", [(since, predicted), (end, predicted)], GREY, "dotted")
-            )
-    # Sizes differ by a factor of a thousand, and on a plain axis the slower would lie flat at 0.
-    log = bool(speeds) and max(speeds) > 30 * min(speeds)
-    x = Axis("", span=(0, end), ticks=[(at, f"{at} s") for at in range(0, int(end) + 1, 5)])
-    y = Axis("tokens/s", log=log, zero=not log)
-    return chart(series, x, y, width=WIDTH, height=HEIGHT, marks=marks)
-
-
-def rounds_chart(
-    speeds: Sequence[float], opening_speeds: Sequence[float], limit: tuple[str, float] | None
-) -> Chart:
-    """For a recording, which has a sample from each round. `opening_speeds` may be empty."""
-    lines = ("the opening settings", opening_speeds, GREY), ("these settings", speeds, BLUE)
-    series = [
-        Series(name, list(enumerate(samples, 1)), tint, "line+dots")
-        for name, samples, tint in lines
-        if samples
-    ]
-    first, last = 0.5, len(speeds) + 0.5
-    if limit and limit[1] < _FAR * max(speeds):
-        series.append(Series(limit[0], [(first, limit[1]), (last, limit[1])], RED, "dashed"))
-    x = Axis("", span=(first, last), ticks=[(n, f"round {n}") for n in range(1, len(speeds) + 1)])
-    return chart(series, x, Axis("tokens/s", zero=True), width=WIDTH, height=_ROUNDS_HEIGHT)
-
-
-_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:k|M|[mµ]?s|[KMG]iB)\b)")
-_TWO_LINES = 190  # characters, on a laptop. A longer sentence gets smaller type, to save room
-_ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4
-
-
-@question("Measuring how fast memory can be read", depends_on=["threads"])
-def _read_speed(subject: Subject, _: Job, size_bytes: int, _attempt: int) -> float:
-    return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"], trials=1)
-
-
-def sentence_html(sentence: str) -> str:
-    look = "cf-why cf-long" if len(sentence) > _TWO_LINES else "cf-why"
-    unbroken = _SPACE_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", sentence)
-    return f'<p class="{look}">{escape(unbroken)}</p>'
-
-
-def card_of(now: Scores, opening: Scores, how: str, *, is_random: bool) -> str:
-    """`how` begins the caption, as in "Measured live". `is_random` is said of the weights."""
-    assert now.speed
-    basis = "; random weights" if is_random else ""
-    method = "The median time of one decoding step, on random tokens."
-    if use := now.speed.experts:
-        tokens = "real text" if use.on_text else "random tokens"
-        basis = f"{basis} and tokens" if basis else f"; {tokens}"
-        basis += f", {use.cached:.0%} cache hits"
-        method = f"The mean time of one decoding step, on {tokens}, after the cache has filled."
-    if drafting := now.speed.drafting:
-        basis = f"; its own text, {drafting.accepted:.0%} guessed"
-        method = "The tokens that it wrote over the time that they took, guessing included."
-    threads = counted(now.configuration.values["threads"], "thread")
-    return card(
-        "speed",
-        "tokens/s",
-        speed_text(now.speed.tokens_per_second),
-        speed_change(now, opening),
-        f"{how} on {threads}{basis}",
-        f"{method} Weights come by {now.speed.storage_mode}.",
-    )
-
-
-def speed_change(now: Scores, opening: Scores) -> Change:
-    """A speed with drafting is timed in another way, so it is set against no other."""
-    if drafting := now.speed and now.speed.drafting:
-        return Change(f"with drafting: {drafting.tokens_per_step:.1f} tokens a step")
-    if opening.configuration.drafts:
-        return Change("plain decoding")
-    if not now.speed or not opening.speed or now.configuration.same_as(opening.configuration):
-        return Change(
-            "at the opening settings"
-            if now.configuration.same_as(opening.configuration)
-            else "no opening figure to compare"
-        )
-    ratio = now.speed.tokens_per_second / opening.speed.tokens_per_second
-    was = speed_text(opening.speed.tokens_per_second)
-    if 1 / SPEED_NOISE < ratio < SPEED_NOISE:
-        return Change(f"about the opening's {was}")
-    return Change(f"{'▲' if ratio > 1 else '▼'} {ratio:.2f}× the opening's {was}", ratio > 1)
-
-
-def _before(session: Session, now: Scores) -> Scores | None:
-    """The last other settings that were timed. Those that a slider only passed were not."""
-    others = [c for c in reversed(session.history.visited) if not c.same_as(now.configuration)]
-    timed = [c for c in others if session.results.speed(c)]
-    earlier = timed if timed and (now.speed or session.live.running) else others
-    return questions.scores(session.results, earlier[0]) if earlier else None
+__all__ = ["card_of", "live_answer", "speed_card", "token_answer", "tokens_answer", "verdict_line"]
+_TOKEN_HEIGHT = 130
 
 
 def speed_card(session: Session, status: Callable[[Key], str]) -> str:
-    now = questions.scores(session.results, session.current.configuration)
-    opening = questions.scores(session.results, session.history.opening or now.configuration)
-    if not now.speed or session.speed_key in session.agenda.failures:
-        running = session.live.running  # the views are drawn before a sample is asked for
+    """`status` says how a piece of work stands."""
+    now, running = session.current.configuration, session.live.running
+    speed, verdict = session.results.speed(now), session.verdict
+    if not speed or session.speed_key in session.agenda.failures:
         advice = "Waiting to be timed." if running else "Press Start to measure it."
         why = status(session.speed_key) or f'<p class="cf-waiting">{advice}</p>'
         return empty_card("speed", "tokens/s", why)
-    how = "live" if now.speed.method == LIVE and session.live.running else "earlier"
-    how = how if now.speed.method == LIVE else "with drawing paused"
-    is_random = session.current.model.origin == RANDOM
-    return card_of(now, opening, f"Measured {how}", is_random=is_random)
+    how = "with drawing paused" if speed.method != LIVE else "live" if running else "earlier"
+    if verdict and verdict.comparison and verdict.outcome != UNPAIRED:
+        how = "in turns"
+    opening, is_random = session.history.opening or now, session.current.model.origin == RANDOM
+    return card_of(now, opening, speed, verdict, f"Measured {how}", is_random=is_random)
 
 
-def live_answer(session: Session) -> Answer:
-    now = session.current.configuration
-    speed = session.results.speed(now)
-    title = reading_caption(now, speed, _at_least(session))
-    limit = _limit(session, speed) if speed else None
-    predicted = None
-    if speed and known_machine() and not now.drafts:
-        predicted = session.peek(questions.predicted_speed)
-    picture = live_chart(session.live.samples, SAMPLE_SECONDS, now, limit, predicted)
-    return Answer("", title, [picture])
+def card_of(
+    now: Configuration,
+    opening: Configuration,
+    speed: Speed,
+    verdict: Verdict | None,
+    how: str,
+    *,
+    is_random: bool,
+) -> str:
+    """`how` begins the caption, as in "Measured live". `is_random` is said of the weights.
 
-
-def _at_least(session: Session) -> str:
-    """Guessed tokens may choose further experts, and a draft model has weights of its own."""
-    subject = session.current
-    reads_more = subject.has("experts") or subject.settings.draft == DRAFT_MODEL
-    return "at least " if reads_more else ""
-
-
-def _limit(session: Session, speed: Speed) -> tuple[str, float] | None:
-    """The speed of doing nothing but read: the experts from disk, or everything from memory.
-    It limits the steps in a second, so drafting can pass it in tokens."""
-    now = session.current.configuration
-    if now.disk_bytes:
-        if now.drafts and session.current.keeps_experts:  # a plain step's hit rate is not known
-            return None
-        return disk_limit(now, speed)
-    size, plain = speed.step_bytes(now), now.key(STEP_SETTINGS)
-    alike = (
-        x for of, x in session.live.samples if of.key(STEP_SETTINGS) == plain and not of.drafts
-    )
-    if not (rate := _memory_roof(session, max([speed.steps_per_second, *alike]) * size / 1e9)):
-        return None
-    name = "memory's limit for steps" if now.drafts else f"memory's limit, {rate:.0f} GB/s"
-    return name, 1e9 * rate / size
-
-
-def _memory_roof(session: Session, reached: float) -> float | None:
-    """In GB/s. Steps that pass a roof show that it was measured in a busy moment."""
-    now = session.current.configuration
-    size = min(now.weight_bytes + now.kv_cache_bytes, _ROOF_BYTES)
-    for attempt in range(_ROOF_ATTEMPTS):
-        rate = session.peek(_read_speed, size, attempt)
-        if not rate or rate >= reached:
-            return rate
-    return None
+    With a verdict, the large figure is the speed in its turns, so that it agrees with the ratio.
+    """
+    basis = "; random weights" if is_random else ""
+    method = "Decoding random tokens."
+    if use := speed.experts:
+        tokens = "real text" if use.on_text else "random tokens"
+        basis = f"{basis} and tokens" if basis else f"; {tokens}"
+        basis += f", {use.cached:.0%} cache hits"
+        method = f"Decoding {tokens}, after the cache has filled."
+    if drafting := speed.drafting:
+        basis = f"; its own text, {drafting.accepted:.0%} guessed"
+        method = "The tokens that it wrote over the time that they took, guessing included."
+    number = speed.tokens_per_second
+    change = Change("at the opening settings" if now.same_as(opening) else "no opening figure yet")
+    if verdict:
+        change = speed_change(verdict)
+    if verdict and verdict.comparison and verdict.outcome != UNPAIRED:
+        number = verdict.comparison.b_tokens_per_second
+        method += " It took turns with the opening settings. The ratio's interval is in brackets."
+    caption = f"{how} on {counted(now.values['threads'], 'thread')}{basis}"
+    hover = f"{method} Weights come by {speed.storage_mode}."
+    return card("speed", "tokens/s", speed_text(number), change, caption, hover)
 
 
 def verdict_line(session: Session) -> str:
-    now = questions.scores(session.results, session.current.configuration)
-    return sentence_html(explanation(now, _before(session, now)))
+    now = session.current.configuration
+    opening, speed = session.history.opening or now, session.results.speed(now)
+    why_unpaired = session.live.why_unpaired(now)
+    return sentence_html(move_sentence(now, opening, speed, session.verdict, why_unpaired))
 
 
 def token_answer(session: Session) -> Answer:
-    return Answer("")
+    now = session.current.configuration
+    opening, verdict = session.history.opening or now, session.verdict
+    if verdict and verdict.timelines:
+        return tokens_answer(*zip(("opening", "now"), verdict.timelines, strict=True))
+    settings = {"opening": opening} if now.same_as(opening) else {"opening": opening, "now": now}
+    speeds = {name: session.results.speed(of) for name, of in settings.items()}
+    return tokens_answer(*((name, speed.timeline) for name, speed in speeds.items() if speed))
+
+
+@lru_cache(maxsize=2)  # a live panel is drawn every second, and these seldom change
+def tokens_answer(*recordings: tuple[str, Timeline]) -> Answer:
+    if not recordings:
+        return Answer("", "The timeline of one token comes with the first speed.")
+    return Answer("", "One token, measured", [token_chart(recordings, height=_TOKEN_HEIGHT)])

@@ -40,7 +40,6 @@ from cflow_lab.views.quality.scoring import (
     scoring_options,
     tokens_to_score,
 )
-from cflow_lab.views.results.tab import time_current_settings
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.text_choice import TextChoice
 
@@ -108,14 +107,14 @@ class DivergenceView(ComparingView):
         self._text = TextChoice(self._session, self._ask_anew)
         self._length = widgets.Dropdown(options=_LENGTHS, description="read")
         self._length.observe(lambda _: self._ask_anew(), "value")
-        self._time = button("Time these settings", partial(time_current_settings, self._session))
+        self._time = button("Time these settings", self._session.time_with_drawing_paused)
         row = widgets.HBox([self._length, self._rounding_switch(), self._time]).add_class("cf-row")
         answer = self._panel(self._answer, live=True).add_class("cf-divergence")
         remarks = self._panel(self._remarks).add_class("cf-remark")
         return [self._text, row, remarks, self._panel(self._catch_up), answer]
 
     def begin_alone(self) -> None:
-        time_current_settings(self._session)
+        self._session.time_with_drawing_paused()
 
     def _update_controls(self) -> None:
         super()._update_controls()
