@@ -10,6 +10,7 @@ from cflow.host.machine import DESCRIBED, Machine
 from cflow_lab.session.program import call
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.widgets.frame import show_if
+from cflow_lab.widgets.typed import typed_number
 from cflow_lab.widgets.versions import set_tooltip
 
 THIS_COMPUTER, _FILE, _DATA_SHEET, _GIVEN = (
@@ -44,8 +45,8 @@ class MachineChoice:
         ).add_class("cf-machine-file")
         self._numbers = {}
         for name, (label, value, meaning) in _NUMBERS.items():
-            kind = widgets.IntText if isinstance(value, int) else widgets.FloatText
-            self._numbers[name] = kind(value, description=label).add_class(f"cf-{name}")
+            box = widgets.Text(str(value), description=label, continuous_update=False)
+            self._numbers[name] = box.add_class(f"cf-{name}")
             set_tooltip(self._numbers[name], meaning)
         self.details = widgets.HBox([self._file, *self._numbers.values()]).add_class("cf-row")
         self.controls = [self.choice, *self.details.children]
@@ -81,7 +82,8 @@ class MachineChoice:
     def _arguments(self) -> tuple[list[str], dict[str, Any]]:
         chosen = self.choice.value
         if chosen == _DATA_SHEET:
-            return [_SHEET_NAME], {name: box.value for name, box in self._numbers.items()}
+            numbers = {name: typed_number(box.value) for name, box in self._numbers.items()}
+            return [_SHEET_NAME], numbers
         if chosen == _FILE:
             chosen = as_pasted(self._file.value)
             require(

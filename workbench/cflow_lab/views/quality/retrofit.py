@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, check_int, require
 from cflow.host.units import size_text
 from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import MAX_LAYERS, per_layer
@@ -38,6 +38,7 @@ from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
+from cflow_lab.widgets.typed import typed_number
 from cflow_lab.widgets.view import Missing, link
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"
@@ -55,7 +56,7 @@ class RetrofitView(OriginalView):
         self._text = TextChoice(self._session, self.redraw)
         self._which = widgets.Dropdown(options=[_DELAYED_NOW, _PICKED], description="repair")
         self._which.add_class("cf-which-layers")
-        self._count = widgets.BoundedIntText(4, min=1, max=MAX_LAYERS, layout={"flex": "0 0 56px"})
+        self._count = widgets.Text("4", continuous_update=False, layout={"flex": "0 0 56px"})
         self._redraw_on_change(self._which, self._count.add_class("cf-layer-count"))
         self._start = button("Retrofit the model", self._run, button_style="primary")
         self._open = button("Open in the workbench", lambda: self._open_file(self._shown()))
@@ -72,7 +73,7 @@ class RetrofitView(OriginalView):
         ]
 
     def pick(self, layers: int) -> None:
-        self._which.value, self._count.value = _PICKED, layers
+        self._which.value, self._count.value = _PICKED, str(layers)
 
     def begin_alone(self) -> None:
         self._starts_itself = True
@@ -132,12 +133,14 @@ class RetrofitView(OriginalView):
         )
         delays = tuple((knob, max(new.values())) for knob, new in changes.items())
         if self._which.value == _PICKED:
+            typed = typed_number(self._count.value)
+            count = check_int("The number of layers", typed, 1, MAX_LAYERS)
             require(
-                self._count.value <= original.layers,
+                count <= original.layers,
                 f"This model has only {counted(original.layers, 'layer')}. Ask for fewer.",
             )
             one_more = ((knobs[0], max(per_layer(original, knobs[0])) + 1),)
-            return delays or one_more, self._count.value
+            return delays or one_more, count
         require(
             changes,
             "The delays are those that the model was trained with. Raise δd or δe, or let the "
