@@ -46,6 +46,17 @@ def test_blocks_in_one_column_never_wait_for_each_other(delays):
     assert (steps["dense.3"] == steps["experts.2"]) == (delays[0] > 0)
 
 
+def test_the_dag_fills_its_width_and_a_delay_shortens_its_bar():
+    ends, bars = [], []
+    for dense, experts in ((0, 0), (1, 0), (1, 2)):
+        view = cflow_lab.view("dag", preset="standard", dense_delay=dense, expert_delay=experts)
+        svg = ElementTree.fromstring(re.search("<svg.*</svg>", markup(view))[0])
+        ends += [float(text.get("x")) for text in svg.iter("text") if text.text == "out"]
+        bars += [float(r.get("width")) for r in svg.iter("rect") if r.get("fill") == "#d55e00"]
+    assert min(ends) > 0.94 * 600
+    assert [18 * bar / bars[0] for bar in bars] == pytest.approx([18, 12, 7], abs=0.01)
+
+
 def test_a_deep_dag_is_seen_whole_and_can_be_zoomed():
     view = cflow_lab.view("dag", cflow.preset("standard", layers=30))
     assert 'viewBox="0 0 600 ' in markup(view)

@@ -1,7 +1,7 @@
 """The dependency graph of one token. Time runs from left to right, in steps.
 
 Each block stands in the first step at which its input is ready. So blocks that can run side by
-side stand in one column, and a delay makes the whole picture shorter.
+side stand in one column, and a delay leaves fewer steps.
 """
 
 from collections import Counter
@@ -18,15 +18,16 @@ from cflow.model.wirings import BUILT_IN
 from cflow_lab.drawing import dag_marks
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.colours import GREY, RED, colour
+from cflow_lab.drawing.dag_key import with_key, with_length
 from cflow_lab.drawing.dag_marks import sum_text
 from cflow_lab.drawing.markup import CENTRED, counted, escape, hover_title, rect, text_at
 from cflow_lab.session.subject import Subject
 
 _LANES = ("attention", "stream", "dense", "experts", "late experts")
-_TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 18, 26, 106
+_TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 16, 23, 100
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
 _LEFT, _BOX_HEIGHT = 68, 20
-_WIDEST_STEP, _NARROWEST_LABELLED = 46, 21
+_NARROWEST_LABELLED = 21
 _END_LABELS = {"embedding": "in", "head": "out"}
 _LIGHT_KINDS = ("dense", "scan")  # whose colour needs black text
 
@@ -53,16 +54,10 @@ def step_count(graph: Graph) -> int:
 
 
 def subject_dag(subject: Subject, *, zoom: float = 1, selected: str = "") -> Answer:
-    """With room for some of the steps that the delays save, so that it visibly shrinks."""
+    path = subject.traffic.critical_path
+    picture = dag(subject.graph, path, zoom=zoom, selected=selected, spec=subject.spec)
     undelayed = (subject.undelayed or subject.spec).graph
-    picture = dag(
-        subject.graph,
-        subject.traffic.critical_path,
-        room_for=(step_count(subject.graph) + step_count(undelayed)) // 2,
-        zoom=zoom,
-        selected=selected,
-        spec=subject.spec,
-    )
+    picture = with_length(picture, _LEFT, step_count(subject.graph), step_count(undelayed))
     return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
 
 
@@ -74,8 +69,7 @@ def dag_answer(
     blocks = sum(_lane(node) != "stream" for node in graph.nodes)
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
     title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
-    title += f"the critical path carries {size}"
-    title += f" ({share:.0%})"
+    title += f"the critical path carries {size}, {share:.0%} of the bare weights"
     rows = [
         {
             "node": node.name,
@@ -89,30 +83,26 @@ def dag_answer(
         }
         for node in graph.nodes
     ]
-    caption = "Analytic. The thick line is that path. "
-    if legend := dag_marks.legend(spec):
-        caption += f"A shaded column can run side by side. {legend}"
-    else:
-        caption += "Blocks in a shaded column can run side by side."
+    caption = (
+        "Analytic. Bare weights leave out scales, routers and the head. With those, a token reads "
+        f"{size_text(traffic.streamed_bytes)}. {dag_marks.legend(spec)}"
+    ).strip()
     if any(_owner(graph, node) is not node for node in graph.nodes):
         caption += " A grey cap is the norm of a block's output."
-    return Answer(title, caption, [picture], rows=rows)
+    return Answer(title, caption, [with_key(picture)], rows=rows)
 
 
 def dag(
     graph: Graph,
     critical_path: tuple[str, ...],
     *,
-    room_for: int = 0,
     zoom: float = 1,
     selected: str = "",
     spec: ModelSpec | None = None,
 ) -> Picture:
-    """`room_for` is how many steps the width should hold, so that graphs can be compared. With the
-    graph's `spec`, layers that differ from the others are marked."""
+    """With the graph's `spec`, layers that differ from the others are marked."""
     steps = steps_of(graph)
-    columns = max(room_for, step_count(graph)) + 2
-    step_width = zoom * min((PAGE_WIDTH - _LEFT) / columns, _WIDEST_STEP)
+    step_width = zoom * (PAGE_WIDTH - _LEFT) / (step_count(graph) + 2)
     lanes = _lane_heights(graph)
     places = _places(graph, steps, step_width, lanes)
     drawing = _Drawing(graph, critical_path, places, step_width, spec)
