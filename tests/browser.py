@@ -100,19 +100,32 @@ def run_workbench_cell(page):
     page.keyboard.press("Control+Enter")
 
 
+def in_sight(page, control):
+    """The control's element. If it is behind More settings, that is opened."""
+    found = page.locator(f".cf-{control}")
+    found.wait_for(state="attached")
+    if page.locator(f".cf-more:not(:has(.jupyter-widget-Collapse-open)) .cf-{control}").count():
+        toggle_more(page)
+    return found
+
+
+def toggle_more(page):
+    page.locator(".cf-more .jupyter-widget-Collapse-header").click()
+
+
 def nudge(page, control, key, times=1):
     """Move a slider with the keyboard."""
-    handle = page.locator(f".cf-{control} .noUi-handle")
+    track = in_sight(page, control).get_by_role("slider")
     for _ in range(times):
-        handle.press(key)
+        track.press(key)
 
 
 def choose(page, control, label):
-    page.locator(f".cf-{control} select").select_option(label=label)
+    in_sight(page, control).locator("select").select_option(label=label)
 
 
 def type_into(page, control, text):
-    page.locator(f".cf-{control} input").fill(text)
+    in_sight(page, control).get_by_role("textbox").fill(text)
     page.keyboard.press("Enter")
 
 

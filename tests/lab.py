@@ -89,5 +89,10 @@ def control(bench, name):
     return bench._sidebar.controls.by_name[name]
 
 
+def type_beside(bench, name, text):
+    """What the page sends when a slider is moved, or its box is typed into."""
+    control(bench, name)._handle_custom_msg({"text": text, "id": text}, [])
+
+
 def our_threads():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("cflow-")]

@@ -31,13 +31,16 @@ def spec_of(bench):
 def test_the_range_limits_the_delays_in_either_order(workbench):
     bench = workbench(preset="standard")
     opening = bench._session.subject.configuration
-    control(bench, "layer_range").value = (2, 4)
+    control(bench, "layer_range").value = "2-4"
     assert spec_of(bench).dense_delay == 0
     assert bench._session.subject.configuration.same_as(opening)
-    control(bench, "dense_delay").box.value = 2
+    control(bench, "dense_delay").value = 2
     assert spec_of(bench).dense_delay == (0, 0, 2, 2, 2, 0)
     assert "δd 0 → 2 in layers 2–4" in words(bench)
-    control(bench, "layer_range").value = (0, 5)
+    control(bench, "layer_range").value = "1, 3"
+    assert "one run of layers" in settled(bench)
+    assert control(bench, "layer_range").value == "2–4"
+    control(bench, "layer_range").value = ""
     assert (spec_of(bench).dense_delay, bench._session.settings.layer_range) == (2, None)
 
 
@@ -47,8 +50,8 @@ def test_a_list_stands_until_a_slider_moves(workbench):
         bench, dense_delay=np.array([0, 1, 0, 0, 2, 2])
     )
     assert bench.measure()["dense_delay"] == (0, 1, 0, 0, 2, 2)
-    assert control(bench, "dense_delay").box.value == 2
-    control(bench, "layer_range").value = (1, 2)
+    assert control(bench, "dense_delay").value == 2
+    control(bench, "layer_range").value = "1–2"
     assert spec_of(bench).dense_delay == (0, 2, 2, 0, 0, 0)
 
 

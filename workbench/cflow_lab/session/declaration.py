@@ -39,7 +39,7 @@ class Slider:
 
 @dataclass(frozen=True)
 class LayerRange:
-    """A slider with two handles, for a first and a last layer. None stands for all layers."""
+    """A box for a first and a last layer, such as "2-4". None stands for all layers."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,10 @@ class Declaration:
     label: str
     control: Choice | Slider | LayerRange | LayerList | Switch | Text
     help: str
-    group: str  # where its control stands: "model", "knobs", "text" or "more"
+    group: str  # where its control stands: among the large "knobs", or behind "more"
     obstacles: Sequence[Obstacle] = ()
     reminder: str = ""  # follows the label on the control, where that is only a symbol
+    meaning: str = ""  # a few words under a large knob
 
     def check(self, name: str, value: Any) -> None:
         if value is None and self.default is None:

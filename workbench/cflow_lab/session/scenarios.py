@@ -1,11 +1,13 @@
 """Ready-made settings, each with a hint that is shown only for as long as it is true."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cflow.errors import check_choice
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.drafting import DRAFT_MODEL, LOOKUP, OFF
+from cflow_lab.session.layers import largest
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wall import FIRST_GUESS_GB_PER_SECOND, WALL
 
@@ -29,10 +31,18 @@ class Hint:
 
 
 @dataclass(frozen=True)
+class Step(Hint):
+    """Something to try. It is done as soon as `true_while` has held."""
+
+    control: str  # the one that does it
+
+
+@dataclass(frozen=True)
 class Scenario:
     settings: dict[str, Any]
     hints: tuple[Hint, ...]
     view: str = "overview"
+    steps: tuple[Step, ...] = ()
     balances_disk: bool = False  # whether its disk is then slowed to match this CPU
     asks_first: bool = False  # its download is so large that even in Python the user decides
 
@@ -43,6 +53,15 @@ class Scenario:
 
     def hint(self, now: Configuration) -> str:
         return next((hint.text for hint in self.hints if hint.holds(now)), "")
+
+
+def _above(limit: int) -> Callable[[Any], bool]:
+    return lambda value: largest(value or 0) > limit
+
+
+def _below(limit: int) -> Callable[[Any], bool]:
+    """Row-major has no tile, and counts as the smallest."""
+    return lambda value: (value or 0) < limit
 
 
 _COMBINED = {"preset": "arch2_4_combined", "quant": "q4_0", "storage": "ram"}
@@ -60,7 +79,7 @@ PLAIN = Scenario(
     (
         Hint(
             "This tiny model fits in cache, so memory does not limit it. To see the knobs at work, "
-            "choose the scenario “memory wall”.",
+            "choose the scenario “memory wall” under More settings.",
             {"size": "tiny", "storage": "ram", "quant": "q4_0"},
         ),
     ),
@@ -70,8 +89,8 @@ SCENARIOS = {
         _WALL | SLOW_DISK | {"disk_gb_per_second": FIRST_GUESS_GB_PER_SECOND},
         (
             Hint(
-                "Make it faster! Every knob has an effect here, because the experts come from an "
-                "emulated slow disk and the vectors overflow L1.",
+                "This language model runs on your CPU, and reads its experts from an emulated "
+                "slow disk. Make it faster: follow the numbered steps.",
                 {"size": WALL, "preset": "standard", "disk_gb_per_second": bool} | SLOW_DISK,
             ),
             Hint(
@@ -79,6 +98,13 @@ SCENARIOS = {
                 "Move δd and δe again. Do they still buy anything?",
                 {"size": WALL, "preset": "standard"} | ORDINARY,
             ),
+        ),
+        steps=(
+            Step("Move δd to 1. Is the path shorter?", {"dense_delay": _above(0)}, "dense_delay"),
+            Step("Move δe to 2. Does it wait less?", {"expert_delay": _above(1)}, "expert_delay"),
+            Step("Raise top-k. What does that cost?", {"top_k": _above(2)}, "top_k"),
+            Step("Shrink the tiles. More L1 misses?", {"tile_rows": _below(128)}, "tile"),
+            Step("Press “Try ordinary”. Still a gain?", ORDINARY, "conditions"),
         ),
         balances_disk=True,
     ),
@@ -133,7 +159,7 @@ SCENARIOS = {
         (
             Hint(
                 "This model fits in the caches. Note its GB/s above the live chart, "
-                "then set size to paper. Does it fall?",
+                "then set size to paper, under More settings. Does it fall?",
                 _COMBINED | {"quant": "f32", "size": "tiny"},
             ),
             Hint(

@@ -77,7 +77,7 @@ class Settings:
         "preset",
         Choice(PRESETS),
         "An architecture from the paper. standard is an ordinary transformer with experts",
-        "model",
+        "more",
         [obstacles.OWN_MODEL],
     )
     size: str = declare(
@@ -85,7 +85,7 @@ class Settings:
         "size",
         Choice([*SIZES, WALL], {"tiny": "tiny (trained)", WALL: "fitted to this CPU"}),
         "Only tiny is trained. The other sizes have random weights, for timing",
-        "model",
+        "more",
         [obstacles.OWN_MODEL],
     )
     model: str = declare(
@@ -94,7 +94,7 @@ class Settings:
         Text("a path or a hub id"),
         "A file, a folder or a Hugging Face id, such as owner/name or owner/name-GGUF:Q4_K_M, in "
         "place of the preset. Press Enter to open it",
-        "model",
+        "more",
     )
     dense_delay: PerLayer | None = declare(
         None,
@@ -103,7 +103,8 @@ class Settings:
         "Dense delay: each dense FFN reads an input that is this many layers old",
         "knobs",
         [obstacles.NO_DENSE, obstacles.ignored("dense_delay")],
-        reminder="(dense)",
+        reminder="dense delay",
+        meaning="Lets dense blocks start early",
     )
     expert_delay: PerLayer | None = declare(
         None,
@@ -112,14 +113,16 @@ class Settings:
         "Expert delay: the experts' output is added this many layers late",
         "knobs",
         [obstacles.NO_EXPERTS, obstacles.ignored("expert_delay")],
-        reminder="(experts)",
+        reminder="expert delay",
+        meaning="Lets the experts finish late",
     )
     layer_range: tuple[int, int] | None = declare(
         None,
         "in layers",
         LayerRange(),
-        "The first and the last layer to which δd and δe apply. The others have no delay",
-        "knobs",
+        "The first and the last layer to which δd and δe apply, such as 2-4. The others have no "
+        "delay",
+        "more",
         [obstacles.NO_DELAYS],
     )
     top_k: PerLayer | None = declare(
@@ -129,13 +132,14 @@ class Settings:
         "How many of a layer's experts each token uses",
         "knobs",
         [obstacles.NO_EXPERTS],
+        meaning="How many experts each token uses",
     )
     tile_rows: int = declare(
         128,
         "tile rows",
         Slider(lambda _: (8, 16, 32, 64, 128, 256, 512, 1024), _multiple_of(PANEL)),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 8",
-        "knobs",
+        "more",
         [obstacles.NO_TILES],
     )
     tile_columns: int = declare(
@@ -146,7 +150,7 @@ class Settings:
             _multiple_of(BLOCK),
         ),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 32",
-        "knobs",
+        "more",
         [obstacles.NO_TILES],
     )
     row_major: bool = declare(
@@ -154,7 +158,7 @@ class Settings:
         "row-major",
         Switch(),
         "Store each matrix one whole row after another, as the paper's baseline does",
-        "knobs",
+        "more",
         reminder="(no tiles)",
     )
     position: int = declare(
@@ -165,14 +169,14 @@ class Settings:
             partial(check_int, low=0, high=MAX_POSITION),
         ),
         "How many tokens came before. Attention reads their keys and values from the KV cache",
-        "text",
+        "more",
     )
     prompt: str = declare(
         "Once upon a time",
         "prompt",
         Text(),
         "The start of the text, or a question. Press Enter to apply it",
-        "text",
+        "more",
         [obstacles.NO_TEXT],
     )
     draft: str = declare(

@@ -1,13 +1,14 @@
 """A control for each declared setting. They show a subject, and report what the user changes."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from threading import get_ident
 from typing import Any
 
 import ipywidgets as widgets
 
+from cflow.errors import require
 from cflow.host.units import size_text
 from cflow_lab.drawing.markup import small
 from cflow_lab.session.declaration import (
@@ -19,55 +20,35 @@ from cflow_lab.session.declaration import (
     Switch,
     Text,
 )
-from cflow_lab.session.layers import largest, layers_text
+from cflow_lab.session.layers import largest, layers_text, parse_layers, runs_of
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.subject import Subject
+from cflow_lab.session.tile_size import tile_settings, tile_steps, tile_text, typed_tile
 from cflow_lab.session.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
+from cflow_lab.widgets.knob import Knob
 from cflow_lab.widgets.versions import set_tooltip
 
-
-class NumberSlider(widgets.HBox):
-    """A slider over some steps, and a box for any number. ipywidgets' own stepped slider shows a
-    number that is typed beside it, but does not apply it."""
-
-    def __init__(self, label: str, on_change: Callable[[int], None]) -> None:
-        self.steps = [0]
-        # It holds an index. The End key goes to the first `max` that the browser saw, at most.
-        self.slider = widgets.IntSlider(max=1024, description=label, readout=False)
-        self.box = widgets.IntText()
-        self.slider.observe(lambda change: on_change(self._step(change.new)), "value")
-        self.box.observe(lambda change: on_change(change.new), "value")
-        super().__init__([self.slider, self.box])
-        self.add_class("cf-slider")
-
-    def _step(self, index: int) -> int:
-        return self.steps[min(index, len(self.steps) - 1)]
-
-    def show(self, steps: Iterable[int], value: int) -> None:
-        self.steps = sorted({*steps, value})
-        self.slider.max = len(self.steps) - 1
-        self.slider.value = self.steps.index(value)
-        self.box.value = value
-
-
-class RangeSlider(widgets.IntRangeSlider):
-    """A first and a last layer. It reports None when it spans them all."""
-
-    def __init__(self, label: str, on_change: Callable[[tuple[int, int] | None], None]) -> None:
-        super().__init__(value=(0, 1024), max=1024, description=label)
-        self.observe(lambda c: on_change(None if c.new == (0, self.max) else c.new), "value")
-        self.add_class("cf-range")
-
-    def show(self, layers: int, value: tuple[int, int] | None) -> None:
-        self.max = max(layers - 1, 0)
-        self.value = value or (0, self.max)
+TILE = "tile"  # the one control that is not a setting of its own
 
 
 class Controls:
-    def __init__(self, on_change: Callable[[str, Any], None]) -> None:
-        self._on_change = on_change
+    def __init__(
+        self, on_change: Callable[[str, Any], None], lock: AbstractContextManager[Any]
+    ) -> None:
+        """`lock` is held by whoever calls `show`."""
+        self._on_change, self._lock = on_change, lock
         self._showing = set[int]()  # the threads that are inside `_quietly`
-        self.by_name = {name: self._control(name, d) for name, d in DECLARATIONS.items()}
+        self.by_name = {name: self._control(d) for name, d in DECLARATIONS.items()}
+        self.by_name[TILE] = Knob(
+            lock,
+            tile_text,
+            typed_tile,
+            label="tile size",
+            meaning="How the weights are cut up",
+            help="A tile is a rectangle of weights that is read as one piece: rows × columns",
+        )
+        for name, control in self.by_name.items():
+            control.add_class(f"cf-{name}").observe(partial(self._changed, name), "value")
         self.reasons = widgets.HTML()
 
     def group(self, name: str) -> list[Any]:
@@ -77,6 +58,7 @@ class Controls:
         """Without a subject, the settings made no model. They are shown so as to be mended."""
         reasons = subject.why_disabled if subject else dict.fromkeys(WIRING_KNOBS, "")
         with self._quietly():
+            self.by_name[TILE].show(tile_steps(settings.tile), settings.tile)
             for name, declaration in DECLARATIONS.items():
                 control, value = self.by_name[name], getattr(settings, name)
                 if subject and name in SPEC_KNOBS:
@@ -85,9 +67,9 @@ class Controls:
                     value = reading_of(subject.spec) or "delayed"
                 if isinstance(declaration.control, Slider):
                     steps = declaration.control.steps(subject.spec) if subject else ()
-                    control.show(steps, largest(value or 0))
+                    control.show(sorted({*steps, largest(value or 0)}), largest(value or 0))
                 elif isinstance(declaration.control, LayerRange):
-                    control.show(subject.spec.layers if subject else 1, value)
+                    control.value = layers_text(range(value[0], value[1] + 1) if value else ())
                 elif isinstance(declaration.control, LayerList):
                     control.value = layers_text(value or ())
                 elif isinstance(declaration.control, Choice) and value is not None:
@@ -96,38 +78,35 @@ class Controls:
                     control.value = value
                 elif value is not None:
                     control.value = False if name == "chat" and name in reasons else value
-                for part in _parts(control):
-                    part.disabled = name in reasons
-                    set_tooltip(part, reasons.get(name) or declaration.help)
+                control.disabled = name in reasons
+                if isinstance(control, Knob):
+                    control.help = reasons.get(name) or declaration.help
+                else:
+                    set_tooltip(control, reasons.get(name) or declaration.help)
         in_sight = (why for name, why in reasons.items() if DECLARATIONS[name].group != "more")
         uneven = [subject.layers_remark] if subject else []
         self.reasons.value = small(" ".join(dict.fromkeys([*uneven, *in_sight])).strip())
 
-    def _control(self, name: str, declaration: Declaration) -> Any:
-        label = f"{declaration.label} {declaration.reminder}".strip()
+    def _control(self, declaration: Declaration) -> Any:
+        label, reminder = declaration.label, declaration.reminder
+        box = partial(widgets.Text, description=label, continuous_update=False)
         match declaration.control:
             case Choice():
-                control = widgets.Dropdown(options=_options(declaration), description=label)
+                return widgets.Dropdown(options=_options(declaration), description=label)
             case Slider():
-                return NumberSlider(label, partial(self._changed, name)).add_class(f"cf-{name}")
+                return Knob(self._lock, label=label, reminder=reminder, meaning=declaration.meaning)
             case LayerRange():
-                return RangeSlider(label, partial(self._changed, name)).add_class(f"cf-{name}")
+                return box(placeholder="all, or such as 2-4")
             case LayerList():
-                control = widgets.Text(
-                    description=label, placeholder="such as 2, 4-5", continuous_update=False
-                )
+                return box(placeholder="such as 2, 4-5")
             case Switch():
-                control = widgets.Checkbox(description=label, indent=False)
+                return widgets.Checkbox(description=f"{label} {reminder}".strip(), indent=False)
             case Text(placeholder):
-                control = widgets.Text(
-                    description=label, placeholder=placeholder, continuous_update=False
-                )
-        control.observe(lambda change: self._changed(name, change.new), "value")
-        return control.add_class(f"cf-{name}")
+                return box(placeholder=placeholder)
 
-    def _changed(self, name: str, value: Any) -> None:
+    def _changed(self, name: str, change: Any) -> None:
         if get_ident() not in self._showing:
-            self._on_change(name, value)
+            self._on_change(name, change.new)
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -139,8 +118,18 @@ class Controls:
             self._showing.discard(get_ident())
 
 
-def _parts(control: Any) -> Iterable[Any]:
-    return control.children if isinstance(control, NumberSlider) else [control]
+def changes_for(name: str, value: Any) -> dict[str, Any]:
+    """The settings that a control's value stands for."""
+    if name == TILE:
+        return tile_settings(value)
+    match DECLARATIONS[name].control:
+        case LayerList():
+            value = parse_layers(name, value)
+        case LayerRange():
+            layers = () if value.strip() == "all" else parse_layers(name, value) or ()
+            require(len(runs_of(layers)) < 2, f"{name} must be one run of layers, such as 2-4.")
+            value = (min(layers), max(layers)) if layers else None
+    return {name: value}
 
 
 def _options(

@@ -1,4 +1,4 @@
-"""The workbench's left column."""
+"""The workbench's left column: four knobs, the steps to try, Start and Stop, and all the rest."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from cflow.errors import CflowError
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.drawing.markup import small
-from cflow_lab.session.layers import parse_layers
+from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.scenarios import (
     BACK_TO_SLOW_DISK,
     CACHED,
@@ -24,8 +24,9 @@ from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wall import WALL
 from cflow_lab.session.worker import WORKER
-from cflow_lab.widgets.controls import Controls
+from cflow_lab.widgets.controls import TILE, Controls, changes_for
 from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.steps import steps_html
 from cflow_lab.widgets.versions import titled
 
 _NO_SCENARIO = "choose one…"
@@ -36,7 +37,7 @@ class Sidebar(widgets.VBox):
         self._session = session
         self._on_play = on_play
         self._shown: object = None
-        self.controls = controls = Controls(self._set)
+        self.controls = controls = Controls(self._set, session.lock)
         controls.by_name["model"].on_msg(lambda *_: self._model_entered())
         self.scenario = widgets.Dropdown(options=[_NO_SCENARIO, *SCENARIOS], description="scenario")
         self.scenario.add_class("cf-scenario").observe(self._scenario_chosen, "value")
@@ -45,19 +46,21 @@ class Sidebar(widgets.VBox):
         self._stop = button("Stop", lambda: session.set_running(False))
         reset = button("Reset", self._reset, tooltip="Go back to the opening settings")
         self._status = widgets.HTML().add_class("cf-status")
-        delays = widgets.HTML(small("δd and δe are delays, in layers."))
-        more = widgets.Accordion([widgets.VBox(controls.group("more"))], selected_index=None)
+        self._steps = widgets.HTML()
+        self._first_question, self._more = widgets.VBox(), widgets.VBox()
+        self._place_prompt()
+        knobs = widgets.VBox([*controls.group("knobs"), controls.by_name[TILE]])
+        more = widgets.Accordion([self._more], selected_index=None)
         super().__init__(
             [
-                self.scenario,
-                *controls.group("model"),
-                widgets.VBox([delays, *controls.group("knobs")]).add_class("cf-knobs"),
+                knobs.add_class("cf-knobs"),
+                self._steps,
                 self._conditions,
-                *controls.group("text"),
-                titled(more, ["More settings"]),
-                widgets.HBox([self._start, self._stop, reset]),
+                self._first_question,
+                widgets.HBox([self._start, self._stop, reset]).add_class("cf-run"),
                 self._status,
                 controls.reasons,
+                titled(more, ["More settings"]).add_class("cf-more"),
             ]
         )
         self.add_class("cf-controls")
@@ -83,14 +86,14 @@ class Sidebar(widgets.VBox):
             self.controls.show(session.settings.replace(model=session.typed_model), session.subject)
             self._show_conditions()
             self._show_scenario()
+            self._show_steps()
+            self._place_prompt()
 
     def _set(self, name: str, value: Any) -> None:
         with self._session.lock:
             self._shown = None  # whatever comes of it, the controls have to be put right
             try:
-                if name == "skip_layers":
-                    value = parse_layers(name, value)
-                self._session.set({name: value}, by_hand=True)
+                self._session.set(changes_for(name, value), by_hand=True)
             except CflowError as error:
                 self._session.refuse(str(error))
 
@@ -159,15 +162,31 @@ class Sidebar(widgets.VBox):
         self.scenario.value = self._scenario_name()
         self.scenario.observe(self._scenario_chosen, "value")
 
+    def _show_steps(self) -> None:
+        session = self._session
+        lasts = session.subject and session.scenario.hint(session.subject.configuration)
+        steps = session.scenario.steps if lasts else ()
+        self._steps.value = steps_html(steps, session.history.visited)
+
+    def _place_prompt(self) -> None:
+        """In a chat it is the first question, so it comes out from behind More."""
+        subject = self._session.subject
+        in_sight = [self.controls.by_name["prompt"]] if subject and subject.is_chat else []
+        others = (one for one in self.controls.group("more") if one not in in_sight)
+        self._first_question.children, self._more.children = in_sight, [self.scenario, *others]
+
     def _scenario_chosen(self, change: Any) -> None:
         if scenario := SCENARIOS.get(change.new):
             self._shown = None
             self._on_play(scenario, Settings(**scenario.settings))
 
     def _reset(self) -> None:
-        with self._session.lock:
-            if opening := self._session.history.opening:
-                self._session.apply(opening.settings)
+        """What the user has asked the model stays, and so does the chat that follows from it."""
+        session = self._session
+        with session.lock:
+            if opening := session.history.opening:
+                asked = {name: getattr(session.current.settings, name) for name in TEXT_SETTINGS}
+                session.apply(opening.settings.replace(**asked))
 
 
 def _name_of(scenario: Scenario) -> str:
