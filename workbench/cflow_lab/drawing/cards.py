@@ -11,12 +11,23 @@ class Change(NamedTuple):
     is_better: bool | None = None
 
 
-def card(name: str, title: str, number: str, change: Change, basis: str, hover: str = "") -> str:
+def card(
+    name: str,
+    title: str,
+    number: str,
+    change: Change,
+    basis: str,
+    hover: str = "",
+    *,
+    meaning: str = "",
+) -> str:
+    """`meaning` explains the title to a newcomer, and `basis` says where the number is from."""
     mood = {True: "cf-better", False: "cf-worse", None: ""}[change.is_better]
     return (
         f'<div class="cf-card cf-{name}" title="{escape(hover)}"><div><b class="cf-big">'
         f"{escape(number)}</b> {escape(title)}</div>"
         f'<div class="cf-change {mood}">{escape(change.text)}</div>'
+        f'<div class="cf-meaning">{escape(meaning)}</div>'
         f'<div class="cf-caption">{escape(basis)}</div></div>'
     )
 

@@ -1,8 +1,7 @@
 """The text on the first screen: a story that continues the prompt, or a chat."""
 
-from collections.abc import Iterator
-
 import cflow
+from cflow.runtime.reply import Reply
 from cflow.runtime.text import prompt_ids
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_prompt
@@ -12,6 +11,13 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.session.worker import WORKER, Job
 
 _CHAT_TOKENS = 4096
+GO_ON = ""  # in place of a question, it asks for more of the last reply
+
+
+class CutShort(str):
+    """A reply that the model had not finished."""
+
+    is_final = False  # the context is full, so it cannot go on
 
 
 class Conversation:
@@ -34,13 +40,21 @@ class Conversation:
             self._sequence = self._engine.sequence()
         try:
             for asked in questions[len(self._questions) :]:
-                tokens = self._sequence.chat(asked, max_tokens=TEXT_TOKENS, **subject.sampling)
-                self._replies.append(_write(tokens, job, self._replies))
+                self._replies.append(self._reply_to(asked, subject, job))
                 self._questions.append(asked)
         except BaseException:  # half a reply must not stay in the history
             self._close()
             raise
         return list(self._replies)
+
+    def _reply_to(self, asked: str, subject: Subject, job: Job) -> str:
+        options = {"max_tokens": TEXT_TOKENS, **subject.sampling}
+        if asked != GO_ON:
+            return _write(self._sequence.chat(asked, **options), job, self._replies)
+        last = self._replies[-1]
+        if not isinstance(last, CutShort) or last.is_final:  # as it may be after a knob has moved
+            return ""
+        return _write(self._sequence.generate(**options), job, self._replies)
 
     def end(self) -> None:
         """Its engine belongs to settings that are gone. Any thread may call this."""
@@ -68,10 +82,14 @@ def text(subject: Subject, job: Job, chat: Conversation, *follow_ups: str) -> li
         return [_write(engine.generate(ids, max_tokens=TEXT_TOKENS, **subject.sampling), job, [])]
 
 
-def _write(tokens: Iterator[cflow.Token], job: Job, earlier: list[str]) -> str:
+def _write(tokens: Reply, job: Job, earlier: list[str]) -> str:
     written = ""
     for done, token in enumerate(tokens):
         written += token.text
         job.so_far = [*earlier, written]
         job(done, TEXT_TOKENS)
-    return written
+    if tokens.finish_reason not in ("max_tokens", "context_full"):
+        return written
+    cut = CutShort(written)
+    cut.is_final = tokens.finish_reason == "context_full"
+    return cut

@@ -29,7 +29,7 @@ class DagView(View):
         zoom = widgets.HBox([self._zoom_out, self._zoom_in]).add_class("cf-zoom")
         picture = self._panel(self._dag).add_class("cf-dag")
         details = self._panel(self._details, live=True).add_class("cf-node")
-        return [widgets.VBox([picture, widgets.HBox([details, zoom])])]
+        return [widgets.VBox([picture, widgets.HBox([details, zoom])]).add_class("cf-graph")]
 
     def _update_controls(self) -> None:
         self._zoom_out.disabled = self._zoom == 1
@@ -84,8 +84,8 @@ class DagView(View):
         if name not in subject.node_bytes:
             kinds = {"dense_delay": "a dense FFN", "expert_delay": "experts"}
             blocks = " or ".join(words for knob, words in kinds.items() if subject.can_delay(knob))
-            again = f" Click {blocks} a second time to delay that layer alone." if blocks else ""
-            return f"Click a block to see its shapes, bytes, misses and time.{again}"
+            again = f" Click {blocks} again to delay it." if blocks else ""
+            return f"Click a block for its bytes and time.{again}"
         misses = session.peek(questions.misses)
         by_level = misses.by_node.get(name, (0,)) if misses else None
         sizes = subject.node_bytes[name]

@@ -5,6 +5,8 @@ from cflow_lab.drawing.markup import count_text
 from cflow_lab.drawing.numbers import perplexity_text
 from cflow_lab.session.scores import Scores
 
+_MISSES = "Reads that the CPU's fastest cache could not serve. Fewer is better."
+_PERPLEXITY = "How unsure the model is of the next word. Lower is better."
 _MISS_NOISE = 1.005
 
 
@@ -17,7 +19,7 @@ def misses_card(now: Scores, opening: Scores) -> str:
         count_text(now.misses.l1),
         misses_change(now, opening),
         f"Simulated, for one token.\n{', '.join(outer)}",
-        "A miss is a read that a cache could not serve. L1 is the smallest and fastest cache.",
+        meaning=_MISSES,
     )
 
 
@@ -29,7 +31,7 @@ def quality_card(now: Scores, opening: Scores, basis: str) -> str:
         perplexity_text(now.quality.perplexity),
         quality_change(now, opening),
         basis,
-        "How unsure the model is of the next token in some short stories. Lower is better.",
+        meaning=_PERPLEXITY,
     )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.markup import escape
+from cflow_lab.session.live.conversation import GO_ON, CutShort
 from cflow_lab.session.subject import Subject
+from cflow_lab.widgets.view import link
 
 
 def story_answer(
@@ -19,10 +21,24 @@ def story_answer(
     writer = "the small trained" if subject.writer.checkpoint else "this"
     gap = "\n" if subject.is_chat else ""
     turns = [
-        f"<b>{escape(words)}</b>{gap}{reply}"
+        reply if words == GO_ON else f"\n\n<b>{escape(words)}</b>{gap}{reply}"
         for words, reply in zip(prompts, replies_html, strict=False)
     ]
-    story = "\n".join(turns) + status_html
-    look = "cf-text cf-chat" if len(prompts) > 1 else "cf-text"
+    story = "".join(turns).lstrip() + status_html
+    look = "cf-text cf-chat" if subject.is_chat else "cf-text"
     html = f'<div class="{look}" tabindex="0"><div>{story}</div></div>'
     return Answer("", caption or f"Written by {writer} model", table_html=html)
+
+
+def endings(prompts: Sequence[str], replies: Sequence[str], *, is_chat: bool) -> list[str]:
+    """The HTML that follows each reply. It marks one that was cut short and not carried on."""
+    ends = []
+    for reply, prompt, next_prompt in zip(replies, prompts, [*prompts[1:], None], strict=False):
+        if not isinstance(reply, CutShort) or next_prompt == GO_ON:
+            ends.append("" if reply or prompt == GO_ON else " (The model wrote nothing.)")
+        elif reply.is_final:
+            ends.append("… <i>(the context is full)</i>")
+        else:
+            go_on = link("Go on", "go-on:") if is_chat and next_prompt is None else ""
+            ends.append(f"… <i>(cut short)</i> {go_on}")
+    return ends

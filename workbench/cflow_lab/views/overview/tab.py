@@ -1,5 +1,6 @@
-"""The first screen: three large figures, a sentence, the DAG, the live chart and some text."""
+"""The first screen: three large figures, a verdict, two small charts, the DAG and some text."""
 
+from itertools import zip_longest
 from typing import Any
 
 import ipywidgets as widgets
@@ -8,14 +9,14 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import empty_card, row_of
 from cflow_lab.drawing.markup import escape
 from cflow_lab.session import questions
-from cflow_lab.session.live.conversation import text
+from cflow_lab.session.live.conversation import GO_ON, text
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.session import NotYet
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.dag import DagView
 from cflow_lab.views.overview.drafting import marked_text
 from cflow_lab.views.overview.speed import live_answer, speed_card, token_answer, verdict_line
-from cflow_lab.views.overview.story import story_answer
+from cflow_lab.views.overview.story import endings, story_answer
 from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.tab import Tab
@@ -35,7 +36,8 @@ class Overview(DagView):
         self._next_question.add_class("cf-follow-up")
         self._next_question.observe(lambda change: self._follow_up(change.new), "value")
         story = widgets.VBox([self._panel(self._text, live=True), self._next_question])
-        return [figures, token, *the_dag, widgets.GridBox([chart, story]).add_class("cf-bottom")]
+        parts = [figures, token, chart, *the_dag, story.add_class("cf-story")]
+        return [widgets.GridBox(parts).add_class("cf-overview")]
 
     def _figures(self) -> Answer:
         session = self._session
@@ -68,12 +70,14 @@ class Overview(DagView):
             return _waiting("There is no text: this model has random weights or no tokenizer.")
         asked = [subject.settings.prompt, *self._follow_ups]
         replies, status = self._replies()
-        written = [escape(reply or " (The model wrote nothing.)") for reply in replies]
+        written = [escape(reply) for reply in replies]
         caption = ""
         speed = self._session.results.speed(subject.configuration)
         if speed and speed.drafting:
             written[:1] = [marked_text(speed.drafting.text)]
             caption = "Written while timed. Underlined: accepted guesses"
+        ends = endings(asked, replies, is_chat=subject.is_chat)
+        written = [one + end for one, end in zip_longest(written, ends, fillvalue="")]
         return story_answer(subject, asked, written, caption, status)
 
     def _replies(self) -> tuple[list[str], str]:
@@ -90,16 +94,25 @@ class Overview(DagView):
             earlier = session.results.get(text, now, session.chat, *self._follow_ups[:-1])
             return earlier or [], self._status(missing.key)
 
+    def _clicked(self, verb: str, argument: str) -> None:
+        if verb == "go-on":
+            self._ask(GO_ON)
+        else:
+            super()._clicked(verb, argument)
+
     def _follow_up(self, words: str) -> None:
+        if words.strip():
+            self._next_question.value = ""
+            self._ask(words)
+
+    def _ask(self, words: str) -> None:
         with self._session.lock:
-            if words.strip():
-                failures = self._session.agenda.failures
-                if any(key.question is text for key in failures):  # it replaces one that failed
-                    self._follow_ups = self._follow_ups[:-1]
-                    self._session.agenda.forget(text)
-                self._follow_ups += (words,)
-                self._next_question.value = ""
-                self.redraw()
+            failures = self._session.agenda.failures
+            if any(key.question is text for key in failures):  # it replaces one that failed
+                self._follow_ups = self._follow_ups[:-1]
+                self._session.agenda.forget(text)
+            self._follow_ups += (words,)
+            self.redraw()
 
     def _update_controls(self) -> None:
         """The same questions are put again when a knob moves, but not after another first one."""
