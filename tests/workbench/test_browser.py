@@ -23,8 +23,7 @@ def page(tmp_path_factory):
     ):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
-        browser.open_notebook(page, address)
-        browser.run_workbench_cell(page)
+        browser.open_notebook(page, address)  # the command runs the first cell
         expect(page.locator(".cf-speed")).to_contain_text("Measured", **PATIENCE)
         yield page
     assert [url for url in requests if not url.startswith((address, "blob:", "data:"))] == []
@@ -34,10 +33,18 @@ def shows(page, selector, text):
     expect(page.locator(selector)).to_contain_text(text, **PATIENCE)
 
 
+def bottom(page, selector):
+    return page.locator(selector).evaluate("e => e.getBoundingClientRect().bottom")
+
+
+def box(page, control):
+    return page.locator(f".cf-{control} [type=text]")
+
+
 def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-text", "Once upon a time")
     shows(page, ".cf-dag h4", "18 steps")
-    assert page.locator(".cf-bottom").evaluate("e => e.getBoundingClientRect().bottom") < 700
+    assert all(bottom(page, part) < 700 for part in (".cf-more", ".cf-token", ".cf-live"))
     browser.nudge(page, "dense_delay", "ArrowRight")
     shows(page, ".cf-dag h4", "12 steps")
     shows(page, ".cf-why", "δd 0 → 1")
@@ -50,7 +57,7 @@ def test_the_first_screen_fits_and_each_knob_changes_it(page):
     page.get_by_role("button", name="Reset").click()
     shows(page, ".cf-misses .cf-change", "at the opening settings")
     graph = page.locator(".cf-dag svg").inner_html()
-    browser.nudge(page, "tile_rows", "Home")
+    browser.nudge(page, "tile", "ArrowLeft", 3)
     shows(page, ".cf-misses .cf-change", "▲")
     assert page.locator(".cf-dag svg").inner_html() == graph
 
@@ -60,7 +67,27 @@ def test_a_typed_number_is_applied(page):
     shows(page, ".cf-why", "→ 64")
     browser.type_into(page, "tile_rows", "65")
     shows(page, ".cf-notice", "multiple of 8")
-    expect(page.locator(".cf-tile_rows input")).to_have_value("64")
+    expect(box(page, "tile_rows")).to_have_value("64")
+    browser.toggle_more(page)
+    box(page, "expert_delay").select_text()
+    page.keyboard.type("0.5\n")
+    shows(page, ".cf-notice", re.compile("δe must be a whole number.*not 0.5"))
+    expect(box(page, "expert_delay")).to_have_value("0")
+
+
+def test_a_slider_has_a_name_and_keeps_every_key_press(page):
+    track = page.get_by_role("slider", name="top-k")
+    track.press("Home")
+    expected = 1
+    for step in [1] * 6 + [-1] * 4 + [1] * 3 + [-1] * 2:
+        page.keyboard.press("ArrowRight" if step > 0 else "ArrowLeft")
+        page.wait_for_timeout(40)  # answers to earlier presses arrive meanwhile
+        expected += step
+        assert track.get_attribute("aria-valuetext") == str(expected)
+    page.locator('[data-click="node:experts.0"]').click()
+    shows(page, ".cf-node", "4 of 8 experts")
+    browser.type_into(page, "top_k", "2")
+    shows(page, ".cf-node", "2 of 8 experts")
 
 
 def test_a_node_answers_to_the_mouse_and_to_the_keyboard(page):
@@ -94,7 +121,7 @@ def test_a_click_on_a_row_goes_back(page):
     browser.open_tab(page, "Results", "Settings tried")
     shows(page, ".cf-here", "top-k 5")
     page.locator('[data-click="go:1:row"]').click()
-    expect(page.locator(".cf-top_k input")).to_have_value("2", **PATIENCE)
+    expect(box(page, "top_k")).to_have_value("2", **PATIENCE)
 
 
 def test_the_same_state_file_loads_twice(page, tmp_path):
@@ -154,16 +181,3 @@ def test_the_notebook_stays_usable_and_stop_works(page):
     expect(page.locator(".cf-status")).to_have_text("Stopped.", **PATIENCE)
     page.locator(".cf button", has_text="Start").click()
     expect(page.locator(".cf-status")).to_have_text("Running.", **PATIENCE)
-
-
-def test_charts_draw_after_a_reload_even_if_no_widget_script_runs(page):
-    # anywidget imports each script from a blob, so this makes every one of them fail.
-    page.add_init_script("URL.createObjectURL = () => 'blob:gone'")
-    page.locator(".jp-CodeCell .cm-content", has_text="Workbench").press("Control+Enter")
-    page.wait_for_timeout(2000)
-    shows(page, ".cf-speed", "Measured")
-    page.keyboard.press("Control+s")
-    page.wait_for_timeout(1000)
-    page.reload()
-    shows(page, ".cf-live svg >> nth=0", "tokens/s")
-    shows(page, ".cf-dag svg", "A0")

@@ -1,11 +1,14 @@
 """The workbench without a browser: its first screen, its controls and its public methods."""
 
+import ast
 import dataclasses
 import gc
 import html
+import json
 import re
 import threading
 import weakref
+from pathlib import Path
 
 import ipywidgets
 import pytest
@@ -14,6 +17,7 @@ import cflow
 import cflow_lab
 from cflow.host.caches import Cache
 from cflow_lab.session import wall
+from cflow_lab.session.live import conversation
 from cflow_lab.session.scenarios import SCENARIOS
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.shelf import Shelf
@@ -28,6 +32,7 @@ from lab import (
     our_threads,
     press,
     settled,
+    type_beside,
     until,
     words,
 )
@@ -137,7 +142,7 @@ def test_a_click_on_a_row_or_a_point_goes_back(workbench):
     assert len(re.findall(r'data-click="go:\d+"', markup(view))) == 3
     click(bench, 'go:2(?=")')
     assert "δd 2 (current)" in settled(bench)
-    assert (control(bench, "dense_delay").box.value, control(bench, "top_k").box.value) == (2, 2)
+    assert (control(bench, "dense_delay").value, control(bench, "top_k").value) == (2, 2)
     click(bench, "go:1:row")
     settled(bench)
     assert bench._session.settings == Settings()
@@ -184,7 +189,7 @@ def test_stop_ends_the_threads_and_start_works_again(workbench):
 )
 def test_a_refusal_is_shown_and_the_last_good_settings_go_on(workbench, name, value, cause):
     bench = workbench(start=True)
-    part = getattr(control(bench, name), "box", control(bench, name))
+    part = control(bench, name)
     before, part.value = part.value, value
     assert cause in settled(bench)
     assert bench._session.settings == Settings()
@@ -211,12 +216,67 @@ def test_an_empty_prompt_stops_only_the_text(workbench):
     assert re.search(f"{SPEED}.*δd 1 → 2 (took|left|measured)", text)
 
 
+@pytest.mark.parametrize("text", ["0.5", "0,5", "-1", "1e1", "two", "", "nan", MARKUP])
+def test_what_is_no_whole_number_is_refused_and_never_run(bench, text):
+    type_beside(bench, "expert_delay", text)
+    assert "δe must be a whole number" in settled(bench)
+    assert bench._session.settings == Settings()
+    knob = control(bench, "expert_delay")
+    assert (knob.scale["texts"][knob.scale["index"]], knob.answered) == ("2", text)
+    assert MARKUP not in markup(bench)
+
+
+def test_a_move_is_answered_only_with_its_own_value(bench):
+    knob, answers = control(bench, "top_k"), []
+    knob.observe(
+        lambda c: answers.append((c.new, knob.scale["texts"][knob.scale["index"]])), "answered"
+    )
+    for text in "2345456":
+        type_beside(bench, "top_k", text)
+    settled(bench)
+    assert answers[-1] == ("6", "6")
+    assert all(move == shown for move, shown in answers)
+
+
+def test_one_knob_sets_the_tiles_rows_and_columns(bench):
+    knob = control(bench, "tile")
+    tiles = []
+    for text in [*knob.scale["texts"][:3], "24 x 96"]:
+        type_beside(bench, "tile", text)
+        settled(bench)
+        tiles.append(bench._session.subject.settings.tile)
+    assert tiles == ["row_major", (8, 32), (16, 64), (24, 96)]
+    for text, cause in (("64", "rows by columns"), ("9x32", "multiple of 8")):
+        type_beside(bench, "tile", text)
+        assert cause in settled(bench)
+    assert knob.scale["texts"][knob.scale["index"]] == "24×96"
+
+
+@pytest.mark.slow
+def test_a_step_stays_until_it_is_done_and_then_stays_done(workbench):
+    bench = workbench(scenario="memory wall")
+
+    def next_after(**settings):
+        settled(bench, **settings)
+        return re.findall(r'data-next="(\w+)"', markup(bench))
+
+    assert next_after() == next_after(top_k=3) == ["dense_delay"]
+    assert next_after(dense_delay=1) == next_after(expert_delay=1) == ["expert_delay"]
+    assert next_after(expert_delay=2) == ["tile"]
+    press(bench, "Reset")
+    assert next_after() == ["tile"]
+    assert next_after(row_major=True) == ["conditions"]
+    press(bench, "Try ordinary")
+    assert next_after() == []
+    assert markup(bench).count('class="cf-done"') == 5
+
+
 def test_a_control_that_does_not_apply_says_why(bench):
     assert "This model has no experts." in settled(bench, preset="arch1", row_major=True)
     knobs = ("dense_delay", "expert_delay", "top_k", "tile_rows")
-    assert [control(bench, name).slider.disabled for name in knobs] == [False, True, True, True]
+    assert [control(bench, name).disabled for name in knobs] == [False, True, True, True]
     settled(bench, preset="arch2_4_sync")
-    assert [control(bench, name).box.value for name in knobs] == [1, 0, 2, 128]
+    assert [control(bench, name).value for name in knobs] == [1, 0, 2, 128]
 
 
 def test_another_model_or_size_brings_what_it_needs():
@@ -250,9 +310,36 @@ def test_a_scenarios_hint_lasts_only_while_it_is_true(bench, name):
         cflow_lab.Workbench(scenario="wall")
 
 
-def test_a_follow_up_question_continues_the_chat(workbench, shipped):
+@pytest.fixture
+def model(shipped):
+    """One that can chat."""
     card = dataclasses.replace(shipped.card, chat_template=TEMPLATE)
-    model = cflow.Model(shipped.spec, shipped.weights, shipped.tokenizer, card)
+    return cflow.Model(shipped.spec, shipped.weights, shipped.tokenizer, card)
+
+
+def test_a_reply_that_is_cut_short_says_so_and_goes_on(workbench, model, monkeypatch):
+    monkeypatch.setattr(conversation, "TEXT_TOKENS", 7)
+    bench = workbench(model, prompt="Who is Tim?")
+    for length in (7, 14, 21):
+        with cflow.Engine(model) as engine:
+            reply = engine.sequence().chat("Who is Tim?", max_tokens=length)
+            expected = words("".join(token.text for token in reply))
+        assert f"Who is Tim? {expected}… (cut short) Go on" in settled(bench)
+        click(bench, "go-on")
+
+
+def test_reset_keeps_the_chat(workbench, model):
+    bench = workbench(model)
+    settled(bench, prompt="Who is Sue?")
+    bench._shown._next_question.value = "And her dog?"
+    chat = re.search(r"Who is Sue\?.*And her dog\?.{20}", settled(bench))[0]
+    settled(bench, top_k=1)
+    press(bench, "Reset")
+    assert chat in settled(bench)
+    assert bench._session.settings.top_k is None
+
+
+def test_a_follow_up_question_continues_the_chat(workbench, model):
     bench = workbench(model, prompt="Who is Tim?")
     box = bench._shown._next_question
     box.value = MARKUP
@@ -262,7 +349,8 @@ def test_a_follow_up_question_continues_the_chat(workbench, shipped):
             "".join(token.text for token in chat.chat(asked, max_tokens=200))
             for asked in ("Who is Tim?", MARKUP)
         )
-    assert " ".join(f"Who is Tim? {first} {MARKUP} {second}".split()) in settled(bench)
+    shown = settled(bench).replace("… (cut short)", "")
+    assert " ".join(f"Who is Tim? {first} {MARKUP} {second}".split()) in shown
     assert box.value == ""
     assert MARKUP not in markup(bench)
     assert MARKUP in settled(bench, top_k=1)  # the same questions, put to the changed model
@@ -295,9 +383,9 @@ def test_a_slow_download_blocks_nothing_and_can_be_cancelled(workbench, tmp_path
         settled(bench)
         press(bench._notices, "Download")
         assert hub.stalled.wait(120)
-        control(bench, "tile_rows").box.value = 8
+        control(bench, "tile_rows").value = 8
         until(lambda: "Tile rows 128 → 8" in words(bench))
-        control(bench, "top_k").box.value = 99
+        control(bench, "top_k").value = 99
         until(lambda: "top-k must be" in words(bench))
         assert f"Fetching {hub.repository}" in words(bench)
         assert not bench.wait(0.1)
@@ -308,7 +396,7 @@ def test_a_slow_download_blocks_nothing_and_can_be_cancelled(workbench, tmp_path
 
         bench.set(model=hub.repository)
         bench.set(dense_delay=1)
-        control(bench, "expert_delay").box.value = 1  # for the model in sight; the new one has none
+        control(bench, "expert_delay").value = 1  # for the model in sight; the new one has none
         hub.release()
         assert "2 blocks in 1 step" in settled(bench)
 
@@ -391,3 +479,11 @@ def test_opening_the_workbench_never_imports_torch(run_python):
         print(list(bench._views), {"torch", "transformers"} & sys.modules.keys())
     """
     assert run_python(program).strip() == "['overview', 'train'] set()"
+
+
+def test_the_command_would_run_the_first_notebooks_own_code():
+    """JupyterLab runs that cell by itself only if it holds the code that the extension expects."""
+    script = Path(cflow_lab.__file__).parent / "cli/labextensions/cflow-lab-opener/opener.js"
+    code = ast.literal_eval(re.search("const CODE = ('.*');", script.read_text("utf-8"))[1])
+    notebook = Path(__file__).parents[2] / "notebooks/00_workbench.ipynb"
+    assert "".join(json.loads(notebook.read_text("utf-8"))["cells"][0]["source"]) == code

@@ -14,6 +14,7 @@ from cflow_lab.course.notebooks import Outcome, copy_notebooks
 from cflow_lab.session.live import warm_up
 
 FIRST_NOTEBOOK = "00_workbench.ipynb"
+_EXTENSIONS = Path(__file__).parent / "labextensions"  # ours runs that notebook's first cell
 
 
 def add_commands(commands: Any) -> None:
@@ -41,6 +42,7 @@ def lab(given: Arguments) -> int:
     if given.copy_only:
         return 0
     options = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]
+    options.append(f"--LabApp.extra_labextensions_path={_EXTENSIONS}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers
         options.append("--allow-root")
     # The kernel called "python" has to be this Python, even if its environment is not activated.
