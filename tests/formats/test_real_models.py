@@ -46,7 +46,7 @@ def test_smollm2_quantised(smollm2, quant):
     model, ids, exact = smollm2
     divergence = mean_kl(
         exact if quant == "q8_0" else reference(model, ids, quant),
-        logits_of(model.replace(quant=quant), ids),
+        logits_of(model.replace(quant=quant, head_quant=quant), ids),
     )
     print(f"{quant}: mean KL {divergence:.4f}")
     assert divergence <= 0.01

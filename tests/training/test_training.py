@@ -70,7 +70,8 @@ def test_a_custom_wiring_trains_and_decodes_in_a_fresh_process(tmp_path, story_f
             )
         return net.head(x[-1])
 
-    spec, losses = SMALL.replace(wiring=delayed_attention, layers=3), []
+    spec = SMALL.replace(wiring=delayed_attention, layers=3, dense_delay=0, expert_delay=0)
+    losses = []
     model = cflow.train(
         spec,
         story_file,

@@ -26,7 +26,10 @@ def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card
     spec = spec_from_json(header)
     card = Card(**header["card"] | {"eos_ids": tuple(header["card"]["eos_ids"])})
     check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REPAIRED, REWIRED))
-    require(isinstance(card.generation, dict), "The rules for generation are not valid.")
+    for name in ("special_tokens", "training", "generation"):
+        require(isinstance(getattr(card, name), dict), f"The card's {name} must be an object.")
+    for token in card.eos_ids:
+        check_int("An end token", token, -1)  # some configs write -1 for none
     if card.start_id is not None:
         check_int("The start token", card.start_id, 0, spec.vocab_size - 1)
     stored = header["tokenizer"]

@@ -132,14 +132,17 @@ class _Index:
     """Which stored tensor holds each of ours. It needs only the files' headers."""
 
     def __init__(self, where: Path | str, spec: ModelSpec, family: Family) -> None:
-        self.where, self.spec, self.family = where, spec, family
+        self.where, self.spec = where, spec
+        # A model has to pickle, and a whole Family, with its functions, does not.
+        self.modules, self.prefix = family.modules, family.prefix
+        self.unused, self.transposed = family.unused, family.transposed
         self.rows = {_key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
         self.fused = _FUSED | dict(family.fused)
         self.stored: dict[str, tuple[list[int], str]] = {}  # a name -> its shape and type
 
     def add(self, key: str, shape: Sequence[int], dtype: str) -> str:
         """Note a stored tensor, and return its name without prefixes."""
-        name = key.removeprefix("model.").removeprefix(self.family.prefix).removeprefix("model.")
+        name = key.removeprefix("model.").removeprefix(self.prefix).removeprefix("model.")
         require(name not in self.stored, f"{self.where} holds the tensor {name!r} twice.")
         self.stored[name] = list(shape), dtype
         return name
@@ -157,7 +160,7 @@ class _Index:
         )
         used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
         used |= {place.name for place in self._candidates(self.head(), None)}  # a tied one's copy
-        unused = ("*rotary_emb.inv_freq", *self.family.unused)
+        unused = ("*rotary_emb.inv_freq", *self.unused)
         left_over = sorted(
             name
             for name in self.stored.keys() - used
@@ -195,12 +198,12 @@ class _Index:
         return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
 
     def is_transposed(self, tensor: Tensor) -> bool:
-        return self.family.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
+        return self.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
 
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         key, layer = _key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
-        for module in filter(None, (self.family.modules.get(key), _MODULES.get(key))):
+        for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
         if fused := self.fused.get(key):
             turns = self.spec.heads if fused.by_head else 1
