@@ -20,7 +20,7 @@ Point = tuple[float, float]
 Trace = dict[str, Any]  # one series, as plotly describes it
 PAGE_WIDTH = 600  # in pixels: what a tab has on a small laptop
 _DASHES = {"line": "solid", "line+dots": "solid", "dashed": "dash", "dotted": "dot"}
-_MARKERS = {
+_MARKERS: dict[str, dict[str, Any]] = {
     "dots": {"size": 8},
     "line+dots": {"size": 6},
     "ring": {"size": 15, "symbol": "circle-open", "line": {"width": 2}},
@@ -86,6 +86,8 @@ class Axis:
     def layout(self) -> dict[str, Any]:
         axis: dict[str, Any] = {"title": {"text": plain(self.title)}}
         axis["type"] = "log" if self.log else "linear"
+        if self.log:  # otherwise plotly writes 200 as a small 2
+            axis |= {"tickformat": ",~r", "nticks": 4}
         if self.zero:
             axis["rangemode"] = "tozero"
         if self.span and self.span[0] < self.span[1] and (self.span[0] > 0 or not self.log):
