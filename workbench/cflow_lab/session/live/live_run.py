@@ -20,6 +20,7 @@ from cflow_lab.session.verdict import Verdict, unpaired
 from cflow_lab.session.worker import WORKER, Job
 
 _SAMPLES_KEPT = 60
+_HEAD_START_SECONDS = 1.5  # of turns, in which a quiet computer reaches a verdict
 _DRAWING_SECONDS = 1.0  # between two drawings of samples that bring no news
 
 
@@ -101,7 +102,7 @@ class LiveRun:
             if known and is_current:
                 self._warmer.start(subject)
             # Misses and perplexity wait for a verdict, unless the computer is busy.
-            is_due = not known or bool(verdict and not verdict.is_under_strain)
+            is_due = not known or bool(verdict and verdict.seconds < _HEAD_START_SECONDS)
             urgent = is_current and is_due and starts_quickly(subject)
             then = partial(self._sampled, of)
             self._agenda.submit(self._question, subject, then=then, routine=known, urgent=urgent)

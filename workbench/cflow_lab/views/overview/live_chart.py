@@ -10,6 +10,7 @@ from cflow.measure.machine.this_machine import known_machine
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, RED
+from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.drafting import DRAFT_MODEL
@@ -57,7 +58,7 @@ def live_chart(
 ) -> Chart:
     """`limit` is a speed that the current settings cannot pass without drafting, with its name."""
     series: list[Series] = []
-    marks = []
+    marks: list[tuple[float, str]] = []
     earlier = None
     since = limit_since = 0.0
     numbered = [(n * sample_seconds, *sample) for n, sample in enumerate(samples)]
@@ -66,13 +67,16 @@ def live_chart(
         since, configuration, first_speed = run[0]
         points = [(since, first_speed), *((at + sample_seconds, speed) for at, _, speed in run)]
         tint = GREY if not configuration.same_as(now) else GREEN if now.drafts else BLUE
-        series.append(Series(_NAMES[tint], points, tint))
+        label = configuration.changes(now) or "the current settings"
+        hovers = [f"{label}\n{speed_text(speed)} tokens/s" for _, speed in points]
+        series.append(Series(_NAMES[tint], points, tint, hovers=hovers))
         # Drafting leaves the limit where it was, so the line can be seen to cross it.
         if not earlier or earlier.key(STEP_SETTINGS) != configuration.key(STEP_SETTINGS):
             limit_since = since
         if earlier:
             label = configuration.changes(earlier)
             too_long = len(label) > _LONGEST_LABEL
+            marks = [(at, "") for at, _ in marks]  # there is room to name only the latest move
             marks.append((since, f"{label[: _LONGEST_LABEL - 1]}…" if too_long else label))
         earlier = configuration
     end = max(len(samples) * sample_seconds, _LEAST_SECONDS)
@@ -91,6 +95,8 @@ def live_chart(
     y = Axis("tokens/s", log=log, zero=not log)
     plot = chart(series, x, y, width=WIDTH, height=HEIGHT, marks=marks)
     plot.layout["xaxis"]["title"]["standoff"] = 0
+    for note in plot.layout["annotations"]:  # at the bottom, clear of the lines, and facing inwards
+        note |= {"y": 0, "yanchor": "bottom", "xanchor": "right" if since > end / 2 else "left"}
     return replace(plot, layout=plot.layout | _COMPACT)
 
 
