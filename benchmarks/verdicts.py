@@ -13,7 +13,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cflow
 import cflow_lab
@@ -63,7 +63,7 @@ def busy_computer() -> Iterator[None]:
 
 
 @contextmanager
-def opened(**settings: str) -> Iterator[cflow_lab.Workbench]:
+def opened(**settings: Any) -> Iterator[cflow_lab.Workbench]:
     with closing(cflow_lab.Workbench(scenario="memory wall", **settings)) as bench:
         bench.wait()
         time.sleep(2)  # as a reader would, and meanwhile the knobs' kernels are loaded

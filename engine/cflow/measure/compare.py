@@ -136,7 +136,9 @@ def _compare_halves(
 
 def comparison_of(blocks: Sequence[Block], confidence: float = CONFIDENCE) -> Comparison:
     first, second = zip(*blocks, strict=True)
-    return Comparison(typical(first), typical(second), paired_ratio(second, first, confidence))
+    return Comparison(
+        typical(first), typical(second), paired_ratio(second, first, confidence=confidence)
+    )
 
 
 def time_block(a: Run, b: Run, seconds: float) -> Block:

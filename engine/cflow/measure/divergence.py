@@ -7,7 +7,7 @@ It looks at the whole vocabulary, so it needs far less text than a difference of
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -200,9 +200,11 @@ class _Scores:
         self.nats += math.log(sum_b) - float(b[target])
 
     def summary(self, model: Model) -> Divergence:
-        tokens = len(self.kl)
+        tokens, kl = len(self.kl), mean_with_interval(self.kl)
         return Divergence(
-            *astuple(mean_with_interval(self.kl)),
+            kl=kl.value,
+            low=kl.low,
+            high=kl.high,
             same_argmax=self.same_argmax / tokens,
             perplexity=perplexity_of(self.nats, tokens),
             reference_perplexity=perplexity_of(self.reference_nats, tokens),

@@ -46,7 +46,7 @@ def typical(speeds: Sequence[float]) -> float:
 
 
 def paired_ratio(
-    above: Sequence[float], below: Sequence[float], confidence: float = CONFIDENCE
+    above: Sequence[float], below: Sequence[float], *, confidence: float = CONFIDENCE
 ) -> Ratio:
     """The geometric mean of the rounds' ratios, with Student's interval."""
     logs = [math.log(a / b) for a, b in zip(above, below, strict=True)]

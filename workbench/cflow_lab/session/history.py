@@ -1,4 +1,4 @@
-"""Where the user has been: the opening settings, and those whose figures are not yet in."""
+"""Where the user has been: the opening settings, and those visited since."""
 
 from cflow.host.limits import available_bytes
 from cflow_lab.session.configuration import Configuration
@@ -11,6 +11,7 @@ _SMALL_BYTES = 200e6  # weights that may be kept even while they cannot be used
 class History:
     def __init__(self, results: Results) -> None:
         self.opening: Configuration | None = None  # what the large figures are compared with
+        self.visited: list[Configuration] = []  # the latest last
         # The opening subject, while memory has room for its engine beside the current one.
         self.rival: Subject | None = None
         self.why_no_rival = ""
@@ -21,14 +22,16 @@ class History:
 
     def begin(self, opening: Subject) -> None:
         self.opening, self._opening_subject = opening.configuration, opening
-        self.unfinished = [opening]
+        self.visited, self.unfinished = [self.opening], [opening]
 
     def move(self, left: Subject | None, reached: Subject) -> None:
         """Settings that a slider only passed on its way were never timed, and are let go."""
         if left and self._results.speed(left.configuration):
             self.unfinished.append(left)
         self.unfinished = [old for old in self.unfinished if _costs_no_memory(old, reached)]
-        if self.opening and self.opening.same_as(reached.configuration):
+        now = reached.configuration
+        self.visited = [*(c for c in self.visited if not c.same_as(now)), now]
+        if self.opening and self.opening.same_as(now):
             self._opening_subject = reached
         first = self._opening_subject
         self.rival = first if first and _fit_together(first, reached) else None
