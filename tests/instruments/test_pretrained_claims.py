@@ -28,7 +28,7 @@ def test_the_race_has_a_verdict_only_if_both_of_its_runs_agree():
     def raced(gain):
         run = recorded("delay_or_cache")
         sizes = [size | {"gain": dataclasses.asdict(gain)} for size in run["sizes"]]
-        return run | {"sizes": sizes, "delay_kl": list(SMALL)}
+        return run | {"sizes": sizes, "delay_kl": [SMALL.value, SMALL.low, SMALL.high]}
 
     holds, fails = raced(FASTER), raced(SLOWER)
     pairs = (holds, holds), (fails, fails), (holds, fails), (fails, holds)

@@ -30,7 +30,7 @@ SMALL_KL, UNSURE_KL, LARGE_KL = (
     Estimate(0.25, 0.2, 0.3),
     Estimate(1, 0.3, 2),
 )
-ALIKE = Mismatch((0.01, 0, 0.05), (1, 0.5, 2))
+ALIKE = Mismatch(Estimate(0.01, 0, 0.05), Estimate(1, 0.5, 2))
 IS_FASTER = verdict_on_ratio, [(GAIN, HOLDS), (NO_GAIN, FAILS), (UNCLEAR, INCONCLUSIVE)]
 
 # row -> (its rule, cases). A case is the rule's arguments, and then the verdict.
@@ -41,9 +41,9 @@ CASES = {
         kernels.judge_simd,
         [
             ([ALIKE, ALIKE], HOLDS),
-            ([ALIKE, ALIKE._replace(other_first=(0.3, 0.2, 0.4))], FAILS),
-            ([ALIKE._replace(lost_of_32=(7, 6, 8)), ALIKE], FAILS),
-            ([ALIKE, ALIKE._replace(other_first=(0.05, 0.02, 0.15))], INCONCLUSIVE),
+            ([ALIKE, ALIKE._replace(other_first=Estimate(0.3, 0.2, 0.4))], FAILS),
+            ([ALIKE._replace(lost_of_32=Estimate(7, 6, 8)), ALIKE], FAILS),
+            ([ALIKE, ALIKE._replace(other_first=Estimate(0.05, 0.02, 0.15))], INCONCLUSIVE),
         ],
     ),
     4: (kernels.judge_fusing, [([3, 2], HOLDS), ([1, 0.9], FAILS), ([1.2, 1], INCONCLUSIVE)]),
