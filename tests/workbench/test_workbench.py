@@ -27,6 +27,7 @@ from lab import (
     button,
     click,
     control,
+    figures,
     markup,
     open_view,
     our_threads,
@@ -92,15 +93,16 @@ def test_a_plain_workbench_keeps_the_released_defaults(bench):
 def test_a_stopped_workbench_shows_no_other_settings_speed_or_story(workbench):
     bench = workbench(start=True)
     open_view(bench, "machine")
-    assert "the current settings" in words(bench._views["machine"])  # the roofline's star
+    assert "the current settings" in markup(bench._views["machine"])  # the roofline's star
     open_view(bench, "overview")
     press(bench, "Stop")
     old_speed = re.search(SPEED, settled(bench))[0]
     text = settled(bench, size="paper", dense_delay=0)
-    for page in (text, words(bench.report())):
+    report = bench.report()
+    assert "the current settings" not in str([one.data for one in figures(report)])
+    for page in (text, words(re.sub("<script.*?</script>", "", report, flags=re.S))):
         assert old_speed not in page
         assert "– tokens/s Press Start" in page
-        assert "the current settings" not in page
     assert old_speed in settled(bench, size="tiny", dense_delay=None)
 
 
@@ -115,7 +117,7 @@ def test_the_report_is_whole_at_once_and_keeps_opened_views(workbench):
     assert "A token reads 32.5 MiB of weights" in report
     assert "carries 6.75" not in report
     assert MARKUP not in report
-    assert not re.search("<(script|link)", report)
+    assert not re.search(r"<link|<script[^>]*\bsrc=", report)  # it needs no network
 
 
 def test_measure_adds_a_row_with_every_setting(bench):
@@ -139,8 +141,9 @@ def test_a_click_on_a_row_or_a_point_goes_back(workbench):
     settled(bench, dense_delay=2)
     settled(bench, top_k=4)
     view = open_view(bench, "tried")
-    assert len(re.findall(r'data-click="go:\d+"', markup(view))) == 3
-    click(bench, 'go:2(?=")')
+    points = set(re.findall(r"go:\d+", str([one.data for one in figures(view)])))
+    assert points == {"go:1", "go:2", "go:3"}
+    bench._link._handle_custom_msg({"click": "go:2"}, [])
     assert "δd 2 (current)" in settled(bench)
     assert (control(bench, "dense_delay").value, control(bench, "top_k").value) == (2, 2)
     click(bench, "go:1:row")
