@@ -24,12 +24,13 @@ from cflow.measure.steps import StepTimer
 from cflow_lab.drawing.markup import count_text
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wiring import SPEC_KNOBS
-from lab import button, click, control, markup, open_view, settled, words
+from cflow_lab.widgets.knob import Knob
+from lab import button, click, control, markup, open_view, settled, type_beside, words
 
 MOVES = {
     "dense_delay": [0, 1, 2, 4, 99],
     "expert_delay": [0, 2],
-    "layer_range": [(0, 5), (1, 3), (4, 4)],
+    "layer_range": ["", "1-3", "4"],
     "top_k": [1, 2, 8, 99],
     "on_time_experts": [0, 1, 99],
     "skip_layers": ["", "2", "1, 4-5", "9", "two"],
@@ -37,8 +38,7 @@ MOVES = {
     "wiring": ["delayed", "parallel"],
     "expert_cache": [0.0, 0.25, 1.0],
     "lookahead": [0, 1],
-    "tile_rows": [8, 128, 65],
-    "tile_columns": [32, 256],
+    "tile": [(8, 32), (128, 256), (128, 32), (65, 256)],
     "position": [0, 200],
     "row_major": [False, False, True],
     "activations": ["int8", "f32"],
@@ -146,7 +146,7 @@ def act(bench, dice, states, reports):
     kind = dice.choice([*kinds, "Start", "Start", "Stop", "cancel", "load"])
     if kind == "knob":
         name = dice.choice(list(MOVES))
-        part = getattr(control(bench, name), "box", control(bench, name))
+        part = control(bench, name)
         if not part.disabled:
             part.value = dice.choice(MOVES[name])
     elif kind == "node":
@@ -220,14 +220,14 @@ def test_hundreds_of_changes_end_where_a_fresh_workbench_starts(workbench):
     widgets_before = len(ipywidgets.widgets.widget._instances)
     for _ in range(500):
         name = dice.choice([n for n in controls if n not in ("model", "prompt", "size", "chat")])
-        part = getattr(controls[name], "slider", controls[name])
+        part = controls[name]
         with bench._session.lock:
             if part.disabled:
                 continue
-            if isinstance(part, ipywidgets.IntSlider):
-                part.value = dice.randint(part.min, part.max)
+            if isinstance(part, Knob):
+                type_beside(bench, name, dice.choice(part.scale["texts"]))
             elif name == "layer_range":
-                part.value = sorted(dice.choices(range(6), k=2))
+                part.value = "{}-{}".format(*sorted(dice.choices(range(6), k=2)))
             elif name == "skip_layers":
                 part.value = dice.choice(["", "1", "2-3"])
             else:
@@ -240,7 +240,7 @@ def test_hundreds_of_changes_end_where_a_fresh_workbench_starts(workbench):
     settled(fresh)
 
     def shown(one):
-        values = {n: getattr(c, "box", c).value for n, c in one._sidebar.controls.by_name.items()}
+        values = {n: c.value for n, c in one._sidebar.controls.by_name.items()}
         panels = [panel.value for panel in one._shown._panels if not panel.live]
         return values, panels
 

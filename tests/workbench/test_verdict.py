@@ -111,7 +111,7 @@ def test_one_move_gets_one_verdict(workbench, timed):
     assert set(timed.turns) == {1}
     assert (card(bench), verdict_line(bench._session), token_answer(bench._session)) == shown
     rows = figures(shown[2].html())[0].layout.yaxis.ticktext
-    assert [row.split(":")[0].strip() for row in rows] == ["opening", "disk", "now", "disk"]
+    assert [row.strip() for row in rows] == ["opening", "disk", "now", "disk"]
 
 
 def test_a_busy_computer_is_said_to_be_so_and_start_tries_again(workbench, timed):

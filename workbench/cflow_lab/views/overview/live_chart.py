@@ -23,7 +23,6 @@ from cflow_lab.session.worker import Job
 WIDTH, HEIGHT = 350, 140
 _ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4
 _ROUNDS_HEIGHT = 145  # its key takes two lines
-_NAMES = {GREY: "earlier", BLUE: "now", GREEN: "drafting"}
 _LEAST_SECONDS = 10
 _LONGEST_LABEL = 18
 _COMPACT = {"legend": {"font": {"size": 11}}, "margin": {"t": 0, "b": 0}, "minreducedheight": 30}
@@ -69,7 +68,7 @@ def live_chart(
         tint = GREY if not configuration.same_as(now) else GREEN if now.drafts else BLUE
         label = configuration.changes(now) or "the current settings"
         hovers = [f"{label}\n{speed_text(speed)} tokens/s" for _, speed in points]
-        series.append(Series(_NAMES[tint], points, tint, hovers=hovers))
+        series.append(Series("speed", points, tint, hovers=hovers))
         # Drafting leaves the limit where it was, so the line can be seen to cross it.
         if not earlier or earlier.key(STEP_SETTINGS) != configuration.key(STEP_SETTINGS):
             limit_since = since
@@ -84,7 +83,9 @@ def live_chart(
     if earlier and earlier.same_as(now):
         if limit and limit[1] < _FAR * max(speeds):
             name, speed = limit
-            series.append(Series(name, [(limit_since, speed), (end, speed)], RED, "dashed"))
+            line = [(limit_since, speed), (end, speed)]
+            hovers = [f"{name}\n{speed_text(speed)} a second"] * 2
+            series.append(Series("limit", line, RED, "dashed", hovers=hovers))
         if predicted:
             series.append(
                 Series("predicted", [(since, predicted), (end, predicted)], GREY, "dotted")
@@ -94,7 +95,7 @@ def live_chart(
     x = Axis("time spent timing (s)", span=(0, end))
     y = Axis("tokens/s", log=log, zero=not log)
     plot = chart(series, x, y, width=WIDTH, height=HEIGHT, marks=marks)
-    plot.layout["xaxis"]["title"]["standoff"] = 0
+    plot.layout["xaxis"]["title"]["standoff"] = 4
     for note in plot.layout["annotations"]:  # at the bottom, clear of the lines, and facing inwards
         note |= {"y": 0, "yanchor": "bottom", "xanchor": "right" if since > end / 2 else "left"}
     return replace(plot, layout=plot.layout | _COMPACT)

@@ -18,7 +18,7 @@ from cflow_lab.views.overview.live_chart import live_answer
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html, speed_change
 
 __all__ = ["card_of", "live_answer", "speed_card", "token_answer", "tokens_answer", "verdict_line"]
-_TOKEN_HEIGHT = 130
+_TOKEN_HEIGHT = 150
 
 
 def speed_card(session: Session, status: Callable[[Key], str]) -> str:
@@ -92,4 +92,11 @@ def token_answer(session: Session) -> Answer:
 def tokens_answer(*recordings: tuple[str, Timeline]) -> Answer:
     if not recordings:
         return Answer("", "The timeline of one token comes with the first speed.")
-    return Answer("", "One token, measured", [token_chart(recordings, height=_TOKEN_HEIGHT)])
+    plot = token_chart(recordings, height=_TOKEN_HEIGHT)
+    # It has half of a laptop's tab, so the rows get short names and the legend stands beside them.
+    rows = plot.layout["yaxis"]
+    rows["ticktext"] = [name.replace(": computing", "") for name in rows["ticktext"]]
+    plot.layout["legend"] |= {"orientation": "v", "x": 1, "yanchor": "top"}
+    for trace in plot.data:  # these slivers are named on hover, which saves the legend a line
+        trace["showlegend"] = trace["name"] != "other"
+    return Answer("", "One token, measured: what the CPU and the disk did", [plot])
