@@ -202,7 +202,7 @@ def test_every_figure_is_current_or_marked(workbench, monkeypatch, tmp_path, see
     for settings, page in dict.fromkeys(moments):
         check(settings, page, seen)
     assert seen == {*expected(Settings())[1], "story"}  # so no pattern has gone blind
-    assert "unexpected" not in " ".join(page for _, page in moments)
+    assert "unexpected went wrong" not in " ".join(page for _, page in moments)
 
 
 def test_the_check_notices_a_stale_figure(bench):

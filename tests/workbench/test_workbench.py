@@ -216,7 +216,7 @@ def test_an_empty_prompt_stops_only_the_text(workbench):
     text = settled(workbench(start=True), prompt="", dense_delay=2)
     assert "The prompt is empty" in text
     assert "Once upon" not in text
-    assert re.search(f"{SPEED}.*δd 1 → 2 (took|left|measured)", text)
+    assert re.search(f"{SPEED}.*δd 1 → 2( took| left|: the computer was too busy)", text)
 
 
 @pytest.mark.parametrize("text", ["0.5", "0,5", "-1", "1e1", "two", "", "nan", MARKUP])
