@@ -59,7 +59,7 @@ def test_the_screen_shows_the_text_that_was_timed(workbench):
         plain = engine.generate(f"One day {MARKUP}", max_tokens=40, **SAMPLING)
         expected = f"One day {MARKUP}" + "".join(token.text for token in plain)
     shown = re.search('class="cf-text"[^>]*><div>(.*?)</div>', markup(bench), re.S)[1]
-    assert html.unescape(re.sub("<[^>]+>", "", shown)) == expected
+    assert html.unescape(re.sub("<[^>]+>", "", shown)) == f"{expected}… (cut short) "
     assert "<mark" in shown
     assert (row["draft"], row["timed_tokens"]) == ("model", "written")
     assert row["tokens_per_step"] > 1 and 0 < row["accepted_share"] < 1
