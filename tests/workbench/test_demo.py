@@ -113,7 +113,7 @@ def test_the_button_records_while_the_live_run_waits(workbench, held_recording):
     assert view._download.content().startswith(b"<!doctype html>")
 
     first = events.index("demo")
-    assert events[first - 1 : first + 9] == ["live", *["demo"] * 8, "live"]
+    assert events[first - 1 : first + 10] == ["live", *["demo"] * 9, "live"]
     assert bench.results[["size", "top_k"]].to_numpy().tolist() == [["tiny", 3], ["tiny", 4]]
     assert bench._session.settings.top_k == 4
 

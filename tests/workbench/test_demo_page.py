@@ -2,9 +2,7 @@
 
 import dataclasses
 import datetime
-import os
 import re
-import statistics
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +10,7 @@ from playwright.sync_api import expect
 
 import browser
 import cflow
+import exploring
 from cflow.host.machine import machine
 from cflow.measure.steps import StepTimer
 from cflow_lab.cli import main
@@ -21,25 +20,38 @@ from lab import MARKUP, click, markup, press, settled, words
 CPU = f"</script>{MARKUP} {{{{ 7 * 7 }}}} & Söhne"
 GRID = ["--dense-delay=1", "--expert-delay=2", "--top-k=1", "--tile=row_major", "--rounds=2"]
 LINK = "#dense_delay=1&expert_delay=2&top_k=1&tile=row_major&storage=ram"
+OPENING = 0, 0, 2, (128, 256), "disk"
+
+
+def true_speed(setting):
+    """In tokens a second. δe changes nothing."""
+    dense_delay, _, top_k, tile, storage = setting
+    return (
+        20
+        * (1 + dense_delay / 2)
+        * 2
+        / top_k
+        * (0.8 if tile == "row_major" else 1)
+        * (1.1 if storage == "ram" else 1)
+    )
 
 
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):
-    """The file, and each sample that the engine's timer gave while it was made."""
-    if not browser.find_chromium() and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on the PATH, and CFLOW_CHROMIUM is not set")
+    """The file, and the settings of each turn. The timer's speeds are known, and drift."""
+    exploring.require_chromium()
     path = tmp_path_factory.mktemp("demo") / "a démo.html"
     made = SimpleNamespace(path=path, url=path.as_uri(), samples=[], began=datetime.date.today())
-    speed = StepTimer.speed
 
-    def noted(timer, _):
+    def known(timer, _):
         spec, options = timer.engine.model.spec, timer.engine.options
-        setting = spec.dense_delay, spec.expert_delay, spec.top_k, options.tile, options.storage
-        made.samples.append((setting, speed(timer, 0)))
-        return made.samples[-1][1]
+        made.samples.append(
+            (spec.dense_delay, spec.expert_delay, spec.top_k, options.tile, options.storage)
+        )
+        return true_speed(made.samples[-1]) * (1 + len(made.samples) / 2000)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(StepTimer, "speed", noted)
+        patch.setattr(StepTimer, "speed", known)
         patch.setattr(questions, "_QUALITY_WORK", 0)  # as for the tests' workbenches
         patch.setattr(results, "machine", lambda: dataclasses.replace(machine(), name=CPU))
         assert main(["demo", str(path), *GRID]) == 0
@@ -55,7 +67,9 @@ def offline_page(export):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))  # such as a blocked load
         yield page
-    assert {url.partition("#")[0] for url in requests} == {export.url}
+    assert {url.partition("#")[0] for url in requests if not url.startswith("blob:")} == {
+        export.url
+    }
     assert errors == []
 
 
@@ -79,9 +93,15 @@ def knobs(page):
     return page.locator(".cf-knob b").all_inner_texts()
 
 
-def recorded_speed(export, setting):
-    speed = statistics.median(speed for of, speed in export.samples if of == setting)
-    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.1f}"
+def assert_shows_the_speed_of(page, setting):
+    """The drift falls on both sides of a ratio, and the ratio agrees with the two speeds."""
+    ratio = true_speed(setting) / true_speed(OPENING)
+    speed, change = float(shown(page, ".cf-speed .cf-big")), shown(page, ".cf-speed .cf-change")
+    if setting == OPENING:
+        assert change == "at the opening settings" and 20 < speed < 30
+    else:
+        assert f"{ratio:.2f}×" in change
+        assert speed / float(change.split()[-1]) == pytest.approx(ratio, rel=0.01)
 
 
 def test_each_knob_shows_the_numbers_of_the_workbench(page, export, workbench):
@@ -94,7 +114,7 @@ def test_each_knob_shows_the_numbers_of_the_workbench(page, export, workbench):
         page_parts = [".cf-misses", ".cf-quality > div:first-child", ".cf-quality .cf-change"]
         for part in (*page_parts, "#dag", "#story", "#hint"):
             assert shown(page, part) and shown(page, part) in on_screen, part
-        assert shown(page, ".cf-speed .cf-big") == recorded_speed(export, setting)
+        assert_shows_the_speed_of(page, setting)
         seen.append(shown(page, "#cards"))
 
     agrees(0, 0, 2, (128, 256), "disk")
@@ -107,7 +127,7 @@ def test_each_knob_shows_the_numbers_of_the_workbench(page, export, workbench):
     slider.click(position={"x": slider.bounding_box()["width"] - 3, "y": 12})
     bench.set(expert_delay=2)
     agrees(1, 2, 2, (128, 256), "disk")
-    assert shown(page, "#sentence").startswith("δe 0 → 2")
+    assert shown(page, "#sentence").startswith("δd 0 → 1, δe 0 → 2")
 
     page.keyboard.press("Tab")
     page.keyboard.press("Home")
@@ -140,17 +160,28 @@ def test_each_knob_shows_the_numbers_of_the_workbench(page, export, workbench):
     assert float(number) * scale == pytest.approx(misses.l1, abs=50 if unit == "k" else 5000)
 
 
-def test_the_settings_took_turns(page, export):
-    order = [setting for setting, _ in export.samples]
-    assert len(set(order)) == 32
-    assert order[:32] == order[:31:-1]
+def test_only_a_move_that_changes_the_speed_is_called_a_change(page, export):
+    open_afresh(page, f"{export.url}#expert_delay=2")
+    assert "about the same" in shown(page, "#sentence")
+    assert page.locator(".cf-speed :is(.cf-better, .cf-worse)").count() == 0
+    open_afresh(page, f"{export.url}#dense_delay=1")
+    assert page.locator(".cf-speed .cf-better").count() == 1
+
+
+def test_its_charts_can_be_explored_offline_and_follow_the_knobs(page, export):
+    assert export.path.stat().st_size < 8e6
+    page.get_by_label("δd (dense)").press("ArrowRight")
+    expect(page.locator("#chart cf-chart")).to_contain_text("the opening settings")
+    expect(page.locator("cf-chart")).to_have_count(2)
+    for chart in page.locator("cf-chart").all():
+        exploring.explore(chart)
 
 
 def test_a_link_leads_to_its_setting_and_back_undoes_a_move(page, export):
     open_afresh(page, export.url + LINK)
     assert knobs(page) == ["1", "2", "1", "row-major"]
-    linked = recorded_speed(export, (1, 2, 1, "row_major", "ram"))
-    assert shown(page, ".cf-speed .cf-big") == linked
+    assert_shows_the_speed_of(page, (1, 2, 1, "row_major", "ram"))
+    linked = shown(page, ".cf-speed .cf-big")
     page.get_by_role("button", name="Reset").click()
     assert knobs(page) == ["0", "0", "2", "128×256"]
     page.go_back()
@@ -176,12 +207,12 @@ def test_it_says_where_and_when_it_was_recorded(page, export):
     date = datetime.date.fromisoformat(re.search(r"\d{4}-\d\d-\d\d", label)[0])
     assert export.began <= date <= datetime.date.today()
     assert page.locator("img").count() == 0
-    every_piece = export.path.read_text(encoding="utf-8").rpartition("</style>")[2]
+    every_piece = export.path.read_text(encoding="utf-8").partition('<script id="recording"')[2]
     assert not re.search(r"\blive\b|just now|Measured|\(measured\)", every_piece)
 
 
 def test_it_fits_a_laptop_and_a_phone_in_both_themes(page):
-    assert page.locator(".cf-bottom").evaluate("e => e.getBoundingClientRect().bottom") < 660
+    assert page.locator("#story").evaluate("e => e.getBoundingClientRect().bottom") < 660
     ink = "e => parseInt(getComputedStyle(e).color.slice(4))"
     assert page.locator("body").evaluate(ink) < 64
     page.emulate_media(color_scheme="dark")

@@ -1,6 +1,5 @@
 """The settings that a demo holds: every combination of a few values of each knob."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -59,12 +58,6 @@ class Grid:
     @property
     def points(self) -> list[Point]:
         return [Point(*values) for values in product(*map(self.steps, Point._fields))]
-
-    def neighbours(self, point: Point) -> Iterator[Point]:
-        """The points that differ from it in one knob."""
-        for knob in Point._fields:
-            others = (value for value in self.steps(knob) if value != getattr(point, knob))
-            yield from (point._replace(**{knob: value}) for value in others)
 
 
 def spelt(value: int | Tile | str) -> str:

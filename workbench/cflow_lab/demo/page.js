@@ -8,7 +8,6 @@ const sliders = [...document.querySelectorAll(".cf-knob input")];
 const noNode = byId("node").innerHTML;
 
 let shown = null;
-let settled = null; // the point in the address. While a slider is dragged, another may be shown
 let selected = ""; // a node of the DAG
 
 const valueOf = (point, knob) => new URLSearchParams(point).get(knob);
@@ -20,11 +19,10 @@ function moved(point, knob, value) {
 }
 
 function show(point) {
-  const { panels, sentences } = points[point];
+  const { panels } = points[point];
   for (const [id, piece] of Object.entries(panels)) {
-    if (piece !== points[shown]?.panels[id]) byId(id).innerHTML = pieces[piece];
+    if (piece !== points[shown]?.panels[id]) cflowLab.patch(byId(id), pieces[piece]);
   }
-  byId("sentence").innerHTML = pieces[sentences[settled] ?? sentences[opening]];
   for (const slider of sliders) {
     slider.value = steps.get(slider.id).indexOf(valueOf(point, slider.id));
     slider.nextElementSibling.textContent = labels[slider.id][slider.value];
@@ -42,15 +40,9 @@ function showNode() {
   byId("node").innerHTML = pieces[points[shown].nodes[selected]] ?? noNode;
 }
 
-function settle(point) {
-  if (point === settled) return;
-  show(point);
-  settled = point;
-}
-
 // Each move is a step in the browser's history, so Back undoes it.
 function go(point) {
-  settle(point);
+  show(point);
   location.hash = point;
 }
 
@@ -65,7 +57,7 @@ function followAddress() {
   const ignored = unknown.join(", ").slice(0, 200);
   byId("problem").textContent = `This page has no recording of “${ignored}”, so that part of the link is ignored.`;
   byId("problem").hidden = !unknown.length;
-  settle(point);
+  show(point);
 }
 
 function selectNode(event) {

@@ -1,6 +1,7 @@
 """A recording as one HTML file. The workbench's figures draw every point here, in Python, and the
 page's script only picks among the pieces."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,18 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import row_of
 from cflow_lab.drawing.dag import subject_dag
 from cflow_lab.drawing.markup import counted, escape, notice
-from cflow_lab.drawing.scripts import STYLE
+from cflow_lab.drawing.scripts import STYLE, chart_scripts
 from cflow_lab.session.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
 from cflow_lab.session.settings import DECLARATIONS
-from cflow_lab.session.verdict import Verdict, unpaired
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.live_chart import disk_limit, reading_caption, rounds_chart
 from cflow_lab.views.overview.node import node_details
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html
-from cflow_lab.views.overview.speed import card_of
+from cflow_lab.views.overview.speed import card_of, tokens_answer
 from cflow_lab.views.overview.story import story_answer
 
 MOST_BYTES = 8_000_000
-_POINT_BYTES, _DAG_BYTES = 14_000, 25_000  # a little more than each adds to a page
+_POINT_BYTES, _DAG_BYTES = 20_000, 25_000  # a little more than each adds to a page
 _HERE = Path(__file__).parent
 _TILE_HELP = "A tile is a rectangle of weights that is read as one piece. Row-major has no tiles"
 
@@ -37,7 +37,8 @@ def demo_page(grid: Grid, progress: Progress, rounds: int = ROUNDS) -> bytes:
     """Record the grid on this CPU, and give the file's contents."""
     points = grid.points
     dags = {(point.dense_delay, point.expert_delay, point.top_k) for point in points}
-    _require_small(len(points) * _POINT_BYTES + len(dags) * _DAG_BYTES, grid)  # before the wait
+    expected_bytes = len(chart_scripts()) + len(points) * _POINT_BYTES + len(dags) * _DAG_BYTES
+    _require_small(expected_bytes, grid)  # before the wait
     page = page_html(record(grid, rounds, progress)).encode()
     _require_small(len(page), grid)
     return page
@@ -62,7 +63,6 @@ def page_html(recording: Recording) -> str:
         point.name: {
             "panels": stored(_panels(one, opening)),
             "nodes": stored(_nodes(one)),
-            "sentences": stored(_sentences(recording, point)),
         }
         for point, one in recording.records.items()
     }
@@ -79,13 +79,14 @@ def page_html(recording: Recording) -> str:
     return environment.from_string(_source("page.html")).render(
         style=STYLE + _source("page.css"),
         script=_source("page.js"),
+        chart_scripts=chart_scripts(),
         data=data,
         sliders=_sliders(grid),
         cpu=recording.cpu,
         date=recording.date.isoformat(),
         disk_gb_per_second=f"{opening.subject.settings.disk_gb_per_second:g}",
         settings=len(points),
-        rounds=counted(len(opening.round_speeds), "round"),
+        rounds=counted(len(opening.rounds), "round"),
         version=version("cflow-lab"),
     )
 
@@ -111,34 +112,29 @@ def _sliders(grid: Grid) -> list[dict[str, Any]]:
 def _panels(one: Record, opening: Record) -> dict[str, str]:
     """By the id of the element that shows each."""
     subject, now, of = one.subject, one.scores, one.scores.configuration
-    assert now.speed and subject.writer
+    assert now.speed and opening.scores.speed and subject.writer
+    first, tokens = opening.scores.configuration, [("opening", opening.scores.speed.timeline)]
+    opening_speeds, speeds = zip(*one.rounds, strict=True)
+    if one is opening:
+        verdict, opening_speeds = None, ()
+    else:
+        tokens.append(("now", now.speed.timeline))
+        verdict = replace(one.verdict, timelines=(tokens[0][1], tokens[1][1]))
     cards = (
-        card_of(
-            of,
-            opening.scores.configuration,
-            now.speed,
-            _verdict(one, opening),
-            "Recorded",
-            is_random=True,
-        ),
+        card_of(of, first, now.speed, verdict, "Recorded", is_random=True),
         headline.misses_card(now, opening.scores),
         headline.quality_card(now, opening.scores, f"Recorded on {subject.writer.label}"),
     )
-    to_compare = [] if one is opening else opening.round_speeds
-    chart = rounds_chart(one.round_speeds, to_compare, disk_limit(of, now.speed))
+    chart = rounds_chart(speeds, opening_speeds, disk_limit(of, now.speed))
     return {
         "hint": notice(SCENARIO.hint(of), "hint"),
         "cards": row_of(cards),
+        "sentence": sentence_html(move_sentence(of, first, now.speed, verdict)),
+        "token": replace(tokens_answer(*tokens), caption="One token, recorded").html(),
         "dag": subject_dag(subject).html(),
         "chart": Answer("", reading_caption(of, now.speed), [chart]).html(),
         "story": story_answer(subject, [subject.settings.prompt], [escape(one.story)]).html(),
     }
-
-
-def _verdict(one: Record, other: Record) -> Verdict | None:
-    assert one.scores.speed and other.scores.speed
-    speeds = other.scores.speed.tokens_per_second, one.scores.speed.tokens_per_second
-    return None if one is other else unpaired(*speeds)
 
 
 def _nodes(one: Record) -> dict[str, str]:
@@ -155,14 +151,3 @@ def _nodes(one: Record) -> dict[str, str]:
         )
         for node in one.subject.graph.nodes
     }
-
-
-def _sentences(recording: Recording, point: Point) -> dict[str, str]:
-    """By the point that the reader comes from: a neighbour, or the opening."""
-    records, sentences = recording.records, {}
-    for before in (OPENING, *recording.grid.neighbours(point)):
-        one, earlier = records[point], records[before]
-        now, speed = one.scores.configuration, one.scores.speed
-        sentence = move_sentence(now, earlier.scores.configuration, speed, _verdict(one, earlier))
-        sentences[before.name] = sentence_html(sentence)
-    return sentences

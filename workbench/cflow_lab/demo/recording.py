@@ -1,11 +1,10 @@
 """Working out every point of a grid, with the questions that the first screen asks.
 
-A computer's speed drifts over minutes. So no point is timed all at once: each round takes a short
-sample of every point, and a point's speed is the median of its rounds.
+A computer's speed drifts, so each point takes short turns with the opening settings, as on the
+first screen. It does so once in each of several rounds, which are minutes apart.
 """
 
 import datetime
-import statistics
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -13,21 +12,23 @@ from itertools import count
 from typing import NamedTuple
 
 from cflow.errors import check_int, require
-from cflow.measure.ratios import take_turns
+from cflow.measure.compare import Block, Run, time_block
+from cflow.measure.ratios import take_turns, typical
 from cflow.measure.timeline import Timeline
 from cflow.weights.sources import Progress
 from cflow_lab.demo.grid import OPENING, Grid, Point
 from cflow_lab.session import questions
 from cflow_lab.session.live.conversation import Conversation, text
 from cflow_lab.session.live.decoder import typical_token
-from cflow_lab.session.live.timers import timer_for
+from cflow_lab.session.live.timers import timer_for, turns_for
 from cflow_lab.session.results import IN_TURNS, Question, Results, Speed, Value
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
+from cflow_lab.session.verdict import Verdict, verdict_on
 from cflow_lab.session.worker import Job
 
-_SAMPLE_SECONDS = 0.03
+_BLOCKS_A_ROUND = 2
 _MOST_ROUNDS = 20
 _SCORING_WORK = 8  # for the progress: scoring a point takes about as long as so many samples
 
@@ -38,7 +39,8 @@ class Record:
 
     subject: Subject
     scores: Scores
-    round_speeds: list[float]  # in tokens a second
+    verdict: Verdict  # the opening settings take turns with a second engine of their own
+    rounds: list[Block]  # the opening settings' speed and its own, in each round
     story: str
 
 
@@ -51,7 +53,7 @@ class Recording:
 
 
 class _Sample(NamedTuple):
-    tokens_per_second: float
+    blocks: list[Block]
     trace: Timeline
     storage_mode: str
 
@@ -72,16 +74,19 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
     for point, samples in _timed_in_rounds(grid, subjects, rounds, advance).items():
         subject = subjects[point]
         writing = subjects[point._replace(tile=OPENING.tile)]  # no tile applies to its small model
-        speeds = [sample.tokens_per_second for sample in samples]
-        median = statistics.median(speeds)
-        token = typical_token([sample.trace for sample in samples], median)
+        verdict = verdict_on([block for sample in samples for block in sample.blocks])
+        assert verdict.comparison
+        speed = verdict.comparison.b_tokens_per_second
+        token = typical_token([sample.trace for sample in samples], speed)
         scores = Scores(
             subject.configuration,
-            Speed(median, speeds[-1], IN_TURNS, samples[0].storage_mode, token),
+            Speed(speed, speed, IN_TURNS, samples[0].storage_mode, token),
             _answer(results, questions.misses, subject),
             _answer(results, questions.quality, writing),
         )
-        records[point] = Record(subject, scores, speeds, _answer(results, text, writing, chat)[0])
+        by_round = [_mean_of(sample.blocks) for sample in samples]
+        story = _answer(results, text, writing, chat)[0]
+        records[point] = Record(subject, scores, verdict, by_round, story)
         advance(_SCORING_WORK)
     return Recording(grid, records, results.cpu, datetime.date.today())
 
@@ -101,18 +106,28 @@ def _subjects(grid: Grid, results: Results, advance: Callable[[], None]) -> dict
 def _timed_in_rounds(
     grid: Grid, subjects: dict[Point, Subject], rounds: int, advance: Callable[[], None]
 ) -> dict[Point, list[_Sample]]:
-    def sample(subject: Subject) -> _Sample:
-        job = _own_job()
+    job = _own_job()
+
+    def sample(subject: Subject, opening_turn: Run) -> _Sample:
         with subject.engine(job) as engine:
             timer = timer_for(subject, engine, job)
-            taken = _Sample(timer.speed(_SAMPLE_SECONDS), timer.trace(), engine.storage_mode)
+            turn = turns_for(timer)
+            blocks = [time_block(opening_turn, turn, 0) for _ in range(_BLOCKS_A_ROUND)]
+            taken = _Sample(blocks, timer.trace(), engine.storage_mode)
         advance()
         return taken
 
     # Another tile or storage needs the weights laid out again, so those two change least often.
     order = sorted(subjects, key=lambda p: (grid.steps("tile").index(p.tile), p.storage, p.top_k))
-    samples = take_turns([partial(sample, subjects[point]) for point in order], rounds)
+    with subjects[OPENING].engine(job) as engine:
+        turn = turns_for(timer_for(subjects[OPENING], engine, job))
+        samples = take_turns([partial(sample, subjects[point], turn) for point in order], rounds)
     return dict(zip(order, samples, strict=True))
+
+
+def _mean_of(blocks: list[Block]) -> Block:
+    opening, own = zip(*blocks, strict=True)
+    return typical(opening), typical(own)
 
 
 def _answer(

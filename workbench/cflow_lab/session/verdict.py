@@ -6,6 +6,7 @@ looking again cannot breed false alarms. The first look that decides is the last
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cflow.measure.compare import Block, Comparison, comparison_of
@@ -46,6 +47,12 @@ class Verdict:
     def is_under_strain(self) -> bool:
         """Whether it is still open after the looks that a quiet computer needs."""
         return not self.outcome and len(self.blocks) >= LOOKS[2]
+
+
+def verdict_on(blocks: Sequence[Block]) -> Verdict:
+    """For turns that are all over, and so need only one look."""
+    comparison = comparison_of(blocks, CONFIDENCE)
+    return Verdict(comparison, _outcome(comparison.ratio) or TOO_BUSY, tuple(blocks))
 
 
 def unpaired_ratio(speed: float, opening_speed: float) -> Ratio:

@@ -72,7 +72,7 @@ def _effect(verdict: Verdict, why_unpaired: str) -> str:
         why = why_unpaired or "they were not timed in turns"
         return f" measured {new} tokens/s against {old}, which is unpaired because {why}"
     if verdict.outcome == TOO_BUSY:
-        return ": the computer was too busy to tell (Stop and Start try again)"
+        return ": the computer was too busy to tell"
     if verdict.is_under_strain:
         return ": the computer is too busy to tell so far"
     return ": the turns so far give no verdict"

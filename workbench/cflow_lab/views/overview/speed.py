@@ -13,7 +13,7 @@ from cflow_lab.drawing.timeline import token_chart
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import LIVE, Key, Speed
 from cflow_lab.session.session import Session
-from cflow_lab.session.verdict import UNPAIRED, Verdict
+from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
 from cflow_lab.views.overview.live_chart import live_answer
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html, speed_change
 
@@ -75,7 +75,10 @@ def verdict_line(session: Session) -> str:
     now = session.current.configuration
     opening, speed = session.history.opening or now, session.results.speed(now)
     why_unpaired = session.live.why_unpaired(now)
-    return sentence_html(move_sentence(now, opening, speed, session.verdict, why_unpaired))
+    sentence = move_sentence(now, opening, speed, verdict := session.verdict, why_unpaired)
+    if verdict and verdict.outcome == TOO_BUSY:
+        sentence += " Press Stop and Start to try again."
+    return sentence_html(sentence)
 
 
 def token_answer(session: Session) -> Answer:
