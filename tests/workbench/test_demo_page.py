@@ -67,9 +67,8 @@ def offline_page(export):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))  # such as a blocked load
         yield page
-    assert {url.partition("#")[0] for url in requests if not url.startswith("blob:")} == {
-        export.url
-    }
+    fetched = {url.partition("#")[0] for url in requests if not url.startswith("blob:")}
+    assert fetched == {export.url}
     assert errors == []
 
 
@@ -118,12 +117,12 @@ def test_each_knob_shows_the_numbers_of_the_workbench(page, export, workbench):
         seen.append(shown(page, "#cards"))
 
     agrees(0, 0, 2, (128, 256), "disk")
-    page.get_by_label("δd (dense)").press("ArrowRight")
+    page.get_by_label("δd", exact=True).press("ArrowRight")
     bench.set(dense_delay=1)
     agrees(1, 0, 2, (128, 256), "disk")
     assert shown(page, "#sentence").startswith("δd 0 → 1")
 
-    slider = page.get_by_label("δe (experts)")
+    slider = page.get_by_label("δe", exact=True)
     slider.click(position={"x": slider.bounding_box()["width"] - 3, "y": 12})
     bench.set(expert_delay=2)
     agrees(1, 2, 2, (128, 256), "disk")
@@ -170,7 +169,7 @@ def test_only_a_move_that_changes_the_speed_is_called_a_change(page, export):
 
 def test_its_charts_can_be_explored_offline_and_follow_the_knobs(page, export):
     assert export.path.stat().st_size < 8e6
-    page.get_by_label("δd (dense)").press("ArrowRight")
+    page.get_by_label("δd", exact=True).press("ArrowRight")
     expect(page.locator("#chart cf-chart")).to_contain_text("the opening settings")
     expect(page.locator("cf-chart")).to_have_count(2)
     for chart in page.locator("cf-chart").all():
@@ -182,7 +181,7 @@ def test_a_link_leads_to_its_setting_and_back_undoes_a_move(page, export):
     assert knobs(page) == ["1", "2", "1", "row-major"]
     assert_shows_the_speed_of(page, (1, 2, 1, "row_major", "ram"))
     linked = shown(page, ".cf-speed .cf-big")
-    page.get_by_role("button", name="Reset").click()
+    page.get_by_role("button", name="Reset", exact=True).click()
     assert knobs(page) == ["0", "0", "2", "128×256"]
     page.go_back()
     expect(page.locator("#storage")).to_have_text("Back to the slow disk, f32")
@@ -212,7 +211,7 @@ def test_it_says_where_and_when_it_was_recorded(page, export):
 
 
 def test_it_fits_a_laptop_and_a_phone_in_both_themes(page):
-    assert page.locator("#story").evaluate("e => e.getBoundingClientRect().bottom") < 660
+    assert page.locator("main").evaluate("e => e.getBoundingClientRect().bottom") < 660
     ink = "e => parseInt(getComputedStyle(e).color.slice(4))"
     assert page.locator("body").evaluate(ink) < 64
     page.emulate_media(color_scheme="dark")

@@ -81,6 +81,7 @@ def page_html(recording: Recording) -> str:
         script=_source("page.js"),
         chart_scripts=chart_scripts(),
         data=data,
+        steps=SCENARIO.steps,
         sliders=_sliders(grid),
         cpu=recording.cpu,
         date=recording.date.isoformat(),
@@ -101,7 +102,7 @@ def _label(value: Any) -> str:
 
 def _sliders(grid: Grid) -> list[dict[str, Any]]:
     declared = {knob: DECLARATIONS[knob] for knob in ("dense_delay", "expert_delay", "top_k")}
-    texts = {knob: (f"{d.label} {d.reminder}".strip(), d.help) for knob, d in declared.items()}
+    texts = {knob: (d.label, d.help) for knob, d in declared.items()}
     texts["tile"] = "tile size", _TILE_HELP
     return [
         {"knob": knob, "label": label, "help": meaning, "last": len(grid.steps(knob)) - 1}

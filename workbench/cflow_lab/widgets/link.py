@@ -50,11 +50,12 @@ class Link(anywidget.AnyWidget):
         super().close()
 
     def _receive(self, message: dict[str, Any]) -> None:
-        self.expect_a_page()
         if "click" in message:
             self._on_click(*str(message["click"]).partition(":")[::2])
         elif message.get("wants") == "plotly":
             self.send({"plotly": True}, [packed_plotly()])
+        else:  # the answer to a heartbeat
+            self.expect_a_page()
 
     def _beat(self) -> None:
         was_watched = True
