@@ -12,7 +12,7 @@ _ROW_MAJOR_TEXT = "row-major"
 
 def tile_steps(current: Tile) -> list[Tile]:
     """Row-major, and then tiles by their area."""
-    tiles = {*_USUAL, current} - {ROW_MAJOR}
+    tiles = {tile for tile in (*_USUAL, current) if isinstance(tile, tuple)}
     return [ROW_MAJOR, *sorted(tiles, key=lambda tile: (tile[0] * tile[1], tile))]
 
 

@@ -44,9 +44,10 @@ export default {
       showPosition(steps[track.value]);
     });
     box.addEventListener("input", () => (isTyping = true));
-    box.addEventListener("change", () => send(box.value));
-    box.addEventListener("blur", () => ((isTyping = false), update()));
-    track.dataset.lmSuppressShortcuts = true; // or JupyterLab would take the arrow keys
+    box.addEventListener("keydown", (event) => event.key === "Enter" && isTyping && send(box.value));
+    box.addEventListener("blur", () => isTyping && send(box.value));
+    // Otherwise JupyterLab takes the arrow keys and Enter for itself.
+    for (const input of [box, track]) input.dataset.lmSuppressShortcuts = true;
     model.on("change", update);
     update();
   },
