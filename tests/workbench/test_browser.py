@@ -44,7 +44,8 @@ def box(page, control):
 def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-text", "Once upon a time")
     shows(page, ".cf-dag h4", "18 steps")
-    assert all(bottom(page, part) < 700 for part in (".cf-more", ".cf-token", ".cf-live"))
+    assert all(bottom(page, part) < 700 for part in (".cf-more", ".cf-token"))
+    assert bottom(page, ".cf-dag") < 735  # in sight at 1366×768
     browser.nudge(page, "dense_delay", "ArrowRight")
     shows(page, ".cf-dag h4", "12 steps")
     shows(page, ".cf-why", "δd 0 → 1")
@@ -54,7 +55,7 @@ def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-dag h4", "7 steps")
     browser.nudge(page, "top_k", "ArrowRight", 4)
     shows(page, ".cf-misses .cf-change", "▲")
-    page.get_by_role("button", name="Reset").click()
+    page.get_by_role("button", name="Reset", exact=True).click()
     shows(page, ".cf-misses .cf-change", "at the opening settings")
     graph = page.locator(".cf-dag svg").inner_html()
     browser.nudge(page, "tile", "ArrowLeft", 3)
@@ -63,7 +64,9 @@ def test_the_first_screen_fits_and_each_knob_changes_it(page):
 
 
 def test_a_typed_number_is_applied(page):
-    browser.type_into(page, "tile_rows", "64")
+    page.get_by_role("button", name="Reset", exact=True).click()
+    shows(page, ".cf-misses .cf-change", "at the opening settings")
+    browser.type_into(page, "tile", "64x256")
     shows(page, ".cf-why", "→ 64")
     browser.type_into(page, "tile_rows", "65")
     shows(page, ".cf-notice", "multiple of 8")
@@ -100,7 +103,7 @@ def test_a_node_answers_to_the_mouse_and_to_the_keyboard(page):
 
 
 def test_a_second_click_delays_a_node_and_a_third_undoes_it(page):
-    page.get_by_role("button", name="Reset").click()
+    page.get_by_role("button", name="Reset", exact=True).click()
     shows(page, ".cf-misses .cf-change", "at the opening settings")
     page.locator('[data-click="node:dense.3"]').dblclick()
     shows(page, ".cf-controls", "δd is 1 in layer 3.")
