@@ -44,7 +44,7 @@ def box(page, control):
 def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-text", "Once upon a time")
     shows(page, ".cf-dag h4", "18 steps")
-    assert all(bottom(page, part) < 700 for part in (".cf-more", ".cf-token"))
+    assert all(bottom(page, part) < 700 for part in (".cf-more", ".cf-token", ".cf-live"))
     assert bottom(page, ".cf-dag") < 735  # in sight at 1366×768
     browser.nudge(page, "dense_delay", "ArrowRight")
     shows(page, ".cf-dag h4", "12 steps")
