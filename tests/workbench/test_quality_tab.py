@@ -289,7 +289,8 @@ def test_opening_another_model_renames_no_result(workbench):
     settled(bench, model=str(Path("other.cflow").resolve()))
     settled(bench, top_k=1, threads=1)
     names = ["standard", "standard: δd 1", "other.cflow", "other.cflow: top-k 1, threads 1"]
-    assert [one.label for one in bench._session.results.tried.values()] == names
+    for page in (markup(open_view(bench, "tried")), bench.report()):
+        assert all(re.search(rf"<td>{re.escape(name)}( \(\w+\))?</td>", page) for name in names)
 
 
 @pytest.mark.filterwarnings("ignore:.*not trained ternary")

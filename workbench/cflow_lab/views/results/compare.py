@@ -12,14 +12,12 @@ from cflow.measure.ratios import FASTER, SLOWER, change, take_turns
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.markup import escape, heading, small, table
 from cflow_lab.drawing.numbers import ratio_text, speed_text
-from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.live.timers import expert_use, timer_for, turns_for
 from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.session.results import IN_TURNS, Timing, question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.worker import Job
 from cflow_lab.views.results.rows import csv_button
-from cflow_lab.views.results.tried import settings_name
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
@@ -112,9 +110,6 @@ class CompareView(View):
 
         self._session.run(_comparison, self._pin, then=keep)
 
-    def _name(self, configuration: Configuration) -> str:
-        return settings_name(configuration, self._session.history.opening or configuration)
-
     def _what(self) -> str:
         if self._pin.subject is None:
             return heading(
@@ -124,7 +119,7 @@ class CompareView(View):
             )
         pinned = self._pin.subject.configuration
         changes = self._subject.configuration.changes(pinned, arrows=True) or "nothing"
-        return f"<p>{escape(f'Pinned: {self._name(pinned)}. Changed since: {changes}.')}</p>"
+        return f"<p>{escape(f'Pinned: {pinned.label}. Changed since: {changes}.')}</p>"
 
     def _answer(self) -> Content:
         if self._pin.subject is None:
@@ -148,7 +143,7 @@ class CompareView(View):
     def _history(self) -> Content:
         rows = [
             (
-                self._name(timing.baseline.configuration),
+                timing.baseline.configuration.label,
                 timing.configuration.changes(timing.baseline.configuration, arrows=True) or "none",
                 ratio_text(timing.ratio),
             )

@@ -87,22 +87,6 @@ def tried_answer(results: Results, now: Configuration, opening: Configuration) -
     )
 
 
-def settings_name(configuration: Configuration, opening: Configuration) -> str:
-    if configuration.same_as(opening):
-        name = f"the opening settings: {configuration.name}"
-    else:
-        name = configuration.changes(opening) or configuration.name
-    if configuration.drafts and "draft" not in configuration.changed_since(opening):
-        name += f", draft {configuration.words('draft')}"
-    if (
-        configuration.drafts
-        and configuration.values["prompt"] != opening.values["prompt"]
-        and not opening.drafts
-    ):
-        name += f", prompt {configuration.words('prompt')}"
-    return name
-
-
 def _gathered(results: Results, now: Configuration, opening: Configuration) -> list[_Tried]:
     """A setting's timing is its latest in turns with the opening, or failing that its latest."""
     latest = {timing.configuration.key(): timing for timing in results.timings}
@@ -121,7 +105,7 @@ def _gathered(results: Results, now: Configuration, opening: Configuration) -> l
             ratio = _EXACTLY_ONE
         elif timing and first:
             ratio = unpaired_ratio(timing.tokens_per_second, first.tokens_per_second)
-        name, scores = settings_name(of, opening), questions.scores(results, of)
+        name, scores = of.label, questions.scores(results, of)
         is_paired = key in paired or ratio is _EXACTLY_ONE
         tried.append(_Tried(number, name, scores, timing, ratio, is_paired, of.same_as(now)))
     return tried
