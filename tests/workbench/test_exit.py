@@ -20,8 +20,8 @@ bench.wait()
 """,
     "in a job that cannot be cancelled": """
 bench, started = cflow_lab.Workbench(start=False), threading.Event()
-from cflow_lab.session.worker import WORKER
-from cflow_lab.session.worker import Job
+from cflow_lab.session.jobs import WORKER
+from cflow_lab.session.jobs import Job
 WORKER.submit(Job("Sleeping", lambda _: (started.set(), time.sleep(3600))))
 started.wait()
 """,
@@ -37,22 +37,22 @@ def test_a_program_ends_with_a_workbench_open(run_python, state):
 def test_exit_cancels_jobs_waits_for_them_and_starts_no_more(run_python):
     program = """
         import threading, time
-        from cflow_lab.session.latest import Latest
+        from cflow_lab.session.jobs import Job, Runner
 
-        jobs, other, started = Latest("one", print), Latest("other", print), threading.Event()
+        jobs, other, started = Runner("one"), Runner("other"), threading.Event()
 
-        def job(check):
+        def work(job):
             started.set()
             try:
                 while True:
-                    check()
+                    job.check()
                     time.sleep(0.01)
             finally:
-                other.submit(lambda _: print("too late"))
+                other.submit(Job("Late", lambda _: print("too late")))
                 other.wait()
                 print("tidied up")
 
-        jobs.submit(job)
+        jobs.submit(Job("Waiting", work))
         started.wait()
     """
     assert run_python(program) == "tidied up\n"

@@ -13,8 +13,8 @@ import cflow
 import cflow_lab
 from cflow.formats.corpus import read_documents
 from cflow_lab.session import questions
+from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.texts import Corpus, Texts
-from cflow_lab.session.worker import WORKER, Job
 from cflow_lab.views.quality import against_original as views
 from cflow_lab.views.quality import scoring
 from lab import MARKUP, button, click, markup, open_view, press, settled, until, words

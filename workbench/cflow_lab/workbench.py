@@ -9,13 +9,13 @@ from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.ratios import Ratio
 from cflow_lab.report import described, html_page
 from cflow_lab.session.incoming import Consent
+from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.results import PAUSED
 from cflow_lab.session.saved import load_state, state_text
 from cflow_lab.session.scenarios import Scenario, scenario_named
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
-from cflow_lab.session.worker import WORKER
 from cflow_lab.views.results.rows import COLUMNS, result_rows
 from cflow_lab.views.results.share import ShareView
 from cflow_lab.views.tabs import TABS
@@ -106,7 +106,7 @@ class Workbench(widgets.VBox):
                 if row["method"] == PAUSED:
                     return row
             failure = session.agenda.failures.get(key)
-            reason = failure.message if failure else "The settings changed meanwhile."
+            reason = failure.error if failure else "The settings changed meanwhile."
         raise CflowError(f"Nothing was timed. {reason}")
 
     @property

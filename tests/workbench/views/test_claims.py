@@ -5,7 +5,7 @@ import pytest
 import cflow
 import cflow_lab
 from cflow.studies.recorded import recorded
-from cflow_lab.session.worker import WORKER, Job
+from cflow_lab.session.jobs import WORKER, Job
 from lab import click, open_view, press, settled, until, words
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import cflow
 from cflow.measure.steps import StepTimer
-from cflow_lab.session.worker import WORKER
+from cflow_lab.session.jobs import WORKER
 from cflow_lab.views.results import share
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import descendants

@@ -18,6 +18,7 @@ from cflow.measure.timeline import Timeline
 from cflow.weights.sources import Progress
 from cflow_lab.demo.grid import OPENING, Grid, Point
 from cflow_lab.session import questions
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.conversation import Conversation, text
 from cflow_lab.session.live.decoder import typical_token
 from cflow_lab.session.live.timers import timer_for, turns_for
@@ -26,7 +27,6 @@ from cflow_lab.session.scores import Scores
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict, verdict_on
-from cflow_lab.session.worker import Job
 
 _BLOCKS_A_ROUND = 2
 _MOST_ROUNDS = 20

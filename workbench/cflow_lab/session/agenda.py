@@ -3,32 +3,17 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.session.configuration import Configuration
-from cflow_lab.session.latest import Superseded, in_words
+from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.results import Key, Question, Results
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import WORKER, Job
 
 _BROWSER_SECONDS = 0.3  # for it to finish drawing, before something is timed
 CANCELLED = "Cancelled."
-
-
-@dataclass(frozen=True)
-class Pending:
-    job: Job
-    routine: bool  # it only renews a result that is there, so nobody has to wait for it
-    again: Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    again: Callable[[], None]
 
 
 class Agenda:
@@ -38,8 +23,8 @@ class Agenda:
         self, results: Results, lock: threading.RLock, changed: Callable[[bool], None]
     ) -> None:
         """`changed` is told whether the change was only routine."""
-        self.pending: dict[Key, Pending] = {}
-        self.failures: dict[Key, Failure] = {}
+        self.pending: dict[Key, Job] = {}
+        self.failures: dict[Key, Job] = {}  # each has its `error`
         self._results = results
         self._lock = lock
         self._changed = changed
@@ -66,42 +51,48 @@ class Agenda:
         key = question.key(subject.configuration, *arguments)
         if key in self.pending:
             return
-        again = partial(self.submit, question, subject, arguments, then=then)
 
         def work(job: Job) -> None:
-            try:
-                if question.pauses_drawing:
-                    self._announce()
-                    time.sleep(_BROWSER_SECONDS)
-                value, failure = question.compute(subject, job, *arguments), ""
-            except Superseded:
-                return
-            except Exception as error:  # it belongs on screen, not in a log that nobody reads
-                value, failure = None, in_words(error)
+            if question.pauses_drawing:
+                self._announce()
+                time.sleep(_BROWSER_SECONDS)
+            value = question.compute(subject, job, *arguments)
             with self._lock:
-                if job.cancelled:
-                    return
+                job.check()
                 del self.pending[key]
-                if failure:
-                    self.failures[key] = Failure(failure, again)
-                else:
-                    self._results.put(key, subject.configuration, value)
-                    then(value)
-                self._changed(routine and not failure)
+                self._results.put(key, subject.configuration, value)
+                then(value)
+                self._changed(routine)
+
+        def failed(_: str) -> None:
+            self.pending.pop(key, None)
+            self.failures[key] = job
+            self._changed(False)
 
         def tick() -> None:
             if not routine and (not question.pauses_drawing or kernels_in_progress()):
                 self._announce()
 
-        job = Job(question.doing, work, tick, question.is_timed, question.pauses_drawing)
+        job = Job(
+            question.doing,
+            work,
+            failed,
+            self._lock,
+            tick,
+            again=partial(self.submit, question, subject, arguments, then=then),
+            is_timed=question.is_timed,
+            pauses_drawing=question.pauses_drawing,
+            routine=routine,
+        )
         self.failures.pop(key, None)
-        self.pending[key] = Pending(job, routine, again)
+        self.pending[key] = job
         WORKER.submit(job, urgent=urgent)
 
     def cancel(self, key: Key) -> None:
         """On the user's word. The question is not asked again until they say so."""
         if key in self.pending:
-            self.failures[key] = Failure(CANCELLED, self.pending[key].again)
+            self.failures[key] = self.pending[key]
+            self.failures[key].error = CANCELLED
             self._drop([key])
 
     def forget(self, question: Question[Any]) -> None:
@@ -120,11 +111,11 @@ class Agenda:
     @property
     def is_done(self) -> bool:
         """Nobody waits for a job that training holds up, since that can take hours."""
-        return all(one.routine or WORKER.holds_up(one.job) for one in self.pending.values())
+        return all(job.routine or WORKER.holds_up(job) for job in self.pending.values())
 
     def progress(self, key: Key) -> str:
         """How a pending question stands, in words."""
-        job = self.pending[key].job
+        job = self.pending[key]
         if WORKER.holds_up(job):
             return "Paused while a model is being trained."
         if job.started_at is None:
@@ -135,7 +126,7 @@ class Agenda:
 
     def _drop(self, keys: Iterable[Key]) -> None:
         for key in list(keys):
-            self.pending.pop(key).job.cancelled = True
+            self.pending.pop(key).cancelled = True
 
     def _announce(self) -> None:
         with self._lock:

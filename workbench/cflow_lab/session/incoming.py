@@ -7,7 +7,7 @@ from enum import Enum, auto
 from cflow.formats.headers import download_bytes
 from cflow.formats.loading import is_hub_id
 from cflow_lab.session.download import fetch
-from cflow_lab.session.latest import Latest
+from cflow_lab.session.jobs import Job, Runner
 from cflow_lab.session.settings import Settings
 
 
@@ -38,7 +38,7 @@ class Incoming:
         self._lock = lock
         self._changed, self._arrived, self._failed = changed, arrived, failed
         self._fetched: set[str] = set()
-        self._thread = Latest("download", self._fail, lock)
+        self._runner = Runner("download")
 
     @property
     def is_offered(self) -> bool:
@@ -53,37 +53,40 @@ class Incoming:
         return is_hub_id(settings.model) and settings.model not in self._fetched
 
     def start(self, settings: Settings, consent: Consent) -> None:
-        def job(check: Callable[[], None]) -> None:
+        def look_up(job: Job) -> None:
             total_bytes = download_bytes(settings.model)
             with self._lock:
-                check()
+                job.check()
                 self.total_bytes = total_bytes
                 if self.is_offered:
                     self._changed(False)
                     return
                 self._changed(True)
-            self._fetch(settings.model, check)
+            self._fetch(settings.model, job)
 
         self.settings, self.consent = settings, consent
         self.total_bytes, self.received_bytes = None, 0
-        self._thread.submit(job)
+        self._submit(look_up)
 
     def accept(self) -> None:
         """Before the size is known, this lets the download start as soon as it is."""
         was_offered, self.consent = self.is_offered, Consent.GIVEN
         if self.settings and was_offered:
             model = self.settings.model
-            self._thread.submit(lambda check: self._fetch(model, check))
+            self._submit(lambda job: self._fetch(model, job))
             self._changed(False)
 
     def cancel(self) -> None:
         self.settings = None
-        self._thread.submit(None)
+        self._runner.cancel_all()
 
-    def _fetch(self, model: str, check: Callable[[], None]) -> None:
-        fetch(model, check, self._report)
+    def _submit(self, work: Callable[[Job], None]) -> None:
+        self._runner.replace(Job("Downloading", work, self._fail, self._lock))
+
+    def _fetch(self, model: str, job: Job) -> None:
+        fetch(model, job.check, self._report)
         with self._lock:
-            check()
+            job.check()
             assert self.settings
             self._fetched.add(model)
             self._arrived(self.settings)

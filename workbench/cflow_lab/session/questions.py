@@ -11,13 +11,13 @@ from cflow.measure.text_ratios import DocumentLoss
 from cflow.measure.timeline import Timeline
 from cflow.weights.model import Model
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import timer_for
 from cflow_lab.session.results import Results, question
 from cflow_lab.session.scores import Quality, Scores
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.wall import balanced_disk
 from cflow_lab.session.wiring import WIRING_KNOBS
-from cflow_lab.session.worker import Job
 
 # The other settings change no logit.
 LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")

@@ -14,7 +14,7 @@ from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.history import History
 from cflow_lab.session.incoming import Consent, Incoming
-from cflow_lab.session.latest import Latest
+from cflow_lab.session.jobs import Job, Runner
 from cflow_lab.session.live.conversation import Conversation
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun, starts_quickly
@@ -65,7 +65,7 @@ class Session:
         self.typed_model = ""  # it stays in its box while it is fetched, and if it is refused
         self._next_opening: Settings | None = None  # a scenario's, until they have been opened
         self._disk_is_a_guess = False  # nothing is timed until the scenario's disk is balanced
-        self._opener = Latest("settings", self._opening_failed, self.lock)
+        self._opener = Runner("settings")
 
     # Changing the settings
 
@@ -141,7 +141,7 @@ class Session:
     def _open(self, settings: Settings) -> None:
         """Callbacks get only this far. Models are opened on another thread."""
 
-        def job(check: Callable[[], None]) -> None:
+        def work(job: Job) -> None:
             first, opening = self._next_opening, None
             # A knob may move before the opening settings are open. They are still the baseline.
             if first and first != settings and not first.model and first.size == settings.size:
@@ -149,11 +149,11 @@ class Session:
             subject = self.shelf.subject(settings)
             subject.configuration  # noqa: B018 - worked out here, so that the lock is held briefly
             with self.lock:
-                check()
+                job.check()
                 self.adopt(subject, opening)
 
         self.settings, self.is_opening, self.error = settings, True, ""
-        self._opener.submit(job)
+        self._opener.replace(Job("Opening", work, self._opening_failed, self.lock))
         self.changed()
 
     def _opening_failed(self, message: str) -> None:
@@ -264,7 +264,7 @@ class Session:
             self.live.stop()
             self.agenda.keep_only(None)
             self.chat.end()
-            self._opener.submit(None)
+            self._opener.cancel_all()
             self.incoming.cancel()
             self.subject = None
             self.history.let_go()

@@ -6,7 +6,7 @@ from pathlib import Path
 import anywidget
 import traitlets
 
-from cflow_lab.session.latest import Latest
+from cflow_lab.session.jobs import Job, Runner
 
 
 class Download(anywidget.AnyWidget):
@@ -17,9 +17,12 @@ class Download(anywidget.AnyWidget):
         super().__init__(label=label)
         self.name, self.content = name, content
         # A report waits for its figures, and the controls must keep working meanwhile.
-        jobs = Latest("file", lambda message: self.send({"error": message}))
-        self.on_msg(lambda *_: jobs.submit(lambda _: self._send_file()))
+        self._runner = Runner("file")
+        self.on_msg(lambda *_: self._runner.replace(Job("Saving", self._send_file, self._refuse)))
 
-    def _send_file(self) -> None:
+    def _send_file(self, _: Job) -> None:
         data = self.content()
         self.send({"name": self.name}, [data.encode() if isinstance(data, str) else data])
+
+    def _refuse(self, message: str) -> None:
+        self.send({"error": message})

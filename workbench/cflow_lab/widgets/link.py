@@ -15,7 +15,7 @@ import anywidget
 import traitlets
 
 from cflow_lab.drawing.scripts import CHART_SCRIPT, packed_plotly
-from cflow_lab.session.latest import EXITING, THREAD_PREFIX
+from cflow_lab.session.jobs import EXITING, THREAD_PREFIX
 
 BEAT_SECONDS = 1.5
 SILENCE_SECONDS = 8.0  # after which either side takes the other to be gone

@@ -10,6 +10,7 @@ from cflow.errors import CflowError
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.drawing.markup import small
 from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.scenarios import (
     BACK_TO_SLOW_DISK,
     CACHED,
@@ -23,7 +24,6 @@ from cflow_lab.session.scenarios import (
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wall import WALL
-from cflow_lab.session.worker import WORKER
 from cflow_lab.widgets.controls import TILE, Controls, changes_for
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.steps import steps_html
@@ -112,7 +112,7 @@ class Sidebar(widgets.VBox):
             )
         running = self._session.live.running
         # Stopped, it is drawn last when a job of its own leaves the agenda, so it names no other.
-        is_own = any(one.job is job for one in self._session.agenda.pending.values())
+        is_own = job in self._session.agenda.pending.values()
         if job and job.pauses_drawing and (running or is_own):
             doing = job.doing[0].lower() + job.doing[1:]
             return f"Paused while {doing}." if running else f"Stopped. Results wait while {doing}."

@@ -12,7 +12,7 @@ from cflow_lab.drawing.charts import Chart
 from cflow_lab.drawing.markup import escape, notice
 from cflow_lab.report import described, html_page
 from cflow_lab.session.agenda import CANCELLED
-from cflow_lab.session.latest import in_words
+from cflow_lab.session.jobs import in_words
 from cflow_lab.session.results import Key, Question, Value
 from cflow_lab.session.session import NotYet, Session
 from cflow_lab.session.subject import Subject
@@ -155,7 +155,7 @@ class View(widgets.VBox):
             return f'<p class="cf-waiting">{escape(agenda.progress(key))} {cancel}</p>'
         if key not in agenda.failures:
             return ""
-        message = agenda.failures[key].message
+        message = agenda.failures[key].error
         kind = "waiting" if message == CANCELLED else "error"
         again = link("Try again", f"retry:{number}")
         return f'<p class="cf-{kind}">{escape(message)} {again}</p>'
@@ -221,7 +221,7 @@ class View(widgets.VBox):
             return panel.draw()
         except NotYet as missing:
             failure = self._session.agenda.failures.get(missing.key)
-            return Missing(self._status(missing.key)).because(failure.message if failure else "")
+            return Missing(self._status(missing.key)).because(failure.error if failure else "")
         except Exception as error:  # one broken figure must not take the others with it
             return Missing(notice(in_words(error))).because(in_words(error))
 

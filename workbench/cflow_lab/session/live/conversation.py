@@ -4,11 +4,11 @@ import cflow
 from cflow.runtime.reply import Reply
 from cflow.runtime.text import prompt_ids
 from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_prompt
 from cflow_lab.session.questions import LOGIT_SETTINGS, writer_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import WORKER, Job
 
 _CHAT_TOKENS = 4096
 GO_ON = ""  # in place of a question, it asks for more of the last reply

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from cflow.errors import CflowError
 from cflow.measure.compare import time_block
 from cflow.measure.timeline import Timeline
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import expert_use, timer_for, turns_for
 from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.session.results import LIVE, PAUSED, Speed, question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict
-from cflow_lab.session.worker import Job
 
 SAMPLE_SECONDS = 0.4
 _SAMPLES_IN_MEDIAN = 25

@@ -16,9 +16,9 @@ from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.simd.jit import callback, needs_compiling
 from cflow.weights.model import Model
 from cflow.weights.tiles import ROW_MAJOR
+from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import WORKER, Job
 
 # Between them, these lead to each kernel that a tile, a schedule or a number of threads can.
 _OPTION_MOVES: tuple[dict[str, Any], ...] = (

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.history import History
+from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.live.decoder import Decoder, Race
 from cflow_lab.session.live.knob_kernels import KnobWarmer
 from cflow_lab.session.results import Key, Question, Results, Speed
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict, unpaired
-from cflow_lab.session.worker import WORKER, Job
 
 _SAMPLES_KEPT = 60
 _HEAD_START_SECONDS = 1.5  # of turns, in which a quiet computer reaches a verdict
@@ -76,7 +76,7 @@ class LiveRun:
     def awaits_verdict(self, of: Configuration) -> bool:
         pending, verdict = self._agenda.pending.get(self.key(of)), self.verdict(of)
         is_open = verdict and not verdict.outcome and not self.why_unpaired(of)
-        return bool(is_open and pending and not WORKER.holds_up(pending.job))
+        return bool(is_open and pending and not WORKER.holds_up(pending))
 
     def is_worth_drawing(self, routine: bool) -> bool:
         """Asked at each change. Drawing takes time from what is measured."""

@@ -25,9 +25,9 @@ from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
 from cflow_lab.drawing.colours import BLUE, GREY, RED
 from cflow_lab.drawing.markup import line, rect, text_at
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.view import View
 
 ROWS, BLOCKS, FRAMES = 96, 24, 64

@@ -13,11 +13,11 @@ from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import Bar, Unit, stacked_bars
 from cflow_lab.drawing.colours import PLUM
 from cflow_lab.drawing.markup import count_text, table
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.questions import misses
 from cflow_lab.session.results import question
 from cflow_lab.session.session import Session
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View

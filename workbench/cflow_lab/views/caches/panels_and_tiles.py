@@ -10,9 +10,9 @@ from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
 from cflow_lab.drawing.charts import Axis
 from cflow_lab.drawing.colours import GREY, colour
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.view import View
 
 

@@ -10,9 +10,9 @@ from cflow_lab.drawing.bars import Cell, heat_map
 from cflow_lab.drawing.charts import Chart
 from cflow_lab.drawing.markup import heading
 from cflow_lab.drawing.numbers import number_text
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View

@@ -11,10 +11,10 @@ from cflow.weights.tiles import ROW_MAJOR, tile_name
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.bars import Unit, stacked_bars
 from cflow_lab.drawing.markup import count_text
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.questions import misses
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.views.caches.misses import ask_papers_matrix, level_bar, level_row, simulator_method
 from cflow_lab.widgets.view import View
 

@@ -15,9 +15,9 @@ from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, PURPLE, RED, SKY
 from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.numbers import number_text
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.views.claims.scorecard import verdict_sentence
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.view import View

@@ -25,9 +25,9 @@ from cflow.studies.scorecard import (
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.colours import GREEN, GREY, ORANGE, RED
 from cflow_lab.drawing.markup import escape, notice, small
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import Key, question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.view import View, link
@@ -95,7 +95,7 @@ class ScorecardView(View):
     def _progress(self) -> str:
         agenda, waiting = self._session.agenda, self._waiting()
         failures = {n: agenda.failures.get(self._key(n)) for n in self._numbers}
-        html = "".join(notice(f"Row {n}: {one.message}") for n, one in failures.items() if one)
+        html = "".join(notice(f"Row {n}: {one.error}") for n, one in failures.items() if one)
         if waiting:
             done, total = len(self._asked) - len(waiting), len(self._asked)
             doing = f"{done} of {total} done. Row {waiting[0]}: "

@@ -11,9 +11,9 @@ from cflow.measure.machine.this_machine import this_machine
 from cflow.studies.what_if import delay_gains
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import Cell, heat_map
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.versions import set_tooltip
 from cflow_lab.widgets.view import View
 

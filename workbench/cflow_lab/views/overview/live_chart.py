@@ -14,11 +14,11 @@ from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.drafting import DRAFT_MODEL
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.decoder import SAMPLE_SECONDS
 from cflow_lab.session.results import Speed, question
 from cflow_lab.session.session import Session
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 
 WIDTH, HEIGHT = 350, 140
 _ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4

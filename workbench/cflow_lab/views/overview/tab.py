@@ -87,8 +87,8 @@ class Overview(DagView):
             return session.ask(text, session.chat, *self._follow_ups), ""
         except NotYet as missing:
             pending = session.agenda.pending.get(missing.key)
-            if pending and pending.job.so_far:
-                return pending.job.so_far, ""
+            if pending and pending.so_far:
+                return pending.so_far, ""
             if not self._follow_ups:
                 raise
             earlier = session.results.get(text, now, session.chat, *self._follow_ups[:-1])

@@ -17,13 +17,13 @@ from cflow_lab.drawing.markup import escape, small
 from cflow_lab.drawing.numbers import perplexity_text, speed_text
 from cflow_lab.session.agenda import CANCELLED
 from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original
 from cflow_lab.session.questions import LOGIT_SETTINGS
 from cflow_lab.session.results import question
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
-from cflow_lab.session.worker import Job
 from cflow_lab.views.quality.against_original import ComparingView
 from cflow_lab.views.quality.kl import (
     KL_MEANING,
@@ -163,7 +163,7 @@ class DivergenceView(ComparingView):
                     keep = partial(results.put, divergence.key(one, *arguments), one)
                     agenda.submit(earlier_divergence, subject, given, then=keep)
                 statuses.append(self._status(key))
-                if key in agenda.pending or agenda.failures[key].message == CANCELLED:
+                if key in agenda.pending or agenda.failures[key].error == CANCELLED:
                     break
         return "".join(statuses)
 

@@ -13,12 +13,12 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering, plain
 from cflow_lab.drawing.colours import BLUE, GREY
 from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, require_prompt
 from cflow_lab.session.original import Original
 from cflow_lab.session.questions import LOGIT_SETTINGS
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.views.quality.against_original import ComparingView
 from cflow_lab.views.quality.kl import KL_MEANING, kl_text
 from cflow_lab.views.quality.scoring import reference_model, scoring_options

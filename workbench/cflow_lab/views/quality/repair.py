@@ -15,11 +15,11 @@ from cflow.host.units import size_text
 from cflow.measure.divergence import Divergence, divergences
 from cflow.model.hyperparameters import per_layer
 from cflow.weights.model import Model
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
-from cflow_lab.session.worker import Job
 from cflow_lab.views.quality.scoring import (
     CONTEXT,
     ORIGINAL_SETTINGS,

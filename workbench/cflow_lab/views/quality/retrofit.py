@@ -187,7 +187,7 @@ class RetrofitView(OriginalView):
         lines = [self._status(key) for key in agenda.pending if key.question is repair]
         for key in (key for key in agenda.failures if key.question is repair):
             _, delays, _, text = key.arguments
-            message = agenda.failures[key].message
+            message = agenda.failures[key].error
             if key.arguments == arguments:
                 return Missing("".join(lines) + self._status(key)).because(message)
             if text == self._session.texts.for_subject(self._subject) and message != CANCELLED:

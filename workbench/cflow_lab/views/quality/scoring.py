@@ -4,11 +4,11 @@ from typing import Any
 
 from cflow.host.limits import require_memory
 from cflow.weights.model import Model
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original, Outline
 from cflow_lab.session.questions import affordable_tokens, writer_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 
 CONTEXT = 128  # short windows, so that a few hundred tokens come from several documents
 # What the original depends on when it is rounded like the subject. No knob is among them.

@@ -12,12 +12,12 @@ from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import RED, colour
 from cflow_lab.drawing.markup import heading
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.layers import named_layers
 from cflow_lab.session.original import Original, Outline
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
-from cflow_lab.session.worker import Job
 from cflow_lab.views.quality.against_original import OriginalView
 from cflow_lab.views.quality.kl import KL_MEANING, kl_axis, kl_interval, kl_text
 from cflow_lab.views.quality.scoring import (

@@ -9,8 +9,7 @@ from pathlib import Path
 import cflow
 from cflow.model.spec import ModelSpec, spec_to_json
 from cflow.training.api import require_torch
-from cflow_lab.session.latest import Latest
-from cflow_lab.session.worker import WORKER
+from cflow_lab.session.jobs import WORKER, Job, Runner
 from cflow_lab.views.quality.training_process import TrainingProcess
 
 Curve = list[tuple[int, float]]  # (step, loss)
@@ -35,10 +34,10 @@ class TrainingRun:
         self.has_stepped = False
         self._changed = changed
         self._process: TrainingProcess | None = None
-        self._thread = Latest("training", self._failed)
+        self._runner = Runner("training")
 
     def start(self) -> None:
-        self._thread.submit(lambda _: self._train())
+        self._runner.submit(Job("Training", lambda _: self._train(), self._failed))
 
     def stop(self) -> None:
         self.is_stopping = True
@@ -46,7 +45,7 @@ class TrainingRun:
             self._process.stop()
 
     def wait(self, seconds: float | None = None) -> bool:
-        return self._thread.wait(seconds)
+        return self._runner.wait(seconds)
 
     def _train(self) -> None:
         require_torch()

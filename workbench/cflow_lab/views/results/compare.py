@@ -12,11 +12,11 @@ from cflow.measure.ratios import FASTER, SLOWER, change, take_turns
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.markup import escape, heading, small, table
 from cflow_lab.drawing.numbers import ratio_text, speed_text
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import expert_use, timer_for, turns_for
 from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.session.results import IN_TURNS, Timing, question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.views.results.rows import csv_button
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.panel import Content

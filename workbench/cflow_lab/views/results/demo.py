@@ -9,9 +9,9 @@ from cflow.host.units import size_text
 from cflow_lab.demo.grid import Grid
 from cflow_lab.demo.page import demo_page
 from cflow_lab.drawing.markup import heading, small
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.view import View

@@ -8,9 +8,9 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREY, RED, colour
 from cflow_lab.session import questions
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
 

@@ -15,9 +15,9 @@ from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
 from cflow_lab.drawing.colours import GREEN, GREY, PLUM
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.worker import Job
 from cflow_lab.views.token.expert_cache import NO_EXPERTS, ExpertCacheView, routing_source
 from cflow_lab.widgets.panel import Content
 
