@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import cflow
-from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.workload import EngineRunner, Workload
 
 
@@ -53,12 +53,10 @@ def main(threads: int, cap: float | None, width: int) -> None:
         blocking, *staged = take_turns(runners, 16)
     print(
         f"Measured on {threads} threads by {engines[0].storage_mode}. Blocking: "
-        f"{statistics.median(blocking):.1f} tok/s"
+        f"{typical(blocking):.1f} tok/s"
     )
     for delay, speeds in enumerate(staged):
-        print(
-            f"δe = {delay}: {statistics.median(speeds):.1f} tok/s, {paired_ratio(speeds, blocking)}"
-        )
+        print(f"δe = {delay}: {typical(speeds):.1f} tok/s, {paired_ratio(speeds, blocking)}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ token at a time. The first run downloads 2.7 GB.
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from memory_use import peak_megabytes
 import cflow
 from cflow.host.files import scratch_folder
 from cflow.measure.quality import scored_windows
-from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.runtime.sequence import Sequence
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -73,7 +72,7 @@ def race(model: cflow.Model, cap: float | None) -> None:
             counts = {k: v - vars(before[n])[k] for k, v in vars(engines[n].expert_counts).items()}
             needed = sum(counts.values()) - counts["wasted"]
             print(
-                f"{name:<20} decode {statistics.median(speeds[n]):5.1f} tok/s,",
+                f"{name:<20} decode {typical(speeds[n]):5.1f} tok/s,",
                 f"{paired_ratio(speeds[n], speeds[0])};",
                 f"prompt {prompts[n]:4.0f} tok/s, {prompts[n] / one_by_one:4.1f}×;",
                 ", ".join(f"{key} {count / needed:.0%}" for key, count in counts.items()),

@@ -6,7 +6,6 @@ cache and the kernels are compiled, so any cost of copying and verifying the wei
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from cflow.host.files import scratch_folder
-from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.ratios import paired_ratio, take_turns, typical
 
 WRITE = """
 import sys, cflow
@@ -66,8 +65,8 @@ def main() -> None:
         ("First token", "Decoding"), ("s", "tok/s"), ours, theirs, strict=True
     ):
         print(
-            f"{title}: {statistics.median(mine):.2f} {unit} against "
-            f"{statistics.median(others):.2f}, {paired_ratio(mine, others)}"
+            f"{title}: {typical(mine):.2f} {unit} against "
+            f"{typical(others):.2f}, {paired_ratio(mine, others)}"
         )
 
 
