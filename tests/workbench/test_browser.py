@@ -45,7 +45,10 @@ def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-text", "Once upon a time")
     shows(page, ".cf-dag h4", "18 steps")
     assert all(bottom(page, part) < 700 for part in (".cf-more", ".cf-token", ".cf-live"))
-    assert bottom(page, ".cf-dag") < 735  # in sight at 1366×768
+    page.set_viewport_size({"width": 1366, "height": 768})
+    page.wait_for_timeout(1000)
+    assert bottom(page, ".cf-dag") < 735  # where JupyterLab's status bar begins
+    page.set_viewport_size({"width": 1280, "height": 720})
     browser.nudge(page, "dense_delay", "ArrowRight")
     shows(page, ".cf-dag h4", "12 steps")
     shows(page, ".cf-why", "δd 0 → 1")
@@ -57,6 +60,7 @@ def test_the_first_screen_fits_and_each_knob_changes_it(page):
     shows(page, ".cf-misses .cf-change", "▲")
     page.get_by_role("button", name="Reset", exact=True).click()
     shows(page, ".cf-misses .cf-change", "at the opening settings")
+    shows(page, ".cf-dag h4", "18 steps")  # each panel arrives by itself
     graph = page.locator(".cf-dag svg").inner_html()
     browser.nudge(page, "tile", "ArrowLeft", 3)
     shows(page, ".cf-misses .cf-change", "▲")
