@@ -68,10 +68,10 @@ def test_the_answer_follows_the_knobs_and_its_own_controls(bench, on_a_server):
     assert sizes(view)["weights"] > 3 * in_q8
     assert bench._session.settings.quant == "q8_0"
     view._machine.choice.value = "a data sheet…"
-    view._machine._numbers["ram_gb"].value = 0.1
+    view._machine._numbers["ram_gb"].value = "0.1"
     assert "No, " in settled(bench)
     assert "– tokens/s" in words(view)
-    view._machine._numbers["cores"].value = 0
+    view._machine._numbers["cores"].value = "0"
     assert "cores must be" in words(view)
     assert "No, " not in words(view)
 

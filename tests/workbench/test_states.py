@@ -60,7 +60,7 @@ def test_a_state_opens_in_another_workbench_and_its_code_runs(workbench, tmp_pat
     other.load(tmp_path / "état.json")
     assert "unknown" not in settled(other)
     assert other._session.settings == bench._session.settings
-    assert control(other, "tile_rows").box.value == 24
+    assert control(other, "tile_rows").value == 24
     original = bench._session.subject.model
     copy, engine = model_in_report(bench)
     assert engine._options.tile == (24, 256)

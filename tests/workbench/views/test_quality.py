@@ -92,7 +92,7 @@ def test_a_training_run_keeps_its_title_resumes_and_opens(workbench, tmp_path, m
         press(view, "Open in the workbench")
         settled(bench)
         assert bench._session.subject.graph == cflow.preset("arch2_4_combined", size="tiny").graph
-        control(bench, "expert_delay").box.value = 1
+        control(bench, "expert_delay").value = 1
         settled(bench)
 
 
