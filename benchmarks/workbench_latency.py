@@ -24,8 +24,9 @@ import browser
 _WATCH = """() => {
   globalThis.followed = new Promise((resolve) => addEventListener("keydown", () => {
     const started = performance.now();
+    const everything = { subtree: true, childList: true, attributes: true };
     new MutationObserver(() => resolve(performance.now() - started))
-      .observe(document.querySelector(".cf-dag"), { subtree: true, childList: true });
+      .observe(document.querySelector(".cf-dag svg"), everything);
   }, { once: true, capture: true }));
 }"""
 
@@ -63,22 +64,31 @@ def visit(label: str, home: Path, cache: Path) -> None:
             page.locator(selector, has_text=text).first.wait_for()
             return f"{time.perf_counter() - started:.1f} s"
 
-        browser.open_notebook(page, address)
+        code = "import cflow_lab\ncflow_lab.Workbench(scenario='memory wall')"
+        browser.open_new_notebook(page, address, home / "notebooks", code)
         browser.run_workbench_cell(page)
         started = time.perf_counter()
         print(f"{label}: the DAG after {seconds_until('.cf-dag svg')}")
         print(f"  word of progress after {seconds_until('.cf-speed', 'Fitting')}")
         print(f"  the first live speed after {seconds_until('.cf-speed', 'Measured')}")
         seconds_until(".cf-quality", "Measured")
+        print(f"  the live chart after {seconds_until('.cf-live .nsewdrag')}")
         print(f"  all of the screen after {seconds_until('.cf-text', 'Once')}")
         for name, value in _KNOBS.items():
             page.wait_for_timeout(2000)
+            browser.in_sight(page, name)
+            before = page.locator(".cf-speed .cf-change").inner_text()
             started = time.perf_counter()
             browser.type_into(page, name, str(value))
-            speed = seconds_until(".cf-why", re.compile(f"→ {value} (took|left|measured)"))
+            page.locator(".cf-speed", has_not_text=before).wait_for()
+            speed = seconds_until(".cf-speed", "Measured")
+            verdict = seconds_until(".cf-why", re.compile("took it|left the|too busy to tell[^ ]"))
             seconds_until(".cf-misses", "Simulated")
             rest = seconds_until(".cf-quality", "Measured")
-            print(f"  {name} {value}: its speed after {speed}, its other figures after {rest}")
+            print(
+                f"  {name} {value}: its speed after {speed}, its verdict after {verdict},", end=""
+            )
+            print(f" its other figures after {rest}")
         delays = []
         for key in ["ArrowRight", "ArrowLeft"] * 6:
             page.wait_for_timeout(700)

@@ -18,7 +18,7 @@ import browser  # noqa: E402 - it is shared with the browser tests
 
 # picture -> (its tab, its view, a button to press, the words that show that it is ready)
 VIEWS = {
-    "tried": ("Results", "Settings tried", "", "the fastest so far"),
+    "tried": ("Results", "Settings tried", "", "the fastest"),
     "compare": ("Results", "Compare two", "Compare with", "the pinned speed"),
     "share": ("Results", "Save and share", "", "This Python"),
     "traffic": ("Bytes and caches", "Bytes", "", "A token reads"),
@@ -43,7 +43,7 @@ VIEWS = {
 
 def workbench(page: Any, address: str, out: Path) -> None:
     def wait_for(text: str) -> None:
-        page.locator(".cf .widget-html:visible", has_text=text).first.wait_for()
+        page.locator(".cf .cf-panel:visible", has_text=text).first.wait_for()
 
     def shoot(name: str) -> None:
         page.mouse.move(0, 0)
@@ -53,16 +53,15 @@ def workbench(page: Any, address: str, out: Path) -> None:
     def try_out(**settings: int) -> None:
         for name, value in settings.items():
             browser.type_into(page, name, str(value))
-        page.wait_for_timeout(7000)
+        page.wait_for_timeout(5000)
 
     browser.open_notebook(page, address)
-    browser.run_workbench_cell(page)
     wait_for("Written by")
     page.wait_for_timeout(5000)
     try_out(dense_delay=1)
-    page.locator('[data-click="node:experts.2"]').click()
+    try_out(expert_delay=2)
     shoot("workbench")
-    try_out(dense_delay=0, top_k=6)
+    try_out(dense_delay=0, expert_delay=0, top_k=6)
     try_out(top_k=2)
     browser.open_tab(page, "Results", "Compare two")
     page.get_by_role("button", name="Pin these").click()
@@ -81,12 +80,9 @@ def drafting(page: Any, address: str, out: Path) -> None:
     """The live line crosses the roof. It goes on in the workbench that is open, if there is one."""
     if not page.locator(".cf-scenario").count():
         browser.open_notebook(page, address)
-        browser.run_workbench_cell(page)
     browser.choose(page, "scenario", "past the roof")
     page.locator(".cf-hint", has_text="is a roof").wait_for()
-    page.locator(".cf-speed", has_text="Measured live").wait_for()
-    more = page.locator(".cf-controls").get_by_text("More settings")
-    more.click()
+    page.locator(".cf-speed", has_text="Measured").wait_for()
     page.wait_for_timeout(5000)
     browser.choose(page, "draft", "model")
     page.locator(".cf-drafted").first.wait_for()
@@ -100,11 +96,7 @@ def lessons(numbers: list[int], page: Any, address: str, out: Path) -> None:
         if numbers and int(path.name[:2]) not in numbers:
             continue
         browser.open_notebook(page, address, path.name)
-        page.locator(".lm-MenuBar-item", has_text="Run").click()
-        page.locator(".lm-Menu-itemLabel").get_by_text("Run All Cells", exact=True).click()
-        exercises = path.read_text(encoding="utf-8").count("cflow_lab.check(")
-        unanswered = page.locator(".jp-NotebookPanel:visible").get_by_text("Not answered yet")
-        unanswered.nth(exercises - 1).wait_for(state="attached")
+        browser.run_all_cells(page, path)
         panel = page.locator(".jp-NotebookPanel:visible .jp-WindowedPanel-outer")
         for screen in count():
             panel.evaluate(f"panel => panel.scrollTop = {620 * screen}")

@@ -10,6 +10,8 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
+import nbformat
+import pytest
 from playwright.sync_api import sync_playwright
 
 _QUIET = [
@@ -95,6 +97,16 @@ def open_notebook(page, address, name=None):
         page.wait_for_timeout(1000)
 
 
+def open_new_notebook(page, address, folder, code):
+    """A notebook of one cell, which is not run by itself."""
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    cells = [nbformat.v4.new_code_cell(code)]
+    path = folder / "99_one_cell.ipynb"
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+    open_notebook(page, address, path.name)
+    return path
+
+
 def run_workbench_cell(page):
     page.locator(".jp-NotebookPanel:visible .jp-CodeCell .cm-content").first.click()
     page.keyboard.press("Control+Enter")
@@ -133,3 +145,16 @@ def open_tab(page, title, view=""):
     page.locator(".cf .lm-TabBar-tab", has_text=title).click()
     if view:
         page.locator(".cf-choices button:visible", has_text=view).click()
+
+
+def require_chromium():
+    if not find_chromium() and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on the PATH, and CFLOW_CHROMIUM is not set")
+
+
+def run_all_cells(page, lesson):
+    page.locator(".lm-MenuBar-item", has_text="Run").click()
+    page.locator(".lm-Menu-itemLabel").get_by_text("Run All Cells", exact=True).click()
+    exercises = lesson.read_text(encoding="utf-8").count("cflow_lab.check(")
+    unanswered = page.locator(".jp-NotebookPanel:visible").get_by_text("Not answered yet")
+    unanswered.nth(exercises - 1).wait_for(state="attached")

@@ -1,12 +1,8 @@
 """Trying a chart in Chromium as a reader would: hover, zoom, the legend and the camera."""
 
-import os
 import re
 
-import pytest
 from playwright.sync_api import expect
-
-import browser
 
 # The pixel of some point of each trace, from plotly's own record of what it drew.
 _POINTS = """chart => {
@@ -97,16 +93,3 @@ def explore(chart):
     zoom(chart)
     assert take_a_picture(chart).startswith(b"\x89PNG")
     hide_a_series(chart)
-
-
-def require_chromium():
-    if not browser.find_chromium() and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on the PATH, and CFLOW_CHROMIUM is not set")
-
-
-def run_all_cells(page, lesson):
-    page.locator(".lm-MenuBar-item", has_text="Run").click()
-    page.locator(".lm-Menu-itemLabel").get_by_text("Run All Cells", exact=True).click()
-    exercises = lesson.read_text(encoding="utf-8").count("cflow_lab.check(")
-    unanswered = page.locator(".jp-NotebookPanel:visible").get_by_text("Not answered yet")
-    unanswered.nth(exercises - 1).wait_for(state="attached")

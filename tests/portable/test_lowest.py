@@ -105,7 +105,7 @@ def test_a_real_kernel_passes_on_the_updates_of_threads():
             assert kind != "error" and time.monotonic() < deadline, content
             if content.get("execution_state") == "idle":
                 cell_has_ended |= message["parent_header"].get("msg_id") == cell
-            if cell_has_ended and kind == "comm_msg" and "<svg" in str(content):
+            if cell_has_ended and kind == "comm_msg" and "<cf-chart" in str(content):
                 break
     finally:
         client.stop_channels()

@@ -1,7 +1,6 @@
 """The workbench as a newcomer meets it: the command, JupyterLab, and real Chromium."""
 
 import json
-import os
 import re
 
 import pytest
@@ -15,8 +14,7 @@ PATIENCE = {"timeout": 180_000}
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    if not browser.find_chromium() and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on the PATH, and CFLOW_CHROMIUM is not set")
+    browser.require_chromium()
     with (
         browser.jupyter_lab(tmp_path_factory.mktemp("home")) as address,
         browser.laptop_page(1280, 720) as page,

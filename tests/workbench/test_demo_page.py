@@ -39,7 +39,7 @@ def true_speed(setting):
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):
     """The file, and the settings of each turn. The timer's speeds are known, and drift."""
-    exploring.require_chromium()
+    browser.require_chromium()
     path = tmp_path_factory.mktemp("demo") / "a démo.html"
     made = SimpleNamespace(path=path, url=path.as_uri(), samples=[], began=datetime.date.today())
 

@@ -19,7 +19,7 @@ FIGURES = ".cf svg.cf-drawing, .cf cf-chart"
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    exploring.require_chromium()
+    browser.require_chromium()
     home = tmp_path_factory.mktemp("home")
     with browser.jupyter_lab(home) as address:
         yield address, home / "notebooks"
@@ -73,7 +73,7 @@ def saved_figures(lesson):
 def test_a_saved_lesson_shows_its_figures_without_a_kernel_and_as_html_offline(page, lab, tmp_path):
     address, folder = lab
     browser.open_notebook(page, address, LESSON)
-    exploring.run_all_cells(page, folder / LESSON)
+    browser.run_all_cells(page, folder / LESSON)
     save(page, folder / LESSON, "Not answered yet")
     counts = saved_figures(folder / LESSON)
     assert_figures_are_drawn(page, counts)  # the live ones, and not their stills as well
@@ -94,15 +94,11 @@ def test_a_saved_lesson_shows_its_figures_without_a_kernel_and_as_html_offline(p
 
 @pytest.fixture
 def dashboard(page, lab):
-    address, folder = lab
-    cell = nbformat.v4.new_code_cell("import cflow_lab\ncflow_lab.Workbench('arch2_4_combined')")
-    kernel = {"name": "python3", "display_name": "Python 3"}
-    notebook = nbformat.v4.new_notebook(cells=[cell], metadata={"kernelspec": kernel})
-    nbformat.write(notebook, folder / "99_dashboard.ipynb")
-    browser.open_notebook(page, address, "99_dashboard.ipynb")
+    code = "import cflow_lab\ncflow_lab.Workbench('arch2_4_combined')"
+    path = browser.open_new_notebook(page, *lab, code)
     browser.run_workbench_cell(page)
     expect(page.locator(".cf-speed")).to_contain_text("Measured", **PATIENCE)
-    save(page, folder / "99_dashboard.ipynb", "cf-still")
+    save(page, path, "cf-still")
     return page
 
 
@@ -124,7 +120,7 @@ def test_the_live_run_stops_with_its_last_page_and_goes_on_with_the_next(dashboa
     children = psutil.Process().children(recursive=True)
     running = (one for one in children if one.status() != psutil.STATUS_ZOMBIE)
     sessions = page.request.get(f"{lab[0]}/api/sessions?token=test").json()
-    (name,) = (one["kernel"]["id"] for one in sessions if one["path"] == "99_dashboard.ipynb")
+    (name,) = (one["kernel"]["id"] for one in sessions if one["path"].startswith("99"))
     (kernel,) = (one for one in running if name in " ".join(one.cmdline()))
 
     def is_computing():

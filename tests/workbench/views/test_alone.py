@@ -21,7 +21,7 @@ WITHOUT_CHARTS = {"dag", "one_token", "l1_walk", "scorecard", "train"}
 
 @pytest.fixture(scope="module")
 def page():
-    exploring.require_chromium()
+    browser.require_chromium()
     with browser.laptop_page() as page:
         page.context.set_offline(True)
         yield page
