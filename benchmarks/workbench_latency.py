@@ -86,9 +86,9 @@ def visit(label: str, home: Path, cache: Path) -> None:
             seconds_until(".cf-misses", "Simulated")
             rest = seconds_until(".cf-quality", "Measured")
             print(
-                f"  {name} {value}: its speed after {speed}, its verdict after {verdict},", end=""
+                f"  {name} {value}: speed after {speed}, verdict after {verdict},", end=""
             )
-            print(f" its other figures after {rest}")
+            print(f" other figures after {rest}")
         delays = []
         for key in ["ArrowRight", "ArrowLeft"] * 6:
             page.wait_for_timeout(700)

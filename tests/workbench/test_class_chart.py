@@ -149,4 +149,4 @@ def test_the_page_on_teaching_charts_a_class_in_a_new_notebook(tmp_path, monkeyp
     (tmp_path / "handed-in" / "a.json").write_text(report(core=12.5))
     monkeypatch.chdir(tmp_path)
     exec(example, {})
-    assert "12.5 GB/s" in (tmp_path / "class.svg").read_text(encoding="utf-8")
+    assert "12.5 GB/s" in (tmp_path / "class.html").read_text(encoding="utf-8")

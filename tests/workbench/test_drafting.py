@@ -163,7 +163,7 @@ def test_speeds_with_drafting_are_kept_apart():
     assert answer.title == "Only setting 1 has been timed without drafting, at 100 tokens/s"
     above, below = words(answer.table_html).split("With drafting")
     assert "250" not in above
-    assert "draft lookup; 2.5 tokens a step" in below
+    assert "draft lookup, prompt “Once upon a time”; 2.5 tokens a step" in below
 
 
 def test_the_sentence_owns_up_to_a_loop():
