@@ -9,9 +9,8 @@ from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.drafting import DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.session.layers import largest
 from cflow_lab.session.settings import Settings
-from cflow_lab.session.wall import FIRST_GUESS_GB_PER_SECOND, WALL
+from cflow_lab.session.wall import FIRST_GUESS_GB_PER_SECOND, SLOW_DISK, WALL
 
-SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
 ORDINARY: dict[str, Any] = {"storage": "ram", "activations": "int8"}
 TRY_ORDINARY, BACK_TO_SLOW_DISK = "Try ordinary: RAM, int8", "Back to the slow disk, f32"
 ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}

@@ -24,6 +24,7 @@ from cflow_lab.session.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OF
 from cflow_lab.session.layers import named_layers, per_layer_text
 from cflow_lab.session.rounding import STORED, USUAL_QUANT, weights_by_format
 from cflow_lab.session.settings import DECLARATIONS, Settings
+from cflow_lab.session.wall import SLOW_DISK, WALL
 from cflow_lab.session.wiring import DELAYS, SPEC_KNOBS, reading_of
 
 _UNEVEN_NAMES = {
@@ -269,6 +270,8 @@ class Subject:
         """Those of this model when no control has been moved."""
         usual = dataclasses.asdict(Settings()) | _wiring_values(self.own_spec)
         usual |= {name: getattr(self.settings, name) for name in ("preset", "size", "model")}
+        if self.settings.size == WALL and not self.settings.model:
+            usual |= SLOW_DISK | {"threads": 1}
         if not self.settings.threads:  # however many are chosen automatically, that is usual
             usual["threads"] = None
         return usual

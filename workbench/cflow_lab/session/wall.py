@@ -21,6 +21,7 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Source, quant_for
 
 WALL = "wall"
+SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
 FIRST_GUESS_GB_PER_SECOND = 0.5  # stands until this CPU has been timed
 _LAYERS, _HEAD_DIM = 6, 64
 _DENSE_BYTES = (32e6, 48e6)  # the least and the most, for all the dense FFNs

@@ -60,12 +60,13 @@ class _Run:
 
 
 class _DraftingRun:
-    """The model writes its text. One plain step is traced first, for the times of the nodes."""
+    """The model writes its text. Plain steps are traced first, for the times of the nodes."""
 
     def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
         with ExitStack() as on_failure:
             self.engine = on_failure.enter_context(engine_for_writing(subject, job))
-            self._token = timer_for(subject, self.engine, job).trace()
+            plain = timer_for(subject, self.engine, job)
+            self._token = min((plain.trace() for _ in range(3)), key=lambda trace: trace.seconds)
             self._timer = WritingTimer(subject, self.engine, job)
             on_failure.pop_all()
         self._samples = samples
