@@ -85,9 +85,7 @@ def visit(label: str, home: Path, cache: Path) -> None:
             verdict = seconds_until(".cf-why", re.compile("took it|left the|too busy to tell[^ ]"))
             seconds_until(".cf-misses", "Simulated")
             rest = seconds_until(".cf-quality", "Measured")
-            print(
-                f"  {name} {value}: speed after {speed}, verdict after {verdict},", end=""
-            )
+            print(f"  {name} {value}: speed after {speed}, verdict after {verdict},", end="")
             print(f" other figures after {rest}")
         delays = []
         for key in ["ArrowRight", "ArrowLeft"] * 6:

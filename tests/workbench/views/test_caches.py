@@ -6,28 +6,11 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.analysis.misses import Misses
 from cflow_lab.drawing.colours import colour
 from cflow_lab.views.caches import l1_walk, misses
 from cflow_lab.views.caches.traffic import traffic_answer
 from lab import figures, markup, open_view, settled
-
-SPEC = cflow.preset("standard", size="paper", dense_delay=1, expert_delay=2)
-
-
-GRAPH = SPEC.graph
-
-
-MISSES = Misses(
-    900,
-    300,
-    None,
-    {"weights": (600, 300), "activations": (200, 0), "KV cache": (100, 0)},
-    {"up": (700, 200), "down": (200, 100)},
-    ((900, 300),),
-    "a computer",
-    False,
-)
+from made_up import GRAPH, MISSES, SPEC
 
 
 def test_the_walk_follows_both_sliders():

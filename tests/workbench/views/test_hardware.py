@@ -4,33 +4,10 @@ import re
 import numpy as np
 import pytest
 
-from cflow.analysis.cost import Prediction
-from cflow.host.machine import Speeds, check_machine
-from cflow.measure.machine.cliffs import Cliff
-from cflow.measure.machine.this_machine import MachineReport
 from cflow_lab.views.hardware.machine import roofline_answer
 from cflow_lab.views.hardware.what_if import what_if_answer
 from lab import figures, open_view, press, settled, words
-
-PLAIN = Prediction(100.0, 0.01, 1.0, "a computer", False)
-
-
-KERNELS = {
-    "q4_0 × int8": 20.0,
-    "q4_0 × f32": 6.0,
-    "q8_0 × int8": 38.0,
-    "q8_0 × f32": 12.0,
-    "ternary × int8": 11.0,
-    "f32 × f32": 45.0,
-}
-
-
-def machine_report():
-    speeds = Speeds(11, 20, (90, 60, 30), 1, 1, KERNELS, 1, 1, 1, 1, 1, 1, 1, "measured")
-    xeon = check_machine("xeon-e5-2650")
-    machine = dataclasses.replace(xeon, speeds=speeds)
-    sweep = ((1 << 14, 90.0), (1 << 20, 30.0), (1 << 28, 10.0))
-    return MachineReport(machine, "avx2", sweep, (Cliff(1 << 24, 30, 10),), 90.0, 250.0, None)
+from made_up import KERNELS, PLAIN, machine_report
 
 
 def kernel_dots(figure):

@@ -2,45 +2,19 @@ import re
 
 import pytest
 
-import cflow
-from cflow.measure.timeline import DISK_STALL, WAIT, Span, Timeline
-from cflow_lab.drawing.answer import Picture
+from cflow.measure.timeline import WAIT, Span, Timeline
 from cflow_lab.views.token.experts import routing_answer
 from cflow_lab.views.token.timeline import timeline_answer
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import descendants
 from lab import figures, open_view, settled, words
-
-SPEC = cflow.preset("standard", size="paper", dense_delay=1, expert_delay=2)
-
-
-GRAPH = SPEC.graph
-
-
-NODE = next(node.name for node in GRAPH.nodes if node.kind == "dense")
-
-
-NO_DAG = Picture("", 600, 150)
+from made_up import GRAPH, NO_DAG, SPEC, cached_recording, recording
 
 
 def drawn(answer):
     """Its figure, and that figure's traces by name."""
     (figure,) = figures(answer.html())
     return figure, {trace.name: trace for trace in figure.data}
-
-
-def recording(seconds, workers=1, *, disk=False):
-    spans = [
-        span
-        for thread in (f"worker {number}" for number in range(workers))
-        for span in (
-            Span(thread, NODE, "dense", "up", 0, seconds / 2),
-            Span(thread, NODE, DISK_STALL if disk else WAIT, "stop", seconds / 2, seconds),
-        )
-    ]
-    if disk:
-        spans += [Span(f"reader {n}", NODE, "read", "read", seconds / 2, seconds) for n in (0, 1)]
-    return Timeline(tuple(spans), seconds, workers)
 
 
 def test_one_worker_in_ram_waits_neither_for_others_nor_for_a_disk():
@@ -76,21 +50,6 @@ def test_a_deep_model_on_many_threads_makes_a_small_chart():
     figure, _ = drawn(answer)
     assert sum(len(trace.x) for trace in figure.data) <= 3000
     assert "8 of 32 workers" in figure.layout.yaxis.ticktext[0]
-
-
-def cached_recording():
-    """Experts that arrive in every way, for both nodes of a split layer."""
-    ways = {
-        "experts.0": ["hit"] * 3 + ["guess", "wasted"],
-        "late_experts.0": ["hit", "read", "guess"],
-    }
-    spans = [
-        Span("reader 0", node, "read", way, 0.001 * n, 0.001 * (n + (way != "hit")))
-        for node in ways
-        for n, way in enumerate(ways[node])
-    ]
-    spans.append(Span("worker 0", "experts.0", "experts", "guess router", 0, 0.001))
-    return Timeline((*recording(0.01).spans, *spans), 0.01, 1)
 
 
 def test_the_timeline_counts_and_draws_each_way_in_which_an_expert_arrives():
