@@ -79,7 +79,7 @@ def test_a_grid_is_in_order_and_holds_the_opening_settings():
 def held_recording(monkeypatch):
     """The button records the smallest grid, and its second sample waits for the event.
 
-    The first timer of all is that of the opening settings, which every sample takes turns with.
+    The first two timers are those of the opening settings, on the disk and in RAM.
     """
     monkeypatch.setattr(demo_tab, "_GRID", Grid((), (), (), ()))
     monkeypatch.setattr(questions, "_QUALITY_WORK", 0)
@@ -88,7 +88,7 @@ def held_recording(monkeypatch):
 
     def held(*arguments):
         events.append("demo")
-        assert events.count("demo") != 3 or go_on.wait(PATIENCE)
+        assert events.count("demo") != 4 or go_on.wait(PATIENCE)
         return timer_for(*arguments)
 
     monkeypatch.setattr(recording, "timer_for", held)
@@ -105,7 +105,7 @@ def test_the_button_records_while_the_live_run_waits(workbench, held_recording):
     view = open_view(bench, "demo")
     assert view._download.layout.display == "none"
     press(view, "Record a demo")
-    until(lambda: events.count("demo") == 3)
+    until(lambda: events.count("demo") == 4)
     assert "Recording the demo (12%)" in words(view)
     assert button(view, "Record a demo").disabled
     bench.set(top_k=4)  # a knob does not cancel it
@@ -116,7 +116,7 @@ def test_the_button_records_while_the_live_run_waits(workbench, held_recording):
     assert view._download.content().startswith(b"<!doctype html>")
 
     first = events.index("demo")
-    assert events[first - 1 : first + 10] == ["live", *["demo"] * 9, "live"]
+    assert events[first - 1 : first + 11] == ["live", *["demo"] * 10, "live"]
     assert bench.results[["size", "top_k"]].to_numpy().tolist() == [["tiny", 3], ["tiny", 4]]
     assert bench._session.settings.top_k == 4
 
@@ -125,11 +125,11 @@ def test_the_button_can_be_cancelled(bench, held_recording):
     go_on, events = held_recording
     view = open_view(bench, "demo")
     press(view, "Record a demo")
-    until(lambda: events.count("demo") == 3)
+    until(lambda: events.count("demo") == 4)
     click(bench, "cancel")
     go_on.set()
     until(lambda: not our_threads())
-    assert events == ["demo"] * 3
+    assert events == ["demo"] * 4
     assert "Cancelled. Try again" in words(view)
     assert "Results wait" not in words(bench)
     assert not button(view, "Record a demo").disabled
@@ -139,7 +139,7 @@ def test_the_button_can_be_cancelled(bench, held_recording):
 def test_the_first_screen_says_what_it_is_waiting_for(bench, held_recording):
     go_on, events = held_recording
     press(open_view(bench, "demo"), "Record a demo")
-    until(lambda: events.count("demo") == 3)
+    until(lambda: events.count("demo") == 4)
     bench._open_view("overview")  # without waiting for the recording
     overview = bench._views["overview"]
     assert "Stopped. Results wait while recording the demo" in words(bench)

@@ -94,9 +94,10 @@ def knobs(page):
 
 def assert_shows_the_speed_of(page, setting):
     """The drift falls on both sides of a ratio, and the ratio agrees with the two speeds."""
-    ratio = true_speed(setting) / true_speed(OPENING)
+    opening = (*OPENING[:-1], setting[-1])
+    ratio = true_speed(setting) / true_speed(opening)
     speed, change = float(shown(page, ".cf-speed .cf-big")), shown(page, ".cf-speed .cf-change")
-    if setting == OPENING:
+    if setting == opening:
         assert change == "at the opening settings" and 20 < speed < 30
     else:
         assert f"{ratio:.2f}×" in change
@@ -143,8 +144,12 @@ def test_each_knob_shows_the_numbers_of_the_workbench(page, export, workbench):
 
     page.get_by_role("button", name="Try ordinary").click()
     press(bench, "Try ordinary")
+    agrees(0, 0, 2, (128, 256), "ram")
+    for knob, key in (("δd", "End"), ("δe", "End"), ("top-k", "Home"), ("tile size", "Home")):
+        page.get_by_label(knob, exact=True).press(key)
+    bench.set(dense_delay=1, expert_delay=2, top_k=1, row_major=True)
     agrees(1, 2, 1, "row_major", "ram")
-    assert len(set(seen)) == 6
+    assert len(set(seen)) == 7
     assert page.url == export.url + LINK
 
     page.locator('[data-click="node:experts.1"]').press("Enter")

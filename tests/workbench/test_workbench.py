@@ -66,6 +66,9 @@ def test_the_memory_wall_opens_undelayed_and_each_knob_shows(workbench):
     assert "Ordinary conditions" in settled(bench)
     assert "emulated slow disk" not in words(bench)
     assert list(bench.results.iloc[-1][["storage", "activations"]]) == ["ram", "int8"]
+    assert "at the opening settings" in words(bench) and bench.change is None
+    settled(bench, dense_delay=1)  # a move is now judged in RAM, and not against the slow disk
+    assert "δd 0 → 1" in words(bench) and "storage disk → ram" not in words(bench)
     press(bench, "Back to the slow disk")
     assert "emulated slow disk" in settled(bench)
     press(bench, "Reset")

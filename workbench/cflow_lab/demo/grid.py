@@ -33,6 +33,11 @@ class Point(NamedTuple):
         return Settings(**SCENARIO.settings | changes)
 
     @property
+    def opening(self) -> "Point":
+        """What it is compared with: the opening knobs, under its own conditions."""
+        return Point(storage=self.storage)
+
+    @property
     def name(self) -> str:
         """What follows the # in a link to it."""
         return "&".join(f"{knob}={spelt(value)}" for knob, value in self._asdict().items())

@@ -75,9 +75,9 @@ for (const slider of sliders) {
 }
 byId("storage").addEventListener("click", () => {
   const other = steps.get("storage").find((value) => value !== valueOf(shown, "storage"));
-  go(moved(shown, "storage", other));
+  go(moved(opening, "storage", other));
 });
-byId("reset").addEventListener("click", () => go(opening));
+byId("reset").addEventListener("click", () => go(moved(opening, "storage", valueOf(shown, "storage"))));
 byId("dag").addEventListener("click", selectNode);
 byId("dag").addEventListener("keydown", (event) => {
   if (["Enter", " "].includes(event.key)) selectNode(event);

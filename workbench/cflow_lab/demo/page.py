@@ -61,7 +61,7 @@ def page_html(recording: Recording) -> str:
 
     points = {
         point.name: {
-            "panels": stored(_panels(one, opening)),
+            "panels": stored(_panels(one, recording.records[point.opening])),
             "nodes": stored(_nodes(one)),
         }
         for point, one in recording.records.items()

@@ -6,6 +6,7 @@ first screen. It does so once in each of several rounds, which are minutes apart
 
 import datetime
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -108,7 +109,10 @@ def _timed_in_rounds(
 ) -> dict[Point, list[_Sample]]:
     job = _own_job()
 
-    def sample(subject: Subject, opening_turn: Run) -> _Sample:
+    opening_turns: dict[Point, Run] = {}
+
+    def sample(point: Point) -> _Sample:
+        subject, opening_turn = subjects[point], opening_turns[point.opening]
         with subject.engine(job) as engine:
             timer = timer_for(subject, engine, job)
             turn = turns_for(timer)
@@ -119,9 +123,11 @@ def _timed_in_rounds(
 
     # Another tile or storage needs the weights laid out again, so those two change least often.
     order = sorted(subjects, key=lambda p: (grid.steps("tile").index(p.tile), p.storage, p.top_k))
-    with subjects[OPENING].engine(job) as engine:
-        turn = turns_for(timer_for(subjects[OPENING], engine, job))
-        samples = take_turns([partial(sample, subjects[point], turn) for point in order], rounds)
+    with ExitStack() as engines:
+        for opening in dict.fromkeys(point.opening for point in order):
+            engine = engines.enter_context(subjects[opening].engine(job))
+            opening_turns[opening] = turns_for(timer_for(subjects[opening], engine, job))
+        samples = take_turns([partial(sample, point) for point in order], rounds)
     return dict(zip(order, samples, strict=True))
 
 

@@ -21,8 +21,11 @@ class History:
         self._results = results
 
     def begin(self, opening: Subject) -> None:
+        """The same model under other conditions keeps what was visited, and so its steps."""
         self.opening, self._opening_subject = opening.configuration, opening
-        self.visited, self.unfinished = [self.opening], [opening]
+        self.visited = [one for one in self.visited if one.name == self.opening.name]
+        self.visited.append(self.opening)
+        self.unfinished = [opening]
 
     def move(self, left: Subject | None, reached: Subject) -> None:
         """Settings that a slider only passed on its way were never timed, and are let go."""

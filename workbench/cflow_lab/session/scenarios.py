@@ -101,9 +101,9 @@ SCENARIOS = {
         steps=(
             Step("Move δd to 1. Is the path shorter?", {"dense_delay": _above(0)}, "dense_delay"),
             Step("Move δe to 2. Does it wait less?", {"expert_delay": _above(1)}, "expert_delay"),
-            Step("Raise top-k. What does that cost?", {"top_k": _above(2)}, "top_k"),
-            Step("Shrink the tiles. More L1 misses?", {"tile_rows": _below(128)}, "tile"),
-            Step("Press “Try ordinary”. Still a gain?", ORDINARY, "conditions"),
+            Step("Reset, and raise top-k. Slower?", {"top_k": _above(2)}, "top_k"),
+            Step("Reset, and shrink the tiles. Misses?", {"tile_rows": _below(128)}, "tile"),
+            Step("Press “Try ordinary”, and redo 2.", ORDINARY, "conditions"),
         ),
         balances_disk=True,
     ),

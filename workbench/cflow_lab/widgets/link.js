@@ -70,6 +70,7 @@ function followHeartbeat(model, root, signal) {
   }
 
   model.on("msg:custom", live);
+  model.on("comm_live_update", die); // JupyterLab's word that the kernel has been restarted
   signal.addEventListener("abort", () => (clearTimeout(silence), hiding.remove()));
   live();
 }

@@ -10,6 +10,7 @@ from cflow.errors import CflowError
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.drawing.markup import small
 from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.session.incoming import Consent
 from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.scenarios import (
     BACK_TO_SLOW_DISK,
@@ -145,9 +146,16 @@ class Sidebar(widgets.VBox):
         self._conditions.description = offer[0] if offer else ""
 
     def _switch_conditions(self) -> None:
-        with self._session.lock:
-            if offer := self._next_conditions():
-                self._session.set(offer[1])
+        """The memory wall starts anew. Set against the slow disk, any move would look a gain."""
+        session = self._session
+        with session.lock:
+            offer, opening = self._next_conditions(), session.history.opening
+            if not offer or not opening:
+                return
+            if opening.values["size"] == session.settings.size == WALL:
+                session.play(session.scenario, opening.settings.moved(**offer[1]), Consent.CLICK)
+            else:
+                session.set(offer[1])
 
     def _scenario_name(self) -> str:
         """A scenario lasts for as long as one of its hints is true."""

@@ -31,7 +31,8 @@ def speed_card(session: Session, status: Callable[[Key], str]) -> str:
         return empty_card("speed", "tokens/s", why)
     how = "with drawing paused" if speed.method != LIVE else "live" if running else "earlier"
     if verdict and verdict.comparison and verdict.outcome != UNPAIRED:
-        how = "in turns"
+        # The large figure stays that of the verdict, so the caption follows the live run.
+        how = "in turns" + (f" (now {speed_text(speed.tokens_per_second)})" if running else "")
     opening, is_random = session.history.opening or now, session.current.model.origin == RANDOM
     return card_of(now, opening, speed, verdict, f"Measured {how}", is_random=is_random)
 
@@ -100,6 +101,7 @@ def tokens_answer(*recordings: tuple[str, Timeline]) -> Answer:
     rows = plot.layout["yaxis"]
     rows["ticktext"] = [name.replace(": computing", "") for name in rows["ticktext"]]
     plot.layout["legend"] |= {"orientation": "v", "x": 1, "yanchor": "top"}
+    plot.layout["modebar"] = {"orientation": "h"}  # above the chart, clear of the legend
     for trace in plot.data:  # these slivers are named on hover, which saves the legend a line
         trace["showlegend"] = trace["name"] != "other"
     return Answer("", "One token, measured: what the CPU and the disk did", [plot])
