@@ -133,11 +133,13 @@ def test_granite_answers_and_its_knobs_act_within_2_gb(hub_model, run_python):
         bench = cflow_lab.Workbench(scenario="a real mixture")
         answer = settled(bench)
         for knobs in ({"top_k": 4}, {"top_k": 8, "expert_delay": 1}, {"tile_rows": 64}):
-            settled(bench, **knobs)
+            last = settled(bench, **knobs)
         rows = bench.results[["weight_bytes", "path_bytes", "perplexity"]].to_dict("records")
-        print(json.dumps([answer, rows, peak_resident_bytes()]))
+        print(json.dumps([answer, last, rows, peak_resident_bytes()]))
     """
-    answer, (plain, top_4, delayed, _), peak_bytes = json.loads(run_python(program))
+    printed = run_python(program, MEM_LIMIT=str(2 << 30))  # as Binder sets it
+    answer, last, (plain, top_4, delayed, _), peak_bytes = json.loads(printed)
+    assert "unpaired because two engines do not fit in memory" in last
     assert "Rayleigh scattering" in answer
     assert top_4["weight_bytes"] < 0.8 * plain["weight_bytes"]
     assert delayed["path_bytes"] < 0.6 * plain["path_bytes"]

@@ -1,6 +1,8 @@
 """Every view alone: its numbers, its figure, its files, and its charts in Chromium, offline."""
 
 import re
+import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import ipywidgets
@@ -12,10 +14,13 @@ import cflow
 import cflow_lab
 import exploring
 from cflow_lab.alone import ALONE
+from cflow_lab.report import html_page
 from cflow_lab.spreadsheet import as_csv
+from cflow_lab.views.quality.train import loss_chart
 from cflow_lab.widgets.frame import descendants
-from lab import figures, markup, words
+from lab import figures, markup, open_view, settled, words
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 WITHOUT_CHARTS = {"dag", "one_token", "l1_walk", "scorecard", "train"}
 
 
@@ -54,11 +59,35 @@ def test_each_view_works_alone_and_its_charts_can_be_explored(name, page, tmp_pa
         assert title in " ".join(ElementTree.parse("view.svg").getroot().itertext())
     view.close()
 
-    page.goto((tmp_path / "view.html").as_uri())
+    explore_all(page, tmp_path / "view.html", len(charts))
     assert title in " ".join(page.locator("body").inner_text().split())
-    assert page.locator("cf-chart").count() == len(charts)
+
+
+def explore_all(page, path, count):
+    page.goto(path.as_uri())
+    assert page.locator("cf-chart").count() == count
     for chart in page.locator("cf-chart").all():
         exploring.explore(chart)
+
+
+def test_the_reports_charts_can_be_explored(page, workbench, tmp_path):
+    """Three exist only in a workbench: the timeline, the speed, and what was tried."""
+    bench = workbench(start=True)
+    settled(bench, top_k=4)
+    open_view(bench, "tried")
+    bench.stop()
+    (tmp_path / "report.html").write_text(bench.report(), encoding="utf-8")
+    explore_all(page, tmp_path / "report.html", 3)
+
+
+def test_the_charts_of_a_class_and_of_a_training_can_be_explored(page, tmp_path):
+    (tmp_path / "class").mkdir()
+    shutil.copy(FIXTURES / "version1_machine.json", tmp_path / "class")
+    cflow_lab.class_chart(tmp_path / "class").save(tmp_path / "class.html")
+    explore_all(page, tmp_path / "class.html", 2)
+    loss = loss_chart([(1, 7.5), (2, 6.0), (3, 5.5)], [(3, 5.8)], 4).html()
+    (tmp_path / "loss.html").write_text(html_page("", "", {"": [loss]}), encoding="utf-8")
+    explore_all(page, tmp_path / "loss.html", 1)
 
 
 def test_a_chart_grows_with_the_window(page, tmp_path):
