@@ -1,5 +1,6 @@
 """The paper's architectures, each at several sizes."""
 
+import functools
 from typing import Any
 
 from cflow.errors import check_choice
@@ -58,5 +59,9 @@ def preset(name: str, *, size: str = "paper", **changes: Any) -> ModelSpec:
     """One of the paper's architectures. Further keywords change fields, as `replace` does."""
     check_choice("The preset", name, PRESETS)
     check_choice("size", size, SIZES)
-    settings = SIZES[size] | PRESETS[name] | _OWN_SIZES.get((name, size), {})
-    return ModelSpec(name=name, **settings).replace(**changes)
+    return _unchanged(name, size).replace(**changes)
+
+
+@functools.cache
+def _unchanged(name: str, size: str) -> ModelSpec:
+    return ModelSpec(name=name, **SIZES[size] | PRESETS[name] | _OWN_SIZES.get((name, size), {}))

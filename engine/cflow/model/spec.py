@@ -45,6 +45,8 @@ class ModelSpec(Hyperparameters):
 
     def replace(self, **changes: Any) -> "ModelSpec":
         """A copy with some fields changed. A knob that would have no effect is refused."""
+        if not changes:  # wiring and checking the graph again would take milliseconds
+            return self
         known = [f.name for f in fields(self) if f.init]
         if unknown := sorted(changes.keys() - set(known)):
             raise CflowError(f"A spec has no {unknown[0]!r}. It has {', '.join(known)}.")

@@ -67,7 +67,7 @@ class Shelf:
         name, size = settings.preset, settings.size
         own = preset_spec(name, size)
         changes = settings.changes_to(own)
-        spec = preset_spec(name, size, **changes)
+        spec = own.replace(**changes)
         if size == "tiny":
             self._kept.pop("timed", None)
             writer = self._shipped(spec, settings.quant)
