@@ -99,6 +99,10 @@ class Agenda:
         self._drop(key for key in self.pending if key.question is question)
         self.failures = {k: f for k, f in self.failures.items() if k.question is not question}
 
+    def drop_routine(self) -> None:
+        """Leave the CPU to something that the user is waiting for."""
+        self._drop(key for key, job in self.pending.items() if job.routine)
+
     def keep_only(self, configuration: Configuration | None) -> None:
         """Give up the work that is of no use to it. Whatever failed gets another chance."""
         self.failures.clear()

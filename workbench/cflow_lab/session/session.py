@@ -153,6 +153,7 @@ class Session:
                 self.adopt(subject, opening)
 
         self.settings, self.is_opening, self.error = settings, True, ""
+        self.agenda.drop_routine()
         self._opener.replace(Job("Opening", work, self._opening_failed, self.lock))
         self.changed()
 
