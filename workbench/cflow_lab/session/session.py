@@ -14,7 +14,7 @@ from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.history import History
 from cflow_lab.session.incoming import Consent, Incoming
-from cflow_lab.session.jobs import Job, Runner
+from cflow_lab.session.jobs import WORKER, Job, Runner
 from cflow_lab.session.live.conversation import Conversation
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun, starts_quickly
@@ -29,6 +29,7 @@ from cflow_lab.session.verdict import Verdict
 from cflow_lab.session.wiring import WIRING_KNOBS
 
 _WHICH_MODEL = {"preset", "size", "model"}
+_OPENING_SECONDS = 1.0  # ample for weights that are on the shelf
 
 
 class NotYet(Exception):
@@ -315,3 +316,8 @@ class Session:
             self._disk_is_a_guess = False
             self._next_opening = self.history.opening.settings.replace(disk_gb_per_second=speed)
             self._open(self.settings.replace(disk_gb_per_second=speed))
+            # Otherwise the misses would start first, and the speed would wait for their compiler.
+            WORKER.submit(Job("Opening", self._await_opening), urgent=True)
+
+    def _await_opening(self, _: Job) -> None:
+        self._opener.wait(_OPENING_SECONDS)
