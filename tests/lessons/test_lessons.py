@@ -75,7 +75,8 @@ def test_lesson_12_describes_the_recorded_repair():
 
 def test_the_recorded_retrofit_shows_a_speed_only_where_one_was_timed():
     def point(count, untouched, repaired, **more):
-        scores = {"untouched": {"kl": untouched}, "repaired": {"kl": repaired}}
+        kls = {"untouched": untouched, "repaired": repaired}
+        scores = {state: {"kl": kl, "low": 0.9 * kl, "high": 1.1 * kl} for state, kl in kls.items()}
         return {"count": count, "path_bytes": 50e6 - count * 1e6, **scores, **more}
 
     timed = {"ratio": {"value": 1.01, "low": 0.98, "high": 1.04}}
