@@ -95,5 +95,6 @@ def test_the_recorded_retrofit_shows_a_speed_only_where_one_was_timed():
         answer.title == "With δd = 1 in 6 of 10 layers, the KL is 1.50 untouched and 0.25 repaired"
     )
     assert answer.caption == "Recorded on example by a command."
-    assert "<td>44.0 MB</td><td>1.01× (0.98 to 1.04)</td>" in answer.table_html
+    assert ">Critical path, MB</th>" in answer.table_html
+    assert ">44.00</td><td>1.01× (0.98 to 1.04)</td>" in answer.table_html
     assert answer.table_html.count("not timed") == 2

@@ -115,6 +115,16 @@ def test_a_dashboard_comes_back_after_a_reload_and_says_when_it_cannot(dashboard
     expect(page.get_by_text("model not found").filter(visible=True)).to_have_count(0)
 
 
+def test_a_dashboard_says_when_its_kernel_has_been_restarted(dashboard):
+    dashboard.locator(".lm-MenuBar-item", has_text="Kernel").click()
+    dashboard.locator(".lm-Menu-itemLabel").get_by_text("Restart Kernel…", exact=True).click()
+    dashboard.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(dashboard.get_by_text("Run this cell again to start")).to_be_visible(**PATIENCE)
+    expect(dashboard.locator(".cf-status")).to_be_hidden()
+    browser.run_workbench_cell(dashboard)
+    expect(dashboard.locator(".cf-status")).to_contain_text("Running", **PATIENCE)
+
+
 def test_the_live_run_stops_with_its_last_page_and_goes_on_with_the_next(dashboard, lab):
     page, address = dashboard, dashboard.url
     children = psutil.Process().children(recursive=True)
