@@ -107,9 +107,10 @@ def test_one_move_gets_one_verdict(workbench, timed):
     shown = card(bench), verdict_line(bench._session), token_answer(bench._session)
     timed.turns.clear()
     timed.noise = lambda _: 0.1
-    until(lambda: len(timed.turns) > 100)
+    until(lambda: len(timed.turns) > 100 and "(now 15.0)" in card(bench))
     assert set(timed.turns) == {1}
-    assert (card(bench), verdict_line(bench._session), token_answer(bench._session)) == shown
+    assert card(bench) == shown[0].replace("(now 150)", "(now 15.0)")  # only that follows the run
+    assert (verdict_line(bench._session), token_answer(bench._session)) == shown[1:]
     rows = figures(shown[2].html())[0].layout.yaxis.ticktext
     assert [row.strip() for row in rows] == ["opening", "disk", "now", "disk"]
 
