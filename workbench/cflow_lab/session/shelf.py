@@ -124,7 +124,7 @@ class Shelf:
         """The small trained model of the same wiring, unless a knob is beyond its range."""
         knobs = {knob: getattr(spec, knob) for knob in (*SPEC_KNOBS, "wiring")}
         try:
-            tiny = preset_spec(settings.preset, "tiny", **knobs)
+            tiny = cflow.preset(settings.preset, size="tiny", **knobs)
             if spec.skip_layers and tiny.layers != spec.layers:  # one of 6 is not one of 24
                 return None
             return self._shipped(tiny, settings.quant)

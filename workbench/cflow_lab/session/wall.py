@@ -29,11 +29,11 @@ _DENSE_WIDTHS = (8192, 65536)
 _EXPERT_SHARE = 16  # an expert is this much narrower than the dense FFN
 
 
-def preset_spec(name: str, size: str, **changes: Any) -> ModelSpec:
+def preset_spec(name: str, size: str) -> ModelSpec:
     """`cflow.preset`, which also knows the size WALL."""
     if size == WALL:
-        return preset(name, size="large", **wall_geometry(name) | changes)
-    return preset(name, size=size, **changes)
+        return preset(name, size="large", **wall_geometry(name))
+    return preset(name, size=size)
 
 
 def wall_geometry(name: str) -> dict[str, int]:
