@@ -5,12 +5,12 @@ import argparse
 import numpy as np
 
 import cflow
-from cflow.formats.corpus import read_documents
 from cflow.measure.compare import turns_of
 from cflow.measure.ratios import paired_ratio, take_turns
 from cflow.measure.steps import StepTimer
-from cflow.runtime.text import document_ids
 from cflow.studies.geometries import GEOMETRIES
+from cflow.text.corpus import read_documents
+from cflow.text.prompts import document_ids
 
 DEPTHS, ROUNDS, SCORED_TOKENS = (1024, 4096), 15, 1024
 

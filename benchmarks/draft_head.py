@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cflow
-from cflow.runtime.text import prompt_ids
+from cflow.text.prompts import prompt_ids
 from cflow.weights.model import head_of
 
 TOPICS = """volcanoes, chess, the Roman Empire, sleep, electric cars, bees, jazz, inflation, rivers,

@@ -12,7 +12,7 @@ from pathlib import Path
 from memory_use import peak_megabytes
 
 import cflow
-from cflow.formats.gguf_shards import open_shards
+from cflow.formats.gguf.shards import open_shards
 from cflow.host.files import scratch_folder
 
 

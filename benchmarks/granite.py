@@ -12,7 +12,7 @@ import numpy as np
 from memory_use import peak_megabytes
 
 import cflow
-from cflow.formats.huggingface import folder_of
+from cflow.formats.hf.model import folder_of
 from cflow.host.files import scratch_folder
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

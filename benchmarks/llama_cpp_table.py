@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cflow
-from cflow.formats.gguf_export import export_gguf
+from cflow.formats.gguf.export import export_gguf
 from cflow.host.files import replacing, scratch_folder
 from cflow.measure.bench import Benchmark, race
 from cflow.measure.peers.llama_cpp import quantise_file

@@ -17,11 +17,11 @@ from typing import Any
 from memory_use import peak_megabytes
 
 import cflow
-from cflow.formats.corpus import halves
 from cflow.host.limits import usable_cores
 from cflow.measure.divergence import divergences
 from cflow.repair.api import calibration_windows, ranked_layers
 from cflow.studies.recorded import write_record
+from cflow.text.corpus import halves
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -12,7 +12,7 @@ import sentencepiece
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import cflow
-from cflow.formats.gguf_tokenizer import text_from_gguf
+from cflow.formats.gguf.tokenizer import text_from_gguf
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 _PARTS = [

@@ -37,7 +37,7 @@ def test_generation_ends_at_the_end_token_or_a_full_context(shipped):
 
 
 def test_characters_are_not_split_between_tokens(shipped):
-    from cflow.runtime.stream import TextStream
+    from cflow.text.stream import TextStream
 
     text = " naïve 猫 🐈 ok"
     stream = TextStream(shipped, shipped.tokenizer.encode("A").ids)

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, processors
 import cflow
 from cflow.runtime.generation_options import GenerationOptions
 from cflow.runtime.sampling import Sampler
-from cflow.runtime.text import chat_text, document_ids, piece_ids
+from cflow.text.prompts import chat_text, document_ids, piece_ids
 from vocabularies import CONTROL, byte_level, dictate, sentence_piece, with_text
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}assistant:"
@@ -254,7 +254,7 @@ def test_a_late_turn_of_a_chat_costs_what_an_early_one_does(shipped, monkeypatch
         tokenised[-1] += len(text)
         return piece_ids(model, text, context)
 
-    monkeypatch.setattr("cflow.runtime.chat.piece_ids", counting)
+    monkeypatch.setattr("cflow.text.chat.piece_ids", counting)
     with cflow.Engine(model, threads=1, context=4096) as engine:
         sequence = engine.sequence()
         for _ in range(60):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import cflow
-from cflow.formats.generation_config import rules_of
+from cflow.text.generation_config import rules_of
 
 END = 3
 PROMPTS = [[1], [1, 9, 4, 9], [7, 7, 12, 5, 2, 20]]

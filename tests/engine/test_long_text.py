@@ -5,9 +5,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import cflow
-from cflow.formats.corpus import SEPARATOR, pieces
 from cflow.measure.quality import scored_windows
-from cflow.runtime.text import document_ids, prompt_ids
+from cflow.text.corpus import SEPARATOR, pieces
+from cflow.text.prompts import document_ids, prompt_ids
 from cflow.training.data import token_stream, train_tokenizer
 
 
@@ -30,7 +30,7 @@ def watched(shipped):
 @pytest.fixture
 def messy(story, monkeypatch):
     """A text that is cut in dozens of awkward places."""
-    monkeypatch.setattr("cflow.formats.corpus._PIECE_CHARACTERS", 150)
+    monkeypatch.setattr("cflow.text.corpus._PIECE_CHARACTERS", 150)
     words = [*story.split()[:200], *["\n", "\n\n", "  ", "1234567", "日本語", "🙂", SEPARATOR] * 9]
     text = " ".join(np.random.default_rng(0).choice(words, 2000))
     assert len(list(pieces(text))) > 50

@@ -11,7 +11,7 @@ from tokenizers.models import BPE
 
 import cflow
 from cflow.model.presets import PRESETS
-from cflow.runtime.text import chat_text, piece_ids
+from cflow.text.prompts import chat_text, piece_ids
 
 IDS = np.random.default_rng(0).integers(2048, size=80).tolist()  # more than one step of a prompt
 BOTH_KINDS = ["arch2_4_combined", "ssm_ternary_moe"]

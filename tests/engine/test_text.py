@@ -5,8 +5,8 @@ import random
 import pytest
 
 import cflow
-from cflow.runtime.stream import TextStream
-from cflow.runtime.text import chat_text, continuation_ids
+from cflow.text.prompts import chat_text, continuation_ids
+from cflow.text.stream import TextStream
 from cflow.weights.model import Card
 from vocabularies import (
     USER_DEFINED,

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import cflow
-from cflow.formats.corpus import SEPARATOR, read_documents
+from cflow.text.corpus import SEPARATOR, read_documents
 
 DOCUMENTS = [
     'Tom had a ball.\nHe said, "Look!"',
@@ -117,7 +117,7 @@ def test_a_pipe_is_read_whole_or_refused(monkeypatch):
                 file.write(text.encode("utf-16"))
             return read_documents(f"/dev/fd/{reading}")
 
-    monkeypatch.setattr("cflow.formats.corpus._PIPE_CHARACTERS", 100)
+    monkeypatch.setattr("cflow.text.corpus._PIPE_CHARACTERS", 100)
     assert through_a_pipe("🎉" * 100) == ["🎉" * 100]
     with pytest.raises(cflow.CflowError, match="Save the text in a file"):
         through_a_pipe("🎉" * 200)

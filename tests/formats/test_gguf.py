@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.gguf_export import export_gguf
-from cflow.formats.gguf_tokenizer import text_from_gguf
+from cflow.formats.gguf.export import export_gguf
+from cflow.formats.gguf.tokenizer import text_from_gguf
 from cflow.measure.peers.llama_cpp import Llama, check_build
 from gguf_converter import llama_cpp
 

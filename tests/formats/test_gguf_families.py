@@ -11,10 +11,10 @@ import torch
 import transformers
 
 import cflow
-from cflow.formats.gguf_export import export_gguf
-from cflow.formats.gguf_import import quants_from_header
-from cflow.formats.gguf_shards import open_shards
-from cflow.formats.gguf_spec import gguf_forms, spec_from_header
+from cflow.formats.gguf.export import export_gguf
+from cflow.formats.gguf.model import quants_from_header
+from cflow.formats.gguf.shards import open_shards
+from cflow.formats.gguf.spec import gguf_forms, spec_from_header
 from cflow.measure.peers.llama_cpp import Llama, quantise_file
 from gguf_converter import ARCHITECTURES, convert, llama_cpp
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.gguf_header import read_header
+from cflow.formats.gguf.header import read_header
 
 Value = gguf.GGUFValueType
 SCALARS = [kind for kind in Value if kind not in (Value.STRING, Value.ARRAY)]

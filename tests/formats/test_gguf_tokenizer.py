@@ -5,9 +5,9 @@ import os
 import pytest
 
 import cflow
-from cflow.formats.gguf_tokenizer import text_from_gguf
-from cflow.formats.splitting import SPLITTINGS
-from cflow.runtime.text import prompt_ids
+from cflow.formats.gguf.tokenizer import text_from_gguf
+from cflow.text.prompts import prompt_ids
+from cflow.text.splitting import SPLITTINGS
 from vocabularies import (
     CONTROL,
     NORMAL,

@@ -6,8 +6,8 @@ import pytest
 import sentencepiece
 
 import cflow
-from cflow.formats.gguf_tokenizer import text_from_gguf
-from cflow.formats.hf_tokenizer import text_from_folder
+from cflow.formats.gguf.tokenizer import text_from_gguf
+from cflow.formats.hf.tokenizer import text_from_folder
 from vocabularies import CONTROL, awkward_texts, byte_level, sentence_piece, sentence_piece_model
 
 TEXTS = awkward_texts(150, ["<|endoftext|>", "<|im_end|>", "<tool>", "<s>", "</s>", " unmerged"])

@@ -49,7 +49,7 @@ def stand_in(tmp_path):
 
 def test_tinystories_is_streamed_up_to_a_limit_and_kept(run_python, stand_in, tmp_path):
     program = (
-        "import json; from cflow.formats.corpus import read_documents; "
+        "import json; from cflow.text.corpus import read_documents; "
         "print(json.dumps(read_documents('tinystories', 1003)))"
     )
     documents = json.loads(run_python(program, **stand_in))

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import cflow
-from cflow.formats.gguf_export import export_gguf
+from cflow.formats.gguf.export import export_gguf
 from cflow.host import direct_io, open_file
 from cflow.host.open_file import OpenFile
 

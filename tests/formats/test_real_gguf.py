@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import cflow
-from cflow.formats.huggingface import folder_of
+from cflow.formats.hf.model import folder_of
 from cflow.host.files import bundled_folder
 from cflow.measure.peers.llama_cpp import quantise_file
 from cflow.measure.quality import scored_windows

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import cflow
-from cflow.formats.huggingface import folder_of
-from cflow.runtime.text import prompt_ids
+from cflow.formats.hf.model import folder_of
+from cflow.text.prompts import prompt_ids
 from cflow.training.transformers_peer import load_rounded
 from equations import mean_kl
 

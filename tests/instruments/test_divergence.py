@@ -9,10 +9,10 @@ import torch
 from tokenizers import Tokenizer
 
 import cflow
-from cflow.formats.corpus import read_documents
 from cflow.measure import divergence as module
 from cflow.measure.batch_means import mean_with_interval
 from cflow.measure.quality import scored_windows
+from cflow.text.corpus import read_documents
 from cflow.weights import sources
 from cflow.weights.model import Model
 

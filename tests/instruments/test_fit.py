@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import cflow
 from cflow.analysis.subject import planned_model
-from cflow.formats.gguf_export import export_gguf
+from cflow.formats.gguf.export import export_gguf
 from cflow.measure import prediction
 from cflow.tasks.plan import Arena
 from cflow_lab.cli import main

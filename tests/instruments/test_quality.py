@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.corpus import SEPARATOR, halves, read_documents
 from cflow.host.files import bundled_folder
 from cflow.measure.quality import scored_windows, window_losses
+from cflow.text.corpus import SEPARATOR, halves, read_documents
 
 STORIES = bundled_folder("data") / "stories.txt"
 

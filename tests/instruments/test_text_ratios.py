@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.corpus import documents_of
 from cflow.measure.text_ratios import (
     DocumentLoss,
     document_losses,
@@ -15,6 +14,7 @@ from cflow.measure.text_ratios import (
 )
 from cflow.studies.against_standard import against_standard
 from cflow.studies.recorded import recorded
+from cflow.text.corpus import documents_of
 
 
 def test_a_documents_windows_are_added_up(shipped):

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cflow
-from cflow.formats.corpus import read_documents
+from cflow.text.corpus import read_documents
 from cflow.training.module import GraphModule
 
 IDS = np.random.default_rng(0).integers(2048, size=40).tolist()  # more than one step

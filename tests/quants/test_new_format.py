@@ -9,7 +9,7 @@ import pytest
 import cflow
 import kernel_checks
 import toy_q3
-from cflow.formats.gguf_export import export_gguf
+from cflow.formats.gguf.export import export_gguf
 from cflow.host.machine import check_machine
 from cflow.kernels import reference
 from cflow.model.isolated import one_matrix

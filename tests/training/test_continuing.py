@@ -8,7 +8,7 @@ import torch
 
 import cflow
 from cflow.formats.checkpoint import load_optimiser_state
-from cflow.formats.corpus import read_documents
+from cflow.text.corpus import read_documents
 from cflow.training.data import batch_at, model_stream, train_tokenizer
 from cflow.training.pruning import feed_forward_bytes
 from cflow.training.recipe import Recipe

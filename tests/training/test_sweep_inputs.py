@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 import cflow
 import slow_hub as stand_in
 from cflow.formats import places
-from cflow.formats.gguf_export import export_gguf
+from cflow.formats.gguf.export import export_gguf
 from cflow.formats.shipped import shipped_path
 from cflow.studies.sweep_point import METHODS
 from cflow.weights.sources import Arrays

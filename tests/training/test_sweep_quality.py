@@ -5,10 +5,10 @@ import json
 import pytest
 
 import cflow
-from cflow.formats.corpus import read_documents
 from cflow.measure.quality import scored_windows
 from cflow.runtime.executor import Executor
 from cflow.studies import sweep_quality
+from cflow.text.corpus import read_documents
 
 SHORT = {"max_tokens": 24, "tokens": 2}
 TINY = cflow.preset("standard", size="tiny")

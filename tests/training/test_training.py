@@ -10,7 +10,7 @@ import torch
 
 import cflow
 from cflow.formats.checkpoint import load_optimiser_state, save_checkpoint
-from cflow.formats.corpus import read_documents
+from cflow.text.corpus import read_documents
 from cflow.training.module import GraphModule
 from equations import logits_by_equations, random_case
 

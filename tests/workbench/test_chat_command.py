@@ -9,7 +9,7 @@ import pytest
 
 import cflow
 from cflow.runtime.speculation import Speculator
-from cflow.runtime.text import prompt_ids
+from cflow.text.prompts import prompt_ids
 from cflow_lab.cli import main
 
 

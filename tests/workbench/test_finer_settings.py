@@ -8,8 +8,8 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.formats.corpus import read_documents
-from cflow.runtime.text import document_ids
+from cflow.text.corpus import read_documents
+from cflow.text.prompts import document_ids
 from cflow_lab.drawing.dag import dag, steps_of
 from cflow_lab.session.layers import layers_text, parse_layers
 from cflow_lab.session.live.timers import timer_for

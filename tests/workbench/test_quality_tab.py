@@ -11,7 +11,7 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.formats.corpus import read_documents
+from cflow.text.corpus import read_documents
 from cflow_lab.session import questions
 from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.texts import Corpus, Texts

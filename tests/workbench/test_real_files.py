@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import cflow
-from cflow.formats.gguf_export import export_gguf
+from cflow.formats.gguf.export import export_gguf
 from cflow.formats.loading import is_downloaded
 from cflow.quants.formats import QUANTS
 from cflow_lab.drawing.dag import dag, step_count

@@ -9,16 +9,16 @@ from cflow.analysis.mixes import mix_named
 from cflow.analysis.outline import Outline, outline_of
 from cflow.analysis.subject import planned_model, without_weights
 from cflow.errors import CflowError, check_choice, require
-from cflow.formats.gguf_import import quants_from_header
-from cflow.formats.gguf_spec import spec_from_header
+from cflow.formats.gguf.model import quants_from_header
+from cflow.formats.gguf.spec import spec_from_header
 from cflow.formats.headers import Headers, read_headers
-from cflow.formats.hf_config import spec_from_config
-from cflow.formats.hub_id import HubId
-from cflow.formats.huggingface import check_tensors
+from cflow.formats.hf.config import spec_from_config
+from cflow.formats.hf.model import check_tensors
 from cflow.formats.loading import is_config, load
 from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
 from cflow.host.files import PathLike, malformed, read_bytes
+from cflow.hub.ids import HubId
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import TRAINED, Card, Model, check_head_quant

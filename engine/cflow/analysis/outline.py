@@ -22,7 +22,7 @@ from cflow.analysis.fit import (
 )
 from cflow.analysis.mixes import Mix, mix_named
 from cflow.errors import check_int, require
-from cflow.formats.gguf_header import StoredTensor
+from cflow.formats.gguf.header import StoredTensor
 from cflow.formats.headers import Headers
 from cflow.host.machine import Machine
 from cflow.host.memory import round_up

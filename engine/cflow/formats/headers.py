@@ -7,15 +7,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from cflow.errors import check_int, require
-from cflow.formats import gguf_shards
-from cflow.formats.gguf_header import Header, StoredTensor
-from cflow.formats.hub_id import HubId
+from cflow.formats.gguf import shards as gguf_shards
+from cflow.formats.gguf.header import Header, StoredTensor
+from cflow.formats.hf.model import INDEX
 from cflow.formats.hub_model import HubFiles, find_on_hub
-from cflow.formats.huggingface import INDEX
 from cflow.formats.model_files import CONFIG, WEIGHTS, is_gguf, shards_in_index
 from cflow.formats.places import hub_id_of, locate, model_name
 from cflow.host.files import PathLike, malformed, read_bytes, read_json
 from cflow.host.open_file import OpenFile
+from cflow.hub.ids import HubId
 
 _MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 

@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from cflow.errors import CflowError, require
-from cflow.formats import gguf_shards, hub, huggingface
-from cflow.formats.gguf_header import Header, StoredTensor, read_header
-from cflow.formats.gguf_spec import spec_from_header
-from cflow.formats.hf_tokenizer import has_tokenizer
-from cflow.formats.hub_id import HubId
+from cflow.formats.gguf import shards as gguf_shards
+from cflow.formats.gguf.header import Header, StoredTensor, read_header
+from cflow.formats.gguf.spec import spec_from_header
+from cflow.formats.hf import model as huggingface
+from cflow.formats.hf.tokenizer import has_tokenizer
 from cflow.formats.model_files import (
     CONFIG,
     TOKENIZER,
@@ -22,6 +22,8 @@ from cflow.formats.model_files import (
 )
 from cflow.host.files import cache_folder, malformed, read_json, replacing
 from cflow.host.open_file import OpenFile
+from cflow.hub import client as hub
+from cflow.hub.ids import HubId
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Floats
 

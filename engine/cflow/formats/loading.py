@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from cflow.errors import CflowError
-from cflow.formats import huggingface
 from cflow.formats.checkpoint import load_checkpoint
 from cflow.formats.container import MAGIC, open_container
-from cflow.formats.hub_id import HubId
+from cflow.formats.hf import model as huggingface
 from cflow.formats.hub_model import HubFiles, cached_config, downloaded, find_on_hub, is_cached
 from cflow.formats.places import hub_id_of, is_shipped, locate, model_name
 from cflow.host.files import PathLike, read_bytes
+from cflow.hub.ids import HubId
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import Model
@@ -91,7 +91,7 @@ def _load_file(path: Path) -> Model:
     if start.startswith(tuple(MAGIC.values())) or suffix in MAGIC:
         return open_container(path).model
     if start.startswith(b"GGUF") or suffix == ".gguf":
-        from cflow.formats.gguf_import import load_gguf
+        from cflow.formats.gguf.model import load_gguf
 
         return load_gguf(path)
     if suffix == ".safetensors":

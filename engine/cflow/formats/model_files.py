@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from cflow.errors import CflowError, require
-from cflow.formats.gguf_shards import shard_names
-from cflow.formats.hub_id import HubId
-from cflow.formats.huggingface import INDEX, SMALL_FILE_PATTERNS
+from cflow.formats.gguf.shards import shard_names
+from cflow.formats.hf.model import INDEX, SMALL_FILE_PATTERNS
+from cflow.hub.ids import HubId
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from cflow.errors import CflowError
-from cflow.formats.hub_id import HubId, is_address, parse_hub_id
 from cflow.formats.model_files import gguf_in_folder
 from cflow.formats.shipped import shipped_path, shipped_specs
 from cflow.host.files import PathLike, as_path
+from cflow.hub.ids import HubId, is_address, parse_hub_id
 
 _NEARLY_THE_SAME = 0.8  # by difflib's measure, in which 1 is equal
 

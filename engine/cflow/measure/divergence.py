@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import check_callback, require
-from cflow.formats.corpus import Text
 from cflow.host.limits import require_memory
 from cflow.measure.batch_means import mean_with_interval
 from cflow.measure.estimate import Estimate
@@ -27,6 +26,7 @@ from cflow.measure.quality import (
 )
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
+from cflow.text.corpus import Text
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from cflow.errors import check_callback, require
-from cflow.formats.corpus import Text
 from cflow.kernels.matvec import Matvec
 from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
@@ -14,6 +13,7 @@ from cflow.model.nodes import Experts
 from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
 from cflow.tasks.plan import Ref
+from cflow.text.corpus import Text
 from cflow.weights.calibration import Calibrated
 from cflow.weights.model import Model, check_head_quant, check_model, spared_head_quant
 from cflow.weights.sources import Progress

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cflow.errors import check_callback, check_int, require
-from cflow.formats.corpus import Text, documents_of
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
 from cflow.runtime.step_size import PROMPT_TOKENS
-from cflow.runtime.text import document_ids, framing_ids, prompt_ids
+from cflow.text.corpus import Text, documents_of
+from cflow.text.prompts import document_ids, framing_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from cflow.analysis.expert_hits import ExpertHits
 from cflow.errors import check_callback, check_int, require
-from cflow.formats.corpus import Text
 from cflow.measure.quality import scored_windows
 from cflow.runtime.engine import Engine, engine_with
+from cflow.text.corpus import Text
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 

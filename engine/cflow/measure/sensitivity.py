@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import brief, check_choice, check_int, require
-from cflow.formats.corpus import Text
 from cflow.measure.divergence import divergences
 from cflow.model.equivalence import same_function
 from cflow.model.hyperparameters import per_layer
+from cflow.text.corpus import Text
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cflow.errors import require
-from cflow.formats.corpus import Text, documents_of
 from cflow.measure.estimate import student_quantile
 from cflow.measure.quality import perplexity_of, scored_windows, window_losses
 from cflow.measure.ratios import Ratio
+from cflow.text.corpus import Text, documents_of
 from cflow.weights.model import Model
 
 

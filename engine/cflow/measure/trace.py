@@ -13,7 +13,6 @@ import numpy as np
 
 from cflow.analysis.traffic import node_bytes
 from cflow.errors import CflowError, brief, check_int, require
-from cflow.formats.corpus import Text, names_a_corpus
 from cflow.host.limits import require_memory
 from cflow.kernels.experts import Route
 from cflow.measure.quality import scored_windows
@@ -21,10 +20,11 @@ from cflow.model.graph import Graph
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import check_engine_options, engine_with, options_for
 from cflow.runtime.program import Program
-from cflow.runtime.stream import TextStream
-from cflow.runtime.text import Prompt, prompt_ids
 from cflow.runtime.token import log_probability
 from cflow.tasks.plan import Ref
+from cflow.text.corpus import Text, names_a_corpus
+from cflow.text.prompts import Prompt, prompt_ids
+from cflow.text.stream import TextStream
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 

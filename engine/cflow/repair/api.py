@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from cflow.errors import brief, check_callback, check_int, require
-from cflow.formats.corpus import Text
 from cflow.host.limits import require_memory
 from cflow.measure.quality import scored_windows
 from cflow.measure.sensitivity import sensitivity
@@ -15,6 +14,7 @@ from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import Block, Dense, Experts
 from cflow.repair.walk import Walk
+from cflow.text.corpus import Text
 from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout
 from cflow.weights.model import RANDOM, REPAIRED, REWIRED, Model, check_model

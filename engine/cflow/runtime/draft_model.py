@@ -10,11 +10,11 @@ import numpy as np
 
 from cflow.errors import require
 from cflow.quants.formats import Floats
-from cflow.runtime.chat import common_prefix
 from cflow.runtime.draft_policy import Chance, StepCosts, best_count
 from cflow.runtime.executor import Executor
 from cflow.runtime.options import Options
 from cflow.runtime.slots import History, Slots
+from cflow.text.chat import common_prefix
 from cflow.weights.model import Model
 
 _CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the borders between the kinds of guess

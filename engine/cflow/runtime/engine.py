@@ -21,7 +21,7 @@ from cflow.runtime.reply import FinishReason, Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.speculation import Draft, Speculator
-from cflow.runtime.text import Messages, Prompt, prompt_ids
+from cflow.text.prompts import Messages, Prompt, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 

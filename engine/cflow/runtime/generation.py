@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from cflow.errors import CflowError, require
-from cflow.formats.generation_config import rules_of
 from cflow.quants.formats import Floats
 from cflow.runtime.generation_options import DEFAULT_MAX_TOKENS, GenerationOptions
 from cflow.runtime.reply import FinishReason
@@ -14,8 +13,9 @@ from cflow.runtime.sampling import Sampler
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.speculation import Draft, Source, Speculation, Speculator
 from cflow.runtime.stopping import StopStrings
-from cflow.runtime.stream import TextStream
 from cflow.runtime.token import LazyLogProbability, Token
+from cflow.text.generation_config import rules_of
+from cflow.text.stream import TextStream
 from cflow.weights.model import Model
 
 Tokens = Generator[Token, None, None]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
 
 from cflow.errors import CflowError, brief, check_int, check_number, require
-from cflow.formats.generation_config import check_stop_strings
+from cflow.text.generation_config import check_stop_strings
 
 DEFAULT_MAX_TOKENS = 64
 Method = TypeVar("Method", bound=Callable[..., Any])

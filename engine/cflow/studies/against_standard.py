@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from cflow.formats.corpus import Text, documents_of
 from cflow.measure.text_ratios import document_losses, perplexity_ratio
+from cflow.text.corpus import Text, documents_of
 from cflow.weights.model import Model
 
 CONTEXT = 256  # tokens in a window, as in training

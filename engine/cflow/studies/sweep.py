@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.analysis.fit_source import hub_headers
 from cflow.errors import CflowError, brief, check_callback, check_choice, require
-from cflow.formats.corpus import Text, documents_of
 from cflow.host.files import PathLike, as_path
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import BUILT_IN
@@ -27,6 +26,7 @@ from cflow.studies.sweep_inputs import (
 )
 from cflow.studies.sweep_point import KEYS, METHODS, SPEC_KEYS, Base, Setup, run_point
 from cflow.studies.sweep_quality import QUALITY_COLUMNS, quality_key
+from cflow.text.corpus import Text, documents_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 

@@ -12,17 +12,17 @@ import numpy as np
 
 from cflow.analysis.fit_source import headers_of
 from cflow.errors import CflowError, require
-from cflow.formats.corpus import read_documents
 from cflow.formats.description import describe
-from cflow.formats.gguf_shards import shard_names
-from cflow.formats.hub_id import HubId
+from cflow.formats.gguf.shards import shard_names
+from cflow.formats.hf.model import INDEX, SMALL_FILE_PATTERNS
 from cflow.formats.hub_model import downloaded
-from cflow.formats.huggingface import INDEX, SMALL_FILE_PATTERNS
 from cflow.formats.places import locate
 from cflow.host.files import PathLike, as_path
 from cflow.host.machine import machine
+from cflow.hub.ids import HubId
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec, describe_spec
+from cflow.text.corpus import read_documents
 from cflow.training.sampled import SAMPLED, sampled_corpus
 from cflow.weights.model import Model
 from cflow.weights.random import RandomSource

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from cflow.formats.corpus import Text
 from cflow.measure.divergence import side_by_side
 from cflow.measure.quality import window_length, windows_to_score
 from cflow.runtime.options import OPTIONS
 from cflow.studies.sweep_grid import Point, key_of, only
 from cflow.studies.sweep_timing import host_lock
+from cflow.text.corpus import Text
 from cflow.weights.model import Model
 from cflow.weights.tiles import ROW_MAJOR
 

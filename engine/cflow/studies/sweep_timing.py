@@ -10,12 +10,12 @@ from typing import Any
 
 from cflow.analysis.traffic import streamed_bytes
 from cflow.errors import check_int, require
-from cflow.formats.corpus import Text
 from cflow.measure.quality import windows_to_score
 from cflow.measure.timer import decoding, time_tokens
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine, engine_with
 from cflow.studies.sweep_grid import Point
+from cflow.text.corpus import Text
 from cflow.weights.model import Model
 
 _RUNS = 5  # after one that warms the caches

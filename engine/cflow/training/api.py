@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from cflow.errors import check_callback, check_int, require
-from cflow.formats.corpus import read_documents
 from cflow.formats.loading import load
 from cflow.host.extras import how_to_install
 from cflow.host.files import PathLike, as_path, check_writable
 from cflow.model.spec import ModelSpec
+from cflow.text.corpus import read_documents
 from cflow.training.recipe import Recipe
 from cflow.training.sampled import SAMPLED, sampled_corpus
 from cflow.training.settings import FINE_TUNING, Corpus, Settings, TrainingStep

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from cflow.errors import check_int, require
-from cflow.formats.corpus import SEPARATOR, Text, pieces, require_memory_to_tokenise
 from cflow.measure.quality import scored_windows
-from cflow.runtime.text import document_ids, framing_ids
+from cflow.text.corpus import SEPARATOR, Text, pieces, require_memory_to_tokenise
+from cflow.text.prompts import document_ids, framing_ids
 from cflow.weights.model import Model
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from cflow.analysis.traffic import node_bytes
 from cflow.errors import check_callback, check_choice, check_int, require
-from cflow.formats.corpus import Text
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
@@ -17,6 +16,7 @@ from cflow.model.hyperparameters import settings_of
 from cflow.model.nodes import Experts, FeedForward, Tensor
 from cflow.model.spec import StoredGraph
 from cflow.quants.formats import BLOCK, Blocks, Floats
+from cflow.text.corpus import Text
 from cflow.training.api import require_torch
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model, check_model

@@ -12,8 +12,8 @@ import torch
 
 from cflow.errors import require
 from cflow.formats.checkpoint import load_checkpoint, load_optimiser_state, save_checkpoint
-from cflow.formats.corpus import SEPARATOR
 from cflow.host.limits import require_memory
+from cflow.text.corpus import SEPARATOR
 from cflow.training.data import batch_at, model_stream, token_stream, train_tokenizer, window_start
 from cflow.training.loop import Trainer
 from cflow.training.module import GraphModule

@@ -3,10 +3,10 @@
 from itertools import count
 from pathlib import Path
 
-from cflow.formats.corpus import SEPARATOR
 from cflow.formats.loading import load
 from cflow.host.files import cache_folder, replacing
 from cflow.runtime.engine import Engine
+from cflow.text.corpus import SEPARATOR
 
 SAMPLED = "sampled"
 _CHARACTERS = 300_000

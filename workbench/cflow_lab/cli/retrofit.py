@@ -6,13 +6,13 @@ from typing import Any
 import cflow
 from cflow.errors import require
 from cflow.formats.container import MAGIC
-from cflow.formats.corpus import documents_of
 from cflow.formats.loading import model_named
 from cflow.formats.saving import check_target
 from cflow.host.units import MIB
 from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import per_layer
 from cflow.quants.formats import QUANTS
+from cflow.text.corpus import documents_of
 from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     MODEL_HELP,

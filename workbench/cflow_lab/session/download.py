@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from itertools import count
 
-from cflow.formats.hub import cached_bytes
-from cflow.formats.hub_id import HubId
 from cflow.formats.hub_model import downloaded, is_cached
 from cflow.formats.places import hub_id_of
+from cflow.hub.client import cached_bytes
+from cflow.hub.ids import HubId
 from cflow_lab.session.child import Child, Message, abandon, serve
 
 _CHECK_SECONDS = 0.1

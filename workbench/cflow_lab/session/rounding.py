@@ -4,10 +4,10 @@ from collections import Counter
 from contextlib import suppress
 
 from cflow.errors import CflowError
-from cflow.formats.hub_id import HubId
 from cflow.formats.hub_model import downloaded, is_cached
 from cflow.formats.places import locate
 from cflow.host.files import read_bytes
+from cflow.hub.ids import HubId
 from cflow.weights.model import Model, head_of
 from cflow.weights.sources import Quantised
 

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from cflow.errors import CflowError, require
-from cflow.formats.corpus import Text, check_unicode, documents_of, read_documents
 from cflow.host.files import bundled_folder
+from cflow.text.corpus import Text, check_unicode, documents_of, read_documents
 from cflow_lab.session.subject import Subject
 
 _HELD_OUT_SHARE = 5  # one part in five

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from cflow.errors import CflowError, brief, require
-from cflow.formats.huggingface import folder_of
+from cflow.formats.hf.model import folder_of
 from cflow.host.cpu import cpu_features
 from cflow.host.extras import how_to_install
 from cflow.host.files import scratch_folder
@@ -104,7 +104,7 @@ def start_peers(
     """`gguf` is a file with the model's weights. Without it, one is written if a peer needs it."""
     with ExitStack() as stack:
         if gguf is None and any(peer != "transformers" for peer in found):
-            from cflow.formats.gguf_export import export_gguf
+            from cflow.formats.gguf.export import export_gguf
 
             gguf = stack.enter_context(scratch_folder()) / "model.gguf"
             export_gguf(model, gguf)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from cflow.errors import require
-from cflow.formats.corpus import halves
 from cflow.formats.loading import load
 from cflow.measure.divergence import divergences
 from cflow.measure.estimate import Estimate
@@ -13,6 +12,7 @@ from cflow.studies.lab import Lab
 from cflow.studies.pretrained.rules import TOLERABLE_KL, verdict_on_repair
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import Finding
+from cflow.text.corpus import halves
 
 
 class Repair(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cflow.formats.corpus import Text
 from cflow.model.nodes import FeedForward
+from cflow.text.corpus import Text
 from cflow.training.data import batches
 from cflow.training.loop import Trainer
 from cflow.training.module import GraphModule

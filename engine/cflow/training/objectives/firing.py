@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from cflow.errors import require
-from cflow.formats.corpus import Text
 from cflow.model.nodes import Dense, FeedForward
+from cflow.text.corpus import Text
 from cflow.training.data import batches
 from cflow.training.loop import Trainer
 from cflow.training.objectives import Prediction

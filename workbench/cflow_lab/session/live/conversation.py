@@ -2,7 +2,7 @@
 
 import cflow
 from cflow.runtime.reply import Reply
-from cflow.runtime.text import prompt_ids
+from cflow.text.prompts import prompt_ids
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_prompt

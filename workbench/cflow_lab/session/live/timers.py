@@ -8,11 +8,11 @@ then decodes real text, the cache is filled first, and slow tokens count as much
 from functools import partial
 from itertools import cycle, islice
 
-from cflow.formats.corpus import read_documents
 from cflow.measure.compare import Run, turns_of
 from cflow.measure.steps import StepTimer
 from cflow.runtime.engine import Engine
-from cflow.runtime.text import document_ids
+from cflow.text.corpus import read_documents
+from cflow.text.prompts import document_ids
 from cflow.weights.sources import Progress
 from cflow_lab.session.results import ExpertUse
 from cflow_lab.session.subject import Subject

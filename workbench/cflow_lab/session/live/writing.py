@@ -14,7 +14,7 @@ from cflow.analysis.traffic import kv_cache_bytes
 from cflow.errors import require
 from cflow.measure.timer import Turn, time_tokens
 from cflow.runtime.draft_policy import MAX_GUESSES
-from cflow.runtime.text import prompt_ids
+from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow_lab.session.drafting import Drafting

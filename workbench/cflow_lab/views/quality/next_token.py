@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cflow
-from cflow.runtime.text import prompt_ids
+from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering, plain

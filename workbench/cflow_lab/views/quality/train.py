@@ -5,8 +5,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.formats.corpus import DEFAULT_LIMIT_BYTES
 from cflow.model.spec import ModelSpec
+from cflow.text.corpus import DEFAULT_LIMIT_BYTES
 from cflow.training.settings import Settings as TrainingSettings
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart

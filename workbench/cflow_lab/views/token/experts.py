@@ -8,7 +8,7 @@ import cflow
 from cflow.analysis.expert_hits import experts_nodes
 from cflow.measure.routing import Choices, choices
 from cflow.model.graph import Graph
-from cflow.runtime.text import prompt_ids
+from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain

@@ -1,0 +1,48 @@
+"""The Hugging Face architectures that are read. To add one, write a file and list it here."""
+
+from cflow.errors import CflowError
+from cflow.families import (
+    gemma3,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmoe,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
+from cflow.families.family import Config, Family
+
+# By the config's model_type.
+FAMILIES = {
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "ministral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "olmoe": olmoe.FAMILY,
+    "granite": granite.FAMILY,
+    "granitemoe": granite.MIXTURE,
+    "gemma3": gemma3.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "phi3": phi3.FAMILY,
+    "smollm3": smollm3.FAMILY,
+    "gpt2": gpt2.FAMILY,
+}
+
+
+def family_of(config: Config) -> Family:
+    name = config.get("model_type")
+    if name not in FAMILIES:
+        raise CflowError(
+            f"The architecture {name!r} is unknown. These are known: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[name]

@@ -1,0 +1,75 @@
+"""Granite: Llama with four scalars. Its mixture is Mixtral with the same four."""
+
+from cflow.errors import require
+from cflow.families.family import (
+    LAYER,
+    Config,
+    Family,
+    Fused,
+    bias_settings,
+    mixture_settings,
+)
+from cflow.families.gguf_form import ROPE_TENSORS, GgufForm, Setting
+from cflow.model.spec import ModelSpec
+
+_MIXTURE = LAYER + "block_sparse_moe."
+_SCALARS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+
+
+def _settings(config: Config) -> Config:
+    return bias_settings(config) | {
+        "embedding_scale": config.get("embedding_multiplier", 1.0),
+        "residual_scale": config.get("residual_multiplier", 1.0),
+        "score_scale": config.get("attention_multiplier", 1.0),
+        "logit_scale": 1 / config.get("logits_scaling", 1.0),
+    }
+
+
+def _mixture_settings(config: Config) -> Config:
+    mixture = mixture_settings(config, "intermediate_size", always_renormalises=True)
+    return _settings(config) | mixture
+
+
+def _gguf_settings(setting: Setting) -> Config:
+    """To llama.cpp, a scale of 0 is none at all."""
+    require(setting("rope.scaling.finetuned", True), "A Granite without RoPE is not implemented.")
+    return {
+        "embedding_scale": setting("embedding_scale", 0) or 1.0,
+        "residual_scale": setting("residual_scale", 0) or 1.0,
+        "score_scale": setting("attention.scale", 0) or None,
+        "logit_scale": 1 / setting("logit_scale"),
+    }
+
+
+def _gguf_keys(spec: ModelSpec) -> Config:
+    return {
+        "embedding_scale": float(spec.embedding_scale),
+        "residual_scale": float(spec.residual_scale),
+        "attention.scale": float(spec.score_scale or 0),
+        "logit_scale": 1 / spec.logit_scale,
+    }
+
+
+def _gguf(architecture: str, experts: str) -> GgufForm:
+    return GgufForm(
+        architecture=architecture,
+        settings=_gguf_settings,
+        keys=_gguf_keys,
+        interleaved=True,
+        rope_tensors=ROPE_TENSORS,
+        experts=experts,
+    )
+
+
+FAMILY = Family(settings=_settings, own_keys=_SCALARS, gguf=_gguf("granite", "never"))
+MIXTURE = Family(
+    settings=_mixture_settings,
+    own_keys=_SCALARS,
+    modules={"experts.router": _MIXTURE + "router.layer"},
+    fused={
+        "experts.gate": Fused(_MIXTURE + "input_linear.weight", 0, 2),
+        "experts.up": Fused(_MIXTURE + "input_linear.weight", 1, 2),
+        "experts.down": Fused(_MIXTURE + "output_linear.weight", 0, 1),
+    },
+    gguf=_gguf("granitemoe", "always"),
+)

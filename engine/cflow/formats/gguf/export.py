@@ -1,0 +1,189 @@
+"""A model's own quantised weights as a GGUF file, so that llama.cpp can run the very same bytes.
+
+The header is written for each family in turn and read back. The first that gives the model's own
+graph is used, so a file never describes another model than the one it was made from.
+"""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from cflow.errors import CflowError, require
+from cflow.families.gguf_form import LONGROPE_TENSORS, Fields, GgufForm
+from cflow.formats.gguf.header import Header, StoredTensor
+from cflow.formats.gguf.names import Place, places_of
+from cflow.formats.gguf.spec import gguf_forms, spec_from_header
+from cflow.host.files import replacing
+from cflow.host.memory import Bytes
+from cflow.model.hyperparameters import head_dim_of
+from cflow.model.nodes import Node, Tensor
+from cflow.model.spec import ModelSpec
+from cflow.quants.formats import QUANTS, Floats
+from cflow.weights.model import Model
+from cflow.weights.sources import Source
+
+_ANY_CONTEXT = 1 << 17  # GGUF requires a trained length, and random weights have none
+
+
+def export_gguf(model: Model, path: Path) -> None:
+    """Without a tokenizer: the peer is given token ids. One tensor at a time is held in memory."""
+    spec, source = model.spec, model.weights.source
+    form = _form_for(spec)
+    places = places_of(spec, form)
+    parts: dict[str, list[tuple[Tensor, Place]]] = {}
+    for name, place in places.items():
+        parts.setdefault(place.name, []).append((spec.graph.tensors[name], place))
+    types = {name: _type_of(source, [t for t, _ in found]) for name, found in parts.items()}
+    with replacing(path, holds_weights=True) as partial:
+        writer = gguf.GGUFWriter(partial, form.architecture)
+        for key, value in _keys(spec, form).items():
+            kind = gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
+            writer.add_key_value(f"{form.architecture}.{key}", value, kind)
+        writer.add_tokenizer_model("no_vocab")
+        vectors = _rope_tensors(spec, form)
+        for name, vector in vectors.items():
+            writer.add_tensor_info(name, vector.shape, vector.dtype, vector.nbytes)
+        for name, found in parts.items():
+            shape = gguf.quant_shape_to_byte_shape(found[0][1].shape, types[name])
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), types[name])
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for vector in vectors.values():
+                writer.write_tensor_data(vector)
+            for name, found in parts.items():
+                writer.write_tensor_data(_stored(source, found, types[name]))
+        finally:
+            writer.close()
+
+
+def _form_for(spec: ModelSpec) -> GgufForm:
+    tried = {name: _differences(spec, form) for name, form in gguf_forms().items()}
+    near = {name: found for name, found in tried.items() if found is not None}
+    advice = "Compare on a published model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+    require(
+        near,
+        f"llama.cpp cannot express {spec.name}: none of its architectures has these blocks with "
+        f"this wiring and these delays. {advice}",
+    )
+    name = min(near, key=lambda name: len(near[name]))
+    require(
+        not near[name],
+        f"llama.cpp cannot express {spec.name}: the nearest of its architectures, {name}, differs "
+        f"in {', '.join(near[name])}. {advice}",
+    )
+    return gguf_forms()[name]
+
+
+def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
+    """What a reader of the file would get wrong, or None if its graph would be another shape."""
+    vectors = _rope_tensors(spec, form)
+    shapes = {place.name: place.shape for place in places_of(spec, form).values()}
+    shapes |= {name: vector.shape for name, vector in vectors.items()}
+    settings = {f"{form.architecture}.{key}": value for key, value in _keys(spec, form).items()}
+    header = Header(
+        settings | {"general.architecture": form.architecture},
+        {name: StoredTensor(name, shape, "F32", 0, 0) for name, shape in shapes.items()},
+    )
+    try:
+        read = spec_from_header(header, spec.name, lambda stored: vectors[stored.name])
+    except CflowError:
+        return None
+    ours, theirs = spec.graph.nodes, read.graph.nodes
+    if [(n.kind, n.name, n.inputs) for n in ours] != [(n.kind, n.name, n.inputs) for n in theirs]:
+        return None
+    pairs = zip(map(_maths, ours), map(_maths, theirs), strict=True)
+    return sorted({key for a, b in pairs for key in a if not _same(a[key], b[key])})
+
+
+def _maths(node: Node) -> Fields:
+    """Those of a node's fields that decide its result, with their defaults spelt out."""
+    fields: Fields = asdict(node) | {"ternary": None, "max_context": None}
+    if "head_dim" in fields:
+        fields["score_scale"] = fields["score_scale"] or fields["head_dim"] ** -0.5
+        fields["rope_scaling"] = fields["rope_scaling"] or (1.0,) * (fields["rope_dims"] // 2)
+    return fields
+
+
+def _same(a: Any, b: Any) -> bool:
+    """A file holds float32."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b) or (type(a) is type(b) is float and math.isclose(a, b, rel_tol=1e-6))
+
+
+def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
+    head_dim = head_dim_of(spec)
+    keys: Fields = {
+        "context_length": spec.context_within(spec.trained_context or _ANY_CONTEXT),
+        "vocab_size": spec.vocab_size,
+        "embedding_length": spec.width,
+        "block_count": spec.layers,
+        "feed_forward_length": spec.dense_width or spec.expert_width,
+        "attention.head_count": spec.heads,
+        "attention.head_count_kv": spec.kv_heads or spec.heads,
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": float(spec.norm_eps),
+        "attention.layer_norm_epsilon": float(spec.norm_eps),
+        "rope.freq_base": float(spec.rope_theta),
+    }
+    if spec.experts:
+        keys["expert_count"], keys["expert_used_count"] = spec.experts, spec.top_k
+        keys["expert_feed_forward_length"] = spec.expert_width
+    if form.rope_tensors:
+        keys["rope.scaling.attn_factor"] = float(spec.rope_gain)
+    elif spec.rope_scaling:
+        keys["rope.scaling.factor"] = float(spec.rope_scaling[0])
+    return keys | form.keys(spec)
+
+
+def _rope_tensors(spec: ModelSpec, form: GgufForm) -> dict[str, Floats]:
+    if not (spec.rope_scaling and form.rope_tensors):
+        return {}
+    # llama.cpp takes LongRoPE's second tensor whenever its own context is the longer.
+    names = LONGROPE_TENSORS if form.rope_tensors == LONGROPE_TENSORS else form.rope_tensors[:1]
+    return dict.fromkeys(names, np.array(spec.rope_scaling, np.float32))
+
+
+def _type_of(source: Source, tensors: list[Tensor]) -> GGMLQuantizationType:
+    if tensors[0].kind != "matrix":
+        return GGMLQuantizationType.F32
+    quant = QUANTS[source.quant_of(tensors[0])]
+    require(
+        all(source.quant_of(tensor) == quant.name for tensor in tensors),
+        f"llama.cpp keeps {' and '.join(t.name for t in tensors)} in one tensor, so they need the "
+        "same format. Choose one quant for the whole model.",
+    )
+    name = quant.gguf_type or quant.gguf_stand_in or ""
+    require(name, f"GGUF has no type for {quant.name} weights. Choose another quant.")
+    columns = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[name]][0]
+    require(
+        tensors[0].shape[1] % columns == 0,
+        f"llama.cpp's {name} needs widths that are multiples of {columns}.",
+    )
+    return GGMLQuantizationType[name]
+
+
+def _stored(source: Source, parts: list[tuple[Tensor, Place]], kind: GGMLQuantizationType) -> Bytes:
+    """[expert, row, byte]. Here each number of a vector is a row."""
+    arrays = [_bytes_of(source, tensor, kind) for tensor, _ in parts]
+    stored = np.concatenate(arrays, axis=1)
+    for (tensor, place), array in zip(parts, arrays, strict=True):
+        if place.interleaved_rows:
+            stored[:, place.rows(slice(0, tensor.shape[0]))] = array
+    return stored
+
+
+def _bytes_of(source: Source, tensor: Tensor, kind: GGMLQuantizationType) -> Bytes:
+    if kind != GGMLQuantizationType.F32 and QUANTS[source.quant_of(tensor)].gguf_type:
+        return np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
+    values = source.floats(tensor).reshape(tensor.experts or 1, tensor.shape[0], -1)
+    return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)

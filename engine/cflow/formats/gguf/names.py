@@ -1,0 +1,81 @@
+"""Where a GGUF file keeps each of our tensors: under which name, and in which rows."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cflow.families.gguf_form import FUSED_QKV, GgufForm
+from cflow.model.hyperparameters import head_dim_of
+from cflow.model.spec import ModelSpec
+
+# Our name, without its layer -> the stored name, unless the family says otherwise.
+_NAMES = {
+    "embedding": "token_embd",
+    "head.norm": "output_norm",
+    "head.table": "output",
+    "attention.norm": "attn_norm",
+    "attention.query": "attn_q",
+    "attention.key": "attn_k",
+    "attention.value": "attn_v",
+    "attention.out": "attn_output",
+    "attention.query_norm": "attn_q_norm",
+    "attention.key_norm": "attn_k_norm",
+    "dense.norm": "ffn_norm",
+    "dense.gate": "ffn_gate",
+    "dense.up": "ffn_up",
+    "dense.down": "ffn_down",
+    "experts.norm": "ffn_norm",
+    "experts.router": "ffn_gate_inp",
+    "experts.gate": "ffn_gate_exps",
+    "experts.up": "ffn_up_exps",
+    "experts.down": "ffn_down_exps",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """One of our tensors within a stored tensor, which may hold others as well."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole stored tensor
+    first_row: int
+    interleaved_rows: int  # the rows of a head, if the two halves of each are interleaved; or 0
+
+    def rows(self, ours: slice) -> NDArray[np.int64]:
+        """Where these rows of ours are stored."""
+        rows = np.arange(ours.start, ours.stop)
+        if self.interleaved_rows:
+            within = rows % self.interleaved_rows
+            half, pair = np.divmod(within, self.interleaved_rows // 2)
+            rows += 2 * pair + half - within
+        return self.first_row + rows
+
+
+def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> dict[str, Place]:
+    """By our tensors' names, leaving out those for which the family has none. `stored` has the
+    names in a file, because the converter can fuse the queries, keys and values of any family."""
+    names = _NAMES | dict(form.names) | (FUSED_QKV if "blk.0.attn_qkv.weight" in stored else {})
+    order = list(names)
+    parts: dict[str, list[tuple[int, str]]] = {}
+    for tensor in spec.graph.tensors.values():
+        words = tensor.name.removesuffix("_bias").split(".")
+        block = f"blk.{words.pop(1)}." if len(words) == 3 else ""
+        if (key := ".".join(words)) in names:
+            name = f"{block}{names[key]}.{'bias' if tensor.kind == 'bias' else 'weight'}"
+            parts.setdefault(name, []).append((order.index(key), tensor.name))
+    places = {}
+    for name, found in parts.items():
+        tensors = [spec.graph.tensors[ours] for _, ours in sorted(found)]
+        heights = [tensor.shape[0] for tensor in tensors]
+        for n, tensor in enumerate(tensors):
+            shape = (sum(heights), *tensor.shape[1:])
+            rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
+            places[tensor.name] = Place(
+                name,
+                (tensor.experts, *shape) if tensor.experts else shape,
+                sum(heights[:n]),
+                head_dim_of(spec) if form.interleaved and rotated else 0,
+            )
+    return places

@@ -1,0 +1,247 @@
+"""A folder of Hugging Face safetensors as a model, without torch or transformers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from cflow.errors import CflowError, require
+from cflow.families import family_of
+from cflow.families.family import LAYER, Family, Fused
+from cflow.formats.gguf.header import Header
+from cflow.formats.hf.config import spec_from_config
+from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
+from cflow.formats.tensor_files import TensorFile
+from cflow.host.files import malformed, read_json
+from cflow.model.graph import Graph
+from cflow.model.nodes import Tensor
+from cflow.model.spec import ModelSpec
+from cflow.quants.formats import Floats
+from cflow.weights.model import Model
+from cflow.weights.sources import Quantised, Source, row_chunks
+
+SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
+INDEX = "model.safetensors.index.json"
+
+# Our name, without its layer -> the module that holds it, unless the family says otherwise.
+_MODULES = {
+    "embedding": "embed_tokens",
+    "head.norm": "norm",
+    "head.table": "lm_head",
+    "attention.norm": LAYER + "input_layernorm",
+    "attention.query": LAYER + "self_attn.q_proj",
+    "attention.key": LAYER + "self_attn.k_proj",
+    "attention.value": LAYER + "self_attn.v_proj",
+    "attention.query_norm": LAYER + "self_attn.q_norm",
+    "attention.key_norm": LAYER + "self_attn.k_norm",
+    "attention.out": LAYER + "self_attn.o_proj",
+    "dense.norm": LAYER + "post_attention_layernorm",
+    "dense.gate": LAYER + "mlp.gate_proj",
+    "dense.up": LAYER + "mlp.up_proj",
+    "dense.down": LAYER + "mlp.down_proj",
+    "experts.norm": LAYER + "post_attention_layernorm",
+    "experts.router": LAYER + "mlp.gate",
+    "experts.gate": LAYER + "mlp.experts.{e}.gate_proj",
+    "experts.up": LAYER + "mlp.experts.{e}.up_proj",
+    "experts.down": LAYER + "mlp.experts.{e}.down_proj",
+}
+# In any family, a layer's experts may also come in two tensors that hold them all.
+_FUSED = {
+    "experts.gate": Fused(LAYER + "mlp.experts.gate_up_proj", 0, 2),
+    "experts.up": Fused(LAYER + "mlp.experts.gate_up_proj", 1, 2),
+    "experts.down": Fused(LAYER + "mlp.experts.down_proj", 0, 1),
+}
+
+
+def read_spec(path: Path, name: str, *, to_run: bool = False) -> ModelSpec:
+    """If the stored weights are `to_run`, they must also be in a form that is read."""
+    with malformed(path, "config"):
+        config = read_json(path)
+        spec = spec_from_config(config, name, to_run=True)
+    require(
+        not (to_run and config.get("quantization_config")),
+        f"{name} is stored quantised by another tool, which is not implemented. Use the original.",
+    )
+    return spec
+
+
+def has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in _shards(folder))
+    except CflowError:
+        return False
+
+
+def load_folder(folder: Path, name: str) -> Model:
+    spec = read_spec(folder / "config.json", name, to_run=True)
+    config = read_json(folder / "config.json")
+    source = _Safetensors(folder, spec, family_of(config))
+    spec = spec.replace(tied_head=source.head_is_tied())
+    source.index.check_against(spec.graph)
+    return Model(spec, source, *text_from_folder(folder, config))
+
+
+def check_tensors(header: Header, spec: ModelSpec) -> None:
+    """Raise if `load_folder` would refuse these tensors. `header.settings` is config.json."""
+    index = _Index(spec.name, spec, family_of(header.settings))
+    for key, tensor in header.tensors.items():
+        index.add(key, tensor.shape, tensor.type)
+    index.check_against(spec.graph)
+
+
+def folder_of(model: Model) -> Path | None:
+    """The Hugging Face folder that a model was loaded from, if its weights are only rounded."""
+    source = model.weights.source
+    source = source.source if type(source) is Quantised else source
+    return source.folder if isinstance(source, _Safetensors) else None
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    require(
+        (folder / INDEX).exists(),
+        f"{folder} has no model.safetensors and no {INDEX}. Other formats of weights are not read; "
+        "for a config alone, use cflow.load_spec.",
+    )
+    with malformed(folder / INDEX, "index"):
+        names = set(read_json(folder / INDEX)["weight_map"].values())
+        return sorted(folder / Path(name).name for name in names)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Our rows within a stored tensor. Its parts take turns, each with a run of rows."""
+
+    name: str
+    runs: tuple[int, ...]
+    part: int = 0
+    index: int | None = None  # in a tensor that holds all the experts
+
+
+def _key_of(tensor: Tensor) -> tuple[str, str | None]:
+    """Its name without its layer and without "_bias", and its layer."""
+    words = tensor.name.removesuffix("_bias").split(".")
+    layer = words.pop(1) if len(words) == 3 else None
+    return ".".join(words), layer
+
+
+class _Index:
+    """Which stored tensor holds each of ours. It needs only the files' headers."""
+
+    def __init__(self, where: Path | str, spec: ModelSpec, family: Family) -> None:
+        self.where, self.spec = where, spec
+        # A model has to pickle, and a whole Family, with its functions, does not.
+        self.modules, self.prefix = family.modules, family.prefix
+        self.unused, self.transposed = family.unused, family.transposed
+        self.rows = {_key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
+        self.fused = _FUSED | dict(family.fused)
+        self.stored: dict[str, tuple[list[int], str]] = {}  # a name -> its shape and type
+
+    def add(self, key: str, shape: Sequence[int], dtype: str) -> str:
+        """Note a stored tensor, and return its name without prefixes."""
+        name = key.removeprefix("model.").removeprefix(self.prefix).removeprefix("model.")
+        require(name not in self.stored, f"{self.where} holds the tensor {name!r} twice.")
+        self.stored[name] = list(shape), dtype
+        return name
+
+    def has_head(self) -> bool:
+        return any(place.name in self.stored for place in self._candidates(self.head(), None))
+
+    def check_against(self, graph: Graph) -> None:
+        """Refuse a tensor that is missing, misshapen or left over."""
+        require(
+            self.spec.tied_head or self.has_head(),
+            f"{self.where} has no output head, and config.json does not tie it to the "
+            "embedding. A classifier or an embedding model has no logits: use the language "
+            "model that it was made from. If the head is tied, set tie_word_embeddings.",
+        )
+        used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
+        used |= {place.name for place in self._candidates(self.head(), None)}  # a tied one's copy
+        unused = ("*rotary_emb.inv_freq", *self.unused)
+        left_over = sorted(
+            name
+            for name in self.stored.keys() - used
+            if not any(fnmatchcase(name, pattern) for pattern in unused)
+        )
+        if left_over:
+            more = f" and {len(left_over) - 3} more" if len(left_over) > 3 else ""
+            raise CflowError(
+                f"{self.where} holds weights that its config.json has no place for: "
+                f"{', '.join(left_over[:3])}{more}. It would be wrong to run it without them. Use "
+                "the config.json that was saved with them, or save the language model alone."
+            )
+
+    def locate(self, tensor: Tensor, expert: int | None) -> _Place:
+        candidates = list(self._candidates(tensor, expert))
+        place = next((place for place in candidates if place.name in self.stored), None)
+        if place is None:
+            raise CflowError(f"{self.where} lacks the tensor {candidates[0].name!r}.")
+        stored_shape, dtype = self.stored[place.name]
+        shape = [tensor.shape[0] // place.runs[place.part] * sum(place.runs), *tensor.shape[1:]]
+        shape = shape[::-1] if self.is_transposed(tensor) else shape
+        shape = shape if place.index is None else [tensor.experts, *shape]
+        require(
+            stored_shape == shape,
+            f"In {self.where}, {place.name!r} has the shape {stored_shape}, but config.json "
+            f"implies {shape}. They do not belong together.",
+        )
+        require(
+            dtype in ("F32", "F16", "BF16"),
+            f"In {self.where}, {place.name!r} is {dtype}. Only F32, F16 and BF16 are read.",
+        )
+        return place
+
+    def head(self) -> Tensor:
+        return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
+
+    def is_transposed(self, tensor: Tensor) -> bool:
+        return self.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
+
+    def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
+        key, layer = _key_of(tensor)
+        kind = "bias" if tensor.kind == "bias" else "weight"
+        for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
+            yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
+        if fused := self.fused.get(key):
+            turns = self.spec.heads if fused.by_head else 1
+            keys = {other.part: k for k, other in self.fused.items() if other.name == fused.name}
+            runs = tuple(self.rows[keys[part]] // turns for part in range(fused.parts))
+            yield _Place(fused.name.format(l=layer, kind=kind), runs, fused.part, expert)
+
+
+class _Safetensors(Source):
+    def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
+        self.folder, self.gain_offset = folder.absolute(), family.gain_offset
+        self.index = _Index(self.folder, spec, family)
+        self._shard_of: dict[str, tuple[TensorFile, str]] = {}  # with the tensor's key in it
+        for path in _shards(self.folder):
+            require(path.exists(), f"The shard {path} is missing. Download the model again.")
+            shard = TensorFile(path)
+            shard.file.take_fingerprint()
+            for key, about in shard.tensors.items():
+                self._shard_of[self.index.add(key, about["shape"], about["dtype"])] = shard, key
+
+    def head_is_tied(self) -> bool:
+        """The config's flag can contradict the tensors, and the tensors are what there is."""
+        spec = self.index.spec
+        if not (spec.tied_head and self.index.has_head()):
+            return spec.tied_head
+        head, embedding = self.index.head(), spec.graph.tensors["embedding"]
+        return all(
+            np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
+            for rows in row_chunks(head)
+        )
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
+        place = self.index.locate(tensor, expert)
+        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
+        wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
+        file, key = self._shard_of[place.name]
+        if self.index.is_transposed(tensor):
+            return np.ascontiguousarray(file.read(key).T[wanted])
+        values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
+        values = values if len(values) == len(wanted) else values[wanted - wanted[0]]
+        return values + self.gain_offset if self.gain_offset and tensor.kind == "gain" else values

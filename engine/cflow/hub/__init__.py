@@ -1,0 +1,1 @@
+"""The Hugging Face hub: the names of its repositories, its client, and its failures."""
