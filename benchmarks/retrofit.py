@@ -19,9 +19,9 @@ from memory_use import peak_megabytes
 import cflow
 from cflow.host.limits import usable_cores
 from cflow.measure.divergence import divergences
-from cflow.repair.api import calibration_windows, ranked_layers
 from cflow.studies.recorded import write_record
 from cflow.text.corpus import halves
+from cflow.training.retrofit.api import calibration_windows, ranked_layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"

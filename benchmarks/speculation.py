@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 import cflow
-from cflow.runtime.speculation import Draft
+from cflow.runtime.draft.speculation import Draft
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text("utf-8"))
 COPYING, OPEN = ("summaries", "edits", "retellings"), "open questions"

@@ -30,13 +30,13 @@ if TYPE_CHECKING:
     from cflow.model.net import Net
     from cflow.model.presets import preset
     from cflow.model.spec import ModelSpec
-    from cflow.repair.api import retrofit
     from cflow.runtime.engine import Engine
     from cflow.runtime.token import Token
     from cflow.studies.claims import claims
     from cflow.studies.sweep import load_sweep, sweep
     from cflow.training.api import train
     from cflow.training.pruning import prune
+    from cflow.training.retrofit.api import retrofit
     from cflow.weights.model import Model
     from cflow.weights.random import random_model
 
@@ -104,7 +104,7 @@ _MODULES = {
     "model.presets": ("preset",),
     "weights.random": ("random_model",),
     "model.spec": ("ModelSpec",),
-    "repair.api": ("retrofit",),
+    "training.retrofit.api": ("retrofit",),
     "runtime.engine": ("Engine",),
     "runtime.token": ("Token",),
     "training.api": ("train",),

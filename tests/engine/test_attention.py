@@ -11,9 +11,9 @@ from cflow.analysis.traffic import kv_cache_bytes
 from cflow.kernels import reference
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net
+from cflow.plan.plan import Arena
 from cflow.runtime.engine import options_for
 from cflow.runtime.planner import make_plan
-from cflow.tasks.plan import Arena
 from equations import decoded_logits
 
 IDS = [(7 * i + i // 50) % 50 for i in range(200)]  # over four chunks of the KV cache

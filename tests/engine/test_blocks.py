@@ -15,8 +15,8 @@ from cflow.analysis.traffic import active_weights, kv_cache_bytes, node_bytes
 from cflow.blocks import KINDS
 from cflow.model.graph import Graph
 from cflow.model.nodes import NODE_KINDS, Block
+from cflow.plan.runs import Moment
 from cflow.runtime.planner import make_plan
-from cflow.tasks.runs import Moment
 from cflow.training.module import GraphModule
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays

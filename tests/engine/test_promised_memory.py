@@ -8,7 +8,7 @@ import pytest
 
 import cflow
 from cflow.host import limits, promises
-from cflow.tasks.plan import Arena
+from cflow.plan.plan import Arena
 
 MB = 1_000_000
 IDS = list(range(1, 40))

@@ -10,8 +10,8 @@ import pytest
 
 import cflow
 from cflow.kernels.matvec import Matvec, band_at, tile_offset
+from cflow.plan.plan import Arena
 from cflow.runtime.interpreter import TaskEntry
-from cflow.tasks.plan import Arena
 from equations import decoded_logits, random_case
 
 KERNEL = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)

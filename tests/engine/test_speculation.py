@@ -17,7 +17,7 @@ from tokenizers.models import WordLevel
 
 import cflow
 from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES
-from cflow.runtime.speculation import Speculator
+from cflow.runtime.draft.speculation import Speculator
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays, Weights
 from interrupts import interrupt_at_places

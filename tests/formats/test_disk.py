@@ -11,7 +11,7 @@ import pytest
 
 import cflow
 from cflow.host import direct_io
-from cflow.tasks.plan import Arena
+from cflow.plan.plan import Arena
 from equations import decoded_logits, random_case
 
 

@@ -12,10 +12,11 @@ import pytest
 import cflow
 from cflow.host import direct_io
 from cflow.measure.routing import choices
-from cflow.runtime import executor, read_queue
-from cflow.runtime.expert_cache import ExpertCache, frame_bytes, replay
-from cflow.runtime.read_queue import ReadQueue
-from cflow.tasks.plan import Arena
+from cflow.plan.plan import Arena
+from cflow.runtime import executor
+from cflow.runtime.disk import read_queue
+from cflow.runtime.disk.expert_cache import ExpertCache, frame_bytes, replay
+from cflow.runtime.disk.read_queue import ReadQueue
 from equations import decoded_logits, per_layer_case, random_case
 
 IDS = np.random.default_rng(0).integers(2048, size=40).tolist()

@@ -15,7 +15,7 @@ import cflow
 from cflow.analysis.subject import planned_model
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure import prediction
-from cflow.tasks.plan import Arena
+from cflow.plan.plan import Arena
 from cflow_lab.cli import main
 from slow_hub import slow_hub
 

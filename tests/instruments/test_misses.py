@@ -15,8 +15,8 @@ from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.kernels.matvec import band_at
 from cflow.model.isolated import one_matrix
-from cflow.tasks.plan import Arena, Ref
-from cflow.tasks.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, run
+from cflow.plan.plan import Arena, Ref
+from cflow.plan.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, run
 
 XEON = cflow.machine("xeon-e5-2650")
 TINY = cflow.preset("standard", size="tiny")

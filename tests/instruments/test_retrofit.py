@@ -8,10 +8,10 @@ import pytest
 import cflow
 from cflow.formats.container import open_container
 from cflow.model.nodes import Block, Dense, Head
-from cflow.repair import one_block
-from cflow.repair.ridge import ridge
-from cflow.repair.walk import Walk
 from cflow.text.corpus import halves
+from cflow.training.retrofit import one_block
+from cflow.training.retrofit.ridge import ridge
+from cflow.training.retrofit.walk import Walk
 from cflow.weights.sources import Arrays
 from cflow_lab.cli import main
 

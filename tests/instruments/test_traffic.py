@@ -6,7 +6,7 @@ import cflow
 from cflow.analysis.cost import kv_bytes
 from cflow.analysis.subject import decode_plan
 from cflow.analysis.traffic import kv_cache_bytes
-from cflow.tasks.plan import Arena
+from cflow.plan.plan import Arena
 
 XEON = cflow.machine("xeon-e5-2650")
 

@@ -12,6 +12,7 @@ from cflow.host.direct_io import DIRECT
 from cflow.measure.estimate import Estimate
 from cflow.measure.ratios import Ratio
 from cflow.measure.workload import EngineRunner, Workload
+from cflow.plan.inner_loops import inner_loops, twin_loop
 from cflow.studies import lab
 from cflow.studies.claims import STUDY_NUMBERS
 from cflow.studies.neighbours import STUDIES, hact, resident, silicon
@@ -21,7 +22,6 @@ from cflow.studies.paper.kernels import Mismatch
 from cflow.studies.pretrained import PRETRAINED_CLAIMS
 from cflow.studies.pretrained.rules import verdict_on_race, verdict_on_repair
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE, verdict_on_ratio
-from cflow.tasks.inner_loops import inner_loops, twin_loop
 
 GAIN, NO_GAIN, UNCLEAR = Ratio(1.3, 1.2, 1.4), Ratio(1.0, 0.98, 1.02), Ratio(1.1, 0.9, 1.3)
 HALVED, LARGE_GAIN = Ratio(0.5, 0.4, 0.6), Ratio(5, 4.5, 5.5)

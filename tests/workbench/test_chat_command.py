@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.runtime.speculation import Speculator
+from cflow.runtime.draft.speculation import Speculator
 from cflow.text.prompts import prompt_ids
 from cflow_lab.cli import main
 

@@ -14,8 +14,8 @@ from cflow.blocks import operator_of
 from cflow.blocks.kind import Shard
 from cflow.kernels import matvec
 from cflow.kernels.step import F32
-from cflow.tasks.plan import Plan, Task
-from cflow.tasks.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, activation_runs, run
+from cflow.plan.plan import Plan, Task
+from cflow.plan.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, activation_runs, run
 from cflow.weights.tiles import PANEL
 
 

@@ -24,11 +24,11 @@ from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
 from cflow.model.graph import Graph
 from cflow.model.spec import ModelSpec
+from cflow.plan.inner_loops import has_groups
+from cflow.plan.plan import Plan, Task
 from cflow.quants import q4_0
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.expert_cache import frames_for
-from cflow.tasks.inner_loops import has_groups
-from cflow.tasks.plan import Plan, Task
+from cflow.runtime.disk.expert_cache import frames_for
 from cflow.weights.model import Model
 from cflow.weights.tiles import default_tile
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from cflow.analysis.expert_hits import HitRates
 from cflow.host.machine import Speeds
-from cflow.runtime.read_queue import GUESS_PIECE_BYTES
-from cflow.tasks.plan import Fetch
+from cflow.plan.plan import Fetch
+from cflow.runtime.disk.read_queue import GUESS_PIECE_BYTES
 
 
 def distinct_experts(experts: float, top_k: float, tokens: int) -> float:

@@ -3,8 +3,8 @@
 from cflow.analysis.expert_hits import experts_nodes
 from cflow.analysis.steady_state import Routing
 from cflow.model.graph import Graph
-from cflow.runtime.expert_cache import ExpertCache, Key, frame_bytes, frames_for
-from cflow.tasks.plan import Arena, Plan, Ref
+from cflow.plan.plan import Arena, Plan, Ref
+from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes, frames_for
 
 
 class ExpertAddresses:

@@ -15,7 +15,7 @@ from cflow.errors import check_int, check_number, require
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
-from cflow.runtime.expert_cache import frame_bytes, replay
+from cflow.runtime.disk.expert_cache import frame_bytes, replay
 from cflow.weights.model import Model
 
 Choices = Mapping[str, Sequence[int]]  # one token's experts, by node

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.host.machine import Machine
+from cflow.plan.runs import WRITE
 from cflow.simd.jit import jitted
-from cflow.tasks.runs import WRITE
 
 Longs = NDArray[np.int64]
 # The columns of a trace. `weave` is how many runs, from this one on, take turns.

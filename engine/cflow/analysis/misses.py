@@ -30,8 +30,8 @@ from cflow.model.graph import Graph
 from cflow.model.isolated import one_matrix
 from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec
-from cflow.tasks.plan import Plan, Task
-from cflow.tasks.runs import CAUSES, Moment
+from cflow.plan.plan import Plan, Task
+from cflow.plan.runs import CAUSES, Moment
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import PAPER_TILE, Tile

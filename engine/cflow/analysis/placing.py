@@ -18,10 +18,10 @@ from cflow.analysis.subject import decode_plan, options_on
 from cflow.errors import require
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
-from cflow.runtime.expert_cache import frame_bytes, frames_for, frames_in_use
+from cflow.plan.plan import Arena, Plan
+from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import buffer_bytes, prompt_plan
-from cflow.tasks.plan import Arena, Plan
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.sources import Tiled

@@ -9,7 +9,7 @@ from cflow.analysis.expert_hits import Beliefs
 from cflow.analysis.subject import decode_plan
 from cflow.errors import check_int, check_number, require
 from cflow.host.machine import Machine
-from cflow.runtime.draft_policy import MAX_GUESSES
+from cflow.runtime.draft.policy import MAX_GUESSES
 from cflow.runtime.planner import make_plan
 from cflow.weights.model import Model
 

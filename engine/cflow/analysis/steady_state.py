@@ -14,8 +14,8 @@ from cflow.host.machine import Machine
 from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
-from cflow.runtime.expert_cache import frames_for
-from cflow.tasks.plan import Plan, Task
+from cflow.plan.plan import Plan, Task
+from cflow.runtime.disk.expert_cache import frames_for
 
 Routing = Mapping[str, Sequence[int]]  # experts node -> the experts that it chose
 # A cache's sets fill unevenly, so some lines outlast a whole cache's worth of other reads.

@@ -9,10 +9,10 @@ from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
 from cflow.model.nodes import Head, Tensor
 from cflow.model.spec import ModelSpec
+from cflow.plan.plan import Plan
 from cflow.runtime.engine import check_engine_options, options_for
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
-from cflow.tasks.plan import Plan
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 from cflow.weights.sources import Source

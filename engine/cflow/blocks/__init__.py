@@ -6,7 +6,7 @@
 from cflow.blocks import attention, dense, embedding, experts, head, norm, scan, sums
 from cflow.blocks.kind import Kind, Operator
 from cflow.model import nodes
-from cflow.tasks.plan import Task
+from cflow.plan.plan import Task
 
 KINDS: dict[type[nodes.Node], Kind] = {
     nodes.Embedding: embedding.KIND,

@@ -16,10 +16,10 @@ from cflow.kernels import kv_cache as kv
 from cflow.kernels.attention import attend_kernel, lanes_together, merge
 from cflow.kernels.step import F32, share
 from cflow.model.nodes import Attention
+from cflow.plan.emitter import Buffer, Emitter
+from cflow.plan.plan import Plan
+from cflow.plan.runs import ACTIVATIONS, KV_CACHE, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
-from cflow.tasks.emitter import Buffer, Emitter
-from cflow.tasks.plan import Plan
-from cflow.tasks.runs import ACTIVATIONS, KV_CACHE, WRITE, Run, activation_runs, run
 
 _ATTEND_UNITS = 16  # KV heads times segments: how many workers one token's attention can occupy
 _SHARD_TOKENS = 8  # of a prompt. They share each chunk of the KV cache while it is in L1

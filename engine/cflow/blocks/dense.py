@@ -2,7 +2,7 @@
 
 from cflow.blocks.kind import Kind, all_bytes, matrix_weights
 from cflow.model.nodes import Dense
-from cflow.tasks.emitter import Buffer, Emitter
+from cflow.plan.emitter import Buffer, Emitter
 
 
 def lower(out: Emitter, node: Dense, x: Buffer) -> Buffer:

@@ -6,8 +6,8 @@ from cflow.blocks import sums
 from cflow.blocks.kind import Kind, Operator, Shard, not_counted
 from cflow.kernels.embedding import Embed, embed_kernel, embedding_block
 from cflow.model.nodes import Embedding
-from cflow.tasks.emitter import Buffer, Emitter, geometry
-from cflow.tasks.runs import WEIGHTS, WRITE, Run, run
+from cflow.plan.emitter import Buffer, Emitter, geometry
+from cflow.plan.runs import WEIGHTS, WRITE, Run, run
 from cflow.weights.layout import Entry
 from cflow.weights.tiles import PANEL
 

@@ -12,9 +12,9 @@ from cflow.kernels.experts import Mix, Route, mix, route
 from cflow.kernels.matvec import SLOT_BYTES
 from cflow.kernels.step import F32
 from cflow.model.nodes import Experts
-from cflow.tasks.emitter import Buffer, Emitter, Routed
-from cflow.tasks.plan import Arena, Fetch, Ref
-from cflow.tasks.runs import ACTIVATIONS, WRITE, Run, run
+from cflow.plan.emitter import Buffer, Emitter, Routed
+from cflow.plan.plan import Arena, Fetch, Ref
+from cflow.plan.runs import ACTIVATIONS, WRITE, Run, run
 from cflow.weights.layout import Entry
 
 

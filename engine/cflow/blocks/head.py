@@ -2,7 +2,7 @@
 
 from cflow.blocks.kind import Kind, all_bytes, not_counted
 from cflow.model.nodes import Head
-from cflow.tasks.emitter import Buffer, Emitter
+from cflow.plan.emitter import Buffer, Emitter
 
 
 def lower(out: Emitter, node: Head, x: Buffer) -> Buffer:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cflow.model.nodes import Node
-from cflow.tasks.emitter import Buffer, Emitter, Routed
-from cflow.tasks.plan import Plan
-from cflow.tasks.runs import Moment, Run
+from cflow.plan.emitter import Buffer, Emitter, Routed
+from cflow.plan.plan import Plan
+from cflow.plan.runs import Moment, Run
 from cflow.weights.layout import Entry
 
 

@@ -10,9 +10,9 @@ from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
 from cflow.kernels.norm import AddNorm, add_norm
 from cflow.kernels.step import F32, FLOATS
 from cflow.model.nodes import Block, Head, Norm
+from cflow.plan.emitter import Buffer, Emitter
+from cflow.plan.runs import WEIGHTS, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
-from cflow.tasks.emitter import Buffer, Emitter
-from cflow.tasks.runs import WEIGHTS, WRITE, Run, activation_runs, run
 
 
 def lower(out: Emitter, node: Norm, x: Buffer) -> Buffer:

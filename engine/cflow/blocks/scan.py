@@ -6,9 +6,9 @@ from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, mat
 from cflow.kernels.mamba import Channels, convolve, recur
 from cflow.kernels.step import F32, share
 from cflow.model.nodes import Scan
+from cflow.plan.emitter import Buffer, Emitter
+from cflow.plan.runs import ACTIVATIONS, KV_CACHE, WEIGHTS, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
-from cflow.tasks.emitter import Buffer, Emitter
-from cflow.tasks.runs import ACTIVATIONS, KV_CACHE, WEIGHTS, WRITE, Run, activation_runs, run
 
 
 def lower(out: Emitter, node: Scan, x: Buffer) -> Buffer:

@@ -10,8 +10,8 @@ from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
 from cflow.kernels.norm import AddNorm, add_norm
 from cflow.kernels.step import F32, FLOATS
 from cflow.model.nodes import Sum
-from cflow.tasks.emitter import Buffer, Emitter
-from cflow.tasks.runs import ACTIVATIONS, WRITE, Run, run
+from cflow.plan.emitter import Buffer, Emitter
+from cflow.plan.runs import ACTIVATIONS, WRITE, Run, run
 
 MAX_TERMS = 3  # that one task can add
 

@@ -10,9 +10,9 @@ from cflow.kernels.matvec import Matvec
 from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts
+from cflow.plan.plan import Ref
 from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
-from cflow.tasks.plan import Ref
 from cflow.text.corpus import Text
 from cflow.weights.calibration import Calibrated
 from cflow.weights.model import Model, check_head_quant, check_model, spared_head_quant

@@ -13,11 +13,11 @@ from cflow.errors import check_choice, check_int, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.nodes import NODE_KINDS
+from cflow.plan.plan import Plan
+from cflow.runtime.disk.read_queue import GUESS, HIT, MISS
+from cflow.runtime.disk.reader import Read
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
-from cflow.runtime.read_queue import GUESS, HIT, MISS
-from cflow.runtime.reader import Read
-from cflow.tasks.plan import Plan
 
 READ, WAIT, DISK_STALL = "read", "wait", "disk stall"
 _SHORTEST_WAIT_SECONDS = 5e-7  # a shorter gap is the interpreter finding its next shard

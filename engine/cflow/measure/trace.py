@@ -17,11 +17,11 @@ from cflow.host.limits import require_memory
 from cflow.kernels.experts import Route
 from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
+from cflow.plan.plan import Ref
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import check_engine_options, engine_with, options_for
 from cflow.runtime.program import Program
 from cflow.runtime.token import log_probability
-from cflow.tasks.plan import Ref
 from cflow.text.corpus import Text, names_a_corpus
 from cflow.text.prompts import Prompt, prompt_ids
 from cflow.text.stream import TextStream

@@ -7,10 +7,10 @@ import numpy as np
 
 from cflow.errors import check_int, use_plain_numbers
 from cflow.measure.timer import decoding, time_tokens
+from cflow.runtime.disk.expert_cache import frames_for
+from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
-from cflow.runtime.expert_cache import frames_for
-from cflow.runtime.read_queue import ExpertCounts
 
 _MOST_FILLING_TOKENS = 64
 

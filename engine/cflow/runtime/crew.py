@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from cflow.errors import CflowError, require
 from cflow.host.threads import fork_depth, fork_safe_lock
+from cflow.runtime.disk.reader import Reader
 from cflow.runtime.options import Options
 from cflow.runtime.program import Program
-from cflow.runtime.reader import Reader
 from cflow.runtime.workers import Workers
 from cflow.weights.sources import Packed
 

@@ -8,9 +8,9 @@ from cflow.host.memory import PAGE_BYTES, round_up
 from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
 from cflow.model.nodes import Experts, Node
+from cflow.plan.emitter import Buffer, Chain, Emitter
+from cflow.plan.plan import Fetch, Plan
 from cflow.runtime.interpreter import Request, request
-from cflow.tasks.emitter import Buffer, Chain, Emitter
-from cflow.tasks.plan import Fetch, Plan
 from cflow.weights.layout import Entry, Layout
 
 _READ_AHEAD_BLOCKS = 2  # one layer's attention and dense FFN

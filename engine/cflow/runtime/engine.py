@@ -12,15 +12,15 @@ import numpy as np
 
 from cflow.errors import CflowError, brief, check_callback, require
 from cflow.quants.formats import Floats
+from cflow.runtime.disk.read_queue import ExpertCounts
+from cflow.runtime.draft.speculation import Draft, Speculator
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall, Tokens
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
-from cflow.runtime.read_queue import ExpertCounts
 from cflow.runtime.reply import FinishReason, Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
-from cflow.runtime.speculation import Draft, Speculator
 from cflow.text.prompts import Messages, Prompt, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress

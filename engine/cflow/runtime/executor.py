@@ -13,16 +13,16 @@ from cflow.host.promises import promise, promised_bytes, require_room, resident_
 from cflow.host.units import size_text
 from cflow.kernels.panels import GROUP
 from cflow.kernels.step import OVERFLOWED
+from cflow.plan.plan import Arena, Plan
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
+from cflow.runtime.disk.expert_cache import frame_bytes, frames_for
 from cflow.runtime.disk_tasks import resident_entries
-from cflow.runtime.expert_cache import frame_bytes, frames_for
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
 from cflow.runtime.precompile import compiling
 from cflow.runtime.program import Program
 from cflow.runtime.step_size import buffer_bytes, prompt_plan
-from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 

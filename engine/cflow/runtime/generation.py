@@ -6,12 +6,12 @@ from typing import Any
 
 from cflow.errors import CflowError, require
 from cflow.quants.formats import Floats
+from cflow.runtime.draft.speculation import Draft, Source, Speculation, Speculator
 from cflow.runtime.generation_options import DEFAULT_MAX_TOKENS, GenerationOptions
 from cflow.runtime.reply import FinishReason
 from cflow.runtime.rules import Rules
 from cflow.runtime.sampling import Sampler
 from cflow.runtime.slots import History, Slots
-from cflow.runtime.speculation import Draft, Source, Speculation, Speculator
 from cflow.runtime.stopping import StopStrings
 from cflow.runtime.token import LazyLogProbability, Token
 from cflow.text.generation_config import rules_of

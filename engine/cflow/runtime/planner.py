@@ -18,10 +18,10 @@ from collections.abc import Iterable
 from cflow.blocks import experts, kind_of, norm, sums
 from cflow.model.graph import Graph
 from cflow.model.nodes import Block, Experts, Node, Sum
+from cflow.plan.emitter import Buffer, Chain, Emitter, Routed
+from cflow.plan.plan import Arena, Plan, Port
 from cflow.runtime.disk_tasks import ReadAhead, guesses_by_source, read_from_disk
 from cflow.runtime.options import Options
-from cflow.tasks.emitter import Buffer, Chain, Emitter, Routed
-from cflow.tasks.plan import Arena, Plan, Port
 from cflow.weights.layout import Layout
 
 

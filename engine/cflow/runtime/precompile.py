@@ -20,11 +20,11 @@ from typing import Any
 from cflow.host.limits import room_bytes, usable_cores
 from cflow.kernels.panels import Kernel
 from cflow.model.graph import Graph
+from cflow.plan.plan import Plan
 from cflow.runtime import interpreter
 from cflow.runtime.planner import make_plan
 from cflow.simd import cache
 from cflow.simd.jit import callback, compile_unless_claimed, needs_compiling, symbol_of
-from cflow.tasks.plan import Plan
 
 _CHILD_BYTES = 300_000_000
 _KERNELS_EACH = 3  # a child needs as long to start as this many small kernels take to compile

@@ -12,9 +12,9 @@ from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.host.promises import resident_bytes
 from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
 from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, share
+from cflow.plan.plan import Arena, Plan, Ref, Task
 from cflow.runtime import interpreter
 from cflow.simd.jit import callback
-from cflow.tasks.plan import Arena, Plan, Ref, Task
 
 _MAX_LOOK_AHEAD = 96  # tasks that an idle worker looks through when several ports run at once
 

@@ -8,11 +8,11 @@ import numpy as np
 from cflow.errors import check_int, require
 from cflow.host.limits import require_memory
 from cflow.quants.formats import Floats
+from cflow.runtime.draft.speculation import Draft, Speculator
 from cflow.runtime.generation import Generation, LatestCall, Writer
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
 from cflow.runtime.reply import Reply
 from cflow.runtime.slots import History, Slots
-from cflow.runtime.speculation import Draft, Speculator
 from cflow.text.chat import Conversation
 from cflow.text.prompts import Message, Messages, Prompt, continuation_ids, prompt_ids
 from cflow.weights.model import Model

@@ -1,10 +1,10 @@
 """How many tokens one step takes of a prompt, and the memory that the step's buffers need."""
 
 from cflow.model.graph import Graph
-from cflow.runtime.expert_cache import frames_in_use
+from cflow.plan.plan import Arena, Plan
+from cflow.runtime.disk.expert_cache import frames_in_use
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
-from cflow.tasks.plan import Arena, Plan
 from cflow.weights.layout import Layout
 
 PROMPT_TOKENS = 64

@@ -10,8 +10,8 @@ from typing import Any
 
 import cflow
 from cflow.errors import CflowError, require
+from cflow.runtime.draft.speculation import Draft
 from cflow.runtime.reply import Reply
-from cflow.runtime.speculation import Draft
 from cflow.runtime.token import Token
 from cflow.weights.model import REPAIRED, TRAINED, Model
 from cflow_lab.cli.common import (

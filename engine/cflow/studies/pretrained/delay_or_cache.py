@@ -22,15 +22,15 @@ from cflow.measure.estimate import Estimate
 from cflow.measure.quality import windows_to_score
 from cflow.measure.ratios import Ratio, paired_ratio, take_turns
 from cflow.measure.timer import decoding, time_tokens
+from cflow.plan.plan import Arena, Plan
+from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.engine import Engine, options_for
-from cflow.runtime.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import buffer_bytes
 from cflow.studies.lab import Lab
 from cflow.studies.pretrained.rules import TOLERABLE_KL, agreed, verdict_on_race
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding
-from cflow.tasks.plan import Arena, Plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 

@@ -7,12 +7,12 @@ from cflow.formats.loading import load
 from cflow.measure.divergence import divergences
 from cflow.measure.estimate import Estimate
 from cflow.model.hyperparameters import per_layer
-from cflow.repair.api import retrofit
 from cflow.studies.lab import Lab
 from cflow.studies.pretrained.rules import TOLERABLE_KL, verdict_on_repair
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import Finding
 from cflow.text.corpus import halves
+from cflow.training.retrofit.api import retrofit
 
 
 class Repair(NamedTuple):

@@ -13,7 +13,7 @@ import cflow
 from cflow.analysis.traffic import kv_cache_bytes
 from cflow.errors import require
 from cflow.measure.timer import Turn, time_tokens
-from cflow.runtime.draft_policy import MAX_GUESSES
+from cflow.runtime.draft.policy import MAX_GUESSES
 from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress

@@ -18,9 +18,9 @@ from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.kernels.embedding import embedding_block
 from cflow.model.isolated import one_matrix
+from cflow.plan.plan import Plan, Task
+from cflow.plan.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
 from cflow.quants.formats import BLOCK
-from cflow.tasks.plan import Plan, Task
-from cflow.tasks.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
 from cflow_lab.drawing.colours import BLUE, GREY, RED

@@ -3,8 +3,8 @@
 from cflow.kernels import lookup
 from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
 from cflow.kernels.row_major import row_major_kernel
+from cflow.plan.plan import Plan
 from cflow.quants.formats import QUANTS
-from cflow.tasks.plan import Plan
 
 _TWIN_TOKENS = 4  # with more to serve, arithmetic is the limit, and a second stream gains nothing
 

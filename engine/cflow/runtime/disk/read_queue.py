@@ -26,9 +26,9 @@ import numpy as np
 
 from cflow.host.memory import Bytes, allocate
 from cflow.kernels.matvec import Slot, slot_address
-from cflow.runtime.expert_cache import ExpertCache, Key, frame_bytes
+from cflow.plan.plan import Arena, Fetch
+from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes
 from cflow.runtime.program import Program
-from cflow.tasks.plan import Arena, Fetch
 from cflow.weights.layout import Layout
 
 HIT, MISS, GUESS, WASTED = "hit", "read", "guess", "wasted"

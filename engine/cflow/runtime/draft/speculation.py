@@ -15,9 +15,9 @@ from typing import Literal, Protocol
 
 from cflow.errors import CflowError, brief
 from cflow.quants.formats import Floats
-from cflow.runtime.draft_lookup import Lookup
-from cflow.runtime.draft_model import DraftModel, ModelDrafter, check_draft
-from cflow.runtime.draft_policy import StepCosts
+from cflow.runtime.draft.lookup import Lookup
+from cflow.runtime.draft.model import DraftModel, ModelDrafter, check_draft
+from cflow.runtime.draft.policy import StepCosts
 from cflow.runtime.executor import Executor, NotFiniteError
 from cflow.runtime.slots import History, Slots
 from cflow.weights.model import Model

@@ -13,8 +13,8 @@ from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import Block, Dense, Experts
-from cflow.repair.walk import Walk
 from cflow.text.corpus import Text
+from cflow.training.retrofit.walk import Walk
 from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout
 from cflow.weights.model import RANDOM, REPAIRED, REWIRED, Model, check_model

@@ -19,8 +19,8 @@ from cflow.host.direct_io import DirectFile
 from cflow.host.libc import sleep_precisely
 from cflow.host.limits import starting_threads
 from cflow.host.threads import fork_depth, join_all
+from cflow.runtime.disk.read_queue import ReadQueue, Transfer
 from cflow.runtime.program import Program
-from cflow.runtime.read_queue import ReadQueue, Transfer
 from cflow.runtime.workers import Workers
 from cflow.weights.sources import Packed
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from cflow.errors import require
 from cflow.quants.formats import Floats
-from cflow.runtime.draft_policy import Chance, StepCosts, best_count
+from cflow.runtime.draft.policy import Chance, StepCosts, best_count
 from cflow.runtime.executor import Executor
 from cflow.runtime.options import Options
 from cflow.runtime.slots import History, Slots

@@ -27,10 +27,10 @@ from cflow.kernels.step import (
     activation_parts,
 )
 from cflow.model.nodes import FeedForward, Head, Node
+from cflow.plan.inner_loops import inner_loops, twin_loop
+from cflow.plan.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd import maths
-from cflow.tasks.inner_loops import inner_loops, twin_loop
-from cflow.tasks.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.weights.layout import Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 

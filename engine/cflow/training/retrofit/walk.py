@@ -19,9 +19,15 @@ from cflow.errors import require
 from cflow.model.graph import Graph
 from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Scan, Sum, Tensor
 from cflow.quants.formats import Floats
-from cflow.repair.one_block import embed, hidden_values, normalise, project_down, run_in_engine
-from cflow.repair.patched import Patched
-from cflow.repair.ridge import held_out, ridge
+from cflow.training.retrofit.one_block import (
+    embed,
+    hidden_values,
+    normalise,
+    project_down,
+    run_in_engine,
+)
+from cflow.training.retrofit.patched import Patched
+from cflow.training.retrofit.ridge import held_out, ridge
 from cflow.weights.sources import Source
 
 _FIRST_MATRICES = ("query", "key", "value", "expand", "router", "gate", "up")

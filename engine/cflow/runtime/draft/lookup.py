@@ -1,6 +1,6 @@
 """Prompt lookup: guess that the text goes on as it did when its last few tokens came before."""
 
-from cflow.runtime.draft_policy import Chance, StepCosts, best_count
+from cflow.runtime.draft.policy import Chance, StepCosts, best_count
 
 _LONGEST_KEY = 3  # tokens in an n-gram of the index
 _LONG_MATCH = 12  # longer matches are all trusted alike

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from cflow.tasks.plan import Plan
+from cflow.plan.plan import Plan
 from cflow.weights.layout import Layout
 
 Key = tuple[str, int]  # a bank's name, and an expert's number in it

@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing the next tokens, and checking them in one step."""
