@@ -38,8 +38,8 @@ cmp -s constraints.txt "$work/installed.txt" || install_python
 if [ $# = 0 ]; then
     # None of these needs torch, llama.cpp or the network.
     set -- -m "not slow" tests/portable/test_windows.py \
-        tests/formats/test_{saving,open_files,disk,files,sources}.py \
-        tests/engine/test_{engine,host,threads,sequence}.py
+        tests/formats/test_{saving,open_files,files,sources}.py \
+        tests/runtime/test_{engine,disk,threads,sequence}.py tests/host/test_host.py
 fi
 # All three standard streams are pipes, whatever this script's own are.
 true | env -u PYTHONPATH WINEPATH="Z:$python;Z:$python/Library/bin" \
