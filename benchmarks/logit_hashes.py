@@ -14,10 +14,17 @@ import numpy as np
 
 import cflow
 
-PRESETS = (
-    "standard arch2_4_combined arch2_4_sync arch4_async_experts arch1 arch3 arch5 parallel_block "
-    "ssm_ternary_moe"
-).split()
+PRESETS = [
+    "standard",
+    "arch2_4_combined",
+    "arch2_4_sync",
+    "arch4_async_experts",
+    "arch1",
+    "arch3",
+    "arch5",
+    "parallel_block",
+    "ssm_ternary_moe",
+]
 QUANTS = ("f32", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "ternary")
 # The K-quants need rows of 256 weights.
 SHAPE = {"width": 256, "heads": 4, "layers": 3, "dense_width": 512, "expert_width": 256}
