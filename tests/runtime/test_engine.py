@@ -175,8 +175,7 @@ def test_the_public_names_are_all_there_and_importing_is_light(run_python):
     program = """
         import sys, cflow
         assert "numba" not in sys.modules
-        lazy = {name for names in cflow._MODULES.values() for name in names}
-        assert lazy | {"CflowError"} == set(cflow.__all__)
+        assert {"CflowError", "Engine", "load"} <= set(cflow.__all__) == set(dir(cflow))
         assert all(callable(getattr(cflow, name)) for name in cflow.__all__)
         print({"torch", "transformers", "pandas", "ipywidgets"} & sys.modules.keys())
     """

@@ -1,0 +1,36 @@
+# The public names. Type checkers read this file, and `__init__.py` makes `__all__` from it.
+
+from .analysis.misses import matvec_misses as matvec_misses
+from .analysis.misses import misses as misses
+from .analysis.traffic import traffic as traffic
+from .errors import CflowError as CflowError
+from .formats.loading import load as load
+from .formats.loading import load_spec as load_spec
+from .formats.saving import save as save
+from .host.machine import machine as machine
+from .measure.bench import bench as bench
+from .measure.compare import compare as compare
+from .measure.counters import counters as counters
+from .measure.divergence import divergence as divergence
+from .measure.fit import fit as fit
+from .measure.importance import calibrate as calibrate
+from .measure.machine.this_machine import measure_machine as measure_machine
+from .measure.prediction import predict as predict
+from .measure.quality import perplexity as perplexity
+from .measure.routing import expert_hits as expert_hits
+from .measure.sensitivity import sensitivity as sensitivity
+from .measure.timeline import timeline as timeline
+from .measure.trace import trace as trace
+from .model.net import Net as Net
+from .model.presets import preset as preset
+from .model.spec import ModelSpec as ModelSpec
+from .runtime.engine import Engine as Engine
+from .runtime.token import Token as Token
+from .studies.claims import claims as claims
+from .studies.sweep import load_sweep as load_sweep
+from .studies.sweep import sweep as sweep
+from .training.api import train as train
+from .training.pruning import prune as prune
+from .training.retrofit.api import retrofit as retrofit
+from .weights.model import Model as Model
+from .weights.random import random_model as random_model
