@@ -4,8 +4,8 @@ import pytest
 
 import cflow
 from cflow.analysis.disk import Disk
+from cflow.analysis.dry_run import decode_plan
 from cflow.analysis.expert_hits import HitRates
-from cflow.analysis.subject import decode_plan
 from cflow.measure.machine import microbenchmarks
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import QUANTS

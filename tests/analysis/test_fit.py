@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import cflow
-from cflow.analysis.subject import planned_model
+from cflow.analysis.dry_run import planned_model
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure import prediction
 from cflow.plan.plan import Arena

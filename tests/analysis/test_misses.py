@@ -8,9 +8,9 @@ import pytest
 
 import cflow
 from cflow.analysis.accesses import _band, _bands, shard_traces
+from cflow.analysis.dry_run import decode_plan
 from cflow.analysis.lru import Hierarchy
 from cflow.analysis.steady_state import earlier_routings
-from cflow.analysis.subject import decode_plan
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.kernels.matvec import band_at

@@ -4,8 +4,8 @@ import pytest
 
 import cflow
 from cflow.analysis.cost import kv_bytes
-from cflow.analysis.subject import decode_plan
-from cflow.analysis.traffic import kv_cache_bytes
+from cflow.analysis.dry_run import decode_plan
+from cflow.analysis.model_bytes import kv_cache_bytes
 from cflow.plan.plan import Arena
 
 XEON = cflow.machine("xeon-e5-2650")

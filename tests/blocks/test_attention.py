@@ -7,7 +7,7 @@ import pytest
 
 import cflow
 from cflow.analysis.cost import kv_bytes
-from cflow.analysis.traffic import kv_cache_bytes
+from cflow.analysis.model_bytes import kv_cache_bytes
 from cflow.kernels import reference
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net

@@ -10,8 +10,9 @@ import torch
 import cflow
 from cflow.analysis.accesses import shard_traces
 from cflow.analysis.cost import kv_bytes
-from cflow.analysis.subject import decode_plan
-from cflow.analysis.traffic import active_weights, kv_cache_bytes, node_bytes
+from cflow.analysis.dry_run import decode_plan
+from cflow.analysis.model_bytes import kv_cache_bytes, node_bytes
+from cflow.analysis.traffic import active_weights
 from cflow.blocks import KINDS
 from cflow.model.graph import Graph
 from cflow.model.nodes import NODE_KINDS, Block

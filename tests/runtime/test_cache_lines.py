@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import cflow
-from cflow.analysis.subject import decode_plan
+from cflow.analysis.dry_run import decode_plan
 from cflow.host.memory import allocate
 from cflow.runtime import interpreter
 from cflow.runtime.interpreter import ProgramHeader

@@ -168,7 +168,7 @@ def test_only_the_chosen_experts_are_read():
 
 @pytest.mark.parametrize("delay", range(4))
 def test_rings_are_sized_by_the_delay_and_not_by_the_depth(delay):
-    from cflow.analysis.subject import decode_plan
+    from cflow.analysis.dry_run import decode_plan
 
     def plan(layers):
         spec = cflow.preset(

@@ -40,7 +40,7 @@ def subject_of(**settings):
 def scores_of(speed, ids=None, **settings):
     text = tuple(cflow.Token(n, "") for n in ids or ())
     configuration = subject_of(**settings).configuration
-    drafting = Drafting(2.5, 0.6, configuration.kv_cache_bytes, text) if ids else None
+    drafting = Drafting(2.5, 0.6, configuration.sizes.kv_cache_bytes, text) if ids else None
     speed = Speed(speed, speed, LIVE, "RAM", Timeline((), 1, 1), drafting=drafting)
     return Scores(configuration, speed, None, None)
 
@@ -115,7 +115,7 @@ def test_the_chart_counts_bytes_by_the_step_and_keeps_the_plain_roof(workbench):
     steps = speed.tokens_per_second / speed.drafting.tokens_per_step
     rate = float(re.search(r"at ([\d.]+) GB/s", words(bench))[1])
     assert rate == pytest.approx(
-        steps * (now.weight_bytes + speed.drafting.kv_cache_bytes) / 1e9,
+        steps * (now.sizes.weight_bytes + speed.drafting.kv_cache_bytes) / 1e9,
         abs=0.051 if rate >= 1 else 0.0051,
     )
     assert overview._limit(bench._session, speed)[1] == 0.5e9 / now.disk_bytes

@@ -215,7 +215,7 @@ def test_what_a_k_quant_does_to_tiles_and_to_narrow_rows_is_said():
     # Only the two chosen experts' down matrices, of 256×96 in q5_0, are cut into more tiles.
     assert narrow.configuration.tiles - wide.configuration.tiles == 2 * 2
     assert "Row-major has no kernel for q4_k" in rows.formats_remark
-    assert rows.configuration.weight_bytes > 1.5 * wide.configuration.weight_bytes
+    assert rows.configuration.sizes.weight_bytes > 1.5 * wide.configuration.sizes.weight_bytes
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.analysis.disk import Disk, distinct_experts
+from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
-from cflow.analysis.subject import as_model, decode_plan
 from cflow.blocks import operator_of
 from cflow.blocks.kind import Work
 from cflow.errors import require

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cflow.analysis.dry_run import planned_model, without_weights
 from cflow.analysis.mixes import mix_named
 from cflow.analysis.outline import Outline, outline_of
-from cflow.analysis.subject import planned_model, without_weights
 from cflow.errors import CflowError, check_choice, require
 from cflow.formats.gguf.model import quants_from_header
 from cflow.formats.gguf.spec import spec_from_header

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cflow.analysis.accesses import shard_traces
+from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.analysis.expert_addresses import ExpertAddresses
 from cflow.analysis.expert_hits import experts_nodes
 from cflow.analysis.lru import Hierarchy
@@ -20,7 +21,6 @@ from cflow.analysis.steady_state import (
     routers,
     typical_routing,
 )
-from cflow.analysis.subject import as_model, decode_plan
 from cflow.analysis.traffic import active_weights
 from cflow.blocks import reported_name
 from cflow.errors import check_callback, check_choice, check_int, require

@@ -12,7 +12,8 @@ from typing import Any
 from cflow.analysis import cost
 from cflow.analysis.disk import distinct_experts
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
-from cflow.analysis.fit import (
+from cflow.analysis.mixes import Mix, mix_named
+from cflow.analysis.placement import (
     OnDisk,
     Placement,
     about_prompt,
@@ -20,7 +21,6 @@ from cflow.analysis.fit import (
     program_bytes,
     usable_bytes,
 )
-from cflow.analysis.mixes import Mix, mix_named
 from cflow.errors import check_int, require
 from cflow.formats.gguf.header import StoredTensor
 from cflow.formats.headers import Headers

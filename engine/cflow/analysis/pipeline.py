@@ -16,7 +16,7 @@ from cflow.analysis.cost import (
     memory_rate,
     overlapped,
 )
-from cflow.analysis.subject import as_model, decode_plan
+from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.errors import check_int
 from cflow.host.machine import Machine
 from cflow.model.spec import ModelSpec

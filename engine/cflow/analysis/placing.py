@@ -5,8 +5,9 @@ import dataclasses
 from typing import Any
 
 from cflow.analysis.cost import hit_rates, predict_plan, prompt_seconds
+from cflow.analysis.dry_run import decode_plan, options_on
 from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
-from cflow.analysis.fit import (
+from cflow.analysis.placement import (
     OnDisk,
     Placement,
     about_prompt,
@@ -14,7 +15,6 @@ from cflow.analysis.fit import (
     program_bytes,
     usable_bytes,
 )
-from cflow.analysis.subject import decode_plan, options_on
 from cflow.errors import require
 from cflow.host.machine import Machine
 from cflow.host.units import size_text

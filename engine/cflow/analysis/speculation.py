@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.analysis.cost import Prediction, hit_rates, predict_plan
+from cflow.analysis.dry_run import decode_plan
 from cflow.analysis.expert_hits import Beliefs
-from cflow.analysis.subject import decode_plan
 from cflow.errors import check_int, check_number, require
 from cflow.host.machine import Machine
 from cflow.runtime.draft.policy import MAX_GUESSES

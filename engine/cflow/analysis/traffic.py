@@ -1,11 +1,12 @@
-"""Bytes per token, by arithmetic alone."""
+"""`traffic`: the paper's three counts of a token's bytes, beside the bytes that it really reads."""
 
 import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from cflow.analysis.subject import planned_model
+from cflow.analysis.dry_run import planned_model
+from cflow.analysis.model_bytes import node_bytes, streamed_bytes
 from cflow.blocks import kind_of
 from cflow.errors import check_number, require
 from cflow.host.units import MIB
@@ -13,14 +14,13 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec, check_spec
 from cflow.quants.formats import QUANTS
-from cflow.runtime.options import kv_value_bytes
-from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """Analytic. The first three follow the paper: bare weights, without routers, norms or head."""
+    """A token's bytes, counted in four ways by arithmetic alone. The first three follow the paper:
+    they count bare weights, without routers, norms or head."""
 
     layer_bytes: int  # the plain sum over the layers
     path_bytes: int  # along the heaviest chain of dependencies
@@ -71,13 +71,14 @@ def traffic(spec: ModelSpec, *, bits: float | None = None, quant: str | None = N
 
 
 def _plain_format(bits: float) -> str | None:
-    """The first that has codes of so many bits, and no super-blocks."""
+    """The first format that has codes of so many bits, and no super-blocks."""
     plain = (name for name, quant in QUANTS.items() if quant.span == 1 and quant.bits == bits)
     return next(plain, None)
 
 
 def _streamed_at(spec: ModelSpec, bits: float) -> int:
-    """Matrices at `bits`, and norms, biases and routers as they always are."""
+    """The bytes that a token reads, with matrices at `bits`, and norms, biases and routers in
+    float32 as always."""
     layout = planned_model(spec, "f32").layout()
     total = 0.0
     for node in spec.graph.nodes:
@@ -107,23 +108,8 @@ def active_weights(node: Node) -> int:
     return kind_of(node).paper_weights(node)
 
 
-def node_bytes(node: Node, layout: Layout) -> int:
-    """What a token reads of a node's stored weights: scales, padding, norms and router included."""
-    return kind_of(node).weight_bytes(node, layout.entries_of(node).values())
-
-
-def streamed_bytes(graph: Graph, layout: Layout) -> int:
-    return sum(node_bytes(node, layout) for node in graph.nodes)
-
-
-def kv_cache_bytes(node: Node, position: int, quant: str, *, kv_cache: str = "float") -> int:
-    """What the token at `position` reads of a node's KV cache, or of a scan's state, in a model
-    stored in `quant`. `kv_cache` is the Engine's option."""
-    state = kind_of(node).state
-    return state.read_bytes(node, position, kv_value_bytes(quant, kv_cache)) if state else 0
-
-
 def _law(graph: Graph) -> float | None:
+    """The paper's formula, in weights. None if the graph has no one pair of delays."""
     if graph.delays is None:
         return None
     spread = {"dense": graph.delays[0] + 1, "experts": graph.delays[1] + 1}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cflow.analysis.traffic import streamed_bytes
+from cflow.analysis.model_bytes import streamed_bytes
 from cflow.blocks import kind_of
 from cflow.errors import check_int, require
 from cflow.host.machine import machine

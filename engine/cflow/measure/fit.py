@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cflow.analysis.dry_run import options_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
-from cflow.analysis.fit import USABLE_SHARE, Fit, OnDisk, usable_bytes
 from cflow.analysis.fit_source import Runnable, Unrunnable, subject_of
+from cflow.analysis.placement import USABLE_SHARE, Fit, OnDisk, usable_bytes
 from cflow.analysis.placing import place_in_ram, place_on_disk
-from cflow.analysis.subject import options_on
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike
 from cflow.host.machine import Machine

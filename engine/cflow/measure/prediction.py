@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from cflow.analysis.cost import Prediction, kernel_name, predict_on
+from cflow.analysis.dry_run import as_model, options_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.analysis.placing import require_room
 from cflow.analysis.speculation import Guessing, predict_speculation
-from cflow.analysis.subject import as_model, options_on
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike
 from cflow.host.machine import Machine, check_machine

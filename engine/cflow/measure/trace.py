@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cflow.analysis.traffic import node_bytes
+from cflow.analysis.model_bytes import node_bytes
 from cflow.errors import CflowError, brief, check_int, require
 from cflow.host.limits import require_memory
 from cflow.kernels.experts import Route

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from cflow.analysis.fit import Placement
 from cflow.analysis.misses import misses
+from cflow.analysis.placement import Placement
 from cflow.analysis.traffic import traffic
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named, spec_named

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cflow.analysis.traffic import streamed_bytes
+from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import check_int, require
 from cflow.measure.quality import windows_to_score
 from cflow.measure.timer import decoding, time_tokens

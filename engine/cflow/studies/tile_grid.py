@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from cflow.analysis.misses import matvec_misses
-from cflow.analysis.traffic import streamed_bytes
+from cflow.analysis.model_bytes import streamed_bytes
 from cflow.measure.compare import compare
 from cflow.model.isolated import one_matrix
 from cflow.studies.timing_models import in_memory

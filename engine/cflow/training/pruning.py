@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from cflow.analysis.traffic import node_bytes
+from cflow.analysis.model_bytes import node_bytes
 from cflow.errors import check_callback, check_choice, check_int, require
 from cflow.host.machine import machine
 from cflow.host.units import size_text

@@ -145,7 +145,7 @@ def _nodes(one: Record) -> dict[str, str]:
     return {
         node.name: node_details(
             node,
-            one.subject.node_bytes[node.name],
+            one.subject.sizes.by_node[node.name],
             misses.by_node.get(node.name, (0,)),
             (speed.node_seconds.get(node.name, 0), speed.read_seconds.get(node.name, 0)),
             "recorded",

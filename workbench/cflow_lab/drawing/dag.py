@@ -58,7 +58,7 @@ def subject_dag(subject: Subject, *, zoom: float = 1, selected: str = "") -> Ans
     picture = dag(subject.graph, path, zoom=zoom, selected=selected, spec=subject.spec)
     undelayed = (subject.undelayed or subject.spec).graph
     picture = with_length(picture, _LEFT, step_count(subject.graph), step_count(undelayed))
-    return dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)
+    return dag_answer(subject.spec, subject.traffic, picture, subject.sizes.by_node)
 
 
 def dag_answer(

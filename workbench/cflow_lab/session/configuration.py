@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cflow.analysis.model_bytes import ModelBytes
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
 from cflow_lab.session.drafting import OFF
 from cflow_lab.session.layers import per_layer_change
@@ -26,9 +27,8 @@ class Configuration:
     values: dict[str, Any]  # as they took effect: with the preset's delays, the real threads...
     usual_values: dict[str, Any]  # of the same model, with no control moved
     file_version: int  # training again replaces a model's file under the same name
-    weight_bytes: int  # these five are for one token
-    kv_cache_bytes: int
-    disk_bytes: int
+    sizes: ModelBytes
+    disk_bytes: int  # these three are for one token
     path_bytes: int
     tiles: int
     expert_cache_bytes: int = 0
@@ -36,7 +36,7 @@ class Configuration:
     @property
     def is_small(self) -> bool:
         """Its engine starts in a moment, and a second copy of its weights would do no harm."""
-        return self.weight_bytes < _SMALL_BYTES
+        return self.sizes.weight_bytes < _SMALL_BYTES
 
     @property
     def drafts(self) -> bool:

@@ -64,7 +64,7 @@ def _fit_together(a: Subject, b: Subject) -> bool:
     """Two engines share their weights if these are in RAM, in the same tiles. Half of the memory
     is left for other jobs, which make engines of their own."""
     same_tiles = a.model.weights is b.model.weights and a.settings.tile == b.settings.tile
-    needed = a.configuration.kv_cache_bytes + b.configuration.kv_cache_bytes
+    needed = a.configuration.sizes.kv_cache_bytes + b.configuration.sizes.kv_cache_bytes
     if not same_tiles or a.on_disk or b.on_disk:
         needed += _resident_bytes(a) + _resident_bytes(b)
     return needed <= available_bytes() / 2

@@ -77,7 +77,7 @@ def this_computer(_: Subject, job: Job) -> MachineReport:
     depends_on=("preset", "size", "quant", "top_k", "skip_layers"),
 )
 def balanced_disk_speed(subject: Subject, _: Job) -> float:
-    return balanced_disk(subject.model, subject.expert_bytes)
+    return balanced_disk(subject.model, subject.sizes.expert_bytes)
 
 
 @question("Predicting", uses_machine=True)

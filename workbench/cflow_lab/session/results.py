@@ -88,7 +88,7 @@ class Speed:
 
     def step_bytes(self, of: Configuration) -> int:
         """What a plain step reads where this speed was timed. Checking guesses reads no less."""
-        return of.weight_bytes + (self.drafting or of).kv_cache_bytes
+        return of.sizes.weight_bytes + (self.drafting or of.sizes).kv_cache_bytes
 
     @cached_property
     def node_seconds(self) -> dict[str, float]:

@@ -7,7 +7,8 @@ from functools import cache, cached_property
 from typing import Any, Literal
 
 import cflow
-from cflow.analysis.traffic import Traffic, kv_cache_bytes, node_bytes
+from cflow.analysis.model_bytes import ModelBytes
+from cflow.analysis.traffic import Traffic
 from cflow.errors import CflowError, check_int, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
@@ -190,9 +191,8 @@ class Subject:
     @cached_property
     def traffic(self) -> Traffic:
         """Its streamed bytes are this model's own, whatever formats it mixes."""
-        streamed = sum(weights for weights, _ in self.node_bytes.values())
         counted = cflow.traffic(self.spec, bits=self.bits)
-        return dataclasses.replace(counted, streamed_bytes=streamed)
+        return dataclasses.replace(counted, streamed_bytes=self.sizes.weight_bytes)
 
     @cached_property
     def undelayed(self) -> ModelSpec | None:
@@ -202,21 +202,8 @@ class Subject:
             return None
 
     @cached_property
-    def node_bytes(self) -> dict[str, tuple[int, int]]:
-        """What a token reads at each node: (weights, KV cache)."""
-        layout, quant = self.layout, self.model.quant
-        return {
-            node.name: (
-                node_bytes(node, layout),
-                kv_cache_bytes(node, self.settings.position, quant),
-            )
-            for node in self.graph.nodes
-        }
-
-    @property
-    def expert_bytes(self) -> int:
-        experts = (node for node in self.graph.nodes if node.kind == "experts")
-        return sum(self.node_bytes[node.name][0] for node in experts)
+    def sizes(self) -> ModelBytes:
+        return ModelBytes.of(self.model, self.layout, self.settings.position)
 
     @property
     def engine_options(self) -> dict[str, Any]:
@@ -258,9 +245,8 @@ class Subject:
             values,
             self._usual_values(),
             self.file_version,
-            weight_bytes=self.traffic.streamed_bytes,
-            kv_cache_bytes=sum(kv for _, kv in self.node_bytes.values()),
-            disk_bytes=self.expert_bytes if self.on_disk else 0,
+            sizes=self.sizes,
+            disk_bytes=self.sizes.expert_bytes if self.on_disk else 0,
             path_bytes=self.traffic.path_bytes,
             tiles=self._tiles_read(),
             expert_cache_bytes=options.expert_cache_bytes,

@@ -1,6 +1,6 @@
 """SiliconLLM: ternary MLPs, a scan in place of attention, and a small active slice."""
 
-from cflow.analysis.traffic import node_bytes
+from cflow.analysis.model_bytes import node_bytes
 from cflow.errors import CflowError, require
 from cflow.measure.bench import bench
 from cflow.measure.peers.rivals import is_installed

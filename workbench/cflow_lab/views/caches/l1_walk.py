@@ -3,23 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
 import traitlets
 
-from cflow.analysis import lru
-from cflow.analysis.accesses import shard_traces
-from cflow.analysis.subject import as_model, decode_plan
-from cflow.host.caches import Cache
-from cflow.host.machine import Machine
-from cflow.kernels.embedding import embedding_block
-from cflow.model.isolated import one_matrix
-from cflow.plan.plan import Plan, Task
-from cflow.plan.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
+from cflow.analysis.cache_walk import CacheContents, cache_walk
 from cflow.quants.formats import BLOCK
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
@@ -31,22 +21,14 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.view import View
 
 ROWS, BLOCKS, FRAMES = 96, 24, 64
-TOY = Machine("a toy", 1, (Cache(3072, 6, False),), "described")
-_LINE_BYTES, _ACTIVATION_BYTES = 64, 4
+_L1_BYTES, _L1_WAYS = 3072, 6
 _CELL_WIDTH, _CELL_HEIGHT, _MATRIX_TOP = 12, 2, 38
 _DONE = f"{GREY}55"
-
-
-@dataclass(frozen=True)
-class Frame:
-    weights: np.ndarray  # [row, block]: whether it is in L1
-    done: np.ndarray  # [row, block]: whether it has been read
-    activations: np.ndarray  # [block]: whether it is in L1
-    misses: tuple[int, int]  # so far, for weights and for activations
+Pair = tuple[CacheContents, CacheContents]  # in row-major order, and in tiles
 
 
 @question("Simulating a small cache", depends_on=())
-def _frames(_: Subject, __: Job, tile: tuple[int, int]) -> list[tuple[Frame, Frame]]:
+def _frames(_: Subject, __: Job, tile: tuple[int, int]) -> list[Pair]:
     return frames(tile)
 
 
@@ -65,7 +47,8 @@ class WalkView(View):
 
 
 def toy_tile(tile: Tile) -> Tile:
-    """Each side, counted in panels or in blocks, becomes its square root, rounded up.
+    """The tile, scaled down to the toy matrix. Each side, counted in panels or in blocks, becomes
+    its square root, rounded up.
 
     Dividing by a constant would squeeze most of the sliders' range into the smallest tile.
     """
@@ -75,52 +58,18 @@ def toy_tile(tile: Tile) -> Tile:
     return min(PANEL * panels, ROWS), BLOCK * min(blocks, BLOCKS)
 
 
-def frames(tile: Tile) -> list[tuple[Frame, Frame]]:
+def frames(tile: Tile) -> list[Pair]:
     """For each step, the toy matrix in row-major order and in the scaled-down `tile`."""
     return list(zip(_walk(ROW_MAJOR), _walk(toy_tile(tile)), strict=True))
 
 
 @functools.lru_cache(maxsize=8)
-def _walk(tile: Tile) -> list[Frame]:
-    model = as_model(one_matrix(ROWS, BLOCK * BLOCKS), "q4_0")
-    plan = decode_plan(model, TOY, 0, {"tile": tile, "activations": "f32", "read_streams": 1})
-    task = plan.tasks[-1]
-    table = plan.tasks[0].operands  # the head is tied, so the embedding can find any block of it
-    weights = np.array(
-        [[embedding_block(table, row, block) for block in range(BLOCKS)] for row in range(ROWS)]
-    )
-    activations = int(task.operands.x) + _ACTIVATION_BYTES * BLOCK * np.arange(BLOCKS)
-    cache = lru.Hierarchy(TOY, 1)
-    misses = np.zeros(len(CAUSES), np.int64)
-    read_until = 0  # the weights are stored in the order in which they are read
-    walk = []
-    for part in np.array_split(_pieces(plan, task), FRAMES):
-        misses += cache.replay(part)[0]
-        ends = (at + size for at, size, _, _, cause, _ in part.tolist() if cause == WEIGHTS)
-        read_until = max(ends, default=read_until)
-        done = weights < read_until
-        resident = cache.resident()
-        held = [np.isin(at - at % _LINE_BYTES, resident) for at in (weights, activations)]
-        so_far = int(misses[WEIGHTS]), int(misses[ACTIVATIONS])
-        walk.append(Frame(held[0], done, held[1], so_far))
-    return walk
+def _walk(tile: Tile) -> list[CacheContents]:
+    return cache_walk(ROWS, BLOCKS, tile, l1_bytes=_L1_BYTES, ways=_L1_WAYS, moments=FRAMES)
 
 
-def _pieces(plan: Plan, task: Task) -> np.ndarray:
-    """The task's trace with its runs unwoven, so that a frame can end anywhere."""
-    shards = (shard_traces(plan, task, shard, Moment(0, 0, {})) for shard in range(task.shards))
-    trace = np.concatenate(list(chain.from_iterable(shards)))
-    pieces = []
-    while len(trace):
-        woven, trace = np.split(trace, [trace[0, lru.WEAVE]])
-        for turn in range(woven[0, lru.COUNT]):
-            for address, size, _, stride, cause, _ in woven.tolist():
-                pieces.append(run(address + turn * stride, size, cause))
-    return np.array(pieces, np.int64)
-
-
-def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) -> Answer:
-    """`tile` is the real one, as it was given to `frames`."""
+def walk_answer(frames: Sequence[Pair], step: int, tile: Tile) -> Answer:
+    """The two layouts side by side at one step. `tile` is the real one, as `frames` took it."""
     row_major, tiled = frames[step]
     toy = toy_tile(tile)
     title = f"So far, row-major has missed L1 {row_major.misses[1]:,} times on activations"
@@ -155,7 +104,7 @@ def walk_answer(frames: Sequence[tuple[Frame, Frame]], step: int, tile: Tile) ->
 
 
 def _key() -> Picture:
-    """It is a picture, so that a saved one keeps it."""
+    """The key to the colours. It is a picture itself, so that a saved picture keeps it."""
     key = {"activations in L1": RED, "weights in L1": BLUE, "weights already used": _DONE}
     entries = (
         rect(1 + 150 * n, 4, 10, 10, f'fill="{tint}"') + text_at(17 + 150 * n, 13, name)
@@ -164,7 +113,7 @@ def _key() -> Picture:
     return Picture("".join(entries), PAGE_WIDTH, 18)
 
 
-def _side(frame: Frame, tile: Tile) -> Picture:
+def _side(frame: CacheContents, tile: Tile) -> Picture:
     name = tile_name(tile) if isinstance(tile, str) else f"{tile_name(tile)} tiles"
     width, height = _CELL_WIDTH * BLOCKS, _CELL_HEIGHT * ROWS
     outline = 'fill="none" pointer-events="all" stroke='
@@ -188,7 +137,7 @@ def _side(frame: Frame, tile: Tile) -> Picture:
 
 
 def _cells(filled: np.ndarray, top: int, height: int, tint: str) -> str:
-    """Each run of filled cells in a row is one rectangle of a path."""
+    """An SVG path, with one rectangle for each run of filled cells in a row."""
     edges = np.argwhere(np.diff(filled, prepend=False, append=False)).reshape(-1, 4).tolist()
     runs = (
         f"M{1 + _CELL_WIDTH * start},{top + height * row}v{height}"

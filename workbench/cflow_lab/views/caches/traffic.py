@@ -34,7 +34,7 @@ class TrafficView(View):
     def _answer(self) -> Answer:
         subject = self._subject
         plain = cflow.traffic(subject.undelayed, bits=subject.bits) if subject.undelayed else None
-        kv_bytes, position = subject.configuration.kv_cache_bytes, subject.settings.position
+        kv_bytes, position = subject.configuration.sizes.kv_cache_bytes, subject.settings.position
         return traffic_answer(
             subject.graph, subject.traffic, plain, subject.bits, kv_bytes, position
         )

@@ -8,8 +8,8 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis.fit import Fit, OnDisk, Placement
 from cflow.analysis.mixes import mix_named
+from cflow.analysis.placement import Fit, OnDisk, Placement
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS

@@ -47,7 +47,7 @@ class MachineView(View):
         live = None
         # The roofline is for steps of one token. Guesses add arithmetic to each byte.
         if not now.drafts and (speed := self._session.results.speed(now)):
-            rate = speed.tokens_per_second * now.weight_bytes / 1e9
+            rate = speed.tokens_per_second * now.sizes.weight_bytes / 1e9
             live = self._subject.main_quant, rate / now.values["threads"]
         return roofline_answer(report, live)
 

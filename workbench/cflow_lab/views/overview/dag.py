@@ -45,7 +45,7 @@ class DagView(View):
     def _toggle(self, name: str) -> Toggle | None:
         subject, settings = self._subject, self._session.settings
         which = attrgetter("preset", "size", "model")  # another model may be on its way
-        if name not in subject.node_bytes or which(settings) != which(subject.settings):
+        if name not in subject.sizes.by_node or which(settings) != which(subject.settings):
             return None
         return toggle_for(subject.graph[name], subject, settings)
 
@@ -81,14 +81,14 @@ class DagView(View):
 
     def _details(self) -> str:
         subject, session, name = self._subject, self._session, self._selected
-        if name not in subject.node_bytes:
+        if name not in subject.sizes.by_node:
             kinds = {"dense_delay": "a dense FFN", "expert_delay": "experts"}
             blocks = " or ".join(words for knob, words in kinds.items() if subject.can_delay(knob))
             again = f" Click {blocks} again to delay it." if blocks else ""
             return f"Click a block for its bytes and time.{again}"
         misses = session.peek(questions.misses)
         by_level = misses.by_node.get(name, (0,)) if misses else None
-        sizes = subject.node_bytes[name]
+        sizes = subject.sizes.by_node[name]
         details = node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
         return details + self._delay_link(name)
 
@@ -96,7 +96,7 @@ class DagView(View):
         subject, session = self._subject, self._session
         if speed := session.results.speed(subject.configuration):
             return speed.node_seconds.get(name, 0), speed.read_seconds.get(name, 0)
-        if not session.live.running and subject.configuration.weight_bytes < _QUICK_BYTES:
+        if not session.live.running and subject.configuration.sizes.weight_bytes < _QUICK_BYTES:
             session.agenda.want(questions.recording, subject)
         if recorded := session.results.get(questions.recording, subject.configuration):
             return node_seconds(recorded[0]).get(name, 0), read_seconds(recorded[0]).get(name, 0)

@@ -31,7 +31,7 @@ _FAR = 3  # a limit this far above the speed would only flatten the line
 
 def reading_caption(now: Configuration, speed: Speed | None, at_least: str = "") -> str:
     """What a step reads, and how fast. `at_least` stands before the bytes of a drafting step."""
-    caption = f"{size_text(now.weight_bytes)} of weights + {size_text(now.kv_cache_bytes)} of KV"
+    caption = f"{size_text(now.sizes.weight_bytes)} of weights + {size_text(now.sizes.kv_cache_bytes)} of KV"
     if not speed:
         return caption
     if now.drafts:
@@ -163,7 +163,7 @@ def _limit(session: Session, speed: Speed) -> tuple[str, float] | None:
 def _memory_roof(session: Session, reached: float) -> float | None:
     """In GB/s. Steps that pass a roof show that it was measured in a busy moment."""
     now = session.current.configuration
-    size = min(now.weight_bytes + now.kv_cache_bytes, _ROOF_BYTES)
+    size = min(now.sizes.weight_bytes + now.sizes.kv_cache_bytes, _ROOF_BYTES)
     for attempt in range(_ROOF_ATTEMPTS):
         rate = session.peek(_read_speed, size, attempt)
         if not rate or rate >= reached:

@@ -79,7 +79,7 @@ def _effect(verdict: Verdict, why_unpaired: str) -> str:
 
 
 def _reads(of: Configuration) -> str:
-    sizes = size_text(of.weight_bytes), size_text(of.kv_cache_bytes)
+    sizes = size_text(of.sizes.weight_bytes), size_text(of.sizes.kv_cache_bytes)
     return "a token reads {} of weights plus {} of KV cache".format(*sizes)
 
 
@@ -100,8 +100,8 @@ def _counts(speed: Speed | None) -> Iterator[str]:
 
 def _bytes(opening: Configuration, now: Configuration) -> Iterator[str]:
     for what, old, new in (
-        ("a token reads {} of weights", opening.weight_bytes, now.weight_bytes),
-        ("a token reads {} of KV cache", opening.kv_cache_bytes, now.kv_cache_bytes),
+        ("a token reads {} of weights", opening.sizes.weight_bytes, now.sizes.weight_bytes),
+        ("a token reads {} of KV cache", opening.sizes.kv_cache_bytes, now.sizes.kv_cache_bytes),
     ):
         if size_text(old) != size_text(new):
             yield f"{what.format(size_text(new))}, not {size_text(old)}"

@@ -51,7 +51,7 @@ class ShareView(View):
     def _dag_file(self) -> str:
         subject = self._subject
         picture = dag(subject.graph, subject.traffic.critical_path, spec=subject.spec)
-        return svg_file([dag_answer(subject.spec, subject.traffic, picture, subject.node_bytes)])
+        return svg_file([dag_answer(subject.spec, subject.traffic, picture, subject.sizes.by_node)])
 
     def _uploaded(self) -> None:
         for name, content in take_uploads(self._upload):

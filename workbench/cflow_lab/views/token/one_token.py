@@ -38,7 +38,7 @@ _BOLD, _FAINT = 'font-weight="bold"', 'opacity=".75"'
 class OneTokenView(View):
     def _answer(self) -> Answer:
         subject = self._subject
-        return one_token_answer(subject.spec, subject.node_bytes, subject.settings.position)
+        return one_token_answer(subject.spec, subject.sizes.by_node, subject.settings.position)
 
 
 def one_token_answer(

@@ -1,0 +1,72 @@
+"""One matrix-vector product, replayed in slow motion to show what is in L1 at each moment."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from cflow.analysis.accesses import shard_traces
+from cflow.analysis.dry_run import as_model, decode_plan
+from cflow.analysis.lru import COUNT, WEAVE, Hierarchy, Longs
+from cflow.host.caches import Cache
+from cflow.host.machine import Machine
+from cflow.kernels.embedding import embedding_block
+from cflow.kernels.step import F32
+from cflow.model.isolated import one_matrix
+from cflow.plan.plan import Plan, Task
+from cflow.plan.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
+from cflow.quants.formats import BLOCK
+from cflow.weights.tiles import Tile
+
+
+@dataclass(frozen=True)
+class CacheContents:
+    """What L1 holds at one moment of the product."""
+
+    weights: np.ndarray  # [row, block]: whether it is in L1
+    done: np.ndarray  # [row, block]: whether it has been read
+    activations: np.ndarray  # [block]: whether it is in L1
+    misses: tuple[int, int]  # so far, for weights and for activations
+
+
+def cache_walk(
+    rows: int, blocks: int, tile: Tile, *, l1_bytes: int, ways: int, moments: int
+) -> list[CacheContents]:
+    """The contents of an L1 at evenly spaced moments, while a Q4_0 matrix is multiplied by float32
+    activations on one core."""
+    l1 = Cache(l1_bytes, ways, False)
+    machine = Machine("a toy", 1, (l1,), "described")
+    model = as_model(one_matrix(rows, BLOCK * blocks), "q4_0")
+    plan = decode_plan(model, machine, 0, {"tile": tile, "activations": "f32", "read_streams": 1})
+    task = plan.tasks[-1]
+    table = plan.tasks[0].operands  # the head is tied, so the embedding can find any block of it
+    weights = np.array(
+        [[embedding_block(table, row, block) for block in range(blocks)] for row in range(rows)]
+    )
+    activations = int(task.operands.x) + F32 * BLOCK * np.arange(blocks)
+    cache = Hierarchy(machine, 1)
+    misses = np.zeros(len(CAUSES), np.int64)
+    read_until = 0  # the weights are stored in the order in which they are read
+    walk = []
+    for part in np.array_split(_pieces(plan, task), moments):
+        misses += cache.replay(part)[0]
+        ends = (at + size for at, size, _, _, cause, _ in part.tolist() if cause == WEIGHTS)
+        read_until = max(ends, default=read_until)
+        resident = cache.resident()
+        held = [np.isin(at - at % l1.line_bytes, resident) for at in (weights, activations)]
+        so_far = int(misses[WEIGHTS]), int(misses[ACTIVATIONS])
+        walk.append(CacheContents(held[0], weights < read_until, held[1], so_far))
+    return walk
+
+
+def _pieces(plan: Plan, task: Task) -> Longs:
+    """The task's trace with its runs unwoven, so that the replay can pause anywhere."""
+    shards = (shard_traces(plan, task, shard, Moment(0, 0, {})) for shard in range(task.shards))
+    trace = np.concatenate(list(chain.from_iterable(shards)))
+    pieces = []
+    while len(trace):
+        woven, trace = np.split(trace, [trace[0, WEAVE]])
+        for turn in range(woven[0, COUNT]):
+            for address, size, _, stride, cause, _ in woven.tolist():
+                pieces.append(run(address + turn * stride, size, cause))
+    return np.array(pieces, np.int64)

@@ -1,0 +1,66 @@
+"""A model's bytes: those that it stores, and those that one token reads.
+
+`ModelBytes.of` counts them from a graph and its layout. For a model that has no graph, because the
+engine cannot run it, `header_bytes.py` counts the same bytes from the headers of its files.
+"""
+
+from dataclasses import dataclass, field
+
+from cflow.analysis.expert_hits import experts_nodes
+from cflow.blocks import kind_of
+from cflow.model.graph import Graph
+from cflow.model.nodes import Node
+from cflow.runtime.options import kv_value_bytes
+from cflow.weights.layout import Layout
+from cflow.weights.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelBytes:
+    """The bytes of a model, as its weights are stored: with their scales and their padding."""
+
+    stored_bytes: int  # all its weights
+    stored_expert_bytes: int  # those of them that are routed experts, and could stay on a disk
+    weight_bytes: int  # the weights that one token reads
+    expert_bytes: int  # those of them that it reads in blocks of experts
+    kv_cache_bytes: int  # what that token reads of the KV cache, and of any recurrent state
+    by_node: dict[str, tuple[int, int]] = field(default_factory=dict)  # (weights, KV cache)
+
+    @classmethod
+    def of(
+        cls, model: Model, layout: Layout, position: int, kv_cache: str = "float"
+    ) -> "ModelBytes":
+        """The bytes for the token at `position`. `kv_cache` is the Engine's option."""
+        nodes, quant = model.spec.graph.nodes, model.quant
+        by_node = {
+            node.name: (
+                node_bytes(node, layout),
+                kv_cache_bytes(node, position, quant, kv_cache=kv_cache),
+            )
+            for node in nodes
+        }
+        return cls(
+            stored_bytes=layout.size_bytes,
+            stored_expert_bytes=layout.bank_bytes,
+            weight_bytes=sum(weights for weights, _ in by_node.values()),
+            expert_bytes=sum(by_node[node.name][0] for node in experts_nodes(model.spec.graph)),
+            kv_cache_bytes=sum(cached for _, cached in by_node.values()),
+            by_node=by_node,
+        )
+
+
+def node_bytes(node: Node, layout: Layout) -> int:
+    """What a token reads of a node's stored weights: scales, padding, norms and router included."""
+    return kind_of(node).weight_bytes(node, layout.entries_of(node).values())
+
+
+def streamed_bytes(graph: Graph, layout: Layout) -> int:
+    """What a token reads of all the stored weights."""
+    return sum(node_bytes(node, layout) for node in graph.nodes)
+
+
+def kv_cache_bytes(node: Node, position: int, quant: str, *, kv_cache: str = "float") -> int:
+    """What the token at `position` reads of a node's KV cache, or of its recurrent state, in a model
+    stored in `quant`. `kv_cache` is the Engine's option."""
+    state = kind_of(node).state
+    return state.read_bytes(node, position, kv_value_bytes(quant, kv_cache)) if state else 0
