@@ -60,7 +60,7 @@ def streamed_bytes(graph: Graph, layout: Layout) -> int:
 
 
 def kv_cache_bytes(node: Node, position: int, quant: str, *, kv_cache: str = "float") -> int:
-    """What the token at `position` reads of a node's KV cache, or of its recurrent state, in a model
-    stored in `quant`. `kv_cache` is the Engine's option."""
+    """What the token at `position` reads of a node's KV cache, or of its recurrent state, in a
+    model stored in `quant`. `kv_cache` is the Engine's option."""
     state = kind_of(node).state
     return state.read_bytes(node, position, kv_value_bytes(quant, kv_cache)) if state else 0

@@ -109,7 +109,7 @@ def active_weights(node: Node) -> int:
 
 
 def _law(graph: Graph) -> float | None:
-    """The paper's formula, in weights. None if the graph has no one pair of delays."""
+    """The paper's formula, in weights. None unless the wiring says that it applies."""
     if graph.delays is None:
         return None
     spread = {"dense": graph.delays[0] + 1, "experts": graph.delays[1] + 1}

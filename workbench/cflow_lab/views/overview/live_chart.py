@@ -31,7 +31,8 @@ _FAR = 3  # a limit this far above the speed would only flatten the line
 
 def reading_caption(now: Configuration, speed: Speed | None, at_least: str = "") -> str:
     """What a step reads, and how fast. `at_least` stands before the bytes of a drafting step."""
-    caption = f"{size_text(now.sizes.weight_bytes)} of weights + {size_text(now.sizes.kv_cache_bytes)} of KV"
+    weights, cached = size_text(now.sizes.weight_bytes), size_text(now.sizes.kv_cache_bytes)
+    caption = f"{weights} of weights + {cached} of KV"
     if not speed:
         return caption
     if now.drafts:
