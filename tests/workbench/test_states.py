@@ -119,20 +119,10 @@ def test_a_version_3_state_keeps_its_draft():
     assert shelf.subject(loaded).draft == "lookup"
 
 
-def test_a_state_stays_in_version_2_unless_it_needs_more():
-    def saved(model=None, **changes):
-        shelf = Shelf()
-        return json.loads(state_text(shelf.first_settings(model, Settings(), changes), shelf))
-
-    released = json.loads((FIXTURES / "version2_state.json").read_text())
-    plain = saved(dense_delay=2, storage="disk")
-    assert (plain["version"], plain["settings"].keys()) == (2, released["settings"].keys())
-    assert saved(cflow.load("standard"))["version"] == 2
-    assert (saved(draft="lookup")["version"], saved(draft=None)["version"]) == (3, 2)
-    for name, value in (FINER | {"layer_range": (1, 2), "expert_cache": 1, "lookahead": 1}).items():
-        assert saved(**{name: value})["version"] == 3
-        if name in FINER.keys() - {"wiring"}:
-            assert saved(cflow.load("standard", **{name: value}))["version"] == 3
+def test_a_state_is_written_in_the_latest_version_with_every_setting():
+    latest = json.loads((FIXTURES / "version3_draft_state.json").read_text())
+    saved = json.loads(state_text(Settings(), Shelf()))
+    assert (saved["version"], saved["settings"].keys()) == (3, latest["settings"].keys())
 
 
 @pytest.mark.parametrize(

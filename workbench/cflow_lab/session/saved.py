@@ -18,33 +18,16 @@ from cflow_lab.session.shelf import OWN, Own, Shelf
 from cflow_lab.session.wiring import SPEC_KNOBS
 
 STATE_VERSION = 3
-_SINCE_VERSION_3 = (
-    *("layer_range", "on_time_experts", "skip_layers", "wiring"),
-    *("expert_cache", "lookahead", "draft"),
-)
+_FORMAT = "cflow-lab state"
 
 
 def state_text(settings: Settings, shelf: Shelf) -> str:
-    """In version 2 if that can say it all, so that an older release still opens it."""
-    values, defaults = dataclasses.asdict(settings), Settings()
-    state: dict[str, Any] = {"format": "cflow-lab state", "version": 2, "settings": values}
+    """The file's contents. A model that was made in a notebook is described in it too."""
+    state: dict[str, Any] = {"format": _FORMAT, "version": STATE_VERSION}
+    state["settings"] = dataclasses.asdict(settings)
     if settings.model in shelf.own:
         state["notebook_model"] = _describe(shelf.own[settings.model], settings)
-    spec = state.get("notebook_model", {}).get("spec", {})
-    is_new = any(values[name] != getattr(defaults, name) for name in _SINCE_VERSION_3)
-    if is_new or _has_finer_knobs(values) or _has_finer_knobs(spec):
-        state["version"] = STATE_VERSION
-    else:
-        state["settings"] = {k: v for k, v in values.items() if k not in _SINCE_VERSION_3}
     return json.dumps(state, indent=2) + "\n"
-
-
-def _has_finer_knobs(fields: dict[str, Any]) -> bool:
-    """Whether some settings, or a spec, are wired in a way that version 2 did not have."""
-    is_listed = any(isinstance(fields.get(knob), tuple | list) for knob in SPEC_KNOBS)
-    return (
-        is_listed or bool(fields.get("on_time_experts")) or fields.get("routing") == "layer_input"
-    )
 
 
 def load_state(
@@ -53,7 +36,7 @@ def load_state(
     """The settings, and a remark if the model that they were saved with cannot be had."""
     state = read_json(as_path(path))
     with malformed(path, "workbench state"):
-        require(state.get("format") == "cflow-lab state", "This is not a saved workbench state.")
+        require(state.get("format") == _FORMAT, "This is not a saved workbench state.")
         check_version(state["version"], STATE_VERSION, "state")
         settings = Settings().replace(**state["settings"])
         if not settings.model.startswith(OWN):
