@@ -116,7 +116,7 @@ def churn() -> None:
     }
     for _ in range(5):
         for _ in range(4):
-            bench = cflow_lab.Workbench()
+            bench = cflow_lab.Workbench(size="tiny")
             for name in dice.choices(list(choices), k=25):
                 bench.set(**{name: dice.choice(choices[name])})
                 time.sleep(dice.random() / 15)

@@ -8,7 +8,10 @@ from lab import our_threads, settled, until
 
 @pytest.fixture
 def workbench(monkeypatch):
-    """Makes workbenches, stopped unless asked otherwise, and sees that they leave no thread."""
+    """Makes workbenches, stopped unless asked otherwise, and sees that they leave no thread.
+
+    Unless a test asks for more, they open on the tiny model, which is quick.
+    """
     monkeypatch.setattr(decoder, "SAMPLE_SECONDS", 0.02)
     monkeypatch.setattr("cflow.measure.compare._TURN_SECONDS", 0.001)
     monkeypatch.setattr(timers, "_CACHED_TURN_SECONDS", 0.001)
@@ -17,6 +20,7 @@ def workbench(monkeypatch):
     made = []
 
     def make(*model, start=False, wait=True, **settings):
+        settings = settings or {"size": "tiny"}
         made.append(cflow_lab.Workbench(*model, start=start, **settings))
         if wait:
             settled(made[-1])

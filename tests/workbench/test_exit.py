@@ -11,7 +11,7 @@ os.dup2(1, 2)
 LEFT_OPEN = {
     "loading": "bench = cflow_lab.Workbench()",
     "stopped": """
-bench = cflow_lab.Workbench(start=False)
+bench = cflow_lab.Workbench(size="tiny", start=False)
 bench.wait()
 """,
     "decoding from disk": """
@@ -19,7 +19,7 @@ bench = cflow_lab.Workbench(storage="disk")
 bench.wait()
 """,
     "in a job that cannot be cancelled": """
-bench, started = cflow_lab.Workbench(start=False), threading.Event()
+bench, started = cflow_lab.Workbench(size="tiny", start=False), threading.Event()
 from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.jobs import Job
 WORKER.submit(Job("Sleeping", lambda _: (started.set(), time.sleep(3600))))

@@ -111,8 +111,8 @@ def test_after_the_warm_up_the_first_screens_compile_nothing(empty_cache, starte
         import cflow_lab
 
         with event.install_recorder("numba:run_pass") as passes:
-            for scenario in ("memory wall", None):
-                bench = cflow_lab.Workbench(scenario=scenario)
+            for settings in ({}, {"size": "tiny"}):
+                bench = cflow_lab.Workbench(**settings)
                 bench.wait()
                 bench.set(row_major=True, top_k=3, expert_delay=1)
                 bench.wait()

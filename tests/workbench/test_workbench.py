@@ -8,6 +8,7 @@ import json
 import re
 import threading
 import weakref
+from contextlib import closing
 from pathlib import Path
 
 import ipywidgets
@@ -314,6 +315,23 @@ def test_a_scenarios_hint_lasts_only_while_it_is_true(bench, name):
     assert "cf-error" not in markup(bench)
     with pytest.raises(cflow.CflowError, match="memory wall"):
         cflow_lab.Workbench(scenario="wall")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "opening"),
+    [
+        ({}, ("standard", "wall", "disk")),
+        ({"scenario": "memory wall", "top_k": 3}, ("standard", "wall", "disk")),
+        ({"size": "paper"}, ("arch2_4_combined", "paper", "ram")),
+        ({"top_k": 3}, ("arch2_4_combined", "tiny", "ram")),
+    ],
+)
+def test_only_a_bare_workbench_opens_on_the_memory_wall_by_itself(tmp_path, arguments, opening):
+    with closing(cflow_lab.Workbench(start=False, **arguments)) as bench:
+        bench.save(tmp_path / "state.json")
+    until(lambda: not our_threads())
+    saved = json.loads((tmp_path / "state.json").read_text())["settings"]
+    assert (saved["preset"], saved["size"], saved["storage"]) == opening
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.results import PAUSED
 from cflow_lab.session.saved import load_state, state_text
-from cflow_lab.session.scenarios import Scenario, scenario_named
+from cflow_lab.session.scenarios import FIRST_SCENARIO, Scenario, scenario_named
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.views.results.rows import COLUMNS, result_rows
@@ -39,12 +39,17 @@ class Workbench(widgets.VBox):
     `model` is a path, a hub id, a `cflow.Model` or a `cflow.ModelSpec`. `scenario` names ready-made
     settings, such as "memory wall". Further keywords are settings, such as `size="paper"` or
     `dense_delay=2`; docs/workbench.md lists them.
+
+    With no model, scenario or setting, it opens on "memory wall". Settings that come without a
+    scenario change the defaults, which are a tiny trained model in RAM, as they do for `view`.
     """
 
     def __init__(
         self, model: Any = None, *, start: bool = True, scenario: str | None = None, **settings: Any
     ) -> None:
         super().__init__()
+        if model is None and scenario is None and not settings:
+            scenario = FIRST_SCENARIO
         session, chosen = Session(), scenario_named(scenario)
         first = session.shelf.first_settings(model, Settings(**chosen.settings), settings)
         self._session = session

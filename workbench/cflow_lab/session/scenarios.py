@@ -72,17 +72,9 @@ _WALL = {"preset": "standard", "size": WALL, "threads": 1}
 _ROOFED = {"preset": "standard", "size": "tiny", "top_k": 8, "threads": 1}
 _ROOFED |= {"storage": "disk", "disk_gb_per_second": 0.05}
 
-# What `Workbench()` opens on.
-PLAIN = Scenario(
-    {},
-    (
-        Hint(
-            "This tiny model fits in cache, so memory does not limit it. To see the knobs at work, "
-            "choose the scenario “memory wall” under More settings.",
-            {"size": "tiny", "storage": "ram", "quant": "q4_0"},
-        ),
-    ),
-)
+FIRST_SCENARIO = "memory wall"  # what a bare `Workbench()` opens on
+NO_SCENARIO = Scenario({}, ())  # for a model or settings of the user's own
+
 SCENARIOS = {
     "memory wall": Scenario(
         _WALL | SLOW_DISK | {"disk_gb_per_second": FIRST_GUESS_GB_PER_SECOND},
@@ -238,6 +230,6 @@ SCENARIOS = {
 
 def scenario_named(name: str | None) -> Scenario:
     if name is None:
-        return PLAIN
+        return NO_SCENARIO
     check_choice("scenario", name, SCENARIOS)
     return SCENARIOS[name]

@@ -20,7 +20,7 @@ from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun, starts_quickly
 from cflow_lab.session.questions import balanced_disk_speed, misses, quality, this_computer
 from cflow_lab.session.results import Key, Question, Results, Value
-from cflow_lab.session.scenarios import PLAIN, Scenario
+from cflow_lab.session.scenarios import NO_SCENARIO, Scenario
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
@@ -56,7 +56,7 @@ class Session:
             arrived=lambda settings: self.apply(settings, self.remark),
             failed=self.refuse,
         )
-        self.scenario = self._scenario_in_sight = PLAIN  # they differ until its model has opened
+        self.scenario = self._scenario_in_sight = NO_SCENARIO  # they differ while one is opened
         self.settings = Settings()  # as they were last asked for
         self.subject: Subject | None = None  # the last that could be opened
         self.is_opening = False  # whether `subject` has yet to catch up with `settings`

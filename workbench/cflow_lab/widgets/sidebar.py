@@ -30,7 +30,7 @@ from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.steps import steps_html
 from cflow_lab.widgets.versions import titled
 
-_NO_SCENARIO = "choose one…"
+_NONE_CHOSEN = "choose one…"
 
 
 class Sidebar(widgets.VBox):
@@ -40,7 +40,7 @@ class Sidebar(widgets.VBox):
         self._shown: object = None
         self.controls = controls = Controls(self._set, session.lock)
         controls.by_name["model"].on_msg(lambda *_: self._model_entered())
-        self.scenario = widgets.Dropdown(options=[_NO_SCENARIO, *SCENARIOS], description="scenario")
+        self.scenario = widgets.Dropdown(options=[_NONE_CHOSEN, *SCENARIOS], description="scenario")
         self.scenario.add_class("cf-scenario").observe(self._scenario_chosen, "value")
         self._conditions = button("", self._switch_conditions).add_class("cf-conditions")
         self._start = button("Start", lambda: session.set_running(True), button_style="primary")
@@ -163,7 +163,7 @@ class Sidebar(widgets.VBox):
         holds = session.subject and session.scenario.hint(session.subject.configuration)
         if holds or session.awaits_scenario:
             return _name_of(session.scenario)
-        return _NO_SCENARIO
+        return _NONE_CHOSEN
 
     def _show_scenario(self) -> None:
         self.scenario.unobserve(self._scenario_chosen, "value")
@@ -198,4 +198,4 @@ class Sidebar(widgets.VBox):
 
 
 def _name_of(scenario: Scenario) -> str:
-    return next((name for name, one in SCENARIOS.items() if one is scenario), _NO_SCENARIO)
+    return next((name for name, one in SCENARIOS.items() if one is scenario), _NONE_CHOSEN)

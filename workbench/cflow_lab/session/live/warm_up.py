@@ -18,7 +18,6 @@ import cflow
 from cflow.simd import cache
 
 _WATCH_SECONDS = 0.02
-_FIRST_SCENARIO = "memory wall"  # the one that the first notebook opens
 
 
 def start(server_id: int | None = None) -> None:
@@ -74,11 +73,11 @@ def _compile_first_screens() -> None:
     from cflow.runtime.interpreter import ticks
     from cflow.simd.jit import callback
     from cflow_lab.session.live.knob_kernels import planned_kernels, warm_knobs
-    from cflow_lab.session.scenarios import PLAIN, SCENARIOS
+    from cflow_lab.session.scenarios import FIRST_SCENARIO, NO_SCENARIO, SCENARIOS
     from cflow_lab.session.settings import Settings
     from cflow_lab.session.shelf import Shelf
 
-    scenarios = SCENARIOS[_FIRST_SCENARIO], PLAIN
+    scenarios = SCENARIOS[FIRST_SCENARIO], NO_SCENARIO
     subjects = [Shelf().subject(Settings(**scenario.settings)) for scenario in scenarios]
     for subject in subjects:
         options = subject.engine_options
