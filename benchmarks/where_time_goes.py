@@ -12,7 +12,6 @@ from collections import Counter
 import numpy as np
 
 import cflow
-from cflow.blocks import reported_name
 from cflow.host.limits import room_bytes
 from cflow.runtime.executor import Executor
 from cflow.runtime.planner import make_plan
@@ -24,7 +23,7 @@ WAITING, PYTHON = "waiting", "Python, and starting the step"
 
 def task_names(executor: Executor, program: Program) -> list[str]:
     return [
-        f"{executor.graph[task.node].kind} {reported_name(task)} {task.quant}".strip()
+        f"{executor.graph[task.node].kind} {task.operator} {task.quant}".strip()
         for task in program.plan.tasks
     ]
 

@@ -48,7 +48,7 @@ def test_wrong_guesses_read_experts_from_the_disk_for_nothing():
         ({"draft_seconds": -1}, "draft_seconds must be"),
         ({"sequences": 2}, "one sequence"),
         ({"sockets": 2}, "one socket"),
-        ({"name": "ssm_ternary_moe"}, "has scans"),
+        ({"name": "ssm_ternary_moe"}, "has a state that cannot"),
     ],
 )
 def test_what_cannot_be_predicted_is_refused(arguments, message):

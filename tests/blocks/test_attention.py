@@ -157,7 +157,7 @@ def test_every_instrument_counts_the_8_bit_caches_bytes():
     assert cflow.fit(model, machine=LAPTOP, **options).kv_bytes == size_bytes
     at_depth = {"machine": LAPTOP, "position": context - 1, "threads": 1}
     narrow, wide = (
-        cflow.misses(model, warm=False, kv_cache=kind, **at_depth).by_operator["attention scan"]
+        cflow.misses(model, warm=False, kv_cache=kind, **at_depth).by_operator["attention attend"]
         for kind in ("int8", "float")
     )
     saved_lines = (context * 2 * 2 * 64 * 2 - size_bytes) // 64

@@ -11,13 +11,9 @@ import cflow
 from cflow.analysis.accesses import shard_traces
 from cflow.analysis.cost import kv_bytes
 from cflow.analysis.dry_run import decode_plan
-from cflow.analysis.model_bytes import kv_cache_bytes, node_bytes
-from cflow.analysis.traffic import active_weights
-from cflow.blocks import KINDS
-from cflow.model.graph import Graph
-from cflow.model.nodes import NODE_KINDS, Block
+from cflow.blocks.kinds import KINDS
+from cflow.model.nodes import Mixer
 from cflow.plan.runs import Moment
-from cflow.runtime.planner import make_plan
 from cflow.training.module import GraphModule
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays
@@ -120,30 +116,31 @@ def test_a_sum_is_fused_with_the_norm_node_that_reads_it():
     assert [task.node for task in tasks if getattr(task.operands, "total", 0)] == ["stream"]
 
 
-def test_every_kind_of_node_has_an_entry_and_operators_of_its_own():
-    assert set(KINDS) == set(NODE_KINDS.values())
-    names = Counter(name for kind in KINDS.values() for name in kind.operators)
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_every_kind_has_one_home_with_all_its_parts(kind):
+    assert kind.__module__ == f"cflow.blocks.{kind.kind}.node"
+    assert callable(kind.home("tasks").lower) and callable(kind.home("in_torch").forward)
+    assert kind.title and kind.purpose
+
+
+def test_no_two_kinds_have_an_operator_of_one_name():
+    names = Counter(name for kind in KINDS.values() for name in kind.home("tasks").OPERATORS)
     assert max(names.values()) == 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Novel(Block):
-    pass
+def test_a_mixer_that_does_not_say_whether_it_can_be_rewound_cannot_be_made():
+    @dataclass(frozen=True, kw_only=True)
+    class Forgetful(Mixer):
+        def apply(self, w, x):
+            return x
 
+        def state_bytes(self, context, value_bytes):
+            return 4
 
-def test_a_kind_with_no_entry_is_refused_by_every_reader():
-    spec = small_spec()
-    plan, novel = plan_of(spec), Novel(**vars(spec.graph["after"]))
-    graph = Graph.of(novel if node.name == novel.name else node for node in spec.graph.nodes)
-    for read in (
-        lambda: make_plan(graph, plan.layout, plan.options),
-        lambda: active_weights(novel),
-        lambda: node_bytes(novel, plan.layout),
-        lambda: kv_cache_bytes(novel, 0, "q4_0"),
-        lambda: GraphModule(graph)(torch.tensor([IDS])),
-    ):
-        with pytest.raises(NotImplementedError, match="'after' is of the kind 'novel'"):
-            read()
+        state_read_bytes = state_bytes
+
+    with pytest.raises(TypeError, match="rewind_positions"):
+        Forgetful(**vars(small_spec().graph["after"]))
 
 
 def test_a_task_with_no_entry_is_refused_by_the_simulator_and_the_cost_model():
@@ -155,12 +152,12 @@ def test_a_task_with_no_entry_is_refused_by_the_simulator_and_the_cost_model():
         kv_bytes(task, 1, 0)
 
 
-def test_results_still_call_attentions_main_task_scan():
+def test_results_call_attentions_main_task_attend():
     spec = small_spec(lambda net: net.head(net.attention(net.embedding())))
     assert "attend" in {task.operator for task in plan_of(spec).tasks}
-    assert "attention scan" in cflow.misses(spec, machine=MACHINE).by_operator
+    assert "attention attend" in cflow.misses(spec, machine=MACHINE).by_operator
     with cflow.Engine(cflow.random_model(spec)) as engine:
-        assert "scan" in {span.operator for span in cflow.timeline(engine).spans}
+        assert "attend" in {span.operator for span in cflow.timeline(engine).spans}
 
 
 @pytest.mark.parametrize("divisor", [0, "2"])

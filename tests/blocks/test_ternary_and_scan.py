@@ -6,8 +6,10 @@ import torch
 import transformers
 
 import cflow
+from cflow.blocks.scan.in_torch import _Recurrence
+from cflow.blocks.scan.in_torch import forward as selective_scan
+from cflow.blocks.torch_maths import Pass
 from cflow.quants.formats import quantise
-from cflow.training.mamba import _Recurrence, selective_scan
 from cflow.training.module import GraphModule
 from cflow.weights.tiles import pack, unpack
 from equations import decoded_logits, random_case
@@ -60,7 +62,7 @@ def test_the_scan_matches_transformers_mamba_mixer():
         "out": mixer.out_proj.weight,
     }
     x = torch.randn(2, 40, 96)
-    torch.testing.assert_close(selective_scan(node, weights, x), mixer(x), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(selective_scan(node, weights, Pass(), x), mixer(x), atol=1e-3, rtol=1e-4)
 
 
 def test_the_scans_written_gradient_is_right():

@@ -58,7 +58,9 @@ def test_a_delay_never_lengthens_the_path_and_moves_no_fewer_bytes():
         spec = cflow.preset(name, size=size, dense_delay=0, expert_delay=0)
         plain = cflow.traffic(spec)
         blocks = {"dense_delay": "dense", "expert_delay": "experts"}
-        knobs = [knob for knob, kind in blocks.items() if spec.graph.has(kind)]
+        knobs = [
+            knob for knob, kind in blocks.items() if kind in {n.kind for n in spec.graph.nodes}
+        ]
         for delay in (1, spec.layers):
             late = cflow.traffic(spec.replace(**dict.fromkeys(knobs, delay)))
             assert late.path_bytes <= plain.path_bytes

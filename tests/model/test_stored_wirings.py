@@ -150,7 +150,10 @@ def test_a_knob_that_a_wiring_reads_is_accepted():
 
     spec = tiny(wiring=needs_a_delay, dense_delay=1).replace(dense_delay=2, top_k=1)
     assert spec.graph["dense.0"].inputs == ("embedding",)
-    assert tiny("arch2_4_combined", wiring=deaf, dense_delay=0, expert_delay=0).graph.has("dense")
+    assert (
+        "dense_delay"
+        in tiny("arch2_4_combined", wiring=deaf, dense_delay=0, expert_delay=0).graph.knobs
+    )
     # The first layer has nothing earlier to read, so this delay is obeyed and changes nothing.
     assert tiny("arch1", dense_delay=[1, 0, 0, 0, 0, 0]).graph.nodes == tiny("arch1").graph.nodes
 

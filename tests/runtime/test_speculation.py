@@ -389,7 +389,7 @@ def test_a_bad_draft_is_refused_at_the_call_and_changes_nothing(shipped):
             (engine, "draft must be"),
             (cflow.random_model(shipped.spec.replace(vocab_size=1024)), "vocabulary of 1,024"),
             (Model(shipped.spec, shipped.weights, words), "another tokenizer"),
-            (cflow.load("ssm_ternary_moe"), "has scans"),
+            (cflow.load("ssm_ternary_moe"), "has a state that cannot"),
         ]:
             with pytest.raises(cflow.CflowError, match=message):
                 engine.generate(STORY, draft=draft)

@@ -123,7 +123,7 @@ def test_a_first_constant_that_is_no_docstring_counts():
 
 
 def test_comments_in_a_real_kernel_file_change_no_key(tmp_path):
-    from cflow.kernels import embedding
+    from cflow.blocks.embedding import kernel as embedding
 
     def keys(source):
         (tmp_path / "copy.py").write_text(source, encoding="utf-8")

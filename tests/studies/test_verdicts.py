@@ -160,7 +160,7 @@ SPEEDS = {
         gain ** (options.get("ternary_kernel") == "lookup") / model.spec.parameters
     ),
     "context": lambda gain, model, work, options: (
-        1 if gain > 1 and model.spec.graph.has("scan") else 1 / work.depth
+        1 if gain > 1 and not model.spec.graph.rewind_positions else 1 / work.depth
     ),
     "growth": lambda gain, model, work, options: 50 * gain,
     # Beating barriers is not enough: the control is the better of the two other schedules.

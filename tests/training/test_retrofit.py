@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import cflow
+from cflow.blocks.dense.node import Dense
+from cflow.blocks.head.node import Head
 from cflow.formats.container import open_container
-from cflow.model.nodes import Block, Dense, Head
+from cflow.model.nodes import Block
 from cflow.text.corpus import halves
 from cflow.training.retrofit import one_block
 from cflow.training.retrofit.ridge import ridge

@@ -47,7 +47,7 @@ def test_a_draft_changes_no_output_and_is_reported_apart(capsys):
         assert printed.out == plain.out
         assert "of 20 tokens" in printed.err and "of 20 tokens" not in plain.err
     assert main([*command, "--draft", "ssm_ternary_moe"]) == 1
-    assert "has scans" in capsys.readouterr().err
+    assert "has a state that cannot" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("stored", "run"), [("f32", "q4_0"), ("q8_0", "q8_0")])

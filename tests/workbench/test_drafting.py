@@ -184,7 +184,10 @@ def test_a_ratio_with_drafting_is_unpaired_and_has_no_colour(workbench):
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"size": "paper"}, "Random weights"), ({"preset": "ssm_ternary_moe"}, "A scan")],
+    [
+        ({"size": "paper"}, "Random weights"),
+        ({"preset": "ssm_ternary_moe"}, "state cannot take back"),
+    ],
 )
 def test_where_it_does_not_apply_it_says_why_and_times_plain_steps(settings, reason):
     subject = subject_of(draft="lookup", **settings)

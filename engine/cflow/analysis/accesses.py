@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from cflow.analysis.lru import Longs
-from cflow.blocks import operator_of
-from cflow.blocks.kind import Shard
+from cflow.blocks.operators import Shard, operator_of
 from cflow.kernels import matvec
 from cflow.kernels.step import F32
 from cflow.plan.plan import Plan, Task

@@ -8,9 +8,9 @@ import numpy as np
 from cflow.analysis.accesses import shard_traces
 from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.analysis.lru import COUNT, WEAVE, Hierarchy, Longs
+from cflow.blocks.embedding.kernel import embedding_block
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
-from cflow.kernels.embedding import embedding_block
 from cflow.kernels.step import F32
 from cflow.model.isolated import one_matrix
 from cflow.plan.plan import Plan, Task

@@ -14,12 +14,9 @@ from typing import Any
 from cflow.analysis.disk import Disk, distinct_experts
 from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
-from cflow.blocks import operator_of
-from cflow.blocks.kind import Work
+from cflow.blocks.operators import Work, operator_of
 from cflow.errors import require
 from cflow.host.machine import Machine, Speeds
-from cflow.kernels.attention import queries_together
-from cflow.kernels.kv_cache import Heads
 from cflow.kernels.matvec import Matvec
 from cflow.kernels.panels import GROUP
 from cflow.model.graph import Graph
@@ -177,16 +174,14 @@ def memory_rate(
 
 def kv_bytes(task: Task, tokens: int, position: int) -> int:
     """What a task reads of the KV cache."""
-    work = _own_work(task, tokens, position)
-    return work.kv_cache_bytes if work else 0
+    return _own_work(task, tokens, position).kv_cache_bytes
 
 
-def _own_work(task: Task, tokens: int, position: int) -> Work | None:
-    """What a task's kind of block says that it does, if that is more than a little."""
+def _own_work(task: Task, tokens: int, position: int) -> Work:
+    """What a task's kind of block says that it does. A matrix product belongs to no one kind."""
     if isinstance(task.operands, Matvec) or task.fetch:
-        return None
-    work = operator_of(task).work
-    return work(task.operands, tokens, position) if work else None
+        return Work()
+    return operator_of(task).work(task.operands, tokens, position)
 
 
 def batch_cost(speeds: Speeds, tokens: int) -> float:
@@ -208,11 +203,10 @@ def _routed_cost(speeds: Speeds, tokens: int, chance: float) -> float:
     )
 
 
-def _query_cost(speeds: Speeds, group: int) -> float:
-    """Of one of the `group` query heads of a KV head, where a query head alone costs 1. Attention
-    takes them in equal sets of up to four, which share each load of a key or a value."""
-    together = queries_together(group)
-    return (1 + (together - 1) * speeds.grouped_query_share) / together
+def _sharing_cost(speeds: Speeds, sharers: int) -> float:
+    """The cost of a multiply when so many share each load, as query heads share a key or a value.
+    A multiply with a load of its own costs 1."""
+    return (1 + (sharers - 1) * speeds.grouped_query_share) / sharers
 
 
 def overlapped(arithmetic: float, moving: float, power: int = _POWER) -> float:
@@ -325,6 +319,7 @@ class _Player:
         op, speeds, tokens = task.operands, self.speeds, self.tokens
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set
+        own = _own_work(task, tokens, self.position)
         if isinstance(op, Matvec):
             tokens = self.outputs if op.outputs_only else tokens
             size: float = task.weight_bytes if tokens else 0
@@ -338,18 +333,17 @@ class _Player:
                 size *= distinct_experts(route.experts, route.top_k, tokens) / route.top_k
                 if is_grouped:
                     arithmetic = alone * _routed_cost(speeds, tokens, chance) / chance
-        elif own := _own_work(task, tokens, self.position):
+        elif own.read_bytes:
             size = own.read_bytes * self.sequences / tokens
             arithmetic = speeds.scan_seconds * own.multiplies  # as timed in attention
-            if isinstance(op, Heads):
-                arithmetic *= _query_cost(speeds, op.group)
+            arithmetic *= _sharing_cost(speeds, own.sharers)
         else:
             seconds = speeds.small_task_seconds * tokens + self._extra(task)
             return seconds / pieces + self.cold_seconds
         threads = self.plan.options.threads
         one_stream = not (isinstance(op, Matvec) and op.twin_kernel)
         rate = memory_rate(self.machine, working_set, threads, streaming, one_stream=one_stream)
-        power = _ATTENTION_POWER if isinstance(op, Heads) else _POWER
+        power = _ATTENTION_POWER if own.kv_cache_bytes else _POWER
         seconds = overlapped(arithmetic / core_share, size / rate, power)
         return speeds.small_task_seconds + (seconds + self._extra(task)) / pieces
 
@@ -366,13 +360,11 @@ class _Player:
         return float(1e-9 / rate + further_rows * each)
 
     def _extra(self, task: Task) -> float:
-        """Work that overlaps no read. An activation function runs after its matrix, and for RoPE
-        and for attending, each further KV head is like one more small task."""
+        """Work that overlaps no read, such as an activation function after its matrix."""
         op = task.operands
         if isinstance(op, Matvec) and op.function:
             copies = self.routes[task.node, False].top_k if op.slots else 1
             values = self.tokens * copies * (op.last_row - op.first_row) / (2 if op.gated else 1)
             return float(values * _ACTIVATION_SECONDS)
-        if isinstance(op, Heads) and task.operator != "merge":
-            return self.tokens * (op.last_head - op.first_head - 1) * self.speeds.small_task_seconds
-        return 0.0
+        small_tasks = _own_work(task, self.tokens, self.position).small_tasks
+        return small_tasks * self.speeds.small_task_seconds

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from cflow.analysis.mixes import Mix, mix_named
+from cflow.blocks.head.node import Head
 from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
-from cflow.model.nodes import Head, Tensor
+from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.plan.plan import Plan
 from cflow.runtime.engine import check_engine_options, options_for
@@ -60,7 +61,7 @@ def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]
     given = {name: value for name, value in engine_options.items() if name != "progress"}
     options = options_for(model, cores=machine.cores, **given)
     require(
-        model.spec.graph.has("experts") or not (options.expert_cache_bytes or options.lookahead),
+        model.spec.graph.has_experts or not (options.expert_cache_bytes or options.lookahead),
         f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
     )
     return options

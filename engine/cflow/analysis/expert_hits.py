@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cflow.blocks.experts.node import Experts
 from cflow.errors import check_int, check_number, require
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow.model.nodes import Experts
 from cflow.runtime.disk.expert_cache import frame_bytes, replay
 from cflow.weights.model import Model
 
@@ -46,7 +46,7 @@ class ExpertHits:
     ) -> "ExpertHits":
         """A cache starts empty, so by default the first half of the tokens is not counted."""
         graph = model.spec.graph
-        require(graph.has("experts"), f"{model.spec.name} has no experts, so none can be cached.")
+        require(graph.has_experts, f"{model.spec.name} has no experts, so none can be cached.")
         require(choices, "A hit rate needs the experts of at least one token.")
         warm_up = len(choices) // 2 if warm_up is None else warm_up
         return cls(

@@ -39,7 +39,7 @@ class Runnable:
 
     @property
     def has_experts(self) -> bool:
-        return self.model.spec.graph.has("experts")
+        return self.model.spec.graph.has_experts
 
     @property
     def trained_context(self) -> int | None:

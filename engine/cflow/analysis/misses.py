@@ -21,8 +21,6 @@ from cflow.analysis.steady_state import (
     routers,
     typical_routing,
 )
-from cflow.analysis.traffic import active_weights
-from cflow.blocks import reported_name
 from cflow.errors import check_callback, check_choice, check_int, require
 from cflow.host.machine import Machine, check_machine
 from cflow.kernels.step import share
@@ -228,10 +226,10 @@ def simulate(
 
 def _label(task: Task, node: Node) -> str:
     """The layers' blocks have tasks of the same names, so theirs also say the kind of block."""
-    name = reported_name(task)
+    name = task.operator
     if task.guess:
         return f"{node.kind} guess"
-    return f"{node.kind} {name}" if active_weights(node) else name
+    return f"{node.kind} {name}" if node.paper_weights else name
 
 
 def _turns(task: Task, fraction: float) -> Iterator[tuple[int, int, float]]:

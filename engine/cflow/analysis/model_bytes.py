@@ -7,7 +7,6 @@ engine cannot run it, `header_bytes.py` counts the same bytes from the headers o
 from dataclasses import dataclass, field
 
 from cflow.analysis.expert_hits import experts_nodes
-from cflow.blocks import kind_of
 from cflow.model.graph import Graph
 from cflow.model.nodes import Node
 from cflow.runtime.options import kv_value_bytes
@@ -51,7 +50,7 @@ class ModelBytes:
 
 def node_bytes(node: Node, layout: Layout) -> int:
     """What a token reads of a node's stored weights: scales, padding, norms and router included."""
-    return kind_of(node).weight_bytes(node, layout.entries_of(node).values())
+    return node.weight_bytes(layout.entries_of(node).values())
 
 
 def streamed_bytes(graph: Graph, layout: Layout) -> int:
@@ -62,5 +61,4 @@ def streamed_bytes(graph: Graph, layout: Layout) -> int:
 def kv_cache_bytes(node: Node, position: int, quant: str, *, kv_cache: str = "float") -> int:
     """What the token at `position` reads of a node's KV cache, or of its recurrent state, in a
     model stored in `quant`. `kv_cache` is the Engine's option."""
-    state = kind_of(node).state
-    return state.read_bytes(node, position, kv_value_bytes(quant, kv_cache)) if state else 0
+    return node.state_read_bytes(position, kv_value_bytes(quant, kv_cache))

@@ -51,8 +51,9 @@ def predict_speculation(
     graph, plain = model.spec.graph, decode_plan(model, machine, position, options)
     require(plain.tokens == 1, "Speculation is for one sequence. Leave sequences out.")
     require(
-        not graph.has("scan"),
-        f"{model.spec.name} has scans, so it always decodes plainly. Leave draft_tokens out.",
+        graph.rewind_positions,
+        f"{model.spec.name} has a state that cannot take back a wrong guess, so it always decodes "
+        "plainly. Leave draft_tokens out.",
     )
     plan = make_plan(graph, plain.layout, plain.options, guessing.count + 1)
     rates = hit_rates(plain, graph, beliefs)

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cflow.analysis.expert_hits import experts_nodes
+from cflow.blocks.experts.node import Experts
 from cflow.host.machine import Machine
 from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
-from cflow.model.nodes import Experts
 from cflow.plan.plan import Plan, Task
 from cflow.runtime.disk.expert_cache import frames_for
 

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 from cflow.analysis.dry_run import planned_model
 from cflow.analysis.model_bytes import node_bytes, streamed_bytes
-from cflow.blocks import kind_of
 from cflow.errors import check_number, require
 from cflow.host.units import MIB
 from cflow.model.graph import Graph
-from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec, check_spec
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import Model
@@ -59,10 +57,10 @@ def traffic(spec: ModelSpec, *, bits: float | None = None, quant: str | None = N
         model = planned_model(spec, quant)
         streamed = streamed_bytes(graph, model.layout())
         bits = bits or _mean_code_bits(model, quant)
-    path, nodes = graph.heaviest_path(active_weights)
+    path, nodes = graph.heaviest_path(lambda node: node.paper_weights)
     law = _law(graph)
     return Traffic(
-        layer_bytes=round(sum(map(active_weights, graph.nodes)) * bits / 8),
+        layer_bytes=round(sum(node.paper_weights for node in graph.nodes) * bits / 8),
         path_bytes=round(path * bits / 8),
         law_bytes=None if law is None else round(law * bits / 8),
         streamed_bytes=streamed,
@@ -84,7 +82,7 @@ def _streamed_at(spec: ModelSpec, bits: float) -> int:
     for node in spec.graph.nodes:
         entries = layout.entries_of(node).values()
         rounded = (entry for entry in entries if entry.fused.parts[0].kind == "matrix")
-        saved = kind_of(node).weight_bytes(node, rounded) * (1 - bits / 32)
+        saved = node.weight_bytes(rounded) * (1 - bits / 32)
         total += node_bytes(node, layout) - saved
     return round(total)
 
@@ -93,29 +91,24 @@ def _mean_code_bits(model: Model, quant: str) -> float:
     """A format's own bits, or for a mix their mean over the matrices of the layers."""
     if quant in QUANTS:
         return QUANTS[quant].bits
-    nodes = [node for node in model.spec.graph.nodes if active_weights(node)]
+    nodes = [node for node in model.spec.graph.nodes if node.paper_weights]
     bits = 0.0
     for node in nodes:
         matrices = [tensor for tensor in node.tensors().values() if tensor.kind == "matrix"]
         codes = [QUANTS[model.weights.source.quant_of(tensor)].bits for tensor in matrices]
         weights = [math.prod(tensor.shape) for tensor in matrices]
-        bits += active_weights(node) * statistics.fmean(codes, weights)
-    return bits / max(sum(map(active_weights, nodes)), 1)
-
-
-def active_weights(node: Node) -> int:
-    """The weights of a node that the paper counts: its matrices, and of experts the chosen ones."""
-    return kind_of(node).paper_weights(node)
+        bits += node.paper_weights * statistics.fmean(codes, weights)
+    return bits / max(sum(node.paper_weights for node in nodes), 1)
 
 
 def _law(graph: Graph) -> float | None:
     """The paper's formula, in weights. None unless the wiring says that it applies."""
     if graph.delays is None:
         return None
-    spread = {"dense": graph.delays[0] + 1, "experts": graph.delays[1] + 1}
+    spread = {"dense_delay": graph.delays[0] + 1, "expert_delay": graph.delays[1] + 1}
     heaviest: dict[int, float] = defaultdict(float)
     for node in graph.nodes:
         heaviest[node.layer] = max(
-            heaviest[node.layer], active_weights(node) / spread.get(node.kind, 1)
+            heaviest[node.layer], node.paper_weights / spread.get(node.delay_knob or "", 1)
         )
     return sum(heaviest.values())

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from cflow.blocks.experts.node import Experts
 from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.formats.description import VERSION, check_version, describe, interpret
 from cflow.host.files import cache_folder, malformed, read_bytes, replacing
@@ -21,7 +22,6 @@ from cflow.host.memory import LINE_BYTES, PAGE_BYTES
 from cflow.host.open_file import SMALL_FILE_BYTES, OpenFile, Span
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow.model.nodes import Experts
 from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
 from cflow.weights.layout import Bank, Entry, Layout, can_mix, stage_major

@@ -7,9 +7,9 @@ end, and go on to `_multiply`.
 
 from typing import NamedTuple
 
+from cflow.blocks.dense.node import GATED_TWICE
 from cflow.kernels.panels import GROUP, TileJob
 from cflow.kernels.step import F32, shard_tokens, share, store_block
-from cflow.model.nodes import GATED_TWICE
 from cflow.simd.maths import NONE, activate
 from cflow.simd.system import call, floats, longs, read, scratch, write
 from cflow.simd.vector import F32x32, helper, load

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from cflow.analysis.model_bytes import streamed_bytes
-from cflow.blocks import kind_of
 from cflow.errors import check_int, require
 from cflow.host.machine import machine
 from cflow.host.units import size_text
@@ -219,11 +218,10 @@ def race(
 
 def mean_kv_bytes(graph: Graph, work: Workload, value_bytes: int) -> int:
     """What a timed token reads of the KV caches, and of a scan's state, on average."""
-    stateful = [(node, state) for node in graph.nodes if (state := kind_of(node).state)]
     positions = range(work.depth, work.context)
     total = sum(
-        state.read_bytes(node, position, value_bytes)
-        for node, state in stateful
+        node.state_read_bytes(position, value_bytes)
+        for node in graph.nodes
         for position in positions
     )
     return round(total / work.tokens)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cflow.blocks.experts.node import Experts
 from cflow.errors import check_callback, require
 from cflow.kernels.matvec import Matvec
 from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
-from cflow.model.nodes import Experts
 from cflow.plan.plan import Ref
 from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
@@ -66,7 +66,7 @@ def _inputs(program: Program, graph: Graph, tokens: int) -> Iterator[tuple[str, 
         op, node = task.operands, graph[task.node]
         if not isinstance(op, Matvec):
             continue
-        role = "table" if node.kind == "head" else task.operator
+        role = "table" if node is graph.nodes[-1] else task.operator
         # Experts share their first input, and then each has a hidden vector of its own.
         count = tokens * node.top_k if isinstance(node, Experts) and role == "down" else tokens
         x = program.view(Ref(op.x), count * op.x_stride // 4, np.float32).reshape(count, -1)

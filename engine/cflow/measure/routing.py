@@ -29,7 +29,7 @@ def expert_hits(
     check_model(model)
     check_callback("progress", progress)
     graph = model.spec.graph
-    require(graph.has("experts"), f"{model.spec.name} has no experts, so none can be cached.")
+    require(graph.has_experts, f"{model.spec.name} has no experts, so none can be cached.")
     check_int("max_tokens", max_tokens, 1)
     if context is None:
         context = model.spec.context_within(_CONTEXT)

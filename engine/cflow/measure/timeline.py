@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from cflow.blocks import reported_name
+from cflow.blocks.kinds import KINDS
 from cflow.errors import check_choice, check_int, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.workload import EngineRunner, Workload
-from cflow.model.nodes import NODE_KINDS
 from cflow.plan.plan import Plan
 from cflow.runtime.disk.read_queue import GUESS, HIT, MISS
 from cflow.runtime.disk.reader import Read
@@ -48,7 +47,7 @@ class Timeline:
 
     def share(self, kind: str) -> float:
         """How much of the workers' time went on spans of that kind."""
-        check_choice("kind", kind, (*NODE_KINDS, READ, WAIT, DISK_STALL))
+        check_choice("kind", kind, (*KINDS, READ, WAIT, DISK_STALL))
         spent = sum(span.seconds for span in self.spans if span.kind == kind)
         return spent / (self.workers * self.seconds)
 
@@ -147,7 +146,7 @@ def _record(executor: Executor, token: int, position: int) -> Timeline:
     for worker, start, end, index in shards:
         task = plan.tasks[index]
         kind = executor.graph[task.node].kind
-        operator = "request" if task.fetch else reported_name(task)
+        operator = "request" if task.fetch else task.operator
         operator = f"guess {operator}" if task.guess else operator
         spans.append(Span(f"worker {worker}", task.node, kind, operator, start, end))
     awaited, begun = [], set()

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cflow.analysis.model_bytes import node_bytes
+from cflow.blocks.experts.kernel import Route
 from cflow.errors import CflowError, brief, check_int, require
 from cflow.host.limits import require_memory
-from cflow.kernels.experts import Route
 from cflow.measure.quality import scored_windows
 from cflow.model.graph import Graph
 from cflow.plan.plan import Ref

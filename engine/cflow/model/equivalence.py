@@ -4,8 +4,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 
+from cflow.blocks.sum.node import Sum
 from cflow.model.graph import Graph
-from cflow.model.nodes import Sum
 
 _Mixture = dict[int, float]  # the number of a block's output -> its factor
 
@@ -26,7 +26,7 @@ def _logits(graph: Graph, numbers: dict[Hashable, int]) -> _Mixture:
         inputs = [values[name] for name in node.inputs]
         if isinstance(node, Sum):
             total: _Mixture = defaultdict(float)
-            for term, factor in zip(inputs, node.factors or [1] * len(inputs), strict=True):
+            for term, factor in zip(inputs, node.each_factor, strict=True):
                 for number, share in term.items():
                     total[number] += node.scale * factor * share
             values[node.name] = total

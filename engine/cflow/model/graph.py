@@ -1,22 +1,17 @@
 """The dependency graph of one token: the only description of an architecture that anyone reads."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.head.node import Head
+from cflow.blocks.kinds import KINDS
 from cflow.errors import CflowError, check_int, require
-from cflow.model.nodes import (
-    NODE_KINDS,
-    Attention,
-    Block,
-    Embedding,
-    Head,
-    Node,
-    Tensor,
-    TensorGroup,
-)
-from cflow.model.versions import stored_fields, with_tuples
+from cflow.model.nodes import Block, Mixer, Node, Tensor, TensorGroup
+from cflow.model.versions import stored_fields
 
 
 @dataclass(frozen=True)
@@ -69,9 +64,7 @@ class Graph:
     @property
     def max_context(self) -> int | None:
         """The most positions that it can run, if it has such a limit."""
-        limits = [node.positions for node in self.nodes if isinstance(node, Embedding)]
-        limits += [node.max_context or 0 for node in self.nodes if isinstance(node, Attention)]
-        return min(filter(None, limits), default=None)
+        return min(filter(None, (node.position_limit for node in self.nodes)), default=None)
 
     def context_within(self, positions: int) -> int:
         """The longest context that it can run, up to `positions`."""
@@ -85,8 +78,20 @@ class Graph:
             f"Use a context of {limit:,} or less.",
         )
 
-    def has(self, kind: str) -> bool:
-        return any(node.kind == kind for node in self.nodes)
+    @cached_property
+    def knobs(self) -> frozenset[str]:
+        """The knobs of a spec, such as "dense_delay", for which this graph has a block."""
+        return frozenset(knob for node in self.nodes for knob in node.knobs)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(node.is_routed for node in self.nodes)
+
+    @cached_property
+    def rewind_positions(self) -> float:
+        """How many positions all of its mixers can go back. With 0, no guess can be taken back."""
+        mixers = (node for node in self.nodes if isinstance(node, Mixer))
+        return min((node.rewind_positions for node in mixers), default=math.inf)
 
     def heaviest_path(self, cost: Callable[[Node], float]) -> tuple[float, tuple[str, ...]]:
         """The most costly chain of nodes from the embedding to the head, and its cost."""
@@ -109,10 +114,10 @@ class Graph:
     def from_json(cls, data: dict[str, Any]) -> "Graph":
         nodes = []
         for entry in data["nodes"]:
-            fields = with_tuples(dict(entry))
+            fields = dict(entry)
             kind = fields.pop("kind")
-            require(kind in NODE_KINDS, f"Nodes of kind {kind!r} are unknown. Upgrade cflow-lab.")
-            nodes.append(NODE_KINDS[kind](**fields))
+            require(kind in KINDS, f"Nodes of kind {kind!r} are unknown. Upgrade cflow-lab.")
+            nodes.append(KINDS[kind](**fields))
         if data["delays"] is None:
             return cls.of(nodes)
         dense, expert = (check_int("A delay", delay, 0) for delay in data["delays"])

@@ -1,14 +1,17 @@
 """The sizes and choices that a wiring reads. A `ModelSpec` adds the wiring and its graph."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
 
-from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
-from cflow.model.nodes import MAX_WIDTH
-from cflow.model.versions import since_version_2
+from cflow.blocks.kinds import MIXERS
+from cflow.errors import check_choice, check_int, require
+from cflow.fields import Meta, PositiveInt, check_fields
+from cflow.model.nodes import MAX_WIDTH, Scale, Size, SizeOrZero
+from cflow.model.versions import added_later
 
 ROUTINGS = ("post_dense", "pre_dense", "layer_input")
 MAX_LAYERS = 1024
+Layers = tuple[Annotated[int, Meta(ge=0, le=MAX_LAYERS)], ...]  # some layers' numbers
 PerLayer = int | tuple[int, ...]  # one number for all layers, or a number for each
 PER_LAYER_KNOBS = ("dense_delay", "expert_delay", "top_k", "on_time_experts")
 MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they keep a model's weights
@@ -16,14 +19,16 @@ MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they kee
 
 @dataclass(frozen=True, kw_only=True)
 class Hyperparameters:
+    """A spec's fields. A block takes those that have the names of its own, and checks them."""
+
     name: str = "custom"
-    width: int
-    layers: int
-    vocab_size: int
-    heads: int
-    dense_width: int  # 0 for no dense FFN
-    experts: int = 0
-    expert_width: int = 0
+    width: Size
+    layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    vocab_size: Size
+    heads: Size
+    dense_width: SizeOrZero  # 0 for no dense FFN
+    experts: SizeOrZero = 0
+    expert_width: SizeOrZero = 0
     top_k: PerLayer = 0
     dense_delay: PerLayer = 0
     expert_delay: PerLayer = 0
@@ -32,8 +37,8 @@ class Hyperparameters:
     activation: str = "geglu"
     norm: str = "rms"
     norm_eps: float = 1e-5
-    kv_heads: int | None = None  # None: as many as heads
-    head_dim: int | None = None  # None: width / heads
+    kv_heads: Size | None = None  # None: as many as heads
+    head_dim: Size | None = None  # None: width / heads
     rope_theta: float = 10000.0
     rope_dims: int | None = None  # None: all of head_dim
     rope_scaling: tuple[float, ...] | None = None
@@ -47,56 +52,47 @@ class Hyperparameters:
     scan_state: int = 16
 
     # So many of the strongest chosen experts ignore expert_delay.
-    on_time_experts: int | tuple[int, ...] = since_version_2(0)
-    skip_layers: tuple[int, ...] = since_version_2(())  # the layers that are left out
+    on_time_experts: PerLayer = added_later(0)
+    skip_layers: tuple[int, ...] = added_later(())  # the layers that are left out
 
-    # A wiring has to apply these two itself. `Net` applies those that follow them.
-    residual_scale: float = since_version_2(1.0)  # of what a block adds to the residual stream
-    post_norms: bool = since_version_2(False)  # a norm after attention and after the dense FFN
+    # A wiring has to apply these three itself. `Net` applies those that follow them.
+    layer_kinds: tuple[str, ...] = added_later(())  # each layer's mixer. Empty: the wiring's choice
+    residual_scale: Scale = added_later(1.0)  # of what a block adds to the residual stream
+    post_norms: bool = added_later(False)  # a norm after attention and after the dense FFN
 
-    embedding_scale: float = since_version_2(1.0)
-    logit_scale: float = since_version_2(1.0)
-    score_scale: float | None = since_version_2(None)  # of q · k. None: 1 / sqrt(head_dim)
-    learned_positions: int = since_version_2(0)  # how many; they are added to the embedding
-    rope_gain: float = since_version_2(1.0)  # of RoPE's cosines and sines, as in YaRN
-    max_context: int | None = since_version_2(None)  # past this, its RoPE would be another
-    nope_layers: tuple[int, ...] = since_version_2(())  # the layers without RoPE
-    global_layers: tuple[int, ...] = since_version_2(())  # the layers without the window
+    embedding_scale: float = added_later(1.0)
+    logit_scale: float = added_later(1.0)
+    score_scale: float | None = added_later(None)  # of q · k. None: 1 / sqrt(head_dim)
+    learned_positions: int = added_later(0)  # how many; they are added to the embedding
+    rope_gain: float = added_later(1.0)  # of RoPE's cosines and sines, as in YaRN
+    max_context: int | None = added_later(None)  # past this, its RoPE would be another
+    nope_layers: Layers = added_later(())  # the layers without RoPE
+    global_layers: Layers = added_later(())  # the layers without the window
     # If it is given, the other layers use this theta, with no rope_scaling and no rope_gain.
-    local_rope_theta: float | None = since_version_2(None)
+    local_rope_theta: float | None = added_later(None)
 
     # How many positions the weights were trained on, if that is known. It changes no logit.
-    trained_context: int | None = field(default=None, compare=False, metadata={"version": 3})
+    trained_context: PositiveInt | None = added_later(None, compare=False)
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
-        require(isinstance(self.name, str), f"name must be a string, not {self.name!r}.")
-        check_int("layers", self.layers, 1, MAX_LAYERS)
-        for key in ("width", "vocab_size", "heads"):
-            check_int(key, getattr(self, key), 1, MAX_WIDTH)
-        for key in ("dense_width", "experts", "expert_width"):
-            check_int(key, getattr(self, key), 0, MAX_WIDTH)
-        if self.trained_context is not None:
-            check_int("trained_context", self.trained_context, 1)
-        for key in ("kv_heads", "head_dim"):
-            if getattr(self, key) is not None:
-                check_int(key, getattr(self, key), 1, MAX_WIDTH)
+        for key in (*PER_LAYER_KNOBS, "skip_layers"):
+            object.__setattr__(self, key, _listed(getattr(self, key)))
+        check_fields(self)
         for key in ("dense_delay", "expert_delay"):
             self._check_per_layer(key, 0, self.layers, "the number of layers")
         self._check_per_layer("on_time_experts", 0, self.experts, "the number of experts")
-        skipped = _listed(self.skip_layers)
-        require(isinstance(skipped, list), "skip_layers must be a list of layers' numbers.")
-        numbers = {check_int("Each of skip_layers", n, 0, self.layers - 1) for n in skipped}
-        object.__setattr__(self, "skip_layers", tuple(sorted(numbers)))
+        skipped = {
+            check_int("Each of skip_layers", n, 0, self.layers - 1) for n in self.skip_layers
+        }
+        object.__setattr__(self, "skip_layers", tuple(sorted(skipped)))
         check_choice("routing", self.routing, ROUTINGS)
-        for key in ("tied_head", "post_norms"):
-            check_choice(key, getattr(self, key), (True, False))
-        check_number("residual_scale", self.residual_scale, 0, 1e30, above=True)
-        for key in ("nope_layers", "global_layers"):
-            layers = getattr(self, key)
-            require(isinstance(layers, tuple | list), f"{key} must be a tuple of layers' numbers.")
-            layers = tuple(check_int(f"Each of {key}", layer, 0, MAX_LAYERS) for layer in layers)
-            object.__setattr__(self, key, layers)
+        require(
+            len(self.layer_kinds) in (0, self.layers),
+            f"layer_kinds names {len(self.layer_kinds)} kinds, but there are {self.layers} layers. "
+            "Give one for each layer.",
+        )
+        for kind in self.layer_kinds:
+            check_choice("Each of layer_kinds", kind, MIXERS)
         if self.experts:
             self._check_per_layer("top_k", 1, self.experts, "the number of experts")
             check_int("expert_width", self.expert_width, 1)
@@ -110,8 +106,8 @@ class Hyperparameters:
 
     def _check_per_layer(self, key: str, low: int, high: int, why: str = "") -> None:
         """A list whose numbers are all the same becomes that number, and so the same spec."""
-        given = _listed(getattr(self, key))
-        if not isinstance(given, list):
+        given = getattr(self, key)
+        if not isinstance(given, tuple):
             object.__setattr__(self, key, check_int(key, given, low, high, why))
             return
         require(
@@ -124,8 +120,8 @@ class Hyperparameters:
 
 
 def _listed(value: Any) -> Any:
-    """Tuples, ranges and arrays become lists."""
-    if isinstance(value, tuple | range):
+    """Ranges and arrays become lists."""
+    if isinstance(value, range):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else value
 

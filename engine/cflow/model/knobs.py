@@ -7,6 +7,8 @@ for example, would report that the delay costs nothing.
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.kinds import KINDS
 from cflow.errors import require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import (
@@ -17,26 +19,21 @@ from cflow.model.hyperparameters import (
     settings_of,
 )
 from cflow.model.net import Net, Value
-from cflow.model.nodes import Experts
+from cflow.model.nodes import Mixer
 
-# A knob -> the kind of block that it acts on, and the value at which it does nothing.
-_BLOCK_OF_KNOB = {
-    "dense_delay": ("dense", 0),
-    "expert_delay": ("experts", 0),
-    "top_k": ("experts", 0),
-    "on_time_experts": ("experts", 0),
-    "routing": ("experts", ROUTINGS[0]),
-}
+# The value at which each knob does nothing
+_OFF: dict[str, Any] = dict.fromkeys(PER_LAYER_KNOBS, 0) | {"routing": ROUTINGS[0]}
 
 
 def check_changed_knobs(old: Hyperparameters, new: Hyperparameters, graph: Graph) -> None:
     """Refuse to turn a knob of a block that the model does not have. A knob that was set already
     may stay when its block is taken away."""
-    for knob, (kind, off) in _BLOCK_OF_KNOB.items():
-        require(
-            graph.has(kind) or getattr(new, knob) in (off, getattr(old, knob)),
-            f"{new.name} has no {kind} block, so {knob} does not apply. Leave it out.",
-        )
+    for kind in KINDS.values():
+        for knob in kind.knobs:
+            require(
+                knob in graph.knobs or getattr(new, knob) in (_OFF[knob], getattr(old, knob)),
+                f"{new.name} has no {kind.kind} block, so {knob} does not apply. Leave it out.",
+            )
 
 
 def check_wiring_obeys(spec: Hyperparameters, wiring: Callable[[Net], Value], graph: Graph) -> None:
@@ -51,6 +48,12 @@ def check_wiring_obeys(spec: Hyperparameters, wiring: Callable[[Net], Value], gr
         except Exception:  # a wiring may fail in any way on this value, but then it has read it
             return True
 
+    mixers = (node for node in graph.nodes if isinstance(node, Mixer))
+    require(
+        not spec.layer_kinds or all(node.kind == spec.layer_kinds[node.layer] for node in mixers),
+        f"The wiring of {spec.name!r} ignores layer_kinds. Set layer_kinds=(), or use a wiring "
+        "that calls net.mixer(x).",
+    )
     for knob, values in _values_to_try(spec, graph):
         given, actual = getattr(spec, knob), values[0]
         reading = f'net.knob("{knob}")' if knob in PER_LAYER_KNOBS else f"net.spec.{knob}"
@@ -65,7 +68,7 @@ def _values_to_try(spec: Hyperparameters, graph: Graph) -> Iterator[tuple[str, t
     """Each knob that applies, and values for it. The first describes a wiring that ignores it."""
     yield "residual_scale", (1.0,)
     yield "post_norms", (False,)
-    if spec.dense_width or graph.has("dense"):
+    if spec.dense_width or "dense_delay" in graph.knobs:
         yield "dense_delay", (0, spec.layers)
     experts = [node for node in graph.nodes if isinstance(node, Experts)]
     if spec.experts or experts:

@@ -7,28 +7,21 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.head.node import Head
+from cflow.blocks.kinds import SUBLAYERS
+from cflow.blocks.norm.node import Norm
+from cflow.blocks.sum.node import Sum
 from cflow.errors import CflowError, check_choice, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import (
     PER_LAYER_KNOBS,
     Hyperparameters,
     PerLayer,
-    head_dim_of,
     per_layer,
     settings_of,
 )
-from cflow.model.nodes import (
-    Attention,
-    Block,
-    Dense,
-    Embedding,
-    Experts,
-    Head,
-    Node,
-    Norm,
-    Scan,
-    Sum,
-)
+from cflow.model.nodes import Block, Node
 
 
 @dataclass(frozen=True)
@@ -122,43 +115,30 @@ class Net:
 
     def attention(self, x: Value, **options: Any) -> Value:
         """Causal attention over norm(x). Options: heads, kv_heads, head_dim, window, ..."""
-        spec = self.spec
-        heads = options.get("heads", spec.heads)
-        head_dim = options.get("head_dim", head_dim_of(spec))
-        defaults: dict[str, Any] = {
-            "kv_heads": spec.kv_heads or heads,
-            "head_dim": head_dim,
-            "rope_dims": head_dim if spec.rope_dims is None else spec.rope_dims,
-        }
-        unscaled = {"rope_scaling": None, "rope_gain": 1.0}
-        if self._layer in spec.global_layers:
-            defaults["window"] = None
-        elif spec.local_rope_theta is not None:
-            defaults |= unscaled | {"rope_theta": spec.local_rope_theta}
-        if self._layer in spec.nope_layers:
-            defaults |= unscaled | {"rope_dims": 0}
-        return self._block(Attention, x, defaults | options)
+        return self.block("attention", x, **options)
 
     def scan(self, x: Value, **options: Any) -> Value:
         """Mamba-1's selective scan over norm(x). Options: inner, state, rank, taps."""
-        width = self.spec.width
-        defaults = {
-            "inner": -(-width // 16) * 32,
-            "state": self.spec.scan_state,
-            "rank": -(-width // 16),
-            "taps": 4,
-        }
-        return self._block(Scan, x, defaults | options)
+        return self.block("scan", x, **options)
 
     def dense(self, x: Value, **options: Any) -> Value:
         """A feed-forward network over norm(x). Options: hidden, activation, bias."""
-        defaults = {"hidden": self.spec.dense_width, "bias": self.spec.dense_bias}
-        return self._block(Dense, x, defaults | options)
+        return self.block("dense", x, **options)
 
     def experts(self, x: Value, **options: Any) -> Value:
         """Routed experts over norm(x). Options: experts, top_k, hidden, activation, renormalise."""
-        defaults = {"hidden": self.spec.expert_width, "top_k": self.knob("top_k")}
-        return self._block(Experts, x, defaults | options)
+        return self.block("experts", x, **options)
+
+    def mixer(self, x: Value, default: str = "attention") -> Value:
+        """The block that the spec's `layer_kinds` names for this layer, or else the `default`."""
+        return self.block(
+            self.spec.layer_kinds[self._layer] if self.spec.layer_kinds else default, x
+        )
+
+    def block(self, kind: str, x: Value, **options: Any) -> Value:
+        """A block of a layer, by the name of its kind. Its options are its node's fields."""
+        check_choice("The kind of block", kind, SUBLAYERS)
+        return self._block(SUBLAYERS[kind], x, options)
 
     def sum(
         self,
@@ -224,14 +204,19 @@ class Net:
                 f"{common['name']!r} has no option {unknown[0]!r}. "
                 f"Its options are name, width, {', '.join(allowed)}."
             )
-        inherited = {key: getattr(self.spec, key) for key in allowed if hasattr(self.spec, key)}
-        return self._add(kind(**common, **inherited | {"weights": common["name"]} | options))
+        inherited: dict[str, Any] = {
+            key: self.knob(key) if key in PER_LAYER_KNOBS else getattr(self.spec, key)
+            for key in allowed
+            if hasattr(self.spec, key)
+        }
+        defaults = {"weights": common["name"]} | kind.defaults(self.spec, self._layer, options)
+        return self._add(kind(**common, **inherited | defaults | options))
 
     def _common(
         self, kind: type[Node], inputs: tuple[Value, ...], name: str | None, width: int
     ) -> dict[str, Any]:
         if name is None:
-            name = stem = "embedding" if kind is Embedding else f"{kind.__name__}.{self._layer}"
+            name = stem = "embedding" if kind is Embedding else f"{kind.kind}.{self._layer}"
             copies = 1
             while (name := name.lower()) in self._widths:
                 copies += 1

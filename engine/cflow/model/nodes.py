@@ -1,30 +1,37 @@
-"""The blocks that a graph is made of. Each is plain data, and names the weights it reads."""
+"""What all kinds of node have in common. Each kind has its home in a folder of `blocks/`.
 
-from collections.abc import Sequence
+    Node             plain data: a name, the names of its inputs, and the weights that it reads
+      Block          normalises its one input, and then applies weights to it
+        Sublayer     is a part of a layer, and its output is added to the residual stream
+          Mixer      carries information from one token to the next, so it has a state
+
+The rest of the project asks a node for what it declares here, and never for its kind's name.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-import numpy as np
-from numpy.typing import NDArray
+from cflow.errors import require
+from cflow.fields import Meta, Name, check_fields
+from cflow.model.maths import Floats, Weights, rms_norm
 
-from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
-from cflow.model.versions import since_version_2
+if TYPE_CHECKING:
+    from cflow.model.hyperparameters import Hyperparameters
+    from cflow.weights.layout import Entry
 
-# activation -> (its function, and what that is multiplied by: nothing, up, or f(up))
-PLAIN, GATED, GATED_TWICE = range(3)
-ACTIVATIONS = {
-    "geglu": ("gelu", GATED),
-    "geglu_tanh": ("gelu_tanh", GATED),
-    "swiglu": ("silu", GATED),
-    "reglu": ("relu", GATED),
-    "drelu": ("relu", GATED_TWICE),
-    "gelu": ("gelu", PLAIN),
-    "gelu_tanh": ("gelu_tanh", PLAIN),
-    "relu": ("relu", PLAIN),
-}
-TensorKind = Literal["matrix", "router", "positions", "gain", "bias", "taps", "rates", "steps"]
-GATE_ROWS = 32  # of gate, then as many of up, and so on: the values of one quant block
 MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
+Size = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
+SizeOrZero = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
+Scale = Annotated[float, Meta(gt=0, le=1e30)]
+TensorKind = Literal["matrix", "router", "positions", "gain", "bias", "taps", "rates", "steps"]
+LANES = ("mixers", "stream", "dense", "experts", "late experts")  # the DAG's rows, from the top
 
 
 @dataclass(frozen=True)
@@ -58,21 +65,34 @@ class TensorGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Node:
-    name: str
+class Node(ABC):
+    """A vertex of the graph."""
+
+    name: Name
     inputs: tuple[str, ...]
-    width: int  # of the output
-    layer: int
+    width: Size  # of the output
+    layer: SizeOrZero
+
+    kind: ClassVar[str]  # the name of its class in files and in results
+    title: ClassVar[str]  # the same for people, and what it is for, as the workbench's sketch says
+    purpose: ClassVar[str]
+    knobs: ClassVar[tuple[str, ...]] = ()  # the spec's knobs that act on it
+    delay_knob: ClassVar[str | None] = None  # the one of those that delays it
+    is_routed: ClassVar[bool] = False  # whether a router chooses which weights a token reads
+    file_stage: ClassVar[int] = 0  # a .vflow stores a group of layers in the order of this number
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
-        require(isinstance(self.name, str) and self.name, "A node's name must be a string.")
-        self._check_sizes("width")
-        check_int(f"The layer of {self.name!r}", self.layer, 0, MAX_WIDTH)
+        check_fields(self, repr(self.name))
 
-    @property
-    def kind(self) -> str:
-        return type(self).__name__.lower()
+    @classmethod
+    def home(cls, file: Literal["tasks", "in_torch"]) -> ModuleType:
+        """Another file of this kind's folder. These need Numba or torch, which are slow to import,
+        so they are imported only now."""
+        return import_module(f"..{file}", cls.__module__)
+
+    @abstractmethod
+    def forward(self, w: Weights, *inputs: Any) -> Floats:
+        """The node's output at every position, in plain NumPy."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights that this node reads, by role, in the order it reads them."""
@@ -98,77 +118,80 @@ class Node:
                 groups[role] = TensorGroup(tensor.name, (tensor,), tensor.shape[:1])
         return groups
 
-    def _check_sizes(self, *fields: str) -> None:
-        for field in fields:
-            check_int(f"{field} of {self.name!r}", getattr(self, field), 1, MAX_WIDTH)
+    def weight_bytes(self, entries: Iterable[Entry]) -> int:
+        """The bytes that one token reads of these stored tensors of the node."""
+        return sum(entry.size_bytes for entry in entries)
 
-    def _check_scales(self, *fields: str) -> None:
-        for field in fields:
-            check_number(f"{field} of {self.name!r}", getattr(self, field), 0, 1e30, above=True)
+    @property
+    def paper_weights(self) -> int:
+        """How many weights the paper's formulas count. They count only sublayers' matrices."""
+        return 0
 
-    def _check_flags(self, *fields: str) -> None:
-        for field in fields:
-            check_choice(f"{field} of {self.name!r}", getattr(self, field), (True, False))
+    def state_read_bytes(self, position: int, value_bytes: int) -> int:
+        """What the token at `position` reads of a mixer's state. A value in a KV cache takes
+        `value_bytes`."""
+        return 0
 
+    @property
+    def position_limit(self) -> int | None:
+        """The most positions that the node can run, if it has such a limit."""
+        return None
 
-@dataclass(frozen=True, kw_only=True)
-class Embedding(Node):
-    """scale * (table[token] + positions[position]). Most models leave positions to RoPE."""
+    @property
+    def reach(self) -> float:
+        """How many distances or positions it tells apart. Training has to show it all of them."""
+        return 0
 
-    vocab_size: int
-    table: str
-    scale: float = since_version_2(1.0)
-    positions: int = since_version_2(0)  # the rows of the table of learned positions
+    @property
+    def lane(self) -> str:
+        """The row of the DAG in which the node is drawn: one of LANES."""
+        return "stream"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_sizes("vocab_size")
-        self._check_scales("scale")
-        check_int(f"positions of {self.name!r}", self.positions, 0, MAX_WIDTH)
-        require(not self.inputs, f"{self.name!r} reads the token, so it can have no inputs.")
-
-    def tensors(self) -> dict[str, Tensor]:
-        table = {"table": Tensor(self.table, (self.vocab_size, self.width), "matrix")}
-        positions = Tensor(f"{self.table}.positions", (self.positions, self.width), "positions")
-        return table | {"positions": positions} if self.positions else table
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sum(Node):
-    """scale * (inputs added from left to right, each times its factor)"""
-
-    scale: float = 1.0
-    factors: tuple[float, ...] | None = since_version_2(None)  # None: all are 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number(f"scale of {self.name!r}", self.scale, -1e30, 1e30)
-        require(self.inputs, f"The sum {self.name!r} needs at least one input.")
-        if self.factors is not None:
-            require(
-                isinstance(self.factors, tuple) and len(self.factors) == len(self.inputs),
-                f"factors of {self.name!r} must be a tuple with a number for each input.",
-            )
-            for factor in self.factors:
-                check_number(f"factors of {self.name!r}", factor, -1e30, 1e30)
+    def summary(self) -> str:
+        """The node's matrices, and whatever else sets it apart, for the DAG's caption."""
+        matrices = {role: t.shape for role, t in self.tensors().items() if t.kind == "matrix"}
+        return ", ".join(f"{role} {rows}×{columns}" for role, (rows, columns) in matrices.items())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Block(Node):
     """A node that normalises its one input, then applies weights to it."""
 
-    input_width: int
+    input_width: Size
     weights: str  # the prefix of its tensors' names; blocks with the same prefix share them
-    norm: str
-    norm_eps: float
+    norm: Literal["rms", "layer"]
+    norm_eps: Annotated[float, Meta(gt=0, le=1)]
+
+    # The stored matrix that reads the normalised input, and so decides how that is quantised.
+    first_matrix: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_sizes("input_width")
-        check_choice(f"norm of {self.name!r}", self.norm, ("rms", "layer"))
-        check_number(f"norm_eps of {self.name!r}", self.norm_eps, 0, 1, above=True)
         require(len(self.inputs) == 1, f"{self.name!r} takes exactly one input.")
-        require(isinstance(self.weights, str), f"weights of {self.name!r} must be a name.")
+
+    @classmethod
+    def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
+        """The fields that a wiring may leave out, besides those that the spec has by name."""
+        return {}
+
+    def forward(self, w: Weights, *inputs: Floats) -> Floats:
+        return self.apply(w, self.normalise(w, inputs[0]))
+
+    def normalise(self, w: Weights, x: Floats) -> Floats:
+        """A layer norm is an RMS norm that first takes off the mean, and then adds a bias."""
+        if self.norm == "rms":
+            return rms_norm(x, w["norm"], self.norm_eps)
+        centred = x - x.mean(axis=1, keepdims=True)
+        return rms_norm(centred, w["norm"], self.norm_eps) + w["norm_bias"]
+
+    @abstractmethod
+    def apply(self, w: Weights, x: Floats) -> Floats:
+        """The block's output for an input that is already normalised."""
+
+    @property
+    def input_scale(self) -> float:
+        """A factor that the engine folds into the norm."""
+        return 1.0
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = self._vector("norm", self.input_width, "gain")
@@ -180,233 +203,53 @@ class Block(Node):
         return {role: Tensor(f"{self.weights}.{role}", (width,), kind)}
 
     def _linear(
-        self, role: str, outputs: int, inputs: int, *, bias: bool = False, experts: int = 0
+        self, role: str, outputs: int, inputs: int, *, bias: bool = False
     ) -> dict[str, Tensor]:
-        name = f"{self.weights}.{role}"
-        feed_forward = isinstance(self, FeedForward)
-        matrix = {role: Tensor(name, (outputs, inputs), "matrix", experts, feed_forward)}
+        matrix = {role: self._matrix(role, (outputs, inputs))}
         return matrix | self._vector(f"{role}_bias", outputs, "bias") if bias else matrix
 
-
-@dataclass(frozen=True, kw_only=True)
-class Norm(Block):
-    """A norm and nothing else, such as one after a block or on the residual stream."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            self.width == self.input_width,
-            f"{self.name!r} is a norm, so its width must be its input's, {self.input_width}.",
-        )
+    def _matrix(self, role: str, shape: tuple[int, int]) -> Tensor:
+        return Tensor(f"{self.weights}.{role}", shape, "matrix")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Block):
-    """Causal grouped-query attention. RoPE turns dimension i with dimension i + rope_dims / 2."""
+class Sublayer(Block):
+    """One of the blocks that make up a layer. `skip_layers` leaves these out, `stream="all"` reads
+    their matrices from the disk, and the retrofit fits their first and last matrices."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope_theta: float
-    rope_dims: int
-    rope_scaling: tuple[float, ...] | None  # what each pair's frequency is divided by
-    qk_norm: str | None  # an RMS norm of queries and keys: per "head", or over "all" heads
-    qkv_bias: bool
-    out_bias: bool
-    window: int | None  # positions seen, the token's own included
-    score_scale: float | None = since_version_2(None)  # of q · k. None: 1 / sqrt(head_dim)
-    rope_gain: float = since_version_2(1.0)  # of RoPE's cosines and sines, as in YaRN
-    max_context: int | None = since_version_2(None)  # past this, its RoPE would be another
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_sizes("heads", "kv_heads", "head_dim")
-        self._check_flags("qkv_bias", "out_bias")
-        check_int(f"heads × head_dim of {self.name!r}", self.heads * self.head_dim, 1, MAX_WIDTH)
-        check_int(f"rope_dims of {self.name!r}", self.rope_dims, 0, self.head_dim)
-        check_number(f"rope_theta of {self.name!r}", self.rope_theta, 0, above=True)
-        check_choice(f"qk_norm of {self.name!r}", self.qk_norm, (None, "head", "all"))
-        self._check_scales("rope_gain")
-        if self.score_scale is not None:
-            self._check_scales("score_scale")
-        for field in ("window", "max_context"):
-            if getattr(self, field) is not None:
-                check_int(f"{field} of {self.name!r}", getattr(self, field), 1, 1 << 40)
-        if self.rope_scaling is not None:
-            require(
-                isinstance(self.rope_scaling, tuple)
-                and len(self.rope_scaling) == self.rope_dims // 2,
-                f"rope_scaling of {self.name!r} must be a tuple of {self.rope_dims // 2} numbers.",
-            )
-            for divisor in self.rope_scaling:
-                check_number(f"rope_scaling of {self.name!r}", divisor, 0, above=True)
-        require(
-            self.heads % self.kv_heads == 0,
-            f"{self.name!r} has {self.heads} heads, which {self.kv_heads} kv_heads cannot share "
-            "evenly. Choose kv_heads that divides heads.",
-        )
-        require(
-            self.rope_dims % 2 == 0,
-            f"RoPE turns pairs, but {self.name!r} has {self.rope_dims} dimensions a head to turn. "
-            "Choose an even head_dim.",
-        )
-
-    def tensors(self) -> dict[str, Tensor]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        tensors = super().tensors()
-        for role, outputs in (("query", queries), ("key", keys), ("value", keys)):
-            tensors |= self._linear(role, outputs, self.input_width, bias=self.qkv_bias)
-        if self.qk_norm:
-            for role, width in (("query_norm", queries), ("key_norm", keys)):
-                span = self.head_dim if self.qk_norm == "head" else width
-                tensors |= self._vector(role, span, "gain")
-        return tensors | self._linear("out", self.width, queries, bias=self.out_bias)
-
-    def fusions(self) -> dict[str, dict[str, int]]:
-        """A round is one KV head, so its attention can start before the next head is computed."""
-        size = self.head_dim
-        return {"qkv": {"query": self.heads // self.kv_heads * size, "key": size, "value": size}}
-
-    def rope_frequencies(self) -> NDArray[np.float64]:
-        """Radians per position for each pair of dimensions."""
-        pairs = np.arange(self.rope_dims // 2)
-        frequencies = float(self.rope_theta) ** (-2.0 * pairs / max(self.rope_dims, 1))
-        return frequencies / np.array(self.rope_scaling or 1.0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scan(Block):
-    """Mamba-1's selective scan. Its state has a fixed size, however long the context is.
-
-    u, z    = expand x;   u = silu(causal convolution of u)
-    r, B, C = select u;   Δ = softplus(step r + step_bias)
-    state   = exp(-Δ * |rate|) * state + Δ * u * B            [state, inner]
-    output  = out ((Σ C * state + skip * u) * silu(z))
-    """
-
-    inner: int
-    state: int
-    rank: int
-    taps: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_sizes("inner", "state", "rank", "taps")
-        require(self.inner % 32 == 0, f"inner of {self.name!r} must be a multiple of 32.")
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The small tables are flat, as [tap, inner], [rank, inner] and [state, inner]."""
-        inner = self.inner
-        return (
-            super().tensors()
-            | self._linear("expand", 2 * inner, self.input_width)
-            | self._vector("convolution", self.taps * inner, "taps")
-            | self._vector("convolution_bias", inner, "bias")
-            | self._linear("select", self.rank + 2 * self.state, inner)
-            | self._vector("step", self.rank * inner, "taps")
-            | self._vector("step_bias", inner, "steps")
-            | self._vector("rate", self.state * inner, "rates")
-            | self._vector("skip", inner, "gain")
-            | self._linear("out", self.width, inner)
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class FeedForward(Block):
-    """down(f(gate x) * up x), or down(f(up x)) if the activation has no gate."""
-
-    hidden: int
-    activation: str
-    ternary: bool = False  # trained with weights of -1, 0 and 1 times a scale for each row
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_flags("ternary")
-        self._check_sizes("hidden")
-        check_choice(f"activation of {self.name!r}", self.activation, ACTIVATIONS)
+    first_matrix: ClassVar[str]
+    last_matrix: ClassVar[str] = "out"
 
     @property
-    def function(self) -> str:
-        return ACTIVATIONS[self.activation][0]
+    def paper_weights(self) -> int:
+        tensors = self.tensors().values()
+        return sum(math.prod(tensor.shape) for tensor in tensors if tensor.kind == "matrix")
+
+    def readers(self) -> list[Tensor]:
+        """The matrices that read the normalised input."""
+        return list(self.groups()[self.first_matrix].parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Sublayer):
+    """A sublayer that mixes earlier tokens into this one. What it remembers of them is its state,
+    of which the engine keeps one for each sequence."""
+
+    state_title: ClassVar[str] = "state"
+
+    @abstractmethod
+    def state_bytes(self, context: int, value_bytes: int) -> int:
+        """The size of one sequence's state, in an engine with room for `context` positions."""
+
+    @abstractmethod
+    def state_read_bytes(self, position: int, value_bytes: int) -> int: ...
 
     @property
-    def gated(self) -> int:
-        return ACTIVATIONS[self.activation][1]
-
-    def fusions(self) -> dict[str, dict[str, int]]:
-        """Whoever computes one round can finish one quant block of the down projection's input."""
-        return {"gate_up": dict.fromkeys(("gate", "up") if self.gated else ("up",), GATE_ROWS)}
-
-    def _projections(self, *, bias: bool = False, experts: int = 0) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for role in ("gate", "up") if self.gated else ("up",):
-            tensors |= self._linear(role, self.hidden, self.input_width, bias=bias, experts=experts)
-        return tensors | self._linear("down", self.width, self.hidden, bias=bias, experts=experts)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dense(FeedForward):
-    bias: bool
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_flags("bias")
-
-    def tensors(self) -> dict[str, Tensor]:
-        return super().tensors() | self._projections(bias=self.bias)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts(FeedForward):
-    """The sum of p[e] * FeedForward_e(x) over the top_k of p = softmax(router x).
-
-    Two nodes with the same weights can divide the chosen experts between them, so that some are
-    added later than others. Each then runs `top_k` of them, and counts the other node's as
-    `stronger` or `weaker`.
-    """
-
-    experts: int
-    top_k: int
-    renormalise: bool  # whether the chosen p are scaled to add up to 1
-    stronger: int = since_version_2(0)  # chosen experts that rank above this node's
-    weaker: int = since_version_2(0)  # and below them
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_sizes("experts")
-        self._check_flags("renormalise")
-        check_int(f"top_k of {self.name!r}", self.top_k, 1, self.experts, "the number of experts")
-        check_int(f"stronger of {self.name!r}", self.stronger, 0, self.experts - self.top_k)
-        spare = self.experts - self.top_k - self.stronger
-        check_int(f"weaker of {self.name!r}", self.weaker, 0, spare)
+    @abstractmethod
+    def rewind_positions(self) -> float:
+        """How many positions the state can go back, after `truncate` or a wrong guess. To go
+        further, the engine computes the sequence again from position 0."""
 
     @property
-    def chosen(self) -> int:
-        """How many experts the router chooses in all."""
-        return self.stronger + self.top_k + self.weaker
-
-    def tensors(self) -> dict[str, Tensor]:
-        router = Tensor(f"{self.weights}.router", (self.experts, self.input_width), "router")
-        return super().tensors() | {"router": router} | self._projections(experts=self.experts)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Head(Block):
-    """Its width is the vocabulary's size. A tied head names the embedding's table."""
-
-    table: str
-    logit_scale: float = since_version_2(1.0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_scales("logit_scale")
-
-    def tensors(self) -> dict[str, Tensor]:
-        table = Tensor(self.table, (self.width, self.input_width), "matrix")
-        return super().tensors() | {"table": table}
-
-
-NODE_KINDS: dict[str, type[Node]] = {
-    kind.__name__.lower(): kind
-    for kind in (Embedding, Sum, Norm, Attention, Scan, Dense, Experts, Head)
-}
+    def lane(self) -> str:
+        return "mixers"

@@ -3,16 +3,18 @@
 import dataclasses
 from collections.abc import Collection
 
+from cflow.blocks.norm.node import Norm
+from cflow.blocks.sum.node import Sum
 from cflow.errors import require
 from cflow.model.graph import Graph
-from cflow.model.nodes import Attention, FeedForward, Node, Norm, Scan, Sum
+from cflow.model.nodes import Node, Sublayer
 
 
 def without_layers(graph: Graph, layers: Collection[int]) -> Graph:
     kept: dict[str, Node] = {}
     for node in graph.nodes:
         places = [place for place, name in enumerate(node.inputs) if name in kept]
-        if isinstance(node, Attention | Scan | FeedForward) and node.layer in layers:
+        if isinstance(node, Sublayer) and node.layer in layers:
             continue
         if isinstance(node, Sum | Norm) and not places:  # it only scales what was left out
             continue

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from cflow.blocks.experts.node import Experts
 from cflow.errors import CflowError, check_choice, require
 from cflow.model import wirings
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import Hyperparameters, per_layer, settings_of
 from cflow.model.knobs import check_changed_knobs, check_wiring_obeys
 from cflow.model.net import Net, Value
-from cflow.model.nodes import Experts
 from cflow.model.skipping import without_layers
 from cflow.model.unnamed import wiring_of_unnamed
-from cflow.model.versions import stored_fields, with_tuples
+from cflow.model.versions import stored_fields
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -139,8 +139,7 @@ def spec_from_json(data: dict[str, Any]) -> ModelSpec:
     """The stored graph is the truth. The file's wiring is used only if it still gives that graph,
     and then the model's delays can be changed."""
     graph = Graph.from_json(data["graph"])
-    settings: dict[str, Any] = {f.name: f.default for f in fields(Hyperparameters)}
-    settings |= with_tuples(dict(data["spec"]))
+    settings = settings_of(Hyperparameters(**data["spec"]))
     require(settings["vocab_size"] == graph.vocab_size, "The spec and the graph disagree.")
     stored = ModelSpec(**settings, wiring=StoredGraph(graph, settings))
     name = data.get("wiring") or wiring_of_unnamed(stored, graph)

@@ -4,9 +4,9 @@ This rule describes files that already exist. So it reads only what they store, 
 and must not change when a wiring is edited or added.
 """
 
+from cflow.blocks.dense.node import Dense
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import Hyperparameters
-from cflow.model.nodes import Dense
 
 
 def wiring_of_unnamed(spec: Hyperparameters, graph: Graph) -> str:
@@ -25,6 +25,6 @@ def wiring_of_unnamed(spec: Hyperparameters, graph: Graph) -> str:
         return "parallel"
     # In a very shallow model, `register` and `shared_blocks` differ from `delayed` only in that
     # they ignore the spec's experts and their delay.
-    if (spec.experts and not graph.has("experts")) or graph.delays[1] != spec.expert_delay:
+    if (spec.experts and not graph.has_experts) or graph.delays[1] != spec.expert_delay:
         return "register" if spec.layers <= graph.delays[0] + 1 else "shared_blocks"
     return "delayed"

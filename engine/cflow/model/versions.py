@@ -8,8 +8,8 @@ from dataclasses import field, fields
 from typing import Any
 
 
-def since_version_2(default: Any) -> Any:
-    return field(default=default, metadata={"version": 2})
+def added_later(default: Any, *, compare: bool = True) -> Any:
+    return field(default=default, compare=compare, metadata={"added_later": True})
 
 
 def stored_fields(record: Any, kind: type) -> dict[str, Any]:
@@ -17,10 +17,5 @@ def stored_fields(record: Any, kind: type) -> dict[str, Any]:
     return {
         f.name: getattr(record, f.name)
         for f in fields(kind)
-        if "version" not in f.metadata or getattr(record, f.name) != f.default
+        if not f.metadata or getattr(record, f.name) != f.default
     }
-
-
-def with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
-    """JSON has turned the tuples into lists."""
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}

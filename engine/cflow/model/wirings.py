@@ -17,7 +17,8 @@ def delayed(net: Net) -> Value:
     e[l]   = Experts(h[l] + f[l], h[l] or x[l])       routing: post_dense, pre_dense, layer_input
     x[l+1] = h[l] + f[l] + e[l - δe]                  no expert term where l < δe
 
-    Each layer may have delays of its own. Then e[l] is added δe[l] layers after layer l.
+    Each layer may have delays of its own. Then e[l] is added δe[l] layers after layer l. And
+    a spec's `layer_kinds` may put another mixer, such as a scan, in the place of attention.
     """
     return _stack(net, lambda x, h, l, delay: h[l - delay] if l >= delay else x[0])
 
@@ -36,7 +37,7 @@ def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int, int],
     h: list[Value] = []
     in_flight = _InFlight(net)
     for l in net.layers():
-        h.append(_add(net, x[l], _post_norm(net, net.attention(x[l])), name=f"h[{l}]"))
+        h.append(_add(net, x[l], _post_norm(net, net.mixer(x[l])), name=f"h[{l}]"))
         stale = dense_input(x, h, l, net.knob("dense_delay"))
         f = [_post_norm(net, net.dense(stale))] if spec.dense_width else []
         if spec.experts:
@@ -96,7 +97,7 @@ def two_streams(net: Net) -> Value:
     mix: list[Value] = []
     for l in net.layers():
         mix.append(net.sum(p, q, scale=1 / math.sqrt(2), name=f"mix[{l}]"))
-        p = _add(net, p, _post_norm(net, net.attention(mix[l])), name=f"p[{l + 1}]")
+        p = _add(net, p, _post_norm(net, net.mixer(mix[l])), name=f"p[{l + 1}]")
         stale = mix[max(l - net.knob("dense_delay"), 0)]
         q = _add(net, q, _post_norm(net, net.dense(stale)), name=f"q[{l + 1}]")
     return net.head(net.sum(p, q, scale=1 / math.sqrt(2), name="final"))
@@ -109,7 +110,7 @@ def register(net: Net) -> Value:
     readings = []
     held = None
     for l in net.layers():
-        attended = _post_norm(net, net.attention(x))
+        attended = _post_norm(net, net.mixer(x))
         h = _add(net, x, attended, name=f"h[{l}]")
         readings.append(_add(net, h, held, name=f"h[{l}]+register") if held else h)
         delay = net.knob("dense_delay")
@@ -139,7 +140,7 @@ def scans_and_experts(net: Net) -> Value:
     x = net.embedding()
     in_flight = _InFlight(net)
     for l in net.layers():
-        mixed = net.attention(x) if l % 6 == 5 else net.scan(x)
+        mixed = net.mixer(x, default="attention" if l % 6 == 5 else "scan")
         h = _add(net, x, _post_norm(net, mixed), name=f"h[{l}]")
         in_flight.start(x if net.spec.routing == "layer_input" else h, l)
         x = _add(net, h, *in_flight.due(l), name=f"x[{l + 1}]")

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cflow.blocks.dense.node import FeedForward
+from cflow.blocks.head.node import Head
 from cflow.host.memory import LINE_BYTES, round_up
 from cflow.kernels import lookup
 from cflow.kernels.matvec import Matvec, matvec
@@ -26,7 +28,7 @@ from cflow.kernels.step import (
     TOKEN_BYTES,
     activation_parts,
 )
-from cflow.model.nodes import FeedForward, Head, Node
+from cflow.model.nodes import Node
 from cflow.plan.inner_loops import inner_loops, twin_loop
 from cflow.plan.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.quants.formats import BLOCK, QUANTS

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from cflow.blocks import kind_of
+from cflow.blocks.experts.node import Experts
 from cflow.host.memory import PAGE_BYTES, round_up
 from cflow.kernels.matvec import Matvec
 from cflow.model.graph import Graph
-from cflow.model.nodes import Experts, Node
+from cflow.model.nodes import Node, Sublayer
 from cflow.plan.emitter import Buffer, Chain, Emitter
 from cflow.plan.plan import Fetch, Plan
 from cflow.runtime.interpreter import Request, request
@@ -32,8 +32,13 @@ def resident_entries(graph: Graph, plan: Plan, layout: Layout) -> list[Entry]:
         for node in graph.nodes
         for role, entry in layout.entries_of(node).items()
         if not entry.fused.experts
-        and not (streams_all and kind_of(node).streamable and (node.name, role) in products)
+        and not (streams_all and _is_streamable(node) and (node.name, role) in products)
     ]
+
+
+def _is_streamable(node: Node) -> bool:
+    """Whether stream="all" reads its matrices from the disk. Experts have their own way."""
+    return isinstance(node, Sublayer) and not node.is_routed
 
 
 def guesses_by_source(graph: Graph, lookahead: int) -> dict[str, list[Experts]]:
@@ -70,7 +75,7 @@ class ReadAhead:
         self.graph = graph
         self.chain = chain
         nodes = graph.nodes if chain.plan.options.stream == "all" else ()
-        self.unread = {node.name: self._extent(node) for node in nodes if kind_of(node).streamable}
+        self.unread = {node.name: self._extent(node) for node in nodes if _is_streamable(node)}
         self.order = list(self.unread)
         self.requested: dict[str, Streamed] = {}
 

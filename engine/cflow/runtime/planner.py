@@ -15,9 +15,11 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from cflow.blocks import experts, kind_of, norm, sums
+from cflow.blocks.norm import tasks as norm
+from cflow.blocks.sum import tasks as sums
+from cflow.blocks.sum.node import Sum
 from cflow.model.graph import Graph
-from cflow.model.nodes import Block, Experts, Node, Sum
+from cflow.model.nodes import Block, Mixer, Node
 from cflow.plan.emitter import Buffer, Chain, Emitter, Routed
 from cflow.plan.plan import Arena, Plan, Port
 from cflow.runtime.disk_tasks import ReadAhead, guesses_by_source, read_from_disk
@@ -37,8 +39,8 @@ def make_plan(
     """With several `ports`, the graph runs once for each, and none waits for another."""
     plan = Plan(layout, options, tokens, keep_all)
     for node in graph.nodes:
-        if state := kind_of(node).state:
-            size_bytes = state.size_bytes(node, plan) * options.sequences
+        if isinstance(node, Mixer):
+            size_bytes = node.state_bytes(options.context, options.kv_bytes) * options.sequences
             plan.states[node.name] = plan.reserve(size_bytes, Arena.KV_CACHE)
     lowerings = [_Lowering(graph, Chain.start(plan)) for _ in range(ports)]
     for node in graph.nodes:
@@ -60,7 +62,7 @@ class _Lowering:
         self.readers_left = Counter(name for node in graph.nodes for name in node.inputs)
         self.split_readers: dict[str, list[Block]] = defaultdict(list)  # by the node they read
         for node in graph.nodes:
-            if isinstance(node, Block) and kind_of(node).start:
+            if isinstance(node, Block) and node.is_routed:
                 self.split_readers[node.inputs[0]].append(node)
         self.guesses = guesses_by_source(graph, chain.plan.options.lookahead)
         self.readers_left.update({name: len(later) for name, later in self.guesses.items()})
@@ -73,7 +75,7 @@ class _Lowering:
             for name in node.inputs:
                 if isinstance(self.graph[name], Sum):
                     self._value(name)
-        elif not kind_of(node).start:
+        elif not node.is_routed:
             self._value(node.name)
         for block in self.split_readers[node.name]:
             self._start(block)
@@ -101,7 +103,7 @@ class _Lowering:
         return self.values[name]
 
     def _lower(self, node: Node) -> Buffer:
-        lower = kind_of(node).lower
+        lower = node.home("tasks").lower
         if node.name in self.started:  # the second part of a split block
             routed = self.started.pop(node.name)
             return lower(self._emitter(node, routed.buffers[-1:]), node, routed)
@@ -124,23 +126,21 @@ class _Lowering:
 
     def _start(self, block: Block) -> None:
         """The first part of a split block, and the read from the disk that it may ask for."""
-        start = kind_of(block).start
-        assert start
         out, x = self._normalised_input(block)
-        self.started[block.name] = routed = start(out, block, x)
+        self.started[block.name] = routed = block.home("tasks").start(out, block, x)
         if routed.fetch:
             tables, records = routed.buffers
             guess = self.guessed_by.get(block.name)
             fetch = dataclasses.replace(routed.fetch, guessed_by=guess)
             read_from_disk(out, fetch, records, tables.writers + ([guess] if guess else []))
 
-    def _guess(self, node: Experts, source: str) -> None:
+    def _guess(self, node: Block, source: str) -> None:
         """Run a later node's norm and router on `source`, and ask for what they choose."""
         value = self._value(source)
         out = Emitter(self.chain, node, value.writers, guess=True)
         x = norm.normalise(out, node, value, "router")
         self._done_reading([source])
-        routed = experts.start(out, node, x)
+        routed = node.home("tasks").start(out, node, x)
         assert routed.fetch
         (tables,) = routed.buffers
         self.guessed_by[node.name] = read_from_disk(out, routed.fetch, tables, tables.writers)
@@ -148,7 +148,7 @@ class _Lowering:
 
     def _normalised_input(self, block: Block) -> tuple[Emitter, Buffer]:
         """Write a block's first task. Returns the emitter for its other tasks, and their input."""
-        source, matrix = self.graph[block.inputs[0]], kind_of(block).first_matrix
+        source, matrix = self.graph[block.inputs[0]], block.first_matrix
         if isinstance(source, Sum) and source.name not in self.values:
             # The fusion: this block is the sum's first reader, so its norm does the adding too.
             terms = self._terms(source)
@@ -165,8 +165,7 @@ class _Lowering:
 
     def _terms(self, node: Sum) -> list[sums.Term]:
         """A sum's inputs. If one task cannot add so many, the first ones are added beforehand."""
-        factors = node.factors or [1.0] * len(node.inputs)
-        terms = list(map(sums.Term, map(self._value, node.inputs), factors))
+        terms = list(map(sums.Term, map(self._value, node.inputs), node.each_factor))
         while len(terms) > sums.MAX_TERMS:
             first, rest = terms[: sums.MAX_TERMS], terms[sums.MAX_TERMS :]
             terms = [sums.Term(sums.add(self._adder(node, first), first)), *rest]

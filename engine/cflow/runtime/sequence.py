@@ -75,7 +75,7 @@ class Sequence:
                 raise
 
     def truncate(self, n: int) -> None:
-        """Keep the first `n` tokens. A model with scans then computes those again."""
+        """Keep the first `n` tokens. If a state cannot go back so far, they are computed again."""
         with self._slots.turn():
             n = check_int("n", n, 0, self._length, "the sequence's length")
             self._begin()

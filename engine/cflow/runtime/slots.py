@@ -21,6 +21,7 @@ class History:
 
     ids: list[int] = field(default_factory=list)
     cached: int = 0  # its slot, if it still has one, holds ids[:cached]
+    written: int = 0  # how far any step has got in that slot, with guesses or before `truncate`
     logits: Floats | None = None  # for the token after `ids`, if they are known
     computed: int = 0  # tokens that went through the model, each time that they did
 
@@ -43,9 +44,7 @@ class Slots:
         self._lock = fork_safe_lock()
         # The least recently used comes first. A history that is dropped frees its slot.
         self._slots: WeakKeyDictionary[History, int] = WeakKeyDictionary()
-        # Attention keeps each position's keys and values, so it can go back to any position.
-        # A scan keeps only its latest state, so it can only start again from position 0.
-        self._can_go_back = not executor.graph.has("scan")
+        self._rewind_positions = executor.graph.rewind_positions
 
     def turn(self) -> AbstractContextManager[object]:
         """One thread at a time uses the engine. This is the bare lock, because Ctrl-C could stop
@@ -64,11 +63,11 @@ class Slots:
 
     def logits_from(self, history: History, first: int) -> Iterator[Floats]:
         """The logits at positions `first` and later, some at a time, each valid until the next."""
-        slot, ids = self._claim(history), history.ids
         self._go_back(history, first)
+        slot, ids = self._claim(history), history.ids
         start = history.cached
         tokens = [(ids[position], position, slot) for position in range(start, len(ids))]
-        self._begin_step(history)
+        self._begin_step(history, len(history.ids))
         for logits in self._executor.forward(tokens, first - start):
             yield self._executor.finite(logits)
         self._end_step(history, len(tokens), logits[-1])
@@ -86,7 +85,7 @@ class Slots:
             else:
                 list(self.logits_from(history, last))
         for history in stepping:
-            self._begin_step(history)
+            self._begin_step(history, len(history.ids))
         if len(tokens) == 1:
             self._end_step(stepping[0], 1, self._executor.decode(*tokens[0]))
         elif tokens:
@@ -96,15 +95,16 @@ class Slots:
 
     def lacks_one_token(self, history: History) -> bool:
         """Whether its next logits are one plain step away."""
-        return history in self._slots and history.cached == len(history.ids) - 1
+        is_cached = history in self._slots and self._is_within_reach(history)
+        return is_cached and history.cached == len(history.ids) - 1
 
     def look_ahead(self, history: History, guesses: list[int]) -> list[Floats]:
         """Compute the one token that it lacks, and in the same step the `guesses` at what follows.
         Returns the logits after each guess. The guesses lie in the slot beyond `cached`, where
         later steps overwrite them unless they are accepted."""
-        assert self._can_go_back
         slot, ids = self._claim(history), [history.ids[-1], *guesses]
         tokens = [(token, history.cached + n, slot) for n, token in enumerate(ids)]
+        self._begin_step(history, history.cached + len(tokens))
         steps = map(self._executor.finite, self._executor.forward(tokens))
         first, *later = [row for rows in steps for row in rows.copy()]
         self._end_step(history, len(tokens), first)
@@ -113,22 +113,26 @@ class Slots:
     def _claim(self, history: History) -> int:
         """Its own slot, or else a free one, or else the one that was used least recently."""
         slot = self._slots.pop(history, None)
+        if slot is None or not self._is_within_reach(history):
+            history.cached = history.written = 0
         if slot is None:
-            history.cached = 0
             owners = list(self._slots.items())
             free = set(range(self._executor.options.sequences)) - {taken for _, taken in owners}
             slot = min(free) if free else self._slots.pop(owners[0][0])
         self._slots[history] = slot
         return slot
 
-    def _go_back(self, history: History, position: int) -> None:
-        if position < history.cached:
-            history.cached = position if self._can_go_back else 0
+    def _is_within_reach(self, history: History) -> bool:
+        """Whether every mixer's state can go back from where it is to `cached`. Attention's always
+        can, and a scan's cannot go back at all. If not, the sequence starts again at position 0."""
+        return history.written - history.cached <= self._rewind_positions
 
-    def _begin_step(self, history: History) -> None:
-        """If the step is interrupted, it leaves a scan's state half updated."""
-        if not self._can_go_back:
-            history.cached = 0
+    def _go_back(self, history: History, position: int) -> None:
+        history.cached = min(history.cached, position)
+
+    def _begin_step(self, history: History, end: int) -> None:
+        """This comes first, because a step that is interrupted may have changed the state too."""
+        history.written = max(history.written, end)
 
     def _end_step(self, history: History, count: int, logits: Floats) -> None:
         logits = self._executor.finite(logits.copy())

@@ -22,8 +22,8 @@ def delay_gains(
     machine = machine.replace(ram_bytes=None)
     spec = model.spec if isinstance(model, Model) else model
     delays = range(min(spec.layers, 3) + 1)
-    dense_delays = delays if spec.graph.has("dense") else range(1)
-    expert_delays = delays if spec.graph.has("experts") else range(1)
+    dense_delays = delays if "dense_delay" in spec.graph.knobs else range(1)
+    expert_delays = delays if spec.graph.has_experts else range(1)
 
     @cache
     def predicted(dense: int, expert: int) -> Prediction:

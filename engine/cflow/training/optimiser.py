@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from cflow.model.nodes import Embedding, Head
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.head.node import Head
 from cflow.training.module import GraphModule
 
 MOMENTUM = 0.9

@@ -8,12 +8,14 @@ from functools import partial
 import numpy as np
 
 from cflow.analysis.model_bytes import node_bytes
+from cflow.blocks.dense.node import FeedForward
+from cflow.blocks.experts.node import Experts
 from cflow.errors import check_callback, check_choice, check_int, require
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import settings_of
-from cflow.model.nodes import Experts, FeedForward, Tensor
+from cflow.model.nodes import Tensor
 from cflow.model.spec import StoredGraph
 from cflow.quants.formats import BLOCK, Blocks, Floats
 from cflow.text.corpus import Text

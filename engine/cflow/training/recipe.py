@@ -12,7 +12,6 @@ from typing import Any
 
 from cflow.errors import brief, require
 from cflow.formats.shipped import shipped_path, shipped_specs
-from cflow.model.nodes import Attention, Embedding
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import RANDOM, Model
 
@@ -80,10 +79,8 @@ class Recipe:
             if self.spec.trained_context is None:
                 return None
             sequence = max(sequence, self.spec.trained_context)
-        nodes = self.spec.graph.nodes
-        reaches = [node.window or math.inf for node in nodes if isinstance(node, Attention)]
-        reaches += [node.positions or 0 for node in nodes if isinstance(node, Embedding)]
-        return sequence if max(reaches) > sequence else None
+        reach = max(node.reach for node in self.spec.graph.nodes)
+        return sequence if reach > sequence else None
 
     def check_out(self, path: Path) -> None:
         for role, model in (("model to start from", self.start), ("teacher", self.teacher)):

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
 from cflow.model.graph import Graph
-from cflow.model.nodes import Experts, Node, Tensor
+from cflow.model.nodes import Block, Node, Tensor
 from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
@@ -131,15 +131,15 @@ class Layout:
         size = 0
         records: dict[str, tuple[int, int]] = {}
         for node in order or graph.nodes:
-            record = 0
+            record = experts = 0
             for fused in fused_tensors(node).values():
                 if fused.experts:
-                    record = place(fused, record)
+                    record, experts = place(fused, record), fused.experts
                 else:
                     size = place(fused, size)
             size = round_up(size, PAGE_BYTES)
-            if isinstance(node, Experts) and record:
-                records[node.weights] = (node.experts, round_up(record, PAGE_BYTES))
+            if isinstance(node, Block) and record:
+                records[node.weights] = (experts, round_up(record, PAGE_BYTES))
         banks = {}
         for name, (experts, record) in records.items():
             banks[name] = Bank(range(size, size + experts * record, record), record)
@@ -174,8 +174,7 @@ def stage_major(graph: Graph, group_layers: int) -> list[Node]:
     """The order of a .vflow: in each group of layers all attention, then all dense FFNs."""
 
     def position(node: Node) -> tuple[int, ...]:
-        section = {"embedding": 0, "head": 2}.get(node.kind, 1)
-        stage = {"dense": 1, "experts": 2}.get(node.kind, 0)
-        return section, node.layer // group_layers, stage
+        is_embedding, is_head = not node.inputs, node is graph.nodes[-1]
+        return is_head - is_embedding, node.layer // group_layers, node.file_stage
 
     return sorted(graph.nodes, key=position)

@@ -6,10 +6,11 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from cflow.blocks.dense.node import FeedForward
 from cflow.errors import CflowError, check_choice, require, warn
 from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
-from cflow.model.nodes import FeedForward, Tensor
+from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.weights.calibration import Calibrated

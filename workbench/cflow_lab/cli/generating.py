@@ -185,7 +185,7 @@ def _model_of(given: Arguments) -> Model:
         if "top_k" in str(error):
             raise CflowError(f"{error} {_TOP_K_HINT}") from None
         raise
-    require(model.spec.graph.has("experts"), f"{model.spec.name} has no experts. {_TOP_K_HINT}")
+    require(model.spec.graph.has_experts, f"{model.spec.name} has no experts. {_TOP_K_HINT}")
     note(_TOP_K_HINT)
     return model
 
@@ -239,8 +239,8 @@ def _draft_of(given: Arguments) -> Draft:
 
 def _report_guesses(model: Model, drafted: list[bool]) -> None:
     """On standard error, so that the output is the same as without --draft."""
-    if model.spec.graph.has("scan"):
-        note("nothing was guessed, because a scan cannot go back.")
+    if not model.spec.graph.rewind_positions:
+        note("nothing was guessed, because this model's state cannot go back.")
     elif drafted:
         accepted, count = sum(drafted), len(drafted)
         print(

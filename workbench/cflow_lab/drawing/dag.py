@@ -9,10 +9,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from cflow.analysis.traffic import Traffic
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.head.node import Head
+from cflow.blocks.norm.node import Norm
+from cflow.blocks.sum.node import Sum
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
-from cflow.model.nodes import Embedding, Experts, Head, Node, Norm, Sum
+from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import BUILT_IN
 from cflow_lab.drawing import dag_marks

@@ -1,7 +1,10 @@
 """What the DAG adds when its layers differ: badges on delayed blocks, and gaps for lost layers."""
 
+from cflow.blocks.dense.node import Dense
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.sum.node import Sum
 from cflow.model.hyperparameters import per_layer
-from cflow.model.nodes import Dense, Experts, Node, Sum
+from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.markup import CENTRED, hover_title, text_at
 from cflow_lab.session.layers import named_layers, runs_of

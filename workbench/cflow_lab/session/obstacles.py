@@ -4,15 +4,18 @@ from cflow_lab.session.declaration import Obstacle
 from cflow_lab.session.wiring import DELAYS, reading_of
 
 OWN_MODEL: Obstacle = (lambda s: s.settings.model, "Empty the model box to choose a preset.")
-NO_EXPERTS: Obstacle = (lambda s: not s.has("experts"), "This model has no experts.")
-NO_DENSE: Obstacle = (lambda s: not s.has("dense"), "This model has no dense FFN.")
+NO_EXPERTS: Obstacle = (lambda s: not s.graph.has_experts, "This model has no experts.")
+NO_DENSE: Obstacle = (lambda s: "dense_delay" not in s.graph.knobs, "This model has no dense FFN.")
 NO_TILES: Obstacle = (lambda s: s.settings.row_major, "Row-major has no tiles.")
 NO_TEXT: Obstacle = (lambda s: not s.writer, "This model cannot write text.")
 STAND_IN_WRITES: Obstacle = (
     lambda s: not s.writes_itself,
     "Random weights write no text worth guessing. Set size to tiny, or open a model.",
 )
-HAS_SCANS: Obstacle = (lambda s: s.has("scan"), "A scan cannot take back a wrong guess.")
+CANNOT_REWIND: Obstacle = (
+    lambda s: not s.graph.rewind_positions,
+    "This model's state cannot take back a wrong guess.",
+)
 NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
 ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
 NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")

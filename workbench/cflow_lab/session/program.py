@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.head.node import Head
+from cflow.blocks.sum.node import Sum
 from cflow.model.hyperparameters import settings_of
-from cflow.model.nodes import Embedding, Head, Node, Sum
+from cflow.model.nodes import Node
 from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import BUILT_IN

@@ -186,7 +186,7 @@ class Settings:
         "Guesses a few tokens, and checks them all in one step. lookup copies them from earlier "
         "text, and model asks a small shipped model. The text stays the same",
         "more",
-        [obstacles.NO_TEXT, obstacles.STAND_IN_WRITES, obstacles.HAS_SCANS],
+        [obstacles.NO_TEXT, obstacles.STAND_IN_WRITES, obstacles.CANNOT_REWIND],
     )
     chat: bool = declare(
         False,

@@ -129,7 +129,7 @@ class Subject:
 
     @property
     def on_disk(self) -> bool:
-        return self.settings.storage != "ram" and self.has("experts")
+        return self.settings.storage != "ram" and self.graph.has_experts
 
     @property
     def keeps_experts(self) -> bool:
@@ -160,9 +160,6 @@ class Subject:
     def sampling(self) -> dict[str, Any]:
         """A question gets the likeliest answer. A story is sampled, or it would repeat itself."""
         return {} if self.is_chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
-
-    def has(self, kind: str) -> bool:
-        return self.spec.graph.has(kind)
 
     def ignores(self, knob: str) -> bool:
         """Whether the wiring refuses another value of that knob, or gives the same graph."""

@@ -131,7 +131,7 @@ class Sidebar(widgets.VBox):
         if not subject:
             return None
         values = subject.configuration.values
-        is_mixture = bool(values["model"]) and subject.has("experts")
+        is_mixture = bool(values["model"]) and subject.graph.has_experts
         if is_mixture and subject.on_disk and not subject.keeps_experts:
             return "Add a cache and lookahead", CACHED
         if subject.on_disk or (values["activations"] != "int8" and values["quant"] != "f32"):

@@ -172,4 +172,4 @@ def _scan_seconds(width: int = 128, position: int = 500, group: int = 1) -> floa
     spec = spec.replace(heads=2 * group, kv_heads=2, head_dim=width // 2)
     with Engine(random_model(spec), threads=1, context=512) as engine:
         spans = timeline(engine, position=position).spans
-    return sum(span.seconds for span in spans if span.operator == "scan") / (2 * width * position)
+    return sum(span.seconds for span in spans if span.operator == "attend") / (2 * width * position)

@@ -146,6 +146,6 @@ def check_draft(draft: Model, target: Model) -> None:
             f"The draft model {name} has another tokenizer than {target.spec.name}. {remedy}",
         )
     require(
-        not draft.spec.graph.has("scan"),
-        f"The draft model {name} has scans, which cannot take back a wrong guess. {remedy}",
+        draft.spec.graph.rewind_positions,
+        f"The draft model {name} has a state that cannot take back a wrong guess. {remedy}",
     )

@@ -44,8 +44,8 @@ class Speculator:
         self.clock = time.perf_counter
 
     def prepare(self, draft: Draft) -> Source | None:
-        """Check the user's `draft`. None means plain decoding, which is all that a model with
-        scans can do: a wrong guess would stay in their state."""
+        """Check the user's `draft`. None means plain decoding, which is all that a model can do
+        if its state cannot go back: a wrong guess would stay in it."""
         source: Source
         if draft is None:
             return None
@@ -62,7 +62,7 @@ class Speculator:
                 "draft must be None, 'lookup', or a smaller Model from cflow.load, "
                 f"not {brief(draft)}."
             )
-        return None if self._model.spec.graph.has("scan") else source
+        return source if self._model.spec.graph.rewind_positions else None
 
     def drafter(self, source: Source, history: History) -> Drafter:
         self.step_costs.begin()

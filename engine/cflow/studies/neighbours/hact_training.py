@@ -6,6 +6,7 @@ Each study first measures, which takes minutes, and then judges what it measured
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cflow.blocks.dense.node import FeedForward
 from cflow.formats.loading import load
 from cflow.host.units import size_text
 from cflow.measure.ratios import Ratio, paired_ratio
@@ -16,7 +17,6 @@ from cflow.measure.text_ratios import (
     perplexity_ratio,
 )
 from cflow.measure.workload import Workload
-from cflow.model.nodes import FeedForward
 from cflow.studies.neighbours.study import Budget, Plot, Study, curve, speeds_in_turns
 from cflow.studies.scorecard import verdict
 from cflow.training.api import require_torch

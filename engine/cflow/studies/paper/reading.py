@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from cflow.analysis.traffic import traffic
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.head.node import Head
 from cflow.errors import require
 from cflow.formats.loading import load
 from cflow.formats.saving import save
@@ -15,7 +17,6 @@ from cflow.host.files import scratch_folder
 from cflow.host.machine import machine
 from cflow.host.units import MIB
 from cflow.measure.ratios import Ratio
-from cflow.model.nodes import Embedding, Head
 from cflow.model.presets import preset
 from cflow.runtime.engine import Engine
 from cflow.studies.lab import Lab

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cflow.model.nodes import FeedForward
+from cflow.blocks.dense.node import FeedForward
 from cflow.text.corpus import Text
 from cflow.training.data import batches
 from cflow.training.loop import Trainer

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cflow.blocks.dense.node import Dense, FeedForward
 from cflow.errors import require
-from cflow.model.nodes import Dense, FeedForward
 from cflow.text.corpus import Text
 from cflow.training.data import batches
 from cflow.training.loop import Trainer
@@ -34,7 +34,7 @@ def binary_entropy(p: Tensor) -> Tensor:
 def tune_firing(
     model: Model, text: Text, weight: float, steps: int, progress: Progress | None = None
 ) -> Model:
-    require(model.spec.graph.has("dense"), f"{model.spec.name} has no dense FFN.")
+    require("dense_delay" in model.spec.graph.knobs, f"{model.spec.name} has no dense FFN.")
     module = module_of(model)
     entropies = []
 

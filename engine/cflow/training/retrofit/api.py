@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from cflow.blocks.dense.node import Dense
+from cflow.blocks.kinds import KINDS
 from cflow.errors import brief, check_callback, check_int, require
 from cflow.host.limits import require_memory
 from cflow.measure.quality import scored_windows
@@ -12,7 +14,7 @@ from cflow.measure.sensitivity import sensitivity
 from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
-from cflow.model.nodes import Block, Dense, Experts
+from cflow.model.nodes import Block
 from cflow.text.corpus import Text
 from cflow.training.retrofit.walk import Walk
 from cflow.weights.calibration import Calibrated
@@ -22,7 +24,7 @@ from cflow.weights.sources import Progress, Quantised, Source
 
 _CONTEXT = 512  # tokens in a window of the calibration text
 _FEWEST_TOKENS = 64
-_DELAYED_BLOCKS = {"dense_delay": (Dense, "dense FFN"), "expert_delay": (Experts, "experts")}
+
 _CHOOSING_WINDOWS, _CHOOSING_TOKENS = 8, 64  # the layers are ranked on so many short excerpts
 
 
@@ -113,8 +115,8 @@ def _delayed(model: Model, layers: Sequence[int], delays: dict[str, int]) -> Mod
 def _candidates(model: Model, delays: dict[str, int]) -> list[int]:
     """The layers in which the delay changes something."""
     graph = model.spec.graph
-    for knob, (kind, word) in _DELAYED_BLOCKS.items():
-        own = [n.weights for n in graph.nodes if isinstance(n, Block) and isinstance(n, kind)]
+    for knob, word in ((kind.delay_knob, kind.title) for kind in KINDS.values() if kind.delay_knob):
+        own = [n.weights for n in graph.nodes if isinstance(n, Block) and n.delay_knob == knob]
         require(
             knob not in delays or own,
             f"{model.spec.name} has no {word}, so {knob} does not apply. A dense FFN takes "

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cflow.blocks.dense.node import GATED_TWICE, Dense
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.head.node import Head
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import Hyperparameters, settings_of
-from cflow.model.nodes import GATED_TWICE, Block, Dense, Embedding, Head, Tensor
+from cflow.model.nodes import Block, Tensor
 from cflow.model.spec import ModelSpec, StoredGraph
 from cflow.quants.formats import QUANTS, Blocks, Floats
 from cflow.runtime.engine import Engine

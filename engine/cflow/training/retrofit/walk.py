@@ -15,9 +15,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from cflow.blocks.attention.node import Attention
+from cflow.blocks.dense.node import Dense
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.head.node import Head
+from cflow.blocks.scan.node import Scan
+from cflow.blocks.sum.node import Sum
 from cflow.errors import require
 from cflow.model.graph import Graph
-from cflow.model.nodes import Attention, Block, Dense, Embedding, Experts, Head, Scan, Sum, Tensor
+from cflow.model.nodes import Block, Tensor
 from cflow.quants.formats import Floats
 from cflow.training.retrofit.one_block import (
     embed,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 import cflow
-from cflow.analysis.traffic import Traffic, active_weights
+from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow_lab.drawing.answer import Answer
@@ -90,7 +90,7 @@ def traffic_answer(
 def _by_kind(graph: Graph, names: Collection[str], bits: float) -> dict[str, float]:
     weights: Counter[str] = Counter()
     for node in graph.nodes:  # in the graph's order, so that every bar is stacked alike
-        weights[node.kind] += active_weights(node) if node.name in names else 0
+        weights[node.kind] += node.paper_weights if node.name in names else 0
     return {kind: count * bits / 8 for kind, count in weights.items() if count}
 
 

@@ -58,7 +58,7 @@ class WhatIfView(View):
         return [widgets.HBox(controls).add_class("cf-row"), self._panel(self._answer)]
 
     def _update_controls(self) -> None:
-        self._disk.disabled = not self._subject.has("experts")
+        self._disk.disabled = not self._subject.graph.has_experts
         set_tooltip(
             self._disk,
             "Nothing of this model can be left on a disk."
@@ -70,12 +70,15 @@ class WhatIfView(View):
         subject = self._subject
         self._session.measured_machine()
         cores = self._cores.value or subject.configuration.values["threads"]
-        disk = self._disk.value if subject.has("experts") else 0
+        disk = self._disk.value if subject.graph.has_experts else 0
         plain, gains = self._session.ask(_delay_gains, cores, self._memory.value, disk)
         where = "this computer's disk" if subject.on_disk else ""
         if rate := disk or subject.configuration.values["disk_gb_per_second"]:
             where = f"a disk of {rate:g} GB/s"
-        blocks = {"has_dense": subject.has("dense"), "has_experts": subject.has("experts")}
+        blocks = {
+            "has_dense": "dense_delay" in subject.graph.knobs,
+            "has_experts": subject.graph.has_experts,
+        }
         return what_if_answer(gains, plain, cores, disk=where, **blocks)
 
 

@@ -139,7 +139,7 @@ def live_answer(session: Session) -> Answer:
 def _at_least(session: Session) -> str:
     """Guessed tokens may choose further experts, and a draft model has weights of its own."""
     subject = session.current
-    reads_more = subject.has("experts") or subject.settings.draft == DRAFT_MODEL
+    reads_more = subject.graph.has_experts or subject.settings.draft == DRAFT_MODEL
     return "at least " if reads_more else ""
 
 

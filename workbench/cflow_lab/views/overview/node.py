@@ -1,7 +1,12 @@
 """What is known about one node of the DAG, in a sentence or two."""
 
+from cflow.blocks.attention.node import Attention
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.norm.node import Norm
+from cflow.blocks.sum.node import Sum
 from cflow.host.units import size_text
-from cflow.model.nodes import Attention, Embedding, Experts, Node, Norm, Sum
+from cflow.model.nodes import Node
 from cflow_lab.drawing.dag_marks import sum_text
 from cflow_lab.drawing.markup import count_text, escape
 from cflow_lab.drawing.numbers import time_text

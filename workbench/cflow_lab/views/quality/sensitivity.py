@@ -59,9 +59,9 @@ def _changes(spec: ModelSpec) -> dict[str, tuple[Change, str]]:
         max(per_layer(spec, knob)) for knob in ("dense_delay", "expert_delay", "top_k")
     )
     changes: dict[str, tuple[Change, str]] = {}
-    if spec.graph.has("dense"):
+    if "dense_delay" in spec.graph.knobs:
         changes[f"δd = {dense + 1}"] = (("dense_delay", dense + 1),), "dense"
-    if spec.graph.has("experts"):
+    if spec.graph.has_experts:
         changes[f"δe = {expert + 1}"] = (("expert_delay", expert + 1),), "experts"
         if top_k > 1:
             changes[f"top-{top_k // 2}"] = (("top_k", top_k // 2),), "experts"

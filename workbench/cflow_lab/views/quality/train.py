@@ -148,8 +148,8 @@ def _to_train(subject: Subject) -> ModelSpec:
 
 
 def _described(spec: ModelSpec) -> str:
-    delays = [f"δd = {spec.dense_delay}"] if spec.graph.has("dense") else []
-    if spec.graph.has("experts"):
+    delays = [f"δd = {spec.dense_delay}"] if "dense_delay" in spec.graph.knobs else []
+    if spec.graph.has_experts:
         delays += [f"δe = {spec.expert_delay}", f"top-{spec.top_k}"]
     return f"{spec.name} with {', '.join(delays)}" if delays else spec.name
 

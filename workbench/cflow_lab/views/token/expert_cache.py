@@ -46,7 +46,7 @@ class ExpertCacheView(View):
 
     def _hit_rates(self) -> Answer:
         subject = self._subject
-        if not subject.has("experts"):
+        if not subject.graph.has_experts:
             return NO_EXPERTS
         if not subject.writer:
             return Answer(

@@ -78,11 +78,11 @@ class ExpertsView(ExpertCacheView):
         return panels
 
     def _below(self) -> Content:
-        return self._hit_rates() if self._subject.has("experts") else ""
+        return self._hit_rates() if self._subject.graph.has_experts else ""
 
     def _answer(self) -> Answer:
         subject = self._subject
-        if not subject.has("experts"):
+        if not subject.graph.has_experts:
             return NO_EXPERTS
         experts, late_nodes = _bands(_routed_model(subject).spec.graph)
         return routing_answer(

@@ -1,14 +1,13 @@
-"""The embedding: the token's row of a table, and in some models the position's row of another."""
+"""The embedding as tasks: one for each table, and a sum if there are two tables or a scale."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from cflow.blocks import sums
-from cflow.blocks.kind import Kind, Operator, Shard, not_counted
-from cflow.kernels.embedding import Embed, embed_kernel, embedding_block
-from cflow.model.nodes import Embedding
+from cflow.blocks.embedding.kernel import Embed, embed_kernel, embedding_block
+from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.operators import Operator, Shard
+from cflow.blocks.sum import tasks as sums
 from cflow.plan.emitter import Buffer, Emitter, geometry
 from cflow.plan.runs import WEIGHTS, WRITE, Run, run
-from cflow.weights.layout import Entry
 from cflow.weights.tiles import PANEL
 
 
@@ -45,13 +44,4 @@ def _accesses(op: Embed, shard: Shard) -> Iterator[Run]:
     yield run(op.out, 128 * op.blocks, WRITE)
 
 
-def _one_row_bytes(node: Embedding, entries: Iterable[Entry]) -> int:
-    return sum(entry.size_bytes // entry.fused.rows for entry in entries)
-
-
-KIND = Kind(
-    lower=lower,
-    operators={"embed": Operator(_accesses, work=None)},
-    weight_bytes=_one_row_bytes,
-    paper_weights=not_counted,
-)
+OPERATORS = {"embed": Operator(_accesses)}

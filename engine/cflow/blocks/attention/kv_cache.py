@@ -12,7 +12,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from cflow.kernels.kv_int8 import largest_bits, scale_key, scale_value, to_codes
+from cflow.blocks.attention import node
+from cflow.blocks.attention.kv_int8 import largest_bits, scale_key, scale_value, to_codes
 from cflow.kernels.panels import Kernel, named
 from cflow.kernels.step import F32, OVERFLOWED, Step, share, token_at
 from cflow.simd.hadamard import hadamard
@@ -32,7 +33,8 @@ from cflow.simd.vector import (
 )
 
 Strided = tuple[int, int]  # (address, bytes from one to the next)
-CHUNK = 64
+CHUNK = node.CHUNK
+vector_bytes = helper(node.vector_bytes)
 INT8_BYTES = 1
 _HALF_OVERFLOW_BITS = 0x477FF000  # of 65,520, the least float that float16 rounds to infinity
 _INFINITY_BITS = 0x7F800000
@@ -73,12 +75,6 @@ class Heads(NamedTuple):
     out_stride: int
     out_blocks: int
     quantise: int
-
-
-@helper
-def vector_bytes(padded_dim: int, value_bytes: int) -> int:
-    """Of one cached key, or of one cached value."""
-    return padded_dim * value_bytes + F32 * (value_bytes == INT8_BYTES)
 
 
 @helper

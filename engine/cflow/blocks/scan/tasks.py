@@ -1,11 +1,11 @@
-"""Mamba's selective scan. `nodes.Scan` gives its equations."""
+"""The selective scan as tasks: expand, convolve, select, recur and out."""
 
 from collections.abc import Iterator
 
-from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, matrix_weights
-from cflow.kernels.mamba import Channels, convolve, recur
+from cflow.blocks.operators import Operator, Shard, Work
+from cflow.blocks.scan.kernel import Channels, convolve, recur
+from cflow.blocks.scan.node import Scan
 from cflow.kernels.step import F32, share
-from cflow.model.nodes import Scan
 from cflow.plan.emitter import Buffer, Emitter
 from cflow.plan.runs import ACTIVATIONS, KV_CACHE, WEIGHTS, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
@@ -33,7 +33,7 @@ def lower(out: Emitter, node: Scan, x: Buffer) -> Buffer:
         quantise=out.quantises("select"),
         history=memory,
         states=memory + F32 * node.inner * node.taps,
-        sequence_bytes=state_bytes(node),
+        sequence_bytes=node.state_bytes(),
         step_weights=out.weights("step"),
         **{
             role: out.weights(role)
@@ -49,11 +49,6 @@ def lower(out: Emitter, node: Scan, x: Buffer) -> Buffer:
     out.matvec("out", gated, y)
     out.chain.release(x, expanded, selected, u, gated)
     return y
-
-
-def state_bytes(node: Scan) -> int:
-    """For one sequence: the convolution's history, then the state."""
-    return F32 * node.inner * (node.taps + node.state)
 
 
 def _convolve_accesses(op: Channels, shard: Shard) -> Iterator[Run]:
@@ -92,19 +87,7 @@ def _recur_work(op: Channels, tokens: int, position: int) -> Work:
     return Work(read_bytes=F32 * values, multiplies=10 * values)
 
 
-KIND = Kind(
-    lower=lower,
-    operators={
-        "convolve": Operator(_convolve_accesses, work=None),
-        "recur": Operator(_recur_accesses, _recur_work),
-    },
-    weight_bytes=all_bytes,
-    paper_weights=matrix_weights,
-    first_matrix="expand",
-    # A token reads the whole state, whatever its position.
-    state=State(
-        size_bytes=lambda node, plan: state_bytes(node),
-        read_bytes=lambda node, position, value_bytes: state_bytes(node),
-    ),
-    streamable=True,
-)
+OPERATORS = {
+    "convolve": Operator(_convolve_accesses),
+    "recur": Operator(_recur_accesses, _recur_work),
+}

@@ -6,10 +6,10 @@ One kernel adds and normalises, so that a sum and the norm that follows it can b
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
-from cflow.kernels.norm import AddNorm, add_norm
+from cflow.blocks.norm.kernel import AddNorm, add_norm
+from cflow.blocks.operators import Operator, Shard
+from cflow.blocks.sum.node import Sum
 from cflow.kernels.step import F32, FLOATS
-from cflow.model.nodes import Sum
 from cflow.plan.emitter import Buffer, Emitter
 from cflow.plan.runs import ACTIVATIONS, WRITE, Run, run
 
@@ -70,9 +70,4 @@ def accesses(op: AddNorm, shard: Shard) -> Iterator[Run]:
         yield run(op.total, size, WRITE)
 
 
-KIND = Kind(
-    lower=lower,
-    operators={"sum": Operator(accesses, work=None)},
-    weight_bytes=all_bytes,
-    paper_weights=not_counted,
-)
+OPERATORS = {"sum": Operator(accesses)}

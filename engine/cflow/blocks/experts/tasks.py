@@ -1,21 +1,20 @@
-"""Routed experts: y = Σ share[e] * FFN_e(x), over the top_k experts that the router chooses.
+"""Routed experts as tasks: router and route in `start`; gate_up, down and mix in `lower`.
 
 The router runs early and the experts late. In between, their weights can be read from the disk.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from cflow.blocks.kind import Kind, Operator, Shard, matrix_weights
-from cflow.kernels.experts import Mix, Route, mix, route
+from cflow.blocks.experts.kernel import Mix, Route, mix, route
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.operators import Operator, Shard
 from cflow.kernels.matvec import SLOT_BYTES
 from cflow.kernels.step import F32
-from cflow.model.nodes import Experts
 from cflow.plan.emitter import Buffer, Emitter, Routed
 from cflow.plan.plan import Arena, Fetch, Ref
 from cflow.plan.runs import ACTIVATIONS, WRITE, Run, run
-from cflow.weights.layout import Entry
 
 
 def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
@@ -85,11 +84,6 @@ def lower(out: Emitter, node: Experts, routed: Routed) -> Buffer:
     return y
 
 
-def _chosen_bytes(node: Experts, entries: Iterable[Entry]) -> int:
-    """The norm, the router and top_k experts."""
-    return sum(entry.size_bytes * (node.top_k if entry.fused.experts else 1) for entry in entries)
-
-
 def _route_accesses(op: Route, shard: Shard) -> Iterator[Run]:
     yield run(op.scores, F32 * op.experts, ACTIVATIONS)
 
@@ -99,14 +93,4 @@ def _mix_accesses(op: Mix, shard: Shard) -> Iterator[Run]:
     yield run(op.out, F32 * op.width, WRITE)
 
 
-KIND = Kind(
-    start=start,
-    lower=lower,
-    operators={
-        "route": Operator(_route_accesses, work=None),
-        "mix": Operator(_mix_accesses, work=None),
-    },
-    weight_bytes=_chosen_bytes,
-    paper_weights=lambda node: node.top_k * matrix_weights(node),
-    first_matrix="gate_up",
-)
+OPERATORS = {"route": Operator(_route_accesses), "mix": Operator(_mix_accesses)}

@@ -1,6 +1,6 @@
-"""Attention: y = out(softmax(q Kᵀ / sqrt(head_dim)) V), where K and V are in the KV cache.
+"""Attention as tasks.
 
-Its tasks are qkv, rope (which also adds the token's key and value to the cache), attend (over
+They are qkv, rope (which also adds the token's key and value to the cache), attend (over
 segments of the cache), merge (of the segments' results) and out. In a step of many tokens, attend
 does the merging too.
 """
@@ -8,16 +8,13 @@ does the merging too.
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
-from cflow.blocks.kind import Kind, Operator, Shard, State, Work, all_bytes, matrix_weights
+from cflow.blocks.attention import kv_cache as kv
+from cflow.blocks.attention.kernel import attend_kernel, lanes_together, merge, queries_together
+from cflow.blocks.attention.node import Attention
+from cflow.blocks.operators import Operator, Shard, Work
 from cflow.host.memory import round_up
-from cflow.kernels import kv_cache as kv
-from cflow.kernels.attention import attend_kernel, lanes_together, merge
 from cflow.kernels.step import F32, share
-from cflow.model.nodes import Attention
 from cflow.plan.emitter import Buffer, Emitter
-from cflow.plan.plan import Plan
 from cflow.plan.runs import ACTIVATIONS, KV_CACHE, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
 
@@ -55,12 +52,12 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         norm_all_heads=int(node.qk_norm == "all"),
         eps=node.norm_eps,
         score_divisor=1 / node.score_scale if node.score_scale else math.sqrt(node.head_dim),
-        rope=out.plan.constant(rope_key, rope_bytes, lambda: _rope_table(node, options.context)),
+        rope=out.plan.constant(rope_key, rope_bytes, lambda: node.rope_table(options.context)),
         rope_pairs=node.rope_dims // 2,
         queries=queries.ref,
         cache=out.plan.states[node.name],
         value_bytes=options.kv_bytes,
-        head_bytes=_head_bytes(node, out.plan),
+        head_bytes=node.state_bytes(options.context, options.kv_bytes) // node.kv_heads,
         strided=int(options.kv_layout == "strided"),
         window=node.window or options.context,
         segments=segments,
@@ -126,28 +123,6 @@ def _shards(node: Attention, part: range, team: range, tokens: int) -> tuple[int
     return min(size, len(part)), size, min(size, mergeable)
 
 
-def _rope_table(node: Attention, context: int) -> np.ndarray:
-    angles = np.arange(context)[:, None] * node.rope_frequencies()
-    table = node.rope_gain * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-    return table.astype(np.float32)
-
-
-def _head_bytes(node: Attention, plan: Plan) -> int:
-    """The cache of one KV head of one sequence."""
-    positions = round_up(plan.options.context, kv.CHUNK)
-    return 2 * positions * kv.vector_bytes(round_up(node.head_dim, BLOCK), plan.options.kv_bytes)
-
-
-def _cache_bytes(node: Attention, plan: Plan) -> int:
-    return node.kv_heads * _head_bytes(node, plan)
-
-
-def _cache_read_bytes(node: Attention, position: int, value_bytes: int) -> int:
-    """A key and a value for each KV head and each position that the token can see."""
-    seen = min(position + 1, node.window or position + 1)
-    return 2 * seen * node.kv_heads * kv.vector_bytes(round_up(node.head_dim, BLOCK), value_bytes)
-
-
 def _rope_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
     position = shard.moment.position
     angles = 2 * F32 * op.rope_pairs
@@ -199,25 +174,26 @@ def _merge_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
         yield from activation_runs(op.out, op.out_blocks, first, count, quantise, WRITE)
 
 
+def _rope_work(op: kv.Heads, tokens: int, position: int) -> Work:
+    """Each KV head after the first is like one more small task."""
+    return Work(small_tasks=tokens * (op.last_head - op.first_head - 1))
+
+
 def _attend_work(op: kv.Heads, tokens: int, position: int) -> Work:
     """Each cached value is read once, and multiplied once for each query head that shares it."""
     seen = min(position + 1, op.window)
     vectors = tokens * (op.last_head - op.first_head) * 2 * seen
     size = vectors * kv.vector_bytes(op.padded_dim, op.value_bytes)
-    return Work(read_bytes=size, multiplies=op.group * vectors * op.padded_dim, kv_cache_bytes=size)
+    return _rope_work(op, tokens, position)._replace(
+        read_bytes=size,
+        multiplies=op.group * vectors * op.padded_dim,
+        kv_cache_bytes=size,
+        sharers=queries_together(op.group),
+    )
 
 
-KIND = Kind(
-    lower=lower,
-    operators={
-        "rope": Operator(_rope_accesses, work=None),
-        # Users' programs and saved results know this task as "scan".
-        "attend": Operator(_attend_accesses, _attend_work, reported_as="scan"),
-        "merge": Operator(_merge_accesses, work=None),
-    },
-    weight_bytes=all_bytes,
-    paper_weights=matrix_weights,
-    first_matrix="qkv",
-    state=State(_cache_bytes, _cache_read_bytes),
-    streamable=True,
-)
+OPERATORS = {
+    "rope": Operator(_rope_accesses, _rope_work),
+    "attend": Operator(_attend_accesses, _attend_work),
+    "merge": Operator(_merge_accesses),
+}

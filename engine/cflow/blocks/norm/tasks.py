@@ -5,11 +5,12 @@ Every block starts with this task. A norm that is a node of its own is a block w
 
 from collections.abc import Iterator, Sequence
 
-from cflow.blocks import sums
-from cflow.blocks.kind import Kind, Operator, Shard, all_bytes, not_counted
-from cflow.kernels.norm import AddNorm, add_norm
+from cflow.blocks.norm.kernel import AddNorm, add_norm
+from cflow.blocks.norm.node import Norm
+from cflow.blocks.operators import Operator, Shard
+from cflow.blocks.sum import tasks as sums
 from cflow.kernels.step import F32, FLOATS
-from cflow.model.nodes import Block, Head, Norm
+from cflow.model.nodes import Block
 from cflow.plan.emitter import Buffer, Emitter
 from cflow.plan.runs import WEIGHTS, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
@@ -47,8 +48,7 @@ def _emit(
         gain=out.weights("norm"),
         bias=out.weights("norm_bias"),
         eps=block.norm_eps,
-        # Scaling the head's input scales its logits, and is far less work.
-        out_scale=block.logit_scale if isinstance(block, Head) else 1.0,
+        out_scale=block.input_scale,
         out=x.ref,
         out_stride=x.stride,
         quantise=out.quantises(matrix) if matrix else FLOATS,
@@ -65,9 +65,4 @@ def _accesses(op: AddNorm, shard: Shard) -> Iterator[Run]:
         yield from activation_runs(op.out, quant_blocks, 0, quant_blocks, quantise, WRITE)
 
 
-KIND = Kind(
-    lower=lower,
-    operators={"norm": Operator(_accesses, work=None)},
-    weight_bytes=all_bytes,
-    paper_weights=not_counted,
-)
+OPERATORS = {"norm": Operator(_accesses)}

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from cflow.kernels.kv_cache import (
+from cflow.blocks.attention.kv_cache import (
     CHUNK,
     INT8_BYTES,
     STATE_BYTES,
@@ -24,7 +24,7 @@ from cflow.kernels.kv_cache import (
     unchanged,
     visible_chunks,
 )
-from cflow.kernels.kv_int8 import key_scores
+from cflow.blocks.attention.kv_int8 import key_scores
 from cflow.kernels.panels import Kernel, named
 from cflow.kernels.step import F32, share, store_block, token_at
 from cflow.simd.hadamard import hadamard

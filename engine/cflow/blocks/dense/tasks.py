@@ -1,7 +1,7 @@
-"""A dense FFN: y = down(f(gate x) * up x)."""
+"""A dense FFN as two tasks. The first applies the activation function too."""
 
-from cflow.blocks.kind import Kind, all_bytes, matrix_weights
-from cflow.model.nodes import Dense
+from cflow.blocks.dense.node import Dense
+from cflow.blocks.operators import Operator
 from cflow.plan.emitter import Buffer, Emitter
 
 
@@ -15,11 +15,4 @@ def lower(out: Emitter, node: Dense, x: Buffer) -> Buffer:
     return y
 
 
-KIND = Kind(
-    lower=lower,
-    operators={},
-    weight_bytes=all_bytes,
-    paper_weights=matrix_weights,
-    first_matrix="gate_up",
-    streamable=True,
-)
+OPERATORS: dict[str, Operator] = {}  # matrix products and the norm need no entry

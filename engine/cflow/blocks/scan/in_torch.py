@@ -1,30 +1,18 @@
 """The selective scan in torch."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cflow.model import nodes
+from cflow.blocks.scan.node import Scan
+from cflow.blocks.torch_maths import Pass, Weights, causal_convolution
 
 
-def initial_scan_table(tensor: nodes.Tensor, generator: torch.Generator) -> Tensor:
-    """As Mamba starts them: rates from 1 to 16, and steps from 0.001 to 0.1 after the softplus."""
-    uniform = torch.rand(tensor.shape, generator=generator)
-    if tensor.kind == "rates":
-        return torch.linspace(1, 16, tensor.shape[0])
-    return (1e-3 * 100**uniform).expm1().log() if tensor.kind == "steps" else uniform - 0.5
-
-
-def selective_scan(node: nodes.Scan, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+def forward(node: Scan, weights: Weights, run: Pass, x: Tensor) -> Tensor:
     u, z = functional.linear(x, weights["expand"]).chunk(2, dim=-1)  # [batch, time, inner]
-    time = u.shape[1]
-    earlier = functional.pad(u, (0, 0, node.taps - 1, 0))
-    taps = weights["convolution"].view(node.taps, node.inner)
-    terms = (earlier[:, k : k + time] * taps[k] for k in range(node.taps))
-    u = functional.silu(sum(terms, weights["convolution_bias"]))
+    u = functional.silu(causal_convolution(u, weights["convolution"], weights["convolution_bias"]))
     selected = functional.linear(u, weights["select"]).float()
     r, b, c = selected.split([node.rank, node.state, node.state], -1)
     step = functional.softplus(

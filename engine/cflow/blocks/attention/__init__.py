@@ -1,0 +1,1 @@
+"""Attention, with RoPE and a KV cache."""

@@ -1,0 +1,1 @@
+"""The embedding, which turns a token's id into a vector."""

@@ -1,0 +1,1 @@
+"""A mixture of experts: a router, and many small FFNs."""

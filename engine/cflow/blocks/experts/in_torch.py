@@ -1,0 +1,42 @@
+"""Routed experts in torch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cflow.blocks.dense.in_torch import forward as feed_forward
+from cflow.blocks.experts.node import Experts
+from cflow.blocks.torch_maths import Pass, Weights, linear
+
+
+def forward(node: Experts, weights: Weights, run: Pass, x: Tensor) -> Tensor:
+    tokens = x.flatten(0, 1)
+    probabilities = linear(weights, "router", tokens).float().softmax(-1)
+    shares, chosen = probabilities.topk(node.chosen)
+    if node.renormalise:
+        # With one expert the share is p / p, a constant. Holding the divisor still keeps its
+        # value at 1 and leaves the router a gradient.
+        total = shares.sum(-1, keepdim=True)
+        shares = shares / (total.detach() if node.chosen == 1 else total)
+    own = slice(node.stronger, node.stronger + node.top_k)
+    shares, chosen = shares[:, own], chosen[:, own]  # [token, top_k]
+
+    order = chosen.flatten().argsort(stable=True)  # (token, expert) pairs, grouped by expert
+    counts = chosen.flatten().bincount(minlength=node.experts)
+    owners = order // node.top_k
+    banks = {role: bank.unbind() for role, bank in weights.items() if bank.dim() == 3}
+    outputs = [
+        _expert(node, {role: bank[expert] for role, bank in banks.items()}, run, group)
+        for expert, group in enumerate(tokens.index_select(0, owners).split(counts.tolist()))
+    ]
+    weighted = torch.cat(outputs) * shares.flatten()[order, None]
+    y = weighted.new_zeros(len(tokens), node.width).index_add_(0, owners, weighted)
+    # The Switch Transformer's balance loss: 1 when every expert gets the same share, else more.
+    run.imbalances.append(node.experts * (counts / counts.sum() * probabilities.mean(0)).sum())
+    return y.unflatten(0, x.shape[:2])
+
+
+def _expert(node: Experts, weights: Weights, run: Pass, tokens: Tensor) -> Tensor:
+    # The CPU back end builds a kernel for every new shape, so round the number of tokens up.
+    padded = functional.pad(tokens, (0, 0, 0, -len(tokens) % 64))
+    return feed_forward(node, weights, run, padded)[: len(tokens)]

@@ -1,0 +1,1 @@
+"""The output head, which gives the logits."""

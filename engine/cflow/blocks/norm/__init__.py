@@ -1,0 +1,1 @@
+"""The norm with which every block starts."""

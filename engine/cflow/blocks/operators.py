@@ -1,0 +1,50 @@
+"""What the cache simulator and the cost model need to know of a task. Each `tasks.py` says it."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from cflow.blocks.kinds import KINDS
+from cflow.plan.plan import Task
+from cflow.plan.runs import Moment, Run
+
+
+class Shard(NamedTuple):
+    """The part of a task that the simulator replays."""
+
+    number: int
+    of: int
+    moment: Moment
+
+
+class Work(NamedTuple):
+    """What a task reads and computes, for the cost model."""
+
+    read_bytes: int = 0
+    multiplies: float = 0
+    kv_cache_bytes: int = 0  # those of `read_bytes` that are in a KV cache
+    sharers: int = 1  # how many multiplies share one load from memory
+    small_tasks: int = 0  # further work, which overlaps no read, counted in tasks such as a norm
+
+
+class Operator(NamedTuple):
+    """One sort of task, such as "attend". Each `Any` stands for its kernel's operands."""
+
+    accesses: Callable[[Any, Shard], Iterable[Run]]
+    # (operands, tokens, position) -> its work. By default a small fixed time describes it.
+    work: Callable[[Any, int, int], Work] = lambda operands, tokens, position: Work()
+
+
+def operator_of(task: Task) -> Operator:
+    """The operator of any task but a matrix product or a read from the disk."""
+    if task.operator not in _operators():
+        raise NotImplementedError(
+            f"{task.node!r} has a task {task.operator!r}, which is not among its kind's OPERATORS."
+        )
+    return _operators()[task.operator]
+
+
+@functools.cache
+def _operators() -> dict[str, Operator]:
+    tables = (kind.home("tasks").OPERATORS for kind in KINDS.values())
+    return {name: operator for table in tables for name, operator in table.items()}

@@ -1,0 +1,1 @@
+"""The sum that updates the residual stream."""
