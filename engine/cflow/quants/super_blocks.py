@@ -8,6 +8,9 @@ factors that turn them into floats. So a block gets two numbers for the price of
 
 GGUF spreads each quant block over its super-block. We gather it, so that a kernel unpacks it from
 one place, as it does Q4_0. The values do not change.
+
+A kernel could fold the small integers into its integer multiply if 256 activations shared one
+scale. Ours have a scale for every 32, which is more accurate.
 """
 
 import numpy as np
