@@ -62,7 +62,9 @@ def test_the_scan_matches_transformers_mamba_mixer():
         "out": mixer.out_proj.weight,
     }
     x = torch.randn(2, 40, 96)
-    torch.testing.assert_close(selective_scan(node, weights, Pass(), x), mixer(x), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        selective_scan(node, weights, Pass(), x), mixer(x), atol=1e-3, rtol=1e-4
+    )
 
 
 def test_the_scans_written_gradient_is_right():

@@ -8,7 +8,7 @@ import pytest
 import cflow
 from cflow.measure.compare import compare_at
 from cflow.measure.steps import StepTimer
-from cflow.measure.timeline import Span, Timeline, node_seconds, read_seconds
+from cflow.measure.timeline import Span, Timeline
 from cflow.measure.workload import Workload
 
 
@@ -74,8 +74,8 @@ def test_a_trace_times_every_block_and_every_read(shipped):
         timeline = StepTimer(engine, 99).trace()
         assert engine.executor.reader.log is None
     blocks = {node.name for node in shipped.spec.graph.nodes if node.kind != "sum"}
-    assert blocks <= node_seconds(timeline).keys()
-    assert read_seconds(timeline).keys() == {f"experts.{layer}" for layer in range(6)}
+    assert blocks <= timeline.node_seconds.keys()
+    assert timeline.read_seconds.keys() == {f"experts.{layer}" for layer in range(6)}
 
 
 def test_overlapping_spans_count_once_and_waits_not_at_all():
@@ -91,8 +91,8 @@ def test_overlapping_spans_count_once_and_waits_not_at_all():
         ("reader 1", "b", "read", 4, 6),
     ]
     timeline = Timeline(tuple(Span(*span[:3], "", *span[3:]) for span in spans), 7, 2)
-    assert node_seconds(timeline) == {"a": 5, "b": 0.5}
-    assert read_seconds(timeline) == {"b": 3}
+    assert timeline.node_seconds == {"a": 5, "b": 0.5}
+    assert timeline.read_seconds == {"b": 3}
 
 
 def test_each_side_keeps_its_position_when_the_memory_is_swapped(monkeypatch):

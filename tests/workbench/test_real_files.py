@@ -212,8 +212,6 @@ def test_what_a_k_quant_does_to_tiles_and_to_narrow_rows_is_said():
     )
     assert wide.formats_remark == "Matrices whose rows do not suit q4_k are in q5_0."
     assert "Tiles of q4_k are widened to 256 columns." in narrow.formats_remark
-    # Only the two chosen experts' down matrices, of 256×96 in q5_0, are cut into more tiles.
-    assert narrow.configuration.tiles - wide.configuration.tiles == 2 * 2
     assert "Row-major has no kernel for q4_k" in rows.formats_remark
     assert rows.configuration.sizes.weight_bytes > 1.5 * wide.configuration.sizes.weight_bytes
 

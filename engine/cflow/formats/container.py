@@ -24,13 +24,12 @@ from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
-from cflow.weights.layout import Bank, Entry, Layout, can_mix, stage_major
+from cflow.weights.layout import Bank, Entry, Layout, can_mix
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress, TiledFile, pack_entry, quant_for, warn_of_rounding
 from cflow.weights.tiles import ROW_MAJOR, Tile, check_tile
 
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}
-GROUP_LAYERS = 4  # in a vertical group of a .vflow
 VERIFY_ON_LOAD_BYTES = SMALL_FILE_BYTES
 _PREAMBLE = struct.Struct("<8sIIQQ")  # magic, version, header's CRC-32, data bytes, header bytes
 _CHECKSUM_BYTES = 4 << 20
@@ -77,9 +76,8 @@ def spill(model: Model, tile: Tile, progress: Progress | None = None) -> TiledFi
 def _write(
     model: Model, file: BinaryIO, kind: str, tile: Tile, folder: Path, progress: Progress | None
 ) -> None:
-    graph, source = model.spec.graph, model.weights.source
-    order = stage_major(graph, GROUP_LAYERS) if kind == ".vflow" else None
-    layout = Layout.of(graph, source.quant_of, tile, order)
+    source = model.weights.source
+    layout = model.file_layout(kind, tile)
     free = shutil.disk_usage(folder).free
     require(
         layout.size_bytes < free,

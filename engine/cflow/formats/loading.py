@@ -1,5 +1,6 @@
 """`load` and `load_spec`, for every kind of source and of file."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,17 @@ def is_downloaded(source: str) -> bool:
     """Whether `load` would need no network. That is so for anything that is not a hub id."""
     model = hub_id_of(source)
     return model is None or is_cached(model)
+
+
+def names_a_gguf(source: str) -> bool:
+    """Whether `source` is a GGUF file, as far as that can be told without the network."""
+    with suppress(CflowError):
+        place = locate(source)
+        if isinstance(place, HubId) and not is_cached(place):
+            return bool(place.tag) or "gguf" in source.lower()
+        path = downloaded(place) if isinstance(place, HubId) else place
+        return path.is_file() and read_bytes(path, 4) == b"GGUF"
+    return False
 
 
 def is_config(source: PathLike) -> bool:

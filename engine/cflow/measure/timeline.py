@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -50,6 +51,19 @@ class Timeline:
         check_choice("kind", kind, (*KINDS, READ, WAIT, DISK_STALL))
         spent = sum(span.seconds for span in self.spans if span.kind == kind)
         return spent / (self.workers * self.seconds)
+
+    @cached_property
+    def node_seconds(self) -> dict[str, float]:
+        """For each node, the wall time during which at least one worker was computing it.
+
+        A sum that is fused into the next block's norm has no task of its own, and is left out.
+        """
+        return _wall_seconds(s for s in self.spans if s.kind not in (READ, WAIT, DISK_STALL))
+
+    @cached_property
+    def read_seconds(self) -> dict[str, float]:
+        """For each node that reads the disk, the wall time during which a read was under way."""
+        return _wall_seconds(span for span in self.spans if span.kind == READ)
 
     def save_perfetto(self, path: PathLike) -> None:
         """Write Trace Event JSON, which ui.perfetto.dev and chrome://tracing open."""
@@ -99,19 +113,6 @@ def trace_token(executor: Executor, token: int, position: int) -> Timeline:
         executor.decoder.set_tracing(False)
         if executor.reader:
             executor.reader.log = None
-
-
-def node_seconds(timeline: Timeline) -> dict[str, float]:
-    """For each node, the wall time during which at least one worker was computing it.
-
-    A sum that is fused into the next block's norm has no task of its own, and is left out.
-    """
-    return _wall_seconds(s for s in timeline.spans if s.kind not in (READ, WAIT, DISK_STALL))
-
-
-def read_seconds(timeline: Timeline) -> dict[str, float]:
-    """For each node that reads the disk, the wall time during which a read was under way."""
-    return _wall_seconds(span for span in timeline.spans if span.kind == READ)
 
 
 def _wall_seconds(spans: Iterable[Span]) -> dict[str, float]:

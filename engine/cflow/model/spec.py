@@ -54,6 +54,16 @@ class ModelSpec(Hyperparameters):
         check_changed_knobs(self, spec, spec.graph)
         return spec
 
+    @property
+    def wiring_name(self) -> str | None:
+        """The name of its wiring if that is a built-in one, and otherwise None."""
+        return next((name for name, one in wirings.BUILT_IN.items() if one is self.wiring), None)
+
+    @staticmethod
+    def wiring_names() -> tuple[str, ...]:
+        """The names by which `wiring` can be given."""
+        return tuple(wirings.BUILT_IN)
+
     @cached_property
     def parameters(self) -> int:
         """How many distinct weights the model has."""
@@ -75,10 +85,6 @@ class ModelSpec(Hyperparameters):
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the graph as data. It may have no way to import the wiring."""
         return spec_from_json, (describe_spec(self),)
-
-
-def _wiring_name(spec: ModelSpec) -> str | None:
-    return next((name for name, wiring in wirings.BUILT_IN.items() if wiring is spec.wiring), None)
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,7 @@ def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
 
 def describe_spec(spec: ModelSpec) -> dict[str, Any]:
     """What a file says of a spec: its fields, its graph, and its wiring's name if built in."""
-    name = _wiring_name(spec)
+    name = spec.wiring_name
     described = {"spec": stored_fields(spec, Hyperparameters), "graph": spec.graph.to_json()}
     return described | ({"wiring": name} if name else {})
 

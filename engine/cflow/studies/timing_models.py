@@ -1,13 +1,18 @@
 """Models that are quick to set up for timing."""
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 
 from cflow.host.limits import require_memory
 from cflow.host.memory import allocate
+from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
+from cflow.quants.formats import Blocks, Floats
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
-from cflow.weights.sources import Packed, pack_entry
+from cflow.weights.sources import Packed, Source, pack_entry, quant_for
 from cflow.weights.tiles import Tile
 
 
@@ -35,6 +40,24 @@ def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Mod
             pack_entry(source, entry, expert, layout.tile, target)
             made[kind] = target
     return Model(spec, Packed(layout, data))
+
+
+@dataclass
+class QuickRandom(Source):
+    """The weights of a `cloned_model`, made when first read. A new tile only reorders them."""
+
+    spec: ModelSpec
+    quant: str
+
+    @cached_property
+    def model(self) -> Model:
+        return cloned_model(self.spec, self.quant)
+
+    def quant_of(self, tensor: Tensor) -> str:
+        return quant_for(tensor, self.quant)
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        return self.model.weights.source.read(tensor, expert, rows)
 
 
 def in_memory(model: Model, tile: Tile | None = None) -> Model:

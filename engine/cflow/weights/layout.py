@@ -13,6 +13,8 @@ from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
 
+GROUP_LAYERS = 4  # in a vertical group of a .vflow
+
 
 @dataclass(frozen=True)
 class Section:
@@ -170,11 +172,11 @@ class Layout:
                 yield entry, expert, self.offset_of(entry, expert)
 
 
-def stage_major(graph: Graph, group_layers: int) -> list[Node]:
+def stage_major(graph: Graph) -> list[Node]:
     """The order of a .vflow: in each group of layers all attention, then all dense FFNs."""
 
     def position(node: Node) -> tuple[int, ...]:
         is_embedding, is_head = not node.inputs, node is graph.nodes[-1]
-        return is_head - is_embedding, node.layer // group_layers, node.file_stage
+        return is_head - is_embedding, node.layer // GROUP_LAYERS, node.file_stage
 
     return sorted(graph.nodes, key=position)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.weights.calibration import Calibrated
-from cflow.weights.layout import Layout
+from cflow.weights.layout import Layout, stage_major
 from cflow.weights.sources import Quantised, Source, Weights, quant_for
 from cflow.weights.tiles import Tile
 
@@ -93,6 +94,46 @@ class Model:
         rewired = not same_function(self.spec.graph, self.trained_graph)
         return REWIRED if rewired and self.card.origin != RANDOM else self.card.origin
 
+    @property
+    def is_random(self) -> bool:
+        return self.card.origin == RANDOM
+
+    @property
+    def is_rewired(self) -> bool:
+        """Whether the weights were trained for another wiring, and not repaired for this one."""
+        return self.origin == REWIRED
+
+    @property
+    def is_repaired(self) -> bool:
+        return self.origin == REPAIRED
+
+    @property
+    def rounding(self) -> dict[str, str]:
+        """The keywords of `cflow.load` or `replace` that give this model's formats again."""
+        source = self.weights.source
+        if not isinstance(source, Quantised):
+            return {}
+        rounding = {"quant": source.quant} if source.quant else {}
+        if source.exceptions:
+            rounding["head_quant"] = source.quant_of(head_of(self))
+        return rounding
+
+    def unrounded(self) -> Model:
+        """The model as it was before its latest `rounding`."""
+        source = self.weights.source
+        return self.with_weights(source.source) if isinstance(source, Quantised) else self
+
+    def weights_by_format(self) -> Counter[str]:
+        """How many of the layers' weights that a token reads are in each format."""
+        counts: Counter[str] = Counter()
+        for node in self.spec.graph.nodes[1:-1]:  # without the embedding and the head
+            for tensor in node.tensors().values():
+                if tensor.kind == "matrix":
+                    copies = getattr(node, "top_k", 1) if tensor.experts else 1
+                    rows, columns = tensor.shape
+                    counts[self.weights.source.quant_of(tensor)] += copies * rows * columns
+        return counts
+
     def replace(
         self, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
     ) -> Model:
@@ -143,6 +184,12 @@ class Model:
     def layout(self, tile: Tile | None = None) -> Layout:
         graph = self.spec.graph
         return self.weights.layout(graph, tile or self.weights.stored_tile(graph))
+
+    def file_layout(self, suffix: str, tile: Tile) -> Layout:
+        """The layout of a ".cflow" or a ".vflow", which hold the same tiles in different orders."""
+        graph = self.spec.graph
+        order = stage_major(graph) if suffix == ".vflow" else None
+        return Layout.of(graph, self.weights.source.quant_of, tile, order)
 
     def stored_card(self) -> Card:
         return dataclasses.replace(self.card, origin=self.origin)

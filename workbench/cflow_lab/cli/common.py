@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from cflow import ModelSpec
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named
 from cflow.host.units import parse_size
 from cflow.model.hyperparameters import MAX_LAYERS, MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
-from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.model import Model
@@ -102,7 +102,9 @@ def add_knob_flags(group: Any) -> None:
         "--skip-layers", type=parse_layers, metavar="2,5-7", help="the layers to leave out"
     )
     group.add_argument("--routing", choices=ROUTINGS, help="what the experts read")
-    group.add_argument("--wiring", choices=BUILT_IN, help="how the blocks are connected")
+    group.add_argument(
+        "--wiring", choices=ModelSpec.wiring_names(), help="how the blocks are connected"
+    )
 
 
 def add_head_quant_flag(parser: Any) -> None:

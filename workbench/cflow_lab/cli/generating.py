@@ -13,7 +13,7 @@ from cflow.errors import CflowError, require
 from cflow.runtime.draft.speculation import Draft
 from cflow.runtime.reply import Reply
 from cflow.runtime.token import Token
-from cflow.weights.model import REPAIRED, TRAINED, Model
+from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     Arguments,
     add_engine_flags,
@@ -260,7 +260,7 @@ def _typed_lines(given: Arguments) -> Iterator[str]:
 
 
 def _start_engine(model: Model, given: Arguments) -> cflow.Engine:
-    if model.origin not in (TRAINED, REPAIRED):
+    if model.is_random or model.is_rewired:
         note(f"the weights are {model.origin}.")
     with progress_bar("Laying out the weights", "B", delay_seconds=2) as progress:
         engine = cflow.Engine(model, progress=progress, **engine_options(given))

@@ -10,7 +10,6 @@ import cflow
 from cflow.errors import check_choice
 from cflow.host.units import GIB, MIB
 from cflow.model.hyperparameters import per_layer
-from cflow.model.wirings import BUILT_IN
 from cflow_lab.course.marking import Exercise
 
 _LONGEST_SHORT_PATH = 0.4  # as a share of the layers' bytes
@@ -83,7 +82,7 @@ def _smallest_delay() -> Exercise:
 def _has_short_path(spec: Any) -> bool | str:
     if not isinstance(spec, cflow.ModelSpec):
         return 'Give a spec, as in cflow.preset("standard", size="tiny", wiring=your_function).'
-    if spec.wiring in BUILT_IN.values():
+    if spec.wiring_name:
         return "That wiring is a built-in one. Pass a function of your own, as wiring=."
     if any(any(per_layer(spec, knob)) for knob in ("dense_delay", "expert_delay")):
         return "Leave dense_delay and expert_delay at 0, and write the delay into your wiring."

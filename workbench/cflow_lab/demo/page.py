@@ -140,15 +140,9 @@ def _panels(one: Record, opening: Record) -> dict[str, str]:
 
 def _nodes(one: Record) -> dict[str, str]:
     """What a click on each node of the DAG shows."""
-    speed, misses = one.scores.speed, one.scores.misses
-    assert speed and misses
+    subject, speed, misses = one.subject, one.scores.speed, one.scores.misses
+    assert speed
     return {
-        node.name: node_details(
-            node,
-            one.subject.sizes.by_node[node.name],
-            misses.by_node.get(node.name, (0,)),
-            (speed.node_seconds.get(node.name, 0), speed.read_seconds.get(node.name, 0)),
-            "recorded",
-        )
-        for node in one.subject.graph.nodes
+        name: node_details(subject.graph[name], sizes, misses, speed.timeline, "recorded")
+        for name, sizes in subject.sizes.by_node.items()
     }

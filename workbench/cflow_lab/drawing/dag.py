@@ -19,7 +19,6 @@ from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import Node
 from cflow.model.spec import ModelSpec
-from cflow.model.wirings import BUILT_IN
 from cflow_lab.drawing import dag_marks
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.colours import GREY, RED, colour
@@ -228,7 +227,7 @@ class _Drawing:
         graph = self.graph
         if _owner(graph, target) is not target:
             return False
-        if self.spec and self.spec.wiring in BUILT_IN.values() and _lane(target) != "stream":
+        if self.spec and self.spec.wiring_name and _lane(target) != "stream":
             return target.kind == "dense" and per_layer(self.spec, "dense_delay")[target.layer] > 0
         if _lane(target) != "stream":
             on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from cflow.measure.timeline import DISK_STALL, READ, WAIT, Span, Timeline
+from cflow.measure.timeline import Span, Timeline
 from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, hovering
 from cflow_lab.drawing.colours import colour
 from cflow_lab.drawing.numbers import number_text
 
+# The kinds of span that are no node's work, by the names that `Timeline.share` takes.
+READ, WAIT, DISK_STALL = "read", "wait", "disk stall"
 # How an expert arrived, if not by a READ on demand. These are operators of the spans of that kind.
 HIT, GUESS, WASTED = "hit", "guess", "wasted"
 GUESSING = "guessing"  # a worker runs a later layer's router early

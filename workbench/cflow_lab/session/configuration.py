@@ -28,9 +28,8 @@ class Configuration:
     usual_values: dict[str, Any]  # of the same model, with no control moved
     file_version: int  # training again replaces a model's file under the same name
     sizes: ModelBytes
-    disk_bytes: int  # these three are for one token
+    disk_bytes: int  # these two are for one token
     path_bytes: int
-    tiles: int
     expert_cache_bytes: int = 0
 
     @property

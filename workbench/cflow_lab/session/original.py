@@ -11,9 +11,9 @@ from cflow.errors import CflowError
 from cflow.formats.loading import is_downloaded
 from cflow.host.files import as_path, malformed, read_json, replacing
 from cflow.model.spec import ModelSpec
-from cflow.weights.model import REWIRED, Model
+from cflow.weights.model import Model
 from cflow_lab.session.configuration import Configuration, short_name
-from cflow_lab.session.rounding import STORED, rounding_for, unrounded
+from cflow_lab.session.rounding import STORED, rounding_for
 from cflow_lab.session.shelf import Shelf, file_version
 from cflow_lab.session.subject import Subject
 
@@ -36,7 +36,7 @@ class Original:
         settings = configuration.settings
         own = shelf.own.get(settings.model)
         if isinstance(own, Model):
-            return cls(own.source if own.source and own.origin == REWIRED else own)
+            return cls(own.source if own.source and own.is_rewired else own)
         return cls._noted_beside(configuration) or cls(
             settings.model or settings.preset, configuration.file_version
         )
@@ -76,7 +76,7 @@ class Original:
         """Any tiles that it needs are freed with it."""
         if isinstance(self.source, str):
             return cflow.load(self.source)
-        model = unrounded(self.source)
+        model = self.source.unrounded()
         return model.with_weights(model.weights.source)
 
     def quant_beside(self, subject: Subject) -> str:
@@ -100,4 +100,5 @@ class Outline:
     spec: ModelSpec
     quant: str
     size_bytes: int
-    origin: str
+    is_rewired: bool
+    is_repaired: bool

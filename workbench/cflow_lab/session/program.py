@@ -8,9 +8,7 @@ from cflow.blocks.head.node import Head
 from cflow.blocks.sum.node import Sum
 from cflow.model.hyperparameters import settings_of
 from cflow.model.nodes import Node
-from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
-from cflow.model.wirings import BUILT_IN
 from cflow_lab.session.drafting import DRAFT_CHECKPOINT, LOOKUP
 from cflow_lab.session.rounding import USUAL_QUANT
 from cflow_lab.session.subject import Subject
@@ -58,9 +56,8 @@ def program(subject: Subject) -> str:
 
 def wiring_source(spec: ModelSpec) -> str:
     """Statements that define `wiring`. One made in a notebook is written out from its graph."""
-    for name in PRESETS:
-        if preset(name, size="tiny").wiring is spec.wiring:
-            return f"wiring = {call('cflow.preset', name)}.wiring"
+    if spec.wiring_name:
+        return f"wiring = {spec.wiring_name!r}"
     lines = ["def wiring(net):", "    v = net.value", "    layers = net.layers()"]
     if spec.graph.delays:
         lines.append(f"    net.declare_delays{spec.graph.delays}")
@@ -74,7 +71,7 @@ def wiring_source(spec: ModelSpec) -> str:
 
 def knobs_written_out(spec: ModelSpec) -> dict[str, Any]:
     """A wiring that is written out from its graph has these knobs built in, and reads none."""
-    if spec.wiring in BUILT_IN.values():
+    if spec.wiring_name:
         return {}
     delays = {"dense_delay": 0, "expert_delay": 0, "on_time_experts": 0, "routing": "post_dense"}
     off = delays | {"residual_scale": 1.0, "post_norms": False}

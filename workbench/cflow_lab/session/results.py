@@ -6,13 +6,12 @@ one setting's number under another.
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cflow.host.machine import machine
 from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.ratios import Ratio
-from cflow.measure.timeline import Timeline, node_seconds, read_seconds
+from cflow.measure.timeline import Timeline
 from cflow_lab.session.configuration import FIGURE_SETTINGS, Configuration
 from cflow_lab.session.drafting import Drafting
 from cflow_lab.session.verdict import TOO_BUSY, Verdict
@@ -89,14 +88,6 @@ class Speed:
     def step_bytes(self, of: Configuration) -> int:
         """What a plain step reads where this speed was timed. Checking guesses reads no less."""
         return of.sizes.weight_bytes + (self.drafting or of.sizes).kv_cache_bytes
-
-    @cached_property
-    def node_seconds(self) -> dict[str, float]:
-        return node_seconds(self.timeline)
-
-    @cached_property
-    def read_seconds(self) -> dict[str, float]:
-        return read_seconds(self.timeline)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from cflow.formats.description import check_version
 from cflow.formats.loading import is_downloaded
 from cflow.host.files import PathLike, as_path, malformed, read_json
 from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
-from cflow.weights.model import RANDOM, Model
-from cflow_lab.session.rounding import rounding_of
+from cflow.weights.model import Model
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import OWN, Own, Shelf
 from cflow_lab.session.wiring import SPEC_KNOBS
@@ -63,11 +62,11 @@ def _describe(own: Own, settings: Settings) -> dict[str, Any]:
     spec = own if isinstance(own, ModelSpec) else own.spec
     with suppress(CflowError):  # knobs that do not suit it
         spec = spec.replace(**settings.changes_to(spec))
-    trained = isinstance(own, Model) and own.origin != RANDOM
+    trained = isinstance(own, Model) and not own.is_random
     source = own.source if isinstance(own, Model) else ""
     described = describe_spec(spec) | {"trained": trained, "source": source}
     if isinstance(own, Model) and source:
-        described["rounding"] = rounding_of(own)
+        described["rounding"] = own.rounding
     return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
 
 

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
+from cflow.formats.loading import names_a_gguf
 from cflow.formats.places import hub_id_of
 from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, PerLayer, per_layer
@@ -36,7 +37,7 @@ from cflow_lab.session.declaration import (
 )
 from cflow_lab.session.drafting import DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.session.layers import as_tuple, largest
-from cflow_lab.session.rounding import STORED, USUAL_QUANT, names_a_gguf
+from cflow_lab.session.rounding import STORED, USUAL_QUANT
 from cflow_lab.session.wall import WALL, preset_spec
 from cflow_lab.session.wiring import DELAYS, READINGS, SPEC_KNOBS, WIRING_KNOBS, reading_of
 

@@ -12,12 +12,13 @@ from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
-from cflow.weights.model import RANDOM, REWIRED, Model
+from cflow.studies.timing_models import QuickRandom
+from cflow.weights.model import Model
 from cflow_lab.session.program import Name, call, knobs_written_out, spec_source, wiring_source
-from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for, rounding_of
+from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.subject import Subject, Writer
-from cflow_lab.session.wall import WALL, QuickRandom, preset_spec, wall_geometry
+from cflow_lab.session.wall import WALL, preset_spec, wall_geometry
 from cflow_lab.session.wiring import SPEC_KNOBS
 
 OWN = "(from the notebook)"
@@ -93,7 +94,7 @@ class Shelf:
         )
         changes = settings.changes_to(rounded.spec)
         model = rounded.replace(**changes)
-        rounding = {} if quant == STORED else {"quant": quant} | rounding_of(model)
+        rounding = {} if quant == STORED else {"quant": quant} | model.rounding
         python = f"model = {call('cflow.load', source, **rounding, **changes)}"
         return Subject(
             settings,
@@ -116,7 +117,7 @@ class Shelf:
         rounding = rounding_for(quant)
         rounded = self._keep("timed", (settings.model, quant), lambda: own.replace(**rounding))
         model = rounded.replace(**changes)
-        python = _own_source(model, rounding | rounding_of(model))
+        python = _own_source(model, rounding | model.rounding)
         head_quant = _spared(model, quant)
         return Subject(settings, own.spec, model, _itself(model), python, head_quant=head_quant)
 
@@ -180,14 +181,14 @@ def _rounded(model: Model, quant: str) -> Model:
 
 def _spared(model: Model, quant: str) -> str:
     """The output head's format, if the setting `quant` has left it in another one."""
-    head_quant = rounding_of(model).get("head_quant", "")
+    head_quant = model.rounding.get("head_quant", "")
     return "" if quant in (STORED, head_quant) else head_quant
 
 
 def _itself(model: Model) -> Writer | None:
-    if model.tokenizer is None or model.origin == RANDOM:
+    if model.tokenizer is None or model.is_random:
         return None
-    rewired = ", which was not trained for this wiring" if model.origin == REWIRED else ""
+    rewired = ", which was not trained for this wiring" if model.is_rewired else ""
     return Writer(model, f"this model{rewired}{_ruined(model)}")
 
 
@@ -215,6 +216,6 @@ def _own_source(model: Model, rounding: dict[str, str]) -> str:
     if "head_quant" in rounding:
         made += call(".replace", head_quant=rounding["head_quant"])
     lines = [spec_source(model.spec), f"model = {made}"]
-    if model.origin != RANDOM:
+    if not model.is_random:
         lines.insert(1, "# The weights were only in the notebook's memory. These time the same.")
     return "\n".join(lines)

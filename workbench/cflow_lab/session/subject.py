@@ -13,7 +13,6 @@ from cflow.errors import CflowError, check_int, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
 from cflow.model.spec import ModelSpec
-from cflow.model.wirings import BUILT_IN
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.engine import Engine, options_for
 from cflow.weights.layout import Layout
@@ -23,7 +22,7 @@ from cflow.weights.tiles import tile_blocks
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.session.layers import named_layers, per_layer_text
-from cflow_lab.session.rounding import STORED, USUAL_QUANT, weights_by_format
+from cflow_lab.session.rounding import STORED, USUAL_QUANT
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.wall import SLOW_DISK, WALL
 from cflow_lab.session.wiring import DELAYS, SPEC_KNOBS, reading_of
@@ -71,7 +70,7 @@ class Subject:
             return self.settings.quant
         if self.model.quant in QUANTS:
             return self.model.quant
-        counts = weights_by_format(self.model)
+        counts = self.model.weights_by_format()
         return max(counts, key=counts.__getitem__, default=self.model.quant.split("+")[0])
 
     @cached_property
@@ -79,7 +78,7 @@ class Subject:
         """Of a weight's code, without its share of the scales. For mixed formats it is the mean."""
         if self.model.quant in QUANTS:
             return QUANTS[self.model.quant].bits
-        counts = weights_by_format(self.model) or Counter([self.main_quant])
+        counts = self.model.weights_by_format() or Counter([self.main_quant])
         mean = sum(QUANTS[quant].bits * count for quant, count in counts.items()) / counts.total()
         return int(mean) if mean.is_integer() else round(mean, 2)
 
@@ -163,7 +162,7 @@ class Subject:
 
     def ignores(self, knob: str) -> bool:
         """Whether the wiring refuses another value of that knob, or gives the same graph."""
-        if self.spec.wiring in BUILT_IN.values():
+        if self.spec.wiring_name:
             return False
         others = ROUTINGS if knob == "routing" else [int(not getattr(self.spec, knob))]
         changes: list[dict[str, Any]] = [{knob: other} for other in others]
@@ -245,7 +244,6 @@ class Subject:
             sizes=self.sizes,
             disk_bytes=self.sizes.expert_bytes if self.on_disk else 0,
             path_bytes=self.traffic.path_bytes,
-            tiles=self._tiles_read(),
             expert_cache_bytes=options.expert_cache_bytes,
         )
 
@@ -258,16 +256,6 @@ class Subject:
         if not self.settings.threads:  # however many are chosen automatically, that is usual
             usual["threads"] = None
         return usual
-
-    def _tiles_read(self) -> int:
-        tiles = 0
-        for node in self.graph.nodes[1:]:  # the embedding reads only one row
-            for entry in self.layout.entries_of(node).values():
-                for section in entry.sections if entry.fused.parts[0].kind == "matrix" else ():
-                    bands = -(-section.fused.rows // self.settings.tile_rows)
-                    blocks = tile_blocks(self.settings.tile_columns, section.quant)
-                    tiles += getattr(node, "top_k", 1) * bands * -(-section.fused.blocks // blocks)
-        return tiles
 
     def engine(self, progress: Progress, context: int | None = None) -> Engine:
         """By default its context just reaches the position in the settings."""

@@ -9,16 +9,14 @@
 import functools
 import statistics
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from cflow.host.machine import machine
-from cflow.model.nodes import Tensor
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
+from cflow.quants.formats import BLOCK, QUANTS
+from cflow.studies.timing_models import QuickRandom
 from cflow.weights.model import Model
-from cflow.weights.sources import Source, quant_for
 
 WALL = "wall"
 SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}
@@ -29,6 +27,7 @@ _DENSE_WIDTHS = (8192, 65536)
 _EXPERT_SHARE = 16  # an expert is this much narrower than the dense FFN
 
 
+@functools.cache  # wiring a graph takes milliseconds, and every move of a knob needs this one
 def preset_spec(name: str, size: str) -> ModelSpec:
     """`cflow.preset`, which also knows the size WALL."""
     if size == WALL:
@@ -54,26 +53,6 @@ def wall_geometry(name: str) -> dict[str, int]:
 
 def _within(value: float, limits: tuple[float, float]) -> float:
     return min(max(value, limits[0]), limits[1])
-
-
-@dataclass
-class QuickRandom(Source):
-    """Random weights that are made once, when first read, so that a new tile only reorders them."""
-
-    spec: ModelSpec
-    quant: str
-
-    @functools.cached_property
-    def model(self) -> Model:
-        from cflow.studies.timing_models import cloned_model
-
-        return cloned_model(self.spec, self.quant)
-
-    def quant_of(self, tensor: Tensor) -> str:
-        return quant_for(tensor, self.quant)
-
-    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        return self.model.weights.source.read(tensor, expert, rows)
 
 
 def balanced_disk(model: Model, expert_bytes: int) -> float:

@@ -1,7 +1,6 @@
 """Which settings rewire a model, and which reading of the paper a model follows."""
 
 from cflow.model.spec import ModelSpec
-from cflow.model.wirings import BUILT_IN
 
 DELAYS = ("dense_delay", "expert_delay")
 SPEC_KNOBS = (*DELAYS, "routing", "top_k", "on_time_experts", "skip_layers")  # fields of a spec
@@ -10,4 +9,4 @@ READINGS = ("delayed", "parallel")  # the wirings that differ only in what a den
 
 
 def reading_of(spec: ModelSpec) -> str | None:
-    return next((name for name in READINGS if spec.wiring is BUILT_IN[name]), None)
+    return spec.wiring_name if spec.wiring_name in READINGS else None

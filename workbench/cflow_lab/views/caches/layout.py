@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from cflow.formats.container import GROUP_LAYERS
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import BLOCK
-from cflow.weights.layout import Layout, stage_major
+from cflow.weights.layout import Layout
 from cflow.weights.tiles import tile_blocks, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.bars import size_unit
@@ -32,13 +31,9 @@ class _Piece(NamedTuple):
 
 class LayoutView(View):
     def _answer(self) -> Answer:
-        graph, tile = self._subject.graph, self._subject.settings.tile
-        quant_of = self._subject.model.weights.source.quant_of
-        layouts = {
-            ".cflow": Layout.of(graph, quant_of, tile),
-            ".vflow": Layout.of(graph, quant_of, tile, stage_major(graph, GROUP_LAYERS)),
-        }
-        return layout_answer(graph, layouts)
+        model, tile = self._subject.model, self._subject.settings.tile
+        layouts = {suffix: model.file_layout(suffix, tile) for suffix in (".cflow", ".vflow")}
+        return layout_answer(model.spec.graph, layouts)
 
 
 def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:

@@ -24,7 +24,7 @@ from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.program import Name, call
 from cflow_lab.session.results import question
-from cflow_lab.session.rounding import STORED, rounding_for, unrounded
+from cflow_lab.session.rounding import STORED, rounding_for
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.session.shelf import file_version
 from cflow_lab.session.subject import Subject
@@ -68,7 +68,7 @@ class _Request:
 
 @question("Predicting", depends_on=_MODEL_SETTINGS, uses_machine=True)
 def _fit_open_model(subject: Subject, _: Job, request: _Request) -> Fit:
-    model = subject.model if request.quant == subject.settings.quant else unrounded(subject.model)
+    model = subject.model if request.quant == subject.settings.quant else subject.model.unrounded()
     return cflow.fit(model, machine=request.machine, **request.keywords(subject, ""))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.measure.timeline import node_seconds, read_seconds
+from cflow.measure.timeline import Timeline
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.dag import subject_dag
 from cflow_lab.session import questions
@@ -86,18 +86,16 @@ class DagView(View):
             blocks = " or ".join(words for knob, words in kinds.items() if subject.can_delay(knob))
             again = f" Click {blocks} again to delay it." if blocks else ""
             return f"Click a block for its bytes and time.{again}"
-        misses = session.peek(questions.misses)
-        by_level = misses.by_node.get(name, (0,)) if misses else None
-        sizes = subject.sizes.by_node[name]
-        details = node_details(subject.graph[name], sizes, by_level, self._seconds_of(name))
+        node, sizes = subject.graph[name], subject.sizes.by_node[name]
+        details = node_details(node, sizes, session.peek(questions.misses), self._timeline())
         return details + self._delay_link(name)
 
-    def _seconds_of(self, name: str) -> tuple[float, float] | None:
+    def _timeline(self) -> Timeline | None:
+        """A measured token of the current settings. One is recorded if nothing is running."""
         subject, session = self._subject, self._session
         if speed := session.results.speed(subject.configuration):
-            return speed.node_seconds.get(name, 0), speed.read_seconds.get(name, 0)
-        if not session.live.running and subject.configuration.sizes.weight_bytes < _QUICK_BYTES:
+            return speed.timeline
+        if not session.live.running and subject.sizes.weight_bytes < _QUICK_BYTES:
             session.agenda.want(questions.recording, subject)
-        if recorded := session.results.get(questions.recording, subject.configuration):
-            return node_seconds(recorded[0]).get(name, 0), read_seconds(recorded[0]).get(name, 0)
-        return None
+        recorded = session.results.get(questions.recording, subject.configuration)
+        return recorded[0] if recorded else None

@@ -1,11 +1,13 @@
 """What is known about one node of the DAG, in a sentence or two."""
 
+from cflow.analysis.misses import Misses
 from cflow.blocks.attention.node import Attention
 from cflow.blocks.embedding.node import Embedding
 from cflow.blocks.experts.node import Experts
 from cflow.blocks.norm.node import Norm
 from cflow.blocks.sum.node import Sum
 from cflow.host.units import size_text
+from cflow.measure.timeline import Timeline
 from cflow.model.nodes import Node
 from cflow_lab.drawing.dag_marks import sum_text
 from cflow_lab.drawing.markup import count_text, escape
@@ -15,11 +17,14 @@ from cflow_lab.drawing.numbers import time_text
 def node_details(
     node: Node,
     sizes: tuple[int, int],
-    misses: tuple[int, ...] | None,
-    seconds: tuple[float, float] | None,
+    misses: Misses | None,
+    token: Timeline | None,
     how: str = "measured",
 ) -> str:
-    """`sizes` are its bytes of weights and of KV cache, and `seconds` its computing and reading."""
+    """HTML with a node's shapes, bytes, misses and time.
+
+    `sizes` are its bytes of weights and of KV cache, and `how` says how the token was timed.
+    """
     name = f"<b>{escape(node.name)}</b>"
     if isinstance(node, Sum):
         return f"{name} adds {escape(sum_text(node))}: {node.width:,} numbers, no weights."
@@ -43,11 +48,14 @@ def node_details(
         facts[0] += (
             f" and {size_text(sizes[1])} of {'state' if node.kind == 'scan' else 'KV cache'}"
         )
-    facts.append(f"{count_text(misses[0])} L1 misses (simulated)" if misses else "misses to come")
-    if seconds is None:
-        facts.append("not timed yet")
-    elif seconds[1]:
-        facts.append(f"{time_text(seconds[0])}, disk {time_text(seconds[1])} ({how})")
+    if misses:
+        facts.append(f"{count_text(misses.by_node.get(node.name, (0,))[0])} L1 misses (simulated)")
     else:
-        facts.append(f"{time_text(seconds[0])} ({how})")
+        facts.append("misses to come")
+    if token:
+        reading = token.read_seconds.get(node.name)
+        disk = f", disk {time_text(reading)}" if reading else ""
+        facts.append(f"{time_text(token.node_seconds.get(node.name, 0))}{disk} ({how})")
+    else:
+        facts.append("not timed yet")
     return f"{name}: {escape(shapes)}. {escape('; '.join(facts))}."

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from cflow.host.units import size_text
 from cflow.measure.ratios import FASTER, NO_DIFFERENCE, SLOWER
-from cflow.measure.timeline import DISK_STALL, Timeline
+from cflow.measure.timeline import Timeline
 from cflow_lab.drawing.cards import Change
 from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.numbers import ratio_text, speed_text, time_text
+from cflow_lab.drawing.timeline import DISK_STALL
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import Speed
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from cflow.measure.timeline import Timeline
-from cflow.weights.model import RANDOM
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card, empty_card
 from cflow_lab.drawing.markup import counted
@@ -33,7 +32,7 @@ def speed_card(session: Session, status: Callable[[Key], str]) -> str:
     if verdict and verdict.comparison and verdict.outcome != UNPAIRED:
         # The large figure stays that of the verdict, so the caption follows the live run.
         how = "in turns" + (f" (now {speed_text(speed.tokens_per_second)})" if running else "")
-    opening, is_random = session.history.opening or now, session.current.model.origin == RANDOM
+    opening, is_random = session.history.opening or now, session.current.model.is_random
     return card_of(now, opening, speed, verdict, f"Measured {how}", is_random=is_random)
 
 

@@ -6,7 +6,6 @@ import ipywidgets as widgets
 
 from cflow.errors import require
 from cflow.host.limits import total_bytes
-from cflow.weights.model import REPAIRED
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.original import Original, Outline
@@ -109,7 +108,7 @@ class ComparingView(OriginalView):
         if not writer or not outline:
             return ""
         remark = self._no_room(outline)
-        if outline.origin == REPAIRED and not self._original.repaired_in:
+        if outline.is_repaired and not self._original.repaired_in:
             remark = (
                 f"{self._original.name} is a repair, and the model that it was made from is not "
                 "known here, or has changed. So the repair itself is taken as the original. To "

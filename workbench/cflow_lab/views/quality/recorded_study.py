@@ -7,7 +7,6 @@ from typing import Any
 from cflow.host.units import KIB
 from cflow.studies.against_standard import as_percent
 from cflow.studies.recorded import recorded
-from cflow.weights.model import TRAINED
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row, SideBySide
 from cflow_lab.drawing.charts import Axis, Series, Trace, chart, plain
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED
@@ -36,7 +35,7 @@ class QualityView(View):
     def _answer(self) -> Answer:
         """Only a checkpoint that runs exactly as it was trained is the current setting."""
         writer = self._subject.writer
-        exact = writer.checkpoint if writer and writer.model.origin == TRAINED else ""
+        exact = writer.checkpoint if writer and not writer.model.is_rewired else ""
         return quality_answer(recorded("quality"), exact)
 
 

@@ -10,7 +10,6 @@ from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import MAX_LAYERS, per_layer
 from cflow.model.nodes import Block
 from cflow.model.spec import ModelSpec
-from cflow.weights.model import REWIRED
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering
@@ -113,8 +112,9 @@ class RetrofitView(OriginalView):
         assert self._subject.writer
         original, wanted = outline.spec, self._subject.writer.model.spec
         require(
-            outline.origin != REWIRED,
-            f"These weights were {REWIRED}, so there is no original to repair them towards.",
+            not outline.is_rewired,
+            "These weights were trained for another wiring, so there is no original to repair them "
+            "towards.",
         )
         knobs = [knob for knob in _BLOCKS if self._subject.can_delay(knob)]
         require(knobs, "This model has no block that can be delayed.")

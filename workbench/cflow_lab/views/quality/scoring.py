@@ -35,7 +35,9 @@ def tokens_to_score(model: Model, share: float = 1) -> int:
 @question("Opening the original model", depends_on=("preset", "model"))
 def original_outline(_: Subject, __: Job, original: Original) -> Outline:
     model = original.stored()
-    return Outline(model.spec, model.quant, model.layout().size_bytes, model.origin)
+    return Outline(
+        model.spec, model.quant, model.layout().size_bytes, model.is_rewired, model.is_repaired
+    )
 
 
 def reference_model(subject: Subject, original: Original, as_stored: bool) -> Model:

@@ -13,7 +13,7 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError
 from cflow.measure.machine.this_machine import known_machine
-from cflow.measure.timeline import DISK_STALL, READ, WAIT, Span, Timeline
+from cflow.measure.timeline import Span, Timeline
 from cflow.model.graph import Graph
 from cflow_lab.drawing.answer import Answer, Picture
 from cflow_lab.drawing.charts import Chart, Trace, hovering, plain
@@ -21,9 +21,12 @@ from cflow_lab.drawing.colours import colour
 from cflow_lab.drawing.dag import dag
 from cflow_lab.drawing.markup import counted
 from cflow_lab.drawing.timeline import (
+    DISK_STALL,
     GUESS,
     HIT,
     LOOKS,
+    READ,
+    WAIT,
     WASTED,
     Lane,
     Piece,
