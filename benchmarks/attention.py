@@ -8,6 +8,7 @@ import cflow
 from cflow.measure.compare import turns_of
 from cflow.measure.ratios import paired_ratio, take_turns
 from cflow.measure.steps import StepTimer
+from cflow.runtime.probabilities import kl_divergence, log_softmax
 from cflow.studies.geometries import GEOMETRIES
 from cflow.text.corpus import read_documents
 from cflow.text.prompts import document_ids
@@ -36,11 +37,9 @@ def accuracy(name: str, text: str) -> str:
     scores = []
     for kind in ("float", "int8"):
         with cflow.Engine(model, kv_cache=kind, activations="f32") as engine:
-            logits = engine.logits(ids)
-        logits -= logits.max(axis=1, keepdims=True)
-        scores.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+            scores.append(engine.logits(ids))
     wide, narrow = scores
-    kl = (np.exp(wide) * (wide - narrow)).sum(axis=1).mean()
+    kl = np.mean(list(map(kl_divergence, map(log_softmax, wide), map(log_softmax, narrow))))
     same = (wide.argmax(axis=1) == narrow.argmax(axis=1)).mean()
     return f"{name}, {len(ids):,} tokens: mean KL {kl:.4f}, the same argmax at {same:.1%}"
 

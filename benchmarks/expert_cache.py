@@ -17,8 +17,8 @@ from memory_use import peak_megabytes
 
 import cflow
 from cflow.host.files import scratch_folder
-from cflow.measure.quality import scored_windows
 from cflow.measure.ratios import paired_ratio, take_turns, typical
+from cflow.measure.windows import scored_windows
 from cflow.runtime.sequence import Sequence
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -44,8 +44,8 @@ def engine_for(model: cflow.Model, name: str, cap: float | None) -> cflow.Engine
 
 
 def text_ids(model: cflow.Model) -> list[int]:
-    windows = scored_windows(model, "mixed", 512, 512, count_bytes=False)
-    return [token for ids, _ in windows for token in ids[1:]]
+    windows = scored_windows(model, "mixed", 512, 512)
+    return [token for ids in windows for token in ids[1:]]
 
 
 def read(sequence: Sequence, ids: list[int], count: int, at_once: int) -> float:

@@ -8,7 +8,7 @@ import cflow
 from cflow.formats.hf.model import folder_of
 from cflow.host.files import bundled_folder
 from cflow.measure.peers.llama_cpp import quantise_file
-from cflow.measure.quality import scored_windows
+from cflow.measure.windows import scored_windows
 from gguf_converter import convert, llama_cpp
 
 CONTEXT, TOKENS = 512, 2500
@@ -43,7 +43,7 @@ def test_q4_k_m_has_the_perplexity_that_llama_cpp_gets(tmp_path, hub_model, stor
     assert model.tokenizer.encode(story).ids == original.tokenizer.encode(story).ids
 
     text = [story, (bundled_folder("data") / "stories.txt").read_text(encoding="utf-8")[:20_000]]
-    windows = [ids for ids, _ in scored_windows(model, text, CONTEXT, TOKENS)]
+    windows = scored_windows(model, text, CONTEXT, TOKENS)
     ours = cflow.perplexity(model, text, context=CONTEXT, max_tokens=TOKENS)
     theirs = llama_cpp_perplexity(path, windows)
     print(f"{size}: {ours.perplexity:.3f}, and {theirs:.3f} in llama.cpp, on {ours.tokens} tokens")

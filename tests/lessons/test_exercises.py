@@ -6,7 +6,7 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow.model import wirings
 from cflow.studies.scorecard import verdict_on_ratio
 from cflow_lab.course.exercises import EXERCISES

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 import cflow
 from cflow.measure import divergence as module
-from cflow.measure.batch_means import mean_with_interval
-from cflow.measure.quality import scored_windows
+from cflow.measure.estimate import mean_with_interval
+from cflow.measure.windows import scored_windows
 from cflow.text.corpus import read_documents
 from cflow.weights import sources
 from cflow.weights.model import Model
@@ -25,7 +25,7 @@ def standard():
 
 
 def by_torch(model, reference, context, max_tokens=None):
-    windows = [ids for ids, _ in scored_windows(reference, TEXT, context, max_tokens)]
+    windows = scored_windows(reference, TEXT, context, max_tokens)
 
     def log_probabilities(subject):
         with cflow.Engine(subject) as engine:
@@ -130,9 +130,9 @@ def test_sensitivity_changes_one_layer_at_a_time(standard, monkeypatch, asked, i
 
 def test_sensitivity_tiles_the_weights_once_and_runs_the_reference_once(monkeypatch):
     model, tilings, runs = cflow.load("standard"), [], []
-    pack_all, steps = sources.pack_all, module._steps
+    pack_all, steps = sources.pack_all, module.read_windows
     monkeypatch.setattr(sources, "pack_all", lambda *a: tilings.append(1) or pack_all(*a))
-    monkeypatch.setattr(module, "_steps", lambda e, w: runs.append(e.model) or steps(e, w))
+    monkeypatch.setattr(module, "read_windows", lambda e, *a: runs.append(e.model) or steps(e, *a))
     table = cflow.sensitivity(model, TEXT, skip_layers=True, max_tokens=8)
     assert list(table.layer) == list(range(6))
     assert (len(tilings), len(runs), runs.count(model)) == (1, 7, 1)

@@ -7,7 +7,7 @@ import pytest
 
 import cflow
 from cflow.host.units import MIB
-from cflow.measure.text_ratios import DocumentLoss
+from cflow.measure.perplexity import Perplexity, ScoredDocument
 from cflow.studies.neighbours import hact
 from cflow.studies.neighbours.hact_training import Pruned, Tuned, judge_firing, judge_pruning
 from cflow.studies.neighbours.study import Budget
@@ -58,8 +58,9 @@ def test_the_kv_layout(timed, speeds, verdict):
 
 
 def losses(perplexity, scatter=0.0):
-    """Eight documents, whose losses for a token lie `scatter` above and below the mean in turn."""
-    return [DocumentLoss(100 * (math.log(perplexity) + scatter * (-1) ** n), 100) for n in range(8)]
+    """Ten documents, whose losses for a token lie `scatter` above and below the mean in turn."""
+    means = [math.log(perplexity) + scatter * (-1) ** n for n in range(10)]
+    return Perplexity.of([ScoredDocument([0] * 100, [mean] * 100) for mean in means], 1, "trained")
 
 
 @pytest.mark.parametrize(

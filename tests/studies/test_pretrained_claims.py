@@ -5,8 +5,7 @@ import dataclasses
 import pytest
 
 import cflow
-from cflow.measure.estimate import Estimate
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Estimate, Ratio
 from cflow.studies.lab import Lab
 from cflow.studies.pretrained import delay_or_cache, repair
 from cflow.studies.recorded import recorded

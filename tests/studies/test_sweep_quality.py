@@ -5,7 +5,7 @@ import json
 import pytest
 
 import cflow
-from cflow.measure.quality import scored_windows
+from cflow.measure.windows import scored_windows
 from cflow.runtime.executor import Executor
 from cflow.studies import sweep_quality
 from cflow.text.corpus import read_documents
@@ -92,7 +92,7 @@ def test_the_time_and_the_hit_rate_are_those_of_the_text_read_once(monkeypatch, 
     model, text = cflow.load("standard"), read_documents("stories")[:1]
     grid = {"storage": "disk", "expert_cache_bytes": [0, 2e5, 1e8], "tokens": 8, "max_tokens": 8}
     table = cflow.sweep(model, grid, measure="quality", text=text)
-    ids, _ = next(scored_windows(model, text, 48, 48))
+    ids = scored_windows(model, text, 48, 48)[0]
     assert decoded[:48] == decoded[-48:] == list(zip(ids[:48], range(48), strict=True))
     assert len(scorings) == 1
     # A cache that holds everything misses only the first use of each expert.

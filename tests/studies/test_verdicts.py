@@ -9,8 +9,7 @@ import pytest
 
 import cflow
 from cflow.host.direct_io import DIRECT
-from cflow.measure.estimate import Estimate
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Estimate, Ratio
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.plan.inner_loops import inner_loops, twin_loop
 from cflow.studies import lab

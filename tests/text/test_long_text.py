@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import cflow
-from cflow.measure.quality import scored_windows
+from cflow.measure.windows import cut_documents, scored_windows
 from cflow.text.corpus import SEPARATOR, pieces
 from cflow.text.prompts import document_ids, prompt_ids
 from cflow.training.data import token_stream, train_tokenizer
@@ -81,10 +81,11 @@ def test_scoring_tokenises_in_pieces_and_calibration_only_what_it_uses(watched, 
     ids = [shipped.card.start_id, *shipped.tokenizer.encode(text).ids]
     lengths = watched.tokenizer.lengths
     share = len(text) * 100 / (len(ids) - 1)
-    assert list(scored_windows(watched, [text], 512, 100)) == [(ids[:101], share)]
+    documents = cut_documents(watched, [text], 512, 100, count_bytes=True)
+    assert list(documents) == [([ids[:101]], share)]
     assert max(lengths) < 10_000
     lengths.clear()
-    assert list(scored_windows(watched, [text], 512, 100, count_bytes=False)) == [(ids[:101], 0)]
+    assert scored_windows(watched, [text], 512, 100) == [ids[:101]]
     assert sum(lengths) < 20_000
 
 

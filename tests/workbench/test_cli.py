@@ -11,7 +11,7 @@ import pytest
 
 import cflow
 from cflow.measure.compare import Comparison
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow_lab.cli import main
 
 ROOT = Path(__file__).parents[2]

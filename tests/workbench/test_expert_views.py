@@ -4,7 +4,7 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.measure.quality import windows_to_score
+from cflow.measure.windows import windows_to_score
 from lab import markup, words
 
 SPLIT = {"expert_delay": 1, "on_time_experts": 1, "top_k": [2, 3, 4, 2, 3, 4]}
@@ -16,7 +16,7 @@ def test_the_marked_cache_hits_as_often_as_an_engine_with_that_cache():
     model, hits = cflow.load("standard"), []
     cache_bytes = 0.3 * model.layout().bank_bytes
     with cflow.Engine(model, storage="disk", expert_cache_bytes=cache_bytes) as engine:
-        for ids, _ in windows_to_score(model, "stories", 128, 256):
+        for ids in windows_to_score(model, "stories", 128, 256):
             sequence = engine.sequence()
             for token in ids[:-1]:
                 sequence.append([token])

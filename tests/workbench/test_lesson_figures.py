@@ -6,7 +6,7 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow.studies import panels_and_tiles as study
 from cflow_lab.views.caches.panels_and_tiles import panels_and_tiles_answer
 

@@ -16,10 +16,9 @@ from cflow_lab.session import questions
 from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.texts import Corpus, Texts
 from cflow_lab.views.quality import against_original as views
-from cflow_lab.views.quality import scoring
 from lab import MARKUP, button, click, markup, open_view, press, settled, until, words
 
-QUICK = {"context": scoring.CONTEXT, "max_tokens": 128}
+QUICK = {"context": questions.SCORING_CONTEXT, "max_tokens": 128}
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +52,18 @@ def test_the_figures_are_the_engines_for_these_settings_and_this_text(workbench,
     assert "tokens of your text" in words(view)
     assert "tokens of your text" in words(open_view(bench, "sensitivity"))
     assert "tokens of your text" in bench.report()
+
+
+@pytest.mark.parametrize("settings", [{"dense_delay": 1}, {"skip_layers": [2]}])
+def test_the_perplexity_is_the_first_screens(workbench, monkeypatch, settings):
+    monkeypatch.setattr(questions, "_QUALITY_WORK", 2500 * cflow.load("standard").spec.parameters)
+    bench = workbench("standard")
+    overview = settled(bench, **settings)
+    score = bench._session.results.get(questions.quality, bench._session.current.configuration)
+    assert f"{score.perplexity:.2f} perplexity" in overview
+    row = open_view(bench, "divergence").data.iloc[-1]
+    assert (row.perplexity, row.tokens) == (score.perplexity, score.tokens)
+    assert score.tokens == 2500
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ import pytest
 import cflow
 from cflow.measure.ratios import FASTER, NO_DIFFERENCE, SLOWER
 from cflow.measure.steps import StepTimer
-from cflow.measure.text_ratios import document_losses, perplexity_ratio
 from cflow_lab.session import questions
 from cflow_lab.session.live import live_run
 from cflow_lab.session.subject import Subject
@@ -198,17 +197,21 @@ def test_the_fastest_setting_is_named_only_if_the_intervals_are_apart(workbench,
     assert f"({ratio.low:.2f} to {ratio.high:.2f})" in words(view)
 
 
-def test_the_interval_of_two_perplexities_is_the_engines(workbench, monkeypatch):
-    monkeypatch.setattr(questions, "affordable_tokens", lambda _: 700)
-    bench, scored, losses = workbench(), [], []
-    for top_k in (2, 1):
+@pytest.mark.parametrize(("tokens", "context"), [(128, 256), (2000, 50)])
+def test_the_interval_of_two_perplexities_is_the_engines(workbench, monkeypatch, tokens, context):
+    """Within one story, and over a dozen stories of several windows each."""
+    monkeypatch.setattr(questions, "affordable_tokens", lambda _: tokens)
+    monkeypatch.setattr(questions, "SCORING_CONTEXT", context)
+    bench, ours, theirs = workbench(), [], []
+    for top_k in (1, 2):
         settled(bench, top_k=top_k)
         subject = bench._session.current
-        scored.append(bench._session.results.get(questions.quality, subject.configuration))
-        text = cflow.host.files.bundled_folder("data") / "stories.txt"
-        losses.append(document_losses(subject.model, text, context=256, max_tokens=700))
-    ours, theirs = scored[1].over(scored[0]), perplexity_ratio(losses[1], losses[0])
-    assert (ours.low, ours.high) == pytest.approx((theirs.low, theirs.high))
+        ours.append(bench._session.results.get(questions.quality, subject.configuration))
+        model = subject.model
+        theirs.append(cflow.perplexity(model, "stories", context=context, max_tokens=tokens))
+    ratio = ours[0].over(ours[1])
+    assert ratio == theirs[0].over(theirs[1])
+    assert ratio.low < ratio.value < ratio.high
 
 
 def test_a_line_cannot_break_between_a_number_and_its_unit():

@@ -6,7 +6,7 @@ import ipywidgets as widgets
 
 from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow_lab.report import described, html_page
 from cflow_lab.session.incoming import Consent
 from cflow_lab.session.jobs import WORKER

@@ -16,9 +16,10 @@ from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import check_int, require
 from cflow.host.machine import machine
 from cflow.host.units import size_text
+from cflow.measure.estimate import Ratio
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.peers.rivals import find_peer, start_peers
-from cflow.measure.ratios import Ratio, paired_ratio, take_turns, typical
+from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.timer import time_tokens
 from cflow.measure.workload import (
     EngineRunner,

@@ -10,12 +10,11 @@ from typing import Any
 
 from cflow.errors import check_callback, check_number, require
 from cflow.measure.crossover import both_ways, can_swap
-from cflow.measure.estimate import CONFIDENCE
+from cflow.measure.estimate import CONFIDENCE, Ratio
 from cflow.measure.ratios import (
     FASTER,
     NO_DIFFERENCE,
     SLOWER,
-    Ratio,
     change,
     paired_ratio,
     take_turns,

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from cflow.blocks.experts.node import Experts
-from cflow.errors import check_callback, require
+from cflow.errors import require
 from cflow.kernels.matvec import Matvec
-from cflow.measure.quality import scored_windows
+from cflow.measure.windows import Tally, scored_windows
 from cflow.model.graph import Graph
 from cflow.plan.plan import Ref
 from cflow.runtime.engine import Engine
@@ -30,19 +30,17 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
-    check_callback("progress", progress)
     check_head_quant(head_quant)
     check_model(model)
     context = model.spec.context_within(_CONTEXT)
-    scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
-    windows = [ids[:-1] for ids, _ in scored]
+    windows = [ids[:-1] for ids in scored_windows(model, text, context, max_tokens)]
     require(windows, "The text is too short to calibrate on. Give a few thousand tokens.")
     require(
         "q4_0" not in model.quant,
         "These weights are rounded to Q4_0 already. Calibrate the original, loaded without quant.",
     )
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1))
-    done, total = 0, sum(map(len, windows))
+    tally = Tally(sum(map(len, windows)), progress)
     watched = model.replace(quant="q8_0")
     with (
         Engine(watched, activations="f32", schedule="barrier", context=context) as engine,
@@ -52,10 +50,8 @@ def calibrate(
             for program, positions in executor.watch(ids):
                 for name, x in _inputs(program, executor.graph, len(positions)):
                     squares[name] = squares[name] + np.square(x).sum(axis=0)
-                done += len(positions)
-                if progress:
-                    progress(done, total)
-    importance = {name: (summed / done).astype(np.float32) for name, summed in squares.items()}
+                tally.add(len(positions))
+    importance = {name: (sums / tally.done).astype(np.float32) for name, sums in squares.items()}
     calibrated = model.with_weights(Calibrated(model.weights.source, importance))
     return calibrated.replace(head_quant=head_quant or spared_head_quant(model, "q4_0"))
 

@@ -1,23 +1,16 @@
-"""Ratios with confidence intervals, from runs that took turns on a noisy machine."""
+"""Ratios of speeds with confidence intervals, from runs that took turns on a noisy machine."""
 
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from cflow.measure.estimate import CONFIDENCE, Estimate, student_quantile
+from cflow.measure.estimate import CONFIDENCE, Ratio, mean_of, ratio_from_log
 
 Result = TypeVar("Result")
 FASTER, SLOWER, NO_DIFFERENCE = "faster", "slower", "no difference"
 # Two copies of one configuration lie differently in memory, and that alone is worth about this.
 _SMALLEST_DIFFERENCE = 0.02
-
-
-class Ratio(Estimate):
-    """An Estimate that prints as a factor."""
-
-    def __repr__(self) -> str:
-        return f"{self.value:.2f}× ({self.low:.2f} to {self.high:.2f})"
 
 
 def change(speed: Ratio) -> str:
@@ -50,6 +43,4 @@ def paired_ratio(
 ) -> Ratio:
     """The geometric mean of the rounds' ratios, with Student's interval."""
     logs = [math.log(a / b) for a, b in zip(above, below, strict=True)]
-    centre, standard_error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
-    margin = student_quantile(len(logs) - 1, confidence) * standard_error
-    return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
+    return ratio_from_log(mean_of(logs, confidence))

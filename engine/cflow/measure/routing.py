@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cflow.analysis.expert_hits import ExpertHits
-from cflow.errors import check_callback, check_int, require
-from cflow.measure.quality import scored_windows
-from cflow.runtime.engine import Engine, engine_with
+from cflow.errors import check_int, require
+from cflow.measure.windows import Tally, engine_for, scored_windows, tokens_in
+from cflow.runtime.engine import Engine
 from cflow.text.corpus import Text
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
@@ -27,29 +27,26 @@ def expert_hits(
     """Read `text` one token at a time, and note which experts the routers choose. The result gives
     the hit rate of an expert cache of any size, and `predict` and `fit` take it as `hit_rate`."""
     check_model(model)
-    check_callback("progress", progress)
     graph = model.spec.graph
     require(graph.has_experts, f"{model.spec.name} has no experts, so none can be cached.")
     check_int("max_tokens", max_tokens, 1)
     if context is None:
         context = model.spec.context_within(_CONTEXT)
     context = graph.context_within(check_int("context", context, 1, 1 << 24))
-    scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
-    windows = [ids[:-1] for ids, _ in scored]
+    windows = scored_windows(model, text, context, max_tokens)
     require(windows, "The text is empty. Give one that is like those that the model will read.")
     chosen: list[Choices] = []
-    total = sum(map(len, windows))
-    with engine_with(model, engine_options | {"context": max(map(len, windows))}) as engine:
+    tally = Tally(tokens_in(windows), progress)
+    with engine_for(model, windows, engine_options) as engine:
         for ids in windows:
-            for token in _each_choice(engine, ids):
+            for token in _each_choice(engine, ids[:-1]):
                 chosen.append(token)
-                if progress:
-                    progress(len(chosen), total)
+                tally.add(1)
     return ExpertHits.of(model, chosen)
 
 
 def choices(engine: Engine, ids: Sequence[int]) -> list[Choices]:
-    """For each token in turn."""
+    """The experts that are chosen for each token in turn."""
     return list(_each_choice(engine, ids))
 
 

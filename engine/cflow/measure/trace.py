@@ -15,13 +15,13 @@ from cflow.analysis.model_bytes import node_bytes
 from cflow.blocks.experts.kernel import Route
 from cflow.errors import CflowError, brief, check_int, require
 from cflow.host.limits import require_memory
-from cflow.measure.quality import scored_windows
+from cflow.measure.windows import scored_windows
 from cflow.model.graph import Graph
 from cflow.plan.plan import Ref
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import check_engine_options, engine_with, options_for
+from cflow.runtime.probabilities import log_probability
 from cflow.runtime.program import Program
-from cflow.runtime.token import log_probability
 from cflow.text.corpus import Text, names_a_corpus
 from cflow.text.prompts import Prompt, prompt_ids
 from cflow.text.stream import TextStream
@@ -110,7 +110,7 @@ def _windows(model: Model, text: Any, context: int, max_tokens: int | None) -> l
         return [prompt_ids(model, text, context)[:left]]
     windows = []
     # A window holds one token more than it scores.
-    for ids, _ in scored_windows(model, text, max(context - 1, 1), left, count_bytes=False):
+    for ids in scored_windows(model, text, max(context - 1, 1), left):
         windows.append(ids[:left])
         if (left := left - len(ids)) <= 0:
             break

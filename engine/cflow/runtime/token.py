@@ -6,9 +6,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import SupportsFloat
 
-import numpy as np
-
 from cflow.quants.formats import Floats
+from cflow.runtime.probabilities import log_probability
 
 _WAITING_BYTES = 16 << 20
 
@@ -26,12 +25,6 @@ class Token:
         """ln p(this token | those before it), in the model's own distribution: before the
         temperature, a penalty or any other option has changed it."""
         return float(self._log_probability)
-
-
-def log_probability(logits: Floats, token: int) -> float:
-    shifted = logits - logits.max()
-    chosen = float(shifted[token])
-    return chosen - math.log(np.exp(shifted, out=shifted).sum())
 
 
 class LazyLogProbability:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from cflow.measure.text_ratios import document_losses, perplexity_ratio
+from cflow.measure.perplexity import perplexity
 from cflow.text.corpus import Text, documents_of
 from cflow.weights.model import Model
 
@@ -18,14 +18,14 @@ MOST_DOCUMENTS = 400
 def against_standard(models: Mapping[str, Model], text: Text) -> dict[str, Any]:
     """`models` must include "standard", and share its tokenizer."""
     documents = documents_of(text)[:MOST_DOCUMENTS]
-    standard = document_losses(models["standard"], documents, context=CONTEXT)
+    standard = perplexity(models["standard"], documents, context=CONTEXT)
     ratios = {
-        name: perplexity_ratio(document_losses(model, documents, context=CONTEXT), standard)
+        name: perplexity(model, documents, context=CONTEXT).over(standard)
         for name, model in models.items()
         if name != "standard"
     }
     return {
-        "documents": len(standard),
+        "documents": len(standard.documents),
         "ratios": {name: dataclasses.asdict(ratio) for name, ratio in ratios.items()},
     }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cflow.measure.compare import Configuration, compare
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow.model.presets import preset
 from cflow.studies.scorecard import MEASURED, Finding
 from cflow.studies.timing_models import cloned_model

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cflow.analysis.misses import matvec_misses
 from cflow.measure.compare import compare
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow.model.isolated import one_matrix
 from cflow.studies.timing_models import in_memory
 from cflow.weights.random import random_model

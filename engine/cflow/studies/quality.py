@@ -11,7 +11,7 @@ from cflow.formats.saving import save
 from cflow.formats.shipped import GRID, nearest_shipped, shipped_specs
 from cflow.host.files import PathLike
 from cflow.host.machine import machine
-from cflow.measure.quality import perplexity
+from cflow.measure.perplexity import perplexity
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import delayed
 from cflow.studies.against_standard import CONTEXT, on_both_texts

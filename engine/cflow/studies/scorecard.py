@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cflow.measure.ratios import FASTER, Ratio, change
+from cflow.measure.estimate import Ratio
+from cflow.measure.ratios import FASTER, change
 
 HOLDS = "holds"
 FAILS = "does not hold"

@@ -16,7 +16,7 @@ from cflow.host.files import PathLike
 from cflow.host.machine import machine, machine_from_json
 from cflow.measure.fit import fit
 from cflow.measure.prediction import predict
-from cflow.measure.quality import window_length
+from cflow.measure.windows import window_length
 from cflow.measure.workload import Workload
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec

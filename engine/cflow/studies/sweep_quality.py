@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cflow.measure.divergence import side_by_side
-from cflow.measure.quality import window_length, windows_to_score
+from cflow.measure.windows import window_length, windows_to_score
 from cflow.runtime.options import OPTIONS
 from cflow.studies.sweep_grid import Point, key_of, only
 from cflow.studies.sweep_timing import host_lock

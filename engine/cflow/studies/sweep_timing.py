@@ -10,8 +10,8 @@ from typing import Any
 
 from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import check_int, require
-from cflow.measure.quality import windows_to_score
 from cflow.measure.timer import decoding, time_tokens
+from cflow.measure.windows import windows_to_score
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine, engine_with
 from cflow.studies.sweep_grid import Point
@@ -39,11 +39,11 @@ def time_text(
     """
     wanted = check_int("tokens", tokens, 1, 1 << 20) * (1 + _RUNS)
     windows = windows_to_score(model, text, context, wanted)
-    steps = [(token, position) for ids, _ in windows for position, token in enumerate(ids[:-1])]
+    steps = [(token, position) for ids in windows for position, token in enumerate(ids[:-1])]
     size = len(steps) // (1 + _RUNS)
     require(size, f"The text is too short to time. Give more than {1 + _RUNS} tokens.")
     warming, *runs = (steps[run * size : (run + 1) * size] for run in range(1 + _RUNS))
-    longest = max(len(ids) - 1 for ids, _ in windows)
+    longest = max(len(ids) - 1 for ids in windows)
     with _alone() as result, engine_with(model, options | {"context": longest}) as engine:
         _tokens_per_second(engine, warming)
         counts, disk_bytes = engine.expert_counts, engine.disk_bytes

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.measure.compare import compare
-from cflow.measure.ratios import FASTER, Ratio, change
+from cflow.measure.estimate import Ratio
+from cflow.measure.ratios import FASTER, change
 from cflow.runtime.engine import engine_with
 from cflow.studies.timing_models import in_memory
 from cflow.weights.model import Model

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from cflow.errors import check_int, require
-from cflow.measure.quality import scored_windows
+from cflow.measure.windows import scored_windows
 from cflow.text.corpus import SEPARATOR, Text, pieces, require_memory_to_tokenise
 from cflow.text.prompts import document_ids, framing_ids
 from cflow.weights.model import Model
@@ -106,8 +106,8 @@ def batches(
     model: Model, text: Text, steps: int, *, batch: int = 4, sequence: int = 128
 ) -> list[torch.Tensor]:
     """All the batches of a short run. Only as much of the text is tokenised as they need."""
-    windows = scored_windows(model, text, 1 << 20, steps * batch * sequence + 1, count_bytes=False)
-    stream = np.array([token for ids, _ in windows for token in ids], np.int64)
+    windows = scored_windows(model, text, 1 << 20, steps * batch * sequence + 1)
+    stream = np.array([token for ids in windows for token in ids], np.int64)
     require(len(stream) > sequence, f"The text is too short: it must make over {sequence} tokens.")
     batch_of = partial(batch_at, batch=batch, sequence=sequence, start_id=window_start(model))
     return [torch.from_numpy(batch_of(stream, step, seed=0)) for step in range(steps)]

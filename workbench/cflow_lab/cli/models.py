@@ -132,4 +132,4 @@ def perplexity(given: Arguments) -> None:
             **chosen(given, ["max_tokens"]),
             **engine_options(given),
         )
-    show(given, result, dataclasses.asdict(result))
+    show(given, result, result.to_json())

@@ -2,7 +2,7 @@
 
 import math
 
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 
 
 def number_text(value: float) -> str:

@@ -1,26 +1,27 @@
 """The questions that more than one tab asks. A tab's own questions are in its file."""
 
+import math
 from typing import Any
 
 import cflow
 from cflow.analysis.misses import Misses
-from cflow.host.files import bundled_folder
 from cflow.measure.machine.this_machine import MachineReport
-from cflow.measure.quality import window_losses
-from cflow.measure.text_ratios import DocumentLoss
+from cflow.measure.perplexity import Perplexity
 from cflow.measure.timeline import Timeline
 from cflow.weights.model import Model
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import timer_for
 from cflow_lab.session.results import Results, question
-from cflow_lab.session.scores import Quality, Scores
+from cflow_lab.session.scores import Scores
 from cflow_lab.session.subject import Subject
+from cflow_lab.session.texts import bundled
 from cflow_lab.session.wall import balanced_disk
 from cflow_lab.session.wiring import WIRING_KNOBS
 
 # The other settings change no logit.
 LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")
+SCORING_CONTEXT = 256  # tokens in a window, in every tab, as the shipped checkpoints were trained
 _QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
 
 
@@ -36,23 +37,37 @@ def writer_options(subject: Subject) -> dict[str, Any]:
     return options if subject.settings.model else {"activations": options["activations"]}
 
 
+def scoring_options(subject: Subject) -> dict[str, Any]:
+    """The engine's options for scoring a text. An emulated slow disk changes no logit, and would
+    only make the user wait. Activations are int8 by default wherever the weights allow it, and an
+    original in f32 does not."""
+    options = dict(writer_options(subject))
+    options.pop("disk_gb_per_second", None)
+    if options["activations"] == "int8":
+        del options["activations"]
+    return options
+
+
 def affordable_tokens(model: Model, share: float = 1) -> int:
-    return max(int(share * _QUALITY_WORK / model.spec.parameters), 128)
+    """How many tokens to score, so that a `share` of 1 takes seconds. Skipped layers count, so
+    that every wiring of one model is scored on the same tokens."""
+    tensors = model.trained_graph.tensors.values()
+    parameters = sum(math.prod(tensor.full_shape) for tensor in tensors)
+    return max(int(share * _QUALITY_WORK / parameters), 128)
 
 
 @question("Measuring perplexity", depends_on=LOGIT_SETTINGS)
-def quality(subject: Subject, job: Job) -> Quality:
+def quality(subject: Subject, job: Job) -> Perplexity:
     assert subject.writer
-    model = subject.writer.model
-    losses = window_losses(
+    model, (stories, _) = subject.writer.model, bundled()
+    return cflow.perplexity(
         model,
-        bundled_folder("data") / "stories.txt",
-        context=model.spec.context_within(256),
+        stories.documents,
+        context=model.spec.context_within(SCORING_CONTEXT),
         max_tokens=affordable_tokens(model),
         progress=job,
-        **writer_options(subject),
+        **scoring_options(subject),
     )
-    return Quality(tuple(DocumentLoss(loss.nats, loss.tokens) for loss in losses))
 
 
 @question("Recording a token", depends_on=STEP_SETTINGS, timing="paused")

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cflow.host.machine import machine
+from cflow.measure.estimate import Ratio
 from cflow.measure.machine.this_machine import known_machine
-from cflow.measure.ratios import Ratio
 from cflow.measure.timeline import Timeline
 from cflow_lab.session.configuration import FIGURE_SETTINGS, Configuration
 from cflow_lab.session.drafting import Drafting

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cflow.measure.compare import Block, Comparison, comparison_of
-from cflow.measure.ratios import FASTER, NO_DIFFERENCE, SLOWER, Ratio
+from cflow.measure.estimate import Ratio
+from cflow.measure.ratios import FASTER, NO_DIFFERENCE, SLOWER
 from cflow.measure.timeline import Timeline
 
 TOO_BUSY, UNPAIRED = "too busy to tell", "unpaired"

@@ -9,13 +9,9 @@ from dataclasses import dataclass
 from cflow.blocks.dense.node import FeedForward
 from cflow.formats.loading import load
 from cflow.host.units import size_text
-from cflow.measure.ratios import Ratio, paired_ratio
-from cflow.measure.text_ratios import (
-    DocumentLoss,
-    document_losses,
-    overall_perplexity,
-    perplexity_ratio,
-)
+from cflow.measure.estimate import Ratio
+from cflow.measure.perplexity import Perplexity, perplexity
+from cflow.measure.ratios import paired_ratio
 from cflow.measure.workload import Workload
 from cflow.studies.neighbours.study import Budget, Plot, Study, curve, speeds_in_turns
 from cflow.studies.scorecard import verdict
@@ -37,7 +33,7 @@ class Pruned:
 
     ffn_bytes: int
     widths: list[int]  # of each FFN
-    losses: list[DocumentLoss]  # on held-out text
+    score: Perplexity  # on held-out text
     speeds: list[float]  # tokens a second, round by round
 
 
@@ -48,7 +44,7 @@ class Tuned:
     penalty: float
     entropy_bits: float
     mispredicted: list[float]  # the share of branches, in each window of held-out text
-    losses: list[DocumentLoss]
+    score: Perplexity
 
 
 def pruning(budget: Budget) -> Study:
@@ -74,7 +70,7 @@ def pruning(budget: Budget) -> Study:
         Pruned(
             feed_forward_bytes(model.spec.graph, whole.quant),
             [node.hidden for node in model.spec.graph.nodes if isinstance(node, FeedForward)],
-            document_losses(model, budget.validation, context=256, max_tokens=4096),
+            perplexity(model, budget.validation, context=256, max_tokens=4096),
             rounds,
         )
         for model, rounds in zip(models, speeds, strict=True)
@@ -87,8 +83,8 @@ def judge_pruning(
 ) -> Study:
     """`rescaled` had twice the training, so it explains the verdict but does not count."""
     models = {"whole": whole, "gates": gates, "control": control, "gates, then factors": rescaled}
-    scores = {label: overall_perplexity(model.losses) for label, model in models.items()}
-    ratio = perplexity_ratio(gates.losses, control.losses)
+    scores = {label: model.score.perplexity for label, model in models.items()}
+    ratio = gates.score.over(control.score)
     fits = gates.ffn_bytes <= limit
     return Study(
         "HACT: learnt gates fit a model's FFNs into a cache with less harm than ordinary pruning",
@@ -100,11 +96,11 @@ def judge_pruning(
         f"{paired_ratio(gates.speeds, whole.speeds)} as fast. "
         "If the gated model then learns factors too, "
         f"which doubles its training, it reaches "
-        f"{perplexity_ratio(rescaled.losses, control.losses)} the control's.",
+        f"{rescaled.score.over(control.score)} the control's.",
         "The control keeps the channels whose activations add the most, and learns a factor for "
         f"each. Both methods get the same bytes and the same {_PRUNING_STEPS} batches of text, and "
-        f"train one number a channel. Measured in Q8_0 on {len(whole.losses)} held-out stories. "
-        "The bar is that the bytes fit, and that the whole interval lies below 1.",
+        f"train one number a channel. Measured in Q8_0 on {len(whole.score.documents)} held-out "
+        "stories. The bar is that the bytes fit, and that the whole interval lies below 1.",
         verdict(holds=fits and ratio.high < 1, fails=not fits or ratio.low >= 1),
         [
             Plot("model", "perplexity", {"measured": list(scores.items())}),
@@ -123,12 +119,12 @@ def judge_pruning(
 def firing(budget: Budget) -> Study:
     penalties, steps = ((2.0,), 30) if budget.quick else (_PENALTIES, _TUNING_STEPS)
     control, *penalised = (_tuned(budget, penalty, steps) for penalty in (0.0, *penalties))
-    untuned = overall_perplexity(_held_out_losses(load("arch3"), budget))
+    untuned = _held_out_score(load("arch3"), budget).perplexity
     return judge_firing(untuned, control, penalised, steps)
 
 
-def _held_out_losses(model: Model, budget: Budget) -> list[DocumentLoss]:
-    return document_losses(model, budget.validation, context=128, max_tokens=16384)
+def _held_out_score(model: Model, budget: Budget) -> Perplexity:
+    return perplexity(model, budget.validation, context=128, max_tokens=16384)
 
 
 def _tuned(budget: Budget, penalty: float, steps: int) -> Tuned:
@@ -142,7 +138,7 @@ def _tuned(budget: Budget, penalty: float, steps: int) -> Tuned:
         penalty,
         firing.mean_entropy(trace),
         firing.mispredictions(trace).reshape(windows, -1).mean(axis=1).tolist(),
-        _held_out_losses(model, budget),
+        _held_out_score(model, budget),
     )
 
 
@@ -181,7 +177,7 @@ def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], ste
         _Trade(
             run.penalty,
             paired_ratio(_above_zero(run.mispredicted), _above_zero(control.mispredicted)),
-            perplexity_ratio(run.losses, control.losses),
+            run.score.over(control.score),
         )
         for run in penalised
     ]
@@ -195,7 +191,7 @@ def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], ste
     shown = dict.fromkeys([deciding, trades[-1]])
     runs = [control, *penalised]
     percent = [100 * sum(run.mispredicted) / len(run.mispredicted) for run in runs]
-    scores = [overall_perplexity(run.losses) for run in runs]
+    scores = [run.score.perplexity for run in runs]
     entropies = [run.entropy_bits for run in runs]
     x = "firing entropy, bits a unit"
     return Study(

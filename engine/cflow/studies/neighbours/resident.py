@@ -9,9 +9,10 @@ from cflow.host.machine import machine
 from cflow.host.units import MIB, size_text
 from cflow.kernels.panels import GROUP
 from cflow.measure.bench import bench
+from cflow.measure.estimate import Ratio
 from cflow.measure.peers.rivals import is_installed
 from cflow.measure.prediction import predict
-from cflow.measure.ratios import Ratio, paired_ratio, typical
+from cflow.measure.ratios import paired_ratio, typical
 from cflow.measure.workload import Workload
 from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.neighbours.study import (

@@ -3,8 +3,9 @@
 from cflow.analysis.model_bytes import node_bytes
 from cflow.errors import CflowError, require
 from cflow.measure.bench import bench
+from cflow.measure.estimate import Ratio
 from cflow.measure.peers.rivals import is_installed
-from cflow.measure.ratios import Ratio, paired_ratio
+from cflow.measure.ratios import paired_ratio
 from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
 from cflow.model.hyperparameters import per_layer

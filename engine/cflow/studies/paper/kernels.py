@@ -9,13 +9,12 @@ import numpy as np
 
 from cflow.analysis.misses import matvec_misses
 from cflow.formats.loading import load
-from cflow.measure.batch_means import mean_with_interval
 from cflow.measure.compare import compare_runs
 from cflow.measure.counters import counters
-from cflow.measure.estimate import Estimate
+from cflow.measure.estimate import Estimate, Ratio, mean_with_interval
 from cflow.measure.peers.rivals import peer_process
-from cflow.measure.quality import windows_to_score
-from cflow.measure.ratios import Ratio, paired_ratio, take_turns
+from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.windows import windows_to_score
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.isolated import one_matrix
 from cflow.runtime.engine import Engine
@@ -99,7 +98,7 @@ class Mismatch(NamedTuple):
 def simd_matches(lab: Lab) -> Finding:
     model = load("arch2_4_combined")
     work = Workload(64)
-    ids = [token for window, _ in windows_to_score(model, "stories", 256, 256) for token in window]
+    ids = [token for window in windows_to_score(model, "stories", 256, 256) for token in window]
     ids = [int(token) for token in ids[:256]]
     job = {"path": "arch2_4_combined", "ids": ids, "work": dataclasses.asdict(work)}
     with (

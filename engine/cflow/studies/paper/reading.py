@@ -16,7 +16,7 @@ from cflow.host.direct_io import DIRECT
 from cflow.host.files import scratch_folder
 from cflow.host.machine import machine
 from cflow.host.units import MIB
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Ratio
 from cflow.model.presets import preset
 from cflow.runtime.engine import Engine
 from cflow.studies.lab import Lab

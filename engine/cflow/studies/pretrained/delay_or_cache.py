@@ -11,21 +11,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
 from cflow.errors import require
 from cflow.formats.loading import load
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.divergence import divergence
-from cflow.measure.estimate import Estimate
-from cflow.measure.quality import windows_to_score
-from cflow.measure.ratios import Ratio, paired_ratio, take_turns
+from cflow.measure.estimate import Estimate, Ratio
+from cflow.measure.ratios import paired_ratio, take_turns
 from cflow.measure.timer import decoding, time_tokens
+from cflow.measure.windows import windows_to_score
 from cflow.plan.plan import Arena, Plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.engine import Engine, options_for
 from cflow.runtime.planner import make_plan
+from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
 from cflow.runtime.step_size import buffer_bytes
 from cflow.studies.lab import Lab
 from cflow.studies.pretrained.rules import TOLERABLE_KL, agreed, verdict_on_race
@@ -169,7 +168,7 @@ def _plan(model: Model, options: dict[str, Any]) -> Plan:
 
 def _steps(model: Model, text: str, count: int) -> list[Step]:
     windows = windows_to_score(model, text, _CONTEXT, count)
-    steps = [(token, at) for ids, _ in windows for at, token in enumerate(ids[:-1])]
+    steps = [(token, at) for ids in windows for at, token in enumerate(ids[:-1])]
     require(len(steps) == count, f"The race needs {count:,} tokens, and the text is shorter.")
     return steps
 
@@ -195,10 +194,9 @@ def _kl_from_ram(engine: Engine, steps: Sequence[Step]) -> float:
     """A cache and lookahead should change no logit. That is measured, and not assumed."""
     with Engine(engine.model, context=_CONTEXT) as in_ram:
         p, q = (_log_probabilities(one, steps) for one in (in_ram, engine))
-    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
+    return statistics.fmean(map(kl_divergence, p, q))
 
 
-def _log_probabilities(engine: Engine, steps: Sequence[Step]) -> np.ndarray:
+def _log_probabilities(engine: Engine, steps: Sequence[Step]) -> list[LogProbabilities]:
     with engine.take_over() as executor:
-        logits = np.array([executor.decode(*step).astype(np.float64) for step in steps])
-    return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        return [log_softmax(executor.decode(*step)) for step in steps]

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from cflow.measure.estimate import Estimate
-from cflow.measure.ratios import Ratio
+from cflow.measure.estimate import Estimate, Ratio
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, verdict, verdict_on_ratio
 
 TOLERABLE_KL = 0.25  # in nats a token. It raises perplexity by roughly exp(0.25), or 28%

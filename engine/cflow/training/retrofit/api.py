@@ -9,8 +9,8 @@ from cflow.blocks.dense.node import Dense
 from cflow.blocks.kinds import KINDS
 from cflow.errors import brief, check_callback, check_int, require
 from cflow.host.limits import require_memory
-from cflow.measure.quality import scored_windows
 from cflow.measure.sensitivity import sensitivity
+from cflow.measure.windows import scored_windows
 from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
@@ -158,8 +158,7 @@ def _checked_layers(
 def calibration_windows(model: Model, text: Text, max_tokens: int) -> list[list[int]]:
     check_int("max_tokens", max_tokens, _FEWEST_TOKENS)
     context = model.spec.context_within(_CONTEXT)
-    scored = scored_windows(model, text, context, max_tokens, count_bytes=False)
-    windows = [ids[:-1] for ids, _ in scored]
+    windows = [ids[:-1] for ids in scored_windows(model, text, context, max_tokens)]
     tokens = sum(map(len, windows))
     require(
         tokens >= _FEWEST_TOKENS,

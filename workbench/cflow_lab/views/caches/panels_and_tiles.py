@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from cflow.measure.ratios import NO_DIFFERENCE, Ratio, change
+from cflow.measure.estimate import Ratio
+from cflow.measure.ratios import NO_DIFFERENCE, change
 from cflow.quants.formats import QUANTS
 from cflow.studies.panels_and_tiles import COLUMNS, ROWS, LayoutResult, panels_and_tiles
 from cflow.weights.tiles import PAPER_TILE, tile_name

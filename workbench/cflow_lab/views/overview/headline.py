@@ -6,7 +6,7 @@ from cflow_lab.drawing.numbers import perplexity_text
 from cflow_lab.session.scores import Scores
 
 _MISSES = "Reads that the CPU's fastest cache could not serve. Fewer is better."
-_PERPLEXITY = "How unsure the model is of the next word. Lower is better."
+_PERPLEXITY = "How unsure the model is of a story's next word. Lower is better."
 _MISS_NOISE = 1.005
 
 
@@ -31,6 +31,7 @@ def quality_card(now: Scores, opening: Scores, basis: str) -> str:
         perplexity_text(now.quality.perplexity),
         quality_change(now, opening),
         basis,
+        f"Scored on {now.quality.tokens:,} tokens of the bundled stories.",
         meaning=_PERPLEXITY,
     )
 

@@ -19,7 +19,12 @@ from cflow_lab.session.agenda import CANCELLED
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original
-from cflow_lab.session.questions import LOGIT_SETTINGS
+from cflow_lab.session.questions import (
+    LOGIT_SETTINGS,
+    SCORING_CONTEXT,
+    affordable_tokens,
+    scoring_options,
+)
 from cflow_lab.session.results import question
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
@@ -35,10 +40,7 @@ from cflow_lab.views.quality.kl import (
     original_row,
 )
 from cflow_lab.views.quality.scoring import (
-    CONTEXT,
     reference_model,
-    scoring_options,
-    tokens_to_score,
 )
 from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.text_choice import TextChoice
@@ -52,15 +54,16 @@ _HEADER = ("tokens/s", "KL", "same token", "perplexity")
 def divergence(
     subject: Subject, job: Job, original: Original, as_stored: bool, text: Corpus, share: int
 ) -> Divergence:
-    """A `share` of 0 is the whole text."""
+    """The subject's distance from the original. A `share` of 1 reads as many tokens as the first
+    screen does, and 0 reads the whole text."""
     assert subject.writer
     reference = reference_model(subject, original, as_stored)
     return cflow.divergence(
         subject.writer.model,
         reference,
         text.documents,
-        context=reference.spec.context_within(CONTEXT),
-        max_tokens=tokens_to_score(reference, share) if share else None,
+        context=reference.spec.context_within(SCORING_CONTEXT),
+        max_tokens=affordable_tokens(reference, share) if share else None,
         progress=job,
         **scoring_options(subject),
     )
@@ -212,7 +215,9 @@ def divergence_answer(trials: Sequence[Trial], original: str, text_name: str, ba
         "the mean over them. Its interval comes from how it varies along the text. A larger model "
         "reads fewer tokens for a quick look, so that it takes seconds. The plot has every timed "
         "setting of this model. Their speeds were not timed in turns, so a small gap between two "
-        "may be noise. Click a point or a row to go back to its settings.",
+        "may be noise. Click a point or a row to go back to its settings. The Overview's "
+        "perplexity is that of a quick look at the bundled stories. Another text, or more of it, "
+        "gives another figure.",
         [{**row, "text": text_name} for row in rows],
         table_html=_table(trials) + ("" if timed else small(_NOT_TIMED)),
         lead_html=_cards(now),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cflow
+from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
 from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
@@ -16,12 +17,15 @@ from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, require_prompt
 from cflow_lab.session.original import Original
-from cflow_lab.session.questions import LOGIT_SETTINGS
+from cflow_lab.session.questions import (
+    LOGIT_SETTINGS,
+    scoring_options,
+)
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.quality.against_original import ComparingView
 from cflow_lab.views.quality.kl import KL_MEANING, kl_text
-from cflow_lab.views.quality.scoring import reference_model, scoring_options
+from cflow_lab.views.quality.scoring import reference_model
 
 _CANDIDATES = 8
 _ROW_HEIGHT, _AXIS_HEIGHT = 34, 70  # in pixels
@@ -50,11 +54,10 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
     require_prompt(subject)
     ids = prompt_ids(model, prompt, model.spec.context_within(PROMPT_TOKENS), chat=subject.is_chat)
 
-    def log_probabilities(of: Model) -> Any:
+    def log_probabilities(of: Model) -> LogProbabilities:
         options = scoring_options(subject)
         with cflow.Engine(of, context=len(ids), progress=job, **options) as engine:
-            logits = engine.sequence().append(ids).astype(float)  # [vocab]
-        return logits - np.logaddexp.reduce(logits)
+            return log_softmax(engine.sequence().append(ids))
 
     log_q = log_probabilities(model)
     log_p = log_probabilities(reference_model(subject, original, as_stored))
@@ -66,7 +69,7 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
         Candidate(token, _token_text(model, ids[-1], token), float(p[token]), float(q[token]))
         for token in shown
     ]
-    return NextToken(tuple(candidates), max(float(p @ (log_p - log_q)), 0.0))
+    return NextToken(tuple(candidates), kl_divergence(log_p, log_q))
 
 
 def _token_text(model: Model, previous: int, token: int) -> str:

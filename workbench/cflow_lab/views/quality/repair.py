@@ -17,13 +17,12 @@ from cflow.model.hyperparameters import per_layer
 from cflow.weights.model import Model
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original
+from cflow_lab.session.questions import SCORING_CONTEXT, scoring_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
 from cflow_lab.views.quality.scoring import (
-    CONTEXT,
     ORIGINAL_SETTINGS,
-    scoring_options,
     tokens_to_score,
 )
 
@@ -86,7 +85,7 @@ def repair(
             [model.replace(**new), cflow.load(path)],
             reference,
             held_out,
-            context=model.spec.context_within(CONTEXT),
+            context=model.spec.context_within(SCORING_CONTEXT),
             max_tokens=tokens_to_score(model, 2),
             progress=_stage(job, 90, 100),
             **options,

@@ -15,15 +15,14 @@ from cflow_lab.drawing.markup import heading
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.layers import named_layers
 from cflow_lab.session.original import Original, Outline
+from cflow_lab.session.questions import SCORING_CONTEXT, scoring_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
 from cflow_lab.views.quality.against_original import OriginalView
 from cflow_lab.views.quality.kl import KL_MEANING, kl_axis, kl_interval, kl_text
 from cflow_lab.views.quality.scoring import (
-    CONTEXT,
     ORIGINAL_SETTINGS,
-    scoring_options,
     tokens_to_score,
 )
 from cflow_lab.widgets.frame import button, show_if
@@ -44,7 +43,7 @@ def sensitivity(
     table = cflow.sensitivity(
         model,
         text.documents,
-        context=model.spec.context_within(CONTEXT),
+        context=model.spec.context_within(SCORING_CONTEXT),
         max_tokens=tokens_to_score(model, 0.5),
         progress=job,
         **dict(change),

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import ipywidgets as widgets
 
-from cflow.measure.ratios import FASTER, SLOWER, Ratio
+from cflow.measure.estimate import Ratio
+from cflow.measure.ratios import FASTER, SLOWER
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREY, RED

@@ -5,26 +5,32 @@ import pytest
 
 import cflow
 from cflow.host.files import bundled_folder
-from cflow.measure.quality import scored_windows, window_losses
+from cflow.measure.windows import scored_windows
 from cflow.text.corpus import SEPARATOR, halves, read_documents
 
 STORIES = bundled_folder("data") / "stories.txt"
 
 
-def test_each_window_has_its_own_loss_and_they_add_up_to_the_perplexity(shipped):
+def test_each_token_has_its_own_loss_and_they_add_up_to_the_perplexity(shipped):
     text = read_documents(STORIES)[:2]
-    losses = window_losses(shipped, text, context=100)
+    windows, losses = scored_windows(shipped, text, 100, None), []
     with cflow.Engine(shipped) as engine:
-        for loss, (ids, _) in zip(losses, scored_windows(shipped, text, 100, None), strict=True):
+        for ids in windows:
             odds = np.exp(engine.logits(ids[:-1]).astype(float))
-            right = odds[np.arange(len(odds)), ids[1:]] / odds.sum(axis=1)
-            assert loss[:2] == pytest.approx((-np.log(right).sum(), len(right)), rel=1e-4)
-    nats, tokens, text_bytes = np.sum(losses, axis=0)
-    assert (len(losses), text_bytes) == (4, pytest.approx(sum(map(len, text))))
+            losses += list(-np.log(odds[np.arange(len(odds)), ids[1:]] / odds.sum(axis=1)))
     whole = cflow.perplexity(shipped, text, context=100)
-    assert whole.tokens == tokens
-    assert whole.perplexity == pytest.approx(np.exp(nats / tokens))
-    assert whole.bits_per_byte == pytest.approx(nats / np.log(2) / text_bytes)
+    ours = np.concatenate([document.losses for document in whole.documents])
+    assert ours == pytest.approx(losses, abs=1e-5)
+    assert (len(windows), whole.tokens) == (4, len(losses))
+    assert whole.perplexity == pytest.approx(np.exp(np.mean(losses)))
+    assert whole.bits_per_byte == pytest.approx(sum(losses) / np.log(2) / sum(map(len, text)))
+
+
+def test_every_instrument_gives_a_token_the_same_log_probability(shipped):
+    text = read_documents(STORIES)[:1]
+    score, traced = cflow.perplexity(shipped, text), cflow.trace(shipped, text)
+    assert list(-traced.tokens.log_probability[1:]) == list(score.documents[0].losses)
+    assert cflow.divergence(shipped, shipped, text).perplexity == score.perplexity
 
 
 def test_the_stories_are_as_their_readme_says():
