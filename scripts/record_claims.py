@@ -1,53 +1,44 @@
-"""Record the scorecard and the neighbours' studies that ship in data/.
+"""Record the scorecard that ships in data/claims.json.
 
-Run it on a quiet machine, with the bench extra. Naming parts records only those. The part
-"pretrained" shows the records of benchmarks/retrofit.py and delay_or_cache.py, so run those first.
+Run it on a quiet machine, with the bench extra. Naming rows records only those. Rows 20 and 21 show
+the records of benchmarks/retrofit.py and delay_or_cache.py, so run those first.
 """
 
 import argparse
+import sys
+from dataclasses import replace
 from pathlib import Path
 
-from cflow.host.files import read_json
-from cflow.host.machine import machine
-from cflow.studies.claims import paper_rows, pretrained_rows, study_row
+from cflow.errors import CflowError
+from cflow.studies.claims import checked_rows, run_test
 from cflow.studies.lab import Lab
-from cflow.studies.neighbours import STUDIES, run_study
-from cflow.studies.neighbours.study import Budget
 from cflow.studies.recorded import write_record
-from cflow.studies.scorecard import Claim, Scorecard, today
+from cflow.studies.scorecard import ALWAYS_RECORDED, recorded_scorecard
 
-DATA = Path(__file__).parents[1] / "data"
-PARTS = ["paper", *STUDIES, "pretrained"]
+RECORD = Path(__file__).parents[1] / "data" / "claims.json"
 
 
-def main(parts: list[str], corpus: str, validation: str) -> None:
-    studies_path, card_path = DATA / "neighbours.json", DATA / "claims.json"
-    studies, earlier = read_json(studies_path), read_json(card_path)
-    for name in filter(STUDIES.__contains__, parts):
-        studies[name] = run_study(name, Budget(False, None, corpus, validation))
-        print(f"{name}: {studies[name]['verdict']}. {studies[name]['ours']}", flush=True)
-        write_record(studies_path, studies)
-    tested = list(paper_rows(Lab(False, None))) if "paper" in parts else []
-    tested += pretrained_rows(Lab(False, None)) if "pretrained" in parts else []
-    rows = {row["number"]: Claim.from_json(row) for row in earlier["claims"]}
-    rows |= {row.number: row for row in (*tested, *(study_row(n, studies[n]) for n in STUDIES))}
-    cpu, date = (machine().name, today()) if "paper" in parts else (earlier["cpu"], earlier["date"])
-    write_record(card_path, Scorecard(cpu, False, tuple(rows.values()), date).to_json())
-    if tested:
-        print(Scorecard(machine().name, False, tuple(tested)))
+def main(rows: list[int], corpus: str, validation: str) -> None:
+    lab, card = Lab(False, None, corpus, validation), recorded_scorecard()
+    claims = {claim.number: claim for claim in card.claims}
+    for number in checked_rows(rows or None):
+        claim = run_test(number, lab)
+        if not claim.figures:
+            print(f"Row {number} could not be tested, so its record stays. {claim.method}")
+            continue
+        claims[number] = claim.as_recorded() if number in ALWAYS_RECORDED else claim
+        # The card is labelled with the run of its first claim. Each claim also has its own label.
+        card = replace(card, cpu=claims[1].cpu, date=claims[1].date, claims=tuple(claims.values()))
+        write_record(RECORD, card.to_json())
+        print(replace(card, cpu=claim.cpu, date=claim.date, claims=(claim,)), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
-    parser.add_argument(
-        "--copy-only",
-        action="store_true",
-        help="measure nothing, and copy the rows of neighbours.json into claims.json",
-    )
+    parser.add_argument("rows", nargs="*", type=int, help="the numbers of claims; all by default")
     parser.add_argument("--corpus", default="tinystories")
     parser.add_argument("--validation", default="tinystories-valid")
-    given = parser.parse_args()
-    if unknown := set(given.parts) - set(PARTS):
-        parser.error(f"there is no part {min(unknown)!r}. The parts are {', '.join(PARTS)}")
-    main([] if given.copy_only else given.parts, given.corpus, given.validation)
+    try:
+        main(**vars(parser.parse_args()))
+    except CflowError as error:
+        sys.exit(str(error))

@@ -8,7 +8,7 @@ import cflow
 import cflow_lab
 from cflow.measure.estimate import Ratio
 from cflow.model import wirings
-from cflow.studies.scorecard import verdict_on_ratio
+from cflow.studies.rules import verdict_on_ratio
 from cflow_lab.course.exercises import EXERCISES
 
 

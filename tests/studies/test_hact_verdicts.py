@@ -8,9 +8,9 @@ import pytest
 import cflow
 from cflow.host.units import MIB
 from cflow.measure.perplexity import Perplexity, ScoredDocument
+from cflow.studies.lab import Lab
 from cflow.studies.neighbours import hact
 from cflow.studies.neighbours.hact_training import Pruned, Tuned, judge_firing, judge_pruning
-from cflow.studies.neighbours.study import Budget
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE
 
 
@@ -24,8 +24,8 @@ def timed(monkeypatch):
         monkeypatch.setattr(hact, "_token_bytes", lambda *_: MIB)
         monkeypatch.setattr(hact, "cloned_model", lambda spec, _: cflow.random_model(spec))
         monkeypatch.setattr(hact, "misses", lambda *_, **__: MISSES)
-        monkeypatch.setattr(hact, "speeds_in_turns", lambda *_: [speeds, [1.0] * 4])
-        return study(Budget(quick=True)).verdict
+        monkeypatch.setattr(Lab, "speeds", lambda *_: [speeds, [1.0] * 4])
+        return study(Lab(quick=True)).verdict
 
     return run
 

@@ -19,8 +19,8 @@ FASTER, SLOWER = Ratio(1.3, 1.2, 1.4), Ratio(0.8, 0.7, 0.9)
     ("loss", "verdict"), [(SMALL, FAILS), (UNSURE, INCONCLUSIVE), (LARGE, HOLDS)]
 )
 def test_the_verdict_on_retrofitting_follows_the_real_models_repaired_loss(loss, verdict):
-    here, real = (repair.Repair("a model", 16, 30, LARGE, one, LARGE) for one in (SMALL, loss))
-    assert repair.finding_of(here, real).verdict == verdict
+    here, real = (repair.RepairCosts("a model", 16, 30, LARGE, one, LARGE) for one in (SMALL, loss))
+    assert repair.judge_repairs(here, real).verdict == verdict
 
 
 def test_the_race_has_a_verdict_only_if_both_of_its_runs_agree():
@@ -31,7 +31,7 @@ def test_the_race_has_a_verdict_only_if_both_of_its_runs_agree():
 
     holds, fails = raced(FASTER), raced(SLOWER)
     pairs = (holds, holds), (fails, fails), (holds, fails), (fails, holds)
-    verdicts = [delay_or_cache.finding_of(*pair).verdict for pair in pairs]
+    verdicts = [delay_or_cache.judge_races(*pair).verdict for pair in pairs]
     assert verdicts == [HOLDS, FAILS, INCONCLUSIVE, INCONCLUSIVE]
 
 

@@ -13,14 +13,14 @@ from cflow.measure.estimate import Estimate, Ratio
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.plan.inner_loops import inner_loops, twin_loop
 from cflow.studies import lab
-from cflow.studies.claims import STUDY_NUMBERS
-from cflow.studies.neighbours import STUDIES, hact, resident, silicon
-from cflow.studies.neighbours.study import Budget
-from cflow.studies.paper import PAPER_CLAIMS, kernels, peer, reading
+from cflow.studies.claims import CLAIMS, run_test
+from cflow.studies.neighbours import hact, resident, silicon
+from cflow.studies.paper import kernels, peer, reading
 from cflow.studies.paper.kernels import Mismatch
-from cflow.studies.pretrained import PRETRAINED_CLAIMS
-from cflow.studies.pretrained.rules import verdict_on_race, verdict_on_repair
-from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE, verdict_on_ratio
+from cflow.studies.pretrained.delay_or_cache import verdict_on_race
+from cflow.studies.pretrained.repair import verdict_on_repair
+from cflow.studies.rules import verdict_on_ratio
+from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, UNTESTABLE
 
 GAIN, NO_GAIN, UNCLEAR = Ratio(1.3, 1.2, 1.4), Ratio(1.0, 0.98, 1.02), Ratio(1.1, 0.9, 1.3)
 HALVED, LARGE_GAIN = Ratio(0.5, 0.4, 0.6), Ratio(5, 4.5, 5.5)
@@ -121,7 +121,7 @@ TESTED_APART = {
     19: HACT["test_firing"],
 }
 EXACT = {1, 2, 5}  # one count without noise, so never inconclusive
-EVERY_ROW = range(1, len(PAPER_CLAIMS) + len(STUDIES) + len(PRETRAINED_CLAIMS) + 1)
+JUDGED_ROWS = [claim.number for claim, _ in CLAIMS if claim != resident.PIPELINE]
 
 
 @pytest.mark.parametrize("row", CASES)
@@ -130,7 +130,7 @@ def test_a_rows_verdict_follows_its_numbers(row):
     assert [rule(*numbers) for *numbers, _ in cases] == [verdict for *_, verdict in cases]
 
 
-@pytest.mark.parametrize("row", [row for row in EVERY_ROW if row != STUDY_NUMBERS["pipeline"]])
+@pytest.mark.parametrize("row", JUDGED_ROWS)
 def test_every_row_that_is_judged_has_a_case_for_each_verdict(row):
     cases = TESTED_APART[row].pytestmark[0].args[1] if row in TESTED_APART else CASES[row][1]
     expected = {HOLDS, FAILS} if row in EXACT else {HOLDS, FAILS, INCONCLUSIVE}
@@ -148,40 +148,41 @@ def test_a_timed_claim_of_the_paper_is_judged_on_its_timing(monkeypatch, shipped
         timed = SimpleNamespace(engines=(side, side), ratio=ratio, threads=1)
         monkeypatch.setattr(lab, "compare", lambda *_, result=timed, **__: result)
         monkeypatch.setattr(peer, "bench", lambda *_, result=timed, **__: result)
-        finding = PAPER_CLAIMS[row - 1].test(lab.Lab(quick=True, progress=None))
-        assert finding.verdict == verdict
-        assert str(ratio) in finding.ours
+        claim = run_test(row, lab.Lab(quick=True))
+        assert (claim.number, claim.verdict) == (row, verdict)
+        first = claim.figures[0]
+        assert first.judged and Ratio(first.value, first.low, first.high) == ratio
 
 
-# study -> the speed of a run, if the claim's effect is a factor of `gain`
+# row -> the speed of a run, if the claim's effect is a factor of `gain`
 SPEEDS = {
-    "ternary": lambda gain, model, work, options: (
+    10: lambda gain, model, work, options: (
         gain ** (options.get("ternary_kernel") == "lookup") / model.spec.parameters
     ),
-    "context": lambda gain, model, work, options: (
+    11: lambda gain, model, work, options: (
         1 if gain > 1 and not model.spec.graph.rewind_positions else 1 / work.depth
     ),
-    "growth": lambda gain, model, work, options: 50 * gain,
+    12: lambda gain, model, work, options: 50 * gain,
     # Beating barriers is not enough: the control is the better of the two other schedules.
-    "schedules": lambda gain, model, work, options: {"barrier": 0.5, "decoupled": gain}.get(
+    13: lambda gain, model, work, options: {"barrier": 0.5, "decoupled": gain}.get(
         options["schedule"], 1
     ),
-    "batch": lambda gain, model, work, options: gain ** (options["sequences"] > 1),
-    "cliff": lambda gain, model, work, options: (
+    14: lambda gain, model, work, options: gain ** (options["sequences"] > 1),
+    16: lambda gain, model, work, options: (
         gain ** (model.spec.parameters < 4_000_000) / model.spec.parameters
     ),
-    "kv_layout": lambda gain, model, work, options: gain ** (options["kv_layout"] == "blocks"),
+    18: lambda gain, model, work, options: gain ** (options["kv_layout"] == "blocks"),
 }
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(5.0, HOLDS), (1.0, FAILS)])
-@pytest.mark.parametrize("study", SPEEDS)
-def test_a_study_of_a_related_design_is_judged_on_its_timing(monkeypatch, study, gain, verdict):
-    def timed(budget, runs):
-        return [[SPEEDS[study](gain, *run)] * 4 for run in runs]
+@pytest.mark.parametrize("row", SPEEDS)
+def test_a_claim_of_a_related_design_is_judged_on_its_timing(monkeypatch, row, gain, verdict):
+    def timed(_, runs):
+        return [[SPEEDS[row](gain, *run)] * 4 for run in runs]
 
+    monkeypatch.setattr(lab.Lab, "speeds", timed)
     for module in (hact, resident, silicon):
-        monkeypatch.setattr(module, "speeds_in_turns", timed)
         monkeypatch.setattr(
             module, "cloned_model", lambda spec, quant: cflow.random_model(spec, quant=quant)
         )
@@ -189,7 +190,8 @@ def test_a_study_of_a_related_design_is_judged_on_its_timing(monkeypatch, study,
         monkeypatch.setattr(module, "machine", lambda: cflow.machine("r6i.8xlarge"))
     monkeypatch.setattr(silicon, "_spread", lambda _: 1.0)
     monkeypatch.setattr(silicon, "is_installed", lambda _: False)
-    assert STUDIES[study](Budget(quick=study != "growth")).verdict == verdict
+    claim = run_test(row, lab.Lab(quick=row != 12))
+    assert (claim.number, claim.verdict) == (row, verdict)
 
 
 def test_both_sides_of_claim_13_multiply_with_the_same_kernel(shipped):
@@ -224,3 +226,17 @@ def test_logits_that_differ_do_not_match():
     ours, other = np.random.default_rng(0).normal(size=(2, 256, 2048))
     verdicts = [kernels.judge_simd([Mismatch.between(ours, one)]) for one in (ours + 1, other)]
     assert verdicts == [HOLDS, FAILS]
+
+
+def test_alike_logits_are_reported_by_what_they_share():
+    same, shared = ALIKE.figures("a control")
+    assert (same.value, same.low, same.high) == pytest.approx((99, 95, 100))
+    assert (shared.value, shared.low, shared.high) == (31, 30, 31.5)
+
+
+def test_a_test_that_cannot_run_gives_its_cause_and_no_figure(monkeypatch):
+    monkeypatch.setattr(peer, "is_installed", lambda _: False)
+    card = cflow.claims(rows=[9])
+    (claim,) = card.claims
+    assert (claim.verdict, claim.figures) == (UNTESTABLE, ())
+    assert "No result." in repr(card) and "llama.cpp is not installed" in repr(card)

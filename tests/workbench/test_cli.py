@@ -127,15 +127,16 @@ def test_tune_tries_the_papers_tile_and_not_the_default_against_itself(run, monk
 
 @pytest.mark.slow
 def test_every_claim_runs_and_those_that_do_not_rest_on_time_have_their_verdicts(run):
-    """tests/instruments/test_verdicts.py checks the other verdicts, on made-up timings."""
+    """tests/studies/test_verdicts.py checks the other verdicts, on made-up timings."""
     claims = json.loads(run("claims", "--quick", "--json"))["claims"]
     assert [claim["number"] for claim in claims] == list(range(1, 22))
-    without_result = {claim["number"] for claim in claims if claim["ours"] == "No result."}
+    without_result = {claim["number"] for claim in claims if not claim["figures"]}
     assert without_result <= {8, 9, 13}  # these need direct I/O, llama.cpp and a second core
-    assert [claim["number"] for claim in claims if claim["recorded"]] == [17, 19, 20, 21]
+    recorded = ("recorded", "partly recorded")
+    assert [claim["number"] for claim in claims if claim["basis"] in recorded] == [17, 19, 20, 21]
     assert [claims[number - 1]["verdict"] for number in (1, 2, 3, 5)] == ["holds"] * 4
     assert claims[14]["verdict"] == "cannot be tested here"
-    assert "16.0×" in claims[0]["ours"]
+    assert round(claims[0]["figures"][0]["value"], 1) == 16
 
 
 @pytest.mark.parametrize(

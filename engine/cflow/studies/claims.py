@@ -1,33 +1,41 @@
-"""`claims`: run the claims' tests on this computer."""
+"""`claims`: the list of every claim with its test, and the run of those tests on this computer."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from cflow.errors import CflowError, brief, check_callback, check_choice, check_int, require
 from cflow.host.machine import machine
-from cflow.studies.lab import Lab, Row
-from cflow.studies.neighbours import STUDIES, TRAINING, run_study
-from cflow.studies.neighbours.study import Budget
-from cflow.studies.paper import PAPER_CLAIMS
-from cflow.studies.pretrained import PRETRAINED_CLAIMS
-from cflow.studies.recorded import recorded
-from cflow.studies.scorecard import (
-    MEASURED,
-    PREDICTED,
-    RECORDED,
-    UNTESTABLE,
-    Claim,
-    Finding,
-    Scorecard,
-)
+from cflow.studies.lab import Lab
+from cflow.studies.neighbours import hact, hact_training, resident, silicon
+from cflow.studies.paper import kernels, peer, reading
+from cflow.studies.pretrained import delay_or_cache, repair
+from cflow.studies.scorecard import ALWAYS_RECORDED, Claim, Scorecard, recorded_scorecard, today
 from cflow.weights.sources import Progress
 
-# A claim keeps its number for ever, so new ones go at the end.
-STUDY_NUMBERS = {name: number for number, name in enumerate(STUDIES, len(PAPER_CLAIMS) + 1)}
-_FIRST_PRETRAINED = len(PAPER_CLAIMS) + len(STUDIES) + 1
-_LAST = _FIRST_PRETRAINED + len(PRETRAINED_CLAIMS) - 1
-_PAPER_ROWS = dict(enumerate(PAPER_CLAIMS, 1))
-_PRETRAINED_ROWS = dict(enumerate(PRETRAINED_CLAIMS, _FIRST_PRETRAINED))
+# In the order of their numbers, which begin at 1.
+CLAIMS: list[tuple[Claim, Callable[[Lab], Claim]]] = [
+    (reading.CHOSEN_EXPERTS, reading.only_chosen_experts),
+    (kernels.TILES, kernels.tiles_cut_misses),
+    (kernels.SIMD, kernels.simd_matches),
+    (kernels.FUSING, kernels.fusing_helps),
+    (reading.ORDER, reading.compute_order),
+    (kernels.PREFETCH, kernels.prefetch_helps),
+    (reading.DELAYS, reading.delays_pay),
+    (reading.STAGE_MAJOR, reading.stage_major_helps),
+    (peer.LLAMA_CPP, peer.faster_than_llama_cpp),
+    (silicon.TERNARY, silicon.ternary_kernels),
+    (silicon.CONTEXT, silicon.speed_against_context),
+    (silicon.GROWTH, silicon.growing_total),
+    (resident.DECOUPLING, resident.schedules),
+    (resident.BATCH, resident.batches),
+    (resident.PIPELINE, resident.pipelines),
+    (hact.CLIFF, hact.cliff),
+    (hact_training.PRUNING, hact_training.pruning),
+    (hact.KV_BLOCKS, hact.kv_layouts),
+    (hact_training.FIRING, hact_training.firing),
+    (repair.NO_RETROFIT, repair.delays_cannot_be_retrofitted),
+    (delay_or_cache.DELAY_WINS, delay_or_cache.delay_beats_a_cache),
+]
 
 
 def claims(
@@ -39,63 +47,40 @@ def claims(
     """
     check_callback("progress", progress)
     check_choice("quick", quick, (True, False))
-    numbers = _checked_rows(rows)
+    numbers = checked_rows(rows)
     tested: list[Claim] = []
 
     def report(*_: int) -> None:
         if progress:
             progress(len(tested), len(numbers))
 
-    lab, studies = Lab(quick, report), {number: name for name, number in STUDY_NUMBERS.items()}
+    lab = Lab(quick, report)
     for number in numbers:
-        if name := studies.get(number):
-            lab = Lab(quick, report)  # the studies need the memory that the old one's model takes
-            tested.append(study_row(name, _study(name, Budget(quick, report))))
+        if number in ALWAYS_RECORDED:
+            tested.append(recorded_scorecard().claims[number - 1])
         else:
-            tested.append(_tested(number, (_PAPER_ROWS | _PRETRAINED_ROWS)[number], lab))
+            tested.append(run_test(number, lab))
         report()
     return Scorecard(machine().name, quick, tuple(tested))
 
 
-def _checked_rows(rows: Iterable[int] | None) -> list[int]:
+def checked_rows(rows: Iterable[int] | None) -> list[int]:
+    """The numbers of the claims that `rows` asks for, in order. None asks for them all."""
     if rows is None:
-        return list(range(1, _LAST + 1))
+        return [claim.number for claim, _ in CLAIMS]
     given = rows if isinstance(rows, Iterable) else ()
-    numbers = sorted({check_int("Each of rows", number, 1, _LAST) for number in given})
+    numbers = sorted({check_int("Each of rows", number, 1, len(CLAIMS)) for number in given})
     require(numbers, f"rows must list the numbers of claims, such as [1, 7], not {brief(rows)}.")
     return numbers
 
 
-def paper_rows(lab: Lab) -> Iterator[Claim]:
-    return (_tested(number, row, lab) for number, row in _PAPER_ROWS.items())
-
-
-def pretrained_rows(lab: Lab) -> Iterator[Claim]:
-    return (_tested(number, row, lab) for number, row in _PRETRAINED_ROWS.items())
-
-
-def _tested(number: int, row: Row, lab: Lab) -> Claim:
+def run_test(number: int, lab: Lab) -> Claim:
+    """The claim of that number, tested here. If its test cannot run, the method gives the cause."""
+    claim, test = CLAIMS[number - 1]
+    if number >= silicon.TERNARY.number:
+        lab.free_model()  # only the paper's claims use it, and the others need its memory
     try:
-        found, basis = row.test(lab), row.basis
+        claim = test(lab)
     except CflowError as error:  # too little memory, no disk, no peer
-        found, basis = Finding("No result.", str(error), UNTESTABLE), MEASURED
-    return Claim(number, row.claim, row.source, found.ours, found.method, found.verdict, basis)
-
-
-def study_row(name: str, study: dict[str, Any]) -> Claim:
-    method, basis = study["method"], PREDICTED if name == "pipeline" else MEASURED
-    if name in TRAINING:
-        method, basis = f"Recorded on {study['cpu']} on {study['date']}. {method}", RECORDED
-    claim, source, ours = study["claim"], study["source"], study["ours"]
-    return Claim(STUDY_NUMBERS[name], claim, source, ours, method, study["verdict"], basis)
-
-
-def _study(name: str, budget: Budget) -> dict[str, Any]:
-    """A study that trains takes minutes and a download, so its row is the recorded one."""
-    study: dict[str, Any] = recorded("neighbours")[name]
-    if name in TRAINING:
-        return study
-    try:
-        return run_study(name, budget)
-    except CflowError as error:
-        return study | {"ours": "No result.", "method": str(error), "verdict": UNTESTABLE}
+        claim = replace(claim, method=str(error))
+    return replace(claim, cpu=machine().name, date=today())

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from itertools import product
 from xml.etree import ElementTree
 
@@ -6,6 +7,7 @@ import cflow
 from cflow.analysis.expert_hits import CachePoint
 from cflow.measure.counters import Counters
 from cflow.studies.recorded import recorded
+from cflow.studies.scorecard import recorded_scorecard
 from cflow.studies.tile_grid import TilePoint
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
@@ -16,7 +18,7 @@ from cflow_lab.views.caches.layout import layout_answer
 from cflow_lab.views.caches.tile_map import tile_map_answer
 from cflow_lab.views.caches.tiles_against_rows import tiles_against_rows_answer
 from cflow_lab.views.caches.traffic import traffic_answer
-from cflow_lab.views.claims.designs import study_answer
+from cflow_lab.views.claims.designs import claim_answer
 from cflow_lab.views.claims.scorecard import scorecard_answer
 from cflow_lab.views.hardware.machine import roofline_answer, sweep_answer
 from cflow_lab.views.hardware.what_if import what_if_answer
@@ -39,8 +41,8 @@ def every_answer():
     yield roofline_answer(report, None)
     yield quality_answer(quality, HOSTILE)
     yield rewiring_answer(quality)
-    yield from (study_answer(study, "Recorded") for study in recorded("neighbours").values())
-    yield scorecard_answer(recorded("claims") | {"cpu": HOSTILE}, "Recorded")
+    yield from (claim_answer(one, "Recorded") for one in recorded_scorecard().claims if one.plots)
+    yield scorecard_answer(replace(recorded_scorecard(), cpu=HOSTILE), "Recorded")
     yield tile_map_answer(tiles)
     yield routing_answer([HOSTILE], [{HOSTILE: [0]}], {HOSTILE: 2}, HOSTILE)
     yield layout_answer(GRAPH, {HOSTILE: layout})

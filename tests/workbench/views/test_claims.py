@@ -4,9 +4,26 @@ import pytest
 
 import cflow
 import cflow_lab
+from cflow.studies.neighbours import silicon
 from cflow.studies.recorded import recorded
 from cflow_lab.session.jobs import WORKER, Job
 from lab import click, open_view, press, settled, until, words
+
+
+def rows_run_here(view):
+    return set(view.data.query("basis != 'recorded'").number)
+
+
+def test_a_short_test_that_cannot_run_says_why_and_keeps_the_recorded_one(bench, monkeypatch):
+    def refuse(*_):
+        raise cflow.CflowError("There is too little memory.")
+
+    monkeypatch.setattr(silicon, "cloned_model", refuse)
+    view = open_view(bench, "silicon")
+    before = view.data
+    press(view, "Run a short version")
+    assert "There is too little memory." in settled(bench)
+    assert view.data.equals(before)
 
 
 def test_cancel_keeps_the_recorded_study(bench):
@@ -47,10 +64,13 @@ def test_one_row_is_tested_and_the_others_stay_recorded(bench):
     view = open_view(bench, "scorecard")
     click(bench, "test:5")
     data = view.data
-    assert list(data.number) == list(range(1, 22))
-    assert list(data.number[~data.recorded]) == [5]
+    assert list(data.number.unique()) == list(range(1, 22))
+    assert rows_run_here(view) == {5}
     assert "All but row 5 were recorded" in words(view)
-    assert json.loads(view._as_json())["claims"] == data.to_dict("records")
+    saved = json.loads(view._as_json())["claims"]
+    assert [
+        (one["number"], f["name"], f["value"]) for one in saved for f in one["figures"]
+    ] == list(zip(data.number, data.name, data.value, strict=True))
 
 
 def test_the_scorecard_counts_its_progress_and_cancel_keeps_what_is_done(bench):
@@ -65,7 +85,7 @@ def test_the_scorecard_counts_its_progress_and_cancel_keeps_what_is_done(bench):
         click(bench, "stop")
     finally:
         gate.append(True)
-    assert list(view.data.query("not recorded").number) == [5]
+    assert rows_run_here(view) == {5}
     assert "done." not in words(view)
 
 

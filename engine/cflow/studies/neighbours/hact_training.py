@@ -1,6 +1,7 @@
-"""HACT's two ways to train for the CPU. Their formulas are our reading of its README.
+"""Claims 17 and 19, of HACT: two ways to train for the CPU.
 
-Each study first measures, which takes minutes, and then judges what it measured.
+Their formulas are our reading of its README. Each test first measures, which takes minutes, and
+then judges what it measured.
 """
 
 from collections.abc import Sequence
@@ -8,16 +9,28 @@ from dataclasses import dataclass
 
 from cflow.blocks.dense.node import FeedForward
 from cflow.formats.loading import load
-from cflow.host.units import size_text
+from cflow.host.units import MIB
 from cflow.measure.estimate import Ratio
 from cflow.measure.perplexity import Perplexity, perplexity
 from cflow.measure.ratios import paired_ratio
 from cflow.measure.workload import Workload
-from cflow.studies.neighbours.study import Budget, Plot, Study, curve, speeds_in_turns
-from cflow.studies.scorecard import verdict
+from cflow.studies.lab import Lab
+from cflow.studies.rules import verdict
+from cflow.studies.scorecard import SIMULATED, Claim, Figure, Plot, figure
 from cflow.training.api import require_torch
 from cflow.training.pruning import default_budget, feed_forward_bytes, prune
 from cflow.weights.model import Model
+
+PRUNING = Claim(
+    17,
+    "HACT: learnt gates fit a model's FFNs into a cache with less harm than ordinary pruning",
+    "its README gives the method; we have no figure from it, and the control is our choice",
+)
+FIRING = Claim(
+    19,
+    "HACT: a penalty on firing entropy makes branches predictable, at little cost in quality",
+    "a trade against perplexity; we have no figure from it, and the bar is our choice",
+)
 
 _PRUNING_STEPS = 60
 _PENALTIES = (0.5, 1.0, 1.1, 1.5, 2.0, 3.0)
@@ -47,30 +60,30 @@ class Tuned:
     score: Perplexity
 
 
-def pruning(budget: Budget) -> Study:
-    whole = load("arch3" if budget.quick else "EleutherAI/pythia-160m", quant="q8_0")
+def pruning(lab: Lab) -> Claim:
+    whole = load("arch3" if lab.quick else "EleutherAI/pythia-160m", quant="q8_0")
     before = feed_forward_bytes(whole.spec.graph, whole.quant)
-    limit = before // 2 if budget.quick else default_budget(whole)
+    limit = before // 2 if lab.quick else default_budget(whole)
 
     def pruned(model: Model, method: str) -> Model:
         return prune(
             model,
-            budget.corpus,
+            lab.corpus,
             budget_bytes=limit,
             method=method,
             steps=_PRUNING_STEPS,
-            progress=budget.progress,
+            progress=lab.progress,
         )
 
     gates = pruned(whole, "gates")
     # The gated model fits already, so pruning it again only learns factors, as the control does.
     models = [whole, gates, pruned(whole, "activations"), pruned(gates, "activations")]
-    speeds = speeds_in_turns(budget, [(model, Workload(16), {}) for model in models])
+    speeds = lab.speeds([(model, Workload(16), {}) for model in models])
     measured = [
         Pruned(
             feed_forward_bytes(model.spec.graph, whole.quant),
             [node.hidden for node in model.spec.graph.nodes if isinstance(node, FeedForward)],
-            perplexity(model, budget.validation, context=256, max_tokens=4096),
+            perplexity(model, lab.validation, context=256, max_tokens=4096),
             rounds,
         )
         for model, rounds in zip(models, speeds, strict=True)
@@ -80,29 +93,35 @@ def pruning(budget: Budget) -> Study:
 
 def judge_pruning(
     name: str, limit: int, whole: Pruned, gates: Pruned, control: Pruned, rescaled: Pruned
-) -> Study:
-    """`rescaled` had twice the training, so it explains the verdict but does not count."""
+) -> Claim:
+    """Claim 17, judged. `rescaled` had twice the training, so it explains but does not count."""
     models = {"whole": whole, "gates": gates, "control": control, "gates, then factors": rescaled}
     scores = {label: model.score.perplexity for label, model in models.items()}
     ratio = gates.score.over(control.score)
     fits = gates.ffn_bytes <= limit
-    return Study(
-        "HACT: learnt gates fit a model's FFNs into a cache with less harm than ordinary pruning",
-        "its README gives the method; we have no figure from it, and the control is our choice",
-        f"The gated model's perplexity is {scores['gates']:.1f}, which is {ratio} the control's "
-        f"{scores['control']:.1f}; lower is better. Unpruned, it is {scores['whole']:.1f}. "
-        f"With a budget of {size_text(limit)}, gates cut the FFNs of {name} from "
-        f"{size_text(whole.ffn_bytes)} to {size_text(gates.ffn_bytes)}, and it runs "
-        f"{paired_ratio(gates.speeds, whole.speeds)} as fast. "
-        "If the gated model then learns factors too, "
-        f"which doubles its training, it reaches "
-        f"{rescaled.score.over(control.score)} the control's.",
-        "The control keeps the channels whose activations add the most, and learns a factor for "
-        f"each. Both methods get the same bytes and the same {_PRUNING_STEPS} batches of text, and "
-        f"train one number a channel. Measured in Q8_0 on {len(whole.score.documents)} held-out "
-        "stories. The bar is that the bytes fit, and that the whole interval lies below 1.",
+    after_factors = rescaled.score.over(control.score)
+    return PRUNING.tested(
         verdict(holds=fits and ratio.high < 1, fails=not fits or ratio.low >= 1),
-        [
+        judged=[
+            figure("Perplexity with gates, against the control's", ratio),
+            figure("The FFNs with gates", gates.ffn_bytes / MIB, "MiB"),
+            figure("Their budget", limit / MIB, "MiB"),
+        ],
+        others=[
+            figure("The FFNs, unpruned", whole.ffn_bytes / MIB, "MiB"),
+            figure("Perplexity, unpruned", scores["whole"], ""),
+            figure("Perplexity with gates", scores["gates"], ""),
+            figure("Perplexity of the control", scores["control"], ""),
+            figure("Speed with gates, against unpruned", paired_ratio(gates.speeds, whole.speeds)),
+            figure("Perplexity with gates and then factors, against the control's", after_factors),
+        ],
+        method=f"The model is {name}, and a lower perplexity is better. The control keeps the "
+        "channels whose activations add the most, and learns a factor for each. Both methods get "
+        f"the same bytes and the same {_PRUNING_STEPS} batches of text, and train one number a "
+        "channel. Learning factors after the gates doubles the training, and is not judged. "
+        f"Measured in Q8_0 on {len(whole.score.documents)} held-out stories. The bar is that the "
+        "bytes fit, and that the whole interval lies below 1.",
+        plots=[
             Plot("model", "perplexity", {"measured": list(scores.items())}),
             Plot(
                 "layer",
@@ -116,29 +135,29 @@ def judge_pruning(
     )
 
 
-def firing(budget: Budget) -> Study:
-    penalties, steps = ((2.0,), 30) if budget.quick else (_PENALTIES, _TUNING_STEPS)
-    control, *penalised = (_tuned(budget, penalty, steps) for penalty in (0.0, *penalties))
-    untuned = _held_out_score(load("arch3"), budget).perplexity
+def firing(lab: Lab) -> Claim:
+    penalties, steps = ((2.0,), 30) if lab.quick else (_PENALTIES, _TUNING_STEPS)
+    control, *penalised = (_tuned(lab, penalty, steps) for penalty in (0.0, *penalties))
+    untuned = _held_out_score(load("arch3"), lab).perplexity
     return judge_firing(untuned, control, penalised, steps)
 
 
-def _held_out_score(model: Model, budget: Budget) -> Perplexity:
-    return perplexity(model, budget.validation, context=128, max_tokens=16384)
+def _held_out_score(model: Model, lab: Lab) -> Perplexity:
+    return perplexity(model, lab.validation, context=128, max_tokens=16384)
 
 
-def _tuned(budget: Budget, penalty: float, steps: int) -> Tuned:
+def _tuned(lab: Lab, penalty: float, steps: int) -> Tuned:
     require_torch()
     from cflow.training.objectives import firing
 
-    model = firing.tune_firing(load("arch3"), budget.corpus, penalty, steps, budget.progress)
+    model = firing.tune_firing(load("arch3"), lab.corpus, penalty, steps, lab.progress)
     windows = 16
-    trace = firing.firing_trace(model, budget.validation, windows)
+    trace = firing.firing_trace(model, lab.validation, windows)
     return Tuned(
         penalty,
         firing.mean_entropy(trace),
         firing.mispredictions(trace).reshape(windows, -1).mean(axis=1).tolist(),
-        _held_out_score(model, budget),
+        _held_out_score(model, lab),
     )
 
 
@@ -164,15 +183,17 @@ class _Trade:
             and self.perplexity.low <= _MOST_PERPLEXITY
         )
 
-    def __str__(self) -> str:
-        return (
-            f"A penalty of {self.penalty:g} gives {self.mispredictions} the mispredictions and "
-            f"{self.perplexity} the perplexity."
-        )
+    @property
+    def figures(self) -> list[Figure]:
+        case = f"with a penalty of {self.penalty:g}, against none"
+        return [
+            figure(f"Mispredictions {case}", self.mispredictions, "×", SIMULATED),
+            figure(f"Perplexity {case}", self.perplexity),
+        ]
 
 
-def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], steps: int) -> Study:
-    """`untuned` is a perplexity. `penalised` goes from the weakest penalty to the strongest."""
+def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], steps: int) -> Claim:
+    """Claim 19, judged. `untuned` is a perplexity, and `penalised` begins with the weakest."""
     trades = [
         _Trade(
             run.penalty,
@@ -181,41 +202,43 @@ def judge_firing(untuned: float, control: Tuned, penalised: Sequence[Tuned], ste
         )
         for run in penalised
     ]
-    # The text names the penalty that decides the verdict, and the strongest.
+    # The figures are for the penalty that decides the verdict, and for the strongest.
     deciding = (
         [trade for trade in trades if trade.passes]
         or [trade for trade in trades if trade.may_pass]
         or [trade for trade in trades if trade.perplexity.low <= _MOST_PERPLEXITY][-1:]
         or trades
     )[0]
-    shown = dict.fromkeys([deciding, trades[-1]])
+    strongest = [] if deciding is trades[-1] else trades[-1].figures
     runs = [control, *penalised]
     percent = [100 * sum(run.mispredicted) / len(run.mispredicted) for run in runs]
     scores = [run.score.perplexity for run in runs]
     entropies = [run.entropy_bits for run in runs]
     x = "firing entropy, bits a unit"
-    return Study(
-        "HACT: a penalty on firing entropy makes branches predictable, at little cost in quality",
-        "a trade against perplexity; we have no figure from it, and the bar is our choice",
-        f"{' '.join(map(str, shown))} These ratios are against no penalty, with which "
-        f"{percent[0]:.0f}% of branches are mispredicted and the perplexity is {scores[0]:.1f} "
-        f"({untuned:.1f} before tuning).",
-        "A unit of an FFN fires when its input is above 0, and its entropy is low if it nearly "
-        f"always does the same. We tune arch3 for {steps} steps with each penalty, and with none. "
-        "On held-out stories, we measure perplexity and simulate a two-bit branch predictor for "
-        f"each unit. The bar is that some penalty cuts mispredictions by "
+    return FIRING.tested(
+        verdict(holds=deciding.passes, fails=not deciding.may_pass),
+        judged=deciding.figures,
+        others=[
+            *strongest,
+            figure("Branches mispredicted with no penalty", percent[0], "%", SIMULATED),
+            figure("Perplexity with no penalty", scores[0], ""),
+            figure("Perplexity before tuning", untuned, ""),
+        ],
+        method="A unit of an FFN fires when its input is above 0, and its entropy is low if it "
+        f"nearly always does the same. We tune arch3 for {steps} steps with each penalty, and with "
+        "none. On held-out stories, we measure perplexity and simulate a two-bit branch predictor "
+        "for each unit. The bar is that some penalty cuts mispredictions by "
         f"{1 - _MOST_MISPREDICTIONS:.0%} and raises perplexity by at most "
         f"{_MOST_PERPLEXITY - 1:.0%}. The full run's penalty of 1.1 was added after 1 had gained "
         "too little and 1.5 had cost too much. Our kernels have no such branches, so no time is "
         "saved.",
-        verdict(holds=deciding.passes, fails=not deciding.may_pass),
-        [
-            Plot(x, "perplexity", {"measured": curve(entropies, scores)}),
-            Plot(x, "% mispredicted", {"simulated": curve(entropies, percent)}),
+        plots=[
+            Plot(x, "perplexity", {"measured": list(zip(entropies, scores, strict=True))}),
+            Plot(x, "% mispredicted", {"simulated": list(zip(entropies, percent, strict=True))}),
         ],
     )
 
 
 def _above_zero(shares: list[float]) -> list[float]:
-    """A ratio's interval is found from logarithms, and 0 has none."""
+    """The shares, kept above 0. A ratio's interval is found from logarithms, and 0 has none."""
     return [max(share, 1e-6) for share in shares]

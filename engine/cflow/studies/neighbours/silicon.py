@@ -1,11 +1,11 @@
-"""SiliconLLM: ternary MLPs, a scan in place of attention, and a small active slice."""
+"""Claims 10 to 12, of SiliconLLM: ternary MLPs, scans for attention, and few active experts."""
 
 from cflow.analysis.model_bytes import node_bytes
 from cflow.errors import CflowError, require
 from cflow.measure.bench import bench
-from cflow.measure.estimate import Ratio
+from cflow.measure.estimate import Estimate, Ratio
 from cflow.measure.peers.rivals import is_installed
-from cflow.measure.ratios import paired_ratio
+from cflow.measure.ratios import paired_ratio, typical
 from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
 from cflow.model.hyperparameters import per_layer
@@ -14,24 +14,34 @@ from cflow.model.net import Net, Value
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import Engine
-from cflow.studies.neighbours.study import (
-    Budget,
-    Plot,
-    Study,
-    curve,
-    speeds_in_turns,
-    typical_speeds,
-)
-from cflow.studies.scorecard import verdict, verdict_on_threshold
+from cflow.studies.lab import Lab, typical_curve
+from cflow.studies.rules import verdict, verdict_on_threshold
+from cflow.studies.scorecard import ANALYTIC, Claim, Plot, figure
 from cflow.studies.timing_models import cloned_model
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 
+TERNARY = Claim(
+    10,
+    "SiliconLLM: ternary weights (-1, 0 or 1) are several times as fast as f32",
+    "4.2 to 5× a simple f32 loop, by table lookup",
+)
+CONTEXT = Claim(
+    11,
+    "SiliconLLM: with scans in place of attention, a long context costs no speed",
+    "700 to 850 tok/s on one Ryzen 3600X thread, with a constant state",
+)
+GROWTH = Claim(
+    12,
+    "SiliconLLM: with few active experts, 1 to 10 B parameters decode at over 100 tok/s",
+    "a prediction, which it did not test",
+)
+
 _AIM = 100.0  # tokens a second, which the source predicts for up to 10 B parameters
 
 
-def ternary_kernels(budget: Budget) -> Study:
-    """Each model is about 150 MB, so both come from RAM, and they are compared per weight."""
+def ternary_kernels(lab: Lab) -> Claim:
+    # Each model is about 150 MB, so both come from RAM, and they are compared per weight.
     shape = only_blocks(Net.dense, width=1024, layers=1, vocab_size=32, dense_width=4096)
     floats = cloned_model(shape.replace(layers=3), "f32")
     trits = cloned_model(shape.replace(layers=48), "ternary")
@@ -41,17 +51,16 @@ def ternary_kernels(budget: Budget) -> Study:
         "ternary, lookup": (trits, {"ternary_kernel": "lookup"}),
     }
     alike = {"read_streams": 1}  # the default differs between f32 and ternary
-    speeds = speeds_in_turns(
-        budget, [(model, Workload(2), alike | options) for model, options in runs.values()]
-    )
+    speeds = lab.speeds([(model, Workload(2), alike | options) for model, options in runs.values()])
     rates = [
         [speed * model.spec.parameters / 1e9 for speed in rounds]
         for rounds, (model, _) in zip(speeds, runs.values(), strict=True)
     ]
     floating, multiplying, looking_up = rates
     gain = paired_ratio(looking_up, floating)
-    peer = ""
-    if not budget.quick and is_installed("llama.cpp"):
+    default = paired_ratio(multiplying, looking_up)
+    others = [figure("Speed of our default, which multiplies and adds, against lookup", default)]
+    if not lab.quick and is_installed("llama.cpp"):
         llama = ModelSpec(
             width=1024,
             layers=16,
@@ -62,22 +71,16 @@ def ternary_kernels(budget: Budget) -> Study:
             activation="swiglu",
         )
         result = bench(random_model(llama, quant="ternary"), against="llama.cpp", tokens=32)
-        peer = f" A whole ternary model runs at {result.ratio} its speed in llama.cpp (TQ2_0)."
-    return Study(
-        "SiliconLLM: ternary weights (-1, 0 or 1) are several times as fast as f32",
-        "4.2 to 5× a simple f32 loop, by table lookup",
-        f"The source's table lookup is {gain} as fast as our SIMD kernel for f32. Our default for "
-        f"ternary weights multiplies and adds, at {paired_ratio(multiplying, looking_up)} the "
-        f"speed of the lookup.{peer}",
-        "Measured in weights a second, on stacks of random FFNs of about 150 MB, so that both "
-        "sides read from RAM. The claim holds if the lookup reaches the source's 4.2×.",
+        assert result.ratio
+        others.append(figure("Speed of a whole model, against llama.cpp's TQ2_0", result.ratio))
+    return TERNARY.tested(
         judge_ternary(gain),
-        [
-            Plot(
-                "kernel",
-                "billion weights a second",
-                {"measured": curve(runs, typical_speeds(rates))},
-            )
+        judged=[figure("Speed of the source's table lookup, against our f32 SIMD kernel", gain)],
+        others=others,
+        method="Measured in weights a second, on stacks of random FFNs of about 150 MB, so that "
+        "both sides read from RAM. The claim holds if the lookup reaches the source's 4.2×.",
+        plots=[
+            Plot("kernel", "billion weights a second", {"measured": typical_curve(runs, rates)})
         ],
     )
 
@@ -86,7 +89,7 @@ def judge_ternary(gain: Ratio) -> str:
     return verdict_on_threshold(gain, 4.2)
 
 
-def speed_against_context(budget: Budget) -> Study:
+def speed_against_context(lab: Lab) -> Claim:
     def with_attention(net: Net) -> Value:
         x = net.embedding()
         for _ in net.layers():
@@ -95,7 +98,7 @@ def speed_against_context(budget: Budget) -> Study:
         return net.head(x)
 
     spec = preset("ssm_ternary_moe")
-    depths = (128, 1024) if budget.quick else (128, 512, 1024, 2048, 4096)
+    depths = (128, 1024) if lab.quick else (128, 512, 1024, 2048, 4096)
     models = {
         "scans": cloned_model(spec, "ternary"),
         "attention": cloned_model(spec.replace(wiring=with_attention), "ternary"),
@@ -106,45 +109,44 @@ def speed_against_context(budget: Budget) -> Study:
         for name, model in models.items()
         for depth in depths
     ]
-    speeds = speeds_in_turns(budget, runs)
+    speeds = lab.speeds(runs)
     scans, attention = speeds[: len(depths)], speeds[len(depths) :]
     flat = paired_ratio(scans[-1], scans[0])
     falling = paired_ratio(attention[-1], attention[0])
-    curves = {
-        name: curve(depths, typical_speeds(side))
-        for name, side in zip(models, (scans, attention), strict=True)
-    }
-    return Study(
-        "SiliconLLM: with scans in place of attention, a long context costs no speed",
-        "700 to 850 tok/s on one Ryzen 3600X thread, with a constant state",
-        f"From {depths[0]} to {depths[-1]} tokens of context, scans keep {flat} of their "
-        f"{typical_speeds(scans)[0]:,.0f} tok/s. Attention in their place keeps {falling}.",
-        "A scan sums up the context in a state of fixed size, while attention reads all of it "
-        "again. Measured on one thread, in the source's shape with random weights. The claim holds "
-        "if the intervals show that scans keep nine tenths of their speed, and more than "
-        "attention does.",
+    curves = {"scans": typical_curve(depths, scans), "attention": typical_curve(depths, attention)}
+    longer = f"at {depths[-1]} tokens of context, against {depths[0]}"
+    return CONTEXT.tested(
         judge_context(flat, falling),
-        [Plot("positions in the context", "tokens per second", curves, "x")],
+        judged=[
+            figure(f"Speed of scans {longer}", flat),
+            figure(f"Speed of attention {longer}", falling),
+        ],
+        others=[figure(f"Speed of scans at {depths[0]} tokens", typical(scans[0]), "tok/s")],
+        method="A scan sums up the context in a state of fixed size, while attention reads all of "
+        "it again. Measured on one thread, in the source's shape with random weights. The claim "
+        "holds if the intervals show that scans keep nine tenths of their speed, and more than "
+        "attention does.",
+        plots=[Plot("positions in the context", "tokens per second", curves, "x")],
     )
 
 
 def judge_context(scans: Ratio, attention: Ratio) -> str:
-    """Each is the share of its speed that is left in a long context."""
+    """The verdict on claim 11, from the share of its speed that each keeps in a long context."""
     return verdict(
         holds=scans.low >= 0.9 and scans.low > attention.high,
         fails=scans.high < 0.9 or scans.high < attention.low,
     )
 
 
-def growing_total(budget: Budget) -> Study:
+def growing_total(lab: Lab) -> Claim:
     base = preset("ssm_ternary_moe")
     rows = []
-    for experts in (12, 160, 1690) if budget.quick else (12, 45, 160, 500, 1690, 5080, 16950):
+    for experts in (12, 160, 1690) if lab.quick else (12, 45, 160, 500, 1690, 5080, 16950):
         try:
             model = cloned_model(base.replace(experts=experts), "ternary")
         except CflowError:  # as far as memory allows
             break
-        (rounds,) = speeds_in_turns(budget, [(model, Workload(16 if budget.quick else 64), {})])
+        (rounds,) = lab.speeds([(model, Workload(16 if lab.quick else 64), {})])
         over_aim = paired_ratio(rounds, [_AIM] * len(rounds))
         rows.append((model.spec.parameters, over_aim, *_bytes_per_token(model), _spread(model)))
     require(rows, "There is too little memory for even the smallest model.")
@@ -152,45 +154,49 @@ def growing_total(budget: Budget) -> Study:
     billions = [total / 1e9 for total in totals]
     speeds, last = [_AIM * ratio.value for ratio in over_aims], over_aims[-1]
     sizes = {"the routers": routers, "all other weights": slices}
-    return Study(
-        "SiliconLLM: with few active experts, 1 to 10 B parameters decode at over 100 tok/s",
-        "a prediction, which it did not test",
-        f"At {billions[-1]:.1f} B parameters we decode {speeds[-1]:,.0f} tok/s "
-        f"({_AIM * last.low:,.0f} to {_AIM * last.high:,.0f}). At {totals[0] / 1e6:.0f} M it is "
-        f"{speeds[0]:,.0f}. In the larger model a token reads {routers[-1]:.0f} MB of routers, and "
-        f"{slices[-1]:.1f} MB of all other weights.",
-        "Only speed is measured, with random weights. The model grows by more experts, of which a "
-        "token always uses 8. The claim holds if the interval at 10 B lies above 100 tok/s, so a "
-        "quick run, which stops at 1 B, can only refute it. Tokens that kept to a few experts "
-        f"would flatter the speed. These touched at least {min(spreads):.0%} as many as a uniform "
-        "choice would, and 50% is required.",
+    speed = Estimate(speeds[-1], _AIM * last.low, _AIM * last.high)
+    x = "billion parameters"
+    read = {name: list(zip(billions, mb, strict=True)) for name, mb in sizes.items()}
+    return GROWTH.tested(
         judge_growth(billions[-1], last, min(spreads)),
-        [
-            Plot(
-                "billion parameters",
-                "tokens per second",
-                {"measured": curve(billions, speeds)},
-                "xy",
+        judged=[
+            figure("Speed of the largest model", speed, "tok/s"),
+            figure("Its size", billions[-1], "B parameters", ANALYTIC),
+            figure("Experts touched, against a uniform choice, at least", 100 * min(spreads), "%"),
+        ],
+        others=[
+            *(
+                figure(f"In the largest model a token reads, of {name}", mb[-1], "MB", ANALYTIC)
+                for name, mb in sizes.items()
             ),
+            figure(f"Speed at {totals[0] / 1e6:.0f} M parameters", speeds[0], "tok/s"),
+        ],
+        method="Only speed is measured, with random weights. The model grows by more experts, of "
+        "which a token always uses 8. The claim holds if the interval at 10 B lies above 100 "
+        "tok/s, so a quick run, which stops at 1 B, can only refute it. Tokens that kept to a few "
+        "experts would flatter the speed, so they must touch at least 50% as many as a uniform "
+        "choice would.",
+        plots=[
             Plot(
-                "billion parameters",
-                "MB a token (analytic)",
-                {name: curve(billions, mb) for name, mb in sizes.items()},
-                "xy",
+                x, "tokens per second", {"measured": list(zip(billions, speeds, strict=True))}, "xy"
             ),
+            Plot(x, "MB a token (analytic)", read, "xy"),
         ],
     )
 
 
 def judge_growth(billions: float, over_aim: Ratio, spread: float) -> str:
-    """`over_aim` is the largest model's speed over 100 tok/s. A larger one could only be slower."""
+    """The verdict on claim 12, from the largest model that ran. A larger one could only be slower.
+
+    `over_aim` is that model's speed over 100 tok/s.
+    """
     return verdict(
         holds=over_aim.low > 1 and billions > 9.9 and spread >= 0.5, fails=over_aim.high <= 1
     )
 
 
 def _bytes_per_token(model: Model) -> tuple[float, float]:
-    """MB of the routers, and of all else."""
+    """The MB that a token reads of the routers, and of all other weights."""
     graph = model.spec.graph
     layout = model.layout()
     routers = sum(

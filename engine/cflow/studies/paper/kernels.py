@@ -20,10 +20,28 @@ from cflow.model.isolated import one_matrix
 from cflow.runtime.engine import Engine
 from cflow.simd.jit import instruction_set
 from cflow.studies.lab import Lab
-from cflow.studies.scorecard import FAILS, HOLDS, Finding, verdict, verdict_on_ratio
+from cflow.studies.rules import verdict, verdict_on_ratio
+from cflow.studies.scorecard import FAILS, HOLDS, SIMULATED, Claim, Figure, figure
 from cflow.studies.timing_models import in_memory
 from cflow.weights.random import random_model
 from cflow.weights.tiles import PAPER_TILE, ROW_MAJOR
+
+TILES = Claim(2, "Tiles cut L1 read misses", "7.29× fewer, on a Xeon E5-2650")
+SIMD = Claim(
+    3,
+    "The SIMD kernels for Q4_0 match the reference",
+    "the same likeliest token, and 27 of the 32 likeliest",
+)
+FUSING = Claim(
+    4,
+    "Fusing matrices that share an input saves loads of activations",
+    "yes, for Q, K and V and for gate and up; no figure",
+)
+PREFETCH = Claim(
+    6,
+    "A prefetch instruction speeds up one stream of reads",
+    "not tested: the prefetch that it found 4% slower is reported to be a separate thread",
+)
 
 _XEON = "xeon-e5-2650"  # where the paper counted its misses
 _WIDTH, _FFN_WIDTH = 8192, 32768  # of the model on which it counted them
@@ -31,7 +49,7 @@ _WIDTH, _FFN_WIDTH = 8192, 32768  # of the model on which it counted them
 _ONE_STREAM: dict[str, Any] = {"threads": 1, "read_streams": 1, "context": 64}
 
 
-def tiles_cut_misses(lab: Lab) -> Finding:
+def tiles_cut_misses(lab: Lab) -> Claim:
     def saving(activations: str, computer: str | None, rows: int) -> float:
         plain, tiled = (
             matvec_misses(rows, _FFN_WIDTH, tile=tile, activations=activations, machine=computer).l1
@@ -42,29 +60,31 @@ def tiles_cut_misses(lab: Lab) -> Finding:
     rows = 1024 if lab.quick else _WIDTH
     model = in_memory(random_model(one_matrix(rows, _FFN_WIDTH)), PAPER_TILE)
     on_xeon = saving("f32", _XEON, _WIDTH)
-    parts = []
+    others = []
     for activations in ("f32", "int8"):
         options: dict[str, Any] = _ONE_STREAM | {"activations": activations}
         with Engine(model, **options) as tiled, Engine(model, tile=ROW_MAJOR, **options) as plain:
             before, after = (
                 counters(engine, tokens=2).counts.get("L1 read misses") for engine in (plain, tiled)
             )
-            counted = f" (the CPU counts {before / after:.2f}×)" if before and after else ""
-            whole_rows = {"model": model, "tile": (128, _FFN_WIDTH), **options}
-            parts.append(
-                f"On the test machine, with {activations} activations, they have "
-                f"{saving(activations, None, rows):.2f}× fewer{counted}. They run at "
-                f"{lab.gain(plain, tiled)} the speed of row-major, and at "
-                f"{lab.gain(whole_rows, tiled)} the speed of interleaved rows that are not cut "
-                "into tiles."
-            )
-    return Finding(
-        f"On the paper's Xeon, tiles have {on_xeon:.2f}× fewer L1 misses than row-major weights. "
-        + " ".join(parts),
-        "The claim holds if the simulated Xeon, with f32 activations, is within 15% of the paper's "
-        "figure. So the verdict cannot vary with your computer. The speeds do: they are measured "
-        f"on one thread and a {rows}×{_FFN_WIDTH} matrix, and are not judged.",
+            case = f"With {activations} activations"
+            here = saving(activations, None, rows)
+            others.append(figure(f"{case}, the saving on the test machine", here, "×", SIMULATED))
+            if before and after:
+                others.append(figure(f"{case}, the saving that its CPU counts", before / after))
+            uncut = {"model": model, "tile": (128, _FFN_WIDTH), **options}
+            others += [
+                figure(f"{case}, speed against row-major", lab.gain(plain, tiled)),
+                figure(f"{case}, speed against uncut interleaved rows", lab.gain(uncut, tiled)),
+            ]
+    return TILES.tested(
         judge_tiles(on_xeon),
+        judged=[figure("Saving in L1 misses on the paper's Xeon", on_xeon, "×", SIMULATED)],
+        others=others,
+        method="A saving is the misses of row-major weights over those of tiles. The claim holds "
+        "if the simulated Xeon, with f32 activations, is within 15% of the paper's figure. So the "
+        "verdict cannot vary with your computer. The speeds do: they are measured on one thread "
+        f"and a {rows}×{_FFN_WIDTH} matrix, and are not judged.",
     )
 
 
@@ -85,17 +105,20 @@ class Mismatch(NamedTuple):
         differs = (ours.argmax(1) != reference.argmax(1)).tolist()
         return cls(mean_with_interval(differs), mean_with_interval(lost))
 
-    def __str__(self) -> str:
-        same, most, least = (max(0, 1 - share) for share in dataclasses.astuple(self.other_first))
-        shared, high, low = (max(0, 32 - count) for count in dataclasses.astuple(self.lost_of_32))
-        return (
-            f"the likeliest token is the same at {same:.0%} of positions ({least:.0%} to "
-            f"{most:.0%}), and {shared:.1f} of the 32 likeliest are shared ({low:.1f} to "
-            f"{high:.1f})"
-        )
+    def figures(self, control: str) -> list[Figure]:
+        """The same numbers as the paper gives them, which is by what is alike."""
+
+        def rest(lost: Estimate, whole: int, scale: int = 1) -> Estimate:
+            ends = lost.value, lost.high, lost.low
+            return Estimate(*(scale * max(0, whole - end) for end in ends))
+
+        return [
+            figure(f"Same likeliest token as {control}", rest(self.other_first, 1, 100), "%"),
+            figure(f"Of the 32 likeliest, shared with {control}", rest(self.lost_of_32, 32), ""),
+        ]
 
 
-def simd_matches(lab: Lab) -> Finding:
+def simd_matches(lab: Lab) -> Claim:
     model = load("arch2_4_combined")
     work = Workload(64)
     ids = [token for window in windows_to_score(model, "stories", 256, 256) for token in window]
@@ -111,14 +134,14 @@ def simd_matches(lab: Lab) -> Finding:
         from_portable = Mismatch.between(ours, np.array(portable.about["logits"]))
         runners: list[Callable[[], float]] = [EngineRunner(engine, work), portable]
         speed = paired_ratio(*take_turns(runners, 6))
-    return Finding(
-        f"Against float arithmetic, {from_floats}. Against our portable kernels, which are built "
-        f"for any CPU, {from_portable}. The {instruction_set()} kernels run at {speed} the "
-        "speed of those.",
-        f"Measured on a shipped model, over {len(ids)} positions of stories. The claim holds if, "
-        "against both, the intervals show the same likeliest token at 90% of positions and 27 of "
-        "the 32 likeliest shared.",
+    return SIMD.tested(
         judge_simd([from_floats, from_portable]),
+        judged=from_floats.figures("float arithmetic") + from_portable.figures("portable kernels"),
+        others=[figure(f"Speed of the {instruction_set()} kernels, against portable ones", speed)],
+        method=f"Measured on a shipped model, over {len(ids)} positions of stories. The controls "
+        "are float arithmetic, and our portable kernels, which are built for any CPU. The claim "
+        "holds if, against both, the intervals show the same likeliest token at 90% of positions "
+        "and 27 of the 32 likeliest shared.",
     )
 
 
@@ -130,21 +153,22 @@ def judge_simd(mismatches: Sequence[Mismatch]) -> str:
     )
 
 
-def fusing_helps(lab: Lab) -> Finding:
-    """Fused, a slice of the input is loaded once and meets a tile of each matrix. That is the walk
-    over one matrix whose tiles are as tall as theirs together. Apart, each matrix loads it anew."""
+def fusing_helps(lab: Lab) -> Claim:
     qkv, gate_up = fusing_saves(3), fusing_saves(2)
-    return Finding(
-        f"Fusing Q, K and V gives {qkv:.2f}× fewer L1 misses on the activations, and fusing gate "
-        f"and up {gate_up:.2f}×. The input is loaded less often, but two or three tiles together "
-        "overflow L1 and push out the outputs' running sums, which are activations too. The fused "
-        f"Q, K and V run at {_speed_of_fusing(lab)} the speed of three separate matrices.",
-        f"The control is separate matrices of {_WIDTH} columns, in the paper's 128×256 tiles. When "
-        "they are fused, a slice of the f32 input meets a tile of each before the next slice is "
-        "loaded, which is our reading of the paper. The claim holds if both savings are above "
-        "1.1×, and does not hold if neither is. They are simulated on the paper's Xeon, so the "
-        "verdict cannot vary with your computer. The speed is measured, and is not judged.",
+    return FUSING.tested(
         judge_fusing([qkv, gate_up]),
+        judged=[
+            figure("Saving in L1 misses on activations, for Q, K and V", qkv, "×", SIMULATED),
+            figure("Saving in L1 misses on activations, for gate and up", gate_up, "×", SIMULATED),
+        ],
+        others=[figure("Speed of the fused Q, K and V, against separate", _speed_of_fusing(lab))],
+        method=f"The control is separate matrices of {_WIDTH} columns, in the paper's 128×256 "
+        "tiles. When they are fused, a slice of the f32 input meets a tile of each before the next "
+        "slice is loaded, which is our reading of the paper. The input is then loaded less often, "
+        "but two or three tiles together overflow L1 and push out the outputs' running sums, which "
+        "are activations too. The claim holds if both savings are above 1.1×, and does not hold if "
+        "neither is. They are simulated on the paper's Xeon, so the verdict cannot vary with your "
+        "computer. The speed is measured, and is not judged.",
     )
 
 
@@ -153,7 +177,11 @@ def judge_fusing(savings: Sequence[float]) -> str:
 
 
 def fusing_saves(matrices: int) -> float:
-    """The L1 misses on activations of separate matrices, over those of the same ones fused."""
+    """The L1 misses on activations of separate matrices, over those of the same ones fused.
+
+    Fused, a slice of the input is loaded once and meets a tile of each matrix. That is the walk
+    over one matrix whose tiles are as tall as theirs together. Apart, each matrix loads it anew.
+    """
 
     def missed(rows: int, tile_rows: int) -> int:
         tile = (tile_rows, 256)
@@ -181,18 +209,21 @@ def _speed_of_fusing(lab: Lab) -> Ratio:
         return compare_runs(one_after_another, fused, lab.seconds, lab.progress).ratio
 
 
-def prefetch_helps(lab: Lab) -> Finding:
+def prefetch_helps(lab: Lab) -> Claim:
     def gain(streams: int, storage: str) -> Ratio:
         prefetching = {"model": lab.model, "read_streams": streams, "storage": storage}
         return lab.gain(prefetching | {"prefetch_bytes": 0}, prefetching)
 
     from_ram = gain(1, "ram")
-    return Finding(
-        f"With the instruction, decoding from RAM runs at {from_ram} the speed. With the experts "
-        f"on disk it is {gain(1, 'disk_blocking')}. If each worker reads two distant parts of a "
-        f"matrix at once, which is two streams, it is {gain(2, 'ram')} from RAM.",
-        f"Measured on {lab.about}, against the same kernels with the instruction left out. Only "
-        "the first figure is judged. We have no prefetching thread, so this row neither confirms "
-        "nor contradicts the paper.",
+    return PREFETCH.tested(
         verdict_on_ratio(from_ram),
+        judged=[figure("Speed with the instruction, from RAM", from_ram)],
+        others=[
+            figure("With the experts on disk", gain(1, "disk_blocking")),
+            figure("From RAM, with two streams", gain(2, "ram")),
+        ],
+        method=f"Measured on {lab.about}, against the same kernels with the instruction left out. "
+        "With two streams, each worker reads two distant parts of a matrix at once. Only the first "
+        "figure is judged. We have no prefetching thread, so this row neither confirms nor "
+        "contradicts the paper.",
     )

@@ -6,11 +6,16 @@ from cflow.measure.bench import bench
 from cflow.measure.peers.rivals import is_installed
 from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.lab import Lab
-from cflow.studies.scorecard import Finding, verdict_on_ratio
+from cflow.studies.rules import verdict_on_ratio
+from cflow.studies.scorecard import Claim, figure
 from cflow.studies.timing_models import cloned_model
 
+LLAMA_CPP = Claim(
+    9, "The engine is faster than llama.cpp", "5.94 against 4.75 tok/s, on different models"
+)
 
-def faster_than_llama_cpp(lab: Lab) -> Finding:
+
+def faster_than_llama_cpp(lab: Lab) -> Claim:
     require(is_installed("llama.cpp"), f"llama.cpp is not installed. {how_to_install('llama.cpp')}")
     model = cloned_model(GEOMETRIES["smollm2-135m"], "q4_0")
     result = bench(
@@ -19,11 +24,14 @@ def faster_than_llama_cpp(lab: Lab) -> Finding:
     (ours, peer), gain = result.engines, result.ratio
     assert gain
     settings = peer.settings.partition("; CPU")[0]  # without the long list of its build's flags
-    return Finding(
-        f"We decode at {gain} the speed of llama.cpp: {ours.tokens_per_second:.0f} tok/s against "
-        f"{peer.tokens_per_second:.0f}.",
-        f"Measured in turns with {peer.engine}, on {result.threads} threads, on the same random "
-        "Q4_0 weights in SmolLM2-135M's shape. Ours runs with its defaults, and llama.cpp with the "
-        f"fastest of the settings that were tried ({settings}).",
+    return LLAMA_CPP.tested(
         verdict_on_ratio(gain),
+        judged=[figure("Our speed of decoding, against llama.cpp's", gain)],
+        others=[
+            figure("Our speed", ours.tokens_per_second, "tok/s"),
+            figure("llama.cpp's speed", peer.tokens_per_second, "tok/s"),
+        ],
+        method=f"Measured in turns with {peer.engine}, on {result.threads} threads, on the same "
+        "random Q4_0 weights in SmolLM2-135M's shape. Ours runs with its defaults, and llama.cpp "
+        f"with the fastest of the settings that were tried ({settings}).",
     )

@@ -1,4 +1,4 @@
-"""Is δe a better way to hide the disk than an expert cache with lookahead?
+"""Claim 21: is δe a better way to hide the disk than an expert cache with lookahead?
 
 Both sides get the same RAM for experts, and that counts read buffers as well as the cache. δe by
 itself can use only a few buffers, so the race is run at two sizes: the least memory in which both
@@ -27,11 +27,26 @@ from cflow.runtime.planner import make_plan
 from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
 from cflow.runtime.step_size import buffer_bytes
 from cflow.studies.lab import Lab
-from cflow.studies.pretrained.rules import TOLERABLE_KL, agreed, verdict_on_race
 from cflow.studies.recorded import recorded
-from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE, Finding
+from cflow.studies.rules import TOLERABLE_KL, agreed, verdict, verdict_on_ratio
+from cflow.studies.scorecard import (
+    FAILS,
+    HOLDS,
+    INCONCLUSIVE,
+    MEASURED,
+    RECORDED,
+    Claim,
+    Figure,
+    figure,
+)
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
+
+DELAY_WINS = Claim(
+    21,
+    "Adding an expert delay beats reading the likely experts early",
+    "not tested: its control neither caches experts nor reads them early",
+)
 
 Race = dict[str, Any]  # what `race` measured, as JSON
 Step = tuple[int, int]  # a token, and its position
@@ -45,7 +60,7 @@ _OUTCOMES = {
 }
 
 
-def delay_beats_a_cache(lab: Lab) -> Finding:
+def delay_beats_a_cache(lab: Lab) -> Claim:
     rounds, turn_tokens = (8, 8) if lab.quick else (16, 32)
     here = race(
         load("standard"),
@@ -55,24 +70,30 @@ def delay_beats_a_cache(lab: Lab) -> Finding:
         turn_tokens=turn_tokens,
         progress=lab.progress,
     )
-    return finding_of(here, recorded("delay_or_cache"))
+    return judge_races(here, recorded("delay_or_cache"))
 
 
-def finding_of(here: Race, real: Race) -> Finding:
-    return Finding(
-        f"On Granite {_OUTCOMES[verdict_of(real)]}, and on a small shipped model "
-        f"{_OUTCOMES[verdict_of(here)]}. {_summary(real, 'Granite (recorded)')} "
-        f"{_summary(here, 'The shipped model')}",
-        "There are two ways to avoid waiting for experts on a disk. The delay, δe = 1, uses their "
-        "results a layer late, which changes the predictions. Lookahead guesses the next layer's "
-        "experts and reads them early. Both decode the same text in turns, and get the same RAM "
-        "for experts: first just enough to work, then enough to cache half of the experts. The "
-        "delay wins if it is faster both times, and its KL divergence from the original model is "
-        f"at most {TOLERABLE_KL}. It loses if a gain of 5% is ruled out both times, or if the KL "
-        "is above that. The verdict needs both models to agree. Neither was trained with the "
-        f"delay. The shipped model is measured on {here['cpu']}, by {here['storage_mode']}; "
+def judge_races(here: Race, real: Race) -> Claim:
+    """Claim 21, judged on the race of a shipped model and on the recorded race of a real one."""
+    on_real, on_shipped = verdict_of(real), verdict_of(here)
+    real_judged, real_others = _figures(real, "Granite", RECORDED)
+    judged, others = _figures(here, "Shipped model", MEASURED)
+    return DELAY_WINS.tested(
+        agreed([on_real, on_shipped]),
+        judged=real_judged + judged,
+        others=real_others + others,
+        method="There are two ways to avoid waiting for experts on a disk. The delay, δe = 1, uses "
+        "their results a layer late, which changes the predictions. Lookahead guesses the next "
+        "layer's experts and reads them early. Both decode the same text in turns, and get the "
+        "same RAM for experts: first just enough to work, then enough to cache half of the "
+        "experts. A speed is the delay's over lookahead's. The delay wins if it is faster both "
+        f"times, and its KL divergence from the original model is at most {TOLERABLE_KL}. It loses "
+        "if a gain of 5% is ruled out both times, or if the KL is above that. The verdict needs "
+        f"both models to agree: on Granite {_OUTCOMES[on_real]}, and on a small shipped model "
+        f"{_OUTCOMES[on_shipped]}. Neither was trained with the delay. The last speed of each is "
+        "that of the delay with no cache, as in the paper, over lookahead with the larger cache. "
+        f"The shipped model is measured on {here['cpu']}, by {here['storage_mode']}; "
         f"{real['model']} was recorded on {real['cpu']}, by {real['storage_mode']}.",
-        agreed([verdict_of(here), verdict_of(real)]),
     )
 
 
@@ -82,16 +103,31 @@ def verdict_of(run: Race) -> str:
     )
 
 
-def _summary(run: Race, name: str) -> str:
-    speeds = ", and ".join(
-        f"{Ratio(**size['gain'])} with {size_text(size['memory_bytes'])}" for size in run["sizes"]
+def verdict_on_race(gains: Sequence[Ratio], loss: Estimate) -> str:
+    """The verdict on one model. `gains` are the delay's speeds over lookahead's, one for each size
+    of memory. The delay has to be faster at all of them, and to leave a model worth running."""
+    speed = agreed([verdict_on_ratio(gain) for gain in gains])
+    return verdict(
+        holds=speed == HOLDS and loss.high <= TOLERABLE_KL,
+        fails=speed == FAILS or loss.low > TOLERABLE_KL,
     )
-    return (
-        f"{name}: the delay's speed over lookahead's is {speeds} of RAM for experts. Its KL is "
-        f"{Estimate(*run['delay_kl'])}, and lookahead's is {run['rival_kl']:.3g}. With no "
-        f"cache, as in the paper, the delay has {Ratio(**run['bare_gain'])} the speed of lookahead "
-        "with the larger cache."
-    )
+
+
+def _figures(run: Race, model: str, basis: str) -> tuple[list[Figure], list[Figure]]:
+    """The figures of one race that are judged, and the others."""
+
+    def of_model(name: str, amount: float | Estimate, unit: str = "×") -> Figure:
+        return figure(f"{model}, {name}", amount, unit, basis)
+
+    speeds = [
+        of_model(f"speed with {size_text(size['memory_bytes'])}", Ratio(**size["gain"]))
+        for size in run["sizes"]
+    ]
+    others = [
+        of_model("KL of lookahead", run["rival_kl"], "nats"),
+        of_model("speed with no cache", Ratio(**run["bare_gain"])),
+    ]
+    return [of_model("KL of the delay", Estimate(*run["delay_kl"]), "nats"), *speeds], others
 
 
 def race(

@@ -1,28 +1,34 @@
 """The view “Scorecard”: every claim and its verdict, as recorded or as tested here."""
 
 import json
-import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields, replace
 from typing import Any, cast
 
 import ipywidgets as widgets
 
 import cflow
 from cflow.errors import check_int
-from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import (
+    ALWAYS_RECORDED,
     FAILS,
     HOLDS,
     INCONCLUSIVE,
-    NOTES,
+    LEFT_OPEN,
+    PARTLY_RECORDED,
     RECORDED,
     UNTESTABLE,
     Claim,
+    Figure,
     Scorecard,
-    agreement_with,
+    basis_in_words,
+    figures_in_words,
+    method_in_words,
+    recorded_scorecard,
+    verdict_in_words,
+    where_and_when,
 )
-from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.colours import GREEN, GREY, ORANGE, RED
 from cflow_lab.drawing.markup import escape, notice, small
 from cflow_lab.session.jobs import Job
@@ -33,11 +39,12 @@ from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.view import View, link
 
 _TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}
-# How an agreement begins -> what the tally says of one such row, and of several
-_TALLIED: dict[str | tuple[str, ...], tuple[str, str]] = {
-    "agrees": ("agrees with its source", "agree with their source"),
-    "disagrees": ("disagrees", "disagree"),
-    ("true", "false"): ("is a new finding", "are new findings"),
+_NEW_FINDING = "new finding"  # a claim that the paper left open, and that our test settled
+# What the title says of one row with each outcome, and of several
+_TALLIED = {
+    HOLDS: ("agrees with its source", "agree with their source"),
+    FAILS: ("disagrees", "disagree"),
+    _NEW_FINDING: ("is a new finding", "are new findings"),
     INCONCLUSIVE: ("is inconclusive", "are inconclusive"),
     UNTESTABLE: (UNTESTABLE, UNTESTABLE),
 }
@@ -54,8 +61,10 @@ def tested_claim(_: Subject, job: Job, number: int) -> Scorecard:
 
 
 class ScorecardView(View):
+    """The table of claims. A row is the recorded one until it has been tested here."""
+
     def _build(self) -> list[Any]:
-        self._numbers = [row["number"] for row in recorded("claims")["claims"]]  # those on show
+        self._numbers = [claim.number for claim in recorded_scorecard().claims]  # those on show
         self._asked: list[int] = []  # since the last time that no test was waiting
         self._all = button("Test them all here (a minute or two)", self._test_all)
         download = Download("Download as JSON", "claims.json", self._as_json)
@@ -63,11 +72,11 @@ class ScorecardView(View):
         return [self._buttons, self._panel(self._progress), self._panel(self._answer)]
 
     def narrow_to(self, number: int) -> None:
-        self._numbers = [check_int("claim", number, 1, len(recorded("claims")["claims"]))]
+        self._numbers = [check_int("claim", number, 1, len(recorded_scorecard().claims))]
         show_if(self._buttons, False)
 
     def _test_all(self) -> None:
-        self._test([number for number in self._numbers if _can_be_tested(number)])
+        self._test([number for number in self._numbers if number not in ALWAYS_RECORDED])
 
     def _test(self, numbers: list[int]) -> None:
         with self._session.lock:
@@ -107,96 +116,91 @@ class ScorecardView(View):
     def _action(self, number: int) -> str:
         if number in self._waiting():
             return small("…")
-        return link("Test", f"test:{number}") if _can_be_tested(number) else ""
+        return "" if number in ALWAYS_RECORDED else link("Test", f"test:{number}")
 
-    def _card(self) -> tuple[dict[str, Any], str]:
-        """The rows that were tested here, among the recorded ones, and how to describe it."""
-        shipped, results = recorded("claims"), self._session.results
-        rows = {n: shipped["claims"][n - 1] for n in self._numbers}
+    def _card(self) -> tuple[Scorecard, str]:
+        """The rows that were tested here, among the recorded ones, and how its caption begins."""
+        shipped, results = recorded_scorecard(), self._session.results
+        rows = {number: shipped.claims[number - 1] for number in self._numbers}
         cards = [card for _, card in results.newest(tested_claim) if card.claims[0].number in rows]
         if not cards:
-            return shipped | {"claims": list(rows.values())}, "Recorded"
-        claims = {n: _as_recorded(Claim.from_json(row), shipped) for n, row in rows.items()}
+            return replace(shipped, claims=tuple(rows.values())), "Recorded"
+        claims = {number: claim.as_recorded() for number, claim in rows.items()}
         claims |= {card.claims[0].number: card.claims[0] for card in cards}
-        return replace(cards[0], claims=tuple(claims.values())).to_json(), "Measured just now"
+        return replace(cards[0], claims=tuple(claims.values())), "Measured just now"
 
     def _answer(self) -> Answer:
         return scorecard_answer(*self._card(), action=self._action)
 
     def _as_json(self) -> str:
         with self._session.lock:
-            return json.dumps(self._card()[0], indent=2)
-
-
-def _can_be_tested(number: int) -> bool:
-    """A study that trains takes minutes and a download, so its row is always the recorded one."""
-    from cflow.studies.claims import STUDY_NUMBERS
-    from cflow.studies.neighbours import TRAINING
-
-    return number not in (STUDY_NUMBERS[name] for name in TRAINING)
-
-
-def _as_recorded(claim: Claim, card: dict[str, Any]) -> Claim:
-    """A row of the shipped `card`, as it stands among rows that were tested here."""
-    if claim.basis == RECORDED:
-        return claim
-    method = f"Recorded on {card['cpu']} on {card['date']}. {claim.method}"
-    return replace(claim, method=method, basis=RECORDED)
-
-
-def verdict_sentence(claim: str, verdict: str) -> str:
-    """For a claim of one of the related designs."""
-    return _sentence(claim, agreement_with("source", verdict))
+            return json.dumps(self._card()[0].to_json(), indent=2)
 
 
 def scorecard_answer(
-    card: dict[str, Any], basis: str, *, action: Callable[[int], str] = lambda _: ""
+    card: Scorecard, origin: str, *, action: Callable[[int], str] = lambda _: ""
 ) -> Answer:
-    """`basis` begins the caption: "Recorded", for example. `action` gives the HTML that ends the
-    row of that number."""
-    claims = [Claim.from_json(row) for row in card["claims"]]
+    """The table of a scorecard. `origin` begins the caption: "Recorded", for example. `action`
+    gives the HTML that ends the row of that number."""
+    claims = card.claims
     body = "".join(_row(claim, action(claim.number), unfolded=len(claims) == 1) for claim in claims)
     return Answer(
         _title(claims),
-        _caption(card, claims, basis),
+        _caption(card, origin),
         method="The range in brackets after a figure is its 95% confidence interval. Click a "
-        "result to read how that claim was tested. A claim was “left open” if the paper did not "
-        "test it, or could not tell. Our answer is then a new finding.",
-        rows=[claim.to_json() for claim in claims],
+        "result to read its other figures, and how it was tested. A claim was “left open” if the "
+        "paper did not test it, or could not tell. Our answer is then a new finding.",
+        rows=[row for claim in claims for row in _data_rows(claim)],
         table_html=f'<table class="cf-claims">{_HEADER}{body}</table>',
     )
 
 
-def _sentence(claim: str, agreement: str) -> str:
-    return f"“{claim}”: {agreement}"
+def verdict_sentence(claim: Claim) -> str:
+    return f"“{claim.claim}”: {verdict_in_words(claim)}"
 
 
-def _title(claims: list[Claim]) -> str:
+def _data_rows(claim: Claim) -> list[Row]:
+    """A row of `.data` for each figure. A claim without figures gets one row, with gaps."""
+    gaps = dict.fromkeys(field.name for field in fields(Figure))
+    about = {"number": claim.number, "claim": claim.claim, "verdict": claim.verdict}
+    return [about | figure for figure in list(map(asdict, claim.figures)) or [gaps]]
+
+
+def _is_recorded(claim: Claim) -> bool:
+    return claim.basis in (RECORDED, PARTLY_RECORDED)
+
+
+def _outcome(claim: Claim) -> str:
+    is_new = claim.number in LEFT_OPEN and claim.verdict in (HOLDS, FAILS)
+    return _NEW_FINDING if is_new else claim.verdict
+
+
+def _title(claims: Sequence[Claim]) -> str:
     if len(claims) == 1:
-        return _sentence(claims[0].claim, claims[0].agreement)
+        return verdict_sentence(claims[0])
     counts = []
-    for start, (of_one, of_several) in _TALLIED.items():
-        if alike := [claim for claim in claims if claim.agreement.startswith(start)]:
-            recorded = sum(claim.recorded for claim in alike)
+    for outcome, (of_one, of_several) in _TALLIED.items():
+        if alike := [claim for claim in claims if _outcome(claim) == outcome]:
+            recorded = sum(map(_is_recorded, alike))
             note = f" ({recorded} recorded)" if recorded else ""
             counts.append(f"{len(alike)} {of_one if len(alike) == 1 else of_several}{note}")
     return f"Of {len(claims)} results, {_listed(counts)}"
 
 
-def _caption(card: dict[str, Any], claims: list[Claim], basis: str) -> str:
-    earlier = [str(claim.number) for claim in claims if claim.recorded]
-    if len(earlier) == len(claims):
+def _caption(card: Scorecard, origin: str) -> str:
+    earlier = [str(claim.number) for claim in card.claims if _is_recorded(claim)]
+    here = [str(claim.number) for claim in card.claims if not _is_recorded(claim)]
+    if not here:
         verdicts = "These verdicts rest" if earlier[1:] else "This verdict rests"
         return f"{verdicts} on a run that was recorded earlier."
-    mode = ", in quick mode" if card["quick"] else ""
-    others = (
-        f" Rows {_listed(earlier)} were recorded earlier, in runs of their own." if earlier else ""
-    )
-    if 2 * len(earlier) > len(claims):
-        here = [str(claim.number) for claim in claims if not claim.recorded]
-        rows = f"rows {_listed(here)}" if here[1:] else f"row {here[0]}"
-        others = f" All but {rows} were recorded earlier."
-    return f"{basis} on {card['cpu']} on {card['date']}{mode}.{others}"
+    caption = f"{origin} {where_and_when(card)}."
+    if len(earlier) > len(here):
+        caption += (
+            f" All but {'rows' if here[1:] else 'row'} {_listed(here)} were recorded earlier."
+        )
+    elif earlier:
+        caption += f" Rows {_listed(earlier)} were recorded earlier, in runs of their own."
+    return caption
 
 
 def _listed(parts: list[str]) -> str:
@@ -204,16 +208,14 @@ def _listed(parts: list[str]) -> str:
 
 
 def _row(claim: Claim, action: str, *, unfolded: bool) -> str:
-    """The first sentence of our result is in sight, and the rest is folded."""
-    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", claim.ours, maxsplit=1)
-    more = "".join(f"<p>{escape(text)}</p>" for text in rest) + small(claim.method)
-    ours = (
-        f"<details {'open' if unfolded else ''}><summary>{escape(first)}</summary>{more}</details>"
-    )
+    """A claim's row of the table. The judged figures are in sight, and the rest is folded."""
+    judged, others = ("<br>".join(map(escape, lines)) for lines in figures_in_words(claim))
+    more = (others and f"<p>{others}</p>") + small(method_in_words(claim))
+    ours = f"<details {'open' if unfolded else ''}><summary>{judged}</summary>{more}</details>"
     edge = f"border-left:4px solid {_TINTS.get(claim.verdict, GREY)};padding-left:6px"
-    note = f"<div>{small(NOTES[claim.basis])}</div>" if claim.basis in NOTES else ""
+    note = f"<div>{small(basis)}</div>" if (basis := basis_in_words(claim)) else ""
     return (
         f"<tr><td>{escape(str(claim.number))}</td><td>{escape(claim.claim)}</td>"
-        f'<td style="{edge}"><b>{escape(claim.agreement)}</b>{note}</td>'
+        f'<td style="{edge}"><b>{escape(verdict_in_words(claim))}</b>{note}</td>'
         f"<td>{small(claim.paper)}</td><td>{ours}</td><td>{action}</td></tr>"
     )
