@@ -17,6 +17,7 @@ SCHEDULES = ("dataflow", "barrier", "decoupled")
 STORAGES = ("ram", "disk", "disk_blocking")
 DEFAULT_CONTEXT = 2048
 MAX_THREADS = 256
+MAX_LOOKAHEAD = 16  # in layers
 _PREFETCH_BYTES = 9216  # a pair of Q4_0 panels in the default tile: the best on Zen 3 and Zen 5
 _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be worth its waits
 
@@ -91,7 +92,9 @@ class Options:
     stream: str = option("experts", ("experts", "all"), "which weights come from the disk")
     disk_gb_per_second: float | None = option(None, _check_disk_speed, "an emulated cap")
     expert_cache_bytes: int = option(0, _check_cache_bytes, "RAM that keeps experts from the disk")
-    lookahead: int = option(0, _between(0, 16), "how many layers early experts are guessed")
+    lookahead: int = option(
+        0, _between(0, MAX_LOOKAHEAD), "how many layers early experts are guessed"
+    )
     context: int = option(DEFAULT_CONTEXT, _between(1, 1 << 24), "the most tokens in a sequence")
     kv_cache: str = option("float", ("float", "int8"), "how keys and values are stored")
     sequences: int = option(1, _between(1, 64), "how many sequences can run at once")

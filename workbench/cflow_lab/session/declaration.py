@@ -1,4 +1,4 @@
-"""How a setting is declared. Its check, its control and its labels all follow from this."""
+"""How a setting is declared. Its control and its labels follow from this."""
 
 from __future__ import annotations
 
@@ -6,25 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from cflow.errors import check_choice, check_int, require
-from cflow.model.hyperparameters import MAX_LAYERS
 from cflow_lab.session.layers import layers_text, per_layer_text
 
 if TYPE_CHECKING:
     from cflow.model.spec import ModelSpec
     from cflow_lab.session.subject import Subject
 
-Check = Callable[[str, Any], object]  # takes the setting's name and a value, and may raise
 Obstacle = tuple[Callable[["Subject"], object], str]  # when a setting does not apply, and why
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A drop-down list. With a `check`, Python may also give values that are not listed."""
+    """A drop-down list. If it holds numbers, Python may also give those between them."""
 
     values: Iterable[Any]
     names: dict[Any, str] = field(default_factory=dict)  # where the value itself says too little
-    check: Check | None = None
     share_of: Callable[[Subject], int] | None = None  # if the values are shares of so many bytes
 
 
@@ -33,8 +29,6 @@ class Slider:
     """A slider over some whole numbers, beside a box into which others can be typed."""
 
     steps: Callable[[ModelSpec], Sequence[int]]
-    check: Check
-    per_layer: bool = False  # whether Python may also give a number for each layer
 
 
 @dataclass(frozen=True)
@@ -53,54 +47,36 @@ class Switch:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextBox:
+    """A box for one line of text."""
+
     placeholder: str = ""
 
 
 @dataclass(frozen=True)
 class Declaration:
-    default: Any
+    """How a setting is shown: its control, its words, and when it does not apply."""
+
     label: str
-    control: Choice | Slider | LayerRange | LayerList | Switch | Text
+    control: Choice | Slider | LayerRange | LayerList | Switch | TextBox
     help: str
-    group: str  # where its control stands: among the large "knobs", or behind "more"
     obstacles: Sequence[Obstacle] = ()
     reminder: str = ""  # follows the label on the control, where that is only a symbol
-    meaning: str = ""  # a few words under a large knob
+    meaning: str = ""  # a few words under the control, which only the large knobs have
 
-    def check(self, name: str, value: Any) -> None:
-        if value is None and self.default is None:
-            return
-        match self.control:
-            case Choice(values, _, None):
-                check_choice(name, value, list(values))
-            case Slider(_, check, True) if isinstance(value, tuple):
-                for layer, number in enumerate(value):
-                    check(f"{name}[{layer}]", number)
-            case LayerRange():
-                is_pair = isinstance(value, tuple) and len(value) == 2
-                require(is_pair, f"{name} must be a first and a last layer, such as (2, 4).")
-                first = check_int(f"The first layer of {name}", value[0], 0, MAX_LAYERS)
-                check_int(f"The last layer of {name}", value[1], first, MAX_LAYERS)
-            case LayerList():
-                require(isinstance(value, tuple), f"{name} must be a list of layers' numbers.")
-                for layer in value:
-                    check_int(f"Each of {name}", layer, 0, MAX_LAYERS)
-            case Choice(_, _, check) | Slider(_, check) if check:
-                check(name, value)
-            case Switch():
-                check_choice(name, value, (True, False))
-            case Text():
-                require(isinstance(value, str), f"{name} must be text.")
+    @property
+    def is_large(self) -> bool:
+        """Whether its control is always in sight. The others are behind "More settings"."""
+        return bool(self.meaning)
 
     def words(self, value: Any) -> str:
         """A value, as its control shows it."""
         match self.control:
             case Choice(_, names) if value in names:
                 return names[value]
-            case Choice(_, _, _, share_of) if share_of:
+            case Choice(_, _, share_of) if share_of:
                 return f"{100 * value:.3g}%"
-            case Slider(_, _, True) if value is not None:
+            case Slider() if value is not None:
                 return per_layer_text(value)
             case LayerList():
                 return layers_text(value) or "none"
@@ -111,4 +87,4 @@ class Declaration:
 
 def declare(default: Any, *details: Any, **more: Any) -> Any:
     """A dataclass field that carries its Declaration."""
-    return field(default=default, metadata={"declaration": Declaration(default, *details, **more)})
+    return field(default=default, metadata={"declaration": Declaration(*details, **more)})

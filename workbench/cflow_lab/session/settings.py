@@ -10,29 +10,28 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
+from cflow.errors import check_choice, check_int, require
+from cflow.fields import Count, Meta, NonNegativeFloat, Share, check_fields
 from cflow.formats.loading import names_a_gguf
 from cflow.formats.places import hub_id_of
 from cflow.host.limits import usable_cores
-from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, PerLayer, per_layer
+from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, per_layer
 from cflow.model.presets import PRESETS, SIZES
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.options import ACTIVATIONS, MAX_THREADS, OPTIONS, SCHEDULES, STORAGES
+from cflow.runtime.options import ACTIVATIONS, MAX_LOOKAHEAD, MAX_THREADS, SCHEDULES, STORAGES
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
 from cflow_lab.session import obstacles
 from cflow_lab.session.declaration import (
-    Check,
     Choice,
     Declaration,
     LayerList,
     LayerRange,
     Slider,
     Switch,
-    Text,
+    TextBox,
     declare,
 )
 from cflow_lab.session.drafting import DRAFT_MODEL, LOOKUP, OFF
@@ -44,14 +43,8 @@ from cflow_lab.session.wiring import DELAYS, READINGS, SPEC_KNOBS, WIRING_KNOBS,
 MAX_POSITION = 1 << 20
 
 
-def _multiple_of(step: int) -> Check:
-    def check(name: str, value: Any) -> None:
-        below = check_int(name, value, step, 1 << 24) // step * step
-        require(
-            below == value, f"{name} must be a multiple of {step}. Try {below} or {below + step}."
-        )
-
-    return check
+_Layers = Annotated[int, Meta(ge=0, le=MAX_LAYERS)]  # a layer's number, or a number of layers
+_TileSide = Annotated[int, Meta(ge=1, le=1 << 24)]
 
 
 def _thread_choices() -> list[int]:
@@ -64,21 +57,18 @@ def _position_steps(spec: ModelSpec) -> list[int]:
     return sorted({min(step, last) for step in (0, 64, 256, 1024, 2048, 4096, 8192, 16384)})
 
 
-_DELAY = Slider(
-    lambda spec: range(spec.layers + 1), partial(check_int, low=0, high=MAX_LAYERS), per_layer=True
-)
+_DELAY = Slider(lambda spec: range(spec.layers + 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A wiring knob that is None is as the preset or the model has it."""
+    """What the controls say. A wiring knob that is None is as the preset or the model has it."""
 
     preset: str = declare(
         "arch2_4_combined",
         "preset",
         Choice(PRESETS),
         "An architecture from the paper. standard is an ordinary transformer with experts",
-        "more",
         [obstacles.OWN_MODEL],
     )
     size: str = declare(
@@ -86,72 +76,61 @@ class Settings:
         "size",
         Choice([*SIZES, WALL], {"tiny": "tiny (trained)", WALL: "fitted to this CPU"}),
         "Only tiny is trained. The other sizes have random weights, for timing",
-        "more",
         [obstacles.OWN_MODEL],
     )
     model: str = declare(
         "",
         "or model",
-        Text("a path or a hub id"),
+        TextBox("a path or a hub id"),
         "A file, a folder or a Hugging Face id, such as owner/name or owner/name-GGUF:Q4_K_M, in "
         "place of the preset. Press Enter to open it",
-        "more",
     )
-    dense_delay: PerLayer | None = declare(
+    dense_delay: _Layers | tuple[_Layers, ...] | None = declare(
         None,
         "δd",
         _DELAY,
         "Dense delay: each dense FFN reads an input that is this many layers old",
-        "knobs",
         [obstacles.NO_DENSE, obstacles.ignored("dense_delay")],
         reminder="dense delay",
         meaning="Lets dense blocks start early",
     )
-    expert_delay: PerLayer | None = declare(
+    expert_delay: _Layers | tuple[_Layers, ...] | None = declare(
         None,
         "δe",
         _DELAY,
         "Expert delay: the experts' output is added this many layers late",
-        "knobs",
         [obstacles.NO_EXPERTS, obstacles.ignored("expert_delay")],
         reminder="expert delay",
         meaning="Lets the experts finish late",
     )
-    layer_range: tuple[int, int] | None = declare(
+    layer_range: tuple[_Layers, ...] | None = declare(
         None,
         "in layers",
         LayerRange(),
         "The first and the last layer to which δd and δe apply, such as 2-4. The others have no "
         "delay",
-        "more",
         [obstacles.NO_DELAYS],
     )
-    top_k: PerLayer | None = declare(
+    top_k: Count | tuple[Count, ...] | None = declare(
         None,
         "top-k",
-        Slider(lambda spec: range(1, spec.experts + 1), partial(check_int, low=0), per_layer=True),
+        Slider(lambda spec: range(1, spec.experts + 1)),
         "How many of a layer's experts each token uses",
-        "knobs",
         [obstacles.NO_EXPERTS],
         meaning="How many experts each token uses",
     )
-    tile_rows: int = declare(
+    tile_rows: _TileSide = declare(
         128,
         "tile rows",
-        Slider(lambda _: (8, 16, 32, 64, 128, 256, 512, 1024), _multiple_of(PANEL)),
+        Slider(lambda _: (8, 16, 32, 64, 128, 256, 512, 1024)),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 8",
-        "more",
         [obstacles.NO_TILES],
     )
-    tile_columns: int = declare(
+    tile_columns: _TileSide = declare(
         256,
         "tile columns",
-        Slider(
-            lambda _: (32, 64, 128, 256, 512, 1024, 4096, 16384),
-            _multiple_of(BLOCK),
-        ),
+        Slider(lambda _: (32, 64, 128, 256, 512, 1024, 4096, 16384)),
         "A tile is a rectangle of weights that is stored and read as one piece. A multiple of 32",
-        "more",
         [obstacles.NO_TILES],
     )
     row_major: bool = declare(
@@ -159,25 +138,19 @@ class Settings:
         "row-major",
         Switch(),
         "Store each matrix one whole row after another, as the paper's baseline does",
-        "more",
         reminder="(no tiles)",
     )
-    position: int = declare(
+    position: Annotated[int, Meta(ge=0, le=MAX_POSITION)] = declare(
         64,
         "position",
-        Slider(
-            _position_steps,
-            partial(check_int, low=0, high=MAX_POSITION),
-        ),
+        Slider(_position_steps),
         "How many tokens came before. Attention reads their keys and values from the KV cache",
-        "more",
     )
     prompt: str = declare(
         "Once upon a time",
         "prompt",
-        Text(),
+        TextBox(),
         "The start of the text, or a question. Press Enter to apply it",
-        "more",
         [obstacles.NO_TEXT],
     )
     draft: str = declare(
@@ -186,7 +159,6 @@ class Settings:
         Choice((OFF, LOOKUP, DRAFT_MODEL)),
         "Guesses a few tokens, and checks them all in one step. lookup copies them from earlier "
         "text, and model asks a small shipped model. The text stays the same",
-        "more",
         [obstacles.NO_TEXT, obstacles.STAND_IN_WRITES, obstacles.CANNOT_REWIND],
     )
     chat: bool = declare(
@@ -194,25 +166,20 @@ class Settings:
         "chat template",
         Switch(),
         "Wrap the prompt as a question, in the way that an instruction model was trained on",
-        "more",
         [obstacles.NO_TEXT, obstacles.NO_TEMPLATE],
     )
-    on_time_experts: PerLayer | None = declare(
+    on_time_experts: Count | tuple[Count, ...] | None = declare(
         None,
         "experts on time",
-        Slider(
-            lambda spec: range(largest(spec.top_k) + 1), partial(check_int, low=0), per_layer=True
-        ),
+        Slider(lambda spec: range(largest(spec.top_k) + 1)),
         "How many of a token's strongest experts ignore δe. Only the weaker ones are late",
-        "more",
         [obstacles.NO_EXPERTS, obstacles.NONE_LATE, obstacles.ignored("on_time_experts")],
     )
-    skip_layers: tuple[int, ...] | None = declare(
+    skip_layers: tuple[_Layers, ...] | None = declare(
         None,
         "skip layers",
         LayerList(),
         "The layers that are not run, such as 2, 5-7. They count from 0. Press Enter to apply it",
-        "more",
     )
     wiring: str | None = declare(
         None,
@@ -220,7 +187,6 @@ class Settings:
         Choice(READINGS),
         "Two readings of the paper. With δd = 1, a dense FFN reads the stream after the last "
         "layer's attention (delayed), or its own layer's input, as attention does (parallel)",
-        "more",
         [obstacles.NO_DENSE, obstacles.OTHER_WIRING],
     )
     routing: str | None = declare(
@@ -229,7 +195,6 @@ class Settings:
         Choice(ROUTINGS),
         "What the experts read: the stream after the dense FFN, the stream before it, or the "
         "layer's input, before attention too",
-        "more",
         [obstacles.NO_EXPERTS, obstacles.ignored("routing")],
     )
     quant: str = declare(
@@ -237,77 +202,91 @@ class Settings:
         "weights",
         Choice([*QUANTS, STORED], {STORED: "as stored"}),
         "The format to which the weights are rounded. “As stored” leaves a file's formats alone",
-        "more",
     )
     activations: str = declare(
         "int8",
         "activations",
         Choice(ACTIVATIONS),
         "The format of the vectors that the weights multiply. The paper uses f32",
-        "more",
         [obstacles.ALL_F32],
     )
-    threads: int = declare(
+    threads: Annotated[int, Meta(ge=0, le=MAX_THREADS)] = declare(
         0,
         "threads",
-        Choice(_thread_choices(), {0: "automatic"}, partial(check_int, low=0, high=MAX_THREADS)),
+        Choice(_thread_choices(), {0: "automatic"}),
         "How many threads compute",
-        "more",
     )
     schedule: str = declare(
         "dataflow",
         "schedule",
         Choice(SCHEDULES),
         "dataflow lets independent blocks overlap; barrier runs one at a time",
-        "more",
     )
     storage: str = declare(
         "ram",
         "storage",
         Choice(STORAGES),
         "Where the experts are kept",
-        "more",
         [obstacles.NO_EXPERTS],
     )
-    disk_gb_per_second: float = declare(
+    disk_gb_per_second: NonNegativeFloat = declare(
         0.0,
         "disk GB/s",
-        Choice((0.0, 0.05, 0.2, 0.5, 1.0, 2.0), {0: "not capped"}, partial(check_number, low=0)),
+        Choice((0.0, 0.05, 0.2, 0.5, 1.0, 2.0), {0: "not capped"}),
         "Emulates a slower disk, by holding reads back to this speed",
-        "more",
         [obstacles.NO_DISK],
     )
-    expert_cache: float = declare(
+    expert_cache: Share = declare(
         0.0,
         "expert cache",
         Choice(
             (0.0, 0.125, 0.25, 0.5, 0.75, 1.0),
             {0: "none"},
-            partial(check_number, low=0, high=1),
             share_of=lambda subject: subject.layout.bank_bytes,
         ),
         "The share of all the experts' bytes that RAM may keep from one token to the next",
-        "more",
         [obstacles.NO_DISK],
     )
-    lookahead: int = declare(
+    lookahead: Annotated[int, Meta(ge=0, le=MAX_LOOKAHEAD)] = declare(
         0,
         "lookahead",
-        Choice(range(5), {0: "off"}, OPTIONS["lookahead"].checked),
+        Choice(range(5), {0: "off"}),
         "Runs each router this many layers early, and starts to read the experts that it guesses",
-        "more",
         [obstacles.NO_DISK],
     )
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
         for name in (*PER_LAYER_KNOBS, "skip_layers", "layer_range"):
             object.__setattr__(self, name, as_tuple(getattr(self, name)))
         if self.draft is None:  # as the engine spells it
             object.__setattr__(self, "draft", OFF)
-        for name, declaration in DECLARATIONS.items():
-            declaration.check(name, getattr(self, name))
+        self._check_names()
+        for name in PER_LAYER_KNOBS:  # first, so that a refusal names the layer
+            if isinstance(numbers := getattr(self, name), tuple):
+                for layer, number in enumerate(numbers):
+                    check_int(f"{name}[{layer}]", number, 0)
+        check_fields(self)
+        for name, step in (("tile_rows", PANEL), ("tile_columns", BLOCK)):
+            side = getattr(self, name)
+            below = max(side // step, 1) * step
+            require(
+                below == side,
+                f"{name} must be a multiple of {step}. Try {below} or {below + step}.",
+            )
+        if (span := self.layer_range) is not None:
+            require(len(span) == 2, "layer_range must be a first and a last layer, such as (2, 4).")
+            check_int("The last layer of layer_range", span[1], span[0], MAX_LAYERS)
         object.__setattr__(self, "model", as_pasted(self.model))
+
+    def _check_names(self) -> None:
+        """A setting that is chosen by name takes only those in its list."""
+        for name, declaration in DECLARATIONS.items():
+            control, value = declaration.control, getattr(self, name)
+            is_unset = value is None and name in WIRING_KNOBS
+            if isinstance(control, Choice) and not is_unset:
+                names = [one for one in control.values if isinstance(one, str)]
+                if names:
+                    check_choice(name, value, names)
 
     def replace(self, **changes: Any) -> Settings:
         for name in changes:

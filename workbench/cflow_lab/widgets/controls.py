@@ -18,7 +18,7 @@ from cflow_lab.session.declaration import (
     LayerRange,
     Slider,
     Switch,
-    Text,
+    TextBox,
 )
 from cflow_lab.session.layers import largest, layers_text, parse_layers, runs_of
 from cflow_lab.session.settings import DECLARATIONS, Settings
@@ -51,8 +51,9 @@ class Controls:
             control.add_class(f"cf-{name}").observe(partial(self._changed, name), "value")
         self.reasons = widgets.HTML()
 
-    def group(self, name: str) -> list[Any]:
-        return [self.by_name[key] for key, d in DECLARATIONS.items() if d.group == name]
+    def group(self, *, large: bool) -> list[Any]:
+        """The controls of the large knobs, or those of all the other settings."""
+        return [self.by_name[name] for name, d in DECLARATIONS.items() if d.is_large == large]
 
     def show(self, settings: Settings, subject: Subject | None) -> None:
         """Without a subject, the settings made no model. They are shown so as to be mended."""
@@ -83,7 +84,7 @@ class Controls:
                     control.help = reasons.get(name) or declaration.help
                 else:
                     set_tooltip(control, reasons.get(name) or declaration.help)
-        in_sight = (why for name, why in reasons.items() if DECLARATIONS[name].group != "more")
+        in_sight = (why for name, why in reasons.items() if DECLARATIONS[name].is_large)
         uneven = [subject.layers_remark] if subject else []
         self.reasons.value = small(" ".join(dict.fromkeys([*uneven, *in_sight])).strip())
 
@@ -101,7 +102,7 @@ class Controls:
                 return box(placeholder="such as 2, 4-5")
             case Switch():
                 return widgets.Checkbox(description=f"{label} {reminder}".strip(), indent=False)
-            case Text(placeholder):
+            case TextBox(placeholder):
                 return box(placeholder=placeholder)
 
     def _changed(self, name: str, change: Any) -> None:

@@ -50,7 +50,7 @@ class Sidebar(widgets.VBox):
         self._steps = widgets.HTML()
         self._first_question, self._more = widgets.VBox(), widgets.VBox()
         self._place_prompt()
-        knobs = widgets.VBox([*controls.group("knobs"), controls.by_name[TILE]])
+        knobs = widgets.VBox([*controls.group(large=True), controls.by_name[TILE]])
         more = widgets.Accordion([self._more], selected_index=None)
         super().__init__(
             [
@@ -180,7 +180,7 @@ class Sidebar(widgets.VBox):
         """In a chat it is the first question, so it comes out from behind More."""
         subject = self._session.subject
         in_sight = [self.controls.by_name["prompt"]] if subject and subject.is_chat else []
-        others = (one for one in self.controls.group("more") if one not in in_sight)
+        others = (one for one in self.controls.group(large=False) if one not in in_sight)
         self._first_question.children, self._more.children = in_sight, [self.scenario, *others]
 
     def _scenario_chosen(self, change: Any) -> None:
