@@ -18,9 +18,9 @@ from cflow_lab.session.scores import Scores
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.views.overview import live_chart as overview
-from cflow_lab.views.overview.drafting import marked_text
 from cflow_lab.views.overview.live_chart import live_chart
 from cflow_lab.views.overview.sentence import move_sentence
+from cflow_lab.views.overview.story import marked_text
 from cflow_lab.views.results.tried import tried_answer
 from lab import MARKUP, control, markup, open_view, press, settled, words
 

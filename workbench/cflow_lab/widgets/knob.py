@@ -6,14 +6,24 @@ when the latest move has been answered.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
 
-from cflow_lab.widgets.typed import typed_number
+
+def typed_number(text: str) -> int | float | str:
+    """The number in a text, or else the text itself, for whatever uses the value to refuse.
+
+    A browser's number box drops the keys that it does not expect, so 0.5 or 0,5 becomes 5. That is
+    why our boxes take any text.
+    """
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 class Knob(anywidget.AnyWidget):

@@ -10,7 +10,7 @@ from cflow.host.machine import DESCRIBED, Machine
 from cflow_lab.session.program import call
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.widgets.frame import show_if
-from cflow_lab.widgets.typed import typed_number
+from cflow_lab.widgets.knob import typed_number
 from cflow_lab.widgets.versions import set_tooltip
 
 THIS_COMPUTER, _FILE, _DATA_SHEET, _GIVEN = (

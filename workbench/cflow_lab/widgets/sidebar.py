@@ -1,15 +1,15 @@
 """The workbench's left column: four knobs, the steps to try, Start and Stop, and all the rest."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
 from cflow.errors import CflowError
 from cflow.simd.jit import kernels_in_progress
-from cflow_lab.drawing.markup import small
-from cflow_lab.session.configuration import TEXT_SETTINGS
+from cflow_lab.drawing.markup import escape, small
+from cflow_lab.session.configuration import TEXT_SETTINGS, Configuration
 from cflow_lab.session.incoming import Consent
 from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.scenarios import (
@@ -21,13 +21,13 @@ from cflow_lab.session.scenarios import (
     SLOW_DISK,
     TRY_ORDINARY,
     Scenario,
+    Step,
 )
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wall import WALL
 from cflow_lab.widgets.controls import TILE, Controls, changes_for
 from cflow_lab.widgets.frame import button, show_if
-from cflow_lab.widgets.steps import steps_html
 from cflow_lab.widgets.versions import titled
 
 _NONE_CHOSEN = "choose one…"
@@ -174,7 +174,7 @@ class Sidebar(widgets.VBox):
         session = self._session
         lasts = session.subject and session.scenario.hint(session.subject.configuration)
         steps = session.scenario.steps if lasts else ()
-        self._steps.value = steps_html(steps, session.history.visited)
+        self._steps.value = _steps_html(steps, session.history.visited)
 
     def _place_prompt(self) -> None:
         """In a chat it is the first question, so it comes out from behind More."""
@@ -199,3 +199,18 @@ class Sidebar(widgets.VBox):
 
 def _name_of(scenario: Scenario) -> str:
     return next((name for name, one in SCENARIOS.items() if one is scenario), _NONE_CHOSEN)
+
+
+def _steps_html(steps: Sequence[Step], visited: Sequence[Configuration]) -> str:
+    """A step is done once any settings have met it. The first that is not names its control in
+    `data-next`, for the style sheet to point at."""
+    done = [any(map(step.holds, visited)) for step in steps]
+    items = []
+    for number, step in enumerate(steps):
+        marks = ""
+        if done[number]:
+            marks = ' class="cf-done"'
+        elif all(done[:number]):
+            marks = f' aria-current="step" data-next="{step.control}"'
+        items.append(f'<li value="{number + 1}"{marks}>{escape(step.text)}</li>')
+    return f'<ol class="cf-steps" aria-label="Steps to try">{"".join(items)}</ol>' if items else ""

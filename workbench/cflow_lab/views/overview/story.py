@@ -1,7 +1,9 @@
 """The text on the first screen: each prompt in bold, and then what the model wrote."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
+from cflow.runtime.generation import Token
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.markup import escape
 from cflow_lab.session.live.conversation import GO_ON, CutShort
@@ -42,3 +44,12 @@ def endings(prompts: Sequence[str], replies: Sequence[str], *, is_chat: bool) ->
             go_on = link("Go on", "go-on:") if is_chat and next_prompt is None else ""
             ends.append(f"… <i>(cut short)</i> {go_on}")
     return ends
+
+
+def marked_text(tokens: Sequence[Token]) -> str:
+    """HTML. The style sheet both underlines and tints a mark."""
+    parts = []
+    for drafted, run in groupby(tokens, key=lambda token: token.drafted):
+        words = escape("".join(token.text for token in run))
+        parts.append(f'<mark class="cf-drafted">{words}</mark>' if drafted and words else words)
+    return "".join(parts)

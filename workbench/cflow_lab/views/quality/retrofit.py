@@ -35,9 +35,9 @@ from cflow_lab.views.quality.kl import (
 from cflow_lab.views.quality.repair import Delays, Layers, Repair, repair
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.knob import typed_number
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
-from cflow_lab.widgets.typed import typed_number
 from cflow_lab.widgets.view import Missing, link
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"

@@ -14,12 +14,10 @@ from cflow_lab.session.scores import Scores
 from cflow_lab.session.session import NotYet
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.dag import DagView
-from cflow_lab.views.overview.drafting import marked_text
 from cflow_lab.views.overview.speed import live_answer, speed_card, token_answer, verdict_line
-from cflow_lab.views.overview.story import endings, story_answer
+from cflow_lab.views.overview.story import endings, marked_text, story_answer
 from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.panel import Content
-from cflow_lab.widgets.tab import Tab
 
 
 class Overview(DagView):
@@ -126,6 +124,3 @@ class Overview(DagView):
 
 def _waiting(words: str) -> str:
     return f'<p class="cf-waiting">{escape(words)}</p>'
-
-
-TAB = Tab("Overview", {"overview": ("", Overview)}, only_alone={"dag": DagView})
