@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow_lab.session.child import Child
+from cflow.host.processes import Child
 
 IDS = [1, 5, 9, 2]
 
@@ -74,7 +74,7 @@ def test_help_can_be_piped(command):
 
 def test_a_child_that_has_ended_can_still_be_told_to_stop(tmp_path, monkeypatch):
     """Training and downloads run in a child. On Windows a broken pipe is a plain OSError."""
-    program = "from cflow_lab.session.child import serve; serve(lambda job, send: send(job), print)"
+    program = "from cflow.host.processes import serve; serve(lambda job, send: send(job), print)"
     (tmp_path / "echo_job.py").write_text(program)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with Child("echo_job", {"name": "δ"}) as child:

@@ -10,6 +10,7 @@ from numba.core import event
 
 import cflow
 import cflow_lab
+from cflow.runtime import precompile
 from cflow.simd import cache, jit
 from cflow_lab.cli import main
 from cflow_lab.session.live import knob_kernels, warm_up
@@ -47,7 +48,7 @@ def test_knobs_never_compile(monkeypatch):
         finished.append(subject)
 
     monkeypatch.setattr(knob_kernels, "warm_knobs", warm_knobs)
-    monkeypatch.setattr(knob_kernels, "needs_compiling", lambda k: not warmed.add(k))
+    monkeypatch.setattr(knob_kernels, "warm", lambda ks: warmed.update(ks) or precompile.warm(ks))
     bench = cflow_lab.Workbench("arch2_4_combined")
     try:
         deadline = time.monotonic() + PATIENCE

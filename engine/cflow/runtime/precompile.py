@@ -10,13 +10,13 @@ cannot supply a wrong one. What they leave undone, such as a user's own format, 
 
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from cflow.host import processes
 from cflow.host.limits import room_bytes, usable_cores
 from cflow.kernels.panels import Kernel
 from cflow.model.graph import Graph
@@ -28,7 +28,6 @@ from cflow.simd.jit import callback, compile_unless_claimed, needs_compiling, sy
 
 _CHILD_BYTES = 300_000_000
 _KERNELS_EACH = 3  # a child needs as long to start as this many small kernels take to compile
-_CHILD_PROGRAM = f"from {__name__} import help_parent; help_parent()"
 
 
 def kernels_of(plan: Plan) -> list[Kernel]:
@@ -36,6 +35,18 @@ def kernels_of(plan: Plan) -> list[Kernel]:
     tasks = [task.kernel for task in plan.tasks]
     workers: list[Kernel] = [interpreter.serve, interpreter.add_to]
     return list(dict.fromkeys([interpreter.run, *tasks, *plan.kernels, *workers]))
+
+
+def warm(kernels: Iterable[Kernel]) -> Iterator[None]:
+    """Put the kernels into the cache, and yield after each that was missing.
+
+    Those that another process is compiling are left until last, and then waited for.
+    """
+    missing = list(filter(needs_compiling, kernels))
+    for compile_kernel in (compile_unless_claimed, callback):
+        for kernel in filter(needs_compiling, missing):
+            compile_kernel(kernel)
+            yield
 
 
 @contextmanager
@@ -48,10 +59,7 @@ def compiling(graph: Graph, plan: Plan) -> Iterator[None]:
             with suppress(OSError, pickle.PicklingError, AttributeError, TypeError):
                 children.enter_context(_child(graph, plan, missing))
         yield
-        for kernel in missing:
-            compile_unless_claimed(kernel)
-        for kernel in missing:
-            callback(kernel)
+        list(warm(missing))
 
 
 def _children_for(plan: Plan, kernels: int) -> int:
@@ -67,21 +75,13 @@ def _children_for(plan: Plan, kernels: int) -> int:
 
 @contextmanager
 def _child(graph: Graph, plan: Plan, kernels: list[Kernel]) -> Iterator[None]:
-    """A fresh Python: a fork is not safe beside threads, and `multiprocessing` would run the
-    user's script again. Its job comes in a file, since a pipe could make us wait for it."""
+    """A process that compiles. Its job comes in a file, since a pipe could make us wait."""
     recipe = graph, plan.layout, plan.options, plan.tokens
-    paths = os.pathsep.join(filter(None, sys.path))
     with tempfile.TemporaryFile() as job:
         pickle.dump((os.getpid(), set(map(symbol_of, kernels)), recipe), job)
         job.seek(0)
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD_PROGRAM],
-            stdin=job,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
+        command = processes.python_command(__name__)
+        child = processes.start(command, {"OPENBLAS_NUM_THREADS": "1"}, stdin=job)
     try:
         yield
     finally:
@@ -90,7 +90,7 @@ def _child(graph: Graph, plan: Plan, kernels: list[Kernel]) -> Iterator[None]:
 
 
 class _OwnClassesOnly(pickle.Unpickler):
-    """Importing a module of the user's could do anything, so the child gives up instead."""
+    """An unpickler that refuses the user's classes: importing their module could do anything."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] not in {"cflow", "numpy", *sys.stdlib_module_names}:
@@ -98,14 +98,12 @@ class _OwnClassesOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def help_parent() -> None:
-    """The child's end. If its parent is killed, it stops after the kernel at hand."""
-    import psutil
-
+def _help_parent() -> None:
+    """The child's work: make the parent's plan, and compile the kernels that the parent lacks."""
     parent_id, symbols, recipe = _OwnClassesOnly(sys.stdin.buffer).load()
-    parent = psutil.Process(parent_id)
-    for kernel in kernels_of(make_plan(*recipe)):
-        if parent.status() == psutil.STATUS_ZOMBIE:  # this raises if the parent has gone entirely
-            return
-        if symbol_of(kernel) in symbols and needs_compiling(kernel):
-            compile_unless_claimed(kernel)
+    processes.end_with(parent_id)
+    list(warm(kernel for kernel in kernels_of(make_plan(*recipe)) if symbol_of(kernel) in symbols))
+
+
+if __name__ == "__main__":
+    _help_parent()

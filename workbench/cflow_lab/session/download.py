@@ -6,9 +6,9 @@ from itertools import count
 
 from cflow.formats.hub_model import downloaded, is_cached
 from cflow.formats.places import hub_id_of
+from cflow.host.processes import Child, Message, abandon, serve
 from cflow.hub.client import cached_bytes
 from cflow.hub.ids import HubId
-from cflow_lab.session.child import Child, Message, abandon, serve
 
 _CHECK_SECONDS = 0.1
 _CHECKS_PER_REPORT = 3

@@ -1,6 +1,5 @@
 """Running a user's program: its output, memory and libraries, or a clear error if it fails."""
 
-import os
 import signal
 import subprocess
 import time
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cflow.errors import CflowError, require
+from cflow.host.processes import start
 from cflow.measure.peers.fairness import huge_page_variables
 
 # Looking at the process takes time from it, so we look less often the longer it runs.
@@ -31,19 +31,12 @@ def run_program(
     most_seconds: float = float("inf"),
     list_libraries: bool = False,
 ) -> Finished:
-    """However this call ends, Ctrl-C included, the program has ended too."""
+    """Run a program to its end. However this call ends, Ctrl-C included, so has the program."""
     import psutil
 
     try:
-        process = subprocess.Popen(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            env=os.environ | huge_page_variables(),
-        )
+        pipe = subprocess.PIPE
+        process = start([program, *arguments], huge_page_variables(), stdout=pipe, stderr=pipe)
     except OSError as error:
         raise CflowError(
             f"Cannot run {program}: {error.strerror}. Give a program that was built for this "

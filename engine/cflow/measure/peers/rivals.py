@@ -2,20 +2,17 @@
 
 import dataclasses
 import importlib.util
-import json
 import os
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from cflow.errors import CflowError, brief, require
 from cflow.formats.hf.model import folder_of
+from cflow.host import processes
 from cflow.host.cpu import cpu_features
 from cflow.host.extras import how_to_install
 from cflow.host.files import scratch_folder
@@ -44,35 +41,27 @@ def is_installed(name: str) -> bool:
 class Peer:
     """Calling it runs the workload once, and gives tokens per second."""
 
-    def __init__(
-        self, process: "subprocess.Popen[str]", log: IO[bytes], job: dict[str, Any]
-    ) -> None:
-        self._process, self._log = process, log
-        self.about = self._ask(job)  # its version and settings, and some of its last logits
+    def __init__(self, child: processes.Child) -> None:
+        self._child = child
+        self.about = self._answer()  # its version and settings, and some of its last logits
         self.peak_bytes = 0
 
     def __call__(self) -> float:
         time.sleep(SETTLE_SECONDS)
-        answer = self._ask({})
+        self._child.send({})
+        answer = self._answer()
         time.sleep(SETTLE_SECONDS)
         self.peak_bytes = max(self.peak_bytes, answer["resident_bytes"])
         return float(answer["tokens_per_second"])
 
-    def _ask(self, message: dict[str, Any]) -> dict[str, Any]:
-        assert self._process.stdin and self._process.stdout
-        with suppress(OSError):
-            print(json.dumps(message), file=self._process.stdin, flush=True)
-        line = self._process.stdout.readline()
-        if not line:
+    def _answer(self) -> processes.Message:
+        answer = self._child.receive()
+        if answer is None:
             raise CflowError(self._why_it_stopped())
-        answer: dict[str, Any] = json.loads(line)
-        require("error" not in answer, answer.get("error", ""))
         return answer
 
     def _why_it_stopped(self) -> str:
-        status = self._process.wait()
-        self._log.seek(0)
-        log = self._log.read().decode(errors="replace")
+        status, log = self._child.outcome()
         if status == -signal.SIGSEGV and "ggml_backend_amx" in log:
             return (
                 "llama.cpp crashed while using AMX, Intel's matrix instructions. The likely cause "
@@ -144,34 +133,26 @@ def rounding_of(model: Model) -> dict[str, str]:
 
 @contextmanager
 def peer_process(module: str, job: dict[str, Any], **variables: str) -> Iterator[Peer]:
-    command = [sys.executable, "-m", module]
-    pipe = subprocess.PIPE
-    environment = os.environ | variables
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=log, text=True, env=environment
-        ) as process,
-    ):
+    # A session of its own could give the peer another share of the CPU than our engine has.
+    with processes.Child(module, job, variables, detached=False) as child:
         try:
-            yield Peer(process, log, job)
+            yield Peer(child)
         finally:
-            process.kill()
+            child.kill()
 
 
 def serve(setup: Setup) -> None:
-    """The other end: read a job, answer with `about`, then run once for each further line."""
+    """The peer's end: answer the job with `about`, then run once for each further message."""
     import psutil
 
-    job = json.loads(sys.stdin.readline())
-    try:
-        about, run = setup(job, Workload(**job["work"]))
-        print(json.dumps(about), flush=True)
-        for _ in sys.stdin:
-            answer = {
-                "tokens_per_second": run(),
-                "resident_bytes": psutil.Process().memory_info().rss,
-            }
-            print(json.dumps(answer), flush=True)
-    except CflowError as error:
-        print(json.dumps({"error": str(error)}), flush=True)
+    run: Callable[[], float] | None = None
+
+    def answer(job: processes.Message, send: processes.Send) -> None:
+        nonlocal run
+        if run is None:
+            about, run = setup(job, Workload(**job["work"]))
+            send(about)
+        else:
+            send({"tokens_per_second": run(), "resident_bytes": psutil.Process().memory_info().rss})
+
+    processes.serve(answer)

@@ -11,9 +11,8 @@ from cflow.errors import CflowError
 from cflow.kernels.panels import Kernel
 from cflow.runtime.engine import options_for
 from cflow.runtime.planner import make_plan
-from cflow.runtime.precompile import kernels_of
+from cflow.runtime.precompile import kernels_of, warm
 from cflow.runtime.step_size import PROMPT_TOKENS
-from cflow.simd.jit import callback, needs_compiling
 from cflow.weights.model import Model
 from cflow.weights.tiles import ROW_MAJOR
 from cflow_lab.session.jobs import WORKER, Job
@@ -30,7 +29,7 @@ _OPTION_MOVES: tuple[dict[str, Any], ...] = (
 
 
 def planned_kernels(model: Model, options: dict[str, Any]) -> list[Kernel]:
-    """Those for one token and for a prompt. Settings that the engine would refuse need none."""
+    """The kernels for one token and for a prompt, or none if the engine would refuse."""
     kernels = []
     with suppress(CflowError):
         resolved = options_for(model, **options)
@@ -43,16 +42,13 @@ def planned_kernels(model: Model, options: dict[str, Any]) -> list[Kernel]:
 def warm_knobs(subject: Subject) -> Iterator[None]:
     """Compile what is missing. It yields after each piece of work, of a fraction of a second."""
     for move in _OPTION_MOVES:
-        for kernel in planned_kernels(subject.model, subject.engine_options | move):
-            if needs_compiling(kernel):
-                callback(kernel)
-                yield
+        yield from warm(planned_kernels(subject.model, subject.engine_options | move))
         yield
 
 
 class KnobWarmer:
-    """Does that on the worker, a piece a job. So nothing is timed meanwhile, and whatever the user
-    asks for waits for one piece at most."""
+    """A job that runs `warm_knobs` on the worker, one piece at a time. So nothing is timed
+    meanwhile, and whatever the user asks for waits for one piece at most."""
 
     def __init__(self) -> None:
         self._latest: Hashable = None

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import cflow
+from cflow.host.processes import Child, Message, abandon, serve
 from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.training.settings import TrainingStep
-from cflow_lab.session.child import Child, Message, abandon, serve
 
 _CRASHED = "Training ended early, perhaps for lack of memory. It resumes from its last checkpoint."
 
