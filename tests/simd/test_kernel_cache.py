@@ -71,14 +71,11 @@ def flip_a_bit(data):
     return data[:middle] + bytes([data[middle] ^ 4]) + data[middle + 1 :]
 
 
-@pytest.mark.parametrize(
-    ("wrap", "pattern"),
-    [(as_callback, "*.kernel"), (jitted, "*.nbi"), (jitted, "*.nbc"), (jitted, "*.sum")],
-)
-def test_a_damaged_file_is_compiled_again_once(tmp_path, load, wrap, pattern):
+@pytest.mark.parametrize("wrap", [as_callback, jitted])
+def test_a_damaged_file_is_compiled_again_once(tmp_path, load, wrap):
     assert result_and_whether_compiled(wrap, load()) == (321, True)
     for damage in (lambda data: b"", lambda data: data[: len(data) // 2], flip_a_bit):
-        for path in (tmp_path / "cache").rglob(pattern):
+        for path in (tmp_path / "cache").rglob("*.kernel"):
             path.write_bytes(damage(path.read_bytes()))
         assert result_and_whether_compiled(wrap, load()) == (321, True)
         assert result_and_whether_compiled(wrap, load()) == (321, False)

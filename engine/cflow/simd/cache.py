@@ -26,7 +26,8 @@ def is_writable() -> bool:
 
 
 def read(symbol: str) -> bytes | None:
-    """A cached file is a SHA-256 and then the code, of which one flipped bit could crash us."""
+    """The cached code, if it is whole. A file starts with a SHA-256 of its code, of which one
+    flipped bit could crash us."""
     with suppress(OSError):
         data = (root() / f"{symbol}.kernel").read_bytes()
         if hashlib.sha256(data[32:]).digest() == data[:32]:
@@ -63,7 +64,7 @@ def claim(symbol: str, seconds: float) -> Iterator[bool]:
 
 
 class WarmUp:
-    """A process may fill the cache before anybody needs it, for as long as its permit exists.
+    """The permit of a process that fills the cache before anybody needs it.
 
     Low priority would not keep it from spoiling a timing: it shares the caches, the memory bus and
     a container's quota. So any other process deletes the permit before it runs its first kernel.

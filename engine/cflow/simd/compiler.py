@@ -12,8 +12,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
-from numba.core import compiler, typed_passes, typing, untyped_passes
+from numba import njit, typeof, types
+from numba.core import compiler, serialize, typed_passes, typing, untyped_passes
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
@@ -171,3 +171,30 @@ def load(code: bytes, symbol: str) -> int:
     """The function's address. It stays valid until the process ends."""
     library = cpu_target.target_context.codegen().unserialize_library(pickle.loads(code))
     return int(library.get_pointer_to_function(symbol))
+
+
+def _dispatcher(function: Any) -> Any:
+    return njit(nogil=True, error_model="numpy")(function)
+
+
+@global_compiler_lock
+def array_code(function: Any, arguments: tuple[Any, ...]) -> bytes:
+    """`function` as Numba's own pipeline compiles it, in a form that `load_array_code` takes.
+
+    Numba's own cache would run a damaged file, and would miss an edit to a constant elsewhere.
+    """
+    dispatcher, signature = _dispatcher(function), tuple(map(typeof, arguments))
+    dispatcher.compile(signature)
+    result = dispatcher.overloads[signature]
+    assert not result.library.has_dynamic_globals, "an address of this process cannot be cached"
+    return bytes(serialize.dumps(result._reduce()))  # noqa: SLF001
+
+
+@global_compiler_lock
+def load_array_code(code: bytes, function: Any) -> Any:
+    """A Numba function that has that code, and that Python can call."""
+    dispatcher, context = _dispatcher(function), cpu_target.target_context
+    context.refresh()
+    result = compiler.CompileResult._rebuild(context, *pickle.loads(code))  # noqa: SLF001
+    dispatcher.add_overload(result)
+    return dispatcher

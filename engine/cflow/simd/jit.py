@@ -7,9 +7,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_int64
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -32,8 +31,8 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    """Numba makes millions of small objects. Python's garbage collector would go through them
-    again and again, for a tenth of the time, so it is held back until a kernel is done."""
+    """Hold the compiler's lock, with the garbage collector off. Numba makes millions of small
+    objects, and the collector would spend a tenth of the time going through them."""
     with _lock:
         cache.WarmUp.dismiss()
         collects = gc.isenabled()
@@ -85,17 +84,23 @@ def callback(function: Callable[..., int]) -> Callback:
         from cflow.simd import compiler
 
         symbol = symbol_of(function)
-        code = cache.read(symbol)
-        if code is None:
-            with cache.claim(symbol, _PATIENCE_SECONDS):
-                code = cache.read(symbol)  # the process that we waited for may have left it
-                if code is None:
-                    code = compiler.machine_code(function, symbol, target_features())
-                    cache.write(symbol, code)
+        code = _cached(symbol, lambda: compiler.machine_code(function, symbol, target_features()))
         address = compiler.load(code, symbol)
         _loaded.add(function)
     prototype = CFUNCTYPE(c_int64, *[c_int64] * function.__code__.co_argcount)
     return Callback(address, prototype(address))
+
+
+def _cached(symbol: str, compile_code: Callable[[], bytes]) -> bytes:
+    """Compiled code from the cache, where it is first put if it is missing or damaged."""
+    code = cache.read(symbol)
+    if code is None:
+        with cache.claim(symbol, _PATIENCE_SECONDS):
+            code = cache.read(symbol)  # the process that we waited for may have left it
+            if code is None:
+                code = compile_code()
+                cache.write(symbol, code)
+    return code
 
 
 def needs_compiling(function: Callable[..., int]) -> bool:
@@ -113,13 +118,14 @@ def compile_unless_claimed(function: Callable[..., int]) -> None:
 
 @functools.cache
 def symbol_of(function: Callable[..., int]) -> str:
-    """The name of its machine code, and of its file in the cache."""
+    """The name of a kernel's machine code, and of its file in the cache."""
     with _lock:
         return f"{function.__name__}_{_key(function)}"
 
 
 def _key(function: Any, *more: object) -> str:
-    """The CPU's name counts beside its features: on ARM, it implies more than LLVM lists."""
+    """A hash of all that decides a function's machine code. The CPU's name counts beside its
+    features: on ARM, it implies more than LLVM lists."""
     import numba
     from numba.core.registry import cpu_target
 
@@ -143,16 +149,9 @@ def jitted(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        def build(is_cached: bool) -> Any:
-            from numba import njit, typeof
-
-            dispatcher = njit(cache=is_cached, nogil=True, error_model="numpy")(function)
-            dispatcher.compile(tuple(map(typeof, args)))
-            return dispatcher
-
         kinds = tuple(map(_kind, args))
         if kinds not in compiled:
-            compiled[kinds] = _compile(function, build, kinds)
+            compiled[kinds] = _for_arrays(function, args, kinds)
         return compiled[kinds](*args)
 
     return cast(Function, call)
@@ -166,54 +165,11 @@ def _kind(value: object) -> object:
     return type(value)
 
 
-def _compile(function: Any, build: Callable[[bool], Any], kinds: object) -> Any:
-    """Call `build` with Numba pointed at the function's own cache folder, and leave the user's
-    own Numba code as it was."""
+def _for_arrays(function: Any, arguments: tuple[Any, ...], kinds: object) -> Any:
+    """`function`, compiled for arguments of these kinds."""
     with _compiling():
-        import numba
+        from cflow.simd import compiler
 
-        folder = _checked_folder(function, kinds)
-        if folder is None:
-            return build(False)
-        config: Any = numba.config
-        previous = config.CACHE_DIR
-        try:
-            config.CACHE_DIR = str(folder)
-            result = build(True)
-        finally:
-            config.CACHE_DIR = previous
-        with suppress(OSError):  # a file without a checksum is only compiled again
-            for path, checksum in _unverified_files(folder):
-                _checksum_file(path).write_bytes(checksum)
-        return result
-
-
-def _checked_folder(function: Any, kinds: object) -> Path | None:
-    """The function's cache folder, cleared of damaged files. None if it cannot have one.
-
-    Numba runs whatever it finds in its cache, so one flipped bit there could crash the process.
-    Each combination of argument types has a folder, or two processes could mix up their code.
-    """
-    source = Path(function.__code__.co_filename)
-    if not source.is_file():
-        return None
-    folder = cache.root() / _key(function, source, function.__qualname__, kinds)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, _ in _unverified_files(folder):
-            path.unlink(missing_ok=True)
-    except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
-
-
-def _unverified_files(folder: Path) -> Iterator[tuple[Path, bytes]]:
-    """Numba's index and code files whose stored checksum is wrong or missing, with the true one."""
-    for path in sorted(folder.glob("*/*.nb[ic]")):
-        checksum, stored = hashlib.sha256(path.read_bytes()).digest(), _checksum_file(path)
-        if not stored.exists() or stored.read_bytes() != checksum:
-            yield path, checksum
-
-
-def _checksum_file(path: Path) -> Path:
-    return path.with_name(path.name + ".sum")
+        symbol = f"{function.__name__}_{_key(function, function.__module__, kinds)}"
+        code = _cached(symbol, lambda: compiler.array_code(function, arguments))
+        return compiler.load_array_code(code, function)
