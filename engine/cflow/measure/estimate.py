@@ -71,11 +71,11 @@ def mean_with_interval(values: Sequence[float]) -> Estimate:
     A few large values make up much of such a mean, so the interval is that of the mean's logarithm.
     It then reaches further up than down, and never below 0.
     """
-    mean = mean_of(batches_of(values))
-    if not mean.value:
-        return Estimate(0.0, 0.0, mean.high)
-    factor = math.exp((mean.high - mean.value) / mean.value)
-    return Estimate(mean.value, mean.value / factor, mean.value * factor)
+    mean, batches = float(np.mean(values)), mean_of([run.mean() for run in batches_of(values)])
+    if not mean:
+        return Estimate(0.0, 0.0, batches.high)
+    factor = math.exp((batches.high - batches.value) / mean)
+    return Estimate(mean, mean / factor, mean * factor)
 
 
 @functools.cache
