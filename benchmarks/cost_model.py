@@ -30,7 +30,7 @@ from cflow.host.machine import Machine, machine_from_json
 from cflow.measure.machine.microbenchmarks import further_kernel_rate
 from cflow.measure.prediction import with_speeds
 from cflow.measure.routing import choices
-from cflow.measure.workload import EngineRunner, Workload, fill_expert_cache
+from cflow.measure.workload import EngineRunner, Workload
 
 TURN_SECONDS = 0.06
 CALL_BYTES, MOST_CALL_TOKENS = 200_000_000, 16  # a timed call reads about so many weights
@@ -110,7 +110,7 @@ def timed_rounds(trials: Sequence[Trial], count: int) -> list[Round]:
         for trial in trials:
             engine = stack.enter_context(cflow.Engine(trial.model, **trial.options))
             runners[str(trial.case)] = runner = EngineRunner(engine, trial.work)
-            fill_expert_cache(runner)
+            runner.warm_up()
         for number in range(count):
             machine = machine_now(trials)
             order = random.Random(number).sample(list(runners), len(runners))

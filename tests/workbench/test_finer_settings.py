@@ -12,7 +12,7 @@ from cflow.text.corpus import read_documents
 from cflow.text.prompts import document_ids
 from cflow_lab.drawing.dag import dag, steps_of
 from cflow_lab.session.layers import layers_text, parse_layers
-from cflow_lab.session.live.timers import timer_for
+from cflow_lab.session.live.timers import expert_use, timer_for
 from cflow_lab.session.scenarios import SCENARIOS
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
@@ -209,7 +209,7 @@ def test_a_cached_run_decodes_new_text_and_counts_only_the_warm_tokens():
         for _ in range(100):
             timer.step()
         hits = engine.expert_counts.hits - before
-        assert timer.expert_use.cached == hits / (100 * 6 * 2) and 0 < hits < 100 * 6 * 2
+        assert expert_use(timer).cached == hits / (100 * 6 * 2) and 0 < hits < 100 * 6 * 2
     text = list(document_ids(subject.model, read_documents("stories")[0]))
     assert warm and [token for token, _ in seen] == text[9 : 9 + len(seen)]
     assert [position for _, position in seen] == [9 + n % 32 for n in range(len(seen))]

@@ -21,13 +21,7 @@ from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.peers.rivals import find_peer, start_peers
 from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.timer import time_tokens
-from cflow.measure.workload import (
-    EngineRunner,
-    Workload,
-    about_expert_cache,
-    fill_expert_cache,
-    hit_rate_since,
-)
+from cflow.measure.workload import EngineRunner, Workload, about_expert_cache, hit_rate_since
 from cflow.model.graph import Graph
 from cflow.runtime.engine import Engine, engine_with
 from cflow.simd.jit import instruction_set
@@ -153,7 +147,7 @@ def race(
         ours()
         peak = psutil.Process().memory_info().rss  # before the peer's file and the roof's memory
         logits = engine.sequence().append(ids)
-        fill_expert_cache(ours)
+        ours.warm_up()
         counted_before = engine.expert_counts
         graph = executor.graph
         weight_bytes = streamed_bytes(graph, executor.packed.layout)

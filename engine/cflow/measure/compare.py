@@ -21,13 +21,7 @@ from cflow.measure.ratios import (
     typical,
 )
 from cflow.measure.steps import StepTimer
-from cflow.measure.workload import (
-    EngineRunner,
-    Workload,
-    about_expert_cache,
-    fill_expert_cache,
-    hit_rate_since,
-)
+from cflow.measure.workload import EngineRunner, Workload, about_expert_cache, hit_rate_since
 from cflow.model.hyperparameters import settings_of
 from cflow.runtime.engine import Engine, engine_with, options_of
 from cflow.weights.model import Model
@@ -153,15 +147,15 @@ def time_block(a: Run, b: Run, seconds: float) -> Block:
 
 def short_runner(engine: Engine) -> Run:
     """A turn of a few tokens, after one more that wakes the workers and refills the caches."""
-    warm_up = EngineRunner(engine, Workload(1))
-    speed = max(warm_up() for _ in range(3)) / engine.options.sequences
+    one_token = EngineRunner(engine, Workload(1))
+    speed = max(one_token() for _ in range(3)) / engine.options.sequences
     most = min(_CONTEXT, engine.options.context)
     turn = EngineRunner(engine, Workload(max(1, min(round(speed * _TURN_SECONDS), most))))
-    fill_expert_cache(turn)
+    turn.warm_up()
 
     def run() -> float:
         if speed * _TURN_SECONDS > 1:  # a slower token is too large for any cache
-            warm_up()
+            one_token()
         turn.vary()
         return turn()
 
@@ -171,7 +165,7 @@ def short_runner(engine: Engine) -> Run:
 def step_runner(engine: Engine, position: int) -> Run:
     """As `short_runner`, but every step is at `position`."""
     if engine.options.expert_cache_bytes:
-        fill_expert_cache(EngineRunner(engine, Workload(1)))
+        EngineRunner(engine, Workload(1)).warm_up()
     return turns_of(StepTimer(engine, position))
 
 

@@ -1,17 +1,34 @@
-"""Single decode steps at one position of the context, timed without reading a prompt first."""
+"""Timers of single decode steps at one position of the context.
+
+Without an expert cache or lookahead, every token costs the same, so random ones will do. With
+them, a token's time depends on which experts it and the tokens before it chose. So the cache is
+filled first, and a trained model can decode real text.
+"""
 
 from collections.abc import Iterator
+from itertools import cycle, islice
 
 import numpy as np
 
 from cflow.errors import check_int, check_number, require
 from cflow.measure.timeline import Timeline, trace_token
-from cflow.measure.timer import decoding, time_tokens
+from cflow.measure.timer import PlacedToken, decode_speed
+from cflow.measure.workload import fill_expert_cache
+from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.engine import Engine
+from cflow.text.corpus import Text, documents_of
+from cflow.text.prompts import document_ids
+from cflow.weights.sources import Progress
+
+_PASSAGE_TOKENS = 32  # decoded one after another, up to the timer's position
+_MOST_PROMPT_TOKENS = 256
+_TEXT_TOKENS = 4096  # far more than any cache remembers
+_WARM_UP_TOKENS = 32
 
 
 class StepTimer:
-    """A step takes as long whatever values the KV cache holds, so zeros stand in for a prompt.
+    """A timer of random tokens, which reads no prompt first. A step takes as long whatever values
+    the KV cache holds, so zeros stand in for a prompt.
 
     Like any other call on the Engine, each step ends a generation that is under way.
     """
@@ -37,8 +54,7 @@ class StepTimer:
     def speed(self, seconds: float) -> float:
         """Tokens a second, over the steps that it takes to fill `seconds`."""
         check_number("seconds", seconds, 0)
-        with self.engine.take_over() as executor:
-            return time_tokens(decoding(executor, self._tokens), seconds).tokens_per_second
+        return decode_speed(self.engine, self._tokens, seconds)
 
     def trace(self) -> Timeline:
         """One step, with every task recorded. Take a `step` first if the workers are asleep."""
@@ -46,9 +62,40 @@ class StepTimer:
             return trace_token(executor, *next(self._tokens))
 
     @staticmethod
-    def _random_tokens(vocab_size: int, position: int) -> Iterator[tuple[int, int]]:
-        """One token over and over would choose the same experts, and keep them in the cache."""
+    def _random_tokens(vocab_size: int, position: int) -> Iterator[PlacedToken]:
+        """Endless random tokens. One token over and over would keep its experts in the cache."""
         generator = np.random.default_rng(0)
         while True:
             for token in generator.integers(vocab_size, size=256).tolist():
                 yield token, position
+
+
+class CachedTimer(StepTimer):
+    """A timer for an engine with an expert cache or lookahead, which counts what they did."""
+
+    def warm_up(self, progress: Progress) -> None:
+        """Decode until the cache is warm. No figure counts these steps."""
+        self.step()
+        fill_expert_cache(self.engine, self.step, _WARM_UP_TOKENS - 1, progress)
+        self._warm_counts = self.engine.expert_counts
+
+    @property
+    def expert_counts(self) -> ExpertCounts:
+        """The hits, misses and guesses since the warm-up."""
+        return self.engine.expert_counts - self._warm_counts
+
+
+class TextTimer(CachedTimer):
+    """A timer that reads the start of a text as a prompt, and decodes the rest a passage at a time.
+    Every passage takes the place of the last, so that the context stays as long as it was set."""
+
+    def __init__(self, engine: Engine, position: int, text: Text) -> None:
+        super().__init__(engine, position)
+        start = max(position + 1 - _PASSAGE_TOKENS, min(position, 1))
+        ids = (token for one in documents_of(text) for token in document_ids(engine.model, one))
+        tokens = cycle(list(islice(ids, _TEXT_TOKENS)))
+        self._tokens = zip(tokens, cycle(range(start, position + 1)))
+        prompt = [(next(tokens), at, 0) for at in range(min(start, _MOST_PROMPT_TOKENS))]
+        with engine.take_over() as executor:
+            for _ in executor.forward(prompt, len(prompt) - 1) if prompt else ():
+                pass

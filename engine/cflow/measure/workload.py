@@ -1,39 +1,40 @@
 """What a benchmark times, and how our own engine runs it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from cflow.errors import check_int, use_plain_numbers
+from cflow.fields import Meta, check_fields
 from cflow.measure.timer import decoding, time_tokens
 from cflow.runtime.disk.expert_cache import frames_for
 from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.engine import Engine
 from cflow.runtime.executor import Executor
+from cflow.weights.sources import Progress
 
 _MOST_FILLING_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`tokens` random tokens after `depth` others: one at a time, or as one prompt."""
+    """The work to time: `tokens` random tokens after `depth` others, singly or as one prompt."""
 
-    tokens: int = 128
-    depth: int = 0
+    tokens: Annotated[int, Meta(ge=1, le=1 << 20)] = 128
+    depth: Annotated[int, Meta(ge=0, le=1 << 20)] = 0
     prefill: bool = False
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
-        check_int("tokens", self.tokens, 1, 1 << 20)
-        check_int("depth", self.depth, 0, 1 << 20)
+        check_fields(self)
 
     @property
     def context(self) -> int:
         return self.depth + self.tokens
 
     def ids(self, vocab_size: int) -> list[int]:
-        """Random tokens choose varied experts. A model's own output might repeat a few."""
+        """Random tokens, which choose varied experts. A model's own output might repeat a few."""
         return np.random.default_rng(0).integers(vocab_size, size=self.context).tolist()
 
     def __str__(self) -> str:
@@ -42,7 +43,7 @@ class Workload:
 
 
 class EngineRunner:
-    """Calling it runs the workload once, and gives tokens per second over all sequences.
+    """A workload on an engine. A call runs it once, and gives tokens a second over all sequences.
 
     An expert cache would remember the experts of tokens that came again. So with one, every call
     leaves new `ids` for the next.
@@ -60,14 +61,18 @@ class EngineRunner:
 
     def __call__(self) -> float:
         with self.engine.take_over() as executor:
-            turn = time_tokens(self._steps(executor))
+            lap = time_tokens(self._steps(executor))
         if self.engine.options.expert_cache_bytes:
             self.vary()
-        return turn.tokens_per_second
+        return lap.tokens_per_second
 
     def vary(self) -> None:
-        """Other tokens next time, so that a short workload does not keep its experts in cache."""
+        """Choose other tokens, so that a short workload does not keep its experts in the cache."""
         self.ids = self._generator.integers(self.vocab_size, size=len(self.ids)).tolist()
+
+    def warm_up(self) -> None:
+        """Fill the expert cache, if there is one."""
+        fill_expert_cache(self.engine, self, math.ceil(_MOST_FILLING_TOKENS / self.work.tokens))
 
     def _steps(self, executor: Executor) -> Iterator[int]:
         positions = range(self.work.depth, self.work.context)
@@ -91,22 +96,25 @@ class EngineRunner:
             pass
 
 
-def fill_expert_cache(runner: EngineRunner) -> None:
-    """Run until the cache is as warm as in a long text, or nearly. Until it has been filled twice
-    over, it may still hold what came before."""
-    engine = runner.engine
+def fill_expert_cache(
+    engine: Engine, run: Callable[[], object], most_runs: int, progress: Progress | None = None
+) -> None:
+    """Repeat `run`, which decodes, until the cache is about as warm as in a long text. Until it
+    has been filled twice over, it may still hold what came before."""
     if not engine.options.expert_cache_bytes:
         return
     frames, before = frames_for(engine.executor.decoder.plan), engine.expert_counts
-    for _ in range(0, _MOST_FILLING_TOKENS, runner.work.tokens):
-        runner()
+    for done in range(most_runs):
+        if progress:
+            progress(done, most_runs)
+        run()
         counts = engine.expert_counts - before
         if counts.misses + counts.guessed >= 2 * frames:
             return
 
 
 def hit_rate_since(engine: Engine, before: ExpertCounts) -> float | None:
-    """None if the engine has no expert cache."""
+    """The expert cache's hit rate since those counts, or None if the engine has no cache."""
     counts = engine.expert_counts - before
     return counts.hit_rate if engine.options.expert_cache_bytes and counts.needed else None
 

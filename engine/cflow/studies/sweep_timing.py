@@ -10,8 +10,8 @@ from typing import Any
 
 from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import check_int, require
-from cflow.measure.timer import decoding, time_tokens
-from cflow.measure.windows import windows_to_score
+from cflow.measure.timer import decode_speed, placed_tokens
+from cflow.measure.windows import engine_for, windows_to_score
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine, engine_with
 from cflow.studies.sweep_grid import Point
@@ -39,24 +39,18 @@ def time_text(
     """
     wanted = check_int("tokens", tokens, 1, 1 << 20) * (1 + _RUNS)
     windows = windows_to_score(model, text, context, wanted)
-    steps = [(token, position) for ids in windows for position, token in enumerate(ids[:-1])]
+    steps = placed_tokens(windows)
     size = len(steps) // (1 + _RUNS)
     require(size, f"The text is too short to time. Give more than {1 + _RUNS} tokens.")
     warming, *runs = (steps[run * size : (run + 1) * size] for run in range(1 + _RUNS))
-    longest = max(len(ids) - 1 for ids in windows)
-    with _alone() as result, engine_with(model, options | {"context": longest}) as engine:
-        _tokens_per_second(engine, warming)
+    with _alone() as result, engine_for(model, windows, options) as engine:
+        decode_speed(engine, warming)
         counts, disk_bytes = engine.expert_counts, engine.disk_bytes
-        result |= _speeds(engine, [_tokens_per_second(engine, run) for run in runs])
+        result |= _speeds(engine, [decode_speed(engine, run) for run in runs])
         if engine.options.storage != "ram":
             result["hit_rate"] = (engine.expert_counts - counts).hit_rate
             result["disk_bytes_per_token"] = (engine.disk_bytes - disk_bytes) / (_RUNS * size)
     return result | {"ms_per_token": 1000 / result["tokens_per_second"]}
-
-
-def _tokens_per_second(engine: Engine, steps: list[tuple[int, int]]) -> float:
-    with engine.take_over() as executor:
-        return time_tokens(decoding(executor, steps)).tokens_per_second
 
 
 def _speeds(engine: Engine, speeds: list[float]) -> Point:

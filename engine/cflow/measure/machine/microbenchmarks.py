@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 import timeit
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from cflow.kernels import probes
 from cflow.kernels.panels import GROUP
 from cflow.measure.machine.bandwidth import together
 from cflow.measure.timeline import timeline
+from cflow.measure.timer import decoding, time_tokens
 from cflow.model.isolated import one_matrix, only_blocks
 from cflow.model.net import Net
 from cflow.model.spec import ModelSpec
@@ -37,7 +37,7 @@ _L2_MATRIX_BYTES, _NARROW_COLUMNS, _FEW_ROWS = 280 * KIB, 128, 16
 _ALWAYS_TIMED = ("f32", "q8_0", "q4_0", "ternary")
 
 
-def typical(measure: Callable[[], float], times: int = 5) -> float:
+def median_of(measure: Callable[[], float], times: int = 5) -> float:
     return statistics.median(measure() for _ in range(times))
 
 
@@ -45,7 +45,7 @@ def peak_gops(kind: str, cores: int) -> float:
     """Of one core, while `cores` of them multiply. A multiply-add counts as two operations."""
     probe, multiplies = _PEAKS[kind]
     loop, zeros = callback(probe).ctypes, allocate(PAGE_BYTES)
-    seconds = typical(lambda: together(cores, lambda _: loop(zeros.ctypes.data, _PEAK_TURNS)))
+    seconds = median_of(lambda: together(cores, lambda _: loop(zeros.ctypes.data, _PEAK_TURNS)))
     return 2 * multiplies * _PEAK_TURNS / seconds / 1e9
 
 
@@ -111,12 +111,7 @@ def _digest_rate(
 
 
 def _step_seconds(executor: Executor, times: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        executor.decode(0, 0)
-        return time.perf_counter() - started
-
-    return typical(once, times)
+    return median_of(lambda: time_tokens(decoding(executor, [(0, 0)])).seconds, times)
 
 
 def overheads(cores: int) -> dict[str, float]:

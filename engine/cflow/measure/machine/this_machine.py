@@ -99,9 +99,9 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     report(0, 4)
     memory = touched_memory(max(_LARGEST_BYTES, 4 * computer.caches[-1].size_bytes))
     sweep = bandwidth_sweep(memory)
-    one_core = microbenchmarks.typical(partial(read_speed, memory, 1, trials=1))
-    one_stream = microbenchmarks.typical(partial(read_speed, memory, 1, one_stream=True))
-    all_cores = microbenchmarks.typical(partial(read_speed, memory, computer.cores, trials=1))
+    one_core = microbenchmarks.median_of(partial(read_speed, memory, 1, trials=1))
+    one_stream = microbenchmarks.median_of(partial(read_speed, memory, 1, one_stream=True))
+    all_cores = microbenchmarks.median_of(partial(read_speed, memory, computer.cores, trials=1))
     unmeasured: dict[str, str] = {}
     if len(memory) <= computer.caches[-1].size_bytes:
         why = f"an upper bound: the {size_text(len(memory))} that could be read may fit the cache"

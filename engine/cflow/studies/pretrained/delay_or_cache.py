@@ -18,7 +18,7 @@ from cflow.host.units import size_text
 from cflow.measure.divergence import divergence
 from cflow.measure.estimate import Estimate, Ratio
 from cflow.measure.ratios import paired_ratio, take_turns
-from cflow.measure.timer import decoding, time_tokens
+from cflow.measure.timer import decode_speed, placed_tokens
 from cflow.measure.windows import windows_to_score
 from cflow.plan.plan import Arena, Plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
@@ -203,8 +203,7 @@ def _plan(model: Model, options: dict[str, Any]) -> Plan:
 
 
 def _steps(model: Model, text: str, count: int) -> list[Step]:
-    windows = windows_to_score(model, text, _CONTEXT, count)
-    steps = [(token, at) for ids in windows for at, token in enumerate(ids[:-1])]
+    steps = placed_tokens(windows_to_score(model, text, _CONTEXT, count))
     require(len(steps) == count, f"The race needs {count:,} tokens, and the text is shorter.")
     return steps
 
@@ -219,9 +218,7 @@ def _runner(
         start = next(starts)
         if progress:
             progress(start, len(steps))
-        with engine.take_over() as executor:
-            passage = steps[start : start + turn_tokens]
-            return time_tokens(decoding(executor, passage)).tokens_per_second
+        return decode_speed(engine, steps[start : start + turn_tokens])
 
     return turn
 

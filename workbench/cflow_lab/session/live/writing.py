@@ -12,7 +12,7 @@ from itertools import islice
 import cflow
 from cflow.analysis.model_bytes import kv_cache_bytes
 from cflow.errors import require
-from cflow.measure.timer import Turn, time_tokens
+from cflow.measure.timer import Lap, time_tokens
 from cflow.runtime.draft.policy import MAX_GUESSES
 from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
@@ -31,7 +31,7 @@ def require_prompt(subject: Subject) -> None:
 
 
 def engine_for_writing(subject: Subject, progress: Progress) -> cflow.Engine:
-    """Its context holds the text, and also the position in the settings."""
+    """An engine whose context holds the text, and also the position in the settings."""
     needed = subject.model.spec.context_within(len(_prompt(subject)) + TEXT_TOKENS)
     return subject.engine(progress, max(needed, subject.settings.position + 1))
 
@@ -43,13 +43,15 @@ def _prompt(subject: Subject) -> list[int]:
 
 
 def _use_every_size_of_step(engine: cflow.Engine, progress: Progress) -> None:
-    """The first step of each size makes a plan and may compile, which must not be timed."""
+    """Take one step of each size. The first makes a plan and may compile, so it is never timed."""
     for rows in range(2, min(1 + MAX_GUESSES, engine.options.context) + 1):
         progress(0, 1)
         engine.logits([0] * rows)
 
 
 class WritingTimer:
+    """A timer of a model that writes the prompt's text, which also counts the accepted guesses."""
+
     def __init__(self, subject: Subject, engine: cflow.Engine, progress: Progress) -> None:
         self._subject, self._progress = subject, progress
         self._prompt = _prompt(subject)
@@ -67,14 +69,15 @@ class WritingTimer:
         """Tokens a second, over as many whole steps as it takes to fill `seconds`."""
         tokens, spent = 0, 0.0
         while not tokens or spent < seconds:
-            turn = self._turn(self._writing or self._begin_text(), seconds - spent)
-            tokens, spent = tokens + turn.tokens, spent + turn.seconds
+            lap = self._lap(self._writing or self._begin_text(), seconds - spent)
+            tokens, spent = tokens + lap.tokens, spent + lap.seconds
         return tokens / spent
 
     def whole_text_speed(self) -> float:
-        """Some passages are easier to guess than others, so only a whole text is a fair sample."""
+        """Tokens a second over a whole text. Some passages are easier to guess than others, so less
+        is no fair sample."""
         steps = self._begin_text()
-        return self._turn(self._cancellable(steps), math.inf).tokens_per_second
+        return self._lap(self._cancellable(steps), math.inf).tokens_per_second
 
     @property
     def drafting(self) -> Drafting | None:
@@ -94,13 +97,13 @@ class WritingTimer:
             self._progress(0, 1)
             yield tokens
 
-    def _turn(self, steps: Iterator[int], seconds: float) -> Turn:
-        turn = time_tokens(steps, seconds)
+    def _lap(self, steps: Iterator[int], seconds: float) -> Lap:
+        lap = time_tokens(steps, seconds)
         require(
             self._tokens,
             "The model wrote too little to be timed. Give it another prompt, or set draft off.",
         )
-        return turn
+        return lap
 
     def _begin_text(self) -> Iterator[int]:
         sequence, subject = self._sequence, self._subject
@@ -114,7 +117,7 @@ class WritingTimer:
         return self._writing
 
     def _steps_of(self, tokens: Iterator[cflow.Token], text: list[cflow.Token]) -> Iterator[int]:
-        """A step gives the guesses that it accepted, and then one token of the model's own."""
+        """How many tokens each step gave: the guesses that it accepted, and one of the model's."""
         accepted = 0
         for token in tokens:
             text.append(token)
