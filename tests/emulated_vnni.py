@@ -28,4 +28,4 @@ def check():
     kernel_checks.check_quantised_matvecs(["int8"])
     kernel_checks.check_gguf_formats(["int8"])
     kernel_checks.check_ternary_kernels()
-    print(dot.BYTE_BIAS)
+    print(dot.bias_of(8))

@@ -4,7 +4,10 @@ import gguf
 import numpy as np
 
 from cflow.kernels import lookup, reference
-from cflow.kernels.panels import TileJob, group_kernel, tile_kernel
+from cflow.kernels.arithmetic import arithmetic_of
+from cflow.kernels.groups import group_kernel
+from cflow.kernels.panels import tile_kernel
+from cflow.kernels.product import TileJob
 from cflow.kernels.row_major import row_major_kernel
 from cflow.kernels.step import (
     INT7_TABLES,
@@ -51,11 +54,14 @@ def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
     for quant in quants:
         matrix = quantise(weights, quant)
         for kind in kinds:
-            kernels = [(tile_kernel(quant, kind), (rows, 32 * blocks), 1)]
+            kernels = [(tile_kernel(arithmetic_of(quant, kind)), (rows, 32 * blocks), 1)]
             if kind in QUANTS[quant].row_major:
                 kernels.append((row_major_kernel(quant, kind), "row_major", 1))
             if kind == "int8":
-                kernels += [(group_kernel(quant, n), (rows, 32 * blocks), n) for n in (2, 4)]
+                kernels += [
+                    (group_kernel(arithmetic_of(quant, "int8"), n), (rows, 32 * blocks), n)
+                    for n in (2, 4)
+                ]
             for kernel, tile, count in kernels:
                 out = _multiply(kernel, matrix, tile, memory, count)
                 expected = inputs[kind].astype(np.float64) @ matrix.floats(32 * blocks).T
@@ -94,7 +100,9 @@ def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
     for quant in quants:
         data, expected = random_gguf_rows(quant, rows, 32 * blocks)
         matrix = Blocks.from_bytes(quant, data)
-        kernels = [(tile_kernel(quant, kind), 1) for kind in kinds] + [(group_kernel(quant, 4), 4)]
+        kernels = [(tile_kernel(arithmetic_of(quant, kind)), 1) for kind in kinds] + [
+            (group_kernel(arithmetic_of(quant, "int8"), 4), 4)
+        ]
         for kernel, count in kernels:
             columns = [
                 _times(kernel, matrix, x, count) for x in np.eye(32 * blocks).reshape(-1, 4, 512)
@@ -133,7 +141,7 @@ def _multiply(kernel, matrix, tile, x, count):
         inputs = x.ctypes.data, x.strides[0], picks[first:].ctypes.data
         outputs = out[first].ctypes.data, out.strides[0]
         job = np.array(
-            TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *inputs, *outputs, 4096, 0, 0, 0)
+            TileJob(packed.ctypes.data, rows, blocks, 0, blocks, *inputs, *outputs, 4096, 0)
         )
         callback(kernel).ctypes(job.ctypes.data)
     return out
@@ -150,9 +158,9 @@ def check_ternary_kernels():
     callback(_quantise_row).ctypes(memory.ctypes.data, blocks, INT7_TABLES)
     matrix, whole = quantise(trits.astype(np.float32), "ternary"), (rows, 32 * blocks)
     for kernel, tile, count in (
-        (tile_kernel("ternary", "int8"), whole, 1),
-        (lookup.kernels()[0], whole, 1),
-        (group_kernel("ternary", 4), whole, 4),
+        (tile_kernel(arithmetic_of("ternary", "int8")), whole, 1),
+        (tile_kernel(lookup.ARITHMETIC), whole, 1),
+        (group_kernel(arithmetic_of("ternary", "int8"), 4), whole, 4),
         (row_major_kernel("ternary", "int8"), "row_major", 1),
     ):
         out = _multiply(kernel, matrix, tile, np.tile(memory, (4, 1)), count)
@@ -166,8 +174,10 @@ def check_large_groups(quants=("q4_0", "q6_k")):
     x[:, ::32] = 127
     for quant in quants:
         matrix = quantise(rng.normal(size=(24, 512)).astype(np.float32), quant)
-        alone = _times(tile_kernel(quant, "int8"), matrix, x, 1)
-        np.testing.assert_array_equal(_times(group_kernel(quant, 7), matrix, x, 7), alone)
+        alone = _times(tile_kernel(arithmetic_of(quant, "int8")), matrix, x, 1)
+        np.testing.assert_array_equal(
+            _times(group_kernel(arithmetic_of(quant, "int8"), 7), matrix, x, 7), alone
+        )
 
 
 def check_fp16_conversions():

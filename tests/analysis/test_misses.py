@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.analysis.accesses import _band, _bands, shard_traces
+from cflow.analysis.accesses import _band, _bands, shard_traces, walk
 from cflow.analysis.dry_run import decode_plan
 from cflow.analysis.lru import Hierarchy
 from cflow.analysis.steady_state import earlier_routings
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
-from cflow.kernels.matvec import band_at
 from cflow.model.isolated import one_matrix
 from cflow.plan.plan import Arena, Ref
 from cflow.plan.runs import ACTIVATIONS, WEIGHTS, WRITE, Moment, run
@@ -164,16 +163,12 @@ def test_bands_that_are_shifted_equal_bands_that_are_worked_out(tile, streams):
     model = cflow.random_model(one_matrix(1000, 224))
     plan = decode_plan(model, XEON, 0, {"tile": tile, "read_streams": streams, "threads": 1})
     op, dice = plan.tasks[-1].operands, np.random.default_rng(0)
-    places = op.weights, op.x, op.out
+    places = op.weights, op.x.address, op.out.address
     for _ in range(10):
         top, bottom = (8 * int(n) for n in np.sort(dice.choice(126, 2, replace=False)))
-        row = top
-        for trace in _bands(plan, op, top, bottom, *places):
-            end, twin_rows, next_row = band_at(op, row, top, bottom)
-            expected = _band(plan, op, range(row, end), twin_rows, *places)
-            np.testing.assert_array_equal(trace, expected)
-            row = next_row
-        assert row == bottom
+        traces = _bands(plan, op, top, bottom, *places)
+        for trace, band in zip(traces, walk(op, top, bottom), strict=True):
+            np.testing.assert_array_equal(trace, _band(plan, op, *band, *places))
 
 
 @pytest.mark.parametrize("top_k", [1, 2, 8])

@@ -45,7 +45,7 @@ def test_a_team_waits_only_for_its_own_heads(threads, kv_heads, teams, tokens):
     for index, part in zip(attends, heads, strict=True):
         before = [task for i, task in enumerate(tasks) if plan.closures[index] >> i & 1]
         (qkv,), (rope,) = ([t for t in before if t.operator == name] for name in ("qkv", "rope"))
-        rows = qkv.operands.first_row, qkv.operands.last_row
+        rows = qkv.operands.rows.first, qkv.operands.rows.last
         assert rows == (part.start * head_rows, part.stop * head_rows)
         assert (rope.operands.first_head, rope.operands.last_head) == (part.start, part.stop)
         assert {*qkv.owners, *rope.owners} <= set(tasks[index].owners)

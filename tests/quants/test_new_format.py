@@ -119,12 +119,13 @@ def test_a_format_outside_the_package_is_cached_until_it_is_edited(
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     program = """
         import kernel_checks, my_format
+        from cflow.kernels.arithmetic import arithmetic_of
         from cflow.kernels.panels import tile_kernel
         from cflow.quants.formats import QUANTS
         from cflow.simd.jit import needs_compiling
 
         QUANTS["q3"] = my_format.QUANT
-        print(int(not needs_compiling(tile_kernel("q3", "int8"))))
+        print(int(not needs_compiling(tile_kernel(arithmetic_of("q3", "int8")))))
         kernel_checks.check_quantised_matvecs(["int8"], ["q3"])
     """
     source = Path(toy_q3.__file__).read_text(encoding="utf-8")

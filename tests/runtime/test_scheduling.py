@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.kernels.matvec import Matvec, band_at, tile_offset
+from cflow.analysis.accesses import walk
+from cflow.kernels.product import InnerLoops, Matvec, Tiling, tile_offset
 from cflow.plan.plan import Arena
 from cflow.runtime.interpreter import TaskEntry
 from equations import decoded_logits, random_case
@@ -65,18 +66,23 @@ def test_logits_are_bit_identical_across_knobs(quant, activations, seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*not trained ternary")
+def has_twins(engine):
+    products = [task.operands for task in tasks_of(engine) if isinstance(task.operands, Matvec)]
+    return any(product.loops.twins for product in products)
+
+
 @pytest.mark.parametrize("quant", ["q4_0", "q8_0", "ternary"])
 @pytest.mark.parametrize("seed", range(6))
 def test_two_read_streams_give_the_logits_of_one(quant, seed):
     case, dice = random_case(seed), random.Random(seed)
     model = case.model.replace(quant=quant)
     with cflow.Engine(model, threads=1, read_streams=1, context=160) as engine:
-        assert not any(getattr(task.operands, "twin_kernel", 0) for task in tasks_of(engine))
+        assert not has_twins(engine)
         expected = decoded_logits(engine, case.ids)
     for rows in (8, 16, 24, 40):
         options = {"threads": dice.randint(1, 3), "tile": (rows, 32 * dice.randint(1, 3))}
         with cflow.Engine(model, read_streams=2, context=160, **options) as engine:
-            assert any(getattr(task.operands, "twin_kernel", 0) for task in tasks_of(engine))
+            assert has_twins(engine)
             np.testing.assert_array_equal(decoded_logits(engine, case.ids), expected)
 
 
@@ -85,21 +91,19 @@ def test_the_walk_visits_each_row_once_and_twins_lie_alike():
     for _ in range(2000):
         panels = dice.randint(1, 60)
         top, bottom = (8 * n for n in sorted(dice.sample(range(panels + 1), 2)))
-        shape = {"matrix_rows": 8 * panels, "tile_rows": 8 * dice.randint(1, 9), "blocks": 7}
-        shape |= {"tile_blocks": dice.randint(1, 7), "panel_block_bytes": 8 * 18, "twin_kernel": 1}
-        task = Matvec(**dict.fromkeys(Matvec._fields, 0) | shape)
-        visited, row = [], top
-        while row < bottom:
-            end, apart, next_row = band_at(task, row, top, bottom)
-            assert row // task.tile_rows == (end - 1) // task.tile_rows
-            visited += range(row, end)
+        tiling = Tiling(8 * panels, 7, 8 * dice.randint(1, 9), dice.randint(1, 7), 8 * 18)
+        given = {"tiling": tiling, "loops": InnerLoops(0, twins=1, prefetch_bytes=0)}
+        visited = []
+        for rows, apart in walk(Matvec(**dict.fromkeys(Matvec._fields, 0) | given), top, bottom):
+            row, end = rows.start, rows.stop
+            assert row // tiling.tile_rows == (end - 1) // tiling.tile_rows
+            visited += rows
             if apart:
                 twins += 1
                 visited += range(row + apart, end + apart)
-                for block in range(0, 7, task.tile_blocks):
-                    gap = tile_offset(task, row + apart, block) - tile_offset(task, row, block)
+                for block in range(0, 7, tiling.tile_blocks):
+                    gap = tile_offset(tiling, row + apart, block) - tile_offset(tiling, row, block)
                     assert gap == apart * 7 * 18
-            row = next_row
         assert sorted(visited) == list(range(top, bottom))
     assert twins > 1000
 

@@ -43,7 +43,7 @@ def cache_walk(
     weights = np.array(
         [[embedding_block(table, row, block) for block in range(blocks)] for row in range(rows)]
     )
-    activations = int(task.operands.x) + F32 * BLOCK * np.arange(blocks)
+    activations = int(task.operands.x.address) + F32 * BLOCK * np.arange(blocks)
     cache = Hierarchy(machine, 1)
     misses = np.zeros(len(CAUSES), np.int64)
     read_until = 0  # the weights are stored in the order in which they are read

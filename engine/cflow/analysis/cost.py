@@ -17,8 +17,8 @@ from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
 from cflow.blocks.operators import Work, operator_of
 from cflow.errors import require
 from cflow.host.machine import Machine, Speeds
-from cflow.kernels.matvec import Matvec
-from cflow.kernels.panels import GROUP
+from cflow.kernels.groups import GROUP
+from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
 from cflow.model.spec import ModelSpec
 from cflow.plan.inner_loops import has_groups
@@ -326,7 +326,7 @@ class _Player:
             alone = size * self._seconds_per_byte(task.quant, op)
             is_grouped = has_groups(self.plan, task.quant)
             arithmetic = alone * (batch_cost(speeds, tokens) if is_grouped else tokens)
-            if op.slots:  # an expert is read only now and then, and each token chooses its own
+            if op.assignments:  # an expert is read only now and then, as tokens choose it
                 route = self.routes[task.node, False]
                 chance = route.top_k / route.experts
                 working_set /= chance
@@ -341,7 +341,7 @@ class _Player:
             seconds = speeds.small_task_seconds * tokens + self._extra(task)
             return seconds / pieces + self.cold_seconds
         threads = self.plan.options.threads
-        one_stream = not (isinstance(op, Matvec) and op.twin_kernel)
+        one_stream = not (isinstance(op, Matvec) and op.loops.twins)
         rate = memory_rate(self.machine, working_set, threads, streaming, one_stream=one_stream)
         power = _ATTENTION_POWER if own.kv_cache_bytes else _POWER
         seconds = overlapped(arithmetic / core_share, size / rate, power)
@@ -354,7 +354,7 @@ class _Player:
         rate = kernel_gb_per_second(speeds, quant, self.plan.options.activations, row_major)
         tile = default_tile([quant])
         timed_columns = TIMED_COLUMNS if row_major or isinstance(tile, str) else tile[1]
-        columns = op.blocks * BLOCK / math.ceil(op.blocks / op.tile_blocks)
+        columns = op.tiling.blocks * BLOCK / math.ceil(op.tiling.blocks / op.tiling.tile_blocks)
         further_rows = max(1 / columns - 1 / timed_columns, 0) / QUANTS[quant].bytes_per_weight
         each = speeds.row_seconds if row_major else speeds.tile_row_seconds
         return float(1e-9 / rate + further_rows * each)
@@ -362,9 +362,10 @@ class _Player:
     def _extra(self, task: Task) -> float:
         """Work that overlaps no read, such as an activation function after its matrix."""
         op = task.operands
-        if isinstance(op, Matvec) and op.function:
-            copies = self.routes[task.node, False].top_k if op.slots else 1
-            values = self.tokens * copies * (op.last_row - op.first_row) / (2 if op.gated else 1)
+        if isinstance(op, Matvec) and op.hidden.function:
+            copies = self.routes[task.node, False].top_k if op.assignments else 1
+            rows = op.rows.last - op.rows.first
+            values = self.tokens * copies * rows / (2 if op.hidden.gated else 1)
             return float(values * _ACTIVATION_SECONDS)
         small_tasks = _own_work(task, self.tokens, self.position).small_tasks
         return small_tasks * self.speeds.small_task_seconds

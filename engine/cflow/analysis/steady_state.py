@@ -12,7 +12,7 @@ import numpy as np
 from cflow.analysis.expert_hits import experts_nodes
 from cflow.blocks.experts.node import Experts
 from cflow.host.machine import Machine
-from cflow.kernels.matvec import Matvec
+from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
 from cflow.plan.plan import Plan, Task
 from cflow.runtime.disk.expert_cache import frames_for
@@ -23,7 +23,9 @@ _CACHEFULS = 1.5
 
 
 def expert_tasks(tasks: Sequence[Task]) -> list[Task]:
-    return [task for task in tasks if isinstance(task.operands, Matvec) and task.operands.slots]
+    return [
+        task for task in tasks if isinstance(task.operands, Matvec) and task.operands.assignments
+    ]
 
 
 def routers(graph: Graph) -> list[list[Experts]]:
@@ -111,8 +113,8 @@ def _room_for_experts(plan: Plan, machine: Machine) -> float:
     threads = plan.options.threads
     largest = max(cache.size_bytes * (1 if cache.shared else threads) for cache in machine.caches)
     matrices = {
-        (op.weights, op.first_row): task.weight_bytes  # a shared matrix counts once
+        (op.weights, op.rows.first): task.weight_bytes  # a shared matrix counts once
         for task in plan.tasks
-        if isinstance(op := task.operands, Matvec) and not op.slots
+        if isinstance(op := task.operands, Matvec) and not op.assignments
     }
     return _CACHEFULS * largest - sum(matrices.values())

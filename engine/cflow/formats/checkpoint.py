@@ -35,7 +35,7 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
     arrays: dict[str, Any] = {_STATE + name: value for name, value in (state or {}).items()}
     quants = {}
     for name, tensor in model.spec.graph.tensors.items():
-        if tensor.kind != "matrix" or QUANTS[source.quant_of(tensor)].is_float:
+        if tensor.kind != "matrix" or QUANTS[source.quant_of(tensor)].is_float32:
             arrays[name] = source.floats(tensor)
             continue
         quants[name] = source.quant_of(tensor)

@@ -1,31 +1,21 @@
-"""What the loops of `panels.py` do with one quant block of 16 rows. For every format it is
+"""The arithmetic of a matrix product for one quant block of 16 rows, in each weight format.
 
-    scales, codes = unpack(...)                  the format's own, in quants/
-    scales = rescale(scales, ...)                by the super-block's factors, if it has any
-    total = add(total, multiply(codes, x, ...), x, scales, ...)
+An inner loop knows only `Arithmetic.add_block`. With int8 activations, that takes three steps:
 
-`reference.matvec` has the equations. `Arithmetic.of`, at the end, picks the three functions.
+    scales, codes = read_block(...)     with the format's own `unpack`, from quants/
+    dots = dot(codes, x)                integer dot products, from simd/dot.py
+    total = add(total, dots, ...)       total + scales * x's scale * (dots - zero_point * Σ x)
 """
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cflow.kernels.step import activation_parts
 from cflow.quants.base import SUPER_BLOCK, Quant, panel_scales, panel_words
 from cflow.quants.formats import QUANTS
-from cflow.simd.dot import (
-    BYTE_BIAS,
-    NIBBLE_BITS,
-    dot_5_bits,
-    dot_5_bits_by_tokens,
-    dot_6_bits,
-    dot_6_bits_by_tokens,
-    dot_bytes,
-    dot_bytes_by_tokens,
-    dot_nibbles,
-    dot_nibbles_by_tokens,
-    splat_words,
-)
+from cflow.simd.dot import bias_of, dot_products, splat_words
 from cflow.simd.system import floats, words
 from cflow.simd.tuples import each
 from cflow.simd.vector import (
@@ -45,16 +35,97 @@ from cflow.simd.vector import (
 Group = tuple[int, ...]  # where the codes of several tokens' activations are
 
 
-@helper
-def block_places(block: int, block_bytes: int, factor_bytes: int) -> tuple[int, int]:
-    """Where a quant block starts in its panel, and where the factors of its super-block do. Both
-    sizes are those of all the panel's rows together."""
-    earlier = block // SUPER_BLOCK
-    factors = earlier * (SUPER_BLOCK * block_bytes + factor_bytes)
-    return block * block_bytes + (earlier + 1) * factor_bytes, factors
+class GroupSteps(NamedTuple):
+    """The three steps, with a `dot` that takes the activations of several tokens."""
+
+    read_block: Callable[..., Vec]
+    dot: Callable[..., Vec]
+    add: Callable[..., Vec]
+    zero_point: int
 
 
-# From a quant block's two small integers to floats.
+@dataclass(frozen=True, eq=False)
+class Arithmetic:
+    """How one weight format is multiplied by one kind of activations.
+
+    `add_block(total, a, b, block, x, blocks, at)` returns `total` plus 16 rows' products with x.
+    The weights are quant block `block` of the two panels at the addresses a and b. They meet quant
+    block `at` of the activations x, which have `blocks` in all.
+    """
+
+    name: str
+    quant: Quant
+    add_block: Callable[..., Vec]
+    by_tokens: GroupSteps | None = None
+
+
+@functools.cache
+def arithmetic_of(name: str, activations: str) -> Arithmetic:
+    """The arithmetic of a format with "int8" or "f32" activations."""
+    quant = QUANTS[name]
+    return _with_int8(quant) if quant.activations(activations) == "int8" else _with_floats(quant)
+
+
+def _with_int8(quant: Quant) -> Arithmetic:
+    read_block = _block_reader(quant)
+    dot, dot_by_tokens = dot_products(quant.bits)
+    if quant.has_half_scales:
+        dot, dot_by_tokens = _halves, _halves_by_tokens
+    add = (_add_dots, _add_half_dots, _add_dots_less_minimum)[quant.factors]
+    zero_point = quant.zero_point + bias_of(quant.bits)
+
+    @helper
+    def add_block(total: Vec, a: int, b: int, block: int, x: int, blocks: int, at: int) -> Vec:
+        scales, codes = read_block(a, b, block)
+        dots = dot(codes, splat_words(int8_codes(x, blocks, at)))
+        return add(total, dots, x, scales, zero_point, blocks, at)
+
+    by_tokens = GroupSteps(read_block, dot_by_tokens, add, zero_point)
+    return Arithmetic(f"{quant.name}_int8", quant, add_block, by_tokens)
+
+
+def _with_floats(quant: Quant) -> Arithmetic:
+    read_block, zero_point = _block_reader(quant), quant.zero_point
+    add = (_add_products, _add_half_products, _add_products_less_minimum)[quant.factors]
+    if quant.is_float32:
+        add = _add_floats
+
+    @helper
+    def add_block(total: Vec, a: int, b: int, block: int, x: int, blocks: int, at: int) -> Vec:
+        scales, codes = read_block(a, b, block)
+        return add(total, codes, x + 128 * at, scales, zero_point)
+
+    return Arithmetic(f"{quant.name}_f32", quant, add_block)
+
+
+# Reading the weights.
+
+
+def panel_sizes(quant: Quant) -> tuple[int, int]:
+    """A panel's bytes: of one quant block, and of a super-block's factors."""
+    return 8 * quant.block_bytes, 8 * 2 * quant.factors
+
+
+def rescaler(quant: Quant) -> Callable[..., Vec]:
+    """The helper that turns a quant block's stored scales into floats, given the addresses of its
+    super-block's factors in two panels."""
+    return (_as_stored, _half_scales, _scale_and_minimum)[quant.factors]
+
+
+def _block_reader(quant: Quant) -> Callable[..., Vec]:
+    unpack, rescale = quant.unpack, rescaler(quant)
+    block_bytes, factor_bytes = panel_sizes(quant)
+
+    @helper
+    def read_block(a: int, b: int, block: int) -> Vec:
+        """The scales and the codes of a quant block, in the panels that start at a and b."""
+        earlier = block // SUPER_BLOCK
+        factors = earlier * (SUPER_BLOCK * block_bytes + factor_bytes)
+        here = block * block_bytes + (earlier + 1) * factor_bytes
+        stored, codes = unpack(a + here, b + here)
+        return rescale(stored, a + factors, b + factors), codes
+
+    return read_block
 
 
 @helper
@@ -81,46 +152,19 @@ def int8_codes(x: int, blocks: int, block: int) -> int:
     return x + activation_parts(blocks)[0] + 32 * block
 
 
-@helper
-def _nibbles(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
-    return dot_nibbles(codes, splat_words(int8_codes(x, blocks, block)))
+_dot_6_bits, _dot_6_bits_by_tokens = dot_products(6)
 
 
 @helper
-def _nibbles_by_tokens(codes: Vec, xs: Group) -> Vec:
-    return dot_nibbles_by_tokens(codes, xs)
-
-
-@helper
-def _five_bits(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
-    return dot_5_bits(codes, splat_words(int8_codes(x, blocks, block)))
-
-
-@helper
-def _five_bits_by_tokens(codes: Vec, xs: Group) -> Vec:
-    return dot_5_bits_by_tokens(codes, xs)
-
-
-@helper
-def _bytes(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
-    return dot_bytes(codes, splat_words(int8_codes(x, blocks, block)))
-
-
-@helper
-def _bytes_by_tokens(codes: Vec, xs: Group) -> Vec:
-    return dot_bytes_by_tokens(codes, xs)
-
-
-@helper
-def _halves(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
-    splats = splat_words(int8_codes(x, blocks, block))
-    return dot_6_bits(codes[:4], splats[:4]), dot_6_bits(codes[4:], splats[4:])
+def _halves(codes: Vec, xs: Vec) -> Vec:
+    """A dot product for each half of the quant block, since each has its own scale."""
+    return _dot_6_bits(codes[:4], xs[:4]), _dot_6_bits(codes[4:], xs[4:])
 
 
 @helper
 def _halves_by_tokens(codes: Vec, xs: Group) -> Vec:
-    left = dot_6_bits_by_tokens(codes[:4], xs)
-    right = dot_6_bits_by_tokens(codes[4:], each(_further, (xs,), (16,)))
+    left = _dot_6_bits_by_tokens(codes[:4], xs)
+    right = _dot_6_bits_by_tokens(codes[4:], each(_further, (xs,), (16,)))
     return each(_pair, (left, right), ())
 
 
@@ -175,7 +219,7 @@ def _add_half_dots(
     return fma(fma(left, scales[0], right * scales[1]), floats(x + x_scales)[block], total)
 
 
-# Codes times f32 activations.
+# Codes times f32 activations. Here x is the address of the 32 that the quant block meets.
 
 
 @helper
@@ -199,90 +243,38 @@ def _half_times_floats(codes: Vec, x: int, zero_point: int) -> Vec:
 
 
 @helper
-def _products(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
+def _products(codes: Vec, x: int, zero_point: int) -> Vec:
     """Σ (code - zero_point) * x, for each half of a quant block."""
-    left = _half_times_floats(codes[:4], x + 128 * block, zero_point)
-    return left, _half_times_floats(codes[4:], x + 128 * block + 64, zero_point)
+    left = _half_times_floats(codes[:4], x, zero_point)
+    return left, _half_times_floats(codes[4:], x + 64, zero_point)
 
 
 @helper
-def _add_products(
-    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
-) -> Vec:
-    return fma(products[0] + products[1], scales, total)
+def _add_products(total: Vec, codes: Vec, x: int, scales: Vec, zero_point: int) -> Vec:
+    left, right = _products(codes, x, zero_point)
+    return fma(left + right, scales, total)
 
 
 @helper
-def _add_products_less_minimum(
-    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
-) -> Vec:
-    total = fma(products[0] + products[1], scales[0], total)
-    return fma(scales[1], -lane_sum(load(F32x32, x + 128 * block)), total)
+def _add_products_less_minimum(total: Vec, codes: Vec, x: int, scales: Vec, zero_point: int) -> Vec:
+    left, right = _products(codes, x, zero_point)
+    total = fma(left + right, scales[0], total)
+    return fma(scales[1], -lane_sum(load(F32x32, x)), total)
 
 
 @helper
-def _add_half_products(
-    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
-) -> Vec:
-    return fma(products[1], scales[1], fma(products[0], scales[0], total))
-
-
-# Float weights times f32 activations.
+def _add_half_products(total: Vec, codes: Vec, x: int, scales: Vec, zero_point: int) -> Vec:
+    left, right = _products(codes, x, zero_point)
+    return fma(right, scales[1], fma(left, scales[0], total))
 
 
 @helper
-def _float_products(addresses: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
+def _add_floats(total: Vec, addresses: Vec, x: int, scales: Vec, zero_point: int) -> Vec:
+    """Float32 weights have no codes, and their `unpack` gives only the two panels' addresses."""
     a, b = addresses
-    values = floats(x + 128 * block)
+    values = floats(x)
     even = odd = splat(F32x16, 0.0)  # two chains, so that one multiply need not wait for another
     for j in range(0, 32, 2):
         even = fma(reinterpret(panel_words(a, b, 32 * j)), values[j], even)
         odd = fma(reinterpret(panel_words(a, b, 32 * j + 32)), values[j + 1], odd)
-    return even + odd
-
-
-@helper
-def _add_floats(
-    total: Vec, products: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
-) -> Vec:
-    return total + products
-
-
-class Arithmetic(NamedTuple):
-    name: str
-    quant: Quant
-    unpack: Callable[..., Vec]
-    multiply: Callable[..., Vec]
-    add: Callable[..., Vec]
-    zero_point: int
-    rescale: Callable[..., Vec] = _as_stored
-    multiply_group: Callable[..., Vec] | None = None  # for several tokens at once
-
-    @classmethod
-    def of(cls, name: str, activations: str) -> "Arithmetic":
-        quant = QUANTS[name]
-        zero_point, multiply_group = quant.zero_point, None
-        rescale, add, add_products = _BY_FACTORS[quant.factors]
-        if quant.is_float:
-            multiply, add = _float_products, _add_floats
-        elif activations == "f32":
-            multiply, add = _products, add_products
-        elif quant.has_half_scales:
-            multiply, multiply_group = _halves, _halves_by_tokens
-        elif quant.bits <= NIBBLE_BITS:
-            multiply, multiply_group = _nibbles, _nibbles_by_tokens
-        elif quant.bits == 5:
-            multiply, multiply_group = _five_bits, _five_bits_by_tokens
-        else:
-            multiply, multiply_group, zero_point = _bytes, _bytes_by_tokens, zero_point + BYTE_BIAS
-        return cls(
-            activations, quant, quant.unpack, multiply, add, zero_point, rescale, multiply_group
-        )
-
-
-# A super-block's number of factors -> rescale, and add for int8 and for f32 activations.
-_BY_FACTORS = {
-    0: (_as_stored, _add_dots, _add_products),
-    1: (_half_scales, _add_half_dots, _add_half_products),
-    2: (_scale_and_minimum, _add_dots_less_minimum, _add_products_less_minimum),
-}
+    return total + (even + odd)

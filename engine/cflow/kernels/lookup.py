@@ -4,17 +4,15 @@ Half a byte holds two weights, so their two products can have only 16 sums. `ste
 writes a table of those sums for each pair of columns, and the weights merely pick from it.
 """
 
-import functools
-
 from cflow.kernels.arithmetic import Arithmetic
-from cflow.kernels.panels import Kernel, tile_loop
 from cflow.kernels.step import TABLE_BYTES, activation_parts
 from cflow.quants import ternary
 from cflow.quants.base import panel_words
 from cflow.simd.dot import dot_by_lookup
-from cflow.simd.lazy import register_helpers
 from cflow.simd.system import floats
 from cflow.simd.vector import Vec, fma, helper, to_floats
+
+_BLOCK_BYTES = ternary.QUANT.panel_block_bytes
 
 
 def applies(quant: str, ternary_kernel: str) -> bool:
@@ -22,25 +20,12 @@ def applies(quant: str, ternary_kernel: str) -> bool:
 
 
 @helper
-def _leave_packed(a: int, b: int) -> Vec:
-    return 1.0, (panel_words(a, b, 0), panel_words(a, b, 32))
+def _add_block(total: Vec, a: int, b: int, block: int, x: int, blocks: int, at: int) -> Vec:
+    a, b = a + block * _BLOCK_BYTES, b + block * _BLOCK_BYTES
+    _, x_scales, _, tables = activation_parts(blocks)
+    codes = panel_words(a, b, 0), panel_words(a, b, 32)
+    dots = dot_by_lookup(codes, x + tables + TABLE_BYTES * at)
+    return fma(to_floats(dots), floats(x + x_scales)[at], total)
 
 
-@helper
-def _look_up(codes: Vec, x: int, zero_point: int, blocks: int, block: int) -> Vec:
-    return dot_by_lookup(codes, x + activation_parts(blocks)[3] + TABLE_BYTES * block)
-
-
-@helper
-def _add(
-    total: Vec, dots: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
-) -> Vec:
-    return fma(to_floats(dots), floats(x + activation_parts(blocks)[1])[block], total)
-
-
-@functools.cache
-def kernels() -> tuple[Kernel, Kernel]:
-    """The loop for one tile, and the loop for twins."""
-    register_helpers()
-    arithmetic = Arithmetic("lookup", ternary.QUANT, _leave_packed, _look_up, _add, zero_point=0)
-    return tile_loop(arithmetic, twins=False), tile_loop(arithmetic, twins=True)
+ARITHMETIC = Arithmetic("ternary_lookup", ternary.QUANT, _add_block)

@@ -1,6 +1,6 @@
 """Loops that do nothing but read, or nothing but multiply: this machine's two roofs."""
 
-from cflow.simd.dot import dot_nibbles_by_tokens
+from cflow.simd.dot import dot_products
 from cflow.simd.jit import target_features
 from cflow.simd.system import prefetch
 from cflow.simd.vector import (
@@ -35,6 +35,7 @@ def read_memory(
     return lane_sum(a + b)
 
 
+_, _dot_by_tokens = dot_products(4)
 _TWO_REGISTERS = F32x32 if "avx512f" in target_features() else F32x16
 # In one turn of each loop below
 FLOAT_MULTIPLIES = 5 * _TWO_REGISTERS.lanes
@@ -57,7 +58,7 @@ def multiply_int8(address: int, turns: int) -> int:
     total = splat(I32x16, 0)
     for turn in range(turns):
         x = address + (turn & 7) * 128
-        dots = dot_nibbles_by_tokens(low + high, (x, x + 32, x + 64, x + 96))
+        dots = _dot_by_tokens(low + high, (x, x + 32, x + 64, x + 96))
         total = total + ((dots[0] + dots[1]) + (dots[2] + dots[3]))
     return lane_sum(total)
 

@@ -9,12 +9,14 @@ import functools
 from typing import Any
 
 from cflow.errors import require
-from cflow.kernels.panels import Kernel, TileJob, named, prefetch_ahead, variant_of
+from cflow.kernels.panels import input_of, prefetch_ahead
+from cflow.kernels.product import TileJob
 from cflow.kernels.step import activation_parts
 from cflow.quants.base import Quad, Quant
 from cflow.quants.formats import QUANTS
-from cflow.simd.dot import BYTE_BIAS, NIBBLE_BITS, dot_bytes, dot_nibbles
-from cflow.simd.system import floats, longs, read
+from cflow.simd.dot import bias_of, dot_products
+from cflow.simd.jit import Kernel, named
+from cflow.simd.system import floats, read
 from cflow.simd.vector import (
     F32x4,
     F32x16,
@@ -68,20 +70,17 @@ def _add_dots(
     return fma(to_floats(dots), stretch(F32x16, scales * factors), total)
 
 
-@helper
-def _add_nibbles(
-    total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
-) -> Vec:
-    dots = dot_nibbles(codes, _int8_halves(x, blocks, block))
-    return _add_dots(total, dots, scales, zero_point, x, blocks, block)
+def _int8_adder(bits: int) -> Any:
+    (dot, _), bias = dot_products(bits), bias_of(bits)
 
+    @helper
+    def add(
+        total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    ) -> Vec:
+        dots = dot(codes, _int8_halves(x, blocks, block))
+        return _add_dots(total, dots, scales, zero_point + bias, x, blocks, block)
 
-@helper
-def _add_bytes(
-    total: Vec, codes: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
-) -> Vec:
-    dots = dot_bytes(codes, _int8_halves(x, blocks, block))
-    return _add_dots(total, dots, scales, zero_point + BYTE_BIAS, x, blocks, block)
+    return add
 
 
 @helper
@@ -130,11 +129,11 @@ def _add_floats(
 
 
 def _adder(quant: Quant, activations: str) -> Any:
-    if quant.is_float:
+    if quant.is_float32:
         return _add_floats
     if activations == "f32":
         return _add_scaled_products if quant.scale_bytes else _add_products
-    return _add_nibbles if quant.bits <= NIBBLE_BITS else _add_bytes
+    return _int8_adder(quant.bits)
 
 
 @functools.cache
@@ -147,27 +146,27 @@ def row_major_kernel(name: str, activations: str) -> Kernel:
     )
     unpack, add = quant.row_major[activations], _adder(quant, activations)
     scales = _fp16_scales if quant.scale_bytes else _no_scales
-    step, zero_point = quant.block_bytes, quant.zero_point
+    block_bytes, zero_point = quant.block_bytes, quant.zero_point
 
     def row_major(address: int) -> int:
         job = read(TileJob, address)
-        x = job.x + longs(job.picks)[0] * job.x_stride
-        row_bytes = job.blocks * step
+        x = input_of(0, job)
+        row_bytes = job.blocks * block_bytes
         for row in range(job.rows):
             at = job.weights + row * row_bytes
             block = 0
             total = splat(F32x16, 0.0)
-            last = at + row_bytes - step
+            last = at + row_bytes - block_bytes
             while block + 4 <= job.blocks:
-                prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)
-                quad = (at, at + step, at + 2 * step, at + 3 * step)
+                prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * block_bytes)
+                quad = (at, at + block_bytes, at + 2 * block_bytes, at + 3 * block_bytes)
                 total = add(total, unpack(quad), scales(quad), zero_point, x, job.blocks, block)
-                at, block = at + 4 * step, block + 4
+                at, block = at + 4 * block_bytes, block + 4
             if block < job.blocks:  # the last one is read again, and meets activations of zero
-                prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * step)
-                quad = (at, min(at + step, last), last, last)
+                prefetch_ahead(job, job.rows * row_bytes, at - job.weights, 4 * block_bytes)
+                quad = (at, min(at + block_bytes, last), last, last)
                 total = add(total, unpack(quad), scales(quad), zero_point, x, job.blocks, block)
             floats(job.out)[row] += lane_sum(total)
         return 0
 
-    return named(row_major, variant_of(quant), activations)
+    return named(row_major, name, activations)

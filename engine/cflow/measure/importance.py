@@ -7,7 +7,7 @@ import numpy as np
 
 from cflow.blocks.experts.node import Experts
 from cflow.errors import require
-from cflow.kernels.matvec import Matvec
+from cflow.kernels.product import Matvec
 from cflow.measure.windows import Tally, scored_windows
 from cflow.model.graph import Graph
 from cflow.plan.plan import Ref
@@ -65,6 +65,6 @@ def _inputs(program: Program, graph: Graph, tokens: int) -> Iterator[tuple[str, 
         role = "table" if node is graph.nodes[-1] else task.operator
         # Experts share their first input, and then each has a hidden vector of its own.
         count = tokens * node.top_k if isinstance(node, Experts) and role == "down" else tokens
-        x = program.view(Ref(op.x), count * op.x_stride // 4, np.float32).reshape(count, -1)
+        x = program.view(Ref(op.x.address), count * op.x.stride // 4, np.float32).reshape(count, -1)
         for part in program.plan.layout.entries_of(node)[role].fused.parts:
             yield part.name, x[:, : part.shape[1]]

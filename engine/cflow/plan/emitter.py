@@ -13,8 +13,16 @@ from cflow.blocks.dense.node import FeedForward
 from cflow.blocks.head.node import Head
 from cflow.host.memory import LINE_BYTES, round_up
 from cflow.kernels import lookup
-from cflow.kernels.matvec import Matvec, matvec
-from cflow.kernels.panels import Kernel
+from cflow.kernels.matvec import matvec
+from cflow.kernels.product import (
+    HiddenVectors,
+    InnerLoops,
+    InputVectors,
+    Matvec,
+    OutputVectors,
+    RowRange,
+    Tiling,
+)
 from cflow.kernels.step import (
     F32,
     FLOATS,
@@ -33,6 +41,7 @@ from cflow.plan.inner_loops import inner_loops, twin_loop
 from cflow.plan.plan import Arena, Fetch, Plan, Ref, Task
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd import maths
+from cflow.simd.jit import Kernel
 from cflow.weights.layout import Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
@@ -44,7 +53,7 @@ _ROW_MAJOR_BAND = 32  # rows that serve every token of a step before the next ar
 
 @dataclass
 class Buffer:
-    """A slot of a ring. It holds a vector for each token of the step, `stride` bytes apart."""
+    """One buffer of a ring. It holds a vector for each token of the step, `stride` bytes apart."""
 
     ring: Hashable
     ref: Ref
@@ -71,17 +80,16 @@ class Chain:
             self.plan.give_back(buffer.ring, buffer.ref, buffer.readers + buffer.writers)
 
 
-def geometry(section: Section, tile: Tile) -> dict[str, int]:
-    """The operands that say where each tile of a matrix is."""
+def tiling_of(section: Section, tile: Tile) -> Tiling:
     blocks, tile = section.fused.blocks, section.tile(tile)
     rows, columns = (_ROW_MAJOR_BAND, blocks * BLOCK) if isinstance(tile, str) else tile
-    return {
-        "matrix_rows": section.fused.rows,
-        "blocks": blocks,
-        "panel_block_bytes": QUANTS[section.quant].panel_block_bytes,
-        "tile_rows": rows,
-        "tile_blocks": min(tile_blocks(columns, section.quant), blocks),
-    }
+    return Tiling(
+        rows=section.fused.rows,
+        blocks=blocks,
+        tile_rows=rows,
+        tile_blocks=min(tile_blocks(columns, section.quant), blocks),
+        panel_block_bytes=QUANTS[section.quant].panel_block_bytes,
+    )
 
 
 class Emitter:
@@ -231,7 +239,7 @@ class Emitter:
         role, section, rows, x, out, hidden, routed = product
         plan = self.plan
         entry = self.entries[role]
-        shape = geometry(section, plan.layout.tile)
+        tiling = tiling_of(section, plan.layout.tile)
         reads = [x]
         weights = self.weights(role)
         if routed:
@@ -241,42 +249,43 @@ class Emitter:
             reads.append(self.streamed[0])
             weights = self.streamed[0].ref + (entry.offset - self.streamed[1])
         copies = routed.top_k if routed else 1
-        size = copies * len(rows) * shape["blocks"] * shape["panel_block_bytes"] // PANEL
+        size = copies * len(rows) * tiling.blocks * tiling.panel_block_bytes // PANEL
         bias, skipped_bytes = self.weights(f"{role}_bias"), F32 * section.first_row
         least_rows = entry.fused.round_rows if hidden else 2 * PANEL
         workers = len(self.workers() if owner is None else owner)
         loops = inner_loops(plan, section.quant, routed=bool(routed))
         twin = twin_loop(plan, section.quant, for_all_tokens=not (routed or self.outputs_only))
         streams = 2 if twin else 1  # a shard holds a run of bands for each
-        work_bytes, band_rows = size * plan.tokens // streams, shape["tile_rows"] * streams
+        work_bytes, band_rows = size * plan.tokens // streams, tiling.tile_rows * streams
         unit, shards = _sharding(len(rows), copies, work_bytes, band_rows, least_rows, workers)
         count = plan.tokens * copies
         in_order = plan.constant(
             ("range", count), 8 * count, lambda: np.arange(count, dtype=np.int64)
         )
         operands = Matvec(
-            step=self.chain.step,
-            outputs_only=self.outputs_only,
             weights=weights + section.offset,
-            slots=routed.slots if routed else 0,
-            first_row=rows.start,
-            last_row=rows.stop,
-            unit_rows=unit,
-            kernels=plan.addresses([plan.kernel(loop) if loop else 0 for loop in loops]),
-            twin_kernel=plan.kernel(twin) if twin else 0,
-            prefetch_bytes=_lead(self.options.prefetch_bytes, shape),
-            x=x.ref,
-            x_stride=x.stride,
-            x_quantised=int(self.quantises(role) != FLOATS),
-            picks=routed.picks if routed and hidden else in_order,
-            out=out.ref + skipped_bytes,
-            out_stride=out.stride,
-            run_rows=section.fused.round_rows,
-            skipped_rows=section.skipped_rows,
+            tiling=tiling,
+            rows=RowRange(rows.start, rows.stop, unit),
+            x=InputVectors(
+                x.ref,
+                x.stride,
+                picks=routed.picks if routed and hidden else in_order,
+                quantised=int(self.quantises(role) != FLOATS),
+            ),
+            out=OutputVectors(
+                out.ref + skipped_bytes, out.stride, section.fused.round_rows, section.skipped_rows
+            ),
             row_scales=section.matrix_bytes if QUANTS[section.quant].row_scale_bytes else 0,
             bias=bias and bias + skipped_bytes,
-            **shape,
-            **self._activation(hidden),
+            hidden=self._hidden_vectors(hidden),
+            loops=InnerLoops(
+                by_tokens=plan.addresses([plan.kernel(loop) if loop else 0 for loop in loops]),
+                twins=plan.kernel(twin) if twin else 0,
+                prefetch_bytes=_lead(self.options.prefetch_bytes, tiling),
+            ),
+            step=self.chain.step,
+            outputs_only=self.outputs_only,
+            assignments=routed.assignments if routed else 0,
         )
         writes = [out, hidden] if hidden else [out]
         operator = "head" if self.outputs_only else role
@@ -293,17 +302,17 @@ class Emitter:
             quant=section.quant,
         )
 
-    def _activation(self, hidden: Buffer | None) -> dict[str, int]:
+    def _hidden_vectors(self, hidden: Buffer | None) -> HiddenVectors:
         if hidden is None or not isinstance(self.node, FeedForward):
-            return dict.fromkeys(Matvec._fields[Matvec._fields.index("function") :], 0)
-        return {
-            "function": maths.FUNCTIONS.index(self.node.function),
-            "gated": int(self.node.gated),
-            "hidden": hidden.ref,
-            "hidden_stride": hidden.stride,
-            "hidden_blocks": self.entries["down"].fused.blocks,
-            "quantise": self.quantises("down"),
-        }
+            return HiddenVectors()
+        return HiddenVectors(
+            function=maths.FUNCTIONS.index(self.node.function),
+            gated=int(self.node.gated),
+            address=hidden.ref,
+            stride=hidden.stride,
+            blocks=self.entries["down"].fused.blocks,
+            quantise=self.quantises("down"),
+        )
 
 
 @dataclass(frozen=True)
@@ -312,7 +321,7 @@ class Routed:
 
     x: Buffer
     top_k: int
-    slots: Ref
+    assignments: Ref
     picks: Ref
     shares: Ref
     places: Ref
@@ -332,10 +341,10 @@ class _Product(NamedTuple):
     routed: Routed | None
 
 
-def _lead(prefetch_bytes: int, shape: dict[str, int]) -> int:
+def _lead(prefetch_bytes: int, tiling: Tiling) -> int:
     """How far ahead to prefetch. From a whole pair of panels on, one prefetch serves both panels,
     which is faster than one for each. So a distance that is a little less is rounded up to that."""
-    pair_bytes = 2 * shape["tile_blocks"] * shape["panel_block_bytes"]
+    pair_bytes = 2 * tiling.tile_blocks * tiling.panel_block_bytes
     return pair_bytes if pair_bytes / 2 < prefetch_bytes < pair_bytes else prefetch_bytes
 
 

@@ -1,10 +1,14 @@
-"""Which loops of `kernels/panels.py` a plan's matvecs call. Only those are compiled."""
+"""Which inner loops a plan's matvecs call. Only those are compiled."""
 
 from cflow.kernels import lookup
-from cflow.kernels.panels import GROUP, Kernel, group_kernel, tile_kernel, twin_kernel
+from cflow.kernels.arithmetic import Arithmetic, arithmetic_of
+from cflow.kernels.groups import GROUP, group_kernel
+from cflow.kernels.panels import tile_kernel
 from cflow.kernels.row_major import row_major_kernel
+from cflow.kernels.twins import twin_group_kernel, twin_kernel
 from cflow.plan.plan import Plan
 from cflow.quants.formats import QUANTS
+from cflow.simd.jit import Kernel
 
 _TWIN_TOKENS = 4  # with more to serve, arithmetic is the limit, and a second stream gains nothing
 
@@ -12,25 +16,24 @@ _TWIN_TOKENS = 4  # with more to serve, arithmetic is the limit, and a second st
 def inner_loops(plan: Plan, quant: str, *, routed: bool) -> list[Kernel | None]:
     """At each index up to GROUP, the loop that serves so many tokens at once."""
     loops: list[Kernel | None] = [None] * (1 + GROUP)
-    activations = QUANTS[quant].activations(plan.options.activations)
     if isinstance(plan.layout.tile, str):
-        loops[1] = row_major_kernel(quant, activations)
-    elif lookup.applies(quant, plan.options.ternary_kernel):
-        loops[1] = lookup.kernels()[0]
+        loops[1] = row_major_kernel(quant, QUANTS[quant].activations(plan.options.activations))
     else:
-        loops[1] = tile_kernel(quant, activations)
+        loops[1] = tile_kernel(_arithmetic(plan, quant))
     for count in _group_sizes(plan, quant, routed=routed):
-        loops[count] = group_kernel(quant, count)
+        loops[count] = group_kernel(_arithmetic(plan, quant), count)
     return loops
+
+
+def _arithmetic(plan: Plan, quant: str) -> Arithmetic:
+    if lookup.applies(quant, plan.options.ternary_kernel):
+        return lookup.ARITHMETIC
+    return arithmetic_of(quant, QUANTS[quant].activations(plan.options.activations))
 
 
 def has_groups(plan: Plan, quant: str) -> bool:
     """Whether several tokens can share the unpacking of weights in that format."""
-    return not (
-        isinstance(plan.layout.tile, str)
-        or lookup.applies(quant, plan.options.ternary_kernel)
-        or QUANTS[quant].activations(plan.options.activations) == "f32"
-    )
+    return not isinstance(plan.layout.tile, str) and _arithmetic(plan, quant).by_tokens is not None
 
 
 def _group_sizes(plan: Plan, quant: str, *, routed: bool) -> list[int]:
@@ -53,8 +56,6 @@ def twin_loop(plan: Plan, quant: str, *, for_all_tokens: bool) -> Kernel | None:
     if plan.tokens > 1:
         is_full = for_all_tokens and options.has_exact_steps
         if is_full and plan.tokens <= _TWIN_TOKENS and has_groups(plan, quant):
-            return group_kernel(quant, plan.tokens, twins=True)
+            return twin_group_kernel(_arithmetic(plan, quant), plan.tokens)
         return None
-    if lookup.applies(quant, options.ternary_kernel):
-        return lookup.kernels()[1]
-    return twin_kernel(quant, QUANTS[quant].activations(options.activations))
+    return twin_kernel(_arithmetic(plan, quant))

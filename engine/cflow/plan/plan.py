@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES, round_up
-from cflow.kernels.panels import Kernel
+from cflow.simd.jit import Kernel
 from cflow.weights.layout import Layout
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Fetch:
     end: int = 0  # of the last, which may be short
     # Or: the runs are the records of the experts in this table, of which there are at most `count`.
     # Those that get a frame of the expert cache go there instead, as all guesses do.
-    slots: Ref | None = None
+    assignments: Ref | None = None
     bank: str = ""
     guessed_by: int | None = None  # the task that asked for guesses at the same experts
 
@@ -152,10 +152,10 @@ class Plan:
         fetched_by: dict[int, int] = {}  # by the table that says where they are
         readers = {}
         for index, task in enumerate(self.tasks):
-            if task.fetch and task.fetch.slots:
-                fetched_by[task.fetch.slots] = index
-            elif task.weight_bytes and task.operands.slots in fetched_by:
-                readers[fetched_by[task.operands.slots]] = index
+            if task.fetch and task.fetch.assignments:
+                fetched_by[task.fetch.assignments] = index
+            elif task.weight_bytes and task.operands.assignments in fetched_by:
+                readers[fetched_by[task.operands.assignments]] = index
         return readers
 
     def reserve(self, size_bytes: int, arena: Arena = Arena.STATE) -> Ref:
@@ -182,12 +182,12 @@ class Plan:
         return self.address_tables[refs]
 
     def take(self, ring: Hashable, size_bytes: int, after: int, arena: Arena = Arena.STATE) -> Ref:
-        """A slot of a ring buffer, for a writer that runs after the tasks in the mask `after`.
+        """A buffer from a ring, for a writer that runs after the tasks in the mask `after`.
 
-        A slot may be overwritten only when its last readers are done, and the graph has no edges
-        that say so. Adding waits would undo the overlap that the delays allow. So a slot is
+        A buffer may be overwritten only when its last readers are done, and the graph has no edges
+        that say so. Adding waits would undo the overlap that the delays allow. So a buffer is
         reused only if the writer waits for its readers already, and otherwise the ring grows.
-        It settles at the size that the delays call for: δe + 1 slots for the experts' records.
+        It settles at the size that the delays call for: δe + 1 buffers for the experts' records.
         """
         free = self._free[ring]
         for index, (_, readers) in enumerate(free):
@@ -195,6 +195,6 @@ class Plan:
                 return free.pop(index)[0]
         return self.reserve(size_bytes, arena)
 
-    def give_back(self, ring: Hashable, slot: Ref, readers: Iterable[int]) -> None:
-        if not self.keep_all or slot.arena == Arena.DISK_BUFFERS:
-            self._free[ring].append((slot, sum(1 << reader for reader in set(readers))))
+    def give_back(self, ring: Hashable, buffer: Ref, readers: Iterable[int]) -> None:
+        if not self.keep_all or buffer.arena == Arena.DISK_BUFFERS:
+            self._free[ring].append((buffer, sum(1 << reader for reader in set(readers))))

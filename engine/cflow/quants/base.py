@@ -92,7 +92,7 @@ class Quant:
         return self.factors == 1
 
     @property
-    def is_float(self) -> bool:
+    def is_float32(self) -> bool:
         """Whether the codes are the weights themselves, as float32."""
         return self.bits == 32
 

@@ -99,7 +99,7 @@ class Blocks:
 
     def floats(self, columns: int) -> Floats:
         stored = QUANTS[self.quant]
-        if stored.is_float:
+        if stored.is_float32:
             values = stored.decode(self.codes)
         elif stored.factors:
             scales, minimums = self.terms()
@@ -115,7 +115,7 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
     if isinstance(values, Blocks):
         if values.quant == quant:
             return values
-        if target.from_integers and not QUANTS[values.quant].is_float and values.factors is None:
+        if target.from_integers and not QUANTS[values.quant].is_float32 and values.factors is None:
             return Blocks(quant, values.scales, target.from_integers(values.integers()))
         values = values.floats(values.codes.shape[1] * BLOCK)
     scales, *rest = target.encode(values)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cflow.blocks.experts.node import Experts
 from cflow.host.memory import PAGE_BYTES, round_up
-from cflow.kernels.matvec import Matvec
+from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
 from cflow.model.nodes import Node, Sublayer
 from cflow.plan.emitter import Buffer, Chain, Emitter

@@ -11,7 +11,7 @@ from cflow.host.limits import room_bytes
 from cflow.host.memory import allocate
 from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
-from cflow.kernels.panels import GROUP
+from cflow.kernels.groups import GROUP
 from cflow.kernels.step import OVERFLOWED
 from cflow.plan.plan import Arena, Plan
 from cflow.quants.formats import Floats

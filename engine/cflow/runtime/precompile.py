@@ -18,13 +18,12 @@ from typing import Any
 
 from cflow.host import processes
 from cflow.host.limits import room_bytes, usable_cores
-from cflow.kernels.panels import Kernel
 from cflow.model.graph import Graph
 from cflow.plan.plan import Plan
 from cflow.runtime import interpreter
 from cflow.runtime.planner import make_plan
 from cflow.simd import cache
-from cflow.simd.jit import callback, compile_unless_claimed, needs_compiling, symbol_of
+from cflow.simd.jit import Kernel, callback, compile_unless_claimed, needs_compiling, symbol_of
 
 _CHILD_BYTES = 300_000_000
 _KERNELS_EACH = 3  # a child needs as long to start as this many small kernels take to compile

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cflow.host.libc import system_calls
 from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.host.promises import resident_bytes
-from cflow.kernels.matvec import Matvec, rows_in_slot, shard_units, tile_offset
+from cflow.kernels.product import Matvec, rows_in_matrix, shard_units, tile_offset
 from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, share
 from cflow.plan.plan import Arena, Plan, Ref, Task
 from cflow.runtime import interpreter
@@ -113,9 +113,14 @@ class Program:
     def _encode(self, operands: Any, pipe: int) -> bytes:
         if isinstance(operands, interpreter.Request):
             operands = operands._replace(write=system_calls().write, pipe=pipe)
-        field_types = type(operands).__annotations__.values()
-        kinds = "".join("d" if kind is float else "q" for kind in field_types)
-        return struct.pack(kinds, *(self.address(v) if type(v) is Ref else v for v in operands))
+        encoded = b""
+        for kind, value in zip(type(operands).__annotations__.values(), operands, strict=True):
+            if isinstance(value, tuple):  # a record within the record
+                encoded += self._encode(value, pipe)
+            else:
+                number = self.address(value) if type(value) is Ref else value
+                encoded += struct.pack("d" if kind is float else "q", number)
+        return encoded
 
     def _task_table(self, operand_bytes: Sequence[int]) -> NDArray[np.int64]:
         plan = self.plan
@@ -156,8 +161,10 @@ class Program:
     def _first_weights(self, task: Task, lane: int) -> int:
         """Where one owner's shards begin, if that is known before the router has run."""
         operands = task.operands
-        if operands.slots:
+        if operands.assignments:
             return 0
         shard = share(0, task.shards, lane, len(task.owners))[0] if task.owners else 0
-        top, _ = rows_in_slot(operands, 0, *shard_units(operands, 1, shard, task.shards))
-        return self.address(operands.weights + tile_offset(operands, top, 0))
+        top, _ = rows_in_matrix(
+            operands.rows, 0, *shard_units(operands.rows, 1, shard, task.shards)
+        )
+        return self.address(operands.weights + tile_offset(operands.tiling, top, 0))

@@ -30,5 +30,7 @@ def buffer_bytes(plan: Plan, frames: int) -> int:
     if frames < frames_in_use(plan):
         return size_bytes
     fetches = (task.fetch for task in plan.tasks if task.fetch and not task.guess)
-    untouched = {fetch.target: fetch.count * fetch.size_bytes for fetch in fetches if fetch.slots}
+    untouched = {
+        fetch.target: fetch.count * fetch.size_bytes for fetch in fetches if fetch.assignments
+    }
     return size_bytes - sum(untouched.values())

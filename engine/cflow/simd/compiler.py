@@ -21,6 +21,8 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from cflow.simd import lazy
+
 
 class _Whole(JITCodeLibrary):
     """LLVM IR that is optimised only as a whole, once the helpers have been inlined."""
@@ -157,6 +159,7 @@ def _code_generator(features: frozenset[str]) -> Any:
 @global_compiler_lock
 def machine_code(function: Callable[..., int], symbol: str, features: frozenset[str]) -> bytes:
     """`function` as C code from 64-bit integers to one, in a form that `load` takes."""
+    lazy.register_helpers(helper)
     library = _Whole(_code_generator(features), function.__qualname__)
     library.enable_object_caching()
     arguments = (types.int64,) * function.__code__.co_argcount

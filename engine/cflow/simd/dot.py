@@ -5,7 +5,7 @@ of the four products of the bytes in word r. It is exact, so every path gives th
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -27,9 +27,6 @@ from cflow.simd.vector import (
     shuffle,
 )
 
-# VNNI multiplies unsigned bytes by signed ones, so `dot_bytes` raises each weight by this much.
-BYTE_BIAS = 128 if instruction_set().endswith("vnni") else 0
-NIBBLE_BITS = 4  # the widest codes that `dot_nibbles` takes
 _SIGNED = 8  # codes of this many bits are signed, and narrower ones are not
 Pairs = list[tuple[Any, Any]]  # (weights, activations), each as wide as one register
 
@@ -40,47 +37,28 @@ def splat_words(address: Any) -> Emitted:
     return types.UniTuple(I32x16, 8), _splat_words
 
 
-@operation
-def dot_nibbles(weights: Any, activations: Any) -> Emitted:
-    """For weights from 0 to 15, and at most eight vectors."""
-    return I32x16, partial(_dot, bits=4)
+@cache
+def dot_products(bits: int) -> tuple[Any, Any]:
+    """`dot` and `dot_by_tokens` for weights of so many bits, in at most eight vectors. The narrower
+    the weights, the more of their products can be added up in 16 bits."""
+    bits = 4 if bits <= 4 else bits if bits <= 6 else _SIGNED
+
+    @operation
+    def dot(weights: Any, activations: Any) -> Emitted:
+        return I32x16, partial(_dot, bits=bits)
+
+    @operation
+    def dot_by_tokens(weights: Any, addresses: Any) -> Emitted:
+        """`dot` with the activations at each of several addresses."""
+        return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=bits)
+
+    return dot, dot_by_tokens
 
 
-@operation
-def dot_5_bits(weights: Any, activations: Any) -> Emitted:
-    return I32x16, partial(_dot, bits=5)
-
-
-@operation
-def dot_6_bits(weights: Any, activations: Any) -> Emitted:
-    return I32x16, partial(_dot, bits=6)
-
-
-@operation
-def dot_bytes(weights: Any, activations: Any) -> Emitted:
-    """For signed weights. The result is that of weights + BYTE_BIAS."""
-    return I32x16, partial(_dot, bits=_SIGNED)
-
-
-@operation
-def dot_nibbles_by_tokens(weights: Any, addresses: Any) -> Emitted:
-    """`dot_nibbles` with the activations at each of several addresses."""
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=4)
-
-
-@operation
-def dot_5_bits_by_tokens(weights: Any, addresses: Any) -> Emitted:
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=5)
-
-
-@operation
-def dot_6_bits_by_tokens(weights: Any, addresses: Any) -> Emitted:
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=6)
-
-
-@operation
-def dot_bytes_by_tokens(weights: Any, addresses: Any) -> Emitted:
-    return types.UniTuple(I32x16, len(addresses)), partial(_dot_by_tokens, bits=_SIGNED)
+def bias_of(bits: int) -> int:
+    """What a dot product adds to each weight. VNNI multiplies unsigned bytes by signed ones, so
+    there signed weights are raised by 128."""
+    return 128 if bits > 6 and instruction_set().endswith("vnni") else 0
 
 
 @operation

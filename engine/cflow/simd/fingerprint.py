@@ -75,8 +75,9 @@ def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]
         if _in_library(value.__module__):
             return value.__qualname__, ()
         members = {name: v for name, v in vars(value).items() if not name.startswith("__")}
-        types = repr(getattr(value, "__annotations__", None))  # `read` lays out memory by them
-        return (value.__qualname__, value.__bases__, types, members), ()
+        hints = getattr(value, "__annotations__", {})  # `read` lays out memory by them
+        records = [hint for hint in hints.values() if hasattr(hint, "_fields")]
+        return (value.__qualname__, value.__bases__, repr(hints), records, members), ()
     # Intrinsics, cached functions, methods, properties and partial functions each wrap a function.
     wrapping = ("__wrapped__", "__func__", "__self__", "fget", "func", "args", "keywords")
     if wrapped := [getattr(value, name) for name in wrapping if hasattr(value, name)]:

@@ -18,6 +18,7 @@ from cflow.simd import cache
 from cflow.simd.fingerprint import fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Kernel = Callable[..., int]  # a function from 64-bit integers to one, which `callback` compiles
 _lock = threading.RLock()  # held while compiling
 _loaded: set[Callable[..., int]] = set()
 _PATIENCE_SECONDS = 10.0  # with another process that compiles the same kernel: it may be suspended
@@ -70,6 +71,12 @@ def instruction_set() -> str:
         "neon_dot": {"neon", "dotprod"},
     }
     return next((name for name, need in needs.items() if need <= target_features()), "portable")
+
+
+def named(function: Any, *variant: str) -> Kernel:
+    """Give a variant of a kernel, which a factory has made, a name of its own for its symbol."""
+    function.__name__ = function.__qualname__ = "_".join((function.__name__, *variant))
+    return function
 
 
 class Callback(NamedTuple):

@@ -5,19 +5,15 @@
     @v.helper
     def low_nibbles(address): return v.load(v.I32x8, address) & 0x0F0F0F0F
 
-`v.load` is `vector.load`, but it is looked up only when a kernel is compiled. Whoever makes a
-kernel from such helpers calls `register_helpers` first.
+`v.load` is `vector.load`, but it is looked up only when a kernel is compiled.
 """
 
 import importlib
 from collections.abc import Callable
 from typing import Any
 
-from cflow.host.threads import fork_safe_lock
-
 Vec = Any
 _unregistered: list[Callable[..., Any]] = []
-_lock = fork_safe_lock()
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,13 +21,11 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def register_helpers() -> None:
-    from cflow.simd import vector
-
-    with _lock:
-        while _unregistered:
-            vector.helper(_unregistered[0])
-            del _unregistered[0]  # only now, so that Ctrl-C cannot lose one
+def register_helpers(register: Callable[[Any], object]) -> None:
+    """Hand the helpers that are new to the compiler, which calls this under its lock."""
+    while _unregistered:
+        register(_unregistered[0])
+        del _unregistered[0]  # only now, so that Ctrl-C cannot lose one
 
 
 def __getattr__(name: str) -> Any:

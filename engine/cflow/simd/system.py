@@ -1,5 +1,6 @@
 """What compiled code needs besides arithmetic: pointers, atomics, prefetching and calls."""
 
+import itertools
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -30,16 +31,28 @@ longs = _pointer_to(types.int64, I64)
 octets = _pointer_to(types.int8, I8)
 
 
+def _record_type(kind: Any) -> Any:
+    if kind in (int, float):
+        return types.float64 if kind is float else types.int64
+    members = map(_record_type, typing.get_type_hints(kind).values())
+    return types.BaseTuple.from_types(list(members), kind)
+
+
 def _read(_: Any, kind: Any, address: Any) -> Any:
-    """read(Operands, address): a NamedTuple of ints and floats from consecutive 8-byte slots."""
-    hints = typing.get_type_hints(kind.instance_class).values()
-    members = [types.float64 if hint is float else types.int64 for hint in hints]
-    result = types.BaseTuple.from_types(members, kind.instance_class)
+    """read(Record, address) loads a NamedTuple of ints, floats and other such NamedTuples. Its
+    numbers lie one after another, in 8 bytes each."""
+    result = _record_type(kind.instance_class)
 
     def generate(context: Any, b: Any, _: Any, values: Any) -> Any:
-        slots = (b.add(values[1], I64(8 * index)) for index in range(len(members)))
-        pointers = map(b.inttoptr, slots, (context.get_value_type(m).as_pointer() for m in members))
-        return context.make_tuple(b, result, [b.load(pointer) for pointer in pointers])
+        offsets = itertools.count(0, 8)
+
+        def load(member: Any) -> Any:
+            if isinstance(member, types.BaseTuple):
+                return context.make_tuple(b, member, [load(part) for part in member])
+            at = b.add(values[1], I64(next(offsets)))
+            return b.load(b.inttoptr(at, context.get_value_type(member).as_pointer()))
+
+        return load(result)
 
     return result(kind, types.int64), generate
 
@@ -49,10 +62,15 @@ read: Callable[..., Any] = intrinsic(_read)
 
 @operation
 def write(address: Any, integers: Any) -> Emitted:
-    """The inverse of `read`, for a tuple of integers."""
+    """The inverse of `read`, for a record of integers."""
+
+    def flattened(b: Any, value: Any) -> list[Any]:
+        if isinstance(value.type, ir.IntType):
+            return [value]
+        return [number for part in cgutils.unpack_tuple(b, value) for number in flattened(b, part)]
 
     def emit(b: Any, at: Any, packed: Any) -> None:
-        for index, value in enumerate(cgutils.unpack_tuple(b, packed)):
+        for index, value in enumerate(flattened(b, packed)):
             b.store(b.sext(value, I64), b.inttoptr(b.add(at, I64(8 * index)), I64.as_pointer()))
 
     return types.void, emit

@@ -43,7 +43,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm)
 
 
-F32x4, F32x16, F32x32, F32x64 = (Vector(types.float32, lanes) for lanes in (4, 16, 32, 64))
+F32x4, F32x8, F32x16, F32x32, F32x64 = (Vector(types.float32, n) for n in (4, 8, 16, 32, 64))
 I32x2, I32x4, I32x8, I32x16, I32x32 = (Vector(types.int32, lanes) for lanes in (2, 4, 8, 16, 32))
 I16x1, I16x8, I16x16, I16x32 = (Vector(types.int16, lanes) for lanes in (1, 8, 16, 32))
 I8x8, I8x16, I8x32 = (Vector(types.int8, lanes) for lanes in (8, 16, 32))

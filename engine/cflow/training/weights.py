@@ -43,7 +43,7 @@ def with_frozen_blocks(
         if all(
             part.kind == "matrix"
             and part.name not in trained
-            and not QUANTS[source.quant_of(part)].is_float
+            and not QUANTS[source.quant_of(part)].is_float32
             for part in group.parts
         )
     }

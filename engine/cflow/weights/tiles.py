@@ -47,7 +47,7 @@ def check_tile(tile: object) -> Tile:
 def default_tile(quants: Iterable[str]) -> Tile:
     """Float weights multiply float activations, and 256 of those take 1 KiB of L1. Quantised ones
     multiply int8 activations, so four times as many fit, and the inner loops run for longer."""
-    return PAPER_TILE if all(QUANTS[quant].is_float for quant in quants) else WIDE_TILE
+    return PAPER_TILE if all(QUANTS[quant].is_float32 for quant in quants) else WIDE_TILE
 
 
 def tile_name(tile: Tile) -> str:

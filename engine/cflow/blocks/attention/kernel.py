@@ -25,10 +25,9 @@ from cflow.blocks.attention.kv_cache import (
     visible_chunks,
 )
 from cflow.blocks.attention.kv_int8 import key_scores
-from cflow.kernels.panels import Kernel, named
 from cflow.kernels.step import F32, share, store_block, token_at
 from cflow.simd.hadamard import hadamard
-from cflow.simd.jit import target_features
+from cflow.simd.jit import Kernel, named, target_features
 from cflow.simd.maths import exp
 from cflow.simd.system import call, floats, prefetch, read, scratch
 from cflow.simd.vector import (

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from cflow.blocks.attention import node
 from cflow.blocks.attention.kv_int8 import largest_bits, scale_key, scale_value, to_codes
-from cflow.kernels.panels import Kernel, named
 from cflow.kernels.step import F32, OVERFLOWED, Step, share, token_at
 from cflow.simd.hadamard import hadamard
+from cflow.simd.jit import Kernel, named
 from cflow.simd.system import floats, longs, read
 from cflow.simd.vector import (
     F32x32,

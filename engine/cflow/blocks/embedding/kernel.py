@@ -4,11 +4,11 @@ is stored like any other matrix."""
 import functools
 from typing import NamedTuple
 
-from cflow.kernels.arithmetic import Arithmetic
-from cflow.kernels.matvec import tile_offset
-from cflow.kernels.panels import Kernel, named, panel_sizes, variant_of
+from cflow.kernels.arithmetic import panel_sizes, rescaler
+from cflow.kernels.product import Tiling, tile_offset
 from cflow.kernels.step import F32, shard_tokens, token_at
 from cflow.quants.formats import BLOCK, QUANTS
+from cflow.simd.jit import Kernel, named
 from cflow.simd.system import floats, read, scratch, words
 from cflow.simd.vector import (
     F32x16,
@@ -31,11 +31,7 @@ class Embed(NamedTuple):
     step: int
     table: int
     by_position: int  # only a table of floats can be one of learned positions
-    matrix_rows: int
-    blocks: int
-    panel_block_bytes: int
-    tile_rows: int
-    tile_blocks: int
+    tiling: Tiling
     panel_rows: int  # 8 in tiles, 1 in row-major
     out: int
     out_stride: int
@@ -45,9 +41,9 @@ class Embed(NamedTuple):
 def embedding_block(task: Embed, token: int, block: int) -> int:
     """Where the panel that holds `token`'s row keeps one quant block. With super-blocks, that is
     exact for the first of each, and points at its factors."""
-    within = block % task.tile_blocks
-    panel = tile_offset(task, token - token % task.panel_rows, block - within)
-    return task.table + panel + within * task.panel_rows * task.panel_block_bytes // PANEL
+    within = block % task.tiling.tile_blocks
+    panel = tile_offset(task.tiling, token - token % task.panel_rows, block - within)
+    return task.table + panel + within * task.panel_rows * task.tiling.panel_block_bytes // PANEL
 
 
 def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
@@ -57,7 +53,7 @@ def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
         token, out = token_at(task.step, index), floats(task.out + index * task.out_stride)
         row = token.position if task.by_position else token.id
         lane = row % task.panel_rows
-        for block in range(task.blocks):
+        for block in range(task.tiling.blocks):
             stored = floats(embedding_block(task, row, block))
             for j in range(BLOCK):
                 out[BLOCK * block + j] = stored[j * task.panel_rows + lane]
@@ -98,22 +94,23 @@ def _scaled_less_minimum(integers: Vec, scales: Vec) -> Vec:
 def embed_kernel(name: str) -> Kernel:
     """It dequantises with the format's own unpack, and keeps one lane of the 16."""
     quant = QUANTS[name]
-    if quant.is_float:
+    if quant.is_float32:
         return _embed_floats
     unpack, zero_point, row_scaled = quant.unpack, quant.zero_point, bool(quant.row_scale_bytes)
     scale_bytes, code_bytes, span = quant.scale_bytes, quant.code_bytes, quant.span
-    block_bytes, factor_bytes, step = panel_sizes(quant)
-    rescale = Arithmetic.of(name, "f32").rescale
+    block_bytes, factor_bytes = panel_sizes(quant)
+    rescale = rescaler(quant)
     scaled = (_scaled, _scaled_by_halves, _scaled_less_minimum)[quant.factors]
 
     def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
         task = read(Embed, address)
         first, last = shard_tokens(task.step, 0, shard, shards)
         panel, row_codes = scratch(), scratch()
-        row_scales = floats(task.table + task.matrix_rows * task.blocks * step // PANEL)
+        rows, blocks, _, _, panel_block_bytes = task.tiling
+        row_scales = floats(task.table + rows * blocks * panel_block_bytes // PANEL)
         for index in range(first, last):
             token, out = token_at(task.step, index).id, task.out + index * task.out_stride
-            for block in range(task.blocks):
+            for block in range(task.tiling.blocks):
                 start = embedding_block(task, token, block - block % span)
                 at = start + factor_bytes + block % span * block_bytes
                 _copy_to_lane_0(task, token, at, panel, scale_bytes, code_bytes)
@@ -128,4 +125,4 @@ def embed_kernel(name: str) -> Kernel:
                 )
         return 0
 
-    return named(embed, variant_of(quant))
+    return named(embed, name)

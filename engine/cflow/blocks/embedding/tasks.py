@@ -6,7 +6,7 @@ from cflow.blocks.embedding.kernel import Embed, embed_kernel, embedding_block
 from cflow.blocks.embedding.node import Embedding
 from cflow.blocks.operators import Operator, Shard
 from cflow.blocks.sum import tasks as sums
-from cflow.plan.emitter import Buffer, Emitter, geometry
+from cflow.plan.emitter import Buffer, Emitter, tiling_of
 from cflow.plan.runs import WEIGHTS, WRITE, Run, run
 from cflow.weights.tiles import PANEL
 
@@ -30,18 +30,18 @@ def _look_up(out: Emitter, role: str) -> Buffer:
         panel_rows=1 if isinstance(tile, str) else PANEL,
         out=y.ref,
         out_stride=y.stride,
-        **geometry(out.entries[role].sections[0], tile),
+        tiling=tiling_of(out.entries[role].sections[0], tile),
     )
     out.emit("embed", embed_kernel(out.entries[role].quant), operands, [], [y])
     return y
 
 
 def _accesses(op: Embed, shard: Shard) -> Iterator[Run]:
-    size = op.panel_rows * op.panel_block_bytes // PANEL
+    size = op.panel_rows * op.tiling.panel_block_bytes // PANEL
     row = shard.moment.position if op.by_position else shard.moment.token
-    for block in range(op.blocks):
+    for block in range(op.tiling.blocks):
         yield run(embedding_block(op, row, block), size, WEIGHTS)
-    yield run(op.out, 128 * op.blocks, WRITE)
+    yield run(op.out, 128 * op.tiling.blocks, WRITE)
 
 
 OPERATORS = {"embed": Operator(_accesses)}

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from cflow.kernels.matvec import Slot, slot_address
+from cflow.kernels.product import Assignment, assignment_address
 from cflow.kernels.step import F32, shard_tokens
 from cflow.simd.maths import exp
 from cflow.simd.system import floats, longs, read, write
@@ -30,7 +30,7 @@ class Route(NamedTuple):
     shares: int  # out: each pair's weight in the mix
     places: int  # out: each pair's place in the experts' results, where pairs are grouped by expert
     picks: int  # out: for each such place, the token of the step
-    slots: int  # out: the distinct experts
+    assignments: int  # out: the distinct experts
 
 
 @helper
@@ -73,7 +73,7 @@ def route(address: int, shard: int, shards: int, upcoming: int) -> int:
         _choose(task, token)
     for pair in range(pairs):
         places[pair] = -1
-    slots = placed = 0
+    distinct = placed = 0
     for pair in range(pairs):
         if places[pair] >= 0:
             continue
@@ -84,12 +84,15 @@ def route(address: int, shard: int, shards: int, upcoming: int) -> int:
                 longs(task.picks)[placed] = other // task.top_k
                 placed += 1
         if task.buffers:
-            record = task.buffers + slots * task.record_bytes
+            record = task.buffers + distinct * task.record_bytes
         else:
             record = task.bank + longs(task.offsets)[expert]
-        write(slot_address(task.slots, slots), Slot(expert, record, first, placed))
-        slots += 1
-    longs(task.slots)[0] = slots
+        write(
+            assignment_address(task.assignments, distinct),
+            Assignment(expert, record, first, placed),
+        )
+        distinct += 1
+    longs(task.assignments)[0] = distinct
     return 0
 
 

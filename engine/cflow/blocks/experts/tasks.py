@@ -10,7 +10,7 @@ import numpy as np
 from cflow.blocks.experts.kernel import Mix, Route, mix, route
 from cflow.blocks.experts.node import Experts
 from cflow.blocks.operators import Operator, Shard
-from cflow.kernels.matvec import SLOT_BYTES
+from cflow.kernels.product import ASSIGNMENT_BYTES
 from cflow.kernels.step import F32
 from cflow.plan.emitter import Buffer, Emitter, Routed
 from cflow.plan.plan import Arena, Fetch, Ref
@@ -25,8 +25,8 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
     k = node.top_k
     pairs = plan.tokens * k
     scores = out.floats(node.experts)
-    tables = out.buffer("routes", 8 + (SLOT_BYTES + 24) * k + 16 * node.chosen)
-    shares, places, picks, slots = (tables.ref + 8 * pairs * index for index in range(4))
+    tables = out.buffer("routes", 8 + (ASSIGNMENT_BYTES + 24) * k + 16 * node.chosen)
+    shares, places, picks, assignments = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
     distinct = min(pairs, node.experts)  # each is read once, however many tokens choose it
     records = None
@@ -46,7 +46,7 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
         stronger=node.stronger,
         weaker=node.weaker,
         renormalise=int(node.renormalise),
-        ranking=slots + 8 + SLOT_BYTES * pairs,
+        ranking=assignments + 8 + ASSIGNMENT_BYTES * pairs,
         offsets=offsets,
         bank=Ref.to(Arena.WEIGHTS),
         buffers=records.ref if records else 0,
@@ -55,17 +55,17 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
         shares=shares,
         places=places,
         picks=picks,
-        slots=slots,
+        assignments=assignments,
     )
     out.matvec("router", x, scores)
     out.emit("route", route, operands, [scores], [tables], shards=1)
     out.chain.release(scores)
     if out.options.storage == "ram":
-        return Routed(x, k, slots, picks, shares, places, (tables,))
+        return Routed(x, k, assignments, picks, shares, places, (tables,))
     target = records.ref if records else Ref.to(Arena.DISK_BUFFERS)
-    fetch = Fetch(target, distinct, bank.record_bytes, slots=slots, bank=node.weights)
+    fetch = Fetch(target, distinct, bank.record_bytes, assignments=assignments, bank=node.weights)
     buffers = (tables, records) if records else (tables,)
-    return Routed(x, k, slots, picks, shares, places, buffers, fetch)
+    return Routed(x, k, assignments, picks, shares, places, buffers, fetch)
 
 
 def lower(out: Emitter, node: Experts, routed: Routed) -> Buffer:

@@ -10,7 +10,7 @@ from cflow.analysis.cost import TIMED_COLUMNS, kernel_name
 from cflow.host.memory import PAGE_BYTES, allocate
 from cflow.host.units import KIB
 from cflow.kernels import probes
-from cflow.kernels.panels import GROUP
+from cflow.kernels.groups import GROUP
 from cflow.measure.machine.bandwidth import together
 from cflow.measure.timeline import timeline
 from cflow.measure.timer import decoding, time_tokens

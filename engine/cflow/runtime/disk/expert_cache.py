@@ -117,6 +117,6 @@ def frames_in_use(plan: Plan) -> int:
     for task in plan.tasks:
         if task.fetch and task.guess:
             guessed[task.fetch.bank] += task.fetch.count
-        elif task.fetch and task.fetch.slots:
+        elif task.fetch and task.fetch.assignments:
             needed[task.fetch.target] = task.fetch.count
     return sum(needed.values()) + plan.options.lookahead * max(guessed.values(), default=0)

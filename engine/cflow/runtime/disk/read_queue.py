@@ -25,7 +25,7 @@ from dataclasses import astuple, dataclass, field
 import numpy as np
 
 from cflow.host.memory import Bytes, allocate
-from cflow.kernels.matvec import Slot, slot_address
+from cflow.kernels.product import Assignment, assignment_address
 from cflow.plan.plan import Arena, Fetch
 from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes
 from cflow.runtime.program import Program
@@ -33,7 +33,7 @@ from cflow.weights.layout import Layout
 
 HIT, MISS, GUESS, WASTED = "hit", "read", "guess", "wasted"
 GUESS_PIECE_BYTES = 1 << 20
-_RECORD = Slot._fields.index("record")
+_RECORD = Assignment._fields.index("record")
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class ReadQueue:
             self._begin_step(program)
         task, request, hits = program.plan.tasks[index], _Request(program, index), 0
         assert task.fetch
-        if task.fetch.slots is None:
+        if task.fetch.assignments is None:
             self._need_runs(request, task.fetch)
         elif task.guess:
             self._queue_guesses(request, task.fetch)
@@ -198,12 +198,12 @@ class ReadQueue:
             self._need(request, Transfer(request.task, start, target))
 
     def _need_experts(self, request: _Request, fetch: Fetch) -> int:
-        """Point each of the router's slots at the place where its expert is, or will be."""
-        cache, table = self._cache, _slot_table(request.program, fetch)
+        """Point each of the router's assignments at the place where its expert is, or will be."""
+        cache, table = self._cache, _assignments(request.program, fetch)
         self._release_finished(request)
-        slots = list(map(Slot._make, table.tolist()))
-        keys = [(fetch.bank, slot.expert) for slot in slots]
-        frames = [cache.use(k, slot.last - slot.first) for k, slot in zip(keys, slots, strict=True)]
+        parts = list(map(Assignment._make, table.tolist()))
+        keys = [(fetch.bank, part.expert) for part in parts]
+        frames = [cache.use(k, part.last - part.first) for k, part in zip(keys, parts, strict=True)]
         hits = 0
         for key, frame in zip(keys, frames, strict=True):
             if frame is not None:
@@ -264,8 +264,8 @@ class ReadQueue:
 
     def _queue_guesses(self, request: _Request, fetch: Fetch) -> None:
         """The likeliest come first. Those that are in the cache are kept there."""
-        for slot in map(Slot._make, _slot_table(request.program, fetch).tolist()):
-            key = fetch.bank, slot.expert
+        for part in map(Assignment._make, _assignments(request.program, fetch).tolist()):
+            key = fetch.bank, part.expert
             if (frame := self._cache.frame_of.get(key)) is None:
                 self._guesses.append((request.task, key))
             else:
@@ -319,8 +319,10 @@ class ReadQueue:
             self._signal(request.program, request.task)
 
 
-def _slot_table(program: Program, fetch: Fetch) -> np.ndarray:
-    """The distinct experts that a router chose, as [slot, the fields of a Slot]."""
-    assert fetch.slots
-    count, fields = int(program.view(fetch.slots, 1, np.int64)[0]), len(Slot._fields)
-    return program.view(slot_address(fetch.slots, 0), count * fields, np.int64).reshape(-1, fields)
+def _assignments(program: Program, fetch: Fetch) -> np.ndarray:
+    """The distinct experts that a router chose, as [expert, the fields of an Assignment]."""
+    assert fetch.assignments
+    count, fields = int(program.view(fetch.assignments, 1, np.int64)[0]), len(Assignment._fields)
+    return program.view(assignment_address(fetch.assignments, 0), count * fields, np.int64).reshape(
+        -1, fields
+    )

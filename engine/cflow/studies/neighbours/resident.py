@@ -7,7 +7,7 @@ from cflow.analysis.traffic import traffic
 from cflow.errors import require
 from cflow.host.machine import machine
 from cflow.host.units import MIB, size_text
-from cflow.kernels.panels import GROUP
+from cflow.kernels.groups import GROUP
 from cflow.measure.bench import bench
 from cflow.measure.estimate import Ratio
 from cflow.measure.peers.rivals import is_installed

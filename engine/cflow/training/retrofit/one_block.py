@@ -149,7 +149,7 @@ class _WithInputs(Source):
         if tensor.name.startswith((_INPUTS, _UNUSED_HEAD)):
             return "f32"
         stored = self.source.quant_of(tensor)
-        return "q8_0" if QUANTS[stored].is_float else stored
+        return "q8_0" if QUANTS[stored].is_float32 else stored
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         if tensor.name == _INPUTS:

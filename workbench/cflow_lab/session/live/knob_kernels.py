@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from cflow.errors import CflowError
-from cflow.kernels.panels import Kernel
 from cflow.runtime.engine import options_for
 from cflow.runtime.planner import make_plan
 from cflow.runtime.precompile import kernels_of, warm
 from cflow.runtime.step_size import PROMPT_TOKENS
+from cflow.simd.jit import Kernel
 from cflow.weights.model import Model
 from cflow.weights.tiles import ROW_MAJOR
 from cflow_lab.session.jobs import WORKER, Job
