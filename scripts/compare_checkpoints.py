@@ -11,8 +11,8 @@ from cflow.errors import CflowError
 from cflow.formats.loading import load
 from cflow.formats.shipped import shipped_specs
 from cflow.host.files import read_json
-from cflow.studies.against_standard import against_standard, as_percent, on_both_texts
-from cflow.studies.recorded import write_record
+from cflow.studies.checkpoint_quality import against_standard, on_both_texts
+from cflow.studies.recorded import as_percent, write_record
 
 RECORD = Path(__file__).parents[1] / "data" / "quality.json"
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from cflow.studies.quality import rebuild
+from cflow.studies.checkpoint_quality import rebuild
 from cflow.training.settings import Settings
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 
 import cflow
 from cflow.measure.perplexity import Perplexity, ScoredDocument
-from cflow.studies.against_standard import against_standard
+from cflow.studies.checkpoint_quality import against_standard
 from cflow.studies.recorded import recorded
 from cflow.text.corpus import documents_of
 

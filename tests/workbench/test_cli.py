@@ -103,7 +103,7 @@ def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, m
         gain = 1.3 if candidate.get("prefetch_bytes") == 2304 else gain
         return Comparison(1.0, gain, Ratio(gain, gain - 0.05, gain + 0.05))
 
-    monkeypatch.setattr("cflow.studies.tuning.compare", compare)
+    monkeypatch.setattr("cflow.studies.small_studies.compare", compare)
     *_, advice, flags = run("tune", "standard").splitlines()
     advice, flags = advice.removeprefix("Best here: "), flags.removeprefix("As flags: ")
     assert flags.startswith("--tile 32x1024 --prefetch-bytes 2304 ")
@@ -116,7 +116,7 @@ def test_tune_names_the_fastest_options_as_the_engine_takes_them(run, shipped, m
 
 def test_tune_tries_the_papers_tile_and_not_the_default_against_itself(run, monkeypatch):
     tie = Comparison(1.0, 1.0, Ratio(1.0, 0.9, 1.1))
-    monkeypatch.setattr("cflow.studies.tuning.compare", lambda *sides, seconds: tie)
+    monkeypatch.setattr("cflow.studies.small_studies.compare", lambda *sides, seconds: tie)
     heading, *trials, _, _ = run("tune", "standard").splitlines()
     assert "tile=(128, 1024)" in heading
     assert [sum(tile in line for line in trials) for tile in ("(128, 256)", "(128, 1024)")] == [

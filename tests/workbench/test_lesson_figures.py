@@ -7,7 +7,7 @@ import pytest
 import cflow
 import cflow_lab
 from cflow.measure.estimate import Ratio
-from cflow.studies import panels_and_tiles as study
+from cflow.studies import small_studies as study
 from cflow_lab.views.caches.panels_and_tiles import panels_and_tiles_answer
 
 

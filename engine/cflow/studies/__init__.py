@@ -1,1 +1,1 @@
-"""Studies made of many runs: sweeps, tuning, the quality study and the scorecard."""
+"""Studies made of many runs: the claims and their scorecard, sweeps, and the study of quality."""

@@ -13,9 +13,9 @@ from cflow.measure.ratios import take_turns, typical
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.model.presets import preset
 from cflow.runtime.engine import engine_with
-from cflow.studies.timing_models import cloned_model
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
+from cflow.weights.timing_models import cloned_model
 
 
 @dataclass

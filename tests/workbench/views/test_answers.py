@@ -8,7 +8,7 @@ from cflow.analysis.expert_hits import CachePoint
 from cflow.measure.counters import Counters
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import recorded_scorecard
-from cflow.studies.tile_grid import TilePoint
+from cflow.studies.small_studies import TilePoint
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
 from cflow_lab.drawing.answer import Picture

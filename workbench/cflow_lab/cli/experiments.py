@@ -122,17 +122,16 @@ def bench(given: Arguments) -> None:
 def tune(given: Arguments) -> None:
     """Find the fastest tile, prefetch distance and read streams on this computer."""
     from cflow.formats.loading import model_named
-    from cflow.studies import tuning
-    from cflow.studies.geometries import GEOMETRIES
+    from cflow.studies import small_studies
 
     if given.model:
         model = model_named(given.model, None, None)
     else:
-        model = cflow.random_model(GEOMETRIES["smollm2-135m"], quant=given.quant or "q4_0")
+        model = cflow.random_model(small_studies.TUNED_BY_DEFAULT, quant=given.quant or "q4_0")
     quant = given.quant or ("q4_0" if model.quant == "f32" else None)
     model = model.replace(quant=quant, head_quant=given.head_quant)
     with progress_bar("Tuning", " candidates") as progress:
-        result = tuning.tune(
+        result = small_studies.tune(
             model, seconds=given.seconds, progress=progress, **chosen(given, ["threads"])
         )
     trials = [

@@ -12,8 +12,8 @@ from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
-from cflow.studies.timing_models import QuickRandom
 from cflow.weights.model import Model
+from cflow.weights.timing_models import QuickRandom
 from cflow_lab.session.program import Name, call, knobs_written_out, spec_source, wiring_source
 from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for
 from cflow_lab.session.settings import Settings

@@ -15,8 +15,8 @@ from cflow.host.machine import machine
 from cflow.model.presets import preset
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.studies.timing_models import QuickRandom
 from cflow.weights.model import Model
+from cflow.weights.timing_models import QuickRandom
 
 WALL = "wall"
 SLOW_DISK: dict[str, Any] = {"storage": "disk", "activations": "f32"}

@@ -12,7 +12,7 @@ from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.lab import Lab
 from cflow.studies.rules import verdict_on_ratio, verdict_on_threshold
 from cflow.studies.scorecard import SIMULATED, UNTESTABLE, Claim, Curves, Plot, figure
-from cflow.studies.timing_models import cloned_model
+from cflow.weights.timing_models import cloned_model
 
 CLIFF = Claim(
     16,

@@ -42,7 +42,7 @@ _MOST_MISPREDICTIONS, _MOST_PERPLEXITY = 0.75, 1.05
 
 @dataclass(frozen=True)
 class Pruned:
-    """What was measured of one model."""
+    """The measurements of one model in the test of pruning."""
 
     ffn_bytes: int
     widths: list[int]  # of each FFN

@@ -18,7 +18,7 @@ from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.lab import Lab, typical_curve
 from cflow.studies.rules import verdict_on_ratio, verdict_on_threshold
 from cflow.studies.scorecard import PREDICTED, UNTESTABLE, Claim, Curves, Plot, figure
-from cflow.studies.timing_models import cloned_model
+from cflow.weights.timing_models import cloned_model
 
 DECOUPLING = Claim(
     13,

@@ -17,9 +17,9 @@ from cflow.runtime.engine import Engine
 from cflow.studies.lab import Lab, typical_curve
 from cflow.studies.rules import verdict, verdict_on_threshold
 from cflow.studies.scorecard import ANALYTIC, Claim, Plot, figure
-from cflow.studies.timing_models import cloned_model
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
+from cflow.weights.timing_models import cloned_model
 
 TERNARY = Claim(
     10,

@@ -22,9 +22,9 @@ from cflow.simd.jit import instruction_set
 from cflow.studies.lab import Lab
 from cflow.studies.rules import verdict, verdict_on_ratio
 from cflow.studies.scorecard import FAILS, HOLDS, SIMULATED, Claim, Figure, figure
-from cflow.studies.timing_models import in_memory
 from cflow.weights.random import random_model
 from cflow.weights.tiles import PAPER_TILE, ROW_MAJOR
+from cflow.weights.timing_models import in_memory
 
 TILES = Claim(2, "Tiles cut L1 read misses", "7.29× fewer, on a Xeon E5-2650")
 SIMD = Claim(
@@ -93,7 +93,7 @@ def judge_tiles(saving: float) -> str:
 
 
 class Mismatch(NamedTuple):
-    """How two sets of logits differ. Each is a mean over positions, and its 95% interval."""
+    """How two sets of logits differ, as means over positions with their 95% intervals."""
 
     other_first: Estimate  # the share at which the likeliest token differs
     lost_of_32: Estimate  # how many of the 32 likeliest tokens are not shared

@@ -8,7 +8,7 @@ from cflow.studies.geometries import GEOMETRIES
 from cflow.studies.lab import Lab
 from cflow.studies.rules import verdict_on_ratio
 from cflow.studies.scorecard import Claim, figure
-from cflow.studies.timing_models import cloned_model
+from cflow.weights.timing_models import cloned_model
 
 LLAMA_CPP = Claim(
     9, "The engine is faster than llama.cpp", "5.94 against 4.75 tok/s, on different models"

@@ -17,7 +17,7 @@ from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.divergence import divergence
 from cflow.measure.estimate import Estimate, Ratio
-from cflow.measure.ratios import paired_ratio, take_turns
+from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.timer import decode_speed, placed_tokens
 from cflow.measure.windows import windows_to_score
 from cflow.plan.plan import Arena, Plan
@@ -49,7 +49,7 @@ DELAY_WINS = Claim(
 )
 
 Race = dict[str, Any]  # what `race` measured, as JSON
-Step = tuple[int, int]  # a token, and its position
+PlacedToken = tuple[int, int]  # a token, and its position
 _CONTEXT, _WARM_UP_TURNS, _CHECKED_TOKENS = 128, 3, 16
 # A tiny model has so little to read that only a slow disk keeps it waiting as a real one waits.
 _TINY_GB_PER_SECOND = 0.1
@@ -141,7 +141,7 @@ def race(
 ) -> Race:
     """Time δe = 1 against lookahead = 1, and measure what each does to the predictions."""
     delayed = model.replace(expert_delay=1)
-    steps = _steps(model, text, (_WARM_UP_TURNS + rounds) * turn_tokens)
+    tokens = _tokens_of(model, text, (_WARM_UP_TURNS + rounds) * turn_tokens)
     options: dict[str, Any] = {
         "storage": "disk",
         "disk_gb_per_second": gb_per_second,
@@ -158,15 +158,15 @@ def race(
             for one, given in sides
         ]
         engines.append(stack.enter_context(Engine(delayed, **options)))
-        runners = [_runner(engine, steps, turn_tokens, progress) for engine in engines]
+        runners = [_runner(engine, tokens, turn_tokens, progress) for engine in engines]
         take_turns(runners, _WARM_UP_TURNS)
         *speeds, bare = take_turns(runners, rounds)
         held = [held_bytes(engine.executor.decoder.plan) for engine in engines]
-        rival_kl = _kl_from_ram(engines[3], steps[:_CHECKED_TOKENS])
+        rival_kl = _kl_from_ram(engines[3], tokens[:_CHECKED_TOKENS])
         storage_mode, threads = engines[0].storage_mode, engines[0].options.threads
     require(held[0] == held[1] and held[2] == held[3], f"The sides' memory differs: {held[:4]}.")
     loss = divergence(
-        delayed, model, text, context=_CONTEXT, max_tokens=max(len(steps), 512), progress=progress
+        delayed, model, text, context=_CONTEXT, max_tokens=max(len(tokens), 512), progress=progress
     )
     return {
         "model": model.spec.name,
@@ -179,8 +179,8 @@ def race(
         "sizes": [
             {
                 "memory_bytes": size_bytes,
-                "delay_tokens_per_second": statistics.geometric_mean(delay),
-                "rival_tokens_per_second": statistics.geometric_mean(rival),
+                "delay_tokens_per_second": typical(delay),
+                "rival_tokens_per_second": typical(rival),
                 "gain": dataclasses.asdict(paired_ratio(delay, rival)),
             }
             for size_bytes, delay, rival in zip(held[:4:2], speeds[::2], speeds[1::2], strict=True)
@@ -202,34 +202,40 @@ def _plan(model: Model, options: dict[str, Any]) -> Plan:
     return make_plan(model.spec.graph, model.layout(resolved.tile), resolved)
 
 
-def _steps(model: Model, text: str, count: int) -> list[Step]:
-    steps = placed_tokens(windows_to_score(model, text, _CONTEXT, count))
-    require(len(steps) == count, f"The race needs {count:,} tokens, and the text is shorter.")
-    return steps
+def _tokens_of(model: Model, text: str, count: int) -> list[PlacedToken]:
+    tokens = placed_tokens(windows_to_score(model, text, _CONTEXT, count))
+    require(len(tokens) == count, f"The race needs {count:,} tokens, and the text is shorter.")
+    return tokens
 
 
 def _runner(
-    engine: Engine, steps: Sequence[Step], turn_tokens: int, progress: Progress | None
+    engine: Engine, tokens: Sequence[PlacedToken], turn_tokens: int, progress: Progress | None
 ) -> Callable[[], float]:
-    """Each turn goes on where the last one stopped, so no cache sees the same passage twice."""
-    starts = iter(range(0, len(steps), turn_tokens))
+    """A function that times one turn of an engine, in tokens a second.
+
+    Each turn goes on where the last one stopped, so no cache sees the same passage twice.
+    """
+    starts = iter(range(0, len(tokens), turn_tokens))
 
     def turn() -> float:
         start = next(starts)
         if progress:
-            progress(start, len(steps))
-        return decode_speed(engine, steps[start : start + turn_tokens])
+            progress(start, len(tokens))
+        return decode_speed(engine, tokens[start : start + turn_tokens])
 
     return turn
 
 
-def _kl_from_ram(engine: Engine, steps: Sequence[Step]) -> float:
-    """A cache and lookahead should change no logit. That is measured, and not assumed."""
+def _kl_from_ram(engine: Engine, tokens: Sequence[PlacedToken]) -> float:
+    """The KL divergence of an engine from the same model in RAM.
+
+    A cache and lookahead should change no logit. That is measured, and not assumed.
+    """
     with Engine(engine.model, context=_CONTEXT) as in_ram:
-        p, q = (_log_probabilities(one, steps) for one in (in_ram, engine))
+        p, q = (_log_probabilities(one, tokens) for one in (in_ram, engine))
     return statistics.fmean(map(kl_divergence, p, q))
 
 
-def _log_probabilities(engine: Engine, steps: Sequence[Step]) -> list[LogProbabilities]:
+def _log_probabilities(engine: Engine, tokens: Sequence[PlacedToken]) -> list[LogProbabilities]:
     with engine.take_over() as executor:
-        return [log_softmax(executor.decode(*step)) for step in steps]
+        return [log_softmax(executor.decode(token, at)) for token, at in tokens]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cflow.measure.estimate import Ratio
 from cflow.measure.ratios import NO_DIFFERENCE, change
 from cflow.quants.formats import QUANTS
-from cflow.studies.panels_and_tiles import COLUMNS, ROWS, LayoutResult, panels_and_tiles
+from cflow.studies.small_studies import COLUMNS, ROWS, LayoutResult, panels_and_tiles
 from cflow.weights.tiles import PAPER_TILE, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart

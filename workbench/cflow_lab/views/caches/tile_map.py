@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cflow.studies.tile_grid import TilePoint, tile_grid
+from cflow.studies.small_studies import TilePoint, tile_grid
 from cflow.weights.tiles import tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
 from cflow_lab.drawing.bars import Cell, heat_map

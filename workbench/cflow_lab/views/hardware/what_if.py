@@ -8,7 +8,7 @@ import ipywidgets as widgets
 import cflow
 from cflow.analysis.cost import Prediction
 from cflow.measure.machine.this_machine import this_machine
-from cflow.studies.what_if import delay_gains
+from cflow.studies.small_studies import delay_gains
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import Cell, heat_map
 from cflow_lab.session.jobs import Job

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from cflow.host.units import KIB
-from cflow.studies.against_standard import as_percent
-from cflow.studies.recorded import recorded
+from cflow.studies.recorded import as_percent, recorded
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row, SideBySide
 from cflow_lab.drawing.charts import Axis, Series, Trace, chart, plain
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED

@@ -1,6 +1,10 @@
-"""Rebuilding the shipped checkpoints, and the study of what the delays cost in quality."""
+"""The study of what the delays cost in quality, which also rebuilds the shipped checkpoints.
+
+`against_standard` is the part that trains nothing, so anybody can repeat it on a text of their own.
+"""
 
 import dataclasses
+from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,12 +18,14 @@ from cflow.host.machine import machine
 from cflow.measure.perplexity import perplexity
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import delayed
-from cflow.studies.against_standard import CONTEXT, on_both_texts
 from cflow.studies.recorded import write_record
+from cflow.text.corpus import Text, documents_of
 from cflow.training.api import train
 from cflow.training.settings import Settings
 from cflow.weights.model import Model
 
+CONTEXT = 256  # tokens in a window, as in training
+MOST_DOCUMENTS = 400
 PAPER_PERPLEXITY = {
     "arch4_async_experts": 6.26,
     "arch2_4_combined": 6.50,
@@ -32,11 +38,37 @@ _REPEATED = ("standard", "arch2_4_combined")
 _SEEDS = 3
 
 
+def against_standard(models: Mapping[str, Model], text: Text) -> dict[str, Any]:
+    """Each model's perplexity over that of `standard`, with an interval over the text's documents.
+
+    `models` must include "standard", and share its tokenizer.
+    """
+    documents = documents_of(text)[:MOST_DOCUMENTS]
+    standard = perplexity(models["standard"], documents, context=CONTEXT)
+    ratios = {
+        name: perplexity(model, documents, context=CONTEXT).over(standard)
+        for name, model in models.items()
+        if name != "standard"
+    }
+    return {
+        "documents": len(standard.documents),
+        "ratios": {name: dataclasses.asdict(ratio) for name, ratio in ratios.items()},
+    }
+
+
+def on_both_texts(models: Mapping[str, Model], held_out: Text) -> dict[str, Any]:
+    """The part "against_standard" of quality.json."""
+    texts = {"held_out": held_out, "stories": "stories"}
+    return {label: against_standard(models, text) for label, text in texts.items()}
+
+
 def rebuild(
     corpus: PathLike, validation: PathLike, runs: Path, data: Path, tokens: int = Settings.tokens
 ) -> None:
-    """Train into `runs`, resuming whatever is there.
-    Write the checkpoints and the study to `data`."""
+    """Train every shipped checkpoint, and write the checkpoints and the study to `data`.
+
+    Training goes into `runs`, and resumes whatever is there.
+    """
     specs = shipped_specs()
 
     def trained(name: str, seed: int = 0) -> Model:
@@ -89,6 +121,7 @@ def rebuild(
 
 
 def _describe(spec: ModelSpec) -> dict[str, Any]:
+    """The figures of a checkpoint that need no weights, and its label on a chart."""
     label = spec.name.removesuffix("_block").removesuffix("_ternary_moe")
     if spec.wiring is delayed:
         routing = " pre" if spec.routing == "pre_dense" else ""

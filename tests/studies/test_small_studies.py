@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.studies.what_if import delay_gains
+from cflow.studies.small_studies import delay_gains
 
 
 @pytest.mark.parametrize(
