@@ -59,6 +59,7 @@ def compare(name: str, source: str, context: int) -> tuple[float, float, float]:
     measured = in_fresh_process("run", source, context)
     prompt_tokens = context - GENERATED_TOKENS
     fit = cflow.fit(name, context=context, prompt_tokens=prompt_tokens, **FORMATS)
+    assert fit.total_bytes and fit.tokens_per_second and fit.first_token_seconds
     pairs = {
         "MB": (fit.total_bytes / 1e6, measured["megabytes"]),
         "tok/s": (fit.tokens_per_second, measured["speed"]),

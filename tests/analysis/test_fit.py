@@ -278,8 +278,9 @@ def test_an_unknown_mixture_gets_a_cache_too(tmp_path):
 
 def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
     config = written(tmp_path / "config.json", CONFIG | {"model_type": "strange"})
-    with pytest.raises(cflow.CflowError, match="'strange' is unknown"):
-        fit(config)  # a config alone does not say which tensors there are
+    alone = fit(config)  # a config alone does not say which tensors there are
+    assert (alone.weight_bytes, alone.total_bytes, alone.fits) == (None, None, None)
+    assert "'strange' is unknown" in alone.assumptions[0]
     shapes = {"model.embed_tokens.weight": (96, 256), "model.layers.0.mlp.up_proj.weight": (8, 256)}
     tensors = {name: np.zeros(shape, np.float16) for name, shape in shapes.items()}
     save_file(tensors, tmp_path / "model.safetensors")

@@ -14,6 +14,7 @@ from typing import Any
 from cflow.analysis.disk import Disk, distinct_experts
 from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
+from cflow.analysis.model_bytes import ModelBytes
 from cflow.blocks.operators import Work, operator_of
 from cflow.errors import require
 from cflow.host.machine import Machine, Speeds
@@ -170,6 +171,23 @@ def memory_rate(
     core = speeds.core_gb_per_second * (speeds.one_stream_share if one_stream else 1)
     from_ram = min(core, speeds.shared_gb_per_second / streaming)
     return 1e9 / (seconds + (1 - served) / from_ram)
+
+
+def memory_roof(
+    machine: Machine, threads: int, sizes: ModelBytes[int | None], hit_rate: float = 1.0
+) -> float | None:
+    """Tokens a second if moving a token's bytes were all the work, or None if they are unknown.
+
+    This limit is all that can be said without a plan. Beyond the share `hit_rate`, a token's
+    experts first come from the disk.
+    """
+    assert machine.speeds
+    if not (sizes.stored_bytes and sizes.weight_bytes) or sizes.kv_cache_bytes is None:
+        return None
+    rate = threads * memory_rate(machine, sizes.stored_bytes, threads, threads)
+    missed_bytes = (sizes.expert_bytes or 0) * (1 - hit_rate)
+    waiting = missed_bytes / (1e9 * machine.speeds.disk_gb_per_second)
+    return 1 / ((sizes.weight_bytes + sizes.kv_cache_bytes) / rate + waiting)
 
 
 def kv_bytes(task: Task, tokens: int, position: int) -> int:

@@ -1,17 +1,18 @@
-"""What `fit` can learn of a model without its weights: its graph, or else only an outline."""
+"""What `fit` can learn of a model without its weights: its graph, or else only its headers."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cflow.analysis.dry_run import planned_model, without_weights
+from cflow.analysis.header_bytes import WITHOUT_TENSORS, HeaderModel
 from cflow.analysis.mixes import mix_named
-from cflow.analysis.outline import Outline, outline_of
 from cflow.errors import CflowError, check_choice, require
 from cflow.formats.gguf.model import quants_from_header
 from cflow.formats.gguf.spec import spec_from_header
-from cflow.formats.headers import Headers, read_headers
+from cflow.formats.headers import Headers, generation_settings, read_headers
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.model import check_tensors
 from cflow.formats.loading import is_config, load
@@ -21,85 +22,59 @@ from cflow.host.files import PathLike, malformed, read_bytes
 from cflow.hub.ids import HubId
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec
+from cflow.text.generation_config import rules_of
 from cflow.weights.model import TRAINED, Card, Model, check_head_quant
 
-
-@dataclass(frozen=True)
-class Runnable:
-    """A model whose graph is known. Its weights may be only a list of their formats."""
-
-    model: Model
-    quant: str
-    assumptions: tuple[str, ...]
-    runs: bool = True
-
-    @property
-    def name(self) -> str:
-        return self.model.spec.name
-
-    @property
-    def has_experts(self) -> bool:
-        return self.model.spec.graph.has_experts
-
-    @property
-    def trained_context(self) -> int | None:
-        return self.model.spec.trained_context
+_ABOUT_ROOF = (
+    "It has no plan, so its speeds are upper limits: the memory's bandwidth over the bytes that a "
+    "token reads. The time for a prompt is unknown, and the only buffers counted are the logits."
+)
 
 
-@dataclass(frozen=True)
-class Unrunnable:
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """The model that `fit` is asked about. A Model's weights may be only a list of formats."""
+
+    model: Model | HeaderModel
     name: str
-    outline: Outline
-    reason: str
-    runs = False
-
-    @property
-    def quant(self) -> str:
-        return self.outline.quant
-
-    @property
-    def has_experts(self) -> bool:
-        return self.outline.expert_bytes > 0
-
-    @property
-    def trained_context(self) -> int | None:
-        return self.outline.trained_context
-
-    @property
-    def assumptions(self) -> tuple[str, ...]:
-        return (_cannot_run(self.reason), *self.outline.assumptions)
+    quant: str
+    trained_context: int | None
+    has_experts: bool | None  # None if its headers do not show which tensors are experts
+    refusal: str  # why `load` would refuse it, or ""
+    assumptions: tuple[str, ...]
 
 
-def subject_of(
+def candidate_of(
     source: Model | ModelSpec | PathLike,
     quant: str | None,
     head_quant: str | None,
     knobs: dict[str, Any],
-) -> Runnable | Unrunnable:
+) -> Candidate:
     if quant is not None:
         mix_named(quant)  # a misspelt one is refused before anything is fetched
     check_head_quant(head_quant)
     for knob in knobs:
         check_choice("A further keyword of fit", knob, MODEL_KNOBS)
     if isinstance(source, Model):
-        return _runnable(source.replace(**knobs), quant, head_quant)
+        return _with_graph(source.replace(**knobs), quant, head_quant)
     if isinstance(source, ModelSpec):
-        return _runnable(planned_model(source.replace(**knobs), "q4_0"), quant, head_quant)
+        return _with_graph(planned_model(source.replace(**knobs), "q4_0"), quant, head_quant)
     headers = headers_of(source)
     if headers is None:
-        return _runnable(load(source, **knobs), quant, head_quant)
+        return _with_graph(load(source, **knobs), quant, head_quant)
     with malformed(source, "model"):
-        stored = _from_headers(headers, quant, head_quant)
-    if isinstance(stored, Unrunnable):
-        require(
-            not knobs,
-            f"Only the sizes of {stored.name} are known, and not its graph, so it cannot be "
-            f"rewired. Leave {' and '.join(knobs)} out. {stored.reason}",
-        )
-        return stored
-    subject = _runnable(stored.model.replace(**knobs), quant, head_quant)
-    notes = (*stored.assumptions, *subject.assumptions)
-    return Runnable(subject.model, subject.quant, notes, stored.runs)
+        stored, refusal = _stored_model(headers)
+        if stored is None:
+            candidate = _without_graph(headers, quant, head_quant, refusal)
+    if stored is not None:
+        stored.card = Card(origin=TRAINED)  # so that it is rounded as an imported model is
+        return _with_graph(stored.replace(**knobs), quant, head_quant, refusal)
+    require(
+        not knobs,
+        f"Only the sizes of {headers.name} are known, and not its graph, so it cannot be "
+        f"rewired. Leave {' and '.join(knobs)} out. {refusal}",
+    )
+    return candidate
 
 
 def headers_of(source: PathLike) -> Headers | None:
@@ -122,29 +97,26 @@ def _has_config(weights: Path) -> bool:
     return weights.with_name(CONFIG).exists()
 
 
-def _from_headers(
-    headers: Headers, quant: str | None, head_quant: str | None
-) -> Runnable | Unrunnable:
-    """The model as it is stored. An outline cannot be rounded later, so it gets its formats now."""
-    notes: tuple[str, ...] = ()
+def _stored_model(headers: Headers) -> tuple[Model | None, str]:
+    """The model as it is stored, if its graph is known, and why `load` would refuse it, or ""."""
+    model = None
     try:
         with malformed(headers.name, "model"):
             model = _as_loaded(headers)
+            rules_of(generation_settings(headers))
     except CflowError as error:
-        reason = str(error).removeprefix(f"{headers.name}: ")
-        if headers.tensors:
-            return Unrunnable(headers.name, outline_of(headers, quant, head_quant), reason)
-        if headers.format == "gguf":
-            raise
-        # A config lists no tensors. They follow from it if only its RoPE or storage is unknown.
-        model = planned_model(spec_from_config(headers.settings, headers.name), "f32")
-        notes = (_cannot_run(reason),)
-    model.card = Card(origin=TRAINED)  # so that it is rounded as an imported model is
-    return Runnable(model, model.quant, notes, runs=not notes)
+        if model is None and not headers.tensors:
+            if headers.format == "gguf":
+                raise
+            # A config lists no tensors. They follow from it if only its RoPE or storage is unknown.
+            with suppress(CflowError), malformed(headers.name, "model"):
+                model = planned_model(spec_from_config(headers.settings, headers.name), "f32")
+        return model, str(error).removeprefix(f"{headers.name}: ")
+    return model, ""
 
 
 def _as_loaded(headers: Headers) -> Model:
-    """Raises if `load` would refuse what the headers say."""
+    """The model without its weights. Raises if `load` would refuse its settings or its tensors."""
     if headers.format == "gguf":
         spec = spec_from_header(headers, headers.name)
         return without_weights(spec, quants_from_header(headers, spec))
@@ -155,7 +127,9 @@ def _as_loaded(headers: Headers) -> Model:
     return planned_model(spec, "f32")
 
 
-def _runnable(stored: Model, quant: str | None, head_quant: str | None) -> Runnable:
+def _with_graph(
+    stored: Model, quant: str | None, head_quant: str | None, refusal: str = ""
+) -> Candidate:
     mix = None if quant is None else mix_named(quant)
     model = planned_model(stored.spec, mix) if mix else stored
     model = model.replace(quant=None if mix else quant, head_quant=head_quant)
@@ -170,8 +144,29 @@ def _runnable(stored: Model, quant: str | None, head_quant: str | None) -> Runna
             "Without a quant, the weights and the KV cache are held as float32. Q8_0 takes about a "
             "quarter of the weights' bytes, and Q4_K_M less than a fifth."
         )
-    return Runnable(model, mix or model.quant, tuple(assumptions))
+    return Candidate(
+        model=model,
+        name=model.spec.name,
+        quant=mix or model.quant,
+        trained_context=model.spec.trained_context,
+        has_experts=model.spec.graph.has_experts,
+        refusal=refusal,
+        assumptions=tuple(assumptions),
+    )
 
 
-def _cannot_run(reason: str) -> str:
-    return f"The engine cannot run this model, so these figures are for one that could. {reason}"
+def _without_graph(
+    headers: Headers, quant: str | None, head_quant: str | None, refusal: str
+) -> Candidate:
+    model = HeaderModel(headers, quant, head_quant)
+    sizes = model.sizes(0)
+    require(headers.tensors or sizes.kv_cache_bytes is not None, f"{refusal} {WITHOUT_TENSORS}")
+    return Candidate(
+        model=model,
+        name=headers.name,
+        quant=model.quant,
+        trained_context=model.trained_context,
+        has_experts=None if sizes.stored_expert_bytes is None else sizes.stored_expert_bytes > 0,
+        refusal=refusal,
+        assumptions=(*model.assumptions, *([_ABOUT_ROOF] if sizes.weight_bytes else [])),
+    )

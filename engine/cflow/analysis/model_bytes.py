@@ -5,6 +5,7 @@ engine cannot run it, `header_bytes.py` counts the same bytes from the headers o
 """
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from cflow.analysis.expert_hits import experts_nodes
 from cflow.model.graph import Graph
@@ -13,22 +14,25 @@ from cflow.runtime.options import kv_value_bytes
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 
+# A graph gives every size. A header may not prove one, which is then None.
+Size = TypeVar("Size", bound=int | None, covariant=True)
+
 
 @dataclass(frozen=True, kw_only=True)
-class ModelBytes:
+class ModelBytes(Generic[Size]):
     """The bytes of a model, as its weights are stored: with their scales and their padding."""
 
-    stored_bytes: int  # all its weights
-    stored_expert_bytes: int  # those of them that are routed experts, and could stay on a disk
-    weight_bytes: int  # the weights that one token reads
-    expert_bytes: int  # those of them that it reads in blocks of experts
-    kv_cache_bytes: int  # what that token reads of the KV cache, and of any recurrent state
+    stored_bytes: Size  # all its weights
+    stored_expert_bytes: Size  # those of them that are routed experts, and could stay on a disk
+    weight_bytes: Size  # the weights that one token reads
+    expert_bytes: Size  # those of them that it reads in blocks of experts
+    kv_cache_bytes: Size  # what that token reads of the KV cache, and of any recurrent state
     by_node: dict[str, tuple[int, int]] = field(default_factory=dict)  # (weights, KV cache)
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, model: Model, layout: Layout, position: int, kv_cache: str = "float"
-    ) -> "ModelBytes":
+        model: Model, layout: Layout, position: int, kv_cache: str = "float"
+    ) -> "ModelBytes[int]":
         """The bytes for the token at `position`. `kv_cache` is the Engine's option."""
         nodes, quant = model.spec.graph.nodes, model.quant
         by_node = {
@@ -38,7 +42,7 @@ class ModelBytes:
             )
             for node in nodes
         }
-        return cls(
+        return ModelBytes(
             stored_bytes=layout.size_bytes,
             stored_expert_bytes=layout.bank_bytes,
             weight_bytes=sum(weights for weights, _ in by_node.values()),

@@ -1,4 +1,4 @@
-"""`Fit`: the answer to "will it fit, and how fast?"."""
+"""`Fit`, the answer to "will it fit, and how fast?", and the placements that it compares."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,25 +8,47 @@ from cflow.host.machine import Machine
 from cflow.host.units import size_text
 
 USABLE_SHARE = 0.9  # of the RAM. The rest is left to the operating system
-_PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
-_TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
+UNKNOWN = "unknown"
 _DISK_ROWS = ("Expert cache", "Weights on disk", "Hit rate of the cache")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """One way to hold a model: the memory that it takes, and the speed that it gives."""
+    """One way to hold a model: the memory that it takes, and the speed that it gives.
 
-    fits: bool
-    total_bytes: int  # all that stays in RAM: the sum of the next four
-    weight_bytes: int
-    kv_bytes: int
+    None stands for what is unknown, which happens only for a model that the engine cannot run.
+    """
+
+    fits: bool | None
+    total_bytes: int | None  # all that stays in RAM: the sum of the next four
+    weight_bytes: int | None
+    kv_bytes: int | None
     buffer_bytes: int  # activations, logits, tables and buffers for the disk
     program_bytes: int  # Python, the kernels and the tokenizer
     disk_bytes: int = 0  # the weights that are left on the disk
-    tokens_per_second: float  # when the context is full
-    first_tokens_per_second: float  # when it is still empty
-    first_token_seconds: float  # reading the prompt, once the model is loaded
+    tokens_per_second: float | None  # when the context is full
+    first_tokens_per_second: float | None  # when it is still empty
+    first_token_seconds: float | None  # reading the prompt, once the model is loaded
+
+    @staticmethod
+    def on(machine: Machine, **figures: Any) -> "Placement":
+        """A placement with these figures, their total, and whether that fits the machine."""
+        parts = Placement(fits=None, total_bytes=None, **figures)
+        least, may_fit = parts.least_bytes, parts.least_bytes <= usable_bytes(machine)
+        if None in (parts.weight_bytes, parts.kv_bytes):
+            return parts if may_fit else dataclasses.replace(parts, fits=False)
+        return dataclasses.replace(parts, fits=may_fit, total_bytes=least)
+
+    @property
+    def least_bytes(self) -> int:
+        """The sum of the parts whose sizes are known."""
+        known = (self.weight_bytes or 0) + (self.kv_bytes or 0)
+        return known + self.buffer_bytes + self.program_bytes
+
+    @property
+    def total_text(self) -> str:
+        """The RAM that it needs, such as "4.7 GiB" or "at least 1.2 GiB"."""
+        return ("at least " if self.total_bytes is None else "") + size_text(self.least_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +63,9 @@ class OnDisk(Placement):
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(Placement):
-    """Sizes are analytic, and speeds are predicted. The fields of a `Placement` are for the whole
-    model in RAM, so if it does not fit, its speeds are those that more RAM would give."""
+    """A model's analytic sizes and predicted speeds on one machine. The fields of a `Placement` are
+    for the whole model in RAM, so if it does not fit, its speeds are what more RAM would give.
+    """
 
     model: str
     quant: str
@@ -52,12 +75,13 @@ class Fit(Placement):
     machine: str
     ram_bytes: int  # the machine's
     usable_bytes: int  # what a model may take of that
-    runs: bool  # False for a model of which only the sizes could be read
+    runs: bool  # whether the engine can load and run it
+    speeds_are_limits: bool  # True if it has no plan, so that they are only the memory roof
     on_disk: OnDisk | None  # for a mixture that does not fit, or if a cache was asked about
     assumptions: tuple[str, ...]
 
     @property
-    def resident_bytes(self) -> int:
+    def resident_bytes(self) -> int | None:
         """What stays in RAM: all of it, or with the experts on disk, the rest and their cache."""
         return (self.on_disk or self).total_bytes
 
@@ -76,21 +100,31 @@ class Fit(Placement):
         )
 
     @property
+    def fits_only_on_disk(self) -> bool:
+        return bool(not self.fits and self.on_disk and self.on_disk.fits)
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the answer hangs on an unknown size, in RAM or with the experts on disk."""
+        return self.fits is None or (self.on_disk is not None and self.on_disk.fits is None)
+
+    @property
     def verdict(self) -> str:
         """The answer in words."""
         return f"{self._about_memory()} {self.about_context}".strip()
 
     def _about_memory(self) -> str:
-        subject = f"{self.model} in {self.quant}, with a context of {self.context:,},"
-        room = f"{size_text(self.total_bytes)} of the {size_text(self.usable_bytes)} that is usable"
+        model = f"{self.model} in {self.quant}, with a context of {self.context:,},"
+        needs, usable = self.total_text, size_text(self.usable_bytes)
         if self.fits:
-            return f"{subject} fits on {self.machine}: it needs {room}."
-        if self.on_disk and self.on_disk.fits:
-            return f"{subject} fits on {self.machine} only with its experts on disk."
-        return (
-            f"{subject} does not fit on {self.machine}: it needs {size_text(self.total_bytes)}, "
-            f"and {size_text(self.usable_bytes)} is usable."
-        )
+            room = f"{needs} of the {usable} that is usable"
+            return f"{model} fits on {self.machine}: it needs {room}."
+        if self.fits_only_on_disk:
+            return f"{model} fits on {self.machine} only with its experts on disk."
+        answer = f"{model} does not fit on {self.machine}"
+        if self.is_undecided:
+            answer = f"Whether {model} fits on {self.machine} is unknown"
+        return f"{answer}: it needs {needs}, and {usable} is usable."
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {
@@ -99,41 +133,49 @@ class Fit(Placement):
         }
 
     def __repr__(self) -> str:
-        columns: dict[str, Placement] = {"all in RAM" if self.fits else "with more RAM": self}
+        columns: dict[str, Placement] = {
+            "with more RAM" if self.fits is False else "all in RAM": self
+        }
         if self.on_disk:
             columns["experts on disk"] = self.on_disk
-        cells = [_cells(placement, self.prompt_tokens) for placement in columns.values()]
+        cells = [self._cells(placement) for placement in columns.values()]
         rows = {"": list(columns)} | {label: [own[label] for own in cells] for label in cells[0]}
         if not self.on_disk:
             for label in _DISK_ROWS:
                 del rows[label]
         width = max(map(len, rows))
+        cell_width = max(17, *(len(cell) + 2 for row in rows.values() for cell in row))
         table = [
-            label.ljust(width) + "".join(f"{cell:>17}" for cell in row)
+            label.ljust(width) + "".join(f"{cell:>{cell_width}}" for cell in row)
             for label, row in rows.items()
         ]
         notes = [f"- {sentence}" for sentence in self.assumptions]
         basis = "Sizes are analytic, and speeds are predicted."
         return "\n".join([self.verdict, *table, basis, *notes])
 
+    def _cells(self, placement: Placement) -> dict[str, str]:
+        """One column of the printed table, by the labels of its rows."""
 
-def _cells(placement: Placement, prompt_tokens: int) -> dict[str, str]:
-    cache_bytes = placement.expert_cache_bytes if isinstance(placement, OnDisk) else 0
-    return {
-        "Weights in RAM": size_text(placement.weight_bytes),
-        "KV cache": size_text(placement.kv_bytes),
-        "Expert cache": size_text(cache_bytes),
-        "Buffers": size_text(placement.buffer_bytes - cache_bytes),
-        "Python and the tokenizer": size_text(placement.program_bytes),
-        "Total in RAM": size_text(placement.total_bytes),
-        "Weights on disk": size_text(placement.disk_bytes),
-        "Hit rate of the cache": f"{placement.hit_rate:.0%}"
-        if isinstance(placement, OnDisk)
-        else "-",
-        "Speed, context empty": f"{placement.first_tokens_per_second:,.1f} tok/s",
-        "Speed, context full": f"{placement.tokens_per_second:,.1f} tok/s",
-        f"First token, after {prompt_tokens:,}": f"{placement.first_token_seconds:,.2f} s",
-    }
+        def speed(rate: float | None) -> str:
+            limit = "at most " if self.speeds_are_limits else ""
+            return UNKNOWN if rate is None else f"{limit}{rate:,.1f} tok/s"
+
+        cache_bytes, hits, wait = 0, "-", placement.first_token_seconds
+        if isinstance(placement, OnDisk):
+            cache_bytes, hits = placement.expert_cache_bytes, f"{placement.hit_rate:.0%}"
+        return {
+            "Weights in RAM": size_or_unknown(placement.weight_bytes),
+            "KV cache": size_or_unknown(placement.kv_bytes),
+            "Expert cache": size_text(cache_bytes),
+            "Buffers": size_text(placement.buffer_bytes - cache_bytes),
+            "Python and the tokenizer": size_text(placement.program_bytes),
+            "Total in RAM": placement.total_text,
+            "Weights on disk": size_text(placement.disk_bytes),
+            "Hit rate of the cache": hits,
+            "Speed, context empty": speed(placement.first_tokens_per_second),
+            "Speed, context full": speed(placement.tokens_per_second),
+            f"First token, after {self.prompt_tokens:,}": f"{wait:,.2f} s" if wait else UNKNOWN,
+        }
 
 
 def usable_bytes(machine: Machine) -> int:
@@ -141,17 +183,11 @@ def usable_bytes(machine: Machine) -> int:
     return int(USABLE_SHARE * machine.ram_bytes)
 
 
-def program_bytes(vocab_size: int) -> int:
-    return _PYTHON_BYTES + _TOKENIZER_BYTES * vocab_size
+def size_or_unknown(size_bytes: int | None) -> str:
+    return UNKNOWN if size_bytes is None else size_text(size_bytes)
 
 
-def placement_of(machine: Machine, **figures: Any) -> Placement:
-    total = sum(figures[f"{part}_bytes"] for part in ("weight", "kv", "buffer", "program"))
-    return Placement(fits=total <= usable_bytes(machine), total_bytes=total, **figures)
-
-
-def about_prompt(step_tokens: int) -> str:
-    return (
-        f"A prompt is read in steps of up to {step_tokens:,} tokens. The tokens of a step share "
-        "each expert's read, and the first step finds the cache empty."
-    )
+def about_engine(engine_options: dict[str, Any]) -> str:
+    """The sentence that says how to make an Engine with the experts on disk."""
+    spelt_out = ", ".join(f"{name}={value!r}" for name, value in engine_options.items())
+    return f"With its experts on disk, it is cflow.Engine(model, {spelt_out})."

@@ -1,59 +1,65 @@
-"""A model's `Placement`, from the plans that an engine would make: one for decoding, and one for
-prompts. They say what it would allocate, and the cost model plays them."""
+"""Where a model's bytes go on a machine, and the speed that the cost model then gives it.
+
+A model with a graph is placed by the plans that an engine would make: one for decoding, and one for
+prompts. They say what the engine would allocate, and the cost model plays them. A model that is
+known only from its headers has no plan to play, so of its speed only the memory roof is known.
+"""
 
 import dataclasses
 from typing import Any
 
-from cflow.analysis.cost import hit_rates, predict_plan, prompt_seconds
+from cflow.analysis.cost import hit_rates, memory_roof, predict_plan, prompt_seconds
 from cflow.analysis.dry_run import decode_plan, options_on
-from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
-from cflow.analysis.placement import (
-    OnDisk,
-    Placement,
-    about_prompt,
-    placement_of,
-    program_bytes,
-    usable_bytes,
-)
+from cflow.analysis.expert_hits import Beliefs, ExpertHits, HitRates, bank_sizes
+from cflow.analysis.header_bytes import HeaderModel
+from cflow.analysis.placement import OnDisk, Placement, about_engine, usable_bytes
 from cflow.errors import require
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
+from cflow.kernels.step import F32
 from cflow.plan.plan import Arena, Plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.planner import make_plan
-from cflow.runtime.step_size import buffer_bytes, prompt_plan
+from cflow.runtime.step_size import PROMPT_TOKENS, buffer_bytes, prompt_plan
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.sources import Tiled
 
+_PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
+_TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
+
 
 def place_in_ram(
-    model: Model, machine: Machine, prompt_tokens: int, engine_options: dict[str, Any]
+    model: Model | HeaderModel, machine: Machine, prompt_tokens: int, engine_options: dict[str, Any]
 ) -> Placement:
+    """The whole model in RAM. For a HeaderModel, the options give the context and the threads."""
+    if isinstance(model, HeaderModel):
+        return _unplanned(model, machine, engine_options)
     options = options_on(machine, model, engine_options)
     graph, layout = model.spec.graph, _own_layout(model)
     plans = make_plan(graph, layout, options), prompt_plan(graph, layout, options)
-    return _placement(model, machine, prompt_tokens, *plans, HitRates())
+    return _planned(model, machine, prompt_tokens, *plans, HitRates())
 
 
 def place_on_disk(
-    model: Model,
+    model: Model | HeaderModel,
     machine: Machine,
     prompt_tokens: int,
     engine_options: dict[str, Any],
     beliefs: Beliefs,
 ) -> OnDisk:
-    """Unless `engine_options` give the cache's size, it gets all the RAM that is left."""
+    """A mixture with its experts on the disk. Unless `engine_options` give the size of their cache,
+    it gets all the RAM that is left."""
+    if isinstance(model, HeaderModel):
+        return _unplanned_on_disk(model, machine, engine_options, beliefs)
     options = options_on(machine, model, engine_options | {"storage": "disk"})
     graph, layout = model.spec.graph, _own_layout(model)
     decoder = make_plan(graph, layout, options)
     frame = frame_bytes(layout)
 
     def left_bytes(frames: int) -> int:
-        """Of the RAM, beside a cache of so many frames, and before the buffers for prompts."""
-        taken = layout.size_bytes - layout.bank_bytes + program_bytes(model.spec.vocab_size)
-        taken += decoder.sizes[Arena.KV_CACHE] + buffer_bytes(decoder, frames) + frames * frame
-        return usable_bytes(machine) - taken
+        """The RAM that is left for a prompt's buffers, beside a cache of so many frames."""
+        return usable_bytes(machine) - _decoding_bytes(model, decoder, frames)
 
     frames = frames_for(decoder)
     prefill = prompt_plan(graph, layout, options, frames, left_bytes(frames))
@@ -75,17 +81,16 @@ def place_on_disk(
     keywords |= {"threads": options.threads}
     if "kv_cache" in engine_options:
         keywords["kv_cache"] = options.kv_cache
-    spelt_out = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+    about_prompt = (
+        f"A prompt is read in steps of up to {prefill.tokens:,} tokens. The tokens of a step share "
+        "each expert's read, and the first step finds the cache empty."
+    )
     return OnDisk(
-        **vars(_placement(model, machine, prompt_tokens, decoder, prefill, rates)),
+        **vars(_planned(model, machine, prompt_tokens, decoder, prefill, rates)),
         expert_cache_bytes=frames * frame,
         hit_rate=rates.hit_rate,
         engine_options=keywords,
-        assumptions=(
-            *rates.assumptions,
-            about_prompt(prefill.tokens),
-            f"With its experts on disk, it is cflow.Engine(model, {spelt_out}).",
-        ),
+        assumptions=(*rates.assumptions, about_prompt, about_engine(keywords)),
     )
 
 
@@ -96,16 +101,10 @@ def require_room(
     if machine.ram_bytes is None:
         return
     plan = decode_plan(model, machine, position, engine_options)
-    options, layout, frames = plan.options, _own_layout(model), frames_for(plan)
-    if options.storage == "ram":
-        weight_bytes = layout.size_bytes
-    else:
-        weight_bytes = 0 if options.stream == "all" else layout.size_bytes - layout.bank_bytes
-    needed = weight_bytes // sockets + plan.sizes[Arena.KV_CACHE] + buffer_bytes(plan, frames)
-    needed += frames * frame_bytes(layout) + program_bytes(model.spec.vocab_size)
-    if options.expert_cache_bytes:
+    needed = _decoding_bytes(model, plan, frames_for(plan), sockets)
+    if plan.options.expert_cache_bytes:
         remedy = "Lower expert_cache_bytes"
-    elif options.storage == "ram" and layout.banks and sockets == 1:
+    elif plan.options.storage == "ram" and _own_layout(model).banks and sockets == 1:
         remedy = "Leave its experts on storage='disk'"
     else:
         remedy = "Choose a smaller model, quant or context"
@@ -117,7 +116,7 @@ def require_room(
     )
 
 
-def _placement(
+def _planned(
     model: Model,
     machine: Machine,
     prompt_tokens: int,
@@ -125,34 +124,110 @@ def _placement(
     prefill: Plan,
     rates: HitRates,
 ) -> Placement:
-    layout, options = decoder.layout, decoder.options
-    frames = frames_for(decoder)
+    layout, frames = decoder.layout, frames_for(decoder)
     cached_share = frames / max(sum(bank_sizes(model.spec.graph).values()), 1)
-    disk_bytes = 0 if options.storage == "ram" else layout.bank_bytes
-    kv_bytes = decoder.sizes[Arena.KV_CACHE]
+    weight_bytes, kv_bytes = _resident_weight_bytes(layout, decoder), decoder.sizes[Arena.KV_CACHE]
     buffers = buffer_bytes(decoder, frames) + _prompt_bytes(prefill, frames)
     buffers += frames * frame_bytes(layout)
-    full, empty = (predict_plan(machine, decoder, at, rates) for at in (options.context - 1, 0))
-    return placement_of(
+    last = decoder.options.context - 1
+    full, empty = (predict_plan(machine, decoder, position, rates) for position in (last, 0))
+    return Placement.on(
         machine,
-        weight_bytes=layout.size_bytes - disk_bytes,
+        weight_bytes=weight_bytes,
         kv_bytes=kv_bytes,
         buffer_bytes=max(buffers, _loading_bytes(model, layout) - kv_bytes),
-        program_bytes=program_bytes(model.spec.vocab_size),
-        disk_bytes=disk_bytes,
+        program_bytes=_program_bytes(model.spec.vocab_size),
+        disk_bytes=layout.size_bytes - weight_bytes,
         tokens_per_second=full.tokens_per_second,
         first_tokens_per_second=empty.tokens_per_second,
         first_token_seconds=prompt_seconds(machine, prefill, prompt_tokens, cached_share),
     )
 
 
+def _unplanned(
+    model: HeaderModel,
+    machine: Machine,
+    engine_options: dict[str, Any],
+    cache_bytes: int | None = None,
+    hit_rate: float = 1.0,
+) -> Placement:
+    """All in RAM, or with the experts on disk if they have a cache of `cache_bytes`."""
+    context, threads = engine_options["context"], engine_options["threads"]
+    full, empty = model.sizes(context - 1), model.sizes(0)
+    weight_bytes, disk_bytes = full.stored_bytes, 0
+    buffers = F32 * PROMPT_TOKENS * model.vocab_size  # the logits, which are the largest
+    if cache_bytes is not None and weight_bytes and full.stored_expert_bytes:
+        disk_bytes = full.stored_expert_bytes
+        weight_bytes -= disk_bytes
+        buffers += cache_bytes + disk_bytes // model.layers  # a prompt may need a whole layer's
+    if empty.kv_cache_bytes is None:  # whatever its size, an empty cache takes no time to read
+        empty = dataclasses.replace(empty, kv_cache_bytes=0)
+    return Placement.on(
+        machine,
+        weight_bytes=weight_bytes,
+        kv_bytes=model.kv_bytes(context),
+        buffer_bytes=buffers,
+        program_bytes=_program_bytes(model.vocab_size),
+        disk_bytes=disk_bytes,
+        tokens_per_second=memory_roof(machine, threads, full, hit_rate),
+        first_tokens_per_second=memory_roof(machine, threads, empty, hit_rate),
+        first_token_seconds=None,
+    )
+
+
+def _unplanned_on_disk(
+    model: HeaderModel, machine: Machine, engine_options: dict[str, Any], beliefs: Beliefs
+) -> OnDisk:
+    expert_bytes = model.sizes(0).stored_expert_bytes
+    assert expert_bytes
+    require(
+        not engine_options.get("lookahead") and not isinstance(beliefs.hit_rate, ExpertHits),
+        "Lookahead and a measured routing can be predicted only for a model that the engine "
+        "runs. Leave lookahead out, and give hit_rate as a number.",
+    )
+    left = usable_bytes(machine) - _unplanned(model, machine, engine_options, 0).least_bytes
+    cache_bytes = min(engine_options.get("expert_cache_bytes", max(left, 0)), expert_bytes)
+    rates = beliefs.rates(cache_bytes, expert_bytes, lookahead=False)
+    return OnDisk(
+        **vars(_unplanned(model, machine, engine_options, cache_bytes, rates.hit_rate)),
+        expert_cache_bytes=cache_bytes,
+        hit_rate=rates.hit_rate,
+        engine_options={},
+        assumptions=rates.assumptions,
+    )
+
+
+def _decoding_bytes(model: Model, decoder: Plan, frames: int, sockets: int = 1) -> int:
+    """The RAM that decoding takes on one socket, with an expert cache of so many frames."""
+    layout = _own_layout(model)
+    return (
+        _resident_weight_bytes(layout, decoder) // sockets
+        + decoder.sizes[Arena.KV_CACHE]
+        + buffer_bytes(decoder, frames)
+        + frames * frame_bytes(layout)
+        + _program_bytes(model.spec.vocab_size)
+    )
+
+
+def _resident_weight_bytes(layout: Layout, plan: Plan) -> int:
+    """The weights that stay in RAM: all of them, all but the experts, or none."""
+    if plan.options.storage == "ram":
+        return layout.size_bytes
+    return 0 if plan.options.stream == "all" else layout.size_bytes - layout.bank_bytes
+
+
+def _program_bytes(vocab_size: int) -> int:
+    return _PYTHON_BYTES + _TOKENIZER_BYTES * vocab_size
+
+
 def _prompt_bytes(prefill: Plan, frames: int) -> int:
-    """A prompt that has to go one token at a time uses the decoder's buffers."""
+    """The buffers for prompts. A prompt that has to go one token at a time uses the decoder's."""
     return buffer_bytes(prefill, frames) if prefill.tokens > 1 else 0
 
 
 def _own_layout(model: Model) -> Layout:
-    """A model with layers left out may share the whole model's layout, but needs only its part."""
+    """The layout of only the weights that the model uses. One with layers left out may share the
+    whole model's layout, but needs only its part."""
     layout = model.layout()
     if model.spec.skip_layers:
         return Layout.of(model.spec.graph, model.weights.source.quant_of, layout.tile)
@@ -160,8 +235,8 @@ def _own_layout(model: Model) -> Layout:
 
 
 def _loading_bytes(model: Model, layout: Layout) -> int:
-    """A matrix is held twice while it is tiled. That makes the peak only for the last ones, when
-    the other weights are in place and the KV cache is not."""
+    """What loading adds to the peak. A matrix is held twice while it is tiled, which makes the peak
+    only for the last ones, when the other weights are in place and the KV cache is not."""
     if isinstance(model.weights.source, Tiled):
         return 0
     return max(entry.size_bytes for entry in list(layout.entries.values())[-3:])

@@ -18,6 +18,7 @@ from cflow.host.open_file import OpenFile
 from cflow.hub.ids import HubId
 
 _MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
+_GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Headers(Header):
 
     format: Literal["gguf", "safetensors"]
     name: str
+    generation_config: bytes | None = None  # that file, if the model has one
 
 
 def download_bytes(source: PathLike) -> int:
@@ -54,6 +56,17 @@ def read_headers(source: PathLike) -> Headers:
     return Headers(header.settings, header.tensors, "gguf", gguf_shards.model_name(found))
 
 
+def generation_settings(headers: Headers) -> dict[str, Any]:
+    """The settings from which `load` would take the model's rules for generating."""
+    given = headers.settings
+    if headers.format == "gguf":
+        return {"repetition_penalty": given.get("general.sampling.penalty_repeat")}
+    if headers.generation_config is None:  # older models keep the same keys in config.json
+        return (given.get("text_config") or {}) | given
+    with malformed(_GENERATION_CONFIG, "JSON file"):
+        return dict(json.loads(headers.generation_config))
+
+
 def _on_hub(files: HubFiles) -> Headers:
     first = PurePosixPath(files.names[0])
     if is_gguf(first.name):
@@ -67,7 +80,7 @@ def _on_hub(files: HubFiles) -> Headers:
     sizes = {path.name: files.listing[str(path)] for path in paths if path.parent == first.parent}
     with malformed(files.model.repository, "model"):
         config = dict(json.loads(read(CONFIG, 0, _MAX_JSON_BYTES)))
-        return Headers(config, _tensors(sizes, read), "safetensors", files.model.repository)
+        return _of_safetensors(files.model.repository, config, sizes, read)
 
 
 def _in_folder(folder: Path, name: str) -> Headers:
@@ -78,7 +91,15 @@ def _in_folder(folder: Path, name: str) -> Headers:
     config = read_json(folder / CONFIG)
     sizes = {path.name: path.stat().st_size for path in folder.glob("*") if path.is_file()}
     with malformed(folder, "model folder"):
-        return Headers(config, _tensors(sizes, read), "safetensors", name)
+        return _of_safetensors(name, config, sizes, read)
+
+
+def _of_safetensors(
+    name: str, config: dict[str, Any], sizes: dict[str, int], read: Callable[[str, int, int], bytes]
+) -> Headers:
+    size_bytes = sizes.get(_GENERATION_CONFIG)
+    generation = None if size_bytes is None else read(_GENERATION_CONFIG, 0, size_bytes)
+    return Headers(config, _tensors(sizes, read), "safetensors", name, generation)
 
 
 def _tensors(

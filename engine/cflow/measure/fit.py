@@ -5,7 +5,7 @@ from typing import Any
 
 from cflow.analysis.dry_run import options_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
-from cflow.analysis.fit_source import Runnable, Unrunnable, subject_of
+from cflow.analysis.fit_source import Candidate, candidate_of
 from cflow.analysis.placement import USABLE_SHARE, Fit, OnDisk, usable_bytes
 from cflow.analysis.placing import place_in_ram, place_on_disk
 from cflow.errors import check_int, require
@@ -16,6 +16,8 @@ from cflow.measure.prediction import with_speeds
 from cflow.model.spec import ModelSpec
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS
 from cflow.weights.model import Model
+
+_CANNOT_RUN = "The engine cannot run this model, so these figures are for one that could."
 
 
 def fit(
@@ -45,71 +47,77 @@ def fit(
     A mixture that does not fit is also placed `on_disk`, and the RAM that is left becomes its
     expert cache. With `expert_cache_bytes` or `lookahead`, any mixture is placed so. `hit_rate`
     and `guess_rate` are as for `predict`.
+
+    For a family that the engine cannot run, the result holds what the headers prove, and None for
+    the rest. Its speeds are then upper limits.
     """
     beliefs = Beliefs(hit_rate, guess_rate)
     given = {"expert_cache_bytes": expert_cache_bytes, "lookahead": lookahead}
     asked = {name: OPTIONS[name].checked(name, v) for name, v in given.items() if v is not None}
     if context is not None:
         context = OPTIONS["context"].checked("context", context)
-    subject = subject_of(source, quant, head_quant, knobs)
+    candidate = candidate_of(source, quant, head_quant, knobs)
+    name, model = candidate.name, candidate.model
+    lack = "has no experts" if candidate.has_experts is False else "has no experts of a known size"
     require(
-        subject.has_experts or not any(asked.values()),
-        f"{subject.name} has no experts. Leave expert_cache_bytes and lookahead out.",
+        candidate.has_experts or not any(asked.values()),
+        f"{name} {lack}. Leave expert_cache_bytes and lookahead out.",
     )
     options: dict[str, Any] = {"context": context, "threads": threads}
-    model = subject.model if isinstance(subject, Runnable) else None
+    plannable = model if isinstance(model, Model) else None
     if kv_cache is not None:
         options["kv_cache"] = OPTIONS["kv_cache"].checked("kv_cache", kv_cache)
         require(
-            model or kv_cache == "float",
-            f"The engine does not run {subject.name}, so its 8-bit KV cache has no known size. "
+            plannable or kv_cache == "float",
+            f"The engine does not run {name}, so its 8-bit KV cache has no known size. "
             "Leave kv_cache out.",
         )
-    computer = with_speeds(machine, model, options)
+    computer = with_speeds(machine, plannable, options)
     require(
         computer.ram_bytes,
         f"The description of {computer.name} does not say how much RAM it has. Add, say, "
         '"ram_bytes": 16e9 to its file, or use machine.replace(ram_bytes=16e9).',
     )
     assert computer.ram_bytes
-    if model:
-        resolved = options_on(computer, model, options)
+    if plannable:
+        resolved = options_on(computer, plannable, options)
         context, threads = resolved.context, resolved.threads
-        limit = model.spec.graph.max_context
-        check_int("context", context, 1, limit, f"the engine runs {subject.name} no further")
-    context = context or min(DEFAULT_CONTEXT, subject.trained_context or DEFAULT_CONTEXT)
+        limit = plannable.spec.graph.max_context
+        check_int("context", context, 1, limit, f"the engine runs {name} no further")
+    context = context or min(DEFAULT_CONTEXT, candidate.trained_context or DEFAULT_CONTEXT)
     threads = computer.cores if threads is None else threads
     threads = check_int("threads", threads, 1, computer.cores, f"the cores of {computer.name}")
+    if not plannable:
+        options |= {"context": context, "threads": threads}
     prompt = context if prompt_tokens is None else prompt_tokens
     prompt = check_int("prompt_tokens", prompt, 1, context, "it must lie within the context")
 
-    if isinstance(subject, Unrunnable):
-        in_ram = subject.outline.place_in_ram(computer, context, prompt, threads)
-    else:
-        in_ram = place_in_ram(subject.model, computer, prompt, options)
-    if not subject.has_experts or (in_ram.fits and not asked):
-        on_disk = None
-    elif isinstance(subject, Unrunnable):
-        on_disk = subject.outline.place_on_disk(computer, context, prompt, threads, asked, beliefs)
-    else:
-        on_disk = place_on_disk(subject.model, computer, prompt, options | asked, beliefs)
+    in_ram, on_disk = place_in_ram(model, computer, prompt, options), None
+    if candidate.has_experts and (asked or in_ram.fits is False):
+        on_disk = place_on_disk(model, computer, prompt, options | asked, beliefs)
     return Fit(
         **vars(in_ram),
-        model=subject.name,
-        quant=subject.quant,
+        model=name,
+        quant=candidate.quant,
         context=context,
-        trained_context=subject.trained_context,
+        trained_context=candidate.trained_context,
         prompt_tokens=prompt,
         machine=computer.name,
         ram_bytes=computer.ram_bytes,
         usable_bytes=usable_bytes(computer),
-        runs=subject.runs,
+        runs=not candidate.refusal,
+        speeds_are_limits=not plannable,
         on_disk=on_disk,
-        assumptions=(*subject.assumptions, *_about_machine(computer, threads, on_disk)),
+        assumptions=tuple(_assumptions(candidate, computer, threads, on_disk)),
     )
 
 
-def _about_machine(machine: Machine, threads: int, on_disk: OnDisk | None) -> Iterator[str]:
+def _assumptions(
+    candidate: Candidate, machine: Machine, threads: int, on_disk: OnDisk | None
+) -> Iterator[str]:
+    if refusal := candidate.refusal:
+        yield f"{_CANNOT_RUN} {refusal}"
+    yield from candidate.assumptions
     speeds = machine.speeds
     assert speeds
     yield (

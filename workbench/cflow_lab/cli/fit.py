@@ -5,6 +5,7 @@ from typing import Any
 
 import cflow
 from cflow.analysis.expert_hits import GUESS_RATE
+from cflow.analysis.placement import Fit, about_engine
 from cflow.errors import require
 from cflow.host.data_sheet import DataSheet
 from cflow.host.units import GIB
@@ -20,6 +21,7 @@ from cflow_lab.cli.common import (
     parse_bytes,
 )
 from cflow_lab.cli.output import show
+from cflow_lab.cli.wording import as_flags, reworded
 
 _DATA_SHEET = [field.name for field in dataclasses.fields(DataSheet) if field.name != "name"]
 
@@ -101,4 +103,16 @@ def fit(given: Arguments) -> None:
     options |= chosen(given, ["expert_cache_bytes", "lookahead", "hit_rate", "guess_rate"])
     options |= chosen(given, ["kv_cache", *MODEL_KNOBS])
     answer = cflow.fit(source, machine=machine, **options)
-    show(given, answer, answer.to_json())
+    show(given, _for_the_shell(answer, given), answer.to_json())
+
+
+def _for_the_shell(answer: Fit, given: Arguments) -> Fit:
+    """The same answer, whose sentences name flags where they named Python's keywords and calls."""
+    options = answer.on_disk.engine_options if answer.on_disk else {}
+    sentences = (
+        f"With its experts on disk, it is `cflow-lab generate` with {as_flags(options)}."
+        if sentence == about_engine(options)
+        else reworded(sentence, given)
+        for sentence in answer.assumptions
+    )
+    return dataclasses.replace(answer, assumptions=tuple(sentences))

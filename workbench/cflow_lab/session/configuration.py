@@ -27,7 +27,7 @@ class Configuration:
     values: dict[str, Any]  # as they took effect: with the preset's delays, the real threads...
     usual_values: dict[str, Any]  # of the same model, with no control moved
     file_version: int  # training again replaces a model's file under the same name
-    sizes: ModelBytes
+    sizes: ModelBytes[int]
     disk_bytes: int  # these two are for one token
     path_bytes: int
     expert_cache_bytes: int = 0

@@ -198,7 +198,7 @@ class Subject:
             return None
 
     @cached_property
-    def sizes(self) -> ModelBytes:
+    def sizes(self) -> ModelBytes[int]:
         return ModelBytes.of(self.model, self.layout, self.settings.position)
 
     @property

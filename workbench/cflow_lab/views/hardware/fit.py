@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 import cflow
 from cflow.analysis.mixes import mix_named
-from cflow.analysis.placement import Fit, OnDisk, Placement
+from cflow.analysis.placement import UNKNOWN, Fit, OnDisk, Placement, size_or_unknown
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS
@@ -49,7 +49,7 @@ _MODEL_SETTINGS = ("preset", "size", "model", "quant", *WIRING_KNOBS)
 
 
 @dataclass(frozen=True)
-class _Request:
+class _FitRequest:
     """All that an answer depends on, besides the model."""
 
     quant: str
@@ -59,7 +59,7 @@ class _Request:
     machine: Machine = field(compare=False)
 
     def keywords(self, subject: Subject, source: str) -> dict[str, Any]:
-        """Those of `cflow.fit`, but for the machine. Without a `source`, for the open model."""
+        """The keywords of `cflow.fit` but the machine. No `source` means the open model."""
         is_rounded = not source and self.quant == subject.settings.quant
         rounding = {} if is_rounded else rounding_for(self.quant)
         sizes = {"context": self.context, "prompt_tokens": self.prompt_tokens}
@@ -67,14 +67,16 @@ class _Request:
 
 
 @question("Predicting", depends_on=_MODEL_SETTINGS, uses_machine=True)
-def _fit_open_model(subject: Subject, _: Job, request: _Request) -> Fit:
+def _fit_open_model(subject: Subject, _: Job, request: _FitRequest) -> Fit:
     model = subject.model if request.quant == subject.settings.quant else subject.model.unrounded()
     return cflow.fit(model, machine=request.machine, **request.keywords(subject, ""))
 
 
 @question("Reading the model's description, and predicting", depends_on=(), uses_machine=True)
-def _fit_named_model(subject: Subject, _: Job, request: _Request, source: str, version: int) -> Fit:
-    """`version` only tells a file from an earlier one of the same name."""
+def _fit_named_model(
+    subject: Subject, _: Job, request: _FitRequest, source: str, version: int
+) -> Fit:
+    """The fit of a model by its name. `version` tells a file from an earlier one of that name."""
     return cflow.fit(source, machine=request.machine, **request.keywords(subject, source))
 
 
@@ -128,7 +130,7 @@ class FitView(View):
         name = source or self._subject.configuration.name
         return f"{name}, on {request.machine.name}", "\n".join([*lines, f"print({asked})\n"])
 
-    def _request(self) -> _Request:
+    def _request(self) -> _FitRequest:
         source, settings = as_pasted(self._model.value), self._subject.settings
         quant, context = self._quant.value, self._context.value or None
         if quant == _AS_SET:  # for a named model, as it would be if that were opened
@@ -136,7 +138,9 @@ class FitView(View):
         machine = self._machine.machine()
         default = DEFAULT_CONTEXT if source else self._subject.spec.context_within(DEFAULT_CONTEXT)
         prompt_tokens = min(self._prompt.value, context or default) or None
-        return _Request(quant, context, prompt_tokens, repr(dataclasses.asdict(machine)), machine)
+        return _FitRequest(
+            quant, context, prompt_tokens, repr(dataclasses.asdict(machine)), machine
+        )
 
     def _answer(self) -> Answer:
         session, request, source = self._session, self._request(), as_pasted(self._model.value)
@@ -156,7 +160,7 @@ def _contexts(*more: int) -> list[tuple[str, int]]:
 
 
 def fit_answer(fit: Fit, machine: str) -> Answer:
-    """`machine` is what to call it in a sentence."""
+    """The view's answer. `machine` is what a sentence calls the machine."""
     placements: dict[str, Placement] = {_IN_RAM: fit}
     if fit.on_disk:
         placements[_ON_DISK] = fit.on_disk
@@ -175,45 +179,55 @@ def fit_answer(fit: Fit, machine: str) -> Answer:
 
 
 def _title(fit: Fit, machine: str) -> str:
-    needs = f"it needs {size_text(fit.total_bytes)}, and {size_text(fit.usable_bytes)} is usable"
+    needs = f"it needs {fit.total_text}, and {size_text(fit.usable_bytes)} is usable"
     if fit.fits:
         title = f"Yes, {fit.model} fits on {machine}: {needs}"
-    elif fit.on_disk and fit.on_disk.fits:
+    elif fit.fits_only_on_disk:
         title = f"Only with its experts on disk does {fit.model} fit on {machine}"
+    elif fit.is_undecided:
+        title = f"Whether {fit.model} fits on {machine} is unknown: {needs}"
     else:
         title = f"No, {fit.model} does not fit on {machine}: {needs}"
     return title if fit.runs else f"{title}. But cflow cannot run this model"
 
 
-def _parts(placement: Placement) -> dict[str, int]:
+def _parts(placement: Placement) -> dict[str, int | None]:
+    """The size of each part of the RAM that it takes, or None where that is unknown."""
     parts = {"weights": placement.weight_bytes, "KV cache": placement.kv_bytes}
     if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
         parts["expert cache"] = placement.expert_cache_bytes
-    return parts | {"the program": placement.total_bytes - sum(parts.values())}
+    return parts | {"the program": placement.least_bytes - sum(filter(None, parts.values()))}
 
 
 def _cards(fit: Fit, shown: Placement) -> str:
-    """A model that does not fit has no speed on this machine."""
+    """The RAM, the speed and the wait. A model that does not fit has no speed on this machine."""
     where = "" if shown is fit else ", with experts on disk"
     of_ram = Change(f"of the machine's {size_text(fit.ram_bytes)}{where}")
-    cards = [card("ram", "of RAM", size_text(shown.total_bytes), of_ram, "analytic")]
-    if shown.fits and shown.tokens_per_second:
-        empty = Change(f"{speed_text(shown.first_tokens_per_second)} with an empty context")
-        prompt = Change(f"after a prompt of {fit.prompt_tokens:,}")
-        speed, wait = speed_text(shown.tokens_per_second), time_text(shown.first_token_seconds)
-        cards.append(card("decoding", "tokens/s", speed, empty, "predicted"))
-        cards.append(card("prompt", "to the first token", wait, prompt, "predicted"))
+    ram = card("ram", "of RAM", shown.total_text, of_ram, "analytic")
+    full, empty = shown.tokens_per_second, shown.first_tokens_per_second
+    limit = "at most " if fit.speeds_are_limits else ""
+    if shown.fits and full and empty:
+        at_first = Change(f"{limit}{speed_text(empty)} with an empty context")
+        speed = card("decoding", "tokens/s", limit + speed_text(full), at_first, "predicted")
     else:
-        would = "" if shown.fits else f"{speed_text(fit.tokens_per_second)} predicted with more RAM"
-        cards.append(empty_card("decoding", "tokens/s", small(would)))
-        cards.append(empty_card("prompt", "to the first token", ""))
-    return row_of(cards)
+        would = f"{limit}{speed_text(full)} predicted with more RAM" if full else UNKNOWN
+        speed = empty_card("decoding", "tokens/s", small(would))
+    if shown.fits and (seconds := shown.first_token_seconds):
+        prompt = Change(f"after a prompt of {fit.prompt_tokens:,}")
+        wait = card("prompt", "to the first token", time_text(seconds), prompt, "predicted")
+    else:
+        note = small(UNKNOWN) if shown.first_token_seconds is None else ""
+        wait = empty_card("prompt", "to the first token", note)
+    return row_of([ram, speed, wait])
 
 
 def _bars(fit: Fit, placements: dict[str, Placement]) -> Chart:
-    """A bar that does not fit passes the tick of the usable RAM."""
-    bars = [Bar(name, _parts(one), tick=fit.usable_bytes) for name, one in placements.items()]
-    unit = size_unit("RAM", max(fit.usable_bytes, fit.total_bytes))
+    """A bar for each placement. One that does not fit passes the tick of the usable RAM."""
+    bars = []
+    for name, placement in placements.items():
+        known = {part: size for part, size in _parts(placement).items() if size is not None}
+        bars.append(Bar(name, known, tick=fit.usable_bytes))
+    unit = size_unit("RAM", max(fit.usable_bytes, fit.least_bytes))
     return stacked_bars(bars, unit, tick_name="usable RAM", tick_tint=RED, row_height=36)
 
 
@@ -221,7 +235,9 @@ def _notes(fit: Fit, placements: dict[str, Placement]) -> str:
     """The size of each part, since some are too small to see, and what was assumed."""
     sentences = []
     for name, placement in placements.items():
-        sizes = ", ".join(f"{part} {size_text(size)}" for part, size in _parts(placement).items())
+        sizes = ", ".join(
+            f"{part} {size_or_unknown(size)}" for part, size in _parts(placement).items()
+        )
         sentence = f"With {name}: {sizes}."
         if placement.disk_bytes:
             sentence += f" The experts take {size_text(placement.disk_bytes)} on the disk."
