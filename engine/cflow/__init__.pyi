@@ -27,8 +27,8 @@ from .model.spec import ModelSpec as ModelSpec
 from .runtime.engine import Engine as Engine
 from .runtime.token import Token as Token
 from .studies.claims import claims as claims
-from .studies.sweep import load_sweep as load_sweep
-from .studies.sweep import sweep as sweep
+from .studies.sweeps.api import sweep as sweep
+from .studies.sweeps.records import load_sweep as load_sweep
 from .training.api import train as train
 from .training.pruning import prune as prune
 from .training.retrofit.api import retrofit as retrofit

@@ -9,7 +9,7 @@ import pytest
 import cflow
 from cflow.runtime import options
 from cflow.runtime.options import OPTIONS
-from cflow.studies.sweep_point import KEYS
+from cflow.studies.sweeps.point import KEYS
 from cflow_lab.cli.common import add_engine_flags, engine_options
 
 RELEASED = {

@@ -1,8 +1,8 @@
 """One point of a sweep: the settings that it may have, and how it is measured."""
 
 import dataclasses
-import hashlib
 import platform
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +12,6 @@ from cflow.analysis.placement import Placement
 from cflow.analysis.traffic import traffic
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named, spec_named
-from cflow.host.files import PathLike
 from cflow.host.machine import machine, machine_from_json
 from cflow.measure.fit import fit
 from cflow.measure.prediction import predict
@@ -23,53 +22,31 @@ from cflow.model.spec import ModelSpec
 from cflow.model.wirings import Wiring
 from cflow.runtime.options import OPTIONS
 from cflow.simd.jit import instruction_set
-from cflow.studies import sweep_file
-from cflow.studies.sweep_grid import Point, key_of, only
-from cflow.studies.sweep_quality import score
-from cflow.studies.sweep_timing import time_random_tokens, time_text
+from cflow.studies.sweeps.fingerprints import hash_of
+from cflow.studies.sweeps.grid import Base, InMemory, Point, only, spec_of
+from cflow.studies.sweeps.measured import score, time_random_tokens, time_text
+from cflow.studies.sweeps.records import Record
 from cflow.training.api import train
 from cflow.training.settings import Settings
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 
-Base = Model | ModelSpec | PathLike
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
 _TIMED_TOKENS = 32  # in each run
 _BELIEFS = ["hit_rate", "guess_rate"]  # what a prediction assumes of the cache and of lookahead
+_FIT_OPTIONS = ["threads", "kv_cache", "expert_cache_bytes", "lookahead"]
 _FIT_SPEEDS = ("tokens_per_second", "first_tokens_per_second", "first_token_seconds")
 # Raise a measure's number whenever the same inputs would give it other results, so that no sweep
 # is resumed across the change. Files without a number come from method 1.
 METHODS = {"speed": 2, "quality": 2, "predict": 2, "misses": 2, "fit": 3, "training": 2}
+_ROUNDING = ["quant", "head_quant"]
+# The settings that a point may have beside those of its spec
 KEYS = {
-    "speed": [
-        "quant",
-        "head_quant",
-        "tokens",
-        "depth",
-        "prefill",
-        *(k for k in OPTIONS if k != "context"),
-    ],
-    "quality": [
-        "quant",
-        "head_quant",
-        "tokens",
-        "max_tokens",
-        *(k for k in OPTIONS if k != "sequences"),
-    ],
-    "predict": ["quant", "head_quant", "machine", "position", "sockets", *_BELIEFS, *OPTIONS],
-    "misses": ["quant", "head_quant", "machine", "position", "warm", *OPTIONS],
-    "fit": [
-        "quant",
-        "head_quant",
-        "machine",
-        "context",
-        "prompt_tokens",
-        "threads",
-        "kv_cache",
-        "expert_cache_bytes",
-        "lookahead",
-        *_BELIEFS,
-    ],
+    "speed": [*_ROUNDING, "tokens", "depth", "prefill", *(k for k in OPTIONS if k != "context")],
+    "quality": [*_ROUNDING, "tokens", "max_tokens", *(k for k in OPTIONS if k != "sequences")],
+    "predict": [*_ROUNDING, "machine", "position", "sockets", *_BELIEFS, *OPTIONS],
+    "misses": [*_ROUNDING, "machine", "position", "warm", *OPTIONS],
+    "fit": [*_ROUNDING, "machine", "context", "prompt_tokens", *_FIT_OPTIONS, *_BELIEFS],
     "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(Settings))],
 }
 
@@ -92,15 +69,13 @@ class Setup:
         return changes
 
     def spec_at(self, base: Base, point: Point) -> ModelSpec:
-        if isinstance(base, Model | ModelSpec):
-            return (base.spec if isinstance(base, Model) else base).replace(**self.changes(point))
+        if isinstance(base, InMemory):
+            return spec_of(base).replace(**self.changes(point))
         return spec_named(point.get("preset", base), point.get("size"), **self.changes(point))
 
 
-def run_point(
-    base: Base, setup: Setup, point: Point, known_quality: Point | None = None
-) -> sweep_file.Record:
-    """A `base` that is a model or a spec has been rewired for this point already."""
+def run_point(base: Base, setup: Setup, point: Point, known_quality: Point | None = None) -> Record:
+    """Measure one point. A `base` that is a model or a spec has been rewired for it already."""
     try:
         if setup.measure == "training":
             result = _train(base, setup, point)
@@ -144,7 +119,8 @@ def _time(model: Model, point: Point) -> Point:
 
 
 def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> Point:
-    """It is timed first, so that an option that the engine refuses wastes no scoring."""
+    """A point's speed and quality on the text. The timing comes first, so that an option that the
+    engine refuses wastes no scoring."""
     tokens, context = point.get("tokens", _TIMED_TOKENS), window_length(point.get("context"), model)
     timing = time_text(model, setup.documents, tokens, context, only(point, OPTIONS))
     if known:
@@ -157,8 +133,7 @@ def _quality(model: Model, setup: Setup, point: Point, known: Point | None) -> P
 
 
 def _predict(model: Model, point: Point) -> Point:
-    keys = [key for key in KEYS["predict"] if key not in ("quant", "head_quant")]
-    result = predict(model, **only(_with_machine(point), keys))
+    result = predict(model, **_keywords(point, "predict", without=_ROUNDING))
     return {
         "basis": "predicted",
         "tokens_per_second": result.tokens_per_second,
@@ -172,20 +147,19 @@ def _predict(model: Model, point: Point) -> Point:
 
 
 def _simulate(model: Model, point: Point) -> Point:
-    keys = [key for key in KEYS["misses"] if key not in ("quant", "head_quant")]
-    result = misses(model, **only(_with_machine(point), keys))
+    result = misses(model, **_keywords(point, "misses", without=_ROUNDING))
     counts = {"l1": result.l1, "l2": result.l2, "l3": result.l3}
     return {"basis": "simulated", **counts, "sampled": result.sampled, "caches_of": result.machine}
 
 
 def _fit(base: Base, setup: Setup, point: Point) -> Point:
-    """A row describes one placement: with the experts on disk if `fit` put them there."""
+    """A row for one placement: with the experts on disk if `fit` put them there."""
     source, knobs = base, {}
-    if not isinstance(base, Model | ModelSpec):
+    if not isinstance(base, InMemory):
         source, knobs = point.get("preset", base), setup.changes(point)
         if "size" in point or knobs.keys() - set(MODEL_KNOBS):  # no stored weights have this shape
             source, knobs = spec_named(source, point.get("size"), **knobs), {}
-    answer = fit(source, **only(_with_machine(point), KEYS["fit"]), **knobs)
+    answer = fit(source, **_keywords(point, "fit"), **knobs)
     placement = answer.on_disk or answer
     figures = {f.name: getattr(placement, f.name) for f in dataclasses.fields(Placement)}
     if not placement.fits:
@@ -204,20 +178,19 @@ def _fit(base: Base, setup: Setup, point: Point) -> Point:
     }
 
 
-def _with_machine(point: Point) -> Point:
-    """A Machine is stored in a point as its JSON."""
-    stored = point.get("machine")
-    return point | {"machine": machine_from_json(stored)} if isinstance(stored, dict) else point
+def _keywords(point: Point, measure: str, without: Collection[str] = ()) -> Point:
+    """The point's settings, as the measure's function takes them."""
+    keywords = only(point, [key for key in KEYS[measure] if key not in without])
+    if isinstance(keywords.get("machine"), dict):  # a Machine is stored in a point as its JSON
+        keywords["machine"] = machine_from_json(keywords["machine"])
+    return keywords
 
 
 def _train(base: Base, setup: Setup, point: Point) -> Point:
-    if isinstance(base, Model | ModelSpec):
-        spec = base.spec if isinstance(base, Model) else base
-    else:
-        spec = setup.spec_at(base, point)
+    spec = spec_of(base) if isinstance(base, InMemory) else setup.spec_at(base, point)
     assert setup.folder
-    out = setup.folder / f"{hashlib.sha256(key_of(point).encode()).hexdigest()[:12]}.safetensors"
-    training = train(spec, out=out, **only(point, KEYS["training"])).card.training
+    out = setup.folder / f"{hash_of(point)[:12]}.safetensors"
+    training = train(spec, out=out, **_keywords(point, "training")).card.training
     if training["step"] * training["batch"] * training["sequence"] < training["tokens"]:
         raise KeyboardInterrupt  # it ended early and is saved; the sweep must not go on
     loss = training["validation_loss"][-1][1]

@@ -13,7 +13,7 @@ import slow_hub as stand_in
 from cflow.formats import places
 from cflow.formats.gguf.export import export_gguf
 from cflow.formats.shipped import shipped_path
-from cflow.studies.sweep_point import METHODS
+from cflow.studies.sweeps.point import METHODS
 from cflow.weights.sources import Arrays
 
 TINY = cflow.preset("standard", size="tiny")
@@ -60,7 +60,7 @@ def test_a_later_shard_of_a_gguf(tmp_path, sweep, monkeypatch):
     shards = [tmp_path / f"model-0000{number}-of-00002.gguf" for number in (1, 2)]
     for shard in shards:
         shard.write_bytes(b"GGUF and its tensors")
-    monkeypatch.setattr("cflow.studies.sweep_point._model", lambda *_: cflow.random_model(LLAMA))
+    monkeypatch.setattr("cflow.studies.sweeps.point._model", lambda *_: cflow.random_model(LLAMA))
     sweep(tmp_path)  # a folder stands for its only GGUF model
     shards[1].write_bytes(b"GGUF and other tensors")
     with refused():

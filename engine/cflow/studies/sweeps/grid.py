@@ -10,13 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from cflow.errors import CflowError, brief, check_choice, require
+from cflow.host.files import PathLike
 from cflow.host.machine import Machine
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
+from cflow.model.spec import ModelSpec
 from cflow.model.wirings import BUILT_IN, Wiring
+from cflow.weights.model import Model
 
 MAX_POINTS = 100_000
 Point = dict[str, Any]
+InMemory = Model | ModelSpec
+Base = InMemory | PathLike  # what the points change: one of those, or a model's name or path
+
+
+def spec_of(base: InMemory) -> ModelSpec:
+    return base.spec if isinstance(base, Model) else base
 
 
 def key_of(point: Point) -> str:
@@ -54,7 +63,8 @@ def points_of(
 
 
 def _axis(name: str, values: Any) -> list[Any]:
-    """A list is always an axis. So a setting that is itself a list goes inside another."""
+    """The values of one setting. A list is always an axis, so a setting that is itself a list goes
+    inside another."""
     several = isinstance(values, list | range) or getattr(values, "ndim", 0) > 0
     several |= isinstance(values, tuple) and name != "tile"
     axis = list(islice(values, MAX_POINTS + 1)) if several else [values]
@@ -75,7 +85,8 @@ def _axis(name: str, values: Any) -> list[Any]:
 
 
 def _name_of(wiring: Any, functions: dict[str, Wiring]) -> str:
-    """A function cannot be stored, so a point holds its name, and `functions` gains it."""
+    """The name that a point holds for a wiring. A function cannot be stored, so `functions` gains
+    it under that name."""
     if not callable(wiring):
         check_choice("A wiring, unless it is a function,", wiring, BUILT_IN)
         return str(wiring)

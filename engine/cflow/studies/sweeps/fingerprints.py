@@ -22,9 +22,9 @@ from cflow.host.machine import machine
 from cflow.hub.ids import HubId
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec, describe_spec
+from cflow.studies.sweeps.grid import Base, InMemory
 from cflow.text.corpus import read_documents
 from cflow.training.sampled import SAMPLED, sampled_corpus
-from cflow.weights.model import Model
 from cflow.weights.random import RandomSource
 from cflow.weights.sources import Quantised, Source, row_chunks
 
@@ -38,11 +38,9 @@ def hash_of(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def fingerprints(
-    base: Model | ModelSpec | PathLike, points: Points, measure: str
-) -> dict[str, str]:
-    """For the base if it is a name or a path, and for all that the points name, a hash of what it
-    holds now."""
+def fingerprints(base: Base, points: Points, measure: str) -> dict[str, str]:
+    """A hash of what each input holds now: the base if it is a name or a path, and all that the
+    points name."""
     of_model = _headers if measure in ("fit", "training") else _model_files
     readers: dict[str, Callable[[Any], Any]] = {
         "preset": of_model,
@@ -52,13 +50,13 @@ def fingerprints(
     }
     named = {name: readers[key] for key, name in _names(points)}
     found = {name: _fingerprint(read, name) for name, read in named.items()}
-    if not isinstance(base, Model | ModelSpec) and "preset" not in points[0]:
+    if not isinstance(base, InMemory) and "preset" not in points[0]:
         found[THE_MODEL] = _fingerprint(of_model, base)
     return found
 
 
-def fingerprint_in_memory(base: Model | ModelSpec) -> str:
-    """A Model is known by what it holds, since its file may have been replaced after loading."""
+def fingerprint_in_memory(base: InMemory) -> str:
+    """A hash of the base itself, since a Model's file may have been replaced after loading."""
     if isinstance(base, ModelSpec):
         return hash_of(describe_spec(base))
     tensors = base.trained_graph.tensors | base.spec.graph.tensors  # with skipped layers'
@@ -101,7 +99,7 @@ def _fingerprint(read: Callable[[Any], Any], source: PathLike) -> str:
 
 
 def _headers(source: PathLike) -> Any:
-    """For a measure that reads no weights, and so must not download them."""
+    """A model's headers, for a measure that reads no weights and so must not download them."""
     headers = headers_of(source)
     if headers is None:
         return _model_files(source)
@@ -143,8 +141,8 @@ def _weights(source: Source, tensors: list[Tensor]) -> Iterator[bytes]:
 
 
 def _hash_file(path: Path) -> str:
-    """A file is read again only if it has been written to. The ctime reveals a writer that puts
-    the old mtime back."""
+    """A hash of a file, which is read again only if it has been written to. The ctime reveals a
+    writer that puts the old mtime back."""
     status = path.stat()
     stamp = status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
     return _hash_once(path.resolve(), stamp)

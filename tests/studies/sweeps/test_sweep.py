@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import cflow
-from cflow.studies import sweep_file
-from cflow.studies.sweep import run_point
+from cflow.studies.sweeps.api import run_point
+from cflow.studies.sweeps.records import append, resume
 
 TINY = cflow.preset("standard", size="tiny")
 GRID = {"top_k": [1, 2, 9], "tile": [(8, 32), "row_major"], "machine": "xeon-e5-2650"}
@@ -38,7 +38,7 @@ def test_a_killed_sweep_resumes_and_loses_nothing(tmp_path, monkeypatch):
         file.write('{"point": {"top_')  # a line that the crash cut short
     assert cflow.load_sweep(path).l1.count() == 3
     monkeypatch.setattr(
-        "cflow.studies.sweep.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
+        "cflow.studies.sweeps.api.run_point", lambda *job: ran.append(job[2]) or run_point(*job)
     )
     assert cflow.sweep(TINY, grid, measure="misses", out=path).l1.count() == 4
     assert [(point["top_k"], point["tile"]) for point in ran] == [(2, "row_major")]
@@ -102,14 +102,14 @@ def test_a_bad_grid(grid, cause):
 
 
 def test_version_1_sweeps_open_for_ever():
-    table = cflow.load_sweep(Path(__file__).parents[1] / "fixtures" / "version1_sweep.jsonl")
+    table = cflow.load_sweep(Path(__file__).parents[2] / "fixtures" / "version1_sweep.jsonl")
     assert list(table.top_k) == [1, 2]
     assert list(table.tile) == [(8, 32), (8, 32)]
     assert list(table.basis) == ["simulated", "simulated"]
 
 
 def test_rows_of_an_older_method_are_kept_and_never_joined_by_new_ones(tmp_path):
-    released = Path(__file__).parents[1] / "fixtures" / "version1_sweep.jsonl"
+    released = Path(__file__).parents[2] / "fixtures" / "version1_sweep.jsonl"
     path = shutil.copy(released, tmp_path / "sweep.jsonl")
     with pytest.raises(cflow.CflowError, match="another release's method"):
         cflow.sweep("standard", {"top_k": [1, 2, 3], "tile": (8, 32)}, measure="misses", out=path)
@@ -151,7 +151,7 @@ def test_a_sweep_stops_when_its_model_is_replaced_under_it(tmp_path):
 
 
 def test_a_sweep_does_not_resume_on_an_edited_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("cflow.studies.sweep_point._train", lambda *_: {"validation_loss": 1.0})
+    monkeypatch.setattr("cflow.studies.sweeps.point._train", lambda *_: {"validation_loss": 1.0})
     corpus, out = tmp_path / "corpus.txt", tmp_path / "sweep.jsonl"
     corpus.write_text("One text.")
     cflow.sweep(TINY, {"corpus": corpus}, measure="training", out=out)
@@ -172,9 +172,9 @@ def test_a_sweep_knows_a_model_by_the_weights_that_it_holds(tmp_path):
 
 def test_a_file_that_no_kept_row_used_may_be_mended(tmp_path):
     out, subject = tmp_path / "out.jsonl", {"measure": "training", "method": 2}
-    sweep_file.resume(out, subject, {"a.txt": "1", "b.txt": "2"})
-    sweep_file.append(out, {"point": {"corpus": "a.txt"}, "result": {"perplexity": 3}})
-    sweep_file.append(out, {"point": {"corpus": "b.txt"}, "result": {"error": "It is empty."}})
-    assert len(sweep_file.resume(out, subject, {"a.txt": "1", "b.txt": "mended"})) == 1
+    resume(out, subject, {"a.txt": "1", "b.txt": "2"})
+    append(out, {"point": {"corpus": "a.txt"}, "result": {"perplexity": 3}})
+    append(out, {"point": {"corpus": "b.txt"}, "result": {"error": "It is empty."}})
+    assert len(resume(out, subject, {"a.txt": "1", "b.txt": "mended"})) == 1
     with pytest.raises(cflow.CflowError, match=r"a\.txt have changed"):
-        sweep_file.resume(out, subject, {"a.txt": "edited", "b.txt": "mended"})
+        resume(out, subject, {"a.txt": "edited", "b.txt": "mended"})

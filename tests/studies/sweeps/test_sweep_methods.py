@@ -7,7 +7,7 @@ differs, raise the measure's number, and record the new figures under it.
 import pytest
 
 import cflow
-from cflow.studies.sweep_point import METHODS
+from cflow.studies.sweeps.point import METHODS
 
 # The options are given whose defaults follow the computer that runs the test.
 ENGINE = {"threads": 2, "tile": (32, 64), "read_streams": 1, "activations": "f32"}

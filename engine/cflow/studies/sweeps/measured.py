@@ -1,4 +1,7 @@
-"""How a sweep times a point: on random tokens, or on the text on which its quality is measured."""
+"""What a sweep measures by running an engine: a point's speed, and its quality on a text.
+
+One point runs at a time on a host, since two would disturb each other's timings.
+"""
 
 import statistics
 import tempfile
@@ -10,14 +13,27 @@ from typing import Any
 
 from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import check_int, require
+from cflow.measure.divergence import side_by_side
 from cflow.measure.timer import decode_speed, placed_tokens
-from cflow.measure.windows import engine_for, windows_to_score
+from cflow.measure.windows import engine_for, window_length, windows_to_score
 from cflow.measure.workload import EngineRunner, Workload
 from cflow.runtime.engine import Engine, engine_with
-from cflow.studies.sweep_grid import Point
+from cflow.runtime.options import OPTIONS
+from cflow.studies.sweeps.grid import Point, key_of, only
 from cflow.text.corpus import Text
 from cflow.weights.model import Model
+from cflow.weights.tiles import ROW_MAJOR
 
+QUALITY_COLUMNS = (
+    "kl",
+    "kl_low",
+    "kl_high",
+    "same_argmax",
+    "perplexity",
+    "reference_perplexity",
+    "scored_tokens",
+)
+_PLACEMENT = ("threads", "storage", "stream")  # a model that is larger than RAM needs these
 _RUNS = 5  # after one that warms the caches
 
 
@@ -64,9 +80,38 @@ def _speeds(engine: Engine, speeds: list[float]) -> Point:
     }
 
 
+def quality_key(point: Point) -> str:
+    """A key that points with the same logits share, so that only one of them has to be scored."""
+    settings = {key: v for key, v in point.items() if key not in OPTIONS and key != "tokens"}
+    return key_of(settings | only(point, ["context"]) | _options_that_round(point))
+
+
+def score(model: Model, reference: Model, text: Text, point: Point) -> Point:
+    """The point's QUALITY_COLUMNS. The reference is never rounded by an option, so that the row
+    shows what the option costs."""
+    context = window_length(point.get("context"), model, reference)
+    windows = windows_to_score(reference, text, context, point.get("max_tokens"))
+    placement = only(point, _PLACEMENT)
+    with _host_lock():
+        result = side_by_side(
+            model, placement | _options_that_round(point), reference, placement, windows
+        )
+    figures = (
+        *(result.kl, result.low, result.high, result.same_argmax),
+        *(result.perplexity, result.reference_perplexity, result.tokens),
+    )
+    return dict(zip(QUALITY_COLUMNS, figures, strict=True))
+
+
+def _options_that_round(point: Point) -> Point:
+    """The only engine options that change a logit."""
+    row_major = ["tile"] if point.get("tile") == ROW_MAJOR else []
+    return only(point, ["activations", "kv_cache", *row_major])
+
+
 @contextmanager
-def host_lock() -> Iterator[None]:
-    """One point at a time on a host, whatever process or sweep it belongs to."""
+def _host_lock() -> Iterator[None]:
+    """A lock that every point on this host takes, whatever process or sweep it belongs to."""
     from filelock import FileLock
 
     with FileLock(Path(tempfile.gettempdir()) / "cflow-lab-timing.lock", mode=0o666):
@@ -75,9 +120,9 @@ def host_lock() -> Iterator[None]:
 
 @contextmanager
 def _alone() -> Iterator[Point]:
-    """Gives a result to fill in. Laying the weights out would disturb another point's timing, so
-    the engine is made inside this too."""
-    with host_lock():
+    """A result to fill in under the host's lock. Laying the weights out would disturb another
+    point's timing, so the engine is made inside this too."""
+    with _host_lock():
         result: Point = {"basis": "measured", "started": time.time()}
         yield result
         result["ended"] = time.time()

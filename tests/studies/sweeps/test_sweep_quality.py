@@ -7,7 +7,7 @@ import pytest
 import cflow
 from cflow.measure.windows import scored_windows
 from cflow.runtime.executor import Executor
-from cflow.studies import sweep_quality
+from cflow.studies.sweeps import measured
 from cflow.text.corpus import read_documents
 
 SHORT = {"max_tokens": 24, "tokens": 2}
@@ -17,9 +17,9 @@ LAPTOP = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")
 
 @pytest.fixture
 def scorings(monkeypatch):
-    calls, side_by_side = [], sweep_quality.side_by_side
+    calls, side_by_side = [], measured.side_by_side
     monkeypatch.setattr(
-        sweep_quality, "side_by_side", lambda *job: calls.append(job) or side_by_side(*job)
+        measured, "side_by_side", lambda *job: calls.append(job) or side_by_side(*job)
     )
     return calls
 

@@ -1,10 +1,9 @@
-"""A grid over spec, engine and training settings, as a tidy table."""
+"""`sweep`: a grid over spec, engine and training settings, as a tidy table."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +13,7 @@ from cflow.errors import CflowError, brief, check_callback, check_choice, requir
 from cflow.host.files import PathLike, as_path
 from cflow.model.spec import ModelSpec
 from cflow.model.wirings import BUILT_IN
-from cflow.studies import sweep_file
-from cflow.studies.sweep_grid import Point, key_of, only, points_of
-from cflow.studies.sweep_inputs import (
+from cflow.studies.sweeps.fingerprints import (
     THE_MODEL,
     THE_TEXT,
     fingerprint_in_memory,
@@ -24,8 +21,10 @@ from cflow.studies.sweep_inputs import (
     hash_of,
     require_unchanged,
 )
-from cflow.studies.sweep_point import KEYS, METHODS, SPEC_KEYS, Base, Setup, run_point
-from cflow.studies.sweep_quality import QUALITY_COLUMNS, quality_key
+from cflow.studies.sweeps.grid import Base, InMemory, Point, key_of, only, points_of, spec_of
+from cflow.studies.sweeps.measured import QUALITY_COLUMNS, quality_key
+from cflow.studies.sweeps.point import KEYS, METHODS, SPEC_KEYS, Setup, run_point
+from cflow.studies.sweeps.records import Record, append, resume, table_of
 from cflow.text.corpus import Text, documents_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -53,14 +52,14 @@ def sweep(
     """
     check_choice("measure", measure, KEYS)
     check_callback("progress", progress)
-    if not isinstance(base, Model | ModelSpec):
+    if not isinstance(base, InMemory):
         as_path(base, "The base, unless it is a model or a spec,")
     require(
         client is None or hasattr(client, "submit"),
         f"client must be a Dask client, not {brief(client)}.",
     )
     path = None if out is None else as_path(out, "out")
-    named = [] if isinstance(base, Model | ModelSpec) else ["preset", "size"]
+    named = [] if isinstance(base, InMemory) else ["preset", "size"]
     points, wirings = points_of(grid, measure, [*named, *SPEC_KEYS, *KEYS[measure]])
     require(
         path or measure != "training",
@@ -87,12 +86,12 @@ def sweep(
     )
     hub_headers.cache_clear()  # the hub may have moved on since they were read
     inputs = fingerprints(base, points, measure)
-    if path and isinstance(base, Model | ModelSpec):  # these cannot change during the sweep
+    if path and isinstance(base, InMemory):  # these cannot change during the sweep
         inputs[THE_MODEL] = fingerprint_in_memory(base)
     if setup.documents:
         inputs[THE_TEXT] = hash_of(setup.documents)
-    subject = {"measure": measure, "method": METHODS[measure]} | _identity(base)
-    records = sweep_file.resume(path, subject, inputs) if path else []
+    identity = {"measure": measure, "method": METHODS[measure]} | _identity(base)
+    records = resume(path, identity, inputs) if path else []
     for record in records:
         _require_same_wiring(base, setup, record)
     finished = {key_of(record["point"]): record for record in records}
@@ -108,49 +107,13 @@ def sweep(
         done += 1
         finished[key_of(record["point"])] = record
         if path:
-            sweep_file.append(path, record)
+            append(path, record)
         if progress:
             progress(done, len(points))
     records = [finished[key_of(point)] for point in points]
     errors = [record["result"].get("error") for record in records]
     require(not all(errors), f"Every point failed. The first: {errors[0]}")
-    return _table(records)
-
-
-def load_sweep(path: PathLike) -> pandas.DataFrame:
-    """Every point that a sweep has saved."""
-    return _table(sweep_file.read_sweep(as_path(path))[1])
-
-
-def _table(records: Sequence[sweep_file.Record]) -> pandas.DataFrame:
-    import pandas
-
-    rows = [record["point"] | record["result"] for record in records]
-    described = [row for row in rows if isinstance(row.get("machine"), dict)]
-    for row, label in zip(described, _labels([row["machine"] for row in described]), strict=True):
-        row["machine"] = label
-    return pandas.DataFrame(
-        [{k: tuple(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows]
-    )
-
-
-def _labels(machines: list[dict[str, Any]]) -> list[str]:
-    """Each machine's name, and what tells it from the others of that name."""
-    numbers = []
-    for machine in machines:
-        caches = enumerate(machine.get("caches", ()), 1)
-        flat = machine | {f"l{level}_bytes": cache["size_bytes"] for level, cache in caches}
-        flat |= machine.get("speeds") or {}
-        numbers.append({key: v for key, v in flat.items() if isinstance(v, int | float)})
-    names = [machine.get("name", "the described machine") for machine in machines]
-    values = defaultdict(set)
-    for name, own in zip(names, numbers, strict=True):
-        for key, value in own.items():
-            values[name, key].add(value)
-    return [
-        ", ".join([name, *(f"{key}={v}" for key, v in own.items() if len(values[name, key]) > 1)])
-        for name, own in zip(names, numbers, strict=True)
-    ]
+    return table_of(records)
 
 
 def _is_pipe(source: object) -> bool:
@@ -173,16 +136,16 @@ def _documents(base: Base, measure: str, text: Text | None) -> list[str]:
 
 
 def _own_wiring(base: Base, setup: Setup, point: Point) -> Point:
-    """A function can be edited and keep its name, so its row keeps a hash of the graph it gave."""
+    """A column for a row that a user's own wiring made: a hash of its graph, since a function can
+    be edited and keep its name."""
     if "wiring" in point:
         is_own = point["wiring"] in setup.wirings
     else:
-        spec = base.spec if isinstance(base, Model) else base
-        is_own = isinstance(spec, ModelSpec) and spec.wiring not in BUILT_IN.values()
+        is_own = isinstance(base, InMemory) and spec_of(base).wiring not in BUILT_IN.values()
     return {"graph_hash": hash_of(setup.spec_at(base, point).graph.to_json())} if is_own else {}
 
 
-def _require_same_wiring(base: Base, setup: Setup, record: sweep_file.Record) -> None:
+def _require_same_wiring(base: Base, setup: Setup, record: Record) -> None:
     now = _own_wiring(base, setup, record["point"])
     name = repr(record["point"]["wiring"]) if "wiring" in record["point"] else "of the base"
     require(
@@ -193,20 +156,21 @@ def _require_same_wiring(base: Base, setup: Setup, record: sweep_file.Record) ->
 
 
 def _identity(base: Base) -> dict[str, Any]:
-    if not isinstance(base, Model | ModelSpec):
+    if not isinstance(base, InMemory):
         return {"base": str(base)}
-    spec = base.spec if isinstance(base, Model) else base
+    spec = spec_of(base)
     kind = f"{base.quant}, {base.origin}" if isinstance(base, Model) else "a spec"
     return {"base": f"{spec.name} ({kind})", "graph": spec.graph.to_json()}
 
 
 def _run(
-    base: Base, setup: Setup, points: list[Point], finished: list[sweep_file.Record], client: Any
-) -> Iterator[sweep_file.Record]:
-    """Points that have the same logits are scored once, and the others are given that score."""
+    base: Base, setup: Setup, points: list[Point], finished: list[Record], client: Any
+) -> Iterator[Record]:
+    """A record for each point. Of points that have the same logits, one is scored and the others
+    are given its score."""
     scores: dict[str, Point] = {}
 
-    def remember(record: sweep_file.Record) -> sweep_file.Record:
+    def remember(record: Record) -> Record:
         if "kl" in record["result"]:
             scores[quality_key(record["point"])] = only(record["result"], QUALITY_COLUMNS)
         return record
@@ -224,16 +188,17 @@ def _run(
 
 def _run_wave(
     base: Base, setup: Setup, points: list[Point], scores: dict[str, Point], client: Any
-) -> Iterator[sweep_file.Record]:
-    """A spec is wired for each point here, where its wiring function is, and travels as a graph."""
-    is_wired_here = isinstance(base, Model | ModelSpec)
+) -> Iterator[Record]:
+    """The records of points that may run at once. A spec is wired for each point here, where its
+    wiring function is, and travels as a graph."""
+    is_wired_here = isinstance(base, InMemory)
     sent = dataclasses.replace(setup, wirings={}) if is_wired_here else setup
     futures = []
     try:
         for point in points:
             try:
                 changes = setup.changes(point)
-                wired = base.replace(**changes) if isinstance(base, Model | ModelSpec) else base
+                wired = base.replace(**changes) if isinstance(base, InMemory) else base
             except CflowError as error:
                 yield {"point": point, "result": {"error": str(error)}}
                 continue
