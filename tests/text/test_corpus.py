@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import os
+import random
 import zipfile
 
 import pandas as pd
@@ -51,6 +52,43 @@ def saved(folder, name, content):
 @pytest.mark.parametrize("name", FILES)
 def test_every_container_gives_the_same_documents(tmp_path, name):
     assert read_documents(saved(tmp_path, name, FILES[name])) == DOCUMENTS
+
+
+@pytest.mark.parametrize("repeats", [1, 5000])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "“It’s 20 °C,” he said – €5…",
+        "café",
+        "Où est l’œuf ?",
+        "Grüße",
+        "„Ja“, sagte der Bär.",
+        "£5",
+    ],
+)
+def test_windows_1252_gives_the_text_of_its_utf_8_copy(tmp_path, text, repeats):
+    documents = ["Plain words. " * repeats + text, *[text] * repeats]
+    table = pd.DataFrame({"id": 1, "text": documents}).to_csv(sep=";", lineterminator="\r\n")
+    for name, content in {"a.txt": SEPARATOR.join(documents), "a.csv": table}.items():
+        assert read_documents(saved(tmp_path, name, content)) == documents
+        with pytest.warns(UserWarning, match="read as Windows-1252"):
+            assert read_documents(saved(tmp_path, name, content.encode("cp1252"))) == documents
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["Zoë’s 🐈 and 🐠 sat.é", "猫が座った🐈。"])
+def test_a_limit_in_the_middle_of_a_character_changes_no_other(tmp_path, text, encoding):
+    path = saved(tmp_path, "a.txt", text.encode(encoding))
+    for limit in range(8, path.stat().st_size):
+        expected = text.encode(encoding)[:limit].decode(encoding, "ignore").strip()
+        assert read_documents(path, limit) == [expected]
+
+
+def test_random_bytes_are_not_taken_for_text(tmp_path):
+    for seed in range(200):
+        junk = random.Random(seed).randbytes(64 + seed)
+        with pytest.raises(cflow.CflowError, match=r"is not (UTF-8 )?text"):
+            read_documents(saved(tmp_path, "a.txt", junk))
 
 
 def test_json_lines_named_json_have_the_perplexity_of_their_text(tmp_path, shipped):

@@ -184,7 +184,7 @@ def test_two_processes_under_torchrun_train_as_one_does(tmp_path, story_file):
         ("a.txt", b" \n<|endoftext|>\n", "empty"),
         ("a.txt", b"Too short.", "too small"),
         ("a.txt", b"x", "too small"),
-        ("a.txt", "one\ncafé".encode("latin-1") * 99, r"not UTF-8 text \(see line 2\)"),
+        ("a.txt", "one\nこんにちは、".encode("shift-jis") * 99, r"not UTF-8 text \(see line 2\)"),
         ("a.jsonl", b'{"text": "fine"}\n{"body": "not"}', "Line 2"),
     ],
 )

@@ -78,17 +78,21 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
     return data
 
 
-def read_text(path: Path, limit: int = -1) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, with any line endings. At most `limit` bytes."""
-    data = read_bytes(path, limit)
-    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+def read_text(path: Path) -> str:
+    """A file in any encoding that JSON may have, such as UTF-8 or UTF-16, with any line endings."""
+    data = read_bytes(path)
+    return decoded(path, data, json.detect_encoding(data))
+
+
+def decoded(path: Path, data: bytes, encoding: str, *, is_cut: bool = False) -> str:
+    """The text in a file's bytes. If they are only its start, they may end in half a character."""
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) != limit)
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=not is_cut)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise CflowError(f"{path} is not UTF-8 text (see line {line}). Save it as UTF-8.") from None
     require("\0" not in text, f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

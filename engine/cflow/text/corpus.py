@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from cflow.errors import CflowError, brief, require
+from cflow.errors import CflowError, brief, require, warn
 from cflow.host.files import (
     PathLike,
     as_path,
     bundled_folder,
     cache_folder,
+    decoded,
     read_bytes,
-    read_text,
     replacing,
 )
 from cflow.host.limits import require_memory
@@ -31,6 +31,9 @@ BUNDLED_TEXTS = ("mixed", "stories")  # in data/, as NAME.txt
 _CORPUS_COPIES = 4  # its bytes, its text, its parts and its documents
 _PIECE_CHARACTERS = 8192
 _TOKENIZER_BYTES = 200  # that a tokenizer takes for each character while it works
+_NOT_ASCII = bytes(range(128, 256))
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
+_WINDOWS_ENCODING = "windows-1252"  # what Excel and Notepad call ANSI, in western languages
 _END_OF_WORD = re.compile(r"(?<=\S)[ \n]")
 # How a file starts -> what it is, and how to get text from it.
 _NOT_TEXT = {
@@ -133,7 +136,7 @@ def _read(path: Path, limit_bytes: int | None) -> tuple[str, bool]:
     size_bytes = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
     if not size_bytes:  # a pipe has no size, may never end, and can be read only once
         enough_bytes = 4 * (_PIPE_CHARACTERS + 4)  # no character takes more than four
-        text = read_text(path, min(limit_bytes or enough_bytes, enough_bytes))
+        text = _text_of(path, min(limit_bytes or enough_bytes, enough_bytes))
         require(
             len(text) <= _PIPE_CHARACTERS,
             f"{path} gives over {_PIPE_CHARACTERS:,} characters, which is the most that is read "
@@ -145,7 +148,31 @@ def _read(path: Path, limit_bytes: int | None) -> tuple[str, bool]:
     remedy = "Give a part of it as a file of its own. Training also takes limit_bytes."
     require_memory(_CORPUS_COPIES * wanted_bytes, f"Reading the corpus {path}", remedy)
     is_cut = wanted_bytes < size_bytes
-    return read_text(path, wanted_bytes if is_cut else -1), is_cut
+    return _text_of(path, wanted_bytes if is_cut else -1), is_cut
+
+
+def _text_of(path: Path, limit_bytes: int) -> str:
+    """The text of a file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252.
+
+    The library tries them in turn. A statistical detector would misread short texts, like "café".
+    """
+    from bs4 import UnicodeDammit
+
+    data = read_bytes(path, limit_bytes)
+    is_cut = len(data) == limit_bytes  # then its end may be half a character
+    found = UnicodeDammit(
+        data.rstrip(_NOT_ASCII) if is_cut else data, user_encodings=["utf-8", _WINDOWS_ENCODING]
+    )
+    if found.detector.sniffed_encoding or found.original_encoding != _WINDOWS_ENCODING:
+        return decoded(path, data, found.detector.sniffed_encoding or "utf-8", is_cut=is_cut)
+    # Almost any bytes are valid in that encoding, so it is only ever an assumption.
+    text = decoded(path, data, _WINDOWS_ENCODING)
+    require(
+        not _CONTROL_CHARACTER.search(text),
+        f"{path} is not text: it holds control characters. Save it as plain text, in UTF-8.",
+    )
+    warn(f"{path} is not UTF-8, so it is read as Windows-1252. If it is not, save it as UTF-8.")
+    return text
 
 
 def _refuse_other_than_text(path: Path) -> None:

@@ -10,15 +10,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+import jiter
 
 from cflow.errors import CflowError, brief, require
 
 SURROGATE = re.compile("[\ud800-\udfff]")  # Python's strings can hold these, but UTF-8 cannot
 _DECODER = json.JSONDecoder()
 _GAP = re.compile(r"[\s,]*")
-_KEY = re.compile(r'[\s,{]*("(?:[^"\\]|\\.)*+")\s*:\s*')
-_STRING_SO_FAR = re.compile(r'"(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')
 _LONGEST_WORD = len(r"\ud83d\ude00")  # an error this near to the end may be due to the cut
 _DELIMITERS = (",", ";", "\t", "|")
 
@@ -62,14 +61,18 @@ def json_documents(text: str, path: Path, is_cut: bool) -> Iterator[str]:
         except json.JSONDecodeError as error:
             at_end = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD >= len(text)
             if is_cut and at_end:
-                yield _text_before_cut(text, at)
+                yield _text_before_cut(text[at:])
                 return
             raise refusal(at, f"it is not valid JSON ({error})") from None
         except (ValueError, RecursionError):
             raise refusal(at, "it is nested too deep, or has too long a number") from None
-        document = record.get("text") if isinstance(record, dict) else record
-        if not isinstance(document, str) or SURROGATE.search(document):
-            raise refusal(at, _problem(record))
+        if isinstance(record, dict) and "text" not in record:
+            raise refusal(at, f"its keys are {brief(list(record))}")
+        document = record["text"] if isinstance(record, dict) else record
+        if not isinstance(document, str):
+            raise refusal(at, f"it has {brief(document)} in place of a string")
+        if SURROGATE.search(document):
+            raise refusal(at, "its text is not valid Unicode")
         yield document
         at = end
     require(is_cut or not bracket, f"{path} is truncated: its JSON array does not end.")
@@ -105,24 +108,12 @@ def _after_gap(text: str, at: int) -> int:
     return gap.end() if gap else at
 
 
-def _problem(record: Any) -> str:
-    if isinstance(record, dict) and "text" not in record:
-        return f"its keys are {brief(list(record))}"
-    document = record["text"] if isinstance(record, dict) else record
-    if isinstance(document, str):
-        return "its text is not valid Unicode"
-    return f"it has {brief(document)} in place of a string"
-
-
-def _text_before_cut(text: str, at: int) -> str:
-    """As much as there is of the text of the unfinished record that starts at `at`."""
-    with suppress(ValueError, RecursionError):
-        while (key := _KEY.match(text, at)) and json.loads(key[1]) != "text":
-            at = _DECODER.raw_decode(text, key.end())[1]
-        is_text = key or text.startswith('"', at)
-        if is_text and (string := _STRING_SO_FAR.match(text, key.end() if key else at)):
-            # An emoji is written as two escapes, and the cut may fall between them.
-            return SURROGATE.sub("", json.loads(string[0] + '"'))
+def _text_before_cut(start: str) -> str:
+    """As much as there is of the text of a record, given the start of its JSON."""
+    with suppress(ValueError):
+        record = jiter.from_json(start.encode(), partial_mode="trailing-strings")
+        document = record.get("text") if isinstance(record, dict) else record
+        return document if isinstance(document, str) else ""
     return ""
 
 
