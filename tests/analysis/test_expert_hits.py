@@ -8,7 +8,7 @@ import pytest
 
 import cflow
 from cflow.analysis.expert_hits import ExpertHits
-from cflow.analysis.steady_state import random_routing, typical_routing
+from cflow.analysis.routings import random_routing, typical_routing
 from cflow_lab.cli import main
 
 LAPTOP = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import cflow
 from cflow_lab.cli import main
-from cflow_lab.views.hardware.fit import fit_answer
+from cflow_lab.views.hardware.will_it_fit import fit_answer
 from slow_hub import slow_hub
 
 LAPTOP = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")

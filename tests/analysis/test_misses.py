@@ -10,7 +10,7 @@ import cflow
 from cflow.analysis.accesses import _band, _bands, shard_traces, walk
 from cflow.analysis.dry_run import decode_plan
 from cflow.analysis.lru import Hierarchy
-from cflow.analysis.steady_state import earlier_routings
+from cflow.analysis.routings import earlier_routings
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine
 from cflow.model.isolated import one_matrix

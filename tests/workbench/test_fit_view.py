@@ -8,7 +8,7 @@ import pytest
 
 import cflow
 import cflow_lab
-from cflow_lab.views.hardware.fit import fit_answer
+from cflow_lab.views.hardware.will_it_fit import fit_answer
 from lab import MARKUP, figures, markup, open_view, settled, words
 from slow_hub import slow_hub
 

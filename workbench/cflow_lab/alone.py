@@ -8,7 +8,7 @@ from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.views.claims.scorecard import ScorecardView
-from cflow_lab.views.hardware.fit import FitView
+from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
 from cflow_lab.views.tabs import TABS
 from cflow_lab.widgets.replacing import in_a_notebook

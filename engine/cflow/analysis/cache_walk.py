@@ -1,4 +1,4 @@
-"""One matrix-vector product, replayed in slow motion to show what is in L1 at each moment."""
+"""One matrix-vector product, replayed in slow motion to show what is in L1 as it goes."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -21,7 +21,7 @@ from cflow.weights.tiles import Tile
 
 @dataclass(frozen=True)
 class CacheContents:
-    """What L1 holds at one moment of the product."""
+    """What L1 holds at one point of the product."""
 
     weights: np.ndarray  # [row, block]: whether it is in L1
     done: np.ndarray  # [row, block]: whether it has been read
@@ -29,11 +29,11 @@ class CacheContents:
     misses: tuple[int, int]  # so far, for weights and for activations
 
 
-def cache_walk(
-    rows: int, blocks: int, tile: Tile, *, l1_bytes: int, ways: int, moments: int
+def walk_l1(
+    rows: int, blocks: int, tile: Tile, *, l1_bytes: int, ways: int, snapshots: int
 ) -> list[CacheContents]:
-    """The contents of an L1 at evenly spaced moments, while a Q4_0 matrix is multiplied by float32
-    activations on one core."""
+    """Evenly spaced snapshots of L1, while one core multiplies a Q4_0 matrix by float32
+    activations."""
     l1 = Cache(l1_bytes, ways, False)
     machine = Machine("a toy", 1, (l1,), "described")
     model = as_model(one_matrix(rows, BLOCK * blocks), "q4_0")
@@ -48,7 +48,7 @@ def cache_walk(
     misses = np.zeros(len(CAUSES), np.int64)
     read_until = 0  # the weights are stored in the order in which they are read
     walk = []
-    for part in np.array_split(_pieces(plan, task), moments):
+    for part in np.array_split(_pieces(plan, task), snapshots):
         misses += cache.replay(part)[0]
         ends = (at + size for at, size, _, _, cause, _ in part.tolist() if cause == WEIGHTS)
         read_until = max(ends, default=read_until)

@@ -9,10 +9,8 @@ import heapq
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 from cflow.analysis.disk import Disk, distinct_experts
-from cflow.analysis.dry_run import as_model, decode_plan
 from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.blocks.operators import Work, operator_of
@@ -21,13 +19,11 @@ from cflow.host.machine import Machine, Speeds
 from cflow.kernels.groups import GROUP
 from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
-from cflow.model.spec import ModelSpec
 from cflow.plan.inner_loops import has_groups
 from cflow.plan.plan import Plan, Task
 from cflow.quants import q4_0
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.disk.expert_cache import frames_for
-from cflow.weights.model import Model
 from cflow.weights.tiles import default_tile
 
 TIMED_COLUMNS = 1024  # of the matrix on which a kernel's speed is measured
@@ -44,7 +40,7 @@ _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken t
 
 @dataclass(frozen=True)
 class Prediction:
-    """Predicted, never measured."""
+    """A speed of decoding that the cost model predicts. It was never measured."""
 
     tokens_per_second: float
     seconds: float  # from one token of a sequence to its next
@@ -69,7 +65,7 @@ def kernel_name(quant: str, activations: str, row_major: bool) -> str:
 
 
 def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major: bool) -> float:
-    """A format for which the machine lists no speed gets one in proportion to Q4_0's."""
+    """The speed of a format's kernel. If the machine lists none, it is in proportion to Q4_0's."""
     rates = speeds.kernel_gb_per_second
     if (name := kernel_name(quant, activations, row_major)) in rates:
         return rates[name]
@@ -80,20 +76,8 @@ def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major
     return rates[stand_in] * QUANTS[quant].bytes_per_weight / usual.bytes_per_weight / work
 
 
-def predict_on(
-    machine: Machine,
-    model: Model | ModelSpec,
-    quant: str | None,
-    position: int,
-    options: dict[str, Any],
-    beliefs: Beliefs,
-) -> Prediction:
-    subject = as_model(model, quant)
-    plan = decode_plan(subject, machine, position, options)
-    return predict_plan(machine, plan, position, hit_rates(plan, subject.spec.graph, beliefs))
-
-
 def hit_rates(plan: Plan, graph: Graph, beliefs: Beliefs) -> HitRates:
+    """What is assumed of the plan's expert cache and of its lookahead."""
     if not (plan.options.expert_cache_bytes or plan.options.lookahead):
         return HitRates()
     beliefs.check_model(graph)
@@ -104,7 +88,7 @@ def hit_rates(plan: Plan, graph: Graph, beliefs: Beliefs) -> HitRates:
 def predict_plan(
     machine: Machine, plan: Plan, position: int, rates: HitRates, *, one_sequence: bool = False
 ) -> Prediction:
-    """A full step, whose tokens are of as many sequences unless they are of `one_sequence`."""
+    """The speed of a full step. Each token is of its own sequence, unless `one_sequence`."""
     threads = plan.options.threads
     require(
         threads <= machine.cores,
@@ -126,9 +110,11 @@ def predict_plan(
 
 
 def prompt_seconds(machine: Machine, plan: Plan, prompt_tokens: int, cached_share: float) -> float:
-    """Reading a prompt, `plan.tokens` at a step. Only its last token goes through the head. The
-    first step finds the expert cache empty. A later one needs nearly all the experts, whatever the
-    routers prefer, so it hits the `cached_share` of them."""
+    """The time to read a prompt, `plan.tokens` at a step.
+
+    Only its last token goes through the head. The first step finds the expert cache empty. A later
+    one needs nearly all the experts, whatever the routers prefer, so it hits their `cached_share`.
+    """
     whole_steps, rest = divmod(prompt_tokens - 1, plan.tokens)
 
     def step_seconds(position: int, tokens: int, outputs: int, hits: float = cached_share) -> float:
@@ -156,8 +142,8 @@ def memory_rate(
     *,
     one_stream: bool = False,
 ) -> float:
-    """Bytes a second for one of `streaming` cores that go round and round a working set. With
-    `one_stream`, a core has fewer reads under way than it could, and gets less from RAM."""
+    """The bytes a second that each of `streaming` cores gets, going round and round a working set.
+    With `one_stream`, a core has fewer reads under way than it could, and gets less from RAM."""
     speeds = machine.speeds
     assert speeds
     seconds, served = 0.0, 0.0
@@ -176,7 +162,7 @@ def memory_rate(
 def memory_roof(
     machine: Machine, threads: int, sizes: ModelBytes[int | None], hit_rate: float = 1.0
 ) -> float | None:
-    """Tokens a second if moving a token's bytes were all the work, or None if they are unknown.
+    """The tokens a second if moving their bytes were all the work, or None if those are unknown.
 
     This limit is all that can be said without a plan. Beyond the share `hit_rate`, a token's
     experts first come from the disk.
@@ -211,7 +197,7 @@ def batch_cost(speeds: Speeds, tokens: int) -> float:
 
 
 def _routed_cost(speeds: Speeds, tokens: int, chance: float) -> float:
-    """`batch_cost` on average, for an expert that each token chooses with that chance."""
+    """The mean of `batch_cost`, for an expert that each token chooses with that chance."""
     return sum(
         math.comb(tokens, count)
         * chance**count
@@ -228,14 +214,14 @@ def _sharing_cost(speeds: Speeds, sharers: int) -> float:
 
 
 def overlapped(arithmetic: float, moving: float, power: int = _POWER) -> float:
-    """Arithmetic and memory overlap, but not perfectly: a soft maximum of the two. Where they are
-    equal, it is 12% more than either with a power of 6, and 41% with one of 2."""
+    """A soft maximum of two times, since arithmetic and memory overlap, but not perfectly. Where
+    they are equal, it is 12% more than either with a power of 6, and 41% with one of 2."""
     return float((arithmetic**power + moving**power) ** (1 / power))
 
 
 class _Player:
-    """One step of `tokens` tokens, of which `outputs` need logits. Those of a prompt share one KV
-    cache, and otherwise each has its own."""
+    """A simulation of the workers through one step of `tokens` tokens, of which `outputs` need
+    logits. Those of a prompt share one KV cache, and otherwise each has its own."""
 
     def __init__(
         self,
@@ -267,7 +253,7 @@ class _Player:
         self.disk = Disk(speeds, plan.options.disk_gb_per_second, rates, spare_core=spare_core)
 
     def play(self) -> tuple[float, float]:
-        """(seconds until the last task ends, seconds of work in all)"""
+        """The seconds until the last task ends, and the seconds of work in all."""
         tasks, speeds = self.plan.tasks, self.speeds
         pieces = [min(task.shards, _SHARDS_PER_WORKER * len(task.workers)) for task in tasks]
         unstarted, unfinished = list(pieces), list(pieces)
@@ -314,7 +300,7 @@ class _Player:
         return now + speeds.step_seconds, busy
 
     def _ask_disk(self, task: Task, now: float) -> float:
-        """When the task is over. Nothing waits for a guess to arrive."""
+        """The time at which a read from the disk is over. Nothing waits for a guess to arrive."""
         fetch = task.fetch
         assert fetch
         if not fetch.bank:
@@ -334,6 +320,7 @@ class _Player:
         return self.disk.read_experts(now, task.node, experts, fetch.size_bytes)
 
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
+        """The time for one of a task's `pieces`, while `streaming` workers share the memory."""
         op, speeds, tokens = task.operands, self.speeds, self.tokens
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set

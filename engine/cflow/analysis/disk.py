@@ -25,7 +25,7 @@ def distinct_experts(experts: float, top_k: float, tokens: int) -> float:
 
 @dataclass
 class _Guesses:
-    """Those for one node."""
+    """The reads that lookahead has asked for, for one node."""
 
     asked_at: float
     size_bytes: int  # of each
@@ -34,6 +34,8 @@ class _Guesses:
 
 
 class Disk:
+    """One disk and its reader, which keep the times until which they are busy."""
+
     def __init__(
         self, speeds: Speeds, cap_gb_per_second: float | None, rates: HitRates, *, spare_core: bool
     ) -> None:
@@ -44,12 +46,12 @@ class Disk:
         self._guesses: dict[str, _Guesses] = {}  # by node, the oldest first
 
     def read_weights(self, now: float, fetch: Fetch) -> float:
-        """When the weights of a block without experts have arrived."""
+        """The time at which the weights of a block without experts have arrived."""
         self._read_guesses(now)
         return self._read(now, fetch.count, fetch.end - fetch.start)
 
     def read_experts(self, now: float, node: str, experts: float, size_bytes: int) -> float:
-        """When so many experts, which a router has just chosen, are all in RAM."""
+        """The time at which so many experts, which a router has just chosen, are all in RAM."""
         self._read_guesses(now)
         missing = experts * (1 - self.rates.hit_rate)
         if guesses := self._guesses.pop(node, None):  # those that were not begun are dropped
@@ -61,7 +63,8 @@ class Disk:
         self._guesses[node] = _Guesses(asked_at, size_bytes, experts * (1 - self.rates.hit_rate))
 
     def _take_in(self, now: float) -> float:
-        """Even a hit takes the latency, because a reader thread has to wake and look it up."""
+        """The time at which a request is taken in. Even a hit takes the latency, because a reader
+        thread has to wake and look it up."""
         self._threads_free_at = max(self._threads_free_at, now) + self.speeds.disk_latency_seconds
         return self._threads_free_at
 
@@ -88,8 +91,11 @@ class Disk:
                 self._free_at = begin + reads * each
 
     def _seconds(self, reads: float, size_bytes: float) -> float:
-        """One read is started while another's bytes arrive, so the slower of the two sets the pace.
-        An emulated cap only holds back a read that the real disk has finished too soon."""
+        """The time for so many reads, of `size_bytes` in all.
+
+        One read is started while another's bytes arrive, so the slower of the two sets the pace.
+        An emulated cap only holds back a read that the real disk has finished too soon.
+        """
         starting = reads * self.speeds.disk_read_seconds
         arriving = size_bytes / (1e9 * self.speeds.disk_gb_per_second)
         real = max(starting, arriving) + min(starting, arriving) / max(reads, 1)

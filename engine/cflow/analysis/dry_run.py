@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from cflow.analysis.mixes import Mix, mix_named
+from cflow.analysis.mixes import GgufMix, mix_named
 from cflow.blocks.head.node import Head
 from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
@@ -19,14 +19,17 @@ from cflow.weights.random import random_model
 from cflow.weights.sources import Source
 
 
-def as_model(subject: Model | ModelSpec, quant: str | None) -> Model:
-    if isinstance(subject, Model):
-        return subject.replace(quant=quant)
-    return random_model(subject, quant=quant or "q4_0")
+def as_model(model: Model | ModelSpec, quant: str | None) -> Model:
+    """The model in `quant`. A spec gets random weights, which are made only if they are read."""
+    if isinstance(model, Model):
+        return model.replace(quant=quant)
+    return random_model(model, quant=quant or "q4_0")
 
 
 @dataclass
 class _Formats(Source):
+    """A source of weights that knows only the format of each matrix."""
+
     quants: dict[str, str]
 
     def quant_of(self, tensor: Tensor) -> str:
@@ -42,11 +45,11 @@ def without_weights(spec: ModelSpec, quants: dict[str, str]) -> Model:
 
 
 def planned_model(spec: ModelSpec, quant: str) -> Model:
-    """In one of the engine's formats, or in a GGUF mix such as "Q4_K_M"."""
+    """A model to plan for, in one of the engine's formats or in a GGUF mix such as "Q4_K_M"."""
     name = mix_named(quant)
     if name is None:
         return random_model(spec, quant=quant)
-    mix, quants = Mix(name, spec.layers, spec.experts), {}
+    mix, quants = GgufMix(name, spec.layers, spec.experts), {}
     for node in spec.graph.nodes:  # the head comes last, so a tied table gets its format
         for role, tensor in node.tensors().items():
             if tensor.kind == "matrix":
@@ -70,6 +73,7 @@ def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]
 def decode_plan(
     model: Model, machine: Machine, position: int, engine_options: Mapping[str, Any]
 ) -> Plan:
+    """The plan for decoding on that machine. By default its context just reaches `position`."""
     given = {"context": check_int("position", position, 0, 1 << 23) + 1, **engine_options}
     options = options_on(machine, model, given)
     check_int("position", position, 0, options.context - 1, "it must lie within the context")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from cflow.blocks.experts.node import Experts
 from cflow.errors import check_int, check_number, require
+from cflow.fields import Share, check_fields
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.runtime.disk.expert_cache import frame_bytes, replay
@@ -24,6 +25,8 @@ GUESS_RATE = 0.8  # the share of lookahead's reads that is taken to be right, un
 
 
 class CachePoint(NamedTuple):
+    """One size of expert cache, and its hit rate."""
+
     cache_bytes: int
     share: float  # of all the experts. It is also the hit rate under uniform routing
     hit_rate: float
@@ -44,14 +47,15 @@ class ExpertHits:
     def of(
         cls, model: Model, choices: Sequence[Choices], *, warm_up: int | None = None
     ) -> "ExpertHits":
-        """A cache starts empty, so by default the first half of the tokens is not counted."""
+        """The hits of these choices. A cache starts empty, so by default the first half of the
+        tokens is not counted."""
         graph = model.spec.graph
         require(graph.has_experts, f"{model.spec.name} has no experts, so none can be cached.")
         require(choices, "A hit rate needs the experts of at least one token.")
         warm_up = len(choices) // 2 if warm_up is None else warm_up
         return cls(
             model=model.spec.name,
-            routings=tuple(by_bank(graph, token) for token in choices),
+            routings=tuple(_by_bank(graph, token) for token in choices),
             banks=bank_sizes(graph),
             frame_bytes=frame_bytes(model.layout()),
             warm_up=check_int("warm_up", warm_up, 0, len(choices) - 1, "a token must be left"),
@@ -67,7 +71,7 @@ class ExpertHits:
         return len(self.routings) - self.warm_up
 
     def hit_rate(self, cache_bytes: float) -> float:
-        """For an Engine with `expert_cache_bytes=cache_bytes`."""
+        """The hit rate of an Engine with `expert_cache_bytes=cache_bytes`."""
         size_bytes = int(check_number("cache_bytes", cache_bytes, 0, 2.0**60))
         return self.hit_rate_of_frames(size_bytes // self.frame_bytes)
 
@@ -103,13 +107,12 @@ class Beliefs:
     """What the user knows about a model's routing. None stands for our assumption."""
 
     hit_rate: float | ExpertHits | None = None
-    guess_rate: float | None = None
+    guess_rate: Share | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if self.hit_rate is not None and not isinstance(self.hit_rate, ExpertHits):
             check_number("hit_rate, unless it comes from cflow.expert_hits,", self.hit_rate, 0, 1)
-        if self.guess_rate is not None:
-            check_number("guess_rate", self.guess_rate, 0, 1)
 
     def check_model(self, graph: Graph) -> None:
         if isinstance(hits := self.hit_rate, ExpertHits):
@@ -124,7 +127,7 @@ class Beliefs:
             )
 
     def rates(self, frames: float, experts: float, *, lookahead: bool) -> "HitRates":
-        """For a cache that holds `frames` of the model's `experts`."""
+        """The rates for a cache that holds `frames` of the model's `experts`."""
         share, given = min(frames / experts, 1.0), self.hit_rate
         if not frames:
             hit_rate, sentences = 0.0, []
@@ -166,12 +169,12 @@ def experts_nodes(graph: Graph) -> list[Experts]:
 
 
 def bank_sizes(graph: Graph) -> dict[str, int]:
-    """From the graph, since a layout may also hold the banks of layers that are left out."""
+    """The number of experts in each bank. A layout would also count layers that are left out."""
     return {node.weights: node.experts for node in experts_nodes(graph)}
 
 
-def by_bank(graph: Graph, choices: Choices) -> dict[str, list[int]]:
-    """The cache knows an expert by its bank, which several nodes may share."""
+def _by_bank(graph: Graph, choices: Choices) -> dict[str, list[int]]:
+    """A token's experts by bank, as the cache knows them. Several nodes may share a bank."""
     banks: dict[str, list[int]] = {}
     for node in experts_nodes(graph):
         require(node.name in choices, f"The routing does not say what {node.name!r} chose.")

@@ -32,7 +32,7 @@ _ABOUT_ROOF = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Candidate:
+class FitSource:
     """The model that `fit` is asked about. A Model's weights may be only a list of formats."""
 
     model: Model | HeaderModel
@@ -44,12 +44,12 @@ class Candidate:
     assumptions: tuple[str, ...]
 
 
-def candidate_of(
+def fit_source(
     source: Model | ModelSpec | PathLike,
     quant: str | None,
     head_quant: str | None,
     knobs: dict[str, Any],
-) -> Candidate:
+) -> FitSource:
     if quant is not None:
         mix_named(quant)  # a misspelt one is refused before anything is fetched
     check_head_quant(head_quant)
@@ -65,7 +65,7 @@ def candidate_of(
     with malformed(source, "model"):
         stored, refusal = _stored_model(headers)
         if stored is None:
-            candidate = _without_graph(headers, quant, head_quant, refusal)
+            known = _without_graph(headers, quant, head_quant, refusal)
     if stored is not None:
         stored.card = Card(origin=TRAINED)  # so that it is rounded as an imported model is
         return _with_graph(stored.replace(**knobs), quant, head_quant, refusal)
@@ -74,7 +74,7 @@ def candidate_of(
         f"Only the sizes of {headers.name} are known, and not its graph, so it cannot be "
         f"rewired. Leave {' and '.join(knobs)} out. {refusal}",
     )
-    return candidate
+    return known
 
 
 def headers_of(source: PathLike) -> Headers | None:
@@ -129,7 +129,7 @@ def _as_loaded(headers: Headers) -> Model:
 
 def _with_graph(
     stored: Model, quant: str | None, head_quant: str | None, refusal: str = ""
-) -> Candidate:
+) -> FitSource:
     mix = None if quant is None else mix_named(quant)
     model = planned_model(stored.spec, mix) if mix else stored
     model = model.replace(quant=None if mix else quant, head_quant=head_quant)
@@ -144,7 +144,7 @@ def _with_graph(
             "Without a quant, the weights and the KV cache are held as float32. Q8_0 takes about a "
             "quarter of the weights' bytes, and Q4_K_M less than a fifth."
         )
-    return Candidate(
+    return FitSource(
         model=model,
         name=model.spec.name,
         quant=mix or model.quant,
@@ -157,11 +157,11 @@ def _with_graph(
 
 def _without_graph(
     headers: Headers, quant: str | None, head_quant: str | None, refusal: str
-) -> Candidate:
+) -> FitSource:
     model = HeaderModel(headers, quant, head_quant)
     sizes = model.sizes(0)
     require(headers.tensors or sizes.kv_cache_bytes is not None, f"{refusal} {WITHOUT_TENSORS}")
-    return Candidate(
+    return FitSource(
         model=model,
         name=headers.name,
         quant=model.quant,

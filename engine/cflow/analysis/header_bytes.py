@@ -8,7 +8,7 @@ import math
 import re
 
 from cflow.analysis.header_settings import HeaderSettings, LayerCache, UnknownCache, layer_caches
-from cflow.analysis.mixes import Mix, mix_named
+from cflow.analysis.mixes import GgufMix, mix_named
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.errors import require
 from cflow.formats.gguf.header import StoredTensor
@@ -47,7 +47,7 @@ class HeaderModel:
         self._quant, self._head_quant = quant, head_quant
         self._experts, self._top_k = settings.size("experts"), settings.size("top_k")
         mix_name = mix_named(quant) if quant else None
-        self._mix = Mix(mix_name, settings.layers, self._experts) if mix_name else None
+        self._mix = GgufMix(mix_name, settings.layers, self._experts) if mix_name else None
         # Older checkpoints store attention's causal mask as a "bias" of four axes. It is no weight.
         tensors = [t for t in headers.tensors.values() if len(t.shape) < 4 or t.name[-4:] != "bias"]
         self._roles = {tensor: _role(tensor) for tensor in tensors}
@@ -118,7 +118,7 @@ class HeaderModel:
         return next(iter(heads or tables), None)
 
     def _key_rows(self) -> dict[int, int]:
-        """By layer. A matrix that another tool has packed does not show its true shape."""
+        """The rows of each layer's key matrix, unless another tool's packing hides its shape."""
         keys = (tensor for tensor in self._decoded if self._roles[tensor] == "key")
         plain = (key for key in keys if key.name.endswith(".weight") and self._is_unpacked(key))
         return {_layer_of(key): key.shape[0] for key in plain}

@@ -146,7 +146,7 @@ def _per_layer(settings: HeaderSettings, name: str, values: Any) -> list[Any]:
 
 
 def _attending(settings: HeaderSettings) -> list[bool]:
-    """For each layer, whether it attends. In a hybrid, the others are recurrent or only FFNs."""
+    """Whether each layer attends. In a hybrid, the others are recurrent or only FFNs."""
     given, layers = settings.given, range(settings.layers)
     if kinds := given.get("layer_types") or given.get("hybrid_override_pattern"):
         kinds = [str(kind) for kind in _per_layer(settings, "kind", kinds)]
@@ -164,7 +164,7 @@ def _attending(settings: HeaderSettings) -> list[bool]:
 
 
 def _windowed(settings: HeaderSettings) -> list[bool]:
-    """For each layer, whether it may have a window. Unless they are listed, any layer may."""
+    """Whether each layer may have a window. Unless they are listed, any layer may."""
     given = settings.given
     if kinds := given.get("layer_types"):
         return [kind == "sliding_attention" for kind in kinds]

@@ -20,6 +20,8 @@ _START, _THREAD_STRIDE, _SETS, _WAYS, _SHIFT = range(5)  # a line is an address 
 
 
 class Hierarchy:
+    """A machine's caches, with a copy of each private level for every thread."""
+
     def __init__(self, machine: Machine, threads: int) -> None:
         self.threads = threads
         levels = []
@@ -34,13 +36,13 @@ class Hierarchy:
         self.tags = np.zeros(size, np.int64)  # each set lists its lines, the most recent first
 
     def replay(self, trace: Longs, thread: int = 0) -> Longs:
-        """Read misses as [level, cause]. A write brings its line in too, but is not counted."""
+        """The read misses of a trace, as [level, cause]. A write fills a line, but is no miss."""
         misses = np.zeros((len(self.levels), WRITE + 1), np.int64)
         _replay(trace, self.tags, self.levels, thread, self.threads, misses)
         return misses[:, :WRITE]
 
     def overwrite(self, address: int, size_bytes: int) -> None:
-        """A device writes to that memory, which takes its lines out of every cache."""
+        """Take those bytes out of every cache, as a device does that writes to them."""
         for start, thread_stride, sets, ways, shift in self.levels.tolist():
             first, last = address >> shift, (address + size_bytes - 1 >> shift) + 1
             for thread in range(self.threads if thread_stride else 1):
@@ -126,7 +128,7 @@ def _replay(
                     tags[way], tags[way + 1] = tags[way + 1], line
 
     def invalidate(start: int, size_bytes: int) -> None:
-        """A write takes its lines out of the other cores' own caches."""
+        """Take those bytes out of the other cores' own caches, as a write does."""
         for other in range(threads):
             for level in range(len(levels)):
                 if other != thread and levels[level, _THREAD_STRIDE]:

@@ -10,18 +10,17 @@ import numpy as np
 
 from cflow.analysis.accesses import shard_traces
 from cflow.analysis.dry_run import as_model, decode_plan
-from cflow.analysis.expert_addresses import ExpertAddresses
-from cflow.analysis.expert_hits import experts_nodes
 from cflow.analysis.lru import Hierarchy
-from cflow.analysis.steady_state import (
+from cflow.analysis.routings import (
+    ExpertAddresses,
     Routing,
+    completed_routing,
     earlier_routings,
     expert_tasks,
     random_routing,
-    routers,
     typical_routing,
 )
-from cflow.errors import check_callback, check_choice, check_int, require
+from cflow.errors import check_callback, check_choice, require
 from cflow.host.machine import Machine, check_machine
 from cflow.kernels.step import share
 from cflow.model.graph import Graph
@@ -73,14 +72,16 @@ def matvec_misses(
     machine: Machine | str | None = None,
     progress: Progress | None = None,
 ) -> Misses:
-    """One matrix times one vector, as in the paper: on one core, a band at a time, from cold
-    caches."""
+    """The misses of one matrix times one vector, as in the paper: on one core, a band at a time,
+    from cold caches."""
     check_callback("progress", progress)
     computer = check_machine(machine)
     model = as_model(one_matrix(rows, columns), quant)
     options = {"threads": 1, "read_streams": 1, "tile": tile, "activations": activations}
     plan = decode_plan(model, computer, 0, options)
-    return simulate(plan, model.spec.graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress)
+    return _simulate(
+        plan, model.spec.graph, plan.tasks[-1:], computer, [Moment(0, 0, {})], progress
+    )
 
 
 def misses(
@@ -94,37 +95,37 @@ def misses(
     progress: Progress | None = None,
     **engine_options: Any,
 ) -> Misses:
-    """One decoded token, with the Engine's options. If `warm`, it is a typical token of a long
-    run, and otherwise the caches start empty.
+    """The misses of one decoded token, with the Engine's options. If `warm`, it is a typical token
+    of a long run, and otherwise the caches start empty.
 
     `routing` gives that token's experts by node; by default they are drawn at random.
     """
     check_callback("progress", progress)
     computer = check_machine(machine)
-    subject = as_model(model, quant)
+    model = as_model(model, quant)
     require(
         routing is None
         or (isinstance(routing, Mapping) and all(isinstance(v, Sized) for v in routing.values())),
         'routing must be a dict such as {"experts.0": [3, 5]}.',
     )
     check_choice("warm", warm, (True, False))
-    plan = decode_plan(subject, computer, position, engine_options)
-    graph = subject.spec.graph
+    plan = decode_plan(model, computer, position, engine_options)
+    graph = model.spec.graph
     require(plan.tokens == 1, "Misses are simulated for one sequence. Leave `sequences` out.")
     generator = np.random.default_rng(0)
     if not warm:
-        now = moment_at(plan, graph, position, routing or {}, generator)
-        return simulate(plan, graph, plan.tasks, computer, [now], progress)
+        now = _moment_at(plan, graph, position, routing or {}, generator)
+        return _simulate(plan, graph, plan.tasks, computer, [now], progress)
     earlier = earlier_routings(plan, graph, computer, generator)
-    chosen = _completed(graph, routing or {}, typical_routing(graph, earlier, generator))
+    chosen = completed_routing(graph, routing or {}, typical_routing(graph, earlier, generator))
     addresses = ExpertAddresses(plan, graph)
     history = [Moment(0, 0, addresses.next_token(experts)) for experts in earlier[:-1]]
-    before = moment_at(plan, graph, max(position - 1, 0), earlier[-1], generator, addresses)
-    now = moment_at(plan, graph, position, chosen, generator, addresses)
-    return simulate(plan, graph, plan.tasks, computer, [before, now], progress, history)
+    before = _moment_at(plan, graph, max(position - 1, 0), earlier[-1], generator, addresses)
+    now = _moment_at(plan, graph, position, chosen, generator, addresses)
+    return _simulate(plan, graph, plan.tasks, computer, [before, now], progress, history)
 
 
-def moment_at(
+def _moment_at(
     plan: Plan,
     graph: Graph,
     position: int,
@@ -132,34 +133,14 @@ def moment_at(
     generator: np.random.Generator,
     addresses: ExpertAddresses | None = None,
 ) -> Moment:
-    """`addresses` remembers the earlier tokens. Without it, the expert cache is empty."""
-    chosen = _completed(graph, routing, random_routing(graph, generator))
+    """A random token at `position`, with the experts of `routing` and otherwise random ones.
+    `addresses` remembers the earlier tokens. Without it, the expert cache is empty."""
+    chosen = completed_routing(graph, routing, random_routing(graph, generator))
     token = int(generator.integers(graph.vocab_size))
     return Moment(token, position, (addresses or ExpertAddresses(plan, graph)).next_token(chosen))
 
 
-def _completed(graph: Graph, given: Routing, otherwise: Routing) -> Routing:
-    """The experts that were given, checked, and `otherwise` for the other nodes."""
-    nodes = {node.name: node for node in experts_nodes(graph)}
-    routing = dict(otherwise)
-    for name, chosen in given.items():
-        check_choice("A node in routing", name, nodes)
-        node = nodes[name]
-        require(len(chosen) == node.top_k, f"routing must give {node.top_k} experts for {name!r}.")
-        routing[name] = [check_int("An expert", e, 0, node.experts - 1) for e in chosen]
-    for router in routers(graph):
-        names = [node.name for node in router]
-        if len(names) > 1 and given.keys() & set(names):
-            experts = [expert for name in names for expert in routing[name]]
-            require(
-                given.keys() >= set(names) and len(set(experts)) == len(experts),
-                f"{' and '.join(map(repr, names))} divide one router's choice between them. Give "
-                "the experts of each, with none in common.",
-            )
-    return routing
-
-
-def simulate(
+def _simulate(
     plan: Plan,
     graph: Graph,
     tasks: Sequence[Task],
@@ -168,9 +149,10 @@ def simulate(
     progress: Progress | None,
     history: Sequence[Moment] = (),
 ) -> Misses:
-    """Only the last moment is counted. Workers take turns, a shard at a time.
+    """The misses of the last of `moments`, each of which replays `tasks`.
 
-    The moments in `history` come first, and of them only the experts are replayed.
+    Workers take turns, a shard at a time. The moments in `history` come first, and of them only the
+    experts are replayed.
     """
     caches = Hierarchy(machine, plan.options.threads)
     token_bytes = sum(task.weight_bytes for task in tasks)
@@ -225,7 +207,7 @@ def simulate(
 
 
 def _label(task: Task, node: Node) -> str:
-    """The layers' blocks have tasks of the same names, so theirs also say the kind of block."""
+    """A task's name in `by_operator`. Blocks have tasks of like names, so theirs say the kind."""
     name = task.operator
     if task.guess:
         return f"{node.kind} guess"
@@ -233,7 +215,7 @@ def _label(task: Task, node: Node) -> str:
 
 
 def _turns(task: Task, fraction: float) -> Iterator[tuple[int, int, float]]:
-    """(thread, shard, how many shards it stands for)"""
+    """The shards to replay, in order, as (thread, shard, how many shards it stands for)."""
     owners = task.owners or task.workers[:1]
     lanes = []
     for lane, thread in enumerate(owners):

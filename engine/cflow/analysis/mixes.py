@@ -28,7 +28,8 @@ _SHORT_NAMES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
 def mix_named(quant: object) -> str | None:
-    """None for one of the engine's own formats, such as "q4_0". "Q4_0" is the hub's mix."""
+    """The mix's own spelling, or None for one of the engine's formats. Case matters: "q4_0" is
+    a format, and "Q4_0" a mix."""
     if isinstance(quant, str):
         if quant in QUANTS:
             return None
@@ -41,13 +42,15 @@ def mix_named(quant: object) -> str | None:
 
 
 @dataclass(frozen=True)
-class Mix:
+class GgufMix:
+    """A mix, for a model of so many layers and experts."""
+
     name: str
     layers: int
     experts: int
 
     def quant_of(self, role: str, layer: int, columns: int) -> str:
-        """The roles that matter are "head", "key", "value", "out" and "down"."""
+        """A matrix's format. The roles that matter are head, key, value, out and down."""
         return quant_for_columns(columns, self._wanted(role, layer))
 
     def _wanted(self, role: str, layer: int) -> str:

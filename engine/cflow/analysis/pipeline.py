@@ -16,27 +16,20 @@ from cflow.analysis.cost import (
     memory_rate,
     overlapped,
 )
-from cflow.analysis.dry_run import as_model, decode_plan
+from cflow.analysis.dry_run import decode_plan
 from cflow.errors import check_int
 from cflow.host.machine import Machine
-from cflow.model.spec import ModelSpec
 from cflow.weights.model import Model
 
 _HOP_SECONDS = 1e-6  # for a token's activations to reach the next socket
 
 
 def predict_pipeline(
-    machine: Machine,
-    model: Model | ModelSpec,
-    quant: str | None,
-    position: int,
-    stages: int,
-    options: dict[str, Any],
+    machine: Machine, model: Model, position: int, stages: int, options: dict[str, Any]
 ) -> Prediction:
-    subject = as_model(model, quant)
     speeds = machine.speeds
-    check_int("sockets", stages, 1, subject.spec.layers, "a stage needs at least one layer")
-    plan = decode_plan(subject, machine, position, {"threads": machine.cores} | options)
+    check_int("sockets", stages, 1, model.spec.layers, "a stage needs at least one layer")
+    plan = decode_plan(model, machine, position, {"threads": machine.cores} | options)
     cores, batch = plan.options.threads, plan.tokens
     check_int("threads", cores, 1, machine.cores, "the cores of one socket")
     assert speeds

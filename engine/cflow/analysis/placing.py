@@ -151,7 +151,7 @@ def _unplanned(
     cache_bytes: int | None = None,
     hit_rate: float = 1.0,
 ) -> Placement:
-    """All in RAM, or with the experts on disk if they have a cache of `cache_bytes`."""
+    """A placement without a plan. With `cache_bytes`, the experts are left on the disk."""
     context, threads = engine_options["context"], engine_options["threads"]
     full, empty = model.sizes(context - 1), model.sizes(0)
     weight_bytes, disk_bytes = full.stored_bytes, 0

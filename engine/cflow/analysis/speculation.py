@@ -2,12 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from cflow.analysis.cost import Prediction, hit_rates, predict_plan
 from cflow.analysis.dry_run import decode_plan
 from cflow.analysis.expert_hits import Beliefs
-from cflow.errors import check_int, check_number, require
+from cflow.errors import require
+from cflow.fields import Meta, NonNegativeFloat, Share, check_fields
 from cflow.host.machine import Machine
 from cflow.runtime.draft.policy import MAX_GUESSES
 from cflow.runtime.planner import make_plan
@@ -16,28 +17,23 @@ from cflow.weights.model import Model
 
 @dataclass(frozen=True)
 class Guessing:
-    """Every step checks `count` guesses. Each takes `seconds` to make, and is right with the
-    chance `acceptance` if those before it were."""
+    """What `predict` is told about speculation, by the names of its arguments."""
 
-    count: int
-    acceptance: float
-    seconds: float
+    draft_tokens: Annotated[int, Meta(ge=0, le=MAX_GUESSES)]  # the guesses that each step checks
+    acceptance: Share | None  # the chance that a guess is right, if those before it were
+    draft_seconds: NonNegativeFloat  # to make one guess
 
-    @classmethod
-    def checked(cls, count: int, acceptance: float | None, seconds: float) -> "Guessing | None":
-        """From the user's arguments. None means plain decoding."""
-        count = check_int("draft_tokens", count, 0, MAX_GUESSES)
-        seconds = check_number("draft_seconds", seconds, 0)
-        if acceptance is None:
-            require(not count, "draft_tokens needs acceptance, the chance that a guess is right.")
-            return None
-        acceptance = check_number("acceptance", acceptance, 0, 1)
-        return cls(count, acceptance, seconds) if count else None
+    def __post_init__(self) -> None:
+        check_fields(self)
+        require(
+            self.acceptance is not None or not self.draft_tokens,
+            "draft_tokens needs acceptance, the chance that a guess is right.",
+        )
 
     @property
     def tokens_per_step(self) -> float:
-        """1 + a + a² + ...: the step's own token, and each guess that is reached and right."""
-        return sum(self.acceptance**n for n in range(self.count + 1))
+        """The mean, 1 + a + a² + ...: the step's own token, and each right guess it reaches."""
+        return sum((self.acceptance or 0) ** n for n in range(self.draft_tokens + 1))
 
 
 def predict_speculation(
@@ -55,11 +51,11 @@ def predict_speculation(
         f"{model.spec.name} has a state that cannot take back a wrong guess, so it always decodes "
         "plainly. Leave draft_tokens out.",
     )
-    plan = make_plan(graph, plain.layout, plain.options, guessing.count + 1)
+    plan = make_plan(graph, plain.layout, plain.options, guessing.draft_tokens + 1)
     rates = hit_rates(plain, graph, beliefs)
     step = predict_plan(machine, plan, position, rates, one_sequence=True)
     tokens = guessing.tokens_per_step
-    seconds = (step.seconds + guessing.count * guessing.seconds) / tokens
+    seconds = (step.seconds + guessing.draft_tokens * guessing.draft_seconds) / tokens
     assumption = (
         f"With speculation: each step has {plan.tokens} rows and gives {tokens:.2f} tokens, since "
         f"a guess is taken to be right {guessing.acceptance:.0%} of the time."

@@ -5,7 +5,7 @@ from typing import Any
 
 from cflow.analysis.dry_run import options_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
-from cflow.analysis.fit_source import Candidate, candidate_of
+from cflow.analysis.fit_source import FitSource, fit_source
 from cflow.analysis.placement import USABLE_SHARE, Fit, OnDisk, usable_bytes
 from cflow.analysis.placing import place_in_ram, place_on_disk
 from cflow.errors import check_int, require
@@ -36,7 +36,7 @@ def fit(
     guess_rate: float | None = None,
     **knobs: Any,
 ) -> Fit:
-    """Will it fit, and how fast will it be? No weights are downloaded.
+    """Whether a model fits a machine, and how fast it would be there. No weights are downloaded.
 
     `source` is anything that `load` takes, a config.json, a spec or a Model. `quant` is as for
     `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` and `kv_cache` are the Engine's,
@@ -56,11 +56,11 @@ def fit(
     asked = {name: OPTIONS[name].checked(name, v) for name, v in given.items() if v is not None}
     if context is not None:
         context = OPTIONS["context"].checked("context", context)
-    candidate = candidate_of(source, quant, head_quant, knobs)
-    name, model = candidate.name, candidate.model
-    lack = "has no experts" if candidate.has_experts is False else "has no experts of a known size"
+    known = fit_source(source, quant, head_quant, knobs)
+    name, model = known.name, known.model
+    lack = "has no experts" if known.has_experts is False else "has no experts of a known size"
     require(
-        candidate.has_experts or not any(asked.values()),
+        known.has_experts or not any(asked.values()),
         f"{name} {lack}. Leave expert_cache_bytes and lookahead out.",
     )
     options: dict[str, Any] = {"context": context, "threads": threads}
@@ -84,7 +84,7 @@ def fit(
         context, threads = resolved.context, resolved.threads
         limit = plannable.spec.graph.max_context
         check_int("context", context, 1, limit, f"the engine runs {name} no further")
-    context = context or min(DEFAULT_CONTEXT, candidate.trained_context or DEFAULT_CONTEXT)
+    context = context or min(DEFAULT_CONTEXT, known.trained_context or DEFAULT_CONTEXT)
     threads = computer.cores if threads is None else threads
     threads = check_int("threads", threads, 1, computer.cores, f"the cores of {computer.name}")
     if not plannable:
@@ -93,31 +93,31 @@ def fit(
     prompt = check_int("prompt_tokens", prompt, 1, context, "it must lie within the context")
 
     in_ram, on_disk = place_in_ram(model, computer, prompt, options), None
-    if candidate.has_experts and (asked or in_ram.fits is False):
+    if known.has_experts and (asked or in_ram.fits is False):
         on_disk = place_on_disk(model, computer, prompt, options | asked, beliefs)
     return Fit(
         **vars(in_ram),
         model=name,
-        quant=candidate.quant,
+        quant=known.quant,
         context=context,
-        trained_context=candidate.trained_context,
+        trained_context=known.trained_context,
         prompt_tokens=prompt,
         machine=computer.name,
         ram_bytes=computer.ram_bytes,
         usable_bytes=usable_bytes(computer),
-        runs=not candidate.refusal,
+        runs=not known.refusal,
         speeds_are_limits=not plannable,
         on_disk=on_disk,
-        assumptions=tuple(_assumptions(candidate, computer, threads, on_disk)),
+        assumptions=tuple(_assumptions(known, computer, threads, on_disk)),
     )
 
 
 def _assumptions(
-    candidate: Candidate, machine: Machine, threads: int, on_disk: OnDisk | None
+    known: FitSource, machine: Machine, threads: int, on_disk: OnDisk | None
 ) -> Iterator[str]:
-    if refusal := candidate.refusal:
+    if refusal := known.refusal:
         yield f"{_CANNOT_RUN} {refusal}"
-    yield from candidate.assumptions
+    yield from known.assumptions
     speeds = machine.speeds
     assert speeds
     yield (

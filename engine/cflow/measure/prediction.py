@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from cflow.analysis.cost import Prediction, kernel_name, predict_on
-from cflow.analysis.dry_run import as_model, options_on
+from cflow.analysis.cost import Prediction, hit_rates, kernel_name, predict_plan
+from cflow.analysis.dry_run import as_model, decode_plan, options_on
 from cflow.analysis.expert_hits import Beliefs, ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.analysis.placing import require_room
@@ -45,7 +45,7 @@ def predict(
     With speculation, every step checks `draft_tokens` guesses. Each takes `draft_seconds` to make,
     and is right with the chance `acceptance` if those before it were.
     """
-    guessing = Guessing.checked(draft_tokens, acceptance, draft_seconds)
+    guessing = Guessing(draft_tokens, acceptance, draft_seconds)
     beliefs = Beliefs(hit_rate, guess_rate)
     require(
         isinstance(hit_rate, ExpertHits)
@@ -53,21 +53,22 @@ def predict(
         or engine_options.get("expert_cache_bytes"),
         "hit_rate is that of an expert cache. Add storage='disk' and expert_cache_bytes.",
     )
-    subject = as_model(model, quant)
-    computer = with_speeds(machine, subject, engine_options)
+    model = as_model(model, quant)
+    computer = with_speeds(machine, model, engine_options)
     sockets = check_int("sockets", sockets, 1, 1024)
-    require_room(subject, computer, position, engine_options, sockets)
+    require_room(model, computer, position, engine_options, sockets)
     if sockets > 1:
-        require(not guessing, "Speculation is predicted for one socket. Leave sockets out.")
+        require(not draft_tokens, "Speculation is predicted for one socket. Leave sockets out.")
         require(
             not (engine_options.get("expert_cache_bytes") or engine_options.get("lookahead")),
             "Several sockets keep their weights in their caches, and read no disk. Leave "
             "expert_cache_bytes and lookahead out.",
         )
-        return predict_pipeline(computer, subject, None, position, sockets, engine_options)
-    if guessing:
-        return predict_speculation(computer, subject, position, engine_options, beliefs, guessing)
-    return predict_on(computer, subject, None, position, engine_options, beliefs)
+        return predict_pipeline(computer, model, position, sockets, engine_options)
+    if draft_tokens:
+        return predict_speculation(computer, model, position, engine_options, beliefs, guessing)
+    plan = decode_plan(model, computer, position, engine_options)
+    return predict_plan(computer, plan, position, hit_rates(plan, model.spec.graph, beliefs))
 
 
 def with_speeds(
@@ -75,8 +76,8 @@ def with_speeds(
     model: Model | None,
     engine_options: dict[str, Any],
 ) -> Machine:
-    """A described machine as it is. This computer, or a changed copy of it, with its speeds
-    measured, also those of the kernels that `model` needs."""
+    """The machine, with its speeds. A described one has them already. For this computer, or a
+    changed copy of it, they are measured, also those of the kernels that `model` needs."""
     computer = check_machine(given.machine if isinstance(given, MachineReport) else given)
     if computer.speeds:
         return computer

@@ -56,7 +56,7 @@ def every_answer():
     yield timeline_answer(timelines, GRAPH, NO_DAG, None, HOSTILE)
     yield timeline_answer([("", cached_recording())] * 3, GRAPH, NO_DAG, None, "direct I/O")
     yield expert_cache_answer([CachePoint(0, 0, 0), CachePoint(9, 1, 1)], None, 8, HOSTILE)
-    yield l1_walk.walk_answer(l1_walk.frames("row_major"), 0, "row_major")
+    yield l1_walk.walk_answer(l1_walk.snapshots("row_major"), 0, "row_major")
 
 
 def height_on_a_laptop(picture):

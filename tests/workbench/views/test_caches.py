@@ -15,10 +15,10 @@ from made_up import GRAPH, MISSES, SPEC
 
 def test_the_walk_follows_both_sliders():
     def activation_misses(tile):
-        return l1_walk.frames(tile)[-1][1].misses[1]
+        return l1_walk.snapshots(tile)[-1][1].misses[1]
 
     def drawn(tile):
-        return l1_walk.walk_answer(l1_walk.frames(tile), 20, tile).pictures[0]
+        return l1_walk.walk_answer(l1_walk.snapshots(tile), 20, tile).pictures[0]
 
     taller = [(rows, 256) for rows in (8, 32, 128, 1024)]
     wider = [(128, columns) for columns in (32, 128, 512, 2048, 16384)]
@@ -27,8 +27,8 @@ def test_the_walk_follows_both_sliders():
     usual = activation_misses((128, 256))
     assert activation_misses((1024, 256)) < usual < activation_misses((8, 256)) / 2
     assert activation_misses((128, 16384)) > 1.5 * usual
-    frames = l1_walk.frames((128, 256))
-    assert len(frames) == l1_walk.FRAMES and all(frame.done.all() for frame in frames[-1])
+    frames = l1_walk.snapshots((128, 256))
+    assert len(frames) == l1_walk.SNAPSHOTS and all(frame.done.all() for frame in frames[-1])
     assert frames[-1][0].misses[1] > 10 * usual
 
 

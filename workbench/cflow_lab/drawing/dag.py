@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from cflow.analysis.traffic import Traffic
+from cflow.analysis import Traffic
 from cflow.blocks.embedding.node import Embedding
 from cflow.blocks.experts.node import Experts
 from cflow.blocks.head.node import Head

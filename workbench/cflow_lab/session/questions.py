@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import cflow
-from cflow.analysis.misses import Misses
+from cflow.analysis import Misses
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.perplexity import Perplexity
 from cflow.measure.timeline import Timeline

@@ -7,8 +7,7 @@ from functools import cache, cached_property
 from typing import Any, Literal
 
 import cflow
-from cflow.analysis.model_bytes import ModelBytes
-from cflow.analysis.traffic import Traffic
+from cflow.analysis import ModelBytes, Traffic
 from cflow.errors import CflowError, check_int, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS

@@ -9,9 +9,9 @@ from cflow_lab.views.caches.tiles_against_rows import TilesAgainstRowsView
 from cflow_lab.views.caches.traffic import TrafficView
 from cflow_lab.views.claims.designs import HactView, ResidentView, SiliconView
 from cflow_lab.views.claims.scorecard import ScorecardView
-from cflow_lab.views.hardware.fit import FitView
 from cflow_lab.views.hardware.machine import MachineView
 from cflow_lab.views.hardware.what_if import WhatIfView
+from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.overview.dag import DagView
 from cflow_lab.views.overview.first_screen import Overview
 from cflow_lab.views.quality.divergence import DivergenceView

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import cflow
-from cflow.analysis.model_bytes import kv_cache_bytes
+from cflow.analysis import kv_cache_bytes
 from cflow.errors import require
 from cflow.measure.timer import Lap, time_tokens
 from cflow.runtime.draft.policy import MAX_GUESSES

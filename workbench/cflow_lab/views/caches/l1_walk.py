@@ -1,4 +1,4 @@
-"""One small matrix going through a small L1, frame by frame, as the simulator plays it."""
+"""One small matrix going through a small L1, in slow motion, as the simulator plays it."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import numpy as np
 import traitlets
 
-from cflow.analysis.cache_walk import CacheContents, cache_walk
+from cflow.analysis import CacheContents, walk_l1
 from cflow.quants.formats import BLOCK
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
@@ -20,7 +20,7 @@ from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.view import View
 
-ROWS, BLOCKS, FRAMES = 96, 24, 64
+ROWS, BLOCKS, SNAPSHOTS = 96, 24, 64
 _L1_BYTES, _L1_WAYS = 3072, 6
 _CELL_WIDTH, _CELL_HEIGHT, _MATRIX_TOP = 12, 2, 38
 _DONE = f"{GREY}55"
@@ -28,14 +28,16 @@ Pair = tuple[CacheContents, CacheContents]  # in row-major order, and in tiles
 
 
 @question("Simulating a small cache", depends_on=())
-def _frames(_: Subject, __: Job, tile: tuple[int, int]) -> list[Pair]:
-    return frames(tile)
+def _snapshots(_: Subject, __: Job, tile: tuple[int, int]) -> list[Pair]:
+    return snapshots(tile)
 
 
 class WalkView(View):
+    """The view of the walk, with a slider for how far the product has come."""
+
     def _build(self) -> list[Any]:
-        self._step = widgets.IntSlider(20, max=FRAMES - 1, description="step")
-        play = widgets.Play(20, max=FRAMES - 1, interval=200)
+        self._step = widgets.IntSlider(20, max=SNAPSHOTS - 1, description="step")
+        play = widgets.Play(20, max=SNAPSHOTS - 1, interval=200)
         traitlets.link((play, "value"), (self._step, "value"))
         self._redraw_on_change(self._step)
         return [self._panel(self._answer), widgets.HBox([play, self._step])]
@@ -43,7 +45,7 @@ class WalkView(View):
     def _answer(self) -> Answer:
         settings = self._subject.settings
         tile = settings.tile_rows, settings.tile_columns  # also while row-major is ticked
-        return walk_answer(self._session.ask(_frames, tile), self._step.value, tile)
+        return walk_answer(self._session.ask(_snapshots, tile), self._step.value, tile)
 
 
 def toy_tile(tile: Tile) -> Tile:
@@ -58,19 +60,19 @@ def toy_tile(tile: Tile) -> Tile:
     return min(PANEL * panels, ROWS), BLOCK * min(blocks, BLOCKS)
 
 
-def frames(tile: Tile) -> list[Pair]:
+def snapshots(tile: Tile) -> list[Pair]:
     """For each step, the toy matrix in row-major order and in the scaled-down `tile`."""
     return list(zip(_walk(ROW_MAJOR), _walk(toy_tile(tile)), strict=True))
 
 
 @functools.lru_cache(maxsize=8)
 def _walk(tile: Tile) -> list[CacheContents]:
-    return cache_walk(ROWS, BLOCKS, tile, l1_bytes=_L1_BYTES, ways=_L1_WAYS, moments=FRAMES)
+    return walk_l1(ROWS, BLOCKS, tile, l1_bytes=_L1_BYTES, ways=_L1_WAYS, snapshots=SNAPSHOTS)
 
 
-def walk_answer(frames: Sequence[Pair], step: int, tile: Tile) -> Answer:
-    """The two layouts side by side at one step. `tile` is the real one, as `frames` took it."""
-    row_major, tiled = frames[step]
+def walk_answer(snapshots: Sequence[Pair], step: int, tile: Tile) -> Answer:
+    """The two layouts side by side at one step. `tile` is the real one, as `snapshots` took it."""
+    row_major, tiled = snapshots[step]
     toy = toy_tile(tile)
     title = f"So far, row-major has missed L1 {row_major.misses[1]:,} times on activations"
     caption = "Simulated on a toy matrix and a toy L1. The current layout is row-major too."
@@ -84,11 +86,11 @@ def walk_answer(frames: Sequence[Pair], step: int, tile: Tile) -> Answer:
         {
             "step": number,
             "layout": layout,
-            "weight_misses": frame.misses[0],
-            "activation_misses": frame.misses[1],
+            "weight_misses": held.misses[0],
+            "activation_misses": held.misses[1],
         }
-        for number, pair in enumerate(frames)
-        for layout, frame in zip((tile_name(ROW_MAJOR), tile_name(toy)), pair, strict=True)
+        for number, pair in enumerate(snapshots)
+        for layout, held in zip((tile_name(ROW_MAJOR), tile_name(toy)), pair, strict=True)
     ]
     return Answer(
         title,
@@ -113,24 +115,24 @@ def _key() -> Picture:
     return Picture("".join(entries), PAGE_WIDTH, 18)
 
 
-def _side(frame: CacheContents, tile: Tile) -> Picture:
+def _side(held: CacheContents, tile: Tile) -> Picture:
     name = tile_name(tile) if isinstance(tile, str) else f"{tile_name(tile)} tiles"
     width, height = _CELL_WIDTH * BLOCKS, _CELL_HEIGHT * ROWS
     outline = 'fill="none" pointer-events="all" stroke='
     parts = [
-        text_at(0, 13, f"{name}: {sum(frame.misses):,} misses in all"),
-        _cells(frame.activations[None], 20, 12, RED),
-        _cells(frame.done, _MATRIX_TOP, _CELL_HEIGHT, _DONE),
-        _cells(frame.weights, _MATRIX_TOP, _CELL_HEIGHT, BLUE),
+        text_at(0, 13, f"{name}: {sum(held.misses):,} misses in all"),
+        _cells(held.activations[None], 20, 12, RED),
+        _cells(held.done, _MATRIX_TOP, _CELL_HEIGHT, _DONE),
+        _cells(held.weights, _MATRIX_TOP, _CELL_HEIGHT, BLUE),
         *_tile_edges(tile),
-        rect(1, 20, width, 12, f'{outline}"{RED}"', f"activations: {frame.misses[1]:,} misses"),
+        rect(1, 20, width, 12, f'{outline}"{RED}"', f"activations: {held.misses[1]:,} misses"),
         rect(
             1,
             _MATRIX_TOP,
             width,
             height,
             f'{outline}"{GREY}"',
-            f"weights: {frame.misses[0]:,} misses",
+            f"weights: {held.misses[0]:,} misses",
         ),
     ]
     return Picture("".join(parts), width + 2, _MATRIX_TOP + height + 4)

@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.analysis.cost import kernel_name
+from cflow.analysis import kernel_name
 from cflow.host.units import KIB, size_text
 from cflow.measure.machine.cliffs import speed_near
 from cflow.measure.machine.this_machine import MachineReport, known_machine

@@ -1,6 +1,6 @@
 """What is known about one node of the DAG, in a sentence or two."""
 
-from cflow.analysis.misses import Misses
+from cflow.analysis import Misses
 from cflow.blocks.attention.node import Attention
 from cflow.blocks.embedding.node import Embedding
 from cflow.blocks.experts.node import Experts

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cflow.analysis.expert_hits import CachePoint, ExpertHits
+from cflow.analysis import CachePoint, ExpertHits
 from cflow.measure.routing import expert_hits
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import cflow
-from cflow.analysis.expert_hits import experts_nodes
+from cflow.analysis import experts_nodes
 from cflow.measure.routing import Choices, choices
 from cflow.model.graph import Graph
 from cflow.text.prompts import prompt_ids

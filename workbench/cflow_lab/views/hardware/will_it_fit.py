@@ -8,8 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis.mixes import mix_named
-from cflow.analysis.placement import UNKNOWN, Fit, OnDisk, Placement, size_or_unknown
+from cflow.analysis import UNKNOWN, Fit, OnDisk, Placement, mix_named, size_or_unknown
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS
@@ -81,6 +80,8 @@ def _fit_named_model(
 
 
 class FitView(View):
+    """The view of `cflow.fit`, with controls of its own for the model and the machine."""
+
     def _build(self) -> list[Any]:
         self._model = widgets.Text(
             description="model",
@@ -108,7 +109,7 @@ class FitView(View):
         return [controls, self._panel(self._answer)]
 
     def ask_about(self, source: str, quant: str | None, context: int | None, machine: Any) -> None:
-        """Set its controls from Python. What is None stays as it is."""
+        """Set the view's controls from Python. What is None stays as it is."""
         self._machine.choose(machine)
         self._model.value = source
         if quant is not None:

@@ -1,7 +1,8 @@
-"""Which experts a long run of tokens leaves in the caches, if each token chooses them at random.
+"""The experts that the simulated tokens choose, and the addresses at which they read them.
 
-Every token reads the other weights, so one earlier token is enough to warm those. But an expert
-may have been read many tokens ago and still be in the last cache.
+A simulation of a typical token needs what a long run of tokens leaves in the caches. Every token
+reads the weights that are no experts, so one earlier token is enough to warm those. But an expert
+may have been read many tokens ago and still be in the last cache. Tokens choose at random.
 """
 
 from collections import Counter
@@ -11,11 +12,12 @@ import numpy as np
 
 from cflow.analysis.expert_hits import experts_nodes
 from cflow.blocks.experts.node import Experts
+from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import Machine
 from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
-from cflow.plan.plan import Plan, Task
-from cflow.runtime.disk.expert_cache import frames_for
+from cflow.plan.plan import Arena, Plan, Ref, Task
+from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes, frames_for
 
 Routing = Mapping[str, Sequence[int]]  # experts node -> the experts that it chose
 # A cache's sets fill unevenly, so some lines outlast a whole cache's worth of other reads.
@@ -78,7 +80,7 @@ def earlier_routings(
 def typical_routing(
     graph: Graph, earlier: Sequence[Routing], generator: np.random.Generator
 ) -> Routing:
-    """Experts for the token after `earlier`, chosen so that its misses are near a run's average.
+    """The experts of the token after `earlier`, chosen to bring its misses near a run's average.
 
     One random token may be lucky, and find all its experts in the cache. So each router's experts
     are ranked by their latest use, and the choices are spread evenly over the ranks. This is
@@ -95,6 +97,27 @@ def typical_routing(
         ranked = list(dict.fromkeys([*used, *generator.permutation(experts).tolist()]))
         ranks = (np.arange(chosen) + offset) * experts / chosen
         routing |= _divided([ranked[int(rank)] for rank in ranks], nodes)
+    return routing
+
+
+def completed_routing(graph: Graph, given: Routing, otherwise: Routing) -> Routing:
+    """The experts that were given, checked, and `otherwise` for the other nodes."""
+    nodes = {node.name: node for node in experts_nodes(graph)}
+    routing = dict(otherwise)
+    for name, chosen in given.items():
+        check_choice("A node in routing", name, nodes)
+        node = nodes[name]
+        require(len(chosen) == node.top_k, f"routing must give {node.top_k} experts for {name!r}.")
+        routing[name] = [check_int("An expert", e, 0, node.experts - 1) for e in chosen]
+    for router in routers(graph):
+        names = [node.name for node in router]
+        if len(names) > 1 and given.keys() & set(names):
+            experts = [expert for name in names for expert in routing[name]]
+            require(
+                given.keys() >= set(names) and len(set(experts)) == len(experts),
+                f"{' and '.join(map(repr, names))} divide one router's choice between them. Give "
+                "the experts of each, with none in common.",
+            )
     return routing
 
 
@@ -118,3 +141,44 @@ def _room_for_experts(plan: Plan, machine: Machine) -> float:
         if isinstance(op := task.operands, Matvec) and not op.assignments
     }
     return _CACHEFULS * largest - sum(matrices.values())
+
+
+class ExpertAddresses:
+    """Where the workers read each chosen expert: in its bank, in a buffer that the disk fills, or
+    in the expert cache.
+
+    One that the expert cache has kept is where it was, and so may still be in a CPU cache. One
+    that has just come from the disk is in no CPU cache, so we give it an address that is new.
+    """
+
+    def __init__(self, plan: Plan, graph: Graph) -> None:
+        self.plan = plan
+        self._banks = {node.name: node.weights for node in experts_nodes(graph)}
+        self._fetches = {t.node: t.fetch for t in plan.tasks if t.fetch and not t.guess}
+        frames = frames_for(plan)
+        self._cache = ExpertCache(frames) if frames else None
+        self._kept_at: dict[Key, Ref] = {}
+        self._unused = Ref.to(Arena.DISK_BUFFERS, plan.sizes[Arena.DISK_BUFFERS])
+
+    def next_token(self, routing: Routing) -> dict[str, list[Ref]]:
+        """The addresses of the next token's experts, by node. Tokens must come in their order."""
+        if self._cache:
+            self._cache.advance(1)
+        records = {}
+        for name, chosen in routing.items():
+            bank = self._banks[name]
+            if self._cache:
+                records[name] = self._through_cache(self._cache, [(bank, e) for e in chosen])
+            elif fetch := self._fetches.get(name):
+                records[name] = [fetch.target + n * fetch.size_bytes for n in range(len(chosen))]
+            else:
+                offsets = self.plan.layout.banks[bank].offsets
+                records[name] = [Ref.to(Arena.WEIGHTS, offsets[expert]) for expert in chosen]
+        return records
+
+    def _through_cache(self, cache: ExpertCache, keys: list[Key]) -> list[Ref]:
+        for key in [key for key in keys if cache.use(key) is None]:
+            cache.admit(key)
+            self._kept_at[key] = self._unused
+            self._unused += frame_bytes(self.plan.layout)
+        return [self._kept_at[key] for key in keys]
