@@ -33,6 +33,8 @@ _COLUMNS = "{:<28}{:>10}{:>8}{:>9}{:>9}"
 
 @dataclass(frozen=True)
 class Speed:
+    """One engine's row in a benchmark."""
+
     engine: str
     tokens_per_second: float  # the geometric mean of the rounds
     gb_per_second: float | None  # of weights; None where one pass serves many tokens
@@ -50,7 +52,7 @@ def _line(speed: Speed) -> str:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Measured, all in one run."""
+    """The result of `bench`, all measured in one run."""
 
     model: str
     quant: str
@@ -124,8 +126,9 @@ def race(
     gguf: Path | None = None,
     time_generate: bool = True,
 ) -> list[Benchmark]:
-    """All the engines take turns in the same rounds. There is a result for each of `against`, or
-    one for ours alone. `gguf` is the model as a GGUF file, if there is one already."""
+    """Time our engine and its peers, which all take turns in the same rounds. There is a result for
+    each of `against`, or one for ours alone. `gguf` is the model as a GGUF file, if there is one
+    already."""
     import psutil
 
     rounds = check_int("rounds", rounds, 2, 100_000)

@@ -27,7 +27,7 @@ from cflow.runtime.engine import Engine, engine_with, options_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
-Configuration = Model | Engine | Mapping[str, Any]
+Side = Model | Engine | Mapping[str, Any]
 Run = Callable[[], float]  # one turn, which gives its speed
 Block = tuple[float, float]  # the speeds of a and b, over a few turns
 _TURN_SECONDS, _BLOCKS, _CONTEXT = 0.015, 12, 64
@@ -36,7 +36,7 @@ _MOST_DIFFERENCES = 4
 
 @dataclass(frozen=True)
 class Comparison:
-    """Measured. `ratio` is b's speed over a's, with its 95% interval."""
+    """The measured speeds of two sides. `ratio` is b's speed over a's, with its 95% interval."""
 
     a_tokens_per_second: float
     b_tokens_per_second: float
@@ -60,9 +60,10 @@ class Comparison:
 
 
 def compare(
-    a: Configuration, b: Configuration, *, seconds: float = 4.0, progress: Progress | None = None
+    a: Side, b: Side, *, seconds: float = 4.0, progress: Progress | None = None
 ) -> Comparison:
-    """Each side is a Model, an Engine, or a dict of "model" and the Engine's options."""
+    """Time two sides in turns. Each side is a Model, an Engine, or a dict of "model" and the
+    Engine's options."""
     check_callback("progress", progress)
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
@@ -98,7 +99,8 @@ def _compare_engines(
     seconds: float,
     progress: Progress | None,
 ) -> Comparison:
-    """`runners` makes the two sides' turns, from the engines or from copies in swapped memory."""
+    """The comparison of two engines. `runners` makes the two sides' turns, from the engines or from
+    copies in swapped memory."""
     if not can_swap(a, b, seconds):
         runs = runners(a, b)
         a_before, b_before = a.expert_counts, b.expert_counts
@@ -116,8 +118,9 @@ def compare_runs(a: Run, b: Run, seconds: float, progress: Progress | None = Non
 def _compare_halves(
     halves: Iterable[tuple[Run, Run]], seconds: float, progress: Progress | None
 ) -> Comparison:
-    """Turns that are close in time share their noise, so they are not independent. They are
-    therefore pooled into a few blocks, and the interval comes from the blocks' medians."""
+    """The comparison over two halves of the time. Turns that are close in time share their noise,
+    so they are not independent. They are therefore pooled into a few blocks, and the interval comes
+    from the blocks' medians."""
     blocks: list[Block] = []
     for a, b in halves:
         for _ in range(_BLOCKS // 2):
@@ -170,8 +173,8 @@ def step_runner(engine: Engine, position: int) -> Run:
 
 
 def turns_of(timer: StepTimer) -> Run:
-    """The other side's turn evicts our weights from the caches, so a quick step is first taken
-    untimed. A slower one is too large for any cache."""
+    """A timer's turns. The other side's turn evicts our weights from the caches, so a quick step is
+    first taken untimed. A slower one is too large for any cache."""
     step_seconds = 1 / timer.speed(0)
 
     def run() -> float:
@@ -185,12 +188,10 @@ def turns_of(timer: StepTimer) -> Run:
     return run
 
 
-def _engine(configuration: Configuration, stack: ExitStack) -> Engine:
-    if isinstance(configuration, Engine):
-        return configuration
-    options = (
-        dict(configuration) if isinstance(configuration, Mapping) else {"model": configuration}
-    )
+def _engine(side: Side, stack: ExitStack) -> Engine:
+    if isinstance(side, Engine):
+        return side
+    options = dict(side) if isinstance(side, Mapping) else {"model": side}
     require(
         "model" in options, 'A configuration needs a model, as in {"model": model, "threads": 1}.'
     )

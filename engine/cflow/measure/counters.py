@@ -37,8 +37,8 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Counters:
-    """Measured, for each token and over all workers. An event that cannot be counted is in
-    `unavailable`, and never appears as a count of 0."""
+    """Measured counts of events, for each token and over all workers. An event that cannot be
+    counted is in `unavailable`, and never appears as a count of 0."""
 
     counts: dict[str, float]
     unavailable: dict[str, str]  # event -> why

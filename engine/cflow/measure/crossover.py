@@ -1,6 +1,7 @@
-"""Two sets of weights lie in different memory, and one piece of memory can be faster than another.
+"""A crossover: the two sides of a comparison swap their memory halfway through.
 
-No number of turns averages that away. So the two sides swap their memory halfway through.
+Two sets of weights lie in different memory, and one piece of memory can be faster than another. No
+number of turns averages that away.
 """
 
 from collections.abc import Generator
@@ -15,7 +16,8 @@ _BYTES_PER_SECOND = 100e6  # with more weights than this, copying would be much 
 
 
 def can_swap(a: Engine, b: Engine, seconds: float) -> bool:
-    """Weights on the disk stay there, since a copy of them would not be the same thing to time."""
+    """Whether the two sides have memory to swap, and can afford to. Weights on the disk stay there,
+    since a copy of them would not be the same thing to time."""
     first, second = a.executor.packed, b.executor.packed
     affordable = min(seconds * _BYTES_PER_SECOND, available_bytes() / 8)
     own_memory = first is not second and not first.backing and not second.backing

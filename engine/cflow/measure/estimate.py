@@ -89,8 +89,9 @@ def student_quantile(freedom: int, confidence: float = CONFIDENCE) -> float:
 
 
 def _share_within(angle: float, freedom: int) -> float:
-    """With t = √freedom · tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
-    Integrating that by parts lowers the power by two at a time."""
+    """The share of Student's distribution between -t and t. With t = √freedom · tan(angle), the
+    density is proportional to cos(angle) ** (freedom - 1). Integrating that by parts lowers the
+    power by two at a time."""
     sine, cosine = math.sin(angle), math.cos(angle)
     share, term = (2 * angle / math.pi, 2 * sine * cosine / math.pi)
     if freedom % 2 == 0:

@@ -23,8 +23,8 @@ def change(speed: Ratio) -> str:
 
 
 def take_turns(contenders: Sequence[Callable[[], Result]], rounds: int) -> list[list[Result]]:
-    """Each round runs every contender once, and the order is reversed from round to round, so that
-    a slow spell or a drift falls on all alike."""
+    """Each contender's results, round by round. Each round runs every contender once, and the order
+    is reversed from round to round, so that a slow spell or a drift falls on all alike."""
     results: list[list[Result]] = [[] for _ in contenders]
     for number in range(rounds):
         for index in range(len(contenders))[:: -1 if number % 2 else 1]:

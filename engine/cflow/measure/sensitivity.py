@@ -89,7 +89,7 @@ def _layers_to_try(model: Model, layers: Any) -> list[int]:
 
 
 def _with_one_layer_changed(model: Model, layer: int, knobs: dict[str, int]) -> Model:
-    """With no knobs, the layer is left out. The result shares the model's tiled weights."""
+    """A model that shares this one's tiled weights. With no knobs, the layer is left out."""
     if not knobs:
         return model.replace(skip_layers=[*model.spec.skip_layers, layer])
     changes: dict[str, Any] = {knob: list(per_layer(model.spec, knob)) for knob in knobs}

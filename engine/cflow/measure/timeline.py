@@ -25,6 +25,8 @@ _SHORTEST_WAIT_SECONDS = 5e-7  # a shorter gap is the interpreter finding its ne
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """A stretch of time that one thread spent on one thing."""
+
     thread: str
     node: str  # in the graph; for a wait, the node that was waited for
     kind: str  # the node's kind, or "read", "wait" or "disk stall"
@@ -40,7 +42,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Measured. Times count from the token's first task."""
+    """The measured spans of one token. Times count from its first task."""
 
     spans: tuple[Span, ...]
     seconds: float
@@ -189,7 +191,8 @@ def _traced_step(executor: Executor, token: int, position: int) -> tuple[list[_S
 
 
 def _waits(plan: Plan, shards: list[_Shard], reads: list[Read]) -> Iterator[Span]:
-    """A gap is the disk's for as long as a read that the next shard depends on is under way."""
+    """The gaps between a worker's shards. A gap is the disk's for as long as a read that the next
+    shard depends on is under way."""
     for before, after in pairwise(shards):
         idle_from, until = before.end_seconds, after.start_seconds
         if before.worker != after.worker or until - idle_from < _SHORTEST_WAIT_SECONDS:

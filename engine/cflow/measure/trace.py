@@ -36,7 +36,8 @@ _ROUTING_TYPES = {"position": int, "layer": int, "rank": int, "expert": int, "we
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """Measured in the engine, except for the nodes' bytes, which are analytic."""
+    """What a model made of a text. All is measured in the engine, but the nodes' bytes are
+    analytic."""
 
     tokens: DataFrame  # position, id, text, log_probability
     routing: DataFrame  # position, layer, rank, expert, weight, node
@@ -44,7 +45,7 @@ class Trace:
     _outputs: dict[str, Floats]
 
     def hidden(self, name: str) -> Floats:
-        """float32 [position, width]: the output of the node of that name."""
+        """The output of the node of that name, as float32 [position, width]."""
         if not isinstance(name, str) or name not in self._outputs:
             near = difflib.get_close_matches(brief(name).strip("'"), self._outputs, 1)
             hint = f" Did you mean {near[0]!r}?" if near else ""
@@ -143,7 +144,8 @@ def _routes(program: Program, graph: Graph, positions: range) -> list[tuple[Any,
 def _token_records(
     model: Model, ids: list[int], first: int, logits: Floats
 ) -> Iterator[tuple[int, int, str, float]]:
-    """With log p(token | the tokens before it). Nothing predicts the first, so it gets NaN."""
+    """A row for each token, with ln p(token | the tokens before it). Nothing predicts the first, so
+    it gets NaN."""
     stream = TextStream(model, [])
     for position, token in enumerate(ids, first):
         log_p = log_probability(logits[position - 1], token) if position > first else np.nan

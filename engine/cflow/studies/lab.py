@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cflow.host.files import PathLike
-from cflow.measure.compare import Configuration, compare
+from cflow.measure.compare import Side, compare
 from cflow.measure.estimate import Ratio
 from cflow.measure.ratios import take_turns, typical
 from cflow.measure.workload import EngineRunner, Workload
@@ -51,7 +51,7 @@ class Lab:
         if self.progress:
             self.progress(0, 1)
 
-    def gain(self, control: Configuration, other: Configuration) -> Ratio:
+    def gain(self, control: Side, other: Side) -> Ratio:
         """The speed of `other` over that of `control`."""
         return compare(control, other, seconds=self.seconds, progress=self.progress).ratio
 

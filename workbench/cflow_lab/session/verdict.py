@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 15  # a look that comes later is the last, since large model
 
 @dataclass(frozen=True)
 class Verdict:
-    """In its comparison, a is the opening settings and b the others."""
+    """How a comparison stands, in which a is the opening settings and b the others."""
 
     comparison: Comparison | None = None  # at the latest look
     outcome: str = ""  # FASTER, SLOWER, NO_DIFFERENCE, TOO_BUSY or UNPAIRED; "" while it is open
@@ -35,7 +35,7 @@ class Verdict:
     timelines: tuple[Timeline, Timeline] | None = None  # a token of each, from the same turns
 
     def after(self, block: Block, seconds: float) -> "Verdict":
-        """With one more block, which took that long."""
+        """This verdict with one more block, which took that long."""
         longer = replace(self, blocks=(*self.blocks, block), seconds=self.seconds + seconds)
         if len(longer.blocks) not in LOOKS:
             return longer
@@ -51,13 +51,14 @@ class Verdict:
 
 
 def verdict_on(blocks: Sequence[Block]) -> Verdict:
-    """For turns that are all over, and so need only one look."""
+    """The verdict on turns that are all over, and so need only one look."""
     comparison = comparison_of(blocks, CONFIDENCE)
     return Verdict(comparison, _outcome(comparison.ratio) or TOO_BUSY, tuple(blocks))
 
 
 def unpaired_ratio(speed: float, opening_speed: float) -> Ratio:
-    """For speeds that were timed at different moments. Nothing bounds the drift between them."""
+    """The ratio of speeds that were timed at different moments. Nothing bounds the drift between
+    them."""
     return Ratio(speed / opening_speed, 0, math.inf)
 
 

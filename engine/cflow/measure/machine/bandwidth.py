@@ -38,7 +38,8 @@ def together(threads: int, work: Callable[[int], object]) -> float:
 
 
 def touched_memory(size_bytes: int, limit_bytes: int = MAX_WORKING_SET_BYTES) -> Bytes:
-    """Untouched pages all map to one page of zeros, which would be read from the cache."""
+    """Memory that has been written to. Untouched pages all map to one page of zeros, which would be
+    read from the cache."""
     memory = allocate(min(size_bytes, limit_bytes, available_bytes() // 2), huge_pages=True)
     memory[:] = 1
     return memory

@@ -16,13 +16,16 @@ _CLIFF_FALL = 1.25
 
 @dataclass(frozen=True)
 class Cliff:
+    """A fall in the read speed, where the working set outgrows a cache."""
+
     size_bytes: int  # where the speed is halfway down
     before_gb_per_second: float
     after_gb_per_second: float
 
 
 def bandwidth_sweep(memory: Bytes) -> tuple[tuple[int, float], ...]:
-    """In steps of √2. Each size keeps its best round, since noise only ever slows a read down."""
+    """The read speed for working sets in steps of √2. Each size keeps its best round, since noise
+    only ever slows a read down."""
     steps = int(2 * math.log2(len(memory) / _SMALLEST_BYTES)) + 1
     sizes = [int(_SMALLEST_BYTES * 2 ** (step / 2)) // KIB * KIB for step in range(steps)]
     best = dict.fromkeys(sizes, 0.0)

@@ -19,8 +19,8 @@ _CLEARLY_LONGER = 1.25
 
 @dataclass(frozen=True)
 class DiskSpeed:
-    """A request takes the latency, and each of its reads `read_seconds` to start. The bytes of one
-    read arrive while the next is started: see `analysis/disk.py`."""
+    """A disk's measured speed. A request takes the latency, and each of its reads `read_seconds` to
+    start. The bytes of one read arrive while the next is started: see `analysis/disk.py`."""
 
     gb_per_second: float
     read_seconds: float
@@ -39,8 +39,8 @@ def _time_text(seconds: float) -> str:
 
 
 def disk_speed(ram_gb_per_second: float) -> DiskSpeed:
-    """From three kinds of request: two tiny records, eight tiny ones, and eight of about 1 MB,
-    which keep every reader thread busy.
+    """The disk's speed, from three kinds of request: two tiny records, eight tiny ones, and eight
+    of about 1 MB, which keep every reader thread busy.
 
     The speed comes from the difference of two times, and on a busy computer that can be mostly
     noise. Noise only adds time, so further tries keep the shortest time of each kind.

@@ -42,7 +42,8 @@ def median_of(measure: Callable[[], float], times: int = 5) -> float:
 
 
 def peak_gops(kind: str, cores: int) -> float:
-    """Of one core, while `cores` of them multiply. A multiply-add counts as two operations."""
+    """One core's peak in Gop/s, while `cores` of them multiply. A multiply-add counts as two
+    operations."""
     probe, multiplies = _PEAKS[kind]
     loop, zeros = callback(probe).ctypes, allocate(PAGE_BYTES)
     seconds = median_of(lambda: together(cores, lambda _: loop(zeros.ctypes.data, _PEAK_TURNS)))
@@ -63,7 +64,7 @@ def kernel_rates() -> dict[str, float]:
 
 @functools.cache
 def further_kernel_rate(quant: str, activations: str, row_major: bool) -> float:
-    """For a format that `kernel_rates` leaves out."""
+    """The GB/s of a format that `kernel_rates` leaves out."""
     return _digest_rate(quant, activations, row_major)
 
 
@@ -91,8 +92,8 @@ def matrix_model(rows: int, columns: int, quant: str) -> Model:
 def _digest_rate(
     quant: str, activations: str, row_major: bool = False, columns: int = TIMED_COLUMNS
 ) -> float:
-    """A matrix that stays in L2, so that only the kernel's arithmetic counts. A step also takes a
-    fixed time, so the step of a matrix of only a few rows is subtracted."""
+    """A kernel's GB/s on a matrix that stays in L2, so that only its arithmetic counts. A step also
+    takes a fixed time, so the step of a matrix of only a few rows is subtracted."""
     row_bytes = QUANTS[quant].row_bytes(columns // BLOCK)
     fitting = _L2_MATRIX_BYTES // row_bytes
     band_pair = 2 * WIDE_TILE[0]  # with fewer rows, the loop for two read streams is not used
@@ -115,7 +116,8 @@ def _step_seconds(executor: Executor, times: int) -> float:
 
 
 def overheads(cores: int) -> dict[str, float]:
-    """From chains of tasks that stream next to nothing, and from attention over a long context.
+    """Fixed costs in seconds, from chains of tasks that stream next to nothing, and from attention
+    over a long context.
 
     Most are differences of two times. One that noise makes zero or negative is left out.
     """

@@ -35,7 +35,8 @@ _RAM_SPEEDS = ("core_gb_per_second", "shared_gb_per_second")
 
 @dataclass(frozen=True)
 class MachineReport:
-    """Measured, except for the cache sizes and the speeds that `unmeasured` names."""
+    """This computer's speeds. All is measured but the cache sizes and the speeds that `unmeasured`
+    names."""
 
     machine: Machine  # with its speeds, for cflow.predict
     instruction_set: str
@@ -91,7 +92,8 @@ _latest: list[MachineReport] = []
 
 
 def measure_machine(*, progress: Progress | None = None) -> MachineReport:
-    """Takes a few seconds. Nothing is stored: the next run may be on another CPU."""
+    """Measure this computer, in a few seconds. Nothing is stored: the next run may be on another
+    CPU."""
     check_callback("progress", progress)
     computer = machine()
     report = progress or (lambda done, total: None)
@@ -158,7 +160,8 @@ def this_machine() -> MachineReport:
 
 
 def _usable_share(last: Cache, cliffs: Sequence[Cliff]) -> float:
-    """Neighbours on a server take a part of the last cache, and then its cliff comes early."""
+    """The share of the last cache that this process gets. Neighbours on a server take a part of the
+    last cache, and then its cliff comes early."""
     outer = [cliff.size_bytes for cliff in cliffs if cliff.size_bytes > last.size_bytes / 8]
     # The cost model's memory_rate is halfway down at √2 times a cache's capacity.
     return min(1.0, outer[-1] / math.sqrt(2) / last.size_bytes) if outer else 1.0

@@ -40,7 +40,7 @@ def require_vectors(absent: Collection[str], cpu_features: frozenset[str], remed
 
 
 def llama_cpp_build_command(cpu_features: frozenset[str]) -> str:
-    """To paste into a terminal. It compiles llama.cpp for this CPU."""
+    """A command for a terminal, which compiles llama.cpp for this CPU."""
     package = "llama-cpp-python"
     command = pip_install("--force-reinstall", "--no-cache-dir", "--no-binary", package, package)
     if "amx_tile" not in cpu_features:  # only Linux reports it
@@ -50,8 +50,8 @@ def llama_cpp_build_command(cpu_features: frozenset[str]) -> str:
 
 
 def huge_page_variables() -> dict[str, str]:
-    """Our weights ask for huge pages. This makes glibc's malloc ask for them too, from version
-    2.35. It helps only weights that are read into memory, and not a mapped file."""
+    """Environment variables that make glibc's malloc ask for huge pages, as our weights do. They
+    need version 2.35, and help only weights that are read into memory, not a mapped file."""
     library, version = platform.libc_ver()
     if library != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
         return {}

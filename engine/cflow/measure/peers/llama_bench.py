@@ -39,7 +39,7 @@ print(json.dumps({flag: bool(has()) for flag, has in asked.items() if has}))
 """
 
 
-class Program:
+class BenchProgram:
     """A `llama-bench`, and the flags that it knows."""
 
     def __init__(self, path: Path) -> None:
@@ -86,10 +86,11 @@ class Program:
 
 
 class LlamaBench:
-    """Calling it starts the program, which runs the workload, and gives tokens per second."""
+    """A `llama-bench` as a peer. A call starts the program, which runs the workload, and gives
+    tokens a second."""
 
     def __init__(
-        self, program: Program, file: Path, work: Workload, threads: int, *, has_experts: bool
+        self, program: BenchProgram, file: Path, work: Workload, threads: int, *, has_experts: bool
     ) -> None:
         self._program, self._file, self._work, self._threads = program, file, work, threads
         self._copied = fairness.can_copy(file.stat().st_size)
@@ -128,7 +129,8 @@ class LlamaBench:
         return speed
 
     def _run(self, work: Workload, settings: Flags) -> tuple[float, Finished, dict[str, Any]]:
-        """The work is done twice, and the second time counts: ours is warm as well."""
+        """One run's speed, output and report. The work is done twice, and the second time counts:
+        ours is warm as well."""
         program = self._program
         flags, expected = program.work_flags(work)
         flags |= {"--model": str(self._file), "--threads": str(self._threads)}

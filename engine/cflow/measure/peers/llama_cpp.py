@@ -32,14 +32,16 @@ def check_build(system_info: str, cpu_features: frozenset[str]) -> None:
 
 
 def _library() -> Any:
-    """The Python package does not wrap the functions for thread pools."""
+    """llama.cpp's C library, since the Python package does not wrap the functions for thread
+    pools."""
     import llama_cpp as api
 
     return api.llama_cpp._lib  # noqa: SLF001
 
 
 def thread_pool(threads: int) -> ctypes.c_void_p | None:
-    """Without one, llama.cpp makes a pool anew for every token. None if it does not offer one."""
+    """A pool of threads, or None if llama.cpp offers none. Without one, it makes a pool anew for
+    every token."""
     library, settings = _library(), _PoolSettings()
     if not hasattr(library, "ggml_threadpool_new"):
         return None
@@ -82,7 +84,8 @@ class Llama:
 
     @staticmethod
     def load(path: str, *, repack: bool = True, copy: bool = False) -> Any:
-        """With `copy`, the weights are read into memory, where huge pages can hold them."""
+        """A llama.cpp model. With `copy`, the weights are read into memory, where huge pages can
+        hold them."""
         import llama_cpp as api
 
         api.llama_backend_init()

@@ -21,7 +21,7 @@ from cflow.measure.peers.fairness import (
     huge_page_variables,
     llama_cpp_build_command,
 )
-from cflow.measure.peers.llama_bench import LlamaBench, Program
+from cflow.measure.peers.llama_bench import BenchProgram, LlamaBench
 from cflow.measure.workload import Workload
 from cflow.weights.model import TRAINED, Model, head_of
 from cflow.weights.sources import Quantised
@@ -39,7 +39,8 @@ def is_installed(name: str) -> bool:
 
 
 class Peer:
-    """Calling it runs the workload once, and gives tokens per second."""
+    """Another engine in a child process. A call runs the workload once, and gives tokens a
+    second."""
 
     def __init__(self, child: processes.Child) -> None:
         self._child = child
@@ -71,7 +72,7 @@ class Peer:
         return f"The other engine stopped: {log[-600:]}"
 
 
-def find_peer(against: object, work: Workload) -> str | Program:
+def find_peer(against: object, work: Workload) -> str | BenchProgram:
     """One of PEERS, or a `llama-bench` program. A mistake is found before anything slow starts."""
     if isinstance(against, str) and against in PEERS:
         require(is_installed(against), f"{against} is not installed. {how_to_install(against)}")
@@ -81,16 +82,21 @@ def find_peer(against: object, work: Workload) -> str | Program:
             "against must be 'llama.cpp', 'transformers' or the path of a llama-bench program, "
             f"not {brief(against)}."
         )
-    program = Program(Path(os.path.expanduser(against)))  # noqa: PTH111 - as in `as_path`
+    program = BenchProgram(Path(os.path.expanduser(against)))  # noqa: PTH111 - as in `as_path`
     program.work_flags(work)  # It refuses a depth that it cannot time.
     return program
 
 
 @contextmanager
 def start_peers(
-    found: Sequence[str | Program], model: Model, work: Workload, threads: int, gguf: Path | None
+    found: Sequence[str | BenchProgram],
+    model: Model,
+    work: Workload,
+    threads: int,
+    gguf: Path | None,
 ) -> Iterator[list[Peer | LlamaBench]]:
-    """`gguf` is a file with the model's weights. Without it, one is written if a peer needs it."""
+    """The peers, ready to be timed. `gguf` is a file with the model's weights. Without it, one is
+    written if a peer needs it."""
     with ExitStack() as stack:
         if gguf is None and any(peer != "transformers" for peer in found):
             from cflow.formats.gguf.export import export_gguf
@@ -98,10 +104,10 @@ def start_peers(
             gguf = stack.enter_context(scratch_folder()) / "model.gguf"
             export_gguf(model, gguf)
 
-        def start(peer: str | Program) -> Peer | LlamaBench:
+        def start(peer: str | BenchProgram) -> Peer | LlamaBench:
             path = _checkpoint_of(model) if peer == "transformers" else gguf
             assert path
-            if isinstance(peer, Program):
+            if isinstance(peer, BenchProgram):
                 return LlamaBench(peer, path, work, threads, has_experts=bool(model.spec.experts))
             job = {
                 "path": str(path),

@@ -25,7 +25,9 @@ _TYPICAL = 0.1  # a traced token may differ from the measured time by this share
 _PAUSED_SAMPLES, _PAUSED_TEXTS = 5, 2
 
 
-class _Run:
+class _PlainRun:
+    """An open engine that is timed on single steps, and its latest samples."""
+
     def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
         with ExitStack() as on_failure:  # filling an expert cache can be cancelled
             self.engine = on_failure.enter_context(subject.engine(job))
@@ -60,7 +62,8 @@ class _Run:
 
 
 class _DraftingRun:
-    """The model writes its text. Plain steps are traced first, for the times of the nodes."""
+    """An open engine that is timed while the model writes its text. Plain steps are traced first,
+    for the times of the nodes."""
 
     def __init__(self, subject: Subject, job: Job, samples: deque[float]) -> None:
         with ExitStack() as on_failure:
@@ -72,7 +75,7 @@ class _DraftingRun:
         self._samples = samples
 
     def sample(self, method: str, _: Job) -> Speed:
-        """From the mean of the samples, so that easy and hard passages count alike."""
+        """The speed as the mean of the samples, so that easy and hard passages count alike."""
         timer = self._timer
         is_live = method == LIVE
         self._samples.append(timer.speed(SAMPLE_SECONDS) if is_live else timer.whole_text_speed())
@@ -81,12 +84,12 @@ class _DraftingRun:
 
 
 def typical_token(traces: list[Timeline], tokens_per_second: float) -> Timeline:
-    """The one whose length agrees best with that speed."""
+    """The traced token whose length agrees best with that speed."""
     return min(traces, key=lambda trace: abs(trace.seconds * tokens_per_second - 1))
 
 
-def _run_for(subject: Subject, job: Job, samples: deque[float]) -> _Run | _DraftingRun:
-    return (_DraftingRun if subject.draft else _Run)(subject, job, samples)
+def _run_for(subject: Subject, job: Job, samples: deque[float]) -> _PlainRun | _DraftingRun:
+    return (_DraftingRun if subject.draft else _PlainRun)(subject, job, samples)
 
 
 class Race(NamedTuple):
@@ -97,11 +100,11 @@ class Race(NamedTuple):
 
 
 class Decoder:
-    """It keeps the engines of the current settings and of the opening ones. Only the worker's
-    thread calls it."""
+    """The open engines of the current settings and of the opening ones. Only the worker's thread
+    calls it."""
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, _Run | _DraftingRun] = {}
+        self._open: dict[Hashable, _PlainRun | _DraftingRun] = {}
         # A short second visit adds to the first one's samples, and does not replace them.
         self._samples: dict[Hashable, deque[float]] = {}
 
@@ -111,7 +114,7 @@ class Decoder:
         if not race or not race.verdict:
             return self._run(subject, job).sample(LIVE, job), None
         opening, current = self._run(race.opening, job), self._run(subject, job)
-        assert isinstance(opening, _Run) and isinstance(current, _Run)
+        assert isinstance(opening, _PlainRun) and isinstance(current, _PlainRun)
         verdict = _take_turns(opening, current, race.verdict, job)
         sample = statistics.median(speed for _, speed in verdict.blocks[len(race.verdict.blocks) :])
         return current.speed_after(sample, LIVE), verdict
@@ -130,7 +133,7 @@ class Decoder:
         for key in self._open.keys() - {subject.configuration.key() for subject in keeping}:
             self._open.pop(key).engine.close()
 
-    def _run(self, subject: Subject, job: Job) -> _Run | _DraftingRun:
+    def _run(self, subject: Subject, job: Job) -> _PlainRun | _DraftingRun:
         key = subject.configuration.key()
         if key not in self._open:
             samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES_IN_MEDIAN))
@@ -139,8 +142,8 @@ class Decoder:
         return self._open[key]
 
 
-def _take_turns(opening: _Run, current: _Run, verdict: Verdict, job: Job) -> Verdict:
-    """For the time of one sample, or until there is an outcome."""
+def _take_turns(opening: _PlainRun, current: _PlainRun, verdict: Verdict, job: Job) -> Verdict:
+    """The verdict after more turns: for the time of one sample, or until there is an outcome."""
     deadline = verdict.seconds + SAMPLE_SECONDS
     while not verdict.outcome and verdict.seconds < deadline:
         job(1, 1)

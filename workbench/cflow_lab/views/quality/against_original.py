@@ -19,12 +19,13 @@ _PYTHON_BYTES = 500e6  # Jupyter, the compiler and the logits, beside the weight
 
 
 class OriginalView(View):
-    """What the views share: which model is the original, and how to say so."""
+    """A view that knows which model is the original, and how to say so."""
 
     _reading: tuple[Question[Any], ...] = ()  # their work is given up when a control moves
 
     def _original_of(self, configuration: Configuration) -> Original:
-        """A repair that was made here knows its original, even if that is only in memory."""
+        """The original of those settings. A repair that was made here knows its original, even if
+        that is only in memory."""
         for _, made in self._session.results.newest(repair):
             if str(made.path) == configuration.settings.model:
                 return made.original
@@ -65,7 +66,8 @@ class OriginalView(View):
 
 
 class ComparingView(OriginalView):
-    """It can count the rounding of the weights as a change, if a second copy fits in memory."""
+    """A view that can count the rounding of the weights as a change, if a second copy fits in
+    memory."""
 
     def _rounding_switch(self) -> Any:
         self._rounding = widgets.Checkbox(
@@ -103,7 +105,8 @@ class ComparingView(OriginalView):
         return f"{self._stand_in()}The original is {self._original_name()}, {how}."
 
     def _remarks(self) -> Content:
-        """They are an answer without numbers, so that a report carries them too."""
+        """Cautions about the comparison, as an answer without numbers so that a report carries
+        them."""
         writer, outline = self._subject.writer, self._known_outline()
         if not writer or not outline:
             return ""

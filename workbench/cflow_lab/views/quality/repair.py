@@ -141,7 +141,8 @@ def _check_folder(model: Model) -> None:
 
 
 def _unused_path(model: Model) -> Path:
-    """Beside the workbench's training runs. An earlier repair is never replaced."""
+    """A new file's path, beside the workbench's training runs. An earlier repair is never
+    replaced."""
     folder, name = Path("runs").resolve(), Path(model.spec.name).name
     paths = (folder / f"{name}-retrofit-{number}.cflow" for number in itertools.count(1))
     return next(path for path in paths if not path.exists())

@@ -1,4 +1,4 @@
-"""How the Quality tab runs the current model and the original, and on how many tokens."""
+"""Which original the Quality tab compares with, and on how many tokens."""
 
 from cflow.host.limits import require_memory
 from cflow.weights.model import Model
