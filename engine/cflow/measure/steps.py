@@ -15,6 +15,7 @@ from cflow.measure.timeline import Timeline, trace_token
 from cflow.measure.timer import PlacedToken, decode_speed
 from cflow.measure.workload import fill_expert_cache
 from cflow.runtime.disk.read_queue import ExpertCounts
+from cflow.runtime.draft.policy import MAX_GUESSES
 from cflow.runtime.engine import Engine
 from cflow.text.corpus import Text, documents_of
 from cflow.text.prompts import document_ids
@@ -99,3 +100,11 @@ class TextTimer(CachedTimer):
         with engine.take_over() as executor:
             for _ in executor.forward(prompt, len(prompt) - 1) if prompt else ():
                 pass
+
+
+def use_every_size_of_step(engine: Engine, progress: Progress) -> None:
+    """Take one step of each size that drafting uses. The first of a size makes a plan and may
+    compile, which must not be timed."""
+    for rows in range(2, min(1 + MAX_GUESSES, engine.options.context) + 1):
+        progress(0, 1)
+        engine.logits([0] * rows)

@@ -12,10 +12,9 @@ from itertools import islice
 import cflow
 from cflow.analysis import kv_cache_bytes
 from cflow.errors import require
+from cflow.measure.steps import use_every_size_of_step
 from cflow.measure.timer import Lap, time_tokens
-from cflow.runtime.draft.policy import MAX_GUESSES
 from cflow.text.prompts import prompt_ids
-from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow_lab.session.drafting import Drafting
 from cflow_lab.session.subject import Subject
@@ -42,13 +41,6 @@ def _prompt(subject: Subject) -> list[int]:
     return prompt_ids(subject.model, subject.settings.prompt, limit, chat=subject.is_chat)
 
 
-def _use_every_size_of_step(engine: cflow.Engine, progress: Progress) -> None:
-    """Take one step of each size. The first makes a plan and may compile, so it is never timed."""
-    for rows in range(2, min(1 + MAX_GUESSES, engine.options.context) + 1):
-        progress(0, 1)
-        engine.logits([0] * rows)
-
-
 class WritingTimer:
     """A timer of a model that writes the prompt's text, which also counts the accepted guesses."""
 
@@ -56,10 +48,12 @@ class WritingTimer:
         self._subject, self._progress = subject, progress
         self._prompt = _prompt(subject)
         if subject.draft and engine.options.has_exact_steps:
-            _use_every_size_of_step(engine, progress)
-        if isinstance(subject.draft, Model):  # it catches up with the text in steps of any size
+            use_every_size_of_step(engine, progress)
+        if isinstance(
+            subject.draft, cflow.Model
+        ):  # it catches up with the text in steps of any size
             with cflow.Engine(subject.draft, threads=engine.options.threads) as draft_engine:
-                _use_every_size_of_step(draft_engine, progress)
+                use_every_size_of_step(draft_engine, progress)
         self._sequence = engine.sequence()
         self._text: list[cflow.Token] = []
         self._steps = self._tokens = self._accepted = 0

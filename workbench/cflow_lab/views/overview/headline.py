@@ -6,7 +6,7 @@ from cflow_lab.drawing.numbers import perplexity_text
 from cflow_lab.session.scores import Scores
 
 _MISSES = "Reads that the CPU's fastest cache could not serve. Fewer is better."
-_PERPLEXITY = "How unsure the model is of a story's next word. Lower is better."
+_PERPLEXITY = "How unsure the model is of the bundled stories. Lower is better."
 _MISS_NOISE = 1.005
 
 
