@@ -119,6 +119,12 @@ def test_a_config_that_proves_nothing_is_refused_with_what_would_get_an_answer(t
         fit(tmp_path / "config.json")
 
 
+@pytest.mark.parametrize("size", [-1, 1.5, "wide", 10**400])
+def test_a_size_that_cannot_be_is_refused(tmp_path, size):
+    with pytest.raises(cflow.CflowError, match="key_dim must be a whole number"):
+        fit(folder(tmp_path, {"head_dim": size}))
+
+
 def test_the_speed_is_the_bandwidth_over_the_bytes_that_a_token_reads(tmp_path):
     unread = ["model.embed_tokens_per_layer.weight", "model.vision_tower.fc.weight"]
     unread += ["mtp.fc.weight", "model.layers.8.mlp.up_proj.weight"]

@@ -56,6 +56,7 @@ _NOT_READ = re.compile(
     r"is_encoder_decoder|cross_attention_layers|per_layer_config|block_configs|attn_type_list"
     r"|index_head_dim|indexer|^swa_"
 )
+_MAX_SIZE = 1 << 40  # far beyond any model, and products of such sizes still fit a float
 
 
 class UnknownCache(Exception):
@@ -89,7 +90,7 @@ class HeaderSettings:
         """A size, or 0 if it is not given. Of a list, it is that layer's, or else the largest."""
         value = self.value(name) or 0
         values = value if isinstance(value, list) else [value]
-        sizes = [check_int(f"The number for {name}", number, 0) for number in values]
+        sizes = [check_int(f"The number for {name}", number, 0, _MAX_SIZE) for number in values]
         return sizes[layer] if layer is not None and isinstance(value, list) else max(sizes)
 
     def key_like(self, pattern: re.Pattern[str]) -> str | None:
