@@ -10,9 +10,9 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from cflow.errors import CflowError, brief, require
 
@@ -163,27 +163,20 @@ def _claimed_name(path: Path) -> Iterator[Path]:
     The system releases the lock when a process dies, however it dies. The lock has a file of its
     own because some systems forbid writing or renaming a locked file.
     """
+    from filelock import FileLock
+
     while True:
         stem = _temporary_stem(path)
         lock, partial = Path(stem + _LOCK), Path(stem + _PARTIAL)
-        try:
-            with lock.open("xb") as file:
-                with suppress(OSError):  # where nobody can lock, nobody removes leftovers either
-                    _lock(file, wait=True)
-                if lock.exists():  # another save may have removed it before it was locked
-                    yield partial
-                    return
-        finally:
-            _remove(partial)
-            _remove(lock)
-
-
-def _lock(file: BinaryIO, *, wait: bool) -> None:
-    """On Windows it is enough that the file is open, since that forbids removing it."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        with ExitStack() as held:
+            held.callback(_remove, lock)
+            with suppress(OSError, NotImplementedError):  # without locks, no leftover is removed
+                held.enter_context(FileLock(lock))
+                if not lock.exists():  # another save removed it before it was locked
+                    continue
+            held.callback(_remove, partial)
+            yield partial
+            return
 
 
 def _remove(path: Path) -> None:
@@ -206,14 +199,14 @@ def _remove_leftovers(path: Path) -> None:
 
 
 def _remove_unless_locked(lock: Path, partial: Path) -> None:
-    with suppress(OSError):
-        if sys.platform == "win32":
-            lock.unlink()
-        else:
-            with lock.open("rb+") as file:
-                _lock(file, wait=False)
-                lock.unlink()
-        partial.unlink()
+    from filelock import FileLock
+
+    with suppress(OSError, NotImplementedError):
+        with FileLock(lock, timeout=0):
+            _remove(partial)
+            _remove(lock)  # while it is held, so that a save that waits for it will notice
+        if _WINDOWS:  # which cannot remove an open file
+            _remove(lock)
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
