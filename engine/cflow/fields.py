@@ -16,12 +16,22 @@ import math
 from functools import cache
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import msgspec
 from msgspec import Meta
 
-from cflow.errors import CflowError, brief
+from cflow.errors import CflowError, brief, require
 
 __all__ = [
     "Count",
@@ -32,6 +42,7 @@ __all__ = [
     "PositiveInt",
     "Share",
     "check_fields",
+    "from_json",
 ]
 
 # Every float must be finite, so a bare `float` is "any finite number".
@@ -41,6 +52,7 @@ NonNegativeFloat = Annotated[float, Meta(ge=0)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Name = Annotated[str, Meta(min_length=1)]
+Record = TypeVar("Record")
 
 
 class _Rule(NamedTuple):
@@ -66,6 +78,22 @@ def check_fields(record: Any, of: str = "") -> None:
     for name, rule in _rules(record_type).items():
         value = _checked(f"{name} of {of}" if of else name, getattr(record, name), rule)
         object.__setattr__(record, name, value)
+
+
+def from_json(kind: type[Record], given: dict[str, Any], what: str) -> Record:
+    """A dataclass from a JSON object, which `what` names in a message, as in "A cache".
+
+    A misspelt key must not pass for one that was left out, as it would in `msgspec.convert`.
+    """
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    for key in given:
+        require(key in fields, f"{what} has no {brief(key)}. It has {', '.join(fields)}.")
+    needed = (n for n, f in fields.items() if f.default is f.default_factory is dataclasses.MISSING)
+    missing = [name for name in needed if name not in given]
+    require(not missing, f"{what} needs {' and '.join(missing)} too.")
+    # JSON has only one kind of number, so 4.0 is a whole one.
+    whole = {key: int(v) for key, v in given.items() if isinstance(v, float) and v.is_integer()}
+    return kind(**given | whole)
 
 
 def _checked(name: str, value: Any, rule: _Rule) -> Any:

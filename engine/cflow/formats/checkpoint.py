@@ -13,7 +13,7 @@ from cflow.formats.description import VERSION, check_version, describe, interpre
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, replacing
 from cflow.host.limits import require_memory
-from cflow.host.open_file import OpenFile, Span
+from cflow.host.open_file import CheckedSpan, OpenFile
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
 from cflow.weights.model import Model
@@ -99,7 +99,7 @@ def _verify(stored: TensorFile, header: dict[str, Any]) -> None:
         "The header is corrupt: its checksum is wrong. Get a fresh copy.",
     )
     checksums = header["checksums"].items()
-    stored.file.spans = sorted(Span(*stored.extent(name), crc) for name, crc in checksums)
+    stored.file.spans = sorted(CheckedSpan(*stored.extent(name), crc) for name, crc in checksums)
     for span in stored.file.spans:
         stored.file.verify_span(span)
 

@@ -19,7 +19,7 @@ from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.formats.description import VERSION, check_version, describe, interpret
 from cflow.host.files import cache_folder, malformed, read_bytes, replacing
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES
-from cflow.host.open_file import SMALL_FILE_BYTES, OpenFile, Span
+from cflow.host.open_file import SMALL_FILE_BYTES, CheckedSpan, OpenFile
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import QUANTS
@@ -42,7 +42,7 @@ class Container:
     version: int
     model: Model
     packed: TiledFile
-    checksums: list[Span]  # of the data
+    checksums: list[CheckedSpan]  # of the data
 
 
 def save_container(model: Model, path: Path, tile: Tile, progress: Progress | None = None) -> None:
@@ -165,7 +165,7 @@ def _open(file: OpenFile) -> Container:
         spec, tokenizer, card = interpret(header)
         layout = _layout(header, spec.graph, data_bytes)
         checksums = _spans(header["checksums"], version, data_bytes)
-    file.spans = [*checksums, Span(PAGE_BYTES + data_bytes, header_bytes, checksum)]
+    file.spans = [*checksums, CheckedSpan(PAGE_BYTES + data_bytes, header_bytes, checksum)]
     packed = TiledFile(layout, file, PAGE_BYTES)
     return Container(kind, version, Model(spec, packed, tokenizer, card), packed, checksums)
 
@@ -220,7 +220,7 @@ def _entry(fused: Fused, stored: Any, offset: Any, tile: Tile) -> Entry:
     return Entry(fused, stored[0], offset, tuple(stored))
 
 
-def _spans(stored: list[Any], version: int, data_bytes: int) -> list[Span]:
+def _spans(stored: list[Any], version: int, data_bytes: int) -> list[CheckedSpan]:
     """Before version 3, the header gave no sizes: each checksum was of the next 4 MiB."""
     if version < 3:
         starts = range(0, data_bytes, _CHECKSUM_BYTES)
@@ -229,7 +229,7 @@ def _spans(stored: list[Any], version: int, data_bytes: int) -> list[Span]:
     spans, start = [], PAGE_BYTES
     for size_bytes, checksum in stored:
         check_int("The size of a span", size_bytes, 1)
-        spans.append(Span(start, size_bytes, check_int("A checksum", checksum, 0)))
+        spans.append(CheckedSpan(start, size_bytes, check_int("A checksum", checksum, 0)))
         start += size_bytes
     require(start == PAGE_BYTES + data_bytes, "Checksums are missing.")
     return spans

@@ -7,6 +7,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
+from cflow.fields import check_fields, from_json
 from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.weights.model import RANDOM, REPAIRED, REWIRED, TRAINED, Card, Model
 
@@ -17,14 +18,18 @@ VERSION = 3  # of the .cflow, .vflow and checkpoints that we write
 
 
 def describe(model: Model) -> dict[str, Any]:
-    tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
     card = dataclasses.asdict(model.stored_card())
-    return describe_spec(model.spec) | {"tokenizer": tokenizer, "card": card}
+    return describe_spec(model.spec) | {"tokenizer": tokenizer_json(model), "card": card}
+
+
+def tokenizer_json(model: Model) -> Any:
+    return json.loads(model.tokenizer.to_str()) if model.tokenizer else None
 
 
 def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card]:
     spec = spec_from_json(header)
-    card = Card(**header["card"] | {"eos_ids": tuple(header["card"]["eos_ids"])})
+    card = from_json(Card, header["card"], "The card")
+    check_fields(card, "the card")
     check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REPAIRED, REWIRED))
     for name in ("special_tokens", "training", "generation"):
         require(isinstance(getattr(card, name), dict), f"The card's {name} must be an object.")

@@ -4,8 +4,10 @@ import dataclasses
 import struct
 import sys
 from dataclasses import dataclass
+from typing import Annotated
 
 from cflow.errors import CflowError, check_choice, check_int
+from cflow.fields import Meta, check_fields
 from cflow.host import limits
 from cflow.host.limits import cpu_list, read_setting, sysctl
 from cflow.host.units import KIB, MIB
@@ -14,14 +16,13 @@ from cflow.host.units import KIB, MIB
 @dataclass(frozen=True)
 class Cache:
     size_bytes: int
-    ways: int
+    ways: Annotated[int, Meta(ge=1, le=1024)]
     shared: bool  # by all the cores that decode; otherwise each has its own
     line_bytes: int = 64
 
     def __post_init__(self) -> None:
+        check_fields(self)
         check_choice("A cache's line_bytes", self.line_bytes, (32, 64, 128, 256))
-        check_choice("A cache's shared", self.shared, (True, False))
-        check_int("A cache's ways", self.ways, 1, 1024)
         check_int("A cache's size_bytes", self.size_bytes, self.ways * self.line_bytes, 1 << 34)
 
 

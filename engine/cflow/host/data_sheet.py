@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from typing import Annotated
 
 from cflow.errors import brief, check_int, check_number, require
+from cflow.fields import Meta, check_fields
 from cflow.host.speeds import Speeds, assumed_speeds
 from cflow.host.units import GIB
 
@@ -13,6 +15,7 @@ _REACHED_SHARE = 0.75  # of the memory's peak, by all cores together
 _CORE_GB_PER_SECOND = 20  # one core can wait for only so many cache lines at a time
 _CACHE_BYTES_PER_CYCLE = (56, 28, 14)
 _DIGESTED_BYTES_PER_CYCLE = 6  # of Q4_0 weights, with 256-bit vectors
+Cores = Annotated[int, Meta(ge=1, le=256)]
 
 
 def ram_bytes_of(ram_gb: float) -> int:
@@ -22,26 +25,25 @@ def ram_bytes_of(ram_gb: float) -> int:
 @dataclass(frozen=True, kw_only=True)
 class DataSheet:
     name: str = "the described machine"
-    cores: int  # physical ones, and on a hybrid CPU only the performance cores
-    ghz: float  # with all of them busy
+    cores: Cores  # physical ones, and on a hybrid CPU only the performance cores
+    ghz: Annotated[float, Meta(ge=0.1, le=10)]  # with all of them busy
     ram_gb: float  # as RAM is sold, in units of 2³⁰ bytes
-    memory_gb_per_second: float | None = None  # the peak
+    memory_gb_per_second: Annotated[float, Meta(ge=0.1, le=5000)] | None = None  # the peak
     memory: str | None = None  # or its type, such as "DDR4-3200"
     channels: int = 2  # of 64 bits each
-    disk_gb_per_second: float = 2.0
+    disk_gb_per_second: Annotated[float, Meta(ge=0.001, le=100)] = 2.0
 
     def __post_init__(self) -> None:
-        check_number("ghz", self.ghz, 0.1, 10)
         check_int("channels", self.channels, 1, 64, "of 64 bits each")
-        check_number("disk_gb_per_second", self.disk_gb_per_second, 0.001, 100)
+        check_fields(self)
         require(
             (self.memory is None) != (self.memory_gb_per_second is None),
             "Give either memory_gb_per_second, or memory, such as 'DDR4-3200', with its channels.",
         )
 
     def peak_gb_per_second(self) -> float:
-        if self.memory is None:
-            return check_number("memory_gb_per_second", self.memory_gb_per_second, 0.1, 5000)
+        if self.memory_gb_per_second:
+            return self.memory_gb_per_second
         match = _MEMORY_TYPE.fullmatch(str(self.memory).strip())
         require(
             match,

@@ -5,43 +5,42 @@ import functools
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any
 
-from cflow.errors import CflowError, brief, check_int, require, use_plain_numbers
+from cflow.errors import CflowError, brief, check_int, require
+from cflow.fields import PositiveFloat, check_fields, from_json
 from cflow.host import limits
 from cflow.host.caches import Cache, system_caches
 from cflow.host.cpu import cpu_name
-from cflow.host.data_sheet import DataSheet, ram_bytes_of
+from cflow.host.data_sheet import Cores, DataSheet, ram_bytes_of
 from cflow.host.files import PathLike, as_path, malformed, read_json, replacing
 from cflow.host.speeds import Speeds, assumed_speeds
 from cflow.host.units import GIB, KIB, MIB, size_text
 
 __all__ = ["DESCRIBED", "Machine", "Speeds", "check_machine", "machine", "machine_from_json"]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Machine:
     name: str
-    cores: int
+    cores: Cores
     caches: tuple[Cache, ...]  # for data, from L1 outwards
     basis: str  # where the cache sizes come from
     speeds: Speeds | None = None  # None for this computer, until it is measured
     ram_bytes: int | None = None  # None if its description does not say
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
-        require(isinstance(self.name, str), f"name must be a string, not {brief(self.name)}.")
-        check_int("cores", self.cores, 1, 256)
+        if isinstance(self.ram_bytes, Real) and self.ram_bytes % 1 == 0:  # such as 16e9
+            object.__setattr__(self, "ram_bytes", int(self.ram_bytes))
+        if self.ram_bytes is not None:
+            check_int("ram_bytes", self.ram_bytes, MIB, 1 << 50, "it counts bytes, not GB")
+        check_fields(self)
         require(1 <= len(self.caches) <= 3, "A machine has one to three levels of cache.")
         require(
             not self.speeds or len(self.speeds.cache_gb_per_second) == len(self.caches),
             "cache_gb_per_second must have one speed for each level of cache.",
         )
-        if isinstance(self.ram_bytes, float) and self.ram_bytes.is_integer():  # such as 16e9
-            object.__setattr__(self, "ram_bytes", int(self.ram_bytes))
-        if self.ram_bytes is not None:
-            check_int("ram_bytes", self.ram_bytes, MIB, 1 << 50, "it counts bytes, not GB")
 
     def replace(self, **changes: Any) -> "Machine":
         """What if? Takes `name`, `cores`, `ram_bytes`, `l1_bytes`, `l2_bytes`, `l3_bytes`, or
@@ -53,7 +52,7 @@ class Machine:
         own = {"name": f"{self.name}, changed"}
         for key, value in changes.items():
             sizes = [f"l{level + 1}_bytes" for level in range(len(caches))]
-            rates = [f.name for f in dataclasses.fields(Speeds) if f.type is float]
+            rates = [f.name for f in dataclasses.fields(Speeds) if f.type == PositiveFloat]
             if key in sizes:
                 level = sizes.index(key)
                 caches[level] = dataclasses.replace(caches[level], size_bytes=value)
@@ -163,29 +162,16 @@ def machine_from_json(data: dict[str, Any], name: str = DataSheet.name) -> Machi
     own = data.get("machine", data)
     if "ram_bytes" in data:  # it is easily added to an older file at the wrong depth
         own = own | {"ram_bytes": data["ram_bytes"]}
-    caches = tuple(_made(Cache, cache, "A cache") for cache in own["caches"])
-    speeds = _made(Speeds, own["speeds"], '"speeds"') if own.get("speeds") else None
-    return _made(Machine, own | {"caches": caches, "speeds": speeds}, "A machine")
+    caches = tuple(from_json(Cache, cache, "A cache") for cache in own["caches"])
+    speeds = from_json(Speeds, own["speeds"], '"speeds"') if own.get("speeds") else None
+    return from_json(Machine, own | {"caches": caches, "speeds": speeds}, "A machine")
 
 
 def _from_data_sheet(numbers: dict[str, Any]) -> Machine:
-    sheet = _made(DataSheet, numbers, "A data sheet")
+    sheet = from_json(DataSheet, numbers, "A data sheet")
     basis = "assumed from a data sheet"
     ram_bytes = ram_bytes_of(sheet.ram_gb)
     return Machine(sheet.name, sheet.cores, _TYPICAL, basis, sheet.speeds(), ram_bytes)
-
-
-def _made(kind: type[T], given: dict[str, Any], what: str) -> T:
-    """A dataclass from a user's keys. A misspelt key must not pass for one that was left out."""
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    known = [field.name for field in fields]
-    for key in given:
-        require(key in known, f"{what} has no {brief(key)}. It has {', '.join(known)}.")
-    missing = [f.name for f in fields if f.default is dataclasses.MISSING and f.name not in given]
-    require(not missing, f"{what} needs {' and '.join(missing)} too.")
-    # JSON has only one kind of number, so 4.0 is a whole one.
-    whole = {key: int(v) for key, v in given.items() if isinstance(v, float) and v.is_integer()}
-    return kind(**given | whole)
 
 
 @functools.cache

@@ -25,7 +25,7 @@ SMALL_FILE_BYTES = 128_000_000  # reading all of a larger file would take a noti
 _CHUNK_BYTES = 4 << 20
 
 
-class Span(NamedTuple):
+class CheckedSpan(NamedTuple):
     """A run of a file's bytes, and the CRC-32 that it should have."""
 
     start: int
@@ -61,8 +61,8 @@ class OpenFile:
         self._position_lock = threading.Lock()
         self._stamp = self._current_stamp()
         self.size_bytes = self._stamp.size_bytes
-        self.spans: list[Span] = []  # the checksums that are known, in the file's order
-        self._verified: set[Span] = set()
+        self.spans: list[CheckedSpan] = []  # the checksums that are known, in the file's order
+        self._verified: set[CheckedSpan] = set()
 
     def fileno(self) -> int:
         return self._raw.fileno()
@@ -120,7 +120,7 @@ class OpenFile:
                     self.verify_span(span)
                     require(not is_inside, f"{self.path} gave other bytes when it was read again.")
 
-    def verify_span(self, span: Span) -> None:
+    def verify_span(self, span: CheckedSpan) -> None:
         require(
             self.is_intact(span),
             f"{self.path} is corrupt: the checksum of its weights from byte {span.start:,} to "
@@ -138,13 +138,13 @@ class OpenFile:
                 checksum = zlib.crc32(chunk.data, checksum)
         return checksum
 
-    def is_intact(self, span: Span) -> bool:
+    def is_intact(self, span: CheckedSpan) -> bool:
         return self.checksum(span.start, span.size_bytes) == span.checksum
 
     def take_fingerprint(self) -> None:
         """Give a small file that has no checksums one, so that a mere `touch` can be forgiven."""
         if self.size_bytes <= SMALL_FILE_BYTES:
-            self.spans = [Span(0, self.size_bytes, self.checksum(0, self.size_bytes))]
+            self.spans = [CheckedSpan(0, self.size_bytes, self.checksum(0, self.size_bytes))]
             self._verified = set(self.spans)
 
     def check(self) -> None:

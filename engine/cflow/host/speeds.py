@@ -1,44 +1,43 @@
 """How fast a computer is, in the terms that the cost model uses."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from cflow.errors import check_number
+from cflow.fields import PositiveFloat, check_fields
 
 
 @dataclass(frozen=True)
 class Speeds:
     """What the cost model needs to know. Rates are for one core unless they say "shared"."""
 
-    core_gb_per_second: float  # from RAM
-    shared_gb_per_second: float  # from RAM, all cores together
-    cache_gb_per_second: tuple[float, ...]  # from each level
-    usable_cache_share: float  # of a shared cache; neighbours on a server take the rest
-    crowded_core_share: float  # of its speed that a core keeps while the others work too
-    kernel_gb_per_second: dict[str, float]  # weights that a kernel can digest, by its name
-    wait_seconds: float  # from one worker's signal until another starts
-    small_task_seconds: float  # a norm, a RoPE or a route
-    step_seconds: float  # Python's part in each token
-    scan_seconds: float  # for each cached value that attention multiplies
-    disk_gb_per_second: float
-    disk_read_seconds: float  # for each read, whatever its size
-    disk_latency_seconds: float
+    core_gb_per_second: PositiveFloat  # from RAM
+    shared_gb_per_second: PositiveFloat  # from RAM, all cores together
+    cache_gb_per_second: tuple[PositiveFloat, ...]  # from each level
+    usable_cache_share: PositiveFloat  # of a shared cache; neighbours on a server take the rest
+    crowded_core_share: PositiveFloat  # of its speed that a core keeps while the others work too
+    kernel_gb_per_second: dict[str, PositiveFloat]  # weights that a kernel can digest, by its name
+    wait_seconds: PositiveFloat  # from one worker's signal until another starts
+    small_task_seconds: PositiveFloat  # a norm, a RoPE or a route
+    step_seconds: PositiveFloat  # Python's part in each token
+    scan_seconds: PositiveFloat  # for each cached value that attention multiplies
+    disk_gb_per_second: PositiveFloat
+    disk_read_seconds: PositiveFloat  # for each read, whatever its size
+    disk_latency_seconds: PositiveFloat
     basis: str  # "measured", or where the figures come from
     # The share of its own arithmetic that is left when work shares a load from memory:
-    grouped_token_share: float = 0.6  # for a token, when four are multiplied by one tile
-    grouped_query_share: float = 0.4  # for each query head after the first that reads a KV head
+    grouped_token_share: PositiveFloat = 0.6  # for a token, when four are multiplied by one tile
+    grouped_query_share: PositiveFloat = (
+        0.4  # for each query head after the first that reads a KV head
+    )
     # What a kernel takes to end one row and begin the next:
-    row_seconds: float = 5e-9  # of a row-major matrix
-    tile_row_seconds: float = 2e-10  # of a tile
-    one_stream_share: float = 1.0  # of a core's speed from RAM, if it reads at only one address
+    row_seconds: PositiveFloat = 5e-9  # of a row-major matrix
+    tile_row_seconds: PositiveFloat = 2e-10  # of a tile
+    one_stream_share: PositiveFloat = (
+        1.0  # of a core's speed from RAM, if it reads at only one address
+    )
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.type is float:
-                check_number(field.name, getattr(self, field.name), 0, above=True)
-        object.__setattr__(self, "cache_gb_per_second", tuple(self.cache_gb_per_second))
-        for rate in self.cache_gb_per_second:
-            check_number("cache_gb_per_second", rate, 0, above=True)
+        check_fields(self)
         for name, rate in self.kernel_gb_per_second.items():
             check_number(f"The speed of the kernel {name!r}", rate, 0, above=True)
 

@@ -21,7 +21,7 @@ from cflow.model.wirings import delayed
 from cflow.studies.recorded import write_record
 from cflow.text.corpus import Text, documents_of
 from cflow.training.api import train
-from cflow.training.settings import Settings
+from cflow.training.settings import TrainingSettings
 from cflow.weights.model import Model
 
 CONTEXT = 256  # tokens in a window, as in training
@@ -63,7 +63,11 @@ def on_both_texts(models: Mapping[str, Model], held_out: Text) -> dict[str, Any]
 
 
 def rebuild(
-    corpus: PathLike, validation: PathLike, runs: Path, data: Path, tokens: int = Settings.tokens
+    corpus: PathLike,
+    validation: PathLike,
+    runs: Path,
+    data: Path,
+    tokens: int = TrainingSettings.tokens,
 ) -> None:
     """Train every shipped checkpoint, and write the checkpoints and the study to `data`.
 
@@ -75,7 +79,7 @@ def rebuild(
         print(f"{name}, seed {seed}", flush=True)
         out = runs / f"{name}-seed{seed}.safetensors"
         model = train(specs[name], corpus, out, seed=seed, validation=validation, tokens=tokens)
-        if model.card.training["step"] < Settings(tokens).steps:
+        if model.card.training["step"] < TrainingSettings(tokens).steps:
             raise KeyboardInterrupt
         return model
 
@@ -107,7 +111,7 @@ def rebuild(
         rewired.append(delays | {"rewired": score(model)["perplexity"], "trained": proper})
     study = {
         "cpu": machine().name,
-        "training": dataclasses.asdict(Settings(tokens)),
+        "training": dataclasses.asdict(TrainingSettings(tokens)),
         "checkpoints": list(rows.values()),
         "seeds": seeds,
         "top_k": [

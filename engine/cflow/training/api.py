@@ -16,7 +16,7 @@ from cflow.model.spec import ModelSpec
 from cflow.text.corpus import read_documents
 from cflow.training.recipe import Recipe
 from cflow.training.sampled import SAMPLED, sampled_corpus
-from cflow.training.settings import FINE_TUNING, Corpus, Settings, TrainingStep
+from cflow.training.settings import FINE_TUNING, SplitCorpus, TrainingSettings, TrainingStep
 from cflow.weights.model import Model
 
 _HELD_OUT = 0.03
@@ -37,7 +37,7 @@ def train(
     batch: int | None = None,
     sequence: int | None = None,
     learning_rate: float | None = None,
-    seed: int = Settings.seed,
+    seed: int = TrainingSettings.seed,
     validation: PathLike | None = None,
     limit_bytes: int | None = None,
     on_step: Callable[[TrainingStep], object] | None = None,
@@ -64,7 +64,7 @@ def train(
         "learning_rate": learning_rate,
     }
     settings = dataclasses.replace(
-        FINE_TUNING if recipe.start else Settings(),
+        FINE_TUNING if recipe.start else TrainingSettings(),
         seed=seed,
         **{name: value for name, value in given.items() if value is not None},
     )
@@ -81,7 +81,7 @@ def train(
     else:
         held_out = read_documents(validation, limit_bytes)
     file_bytes = as_path(corpus).stat().st_size if as_path(corpus).is_file() else 0
-    text = Corpus(label, documents, held_out, file_bytes)
+    text = SplitCorpus(label, documents, held_out, file_bytes)
     check_writable(path)
 
     from cflow.training.run import run_training

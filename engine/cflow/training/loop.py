@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cflow.errors import require
 from cflow.training.module import GraphModule
-from cflow.training.objectives import Objective, Prediction
+from cflow.training.objectives import ForwardPass, Objective
 from cflow.training.optimiser import Update
 from cflow.training.team import ALONE, Team
 from cflow.weights.sources import Progress
@@ -75,8 +75,8 @@ class Trainer:
         inputs, targets = ids[:, :-1], ids[:, 1:]
         with self._precision():
             logits, imbalance = module(inputs)
-            prediction = Prediction(inputs, targets, logits.float(), imbalance)
-            return [objective(prediction) for objective in objectives]
+            forward = ForwardPass(inputs, targets, logits.float(), imbalance)
+            return [objective(forward) for objective in objectives]
 
     def _precision(self) -> torch.autocast:
         """Mixed precision multiplies in bfloat16 where the hardware can. Weights stay float32."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cflow.errors import brief, require
+from cflow.formats.description import tokenizer_json
 from cflow.formats.shipped import shipped_path, shipped_specs
 from cflow.model.spec import ModelSpec
 from cflow.weights.model import RANDOM, Model
@@ -153,8 +154,7 @@ def _matching(names: Sequence[str], tensors: str | Sequence[str]) -> tuple[str, 
 def _digest(model: Model) -> str:
     """It covers all that decides a model's predictions, and neither its name nor its file."""
     graph, card = model.spec.graph, model.card
-    tokenizer = json.loads(model.tokenizer.to_str()) if model.tokenizer else None
-    description = [graph.to_json(), tokenizer, card.start_id, card.eos_ids]
+    description = [graph.to_json(), tokenizer_json(model), card.start_id, card.eos_ids]
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for tensor in graph.tensors.values():
         digest.update(model.weights.source.floats(tensor).tobytes())

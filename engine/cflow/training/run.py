@@ -23,7 +23,7 @@ from cflow.training.objectives.cross_entropy import cross_entropy
 from cflow.training.objectives.distillation import Distillation
 from cflow.training.optimiser import WEIGHT_DECAY, Optimiser, rate_factor
 from cflow.training.recipe import IDENTITY, Recipe
-from cflow.training.settings import Corpus, Settings, TrainingStep
+from cflow.training.settings import SplitCorpus, TrainingSettings, TrainingStep
 from cflow.training.team import Team, join_team
 from cflow.training.weights import module_of, with_frozen_blocks
 from cflow.weights.model import TRAINED, Card, Model
@@ -40,14 +40,14 @@ _LATENT = "latent/"  # the float weights behind ternary ones, which are needed o
 
 def run_training(
     recipe: Recipe,
-    corpus: Corpus,
+    corpus: SplitCorpus,
     path: Path,
-    settings: Settings,
+    settings: TrainingSettings,
     report: Callable[[TrainingStep], None],
     should_stop: Callable[[], bool],
 ) -> None:
     with join_team() as team:
-        run = _Run(recipe, corpus, path, settings, team)
+        run = _TrainingRun(recipe, corpus, path, settings, team)
         saved_at = time.monotonic()
         for report_of_step in run.steps():
             if team.rank == 0:
@@ -60,9 +60,14 @@ def run_training(
                 break
 
 
-class _Run:
+class _TrainingRun:
     def __init__(
-        self, recipe: Recipe, corpus: Corpus, path: Path, settings: Settings, team: Team
+        self,
+        recipe: Recipe,
+        corpus: SplitCorpus,
+        path: Path,
+        settings: TrainingSettings,
+        team: Team,
     ) -> None:
         self.recipe = recipe
         self.spec = recipe.spec.replace(trained_context=recipe.trained_context(settings.sequence))
@@ -149,7 +154,7 @@ class _Run:
         model = Model(self.spec, source, self.tokenizer, card)
         save_checkpoint(model, self.path, state if self.step < self.settings.steps else None)
 
-    def _tokenise(self, corpus: Corpus, previous: Model | None) -> None:
+    def _tokenise(self, corpus: SplitCorpus, previous: Model | None) -> None:
         texts = corpus.documents, corpus.held_out
         if reader := self.recipe.reader:
             self.tokenizer, self.card = reader.tokenizer, reader.card
@@ -185,7 +190,7 @@ class _Run:
         rate = self.settings.learning_rate * rate_factor(step, self.settings.steps)
         self.optimiser.step(rate, step)
 
-    def _previous_run(self, corpus: Corpus) -> Model | None:
+    def _previous_run(self, corpus: SplitCorpus) -> Model | None:
         if not self.path.exists():
             return None
         previous = load_checkpoint(self.path)
@@ -237,7 +242,7 @@ class _Run:
         return float(np.mean([self.trainer.loss(torch.from_numpy(ids)) for ids in samples]))
 
 
-def _identity(recipe: Recipe, corpus: Corpus, settings: Settings) -> dict[str, Any]:
+def _identity(recipe: Recipe, corpus: SplitCorpus, settings: TrainingSettings) -> dict[str, Any]:
     """What must be the same for a run to resume."""
     digest = hashlib.sha256(SEPARATOR.join(corpus.documents).encode()).hexdigest()
     if models := recipe.identity():

@@ -1,25 +1,25 @@
 """What a training run is given, and what it reports. Neither needs torch."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from cflow.errors import check_int, check_number, use_plain_numbers
+from cflow.fields import Meta, PositiveFloat, check_fields
+
+_MOST = 1 << 62
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     """The defaults are those of the shipped checkpoints."""
 
-    tokens: int = 2_097_152
-    batch: int = 8
-    sequence: int = 256
-    learning_rate: float = 0.008
-    seed: int = 0
+    tokens: Annotated[int, Meta(ge=1, le=_MOST)] = 2_097_152
+    batch: Annotated[int, Meta(ge=1, le=_MOST)] = 8
+    sequence: Annotated[int, Meta(ge=2, le=_MOST)] = 256
+    learning_rate: PositiveFloat = 0.008
+    seed: Annotated[int, Meta(ge=0, le=_MOST)] = 0
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
-        for name, least in (("tokens", 1), ("batch", 1), ("sequence", 2), ("seed", 0)):
-            check_int(name, getattr(self, name), least, 1 << 62)
-        check_number("learning_rate", self.learning_rate, 0, above=True)
+        check_fields(self)
 
     @property
     def steps(self) -> int:
@@ -27,11 +27,11 @@ class Settings:
 
 
 # The defaults for a model that is trained already. The rate above would wreck what it knows.
-FINE_TUNING = Settings(tokens=262_144, batch=4, learning_rate=0.0005)
+FINE_TUNING = TrainingSettings(tokens=262_144, batch=4, learning_rate=0.0005)
 
 
 @dataclass(frozen=True)
-class Corpus:
+class SplitCorpus:
     label: str
     documents: list[str]
     held_out: list[str]

@@ -10,7 +10,7 @@ from cflow.errors import require
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path
 from cflow.model.hyperparameters import MODEL_KNOBS
-from cflow.training.settings import FINE_TUNING, Settings, TrainingStep
+from cflow.training.settings import FINE_TUNING, TrainingSettings, TrainingStep
 from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     TEXT_HELP,
@@ -60,7 +60,7 @@ def add_commands(commands: Any) -> None:
         metavar="SIZE",
         help="of the corpus (default: all of a file, or 20 MB of tinystories)",
     )
-    for field in dataclasses.fields(Settings):
+    for field in dataclasses.fields(TrainingSettings):
         tuning = getattr(FINE_TUNING, field.name)
         other = "" if tuning == field.default else f", or {tuning} with --continue"
         parser.add_argument(
@@ -84,7 +84,7 @@ def train(given: Arguments) -> None:
             "tensors",
             "validation",
             "limit_bytes",
-            *(field.name for field in dataclasses.fields(Settings)),
+            *(field.name for field in dataclasses.fields(TrainingSettings)),
         ],
     )
     if given.teacher is not None:
@@ -108,7 +108,7 @@ def train(given: Arguments) -> None:
 
         training = cflow.train(start, given.corpus, out, on_step=report, **options).card.training
     if leader:
-        steps = Settings(training["tokens"], training["batch"], training["sequence"]).steps
+        steps = TrainingSettings(training["tokens"], training["batch"], training["sequence"]).steps
         ending = "" if training["step"] == steps else " The same command resumes it."
         text = f"Saved {out} after {training['step']} of {steps} steps.{ending}"
         show(given, text, {"out": out, "steps": steps, **training})

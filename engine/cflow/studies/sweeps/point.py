@@ -27,7 +27,7 @@ from cflow.studies.sweeps.grid import Base, InMemory, Point, only, spec_of
 from cflow.studies.sweeps.measured import score, time_random_tokens, time_text
 from cflow.studies.sweeps.records import Record
 from cflow.training.api import train
-from cflow.training.settings import Settings
+from cflow.training.settings import TrainingSettings
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 
@@ -47,7 +47,7 @@ KEYS = {
     "predict": [*_ROUNDING, "machine", "position", "sockets", *_BELIEFS, *OPTIONS],
     "misses": [*_ROUNDING, "machine", "position", "warm", *OPTIONS],
     "fit": [*_ROUNDING, "machine", "context", "prompt_tokens", *_FIT_OPTIONS, *_BELIEFS],
-    "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(Settings))],
+    "training": ["corpus", "validation", *(f.name for f in dataclasses.fields(TrainingSettings))],
 }
 
 

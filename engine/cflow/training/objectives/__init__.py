@@ -1,4 +1,4 @@
-"""The terms of the loss. An objective is a function from a `Prediction` to one number."""
+"""The terms of the loss. An objective is a function from a `ForwardPass` to one number."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Prediction:
+class ForwardPass:
     """What one forward pass was given, and what it made."""
 
     inputs: Tensor  # ids [batch, time]
@@ -16,4 +16,4 @@ class Prediction:
     imbalance: Tensor  # the mean over the routers, or 0 if there are none
 
 
-Objective = Callable[[Prediction], Tensor]
+Objective = Callable[[ForwardPass], Tensor]

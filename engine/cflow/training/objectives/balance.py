@@ -6,10 +6,10 @@ learn. The imbalance is 1 when all experts get the same share, and grows as the 
 
 from torch import Tensor
 
-from cflow.training.objectives import Prediction
+from cflow.training.objectives import ForwardPass
 
 WEIGHT = 0.01
 
 
-def balance(prediction: Prediction) -> Tensor:
-    return WEIGHT * prediction.imbalance
+def balance(forward: ForwardPass) -> Tensor:
+    return WEIGHT * forward.imbalance

@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.nn import functional
 
-from cflow.training.objectives import Prediction
+from cflow.training.objectives import ForwardPass
 
 
-def cross_entropy(prediction: Prediction) -> Tensor:
+def cross_entropy(forward: ForwardPass) -> Tensor:
     """In nats per token."""
-    return functional.cross_entropy(prediction.logits.flatten(0, 1), prediction.targets.flatten())
+    return functional.cross_entropy(forward.logits.flatten(0, 1), forward.targets.flatten())

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from cflow.training.module import GraphModule
-from cflow.training.objectives import Prediction
+from cflow.training.objectives import ForwardPass
 
 
 @dataclass(frozen=True)
 class Distillation:
     teacher: GraphModule
 
-    def __call__(self, prediction: Prediction) -> Tensor:
+    def __call__(self, forward: ForwardPass) -> Tensor:
         """In nats per token."""
         with torch.no_grad():
-            log_p = self.teacher(prediction.inputs)[0].float().log_softmax(-1)
-        log_q = prediction.logits.log_softmax(-1)  # [batch, time, vocab]
+            log_p = self.teacher(forward.inputs)[0].float().log_softmax(-1)
+        log_q = forward.logits.log_softmax(-1)  # [batch, time, vocab]
         return (log_p.exp() * (log_p - log_q)).sum(-1).mean()

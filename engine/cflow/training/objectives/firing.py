@@ -14,7 +14,7 @@ from cflow.errors import require
 from cflow.text.corpus import Text
 from cflow.training.data import batches
 from cflow.training.loop import Trainer
-from cflow.training.objectives import Prediction
+from cflow.training.objectives import ForwardPass
 from cflow.training.objectives.cross_entropy import cross_entropy
 from cflow.training.optimiser import adam
 from cflow.training.weights import module_of, weights_of
@@ -42,7 +42,7 @@ def tune_firing(
         if isinstance(node, Dense):
             entropies.append(binary_entropy((values / _SOFTNESS).sigmoid().mean((0, 1))).mean())
 
-    def penalty(_: Prediction) -> Tensor:
+    def penalty(_: ForwardPass) -> Tensor:
         mean = torch.stack(entropies).mean()
         entropies.clear()
         return weight * mean

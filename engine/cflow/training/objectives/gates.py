@@ -14,7 +14,7 @@ from cflow.blocks.dense.node import FeedForward
 from cflow.text.corpus import Text
 from cflow.training.data import batches
 from cflow.training.loop import Trainer
-from cflow.training.objectives import Prediction
+from cflow.training.objectives import ForwardPass
 from cflow.training.objectives.cross_entropy import cross_entropy
 from cflow.training.optimiser import adam
 from cflow.training.weights import module_of
@@ -49,7 +49,7 @@ def learn_gates(
         noise = torch.rand(values.shape, generator=generator).logit(1e-6)
         return _stretched(((noise + log_alphas[node.weights]) / BETA).sigmoid())
 
-    def hinge(_: Prediction) -> Tensor:
+    def hinge(_: ForwardPass) -> Tensor:
         shift = BETA * math.log(-GAMMA / ZETA)  # P(gate > 0) = sigmoid(log α - shift)
         expected = torch.stack(
             [channel_bytes[n] * (a - shift).sigmoid().sum() for n, a in log_alphas.items()]

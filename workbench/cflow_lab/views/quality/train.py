@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from cflow.model.spec import ModelSpec
 from cflow.text.corpus import DEFAULT_LIMIT_BYTES
-from cflow.training.settings import Settings as TrainingSettings
+from cflow.training.settings import TrainingSettings
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, RED
