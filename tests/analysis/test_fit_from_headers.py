@@ -141,6 +141,14 @@ def test_the_speed_is_the_bandwidth_over_the_bytes_that_a_token_reads(tmp_path):
     assert fit(tmp_path, expert_cache_bytes=1e6).on_disk.disk_bytes == 2 * 128 * 128 * 64
 
 
+def test_an_encoder_is_stored_but_not_read(tmp_path):
+    def speed(part):
+        shapes = EMBEDDING | {f"{part}.layers.0.fc1.weight": (960, 64)}
+        return fit(folder(tmp_path, {"is_encoder_decoder": True}, shapes)).first_tokens_per_second
+
+    assert speed("encoder") == pytest.approx(11 * speed("decoder"))
+
+
 @pytest.mark.parametrize(
     ("settings", "shapes", "reason"),
     [

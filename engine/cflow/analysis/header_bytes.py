@@ -32,8 +32,8 @@ _ROLES = {
     "down": r"ffn_down|down_proj|\bw2\b",
 }
 _EXPERT = re.compile(r"_exps\.|\.experts\.|moe\.(in|out)put_linear")
-# The parts for pictures, for sound and for drafting. They are stored, but decoding reads none.
-_NOT_DECODED = re.compile(r"vision|visual|audio|multi_modal|\b(mtp|nextn)\b")
+# The parts for pictures, sound and drafting, and an encoder. Decoding reads none of them.
+_NOT_DECODED = re.compile(r"vision|visual|audio|multi_modal|\b(mtp|nextn)\b|^enc\.")
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _KV_VALUE_BYTES = 2
 
@@ -105,7 +105,9 @@ class HeaderModel:
         return bool(self._routed) and 0 < self._top_k <= self._experts
 
     def _is_decoded(self, tensor: StoredTensor) -> bool:
-        """Whether it belongs to the text model. A layer beyond the last is one for drafting."""
+        """Whether decoding reads the tensor. A layer beyond the last is one for drafting."""
+        if self._settings.given.get("is_encoder_decoder") and "encoder." in tensor.name:
+            return False
         layers = self._settings.layers or math.inf
         return not _NOT_DECODED.search(tensor.name) and _layer_of(tensor) < layers
 
