@@ -98,7 +98,8 @@ def from_json(kind: type[Record], given: dict[str, Any], what: str) -> Record:
 
 def _checked(name: str, value: Any, rule: _Rule) -> Any:
     if rule.is_tuple and isinstance(value, list | tuple):
-        return tuple(_checked(name, item, rule.item) if rule.item else item for item in value)
+        items = enumerate(value)
+        return tuple(_checked(f"{name}[{n}]", v, rule.item) if rule.item else v for n, v in items)
     value = _plain(value)
     if value is None and NoneType in rule.scalars:
         return None
