@@ -24,6 +24,7 @@ from .measure.trace import trace as trace
 from .model.net import Net as Net
 from .model.presets import preset as preset
 from .model.spec import ModelSpec as ModelSpec
+from .reference import reference_logits as reference_logits
 from .runtime.engine import Engine as Engine
 from .runtime.token import Token as Token
 from .studies.claims import claims as claims

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
+import attention_by_hand as by_hand
 import cflow
 from cflow.analysis.cost import kv_bytes
 from cflow.analysis.model_bytes import kv_cache_bytes
-from cflow.kernels import reference
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net
 from cflow.plan.plan import Arena
@@ -107,14 +107,14 @@ def test_the_8_bit_cache_matches_numpy(head_dim, window):
     q, k = rope(q), rope(k)
 
     def logits(k, v):
-        mixed = [reference.attention(q[t], k[: t + 1], v[: t + 1], window) for t in range(len(IDS))]
+        mixed = [by_hand.attention(q[t], k[: t + 1], v[: t + 1], window) for t in range(len(IDS))]
         y = x + np.reshape(mixed, (len(IDS), -1)) @ w["attention.0.out"].T
         return norm(y, "head.norm") @ w["embedding"].T
 
     with cflow.Engine(model, kv_cache="int8", context=len(IDS)) as engine:
         found = engine.logits(IDS)
         keys, values = (part[: len(IDS), :, :head_dim] for part in stored_vectors(engine, head_dim))
-    rotation = reference.hadamard_matrix(head_dim)
+    rotation = by_hand.hadamard_matrix(head_dim)
     np.testing.assert_allclose(rotation @ rotation, np.eye(head_dim), atol=1e-6)
     anchors = keys[np.arange(len(IDS)) // 64 * 64]
     factors = (np.vecdot(k @ rotation, anchors) / np.vecdot(anchors, anchors))[..., None]
@@ -124,7 +124,7 @@ def test_the_8_bit_cache_matches_numpy(head_dim, window):
         assert (np.abs(stored - exact @ rotation) <= 0.51 * step).all()
     keys, values = keys @ rotation, values @ rotation
     # A number that lies half-way between two codes may go either way, and changes its whole vector.
-    assert np.isclose(values, reference.rounded_for_cache(v), atol=1e-5).mean() > 0.98
+    assert np.isclose(values, by_hand.rounded_for_cache(v), atol=1e-5).mean() > 0.98
     np.testing.assert_allclose(found, logits(keys, values), atol=2e-4)
     assert np.abs(found - logits(k, v)).max() > 2e-3  # so the rounding is being tested
 

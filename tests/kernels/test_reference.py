@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cflow
+from attention_by_hand import attention
 from cflow.kernels import reference
 from cflow.model.isolated import one_matrix, only_blocks
 from cflow.model.net import Net
@@ -72,7 +73,7 @@ def test_attention(kv_heads, window):
         for role in ("query", "key", "value")
     )
     q, k = rope(q), rope(k)
-    mixed = [reference.attention(q[t], k[: t + 1], v[: t + 1], window) for t in range(len(ids))]
+    mixed = [attention(q[t], k[: t + 1], v[: t + 1], window) for t in range(len(ids))]
     x = x + np.reshape(mixed, (len(ids), -1)) @ w["attention.0.out"].T
     expected = _rms_norm(x, w["head.norm"], spec.norm_eps) @ w["embedding"].T
     with cflow.Engine(model, context=160) as engine:

@@ -1,4 +1,4 @@
-"""What the fast kernels compute, in plain NumPy. Read this file first.
+"""What the fast matrix product computes, in plain NumPy. Read this file first in this folder.
 
 The engine never calls it. The tests hold the fast kernels to it, and they differ from it only in
 the order in which they add floats.
@@ -49,43 +49,3 @@ def matvec(matrix: Blocks, x: Floats, activations: str = "int8") -> Floats:
     sums = (scales * dots).sum(axis=2) - minimums * x_codes.sum(axis=(1, 2))
     y: Floats = (x_scales * sums).sum(axis=1).astype(np.float32)
     return y
-
-
-def attention(queries: Floats, keys: Floats, values: Floats, window: int | None = None) -> Floats:
-    """The newest token's attention over the KV cache. `attention.py` is the fast form.
-
-        out[h] = softmax(K q[h] / √dim) V
-
-    `queries` is [head, dim], and so is the result. `keys` and `values` are [position, KV head,
-    dim], and end with the newest token's own. Queries and keys are already rotated by RoPE. With
-    fewer KV heads than heads, each serves a group of neighbouring heads (grouped-query attention).
-    """
-    if window:
-        keys, values = keys[-window:], values[-window:]
-    heads, dim = queries.shape
-    group = heads // keys.shape[1]
-    out = np.empty_like(queries)
-    for head in range(heads):
-        scores = keys[:, head // group] @ queries[head] / np.sqrt(dim)  # [position]
-        weights = np.exp(scores - scores.max())  # less the largest, so that exp cannot overflow
-        out[head] = weights / weights.sum() @ values[:, head // group]
-    return out
-
-
-def hadamard_matrix(dim: int) -> Floats:
-    """The rotation of an 8-bit KV cache: a Hadamard matrix for each group of dimensions. A group's
-    size is the largest power of two that divides `dim`."""
-    group = np.ones((1, 1))
-    while dim % (2 * len(group)) == 0:
-        group = np.kron([[1, 1], [1, -1]], group) / np.sqrt(2)
-    return np.kron(np.eye(dim // len(group)), group).astype(np.float32)
-
-
-def rounded_for_cache(vectors: Floats) -> Floats:
-    """Values as an 8-bit KV cache holds them: rotated, then int8 codes and a scale for each vector.
-    Of a key, only the rest beside its anchor is rounded in this way (see `kv_int8.py`)."""
-    rotation = hadamard_matrix(vectors.shape[-1])
-    rotated = vectors @ rotation
-    scales = np.maximum(np.abs(rotated).max(axis=-1, keepdims=True), 1e-30) / 127
-    rounded: Floats = scales * np.rint(rotated / scales) @ rotation
-    return rounded
