@@ -1,15 +1,16 @@
 """Retrofitting a delay: the fit, the blocks that it runs, and the model that comes out."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 
 import cflow
-from cflow.blocks.dense.node import Dense
 from cflow.blocks.head.node import Head
 from cflow.formats.container import open_container
 from cflow.model.nodes import Block
+from cflow.reference import weights_of
 from cflow.text.corpus import halves
 from cflow.training.retrofit import one_block
 from cflow.training.retrofit.ridge import ridge
@@ -85,10 +86,8 @@ def test_a_block_alone_computes_what_it_does_in_the_whole_model(name):
     for node in graph.nodes:
         if isinstance(node, Block) and not isinstance(node, Head) and node.layer == 1:
             x = np.vstack([trace.hidden(node.inputs[0]) for trace in traces])
-            check(one_block.run_in_engine(node, source, x, [70, 50]), node, 0.04)  # it is 8-bit
-            if isinstance(node, Dense):
-                hidden = one_block.hidden_values(node, source, x)
-                check(one_block.project_down(node, source, hidden), node, 1e-3)
+            forward = partial(node.forward, weights_of(node, source))
+            check(one_block.by_window(forward, x, [70, 50]), node, 1e-4)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -12,33 +12,25 @@ Each token counts by its error relative to the size of its stream, since a norm 
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 
-from cflow.blocks.attention.node import Attention
 from cflow.blocks.dense.node import Dense
 from cflow.blocks.embedding.node import Embedding
-from cflow.blocks.experts.node import Experts
 from cflow.blocks.head.node import Head
-from cflow.blocks.scan.node import Scan
 from cflow.blocks.sum.node import Sum
 from cflow.errors import require
 from cflow.model.graph import Graph
-from cflow.model.nodes import Block, Tensor
+from cflow.model.maths import linear
+from cflow.model.nodes import Block, Sublayer, Tensor
 from cflow.quants.formats import Floats
-from cflow.training.retrofit.one_block import (
-    embed,
-    hidden_values,
-    normalise,
-    project_down,
-    run_in_engine,
-)
+from cflow.reference import weights_of
+from cflow.training.retrofit.one_block import by_window, embed
 from cflow.training.retrofit.patched import Patched
 from cflow.training.retrofit.ridge import held_out, ridge
 from cflow.weights.sources import Source
-
-_FIRST_MATRICES = ("query", "key", "value", "expand", "router", "gate", "up")
-_LAST_MATRICES = ("out", "out_bias", "down")
 
 
 class _Values:
@@ -65,7 +57,7 @@ class _Values:
         if name in self.known or not isinstance(node, Sum):
             return {name: 1.0}
         terms: dict[str, float] = {}
-        for source, factor in zip(node.inputs, node.factors or [1] * len(node.inputs), strict=True):
+        for source, factor in zip(node.inputs, node.each_factor, strict=True):
             for term, share in self.terms(source).items():
                 terms[term] = terms.get(term, 0) + node.scale * factor * share
         return terms
@@ -119,42 +111,45 @@ class Walk:
         if isinstance(block, Head):
             return
         trained_input = self.original[self.original.graph[block.name].inputs[0]]
-        target = run_in_engine(block, self.source, trained_input, self.lengths)
+        target = self._forward(block, self.source, trained_input)
         require(np.isfinite(target).all(), f"{block.name!r} gives NaN: the weights are damaged.")
         self.original.known[block.name] = self.ideal.known[block.name] = target
         x = self.actual[name]
         is_moved = not np.array_equal(self.ideal[name], trained_input)
         self.is_changed |= is_moved
-        if is_moved:
+        if is_moved and self._can_fit(block):
             self._refit_reader(block, x, trained_input, target)
         self.actual.known[block.name] = self._output(block, x) if self.is_changed else target
-        if isinstance(block, Attention | Scan | Dense | Experts) and self._is_own(block):
+        if self._can_fit(block):
             self.unread[block.name] = x
 
+    def _forward(self, block: Block, source: Source, x: Floats) -> Floats:
+        return by_window(partial(block.forward, weights_of(block, source)), x, self.lengths)
+
     def _output(self, block: Block, x: Floats) -> Floats:
-        if not isinstance(block, Dense):
-            return run_in_engine(block, self.weights, x, self.lengths)
-        hidden = hidden_values(block, self.weights, x)
-        if self._is_own(block):
-            self.hidden[block.name] = hidden
-        return project_down(block, self.weights, hidden)
+        if not (isinstance(block, Dense) and self._can_fit(block)):
+            return self._forward(block, self.weights, x)
+        w = weights_of(block, self.weights)
+        hidden = by_window(partial(block.hidden_values, w), block.normalise(w, x), self.lengths)
+        self.hidden[block.name] = hidden
+        return linear(w, "down", hidden)
 
-    def _is_own(self, block: Block) -> bool:
+    def _can_fit(self, block: Block) -> TypeGuard[Sublayer]:
         """Weights that several blocks share cannot be fitted to one of them."""
-        return self.sharers[block.weights] == 1
+        return isinstance(block, Sublayer) and self.sharers[block.weights] == 1
 
-    def _refit_reader(self, block: Block, x: Floats, trained_input: Floats, target: Floats) -> None:
-        tensors = [t for role, t in block.tensors().items() if role in _FIRST_MATRICES]
-        if not tensors or not self._is_own(block):
-            return
-        stale, fresh = (normalise(block, self.source, value) for value in (x, trained_input))
+    def _refit_reader(
+        self, block: Sublayer, x: Floats, trained_input: Floats, target: Floats
+    ) -> None:
+        tensors, w = block.readers(), weights_of(block, self.source)
+        stale, fresh = block.normalise(w, x), block.normalise(w, trained_input)
         deltas = ridge([stale], fresh - stale, np.ones((len(x), 1), np.float32))
         if deltas is None:
             return
         square = np.eye(x.shape[1], dtype=np.float32) + deltas[0].T
         new = self.weights.with_tensors({t: self.weights.floats(t) @ square for t in tensors})
         if any(map(new.is_coarse, tensors)):
-            before, after = (run_in_engine(block, w, x, self.lengths) for w in (self.weights, new))
+            before, after = (self._forward(block, each, x) for each in (self.weights, new))
             if _error(after, target) >= _error(before, target):
                 return
         self.weights = new
@@ -166,7 +161,7 @@ class Walk:
         hidden = {term: self.hidden.pop(term) for term in factors if term in self.hidden}
         if not self.is_changed:
             return
-        writers = [b for b in self.blocks if factors.get(b.name)]
+        writers = [b for b in self.blocks if self._can_fit(b) and factors.get(b.name)]
         writers = [b for b in writers if b.name in hidden or not isinstance(b, Dense)]
         if not writers:
             return
@@ -181,9 +176,9 @@ class Walk:
             changed = _with_output_corrected(block, new, delta)
             new = new.with_tensors(changed)
             if isinstance(block, Dense):
-                outputs[block.name] = project_down(block, new, read)
+                outputs[block.name] = linear(weights_of(block, new), "down", read)
             elif any(map(new.is_coarse, changed)):
-                outputs[block.name] = run_in_engine(block, new, inputs[block.name], self.lengths)
+                outputs[block.name] = self._forward(block, new, inputs[block.name])
             else:
                 outputs[block.name] = read + read @ delta
         if _error(self.actual.total(name, outputs), ideal) < _error(before, ideal):
@@ -191,13 +186,14 @@ class Walk:
             self.actual.known |= outputs
 
 
-def _with_output_corrected(block: Block, weights: Source, delta: Floats) -> dict[Tensor, Floats]:
+def _with_output_corrected(block: Sublayer, weights: Source, delta: Floats) -> dict[Tensor, Floats]:
     """A dense FFN's output gains hidden Δ. Any other block's output y gains y Δ."""
-    last = [tensor for role, tensor in block.tensors().items() if role in _LAST_MATRICES]
+    tensors = block.tensors()
+    matrix, bias = tensors[block.last_matrix], tensors.get(f"{block.last_matrix}_bias")
     if isinstance(block, Dense):
-        return {tensor: weights.floats(tensor) + delta.T for tensor in last}
+        return {matrix: weights.floats(matrix) + delta.T}
     square = np.eye(block.width, dtype=np.float32) + delta.T
-    return {tensor: square @ weights.floats(tensor) for tensor in last}
+    return {tensor: square @ weights.floats(tensor) for tensor in (matrix, bias) if tensor}
 
 
 def _token_weights(values: Floats) -> Floats:
