@@ -35,6 +35,8 @@ class GgufForm:
     may_tie: bool = True
     # Whether it runs the FFN as experts: "never", "always" or "either".
     experts: str = "never"
+    # In a hybrid, the kind of mixer in those layers for which the file lists 0 KV heads.
+    other_mixer: str | None = None
 
 
 def layers_in(setting: Setting) -> range:

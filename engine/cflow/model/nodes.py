@@ -43,6 +43,9 @@ class Tensor:
     kind: TensorKind  # only a "matrix" is ever quantised
     experts: int = 0
     feed_forward: bool = False  # only these matrices are ever made ternary
+    taps: int = (
+        0  # of a convolution. Its table is flat as [tap, channel]; others store [channel, tap]
+    )
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -201,6 +204,9 @@ class Block(Node):
 
     def _vector(self, role: str, width: int, kind: TensorKind) -> dict[str, Tensor]:
         return {role: Tensor(f"{self.weights}.{role}", (width,), kind)}
+
+    def _convolution(self, role: str, channels: int, taps: int) -> dict[str, Tensor]:
+        return {role: Tensor(f"{self.weights}.{role}", (taps * channels,), "taps", taps=taps)}
 
     def _linear(
         self, role: str, outputs: int, inputs: int, *, bias: bool = False

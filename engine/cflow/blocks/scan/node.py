@@ -60,7 +60,7 @@ class Scan(Mixer):
         return (
             super().tensors()
             | self._linear("expand", 2 * inner, self.input_width)
-            | self._vector("convolution", self.taps * inner, "taps")
+            | self._convolution("convolution", inner, self.taps)
             | self._vector("convolution_bias", inner, "bias")
             | self._linear("select", self.rank + 2 * self.state, inner)
             | self._vector("step", self.rank * inner, "taps")

@@ -135,6 +135,10 @@ def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
         "attention.layer_norm_epsilon": float(spec.norm_eps),
         "rope.freq_base": float(spec.rope_theta),
     }
+    if form.other_mixer and spec.layer_kinds:
+        kv_heads = keys["attention.head_count_kv"]
+        by_layer = [kv_heads * (kind != form.other_mixer) for kind in spec.layer_kinds]
+        keys["attention.head_count_kv"] = by_layer
     if spec.experts:
         keys["expert_count"], keys["expert_used_count"] = spec.experts, spec.top_k
         keys["expert_feed_forward_length"] = spec.expert_width
@@ -185,5 +189,7 @@ def _stored(source: Source, parts: list[tuple[Tensor, Place]], kind: GGMLQuantiz
 def _bytes_of(source: Source, tensor: Tensor, kind: GGMLQuantizationType) -> Bytes:
     if kind != GGMLQuantizationType.F32 and QUANTS[source.quant_of(tensor)].gguf_type:
         return np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
-    values = source.floats(tensor).reshape(tensor.experts or 1, tensor.shape[0], -1)
+    values = source.floats(tensor)
+    values = values.reshape(tensor.taps, -1).T if tensor.taps else values
+    values = values.reshape(tensor.experts or 1, tensor.shape[0], -1)
     return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)

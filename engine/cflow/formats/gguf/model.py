@@ -113,6 +113,8 @@ class _GgufSource(Source):
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         stored, place = self.stored[tensor.name], self.places[tensor.name]
         wanted = place.rows(slice(*rows.indices(tensor.shape[0])))
+        if tensor.taps:
+            return _floats(_rows(self.files, stored, 0, stored.shape[0]), stored).T.ravel()[wanted]
         if len(tensor.shape) == 1:
             return _vector(self.files, stored)[wanted]
         first, last = int(wanted.min()), int(wanted.max())

@@ -71,6 +71,7 @@ def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> d
         heights = [tensor.shape[0] for tensor in tensors]
         for n, tensor in enumerate(tensors):
             shape = (sum(heights), *tensor.shape[1:])
+            shape = (shape[0] // tensor.taps, tensor.taps) if tensor.taps else shape
             rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
             places[tensor.name] = Place(
                 name,

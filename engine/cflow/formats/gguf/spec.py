@@ -101,6 +101,8 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
     def size(key: str, *default: int) -> int:
         value = setting(key, *default)
         values = set(value) if isinstance(value, list) else {value}
+        if form.other_mixer:  # such a layer has 0 of whatever belongs to attention
+            values = values - {0} or {0}
         require(len(values) == 1, f"Layers that differ in {key} are not implemented.")
         return check_int(key, values.pop(), 0, MAX_WIDTH)
 
@@ -125,7 +127,8 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
         "layers": size("block_count"),
         "vocab_size": stored["token_embd.weight"].shape[0],
         "heads": heads,
-        "kv_heads": size("attention.head_count_kv", heads),
+        "kv_heads": size("attention.head_count_kv", heads) or (heads if form.other_mixer else 0),
+        "layer_kinds": _layer_kinds(form, setting),
         "head_dim": head_dim,
         "dense_width": 0 if experts else hidden,
         "experts": experts,
@@ -139,6 +142,13 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
         "dense_bias": has_bias("ffn_gate", "ffn_up", "ffn_down"),
         "tied_head": form.may_tie and "output.weight" not in stored,
     }
+
+
+def _layer_kinds(form: GgufForm, setting: Setting) -> list[str]:
+    kv_heads = setting("attention.head_count_kv", None)
+    if not (form.other_mixer and isinstance(kv_heads, list)):
+        return []
+    return ["attention" if count else form.other_mixer for count in kv_heads]
 
 
 def _rope(

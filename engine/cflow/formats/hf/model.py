@@ -182,6 +182,7 @@ class _Index:
         stored_shape, dtype = self.stored[place.name]
         shape = [tensor.shape[0] // place.runs[place.part] * sum(place.runs), *tensor.shape[1:]]
         shape = shape[::-1] if self.is_transposed(tensor) else shape
+        shape = [shape[0] // tensor.taps, 1, tensor.taps] if tensor.taps else shape
         shape = shape if place.index is None else [tensor.experts, *shape]
         require(
             stored_shape == shape,
@@ -240,6 +241,8 @@ class _Safetensors(Source):
         turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
         wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
         file, key = self._shard_of[place.name]
+        if tensor.taps:
+            return file.read(key).T.ravel()[wanted]
         if self.index.is_transposed(tensor):
             return np.ascontiguousarray(file.read(key).T[wanted])
         values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
