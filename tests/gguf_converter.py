@@ -33,13 +33,14 @@ KEYS = {
     "attention.head_count_kv": ("num_key_value_heads",),
     "attention.key_length": ("head_dim",),
     "attention.value_length": ("head_dim",),
-    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps", "norm_eps"),
     "attention.layer_norm_epsilon": ("layer_norm_eps", "layer_norm_epsilon"),
     "attention.scale": ("attention_multiplier",),
     "embedding_scale": ("embedding_multiplier",),
     "residual_scale": ("residual_multiplier",),
     "logit_scale": ("logits_scaling",),
     "use_parallel_residual": ("use_parallel_residual",),
+    "shortconv.l_cache": ("conv_L_cache",),
     "expert_count": ("num_local_experts", "num_experts"),
     "expert_used_count": ("num_experts_per_tok",),
     "expert_feed_forward_length": ("moe_intermediate_size",),
@@ -69,7 +70,7 @@ def convert(folder, path, *, dtype="f4", pre=None, keys=(), change=lambda tensor
         writer.add_tokenizer_model("no_vocab")
     for name in list(tensors):
         values = tensors.pop(name)
-        exact = values.ndim == 1 or "ffn_gate_inp" in name or "position_embd" in name
+        exact = values.ndim == 1 or re.search(r"ffn_gate_inp|position_embd|shortconv\.conv", name)
         writer.add_tensor(name, np.ascontiguousarray(values, "f4" if exact else dtype))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -95,6 +96,9 @@ def _settings(config, architecture):
         rope = rope["full_attention"]
     if architecture in ("gemma3", "phi3"):
         settings["attention.sliding_window"] = config["sliding_window"] or 0
+    if architecture == "lfm2":  # whose FFN's width is not adjusted in these tests
+        kv_heads, types = config["num_key_value_heads"], config["layer_types"]
+        settings["attention.head_count_kv"] = [kv_heads * (kind != "conv") for kind in types]
     if architecture == "smollm3":
         settings["attention.rope_pattern"] = [bool(flag) for flag in config["no_rope_layers"]]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
@@ -145,6 +149,8 @@ def _tensors(folder, config, architecture, settings):
             values = thirds.swapaxes(0, 1).reshape(values.shape)
         elif re.search(r"\.c_(attn|proj|fc)\.weight", name):
             values = values.T
+        elif "conv.conv" in name:
+            values = values.squeeze(1)
         elif architecture == "gemma3" and name.endswith("norm.weight"):
             values = values + 1
         tensors[name] = values

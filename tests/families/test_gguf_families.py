@@ -81,6 +81,11 @@ MODELS = {
     ),
     "smollm3": ("smollm3", GROUPED | {"num_hidden_layers": 5}),
     "gpt2": ("gpt2", {"n_inner": 96, "n_positions": 256}),
+    "lfm2": (
+        "lfm2",
+        GROUPED
+        | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    ),
 }
 # llama.cpp ignores these settings, though the converter records them.
 NOT_IN_LLAMA_CPP = {

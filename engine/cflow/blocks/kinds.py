@@ -7,11 +7,13 @@ from cflow.blocks.experts.node import Experts
 from cflow.blocks.head.node import Head
 from cflow.blocks.norm.node import Norm
 from cflow.blocks.scan.node import Scan
+from cflow.blocks.short_conv.node import ShortConv
 from cflow.blocks.sum.node import Sum
 from cflow.model.nodes import Mixer, Node, Sublayer
 
 KINDS: dict[str, type[Node]] = {
-    each.kind: each for each in (Embedding, Sum, Norm, Attention, Scan, Dense, Experts, Head)
+    each.kind: each
+    for each in (Embedding, Sum, Norm, Attention, Scan, ShortConv, Dense, Experts, Head)
 }
 SUBLAYERS = {name: each for name, each in KINDS.items() if issubclass(each, Sublayer)}
 MIXERS = {name: each for name, each in KINDS.items() if issubclass(each, Mixer)}

@@ -6,6 +6,7 @@ from cflow.families import (
     gpt2,
     gpt_neox,
     granite,
+    lfm2,
     llama,
     mistral,
     mixtral,
@@ -36,6 +37,7 @@ FAMILIES = {
     "phi3": phi3.FAMILY,
     "smollm3": smollm3.FAMILY,
     "gpt2": gpt2.FAMILY,
+    "lfm2": lfm2.FAMILY,
 }
 
 

@@ -70,6 +70,8 @@ class Hyperparameters:
     global_layers: Layers = added_later(())  # the layers without the window
     # If it is given, the other layers use this theta, with no rope_scaling and no rope_gain.
     local_rope_theta: float | None = added_later(None)
+    conv_taps: int = added_later(3)  # of a short convolution
+    conv_bias: bool = added_later(False)
 
     # How many positions the weights were trained on, if that is known. It changes no logit.
     trained_context: PositiveInt | None = added_later(None, compare=False)

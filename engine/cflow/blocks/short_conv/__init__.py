@@ -1,0 +1,1 @@
+"""LFM2's gated short convolution."""
