@@ -39,5 +39,4 @@ def rounded_for_cache(vectors):
     rotation = hadamard_matrix(vectors.shape[-1])
     rotated = vectors @ rotation
     scales = np.maximum(np.abs(rotated).max(axis=-1, keepdims=True), 1e-30) / 127
-    rounded = scales * np.rint(rotated / scales) @ rotation
-    return rounded
+    return scales * np.rint(rotated / scales) @ rotation

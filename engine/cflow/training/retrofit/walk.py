@@ -127,7 +127,7 @@ class Walk:
         return by_window(partial(block.forward, weights_of(block, source)), x, self.lengths)
 
     def _output(self, block: Block, x: Floats) -> Floats:
-        if not (isinstance(block, Dense) and self._can_fit(block)):
+        if not (self._can_fit(block) and isinstance(block, Dense)):
             return self._forward(block, self.weights, x)
         w = weights_of(block, self.weights)
         hidden = by_window(partial(block.hidden_values, w), block.normalise(w, x), self.lengths)
