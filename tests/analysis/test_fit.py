@@ -138,7 +138,7 @@ def test_a_prompt_shares_the_weights_and_skips_the_head():
 
 def test_query_heads_that_share_a_kv_head_share_its_loads():
     """Four heads in a group cost more than one head, and less than four heads of their own."""
-    slow = LAPTOP.replace(scan_seconds=1e-7)
+    slow = LAPTOP.replace(attend_seconds=1e-7)
     alone, grouped, apart = (
         1
         / fit(

@@ -162,7 +162,7 @@ def test_every_instrument_counts_the_8_bit_caches_bytes():
     )
     saved_lines = (context * 2 * 2 * 64 * 2 - size_bytes) // 64
     assert wide[-1] - narrow[-1] == pytest.approx(saved_lines, rel=0.01)
-    slow_memory = LAPTOP.replace(scan_seconds=1e-13)
+    slow_memory = LAPTOP.replace(attend_seconds=1e-13)
     narrow, wide = (
         cflow.predict(model, kv_cache=kind, **at_depth | {"machine": slow_memory}).seconds
         for kind in ("int8", "float")

@@ -37,7 +37,7 @@ def chains(monkeypatch):
     monkeypatch.setattr(microbenchmarks, "kernel_rates", dict)
     monkeypatch.setattr(microbenchmarks, "sharing", dict)
     monkeypatch.setattr(microbenchmarks, "row_overheads", lambda: ROWS)
-    monkeypatch.setattr(microbenchmarks, "_scan_seconds", lambda: 1e-10)
+    monkeypatch.setattr(microbenchmarks, "_attend_seconds", lambda: 1e-10)
     monkeypatch.setattr(
         microbenchmarks, "_chain_seconds", lambda *, layers, threads: chains[layers, threads]
     )

@@ -340,7 +340,7 @@ class _Player:
                     arithmetic = alone * _routed_cost(speeds, tokens, chance) / chance
         elif own.read_bytes:
             size = own.read_bytes * self.sequences / tokens
-            arithmetic = speeds.scan_seconds * own.multiplies  # as timed in attention
+            arithmetic = speeds.attend_seconds * own.multiplies  # as timed in attention
             arithmetic *= _sharing_cost(speeds, own.sharers)
         else:
             seconds = speeds.small_task_seconds * tokens + self._extra(task)

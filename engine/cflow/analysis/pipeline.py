@@ -43,7 +43,7 @@ def predict_pipeline(
         if task.quant
     )
     arithmetic = batch_cost(speeds, batch) * digesting / stages
-    arithmetic += speeds.scan_seconds * cached / stages / plan.options.kv_bytes
+    arithmetic += speeds.attend_seconds * cached / stages / plan.options.kv_bytes
     work = overlapped(arithmetic, moving) / cores
     steps = len({(task.node, task.operator) for task in plan.tasks}) / stages
     stage = work + steps * (speeds.wait_seconds + speeds.small_task_seconds) + _HOP_SECONDS

@@ -19,6 +19,7 @@ from cflow.host.speeds import Speeds, assumed_speeds
 from cflow.host.units import GIB, KIB, MIB, size_text
 
 __all__ = ["DESCRIBED", "Machine", "Speeds", "check_machine", "machine", "machine_from_json"]
+_FIRST_NAMES = {"scan_seconds": "attend_seconds"}  # of speeds in the files of earlier releases
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,8 @@ def machine_from_json(data: dict[str, Any], name: str = DataSheet.name) -> Machi
     if "ram_bytes" in data:  # it is easily added to an older file at the wrong depth
         own = own | {"ram_bytes": data["ram_bytes"]}
     caches = tuple(from_json(Cache, cache, "A cache") for cache in own["caches"])
-    speeds = from_json(Speeds, own["speeds"], '"speeds"') if own.get("speeds") else None
+    stored = {_FIRST_NAMES.get(key, key): v for key, v in dict(own.get("speeds") or {}).items()}
+    speeds = from_json(Speeds, stored, '"speeds"') if stored else None
     return from_json(Machine, own | {"caches": caches, "speeds": speeds}, "A machine")
 
 

@@ -19,22 +19,18 @@ class Speeds:
     wait_seconds: PositiveFloat  # from one worker's signal until another starts
     small_task_seconds: PositiveFloat  # a norm, a RoPE or a route
     step_seconds: PositiveFloat  # Python's part in each token
-    scan_seconds: PositiveFloat  # for each cached value that attention multiplies
+    attend_seconds: PositiveFloat  # for each cached value that attention multiplies
     disk_gb_per_second: PositiveFloat
     disk_read_seconds: PositiveFloat  # for each read, whatever its size
     disk_latency_seconds: PositiveFloat
     basis: str  # "measured", or where the figures come from
     # The share of its own arithmetic that is left when work shares a load from memory:
     grouped_token_share: PositiveFloat = 0.6  # for a token, when four are multiplied by one tile
-    grouped_query_share: PositiveFloat = (
-        0.4  # for each query head after the first that reads a KV head
-    )
+    grouped_query_share: PositiveFloat = 0.4  # for a KV head's second query head, and later ones
     # What a kernel takes to end one row and begin the next:
     row_seconds: PositiveFloat = 5e-9  # of a row-major matrix
     tile_row_seconds: PositiveFloat = 2e-10  # of a tile
-    one_stream_share: PositiveFloat = (
-        1.0  # of a core's speed from RAM, if it reads at only one address
-    )
+    one_stream_share: PositiveFloat = 1.0  # of a core's speed from RAM, with one read stream
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -67,7 +63,7 @@ def assumed_speeds(
         wait_seconds=3e-7,
         small_task_seconds=5e-7,
         step_seconds=5e-6,
-        scan_seconds=5e-11,
+        attend_seconds=5e-11,
         disk_gb_per_second=disk,
         disk_read_seconds=2e-5,
         disk_latency_seconds=1e-4,

@@ -123,7 +123,7 @@ def overheads(cores: int) -> dict[str, float]:
     """
     short, few_tasks = _chain_seconds(layers=1, threads=1)
     alone, many_tasks = _chain_seconds(layers=64, threads=1)
-    found = {"scan_seconds": _scan_seconds()}
+    found = {"attend_seconds": _attend_seconds()}
     if alone > short:
         found["small_task_seconds"] = (alone - short) / (many_tasks - few_tasks)
         found["step_seconds"] = short - few_tasks * found["small_task_seconds"]
@@ -158,12 +158,12 @@ def sharing() -> dict[str, float]:
     own = (GROUP * grouped / alone - 1) / (GROUP - 1)  # the rest is the unpacking, which is shared
     shares = {
         "grouped_token_share": (1 + 3 * own) / 4,  # for four tokens: see `batch_cost`
-        "grouped_query_share": (_scan_seconds(group=4) / _scan_seconds() - 1) / 3,
+        "grouped_query_share": (_attend_seconds(group=4) / _attend_seconds() - 1) / 3,
     }
     return {name: min(max(share, 0.05), 1.0) for name, share in shares.items()}
 
 
-def _scan_seconds(width: int = 128, position: int = 500, group: int = 1) -> float:
+def _attend_seconds(width: int = 128, position: int = 500, group: int = 1) -> float:
     """For each cached key or value, with `group` query heads to each KV head."""
     spec = ModelSpec(width=width, layers=1, heads=2, dense_width=0, vocab_size=64)
     spec = spec.replace(heads=2 * group, kv_heads=2, head_dim=width // 2)

@@ -23,7 +23,7 @@ _ASSUMED = {
     "small_task_seconds": 5e-7,
     "step_seconds": 1e-6,
     "wait_seconds": 1e-7,
-    "scan_seconds": 5e-11,
+    "attend_seconds": 5e-11,
     "row_seconds": Speeds.row_seconds,
     "tile_row_seconds": Speeds.tile_row_seconds,
     "disk_gb_per_second": 1.0,
