@@ -1,17 +1,20 @@
 """The table of kinds of block, and a norm as a node of its own."""
 
+import ast
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import cflow
+import cflow_lab
 from cflow.analysis.accesses import shard_traces
 from cflow.analysis.cost import kv_bytes
 from cflow.analysis.dry_run import decode_plan
-from cflow.blocks.kinds import KINDS
+from cflow.blocks.kinds import KINDS, MIXERS
 from cflow.model.nodes import Mixer
 from cflow.plan.runs import Moment
 from cflow.training.module import GraphModule
@@ -164,3 +167,27 @@ def test_results_call_attentions_main_task_attend():
 def test_a_value_cannot_be_divided_by_nonsense(divisor):
     with pytest.raises(cflow.CflowError, match="'embedding' can be divided only"):
         small_spec(lambda net: net.head(net.embedding() / divisor))
+
+
+def names_of_kinds_tested_in(source):
+    """Kinds' names that it compares with a `.kind`, and mixers' classes that it imports."""
+    classes = {kind.__name__ for kind in MIXERS.values()}
+    for part in ast.walk(ast.parse(source)):
+        if isinstance(part, ast.ImportFrom):
+            yield from (alias.name for alias in part.names if alias.name in classes)
+        elif isinstance(part, ast.Compare) and "kind" in ast.unparse(part):
+            words = (word.value for word in ast.walk(part) if isinstance(word, ast.Constant))
+            yield from (word for word in words if word in KINDS)
+
+
+def test_no_code_outside_a_kinds_home_tests_for_its_name():
+    offender = "from nodes import Scan\nif node.kind in ('dense', 'other'): pass"
+    assert list(names_of_kinds_tested_in(offender)) == ["Scan", "dense"]
+    found = {
+        path.name: names
+        for package in (cflow, cflow_lab)
+        for path in Path(package.__file__).parent.rglob("*.py")
+        if not path.is_relative_to(Path(cflow.__file__).parent / "blocks")
+        and (names := list(names_of_kinds_tested_in(path.read_text(encoding="utf-8"))))
+    }
+    assert not found

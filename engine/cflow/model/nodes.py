@@ -241,6 +241,7 @@ class Mixer(Sublayer):
     """A sublayer that mixes earlier tokens into this one. What it remembers of them is its state,
     of which the engine keeps one for each sequence."""
 
+    abbreviation: ClassVar[str]  # of its title, for a row of the DAG that it shares
     state_title: ClassVar[str] = "state"
 
     @abstractmethod

@@ -32,8 +32,8 @@ def test_timelines_share_one_axis_that_has_room_for_computing_and_reading():
     recordings = [("δe 2", current), ("δe 0", recording(0.03, disk=True))]
     answer = timeline_answer(recordings, GRAPH, NO_DAG, 0.01, "RAM")
     figure, traces = drawn(answer)
-    assert (traces["dense"].base, traces["dense"].x) == ((0, 0), (5, 15))
-    assert traces["dense"].hovertext[1].endswith("up: 15 ms")
+    assert (traces["dense FFN"].base, traces["dense FFN"].x) == ((0, 0), (5, 15))
+    assert traces["dense FFN"].hovertext[1].endswith("up: 15 ms")
     assert (traces["disk read"].base, traces["disk read"].x) == ((15,), (15,))
     assert figure.layout.xaxis.range == (0, 30)
     assert "Earlier: δe 0 (30 ms)" in figure.layout.annotations[1].text

@@ -86,8 +86,8 @@ def _has_short_path(spec: Any) -> bool | str:
         return "That wiring is a built-in one. Pass a function of your own, as wiring=."
     if any(any(per_layer(spec, knob)) for knob in ("dense_delay", "expert_delay")):
         return "Leave dense_delay and expert_delay at 0, and write the delay into your wiring."
-    kinds = Counter(node.kind for node in spec.graph.nodes)
-    if min(kinds["attention"], kinds["dense"]) < spec.layers:
+    lanes = Counter(node.lane for node in spec.graph.nodes)
+    if min(lanes["mixers"], lanes["dense"]) < spec.layers:
         return "Every layer needs an attention and a dense FFN whose outputs reach the output head."
     traffic = cflow.traffic(spec)
     share = traffic.path_bytes / traffic.layer_bytes

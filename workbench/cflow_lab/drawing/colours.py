@@ -1,5 +1,8 @@
 """One colour for each kind of thing, from Okabe and Ito's colour-blind-safe palette."""
 
+from cflow.blocks.kinds import MIXERS, SUBLAYERS
+
+BLOCK_TITLES = {name: kind.title for name, kind in SUBLAYERS.items()}  # the blocks with a colour
 BLUE = "#0072b2"
 ORANGE = "#e69f00"
 GREEN = "#009e73"
@@ -10,8 +13,8 @@ YELLOW = "#f0e442"
 GREY = "#8a8a8a"
 PLUM = "#aa4499"  # from Paul Tol's palette, for what is not a part of the model
 _COLOURS = {
+    **dict.fromkeys(MIXERS, SKY),  # whatever takes the place of attention is a lighter blue
     "attention": BLUE,
-    "scan": SKY,
     "dense": ORANGE,
     "experts": GREEN,
     "read": PURPLE,
@@ -35,3 +38,8 @@ _COLOURS = {
 
 def colour(kind: str) -> str:
     return _COLOURS.get(kind, GREY)
+
+
+def ink_on(tint: str) -> str:
+    """The colour of text that can be read on `tint`."""
+    return "white" if tint == BLUE else "black"

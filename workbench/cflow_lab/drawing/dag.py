@@ -9,31 +9,24 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from cflow.analysis import Traffic
-from cflow.blocks.embedding.node import Embedding
-from cflow.blocks.experts.node import Experts
-from cflow.blocks.head.node import Head
 from cflow.blocks.norm.node import Norm
 from cflow.blocks.sum.node import Sum
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
-from cflow.model.nodes import Node
+from cflow.model.nodes import LANES, Mixer, Node
 from cflow.model.spec import ModelSpec
 from cflow_lab.drawing import dag_marks
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.colours import GREY, RED, colour
+from cflow_lab.drawing.colours import GREY, RED, colour, ink_on
 from cflow_lab.drawing.dag_key import with_key, with_length
-from cflow_lab.drawing.dag_marks import sum_text
 from cflow_lab.drawing.markup import CENTRED, counted, escape, hover_title, rect, text_at
 from cflow_lab.session.subject import Subject
 
-_LANES = ("attention", "stream", "dense", "experts", "late experts")
 _TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 16, 23, 100
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
 _LEFT, _BOX_HEIGHT = 68, 20
 _NARROWEST_LABELLED = 21
-_END_LABELS = {"embedding": "in", "head": "out"}
-_LIGHT_KINDS = ("dense", "scan")  # whose colour needs black text
 
 
 def steps_of(graph: Graph) -> dict[str, int]:
@@ -45,9 +38,9 @@ def steps_of(graph: Graph) -> dict[str, int]:
         step = max((steps[name] for name in node.inputs), default=-1)
         if not isinstance(node, Sum) and _owner(graph, node) is node:
             step += 1
-            while (_lane(node), step) in taken:  # a lane has room for one block in a step
+            while (node.lane, step) in taken:  # a lane has room for one block in a step
                 step += 1
-            taken.add((_lane(node), step))
+            taken.add((node.lane, step))
         steps[node.name] = step
     return steps
 
@@ -70,7 +63,7 @@ def dag_answer(
 ) -> Answer:
     graph = spec.graph
     steps = steps_of(graph)
-    blocks = sum(_lane(node) != "stream" for node in graph.nodes)
+    blocks = sum(node.lane != "stream" for node in graph.nodes)
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
     title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
     title += f"the critical path carries {size}, {share:.0%} of the bare weights"
@@ -111,9 +104,10 @@ def dag(
     places = _places(graph, steps, step_width, lanes)
     drawing = _Drawing(graph, critical_path, places, step_width, spec)
     height = max(lanes.values()) + 19
-    names = _LANE_NAMES | ({"attention": "scan/attn"} if _has_scan(graph) else {})
-    parts = [text_at(0, y + 4, names.get(lane, lane), 'opacity=".75"') for lane, y in lanes.items()]
-    crowd = Counter(steps[node.name] for node in graph.nodes if _lane(node) != "stream")
+    parts = [
+        text_at(0, y + 4, _lane_name(graph, lane), 'opacity=".75"') for lane, y in lanes.items()
+    ]
+    crowd = Counter(steps[node.name] for node in graph.nodes if node.lane != "stream")
     for step in (step for step, blocks in crowd.items() if blocks > 1):
         box = _LEFT + step_width * (step + 0.04), 0, step_width * 0.92, height - 6
         hover = f"{crowd[step]} blocks can run side by side in step {step}"
@@ -125,28 +119,24 @@ def dag(
     return Picture("".join(parts), width, height, scrolls=width > PAGE_WIDTH + 1)
 
 
-def _has_scan(graph: Graph) -> bool:
-    return any(node.kind == "scan" for node in graph.nodes)
-
-
-def _lane(node: Node) -> str:
-    if isinstance(node, Sum | Norm | Embedding | Head):
-        return "stream"
-    if isinstance(node, Experts) and node.stronger:
-        return "late experts"
-    return "attention" if node.kind == "scan" else node.kind
+def _lane_name(graph: Graph, lane: str) -> str:
+    """The title of what stands in the lane, or for several kinds of mixer their abbreviations."""
+    nodes = {node.kind: node for node in graph.nodes if node.lane == lane}.values()
+    if mixers := [node for node in nodes if isinstance(node, Mixer)]:
+        return "/".join(node.abbreviation for node in mixers) if mixers[1:] else mixers[0].title
+    return _LANE_NAMES.get(lane, lane)
 
 
 def _lane_heights(graph: Graph) -> dict[str, int]:
     """Only lanes that hold something are drawn. Five stand closer, so that the screen fits."""
-    used = sorted({_lane(node) for node in graph.nodes}, key=_LANES.index)
+    used = sorted({node.lane for node in graph.nodes}, key=LANES.index)
     pitch = min(_LANE_PITCH, (_LOWEST_LANE - _TOP_LANE) // max(len(used) - 1, 1))
     return {lane: _TOP_LANE + pitch * place for place, lane in enumerate(used)}
 
 
 def _owner(graph: Graph, node: Node) -> Node:
     """For the norm of a block's output, as in Gemma, that block. For any other node, itself."""
-    if isinstance(node, Norm) and _lane(source := graph[node.inputs[0]]) != "stream":
+    if isinstance(node, Norm) and (source := graph[node.inputs[0]]).lane != "stream":
         return source
     return node
 
@@ -166,7 +156,7 @@ def _places(
         owner = _owner(graph, node)
         if owner is not node:  # it is a cap on its block's right end
             within += (_block_width(step_width) + _cap_width(step_width)) / 2 / step_width
-        places[node.name] = _LEFT + step_width * (step + within), float(lanes[_lane(owner)])
+        places[node.name] = _LEFT + step_width * (step + within), float(lanes[owner.lane])
     return places
 
 
@@ -201,7 +191,7 @@ class _Drawing:
                 on_path = (source.name, node.name) in lit
                 delayed = self._is_delayed(source, node, latest)
                 (heavy if on_path else plain).append(self._edge(source, node, on_path, delayed))
-            if _lane(_owner(graph, node)) == "stream":
+            if _owner(graph, node).lane == "stream":
                 latest = node.name
         return plain + heavy
 
@@ -211,7 +201,7 @@ class _Drawing:
         if isinstance(node, Sum):
             look = f'r="{3 * self._scale:.1f}" fill="{RED if on_path else GREY}"'
             shape = f'<circle cx="{x:.1f}" cy="{y}" {look}/>'
-            words, focus = f"{node.name} = {sum_text(node)}", ""
+            words, focus = f"{node.name} = {node.summary()}", ""
         else:
             shape = self._block(node, x, y, on_path, selected)
             words = node.name
@@ -227,20 +217,21 @@ class _Drawing:
         graph = self.graph
         if _owner(graph, target) is not target:
             return False
-        if self.spec and self.spec.wiring_name and _lane(target) != "stream":
-            return target.kind == "dense" and per_layer(self.spec, "dense_delay")[target.layer] > 0
-        if _lane(target) != "stream":
+        if self.spec and self.spec.wiring_name and target.lane != "stream":
+            reads_late = target.delay_knob == "dense_delay"  # experts are added late instead
+            return reads_late and per_layer(self.spec, "dense_delay")[target.layer] > 0
+        if target.lane != "stream":
             on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
-            return not on_time and _lane(source) == "stream" and source.name != latest
+            return not on_time and source.lane == "stream" and source.name != latest
         late = target.layer > source.layer or (
             target.name == "final" and source.name not in graph[latest].inputs
         )
-        return _lane(_owner(graph, source)) != "stream" and late
+        return _owner(graph, source).lane != "stream" and late
 
     def _edge(self, source: Node, target: Node, on_path: bool, delayed: bool) -> str:
         (x0, y0), (x1, y1) = self.places[source.name], self.places[target.name]
         owner = _owner(self.graph, source)
-        block = owner if _lane(owner) != "stream" else target
+        block = owner if owner.lane != "stream" else target
         if y0 == y1:
             route = f"L{x1:.1f},{y1}"
         elif block is target:  # leave the stream at once, and come to the block from its side
@@ -260,17 +251,18 @@ class _Drawing:
 
     def _ruler_mark(self, node: Node, x: float, y: float) -> str:
         """Where blocks are too narrow for labels, every fifth layer's number stands above them."""
-        if _lane(node) != "attention" or node.layer % 5:
+        if not isinstance(node, Mixer) or node.layer % 5:
             return ""
         return text_at(x, y - _BOX_HEIGHT / 2 - 1, str(node.layer), f'{CENTRED} font-size="9"')
 
     def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
-        label = _END_LABELS.get(node.kind, f"{node.kind[0].upper()}{node.layer}")
+        ends = {self.graph.nodes[0].name: "in", self.graph.nodes[-1].name: "out"}
+        label = ends.get(node.name, f"{node.title[0].upper()}{node.layer}")
         is_cap = _owner(self.graph, node) is not node
         width = (_cap_width if is_cap else _block_width)(self.step_width)
         box = x - width / 2, y - _BOX_HEIGHT / 2, width, _BOX_HEIGHT
-        tint, ink = colour(node.kind), "black" if node.kind in _LIGHT_KINDS else "white"
-        opacity, ink = (1, ink) if on_path else (0.3, "currentColor")
+        tint = colour(node.kind)
+        opacity, ink = (1, ink_on(tint)) if on_path else (0.3, "currentColor")
         outline = 'stroke="currentColor" stroke-width="2.5"' if selected else f'stroke="{tint}"'
         corners = f'rx="{min(width / 4, 4):.1f}"'
         shape = rect(*box, f'{corners} class="cf-paper" fill="white"')

@@ -1,6 +1,5 @@
 """What the DAG adds when its layers differ: badges on delayed blocks, and gaps for lost layers."""
 
-from cflow.blocks.dense.node import Dense
 from cflow.blocks.experts.node import Experts
 from cflow.blocks.sum.node import Sum
 from cflow.model.hyperparameters import per_layer
@@ -14,12 +13,12 @@ _ROOM_FOR_A_DIGIT = 16  # the narrowest block whose badge shows its delay
 
 def uneven_delay(node: Node, spec: ModelSpec) -> int:
     """The block's delay, if the layers differ in it. Otherwise a slider says it, and this is 0."""
-    if isinstance(node, Dense) and isinstance(spec.dense_delay, tuple):
-        return spec.dense_delay[node.layer]
-    if isinstance(node, Experts) and isinstance(spec.expert_delay, tuple):
-        is_late = node.stronger + node.top_k > per_layer(spec, "on_time_experts")[node.layer]
-        return spec.expert_delay[node.layer] if is_late else 0
-    return 0
+    delays = getattr(spec, node.delay_knob) if node.delay_knob else 0
+    if not isinstance(delays, tuple):
+        return 0
+    on_time = per_layer(spec, "on_time_experts")[node.layer]
+    is_on_time = isinstance(node, Experts) and node.stronger + node.top_k <= on_time
+    return 0 if is_on_time else int(delays[node.layer])
 
 
 def badge(x: float, y: float, block_width: float, delay: int) -> str:
@@ -58,13 +57,3 @@ def legend(spec: ModelSpec) -> str:
     if spec.skip_layers:
         parts.append("✕ is left out.")
     return " ".join(parts)
-
-
-def sum_text(node: Sum) -> str:
-    """Such as "x[0] + 0.22 × attention.0"."""
-    factors = node.factors or [1] * len(node.inputs)
-    terms = " + ".join(
-        name if factor == 1 else f"{factor:.3g} × {name}"
-        for factor, name in zip(factors, node.inputs, strict=True)
-    )
-    return terms if node.scale == 1 else f"{node.scale:.3g} × ({terms})"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cflow.measure.timeline import Span, Timeline
 from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, hovering
-from cflow_lab.drawing.colours import colour
+from cflow_lab.drawing.colours import BLOCK_TITLES, colour
 from cflow_lab.drawing.numbers import number_text
 
 # The kinds of span that are no node's work, by the names that `Timeline.share` takes.
@@ -25,10 +25,7 @@ HIT, GUESS, WASTED = "hit", "guess", "wasted"
 GUESSING = "guessing"  # a worker runs a later layer's router early
 # A span's look gives it its colour. Here is each look's name, in the order of the legend.
 LOOKS = {
-    "attention": "attention",
-    "scan": "scan",
-    "dense": "dense",
-    "experts": "experts",
+    **BLOCK_TITLES,
     GUESSING: "guessing",
     "other": "other",
     WAIT: "waiting",

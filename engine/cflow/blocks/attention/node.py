@@ -42,6 +42,7 @@ class Attention(Mixer):
     max_context: Positions | None = added_later(None)  # past this, its RoPE would be another
 
     kind, title, purpose = "attention", "attention", "looks at earlier tokens"
+    abbreviation = "attn"
     first_matrix = "qkv"
     state_title = "KV cache"
 

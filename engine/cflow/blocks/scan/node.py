@@ -31,6 +31,7 @@ class Scan(Mixer):
     taps: Size
 
     kind, title, purpose = "scan", "scan", "sums up earlier tokens"
+    abbreviation = "scan"
     first_matrix = "expand"
 
     def __post_init__(self) -> None:

@@ -56,7 +56,7 @@ def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:
 
 def _pieces(graph: Graph, layout: Layout) -> Iterator[_Piece]:
     for node in graph.nodes:
-        kind = "embedding and head" if node.kind in ("embedding", "head") else node.kind
+        kind = "embedding and head" if node.lane == "stream" else node.kind
         for entry in layout.entries_of(node).values():
             if entry.fused.is_matrix and not entry.fused.experts:
                 yield _Piece(kind, entry.fused.name, entry.offset, entry.size_bytes)

@@ -19,7 +19,6 @@ from cflow_lab.widgets.view import View, link
 
 _QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
 _MOST_ZOOM = 16
-_KNOB_OF_KIND = {"dense": "dense_delay", "experts": "expert_delay"}
 
 
 class Toggle(NamedTuple):
@@ -31,7 +30,7 @@ class Toggle(NamedTuple):
 def toggle_for(node: Node, subject: Subject, settings: Settings) -> Toggle | None:
     """A layer with no delay gets the longest that another has, or 1. `settings` may be ahead of
     the subject's, if the last click has not been drawn yet."""
-    knob = _KNOB_OF_KIND.get(node.kind)
+    knob = node.delay_knob
     if not knob or not subject.can_delay(knob):
         return None
     asked = getattr(settings, knob)

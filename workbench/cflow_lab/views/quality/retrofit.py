@@ -41,7 +41,6 @@ from cflow_lab.widgets.text_choice import TextChoice
 from cflow_lab.widgets.view import Missing, link
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"
-_BLOCKS = {"dense_delay": "dense", "expert_delay": "experts"}  # that each knob delays
 _DOWNLOAD_BYTES = 200e6  # a download passes through memory several times
 _WHAT_IT_DOES = (
     "A retrofit fits the weights to the new delays on four fifths of the text, and scores the "
@@ -116,12 +115,12 @@ class RetrofitView(OriginalView):
             "These weights were trained for another wiring, so there is no original to repair them "
             "towards.",
         )
-        knobs = [knob for knob in _BLOCKS if self._subject.can_delay(knob)]
+        knobs = [knob for knob in ("dense_delay", "expert_delay") if self._subject.can_delay(knob)]
         require(knobs, "This model has no block that can be delayed.")
         changes = {knob: new for knob in knobs if (new := _changed_layers(original, wanted, knob))}
         blocks = [node for node in original.graph.nodes if isinstance(node, Block)]
         for knob in changes or knobs[:1]:
-            weights = [block.weights for block in blocks if block.kind == _BLOCKS[knob]]
+            weights = [block.weights for block in blocks if block.delay_knob == knob]
             require(
                 len(set(weights)) == len(weights),
                 "Several of this model's blocks share their weights, and each would need another "

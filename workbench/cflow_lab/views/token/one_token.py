@@ -2,32 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from cflow.host.units import size_text
+from cflow.model.nodes import Mixer, Node
 from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.colours import GREY, colour
+from cflow_lab.drawing.colours import BLOCK_TITLES, GREY, colour, ink_on
 from cflow_lab.drawing.markup import CENTRED, RIGHT_ALIGNED, counted, line, rect, text_at
 from cflow_lab.widgets.view import View
 
-
-class _Part(NamedTuple):
-    name: str
-    job: str
-    ink: str = "white"  # the colour of text that reads on the part's own colour
-
-
-_BLOCKS = {
-    "attention": _Part("attention", "looks at earlier tokens"),
-    "scan": _Part("scan", "sums up earlier tokens", "black"),
-    "dense": _Part("dense FFN", "works on this token alone", "black"),
-    "experts": _Part("experts", "a few small FFNs, of many", "black"),
-}
-_ENDS = {
-    "embedding": _Part("embedding", "looks up the token's vector", "black"),
-    "head": _Part("output head", "scores every possible token", "black"),
-}
 # In pixels. The residual stream runs down the page, and the blocks stand on its right.
 _LOOP_X, _STREAM_X, _BLOCK_X, _JOB_X = 22, 100, 150, 262
 _BOX_WIDTH, _BOX_HEIGHT, _BLOCK_PITCH, _LAYER_TOP = 100, 26, 50, 80
@@ -50,10 +33,10 @@ def one_token_answer(
     for node in spec.graph.nodes:
         weights[node.kind] += node_bytes[node.name][0]
         kv_cache[node.kind] += node_bytes[node.name][1]
-    parts = _BLOCKS | _ENDS
+    titles = {node.kind: node.title for node in spec.graph.nodes}
     rows = [
         {
-            "part": parts[kind].name if kind in parts else kind,
+            "part": titles[kind],
             "weight_bytes": size,
             "kv_cache_bytes": kv_cache[kind],
         }
@@ -73,11 +56,13 @@ def one_token_answer(
 
 
 def _sketch(spec: ModelSpec, weights: Counter[str], kv_cache: Counter[str]) -> Picture:
-    kinds = [kind for kind in _BLOCKS if weights[kind]]
-    layer_height = 24 + _BLOCK_PITCH * len(kinds)
+    nodes = spec.graph.nodes
+    examples = {node.kind: node for node in nodes}
+    blocks = [examples[kind] for kind in BLOCK_TITLES if kind in examples]
+    layer_height = 24 + _BLOCK_PITCH * len(blocks)
     head_y = _LAYER_TOP + layer_height + 28
     last_y = head_y + 38
-    layers = len({node.layer for node in spec.graph.nodes if node.kind in _BLOCKS})
+    layers = len({node.layer for node in nodes if node.kind in BLOCK_TITLES})
     frame = _STREAM_X - 50, _LAYER_TOP, PAGE_WIDTH - _STREAM_X + 50, layer_height
     parts = [
         rect(*frame, f'rx="6" fill="{GREY}" fill-opacity=".13"'),
@@ -85,10 +70,10 @@ def _sketch(spec: ModelSpec, weights: Counter[str], kv_cache: Counter[str]) -> P
         text_at(_STREAM_X, 14, "the latest token", f"{CENTRED} {_BOLD}"),
         text_at(PAGE_WIDTH - 8, 14, "bytes read", f"{RIGHT_ALIGNED} {_FAINT}"),
         _arrow_down(20, 35),
-        *_part("embedding", _STREAM_X - _BOX_WIDTH / 2, 48, weights, kv_cache),
+        *_part(nodes[0], _STREAM_X - _BOX_WIDTH / 2, 48, weights, kv_cache),
         _arrow_down(61, head_y - _BOX_HEIGHT / 2, width=3),
         _upright(_STREAM_X - 24, _LAYER_TOP + layer_height / 2, "residual stream"),
-        *_part("head", _STREAM_X - _BOX_WIDTH / 2, head_y, weights, kv_cache),
+        *_part(nodes[-1], _STREAM_X - _BOX_WIDTH / 2, head_y, weights, kv_cache),
         _arrow_down(head_y + _BOX_HEIGHT / 2, last_y - 8),
         text_at(_STREAM_X, last_y + 4, f"{spec.vocab_size:,} logits", f"{CENTRED} {_BOLD}"),
         text_at(_JOB_X, last_y + 4, "one score for each token of the vocabulary"),
@@ -96,24 +81,24 @@ def _sketch(spec: ModelSpec, weights: Counter[str], kv_cache: Counter[str]) -> P
         _tip(_LOOP_X + 20, 10, "right"),
         _upright(_LOOP_X - 8, last_y / 2, "choose the next token, and repeat"),
     ]
-    for place, kind in enumerate(kinds):
+    for place, block in enumerate(blocks):
         y = _LAYER_TOP + 44 + _BLOCK_PITCH * place
-        parts += [*_branch(y), *_part(kind, _BLOCK_X, y, weights, kv_cache)]
+        parts += [*_branch(y), *_part(block, _BLOCK_X, y, weights, kv_cache)]
     return Picture("".join(parts), PAGE_WIDTH, last_y + 12)
 
 
 def _part(
-    kind: str, left: float, y: float, weights: Counter[str], kv_cache: Counter[str]
+    node: Node, left: float, y: float, weights: Counter[str], kv_cache: Counter[str]
 ) -> Iterator[str]:
     """Its box, what it does, and what it reads."""
-    part = (_BLOCKS | _ENDS)[kind]
+    kind, tint = node.kind, colour(node.kind)
     box = left, y - _BOX_HEIGHT / 2, _BOX_WIDTH, _BOX_HEIGHT
-    yield rect(*box, f'rx="4" fill="{colour(kind)}"', f"{part.name}: {part.job}")
-    yield text_at(left + _BOX_WIDTH / 2, y + 4, part.name, f'{CENTRED} fill="{part.ink}"')
-    yield text_at(_JOB_X, y + 4, part.job)
+    yield rect(*box, f'rx="4" fill="{tint}"', f"{node.title}: {node.purpose}")
+    yield text_at(left + _BOX_WIDTH / 2, y + 4, node.title, f'{CENTRED} fill="{ink_on(tint)}"')
+    yield text_at(_JOB_X, y + 4, node.purpose)
     yield text_at(PAGE_WIDTH - 8, y + 4, f"{size_text(weights[kind])} of weights", RIGHT_ALIGNED)
-    if kv_cache[kind]:
-        kept = f"{size_text(kv_cache[kind])} of KV cache"
+    if isinstance(node, Mixer):
+        kept = f"{size_text(kv_cache[kind])} of {node.state_title}"
         yield text_at(PAGE_WIDTH - 8, y + 19, kept, RIGHT_ALIGNED)
 
 

@@ -154,7 +154,7 @@ def _title(timeline: Timeline, on_disk: bool) -> str:
 
 def _arrivals(timeline: Timeline, graph: Graph) -> str:
     """Where the token's experts came from. It is empty if all were read on demand."""
-    experts = {node.name for node in graph.nodes if node.kind == "experts"}
+    experts = {node.name for node in graph.nodes if node.is_routed}
     reads = (span for span in timeline.spans if span.kind == READ and not span.continues)
     counts = Counter(span.operator for span in reads if span.node in experts)
     if counts.keys() <= {READ}:
