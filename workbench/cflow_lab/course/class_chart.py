@@ -13,14 +13,14 @@ from cflow_lab.course.class_files import Computer, printable, read_class
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
-from cflow_lab.drawing.markup import counted, notice, table
+from cflow_lab.drawing.markup import counted, notice, shortened, table
 from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.session import Session
-from cflow_lab.views.hardware.machine import WORKING_SET
+from cflow_lab.views.hardware.machine import WORKING_SET, cliff_point, cliff_text
 from cflow_lab.widgets.view import View
 
 _TINTS = (GREEN, PURPLE, SKY, ORANGE)  # a class of at most so many gets a colour each
-_NAME_LETTERS = 24  # in a legend. Hovering shows the whole name
+_NAME_LETTERS = 25  # in a legend. Hovering shows the whole name
 _REMEDY = "Each student should hand in the file from `cflow-lab machine --json > name.json`."
 
 
@@ -108,7 +108,7 @@ def _cliffs(computers: Sequence[Computer]) -> Chart:
     is_few = len(computers) <= len(_TINTS)
     series = [
         Series(
-            _short_name(one) if is_few else "each computer",
+            shortened(one.name, _NAME_LETTERS) if is_few else "each computer",
             one.sweep,
             _TINTS[n] if is_few else f"{GREY}50",
             hovers=_sweep_hovers(one.name, one.sweep),
@@ -119,27 +119,11 @@ def _cliffs(computers: Sequence[Computer]) -> Chart:
         median = _median_sweep(computers)
         series.append(Series("median", median, BLUE, hovers=_sweep_hovers("median", median)))
     found = [(one, cliff) for one in computers for cliff in one.cliffs]
-    middles = [
-        (cliff.size_bytes, (cliff.before_gb_per_second * cliff.after_gb_per_second) ** 0.5)
-        for _, cliff in found
-    ]
-    hovers = [
-        f"{one.name}: near {size_text(cliff.size_bytes)}, the speed falls from "
-        f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s."
-        for one, cliff in found
-    ]
+    middles = [cliff_point(cliff) for _, cliff in found]
+    hovers = [f"{one.name}\n{cliff_text(cliff)}" for one, cliff in found]
     if found:
         series.append(Series("cliff", middles, RED if is_few else f"{RED}90", "dots", (), hovers))
-    return chart(
-        series,
-        WORKING_SET,
-        Axis("GB/s on one core", log=True),
-        height=230,
-    )
-
-
-def _short_name(computer: Computer) -> str:
-    return computer.name[:_NAME_LETTERS] + "…" * (len(computer.name) > _NAME_LETTERS)
+    return chart(series, WORKING_SET, Axis("GB/s on one core", log=True), height=230)
 
 
 def _sweep_hovers(name: str, sweep: Sequence[tuple[int, float]]) -> list[str]:

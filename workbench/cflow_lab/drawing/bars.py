@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from cflow.host.units import GIB, KIB, MIB, size_text
-from cflow_lab.drawing.charts import PAGE_WIDTH, Axis, Chart, Trace, css_colour, hovering, plain
+from cflow_lab.drawing.charts import (
+    PAGE_WIDTH,
+    Axis,
+    Chart,
+    Trace,
+    css_colour,
+    horizontal_bars,
+    hovering,
+    plain,
+)
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.numbers import number_text
 
@@ -66,12 +75,8 @@ def stacked_bars(
             "\n".join([bar.label, f"{kind}: {unit.text(size)}", *textwrap.wrap(bar.hover, 50)])
             for bar, size in zip(bars, sizes, strict=True)
         ]
-        traces.append(
-            {"type": "bar", "orientation": "h", "name": plain(kind), "legendgroup": kind}
-            | {"x": [size / unit.size for size in sizes], "y": rows}
-            | {"marker": {"color": css_colour(colour(kind))}}
-            | hovering(hovers)
-        )
+        lengths = [size / unit.size for size in sizes]
+        traces.append(horizontal_bars(kind, colour(kind), hovers, x=lengths, y=rows))
     if ticks := {row: bar.tick for row, bar in enumerate(bars) if bar.tick is not None}:
         marker = {"symbol": "line-ns-open", "size": 16, "line": {"width": 3}, "color": tick_tint}
         traces.append(

@@ -129,6 +129,23 @@ def hovering(texts: Sequence[Any]) -> Trace:
     return {"hovertext": [plain(text) for text in texts], "hoverinfo": "text"}
 
 
+def error_bars(values: Sequence[float], intervals: Sequence[Point], tint: str) -> dict[str, Any]:
+    """A trace's `error_x` or `error_y`, from the lowest and the highest end for each value."""
+    pairs = list(zip(values, intervals, strict=True))
+    return {
+        "array": [high - value for value, (_, high) in pairs],
+        "arrayminus": [value - low for value, (low, _) in pairs],
+        "color": tint,
+        "thickness": 1.5,
+    }
+
+
+def horizontal_bars(name: str, tint: str, hovers: Sequence[str], **keys: Any) -> Trace:
+    """A trace of bars in one colour. `keys` are plotly's: at least the lengths `x` and rows `y`."""
+    trace = {"type": "bar", "orientation": "h", "name": plain(name), "legendgroup": name}
+    return trace | {"marker": {"color": css_colour(tint)}} | hovering(hovers) | keys
+
+
 def chart(
     series: Sequence[Series],
     x: Axis,
@@ -187,13 +204,7 @@ def _trace(one: Series, x: Axis, y: Axis) -> Trace:
     if one.clicks:
         trace["customdata"] = list(one.clicks)
     if one.intervals:
-        pairs = list(zip(trace["y"], one.intervals, strict=True))
-        trace["error_y"] = {
-            "array": [high - value for value, (_, high) in pairs],
-            "arrayminus": [value - low for value, (low, _) in pairs],
-            "color": tint,
-            "thickness": 1.5,
-        }
+        trace["error_y"] = error_bars(trace["y"], one.intervals, tint)
     return trace
 
 

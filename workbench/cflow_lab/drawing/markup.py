@@ -27,6 +27,23 @@ def notice(text: str, kind: str = "error") -> str:
     return f'<p class="cf-{kind}" role="status">{escape(text)}</p>' if text else ""
 
 
+def waiting(text: str, link_html: str = "") -> str:
+    """A paragraph that stands where a result will be."""
+    words = f"{escape(text)} {link_html}".strip()
+    return f'<p class="cf-waiting">{words}</p>'
+
+
+def link(label: str, click: str) -> str:
+    """Words that can be clicked. `click` is the "verb:argument" that their view is then given."""
+    attributes = f'data-click="{escape(click)}" tabindex="0" role="button"'
+    return f'<span class="cf-link" {attributes}>{escape(label)}</span>'
+
+
+def shortened(text: str, letters: int) -> str:
+    """The text, or its start and an ellipsis, in at most so many letters."""
+    return text if len(text) <= letters else f"{text[: letters - 1]}…"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, int | float):
@@ -40,6 +57,20 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
         names.append(f'<th class="{"cf-number" if numeric else ""}">{escape(name)}</th>')
     body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
     return f"<table><tr>{''.join(names)}</tr>{body}</table>"
+
+
+def settings_table(figures: Sequence[str], rows_html: str) -> str:
+    """A table of the settings that were tried. `figures` are the headings after their names."""
+    header = "".join(f'<th class="cf-number">{escape(name)}</th>' for name in figures)
+    return f'<table class="cf-tried"><tr><th></th><th>Settings</th>{header}</tr>{rows_html}</table>'
+
+
+def settings_row(number: int, name: str, figures: Sequence[str], *, is_current: bool) -> str:
+    """One row of that table. A click on it goes back to its settings."""
+    cells = f"<td>{number}</td><td>{escape(name)}</td>"
+    cells += "".join(f'<td class="cf-number">{escape(figure)}</td>' for figure in figures)
+    look = ' class="cf-here"' if is_current else ""
+    return f'<tr{look} data-click="go:{number}:row" tabindex="0">{cells}</tr>'
 
 
 def hover_title(hover: str) -> str:

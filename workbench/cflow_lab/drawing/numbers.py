@@ -14,11 +14,20 @@ def speed_text(tokens_per_second: float) -> str:
     return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"
 
 
+def factor_text(factor: float) -> str:
+    """Such as "1.25×"."""
+    return f"{factor:{_style_for(factor)}}×"
+
+
 def ratio_text(ratio: Ratio) -> str:
-    """With its interval in brackets, unless that is unbounded."""
-    style = ",.0f" if ratio.value >= 100 else ".2f" if ratio.value >= 0.1 else ".2g"
+    """A factor with its interval in brackets, unless that is unbounded."""
+    style = _style_for(ratio.value)
     interval = f" ({ratio.low:{style}} to {ratio.high:{style}})" if ratio.high < math.inf else ""
-    return f"{ratio.value:{style}}×{interval}"
+    return factor_text(ratio.value) + interval
+
+
+def _style_for(factor: float) -> str:
+    return ",.0f" if factor >= 100 else ".2f" if factor >= 0.1 else ".2g"
 
 
 def perplexity_text(perplexity: float) -> str:

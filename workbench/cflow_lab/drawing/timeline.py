@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cflow.measure.timeline import Span, Timeline
 from cflow_lab.drawing.bars import FLOWING_LEGEND
-from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, hovering
+from cflow_lab.drawing.charts import Axis, Chart, Trace, horizontal_bars
 from cflow_lab.drawing.colours import BLOCK_TITLES, colour
 from cflow_lab.drawing.numbers import number_text
 
@@ -135,18 +135,16 @@ def bar_traces(
     for look in filter(by_look.__contains__, LOOKS):
         own = by_look[look]
         filled = 0.4 if look == WASTED else 0.88  # of a row. Colour is then not the only cue
-        trace = {
-            "type": "bar",
-            "orientation": "h",
-            "name": LOOKS[look],
-            "legendgroup": look,
-            "y": [bar.lane.y for bar in own],
-            "base": [round(1e3 * bar.start_seconds, 5) for bar in own],
-            "x": [round(1e3 * bar.seconds, 5) for bar in own],
-            "width": [round(filled * bar.lane.thickness, 2) for bar in own],
-            "marker": {"color": css_colour(colour(look)), "line": {"width": 0}},
-        }
-        trace |= hovering([f"{hover(bar)}: {milliseconds(bar.seconds)}" for bar in own])
+        trace = horizontal_bars(
+            LOOKS[look],
+            colour(look),
+            [f"{hover(bar)}: {milliseconds(bar.seconds)}" for bar in own],
+            y=[bar.lane.y for bar in own],
+            base=[round(1e3 * bar.start_seconds, 5) for bar in own],
+            x=[round(1e3 * bar.seconds, 5) for bar in own],
+            width=[round(filled * bar.lane.thickness, 2) for bar in own],
+        )
+        trace["marker"]["line"] = {"width": 0}
         traces.append(trace | ({"customdata": list(map(click, own))} if click else {}))
     return traces
 

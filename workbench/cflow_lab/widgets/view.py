@@ -9,7 +9,7 @@ from cflow.errors import CflowError, require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Chart
-from cflow_lab.drawing.markup import escape, notice
+from cflow_lab.drawing.markup import escape, link, notice, waiting
 from cflow_lab.report import described, html_page
 from cflow_lab.session.agenda import CANCELLED
 from cflow_lab.session.jobs import in_words
@@ -151,8 +151,7 @@ class View(widgets.VBox):
         """How a question stands that has no result, with a link to cancel or repeat it."""
         agenda, number = self._session.agenda, hash(key)
         if key in agenda.pending:
-            cancel = link("Cancel", f"cancel:{number}")
-            return f'<p class="cf-waiting">{escape(agenda.progress(key))} {cancel}</p>'
+            return waiting(agenda.progress(key), link("Cancel", f"cancel:{number}"))
         if key not in agenda.failures:
             return ""
         message = agenda.failures[key].error
@@ -253,8 +252,3 @@ class View(widgets.VBox):
         if len(answers) == 1:
             return list(answers[0].rows)
         return [{"figure": answer.title, **row} for answer in answers for row in answer.rows]
-
-
-def link(label: str, click: str) -> str:
-    attributes = f'data-click="{escape(click)}" tabindex="0" role="button"'
-    return f'<span class="cf-link" {attributes}>{escape(label)}</span>'

@@ -12,7 +12,7 @@ from cflow.weights.layout import Layout
 from cflow.weights.tiles import tile_blocks, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.bars import size_unit
-from cflow_lab.drawing.charts import Axis, Chart, css_colour, hovering
+from cflow_lab.drawing.charts import Axis, Chart, horizontal_bars
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.markup import rect, text_at
 from cflow_lab.widgets.view import View
@@ -74,20 +74,19 @@ def _strips(pieces: Mapping[str, list[_Piece]], file_bytes: int) -> Chart:
     for row, strip in enumerate(pieces.values()):
         for piece in strip:
             by_kind[piece.kind].append((row, piece))
-    edge = {"color": "rgba(0,0,0,0.35)", "width": 0.5}  # it parts neighbours of one colour
     traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": kind,
-            "y": [row for row, _ in placed],
-            "base": [piece.offset_bytes / unit.size for _, piece in placed],
-            "x": [piece.size_bytes / unit.size for _, piece in placed],
-            "marker": {"color": css_colour(colour(kind)), "line": edge},
-        }
-        | hovering([_hover(piece) for _, piece in placed])
+        horizontal_bars(
+            kind,
+            colour(kind),
+            [_hover(piece) for _, piece in placed],
+            y=[row for row, _ in placed],
+            base=[piece.offset_bytes / unit.size for _, piece in placed],
+            x=[piece.size_bytes / unit.size for _, piece in placed],
+        )
         for kind, placed in by_kind.items()
     ]
+    for trace in traces:  # an edge parts neighbours of one colour
+        trace["marker"]["line"] = {"color": "rgba(0,0,0,0.35)", "width": 0.5}
     files = Axis("", ticks=[(row, f"{suffix} ") for row, suffix in enumerate(pieces)]).layout()
     layout = {
         "barmode": "overlay",

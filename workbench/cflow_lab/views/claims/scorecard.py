@@ -30,13 +30,13 @@ from cflow.studies.scorecard import (
 )
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.colours import GREEN, GREY, ORANGE, RED
-from cflow_lab.drawing.markup import escape, notice, small
+from cflow_lab.drawing.markup import escape, link, notice, small
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import Key, question
 from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.frame import button, show_if
-from cflow_lab.widgets.view import View, link
+from cflow_lab.widgets.view import View
 
 _TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}
 _NEW_FINDING = "new finding"  # a claim that the paper left open, and that our test settled

@@ -7,12 +7,12 @@ import ipywidgets as widgets
 
 from cflow.analysis import kernel_name
 from cflow.host.units import KIB, size_text
-from cflow.measure.machine.cliffs import speed_near
+from cflow.measure.machine.cliffs import Cliff, speed_near
 from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow.quants.formats import QUANTS
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import FLOWING_LEGEND
-from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.charts import Axis, Point, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from cflow_lab.session.questions import this_computer
 from cflow_lab.widgets.frame import button
@@ -56,21 +56,25 @@ class MachineView(View):
         return self._status(key) if known_machine() else ""
 
 
+def cliff_point(cliff: Cliff) -> Point:
+    """Where a cliff is marked on a sweep: halfway down."""
+    return cliff.size_bytes, (cliff.before_gb_per_second * cliff.after_gb_per_second) ** 0.5
+
+
+def cliff_text(cliff: Cliff) -> str:
+    return (
+        f"Near {size_text(cliff.size_bytes)}, the speed falls from "
+        f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s."
+    )
+
+
 def sweep_answer(report: MachineReport) -> Answer:
     speeds = [speed for _, speed in report.sweep]
     hovers = [f"{size_text(size)}: {speed:.1f} GB/s" for size, speed in report.sweep]
     series = [Series("read speed", report.sweep, BLUE, "line+dots", hovers=hovers)]
     cliffs = report.cliffs
     if cliffs:
-        middles = [
-            (cliff.size_bytes, (cliff.before_gb_per_second * cliff.after_gb_per_second) ** 0.5)
-            for cliff in cliffs
-        ]
-        hovers = [
-            f"Near {size_text(cliff.size_bytes)}, the speed falls from "
-            f"{cliff.before_gb_per_second:.0f} to {cliff.after_gb_per_second:.0f} GB/s."
-            for cliff in cliffs
-        ]
+        middles, hovers = list(map(cliff_point, cliffs)), list(map(cliff_text, cliffs))
         places = ", ".join(size_text(cliff.size_bytes) for cliff in cliffs)
         series.append(Series(f"cliffs, near {places}", middles, RED, "ring", hovers=hovers))
     caches = enumerate(report.machine.caches, 1)

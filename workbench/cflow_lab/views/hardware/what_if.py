@@ -11,6 +11,7 @@ from cflow.measure.machine.this_machine import this_machine
 from cflow.studies.small_studies import delay_gains
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import Cell, heat_map
+from cflow_lab.drawing.markup import counted
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
@@ -109,7 +110,7 @@ def what_if_answer(
     rows = [one for line in grid for one in line]
     best = max(one["gain"] for one in rows)
     place = disk or "the weights in RAM"
-    setting = f"{threads} thread{'' if threads == 1 else 's'} and {place}"
+    setting = f"{counted(threads, 'thread')} and {place}"
     basis = "Predicted by extrapolation" if plain.extrapolated else "Predicted"
     caption = f"{basis}. Without delays, the speed is {plain.tokens_per_second:,.1f} tok/s."
     method = (

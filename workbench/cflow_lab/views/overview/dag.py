@@ -10,12 +10,13 @@ from cflow.model.hyperparameters import PerLayer, per_layer
 from cflow.model.nodes import Node
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.dag import subject_dag
+from cflow_lab.drawing.markup import link
 from cflow_lab.session import questions
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.overview.node import node_details
 from cflow_lab.widgets.frame import button
-from cflow_lab.widgets.view import View, link
+from cflow_lab.widgets.view import View
 
 _QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
 _MOST_ZOOM = 16

@@ -7,14 +7,15 @@ import ipywidgets as widgets
 
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import empty_card, row_of
-from cflow_lab.drawing.markup import escape
+from cflow_lab.drawing.markup import escape, waiting
 from cflow_lab.session import questions
 from cflow_lab.session.live.conversation import GO_ON, text
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.session import NotYet
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.dag import DagView
-from cflow_lab.views.overview.speed import live_answer, speed_card, token_answer, verdict_line
+from cflow_lab.views.overview.live_chart import live_answer
+from cflow_lab.views.overview.speed import speed_card, token_answer, verdict_line
 from cflow_lab.views.overview.story import endings, marked_text, story_answer
 from cflow_lab.widgets.frame import show_if
 from cflow_lab.widgets.panel import Content
@@ -58,14 +59,14 @@ class Overview(DagView):
         writer = self._subject.writer
         if not writer or not now.quality:
             why = self._status(questions.quality.key(now.configuration))
-            none = _waiting("No trained model has this wiring.")
+            none = waiting("No trained model has this wiring.")
             return empty_card("quality", "perplexity", why if writer else none)
         return headline.quality_card(now, opening, f"Measured on {writer.label}")
 
     def _text(self) -> Content:
         subject = self._subject
         if not subject.writer:
-            return _waiting("There is no text: this model has random weights or no tokenizer.")
+            return waiting("There is no text: this model has random weights or no tokenizer.")
         asked = [subject.settings.prompt, *self._follow_ups]
         replies, status = self._replies()
         written = [escape(reply) for reply in replies]
@@ -120,7 +121,3 @@ class Overview(DagView):
         if topic != self._topic:
             self._topic, self._follow_ups = topic, ()
         show_if(self._next_question, subject.is_chat)
-
-
-def _waiting(words: str) -> str:
-    return f'<p class="cf-waiting">{escape(words)}</p>'

@@ -2,7 +2,7 @@
 
 from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.markup import count_text
-from cflow_lab.drawing.numbers import perplexity_text
+from cflow_lab.drawing.numbers import factor_text, perplexity_text
 from cflow_lab.session.scores import Scores
 
 _MISSES = "Reads that the CPU's fastest cache could not serve. Fewer is better."
@@ -68,13 +68,7 @@ def _arrow(ratio: float) -> str:
     return "▲" if ratio > 1 else "▼"
 
 
-def _times(ratio: float) -> str:
-    return (
-        f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.2f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
-    )
-
-
 def _size(ratio: float, decimals: int) -> str:
     if 0.5 < ratio < 2:
         return f"{ratio - 1:+.{decimals}%} from"
-    return f"{_times(ratio)} the opening's"
+    return f"{factor_text(ratio)} the opening's"

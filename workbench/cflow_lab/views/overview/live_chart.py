@@ -10,6 +10,7 @@ from cflow.measure.machine.this_machine import known_machine
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, RED
+from cflow_lab.drawing.markup import shortened
 from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
@@ -74,10 +75,8 @@ def live_chart(
         if not earlier or earlier.key(STEP_SETTINGS) != configuration.key(STEP_SETTINGS):
             limit_since = since
         if earlier:
-            label = configuration.changes(earlier)
-            too_long = len(label) > _LONGEST_LABEL
             marks = [(at, "") for at, _ in marks]  # there is room to name only the latest move
-            marks.append((since, f"{label[: _LONGEST_LABEL - 1]}…" if too_long else label))
+            marks.append((since, shortened(configuration.changes(earlier), _LONGEST_LABEL)))
         earlier = configuration
     end = max(len(samples) * sample_seconds, _LEAST_SECONDS)
     speeds = [speed for _, speed in samples]

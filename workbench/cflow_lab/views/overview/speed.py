@@ -6,17 +6,15 @@ from functools import lru_cache
 from cflow.measure.timeline import Timeline
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card, empty_card
-from cflow_lab.drawing.markup import counted
+from cflow_lab.drawing.markup import counted, waiting
 from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.drawing.timeline import token_chart
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import LIVE, Key, Speed
 from cflow_lab.session.session import Session
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
-from cflow_lab.views.overview.live_chart import live_answer
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html, speed_change
 
-__all__ = ["card_of", "live_answer", "speed_card", "token_answer", "tokens_answer", "verdict_line"]
 _TOKEN_HEIGHT = 150
 
 
@@ -26,7 +24,7 @@ def speed_card(session: Session, status: Callable[[Key], str]) -> str:
     speed, verdict = session.results.speed(now), session.verdict
     if not speed or session.speed_key in session.agenda.failures:
         advice = "Waiting to be timed." if running else "Press Start to measure it."
-        why = status(session.speed_key) or f'<p class="cf-waiting">{advice}</p>'
+        why = status(session.speed_key) or waiting(advice)
         return empty_card("speed", "tokens/s", why)
     how = "with drawing paused" if speed.method != LIVE else "live" if running else "earlier"
     if verdict and verdict.comparison and verdict.outcome != UNPAIRED:

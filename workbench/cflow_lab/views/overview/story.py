@@ -5,10 +5,9 @@ from itertools import groupby
 
 from cflow.runtime.generation import Token
 from cflow_lab.drawing.answer import Answer
-from cflow_lab.drawing.markup import escape
+from cflow_lab.drawing.markup import escape, link
 from cflow_lab.session.live.conversation import GO_ON, CutShort
 from cflow_lab.session.subject import Subject
-from cflow_lab.widgets.view import link
 
 
 def story_answer(

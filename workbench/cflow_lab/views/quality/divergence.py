@@ -10,10 +10,9 @@ import cflow
 from cflow.errors import require
 from cflow.measure.divergence import Divergence
 from cflow_lab.drawing.answer import Answer, Row
-from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, RED
-from cflow_lab.drawing.markup import escape, small
+from cflow_lab.drawing.markup import settings_row, settings_table, small
 from cflow_lab.drawing.numbers import perplexity_text, speed_text
 from cflow_lab.session.agenda import CANCELLED
 from cflow_lab.session.configuration import Configuration
@@ -32,6 +31,7 @@ from cflow_lab.session.texts import Corpus
 from cflow_lab.views.quality.against_original import ComparingView
 from cflow_lab.views.quality.kl import (
     KL_MEANING,
+    divergence_cards,
     divergence_row,
     interval_text,
     kl_axis,
@@ -206,6 +206,7 @@ def divergence_answer(trials: Sequence[Trial], original: str, text_name: str, ba
         | {**divergence_row(one.divergence), **one.values}
         for one in trials
     ]
+    table = settings_table(_HEADER, "".join(map(_table_row, reversed(trials))))
     timed = [trial for trial in trials if trial.tokens_per_second]
     return Answer(
         title,
@@ -219,21 +220,14 @@ def divergence_answer(trials: Sequence[Trial], original: str, text_name: str, ba
         "perplexity is that of a quick look at the bundled stories. Another text, or more of it, "
         "gives another figure.",
         [{**row, "text": text_name} for row in rows],
-        table_html=_table(trials) + ("" if timed else small(_NOT_TIMED)),
-        lead_html=_cards(now),
+        table_html=table + ("" if timed else small(_NOT_TIMED)),
+        lead_html=divergence_cards(
+            now,
+            interval_text(now),
+            "the same next token",
+            f"the original's is {perplexity_text(now.reference_perplexity)}",
+        ),
     )
-
-
-def _cards(result: Divergence) -> str:
-    was = Change(f"the original's is {perplexity_text(result.reference_perplexity)}")
-    agree = "How often both models find the same token the most likely."
-    unsure = "How many tokens a model is, in effect, choosing between. Lower is better."
-    cards = [
-        card("kl", "KL, nats", kl_text(result.kl), Change(interval_text(result)), "", KL_MEANING),
-        card("same", "", f"{result.same_argmax:.1%}", Change("the same next token"), "", agree),
-        card("unsure", "perplexity", perplexity_text(result.perplexity), was, "", unsure),
-    ]
-    return f'<div class="cf-cards cf-short">{"".join(cards)}</div>'
 
 
 def _against_speed(trials: Sequence[Trial]) -> Chart:
@@ -267,13 +261,6 @@ def _hover(trial: Trial) -> str:
     return f"{trial.number}. {trial.name}\n{speed} tokens/s\n{kl}"
 
 
-def _table(trials: Sequence[Trial]) -> str:
-    header = "<th></th><th>Settings</th>"
-    header += "".join(f'<th class="cf-number">{name}</th>' for name in _HEADER)
-    rows = "".join(map(_table_row, reversed(trials)))
-    return f'<table class="cf-tried"><tr>{header}</tr>{rows}</table>'
-
-
 def _table_row(trial: Trial) -> str:
     result = trial.divergence
     figures = (
@@ -282,7 +269,4 @@ def _table_row(trial: Trial) -> str:
         f"{result.same_argmax:.1%}",
         perplexity_text(result.perplexity),
     )
-    cells = f"<td>{trial.number}</td><td>{escape(trial.name)}</td>"
-    cells += "".join(f'<td class="cf-number">{escape(figure)}</td>' for figure in figures)
-    look = ' class="cf-here"' if trial.is_current else ""
-    return f'<tr{look} data-click="go:{trial.number}:row" tabindex="0">{cells}</tr>'
+    return settings_row(trial.number, trial.name, figures, is_current=trial.is_current)

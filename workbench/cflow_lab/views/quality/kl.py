@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from cflow.measure.divergence import Divergence
 from cflow_lab.drawing.answer import Row
+from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.charts import Axis, Point
 from cflow_lab.drawing.colours import BLUE, RED
+from cflow_lab.drawing.numbers import perplexity_text
 
 KL_MEANING = (
     "The KL divergence says how far one model's probabilities for the next token are from "
@@ -26,6 +28,20 @@ def interval_text(result: Divergence) -> str:
     if not math.isfinite(result.high):
         return "too little text for an interval"
     return f"95% interval {kl_text(result.low)} to {kl_text(result.high)}"
+
+
+def divergence_cards(result: Divergence, of_kl: str, of_same: str, of_perplexity: str) -> str:
+    """Three cards: the KL, the share of equal tokens and the perplexity, each over some words."""
+    kl = f"{KL_MEANING} ({interval_text(result)})"
+    agree = "How often both models find the same token the most likely."
+    unsure = "How many tokens a model is, in effect, choosing between. Lower is better."
+    perplexity = perplexity_text(result.perplexity)
+    cards = [
+        card("kl", "KL, nats", kl_text(result.kl), Change(of_kl), "", kl),
+        card("same", "", f"{result.same_argmax:.1%}", Change(of_same), "", agree),
+        card("unsure", "perplexity", perplexity, Change(of_perplexity), "", unsure),
+    ]
+    return f'<div class="cf-cards cf-short">{"".join(cards)}</div>'
 
 
 def divergence_row(result: Divergence) -> Row:

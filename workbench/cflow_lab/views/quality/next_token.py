@@ -11,8 +11,15 @@ from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_sof
 from cflow.text.prompts import prompt_ids
 from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
-from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering, plain
+from cflow_lab.drawing.charts import (
+    Axis,
+    Chart,
+    Trace,
+    horizontal_bars,
+    plain,
+)
 from cflow_lab.drawing.colours import BLUE, GREY
+from cflow_lab.drawing.markup import shortened
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, require_prompt
@@ -29,7 +36,7 @@ from cflow_lab.views.quality.scoring import reference_model
 
 _CANDIDATES = 8
 _ROW_HEIGHT, _AXIS_HEIGHT = 34, 70  # in pixels
-_LABEL_LETTERS = 20  # hovering shows the whole token
+_LABEL_LETTERS = 21  # hovering shows the whole token
 
 
 class Candidate(NamedTuple):
@@ -133,27 +140,23 @@ def _paired_bars(candidates: Sequence[Candidate]) -> Chart:
             f"{_quoted(one.text)}, token {one.token_id}\n{name}: {share:.3%}"
             for one, share in zip(candidates, shares, strict=True)
         ]
-        return hovering(hovers) | {
-            "type": "bar",
-            "orientation": "h",
-            "name": name,
-            "x": [100 * share for share in shares],
-            "y": list(range(len(shares))),
-            "marker": {"color": tint},
-            "text": [plain(_percent(share)) for share in shares],
-            "textposition": "outside",
-            "constraintext": "none",
-            "cliponaxis": False,
-        }
+        return horizontal_bars(
+            name,
+            tint,
+            hovers,
+            x=[100 * share for share in shares],
+            y=list(range(len(shares))),
+            text=[plain(_percent(share)) for share in shares],
+            textposition="outside",
+            constraintext="none",
+            cliponaxis=False,
+        )
 
     traces = [
         bars("the original model", [one.original for one in candidates], GREY),
         bars("these settings", [one.current for one in candidates], BLUE),
     ]
-    labels = [
-        _quoted(one.text[:_LABEL_LETTERS] + "…" * (len(one.text) > _LABEL_LETTERS))
-        for one in candidates
-    ]
+    labels = [_quoted(shortened(one.text, _LABEL_LETTERS)) for one in candidates]
     rows = Axis("next token", ticks=list(enumerate(labels))).layout()
     layout = {
         "xaxis": Axis("probability, %", zero=True).layout() | {"showgrid": True},

@@ -11,10 +11,9 @@ from cflow.model.hyperparameters import MAX_LAYERS, per_layer
 from cflow.model.nodes import Block
 from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.answer import Answer
-from cflow_lab.drawing.cards import Change, card
-from cflow_lab.drawing.charts import Axis, Chart, Trace, hovering
+from cflow_lab.drawing.charts import Axis, Chart, error_bars, horizontal_bars
 from cflow_lab.drawing.colours import GREY
-from cflow_lab.drawing.markup import counted, escape, heading, notice
+from cflow_lab.drawing.markup import counted, escape, heading, link, notice
 from cflow_lab.drawing.numbers import perplexity_text
 from cflow_lab.session.agenda import CANCELLED
 from cflow_lab.session.layers import named_layers
@@ -26,6 +25,7 @@ from cflow_lab.views.quality.kl import (
     KL_AXIS,
     KL_MEANING,
     STATE_COLOURS,
+    divergence_cards,
     divergence_row,
     interval_text,
     kl_interval,
@@ -38,7 +38,7 @@ from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.knob import typed_number
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
-from cflow_lab.widgets.view import Missing, link
+from cflow_lab.widgets.view import Missing
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"
 _DOWNLOAD_BYTES = 200e6  # a download passes through memory several times
@@ -279,17 +279,13 @@ def repair_answer(repair: Repair, basis: str) -> Answer:
         {"model": "untouched", **divergence_row(before), **about},
         {"model": "repaired", **divergence_row(after), **about, "file": str(repair.path)},
     ]
-    was = (
+    cards = divergence_cards(
+        after,
         f"untouched: {kl_text(before.kl)}",
         f"the same next token; was {before.same_argmax:.0%}",
         f"untouched: {perplexity_text(before.perplexity)}; "
         f"original: {perplexity_text(after.reference_perplexity)}",
     )
-    cards = [
-        card("kl", "KL, nats", kl_text(after.kl), Change(was[0]), "", interval_text(after)),
-        card("same", "", f"{after.same_argmax:.1%}", Change(was[1]), ""),
-        card("unsure", "perplexity", perplexity_text(after.perplexity), Change(was[2]), ""),
-    ]
     return Answer(
         f"With {repair_text(repair)}, the repair {verb} the KL: from "
         f"{kl_text(before.kl)} to {kl_text(after.kl)}",
@@ -303,21 +299,23 @@ def repair_answer(repair: Repair, basis: str) -> Answer:
         f"model is scored as it is in its file. {KL_MEANING} Untouched it has the "
         f"{interval_text(before)}, and repaired the {interval_text(after)}.",
         rows,
-        lead_html=f'<div class="cf-cards cf-short">{"".join(cards)}</div>',
+        lead_html=cards,
     )
 
 
 def _kl_chart(results: dict[str, Divergence]) -> Chart:
     """A bar for each state of the model, with its 95% interval."""
-    traces: list[Trace] = []
-    for state, one in results.items():
-        low, high = kl_interval(one.low, one.high, one.kl, 0)
-        interval = {"array": [high - one.kl], "arrayminus": [one.kl - low], "color": GREY}
-        traces.append(
-            {"type": "bar", "orientation": "h", "name": state, "x": [one.kl], "y": [state]}
-            | {"marker": {"color": STATE_COLOURS[state]}, "error_x": interval}
-            | hovering([f"{state}: KL {kl_text(one.kl)} nats\n{interval_text(one)}"])
+    traces = [
+        horizontal_bars(
+            state,
+            STATE_COLOURS[state],
+            [f"{state}: KL {kl_text(one.kl)} nats\n{interval_text(one)}"],
+            x=[one.kl],
+            y=[state],
+            error_x=error_bars([one.kl], [kl_interval(one.low, one.high, one.kl, 0)], GREY),
         )
+        for state, one in results.items()
+    ]
     layout = {
         "barmode": "overlay",
         "xaxis": Axis(KL_AXIS, zero=True).layout() | {"showgrid": True},

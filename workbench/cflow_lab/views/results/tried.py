@@ -8,9 +8,9 @@ import ipywidgets as widgets
 from cflow.measure.estimate import Ratio
 from cflow.measure.ratios import FASTER, SLOWER
 from cflow_lab.drawing.answer import Answer
-from cflow_lab.drawing.charts import Axis, Chart, Series, chart
+from cflow_lab.drawing.charts import Axis, Chart, Series, chart, error_bars
 from cflow_lab.drawing.colours import BLUE, GREY, RED
-from cflow_lab.drawing.markup import count_text, escape, small
+from cflow_lab.drawing.markup import count_text, settings_row, settings_table, small
 from cflow_lab.drawing.numbers import perplexity_text, ratio_text, speed_text
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import Configuration
@@ -22,7 +22,7 @@ from cflow_lab.views.results.rows import csv_button
 from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.view import View
 
-_HEADER = ("", "Settings", "tokens/s", "over the opening's", "L1 misses", "perplexity")
+_HEADER = ("tokens/s", "over the opening's", "L1 misses", "perplexity")
 _WITH_DRAFTING = "With drafting, where the speed holds only for the text that was written"
 _EXACTLY_ONE = Ratio(1, 1, 1)
 _METHOD = (
@@ -74,17 +74,14 @@ def tried_answer(results: Results, now: Configuration, opening: Configuration) -
     plain = [one for one in tried if not one.scores.configuration.drafts]
     rows = "".join(map(_row, reversed(plain)))
     if drafted:
-        rows += f'<tr><th></th><th colspan="{len(_HEADER) - 1}">{_WITH_DRAFTING}</th></tr>'
+        rows += f'<tr><th></th><th colspan="{len(_HEADER) + 1}">{_WITH_DRAFTING}</th></tr>'
         rows += "".join(map(_row, reversed(drafted)))
-    header = "".join(
-        f'<th class="{"cf-number" if n > 1 else ""}">{name}</th>' for n, name in enumerate(_HEADER)
-    )
     return Answer(
         _title(plain, " without drafting" if drafted else "", now),
         "Click a point or a row to go back to its settings. The best is at the bottom right.",
         _plot(plain),
         method=_METHOD,
-        table_html=f'<table class="cf-tried"><tr>{header}</tr>{rows}</table>',
+        table_html=settings_table(_HEADER, rows),
     )
 
 
@@ -177,11 +174,8 @@ def _plot(tried: Sequence[_Tried]) -> list[Chart]:
     y = Axis("perplexity", log=wide[1])
     plot = chart([one for one in every if one.points], x, y, height=220)
     if ratios := [one.ratio for one in paired if one.ratio]:
-        plot.data[0]["error_x"] = {
-            "array": [ratio.high - ratio.value for ratio in ratios],
-            "arrayminus": [ratio.value - ratio.low for ratio in ratios],
-            "thickness": 1.5,
-        }
+        intervals = [(ratio.low, ratio.high) for ratio in ratios]
+        plot.data[0]["error_x"] = error_bars([ratio.value for ratio in ratios], intervals, BLUE)
     return [plot]
 
 
@@ -213,10 +207,8 @@ def _row(one: _Tried) -> str:
     if drafting := one.timing and one.timing.drafting:
         looping = ", on a text that repeats itself" if drafting.repeats_itself else ""
         name += f"; {drafting.tokens_per_step:.1f} tokens a step{looping}"
-    cells = f"<td>{one.number}</td><td>{escape(name)}{' (current)' if one.is_current else ''}</td>"
-    cells += "".join(f'<td class="cf-number">{figure}</td>' for figure in figures)
-    look = ' class="cf-here"' if one.is_current else ""
-    return f'<tr{look} data-click="go:{one.number}:row" tabindex="0">{cells}</tr>'
+    name += " (current)" if one.is_current else ""
+    return settings_row(one.number, name, figures, is_current=one.is_current)
 
 
 def _rate(tokens_per_second: float) -> str:

@@ -11,7 +11,6 @@ from cflow_lab.session import questions
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
 
 _EXAMPLE_SHARE = 0.5  # the cache that the title speaks of while there is none
@@ -41,10 +40,7 @@ def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
 
 
 class ExpertCacheView(View):
-    def _answer(self) -> Content:
-        return self._hit_rates()
-
-    def _hit_rates(self) -> Answer:
+    def _answer(self) -> Answer:
         subject = self._subject
         if not subject.graph.has_experts:
             return NO_EXPERTS

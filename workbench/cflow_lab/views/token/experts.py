@@ -13,6 +13,7 @@ from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
 from cflow_lab.drawing.colours import GREEN, GREY, PLUM
+from cflow_lab.drawing.markup import shortened
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import Job
@@ -78,7 +79,7 @@ class ExpertsView(ExpertCacheView):
         return panels
 
     def _below(self) -> Content:
-        return self._hit_rates() if self._subject.graph.has_experts else ""
+        return super()._answer() if self._subject.graph.has_experts else ""
 
     def _answer(self) -> Answer:
         subject = self._subject
@@ -207,7 +208,6 @@ def _token_axis(tokens: Sequence[str] | None, count: int) -> dict[str, Any]:
     span = -0.5, count - 0.5
     if not tokens:
         return Axis("position in the text", span=span).layout()
-    shown = [token.replace("\n", "↵").strip() or "␣" for token in tokens]
-    shown = [one if len(one) <= _MOST_LETTERS else f"{one[: _MOST_LETTERS - 1]}…" for one in shown]
+    shown = [shortened(token.replace("\n", "↵").strip() or "␣", _MOST_LETTERS) for token in tokens]
     axis = Axis("the text, token by token", span=span, ticks=list(enumerate(shown))).layout()
     return axis | {"tickangle": -90, "tickfont": {"size": 11}, "ticks": ""}

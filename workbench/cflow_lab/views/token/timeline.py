@@ -244,7 +244,7 @@ def _hit_marks(lane: Lane) -> Trace:
         "type": "scatter",
         "mode": "markers",
         "name": LOOKS[HIT],
-        "legendgroup": HIT,
+        "legendgroup": LOOKS[HIT],
         "x": [1e3 * starts[node] for node in counts],
         "y": [lane.y] * len(counts),
         "marker": marker | {"opacity": 1},
