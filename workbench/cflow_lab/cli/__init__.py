@@ -11,12 +11,12 @@ from importlib.metadata import version
 from cflow.errors import CflowError
 from cflow_lab.cli import (
     demo,
+    evaluation,
     experiments,
     fit,
     generating,
     lab,
     models,
-    quality,
     retrofit,
     training,
 )
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("cflow-lab"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (lab, demo, generating, models, training, quality, retrofit, fit, experiments):
+    for module in (lab, demo, generating, models, training, evaluation, retrofit, fit, experiments):
         module.add_commands(commands)
     given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
     if not hasattr(given, "run"):

@@ -1,20 +1,22 @@
 """Flags and output that several commands share."""
 
 import argparse
-import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 from cflow import ModelSpec
 from cflow.errors import CflowError
 from cflow.formats.loading import model_named
 from cflow.host.units import parse_size
-from cflow.model.hyperparameters import MAX_LAYERS, MODEL_KNOBS, ROUTINGS
+from cflow.model.hyperparameters import MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.model import Model
 from cflow.weights.tiles import ROW_MAJOR, Tile
+from cflow_lab.session import layers
+from cflow_lab.session.tile_size import typed_tile
 
 Arguments = argparse.Namespace
 MODEL_HELP = (
@@ -47,11 +49,12 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_tile(text: str) -> Tile:
-    if text.replace("-", "_") == ROW_MAJOR:
-        return ROW_MAJOR
-    if match := re.fullmatch(r"(\d+)\s*[xX×,]\s*(\d+)", text):
-        return int(match[1]), int(match[2])
-    raise argparse.ArgumentTypeError(f"{text!r} is not a tile. Write it as 128x256, or row_major.")
+    tile = typed_tile(text)
+    if isinstance(tile, str) and tile != ROW_MAJOR:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a tile. Write it as 128x256, or row_major."
+        )
+    return tile
 
 
 def parse_per_layer(text: str) -> int | list[int]:
@@ -65,17 +68,13 @@ def parse_per_layer(text: str) -> int | list[int]:
 
 
 def parse_layers(text: str) -> list[int]:
-    """Both ends of a range such as 5-7 are included."""
-    layers: list[int] = []
-    for word in text.strip("[] ").split(","):
-        match = re.fullmatch(r"(\d{1,9})(?:\s*[-–]\s*(\d{1,9}))?", word.strip())
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not 0 < len(span) <= MAX_LAYERS:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a list of layers. Write it as 2,5-7. The first layer is 0."
-            )
-        layers += span
-    return layers
+    """The layers in a text such as 2,5-7. Both ends of a range are included."""
+    with suppress(CflowError):
+        if numbers := layers.parse_layers("layers", text.strip("[] ")):
+            return list(numbers)
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a list of layers. Write it as 2,5-7. The first layer is 0."
+    )
 
 
 def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> None:
@@ -85,8 +84,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, quant: bool = True) -> N
         "--size", choices=SIZES, help="take MODEL as a preset of this size, untrained"
     )
     if quant:
-        group.add_argument("--quant", choices=QUANTS, help="default: as stored")
-        add_head_quant_flag(group)
+        add_quant_flags(group)
     add_knob_flags(group)
 
 
@@ -105,6 +103,11 @@ def add_knob_flags(group: Any) -> None:
     group.add_argument(
         "--wiring", choices=ModelSpec.wiring_names(), help="how the blocks are connected"
     )
+
+
+def add_quant_flags(group: Any) -> None:
+    group.add_argument("--quant", choices=QUANTS, help="default: as stored")
+    add_head_quant_flag(group)
 
 
 def add_head_quant_flag(parser: Any) -> None:

@@ -10,7 +10,8 @@ from cflow.weights.tiles import Tile
 from cflow_lab.cli.common import Arguments, chosen, command, flag_of, parse_tile
 from cflow_lab.cli.output import progress_bar, show
 from cflow_lab.cli.targets import check_output
-from cflow_lab.demo.grid import ROUNDS, Grid, spelt
+from cflow_lab.demo.grid import ROUNDS, Grid
+from cflow_lab.session.tile_size import spelt
 
 _KNOBS = {"dense_delay": "δd", "expert_delay": "δe", "top_k": "top-k", "tile": "the tile"}
 

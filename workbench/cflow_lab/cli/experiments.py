@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import cflow
 from cflow.errors import CflowError, require
 from cflow.host.extras import how_to_install
-from cflow.host.files import as_path, replacing
+from cflow.host.files import as_path
 from cflow.measure.ratios import change
 from cflow.weights.sources import Progress
 from cflow_lab.cli.common import (
@@ -28,10 +28,9 @@ from cflow_lab.cli.common import (
     parse_bytes,
     parse_tile,
 )
-from cflow_lab.cli.output import note, progress_bar, show
+from cflow_lab.cli.output import note, progress_bar, show, write_csv
 from cflow_lab.cli.targets import check_csv, check_output
 from cflow_lab.cli.wording import as_flags
-from cflow_lab.spreadsheet import plain
 
 if TYPE_CHECKING:
     import pandas
@@ -159,9 +158,7 @@ def sweep(given: Arguments) -> None:
         client = stack.enter_context(_connect(given.scheduler)) if given.scheduler else None
         progress = stack.enter_context(progress_bar("Sweeping", " points"))
         table, out = _sweep_into_file(given, client, progress)
-    if given.csv:
-        with replacing(as_path(given.csv)) as partial:
-            table.map(plain).to_csv(partial, index=False)
+    write_csv(given, table)
     shown = [name for name in dict.fromkeys((*grid, *_MAIN_RESULTS)) if name in table]
     text = table[shown].to_string(index=False, na_rep="")
     ending = f"All columns are in {out}. --csv and --json give them too."

@@ -1,7 +1,6 @@
-"""Commands on one model: convert, inspect and perplexity."""
+"""Commands on one model: convert and inspect."""
 
 import dataclasses
-from argparse import ArgumentParser
 from typing import Any
 
 import cflow
@@ -16,11 +15,9 @@ from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
     Arguments,
-    add_engine_flags,
     add_model_flags,
     chosen,
     command,
-    engine_options,
     model_of,
     parse_tile,
 )
@@ -29,12 +26,7 @@ from cflow_lab.cli.targets import check_output
 
 
 def add_commands(commands: Any) -> None:
-    _convert_flags(command(commands, "convert", convert))
-    command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
-    _perplexity_flags(command(commands, "perplexity", perplexity))
-
-
-def _convert_flags(parser: ArgumentParser) -> None:
+    parser = command(commands, "convert", convert)
     add_model_flags(parser)
     parser.add_argument("out", metavar="OUT", help="a .cflow, .vflow or .safetensors")
     parser.add_argument(
@@ -43,19 +35,7 @@ def _convert_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {TEXT_HELP}"
     )
-
-
-def _perplexity_flags(parser: ArgumentParser) -> None:
-    add_model_flags(parser)
-    parser.add_argument("text", metavar="TEXT", help=TEXT_HELP)
-    parser.add_argument(
-        "--context",
-        type=int,
-        metavar="N",
-        help="tokens in a window (default: 1024, or the trained length if that is less)",
-    )
-    parser.add_argument("--max-tokens", type=int, metavar="N")
-    add_engine_flags(parser, without=["context", "sequences"])
+    command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
 
 
 def convert(given: Arguments) -> None:
@@ -119,17 +99,3 @@ def inspect(given: Arguments) -> None:
     facts["at 4 bits"] = repr(traffic)
     data["traffic_at_4_bits"] = dataclasses.asdict(traffic)
     show(given, "\n".join(f"{name:<12}{fact}" for name, fact in facts.items()), data)
-
-
-def perplexity(given: Arguments) -> None:
-    """Measure how well a model predicts a text."""
-    model = model_of(given)
-    with progress_bar("Scoring", " tokens", delay_seconds=1) as progress:
-        result = cflow.perplexity(
-            model,
-            given.text,
-            progress=progress,
-            **chosen(given, ["max_tokens"]),
-            **engine_options(given),
-        )
-    show(given, result, result.to_json())

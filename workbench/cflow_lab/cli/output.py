@@ -7,13 +7,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from cflow.host.files import as_path, replacing
 from cflow.weights.sources import Progress
 from cflow_lab.cli.common import Arguments
+from cflow_lab.spreadsheet import plain
 
 
 def show(given: Arguments, text: object, data: object) -> None:
     """Print a result: its `data` with --json, and otherwise its `text`."""
     print(as_json(data, indent=2) if given.json else text)
+
+
+def write_csv(given: Arguments, table: Any) -> None:
+    """Write a DataFrame to the file that --csv names, if it names one."""
+    if given.csv:
+        with replacing(as_path(given.csv)) as partial:
+            table.map(plain).to_csv(partial, index=False)
 
 
 def as_json(data: object, indent: int | None = None) -> str:

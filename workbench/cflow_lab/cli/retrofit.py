@@ -5,19 +5,17 @@ from typing import Any
 
 import cflow
 from cflow.errors import require
-from cflow.formats.container import MAGIC
 from cflow.formats.loading import model_named
 from cflow.formats.saving import check_target
 from cflow.host.units import MIB
 from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import per_layer
-from cflow.quants.formats import QUANTS
 from cflow.text.corpus import documents_of
 from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,
-    add_head_quant_flag,
+    add_quant_flags,
     chosen,
     command,
     parse_layers,
@@ -25,7 +23,7 @@ from cflow_lab.cli.common import (
 from cflow_lab.cli.output import progress_bar, show
 from cflow_lab.cli.targets import check_output
 
-_SUFFIXES = (*MAGIC, ".safetensors")
+_SUFFIXES = (".cflow", ".vflow", ".safetensors")
 _SCORED_TOKENS = 4096
 
 
@@ -46,8 +44,7 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="of the text (default: 16384)")
     parser.add_argument("--wiring", choices=("delayed", "parallel"), help="default: the model's")
-    parser.add_argument("--quant", choices=QUANTS, help="default: as stored")
-    add_head_quant_flag(parser)
+    add_quant_flags(parser)
 
 
 def _count_or_layers(text: str) -> int | list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from cflow_lab.cli.common import Arguments, flag_of
+from cflow_lab.session.tile_size import spelt
 
 # Remedies that no flag of the same name offers, and what does the same on the command line.
 _PHRASES = {
@@ -58,10 +59,7 @@ def reworded(message: object, given: Arguments) -> str:
 
 def as_flags(options: Mapping[str, object]) -> str:
     """The flags that give an Engine these options."""
-    return " ".join(
-        f"{flag_of(name)} {'x'.join(map(str, value)) if isinstance(value, tuple) else value}"
-        for name, value in options.items()
-    )
+    return " ".join(f"{flag_of(name)} {spelt(value)}" for name, value in options.items())
 
 
 def _typed(given: Arguments) -> Iterator[str]:

@@ -5,10 +5,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from cflow.weights.tiles import ROW_MAJOR, Tile
-from cflow_lab.session.scenarios import ORDINARY, SCENARIOS, SLOW_DISK
+from cflow_lab.session.scenarios import FIRST_SCENARIO, ORDINARY, SCENARIOS, SLOW_DISK
 from cflow_lab.session.settings import Settings
+from cflow_lab.session.tile_size import spelt, tile_order, tile_settings
 
-SCENARIO = SCENARIOS["memory wall"]
+SCENARIO = SCENARIOS[FIRST_SCENARIO]
 _CONDITIONS = {"disk": SLOW_DISK, "ram": ORDINARY}
 ROUNDS = 4  # an even number, so that as many rounds run backwards as forwards
 
@@ -24,11 +25,7 @@ class Point(NamedTuple):
 
     def settings(self, disk_gb_per_second: float) -> Settings:
         changes = self._asdict() | _CONDITIONS[self.storage]
-        tile = changes.pop("tile")
-        if tile == ROW_MAJOR:
-            changes["row_major"] = True
-        else:
-            changes["tile_rows"], changes["tile_columns"] = tile
+        changes |= tile_settings(changes.pop("tile"))
         changes["disk_gb_per_second"] = disk_gb_per_second
         return Settings(**SCENARIO.settings | changes)
 
@@ -58,18 +55,8 @@ class Grid:
         if knob == "storage":
             return list(_CONDITIONS)
         values = {*getattr(self, knob), getattr(OPENING, knob)}
-        return sorted(values, key=_tile_order if knob == "tile" else None)
+        return sorted(values, key=tile_order if knob == "tile" else None)
 
     @property
     def points(self) -> list[Point]:
         return [Point(*values) for values in product(*map(self.steps, Point._fields))]
-
-
-def spelt(value: int | Tile | str) -> str:
-    """As on the command line."""
-    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-
-def _tile_order(tile: Tile) -> tuple[int, int]:
-    """Row-major comes first, and then the tiles by their number of weights."""
-    return (tile[0] * tile[1], tile[0]) if isinstance(tile, tuple) else (0, 0)

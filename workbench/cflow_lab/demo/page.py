@@ -11,7 +11,7 @@ import jinja2
 from cflow.errors import require
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import ROW_MAJOR
-from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point, spelt
+from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point
 from cflow_lab.demo.recording import Record, Recording, record
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import row_of
@@ -20,6 +20,7 @@ from cflow_lab.drawing.markup import counted, escape, notice
 from cflow_lab.drawing.scripts import STYLE, chart_scripts
 from cflow_lab.session.scenarios import BACK_TO_SLOW_DISK, TRY_ORDINARY
 from cflow_lab.session.settings import DECLARATIONS
+from cflow_lab.session.tile_size import TILE_HELP, TILE_LABEL, spelt
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.live_chart import disk_limit, reading_caption, rounds_chart
 from cflow_lab.views.overview.node import node_details
@@ -30,7 +31,6 @@ from cflow_lab.views.overview.story import story_answer
 MOST_BYTES = 8_000_000
 _POINT_BYTES, _DAG_BYTES = 20_000, 25_000  # a little more than each adds to a page
 _HERE = Path(__file__).parent
-_TILE_HELP = "A tile is a rectangle of weights that is read as one piece. Row-major has no tiles"
 
 
 def demo_page(grid: Grid, progress: Progress, rounds: int = ROUNDS) -> bytes:
@@ -103,7 +103,7 @@ def _label(value: Any) -> str:
 def _sliders(grid: Grid) -> list[dict[str, Any]]:
     declared = {knob: DECLARATIONS[knob] for knob in ("dense_delay", "expert_delay", "top_k")}
     texts = {knob: (d.label, d.help) for knob, d in declared.items()}
-    texts["tile"] = "tile size", _TILE_HELP
+    texts["tile"] = TILE_LABEL, TILE_HELP
     return [
         {"knob": knob, "label": label, "help": meaning, "last": len(grid.steps(knob)) - 1}
         for knob, (label, meaning) in texts.items()

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 
 from cflow.errors import require
 from cflow.host.units import size_text
+from cflow.weights.tiles import tile_name
 from cflow_lab.drawing.markup import small
 from cflow_lab.session.declaration import (
     Choice,
@@ -23,7 +24,7 @@ from cflow_lab.session.declaration import (
 from cflow_lab.session.layers import largest, layers_text, parse_layers, runs_of
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.subject import Subject
-from cflow_lab.session.tile_size import tile_settings, tile_steps, tile_text, typed_tile
+from cflow_lab.session.tile_size import TILE_HELP, TILE_LABEL, tile_settings, tile_steps, typed_tile
 from cflow_lab.session.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
 from cflow_lab.widgets.knob import Knob
 from cflow_lab.widgets.versions import set_tooltip
@@ -41,11 +42,11 @@ class Controls:
         self.by_name = {name: self._control(d) for name, d in DECLARATIONS.items()}
         self.by_name[TILE] = Knob(
             lock,
-            tile_text,
+            tile_name,
             typed_tile,
-            label="tile size",
+            label=TILE_LABEL,
             meaning="How the weights are cut up",
-            help="A tile is a rectangle of weights that is read as one piece: rows × columns",
+            help=TILE_HELP,
         )
         for name, control in self.by_name.items():
             control.add_class(f"cf-{name}").observe(partial(self._changed, name), "value")

@@ -1,13 +1,13 @@
-"""Commands that say what a change to a model costs: divergence and sensitivity."""
+"""Commands that score a model on a text: perplexity, divergence and sensitivity."""
 
 import dataclasses
 from argparse import ArgumentParser
+from collections.abc import Callable
 from typing import Any
 
 import cflow
 from cflow.errors import require
 from cflow.formats.loading import model_named
-from cflow.host.files import as_path, replacing
 from cflow.model.hyperparameters import MODEL_KNOBS, PER_LAYER_KNOBS
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import Model
@@ -16,8 +16,8 @@ from cflow_lab.cli.common import (
     TEXT_HELP,
     Arguments,
     add_engine_flags,
-    add_head_quant_flag,
     add_model_flags,
+    add_quant_flags,
     chosen,
     command,
     engine_options,
@@ -25,11 +25,15 @@ from cflow_lab.cli.common import (
     model_of,
     parse_layers,
 )
-from cflow_lab.cli.output import progress_bar, show
+from cflow_lab.cli.output import progress_bar, show, write_csv
 from cflow_lab.cli.targets import check_csv
 
 
 def add_commands(commands: Any) -> None:
+    parser = command(commands, "perplexity", perplexity)
+    add_model_flags(parser)
+    _scoring_flags(parser)
+
     parser = command(commands, "divergence", divergence)
     add_model_flags(parser)
     group = parser.add_argument_group("the reference")
@@ -39,8 +43,7 @@ def add_commands(commands: Any) -> None:
 
     parser = command(commands, "sensitivity", sensitivity)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("--quant", choices=QUANTS, help="default: as stored")
-    add_head_quant_flag(parser)
+    add_quant_flags(parser)
     group = parser.add_argument_group("the change that each layer gets in turn")
     for knob in PER_LAYER_KNOBS:
         group.add_argument(flag_of(knob), type=int, metavar="N")
@@ -64,18 +67,22 @@ def _scoring_flags(parser: ArgumentParser) -> None:
     add_engine_flags(parser, without=["context", "sequences"])
 
 
+def _scored(given: Arguments, score: Callable[..., Any], *models: Model, **changes: Any) -> Any:
+    """What `score` gives for the models, on the command's text and with its flags."""
+    options = changes | chosen(given, ["max_tokens"]) | engine_options(given)
+    with progress_bar("Scoring", " tokens", delay_seconds=1) as progress:
+        return score(*models, given.text, progress=progress, **options)
+
+
+def perplexity(given: Arguments) -> None:
+    """Measure how well a model predicts a text."""
+    result = _scored(given, cflow.perplexity, model_of(given))
+    show(given, result, result.to_json())
+
+
 def divergence(given: Arguments) -> None:
     """Measure how far a changed model's predictions are from the original's."""
-    model, reference = _model_and_reference(given)
-    with progress_bar("Scoring", " tokens", delay_seconds=1) as progress:
-        result = cflow.divergence(
-            model,
-            reference,
-            given.text,
-            progress=progress,
-            **chosen(given, ["max_tokens"]),
-            **engine_options(given),
-        )
+    result = _scored(given, cflow.divergence, *_model_and_reference(given))
     show(given, result, dataclasses.asdict(result))
 
 
@@ -98,17 +105,9 @@ def sensitivity(given: Arguments) -> None:
     """Measure the divergence that comes of changing each layer alone."""
     check_csv(given)
     model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant"]))
-    with progress_bar("Scoring", " tokens", delay_seconds=1) as progress:
-        table = cflow.sensitivity(
-            model,
-            given.text,
-            progress=progress,
-            **chosen(given, [*PER_LAYER_KNOBS, "skip_layers", "layers", "max_tokens"]),
-            **engine_options(given),
-        )
-    if given.csv:
-        with replacing(as_path(given.csv)) as partial:
-            table.to_csv(partial, index=False)
+    changes = chosen(given, [*PER_LAYER_KNOBS, "skip_layers", "layers"])
+    table = _scored(given, cflow.sensitivity, model, **changes)
+    write_csv(given, table)
     shown = table[["layer", "kl", "low", "high", "same_argmax", "perplexity"]]
     text = shown.to_string(index=False, float_format="{:.4g}".format) + (
         f"\nMeasured on {table.tokens[0]:,} tokens. The KL is in nats, and low to high is its 95% "
