@@ -17,7 +17,7 @@ CANCELLED = "Cancelled."
 
 
 class Agenda:
-    """Every method is called with `lock` held, and so is `changed`."""
+    """A session's jobs that are under way or have failed. Its methods need `lock` to be held."""
 
     def __init__(
         self, results: Results, lock: threading.RLock, changed: Callable[[bool], None]
@@ -54,7 +54,7 @@ class Agenda:
 
         def work(job: Job) -> None:
             if question.pauses_drawing:
-                self._announce()
+                self._changed(False)
                 time.sleep(_BROWSER_SECONDS)
             value = question.compute(subject, job, *arguments)
             with self._lock:
@@ -71,7 +71,7 @@ class Agenda:
 
         def tick() -> None:
             if not routine and (not question.pauses_drawing or kernels_in_progress()):
-                self._announce()
+                self._changed(False)
 
         job = Job(
             question.doing,
@@ -131,7 +131,3 @@ class Agenda:
     def _drop(self, keys: Iterable[Key]) -> None:
         for key in list(keys):
             self.pending.pop(key).cancelled = True
-
-    def _announce(self) -> None:
-        with self._lock:
-            self._changed(False)

@@ -34,7 +34,10 @@ class Configuration:
 
     @property
     def is_small(self) -> bool:
-        """Its engine starts in a moment, and a second copy of its weights would do no harm."""
+        """Whether its engine starts in a moment, and a second copy of its weights does no harm.
+
+        Its speed then comes first. A larger model's other figures should not wait for minutes.
+        """
         return self.sizes.weight_bytes < _SMALL_BYTES
 
     @property

@@ -14,10 +14,10 @@ from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.history import History
 from cflow_lab.session.incoming import Consent, Incoming
-from cflow_lab.session.jobs import WORKER, Job, Runner
+from cflow_lab.session.jobs import Job, Runner
 from cflow_lab.session.live.conversation import Conversation
 from cflow_lab.session.live.decoder import paused_speed
-from cflow_lab.session.live.live_run import LiveRun, starts_quickly
+from cflow_lab.session.live.live_run import LiveRun
 from cflow_lab.session.questions import balanced_disk_speed, misses, quality, this_computer
 from cflow_lab.session.results import Key, Question, Results, Value
 from cflow_lab.session.scenarios import NO_SCENARIO, Scenario
@@ -29,7 +29,6 @@ from cflow_lab.session.verdict import Verdict
 from cflow_lab.session.wiring import WIRING_KNOBS
 
 _WHICH_MODEL = {"preset", "size", "model"}
-_OPENING_SECONDS = 1.0  # ample for weights that are on the shelf
 
 
 class NotYet(Exception):
@@ -181,7 +180,7 @@ class Session:
         self.subject, self.settings, self.is_opening = subject, subject.settings, False
         self.agenda.keep_only(subject.configuration)
         self.chat.end()
-        if starts_quickly(subject):
+        if subject.configuration.is_small:
             self._keep_timing([subject])  # before the views have asked for anything
         else:  # the old tiles must be freed before any job makes the new ones
             self.live.release_engine()
@@ -241,7 +240,10 @@ class Session:
                 self.history.unfinished = [s for s in self.history.unfinished if s is not subject]
 
     def changed(self, routine: bool = False) -> None:
-        if not self.closed:
+        """Redraw, and keep the live run going. A `routine` change only renews a result."""
+        with self.lock:
+            if self.closed:
+                return
             if self.live.is_worth_drawing(routine):
                 for listener in self.listeners:
                     listener(routine)
@@ -312,12 +314,12 @@ class Session:
             return
         self.agenda.want(balanced_disk_speed, self._to_balance)
         speed = self.results.get(balanced_disk_speed, self._to_balance.configuration)
-        if speed is not None and self.history.opening:
-            self._disk_is_a_guess = False
-            self._next_opening = self.history.opening.settings.replace(disk_gb_per_second=speed)
-            self._open(self.settings.replace(disk_gb_per_second=speed))
-            # Otherwise the misses would start first, and the speed would wait for their compiler.
-            WORKER.submit(Job("Opening", self._await_opening), urgent=True)
-
-    def _await_opening(self, _: Job) -> None:
-        self._opener.wait(_OPENING_SECONDS)
+        if speed is not None and (guessed := self.history.opening):
+            # These weights are on the shelf, so no other thread has to open them. The first speed
+            # is then asked for before the worker can start on anything else.
+            opening, current = (
+                self.shelf.subject(settings.replace(disk_gb_per_second=speed))
+                for settings in (guessed.settings, self.settings)
+            )
+            self._disk_is_a_guess, self._next_opening = False, opening.settings
+            self.adopt(current, opening)

@@ -32,7 +32,11 @@ class _Kept(NamedTuple):
 
 
 class Shelf:
-    """It keeps only the latest weights, so memory stays flat however the controls are moved."""
+    """The models that a session has opened.
+
+    Besides the shipped checkpoints, which are small, it keeps only the latest weights. So memory
+    stays flat however the controls are moved.
+    """
 
     def __init__(self) -> None:
         self.own: dict[str, Own] = {}  # models made in a cell, by what stands in `settings.model`
@@ -134,7 +138,7 @@ class Shelf:
 
     def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
         name, changes = nearest_shipped(spec)
-        stored = self._keep("shipped", (name, quant), lambda: _rounded(cflow.load(name), quant))
+        stored = self._keep(f"shipped {name}", quant, lambda: _rounded(cflow.load(name), quant))
         if not spec.expert_delay:  # then every expert is on time, as in training
             changes.pop("on_time_experts", None)
         label = "a small model trained with these delays"

@@ -24,11 +24,6 @@ _HEAD_START_SECONDS = 1.5  # of turns, in which a quiet computer reaches a verdi
 _DRAWING_SECONDS = 1.0  # between two drawings of samples that bring no news
 
 
-def starts_quickly(subject: Subject) -> bool:
-    """Then its speed comes first. A larger model's other figures should not wait for minutes."""
-    return subject.configuration.is_small
-
-
 class _Sample(NamedTuple):
     speed: Speed
     opening: Configuration | None  # that it took turns with
@@ -103,7 +98,7 @@ class LiveRun:
                 self._warmer.start(subject)
             # Misses and perplexity wait for a verdict, unless the computer is busy.
             is_due = not known or bool(verdict and verdict.seconds < _HEAD_START_SECONDS)
-            urgent = is_current and is_due and starts_quickly(subject)
+            urgent = is_current and is_due and of.is_small
             then = partial(self._sampled, of)
             self._agenda.submit(self._question, subject, then=then, routine=known, urgent=urgent)
 
@@ -122,7 +117,7 @@ class LiveRun:
         """None if no turns are wanted. A large model's turns are slow, so its speed comes first."""
         of = current.configuration
         verdict = None if self.why_unpaired(of) else self.verdict(of)
-        is_ready = starts_quickly(current) or self._results.speed(of)
+        is_ready = of.is_small or self._results.speed(of)
         return verdict if verdict and not verdict.outcome and is_ready else None
 
     def _sample(self, subject: Subject, job: Job) -> _Sample:

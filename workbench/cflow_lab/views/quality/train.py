@@ -68,7 +68,7 @@ class TrainingView(View):
 
     def _stop_now(self) -> None:
         self._end()
-        self._changed()
+        self._session.changed()
 
     def _update_controls(self) -> None:
         running = bool(self._run and self._run.is_running)
@@ -92,13 +92,9 @@ class TrainingView(View):
     def _begin(self) -> None:
         with self._session.lock:
             if self._session.subject and not (self._run and self._run.is_running):
-                self._run = TrainingRun(*self._request(), self._changed)
+                self._run = TrainingRun(*self._request(), self._session.changed)
                 self._run.start()
-                self._changed()
-
-    def _changed(self) -> None:
-        with self._session.lock:
-            self._session.changed()
+                self._session.changed()
 
     def _progress(self) -> Content:
         run = self._run

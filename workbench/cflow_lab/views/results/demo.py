@@ -34,7 +34,9 @@ def _demo(_: Subject, job: Job, announce: Callable[[], None]) -> bytes:
 
 class DemoView(View):
     def _build(self) -> list[Any]:
-        self._record = button("Record a demo", lambda: self._session.run(_demo, self._announce))
+        self._record = button(
+            "Record a demo", lambda: self._session.run(_demo, self._session.changed)
+        )
         self._download = Download("Download the demo", "demo.html", lambda: self._page() or b"")
         about = heading(
             "The first screen as one HTML file, which needs no Python and no network",
@@ -46,19 +48,17 @@ class DemoView(View):
         return [self._panel(lambda: about), buttons, self._panel(self._answer)]
 
     def _answer(self) -> str:
-        page = self._on_request(_demo, self._announce)
+        page = self._on_request(_demo, self._session.changed)
         return small(f"The demo is ready. It takes {size_text(len(page))}.") if page else ""
 
     def _update_controls(self) -> None:
-        key = _demo.key(self._subject.configuration, self._announce)
+        key = _demo.key(self._subject.configuration, self._session.changed)
         self._record.disabled = key in self._session.agenda.pending
         show_if(self._download, self._page())
 
     def _page(self) -> bytes | None:
         """The last one that was finished. A recording that fails or is cancelled leaves it."""
         with self._session.lock:
-            return self._session.results.get(_demo, self._subject.configuration, self._announce)
-
-    def _announce(self) -> None:
-        with self._session.lock:
-            self._session.changed()
+            return self._session.results.get(
+                _demo, self._subject.configuration, self._session.changed
+            )
