@@ -25,14 +25,15 @@ _LAYERS, _HEAD_DIM = 6, 64
 _DENSE_BYTES = (32e6, 48e6)  # the least and the most, for all the dense FFNs
 _DENSE_WIDTHS = (8192, 65536)
 _EXPERT_SHARE = 16  # an expert is this much narrower than the dense FFN
+# Wiring a graph takes milliseconds, and every move of a knob needs the same few.
+_preset = functools.cache(preset)
 
 
-@functools.cache  # wiring a graph takes milliseconds, and every move of a knob needs this one
 def preset_spec(name: str, size: str) -> ModelSpec:
     """`cflow.preset`, which also knows the size WALL."""
     if size == WALL:
-        return preset(name, size="large", **wall_geometry(name))
-    return preset(name, size=size)
+        return _preset(name, size="large", **wall_geometry(name))
+    return _preset(name, size=size)
 
 
 def wall_geometry(name: str) -> dict[str, int]:
@@ -43,7 +44,7 @@ def wall_geometry(name: str) -> dict[str, int]:
     heads = round(_within(1.2 * caches[-1].size_bytes, _DENSE_BYTES) / bytes_per_width / _HEAD_DIM)
     heads = max(heads, 1)
     geometry = {"width": heads * _HEAD_DIM, "heads": heads, "vocab_size": 2048}
-    large = preset(name, size="large")
+    large = _preset(name, size="large")
     if large.dense_width:
         geometry["dense_width"] = dense_width
     if large.experts:
