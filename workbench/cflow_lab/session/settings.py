@@ -261,10 +261,6 @@ class Settings:
         if self.draft is None:  # as the engine spells it
             object.__setattr__(self, "draft", OFF)
         self._check_names()
-        for name in PER_LAYER_KNOBS:  # first, so that a refusal names the layer
-            if isinstance(numbers := getattr(self, name), tuple):
-                for layer, number in enumerate(numbers):
-                    check_int(f"{name}[{layer}]", number, 0)
         check_fields(self)
         for name, step in (("tile_rows", PANEL), ("tile_columns", BLOCK)):
             side = getattr(self, name)
