@@ -44,7 +44,7 @@ def count_tokens(monkeypatch):
         counts, step = [], engine.executor.workers.step
 
         def counting(program):
-            counts.append(sum(int(header[0]) for header in program.steps))
+            counts.append(sum(port.tokens for port in program.steps))
             return step(program)
 
         monkeypatch.setattr(engine.executor.workers, "step", counting)

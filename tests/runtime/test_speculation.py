@@ -16,7 +16,6 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import cflow
-from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES
 from cflow.runtime.draft.speculation import Speculator
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays, Weights
@@ -37,7 +36,7 @@ class Watch:
 
         def watched(program):
             if program.plan.options is engine.options:
-                self.rows.append(int(program.steps[0][0]))
+                self.rows.append(program.steps[0].tokens)
                 self.now += cost(self.rows[-1])
             else:
                 self.draft_steps += 1
@@ -366,9 +365,9 @@ def test_a_draft_model_may_have_more_or_fewer_rows_of_padding(target, draft):
         step = engine.executor.workers.step
 
         def recorded(program):
-            fields = program.steps[0]
-            ids = fields[STEP_BYTES // 8 :: TOKEN_BYTES // 8][: fields[0]]
-            read[program.plan.ports[0].vocab_size] += ids.tolist()
+            read[program.plan.ports[0].vocab_size] += [
+                token.id for token in program.steps[0].read()
+            ]
             return step(program)
 
         engine.executor.workers.step = recorded

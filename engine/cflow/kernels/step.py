@@ -31,7 +31,7 @@ TABLE_BYTES, HALF_SUM_BYTES = 256, 4  # for each block, after the rest of the ve
 
 
 class Step(NamedTuple):
-    """Followed in memory by one StepToken for each of its tokens."""
+    """The header of a step. In memory it is followed by one StepToken for each of its tokens."""
 
     tokens: int
     first_output: int  # tokens before this one need no logits
@@ -39,9 +39,11 @@ class Step(NamedTuple):
 
 
 class StepToken(NamedTuple):
+    """One token of a step."""
+
     id: int
-    position: int
-    sequence: int
+    position: int  # in its sequence
+    slot: int  # where the KV cache keeps that sequence
 
 
 STEP_BYTES, TOKEN_BYTES = 8 * len(Step._fields), 8 * len(StepToken._fields)

@@ -1,13 +1,12 @@
 """An engine's threads as one unit: what they do after Ctrl-C, a failed read, a fork or `close`."""
 
-import time
 from collections.abc import Sequence
 
 from cflow.errors import CflowError, require
 from cflow.host.threads import fork_depth, fork_safe_lock
 from cflow.runtime.disk.reader import Reader
 from cflow.runtime.options import Options
-from cflow.runtime.program import Program
+from cflow.runtime.program import Program, StepTokens
 from cflow.runtime.workers import Workers
 from cflow.weights.sources import Packed
 
@@ -16,8 +15,6 @@ class Crew:
     """The workers, and the reader if the weights stay on disk."""
 
     def __init__(self, options: Options, weights: Packed, frames: int) -> None:
-        self.step_seconds = 0.0  # of the latest step, around the compiled code alone
-        self._weights = weights
         self._lock = fork_safe_lock()
         self._fork_depth = fork_depth()
         self._closed = False
@@ -32,26 +29,29 @@ class Crew:
             self.close()
             raise
 
-    def step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
-        """Run one step to its end, or raise. `inputs` are as for `Program.begin`."""
+    def step(self, program: Program, groups: Sequence[StepTokens], first_output: int) -> None:
+        """Run one step to its end, or raise. There is a group of tokens for each port."""
         with self._lock:
-            if self._fork_depth != fork_depth() and not self._closed:
-                self._restart_in_child()
-            if self._unsettled and not self._closed:  # Ctrl-C cut the last `_settle` short
-                self._settle()
-            self.require_open()
-            self._check_weights()
-            # Only now is it certain that no thread is still at work on an earlier step.
-            program.begin(inputs)
+            if self._closed or self._unsettled or self._fork_depth != fork_depth():
+                self._make_ready()
             if self.reader:
-                self.reader.program = program
-            with self.workers.pinned():
-                done = self._run(program)
-            self._check_weights()  # a file that changed during the step may have spoilt it
-            if done:
-                return
-            if self.reader and not self._closed:
-                self.reader.raise_error()
+                self.reader.begin_step(program)
+            # Only now is it certain that no thread is still at work on an earlier step.
+            for port, step in enumerate(program.steps):
+                step.write(groups[port], first_output)
+            try:
+                self._unsettled = True
+                with self.workers.pinned():
+                    done = self.workers.step(program)
+                self._unsettled = not done
+            finally:
+                if self._unsettled and not self._closed:
+                    self._settle()
+            if self.reader:
+                self.reader.check_file()  # a file that changed during the step may have spoilt it
+                if not done and not self._closed:
+                    self.reader.raise_error()
+        if not done:
             raise CflowError("This Engine was closed while it was running.")
 
     def forget_programs(self) -> None:
@@ -65,7 +65,8 @@ class Crew:
         return self._closed
 
     def require_open(self) -> None:
-        require(not self._closed, "This Engine is closed. Make a new one.")
+        if self._closed:
+            raise CflowError("This Engine is closed. Make a new one.")
 
     def close(self) -> None:
         """End the threads. If Ctrl-C cuts this short, another call finishes it."""
@@ -76,25 +77,13 @@ class Crew:
             if self.reader:
                 self.reader.close()
 
-    def _check_weights(self) -> None:
-        try:
-            self._weights.check()
-        except CflowError:
-            if self.reader:  # the file may be put right again, but not what was cached meanwhile
-                self.reader.queue.distrusted = True
-            raise
-
-    def _run(self, program: Program) -> bool:
-        try:
-            self._unsettled = True
-            started = time.perf_counter()
-            done = self.workers.step(program)
-            self.step_seconds = time.perf_counter() - started
-            self._unsettled = not done
-            return done
-        finally:
-            if self._unsettled and not self._closed:
-                self._settle()
+    def _make_ready(self) -> None:
+        """Before a step, deal with a fork, or with Ctrl-C that cut the last `_settle` short."""
+        if self._fork_depth != fork_depth() and not self._closed:
+            self._restart_in_child()
+        if self._unsettled and not self._closed:
+            self._settle()
+        self.require_open()
 
     def _settle(self) -> None:
         """Clear away a step that was cut short, so that the next can run.

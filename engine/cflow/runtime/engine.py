@@ -15,10 +15,10 @@ from cflow.quants.formats import Floats
 from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.draft.speculation import Draft, Speculator
 from cflow.runtime.executor import Executor
-from cflow.runtime.generation import Generation, LatestCall, Tokens
+from cflow.runtime.generation import Generation, LatestCall
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
-from cflow.runtime.reply import FinishReason, Replies, Reply
+from cflow.runtime.reply import Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.text.prompts import Messages, Prompt, prompt_ids
@@ -93,7 +93,7 @@ class Engine:
 
     def sequence(self) -> Sequence:
         """An empty sequence, which keeps its KV cache between calls."""
-        self._executor.require_open()
+        self._executor.crew.require_open()
         return Sequence(self._model, self._options.context, self._slots, self._speculator)
 
     def logits(self, ids: Prompt) -> Floats:
@@ -129,7 +129,10 @@ class Engine:
         the context, and a smaller Model with the same tokenizer predicts them. The tokens are the
         same as without it, and `Token.drafted` says which were guessed.
         """
-        return Reply(*self._generate([prompt], chat, draft, options))
+        generation, batch = self._prepare([prompt], chat, draft, options)
+        with self._slots.turn():
+            tokens = generation.run(self._slots, batch, self._calls.begin())
+        return Reply(tokens, generation.reasons)
 
     @takes_generation_options
     def generate_batch(
@@ -138,7 +141,10 @@ class Engine:
         """Continue several prompts with one pass over the weights per step. Each gets the tokens
         that it would get alone, except that further copies of a prompt are sampled afresh.
         `Token.sequence` says whose a token is, and `finish_reasons` why each reply ended."""
-        return Replies(*self._generate(prompts, chat, None, options))
+        generation, batch = self._prepare(prompts, chat, None, options)
+        with self._slots.turn():
+            tokens = generation.run(self._slots, batch, self._calls.begin())
+        return Replies(tokens, generation.reasons)
 
     @contextmanager
     def take_over(self) -> Iterator[Executor]:
@@ -168,20 +174,19 @@ class Engine:
             f"{self.storage_mode}>"
         )
 
-    def _generate(
+    def _prepare(
         self,
         prompts: abc.Sequence[Prompt | Messages],
         chat: bool,
         draft: Draft,
         given: Mapping[str, Any],
-    ) -> tuple[Tokens, list[FinishReason | None]]:
+    ) -> tuple[Generation, list[History]]:
+        """Check a call's arguments, and turn its prompts into token ids."""
         options = GenerationOptions.of(given, chat=chat)
         ids = self._batch(prompts, chat=chat, template_options=options.template_options)
         context = self._options.context
         generation = Generation(self._model, context, self._speculator, ids, options, draft)
-        with self._slots.turn():
-            tokens = generation.run(self._slots, list(map(History, ids)), self._calls.begin())
-        return tokens, generation.reasons
+        return generation, list(map(History, ids))
 
     def _ids(self, prompt: Prompt | Messages, **how: Any) -> list[int]:
         return prompt_ids(self._model, prompt, self._options.context, **how)

@@ -1,5 +1,6 @@
 """Runs steps: it holds the weights, the KV cache, the programs and the threads."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +13,6 @@ from cflow.host.memory import allocate
 from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
 from cflow.kernels.groups import GROUP
-from cflow.kernels.step import OVERFLOWED
 from cflow.plan.plan import Arena, Plan
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
@@ -21,12 +21,11 @@ from cflow.runtime.disk_tasks import resident_entries
 from cflow.runtime.options import Options
 from cflow.runtime.planner import make_plan
 from cflow.runtime.precompile import compiling
-from cflow.runtime.program import Program
+from cflow.runtime.program import Program, StepTokens
 from cflow.runtime.step_size import buffer_bytes, prompt_plan
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
-Tokens = Sequence[tuple[int, int, int]]  # each token's id, position and slot of the KV cache
 _WATCHED_TOKENS = 32
 
 
@@ -34,8 +33,18 @@ class NotFiniteError(CflowError):
     """A step ran to its end, but a number in it left the range of its type."""
 
 
+def _all_finite(logits: Floats) -> bool:
+    """Whether none is infinite or NaN. For one token's, the extremes tell sooner than a test of
+    each, since a NaN counts as the largest."""
+    if logits.ndim > 1:
+        return bool(np.isfinite(logits).all())
+    return math.isfinite(logits.item(logits.argmax()) + logits.item(logits.argmin()))
+
+
 class Executor:
-    """It trusts its caller: an id or a position out of range would crash the process.
+    """The runner of steps, which makes a program for each size of step when it is first needed.
+
+    It trusts its caller: an id or a position out of range would crash the process.
 
     A draft model's executor is given the `crew` of the model that it serves. The two take turns on
     the same threads, so they never compete for the cores.
@@ -92,16 +101,14 @@ class Executor:
         self._too_large: set[int] = set()  # small sizes of step for whose buffers there was no room
         promise(self)
 
-    @property
-    def step_seconds(self) -> float:
-        return self.crew.step_seconds
-
     def decode(self, token: int, position: int, slot: int = 0) -> Floats:
         """One token's logits. They are valid until the next step."""
-        self._step(self.decoder, [(1, 0, 0, token, position, slot)])
+        self.crew.step(self.decoder, [[(token, position, slot)]], first_output=0)
+        if self.decoder.steps[0].overflowed:
+            raise self._overflow_error()
         return self.decoder.logits[0][0]
 
-    def forward(self, tokens: Tokens, first_output: int = 0) -> Iterator[Floats]:
+    def forward(self, tokens: StepTokens, first_output: int = 0) -> Iterator[Floats]:
         """Logits for tokens[first_output:], a step's at a time, each valid until the next step."""
         program = self._exactly_for(len(tokens)) or self._for_prompts()
         size = program.plan.tokens
@@ -109,7 +116,7 @@ class Executor:
             chunk = tokens[start : start + size]
             yield from self.run(program, [chunk], max(first_output - start, 0))
 
-    def forward_batch(self, tokens: Tokens) -> Floats:
+    def forward_batch(self, tokens: StepTokens) -> Floats:
         """Logits for one token of each of several sequences."""
         if len(tokens) == 1:
             return np.concatenate([logits.copy() for logits in self.forward(tokens)])
@@ -166,9 +173,6 @@ class Executor:
             untouched += max(buffer_bytes(program.plan, self._frames) - program.resident_bytes(), 0)
         return untouched + (self.reader.queue.empty_bytes if self.reader else 0)
 
-    def require_open(self) -> None:
-        self.crew.require_open()
-
     def chosen_experts(self) -> dict[str, list[int]]:
         """What each router chose in the latest `decode`."""
         tables = self.decoder.plan.ports[0].chosen
@@ -177,15 +181,14 @@ class Executor:
     def close(self) -> None:
         self.crew.close()
 
-    def run(self, program: Program, groups: Sequence[Tokens], first_output: int) -> list[Floats]:
-        inputs = []
-        for tokens in groups:
-            # A flat list, because NumPy's code for nested ones is slow in the cache a step leaves.
-            fields = [len(tokens), min(first_output, len(tokens)), 0]
-            for token in tokens:
-                fields += token
-            inputs.append(fields)
-        self._step(program, inputs)
+    def run(
+        self, program: Program, groups: Sequence[StepTokens], first_output: int
+    ) -> list[Floats]:
+        """One step, with a group of tokens for each port. Returns the logits of each group's
+        tokens from index `first_output` on, if it has any."""
+        self.crew.step(program, groups, first_output)
+        if any(step.overflowed for step in program.steps):
+            raise self._overflow_error()
         ports = zip(program.logits, groups, strict=True)
         return [
             logits[first_output : len(tokens)]
@@ -193,19 +196,16 @@ class Executor:
             if first_output < len(tokens)
         ]
 
-    def _step(self, program: Program, inputs: Sequence[Sequence[int]]) -> None:
-        self.crew.step(program, inputs)
-        for step in program.steps:
-            if step[OVERFLOWED]:
-                raise NotFiniteError(
-                    f"A key or a value of {self._name} is larger than 65,504, the most that a "
-                    "16-bit KV cache can hold. Use kv_cache='int8', whose scales have the range "
-                    "of float32, or quant='f32'."
-                )
+    def _overflow_error(self) -> NotFiniteError:
+        return NotFiniteError(
+            f"A key or a value of {self._name} is larger than 65,504, the most that a 16-bit KV "
+            "cache can hold. Use kv_cache='int8', whose scales have the range of float32, or "
+            "quant='f32'."
+        )
 
     def finite(self, logits: Floats) -> Floats:
         """The same logits, once checked. Steps that are only timed do without this."""
-        if not np.isfinite(logits).all():
+        if not _all_finite(logits):
             raise NotFiniteError(
                 f"The logits of {self._name} are NaN or infinite: its weights are damaged, or so "
                 "large that float32 overflows. Download or convert the model again."

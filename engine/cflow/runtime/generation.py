@@ -1,12 +1,11 @@
 """The generation loop: take the logits, sample a token, append it, and go round again."""
 
-from collections.abc import Callable, Generator, Iterator
-from functools import partial
+from collections.abc import Callable, Generator
 from typing import Any
 
 from cflow.errors import CflowError, require
 from cflow.quants.formats import Floats
-from cflow.runtime.draft.speculation import Draft, Source, Speculation, Speculator
+from cflow.runtime.draft.speculation import Draft, Speculation, Speculator
 from cflow.runtime.generation_options import DEFAULT_MAX_TOKENS, GenerationOptions
 from cflow.runtime.reply import FinishReason
 from cflow.runtime.rules import Rules
@@ -19,11 +18,10 @@ from cflow.text.stream import TextStream
 from cflow.weights.model import Model
 
 Tokens = Generator[Token, None, None]
-Step = list[tuple["Writer", list[Token]]]  # what each writer can show after a step
 
 
 class LatestCall:
-    """Lets a generator that is resumed find out that a later call has replaced it."""
+    """A note of the latest call, by which a resumed generator learns that it has been replaced."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -41,12 +39,12 @@ class LatestCall:
 
 
 class Writer:
-    """Chooses the tokens that continue one prompt, and decides where they end."""
+    """The writer of one reply, which chooses its tokens and decides where they end."""
 
     def __init__(
         self, model: Model, context: int, options: GenerationOptions, prompts: list[list[int]]
     ) -> None:
-        """Its prompt is the last of `prompts`. The others come before it in its batch."""
+        """The reply is to the last of `prompts`. The others come before that in its batch."""
         prompt, self._sequence = prompts[-1], len(prompts) - 1
         rules = rules_of(options.overriding(model.card.generation))
         max_tokens, stops = _take_max_tokens(rules, len(prompt)), rules.pop("stop_strings", [])
@@ -68,17 +66,14 @@ class Writer:
         self.shown_length = len(prompt)
         self.trimmed: dict[int, str] = {}  # position -> its text, if a stop string cut that short
 
-    def write(self, logits: Floats, append: Callable[[int], bool]) -> list[Token]:
-        """Choose the next token, and return those that can be shown now.
-
-        `append` adds an id to the history, and says whether it had been guessed.
-        """
+    def write(self, logits: Floats, history: History | Speculation) -> list[Token]:
+        """Choose the next token, add it to the history, and return those that can be shown now."""
         chosen = self._sampler(self._rules.scores(logits) if self._rules else logits)
         stops = self._stops
         if chosen in self._ends:
             self.ending = self._ends[chosen]
             return stops.release() if stops else []
-        drafted = append(chosen)
+        drafted = history.append(chosen)
         if self._rules:
             self._rules.append(chosen)
         text, log_probability = self._text.text_of(chosen), LazyLogProbability(logits, chosen)
@@ -114,7 +109,8 @@ def _take_max_tokens(rules: dict[str, Any], prompt_length: int) -> int:
 
 
 class Generation:
-    """Making one checks the user's arguments, so that they fail at the call and not in a loop."""
+    """One call's replies. The arguments are checked when it is made, so that a mistake is reported
+    at the call and not in the caller's loop."""
 
     def __init__(
         self,
@@ -132,50 +128,30 @@ class Generation:
         self._speculator, self._source = speculator, speculator.prepare(draft)
 
     def run(self, slots: Slots, batch: list[History], require_latest: Callable[[], None]) -> Tokens:
-        """A token is appended when it is sampled, and computed only when the next is asked for."""
-        if self._source:
-            steps = self._speculate(self._source, slots, batch[0], require_latest)
-        else:
-            steps = self._decode(slots, batch, require_latest)
-        for step in steps:
-            for writer, tokens in step:
-                for n, token in enumerate(tokens):
-                    if n:  # they were held back, and the sequence may have changed since the first
+        """The generation loop. A token is appended when it is sampled, and goes through the model
+        only when the next is asked for."""
+        writers, speculation = self.writers, None
+        self.reasons[:] = [writer.ending for writer in writers]  # some may have no room at all
+        live = [n for n, reason in enumerate(self.reasons) if not reason]
+        while live:
+            with slots.turn():
+                require_latest()
+                if self._source:  # there is one sequence, whose logits may be known from a guess
+                    speculation = speculation or Speculation(
+                        self._speculator, self._source, slots, batch[0]
+                    )
+                    rows = [speculation.next_logits(room=writers[0].room - 1)]
+                else:
+                    rows = slots.next_logits([batch[n] for n in live])
+                written = {}
+                for row, n in enumerate(live):
+                    written[n] = writers[n].write(rows[row], speculation or batch[n])
+            for n, tokens in written.items():
+                for token in tokens:
+                    if token is not tokens[0]:  # it was held back, and a later call may have come
                         require_latest()
-                    yield writer.show(token)
-            self.reasons[:] = [writer.ending for writer in self.writers]
-        self.reasons[:] = [writer.ending for writer in self.writers]
-
-    def _decode(
-        self, slots: Slots, batch: list[History], require_latest: Callable[[], None]
-    ) -> Iterator[Step]:
-        live = list(zip(self.writers, batch, strict=True))
-        while live := [(writer, history) for writer, history in live if not writer.ending]:
-            with slots.turn():
-                require_latest()
-                rows = slots.next_logits([history for _, history in live])
-                step = [
-                    (writer, writer.write(logits, partial(_append, history)))
-                    for (writer, history), logits in zip(live, rows, strict=True)
-                ]
-            yield step
-
-    def _speculate(
-        self, source: Source, slots: Slots, history: History, require_latest: Callable[[], None]
-    ) -> Iterator[Step]:
-        """The same loop for one sequence, in which a step may give the logits of several tokens."""
-        (writer,) = self.writers
-        with slots.turn():
-            require_latest()
-            speculation = Speculation(self._speculator, source, slots, history)
-        while not writer.ending:
-            with slots.turn():
-                require_latest()
-                logits = speculation.next_logits(room=writer.room - 1)
-                tokens = writer.write(logits, speculation.append)
-            yield [(writer, tokens)]
-
-
-def _append(history: History, token: int) -> bool:
-    history.extend([token])
-    return False  # plain decoding guesses nothing
+                    yield writers[n].show(token)
+            for n in written:
+                if writers[n].ending:
+                    self.reasons[n] = writers[n].ending
+                    live.remove(n)

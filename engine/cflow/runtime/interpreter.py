@@ -258,14 +258,12 @@ def _weights_after(program: ProgramHeader, index: int, shard: int, worker: int) 
 
 
 @helper
-def _execute(program: ProgramHeader, index: int, shard: int, upcoming: int) -> None:
-    """Call the task's kernel on one shard."""
-    task, following = _task(program, index), _task(program, min(index + 1, program.length - 1))
-    prefetch(following.operands, 256)  # streaming has pushed the plan itself out of the cache
+def _prefetch_next_tasks(program: ProgramHeader, index: int) -> None:
+    """Fetch what the following tasks need, as streaming pushes the plan itself out of the cache."""
+    prefetch(_task(program, min(index + 1, program.length - 1)).operands, 256)
     prefetch(program.tasks + (index + 2) * TASK_BYTES, 256)
     prefetch(_counter(program, index + 1), 8)
     prefetch(_counter(program, index + 2), 8)
-    call(task.kernel, (task.operands, shard, task.shards, upcoming))
 
 
 @helper
@@ -326,7 +324,8 @@ def run(address: int, ticket: int, worker: int, budget_bytes: int) -> int:
         if weights != upcoming:
             upcoming, prefetched_bytes = weights, 0
         start = _start_time(control, program, end, polls)
-        _execute(program, index, shard, upcoming)
+        _prefetch_next_tasks(program, index)
+        call(task.kernel, (task.operands, shard, task.shards, upcoming))
         end = _record(control, program, task.first_trace + shard, worker, start)
         atomic_add(_counter(program, index), 1)  # others may now read what the shard wrote
         polls, patience, stole = 0, _PATIENCE, _is_stolen(task, shard, worker)

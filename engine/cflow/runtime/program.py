@@ -1,5 +1,6 @@
 """A plan bound to memory and to compiled kernels: the tables that the interpreter reads."""
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +12,13 @@ from cflow.host.libc import system_calls
 from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.host.promises import resident_bytes
 from cflow.kernels.product import Matvec, rows_in_matrix, shard_units, tile_offset
-from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, share
+from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, Step, StepToken, share
 from cflow.plan.plan import Arena, Plan, Ref, Task
 from cflow.runtime import interpreter
 from cflow.simd.jit import callback
 
+StepTokens = Sequence[tuple[int, int, int]]  # each is a StepToken, or a tuple of its fields
+_TOKEN = struct.Struct(f"{len(StepToken._fields)}q")
 _MAX_LOOK_AHEAD = 96  # tasks that an idle worker looks through when several ports run at once
 
 
@@ -25,8 +28,33 @@ def _rows_of_lines(rows: int, columns: int) -> NDArray[np.int64]:
     return allocate(rows * row_bytes).view(np.int64).reshape(rows, -1)
 
 
+class StepMemory(ctypes.Structure):
+    """Python's view of one port's `Step` and `StepToken`s, where compiled code reads them."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in Step._fields]
+    token_memory: memoryview
+
+    @classmethod
+    def at(cls, memory: Bytes) -> "StepMemory":
+        step = cls.from_buffer(memory.data)
+        step.token_memory = memory[STEP_BYTES:].data
+        return step
+
+    def write(self, tokens: StepTokens, first_output: int) -> None:
+        """Set the next step's tokens. Those before index `first_output` need no logits."""
+        self.tokens = len(tokens)
+        self.first_output = min(first_output, len(tokens))
+        self.overflowed = 0
+        for index, token in enumerate(tokens):
+            _TOKEN.pack_into(self.token_memory, index * TOKEN_BYTES, *token)
+
+    def read(self) -> list[StepToken]:
+        written = self.token_memory[: self.tokens * TOKEN_BYTES]
+        return list(map(StepToken._make, _TOKEN.iter_unpack(written)))
+
+
 class Program:
-    """It owns, or holds on to, everything that its tables point at."""
+    """A plan with real addresses. It keeps alive everything that its tables point at."""
 
     def __init__(self, plan: Plan, weights: Bytes, kv_cache: Bytes, pipe: int = -1) -> None:
         self.plan, self.epoch = plan, 0
@@ -45,9 +73,9 @@ class Program:
             self.view(ref, len(values), values.dtype)[:] = values
         for refs, ref in plan.address_tables.items():
             self.view(ref, len(refs), np.int64)[:] = [r and self.address(Ref(r)) for r in refs]
+        step_bytes = STEP_BYTES + plan.tokens * TOKEN_BYTES
         self.steps = [
-            self.view(port.step, (STEP_BYTES + plan.tokens * TOKEN_BYTES) // 8, np.int64)
-            for port in plan.ports
+            StepMemory.at(self.view(port.step, step_bytes, np.uint8)) for port in plan.ports
         ]
         self.logits = [self.matrix(p.logits, p.logits_stride, p.vocab_size) for p in plan.ports]
 
@@ -95,11 +123,6 @@ class Program:
         """A buffer of floats as [token, width]."""
         tokens = self.plan.tokens
         return self.view(ref, tokens * stride_bytes // 4, np.float32).reshape(tokens, -1)[:, :width]
-
-    def begin(self, inputs: Sequence[Sequence[int]]) -> None:
-        """Give each port the fields of its `Step`, followed by those of each `StepToken`."""
-        for step, fields in zip(self.steps, inputs, strict=True):
-            step[: len(fields)] = fields
 
     def set_tracing(self, on: bool) -> None:
         field = interpreter.ProgramHeader._fields.index("trace")

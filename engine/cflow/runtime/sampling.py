@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cflow.errors import require
+from cflow.errors import CflowError
 from cflow.quants.formats import Floats
 from cflow.runtime.generation_options import GenerationOptions
 
@@ -12,7 +12,8 @@ _BIN = 128  # tokens; see `_draw`
 
 
 class Sampler:
-    """The temperature comes first, and then sample_top_k, top_p and min_p, as in transformers."""
+    """The choice of a token from its logits. The temperature comes first, and then sample_top_k,
+    top_p and min_p, as in transformers."""
 
     def __init__(self, options: GenerationOptions, repeat: int = 0) -> None:
         """`repeat` counts the earlier copies of its prompt in a batch. Each copy gets random
@@ -24,9 +25,8 @@ class Sampler:
 
     def __call__(self, logits: Floats) -> int:
         best = int(logits.argmax())  # a NaN, if there is one
-        require(
-            math.isfinite(logits[best]), "The logits are NaN or infinite: the weights are damaged."
-        )
+        if not math.isfinite(logits.item(best)):
+            raise CflowError("The logits are NaN or infinite: the weights are damaged.")
         if self.temperature < 1e-6:
             return best
         weights = logits - logits[best]

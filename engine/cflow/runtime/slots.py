@@ -29,6 +29,12 @@ class History:
         self.logits = None
         self.ids += ids
 
+    def append(self, token: int) -> bool:
+        """Add a sampled token. Like `Speculation.append`, this says whether it had been guessed."""
+        self.logits = None
+        self.ids.append(token)
+        return False
+
     def accept(self, guess: int, logits: Floats) -> None:
         """Add a token that `Slots.look_ahead` has computed already."""
         self.extend([guess])
@@ -37,7 +43,7 @@ class History:
 
 
 class Slots:
-    """Call its other methods inside `with slots.turn()`."""
+    """The slots of an engine's KV cache. Call the other methods inside `with slots.turn()`."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -49,7 +55,7 @@ class Slots:
     def turn(self) -> AbstractContextManager[object]:
         """One thread at a time uses the engine. This is the bare lock, because Ctrl-C could stop
         a wrapper written in Python from releasing it."""
-        self._executor.require_open()
+        self._executor.crew.require_open()
         return self._lock
 
     def truncate(self, history: History, length: int) -> None:
@@ -76,16 +82,14 @@ class Slots:
         """Each history's logits for its next token. Those that lack one token share a step."""
         stepping, tokens = [], []
         for history in batch:
-            if history.logits is not None:
-                continue
-            slot, last = self._claim(history), len(history.ids) - 1
-            if history.cached == last:
-                stepping.append(history)
-                tokens.append((history.ids[last], last, slot))
-            else:
-                list(self.logits_from(history, last))
-        for history in stepping:
-            self._begin_step(history, len(history.ids))
+            if history.logits is None:
+                slot, last = self._claim(history), len(history.ids) - 1
+                if history.cached == last:
+                    self._begin_step(history, last + 1)
+                    stepping.append(history)
+                    tokens.append((history.ids[last], last, slot))
+                else:
+                    list(self.logits_from(history, last))
         if len(tokens) == 1:
             self._end_step(stepping[0], 1, self._executor.decode(*tokens[0]))
         elif tokens:
@@ -111,7 +115,7 @@ class Slots:
         return later
 
     def _claim(self, history: History) -> int:
-        """Its own slot, or else a free one, or else the one that was used least recently."""
+        """The history's own slot, or else a free one, or else the least recently used."""
         slot = self._slots.pop(history, None)
         if slot is None or not self._is_within_reach(history):
             history.cached = history.written = 0

@@ -164,11 +164,6 @@ class Packed(Tiled):
     def in_memory(self, progress: Progress | None = None) -> "Packed":
         return self.backing.in_memory(progress) if self.backing else self
 
-    def check(self) -> None:
-        """Raise if the file that holds the rest has changed."""
-        if self.backing:
-            self.backing.file.check()
-
     def _bytes(self, offset: int, size_bytes: int) -> Bytes:
         return self.data[offset : offset + size_bytes]
 

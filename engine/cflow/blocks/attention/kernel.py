@@ -140,7 +140,7 @@ def _end_of_run(task: Heads, start: int, tokens: int) -> int:
     while stop < tokens:
         token = token_at(task.step, stop)
         seen = visible_chunks(task, token.position)
-        if token.sequence != leader.sequence or seen[0] != first or seen[1] != last:
+        if token.slot != leader.slot or seen[0] != first or seen[1] != last:
             break
         stop += 1
     return stop
@@ -176,9 +176,9 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
         sets = task.group // queries
         turns = sets * (indices[1] - indices[0])
         for chunk in range(begin, end):
-            keys, values, scales = chunk_parts(task, leader.sequence, head, chunk)
+            keys, values, scales = chunk_parts(task, leader.slot, head, chunk)
             following = (head, chunk + 1) if chunk + 1 < last else (head + 1, first)
-            ahead = chunk_parts(task, leader.sequence, following[0], following[1])[0][0] - keys[0]
+            ahead = chunk_parts(task, leader.slot, following[0], following[1])[0][0] - keys[0]
             if value_bytes == INT8_BYTES:
                 prefetch(scales[0] + ahead, F32 * CHUNK)
                 prefetch(scales[1] + ahead, F32 * CHUNK)

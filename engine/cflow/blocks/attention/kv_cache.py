@@ -187,7 +187,7 @@ def place_kernel(value_bytes: int, normed: bool) -> Kernel:
     @helper
     def remember(task: Heads, index: int, head: int) -> None:
         token, dim = token_at(task.step, index), task.padded_dim
-        keys, values, scales = chunk_parts(task, token.sequence, head, token.position // CHUNK)
+        keys, values, scales = chunk_parts(task, token.slot, head, token.position // CHUNK)
         key, within = query_address(task, index, head, task.group), token.position % CHUNK
         value = key + F32 * dim
         if value_bytes == INT8_BYTES:

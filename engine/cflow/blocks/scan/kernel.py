@@ -48,7 +48,7 @@ def convolve(address: int, shard: int, shards: int, upcoming: int) -> int:
         token, out = token_at(task.step, index), task.u + index * task.out_stride
         for block in range(first, last):
             at = _BLOCK_BYTES * block
-            history = task.history + token.sequence * task.sequence_bytes + at * task.taps
+            history = task.history + token.slot * task.sequence_bytes + at * task.taps
             newest = load(F32x32, task.expanded + index * task.expanded_stride + at)
             store(history + _BLOCK_BYTES * (token.position % task.taps), newest)  # a ring
             total = load(F32x32, task.convolution_bias + at)
@@ -77,7 +77,7 @@ def recur(address: int, shard: int, shards: int, upcoming: int) -> int:
         selected = floats(task.selected + index * task.selected_stride)
         for block in range(first, last):
             at = _BLOCK_BYTES * block
-            states = task.states + token.sequence * task.sequence_bytes + at * task.state
+            states = task.states + token.slot * task.sequence_bytes + at * task.state
             delta = load(F32x32, task.step_bias + at)
             for r in range(task.rank):
                 delta = fma(

@@ -28,7 +28,7 @@ class GatedConvolution(NamedTuple):
 @helper
 def ring_address(task: GatedConvolution, token: StepToken, ago: int) -> int:
     """Where B * u is kept for the position that is so many before the token's."""
-    place = token.sequence * task.kept_positions + (token.position - ago) % task.kept_positions
+    place = token.slot * task.kept_positions + (token.position - ago) % task.kept_positions
     return task.rings + place * task.position_bytes
 
 

@@ -181,7 +181,7 @@ class ReadQueue:
     def _begin_step(self, program: Program) -> None:
         self._step = program, program.epoch
         self._cache.release_all(but=self._guess)  # a wrong guess may outlast its step
-        self._cache.advance(sum(int(step[0]) for step in program.steps))
+        self._cache.advance(sum(step.tokens for step in program.steps))
         self._holding.clear()
         self._unconfirmed.clear()
         if self.distrusted:

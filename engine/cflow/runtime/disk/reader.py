@@ -77,6 +77,19 @@ class Reader:
         cap = f", capped at an emulated {self._cap:g} GB/s" if self._cap else ""
         return self._file.mode + cap
 
+    def begin_step(self, program: Program) -> None:
+        """Serve the requests of this program from now on."""
+        self.check_file()
+        self.program = program
+
+    def check_file(self) -> None:
+        """Raise if the file of weights has changed."""
+        try:
+            self._backing.file.check()
+        except CflowError:
+            self.queue.distrusted = True  # the file may be put right, but not what was cached
+            raise
+
     def drain(self) -> None:
         """Drop the reads that were asked for, and wait for those under way.
 

@@ -105,5 +105,4 @@ class Speculation:
             self._history.accept(*self._ahead.popleft())
             return True
         self._ahead.clear()
-        self._history.extend([token])
-        return False
+        return self._history.append(token)
