@@ -18,7 +18,7 @@ from cflow.host.units import size_text
 from cflow.measure.divergence import divergence
 from cflow.measure.estimate import Estimate, Ratio
 from cflow.measure.ratios import paired_ratio, take_turns, typical
-from cflow.measure.timer import decode_speed, placed_tokens
+from cflow.measure.timer import PlacedToken, decode_speed, placed_tokens
 from cflow.measure.windows import windows_to_score
 from cflow.plan.plan import Arena, Plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
@@ -49,7 +49,6 @@ DELAY_WINS = Claim(
 )
 
 Race = dict[str, Any]  # what `race` measured, as JSON
-PlacedToken = tuple[int, int]  # a token, and its position
 _CONTEXT, _WARM_UP_TURNS, _CHECKED_TOKENS = 128, 3, 16
 # A tiny model has so little to read that only a slow disk keeps it waiting as a real one waits.
 _TINY_GB_PER_SECOND = 0.1
