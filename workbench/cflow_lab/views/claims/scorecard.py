@@ -48,6 +48,7 @@ _TALLIED = {
     INCONCLUSIVE: ("is inconclusive", "are inconclusive"),
     UNTESTABLE: (UNTESTABLE, UNTESTABLE),
 }
+_GAP = '<span style="display:block;height:4px"></span>'  # between two figures
 _HEADER = (
     '<tr><th></th><th style="width:23%">Claim</th><th style="width:18%">Verdict</th>'
     '<th style="width:19%">Its source says</th><th>Our result (click for more)</th><th></th></tr>'
@@ -209,7 +210,7 @@ def _listed(parts: list[str]) -> str:
 
 def _row(claim: Claim, action: str, *, unfolded: bool) -> str:
     """A claim's row of the table. The judged figures are in sight, and the rest is folded."""
-    judged, others = ("<br>".join(map(escape, lines)) for lines in figures_in_words(claim))
+    judged, others = (_GAP.join(map(escape, lines)) for lines in figures_in_words(claim))
     more = (others and f"<p>{others}</p>") + small(method_in_words(claim))
     ours = f"<details {'open' if unfolded else ''}><summary>{judged}</summary>{more}</details>"
     edge = f"border-left:4px solid {_TINTS.get(claim.verdict, GREY)};padding-left:6px"
