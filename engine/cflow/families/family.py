@@ -34,6 +34,8 @@ class Fused(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """How to read one architecture's config and tensors. Whatever is left out is Llama's."""
+
     # From a config.json to those fields of the spec that the common keys do not settle.
     settings: Callable[[Config], Config]
     activations: Mapping[str, str] = field(default_factory=GATED_ACTIVATIONS.copy)

@@ -20,6 +20,8 @@ ROPE_TENSORS = ("rope_freqs.weight", *LONGROPE_TENSORS)
 
 @dataclass(frozen=True, kw_only=True)
 class GgufForm:
+    """How to read and write one architecture's GGUF. Whatever is left out is Llama's."""
+
     architecture: str  # the file's general.architecture
     # From the header to those fields of the spec that the common keys do not settle.
     settings: Callable[[Setting], Fields] = field(default=lambda setting: {})

@@ -31,7 +31,7 @@ def _mixture_settings(config: Config) -> Config:
 
 
 def _gguf_settings(setting: Setting) -> Config:
-    """To llama.cpp, a scale of 0 is none at all."""
+    """Granite's four scalars. To llama.cpp, a scale of 0 is none at all."""
     require(setting("rope.scaling.finetuned", True), "A Granite without RoPE is not implemented.")
     return {
         "embedding_scale": setting("embedding_scale", 0) or 1.0,

@@ -21,7 +21,7 @@ def _settings(config: Config) -> Config:
 
 
 def _layer_kinds(config: Config) -> list[str]:
-    """The first configs list the layers with attention, and later ones name every layer's type."""
+    """Each layer's mixer. The first configs list only the layers that have attention."""
     if types := config.get("layer_types"):
         for each in types:
             check_choice("Each of layer_types", each, _LAYER_KINDS)
@@ -31,7 +31,7 @@ def _layer_kinds(config: Config) -> list[str]:
 
 
 def _dense_width(config: Config) -> int:
-    """A gated FFN has three matrices and not two, so the config's width is cut to two thirds."""
+    """The FFN's width: two thirds of the config's, since it has three matrices and not two."""
     width: int = config.get("block_ff_dim") or config["intermediate_size"]
     if not config["block_auto_adjust_ff_dim"]:
         return width

@@ -5,7 +5,7 @@ from cflow.families.gguf_form import GgufForm
 
 
 def sliding_window(config: Config) -> Config:
-    """If there is a window, the layers from max_window_layers on have it."""
+    """The settings of the window, which only the layers from max_window_layers on have."""
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     first = config.get("max_window_layers", 28)
     return window_settings(config, window, (layer >= first for layer in layers_of(config)))

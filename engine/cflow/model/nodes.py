@@ -106,7 +106,7 @@ class Node(ABC):
         return {}
 
     def groups(self) -> dict[str, TensorGroup]:
-        """Its tensors as they are stored, by role, in the order it reads them."""
+        """The tensors as they are stored, by role, in the order it reads them."""
         tensors, fusions = self.tensors(), self.fusions()
         joint_of = {part: joint for joint, runs in fusions.items() for part in runs}
         groups = {}

@@ -74,7 +74,7 @@ class _InFlight:
         return [output for layer, output in self.outputs if layer == l]
 
     def overdue(self) -> list[Value]:
-        """Those that are due after the last layer."""
+        """The outputs that are due after the last layer."""
         return [output for layer, output in self.outputs if layer >= self.net.spec.layers]
 
 

@@ -69,7 +69,7 @@ class _Extent:
 
 
 class ReadAhead:
-    """With stream="all", asks for each block's weights a few blocks before they are needed."""
+    """The reads of stream="all": each block's weights, a few blocks before they are needed."""
 
     def __init__(self, graph: Graph, chain: Chain) -> None:
         self.graph = graph

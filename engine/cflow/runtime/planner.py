@@ -36,7 +36,7 @@ def make_plan(
     *,
     keep_all: bool = False,
 ) -> Plan:
-    """With several `ports`, the graph runs once for each, and none waits for another."""
+    """The tasks of a step of `tokens` tokens. The graph runs once for each of the `ports`."""
     plan = Plan(layout, options, tokens, keep_all)
     for node in graph.nodes:
         if isinstance(node, Mixer):

@@ -14,6 +14,8 @@ from cflow.model.graph import Graph
 
 
 class GraphModule(nn.Module):
+    """A graph with trainable weights."""
+
     def __init__(self, graph: Graph, seed: int = 0) -> None:
         super().__init__()
         self.graph = graph
@@ -89,7 +91,7 @@ def _initial(tensor: nodes.Tensor, generator: torch.Generator) -> nn.Parameter:
 
 
 def _initial_table(tensor: nodes.Tensor, generator: torch.Generator) -> Tensor:
-    """As Mamba starts them: rates from 1 to 16, and steps from 0.001 to 0.1 after the softplus."""
+    """Mamba's first values: rates from 1 to 16, and steps of 0.001 to 0.1 after the softplus."""
     uniform = torch.rand(tensor.shape, generator=generator)
     if tensor.kind == "rates":
         return torch.linspace(1, 16, tensor.shape[0])

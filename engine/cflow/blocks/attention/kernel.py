@@ -167,7 +167,7 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
 
     @helper
     def attend_segment(task: Heads, indices: tuple[int, int], head: int, segment: int) -> None:
-        """For some tokens of one run. They take turns at each chunk, while it is in L1."""
+        """Attend over one segment, for tokens that take turns at each chunk while it is in L1."""
         scores, dim = scratch(), task.padded_dim  # the scores are [query, position in the chunk]
         leader = token_at(task.step, indices[0])
         first, last, segments = visible_chunks(task, leader.position)

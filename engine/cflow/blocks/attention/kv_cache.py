@@ -42,7 +42,7 @@ STATE_BYTES = 64  # a piece is its largest score and its sum of weights, then it
 
 
 class Heads(NamedTuple):
-    """The operands of attention's three tasks: place, attend and merge."""
+    """The operands of attention's three tasks: rope, attend and merge."""
 
     step: int
     first_head: int  # the KV heads that this task covers
@@ -117,14 +117,14 @@ def own_tokens(task: Heads, shard: int, shards: int) -> tuple[int, int]:
 
 @helper
 def query_address(task: Heads, index: int, head: int, member: int) -> int:
-    slot = (index * task.kv_heads + head) * (task.group + 2) + member
-    return task.queries + slot * task.padded_dim * F32
+    vector = (index * task.kv_heads + head) * (task.group + 2) + member
+    return task.queries + vector * task.padded_dim * F32
 
 
 @helper
 def piece_address(task: Heads, index: int, query_head: int, segment: int) -> int:
-    slot = (index * task.kv_heads * task.group + query_head) * task.segments + segment
-    return task.pieces + slot * (STATE_BYTES + task.padded_dim * F32)
+    vector = (index * task.kv_heads * task.group + query_head) * task.segments + segment
+    return task.pieces + vector * (STATE_BYTES + task.padded_dim * F32)
 
 
 @helper
@@ -181,7 +181,7 @@ def unchanged(values: Vec) -> Vec:
 
 @functools.cache
 def place_kernel(value_bytes: int, normed: bool) -> Kernel:
-    """`normed` says whether queries and keys have a norm of their own."""
+    """The kernel of the rope task. `normed` says whether queries and keys have their own norm."""
     narrow = {F32: unchanged, 2: to_halves, INT8_BYTES: to_codes}[value_bytes]
 
     @helper

@@ -39,7 +39,7 @@ _BFLOAT16_STEP = 2.0**-7  # the largest share of a float that its lower half can
 
 @helper
 def largest_bits(vector: int, dim: int) -> int:
-    """Of the largest magnitude. Magnitudes order as their bits do, and that way a NaN wins."""
+    """The bits of the largest magnitude. Magnitudes order as their bits do, and a NaN wins."""
     bits = 0
     for at in range(vector, vector + F32 * dim, 32 * F32):
         bits = max(bits, lane_max(reinterpret(load(F32x32, at)) & 0x7FFFFFFF))
@@ -61,8 +61,8 @@ def scale_value(vector: int, dim: int, scale_at: int) -> None:
 
 @helper
 def scale_key(key: int, dim: int, word_at: int, within: int, codes: tuple[int, int]) -> None:
-    """The same for what is left of a key beside the anchor. `within` is its place in the chunk,
-    and `codes` gives where the chunk's keys start and the stride of a dimension."""
+    """`scale_value`, for what is left of a key beside the anchor. `within` is its place in the
+    chunk, and `codes` gives where the chunk's keys start and the stride of a dimension."""
     factor_bits = 0
     if within:
         anchor_scale = first_lane(_unpack(load(F32x32, word_at - F32 * within))[0])
@@ -97,7 +97,7 @@ def _divide(vector: int, dim: int, scale: float) -> None:
 
 @helper
 def _stored_anchor(codes: tuple[int, int], start: int, scale: float) -> Vec:
-    """32 of its dimensions, as `attend` will see them."""
+    """32 dimensions of the anchor, as `attend` will see them."""
     gathered = scratch()
     for i in range(32):
         floats(gathered)[i] = octets(codes[0] + (start + i) * codes[1])[0]

@@ -73,7 +73,7 @@ class Attention(Mixer):
         return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
     def rope_table(self, positions: int) -> NDArray[np.float32]:
-        """For each position, the cosines of the pairs' angles and then their sines."""
+        """The cosines of the pairs' angles and then their sines, in a row for each position."""
         pairs = np.arange(self.rope_dims // 2)
         frequencies = float(self.rope_theta) ** (-2.0 * pairs / max(self.rope_dims, 1))
         angles = np.arange(positions)[:, None] * (frequencies / np.array(self.rope_scaling or 1.0))

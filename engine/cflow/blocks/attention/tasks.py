@@ -100,7 +100,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
 
 
 def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, range]]:
-    """As many equal parts of the KV heads as can each be given to an equal team of workers.
+    """Equal parts of the KV heads, as many as can each have an equal team of workers.
 
     With 8 KV heads, each of 2 workers has 4 to itself, and each pair of 16 workers shares one.
     """
@@ -113,8 +113,11 @@ def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, range]]:
 
 
 def _shards(node: Attention, part: range, team: range, tokens: int) -> tuple[int, int, int]:
-    """Of rope, attend and merge. With many tokens, a worker takes the same ones all the way, so
-    their queries and pieces stay in its cache, and merge is no task. Otherwise heads are shared."""
+    """The shards of rope, attend and merge.
+
+    With many tokens, a worker takes the same ones all the way, so their queries and pieces stay in
+    its cache, and merge is no task. Otherwise heads are shared.
+    """
     size = len(team)
     if tokens >= 2 * max(_SHARD_TOKENS, size):
         return size, size * max(1, tokens // (_SHARD_TOKENS * size)), 0
@@ -175,12 +178,12 @@ def _merge_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
 
 
 def _rope_work(op: kv.Heads, tokens: int, position: int) -> Work:
-    """Each KV head after the first is like one more small task."""
+    """The work of rope: each KV head after the first is like one more small task."""
     return Work(small_tasks=tokens * (op.last_head - op.first_head - 1))
 
 
 def _attend_work(op: kv.Heads, tokens: int, position: int) -> Work:
-    """Each cached value is read once, and multiplied once for each query head that shares it."""
+    """The work of attend: a cached value is read once, and multiplied for each query head."""
     seen = min(position + 1, op.window)
     vectors = tokens * (op.last_head - op.first_head) * 2 * seen
     size = vectors * kv.vector_bytes(op.padded_dim, op.value_bytes)

@@ -28,6 +28,8 @@ from cflow.weights.tiles import PANEL
 
 
 class Embed(NamedTuple):
+    """The operands of a task that looks up one row for each token."""
+
     step: int
     table: int
     by_position: int  # only a table of floats can be one of learned positions
@@ -92,7 +94,7 @@ def _scaled_less_minimum(integers: Vec, scales: Vec) -> Vec:
 
 @functools.cache
 def embed_kernel(name: str) -> Kernel:
-    """It dequantises with the format's own unpack, and keeps one lane of the 16."""
+    """The kernel for a table in this format. It keeps one of the 16 rows that `unpack` gives."""
     quant = QUANTS[name]
     if quant.is_float32:
         return _embed_floats

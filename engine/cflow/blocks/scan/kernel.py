@@ -1,4 +1,4 @@
-"""The two element-wise steps of a Scan node. A shard is some channels, for every token in turn.
+"""The two element-wise tasks of a Scan node. A shard is some channels, for every token in turn.
 
 A sequence's memory is kept block by block, as [block, tap or state, 32 channels]. Position 0
 starts it afresh.
@@ -15,6 +15,8 @@ _BLOCK_BYTES = 32 * F32
 
 
 class Channels(NamedTuple):
+    """The operands of `convolve` and `recur`."""
+
     step: int
     inner: int
     state: int

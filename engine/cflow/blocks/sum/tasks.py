@@ -17,6 +17,8 @@ MAX_TERMS = 3  # that one task can add
 
 
 class Term(NamedTuple):
+    """One of the values that a sum adds."""
+
     value: Buffer
     factor: float = 1.0
 

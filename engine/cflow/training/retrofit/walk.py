@@ -76,6 +76,8 @@ class _Values:
 
 
 class Walk:
+    """One repair, and the values that it keeps as it goes from block to block."""
+
     def __init__(
         self, trained: Graph, rewired: Graph, source: Source, windows: Sequence[Sequence[int]]
     ) -> None:
