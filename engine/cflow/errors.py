@@ -3,7 +3,7 @@
 import math
 import reprlib
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral, Real
@@ -51,6 +51,12 @@ def brief(value: object) -> str:
         return shortener.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits
         return "a huge number"
+
+
+def first_few(names: Sequence[str], count: int = 3) -> str:
+    """The start of a list, for a message: "a, b, c and 7 more"."""
+    more = f" and {len(names) - count} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + more
 
 
 def require(condition: object, message: str) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import struct
-import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from cflow.blocks.experts.node import Experts
-from cflow.errors import CflowError, check_choice, check_int, require
+from cflow.errors import check_choice, check_int, require
 from cflow.formats.description import VERSION, check_version, describe, interpret
-from cflow.host.files import cache_folder, malformed, read_bytes, replacing
+from cflow.host.files import malformed, replacing
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES
-from cflow.host.open_file import SMALL_FILE_BYTES, CheckedSpan, OpenFile
+from cflow.host.open_file import SMALL_FILE_BYTES, CheckedSpan, OpenFile, unnamed_file
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import QUANTS
@@ -57,19 +56,11 @@ def spill(model: Model, tile: Tile, progress: Progress | None = None) -> TiledFi
     for copy in (weights.source, weights.spilled):
         if isinstance(copy, TiledFile) and copy.serves(model.spec.graph, tile):
             return copy
-    folder = cache_folder()  # the system's temporary folder is often in RAM
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            _write(model, file, ".cflow", tile, folder, progress)
-            os.fsync(file.fileno())
-            weights.spilled = _open(OpenFile(folder, os.dup(file.fileno()))).packed
-            weights.spilled.file.spans = []  # it is new and has no name, so it needs no verifying
-    except OSError as error:
-        raise CflowError(
-            f"Cannot write the model to {folder}: {error.strerror}. Set CFLOW_CACHE to a folder "
-            "with room, or use cflow.save and load that file."
-        ) from error
+    with unnamed_file(", or use cflow.save and load that file") as (file, folder):
+        _write(model, file, ".cflow", tile, folder, progress)
+        os.fsync(file.fileno())
+        weights.spilled = _open(OpenFile(folder, os.dup(file.fileno()))).packed
+        weights.spilled.file.spans = []  # it is new and has no name, so it needs no verifying
     return weights.spilled
 
 
@@ -130,7 +121,6 @@ def open_container(
 ) -> Container:
     """Weights are always verified when they are first read. With `verify`, which is the default for
     a small file, all of them are verified now."""
-    read_bytes(path, 64)
     container = _open(OpenFile(path))
     data_bytes = container.packed.layout.size_bytes
     if data_bytes <= VERIFY_ON_LOAD_BYTES if verify is None else verify:

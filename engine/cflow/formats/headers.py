@@ -9,9 +9,9 @@ from typing import Any, Literal
 from cflow.errors import check_int, require
 from cflow.formats.gguf import shards as gguf_shards
 from cflow.formats.gguf.header import Header, StoredTensor
-from cflow.formats.hf.model import INDEX
+from cflow.formats.hf.model import CONFIG, INDEX, WEIGHTS, shards_in_index
 from cflow.formats.hub_model import HubFiles, find_on_hub
-from cflow.formats.model_files import CONFIG, WEIGHTS, is_gguf, shards_in_index
+from cflow.formats.model_files import is_gguf
 from cflow.formats.places import hub_id_of, locate, model_name
 from cflow.host.files import PathLike, malformed, read_bytes, read_json
 from cflow.host.open_file import OpenFile
@@ -85,7 +85,6 @@ def _on_hub(files: HubFiles) -> Headers:
 
 def _in_folder(folder: Path, name: str) -> Headers:
     def read(name: str, offset: int, size_bytes: int) -> bytes:
-        read_bytes(folder / name, 64)  # a Git LFS pointer gets its own message
         return OpenFile(folder / name).read(offset, size_bytes).tobytes()
 
     config = read_json(folder / CONFIG)

@@ -12,14 +12,9 @@ from cflow.formats.gguf import shards as gguf_shards
 from cflow.formats.gguf.header import Header, StoredTensor, read_header
 from cflow.formats.gguf.spec import spec_from_header
 from cflow.formats.hf import model as huggingface
+from cflow.formats.hf.model import CONFIG, shards_in_index
 from cflow.formats.hf.tokenizer import has_tokenizer
-from cflow.formats.model_files import (
-    CONFIG,
-    TOKENIZER,
-    files_in_repository,
-    is_gguf,
-    shards_in_index,
-)
+from cflow.formats.model_files import TOKENIZER, files_in_repository, is_gguf
 from cflow.host.files import cache_folder, malformed, read_json, replacing
 from cflow.host.open_file import OpenFile
 from cflow.hub import client as hub

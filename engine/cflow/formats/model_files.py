@@ -1,17 +1,16 @@
 """Which files of a folder or a repository make up the model that was asked for."""
 
-import json
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, first_few, require
 from cflow.formats.gguf.shards import shard_names
-from cflow.formats.hf.model import INDEX, SMALL_FILE_PATTERNS
+from cflow.formats.hf.model import CONFIG, INDEX, SMALL_FILE_PATTERNS, WEIGHTS
 from cflow.hub.ids import HubId
 
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+TOKENIZER = "tokenizer.json"
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 # A whole word such as Q4_K_M, IQ2_XXS, UD-Q4_K_XL or BF16.
 _QUANTISATION = re.compile(
@@ -55,11 +54,6 @@ def files_in_repository(wanted: HubId, names: Collection[str]) -> list[str]:
     for shard in shards:
         require(shard in names, f"{wanted.repository!r} lacks {shard!r}, a shard of this model.")
     return shards
-
-
-def shards_in_index(index: bytes) -> list[str]:
-    """The names of the files that hold a model's weights. They lie beside the index."""
-    return sorted({PurePosixPath(name).name for name in json.loads(index)["weight_map"].values()})
 
 
 def gguf_in_folder(folder: Path) -> Path | None:
@@ -126,6 +120,5 @@ def _choices(wanted: HubId, models: list[str]) -> str:
 
 
 def _listed(choices: list[str]) -> str:
-    shown = choices[: max(1, _LISTED_CHARACTERS // (2 + max(map(len, choices), default=0)))]
-    more = len(choices) - len(shown)
-    return ", ".join(shown) + (f" and {more} more" if more else "")
+    fitting = _LISTED_CHARACTERS // (2 + max(map(len, choices), default=0))
+    return first_few(choices, max(1, fitting))

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.errors import CflowError
-from cflow.host.files import read_bytes
 from cflow.host.open_file import OpenFile
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
@@ -22,7 +21,6 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         from safetensors import SafetensorError, safe_open
 
-        read_bytes(path, 64)  # a missing file and a Git LFS pointer each get their own message
         self.file = OpenFile(path)
         try:
             safe_open(path, framework="numpy")

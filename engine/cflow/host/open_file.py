@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from cflow.errors import CflowError, require
-from cflow.host.files import cache_folder
+from cflow.host.files import cache_folder, read_bytes
 from cflow.host.limits import require_memory
 from cflow.host.memory import Bytes
 
@@ -55,6 +55,8 @@ class OpenFile:
         """Given a `descriptor`, this takes it over, and `path` only appears in messages."""
         self.path = path
         self._real_path = path.resolve()
+        if descriptor is None:
+            read_bytes(path, 64)  # a missing file and a Git LFS pointer each get their own message
         with self._explained():
             self._raw = io.FileIO(_open_for_reading(path) if descriptor is None else descriptor)
         weakref.finalize(self, self._raw.close)
@@ -215,19 +217,29 @@ class OpenFile:
         self.check()
 
 
-def _temporary_copy(path: Path, contents: Bytes) -> OpenFile:
+@contextmanager
+def unnamed_file(other_remedy: str = "") -> Iterator[tuple[BinaryIO, Path]]:
+    """A file for a model's weights, which goes when its last descriptor is closed, and its folder.
+
+    That is our cache, because the system's temporary folder is often in RAM.
+    """
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(contents.data)
-            file.flush()
-            return OpenFile(path, os.dup(file.fileno()))
+            yield file, folder
     except OSError as error:
         raise CflowError(
             f"Cannot write the model to {folder}: {error.strerror}. Set CFLOW_CACHE to a folder "
-            "with room."
+            f"with room{other_remedy}."
         ) from error
+
+
+def _temporary_copy(path: Path, contents: Bytes) -> OpenFile:
+    with unnamed_file() as (file, _):
+        file.write(contents.data)
+        file.flush()
+        return OpenFile(path, os.dup(file.fileno()))
 
 
 def _open_for_reading(path: Path) -> int:

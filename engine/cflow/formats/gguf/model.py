@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gguf
 
-from cflow.errors import CflowError, require, warn
+from cflow.errors import CflowError, first_few, require, warn
 from cflow.formats.gguf.header import Header, StoredTensor
 from cflow.formats.gguf.names import Place, places_of
 from cflow.formats.gguf.shards import model_name, open_shards
@@ -54,11 +54,10 @@ def _checked_places(header: Header, spec: ModelSpec) -> dict[str, Place]:
         require(shape == place.shape, f"{place.name!r} has the shape {shape}, not {place.shape}.")
     used = {place.name for place in places.values()}.union(form.rope_tensors)
     unused = [name for name in header.tensors if name not in used]
-    more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
     require(
         not unused,
         f"It holds tensors that a {form.architecture} model with its settings has no "
-        f"use for: {', '.join(unused[:3])}{more}. It would be wrong to run it without them.",
+        f"use for: {first_few(unused)}. It would be wrong to run it without them.",
     )
     return places
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cflow.families.gguf_form import FUSED_QKV, GgufForm
 from cflow.model.hyperparameters import head_dim_of
+from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 
 # Our name, without its layer -> the stored name, unless the family says otherwise.
@@ -53,6 +54,14 @@ class Place:
         return self.first_row + rows
 
 
+def key_of(tensor: Tensor) -> tuple[str, str | None]:
+    """Our tensor's key in a table of stored names, and its layer: "dense.3.up_bias" gives
+    ("dense.up", "3")."""
+    words = tensor.name.removesuffix("_bias").split(".")
+    layer = words.pop(1) if len(words) == 3 else None
+    return ".".join(words), layer
+
+
 def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> dict[str, Place]:
     """By our tensors' names, leaving out those for which the family has none. `stored` has the
     names in a file, because the converter can fuse the queries, keys and values of any family."""
@@ -60,9 +69,9 @@ def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> d
     order = list(names)
     parts: dict[str, list[tuple[int, str]]] = {}
     for tensor in spec.graph.tensors.values():
-        words = tensor.name.removesuffix("_bias").split(".")
-        block = f"blk.{words.pop(1)}." if len(words) == 3 else ""
-        if (key := ".".join(words)) in names:
+        key, layer = key_of(tensor)
+        if key in names:
+            block = f"blk.{layer}." if layer else ""
             name = f"{block}{names[key]}.{'bias' if tensor.kind == 'bias' else 'weight'}"
             parts.setdefault(name, []).append((order.index(key), tensor.name))
     places = {}
@@ -72,7 +81,7 @@ def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> d
         for n, tensor in enumerate(tensors):
             shape = (sum(heights), *tensor.shape[1:])
             shape = (shape[0] // tensor.taps, tensor.taps) if tensor.taps else shape
-            rotated = tensor.name.removesuffix("_bias").endswith((".query", ".key"))
+            rotated = key_of(tensor)[0].endswith((".query", ".key"))
             places[tensor.name] = Place(
                 name,
                 (tensor.experts, *shape) if tensor.experts else shape,

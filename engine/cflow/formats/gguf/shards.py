@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cflow.errors import require
 from cflow.formats.gguf.header import Header, read_header
-from cflow.host.files import malformed, read_bytes
+from cflow.host.files import malformed
 from cflow.host.open_file import OpenFile
 
 _SHARD = re.compile(r"(?P<model>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
@@ -68,7 +68,6 @@ def open_shards(path: Path) -> tuple[list[OpenFile], Header]:
 
 
 def _open(path: Path) -> tuple[OpenFile, Header]:
-    read_bytes(path, 64)  # a missing file and a Git LFS pointer each get their own message
     file = OpenFile(path)
     file.take_fingerprint()
     with malformed(path, "GGUF file"):

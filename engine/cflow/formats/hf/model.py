@@ -1,5 +1,6 @@
 """A folder of Hugging Face safetensors as a model, without torch or transformers."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -7,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, first_few, require
 from cflow.families import family_of
 from cflow.families.family import LAYER, Family, Fused
 from cflow.formats.gguf.header import Header
+from cflow.formats.gguf.names import key_of
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
-from cflow.host.files import malformed, read_json
+from cflow.host.files import malformed, read_bytes, read_json
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
@@ -23,7 +25,7 @@ from cflow.weights.model import Model
 from cflow.weights.sources import Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
-INDEX = "model.safetensors.index.json"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
 # Our name, without its layer -> the module that holds it, unless the family says otherwise.
 _MODULES = {
@@ -75,8 +77,8 @@ def has_weights(folder: Path) -> bool:
 
 
 def load_folder(folder: Path, name: str) -> Model:
-    spec = read_spec(folder / "config.json", name, to_run=True)
-    config = read_json(folder / "config.json")
+    spec = read_spec(folder / CONFIG, name, to_run=True)
+    config = read_json(folder / CONFIG)
     source = _Safetensors(folder, spec, family_of(config))
     spec = spec.replace(tied_head=source.head_is_tied())
     source.index.check_against(spec.graph)
@@ -98,17 +100,21 @@ def folder_of(model: Model) -> Path | None:
     return source.folder if isinstance(source, _Safetensors) else None
 
 
+def shards_in_index(index: bytes) -> list[str]:
+    """The names of the files that hold a model's weights. They lie beside the index."""
+    return sorted({Path(name).name for name in json.loads(index)["weight_map"].values()})
+
+
 def _shards(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
     require(
         (folder / INDEX).exists(),
         f"{folder} has no model.safetensors and no {INDEX}. Other formats of weights are not read; "
         "for a config alone, use cflow.load_spec.",
     )
     with malformed(folder / INDEX, "index"):
-        names = set(read_json(folder / INDEX)["weight_map"].values())
-        return sorted(folder / Path(name).name for name in names)
+        return [folder / name for name in shards_in_index(read_bytes(folder / INDEX))]
 
 
 @dataclass(frozen=True)
@@ -121,13 +127,6 @@ class _Place:
     index: int | None = None  # in a tensor that holds all the experts
 
 
-def _key_of(tensor: Tensor) -> tuple[str, str | None]:
-    """Its name without its layer and without "_bias", and its layer."""
-    words = tensor.name.removesuffix("_bias").split(".")
-    layer = words.pop(1) if len(words) == 3 else None
-    return ".".join(words), layer
-
-
 class _Index:
     """Which stored tensor holds each of ours. It needs only the files' headers."""
 
@@ -136,7 +135,7 @@ class _Index:
         # A model has to pickle, and a whole Family, with its functions, does not.
         self.modules, self.prefix = family.modules, family.prefix
         self.unused, self.transposed = family.unused, family.transposed
-        self.rows = {_key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
+        self.rows = {key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
         self.fused = _FUSED | dict(family.fused)
         self.stored: dict[str, tuple[list[int], str]] = {}  # a name -> its shape and type
 
@@ -167,10 +166,9 @@ class _Index:
             if not any(fnmatchcase(name, pattern) for pattern in unused)
         )
         if left_over:
-            more = f" and {len(left_over) - 3} more" if len(left_over) > 3 else ""
             raise CflowError(
                 f"{self.where} holds weights that its config.json has no place for: "
-                f"{', '.join(left_over[:3])}{more}. It would be wrong to run it without them. Use "
+                f"{first_few(left_over)}. It would be wrong to run it without them. Use "
                 "the config.json that was saved with them, or save the language model alone."
             )
 
@@ -199,10 +197,10 @@ class _Index:
         return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
 
     def is_transposed(self, tensor: Tensor) -> bool:
-        return self.transposed and tensor.kind == "matrix" and _key_of(tensor)[1] is not None
+        return self.transposed and tensor.kind == "matrix" and key_of(tensor)[1] is not None
 
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
-        key, layer = _key_of(tensor)
+        key, layer = key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
         for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
