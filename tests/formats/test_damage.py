@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.container import open_container
-from cflow.host.open_file import OpenFile
+from stored_files import offset_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPEC = cflow.preset("standard", size="tiny", layers=2)
@@ -34,9 +33,8 @@ def path(tmp_path):
 
 
 def flip_a_bit(path, tensor, expert=None):
-    layout = open_container(path).packed.layout
     data = bytearray(path.read_bytes())
-    data[4096 + layout.offset_of(layout.entries[tensor], expert) + 20] ^= 1
+    data[offset_of(data, tensor, expert) + 20] ^= 1
     path.write_bytes(data)
 
 
@@ -85,6 +83,6 @@ def test_verifying_reads_nothing_twice(path, monkeypatch):
     """Neither the weights of an engine in RAM, nor the experts of one that leaves them on disk."""
     expected = logits_of(cflow.random_model(SPEC))
     with cflow.Engine(cflow.load(path), threads=1, storage="disk") as engine:
-        monkeypatch.delattr(OpenFile, "checksum")
+        monkeypatch.delattr("cflow.host.open_file.OpenFile.checksum")
         np.testing.assert_array_equal(engine.logits(IDS), expected)
     np.testing.assert_array_equal(logits_of(cflow.load(path)), expected)

@@ -13,9 +13,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import cflow
-from cflow.formats.checkpoint import load_optimiser_state, save_checkpoint
-from cflow.formats.container import open_container
 from equations import random_case
+from stored_files import header_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SUFFIXES = [".cflow", ".vflow", ".safetensors"]
@@ -56,11 +55,11 @@ def test_a_file_is_self_contained(tmp_path, shipped):
 def test_the_two_layouts_order_their_blocks_differently(tmp_path, shipped):
     def order(suffix):
         cflow.save(shipped, tmp_path / f"model{suffix}")
-        entries = open_container(tmp_path / f"model{suffix}").packed.layout.entries
+        entries = header_of((tmp_path / f"model{suffix}").read_bytes())["tensors"]
         names = [name for name in entries if name.endswith(".norm") and name[0] in "ad"]
         return " ".join(
             name[0] + name.split(".")[1]
-            for name in sorted(names, key=lambda name: entries[name].offset)
+            for name in sorted(names, key=lambda name: entries[name]["offset"])
         )
 
     assert order(".cflow") == "a0 d0 a1 d1 a2 d2 a3 d3 a4 d4 a5 d5"
@@ -127,7 +126,7 @@ def test_version_3_files_open_for_ever(suffix):
 def with_header(data, change):
     """A file whose header is changed, and whose checksum is right all the same."""
     data_bytes = struct.unpack_from("<Q", data, 16)[0]
-    header = json.loads(data[4096 + data_bytes :])
+    header = header_of(data)
     change(header)
     text = json.dumps(header).encode()
     return (
@@ -291,18 +290,14 @@ def test_saving_holds_one_tensor_at_a_time(tmp_path):
 
 def test_any_flipped_bit_in_a_checkpoint_is_noticed(tmp_path):
     path, dice = tmp_path / "model.safetensors", random.Random(0)
-    state = {"moment": np.arange(2000, dtype=np.float32).reshape(40, 50).T}
-    save_checkpoint(cflow.load(FIXTURES / "version1.safetensors"), path, state)
-    np.testing.assert_equal(load_optimiser_state(path), state)
+    cflow.save(cflow.load(FIXTURES / "version1.safetensors"), path)
     good = path.read_bytes()
-    in_state = good.index(state["moment"].tobytes()) + 100
     in_spec = good.index(b"1e-05") + 4
-    for at in [in_state, in_spec, *dice.sample(range(len(good)), 150)]:
+    for at in [in_spec, *dice.sample(range(len(good)), 150)]:
         bad = tmp_path / f"{at}.safetensors"
         bad.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
-        for read in (cflow.load, load_optimiser_state) if at == in_state else (cflow.load,):
-            with pytest.raises(cflow.CflowError):
-                read(bad)
+        with pytest.raises(cflow.CflowError):
+            cflow.load(bad)
 
 
 def test_an_old_checkpoint_is_saved_again_with_checksums_and_the_same_tensors(tmp_path):

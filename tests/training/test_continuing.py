@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cflow
-from cflow.formats.checkpoint import load_optimiser_state
+from cflow.formats.checkpoint import load_optimiser_state, save_checkpoint
 from cflow.text.corpus import read_documents
 from cflow.training.data import batch_at, model_stream, train_tokenizer
 from cflow.training.pruning import feed_forward_bytes
@@ -235,3 +235,16 @@ def test_every_window_begins_with_a_start_token_that_is_no_separator(teacher, st
     right = np.take_along_axis(logits, ids[:, 1:, None], axis=2)[..., 0]
     expected = (np.logaddexp.reduce(logits, axis=2) - right).mean()
     assert losses[0].loss == pytest.approx(expected, rel=0.01)
+
+
+def test_the_optimisers_state_comes_back_and_a_flipped_bit_in_it_is_noticed(tmp_path, shipped):
+    path = tmp_path / "model.safetensors"
+    state = {"moment": np.arange(2000, dtype=np.float32).reshape(40, 50).T}
+    save_checkpoint(shipped, path, state)
+    np.testing.assert_equal(load_optimiser_state(path), state)
+    data = bytearray(path.read_bytes())
+    data[data.index(state["moment"].tobytes()) + 100] ^= 1
+    (tmp_path / "bad.safetensors").write_bytes(data)
+    for read in (cflow.load, load_optimiser_state):
+        with pytest.raises(cflow.CflowError):
+            read(tmp_path / "bad.safetensors")
