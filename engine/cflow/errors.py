@@ -26,7 +26,7 @@ class CflowError(Exception):
 
 
 def warn(message: str, *, stacklevel: int = 1) -> None:
-    """Like `warnings.warn`, and `noted_warnings` hears of it too."""
+    """Give a warning, as `warnings.warn` does. `noted_warnings` hears of it too."""
     if (noted := _NOTED.get()) is not None:
         noted.append(message)
     warnings.warn(message, stacklevel=stacklevel + 1)

@@ -24,7 +24,8 @@ _STATE = "optimiser/"
 
 
 def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None = None) -> None:
-    """Float tensors keep their shape. A quantised one is stored as a row of bytes for each row."""
+    """Write a model, and an optimiser's `state` if there is one. Float tensors keep their shape. A
+    quantised one is stored as a row of bytes for each row."""
     from safetensors.numpy import save
 
     source = model.weights.source
@@ -105,6 +106,8 @@ def _verify(stored: TensorFile, header: dict[str, Any]) -> None:
 
 
 class _CheckpointSource(Source):
+    """The weights in a checkpoint."""
+
     def __init__(self, file: TensorFile, quants: dict[str, str]) -> None:
         self.file, self.quants = file, quants
 

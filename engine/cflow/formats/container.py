@@ -37,6 +37,8 @@ _MAX_HEADER_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Container:
+    """An open .cflow or .vflow file."""
+
     kind: str  # its proper suffix
     version: int
     model: Model
@@ -119,8 +121,8 @@ def _data(model: Model, layout: Layout) -> Iterator[memoryview]:
 def open_container(
     path: Path, *, verify: bool | None = None, progress: Progress | None = None
 ) -> Container:
-    """Weights are always verified when they are first read. With `verify`, which is the default for
-    a small file, all of them are verified now."""
+    """Open a .cflow or a .vflow. Weights are always verified when they are first read. With
+    `verify`, which is the default for a small file, all of them are verified now."""
     container = _open(OpenFile(path))
     data_bytes = container.packed.layout.size_bytes
     if data_bytes <= VERIFY_ON_LOAD_BYTES if verify is None else verify:
@@ -193,7 +195,7 @@ def _layout(header: dict[str, Any], graph: Graph, data_bytes: int) -> Layout:
 
 
 def _entry(fused: Fused, stored: Any, offset: Any, tile: Tile) -> Entry:
-    """`stored` is a format, or a list of one for each part."""
+    """One tensor's place in the layout. `stored` is a format, or a list of one for each part."""
     allowed = list(QUANTS) if fused.parts[0].kind == "matrix" else ["f32"]
     allowed = [quant for quant in allowed if quant_for(fused.parts[0], quant) == quant]
     if tile == ROW_MAJOR:
@@ -211,7 +213,8 @@ def _entry(fused: Fused, stored: Any, offset: Any, tile: Tile) -> Entry:
 
 
 def _spans(stored: list[Any], version: int, data_bytes: int) -> list[CheckedSpan]:
-    """Before version 3, the header gave no sizes: each checksum was of the next 4 MiB."""
+    """The spans of the data, with their checksums. Before version 3, the header gave no sizes: each
+    checksum was of the next 4 MiB."""
     if version < 3:
         starts = range(0, data_bytes, _CHECKSUM_BYTES)
         sizes = [min(_CHECKSUM_BYTES, data_bytes - start) for start in starts]

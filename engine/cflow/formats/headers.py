@@ -23,8 +23,11 @@ _GENERATION_CONFIG = "generation_config.json"
 
 @dataclass(frozen=True)
 class Headers(Header):
-    """`settings` is a GGUF file's settings, or config.json. `tensors` has the names, shapes and
-    types of the files, such as "Q4_K" or "BF16". It is empty where there is only a config."""
+    """What a model's files say of it, in either format.
+
+    `settings` is a GGUF file's settings, or config.json. `tensors` has the names, shapes and types
+    of the files, such as "Q4_K" or "BF16". It is empty where there is only a config.
+    """
 
     format: Literal["gguf", "safetensors"]
     name: str
@@ -39,7 +42,8 @@ def download_bytes(source: PathLike) -> int:
 
 
 def read_headers(source: PathLike) -> Headers:
-    """Of a hub id, a folder, a config.json or a GGUF file. From the hub, it fetches only ranges."""
+    """The headers of a hub id, a folder, a config.json or a GGUF file. From the hub, it fetches
+    only ranges."""
     place = locate(source)
     found = find_on_hub(place) if isinstance(place, HubId) else place
     if isinstance(found, HubFiles):
@@ -104,9 +108,11 @@ def _of_safetensors(
 def _tensors(
     sizes: dict[str, int], read: Callable[[str, int, int], bytes]
 ) -> dict[str, StoredTensor]:
-    """A safetensors file is the length of its header in 8 bytes, that header in JSON, and data.
+    """The tensors in a model's safetensors files. A safetensors file is the length of its header in
+    8 bytes, that header in JSON, and data.
 
-    The library reads only whole local files."""
+    The library reads only whole local files.
+    """
     shards = [WEIGHTS] if WEIGHTS in sizes else []
     if not shards and INDEX in sizes:
         shards = shards_in_index(read(INDEX, 0, sizes[INDEX]))

@@ -66,7 +66,7 @@ class HubFiles:
             return gguf_shards.join_shards(headers)
 
     def spec(self, *, to_run: bool = False) -> ModelSpec:
-        """No weights are downloaded."""
+        """The model's spec. No weights are downloaded."""
         first = self.names[0]
         if not is_gguf(first):
             config = self._fetch([first]) / first
@@ -207,5 +207,6 @@ def _has_weights(path: Path) -> bool:
 
 
 def _listing_path(model: HubId, folder: Path) -> Path:
-    """A cached folder is named after its commit, whose list of files never changes."""
+    """Where we keep a repository's list of files. A cached folder is named after its commit, whose
+    list of files never changes."""
     return cache_folder() / "listings" / model.repository / f"{folder.name}.json"

@@ -21,7 +21,8 @@ from cflow.weights.random import random_model
 def load(
     source: PathLike, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
 ) -> Model:
-    """A shipped checkpoint's name, a hub id, a folder, or a .cflow, .vflow, .gguf or checkpoint.
+    """Load a model from a shipped checkpoint's name, a hub id, a folder or a file: a .cflow, a
+    .vflow, a .gguf or a checkpoint.
 
     A hub id is "owner/name", "owner/name-GGUF:Q4_K_M", "owner/name/file.gguf" or a page's address.
     Without `quant` the weights stay as they are stored. `head_quant` gives the output head a format
@@ -71,12 +72,12 @@ def names_a_gguf(source: str) -> bool:
 
 
 def is_config(source: PathLike) -> bool:
-    """A config describes a model, but has no weights."""
+    """Whether `source` is a config, which describes a model, but has no weights."""
     return str(source).lower().endswith(".json") and hub_id_of(source) is None
 
 
 def spec_named(source: PathLike, size: str | None, **changes: Any) -> ModelSpec:
-    """As the command line names it: with a `size`, `source` is a preset."""
+    """A spec as the command line names it: with a `size`, `source` is a preset."""
     return (
         preset(str(source), size=size, **changes) if size else load_spec(source).replace(**changes)
     )
@@ -90,7 +91,8 @@ def model_named(
     head_quant: str | None = None,
     **changes: Any,
 ) -> Model:
-    """A preset with a `size`, or a config.json, gets random weights."""
+    """A model as the command line names it. A preset with a `size`, or a config.json, gets random
+    weights."""
     if size or is_config(source):
         model = random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
         return model.replace(head_quant=head_quant)

@@ -83,8 +83,8 @@ def _hugging_face_files(names: Collection[str]) -> list[str]:
 
 
 def _gguf_models(names: Collection[str]) -> list[str]:
-    """The first file of each. A vision projector (mmproj) and an importance matrix (imatrix) are
-    GGUF files too, but they are no language models."""
+    """The first file of each GGUF model. A vision projector (mmproj) and an importance matrix
+    (imatrix) are GGUF files too, but they are no language models."""
 
     def is_model(name: str) -> bool:
         own = PurePosixPath(name).name.lower()
@@ -95,12 +95,13 @@ def _gguf_models(names: Collection[str]) -> list[str]:
 
 
 def _quantisation(name: str) -> str:
-    """The last one that is named: model-f16.Q4_K_M.gguf was made from a file in F16."""
+    """The last quantisation in a file's name: model-f16.Q4_K_M.gguf was made from a file in F16."""
     return str(["", *_QUANTISATION.findall(name.upper())][-1])
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
-    """A tag is a whole quantisation, or a file's name. Q4_K_XL may stand for UD-Q4_K_XL."""
+    """The models that have a tag. A tag is a whole quantisation, or a file's name. Q4_K_XL may
+    stand for UD-Q4_K_XL."""
     tag = tag.upper()
     exact = [m for m in models if tag in (_quantisation(m), PurePosixPath(m).name.upper())]
     return exact or [model for model in models if _quantisation(model) == f"UD-{tag}"]

@@ -51,7 +51,8 @@ def _advice(source: PathLike, path: Path) -> str:
 
 
 def hub_id_of(source: PathLike) -> HubId | None:
-    """None for a local path, even a mistyped one: the hub may have a stranger's model by that name.
+    """The place on the hub that `source` names. It is None for a local path, even a mistyped one:
+    the hub may have a stranger's model by that name.
 
     A name is local if its first part is a folder here, or nearly the name of one that holds the
     rest. An address, such as "hf://owner/name", is never local.

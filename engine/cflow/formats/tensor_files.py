@@ -15,8 +15,11 @@ _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
 
 
 class TensorFile:
-    """The library checks the file, but cannot hand NumPy bfloat16, so the rows are read here.
-    Plain reads also keep a large checkpoint out of memory, where a mapping would linger."""
+    """An open safetensors file.
+
+    The library checks the file, but cannot hand NumPy bfloat16, so the rows are read here. Plain
+    reads also keep a large checkpoint out of memory, where a mapping would linger.
+    """
 
     def __init__(self, path: Path) -> None:
         from safetensors import SafetensorError, safe_open

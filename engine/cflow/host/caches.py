@@ -15,6 +15,8 @@ from cflow.host.units import KIB, MIB
 
 @dataclass(frozen=True)
 class Cache:
+    """One level of data cache."""
+
     size_bytes: int
     ways: Annotated[int, Meta(ge=1, le=1024)]
     shared: bool  # by all the cores that decode; otherwise each has its own
@@ -27,7 +29,7 @@ class Cache:
 
 
 def system_caches() -> tuple[Cache, ...]:
-    """From L1 outwards, or none if the system does not say."""
+    """This computer's data caches, from L1 outwards, or none if the system does not say."""
     readers = {"linux": linux_caches, "darwin": apple_caches, "win32": _windows_caches}
     try:
         return readers.get(sys.platform, tuple)()[:3]
@@ -36,7 +38,8 @@ def system_caches() -> tuple[Cache, ...]:
 
 
 def linux_caches() -> tuple[Cache, ...]:
-    """As the first fast core sees them. So a Ryzen's L3 is that of one die, not the sum."""
+    """The caches as the first fast core sees them. So a Ryzen's L3 is that of one die, not the
+    sum."""
     first = limits.fast_cpus()[0]
     cpu, siblings = limits.CPU_ROOT / f"cpu{first}", len(limits.hardware_threads(first))
     found = {}
@@ -55,7 +58,8 @@ def linux_caches() -> tuple[Cache, ...]:
 
 
 def apple_caches() -> tuple[Cache, ...]:
-    """`hw.l2cachesize` describes the efficiency cores, so ask for the performance cores first."""
+    """The caches of a Mac's performance cores. `hw.l2cachesize` describes the efficiency cores, so
+    ask for the performance cores first."""
     line = int(sysctl("hw.cachelinesize") or 64)
     caches = []
     for name, ways in (("l1d", 8), ("l2", 16), ("l3", 16)):  # macOS does not report the ways

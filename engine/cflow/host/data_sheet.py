@@ -24,6 +24,8 @@ def ram_bytes_of(ram_gb: float) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class DataSheet:
+    """The figures of a computer that its seller gives."""
+
     name: str = "the described machine"
     cores: Cores  # physical ones, and on a hybrid CPU only the performance cores
     ghz: Annotated[float, Meta(ge=0.1, le=10)]  # with all of them busy

@@ -15,7 +15,8 @@ BUFFERED = "buffered reads, which the system may serve from RAM"
 
 
 class DirectFile:
-    """Offsets, sizes and buffers must be aligned to PAGE_BYTES. Any thread may read."""
+    """A file that is read past the system's page cache, where the system allows that. Offsets,
+    sizes and buffers must be aligned to PAGE_BYTES. Any thread may read."""
 
     def __init__(self, file: OpenFile, path: Path) -> None:
         direct = _open_direct(file)

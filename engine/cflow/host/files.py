@@ -51,7 +51,8 @@ def cache_folder() -> Path:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For large files that are soon deleted. The system's own temporary folder is often in RAM."""
+    """A temporary folder in our cache, for large files that are soon deleted. The system's own
+    temporary folder is often in RAM."""
     check_writable(cache_folder() / "scratch")
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
@@ -59,7 +60,8 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def bundled_folder(name: str) -> Path:
-    """`data` or `notebooks`: inside the package in a wheel, beside `engine` in a checkout."""
+    """The folder `data` or `notebooks`: inside the package in a wheel, beside `engine` in a
+    checkout."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "_bundled" / name
     return installed if installed.is_dir() else package.parents[1] / name
@@ -210,7 +212,8 @@ def _remove_unless_locked(lock: Path, partial: Path) -> None:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """On Windows a file takes its folder's permissions. Some file systems have none at all."""
+    """Give the new file the old one's owner, group and mode. On Windows a file takes its folder's
+    permissions. Some file systems have none at all."""
     if sys.platform != "win32":
         with suppress(OSError):
             status = old.stat()
@@ -227,7 +230,8 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def _copy_access_list(old: Path, new: Path) -> None:
-    """With an access control list, the mode's group bits only limit what the list grants."""
+    """Give the new file the old one's access control list. With an access control list, the mode's
+    group bits only limit what the list grants."""
     if sys.platform == "linux":
         name = "system.posix_acl_access"
         try:

@@ -12,6 +12,8 @@ _PR_SET_TIMERSLACK = 29
 
 @dataclass(frozen=True)
 class SystemCalls:
+    """The addresses of C functions, and the arguments that differ between systems."""
+
     give_way: int  # () lets another thread have this core
     nap: int  # (nap_argument) sleeps for the shortest sensible time
     nap_argument: int

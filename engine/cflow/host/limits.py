@@ -64,7 +64,8 @@ def pinned_to(cpus: Sequence[int], index: int) -> Iterator[None]:
 
 @contextmanager
 def starting_threads(give_up: Callable[[], None]) -> Iterator[None]:
-    """A shared server limits each user's threads. `give_up` releases those that did start."""
+    """Turn a failure to start a thread into a CflowError. A shared server limits each user's
+    threads. `give_up` releases those that did start."""
     try:
         yield
     except BaseException as error:

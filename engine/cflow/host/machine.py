@@ -24,6 +24,8 @@ _FIRST_NAMES = {"scan_seconds": "attend_seconds"}  # of speeds in the files of e
 
 @dataclass(frozen=True)
 class Machine:
+    """A computer as the cache simulator and the cost model see it."""
+
     name: str
     cores: Cores
     caches: tuple[Cache, ...]  # for data, from L1 outwards
@@ -44,8 +46,8 @@ class Machine:
         )
 
     def replace(self, **changes: Any) -> "Machine":
-        """What if? Takes `name`, `cores`, `ram_bytes`, `l1_bytes`, `l2_bytes`, `l3_bytes`, or
-        one of the speeds."""
+        """A changed copy, for asking "what if?". Takes `name`, `cores`, `ram_bytes`, `l1_bytes`,
+        `l2_bytes`, `l3_bytes`, or one of the speeds."""
         if changes.keys() - {"name"} == {"ram_bytes"}:  # what was measured still holds
             return dataclasses.replace(self, **changes)
         caches = list(self.caches)
@@ -70,7 +72,7 @@ class Machine:
         return dataclasses.replace(self, **fields, basis="described")
 
     def save(self, path: PathLike) -> None:
-        """Write it as JSON, which `cflow.machine(path)` reads."""
+        """Write the machine as JSON, which `cflow.machine(path)` reads."""
         require(
             self.speeds,
             "Its speeds are not known yet, and another computer could not measure them. Save "
@@ -157,7 +159,8 @@ def check_machine(given: Machine | PathLike | None) -> Machine:
 
 
 def machine_from_json(data: dict[str, Any], name: str = DataSheet.name) -> Machine:
-    """From what `Machine.save` or `cflow-lab machine --json` writes, or from a data sheet."""
+    """A machine from what `Machine.save` or `cflow-lab machine --json` writes, or from a data
+    sheet."""
     if "machine" not in data and "caches" not in data:
         return _from_data_sheet({"name": name} | data)
     own = data.get("machine", data)

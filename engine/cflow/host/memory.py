@@ -55,7 +55,8 @@ def allocate(
 
 
 def _prefer_huge_pages(mapping: mmap.mmap) -> None:
-    """With 4 KB pages, streaming weights costs a page-table walk every 64 cache lines."""
+    """Ask for 2 MB pages. With 4 KB pages, streaming weights costs a page-table walk every 64 cache
+    lines."""
     if advice := getattr(mmap, "MADV_HUGEPAGE", None):
         with suppress(OSError):
             mapping.madvise(advice)

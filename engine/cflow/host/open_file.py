@@ -44,7 +44,8 @@ class _Stamp(NamedTuple):
 
 
 class OpenFile:
-    """Any thread, engine or forked process may read at once, since each read names its offset.
+    """An open file that notices when its contents change. Any thread, engine or forked process may
+    read at once, since each read names its offset.
 
     If another file takes this one's name, reads still come from this one. If it is changed in
     place, `check` notices. The file is never mapped, because touching a page that has been cut off
@@ -52,7 +53,8 @@ class OpenFile:
     """
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
-        """Given a `descriptor`, this takes it over, and `path` only appears in messages."""
+        """Open `path`. A `descriptor` is taken over instead, and then `path` only appears in
+        messages."""
         self.path = path
         self._real_path = path.resolve()
         if descriptor is None:
@@ -167,7 +169,8 @@ class OpenFile:
         )
 
     def _was_only_renamed(self, now: _Stamp) -> bool:
-        """Or deleted, linked or given other permissions. All these move the time of change."""
+        """Whether the file was only renamed, deleted, linked or given other permissions. All these
+        move the time of change."""
         before = self._stamp
         return (now.inode, now.modified_ns) == (before.inode, before.modified_ns) and (
             now.links_and_rights != before.links_and_rights or not self.has_its_name()
@@ -204,7 +207,7 @@ class OpenFile:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the file's name, or its bytes if the name no longer leads to it."""
+        """What a pickle holds: the file's name, or its bytes if the name no longer leads to it."""
         self.check()
         known = {"size_bytes": self.size_bytes, "spans": self.spans}
         if self.has_its_name():

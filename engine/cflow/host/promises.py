@@ -19,8 +19,10 @@ from cflow.host.units import size_text
 
 
 class Holder(Protocol):
+    """An object that has memory which it has not yet written to."""
+
     def untouched_bytes(self) -> int:
-        """How much more RAM it will take without asking again."""
+        """How much more RAM the holder will take without asking again."""
 
 
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
@@ -28,7 +30,7 @@ _lock = fork_safe_lock()
 
 
 def promise(holder: Holder) -> None:
-    """Keep its untouched memory for it, as long as it exists."""
+    """Reserve a holder's untouched memory, for as long as the holder exists."""
     with _lock:
         _holders.add(holder)
 

@@ -41,7 +41,8 @@ class Speeds:
 def assumed_speeds(
     *, core: float, shared: float, caches: tuple[float, ...], digest: float, disk: float
 ) -> Speeds:
-    """`digest` is for Q4_0 tiles with int8 activations. The other kernels are in proportion."""
+    """The speeds of a computer that has not been measured, from five figures in GB/s. `digest` is
+    for Q4_0 tiles with int8 activations. The other kernels are in proportion."""
     shares = {
         "q4_0 × int8": 1,
         "q8_0 × int8": 1.3,

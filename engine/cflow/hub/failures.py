@@ -51,7 +51,7 @@ def _explanation(repository: str, causes: list[BaseException]) -> str:
 
 
 def _refusal(repository: str, refusal: Any) -> str:
-    """The server has answered that it lacks what was asked for, or will not give it."""
+    """The message for a server that lacks what was asked for, or will not give it."""
     from huggingface_hub import errors
 
     status, reason = refusal.response.status_code, ""

@@ -27,6 +27,8 @@ _NOT_OWNERS = ("datasets/", "spaces/", "collections/", "papers/", "docs/", "blog
 
 @dataclass(frozen=True)
 class HubId:
+    """A model's place on the hub."""
+
     repository: str  # "owner/name"
     revision: str = "main"
     path: str = ""  # of a GGUF file or a folder in the repository
@@ -39,7 +41,7 @@ def is_address(source: str) -> bool:
 
 
 def parse_hub_id(source: object) -> HubId | None:
-    """None if `source` has none of these forms. It may still be a local path if it has one."""
+    """The place on the hub that `source` names, or None. Such a name may also be a local path."""
     if not isinstance(source, str):
         return None
     address = _ADDRESS.fullmatch(source)

@@ -17,7 +17,8 @@ ADDED_TYPES = UNKNOWN, CONTROL, USER_DEFINED
 
 
 class UnknownTokenizer(Exception):
-    """The files do not settle how text becomes tokens, or do so in a way that is not implemented.
+    """Raised when the files do not settle how text becomes tokens, or do so in a way that is not
+    implemented.
 
     A guess would give the model other tokens than it was trained on. So it gets no tokenizer, and
     takes only token ids. The message names the cause and the remedy.
@@ -25,7 +26,8 @@ class UnknownTokenizer(Exception):
 
 
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
-    """GPT-2's kind. A merge is two tokens with a space between them, and the first is the best."""
+    """A tokenizer of GPT-2's kind, byte-level BPE. A merge is two tokens with a space between them,
+    and the first is the best."""
     # The pairs use the vocabulary's own strings and not copies, which saves a third of the memory.
     own = {token: token for token in vocabulary}
     pairs = [
@@ -44,8 +46,9 @@ def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitti
 def sentence_piece(
     tokens: Sequence[str], scores: Sequence[float], unknown: str, *, space_first: bool
 ) -> Tokenizer:
-    """Llama 2's kind. With `space_first`, a space is put before the text, and after each added
-    token in it. A character that has no token is spelt in bytes, such as <0xE2>."""
+    """A tokenizer of Llama 2's kind, SentencePiece BPE. With `space_first`, a space is put before
+    the text, and after each added token in it. A character that has no token is spelt in bytes,
+    such as <0xE2>."""
     merges = list(_merges_by_score(tokens, scores))
     tokenizer = _bpe(numbered(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     prefix = [normalizers.Prepend(SPACE)] if space_first else []
@@ -84,7 +87,9 @@ def ensure_start(tokenizer: Tokenizer, start: int) -> None:
 
 
 def _merges_by_score(tokens: Sequence[str], scores: Sequence[float]) -> Iterator[Merge]:
-    """SentencePiece joins the neighbours that make the best-scoring token. As merges, that is every
+    """The merges that stand for SentencePiece's scores.
+
+    SentencePiece joins the neighbours that make the best-scoring token. As merges, that is every
     way to cut a token in two, in the order of the tokens' scores.
 
     Among equal scores it joins the leftmost pair, so a run of spaces grows from its left end.

@@ -48,7 +48,8 @@ class ChatPrompt:
 
 
 class Conversation:
-    """The latest reply is not stored: it is whatever the sequence holds after the latest turn."""
+    """The turns of one sequence's chat. The latest reply is not stored: it is whatever the sequence
+    holds after the latest turn."""
 
     def __init__(self, model: Model, context: int) -> None:
         self._model, self._context = model, context

@@ -21,7 +21,7 @@ def render(template: str, messages: list[dict[str, str]], variables: dict[str, A
 
 @functools.lru_cache(maxsize=4)
 def _compiled(template: str) -> Template:
-    """A template comes from a file, so it runs in Jinja's sandbox."""
+    """The compiled template. It comes from a file, so it runs in Jinja's sandbox."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
@@ -31,7 +31,8 @@ def _compiled(template: str) -> Template:
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the model's own words for training. It changes no text."""
+    """The tag {% generation %}, which marks the model's own words for training. It changes no
+    text."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
 
@@ -41,7 +42,8 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter is for web pages: it sorts the keys, and escapes < and é."""
+    """The filter `tojson`. Jinja's own filter is for web pages: it sorts the keys, and escapes <
+    and é."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -65,7 +65,8 @@ def halves(text: Text) -> tuple[list[str], list[str]]:
 
 
 def names_a_corpus(text: str) -> bool:
-    """For a function that also takes the text itself. A mistyped name of a file counts."""
+    """Whether a string names a corpus, and is not the text itself. A mistyped name of a file
+    counts."""
     is_file = os.path.isfile(text) or re.fullmatch(r"\S+\.(txt|jsonl?|ndjson|csv|tsv)", text)  # noqa: PTH113
     return text in (*_HUB_FILES, *BUNDLED_TEXTS) or bool(is_file)
 
@@ -182,7 +183,8 @@ def _refuse_other_than_text(path: Path) -> None:
 
 
 def _parts(text: str, path: Path, is_cut: bool) -> Iterable[str]:
-    """What a file holds counts for more than its name, since records are often named .txt."""
+    """The documents in a file's text. What a file holds counts for more than its name, since
+    records are often named .txt."""
     suffix = path.suffix.lower()
     if not text.strip():
         return []

@@ -41,7 +41,8 @@ def looks_like_table(text: str) -> bool:
 
 
 def json_documents(text: str, path: Path, is_cut: bool) -> Iterator[str]:
-    """Each record is {"text": "..."} or a string. They follow each other, or are in one array."""
+    """The documents in JSON. Each record is {"text": "..."} or a string. They follow each other, or
+    are in one array."""
 
     def refusal(at: int, problem: str) -> CflowError:
         line = text.count("\n", 0, at) + 1
@@ -118,7 +119,7 @@ def _text_before_cut(start: str) -> str:
 
 
 def _delimiter(first_line: str) -> str | None:
-    """The one that cuts a header line into several names, of which one is "text"."""
+    """The delimiter that cuts a header line into several names, of which one is "text"."""
     for delimiter in _DELIMITERS:
         names = _column_names(first_line, delimiter)
         if len(names) > 1 and "text" in names:

@@ -13,7 +13,7 @@ _END_OF_TURN = frozenset(
 
 
 def ends_among(tokens: Iterable[str]) -> set[str]:
-    """Those of the tokens at which llama.cpp stops."""
+    """The tokens, among these, at which llama.cpp stops."""
     ends = set(_END_OF_TURN.intersection(tokens))
     if {"<|return|>", "<|call|>"} <= ends or {"<|calls|>", "<|flush|>"} <= ends:
         ends.discard("<|end|>")  # here it ends the model's reasoning, and the answer follows

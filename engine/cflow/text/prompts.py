@@ -109,7 +109,7 @@ def continuation_ids(model: Model, text: str, context: int) -> list[int]:
 
 
 def as_messages(prompt: object) -> list[Message]:
-    """A text is one message from the user."""
+    """A chat's prompt as a list of messages. A text is one message from the user."""
     if isinstance(prompt, str):
         require(prompt, "The prompt is empty. Give at least one token.")
         return [{"role": "user", "content": prompt}]

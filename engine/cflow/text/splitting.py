@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Splitting:
+    """One pre-tokenizer."""
+
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges
     starts: bool = False  # a text gets a start token, unless the file says otherwise
@@ -23,12 +25,13 @@ _UNPUNCTUATED = r" ?[^(\s|.,!?…。，、।۔،)]+"
 
 
 def _words(digits: str) -> tuple[str]:
-    """GPT-4's way, with numbers cut as `digits` says."""
+    """GPT-4's pattern for words, with numbers cut as `digits` says."""
     return (rf"{_ENDINGS}|{_LEAD}\p{{L}}+|{digits}|{_SIGNS}[\r\n]*|{_SPACES}",)
 
 
 def _cased_words(ending: str, digits: str) -> tuple[str]:
-    """GPT-4o's way, which also cuts camelCase. llama.cpp knows the case of ASCII letters only."""
+    """GPT-4o's pattern for words, which also cuts camelCase. llama.cpp knows the case of ASCII
+    letters only."""
     upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
     return (rf"{words}|{digits}|{_SIGNS}[\r\n/]*|{_SPACES}",)

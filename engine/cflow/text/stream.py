@@ -67,7 +67,7 @@ class TextStream:
         return text
 
     def silent_ids(self, names: Container[str]) -> list[int]:
-        """Those of the tokens with these names that come out as ""."""
+        """The ids of the tokens with these names that come out as ""."""
         return [token for token in self._silent if self._added[token].content in names]
 
     def _bytes_of(self, token: int) -> bytes:

@@ -62,7 +62,8 @@ def model_stream(documents: Sequence[str], model: Model) -> NDArray[np.int64]:
 
 
 def _pieces_of(documents: Sequence[str], *ending: str) -> Iterator[str]:
-    """Byte-level BPE never joins two words, so pieces give the tokens that a whole text would."""
+    """The documents in short pieces. Byte-level BPE never joins two words, so pieces give the
+    tokens that a whole text would."""
     for document in documents:
         for piece in pieces(document):
             require_memory_to_tokenise(len(piece))
@@ -86,7 +87,8 @@ def batch_at(
     seed: int,
     start_id: int | None = None,
 ) -> NDArray[np.int64]:
-    """[batch, sequence + 1] ids. Each epoch visits the stream's windows once, in a new order.
+    """The ids of one step, as [batch, sequence + 1]. Each epoch visits the stream's windows once,
+    in a new order.
 
     A batch depends on nothing but the seed and the step, so resuming needs no saved generator.
     """

@@ -19,7 +19,8 @@ from cflow.weights.sources import Progress
 
 
 class Trainer:
-    """Minimises the sum of `objectives`. The first is the one that is reported as the loss."""
+    """The loop that minimises the sum of `objectives`. The first is the one that is reported as the
+    loss."""
 
     def __init__(
         self,
@@ -79,7 +80,8 @@ class Trainer:
             return [objective(forward) for objective in objectives]
 
     def _precision(self) -> torch.autocast:
-        """Mixed precision multiplies in bfloat16 where the hardware can. Weights stay float32."""
+        """The context in which a step computes. Mixed precision multiplies in bfloat16 where the
+        hardware can. Weights stay float32."""
         device = self.team.device.type
         if device == "cuda":
             native = torch.cuda.is_bf16_supported()

@@ -22,7 +22,8 @@ Update = Callable[[int], None]  # given the step's number, it applies the gradie
 
 
 def rate_factor(step: int, steps: int) -> float:
-    """Rises linearly, holds at 1, then falls linearly to nearly 0."""
+    """The share of the learning rate at a step. It rises linearly, holds at 1, then falls linearly
+    to nearly 0."""
     return min((step + 1) / max(WARM_UP * steps, 1), 1.0, (steps - step) / (DECAY * steps))
 
 
@@ -41,7 +42,8 @@ def adam(weights: Iterable[Tensor], rate: float, steps: int | None = None) -> Up
 
 
 class Optimiser:
-    """Its whole state is `state`, a flat dict of tensors, so that a checkpoint resumes exactly.
+    """Muon and Adam together. Its whole state is `state`, a flat dict of tensors, so that a
+    checkpoint resumes exactly.
 
     Frozen weights, which ask for no gradient, have no state.
     """

@@ -56,7 +56,8 @@ def feed_forward_bytes(graph: Graph, quant: str) -> int:
 
 
 def _feed_forward_quant(model: Model) -> str:
-    """The other matrices, such as the head, may be in other formats."""
+    """The one format of the FFNs' matrices. The other matrices, such as the head, may be in other
+    formats."""
     tensors = model.spec.graph.tensors.values()
     quants = {model.weights.source.quant_of(t) for t in tensors if t.feed_forward}
     require(
@@ -175,8 +176,11 @@ def _magnitudes(model: Model, node: FeedForward) -> np.ndarray:
 def _best_that_fit(
     model: Model, scores: dict[str, np.ndarray], budget: int
 ) -> dict[str, np.ndarray]:
-    """Expected bytes promise nothing, so the real ones decide. Channels go in blocks of 32, the
-    least wanted block first, since a part of a block would be padded to a whole one."""
+    """Which channels to keep: the best that fit the budget.
+
+    Expected bytes promise nothing, so the real ones decide. Channels go in blocks of 32, the least
+    wanted block first, since a part of a block would be padded to a whole one.
+    """
     quant = _feed_forward_quant(model)
     ranked = {name: np.sort(score)[::-1] for name, score in scores.items()}
     blocks = sorted(

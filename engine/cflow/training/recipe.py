@@ -22,6 +22,8 @@ IDENTITY = {"start_sha256": "start model", "teacher_sha256": "teacher", "tensors
 
 @dataclass(frozen=True)
 class Recipe:
+    """The model that a run trains, its teacher, and the tensors that change."""
+
     spec: ModelSpec
     start: Model | None  # None starts from random weights
     teacher: Model | None
@@ -95,7 +97,7 @@ class Recipe:
                 )
 
     def memory_bytes(self, tokens: int) -> int:
-        """An estimate for one process that takes `tokens` tokens a step."""
+        """An estimate of the memory for one process that takes `tokens` tokens a step."""
         graph = self.spec.graph
         trained = sum(math.prod(graph.tensors[name].full_shape) for name in self.trained)
         rows = sum(
@@ -152,7 +154,8 @@ def _matching(names: Sequence[str], tensors: str | Sequence[str]) -> tuple[str, 
 
 
 def _digest(model: Model) -> str:
-    """It covers all that decides a model's predictions, and neither its name nor its file."""
+    """A hash of a model. It covers all that decides a model's predictions, and neither its name nor
+    its file."""
     graph, card = model.spec.graph, model.card
     description = [graph.to_json(), tokenizer_json(model), card.start_id, card.eos_ids]
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())

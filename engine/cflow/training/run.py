@@ -61,6 +61,8 @@ def run_training(
 
 
 class _TrainingRun:
+    """The module, the optimiser and the text of one run, and how far it has come."""
+
     def __init__(
         self,
         recipe: Recipe,

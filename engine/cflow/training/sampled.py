@@ -13,8 +13,8 @@ _CHARACTERS = 300_000
 
 
 def sampled_corpus() -> Path:
-    """Written once, in some seconds. It is a model's imitation of TinyStories, not the real
-    text."""
+    """The corpus's file, which is written once, in some seconds. It is a model's imitation of
+    TinyStories, not the real text."""
     path = cache_folder() / "corpora" / "sampled-from-standard.txt"
     if path.exists():
         return path

@@ -10,7 +10,8 @@ _MOST = 1 << 62
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """The defaults are those of the shipped checkpoints."""
+    """The length of a run, the shape of its batches and its learning rate. The defaults are those
+    of the shipped checkpoints."""
 
     tokens: Annotated[int, Meta(ge=1, le=_MOST)] = 2_097_152
     batch: Annotated[int, Meta(ge=1, le=_MOST)] = 8
@@ -32,6 +33,8 @@ FINE_TUNING = TrainingSettings(tokens=262_144, batch=4, learning_rate=0.0005)
 
 @dataclass(frozen=True)
 class SplitCorpus:
+    """A corpus, divided into the text to train on and the text to validate on."""
+
     label: str
     documents: list[str]
     held_out: list[str]
@@ -40,7 +43,8 @@ class SplitCorpus:
 
 @dataclass(frozen=True)
 class TrainingStep:
-    """Losses are in nats per token: cross-entropies, or KL divergences if there is a teacher."""
+    """The report of one step. Losses are in nats per token: cross-entropies, or KL divergences if
+    there is a teacher."""
 
     step: int
     steps: int

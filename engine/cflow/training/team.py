@@ -11,6 +11,8 @@ from torch import distributed
 
 @dataclass(frozen=True)
 class Team:
+    """This process's device, and its place among those that train together."""
+
     device: torch.device
     rank: int = 0
     size: int = 1

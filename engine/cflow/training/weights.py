@@ -14,7 +14,8 @@ from cflow.weights.sources import Arrays, Source
 
 
 def module_of(model: Model, *, bytes_per_parameter: int = 20) -> GraphModule:
-    """By default there must also be room for the gradients and for Adam's state."""
+    """The torch module with a model's weights. By default there must also be room for the gradients
+    and for Adam's state."""
     spec, source = model.spec, model.weights.source
     needed = bytes_per_parameter * spec.parameters
     require_memory(needed, f"Tuning {spec.name}", "Choose a smaller model.")
@@ -52,6 +53,8 @@ def with_frozen_blocks(
 
 @dataclass
 class _Mixed(Source):
+    """Trained weights beside frozen ones that keep their format."""
+
     new: Source
     old: Source
     kept: set[str]  # the names that are read from `old`

@@ -31,7 +31,8 @@ _ANY_CONTEXT = 1 << 17  # GGUF requires a trained length, and random weights hav
 
 
 def export_gguf(model: Model, path: Path) -> None:
-    """Without a tokenizer: the peer is given token ids. One tensor at a time is held in memory."""
+    """Write a GGUF file. It has no tokenizer, since the peer is given token ids. One tensor at a
+    time is held in memory."""
     spec, source = model.spec, model.weights.source
     form = _form_for(spec)
     places = places_of(spec, form)
@@ -104,7 +105,7 @@ def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
 
 
 def _maths(node: Node) -> Fields:
-    """Those of a node's fields that decide its result, with their defaults spelt out."""
+    """The fields of a node that decide its result, with their defaults spelt out."""
     fields: Fields = asdict(node) | {"ternary": None, "max_context": None}
     if "head_dim" in fields:
         fields["score_scale"] = fields["score_scale"] or fields["head_dim"] ** -0.5
@@ -113,7 +114,7 @@ def _maths(node: Node) -> Fields:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """A file holds float32."""
+    """Whether two values are equal once a file has rounded them to float32."""
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     return bool(a == b) or (type(a) is type(b) is float and math.isclose(a, b, rel_tol=1e-6))
@@ -177,7 +178,7 @@ def _type_of(source: Source, tensors: list[Tensor]) -> GGMLQuantizationType:
 
 
 def _stored(source: Source, parts: list[tuple[Tensor, Place]], kind: GGMLQuantizationType) -> Bytes:
-    """[expert, row, byte]. Here each number of a vector is a row."""
+    """One stored tensor, as [expert, row, byte]. Here each number of a vector is a row."""
     arrays = [_bytes_of(source, tensor, kind) for tensor, _ in parts]
     stored = np.concatenate(arrays, axis=1)
     for (tensor, place), array in zip(parts, arrays, strict=True):

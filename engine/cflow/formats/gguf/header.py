@@ -28,6 +28,8 @@ _TRUNCATED = "The file is truncated or corrupt: it describes more than it holds.
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor as a file's header lists it."""
+
     name: str
     shape: tuple[int, ...]  # in NumPy's order, such as [expert, row, column]. GGUF reverses it
     type: str  # ggml's name, such as "Q4_K"
@@ -38,17 +40,19 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Header:
+    """A model file's settings, and the list of its tensors."""
+
     settings: dict[str, Any]  # plain numbers, strings and lists, by their whole keys
     tensors: dict[str, StoredTensor]
 
     def setting(self, key: str, *default: Any) -> Any:
-        """Without a default, a missing key raises KeyError."""
+        """A setting's value. Without a default, a missing key raises KeyError."""
         return self.settings.get(key, *default) if default else self.settings[key]
 
 
 def read_header(read: Read, file_bytes: int | None = None) -> Header:
-    """This calls `read` a few times, for ever larger pieces. Given the size of the file, it also
-    checks that every tensor is all there."""
+    """Parse a GGUF header. This calls `read` a few times, for ever larger pieces. Given the size of
+    the file, it also checks that every tensor is all there."""
     cursor = _Cursor(read, file_bytes)
     require(
         len(cursor.data) >= 24 and cursor.take(4) == b"GGUF",
@@ -78,7 +82,8 @@ def read_header(read: Read, file_bytes: int | None = None) -> Header:
 
 
 def _listed_tensor(cursor: "_Cursor") -> StoredTensor:
-    """Its offset counts from the start of the data, and its size is -1 if its type is unknown."""
+    """The next tensor in the header's list. Its offset counts from the start of the data, and its
+    size is -1 if its type is unknown."""
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
     name = cursor.string()
@@ -100,8 +105,8 @@ def _listed_tensor(cursor: "_Cursor") -> StoredTensor:
 def _placed(
     listed: list[StoredTensor], data_start: int, alignment: int, file_bytes: int | None
 ) -> dict[str, StoredTensor]:
-    """Each tensor ends before the next begins. That also gives the size of one whose type is newer
-    than the gguf package."""
+    """The tensors by name, with their offsets in the file. Each tensor ends before the next begins.
+    That also gives the size of one whose type is newer than the gguf package."""
     listed = sorted(listed, key=lambda tensor: (tensor.offset, tensor.size_bytes))
     starts = [data_start + tensor.offset for tensor in listed]
     tensors: dict[str, StoredTensor] = {}
@@ -148,7 +153,8 @@ class _Cursor:
         return self.strings(1)[0]
 
     def strings(self, count: int) -> list[str]:
-        """Each is its length and then its UTF-8. A vocabulary spends all its time in this loop."""
+        """The next `count` strings. Each is its length and then its UTF-8. A vocabulary spends all
+        its time in this loop."""
         found, at = [], self.at
         self.fetch_up_to(at + 8 * count)
         for _ in range(count):

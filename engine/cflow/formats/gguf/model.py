@@ -45,7 +45,8 @@ def quants_from_header(header: Header, spec: ModelSpec) -> dict[str, str]:
 
 
 def _checked_places(header: Header, spec: ModelSpec) -> dict[str, Place]:
-    """Like llama.cpp, this refuses a tensor that is left over: it would have changed the result."""
+    """Where the file keeps each of our tensors. Like llama.cpp, this refuses a tensor that is left
+    over: it would have changed the result."""
     form = form_of(header)
     places = places_of(spec, form, header.tensors)
     for place in places.values():
@@ -76,7 +77,8 @@ def _warn_of_requantising(path: Path, matrices: set[StoredTensor]) -> None:
 
 
 def _rows(files: list[OpenFile], stored: StoredTensor, first: int, count: int) -> Bytes:
-    """[row, byte]. A vector counts as one row, and each expert's rows follow the one before's."""
+    """Rows of a stored tensor, as [row, byte]. A vector counts as one row, and each expert's rows
+    follow the one before's."""
     row_bytes = stored.size_bytes // math.prod(stored.shape[:-1])
     data = files[stored.shard].read(stored.offset + first * row_bytes, count * row_bytes)
     return data.reshape(count, row_bytes)
@@ -96,7 +98,8 @@ def _vector(files: list[OpenFile], stored: StoredTensor) -> Floats:
 
 
 class _GgufSource(Source):
-    """Rows are read, not mapped: a mapping crashes if its file is cut short."""
+    """The weights in a GGUF file. Rows are read, not mapped: a mapping crashes if its file is cut
+    short."""
 
     def __init__(self, files: list[OpenFile], header: Header, spec: ModelSpec) -> None:
         self.files = files

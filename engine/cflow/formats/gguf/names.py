@@ -63,8 +63,9 @@ def key_of(tensor: Tensor) -> tuple[str, str | None]:
 
 
 def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> dict[str, Place]:
-    """By our tensors' names, leaving out those for which the family has none. `stored` has the
-    names in a file, because the converter can fuse the queries, keys and values of any family."""
+    """The place of each of our tensors, by its name, leaving out those for which the family has
+    none. `stored` has the names in a file, because the converter can fuse the queries, keys and
+    values of any family."""
     names = _NAMES | dict(form.names) | (FUSED_QKV if "blk.0.attn_qkv.weight" in stored else {})
     order = list(names)
     parts: dict[str, list[tuple[int, str]]] = {}

@@ -56,7 +56,8 @@ def form_of(header: Header) -> GgufForm:
 
 
 def spec_from_header(header: Header, name: str, read_vector: ReadVector | None = None) -> ModelSpec:
-    """Without `read_vector`, the tensors that scale RoPE are left out. No size depends on them."""
+    """The spec that a header describes. Without `read_vector`, the tensors that scale RoPE are left
+    out. No size depends on them."""
     form = form_of(header)
     prefix = f"{form.architecture}."
     unread = {key.removeprefix(prefix) for key in header.settings if key.startswith(prefix)}
@@ -192,13 +193,13 @@ def _rope(
         "rope_scaling": tuple(divisors.tolist()) if (divisors != 1).any() else None,
         "rope_gain": gain,
         "trained_context": trained_context,
-        "max_context": original if long and not every else None,  # see hf_rope.longrope
+        "max_context": original if long and not every else None,  # see `longrope` in hf/rope.py
     }
 
 
 def _yarn_parameters(setting: Setting, factor: float, original: int) -> Fields:
-    """Under the names that a config.json has for them. llama.cpp reads only the first two, but the
-    converter records the others, and the model was trained with them."""
+    """YaRN's settings, under the names that a config.json has for them. llama.cpp reads only the
+    first two, but the converter records the others, and the model was trained with them."""
     require(
         setting("rope.scaling.yarn_ext_factor", 1) in (1, -1),
         "YaRN's extrapolation factor is not implemented.",

@@ -50,6 +50,8 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
 
 
 class _Vocabulary:
+    """The tokens in a GGUF header, and the roles that it gives them."""
+
     def __init__(self, setting: Setting) -> None:
         self._header = setting
         self._kind = self._setting("model", None)
@@ -123,7 +125,8 @@ class _Vocabulary:
         return ids
 
     def _end_ids(self) -> set[int]:
-        """Older conversions mark an end token as ordinary text, so its type is not asked for."""
+        """The ids at which a reply ends. Older conversions mark an end token as ordinary text, so
+        its type is not asked for."""
         texts = ends_among(self.tokens).union(
             *(usual for key, usual in _CODE_ENDS.items() if key not in self.ids)
         )
@@ -144,7 +147,8 @@ class _Vocabulary:
         )
 
     def _added_tokens(self) -> list[AddedToken]:
-        """These are found in the text before it is split. Only the user-defined ones are shown."""
+        """The tokens that are found in the text before it is split. Only the user-defined ones are
+        shown."""
         name = self._header("general.name", "").lower()
         # Phi-3's tokens take the spaces that follow them, which GGUF has no way to say.
         strips = "phi-3" in name or "phi3" in name

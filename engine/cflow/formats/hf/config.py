@@ -24,8 +24,11 @@ _OTHER_MATHS = {
 
 
 def spec_from_config(config: Config, name: str, *, to_run: bool = False) -> ModelSpec:
-    """A spec that is `to_run` computes what the config describes, or else is refused. Any other
-    is good only for counting bytes: it leaves out the maths that is not implemented."""
+    """The spec that a config describes.
+
+    A spec that is `to_run` computes what the config describes, or else is refused. Any other is
+    good only for counting bytes: it leaves out the maths that is not implemented.
+    """
     family = family_of(config)
     if to_run:
         _refuse_own_code(config)
@@ -63,8 +66,11 @@ def spec_from_config(config: Config, name: str, *, to_run: bool = False) -> Mode
 
 
 def _refuse_own_code(config: Config) -> None:
-    """Models that came before their support in transformers bring a copy of its class, under the
-    same name. Any other class may compute anything."""
+    """Raise if the model is defined by code of its own.
+
+    Models that came before their support in transformers bring a copy of its class, under the same
+    name. Any other class may compute anything.
+    """
     code = (config.get("auto_map") or {}).get("AutoModelForCausalLM")
     if code:
         stem = config["model_type"].removesuffix("_text").replace("_", "")

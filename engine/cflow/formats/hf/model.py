@@ -58,7 +58,8 @@ _FUSED = {
 
 
 def read_spec(path: Path, name: str, *, to_run: bool = False) -> ModelSpec:
-    """If the stored weights are `to_run`, they must also be in a form that is read."""
+    """The spec in a config.json. If the stored weights are `to_run`, they must also be in a form
+    that is read."""
     with malformed(path, "config"):
         config = read_json(path)
         spec = spec_from_config(config, name, to_run=True)
@@ -212,6 +213,8 @@ class _Index:
 
 
 class _Safetensors(Source):
+    """The weights in a folder's safetensors files."""
+
     def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
         self.folder, self.gain_offset = folder.absolute(), family.gain_offset
         self.index = _Index(self.folder, spec, family)
@@ -224,7 +227,8 @@ class _Safetensors(Source):
                 self._shard_of[self.index.add(key, about["shape"], about["dtype"])] = shard, key
 
     def head_is_tied(self) -> bool:
-        """The config's flag can contradict the tensors, and the tensors are what there is."""
+        """Whether the head is the embedding. The config's flag can contradict the tensors, and the
+        tensors are what there is."""
         spec = self.index.spec
         if not (spec.tied_head and self.index.has_head()):
             return spec.tied_head

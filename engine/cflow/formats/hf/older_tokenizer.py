@@ -21,7 +21,7 @@ _BPE = 2  # among SentencePiece's algorithms
 
 
 class NotImplementedTokenizer(bpe.UnknownTokenizer):
-    """The older files are sound, but cannot stand in for tokenizer.json."""
+    """Raised when the older files are sound, but cannot stand in for tokenizer.json."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"It has no tokenizer.json, and {reason}. Add that file.")
@@ -46,7 +46,8 @@ def from_vocabulary_and_merges(folder: Path, kind: str, settings: Settings) -> T
 
 
 def from_sentence_piece(path: Path) -> Tokenizer:
-    """The file is a protocol buffer. The numbers of its fields are in sentencepiece_model.proto."""
+    """The tokenizer in a tokenizer.model. The file is a protocol buffer. The numbers of its fields
+    are in sentencepiece_model.proto."""
     model = _fields(read_bytes(path), path)
     pieces = [dict(_fields(data, path)) for number, data in model if number == 1]
     if not pieces:
@@ -79,7 +80,8 @@ def from_sentence_piece(path: Path) -> Tokenizer:
 
 
 def _fields(message: bytes, path: Path) -> list[tuple[int, Any]]:
-    """Read without the schema, whose generated code works with only some versions of protobuf."""
+    """The numbered fields of a protocol buffer. They are read without the schema, whose generated
+    code works with only some versions of protobuf."""
     try:
         fields = UnknownFieldSet(Empty.FromString(message))
     except DecodeError:

@@ -56,7 +56,8 @@ def _kind(rope: Config) -> str:
 
 
 def _parameters(config: Config) -> Config:
-    """A rope_scaling that was added to a config from transformers 5 joins its rope_parameters."""
+    """RoPE's settings, from wherever the config keeps them. A rope_scaling that was added to a
+    config from transformers 5 joins its rope_parameters."""
     spread = {key: config.get(key) for key in _SPREAD}
     new, old = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
     new, old = (_given(each) | {"rope_type": _kind(each)} if each else {} for each in (new, old))
@@ -84,7 +85,8 @@ def _divisors(divisors: NDArray[np.float64]) -> Config:
 
 
 def _blend(kept: NDArray[np.float64], factor: float) -> Config:
-    """A pair's frequency is kept where `kept` is 1, and divided by `factor` where it is 0."""
+    """The divisors for frequencies that are stretched in part. A pair's frequency is kept where
+    `kept` is 1, and divided by `factor` where it is 0."""
     return _divisors(1 / (kept + (1 - kept) / factor))
 
 
@@ -101,7 +103,8 @@ def _linear(rope: Config, theta: float, dims: int) -> Config:
 
 
 def _llama3(rope: Config, theta: float, dims: int) -> Config:
-    """A pair that turns rarely in the original context is slowed in full; a busy one is kept."""
+    """Llama 3's scaling. A pair that turns rarely in the original context is slowed in full; a busy
+    one is kept."""
     frequencies = theta ** (-np.arange(0, dims, 2) / dims)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
@@ -109,7 +112,8 @@ def _llama3(rope: Config, theta: float, dims: int) -> Config:
 
 
 def yarn(rope: Config, theta: float, dims: int) -> Config:
-    """As Llama 3, but the blend is linear in the pair's number, and the scores are sharpened."""
+    """YaRN's scaling. It is like Llama 3's, but the blend is linear in the pair's number, and the
+    scores are sharpened."""
     factor = _factor(rope)
 
     def pair_that_turns(times: float) -> float:
@@ -136,8 +140,8 @@ def yarn(rope: Config, theta: float, dims: int) -> Config:
 
 
 def longrope(rope: Config, theta: float, dims: int) -> Config:
-    """Past the original context, every position gets other divisors, which would make the KV cache
-    stale. So the context ends there."""
+    """LongRoPE's scaling. Past the original context, every position gets other divisors, which
+    would make the KV cache stale. So the context ends there."""
     original = rope["original_max_position_embeddings"]
     gain = math.sqrt(1 + math.log(max(_factor(rope), 1), original))
     return _divisors(np.array(rope["short_factor"], np.float64)) | {
@@ -147,7 +151,8 @@ def longrope(rope: Config, theta: float, dims: int) -> Config:
 
 
 def _dynamic(rope: Config, theta: float, dims: int) -> Config:
-    """It is plain RoPE within the trained context. Past that, theta grows with every token."""
+    """Dynamic scaling, which is plain RoPE within the trained context. Past that, theta grows with
+    every token."""
     return {"max_context": rope["max_position_embeddings"]}
 
 

@@ -85,7 +85,8 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
 
 
 def _generation_settings(folder: Path, config: Config) -> Config:
-    """Models from before generation_config.json keep the same keys in config.json."""
+    """The generation config. Models from before generation_config.json keep the same keys in
+    config.json."""
     path = folder / "generation_config.json"
     return read_json(path) if path.exists() else (config.get("text_config") or {}) | config
 
@@ -95,7 +96,8 @@ def _optional(path: Path) -> dict[str, Any]:
 
 
 def _unnamed_class(folder: Path) -> str:
-    """Without tokenizer.json, only a tokenizer.model is read with no class named."""
+    """The class of tokenizer for a folder that names none. Without tokenizer.json, only a
+    tokenizer.model is read with no class named."""
     return "" if (folder / "tokenizer.json").exists() else "Llama"
 
 
@@ -121,8 +123,11 @@ def _bare_tokenizer(
 
 
 def _with_llamas_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:
-    """For Llama 2's class the settings overrule the file: a space goes before the text, and only
-    with `legacy` also after each special token in it."""
+    """The tokenizer, with spaces put in as Llama 2's class puts them.
+
+    For Llama 2's class the settings overrule the file: a space goes before the text, and only with
+    `legacy` also after each special token in it.
+    """
     space_first = settings.get("add_prefix_space") is not False
     scheme = ("always" if settings.get("legacy") else "first") if space_first else "never"
     tokenizer.normalizer = normalizers.Sequence([])
@@ -132,7 +137,8 @@ def _with_llamas_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:
 
 
 def _named_tokens(settings: Settings) -> dict[str, Any]:
-    """Such as {"eos_token": "</s>"}. A token is its text, or a dict that also has its flags."""
+    """The tokens that have a role, such as {"eos_token": "</s>"}. A token is its text, or a dict
+    that also has its flags."""
     extra = settings.get("extra_special_tokens")
     entries = dict.fromkeys(_ROLES) | settings | (extra if isinstance(extra, dict) else {})
     return {
@@ -177,8 +183,11 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
 
 
 def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Settings, config: Config) -> None:
-    """tokenizer.json says which tokens go round a prompt. Without it, the settings do. A start
-    token that they ask for is added in either case, as llama.cpp's converter has it."""
+    """Decide which tokens go round a prompt.
+
+    tokenizer.json says so, and without it the settings do. A start token
+    that they ask for is added in either case, as llama.cpp's converter has it.
+    """
     named, is_older = _named_tokens(settings), not (folder / "tokenizer.json").exists()
     if is_older and (folder / "tokenizer.model").exists():
         settings = {"add_bos_token": True} | settings  # as these models were trained
@@ -222,7 +231,8 @@ def _template(folder: Path, settings: Settings) -> str | None:
 def _end_ids(
     folder: Path, config: Config, tokenizer: Tokenizer | None, named: dict[str, str], template: str
 ) -> tuple[int, ...]:
-    """Those of the configs, those that the tokenizer names, and those that the template writes."""
+    """The ids at which a reply ends: those of the configs, those that the tokenizer names, and
+    those that the template writes."""
     configs = config, config.get("text_config") or {}, _generation_settings(folder, config)
     declared = [
         check_int("eos_token_id", n, -1)

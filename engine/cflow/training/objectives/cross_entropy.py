@@ -7,5 +7,5 @@ from cflow.training.objectives import ForwardPass
 
 
 def cross_entropy(forward: ForwardPass) -> Tensor:
-    """In nats per token."""
+    """The mean loss, in nats per token."""
     return functional.cross_entropy(forward.logits.flatten(0, 1), forward.targets.flatten())

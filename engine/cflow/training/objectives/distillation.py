@@ -17,10 +17,12 @@ from cflow.training.objectives import ForwardPass
 
 @dataclass(frozen=True)
 class Distillation:
+    """The objective of predicting as a teacher does."""
+
     teacher: GraphModule
 
     def __call__(self, forward: ForwardPass) -> Tensor:
-        """In nats per token."""
+        """The mean KL divergence, in nats per token."""
         with torch.no_grad():
             log_p = self.teacher(forward.inputs)[0].float().log_softmax(-1)
         log_q = forward.logits.log_softmax(-1)  # [batch, time, vocab]

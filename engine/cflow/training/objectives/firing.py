@@ -26,7 +26,7 @@ _RATE = 3e-4  # at 1e-3, tuning harms a shipped checkpoint even without a penalt
 
 
 def binary_entropy(p: Tensor) -> Tensor:
-    """In bits."""
+    """The entropy of an event of probability `p`, in bits."""
     p = p.clamp(1e-6, 1 - 1e-6)
     return -(p * p.log2() + (1 - p) * (1 - p).log2())
 
@@ -55,7 +55,7 @@ def tune_firing(
 
 @torch.no_grad()
 def firing_trace(model: Model, text: Text, windows: int = 8) -> np.ndarray:
-    """[token, unit]: whether each unit of each dense FFN fired."""
+    """Whether each unit of each dense FFN fired, as [token, unit]."""
     module = module_of(model)
     layers = []
     module.observer = lambda node, values, _: (
