@@ -49,9 +49,7 @@ class WritingTimer:
         self._prompt = _prompt(subject)
         if subject.draft and engine.options.has_exact_steps:
             use_every_size_of_step(engine, progress)
-        if isinstance(
-            subject.draft, cflow.Model
-        ):  # it catches up with the text in steps of any size
+        if isinstance(subject.draft, cflow.Model):  # it catches up in steps of any size
             with cflow.Engine(subject.draft, threads=engine.options.threads) as draft_engine:
                 use_every_size_of_step(draft_engine, progress)
         self._sequence = engine.sequence()

@@ -73,7 +73,7 @@ def divergence(
 def earlier_divergence(
     now: Subject, job: Job, shelf: Shelf, earlier: "Earlier", *arguments: Any
 ) -> Divergence:
-    """For settings that were tried while another view was in sight."""
+    """The divergence of settings that were tried while another view was in sight."""
     settings = earlier.configuration.settings
     is_open = (settings.model, settings.quant) == (now.settings.model, now.settings.quant)
     if is_open and settings.model:  # the tiles that are in memory give the same logits
@@ -129,7 +129,8 @@ class DivergenceView(ComparingView):
         return self._original, self._as_stored(), text, self._length.value
 
     def _tried(self) -> dict[int, Configuration]:
-        """Those of this original, by their numbers. The current settings are always among them."""
+        """The settings tried on this original, by number. The current ones are always among
+        them."""
         now, original = self._subject.configuration, self._original
         tried = {**self._session.results.tried, now.key(): now}
         return {
@@ -150,7 +151,7 @@ class DivergenceView(ComparingView):
         return divergence_answer(trials, self._original.name, arguments[2].name, self._basis())
 
     def _catch_up(self) -> str:
-        """Settings that were timed while another view was in sight are measured one by one."""
+        """Measure, one by one, the settings that were timed while another view was in sight."""
         session, subject = self._session, self._subject
         if not subject.writer or not self._known_outline():
             return ""
@@ -192,7 +193,8 @@ class Trial(NamedTuple):
 
 
 def divergence_answer(trials: Sequence[Trial], original: str, text_name: str, basis: str) -> Answer:
-    """One of `trials` is the current one. `basis` says which two models were compared."""
+    """The view's answer. One of `trials` is the current one. `basis` says which two models were
+    compared."""
     now = next(trial.divergence for trial in trials if trial.is_current)
     title = (
         f"These settings pick the original's next token {now.same_argmax:.1%} of the time, at a "

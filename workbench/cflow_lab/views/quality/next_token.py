@@ -39,7 +39,7 @@ _ROW_HEIGHT, _AXIS_HEIGHT = 34, 70  # in pixels
 _LABEL_LETTERS = 21  # hovering shows the whole token
 
 
-class Candidate(NamedTuple):
+class LikelyToken(NamedTuple):
     """A token that may come next, and its probability in each model."""
 
     token_id: int
@@ -50,7 +50,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class NextToken:
-    candidates: tuple[Candidate, ...]  # the likeliest of both models
+    candidates: tuple[LikelyToken, ...]  # the likeliest of both models
     kl: float  # over the whole vocabulary, in nats
 
 
@@ -73,14 +73,14 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
     ranked = dict.fromkeys([p.argmax(), q.argmax(), *np.argsort(-np.maximum(p, q))[:_CANDIDATES]])
     shown = sorted(map(int, list(ranked)[:_CANDIDATES]), key=lambda token: -p[token])
     candidates = [
-        Candidate(token, _token_text(model, ids[-1], token), float(p[token]), float(q[token]))
+        LikelyToken(token, _token_text(model, ids[-1], token), float(p[token]), float(q[token]))
         for token in shown
     ]
     return NextToken(tuple(candidates), kl_divergence(log_p, log_q))
 
 
 def _token_text(model: Model, previous: int, token: int) -> str:
-    """It is decoded after another token, since some tokenizers drop a text's first space."""
+    """A token's text, decoded after another token since some tokenizers drop a first space."""
     assert model.tokenizer
     before, both, alone = (
         model.tokenizer.decode(ids, skip_special_tokens=False)
@@ -103,7 +103,7 @@ class NextTokenView(ComparingView):
 
 
 def next_token_answer(result: NextToken, prompt: str, basis: str) -> Answer:
-    """`basis` says which two models were compared."""
+    """The view's answer. `basis` says which two models were compared."""
     theirs = max(result.candidates, key=lambda one: one.original)
     ours = max(result.candidates, key=lambda one: one.current)
     title = (
@@ -132,8 +132,8 @@ def next_token_answer(result: NextToken, prompt: str, basis: str) -> Answer:
     )
 
 
-def _paired_bars(candidates: Sequence[Candidate]) -> Chart:
-    """Rows go by number, since two tokens can have the same text."""
+def _paired_bars(candidates: Sequence[LikelyToken]) -> Chart:
+    """Two bars for each token. Rows go by number, since two tokens can have the same text."""
 
     def bars(name: str, shares: Sequence[float], tint: str) -> Trace:
         hovers = [
@@ -166,7 +166,7 @@ def _paired_bars(candidates: Sequence[Candidate]) -> Chart:
 
 
 def _quoted(text: str) -> str:
-    """With its spaces kept, and its line breaks and other unseen characters spelt out."""
+    """The text in quotes, with its spaces kept and its unseen characters spelt out."""
     seen = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     return "“" + seen.replace(" ", "\N{NO-BREAK SPACE}") + "”"
 
