@@ -12,7 +12,7 @@ from cflow.analysis.model_bytes import kv_cache_bytes
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net
 from cflow.plan.plan import Arena
-from cflow.runtime.engine import options_for
+from cflow.runtime.options import options_for
 from cflow.runtime.planner import make_plan
 from equations import decoded_logits
 

@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import cflow
 from cflow.measure.peers.rivals import rounding_of
-from cflow.model.spec import spec_to_json
-from cflow.runtime.engine import options_for
+from cflow.runtime.options import options_for
 from cflow.runtime.planner import make_plan
 from cflow.training.module import GraphModule
 from cflow.training.transformers_peer import load_rounded
@@ -169,9 +168,9 @@ def test_rounded_weights_give_the_same_logits_under_any_options(imported):
 
 def test_only_a_spec_that_uses_a_new_field_stores_it():
     old = cflow.load_spec("standard")
-    assert "scale" not in spec_to_json(old)["graph"]["nodes"][0]
-    assert list(spec_to_json(old)["spec"])[-1] == "scan_state"
-    assert spec_to_json(old.replace(residual_scale=0.5))["spec"]["residual_scale"] == 0.5
+    assert "scale" not in old.identity()["graph"]["nodes"][0]
+    assert list(old.identity()["spec"])[-1] == "scan_state"
+    assert old.replace(residual_scale=0.5).identity()["spec"]["residual_scale"] == 0.5
 
 
 @pytest.mark.parametrize(("family", "settings"), VARIANTS)

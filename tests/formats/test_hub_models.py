@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load, save
 
 import cflow
+from cflow.formats.download import download_bytes, fetch
 from cflow.formats.gguf.export import export_gguf
-from cflow.formats.headers import download_bytes, read_headers
+from cflow.formats.headers import read_headers
 from cflow.formats.loading import is_downloaded, is_hub_id
 from cflow.formats.model_files import files_in_repository
 from cflow.hub.client import download_files
 from cflow.hub.ids import HubId, parse_hub_id
-from cflow_lab.session.download import fetch
 from slow_hub import COMMIT, REPOSITORY, slow_hub
 
 SPEC = cflow.ModelSpec(

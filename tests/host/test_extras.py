@@ -9,9 +9,9 @@ import pytest
 
 from cflow import CflowError
 from cflow.host import extras
+from cflow.host.extras import require_torch
 from cflow.measure.peers.rivals import find_peer
 from cflow.measure.workload import Workload
-from cflow.training.api import require_torch
 
 ROOT = Path(__file__).parents[2]
 

@@ -14,7 +14,8 @@ from huggingface_hub.utils import _http
 from safetensors.numpy import load, save
 
 import cflow
-from cflow.formats.headers import download_bytes, read_headers
+from cflow.formats.download import download_bytes
+from cflow.formats.headers import read_headers
 from cflow.formats.loading import is_downloaded
 from slow_hub import REPOSITORY, slow_hub
 

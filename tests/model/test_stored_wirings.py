@@ -14,7 +14,7 @@ from cflow.model import wirings
 from cflow.model.hyperparameters import Hyperparameters, settings_of
 from cflow.model.net import Net
 from cflow.model.presets import PRESETS
-from cflow.model.spec import describe_spec, spec_from_json, spec_to_json
+from cflow.model.spec import ModelSpec
 from cflow.weights.sources import Arrays
 
 
@@ -32,13 +32,13 @@ def test_a_file_keeps_its_wiring_where_another_gives_the_same_graph(tmp_path, su
     assert pickle.loads(pickle.dumps(spec)).wiring is wirings.parallel
 
 
-@pytest.mark.parametrize("describe", [describe_spec, spec_to_json])
+@pytest.mark.parametrize("describe", [ModelSpec.to_json, ModelSpec.identity])
 def test_the_stored_graph_wins_over_an_edited_wiring(monkeypatch, describe):
     spec = tiny("arch2_4_combined")
     data = describe(spec)
     monkeypatch.setitem(wirings.BUILT_IN, "delayed", wirings.parallel)
     monkeypatch.setitem(wirings.BUILT_IN, "another", wirings.delayed)  # never to be tried
-    loaded = spec_from_json(data)
+    loaded = ModelSpec.from_json(data)
     assert loaded.graph == spec.graph
     with pytest.raises(cflow.CflowError, match="stored as a graph"):
         loaded.replace(dense_delay=2)
@@ -46,7 +46,7 @@ def test_the_stored_graph_wins_over_an_edited_wiring(monkeypatch, describe):
 
 def test_a_wiring_of_a_later_release_loads_as_its_graph():
     spec = tiny()
-    assert spec_from_json(spec_to_json(spec) | {"wiring": "not yet written"}) == spec
+    assert ModelSpec.from_json(spec.identity() | {"wiring": "not yet written"}) == spec
 
 
 def as_the_first_release_stored(settings, wiring):
@@ -73,7 +73,7 @@ def test_a_file_without_a_name_gets_the_wiring_that_the_first_release_gave_it():
         settings = settings_of(tiny(name)) | knobs | {"layers": layers, "experts": experts}
         data = as_the_first_release_stored(settings, tiny(name).wiring)
         first = next(w for w in wirings.BUILT_IN.values() if stored_with(settings, w) == data)
-        loaded = spec_from_json(data)
+        loaded = ModelSpec.from_json(data)
         assert loaded.graph.to_json() == data["graph"]
         if loaded.wiring is not first:
             with pytest.raises(cflow.CflowError, match="ignores"):
@@ -86,7 +86,7 @@ def test_the_shipped_checkpoints_keep_their_wirings():
 
 
 def test_a_specs_identity_is_the_first_releases():
-    text = json.dumps([spec_to_json(tiny(name)) for name in ("standard", "ssm_ternary_moe")])
+    text = json.dumps([tiny(name).identity() for name in ("standard", "ssm_ternary_moe")])
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "6a8d3793f07f54cd"
 
 
@@ -123,7 +123,7 @@ def test_a_knob_that_a_wiring_ignores_is_refused_but_its_files_open(knob):
         with pytest.raises(cflow.CflowError, match=f"ignores {next(iter(knob))}="):
             change()
     stored = as_the_first_release_stored(settings_of(spec) | knob, deaf_in_layers)
-    assert spec_from_json(stored).replace(name="mine").graph == spec.graph
+    assert ModelSpec.from_json(stored).replace(name="mine").graph == spec.graph
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from numba.core import event
 
 import cflow
 from cflow.runtime import precompile
-from cflow.runtime.engine import options_for
+from cflow.runtime.options import options_for
 from cflow.runtime.planner import make_plan
 from cflow.simd.jit import callback
 
@@ -65,7 +65,7 @@ import os
 import psutil
 import cflow
 from cflow.runtime import precompile
-from cflow.runtime.engine import options_for
+from cflow.runtime.options import options_for
 from cflow.runtime.planner import make_plan
 from cflow.simd import cache, compiler, jit
 

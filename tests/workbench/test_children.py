@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import cflow
+from cflow.formats.download import fetch
 from cflow.formats.loading import is_downloaded
-from cflow_lab.session.download import fetch
 from cflow_lab.views.quality.training_process import TrainingProcess
 from slow_hub import slow_hub
 
@@ -30,7 +30,7 @@ def hub(tmp_path):
 
 def children(parent=None):
     found = psutil.Process(parent).children()
-    return [child for child in found if is_running(child) and "cflow_lab." in command(child)]
+    return [child for child in found if is_running(child) and "-m cflow" in command(child)]
 
 
 def command(process):
@@ -134,7 +134,7 @@ def test_a_child_that_is_killed_is_reported(hub):
 
 
 def test_the_child_ends_when_its_parent_dies(hub, tmp_path):
-    program = f"from cflow_lab.session.download import fetch; fetch({hub.repository!r}, int, int)"
+    program = f"from cflow.formats.download import fetch; fetch({hub.repository!r}, int, int)"
     with subprocess.Popen([sys.executable, "-c", program]) as parent:
         try:
             until(hub.stalled.is_set)

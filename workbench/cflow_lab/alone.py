@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from cflow.errors import CflowError, check_choice, check_int, require
+from cflow import CflowError
+from cflow.errors import check_choice, check_int, require
 from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError, require
+from cflow import CflowError
+from cflow.errors import require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow.measure.estimate import Ratio
 from cflow_lab.report import described, html_page

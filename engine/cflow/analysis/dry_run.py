@@ -11,8 +11,8 @@ from cflow.host.machine import Machine
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.plan.plan import Plan
-from cflow.runtime.engine import check_engine_options, options_for
-from cflow.runtime.options import Options
+from cflow.runtime.engine import check_engine_options
+from cflow.runtime.options import Options, options_for
 from cflow.runtime.planner import make_plan
 from cflow.weights.model import Model
 from cflow.weights.random import random_model

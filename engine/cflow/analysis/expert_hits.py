@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cflow.blocks.experts.node import Experts
 from cflow.errors import check_int, check_number, require
 from cflow.fields import Share, check_fields
 from cflow.host.units import size_text
@@ -117,7 +116,7 @@ class Beliefs:
     def check_model(self, graph: Graph) -> None:
         if isinstance(hits := self.hit_rate, ExpertHits):
             chosen: Counter[str] = Counter()
-            for node in experts_nodes(graph):
+            for node in graph.routed_nodes:
                 chosen[node.weights] += node.top_k
             recorded = {bank: len(experts) for bank, experts in hits.routings[0].items()}
             require(
@@ -164,19 +163,15 @@ class HitRates:
     assumptions: tuple[str, ...] = ()
 
 
-def experts_nodes(graph: Graph) -> list[Experts]:
-    return [node for node in graph.nodes if isinstance(node, Experts)]
-
-
 def bank_sizes(graph: Graph) -> dict[str, int]:
     """The number of experts in each bank. A layout would also count layers that are left out."""
-    return {node.weights: node.experts for node in experts_nodes(graph)}
+    return {node.weights: node.experts for node in graph.routed_nodes}
 
 
 def _by_bank(graph: Graph, choices: Choices) -> dict[str, list[int]]:
     """A token's experts by bank, as the cache knows them. Several nodes may share a bank."""
     banks: dict[str, list[int]] = {}
-    for node in experts_nodes(graph):
+    for node in graph.routed_nodes:
         require(node.name in choices, f"The routing does not say what {node.name!r} chose.")
         banks.setdefault(node.weights, []).extend(choices[node.name])
     return banks

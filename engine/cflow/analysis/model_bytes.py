@@ -7,7 +7,6 @@ engine cannot run it, `header_bytes.py` counts the same bytes from the headers o
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from cflow.analysis.expert_hits import experts_nodes
 from cflow.model.graph import Graph
 from cflow.model.nodes import Node
 from cflow.runtime.options import kv_value_bytes
@@ -46,7 +45,7 @@ class ModelBytes(Generic[Size]):
             stored_bytes=layout.size_bytes,
             stored_expert_bytes=layout.bank_bytes,
             weight_bytes=sum(weights for weights, _ in by_node.values()),
-            expert_bytes=sum(by_node[node.name][0] for node in experts_nodes(model.spec.graph)),
+            expert_bytes=sum(by_node[node.name][0] for node in model.spec.graph.routed_nodes),
             kv_cache_bytes=sum(cached for _, cached in by_node.values()),
             by_node=by_node,
         )

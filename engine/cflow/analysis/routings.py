@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cflow.analysis.expert_hits import experts_nodes
 from cflow.blocks.experts.node import Experts
 from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import Machine
@@ -33,7 +32,7 @@ def expert_tasks(tasks: Sequence[Task]) -> list[Task]:
 def routers(graph: Graph) -> list[list[Experts]]:
     """The nodes of each router. Those that divide its choice between them share no expert."""
     groups: dict[object, list[Experts]] = {}
-    for node in experts_nodes(graph):
+    for node in graph.routed_nodes:
         split = node.chosen > node.top_k
         groups.setdefault((node.weights, node.inputs) if split else node.name, []).append(node)
     return list(groups.values())
@@ -55,7 +54,7 @@ def earlier_routings(
     They are drawn backwards in time, until every expert has appeared or the caches are full. An
     LRU cache remembers only a line's latest use, so an expert is listed only at its latest use.
     """
-    nodes = experts_nodes(graph)
+    nodes = graph.routed_nodes
     chosen_bytes: Counter[str] = Counter()
     for task in expert_tasks(plan.tasks):
         chosen_bytes[task.node] += task.weight_bytes
@@ -102,7 +101,7 @@ def typical_routing(
 
 def completed_routing(graph: Graph, given: Routing, otherwise: Routing) -> Routing:
     """The experts that were given, checked, and `otherwise` for the other nodes."""
-    nodes = {node.name: node for node in experts_nodes(graph)}
+    nodes = {node.name: node for node in graph.routed_nodes}
     routing = dict(otherwise)
     for name, chosen in given.items():
         check_choice("A node in routing", name, nodes)
@@ -153,7 +152,7 @@ class ExpertAddresses:
 
     def __init__(self, plan: Plan, graph: Graph) -> None:
         self.plan = plan
-        self._banks = {node.name: node.weights for node in experts_nodes(graph)}
+        self._banks = {node.name: node.weights for node in graph.routed_nodes}
         self._fetches = {t.node: t.fetch for t in plan.tasks if t.fetch and not t.guess}
         frames = frames_for(plan)
         self._cache = ExpertCache(frames) if frames else None

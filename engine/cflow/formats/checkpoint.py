@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from cflow.errors import require
-from cflow.formats.description import VERSION, check_version, describe, interpret
+from cflow.formats.description import VERSION, describe, interpret
 from cflow.formats.tensor_files import TensorFile
-from cflow.host.files import malformed, replacing
+from cflow.host.files import check_version, malformed, replacing
 from cflow.host.limits import require_memory
 from cflow.host.open_file import CheckedSpan, OpenFile
 from cflow.model.nodes import Tensor

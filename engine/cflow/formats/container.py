@@ -15,8 +15,8 @@ import numpy as np
 
 from cflow.blocks.experts.node import Experts
 from cflow.errors import check_choice, check_int, require
-from cflow.formats.description import VERSION, check_version, describe, interpret
-from cflow.host.files import malformed, replacing
+from cflow.formats.description import VERSION, describe, interpret
+from cflow.host.files import check_version, malformed, replacing
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES
 from cflow.host.open_file import SMALL_FILE_BYTES, CheckedSpan, OpenFile, unnamed_file
 from cflow.host.units import size_text

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.fields import check_fields, from_json
-from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
+from cflow.model.spec import ModelSpec
 from cflow.weights.model import RANDOM, REPAIRED, REWIRED, TRAINED, Card, Model
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ VERSION = 3  # of the .cflow, .vflow and checkpoints that we write
 
 def describe(model: Model) -> dict[str, Any]:
     card = dataclasses.asdict(model.stored_card())
-    return describe_spec(model.spec) | {"tokenizer": tokenizer_json(model), "card": card}
+    return model.spec.to_json() | {"tokenizer": tokenizer_json(model), "card": card}
 
 
 def tokenizer_json(model: Model) -> Any:
@@ -27,7 +27,7 @@ def tokenizer_json(model: Model) -> Any:
 
 
 def interpret(header: dict[str, Any]) -> tuple[ModelSpec, Tokenizer | None, Card]:
-    spec = spec_from_json(header)
+    spec = ModelSpec.from_json(header)
     card = from_json(Card, header["card"], "The card")
     check_fields(card, "the card")
     check_choice("The weights' origin", card.origin, (RANDOM, TRAINED, REPAIRED, REWIRED))
@@ -53,12 +53,3 @@ def parse_tokenizer(text: str) -> Tokenizer:
     tokenizer.no_truncation()  # a saved limit would cut prompts short without a word
     tokenizer.no_padding()
     return tokenizer
-
-
-def check_version(found: object, newest: int, what: str) -> None:
-    version = check_int(f"The version of this {what}", found, 1)
-    require(
-        version <= newest,
-        f"This {what} is in format version {version}, which is newer than the {newest} that this "
-        "release reads. Upgrade cflow-lab.",
-    )

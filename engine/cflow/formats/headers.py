@@ -12,7 +12,7 @@ from cflow.formats.gguf.header import Header, StoredTensor
 from cflow.formats.hf.model import CONFIG, INDEX, WEIGHTS, shards_in_index
 from cflow.formats.hub_model import HubFiles, find_on_hub
 from cflow.formats.model_files import is_gguf
-from cflow.formats.places import hub_id_of, locate, model_name
+from cflow.formats.places import locate, model_name
 from cflow.host.files import PathLike, malformed, read_bytes, read_json
 from cflow.host.open_file import OpenFile
 from cflow.hub.ids import HubId
@@ -32,13 +32,6 @@ class Headers(Header):
     format: Literal["gguf", "safetensors"]
     name: str
     generation_config: bytes | None = None  # that file, if the model has one
-
-
-def download_bytes(source: PathLike) -> int:
-    """What `load` would still have to download. It asks the hub, unless the cache has it all."""
-    model = hub_id_of(source)
-    found = find_on_hub(model) if model else None
-    return found.missing_bytes() if isinstance(found, HubFiles) else 0
 
 
 def read_headers(source: PathLike) -> Headers:

@@ -54,6 +54,12 @@ def is_hub_id(source: str) -> bool:
     return hub_id_of(source) is not None
 
 
+def shortest_name(source: str) -> str:
+    """The hub id in a page's address, if that means the same model. Any other name is kept."""
+    short = source.removeprefix("https://huggingface.co/")
+    return short if hub_id_of(short) == hub_id_of(source) else source
+
+
 def is_downloaded(source: str) -> bool:
     """Whether `load` would need no network. That is so for anything that is not a hub id."""
     model = hub_id_of(source)

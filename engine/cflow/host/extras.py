@@ -3,8 +3,11 @@
 A bare `pip` often belongs to another Python: `make lab` starts .venv's without activating it.
 """
 
+import importlib.util
 import shlex
 import sys
+
+from cflow.errors import require
 
 _TORCH = "torch>=2.6"
 # They repeat pyproject.toml's extras, so that the command works outside the project's folder.
@@ -33,3 +36,7 @@ def how_to_install(name: str) -> str:
         commands = [pip_install("--index-url", _CPU_TORCH_INDEX, _TORCH)]
         commands += [pip_install(package) for package in packages if package != _TORCH]
     return f"To install it, run this in a terminal: {' && '.join(commands)}"
+
+
+def require_torch() -> None:
+    require(importlib.util.find_spec("torch"), f"Training needs torch. {how_to_install('torch')}")

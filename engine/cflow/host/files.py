@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cflow.errors import CflowError, brief, require
+from cflow.errors import CflowError, brief, check_int, require
 
 PathLike = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
@@ -272,3 +272,12 @@ def malformed(path: object, what: str) -> Iterator[None]:
     except _DATA_ERRORS as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CflowError(f"{path} is not a valid {what}: {detail}. Get a fresh copy.") from error
+
+
+def check_version(found: object, newest: int, what: str) -> None:
+    version = check_int(f"The version of this {what}", found, 1)
+    require(
+        version <= newest,
+        f"This {what} is in format version {version}, which is newer than the {newest} that this "
+        "release reads. Upgrade cflow-lab.",
+    )

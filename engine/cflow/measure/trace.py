@@ -19,7 +19,8 @@ from cflow.measure.windows import scored_windows
 from cflow.model.graph import Graph
 from cflow.plan.plan import Ref
 from cflow.quants.formats import Floats
-from cflow.runtime.engine import check_engine_options, engine_with, options_for
+from cflow.runtime.engine import check_engine_options, engine_with
+from cflow.runtime.options import options_for
 from cflow.runtime.probabilities import log_probability
 from cflow.runtime.program import Program
 from cflow.text.corpus import Text, names_a_corpus

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from cflow.blocks.embedding.node import Embedding
+from cflow.blocks.experts.node import Experts
 from cflow.blocks.head.node import Head
 from cflow.blocks.kinds import KINDS
 from cflow.errors import CflowError, check_int, require
@@ -56,6 +57,11 @@ class Graph:
         """How each weight is stored. Graphs that agree on this can run the same bytes."""
         groups = (group for node in self.nodes for group in node.groups().values())
         return {part.name: group for group in groups for part in group.parts}
+
+    @cached_property
+    def routed_nodes(self) -> tuple[Experts, ...]:
+        """The nodes in which a router chooses among experts."""
+        return tuple(node for node in self.nodes if isinstance(node, Experts))
 
     @property
     def vocab_size(self) -> int:

@@ -82,6 +82,8 @@ class Node(ABC):
     knobs: ClassVar[tuple[str, ...]] = ()  # the spec's knobs that act on it
     delay_knob: ClassVar[str | None] = None  # the one of those that delays it
     is_routed: ClassVar[bool] = False  # whether a router chooses which weights a token reads
+    is_junction: ClassVar[bool] = False  # whether it only joins values, which takes no time
+    is_cap: ClassVar[bool] = False  # whether the DAG draws it as a part of a block that it follows
     file_stage: ClassVar[int] = 0  # a .vflow stores a group of layers in the order of this number
 
     def __post_init__(self) -> None:
@@ -154,6 +156,14 @@ class Node(ABC):
         """The node's matrices, and whatever else sets it apart, for the DAG's caption."""
         matrices = {role: t.shape for role, t in self.tensors().items() if t.kind == "matrix"}
         return ", ".join(f"{role} {rows}×{columns}" for role, (rows, columns) in matrices.items())
+
+    def statement(self, inputs: str) -> str:
+        """The line of a wiring that makes this node, given the Python for its `inputs`."""
+        inferred = "inputs", "layer", "width" if self.is_junction else "input_width"
+        options = [
+            f"{name}={value!r}" for name, value in vars(self).items() if name not in inferred
+        ]
+        return f"net.{self.kind}({inputs}, {', '.join(options)})"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,6 +76,35 @@ class ModelSpec(Hyperparameters):
         """
         return self.graph.context_within(min(positions, self.trained_context or positions))
 
+    def identity(self) -> dict[str, Any]:
+        """What identifies a spec. Unfinished runs are found by this, so a spec that could be
+        written before must not gain a key."""
+        identity = stored_fields(self, Hyperparameters)
+        identity.pop("trained_context", None)
+        return {"spec": identity, "graph": self.graph.to_json()}
+
+    def to_json(self) -> dict[str, Any]:
+        """What a file says of a spec: its fields, its graph, and its wiring's name if built in."""
+        name = self.wiring_name
+        described = {"spec": stored_fields(self, Hyperparameters), "graph": self.graph.to_json()}
+        return described | ({"wiring": name} if name else {})
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "ModelSpec":
+        """The spec that `to_json` described. The stored graph is the truth. The file's wiring is
+        used only if it still gives that graph, and then the model's delays can be changed."""
+        graph = Graph.from_json(data["graph"])
+        settings = settings_of(Hyperparameters(**data["spec"]))
+        require(settings["vocab_size"] == graph.vocab_size, "The spec and the graph disagree.")
+        stored = ModelSpec(**settings, wiring=StoredGraph(graph, settings))
+        name = data.get("wiring") or wiring_of_unnamed(stored, graph)
+        if name in wirings.BUILT_IN:
+            with suppress(CflowError):
+                spec = ModelSpec(**settings, wiring=wirings.BUILT_IN[name])
+                if spec.graph == graph:
+                    return spec
+        return stored
+
     def __repr__(self) -> str:
         defaults = {f.name: f.default for f in fields(self)}
         shown = [f"{k}={v!r}" for k, v in settings_of(self).items() if v != defaults[k]]
@@ -84,7 +113,7 @@ class ModelSpec(Hyperparameters):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the graph as data. It may have no way to import the wiring."""
-        return spec_from_json, (describe_spec(self),)
+        return ModelSpec.from_json, (self.to_json(),)
 
 
 @dataclass(frozen=True)
@@ -124,34 +153,3 @@ def check_spec(spec: object) -> None:
         isinstance(spec, ModelSpec),
         f"Expected a ModelSpec, not {type(spec).__name__}. Use cflow.preset(...) or model.spec.",
     )
-
-
-def spec_to_json(spec: ModelSpec) -> dict[str, Any]:
-    """What identifies a spec. Unfinished runs are found by this, so a spec that could be written
-    before must not gain a key."""
-    identity = stored_fields(spec, Hyperparameters)
-    identity.pop("trained_context", None)
-    return {"spec": identity, "graph": spec.graph.to_json()}
-
-
-def describe_spec(spec: ModelSpec) -> dict[str, Any]:
-    """What a file says of a spec: its fields, its graph, and its wiring's name if built in."""
-    name = spec.wiring_name
-    described = {"spec": stored_fields(spec, Hyperparameters), "graph": spec.graph.to_json()}
-    return described | ({"wiring": name} if name else {})
-
-
-def spec_from_json(data: dict[str, Any]) -> ModelSpec:
-    """The stored graph is the truth. The file's wiring is used only if it still gives that graph,
-    and then the model's delays can be changed."""
-    graph = Graph.from_json(data["graph"])
-    settings = settings_of(Hyperparameters(**data["spec"]))
-    require(settings["vocab_size"] == graph.vocab_size, "The spec and the graph disagree.")
-    stored = ModelSpec(**settings, wiring=StoredGraph(graph, settings))
-    name = data.get("wiring") or wiring_of_unnamed(stored, graph)
-    if name in wirings.BUILT_IN:
-        with suppress(CflowError):
-            spec = ModelSpec(**settings, wiring=wirings.BUILT_IN[name])
-            if spec.graph == graph:
-                return spec
-    return stored

@@ -17,23 +17,15 @@ from cflow.runtime.draft.speculation import Draft, Speculator
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
-from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS, Options
+from cflow.runtime.options import OPTIONS, Options, options_for
 from cflow.runtime.reply import Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.text.prompts import Messages, Prompt, prompt_ids
-from cflow.weights.model import Model, check_model
+from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
 ENGINE_OPTIONS = (*OPTIONS, "progress")
-
-
-def options_for(model: Model, **given: Any) -> Options:
-    check_model(model)
-    if given.get("context") is None:
-        given["context"] = model.spec.context_within(DEFAULT_CONTEXT)
-    stored = model.layout()
-    return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
 
 
 class Engine:

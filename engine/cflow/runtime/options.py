@@ -10,6 +10,7 @@ from typing import Any
 from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
 from cflow.host.limits import usable_cores
 from cflow.simd.jit import instruction_set, target_features
+from cflow.weights.model import Model, check_model
 from cflow.weights.tiles import Tile, check_tile
 
 ACTIVATIONS = ("int8", "f32")
@@ -172,3 +173,11 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}
+
+
+def options_for(model: Model, **given: Any) -> Options:
+    check_model(model)
+    if given.get("context") is None:
+        given["context"] = model.spec.context_within(DEFAULT_CONTEXT)
+    stored = model.layout()
+    return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)

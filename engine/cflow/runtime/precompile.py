@@ -16,14 +16,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from cflow.errors import CflowError
 from cflow.host import processes
 from cflow.host.limits import room_bytes, usable_cores
 from cflow.model.graph import Graph
 from cflow.plan.plan import Plan
 from cflow.runtime import interpreter
+from cflow.runtime.options import options_for
 from cflow.runtime.planner import make_plan
+from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.simd import cache
 from cflow.simd.jit import Kernel, callback, compile_unless_claimed, needs_compiling, symbol_of
+from cflow.weights.model import Model
 
 _CHILD_BYTES = 300_000_000
 _KERNELS_EACH = 3  # a child needs as long to start as this many small kernels take to compile
@@ -34,6 +38,24 @@ def kernels_of(plan: Plan) -> list[Kernel]:
     tasks = [task.kernel for task in plan.tasks]
     workers: list[Kernel] = [interpreter.serve, interpreter.add_to]
     return list(dict.fromkeys([interpreter.run, *tasks, *plan.kernels, *workers]))
+
+
+def planned_kernels(model: Model, options: dict[str, Any]) -> list[Kernel]:
+    """The kernels for one token and for a prompt, or none if the engine would refuse."""
+    kernels = []
+    with suppress(CflowError):
+        resolved = options_for(model, **options)
+        layout = model.layout(resolved.tile)
+        for tokens in (1, PROMPT_TOKENS):
+            kernels += kernels_of(make_plan(model.spec.graph, layout, resolved, tokens))
+    return kernels
+
+
+def instrument_kernels() -> list[Kernel]:
+    """The kernels that no plan names, but that a timeline and a memory roof need."""
+    from cflow.kernels.probes import read_memory
+
+    return [interpreter.ticks, read_memory]
 
 
 def warm(kernels: Iterable[Kernel]) -> Iterator[None]:

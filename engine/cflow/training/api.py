@@ -1,7 +1,6 @@
 """`cflow.train`: checks its arguments, reads the corpus, and only then imports torch."""
 
 import dataclasses
-import importlib.util
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from cflow.errors import check_callback, check_int, require
 from cflow.formats.loading import load
-from cflow.host.extras import how_to_install
+from cflow.host.extras import require_torch
 from cflow.host.files import PathLike, as_path, check_writable
 from cflow.model.spec import ModelSpec
 from cflow.text.corpus import read_documents
@@ -20,10 +19,6 @@ from cflow.training.settings import FINE_TUNING, SplitCorpus, TrainingSettings, 
 from cflow.weights.model import Model
 
 _HELD_OUT = 0.03
-
-
-def require_torch() -> None:
-    require(importlib.util.find_spec("torch"), f"Training needs torch. {how_to_install('torch')}")
 
 
 def train(

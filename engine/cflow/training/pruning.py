@@ -11,6 +11,7 @@ from cflow.analysis.model_bytes import node_bytes
 from cflow.blocks.dense.node import FeedForward
 from cflow.blocks.experts.node import Experts
 from cflow.errors import check_callback, check_choice, check_int, require
+from cflow.host.extras import require_torch
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
@@ -19,7 +20,6 @@ from cflow.model.nodes import Tensor
 from cflow.model.spec import StoredGraph
 from cflow.quants.formats import BLOCK, Blocks, Floats
 from cflow.text.corpus import Text
-from cflow.training.api import require_torch
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress, Quantised, Source, quant_for

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow_lab.cli import (
     demo,
     evaluation,

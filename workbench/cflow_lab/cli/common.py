@@ -5,15 +5,13 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
-from cflow import ModelSpec
-from cflow.errors import CflowError
+from cflow import CflowError, Model, ModelSpec
 from cflow.formats.loading import model_named
 from cflow.host.units import parse_size
 from cflow.model.hyperparameters import MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
-from cflow.weights.model import Model
 from cflow.weights.tiles import ROW_MAJOR, Tile
 from cflow_lab.session import layers
 from cflow_lab.session.tile_size import typed_tile

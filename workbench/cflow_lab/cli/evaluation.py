@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import cflow
+from cflow import Model
 from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.model.hyperparameters import MODEL_KNOBS, PER_LAYER_KNOBS
 from cflow.quants.formats import QUANTS
-from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,

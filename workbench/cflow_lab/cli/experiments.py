@@ -9,7 +9,8 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import cflow
-from cflow.errors import CflowError, require
+from cflow import CflowError
+from cflow.errors import require
 from cflow.host.extras import how_to_install
 from cflow.host.files import as_path
 from cflow.measure.ratios import change

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 import cflow
-from cflow.analysis import GUESS_RATE, Fit, about_engine
+from cflow.analysis.expert_hits import GUESS_RATE
+from cflow.analysis.placement import Fit, about_engine
 from cflow.errors import require
 from cflow.host.data_sheet import DataSheet
 from cflow.host.units import GIB

@@ -9,11 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 import cflow
-from cflow.errors import CflowError, require
+from cflow import CflowError, Model, Token
+from cflow.errors import require
 from cflow.runtime.draft.speculation import Draft
 from cflow.runtime.reply import Reply
-from cflow.runtime.token import Token
-from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     Arguments,
     add_engine_flags,

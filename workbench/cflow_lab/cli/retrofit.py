@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import cflow
+from cflow import Model
 from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.formats.saving import check_target
@@ -11,7 +12,6 @@ from cflow.host.units import MIB
 from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import per_layer
 from cflow.text.corpus import documents_of
-from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from cflow.errors import require
-from cflow.formats.container import MAGIC
 from cflow.host.files import as_path, check_writable
 from cflow_lab.cli.common import Arguments
 
@@ -13,7 +12,10 @@ _INPUTS = (
     *("model", "preset", "reference", "teacher", "machine"),
     *("text", "corpus", "validation", "calibrate", "held_out"),
 )
-_MODEL_ENDINGS = (*MAGIC, ".safetensors", ".gguf", ".json", ".jinja", ".model", "merges.txt")
+_MODEL_ENDINGS = (
+    *(".cflow", ".vflow", ".safetensors", ".gguf"),
+    *(".json", ".jinja", ".model", "merges.txt"),
+)
 
 
 def check_output(given: Arguments, name: str) -> Path:

@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 import cflow
+from cflow import Model
 from cflow.errors import require
 from cflow.formats.loading import is_config, spec_named
 from cflow.host.files import as_path
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.training.settings import FINE_TUNING, TrainingSettings, TrainingStep
-from cflow.weights.model import Model
 from cflow_lab.cli.common import (
     TEXT_HELP,
     Arguments,

@@ -8,7 +8,8 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from cflow.errors import CflowError, brief
+from cflow import CflowError
+from cflow.errors import brief
 
 WRONG, CLOSE, UNCLEAR = "That is not it.", "That is close.", "That cannot be marked yet."
 

@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cflow.errors import CflowError, check_number, require
+from cflow import CflowError
+from cflow.errors import check_number, require
 from cflow.host.files import malformed, read_json
 from cflow.host.machine import Machine, Speeds, machine_from_json
 from cflow.measure.machine.cliffs import Cliff, Sweep

@@ -7,7 +7,8 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
-from cflow.errors import CflowError, brief, check_choice, require
+from cflow import CflowError
+from cflow.errors import brief, check_choice, require
 from cflow_lab.course.answers import CLOSE, WRONG, NotRightError, plain_words, read_number
 
 _LEAST_DIGITS, _MOST_DIGITS = 2, 3  # the significant digits of a rounded answer that count

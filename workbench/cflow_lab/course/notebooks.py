@@ -17,7 +17,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cflow.errors import CflowError, require
+from cflow import CflowError
+from cflow.errors import require
 from cflow.host.files import bundled_folder, malformed, read_json, replacing
 
 EDITIONS = Path(__file__).with_name("editions.json")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cflow.analysis import CachePoint
+from cflow.analysis.expert_hits import CachePoint
 from cflow.studies.recorded import recorded
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart

@@ -8,14 +8,12 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from cflow.analysis import Traffic
-from cflow.blocks.norm.node import Norm
-from cflow.blocks.sum.node import Sum
+from cflow import ModelSpec
+from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import LANES, Mixer, Node
-from cflow.model.spec import ModelSpec
 from cflow_lab.drawing import dag_marks
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.colours import GREY, RED, colour, ink_on
@@ -36,7 +34,7 @@ def steps_of(graph: Graph) -> dict[str, int]:
     taken: set[tuple[str, int]] = set()
     for node in graph.nodes:
         step = max((steps[name] for name in node.inputs), default=-1)
-        if not isinstance(node, Sum) and _owner(graph, node) is node:
+        if not node.is_junction and _owner(graph, node) is node:
             step += 1
             while (node.lane, step) in taken:  # a lane has room for one block in a step
                 step += 1
@@ -136,7 +134,7 @@ def _lane_heights(graph: Graph) -> dict[str, int]:
 
 def _owner(graph: Graph, node: Node) -> Node:
     """For the norm of a block's output, as in Gemma, that block. For any other node, itself."""
-    if isinstance(node, Norm) and (source := graph[node.inputs[0]]).lane != "stream":
+    if node.is_cap and (source := graph[node.inputs[0]]).lane != "stream":
         return source
     return node
 
@@ -145,12 +143,12 @@ def _places(
     graph: Graph, steps: dict[str, int], step_width: float, lanes: dict[str, int]
 ) -> dict[str, tuple[float, float]]:
     """A block stands in the middle of its step, and the sums that follow it at the step's end."""
-    sums = Counter(steps[node.name] for node in graph.nodes if isinstance(node, Sum))
+    sums = Counter(steps[node.name] for node in graph.nodes if node.is_junction)
     seen: Counter[int] = Counter()
     places = {}
     for node in graph.nodes:
         step, within = steps[node.name], 0.5
-        if isinstance(node, Sum):
+        if node.is_junction:
             seen[step] += 1
             within = 1 - 0.7 * (sums[step] - seen[step]) / (sums[step] + 1)
         owner = _owner(graph, node)
@@ -198,7 +196,7 @@ class _Drawing:
     def node(self, number: int, node: Node, selected: bool) -> str:
         x, y = self.places[node.name]
         on_path = node.name in self.critical_path
-        if isinstance(node, Sum):
+        if node.is_junction:
             look = f'r="{3 * self._scale:.1f}" fill="{RED if on_path else GREY}"'
             shape = f'<circle cx="{x:.1f}" cy="{y}" {look}/>'
             words, focus = f"{node.name} = {node.summary()}", ""

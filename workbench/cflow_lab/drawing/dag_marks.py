@@ -1,10 +1,8 @@
 """What the DAG adds when its layers differ: badges on delayed blocks, and gaps for lost layers."""
 
-from cflow.blocks.experts.node import Experts
-from cflow.blocks.sum.node import Sum
+from cflow import ModelSpec
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import Node
-from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.markup import CENTRED, hover_title, text_at
 from cflow_lab.session.layers import named_layers, runs_of
 
@@ -17,7 +15,9 @@ def uneven_delay(node: Node, spec: ModelSpec) -> int:
     if not isinstance(delays, tuple):
         return 0
     on_time = per_layer(spec, "on_time_experts")[node.layer]
-    is_on_time = isinstance(node, Experts) and node.stronger + node.top_k <= on_time
+    is_on_time = node in [
+        one for one in spec.graph.routed_nodes if one.stronger + one.top_k <= on_time
+    ]
     return 0 if is_on_time else int(delays[node.layer])
 
 
@@ -37,7 +37,7 @@ def gaps(spec: ModelSpec, places: dict[str, tuple[float, float]]) -> list[str]:
     """A cross on the residual stream wherever it passes layers by."""
     crosses = []
     for run in runs_of(spec.skip_layers):
-        sums = [n.name for n in spec.graph.nodes if isinstance(n, Sum) and n.layer in run]
+        sums = [n.name for n in spec.graph.nodes if n.is_junction and n.layer in run]
         if not sums:
             continue
         x, y = places[sums[0]]

@@ -9,7 +9,7 @@ from typing import Any
 
 from plotly.graph_objects import Figure
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.charts import LEGEND, TEMPLATE, Chart, plain
 from cflow_lab.drawing.markup import rect, text_at

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cflow.analysis import ModelBytes
+from cflow.analysis.model_bytes import ModelBytes
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
 from cflow_lab.session.drafting import OFF
 from cflow_lab.session.layers import per_layer_change

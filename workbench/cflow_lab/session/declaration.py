@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cflow_lab.session.layers import layers_text, per_layer_text
 
 if TYPE_CHECKING:
-    from cflow.model.spec import ModelSpec
+    from cflow import ModelSpec
     from cflow_lab.session.subject import Subject
 
 Obstacle = tuple[Callable[["Subject"], object], str]  # when a setting does not apply, and why

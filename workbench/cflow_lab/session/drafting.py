@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cflow.runtime.generation import Token
+from cflow import Token
 
 OFF, LOOKUP, DRAFT_MODEL = "off", "lookup", "model"
 DRAFT_CHECKPOINT = "arch3"  # it has no experts, and the tokenizer of every shipped model

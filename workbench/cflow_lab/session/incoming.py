@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable
 from enum import Enum, auto
 
-from cflow.formats.headers import download_bytes
+from cflow.formats.download import download_bytes, fetch
 from cflow.formats.loading import is_hub_id
-from cflow_lab.session.download import fetch
 from cflow_lab.session.jobs import Job, Runner
 from cflow_lab.session.settings import Settings
 

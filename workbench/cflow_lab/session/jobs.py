@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from cflow.errors import CflowError
+from cflow import CflowError
 
 THREAD_PREFIX = "cflow-lab-"
 EXITING = threading.Event()

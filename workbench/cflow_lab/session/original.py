@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Self
 
 import cflow
-from cflow.errors import CflowError
+from cflow import CflowError, Model, ModelSpec
 from cflow.formats.loading import is_downloaded
 from cflow.host.files import as_path, malformed, read_json, replacing
-from cflow.model.spec import ModelSpec
-from cflow.weights.model import Model
 from cflow_lab.session.configuration import Configuration, short_name
 from cflow_lab.session.rounding import STORED, rounding_for
 from cflow_lab.session.shelf import Shelf, file_version

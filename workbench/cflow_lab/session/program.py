@@ -3,12 +3,8 @@
 import dataclasses
 from typing import Any
 
-from cflow.blocks.embedding.node import Embedding
-from cflow.blocks.head.node import Head
-from cflow.blocks.sum.node import Sum
+from cflow import ModelSpec
 from cflow.model.hyperparameters import settings_of
-from cflow.model.nodes import Node
-from cflow.model.spec import ModelSpec
 from cflow_lab.session.drafting import DRAFT_CHECKPOINT, LOOKUP
 from cflow_lab.session.rounding import USUAL_QUANT
 from cflow_lab.session.subject import Subject
@@ -65,7 +61,8 @@ def wiring_source(spec: ModelSpec) -> str:
     for node in spec.graph.nodes:
         lines += ["    next(layers)"] * (node.layer - layer)
         layer = max(layer, node.layer)
-        lines.append(f"    {_node_source(node)}")
+        inputs = ", ".join(call("v", name) for name in node.inputs)
+        lines.append(f"    {node.statement(inputs)}")
     return "\n".join(lines) + "\n"
 
 
@@ -84,14 +81,3 @@ def spec_source(spec: ModelSpec) -> str:
     settings = settings_of(spec) | knobs_written_out(spec)
     fields = [f"{k}={v!r}" for k, v in settings.items() if v != defaults[k]]
     return f"{wiring_source(spec)}\nspec = cflow.ModelSpec({', '.join(fields)}, wiring=wiring)"
-
-
-def _node_source(node: Node) -> str:
-    inputs = ", ".join(call("v", name) for name in node.inputs)
-    if isinstance(node, Embedding):
-        return "net.embedding()"
-    if isinstance(node, Head):
-        return f"return net.head({inputs})"
-    given = {"inputs", "layer", "width" if isinstance(node, Sum) else "input_width"}
-    options = [f"{name}={value!r}" for name, value in vars(node).items() if name not in given]
-    return f"net.{node.kind}({inputs}, {', '.join(options)})"

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import cflow
-from cflow.analysis import Misses
+from cflow import Model
+from cflow.analysis.misses import Misses
 from cflow.measure.machine.this_machine import MachineReport
 from cflow.measure.perplexity import Perplexity
 from cflow.measure.timeline import Timeline
-from cflow.weights.model import Model
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import timer_for

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from cflow.host.machine import machine
+from cflow import machine
 from cflow.measure.estimate import Ratio
 from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.timeline import Timeline

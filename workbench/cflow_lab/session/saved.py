@@ -6,12 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import cflow
-from cflow.errors import CflowError, require
-from cflow.formats.description import check_version
+from cflow import CflowError, Model, ModelSpec
+from cflow.errors import require
 from cflow.formats.loading import is_downloaded
-from cflow.host.files import PathLike, as_path, malformed, read_json
-from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
-from cflow.weights.model import Model
+from cflow.host.files import PathLike, as_path, check_version, malformed, read_json
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import OWN, Own, Shelf
 from cflow_lab.session.wiring import SPEC_KNOBS
@@ -64,7 +62,7 @@ def _describe(own: Own, settings: Settings) -> dict[str, Any]:
         spec = spec.replace(**settings.changes_to(spec))
     trained = isinstance(own, Model) and not own.is_random
     source = own.source if isinstance(own, Model) else ""
-    described = describe_spec(spec) | {"trained": trained, "source": source}
+    described = spec.to_json() | {"trained": trained, "source": source}
     if isinstance(own, Model) and source:
         described["rounding"] = own.rounding
     return dict(json.loads(json.dumps(described)))  # as it will be when it is read back
@@ -76,7 +74,7 @@ def _restore(described: dict[str, Any], settings: Settings, shelf: Shelf) -> tup
         ours = _describe(own, settings)
         if all(ours.get(key) == value for key, value in described.items() if key != "wiring"):
             return name, ""
-    spec = spec_from_json(described)
+    spec = ModelSpec.from_json(described)
     if described["source"]:
         knobs = {knob: getattr(spec, knob) for knob in SPEC_KNOBS}
         rounding = described.get("rounding", {})

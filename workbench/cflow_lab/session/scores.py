@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cflow.analysis import Misses
+from cflow.analysis.misses import Misses
 from cflow.measure.perplexity import Perplexity
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import Speed

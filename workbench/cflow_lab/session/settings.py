@@ -12,14 +12,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from cflow import ModelSpec
 from cflow.errors import check_choice, check_int, require
 from cflow.fields import Count, Meta, NonNegativeFloat, Share, check_fields
-from cflow.formats.loading import names_a_gguf
-from cflow.formats.places import hub_id_of
+from cflow.formats.loading import names_a_gguf, shortest_name
 from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, per_layer
 from cflow.model.presets import PRESETS, SIZES
-from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import ACTIVATIONS, MAX_LOOKAHEAD, MAX_THREADS, SCHEDULES, STORAGES
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
@@ -356,5 +355,4 @@ def as_pasted(text: str) -> str:
     text = text.strip()
     while len(text) > 1 and text[0] in "\"'`“‘" and text[-1] in "\"'`”’":
         text = text[1:-1].strip()
-    short = text.removeprefix("https://huggingface.co/")
-    return short if hub_id_of(short) == hub_id_of(text) else text
+    return shortest_name(text)

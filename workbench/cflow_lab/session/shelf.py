@@ -6,13 +6,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cflow
-from cflow.errors import CflowError, noted_warnings, require
+from cflow import CflowError, Model, ModelSpec
+from cflow.errors import noted_warnings, require
 from cflow.formats.loading import is_config
 from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
-from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
-from cflow.weights.model import Model
 from cflow.weights.timing_models import QuickRandom
 from cflow_lab.session.program import Name, call, knobs_written_out, spec_source, wiring_source
 from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for

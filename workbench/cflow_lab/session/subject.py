@@ -7,15 +7,15 @@ from functools import cache, cached_property
 from typing import Any, Literal
 
 import cflow
-from cflow.analysis import ModelBytes, Traffic
-from cflow.errors import CflowError, check_int, require
+from cflow import CflowError, Engine, Model, ModelSpec
+from cflow.analysis.model_bytes import ModelBytes
+from cflow.analysis.traffic import Traffic
+from cflow.errors import check_int, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
-from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.engine import Engine, options_for
+from cflow.runtime.options import options_for
 from cflow.weights.layout import Layout
-from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import tile_blocks
 from cflow_lab.session.configuration import Configuration
@@ -198,7 +198,10 @@ class Subject:
 
     @cached_property
     def sizes(self) -> ModelBytes[int]:
-        return ModelBytes.of(self.model, self.layout, self.settings.position)
+        return self.sizes_at(self.settings.position)
+
+    def sizes_at(self, position: int) -> ModelBytes:
+        return ModelBytes.of(self.model, self.layout, position)
 
     @property
     def engine_options(self) -> dict[str, Any]:

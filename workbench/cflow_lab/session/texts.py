@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from cflow.errors import CflowError, require
+from cflow import CflowError
+from cflow.errors import require
 from cflow.host.files import bundled_folder
 from cflow.text.corpus import Text, check_unicode, documents_of, read_documents
 from cflow_lab.session.subject import Subject

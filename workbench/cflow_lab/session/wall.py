@@ -11,11 +11,8 @@ import statistics
 import time
 from typing import Any
 
-from cflow.host.machine import machine
-from cflow.model.presets import preset
-from cflow.model.spec import ModelSpec
+from cflow import Model, ModelSpec, machine, preset
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.weights.model import Model
 from cflow.weights.timing_models import QuickRandom
 
 WALL = "wall"
@@ -58,8 +55,8 @@ def _within(value: float, limits: tuple[float, float]) -> float:
 
 def balanced_disk(model: Model, expert_bytes: int) -> float:
     """The GB/s at which reading a token's experts takes as long as computing it on one thread."""
+    from cflow import Engine
     from cflow.measure.steps import StepTimer
-    from cflow.runtime.engine import Engine
 
     source = model.weights.source
     if isinstance(source, QuickRandom):

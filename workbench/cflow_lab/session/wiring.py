@@ -1,6 +1,6 @@
 """Which settings rewire a model, and which reading of the paper a model follows."""
 
-from cflow.model.spec import ModelSpec
+from cflow import ModelSpec
 
 DELAYS = ("dense_delay", "expert_delay")
 SPEC_KNOBS = (*DELAYS, "routing", "top_k", "on_time_experts", "skip_layers")  # fields of a spec

@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.drawing.markup import escape, small
 from cflow_lab.session.configuration import TEXT_SETTINGS, Configuration

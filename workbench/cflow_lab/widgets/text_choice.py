@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow_lab.drawing.markup import notice
 from cflow_lab.session.session import Session
 from cflow_lab.session.texts import Corpus, bundled

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError, require
+from cflow import CflowError
+from cflow.errors import require
 from cflow.host.files import PathLike, as_path, replacing
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Chart

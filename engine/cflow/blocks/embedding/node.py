@@ -55,3 +55,6 @@ class Embedding(Node):
     def summary(self) -> str:
         learned = f"; it adds a learned vector for each of {self.positions:,} positions"
         return super().summary() + (learned if self.positions else "")
+
+    def statement(self, inputs: str) -> str:
+        return "net.embedding()"

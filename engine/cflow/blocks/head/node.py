@@ -28,3 +28,6 @@ class Head(Block):
     def tensors(self) -> dict[str, Tensor]:
         table = Tensor(self.table, (self.width, self.input_width), "matrix")
         return super().tensors() | {"table": table}
+
+    def statement(self, inputs: str) -> str:
+        return f"return net.head({inputs})"

@@ -12,6 +12,7 @@ class Norm(Block):
     """A norm and nothing else, such as one after a block or on the residual stream."""
 
     kind, title, purpose = "norm", "norm", "rescales a vector"
+    is_cap = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,6 +20,7 @@ class Sum(Node):
     factors: tuple[Factor, ...] | None = added_later(None)  # None: all are 1
 
     kind, title, purpose = "sum", "sum", "adds to the residual stream"
+    is_junction = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

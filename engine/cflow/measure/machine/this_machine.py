@@ -47,6 +47,10 @@ class MachineReport:
     disk: DiskSpeed | None
     unmeasured: dict[str, str] = field(default_factory=dict)  # a field of Speeds -> why
 
+    def speed_near(self, size_bytes: float) -> float:
+        """One core's GB/s at the working set of the sweep that is nearest to that size."""
+        return speed_near(self.sweep, size_bytes)
+
     def __repr__(self) -> str:
         computer, speeds = self.machine, self.machine.speeds
         assert speeds

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from cflow.blocks.dense.node import FeedForward
 from cflow.formats.loading import load
+from cflow.host.extras import require_torch
 from cflow.host.units import MIB
 from cflow.measure.estimate import Ratio
 from cflow.measure.perplexity import Perplexity, perplexity
@@ -17,7 +18,6 @@ from cflow.measure.workload import Workload
 from cflow.studies.lab import Lab
 from cflow.studies.rules import verdict
 from cflow.studies.scorecard import SIMULATED, Claim, Figure, Plot, figure
-from cflow.training.api import require_torch
 from cflow.training.pruning import default_budget, feed_forward_bytes, prune
 from cflow.weights.model import Model
 

@@ -21,7 +21,7 @@ from cflow.host.files import PathLike, as_path
 from cflow.host.machine import machine
 from cflow.hub.ids import HubId
 from cflow.model.nodes import Tensor
-from cflow.model.spec import ModelSpec, describe_spec
+from cflow.model.spec import ModelSpec
 from cflow.studies.sweeps.grid import Base, InMemory
 from cflow.text.corpus import read_documents
 from cflow.training.sampled import SAMPLED, sampled_corpus
@@ -58,7 +58,7 @@ def fingerprints(base: Base, points: Points, measure: str) -> dict[str, str]:
 def fingerprint_in_memory(base: InMemory) -> str:
     """A hash of the base itself, since a Model's file may have been replaced after loading."""
     if isinstance(base, ModelSpec):
-        return hash_of(describe_spec(base))
+        return hash_of(base.to_json())
     tensors = base.trained_graph.tensors | base.spec.graph.tensors  # with skipped layers'
     digest = hashlib.sha256()
     for part in _weights(base.weights.source, list(tensors.values())):

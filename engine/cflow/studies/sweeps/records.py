@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import CflowError, require
-from cflow.formats.description import check_version
-from cflow.host.files import PathLike, as_path, malformed, read_text, replacing
+from cflow.host.files import PathLike, as_path, check_version, malformed, read_text, replacing
 from cflow.model.graph import Graph
 from cflow.studies.sweeps.fingerprints import require_unchanged, used_by
 

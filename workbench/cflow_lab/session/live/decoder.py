@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow.measure.compare import time_block
 from cflow.measure.timeline import Timeline
 from cflow_lab.session.jobs import Job

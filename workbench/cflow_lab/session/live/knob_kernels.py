@@ -4,16 +4,9 @@ An engine compiles only the kernels that its plan names. Row-major has its own, 
 """
 
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from typing import Any
 
-from cflow.errors import CflowError
-from cflow.runtime.engine import options_for
-from cflow.runtime.planner import make_plan
-from cflow.runtime.precompile import kernels_of, warm
-from cflow.runtime.step_size import PROMPT_TOKENS
-from cflow.simd.jit import Kernel
-from cflow.weights.model import Model
+from cflow.runtime.precompile import planned_kernels, warm
 from cflow.weights.tiles import ROW_MAJOR
 from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.settings import Settings
@@ -26,17 +19,6 @@ _OPTION_MOVES: tuple[dict[str, Any], ...] = (
     {"tile": Settings().tile, "threads": 2},
     {"tile": (8, 32), "threads": 3, "schedule": "barrier"},
 )
-
-
-def planned_kernels(model: Model, options: dict[str, Any]) -> list[Kernel]:
-    """The kernels for one token and for a prompt, or none if the engine would refuse."""
-    kernels = []
-    with suppress(CflowError):
-        resolved = options_for(model, **options)
-        layout = model.layout(resolved.tile)
-        for tokens in (1, PROMPT_TOKENS):
-            kernels += kernels_of(make_plan(model.spec.graph, layout, resolved, tokens))
-    return kernels
 
 
 def warm_knobs(subject: Subject) -> Iterator[None]:

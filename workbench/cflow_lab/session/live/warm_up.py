@@ -46,10 +46,8 @@ def _work(server_id: int) -> None:
 
 def _compile_first_screens() -> None:
     """Compile in the order of use. Plans need no weights, and a tiny model does for the rest."""
-    from cflow.kernels.probes import read_memory
-    from cflow.runtime.interpreter import ticks
-    from cflow.runtime.precompile import warm
-    from cflow_lab.session.live.knob_kernels import planned_kernels, warm_knobs
+    from cflow.runtime.precompile import instrument_kernels, planned_kernels, warm
+    from cflow_lab.session.live.knob_kernels import warm_knobs
     from cflow_lab.session.scenarios import FIRST_SCENARIO, NO_SCENARIO, SCENARIOS
     from cflow_lab.session.settings import Settings
     from cflow_lab.session.shelf import Shelf
@@ -58,7 +56,7 @@ def _compile_first_screens() -> None:
     subjects = [Shelf().subject(Settings(**scenario.settings)) for scenario in scenarios]
     for subject in subjects:
         options = subject.engine_options
-        list(warm([*planned_kernels(subject.model, options), ticks, read_memory]))
+        list(warm([*planned_kernels(subject.model, options), *instrument_kernels()]))
         tiny = cflow.random_model(cflow.preset("standard", size="tiny"), quant=subject.main_quant)
         cflow.Engine(tiny, **options).close()  # makes random weights, and rounds them
         cflow.misses(tiny, **options)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 import cflow
-from cflow.analysis import kv_cache_bytes
 from cflow.errors import require
 from cflow.measure.steps import use_every_size_of_step
 from cflow.measure.timer import Lap, time_tokens
@@ -76,11 +75,11 @@ class WritingTimer:
         subject = self._subject
         if not subject.draft:
             return None
-        position, quant = len(self._prompt) + len(self._text) // 2, subject.model.quant
+        position = len(self._prompt) + len(self._text) // 2
         return Drafting(
             self._tokens / self._steps,
             self._accepted / self._tokens,
-            sum(kv_cache_bytes(node, position, quant) for node in subject.graph.nodes),
+            subject.sizes_at(position).kv_cache_bytes,
             tuple(self._text),
         )
 

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import numpy as np
 import traitlets
 
-from cflow.analysis import CacheContents, walk_l1
+from cflow.analysis.cache_walk import CacheContents, walk_l1
 from cflow.quants.formats import BLOCK
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide

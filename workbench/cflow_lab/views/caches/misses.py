@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis import Misses
+from cflow.analysis.misses import Misses
 from cflow.measure.counters import Counters
 from cflow.weights.tiles import ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import Answer, Row

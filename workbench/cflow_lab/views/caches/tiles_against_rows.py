@@ -3,7 +3,7 @@
 from typing import Any
 
 import cflow
-from cflow.analysis import Misses
+from cflow.analysis.misses import Misses
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.model.graph import Graph

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 import cflow
-from cflow.analysis import Traffic
+from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow_lab.drawing.answer import Answer

@@ -5,9 +5,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.analysis import kernel_name
 from cflow.host.units import KIB, size_text
-from cflow.measure.machine.cliffs import Cliff, speed_near
+from cflow.measure.machine.cliffs import Cliff
 from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow.quants.formats import QUANTS
 from cflow_lab.drawing.answer import Answer, Row
@@ -28,6 +27,7 @@ _KERNEL_BYTES = 200 * KIB  # about the size of the matrix on which each kernel i
 _MARGIN, _HEADROOM = 1.3, 3  # as factors: the formats' names go above the flat roofs
 _INTENSITY_TICKS = [(2.0**power, f"{2.0**power:g}") for power in range(-2, 12)]
 _SPEED_TICKS = [(at, f"{at:,g}") for power in range(-2, 5) for at in (10.0**power, 3 * 10.0**power)]
+_USUAL_KERNEL = "q4_0 × int8"  # by its name in a machine's speeds
 _LIVE = "the current settings"
 
 
@@ -109,7 +109,7 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
     roofs = {"int8 roof": (report.int8_gops, BLUE), "f32 roof": (report.f32_gops, ORANGE)}
     highest = max(report.int8_gops, report.f32_gops)
     widest = max(2 * highest / memory, 32)
-    cache = speed_near(report.sweep, _KERNEL_BYTES)
+    cache = report.speed_near(_KERNEL_BYTES)
     series = [
         Series("RAM roof", _slope(memory, highest), PURPLE),
         Series("cache roof", _slope(cache, highest), GREY, "dashed"),
@@ -121,17 +121,18 @@ def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> An
         rows.append(_row(_LIVE, _intensity(live[0]), live[1]))
         series.append(Series(_LIVE, [_point(rows[-1])], GREEN, "star", hovers=[_hover(rows[-1])]))
 
-    decoding = kernel_name("q4_0", "int8", row_major=False)
     kernels = [
         _row(name, _intensity(name.split()[0]), rate)
         for name, rate in speeds.kernel_gb_per_second.items()
         if "row-major" not in name
     ]
-    others = [row for row in kernels if row["name"] != decoding]
+    others = [row for row in kernels if row["name"] != _USUAL_KERNEL]
     for activations, tint in (("int8", BLUE), ("f32", ORANGE)):
         dots = [row for row in others if row["name"].split()[2] == activations]
         series.append(_dots(f"{activations} kernels", dots, tint))
-    series.append(_dots("the usual kernel", [k for k in kernels if k["name"] == decoding], RED))
+    series.append(
+        _dots("the usual kernel", [k for k in kernels if k["name"] == _USUAL_KERNEL], RED)
+    )
     rows += kernels
     formats = dict.fromkeys(row["name"].split()[0] for row in kernels)
     heights = [operations for one in series for _, operations in one.points]

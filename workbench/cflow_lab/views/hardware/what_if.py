@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis import Prediction
+from cflow.analysis.cost import Prediction
 from cflow.measure.machine.this_machine import this_machine
 from cflow.studies.small_studies import delay_gains
 from cflow_lab.drawing.answer import Answer, Row

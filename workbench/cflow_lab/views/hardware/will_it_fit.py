@@ -8,7 +8,8 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis import UNKNOWN, Fit, OnDisk, Placement, mix_named, size_or_unknown
+from cflow.analysis.mixes import mix_named
+from cflow.analysis.placement import UNKNOWN, Fit, OnDisk, Placement, size_or_unknown
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS

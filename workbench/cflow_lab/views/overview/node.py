@@ -1,7 +1,6 @@
 """What is known about one node of the DAG, in a sentence or two."""
 
-from cflow.analysis import Misses
-from cflow.blocks.sum.node import Sum
+from cflow.analysis.misses import Misses
 from cflow.host.units import size_text
 from cflow.measure.timeline import Timeline
 from cflow.model.nodes import Mixer, Node
@@ -21,7 +20,7 @@ def node_details(
     `sizes` are its bytes of weights and of KV cache, and `how` says how the token was timed.
     """
     name = f"<b>{escape(node.name)}</b>"
-    if isinstance(node, Sum):
+    if node.is_junction:
         return f"{name} adds {escape(node.summary())}: {node.width:,} numbers, no weights."
     facts = [f"Reads {size_text(sizes[0])} of weights"]
     if isinstance(node, Mixer):

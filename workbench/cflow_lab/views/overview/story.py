@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from cflow.runtime.generation import Token
+from cflow import Token
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.markup import escape, link
 from cflow_lab.session.live.conversation import GO_ON, CutShort

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cflow
+from cflow import Model
 from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
 from cflow.text.prompts import prompt_ids
-from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import (
     Axis,

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import cflow
+from cflow import Model
 from cflow.errors import require
 from cflow.host.files import check_writable
 from cflow.host.limits import available_bytes, total_bytes
 from cflow.host.units import size_text
 from cflow.measure.divergence import Divergence, divergences
 from cflow.model.hyperparameters import per_layer
-from cflow.weights.model import Model
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original
 from cflow_lab.session.questions import SCORING_CONTEXT, scoring_options

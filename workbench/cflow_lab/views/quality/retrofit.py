@@ -4,12 +4,12 @@ from typing import Any, cast
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError, check_int, require
+from cflow import CflowError, ModelSpec
+from cflow.errors import check_int, require
 from cflow.host.units import size_text
 from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import MAX_LAYERS, per_layer
 from cflow.model.nodes import Block
-from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, error_bars, horizontal_bars
 from cflow_lab.drawing.colours import GREY

@@ -1,7 +1,7 @@
 """Which original the Quality tab compares with, and on how many tokens."""
 
+from cflow import Model
 from cflow.host.limits import require_memory
-from cflow.weights.model import Model
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original, Outline
 from cflow_lab.session.questions import affordable_tokens

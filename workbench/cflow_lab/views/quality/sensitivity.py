@@ -6,8 +6,8 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
+from cflow import ModelSpec
 from cflow.model.hyperparameters import per_layer
-from cflow.model.spec import ModelSpec
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import RED, colour

@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.model.spec import ModelSpec
+from cflow import ModelSpec
 from cflow.text.corpus import DEFAULT_LIMIT_BYTES
 from cflow.training.settings import TrainingSettings
 from cflow_lab.drawing.answer import Answer

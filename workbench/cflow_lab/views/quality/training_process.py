@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import cflow
+from cflow import ModelSpec
 from cflow.host.processes import Child, Message, abandon, serve
-from cflow.model.spec import ModelSpec, describe_spec, spec_from_json
 from cflow.training.settings import TrainingStep
 
 _CRASHED = "Training ended early, perhaps for lack of memory. It resumes from its last checkpoint."
@@ -17,7 +17,7 @@ class TrainingProcess:
     """`arguments` are those of `cflow.train`."""
 
     def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
-        self._child = Child(__name__, describe_spec(spec) | {"arguments": arguments})
+        self._child = Child(__name__, spec.to_json() | {"arguments": arguments})
 
     def steps(self) -> Iterator[TrainingStep]:
         """Each step as it ends. There is none if the run was finished already, or if it is stopped
@@ -41,7 +41,7 @@ def _main() -> None:
             send(dataclasses.asdict(step))
             return not should_stop.is_set()
 
-        cflow.train(spec_from_json(job), on_step=report, **job["arguments"])
+        cflow.train(ModelSpec.from_json(job), on_step=report, **job["arguments"])
 
     def stop() -> None:
         if not has_stepped.is_set():

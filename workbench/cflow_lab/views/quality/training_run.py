@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cflow
-from cflow.model.spec import ModelSpec, spec_to_json
-from cflow.training.api import require_torch
+from cflow import ModelSpec
+from cflow.host.extras import require_torch
 from cflow_lab.session.jobs import WORKER, Job, Runner
 from cflow_lab.views.quality.training_process import TrainingProcess
 
@@ -22,7 +22,7 @@ class TrainingRun:
     ) -> None:
         self.spec, self.corpus, self.tokens = spec, corpus, tokens
         # The same request gets the same file, so a stopped run resumes and no other is overwritten.
-        request = json.dumps([spec_to_json(spec), {"corpus": corpus, "tokens": tokens}])
+        request = json.dumps([spec.identity(), {"corpus": corpus, "tokens": tokens}])
         digest = hashlib.sha256(request.encode()).hexdigest()[:8]
         self.path = Path("runs").resolve() / f"{Path(spec.name).name}-{digest}.safetensors"
         self.losses: Curve = []

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow_lab.drawing.dag import dag, dag_answer
 from cflow_lab.drawing.export import svg_file
 from cflow_lab.drawing.markup import escape, heading, notice, small

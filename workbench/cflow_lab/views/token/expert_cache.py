@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from cflow.analysis import CachePoint, ExpertHits
-from cflow.measure.routing import expert_hits
+import cflow
+from cflow.analysis.expert_hits import CachePoint, ExpertHits
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREY, RED, colour
@@ -28,7 +28,7 @@ def routing_source(subject: Subject) -> str:
 def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
     """The shipped models know only stories."""
     assert subject.writer
-    hits = expert_hits(
+    hits = cflow.expert_hits(
         subject.writer.model,
         "stories" if subject.writer.checkpoint else "mixed",
         max_tokens=_REPLAYED_TOKENS,

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import cflow
-from cflow.analysis import experts_nodes
+from cflow import Model
 from cflow.measure.routing import Choices, choices
 from cflow.model.graph import Graph
 from cflow.text.prompts import prompt_ids
-from cflow.weights.model import Model
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
 from cflow_lab.drawing.colours import GREEN, GREY, PLUM
@@ -60,7 +59,7 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
 
 def _bands(graph: Graph) -> tuple[dict[str, int], dict[str, str]]:
     """How many experts each router has, and the late node of each whose choices are split."""
-    nodes = experts_nodes(graph)
+    nodes = graph.routed_nodes
     strong = {(node.weights, node.inputs): node.name for node in nodes if not node.stronger}
     late = {
         strong[key]: node.name

@@ -11,7 +11,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from cflow.errors import CflowError
+from cflow import CflowError
 from cflow.measure.machine.this_machine import known_machine
 from cflow.measure.timeline import Span, Timeline
 from cflow.model.graph import Graph

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from itertools import count
 
-from cflow.formats.hub_model import downloaded, is_cached
+from cflow.formats.hub_model import HubFiles, downloaded, find_on_hub, is_cached
 from cflow.formats.places import hub_id_of
+from cflow.host.files import PathLike
 from cflow.host.processes import Child, Message, abandon, serve
 from cflow.hub.client import cached_bytes
 from cflow.hub.ids import HubId
@@ -13,6 +14,13 @@ from cflow.hub.ids import HubId
 _CHECK_SECONDS = 0.1
 _CHECKS_PER_REPORT = 3
 _CHUNK_BYTES = 64 << 10
+
+
+def download_bytes(source: PathLike) -> int:
+    """What `load` would still have to download. It asks the hub, unless the cache has it all."""
+    model = hub_id_of(source)
+    found = find_on_hub(model) if model else None
+    return found.missing_bytes() if isinstance(found, HubFiles) else 0
 
 
 def fetch(source: str, check: Callable[[], None], report: Callable[[int], None]) -> None:
