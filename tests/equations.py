@@ -193,4 +193,5 @@ def mean_kl(reference, logits):
 
 def decoded_logits(engine, ids):
     """Token by token, as generation does it. `Engine.logits` takes many at a time."""
-    return np.stack([engine._executor.decode(token, at).copy() for at, token in enumerate(ids)])
+    sequence = engine.sequence()
+    return np.stack([sequence.append([token]) for token in ids])

@@ -108,7 +108,7 @@ def test_the_engine_matches_torch_and_no_knob_changes_it(tmp_path):
 
 def test_a_scans_memory_does_not_grow_with_the_context():
     model = cflow.random_model(SPEC.replace(layers=5))
-    assert len({cflow.Engine(model, context=n)._executor.kv_cache.nbytes for n in (8, 8000)}) == 1
+    assert len({cflow.Engine(model, context=n).executor.kv_cache.nbytes for n in (8, 8000)}) == 1
     assert cflow.misses(model, position=9).l1 == cflow.misses(model, position=5000).l1
 
 

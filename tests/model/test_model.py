@@ -202,7 +202,7 @@ def test_random_weights_spread_their_routing(size):
         for _ in engine.generate([1], max_tokens=64, temperature=1, seed=0):
             seen |= {
                 (node, e)
-                for node, chosen in engine._executor.chosen_experts().items()
+                for node, chosen in engine.executor.chosen_experts().items()
                 for e in chosen
             }
     assert len(seen) == 6 * 8

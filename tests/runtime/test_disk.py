@@ -61,7 +61,7 @@ def test_exactly_the_chosen_experts_are_fetched(monkeypatch, storage):
     expert_bytes = 3 * 512 * 512 * 18 // 32
     with cflow.Engine(cflow.random_model(spec), storage=storage) as engine:
         engine.logits([7])
-        banks, chosen = engine._executor.packed.layout.banks, engine._executor.chosen_experts()
+        banks, chosen = engine.executor.packed.layout.banks, engine.executor.chosen_experts()
         assert sorted(reads) == sorted(
             (4096 + banks[node].offsets[e], expert_bytes) for node in chosen for e in chosen[node]
         )
@@ -77,8 +77,8 @@ def test_reads_stay_in_flight_for_the_delay(monkeypatch, shipped, storage, delay
         direct_io.DirectFile, "read_into", lambda *arguments: (gate.wait(), real(*arguments))
     )
     with cflow.Engine(shipped.replace(expert_delay=delay), storage=storage, threads=1) as engine:
-        program, requested = engine._executor.decoder, []
-        real_run = engine._executor.workers._run
+        program, requested = engine.executor.decoder, []
+        real_run = engine.executor.workers._run
 
         class Watcher:
             address = real_run.address
@@ -95,7 +95,7 @@ def test_reads_stay_in_flight_for_the_delay(monkeypatch, shipped, storage, delay
                 gate.set()
                 return status
 
-        engine._executor.workers._run = Watcher
+        engine.executor.workers._run = Watcher
         engine.logits([1])
     assert requested[0] == layers_ahead
 
@@ -121,7 +121,7 @@ def test_a_file_that_loses_its_experts_raises(tmp_path, shipped):
     with cflow.Engine(cflow.load(tmp_path / "model.cflow"), storage="disk") as engine:
         os.truncate(
             tmp_path / "model.cflow",
-            4096 + engine._executor.packed.layout.banks["experts.3"].offsets[0],
+            4096 + engine.executor.packed.layout.banks["experts.3"].offsets[0],
         )
         with pytest.raises(cflow.CflowError, match="shorter"):
             engine.logits([1])
@@ -142,5 +142,5 @@ def test_the_mode_in_effect_is_reported(monkeypatch, shipped):
 
 def test_even_a_small_pool_of_buffers_lies_on_whole_huge_pages(shipped):
     with cflow.Engine(shipped, storage="disk") as engine:
-        pool = engine._executor.decoder.arenas[Arena.DISK_BUFFERS]
+        pool = engine.executor.decoder.arenas[Arena.DISK_BUFFERS]
         assert (pool.ctypes.data % (2 << 20), len(pool)) == (0, 2 << 20)

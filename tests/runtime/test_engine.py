@@ -150,7 +150,7 @@ def test_ctrl_c_leaves_the_engine_usable(shipped, options):
 def test_idle_workers_sleep_and_a_dropped_engine_ends_them(shipped):
     engine = cflow.Engine(shipped, threads=4)
     engine.logits(range(100))
-    workers = engine._executor.workers
+    workers = engine.executor.workers
     deadline = time.monotonic() + 60
     while len(workers.parked) < 3 and time.monotonic() < deadline:
         time.sleep(0.05)

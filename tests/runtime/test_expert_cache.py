@@ -233,7 +233,7 @@ def test_a_closed_engine_gives_its_cache_back():
     with from_disk(cflow.load("standard"), 0.5, lookahead=1) as engine:
         engine.logits(IDS)
         engine.logits(IDS[:1])
-        memory = engine._executor.reader.queue._frames
+        memory = engine.executor.reader.queue._frames
         while isinstance(memory.base, np.ndarray):
             memory = memory.base
         memory = weakref.ref(memory)

@@ -63,7 +63,7 @@ def test_a_child_can_use_an_engine_that_another_thread_was_running(run, schedule
     lines = run(f"""
         engine = cflow.Engine(model, threads=2, schedule={schedule!r})
         expected = engine.logits([1, 2])
-        workers, inside, forked = engine._executor.workers, threading.Event(), threading.Event()
+        workers, inside, forked = engine.executor.workers, threading.Event(), threading.Event()
         real = workers._run
 
         class Stalling:

@@ -30,7 +30,7 @@ def test_after_an_interrupt_at_any_one_place_another_thread_can_use_the_engine(r
 
         engine = cflow.Engine(cflow.load("arch2_4_combined"), threads=2, context=8)
         expected = engine.logits([1])
-        workers = engine._executor.workers
+        workers = engine.executor.workers
         for place in itertools.count():
             workers.halt()
             while not workers.parked:  # so that the step has to wake the helper
@@ -134,10 +134,10 @@ def test_the_emulated_disk_sleeps_precisely_and_close_cancels_it(monkeypatch, sh
 
     monkeypatch.setattr(time, "sleep", watched)
     with cflow.Engine(shipped, storage="disk", disk_gb_per_second=1) as engine:
-        engine._executor.reader._disk_free_at = float("inf")  # only cancelling ends this wait
+        engine.executor.reader._disk_free_at = float("inf")  # only cancelling ends this wait
         caller = threading.Thread(target=work)
         caller.start()
         assert sleeping.wait(120)
     caller.join()
     assert errors == ["This Engine was closed while it was running."]
-    assert not any(thread.is_alive() for thread in engine._executor.reader.threads)
+    assert not any(thread.is_alive() for thread in engine.executor.reader.threads)

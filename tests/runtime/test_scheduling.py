@@ -19,12 +19,12 @@ KERNEL = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
 def tasks_of(engine):
-    return engine._executor.decoder.plan.tasks
+    return engine.executor.decoder.plan.tasks
 
 
 def intercept(engine, before):
     """Call before(task) ahead of every shard of the decode plan. Keep the result alive."""
-    program, wrappers = engine._executor.decoder, []
+    program, wrappers = engine.executor.decoder, []
     column = program.table[:, TaskEntry._fields.index("kernel")]
     for index, task in enumerate(program.plan.tasks):
 
@@ -152,7 +152,7 @@ def test_dense_runs_while_attention_is_held_back(delay, schedule, overlaps):
 def test_only_the_chosen_experts_are_read():
     model = cflow.random_model(cflow.preset("arch2_4_combined", size="tiny"))
     with cflow.Engine(model, threads=2) as engine:
-        executor = engine._executor
+        executor = engine.executor
         expected, chosen = engine.logits([7]), executor.chosen_experts()
 
         def poison(node, expert):
@@ -210,7 +210,7 @@ def test_each_sequence_of_a_batch_gets_what_it_would_alone(shipped, schedule):
 def test_a_late_worker_does_not_hold_a_step_up(shipped):
     with cflow.Engine(shipped, threads=3) as engine:
         expected = engine.logits([1])
-        workers = engine._executor.workers
+        workers = engine.executor.workers
         workers.halt()
         workers.recover()
         helpers = set()

@@ -63,7 +63,7 @@ def test_an_engine_collected_on_one_of_its_own_threads_ends_them_all(run_python)
         gc.disable()
         engine = cflow.Engine(cflow.load("standard"), threads=4)
         engine.cycle = engine
-        workers = engine._executor.workers
+        workers = engine.executor.workers
         while len(workers.parked) < 3:
             time.sleep(0.01)
         del engine

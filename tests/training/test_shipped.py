@@ -27,11 +27,12 @@ def by_torch(model, ids):
 def by_engine(model, ids):
     logits, streams = [], []
     with cflow.Engine(model, context=256) as engine:
-        program = engine._executor.decoder
+        program = engine.executor.decoder
         port = program.plan.ports[0]
         for row in ids:
-            for position, token in enumerate(row):
-                logits.append(engine._executor.decode(token, position).copy())
+            sequence = engine.sequence()
+            for token in row:
+                logits.append(sequence.append([token]))
                 streams.append(
                     program.matrix(port.final, port.final_stride, model.spec.width)[0].copy()
                 )
