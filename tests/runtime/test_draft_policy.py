@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from cflow.runtime.draft.lookup import Lookup
 from cflow.runtime.draft.policy import MAX_GUESSES, StepCosts, best_count
+from cflow.runtime.draft.prompt_lookup import Lookup
 from interrupts import interrupt_at_places
 
 COSTS = [1.0, 1.1, 1.2, 1.35, 1.6, 1.8, 2.0, 2.3]

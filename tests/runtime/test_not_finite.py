@@ -82,7 +82,9 @@ def test_after_an_overflow_the_sequence_goes_on_as_before():
 
 
 def test_a_wrong_guess_that_overflows_is_only_a_wrong_guess(monkeypatch):
-    monkeypatch.setattr("cflow.runtime.draft.lookup.Lookup.guess", lambda _, most: [9][:most])
+    monkeypatch.setattr(
+        "cflow.runtime.draft.prompt_lookup.Lookup.guess", lambda _, most: [9][:most]
+    )
     with cflow.Engine(edited(only_token_9_overflows)) as engine:
         expected = list(engine.generate([1, 2], max_tokens=6))
         assert list(engine.generate([1, 2], max_tokens=6, draft="lookup")) == expected

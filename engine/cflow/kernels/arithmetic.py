@@ -270,7 +270,8 @@ def _add_half_products(total: Vec, codes: Vec, x: int, scales: Vec, zero_point: 
 
 @helper
 def _add_floats(total: Vec, addresses: Vec, x: int, scales: Vec, zero_point: int) -> Vec:
-    """Float32 weights have no codes, and their `unpack` gives only the two panels' addresses."""
+    """Add the products of float32 weights. They have no codes, so their `unpack` gives only the two
+    panels' addresses."""
     a, b = addresses
     values = floats(x)
     even = odd = splat(F32x16, 0.0)  # two chains, so that one multiply need not wait for another

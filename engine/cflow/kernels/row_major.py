@@ -59,7 +59,8 @@ def _int8_halves(x: int, blocks: int, block: int) -> Vec:
 def _add_dots(
     total: Vec, dots: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
 ) -> Vec:
-    """Four lanes belong to each quant block, so each subtracts a quarter of zero_point * Σ x."""
+    """Add the scaled dot products of four quant blocks to the total. Four lanes belong to each, so
+    a lane subtracts a quarter of zero_point * Σ x."""
     _, x_scales, sums, _ = activation_parts(blocks)
     minus_8_sums, factors = load(I32x4, x + sums + 4 * block), load(F32x4, x + x_scales + 4 * block)
     if zero_point % 8 == 0:

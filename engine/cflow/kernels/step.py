@@ -70,9 +70,9 @@ def shard_tokens(step: int, outputs_only: int, shard: int, shards: int) -> tuple
 
 @helper
 def activation_parts(blocks: int) -> tuple[int, int, int, int]:
-    """A vector holds floats, then the same values as int8 codes, then for each block of 32 a
-    scale and -8 * Σ code, which undoes Q4_0's offset. Returns where the last three start,
-    and end."""
+    """Where a vector's codes, scales and sums start, and where they end. A vector holds floats,
+    then the same values as int8 codes, then for each block of 32 a scale and -8 * Σ code, which
+    undoes Q4_0's offset."""
     padded = (blocks + 3) // 4 * 4  # the row-major kernel reads four blocks at a time
     return 128 * padded, 160 * padded, 164 * padded, 168 * padded
 
@@ -100,7 +100,7 @@ def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int
 
 @helper
 def _store_tables(codes: int, tables: int) -> None:
-    """For each pair of columns, what each pair of two-bit codes adds up to."""
+    """Write a table for each pair of columns: what each pair of two-bit codes adds up to."""
     indices = lane_numbers(I8x16)
     first, second = (indices & 3) - 1, (indices >> 2) - 1
     for pair in range(16):

@@ -1,4 +1,4 @@
-"""Writes one node's tasks into a plan: their buffers, their waits and their shards."""
+"""The emitter, which writes one node's tasks into a plan: their buffers, waits and shards."""
 
 from __future__ import annotations
 
@@ -93,10 +93,13 @@ def tiling_of(section: Section, tile: Tile) -> Tiling:
 
 
 class Emitter:
+    """The writer of one node's tasks. It hands out buffers, and works out what each task waits
+    for."""
+
     def __init__(
         self, chain: Chain, node: Node, after: Iterable[int], *, guess: bool = False
     ) -> None:
-        """`after` are tasks that all of this emitter's tasks come after."""
+        """An emitter whose tasks all come later than the tasks in `after`."""
         self.chain = chain
         self.plan = chain.plan
         self.node = node
@@ -112,7 +115,8 @@ class Emitter:
         return Ref.to(Arena.WEIGHTS, self.entries[role].offset) if role in self.entries else 0
 
     def buffer(self, kind: Hashable, stride: int, copies: int = 1) -> Buffer:
-        """Padding is read as zeros, so only buffers of exactly one kind share a ring."""
+        """A buffer from the ring for its kind. Padding is read as zeros, so only buffers of exactly
+        one kind share a ring."""
         ring = (self.chain.step, kind, stride, copies)
         size_bytes = stride * copies * self.plan.tokens
         return Buffer(ring, self.plan.take(ring, size_bytes, self.after), stride)
@@ -129,6 +133,8 @@ class Emitter:
         return self.buffer(("floats", width), F32 * round_up(width, BLOCK) + 3 * LINE_BYTES, copies)
 
     def activations(self, width: int, copies: int = 1) -> Buffer:
+        """A buffer for a matrix's input, laid out as `step.activation_parts` says."""
+
         blocks = -(-width // BLOCK)
         size = activation_parts(blocks)[-1]
         if self.options.ternary_kernel == "lookup":

@@ -37,8 +37,9 @@ def has_groups(plan: Plan, quant: str) -> bool:
 
 
 def _group_sizes(plan: Plan, quant: str, *, routed: bool) -> list[int]:
-    """A small step that is always full needs a loop for just its own size. Any other number of
-    tokens, such as those that chose one expert, is made up of powers of two."""
+    """The numbers of tokens that get a loop. A small step that is always full needs a loop for just
+    its own size. Any other number of tokens, such as those that chose one expert, is made up of
+    powers of two."""
     if not has_groups(plan, quant):
         return []
     sizes = {min(plan.tokens, GROUP)}

@@ -25,6 +25,8 @@ _OFFSET_BITS = 56
 
 
 class Arena(IntEnum):
+    """A region of memory, into which a plan's operands are offsets."""
+
     WEIGHTS = 1
     STATE = 2  # activations and small tables
     KV_CACHE = 3
@@ -69,6 +71,8 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Task:
+    """One kernel with its operands, and the tasks that it waits for. Workers share it as shards."""
+
     node: str
     operator: str  # such as "qkv" or "attend"
     kernel: Kernel
@@ -99,6 +103,8 @@ class Port:
 
 @dataclass
 class Plan:
+    """All the tasks of one step, and the memory that they need."""
+
     layout: Layout
     options: Options
     tokens: int  # the most tokens that a step can take through one port

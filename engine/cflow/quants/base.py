@@ -32,6 +32,8 @@ SUPER_BLOCK = 8  # quant blocks
 
 @dataclass(frozen=True, kw_only=True)
 class Quant:
+    """A weight format: its sizes, and the functions that round to it and read it."""
+
     name: str
     bits: int  # of one code. Codes of 8 bits are signed
     code_bytes: int  # of one quant block: a multiple of 4
@@ -120,8 +122,8 @@ def extremes(blocks: Floats) -> Floats:
 
 @jitted
 def _find_extremes(bits: NDArray[np.uint32], found: NDArray[np.uint32]) -> None:
-    """A larger magnitude has larger bits, so floats can be compared as integers. LLVM turns a
-    maximum of integers into vector code, which it does not do for floats."""
+    """Fill `found` for `extremes`. A larger magnitude has larger bits, so floats can be compared as
+    integers. LLVM turns a maximum of integers into vector code, which it does not do for floats."""
     for block in range(len(found)):
         best = 0
         for j in range(32):

@@ -1,4 +1,4 @@
-"""No quantisation: a quant block is 32 floats, with no scale."""
+"""Float32 weights, with no quantisation: a quant block is 32 floats, with no scale."""
 
 import numpy as np
 
@@ -18,7 +18,8 @@ def decode(codes: Bytes) -> Floats:
 
 @v.helper
 def unpack(a: int, b: int) -> v.Vec:
-    """There is nothing to unpack, so the kernels get the addresses and load floats from them."""
+    """The two panels' addresses. There is nothing to unpack, so the kernels load floats from
+    them."""
     return 1.0, (a, b)
 
 

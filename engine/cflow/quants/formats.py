@@ -48,8 +48,9 @@ class Blocks:
 
     @classmethod
     def from_bytes(cls, quant: str, data: Bytes) -> "Blocks":
-        """From [row, bytes] in which each quant block's scale is followed by its codes. If a whole
-        row has one scale, the row ends with it. A format that GGUF has is in GGUF's order."""
+        """A matrix from [row, bytes], in which each quant block's scale is followed by its codes.
+        If a whole row has one scale, the row ends with it. A format that GGUF has is in GGUF's
+        order."""
         stored = QUANTS[quant]
         if stored.from_gguf:
             return cls(quant, *stored.from_gguf(np.ascontiguousarray(data)))

@@ -25,7 +25,8 @@ NIBBLES = 0x0F0F0F0F  # the low four bits of each byte of a word
 
 
 def encode(values: Floats) -> tuple[Floats, Bytes]:
-    """A quant block's extreme weight, with its sign, becomes -8."""
+    """Round floats to scales and codes. A quant block's extreme weight, with its sign, becomes
+    -8."""
     blocks = in_blocks(values)
     scales = extremes(blocks) / np.float32(-8)
     codes = np.empty((*scales.shape, 16), np.uint8)
@@ -55,8 +56,8 @@ def decode(codes: Bytes) -> Bytes:
 
 @v.helper
 def panel_codes(a: int, b: int) -> v.Vec:
-    """A panel's quant block is 16 bytes of scales, then four vectors of 32 bytes. Each of those is
-    joined with its like from the other panel, so 16 lanes hold 16 rows."""
+    """The codes of two panels. A panel's quant block is 16 bytes of scales, then four vectors of 32
+    bytes. Each of those is joined with its like from the other panel, so 16 lanes hold 16 rows."""
     p, q = panel_words(a, b, 16), panel_words(a, b, 48)
     r, s = panel_words(a, b, 80), panel_words(a, b, 112)
     low = (p & NIBBLES, q & NIBBLES, r & NIBBLES, s & NIBBLES)

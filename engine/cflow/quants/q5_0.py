@@ -27,7 +27,8 @@ _BIT_OF_COLUMN = np.arange(32).reshape(4, 8).T.reshape(-1)
 
 
 def encode(values: Floats) -> tuple[Floats, Bytes]:
-    """A quant block's extreme weight, with its sign, becomes -16."""
+    """Round floats to scales and codes. A quant block's extreme weight, with its sign, becomes
+    -16."""
     blocks = in_blocks(values)
     scales = extremes(blocks) / np.float32(-16)
     codes = (blocks * inverses(scales)[..., None] + np.float32(16.5)).astype(np.uint8)

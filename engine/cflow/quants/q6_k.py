@@ -30,7 +30,8 @@ TOP_BITS = 0x30303030
 
 
 def encode(values: Floats) -> tuple[Pairs, Bytes, Halves]:
-    """The extreme weight of every 16, with its sign, becomes -32."""
+    """Round floats to scales, codes and factors. The extreme weight of every 16, with its sign,
+    becomes -32."""
     halves = in_blocks(values).reshape(len(values), -1, 2, 16)
     least, greatest = halves.min(axis=3), halves.max(axis=3)
     wanted = np.where(-least > greatest, least, greatest) / np.float32(-32)

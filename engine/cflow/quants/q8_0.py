@@ -23,7 +23,7 @@ from cflow.simd.jit import jitted
 
 
 def encode(values: Floats) -> tuple[Floats, Bytes]:
-    """The largest magnitude in a quant block becomes 127."""
+    """Round floats to scales and codes. The largest magnitude in a quant block becomes 127."""
     blocks = in_blocks(values)
     scales = (np.abs(extremes(blocks)) / np.float32(127)).astype(np.float32)
     codes = np.empty(blocks.shape, np.uint8)

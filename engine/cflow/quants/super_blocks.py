@@ -42,8 +42,9 @@ def half_scales_and_minimums(pairs: Pairs, factors: Halves) -> tuple[Floats, Flo
 
 
 def round_with_minimums(values: Floats, bits: int) -> tuple[Pairs, Bytes, Halves]:
-    """Each quant block's codes span it from its least weight to its greatest. They are returned
-    one to a byte. llama.cpp searches for better scales, and so loses a little less."""
+    """Round floats to Q4_K or Q5_K. Each quant block's codes span it from its least weight to its
+    greatest. They are returned one to a byte. llama.cpp searches for better scales, and so loses a
+    little less."""
     blocks, largest_code = in_blocks(values), 2**bits - 1
     minimums = -np.minimum(blocks.min(axis=2), 0)
     first, scale_factors = as_small_integers((blocks.max(axis=2) + minimums) / largest_code, 63)

@@ -13,7 +13,8 @@ TRITS = 0x03030303  # the low two bits of each byte of a word
 
 
 def encode(values: Floats) -> tuple[Floats, Bytes]:
-    """A row's scale is its mean magnitude. A row that is ternary already keeps the scale it has."""
+    """Round floats to scales and codes. A row's scale is its mean magnitude. A row that is ternary
+    already keeps the scale it has."""
     sizes = np.abs(values)
     largest = sizes.max(axis=1, keepdims=True)
     already = ((sizes == largest) | (sizes == 0)).all(axis=1, keepdims=True)
@@ -31,7 +32,8 @@ def decode(codes: Bytes) -> Bytes:
 
 @v.helper
 def unpack(a: int, b: int) -> v.Vec:
-    """The scale is 1 here, because a row's own scale multiplies its finished sum."""
+    """Two panels' codes. The scale is 1 here, because a row's own scale multiplies its finished
+    sum."""
     p, q = panel_words(a, b, 0), panel_words(a, b, 32)
     low = (p & TRITS, q & TRITS, p >> 2 & TRITS, q >> 2 & TRITS)
     return 1.0, (*low, p >> 4 & TRITS, q >> 4 & TRITS, p >> 6 & TRITS, q >> 6 & TRITS)

@@ -55,7 +55,8 @@ class Crew:
             raise CflowError("This Engine was closed while it was running.")
 
     def forget_programs(self) -> None:
-        """The workers hold on to every program that they have run, and so to its weights."""
+        """Make the workers drop their programs. They hold on to each that they have run, and so to
+        its weights."""
         with self._lock:
             if self._fork_depth == fork_depth() and not self._closed:
                 self._settle()
@@ -99,7 +100,8 @@ class Crew:
         self._unsettled = False
 
     def _restart_in_child(self) -> None:
-        """A forked child has a copy of the engine's memory, but none of its threads."""
+        """Start new threads in a forked child, which has a copy of the engine's memory but none of
+        its threads."""
         require(
             not self.reader,
             "An Engine that reads from disk cannot be used in a forked process, because its reader "

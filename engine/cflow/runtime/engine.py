@@ -1,6 +1,5 @@
 """`Engine`: the public face of the runtime."""
 
-import difflib
 import inspect
 import weakref
 from collections import abc
@@ -10,13 +9,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from cflow.errors import CflowError, brief, check_callback, require
+from cflow.errors import check_callback, require
 from cflow.quants.formats import Floats
 from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.draft.speculation import Draft, Speculator
 from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
+from cflow.runtime.keywords import check_keywords, spell_out
 from cflow.runtime.options import OPTIONS, Options, options_for
 from cflow.runtime.reply import Replies, Reply
 from cflow.runtime.sequence import Sequence
@@ -29,7 +29,7 @@ ENGINE_OPTIONS = (*OPTIONS, "progress")
 
 
 class Engine:
-    """Runs a model on this CPU. Close it, or use `with`, to end its threads.
+    """A model that is ready to run on this CPU. Close it, or use `with`, to end its threads.
 
     docs/api.md describes the options. None of them changes a logit, except by rounding:
     `activations`, `kv_cache` and `tile="row_major"`.
@@ -56,12 +56,12 @@ class Engine:
 
     @property
     def options(self) -> Options:
-        """Its options, with every default filled in."""
+        """The engine's options, with every default filled in."""
         return self._options
 
     @property
     def executor(self) -> Executor:
-        """For the instruments to look at. To run steps on it, use `take_over`."""
+        """The executor, for the instruments to look at. To run steps on it, use `take_over`."""
         return self._executor
 
     @property
@@ -140,7 +140,8 @@ class Engine:
 
     @contextmanager
     def take_over(self) -> Iterator[Executor]:
-        """For the instruments that time bare steps, and may write anywhere in the KV cache.
+        """Lend the executor to an instrument that times bare steps, and may write anywhere in the
+        KV cache.
 
         It ends a `generate` that is under way, and every sequence loses its slot.
         """
@@ -197,17 +198,11 @@ class Engine:
 
 
 def check_engine_options(options: Mapping[str, Any]) -> None:
-    for name in options:
-        if name not in ENGINE_OPTIONS:
-            near = difflib.get_close_matches(str(name)[:100], ENGINE_OPTIONS, 1)
-            raise CflowError(
-                f"An Engine option must be one of {', '.join(ENGINE_OPTIONS)}, not {brief(name)}."
-                + (f" Did you mean {near[0]!r}?" if near else "")
-            )
+    check_keywords("An Engine option", options, ENGINE_OPTIONS)
 
 
 def engine_with(model: Model, options: Mapping[str, Any]) -> Engine:
-    """For a user's dictionary of options, whose keys may not even be valid keywords."""
+    """An Engine from a user's dictionary of options, whose keys may not even be valid keywords."""
     check_engine_options(options)
     return Engine(model, **options)
 
@@ -219,14 +214,7 @@ def options_of(engine: Engine) -> dict[str, Any]:
 
 def _show_options_in_help() -> None:
     """Spell `**options` out in the Engine's signature and docstring, for help() and Jupyter."""
-    signature = inspect.signature(Engine.__init__)
-    this, model, progress, _ = signature.parameters.values()
-    keywords = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
-        for name, option in OPTIONS.items()
-    ]
-    spelt_out = signature.replace(parameters=[this, model, *keywords, progress])
-    Engine.__init__.__signature__ = spelt_out  # type: ignore[attr-defined]
+    spell_out(Engine.__init__, {name: option.default for name, option in OPTIONS.items()})
     parts = [inspect.getdoc(Engine) or ""]
     for title, study in (("Options:", False), ("Options for single studies:", True)):
         lines = [f"    {name}: {o.help}" for name, o in OPTIONS.items() if o.study == study]

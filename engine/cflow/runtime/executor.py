@@ -1,4 +1,4 @@
-"""Runs steps: it holds the weights, the KV cache, the programs and the threads."""
+"""The executor, which holds the weights, the KV cache, the programs and the threads."""
 
 import math
 import warnings
@@ -30,7 +30,7 @@ _WATCHED_TOKENS = 32
 
 
 class NotFiniteError(CflowError):
-    """A step ran to its end, but a number in it left the range of its type."""
+    """The error of a step that ran to its end, but in which a number left the range of its type."""
 
 
 def _all_finite(logits: Floats) -> bool:

@@ -44,7 +44,7 @@ class Writer:
     def __init__(
         self, model: Model, context: int, options: GenerationOptions, prompts: list[list[int]]
     ) -> None:
-        """The reply is to the last of `prompts`. The others come before that in its batch."""
+        """A writer for the last of `prompts`. The others come before that in its batch."""
         prompt, self._sequence = prompts[-1], len(prompts) - 1
         rules = rules_of(options.overriding(model.card.generation))
         max_tokens, stops = _take_max_tokens(rules, len(prompt)), rules.pop("stop_strings", [])

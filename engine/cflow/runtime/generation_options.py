@@ -1,12 +1,12 @@
 """The keywords that every call which generates takes. Each is declared once, here."""
 
-import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
 
-from cflow.errors import CflowError, brief, check_int, check_number, require
+from cflow.errors import brief, check_int, check_number, require
+from cflow.runtime.keywords import check_keywords, spell_out
 from cflow.text.generation_config import check_stop_strings
 
 DEFAULT_MAX_TOKENS = 64
@@ -19,7 +19,7 @@ def _option(default: object, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    """Where an option is None, the model's generation config decides."""
+    """One call's options. Where an option is None, the model's generation config decides."""
 
     max_tokens: int | None = _option(
         None, f"the most tokens to write: the generation config's limit, or {DEFAULT_MAX_TOKENS}"
@@ -42,20 +42,13 @@ class GenerationOptions:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], *, chat: bool) -> Self:
-        """From a user's keywords, which may be misspelt."""
+        """The options that a user's keywords give. Those may be misspelt."""
         require(
             "top_k" not in given,
             "top_k is the number of experts that a token uses, which is set when a model is "
             "loaded. To sample among the likeliest tokens, use sample_top_k, with a temperature.",
         )
-        names = [option.name for option in fields(cls)]
-        for name in given:
-            if name not in names:
-                near = difflib.get_close_matches(name[:100], names, 1)
-                raise CflowError(
-                    f"An option for generating must be one of {', '.join(names)}, not "
-                    f"{brief(name)}." + (f" Did you mean {near[0]!r}?" if near else "")
-                )
+        check_keywords("An option for generating", given, [option.name for option in fields(cls)])
         options = cls(**given)
         require(
             chat or not options.template_options,
@@ -95,13 +88,8 @@ class GenerationOptions:
 
 def takes_generation_options(method: Method) -> Method:
     """Spell a method's `**options` out in its signature and docstring, for help() and Jupyter."""
-    signature, options = inspect.signature(method), fields(GenerationOptions)
-    *own, _ = signature.parameters.values()
-    keywords = [
-        inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
-        for option in options
-    ]
-    method.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+    options = fields(GenerationOptions)
+    spell_out(method, {option.name: option.default for option in options})
     lines = [f"    {option.name}: {option.metadata['help']}" for option in options]
     method.__doc__ = "\n".join([inspect.getdoc(method) or "", "", "Options:", *lines])
     return method

@@ -102,7 +102,8 @@ TASK_BYTES = 8 * len(TaskEntry._fields)
 
 
 class Request(NamedTuple):
-    """Ask for a task's reads from the disk, by writing its number down the reader's pipe."""
+    """The operands of a task that asks for its reads from the disk, by writing its number down the
+    reader's pipe."""
 
     write: int
     pipe: int
@@ -117,7 +118,7 @@ def request(address: int, shard: int, shards: int, upcoming: int) -> int:
 
 
 def add_to(address: int, value: int) -> int:
-    """For Python: an atomic addition, which also publishes all that the thread wrote before."""
+    """An atomic addition for Python to call. It also publishes all that the thread wrote before."""
     return atomic_add(address, value)
 
 
@@ -135,7 +136,7 @@ def _now(control: Control) -> int:
 
 
 def ticks(address: int) -> int:
-    """For Python: the clock that a trace is in."""
+    """The clock that a trace is in, for Python to call."""
     return _now(read(Control, address))
 
 
@@ -268,7 +269,8 @@ def _prefetch_next_tasks(program: ProgramHeader, index: int) -> None:
 
 @helper
 def _start_time(control: Control, program: ProgramHeader, previous_end: int, polls: int) -> int:
-    """For the trace. A shard that follows another without a wait starts when that one ended."""
+    """A shard's start, for the trace. One that follows another without a wait starts when that one
+    ended."""
     return _now(control) if program.trace and (polls or not previous_end) else previous_end
 
 

@@ -24,14 +24,16 @@ _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be wort
 
 
 def default_read_streams(activations: str) -> int:
-    """Two, where that was timed and won: with AVX2, and on recent Xeons, which are known by their
-    AMX instructions. f32 activations are read as the paper reads them."""
+    """The number of read streams. It is two where that was timed and won: with AVX2, and on recent
+    Xeons, which are known by their AMX instructions. f32 activations are read as the paper reads
+    them."""
     two_won = instruction_set() == "avx2" or "amx-tile" in target_features()
     return 2 if activations == "int8" and two_won else 1
 
 
 def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
-    """A KV cache of floats holds float32 for float32 weights, and otherwise float16."""
+    """The size of one cached value. A KV cache of floats holds float32 for float32 weights, and
+    otherwise float16."""
     if OPTIONS["kv_cache"].checked("kv_cache", kv_cache) == "int8":
         return 1
     return 4 if quant == "f32" else 2
@@ -39,6 +41,8 @@ def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
 
 @dataclass(frozen=True)
 class Option:
+    """The declaration of one option: its default, the values that it may take, and its help."""
+
     default: Any  # None usually means that `Options.resolve` chooses
     # The choices, a range of whole numbers, or a function that checks a value and returns it
     values: tuple[Any, ...] | range | Callable[[Any], Any]
@@ -69,7 +73,8 @@ def _check_disk_speed(value: object) -> object:
 
 
 def _check_cache_bytes(value: object) -> int:
-    """A size is often computed, as in 0.5 * size or 340e6, so it need not be an int."""
+    """The cache's size as an int. It is often computed, as in 0.5 * size or 340e6, so a float is
+    accepted."""
     size_bytes = check_number("expert_cache_bytes", value, 0, 2.0**60)
     require(
         not 0 < size_bytes <= 1,
@@ -81,7 +86,7 @@ def _check_cache_bytes(value: object) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Made by `resolve`, so every value is filled in and checked."""
+    """An engine's options. `resolve` makes them, so every value is filled in and checked."""
 
     kv_bytes: int  # of one cached value. It follows from the weights and from `kv_cache`
 
@@ -160,8 +165,9 @@ class Options:
 
     @property
     def batch_ports(self) -> int:
-        """The decoupled schedule splits a batch in two groups, so that some workers can compute
-        one group's attention while the others multiply the other group by the weights."""
+        """The number of groups in which a batch runs. The decoupled schedule has two, so that some
+        workers can compute one group's attention while the others multiply the other group by the
+        weights."""
         return 2 if self.schedule == "decoupled" and self.threads > 1 else 1
 
     def _check_studies(self) -> None:

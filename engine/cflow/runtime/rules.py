@@ -14,7 +14,8 @@ from cflow.quants.formats import Floats
 
 
 class Rules:
-    """For one reply, of at most `max_tokens`. `rules` come from `generation_config.rules_of`."""
+    """The rules for one reply of at most `max_tokens`, as `generation_config.rules_of` gives
+    them."""
 
     def __init__(
         self, rules: Mapping[str, Any], ends: Iterable[int], prompt: list[int], max_tokens: int
@@ -78,7 +79,8 @@ class Rules:
         return []
 
     def _favour_ending(self, scores: Floats, written: int) -> None:
-        """From `start` on, an end token's score s grows by |s| (factor^(written - start) - 1)."""
+        """Make the end tokens likelier as a reply grows. From `start` on, an end token's score s
+        grows by |s| (factor^(written - start) - 1)."""
         start, factor = self._rules.get("exponential_decay_length_penalty", (written, 1))
         if written > start:
             growth = np.expm1(min((written - start) * np.log(factor), 60))  # more could overflow
@@ -88,5 +90,6 @@ class Rules:
 
 
 def _fill(scores: Floats, tokens: Iterable[int], value: float) -> None:
-    """A config may name ids that the model lacks, and those cannot come in any case."""
+    """Set those tokens' scores. A config may name ids that the model lacks, and those cannot come
+    in any case."""
     scores[[token for token in tokens if token < len(scores)]] = value

@@ -16,8 +16,9 @@ class Sampler:
     top_p and min_p, as in transformers."""
 
     def __init__(self, options: GenerationOptions, repeat: int = 0) -> None:
-        """`repeat` counts the earlier copies of its prompt in a batch. Each copy gets random
-        numbers of its own, and the first gets those that the prompt gets alone."""
+        """A sampler for one reply. `repeat` counts the earlier copies of its prompt in a batch.
+        Each copy gets random numbers of its own, and the first gets those that the prompt gets
+        alone."""
         self.temperature, self.top_k = float(options.temperature), options.sample_top_k
         self.top_p, self.min_p = float(options.top_p), float(options.min_p)
         seeds = np.random.SeedSequence(options.seed, spawn_key=(repeat,) if repeat else ())
@@ -42,7 +43,8 @@ class Sampler:
         return self._draw(weights)
 
     def _draw(self, weights: Floats) -> int:
-        """A running sum is slow, so first pick a bin of tokens, and then a token within it."""
+        """Draw a token in proportion to its weight. A running sum is slow, so first pick a bin of
+        tokens, and then a token within it."""
         start = _BIN * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _BIN)))
         return start + self._pick(weights[start : start + _BIN])
 

@@ -19,7 +19,8 @@ from cflow.weights.model import Model
 
 
 class Sequence:
-    """Made by `Engine.sequence`. Its logits are always those of one pass over its `ids`.
+    """A list of tokens with its KV cache, from `Engine.sequence`. Its logits are always those of
+    one pass over its `ids`.
 
     An Engine caches as many sequences as its `sequences` option says. One more takes the place of
     the least recently used, which then computes its tokens again when it is next used.
@@ -84,8 +85,8 @@ class Sequence:
 
     @takes_generation_options
     def generate(self, *, draft: Draft = None, **options: Any) -> Reply:
-        """Continue it, as `Engine.generate` continues a prompt. Each token that is yielded has been
-        appended, so a full sequence ends one token beyond its context."""
+        """Continue the sequence, as `Engine.generate` continues a prompt. Each token that is
+        yielded has been appended, so a full sequence ends one token beyond its context."""
         checked = GenerationOptions.of(options, chat=False)
         with self._slots.turn():
             require(self._length, "The sequence is empty. Append a prompt first.")
@@ -116,7 +117,8 @@ class Sequence:
 
     @property
     def _length(self) -> int:
-        """Tokens that were held back as the possible start of a stop string do not count."""
+        """The number of tokens, without those that are held back as the possible start of a stop
+        string."""
         return self._writer.shown_length if self._writer else len(self._history.ids)
 
     def _begin(self) -> Callable[[], None]:

@@ -135,7 +135,8 @@ class Slots:
         history.cached = min(history.cached, position)
 
     def _begin_step(self, history: History, end: int) -> None:
-        """This comes first, because a step that is interrupted may have changed the state too."""
+        """Note how far a step will write. This comes first, because a step that is interrupted may
+        have changed the state too."""
         history.written = max(history.written, end)
 
     def _end_step(self, history: History, count: int, logits: Floats) -> None:

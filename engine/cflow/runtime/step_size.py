@@ -25,7 +25,8 @@ def prompt_plan(
 
 
 def buffer_bytes(plan: Plan, frames: int) -> int:
-    """Experts are read into the plan's own buffers only when the cache has no frame for them."""
+    """The RAM that a plan's buffers will take. Experts are read into the plan's own buffers only
+    when the cache has no frame for them."""
     size_bytes = plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS]
     if frames < frames_in_use(plan):
         return size_bytes

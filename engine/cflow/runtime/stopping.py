@@ -6,7 +6,7 @@ from cflow.runtime.token import Token
 
 
 class StopStrings:
-    """Holds tokens back for as long as their text could be the beginning of a stop string."""
+    """A filter that holds tokens back while their text could be the beginning of a stop string."""
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
@@ -36,7 +36,7 @@ class StopStrings:
         return shown
 
     def release(self) -> list[Token]:
-        """The reply has ended, so what was held back is no stop string."""
+        """The tokens that were held back. Once the reply has ended, they are no stop string."""
         held, self._held = self._held, []
         return held
 

@@ -14,6 +14,8 @@ _WAITING_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Token:
+    """One generated token, with the text that it adds."""
+
     id: int
     text: str  # "" if the model has no tokenizer, or the token finishes no character
     sequence: int = 0  # which prompt of a batch it continues
@@ -28,8 +30,9 @@ class Token:
 
 
 class LazyLogProbability:
-    """A log-probability takes an exponential of every logit, and few callers read it. So the
-    logits are kept until `float` asks for it, and are dropped with the token if nothing does.
+    """A log-probability that is computed when `float` asks for it. That takes an exponential of
+    every logit, and few callers read it. So the logits are kept, and are dropped with the token if
+    nothing asks.
 
     A caller may keep any number of tokens. Only the latest few megabytes of logits wait, and a
     token that outlives its place in that queue has its number computed then.
@@ -49,7 +52,7 @@ class LazyLogProbability:
         return value
 
     def __reduce__(self) -> tuple[type[float], tuple[float]]:
-        """A copy or a pickle holds the number alone."""
+        """Copy or pickle the number alone."""
         return float, (float(self),)
 
 

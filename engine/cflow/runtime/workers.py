@@ -27,6 +27,8 @@ def _spins(threads: int) -> int:
 
 
 class Workers:
+    """The threads that compute, and the tickets by which they learn of each step."""
+
     def __init__(self, threads: int, *, pin: bool = False, has_readers: bool = False) -> None:
         calls = system_calls()
         self._run, self._serve = callback(interpreter.run), callback(interpreter.serve)
@@ -110,7 +112,7 @@ class Workers:
                 pass
 
     def recover(self) -> None:
-        """After `halt`: start counting steps afresh."""
+        """Start counting steps afresh, after `halt`."""
         for program in self._programs:
             program.reset()
         self._programs.clear()  # `step` takes each in again

@@ -42,8 +42,8 @@ class _Helper(_Whole):
 
 
 class _Operator(types.Function):
-    """Numba types `a + b` by trying some twenty rules, with those for NumPy's arrays first, and it
-    does so several times for each `+` in the source. This remembers the answers."""
+    """An operator that remembers its result types. Numba types `a + b` by trying some twenty rules,
+    with those for NumPy's arrays first, and it does so several times for each `+` in the source."""
 
     def __init__(self, templates: Any) -> None:
         super().__init__([rule for rule in templates if not rule.__module__.endswith("npydecl")])
@@ -57,6 +57,8 @@ class _Operator(types.Function):
 
 
 class _Typing(typing.Context):
+    """A typing context whose operators are `_Operator`s."""
+
     def _lookup_global(self, value: Any) -> Any:
         kind = super()._lookup_global(value)
         is_operator = getattr(value, "__module__", None) == "_operator"
@@ -84,7 +86,7 @@ class _Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[PassManager]:
         manager = PassManager("kernel")
         manager._ENFORCING = False  # noqa: SLF001 - it would analyse the code anew after each pass
-        for step in (
+        for numba_pass in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
             untyped_passes.IRProcessing,
@@ -95,7 +97,7 @@ class _Pipeline(compiler.CompilerBase):
             typed_passes.NativeLowering,
             typed_passes.NoPythonBackend,
         ):
-            manager.add_pass(step)
+            manager.add_pass(numba_pass)
         manager.finalize()
         return [manager]
 
@@ -140,7 +142,8 @@ def helper(function: Any) -> Any:
 
 @functools.cache
 def _code_generator(features: frozenset[str]) -> Any:
-    """Numba's own, or one like it that also has those of `features` which Numba's does not list.
+    """Numba's code generator, or one like it that also has those of `features` which Numba's does
+    not list.
 
     LLVM aborts the process on an instruction that its target lacks. The CPU's name may imply the
     feature, but an Arm CPU that is newer than LLVM is only called "generic".

@@ -197,8 +197,9 @@ def _add_to(b: Any, sums: dict[Any, Any], place: Any, vector: Any) -> None:
 
 
 def _in_register(b: Any, vector: Any) -> Any:
-    """No instruction at all, but LLVM cannot see through it. Otherwise it would regroup a chain of
-    additions into a tree, whose partial sums spill to the stack."""
+    """The same vector, behind a barrier that is no instruction, but that LLVM cannot see through.
+    Otherwise it would regroup a chain of additions into a tree, whose partial sums spill to the
+    stack."""
     return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], False)
 
 

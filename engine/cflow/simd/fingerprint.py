@@ -24,12 +24,15 @@ _LIBRARIES = sys.stdlib_module_names | {"numba", "llvmlite", "numpy"}
 
 
 def fingerprint(function: Any) -> str:
-    """It is the same in every process, until something that `function` depends on changes."""
+    """A hash that is the same in every process, until something that `function` depends on
+    changes."""
     facts = [*_VECTOR_LAYER, *_Walk().facts(function)]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class _Walk:
+    """One walk through the objects that a function refers to."""
+
     def __init__(self) -> None:
         self._numbers: dict[object, int] = {}  # of what was visited, since references form cycles
 
@@ -92,7 +95,8 @@ def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]
 
 
 def _without_docstring(code: CodeType) -> tuple[object, ...]:
-    """Its constants. A docstring is the first of them, and no instruction loads it."""
+    """The code's constants but for its docstring, which is the first of them, and which no
+    instruction loads."""
     instructions = zip(code.co_code[::2], code.co_code[1::2], strict=True)
     loads_first = any(index == 0 and kind in dis.hasconst for kind, index in instructions)
     return code.co_consts if loads_first else code.co_consts[1:]

@@ -32,7 +32,8 @@ def _unzip(vector: Vector) -> Emitted:
 
 @helper
 def _within_block(x: Vec, size: int) -> Vec:
-    """Each round pairs the lanes whose numbers differ in one bit. Five restore the lanes' order."""
+    """The transform within 32 lanes. Each round pairs the lanes whose numbers differ in one bit.
+    Five restore the lanes' order."""
     for bit in range(5):
         a, b = halves(_unzip(x))
         x = join(a + b, a - b) if 1 << bit < size else join(a, b)

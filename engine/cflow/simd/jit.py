@@ -80,6 +80,8 @@ def named(function: Any, *variant: str) -> Kernel:
 
 
 class Callback(NamedTuple):
+    """A compiled kernel."""
+
     address: int
     ctypes: Callable[..., int]  # calls it from Python
 
@@ -115,7 +117,7 @@ def needs_compiling(function: Callable[..., int]) -> bool:
 
 
 def compile_unless_claimed(function: Callable[..., int]) -> None:
-    """Like `callback`, but it skips a kernel that another process is compiling."""
+    """Compile a kernel, unless another process is at it already."""
     with _lock:  # so that no fork inherits the claim
         with cache.claim(symbol_of(function), 0) as is_free:
             pass
@@ -151,7 +153,7 @@ def kernels_in_progress() -> int:
 
 
 def jitted(function: Function) -> Function:
-    """Like numba.njit, for loops over arrays, but Numba is imported only at the first call."""
+    """Compile a loop over arrays, as numba.njit does, but import Numba only at the first call."""
     compiled: dict[object, Any] = {}  # for each combination of argument types
 
     @functools.wraps(function)

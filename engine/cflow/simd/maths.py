@@ -47,6 +47,6 @@ def activate(function: int, x: Vec) -> Vec:
         series = fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782)
         tail = fma(series, t, 0.319381530) * t * exp(x * x * -0.5) * 0.3989422804014327
         return maximum(x, 0.0) - size * tail
-    # x * sigmoid(inner)
+    # SILU and GELU_TANH are both x * sigmoid(inner).
     inner = x if function == SILU else x * fma(x * x, 0.07135481627, 1.5957691216)
     return x / (exp(inner * -1.0) + 1.0)

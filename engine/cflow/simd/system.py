@@ -131,13 +131,13 @@ def pause() -> Emitted:
 
 @operation
 def cycle_counter() -> Emitted:
-    """The time-stamp counter. Only x86 lets every program read it."""
+    """The time-stamp counter. Only x86 lets every process read it."""
     return types.int64, lambda b: call_llvm(b, "llvm.readcyclecounter", I64)
 
 
 @operation
 def atomic_load(address: Any) -> Emitted:
-    """Whoever sees a value also sees all that its writer wrote before it."""
+    """Load a counter. Whoever sees a value also sees all that its writer wrote before it."""
     return types.int64, lambda b, at: b.load_atomic(b.inttoptr(at, I64.as_pointer()), "acquire", 8)
 
 

@@ -25,6 +25,8 @@ HALF, FLOAT = ir.HalfType(), ir.FloatType()
 
 
 class Vector(types.Type):
+    """Numba's type for a SIMD vector of so many lanes."""
+
     def __init__(self, element: Any, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         self.is_float = element == types.float32

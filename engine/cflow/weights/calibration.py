@@ -25,6 +25,8 @@ _TARGETS = np.concatenate([np.linspace(-9.4, -6.6, 15), np.linspace(6.6, 7.4, 5)
 
 @dataclass
 class Calibrated(Derived):
+    """Another source, rounded to Q4_0 with the scales that suit its columns' importance."""
+
     importance: dict[str, Floats]  # by tensor, for each of its columns
     exceptions: dict[str, str] = field(default_factory=dict)  # a matrix's name -> its own format
 
@@ -56,7 +58,8 @@ def weighted_q4_0(values: Floats, importance: Floats) -> Blocks:
 def _search(
     blocks: Floats, importance: Floats, targets: Floats, scales: Floats, codes: NDArray[np.uint8]
 ) -> None:
-    """For given codes the best scale is Σ w·x·q / Σ w·q², and it saves (Σ w·x·q)² / Σ w·q²."""
+    """Try each target, and keep each quant block's best. For given codes the best scale is Σ w·x·q
+    / Σ w·q², and it saves (Σ w·x·q)² / Σ w·q²."""
     inverses, products, squares = np.empty((3, len(targets)), np.float32)
     low, high = np.float32(-8), np.float32(7)
     for row in range(blocks.shape[0]):

@@ -40,7 +40,8 @@ class Section:
         return self.matrix_bytes + self.fused.rows * QUANTS[self.quant].row_scale_bytes
 
     def tile(self, wanted: Tile) -> Tile:
-        """No band may reach into another section's rows."""
+        """The section's tile: the wanted one, or a lower one so that no band reaches into another
+        section's rows."""
         if isinstance(wanted, str) or not self.skipped_rows:
             return wanted
         return math.gcd(wanted[0], self.fused.round_rows), wanted[1]
@@ -77,7 +78,8 @@ class Entry:
 
     @classmethod
     def of(cls, fused: Fused, quants: Sequence[str], offset: int, tile: Tile) -> "Entry":
-        """Each part keeps its format where it can. Otherwise all take one that is wide enough."""
+        """The entry for parts in these formats. Each keeps its own where it can. Otherwise all take
+        one that is wide enough."""
         if tile == ROW_MAJOR:
             quants = [QUANTS[quant].row_major_stand_in or quant for quant in quants]
         if len(set(quants)) == 1:
@@ -88,8 +90,9 @@ class Entry:
 
 
 def can_mix(fused: Fused, quants: Sequence[str]) -> bool:
-    """All sections have to read the same int8 activations, and to be made of whole panels. Gate and
-    up cannot be apart, because the task that multiplies them also applies the activation."""
+    """Whether a fused matrix's parts can keep different formats. All sections have to read the same
+    int8 activations, and to be made of whole panels. Gate and up cannot be apart, because the task
+    that multiplies them also applies the activation."""
     return (
         all(QUANTS[quant].activation_bits == 8 for quant in quants)
         and all(run % PANEL == 0 for run in fused.runs)
@@ -107,6 +110,8 @@ class Bank:
 
 @dataclass(frozen=True)
 class Layout:
+    """The place of every stored tensor in one run of bytes."""
+
     tile: Tile
     entries: dict[str, Entry]
     banks: dict[str, Bank]  # by the node's `weights`
@@ -120,7 +125,8 @@ class Layout:
         tile: Tile,
         order: Sequence[Node] | None = None,
     ) -> "Layout":
-        """Weights follow `order`, by default the compute order. The expert banks come last."""
+        """The layout of a graph's weights. They follow `order`, by default the compute order. The
+        expert banks come last."""
         entries: dict[str, Entry] = {}
 
         def place(fused: Fused, offset: int) -> int:

@@ -47,7 +47,8 @@ class Card:
 
 
 class Model:
-    """Made by `cflow.load`, `cflow.random_model` or `cflow.train`. Weights are read when needed."""
+    """A spec with its weights and tokenizer, from `cflow.load`, `cflow.random_model` or
+    `cflow.train`. Weights are read when needed."""
 
     def __init__(
         self,
@@ -75,7 +76,8 @@ class Model:
         return self._tokenizer
 
     def no_tokenizer_error(self, remedy: str) -> CflowError:
-        """For whatever needs text. It repeats the cause, which loading gave only as a warning."""
+        """The error for whatever needs text. It repeats the cause, which loading gave only as a
+        warning."""
         sentences = f"{self.spec.name} has no tokenizer.", remedy, self.card.tokenizer_problem
         return CflowError(" ".join(filter(None, sentences)))
 

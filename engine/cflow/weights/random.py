@@ -24,6 +24,8 @@ def random_model(spec: ModelSpec, *, seed: int = 0, quant: str = "q4_0") -> Mode
 
 @dataclass
 class RandomSource(Source):
+    """A source whose every value is a hash of the seed and of its own place."""
+
     seed: int
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:

@@ -99,8 +99,9 @@ def quant_for(tensor: Tensor, quant: str) -> str:
 
 
 def quant_for_columns(columns: int, quant: str) -> str:
-    """A row that is no whole number of super-blocks takes a format that has none. It is the same
-    one as in llama.cpp, except that Q8_0 stands for llama.cpp's Q5_1."""
+    """The format for rows of so many columns. A row that is no whole number of super-blocks takes a
+    format that has none. It is the same one as in llama.cpp, except that Q8_0 stands for
+    llama.cpp's Q5_1."""
     stored = QUANTS[quant]
     is_narrow = columns % (BLOCK * stored.span)
     return stored.narrow_stand_in if stored.narrow_stand_in and is_narrow else quant
@@ -150,7 +151,8 @@ class Tiled(Source):
         return kept[1][wanted]
 
     def serves(self, graph: Graph, tile: Tile) -> bool:
-        """A copy that was made for a model with layers left out lacks their weights."""
+        """Whether these are all of the graph's weights, in that tile. A copy that was made for a
+        model with layers left out lacks their weights."""
         return self.layout.tile == tile and self._entry_of.keys() >= graph.tensors.keys()
 
 
@@ -195,7 +197,7 @@ class TiledFile(Tiled):
         return Packed(self.layout, data)
 
     def partly_in_memory(self, entries: list[Entry], progress: Progress | None = None) -> Packed:
-        """These entries are read now. The others stay in the file, for the disk tier to fetch."""
+        """Read these entries now. The others stay in the file, for the disk tier to fetch."""
         runs = sorted({(entry.offset, entry.size_bytes) for entry in entries})
         needed_bytes, end = sum(size for _, size in runs), max(map(sum, runs))
         remedy = "Choose a smaller size, or stream its other weights too, with stream='all'."
@@ -213,7 +215,8 @@ class TiledFile(Tiled):
     def _read_spans(
         self, data: Bytes, spans: list[tuple[int, int]], progress: Progress | None
     ) -> None:
-        """Copying and verifying both release the GIL, so they run on several cores."""
+        """Read those spans into `data`. Copying and verifying both release the GIL, so they run on
+        several cores."""
 
         def read(span: tuple[int, int]) -> int:
             offset, size_bytes = span
@@ -232,9 +235,9 @@ class TiledFile(Tiled):
 
 
 def row_chunks(tensor: Tensor) -> Iterator[slice]:
-    step = max(1, _CHUNK_VALUES // (tensor.shape[1] + BLOCK))
-    for start in range(0, tensor.shape[0], step):
-        yield slice(start, min(start + step, tensor.shape[0]))
+    rows = max(1, _CHUNK_VALUES // (tensor.shape[1] + BLOCK))
+    for start in range(0, tensor.shape[0], rows):
+        yield slice(start, min(start + rows, tensor.shape[0]))
 
 
 def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, target: Bytes) -> None:
@@ -260,7 +263,7 @@ def _fuse(source: Source, section: Section, expert: int | None) -> Blocks:
 
 
 def warn_of_rounding(source: Source, layout: Layout) -> None:
-    """Super-blocks do not widen to Q8_0 without loss, where a layout cannot keep them."""
+    """Warn where a layout cannot keep super-blocks, which do not widen to Q8_0 without loss."""
     rounded = {
         source.quant_of(part)
         for entry in layout.entries.values()
@@ -293,7 +296,7 @@ def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -
 
 
 def _how_to_fit(layout: Layout) -> str:
-    """Only the remedies that would help these weights."""
+    """Advice for weights that do not fit in RAM, with only the remedies that would help these."""
     rounding = "" if any(QUANTS[quant].bits <= 4 for quant in layout.quants) else " or quant='q4_0'"
     streaming = (
         "its experts on storage='disk'"
@@ -313,7 +316,7 @@ class Weights:
         self.spilled: TiledFile | None = None  # in a temporary file, for storage="disk"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds only the source. The tilings are made again from it."""
+        """Pickle only the source. The tilings are made again from it."""
         return Weights, (self.source,)
 
     def stored_tile(self, graph: Graph) -> Tile:

@@ -99,15 +99,15 @@ def _matching_views(
         PANEL * quant.scale_bytes,
     )
     for top, bottom, height in _equal_runs(rows, tile[0]):
-        step = height // PANEL * quant.panel_block_bytes  # one quant block of a whole band
+        stride = height // PANEL * quant.panel_block_bytes  # one quant block of a whole band
         bands = data[top // PANEL * blocks * quant.panel_block_bytes :]
-        bands = bands[: (bottom - top) // height * blocks * step].reshape(-1, blocks * step)
+        bands = bands[: (bottom - top) // height * blocks * stride].reshape(-1, blocks * stride)
         for left, right, width in _equal_runs(blocks, tile_blocks(tile[1], matrix.quant)):
             # Stored values are [band, tile, panel, super-block, block, value, lane], and plain ones
             # are [band, panel, lane, tile, super-block, block, value]. Without super-blocks, each
             # block counts as one.
             outer = len(bands), (right - left) // width, height // PANEL, width // span
-            stored = bands[:, left * step : right * step].reshape(*outer, -1)
+            stored = bands[:, left * stride : right * stride].reshape(*outer, -1)
             stored_blocks = stored[..., factor_bytes:].reshape(*outer, span, -1)
             within = np.s_[top:bottom, left:right]
             pairs: list[tuple[Bytes, np.ndarray]] = [
@@ -124,10 +124,10 @@ def _matching_views(
                 yield lanes, plain.transpose(0, 3, 1, 4, 5, 6, 2)
 
 
-def _equal_runs(length: int, step: int) -> Iterator[tuple[int, int, int]]:
-    """(start, end, size) of the run of whole steps, then of the shorter step at the edge."""
-    whole = length // step * step
+def _equal_runs(length: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """(start, end, size) of the run of whole pieces, then of the shorter piece at the edge."""
+    whole = length // size * size
     if whole:
-        yield 0, whole, step
+        yield 0, whole, size
     if whole < length:
         yield whole, length, length - whole

@@ -2,7 +2,7 @@
 
 The cache is one pool of frames for all layers, and a frame holds one expert. When it is full, the
 expert that has been chosen least often makes room. A use counts half as much for every 32 tokens
-that have passed, so the cache follows a change of subject. Evicting the least recently used expert
+that have passed, so the cache follows a change of topic. Evicting the least recently used expert
 (LRU) does worse: layers take turns, so the oldest expert is often the next to be needed.
 
 This file is only the policy. It has no memory and no threads, so a routing can be replayed on it.
@@ -22,6 +22,8 @@ HALF_LIFE_TOKENS = 32
 
 
 class ExpertCache:
+    """A record of which expert each frame holds, and of how much each expert is used."""
+
     def __init__(self, frames: int) -> None:
         self.frame_of: dict[Key, int] = {}
         self._keys: list[Key | None] = [None] * frames

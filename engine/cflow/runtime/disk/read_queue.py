@@ -38,7 +38,8 @@ _RECORD = Assignment._fields.index("record")
 
 @dataclass(frozen=True)
 class ExpertCounts:
-    """Counted, since the engine was made. A step counts each expert that it needs once."""
+    """How the experts have arrived since the engine was made. A step counts each expert that it
+    needs once."""
 
     hits: int = 0  # found in the cache
     guessed: int = 0  # lookahead had read them, or had begun to
@@ -60,7 +61,7 @@ class ExpertCounts:
 
 
 @dataclass
-class _Request:
+class _TaskReads:
     """One task's reads. The task is signalled when none is left."""
 
     program: Program
@@ -70,16 +71,20 @@ class _Request:
 
 @dataclass(eq=False)
 class Transfer:
+    """A run of bytes on its way from the file to a buffer or a frame."""
+
     task: int  # that asked for it
     offset: int  # in the weights
     target: Bytes
     outcome: str = MISS  # a guess is WASTED until it is needed
     key: Key | None = None  # if the target is a frame of the cache
     done_bytes: int = 0
-    waiting: list[_Request] = field(default_factory=list)
+    waiting: list[_TaskReads] = field(default_factory=list)
 
 
 class ReadQueue:
+    """The transfers that are waiting or under way, and the memory of the expert cache."""
+
     def __init__(self, layout: Layout, frames: int, signal: Callable[[Program, int], None]) -> None:
         self._layout, self._signal = layout, signal
         self._cache = ExpertCache(frames)
@@ -120,7 +125,7 @@ class ReadQueue:
         """Queue what one task of the plan asks for. Returns its number of hits."""
         if self._step != (program, program.epoch):
             self._begin_step(program)
-        task, request, hits = program.plan.tasks[index], _Request(program, index), 0
+        task, request, hits = program.plan.tasks[index], _TaskReads(program, index), 0
         assert task.fetch
         if task.fetch.assignments is None:
             self._need_runs(request, task.fetch)
@@ -144,7 +149,7 @@ class ReadQueue:
         return transfer, left_bytes if transfer.waiting else min(left_bytes, GUESS_PIECE_BYTES)
 
     def end(self, transfer: Transfer, size_bytes: int) -> None:
-        """Those bytes have arrived."""
+        """Note that so many more of a transfer's bytes have arrived."""
         self._running.remove(transfer)
         transfer.done_bytes += size_bytes
         if transfer.done_bytes == len(transfer.target):
@@ -157,7 +162,7 @@ class ReadQueue:
             self._retire(transfer)
 
     def fail(self, transfer: Transfer) -> bool:
-        """Its read has failed. Says whether anything was waiting for it."""
+        """Give up a transfer whose read has failed, and say whether anything was waiting for it."""
         self._running.remove(transfer)
         self._retire(transfer)
         return bool(transfer.waiting)
@@ -189,7 +194,7 @@ class ReadQueue:
             for key in self._cache.frame_of.keys() - self._arriving.keys():
                 self._cache.evict(key)
 
-    def _need_runs(self, request: _Request, fetch: Fetch) -> None:
+    def _need_runs(self, request: _TaskReads, fetch: Fetch) -> None:
         for start in range(fetch.start, fetch.end, fetch.size_bytes):
             size_bytes = min(fetch.size_bytes, fetch.end - start)
             target = request.program.view(
@@ -197,7 +202,7 @@ class ReadQueue:
             )
             self._need(request, Transfer(request.task, start, target))
 
-    def _need_experts(self, request: _Request, fetch: Fetch) -> int:
+    def _need_experts(self, request: _TaskReads, fetch: Fetch) -> int:
         """Point each of the router's assignments at the place where its expert is, or will be."""
         cache, table = self._cache, _assignments(request.program, fetch)
         self._release_finished(request)
@@ -218,8 +223,8 @@ class ReadQueue:
                 table[place, _RECORD] = self._address + frame * self._frame_bytes
         return hits
 
-    def _release_finished(self, request: _Request) -> None:
-        """An earlier request's frames are free if this one had to wait for their last reader."""
+    def _release_finished(self, request: _TaskReads) -> None:
+        """Free the frames of each earlier request whose last reader this one had to wait for."""
         plan = request.program.plan
         for earlier in self._holding.copy():
             if plan.closures[request.task] >> plan.last_readers[earlier] & 1:
@@ -227,8 +232,8 @@ class ReadQueue:
                 self._holding.remove(earlier)
         self._holding.append(request.task)
 
-    def _found(self, request: _Request, key: Key) -> str:
-        """The expert has a frame, though it may still be on its way there."""
+    def _found(self, request: _TaskReads, key: Key) -> str:
+        """Count an expert that has a frame, and wait for it if it is still on its way there."""
         outcome = HIT
         if guess := self._unconfirmed.pop(key, None):
             guess.outcome = outcome = GUESS
@@ -243,7 +248,7 @@ class ReadQueue:
                     self._needed.append(transfer)
         return outcome
 
-    def _missed(self, request: _Request, fetch: Fetch, key: Key, place: int) -> int | None:
+    def _missed(self, request: _TaskReads, fetch: Fetch, key: Key, place: int) -> int | None:
         """Queue the expert's read. Returns its frame, if it gets one."""
         self._counts[MISS] += 1
         self._unconfirmed.pop(key, None)  # a guess at it was dropped or has failed
@@ -257,13 +262,14 @@ class ReadQueue:
         self._need(request, Transfer(request.task, offset, target))
         return None
 
-    def _need(self, request: _Request, transfer: Transfer) -> None:
+    def _need(self, request: _TaskReads, transfer: Transfer) -> None:
         request.left += 1
         transfer.waiting.append(request)
         self._needed.append(transfer)
 
-    def _queue_guesses(self, request: _Request, fetch: Fetch) -> None:
-        """The likeliest come first. Those that are in the cache are kept there."""
+    def _queue_guesses(self, request: _TaskReads, fetch: Fetch) -> None:
+        """Queue a router's guesses, the likeliest first. Those that are in the cache are kept
+        there."""
         for part in map(Assignment._make, _assignments(request.program, fetch).tolist()):
             key = fetch.bank, part.expert
             if (frame := self._cache.frame_of.get(key)) is None:
@@ -288,7 +294,7 @@ class ReadQueue:
         return None
 
     def _drop_guesses(self, task: int) -> None:
-        """The real router has chosen, so what is left of that task's guesses is wrong."""
+        """Drop what is left of a task's guesses. The real router has chosen, so they are wrong."""
         self._cache.release((GUESS, task))
         self._guesses = deque(guess for guess in self._guesses if guess[0] != task)
         if self._guess and self._guess.task == task:
@@ -304,7 +310,7 @@ class ReadQueue:
         return transfer
 
     def _retire(self, transfer: Transfer) -> None:
-        """No more of it will be read. If it is not whole, its frame holds no expert."""
+        """Stop reading a transfer. If it is not whole, its frame holds no expert."""
         if transfer is self._guess:
             self._guess = None
         if transfer.key:
@@ -313,7 +319,7 @@ class ReadQueue:
             if transfer.done_bytes < len(transfer.target):
                 self._cache.evict(transfer.key)
 
-    def _count_down(self, request: _Request) -> None:
+    def _count_down(self, request: _TaskReads) -> None:
         request.left -= 1
         if not request.left:
             self._signal(request.program, request.task)

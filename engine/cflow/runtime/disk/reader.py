@@ -30,6 +30,8 @@ _NAP_SECONDS = 0.005  # the longest that the emulated disk takes to notice a can
 
 
 class Read(NamedTuple):
+    """One read from the disk, as a timeline shows it."""
+
     reader: int
     task: int
     start_seconds: float  # on perf_counter's clock
@@ -38,6 +40,8 @@ class Read(NamedTuple):
 
 
 class Reader:
+    """The dispatcher and the reader threads of one engine, with its file of weights."""
+
     def __init__(
         self, weights: Packed, workers: Workers, frames: int, gb_per_second: float | None
     ) -> None:
@@ -166,7 +170,7 @@ class Reader:
                 pass
 
     def _read_next(self, reader: int) -> bool:
-        """Says whether there was anything to read."""
+        """Do the next read, and say whether there was one."""
         with self._lock:
             if self._cancelled or not (begun := self.queue.begin()):
                 return False

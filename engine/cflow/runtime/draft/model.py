@@ -47,16 +47,19 @@ class DraftModel:
         self._histories: WeakKeyDictionary[History, History] = WeakKeyDictionary()
 
     def history_beside(self, target: History) -> History:
-        """Its own copy of a sequence, so that a chat's earlier turns are not computed again."""
+        """The draft model's copy of a sequence, which is kept so that a chat's earlier turns are
+        not computed again."""
         return self._histories.setdefault(target, History())
 
     def readable(self, ids: list[int]) -> list[int]:
-        """It may lack a row of the target's padding. A stand-in can only make its guesses worse."""
+        """The ids, with 0 for any row of the target's padding that the draft model lacks. That can
+        only make its guesses worse."""
         return [token if token < self.shared_ids else 0 for token in ids]
 
 
 class ModelDrafter:
-    """Each guess costs a step of the draft model, so it decides after each whether to go on.
+    """A drafter that asks a draft model. Each guess costs a step of that model, so it decides after
+    each whether to go on.
 
     The probability that the draft model gives its guess is its confidence. Each range of
     confidences has its own chance of being right.
@@ -130,7 +133,8 @@ def _probability_of_best(logits: Floats) -> float:
 
 
 def check_draft(draft: Model, target: Model) -> None:
-    """A family's sizes may share a tokenizer, and pad their tables to different numbers of rows."""
+    """Refuse a draft model whose tokens are not the target's, or whose state cannot go back. A
+    family's sizes may share a tokenizer, and pad their tables to different numbers of rows."""
     name, remedy = draft.spec.name, "Choose a smaller model of the same family, or draft='lookup'."
     vocabularies = [model.tokenizer.get_vocab() for model in (draft, target) if model.tokenizer]
     fewer, more = sorted((draft.spec.vocab_size, target.spec.vocab_size))

@@ -22,7 +22,8 @@ _FADING = 0.99  # what an observation still counts after one more has been made
 
 
 def best_count(chances: Iterable[float], costs: Sequence[float]) -> int:
-    """`chances` are p₁, p₂, ..., and costs[k] is the cost of a step with k guesses."""
+    """The number of guesses that gives the most tokens for its cost. `chances` are p₁, p₂, ..., and
+    costs[k] is the cost of a step with k guesses."""
     best, best_speed = 0, 1 / costs[0]
     tokens = all_right = 1.0
     for count, chance in enumerate(chances, 1):
@@ -55,7 +56,7 @@ class Chance:
 class StepCosts:
     """What a step with k guesses costs on one engine, where a plain step costs 1.
 
-    Steps get slower as the context grows, and whenever another program wants the CPU. So a step is
+    Steps get slower as the context grows, and whenever another process wants the CPU. So a step is
     only compared with a plain step beside it, and a cost is the median of several such ratios.
     """
 
@@ -67,13 +68,14 @@ class StepCosts:
         self._update()
 
     def begin(self) -> None:
-        """A new text begins, so the next step cannot be compared with the previous one."""
+        """Begin a new text, whose first step cannot be compared with the previous one."""
         self._previous = None
 
     @property
     def most_guesses(self) -> int:
-        """0 when a plain step is needed for comparison. Without one now and then, a long run of
-        right guesses would never show that its steps cost too much."""
+        """The most that the next step may guess. It is 0 when a plain step is needed for
+        comparison. Without one now and then, a long run of right guesses would never show that its
+        steps cost too much."""
         latest = self._previous[0] if self._previous else 0
         return 0 if latest and self._sizes[latest].is_due else MAX_GUESSES
 
@@ -97,8 +99,8 @@ class StepCosts:
         self.plain_seconds = seconds / self.costs[guesses]
 
     def _update(self) -> None:
-        """A size that has not been timed is hoped to cost no more for each guess than the one
-        before it. One more guess never makes a step cheaper."""
+        """Work out the cost of each size. A size that has not been timed is hoped to cost no more
+        for each guess than the one before it. One more guess never makes a step cheaper."""
         costs = [1.0]
         for count, size in enumerate(self._sizes[1:], 1):
             before = costs[-1]
@@ -123,8 +125,8 @@ class _Size:
         return self.steps - self._sampled_at >= self._wait_steps
 
     def try_again(self, cost: float) -> None:
-        """A size that seems too costly is never run, so one unlucky timing would last for ever.
-        This resets its cost to the hoped one, until a new sample confirms the old cost."""
+        """Reset the cost to the hoped one, until a new sample confirms the old. A size that seems
+        too costly is never run, so one unlucky timing would otherwise last for ever."""
         self._samples = deque([None, cost], _SAMPLES)
         self._wait_steps = 1
 

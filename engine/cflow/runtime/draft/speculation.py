@@ -15,9 +15,9 @@ from typing import Literal, Protocol
 
 from cflow.errors import CflowError, brief
 from cflow.quants.formats import Floats
-from cflow.runtime.draft.lookup import Lookup
 from cflow.runtime.draft.model import DraftModel, ModelDrafter, check_draft
 from cflow.runtime.draft.policy import StepCosts
+from cflow.runtime.draft.prompt_lookup import Lookup
 from cflow.runtime.executor import Executor, NotFiniteError
 from cflow.runtime.slots import History, Slots
 from cflow.weights.model import Model
@@ -27,11 +27,13 @@ Source = Literal["lookup"] | DraftModel  # a draft that has been checked and mad
 
 
 class Drafter(Protocol):
+    """A source of guesses at the next tokens."""
+
     def guess(self, most: int) -> list[int]:
         """The next tokens, as many as are worth checking. That may be none."""
 
     def observe(self, token: int) -> None:
-        """This token came next."""
+        """Note the token that really came next."""
 
 
 class Speculator:

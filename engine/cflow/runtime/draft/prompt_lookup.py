@@ -7,7 +7,8 @@ _LONG_MATCH = 12  # longer matches are all trusted alike
 
 
 class Lookup:
-    """It follows the match, which is the earlier place that ends most like the text does now.
+    """A drafter that copies from the match: the earlier place that ends most like the text does
+    now.
 
     A long match is more often right than a short one, so each length has its own chance. Those are
     learnt at no cost: every token shows whether a guess would have been right, made or not.
