@@ -57,6 +57,7 @@ def read_prompt():
     engine.sequence().append(list(range(1, 513)))
     return 512, time.perf_counter() - started
 
+engine.sequence().append(list(range(1, 10)))  # makes the plan for prompts
 for work in (decode, read_prompt):
     runs, deadline = [], time.perf_counter() + 1
     while time.perf_counter() < deadline:
@@ -123,9 +124,14 @@ def main() -> None:
         parser.error(f"{given.other} is not a checkout of this project")
     if given.rounds < 2:
         parser.error("an interval needs at least 2 rounds")
-    for name in given.models:
-        with scratch_folder() as folder:
-            files = [(checkout, folder / f"{n}.cflow") for n, checkout in enumerate(checkouts)]
+    with scratch_folder() as folder:
+        # Both get compiled bytecode, as an installed package has, whatever their folders hold.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+        for name in given.models:
+            files = [
+                (checkout, folder / f"{name}-{n}.cflow") for n, checkout in enumerate(checkouts)
+            ]
             for checkout, file in files:
                 timed(checkout, WRITE, file, name, given.quant)
                 timed(checkout, FIRST_TOKEN, file)  # compiles the kernels
