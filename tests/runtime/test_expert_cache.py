@@ -75,10 +75,11 @@ def test_reads_that_fail_leave_nothing_wrong_in_the_cache(monkeypatch, shipped, 
     spoil_reads(monkeypatch, 1, failing=0.05)
     failures = 0
     with from_disk(shipped, share, lookahead, threads=2) as engine:
+        sequence = engine.sequence()
         for position, token in enumerate(IDS):
             while True:
                 try:
-                    logits = engine.executor.decode(token, position)
+                    logits = sequence.append([token])
                     break
                 except cflow.CflowError as error:
                     assert "Input/output error" in str(error)
