@@ -10,7 +10,7 @@ from contextlib import nullcontext
 import ipywidgets
 import plotly.graph_objects
 
-from cflow_lab.widgets.frame import descendants
+from cflow_lab.widgets.assembly import descendants
 from cflow_lab.widgets.panel import NOT_CURRENT, Panel
 
 MARKUP = '<img src=x onerror="alert(1)">'

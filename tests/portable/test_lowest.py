@@ -14,7 +14,7 @@ from jupyter_client.manager import start_new_kernel
 import cflow
 import cflow_lab
 from cflow_lab.views.tabs import TABS
-from cflow_lab.widgets.frame import descendants
+from cflow_lab.widgets.assembly import descendants
 from lab import PATIENCE, control, markup, open_view, settled, words
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ import cflow
 from cflow.measure.timeline import Timeline
 from cflow_lab.session.drafting import Drafting
 from cflow_lab.session.live import writing
-from cflow_lab.session.results import LIVE, Results, Speed
+from cflow_lab.session.results import LIVE, DecodingSpeed, Results
 from cflow_lab.session.scenarios import SCENARIOS
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.settings import Settings
@@ -41,7 +41,7 @@ def scores_of(speed, ids=None, **settings):
     text = tuple(cflow.Token(n, "") for n in ids or ())
     configuration = subject_of(**settings).configuration
     drafting = Drafting(2.5, 0.6, configuration.sizes.kv_cache_bytes, text) if ids else None
-    speed = Speed(speed, speed, LIVE, "RAM", Timeline((), 1, 1), drafting=drafting)
+    speed = DecodingSpeed(speed, speed, LIVE, "RAM", Timeline((), 1, 1), drafting=drafting)
     return Scores(configuration, speed, None, None)
 
 

@@ -2,8 +2,8 @@
 
 import cflow
 from cflow_lab.drawing.dag import dag, step_count
-from cflow_lab.session.program import spec_source
-from cflow_lab.views.overview.node import node_details
+from cflow_lab.session.python_source import spec_source
+from cflow_lab.views.overview.node_details import node_details
 
 
 def post_norm(net):

@@ -11,12 +11,12 @@ from cflow.formats.gguf.export import export_gguf
 from cflow.formats.loading import is_downloaded
 from cflow.quants.formats import QUANTS
 from cflow_lab.drawing.dag import dag, step_count
-from cflow_lab.session.program import program, spec_source
+from cflow_lab.session.python_source import python_script, spec_source
 from cflow_lab.session.saved import load_state, state_text
 from cflow_lab.session.scenarios import SCENARIOS, Hint, Scenario
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf
-from cflow_lab.views.overview.node import node_details
+from cflow_lab.views.overview.node_details import node_details
 from lab import button, control, markup, open_view, press, settled, words
 from slow_hub import slow_hub
 
@@ -155,7 +155,9 @@ def test_an_imported_head_is_never_rounded_below_8_bits(folder, quant, head):
     assert found == formats(reproduced(subject))
     assert found.pop("embedding") == head
     assert set(found.values()) == {quant}
-    assert ("head_quant" in program(subject)) == bool(subject.formats_remark) == (quant != head)
+    assert (
+        ("head_quant" in python_script(subject)) == bool(subject.formats_remark) == (quant != head)
+    )
 
 
 def test_our_own_checkpoints_are_rounded_whole(tmp_path):

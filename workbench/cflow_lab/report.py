@@ -6,7 +6,7 @@ from cflow.errors import require
 from cflow.formats.loading import is_downloaded
 from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.scripts import STYLE, chart_scripts, has_chart
-from cflow_lab.session.program import program
+from cflow_lab.session.python_source import python_script
 from cflow_lab.session.session import Session
 
 
@@ -17,11 +17,11 @@ def described(session: Session) -> tuple[str, str]:
         f"There is nothing to report: {session.settings.model} has not been downloaded.",
     )
     subject = session.subject or session.shelf.subject(session.settings)  # it may be closed
-    return f"{subject.configuration.name}, on {session.results.cpu}", program(subject)
+    return f"{subject.configuration.name}, on {session.results.cpu}", python_script(subject)
 
 
 def html_page(name: str, python: str, sections: Mapping[str, Sequence[str]]) -> str:
-    """`sections` hold the HTML of each panel, under their headings."""
+    """A whole page. `sections` hold the HTML of each panel, under their headings."""
     about = f"{name}. These are its settings:"
     parts = [
         f"<h1>cflow-lab report</h1><p>{escape(about)}</p>",

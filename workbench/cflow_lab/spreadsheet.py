@@ -7,7 +7,8 @@ from typing import Any
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
-    """It starts with a byte-order mark, which tells Excel that it is UTF-8."""
+    """The rows as CSV text. It starts with a byte-order mark, which tells Excel that it is
+    UTF-8."""
     text = io.StringIO()
     names = columns or list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, names)
@@ -17,6 +18,7 @@ def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> st
 
 
 def plain(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, so such text gets a quote."""
+    """A value that is safe in a cell. A spreadsheet would run text that starts like a formula, so
+    such text gets a quote."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

@@ -20,14 +20,14 @@ from cflow_lab.session.settings import Settings
 from cflow_lab.views.results.rows import COLUMNS, result_rows
 from cflow_lab.views.results.share import ShareView
 from cflow_lab.views.tabs import TABS
-from cflow_lab.widgets.frame import close_children, frame, show_if
+from cflow_lab.widgets.assembly import close_children, show_if, surround
+from cflow_lab.widgets.compatibility import titled
 from cflow_lab.widgets.link import Link
 from cflow_lab.widgets.notices import Notices
 from cflow_lab.widgets.replacing import replace_earlier
 from cflow_lab.widgets.sidebar import Sidebar
 from cflow_lab.widgets.still import Still
 from cflow_lab.widgets.tab import TabPage
-from cflow_lab.widgets.versions import titled
 from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 
 
 class Workbench(widgets.VBox):
-    """Move δd, δe, the tile and top-k, and see the DAG, the misses and this CPU's speed follow.
+    """The dashboard. Move δd, δe, the tile and top-k, and see the DAG, the misses and this CPU's
+    speed follow.
 
     `model` is a path, a hub id, a `cflow.Model` or a `cflow.ModelSpec`. `scenario` names ready-made
     settings, such as "memory wall". Further keywords are settings, such as `size="paper"` or
@@ -62,7 +63,7 @@ class Workbench(widgets.VBox):
         self._tabs.observe(lambda _: self._show_view(), "selected_index")
         columns = widgets.GridBox([self._sidebar, self._tabs]).add_class("cf-layout")
         self._link = Link(lambda *click: self._shown.click(*click), session.set_watched)
-        frame(self, [self._notices, columns], self._link)
+        surround(self, [self._notices, columns], self._link)
         replace_earlier(self)
         self._show_view()
         session.listeners.append(self._redraw)
@@ -80,8 +81,9 @@ class Workbench(widgets.VBox):
         self._session.set_running(False)
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Until everything on screen belongs to the current settings, or has said why it cannot.
-        While it runs, that includes the verdict on the speed. Says whether that came in time."""
+        """Wait until everything on screen belongs to the current settings, or has said why it
+        cannot. While it runs, that includes the verdict on the speed. Says whether that came in
+        time."""
         with self._session.lock:
             if self._session.incoming.consent is Consent.CLICK_OR_WAIT:
                 self._session.incoming.accept()
@@ -225,8 +227,8 @@ class Workbench(widgets.VBox):
             self._shown.redraw()
 
     def _redraw(self, routine: bool) -> None:
-        """Only the view in sight is drawn. The browser switches tabs before it tells us, so the
-        others have to be marked."""
+        """Draw what has changed. Only the view in sight is drawn. The browser switches tabs before
+        it tells us, so the others have to be marked."""
         self._session.keep_scoring()
         self._shown.redraw(routine)
         self._sidebar.redraw(routine)

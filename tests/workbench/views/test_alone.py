@@ -17,7 +17,7 @@ from cflow_lab.alone import ALONE
 from cflow_lab.report import html_page
 from cflow_lab.spreadsheet import as_csv
 from cflow_lab.views.quality.train import loss_chart
-from cflow_lab.widgets.frame import descendants
+from cflow_lab.widgets.assembly import descendants
 from lab import figures, markup, open_view, settled, words
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

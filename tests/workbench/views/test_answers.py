@@ -12,7 +12,7 @@ from cflow.studies.small_studies import TilePoint
 from cflow.weights.layout import Layout
 from cflow.weights.sources import quant_for
 from cflow_lab.drawing.answer import Picture
-from cflow_lab.drawing.export import svg_file
+from cflow_lab.drawing.picture_files import svg_file
 from cflow_lab.views.caches import l1_walk, misses
 from cflow_lab.views.caches.layout import layout_answer
 from cflow_lab.views.caches.tile_map import tile_map_answer

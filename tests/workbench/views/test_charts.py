@@ -10,7 +10,7 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREEN, RED
 from cflow_lab.drawing.dag import dag
-from cflow_lab.drawing.export import figure_of, svg_file
+from cflow_lab.drawing.picture_files import figure_of, svg_file
 from lab import figures
 
 HOSTILE = "<a href='x'>\"&\x00\x1b\ud800</cf-chart>"

@@ -6,8 +6,8 @@ import pytest
 import cflow
 import cflow_lab
 from cflow_lab.drawing.dag import steps_of
+from cflow_lab.widgets.assembly import descendants
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import descendants
 from lab import MARKUP, markup, open_view, press
 
 

@@ -8,8 +8,8 @@ import cflow
 from cflow.measure.steps import StepTimer
 from cflow_lab.session.jobs import WORKER
 from cflow_lab.views.results import share
+from cflow_lab.widgets.assembly import descendants
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import descendants
 from lab import click, open_view, press, settled, until, words
 
 

@@ -5,8 +5,8 @@ import pytest
 from cflow.measure.timeline import WAIT, Span, Timeline
 from cflow_lab.views.token.experts import routing_answer
 from cflow_lab.views.token.timeline import timeline_answer
+from cflow_lab.widgets.assembly import descendants
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import descendants
 from lab import figures, open_view, settled, words
 from made_up import GRAPH, NO_DAG, SPEC, cached_recording, recording
 

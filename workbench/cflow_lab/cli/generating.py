@@ -113,12 +113,13 @@ def _sampling_flags(parser: ArgumentParser) -> None:
 
 
 def _unescaped(text: str) -> str:
-    """A shell passes "\\n" on as two characters."""
+    """The text with its escapes read. A shell passes "\\n" on as two characters."""
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
 
 
 def _template_option(text: str) -> tuple[str, Any]:
-    """Python's False is read too, since a template would take the text "False" for true."""
+    """The name and the value in KEY=VALUE. Python's False is read too, since a template would take
+    the text "False" for true."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key.isidentifier() and equals):
         raise ArgumentTypeError(f"{text!r} is not of the form enable_thinking=false.")
@@ -175,7 +176,8 @@ def chat(given: Arguments) -> None:
 
 
 def _model_of(given: Arguments) -> Model:
-    """Other programs sample with --top-k, so whoever gives it is told what it means here."""
+    """The command's model. Other programs sample with --top-k, so whoever gives it is told what it
+    means here."""
     if given.top_k is None:
         return model_of(given)
     try:
@@ -227,7 +229,8 @@ def _described(reply: Reply, tokens: list[Token]) -> dict[str, Any]:
 
 
 def _draft_of(given: Arguments) -> Draft:
-    """Floats are rounded, or a small draft model could have more bytes than the large one."""
+    """What --draft names, as `generate` takes it. Floats are rounded, or a small draft model could
+    have more bytes than the large one."""
     if given.draft is None:
         return None
     if given.draft == "lookup":
@@ -237,7 +240,8 @@ def _draft_of(given: Arguments) -> Draft:
 
 
 def _report_guesses(model: Model, drafted: list[bool]) -> None:
-    """On standard error, so that the output is the same as without --draft."""
+    """Say how many guesses were accepted. That goes to standard error, so that the output is the
+    same as without --draft."""
     if not model.spec.graph.rewind_positions:
         note("nothing was guessed, because this model's state cannot go back.")
     elif drafted:

@@ -26,7 +26,7 @@ def write_csv(given: Arguments, table: Any) -> None:
 
 
 def as_json(data: object, indent: int | None = None) -> str:
-    """JSON has no NaN and no infinity, so they become null."""
+    """The data as JSON text. JSON has no NaN and no infinity, so they become null."""
     finite = json.loads(json.dumps(data, default=_plain), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent)
 

@@ -36,7 +36,8 @@ def check_output(given: Arguments, name: str) -> Path:
 
 
 def check_csv(given: Arguments, rows: str | None = None) -> None:
-    """A table may replace an earlier table, but no input, and not the file of a sweep's `rows`."""
+    """Check the file that --csv names. A table may replace an earlier table, but no input, and not
+    the file of a sweep's `rows`."""
     if not given.csv:
         return
     path = check_output(given, given.csv)
@@ -53,7 +54,7 @@ def check_csv(given: Arguments, rows: str | None = None) -> None:
 
 
 def _is_same_file(first: Path, second: Path) -> bool:
-    """Links are followed, and neither file has to exist yet."""
+    """Whether two paths mean one file. Links are followed, and neither file has to exist yet."""
     try:
         return first.samefile(second)
     except OSError:

@@ -43,7 +43,8 @@ class NotRightError(CflowError):
 
 
 def read_number(answer: Any, unit: str) -> float:
-    """A number of any type, an array of one number, or text such as "4/3" or "12 tokens"."""
+    """The number in an answer, which is a number of any type, an array of one number, or text such
+    as "4/3" or "12 tokens"."""
     if hasattr(answer, "item"):
         with suppress(ValueError, RuntimeError):  # it holds several numbers
             answer = answer.item()
@@ -63,13 +64,13 @@ def read_number(answer: Any, unit: str) -> float:
 
 
 def plain_words(text: str) -> str:
-    """Without capitals, the punctuation at either end, or a leading "it is"."""
+    """The text without capitals, the punctuation at either end, or a leading "it is"."""
     words = " ".join(text.casefold().split()).strip(string.whitespace + ".,;:!?*`'\"‘’“”")
     return re.sub(r"^it(?: is|['’]s) ", "", words)
 
 
 def _number_in(text: str, unit: str) -> float:
-    """NaN if the text is not one number, with or without its unit."""
+    """The number in a text, or NaN if the text is not one number, with or without its unit."""
     if re.search(r"\d,\s*\d", text):
         raise NotRightError(f"{UNCLEAR} {_COMMA_ADVICE}")
     match = _QUANTITY.fullmatch(text.strip().replace("−", "-"))
@@ -83,7 +84,7 @@ def _number_in(text: str, unit: str) -> float:
 
 
 def _unit_parts(unit: str) -> list[str]:
-    """Both "tok/s" and "tokens a second" give ["token", "second"]."""
+    """The words of a unit. Both "tok/s" and "tokens a second" give ["token", "second"]."""
     words = plain_words(unit).replace("per cent", "%")
     parts = [part.strip() for part in re.split(r"/| per | an? ", words)] if words else []
     singular = [part.removesuffix("s") or part for part in parts]

@@ -41,7 +41,8 @@ def class_chart(folder: PathLike) -> View:
 
 
 class ClassView(View):
-    """It shows the files as they were when it was made, so it needs no model and never redraws."""
+    """The view of a class. It shows the files as they were when it was made, so it needs no model
+    and never redraws."""
 
     def __init__(self, folder: Path, answer: Answer) -> None:
         self._folder, self._result = folder, answer
@@ -104,7 +105,8 @@ def _caption(computers: Sequence[Computer], problems: Mapping[str, str]) -> str:
 
 
 def _cliffs(computers: Sequence[Computer]) -> Chart:
-    """A few computers get a colour each. Many get faint lines, under the line of their median."""
+    """A chart of every computer's sweep. A few computers get a colour each. Many get faint lines,
+    under the line of their median."""
     is_few = len(computers) <= len(_TINTS)
     series = [
         Series(
@@ -131,7 +133,8 @@ def _sweep_hovers(name: str, sweep: Sequence[tuple[int, float]]) -> list[str]:
 
 
 def _median_sweep(computers: Sequence[Computer]) -> list[tuple[int, float]]:
-    """Sweeps share their sizes but differ in length, so only sizes that most have are kept."""
+    """The median speed at each size. Sweeps share their sizes but differ in length, so only sizes
+    that most have are kept."""
     speeds = defaultdict(list)
     for computer in computers:
         for size, speed in computer.sweep:
@@ -141,7 +144,8 @@ def _median_sweep(computers: Sequence[Computer]) -> list[tuple[int, float]]:
 
 
 def _ram_speeds(computers: Sequence[Computer]) -> Chart:
-    """Like computers lie close together, so a name shows only under the pointer."""
+    """A chart with a dot for each computer. Like computers lie close together, so a name shows only
+    under the pointer."""
 
     def dots(name: str, chosen: Sequence[Computer], tint: str, style: str) -> Series:
         points = [

@@ -19,7 +19,8 @@ _SIZE_RANGE, _SPEED_RANGE = (1, 2**50), (1e-3, 1e6)  # in bytes, and in GB/s
 
 @dataclass(frozen=True)
 class Computer:
-    """A file of a described machine, or one from `Machine.save`, has no sweep and no cliffs."""
+    """One student's computer. A file of a described machine, or one from `Machine.save`, has no
+    sweep and no cliffs."""
 
     file: str  # its path inside the folder
     machine: Machine
@@ -51,7 +52,8 @@ def read_class(folder: Path) -> tuple[list[Computer], dict[str, str]]:
 
 
 def _handed_in(folder: Path) -> list[Path]:
-    """Course platforms give each student a subfolder, and students name their files freely."""
+    """Every file under the folder. Course platforms give each student a subfolder, and students
+    name their files freely."""
     require(folder.is_dir(), f"{folder} is not a folder. Give the one that holds the files.")
     visible = (
         path
@@ -103,5 +105,6 @@ def _speed(value: Any) -> float:
 
 
 def printable(text: str) -> str:
-    """A name may hold bytes that are not UTF-8, and those could not be saved."""
+    """The text as valid Unicode. A name may hold bytes that are not UTF-8, and those could not be
+    saved."""
     return text.encode(errors="replace").decode()

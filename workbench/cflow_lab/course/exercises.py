@@ -98,7 +98,8 @@ def _has_short_path(spec: Any) -> bool | str:
 
 
 def _kl(p: float, q: float) -> float:
-    """Between two distributions over two tokens, each given by its first probability."""
+    """The KL divergence between two distributions over two tokens, each given by its first
+    probability."""
     return p * math.log(p / q) + (1 - p) * math.log((1 - p) / (1 - q))
 
 

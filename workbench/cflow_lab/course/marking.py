@@ -121,22 +121,23 @@ def _digit(number: float, place: int) -> float:
 
 
 def _last_digit(number: float) -> float:
-    """Its worth. A float32 holds six digits, and what follows them is noise."""
+    """The worth of a number's last digit. A float32 holds six digits, and what follows them is
+    noise."""
     return _digit(number, len(Decimal(f"{number:.6g}").normalize().as_tuple().digits))
 
 
-class _Rule(NamedTuple):
+class _Marking(NamedTuple):
     passes: Callable[[float, float], bool]
     if_close: str
 
 
 _ROUND_LAST = "Keep more digits while you work, and round only at the end."
 _RULES = {
-    "rounded": _Rule(_is_rounded, _ROUND_LAST),
-    "at most": _Rule(_is_upper_bound, _ROUND_LAST),
-    "at least": _Rule(_is_lower_bound, _ROUND_LAST),
-    "floor": _Rule(_is_floor, "Work it out exactly, and then round down to a whole number."),
-    "exact": _Rule(_is_exact, "The answer is exact, so nothing should be rounded."),
+    "rounded": _Marking(_is_rounded, _ROUND_LAST),
+    "at most": _Marking(_is_upper_bound, _ROUND_LAST),
+    "at least": _Marking(_is_lower_bound, _ROUND_LAST),
+    "floor": _Marking(_is_floor, "Work it out exactly, and then round down to a whole number."),
+    "exact": _Marking(_is_exact, "The answer is exact, so nothing should be rounded."),
 }
 
 
@@ -146,7 +147,7 @@ _RULES = {
 class _NumberKey(NamedTuple):
     right: float
     hint: str
-    rule: _Rule
+    rule: _Marking
     unit: str
     slips: Mapping[float, str]
 

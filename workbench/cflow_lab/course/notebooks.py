@@ -110,7 +110,8 @@ def _retire(path: Path, editions: list[Fingerprint], outcome: Outcome) -> None:
 def _if_unedited(
     path: Path, editions: list[Fingerprint], reasons: dict[str, str]
 ) -> Fingerprint | None:
-    """Its fingerprint if it may be touched. Otherwise `reasons` is told why it must stay."""
+    """A notebook's fingerprint if it may be touched. Otherwise `reasons` is told why it must
+    stay."""
     if path.is_symlink():
         reasons[path.name] = "it is a symbolic link"
         return None

@@ -81,7 +81,7 @@ def _name(record: dict[str, Any]) -> str:
 
 
 def _row(point: dict[str, Any]) -> Row:
-    """A point has a speed only once it has been timed."""
+    """One recorded point as a row of data. A point has a speed only once it has been timed."""
     ratio = point.get("speed", {}).get("ratio", {})
     return {
         "delayed_layers": point["count"],

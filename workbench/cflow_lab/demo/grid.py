@@ -51,7 +51,8 @@ class Grid:
     tile: tuple[Tile, ...] = (ROW_MAJOR, (16, 64), (128, 256))
 
     def steps(self, knob: str) -> list[Any]:
-        """In order. The opening value is always one, since every figure is compared with it."""
+        """A knob's values, in order. The opening value is always one, since every figure is
+        compared with it."""
         if knob == "storage":
             return list(_CONDITIONS)
         values = {*getattr(self, knob), getattr(OPENING, knob)}

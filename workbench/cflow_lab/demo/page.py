@@ -23,7 +23,7 @@ from cflow_lab.session.settings import DECLARATIONS
 from cflow_lab.session.tile_size import TILE_HELP, TILE_LABEL, spelt
 from cflow_lab.views.overview import headline
 from cflow_lab.views.overview.live_chart import disk_limit, reading_caption, rounds_chart
-from cflow_lab.views.overview.node import node_details
+from cflow_lab.views.overview.node_details import node_details
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html
 from cflow_lab.views.overview.speed import card_of, tokens_answer
 from cflow_lab.views.overview.story import story_answer
@@ -111,7 +111,7 @@ def _sliders(grid: Grid) -> list[dict[str, Any]]:
 
 
 def _panels(one: Record, opening: Record) -> dict[str, str]:
-    """By the id of the element that shows each."""
+    """The HTML of one point's panels, by the id of the element that shows each."""
     subject, now, of = one.subject, one.scores, one.scores.configuration
     assert now.speed and opening.scores.speed and subject.writer
     first, tokens = opening.scores.configuration, [("opening", opening.scores.speed.timeline)]

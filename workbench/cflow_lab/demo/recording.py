@@ -20,10 +20,10 @@ from cflow.weights.sources import Progress
 from cflow_lab.demo.grid import OPENING, Grid, Point
 from cflow_lab.session import questions
 from cflow_lab.session.jobs import Job
-from cflow_lab.session.live.conversation import Conversation, text
+from cflow_lab.session.live.conversation import OpenChat, text
 from cflow_lab.session.live.decoder import typical_token
 from cflow_lab.session.live.timers import timer_for, turns_for
-from cflow_lab.session.results import IN_TURNS, Question, Results, Speed, Value
+from cflow_lab.session.results import IN_TURNS, DecodingSpeed, Question, Results, Value
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
@@ -53,14 +53,15 @@ class Recording:
     date: datetime.date
 
 
-class _Sample(NamedTuple):
+class _Round(NamedTuple):
     blocks: list[Block]
     trace: Timeline
     storage_mode: str
 
 
 def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
-    """It has models and results of its own, so it changes nothing in any workbench."""
+    """Time and score every point of the grid. This has models and results of its own, so it changes
+    nothing in any workbench."""
     check_int("rounds", rounds, 1, _MOST_ROUNDS)
     total, finished = len(grid.points) * (1 + rounds + _SCORING_WORK), count(1)
     progress(0, total)
@@ -69,7 +70,7 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
         for _ in range(work):
             progress(next(finished), total)
 
-    results, chat = Results(), Conversation()
+    results, chat = Results(), OpenChat()
     subjects = _subjects(grid, results, advance)
     records = {}
     for point, samples in _timed_in_rounds(grid, subjects, rounds, advance).items():
@@ -81,7 +82,7 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
         token = typical_token([sample.trace for sample in samples], speed)
         scores = Scores(
             subject.configuration,
-            Speed(speed, speed, IN_TURNS, samples[0].storage_mode, token),
+            DecodingSpeed(speed, speed, IN_TURNS, samples[0].storage_mode, token),
             _answer(results, questions.misses, subject),
             _answer(results, questions.quality, writing),
         )
@@ -93,7 +94,8 @@ def record(grid: Grid, rounds: int, progress: Progress) -> Recording:
 
 
 def _subjects(grid: Grid, results: Results, advance: Callable[[], None]) -> dict[Point, Subject]:
-    """A setting that makes no model is refused here, before the long work."""
+    """The subject of each point. A setting that makes no model is refused here, before the long
+    work."""
     shelf = Shelf()
     disk_speed = _answer(results, questions.balanced_disk_speed, shelf.subject(OPENING.settings(0)))
     subjects = {}
@@ -106,18 +108,18 @@ def _subjects(grid: Grid, results: Results, advance: Callable[[], None]) -> dict
 
 def _timed_in_rounds(
     grid: Grid, subjects: dict[Point, Subject], rounds: int, advance: Callable[[], None]
-) -> dict[Point, list[_Sample]]:
+) -> dict[Point, list[_Round]]:
     job = _own_job()
 
     opening_turns: dict[Point, Run] = {}
 
-    def sample(point: Point) -> _Sample:
+    def sample(point: Point) -> _Round:
         subject, opening_turn = subjects[point], opening_turns[point.opening]
         with subject.engine(job) as engine:
             timer = timer_for(subject, engine, job)
             turn = turns_for(timer)
             blocks = [time_block(opening_turn, turn, 0) for _ in range(_BLOCKS_A_ROUND)]
-            taken = _Sample(blocks, timer.trace(), engine.storage_mode)
+            taken = _Round(blocks, timer.trace(), engine.storage_mode)
         advance()
         return taken
 
@@ -139,7 +141,8 @@ def _mean_of(blocks: list[Block]) -> Block:
 def _answer(
     results: Results, question: Question[Value], subject: Subject, *arguments: Hashable
 ) -> Value:
-    """Points that agree in the settings on which an answer depends share it."""
+    """A question's answer for the subject. Points that agree in the settings on which an answer
+    depends share it."""
     of = subject.configuration
     value = results.get(question, of, *arguments)
     if value is None:
@@ -149,5 +152,6 @@ def _answer(
 
 
 def _own_job() -> Job:
-    """A question reports its progress to a job. Each is so short here that nobody listens."""
+    """A job that is never run. A question reports its progress to a job. Each is so short here that
+    nobody listens."""
     return Job("Recording", lambda _: None)

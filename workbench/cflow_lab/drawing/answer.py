@@ -24,7 +24,7 @@ class Picture:
     scrolls: bool = False  # it keeps its size, however narrow its place is
 
     def html(self) -> str:
-        """It shrinks to fit its place, and grows where there is room."""
+        """An SVG element, which shrinks to fit its place, and grows where there is room."""
         box = f'viewBox="0 0 {self.width:.0f} {self.height:.0f}"'
         size = f"width:100%;max-width:{1.6 * self.width:.0f}px"
         if self.scrolls:
@@ -34,7 +34,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class SideBySide:
-    """They share the page in proportion to their widths."""
+    """Charts or diagrams in one row. They share the page in proportion to their widths."""
 
     parts: Sequence[Chart | Picture]
 
@@ -45,6 +45,8 @@ class SideBySide:
 
 @dataclass(frozen=True)
 class Answer:
+    """The answer to one question, as words, pictures and numbers."""
+
     title: str  # the answer, in one sentence
     caption: str = ""  # one line, which says whether it is analytic, simulated, measured...
     pictures: Sequence[Chart | Picture | SideBySide] = ()

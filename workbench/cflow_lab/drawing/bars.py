@@ -51,7 +51,7 @@ class Cell(NamedTuple):
 
 
 def size_unit(what: str, largest_bytes: float) -> Unit:
-    """For an axis of bytes that reaches up to `largest_bytes`."""
+    """The unit for an axis of bytes that reaches up to `largest_bytes`."""
     units = [(GIB, "GiB"), (MIB, "MiB")]
     size, name = next((unit for unit in units if largest_bytes >= unit[0]), (KIB, "KiB"))
     return Unit(f"{what} ({name})", size_text, size)
@@ -105,7 +105,8 @@ def column_chart(
     width: float = PAGE_WIDTH,
     height: float = 240,
 ) -> Chart:
-    """Each category has a column from every group, with its value on top where that fits."""
+    """Upright bars. Each category has a column from every group, with its value on top where that
+    fits."""
     traces = []
     for group in groups:
         texts = [number_text(value) for value in group.values.values()]
@@ -137,8 +138,9 @@ def heat_map(
     width: float = PAGE_WIDTH,
     height: float = 240,
 ) -> Chart:
-    """cells[row][column], with row 0 at the bottom. `x` and `y` are each a title and the names of
-    the columns or rows. Every cell shows its value, so there is no colour bar."""
+    """A grid of coloured cells, given as cells[row][column], with row 0 at the bottom. `x` and `y`
+    are each a title and the names of the columns or rows. Every cell shows its value, so there is
+    no colour bar."""
     trace = {
         "type": "heatmap",
         "name": plain(title),

@@ -21,7 +21,8 @@ def card(
     *,
     meaning: str = "",
 ) -> str:
-    """`meaning` explains the title to a newcomer, and `basis` says where the number is from."""
+    """The HTML of a card. `meaning` explains the title to a newcomer, and `basis` says where the
+    number is from."""
     mood = {True: "cf-better", False: "cf-worse", None: ""}[change.is_better]
     return (
         f'<div class="cf-card cf-{name}" title="{escape(hover)}"><div><b class="cf-big">'

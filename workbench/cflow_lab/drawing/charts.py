@@ -117,7 +117,8 @@ def plain(text: str) -> str:
 
 
 def css_colour(tint: str) -> str:
-    """plotly's classes do not take an opacity in the form #rrggbbaa."""
+    """A colour as plotly takes it. plotly's classes do not take an opacity in the form
+    #rrggbbaa."""
     if not (tint.startswith("#") and len(tint) == 9):
         return tint
     red, green, blue, opacity = bytes.fromhex(tint[1:])

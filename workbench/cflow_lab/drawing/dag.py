@@ -44,7 +44,7 @@ def steps_of(graph: Graph) -> dict[str, int]:
 
 
 def step_count(graph: Graph) -> int:
-    """Without the embedding and the head."""
+    """The number of steps in the DAG, without the embedding and the head."""
     return steps_of(graph)[graph.nodes[-1].name] - 1
 
 
@@ -95,7 +95,8 @@ def dag(
     selected: str = "",
     spec: ModelSpec | None = None,
 ) -> Picture:
-    """With the graph's `spec`, layers that differ from the others are marked."""
+    """The picture of a graph. With the graph's `spec`, layers that differ from the others are
+    marked."""
     steps = steps_of(graph)
     step_width = zoom * (PAGE_WIDTH - _LEFT) / (step_count(graph) + 2)
     lanes = _lane_heights(graph)
@@ -126,14 +127,16 @@ def _lane_name(graph: Graph, lane: str) -> str:
 
 
 def _lane_heights(graph: Graph) -> dict[str, int]:
-    """Only lanes that hold something are drawn. Five stand closer, so that the screen fits."""
+    """The y of each lane. Only lanes that hold something are drawn. Five stand closer, so that the
+    screen fits."""
     used = sorted({node.lane for node in graph.nodes}, key=LANES.index)
     pitch = min(_LANE_PITCH, (_LOWEST_LANE - _TOP_LANE) // max(len(used) - 1, 1))
     return {lane: _TOP_LANE + pitch * place for place, lane in enumerate(used)}
 
 
 def _owner(graph: Graph, node: Node) -> Node:
-    """For the norm of a block's output, as in Gemma, that block. For any other node, itself."""
+    """The node that this one is drawn as a part of. For the norm of a block's output, as in Gemma,
+    that block. For any other node, itself."""
     if node.is_cap and (source := graph[node.inputs[0]]).lane != "stream":
         return source
     return node
@@ -142,7 +145,8 @@ def _owner(graph: Graph, node: Node) -> Node:
 def _places(
     graph: Graph, steps: dict[str, int], step_width: float, lanes: dict[str, int]
 ) -> dict[str, tuple[float, float]]:
-    """A block stands in the middle of its step, and the sums that follow it at the step's end."""
+    """The x and y of each node. A block stands in the middle of its step, and the sums that follow
+    it at the step's end."""
     sums = Counter(steps[node.name] for node in graph.nodes if node.is_junction)
     seen: Counter[int] = Counter()
     places = {}
@@ -176,7 +180,8 @@ class _Drawing:
 
     @property
     def _scale(self) -> float:
-        """Lines and dots get thinner when many layers are seen at once."""
+        """A factor for the thickness of lines. Lines and dots get thinner when many layers are seen
+        at once."""
         return min(max(self.step_width / _NARROWEST_LABELLED, 0.45), 1)
 
     def edges(self) -> list[str]:
@@ -211,7 +216,8 @@ class _Drawing:
         return f"<g {marks}>{hover_title(words)}{shape}</g>"
 
     def _is_delayed(self, source: Node, target: Node, latest: str) -> bool:
-        """A block that reads an older stream than there is, or an output that is added late."""
+        """Whether an edge is delayed: it leads to a block that reads an older stream than there is,
+        or an output that is added late."""
         graph = self.graph
         if _owner(graph, target) is not target:
             return False
@@ -248,7 +254,8 @@ class _Drawing:
         return f'<path d="M{x0:.1f},{y0} {route}" {look}>{hover_title(words)}</path>'
 
     def _ruler_mark(self, node: Node, x: float, y: float) -> str:
-        """Where blocks are too narrow for labels, every fifth layer's number stands above them."""
+        """A layer's number, or nothing. Where blocks are too narrow for labels, every fifth layer's
+        number stands above them."""
         if not isinstance(node, Mixer) or node.layer % 5:
             return ""
         return text_at(x, y - _BOX_HEIGHT / 2 - 1, str(node.layer), f'{CENTRED} font-size="9"')

@@ -11,7 +11,8 @@ _TYPE = 'font-size="10.5"'
 
 
 def with_length(picture: Picture, left: float, steps: int, undelayed_steps: int) -> Picture:
-    """The DAG always fills its width, so this bar is what a delay visibly shortens."""
+    """The picture with a bar under it for the number of steps. The DAG always fills its width, so
+    this bar is what a delay visibly shortens."""
     y, room = picture.height + 2, PAGE_WIDTH - left - 1
     longest = max(steps, undelayed_steps, 1)
     words = counted(steps, "step")

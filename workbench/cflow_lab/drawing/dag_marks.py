@@ -22,7 +22,8 @@ def uneven_delay(node: Node, spec: ModelSpec) -> int:
 
 
 def badge(x: float, y: float, block_width: float, delay: int) -> str:
-    """On the lower right corner of the block at (x, y), or as a dot inside a narrow one."""
+    """A mark with a block's delay, on the lower right corner of the block at (x, y), or as a dot
+    inside a narrow one."""
     if block_width < _ROOM_FOR_A_DIGIT:
         radius = min(block_width / 3, 2.6)
         return f'<circle class="cf-badge" cx="{x:.1f}" cy="{y + 5}" r="{radius:.1f}"/>'
@@ -50,7 +51,7 @@ def gaps(spec: ModelSpec, places: dict[str, tuple[float, float]]) -> list[str]:
 
 
 def legend(spec: ModelSpec) -> str:
-    """Short enough to share the caption's line."""
+    """What the marks mean, in words that are short enough to share the caption's line."""
     parts = []
     if any(uneven_delay(node, spec) for node in spec.graph.nodes):
         parts.append("● is delayed.")

@@ -59,8 +59,9 @@ class Piece(NamedTuple):
 
 
 def token_chart(recordings: Sequence[tuple[str, Timeline]], *, height: float) -> Chart:
-    """Each named token has a row for its computing and, if any token reads the disk, a row for
-    its reads. The first is at the top. A row shows waiting only while no worker computes."""
+    """A compact chart of some tokens. Each named token has a row for its computing and, if any
+    token reads the disk, a row for its reads. The first is at the top. A row shows waiting only
+    while no worker computes."""
     reads = [
         [s for s in one.spans if s.kind == READ and s.operator != HIT] for _, one in recordings
     ]
@@ -110,7 +111,8 @@ def pieces(
         seen.update(dict.fromkeys(range(*numbers), span))
 
     def edge(n: int) -> float:
-        """Between what samples n - 1 and n see. It is exact, unless something lies unseen there."""
+        """The moment between what samples n - 1 and n see. It is exact, unless something lies
+        unseen there."""
         ends = [seen[n - 1].end_seconds] if n - 1 in seen else []
         ends += [max(seen[n].start_seconds, 0)] if n in seen else []
         return min(max(n * step_seconds, min(ends)), max(ends))
@@ -152,7 +154,7 @@ def bar_traces(
 def lanes_chart(
     traces: Sequence[Trace], lanes: Sequence[Lane], seconds: float, *, height: float
 ) -> Chart:
-    """The time axis runs from 0 to `seconds`."""
+    """A chart of bars in rows. The time axis runs from 0 to `seconds`."""
     time = Axis("time in one token (ms)", span=(0, 1e3 * seconds)).layout()
     rows = Axis("", ticks=[(lane.y, f"{lane.label} ") for lane in lanes if lane.label]).layout()
     rows["range"] = [max((lane.y for lane in lanes), default=0) + 0.6, -0.6]

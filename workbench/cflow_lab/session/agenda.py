@@ -22,7 +22,7 @@ class Agenda:
     def __init__(
         self, results: Results, lock: threading.RLock, changed: Callable[[bool], None]
     ) -> None:
-        """`changed` is told whether the change was only routine."""
+        """Make one that is idle. `changed` is told whether the change was only routine."""
         self.pending: dict[Key, Job] = {}
         self.failures: dict[Key, Job] = {}  # each has its `error`
         self._results = results
@@ -47,7 +47,7 @@ class Agenda:
         routine: bool = False,
         urgent: bool = False,
     ) -> None:
-        """`then` gets the result."""
+        """Queue the question's job, unless it is under way. `then` gets the result."""
         key = question.key(subject.configuration, *arguments)
         if key in self.pending:
             return
@@ -89,7 +89,7 @@ class Agenda:
         WORKER.submit(job, urgent=urgent)
 
     def cancel(self, key: Key) -> None:
-        """On the user's word. The question is not asked again until they say so."""
+        """Give a job up, on the user's word. The question is not asked again until they say so."""
         if key in self.pending:
             self.failures[key] = self.pending[key]
             self.failures[key].error = CANCELLED
@@ -114,7 +114,8 @@ class Agenda:
 
     @property
     def is_done(self) -> bool:
-        """Nobody waits for a job that training holds up, since that can take hours."""
+        """Whether no job is left to wait for. Nobody waits for a job that training holds up, since
+        that can take hours."""
         return all(job.routine or WORKER.holds_up(job) for job in self.pending.values())
 
     def progress(self, key: Key) -> str:

@@ -45,7 +45,7 @@ class Configuration:
         return bool(self.values["draft"] != OFF)
 
     def key(self, names: Collection[str] = FIGURE_SETTINGS) -> Hashable:
-        """Equal for two configurations that agree in those settings."""
+        """A value that is equal for two configurations that agree in those settings."""
         if self.drafts and "draft" in names:
             names = {*names, *TEXT_SETTINGS}
         kept = tuple(v for name, v in self.values.items() if name in names and name != _SHORTHAND)
@@ -102,7 +102,7 @@ class Configuration:
 
     @property
     def name(self) -> str:
-        """Of its model."""
+        """The name of its model."""
         return self.values["model"] or f"{self.values['preset']}, {self.words('size')}"
 
     def words(self, name: str) -> str:
@@ -113,5 +113,6 @@ class Configuration:
 
 
 def short_name(source: str) -> str:
-    """A file goes by its name, without its folder. A hub id keeps its owner."""
+    """A model's name for a label. A file goes by its name, without its folder. A hub id keeps its
+    owner."""
     return Path(source).name if Path(source).is_absolute() else source

@@ -12,7 +12,7 @@ _LOOPING_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Drafting:
-    """Measured, on the text that the timed model wrote."""
+    """How well drafting did, as measured on the text that the timed model wrote."""
 
     tokens_per_step: float
     accepted: float  # the share of the tokens that were guessed and accepted

@@ -8,7 +8,9 @@ from cflow_lab.session.subject import Subject
 _SMALL_BYTES = 200e6  # weights that may be kept even while they cannot be used
 
 
-class History:
+class VisitedSettings:
+    """The opening settings and those visited since, with the subjects that are still needed."""
+
     def __init__(self, results: Results) -> None:
         self.opening: Configuration | None = None  # what the large figures are compared with
         self.visited: list[Configuration] = []  # the latest last
@@ -21,14 +23,16 @@ class History:
         self._results = results
 
     def begin(self, opening: Subject) -> None:
-        """The same model under other conditions keeps what was visited, and so its steps."""
+        """Take a subject as the opening one. The same model under other conditions keeps what was
+        visited, and so its steps."""
         self.opening, self._opening_subject = opening.configuration, opening
         self.visited = [one for one in self.visited if one.name == self.opening.name]
         self.visited.append(self.opening)
         self.unfinished = [opening]
 
     def move(self, left: Subject | None, reached: Subject) -> None:
-        """Settings that a slider only passed on its way were never timed, and are let go."""
+        """Note a move from one subject to another. Settings that a slider only passed on its way
+        were never timed, and are let go."""
         if left and self._results.speed(left.configuration):
             self.unfinished.append(left)
         self.unfinished = [old for old in self.unfinished if _costs_no_memory(old, reached)]
@@ -46,7 +50,7 @@ class History:
         self.rival, self.why_no_rival = None, "the opening settings' engine could not be started"
 
     def let_go(self) -> None:
-        """Of everything that holds weights."""
+        """Drop everything that holds weights."""
         self.rival, self._opening_subject, self.unfinished = None, None, []
 
 
@@ -61,8 +65,9 @@ def _is_cheap_to_keep(old: Subject, new: Subject) -> bool:
 
 
 def _fit_together(a: Subject, b: Subject) -> bool:
-    """Two engines share their weights if these are in RAM, in the same tiles. Half of the memory
-    is left for other jobs, which make engines of their own."""
+    """Whether memory has room for an engine of each subject. Two engines share their weights if
+    these are in RAM, in the same tiles. Half of the memory is left for other jobs, which make
+    engines of their own."""
     same_tiles = a.model.weights is b.model.weights and a.settings.tile == b.settings.tile
     needed = a.configuration.sizes.kv_cache_bytes + b.configuration.sizes.kv_cache_bytes
     if not same_tiles or a.on_disk or b.on_disk:

@@ -13,13 +13,14 @@ from cflow_lab.session.settings import Settings
 class Consent(Enum):
     """What a download needs before it starts. Its size is stated first in every case."""
 
-    GIVEN = auto()  # a program has named the model, and may have nobody to click for it
+    GIVEN = auto()  # a script has named the model, and may have nobody to click for it
     CLICK = auto()
-    CLICK_OR_WAIT = auto()  # a program that waits for the model wants it
+    CLICK_OR_WAIT = auto()  # a script that waits for the model wants it
 
 
 class Incoming:
-    """Its methods are called with `lock` held, and so are the three functions that it is given."""
+    """The download of one model at a time. Its methods are called with `lock` held, and so are the
+    three functions that it is given."""
 
     def __init__(
         self,
@@ -29,7 +30,7 @@ class Incoming:
         arrived: Callable[[Settings], None],
         failed: Callable[[str], None],
     ) -> None:
-        """`changed` is told whether the change was only routine."""
+        """Make one that is idle. `changed` is told whether the change was only routine."""
         self.settings: Settings | None = None  # None while no model is wanted from the hub
         self.consent = Consent.GIVEN
         self.total_bytes: int | None = None  # of what is missing; None until the hub has said
@@ -68,7 +69,8 @@ class Incoming:
         self._submit(look_up)
 
     def accept(self) -> None:
-        """Before the size is known, this lets the download start as soon as it is."""
+        """Agree to the download. Before the size is known, this lets the download start as soon as
+        it is."""
         was_offered, self.consent = self.is_offered, Consent.GIVEN
         if self.settings and was_offered:
             model = self.settings.model

@@ -25,7 +25,7 @@ _LOG = logging.getLogger(__name__)
 
 
 class Superseded(Exception):
-    """Raised inside a job that is no longer wanted."""
+    """The exception that ends a job that is no longer wanted."""
 
 
 def in_words(error: Exception) -> str:
@@ -64,13 +64,15 @@ class Job:
         self.check()
 
     def check(self) -> None:
-        """Long work calls this often, so that it can be cancelled."""
+        """Raise Superseded if the job is no longer wanted. Long work calls this often, so that it
+        can be cancelled."""
         if self.cancelled or EXITING.is_set():
             raise Superseded
 
 
 class Runner:
-    """Does its jobs in the order of their coming. Its thread exists only while it has any."""
+    """A queue of jobs, and the thread that does them in the order of their coming. Its thread
+    exists only while it has any."""
 
     def __init__(self, name: str) -> None:
         self.running: Job | None = None
@@ -92,7 +94,7 @@ class Runner:
                 self._has_thread = True
 
     def replace(self, job: Job) -> None:
-        """For work in which only the newest request counts."""
+        """Submit a job in place of all others, for work in which only the newest request counts."""
         self.cancel_all()
         self.submit(job)
 
@@ -102,7 +104,7 @@ class Runner:
                 job.cancelled = True
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Until there is nothing to do. Says whether that came in time."""
+        """Wait until there is nothing to do, and say whether that came in time."""
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while self._has_thread and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -110,7 +112,8 @@ class Runner:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Training has a process of its own, but it would spoil any timing."""
+        """Hold timed jobs back meanwhile. Training has a process of its own, but it would spoil any
+        timing."""
         with self._lock:
             self.trainings += 1
         try:
@@ -147,7 +150,8 @@ class Runner:
         return True
 
     def _tick(self, ended: threading.Event) -> None:
-        """The compiler reports no progress, so another thread has to show that time goes by."""
+        """Call the running job's `tick` now and then. The compiler reports no progress, so another
+        thread has to show that time goes by."""
         while not ended.wait(_TICK_SECONDS) and not EXITING.is_set():
             if (job := self.running) and job.tick:
                 with _surviving():
@@ -168,7 +172,8 @@ def _run(job: Job) -> None:
 
 @contextmanager
 def _surviving() -> Iterator[None]:
-    """A job shows its own errors. If showing them fails too, the other jobs must still run."""
+    """Log an error, and go on. A job shows its own errors. If showing them fails too, the other
+    jobs must still run."""
     try:
         yield
     except Exception:

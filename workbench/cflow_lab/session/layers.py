@@ -70,7 +70,8 @@ def largest(value: PerLayer) -> int:
 
 
 def as_tuple(value: Any) -> Any:
-    """A list, a range or an array becomes a tuple, so that settings can be compared and hashed."""
+    """The value with any sequence as a tuple. A list, a range or an array becomes a tuple, so that
+    settings can be compared and hashed."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple | range):

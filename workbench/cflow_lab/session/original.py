@@ -29,8 +29,9 @@ class Original:
 
     @classmethod
     def of(cls, configuration: Configuration, shelf: Shelf) -> Self:
-        """A preset's original is the checkpoint that was trained with the preset's own knobs. A
-        repair's is the model that it was made from, if a note beside its file says which."""
+        """The original of a configuration's model. A preset's original is the checkpoint that was
+        trained with the preset's own knobs. A repair's is the model that it was made from, if a
+        note beside its file says which."""
         settings = configuration.settings
         own = shelf.own.get(settings.model)
         if isinstance(own, Model):
@@ -41,7 +42,8 @@ class Original:
 
     @property
     def name(self) -> str:
-        """A file goes by its own name, since a repair's spec has the name of its original."""
+        """What to call the original. A file goes by its own name, since a repair's spec has the
+        name of its original."""
         return short_name(self.source) if isinstance(self.source, str) else self.source.spec.name
 
     def note_beside(self, repair: Path) -> None:
@@ -59,7 +61,8 @@ class Original:
 
     @classmethod
     def _noted_beside(cls, configuration: Configuration) -> Self | None:
-        """A note holds only for as long as both models are as they were."""
+        """The original that a note beside the model's file names. A note holds only for as long as
+        both models are as they were."""
         path = configuration.settings.model + _NOTE_SUFFIX
         with suppress(CflowError), malformed(path, "note"):
             note = read_json(as_path(path))
@@ -71,7 +74,7 @@ class Original:
         return None
 
     def stored(self) -> Model:
-        """Any tiles that it needs are freed with it."""
+        """The original as it is stored. Any tiles that it needs are freed with it."""
         if isinstance(self.source, str):
             return cflow.load(self.source)
         model = self.source.unrounded()
@@ -82,7 +85,8 @@ class Original:
         return self.repaired_in if quant == STORED and self.repaired_in else quant
 
     def rounded_like(self, subject: Subject) -> Model:
-        """In the subject's formats. Where the weights are the same, both share one copy."""
+        """The original in the subject's formats. Where the weights are the same, both share one
+        copy."""
         assert subject.writer
         stored, current = self.stored(), subject.writer.model
         if self.repaired_in or subject.writer.checkpoint not in ("", self.source):

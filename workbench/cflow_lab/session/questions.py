@@ -32,7 +32,8 @@ def misses(subject: Subject, job: Job, *changes: tuple[str, Any]) -> Misses:
 
 
 def writer_options(subject: Subject) -> dict[str, Any]:
-    """A loaded model keeps the tiles that it has already. A small one needs nothing special."""
+    """The engine's options for the model that writes. A loaded model keeps the tiles that it has
+    already. A small one needs nothing special."""
     options = subject.engine_options
     return options if subject.settings.model else {"activations": options["activations"]}
 
@@ -97,7 +98,8 @@ def balanced_disk_speed(subject: Subject, _: Job) -> float:
 
 @question("Predicting", uses_machine=True)
 def predicted_speed(subject: Subject, _: Job) -> float:
-    """The cost model cannot play more threads than there are cores."""
+    """The predicted tokens a second. The cost model cannot play more threads than there are
+    cores."""
     threads = min(subject.configuration.values["threads"], cflow.machine().cores)
     options = subject.engine_options
     options |= {"threads": threads, "position": subject.settings.position}

@@ -45,6 +45,8 @@ class Question(Generic[Value]):
 
 
 class Key(NamedTuple):
+    """What one result is stored under: its question, and all that its answer depends on."""
+
     question: Question[Any]
     settings: Hashable
     arguments: tuple[Hashable, ...]
@@ -56,7 +58,7 @@ def question(doing: str, **details: Any) -> Callable[[Callable[..., Value]], Que
 
 
 class ExpertUse(NamedTuple):
-    """Measured, as shares of the experts that the timed tokens needed."""
+    """Where experts came from, measured as shares of the experts that the timed tokens needed."""
 
     cached: float  # found in the cache
     guessed: float  # read ahead, after a right guess
@@ -69,8 +71,8 @@ class ExpertUse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Speed:
-    """Measured. The timeline is of one plain step, even with drafting."""
+class DecodingSpeed:
+    """A measured speed. The timeline is of one plain step, even with drafting."""
 
     tokens_per_second: float  # the median of the latest samples, or with drafting their mean
     latest: float  # the last sample alone
@@ -82,7 +84,8 @@ class Speed:
 
     @property
     def steps_per_second(self) -> float:
-        """A step is one pass over the weights, however many tokens it yields."""
+        """The speed in steps. A step is one pass over the weights, however many tokens it
+        yields."""
         return self.tokens_per_second / (self.drafting.tokens_per_step if self.drafting else 1)
 
     def step_bytes(self, of: Configuration) -> int:
@@ -107,11 +110,13 @@ class Timing:
 
 
 class Results:
+    """Every answer and every speed so far, each under the configuration that gave it."""
+
     def __init__(self) -> None:
         self.cpu = machine().name
         self.timings: list[Timing] = []
         self.tried: dict[Hashable, Configuration] = {}  # in the order of their first use
-        self._speeds: dict[Hashable, Speed] = {}
+        self._speeds: dict[Hashable, DecodingSpeed] = {}
         self._verdicts: dict[tuple[Hashable, Hashable], Verdict] = {}
         self._values: dict[Key, tuple[Configuration, Any]] = {}  # the newest last
 
@@ -132,8 +137,8 @@ class Results:
     def note_tried(self, configuration: Configuration) -> None:
         self.tried.setdefault(configuration.key(), configuration)
 
-    def speed(self, configuration: Configuration) -> Speed | None:
-        """The latest, whether it was measured live or with drawing paused."""
+    def speed(self, configuration: Configuration) -> DecodingSpeed | None:
+        """The latest speed, whether it was measured live or with drawing paused."""
         return self._speeds.get(configuration.key())
 
     def verdict(self, of: Configuration, opening: Configuration) -> Verdict | None:
@@ -143,14 +148,19 @@ class Results:
         self._verdicts[of.key(), opening.key()] = verdict
 
     def forget_busy_verdicts(self) -> None:
-        """So that those settings take turns again, when the computer may be quieter."""
+        """Drop the verdicts of "too busy", so that those settings take turns again, when the
+        computer may be quieter."""
         self._verdicts = {k: one for k, one in self._verdicts.items() if one.outcome != TOO_BUSY}
 
     def put_speed(
-        self, configuration: Configuration, speed: Speed, opening: Configuration | None = None
+        self,
+        configuration: Configuration,
+        speed: DecodingSpeed,
+        opening: Configuration | None = None,
     ) -> None:
-        """The live run keeps one row for each configuration up to date. Other rows pile up.
-        Once it has been set against the `opening`, the row holds the speeds of those turns."""
+        """Store a speed, and give it a row. The live run keeps one row for each configuration up to
+        date. Other rows pile up. Once it has been set against the `opening`, the row holds the
+        speeds of those turns."""
         self._speeds[configuration.key()] = speed
         timing = Timing(
             configuration,

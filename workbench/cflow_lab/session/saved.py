@@ -56,7 +56,8 @@ def load_state(
 
 
 def _describe(own: Own, settings: Settings) -> dict[str, Any]:
-    """With the knobs applied, since a wiring's own code is not saved, only the graph it gave."""
+    """A notebook's model as JSON. The knobs are applied, since a wiring's own code is not saved,
+    only the graph it gave."""
     spec = own if isinstance(own, ModelSpec) else own.spec
     with suppress(CflowError):  # knobs that do not suit it
         spec = spec.replace(**settings.changes_to(spec))

@@ -19,6 +19,8 @@ CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
 
 @dataclass(frozen=True)
 class Hint:
+    """A line of advice, and the settings under which it is true."""
+
     text: str
     true_while: dict[str, Any]  # setting -> the value that it must have, or a test of its value
 
@@ -30,23 +32,26 @@ class Hint:
 
 
 @dataclass(frozen=True)
-class Step(Hint):
-    """Something to try. It is done as soon as `true_while` has held."""
+class Goal(Hint):
+    """One of the numbered things to try. It is done as soon as `true_while` has held."""
 
     control: str  # the one that does it
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """Some opening settings, with their hints and the view that shows them best."""
+
     settings: dict[str, Any]
     hints: tuple[Hint, ...]
     view: str = "overview"
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Goal, ...] = ()
     balances_disk: bool = False  # whether its disk is then slowed to match this CPU
     asks_first: bool = False  # its download is so large that even in Python the user decides
 
     def has_to_balance(self, settings: Settings) -> bool:
-        """Not if the user has given a model or a disk of their own."""
+        """Whether the disk has yet to be matched to this CPU. That is not so if the user has given
+        a model or a disk of their own."""
         guessed = settings.disk_gb_per_second == self.settings.get("disk_gb_per_second")
         return self.balances_disk and guessed and not settings.model
 
@@ -59,7 +64,7 @@ def _above(limit: int) -> Callable[[Any], bool]:
 
 
 def _below(limit: int) -> Callable[[Any], bool]:
-    """Row-major has no tile, and counts as the smallest."""
+    """A test for a tile's side. Row-major has no tile, and counts as the smallest."""
     return lambda value: (value or 0) < limit
 
 
@@ -91,11 +96,11 @@ SCENARIOS = {
             ),
         ),
         steps=(
-            Step("Move δd to 1. Is the path shorter?", {"dense_delay": _above(0)}, "dense_delay"),
-            Step("Move δe to 2. Does it wait less?", {"expert_delay": _above(1)}, "expert_delay"),
-            Step("Reset, and raise top-k. Slower?", {"top_k": _above(2)}, "top_k"),
-            Step("Reset, and shrink the tiles. Misses?", {"tile_rows": _below(128)}, "tile"),
-            Step("Press “Try ordinary”, and redo 2.", ORDINARY, "conditions"),
+            Goal("Move δd to 1. Is the path shorter?", {"dense_delay": _above(0)}, "dense_delay"),
+            Goal("Move δe to 2. Does it wait less?", {"expert_delay": _above(1)}, "expert_delay"),
+            Goal("Reset, and raise top-k. Slower?", {"top_k": _above(2)}, "top_k"),
+            Goal("Reset, and shrink the tiles. Misses?", {"tile_rows": _below(128)}, "tile"),
+            Goal("Press “Try ordinary”, and redo 2.", ORDINARY, "conditions"),
         ),
         balances_disk=True,
     ),

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from cflow.analysis.misses import Misses
 from cflow.measure.perplexity import Perplexity
 from cflow_lab.session.configuration import Configuration
-from cflow_lab.session.results import Speed
+from cflow_lab.session.results import DecodingSpeed
 
 
 @dataclass(frozen=True)
 class Scores:
     configuration: Configuration
-    speed: Speed | None
+    speed: DecodingSpeed | None
     misses: Misses | None
     quality: Perplexity | None  # on the bundled stories

@@ -12,10 +12,10 @@ from typing import Any
 
 from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow_lab.session.agenda import Agenda
-from cflow_lab.session.history import History
+from cflow_lab.session.history import VisitedSettings
 from cflow_lab.session.incoming import Consent, Incoming
 from cflow_lab.session.jobs import Job, Runner
-from cflow_lab.session.live.conversation import Conversation
+from cflow_lab.session.live.conversation import OpenChat
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun
 from cflow_lab.session.questions import balanced_disk_speed, misses, quality, this_computer
@@ -32,22 +32,24 @@ _WHICH_MODEL = {"preset", "size", "model"}
 
 
 class NotYet(Exception):
-    """A view has asked for a result that the store does not hold."""
+    """The exception for a view that has asked for a result that the store does not hold."""
 
     def __init__(self, key: Key) -> None:
         self.key = key
 
 
 class Session:
+    """The current settings, the subject that they stand for, its results and its jobs."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[bool], None]] = []  # told whether a change is only routine
         self.shelf = Shelf()
         self.results = Results()
-        self.history = History(self.results)
+        self.history = VisitedSettings(self.results)
         self.agenda = Agenda(self.results, self.lock, self.changed)
         self.live = LiveRun(self.agenda, self.results, self.history)
-        self.chat = Conversation()
+        self.chat = OpenChat()
         self.texts = Texts()
         self.incoming = Incoming(
             self.lock,
@@ -77,8 +79,9 @@ class Session:
             self.apply(settings, consent=consent)
 
     def set(self, changes: dict[str, Any], *, by_hand: bool = False) -> None:
-        """While a model is being fetched, a change applies to it and to the one that is open. But
-        a wiring suits only one model: the one in sight if a control is moved `by_hand`."""
+        """Change some settings. While a model is being fetched, a change applies to it and to the
+        one that is open. But a wiring suits only one model: the one in sight if a control is moved
+        `by_hand`."""
         with self.lock:
             if changes.keys() & {"disk_gb_per_second", *_WHICH_MODEL}:
                 self._disk_is_a_guess = False
@@ -139,7 +142,7 @@ class Session:
             self.changed()
 
     def _open(self, settings: Settings) -> None:
-        """Callbacks get only this far. Models are opened on another thread."""
+        """Start to open the settings' model on another thread, so that no callback waits for it."""
 
         def work(job: Job) -> None:
             first, opening = self._next_opening, None
@@ -158,7 +161,7 @@ class Session:
         self.changed()
 
     def _opening_failed(self, message: str) -> None:
-        """The controls go back to what is open, so that they never show what is not."""
+        """Show why. The controls go back to what is open, so that they never show what is not."""
         self.is_opening, self._next_opening = False, None
         if self.subject:
             self.settings = self.subject.settings
@@ -201,23 +204,25 @@ class Session:
         return value
 
     def peek(self, question: Question[Value], *arguments: Hashable) -> Value | None:
-        """Like `ask`, for a result that a view can do without."""
+        """The result or None. It starts the work as `ask` does, for a result that a view can do
+        without."""
         self.agenda.want(question, self.current, *arguments)
         return self.results.get(question, self.current.configuration, *arguments)
 
     @property
     def verdict(self) -> Verdict | None:
-        """On the current settings' speed, against the opening settings'."""
+        """The verdict on the current settings' speed, against the opening settings'."""
         if not self.subject or self.is_opening or self._disk_is_a_guess:
             return None
         return self.live.verdict(self.subject.configuration)
 
     def measured_machine(self) -> MachineReport:
-        """Like `ask`. Any earlier measurement in this process will do."""
+        """This computer's measurements, asked for as by `ask`. Any earlier measurement in this
+        process will do."""
         return known_machine() or self.ask(this_computer)
 
     def run(self, question: Question[Any], *arguments: Hashable, **options: Any) -> None:
-        """Work it out for the current settings, even if that was done before."""
+        """Answer a question for the current settings, even if that was done before."""
         with self.lock:
             if self.subject:
                 self.agenda.submit(question, self.subject, arguments, **options)
@@ -299,7 +304,7 @@ class Session:
 
     @property
     def speed_key(self) -> Key:
-        """Of the work that the current speed is waiting for."""
+        """The key of the work that the current speed is waiting for."""
         if self._disk_is_a_guess:
             return balanced_disk_speed.key(self._to_balance.configuration)
         return self.live.key(self.current.configuration)

@@ -274,7 +274,7 @@ class Settings:
         object.__setattr__(self, "model", as_pasted(self.model))
 
     def _check_names(self) -> None:
-        """A setting that is chosen by name takes only those in its list."""
+        """Check that a setting that is chosen by name takes only those in its list."""
         for name, declaration in DECLARATIONS.items():
             control, value = declaration.control, getattr(self, name)
             is_unset = value is None and name in WIRING_KNOBS
@@ -289,7 +289,7 @@ class Settings:
         return dataclasses.replace(self, **changes)
 
     def moved(self, **changes: Any) -> Settings:
-        """Like `replace`, with what follows from a change of model or of size."""
+        """A copy with these changes, and with what follows from a change of model or of size."""
         wanted = self.replace(**changes)
         follows: dict[str, Any] = {}
         if (wanted.preset, wanted.model) != (self.preset, self.model):

@@ -13,10 +13,16 @@ from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.quants.formats import QUANTS
 from cflow.weights.timing_models import QuickRandom
-from cflow_lab.session.program import Name, call, knobs_written_out, spec_source, wiring_source
+from cflow_lab.session.python_source import (
+    Name,
+    call,
+    knobs_written_out,
+    spec_source,
+    wiring_source,
+)
 from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for
 from cflow_lab.session.settings import Settings
-from cflow_lab.session.subject import Subject, Writer
+from cflow_lab.session.subject import Subject, WritingModel
 from cflow_lab.session.wall import WALL, preset_spec, wall_geometry
 from cflow_lab.session.wiring import SPEC_KNOBS
 
@@ -124,7 +130,7 @@ class Shelf:
         head_quant = _spared(model, quant)
         return Subject(settings, own.spec, model, _itself(model), python, head_quant=head_quant)
 
-    def _stand_in(self, settings: Settings, spec: ModelSpec) -> Writer | None:
+    def _stand_in(self, settings: Settings, spec: ModelSpec) -> WritingModel | None:
         """The small trained model of the same wiring, unless a knob is beyond its range."""
         knobs = {knob: getattr(spec, knob) for knob in (*SPEC_KNOBS, "wiring")}
         try:
@@ -135,7 +141,7 @@ class Shelf:
         except CflowError:
             return None
 
-    def _shipped(self, spec: ModelSpec, quant: str) -> Writer:
+    def _shipped(self, spec: ModelSpec, quant: str) -> WritingModel:
         name, changes = nearest_shipped(spec)
         stored = self._keep(f"shipped {name}", quant, lambda: _rounded(cflow.load(name), quant))
         if not spec.expert_delay:  # then every expert is on time, as in training
@@ -148,7 +154,7 @@ class Shelf:
         elif changes:
             label += f" and top-{stored.spec.top_k}"
         model = stored.replace(**changes)
-        return Writer(model, label + _ruined(model), name)
+        return WritingModel(model, label + _ruined(model), name)
 
     def _random(
         self,
@@ -156,7 +162,7 @@ class Shelf:
         own_spec: ModelSpec,
         spec: ModelSpec,
         python: str,
-        writer: Writer | None = None,
+        writer: WritingModel | None = None,
         version: int = 0,
     ) -> Subject:
         quant = USUAL_QUANT if settings.quant == STORED else settings.quant
@@ -188,11 +194,11 @@ def _spared(model: Model, quant: str) -> str:
     return "" if quant in (STORED, head_quant) else head_quant
 
 
-def _itself(model: Model) -> Writer | None:
+def _itself(model: Model) -> WritingModel | None:
     if model.tokenizer is None or model.is_random:
         return None
     rewired = ", which was not trained for this wiring" if model.is_rewired else ""
-    return Writer(model, f"this model{rewired}{_ruined(model)}")
+    return WritingModel(model, f"this model{rewired}{_ruined(model)}")
 
 
 def _ruined(model: Model) -> str:

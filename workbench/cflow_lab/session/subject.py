@@ -35,7 +35,7 @@ _UNEVEN_NAMES = {
 
 
 @dataclass(frozen=True)
-class Writer:
+class WritingModel:
     """The trained model that writes the text and is scored for perplexity."""
 
     model: Model
@@ -45,10 +45,12 @@ class Writer:
 
 @dataclass(frozen=True)
 class Subject:
+    """Some settings, with the models that they stand for."""
+
     settings: Settings
     own_spec: ModelSpec  # as the preset or the file has it, before any knob was moved
     model: Model  # the one that is timed and simulated
-    writer: Writer | None  # that model, or a small trained stand-in if its weights are random
+    writer: WritingModel | None  # that model, or a small trained stand-in if its weights are random
     python: str  # statements that define `model`
     file_version: int = 0
     head_quant: str = ""  # if the workbench has kept the head more precise than the rest
@@ -74,7 +76,8 @@ class Subject:
 
     @cached_property
     def bits(self) -> float:
-        """Of a weight's code, without its share of the scales. For mixed formats it is the mean."""
+        """The bits of a weight's code, without its share of the scales. For mixed formats it is the
+        mean."""
         if self.model.quant in QUANTS:
             return QUANTS[self.model.quant].bits
         counts = self.model.weights_by_format() or Counter([self.main_quant])
@@ -141,7 +144,7 @@ class Subject:
 
     @property
     def draft(self) -> Literal["lookup"] | Model | None:
-        """As `generate` takes it. It is None where drafting does not apply."""
+        """The draft, as `generate` takes it. It is None where drafting does not apply."""
         if self.settings.draft == OFF or "draft" in self.why_disabled:
             return None
         return "lookup" if self.settings.draft == LOOKUP else _draft_model()
@@ -156,7 +159,8 @@ class Subject:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """A question gets the likeliest answer. A story is sampled, or it would repeat itself."""
+        """The sampling options of `generate`. A question gets the likeliest answer. A story is
+        sampled, or it would repeat itself."""
         return {} if self.is_chat else {"temperature": 0.7, "top_p": 0.9, "seed": 0}
 
     def ignores(self, knob: str) -> bool:
@@ -185,7 +189,8 @@ class Subject:
 
     @cached_property
     def traffic(self) -> Traffic:
-        """Its streamed bytes are this model's own, whatever formats it mixes."""
+        """The analytic bytes of a token. Its streamed bytes are this model's own, whatever formats
+        it mixes."""
         counted = cflow.traffic(self.spec, bits=self.bits)
         return dataclasses.replace(counted, streamed_bytes=self.sizes.weight_bytes)
 
@@ -250,7 +255,7 @@ class Subject:
         )
 
     def _usual_values(self) -> dict[str, Any]:
-        """Those of this model when no control has been moved."""
+        """The settings' values for this model when no control has been moved."""
         usual = dataclasses.asdict(Settings()) | _wiring_values(self.own_spec)
         usual |= {name: getattr(self.settings, name) for name in ("preset", "size", "model")}
         if self.settings.size == WALL and not self.settings.model:
@@ -260,7 +265,8 @@ class Subject:
         return usual
 
     def engine(self, progress: Progress, context: int | None = None) -> Engine:
-        """By default its context just reaches the position in the settings."""
+        """A new engine with these settings. By default its context just reaches the position in the
+        settings."""
         context = context or self.settings.position + 1
         return Engine(self.model, context=context, progress=progress, **self.engine_options)
 

@@ -20,7 +20,8 @@ _RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 @dataclass(frozen=True)
 class Corpus:
-    """Two are equal if they hold the same documents, so a result follows its text, not a name."""
+    """A named text. Two are equal if they hold the same documents, so a result follows its text,
+    not a name."""
 
     name: str = field(compare=False)
     documents: tuple[str, ...] = field(compare=False, repr=False)
@@ -57,14 +58,16 @@ def bundled() -> tuple[Corpus, Corpus]:
 
 
 class Texts:
-    """Every view of one workbench measures on the same text. One that was given is never lost."""
+    """The texts that can be chosen, and the choice. Every view of one workbench measures on the
+    same text. One that was given is never lost."""
 
     def __init__(self) -> None:
         self.given: list[Corpus] = []
         self.chosen: Corpus | None = None  # None is the bundled text that suits the model
 
     def for_subject(self, subject: Subject) -> Corpus:
-        """The shipped checkpoints know only children's stories."""
+        """The chosen text, or else the bundled one that suits the model. The shipped checkpoints
+        know only children's stories."""
         stories, mixed = bundled()
         is_home_made = subject.writer and subject.writer.model.card.training
         return self.chosen or (stories if is_home_made else mixed)

@@ -27,7 +27,7 @@ _preset = functools.cache(preset)
 
 
 def preset_spec(name: str, size: str) -> ModelSpec:
-    """`cflow.preset`, which also knows the size WALL."""
+    """A preset's spec, at a size of `cflow.preset` or at the size WALL."""
     if size == WALL:
         return _preset(name, size="large", **wall_geometry(name))
     return _preset(name, size=size)

@@ -26,8 +26,8 @@ from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.tile_size import TILE_HELP, TILE_LABEL, tile_settings, tile_steps, typed_tile
 from cflow_lab.session.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
+from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.knob import Knob
-from cflow_lab.widgets.versions import set_tooltip
 
 TILE = "tile"  # the one control that is not a setting of its own
 
@@ -36,7 +36,7 @@ class Controls:
     def __init__(
         self, on_change: Callable[[str, Any], None], lock: AbstractContextManager[Any]
     ) -> None:
-        """`lock` is held by whoever calls `show`."""
+        """Make every control. `lock` is held by whoever calls `show`."""
         self._on_change, self._lock = on_change, lock
         self._showing = set[int]()  # the threads that are inside `_quietly`
         self.by_name = {name: self._control(d) for name, d in DECLARATIONS.items()}
@@ -57,7 +57,8 @@ class Controls:
         return [self.by_name[name] for name, d in DECLARATIONS.items() if d.is_large == large]
 
     def show(self, settings: Settings, subject: Subject | None) -> None:
-        """Without a subject, the settings made no model. They are shown so as to be mended."""
+        """Put the settings into the controls. Without a subject, the settings made no model. They
+        are shown so as to be mended."""
         reasons = subject.why_disabled if subject else dict.fromkeys(WIRING_KNOBS, "")
         with self._quietly():
             self.by_name[TILE].show(tile_steps(settings.tile), settings.tile)
@@ -112,7 +113,8 @@ class Controls:
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
-        """Changes made by this thread are not the user's. Another thread's still are."""
+        """Report no change of a control meanwhile. Changes made by this thread are not the user's.
+        Another thread's still are."""
         self._showing.add(get_ident())
         try:
             yield
@@ -137,7 +139,8 @@ def changes_for(name: str, value: Any) -> dict[str, Any]:
 def _options(
     declaration: Declaration, value: Any = None, subject: Subject | None = None
 ) -> list[tuple[str, Any]]:
-    """Python, or a saved state, can give a value between those that are listed."""
+    """The entries of a drop-down list. Python, or a saved state, can give a value between those
+    that are listed."""
     assert isinstance(declaration.control, Choice)
     values = list(declaration.control.values)
     if value is not None and value not in values:

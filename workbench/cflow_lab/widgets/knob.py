@@ -44,8 +44,9 @@ class Knob(anywidget.AnyWidget):
         parse: Callable[[str], Any] = typed_number,
         **texts: str,
     ) -> None:
-        """`lock` is held by whoever calls `show`. `parse` undoes `words`, and gives back any other
-        text as it is, for the observer of `value` to refuse. Either way it calls `show` later."""
+        """Make a knob with these texts. `lock` is held by whoever calls `show`. `parse` undoes
+        `words`, and gives back any other text as it is, for the observer of `value` to refuse.
+        Either way it calls `show` later."""
         super().__init__(scale={"texts": [""], "index": 0}, **texts)
         self._latest_move = ""
         self._lock, self._words, self._parse = lock, words, parse
@@ -53,7 +54,7 @@ class Knob(anywidget.AnyWidget):
         self.add_class("cf-slider")
 
     def show(self, steps: Sequence[Any], value: Any) -> None:
-        """`value` is one of the `steps`. This answers every move so far."""
+        """Show a `value`, which is one of the `steps`. This answers every move so far."""
         with self.hold_sync():
             self.scale = {"texts": list(map(self._words, steps)), "index": steps.index(value)}
             self.answered = self._latest_move

@@ -22,7 +22,8 @@ SILENCE_SECONDS = 8.0  # after which either side takes the other to be gone
 
 
 class Link(anywidget.AnyWidget):
-    """A drawing marks what can be clicked with data-click="verb:argument"."""
+    """An unseen widget that carries the heartbeat and the clicks. A drawing marks what can be
+    clicked with data-click="verb:argument"."""
 
     _esm = CHART_SCRIPT + (Path(__file__).parent / "link.js").read_text(encoding="utf-8")
     still_class = traitlets.Unicode().tag(sync=True)  # of the output that stands in when it is dead
@@ -31,7 +32,8 @@ class Link(anywidget.AnyWidget):
     def __init__(
         self, on_click: Callable[[str, str], None], on_watched: Callable[[bool], None]
     ) -> None:
-        """`on_watched` is told whenever the last page goes, or one comes back."""
+        """Make a link that has no page yet. `on_watched` is told whenever the last page goes, or
+        one comes back."""
         super().__init__()
         self.still_class = f"cf-still-{self.model_id}"
         self._on_click, self._on_watched = on_click, on_watched

@@ -7,11 +7,11 @@ import ipywidgets as widgets
 import cflow
 from cflow.errors import require
 from cflow.host.machine import DESCRIBED, Machine
-from cflow_lab.session.program import call
+from cflow_lab.session.python_source import call
 from cflow_lab.session.settings import as_pasted
-from cflow_lab.widgets.frame import show_if
+from cflow_lab.widgets.assembly import show_if
+from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.knob import typed_number
-from cflow_lab.widgets.versions import set_tooltip
 
 THIS_COMPUTER, _FILE, _DATA_SHEET, _GIVEN = (
     "this computer",
@@ -30,7 +30,8 @@ _NUMBERS = {
 
 
 class MachineChoice:
-    """`choice` is the list, and `details` holds what the chosen entry needs besides."""
+    """The controls that choose a machine. `choice` is the list, and `details` holds what the chosen
+    entry needs besides."""
 
     def __init__(self) -> None:
         self._given: Machine | None = None
@@ -66,7 +67,7 @@ class MachineChoice:
             self.choice.value = given if given in DESCRIBED else _FILE
 
     def machine(self) -> Machine:
-        """A file is read anew, so an edited one takes effect."""
+        """The chosen machine. A file is read anew, so an edited one takes effect."""
         if self._given and self.choice.value == _GIVEN:
             return self._given
         arguments, keywords = self._arguments()

@@ -5,7 +5,7 @@ import ipywidgets as widgets
 from cflow_lab.drawing.markup import notice
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import DECLARATIONS
-from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.panel import NOT_CURRENT
 
 
@@ -65,7 +65,7 @@ class Notices(widgets.HBox):
 
 
 def _decimal_size(size_bytes: int) -> str:
-    """In the units in which the hub gives sizes, and in which data plans are sold."""
+    """A size in the units in which the hub gives sizes, and in which data plans are sold."""
     if size_bytes >= 999.5e6:
         return f"{size_bytes / 1e9:,.1f} GB"
     if size_bytes >= 999.5e3:
@@ -74,6 +74,7 @@ def _decimal_size(size_bytes: int) -> str:
 
 
 def _with_labels(message: str) -> str:
-    """A message about a setting starts with its name in Python. Here it has its control's."""
+    """The message as the screen shows it. A message about a setting starts with its name in Python.
+    Here it has its control's."""
     name, must, rest = message.partition(" must ")
     return f"{DECLARATIONS[name].label}{must}{rest}" if name in DECLARATIONS else message

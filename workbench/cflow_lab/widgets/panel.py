@@ -20,7 +20,8 @@ class Panel(anywidget.AnyWidget):
     def __init__(
         self, draw: Callable[[], Content], *, live: bool = False, has_data: bool = True
     ) -> None:
-        """A `live` panel is redrawn for every sample of the live run."""
+        """Make a panel that shows what `draw` gives. A `live` panel is redrawn for every sample of
+        the live run."""
         super().__init__()
         self.draw, self.live, self.has_data = draw, live, has_data
         self.add_class("cf-panel")

@@ -20,15 +20,15 @@ from cflow_lab.session.scenarios import (
     SCENARIOS,
     SLOW_DISK,
     TRY_ORDINARY,
+    Goal,
     Scenario,
-    Step,
 )
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.wall import WALL
+from cflow_lab.widgets.assembly import button, show_if
+from cflow_lab.widgets.compatibility import titled
 from cflow_lab.widgets.controls import TILE, Controls, changes_for
-from cflow_lab.widgets.frame import button, show_if
-from cflow_lab.widgets.versions import titled
 
 _NONE_CHOSEN = "choose one…"
 
@@ -99,7 +99,8 @@ class Sidebar(widgets.VBox):
                 self._session.refuse(str(error))
 
     def _model_entered(self) -> None:
-        """Enter on a refused name tries it again, though the box has not changed."""
+        """Handle Enter in the model's box. Enter on a refused name tries it again, though the box
+        has not changed."""
         with self._session.lock:
             if self._session.error and self._session.typed_model != self._session.settings.model:
                 self._set("model", self._session.typed_model)
@@ -146,7 +147,8 @@ class Sidebar(widgets.VBox):
         self._conditions.description = offer[0] if offer else ""
 
     def _switch_conditions(self) -> None:
-        """The memory wall starts anew. Set against the slow disk, any move would look a gain."""
+        """Do what the button under the knobs offers. The memory wall starts anew. Set against the
+        slow disk, any move would look a gain."""
         session = self._session
         with session.lock:
             offer, opening = self._next_conditions(), session.history.opening
@@ -158,7 +160,8 @@ class Sidebar(widgets.VBox):
                 session.set(offer[1])
 
     def _scenario_name(self) -> str:
-        """A scenario lasts for as long as one of its hints is true."""
+        """The name to show in the list of scenarios. A scenario lasts for as long as one of its
+        hints is true."""
         session = self._session
         holds = session.subject and session.scenario.hint(session.subject.configuration)
         if holds or session.awaits_scenario:
@@ -177,7 +180,8 @@ class Sidebar(widgets.VBox):
         self._steps.value = _steps_html(steps, session.history.visited)
 
     def _place_prompt(self) -> None:
-        """In a chat it is the first question, so it comes out from behind More."""
+        """Put the prompt's box in its place. In a chat it is the first question, so it comes out
+        from behind More."""
         subject = self._session.subject
         in_sight = [self.controls.by_name["prompt"]] if subject and subject.is_chat else []
         others = (one for one in self.controls.group(large=False) if one not in in_sight)
@@ -201,9 +205,9 @@ def _name_of(scenario: Scenario) -> str:
     return next((name for name, one in SCENARIOS.items() if one is scenario), _NONE_CHOSEN)
 
 
-def _steps_html(steps: Sequence[Step], visited: Sequence[Configuration]) -> str:
-    """A step is done once any settings have met it. The first that is not names its control in
-    `data-next`, for the style sheet to point at."""
+def _steps_html(steps: Sequence[Goal], visited: Sequence[Configuration]) -> str:
+    """The steps to try, as a list that ticks itself off. A step is done once any settings have met
+    it. The first that is not names its control in `data-next`, for the style sheet to point at."""
     done = [any(map(step.holds, visited)) for step in steps]
     items = []
     for number, step in enumerate(steps):

@@ -15,7 +15,8 @@ _UNTRUSTED = f"{RUN_AGAIN}, or choose File, Trust Notebook, to see its figures."
 
 
 class Still:
-    """Making one displays three outputs: plotly.js if that is needed, the still, and the widgets.
+    """The saved stand-in for some widgets. Making one displays three outputs: plotly.js if that is
+    needed, the still, and the widgets.
 
     Each cell carries its own plotly.js, so no figure depends on another cell's output.
     """

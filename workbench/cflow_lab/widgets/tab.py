@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import ipywidgets as widgets
 
-from cflow_lab.widgets.frame import show_if
+from cflow_lab.widgets.assembly import show_if
 from cflow_lab.widgets.view import View
 
 
@@ -17,7 +17,8 @@ class Tab:
 
 
 class TabPage(widgets.VBox):
-    """A view is built when it is first shown, so opening the workbench costs only one."""
+    """A tab on screen. A view is built when it is first shown, so opening the workbench costs only
+    one."""
 
     def __init__(self, tab: Tab, on_choice: Callable[[], None]) -> None:
         self.tab = tab

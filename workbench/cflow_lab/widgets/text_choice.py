@@ -8,8 +8,8 @@ from cflow import CflowError
 from cflow_lab.drawing.markup import notice
 from cflow_lab.session.session import Session
 from cflow_lab.session.texts import Corpus, bundled
-from cflow_lab.widgets.frame import button, show_if
-from cflow_lab.widgets.versions import take_uploads
+from cflow_lab.widgets.assembly import button, show_if
+from cflow_lab.widgets.compatibility import take_uploads
 
 
 class TextChoice(widgets.VBox):
@@ -32,7 +32,8 @@ class TextChoice(widgets.VBox):
         super().__init__([row, self._editor, self._message])
 
     def update(self) -> None:
-        """Another view may have chosen a text, and another model may suit another."""
+        """Show the session's texts and its choice. Another view may have chosen a text, and another
+        model may suit another."""
         texts = self._session.texts
         self._listed, self._is_updating = [*bundled(), *texts.given], True
         try:

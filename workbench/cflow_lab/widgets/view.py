@@ -18,7 +18,7 @@ from cflow_lab.session.results import Key, Question, Value
 from cflow_lab.session.session import NotYet, Session
 from cflow_lab.session.subject import Subject
 from cflow_lab.spreadsheet import as_csv
-from cflow_lab.widgets.frame import close_children, frame
+from cflow_lab.widgets.assembly import close_children, surround
 from cflow_lab.widgets.link import Link
 from cflow_lab.widgets.panel import NOT_CURRENT, Content, Panel
 from cflow_lab.widgets.replacing import replace_earlier
@@ -42,7 +42,7 @@ class Missing(str):
 
 
 class View(widgets.VBox):
-    """It answers one question, in a tab of the workbench or alone."""
+    """Some panels and controls that answer one question, in a tab of the workbench or alone."""
 
     def __init__(self, session: Session, *, alone: bool = False) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class View(widgets.VBox):
         self.children = self._build()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Until the view has finished computing. Says whether that came in time."""
+        """Wait until the view has finished computing, and say whether that came in time."""
         return self._session.wait(seconds)
 
     @property
@@ -66,7 +66,7 @@ class View(widgets.VBox):
 
     @property
     def figure(self) -> "Figure":
-        """Its charts as one plotly Figure, without the headline and the notes.
+        """The view's charts as one plotly Figure, without the headline and the notes.
 
         It stays the same object for as long as the view shows the same numbers, so `save` keeps
         what you change in it.
@@ -87,7 +87,7 @@ class View(widgets.VBox):
         answers = [answer for _, answer in self._finished_answers()]
         require(answers, "This view has no result to save yet.")
         if kind in _PICTURES:
-            from cflow_lab.drawing.export import picture_file
+            from cflow_lab.drawing.picture_files import picture_file
 
             data = picture_file(answers, self._figure_of(answers), kind[1:])
         elif kind == ".csv":
@@ -111,24 +111,25 @@ class View(widgets.VBox):
     # What a view defines
 
     def _build(self) -> list[Any]:
-        """Its children. Most views have one panel, which shows `_answer`."""
+        """The view's children. Most views have one panel, which shows `_answer`."""
         return [self._panel(self._answer)]
 
     def _answer(self) -> Content:
         raise NotImplementedError
 
     def _update_controls(self) -> None:
-        """Bring its own buttons and lists in line with the session."""
+        """Bring the view's own buttons and lists in line with the session."""
 
     def _clicked(self, verb: str, argument: str) -> None:
-        """Something in one of its drawings was clicked."""
+        """Handle a click in one of the view's drawings."""
 
     def _described(self) -> tuple[str, str]:
-        """For a saved page: what it is of, and the Python that gives its figures."""
+        """What a saved page is of, and the Python that gives its figures."""
         return described(self._session)
 
     def begin_alone(self) -> None:
-        """Alone, a view that measures does so without waiting for its button."""
+        """Start the view's work. Alone, a view that measures does so without waiting for its
+        button."""
 
     # What a view uses
 
@@ -169,7 +170,7 @@ class View(widgets.VBox):
     def stand_alone(self) -> None:
         """Give it the surroundings that it would otherwise share with the rest of a workbench."""
         self._link = Link(self.click, lambda _: None)
-        frame(self, list(self.children), self._link)
+        surround(self, list(self.children), self._link)
         replace_earlier(self)
 
     def raise_failure(self) -> None:
@@ -212,7 +213,8 @@ class View(widgets.VBox):
             self._session.changed()
 
     def for_the_report(self) -> list[str]:
-        """Its answers, and why any is missing. Drawing also asks for the results that it lacks."""
+        """The view's answers, and why any is missing. Drawing also asks for the results that it
+        lacks."""
         contents = map(self._content, self._panels)
         return [c if isinstance(c, str) else c.html() for c in contents if type(c) is not str]
 
@@ -241,7 +243,7 @@ class View(widgets.VBox):
         return "".join(f'<div class="cf-panel">{panel.value}</div>' for panel in panels)
 
     def _figure_of(self, answers: list[Answer]) -> "Figure | None":
-        from cflow_lab.drawing.export import figure_of
+        from cflow_lab.drawing.picture_files import figure_of
 
         charts = [one for answer in answers for one in answer.charts]
         if charts and (self._figure is None or self._figure[0] != charts):

@@ -20,7 +20,7 @@ class CutShort(str):
     is_final = False  # the context is full, so it cannot go on
 
 
-class Conversation:
+class OpenChat:
     """A chat whose engine stays open, so that a follow-up question costs only its own tokens."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Conversation:
         self._replies: list[str] = []
 
     def replies(self, subject: Subject, job: Job, questions: list[str]) -> list[str]:
-        """Only the worker's thread calls this."""
+        """The reply to each question. Only the worker's thread calls this."""
         assert subject.writer
         if self._engine is None or self._questions != questions[: len(self._questions)]:
             self._close()
@@ -57,7 +57,8 @@ class Conversation:
         return _write(self._sequence.generate(**options), job, self._replies)
 
     def end(self) -> None:
-        """Its engine belongs to settings that are gone. Any thread may call this."""
+        """End the chat, whose engine belongs to settings that are gone. Any thread may call
+        this."""
         WORKER.submit(Job("Ending the chat", lambda _: self._close()), urgent=True)
 
     def _close(self) -> None:
@@ -68,7 +69,7 @@ class Conversation:
 
 
 @question("Writing", depends_on=(*LOGIT_SETTINGS, *TEXT_SETTINGS))
-def text(subject: Subject, job: Job, chat: Conversation, *follow_ups: str) -> list[str]:
+def text(subject: Subject, job: Job, chat: OpenChat, *follow_ups: str) -> list[str]:
     """What follows the prompt, and then what follows each further question."""
     assert subject.writer
     model, prompt = subject.writer.model, subject.settings.prompt

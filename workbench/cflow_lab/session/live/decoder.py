@@ -14,7 +14,7 @@ from cflow.measure.timeline import Timeline
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import expert_use, timer_for, turns_for
 from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
-from cflow_lab.session.results import LIVE, PAUSED, Speed, question
+from cflow_lab.session.results import LIVE, PAUSED, DecodingSpeed, question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict
 
@@ -37,21 +37,21 @@ class _PlainRun:
         self._samples = samples
         self._traces: list[Timeline] = []
 
-    def sample(self, method: str, job: Job) -> Speed:
+    def sample(self, method: str, job: Job) -> DecodingSpeed:
         deadline, turns = time.perf_counter() + SAMPLE_SECONDS, [self.turn()]
         while time.perf_counter() < deadline:
             job(0, 1)
             turns.append(self.turn())
         return self.speed_after(statistics.median(turns), method)
 
-    def speed_after(self, sample: float, method: str) -> Speed:
+    def speed_after(self, sample: float, method: str) -> DecodingSpeed:
         self._samples.append(sample)
         if len(self._traces) < _TRACED_TOKENS:
             self._traces.append(self._timer.trace())
         median = statistics.median(self._samples)
         token = typical_token(self._traces, median)
         mode = self.engine.storage_mode
-        return Speed(median, sample, method, mode, token, expert_use(self._timer))
+        return DecodingSpeed(median, sample, method, mode, token, expert_use(self._timer))
 
     def token_at(self, speed: float) -> Timeline:
         """A token that is traced now, and took about as long as that speed says."""
@@ -74,13 +74,15 @@ class _DraftingRun:
             on_failure.pop_all()
         self._samples = samples
 
-    def sample(self, method: str, _: Job) -> Speed:
+    def sample(self, method: str, _: Job) -> DecodingSpeed:
         """The speed as the mean of the samples, so that easy and hard passages count alike."""
         timer = self._timer
         is_live = method == LIVE
         self._samples.append(timer.speed(SAMPLE_SECONDS) if is_live else timer.whole_text_speed())
         mean, mode = statistics.fmean(self._samples), self.engine.storage_mode
-        return Speed(mean, self._samples[-1], method, mode, self._token, drafting=timer.drafting)
+        return DecodingSpeed(
+            mean, self._samples[-1], method, mode, self._token, drafting=timer.drafting
+        )
 
 
 def typical_token(traces: list[Timeline], tokens_per_second: float) -> Timeline:
@@ -108,7 +110,9 @@ class Decoder:
         # A short second visit adds to the first one's samples, and does not replace them.
         self._samples: dict[Hashable, deque[float]] = {}
 
-    def sample(self, subject: Subject, job: Job, race: Race | None) -> tuple[Speed, Verdict | None]:
+    def sample(
+        self, subject: Subject, job: Job, race: Race | None
+    ) -> tuple[DecodingSpeed, Verdict | None]:
         # First, so that no tiling stays in memory that is not needed.
         self.close(keeping=[subject, race.opening] if race else [subject])
         if not race or not race.verdict:
@@ -157,7 +161,7 @@ def _take_turns(opening: _PlainRun, current: _PlainRun, verdict: Verdict, job: J
 
 
 @question("Timing", timing="paused")
-def paused_speed(subject: Subject, job: Job) -> Speed:
+def paused_speed(subject: Subject, job: Job) -> DecodingSpeed:
     run = _run_for(subject, job, deque())
     samples = _PAUSED_TEXTS if subject.draft else _PAUSED_SAMPLES
     with run.engine:

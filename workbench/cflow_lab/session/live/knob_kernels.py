@@ -37,7 +37,8 @@ class KnobWarmer:
         self._job: Job | None = None
 
     def start(self, subject: Subject) -> None:
-        """Nothing happens if only the knobs have moved since the last call."""
+        """Begin to compile for the subject. Nothing happens if only the knobs have moved since the
+        last call."""
         given = subject.settings
         which = given.preset, given.size, given.model, given.quant, given.activations, given.storage
         if which != self._latest:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.configuration import Configuration
-from cflow_lab.session.history import History
+from cflow_lab.session.history import VisitedSettings
 from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.live.decoder import Decoder, Race
 from cflow_lab.session.live.knob_kernels import KnobWarmer
-from cflow_lab.session.results import Key, Question, Results, Speed
+from cflow_lab.session.results import DecodingSpeed, Key, Question, Results
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict, unpaired
 
@@ -25,14 +25,16 @@ _DRAWING_SECONDS = 1.0  # between two drawings of samples that bring no news
 
 
 class _Sample(NamedTuple):
-    speed: Speed
+    speed: DecodingSpeed
     opening: Configuration | None  # that it took turns with
     verdict: Verdict | None
     opening_failed: bool = False
 
 
 class LiveRun:
-    def __init__(self, agenda: Agenda, results: Results, history: History) -> None:
+    """The timing that goes on while a workbench runs. It asks for one sample after another."""
+
+    def __init__(self, agenda: Agenda, results: Results, history: VisitedSettings) -> None:
         self.running = False
         # Without a page, each setting gets only its first sample and its verdict.
         self.is_watched = True
@@ -50,7 +52,8 @@ class LiveRun:
         return self._question.key(configuration)
 
     def verdict(self, of: Configuration) -> Verdict | None:
-        """On the current settings. None if there is nothing to set against the opening ones."""
+        """The verdict on the current settings. It is None if there is nothing to set against the
+        opening ones."""
         opening = self._history.opening
         if not opening or opening.same_as(of):
             return None
@@ -109,19 +112,21 @@ class LiveRun:
         WORKER.submit(Job("Stopping", lambda _: self._decoder.close([])))
 
     def release_engine(self) -> None:
-        """Before any other job. The opening settings' engine stays, if there is room for two."""
+        """Close the current engine, before any other job. The opening settings' engine stays, if
+        there is room for two."""
         self._race, keeping = None, [self._history.rival] if self._history.rival else []
         WORKER.submit(Job("Stopping", lambda _: self._decoder.close(keeping)), urgent=True)
 
     def _open_verdict(self, current: Subject) -> Verdict | None:
-        """None if no turns are wanted. A large model's turns are slow, so its speed comes first."""
+        """The verdict that further turns would add to, or None if no turns are wanted. A large
+        model's turns are slow, so its speed comes first."""
         of = current.configuration
         verdict = None if self.why_unpaired(of) else self.verdict(of)
         is_ready = of.is_small or self._results.speed(of)
         return verdict if verdict and not verdict.outcome and is_ready else None
 
     def _sample(self, subject: Subject, job: Job) -> _Sample:
-        """It runs on the worker."""
+        """Take the next sample. This runs on the worker."""
         current, race = self._race or (subject, None)
         if race and not current.configuration.same_as(subject.configuration):
             race = Race(race.opening, None)

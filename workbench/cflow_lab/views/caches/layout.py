@@ -37,7 +37,8 @@ class LayoutView(View):
 
 
 def layout_answer(graph: Graph, layouts: Mapping[str, Layout]) -> Answer:
-    """`layouts` are by the file's suffix. They differ only in their order."""
+    """Where the bytes lie in each kind of file. `layouts` are by the file's suffix. They differ
+    only in their order."""
     first = next(iter(layouts.values()))
     pieces = {suffix: list(_pieces(graph, layout)) for suffix, layout in layouts.items()}
     title = f"The {size_text(first.size_bytes)} file stores its blocks in the order they are read"

@@ -18,7 +18,7 @@ from cflow_lab.session.questions import misses
 from cflow_lab.session.results import question
 from cflow_lab.session.session import Session
 from cflow_lab.session.subject import Subject
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
 

@@ -33,7 +33,8 @@ class PanelsAndTilesView(View):
 def panels_and_tiles_answer(
     results: Sequence[LayoutResult], quant: str, activations: str
 ) -> Answer:
-    """`results` are those of row-major, of panels, and of panels in tiles."""
+    """What panels gain, and what tiles add. `results` are those of row-major, of panels, and of
+    panels in tiles."""
     _, panels, tiles = results
     assert panels.gain and tiles.gain
     speeds = [1.0, panels.gain.value, panels.gain.value * tiles.gain.value]

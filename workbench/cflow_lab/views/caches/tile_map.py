@@ -13,7 +13,7 @@ from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
 

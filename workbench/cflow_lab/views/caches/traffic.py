@@ -48,7 +48,8 @@ def traffic_answer(
     kv_cache_bytes: int,
     position: int,
 ) -> Answer:
-    """`kv_cache_bytes` is what a token at `position` reads of the KV cache."""
+    """A token's bytes, counted four ways. `kv_cache_bytes` is what a token at `position` reads of
+    the KV cache."""
     layers = _by_kind(graph, {node.name for node in graph.nodes}, bits)
     rest = traffic.streamed_bytes - traffic.layer_bytes
     counts = {

@@ -28,7 +28,7 @@ from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.claims.scorecard import verdict_sentence
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.view import View
 
 _MOST_OWN_TICKS = 8

@@ -34,8 +34,8 @@ from cflow_lab.drawing.markup import escape, link, notice, small
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import Key, question
 from cflow_lab.session.subject import Subject
+from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.view import View
 
 _TINTS = {HOLDS: GREEN, FAILS: RED, INCONCLUSIVE: ORANGE}

@@ -14,7 +14,7 @@ from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Point, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from cflow_lab.session.questions import this_computer
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
 
@@ -102,7 +102,8 @@ def _intensity(quant: str) -> float:
 
 
 def roofline_answer(report: MachineReport, live: tuple[str, float] | None) -> Answer:
-    """`live` is the quant of the current settings, and their GB/s for each thread."""
+    """This computer's roofline. `live` is the quant of the current settings, and their GB/s for
+    each thread."""
     speeds = report.machine.speeds
     assert speeds
     memory = speeds.core_gb_per_second

@@ -15,7 +15,7 @@ from cflow_lab.drawing.markup import counted
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.widgets.versions import set_tooltip
+from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.view import View
 
 _SAME = 1.02  # a smaller gain is called none
@@ -27,7 +27,8 @@ _SYMBOLS = {"dense_delay": "δd", "expert_delay": "δe"}
 def _delay_gains(
     subject: Subject, job: Job, cores: int, memory: float, disk: float
 ) -> tuple[Prediction, list[list[float]]]:
-    """A speed of 0 leaves this computer's memory, or the settings' storage, as it is."""
+    """The predicted speed without delays, and the gain from each pair of delays. A speed of 0
+    leaves this computer's memory, or the settings' storage, as it is."""
     machine = this_machine().machine
     asked = {
         "cores": cores if cores > machine.cores else 0,
@@ -92,8 +93,8 @@ def what_if_answer(
     has_dense: bool,
     has_experts: bool,
 ) -> Answer:
-    """gains[δe][δd] is the predicted speed over `plain`, the speed without delays. `disk` is ""
-    for RAM, or words such as "a disk of 0.5 GB/s"."""
+    """The map of where delays pay. gains[δe][δd] is the predicted speed over `plain`, the speed
+    without delays. `disk` is "" for RAM, or words such as "a disk of 0.5 GB/s"."""
 
     def row(dense: int, expert: int, gain: float) -> Row:
         return {

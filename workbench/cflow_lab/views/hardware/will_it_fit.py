@@ -22,15 +22,15 @@ from cflow_lab.drawing.colours import RED
 from cflow_lab.drawing.markup import escape, small
 from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.jobs import Job
-from cflow_lab.session.program import Name, call
+from cflow_lab.session.python_source import Name, call
 from cflow_lab.session.results import question
 from cflow_lab.session.rounding import STORED, rounding_for
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.session.shelf import file_version
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.wiring import WIRING_KNOBS
+from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.machine_choice import THIS_COMPUTER, MachineChoice
-from cflow_lab.widgets.versions import set_tooltip
 from cflow_lab.widgets.view import View
 
 _IN_RAM, _ON_DISK = "all in RAM", "experts on disk"

@@ -14,8 +14,8 @@ from cflow_lab.drawing.markup import link
 from cflow_lab.session import questions
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.subject import Subject
-from cflow_lab.views.overview.node import node_details
-from cflow_lab.widgets.frame import button
+from cflow_lab.views.overview.node_details import node_details
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.view import View
 
 _QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
@@ -29,8 +29,9 @@ class Toggle(NamedTuple):
 
 
 def toggle_for(node: Node, subject: Subject, settings: Settings) -> Toggle | None:
-    """A layer with no delay gets the longest that another has, or 1. `settings` may be ahead of
-    the subject's, if the last click has not been drawn yet."""
+    """What a click on a block would change. A layer with no delay gets the longest that another
+    has, or 1. `settings` may be ahead of the subject's, if the last click has not been drawn
+    yet."""
     knob = node.delay_knob
     if not knob or not subject.can_delay(knob):
         return None
@@ -59,7 +60,8 @@ class DagView(View):
         self._zoom_in.disabled = self._zoom == _MOST_ZOOM
 
     def _clicked(self, verb: str, argument: str) -> None:
-        """A first click on a block shows its details. Each further one delays it, or undoes it."""
+        """Select or delay a block. A first click on a block shows its details. Each further one
+        delays it, or undoes it."""
         if verb == "node" and argument != self._selected:
             self._selected = argument
         elif verb in ("node", "delay") and not self._toggle_delay(argument):

@@ -17,7 +17,7 @@ from cflow_lab.views.overview.dag import DagView
 from cflow_lab.views.overview.live_chart import live_answer
 from cflow_lab.views.overview.speed import speed_card, token_answer, verdict_line
 from cflow_lab.views.overview.story import endings, marked_text, story_answer
-from cflow_lab.widgets.frame import show_if
+from cflow_lab.widgets.assembly import show_if
 from cflow_lab.widgets.panel import Content
 
 
@@ -80,7 +80,7 @@ class Overview(DagView):
         return story_answer(subject, asked, written, caption, status)
 
     def _replies(self) -> tuple[list[str], str]:
-        """As many as there are so far, and how the last one stands."""
+        """The replies, as many as there are so far, and how the last one stands."""
         session, now = self._session, self._subject.configuration
         try:
             return session.ask(text, session.chat, *self._follow_ups), ""
@@ -114,7 +114,8 @@ class Overview(DagView):
             self.redraw()
 
     def _update_controls(self) -> None:
-        """The same questions are put again when a knob moves, but not after another first one."""
+        """Keep the chat in line with the settings. The same questions are put again when a knob
+        moves, but not after another first one."""
         super()._update_controls()
         subject = self._subject
         topic = subject.settings.model, subject.settings.prompt, subject.is_chat

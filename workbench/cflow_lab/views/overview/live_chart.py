@@ -17,7 +17,7 @@ from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.drafting import DRAFT_MODEL
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.decoder import SAMPLE_SECONDS
-from cflow_lab.session.results import Speed, question
+from cflow_lab.session.results import DecodingSpeed, question
 from cflow_lab.session.session import Session
 from cflow_lab.session.subject import Subject
 
@@ -30,7 +30,7 @@ _COMPACT = {"legend": {"font": {"size": 11}}, "margin": {"t": 0, "b": 0}, "minre
 _FAR = 3  # a limit this far above the speed would only flatten the line
 
 
-def reading_caption(now: Configuration, speed: Speed | None, at_least: str = "") -> str:
+def reading_caption(now: Configuration, speed: DecodingSpeed | None, at_least: str = "") -> str:
     """What a step reads, and how fast. `at_least` stands before the bytes of a drafting step."""
     weights, cached = size_text(now.sizes.weight_bytes), size_text(now.sizes.kv_cache_bytes)
     caption = f"{weights} of weights + {cached} of KV"
@@ -42,7 +42,7 @@ def reading_caption(now: Configuration, speed: Speed | None, at_least: str = "")
     return f"{caption}, at {rate:.{1 if rate >= 1 else 2}f} GB/s"
 
 
-def disk_limit(now: Configuration, speed: Speed) -> tuple[str, float] | None:
+def disk_limit(now: Configuration, speed: DecodingSpeed) -> tuple[str, float] | None:
     """The steps a second at which an emulated disk would never rest, with a name for that line."""
     cap = now.values["disk_gb_per_second"]
     read = now.disk_bytes * (speed.experts.read if speed.experts else 1)
@@ -57,7 +57,8 @@ def live_chart(
     limit: tuple[str, float] | None,
     predicted: float | None,
 ) -> Chart:
-    """`limit` is a speed that the current settings cannot pass without drafting, with its name."""
+    """The speed against time. `limit` is a speed that the current settings cannot pass without
+    drafting, with its name."""
     series: list[Series] = []
     marks: list[tuple[float, str]] = []
     earlier = None
@@ -104,7 +105,8 @@ def live_chart(
 def rounds_chart(
     speeds: Sequence[float], opening_speeds: Sequence[float], limit: tuple[str, float] | None
 ) -> Chart:
-    """For a recording, which has a sample from each round. `opening_speeds` may be empty."""
+    """The chart for a recording, which has a sample from each round. `opening_speeds` may be
+    empty."""
     lines = ("the opening settings", opening_speeds, GREY), ("these settings", speeds, BLUE)
     series = [
         Series(name, list(enumerate(samples, 1)), tint, "line+dots")
@@ -136,13 +138,14 @@ def live_answer(session: Session) -> Answer:
 
 
 def _at_least(session: Session) -> str:
-    """Guessed tokens may choose further experts, and a draft model has weights of its own."""
+    """The words "at least", if a step with guesses may read more than a plain one. Guessed tokens
+    may choose further experts, and a draft model has weights of its own."""
     subject = session.current
     reads_more = subject.graph.has_experts or subject.settings.draft == DRAFT_MODEL
     return "at least " if reads_more else ""
 
 
-def _limit(session: Session, speed: Speed) -> tuple[str, float] | None:
+def _limit(session: Session, speed: DecodingSpeed) -> tuple[str, float] | None:
     """The speed of doing nothing but read: the experts from disk, or everything from memory.
     It limits the steps in a second, so drafting can pass it in tokens."""
     now = session.current.configuration
@@ -161,7 +164,8 @@ def _limit(session: Session, speed: Speed) -> tuple[str, float] | None:
 
 
 def _memory_roof(session: Session, reached: float) -> float | None:
-    """In GB/s. Steps that pass a roof show that it was measured in a busy moment."""
+    """How fast memory can be read, in GB/s. Steps that pass a roof show that it was measured in a
+    busy moment."""
     now = session.current.configuration
     size = min(now.sizes.weight_bytes + now.sizes.kv_cache_bytes, _ROOF_BYTES)
     for attempt in range(_ROOF_ATTEMPTS):

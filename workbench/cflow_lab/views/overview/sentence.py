@@ -11,7 +11,7 @@ from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.numbers import ratio_text, speed_text, time_text
 from cflow_lab.drawing.timeline import DISK_STALL
 from cflow_lab.session.configuration import Configuration
-from cflow_lab.session.results import Speed
+from cflow_lab.session.results import DecodingSpeed
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
 
 _MOST_CHANGES = 3
@@ -40,11 +40,12 @@ def sentence_html(sentence: str) -> str:
 def move_sentence(
     now: Configuration,
     opening: Configuration,
-    speed: Speed | None,
+    speed: DecodingSpeed | None,
     verdict: Verdict | None,
     why_unpaired: str = "",
 ) -> str:
-    """`speed` is that of `now`, and `verdict` sets it against the `opening`."""
+    """What the move from the opening settings did. `speed` is that of `now`, and `verdict` sets it
+    against the `opening`."""
     if now.same_as(opening):
         facts = [_reads(now), *_waits(now, speed), *_counts(speed)]
         return f"At the opening settings, {_listed(facts)}."
@@ -84,13 +85,13 @@ def _reads(of: Configuration) -> str:
     return "a token reads {} of weights plus {} of KV cache".format(*sizes)
 
 
-def _waits(of: Configuration, speed: Speed | None) -> Iterator[str]:
+def _waits(of: Configuration, speed: DecodingSpeed | None) -> Iterator[str]:
     if speed and of.disk_bytes:
         wait, whole = _disk_wait_seconds(speed.timeline), speed.timeline.seconds
         yield f"the recorded one waited {time_text(wait)} of its {time_text(whole)} for the disk"
 
 
-def _counts(speed: Speed | None) -> Iterator[str]:
+def _counts(speed: DecodingSpeed | None) -> Iterator[str]:
     if drafting := speed and speed.drafting:
         looping = ", on a text that repeats itself" if drafting.repeats_itself else ""
         yield f"one pass over the weights yielded {drafting.tokens_per_step:.1f} tokens{looping}"

@@ -10,7 +10,7 @@ from cflow_lab.drawing.markup import counted, waiting
 from cflow_lab.drawing.numbers import speed_text
 from cflow_lab.drawing.timeline import token_chart
 from cflow_lab.session.configuration import Configuration
-from cflow_lab.session.results import LIVE, Key, Speed
+from cflow_lab.session.results import LIVE, DecodingSpeed, Key
 from cflow_lab.session.session import Session
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html, speed_change
@@ -19,7 +19,7 @@ _TOKEN_HEIGHT = 150
 
 
 def speed_card(session: Session, status: Callable[[Key], str]) -> str:
-    """`status` says how a piece of work stands."""
+    """The card with the current speed. `status` says how a piece of work stands."""
     now, running = session.current.configuration, session.live.running
     speed, verdict = session.results.speed(now), session.verdict
     if not speed or session.speed_key in session.agenda.failures:
@@ -37,13 +37,14 @@ def speed_card(session: Session, status: Callable[[Key], str]) -> str:
 def card_of(
     now: Configuration,
     opening: Configuration,
-    speed: Speed,
+    speed: DecodingSpeed,
     verdict: Verdict | None,
     how: str,
     *,
     is_random: bool,
 ) -> str:
-    """`how` begins the caption, as in "Measured live". `is_random` is said of the weights.
+    """The card for a speed. `how` begins the caption, as in "Measured live". `is_random` is said of
+    the weights.
 
     With a verdict, the large figure is the speed in its turns, so that it agrees with the ratio.
     """

@@ -17,7 +17,8 @@ def story_answer(
     caption: str = "",
     status_html: str = "",
 ) -> Answer:
-    """By default the caption names the writer. The last prompts may have no reply yet."""
+    """The prompts and the replies. By default the caption names the writer. The last prompts may
+    have no reply yet."""
     assert subject.writer
     writer = "the small trained" if subject.writer.checkpoint else "this"
     gap = "\n" if subject.is_chat else ""
@@ -46,7 +47,8 @@ def endings(prompts: Sequence[str], replies: Sequence[str], *, is_chat: bool) ->
 
 
 def marked_text(tokens: Sequence[Token]) -> str:
-    """HTML. The style sheet both underlines and tints a mark."""
+    """The tokens as HTML, with the accepted guesses marked. The style sheet both underlines and
+    tints a mark."""
     parts = []
     for drafted, run in groupby(tokens, key=lambda token: token.drafted):
         words = escape("".join(token.text for token in run))

@@ -42,7 +42,7 @@ from cflow_lab.views.quality.kl import (
 from cflow_lab.views.quality.scoring import (
     reference_model,
 )
-from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.text_choice import TextChoice
 
 _LENGTHS = [("a quick look", 1), ("four times as much", 4), ("the whole text", 0)]

@@ -32,14 +32,16 @@ class QualityView(View):
         return [self._panel(self._answer), self._panel(rewiring)]
 
     def _answer(self) -> Answer:
-        """Only a checkpoint that runs exactly as it was trained is the current setting."""
+        """The study, with the current setting marked. Only a checkpoint that runs exactly as it was
+        trained is the current setting."""
         writer = self._subject.writer
         exact = writer.checkpoint if writer and not writer.model.is_rewired else ""
         return quality_answer(recorded("quality"), exact)
 
 
 def quality_answer(study: Study, current: str) -> Answer:
-    """`current` names the checkpoint that is exactly the current setting, or is "" if none is."""
+    """Perplexity against the critical path. `current` names the checkpoint that is exactly the
+    current setting, or is "" if none is."""
     rows = {one["name"]: _checkpoint_row(one) for one in study["checkpoints"]}
     plain, delayed = rows[_PLAIN], rows[_DELAYED]
     held_out, stories = (study["against_standard"][text] for text in ("held_out", "stories"))

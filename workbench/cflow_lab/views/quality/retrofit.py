@@ -33,8 +33,8 @@ from cflow_lab.views.quality.kl import (
     original_row,
 )
 from cflow_lab.views.quality.repair import Delays, Layers, Repair, repair
+from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.knob import typed_number
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice

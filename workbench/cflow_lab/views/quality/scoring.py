@@ -15,8 +15,8 @@ _QUICK_TOKENS = 2048
 
 
 def tokens_to_score(model: Model, share: float = 1) -> int:
-    """As `affordable_tokens`, for views that score several models. The smallest models read fewer,
-    so that each takes less than a second."""
+    """How many tokens to score. It is `affordable_tokens`, for views that score several models. The
+    smallest models read fewer, so that each takes less than a second."""
     return min(affordable_tokens(model, share), int(share * _QUICK_TOKENS))
 
 

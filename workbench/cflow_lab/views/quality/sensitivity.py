@@ -25,19 +25,19 @@ from cflow_lab.views.quality.scoring import (
     ORIGINAL_SETTINGS,
     tokens_to_score,
 )
-from cflow_lab.widgets.frame import button, show_if
+from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
 
 _INSTANT_PARAMETERS = 1e7  # a smaller model's layers are measured without a click
 _NAMED = 3  # layers in the title
 
-Change = tuple[tuple[str, Any], ...]  # keywords of `cflow.sensitivity`
+LayerChange = tuple[tuple[str, Any], ...]  # keywords of `cflow.sensitivity`
 
 
 @question("Changing one layer at a time", depends_on=ORIGINAL_SETTINGS)
 def sensitivity(
-    subject: Subject, job: Job, original: Original, change: Change, text: Corpus
+    subject: Subject, job: Job, original: Original, change: LayerChange, text: Corpus
 ) -> list[dict[str, Any]]:
     model = original.rounded_like(subject)
     table = cflow.sensitivity(
@@ -52,12 +52,12 @@ def sensitivity(
     return list(table.to_dict("records"))
 
 
-def _changes(spec: ModelSpec) -> dict[str, tuple[Change, str]]:
+def _changes(spec: ModelSpec) -> dict[str, tuple[LayerChange, str]]:
     """What can be done to one layer: its words -> its keywords, and the kind of block it hits."""
     dense, expert, top_k = (
         max(per_layer(spec, knob)) for knob in ("dense_delay", "expert_delay", "top_k")
     )
-    changes: dict[str, tuple[Change, str]] = {}
+    changes: dict[str, tuple[LayerChange, str]] = {}
     if "dense_delay" in spec.graph.knobs:
         changes[f"δd = {dense + 1}"] = (("dense_delay", dense + 1),), "dense"
     if spec.graph.has_experts:
@@ -90,8 +90,9 @@ class SensitivityView(OriginalView):
     def _starts_itself(self, outline: Outline) -> bool:
         return self._alone or outline.spec.parameters < _INSTANT_PARAMETERS
 
-    def _chosen(self) -> tuple[str, Change, str]:
-        """While the list is being filled, its value may still be another model's."""
+    def _chosen(self) -> tuple[str, LayerChange, str]:
+        """The chosen change: its words, its keywords and its kind of block. While the list is being
+        filled, its value may still be another model's."""
         changes = _changes(self._outline().spec)
         words = self._change.value if self._change.value in changes else next(iter(changes))
         return words, *changes[words]
@@ -120,7 +121,8 @@ class SensitivityView(OriginalView):
 def sensitivity_answer(
     rows: Sequence[Row], change: str, tint: str, text_name: str, basis: str
 ) -> Answer:
-    """`rows` are those of `cflow.sensitivity`. `change` is what was done, such as "δd = 1"."""
+    """The KL from changing each layer. `rows` are those of `cflow.sensitivity`. `change` is what
+    was done, such as "δd = 1"."""
     ranked = sorted(rows, key=lambda row: row["kl"])
     least, worst = ranked[: min(_NAMED, max(len(ranked) - 1, 1))], ranked[-1]
     y, floor = kl_axis([row["kl"] for row in rows])

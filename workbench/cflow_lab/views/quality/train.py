@@ -17,7 +17,7 @@ from cflow_lab.session.settings import as_pasted
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.wiring import WIRING_KNOBS
 from cflow_lab.views.quality.training_run import TrainingRun
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import Missing, View
 
@@ -153,7 +153,8 @@ def _described(spec: ModelSpec) -> str:
 def loss_chart(
     training: Sequence[tuple[int, float]], held_out: Sequence[tuple[int, float]], steps: int
 ) -> Chart:
-    """Each point is a step and its loss. `steps` is the length of the whole run."""
+    """The loss against the steps. Each point is a step and its loss. `steps` is the length of the
+    whole run."""
     stride = 1 + len(training) // _MOST_POINTS
     shown = training[::-stride][::-1]  # counted from the end, so that the newest step is drawn
     curves = [("training text", shown, BLUE, "line"), ("held-out text", held_out, RED, "line+dots")]

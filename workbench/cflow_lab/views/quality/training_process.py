@@ -14,7 +14,7 @@ _CRASHED = "Training ended early, perhaps for lack of memory. It resumes from it
 
 
 class TrainingProcess:
-    """`arguments` are those of `cflow.train`."""
+    """A child process that trains a model. `arguments` are those of `cflow.train`."""
 
     def __init__(self, spec: ModelSpec, **arguments: Any) -> None:
         self._child = Child(__name__, spec.to_json() | {"arguments": arguments})

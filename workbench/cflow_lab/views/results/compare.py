@@ -18,7 +18,7 @@ from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.session.results import IN_TURNS, Timing, question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.results.rows import csv_button
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
 
@@ -54,7 +54,8 @@ def _comparison(subject: Subject, job: Job, pin: _Pin) -> Timing:
 
 
 def _writing_in_turns(pinned: Subject, subject: Subject, job: Job) -> Timing:
-    """If one side drafts, both write their text, so that both pay for sampling and context."""
+    """Compare two settings on their own text. If one side drafts, both write their text, so that
+    both pay for sampling and context."""
     require(
         pinned.writes_itself and subject.writes_itself,
         "Drafting is timed on a model's own text, and one of these models writes none.",
@@ -71,7 +72,8 @@ def _writing_in_turns(pinned: Subject, subject: Subject, job: Job) -> Timing:
 
 
 def _timing(result: Comparison, pinned: partial[Timing], current: partial[Timing]) -> Timing:
-    """Each side's row lacks only what the comparison measured."""
+    """The current settings' row, with the pinned ones' as its baseline. Each side's row lacks only
+    what the comparison measured."""
     baseline, ratio = pinned(result.a_tokens_per_second, IN_TURNS), result.ratio
     speed = result.b_tokens_per_second
     return current(speed, IN_TURNS, baseline=baseline, ratio=ratio, outcome=change(ratio))

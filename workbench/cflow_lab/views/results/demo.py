@@ -12,8 +12,8 @@ from cflow_lab.drawing.markup import heading, small
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
+from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import button, show_if
 from cflow_lab.widgets.view import View
 
 _GRID = Grid()
@@ -21,7 +21,8 @@ _GRID = Grid()
 
 @question("Recording the demo", depends_on=(), timing="paused")
 def _demo(_: Subject, job: Job, announce: Callable[[], None]) -> bytes:
-    """This thread draws the progress, between two samples and only once for each per cent."""
+    """Record the demo's page. This thread draws the progress, between two samples and only once for
+    each per cent."""
 
     def progress(done: int, total: int) -> None:
         job(done, total)

@@ -20,7 +20,7 @@ COLUMNS = [
 
 
 def result_rows(session: Session) -> list[dict[str, Any]]:
-    """A setting that does not apply is None. `baseline_row` counts from 0.
+    """A row for each timing. A setting that does not apply is None. `baseline_row` counts from 0.
 
     A ratio is the row's speed over `baseline_tokens_per_second`, which is from the same turns. The
     live row of the opening settings goes on being timed, so its own speed may differ from that.

@@ -9,12 +9,12 @@ import ipywidgets as widgets
 
 from cflow import CflowError
 from cflow_lab.drawing.dag import dag, dag_answer
-from cflow_lab.drawing.export import svg_file
 from cflow_lab.drawing.markup import escape, heading, notice, small
-from cflow_lab.session.program import program
+from cflow_lab.drawing.picture_files import svg_file
+from cflow_lab.session.python_source import python_script
 from cflow_lab.session.settings import Settings
+from cflow_lab.widgets.compatibility import take_uploads
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.versions import take_uploads
 from cflow_lab.widgets.view import View
 
 
@@ -40,10 +40,11 @@ class ShareView(View):
 
     def _answer(self) -> str:
         title = heading("This Python reproduces the current settings", "Click it to select it.")
-        return f"{title}<pre>{escape(program(self._subject))}</pre>"
+        return f"{title}<pre>{escape(python_script(self._subject))}</pre>"
 
     def _message(self) -> str:
-        """A file that reads well may still be refused when its model is opened."""
+        """Whether the uploaded settings were loaded, in words. A file that reads well may still be
+        refused when its model is opened."""
         if self._loading and self._loading[1] == self._subject.settings and not self._session.error:
             return small(f"Loaded {self._loading[0]}.")
         return self._refusal and notice(self._refusal)

@@ -19,7 +19,7 @@ from cflow_lab.session.results import Results, Timing
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.verdict import TOO_BUSY, unpaired_ratio
 from cflow_lab.views.results.rows import csv_button
-from cflow_lab.widgets.frame import button
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.view import View
 
 _HEADER = ("tokens/s", "over the opening's", "L1 misses", "perplexity")
@@ -86,7 +86,8 @@ def tried_answer(results: Results, now: Configuration, opening: Configuration) -
 
 
 def _gathered(results: Results, now: Configuration, opening: Configuration) -> list[_Tried]:
-    """A setting's timing is its latest in turns with the opening, or failing that its latest."""
+    """What is known of each setting that was tried. A setting's timing is its latest in turns with
+    the opening, or failing that its latest."""
     latest = {timing.configuration.key(): timing for timing in results.timings}
     paired = {
         timing.configuration.key(): timing
@@ -130,7 +131,8 @@ def _title(tried: Sequence[_Tried], apart: str, now: Configuration) -> str:
 
 
 def _beats(a: _Tried, b: _Tried) -> bool:
-    """Against the opening it takes a verdict. Two other settings need intervals that are apart."""
+    """Whether `a` is clearly faster than `b`. Against the opening it takes a verdict. Two other
+    settings need intervals that are apart."""
     assert a.ratio and a.timing and b.ratio and b.timing
     if b.ratio is _EXACTLY_ONE:
         return a.timing.outcome == FASTER
@@ -140,7 +142,8 @@ def _beats(a: _Tried, b: _Tried) -> bool:
 
 
 def _plot(tried: Sequence[_Tried]) -> list[Chart]:
-    """Only perplexities of the same tokens can share an axis, so the current model's are drawn."""
+    """Perplexity against speed. Only perplexities of the same tokens can share an axis, so the
+    current model's are drawn."""
     scored = sorted((one for one in tried if one.scores.quality), key=lambda one: one.is_current)
     like = scored[-1].scores.quality if scored else None
     points = {

@@ -26,7 +26,8 @@ def routing_source(subject: Subject) -> str:
 
 @question("Following the routers through a text", depends_on=questions.LOGIT_SETTINGS)
 def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
-    """The shipped models know only stories."""
+    """The routers' choices on a text, and the hit rate of each size of cache. The shipped models
+    know only stories."""
     assert subject.writer
     hits = cflow.expert_hits(
         subject.writer.model,
@@ -62,7 +63,8 @@ class ExpertCacheView(View):
 def expert_cache_answer(
     curve: Sequence[CachePoint], current: CachePoint | None, tokens: int, source: str
 ) -> Answer:
-    """`current` is the cache in the settings, if there is one. `tokens` were counted."""
+    """The hit rate against the cache's size. `current` is the cache in the settings, if there is
+    one. `tokens` were counted."""
     named = current or min(curve, key=lambda point: abs(point.share - _EXAMPLE_SHARE))
     cache, hits = ("This cache", "hits") if current else ("A cache", "would hit")
     series = [

@@ -32,7 +32,8 @@ _TOKENS = 40
 
 
 def _routed_model(subject: Subject) -> Model:
-    """A trained model's choices mean something, so the small one stands in for random weights."""
+    """The model whose routers are followed. A trained model's choices mean something, so the small
+    one stands in for random weights."""
     return subject.writer.model if subject.writer else subject.model
 
 
@@ -71,7 +72,8 @@ def _bands(graph: Graph) -> tuple[dict[str, int], dict[str, str]]:
 
 class ExpertsView(ExpertCacheView):
     def _build(self) -> list[Any]:
-        """A tab has no room for both figures, so there the cache has a button of its own."""
+        """The routing's panel, and alone also the cache's. A tab has no room for both figures, so
+        there the cache has a button of its own."""
         panels = [self._panel(self._answer)]
         if self._alone:
             panels.append(self._panel(self._below, has_data=False))
@@ -97,7 +99,8 @@ def routing_answer(
     source: str,
     late_nodes: Mapping[str, str] | None = None,
 ) -> Answer:
-    """`tokens` is None for a model with no tokenizer. `experts` says how many each node has.
+    """The experts that each token chose. `tokens` is None for a model with no tokenizer. `experts`
+    says how many each node has.
 
     Where a layer's experts are split, `experts` has only the node that is on time, and `late_nodes`
     gives its partner, which runs the same router's weaker choices. The two share one band.
@@ -139,7 +142,7 @@ def _ranking(chosen: Choices, node: str, late_nodes: Mapping[str, str]) -> _Rank
 
 
 def _spread(names: list[str], most: int) -> list[str]:
-    """The first, the last, and others evenly between them."""
+    """At most so many names: the first, the last, and others evenly between them."""
     if len(names) <= most:
         return names
     return [names[round(n * (len(names) - 1) / (most - 1))] for n in range(most)]
@@ -151,7 +154,8 @@ def _chart(
     experts: Mapping[str, int],
     band_height: float,
 ) -> Chart:
-    """Band n reaches from n to n + _BAND on the y axis, which points down."""
+    """A band for each layer. Band n reaches from n to n + _BAND on the y axis, which points
+    down."""
     traces = [
         trace
         for band, (node, count) in enumerate(experts.items())
@@ -181,7 +185,7 @@ def _chart(
 
 
 def _band_traces(band: int, node: str, count: int, rankings: Sequence[_Ranking]) -> Iterator[Trace]:
-    """One for each kind of mark. The node has `count` experts, and each token has a ranking."""
+    """A trace for each kind of mark. The node has `count` experts, and each token has a ranking."""
     marks = defaultdict(list)
     for position, ranking in enumerate(rankings):
         for rank, (part, expert) in enumerate(ranking[:_MOST_CHOICES]):

@@ -27,7 +27,8 @@ class OneTokenView(View):
 def one_token_answer(
     spec: ModelSpec, node_bytes: Mapping[str, tuple[int, int]], position: int
 ) -> Answer:
-    """`node_bytes` is what the token at `position` reads at each node: (weights, KV cache)."""
+    """The sketch of one token. `node_bytes` is what the token at `position` reads at each node:
+    (weights, KV cache)."""
     weights: Counter[str] = Counter()
     kv_cache: Counter[str] = Counter()
     for node in spec.graph.nodes:
@@ -63,9 +64,9 @@ def _sketch(spec: ModelSpec, weights: Counter[str], kv_cache: Counter[str]) -> P
     head_y = _LAYER_TOP + layer_height + 28
     last_y = head_y + 38
     layers = len({node.layer for node in nodes if node.kind in BLOCK_TITLES})
-    frame = _STREAM_X - 50, _LAYER_TOP, PAGE_WIDTH - _STREAM_X + 50, layer_height
+    box = _STREAM_X - 50, _LAYER_TOP, PAGE_WIDTH - _STREAM_X + 50, layer_height
     parts = [
-        rect(*frame, f'rx="6" fill="{GREY}" fill-opacity=".13"'),
+        rect(*box, f'rx="6" fill="{GREY}" fill-opacity=".13"'),
         text_at(_BLOCK_X, _LAYER_TOP + 17, f"{counted(layers, 'layer')} like this", _BOLD),
         text_at(_STREAM_X, 14, "the latest token", f"{CENTRED} {_BOLD}"),
         text_at(PAGE_WIDTH - 8, 14, "bytes read", f"{RIGHT_ALIGNED} {_FAINT}"),
@@ -90,7 +91,7 @@ def _sketch(spec: ModelSpec, weights: Counter[str], kv_cache: Counter[str]) -> P
 def _part(
     node: Node, left: float, y: float, weights: Counter[str], kv_cache: Counter[str]
 ) -> Iterator[str]:
-    """Its box, what it does, and what it reads."""
+    """One part of the sketch: its box, what it does, and what it reads."""
     kind, tint = node.kind, colour(node.kind)
     box = left, y - _BOX_HEIGHT / 2, _BOX_WIDTH, _BOX_HEIGHT
     yield rect(*box, f'rx="4" fill="{tint}"', f"{node.title}: {node.purpose}")
@@ -103,7 +104,8 @@ def _part(
 
 
 def _branch(y: float) -> Iterator[str]:
-    """A block reads the stream, and its result is added to the stream a little further down."""
+    """The arrows of one block. A block reads the stream, and its result is added to the stream a
+    little further down."""
     sum_y = y + 21
     yield line(_STREAM_X, y - 4, _BLOCK_X - 4, y - 4, _STROKE)
     yield _tip(_BLOCK_X, y - 4, "right")

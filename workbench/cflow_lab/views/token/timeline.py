@@ -38,8 +38,8 @@ from cflow_lab.drawing.timeline import (
 )
 from cflow_lab.session import questions
 from cflow_lab.session.configuration import STEP_SETTINGS
+from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.download import Download
-from cflow_lab.widgets.frame import button
 from cflow_lab.widgets.view import View
 
 _READ_LANES = {"cache": {HIT}, "guesses": {GUESS, WASTED}, "disk": {READ}}
@@ -107,8 +107,8 @@ def timeline_answer(
     storage_mode: str,
     selected: str = "",
 ) -> Answer:
-    """The first recording is that of the current settings, and earlier ones follow it. If a node
-    is `selected`, the tasks of all others are dimmed."""
+    """The timelines beside the DAG. The first recording is that of the current settings, and
+    earlier ones follow it. If a node is `selected`, the tasks of all others are dimmed."""
     current = recordings[0][1]
     on_disk = storage_mode != "RAM"
     caption = "Measured."
@@ -169,7 +169,7 @@ def _arrivals(timeline: Timeline, graph: Graph) -> str:
 
 
 def _chart(recordings: Sequence[tuple[str, Timeline]], selected: str) -> Chart:
-    """Each recording has a heading, and its rows under that."""
+    """The timelines on one time axis. Each recording has a heading, and its rows under that."""
     seconds = max(_without_overlap(timeline) for _, timeline in recordings)
     lanes: list[Lane] = []
     bars: list[Piece] = []
@@ -224,7 +224,8 @@ def _lanes(timeline: Timeline, top: float, *, is_current: bool) -> Iterator[Lane
 
 
 def _task_of(span: Span) -> tuple[str, ...]:
-    """A task's shards follow each other closely, and are drawn as one bar."""
+    """What tells one bar from the next. A task's shards follow each other closely, and are drawn as
+    one bar."""
     return look_of(span), span.node, span.operator
 
 
@@ -235,7 +236,8 @@ def _hover(bar: Piece) -> str:
 
 
 def _hit_marks(lane: Lane) -> Trace:
-    """A hit takes no time, so a block's hits are one mark, which is as tall as they are many."""
+    """The marks for a cache's hits. A hit takes no time, so a block's hits are one mark, which is
+    as tall as they are many."""
     counts = Counter(span.node for span in lane.spans)
     starts = {span.node: max(span.start_seconds, 0) for span in lane.spans}
     sizes = [12 * count / max(counts.values()) for count in counts.values()]
@@ -253,7 +255,8 @@ def _hit_marks(lane: Lane) -> Trace:
 
 
 def _without_overlap(timeline: Timeline) -> float:
-    """Compute plus reading. On an axis this long, the time that a delay saves is left blank."""
+    """The seconds of computing plus those of reading. On an axis this long, the time that a delay
+    saves is left blank."""
     reading = covered_until = 0.0
     for span in sorted(timeline.spans, key=attrgetter("start_seconds")):
         if span.kind == READ and span.end_seconds > covered_until:

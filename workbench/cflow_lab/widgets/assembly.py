@@ -1,4 +1,4 @@
-"""What surrounds a workbench or a lone view: the style sheet, and the link to its page."""
+"""Putting widgets together, showing and hiding them, and closing them again."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +9,8 @@ from cflow_lab.drawing.scripts import STYLE
 from cflow_lab.widgets.link import Link
 
 
-def frame(root: Any, children: list[Any], link: Link) -> None:
+def surround(root: Any, children: list[Any], link: Link) -> None:
+    """Fill a workbench or a lone view: its style sheet, the link to its page, and its children."""
     root.children = [widgets.HTML(f"<style>{STYLE}</style>"), link, *children]
     root.add_class("cf")
 
@@ -31,7 +32,8 @@ def descendants(widget: Any) -> Iterator[Any]:
 
 
 def close_children(widget: Any) -> None:
-    """ipywidgets keeps every widget alive until it is closed, with its layout and its style."""
+    """Close all that a widget holds. ipywidgets keeps every widget alive until it is closed, with
+    its layout and its style."""
     for child in [*descendants(widget), widget.layout]:
         for part in (child, getattr(child, "layout", None), getattr(child, "style", None)):
             if isinstance(part, widgets.Widget):

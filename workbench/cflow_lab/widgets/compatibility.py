@@ -12,7 +12,8 @@ def titled(container: Any, titles: Iterable[str]) -> Any:
 
 
 def set_tooltip(control: Any, text: str) -> None:
-    """In version 7 only buttons have a `tooltip`. Other controls have one on their label."""
+    """Give a control a tooltip. In version 7 only buttons have a `tooltip`. Other controls have one
+    on their label."""
     control.set_trait("tooltip" if control.has_trait("tooltip") else "description_tooltip", text)
 
 

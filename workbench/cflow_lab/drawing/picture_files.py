@@ -22,7 +22,8 @@ _PNG_SCALE = 2
 
 
 def figure_of(charts: Sequence[Chart]) -> Figure:
-    """Several charts stand one above another, each with its own axes and legend."""
+    """The charts as one plotly Figure. Several charts stand one above another, each with its own
+    axes and legend."""
     height = sum(one.height for one in charts) + _GAP * (len(charts) - 1)
     data: list[dict[str, Any]] = []
     layout: dict[str, Any] = {"template": TEMPLATE, "shapes": [], "annotations": []}
@@ -43,13 +44,15 @@ def figure_of(charts: Sequence[Chart]) -> Figure:
 
 
 def _on_axes(item: dict[str, Any], n: str) -> dict[str, Any]:
-    """A reference such as "y domain" becomes "y2 domain"."""
+    """A shape or an annotation, moved to the axes numbered `n`. A reference such as "y domain"
+    becomes "y2 domain"."""
     references = {key: item.get(key, key[0]) for key in ("xref", "yref")}
     return item | {key: re.sub("^[xy]", rf"\g<0>{n}", name) for key, name in references.items()}
 
 
 def picture_file(answers: Sequence[Answer], figure: Figure | None, kind: str) -> bytes:
-    """`kind` is "svg", "png" or "pdf". `figure` holds the answers' charts, if they have any."""
+    """The bytes of a picture of the answers. `kind` is "svg", "png" or "pdf". `figure` holds the
+    answers' charts, if they have any."""
     if figure is None and kind == "svg":
         return svg_file(answers).encode()
     page = Figure(figure or {"layout": {"template": TEMPLATE}})  # a copy, which gets the headings
@@ -65,7 +68,8 @@ def picture_file(answers: Sequence[Answer], figure: Figure | None, kind: str) ->
 
 
 def _add_headings(page: Figure, answers: Sequence[Answer]) -> None:
-    """Each answer's title and caption go above its first chart. A user's title replaces them."""
+    """Write the headings into the figure. Each answer's title and caption go above its first chart.
+    A user's title replaces them."""
     number = 1
     for answer in answers if page.layout.title.text is None else ():
         lines = [f"<b>{plain(line)}</b>" for line in _lines(answer.title)]

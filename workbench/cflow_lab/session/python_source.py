@@ -1,4 +1,4 @@
-"""The current settings, written out as a Python program."""
+"""The current settings, written out as Python that gives the same figures."""
 
 import dataclasses
 from typing import Any
@@ -22,7 +22,8 @@ def call(function: str, *arguments: Any, **keywords: Any) -> str:
     return f"{function}({', '.join(written)})"
 
 
-def program(subject: Subject) -> str:
+def python_script(subject: Subject) -> str:
+    """A script that makes the subject's model, counts its bytes and misses, and runs it."""
     settings = subject.settings
     prompt: Any = [1]
     shown = "token.id, end=' '"
@@ -67,7 +68,8 @@ def wiring_source(spec: ModelSpec) -> str:
 
 
 def knobs_written_out(spec: ModelSpec) -> dict[str, Any]:
-    """A wiring that is written out from its graph has these knobs built in, and reads none."""
+    """The knobs to switch off beside `wiring_source`. A wiring that is written out from its graph
+    has these knobs built in, and reads none."""
     if spec.wiring_name:
         return {}
     delays = {"dense_delay": 0, "expert_delay": 0, "on_time_experts": 0, "routing": "post_dense"}
