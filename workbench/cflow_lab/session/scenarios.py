@@ -13,6 +13,10 @@ from cflow_lab.session.wall import FIRST_GUESS_GB_PER_SECOND, SLOW_DISK, WALL
 
 ORDINARY: dict[str, Any] = {"storage": "ram", "activations": "int8"}
 TRY_ORDINARY, BACK_TO_SLOW_DISK = "Try ordinary: RAM, int8", "Back to the slow disk, f32"
+CONDITIONS_HELP = (
+    "RAM or disk is where the experts are kept. int8 and f32 are the formats of the activations: "
+    "8-bit integers, or 32-bit floats"
+)
 ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
 CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
 
@@ -90,8 +94,8 @@ SCENARIOS = {
                 {"size": WALL, "preset": "standard", "disk_gb_per_second": bool} | SLOW_DISK,
             ),
             Hint(
-                "Ordinary conditions: every weight is in RAM, so there is no disk to wait for. "
-                "Move δd and δe again. Do they still buy anything?",
+                "Ordinary conditions: every weight is in RAM, and the activations are 8-bit "
+                "integers (int8). Move δd and δe again. Do they still buy anything?",
                 {"size": WALL, "preset": "standard"} | ORDINARY,
             ),
         ),

@@ -15,6 +15,7 @@ from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.scenarios import (
     BACK_TO_SLOW_DISK,
     CACHED,
+    CONDITIONS_HELP,
     ON_DISK,
     ORDINARY,
     SCENARIOS,
@@ -42,7 +43,8 @@ class Sidebar(widgets.VBox):
         controls.by_name["model"].on_msg(lambda *_: self._model_entered())
         self.scenario = widgets.Dropdown(options=[_NONE_CHOSEN, *SCENARIOS], description="scenario")
         self.scenario.add_class("cf-scenario").observe(self._scenario_chosen, "value")
-        self._conditions = button("", self._switch_conditions).add_class("cf-conditions")
+        self._conditions = button("", self._switch_conditions, tooltip=CONDITIONS_HELP)
+        self._conditions.add_class("cf-conditions")
         self._start = button("Start", lambda: session.set_running(True), button_style="primary")
         self._stop = button("Stop", lambda: session.set_running(False))
         reset = button("Reset", self._reset, tooltip="Go back to the opening settings")

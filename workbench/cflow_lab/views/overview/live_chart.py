@@ -85,8 +85,8 @@ def live_chart(
         if limit and limit[1] < _FAR * max(speeds):
             name, speed = limit
             line = [(limit_since, speed), (end, speed)]
-            hovers = [f"{name}\n{speed_text(speed)} a second"] * 2
-            series.append(Series("limit", line, RED, "dashed", hovers=hovers))
+            hovers = [f"{name}\n{speed_text(speed)} a second, if reading took all the time"] * 2
+            series.append(Series("limit set by reading", line, RED, "dashed", hovers=hovers))
         if predicted:
             series.append(
                 Series("predicted", [(since, predicted), (end, predicted)], GREY, "dotted")

@@ -15,6 +15,7 @@ from cflow_lab.session.results import DecodingSpeed
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
 
 _MOST_CHANGES = 3
+_KV = "The keys (K) and values (V) of all earlier tokens, which attention reads for each new one"
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:k|M|[mµ]?s|[KMG]iB)\b)")
 
 
@@ -34,7 +35,8 @@ def speed_change(verdict: Verdict) -> Change:
 
 def sentence_html(sentence: str) -> str:
     unbroken = _SPACE_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", sentence)
-    return f'<p class="cf-why">{escape(unbroken)}</p>'
+    html = escape(unbroken).replace(" KV cache", f' <abbr title="{_KV}">KV</abbr> cache')
+    return f'<p class="cf-why">{html}</p>'
 
 
 def move_sentence(
