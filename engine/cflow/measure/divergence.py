@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cflow.errors import require
 from cflow.host.limits import require_memory
 from cflow.measure.estimate import Estimate, mean_with_interval
@@ -23,7 +25,8 @@ from cflow.measure.windows import (
     window_length,
     windows_to_score,
 )
-from cflow.runtime.probabilities import kl_divergence, log_softmax
+from cflow.runtime.engine import Engine
+from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
 from cflow.text.corpus import Text
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
@@ -199,3 +202,16 @@ def _groups(windows: list[Window], most_tokens: int) -> Iterator[list[Window]]:
         group.append(window)
         tokens += length
     yield group
+
+
+def next_token_divergence(
+    model: Model, reference: Model, ids: Sequence[int], **engine_options: Any
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The probabilities p and q of the token that follows `ids`, and their KL divergence."""
+
+    def log_probabilities(of: Model) -> LogProbabilities:
+        with Engine(of, context=len(ids), **engine_options) as engine:
+            return log_softmax(engine.sequence().append(ids))
+
+    log_q, log_p = log_probabilities(model), log_probabilities(reference)
+    return np.exp(log_p), np.exp(log_q), kl_divergence(log_p, log_q)

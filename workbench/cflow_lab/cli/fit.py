@@ -7,7 +7,6 @@ import cflow
 from cflow.analysis.expert_hits import GUESS_RATE
 from cflow.analysis.placement import Fit, about_engine
 from cflow.errors import require
-from cflow.host.data_sheet import DataSheet
 from cflow.host.units import GIB
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.presets import SIZES
@@ -23,7 +22,8 @@ from cflow_lab.cli.common import (
 from cflow_lab.cli.output import show
 from cflow_lab.cli.wording import as_flags, reworded
 
-_DATA_SHEET = [field.name for field in dataclasses.fields(DataSheet) if field.name != "name"]
+_DATA_SHEET = ("cores", "ghz", "ram_gb", "memory", "channels")
+_DATA_SHEET_SPEEDS = ("memory_gb_per_second", "disk_gb_per_second")
 
 
 def add_commands(commands: Any) -> None:
@@ -95,7 +95,7 @@ def _parse_gib(text: str) -> float:
 
 def fit(given: Arguments) -> None:
     """Say whether a model fits a machine, and how fast it would run. No weights are downloaded."""
-    numbers = chosen(given, _DATA_SHEET)
+    numbers = chosen(given, [*_DATA_SHEET, *_DATA_SHEET_SPEEDS])
     require(not (numbers and given.machine), "Give --machine or a data sheet, but not both.")
     machine = cflow.machine(given.machine, **numbers)
     source = cflow.preset(given.model, size=given.size) if given.size else given.model

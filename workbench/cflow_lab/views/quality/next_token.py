@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import cflow
 from cflow import Model
-from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
+from cflow.measure.divergence import next_token_divergence
 from cflow.text.prompts import prompt_ids
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import (
@@ -60,15 +59,10 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
     model, prompt = subject.writer.model, subject.settings.prompt
     require_prompt(subject)
     ids = prompt_ids(model, prompt, model.spec.context_within(PROMPT_TOKENS), chat=subject.is_chat)
-
-    def log_probabilities(of: Model) -> LogProbabilities:
-        options = scoring_options(subject)
-        with cflow.Engine(of, context=len(ids), progress=job, **options) as engine:
-            return log_softmax(engine.sequence().append(ids))
-
-    log_q = log_probabilities(model)
-    log_p = log_probabilities(reference_model(subject, original, as_stored))
-    p, q = np.exp(log_p), np.exp(log_q)
+    reference = reference_model(subject, original, as_stored)
+    p, q, kl = next_token_divergence(
+        model, reference, ids, progress=job, **scoring_options(subject)
+    )
     # Each model's own favourite is shown, however unsure of it that model is.
     ranked = dict.fromkeys([p.argmax(), q.argmax(), *np.argsort(-np.maximum(p, q))[:_CANDIDATES]])
     shown = sorted(map(int, list(ranked)[:_CANDIDATES]), key=lambda token: -p[token])
@@ -76,7 +70,7 @@ def next_token(subject: Subject, job: Job, original: Original, as_stored: bool) 
         LikelyToken(token, _token_text(model, ids[-1], token), float(p[token]), float(q[token]))
         for token in shown
     ]
-    return NextToken(tuple(candidates), kl_divergence(log_p, log_q))
+    return NextToken(tuple(candidates), kl)
 
 
 def _token_text(model: Model, previous: int, token: int) -> str:

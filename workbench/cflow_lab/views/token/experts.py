@@ -6,7 +6,6 @@ from typing import Any
 
 import cflow
 from cflow import Model
-from cflow.measure.routing import Choices, choices
 from cflow.model.graph import Graph
 from cflow.text.prompts import prompt_ids
 from cflow_lab.drawing.answer import Answer
@@ -27,6 +26,7 @@ _MOST_LAYERS, _MOST_CHOICES, _MOST_LETTERS = 6, 16, 10
 _FIRST, _LATER, _LATE = "the router's first choice", "its other choices", "added late"
 # Each mark's colour and its width. A late one is narrow, so that colour is not the only cue.
 _MARKS = {_FIRST: (GREEN, 0.92), _LATER: (f"{GREEN}70", 0.92), _LATE: (PLUM, 0.5)}
+Choices = dict[str, list[int]]  # one token's experts by node, the best first
 _Ranking = list[tuple[str, int]]  # a router's choices, the best first, each after the node it is in
 _TOKENS = 40
 
@@ -54,7 +54,9 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
         ):
             ids.append(token.id)
             job(len(ids), _TOKENS)
-        chosen = choices(engine, ids)
+    chosen: list[Choices] = [defaultdict(list) for _ in ids]
+    for route in cflow.trace(model, ids, progress=job, **options).routing.itertuples():
+        chosen[route.position][route.node].append(route.expert)
     return [tokenizer.decode([token]) for token in ids] if tokenizer else None, chosen
 
 
