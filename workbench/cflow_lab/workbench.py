@@ -1,5 +1,7 @@
 """The dashboard: controls on the left, tabs on the right, and a session behind them."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
@@ -7,7 +9,6 @@ import ipywidgets as widgets
 from cflow import CflowError
 from cflow.errors import require
 from cflow.host.files import PathLike, as_path, replacing
-from cflow.measure.estimate import Ratio
 from cflow_lab.report import described, html_page
 from cflow_lab.session.incoming import Consent
 from cflow_lab.session.jobs import WORKER
@@ -32,6 +33,8 @@ from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
     import pandas
+
+    from cflow.measure.estimate import Ratio
 
 
 class Workbench(widgets.VBox):
@@ -126,7 +129,7 @@ class Workbench(widgets.VBox):
         return verdict.comparison.ratio if verdict and verdict.comparison else None
 
     @property
-    def results(self) -> "pandas.DataFrame":
+    def results(self) -> pandas.DataFrame:
         """A row for each measured speed, with all its settings."""
         import pandas
 

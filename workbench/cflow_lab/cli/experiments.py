@@ -1,5 +1,7 @@
 """Commands that measure: bench, tune, machine, sweep and claims."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
 import json
@@ -14,7 +16,6 @@ from cflow.errors import require
 from cflow.host.extras import how_to_install
 from cflow.host.files import as_path
 from cflow.measure.ratios import change
-from cflow.weights.sources import Progress
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
@@ -35,6 +36,8 @@ from cflow_lab.cli.wording import as_flags
 
 if TYPE_CHECKING:
     import pandas
+
+    from cflow.weights.sources import Progress
 
 _MAIN_RESULTS = (
     "storage",
@@ -170,7 +173,7 @@ def sweep(given: Arguments) -> None:
 
 def _sweep_into_file(
     given: Arguments, client: Any, progress: Progress
-) -> tuple["pandas.DataFrame", str]:
+) -> tuple[pandas.DataFrame, str]:
     """The table, and the file of its rows. Without --out, that is the first of sweep.jsonl,
     sweep-2.jsonl and so on that is new, or that this sweep can resume."""
     started = False

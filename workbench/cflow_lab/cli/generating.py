@@ -1,18 +1,18 @@
 """Commands that write text: generate and chat."""
 
+from __future__ import annotations
+
 import json
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow import CflowError, Model, Token
 from cflow.errors import require
-from cflow.runtime.draft.speculation import Draft
-from cflow.runtime.reply import Reply
 from cflow_lab.cli.common import (
     Arguments,
     add_engine_flags,
@@ -23,6 +23,11 @@ from cflow_lab.cli.common import (
     model_of,
 )
 from cflow_lab.cli.output import as_json, note, progress_bar
+
+if TYPE_CHECKING:
+    from cflow.runtime.draft.speculation import Draft
+    from cflow.runtime.reply import Reply
+
 
 _MAX_TOKENS = 200
 _SAMPLING = ("temperature", "sample_top_k", "top_p", "min_p", "repetition_penalty", "seed")

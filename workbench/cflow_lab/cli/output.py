@@ -1,16 +1,20 @@
 """Where a command's output goes. The result has standard output, and all else standard error."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cflow.host.files import as_path, replacing
-from cflow.weights.sources import Progress
 from cflow_lab.cli.common import Arguments
 from cflow_lab.spreadsheet import plain
+
+if TYPE_CHECKING:
+    from cflow.weights.sources import Progress
 
 
 def show(given: Arguments, text: object, data: object) -> None:

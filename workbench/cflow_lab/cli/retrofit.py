@@ -1,7 +1,9 @@
 """The command that gives a pretrained model a delay, and repairs it."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow import Model
@@ -9,7 +11,6 @@ from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.formats.saving import check_target
 from cflow.host.units import MIB
-from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import per_layer
 from cflow.text.corpus import documents_of
 from cflow_lab.cli.common import (
@@ -22,6 +23,10 @@ from cflow_lab.cli.common import (
 )
 from cflow_lab.cli.output import progress_bar, show
 from cflow_lab.cli.targets import check_output
+
+if TYPE_CHECKING:
+    from cflow.measure.divergence import Divergence
+
 
 _SUFFIXES = (".cflow", ".vflow", ".safetensors")
 _SCORED_TOKENS = 4096

@@ -1,15 +1,16 @@
 """A recording as one HTML file. The workbench's figures draw every point here, in Python, and the
 page's script only picks among the pieces."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from cflow.errors import require
-from cflow.weights.sources import Progress
 from cflow.weights.tiles import ROW_MAJOR
 from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point
 from cflow_lab.demo.recording import Record, Recording, record
@@ -27,6 +28,10 @@ from cflow_lab.views.overview.node_details import node_details
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html
 from cflow_lab.views.overview.speed import card_of, tokens_answer
 from cflow_lab.views.overview.story import story_answer
+
+if TYPE_CHECKING:
+    from cflow.weights.sources import Progress
+
 
 MOST_BYTES = 8_000_000
 _POINT_BYTES, _DAG_BYTES = 20_000, 25_000  # a little more than each adds to a page

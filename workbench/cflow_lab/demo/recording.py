@@ -4,19 +4,19 @@ A computer's speed drifts, so each point takes short turns with the opening sett
 first screen. It does so once in each of several rounds, which are minutes apart.
 """
 
+from __future__ import annotations
+
 import datetime
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cflow.errors import check_int, require
 from cflow.measure.compare import Block, Run, time_block
 from cflow.measure.ratios import take_turns, typical
-from cflow.measure.timeline import Timeline
-from cflow.weights.sources import Progress
 from cflow_lab.demo.grid import OPENING, Grid, Point
 from cflow_lab.session import questions
 from cflow_lab.session.jobs import Job
@@ -28,6 +28,11 @@ from cflow_lab.session.scores import Scores
 from cflow_lab.session.shelf import Shelf
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict, verdict_on
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Timeline
+    from cflow.weights.sources import Progress
+
 
 _BLOCKS_A_ROUND = 2
 _MOST_ROUNDS = 20

@@ -4,14 +4,15 @@ Each block stands in the first step at which its input is ready. So blocks that 
 side stand in one column, and a delay leaves fewer steps.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from cflow import ModelSpec
-from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
-from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import LANES, Mixer, Node
 from cflow_lab.drawing import dag_marks
@@ -20,6 +21,11 @@ from cflow_lab.drawing.colours import GREY, RED, colour, ink_on
 from cflow_lab.drawing.dag_key import with_key, with_length
 from cflow_lab.drawing.markup import CENTRED, counted, escape, hover_title, rect, text_at
 from cflow_lab.session.subject import Subject
+
+if TYPE_CHECKING:
+    from cflow.analysis.traffic import Traffic
+    from cflow.model.graph import Graph
+
 
 _TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 16, 23, 100
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}

@@ -1,10 +1,17 @@
 """What the DAG adds when its layers differ: badges on delayed blocks, and gaps for lost layers."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from cflow import ModelSpec
 from cflow.model.hyperparameters import per_layer
-from cflow.model.nodes import Node
 from cflow_lab.drawing.markup import CENTRED, hover_title, text_at
 from cflow_lab.session.layers import named_layers, runs_of
+
+if TYPE_CHECKING:
+    from cflow.model.nodes import Node
+
 
 _ROOM_FOR_A_DIGIT = 16  # the narrowest block whose badge shows its delay
 

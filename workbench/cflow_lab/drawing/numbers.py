@@ -1,8 +1,12 @@
 """Numbers as text, with as many digits as a reader needs."""
 
-import math
+from __future__ import annotations
 
-from cflow.measure.estimate import Ratio
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cflow.measure.estimate import Ratio
 
 
 def number_text(value: float) -> str:

@@ -4,19 +4,24 @@ A token has many thousands of spans, and a chart has room for a few hundred. So 
 as a sampling profiler would do, and only what is seen is drawn.
 """
 
+from __future__ import annotations
+
 import math
 import random
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from cflow.measure.timeline import Span, Timeline
 from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Chart, Trace, horizontal_bars
 from cflow_lab.drawing.colours import BLOCK_TITLES, colour
 from cflow_lab.drawing.numbers import number_text
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Span, Timeline
+
 
 # The kinds of span that are no node's work, by the names that `Timeline.share` takes.
 READ, WAIT, DISK_STALL = "read", "wait", "disk stall"

@@ -1,15 +1,20 @@
 """Settings as they took effect, by which results are stored and told apart."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cflow.analysis.model_bytes import ModelBytes
 from cflow.model.hyperparameters import PER_LAYER_KNOBS
 from cflow_lab.session.drafting import OFF
 from cflow_lab.session.layers import per_layer_change
 from cflow_lab.session.settings import DECLARATIONS, Settings
+
+if TYPE_CHECKING:
+    from cflow.analysis.model_bytes import ModelBytes
+
 
 _SMALL_BYTES = 200e6
 _PROMPT_LETTERS = 24
@@ -51,10 +56,10 @@ class Configuration:
         kept = tuple(v for name, v in self.values.items() if name in names and name != _SHORTHAND)
         return kept, self.file_version if "model" in names else 0
 
-    def same_as(self, other: "Configuration") -> bool:
+    def same_as(self, other: Configuration) -> bool:
         return self.key() == other.key()
 
-    def changed_since(self, earlier: "Configuration") -> list[str]:
+    def changed_since(self, earlier: Configuration) -> list[str]:
         """The names of the settings that differ. One that does not apply on one side is left out,
         since it only follows from another change."""
         compared = {*FIGURE_SETTINGS, *(TEXT_SETTINGS if self.drafts and earlier.drafts else ())}
@@ -71,7 +76,7 @@ class Configuration:
 
     def changes(
         self,
-        earlier: "Configuration",
+        earlier: Configuration,
         *,
         arrows: bool = False,
         among: Collection[str] = DECLARATIONS,

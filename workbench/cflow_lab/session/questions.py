@@ -1,14 +1,13 @@
 """The questions that more than one tab asks. A tab's own questions are in its file."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow import Model
-from cflow.analysis.misses import Misses
 from cflow.measure.machine.this_machine import MachineReport
-from cflow.measure.perplexity import Perplexity
-from cflow.measure.timeline import Timeline
 from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import timer_for
@@ -18,6 +17,12 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import bundled
 from cflow_lab.session.wall import balanced_disk
 from cflow_lab.session.wiring import WIRING_KNOBS
+
+if TYPE_CHECKING:
+    from cflow.analysis.misses import Misses
+    from cflow.measure.perplexity import Perplexity
+    from cflow.measure.timeline import Timeline
+
 
 # The other settings change no logit.
 LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")

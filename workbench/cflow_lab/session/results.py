@@ -4,17 +4,22 @@ A view can only ask for a configuration's result, and gets that or nothing. So i
 one setting's number under another.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from cflow import machine
-from cflow.measure.estimate import Ratio
 from cflow.measure.machine.this_machine import known_machine
-from cflow.measure.timeline import Timeline
 from cflow_lab.session.configuration import FIGURE_SETTINGS, Configuration
 from cflow_lab.session.drafting import Drafting
 from cflow_lab.session.verdict import TOO_BUSY, Verdict
+
+if TYPE_CHECKING:
+    from cflow.measure.estimate import Ratio
+    from cflow.measure.timeline import Timeline
+
 
 Value = TypeVar("Value")
 LIVE, PAUSED, IN_TURNS = "live", "drawing paused", "in turns, drawing paused"
@@ -39,7 +44,7 @@ class Question(Generic[Value]):
     def pauses_drawing(self) -> bool:
         return self.timing == "paused"
 
-    def key(self, configuration: Configuration, *arguments: Hashable) -> "Key":
+    def key(self, configuration: Configuration, *arguments: Hashable) -> Key:
         report = known_machine() if self.uses_machine else None
         return Key(self, configuration.key(self.depends_on), arguments, report and report.sweep)
 
@@ -101,7 +106,7 @@ class Timing:
     tokens_per_second: float
     method: str  # LIVE, PAUSED or IN_TURNS
     storage_mode: str
-    baseline: "Timing | None" = None  # what it took turns with
+    baseline: Timing | None = None  # what it took turns with
     ratio: Ratio | None = None
     experts: ExpertUse | None = None
     drafting: Drafting | None = None

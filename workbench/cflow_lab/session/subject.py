@@ -1,22 +1,20 @@
 """What the views look at: settings, and the models that they stand for."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import cflow
 from cflow import CflowError, Engine, Model, ModelSpec
 from cflow.analysis.model_bytes import ModelBytes
-from cflow.analysis.traffic import Traffic
 from cflow.errors import check_int, require
-from cflow.model.graph import Graph
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import options_for
-from cflow.weights.layout import Layout
-from cflow.weights.sources import Progress
 from cflow.weights.tiles import tile_blocks
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OFF
@@ -25,6 +23,13 @@ from cflow_lab.session.rounding import STORED, USUAL_QUANT
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.wall import SLOW_DISK, WALL
 from cflow_lab.session.wiring import DELAYS, SPEC_KNOBS, reading_of
+
+if TYPE_CHECKING:
+    from cflow.analysis.traffic import Traffic
+    from cflow.model.graph import Graph
+    from cflow.weights.layout import Layout
+    from cflow.weights.sources import Progress
+
 
 _UNEVEN_NAMES = {
     "dense_delay": "δd",

@@ -5,14 +5,20 @@ fixed numbers of blocks of turns, and those looks share a 1% chance of error bet
 looking again cannot breed false alarms. The first look that decides is the last.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from cflow.measure.compare import Block, Comparison, comparison_of
 from cflow.measure.estimate import Ratio
 from cflow.measure.ratios import FASTER, NO_DIFFERENCE, SLOWER
-from cflow.measure.timeline import Timeline
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Timeline
+
 
 TOO_BUSY, UNPAIRED = "too busy to tell", "unpaired"
 LOOKS = (5, 9, 15, 24, 40, 64)  # in blocks
@@ -34,7 +40,7 @@ class Verdict:
     seconds: float = 0  # that the blocks took
     timelines: tuple[Timeline, Timeline] | None = None  # a token of each, from the same turns
 
-    def after(self, block: Block, seconds: float) -> "Verdict":
+    def after(self, block: Block, seconds: float) -> Verdict:
         """This verdict with one more block, which took that long."""
         longer = replace(self, blocks=(*self.blocks, block), seconds=self.seconds + seconds)
         if len(longer.blocks) not in LOOKS:

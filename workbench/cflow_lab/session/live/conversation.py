@@ -1,7 +1,10 @@
 """The text on the first screen: a story that continues the prompt, or a chat."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import cflow
-from cflow.runtime.reply import Reply
 from cflow.text.prompts import prompt_ids
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import WORKER, Job
@@ -9,6 +12,10 @@ from cflow_lab.session.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_p
 from cflow_lab.session.questions import LOGIT_SETTINGS, writer_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
+
+if TYPE_CHECKING:
+    from cflow.runtime.reply import Reply
+
 
 _CHAT_TOKENS = 4096
 GO_ON = ""  # in place of a question, it asks for more of the last reply

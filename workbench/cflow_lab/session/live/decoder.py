@@ -1,22 +1,27 @@
 """Engines that stay open, and are timed a fraction of a second at a time."""
 
+from __future__ import annotations
+
 import statistics
 import time
 from collections import deque
 from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cflow import CflowError
 from cflow.measure.compare import time_block
-from cflow.measure.timeline import Timeline
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import expert_use, timer_for, turns_for
 from cflow_lab.session.live.writing import WritingTimer, engine_for_writing
 from cflow_lab.session.results import LIVE, PAUSED, DecodingSpeed, question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.verdict import Verdict
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Timeline
+
 
 SAMPLE_SECONDS = 0.4
 _SAMPLES_IN_MEDIAN = 25

@@ -1,13 +1,19 @@
 """Which of the engine's timers measures a subject's speed, and what it found of the experts."""
 
+from __future__ import annotations
+
 from functools import partial
+from typing import TYPE_CHECKING
 
 import cflow
 from cflow.measure.compare import Run, turns_of
 from cflow.measure.steps import CachedTimer, StepTimer, TextTimer
-from cflow.weights.sources import Progress
 from cflow_lab.session.results import ExpertUse
 from cflow_lab.session.subject import Subject
+
+if TYPE_CHECKING:
+    from cflow.weights.sources import Progress
+
 
 _CACHED_TURN_SECONDS = 0.1  # longer than other turns, so that hits and misses average out
 

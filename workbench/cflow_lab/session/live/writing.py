@@ -5,18 +5,24 @@ writes the first screen's text over and over instead. The clock covers guessing,
 sampling, but not the reading of the prompt.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import cflow
 from cflow.errors import require
 from cflow.measure.steps import use_every_size_of_step
 from cflow.measure.timer import Lap, time_tokens
 from cflow.text.prompts import prompt_ids
-from cflow.weights.sources import Progress
 from cflow_lab.session.drafting import Drafting
 from cflow_lab.session.subject import Subject
+
+if TYPE_CHECKING:
+    from cflow.weights.sources import Progress
+
 
 PROMPT_TOKENS, TEXT_TOKENS = 1024, 200
 

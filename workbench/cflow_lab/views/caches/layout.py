@@ -1,14 +1,14 @@
 """Where a model's bytes lie: a strip for each kind of file, and one matrix with its tiles."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cflow.host.units import size_text
-from cflow.model.graph import Graph
 from cflow.quants.formats import BLOCK
-from cflow.weights.layout import Layout
 from cflow.weights.tiles import tile_blocks, tile_name
 from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
 from cflow_lab.drawing.bars import size_unit
@@ -16,6 +16,11 @@ from cflow_lab.drawing.charts import Axis, Chart, horizontal_bars
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.markup import rect, text_at
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.model.graph import Graph
+    from cflow.weights.layout import Layout
+
 
 _BAND_HEIGHT = 20
 _MOST_BANDS = 3

@@ -1,13 +1,13 @@
 """Simulated cache misses: where they come from, and how they compare with hardware counts."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis.misses import Misses
-from cflow.measure.counters import Counters
 from cflow.weights.tiles import ROW_MAJOR, Tile, tile_name
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import Bar, Unit, stacked_bars
@@ -21,6 +21,11 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.analysis.misses import Misses
+    from cflow.measure.counters import Counters
+
 
 _MOST_OPERATORS = 8
 _PAPER_MISSES = {"row-major": 19.3e6, "tiled": 2.64e6}

@@ -1,8 +1,10 @@
 """What interleaving a matrix's rows gains, and what tiling its columns then adds."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from cflow.measure.estimate import Ratio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from cflow.measure.ratios import NO_DIFFERENCE, change
 from cflow.quants.formats import QUANTS
 from cflow.studies.small_studies import COLUMNS, ROWS, LayoutResult, panels_and_tiles
@@ -15,6 +17,9 @@ from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.measure.estimate import Ratio
 
 
 @question("Timing three layouts", depends_on=("activations",), timing="paused")

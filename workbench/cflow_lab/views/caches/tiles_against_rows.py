@@ -1,12 +1,11 @@
 """Simulated cache misses of the tiled layout, beside those of row-major."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import cflow
-from cflow.analysis.misses import Misses
-from cflow.host.machine import Machine
 from cflow.host.units import size_text
-from cflow.model.graph import Graph
 from cflow.weights.tiles import ROW_MAJOR, tile_name
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.bars import Unit, stacked_bars
@@ -17,6 +16,12 @@ from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.caches.misses import ask_papers_matrix, level_bar, level_row, simulator_method
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.analysis.misses import Misses
+    from cflow.host.machine import Machine
+    from cflow.model.graph import Graph
+
 
 _SAME = 1.05  # a smaller ratio of misses is called no difference
 

@@ -1,17 +1,23 @@
 """Bytes per token, counted four ways."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import cflow
-from cflow.analysis.traffic import Traffic
 from cflow.host.units import size_text
-from cflow.model.graph import Graph
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.bars import Bar, size_unit, stacked_bars
 from cflow_lab.drawing.colours import RED
 from cflow_lab.drawing.markup import escape
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.analysis.traffic import Traffic
+    from cflow.model.graph import Graph
+
 
 _LABELS = {
     "streamed": "all that is read",

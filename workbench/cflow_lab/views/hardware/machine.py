@@ -1,12 +1,13 @@
 """This computer's cache cliffs and its roofline."""
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 from cflow.host.units import KIB, size_text
-from cflow.measure.machine.cliffs import Cliff
 from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow.quants.formats import QUANTS
 from cflow_lab.drawing.answer import Answer, Row
@@ -17,6 +18,10 @@ from cflow_lab.session.questions import this_computer
 from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.measure.machine.cliffs import Cliff
+
 
 _SIZE_TICKS = [(1 << power, size_text(1 << power)) for power in range(12, 35, 2)]
 WORKING_SET = Axis(

@@ -1,12 +1,13 @@
 """The cost model's map of where the delays pay."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis.cost import Prediction
 from cflow.measure.machine.this_machine import this_machine
 from cflow.studies.small_studies import delay_gains
 from cflow_lab.drawing.answer import Answer, Row
@@ -17,6 +18,10 @@ from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.analysis.cost import Prediction
+
 
 _SAME = 1.02  # a smaller gain is called none
 _BRIGHTEST = 1.5  # the colours run at least up to this gain, so that a small gain looks small

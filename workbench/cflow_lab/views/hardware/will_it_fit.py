@@ -1,16 +1,17 @@
 """Whether a model fits a machine's RAM, and how fast it would be there. No weights are read."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 import cflow
 from cflow.analysis.mixes import mix_named
 from cflow.analysis.placement import UNKNOWN, Fit, OnDisk, Placement, size_or_unknown
-from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS
@@ -32,6 +33,10 @@ from cflow_lab.session.wiring import WIRING_KNOBS
 from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.machine_choice import THIS_COMPUTER, MachineChoice
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.host.machine import Machine
+
 
 _IN_RAM, _ON_DISK = "all in RAM", "experts on disk"
 _METHOD = (

@@ -1,13 +1,13 @@
 """The DAG, which can be zoomed. Clicks on a block show its details, and delay it."""
 
+from __future__ import annotations
+
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ipywidgets as widgets
 
-from cflow.measure.timeline import Timeline
 from cflow.model.hyperparameters import PerLayer, per_layer
-from cflow.model.nodes import Node
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.dag import subject_dag
 from cflow_lab.drawing.markup import link
@@ -17,6 +17,11 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.views.overview.node_details import node_details
 from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Timeline
+    from cflow.model.nodes import Node
+
 
 _QUICK_BYTES = 400e6  # a click on a node starts no larger model just to time it
 _MOST_ZOOM = 16

@@ -1,11 +1,17 @@
 """What is known about one node of the DAG, in a sentence or two."""
 
-from cflow.analysis.misses import Misses
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from cflow.host.units import size_text
-from cflow.measure.timeline import Timeline
 from cflow.model.nodes import Mixer, Node
 from cflow_lab.drawing.markup import count_text, escape
 from cflow_lab.drawing.numbers import time_text
+
+if TYPE_CHECKING:
+    from cflow.analysis.misses import Misses
+    from cflow.measure.timeline import Timeline
 
 
 def node_details(

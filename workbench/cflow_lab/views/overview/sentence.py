@@ -1,11 +1,13 @@
 """What a move did, in words. They state only what was measured or counted, and name no cause."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from cflow.host.units import size_text
 from cflow.measure.ratios import FASTER, NO_DIFFERENCE, SLOWER
-from cflow.measure.timeline import Timeline
 from cflow_lab.drawing.cards import Change
 from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.numbers import ratio_text, speed_text, time_text
@@ -13,6 +15,10 @@ from cflow_lab.drawing.timeline import DISK_STALL
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import DecodingSpeed
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Timeline
+
 
 _MOST_CHANGES = 3
 _KV = "The keys (K) and values (V) of all earlier tokens, which attention reads for each new one"

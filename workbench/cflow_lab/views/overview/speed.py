@@ -1,9 +1,11 @@
 """The speed on the first screen: its card, the verdict in words, and the token that shows why."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from cflow.measure.timeline import Timeline
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card, empty_card
 from cflow_lab.drawing.markup import counted, waiting
@@ -14,6 +16,10 @@ from cflow_lab.session.results import LIVE, DecodingSpeed, Key
 from cflow_lab.session.session import Session
 from cflow_lab.session.verdict import TOO_BUSY, UNPAIRED, Verdict
 from cflow_lab.views.overview.sentence import move_sentence, sentence_html, speed_change
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Timeline
+
 
 _TOKEN_HEIGHT = 150
 

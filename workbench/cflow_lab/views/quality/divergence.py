@@ -1,14 +1,15 @@
 """The view “This model”: how far the settings are from the original, beside all that were tried."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ipywidgets as widgets
 
 import cflow
 from cflow.errors import require
-from cflow.measure.divergence import Divergence
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, RED
@@ -45,6 +46,10 @@ from cflow_lab.views.quality.scoring import (
 from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.text_choice import TextChoice
 
+if TYPE_CHECKING:
+    from cflow.measure.divergence import Divergence
+
+
 _LENGTHS = [("a quick look", 1), ("four times as much", 4), ("the whole text", 0)]
 _NOT_TIMED = "Time these settings, or press Start, to plot quality against speed."
 _HEADER = ("tokens/s", "KL", "same token", "perplexity")
@@ -71,7 +76,7 @@ def divergence(
 
 @question("Comparing an earlier setting with the original model")
 def earlier_divergence(
-    now: Subject, job: Job, shelf: Shelf, earlier: "Earlier", *arguments: Any
+    now: Subject, job: Job, shelf: Shelf, earlier: Earlier, *arguments: Any
 ) -> Divergence:
     """The divergence of settings that were tried while another view was in sight."""
     settings = earlier.configuration.settings

@@ -1,14 +1,20 @@
 """The KL divergence in words, in rows of data and on an axis, for the views that measure it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from cflow.measure.divergence import Divergence
 from cflow_lab.drawing.answer import Row
 from cflow_lab.drawing.cards import Change, card
 from cflow_lab.drawing.charts import Axis, Point
 from cflow_lab.drawing.colours import BLUE, RED
 from cflow_lab.drawing.numbers import perplexity_text
+
+if TYPE_CHECKING:
+    from cflow.measure.divergence import Divergence
+
 
 KL_MEANING = (
     "The KL divergence says how far one model's probabilities for the next token are from "

@@ -1,13 +1,14 @@
 """The view “Retrofit”: repairing a trained model for a delay, and taking the result away."""
 
-from typing import Any, cast
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
 
 import ipywidgets as widgets
 
 from cflow import CflowError, ModelSpec
 from cflow.errors import check_int, require
 from cflow.host.units import size_text
-from cflow.measure.divergence import Divergence
 from cflow.model.hyperparameters import MAX_LAYERS, per_layer
 from cflow.model.nodes import Block
 from cflow_lab.drawing.answer import Answer
@@ -39,6 +40,10 @@ from cflow_lab.widgets.knob import typed_number
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice
 from cflow_lab.widgets.view import Missing
+
+if TYPE_CHECKING:
+    from cflow.measure.divergence import Divergence
+
 
 _DELAYED_NOW, _PICKED = "the layers that are delayed now", "the layers that suffer least:"
 _DOWNLOAD_BYTES = 200e6  # a download passes through memory several times

@@ -1,9 +1,11 @@
 """How often an expert cache hits, against how many of the experts it holds."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import cflow
-from cflow.analysis.expert_hits import CachePoint, ExpertHits
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import GREY, RED, colour
@@ -12,6 +14,10 @@ from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.analysis.expert_hits import CachePoint, ExpertHits
+
 
 _EXAMPLE_SHARE = 0.5  # the cache that the title speaks of while there is none
 _TICKS = [(percent, f"{percent}%") for percent in range(0, 101, 25)]

@@ -1,12 +1,13 @@
 """The experts that each token chooses, layer by layer."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow import Model
-from cflow.model.graph import Graph
 from cflow.text.prompts import prompt_ids
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
@@ -19,6 +20,10 @@ from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.token.expert_cache import NO_EXPERTS, ExpertCacheView, routing_source
 from cflow_lab.widgets.panel import Content
+
+if TYPE_CHECKING:
+    from cflow.model.graph import Graph
+
 
 _ROW_HEIGHT, _LAYER_HEIGHTS, _ALL_LAYERS_HEIGHT = 2.5, (38, 120), 240  # a row is one expert
 _BAND = 0.9  # the share of a layer's height that its rows fill

@@ -1,5 +1,7 @@
 """One token's tasks on each thread. Clicking one lights its node in the DAG, and the reverse."""
 
+from __future__ import annotations
+
 import json
 import textwrap
 from collections import Counter, defaultdict
@@ -7,14 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 from cflow import CflowError
 from cflow.measure.machine.this_machine import known_machine
-from cflow.measure.timeline import Span, Timeline
-from cflow.model.graph import Graph
 from cflow_lab.drawing.answer import Answer, Picture
 from cflow_lab.drawing.charts import Chart, Trace, hovering, plain
 from cflow_lab.drawing.colours import colour
@@ -41,6 +41,11 @@ from cflow_lab.session.configuration import STEP_SETTINGS
 from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.download import Download
 from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.measure.timeline import Span, Timeline
+    from cflow.model.graph import Graph
+
 
 _READ_LANES = {"cache": {HIT}, "guesses": {GUESS, WASTED}, "disk": {READ}}
 _EARLIER_READ_LANES = {"disk": {GUESS, WASTED, READ}}
