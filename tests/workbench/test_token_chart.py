@@ -35,11 +35,11 @@ def test_a_read_is_seen_to_slide_under_the_computing():
     chart = token_chart([("before", waiting), ("now", hidden)], height=130)
     rows = chart.layout["yaxis"]["tickvals"]
     assert bars(chart) == [
-        (rows[0], "dense", 0, 4),
+        (rows[0], "dense FFN", 0, 4),
         (rows[0], "experts", 7, 1),
         (rows[0], "waiting", 4, 3),
         (rows[1], "disk read", 4, 3),
-        (rows[2], "dense", 0, 4),
+        (rows[2], "dense FFN", 0, 4),
         (rows[2], "experts", 4, 1),
         (rows[3], "disk read", 0, 3),
     ]
@@ -53,7 +53,7 @@ def test_a_row_shows_waiting_only_while_no_worker_computes():
     )
     chart = token_chart([("now", Timeline(spans, 0.010, 2))], height=130)
     dense, idle = bars(chart)
-    assert dense[1:] == ("dense", 0, pytest.approx(6, abs=0.04))
+    assert dense[1:] == ("dense FFN", 0, pytest.approx(6, abs=0.04))
     assert idle[1:] == ("waiting", pytest.approx(6, abs=0.04), pytest.approx(4, abs=0.04))
     assert len(chart.layout["yaxis"]["tickvals"]) == 1  # nothing was read
 

@@ -13,11 +13,11 @@ def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> st
     names = columns or list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, names)
     writer.writeheader()
-    writer.writerows({name: plain(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: safe_cell(value) for name, value in row.items()} for row in rows)
     return "\ufeff" + text.getvalue()
 
 
-def plain(value: Any) -> Any:
+def safe_cell(value: Any) -> Any:
     """A value that is safe in a cell. A spreadsheet would run text that starts like a formula, so
     such text gets a quote."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from cflow.host.files import as_path, replacing
 from cflow_lab.cli.common import Arguments
-from cflow_lab.spreadsheet import plain
+from cflow_lab.spreadsheet import safe_cell
 
 if TYPE_CHECKING:
     from cflow.weights.sources import Progress
@@ -26,7 +26,7 @@ def write_csv(given: Arguments, table: Any) -> None:
     """Write a DataFrame to the file that --csv names, if it names one."""
     if given.csv:
         with replacing(as_path(given.csv)) as partial:
-            table.map(plain).to_csv(partial, index=False)
+            table.map(safe_cell).to_csv(partial, index=False)
 
 
 def as_json(data: object, indent: int | None = None) -> str:

@@ -5,9 +5,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from cflow.weights.tiles import ROW_MAJOR, Tile
-from cflow_lab.session.scenarios import FIRST_SCENARIO, ORDINARY, SCENARIOS, SLOW_DISK
+from cflow_lab.session.scenarios import FIRST_SCENARIO, ORDINARY, SCENARIOS
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.tile_size import spelt, tile_order, tile_settings
+from cflow_lab.session.wall import SLOW_DISK
 
 SCENARIO = SCENARIOS[FIRST_SCENARIO]
 _CONDITIONS = {"disk": SLOW_DISK, "ram": ORDINARY}

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cflow_lab.drawing.charts import PAGE_WIDTH, Chart
+from cflow_lab.drawing.charts import Chart
 from cflow_lab.drawing.markup import escape
 
-__all__ = ["PAGE_WIDTH", "Answer", "Picture", "Row", "SideBySide"]
 Row = Mapping[str, Any]
 
 

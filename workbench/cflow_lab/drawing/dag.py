@@ -16,7 +16,8 @@ from cflow.host.units import size_text
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import LANES, Mixer, Node
 from cflow_lab.drawing import dag_marks
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.answer import Answer, Picture
+from cflow_lab.drawing.charts import PAGE_WIDTH
 from cflow_lab.drawing.colours import GREY, RED, colour, ink_on
 from cflow_lab.drawing.dag_key import with_key, with_length
 from cflow_lab.drawing.markup import CENTRED, counted, escape, hover_title, rect, text_at

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from cflow_lab.drawing.answer import PAGE_WIDTH, Picture
+from cflow_lab.drawing.answer import Picture
+from cflow_lab.drawing.charts import PAGE_WIDTH
 from cflow_lab.drawing.colours import GREY, RED
 from cflow_lab.drawing.markup import RIGHT_ALIGNED, counted, line, rect, text_at
 

@@ -10,8 +10,8 @@ from typing import Any
 from plotly.graph_objects import Figure
 
 from cflow import CflowError
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
-from cflow_lab.drawing.charts import LEGEND, TEMPLATE, Chart, plain
+from cflow_lab.drawing.answer import Answer, Picture
+from cflow_lab.drawing.charts import LEGEND, PAGE_WIDTH, TEMPLATE, Chart, plain
 from cflow_lab.drawing.markup import rect, text_at
 
 _MARGIN, _LINE_HEIGHT, _LETTERS_A_LINE = 12, 17, 84

@@ -19,14 +19,13 @@ from cflow_lab.session.scenarios import (
     ON_DISK,
     ORDINARY,
     SCENARIOS,
-    SLOW_DISK,
     TRY_ORDINARY,
     Goal,
     Scenario,
 )
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
-from cflow_lab.session.wall import WALL
+from cflow_lab.session.wall import SLOW_DISK, WALL
 from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.compatibility import titled
 from cflow_lab.widgets.controls import TILE, Controls, changes_for

@@ -12,7 +12,8 @@ import traitlets
 from cflow.analysis.cache_walk import CacheContents, walk_l1
 from cflow.quants.formats import BLOCK
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture, SideBySide
+from cflow_lab.drawing.answer import Answer, Picture, SideBySide
+from cflow_lab.drawing.charts import PAGE_WIDTH
 from cflow_lab.drawing.colours import BLUE, GREY, RED
 from cflow_lab.drawing.markup import line, rect, text_at
 from cflow_lab.session.jobs import Job

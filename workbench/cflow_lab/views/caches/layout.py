@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from cflow.host.units import size_text
 from cflow.quants.formats import BLOCK
 from cflow.weights.tiles import tile_blocks, tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.answer import Answer, Picture
 from cflow_lab.drawing.bars import size_unit
-from cflow_lab.drawing.charts import Axis, Chart, horizontal_bars
+from cflow_lab.drawing.charts import PAGE_WIDTH, Axis, Chart, horizontal_bars
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.drawing.markup import rect, text_at
 from cflow_lab.widgets.view import View

@@ -9,9 +9,9 @@ from cflow.measure.ratios import NO_DIFFERENCE, change
 from cflow.quants.formats import QUANTS
 from cflow.studies.small_studies import COLUMNS, ROWS, LayoutResult, panels_and_tiles
 from cflow.weights.tiles import PAPER_TILE, tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
+from cflow_lab.drawing.answer import Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import Axis
+from cflow_lab.drawing.charts import PAGE_WIDTH, Axis
 from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question

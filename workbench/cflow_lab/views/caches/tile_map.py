@@ -5,9 +5,9 @@ from typing import Any
 
 from cflow.studies.small_studies import TilePoint, tile_grid
 from cflow.weights.tiles import tile_name
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
+from cflow_lab.drawing.answer import Answer, SideBySide
 from cflow_lab.drawing.bars import Cell, heat_map
-from cflow_lab.drawing.charts import Chart
+from cflow_lab.drawing.charts import PAGE_WIDTH, Chart
 from cflow_lab.drawing.markup import heading
 from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.jobs import Job

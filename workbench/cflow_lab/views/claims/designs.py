@@ -18,9 +18,9 @@ from cflow.studies.scorecard import (
     figures_in_words,
     recorded_scorecard,
 )
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, SideBySide
+from cflow_lab.drawing.answer import Answer, SideBySide
 from cflow_lab.drawing.bars import Columns, column_chart
-from cflow_lab.drawing.charts import Axis, Chart, Series, chart
+from cflow_lab.drawing.charts import PAGE_WIDTH, Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, PURPLE, RED, SKY
 from cflow_lab.drawing.markup import escape
 from cflow_lab.drawing.numbers import number_text

@@ -8,6 +8,7 @@ from cflow.host.units import size_text
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
 from cflow.measure.machine.this_machine import known_machine
 from cflow_lab.drawing.answer import Answer
+from cflow_lab.drawing.bars import FLOWING_LEGEND
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, RED
 from cflow_lab.drawing.markup import shortened
@@ -26,7 +27,11 @@ _ROOF_BYTES, _ROOF_ATTEMPTS = 256_000_000, 4
 _ROUNDS_HEIGHT = 145  # its key takes two lines
 _LEAST_SECONDS = 10
 _LONGEST_LABEL = 18
-_COMPACT = {"legend": {"font": {"size": 11}}, "margin": {"t": 0, "b": 0}, "minreducedheight": 30}
+_COMPACT = {
+    "legend": FLOWING_LEGEND | {"font": {"size": 11}},
+    "margin": {"t": 0, "b": 0},
+    "minreducedheight": 30,
+}
 _FAR = 3  # a limit this far above the speed would only flatten the line
 
 
@@ -86,7 +91,8 @@ def live_chart(
             name, speed = limit
             line = [(limit_since, speed), (end, speed)]
             hovers = [f"{name}\n{speed_text(speed)} a second, if reading took all the time"] * 2
-            series.append(Series("limit set by reading", line, RED, "dashed", hovers=hovers))
+            whose = name.split()[0]  # the legend has no room for the rest
+            series.append(Series(f"{whose} limit", line, RED, "dashed", hovers=hovers))
         if predicted:
             series.append(
                 Series("predicted", [(since, predicted), (end, predicted)], GREY, "dotted")

@@ -6,8 +6,8 @@ from typing import Any
 
 from cflow.host.units import KIB
 from cflow.studies.recorded import as_percent, recorded
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Row, SideBySide
-from cflow_lab.drawing.charts import Axis, Series, Trace, chart, plain
+from cflow_lab.drawing.answer import Answer, Row, SideBySide
+from cflow_lab.drawing.charts import PAGE_WIDTH, Axis, Series, Trace, chart, plain
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, RED
 from cflow_lab.widgets.view import View
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from cflow import ModelSpec
 from cflow.host.units import size_text
 from cflow.model.nodes import Mixer, Node
-from cflow_lab.drawing.answer import PAGE_WIDTH, Answer, Picture
+from cflow_lab.drawing.answer import Answer, Picture
+from cflow_lab.drawing.charts import PAGE_WIDTH
 from cflow_lab.drawing.colours import BLOCK_TITLES, GREY, colour, ink_on
 from cflow_lab.drawing.markup import CENTRED, RIGHT_ALIGNED, counted, line, rect, text_at
 from cflow_lab.widgets.view import View
