@@ -24,7 +24,6 @@ from cflow.measure.ratios import FASTER, change
 from cflow.model.isolated import one_matrix
 from cflow.model.spec import ModelSpec
 from cflow.runtime.engine import engine_with
-from cflow.studies.geometries import GEOMETRIES
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 from cflow.weights.sources import Progress
@@ -33,7 +32,6 @@ from cflow.weights.timing_models import in_memory
 
 Item = TypeVar("Item")
 
-TUNED_BY_DEFAULT = GEOMETRIES["smollm2-135m"]
 _TILES = [
     PAPER_TILE,
     WIDE_TILE,
@@ -69,6 +67,14 @@ class Tuning:
         for option, ratio in self.trials:
             lines.append(f"  {_keywords(option):<24}{ratio!r:<24}{change(ratio)}")
         return "\n".join([*lines, f"Best here: cflow.Engine(model, {_keywords(self.best)})"])
+
+
+def tuned_by_default() -> ModelSpec:
+    """The shape that is tuned when no model is named."""
+    # Importing it wires several large graphs, which the workbench's first screen would wait for.
+    from cflow.studies.geometries import GEOMETRIES
+
+    return GEOMETRIES["smollm2-135m"]
 
 
 def tune(

@@ -130,7 +130,7 @@ def tune(given: Arguments) -> None:
     if given.model:
         model = model_named(given.model, None, None)
     else:
-        model = cflow.random_model(small_studies.TUNED_BY_DEFAULT, quant=given.quant or "q4_0")
+        model = cflow.random_model(small_studies.tuned_by_default(), quant=given.quant or "q4_0")
     quant = given.quant or ("q4_0" if model.quant == "f32" else None)
     model = model.replace(quant=quant, head_quant=given.head_quant)
     with progress_bar("Tuning", " candidates") as progress:

@@ -10,7 +10,6 @@ import ipywidgets as widgets
 from cflow import CflowError
 from cflow_lab.drawing.dag import dag, dag_answer
 from cflow_lab.drawing.markup import escape, heading, notice, small
-from cflow_lab.drawing.picture_files import svg_file
 from cflow_lab.session.python_source import python_script
 from cflow_lab.session.settings import Settings
 from cflow_lab.widgets.compatibility import take_uploads
@@ -50,6 +49,8 @@ class ShareView(View):
         return self._refusal and notice(self._refusal)
 
     def _dag_file(self) -> str:
+        from cflow_lab.drawing.picture_files import svg_file  # the first screen does not need it
+
         subject = self._subject
         picture = dag(subject.graph, subject.traffic.critical_path, spec=subject.spec)
         return svg_file([dag_answer(subject.spec, subject.traffic, picture, subject.sizes.by_node)])
