@@ -13,8 +13,8 @@ import numpy as np
 
 import cflow
 from cflow.host.limits import room_bytes
+from cflow.plan.planner import make_plan
 from cflow.runtime.executor import Executor
-from cflow.runtime.planner import make_plan
 from cflow.runtime.program import Program
 from cflow.runtime.step_size import prompt_plan
 

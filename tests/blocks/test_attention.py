@@ -12,8 +12,8 @@ from cflow.analysis.model_bytes import kv_cache_bytes
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net
 from cflow.plan.plan import Arena
+from cflow.plan.planner import make_plan
 from cflow.runtime.options import options_for
-from cflow.runtime.planner import make_plan
 from equations import decoded_logits
 
 IDS = [(7 * i + i // 50) % 50 for i in range(200)]  # over four chunks of the KV cache

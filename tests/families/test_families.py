@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import cflow
 from cflow.measure.peers.rivals import rounding_of
+from cflow.plan.planner import make_plan
 from cflow.runtime.options import options_for
-from cflow.runtime.planner import make_plan
 from cflow.training.module import GraphModule
 from cflow.training.transformers_peer import load_rounded
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.runtime.planner import make_plan
+from cflow.plan.planner import make_plan
 from equations import random_case
 
 

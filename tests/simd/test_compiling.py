@@ -8,9 +8,9 @@ import pytest
 from numba.core import event
 
 import cflow
+from cflow.plan.planner import make_plan
 from cflow.runtime import precompile
 from cflow.runtime.options import options_for
-from cflow.runtime.planner import make_plan
 from cflow.simd.jit import callback
 
 EVERY_KERNEL = """
@@ -66,7 +66,7 @@ import psutil
 import cflow
 from cflow.runtime import precompile
 from cflow.runtime.options import options_for
-from cflow.runtime.planner import make_plan
+from cflow.plan.planner import make_plan
 from cflow.simd import cache, compiler, jit
 
 model = cflow.load("arch2_4_combined")

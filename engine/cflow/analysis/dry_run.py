@@ -11,9 +11,9 @@ from cflow.host.machine import Machine
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.plan.plan import Plan
+from cflow.plan.planner import make_plan
 from cflow.runtime.engine import check_engine_options
 from cflow.runtime.options import Options, options_for
-from cflow.runtime.planner import make_plan
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 from cflow.weights.sources import Source

@@ -18,8 +18,8 @@ from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.kernels.step import F32
 from cflow.plan.plan import Arena, Plan
+from cflow.plan.planner import make_plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
-from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import PROMPT_TOKENS, buffer_bytes, prompt_plan
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model

@@ -10,8 +10,8 @@ from cflow.analysis.expert_hits import Beliefs
 from cflow.errors import require
 from cflow.fields import Meta, NonNegativeFloat, Share, check_fields
 from cflow.host.machine import Machine
+from cflow.plan.planner import make_plan
 from cflow.runtime.draft.policy import MAX_GUESSES
-from cflow.runtime.planner import make_plan
 from cflow.weights.model import Model
 
 

@@ -23,7 +23,7 @@ PLAIN_ACTIVATIONS = {
 WINDOW_KEYS = ("sliding_window", "layer_types")  # which `window_settings` implements
 
 
-class Fused(NamedTuple):
+class StoredPart(NamedTuple):
     """One of our tensors, as a part of a stored tensor that holds several."""
 
     name: str  # {kind} is "weight" or "bias"
@@ -48,7 +48,7 @@ class Family:
     prefix: str = ""  # of the stored tensors' names, besides the usual "model."
     # Our tensor's name, without its layer -> where it is stored. Llama's names are tried next.
     modules: Mapping[str, str] = field(default_factory=dict)
-    fused: Mapping[str, Fused] = field(default_factory=dict)
+    fused: Mapping[str, StoredPart] = field(default_factory=dict)
     transposed: bool = False  # whether its layers' matrices are stored as [inputs, outputs]
     gain_offset: float = 0.0  # a norm's gain is what is stored, plus this
     unused: tuple[str, ...] = ()  # patterns of stored tensors that are no weights of the text model

@@ -1,7 +1,7 @@
 """GPT-2: learned positions in place of RoPE, LayerNorm, an ungated FFN, and biases everywhere."""
 
 from cflow.errors import check_int
-from cflow.families.family import PLAIN_ACTIVATIONS, Config, Family, Fused
+from cflow.families.family import PLAIN_ACTIVATIONS, Config, Family, StoredPart
 from cflow.families.gguf_form import FUSED_QKV, GgufForm, Setting
 
 _LAYER = "h.{l}."
@@ -65,9 +65,9 @@ FAMILY = Family(
         "dense.down": _LAYER + "mlp.c_proj",
     },
     fused={
-        "attention.query": Fused(_QKV, 0, 3),
-        "attention.key": Fused(_QKV, 1, 3),
-        "attention.value": Fused(_QKV, 2, 3),
+        "attention.query": StoredPart(_QKV, 0, 3),
+        "attention.key": StoredPart(_QKV, 1, 3),
+        "attention.value": StoredPart(_QKV, 2, 3),
     },
     transposed=True,  # transformers calls such a layer Conv1D
     unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask

@@ -1,6 +1,6 @@
 """GPT-NeoX, as in Pythia: attention and an ungated FFN side by side, with LayerNorm."""
 
-from cflow.families.family import LAYER, PLAIN_ACTIVATIONS, Config, Family, Fused
+from cflow.families.family import LAYER, PLAIN_ACTIVATIONS, Config, Family, StoredPart
 from cflow.families.gguf_form import FUSED_QKV, GgufForm, Setting
 from cflow.model import wirings
 from cflow.model.hyperparameters import head_dim_of
@@ -65,9 +65,9 @@ FAMILY = Family(
         "dense.down": LAYER + "mlp.dense_4h_to_h",
     },
     fused={
-        "attention.query": Fused(_QKV, 0, 3, by_head=True),
-        "attention.key": Fused(_QKV, 1, 3, by_head=True),
-        "attention.value": Fused(_QKV, 2, 3, by_head=True),
+        "attention.query": StoredPart(_QKV, 0, 3, by_head=True),
+        "attention.key": StoredPart(_QKV, 1, 3, by_head=True),
+        "attention.value": StoredPart(_QKV, 2, 3, by_head=True),
     },
     unused=("*.attention.bias", "*.attention.masked_bias"),  # the causal mask
     gguf=GgufForm(

@@ -5,7 +5,7 @@ from cflow.families.family import (
     LAYER,
     Config,
     Family,
-    Fused,
+    StoredPart,
     bias_settings,
     mixture_settings,
 )
@@ -67,9 +67,9 @@ MIXTURE = Family(
     own_keys=_SCALARS,
     modules={"experts.router": _MIXTURE + "router.layer"},
     fused={
-        "experts.gate": Fused(_MIXTURE + "input_linear.weight", 0, 2),
-        "experts.up": Fused(_MIXTURE + "input_linear.weight", 1, 2),
-        "experts.down": Fused(_MIXTURE + "output_linear.weight", 0, 1),
+        "experts.gate": StoredPart(_MIXTURE + "input_linear.weight", 0, 2),
+        "experts.up": StoredPart(_MIXTURE + "input_linear.weight", 1, 2),
+        "experts.down": StoredPart(_MIXTURE + "output_linear.weight", 0, 1),
     },
     gguf=_gguf("granitemoe", "always"),
 )

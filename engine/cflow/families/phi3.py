@@ -1,6 +1,6 @@
 """Phi-3, and Phi-4 too: Llama whose matrices are stored fused."""
 
-from cflow.families.family import LAYER, Config, Family, Fused
+from cflow.families.family import LAYER, Config, Family, StoredPart
 from cflow.families.gguf_form import FUSED_QKV, LONGROPE_TENSORS, GgufForm, Setting
 from cflow.model.hyperparameters import head_dim_of
 
@@ -40,11 +40,11 @@ FAMILY = Family(
     },
     partial_rope=True,
     fused={
-        "attention.query": Fused(_QKV, 0, 3),
-        "attention.key": Fused(_QKV, 1, 3),
-        "attention.value": Fused(_QKV, 2, 3),
-        "dense.gate": Fused(_GATE_UP, 0, 2),
-        "dense.up": Fused(_GATE_UP, 1, 2),
+        "attention.query": StoredPart(_QKV, 0, 3),
+        "attention.key": StoredPart(_QKV, 1, 3),
+        "attention.value": StoredPart(_QKV, 2, 3),
+        "dense.gate": StoredPart(_GATE_UP, 0, 2),
+        "dense.up": StoredPart(_GATE_UP, 1, 2),
     },
     gguf=GgufForm(
         architecture="phi3",

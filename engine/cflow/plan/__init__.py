@@ -1,1 +1,1 @@
-"""What a plan is, and the tools with which each kind of block writes its tasks into one."""
+"""What a plan is, the tools with which each kind of block writes its tasks, and the planner."""

@@ -13,13 +13,13 @@ from cflow.host.memory import allocate
 from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
 from cflow.kernels.groups import GROUP
+from cflow.plan.disk_tasks import resident_entries
 from cflow.plan.plan import Arena, Plan
+from cflow.plan.planner import make_plan
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for
-from cflow.runtime.disk_tasks import resident_entries
 from cflow.runtime.options import Options
-from cflow.runtime.planner import make_plan
 from cflow.runtime.precompile import compiling
 from cflow.runtime.program import Program, StepTokens
 from cflow.runtime.step_size import buffer_bytes, prompt_plan

@@ -101,22 +101,6 @@ class TaskEntry(NamedTuple):
 TASK_BYTES = 8 * len(TaskEntry._fields)
 
 
-class Request(NamedTuple):
-    """The operands of a task that asks for its reads from the disk, by writing its number down the
-    reader's pipe."""
-
-    write: int
-    pipe: int
-    task: int
-
-
-def request(address: int, shard: int, shards: int, upcoming: int) -> int:
-    task, message = read(Request, address), scratch()
-    longs(message)[0] = task.task
-    call(task.write, (task.pipe, message, 8))
-    return 0
-
-
 def add_to(address: int, value: int) -> int:
     """An atomic addition for Python to call. It also publishes all that the thread wrote before."""
     return atomic_add(address, value)

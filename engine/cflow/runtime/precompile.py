@@ -21,9 +21,9 @@ from cflow.host import processes
 from cflow.host.limits import room_bytes, usable_cores
 from cflow.model.graph import Graph
 from cflow.plan.plan import Plan
+from cflow.plan.planner import make_plan
 from cflow.runtime import interpreter
 from cflow.runtime.options import options_for
-from cflow.runtime.planner import make_plan
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.simd import cache
 from cflow.simd.jit import Kernel, callback, compile_unless_claimed, needs_compiling, symbol_of

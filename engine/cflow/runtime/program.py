@@ -13,6 +13,7 @@ from cflow.host.memory import HUGE_PAGE_BYTES, Bytes, allocate, round_up
 from cflow.host.promises import resident_bytes
 from cflow.kernels.product import Matvec, rows_in_matrix, shard_units, tile_offset
 from cflow.kernels.step import STEP_BYTES, TOKEN_BYTES, Step, StepToken, share
+from cflow.plan.disk_tasks import Request
 from cflow.plan.plan import Arena, Plan, Ref, Task
 from cflow.runtime import interpreter
 from cflow.simd.jit import callback
@@ -134,7 +135,7 @@ class Program:
         self.epoch = 0
 
     def _encode(self, operands: Any, pipe: int) -> bytes:
-        if isinstance(operands, interpreter.Request):
+        if isinstance(operands, Request):
             operands = operands._replace(write=system_calls().write, pipe=pipe)
         encoded = b""
         for kind, value in zip(type(operands).__annotations__.values(), operands, strict=True):

@@ -2,9 +2,9 @@
 
 from cflow.model.graph import Graph
 from cflow.plan.plan import Arena, Plan
+from cflow.plan.planner import make_plan
 from cflow.runtime.disk.expert_cache import frames_in_use
 from cflow.runtime.options import Options
-from cflow.runtime.planner import make_plan
 from cflow.weights.layout import Layout
 
 PROMPT_TOKENS = 64

@@ -10,7 +10,7 @@ import numpy as np
 
 from cflow.errors import CflowError, first_few, require
 from cflow.families import family_of
-from cflow.families.family import LAYER, Family, Fused
+from cflow.families.family import LAYER, Family, StoredPart
 from cflow.formats.gguf.header import Header
 from cflow.formats.gguf.names import key_of
 from cflow.formats.hf.config import spec_from_config
@@ -51,9 +51,9 @@ _MODULES = {
 }
 # In any family, a layer's experts may also come in two tensors that hold them all.
 _FUSED = {
-    "experts.gate": Fused(LAYER + "mlp.experts.gate_up_proj", 0, 2),
-    "experts.up": Fused(LAYER + "mlp.experts.gate_up_proj", 1, 2),
-    "experts.down": Fused(LAYER + "mlp.experts.down_proj", 0, 1),
+    "experts.gate": StoredPart(LAYER + "mlp.experts.gate_up_proj", 0, 2),
+    "experts.up": StoredPart(LAYER + "mlp.experts.gate_up_proj", 1, 2),
+    "experts.down": StoredPart(LAYER + "mlp.experts.down_proj", 0, 1),
 }
 
 

@@ -21,10 +21,10 @@ from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.timer import PlacedToken, decode_speed, placed_tokens
 from cflow.measure.windows import windows_to_score
 from cflow.plan.plan import Arena, Plan
+from cflow.plan.planner import make_plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.engine import Engine
 from cflow.runtime.options import options_for
-from cflow.runtime.planner import make_plan
 from cflow.runtime.probabilities import LogProbabilities, kl_divergence, log_softmax
 from cflow.runtime.step_size import buffer_bytes
 from cflow.studies.lab import Lab

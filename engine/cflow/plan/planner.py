@@ -11,20 +11,25 @@ graph's order, and departs from it in two ways:
 With lookahead, a router also runs once before that, on an earlier layer's value, to make a guess.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from cflow.blocks.norm import tasks as norm
 from cflow.blocks.sum import tasks as sums
 from cflow.blocks.sum.node import Sum
 from cflow.model.graph import Graph
 from cflow.model.nodes import Block, Mixer, Node
+from cflow.plan.disk_tasks import ReadAhead, guesses_by_source, read_from_disk
 from cflow.plan.emitter import Buffer, Chain, Emitter, Routed
 from cflow.plan.plan import Arena, Plan, Port
-from cflow.runtime.disk_tasks import ReadAhead, guesses_by_source, read_from_disk
-from cflow.runtime.options import Options
 from cflow.weights.layout import Layout
+
+if TYPE_CHECKING:
+    from cflow.runtime.options import Options
 
 
 def make_plan(

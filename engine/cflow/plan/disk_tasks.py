@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cflow.blocks.experts.node import Experts
 from cflow.host.memory import PAGE_BYTES, round_up
@@ -10,12 +11,28 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import Node, Sublayer
 from cflow.plan.emitter import Buffer, Chain, Emitter
 from cflow.plan.plan import Fetch, Plan
-from cflow.runtime.interpreter import Request, request
+from cflow.simd.system import call, longs, read, scratch
 from cflow.weights.layout import Entry, Layout
 
 _READ_AHEAD_BLOCKS = 2  # one layer's attention and dense FFN
 _READ_BYTES = 4 << 20
 Streamed = tuple[Buffer, int]  # a block's weights, and the offset that they were read from
+
+
+class Request(NamedTuple):
+    """The operands of a task that asks for its reads from the disk, by writing its number down the
+    reader's pipe."""
+
+    write: int
+    pipe: int
+    task: int
+
+
+def request(address: int, shard: int, shards: int, upcoming: int) -> int:
+    task, message = read(Request, address), scratch()
+    longs(message)[0] = task.task
+    call(task.write, (task.pipe, message, 8))
+    return 0
 
 
 def read_from_disk(out: Emitter, fetch: Fetch, target: Buffer, waits: list[int]) -> int:
