@@ -75,6 +75,22 @@ def test_windows_1252_gives_the_text_of_its_utf_8_copy(tmp_path, text, repeats):
             assert read_documents(saved(tmp_path, name, content.encode("cp1252"))) == documents
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        "The café was shut.".encode() + b" \xe9",
+        "It’s late.".encode() + b" \xff",
+        "Привет, мир.".encode() + b"\xff",
+        "Привет, мир.".encode("cp1251"),
+        "Καλημέρα κόσμε".encode("cp1253"),
+        "今天天气很好".encode("gbk"),
+    ],
+)
+def test_damaged_utf_8_and_other_alphabets_are_not_read_as_windows_1252(tmp_path, data):
+    with pytest.raises(cflow.CflowError, match="UTF-8"):
+        read_documents(saved(tmp_path, "a.txt", data))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", ["Zoë’s 🐈 and 🐠 sat.é", "猫が座った🐈。"])
 def test_a_limit_in_the_middle_of_a_character_changes_no_other(tmp_path, text, encoding):

@@ -33,6 +33,12 @@ _PIECE_CHARACTERS = 8192
 _TOKENIZER_BYTES = 200  # that a tokenizer takes for each character while it works
 _NOT_ASCII = bytes(range(128, 256))
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
+# What other text turns into when it is read as Windows-1252
+_NOT_WESTERN = re.compile(
+    "[ÂÃ][\xa0-\xbf]|â€"  # UTF-8's accents and quotes
+    "|(?:[Â-ï][^\0-\x7fÀ-ÿ]{1,2}){2}"  # UTF-8's other alphabets
+    "|[\xa1-\xff]{3}[À-ÿ]{2}"  # words in another legacy encoding
+)
 _WINDOWS_ENCODING = "windows-1252"  # what Excel and Notepad call ANSI, in western languages
 _END_OF_WORD = re.compile(r"(?<=\S)[ \n]")
 # How a file starts -> what it is, and how to get text from it.
@@ -172,6 +178,11 @@ def _text_of(path: Path, limit_bytes: int) -> str:
         not _CONTROL_CHARACTER.search(text),
         f"{path} is not text: it holds control characters. Save it as plain text, in UTF-8.",
     )
+    if garbled := _NOT_WESTERN.search(text):
+        raise CflowError(
+            f"{path} is not valid UTF-8, and as Windows-1252 it would hold {garbled[0]!r}. It is "
+            "damaged, or in another encoding. Save it as UTF-8."
+        )
     warn(f"{path} is not UTF-8, so it is read as Windows-1252. If it is not, save it as UTF-8.")
     return text
 
