@@ -19,10 +19,10 @@ def shipped_specs() -> dict[str, ModelSpec]:
     """Every preset at tiny size, and the rest of the grid of δd and δe."""
     specs = {name: preset(name, size="tiny") for name in PRESETS}
     for dense, expert in product(GRID, GRID):
-        spec = specs["standard"].replace(dense_delay=dense, expert_delay=expert)
-        if all(spec.graph != other.graph for other in specs.values()):
+        delays = {"dense_delay": dense, "expert_delay": expert}
+        if {knob: delay for knob, delay in delays.items() if delay} not in PRESETS.values():
             name = f"dense{dense}_expert{expert}"
-            specs[name] = spec.replace(name=name)
+            specs[name] = specs["standard"].replace(name=name, **delays)
     return specs
 
 
