@@ -106,7 +106,7 @@ def compare(
     for title in ours[0]:
         mine, others = ([seconds[title] for seconds in runs] for runs in (ours, theirs))
         print(
-            f"{name:17}{title:28}{1e3 * typical(mine):9.4g} ms against {1e3 * typical(others):9.4g}"
+            f"{name:17}{title:28}{1e3 * typical(mine):9.5g} ms against {1e3 * typical(others):9.5g}"
             f", {paired_ratio(mine, others)}: {change(paired_ratio(others, mine))}",
             flush=True,
         )

@@ -18,6 +18,7 @@ from cflow.kernels.product import (
     out_row,
     rows_in_matrix,
     shard_units,
+    tile_and_next,
     tile_job,
 )
 from cflow.kernels.step import F32, shard_tokens, store_block
@@ -62,18 +63,18 @@ def _multiply(task: Matvec, part: Assignment, top: int, bottom: int, upcoming: i
     which they are stored.
     """
     tiling, loops, job = task.tiling, longs(task.loops.by_tokens), scratch()
-    row = top
+    row, weights = top, part.record + task.weights
     while row < bottom:
         end = min(band_end(tiling, row), bottom)
-        after = after_band(tiling, part.record + task.weights, end, bottom, upcoming)
+        after = after_band(tiling, weights, end, bottom, upcoming)
         clear_rows(task.out, part, row, end)
         for block in range(0, tiling.blocks, tiling.tile_blocks):
-            token = part.first
+            places, token = tile_and_next(tiling, weights, row, block, after), part.first
             while token < part.last:
                 count = min(part.last - token, GROUP)
                 while not loops[count]:  # the most tokens that an inner loop serves at once
                     count -= 1
-                write(job, tile_job(task, part, row, end, block, token, after))
+                write(job, tile_job(task, part, row, end, block, token, places))
                 call(loops[count], (job,))  # out += tile @ x
                 token += count
         row = end

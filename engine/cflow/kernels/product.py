@@ -153,6 +153,17 @@ def after_band(tiling: Tiling, weights: int, next_row: int, bottom: int, upcomin
     return weights + tile_offset(tiling, next_row, 0)
 
 
+@helper
+def tile_and_next(
+    tiling: Tiling, weights: int, row: int, block: int, after: int
+) -> tuple[int, int]:
+    """The address of a tile, and that of the weights which are read next: the tile to its right, or
+    those at `after` if it is the last of its band."""
+    right = block + tiling.tile_blocks
+    following = weights + tile_offset(tiling, row, right) if right < tiling.blocks else after
+    return weights + tile_offset(tiling, row, block), following
+
+
 # Where the results are.
 
 
@@ -193,14 +204,19 @@ class TileJob(NamedTuple):
 
 @helper
 def tile_job(
-    task: Matvec, part: Assignment, top: int, bottom: int, block: int, token: int, after: int
+    task: Matvec,
+    part: Assignment,
+    top: int,
+    bottom: int,
+    block: int,
+    token: int,
+    places: tuple[int, int],
 ) -> TileJob:
     """The job for rows [top, bottom) of the tile that starts at quant block `block`, and for the
-    tokens from `token` on. `after` is what follows the band's last tile."""
-    tiling, weights = task.tiling, part.record + task.weights
-    right = block + tiling.tile_blocks
+    tokens from `token` on. `places` is what `tile_and_next` gave."""
+    tiling = task.tiling
     return TileJob(
-        weights=weights + tile_offset(tiling, top, block),
+        weights=places[0],
         rows=bottom - top,
         blocks=min(tiling.tile_blocks, tiling.blocks - block),
         first_block=block,
@@ -212,5 +228,5 @@ def tile_job(
         out_stride=task.out.stride,
         # The first token brings the tile into the cache, and the others find it there.
         prefetch_bytes=task.loops.prefetch_bytes if token == part.first else 0,
-        upcoming=weights + tile_offset(tiling, top, right) if right < tiling.blocks else after,
+        upcoming=places[1],
     )

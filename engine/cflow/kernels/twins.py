@@ -20,6 +20,7 @@ from cflow.kernels.product import (
     band_end,
     clear_rows,
     out_row,
+    tile_and_next,
     tile_job,
 )
 from cflow.kernels.step import F32
@@ -52,16 +53,17 @@ def multiply_twins(task: Matvec, part: Assignment, top: int, bottom: int, upcomi
     tiling, job = task.tiling, scratch()
     half = twin_rows(tiling, top, bottom)
     apart_bytes = half * tiling.blocks * tiling.panel_block_bytes // 8
-    row = top
+    row, weights = top, part.record + task.weights
     while row < top + half:
         end = min(band_end(tiling, row), top + half)
         next_row = end if end < top + half else end + half
-        after = after_band(tiling, part.record + task.weights, next_row, bottom, upcoming)
+        after = after_band(tiling, weights, next_row, bottom, upcoming)
         second_out = F32 * (out_row(task.out, row + half) - out_row(task.out, row))
         clear_rows(task.out, part, row, end)
         clear_rows(task.out, part, row + half, end + half)
         for block in range(0, tiling.blocks, tiling.tile_blocks):
-            tile = tile_job(task, part, row, end, block, part.first, after)
+            places = tile_and_next(tiling, weights, row, block, after)
+            tile = tile_job(task, part, row, end, block, part.first, places)
             write(job, TwinJob(tile, apart_bytes, second_out))
             call(task.loops.twins, (job,))
         row = end

@@ -12,7 +12,7 @@ from cflow.errors import require
 from cflow.quants.formats import Floats
 from cflow.runtime.draft.policy import Chance, StepCosts, best_count
 from cflow.runtime.executor import Executor
-from cflow.runtime.options import Options
+from cflow.runtime.options import options_for
 from cflow.runtime.slots import History, Slots
 from cflow.text.chat import common_prefix
 from cflow.weights.model import Model
@@ -30,12 +30,10 @@ class DraftModel:
     def __init__(self, model: Model, target: Model, target_executor: Executor) -> None:
         self.model = model
         self.shared_ids = min(model.spec.vocab_size, target.spec.vocab_size)  # the rest is padding
-        given, stored = target_executor.options, model.layout()
+        given = target_executor.options
         self.context = model.spec.context_within(given.context)
-        options = Options.resolve(
-            model.quant,
-            stored.size_bytes,
-            stored.tile,
+        options = options_for(
+            model,
             threads=given.threads,
             context=self.context,
             sequences=given.sequences,
