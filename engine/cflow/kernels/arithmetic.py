@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cflow.kernels.product import TileJob
 from cflow.kernels.step import activation_parts
 from cflow.quants.base import SUPER_BLOCK, Quant, panel_scales, panel_words
 from cflow.quants.formats import QUANTS
@@ -48,9 +49,9 @@ class GroupSteps(NamedTuple):
 class Arithmetic:
     """How one weight format is multiplied by one kind of activations.
 
-    `add_block(total, a, b, block, x, blocks, at)` returns `total` plus 16 rows' products with x.
-    The weights are quant block `block` of the two panels at the addresses a and b. They meet quant
-    block `at` of the activations x, which have `blocks` in all.
+    `add_block(total, a, b, block, x, job)` returns `total` plus 16 rows' products with the
+    activations at x. The weights are quant block `block` of the job's tile, in the two panels at
+    the addresses a and b.
     """
 
     name: str
@@ -75,8 +76,9 @@ def _with_int8(quant: Quant) -> Arithmetic:
     zero_point = quant.zero_point + bias_of(quant.bits)
 
     @helper
-    def add_block(total: Vec, a: int, b: int, block: int, x: int, blocks: int, at: int) -> Vec:
+    def add_block(total: Vec, a: int, b: int, block: int, x: int, job: TileJob) -> Vec:
         scales, codes = read_block(a, b, block)
+        blocks, at = job.matrix_blocks, job.first_block + block
         dots = dot(codes, splat_words(int8_codes(x, blocks, at)))
         return add(total, dots, x, scales, zero_point, blocks, at)
 
@@ -91,9 +93,9 @@ def _with_floats(quant: Quant) -> Arithmetic:
         add = _add_floats
 
     @helper
-    def add_block(total: Vec, a: int, b: int, block: int, x: int, blocks: int, at: int) -> Vec:
+    def add_block(total: Vec, a: int, b: int, block: int, x: int, job: TileJob) -> Vec:
         scales, codes = read_block(a, b, block)
-        return add(total, codes, x + 128 * at, scales, zero_point)
+        return add(total, codes, x + 128 * (job.first_block + block), scales, zero_point)
 
     return Arithmetic(f"{quant.name}_f32", quant, add_block)
 

@@ -26,7 +26,7 @@ def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
 
     def group(address: int) -> int:
         job = read(TileJob, address)
-        xs, blocks = each(input_of, (tokens,), (job,)), job.matrix_blocks
+        xs = each(input_of, (tokens,), (job,))
         panel_bytes, stack = job.blocks * block_bytes, scratch()
         for panel in range(0, job.rows // 8, 2):
             a, outs = job.weights + panel * panel_bytes, each(output_of, (tokens,), (job, panel))
@@ -34,7 +34,7 @@ def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
             b, totals = a + apart_bytes, each(begin_totals, (tokens, outs), (stack, second_out))
             for block in range(job.blocks):
                 prefetch_pair(job, panel, block_bytes * block, block_bytes)
-                totals = add_block(totals, a, b, block, xs, blocks, job.first_block + block)
+                totals = add_block(totals, a, b, block, xs, job)
             each(end_totals, (outs, totals), (second_out,))
         return 0
 
@@ -52,8 +52,9 @@ def group_adder(arithmetic: Arithmetic) -> Callable[..., Vec]:
         return _keep(add(_fetch(kept), dots, x, scales, zero_point, blocks, at), kept)
 
     @helper
-    def add_block(totals: Vec, a: int, b: int, block: int, xs: Group, blocks: int, at: int) -> Vec:
+    def add_block(totals: Vec, a: int, b: int, block: int, xs: Group, job: TileJob) -> Vec:
         scales, codes = read_block(a, b, block)
+        blocks, at = job.matrix_blocks, job.first_block + block
         dots = dot(codes, each(int8_codes, (xs,), (blocks, at)))
         return each(add_to, (totals, dots, xs), (scales, blocks, at))
 

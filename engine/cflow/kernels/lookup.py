@@ -5,6 +5,7 @@ writes a table of those sums for each pair of columns, and the weights merely pi
 """
 
 from cflow.kernels.arithmetic import Arithmetic
+from cflow.kernels.product import TileJob
 from cflow.kernels.step import TABLE_BYTES, activation_parts
 from cflow.quants import ternary
 from cflow.quants.base import panel_words
@@ -20,9 +21,10 @@ def applies(quant: str, ternary_kernel: str) -> bool:
 
 
 @helper
-def _add_block(total: Vec, a: int, b: int, block: int, x: int, blocks: int, at: int) -> Vec:
+def _add_block(total: Vec, a: int, b: int, block: int, x: int, job: TileJob) -> Vec:
     a, b = a + block * _BLOCK_BYTES, b + block * _BLOCK_BYTES
-    _, x_scales, _, tables = activation_parts(blocks)
+    _, x_scales, _, tables = activation_parts(job.matrix_blocks)
+    at = job.first_block + block
     codes = panel_words(a, b, 0), panel_words(a, b, 32)
     dots = dot_by_lookup(codes, x + tables + TABLE_BYTES * at)
     return fma(to_floats(dots), floats(x + x_scales)[at], total)

@@ -29,7 +29,7 @@ def tile_kernel(arithmetic: Arithmetic) -> Kernel:
             b, total = a + apart_bytes, load_totals(out, second_out)
             for block in range(job.blocks):
                 prefetch_pair(job, panel, block_bytes * block, block_bytes)
-                total = add_block(total, a, b, block, x, job.matrix_blocks, job.first_block + block)
+                total = add_block(total, a, b, block, x, job)
             store_totals(out, total, second_out)
         return 0
 

@@ -83,7 +83,7 @@ def twin_kernel(arithmetic: Arithmetic) -> Kernel:
             b, total = a + apart_bytes, load_totals(out, second_out)
             for block in range(job.blocks):
                 _prefetch_twins(job, apart_bytes, panel, block_bytes * block, block_bytes)
-                total = add_block(total, a, b, block, x, job.matrix_blocks, job.first_block + block)
+                total = add_block(total, a, b, block, x, job)
             store_totals(out, total, second_out)
         return 0
 
@@ -98,14 +98,14 @@ def twin_group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
 
     def twin_group(address: int) -> int:
         job, apart_bytes, second_out = read(TwinJob, address)
-        xs, blocks = each(input_of, (tokens,), (job,)), job.matrix_blocks
+        xs = each(input_of, (tokens,), (job,))
         panel_bytes, stack = job.blocks * block_bytes, scratch()
         for panel in range(job.rows // 8):
             a, outs = job.weights + panel * panel_bytes, each(output_of, (tokens,), (job, panel))
             b, totals = a + apart_bytes, each(begin_totals, (tokens, outs), (stack, second_out))
             for block in range(job.blocks):
                 _prefetch_twins(job, apart_bytes, panel, block_bytes * block, block_bytes)
-                totals = add_block(totals, a, b, block, xs, blocks, job.first_block + block)
+                totals = add_block(totals, a, b, block, xs, job)
             each(end_totals, (outs, totals), (second_out,))
         return 0
 
