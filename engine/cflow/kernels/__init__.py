@@ -1,1 +1,12 @@
-"""The compiled kernels, written on the vector layer in `simd/`. Read `reference.py` first."""
+"""The matrix product, from the plain loop to the tuned one. Read its files in this order:
+
+product.py      the operands, and where tiles lie in memory
+matvec.py       the kernel: a loop over bands, tiles and tokens
+panels.py       the inner loop, for one tile and one token
+arithmetic.py   one quant block, in each weight format
+groups.py       the inner loop for several tokens
+twins.py        the loops for two read streams
+
+`step.py` has what all kernels share. `row_major.py` is the baseline without tiles, `lookup.py` is
+for ternary weights, and `probes.py` measures the machine.
+"""

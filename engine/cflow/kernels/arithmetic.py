@@ -1,6 +1,6 @@
 """The arithmetic of a matrix product for one quant block of 16 rows, in each weight format.
 
-An inner loop knows only `Arithmetic.add_block`. With int8 activations, that takes three steps:
+The plain inner loop knows only `Arithmetic.add_block`. With int8 activations, it has three parts:
 
     scales, codes = read_block(...)     with the format's own `unpack`, from quants/
     dots = dot(codes, x)                integer dot products, from simd/dot.py
@@ -36,8 +36,8 @@ from cflow.simd.vector import (
 Group = tuple[int, ...]  # where the codes of several tokens' activations are
 
 
-class GroupSteps(NamedTuple):
-    """The three steps, with a `dot` that takes the activations of several tokens."""
+class GroupParts(NamedTuple):
+    """The three parts, with a `dot` that takes the activations of several tokens."""
 
     read_block: Callable[..., Vec]
     dot: Callable[..., Vec]
@@ -57,7 +57,7 @@ class Arithmetic:
     name: str
     quant: Quant
     add_block: Callable[..., Vec]
-    by_tokens: GroupSteps | None = None
+    by_tokens: GroupParts | None = None
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def _with_int8(quant: Quant) -> Arithmetic:
         dots = dot(codes, splat_words(int8_codes(x, blocks, at)))
         return add(total, dots, x, scales, zero_point, blocks, at)
 
-    by_tokens = GroupSteps(read_block, dot_by_tokens, add, zero_point)
+    by_tokens = GroupParts(read_block, dot_by_tokens, add, zero_point)
     return Arithmetic(f"{quant.name}_int8", quant, add_block, by_tokens)
 
 

@@ -8,7 +8,7 @@ sums. It is compiled for each format, and for each number of tokens that a plan 
 import functools
 from collections.abc import Callable
 
-from cflow.kernels.arithmetic import Arithmetic, Group, int8_codes
+from cflow.kernels.arithmetic import Arithmetic, int8_codes
 from cflow.kernels.panels import input_of, load_totals, neighbour, prefetch_pair, store_totals
 from cflow.kernels.product import TileJob
 from cflow.simd.jit import Kernel, named, target_features
@@ -21,8 +21,8 @@ GROUP = 8  # the most tokens that share one unpacking of the weights
 
 @functools.cache
 def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
-    add_block, block_bytes = group_adder(arithmetic), arithmetic.quant.panel_block_bytes
-    tokens = tuple(range(count))
+    read_block, dot, add_to = group_parts(arithmetic)
+    block_bytes, tokens = arithmetic.quant.panel_block_bytes, tuple(range(count))
 
     def group(address: int) -> int:
         job = read(TileJob, address)
@@ -34,7 +34,10 @@ def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
             b, totals = a + apart_bytes, each(begin_totals, (tokens, outs), (stack, second_out))
             for block in range(job.blocks):
                 prefetch_pair(job, panel, block_bytes * block, block_bytes)
-                totals = add_block(totals, a, b, block, xs, job)
+                scales, codes = read_block(a, b, block)
+                blocks, at = job.matrix_blocks, job.first_block + block
+                dots = dot(codes, each(int8_codes, (xs,), (blocks, at)))
+                totals = each(add_to, (totals, dots, xs), (scales, blocks, at))
             each(end_totals, (outs, totals), (second_out,))
         return 0
 
@@ -42,8 +45,8 @@ def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
 
 
 @functools.cache
-def group_adder(arithmetic: Arithmetic) -> Callable[..., Vec]:
-    """`Arithmetic.add_block` for the int8 activations of several tokens."""
+def group_parts(arithmetic: Arithmetic) -> tuple[Callable[..., Vec], ...]:
+    """The three parts of `Arithmetic.add_block`, for the int8 activations of several tokens."""
     assert arithmetic.by_tokens
     read_block, dot, add, zero_point = arithmetic.by_tokens
 
@@ -51,14 +54,7 @@ def group_adder(arithmetic: Arithmetic) -> Callable[..., Vec]:
     def add_to(kept: Vec, dots: Vec, x: int, scales: Vec, blocks: int, at: int) -> Vec:
         return _keep(add(_fetch(kept), dots, x, scales, zero_point, blocks, at), kept)
 
-    @helper
-    def add_block(totals: Vec, a: int, b: int, block: int, xs: Group, job: TileJob) -> Vec:
-        scales, codes = read_block(a, b, block)
-        blocks, at = job.matrix_blocks, job.first_block + block
-        dots = dot(codes, each(int8_codes, (xs,), (blocks, at)))
-        return each(add_to, (totals, dots, xs), (scales, blocks, at))
-
-    return add_block
+    return read_block, dot, add_to
 
 
 @helper

@@ -8,8 +8,8 @@ the same panel of the twin tile, and not with its neighbour. Each row's sum is t
 import functools
 from typing import NamedTuple
 
-from cflow.kernels.arithmetic import Arithmetic
-from cflow.kernels.groups import begin_totals, end_totals, group_adder, output_of
+from cflow.kernels.arithmetic import Arithmetic, int8_codes
+from cflow.kernels.groups import begin_totals, end_totals, group_parts, output_of
 from cflow.kernels.panels import input_of, load_totals, store_totals, weights_ahead
 from cflow.kernels.product import (
     Assignment,
@@ -93,8 +93,8 @@ def twin_kernel(arithmetic: Arithmetic) -> Kernel:
 @functools.cache
 def twin_group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
     """The inner loop for twins and `count` tokens."""
-    add_block, block_bytes = group_adder(arithmetic), arithmetic.quant.panel_block_bytes
-    tokens = tuple(range(count))
+    read_block, dot, add_to = group_parts(arithmetic)
+    block_bytes, tokens = arithmetic.quant.panel_block_bytes, tuple(range(count))
 
     def twin_group(address: int) -> int:
         job, apart_bytes, second_out = read(TwinJob, address)
@@ -105,7 +105,10 @@ def twin_group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
             b, totals = a + apart_bytes, each(begin_totals, (tokens, outs), (stack, second_out))
             for block in range(job.blocks):
                 _prefetch_twins(job, apart_bytes, panel, block_bytes * block, block_bytes)
-                totals = add_block(totals, a, b, block, xs, job)
+                scales, codes = read_block(a, b, block)
+                blocks, at = job.matrix_blocks, job.first_block + block
+                dots = dot(codes, each(int8_codes, (xs,), (blocks, at)))
+                totals = each(add_to, (totals, dots, xs), (scales, blocks, at))
             each(end_totals, (outs, totals), (second_out,))
         return 0
 
