@@ -1,7 +1,6 @@
 """The table of kinds of block, and a norm as a node of its own."""
 
 import ast
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import cflow_lab
 from cflow.analysis.accesses import shard_traces
 from cflow.analysis.cost import kv_bytes
 from cflow.analysis.dry_run import decode_plan
-from cflow.blocks.kinds import KINDS, MIXERS
+from cflow.blocks.kinds import KINDS, MIXERS, SUBLAYERS
 from cflow.model.nodes import Mixer
 from cflow.plan.runs import Moment
 from cflow.training.module import GraphModule
@@ -126,9 +125,20 @@ def test_every_kind_has_one_home_with_all_its_parts(kind):
     assert kind.title and kind.purpose
 
 
-def test_no_two_kinds_have_an_operator_of_one_name():
-    names = Counter(name for kind in KINDS.values() for name in kind.home("tasks").OPERATORS)
-    assert max(names.values()) == 1
+def test_two_kinds_may_have_operators_of_one_name(monkeypatch):
+    spec = small_spec(lambda net: net.head(net.block("short_conv", net.embedding())))
+    before = cflow.misses(spec, machine=MACHINE, warm=False)
+    for kind in KINDS.keys() - {"short_conv"}:
+        monkeypatch.setitem(KINDS[kind].home("tasks").OPERATORS, "gate", None)
+    assert cflow.misses(spec, machine=MACHINE, warm=False) == before
+
+
+@pytest.mark.parametrize("kind", SUBLAYERS)
+def test_a_nodes_statement_makes_the_node_again(kind):
+    sizes = {"experts": 3, "expert_width": 8, "top_k": 2}
+    spec = small_spec(lambda net: net.head(net.block(kind, net.embedding())), **sizes)
+    line = spec.graph.nodes[1].statement("net.embedding()")
+    assert small_spec(lambda net: net.head(eval(line)), **sizes).graph == spec.graph
 
 
 def test_a_mixer_that_does_not_say_whether_it_can_be_rewound_cannot_be_made():

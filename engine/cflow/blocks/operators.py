@@ -1,10 +1,11 @@
 """What the cache simulator and the cost model need to know of a task. Each `tasks.py` says it."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from cflow.blocks.kinds import KINDS
+from cflow.blocks.norm.node import Norm
+from cflow.blocks.sum.node import Sum
 from cflow.plan.plan import Task
 from cflow.plan.runs import Moment, Run
 
@@ -37,14 +38,10 @@ class Operator(NamedTuple):
 
 def operator_of(task: Task) -> Operator:
     """The operator of any task but a matrix product or a read from the disk."""
-    if task.operator not in _operators():
-        raise NotImplementedError(
-            f"{task.node!r} has a task {task.operator!r}, which is not among its kind's OPERATORS."
-        )
-    return _operators()[task.operator]
-
-
-@functools.cache
-def _operators() -> dict[str, Operator]:
-    tables = (kind.home("tasks").OPERATORS for kind in KINDS.values())
-    return {name: operator for table in tables for name, operator in table.items()}
+    for kind in (KINDS[task.kind], Norm, Sum):  # any node may have a norm or a sum among its tasks
+        operators: dict[str, Operator] = kind.home("tasks").OPERATORS
+        if task.operator in operators:
+            return operators[task.operator]
+    raise NotImplementedError(
+        f"{task.node!r} has a task {task.operator!r}, which is not among its kind's OPERATORS."
+    )

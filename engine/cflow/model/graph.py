@@ -91,7 +91,13 @@ class Graph:
 
     @property
     def has_experts(self) -> bool:
-        return any(node.is_routed for node in self.nodes)
+        return bool(self.routed_nodes)
+
+    @property
+    def state_title(self) -> str:
+        """What its mixers keep, in words, such as "KV cache and state"."""
+        titles = sorted({node.state_title for node in self.nodes if isinstance(node, Mixer)})
+        return " and ".join(titles) or "KV cache"
 
     @cached_property
     def rewind_positions(self) -> float:

@@ -10,6 +10,7 @@ The rest of the project asks a node for what it declares here, and never for its
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -90,6 +91,7 @@ class Node(ABC):
         check_fields(self, repr(self.name))
 
     @classmethod
+    @functools.cache
     def home(cls, file: Literal["tasks", "in_torch"]) -> ModuleType:
         """Another file of this kind's folder. These need Numba or torch, which are slow to import,
         so they are imported only now."""
@@ -163,7 +165,8 @@ class Node(ABC):
         options = [
             f"{name}={value!r}" for name, value in vars(self).items() if name not in inferred
         ]
-        return f"net.{self.kind}({inputs}, {', '.join(options)})"
+        call = f"block({self.kind!r}, " if isinstance(self, Sublayer) else f"{self.kind}("
+        return f"net.{call}{inputs}, {', '.join(options)})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +187,8 @@ class Block(Node):
 
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
-        """The fields that a wiring may leave out, besides those that the spec has by name."""
+        """The values of fields that a wiring leaves out. Any other field that has the name of one
+        of the spec's, such as `window`, takes the spec's value."""
         return {}
 
     def forward(self, w: Weights, *inputs: Floats) -> Floats:
@@ -249,7 +253,11 @@ class Sublayer(Block):
 @dataclass(frozen=True, kw_only=True)
 class Mixer(Sublayer):
     """A sublayer that mixes earlier tokens into this one. What it remembers of them is its state,
-    of which the engine keeps one for each sequence."""
+    of which the engine keeps one for each sequence.
+
+    Nobody clears a state, and it may hold another sequence's values. So a mixer's kernel must read
+    only what it wrote at earlier positions, and at position 0 nothing.
+    """
 
     abbreviation: ClassVar[str]  # of its title, for a row of the DAG that it shares
     state_title: ClassVar[str] = "state"

@@ -192,6 +192,7 @@ class Emitter:
             owners = owner
         task = Task(
             node=self.node.name,
+            kind=self.node.kind,
             operator=operator,
             kernel=kernel,
             operands=operands,

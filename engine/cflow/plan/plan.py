@@ -74,6 +74,7 @@ class Task:
     """One kernel with its operands, and the tasks that it waits for. Workers share it as shards."""
 
     node: str
+    kind: str  # of that node
     operator: str  # such as "qkv" or "attend"
     kernel: Kernel
     operands: Any  # the kernel's NamedTuple
