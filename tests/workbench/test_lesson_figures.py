@@ -58,3 +58,10 @@ def test_panels_save_most_of_the_misses_and_tiles_some_more():
         for tile in study.LAYOUTS.values()
     )
     assert rows / 2 > panels > tiles
+
+
+def test_the_sketch_of_a_hybrid_says_that_a_layer_has_one_mixer():
+    spec = cflow.preset("standard", size="tiny", layer_kinds=["short_conv", "attention"] * 3)
+    page = cflow_lab.view("one_token", model=cflow.random_model(spec))._answer().html()
+    assert "6 layers like this, each with attention or convolution" in page
+    assert "of KV cache and state" in page

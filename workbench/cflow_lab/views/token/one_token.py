@@ -47,7 +47,7 @@ def one_token_answer(
     ]
     return Answer(
         f"The token at position {position:,} reads {size_text(weights.total())} of weights and "
-        f"{size_text(kv_cache.total())} of KV cache",
+        f"{size_text(kv_cache.total())} of {spec.graph.state_title}",
         "Analytic. A block's bytes are added up over all the layers.",
         [_sketch(spec, weights, kv_cache)],
         "The bytes follow from the shapes of the matrices and from their number format. The sketch "
@@ -66,9 +66,11 @@ def _sketch(spec: ModelSpec, weights: Counter[str], kv_cache: Counter[str]) -> P
     last_y = head_y + 38
     layers = len({node.layer for node in nodes if node.kind in BLOCK_TITLES})
     box = _STREAM_X - 50, _LAYER_TOP, PAGE_WIDTH - _STREAM_X + 50, layer_height
+    mixers = [block.title for block in blocks if block.lane == "mixers"]
+    either = f", each with {' or '.join(mixers)}" if mixers[1:] else ""
     parts = [
         rect(*box, f'rx="6" fill="{GREY}" fill-opacity=".13"'),
-        text_at(_BLOCK_X, _LAYER_TOP + 17, f"{counted(layers, 'layer')} like this", _BOLD),
+        text_at(_BLOCK_X, _LAYER_TOP + 17, f"{counted(layers, 'layer')} like this{either}", _BOLD),
         text_at(_STREAM_X, 14, "the latest token", f"{CENTRED} {_BOLD}"),
         text_at(PAGE_WIDTH - 8, 14, "bytes read", f"{RIGHT_ALIGNED} {_FAINT}"),
         _arrow_down(20, 35),
