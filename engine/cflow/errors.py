@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral, Real
-from typing import Any
 
 _MAX_MESSAGE_CHARACTERS = 1000
 _KEPT_CHARACTERS = 200  # at each end of a longer message
@@ -105,12 +104,3 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices)
         raise CflowError(f"{name} must be one of {listed}, not {brief(value)}.")
-
-
-def use_plain_numbers(frozen: Any) -> None:
-    """Turn a frozen dataclass's NumPy numbers into Python's, which survive JSON."""
-    for name, value in list(vars(frozen).items()):
-        if isinstance(value, Real) and not isinstance(value, bool):
-            object.__setattr__(
-                frozen, name, int(value) if isinstance(value, Integral) else _as_float(value)
-            )

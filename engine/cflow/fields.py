@@ -13,6 +13,7 @@ msgspec judges each value. This file puts a refusal into the words that `errors.
 
 import dataclasses
 import math
+from collections.abc import Collection
 from functools import cache
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -64,7 +65,7 @@ class _Rule(NamedTuple):
     item: "_Rule | None" = None  # the rule for each item of a tuple, if those can be checked
 
 
-def check_fields(record: Any, of: str = "") -> None:
+def check_fields(record: Any, of: str = "", *, unchecked: Collection[str] = ()) -> None:
     """Check each field of a dataclass against its annotation, or raise a CflowError.
 
     The annotations that count are `int`, `float`, `str`, `bool`, `Literal`, `None`,
@@ -72,11 +73,16 @@ def check_fields(record: Any, of: str = "") -> None:
     NumPy's numbers become Python's and lists become tuples, so that the record can be hashed and
     stored as JSON. An int that is given for a float stays an int.
 
-    `of` names the record in the message: "heads of 'attention.0' must be ...".
+    `of` names the record in the message: "heads of 'attention.0' must be ...". The fields in
+    `unchecked` are only made plain.
     """
     record_type: type = type(record)
     for name, rule in _rules(record_type).items():
-        value = _checked(f"{name} of {of}" if of else name, getattr(record, name), rule)
+        value = getattr(record, name)
+        if name in unchecked:
+            value = tuple(value) if isinstance(value, list) else _plain(value)
+        else:
+            value = _checked(f"{name} of {of}" if of else name, value, rule)
         object.__setattr__(record, name, value)
 
 

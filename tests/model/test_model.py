@@ -206,3 +206,10 @@ def test_random_weights_spread_their_routing(size):
                 for e in chosen
             }
     assert len(seen) == 6 * 8
+
+
+@pytest.mark.parametrize("odd", [{"renormalise": 1}, {"scan_state": None}, {"scan_state": 16.0}])
+def test_a_file_opens_with_an_odd_value_that_no_block_takes(tmp_path, odd):
+    cflow.save(cflow.random_model(cflow.preset("arch3", size="tiny", **odd)), tmp_path / "a.cflow")
+    spec = cflow.load_spec(tmp_path / "a.cflow")
+    assert {key: getattr(spec, key) for key in odd} == odd

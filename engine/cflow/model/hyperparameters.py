@@ -15,6 +15,12 @@ Layers = tuple[Annotated[int, Meta(ge=0, le=MAX_LAYERS)], ...]  # some layers' n
 PerLayer = int | tuple[int, ...]  # one number for all layers, or a number for each
 PER_LAYER_KNOBS = ("dense_delay", "expert_delay", "top_k", "on_time_experts")
 MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they keep a model's weights
+# Only a block that takes one of these checks it. Stored files have odd values in unused ones.
+_FOR_BLOCKS = frozenset(
+    "renormalise activation norm norm_eps rope_theta rope_dims rope_scaling qk_norm window "  # noqa: SIM905
+    "qkv_bias out_bias dense_bias ternary scan_state embedding_scale logit_scale score_scale "
+    "learned_positions rope_gain max_context local_rope_theta".split()
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +85,7 @@ class Hyperparameters:
     def __post_init__(self) -> None:
         for key in (*PER_LAYER_KNOBS, "skip_layers"):
             object.__setattr__(self, key, _listed(getattr(self, key)))
-        check_fields(self)
+        check_fields(self, unchecked=_FOR_BLOCKS)
         for key in ("dense_delay", "expert_delay"):
             self._check_per_layer(key, 0, self.layers, "the number of layers")
         self._check_per_layer("on_time_experts", 0, self.experts, "the number of experts")

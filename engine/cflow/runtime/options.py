@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from cflow.errors import check_choice, check_int, check_number, require, use_plain_numbers
+from cflow.errors import check_choice, check_int, check_number, require
+from cflow.fields import check_fields
 from cflow.host.limits import usable_cores
 from cflow.simd.jit import instruction_set, target_features
 from cflow.weights.model import Model, check_model
@@ -116,7 +117,7 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        use_plain_numbers(self)
+        check_fields(self, unchecked=OPTIONS)  # each option has a check of its own
         for name, declared in OPTIONS.items():
             object.__setattr__(self, name, declared.checked(name, getattr(self, name)))
         self._check_studies()
