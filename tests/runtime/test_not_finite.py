@@ -47,6 +47,22 @@ def test_an_overflow_of_the_16_bit_cache_is_named(call, role, value):
         call(engine)
 
 
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_one_logit_that_is_not_finite_is_noticed(call, value, monkeypatch):
+    with cflow.Engine(edited(lambda _: None), sequences=2) as engine:
+        step = engine.executor.workers.step
+
+        def spoiling(program):
+            done = step(program)
+            program.logits[0][:, 17] = value
+            return done
+
+        monkeypatch.setattr(engine.executor.workers, "step", spoiling)
+        with pytest.raises(cflow.CflowError, match="NaN or infinite"):
+            call(engine)
+
+
 @pytest.mark.parametrize(("value", "kv_cache"), [(65_519, "float"), (1e6, "int8"), (1e15, "int8")])
 def test_what_the_cache_can_hold_gives_the_logits_of_float32(value, kv_cache):
     with cflow.Engine(edited(constant("value", value), "f32")) as engine:

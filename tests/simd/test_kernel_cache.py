@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -113,6 +114,15 @@ def test_the_key_sees_through_closures_tables_and_operations():
     keys = [fingerprint(variant(*arguments)) for arguments in variants]
     assert len(set(keys)) == len(variants)
     assert fingerprint(variant([1], 8)) == keys[0]
+
+
+def test_the_key_sees_the_order_of_fields_in_a_record_within_a_record():
+    def record(*names):
+        inner = NamedTuple("Inner", [(name, int) for name in names])
+        return NamedTuple("Outer", [("inner", inner)])
+
+    assert fingerprint(record("a", "b")) == fingerprint(record("a", "b"))
+    assert fingerprint(record("a", "b")) != fingerprint(record("b", "a"))
 
 
 def test_a_first_constant_that_is_no_docstring_counts():
