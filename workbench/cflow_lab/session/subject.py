@@ -184,7 +184,7 @@ class Subject:
 
     @cached_property
     def why_disabled(self) -> dict[str, str]:
-        """For each setting that does not apply, the first reason."""
+        """The first reason for each setting that does not apply."""
         return {
             name: reason
             for name, declaration in DECLARATIONS.items()

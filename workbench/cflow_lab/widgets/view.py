@@ -174,7 +174,7 @@ class View(widgets.VBox):
         replace_earlier(self)
 
     def raise_failure(self) -> None:
-        """If some of its work has failed, raise the cause."""
+        """Raise the cause, if some of the view's work has failed."""
         list(self._finished_answers())
 
     def redraw(self, routine: bool = False) -> None:

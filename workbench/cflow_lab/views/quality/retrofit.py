@@ -101,7 +101,7 @@ class RetrofitView(OriginalView):
             show_if(self._download, shown.size_bytes < _DOWNLOAD_BYTES)
 
     def _arguments(self) -> tuple[tuple[Any, ...], str]:
-        """Those of the question, or none and the reason."""
+        """The arguments of the question `repair`, or none and the reason."""
         try:
             original, outline = self._original, self._known_outline()
             if not outline:
