@@ -27,6 +27,10 @@ class Cache:
         check_choice("A cache's line_bytes", self.line_bytes, (32, 64, 128, 256))
         check_int("A cache's size_bytes", self.size_bytes, self.ways * self.line_bytes, 1 << 34)
 
+    @property
+    def sets(self) -> int:
+        return self.size_bytes // (self.ways * self.line_bytes)
+
 
 def system_caches() -> tuple[Cache, ...]:
     """This computer's data caches, from L1 outwards, or none if the system does not say."""

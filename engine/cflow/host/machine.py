@@ -46,27 +46,35 @@ class Machine:
         )
 
     def replace(self, **changes: Any) -> "Machine":
-        """A changed copy, for asking "what if?". Takes `name`, `cores`, `ram_bytes`, `l1_bytes`,
-        `l2_bytes`, `l3_bytes`, or one of the speeds."""
+        """A changed copy, for asking "what if?". Takes `name`, `cores`, `ram_bytes`, one of the
+        speeds, `line_bytes`, or a level's `l1_bytes`, `l1_ways` or `l1_line_bytes`, and so on."""
         if changes.keys() - {"name"} == {"ram_bytes"}:  # what was measured still holds
             return dataclasses.replace(self, **changes)
-        caches = list(self.caches)
+        all_levels = {"line_bytes": changes.pop("line_bytes")} if "line_bytes" in changes else {}
+        by_level: list[dict[str, Any]] = [dict(all_levels) for _ in self.caches]
+        of_caches = {
+            f"l{number}_{name.removeprefix('size_')}": (level, name)
+            for number, level in enumerate(by_level, 1)
+            for name in ("size_bytes", "ways", "line_bytes")
+        }
+        rates = [f.name for f in dataclasses.fields(Speeds) if f.type == PositiveFloat]
         speeds = {}
         own = {"name": f"{self.name}, changed"}
         for key, value in changes.items():
-            sizes = [f"l{level + 1}_bytes" for level in range(len(caches))]
-            rates = [f.name for f in dataclasses.fields(Speeds) if f.type == PositiveFloat]
-            if key in sizes:
-                level = sizes.index(key)
-                caches[level] = dataclasses.replace(caches[level], size_bytes=value)
+            if key in of_caches:
+                level, name = of_caches[key]
+                level[name] = value
             elif key in rates:
                 require(self.speeds, f"{key} is not known yet. Start from cflow.measure_machine().")
                 speeds[key] = value
             elif key in ("name", "cores", "ram_bytes"):
                 own[key] = value
             else:
-                known = ", ".join(["name", "cores", "ram_bytes", *sizes, *rates])
+                known = ", ".join(["name", "cores", "ram_bytes", "line_bytes", *of_caches, *rates])
                 raise CflowError(f"A machine has no {key!r}. It has {known}.")
+        caches = (
+            dataclasses.replace(c, **new) for c, new in zip(self.caches, by_level, strict=True)
+        )
         changed = self.speeds and dataclasses.replace(self.speeds, **speeds, basis="extrapolation")
         fields: dict[str, Any] = own | {"caches": tuple(caches), "speeds": changed}
         return dataclasses.replace(self, **fields, basis="described")
