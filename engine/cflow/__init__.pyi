@@ -17,6 +17,7 @@ from .measure.importance import calibrate as calibrate
 from .measure.machine.this_machine import measure_machine as measure_machine
 from .measure.perplexity import perplexity as perplexity
 from .measure.prediction import predict as predict
+from .measure.profile import profile as profile
 from .measure.routing import expert_hits as expert_hits
 from .measure.sensitivity import sensitivity as sensitivity
 from .measure.timeline import timeline as timeline

@@ -7,6 +7,7 @@ Each level has its own line size. A level that misses asks the next for all the 
 """
 
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from cflow.host.machine import Machine
@@ -27,8 +28,7 @@ class Hierarchy:
         levels = []
         size = 0
         for cache in machine.caches:
-            sets = max(cache.size_bytes // (cache.ways * cache.line_bytes), 1)
-            lines = sets * cache.ways
+            sets, lines = cache.sets, cache.sets * cache.ways
             shift = cache.line_bytes.bit_length() - 1
             levels.append((size, 0 if cache.shared else lines, sets, cache.ways, shift))
             size += lines if cache.shared else lines * threads
@@ -55,6 +55,18 @@ class Hierarchy:
         lines = self.tags[start : start + sets * ways]
         addresses: Longs = lines[lines > 0] << shift
         return addresses
+
+
+@register_jitable(_nrt=False)
+def move_to_front(tags: Longs, first: int, ways: int, line: int) -> bool:
+    """Make `line` the most recent of the set that starts at `first`, and say whether it was there.
+    The others move back, and if it is new, the least recently used falls out."""
+    carried = line
+    for way in range(first, first + ways):
+        tags[way], carried = carried, tags[way]
+        if carried == line:
+            return True
+    return False
 
 
 @jitted
@@ -101,12 +113,8 @@ def _replay(
         return lines_of(line << shift, 1 << shift, level + 1)
 
     def is_missed(line: int, level: int, cause: int) -> bool:
-        first = set_of(line, level, thread)
-        carried = line
-        for way in range(first, first + levels[level, _WAYS]):
-            tags[way], carried = carried, tags[way]  # move to the front; the rest move back
-            if carried == line:
-                return False
+        if move_to_front(tags, set_of(line, level, thread), levels[level, _WAYS], line):
+            return False
         misses[level, cause] += 1
         return True
 
