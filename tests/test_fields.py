@@ -69,7 +69,7 @@ def test_values_become_plain_and_an_int_stays_an_int():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"divisors": [1, 0]}, "divisors of 'x' must be a number above 0, not 0."),
+        ({"divisors": [1, 0]}, "divisors[1] of 'x' must be a number above 0, not 0."),
         ({"divisors": 2}, "divisors of 'x' must be a list, not 2."),
         ({"delay": "1"}, "delay of 'x' must be a whole number of at least 0 or a list, not '1'."),
         ({"scale": -math.inf}, "scale of 'x' must be a number, not -inf."),

@@ -82,7 +82,7 @@ def check_fields(record: Any, of: str = "", *, unchecked: Collection[str] = ()) 
         if name in unchecked:
             value = tuple(value) if isinstance(value, list) else _plain(value)
         else:
-            value = _checked(f"{name} of {of}" if of else name, value, rule)
+            value = _checked(name, f" of {of}" if of else "", value, rule)
         object.__setattr__(record, name, value)
 
 
@@ -102,15 +102,17 @@ def from_json(kind: type[Record], given: dict[str, Any], what: str) -> Record:
     return kind(**given | whole)
 
 
-def _checked(name: str, value: Any, rule: _Rule) -> Any:
+def _checked(name: str, of: str, value: Any, rule: _Rule) -> Any:
     if rule.is_tuple and isinstance(value, list | tuple):
         items = enumerate(value)
-        return tuple(_checked(f"{name}[{n}]", v, rule.item) if rule.item else v for n, v in items)
+        return tuple(
+            _checked(f"{name}[{n}]", of, v, rule.item) if rule.item else v for n, v in items
+        )
     value = _plain(value)
     if value is None and NoneType in rule.scalars:
         return None
     if not any(_fits(value, scalar) for scalar in rule.scalars):
-        raise CflowError(f"{name} must be {rule.words}, not {brief(value)}.")
+        raise CflowError(f"{name}{of} must be {rule.words}, not {brief(value)}.")
     return value
 
 

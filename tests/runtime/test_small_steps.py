@@ -52,7 +52,7 @@ def test_a_plan_names_only_the_loops_that_it_needs(experts, tokens, streams, siz
     with cflow.Engine(cflow.random_model(spec), read_streams=streams) as engine:
         plan = make_plan(spec.graph, engine.model.layout(), engine.options, tokens)
     groups = sorted(k.__name__ for k in plan.kernels if k.__name__.startswith("group"))
-    assert groups == [f"group_q4_0_{size}" for size in sizes]
+    assert groups == [f"group_q4_0_int8_{size}" for size in sizes]
 
 
 @pytest.mark.parametrize(("quant", "tile"), [("f32", (128, 256)), ("q4_0", (128, 1024))])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cflow.errors import require
+from cflow.errors import check_callback, require
 from cflow.host.limits import require_memory
 from cflow.measure.estimate import Estimate, mean_with_interval
 from cflow.measure.perplexity import perplexity_of
@@ -75,6 +75,7 @@ def divergence(
 
     The two run side by side, with the same engine options, so only one step's logits are held.
     """
+    check_callback("progress", progress)
     require_same_tokens(model, reference)
     context = window_length(context, reference, model)
     windows = windows_to_score(reference, text, context, max_tokens)
@@ -114,6 +115,7 @@ def divergences(
 
     Its logits are kept for a few windows at a time, and every model is scored on those.
     """
+    check_callback("progress", progress)
     for model in models:
         require_same_tokens(model, reference)
     context = window_length(context, reference, *models)

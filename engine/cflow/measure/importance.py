@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cflow.blocks.experts.node import Experts
-from cflow.errors import require
+from cflow.errors import check_callback, require
 from cflow.kernels.product import Matvec
 from cflow.measure.windows import Tally, scored_windows
 from cflow.model.graph import Graph
@@ -30,6 +30,7 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
+    check_callback("progress", progress)
     check_head_quant(head_quant)
     check_model(model)
     context = model.spec.context_within(_CONTEXT)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cflow.errors import require
+from cflow.errors import check_callback, require
 from cflow.measure.estimate import (
     LARGEST_EXPONENT,
     MOST_BATCHES,
@@ -114,6 +114,7 @@ def perplexity(
     """Score a corpus file, a bundled text or a list of strings. Each document starts an empty
     context, and so does each window of `context` tokens: 1,024, or the model's trained length if
     that is less."""
+    check_callback("progress", progress)
     context = window_length(context, model)
     documents = list(cut_documents(model, text, context, max_tokens, count_bytes=True))
     require(documents, TOO_SHORT)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from cflow.errors import check_callback, check_int, require
+from cflow.errors import check_int, require
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
 from cflow.runtime.step_size import PROMPT_TOKENS
@@ -103,7 +103,6 @@ class Tally:
     """A count of the tokens that have been read, which is passed on to a `progress` callback."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
-        check_callback("progress", progress)
         self.done, self.total, self.progress = 0, total, progress
 
     def add(self, tokens: int) -> None:
