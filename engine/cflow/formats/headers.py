@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from cflow.errors import check_int, require
+from cflow.errors import CflowError, check_int, require
 from cflow.formats.gguf import shards as gguf_shards
 from cflow.formats.gguf.header import Header, StoredTensor
 from cflow.formats.hf.model import CONFIG, INDEX, WEIGHTS, shards_in_index
@@ -93,8 +94,10 @@ def _in_folder(folder: Path, name: str) -> Headers:
 def _of_safetensors(
     name: str, config: dict[str, Any], sizes: dict[str, int], read: Callable[[str, int, int], bytes]
 ) -> Headers:
-    size_bytes = sizes.get(_GENERATION_CONFIG)
-    generation = None if size_bytes is None else read(_GENERATION_CONFIG, 0, size_bytes)
+    generation = None
+    if _GENERATION_CONFIG in sizes:
+        with suppress(CflowError):  # no size depends on this file, and `load` says what is wrong
+            generation = read(_GENERATION_CONFIG, 0, sizes[_GENERATION_CONFIG])
     return Headers(config, _tensors(sizes, read), "safetensors", name, generation)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cflow.analysis.expert_hits import ExpertHits
-from cflow.errors import check_int, require
+from cflow.errors import check_callback, check_int, require
 from cflow.measure.windows import Tally, engine_for, scored_windows, tokens_in
 from cflow.runtime.engine import Engine
 from cflow.text.corpus import Text
@@ -27,6 +27,7 @@ def expert_hits(
     """Read `text` one token at a time, and note which experts the routers choose. The result gives
     the hit rate of an expert cache of any size, and `predict` and `fit` take it as `hit_rate`."""
     check_model(model)
+    check_callback("progress", progress)
     graph = model.spec.graph
     require(graph.has_experts, f"{model.spec.name} has no experts, so none can be cached.")
     check_int("max_tokens", max_tokens, 1)
