@@ -28,6 +28,8 @@ assert not [page for page in pages if 'class="cf-error"' in page]
 def run_with_solutions(path, folder, first=""):
     """Returns all that the notebook printed."""
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.source = re.sub(r'(cflow_lab\.guess\(".+?", )\.\.\.', r'\1"no idea"', cell.source)
     solved = []
     for cell, following in pairwise(notebook.cells):
         if cell.cell_type == "code" and "cflow_lab.check(" in cell.source:
@@ -37,6 +39,9 @@ def run_with_solutions(path, folder, first=""):
     notebook.cells = [new_code_cell(first), *notebook.cells, *solved, new_code_cell(NO_VIEW_FAILED)]
     NotebookClient(notebook, timeout=600, store_widget_state=False).execute(cwd=folder)
     assert all(cell.outputs[-1].text.endswith("Right.\n") for cell in solved)
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and "cflow_lab.explain(" in cell.source:
+            assert any("text/markdown" in output.get("data", ()) for output in cell.outputs)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     return "".join(output.get("text", "") for output in outputs)
 

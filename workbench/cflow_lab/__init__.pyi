@@ -4,4 +4,6 @@ from .alone import view as view
 from .course.class_chart import class_chart as class_chart
 from .course.exercises import check as check
 from .course.marking import Exercise as Exercise
+from .course.predictions import explain as explain
+from .course.predictions import guess as guess
 from .workbench import Workbench as Workbench
