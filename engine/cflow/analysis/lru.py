@@ -62,7 +62,7 @@ def move_to_front(tags: Longs, first: int, ways: int, line: int) -> bool:
     """Make `line` the most recent of the set that starts at `first`, and say whether it was there.
     The others move back, and if it is new, the least recently used falls out."""
     carried = line
-    for way in range(first, first + ways):
+    for way in range(np.uint64(first), np.uint64(first + ways)):  # unsigned indices are faster
         tags[way], carried = carried, tags[way]
         if carried == line:
             return True

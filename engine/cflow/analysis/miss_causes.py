@@ -70,14 +70,15 @@ class AddressSpace:
 @jitted
 def _translate(accesses: Longs, regions: Longs, translated: Longs, counts: Longs) -> bool:
     for i in range(len(accesses)):
-        address, is_write, r = accesses[i] >> 1, accesses[i] & 1, 0
-        while r < len(regions) and not regions[r, 0] <= address < regions[r, 1]:
-            r += 1
-        if r == len(regions):
+        address, is_write = accesses[i] >> 1, accesses[i] & 1
+        for r in range(len(regions)):
+            if regions[r, 0] <= address < regions[r, 1]:
+                simulated, array = address - regions[r, 0] + regions[r, 2], regions[r, 3]
+                translated[i] = simulated << ADDRESS_SHIFT | array << 1 | is_write
+                counts[np.uint64(array), is_write] += 1
+                break
+        else:
             return False
-        simulated = address - regions[r, 0] + regions[r, 2]
-        translated[i] = simulated << ADDRESS_SHIFT | regions[r, 3] << 1 | is_write
-        counts[regions[r, 3], is_write] += 1
     return True
 
 
@@ -89,19 +90,19 @@ class ShadowedCache:
         self._tags = np.zeros(cache.sets * cache.ways, np.int64)
         # The shadow is a list of lines, from the latest to the least recently used, linked both
         # ways through a row for each line of memory. Row 0 joins its two ends.
-        self._shadow = np.zeros((1, 3), np.int32)
+        self._shadow = np.zeros((1, 3), np.uint32)
         self._free_lines = np.array([len(self._tags)])
-        self.reads = np.zeros((MAX_ARRAYS, len(OUTCOMES)), np.int64)  # [array, outcome]
+        self.misses = np.zeros((MAX_ARRAYS, len(OUTCOMES)), np.int64)  # of reads: [array, cause]
 
     def outcomes(self, accesses: Longs, memory_bytes: int) -> NDArray[np.uint8]:
         """Simulate the next accesses. A write fills a line as a read does, but is not counted."""
         if (missing := memory_bytes // self.line_bytes - len(self._shadow)) > 0:
-            new = np.full((max(missing, len(self._shadow)), 3), COMPULSORY, np.int32)
+            new = np.full((max(missing, len(self._shadow)), 3), COMPULSORY, np.uint32)
             self._shadow = np.vstack([self._shadow, new])
         found = np.empty(len(accesses), np.uint8)
         shift = ADDRESS_SHIFT + self.line_bytes.bit_length() - 1
         state = self._tags, self._ways, self._shadow, self._free_lines
-        _simulate(accesses, shift, *state, found, self.reads)
+        _simulate(accesses, shift, *state, found, self.misses)
         return found
 
 
@@ -111,31 +112,35 @@ def _simulate(
     shift: int,
     tags: Longs,
     ways: int,
-    shadow: NDArray[np.int32],
+    shadow: NDArray[np.uint32],
     free_lines: Longs,
     found: NDArray[np.uint8],
-    reads: Longs,
+    misses: Longs,
 ) -> None:
     """shadow[line, _MISS] is the cause that a miss of that line would have now."""
-    sets = len(tags) // ways
+    sets, none = len(tags) // ways, np.uint32(0)  # an unsigned index needs no test of its sign
     for i in range(len(accesses)):
-        line = accesses[i] >> shift
+        access = accesses[i]
+        line = access >> shift
         first = (line % sets if sets & (sets - 1) else line & (sets - 1)) * ways
-        cause = shadow[line, _MISS]
-        found[i] = outcome = HIT if move_to_front(tags, first, ways, line) else cause
-        reads[accesses[i] >> 1 & MAX_ARRAYS - 1, outcome] += 1 - (accesses[i] & 1)
+        row = np.uint32(line)
+        cause = shadow[row, _MISS]
+        is_hit = tags[np.uint64(first)] == line or move_to_front(tags, first, ways, line)
+        found[i] = HIT if is_hit else cause
+        if not (is_hit or access & 1):
+            misses[access >> 1 & MAX_ARRAYS - 1, cause] += 1
 
-        leaving = line  # the shadow's list loses this line, and then gains `line` at its front
+        leaving = row  # the shadow's list loses this row, and then gains `row` at its front
         if cause != CONFLICT:
-            leaving = 0 if free_lines[0] else shadow[0, _NEWER]
-            free_lines[0] -= leaving == 0
+            leaving = none if free_lines[0] else shadow[none, _NEWER]
+            free_lines[0] -= leaving == none
         if leaving:
             older, newer = shadow[leaving, _OLDER], shadow[leaving, _NEWER]
             shadow[older, _NEWER], shadow[newer, _OLDER] = newer, older
             shadow[leaving, _MISS] = CAPACITY
-        latest = shadow[0, _OLDER]
-        shadow[line, _OLDER], shadow[line, _NEWER], shadow[line, _MISS] = latest, 0, CONFLICT
-        shadow[latest, _NEWER] = shadow[0, _OLDER] = line
+        latest = shadow[none, _OLDER]
+        shadow[row, _OLDER], shadow[row, _NEWER], shadow[row, _MISS] = latest, none, CONFLICT
+        shadow[latest, _NEWER] = shadow[none, _OLDER] = row
 
 
 class MissCounter:

@@ -165,7 +165,7 @@ def _summary(
     import pandas as pd
 
     names = pd.Index(counter.space.names, name="array")
-    misses = {f"l{n}": cache.reads[: len(names), 1:] for n, cache in enumerate(counter.caches, 1)}
+    misses = {f"l{n}": cache.misses[: len(names), 1:] for n, cache in enumerate(counter.caches, 1)}
     by_array = pd.DataFrame(counter.counts[: len(names)], names, ["reads", "writes"])
     by_array = by_array.assign(**{level: counts.sum(axis=1) for level, counts in misses.items()})
     by_cause = pd.DataFrame(
