@@ -40,8 +40,7 @@ def prepare(shape: Any, tile: Any, streams: int, activations: str) -> Callable[[
     return lambda: [engine.executor.decode(token, POSITION) for token in range(REPEATS)]
 
 
-def under_cachegrind() -> None:
-    works = [prepare(*case) for case in CASES]
+def under_cachegrind(works: list[Callable[[], object]]) -> None:
     gc.disable()
     children = []
     for work in works:
@@ -64,8 +63,10 @@ def read_misses(path: Path) -> int:
     return int(lines["summary"].split()[lines["events"].split().index("D1mr")])
 
 
-def main() -> None:
-    child = [sys.executable, __file__, "--child"]
+def counted_misses(script: str) -> list[int]:
+    """Cachegrind's L1 read misses for each of the works that `script --child` passes to
+    `under_cachegrind`."""
+    child = [sys.executable, script, "--child"]
     environment = os.environ | AVX2 | {"OPENBLAS_NUM_THREADS": "1"}
     subprocess.run(child, env=environment, check=True, capture_output=True)  # compiles
     with tempfile.TemporaryDirectory() as folder:
@@ -84,20 +85,25 @@ def main() -> None:
             capture_output=True,
         )
         totals = [read_misses(Path(folder, str(pid))) for pid in json.loads(done.stdout)]
+    return [busy - idle for idle, busy in zip(totals[::2], totals[1::2], strict=True)]
+
+
+def main() -> None:
+    totals = counted_misses(__file__)
     columns = "{:<12}{!s:<12}{:<9}{:<7}{:>12}{:>12}{:>8}"
     print(columns.format("work", "layout", "streams", "input", "simulated", "Cachegrind", "error"))
-    for case, idle, busy in zip(CASES, totals[::2], totals[1::2], strict=True):
+    for case, total in zip(CASES, totals, strict=True):
         shape, tile, streams, activations = case
         options: dict[str, Any] = {"tile": tile, "activations": activations, "machine": XEON}
         spec = one_matrix(*shape) if shape else TOKEN
         whole = cflow.misses(spec, threads=1, read_streams=streams, position=POSITION, **options)
         simulated = whole.by_operator["head"][0] if shape else whole.l1
         # A matrix's run also embeds a token and normalises it, which is not counted.
-        counted = (busy - idle) / REPEATS - (whole.l1 - simulated)
+        counted = total / REPEATS - (whole.l1 - simulated)
         name = "×".join(map(str, shape)) if shape else "a token"
         figures = f"{simulated:,}", f"{counted:,.0f}", f"{simulated / counted - 1:.1%}"
         print(columns.format(name, *case[1:], *figures))
 
 
 if __name__ == "__main__":
-    under_cachegrind() if "--child" in sys.argv else main()
+    under_cachegrind([prepare(*case) for case in CASES]) if "--child" in sys.argv else main()

@@ -346,3 +346,11 @@ def test_wrong_arguments_are_refused(arguments, cause):
 def test_wrong_ways_and_lines_are_refused(changes, cause):
     with pytest.raises(cflow.CflowError, match=cause):
         XEON.replace(**changes)
+
+
+@pytest.mark.slow
+def test_a_function_from_numbas_own_cache(run_python, tmp_path):
+    source = "import numba\n@numba.njit(cache=True)\ndef first(x): return x[0]\n"
+    (tmp_path / "mine.py").write_text(source)
+    program = "import cflow, mine, numpy; print(cflow.profile(mine.first, numpy.ones(3)).accesses)"
+    assert [run_python(program), run_python(program)] == ["1\n"] * 2

@@ -69,3 +69,10 @@ def test_ladder_residual_is_what_a_llamas_own_blocks_give(tmp_path):
     with cflow.Engine(model) as engine:
         np.testing.assert_allclose(engine.logits(ids), expected, atol=1e-3)
     assert model.origin == "trained for another wiring"
+
+
+def test_padding_removes_the_conflict_misses_of_a_kernel_of_your_own():
+    tables = []
+    exec(recipe("A kernel of your own"), {"cflow": cflow, "print": tables.append})
+    plain, padded = (table.l1["conflict"] for table in tables)
+    assert plain > 100_000 and padded == 0

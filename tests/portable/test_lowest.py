@@ -110,3 +110,10 @@ def test_a_real_kernel_passes_on_the_updates_of_threads():
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_a_kernel_of_ones_own_is_traced():
+    from own_kernels import in_tiles, page_aligned
+
+    arrays = page_aligned((4, 512)), page_aligned(512), page_aligned(4)
+    assert cflow.profile(in_tiles, *arrays, machine="xeon-e5-2650").l1 == (5 * 512 + 16) // 16
