@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict, defaultdict
 
 import numpy as np
 import pytest
-from numba import njit, prange
+from numba import njit, objmode, prange
 from numba.extending import register_jitable
 
 import cflow
@@ -219,6 +219,19 @@ def recursive(x, n):
 
 
 @njit
+def each_of(x):
+    for j in range(len(x)):
+        yield x[j]
+
+
+@njit
+def in_python(x):
+    with objmode(first="float64"):
+        first = float(TABLE[0])
+    return first
+
+
+@njit
 def whole_sum(x):
     return x.sum()
 
@@ -237,6 +250,8 @@ def whole_sum(x):
         (lambda w, x: hidden(len(x)), "hidden, which is not an @njit function"),
         (lambda w, x: [x[0], 2.0][len(w) % 2], "a list"),
         (lambda w, x: recursive(x, 3), "recursion"),
+        (lambda w, x: next(each_of(x)), "a generator"),
+        (lambda w, x: in_python(x), "objmode"),
         (lambda w, x: 1.0 in x, "cannot be traced"),
         (lambda w, x: x.flat[0], r"\.flat"),
         (lambda w, x: w.no_such_thing, "Numba cannot compile"),
