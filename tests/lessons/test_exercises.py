@@ -74,7 +74,7 @@ ANSWERS = {
     "smallest delay": Answers((2, "2"), (2.05,), {1: "still lowers", 3: "same value"}),
     "overlap": Answers(
         (4 / 3, 1.3, 1.33, 1.333, "4/3", "1.33x"),
-        (1.34, 1.35, 1),
+        (1.34, 1.35),
         {4: "cannot be hidden", 3: "both times", 33: "percentage", 0.75: "upside down"},
     ),
     "fast enough disk": Answers(

@@ -93,6 +93,86 @@ def test_what_is_not_one_number_is_refused(answer):
     assert said(Exercise(1), answer).startswith("That is not it. Give one number, not ")
 
 
+@pytest.mark.parametrize(
+    ("right", "unit", "passing", "failing"),
+    [
+        (
+            4 / 3,
+            "times as fast",
+            (
+                "1.33 times as fast",
+                "1.33x faster",
+                "1.3-fold",
+                "by a factor of 1.33",
+                "1.3× speedup",
+            ),
+            ("1.33 times slower", "1.33 times as slow", "133%", "1.33% faster", "1.33 ms"),
+        ),
+        (
+            16,
+            "times",
+            ("16 times as many", "16 times as many bytes of experts", "16x fewer", "16 TIMES"),
+            ("16 experts", "16 times or so but not", "not 16 times"),
+        ),
+        (
+            270,
+            "MB a token",
+            (
+                *("270 megabytes", "0.27 GB", "270 million bytes", "270e6 B", "2160 Mb", "270 mb"),
+                *("270000 KB", "257 MiB", "270 MBytes/token", "270 MB of weights for each token"),
+                "270 Megabytes per Token",
+            ),
+            ("270 Mb", "270 megabits", "270 Mbit", "270 MiB", "270 GB", "270 MB/s", "270 MB less"),
+        ),
+        (
+            2.4,
+            "GB/s",
+            ("2.4 GBps", "2.4 gigabytes per second", "2400 MB/s", "2.4 MB/ms", "19.2 Gb/s"),
+            ("2.4 Gb/s", "2.4 Gbps", "2.4 gbps", "2.4 Gbit/s", "2.4 GB/ms", "2.4 GB/token"),
+        ),
+        (2.4, "Gb/s", ("2.4 Gbps", "2.4 gb/s", "0.3 GB/s"), ("2.4 GB/s", "2.4 GBps")),
+        (4.5, "bits a weight", ("4.5 bpw", "4.5 b", "0.5625 bytes"), ("4.5 B", "4.5 bytes")),
+        (80, "tokens a second", ("80 tps", "4800 tokens a minute", "80 tok/secs"), ("80 s",)),
+        (90, "ns", ("0.09 µs", "90 nanoseconds", "90 NS"), ("90 ms", "90 nats", "90 nan")),
+        (5, "mW", ("0.005 W",), ("5 MW",)),
+        (20, "degC", ("20 degC",), ("20 kelvin",)),
+        (135, "million weights", ("135 million weights", "135 million"), ("135 weights",)),
+        (
+            2,
+            "layers",
+            ("δd = 2", "δd=2", "dense_delay: 2", "The smallest delay is 2 layers.", "it's 2"),
+            ("δd != 2", "δd > 2", "δd >= 2", "it is not 2", "δd = 1 or δd = 2", "δd = -2"),
+        ),
+    ],
+)
+def test_an_answer_is_marked_by_what_it_means(right, unit, passing, failing):
+    exercise = Exercise(right, unit=unit)
+    assert [a for a in (*passing, *failing) if said(exercise, a) == "Right."] == list(passing)
+
+
+def test_a_rule_and_a_slip_hold_in_another_unit():
+    disk = Exercise(2.4, unit="GB/s", rule="exact", slips={1.2: "Two experts."})
+    assert said(disk, "1200 MB/s") == "That is not it. Two experts."
+    assert said(disk, "2.4 Gb/s").endswith("and you wrote 'Gb/s'. Yours is 0.3 GB/s.")
+    whole = Exercise(1713.4, unit="MB", rule="floor")
+    assert [said(whole, a) == "Right." for a in ("1.713 GB", "1 GB")] == [True, False]
+
+
+@pytest.mark.parametrize(("right", "given"), [(4 / 3, 1), (1.15, 1), (14, 10), (1.55, 2)])
+def test_a_plainly_wrong_digit_gets_the_hint_and_no_advice_on_rounding(right, given):
+    assert said(Exercise(right, "General."), given) == "That is not it. General."
+
+
+def test_a_word_may_stand_in_a_sentence():
+    word = Exercise("inconclusive", "General.", slips={"holds": "Its own."})
+    for answer in ("is inconclusive", "The result is inconclusive.", "Verdict: 'inconclusive'"):
+        assert said(word, answer) == "Right."
+    for answer in ("is not inconclusive", "nothing is inconclusive", "it holds or is inconclusive"):
+        assert said(word, answer) == "That is not it. General."
+    assert said(word, "my answer: holds") == "That is not it. Its own."
+    assert said(Exercise("the cache is full"), "the disk is full") != "Right."
+
+
 def test_each_kind_of_wrong_answer_gets_its_own_words():
     share = Exercise(0.254, "General.", slips={0.746: "The others."})
     assert {a: said(share, a) for a in (0.26, 0.3, 0.75, 25.4, 3.9, -0.25, 254, 0.6)} == {

@@ -149,7 +149,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
         128 / 8,
         "Only the chosen experts are read. Compare their number with that of all.",
         rule="exact",
-        unit="times",
+        unit="times as many",
         slips={128 - 8: "That is a difference. A factor is a ratio."},
     ),
     "more experts": _more_experts,
@@ -180,7 +180,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
         (30 + 10) / 30,
         "If both run at once, only the longer of the two times is left.",
         rule="at most",
-        unit="times",
+        unit="times as fast",
         slips={
             (30 + 10) / 10: "The computing cannot be hidden, since it is the longer of the two.",
             30 / 10: "Without a delay a token takes both times, and with one the longer of them.",
@@ -270,7 +270,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
         40e9 / (200 * 76e6),
         "How many GB/s does the engine use now? Compare that with the roof.",
         rule="at most",
-        unit="times",
+        unit="times as fast",
         slips={
             40e9 / 76e6: "Those are the rival's tokens a second. How many times 200 is that?",
             200 * 76e6 / 1e9: "Those are the GB/s that it uses now. Compare them with the roof.",
@@ -353,4 +353,4 @@ def check(exercise: str, answer: Any) -> None:
     """Check the answer to a lesson's exercise. A wrong one raises, with a hint."""
     check_choice("The exercise", exercise, EXERCISES)
     found = EXERCISES[exercise]
-    (found if isinstance(found, Exercise) else found()).check(answer)
+    (found if isinstance(found, Exercise) else found()).named(exercise).check(answer)

@@ -1,5 +1,6 @@
 """`Exercise`: a right answer, the rule by which others are held against it, and the hints."""
 
+import copy
 import difflib
 import math
 from collections.abc import Callable, Mapping
@@ -9,12 +10,23 @@ from typing import Any, NamedTuple
 
 from cflow import CflowError
 from cflow.errors import brief, check_choice, require
-from cflow_lab.course.answers import CLOSE, WRONG, NotRightError, plain_words, read_number
+from cflow_lab.course import records
+from cflow_lab.course.answers import (
+    CLOSE,
+    WRONG,
+    NotRightError,
+    other_unit,
+    plain_words,
+    read_number,
+    without_lead_in,
+)
 
 _LEAST_DIGITS, _MOST_DIGITS = 2, 3  # the significant digits of a rounded answer that count
 _CLOSE_SHARE = 0.05
+_ONE_DIGIT_SHARE = 0.2  # an answer of one digit that is further off is a guess, not a rounding
 _FLOAT_NOISE = 1e-12
 _UNIT_FACTORS = (*(10**power for power in range(1, 13)), 2**10, 2**20, 2**30)
+_NOT_ANSWERED = "Not answered yet. Put your answer in place of the three dots."
 
 
 class Exercise:
@@ -27,8 +39,11 @@ class Exercise:
     returns True if that is right, and otherwise False or a hint.
 
     `hint` is for a wrong answer of which nothing better can be said. `slips` gives likely wrong
-    answers hints of their own. `unit` is what a student may write after a number, and "%" makes it
-    a percentage. `rule` says which numbers pass:
+    answers hints of their own. With a `name`, the exercise gets a column in the `gradebook`.
+
+    `unit` is the unit of the answer. A student may leave it out, or use another for the same thing,
+    such as GB for MB. "%" makes the answer a percentage, and "times as fast" a factor that "times
+    slower" does not pass for. `rule` says which numbers pass:
 
         "rounded"   the answer, rounded to the digits that the student gave, which are at least two
         "at most"   that, or the answer rounded down
@@ -42,10 +57,13 @@ class Exercise:
         answer: float | str | Callable[[Any], bool | str],
         hint: str = "",
         *,
+        name: str = "",
         rule: str = "rounded",
         unit: str = "",
         slips: Mapping[Any, str] | None = None,
     ) -> None:
+        require(isinstance(name, str), f"The name must be text, not {brief(name)}.")
+        self.name = name
         check_choice("rule", rule, _RULES)
         slips = {} if slips is None else slips
         require(isinstance(slips, Mapping), "slips must be a dict from wrong answers to hints.")
@@ -71,14 +89,25 @@ class Exercise:
         for slip in slips:
             require(self._objection(slip), f"The slip {brief(slip)} would be marked as right.")
 
+    def named(self, name: str) -> "Exercise":
+        """The same exercise under another name."""
+        renamed = copy.copy(self)
+        renamed.name = name
+        return renamed
+
     def check(self, answer: Any) -> None:
         """Print that the answer is right, or raise a CflowError with a hint."""
-        if answer is ...:
-            print("Not answered yet. Put your answer in place of the three dots.")
-        elif objection := self._objection(answer):
-            raise NotRightError(objection.strip())
-        else:
-            print("Right.")
+        result = records.WRONG  # also if a student's function fails, or has to be interrupted
+        try:
+            if answer is ...:
+                result = records.NOT_TRIED
+            elif objection := self._objection(answer):
+                raise NotRightError(objection.strip())
+            else:
+                result = records.RIGHT
+        finally:
+            records.leave_record(self.name, result)
+        print("Right." if result == records.RIGHT else _NOT_ANSWERED)
 
 
 # The rules. Each is given the student's number and then the right one.
@@ -153,18 +182,40 @@ class _NumberKey(NamedTuple):
 
 
 def _against_number(key: _NumberKey, answer: Any) -> str | None:
-    given, right = read_number(answer, key.unit), key.right
+    given, unit, factor = read_number(answer, key.unit)
+    if factor == 1:
+        return _against_value(key, given)
+    if key.rule.passes is _is_floor:  # which counts whole units of the question's
+        objection = _against_value(key, float(f"{given * factor:.12g}"))
+    else:  # the student has rounded in their own unit
+        slips = {slip / factor: hint for slip, hint in key.slips.items()}
+        objection = _against_value(key._replace(right=key.right / factor, slips=slips), given)
+    if objection and key.rule.passes(given, key.right):
+        converted = f"Yours is {given * factor:.4g} {key.unit}".strip()
+        return f"{WRONG} {other_unit(unit, key.unit)} {converted}."
+    return objection
+
+
+def _against_value(key: _NumberKey, given: float) -> str | None:
+    right = key.right
     if key.rule.passes(given, right):
         return None
     is_close = abs(given - right) <= _CLOSE_SHARE * abs(right)
     for slip in sorted(key.slips, key=lambda slip: abs(slip - given)):
         if _is_rounded(given, slip):
             return f"{CLOSE if is_close else WRONG} {key.slips[slip]}"
-    if key.rule.if_close == _ROUND_LAST and given == float(f"{right:.1g}"):
+    if key.rule.if_close == _ROUND_LAST and _is_rounded_too_far(given, right):
         return f"{CLOSE} Give at least two significant digits."
     if is_close:
         return f"{CLOSE} {key.rule.if_close}"
     return f"{WRONG} {_common_slip(given, right, key.unit) or key.hint}"
+
+
+def _is_rounded_too_far(given: float, right: float) -> bool:
+    """Whether an answer looks like the right one, rounded to one digit. A 1 is more often the claim
+    that nothing changes, so it must be closer."""
+    share = _CLOSE_SHARE if given == 1 else _ONE_DIGIT_SHARE
+    return given == float(f"{right:.1g}") and abs(given - right) <= share * abs(right)
 
 
 def _common_slip(given: float, right: float, unit: str) -> str | None:
@@ -190,6 +241,8 @@ def _against_word(right: str, hint: str, slips: Mapping[str, str], answer: Any) 
     if not isinstance(answer, str):
         return f"{WRONG} Give words in quotes, not {brief(answer)}."
     given = plain_words(answer)
+    if given != right and given not in slips:
+        given = without_lead_in(given)
     if given == right:
         return None
     if given in slips:
@@ -210,7 +263,7 @@ def _by_function(mark: Callable[[Any], bool | str], hint: str, answer: Any) -> s
 
 def _lecturers_number(value: Any) -> float:
     try:
-        return read_number(value, "")
+        return read_number(value, "").number
     except NotRightError:
         raise CflowError(
             f"An exercise's answer and its slips must be finite numbers, not {brief(value)}. The "
