@@ -1,1 +1,1 @@
-"""The course: its exercises, the user's own copy of its notebooks, and the chart of a class."""
+"""The course: its exercises, the user's own copy of its notebooks, and what a class hands in."""

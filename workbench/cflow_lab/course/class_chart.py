@@ -9,7 +9,8 @@ from typing import Any
 from cflow.errors import require
 from cflow.host.files import PathLike, as_path
 from cflow.host.units import size_text
-from cflow_lab.course.class_files import Computer, printable, read_class
+from cflow_lab.course.class_files import Computer, read_class
+from cflow_lab.course.handed_in import printable
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Chart, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
