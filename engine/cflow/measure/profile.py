@@ -17,10 +17,11 @@ from numba.extending import is_jitted
 from numpy.lib.array_utils import byte_bounds
 
 from cflow.analysis.miss_causes import ADDRESS_SHIFT, MAX_ARRAYS, OUTCOMES, MissCounter
-from cflow.errors import CflowError, brief, require
+from cflow.errors import CflowError, brief, check_callback, require
 from cflow.host.limits import require_memory
 from cflow.host.machine import Machine, check_machine
 from cflow.simd.tracing import run_traced
+from cflow.weights.sources import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,14 +58,21 @@ class Profile:
         )
 
 
-def profile(function: Any, /, *arguments: Any, machine: Machine | str | None = None) -> Profile:
+def profile(
+    function: Any,
+    /,
+    *arguments: Any,
+    machine: Machine | str | None = None,
+    progress: Progress | None = None,
+) -> Profile:
     """Time `function(*arguments)`, and simulate its cache misses from empty caches on one core.
 
     `function` is an ordinary @numba.njit function, and its arguments are NumPy arrays and numbers.
     Every element that its source reads or writes counts as one access. Each array is taken to start
     on a new page, so the counts are the same on every run. The arrays end up as after one call, or
-    unchanged if it fails.
+    unchanged if it fails. `progress` is called during a long trace, and may raise to cancel it.
     """
+    check_callback("progress", progress)
     computer = check_machine(machine)
     named = _named_arguments(function, arguments)
     arrays = {name: array for key, value in named.items() for name, array in _arrays(key, value)}
@@ -81,7 +89,8 @@ def profile(function: Any, /, *arguments: Any, machine: Machine | str | None = N
     for name, start, end in _regions(arrays):
         counter.allocated(name, start, end - start)
     try:
-        run_traced(function, list(named.values()), counter)  # first, since it checks every index
+        # The trace comes first, since it checks every index.
+        run_traced(function, list(named.values()), counter, progress)
         written = {
             name for name, (_, n) in zip(counter.space.names, counter.counts, strict=False) if n
         }

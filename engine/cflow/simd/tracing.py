@@ -11,7 +11,7 @@ A statement that touches memory in any other way is refused, so a trace never la
 import ctypes
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import FunctionType
 from typing import Any, Protocol
@@ -88,10 +88,16 @@ _python = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(
 )
 
 
-def run_traced(function: Any, arguments: Sequence[Any], listener: Listener) -> None:
+def run_traced(
+    function: Any,
+    arguments: Sequence[Any],
+    listener: Listener,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
     """Call a traced copy of a Numba function once.
 
     Compiled code cannot see Ctrl-C. So it runs in another thread, and checks a flag in every loop.
+    Meanwhile `progress(0, 1)` is called now and then, and may raise to end the call.
     """
     given = tuple(map(numba.typeof, arguments))
     signature = cpu_target.typing_context.resolve_function_type(
@@ -106,7 +112,8 @@ def run_traced(function: Any, arguments: Sequence[Any], listener: Listener) -> N
         try:
             call = thread.submit(traced, *arguments)
             while not wait([call], timeout=0.1).done:  # on Windows, only a timed wait sees Ctrl-C
-                pass
+                if progress:
+                    progress(0, 1)
         finally:
             _must_stop[0] = 1
         run.handle(_FULL)
