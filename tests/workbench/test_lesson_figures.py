@@ -45,7 +45,7 @@ def test_the_sketch_has_only_the_blocks_of_its_model(preset, blocks, tmp_path):
 def test_each_change_of_layout_is_credited_with_its_own_gain(gain, words):
     gains = None, Ratio(2, 1.9, 2.1), gain
     results = list(map(study.LayoutResult, study.LAYOUTS, (900, 200, 100), gains))
-    answer = panels_and_tiles_answer(results, "q4_0", "f32")
+    answer = panels_and_tiles_answer(results, "q4_0", "f32", cflow.machine())
     assert answer.title.startswith("Interleaving the rows makes it 2.00× as fast")
     assert answer.title.endswith(words)
     assert [row["relative_speed"] for row in answer.rows] == [1, 2, 2 * gain.value]

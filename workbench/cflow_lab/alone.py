@@ -5,9 +5,12 @@ from typing import Any
 
 from cflow import CflowError
 from cflow.errors import check_choice, check_int, require
+from cflow.host.machine import check_machine
 from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
+from cflow_lab.views.caches.cache_view import CacheView
+from cflow_lab.views.caches.kernels import KernelsView
 from cflow_lab.views.claims.scorecard import ScorecardView
 from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
@@ -25,6 +28,7 @@ ALONE: dict[str, type[View]] = {
     ).items()
     if name not in _NEED_A_WORKBENCH
 } | RECORDED_VIEWS
+_TAKE_A_MACHINE = [name for name, kind in ALONE.items() if issubclass(kind, CacheView | FitView)]
 
 
 def view(
@@ -36,6 +40,8 @@ def view(
     machine: Any = None,
     text: Any = None,
     layers: int | None = None,
+    kernels: Any = None,
+    shape: tuple[int, int] | None = None,
     **settings: Any,
 ) -> View:
     """One view alone. `model` and the settings are those that `Workbench` takes.
@@ -44,13 +50,27 @@ def view(
     view "fit", and are those of `cflow.fit`. That view downloads no weights. `text` is a corpus,
     as for `cflow.perplexity`, for the views that measure on one. With `layers`, the view "retrofit"
     picks that many layers itself.
+
+    A view of misses simulates the caches of `machine`. The view "kernels" compares `kernels`, a
+    list or a dict of Numba functions f(w, x, y), on a float32 matrix of that `shape`.
     """
     check_choice("The view", name, ALONE)
     require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
+    require(context is None or name == "fit", 'context applies only to the "fit" view.')
     require(
-        (context is None and machine is None) or name == "fit",
-        'context and machine apply only to the "fit" view.',
+        machine is None or name in _TAKE_A_MACHINE,
+        f"machine applies only to the views {', '.join(_TAKE_A_MACHINE)}.",
     )
+    if name == "kernels":
+        require(
+            model is None and not settings,
+            'The "kernels" view takes no model and no settings. Give it kernels=[...], and '
+            "perhaps shape and machine.",
+        )
+    else:
+        require(
+            kernels is None and shape is None, 'kernels and shape apply only to the "kernels" view.'
+        )
     require(
         text is None or name in _READ_A_TEXT,
         f"text applies only to the views {', '.join(_READ_A_TEXT)}.",
@@ -79,6 +99,11 @@ def view(
         made.narrow_to(claim)
     if isinstance(made, FitView):
         made.ask_about(source, quant, context, machine)
+    if isinstance(made, CacheView) and machine is not None:
+        machine = getattr(machine, "machine", machine)  # a report of cflow.measure_machine
+        made.simulate(check_machine(machine))
+    if isinstance(made, KernelsView):
+        made.compare(kernels, (1024, 8192) if shape is None else shape)
     made.stand_alone()
     with session.lock:
         session.listeners.append(made.redraw)

@@ -94,6 +94,9 @@ class ShadowedCache:
         self._free_lines = np.array([len(self._tags)])
         self.misses = np.zeros((MAX_ARRAYS, len(OUTCOMES)), np.int64)  # of reads: [array, cause]
 
+    def holds(self, addresses: Longs) -> NDArray[np.bool_]:
+        return np.isin(addresses // self.line_bytes, self._tags)
+
     def outcomes(self, accesses: Longs, memory_bytes: int) -> NDArray[np.uint8]:
         """Simulate the next accesses. A write fills a line as a read does, but is not counted."""
         if (missing := memory_bytes // self.line_bytes - len(self._shadow)) > 0:

@@ -1,6 +1,6 @@
 """How fast a computer is, in the terms that the cost model uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cflow.errors import check_number
 from cflow.fields import PositiveFloat, check_fields
@@ -15,7 +15,8 @@ class Speeds:
     cache_gb_per_second: tuple[PositiveFloat, ...]  # from each level
     usable_cache_share: PositiveFloat  # of a shared cache; neighbours on a server take the rest
     crowded_core_share: PositiveFloat  # of its speed that a core keeps while the others work too
-    kernel_gb_per_second: dict[str, PositiveFloat]  # weights that a kernel can digest, by its name
+    # Weights that a kernel can digest, by its name. A dict has no hash, and a machine needs one.
+    kernel_gb_per_second: dict[str, PositiveFloat] = field(hash=False)
     wait_seconds: PositiveFloat  # from one worker's signal until another starts
     small_task_seconds: PositiveFloat  # a norm, a RoPE or a route
     step_seconds: PositiveFloat  # Python's part in each token

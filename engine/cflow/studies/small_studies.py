@@ -113,7 +113,11 @@ class LayoutResult:
 
 
 def panels_and_tiles(
-    *, quant: str, activations: str, progress: Progress | None = None
+    *,
+    quant: str,
+    activations: str,
+    machine: Machine | None = None,
+    progress: Progress | None = None,
 ) -> list[LayoutResult]:
     """Make the two changes of tiling one at a time, and measure each against the layout before."""
     options = _options_for_one_matrix((ROWS, COLUMNS), quant, activations)
@@ -123,7 +127,9 @@ def panels_and_tiles(
         if results:
             before = options | {"tile": LAYOUTS[results[-1].name]}
             gain = compare(before, options | {"tile": tile}, seconds=1).ratio
-        misses = matvec_misses(ROWS, COLUMNS, tile=tile, quant=quant, activations=activations)
+        misses = matvec_misses(
+            ROWS, COLUMNS, tile=tile, quant=quant, activations=activations, machine=machine
+        )
         results.append(LayoutResult(name, misses.l1, gain))
     return results
 
@@ -141,7 +147,13 @@ class TilePoint:
     gb_per_second: float  # measured
 
 
-def tile_grid(*, quant: str, activations: str, progress: Progress | None = None) -> list[TilePoint]:
+def tile_grid(
+    *,
+    quant: str,
+    activations: str,
+    machine: Machine | None = None,
+    progress: Progress | None = None,
+) -> list[TilePoint]:
     """Simulate and time one matrix in each shape of tile.
 
     Each shape takes turns with the default one, so that a slow spell of the machine does not show
@@ -157,7 +169,9 @@ def tile_grid(*, quant: str, activations: str, progress: Progress | None = None)
     return [
         TilePoint(
             tile,
-            matvec_misses(*_MATRIX, tile=tile, quant=quant, activations=activations).l1,
+            matvec_misses(
+                *_MATRIX, tile=tile, quant=quant, activations=activations, machine=machine
+            ).l1,
             usual * result.ratio.value,
         )
         for tile, result in zip(_GRID, results, strict=True)

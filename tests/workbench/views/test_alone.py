@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import ipywidgets
+import numba
 import pandas
 import pytest
 
@@ -37,10 +38,18 @@ def no_browser(monkeypatch):
     monkeypatch.setattr("choreographer.browsers.Chromium.find_browser", lambda **_: None)
 
 
+@numba.njit
+def by_rows(w, x, y):
+    for i in range(len(y)):
+        for j in range(len(x)):
+            y[i] += w[i, j] * x[j]
+
+
 @pytest.mark.parametrize("name", ALONE)
 def test_each_view_works_alone_and_its_charts_can_be_explored(name, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a retrofit writes a file, and needs a new delay
-    view = cflow_lab.view(name, "standard" if name == "retrofit" else None, dense_delay=1)
+    options = {"kernels": [by_rows], "shape": (8, 64)} if name == "kernels" else {"dense_delay": 1}
+    view = cflow_lab.view(name, "standard" if name == "retrofit" else None, **options)
     title = words(re.search("<h4>.*?</h4>", markup(view))[0])
     assert "cf-error" not in markup(view)
     dropdowns = [w for w in descendants(view) if isinstance(w, ipywidgets.Dropdown)]

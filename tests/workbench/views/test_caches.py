@@ -6,6 +6,7 @@ import pytest
 
 import cflow
 import cflow_lab
+from cflow.studies import small_studies
 from cflow_lab.drawing.colours import colour
 from cflow_lab.views.caches import l1_walk, misses
 from cflow_lab.views.caches.traffic import traffic_answer
@@ -32,6 +33,41 @@ def test_the_walk_follows_both_sliders():
     assert frames[-1][0].misses[1] > 10 * usual
 
 
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("misses", "l1"),
+        ("tiles_against_rows", "misses"),
+        ("l1_walk", "activation_misses"),
+        ("tile_map", "l1_misses"),
+        ("panels_and_tiles", "l1_misses"),
+    ],
+)
+def test_a_view_of_misses_simulates_the_machine_that_it_is_given(name, column, monkeypatch):
+    compare = small_studies.compare
+    monkeypatch.setattr(small_studies, "compare", lambda a, b, seconds: compare(a, b, seconds=0.01))
+    monkeypatch.setattr(small_studies, "_GRID", [(16, 64)])
+    monkeypatch.setattr(small_studies, "ROWS", 128)
+    monkeypatch.setattr(small_studies, "_MATRIX", (128, 1024))
+
+    def counted(**changes):
+        machine = cflow.machine("xeon-e5-2650").replace(name="<my> CPU", **changes)
+        view = cflow_lab.view(name, machine=machine)
+        assert "&lt;my&gt; CPU" in markup(view)
+        assert f"{machine.caches[0].ways}-way" in markup(view)
+        return view.data[column].sum()
+
+    monkeypatch.setattr(misses, "ask_papers_matrix", lambda _: "")  # it is always the paper's Xeon
+    usual = counted()
+    assert 0.4 * usual < counted(line_bytes=128) < 0.7 * usual  # a miss brings twice as many bytes
+    assert counted(l1_ways=1) != usual
+
+
+def test_a_view_without_misses_refuses_a_machine():
+    with pytest.raises(cflow.CflowError, match=r"machine applies only to .*l1_walk"):
+        cflow_lab.view("traffic", machine="xeon-e5-2650")
+
+
 def test_traffic_counts_the_kv_cache_beside_the_weights():
     traffic = cflow.traffic(SPEC)
     plain = cflow.traffic(SPEC.replace(dense_delay=0, expert_delay=0))
@@ -56,7 +92,7 @@ def test_traffic_counts_the_kv_cache_beside_the_weights():
 
 
 def test_the_breakdown_has_a_row_for_each_operator():
-    assert misses.breakdown_answer(MISSES).rows == [
+    assert misses.breakdown_answer(MISSES, cflow.machine()).rows == [
         {"operator": "up", "l1": 700, "l2": 200, "l3": None},
         {"operator": "down", "l1": 200, "l2": 100, "l3": None},
     ]

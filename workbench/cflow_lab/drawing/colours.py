@@ -31,6 +31,10 @@ _COLOURS = {
     "expert cache": GREEN,
     "the program": PLUM,
     "the paper's formula": PLUM,
+    "compulsory": GREY,
+    "capacity": RED,
+    "conflict": PLUM,
+    "any cause": SKY,
     "measured": BLUE,
     "roof": RED,
 }

@@ -1,5 +1,6 @@
 """The workbench's tabs, from left to right, and the views in each."""
 
+from cflow_lab.views.caches.kernels import KernelsView
 from cflow_lab.views.caches.l1_walk import WalkView
 from cflow_lab.views.caches.layout import LayoutView
 from cflow_lab.views.caches.misses import MissesView
@@ -51,7 +52,7 @@ TABS = (
             "tile_map": ("Best tile", TileMapView),
             "layout": ("File layout", LayoutView),
         },
-        only_alone={"panels_and_tiles": PanelsAndTilesView},
+        only_alone={"panels_and_tiles": PanelsAndTilesView, "kernels": KernelsView},
     ),
     Tab(
         "Inside a token",

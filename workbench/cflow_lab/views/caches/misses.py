@@ -18,12 +18,13 @@ from cflow_lab.session.questions import misses
 from cflow_lab.session.results import question
 from cflow_lab.session.session import Session
 from cflow_lab.session.subject import Subject
+from cflow_lab.views.caches.cache_view import CacheView, machine_text
 from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
-from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
     from cflow.analysis.misses import Misses
+    from cflow.host.machine import Machine
     from cflow.measure.counters import Counters
 
 
@@ -31,8 +32,9 @@ _MOST_OPERATORS = 8
 _PAPER_MISSES = {"row-major": 19.3e6, "tiled": 2.64e6}
 _SIMULATOR = (
     "The simulator replays the addresses that the kernels read, through caches that evict the "
-    "least recently used line (LRU). A miss is a read of a 64-byte line that is not in the cache."
+    "least recently used line (LRU). A miss is a read of a line that is not in the cache."
 )
+_GIVEN = "given"
 _MACHINES = [
     ("this computer", ""),
     ("the paper's Xeon E5-2650", "xeon-e5-2650"),
@@ -62,13 +64,13 @@ def ask_papers_matrix(session: Session) -> Answer:
     return papers_matrix_answer(row_major, tiled, tile_name(tile))
 
 
-class MissesView(View):
+class MissesView(CacheView):
     def _build(self) -> list[Any]:
-        self._machine = widgets.Dropdown(options=_MACHINES, description="caches of")
+        self._choice = widgets.Dropdown(options=_MACHINES, description="caches of")
         self._cold = widgets.Checkbox(description="start from empty caches", indent=False)
-        self._redraw_on_change(self._machine, self._cold)
+        self._redraw_on_change(self._choice, self._cold)
         parts = [
-            widgets.HBox([self._machine, self._cold]),
+            widgets.HBox([self._choice, self._cold]),
             self._panel(self._answer),
             button("Read this CPU's own miss counters", lambda: self._session.run(_counters)),
             self._panel(self._counted, has_data=False),
@@ -77,11 +79,18 @@ class MissesView(View):
             parts.append(self._panel(lambda: ask_papers_matrix(self._session), has_data=False))
         return parts
 
+    def simulate(self, machine: Machine) -> None:
+        super().simulate(machine)
+        self._choice.options = [*_MACHINES, (machine.name, _GIVEN)]
+        self._choice.value = _GIVEN
+
     def _answer(self) -> Answer:
         changes: list[tuple[str, Any]] = [("warm", False)] if self._cold.value else []
-        if self._machine.value:
-            changes.append(("machine", self._machine.value))
-        return breakdown_answer(self._session.ask(misses, *changes))
+        chosen = self._choice.value
+        machine = self._machine if chosen == _GIVEN else cflow.machine(chosen or None)
+        if chosen:  # otherwise the first screen's result serves
+            changes.append(("machine", machine))
+        return breakdown_answer(self._session.ask(misses, *changes), machine)
 
     def _counted(self) -> Content:
         result = self._on_request(_counters)
@@ -126,7 +135,7 @@ def papers_matrix_answer(row_major: Misses, tiled: Misses, tile: str) -> Answer:
     )
 
 
-def breakdown_answer(misses: Misses) -> Answer:
+def breakdown_answer(misses: Misses, machine: Machine) -> Answer:
     cause, counts = max(misses.by_cause.items(), key=lambda item: item[1][0])
     operators = dict(sorted(misses.by_operator.items(), key=lambda item: -item[1][0]))
     threads = {f"worker {number}": levels for number, levels in enumerate(misses.by_thread)}
@@ -144,7 +153,7 @@ def breakdown_answer(misses: Misses) -> Answer:
     return Answer(
         f"{counts[0] / max(misses.l1, 1):.0%} of a token's {count_text(misses.l1)} L1 misses "
         f"come from reading the {cause}",
-        f"Simulated for the caches of {misses.machine}.",
+        f"Simulated for the caches of {machine_text(machine)}.",
         [stacked_bars(bars, Unit("L1 misses per token", count_text))],
         simulator_method(misses),
         rows,

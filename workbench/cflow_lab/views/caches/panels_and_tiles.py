@@ -16,27 +16,30 @@ from cflow_lab.drawing.colours import GREY, colour
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.widgets.view import View
+from cflow_lab.views.caches.cache_view import CacheView, machine_text
 
 if TYPE_CHECKING:
+    from cflow.host.machine import Machine
     from cflow.measure.estimate import Ratio
 
 
 @question("Timing three layouts", depends_on=("activations",), timing="paused")
-def _three_layouts(subject: Subject, job: Job, quant: str) -> list[LayoutResult]:
+def _three_layouts(subject: Subject, job: Job, quant: str, machine: Machine) -> list[LayoutResult]:
     activations = subject.engine_options["activations"]
-    return panels_and_tiles(quant=quant, activations=activations, progress=job)
+    return panels_and_tiles(quant=quant, activations=activations, machine=machine, progress=job)
 
 
-class PanelsAndTilesView(View):
+class PanelsAndTilesView(CacheView):
     def _answer(self) -> Answer:
         quant, activations = self._subject.main_quant, self._subject.engine_options["activations"]
-        results = self._session.ask(_three_layouts, quant)
-        return panels_and_tiles_answer(results, quant, QUANTS[quant].activations(activations))
+        results = self._session.ask(_three_layouts, quant, self._machine)
+        return panels_and_tiles_answer(
+            results, quant, QUANTS[quant].activations(activations), self._machine
+        )
 
 
 def panels_and_tiles_answer(
-    results: Sequence[LayoutResult], quant: str, activations: str
+    results: Sequence[LayoutResult], quant: str, activations: str, machine: Machine
 ) -> Answer:
     """What panels gain, and what tiles add. `results` are those of row-major, of panels, and of
     panels in tiles."""
@@ -64,8 +67,8 @@ def panels_and_tiles_answer(
     return Answer(
         f"Interleaving the rows {_effect(panels.gain)}, and tiling the columns as well "
         f"{_effect(tiles.gain)}",
-        f"Misses are simulated and speed is measured, for {quant} weights and {activations} "
-        "activations.",
+        f"{quant} weights and {activations} activations. Misses are simulated for "
+        f"{machine_text(machine)}, and speed is measured on this computer.",
         [SideBySide(charts)],
         f"One thread multiplies a matrix of {ROWS:,}×{COLUMNS:,} by a vector. The tiles are "
         f"{tile_name(PAPER_TILE)}. Each layout takes turns with the one before it. With their 95% "

@@ -1,7 +1,9 @@
 """Tile shapes as two heat maps: simulated misses beside measured speed."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cflow.studies.small_studies import TilePoint, tile_grid
 from cflow.weights.tiles import tile_name
@@ -13,18 +15,21 @@ from cflow_lab.drawing.numbers import number_text
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
+from cflow_lab.views.caches.cache_view import CacheView, machine_text
 from cflow_lab.widgets.assembly import button
 from cflow_lab.widgets.panel import Content
-from cflow_lab.widgets.view import View
+
+if TYPE_CHECKING:
+    from cflow.host.machine import Machine
 
 
 @question("Timing tile shapes", depends_on=("activations",), timing="paused")
-def _tile_grid(subject: Subject, job: Job, quant: str) -> list[TilePoint]:
+def _tile_grid(subject: Subject, job: Job, quant: str, machine: Machine) -> list[TilePoint]:
     activations = subject.engine_options["activations"]
-    return tile_grid(quant=quant, activations=activations, progress=job)
+    return tile_grid(quant=quant, activations=activations, machine=machine, progress=job)
 
 
-class TileMapView(View):
+class TileMapView(CacheView):
     def _build(self) -> list[Any]:
         start = button("Simulate and time every tile shape", self.begin_alone)
         return [self._panel(self._answer), start]
@@ -32,11 +37,11 @@ class TileMapView(View):
     def begin_alone(self) -> None:
         with self._session.lock:
             if self._session.subject:
-                self._session.run(_tile_grid, self._subject.main_quant)
+                self._session.run(_tile_grid, self._subject.main_quant, self._machine)
 
     def _answer(self) -> Content:
-        if points := self._on_request(_tile_grid, self._subject.main_quant):
-            return tile_map_answer(points)
+        if points := self._on_request(_tile_grid, self._subject.main_quant, self._machine):
+            return tile_map_answer(points, self._machine)
         return heading(
             "Which tile shape is best on this CPU?",
             "One wide matrix is timed in 20 shapes, with the current formats of weights and "
@@ -44,7 +49,7 @@ class TileMapView(View):
         )
 
 
-def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
+def tile_map_answer(points: Sequence[TilePoint], machine: Machine) -> Answer:
     misses = {point.tile: point.l1_misses / 1e3 for point in points}
     speeds = {point.tile: point.gb_per_second for point in points}
     spreads = [max(values.values()) / min(values.values()) for values in (misses, speeds)]
@@ -63,7 +68,8 @@ def tile_map_answer(points: Sequence[TilePoint]) -> Answer:
     ]
     return Answer(
         f"Across tile shapes, L1 misses vary {spreads[0]:.2f}× and speed varies {spreads[1]:.2f}×",
-        "Misses are simulated and speed is measured. In both maps, brighter is better.",
+        f"Misses are simulated for {machine_text(machine)}, and speed is measured on this "
+        "computer. Brighter is better.",
         [SideBySide(maps)],
         "One thread multiplies a matrix of 1024×16384 by a vector. Each shape takes turns with the "
         "default one, so that a slow spell of the computer is not mistaken for a slow tile. Each "

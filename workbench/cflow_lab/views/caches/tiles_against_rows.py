@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import cflow
 from cflow.host.units import size_text
 from cflow.weights.tiles import ROW_MAJOR, tile_name
 from cflow_lab.drawing.answer import Answer
@@ -14,8 +13,8 @@ from cflow_lab.session.jobs import Job
 from cflow_lab.session.questions import misses
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
+from cflow_lab.views.caches.cache_view import CacheView, machine_text
 from cflow_lab.views.caches.misses import ask_papers_matrix, level_bar, level_row, simulator_method
-from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
     from cflow.analysis.misses import Misses
@@ -27,11 +26,11 @@ _SAME = 1.05  # a smaller ratio of misses is called no difference
 
 
 @question("Simulating row-major", depends_on={*misses.depends_on} - {"tile_rows", "tile_columns"})
-def _row_major_misses(subject: Subject, job: Job) -> Misses:
-    return misses.compute(subject, job, ("tile", ROW_MAJOR))
+def _row_major_misses(subject: Subject, job: Job, *changes: tuple[str, Any]) -> Misses:
+    return misses.compute(subject, job, ("tile", ROW_MAJOR), *changes)
 
 
-class TilesAgainstRowsView(View):
+class TilesAgainstRowsView(CacheView):
     def _build(self) -> list[Any]:
         paper = [] if self._alone else [self._panel(lambda: ask_papers_matrix(self._session))]
         return [self._panel(self._answer), *paper]
@@ -40,9 +39,11 @@ class TilesAgainstRowsView(View):
         subject = self._subject
         tile = subject.settings.tile_rows, subject.settings.tile_columns
         changes = [("tile", tile)] if subject.settings.row_major else []
-        tiled, row_major = self._session.ask(misses, *changes), self._session.ask(_row_major_misses)
+        machine = [("machine", self._given_machine)] if self._given_machine else []
+        tiled = self._session.ask(misses, *changes, *machine)
+        row_major = self._session.ask(_row_major_misses, *machine)
         size = _widest_activations_bytes(subject.graph, subject.engine_options["activations"])
-        return tiles_against_rows_answer(tiled, row_major, tile_name(tile), size, cflow.machine())
+        return tiles_against_rows_answer(tiled, row_major, tile_name(tile), size, self._machine)
 
 
 def _widest_activations_bytes(graph: Graph, activations: str) -> int:
@@ -65,7 +66,7 @@ def tiles_against_rows_answer(
     bars = [level_bar(f"L{level + 1}, {name}", misses, level) for name, misses, level in cases]
     return Answer(
         title,
-        f"Simulated, per token. {reason}",
+        f"Simulated for {machine_text(machine)}. {reason}",
         [stacked_bars(bars, Unit("cache misses per token", count_text), row_height=19)],
         f"{simulator_method(tiled)} Row-major reads the whole vector of activations again for "
         "every row. A tile needs only a slice of it, for many rows. Each weight misses once in "
