@@ -10,6 +10,7 @@ from cflow.measure.estimate import Ratio
 from cflow.model import wirings
 from cflow.studies.rules import verdict_on_ratio
 from cflow_lab.course.exercises import EXERCISES
+from lessons.test_coding_exercises import SECOND_SOLUTIONS
 
 
 class Answers(NamedTuple):
@@ -158,7 +159,7 @@ def objection(exercise, answer):
 
 
 def test_no_exercise_is_left_out():
-    assert ANSWERS.keys() == EXERCISES.keys()
+    assert ANSWERS.keys() | SECOND_SOLUTIONS.keys() == EXERCISES.keys()
     for name, answers in ANSWERS.items():
         assert len(answers.right) >= 2 and len(answers.slips) >= 2
         assert answers.close or name == "short path"

@@ -30,14 +30,19 @@ def run_with_solutions(path, folder, first=""):
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         cell.source = re.sub(r'(cflow_lab\.guess\(".+?", )\.\.\.', r'\1"no idea"', cell.source)
-    solved = []
+    solved, again, functions = [], [], []
     for cell, following in pairwise(notebook.cells):
         if cell.cell_type == "code" and "cflow_lab.check(" in cell.source:
             solution = re.search(r"```python\n(.*?)\n```", following.source, re.DOTALL)[1]
-            solved.append(new_code_cell(cell.source.replace("answer = ...", solution)))
+            solved.append(new_code_cell(f"{solution}\n{cell.source.splitlines()[-1]}"))
+            again.append(solved[-1])
+            functions += re.findall(r"^def (\w+)", cell.source, re.MULTILINE)
+        elif cell.cell_type == "code" and set(functions) & set(re.findall(r"\w+", cell.source)):
+            again.append(new_code_cell(cell.source))  # it uses the student's function
     assert solved or path.stem == "00_workbench"
-    notebook.cells = [new_code_cell(first), *notebook.cells, *solved, new_code_cell(NO_VIEW_FAILED)]
-    NotebookClient(notebook, timeout=600, store_widget_state=False).execute(cwd=folder)
+    notebook.cells = [new_code_cell(first), *notebook.cells, *again, new_code_cell(NO_VIEW_FAILED)]
+    client = NotebookClient(notebook, timeout=600, store_widget_state=False, coalesce_streams=True)
+    client.execute(cwd=folder)
     assert all(cell.outputs[-1].text.endswith("Right.\n") for cell in solved)
     for cell in notebook.cells:
         if cell.cell_type == "code" and "cflow_lab.explain(" in cell.source:

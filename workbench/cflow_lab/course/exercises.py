@@ -3,13 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cflow
 from cflow.errors import check_choice
 from cflow.host.units import GIB, MIB
 from cflow.model.hyperparameters import per_layer
+from cflow_lab.course.coding.critical_path import try_critical_path
+from cflow_lab.course.coding.forward_pass import try_forward_pass
+from cflow_lab.course.coding.lru_cache import try_lru_cache
+from cflow_lab.course.coding.products import PLAIN_TARGET, TILED_TARGET, try_product
+from cflow_lab.course.coding.quantiser import try_quantiser
+from cflow_lab.course.coding.router import try_router
+from cflow_lab.course.coding.trial import coding_exercise, is_stub
+from cflow_lab.course.coding.wiring import try_wiring
 from cflow_lab.course.marking import Exercise
 
 _LONGEST_SHORT_PATH = 0.4  # as a share of the layers' bytes
@@ -108,6 +116,7 @@ _REACHES_A_GAIN = "The interval reaches 1.20, so it does not rule out a large ga
 
 # In the order of the lessons. If an answer takes work, a function makes the exercise on demand.
 EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
+    "forward pass": coding_exercise(try_forward_pass),
     "bytes a token": Exercise(
         135 * 2,
         "Multiply the number of weights by the bytes of one.",
@@ -120,6 +129,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
             135 * 16: "Those are megabits. A byte has 8 bits.",
         },
     ),
+    "lru cache": coding_exercise(try_lru_cache),
     "speed limit": _speed_limit,
     "operations per byte": Exercise(
         2 / _Q8_BYTES,
@@ -131,6 +141,9 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
             2 * _Q8_BYTES: "There are 32 weights in 34 bytes, not 34 in 32.",
         },
     ),
+    "quantiser": coding_exercise(try_quantiser),
+    "plain product": coding_exercise(partial(try_product, target=PLAIN_TARGET)),
+    "tiled product": coding_exercise(partial(try_product, target=TILED_TARGET)),
     "bits per weight": Exercise(
         (32 * 4 + 16) / 32,
         "Add up the bits of a group, and divide by its 32 weights.",
@@ -145,6 +158,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
         },
     ),
     "tiles with int8": _tiles_with_int8,
+    "router": coding_exercise(try_router),
     "chosen experts": Exercise(
         128 / 8,
         "Only the chosen experts are read. Compare their number with that of all.",
@@ -164,6 +178,8 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
             24 * 0.9 * 0.25: "Each layer chooses 8 experts.",
         },
     ),
+    "critical path": coding_exercise(try_critical_path),
+    "wiring": coding_exercise(try_wiring),
     "the law": Exercise(
         max(1, 6 / 3, 3 / 1),
         "Divide each block's MiB by its delay plus one, and take the largest.",
@@ -353,4 +369,5 @@ def check(exercise: str, answer: Any) -> None:
     """Check the answer to a lesson's exercise. A wrong one raises, with a hint."""
     check_choice("The exercise", exercise, EXERCISES)
     found = EXERCISES[exercise]
+    answer = ... if is_stub(answer) else answer
     (found if isinstance(found, Exercise) else found()).named(exercise).check(answer)
