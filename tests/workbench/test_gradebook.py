@@ -78,7 +78,7 @@ def test_a_class_of_forty(tmp_path, ran, capsys):
         lambda data: b"",
         lambda data: b"<!DOCTYPE html><p>Right.</p>",
         lambda data: b"%PDF-1.7\n\xe2\xe3\xcf\xd3",
-        lambda data: b'{"cells": [7]}',
+        lambda data: data.replace(b'"code"', b'"cod"'),
         lambda data: data.replace(b'"result": "', b'"result": "very '),
     ]
     chance, expected, damaged = random.Random(0), {}, {}

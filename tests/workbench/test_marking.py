@@ -111,7 +111,16 @@ def test_what_is_not_one_number_is_refused(answer):
         (
             16,
             "times",
-            ("16 times as many", "16 times as many bytes of experts", "16x fewer", "16 TIMES"),
+            (
+                "×16",
+                "16 times the speed",
+                "≥ 16",
+                "bytes ratio = 16",
+                "16 times as many",
+                "16 times as many bytes of experts",
+                "16x fewer",
+                "16 TIMES",
+            ),
             ("16 experts", "16 times or so but not", "not 16 times"),
         ),
         (
@@ -133,7 +142,12 @@ def test_what_is_not_one_number_is_refused(answer):
         (2.4, "Gb/s", ("2.4 Gbps", "2.4 gb/s", "0.3 GB/s"), ("2.4 GB/s", "2.4 GBps")),
         (4.5, "bits a weight", ("4.5 bpw", "4.5 b", "0.5625 bytes"), ("4.5 B", "4.5 bytes")),
         (80, "tokens a second", ("80 tps", "4800 tokens a minute", "80 tok/secs"), ("80 s",)),
-        (90, "ns", ("0.09 µs", "90 nanoseconds", "90 NS"), ("90 ms", "90 nats", "90 nan")),
+        (
+            90,
+            "ns",
+            ("0.09 µs", "90 nanoseconds", "90 NS"),
+            ("90 ms", "90 nats", "90 nan", "90 kdegC"),
+        ),
         (5, "mW", ("0.005 W",), ("5 MW",)),
         (20, "degC", ("20 degC",), ("20 kelvin",)),
         (135, "million weights", ("135 million weights", "135 million"), ("135 weights",)),

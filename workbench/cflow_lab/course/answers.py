@@ -26,7 +26,7 @@ _HEDGE = (
     r"up to|by|a factor of|[~≈]) ?"
 )
 _QUANTITY = re.compile(
-    rf"(?:{_LEAD_IN})?(?:{_HEDGE})*"
+    rf"(?:{_LEAD_IN}|(?:[^\W\d]+ ){{2,3}}[=≈] ?|(?:[≤≥×x]|[<>]=) ?)?(?:{_HEDGE})*"
     rf"(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>{_DECIMAL}))?(?P<unit>\D*)",
     re.IGNORECASE,
 )

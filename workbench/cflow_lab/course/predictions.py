@@ -34,7 +34,7 @@ def explain(name: str, **values: Any) -> None:
     texts = explanations()
     check_choice("prediction", name, texts)
     if name not in _guesses:
-        print("The explanation waits for your guess. Run its cell above, and then this one again.")
+        print("The explanation waits for your guess. Run the guess's cell, and then this one.")
         return
     print(f"You guessed: {_guesses[name]}")
     display(Markdown(texts[name].format(**values) if values else texts[name]))

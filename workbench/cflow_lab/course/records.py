@@ -33,6 +33,7 @@ def results_in(notebook: dict[str, Any], known: Collection[str]) -> Iterator[tup
     is found only if its exercise is among the `known` ones."""
     require(isinstance(notebook["cells"], list), "Its cells are not a list.")
     for cell in notebook["cells"]:
+        check_choice("A cell's type", cell["cell_type"], ("code", "markdown", "raw"))
         if cell["cell_type"] != "code":
             continue
         source, outputs = "".join(cell["source"]), cell.get("outputs", [])

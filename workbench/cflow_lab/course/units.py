@@ -5,12 +5,13 @@ that measure something, such as "MB" or "ms". Those that count something must be
 """
 
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 _MORE = (
     r"as (?:fast|quick|many|much|large|big|high|long|often)|faster|quicker|more|larger|bigger|"
-    r"higher|greater|longer|extra|speed-?up"
+    r"higher|greater|longer|extra|speed-?up|the speed"
 )
 _LESS = r"as (?:slow|few|little|small|low)|slower|fewer|less|smaller|lower|shorter|slow-?down"
 _PER = r"/|\b(?:per|an?|(?:for |in )?(?:each|every))\b"
@@ -102,8 +103,9 @@ def _measure(word: str) -> tuple[float, Any] | None:
     registry = _registry()
     for spelling in (word, word.lower()):
         if spelling.isalpha() and registry.parse_unit_name(spelling):
-            zero, one = (registry.Quantity(n, spelling).to_root_units() for n in (0.0, 1.0))
-            return None if zero.magnitude else (one.magnitude, one.units)
+            with suppress(TypeError):  # Pint's error for a temperature with a prefix
+                zero, one = (registry.Quantity(n, spelling).to_root_units() for n in (0.0, 1.0))
+                return None if zero.magnitude else (one.magnitude, one.units)
     return None
 
 
