@@ -14,7 +14,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 from cflow import CflowError
 from cflow_lab import gradebook
 
-SET_UP = """import cflow_lab
+SET_UP = """import cflow_lab, numpy as np
 own = cflow_lab.Exercise(lambda double: double(4) == 8, name="doubling")
 """
 RESULTS = ("right", "wrong", "not tried")
@@ -23,6 +23,12 @@ ANSWERS = {  # in the order of the results
     "verdict": ('"is inconclusive"', '"holds"', "..."),
     "doubling": ("lambda x: 2 * x", "lambda x: x / 0", "..."),
 }
+ROUTERS = (  # the body of a student's function, in the same order
+    "best = np.argsort(-scores, kind='stable')[:k]; shares = np.exp(scores[best] - scores.max()); "
+    "return dict(zip(best.tolist(), shares / shares.sum()))",
+    "return scores[1000]",
+    "...",
+)
 
 
 def source(exercise, answer):
@@ -42,6 +48,9 @@ def ran():
         for exercise, answers in ANSWERS.items()
         for result, answer in zip(RESULTS, answers, strict=True)
     }
+    for result, body in zip(RESULTS, ROUTERS, strict=True):
+        code = f'def route(scores, k):\n    {body}\ncflow_lab.check("router", route)'
+        cells["router", result] = new_code_cell(code)
     notebook = new_notebook(cells=[new_code_cell(SET_UP), *cells.values()])
     NotebookClient(notebook, allow_errors=True).execute()
     return dict(zip(cells, notebook.cells[1:], strict=True))
@@ -121,6 +130,12 @@ def test_the_best_attempt_counts_in_one_notebook_or_several(tmp_path, ran):
         "student-01": {"bytes a token": "wrong", "verdict": "right"},
         "student-02": {"bytes a token": "missing", "verdict": "wrong"},
     }
+
+
+def test_a_coding_exercise_is_recorded_like_any_other(tmp_path, ran):
+    for number, result in enumerate(RESULTS):
+        hand_in(tmp_path / f"student-{number}.ipynb", ran["router", result])
+    assert tuple(gradebook(tmp_path).router) == RESULTS
 
 
 def test_only_an_edit_to_the_code_makes_a_result_stale(tmp_path, ran):
