@@ -228,7 +228,7 @@ def each_of(x):
 def in_python(x):
     with objmode(first="float64"):
         first = float(TABLE[0])
-    return first
+    return first + x[0]
 
 
 @njit

@@ -59,8 +59,6 @@ def why_not_traceable(statement: Any, type_of: TypeOf) -> str | None:
     value = getattr(statement, "value", None)
     if isinstance(value, ir.Expr) and value.op == "call":
         return _call(value, statement.target, type_of)
-    if isinstance(value, ir.Yield):
-        return "a generator"
     if not any(holds_memory(type_of(each.name)) for each in statement.list_vars()):
         return None
     if isinstance(statement, ir.SetItem | ir.StaticSetItem):
@@ -100,8 +98,8 @@ def _indexing(variable: Any, index: Any, type_of: TypeOf) -> str | None:
 
 def _call(call: Any, result: Any, type_of: TypeOf) -> str | None:
     callee = type_of(call.func.name)
-    if isinstance(callee, types.ObjModeDispatcher):
-        return "objmode"
+    if isinstance(callee, types.ObjModeDispatcher | types.ContextManager):
+        return "a with block, such as objmode,"
     # A method was judged when it was looked up, and a Numba function is when it is copied.
     if isinstance(callee, types.Dispatcher | types.BoundFunction | types.ExceptionClass):
         return None

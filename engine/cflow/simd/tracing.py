@@ -10,6 +10,7 @@ A statement that touches memory in any other way is refused, so a trace never la
 
 import ctypes
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -130,6 +131,8 @@ def _traced_copy(function: Any, signature: Any) -> Any:
     """The copy keeps the options that change a result. With parallel=True it runs on one thread."""
     if function in _being_copied:
         raise CflowError(f"{function.__name__} calls itself, and recursion cannot be traced.")
+    if inspect.isgeneratorfunction(function.py_func):
+        raise CflowError(refusal(function.__name__, "a generator"))
     options = {k: v for k, v in function.targetoptions.items() if k in ("fastmath", "error_model")}
     _being_copied.add(function)
     try:
