@@ -41,14 +41,16 @@ def run_with_solutions(path, folder, first=""):
             again.append(new_code_cell(cell.source))  # it uses the student's function
     assert solved or path.stem == "00_workbench"
     notebook.cells = [new_code_cell(first), *notebook.cells, *again, new_code_cell(NO_VIEW_FAILED)]
-    client = NotebookClient(notebook, timeout=600, store_widget_state=False, coalesce_streams=True)
-    client.execute(cwd=folder)
-    assert all(cell.outputs[-1].text.endswith("Right.\n") for cell in solved)
+    NotebookClient(notebook, timeout=600, store_widget_state=False).execute(cwd=folder)
+    assert all(printed(cell).endswith("Right.\n") for cell in solved)
     for cell in notebook.cells:
         if cell.cell_type == "code" and "cflow_lab.explain(" in cell.source:
             assert any("text/markdown" in output.get("data", ()) for output in cell.outputs)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    return "".join(output.get("text", "") for output in outputs)
+    return "".join(map(printed, notebook.cells))
+
+
+def printed(cell):
+    return "".join(output.get("text", "") for output in cell.get("outputs", ()))
 
 
 def uses_an_extra(path):
