@@ -102,9 +102,10 @@ def test_a_child_can_make_an_engine_while_another_thread_was_tiling_or_compiling
             inside.set()
             forked.wait()
 
-        def build(_):
-            inside.set()
-            time.sleep(0.3)
+        def compile_slowly():
+            with jit._compiling():
+                inside.set()
+                time.sleep(0.3)
 
         def make():
             jit.callback.cache_clear()
@@ -113,7 +114,7 @@ def test_a_child_can_make_an_engine_while_another_thread_was_tiling_or_compiling
 
         for task in (
             lambda: cflow.Engine(model, progress=stall).close(),
-            lambda: jit._compile(build, build, ()),
+            compile_slowly,
         ):
             other = threading.Thread(target=task)
             other.start()
