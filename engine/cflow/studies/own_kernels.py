@@ -22,7 +22,7 @@ from cflow.host.caches import Cache
 from cflow.host.limits import require_memory
 from cflow.host.machine import Machine
 from cflow.measure.estimate import Ratio
-from cflow.measure.machine.bandwidth import read_speed, touched_memory
+from cflow.measure.machine.bandwidth import ways_to_read
 from cflow.measure.profile import Profile, profile
 from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.steps import StepTimer
@@ -139,19 +139,20 @@ def study_kernels(
             machine=machine,
             progress=lambda *_: go_on(),
         ).levels
-        timer, memory = StepTimer(engine, 0), touched_memory(weight_bytes)
+        timer = StepTimer(engine, 0)
         calls |= {
             NUMPY: partial(_seconds_of, np.matmul, product),
             ENGINE: lambda: 1 / timer.speed(0),
         }
-        turns: list[Callable[[], float]] = [partial(_turn, call, go_on) for call in calls.values()]
-        turns.append(lambda: weight_bytes / 1e9 / read_speed(memory, 1, trials=1))
-        *rounds, roof = take_turns(turns, _ROUNDS)
-    seconds = dict(zip(calls, rounds, strict=True))
+        contenders = [*calls.values(), *ways_to_read(weight_bytes)]
+        turns = [partial(_turn, call, go_on) for call in contenders]
+        rounds = take_turns(turns, _ROUNDS)
+    seconds = dict(zip(calls, rounds[: len(calls)], strict=True))
+    roof_seconds = min(map(typical, rounds[len(calls) :]))
     for result in (result for result in results if result.name in seconds):
         result.seconds = typical(seconds[result.name])
         result.time_over_engine = paired_ratio(seconds[result.name], seconds[ENGINE])
-    return KernelStudy(results, typical(roof), small, l1)
+    return KernelStudy(results, roof_seconds, small, l1)
 
 
 def _traced(

@@ -141,6 +141,15 @@ def test_interrupting_the_cell_stops_an_endless_kernel(monkeypatch):
     assert WORKER.wait(60)
 
 
+def test_the_roof_is_the_best_way_to_read_the_matrixs_bytes(monkeypatch):
+    def ways(size_bytes):
+        return [lambda: size_bytes / 1e9, lambda: size_bytes / 4e9]
+
+    monkeypatch.setattr(own_kernels, "ways_to_read", ways)
+    data = kernels_view(plain, (8, 64)).data
+    assert list(data.share_of_roof) == pytest.approx(list(8 * 64 * 4 / data.seconds / 4e9))
+
+
 def test_numpy_is_timed_on_one_thread(monkeypatch):
     def threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}

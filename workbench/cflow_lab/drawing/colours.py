@@ -34,7 +34,7 @@ _COLOURS = {
     "compulsory": GREY,
     "capacity": RED,
     "conflict": PLUM,
-    "any cause": SKY,
+    "all causes": SKY,
     "measured": BLUE,
     "roof": RED,
 }

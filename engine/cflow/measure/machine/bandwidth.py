@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from cflow.host.limits import available_bytes, one_cpu_per_core, pinned_to, starting_threads
 from cflow.host.memory import Bytes, allocate
@@ -13,6 +14,7 @@ from cflow.simd.jit import callback
 _WAYS = [(1, 6144), (2, 0), (2, 4096), (4, 0), (4, 2048)]  # (streams a thread, prefetch bytes)
 _GRAIN_BYTES = 1024
 _TRIAL_BYTES = 100_000_000  # read by each thread in one trial, so that starting it costs little
+_PASS_BYTES = 1_000_000  # the least that is read in one timed call, so that calling costs little
 MAX_WORKING_SET_BYTES = 640_000_000  # far beyond any desktop's caches
 
 
@@ -43,6 +45,22 @@ def touched_memory(size_bytes: int, limit_bytes: int = MAX_WORKING_SET_BYTES) ->
     memory = allocate(min(size_bytes, limit_bytes, available_bytes() // 2), huge_pages=True)
     memory[:] = 1
     return memory
+
+
+def ways_to_read(size_bytes: int) -> list[Callable[[], float]]:
+    """For each way of reading, a function that gives one thread's seconds for so many bytes. Its
+    calls are as short as a kernel's over those bytes, so the two can be timed alike."""
+    kernel = callback(read_memory).ctypes
+    memory = touched_memory(max(size_bytes, _GRAIN_BYTES))
+    part = len(memory) // _GRAIN_BYTES * _GRAIN_BYTES
+    passes = -(-_PASS_BYTES // part)
+
+    def seconds(streams: int, ahead: int) -> float:
+        address, started = memory.ctypes.data, time.perf_counter()
+        kernel(address, part, streams, ahead, passes)
+        return (time.perf_counter() - started) * size_bytes / (part * passes)
+
+    return [partial(seconds, *way) for way in _WAYS]
 
 
 def read_speed(

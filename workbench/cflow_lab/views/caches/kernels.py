@@ -40,8 +40,8 @@ _METHOD = (
     "Every kernel multiplies the same random float32 matrix and vector on one thread, and is right "
     "if it agrees with a product in float64. They take turns, and a turn counts its fastest call. "
     "The roof is the speed at which one core of this computer only reads as many bytes, from "
-    "whichever cache or RAM holds them. It is measured in the same turns, so noise can put a "
-    "kernel a little above it. The engine keeps the matrix in its own tiles, and its time includes "
+    "whichever cache or RAM holds them. It is measured in the same turns, and a good kernel "
+    "can pass it. The engine keeps the matrix in its own tiles, and its time includes "
     "a few microseconds to start a step and to prepare the vector. A miss is a read of a line that "
     "is not in the cache, and the caches start empty. It is compulsory if the line was never "
     "there, a capacity miss if the cache is too small to have kept it, and a conflict miss if only "
@@ -123,7 +123,7 @@ def kernels_answer(study: KernelStudy, shape: Shape, machine: Machine) -> Answer
         if one.seconds
     ]
     misses = [
-        Bar(_label(one), one.l1_by_cause or {"any cause": one.misses[0]})
+        Bar(_label(one), one.l1_by_cause or {"all causes": one.misses[0]})
         for one in study.results
         if one.misses
     ]
@@ -223,7 +223,7 @@ def walks_answer(study: KernelStudy, step: int) -> Answer | None:
     return Answer(
         "",
         f"In slow motion: a matrix of {study.small_shape[0]}×{study.small_shape[1]:,}, with L1 "
-        f"scaled as the columns are ({cache_text(study.small_l1)}). The vector is above it.",
+        f"scaled as the columns are ({cache_text(study.small_l1)}). x is above it; y is left out.",
         [*rows, contents_key()] if rows else [],
         table_html="".join(
             notice(f"{one.name} cannot be shown on this small matrix. {one.walk}", "hint")
