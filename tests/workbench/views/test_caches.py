@@ -48,6 +48,7 @@ def test_a_view_of_misses_simulates_the_machine_that_it_is_given(name, column, m
     monkeypatch.setattr(small_studies, "compare", lambda a, b, seconds: compare(a, b, seconds=0.01))
     monkeypatch.setattr(small_studies, "_GRID", [(16, 64)])
     monkeypatch.setattr(small_studies, "ROWS", 128)
+    monkeypatch.setattr(small_studies, "COLUMNS", 4096)
     monkeypatch.setattr(small_studies, "_MATRIX", (128, 1024))
 
     def counted(**changes):
@@ -61,6 +62,18 @@ def test_a_view_of_misses_simulates_the_machine_that_it_is_given(name, column, m
     usual = counted()
     assert 0.4 * usual < counted(line_bytes=128) < 0.7 * usual  # a miss brings twice as many bytes
     assert counted(l1_ways=1) != usual
+
+
+def test_a_block_of_the_dag_has_the_misses_of_the_given_machine():
+    def details(line_bytes):
+        machine = cflow.machine("xeon-e5-2650").replace(line_bytes=line_bytes)
+        view = cflow_lab.view("dag", machine=machine)
+        view.click("node", "head")
+        view.wait()
+        assert f"8-way, {line_bytes}-byte lines" in markup(view)
+        return re.search("; ([^;]*) L1 misses", markup(view))[1]
+
+    assert details(64) != details(128)
 
 
 def test_a_view_without_misses_refuses_a_machine():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow.host.units import size_text
@@ -24,6 +24,12 @@ class CacheView(View):
     @property
     def _machine(self) -> Machine:
         return self._given_machine or cflow.machine()
+
+    @property
+    def _on_machine(self) -> list[tuple[str, Any]]:
+        """The arguments that put the question `misses` to the given machine. Without one there are
+        none, so that the first screen's result serves."""
+        return [("machine", self._given_machine)] if self._given_machine else []
 
 
 def cache_text(cache: Cache) -> str:

@@ -39,9 +39,8 @@ class TilesAgainstRowsView(CacheView):
         subject = self._subject
         tile = subject.settings.tile_rows, subject.settings.tile_columns
         changes = [("tile", tile)] if subject.settings.row_major else []
-        machine = [("machine", self._given_machine)] if self._given_machine else []
-        tiled = self._session.ask(misses, *changes, *machine)
-        row_major = self._session.ask(_row_major_misses, *machine)
+        tiled = self._session.ask(misses, *changes, *self._on_machine)
+        row_major = self._session.ask(_row_major_misses, *self._on_machine)
         size = _widest_activations_bytes(subject.graph, subject.engine_options["activations"])
         return tiles_against_rows_answer(tiled, row_major, tile_name(tile), size, self._machine)
 

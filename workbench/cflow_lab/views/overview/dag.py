@@ -10,13 +10,13 @@ import ipywidgets as widgets
 from cflow.model.hyperparameters import PerLayer, per_layer
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.dag import subject_dag
-from cflow_lab.drawing.markup import link
+from cflow_lab.drawing.markup import escape, link
 from cflow_lab.session import questions
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.subject import Subject
+from cflow_lab.views.caches.cache_view import CacheView, machine_text
 from cflow_lab.views.overview.node_details import node_details
 from cflow_lab.widgets.assembly import button
-from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
     from cflow.measure.timeline import Timeline
@@ -48,7 +48,7 @@ def toggle_for(node: Node, subject: Subject, settings: Settings) -> Toggle | Non
     return Toggle(knob, delays[0] if is_even else tuple(delays), delays[node.layer])
 
 
-class DagView(View):
+class DagView(CacheView):
     def _build(self) -> list[Any]:
         self._zoom = 1
         self._selected = ""
@@ -117,7 +117,10 @@ class DagView(View):
             again = f" Click {blocks} again to delay it." if blocks else ""
             return f"Click a block for its bytes and time.{again}"
         node, sizes = subject.graph[name], subject.sizes.by_node[name]
-        details = node_details(node, sizes, session.peek(questions.misses), self._timeline())
+        misses = session.peek(questions.misses, *self._on_machine)
+        details = node_details(node, sizes, misses, self._timeline())
+        if self._given_machine:
+            details += escape(f" Misses are those of {machine_text(self._machine)}.")
         return details + self._delay_link(name)
 
     def _timeline(self) -> Timeline | None:
