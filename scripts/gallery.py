@@ -39,6 +39,34 @@ VIEWS = {
     "claims": ("Claims", "Scorecard", "", "results,"),
     "designs": ("Claims", "SiliconLLM", "", "ternary"),
 }
+KERNELS_CELL = """import cflow_lab, numba
+
+@numba.njit
+def plain(w, x, y):
+    for i in range(w.shape[0]):
+        for j in range(w.shape[1]):
+            y[i] += w[i, j] * x[j]
+
+@numba.njit
+def tiled(w, x, y):
+    for start in range(0, w.shape[1], 512):
+        for i in range(w.shape[0]):
+            for j in range(start, min(start + 512, w.shape[1])):
+                y[i] += w[i, j] * x[j]
+
+cflow_lab.view("kernels", kernels=[plain, tiled], machine="xeon-e5-2650")"""
+
+
+def kernels(folder: Path, page: Any, address: str, out: Path) -> None:
+    browser.open_new_notebook(page, address, folder, KERNELS_CELL)
+    browser.run_workbench_cell(page)
+    page.locator(".cf .widget-slider:visible").wait_for()
+    page.locator(".cf h4:visible").first.evaluate("title => title.scrollIntoView()")
+    page.mouse.move(0, 0)
+    page.wait_for_timeout(2000)
+    page.screenshot(path=out / "kernels.png")
+    page.keyboard.press("Control+s")  # or the browser would ask before it leaves the page
+    page.wait_for_timeout(500)
 
 
 def workbench(page: Any, address: str, out: Path) -> None:
@@ -123,7 +151,8 @@ if __name__ == "__main__":
         browser.jupyter_lab(Path(home), dark=given.dark) as address,
         browser.laptop_page(*given.window) as page,
     ):
-        tours: list[Any] = [drafting] if given.drafting else [workbench, drafting]
+        own = partial(kernels, Path(home) / "notebooks")
+        tours: list[Any] = [drafting] if given.drafting else [own, workbench, drafting]
         if given.lessons is not None:
             tours = [partial(lessons, given.lessons)]
         for tour in tours:
