@@ -1,5 +1,6 @@
 """Charts are valid plotly figures of the numbers that they are given, and show text as text."""
 
+import colorsys
 import html
 from xml.etree import ElementTree
 
@@ -8,7 +9,7 @@ import pytest
 import cflow
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
-from cflow_lab.drawing.colours import GREEN, RED
+from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, RED
 from cflow_lab.drawing.dag import dag
 from cflow_lab.drawing.picture_files import figure_of, svg_file
 from lab import figures
@@ -99,3 +100,9 @@ def test_a_control_character_in_a_nodes_name_leaves_the_svg_valid():
     picture = dag(spec.graph, cflow.traffic(spec).critical_path)
     svg = ElementTree.fromstring(svg_file([Answer("A DAG", "analytic", [picture])]).encode())
     assert "a\ufffdb" in "".join(svg.itertext())
+
+
+@pytest.mark.parametrize(("tint", "degrees"), [(RED, 0), (ORANGE, 35), (GREEN, 150), (BLUE, 210)])
+def test_a_colour_has_the_hue_by_which_the_lessons_name_it(tint, degrees):
+    hue = 360 * colorsys.rgb_to_hsv(*bytes.fromhex(tint[1:]))[0]
+    assert abs((hue - degrees + 180) % 360 - 180) < 15

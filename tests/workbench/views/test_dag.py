@@ -24,7 +24,7 @@ def test_the_dag_draws_the_graphs_own_edges_and_lights_its_path():
     for spec in (cflow.preset("arch2_4_combined", layers=32), cflow.preset("standard", wiring=own)):
         svg, path = markup(cflow_lab.view("dag", spec)), cflow.traffic(spec).critical_path
         assert svg.count("<path") == sum(len(node.inputs) for node in spec.graph.nodes)
-        assert len(re.findall('<path [^>]*stroke="#d55e00"', svg)) == len(path) - 1
+        assert len(re.findall('<path [^>]*stroke="#e41a1c"', svg)) == len(path) - 1
         assert MARKUP not in svg
     for undelayed in ("standard", "arch1", "arch5", "ssm_ternary_moe"):
         assert "(delayed)" not in markup(cflow_lab.view("dag", preset=undelayed))
@@ -52,7 +52,7 @@ def test_the_dag_fills_its_width_and_a_delay_shortens_its_bar():
         view = cflow_lab.view("dag", preset="standard", dense_delay=dense, expert_delay=experts)
         svg = ElementTree.fromstring(re.search("<svg.*</svg>", markup(view))[0])
         ends += [float(text.get("x")) for text in svg.iter("text") if text.text == "out"]
-        bars += [float(r.get("width")) for r in svg.iter("rect") if r.get("fill") == "#d55e00"]
+        bars += [float(r.get("width")) for r in svg.iter("rect") if r.get("fill") == "#e41a1c"]
     assert min(ends) > 0.94 * 600
     assert [18 * bar / bars[0] for bar in bars] == pytest.approx([18, 12, 7], abs=0.01)
 
