@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import cflow
@@ -39,6 +40,16 @@ MISSES = SimpleNamespace(by_cause={"KV cache": [1000]})
 )
 def test_the_cliff(timed, speeds, verdict):
     assert timed(hact.cliff, speeds) == verdict
+
+
+def test_the_cliff_that_is_judged_is_the_one_on_the_curve(monkeypatch):
+    noise = np.random.default_rng(0)  # so that a size that was timed twice would differ
+    computer = SimpleNamespace(caches=[SimpleNamespace(size_bytes=32 * MIB)])
+    monkeypatch.setattr(hact, "machine", lambda: computer)
+    monkeypatch.setattr(hact, "_bandwidths", lambda _, of, __: noise.uniform(1, 9, (len(of), 4)))
+    claim = hact.cliff(Lab(quick=False))
+    curve = {round(mib, 1): rate for mib, rate in claim.plots[0].curves["an f32 matvec"]}
+    assert claim.figures[0].value == pytest.approx(curve[4] / curve[128])
 
 
 def test_no_cliff_is_expected_inside_a_huge_cache(timed):

@@ -33,17 +33,20 @@ def cliff(lab: Lab) -> Claim:
     caches = machine().caches
     cache_bytes = caches[-1].size_bytes
     large = min(4 * cache_bytes, _LARGEST_MATRIX_BYTES)
-    sizes = [large // 32, large]
-    inside, outside = _bandwidths(lab, [_matrix(size) for size in sizes], "f32")
+    small = large // 32
+    # All the sizes take turns, so the ratio that is judged is that of two points of the curve.
+    sizes = [small, large] if lab.quick else [int(large / 2 ** (n / 2)) for n in range(16, -1, -1)]
+    rounds = dict(zip(sizes, _bandwidths(lab, list(map(_matrix, sizes)), "f32"), strict=True))
+    inside, outside = rounds[small], rounds[large]
     fall, fast, slow = paired_ratio(inside, outside), typical(inside), typical(outside)
-    small_text, large_text = map(size_text, sizes)
+    small_text, large_text = size_text(small), size_text(large)
     others = [
         figure(f"The matrix of {small_text} is read at", fast, "GB/s"),
         figure("The last cache holds", cache_bytes / MIB, "MiB"),
     ]
-    curves: Curves = {"an f32 matvec": [(sizes[0] / MIB, fast), (large / MIB, slow)]}
+    curves: Curves = {"an f32 matvec": [(size / MIB, typical(rounds[size])) for size in sizes]}
     if not lab.quick:
-        curves = _sweeps(lab)
+        curves |= _pythia_sweeps(lab)
         above = [mib for mib, rate in curves["an f32 matvec"] if rate > (fast + slow) / 2]
         if above and fall.low >= _LEAST_CLIFF:
             others.append(figure("Half of the fall has come just after", max(above), "MiB"))
@@ -80,8 +83,8 @@ def _bandwidths(lab: Lab, specs: list[ModelSpec], quant: str) -> list[list[float
     ]
 
 
-def _sweeps(lab: Lab) -> Curves:
-    """GB/s against the MiB that a token reads, for the source's two sweeps and for one layer."""
+def _pythia_sweeps(lab: Lab) -> Curves:
+    """GB/s against the MiB that a token reads, for the source's model and for one layer of it."""
 
     def sweep(specs: list[ModelSpec], quant: str) -> list[tuple[float, float]]:
         return [
@@ -89,12 +92,10 @@ def _sweeps(lab: Lab) -> Curves:
             for spec in specs
         ]
 
-    matrices = [_matrix(int(MIB / 2 * 2 ** (step / 2))) for step in range(19)]
     widths = (256, 768, 1536, 3072, 6144, 12288)
     pythias = [GEOMETRIES["pythia-160m"].replace(dense_width=width) for width in widths]
     layers = [spec.replace(layers=1, vocab_size=64) for spec in pythias]
     return {
-        "an f32 matvec": sweep(matrices, "f32"),
         "Pythia-160M in Q4_0, by FFN width": sweep(pythias, "q4_0"),
         "one f32 layer of it, by FFN width": sweep(layers, "f32"),
     }
