@@ -11,6 +11,7 @@ from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
 from cflow_lab.views.caches.cache_view import CacheView
 from cflow_lab.views.caches.kernels import KernelsView
+from cflow_lab.views.claims.designs import DesignView
 from cflow_lab.views.claims.scorecard import ScorecardView
 from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
@@ -19,6 +20,7 @@ from cflow_lab.widgets.replacing import in_a_notebook
 from cflow_lab.widgets.view import View
 
 _NEED_A_WORKBENCH = ("overview", "tried", "compare", "share", "demo")
+_SHOW_CLAIMS = ("scorecard", "silicon", "resident", "hact")
 _READ_A_TEXT = ("divergence", "sensitivity", "retrofit")
 ALONE: dict[str, type[View]] = {
     name: kind
@@ -46,7 +48,7 @@ def view(
 ) -> View:
     """One view alone. `model` and the settings are those that `Workbench` takes.
 
-    `claim` narrows the scorecard to the row of that number. `context` and `machine` are for the
+    `claim` narrows a view of claims to that one. `context` and `machine` are for the
     view "fit", and are those of `cflow.fit`. That view downloads no weights. `text` is a corpus,
     as for `cflow.perplexity`, for the views that measure on one. With `layers`, the view "retrofit"
     picks that many layers itself.
@@ -55,8 +57,11 @@ def view(
     list or a dict of Numba functions f(w, x, y), on a float32 matrix of that `shape`.
     """
     check_choice("The view", name, ALONE)
-    require(claim is None or name == "scorecard", 'claim applies only to the "scorecard" view.')
     require(context is None or name == "fit", 'context applies only to the "fit" view.')
+    require(
+        claim is None or name in _SHOW_CLAIMS,
+        f"claim applies only to the views {', '.join(_SHOW_CLAIMS)}.",
+    )
     require(
         machine is None or name in _TAKE_A_MACHINE,
         f"machine applies only to the views {', '.join(_TAKE_A_MACHINE)}.",
@@ -95,7 +100,7 @@ def view(
     made = ALONE[name](session, alone=True)
     if layers is not None and isinstance(made, RetrofitView):
         made.pick(layers)
-    if claim is not None and isinstance(made, ScorecardView):
+    if claim is not None and isinstance(made, ScorecardView | DesignView):
         made.narrow_to(claim)
     if isinstance(made, FitView):
         made.ask_about(source, quant, context, machine)

@@ -39,9 +39,16 @@ def test_the_scorecard_narrows_to_one_claim():
     shown = words(cflow_lab.view("scorecard", claim=7))
     assert "Delays cut the critical path" in shown
     assert "Tiles cut" not in shown
-    for name, claim in (("scorecard", 0), ("scorecard", 99), ("dag", 7)):
+    for name, claim in (("scorecard", 0), ("scorecard", 99), ("hact", 7), ("dag", 7)):
         with pytest.raises(cflow.CflowError, match="claim"):
             cflow_lab.view(name, claim=claim)
+
+
+def test_a_design_narrows_to_one_claim():
+    view = cflow_lab.view("hact", claim=18)
+    assert "contiguous blocks" in words(view)
+    assert "cliff" not in words(view)
+    assert set(view.data["curve"]) == {"blocks", "strided"}
 
 
 def test_only_the_rows_that_are_named_are_tested():

@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.errors import require
+from cflow.errors import check_int, require
 from cflow.studies.scorecard import (
     ALWAYS_RECORDED,
     PREDICTED,
@@ -28,7 +28,7 @@ from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.claims.scorecard import verdict_sentence
-from cflow_lab.widgets.assembly import button
+from cflow_lab.widgets.assembly import button, close_children
 from cflow_lab.widgets.view import View
 
 _MOST_OWN_TICKS = 8
@@ -42,7 +42,7 @@ def _short_test(_: Subject, job: Job, number: int) -> Claim:
     return claim
 
 
-class _DesignView(View):
+class DesignView(View):
     """The claims of one design. A recorded run stays on screen until a run here has finished."""
 
     _numbers: range
@@ -57,6 +57,14 @@ class _DesignView(View):
                 parts.append(widgets.HBox([button("Run a short version here", test), progress]))
         return parts
 
+    def narrow_to(self, number: int) -> None:
+        number = check_int("claim", number, self._numbers[0], self._numbers[-1])
+        for child in self.children:
+            close_children(child)
+            child.close()
+        self._numbers, self._panels = range(number, number + 1), []
+        self.children = self._build()
+
     def _claim_answer(self, number: int) -> Answer:
         if tested := self._session.results.get(_short_test, self._subject.configuration, number):
             return claim_answer(tested, "Measured just now")
@@ -66,15 +74,15 @@ class _DesignView(View):
         return self._status(_short_test.key(self._subject.configuration, number))
 
 
-class SiliconView(_DesignView):
+class SiliconView(DesignView):
     _numbers = range(10, 13)
 
 
-class ResidentView(_DesignView):
+class ResidentView(DesignView):
     _numbers = range(13, 16)
 
 
-class HactView(_DesignView):
+class HactView(DesignView):
     _numbers = range(16, 20)
 
 
