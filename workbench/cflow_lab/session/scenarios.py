@@ -184,18 +184,23 @@ SCENARIOS = {
         (
             Hint(
                 "Each token reads all 8 experts from an emulated slow disk, so the dashed line is "
-                "a roof. Open More settings, and set draft to model.",
+                "a roof. Only a draft, under More settings, can take the speed past it.",
                 _ROOFED | {"draft": OFF},
             ),
             Hint(
                 "A second model guesses ahead, from RAM. It is often right, because both learnt "
-                "from the same simple stories. Now try lookup.",
+                "from the same simple stories. The roof now limits steps, and not tokens.",
                 _ROOFED | {"draft": DRAFT_MODEL},
             ),
             Hint(
                 "Lookup can only copy earlier text, and a new story seldom repeats itself. It "
-                "pays when a model edits or quotes its prompt: see lesson 9.",
+                "pays when a model edits or quotes its prompt.",
                 _ROOFED | {"draft": LOOKUP},
+            ),
+            Hint(
+                "The ratio below is against the opening's top-k of 8. To see what drafting alone "
+                "gains, compare the speeds with the draft off and on.",
+                _ROOFED | {"top_k": _below(8)},
             ),
         ),
     ),
