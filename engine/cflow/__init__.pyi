@@ -14,6 +14,7 @@ from .measure.counters import counters as counters
 from .measure.divergence import divergence as divergence
 from .measure.fit import fit as fit
 from .measure.importance import calibrate as calibrate
+from .measure.likelihood import log_likelihood as log_likelihood
 from .measure.machine.this_machine import measure_machine as measure_machine
 from .measure.perplexity import perplexity as perplexity
 from .measure.prediction import predict as predict

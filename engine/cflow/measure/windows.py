@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cflow.errors import check_int, require
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
+from cflow.runtime.sequence import Sequence
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.text.corpus import Text, documents_of
 from cflow.text.prompts import document_ids, framing_ids, prompt_ids
@@ -117,10 +118,15 @@ def read_windows(
     """Every scored position in turn. Only one step's logits are held at a time, and the engine
     raises if any of them is NaN or infinite."""
     for ids in windows:
-        sequence, inputs, targets = engine.sequence(), ids[:-1], ids[1:]
-        for start in range(0, len(inputs), PROMPT_TOKENS):
-            step = slice(start, start + PROMPT_TOKENS)
-            logits = sequence.append(inputs[step], all_logits=True)
-            yield from zip(logits, targets[step], strict=True)
-            if tally:
-                tally.add(len(logits))
+        yield from read_on(engine.sequence(), ids, tally)
+
+
+def read_on(sequence: Sequence, ids: Window, tally: Tally | None = None) -> Iterator[Position]:
+    """The scored positions of one window, which follows whatever the sequence holds."""
+    inputs, targets = ids[:-1], ids[1:]
+    for start in range(0, len(inputs), PROMPT_TOKENS):
+        step = slice(start, start + PROMPT_TOKENS)
+        logits = sequence.append(inputs[step], all_logits=True)
+        yield from zip(logits, targets[step], strict=True)
+        if tally:
+            tally.add(len(logits))
