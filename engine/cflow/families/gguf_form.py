@@ -35,6 +35,8 @@ class GgufForm:
     rope_tensors: tuple[str, ...] = ()  # those that llama.cpp reads
     # Whether a file without a head uses the embedding in its place, or else is incomplete.
     may_tie: bool = True
+    # Whether llama.cpp reads the biases of attention's output and of the dense FFN.
+    all_biases: bool = False
     # Whether it runs the FFN as experts: "never", "always" or "either".
     experts: str = "never"
     # In a hybrid, the kind of mixer in those layers for which the file lists 0 KV heads.

@@ -73,6 +73,7 @@ FAMILY = Family(
     unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask
     gguf=GgufForm(
         architecture="gpt2",
+        all_biases=True,
         settings=_gguf_settings,
         keys=lambda spec: {"context_length": spec.learned_positions},
         names=FUSED_QKV | {"embedding.positions": "position_embd"},

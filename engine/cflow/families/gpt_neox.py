@@ -72,6 +72,7 @@ FAMILY = Family(
     unused=("*.attention.bias", "*.attention.masked_bias"),  # the causal mask
     gguf=GgufForm(
         architecture="gptneox",
+        all_biases=True,
         settings=_gguf_settings,
         keys=_gguf_keys,
         names=FUSED_QKV,

@@ -53,6 +53,7 @@ def _gguf_keys(spec: ModelSpec) -> Config:
 def _gguf(architecture: str, experts: str) -> GgufForm:
     return GgufForm(
         architecture=architecture,
+        all_biases=True,
         settings=_gguf_settings,
         keys=_gguf_keys,
         interleaved=True,

@@ -5,6 +5,10 @@ from cflow.families.gguf_form import ROPE_TENSORS, GgufForm
 
 # Mistral and Mixtral are "llama" in GGUF too.
 _GGUF = GgufForm(
-    architecture="llama", interleaved=True, rope_tensors=ROPE_TENSORS, experts="either"
+    architecture="llama",
+    all_biases=True,
+    interleaved=True,
+    rope_tensors=ROPE_TENSORS,
+    experts="either",
 )
 FAMILY = Family(settings=bias_settings, gguf=_GGUF)

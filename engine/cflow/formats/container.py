@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import struct
 import zlib
 from collections.abc import Iterator
@@ -16,10 +15,9 @@ import numpy as np
 from cflow.blocks.experts.node import Experts
 from cflow.errors import check_choice, check_int, require
 from cflow.formats.description import VERSION, describe, interpret
-from cflow.host.files import check_version, malformed, replacing
+from cflow.host.files import check_version, malformed, replacing, require_disk_space
 from cflow.host.memory import LINE_BYTES, PAGE_BYTES
 from cflow.host.open_file import SMALL_FILE_BYTES, CheckedSpan, OpenFile, unnamed_file
-from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
@@ -71,12 +69,7 @@ def _write(
 ) -> None:
     source = model.weights.source
     layout = model.file_layout(kind, tile)
-    free = shutil.disk_usage(folder).free
-    require(
-        layout.size_bytes < free,
-        f"The model takes {size_text(layout.size_bytes)}, and the disk that holds {folder} has "
-        f"only {size_text(free)} free. Free some space or choose another place.",
-    )
+    require_disk_space(folder, layout.size_bytes)
     warn_of_rounding(source, layout)
     file.write(bytes(PAGE_BYTES))
     checksums = []

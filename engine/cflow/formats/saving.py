@@ -3,9 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from cflow.errors import CflowError, check_callback, require
+from cflow.errors import CflowError, check_callback, check_choice, require
 from cflow.formats.checkpoint import is_checkpoint, save_checkpoint
 from cflow.formats.container import MAGIC, save_container
+from cflow.formats.gguf.header import GGUF_MARK
 from cflow.host.files import PathLike, as_path, check_writable, read_bytes
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
@@ -13,9 +14,20 @@ from cflow.weights.tiles import Tile, check_tile
 
 
 def save(
-    model: Model, path: PathLike, *, tile: Tile = "stored", progress: Progress | None = None
+    model: Model,
+    path: PathLike,
+    *,
+    tile: Tile = "stored",
+    exact_tokens: bool = True,
+    progress: Progress | None = None,
 ) -> None:
-    """Write a .cflow, a .vflow or a .safetensors checkpoint. It replaces `path` only when whole."""
+    """Write a .cflow, a .vflow, a .safetensors checkpoint or a .gguf for llama.cpp. It replaces
+    `path` only when whole.
+
+    A model that GGUF cannot express is refused. `exact_tokens=False` accepts the nearest tokenizer
+    that llama.cpp has, with a warning that says how it differs.
+    """
+    check_choice("exact_tokens", exact_tokens, (True, False))
     check_callback("progress", progress)
     check_model(model)
     target = as_path(path)
@@ -24,6 +36,12 @@ def save(
     if target.suffix.lower() == ".safetensors":
         require(is_stored, "A checkpoint has no tiles. Leave tile out, or save a .cflow.")
         save_checkpoint(model, target)
+    elif target.suffix.lower() == ".gguf":
+        from cflow.formats.gguf.export import export_gguf  # the gguf package is slow to import
+        from cflow.formats.gguf.export_tokenizer import text_settings
+
+        require(is_stored, "A GGUF file has no tiles. Leave tile out, or save a .cflow.")
+        export_gguf(model, target, text_settings(model, exact_tokens=exact_tokens), progress)
     else:
         chosen = model.layout().tile if is_stored else check_tile(tile)
         save_container(model, target, chosen, progress)
@@ -33,8 +51,8 @@ def check_target(model: Model | None, path: PathLike) -> None:
     """Raise if `save` would refuse this place. Call it before long work whose result goes there."""
     target = as_path(path)
     require(
-        target.suffix.lower() in (*MAGIC, ".safetensors"),
-        f"The name {target.name!r} must end in .cflow, .vflow or .safetensors.",
+        target.suffix.lower() in (*MAGIC, ".safetensors", ".gguf"),
+        f"The name {target.name!r} must end in .cflow, .vflow, .safetensors or .gguf.",
     )
     check_writable(target)
     require(
@@ -58,5 +76,8 @@ def check_target(model: Model | None, path: PathLike) -> None:
 
 def _is_ours(path: Path) -> bool:
     with suppress(CflowError):
-        return read_bytes(path, 8) in MAGIC.values() or is_checkpoint(path)
+        start = read_bytes(path, 128)
+        if start.startswith(b"GGUF"):
+            return GGUF_MARK.encode() in start
+        return start[:8] in MAGIC.values() or is_checkpoint(path)
     return False

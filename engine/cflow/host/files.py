@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import stat
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from cflow.errors import CflowError, brief, check_int, require
+from cflow.host.units import size_text
 
 PathLike = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs"
@@ -114,6 +116,15 @@ def check_writable(path: Path) -> None:
         folder.is_dir() and os.access(folder, os.W_OK) and not path.is_dir(),
         f"Cannot write {path}: it is a folder, or its folder is not writable. Choose another "
         "place.",
+    )
+
+
+def require_disk_space(folder: Path, model_bytes: int) -> None:
+    free = shutil.disk_usage(folder).free
+    require(
+        model_bytes < free,
+        f"The model takes {size_text(model_bytes)}, and the disk that holds {folder} has "
+        f"only {size_text(free)} free. Free some space or choose another place.",
     )
 
 

@@ -36,7 +36,7 @@ class Source(ABC):
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks: ...
 
     def own_files(self) -> list[OpenFile]:
-        """The files of our own formats that it reads. A save must not replace them."""
+        """The files that it reads, if we can write their format. A save must not replace them."""
         return []
 
     def floats(self, tensor: Tensor) -> Floats:

@@ -28,18 +28,23 @@ from cflow_lab.cli.targets import check_output
 def add_commands(commands: Any) -> None:
     parser = command(commands, "convert", convert)
     add_model_flags(parser)
-    parser.add_argument("out", metavar="OUT", help="a .cflow, .vflow or .safetensors")
+    parser.add_argument("out", metavar="OUT", help="a .cflow, .vflow, .safetensors or .gguf")
     parser.add_argument(
         "--tile", type=parse_tile, default=None, help="such as 128x256, or row_major"
     )
     parser.add_argument(
         "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {TEXT_HELP}"
     )
+    parser.add_argument(
+        "--inexact-tokens",
+        action="store_true",
+        help="write a .gguf even if llama.cpp would give other tokens for some texts",
+    )
     command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
 
 
 def convert(given: Arguments) -> None:
-    """Write a model as a .cflow or a .vflow, one tensor at a time, or as a checkpoint."""
+    """Write a model as a .cflow, a .vflow or a .gguf, one tensor at a time, or as a checkpoint."""
     out = check_output(given, given.out)
     check_target(None, out)  # before a download
     head = chosen(given, ["head_quant"])
@@ -52,7 +57,8 @@ def convert(given: Arguments) -> None:
         with progress_bar("Calibrating", " tokens") as progress:
             model = cflow.calibrate(model, given.calibrate, progress=progress, **head)
     with progress_bar("Writing", "B") as progress:
-        cflow.save(model, given.out, progress=progress, **chosen(given, ["tile"]))
+        tile, exact = chosen(given, ["tile"]), not given.inexact_tokens
+        cflow.save(model, given.out, exact_tokens=exact, progress=progress, **tile)
     written = cflow.load(given.out).quant  # row-major stores some formats as Q8_0
     file_bytes = out.stat().st_size
     text = f"Wrote {given.out}: {file_bytes / 1e6:,.1f} MB, {written}."

@@ -1,4 +1,4 @@
-"""A model's own quantised weights as a GGUF file, so that llama.cpp can run the very same bytes.
+"""A model as a GGUF file. Its quantised weights are copied, so llama.cpp runs the very same bytes.
 
 The header is written for each family in turn and read back. The first that gives the model's own
 graph is used, so a file never describes another model than the one it was made from.
@@ -13,26 +13,28 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, brief, require
 from cflow.families.gguf_form import LONGROPE_TENSORS, Fields, GgufForm
-from cflow.formats.gguf.header import Header, StoredTensor
+from cflow.formats.gguf.header import GGUF_MARK, Header, StoredTensor
 from cflow.formats.gguf.names import Place, places_of
 from cflow.formats.gguf.spec import gguf_forms, spec_from_header
-from cflow.host.files import replacing
+from cflow.host.files import replacing, require_disk_space
 from cflow.host.memory import Bytes
-from cflow.model.hyperparameters import head_dim_of
+from cflow.model.hyperparameters import MODEL_KNOBS, head_dim_of
 from cflow.model.nodes import Node, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS, Floats
 from cflow.weights.model import Model
-from cflow.weights.sources import Source
+from cflow.weights.sources import Progress, Source
 
 _ANY_CONTEXT = 1 << 17  # GGUF requires a trained length, and random weights have none
 
 
-def export_gguf(model: Model, path: Path) -> None:
-    """Write a GGUF file. It has no tokenizer, since the peer is given token ids. One tensor at a
-    time is held in memory."""
+def export_gguf(
+    model: Model, path: Path, text: Fields | None = None, progress: Progress | None = None
+) -> None:
+    """Write a GGUF file, one tensor at a time. `text` is the tokenizer, from `text_settings`.
+    Without it the file takes only token ids, which is enough to time it."""
     spec, source = model.spec, model.weights.source
     form = _form_for(spec)
     places = places_of(spec, form)
@@ -40,18 +42,22 @@ def export_gguf(model: Model, path: Path) -> None:
     for name, place in places.items():
         parts.setdefault(place.name, []).append((spec.graph.tensors[name], place))
     types = {name: _type_of(source, [t for t, _ in found]) for name, found in parts.items()}
+    shapes = {n: gguf.quant_shape_to_byte_shape(parts[n][0][1].shape, types[n]) for n in parts}
+    done_bytes, total_bytes = 0, sum(map(math.prod, shapes.values()))
+    settings = {GGUF_MARK: True, "tokenizer.ggml.model": "no_vocab"} | (text or {})
+    settings |= {f"{form.architecture}.{key}": value for key, value in _keys(spec, form).items()}
     with replacing(path, holds_weights=True) as partial:
+        require_disk_space(partial.parent, total_bytes)
         writer = gguf.GGUFWriter(partial, form.architecture)
-        for key, value in _keys(spec, form).items():
+        for key, value in settings.items():
             kind = gguf.GGUFValueType.get_type(value)
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
-            writer.add_key_value(f"{form.architecture}.{key}", value, kind)
-        writer.add_tokenizer_model("no_vocab")
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind
+            )
         vectors = _rope_tensors(spec, form)
         for name, vector in vectors.items():
             writer.add_tensor_info(name, vector.shape, vector.dtype, vector.nbytes)
-        for name, found in parts.items():
-            shape = gguf.quant_shape_to_byte_shape(found[0][1].shape, types[name])
+        for name, shape in shapes.items():
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), types[name])
         try:
             writer.write_header_to_file()
@@ -61,6 +67,9 @@ def export_gguf(model: Model, path: Path) -> None:
                 writer.write_tensor_data(vector)
             for name, found in parts.items():
                 writer.write_tensor_data(_stored(source, found, types[name]))
+                done_bytes += math.prod(shapes[name])
+                if progress:
+                    progress(done_bytes, total_bytes)
         finally:
             writer.close()
 
@@ -68,11 +77,11 @@ def export_gguf(model: Model, path: Path) -> None:
 def _form_for(spec: ModelSpec) -> GgufForm:
     tried = {name: _differences(spec, form) for name, form in gguf_forms().items()}
     near = {name: found for name, found in tried.items() if found is not None}
-    advice = "Compare on a published model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+    advice = "It runs the published families, such as that of HuggingFaceTB/SmolLM2-135M-Instruct."
     require(
         near,
         f"llama.cpp cannot express {spec.name}: none of its architectures has these blocks with "
-        f"this wiring and these delays. {advice}",
+        f"this wiring and these delays ({_rewiring(spec)}). {advice}",
     )
     name = min(near, key=lambda name: len(near[name]))
     require(
@@ -81,6 +90,16 @@ def _form_for(spec: ModelSpec) -> GgufForm:
         f"in {', '.join(near[name])}. {advice}",
     )
     return gguf_forms()[name]
+
+
+def _rewiring(spec: ModelSpec) -> str:
+    """The wiring, and whatever else may have given the graph a shape that llama.cpp lacks."""
+    values = {knob: getattr(spec, knob) for knob in MODEL_KNOBS if knob != "wiring"}
+    causes = [f"{k}={brief(v)}" for k, v in values.items() if v != getattr(ModelSpec, k)]
+    causes.append(f"wiring={getattr(spec.wiring, '__name__', 'a stored graph')}")
+    if spec.dense_width and spec.experts:
+        causes.append("a dense FFN beside experts")
+    return ", ".join(causes)
 
 
 def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
@@ -101,7 +120,11 @@ def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
     if [(n.kind, n.name, n.inputs) for n in ours] != [(n.kind, n.name, n.inputs) for n in theirs]:
         return None
     pairs = zip(map(_maths, ours), map(_maths, theirs), strict=True)
-    return sorted({key for a, b in pairs for key in a if not _same(a[key], b[key])})
+    found = {key for a, b in pairs for key in a if not _same(a[key], b[key])}
+    if not form.all_biases:  # our reader would take them, but llama.cpp refuses the file
+        biases = {"out_bias": spec.out_bias, "dense_bias": spec.dense_bias and spec.dense_width}
+        found |= {name for name, is_there in biases.items() if is_there}
+    return sorted(found)
 
 
 def _maths(node: Node) -> Fields:

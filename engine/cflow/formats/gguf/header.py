@@ -17,6 +17,7 @@ from cflow.errors import CflowError, require
 
 Read = Callable[[int, int], bytes]  # (offset, size) -> bytes, of which there are fewer at the end
 
+GGUF_MARK = "cflow.written"  # the second key in a file that we wrote, and so may replace
 # By the number that GGUF gives to the type of a value: its letter in the struct module.
 _LETTERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

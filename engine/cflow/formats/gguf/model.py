@@ -109,6 +109,9 @@ class _GgufSource(Source):
         for stored in {stored.type: stored for stored in self.stored.values()}.values():
             _floats(_rows(files, stored, 0, 1), stored)  # refuses a type now, not at the first read
 
+    def own_files(self) -> list[OpenFile]:
+        return self.files
+
     def quant_of(self, tensor: Tensor) -> str:
         return self.quants.get(tensor.name, "f32")
 
