@@ -312,15 +312,36 @@ def test_an_endless_loop_can_be_interrupted(touches):
 STRIDE = 1
 
 
-def test_a_global_counts_with_the_value_that_was_compiled_in(monkeypatch):
-    @njit
-    def every(x):
-        for j in range(0, len(x), STRIDE):
-            x[j] += 1
+@njit(inline="always")
+def every_so_many(x):
+    for j in range(0, len(x), STRIDE):
+        x[j] += 1
 
-    every(np.zeros(8))
-    monkeypatch.setitem(globals(), "STRIDE", 4)
-    assert cflow.profile(every, np.zeros(8)).by_array.reads["x"] == 8
+
+@pytest.mark.parametrize("options", [{}, {"parallel": True}])
+def test_the_counts_and_the_result_both_follow_a_global_that_has_changed(monkeypatch, options):
+    @njit(**options)
+    def each_row(w):
+        for i in prange(len(w)):
+            every_so_many(w[i])
+            w[i, STRIDE] += 1
+
+    each_row(np.zeros((1, 8)))
+    for stride, count in ((4, 3), (2, 5)):
+        monkeypatch.setitem(globals(), "STRIDE", stride)
+        w = np.zeros((1, 8))
+        assert cflow.profile(each_row, w).by_array.writes["w"] == w.sum() == count
+
+
+def test_an_array_that_only_some_calls_write_ends_as_after_one():
+    @njit
+    def sometimes(flag):
+        if np.random.random() < 0.3:
+            flag[0] += 1
+
+    for _ in range(20):
+        cflow.profile(sometimes, flag := np.zeros(1))
+        assert flag[0] <= 1
 
 
 def test_the_functions_own_error_comes_through():

@@ -20,6 +20,7 @@ from cflow.analysis.miss_causes import ADDRESS_SHIFT, MAX_ARRAYS, OUTCOMES, Miss
 from cflow.errors import CflowError, brief, check_callback, require
 from cflow.host.limits import require_memory
 from cflow.host.machine import Machine, check_machine
+from cflow.simd.fresh import fresh_copy
 from cflow.simd.tracing import run_traced
 from cflow.weights.sources import Progress
 
@@ -68,6 +69,8 @@ def profile(
     """Time `function(*arguments)`, and simulate its cache misses from empty caches on one core.
 
     `function` is an ordinary @numba.njit function, and its arguments are NumPy arrays and numbers.
+    It is compiled afresh, with the values that its globals have now.
+
     Every element that its source reads or writes counts as one access. Each array is taken to start
     on a new page, so the counts are the same on every run. The arrays end up as after one call, or
     unchanged if it fails. `progress` is called during a long trace, and may raise to cancel it.
@@ -81,27 +84,34 @@ def profile(
     require_memory(2 * size_bytes, "Profiling with these arrays", "Choose smaller ones.")
     saved = [(array, array.copy()) for array in writable]
 
-    def restore() -> None:
-        for array, copy in saved:
-            np.copyto(array, copy)
-
     counter = MissCounter(computer, KEPT_ACCESSES)
     for name, start, end in _regions(arrays):
         counter.allocated(name, start, end - start)
     try:
+        function = fresh_copy(function)
         # The trace comes first, since it checks every index.
         run_traced(function, list(named.values()), counter, progress)
-        written = {
-            name for name, (_, n) in zip(counter.space.names, counter.counts, strict=False) if n
-        }
-        saved = [pair for pair in saved if counter.name_at(byte_bounds(pair[0])[0]) in written]
-        seconds, result = _timed(partial(function, *named.values()), restore)
+        counts = zip(counter.space.names, counter.counts, strict=False)
+        written = {name for name, (_, writes) in counts if writes}
+        changed = [pair for pair in saved if counter.name_at(byte_bounds(pair[0])[0]) in written]
+        seconds = _median_seconds(partial(function, *named.values()), partial(_restore, changed))
+        _restore(saved)  # all of them, since another call may have written elsewhere
+        result = function(*named.values())
     except NumbaError as error:  # it comes before anything runs
-        raise CflowError(f"Numba cannot compile {function.__name__}. {error}") from error
+        cause = " ".join(str(error).partition("\n")[2].split())[:300]
+        raise CflowError(
+            f"Numba cannot compile {function.__name__}. Use plain loops over single elements. "
+            f"Numba says: {cause or error} ..."
+        ) from error
     except BaseException:
-        restore()
+        _restore(saved)
         raise
     return _summary(counter, function.__name__, computer.name, seconds, result)
+
+
+def _restore(saved: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    for array, copy in saved:
+        np.copyto(array, copy)
 
 
 def _named_arguments(function: Any, arguments: tuple[Any, ...]) -> dict[str, Any]:
@@ -154,8 +164,8 @@ def _regions(arrays: dict[str, np.ndarray]) -> list[tuple[str, int, int]]:
     return regions
 
 
-def _timed(call: Callable[[], Any], restore: Callable[[], None]) -> tuple[float, Any]:
-    """The median seconds of a few calls that each start from the same arrays, and the result."""
+def _median_seconds(call: Callable[[], Any], restore: Callable[[], None]) -> float:
+    """The median time of a few calls that each start from the same arrays."""
     times: list[float] = []
     deadline = time.perf_counter() + _TIMING_SECONDS
     while len(times) < _LEAST_CALLS or (
@@ -163,9 +173,9 @@ def _timed(call: Callable[[], Any], restore: Callable[[], None]) -> tuple[float,
     ):
         restore()
         started = time.perf_counter()
-        result = call()
+        call()
         times.append(time.perf_counter() - started)
-    return statistics.median(times), result
+    return statistics.median(times)
 
 
 def _summary(

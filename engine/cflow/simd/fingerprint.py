@@ -70,7 +70,7 @@ def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]
     if isinstance(value, ModuleType):
         return (value.__name__ if _in_library(value.__name__) else _pick(vars(value), names)), names
     if isinstance(value, FunctionType) and not _in_library(value.__globals__.get("__name__", "")):
-        names = tuple(_names_in(value.__code__))
+        names = tuple(names_in(value.__code__))
         closure = [cell.cell_contents for cell in value.__closure__ or ()]
         defaults = value.__defaults__, value.__kwdefaults__
         return (value.__code__, closure, defaults, _pick(value.__globals__, names)), names
@@ -102,12 +102,12 @@ def _without_docstring(code: CodeType) -> tuple[object, ...]:
     return code.co_consts if loads_first else code.co_consts[1:]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     """The globals and attributes that it names, also in the functions inside it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _pick(namespace: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from types import FunctionType
 from typing import Any, Protocol
 
 import numba
@@ -95,7 +94,7 @@ def run_traced(
     listener: Listener,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
-    """Call a traced copy of a Numba function once.
+    """Call a traced copy of a Numba function once. It should come from `fresh.fresh_copy`.
 
     Compiled code cannot see Ctrl-C. So it runs in another thread, and checks a flag in every loop.
     Meanwhile `progress(0, 1)` is called now and then, and may raise to end the call.
@@ -143,25 +142,9 @@ def _traced_copy(function: Any, signature: Any) -> Any:
             pipeline_class=_TracingPipeline,
             **options,
         )
-        return decorate(_as_it_was_compiled(function, signature))
+        return decorate(function.py_func)
     finally:
         _being_copied.remove(function)
-
-
-def _as_it_was_compiled(function: Any, signature: Any) -> FunctionType:
-    """The Python function, with the values that its globals had when Numba compiled it. Numba takes
-    them for constants, and a notebook may have changed one since."""
-    source = function.py_func
-    blocks = getattr(function.overloads[signature.args].type_annotation, "blocks", {})
-    values = (each.value for block in blocks.values() for each in block.find_insts(ir.Assign))
-    frozen = {
-        value.name: value.value
-        for value in values
-        if isinstance(value, ir.Global) and value.name in source.__code__.co_names
-    }
-    return FunctionType(
-        source.__code__, source.__globals__ | frozen, None, source.__defaults__, source.__closure__
-    )
 
 
 class _Tracer(lowering.Lower):
