@@ -188,6 +188,34 @@ def test_views_helpers_and_new_arrays_are_followed(kernel, made):
     assert {name: run.by_array.loc[name, ["reads", "writes"]].tolist() for name in made} == made
 
 
+def test_a_broadcast_reads_its_source_for_each_row():
+    @njit
+    def at_once(w, x):
+        w[:] = x
+
+    @njit
+    def by_elements(w, x):
+        for i, j in np.ndindex(w.shape):
+            w[i, j] = x[j]
+
+    first, second = (
+        cflow.profile(f, *operands(8, 1024)[:2], machine=SMALL) for f in (at_once, by_elements)
+    )
+    assert first.by_array.equals(second.by_array)
+    assert first.by_array.loc["x", ["reads", "l1"]].tolist() == [8 * 1024, 8 * 64]
+
+
+def test_a_row_can_be_unpacked_and_an_array_left_out():
+    @njit
+    def volume(points, bias=None):
+        a, b, c = points[1]
+        return a * b * c + (bias[0] if bias is not None else 0)
+
+    points = np.arange(6.0).reshape(2, 3)
+    runs = cflow.profile(volume, points), cflow.profile(volume, points, np.ones(1))
+    assert [(run.result, run.accesses) for run in runs] == [(60, 3), (61, 4)]
+
+
 def test_the_start_of_the_trace_is_kept():
     first = cflow.profile(by_rows, *operands(200, 200), machine=XEON).first_accesses
     assert len(first) == 20_000
@@ -252,6 +280,8 @@ def whole_sum(x):
         (lambda w, x: recursive(x, 3), "recursion"),
         (lambda w, x: next(each_of(x)), "a generator"),
         (lambda w, x: in_python(x), "objmode"),
+        (lambda w, x: ("AC" * len(x))[3] == "C", "cannot be traced"),
+        (lambda w, x: np.dot(x.astype(np.int8), x), "Use plain loops.* No implementation"),
         (lambda w, x: 1.0 in x, "cannot be traced"),
         (lambda w, x: x.flat[0], r"\.flat"),
         (lambda w, x: w.no_such_thing, "Numba cannot compile"),
@@ -363,6 +393,7 @@ def test_the_functions_own_error_comes_through():
         ((by_rows, *operands(4, 8)[:2]), "missing a required argument: 'y'"),
         ((by_rows, [[1.0]], *operands(4, 8)[1:]), "w must be a NumPy array or a number"),
         ((by_rows, *operands(4, 8, np.float16)), "w holds float16"),
+        ((njit(lambda s: s[0] == "G"), "ACGT"), "s must be a NumPy array or a number"),
         ((dot, np.ones(3), np.ones(3)), "has no signature"),
     ],
 )

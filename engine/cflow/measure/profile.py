@@ -147,7 +147,7 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         yield name, value
     else:
         require(
-            value is None or isinstance(value, Number | str | np.bool_),
+            value is None or isinstance(value, Number | np.bool_),
             f"The argument {name} must be a NumPy array or a number, not {brief(value)}.",
         )
 

@@ -1,5 +1,6 @@
 """Which of Numba's typed statements `tracing.py` can follow. Any other is refused by name."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,8 @@ _METHODS = ("reshape", "transpose")
 _OPERATIONS = ("cast", "build_tuple", "getiter", "iternext", "pair_first", "pair_second")
 # The libraries whose functions of plain numbers read no array.
 _LIBRARIES = ("builtins", "math", "cmath", "random", "_operator", "numpy", "numba")
-_PLAIN = (types.Number, types.Boolean, types.Dummy, types.UnicodeType, types.ExceptionInstance)
-_RANGES = (types.RangeType, types.RangeIteratorType, types.SliceType)
+_PLAIN = (types.Number, types.Boolean, types.Dummy, types.ExceptionInstance)
+_RANGES = (types.RangeType, types.RangeIteratorType, types.SliceType, types.NumpyNdIndexType)
 
 
 def refusal(where: str, what: str) -> str:
@@ -77,7 +78,10 @@ def _expression(value: Any, type_of: TypeOf) -> str | None:
     if value.op == "getattr":
         is_harmless = isinstance(type_of(value.value.name), types.Array | types.BaseTuple)
         return None if is_harmless and value.attr in _ATTRIBUTES + _METHODS else f".{value.attr}"
-    if value.op == "exhaust_iter" and isinstance(type_of(value.value.name), types.BaseTuple):
+    if value.op == "exhaust_iter":
+        is_known = isinstance(type_of(value.value.name), types.Array | types.BaseTuple)
+        return None if is_known else "unpacking this value"
+    if value.op == "binop" and value.fn in (operator.is_, operator.is_not):
         return None
     if value.op.startswith("build_") and value.op != "build_tuple":
         return f"a {value.op.removeprefix('build_')}"

@@ -164,10 +164,11 @@ class _Tracer(lowering.Lower):
         value: Any = getattr(statement, "value", None)
         operation = value.op if isinstance(value, ir.Expr) else None
         if isinstance(statement, ir.SetItem | ir.StaticSetItem):
-            self._all_of(value, is_write=False)  # if an array is copied into a slice
-            self._index(statement.target, index_of(statement), is_write=True)
+            self._index(statement.target, index_of(statement), stored=value)
         elif operation in ("getitem", "static_getitem"):
-            self._index(value.value, index_of(value), is_write=False)
+            self._index(value.value, index_of(value))
+        elif operation == "exhaust_iter" and getattr(self.typeof(value.value.name), "ndim", 0) == 1:
+            self._all_of(value.value, is_write=False)  # as in `a, b, c = row`
         elif operation == "iternext" and holds_memory(self.typeof(value.value.name)):
             self._next_of(self.typeof(value.value.name), self.loadvar(value.value.name))
         super().lower_inst(statement)
@@ -185,9 +186,10 @@ class _Tracer(lowering.Lower):
     def _callee(self, call: Any) -> Any:
         return getattr(self.typeof(call.func.name), "typing_key", None)
 
-    def _index(self, variable: Any, index: Any, *, is_write: bool) -> None:
-        """Check variable[index], and record the elements that it reads or writes. Reading a row or
-        a slice only makes a view, which touches no element."""
+    def _index(self, variable: Any, index: Any, stored: Any = None) -> None:
+        """Check variable[index], and record the elements that it reads, or that `stored` is written
+        to. Reading a row or a slice only makes a view, which touches no element."""
+        is_write = stored is not None
         kind, builder = self.typeof(variable.name), self.builder
         if not isinstance(kind, types.Array):
             return
@@ -209,7 +211,7 @@ class _Tracer(lowering.Lower):
             )
             key = self.context.cast(builder, key, index_kind, signature.args[1])
             view = self.context.get_function(operator.getitem, signature)(builder, (whole, key))
-            self._sweep(signature.return_type, view, is_write)
+            self._sweep(signature.return_type, view, is_write, stored)
             self.decref(signature.return_type, view)
 
     def _checked(self, variable: Any, array: Any, axis: int, kind: Any, value: Any) -> Any:
@@ -249,13 +251,26 @@ class _Tracer(lowering.Lower):
         if isinstance(kind := self.typeof(variable.name), types.Array):
             self._sweep(kind, self.loadvar(variable.name), is_write)
 
-    def _sweep(self, kind: Any, value: Any, is_write: bool) -> None:
-        """Record every element of an array, row by row."""
-        array = self._fields(kind, value)
-        with cgutils.loop_nest(
-            self.builder, cgutils.unpack_tuple(self.builder, array.shape), _I64
-        ) as index:
+    def _sweep(self, kind: Any, value: Any, is_write: bool, source: Any = None) -> None:
+        """Record every element of an array, row by row, each after the one of `source` that is
+        copied to it."""
+        builder, array = self.builder, self._fields(kind, value)
+        with cgutils.loop_nest(builder, cgutils.unpack_tuple(builder, array.shape), _I64) as index:
+            if source is not None and isinstance(self.typeof(source.name), types.Array):
+                self._broadcast_read(source, index)
             self._record(kind, array, index, is_write)
+
+    def _broadcast_read(self, variable: Any, index: Sequence[Any]) -> None:
+        """Record a read as NumPy broadcasts it: the last axes match, and a short one repeats."""
+        builder, kind = self.builder, self.typeof(variable.name)
+        array = self._fields(kind, self.loadvar(variable.name))
+        wanted = [*[_I64(0)] * kind.ndim, *index][len(index) :]
+        own = [
+            builder.select(builder.icmp_signed("<", i, length), i, _I64(0))
+            for i, length in zip(wanted, cgutils.unpack_tuple(builder, array.shape), strict=True)
+        ]
+        with builder.if_then(cgutils.is_not_null(builder, array.nitems)):
+            self._record(kind, array, own, False)
 
     def _record(self, kind: Any, array: Any, index: Sequence[Any], is_write: bool) -> None:
         """buffer[count] = 2 * address + is_write; count += 1; and Python empties a full buffer."""
