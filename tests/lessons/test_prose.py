@@ -49,13 +49,7 @@ def point(claim, curve, x):
         (11, "attention at 4096", ("attention", 4096), ("attention", 128)),
         (13, "cores of its own", ("barrier", "16 at once"), ("decoupled", "16 at once")),
         (14, "8 sequences", ("measured", 8), ("measured", 1)),
-        pytest.param(
-            *(16, "4 MiB, against 128 MiB", ("an f32 matvec", 4), ("an f32 matvec", 128)),
-            marks=pytest.mark.xfail(
-                reason="Its ratio and its curve were timed apart: scripts/record_claims.py 16",
-                strict=True,
-            ),
-        ),
+        (16, "4 MiB, against 128 MiB", ("an f32 matvec", 4), ("an f32 matvec", 128)),
         (17, "with gates, against the control", ("measured", "gates"), ("measured", "control")),
         (18, "blocks at 2048", ("strided", 2048), ("blocks", 2048)),
     ],
