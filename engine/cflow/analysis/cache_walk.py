@@ -19,6 +19,7 @@ from cflow.model.isolated import one_matrix
 from cflow.plan.plan import Plan, Task
 from cflow.plan.runs import ACTIVATIONS, CAUSES, WEIGHTS, Moment, run
 from cflow.quants.formats import BLOCK
+from cflow.simd.fresh import fresh_copy
 from cflow.simd.tracing import run_traced
 from cflow.weights.sources import Progress
 from cflow.weights.tiles import Tile
@@ -52,7 +53,7 @@ def walk_kernel(
     counter = MissCounter(_with_only(l1), _ACCESSES_PER_WEIGHT * rows * columns)
     for name, array in zip("wxy", arrays, strict=True):
         counter.allocated(name, array.ctypes.data, array.nbytes)
-    run_traced(kernel, arrays, counter, progress)
+    run_traced(fresh_copy(kernel), arrays, counter, progress)
     require(np.all(arrays[2] == columns), "Its result is wrong at this shape.")
     blocks = np.arange(0, F32 * columns, l1.line_bytes)
     weights = counter.space.start_of(0) + F32 * columns * np.arange(rows)[:, None] + blocks

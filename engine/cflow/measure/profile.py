@@ -27,6 +27,7 @@ from cflow.weights.sources import Progress
 if TYPE_CHECKING:
     import pandas as pd
 
+_Saved = list[tuple[np.ndarray, np.ndarray]]  # arrays, each with a copy of its first values
 KEPT_ACCESSES = 20_000  # in `first_accesses`
 _TIMING_SECONDS, _LEAST_CALLS, _MOST_CALLS = 0.2, 3, 101
 
@@ -94,9 +95,7 @@ def profile(
         counts = zip(counter.space.names, counter.counts, strict=False)
         written = {name for name, (_, writes) in counts if writes}
         changed = [pair for pair in saved if counter.name_at(byte_bounds(pair[0])[0]) in written]
-        seconds = _median_seconds(partial(function, *named.values()), partial(_restore, changed))
-        _restore(saved)  # all of them, since another call may have written elsewhere
-        result = function(*named.values())
+        seconds, result = _timed(partial(function, *named.values()), changed, saved)
     except NumbaError as error:  # it comes before anything runs
         cause = " ".join(str(error).partition("\n")[2].split())[:300]
         raise CflowError(
@@ -109,7 +108,7 @@ def profile(
     return _summary(counter, function.__name__, computer.name, seconds, result)
 
 
-def _restore(saved: list[tuple[np.ndarray, np.ndarray]]) -> None:
+def _restore(saved: _Saved) -> None:
     for array, copy in saved:
         np.copyto(array, copy)
 
@@ -164,18 +163,22 @@ def _regions(arrays: dict[str, np.ndarray]) -> list[tuple[str, int, int]]:
     return regions
 
 
-def _median_seconds(call: Callable[[], Any], restore: Callable[[], None]) -> float:
-    """The median time of a few calls that each start from the same arrays."""
+def _timed(call: Callable[[], Any], written: _Saved, everything: _Saved) -> tuple[float, Any]:
+    """The median seconds of a few calls that start from the same arrays, and the last result.
+
+    Restoring an array disturbs the caches, so only those that the trace wrote are restored. Another
+    call may write elsewhere, so all are restored before the last.
+    """
     times: list[float] = []
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    while len(times) < _LEAST_CALLS or (
-        len(times) < _MOST_CALLS and time.perf_counter() < deadline
-    ):
-        restore()
+    deadline, is_last = time.perf_counter() + _TIMING_SECONDS, False
+    while not is_last:
+        calls = len(times) + 1
+        is_last = calls == _MOST_CALLS or (calls >= _LEAST_CALLS and time.perf_counter() > deadline)
+        _restore(everything if is_last else written)
         started = time.perf_counter()
-        call()
+        result = call()
         times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return statistics.median(times), result
 
 
 def _summary(

@@ -29,6 +29,7 @@ from cflow.measure.steps import StepTimer
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine
+from cflow.simd.fresh import fresh_copy
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays, Progress
 
@@ -113,7 +114,7 @@ def study_kernels(
         result, run = _traced(name, kernel, product, machine, partial(progress, done, steps))
         results.append(result)
         if run:
-            calls[name] = partial(_seconds_of, kernel, product)
+            calls[name] = partial(_seconds_of, fresh_copy(kernel), product)  # the checked one
             tile_widths.append(_tile_width(run, shape[1]))
 
     # Four tiles across, since a kernel whose tile is as wide as the matrix walks as a plain one.

@@ -61,7 +61,7 @@ def _mistake_in(y: np.ndarray, terms: np.ndarray) -> str | None:
     if not y.any():
         return "`y` is still all zeros. Does your loop run, and does it write to `y`?"
     if not y[~is_right].any():
-        return f"row {is_right.argmin()} was left out. Check where your loop over the rows ends."
+        return f"row {is_right.argmin()} was left out. Check the range of your loop over rows."
 
     def columns_matching(partial_sums: np.ndarray) -> np.ndarray:
         return np.flatnonzero((np.abs(partial_sums - y[:, None]) < _TOLERANCE).all(axis=0))
