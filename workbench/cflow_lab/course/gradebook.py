@@ -18,6 +18,7 @@ _Attempts = list[tuple[str, str]]  # the exercise and the result of each check i
 
 _MOST_FILES = 20_000
 _LARGEST_FILE_BYTES = 200_000_000  # each chart in a saved notebook takes a few million
+_ADVICE = "Put it in a subfolder with the student's name."
 _NOTE = (
     "This is a record of practice and not proof: a student can read the solutions, and can edit a "
     "notebook's outputs."
@@ -57,7 +58,7 @@ def gradebook(folder: PathLike, *, student: Callable[[str], str] | None = None) 
     for file, name in names.items():
         require(isinstance(name, str), f"student must return text, not {brief(name)} for {file}.")
         if not name and file not in problems:
-            problems[file] = f"{file} names no student, so it has a row of its own."
+            problems[file] = f"{file} names no student, so it has a row of its own. {_ADVICE}"
         files_of[name or file].append(file)
 
     exercises = _in_order([name for found in results.values() for name, _ in found])
