@@ -19,6 +19,10 @@ import numba
 from cachegrind import XEON, counted_misses, under_cachegrind
 
 import cflow
+from cflow.analysis.miss_causes import MissCounter
+from cflow.measure.profile import KEPT_ACCESSES
+from cflow.simd.fresh import fresh_copy
+from cflow.simd.tracing import run_traced
 
 TESTS = str(Path(__file__).resolve().parents[1] / "tests")
 sys.path.append(TESTS)
@@ -49,10 +53,17 @@ def wait_seconds(name: str) -> float:
         return time.perf_counter() - started
 
 
-def accesses_per_second(kernel: Any, arrays: tuple[Any, ...]) -> float:
-    """Over a whole call of `profile`, with its copying and its timed runs."""
+def accesses_per_second(kernel: Any, arrays: tuple[Any, ...]) -> tuple[float, float]:
+    """The rate of tracing and simulating alone, and that of a whole call of `profile`, which also
+    copies the arrays and times the kernel."""
+    counter = MissCounter(cflow.machine(), KEPT_ACCESSES)
+    for name, array in zip("wxy", arrays, strict=True):
+        counter.allocated(name, array.ctypes.data, array.nbytes)
     started = time.perf_counter()
-    return cflow.profile(kernel, *arrays).accesses / (time.perf_counter() - started)
+    run_traced(fresh_copy(kernel), arrays, counter)
+    traced = time.perf_counter()
+    accesses = cflow.profile(kernel, *arrays).accesses
+    return accesses / (traced - started), accesses / (time.perf_counter() - traced)
 
 
 def report_speed() -> None:
@@ -60,8 +71,9 @@ def report_speed() -> None:
     print(f"1024×8192 in float32, on this computer's caches, medians of {ROUNDS}")
     for kernel in OWN.KERNELS:
         cflow.profile(kernel, *operands(4, 16))  # compiles
-        rate = statistics.median(accesses_per_second(kernel, arrays) for _ in range(ROUNDS))
-        print(f"{kernel.__name__:<16}{rate / 1e6:.0f} million accesses a second")
+        rates = zip(*(accesses_per_second(kernel, arrays) for _ in range(ROUNDS)), strict=True)
+        alone, whole = (statistics.median(each) / 1e6 for each in rates)
+        print(f"{kernel.__name__:<16}{alone:.0f} million accesses a second; whole call {whole:.0f}")
     for name in ("by_rows", "by_columns"):
         wait = statistics.median(wait_seconds(name) for _ in range(ROUNDS))
         print(f"{name:<16}{wait:.1f} s to the first result")

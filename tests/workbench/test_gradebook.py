@@ -74,7 +74,7 @@ def test_a_class_of_forty(tmp_path, ran, capsys):
     namings = [
         ("{}.ipynb", "{}"),
         ("{}/01_one_token.ipynb", "{}"),
-        ("{}/work/my final one.ipynb", "{}"),
+        ("{}/homework/my final one.ipynb", "{}"),
         ("01_one_token - {} (1).ipynb", "{}"),
         ("Copy of {}_lesson1.ipynb.txt", "{}"),
         ("{}_4711_assignsubmission_file/Untitled.ipynb", "{} (4711)"),

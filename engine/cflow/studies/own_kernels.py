@@ -65,7 +65,7 @@ class KernelStudy:
     small_l1: Cache
 
 
-class _Product:
+class _Problem:
     """A random matrix and vector, and their product in float64."""
 
     def __init__(self, rows: int, columns: int) -> None:
@@ -107,7 +107,7 @@ def study_kernels(
     """Misses are simulated for `machine`, and times are measured on this computer."""
     weight_bytes = 4 * shape[0] * shape[1]
     require_memory(5 * weight_bytes, "Comparing kernels at this shape", "Choose a smaller one.")
-    product, results, steps = _Product(*shape), [], len(kernels) + 1
+    product, results, steps = _Problem(*shape), [], len(kernels) + 1
     calls: dict[str, Callable[[], float]] = {}  # each gives the seconds of one product
     tile_widths = [0]
     for done, (name, kernel) in enumerate(kernels.items()):
@@ -157,7 +157,7 @@ def study_kernels(
 
 
 def _traced(
-    name: str, kernel: Any, product: _Product, machine: Machine, go_on: Callable[[], None]
+    name: str, kernel: Any, product: _Problem, machine: Machine, go_on: Callable[[], None]
 ) -> tuple[KernelResult, Profile | None]:
     """Check and simulate one kernel, on copies that it may spoil. The profile is of a right one."""
     w, x, y = product.w.copy(), product.x.copy(), product.zeros()
@@ -202,7 +202,7 @@ def _tile_width(run: Profile, columns: int) -> int:
     return int(changes[0]) if len(changes) and changes[0] < columns else 0
 
 
-def _seconds_of(kernel: Any, product: _Product) -> float:
+def _seconds_of(kernel: Any, product: _Problem) -> float:
     y = product.zeros()
     started = time.perf_counter()
     kernel(product.w, product.x, y)
