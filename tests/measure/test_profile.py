@@ -2,6 +2,7 @@
 
 import _thread
 import math
+import signal
 import threading
 from collections import Counter, OrderedDict, defaultdict
 
@@ -319,7 +320,11 @@ def test_an_index_out_of_range_names_the_array_and_changes_nothing(function, cau
 
 
 @pytest.mark.parametrize("touches", [True, False])
-def test_an_endless_loop_can_be_interrupted(touches):
+def test_an_endless_loop_can_be_interrupted(request, touches):
+    # A process that a shell starts in the background ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     @njit
     def endless(y):
         y[0], n = 1, 0
