@@ -41,7 +41,7 @@ def test_every_size_of_step_gives_the_bits_of_single_steps(seed, options):
     [
         (0, 1, 1, []),
         (0, 3, 1, [3]),
-        (0, 3, 2, [3, "3_twins"]),
+        (0, 3, 2, [3]),
         (0, 7, 2, [7]),
         (0, 64, 2, [2, 4, 8]),
         (4, 7, 1, [2, 4, 7]),
@@ -53,6 +53,8 @@ def test_a_plan_names_only_the_loops_that_it_needs(experts, tokens, streams, siz
         plan = make_plan(spec.graph, engine.model.layout(), engine.options, tokens)
     groups = sorted(k.__name__ for k in plan.kernels if k.__name__.startswith("group"))
     assert groups == [f"group_q4_0_int8_{size}" for size in sizes]
+    twins = [k.__name__ for k in plan.kernels if k.__name__.startswith("twin_group")]
+    assert twins == (["twin_group_q4_0_int8_3"] if (tokens, streams) == (3, 2) else [])
 
 
 @pytest.mark.parametrize(("quant", "tile"), [("f32", (128, 256)), ("q4_0", (128, 1024))])
