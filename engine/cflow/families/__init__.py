@@ -32,19 +32,32 @@ FAMILIES = {
     "olmoe": olmoe.FAMILY,
     "granite": granite.FAMILY,
     "granitemoe": granite.MIXTURE,
-    "gemma3": gemma3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "phi3": phi3.FAMILY,
     "smollm3": smollm3.FAMILY,
     "gpt2": gpt2.FAMILY,
     "lfm2": lfm2.FAMILY,
 }
+# The model_type of a model that also sees or hears -> that of its text model, unless its
+# text_config names another.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+}
+
+
+def text_half(config: Config) -> Config:
+    """The config of the text model. A multimodal model keeps that under text_config, but the output
+    head is the whole model's, so the outer config decides whether it is tied."""
+    if config.get("model_type") not in MULTIMODAL:
+        return config
+    text: Config = {"model_type": MULTIMODAL[config["model_type"]]} | config["text_config"]
+    tied = config.get("tie_word_embeddings")
+    return text if tied is None else text | {"tie_word_embeddings": tied}
 
 
 def family_of(config: Config) -> Family:
-    name = config.get("model_type")
+    name = text_half(config).get("model_type")
     if name not in FAMILIES:
-        raise CflowError(
-            f"The architecture {name!r} is unknown. These are known: {', '.join(FAMILIES)}."
-        )
+        known = ", ".join(sorted({*FAMILIES, *MULTIMODAL}))
+        raise CflowError(f"The architecture {name!r} is unknown. These are known: {known}.")
     return FAMILIES[name]

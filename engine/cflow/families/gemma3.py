@@ -17,10 +17,6 @@ from cflow.model.spec import ModelSpec
 
 
 def _translate(config: Config) -> Config:
-    """A model that also sees images keeps these under text_config."""
-    if config["model_type"] == "gemma3":
-        tied = config.get("tie_word_embeddings", True)
-        config = config["text_config"] | {"model_type": "gemma3", "tie_word_embeddings": tied}
     by_type = config.get("rope_parameters") or {}
     require(
         by_type.keys() <= {"full_attention", "sliding_attention"},
@@ -106,14 +102,12 @@ FAMILY = Family(
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
     },
-    prefix="language_model.",
     modules={
         "post_attention.norm": LAYER + "post_attention_layernorm",
         "dense.norm": LAYER + "pre_feedforward_layernorm",
         "post_dense.norm": LAYER + "post_feedforward_layernorm",
     },
     gain_offset=1.0,
-    unused=("vision_tower.*", "multi_modal_projector.*"),
     gguf=GgufForm(
         architecture="gemma3",
         settings=_gguf_settings,

@@ -1,7 +1,7 @@
 """A Hugging Face config.json as a spec. What only one family needs is in families/."""
 
 from cflow.errors import CflowError, brief, require
-from cflow.families import family_of
+from cflow.families import family_of, text_half
 from cflow.families.family import Config, Family
 from cflow.formats.hf.rope import rope_settings
 from cflow.model.hyperparameters import head_dim_of
@@ -32,7 +32,7 @@ def spec_from_config(config: Config, name: str, *, to_run: bool = False) -> Mode
     family = family_of(config)
     if to_run:
         _refuse_own_code(config)
-    config = dict(family.defaults) | family.translate(config)
+    config = dict(family.defaults) | family.translate(text_half(config))
     require(config.get("is_causal") is not False, "Only causal attention is implemented.")
     require(not config.get("per_layer_config"), "A per_layer_config is not implemented.")
     activations = family.activations

@@ -55,6 +55,13 @@ _FUSED = {
     "experts.up": StoredPart(LAYER + "mlp.experts.gate_up_proj", 1, 2),
     "experts.down": StoredPart(LAYER + "mlp.experts.down_proj", 0, 1),
 }
+# A multimodal model has its text model under this prefix. The towers, which turn pictures and
+# sound into embeddings, and the projections after them, play no part in a prompt of text.
+_TEXT_MODEL = "language_model."
+_TOWERS = (
+    *("vision_tower.*", "audio_tower.*", "visual.*"),
+    *("multi_modal_projector.*", "embed_vision.*", "embed_audio.*"),
+)
 
 
 def read_spec(path: Path, name: str, *, to_run: bool = False) -> ModelSpec:
@@ -142,7 +149,9 @@ class _Index:
 
     def add(self, key: str, shape: Sequence[int], dtype: str) -> str:
         """Note a stored tensor, and return its name without prefixes."""
-        name = key.removeprefix("model.").removeprefix(self.prefix).removeprefix("model.")
+        name = key
+        for prefix in ("model.", _TEXT_MODEL, self.prefix, "model."):
+            name = name.removeprefix(prefix)
         require(name not in self.stored, f"{self.where} holds the tensor {name!r} twice.")
         self.stored[name] = list(shape), dtype
         return name
@@ -160,7 +169,7 @@ class _Index:
         )
         used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
         used |= {place.name for place in self._candidates(self.head(), None)}  # a tied one's copy
-        unused = ("*rotary_emb.inv_freq", *self.unused)
+        unused = ("*rotary_emb.inv_freq", *_TOWERS, *self.unused)
         left_over = sorted(
             name
             for name in self.stored.keys() - used
