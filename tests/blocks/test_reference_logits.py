@@ -87,6 +87,23 @@ def test_every_preset(name):
     assert_all_three_agree(with_large_weights(cflow.preset(name, size="tiny", vocab_size=50)))
 
 
+def test_sublayers_may_have_a_norm_only_after_them():
+    spec = cflow.preset("standard", size="tiny", vocab_size=50, width=40, heads=2, layers=2)
+    spec = spec.replace(experts=0, pre_norms=False, post_norms=True)
+    gains = {name for name in spec.graph.tensors if name.endswith(".0.norm")}
+    assert gains == {"post_attention.0.norm", "post_dense.0.norm"}
+    assert_all_three_agree(with_large_weights(spec))
+
+
+def test_the_first_layers_may_be_dense_and_the_others_experts():
+    spec = cflow.preset("arch2_4_combined", size="tiny", vocab_size=50, layers=4, dense_layers=2)
+    names = [node.name for node in spec.graph.nodes if node.kind in ("dense", "experts")]
+    assert names == ["dense.0", "dense.1", "experts.2", "experts.3"]
+    assert_all_three_agree(with_large_weights(spec))
+    with pytest.raises(cflow.CflowError, match="ignores dense_layers"):
+        cflow.preset("ssm_ternary_moe", size="tiny", dense_width=32, dense_layers=1)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_wirings(seed):
     assert_all_three_agree(with_large_weights(random_spec(seed), seed))

@@ -45,6 +45,8 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def normalise(node: Block, weights: Weights, x: Tensor) -> Tensor:
+    if node.norm == "none":
+        return x
     if node.norm == "rms":
         return rms_norm(x, weights["norm"], node.norm_eps)
     return functional.layer_norm(

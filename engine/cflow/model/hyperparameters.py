@@ -61,11 +61,14 @@ class Hyperparameters:
     on_time_experts: PerLayer = added_later(0)
     skip_layers: tuple[int, ...] = added_later(())  # the layers that are left out
 
-    # A wiring has to apply these three itself. `Net` applies those that follow them.
+    # A wiring has to apply these four itself. `Net` applies those that follow them.
     layer_kinds: tuple[str, ...] = added_later(())  # each layer's mixer. Empty: the wiring's choice
     residual_scale: Scale = added_later(1.0)  # of what a block adds to the residual stream
     post_norms: bool = added_later(False)  # a norm after attention and after the dense FFN
+    # If it is not 0, so many first layers have only the dense FFN, and the others only experts.
+    dense_layers: SizeOrZero = added_later(0)
 
+    pre_norms: bool = added_later(True)  # a norm before each sublayer
     embedding_scale: float = added_later(1.0)
     logit_scale: float = added_later(1.0)
     score_scale: float | None = added_later(None)  # of q · k. None: 1 / sqrt(head_dim)
@@ -101,6 +104,12 @@ class Hyperparameters:
         )
         for kind in self.layer_kinds:
             check_choice("Each of layer_kinds", kind, MIXERS)
+        check_int("dense_layers", self.dense_layers, 0, self.layers, "the number of layers")
+        require(
+            not self.dense_layers or (self.dense_width and self.experts),
+            "dense_layers divides the layers between a dense FFN and experts, so it needs both. "
+            "Set dense_width and experts, or dense_layers=0.",
+        )
         if self.experts:
             self._check_per_layer("top_k", 1, self.experts, "the number of experts")
             check_int("expert_width", self.expert_width, 1)
@@ -147,3 +156,11 @@ def settings_of(spec: Hyperparameters) -> dict[str, Any]:
 
 def head_dim_of(spec: Hyperparameters) -> int:
     return spec.head_dim or spec.width // spec.heads
+
+
+def has_dense(spec: Hyperparameters, layer: int) -> bool:
+    return layer < spec.dense_layers if spec.dense_layers else spec.dense_width > 0
+
+
+def has_experts(spec: Hyperparameters, layer: int) -> bool:
+    return spec.experts > 0 and layer >= spec.dense_layers

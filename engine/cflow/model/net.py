@@ -138,7 +138,8 @@ class Net:
     def block(self, kind: str, x: Value, **options: Any) -> Value:
         """A block of a layer, by the name of its kind. Its options are its node's fields."""
         check_choice("The kind of block", kind, SUBLAYERS)
-        return self._block(SUBLAYERS[kind], x, options)
+        unnormalised = {} if self.spec.pre_norms else {"norm": "none"}
+        return self._block(SUBLAYERS[kind], x, unnormalised | options)
 
     def sum(
         self,

@@ -175,7 +175,7 @@ class Block(Node):
 
     input_width: Size
     weights: str  # the prefix of its tensors' names; blocks with the same prefix share them
-    norm: Literal["rms", "layer"]
+    norm: Literal["rms", "layer", "none"]
     norm_eps: Annotated[float, Meta(gt=0, le=1)]
 
     # The stored matrix that reads the normalised input, and so decides how that is quantised.
@@ -196,6 +196,8 @@ class Block(Node):
 
     def normalise(self, w: Weights, x: Floats) -> Floats:
         """A layer norm is an RMS norm that first takes off the mean, and then adds a bias."""
+        if self.norm == "none":
+            return x
         if self.norm == "rms":
             return rms_norm(x, w["norm"], self.norm_eps)
         centred = x - x.mean(axis=1, keepdims=True)
@@ -211,7 +213,7 @@ class Block(Node):
         return 1.0
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = self._vector("norm", self.input_width, "gain")
+        tensors = {} if self.norm == "none" else self._vector("norm", self.input_width, "gain")
         if self.norm == "layer":
             tensors |= self._vector("norm_bias", self.input_width, "bias")
         return tensors

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from cflow.model.hyperparameters import per_layer
+from cflow.model.hyperparameters import has_dense, has_experts, per_layer
 from cflow.model.net import Net, Value
 
 Wiring = Callable[[Net], Value]
@@ -31,7 +31,7 @@ def parallel(net: Net) -> Value:
 def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int, int], Value]) -> Value:
     spec = net.spec
     is_divided = all(any(per_layer(spec, knob)) for knob in ("on_time_experts", "expert_delay"))
-    if not is_divided:  # the law has one delay for all experts
+    if not is_divided and not spec.dense_layers:  # the law has one δe, and layers that are alike
         net.declare_delays(spec.dense_delay, spec.expert_delay)
     x = [net.embedding()]
     h: list[Value] = []
@@ -39,8 +39,8 @@ def _stack(net: Net, dense_input: Callable[[list[Value], list[Value], int, int],
     for l in net.layers():
         h.append(_add(net, x[l], _post_norm(net, net.mixer(x[l])), name=f"h[{l}]"))
         stale = dense_input(x, h, l, net.knob("dense_delay"))
-        f = [_post_norm(net, net.dense(stale))] if spec.dense_width else []
-        if spec.experts:
+        f = [_post_norm(net, net.dense(stale))] if has_dense(spec, l) else []
+        if has_experts(spec, l):
             routed = x[l] if spec.routing == "layer_input" else h[l]
             if f and spec.routing == "post_dense":
                 routed = _add(net, h[l], *f, name=f"h[{l}]+f[{l}]")

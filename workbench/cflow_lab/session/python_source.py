@@ -73,7 +73,7 @@ def knobs_written_out(spec: ModelSpec) -> dict[str, Any]:
     if spec.wiring_name:
         return {}
     delays = {"dense_delay": 0, "expert_delay": 0, "on_time_experts": 0, "routing": "post_dense"}
-    off = delays | {"residual_scale": 1.0, "post_norms": False}
+    off = delays | {"residual_scale": 1.0, "post_norms": False, "dense_layers": 0}
     return {knob: value for knob, value in off.items() if getattr(spec, knob) != value}
 
 

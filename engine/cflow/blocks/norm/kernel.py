@@ -26,7 +26,7 @@ class AddNorm(NamedTuple):
     c_factor: float
     scale: float
     total: int
-    gain: int
+    gain: int  # or 0 for a block without a norm, whose input is only scaled and stored
     bias: int  # a layer norm has one; an RMS norm has 0
     eps: float
     out_scale: float
@@ -52,7 +52,9 @@ def _normalise(task: AddNorm, x: int, out: int) -> None:
     scale = 1 / math.sqrt(lane_sum(squares) / task.width + task.eps)
     for block in range(blocks):
         at = BLOCK_BYTES * block
-        values = (load(F32x32, x + at) - mean) * scale * load(F32x32, task.gain + at)
+        values = load(F32x32, x + at)
+        if task.gain:
+            values = (values - mean) * scale * load(F32x32, task.gain + at)
         if task.bias:
             values = values + load(F32x32, task.bias + at)
         values = values * task.out_scale

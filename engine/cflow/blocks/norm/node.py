@@ -16,6 +16,7 @@ class Norm(Block):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.norm != "none", f"{self.name!r} is a norm, so choose 'rms' or 'layer' for it.")
         require(
             self.width == self.input_width,
             f"{self.name!r} is a norm, so its width must be its input's, {self.input_width}.",
