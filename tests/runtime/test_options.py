@@ -97,4 +97,5 @@ def test_an_unknown_option_is_the_users_error(shipped, name, ending):
 def test_two_read_streams_are_the_default_only_where_they_won(monkeypatch, path, features, streams):
     monkeypatch.setattr(options, "instruction_set", lambda: path)
     monkeypatch.setattr(options, "target_features", lambda: frozenset(features))
-    assert [options.default_read_streams(kind) for kind in ("int8", "f32")] == [streams, 1]
+    cases = [("q4_0", "int8"), ("q4_0", "f32"), ("bf16", "f32")]
+    assert [options.default_read_streams(*case) for case in cases] == [streams, 1, streams]

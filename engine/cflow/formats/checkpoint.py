@@ -15,7 +15,7 @@ from cflow.host.files import check_version, malformed, replacing
 from cflow.host.limits import require_memory
 from cflow.host.open_file import CheckedSpan, OpenFile
 from cflow.model.nodes import Tensor
-from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
+from cflow.quants.formats import BLOCK, Blocks, Floats
 from cflow.weights.model import Model
 from cflow.weights.sources import Source, quant_for
 
@@ -36,7 +36,7 @@ def save_checkpoint(model: Model, path: Path, state: Mapping[str, Floats] | None
     arrays: dict[str, Any] = {_STATE + name: value for name, value in (state or {}).items()}
     quants = {}
     for name, tensor in model.spec.graph.tensors.items():
-        if tensor.kind != "matrix" or QUANTS[source.quant_of(tensor)].is_float32:
+        if tensor.kind != "matrix" or source.quant_of(tensor) == "f32":
             arrays[name] = source.floats(tensor)
             continue
         quants[name] = source.quant_of(tensor)

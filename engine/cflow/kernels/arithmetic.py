@@ -12,15 +12,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cflow.kernels.floats import MOST_FLOAT_TOKENS, float_dots
 from cflow.kernels.product import TileJob
 from cflow.kernels.step import activation_parts
-from cflow.quants.base import SUPER_BLOCK, Quant, panel_scales, panel_words
+from cflow.quants.base import SUPER_BLOCK, Quant, panel_scales
 from cflow.quants.formats import QUANTS
 from cflow.simd.dot import bias_of, dot_products, splat_words
 from cflow.simd.system import floats, words
 from cflow.simd.tuples import each
 from cflow.simd.vector import (
-    F32x16,
     F32x32,
     I32x16,
     Vec,
@@ -28,7 +28,6 @@ from cflow.simd.vector import (
     helper,
     lane_sum,
     load,
-    reinterpret,
     splat,
     to_floats,
 )
@@ -40,9 +39,11 @@ class GroupParts(NamedTuple):
     """The three parts, with a `dot` that takes the activations of several tokens."""
 
     read_block: Callable[..., Vec]
+    inputs: Callable[..., int]  # where a token's activations for one quant block are
     dot: Callable[..., Vec]
     add: Callable[..., Vec]
     zero_point: int
+    most_tokens: int | None = None  # if the registers cannot serve a whole group
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,8 @@ class Arithmetic:
 def arithmetic_of(name: str, activations: str) -> Arithmetic:
     """The arithmetic of a format with "int8" or "f32" activations."""
     quant = QUANTS[name]
+    if quant.is_float:
+        return _of_float_weights(quant)
     return _with_int8(quant) if quant.activations(activations) == "int8" else _with_floats(quant)
 
 
@@ -82,15 +85,13 @@ def _with_int8(quant: Quant) -> Arithmetic:
         dots = dot(codes, splat_words(int8_codes(x, blocks, at)))
         return add(total, dots, x, scales, zero_point, blocks, at)
 
-    by_tokens = GroupParts(read_block, dot_by_tokens, add, zero_point)
+    by_tokens = GroupParts(read_block, int8_codes, dot_by_tokens, add, zero_point)
     return Arithmetic(f"{quant.name}_int8", quant, add_block, by_tokens)
 
 
 def _with_floats(quant: Quant) -> Arithmetic:
     read_block, zero_point = _block_reader(quant), quant.zero_point
     add = (_add_products, _add_half_products, _add_products_less_minimum)[quant.factors]
-    if quant.is_float32:
-        add = _add_floats
 
     @helper
     def add_block(total: Vec, a: int, b: int, block: int, x: int, job: TileJob) -> Vec:
@@ -98,6 +99,23 @@ def _with_floats(quant: Quant) -> Arithmetic:
         return add(total, codes, x + 128 * (job.first_block + block), scales, zero_point)
 
     return Arithmetic(f"{quant.name}_f32", quant, add_block)
+
+
+def _of_float_weights(quant: Quant) -> Arithmetic:
+    dots, block_bytes = float_dots(quant), quant.panel_block_bytes
+
+    @helper
+    def read_block(a: int, b: int, block: int) -> Vec:
+        """Only the addresses: a quant block of floats is too large for the registers."""
+        return 1.0, (a + block * block_bytes, b + block * block_bytes)
+
+    @helper
+    def add_block(total: Vec, a: int, b: int, block: int, x: int, job: TileJob) -> Vec:
+        inputs = _float_inputs(x, job.matrix_blocks, job.first_block + block)
+        return total + dots(read_block(a, b, block)[1], (inputs,))[0]
+
+    by_tokens = GroupParts(read_block, _float_inputs, dots, _add_float_dots, 0, MOST_FLOAT_TOKENS)
+    return Arithmetic(f"{quant.name}_f32", quant, add_block, by_tokens)
 
 
 # Reading the weights.
@@ -270,14 +288,16 @@ def _add_half_products(total: Vec, codes: Vec, x: int, scales: Vec, zero_point: 
     return fma(right, scales[1], fma(left, scales[0], total))
 
 
+# Float weights, whose dot products are in floats.py.
+
+
 @helper
-def _add_floats(total: Vec, addresses: Vec, x: int, scales: Vec, zero_point: int) -> Vec:
-    """Add the products of float32 weights. They have no codes, so their `unpack` gives only the two
-    panels' addresses."""
-    a, b = addresses
-    values = floats(x)
-    even = odd = splat(F32x16, 0.0)  # two chains, so that one multiply need not wait for another
-    for j in range(0, 32, 2):
-        even = fma(reinterpret(panel_words(a, b, 32 * j)), values[j], even)
-        odd = fma(reinterpret(panel_words(a, b, 32 * j + 32)), values[j + 1], odd)
-    return total + (even + odd)
+def _float_inputs(x: int, blocks: int, block: int) -> int:
+    return x + 128 * block
+
+
+@helper
+def _add_float_dots(
+    total: Vec, dots: Vec, x: int, scales: Vec, zero_point: int, blocks: int, block: int
+) -> Vec:
+    return total + dots

@@ -8,7 +8,7 @@ sums. It is compiled for each format, and for each number of tokens that a plan 
 import functools
 from collections.abc import Callable
 
-from cflow.kernels.arithmetic import Arithmetic, int8_codes
+from cflow.kernels.arithmetic import Arithmetic
 from cflow.kernels.panels import input_of, load_totals, neighbour, prefetch_pair, store_totals
 from cflow.kernels.product import TileJob
 from cflow.simd.jit import Kernel, named, target_features
@@ -21,7 +21,7 @@ GROUP = 8  # the most tokens that share one unpacking of the weights
 
 @functools.cache
 def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
-    read_block, dot, add_to = group_parts(arithmetic)
+    read_block, inputs, dot, add_to = group_parts(arithmetic)
     block_bytes, tokens = arithmetic.quant.panel_block_bytes, tuple(range(count))
 
     def group(address: int) -> int:
@@ -36,7 +36,7 @@ def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
                 prefetch_pair(job, panel, block_bytes * block, block_bytes)
                 scales, codes = read_block(a, b, block)
                 blocks, at = job.matrix_blocks, job.first_block + block
-                dots = dot(codes, each(int8_codes, (xs,), (blocks, at)))
+                dots = dot(codes, each(inputs, (xs,), (blocks, at)))
                 totals = each(add_to, (totals, dots, xs), (scales, blocks, at))
             each(end_totals, (outs, totals), (second_out,))
         return 0
@@ -46,15 +46,15 @@ def group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
 
 @functools.cache
 def group_parts(arithmetic: Arithmetic) -> tuple[Callable[..., Vec], ...]:
-    """The three parts of `Arithmetic.add_block`, for the int8 activations of several tokens."""
+    """The parts of `Arithmetic.add_block`, for the activations of several tokens."""
     assert arithmetic.by_tokens
-    read_block, dot, add, zero_point = arithmetic.by_tokens
+    read_block, inputs, dot, add, zero_point, _ = arithmetic.by_tokens
 
     @helper
     def add_to(kept: Vec, dots: Vec, x: int, scales: Vec, blocks: int, at: int) -> Vec:
         return _keep(add(_fetch(kept), dots, x, scales, zero_point, blocks, at), kept)
 
-    return read_block, dot, add_to
+    return read_block, inputs, dot, add_to
 
 
 @helper

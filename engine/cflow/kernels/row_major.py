@@ -121,16 +121,16 @@ def _add_products(
 
 @helper
 def _add_floats(
-    total: Vec, at: Quad, scales: Vec, zero_point: int, x: int, blocks: int, block: int
+    total: Vec, weights: Vec, scales: Vec, zero_point: int, x: int, blocks: int, block: int
 ) -> Vec:
     x += 128 * block
-    first = _times_floats(load(F32x32, at[0]), x) + _times_floats(load(F32x32, at[1]), x + 128)
-    last = _times_floats(load(F32x32, at[2]), x + 256) + _times_floats(load(F32x32, at[3]), x + 384)
+    first = _times_floats(weights[0], x) + _times_floats(weights[1], x + 128)
+    last = _times_floats(weights[2], x + 256) + _times_floats(weights[3], x + 384)
     return total + (first + last)
 
 
 def _adder(quant: Quant, activations: str) -> Any:
-    if quant.is_float32:
+    if quant.is_float:
         return _add_floats
     if activations == "f32":
         return _add_scaled_products if quant.scale_bytes else _add_products

@@ -8,7 +8,7 @@ the same panel of the twin tile, and not with its neighbour. Each row's sum is t
 import functools
 from typing import NamedTuple
 
-from cflow.kernels.arithmetic import Arithmetic, int8_codes
+from cflow.kernels.arithmetic import Arithmetic
 from cflow.kernels.groups import begin_totals, end_totals, group_parts, output_of
 from cflow.kernels.panels import input_of, load_totals, store_totals, weights_ahead
 from cflow.kernels.product import (
@@ -93,7 +93,7 @@ def twin_kernel(arithmetic: Arithmetic) -> Kernel:
 @functools.cache
 def twin_group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
     """The inner loop for twins and `count` tokens."""
-    read_block, dot, add_to = group_parts(arithmetic)
+    read_block, inputs, dot, add_to = group_parts(arithmetic)
     block_bytes, tokens = arithmetic.quant.panel_block_bytes, tuple(range(count))
 
     def twin_group(address: int) -> int:
@@ -107,7 +107,7 @@ def twin_group_kernel(arithmetic: Arithmetic, count: int) -> Kernel:
                 _prefetch_twins(job, apart_bytes, panel, block_bytes * block, block_bytes)
                 scales, codes = read_block(a, b, block)
                 blocks, at = job.matrix_blocks, job.first_block + block
-                dots = dot(codes, each(int8_codes, (xs,), (blocks, at)))
+                dots = dot(codes, each(inputs, (xs,), (blocks, at)))
                 totals = each(add_to, (totals, dots, xs), (scales, blocks, at))
             each(end_totals, (outs, totals), (second_out,))
         return 0

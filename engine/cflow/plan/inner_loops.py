@@ -40,10 +40,12 @@ def _group_sizes(plan: Plan, quant: str, *, routed: bool) -> list[int]:
     """The numbers of tokens that get a loop. A small step that is always full needs a loop for just
     its own size. Any other number of tokens, such as those that chose one expert, is made up of
     powers of two."""
-    if not has_groups(plan, quant):
+    parts = _arithmetic(plan, quant).by_tokens
+    if not (parts and has_groups(plan, quant)):
         return []
-    sizes = {min(plan.tokens, GROUP)}
-    if routed or plan.tokens > GROUP or not plan.options.has_exact_steps:
+    most = parts.most_tokens or GROUP
+    sizes = {min(plan.tokens, most)}
+    if routed or plan.tokens > most or not plan.options.has_exact_steps:
         sizes |= {size for size in (2, 4) if size < plan.tokens}
     return sorted(sizes - {1})
 

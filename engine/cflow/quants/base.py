@@ -39,6 +39,7 @@ class Quant:
     code_bytes: int  # of one quant block: a multiple of 4
     scale_bytes: int = 2  # an fp16 before each quant block's codes, or 0
     row_scale_bytes: int = 0  # 4 if instead a whole row has one scale, a float32
+    lane_bytes: int = 4  # how many bytes of one row's codes a panel keeps together
     factors: int = 0  # fp16 numbers before each super-block: 2 with a minimum, 1 without
     zero_point: int = 0
     activation_bits: int = 8  # what its input is rounded to: 8 or 7 bits, or 32 for not at all
@@ -51,6 +52,7 @@ class Quant:
     # `decode` in vector code, for the quant blocks at a and b of two panels (see weights/tiles.py).
     # It returns their 16 scales and 8 vectors of codes. Lane r of vector k is four bytes: the
     # codes of row r in columns 4k to 4k + 3. Every tiled kernel is made from this one function.
+    # A format of floats returns only the two columns at a and b, each as 16 float32 numbers.
     unpack: Callable[[int, int], v.Vec]
 
     # The rest is optional. The row-major baseline needs an unpack of a Quad for each kind of
@@ -94,16 +96,16 @@ class Quant:
         return self.factors == 1
 
     @property
-    def is_float32(self) -> bool:
-        """Whether the codes are the weights themselves, as float32."""
-        return self.bits == 32
+    def is_float(self) -> bool:
+        """Whether the codes are the weights themselves, as floats of 16 or 32 bits."""
+        return self.activation_bits == 32
 
     def row_bytes(self, blocks: int) -> int:
         return blocks * self.panel_block_bytes // 8 + self.row_scale_bytes
 
     def activations(self, wanted: str) -> str:
         """What it multiplies, "int8" or "f32", in an engine that asks for `wanted`."""
-        return "f32" if self.activation_bits == 32 else wanted
+        return "f32" if self.is_float else wanted
 
 
 def in_blocks(values: Floats) -> Floats:

@@ -1,15 +1,48 @@
 """Float32 weights, with no quantisation: a quant block is 32 floats, with no scale."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cflow.host.memory import Bytes
-from cflow.quants.base import Floats, Quad, Quant, in_blocks
+from cflow.quants.base import BLOCK, Floats, Quad, Quant, in_blocks, panel_words
 from cflow.simd import lazy as v
 
 
-def encode(values: Floats) -> tuple[Floats, Bytes]:
-    blocks = in_blocks(values)
-    return np.zeros(blocks.shape[:2], np.float32), blocks.view(np.uint8)
+def float_format(
+    name: str,
+    *,
+    bits: int,
+    lane_bytes: int = 4,
+    narrow: Callable[[Floats], np.ndarray],
+    decode: Callable[[Bytes], Floats],
+    unpack: Callable[[int, int], v.Vec],
+    load_block: Callable[[int], v.Vec],
+) -> Quant:
+    """A format of floats. `narrow` rounds an array of float32 to it, and `load_block` gives the
+    32 weights at an address as float32."""
+
+    def encode(values: Floats) -> tuple[Floats, Bytes]:
+        blocks = in_blocks(values)
+        return np.zeros(blocks.shape[:2], np.float32), narrow(blocks).view(np.uint8)
+
+    @v.helper
+    def row_major(at: Quad) -> v.Vec:
+        return load_block(at[0]), load_block(at[1]), load_block(at[2]), load_block(at[3])
+
+    return Quant(
+        name=name,
+        bits=bits,
+        code_bytes=BLOCK * bits // 8,
+        scale_bytes=0,
+        lane_bytes=lane_bytes,
+        activation_bits=32,
+        encode=encode,
+        decode=decode,
+        unpack=unpack,
+        row_major={"f32": row_major},
+        gguf_type=name.upper(),
+    )
 
 
 def decode(codes: Bytes) -> Floats:
@@ -18,25 +51,14 @@ def decode(codes: Bytes) -> Floats:
 
 @v.helper
 def unpack(a: int, b: int) -> v.Vec:
-    """The two panels' addresses. There is nothing to unpack, so the kernels load floats from
-    them."""
-    return 1.0, (a, b)
+    return v.reinterpret(panel_words(a, b, 0)), v.reinterpret(panel_words(a, b, 32))
 
 
 @v.helper
-def row_major_f32(at: Quad) -> v.Vec:
-    return at
+def load_block(at: int) -> v.Vec:
+    return v.load(v.F32x32, at)
 
 
-QUANT = Quant(
-    name="f32",
-    bits=32,
-    code_bytes=128,
-    scale_bytes=0,
-    activation_bits=32,
-    encode=encode,
-    decode=decode,
-    unpack=unpack,
-    row_major={"f32": row_major_f32},
-    gguf_type="F32",
+QUANT = float_format(
+    "f32", bits=32, narrow=np.asarray, decode=decode, unpack=unpack, load_block=load_block
 )

@@ -7,16 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.host.memory import Bytes
-from cflow.quants import f32, q4_0, q4_k, q5_0, q5_k, q6_k, q8_0, ternary
+from cflow.quants import bf16, f16, f32, q4_0, q4_k, q5_0, q5_k, q6_k, q8_0, ternary
 from cflow.quants.base import BLOCK, Fields, Floats, Halves
 from cflow.quants.super_blocks import half_scales_and_minimums
 
-__all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "quantise"]
+__all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "all_floats", "quantise"]
 
 QUANTS = {
     quant.name: quant
     for quant in (
         f32.QUANT,
+        bf16.QUANT,
+        f16.QUANT,
         q8_0.QUANT,
         q4_0.QUANT,
         ternary.QUANT,
@@ -26,6 +28,11 @@ QUANTS = {
         q6_k.QUANT,
     )
 }
+
+
+def all_floats(quant: str) -> bool:
+    """Whether no matrix is quantised in a model whose `quant` is this, such as "bf16+f32"."""
+    return all(name in QUANTS and QUANTS[name].is_float for name in quant.split("+"))
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,9 @@ class Blocks:
             return cls(quant, *stored.from_gguf(np.ascontiguousarray(data)))
         data, row_scales = np.split(data, [data.shape[1] - stored.row_scale_bytes], axis=1)
         blocks = data.reshape(len(data), -1, stored.block_bytes)
-        if stored.row_scale_bytes:
+        if stored.is_float:
+            scales = np.zeros(blocks.shape[:2], np.float16)
+        elif stored.row_scale_bytes:
             scales = np.ascontiguousarray(row_scales).view(np.float32).astype(np.float16)
             scales = scales.repeat(blocks.shape[1], axis=1)
         else:
@@ -100,7 +109,7 @@ class Blocks:
 
     def floats(self, columns: int) -> Floats:
         stored = QUANTS[self.quant]
-        if stored.is_float32:
+        if stored.is_float:
             values = stored.decode(self.codes)
         elif stored.factors:
             scales, minimums = self.terms()
@@ -116,7 +125,7 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
     if isinstance(values, Blocks):
         if values.quant == quant:
             return values
-        if target.from_integers and not QUANTS[values.quant].is_float32 and values.factors is None:
+        if target.from_integers and not QUANTS[values.quant].is_float and values.factors is None:
             return Blocks(quant, values.scales, target.from_integers(values.integers()))
         values = values.floats(values.codes.shape[1] * BLOCK)
     scales, *rest = target.encode(values)

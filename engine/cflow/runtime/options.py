@@ -10,6 +10,7 @@ from typing import Any
 from cflow.errors import check_choice, check_int, check_number, require
 from cflow.fields import check_fields
 from cflow.host.limits import usable_cores
+from cflow.quants.formats import all_floats
 from cflow.simd.jit import instruction_set, target_features
 from cflow.weights.model import Model, check_model
 from cflow.weights.tiles import Tile, check_tile
@@ -24,20 +25,20 @@ _PREFETCH_BYTES = 9216  # a pair of Q4_0 panels in the default tile: the best on
 _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be worth its waits
 
 
-def default_read_streams(activations: str) -> int:
+def default_read_streams(quant: str, activations: str) -> int:
     """The number of read streams. It is two where that was timed and won: with AVX2, and on recent
-    Xeons, which are known by their AMX instructions. f32 activations are read as the paper reads
-    them."""
+    Xeons, which are known by their AMX instructions. Quantised weights with f32 activations are
+    read as the paper reads them."""
     two_won = instruction_set() == "avx2" or "amx-tile" in target_features()
-    return 2 if activations == "int8" and two_won else 1
+    return 2 if two_won and (activations == "int8" or all_floats(quant)) else 1
 
 
 def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
-    """The size of one cached value. A KV cache of floats holds float32 for float32 weights, and
-    otherwise float16."""
+    """The size of one cached value. A KV cache of floats holds float32 if no weight is quantised,
+    so that such a model rounds nothing, and otherwise float16."""
     if OPTIONS["kv_cache"].checked("kv_cache", kv_cache) == "int8":
         return 1
-    return 4 if quant == "f32" else 2
+    return 4 if all_floats(quant) else 2
 
 
 @dataclass(frozen=True)
@@ -147,11 +148,11 @@ class Options:
             "threads",
             max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),
         )
-        chosen.setdefault("activations", "f32" if quant == "f32" else "int8")
+        chosen.setdefault("activations", "f32" if all_floats(quant) else "int8")
         chosen.setdefault("prefetch_bytes", _PREFETCH_BYTES)
-        chosen.setdefault("read_streams", default_read_streams(chosen["activations"]))
+        chosen.setdefault("read_streams", default_read_streams(quant, chosen["activations"]))
         require(
-            quant != "f32" or chosen["activations"] != "int8",
+            not all_floats(quant) or chosen["activations"] != "int8",
             "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
         )
         return cls(kv_bytes=kv_value_bytes(quant, chosen.get("kv_cache", "float")), **chosen)

@@ -44,7 +44,7 @@ def with_frozen_blocks(
         if all(
             part.kind == "matrix"
             and part.name not in trained
-            and not QUANTS[source.quant_of(part)].is_float32
+            and not QUANTS[source.quant_of(part)].is_float
             for part in group.parts
         )
     }

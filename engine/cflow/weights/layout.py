@@ -86,7 +86,7 @@ class Entry:
             return cls(fused, quants[0], offset)
         if tile != ROW_MAJOR and can_mix(fused, quants):
             return cls(fused, quants[0], offset, tuple(quants))
-        return cls(fused, "f32" if "f32" in quants else "q8_0", offset)
+        return cls(fused, "f32" if any(QUANTS[q].is_float for q in quants) else "q8_0", offset)
 
 
 def can_mix(fused: Fused, quants: Sequence[str]) -> bool:

@@ -229,7 +229,7 @@ def spared_head_quant(model: Model, quant: str) -> str | None:
     if spared is None or not model.card.is_imported:
         return None
     stored = model.weights.source.quant_of(head_of(model))
-    return spared if QUANTS[stored].is_float32 else stored
+    return spared if QUANTS[stored].is_float else stored
 
 
 def head_of(model: Model) -> Tensor:

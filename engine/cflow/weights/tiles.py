@@ -4,7 +4,7 @@ A matrix is cut into bands of `rows` rows, and each band into tiles of `columns`
 are stored in the order they are consumed: band by band, left to right. Inside a tile, rows are
 grouped into panels of 8. For each quant block of 32 columns a panel holds its 8 scales, and then
 the codes in 32-byte vectors of which lane r is four bytes of row r. One lane is one row, so a
-kernel never has to add across lanes.
+kernel never has to add across lanes. In f16 a lane is two bytes, which is one weight.
 
 A format with super-blocks has their factors before every eighth quant block, laid out as scales
 are. Its tiles are widened to whole super-blocks.
@@ -47,7 +47,7 @@ def check_tile(tile: object) -> Tile:
 def default_tile(quants: Iterable[str]) -> Tile:
     """Float weights multiply float activations, and 256 of those take 1 KiB of L1. Quantised ones
     multiply int8 activations, so four times as many fit, and the inner loops run for longer."""
-    return PAPER_TILE if all(QUANTS[quant].is_float32 for quant in quants) else WIDE_TILE
+    return PAPER_TILE if all(QUANTS[quant].is_float for quant in quants) else WIDE_TILE
 
 
 def tile_name(tile: Tile) -> str:
@@ -111,7 +111,10 @@ def _matching_views(
             stored_blocks = stored[..., factor_bytes:].reshape(*outer, span, -1)
             within = np.s_[top:bottom, left:right]
             pairs: list[tuple[Bytes, np.ndarray]] = [
-                (stored_blocks[..., scale_bytes:], matrix.codes[within].view(np.uint32))
+                (
+                    stored_blocks[..., scale_bytes:],
+                    matrix.codes[within].view(f"u{quant.lane_bytes}"),
+                )
             ]
             if scale_bytes:
                 pairs.append((stored_blocks[..., :scale_bytes], matrix.scales[within]))

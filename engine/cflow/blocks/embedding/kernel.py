@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cflow.kernels.arithmetic import panel_sizes, rescaler
 from cflow.kernels.product import Tiling, tile_offset
 from cflow.kernels.step import F32, shard_tokens, token_at
+from cflow.quants.base import Quant
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd.jit import Kernel, named
 from cflow.simd.system import floats, read, scratch, words
@@ -48,18 +49,27 @@ def embedding_block(task: Embed, token: int, block: int) -> int:
     return task.table + panel + within * task.panel_rows * task.tiling.panel_block_bytes // PANEL
 
 
-def _embed_floats(address: int, shard: int, shards: int, upcoming: int) -> int:
-    task = read(Embed, address)
-    first, last = shard_tokens(task.step, 0, shard, shards)
-    for index in range(first, last):
-        token, out = token_at(task.step, index), floats(task.out + index * task.out_stride)
-        row = token.position if task.by_position else token.id
-        lane = row % task.panel_rows
-        for block in range(task.tiling.blocks):
-            stored = floats(embedding_block(task, row, block))
-            for j in range(BLOCK):
-                out[BLOCK * block + j] = stored[j * task.panel_rows + lane]
-    return 0
+def _float_kernel(quant: Quant) -> Kernel:
+    """The kernel for a table of floats. It gathers a row's lanes, and widens them as row-major
+    weights are widened."""
+    widen, lane_bytes, code_bytes = quant.row_major["f32"], quant.lane_bytes, quant.code_bytes
+
+    def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
+        task = read(Embed, address)
+        first, last = shard_tokens(task.step, 0, shard, shards)
+        gathered, stride = scratch(), lane_bytes * task.panel_rows
+        for index in range(first, last):
+            token, out = token_at(task.step, index), task.out + index * task.out_stride
+            row = token.position if task.by_position else token.id
+            for block in range(task.tiling.blocks):
+                at = embedding_block(task, row, block) + lane_bytes * (row % task.panel_rows)
+                for byte in range(0, code_bytes, 2):
+                    place = byte // lane_bytes * stride + byte % lane_bytes
+                    store(gathered + byte, load(I16x1, at + place))
+                store(out + F32 * BLOCK * block, widen((gathered, gathered, gathered, gathered))[0])
+        return 0
+
+    return named(embed, quant.name)
 
 
 @helper
@@ -96,8 +106,8 @@ def _scaled_less_minimum(integers: Vec, scales: Vec) -> Vec:
 def embed_kernel(name: str) -> Kernel:
     """The kernel for a table in this format. It keeps one of the 16 rows that `unpack` gives."""
     quant = QUANTS[name]
-    if quant.is_float32:
-        return _embed_floats
+    if quant.is_float:
+        return _float_kernel(quant)
     unpack, zero_point, row_scaled = quant.unpack, quant.zero_point, bool(quant.row_scale_bytes)
     scale_bytes, code_bytes, span = quant.scale_bytes, quant.code_bytes, quant.span
     block_bytes, factor_bytes = panel_sizes(quant)

@@ -128,7 +128,7 @@ class _GgufSource(Source):
         if place.interleaved_rows:
             data = data[wanted - first]
         quant = QUANTS[self.quant_of(tensor)]
-        if quant.is_float32:
+        if quant.is_float:
             return _floats(data, stored)
         if stored.type == quant.gguf_type:
             return Blocks.from_bytes(quant.name, data)

@@ -1,0 +1,55 @@
+"""The dot products of one quant block of float weights: f32, bf16 or f16.
+
+Each column of 16 rows is widened to float32, which is exact, and multiplied by one activation of
+each token. Every row and token has two chains of multiply-adds, over the even columns and over the
+odd ones, which are added at the end. That order depends neither on the format nor on the number of
+tokens, so a 16-bit model gives the very logits of its copy in f32, in a step of any size.
+"""
+
+from collections.abc import Callable
+
+from cflow.quants.base import BLOCK, Quant
+from cflow.simd.jit import target_features
+from cflow.simd.system import floats
+from cflow.simd.tuples import each
+from cflow.simd.vector import F32x16, Vec, fma, helper, splat
+
+# The most tokens whose chains fit in the registers. With AVX2, six take 12 of the 16, a column
+# takes two, and an activation one. AVX-512 has room for any group.
+MOST_FLOAT_TOKENS = None if "avx512f" in target_features() else 6
+
+
+def float_dots(quant: Quant) -> Callable[..., Vec]:
+    """`dots((a, b), xs)`: for each token, the 16 rows' products with its 32 floats at xs[token].
+    The weights are the quant blocks at a and b, in two panels."""
+    unpack, pair_bytes = quant.unpack, quant.panel_block_bytes // (BLOCK // 2)
+
+    @helper
+    def chains(a: int, b: int, xs: tuple[int, ...], parity: int) -> Vec:
+        sums = each(_zeros, (xs,), ())
+        for pair in range(BLOCK // 2):
+            weights = unpack(a + pair * pair_bytes, b + pair * pair_bytes)[parity]
+            sums = each(_add_column, (sums, xs), (weights, 2 * pair + parity))
+        return sums
+
+    @helper
+    def dots(panels: tuple[int, int], xs: tuple[int, ...]) -> Vec:
+        a, b = panels
+        return each(_sum, (chains(a, b, xs, 0), chains(a, b, xs, 1)), ())
+
+    return dots
+
+
+@helper
+def _zeros(x: int) -> Vec:
+    return splat(F32x16, 0.0)
+
+
+@helper
+def _add_column(sums: Vec, x: int, weights: Vec, column: int) -> Vec:
+    return fma(weights, floats(x)[column], sums)
+
+
+@helper
+def _sum(even: Vec, odd: Vec) -> Vec:
+    return even + odd
