@@ -118,7 +118,8 @@ def _band(
     for index, columns in enumerate(runs):
         for column, values in enumerate(columns):
             trace[:, :, index, column] = values
-    vectors = (op.bias, op.row_scales and weights + op.row_scales)
+    record = weights - op.weights  # an expert's, or 0
+    vectors = (op.bias and record + op.bias, op.row_scales and weights + op.row_scales)
     per_row = [*((vector, WEIGHTS) for vector in vectors if vector), (out, WRITE)]
     start = [
         run(vector + F32 * (rows.start + band), F32 * len(rows), cause)

@@ -28,6 +28,7 @@ class Pass:
 
     observer: Observer | None = None
     imbalances: list[Tensor] = field(default_factory=list)  # one for each router
+    before_norm: Tensor | None = None  # the input of the block that is running
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

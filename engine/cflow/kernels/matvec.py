@@ -4,7 +4,7 @@ This file walks over a shard's tiles, and `panels.py` multiplies each of them. T
 described in `product.py`.
 """
 
-from cflow.blocks.dense.node import GATED_TWICE
+from cflow.blocks.dense.node import CLAMP, GATED_CLAMPED, GATED_TWICE, STEEPNESS
 from cflow.kernels.groups import GROUP
 from cflow.kernels.product import (
     Assignment,
@@ -25,7 +25,7 @@ from cflow.kernels.step import F32, shard_tokens, store_block
 from cflow.kernels.twins import multiply_twins
 from cflow.simd.maths import NONE, activate
 from cflow.simd.system import call, longs, read, scratch, write
-from cflow.simd.vector import F32x8, F32x32, helper, load, store
+from cflow.simd.vector import F32x8, F32x32, helper, load, maximum, minimum, store
 
 
 def matvec(address: int, shard: int, shards: int, upcoming: int) -> int:
@@ -92,7 +92,7 @@ def _scale_and_add_bias(task: Matvec, part: Assignment, top: int, bottom: int) -
                 scales = part.record + task.weights + task.row_scales
                 totals = totals * load(F32x8, scales + F32 * row)
             if task.bias:
-                totals = totals + load(F32x8, task.bias + place)
+                totals = totals + load(F32x8, part.record + task.bias + place)
             store(at, totals)
 
 
@@ -106,9 +106,16 @@ def _activate(
     for token in range(part.first, part.last):
         for block in range(top // span, bottom // span):
             at = out.address + token * out.stride + F32 * span * block
-            values = activate(function, load(F32x32, at))
+            first = load(F32x32, at)
+            if gated == GATED_CLAMPED:
+                first = minimum(first, CLAMP) * STEEPNESS
+            values = activate(function, first)
             if gated:
                 up = load(F32x32, at + 32 * F32)
-                values = values * (activate(function, up) if gated == GATED_TWICE else up)
+                if gated == GATED_TWICE:
+                    up = activate(function, up)
+                elif gated == GATED_CLAMPED:
+                    up = (minimum(maximum(up, -CLAMP), CLAMP) + 1.0) * (1 / STEEPNESS)
+                values = values * up
             vector = hidden.address + token * hidden.stride
             store_block(vector, hidden.blocks, block, values, hidden.quantise)

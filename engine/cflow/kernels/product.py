@@ -76,7 +76,7 @@ class Matvec(NamedTuple):
     x: InputVectors
     out: OutputVectors
     row_scales: int  # 0, or where they start, counted from the weights
-    bias: int  # or 0
+    bias: int  # 0, or its address, or for experts its offset into each one's record
     hidden: HiddenVectors
     loops: InnerLoops
     step: int  # its tokens are those of this step

@@ -82,6 +82,16 @@ class Hyperparameters:
     conv_taps: int = added_later(3)  # of a short convolution
     conv_bias: bool = added_later(False)
 
+    # The variants of a mixture. blocks/experts/node.py gives their equations.
+    router_function: str = added_later("softmax")  # or "sigmoid"
+    router_norm: bool = added_later(False)  # the router has a norm of its own
+    router_bias: bool = added_later(False)
+    choice_bias: bool = added_later(False)  # a bias that changes the choice, but not the shares
+    routed_scale: Scale = added_later(1.0)  # of every expert's share
+    expert_scales: bool = added_later(False)  # a learned scale for each expert's share
+    expert_bias: bool = added_later(False)
+    shared_expert: bool = added_later(False)  # the dense FFN has a gate, and the experts' norm
+
     # How many positions the weights were trained on, if that is known. It changes no logit.
     trained_context: PositiveInt | None = added_later(None, compare=False)
 
@@ -115,6 +125,11 @@ class Hyperparameters:
             check_int("expert_width", self.expert_width, 1)
         else:
             self._check_per_layer("top_k", 0, MAX_WIDTH)
+        require(
+            not self.shared_expert or (self.experts and self.dense_width and not self.dense_layers),
+            "A shared expert is a dense FFN beside the experts of each layer. Give a dense_width "
+            "and experts, and no dense_layers.",
+        )
         require(
             self.head_dim or self.width % self.heads == 0,
             f"A width of {self.width} cannot be split among {self.heads} heads. "

@@ -44,10 +44,14 @@ def relu(x: Floats) -> Floats:
     return np.maximum(x, 0)
 
 
-def silu(x: Floats) -> Floats:
-    """x * sigmoid(x), where sigmoid(x) = (1 + tanh(x / 2)) / 2, which cannot overflow."""
-    y: Floats = x * (1 + np.tanh(x / 2)) / 2
+def sigmoid(x: Floats) -> Floats:
+    """1 / (1 + exp(-x)), written with tanh, which cannot overflow."""
+    y: Floats = (1 + np.tanh(x / 2)) / 2
     return y
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
 
 
 def gelu(x: Floats) -> Floats:

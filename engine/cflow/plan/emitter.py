@@ -111,8 +111,12 @@ class Emitter:
         self.streamed: tuple[Buffer, int] | None = None  # its matrices' buffer, and their offset
 
     def weights(self, role: str) -> int:
-        """The address of one of the node's tensors, or 0 if it has none in that role."""
-        return Ref.to(Arena.WEIGHTS, self.entries[role].offset) if role in self.entries else 0
+        """The address of one of the node's tensors, or 0 if it has none in that role. For an
+        expert's tensor it is the offset into that expert's record."""
+        if role not in self.entries:
+            return 0
+        entry = self.entries[role]
+        return entry.offset if entry.fused.experts else Ref.to(Arena.WEIGHTS, entry.offset)
 
     def buffer(self, kind: Hashable, stride: int, copies: int = 1) -> Buffer:
         """A buffer from the ring for its kind. Padding is read as zeros, so only buffers of exactly
@@ -251,7 +255,6 @@ class Emitter:
         weights = self.weights(role)
         if routed:
             reads = [x, *routed.buffers]
-            weights = entry.offset
         elif self.streamed:
             reads.append(self.streamed[0])
             weights = self.streamed[0].ref + (entry.offset - self.streamed[1])

@@ -131,8 +131,11 @@ class _Lowering:
 
     def _start(self, block: Block) -> None:
         """The first part of a split block, and the read from the disk that it may ask for."""
+        self.readers_left.update(block.inputs)  # a router may read it again, for a norm of its own
         out, x = self._normalised_input(block)
-        self.started[block.name] = routed = block.home("tasks").start(out, block, x)
+        routed = block.home("tasks").start(out, block, self.values[block.inputs[0]], x)
+        self.started[block.name] = routed
+        self._done_reading(block.inputs)
         if routed.fetch:
             tables, records = routed.buffers
             guess = self.guessed_by.get(block.name)
@@ -144,8 +147,8 @@ class _Lowering:
         value = self._value(source)
         out = Emitter(self.chain, node, value.writers, guess=True)
         x = norm.normalise(out, node, value, "router")
+        routed = node.home("tasks").start(out, node, value, x)
         self._done_reading([source])
-        routed = node.home("tasks").start(out, node, x)
         assert routed.fetch
         (tables,) = routed.buffers
         self.guessed_by[node.name] = read_from_disk(out, routed.fetch, tables, tables.writers)

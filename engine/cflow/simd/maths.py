@@ -25,6 +25,11 @@ def exp(x: Vec) -> Vec:
 
 
 @helper
+def sigmoid(x: Vec) -> Vec:
+    return splat_like(x, 1.0) / (exp(x * -1.0) + 1.0)
+
+
+@helper
 def softplus(x: Vec) -> Vec:
     """max(x, 0) + log(1 + e**-|x|), with log(1 + t) = 2 * atanh(t / (2 + t)) as a series."""
     t = exp(minimum(x, x * -1.0))

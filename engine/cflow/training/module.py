@@ -76,6 +76,7 @@ class GraphModule(nn.Module):
             weights = {role: named[tensor.name] for role, tensor in node.tensors().items()}
             inputs = [values[name] for name in node.inputs] or [ids]
             if isinstance(node, nodes.Block):
+                run.before_norm = inputs[0]
                 inputs = [normalise(node, weights, *inputs)]
             values[node.name] = y = node.home("in_torch").forward(node, weights, run, *inputs)
         return values, torch.stack(run.imbalances).mean() if run.imbalances else y.new_zeros(())
@@ -83,7 +84,7 @@ class GraphModule(nn.Module):
 
 def _initial(tensor: nodes.Tensor, generator: torch.Generator) -> nn.Parameter:
     if tensor.kind in ("gain", "bias"):
-        return nn.Parameter(torch.full(tensor.shape, float(tensor.kind == "gain")))
+        return nn.Parameter(torch.full(tensor.full_shape, float(tensor.kind == "gain")))
     if tensor.kind not in ("matrix", "router", "positions"):
         return nn.Parameter(_initial_table(tensor, generator))
     deviation = 0.5 / math.sqrt(tensor.shape[1])

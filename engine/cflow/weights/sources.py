@@ -246,7 +246,8 @@ def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, tar
     if not fused.is_matrix:
         target[:] = 0
         for part in fused.parts:
-            target.view(np.float32)[fused.rows_of(part)] = source.floats(part)
+            whole = slice(0, part.shape[0])
+            target.view(np.float32)[fused.rows_of(part)] = source.read(part, expert, whole)
     for section in entry.sections:
         matrix = _fuse(source, section, expert)
         pack(matrix, section.tile(tile), target[section.offset :][: section.size_bytes])

@@ -5,25 +5,29 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from cflow.errors import check_choice
-from cflow.model.maths import FUNCTIONS, Floats, Weights, linear
+from cflow.errors import check_choice, require
+from cflow.model.maths import FUNCTIONS, Floats, Weights, linear, sigmoid
 from cflow.model.nodes import Size, Sublayer, Tensor
+from cflow.model.versions import added_later
 
 if TYPE_CHECKING:
     from cflow.model.hyperparameters import Hyperparameters
 
-# activation -> (its function, and what that is multiplied by: nothing, up, or f(up))
-PLAIN, GATED, GATED_TWICE = range(3)
+# activation -> (its function, and what that is multiplied by: nothing, up, f(up) or clamp(up) + 1)
+PLAIN, GATED, GATED_TWICE, GATED_CLAMPED = range(4)
 ACTIVATIONS = {
     "geglu": ("gelu", GATED),
     "geglu_tanh": ("gelu_tanh", GATED),
     "swiglu": ("silu", GATED),
+    "clamped_swiglu": ("silu", GATED_CLAMPED),
     "reglu": ("relu", GATED),
     "drelu": ("relu", GATED_TWICE),
     "gelu": ("gelu", PLAIN),
     "gelu_tanh": ("gelu_tanh", PLAIN),
     "relu": ("relu", PLAIN),
 }
+# gpt-oss bounds gate and up, and makes the SiLU as steep as a GELU: silu(1.702 gate) / 1.702.
+CLAMP, STEEPNESS = 7.0, 1.702
 GATE_ROWS = 32  # of gate, then as many of up, and so on: the values of one quant block
 
 
@@ -48,7 +52,12 @@ class FeedForward(Sublayer):
         f, up = FUNCTIONS[self.function], linear(w, "up", x)
         if not self.gated:
             return f(up)
-        return f(linear(w, "gate", x)) * (f(up) if self.gated == GATED_TWICE else up)
+        gate = linear(w, "gate", x)
+        if self.gated == GATED_TWICE:
+            up = f(up)
+        elif self.gated == GATED_CLAMPED:
+            gate, up = gate.clip(max=CLAMP) * STEEPNESS, (up.clip(-CLAMP, CLAMP) + 1) / STEEPNESS
+        return f(gate) * up
 
     @property
     def function(self) -> str:
@@ -74,20 +83,45 @@ class FeedForward(Sublayer):
 
 @dataclass(frozen=True, kw_only=True)
 class Dense(FeedForward):
-    """One FFN, through which every token goes."""
+    """One FFN, through which every token goes.
+
+    Beside routed experts it may be a `shared_expert`. Then each token decides how much of it to
+    take: the output is multiplied by one number, sigmoid(output_gate x).
+    """
 
     bias: bool
+    shared_expert: bool = added_later(False)
 
     kind, title, purpose = "dense", "dense FFN", "works on this token alone"
     knobs, delay_knob = ("dense_delay",), "dense_delay"
     file_stage = 1
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not (self.shared_expert and self.bias),
+            f"{self.name!r} is a shared expert, which cannot have a bias.",
+        )
+
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
         return {"hidden": spec.dense_width, "bias": spec.dense_bias}
 
+    def hidden_values(self, w: Weights, x: Floats) -> Floats:
+        """The down projection is linear, so to scale these values is to scale the output."""
+        hidden = super().hidden_values(w, x)
+        return hidden * sigmoid(linear(w, "output_gate", x)) if self.shared_expert else hidden
+
     def tensors(self) -> dict[str, Tensor]:
-        return super().tensors() | self._projections(bias=self.bias)
+        tensors = super().tensors()
+        if self.shared_expert:
+            name = f"{self.weights}.output_gate"
+            tensors["output_gate"] = Tensor(name, (1, self.input_width), "router")
+        return tensors | self._projections(bias=self.bias)
+
+    def readers(self) -> list[Tensor]:
+        gate = [self.tensors()["output_gate"]] if self.shared_expert else []
+        return [*gate, *super().readers()]
 
     @property
     def lane(self) -> str:

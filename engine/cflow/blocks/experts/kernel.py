@@ -5,9 +5,26 @@ from typing import NamedTuple
 
 from cflow.kernels.product import Assignment, assignment_address
 from cflow.kernels.step import F32, shard_tokens
-from cflow.simd.maths import exp
+from cflow.simd.maths import exp, sigmoid
 from cflow.simd.system import floats, longs, read, write
-from cflow.simd.vector import F32x32, fma, helper, keep_lanes, lane_sum, load, splat, store
+from cflow.simd.vector import (
+    F32x32,
+    I32x32,
+    fma,
+    helper,
+    keep_lanes,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load,
+    maximum,
+    minimum,
+    reinterpret,
+    splat,
+    store,
+)
+
+_BOUND, _TAKEN = 3e38, -math.inf  # priorities lie within ±_BOUND, until an expert has been chosen
 
 
 class Route(NamedTuple):
@@ -20,8 +37,15 @@ class Route(NamedTuple):
     top_k: int
     stronger: int  # chosen experts that rank above these top_k, and are left to another node
     weaker: int  # the same, below them
+    is_sigmoid: int
+    choice_bias: int  # or 0
     renormalise: int
-    ranking: int  # room for one token's chosen experts, followed by their scores
+    divisor_eps: float
+    routed_scale: float
+    expert_scales: int  # or 0
+    priorities: int  # room for a float for each expert
+    counts: int  # room for two integers for each expert
+    ranking: int  # room for one token's chosen experts, followed by a float for each
     offsets: int  # the offset table
     bank: int  # what the offsets count from
     buffers: int  # or, if not 0, where the reader puts the records, one after another
@@ -34,65 +58,112 @@ class Route(NamedTuple):
 
 
 @helper
-def _choose(task: Route, token: int) -> None:
-    """The top k of softmax(scores), best first. A tie goes to the lower index."""
-    scores_at = task.scores + token * task.scores_stride
-    scores, k = floats(scores_at), task.stronger + task.top_k + task.weaker
-    chosen, shares = longs(task.ranking), floats(task.ranking + 8 * k)
-    for expert in range(task.experts):
-        score, place = scores[expert], min(expert, k)
-        while place > 0 and score > shares[place - 1]:
-            if place < k:
-                chosen[place] = chosen[place - 1]
-                shares[place] = shares[place - 1]
-            place -= 1
-        if place < k:
-            chosen[place], shares[place] = expert, score
-    best, total = shares[0], 0.0
-    for j in range(k):
-        shares[j] = math.exp(shares[j] - best)
-        total += shares[j]
+def _choose(task: Route, scores: int, count: int) -> None:
+    """Write the numbers of one token's `count` experts to `ranking`, the strongest first.
+
+    They are those of the highest priority. A softmax keeps the order of the scores, so it is not
+    needed here. Whatever should make an expert likelier to be chosen is added to its priority.
+    """
+    for start in range(0, task.experts, 32):
+        priorities = load(F32x32, scores + F32 * start)
+        if task.is_sigmoid:
+            priorities = sigmoid(priorities)
+        if task.choice_bias:
+            priorities = priorities + load(F32x32, task.choice_bias + F32 * start)
+        # Whatever the scores are, the choice must be of real experts. So a NaN becomes -_BOUND,
+        # an infinity becomes finite, and adding 0 turns -0 into 0.
+        priorities = minimum(maximum(splat(F32x32, -_BOUND), priorities), _BOUND) + 0.0
+        priorities = keep_lanes(priorities, 0, task.experts - start, _TAKEN)
+        store(task.priorities + F32 * start, priorities)
+    for rank in range(count):
+        expert = _argmax(task.priorities, task.experts)
+        longs(task.ranking)[rank] = expert
+        floats(task.priorities)[expert] = _TAKEN
+
+
+@helper
+def _argmax(values: int, count: int) -> int:
+    """The index of the largest value, 32 values at a time. A tie goes to the lower index."""
+    tops = load(F32x32, values)
+    for start in range(32, count, 32):
+        tops = maximum(tops, load(F32x32, values + F32 * start))
+    largest, marks = lane_max(tops), splat(I32x32, 0)
+    for start in range(0, count, 32):
+        # A smaller value's mark is -1, its sign bit spread. The others' fall as their index rises.
+        is_smaller = reinterpret(load(F32x32, values + F32 * start) - largest) >> 31
+        marks = maximum(marks, (splat(I32x32, count - start) - lane_numbers(I32x32)) | is_smaller)
+    return count - lane_max(marks)
+
+
+@helper
+def _share_out(task: Route, scores: int, count: int, token: int) -> None:
+    """Write this node's part of a token's `ranking`, and each of those experts' weight."""
+    ranking, powers = longs(task.ranking), floats(task.ranking + 8 * count)
+    best, total = floats(scores)[ranking[0]], task.divisor_eps
+    for rank in range(1, count):
+        best = max(best, floats(scores)[ranking[rank]])
+    for rank in range(count):
+        score = floats(scores)[ranking[rank]]
+        powers[rank] = 1 / (1 + math.exp(-score)) if task.is_sigmoid else math.exp(score - best)
+        total += powers[rank]
     if not task.renormalise:
-        totals = splat(F32x32, 0.0)
-        for start in range(0, task.experts, 32):
-            values = exp(load(F32x32, scores_at + F32 * start) - best)
-            totals = totals + keep_lanes(values, 0, task.experts - start, 0.0)
-        total = lane_sum(totals)
+        total = 1.0 if task.is_sigmoid else _sum_of_powers(scores, task.experts, best)
     for j in range(task.top_k):
-        longs(task.chosen)[token * task.top_k + j] = chosen[task.stronger + j]
-        floats(task.shares)[token * task.top_k + j] = shares[task.stronger + j] / total
+        expert = ranking[task.stronger + j]
+        share = powers[task.stronger + j] / total * task.routed_scale
+        if task.expert_scales:
+            share *= floats(task.expert_scales)[expert]
+        longs(task.chosen)[token * task.top_k + j] = expert
+        floats(task.shares)[token * task.top_k + j] = share
+
+
+@helper
+def _sum_of_powers(scores: int, experts: int, best: float) -> float:
+    """A softmax's divisor: Σ exp(score - best), over all the experts."""
+    totals = splat(F32x32, 0.0)
+    for start in range(0, experts, 32):
+        values = exp(load(F32x32, scores + F32 * start) - best)
+        totals = totals + keep_lanes(values, 0, experts - start, 0.0)
+    return lane_sum(totals)
+
+
+@helper
+def _group(task: Route, pairs: int) -> None:
+    """Group the pairs by expert, so that an expert's weights are read once for all its tokens.
+    This is a counting sort. The experts come in the order in which they were first chosen."""
+    chosen, counts = longs(task.chosen), longs(task.counts)
+    for pair in range(pairs):
+        counts[chosen[pair]] = 0
+    for pair in range(pairs):
+        counts[chosen[pair]] += 1
+    next_place = longs(task.counts + 8 * task.experts)
+    distinct = placed = 0
+    for pair in range(pairs):
+        expert = chosen[pair]
+        if counts[expert]:  # its first pair sets aside the places of them all
+            if task.buffers:
+                record = task.buffers + distinct * task.record_bytes
+            else:
+                record = task.bank + longs(task.offsets)[expert]
+            assignment = Assignment(expert, record, placed, placed + counts[expert])
+            write(assignment_address(task.assignments, distinct), assignment)
+            next_place[expert], counts[expert] = placed, 0
+            distinct, placed = distinct + 1, assignment.last
+        longs(task.places)[pair] = next_place[expert]
+        longs(task.picks)[next_place[expert]] = pair // task.top_k
+        next_place[expert] += 1
+    longs(task.assignments)[0] = distinct
 
 
 def route(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Route, address)
     _, tokens = shard_tokens(task.step, 0, 0, 1)
-    pairs = tokens * task.top_k
-    chosen = longs(task.chosen)
-    places = longs(task.places)
+    count = task.stronger + task.top_k + task.weaker
     for token in range(tokens):
-        _choose(task, token)
-    for pair in range(pairs):
-        places[pair] = -1
-    distinct = placed = 0
-    for pair in range(pairs):
-        if places[pair] >= 0:
-            continue
-        expert, first = chosen[pair], placed
-        for other in range(pair, pairs):
-            if chosen[other] == expert:
-                places[other] = placed
-                longs(task.picks)[placed] = other // task.top_k
-                placed += 1
-        if task.buffers:
-            record = task.buffers + distinct * task.record_bytes
-        else:
-            record = task.bank + longs(task.offsets)[expert]
-        write(
-            assignment_address(task.assignments, distinct),
-            Assignment(expert, record, first, placed),
-        )
-        distinct += 1
-    longs(task.assignments)[0] = distinct
+        scores = task.scores + token * task.scores_stride
+        _choose(task, scores, count)
+        _share_out(task, scores, count, token)
+    _group(task, tokens * task.top_k)
     return 0
 
 

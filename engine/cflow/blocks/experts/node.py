@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cflow.blocks.dense.node import FeedForward
 from cflow.errors import check_int
-from cflow.model.maths import Floats, Weights, linear, softmax
-from cflow.model.nodes import Size, Tensor
+from cflow.model.maths import Floats, Weights, linear, rms_norm, sigmoid, softmax
+from cflow.model.nodes import Scale, Size, Tensor
 from cflow.model.versions import added_later
 
 if TYPE_CHECKING:
@@ -23,6 +25,13 @@ if TYPE_CHECKING:
 class Experts(FeedForward):
     """The sum of p[e] * FeedForward_e(x) over the top_k of p = softmax(router x).
 
+    Families vary this in a few ways, each of which is a field:
+
+        scores = router x + router_bias        with `router_norm`, x is normalised apart for this
+        p      = softmax(scores), or sigmoid(scores)
+        chosen = the top_k of p. A `choice_bias` is added for the choice alone
+        share  = p / (Σ of the chosen p) * expert_scales * routed_scale
+
     Two nodes with the same weights can divide the chosen experts between them, so that some are
     added later than others. Each then runs `top_k` of them, and counts the other node's as
     `stronger` or `weaker`.
@@ -33,6 +42,14 @@ class Experts(FeedForward):
     renormalise: bool  # whether the chosen p are scaled to add up to 1
     stronger: int = added_later(0)  # chosen experts that rank above this node's
     weaker: int = added_later(0)  # and below them
+    router_function: Literal["softmax", "sigmoid"] = added_later("softmax")
+    router_norm: bool = added_later(False)  # Gemma 4's: an RMS norm, divided by sqrt(input_width)
+    router_bias: bool = added_later(False)
+    choice_bias: bool = added_later(False)  # added to the sigmoids, or before a softmax
+    routed_scale: Scale = added_later(1.0)
+    expert_scales: bool = added_later(False)
+    expert_bias: bool = added_later(False)  # whether the experts' projections have biases
+    norm_of: str | None = added_later(None)  # the `weights` of a block whose norm it shares
 
     kind, title, purpose = "experts", "experts", "a few small FFNs, of many"
     knobs, delay_knob = ("expert_delay", "top_k", "on_time_experts", "routing"), "expert_delay"
@@ -48,24 +65,62 @@ class Experts(FeedForward):
 
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
-        return {"hidden": spec.expert_width}
+        norm_of = f"dense.{layer}" if spec.shared_expert else None
+        return {"hidden": spec.expert_width, "norm_of": norm_of}
+
+    def forward(self, w: Weights, *inputs: Floats) -> Floats:
+        if not self.router_norm:
+            return super().forward(w, *inputs)
+        own = rms_norm(inputs[0], w["router_norm"], self.norm_eps) * self.router_input_scale
+        return self.mix(w, self.normalise(w, inputs[0]), linear(w, "router", own))
 
     def apply(self, w: Weights, x: Floats) -> Floats:
-        scores = linear(w, "router", x)  # [position, expert]
-        ranking = np.argsort(-scores, kind="stable")[:, : self.chosen]  # the strongest first
-        shares = np.take_along_axis(softmax(scores), ranking, axis=1)
+        return self.mix(w, x, linear(w, "router", x))
+
+    def choose(self, w: Weights, scores: Floats) -> NDArray[np.int64]:
+        """Each position's experts, the strongest first. A tie goes to the lower index."""
+        priorities = sigmoid(scores) if self.is_sigmoid else scores  # a softmax keeps the order
+        if self.choice_bias:
+            priorities = priorities + w["choice_bias"]
+        return np.argsort(-priorities, kind="stable")[:, : self.chosen]
+
+    def shares(self, w: Weights, scores: Floats, ranking: NDArray[np.int64]) -> Floats:
+        """The weight of each chosen expert in the sum."""
+        p = sigmoid(scores) if self.is_sigmoid else softmax(scores)
+        shares = np.take_along_axis(p, ranking, axis=1)
         if self.renormalise:
-            shares /= shares.sum(axis=1, keepdims=True)
+            shares /= shares.sum(axis=1, keepdims=True) + self.divisor_eps
+        if self.expert_scales:
+            shares *= w["expert_scales"][ranking]
+        return shares * self.routed_scale
+
+    def mix(self, w: Weights, x: Floats, scores: Floats) -> Floats:
+        """The output, given the router's scores as [position, expert]."""
+        ranking = self.choose(w, scores)
         own = slice(self.stronger, self.stronger + self.top_k)
-        ranking, shares = ranking[:, own], shares[:, own]
+        ranking, shares = ranking[:, own], self.shares(w, scores, ranking)[:, own]
 
         y = np.zeros((len(x), self.width), np.float32)
         for expert in np.unique(ranking):
             positions, ranks = np.nonzero(ranking == expert)
-            its_weights = {role: w[role][expert] for role in self._projections()}
+            its_weights = {role: w[role][expert] for role in self.expert_tensors()}
             result = super().apply(its_weights, x[positions])
             y[positions] += shares[positions, ranks, None] * result
         return y
+
+    @property
+    def is_sigmoid(self) -> bool:
+        return self.router_function == "sigmoid"
+
+    @property
+    def divisor_eps(self) -> float:
+        """What renormalising adds to its divisor. Sigmoids may all be 0, but a softmax may not."""
+        return 1e-6 if self.is_sigmoid else 0.0
+
+    @property
+    def router_input_scale(self) -> float:
+        """The factor that follows the router's own norm."""
+        return 1 / math.sqrt(self.input_width)
 
     @property
     def chosen(self) -> int:
@@ -73,14 +128,30 @@ class Experts(FeedForward):
         return self.stronger + self.top_k + self.weaker
 
     def tensors(self) -> dict[str, Tensor]:
-        router = Tensor(f"{self.weights}.router", (self.experts, self.input_width), "router")
-        return super().tensors() | {"router": router} | self._projections()
+        tensors = super().tensors()
+        if self.norm_of:
+            for role, tensor in tensors.items():
+                tensors[role] = replace(tensor, name=f"{self.norm_of}.{role}")
+        if self.router_norm:
+            tensors |= self._vector("router_norm", self.input_width, "gain")
+        shape = (self.experts, self.input_width)
+        tensors["router"] = Tensor(f"{self.weights}.router", shape, "router")
+        if self.router_bias:
+            tensors |= self._vector("router_bias", self.experts, "bias")
+        if self.choice_bias:
+            tensors |= self._vector("choice_bias", self.experts, "bias")
+        if self.expert_scales:
+            tensors |= self._vector("expert_scales", self.experts, "gain")
+        return tensors | self.expert_tensors()
 
-    def _matrix(self, role: str, shape: tuple[int, int]) -> Tensor:
-        return Tensor(f"{self.weights}.{role}", shape, "matrix", self.experts, feed_forward=True)
+    def expert_tensors(self) -> dict[str, Tensor]:
+        """The tensors of which each expert has its own. They make up its record."""
+        projections = self._projections(bias=self.expert_bias)
+        return {role: replace(t, experts=self.experts) for role, t in projections.items()}
 
     def readers(self) -> list[Tensor]:
-        return [self.tensors()["router"], *super().readers()]
+        router = [] if self.router_norm else [self.tensors()["router"]]
+        return [*router, *super().readers()]
 
     def weight_bytes(self, entries: Iterable[Entry]) -> int:
         """A token reads the norm, the router and top_k experts."""

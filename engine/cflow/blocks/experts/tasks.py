@@ -9,17 +9,20 @@ import numpy as np
 
 from cflow.blocks.experts.kernel import Mix, Route, mix, route
 from cflow.blocks.experts.node import Experts
+from cflow.blocks.norm import tasks as norm
 from cflow.blocks.operators import Operator, Shard
+from cflow.host.memory import round_up
 from cflow.kernels.product import ASSIGNMENT_BYTES
 from cflow.kernels.step import F32
 from cflow.plan.emitter import Buffer, Emitter, Routed
 from cflow.plan.plan import Arena, Fetch, Ref
 from cflow.plan.runs import ACTIVATIONS, WRITE, Run, run
+from cflow.quants.formats import BLOCK
 
 
-def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
+def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
     """Choose the experts and, if they are on the disk, say what has to be read. A guess needs no
-    buffer for them."""
+    buffer for them. `x` is `value` after the experts' norm."""
     plan = out.plan
     bank = out.plan.layout.banks[node.weights]
     k = node.top_k
@@ -28,6 +31,7 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
     tables = out.buffer("routes", 8 + (ASSIGNMENT_BYTES + 24) * k + 16 * node.chosen)
     shares, places, picks, assignments = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
+    room = plan.reserve(F32 * round_up(node.experts, BLOCK) + 16 * node.experts)
     distinct = min(pairs, node.experts)  # each is read once, however many tokens choose it
     records = None
     if not out.guess:
@@ -45,7 +49,14 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
         top_k=k,
         stronger=node.stronger,
         weaker=node.weaker,
+        is_sigmoid=int(node.is_sigmoid),
+        choice_bias=out.weights("choice_bias"),
         renormalise=int(node.renormalise),
+        divisor_eps=node.divisor_eps,
+        routed_scale=node.routed_scale,
+        expert_scales=out.weights("expert_scales"),
+        priorities=room,
+        counts=room + F32 * round_up(node.experts, BLOCK),
         ranking=assignments + 8 + ASSIGNMENT_BYTES * pairs,
         offsets=offsets,
         bank=Ref.to(Arena.WEIGHTS),
@@ -57,7 +68,12 @@ def start(out: Emitter, node: Experts, x: Buffer) -> Routed:
         picks=picks,
         assignments=assignments,
     )
-    out.matvec("router", x, scores)
+    if node.router_norm:
+        own = norm.normalise_apart(out, node, value, "router_norm", node.router_input_scale)
+        out.matvec("router", own, scores)
+        out.chain.release(own)
+    else:
+        out.matvec("router", x, scores)
     out.emit("route", route, operands, [scores], [tables], shards=1)
     out.chain.release(scores)
     if out.options.storage == "ram":

@@ -26,6 +26,16 @@ def normalise(out: Emitter, block: Block, value: Buffer, matrix: str | None) -> 
     return _emit(out, block, matrix, operands, [value], [])
 
 
+def normalise_apart(out: Emitter, block: Block, value: Buffer, gain: str, scale: float) -> Buffer:
+    """scale * rms_norm(value) as floats, with the `gain` of that role: a block's second norm."""
+    x = out.activations(block.input_width)
+    operands = sums.operands(out, block.input_width, [sums.Term(value)], 1.0, None)._replace(
+        gain=out.weights(gain), eps=block.norm_eps, out_scale=scale, out=x.ref, out_stride=x.stride
+    )
+    out.emit("norm", add_norm, operands, [value], [x])
+    return x
+
+
 def add_and_normalise(
     out: Emitter, block: Block, terms: Sequence[sums.Term], scale: float, matrix: str | None
 ) -> tuple[Buffer, Buffer]:
