@@ -93,17 +93,24 @@ class Graph:
     def has_experts(self) -> bool:
         return bool(self.routed_nodes)
 
+    @cached_property
+    def mixers(self) -> list[Mixer]:
+        return [node for node in self.nodes if isinstance(node, Mixer)]
+
     @property
     def state_title(self) -> str:
         """What its mixers keep, in words, such as "KV cache and state"."""
-        titles = sorted({node.state_title for node in self.nodes if isinstance(node, Mixer)})
-        return " and ".join(titles) or "KV cache"
+        return " and ".join(sorted({node.state_title for node in self.mixers})) or "KV cache"
 
     @cached_property
     def rewind_positions(self) -> float:
         """How many positions all of its mixers can go back. With 0, no guess can be taken back."""
-        mixers = (node for node in self.nodes if isinstance(node, Mixer))
-        return min((node.rewind_positions for node in mixers), default=math.inf)
+        return min((node.rewind_positions for node in self.mixers), default=math.inf)
+
+    def can_rewind(self, written: int, position: int) -> bool:
+        """Whether all states that have taken in `written` positions can go back to `position`."""
+        is_near = written - position <= self.rewind_positions  # this spares most steps the loop
+        return is_near or all(node.can_rewind(written, position) for node in self.mixers)
 
     def heaviest_path(self, cost: Callable[[Node], float]) -> tuple[float, tuple[str, ...]]:
         """The most costly chain of nodes from the embedding to the head, and its cost."""

@@ -275,7 +275,11 @@ class Mixer(Sublayer):
     @abstractmethod
     def rewind_positions(self) -> float:
         """How many positions the state can go back, after `truncate` or a wrong guess. To go
-        further, the engine computes the sequence again from position 0."""
+        further, the engine computes again from a snapshot, or else from position 0."""
+
+    def can_rewind(self, written: int, position: int) -> bool:
+        """Whether a state that has taken in `written` positions can go back to `position`."""
+        return written - position <= self.rewind_positions
 
     @property
     def lane(self) -> str:

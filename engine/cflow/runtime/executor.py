@@ -148,7 +148,7 @@ class Executor:
         key = tokens, 1, False
         if key not in self._programs:
             plan = make_plan(self.graph, self.packed.layout, self.options, tokens)
-            if buffer_bytes(plan, self._frames) > self._room_bytes():
+            if buffer_bytes(plan, self._frames) > self.room_bytes():
                 self._too_large.add(tokens)
                 return None
             self._programs[key] = self.bind(plan)
@@ -156,12 +156,13 @@ class Executor:
 
     def _for_prompts(self) -> Program:
         if self._prompt_program is None:
-            room = self._room_bytes()
+            room = self.room_bytes()
             plan = prompt_plan(self.graph, self.packed.layout, self.options, self._frames, room)
             self._prompt_program = self.decoder if plan.tokens == 1 else self.bind(plan)
         return self._prompt_program
 
-    def _room_bytes(self) -> int:
+    def room_bytes(self) -> int:
+        """The RAM that is free, and that no engine has yet to fill."""
         return room_bytes() - promised_bytes()
 
     def untouched_bytes(self) -> int:

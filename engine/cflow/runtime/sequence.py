@@ -17,6 +17,9 @@ from cflow.text.chat import Conversation
 from cflow.text.prompts import Message, Messages, Prompt, continuation_ids, prompt_ids
 from cflow.weights.model import Model
 
+# A template may rewrite the end of its prompt too, such as an opening <think>.
+_REWRITTEN_TOKENS = 16
+
 
 class Sequence:
     """A list of tokens with its KV cache, from `Engine.sequence`. Its logits are always those of
@@ -66,6 +69,8 @@ class Sequence:
             ids = prompt_ids(self._model, prompt, self._context)
             self._require_room(start + len(ids))
             self._begin()
+            if len(ids) > 1:  # a snapshot for each single token would cost more than it saves
+                history.mark = start - 1
             try:
                 history.extend(ids)
                 if all_logits:
@@ -76,7 +81,7 @@ class Sequence:
                 raise
 
     def truncate(self, n: int) -> None:
-        """Keep the first `n` tokens. If a state cannot go back so far, they are computed again."""
+        """Keep the first `n` tokens. If a state cannot go back so far, some are computed again."""
         with self._slots.turn():
             n = check_int("n", n, 0, self._length, "the sequence's length")
             self._begin()
@@ -92,6 +97,7 @@ class Sequence:
             require(self._length, "The sequence is empty. Append a prompt first.")
             self._require_room(self._length)
             generation = self._generation(self.ids, checked, draft)
+            self._history.mark = self._length - 1
             return self._run(generation, self._begin())
 
     @takes_generation_options
@@ -108,6 +114,7 @@ class Sequence:
             require_latest = self._begin()
             self._slots.truncate(self._history, prompt.kept)
             self._history.extend(prompt.ids[prompt.kept :])
+            self._history.mark = len(prompt.ids) - _REWRITTEN_TOKENS
             self._conversation.add(prompt)
             return self._run(generation, require_latest)
 

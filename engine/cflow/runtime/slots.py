@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from cflow.host.threads import fork_safe_lock
 from cflow.quants.formats import Floats
 from cflow.runtime.executor import Executor
+from cflow.runtime.snapshots import Snapshot, StateCopier
 
 
 @dataclass(eq=False)
@@ -24,6 +25,8 @@ class History:
     written: int = 0  # how far any step has got in that slot, with guesses or before `truncate`
     logits: Floats | None = None  # for the token after `ids`, if they are known
     computed: int = 0  # tokens that went through the model, each time that they did
+    mark: int = 0  # the position to which it is most likely to be truncated
+    snapshot: Snapshot | None = None  # from near the mark, or from near an earlier one
 
     def extend(self, ids: list[int]) -> None:
         self.logits = None
@@ -50,7 +53,8 @@ class Slots:
         self._lock = fork_safe_lock()
         # The least recently used comes first. A history that is dropped frees its slot.
         self._slots: WeakKeyDictionary[History, int] = WeakKeyDictionary()
-        self._rewind_positions = executor.graph.rewind_positions
+        self._can_rewind = executor.graph.can_rewind
+        self._copier = StateCopier(executor)
 
     def turn(self) -> AbstractContextManager[object]:
         """One thread at a time uses the engine. This is the bare lock, because Ctrl-C could stop
@@ -70,13 +74,19 @@ class Slots:
     def logits_from(self, history: History, first: int) -> Iterator[Floats]:
         """The logits at positions `first` and later, some at a time, each valid until the next."""
         self._go_back(history, first)
-        slot, ids = self._claim(history), history.ids
-        start = history.cached
-        tokens = [(ids[position], position, slot) for position in range(start, len(ids))]
-        self._begin_step(history, len(history.ids))
-        for logits in self._executor.forward(tokens, first - start):
-            yield self._executor.finite(logits)
-        self._end_step(history, len(tokens), logits[-1])
+        slot, end = self._claim(history), len(history.ids)
+        stops = [end]
+        if history.cached < history.mark < end and not self._can_rewind(end, history.mark):
+            stops.insert(0, history.mark)  # a snapshot can be taken only between two steps
+        for stop in stops:
+            start = history.cached
+            tokens = [(history.ids[position], position, slot) for position in range(start, stop)]
+            self._begin_step(history, stop)
+            for logits in self._executor.forward(tokens, max(first - start, 0)):
+                yield self._executor.finite(logits)
+            history.cached = stop
+            history.computed += len(tokens)
+        history.logits = logits[-1].copy()
 
     def next_logits(self, batch: list[History]) -> list[Floats]:
         """Each history's logits for its next token. Those that lack one token share a step."""
@@ -117,27 +127,58 @@ class Slots:
     def _claim(self, history: History) -> int:
         """The history's own slot, or else a free one, or else the least recently used."""
         slot = self._slots.pop(history, None)
-        if slot is None or not self._is_within_reach(history):
-            history.cached = history.written = 0
         if slot is None:
+            self._start_again(history)
             owners = list(self._slots.items())
             free = set(range(self._executor.options.sequences)) - {taken for _, taken in owners}
             slot = min(free) if free else self._slots.pop(owners[0][0])
+        elif not self._is_within_reach(history):
+            self._return_to_snapshot(history, slot)
         self._slots[history] = slot
         return slot
 
     def _is_within_reach(self, history: History) -> bool:
-        """Whether every mixer's state can go back from where it is to `cached`. Attention's always
-        can, and a scan's cannot go back at all. If not, the sequence starts again at position 0."""
-        return history.written - history.cached <= self._rewind_positions
+        """Whether every mixer's state can go back from where it is to `cached`."""
+        return self._can_rewind(history.written, history.cached)
+
+    def _start_again(self, history: History) -> None:
+        history.snapshot = None
+        history.cached = history.written = 0
+
+    def _return_to_snapshot(self, history: History, slot: int) -> None:
+        """Put the snapshot's states back, if they can reach a position that is still valid."""
+        snapshot = history.snapshot
+        if snapshot and self._can_rewind(snapshot.written, snapshot.cached):
+            self._copier.restore(slot, snapshot.data)
+            history.cached, history.written = snapshot.cached, snapshot.written
+        else:
+            self._start_again(history)
 
     def _go_back(self, history: History, position: int) -> None:
+        if history.snapshot:
+            history.snapshot.cached = min(history.snapshot.cached, position)
         history.cached = min(history.cached, position)
 
     def _begin_step(self, history: History, end: int) -> None:
         """Note how far a step will write. This comes first, because a step that is interrupted may
         have changed the state too."""
+        if 0 < history.mark <= history.cached and not self._can_rewind(end, history.mark):
+            self._take_snapshot(history)
         history.written = max(history.written, end)
+
+    def _take_snapshot(self, history: History) -> None:
+        """Copy the states, once for each mark. That is put off until a step is about to carry them
+        out of the mark's reach, so a chat that stays within a window never needs a copy."""
+        old, mark = history.snapshot, history.mark
+        if old and old.mark == mark <= old.cached:
+            return
+        history.snapshot = None  # its buffer is overwritten now
+        buffer = old.data if old else self._copier.new_buffer()
+        if buffer is not None:
+            self._copier.save(self._slots[history], buffer)
+            history.snapshot = Snapshot(buffer, mark, history.cached, history.written)
+        else:
+            history.mark = 0
 
     def _end_step(self, history: History, count: int, logits: Floats) -> None:
         logits = self._executor.finite(logits.copy())

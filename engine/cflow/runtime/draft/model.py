@@ -69,6 +69,7 @@ class ModelDrafter:
         self._draft, self._target = draft, target
         self._step_costs, self._clock = step_costs, clock
         self._own = draft.history_beside(target)
+        self._own.mark = target.mark
         # So many ids are surely the same in both.
         self._agreed = common_prefix(self._own.ids, draft.readable(target.ids))
         self._any_guess = Chance(_HOPED_CHANCE)
