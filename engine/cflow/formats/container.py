@@ -23,6 +23,7 @@ from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
 from cflow.weights.layout import Bank, Entry, Layout, can_mix
 from cflow.weights.model import Model
+from cflow.weights.retiling import retilers_of
 from cflow.weights.sources import Progress, TiledFile, pack_entry, quant_for, warn_of_rounding
 from cflow.weights.tiles import ROW_MAJOR, Tile, check_tile
 
@@ -104,10 +105,14 @@ def _data(model: Model, layout: Layout) -> Iterator[memoryview]:
     """The data section from front to back, with only one tensor in memory at a time. Each comes
     with the padding after it, so no piece reaches from one expert's record into the next."""
     pieces = sorted(layout.pieces(), key=lambda piece: piece[2])
+    retilers = retilers_of(layout, model.weights.source.file_rows)
     ends = [offset for _, _, offset in pieces[1:]] + [layout.size_bytes]
     for (entry, expert, offset), end in zip(pieces, ends, strict=True):
         padded = np.zeros(end - offset, np.uint8)
-        pack_entry(model.weights.source, entry, expert, layout.tile, padded[: entry.size_bytes])
+        if retiler := retilers.get(entry.fused.name):
+            retiler.load(expert, padded)
+        else:
+            pack_entry(model.weights.source, entry, expert, layout.tile, padded[: entry.size_bytes])
         yield padded.data
 
 

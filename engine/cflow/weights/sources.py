@@ -18,11 +18,11 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.layout import Entry, Layout, Section
+from cflow.weights.retiling import READING_THREADS, FileRows, load_all, retilers_of
 from cflow.weights.tiles import ROW_MAJOR, Tile, default_tile, pack, unpack
 
 Progress = Callable[[int, int], None]  # (done, total); it may raise to cancel the work
 _CHUNK_VALUES = 1 << 19  # floats held at a time: they stay in cache until they are quantised
-_READING_THREADS = 8
 
 
 class Source(ABC):
@@ -34,6 +34,11 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks: ...
+
+    def file_rows(self, tensor: Tensor) -> FileRows | None:
+        """Where a file has a matrix's rows, if `read` gives them just as they are there. Loading
+        then takes a much faster way, and does not call `read`."""
+        return None
 
     def own_files(self) -> list[OpenFile]:
         """The files that it reads, if we can write their format. A save must not replace them."""
@@ -88,6 +93,10 @@ class Quantised(Derived):
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         values = self.source.read(tensor, expert, rows)
         return quantise(values, self.quant_of(tensor)) if tensor.kind == "matrix" else values
+
+    def file_rows(self, tensor: Tensor) -> FileRows | None:
+        is_kept = self.quant_of(tensor) == self.source.quant_of(tensor)
+        return self.source.file_rows(tensor) if is_kept else None
 
 
 def quant_for(tensor: Tensor, quant: str) -> str:
@@ -224,7 +233,7 @@ class TiledFile(Tiled):
             return size_bytes
 
         done, total = 0, sum(size for _, size in spans)
-        with closing(in_threads(read, spans, min(usable_cores(), _READING_THREADS))) as sizes:
+        with closing(in_threads(read, spans, min(usable_cores(), READING_THREADS))) as sizes:
             for size_bytes in sizes:
                 done += size_bytes
                 if progress:
@@ -283,16 +292,23 @@ def warn_of_rounding(source: Source, layout: Layout) -> None:
 
 
 def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
-    largest = max(entry.size_bytes for entry in layout.entries.values())
+    retilers = retilers_of(layout, source.file_rows)
+    others = [piece for piece in layout.pieces() if piece[0].fused.name not in retilers]
+    largest = max((entry.size_bytes for entry, _, _ in others), default=0)
     require_room(layout.size_bytes + 2 * largest, "This model", _how_to_fit(layout))
     warn_of_rounding(source, layout)
     data = allocate(layout.size_bytes, huge_pages=True)
     done = 0
-    for entry, expert, offset in layout.pieces():
+    for entry, expert, offset in others:
         if progress:
             progress(done, layout.size_bytes)
         pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
         done += entry.size_bytes
+    with closing(load_all(layout, retilers, data)) as sizes:
+        for size_bytes in sizes:
+            done += size_bytes
+            if progress:
+                progress(done, layout.size_bytes)
     return Packed(layout, data)
 
 

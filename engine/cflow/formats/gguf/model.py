@@ -19,6 +19,7 @@ from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.model import Model
+from cflow.weights.retiling import FileRows
 from cflow.weights.sources import Source
 
 _KEPT = {quant.gguf_type: name for name, quant in QUANTS.items() if quant.gguf_type}
@@ -114,6 +115,14 @@ class _GgufSource(Source):
 
     def quant_of(self, tensor: Tensor) -> str:
         return self.quants.get(tensor.name, "f32")
+
+    def file_rows(self, tensor: Tensor) -> FileRows | None:
+        stored, quant = self.stored[tensor.name], self.quant_of(tensor)
+        if stored.type != QUANTS[quant].gguf_type:
+            return None
+        file, matrix_bytes = self.files[stored.shard], stored.size_bytes // len(tensor.copies)
+        starts = [(file, stored.offset + (expert or 0) * matrix_bytes) for expert in tensor.copies]
+        return FileRows(quant, starts, self.places[tensor.name].rows(slice(0, tensor.shape[0])))
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         stored, place = self.stored[tensor.name], self.places[tensor.name]
