@@ -38,6 +38,10 @@ def reference_logits(model: Model, ids: Prompt) -> Floats:
     values: dict[str, Floats] = {}  # each node's output, [position, width]
     for node in graph.nodes:  # a node comes after its inputs
         inputs: list[Any] = [values[name] for name in node.inputs] or [ids]  # the embedding's
+        if node.lender:  # such as attention that reads an earlier layer's keys and values
+            lender = graph[node.lender]
+            w = weights_of(lender, model.weights.source)
+            inputs.append(lender.lend(w, values[lender.inputs[0]]))
         values[node.name] = node.forward(weights_of(node, model.weights.source), *inputs)
     return values[graph.nodes[-1].name]
 

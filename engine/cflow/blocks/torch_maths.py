@@ -29,6 +29,7 @@ class Pass:
     observer: Observer | None = None
     imbalances: list[Tensor] = field(default_factory=list)  # one for each router
     before_norm: Tensor | None = None  # the input of the block that is running
+    states: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)  # which a node may borrow
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

@@ -17,22 +17,11 @@ from cflow.model.spec import ModelSpec
 
 
 def _translate(config: Config) -> Config:
-    by_type = config.get("rope_parameters") or {}
     require(
-        by_type.keys() <= {"full_attention", "sliding_attention"},
+        (config.get("rope_parameters") or {}).keys() <= {"full_attention", "sliding_attention"},
         "Gemma has two RoPEs. Put its rope_parameters under full_attention or sliding_attention.",
     )
-    local = by_type.get("sliding_attention") or {}
-    require(
-        local.get("rope_type", local.get("type", "default")) == "default"
-        and local.keys() <= {"rope_type", "type", "rope_theta"},
-        "RoPE scaling in Gemma's sliding layers is not implemented.",
-    )
-    return config | {
-        "hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh"),
-        "rope_parameters": by_type.get("full_attention"),
-        "rope_local_base_freq": local.get("rope_theta", config.get("rope_local_base_freq", 1e4)),
-    }
+    return config | {"hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh")}
 
 
 def _settings(config: Config) -> Config:
@@ -100,6 +89,7 @@ FAMILY = Family(
         "sliding_window_pattern": 6,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
         "tie_word_embeddings": True,
     },
     modules={

@@ -38,6 +38,7 @@ class Graph:
                 needed.update(node.inputs)
         graph = cls(tuple(node for node in ordered if node.name in needed), delays)
         graph._check_widths()
+        graph._check_lenders()
         return graph
 
     def __getitem__(self, name: str) -> Node:
@@ -141,6 +142,19 @@ class Graph:
             return cls.of(nodes)
         dense, expert = (check_int("A delay", delay, 0) for delay in data["delays"])
         return cls.of(nodes, (dense, expert))
+
+    def _check_lenders(self) -> None:
+        """A state must be written before it is read, and only inputs put nodes in order."""
+        lenders = {node.lender for node in self.nodes}
+        behind: dict[str, set[str]] = {}  # the lenders that each node's output depends on
+        for node in self.nodes:
+            earlier = {lender for name in node.inputs for lender in behind[name]}
+            require(
+                not node.lender or (node.lender in earlier and node.can_borrow(self[node.lender])),
+                f"{node.name!r} cannot read the state of {node.lender!r}. Name a block of the same "
+                "kind and shape that has a state of its own, and on which its input depends.",
+            )
+            behind[node.name] = earlier | ({node.name} & lenders)
 
     def _check_widths(self) -> None:
         for node in self.nodes:

@@ -79,6 +79,15 @@ class Hyperparameters:
     global_layers: Layers = added_later(())  # the layers without the window
     # If it is given, the other layers use this theta, with no rope_scaling and no rope_gain.
     local_rope_theta: float | None = added_later(None)
+    global_head_dim: Size | None = added_later(None)  # None: as in the other layers
+    global_kv_heads: Size | None = added_later(None)
+    global_keys_as_values: bool = added_later(False)  # the global layers have no value matrix
+    shared_kv_layers: SizeOrZero = added_later(0)  # the last so many read an earlier KV cache
+    value_norm: bool = added_later(False)  # these five are explained in blocks/attention/node.py
+    output_gate: bool = added_later(False)
+    sinks: bool = added_later(False)
+    query_growth: float = added_later(0.0)
+    query_growth_positions: int = added_later(1)
     conv_taps: int = added_later(3)  # of a short convolution
     conv_bias: bool = added_later(False)
 

@@ -140,6 +140,19 @@ class Node(ABC):
         return 0
 
     @property
+    def lender(self) -> str | None:
+        """The earlier mixer whose state this node reads, if it keeps none of its own."""
+        return None
+
+    def can_borrow(self, lender: Node) -> bool:
+        """Whether that node's state has the form that this one reads."""
+        return False
+
+    def lend(self, w: Weights, x: Floats) -> Any:
+        """Its state for the input x, in plain NumPy. A borrower takes this as a second input."""
+        raise NotImplementedError
+
+    @property
     def position_limit(self) -> int | None:
         """The most positions that the node can run, if it has such a limit."""
         return None

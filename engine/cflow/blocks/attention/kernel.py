@@ -237,6 +237,17 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
     return named(attend, str(value_bytes), str(queries), str(lanes))
 
 
+@helper
+def _apply_gate(task: Heads, index: int, query_head: int, at: int) -> None:
+    """Multiply one head's output by the sigmoid of its gates."""
+    head, member = query_head // task.group, query_head % task.group
+    gates = task.gate + index * task.qkv_stride + head * task.qkv_head_bytes
+    gates += F32 * member * task.head_dim
+    for offset in range(0, F32 * task.head_dim, F32 * 32):
+        divisors = exp(load(F32x32, gates + offset) * -1.0) + 1.0
+        store(at + offset, load(F32x32, at + offset) / divisors)
+
+
 def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
     """Put each head's pieces on one scale, add them, and store the output projection's input."""
     task = read(Heads, address)
@@ -247,9 +258,10 @@ def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
         _, _, segments = visible_chunks(task, token_at(task.step, index).position)
         out = task.out + index * task.out_stride
         for head in range(first_head, last_head):
-            best, total = _NO_SCORE, 0.0
+            best = sink = floats(task.sinks)[head] if task.sinks else _NO_SCORE
             for segment in range(segments):
                 best = max(best, floats(piece_address(task, index, head, segment))[0])
+            total = math.exp(sink - best) if task.sinks else 0.0
             for segment in range(segments):
                 state = floats(piece_address(task, index, head, segment))
                 factors[segment] = math.exp(state[0] - best) if state[0] < best else 1.0
@@ -263,6 +275,8 @@ def merge(address: int, shard: int, shards: int, upcoming: int) -> int:
                 store(out + F32 * (head * dim + start), values * (1 / total))
             if task.value_bytes == INT8_BYTES:  # whose values were rotated
                 hadamard(out + F32 * head * dim, dim)
+            if task.gate:
+                _apply_gate(task, index, head, out + F32 * head * dim)
         if task.quantise:
             for block in range(first_head * dim // 32, (last_head * dim + 31) // 32):
                 store_block(

@@ -55,10 +55,16 @@ class Heads(NamedTuple):
     qkv: int  # for each KV head: its queries, its key, its value
     qkv_stride: int
     qkv_head_bytes: int
+    projected: int  # how many of those two it has: 2, or 1 if the key is the value too, or 0
+    gate: int  # each KV head's output gates, with the strides of qkv; or 0
+    sinks: int  # or 0
     query_gain: int  # or 0
     key_gain: int
     norm_all_heads: int
+    value_norm: int
     eps: float
+    query_growth: float
+    query_growth_positions: int
     score_divisor: float  # usually sqrt(head_dim). The queries are divided by it
     rope: int  # for each position: cosines, then sines
     rope_pairs: int
@@ -129,7 +135,7 @@ def piece_address(task: Heads, index: int, query_head: int, segment: int) -> int
 
 @helper
 def _squares(task: Heads, qkv: int, heads: tuple[int, int], members: tuple[int, int]) -> float:
-    """The mean square over some members (queries, then the key) of some KV heads."""
+    """The mean square over some members (queries, the key, the value) of some KV heads."""
     total = splat(F32x32, 0.0)
     count = (members[1] - members[0]) * task.head_dim
     for head in range(heads[0], heads[1]):
@@ -181,7 +187,7 @@ def unchanged(values: Vec) -> Vec:
 
 @functools.cache
 def place_kernel(value_bytes: int, normed: bool) -> Kernel:
-    """The kernel of the rope task. `normed` says whether queries and keys have their own norm."""
+    """The kernel of the rope task. `normed` says whether queries, keys or values have a norm."""
     narrow = {F32: unchanged, 2: to_halves, INT8_BYTES: to_codes}[value_bytes]
 
     @helper
@@ -210,28 +216,34 @@ def place_kernel(value_bytes: int, normed: bool) -> Kernel:
         group, dim = task.group, task.head_dim
         for index in range(first, last):
             qkv = task.qkv + index * task.qkv_stride
-            angles = task.rope + 2 * task.rope_pairs * token_at(task.step, index).position * F32
+            position, growth = token_at(task.step, index).position, 1.0
+            angles = task.rope + 2 * task.rope_pairs * position * F32
+            if task.query_growth:
+                growth += task.query_growth * math.log(1 + position // task.query_growth_positions)
             queries = keys = 0.0
             if normed and task.norm_all_heads:
                 queries = _squares(task, qkv, (0, task.kv_heads), (0, group))
-                keys = _squares(task, qkv, (0, task.kv_heads), (group, group + 1))
+                if task.projected:
+                    keys = _squares(task, qkv, (0, task.kv_heads), (group, group + 1))
             for head in range(first_head, last_head):
-                for member in range(group + 2):
-                    norm, gain = 1.0, 0
-                    if normed and member <= group:
+                for member in range(group + 2 if task.projected else group):
+                    norm, gain, given = 1.0, 0, min(member, group + task.projected - 1)
+                    if normed and (task.value_norm if member > group else task.query_gain):
                         squares = queries if member < group else keys
-                        if not task.norm_all_heads:
-                            squares = _squares(task, qkv, (head, head + 1), (member, member + 1))
-                        norm, gain = 1 / math.sqrt(squares + task.eps), _gain(task, head, member)
-                    scale = norm / task.score_divisor if member < group else norm
-                    source = qkv + head * task.qkv_head_bytes + member * dim * F32
+                        if member > group or not task.norm_all_heads:
+                            squares = _squares(task, qkv, (head, head + 1), (given, given + 1))
+                        norm = 1 / math.sqrt(squares + task.eps)
+                        gain = _gain(task, head, member) if member <= group else 0
+                    scale = norm / task.score_divisor * growth if member < group else norm
+                    source = qkv + head * task.qkv_head_bytes + given * dim * F32
                     target = query_address(task, index, head, member)
                     _copy_scaled(source, target, dim, scale, gain)
                     if member <= group:
                         _rotate(target, angles, task.rope_pairs)
                     if value_bytes == INT8_BYTES:
                         hadamard(target, dim)
-                remember(task, index, head)
+                if task.projected:
+                    remember(task, index, head)
         return 0
 
     return named(place, str(value_bytes), "normed" if normed else "plain")

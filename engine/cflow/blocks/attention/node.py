@@ -1,4 +1,14 @@
-"""Attention: y = out(softmax(q Kᵀ / sqrt(head_dim)) V), where K and V are in the KV cache."""
+"""Attention: y = out(softmax(q Kᵀ / sqrt(head_dim)) V), where K and V are in the KV cache.
+
+Some families add to this:
+
+- A sink is a learned score for each head, which joins the softmax but has no value. A head that
+  finds nothing worth looking at gives its weight to the sink, and so adds little.
+- An output gate multiplies each number by sigmoid(gate x), before `out`.
+- Queries may grow with the position, by 1 + growth * ln(1 + position // growth_positions). That
+  keeps the softmax sharp although ever more keys compete in it.
+- A layer may have no keys and values of its own, and read the KV cache of an earlier one.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +22,8 @@ from numpy.typing import NDArray
 from cflow.errors import check_int, require
 from cflow.fields import Meta, PositiveFloat
 from cflow.host.memory import round_up
-from cflow.model.maths import Floats, Weights, linear, rms_norm, softmax
-from cflow.model.nodes import MAX_WIDTH, Mixer, Scale, Size, Tensor
+from cflow.model.maths import Floats, Weights, linear, rms_norm, sigmoid, softmax
+from cflow.model.nodes import MAX_WIDTH, Mixer, Node, Scale, Size, Tensor
 from cflow.model.versions import added_later
 
 if TYPE_CHECKING:
@@ -40,30 +50,64 @@ class Attention(Mixer):
     score_scale: Scale | None = added_later(None)  # of q · k. None: 1 / sqrt(head_dim)
     rope_gain: Scale = added_later(1.0)  # of RoPE's cosines and sines, as in YaRN
     max_context: Positions | None = added_later(None)  # past this, its RoPE would be another
+    value_norm: bool = added_later(False)  # an RMS norm of each head's values, without a gain
+    keys_as_values: bool = added_later(False)  # the key matrix gives the values too
+    kv_from: str | None = added_later(None)  # the block whose KV cache it reads
+    output_gate: bool = added_later(False)
+    sinks: bool = added_later(False)
+    query_growth: Annotated[float, Meta(ge=0, le=1e6)] = added_later(0.0)
+    query_growth_positions: Positions = added_later(1)
 
     kind, title, purpose = "attention", "attention", "looks at earlier tokens"
     abbreviation = "attn"
     first_matrix = "qkv"
     state_title = "KV cache"
 
-    def apply(self, w: Weights, x: Floats) -> Floats:
-        queries, keys, values = (self._heads(w, role, x) for role in ("query", "key", "value"))
-        queries, keys = self._rotated(queries), self._rotated(keys)
+    def forward(self, w: Weights, *inputs: Any) -> Floats:
+        return self.apply(w, self.normalise(w, inputs[0]), *inputs[1:])
+
+    def apply(self, w: Weights, x: Floats, borrowed: tuple[Floats, Floats] | None = None) -> Floats:
+        queries = self._rotated(self._heads(w, "query", x)) * self.query_scales(len(x))
+        keys, values = borrowed or self._keys_and_values(w, x)
         distance = np.arange(len(x))[:, None] - np.arange(len(x))  # [query's position, key's]
         is_seen = (distance >= 0) & (distance < self.reach)
         scale, group = self.score_scale or self.head_dim**-0.5, self.heads // self.kv_heads
         results = []
         for head, query in enumerate(queries):
             scores = np.where(is_seen, scale * query @ keys[head // group].T, -np.inf)
-            results.append(softmax(scores) @ values[head // group])
-        return linear(w, "out", np.hstack(results))
+            if self.sinks:
+                scores = np.insert(scores, len(x), w["sinks"][head], axis=1)
+            results.append(softmax(scores)[:, : len(x)] @ values[head // group])
+        mixed = np.hstack(results)
+        if self.output_gate:
+            mixed *= sigmoid(linear(w, "gate", x))
+        return linear(w, "out", mixed)
+
+    def lend(self, w: Weights, x: Floats) -> tuple[Floats, Floats]:
+        return self._keys_and_values(w, self.normalise(w, x))
+
+    def _keys_and_values(self, w: Weights, x: Floats) -> tuple[Floats, Floats]:
+        """What the KV cache holds, each as [KV head, position, head_dim]."""
+        values = linear(w, "key" if self.keys_as_values else "value", x)
+        if self.value_norm:
+            values = rms_norm(values, np.ones(self.head_dim, np.float32), self.norm_eps)
+        return self._rotated(self._heads(w, "key", x)), self._by_head(values)
 
     def _heads(self, w: Weights, role: str, x: Floats) -> Floats:
-        """The queries, the keys or the values, as [head, position, head_dim]."""
+        """The queries or the keys, as [head, position, head_dim]."""
         y = linear(w, role, x)
         if f"{role}_norm" in w:
             y = rms_norm(y, w[f"{role}_norm"], self.norm_eps)
-        return y.reshape(len(x), -1, self.head_dim).transpose(1, 0, 2)
+        return self._by_head(y)
+
+    def _by_head(self, y: Floats) -> Floats:
+        return y.reshape(len(y), -1, self.head_dim).transpose(1, 0, 2)
+
+    def query_scales(self, positions: int) -> Floats:
+        """The factor of the queries, in a row for each position."""
+        spans = np.arange(positions)[:, None] // self.query_growth_positions
+        scales: Floats = (1 + self.query_growth * np.log1p(spans)).astype(np.float32)
+        return scales
 
     def _rotated(self, heads: Floats) -> Floats:
         """RoPE turns the pair of dimensions (i, i + rope_dims / 2) by an angle that grows with the
@@ -80,23 +124,52 @@ class Attention(Mixer):
         return (self.rope_gain * np.hstack([np.cos(angles), np.sin(angles)])).astype(np.float32)
 
     def tensors(self) -> dict[str, Tensor]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         tensors = super().tensors()
-        for role, outputs in (("query", queries), ("key", keys), ("value", keys)):
+        widths = {role: rows * self.kv_heads for role, rows in self.fusions()["qkv"].items()}
+        for role, outputs in widths.items():
             tensors |= self._linear(role, outputs, self.input_width, bias=self.qkv_bias)
-        if self.qk_norm:
-            for role, width in (("query_norm", queries), ("key_norm", keys)):
-                span = self.head_dim if self.qk_norm == "head" else width
-                tensors |= self._vector(role, span, "gain")
-        return tensors | self._linear("out", self.width, queries, bias=self.out_bias)
+        for role in ("query", "key"):
+            if self.qk_norm and role in widths:
+                span = self.head_dim if self.qk_norm == "head" else widths[role]
+                tensors |= self._vector(f"{role}_norm", span, "gain")
+        if self.sinks:
+            tensors |= self._vector("sinks", self.heads, "bias")
+        return tensors | self._linear("out", self.width, widths["query"], bias=self.out_bias)
 
     def fusions(self) -> dict[str, dict[str, int]]:
         """A round is one KV head, so its attention can start before the next head is computed."""
-        size = self.head_dim
-        return {"qkv": {"query": self.heads // self.kv_heads * size, "key": size, "value": size}}
+        group, is_own = self.heads // self.kv_heads, not self.kv_from
+        heads = {
+            "gate": group * self.output_gate,
+            "query": group,
+            "key": is_own,
+            "value": is_own and not self.keys_as_values,
+        }
+        return {"qkv": {role: count * self.head_dim for role, count in heads.items() if count}}
+
+    @property
+    def lender(self) -> str | None:
+        return self.kv_from
+
+    def can_borrow(self, lender: Node) -> bool:
+        return (
+            isinstance(lender, Attention)
+            and not lender.kv_from
+            and (lender.kv_heads, lender.head_dim) == (self.kv_heads, self.head_dim)
+            and lender.window == self.window
+        )
+
+    def cached_chunks(self, context: int) -> int:
+        """How many chunks each KV head has in the cache that it reads."""
+        return -(-context // CHUNK)
+
+    def head_bytes(self, context: int, value_bytes: int) -> int:
+        """The size of one KV head's part of that cache."""
+        positions = self.cached_chunks(context) * CHUNK
+        return positions * self._position_bytes(value_bytes) // self.kv_heads
 
     def state_bytes(self, context: int, value_bytes: int) -> int:
-        return round_up(context, CHUNK) * self._position_bytes(value_bytes)
+        return 0 if self.kv_from else self.kv_heads * self.head_bytes(context, value_bytes)
 
     def state_read_bytes(self, position: int, value_bytes: int) -> int:
         return min(position + 1, self.window or position + 1) * self._position_bytes(value_bytes)
@@ -120,19 +193,27 @@ class Attention(Mixer):
 
     def summary(self) -> str:
         window = f"; it sees the last {self.window:,} positions" if self.window else ""
-        return super().summary() + window + ("" if self.rope_dims else "; it has no RoPE")
+        shared = f"; it reads the KV cache of {self.kv_from}" if self.kv_from else ""
+        return super().summary() + window + shared + ("" if self.rope_dims else "; it has no RoPE")
 
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
-        head_dim = given.get("head_dim", spec.head_dim or spec.width // spec.heads)
+        is_global = layer in spec.global_layers
+        head_dim, kv_heads, rope_dims = spec.head_dim, spec.kv_heads, spec.rope_dims
+        if is_global:
+            head_dim, kv_heads = spec.global_head_dim or head_dim, spec.global_kv_heads or kv_heads
+        elif spec.global_head_dim:  # the spec's rope_dims then counts a global head's dimensions
+            rope_dims = None
+        head_dim = given.get("head_dim", head_dim or spec.width // spec.heads)
         defaults: dict[str, Any] = {
-            "kv_heads": spec.kv_heads or given.get("heads", spec.heads),
+            "kv_heads": kv_heads or given.get("heads", spec.heads),
             "head_dim": head_dim,
-            "rope_dims": head_dim if spec.rope_dims is None else spec.rope_dims,
+            "rope_dims": head_dim if rope_dims is None else rope_dims,
+            "kv_from": _lender_of(spec, layer),
         }
         unscaled = {"rope_scaling": None, "rope_gain": 1.0}
-        if layer in spec.global_layers:
-            defaults["window"] = None
+        if is_global:
+            defaults |= {"window": None, "keys_as_values": spec.global_keys_as_values}
         elif spec.local_rope_theta is not None:
             defaults |= unscaled | {"rope_theta": spec.local_rope_theta}
         if layer in spec.nope_layers:
@@ -157,6 +238,20 @@ class Attention(Mixer):
             f"RoPE turns pairs, but {self.name!r} has {self.rope_dims} dimensions a head to turn. "
             "Choose an even head_dim.",
         )
+
+
+def _lender_of(spec: Hyperparameters, layer: int) -> str | None:
+    """A layer among the `shared_kv_layers` reads the last cache of its type, windowed or global."""
+    owners = range(spec.layers - spec.shared_kv_layers)
+    if layer in owners:
+        return None
+    alike = [n for n in owners if (n in spec.global_layers) == (layer in spec.global_layers)]
+    require(
+        alike,
+        f"Layer {layer} is among the last {spec.shared_kv_layers}, which share a KV cache, but no "
+        "layer of its type comes before those. Lower shared_kv_layers.",
+    )
+    return f"{Attention.kind}.{alike[-1]}"
 
 
 def vector_bytes(padded_dim: int, value_bytes: int) -> int:

@@ -35,6 +35,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     y = out.floats(node.width)
     rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling, node.rope_gain)
     rope_bytes = F32 * options.context * node.rope_dims
+    round_rows = node.fusions()["qkv"]
     heads = kv.Heads(
         step=out.chain.step,
         first_head=0,
@@ -44,20 +45,26 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         group=group,
         head_dim=node.head_dim,
         padded_dim=padded,
-        qkv=qkv.ref,
+        qkv=qkv.ref + F32 * round_rows.get("gate", 0),
         qkv_stride=qkv.stride,
         qkv_head_bytes=F32 * fused.round_rows,
+        projected=len(round_rows.keys() & {"key", "value"}),
+        gate=qkv.ref if node.output_gate else 0,
+        sinks=out.weights("sinks"),
         query_gain=out.weights("query_norm"),
         key_gain=out.weights("key_norm"),
         norm_all_heads=int(node.qk_norm == "all"),
+        value_norm=int(node.value_norm),
         eps=node.norm_eps,
+        query_growth=node.query_growth,
+        query_growth_positions=node.query_growth_positions,
         score_divisor=1 / node.score_scale if node.score_scale else math.sqrt(node.head_dim),
         rope=out.plan.constant(rope_key, rope_bytes, lambda: node.rope_table(options.context)),
         rope_pairs=node.rope_dims // 2,
         queries=queries.ref,
-        cache=out.plan.states[node.name],
+        cache=out.plan.states[node.kv_from or node.name],
         value_bytes=options.kv_bytes,
-        head_bytes=node.state_bytes(options.context, options.kv_bytes) // node.kv_heads,
+        head_bytes=node.head_bytes(options.context, options.kv_bytes),
         strided=int(options.kv_layout == "strided"),
         window=node.window or options.context,
         segments=segments,
@@ -68,7 +75,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         out_blocks=out.entries["out"].fused.blocks,
         quantise=out.quantises("out"),
     )
-    place = kv.place_kernel(options.kv_bytes, bool(heads.query_gain))
+    place = kv.place_kernel(options.kv_bytes, bool(node.qk_norm or node.value_norm))
     attend = attend_kernel(options.kv_bytes, group, padded)
     workers = out.workers(attention=True)
     for part, team in _head_parts(out, node):
@@ -91,7 +98,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         ):
             if shards:
                 task = out.emit(
-                    operator, kernel, given, [source], targets, shards=shards,
+                    operator, kernel, given, [source, qkv], targets, shards=shards,
                     workers=workers, owner=None if team == workers else team[:shards], waits=[task],
                 )  # fmt: skip
     out.matvec("out", mixed, y)
@@ -129,11 +136,14 @@ def _shards(node: Attention, part: range, team: range, tokens: int) -> tuple[int
 def _rope_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
     position = shard.moment.position
     angles = 2 * F32 * op.rope_pairs
-    size = op.value_bytes
+    size, members = op.value_bytes, op.group + 2 * bool(op.projected)
+    gate_bytes = op.qkv - op.gate if op.gate else 0
     yield run(op.rope + angles * position, max(angles, 1), ACTIVATIONS)
     for head in range(*kv.shard_part(op, 1, shard.number, shard.of)):
-        yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes, ACTIVATIONS)
-        yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * (op.group + 2), WRITE)
+        yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes - gate_bytes, ACTIVATIONS)
+        yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * members, WRITE)
+        if not op.projected:
+            continue
         chunk, within = divmod(position, kv.CHUNK)
         keys, values, scales = kv.chunk_parts(op, 0, head, chunk)
         yield run(keys[0] + within * size, size, WRITE, op.padded_dim, keys[1])
@@ -171,6 +181,10 @@ def _merge_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
             segments * (kv.STATE_BYTES + F32 * op.padded_dim),
             ACTIVATIONS,
         )
+        if op.gate:
+            kv_head, member = divmod(head, op.group)
+            gates = op.gate + kv_head * op.qkv_head_bytes + F32 * member * op.head_dim
+            yield run(gates, F32 * op.head_dim, ACTIVATIONS)
     first = heads.start * op.head_dim // 32
     count = -(-len(heads) * op.head_dim // 32)
     for quantise in {0, op.quantise}:

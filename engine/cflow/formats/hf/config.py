@@ -4,7 +4,6 @@ from cflow.errors import CflowError, brief, require
 from cflow.families import family_of, text_half
 from cflow.families.family import Config, Family
 from cflow.formats.hf.rope import rope_settings
-from cflow.model.hyperparameters import head_dim_of
 from cflow.model.spec import ModelSpec
 
 # Keys that change the maths in some architecture -> the value at which they do not. They are
@@ -58,7 +57,7 @@ def spec_from_config(config: Config, name: str, *, to_run: bool = False) -> Mode
     if spec.learned_positions:
         return spec
     try:
-        return spec.replace(**rope_settings(config, family, head_dim_of(spec)))
+        return spec.replace(**rope_settings(config, family, spec))
     except CflowError:
         if to_run:
             raise

@@ -12,17 +12,44 @@ from numpy.typing import NDArray
 
 from cflow.errors import check_int, check_number, require
 from cflow.families.family import Config, Family
+from cflow.model.hyperparameters import Hyperparameters, head_dim_of
 
 # transformers 5 keeps these in rope_parameters. Before, they were spread over the config.
 _SPREAD = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 _KNOWN = {
     *(*_SPREAD, "rope_type", "type", "factor", "original_max_position_embeddings", "finetuned"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
-    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "llama_4_scaling_beta"),
+    # Multimodal RoPE gives some pairs an image's row or column. In text, all are the position.
+    *("mrope_section", "mrope_interleaved"),
 }
+_GLOBAL, _WINDOWED = "full_attention", "sliding_attention"
+_STILL = 1e30  # the divisor of a pair that does not turn. GGUF files use this number too
 
 
-def rope_settings(config: Config, family: Family, head_dim: int) -> Config:
+def rope_settings(config: Config, family: Family, spec: Hyperparameters) -> Config:
+    """A config may give each type of layer its own RoPE. The spec's is then that of the global
+    layers, and the windowed ones differ from plain RoPE only in their theta."""
+    by_type = config.get("rope_parameters") or {}
+    head_dim = spec.global_head_dim or head_dim_of(spec)
+    if "layer_types" not in family.own_keys or not by_type.keys() & {_GLOBAL, _WINDOWED}:
+        return _one_rope(config, family, head_dim)
+    require(
+        by_type.keys() <= {_GLOBAL, _WINDOWED},
+        f"Put all of rope_parameters under {_GLOBAL} or {_WINDOWED}, or none of them.",
+    )
+    settings = _one_rope(config | {"rope_parameters": by_type.get(_GLOBAL)}, family, head_dim)
+    local = _given(by_type.get(_WINDOWED) or {})
+    require(
+        _kind(local) == "default" and local.keys() <= {"rope_type", "type", "rope_theta"},
+        "RoPE scaling in sliding layers is not implemented.",
+    )
+    theta = local.get("rope_theta", spec.local_rope_theta or settings["rope_theta"])
+    theta = check_number("rope_theta", theta, 0, above=True)
+    return settings | {"local_rope_theta": theta if spec.window else None}
+
+
+def _one_rope(config: Config, family: Family, head_dim: int) -> Config:
     rope = _parameters(config)
     kind = _kind(rope)
     require(
@@ -41,18 +68,23 @@ def rope_settings(config: Config, family: Family, head_dim: int) -> Config:
     )
     theta = rope.get("rope_theta", family.defaults.get("rope_theta", 1e4))
     theta = check_number("rope_theta", theta, 0, above=True)
-    share = rope.get("partial_rotary_factor", 1)
+    share = 1 if kind == "proportional" else rope.get("partial_rotary_factor", 1)
     require(
         share == 1 or family.partial_rope,
         f"A {config['model_type']} model turns whole heads, but this has a partial_rotary_factor. "
         "If it was trained with transformers, which ignores that key, remove it from config.json.",
     )
     dims = check_int("The number of rotary dimensions", int(head_dim * share), 0, head_dim)
-    return {"rope_theta": theta, "rope_dims": dims} | _KINDS[kind](rope, theta, dims)
+    settings = {"rope_theta": theta, "rope_dims": dims} | _KINDS[kind](rope, theta, dims)
+    if growth := rope.get("llama_4_scaling_beta"):
+        positions = rope["original_max_position_embeddings"]
+        settings |= {"query_growth": growth, "query_growth_positions": positions}
+    return settings
 
 
 def _kind(rope: Config) -> str:
-    return rope.get("rope_type") or rope.get("type") or "default"
+    kind = rope.get("rope_type") or rope.get("type")
+    return kind if kind and kind != "mrope" else "default"
 
 
 def _parameters(config: Config) -> Config:
@@ -100,6 +132,13 @@ def _factor(rope: Config) -> float:
 
 def _linear(rope: Config, theta: float, dims: int) -> Config:
     return _divisors(np.full(dims // 2, float(rope["factor"])))
+
+
+def _proportional(rope: Config, theta: float, dims: int) -> Config:
+    """Gemma 4's RoPE. It pairs up the whole head, but only the fastest pairs turn."""
+    share = check_number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1)
+    turns = np.arange(dims // 2) < share * dims // 2
+    return _divisors(np.where(turns, float(rope.get("factor", 1)), _STILL))
 
 
 def _llama3(rope: Config, theta: float, dims: int) -> Config:
@@ -159,6 +198,7 @@ def _dynamic(rope: Config, theta: float, dims: int) -> Config:
 _KINDS: dict[str, Callable[[Config, float, int], Config]] = {
     "default": lambda rope, theta, dims: {},
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": yarn,
     "longrope": longrope,
