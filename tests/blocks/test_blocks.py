@@ -136,8 +136,14 @@ def test_two_kinds_may_have_operators_of_one_name(monkeypatch):
 @pytest.mark.parametrize("kind", SUBLAYERS)
 def test_a_nodes_statement_makes_the_node_again(kind):
     sizes = {"experts": 3, "expert_width": 8, "top_k": 2}
-    spec = small_spec(lambda net: net.head(net.block(kind, net.embedding())), **sizes)
-    line = spec.graph.nodes[1].statement("net.embedding()")
+    inputs = "net.embedding()"
+    if kind == "layer_embedding":
+        inputs += ", net.value('embedding')"
+    options = f", hidden={WIDTH}" if kind == "layer_embedding" else ""
+    spec = small_spec(
+        lambda net: net.head(eval(f"net.block({kind!r}, {inputs}{options})")), **sizes
+    )
+    line = spec.graph.nodes[1].statement(inputs)
     assert small_spec(lambda net: net.head(eval(line)), **sizes).graph == spec.graph
 
 

@@ -43,7 +43,7 @@ def random_spec(seed):
         rng = np.random.default_rng(seed)  # a spec calls its wiring more than once
         streams, late = [net.embedding()], []
         for _ in net.layers():
-            for kind in rng.permutation(list(SUBLAYERS)):
+            for kind in rng.permutation([k for k in SUBLAYERS if k != "layer_embedding"]):
                 y = net.block(str(kind), streams[rng.integers(len(streams))])
                 y = net.norm(y) if rng.random() < 0.2 else y
                 if rng.random() < 0.3:

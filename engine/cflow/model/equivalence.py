@@ -24,7 +24,7 @@ def _logits(graph: Graph, numbers: dict[Hashable, int]) -> _Mixture:
     values: dict[str, _Mixture] = {}
     for node in graph.nodes:
         inputs = [values[name] for name in node.inputs]
-        if isinstance(node, Sum):
+        if isinstance(node, Sum) and not node.scalar:
             total: _Mixture = defaultdict(float)
             for term, factor in zip(inputs, node.each_factor, strict=True):
                 for number, share in term.items():

@@ -11,7 +11,7 @@ from cflow.blocks.experts.node import Experts
 from cflow.blocks.head.node import Head
 from cflow.blocks.kinds import KINDS
 from cflow.errors import CflowError, check_int, require
-from cflow.model.nodes import Block, Mixer, Node, Tensor, TensorGroup
+from cflow.model.nodes import Mixer, Node, Tensor, TensorGroup
 from cflow.model.versions import stored_fields
 
 
@@ -158,8 +158,8 @@ class Graph:
 
     def _check_widths(self) -> None:
         for node in self.nodes:
-            expected = node.input_width if isinstance(node, Block) else node.width
-            for source in map(self.__getitem__, node.inputs):
+            sources = map(self.__getitem__, node.inputs)
+            for source, expected in zip(sources, node.input_widths, strict=True):
                 require(
                     source.width == expected,
                     f"Width mismatch at {node.name!r}: it takes {expected} values, but its input "

@@ -19,7 +19,7 @@ MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they kee
 _FOR_BLOCKS = frozenset(
     "renormalise activation norm norm_eps rope_theta rope_dims rope_scaling qk_norm window "  # noqa: SIM905
     "qkv_bias out_bias dense_bias ternary scan_state embedding_scale logit_scale score_scale "
-    "learned_positions rope_gain max_context local_rope_theta".split()
+    "learned_positions rope_gain max_context local_rope_theta logit_cap".split()
 )
 
 
@@ -61,16 +61,20 @@ class Hyperparameters:
     on_time_experts: PerLayer = added_later(0)
     skip_layers: tuple[int, ...] = added_later(())  # the layers that are left out
 
-    # A wiring has to apply these four itself. `Net` applies those that follow them.
+    # A wiring has to apply these six itself. `Net` applies those that follow them.
     layer_kinds: tuple[str, ...] = added_later(())  # each layer's mixer. Empty: the wiring's choice
     residual_scale: Scale = added_later(1.0)  # of what a block adds to the residual stream
     post_norms: bool = added_later(False)  # a norm after attention and after the dense FFN
     # If it is not 0, so many first layers have only the dense FFN, and the others only experts.
     dense_layers: SizeOrZero = added_later(0)
+    layer_scalars: bool = added_later(False)  # a learned number multiplies each layer's result
+    layer_embedding_width: SizeOrZero = added_later(0)  # of each layer's own embedding of the token
 
     pre_norms: bool = added_later(True)  # a norm before each sublayer
     embedding_scale: float = added_later(1.0)
     logit_scale: float = added_later(1.0)
+    logit_cap: float | None = added_later(None)  # logits become cap * tanh(logits / cap)
+    dense_widths: tuple[Size, ...] = added_later(())  # each layer's. Empty: all have dense_width
     score_scale: float | None = added_later(None)  # of q · k. None: 1 / sqrt(head_dim)
     learned_positions: int = added_later(0)  # how many; they are added to the embedding
     rope_gain: float = added_later(1.0)  # of RoPE's cosines and sines, as in YaRN
@@ -123,6 +127,12 @@ class Hyperparameters:
         )
         for kind in self.layer_kinds:
             check_choice("Each of layer_kinds", kind, MIXERS)
+        require(
+            not self.dense_widths
+            or (len(self.dense_widths), self.dense_widths[0]) == (self.layers, self.dense_width),
+            f"dense_widths must have a number for each of the {self.layers} layers, and start with "
+            f"dense_width, {self.dense_width}. Change it too, or set dense_widths=().",
+        )
         check_int("dense_layers", self.dense_layers, 0, self.layers, "the number of layers")
         require(
             not self.dense_layers or (self.dense_width and self.experts),

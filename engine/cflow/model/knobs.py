@@ -69,6 +69,8 @@ def _values_to_try(spec: Hyperparameters, graph: Graph) -> Iterator[tuple[str, t
     yield "residual_scale", (1.0,)
     yield "post_norms", (False,)
     yield "dense_layers", (0,)
+    yield "layer_scalars", (False,)
+    yield "layer_embedding_width", (0,)
     if spec.dense_width or "dense_delay" in graph.knobs:
         yield "dense_delay", (0, spec.layers)
     experts = [node for node in graph.nodes if isinstance(node, Experts)]

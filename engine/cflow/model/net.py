@@ -11,6 +11,7 @@ from cflow.blocks.embedding.node import Embedding
 from cflow.blocks.head.node import Head
 from cflow.blocks.kinds import SUBLAYERS
 from cflow.blocks.norm.node import Norm
+from cflow.blocks.projection.node import Projection
 from cflow.blocks.sum.node import Sum
 from cflow.errors import CflowError, check_choice, require
 from cflow.model.graph import Graph
@@ -102,16 +103,23 @@ class Net:
         require(self._has_layers or name not in self._listed, self._read_as_one_number([name]))
         return per_layer(self.spec, name)[self._layer]
 
-    def embedding(self) -> Value:
-        """The token's embedding, x[0]."""
-        spec = self.spec
-        common = self._common(Embedding, (), None, spec.width)
-        common |= {"scale": spec.embedding_scale, "positions": spec.learned_positions}
-        return self._add(Embedding(**common, vocab_size=spec.vocab_size, table="embedding"))
+    def embedding(
+        self, *, table: str = "embedding", width: int | None = None, scale: float | None = None
+    ) -> Value:
+        """The token's embedding, x[0]. With another `table`, a further embedding of that name."""
+        spec, is_first = self.spec, table == "embedding"
+        common = self._common(Embedding, (), None if is_first else table, width or spec.width)
+        common["scale"] = spec.embedding_scale if scale is None else scale
+        common["positions"] = spec.learned_positions if is_first else 0
+        return self._add(Embedding(**common, vocab_size=spec.vocab_size, table=table))
 
     def norm(self, x: Value, **options: Any) -> Value:
-        """norm(x) alone, with a gain of its own. Options: norm ("rms" or "layer"), norm_eps."""
-        return self._block(Norm, x, {"width": self._width_of(x)} | options)
+        """norm(x) alone, with a gain of its own. Options: norm ("rms" or "layer"), runs."""
+        return self._block(Norm, (x,), {"width": self._width_of(x)} | options)
+
+    def projection(self, x: Value, **options: Any) -> Value:
+        """One matrix, over norm(x). Options: scale, and norm="none" to leave the norm out."""
+        return self._block(Projection, (x,), options)
 
     def attention(self, x: Value, **options: Any) -> Value:
         """Causal attention over norm(x). Options: heads, kv_heads, head_dim, window, ..."""
@@ -135,29 +143,31 @@ class Net:
             self.spec.layer_kinds[self._layer] if self.spec.layer_kinds else default, x
         )
 
-    def block(self, kind: str, x: Value, **options: Any) -> Value:
+    def block(self, kind: str, x: Value, *others: Value, **options: Any) -> Value:
         """A block of a layer, by the name of its kind. Its options are its node's fields."""
         check_choice("The kind of block", kind, SUBLAYERS)
         unnormalised = {} if self.spec.pre_norms else {"norm": "none"}
-        return self._block(SUBLAYERS[kind], x, unnormalised | options)
+        return self._block(SUBLAYERS[kind], (x, *others), unnormalised | options)
 
     def sum(
         self,
         *values: Value,
         scale: float = 1.0,
         factors: tuple[float, ...] | None = None,
+        scalar: str | None = None,
         name: str | None = None,
     ) -> Value:
-        """scale * (the values added up, each times its factor)"""
+        """scale * (the values added up, each times its factor). `scalar` names a weight, a single
+        learned number, that multiplies this too."""
         width = self._width_of(values[0]) if values else self.spec.width
-        return self._add(
-            Sum(**self._common(Sum, values, name, width), scale=scale, factors=factors)
-        )
+        common = self._common(Sum, values, name, width)
+        return self._add(Sum(**common, scale=scale, factors=factors, scalar=scalar))
 
     def head(self, x: Value) -> Value:
         """The logits. A wiring ends by returning this."""
         table = "embedding" if self.spec.tied_head else "head.table"
-        return self._block(Head, x, {"name": "head", "width": self.spec.vocab_size, "table": table})
+        options = {"name": "head", "width": self.spec.vocab_size, "table": table}
+        return self._block(Head, (x,), options)
 
     def value(self, name: str) -> Value:
         """The output of the node called `name`, which may be written before or after this call."""
@@ -195,10 +205,12 @@ class Net:
             f"layer has its own. Make it read {calls} inside a loop over net.layers()."
         )
 
-    def _block(self, kind: type[Block], x: Value, options: dict[str, Any]) -> Value:
+    def _block(
+        self, kind: type[Block], inputs: tuple[Value, ...], options: dict[str, Any]
+    ) -> Value:
         width = options.pop("width", self.spec.width)
-        common = self._common(kind, (x,), options.pop("name", None), width)
-        common["input_width"] = self._width_of(x)
+        common = self._common(kind, inputs, options.pop("name", None), width)
+        common["input_width"] = self._width_of(inputs[0])
         allowed = [f.name for f in fields(kind) if f.name not in common]
         if unknown := sorted(options.keys() - set(allowed)):
             raise CflowError(

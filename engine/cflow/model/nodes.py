@@ -1,7 +1,7 @@
 """What all kinds of node have in common. Each kind has its home in a folder of `blocks/`.
 
     Node             plain data: a name, the names of its inputs, and the weights that it reads
-      Block          normalises its one input, and then applies weights to it
+      Block          normalises its first input, and then applies weights to it
         Sublayer     is a part of a layer, and its output is added to the residual stream
           Mixer      carries information from one token to the next, so it has a state
 
@@ -32,7 +32,8 @@ Size = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
 Scale = Annotated[float, Meta(gt=0, le=1e30)]
 TensorKind = Literal["matrix", "router", "positions", "gain", "bias", "taps", "rates", "steps"]
-LANES = ("mixers", "stream", "dense", "experts", "late experts")  # the DAG's rows, from the top
+# The DAG's rows, from the top
+LANES = ("mixers", "stream", "dense", "experts", "late experts", "per layer")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ class Node(ABC):
     @abstractmethod
     def forward(self, w: Weights, *inputs: Any) -> Floats:
         """The node's output at every position, in plain NumPy."""
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        """How many values it takes from each input."""
+        return (self.width,) * len(self.inputs)
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights that this node reads, by role, in the order it reads them."""
@@ -184,7 +190,8 @@ class Node(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Block(Node):
-    """A node that normalises its one input, then applies weights to it."""
+    """A node that normalises its input, then applies weights to it. A kind that has further
+    inputs takes those as they are."""
 
     input_width: Size
     weights: str  # the prefix of its tensors' names; blocks with the same prefix share them
@@ -196,7 +203,13 @@ class Block(Node):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(len(self.inputs) == 1, f"{self.name!r} takes exactly one input.")
+        count = len(self.input_widths)
+        inputs = "one input" if count == 1 else f"{count} inputs"
+        require(len(self.inputs) == count, f"{self.name!r} takes exactly {inputs}.")
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        return (self.input_width,)
 
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
@@ -204,8 +217,8 @@ class Block(Node):
         of the spec's, such as `window`, takes the spec's value."""
         return {}
 
-    def forward(self, w: Weights, *inputs: Floats) -> Floats:
-        return self.apply(w, self.normalise(w, inputs[0]))
+    def forward(self, w: Weights, *inputs: Any) -> Floats:
+        return self.apply(w, self.normalise(w, inputs[0]), *inputs[1:])
 
     def normalise(self, w: Weights, x: Floats) -> Floats:
         """A layer norm is an RMS norm that first takes off the mean, and then adds a bias."""
@@ -225,8 +238,13 @@ class Block(Node):
         """A factor that the engine folds into the norm."""
         return 1.0
 
+    @property
+    def norm_width(self) -> int:
+        """How many neighbouring values are normalised together. They are usually all of them."""
+        return self.input_width
+
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {} if self.norm == "none" else self._vector("norm", self.input_width, "gain")
+        tensors = {} if self.norm == "none" else self._vector("norm", self.norm_width, "gain")
         if self.norm == "layer":
             tensors |= self._vector("norm_bias", self.input_width, "bias")
         return tensors

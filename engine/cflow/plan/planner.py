@@ -113,10 +113,12 @@ class _Lowering:
             routed = self.started.pop(node.name)
             return lower(self._emitter(node, routed.buffers[-1:]), node, routed)
         if isinstance(node, Block):
+            others = list(map(self._value, node.inputs[1:]))
             streamed = self.read_ahead.weights_of(node)
             out, x = self._normalised_input(node)
             out.streamed = streamed
-            y = lower(out, node, x)
+            y = lower(out, node, x, *others)
+            self._done_reading(node.inputs[1:])
             if streamed:
                 self.chain.release(streamed[0])
             return y
@@ -161,14 +163,14 @@ class _Lowering:
             # The fusion: this block is the sum's first reader, so its norm does the adding too.
             terms = self._terms(source)
             out = self._adder(block, terms)
-            total, x = norm.add_and_normalise(out, block, terms, source.scale, matrix)
+            total, x = norm.add_and_normalise(out, block, terms, source, matrix)
             self.values[source.name] = total  # for the sum's other readers
             self._done_reading(source.inputs)
         else:
             value = self._value(source.name)
             out = self._emitter(block, [value])
             x = norm.normalise(out, block, value, matrix)
-        self._done_reading(block.inputs)
+        self._done_reading([source.name])
         return out, x
 
     def _terms(self, node: Sum) -> list[sums.Term]:

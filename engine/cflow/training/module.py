@@ -77,7 +77,7 @@ class GraphModule(nn.Module):
             inputs = [values[name] for name in node.inputs] or [ids]
             if isinstance(node, nodes.Block):
                 run.before_norm = inputs[0]
-                inputs = [normalise(node, weights, *inputs)]
+                inputs[0] = normalise(node, weights, inputs[0])
             values[node.name] = y = node.home("in_torch").forward(node, weights, run, *inputs)
         return values, torch.stack(run.imbalances).mean() if run.imbalances else y.new_zeros(())
 

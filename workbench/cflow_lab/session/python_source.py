@@ -74,6 +74,7 @@ def knobs_written_out(spec: ModelSpec) -> dict[str, Any]:
         return {}
     delays = {"dense_delay": 0, "expert_delay": 0, "on_time_experts": 0, "routing": "post_dense"}
     off = delays | {"residual_scale": 1.0, "post_norms": False, "dense_layers": 0}
+    off |= {"layer_scalars": False, "layer_embedding_width": 0}
     return {knob: value for knob, value in off.items() if getattr(spec, knob) != value}
 
 

@@ -105,7 +105,8 @@ class Dense(FeedForward):
 
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
-        return {"hidden": spec.dense_width, "bias": spec.dense_bias}
+        hidden = spec.dense_widths[layer] if spec.dense_widths else spec.dense_width
+        return {"hidden": hidden, "bias": spec.dense_bias}
 
     def hidden_values(self, w: Weights, x: Floats) -> Floats:
         """The down projection is linear, so to scale these values is to scale the output."""

@@ -52,9 +52,15 @@ class Embedding(Node):
     def reach(self) -> float:
         return self.positions
 
+    @property
+    def lane(self) -> str:
+        return "stream" if self.table == "embedding" else "per layer"
+
     def summary(self) -> str:
         learned = f"; it adds a learned vector for each of {self.positions:,} positions"
         return super().summary() + (learned if self.positions else "")
 
     def statement(self, inputs: str) -> str:
-        return "net.embedding()"
+        if self.table == "embedding":
+            return "net.embedding()"
+        return f"net.embedding(table={self.table!r}, width={self.width}, scale={self.scale!r})"

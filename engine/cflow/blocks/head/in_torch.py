@@ -7,4 +7,5 @@ from cflow.blocks.torch_maths import Pass, Weights, linear, scaled
 
 
 def forward(node: Head, weights: Weights, run: Pass, x: Tensor) -> Tensor:
-    return linear(weights, "table", scaled(x, node.logit_scale))
+    logits, cap = linear(weights, "table", scaled(x, node.logit_scale)), node.logit_cap
+    return cap * (logits / cap).tanh() if cap else logits

@@ -1,6 +1,12 @@
-"""The output head: logits = logit_scale * table x."""
+"""The output head: logits = logit_scale * table x.
+
+Some models give them a soft cap: cap * tanh(logits / cap) leaves small logits as they are, and
+keeps all of them within ±cap.
+"""
 
 from dataclasses import dataclass
+
+import numpy as np
 
 from cflow.model.maths import Floats, Weights, linear
 from cflow.model.nodes import Block, Scale, Tensor
@@ -13,12 +19,14 @@ class Head(Block):
 
     table: str
     logit_scale: Scale = added_later(1.0)
+    logit_cap: Scale | None = added_later(None)
 
     kind, title, purpose = "head", "output head", "scores every possible token"
     first_matrix = "table"
 
     def apply(self, w: Weights, x: Floats) -> Floats:
-        return self.logit_scale * linear(w, "table", x)
+        logits, cap = self.logit_scale * linear(w, "table", x), self.logit_cap
+        return cap * np.tanh(logits / cap) if cap else logits
 
     @property
     def input_scale(self) -> float:

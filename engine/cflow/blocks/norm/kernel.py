@@ -4,14 +4,14 @@ import math
 from typing import NamedTuple
 
 from cflow.kernels.step import F32, shard_tokens, store_block
-from cflow.simd.system import read
+from cflow.simd.system import floats, read
 from cflow.simd.vector import F32x32, fma, helper, keep_lanes, lane_sum, load, splat, store
 
 BLOCK_BYTES = 32 * F32
 
 
 class AddNorm(NamedTuple):
-    """total = scale * (a + b + c, each times its factor), if there is a `total`;
+    """total = scalar * scale * (a + b + c, each times its factor), if there is a `total`;
     out = out_scale * norm(total), if there is an `out`."""
 
     step: int
@@ -25,7 +25,9 @@ class AddNorm(NamedTuple):
     b_factor: float
     c_factor: float
     scale: float
+    scalar: int  # the address of a learned factor, or 0
     total: int
+    norm_width: int  # each run of so many values is normalised on its own
     gain: int  # or 0 for a block without a norm, whose input is only scaled and stored
     bias: int  # a layer norm has one; an RMS norm has 0
     eps: float
@@ -38,18 +40,19 @@ class AddNorm(NamedTuple):
 @helper
 def _normalise(task: AddNorm, x: int, out: int) -> None:
     """(x - mean) / sqrt(variance + eps) * gain + bias. An RMS norm takes the mean to be 0."""
-    blocks, mean = (task.width + 31) // 32, 0.0
+    width = task.norm_width
+    blocks, mean = (width + 31) // 32, 0.0
     if task.bias:
         total = splat(F32x32, 0.0)
         for block in range(blocks):
             total = total + load(F32x32, x + BLOCK_BYTES * block)
-        mean = lane_sum(total) / task.width
+        mean = lane_sum(total) / width
     squares = splat(F32x32, 0.0)
     for block in range(blocks):
         centred = load(F32x32, x + BLOCK_BYTES * block) - mean
-        centred = keep_lanes(centred, 0, task.width - 32 * block, 0.0)
+        centred = keep_lanes(centred, 0, width - 32 * block, 0.0)
         squares = fma(centred, centred, squares)
-    scale = 1 / math.sqrt(lane_sum(squares) / task.width + task.eps)
+    scale = 1 / math.sqrt(lane_sum(squares) / width + task.eps)
     for block in range(blocks):
         at = BLOCK_BYTES * block
         values = load(F32x32, x + at)
@@ -66,6 +69,7 @@ def _normalise(task: AddNorm, x: int, out: int) -> None:
 def add_norm(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(AddNorm, address)
     first, last = shard_tokens(task.step, task.outputs_only, shard, shards)
+    scale = task.scale * floats(task.scalar)[0] if task.scalar else task.scale
     for index in range(first, last):
         offset = index * task.stride
         if task.total:
@@ -75,7 +79,10 @@ def add_norm(address: int, shard: int, shards: int, upcoming: int) -> int:
                     total = fma(load(F32x32, task.b + at), task.b_factor, total)
                 if task.c:
                     total = fma(load(F32x32, task.c + at), task.c_factor, total)
-                store(task.total + at, total * task.scale)
+                store(task.total + at, total * scale)
         if task.out:
-            _normalise(task, (task.total or task.a) + offset, task.out + index * task.out_stride)
+            # A run's last block may reach into the next run, which then overwrites it.
+            x, out = (task.total or task.a) + offset, task.out + index * task.out_stride
+            for at in range(0, F32 * task.width, F32 * task.norm_width):
+                _normalise(task, x + at, out + at)
     return 0

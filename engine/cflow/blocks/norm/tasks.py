@@ -9,6 +9,7 @@ from cflow.blocks.norm.kernel import AddNorm, add_norm
 from cflow.blocks.norm.node import Norm
 from cflow.blocks.operators import Operator, Shard
 from cflow.blocks.sum import tasks as sums
+from cflow.blocks.sum.node import Sum
 from cflow.kernels.step import F32, FLOATS
 from cflow.model.nodes import Block
 from cflow.plan.emitter import Buffer, Emitter
@@ -22,7 +23,7 @@ def lower(out: Emitter, node: Norm, x: Buffer) -> Buffer:
 
 def normalise(out: Emitter, block: Block, value: Buffer, matrix: str | None) -> Buffer:
     """norm(value), stored as the block's `matrix` wants its input, or else as plain floats."""
-    operands = sums.operands(out, block.input_width, [sums.Term(value)], 1.0, None)
+    operands = sums.operands(out, block.input_width, [sums.Term(value)], None)
     return _emit(out, block, matrix, operands, [value], [])
 
 
@@ -37,11 +38,11 @@ def normalise_apart(out: Emitter, block: Block, value: Buffer, gain: str, scale:
 
 
 def add_and_normalise(
-    out: Emitter, block: Block, terms: Sequence[sums.Term], scale: float, matrix: str | None
+    out: Emitter, block: Block, terms: Sequence[sums.Term], node: Sum, matrix: str | None
 ) -> tuple[Buffer, Buffer]:
     """A sum and its norm, from one task."""
     total = out.floats(block.input_width)
-    operands = sums.operands(out, block.input_width, terms, scale, total)
+    operands = sums.operands(out, block.input_width, terms, total, node.scale, node.scalar)
     return total, _emit(out, block, matrix, operands, [term.value for term in terms], [total])
 
 
@@ -55,6 +56,7 @@ def _emit(
 ) -> Buffer:
     x = out.activations(block.input_width) if matrix else out.floats(block.input_width)
     operands = operands._replace(
+        norm_width=block.norm_width,
         gain=out.weights("norm"),
         bias=out.weights("norm_bias"),
         eps=block.norm_eps,
@@ -70,7 +72,7 @@ def _emit(
 def _accesses(op: AddNorm, shard: Shard) -> Iterator[Run]:
     quant_blocks = -(-op.width // BLOCK)
     yield from sums.accesses(op, shard)
-    yield from (run(vector, F32 * op.width, WEIGHTS) for vector in (op.gain, op.bias) if vector)
+    yield from (run(at, F32 * op.norm_width, WEIGHTS) for at in (op.gain, op.bias) if at)
     for quantise in {FLOATS, op.quantise}:
         yield from activation_runs(op.out, quant_blocks, 0, quant_blocks, quantise, WRITE)
 

@@ -11,7 +11,8 @@ from cflow.blocks.operators import Operator, Shard
 from cflow.blocks.sum.node import Sum
 from cflow.kernels.step import F32, FLOATS
 from cflow.plan.emitter import Buffer, Emitter
-from cflow.plan.runs import ACTIVATIONS, WRITE, Run, run
+from cflow.plan.plan import Arena, Ref
+from cflow.plan.runs import ACTIVATIONS, WEIGHTS, WRITE, Run, run
 
 MAX_TERMS = 3  # that one task can add
 
@@ -25,18 +26,25 @@ class Term(NamedTuple):
 
 def lower(out: Emitter, node: Sum, *terms: Term) -> Buffer:
     """A sum on its own, with no norm."""
-    return add(out, terms, node.scale)
+    return add(out, terms, node.scale, node.scalar)
 
 
-def add(out: Emitter, terms: Sequence[Term], scale: float = 1.0) -> Buffer:
+def add(
+    out: Emitter, terms: Sequence[Term], scale: float = 1.0, scalar: str | None = None
+) -> Buffer:
     total = out.floats(out.node.width)
-    reads = [term.value for term in terms]
-    out.emit("sum", add_norm, operands(out, out.node.width, terms, scale, total), reads, [total])
+    adding = operands(out, out.node.width, terms, total, scale, scalar)
+    out.emit("sum", add_norm, adding, [term.value for term in terms], [total])
     return total
 
 
 def operands(
-    out: Emitter, width: int, terms: Sequence[Term], scale: float, total: Buffer | None
+    out: Emitter,
+    width: int,
+    terms: Sequence[Term],
+    total: Buffer | None,
+    scale: float = 1.0,
+    scalar: str | None = None,
 ) -> AddNorm:
     """The kernel's operands for adding. Those for normalising are left at 0."""
     absent = [0] * (MAX_TERMS - len(terms))
@@ -54,7 +62,9 @@ def operands(
         b_factor=b_factor,
         c_factor=c_factor,
         scale=float(scale),
+        scalar=Ref.to(Arena.WEIGHTS, out.plan.layout.entries[scalar].offset) if scalar else 0,
         total=total.ref if total else 0,
+        norm_width=0,
         gain=0,
         bias=0,
         eps=0.0,
@@ -68,6 +78,8 @@ def operands(
 def accesses(op: AddNorm, shard: Shard) -> Iterator[Run]:
     size = F32 * op.width
     yield from (run(term, size, ACTIVATIONS) for term in (op.a, op.b, op.c) if term)
+    if op.scalar:
+        yield run(op.scalar, F32, WEIGHTS)
     if op.total:
         yield run(op.total, size, WRITE)
 

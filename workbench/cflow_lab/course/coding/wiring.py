@@ -39,7 +39,8 @@ def _what_blocks_read(spec: cflow.ModelSpec) -> dict[str, Counter[str]]:
     reads = {}
     for node in spec.graph.nodes:
         total = sum((terms[name] for name in node.inputs), Counter[str]())
-        if node.is_junction and node.forward({}, *[1] * len(node.inputs)) == len(node.inputs):
+        is_sum = node.is_junction and not node.tensors()
+        if is_sum and node.forward({}, *[1] * len(node.inputs)) == len(node.inputs):
             terms[node.name] = total
         else:  # a sum that scales its terms counts as a block
             terms[node.name], reads[node.name] = Counter([node.name]), total

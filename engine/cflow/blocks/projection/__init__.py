@@ -1,0 +1,1 @@
+"""A matrix on its own."""
