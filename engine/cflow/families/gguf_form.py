@@ -1,6 +1,6 @@
 """`GgufForm`: how a family's GGUF files differ from Llama's, as llama.cpp writes and reads them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ Fields = dict[str, Any]
 
 # Of our tensors that have the same stored name, each one's rows follow those of the one before.
 FUSED_QKV = dict.fromkeys(("attention.query", "attention.key", "attention.value"), "attn_qkv")
+FUSED_EXPERTS = dict.fromkeys(("experts.gate", "experts.up"), "ffn_gate_up_exps")
 # Each holds a divisor for every RoPE frequency. LongRoPE's second is for past the original context.
 LONGROPE_TENSORS = ("rope_factors_short.weight", "rope_factors_long.weight")
 ROPE_TENSORS = ("rope_freqs.weight", *LONGROPE_TENSORS)
@@ -25,10 +26,18 @@ class GgufForm:
     architecture: str  # the file's general.architecture
     # From the header to those fields of the spec that the common keys do not settle.
     settings: Callable[[Setting], Fields] = field(default=lambda setting: {})
+    # Keys that `settings` implements, of those that are refused if they are set or differ by layer.
+    own_keys: tuple[str, ...] = ()
+    # From the names of the stored tensors and the fields so far, to fields that no key records.
+    shown_by_tensors: Callable[[Container[str], Fields], Fields] = field(
+        default=lambda stored, fields: {}
+    )
     # The way back, for export: the keys that `settings` reads, from a spec.
     keys: Callable[[ModelSpec], Fields] = field(default=lambda spec: {})
     # Our tensor's name, without its layer -> its stored name, if that is not Llama's.
     names: Mapping[str, str] = field(default_factory=dict)
+    # The same for stored names that are complete, so that no ".weight" or ".bias" is added.
+    whole_names: Mapping[str, str] = field(default_factory=dict)
     # Whether llama.cpp's RoPE turns neighbours here. Ours pairs the two halves of a head, so the
     # converter has then interleaved the halves of each head's queries and keys.
     interleaved: bool = False

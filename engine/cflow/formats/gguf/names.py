@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.families.gguf_form import FUSED_QKV, GgufForm
+from cflow.families.gguf_form import FUSED_EXPERTS, FUSED_QKV, GgufForm
 from cflow.model.hyperparameters import head_dim_of
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
@@ -33,6 +33,8 @@ _NAMES = {
     "experts.up": "ffn_up_exps",
     "experts.down": "ffn_down_exps",
 }
+# In any family, the converter can store these matrices together or apart.
+_OTHER_NAMES = (FUSED_QKV, FUSED_EXPERTS, {key: _NAMES[key] for key in FUSED_EXPERTS})
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,13 @@ def key_of(tensor: Tensor) -> tuple[str, str | None]:
 
 def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> dict[str, Place]:
     """The place of each of our tensors, by its name, leaving out those for which the family has
-    none. `stored` has the names in a file, because the converter can fuse the queries, keys and
-    values of any family."""
-    names = _NAMES | dict(form.names) | (FUSED_QKV if "blk.0.attn_qkv.weight" in stored else {})
-    order = list(names)
+    none. `stored` has the names in a file, which show how the converter has fused its matrices."""
+    order = list(_NAMES | dict(form.names) | dict(form.whole_names))
     parts: dict[str, list[tuple[int, str]]] = {}
     for tensor in spec.graph.tensors.values():
-        key, layer = key_of(tensor)
-        if key in names:
-            block = f"blk.{layer}." if layer else ""
-            name = f"{block}{names[key]}.{'bias' if tensor.kind == 'bias' else 'weight'}"
-            parts.setdefault(name, []).append((order.index(key), tensor.name))
+        if names := _stored_names(tensor, form):
+            name = next((name for name in names if name in stored), names[0])
+            parts.setdefault(name, []).append((order.index(key_of(tensor)[0]), tensor.name))
     places = {}
     for name, found in parts.items():
         tensors = [spec.graph.tensors[ours] for _, ours in sorted(found)]
@@ -90,3 +88,13 @@ def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> d
                 head_dim_of(spec) if form.interleaved and rotated else 0,
             )
     return places
+
+
+def _stored_names(tensor: Tensor, form: GgufForm) -> list[str]:
+    """The names under which a file may keep this tensor. The first is the usual one."""
+    key, layer = key_of(tensor)
+    block, suffix = f"blk.{layer}." if layer else "", "bias" if tensor.kind == "bias" else "weight"
+    if key in form.whole_names:
+        return [block + form.whole_names[key]]
+    tables = (form.names if key in form.names else _NAMES, *_OTHER_NAMES)
+    return [f"{block}{table[key]}.{suffix}" for table in tables if key in table]

@@ -66,8 +66,9 @@ def spec_from_header(header: Header, name: str, read_vector: ReadVector | None =
         unread.discard(key)
         return header.setting(prefix + key, *default)
 
-    _refuse_other_maths(header, setting)
+    _refuse_other_maths(header, form, setting)
     fields = _common(header, form, setting) | form.settings(setting)
+    fields |= form.shown_by_tensors(header.tensors, fields)
     if "norm_eps" not in fields:
         fields["norm_eps"] = setting("attention.layer_norm_rms_epsilon")
     fields |= _rope(header, form, setting, fields, read_vector)
@@ -81,9 +82,9 @@ def spec_from_header(header: Header, name: str, read_vector: ReadVector | None =
     return spec
 
 
-def _refuse_other_maths(header: Header, setting: Setting) -> None:
+def _refuse_other_maths(header: Header, form: GgufForm, setting: Setting) -> None:
     for key, only in _ONLY.items():
-        value = setting(key, only)
+        value = only if key in form.own_keys else setting(key, only)
         is_unset = key.startswith("expert_") and value == 0  # as llama.cpp saves its defaults
         require(
             value == only or is_unset, f"The setting {key} = {brief(value)} is not implemented."
@@ -104,8 +105,11 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
         values = set(value) if isinstance(value, list) else {value}
         if form.other_mixer:  # such a layer has 0 of whatever belongs to attention
             values = values - {0} or {0}
-        require(len(values) == 1, f"Layers that differ in {key} are not implemented.")
-        return check_int(key, values.pop(), 0, MAX_WIDTH)
+        require(
+            len(values) == 1 or key in form.own_keys,
+            f"Layers that differ in {key} are not implemented.",
+        )
+        return check_int(key, min(values), 0, MAX_WIDTH)
 
     def has_bias(*names: str) -> bool:
         return any(f"blk.0.{name}.bias" in header.tensors for name in names)
@@ -155,7 +159,7 @@ def _layer_kinds(form: GgufForm, setting: Setting) -> list[str]:
 def _rope(
     header: Header, form: GgufForm, setting: Setting, fields: Fields, read_vector: ReadVector | None
 ) -> Fields:
-    head_dim = fields["head_dim"]
+    head_dim = fields.get("global_head_dim") or fields["head_dim"]
     if "rope_dims" not in fields:  # a family that can have partial RoPE has said so by now
         require(
             setting("rope.dimension_count", head_dim) == head_dim,

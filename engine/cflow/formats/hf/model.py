@@ -214,6 +214,8 @@ class _Index:
         kind = "bias" if tensor.kind == "bias" else "weight"
         for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
+            if len(tensor.shape) == 1:  # a vector may belong to no module of its own
+                yield _Place(module.format(l=layer, e=expert), tensor.shape[:1])
         if fused := self.fused.get(key):
             turns = self.spec.heads if fused.by_head else 1
             keys = {other.part: k for k, other in self.fused.items() if other.name == fused.name}
