@@ -21,7 +21,7 @@ from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
 from cflow.plan.inner_loops import has_groups
 from cflow.plan.plan import Plan, Task
-from cflow.quants import q4_0
+from cflow.quants import f32, q4_0
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.disk.expert_cache import frames_for
 from cflow.weights.tiles import default_tile
@@ -65,11 +65,12 @@ def kernel_name(quant: str, activations: str, row_major: bool) -> str:
 
 
 def kernel_gb_per_second(speeds: Speeds, quant: str, activations: str, row_major: bool) -> float:
-    """The speed of a format's kernel. If the machine lists none, it is in proportion to Q4_0's."""
+    """The speed of a format's kernel. If the machine lists none, it is in proportion to Q4_0's,
+    or for floats to f32's."""
     rates = speeds.kernel_gb_per_second
     if (name := kernel_name(quant, activations, row_major)) in rates:
         return rates[name]
-    usual = q4_0.QUANT
+    usual = f32.QUANT if QUANTS[quant].is_float else q4_0.QUANT
     stand_in = kernel_name(usual.name, QUANTS[quant].activations(activations), row_major)
     require(stand_in in rates, f"The machine's kernel_gb_per_second lacks {stand_in!r}.")
     work = _WORK_PER_WEIGHT.get(quant, 1) if activations == "int8" else 1

@@ -14,7 +14,7 @@ from cflow.formats.gguf.model import quants_from_header
 from cflow.formats.gguf.spec import spec_from_header
 from cflow.formats.headers import Headers, generation_settings, read_headers
 from cflow.formats.hf.config import spec_from_config
-from cflow.formats.hf.model import check_tensors
+from cflow.formats.hf.model import check_tensors, declared_quant
 from cflow.formats.loading import is_config, load
 from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
@@ -22,6 +22,7 @@ from cflow.host.files import PathLike, malformed, read_bytes
 from cflow.hub.ids import HubId
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec
+from cflow.quants.formats import all_floats
 from cflow.text.generation_config import rules_of
 from cflow.weights.model import TRAINED, Card, Model, check_head_quant
 
@@ -110,7 +111,8 @@ def _stored_model(headers: Headers) -> tuple[Model | None, str]:
                 raise
             # A config lists no tensors. They follow from it if only its RoPE or storage is unknown.
             with suppress(CflowError), malformed(headers.name, "model"):
-                model = planned_model(spec_from_config(headers.settings, headers.name), "f32")
+                spec = spec_from_config(headers.settings, headers.name)
+                model = planned_model(spec, declared_quant(headers.settings))
         return model, str(error).removeprefix(f"{headers.name}: ")
     return model, ""
 
@@ -123,8 +125,8 @@ def _as_loaded(headers: Headers) -> Model:
     spec = spec_from_config(headers.settings, headers.name, to_run=True)
     require(not headers.settings.get("quantization_config"), "It was quantised by another tool.")
     if headers.tensors:
-        check_tensors(headers, spec)
-    return planned_model(spec, "f32")
+        return without_weights(spec, check_tensors(headers, spec))
+    return planned_model(spec, declared_quant(headers.settings))
 
 
 def _with_graph(
@@ -139,10 +141,10 @@ def _with_graph(
             f"{mix} stands for the GGUF file that llama.cpp would make, which the engine holds as "
             f"{model.quant.replace('+', ', ')}."
         )
-    elif quant is None and stored.quant == "f32":
+    elif quant is None and all_floats(stored.quant):
         assumptions.append(
-            "Without a quant, the weights and the KV cache are held as float32. Q8_0 takes about a "
-            "quarter of the weights' bytes, and Q4_K_M less than a fifth."
+            f"Without a quant, the weights are held as they are stored, in {stored.quant}, and the "
+            "KV cache in float32. Q8_0 takes 8.5 bits for a weight, and Q4_K_M about 5."
         )
     return FitSource(
         model=model,

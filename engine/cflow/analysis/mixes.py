@@ -10,7 +10,7 @@ from cflow.errors import CflowError, brief
 from cflow.quants.formats import QUANTS
 from cflow.weights.sources import quant_for_columns
 
-# A mix -> the format of most of its matrices. The engine widens 16-bit floats as it loads them.
+# A mix -> the format of most of its matrices.
 _MIXES = {
     "Q4_0": "q4_0",
     "Q4_K_S": "q4_k",
@@ -20,8 +20,8 @@ _MIXES = {
     "Q5_K_M": "q5_k",
     "Q6_K": "q6_k",
     "Q8_0": "q8_0",
-    "F16": "f32",
-    "BF16": "f32",
+    "F16": "f16",
+    "BF16": "bf16",
     "F32": "f32",
 }
 _SHORT_NAMES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
@@ -55,7 +55,7 @@ class GgufMix:
 
     def _wanted(self, role: str, layer: int) -> str:
         usual, eighth = _MIXES[self.name], self.layers // 8
-        if usual in ("f32", "q8_0"):
+        if QUANTS[usual].bits >= 8:
             return usual
         if role == "head":
             return "q6_k"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cflow.errors import CflowError
 from cflow.host.open_file import OpenFile
+from cflow.quants import bf16
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
 
@@ -43,8 +44,11 @@ class TensorFile:
         start, end = self.tensors[name]["data_offsets"]
         return self._data_start + start, end - start
 
-    def read(self, name: str, rows: slice | None = None, index: int | None = None) -> NDArray[Any]:
-        """tensor[rows], or tensor[index, rows]. Floats come as float32."""
+    def read(
+        self, name: str, rows: slice | None = None, index: int | None = None, *, widen: bool = True
+    ) -> NDArray[Any]:
+        """tensor[rows], or tensor[index, rows]. Floats come as float32, or without `widen` as they
+        are stored, with bfloat16 in 16-bit integers."""
         about = self.tensors[name]
         height, *rest = about["shape"] if index is None else about["shape"][1:]
         start, stop, _ = (rows or slice(None)).indices(height)
@@ -53,6 +57,8 @@ class TensorFile:
         offset = self.extent(name)[0] + ((index or 0) * height + start) * row_bytes
         data = self.file.read(offset, (stop - start) * row_bytes)
         values = data.view(dtype).reshape(stop - start, *rest)
-        if about["dtype"] == "BF16":  # the upper half of a float32
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        if not widen:
+            return values
+        if about["dtype"] == "BF16":
+            return bf16.decode(values)
         return values if about["dtype"] == "U8" else values.astype(np.float32, copy=False)

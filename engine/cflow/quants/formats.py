@@ -61,6 +61,8 @@ class Blocks:
         stored = QUANTS[quant]
         if stored.from_gguf:
             return cls(quant, *stored.from_gguf(np.ascontiguousarray(data)))
+        if stored.is_float and (spare := -data.shape[1] % stored.code_bytes):
+            data = np.pad(data, ((0, 0), (0, spare)))  # a file's rows of floats have any length
         data, row_scales = np.split(data, [data.shape[1] - stored.row_scale_bytes], axis=1)
         blocks = data.reshape(len(data), -1, stored.block_bytes)
         if stored.is_float:

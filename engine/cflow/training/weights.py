@@ -7,7 +7,7 @@ import torch
 
 from cflow.host.limits import require_memory
 from cflow.model.nodes import Tensor
-from cflow.quants.formats import QUANTS, Blocks, Floats
+from cflow.quants.formats import Blocks, Floats
 from cflow.training.module import GraphModule
 from cflow.weights.model import Model
 from cflow.weights.sources import Arrays, Source
@@ -33,18 +33,16 @@ def weights_of(module: GraphModule) -> dict[str, Floats]:
 def with_frozen_blocks(
     weights: dict[str, Floats], start: Model, trained: Collection[str]
 ) -> Source:
-    """`weights`, except that a quantised matrix that was not trained keeps its format.
+    """`weights`, except that a matrix that was not trained keeps its format.
 
-    Matrices that are stored as one, such as a gate and an up projection, stay floats together.
+    Matrices that are stored as one, such as a gate and an up projection, become f32 together.
     """
     source = start.weights.source
     kept = {
         name
         for name, group in start.spec.graph.stored.items()
         if all(
-            part.kind == "matrix"
-            and part.name not in trained
-            and not QUANTS[source.quant_of(part)].is_float
+            part.kind == "matrix" and part.name not in trained and source.quant_of(part) != "f32"
             for part in group.parts
         )
     }

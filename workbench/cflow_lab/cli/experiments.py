@@ -16,6 +16,7 @@ from cflow.errors import require
 from cflow.host.extras import how_to_install
 from cflow.host.files import as_path
 from cflow.measure.ratios import change
+from cflow.quants.formats import all_floats
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
@@ -131,7 +132,7 @@ def tune(given: Arguments) -> None:
         model = model_named(given.model, None, None)
     else:
         model = cflow.random_model(small_studies.tuned_by_default(), quant=given.quant or "q4_0")
-    quant = given.quant or ("q4_0" if model.quant == "f32" else None)
+    quant = given.quant or ("q4_0" if all_floats(model.quant) else None)
     model = model.replace(quant=quant, head_quant=given.head_quant)
     with progress_bar("Tuning", " candidates") as progress:
         result = small_studies.tune(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import cflow
 from cflow import CflowError, Model, Token
 from cflow.errors import require
+from cflow.quants.formats import all_floats
 from cflow_lab.cli.common import (
     Arguments,
     add_engine_flags,
@@ -241,7 +242,7 @@ def _draft_of(given: Arguments) -> Draft:
     if given.draft == "lookup":
         return "lookup"
     draft = cflow.load(given.draft)
-    return draft.replace(quant="q4_0") if draft.quant == "f32" else draft
+    return draft.replace(quant="q4_0") if all_floats(draft.quant) else draft
 
 
 def _report_guesses(model: Model, drafted: list[bool]) -> None:

@@ -1,5 +1,6 @@
 """When a setting does not apply, and the reason that its disabled control gives."""
 
+from cflow.quants.formats import all_floats
 from cflow_lab.session.declaration import Obstacle
 from cflow_lab.session.wiring import DELAYS, reading_of
 
@@ -17,7 +18,7 @@ CANNOT_REWIND: Obstacle = (
     "This model's state cannot take back a wrong guess.",
 )
 NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
-ALL_F32: Obstacle = (lambda s: s.model.quant == "f32", "f32 weights take f32 activations.")
+ALL_FLOATS: Obstacle = (lambda s: all_floats(s.model.quant), "Float weights take f32 activations.")
 NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")
 NONE_LATE: Obstacle = (lambda s: not s.spec.expert_delay, "No experts are late. Raise δe first.")
 NO_DELAYS: Obstacle = (

@@ -46,7 +46,7 @@ def writer_options(subject: Subject) -> dict[str, Any]:
 def scoring_options(subject: Subject) -> dict[str, Any]:
     """The engine's options for scoring a text. An emulated slow disk changes no logit, and would
     only make the user wait. Activations are int8 by default wherever the weights allow it, and an
-    original in f32 does not."""
+    original in floats does not."""
     options = dict(writer_options(subject))
     options.pop("disk_gb_per_second", None)
     if options["activations"] == "int8":

@@ -207,7 +207,7 @@ class Settings:
         "activations",
         Choice(ACTIVATIONS),
         "The format of the vectors that the weights multiply. The paper uses f32",
-        [obstacles.ALL_F32],
+        [obstacles.ALL_FLOATS],
     )
     threads: Annotated[int, Meta(ge=0, le=MAX_THREADS)] = declare(
         0,

@@ -13,7 +13,7 @@ from cflow import CflowError, Engine, Model, ModelSpec
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.errors import check_int, require
 from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
-from cflow.quants.formats import BLOCK, QUANTS
+from cflow.quants.formats import BLOCK, QUANTS, all_floats
 from cflow.runtime.options import options_for
 from cflow.weights.tiles import tile_blocks
 from cflow_lab.session.configuration import Configuration
@@ -218,7 +218,7 @@ class Subject:
         """The settings that apply, as the Engine takes them."""
         settings = self.settings
         options: dict[str, Any] = {"tile": settings.tile, "schedule": settings.schedule}
-        options["activations"] = "f32" if self.model.quant == "f32" else settings.activations
+        options["activations"] = "f32" if all_floats(self.model.quant) else settings.activations
         if settings.threads:
             options["threads"] = settings.threads
         if self.on_disk:

@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow import CflowError
+from cflow.quants.formats import all_floats
 from cflow.simd.jit import kernels_in_progress
 from cflow_lab.drawing.markup import escape, small
 from cflow_lab.session.configuration import TEXT_SETTINGS, Configuration
@@ -136,7 +137,8 @@ class Sidebar(widgets.VBox):
         is_mixture = bool(values["model"]) and subject.graph.has_experts
         if is_mixture and subject.on_disk and not subject.keeps_experts:
             return "Add a cache and lookahead", CACHED
-        if subject.on_disk or (values["activations"] != "int8" and values["quant"] != "f32"):
+        could_be_int8 = values["activations"] != "int8" and not all_floats(subject.model.quant)
+        if subject.on_disk or could_be_int8:
             return TRY_ORDINARY, ORDINARY
         if values["size"] == WALL:
             return BACK_TO_SLOW_DISK, SLOW_DISK

@@ -212,7 +212,8 @@ def _stored(source: Source, parts: list[tuple[Tensor, Place]], kind: GGMLQuantiz
 
 def _bytes_of(source: Source, tensor: Tensor, kind: GGMLQuantizationType) -> Bytes:
     if kind != GGMLQuantizationType.F32 and QUANTS[source.quant_of(tensor)].gguf_type:
-        return np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
+        rows = np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
+        return rows[..., : gguf.quant_shape_to_byte_shape(tensor.shape, kind)[-1]]  # no padding
     values = source.floats(tensor)
     values = values.reshape(tensor.taps, -1).T if tensor.taps else values
     values = values.reshape(tensor.experts or 1, tensor.shape[0], -1)

@@ -23,7 +23,6 @@ from cflow.weights.retiling import FileRows
 from cflow.weights.sources import Source
 
 _KEPT = {quant.gguf_type: name for name, quant in QUANTS.items() if quant.gguf_type}
-_KEPT |= {"F16": "f32", "BF16": "f32"}
 
 
 def load_gguf(path: Path) -> Model:
@@ -137,7 +136,7 @@ class _GgufSource(Source):
         if place.interleaved_rows:
             data = data[wanted - first]
         quant = QUANTS[self.quant_of(tensor)]
-        if quant.is_float:
+        if quant.name == "f32":
             return _floats(data, stored)
         if stored.type == quant.gguf_type:
             return Blocks.from_bytes(quant.name, data)

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cflow.errors import CflowError, first_few, require
-from cflow.families import family_of
-from cflow.families.family import LAYER, Family, StoredPart
+from cflow.families import family_of, text_half
+from cflow.families.family import LAYER, Config, Family, StoredPart
 from cflow.formats.gguf.header import Header
 from cflow.formats.gguf.names import key_of
 from cflow.formats.hf.config import spec_from_config
@@ -20,12 +22,18 @@ from cflow.host.files import malformed, read_bytes, read_json
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import Floats
+from cflow.quants.formats import Blocks, Floats
 from cflow.weights.model import Model
 from cflow.weights.sources import Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_DTYPE_KEYS = (
+    "dtype",
+    "torch_dtype",
+)  # transformers 5 writes the first, and earlier ones the other
+_DTYPE_QUANTS = {"bfloat16": "bf16", "float16": "f16"}
+_HALF_QUANTS = {"BF16": "bf16", "F16": "f16"}  # by the type of a stored tensor
 
 # Our name, without its layer -> the module that holds it, unless the family says otherwise.
 _MODULES = {
@@ -93,12 +101,20 @@ def load_folder(folder: Path, name: str) -> Model:
     return Model(spec, source, *text_from_folder(folder, config))
 
 
-def check_tensors(header: Header, spec: ModelSpec) -> None:
-    """Raise if `load_folder` would refuse these tensors. `header.settings` is config.json."""
+def check_tensors(header: Header, spec: ModelSpec) -> dict[str, str]:
+    """Raise if `load_folder` would refuse these tensors, and otherwise give the format in which it
+    holds each matrix, by the matrix's name. `header.settings` is config.json."""
     index = _Index(spec.name, spec, family_of(header.settings))
     for key, tensor in header.tensors.items():
         index.add(key, tensor.shape, tensor.type)
     index.check_against(spec.graph)
+    return {name: index.quant_of(tensor) for name, tensor in spec.graph.tensors.items()}
+
+
+def declared_quant(config: Config) -> str:
+    """The format in which a config.json says that its weights are stored."""
+    settings = (part.get(key) for part in (config, text_half(config)) for key in _DTYPE_KEYS)
+    return _DTYPE_QUANTS.get(str(next(filter(None, settings), None)), "f32")
 
 
 def folder_of(model: Model) -> Path | None:
@@ -146,6 +162,7 @@ class _Index:
         self.rows = {key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
         self.fused = _FUSED | dict(family.fused)
         self.stored: dict[str, tuple[list[int], str]] = {}  # a name -> its shape and type
+        self._quants: dict[str, str] = {}  # what `quant_of` has found
 
     def add(self, key: str, shape: Sequence[int], dtype: str) -> str:
         """Note a stored tensor, and return its name without prefixes."""
@@ -203,6 +220,14 @@ class _Index:
         )
         return place
 
+    def quant_of(self, tensor: Tensor) -> str:
+        """A matrix of 16-bit floats keeps its type, if all its experts have the same."""
+        if tensor.name not in self._quants:
+            types = {self.stored[self.locate(tensor, expert).name][1] for expert in tensor.copies}
+            is_kept = tensor.kind == "matrix" and len(types) == 1
+            self._quants[tensor.name] = _HALF_QUANTS.get(types.pop(), "f32") if is_kept else "f32"
+        return self._quants[tensor.name]
+
     def head(self) -> Tensor:
         return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
 
@@ -244,12 +269,25 @@ class _Safetensors(Source):
         if not (spec.tied_head and self.index.has_head()):
             return spec.tied_head
         head, embedding = self.index.head(), spec.graph.tensors["embedding"]
+        widen = self.quant_of(head) != self.quant_of(embedding)
         return all(
-            np.array_equal(self.read(head, None, rows), self.read(embedding, None, rows))
+            np.array_equal(*(self._values(t, None, rows, widen=widen) for t in (head, embedding)))
             for rows in row_chunks(head)
         )
 
-    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats:
+    def quant_of(self, tensor: Tensor) -> str:
+        return self.index.quant_of(tensor)
+
+    def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
+        quant = self.quant_of(tensor)
+        values = self._values(tensor, expert, rows, widen=quant == "f32")
+        if quant == "f32":
+            return values
+        return Blocks.from_bytes(quant, np.ascontiguousarray(values).view(np.uint8))
+
+    def _values(
+        self, tensor: Tensor, expert: int | None, rows: slice, *, widen: bool
+    ) -> NDArray[Any]:
         place = self.index.locate(tensor, expert)
         turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
         wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
@@ -257,7 +295,9 @@ class _Safetensors(Source):
         if tensor.taps:
             return file.read(key).T.ravel()[wanted]
         if self.index.is_transposed(tensor):
-            return np.ascontiguousarray(file.read(key).T[wanted])
-        values = file.read(key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index)
+            return np.ascontiguousarray(file.read(key, widen=widen).T[wanted])
+        values = file.read(
+            key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index, widen=widen
+        )
         values = values if len(values) == len(wanted) else values[wanted - wanted[0]]
         return values + self.gain_offset if self.gain_offset and tensor.kind == "gain" else values

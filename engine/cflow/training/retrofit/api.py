@@ -15,6 +15,7 @@ from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import Block
+from cflow.quants.formats import all_floats
 from cflow.text.corpus import Text
 from cflow.training.retrofit.walk import Walk
 from cflow.weights.calibration import Calibrated
@@ -181,7 +182,7 @@ def ranked_layers(
     length = _CHOOSING_WINDOWS * _CHOOSING_TOKENS // len(spread)
     excerpts = [model.tokenizer.decode(ids[: length + 1]) for ids in spread]
     table = sensitivity(
-        model.replace(quant="q8_0" if model.quant == "f32" else None),
+        model.replace(quant="q8_0" if all_floats(model.quant) else None),
         excerpts,
         dense_delay=delays.get("dense_delay"),
         expert_delay=delays.get("expert_delay"),

@@ -33,6 +33,6 @@ class Patched(Derived):
 
     def _stored(self, tensor: Tensor, values: Floats) -> Patch:
         copies = list(values) if tensor.experts else [values]
-        if tensor.kind != "matrix" or QUANTS[self.quant_of(tensor)].is_float:
+        if tensor.kind != "matrix" or self.quant_of(tensor) == "f32":
             return [*copies]
         return [quantise(copy, self.quant_of(tensor)) for copy in copies]
