@@ -1,7 +1,7 @@
-"""The two element-wise tasks of a Scan node. A shard is some channels, for every token in turn.
+"""The recurrence of a Scan node. A shard is some channels, for every token in turn.
 
-A sequence's memory is kept block by block, as [block, tap or state, 32 channels]. Position 0
-starts it afresh.
+A sequence's state is kept block by block, as [block, state, 32 channels]. Position 0 starts it
+afresh.
 """
 
 from typing import NamedTuple
@@ -15,13 +15,12 @@ _BLOCK_BYTES = 32 * F32
 
 
 class Channels(NamedTuple):
-    """The operands of `convolve` and `recur`."""
+    """The operands of `recur`."""
 
     step: int
     inner: int
     state: int
     rank: int
-    taps: int
     expanded: int  # u before its convolution, then z
     expanded_stride: int
     selected: int  # r, then B, then C
@@ -30,43 +29,12 @@ class Channels(NamedTuple):
     out: int
     out_stride: int  # of u too
     quantise: int
-    history: int
     states: int
     sequence_bytes: int
-    convolution: int
-    convolution_bias: int
     step_weights: int
     step_bias: int
     rate: int
     skip: int
-
-
-def convolve(address: int, shard: int, shards: int, upcoming: int) -> int:
-    """u = silu(bias + Σ convolution[k] * the input taps - 1 - k positions ago)"""
-    task = read(Channels, address)
-    blocks, table_row = task.inner // 32, F32 * task.inner
-    first, last = share(0, blocks, shard, shards)
-    for index in range(read(Step, task.step).tokens):
-        token, out = token_at(task.step, index), task.u + index * task.out_stride
-        for block in range(first, last):
-            at = _BLOCK_BYTES * block
-            history = task.history + token.slot * task.sequence_bytes + at * task.taps
-            newest = load(F32x32, task.expanded + index * task.expanded_stride + at)
-            store(history + _BLOCK_BYTES * (token.position % task.taps), newest)  # a ring
-            total = load(F32x32, task.convolution_bias + at)
-            for ago in range(min(task.taps, token.position + 1)):
-                earlier = load(
-                    F32x32, history + _BLOCK_BYTES * ((token.position - ago) % task.taps)
-                )
-                total = fma(
-                    earlier,
-                    load(F32x32, task.convolution + (task.taps - 1 - ago) * table_row + at),
-                    total,
-                )
-            u = activate(SILU, total)
-            store(out + at, u)  # `recur` reads the floats
-            store_block(out, blocks, block, u, task.quantise)
-    return 0
 
 
 def recur(address: int, shard: int, shards: int, upcoming: int) -> int:

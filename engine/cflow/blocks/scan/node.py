@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cflow.blocks.short_conv.node import Ring
 from cflow.errors import require
 from cflow.model.maths import Floats, Weights, causal_convolution, linear, silu
 from cflow.model.nodes import Mixer, Size, Tensor
@@ -71,9 +72,13 @@ class Scan(Mixer):
             | self._linear("out", self.width, inner)
         )
 
+    @property
+    def ring(self) -> Ring:
+        return Ring(self.inner, self.taps, spare_positions=1)
+
     def state_bytes(self, context: int = 0, value_bytes: int = 0) -> int:
-        """The convolution's history and then the state, as floats."""
-        return 4 * self.inner * (self.taps + self.state)
+        """The convolution's ring and then the state, as floats."""
+        return self.ring.size_bytes + 4 * self.inner * self.state
 
     def state_read_bytes(self, position: int, value_bytes: int) -> int:
         return self.state_bytes()

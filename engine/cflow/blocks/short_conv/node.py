@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,29 @@ if TYPE_CHECKING:
     from cflow.model.hyperparameters import Hyperparameters
 
 _SPARE_POSITIONS = 16  # kept beyond what the next token needs, so that guesses can be taken back
+
+
+class Ring(NamedTuple):
+    """What a causal convolution remembers: its inputs at the latest positions, as floats."""
+
+    channels: int
+    taps: int
+    spare_positions: int  # at least 1, for the newest. The ring can go back by so many
+
+    @property
+    def kept_positions(self) -> int:
+        return self.taps - 1 + self.spare_positions
+
+    @property
+    def position_bytes(self) -> int:
+        return 4 * round_up(self.channels, 32)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.kept_positions * self.position_bytes
+
+    def read_bytes(self, position: int) -> int:
+        return min(position + 1, self.taps) * self.position_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,19 +75,15 @@ class ShortConv(Mixer):
         )
 
     @property
-    def kept_positions(self) -> int:
-        """The state is a ring that holds B * u for so many of the latest positions."""
-        return self.taps - 1 + _SPARE_POSITIONS
-
-    @property
-    def position_bytes(self) -> int:
-        return 4 * round_up(self.input_width, 32)
+    def ring(self) -> Ring:
+        """The whole state is the ring, which holds B * u."""
+        return Ring(self.input_width, self.taps, _SPARE_POSITIONS)
 
     def state_bytes(self, context: int = 0, value_bytes: int = 0) -> int:
-        return self.kept_positions * self.position_bytes
+        return self.ring.size_bytes
 
     def state_read_bytes(self, position: int, value_bytes: int) -> int:
-        return min(position + 1, self.taps) * self.position_bytes
+        return self.ring.read_bytes(position)
 
     @property
     def rewind_positions(self) -> float:
