@@ -1,6 +1,7 @@
 """The table of kinds of node. Files store these names, so a name never changes."""
 
 from cflow.blocks.attention.node import Attention
+from cflow.blocks.delta_net.node import DeltaNet
 from cflow.blocks.dense.node import Dense
 from cflow.blocks.embedding.node import Embedding
 from cflow.blocks.experts.node import Experts
@@ -22,6 +23,7 @@ KINDS: dict[str, type[Node]] = {
         Attention,
         Scan,
         ShortConv,
+        DeltaNet,
         Dense,
         Experts,
         LayerEmbedding,

@@ -92,8 +92,13 @@ class Hyperparameters:
     sinks: bool = added_later(False)
     query_growth: float = added_later(0.0)
     query_growth_positions: int = added_later(1)
-    conv_taps: int = added_later(3)  # of a short convolution
+    conv_taps: int = added_later(3)  # of a short convolution, and of a DeltaNet's
     conv_bias: bool = added_later(False)
+    delta_key_heads: Size | None = added_later(None)  # of a DeltaNet. None: as many as heads
+    delta_value_heads: Size | None = added_later(None)  # None: as many as key heads
+    delta_key_dim: Size | None = added_later(None)  # None, here and next: head_dim
+    delta_value_dim: Size | None = added_later(None)
+    delta_heads_alternate: bool = added_later(False)  # value heads use key heads 0, 1, 0, 1
 
     # The variants of a mixture. blocks/experts/node.py gives their equations.
     router_function: str = added_later("softmax")  # or "sigmoid"
