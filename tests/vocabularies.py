@@ -117,6 +117,22 @@ def sentence_piece(added=None, **settings):
     return _header({"model": "llama"} | listed | settings)
 
 
+def sentence_piece_by_merges(added=None, **settings):
+    """Gemma 4's kind. It has tokens for runs of line breaks, and its scores say nothing."""
+    scored = sentence_piece(dict.fromkeys(("\n", "\n\n", "\n\n\n"), NORMAL) | (added or {}))
+    tokens, types = (scored[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    known = set(tokens)
+    merges = [
+        f"{token[:cut]} {token[cut:]}"
+        for token in tokens
+        for cut in range(1, len(token))
+        if {token[:cut], token[cut:]} <= known
+    ]
+    listed = {"tokens": tokens, "token_type": types, "merges": merges}
+    roles = {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": False}
+    return _header({"model": "gemma4"} | listed | roles | settings)
+
+
 def _header(settings):
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items() if value is not None}
 

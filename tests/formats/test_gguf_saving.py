@@ -22,6 +22,7 @@ from vocabularies import (
     awkward_texts,
     byte_level,
     sentence_piece,
+    sentence_piece_by_merges,
     sentence_piece_model,
     with_text,
     write_gguf,
@@ -107,6 +108,18 @@ def test_sentence_piece_keeps_its_tokens(tmp_path, story, settings):
     assert_same_tokens(model, tmp_path, [*TEXTS, story])
 
 
+def test_gemma_4s_tokenizer_keeps_its_merges(tmp_path, story):
+    model = small(sentence_piece_by_merges(ADDED | {"<|turn>": CONTROL}))
+    model.tokenizer.pre_tokenizer = pre_tokenizers.Split(
+        " ", "merged_with_previous"
+    )  # as published
+    assert_same_tokens(model, tmp_path, [*TEXTS, story])
+    assert (
+        peer_of(tmp_path / "saved.gguf", vocab_only=True).metadata["tokenizer.ggml.model"]
+        == "gemma4"
+    )
+
+
 def test_a_tokenizer_model_gives_the_tokens_that_sentencepiece_does(tmp_path, story):
     (tmp_path / "tokenizer.model").write_bytes(sentence_piece_model())
     model = small(sentence_piece(), from_sentence_piece(tmp_path / "tokenizer.model"), start_id=1)
@@ -167,6 +180,13 @@ def without_a_merge():
     return small(sentence_piece(), Tokenizer.from_str(json.dumps(described)))
 
 
+def with_whole_words():
+    """As gpt-oss's tokenizer.json, for which llama.cpp has only a rule that always merges."""
+    model = small(byte_level("gpt-4o", ADDED))
+    model.tokenizer.model.ignore_merges = True
+    return model
+
+
 def with_a_space_only_at_first():
     spaces = pre_tokenizers.Metaspace("▁", "first", split=False)
     return changed(sentence_piece(), normalizer=normalizers.Sequence([]), pre_tokenizer=spaces)
@@ -179,6 +199,7 @@ def with_a_space_only_at_first():
         (with_a_token_that_strips, "finding '<mask>'"),
         (without_a_merge, "cannot stand for its merges"),
         (with_a_space_only_at_first, "other tokens for some texts"),
+        (with_whole_words, "another rule for the whole words"),
         (lambda: small(chat_template="{{ x_token }}", special_tokens={"x_token": "a"}), "template"),
     ],
 )

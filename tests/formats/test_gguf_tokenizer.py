@@ -16,6 +16,7 @@ from vocabularies import (
     byte_level,
     dictate,
     sentence_piece,
+    sentence_piece_by_merges,
     with_text,
     write_gguf,
 )
@@ -115,8 +116,10 @@ def test_an_unknown_pre_tokenizer_is_not_guessed():
         lambda: sentence_piece({"  ": USER_DEFINED, "\n": USER_DEFINED}, add_space_prefix=False),
         lambda: byte_level("llama-bpe", add_bos_token=False),
         lambda: byte_level("qwen2", add_bos_token=True, add_eos_token=True),
+        lambda: sentence_piece_by_merges(ADDED),
+        lambda: sentence_piece_by_merges(ADDED, add_bos_token=False),
     ],
-    ids=["Llama 2", "only an end", "Gemma 3", "no start", "a start and an end"],
+    ids=["Llama 2", "only an end", "Gemma 3", "no start", "both ends", "Gemma 4", "early"],
 )
 def test_starts_spaces_and_added_tokens(judge, make):
     assert ours(make()) == judge(make())
@@ -137,6 +140,8 @@ def test_phi_3s_tokens_take_the_spaces_after_them(judge):
         (["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|fim_pad|>", "<|file_sep|>"], {}),
         (["<end_of_turn>", "<eos>", "<｜end▁of▁sentence｜>", "</s>", "<reponame>"], {}),
         (["<|end|>", "<|return|>", "<|call|>"], {}),
+        (["<|end|>", "<|return|>", "<|call|>"], {"eot_token_id": 1503}),  # which is <|end|>
+        (["<turn|>", "<|tool_response>", "<eos>", "<channel|>"], {}),
         (["<|end|>"], {"eot_token_id": 7, "eom_token_id": 8, "fim_sep_token_id": 9}),
     ],
 )

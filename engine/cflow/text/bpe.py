@@ -28,14 +28,7 @@ class UnknownTokenizer(Exception):
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
     """A tokenizer of GPT-2's kind, byte-level BPE. A merge is two tokens with a space between them,
     and the first is the best."""
-    # The pairs use the vocabulary's own strings and not copies, which saves a third of the memory.
-    own = {token: token for token in vocabulary}
-    pairs = [
-        (own.get(left, left), own.get(right, right))
-        for left, _, right in (merge.partition(" ") for merge in merges)
-    ]
-    del own
-    tokenizer = _bpe(vocabulary, pairs, ignore_merges=splitting.whole_words)
+    tokenizer = _bpe(vocabulary, _pairs(vocabulary, merges), ignore_merges=splitting.whole_words)
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
@@ -54,6 +47,16 @@ def sentence_piece(
     prefix = [normalizers.Prepend(SPACE)] if space_first else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     tokenizer.decoder = sentence_piece_decoder(space_first)
+    return tokenizer
+
+
+def sentence_piece_by_merges(vocabulary: Vocabulary, merges: Sequence[str]) -> Tokenizer:
+    """Gemma 4's tokenizer. Its tokens are SentencePiece's, but it lists merges in place of scores.
+    No space is put before a text, and no token joins a line to the line breaks round it."""
+    tokenizer = _bpe(vocabulary, _pairs(vocabulary, merges), byte_fallback=True)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    tokenizer.decoder = sentence_piece_decoder(space_first=False)
     return tokenizer
 
 
@@ -84,6 +87,16 @@ def ensure_start(tokenizer: Tokenizer, start: int) -> None:
     sample = tokenizer.encode("a")
     if not sample.special_tokens_mask[0]:
         surround(tokenizer, start, sample.ids[-1] if sample.special_tokens_mask[-1] else None)
+
+
+def _pairs(vocabulary: Vocabulary, merges: Sequence[str]) -> list[Merge]:
+    """The merges as pairs of the vocabulary's own strings. Copies would take half as much memory
+    again."""
+    own = {token: token for token in vocabulary}
+    return [
+        (own.get(left, left), own.get(right, right))
+        for left, _, right in (merge.partition(" ") for merge in merges)
+    ]
 
 
 def _merges_by_score(tokens: Sequence[str], scores: Sequence[float]) -> Iterator[Merge]:

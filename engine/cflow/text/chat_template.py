@@ -10,11 +10,15 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from cflow.text.channels import CHANNEL, with_channels_apart
+
 
 def render(template: str, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
     """The text up to where the model's reply begins."""
     # A template asks whether a key is there, and `tools is none`. So absence has these two forms.
     messages = [{key: value for key, value in m.items() if value is not None} for m in messages]
+    if CHANNEL in template:
+        messages = [with_channels_apart(message) for message in messages]
     usual = {"tools": None, "documents": None, "add_generation_prompt": True}
     return _compiled(template).render(usual | variables, messages=messages)
 

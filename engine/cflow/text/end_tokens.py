@@ -15,9 +15,15 @@ _END_OF_TURN = frozenset(
 def ends_among(tokens: Iterable[str]) -> set[str]:
     """The tokens, among these, at which llama.cpp stops."""
     ends = set(_END_OF_TURN.intersection(tokens))
-    if {"<|return|>", "<|call|>"} <= ends or {"<|calls|>", "<|flush|>"} <= ends:
-        ends.discard("<|end|>")  # here it ends the model's reasoning, and the answer follows
-    return ends
+    return ends - pauses_among(ends)
+
+
+def pauses_among(tokens: Iterable[str]) -> set[str]:
+    """The tokens that look like ends, but only end a part of a reply. In gpt-oss's chat format,
+    <|end|> ends the reasoning, and the answer follows."""
+    ends = _END_OF_TURN.intersection(tokens)
+    has_parts = {"<|return|>", "<|call|>"} <= ends or {"<|calls|>", "<|flush|>"} <= ends
+    return {"<|end|>"} if has_parts else set()
 
 
 def in_order(declared: Iterable[int], others: Iterable[int]) -> tuple[int, ...]:

@@ -53,6 +53,13 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2": (
         Splitting(_words(_DIGIT))
     ),
+    # As Qwen2's, but a combining mark, such as a Hindi vowel sign, stays with its letter.
+    "qwen35": Splitting(
+        (
+            rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}|"
+            r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES,
+        )
+    ),
     "seed-coder": Splitting((rf"{_ENDINGS}|{_LEAD}\p{{L}}+|{_DIGIT}|{_SIGNS}|{_SPACES}",)),
     "minicpm5": Splitting((_THREE_DIGITS, *_words(r"\p{N}+")), whole_words=True),
     "tekken pixtral": Splitting(_cased_words("", _DIGIT), whole_words=True, starts=True),

@@ -25,6 +25,7 @@ from cflow.weights.model import Model
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _PHI_3_TOKENS = frozenset(("<s>", "</s>", "<unk>", "<|endoftext|>"))
+_GEMMA_4_TOKEN = "<|turn>"
 # The pieces of the texts on which tokenizers are compared: some of each kind that a rule may test.
 _ASCII_PIECES = (
     *("a", "the", "The", "HTML", "'s", "'LL", "'d", "1", "23", "4567890", "...", "\r\n", "    "),
@@ -74,15 +75,20 @@ def _settings(model: Model, tokenizer: Tokenizer) -> Fields:
     for n, token in added.items():
         types[n] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
     vocabulary = _roles(model, tokens)
+    merges = [" ".join(pair) for pair in described["merges"]]
     if described["byte_fallback"]:
         _require(_BYTE_TOKENS.issubset(tokens), "it lacks a token such as <0x0A> for some bytes")
         types = [TokenType.BYTE if t in _BYTE_TOKENS else types[n] for n, t in enumerate(tokens)]
         first = tokenizer.encode("a", add_special_tokens=False).tokens[0]
-        vocabulary |= {"model": "llama", "add_space_prefix": first.startswith(bpe.SPACE)}
-        vocabulary["scores"] = _scores(tokens, described["merges"])
+        vocabulary["add_space_prefix"] = first.startswith(bpe.SPACE)
+        # llama.cpp always gives Gemma 4's kind a start token, so it is of no use without one.
+        if _GEMMA_4_TOKEN in tokens and vocabulary["add_bos_token"]:
+            vocabulary |= {"model": "gemma4", "merges": merges}
+        else:
+            vocabulary |= {"model": "llama", "scores": _scores(tokens, described["merges"])}
     else:
-        vocabulary |= {"model": "gpt2", "pre": _splitting(tokenizer, described["ignore_merges"])}
-        vocabulary["merges"] = [" ".join(pair) for pair in described["merges"]]
+        pre = _splitting(tokenizer, described["ignore_merges"])
+        vocabulary |= {"model": "gpt2", "pre": pre, "merges": merges}
     vocabulary |= {"tokens": tokens, "token_type": list(map(int, types))}
     settings = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     if model.card.chat_template:
@@ -139,11 +145,9 @@ def _splitting(tokenizer: Tokenizer, whole_words: bool) -> str:
     own = tokenizer.pre_tokenizer
     _require(own, "it is neither byte-level BPE nor SentencePiece with tokens for bytes")
     names = {splitting: name for name, splitting in reversed(SPLITTINGS.items())}
-    candidates = {
-        name: bpe.byte_level({}, [], splitting).pre_tokenizer
-        for splitting, name in names.items()
-        if splitting.whole_words == whole_words
-    }
+    # Those that treat whole words otherwise come last. llama.cpp has only such a one for gpt-oss.
+    best_first = sorted(names, key=lambda splitting: splitting.whole_words != whole_words)
+    candidates = {names[each]: bpe.byte_level({}, [], each).pre_tokenizer for each in best_first}
 
     def agreeing(texts: list[str]) -> list[str]:
         cuts = [own.pre_tokenize_str(text) for text in texts]
@@ -179,6 +183,12 @@ def _differences(model: Model, own: Tokenizer, settings: Fields) -> Iterator[str
         yield f"llama.cpp has other rules for finding {names} in a text"
     if _merges(ours) != _merges(theirs):
         yield "SentencePiece's scores cannot stand for its merges"
+    if ours["model"]["ignore_merges"] != theirs["model"]["ignore_merges"]:
+        words = ours["model"]["vocab"].keys() - {token["content"] for token in ours["added_tokens"]}
+        if unmerged := [
+            w for w in words if len(own.model.tokenize(w) + read.model.tokenize(w)) > 2
+        ]:
+            yield f"llama.cpp has another rule for the whole words {first_few(sorted(unmerged))}"
     if lost := [n for n in model.card.eos_ids if 0 <= n < size and n not in card.eos_ids]:
         yield f"llama.cpp would not end a reply at the tokens {brief(lost)}"
 

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 from cflow.errors import brief, require, warn
 from cflow.formats.description import parse_tokenizer
 from cflow.text import bpe
-from cflow.text.end_tokens import ends_among, in_order
+from cflow.text.end_tokens import ends_among, in_order, pauses_among
 from cflow.text.generation_config import rules_of
 from cflow.text.splitting import SPLITTINGS
 from cflow.weights.model import TRAINED, Card
@@ -37,7 +37,7 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
         tokenizer, problem = None, str(reason)
     return tokenizer, Card(
         TRAINED,
-        eos_ids=in_order((ids[key] for key in ("eos", "eot") if key in ids), vocabulary.ends),
+        eos_ids=in_order(vocabulary.declared_ends, vocabulary.ends),
         chat_template=setting("tokenizer.chat_template", None),
         special_tokens={
             f"{name}_token": tokens[ids[key]]
@@ -63,6 +63,12 @@ class _Vocabulary:
         )
         self.ids = self._named_ids()
         self.ends = self._end_ids()
+        pauses = pauses_among(self.tokens)
+        self.declared_ends = [
+            n
+            for key, n in self.ids.items()
+            if key in ("eos", "eot") and not (pauses and self.tokens[n] in pauses)
+        ]
 
     def tokenizer(self) -> Tokenizer | None:
         if whole := self._header("tokenizer.huggingface.json", None):
@@ -74,17 +80,18 @@ class _Vocabulary:
             return None
         pre = self._setting("pre", None)
         if self._kind == "llama":
-            tokenizer, starts = self._sentence_piece(), True
+            tokenizer, starts = self._sentence_piece(), self._setting("add_bos_token", True)
+        elif self._kind == "gemma4":  # early files say that it needs no start token, but it does
+            tokenizer = bpe.sentence_piece_by_merges(bpe.numbered(self.tokens), self._merges())
+            starts = True
         elif self._kind == "gpt2" and not pre:
             raise bpe.UnknownTokenizer(
                 "It does not name its pre-tokenizer, which says how text is split into words. Get "
                 "a newer conversion, or name one with `gguf-new-metadata --pre-tokenizer`."
             )
         elif self._kind == "gpt2" and (splitting := SPLITTINGS.get(pre)):
-            merges = self._setting("merges", None)
-            require(merges is not None, "Its tokenizer has no merges. Get a fresh copy.")
-            tokenizer = bpe.byte_level(bpe.numbered(self.tokens), merges, splitting)
-            starts = splitting.starts
+            tokenizer = bpe.byte_level(bpe.numbered(self.tokens), self._merges(), splitting)
+            starts = self._setting("add_bos_token", splitting.starts)
         else:
             raise bpe.UnknownTokenizer(
                 f"Its tokenizer ({self._kind}, {pre or 'default'}) is not implemented. Try the "
@@ -93,10 +100,15 @@ class _Vocabulary:
         tokenizer.add_tokens(self._added_tokens())
         bpe.surround(
             tokenizer,
-            self._start_id() if self._setting("add_bos_token", starts) else None,
+            self._start_id() if starts else None,
             self.ids.get("eos") if self._setting("add_eos_token", False) else None,
         )
         return tokenizer
+
+    def _merges(self) -> list[str]:
+        merges: list[str] = self._setting("merges", None)
+        require(merges is not None, "Its tokenizer has no merges. Get a fresh copy.")
+        return merges
 
     def _start_id(self) -> int:
         if "bos" not in self.ids:

@@ -16,7 +16,12 @@ from cflow.text.splitting import SPLITTINGS
 
 Settings = dict[str, Any]  # of tokenizer_config.json
 # A class of transformers -> its splitting, and whether it composes accents first (NFC).
-_BYTE_LEVEL = {"GPT2": ("gpt-2", False), "GPTNeoX": ("gpt-2", True), "Qwen2": ("qwen2", True)}
+_BYTE_LEVEL = {
+    "GPT2": ("gpt-2", False),
+    "GPTNeoX": ("gpt-2", True),
+    "Qwen2": ("qwen2", True),
+    "Qwen3_5": ("qwen35", True),
+}
 _BPE = 2  # among SentencePiece's algorithms
 
 

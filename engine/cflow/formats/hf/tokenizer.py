@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from cflow.errors import brief, check_int, require, warn
+from cflow.families import text_half
 from cflow.families.family import Config
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.hf.older_tokenizer import (
@@ -31,15 +32,18 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # A model's type -> the class of its tokenizer, for a folder that names none.
 _CLASSES = {
     "gpt2": "GPT2",
-    "gemma3_text": "Gemma",
+    **dict.fromkeys(("gemma3_text", "gemma4_text"), "Gemma"),
     **dict.fromkeys(("gpt_neox", "olmoe"), "GPTNeoX"),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
+    **dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), "Qwen2"),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), "Qwen3_5"),
 }
 # A class -> the tokens that it has unless the folder names others.
 _USUAL_TOKENS = {
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "GPTNeoX": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "Qwen3_5": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad")},
 }
@@ -57,7 +61,9 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
             settings |= _optional(folder / "special_tokens_map.json")
         stated = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
         kind = stated.removesuffix("Fast").removesuffix("Tokenizer")
-        kind = kind or _CLASSES.get(config.get("model_type", ""), "")
+        usual_kind = _CLASSES.get(text_half(config).get("model_type", ""), "")
+        if not kind or usual_kind == "Qwen3_5":  # whose folders name Qwen2's class, wrongly
+            kind = usual_kind
         problem = ""
         try:
             tokenizer = _bare_tokenizer(folder, kind, settings, config)
@@ -249,5 +255,5 @@ def _end_ids(
         for names in (named, _optional(folder / "special_tokens_map.json")):
             texts |= {_text(names[role]) for role in roles if names.get(role)}
         others = [n for n in map(tokenizer.token_to_id, texts) if n is not None]
-    size = config.get("vocab_size", np.inf)
+    size = text_half(config).get("vocab_size", np.inf)
     return in_order((n for n in declared if n >= 0), (n for n in others if n < size))
