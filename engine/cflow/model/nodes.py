@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from cflow.weights.layout import Entry
 
 MAX_WIDTH = 1 << 22  # beyond any real model, and it keeps every byte count well inside 64 bits
+STEP_POSITIONS = 256  # the most of one sequence that a step takes. A state must have room for them
 Size = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
 Scale = Annotated[float, Meta(gt=0, le=1e30)]

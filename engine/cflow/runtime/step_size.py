@@ -1,6 +1,7 @@
 """How many tokens one step takes of a prompt, and the memory that the step's buffers need."""
 
 from cflow.model.graph import Graph
+from cflow.model.nodes import STEP_POSITIONS
 from cflow.plan.plan import Arena, Plan
 from cflow.plan.planner import make_plan
 from cflow.runtime.disk.expert_cache import frames_in_use
@@ -8,7 +9,7 @@ from cflow.runtime.options import Options
 from cflow.weights.layout import Layout
 
 PROMPT_TOKENS = 64
-DISK_PROMPT_TOKENS = 256  # a step reads each expert once, so fewer steps read fewer bytes
+DISK_PROMPT_TOKENS = STEP_POSITIONS  # a step reads each expert once, so fewer steps read less
 
 
 def prompt_plan(

@@ -26,6 +26,7 @@ def _pointer_to(element: Any, llvm: Any) -> Any:
 
 # floats(address)[i] reads or writes memory, with no check of bounds.
 floats = _pointer_to(types.float32, FLOAT)
+doubles = _pointer_to(types.float64, ir.DoubleType())
 words = _pointer_to(types.int32, I32)
 longs = _pointer_to(types.int64, I64)
 octets = _pointer_to(types.int8, I8)

@@ -3,7 +3,8 @@
 Each KV head's cache is a run of chunks of 64 positions. A chunk holds its keys as [dimension,
 position], so that a vector of keys gives a vector of scores, and then its values as [position,
 dimension]. In an 8-bit cache, each key and each value is int8 codes and one scale, and the 64
-scales follow the codes. `kv_int8.py` says how they are chosen.
+scales follow the codes. `kv_int8.py` says how they are chosen. With a window, the chunks form a
+ring, and the place of a position is its number modulo the ring's length.
 
 For comparison there is the usual strided layout too, in which heads take turns at each position.
 """
@@ -17,7 +18,7 @@ from cflow.blocks.attention.kv_int8 import largest_bits, scale_key, scale_value,
 from cflow.kernels.step import F32, OVERFLOWED, Step, share, token_at
 from cflow.simd.hadamard import hadamard
 from cflow.simd.jit import Kernel, named
-from cflow.simd.system import floats, longs, read
+from cflow.simd.system import doubles, floats, longs, read
 from cflow.simd.vector import (
     F32x32,
     Vec,
@@ -36,6 +37,9 @@ Strided = tuple[int, int]  # (address, bytes from one to the next)
 CHUNK = node.CHUNK
 vector_bytes = helper(node.vector_bytes)
 INT8_BYTES = 1
+# A table of RoPE's angles for a whole long context would take hundreds of MB. Past this position,
+# computing a row costs next to nothing beside attending.
+TABLE_POSITIONS = 4096
 _HALF_OVERFLOW_BITS = 0x477FF000  # of 65,520, the least float that float16 rounds to infinity
 _INFINITY_BITS = 0x7F800000
 STATE_BYTES = 64  # a piece is its largest score and its sum of weights, then its weighted values
@@ -66,12 +70,16 @@ class Heads(NamedTuple):
     query_growth: float
     query_growth_positions: int
     score_divisor: float  # usually sqrt(head_dim). The queries are divided by it
-    rope: int  # for each position: cosines, then sines
+    rope: int  # for each of the first TABLE_POSITIONS: cosines, then sines
+    late_rope: int  # [token, KV head]: room for such a row at a later position
+    frequencies: int  # in float64, from which that row is computed
+    rope_gain: float
     rope_pairs: int
     queries: int  # [token, KV head, group + 2, padded_dim]: rotated queries, key and value
     cache: int
     value_bytes: int
     head_bytes: int  # of one KV head's cache, for one sequence
+    chunks: int  # in that cache
     strided: int
     window: int
     segments: int  # at most
@@ -93,7 +101,7 @@ def chunk_parts(
     woven, turn = (task.kv_heads, head) if task.strided else (1, 0)
     half_bytes = woven * CHUNK * vector_bytes(task.padded_dim, task.value_bytes)
     first_head = sequence * task.kv_heads + head - turn
-    start = task.cache + first_head * task.head_bytes + 2 * chunk * half_bytes
+    start = task.cache + first_head * task.head_bytes + 2 * (chunk % task.chunks) * half_bytes
     keys = start + turn * key_row, woven * key_row
     values = start + half_bytes + turn * value_row, woven * value_row
     scales = start + CHUNK * (woven * value_row + turn * F32)
@@ -165,6 +173,23 @@ def _copy_scaled(source: int, target: int, dim: int, scale: float, gain: int) ->
 
 
 @helper
+def angles_address(task: Heads, index: int, head: int, position: int) -> int:
+    row_bytes = 2 * F32 * task.rope_pairs
+    if position < TABLE_POSITIONS:
+        return task.rope + position * row_bytes
+    return task.late_rope + (index * task.kv_heads + head) * row_bytes
+
+
+@helper
+def _compute_angles(task: Heads, position: int, row: int) -> None:
+    """One row of `Attention.rope_table`."""
+    for pair in range(task.rope_pairs):
+        angle = position * doubles(task.frequencies)[pair]
+        floats(row)[pair] = task.rope_gain * math.cos(angle)
+        floats(row)[task.rope_pairs + pair] = task.rope_gain * math.sin(angle)
+
+
+@helper
 def _rotate(at: int, angles: int, pairs: int) -> None:
     """Turn each pair (x[i], x[pairs + i]) by its angle."""
     other, whole = F32 * pairs, pairs // 32 * 32
@@ -217,7 +242,9 @@ def place_kernel(value_bytes: int, normed: bool) -> Kernel:
         for index in range(first, last):
             qkv = task.qkv + index * task.qkv_stride
             position, growth = token_at(task.step, index).position, 1.0
-            angles = task.rope + 2 * task.rope_pairs * position * F32
+            angles = angles_address(task, index, first_head, position)
+            if position >= TABLE_POSITIONS:
+                _compute_angles(task, position, angles)
             if task.query_growth:
                 growth += task.query_growth * math.log(1 + position // task.query_growth_positions)
             queries = keys = 0.0

@@ -23,7 +23,7 @@ from cflow.errors import check_int, require
 from cflow.fields import Meta, PositiveFloat
 from cflow.host.memory import round_up
 from cflow.model.maths import Floats, Weights, linear, rms_norm, sigmoid, softmax
-from cflow.model.nodes import MAX_WIDTH, Mixer, Node, Scale, Size, Tensor
+from cflow.model.nodes import MAX_WIDTH, STEP_POSITIONS, Mixer, Node, Scale, Size, Tensor
 from cflow.model.versions import added_later
 
 if TYPE_CHECKING:
@@ -118,10 +118,14 @@ class Attention(Mixer):
 
     def rope_table(self, positions: int) -> NDArray[np.float32]:
         """The cosines of the pairs' angles and then their sines, in a row for each position."""
+        angles = np.arange(positions)[:, None] * self.rope_frequencies()
+        return (self.rope_gain * np.hstack([np.cos(angles), np.sin(angles)])).astype(np.float32)
+
+    def rope_frequencies(self) -> NDArray[np.float64]:
+        """The angle by which each pair turns from one position to the next."""
         pairs = np.arange(self.rope_dims // 2)
         frequencies = float(self.rope_theta) ** (-2.0 * pairs / max(self.rope_dims, 1))
-        angles = np.arange(positions)[:, None] * (frequencies / np.array(self.rope_scaling or 1.0))
-        return (self.rope_gain * np.hstack([np.cos(angles), np.sin(angles)])).astype(np.float32)
+        return frequencies / np.array(self.rope_scaling or 1.0, np.float64)
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
@@ -161,7 +165,7 @@ class Attention(Mixer):
 
     def cached_chunks(self, context: int) -> int:
         """How many chunks each KV head has in the cache that it reads."""
-        return -(-context // CHUNK)
+        return -(-kept_positions(context, self.window) // CHUNK)
 
     def head_bytes(self, context: int, value_bytes: int) -> int:
         """The size of one KV head's part of that cache."""
@@ -180,8 +184,14 @@ class Attention(Mixer):
 
     @property
     def rewind_positions(self) -> float:
-        """The KV cache keeps every position, so it can go back to any of them."""
-        return math.inf
+        """A ring's room for a step serves for going back too. Any other cache keeps everything."""
+        return STEP_POSITIONS if self.window and not self.kv_from else math.inf
+
+    def can_rewind(self, written: int, position: int) -> bool:
+        """Whether the oldest chunk that `position` sees is still there. Until the ring has come
+        round for the first time, that is so for every position."""
+        oldest = max(position + 1 - self.reach, 0) // CHUNK
+        return oldest + self.cached_chunks(written) >= math.ceil(written / CHUNK)
 
     @property
     def position_limit(self) -> int | None:
@@ -252,6 +262,18 @@ def _lender_of(spec: Hyperparameters, layer: int) -> str | None:
         "layer of its type comes before those. Lower shared_kv_layers.",
     )
     return f"{Attention.kind}.{alike[-1]}"
+
+
+def kept_positions(context: int, window: int | None) -> int:
+    """How many positions a KV cache has room for.
+
+    With a window its chunks form a ring, in which a new one replaces the oldest. A step writes all
+    of its keys before it reads any, so the ring holds them beside its first token's window. Those
+    positions need not start where a chunk does, which takes one chunk more.
+    """
+    if not window:
+        return context
+    return min(context, round_up(window + STEP_POSITIONS - 2, CHUNK) + CHUNK)
 
 
 def vector_bytes(padded_dim: int, value_bytes: int) -> int:

@@ -34,7 +34,8 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     mixed = out.activations(node.heads * node.head_dim)
     y = out.floats(node.width)
     rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling, node.rope_gain)
-    rope_bytes = F32 * options.context * node.rope_dims
+    tabled, row_bytes = min(options.context, kv.TABLE_POSITIONS), F32 * node.rope_dims
+    late_rope = out.buffer("angles", node.kv_heads * row_bytes * (options.context > tabled))
     round_rows = node.fusions()["qkv"]
     heads = kv.Heads(
         step=out.chain.step,
@@ -59,12 +60,16 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         query_growth=node.query_growth,
         query_growth_positions=node.query_growth_positions,
         score_divisor=1 / node.score_scale if node.score_scale else math.sqrt(node.head_dim),
-        rope=out.plan.constant(rope_key, rope_bytes, lambda: node.rope_table(options.context)),
+        rope=out.plan.constant(rope_key, tabled * row_bytes, lambda: node.rope_table(tabled)),
+        late_rope=late_rope.ref,
+        frequencies=out.plan.constant(("frequencies", rope_key), row_bytes, node.rope_frequencies),
+        rope_gain=node.rope_gain,
         rope_pairs=node.rope_dims // 2,
         queries=queries.ref,
         cache=out.plan.states[node.kv_from or node.name],
         value_bytes=options.kv_bytes,
         head_bytes=node.head_bytes(options.context, options.kv_bytes),
+        chunks=node.cached_chunks(options.context),
         strided=int(options.kv_layout == "strided"),
         window=node.window or options.context,
         segments=segments,
@@ -92,7 +97,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         if options.kv_bytes == kv.INT8_BYTES:  # a key needs its anchor, so tokens go in order
             placing, rope_shards = operands._replace(by_tokens=0), min(len(team), len(part))
         for operator, kernel, given, source, targets, shards in (
-            ("rope", place, placing, qkv, [queries], rope_shards),
+            ("rope", place, placing, qkv, [queries, late_rope], rope_shards),
             ("attend", attend, operands, queries, attended, attend_shards),
             ("merge", merge, operands, pieces, [mixed], merge_shards),
         ):
@@ -102,7 +107,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
                     workers=workers, owner=None if team == workers else team[:shards], waits=[task],
                 )  # fmt: skip
     out.matvec("out", mixed, y)
-    out.chain.release(x, qkv, queries, pieces, mixed)
+    out.chain.release(x, qkv, late_rope, queries, pieces, mixed)
     return y
 
 
@@ -135,11 +140,13 @@ def _shards(node: Attention, part: range, team: range, tokens: int) -> tuple[int
 
 def _rope_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
     position = shard.moment.position
-    angles = 2 * F32 * op.rope_pairs
+    heads = range(*kv.shard_part(op, 1, shard.number, shard.of))
     size, members = op.value_bytes, op.group + 2 * bool(op.projected)
     gate_bytes = op.qkv - op.gate if op.gate else 0
-    yield run(op.rope + angles * position, max(angles, 1), ACTIVATIONS)
-    for head in range(*kv.shard_part(op, 1, shard.number, shard.of)):
+    angles = kv.angles_address(op, 0, heads.start, position)
+    is_late = position >= kv.TABLE_POSITIONS
+    yield run(angles, max(2 * F32 * op.rope_pairs, 1), WRITE if is_late else ACTIVATIONS)
+    for head in heads:
         yield run(op.qkv + head * op.qkv_head_bytes, op.qkv_head_bytes - gate_bytes, ACTIVATIONS)
         yield run(kv.query_address(op, 0, head, 0), F32 * op.padded_dim * members, WRITE)
         if not op.projected:
