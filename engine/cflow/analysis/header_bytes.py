@@ -10,6 +10,7 @@ import re
 from cflow.analysis.header_settings import HeaderSettings, LayerCache, UnknownCache, layer_caches
 from cflow.analysis.mixes import GgufMix, mix_named
 from cflow.analysis.model_bytes import ModelBytes
+from cflow.blocks.attention.node import kept_positions
 from cflow.errors import require
 from cflow.formats.gguf.header import StoredTensor
 from cflow.formats.headers import Headers
@@ -95,10 +96,13 @@ class HeaderModel:
         )
 
     def kv_bytes(self, context: int) -> int | None:
-        """The size of its KV cache. As in the engine, a windowed layer keeps every position."""
+        """The size of its KV cache. As in the engine, a windowed layer keeps a ring."""
         if self._caches is None:
             return None
-        return _KV_VALUE_BYTES * context * sum(keys + values for keys, values, _ in self._caches)
+        return _KV_VALUE_BYTES * sum(
+            kept_positions(context, window) * (keys + values)
+            for keys, values, window in self._caches
+        )
 
     @property
     def _knows_routing(self) -> bool:
