@@ -20,6 +20,7 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "gpt_neox": "gptneox",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
 }
 INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
 # A key in GGUF -> the keys of a config that give it.
@@ -90,6 +91,8 @@ def _settings(config, architecture):
     settings.setdefault("feed_forward_length", 4 * settings["embedding_length"])
     if architecture == "gpt2":
         return settings, {}
+    if architecture == "gemma4":
+        return _gemma4_settings(config, settings)
     rope = config.get("rope_parameters") or {"rope_theta": config["rope_theta"]}
     if architecture == "gemma3":
         settings["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
@@ -123,6 +126,35 @@ def _settings(config, architecture):
     return settings, {}
 
 
+def _gemma4_settings(config, settings):
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    layers, shared = len(slides), config["num_kv_shared_layers"]
+    full = next(iter(config["per_layer_config"].values()))
+    rope = config["rope_parameters"]["full_attention"]
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        settings |= {key: full["head_dim"], f"{key}_swa": config["head_dim"]}
+    settings |= {
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": slides,
+        "attention.shared_kv_layers": shared,
+        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        "final_logit_softcapping": config["final_logit_softcapping"],
+        "rope.freq_base": rope["rope_theta"],
+        "rope.freq_base_swa": config["rope_parameters"]["sliding_attention"]["rope_theta"],
+    }
+    if config["enable_moe_block"]:
+        settings["expert_used_count"] = config["top_k_experts"]
+    if config["use_double_wide_mlp"]:
+        width = config["intermediate_size"]
+        settings["feed_forward_length"] = [width] * (layers - shared) + [2 * width] * shared
+    if "num_key_value_heads" in full:
+        by_type = full["num_key_value_heads"], config["num_key_value_heads"]
+        settings["attention.head_count_kv"] = [by_type[flag] for flag in slides]
+    divisors = np.full(full["head_dim"] // 2, 1e30)
+    divisors[: int(len(divisors) * rope["partial_rotary_factor"])] = 1
+    return settings, {"rope_freqs.weight": divisors}
+
+
 def _tensors(folder, config, architecture, settings):
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, settings["block_count"])
@@ -135,6 +167,12 @@ def _tensors(folder, config, architecture, settings):
                 values
             )
             continue
+        if architecture == "gemma4" and name.endswith("scale"):
+            owner = "ffn_gate_inp" if name.endswith("router.scale") else "ffn_down_exps"
+            tensors[f"blk.{name.split('.')[2]}.{owner}.scale"] = values
+            continue
+        if architecture == "gemma4" and not name.endswith(".weight"):
+            name += ".weight"
         if name.endswith("input_linear.weight"):
             block = f"blk.{name.split('.')[2]}"
             gate, up = np.split(values, 2, axis=1)

@@ -106,6 +106,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}
 TO_QUANTISE = {
     f"wide_{name}": (MODELS[name][0], MODELS[name][1] | WIDE) for name in ("granitemoe", "phi3")
 }
+IN_A_FILE_OF_THEIR_OWN = {"gemma4"}
 # llama.cpp looks GELU up in a table of float16, and always takes the form with tanh.
 GELU = ("gpt_neox", "gpt2", "gemma3_text")
 
@@ -143,7 +144,8 @@ def assert_llama_cpp_gives(expected, path, name):
 
 
 def test_every_architecture_is_tested():
-    assert {ARCHITECTURES.get(family, family) for family, _ in MODELS.values()} == set(gguf_forms())
+    tested = {ARCHITECTURES.get(family, family) for family, _ in MODELS.values()}
+    assert tested | IN_A_FILE_OF_THEIR_OWN == set(gguf_forms())
 
 
 @pytest.mark.parametrize("name", MODELS)

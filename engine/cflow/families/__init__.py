@@ -3,6 +3,7 @@
 from cflow.errors import CflowError
 from cflow.families import (
     gemma3,
+    gemma4,
     gpt2,
     gpt_neox,
     granite,
@@ -33,6 +34,8 @@ FAMILIES = {
     "granite": granite.FAMILY,
     "granitemoe": granite.MIXTURE,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.FAMILY,
     "phi3": phi3.FAMILY,
     "smollm3": smollm3.FAMILY,
     "gpt2": gpt2.FAMILY,
@@ -42,6 +45,8 @@ FAMILIES = {
 # text_config names another.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
 }
 
 

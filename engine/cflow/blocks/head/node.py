@@ -26,7 +26,8 @@ class Head(Block):
 
     def apply(self, w: Weights, x: Floats) -> Floats:
         logits, cap = self.logit_scale * linear(w, "table", x), self.logit_cap
-        return cap * np.tanh(logits / cap) if cap else logits
+        capped: Floats = cap * np.tanh(logits / cap) if cap else logits
+        return capped
 
     @property
     def input_scale(self) -> float:

@@ -30,7 +30,7 @@ def normalise(out: Emitter, block: Block, value: Buffer, matrix: str | None) -> 
 def normalise_apart(out: Emitter, block: Block, value: Buffer, gain: str, scale: float) -> Buffer:
     """scale * rms_norm(value) as floats, with the `gain` of that role: a block's second norm."""
     x = out.activations(block.input_width)
-    operands = sums.operands(out, block.input_width, [sums.Term(value)], 1.0, None)._replace(
+    operands = sums.operands(out, block.input_width, [sums.Term(value)], None)._replace(
         gain=out.weights(gain), eps=block.norm_eps, out_scale=scale, out=x.ref, out_stride=x.stride
     )
     out.emit("norm", add_norm, operands, [value], [x])

@@ -64,7 +64,7 @@ def operands(
         scale=float(scale),
         scalar=Ref.to(Arena.WEIGHTS, out.plan.layout.entries[scalar].offset) if scalar else 0,
         total=total.ref if total else 0,
-        norm_width=0,
+        norm_width=width,
         gain=0,
         bias=0,
         eps=0.0,

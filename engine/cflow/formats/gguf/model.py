@@ -8,7 +8,7 @@ import gguf
 
 from cflow.errors import CflowError, first_few, require, warn
 from cflow.formats.gguf.header import Header, StoredTensor
-from cflow.formats.gguf.names import Place, places_of
+from cflow.formats.gguf.names import Place, places_of, with_spare_tensors
 from cflow.formats.gguf.shards import model_name, open_shards
 from cflow.formats.gguf.spec import form_of, spec_from_header
 from cflow.formats.gguf.tokenizer import text_from_gguf
@@ -53,7 +53,8 @@ def _checked_places(header: Header, spec: ModelSpec) -> dict[str, Place]:
         require(place.name in header.tensors, f"The tensor {place.name!r} is missing.")
         shape = header.tensors[place.name].shape
         require(shape == place.shape, f"{place.name!r} has the shape {shape}, not {place.shape}.")
-    used = {place.name for place in places.values()}.union(form.rope_tensors)
+    allowed = places_of(with_spare_tensors(spec), form, header.tensors)
+    used = {place.name for place in allowed.values()}.union(form.rope_tensors)
     unused = [name for name in header.tensors if name not in used]
     require(
         not unused,

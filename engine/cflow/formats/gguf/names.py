@@ -98,3 +98,9 @@ def _stored_names(tensor: Tensor, form: GgufForm) -> list[str]:
         return [block + form.whole_names[key]]
     tables = (form.names if key in form.names else _NAMES, *_OTHER_NAMES)
     return [f"{block}{table[key]}.{suffix}" for table in tables if key in table]
+
+
+def with_spare_tensors(spec: ModelSpec) -> ModelSpec:
+    """The spec whose tensors a file may hold. A layer that reads another's KV cache may still have
+    matrices for keys and values of its own, which nothing uses."""
+    return spec.replace(shared_kv_layers=0) if spec.shared_kv_layers else spec

@@ -14,7 +14,7 @@ from cflow.errors import CflowError, first_few, require
 from cflow.families import family_of, text_half
 from cflow.families.family import LAYER, Config, Family, StoredPart
 from cflow.formats.gguf.header import Header
-from cflow.formats.gguf.names import key_of
+from cflow.formats.gguf.names import key_of, with_spare_tensors
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
@@ -185,7 +185,9 @@ class _Index:
             "model that it was made from. If the head is tied, set tie_word_embeddings.",
         )
         used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
-        used |= {place.name for place in self._candidates(self.head(), None)}  # a tied one's copy
+        spare = with_spare_tensors(self.spec).graph.tensors
+        optional = [self.head(), *(spare[name] for name in spare.keys() - graph.tensors.keys())]
+        used |= {place.name for tensor in optional for place in self._candidates(tensor, None)}
         unused = ("*rotary_emb.inv_freq", *_TOWERS, *self.unused)
         left_over = sorted(
             name
