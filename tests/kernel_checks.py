@@ -74,7 +74,10 @@ def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
                 )
 
 
-GGUF_FORMATS = ("q5_0", "q4_k", "q5_k", "q6_k")
+# Where a block of each GGUF format has its fp16 numbers.
+_FP16_AT = {"q5_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "q3_k": [108]}
+_FP16_AT |= {"q2_k": [80, 82], "iq4_nl": [0], "iq4_xs": [0], "mxfp4": []}
+GGUF_FORMATS = tuple(_FP16_AT)
 
 
 def random_gguf_rows(quant, rows, columns, seed=0):
@@ -84,7 +87,10 @@ def random_gguf_rows(quant, rows, columns, seed=0):
     rng = np.random.default_rng(seed)
     data = rng.integers(0, 256, (rows, columns // weights, size), np.uint8)
     data[0] = 0xFF  # the largest codes, for sums that might overflow
-    for at in {"q5_0": [0], "q6_k": [208]}.get(quant, [0, 2]):
+    data[1], data[2] = 0, 0x77  # the same for formats whose codes stand for levels
+    if quant == "mxfp4":
+        data[..., 0] = rng.integers(115, 125, data.shape[:2])
+    for at in _FP16_AT[quant]:
         factors = rng.normal(0, 1e-3, (*data.shape[:2], 1)).astype(np.float16)
         data[..., at : at + 2] = factors.view(np.uint8)
     data = data.reshape(rows, -1)
@@ -113,6 +119,21 @@ def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
             np.testing.assert_allclose(found, wanted, atol=1e-6 * np.abs(wanted).max())
 
 
+def check_mxfp4_exponents():
+    """Each of the 256 exponents with each code. The least give subnormal weights, and the greatest
+    infinite ones."""
+    data = np.empty((256, 17), np.uint8)
+    data[:, 0], data[:, 1:] = np.arange(256), np.arange(16) * 15 + 15
+    data = data.reshape(64, -1)
+    matrix = Blocks.from_bytes("mxfp4", data)
+    with np.errstate(over="ignore"):
+        expected = gguf.dequantize(data, gguf.GGMLQuantizationType.MXFP4)
+        np.testing.assert_array_equal(matrix.floats(128), expected)
+    for kind in ("int8", "f32"):
+        found = _times(tile_kernel(arithmetic_of("mxfp4", kind)), matrix, np.eye(128), 1)
+        np.testing.assert_array_equal(found.T, expected)
+
+
 def _times(kernel, matrix, integers, count):
     """Some vectors of whole numbers, stored with a scale of exactly 1, times the matrix."""
     rows, blocks = matrix.scales.shape
@@ -127,7 +148,7 @@ def _times(kernel, matrix, integers, count):
         memory[:, codes:scales] = integers.astype(np.int8).view(np.uint8)
         memory[:, scales:sums].view(np.float32)[:] = 1
         memory[:, sums:half_sums].view(np.int32)[:] = halves.sum(axis=2)
-        memory[:, half_sums:].view(np.int32)[:] = halves[..., 0]
+        memory[:, half_sums:].view(np.int16)[:] = halves.reshape(len(integers), -1)
     return _multiply(kernel, matrix, (rows, 32 * blocks), memory, count)
 
 
@@ -200,6 +221,7 @@ def check_path(*, whole):
     check_fp16_conversions()
     check_quantised_matvecs(["int8"])
     check_gguf_formats()
+    check_mxfp4_exponents()
     check_large_groups()
     check_ternary_kernels()
     for seed in range(10 * whole):

@@ -1,4 +1,6 @@
-"""Q5_0 and the K-quants, with the gguf package as the judge."""
+"""The formats that come from GGUF, with the gguf package as the judge."""
+
+import ctypes
 
 import gguf
 import numpy as np
@@ -10,7 +12,8 @@ from cflow.quants.formats import QUANTS, Blocks, quantise
 from cflow.runtime import options
 from cflow.weights.sources import Quantised
 from cflow.weights.tiles import pack, unpack
-from kernel_checks import GGUF_FORMATS, check_gguf_formats, random_gguf_rows
+from gguf_converter import llama_cpp
+from kernel_checks import GGUF_FORMATS, check_gguf_formats, check_mxfp4_exponents, random_gguf_rows
 
 every_format = pytest.mark.parametrize("quant", GGUF_FORMATS)
 SPEC = cflow.ModelSpec(
@@ -48,14 +51,41 @@ def test_it_is_repacked_without_loss_into_few_more_bytes(quant):
 
 
 @every_format
-def test_our_rounding_is_read_by_gguf_and_loses_what_its_bits_should(quant):
+def test_our_rounding_is_read_by_gguf(quant):
     weights = np.random.default_rng(0).normal(size=(16, 512)).astype(np.float32)
-    weights[0], weights[1, :256] = 0, 0
+    weights[0], weights[1, :256], weights[2], weights[3] = 0, 0, 1.5, -1.5
     matrix = quantise(weights, quant)
     values = gguf.dequantize(matrix.to_bytes(), gguf.GGMLQuantizationType[quant.upper()])
     np.testing.assert_array_equal(values, matrix.floats(512))
+    np.testing.assert_allclose(values[[0, 2, 3]], weights[[0, 2, 3]], rtol=0.07)
     step = 4.5 / 2 ** QUANTS[quant].bits  # 32 normal values span about 4.5 deviations
-    assert (values - weights).std() < 1.1 * step / np.sqrt(12)
+    coarseness = 1.5 if quant == "mxfp4" else 1.1  # its scales are only powers of two
+    assert (values - weights).std() < coarseness * step / np.sqrt(12)
+
+
+@pytest.mark.parametrize("quant", ["iq4_nl", "iq4_xs", "q3_k", "q2_k"])
+def test_a_search_for_scales_loses_as_little_as_llama_cpps(quant):
+    weights = (0.02 * np.random.default_rng(0).standard_t(4, size=(64, 512))).astype(np.float32)
+    matrix, kind = quantise(weights, quant), gguf.GGMLQuantizationType[quant.upper()]
+    theirs = np.empty(matrix.to_bytes().shape, np.uint8)
+    arrays = (ctypes.c_void_p(array.ctypes.data) for array in (weights, theirs))
+    sizes = map(ctypes.c_int64, (0, *weights.shape))
+    llama_cpp().llama_cpp._lib.ggml_quantize_chunk(int(kind), *arrays, *sizes, None)
+    their_error = (gguf.dequantize(theirs, kind) - weights).std()
+    assert (matrix.floats(512) - weights).std() == pytest.approx(their_error, rel=0.05)
+
+
+def test_mxfp4_is_rounded_as_gguf_rounds_it():
+    """Multiples of a quarter often lie half way between two levels."""
+    weights = np.random.default_rng(0).normal(size=(16, 96)).astype(np.float32)
+    weights[:8] = np.rint(4 * weights[:8]) / 4
+    expected = gguf.quantize(weights, gguf.GGMLQuantizationType.MXFP4)
+    np.testing.assert_array_equal(quantise(weights, "mxfp4").to_bytes(), expected)
+
+
+@pytest.mark.slow
+def test_every_exponent_of_mxfp4_is_unpacked_exactly():
+    check_mxfp4_exponents()
 
 
 def test_q5_0_is_rounded_as_gguf_rounds_it():

@@ -4,6 +4,8 @@ product.py      the operands, and where tiles lie in memory
 matvec.py       the kernel: a loop over bands, tiles and tokens
 panels.py       the inner loop, for one tile and one token
 arithmetic.py   one quant block, in each weight format
+scalings.py     how each format's scales and minimums enter the sum
+levels.py       the dot products of codes that stand for entries of a table
 floats.py       the dot products of weights that are floats
 groups.py       the inner loop for several tokens
 twins.py        the loops for two read streams

@@ -35,8 +35,8 @@ def matvec(matrix: Blocks, x: Floats, activations: str = "int8") -> Floats:
         Σ_j (code - zero_point) * x_code  =  Σ_j code * x_code  -  zero_point * Σ_j x_code
 
     Formats with super-blocks differ in two ways. Each half of a quant block may have its own scale,
-    so the sums here go over halves. And a minimum may be taken from every weight of a block, which
-    takes minimum * Σ x from its sum.
+    so the sums here go over halves. And a minimum may be taken from every weight, which takes
+    minimum * Σ x from the sum. Where a format has levels, levels[code] stands for the code.
     """
     quant = QUANTS[matrix.quant]
     if quant.activations(activations) == "f32":
@@ -44,8 +44,9 @@ def matvec(matrix: Blocks, x: Floats, activations: str = "int8") -> Floats:
     x_scales, x_codes = quantise_activations(x, quant.activation_bits)
     x_codes = x_codes.reshape(-1, 2, 16)  # [quant block, half, 16]
     codes = quant.decode(matrix.codes).reshape(-1, *x_codes.shape)  # and a row first
+    codes = np.array(quant.levels)[codes] if quant.levels else codes
     dots = (codes * x_codes).sum(axis=3) - quant.zero_point * x_codes.sum(axis=2)
     scales, minimums = matrix.terms()
-    sums = (scales * dots).sum(axis=2) - minimums * x_codes.sum(axis=(1, 2))
+    sums = (scales * dots - minimums * x_codes.sum(axis=2)).sum(axis=2)
     y: Floats = (x_scales * sums).sum(axis=1).astype(np.float32)
     return y

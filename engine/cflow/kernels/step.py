@@ -24,8 +24,8 @@ from cflow.simd.vector import (
 
 F32 = 4  # bytes
 # How a vector of activations is stored. Ternary weights take codes within ±63, so that the sum of
-# two fits a byte of a lookup table. Weights with a scale for each half of a block need the sum of a
-# half as well.
+# two fits a byte of a lookup table. Weights with a scale for each half of a block need -8 * Σ code
+# for each half as well, which are two int16 numbers.
 FLOATS, INT8, INT7, INT7_TABLES, INT8_HALF_SUMS = range(5)
 TABLE_BYTES, HALF_SUM_BYTES = 256, 4  # for each block, after the rest of the vector
 
@@ -95,7 +95,8 @@ def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int
     if quantise == INT7_TABLES:
         _store_tables(vector + codes_at + 32 * block, vector + extras_at + TABLE_BYTES * block)
     elif quantise == INT8_HALF_SUMS:
-        words(vector + extras_at)[block] = -8 * lane_sum(halves(codes)[0])
+        left, right = halves(codes)
+        words(vector + extras_at)[block] = -8 * lane_sum(left) & 0xFFFF | -8 * lane_sum(right) << 16
 
 
 @helper

@@ -5,7 +5,8 @@ code for each weight, and one scale:
 
     weight = scale * (code - zero_point)
 
-In some formats eight quant blocks also share a factor or two: see `super_blocks.py`.
+In some formats eight quant blocks also share a factor or two: see `super_blocks.py`. In others a
+code stands for one of 16 levels that are not evenly spaced: weight = scale * levels[code].
 
 To add a format, copy `q4_0.py`, and add a line to the table in `formats.py`.
 """
@@ -37,11 +38,13 @@ class Quant:
     name: str
     bits: int  # of one code. Codes of 8 bits are signed
     code_bytes: int  # of one quant block: a multiple of 4
-    scale_bytes: int = 2  # an fp16 before each quant block's codes, or 0
+    scale_bytes: int = 2  # before each quant block's codes: usually an fp16
     row_scale_bytes: int = 0  # 4 if instead a whole row has one scale, a float32
     lane_bytes: int = 4  # how many bytes of one row's codes a panel keeps together
     factors: int = 0  # fp16 numbers before each super-block: 2 with a minimum, 1 without
+    has_half_scales: bool = False  # whether the two halves of a quant block have a scale each
     zero_point: int = 0
+    levels: tuple[int, ...] = ()  # in place of a zero point: what each of 16 codes stands for
     activation_bits: int = 8  # what its input is rounded to: 8 or 7 bits, or 32 for not at all
 
     # Floats [row, column] -> scales [row, quant block], and bytes [row, quant block, code_bytes].
@@ -55,9 +58,11 @@ class Quant:
     # A format of floats returns only the two columns at a and b, each as 16 float32 numbers.
     unpack: Callable[[int, int], v.Vec]
 
-    # The rest is optional. The row-major baseline needs an unpack of a Quad for each kind of
-    # activations. For "int8" it returns two vectors: columns 0 to 15 of the four quant blocks,
-    # then columns 16 to 31. For "f32" it returns a vector of 32 codes for each quant block.
+    # The rest is optional. Stored scales -> floats, if converting their type does not do that.
+    decode_scales: Callable[[NDArray[Any]], Floats] = lambda scales: scales.astype(np.float32)
+    # The row-major baseline needs an unpack of a Quad for each kind of activations. For "int8" it
+    # returns two vectors: columns 0 to 15 of the four quant blocks, then columns 16 to 31. For
+    # "f32" it returns a vector of 32 codes for each quant block.
     row_major: dict[str, Callable[[Quad], v.Vec]] = field(default_factory=dict)
     row_major_stand_in: str | None = None  # or else the format that row-major stores instead
     narrow_stand_in: str | None = None  # for a matrix whose rows are not whole super-blocks
@@ -91,9 +96,9 @@ class Quant:
         return self.panel_block_bytes / (8 * BLOCK)
 
     @property
-    def has_half_scales(self) -> bool:
-        """Whether the two halves of a quant block have a scale each."""
-        return self.factors == 1
+    def scale_type(self) -> type[np.number]:
+        """The type of `Blocks.scales`: one byte, a pair of small integers, or an fp16."""
+        return np.uint8 if self.scale_bytes == 1 else np.int16 if self.factors else np.float16
 
     @property
     def is_float(self) -> bool:
@@ -143,6 +148,12 @@ def inverses(scales: Floats) -> Floats:
 def panel_scales(a: int, b: int) -> v.Vec:
     """The fp16 scales with which the quant blocks of two panels start, as 16 floats."""
     return v.from_halves(v.join(v.load(v.I16x8, a), v.load(v.I16x8, b)))
+
+
+@v.helper
+def panel_bytes(a: int, b: int) -> v.Vec:
+    """The same for scales of one byte, as 16 signed integers."""
+    return v.to_words(v.join(v.load(v.I8x8, a), v.load(v.I8x8, b)))
 
 
 @v.helper

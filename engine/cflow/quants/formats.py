@@ -7,9 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.host.memory import Bytes
-from cflow.quants import bf16, f16, f32, q4_0, q4_k, q5_0, q5_k, q6_k, q8_0, ternary
+from cflow.quants import (
+    bf16,
+    f16,
+    f32,
+    iq4_nl,
+    iq4_xs,
+    mxfp4,
+    q2_k,
+    q3_k,
+    q4_0,
+    q4_k,
+    q5_0,
+    q5_k,
+    q6_k,
+    q8_0,
+    super_blocks,
+    ternary,
+)
 from cflow.quants.base import BLOCK, Fields, Floats, Halves
-from cflow.quants.super_blocks import half_scales_and_minimums
 
 __all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "all_floats", "quantise"]
 
@@ -26,6 +42,11 @@ QUANTS = {
         q4_k.QUANT,
         q5_k.QUANT,
         q6_k.QUANT,
+        q3_k.QUANT,
+        q2_k.QUANT,
+        iq4_nl.QUANT,
+        iq4_xs.QUANT,
+        mxfp4.QUANT,
     )
 }
 
@@ -40,7 +61,7 @@ class Blocks:
     """A quantised matrix, row by row. Columns are padded with zeros to a whole quant block."""
 
     quant: str
-    scales: NDArray[Any]  # [row, quant block], fp16 or pairs; a whole row's scale is repeated
+    scales: NDArray[Any]  # [row, quant block], of `scale_type`; a whole row's scale is repeated
     codes: Bytes  # [row, quant block, code_bytes]
     factors: Halves | None = None  # [row, super-block, factor], if the format has super-blocks
 
@@ -48,10 +69,11 @@ class Blocks:
     def zeros(cls, quant: str, rows: int, blocks: int) -> "Blocks":
         stored = QUANTS[quant]
         codes = np.zeros((rows, blocks, stored.code_bytes), np.uint8)
+        scales = np.zeros((rows, blocks), stored.scale_type)
         if not stored.factors:
-            return cls(quant, np.zeros((rows, blocks), np.float16), codes)
+            return cls(quant, scales, codes)
         factors = np.zeros((rows, blocks // stored.span, stored.factors), np.float16)
-        return cls(quant, np.zeros((rows, blocks), np.int16), codes, factors)
+        return cls(quant, scales, codes, factors)
 
     @classmethod
     def from_bytes(cls, quant: str, data: Bytes) -> "Blocks":
@@ -71,7 +93,8 @@ class Blocks:
             scales = np.ascontiguousarray(row_scales).view(np.float32).astype(np.float16)
             scales = scales.repeat(blocks.shape[1], axis=1)
         else:
-            scales = np.ascontiguousarray(blocks[..., :2]).view(np.float16)[..., 0]
+            starts = blocks[..., : np.dtype(stored.scale_type).itemsize]
+            scales = np.ascontiguousarray(starts).view(stored.scale_type)[..., 0]
         return cls(quant, scales, np.ascontiguousarray(blocks[..., stored.scale_bytes :]))
 
     def to_bytes(self) -> Bytes:
@@ -97,17 +120,21 @@ class Blocks:
             field[rows] = values
 
     def terms(self) -> tuple[Floats, Floats]:
-        """The scale of each half of each quant block, [row, quant block, 2], and its minimum,
-        [row, quant block], in weight = scale * (code - zero_point) - minimum."""
+        """The scale and the minimum of each half of each quant block, [row, quant block, 2], in
+        weight = scale * integer - minimum."""
+        stored = QUANTS[self.quant]
         if self.factors is not None:
-            return half_scales_and_minimums(self.scales, self.factors)
-        scales = self.scales.astype(np.float32)
-        return np.stack([scales, scales], axis=2), np.zeros_like(scales)
+            return super_blocks.terms(stored, self.scales, self.factors)
+        scales = stored.decode_scales(self.scales)[..., None].repeat(2, axis=2)
+        return scales, np.zeros_like(scales)
 
     def integers(self) -> NDArray[np.int8]:
-        """[row, quant block, 32]: code - zero_point, which is what the scale multiplies."""
+        """[row, quant block, 32]: what the scale multiplies, code - zero_point or a level."""
         stored = QUANTS[self.quant]
-        return stored.decode(self.codes).view(np.int8) - np.int8(stored.zero_point)
+        codes = stored.decode(self.codes)
+        if stored.levels:
+            return np.array(stored.levels, np.int8).take(codes)
+        return codes.view(np.int8) - np.int8(stored.zero_point)
 
     def floats(self, columns: int) -> Floats:
         stored = QUANTS[self.quant]
@@ -115,9 +142,10 @@ class Blocks:
             values = stored.decode(self.codes)
         elif stored.factors:
             scales, minimums = self.terms()
-            values = self.integers() * scales.repeat(BLOCK // 2, axis=2) - minimums[..., None]
+            values = self.integers() * scales.repeat(BLOCK // 2, axis=2)
+            values -= minimums.repeat(BLOCK // 2, axis=2)
         else:
-            values = self.integers() * self.scales.astype(np.float32)[..., None]
+            values = self.integers() * stored.decode_scales(self.scales)[..., None]
         return values.reshape(len(values), -1)[:, :columns]
 
 
@@ -127,8 +155,9 @@ def quantise(values: Floats | Blocks, quant: str) -> Blocks:
     if isinstance(values, Blocks):
         if values.quant == quant:
             return values
-        if target.from_integers and not QUANTS[values.quant].is_float and values.factors is None:
+        has_fp16_scales = values.scales.dtype == np.float16 and not QUANTS[values.quant].is_float
+        if target.from_integers and has_fp16_scales:
             return Blocks(quant, values.scales, target.from_integers(values.integers()))
         values = values.floats(values.codes.shape[1] * BLOCK)
     scales, *rest = target.encode(values)
-    return Blocks(quant, scales if target.factors else scales.astype(np.float16), *rest)
+    return Blocks(quant, scales.astype(target.scale_type, copy=False), *rest)

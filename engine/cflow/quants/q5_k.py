@@ -14,7 +14,7 @@ from cflow.simd import lazy as v
 
 
 def encode(values: Floats) -> tuple[Pairs, Bytes, Halves]:
-    pairs, codes, factors = super_blocks.round_with_minimums(values, bits=5)
+    pairs, codes, factors = super_blocks.round_with_minimums(values, QUANT)
     return pairs, q5_0.packed(codes), factors
 
 

@@ -37,7 +37,7 @@ def encode(values: Floats) -> tuple[Pairs, Bytes, Halves]:
     wanted = np.where(-least > greatest, least, greatest) / np.float32(-32)
     integers, factors = super_blocks.as_small_integers(wanted, 127, each=2 * SUPER_BLOCK)
     pairs, factors = super_blocks.pairs_of(integers[..., 0], integers[..., 1]), factors[..., None]
-    scales, _ = super_blocks.half_scales_and_minimums(pairs, factors)
+    scales, _ = super_blocks.terms(QUANT, pairs, factors)
     codes = (np.rint(halves * inverses(scales)[..., None]) + 32).clip(0, 63).astype(np.uint8)
     top = np.bitwise_or.reduce([codes[..., 4 * k : 4 * k + 4] >> 4 << 2 * k for k in range(4)])
     low = q4_0.packed(codes.reshape(*pairs.shape, 32))
@@ -88,6 +88,7 @@ QUANT = Quant(
     code_bytes=24,
     zero_point=32,
     factors=1,
+    has_half_scales=True,
     encode=encode,
     decode=decode,
     unpack=unpack,

@@ -4,7 +4,9 @@ A quant block's two bytes of scale are two small integers here, and the super-bl
 factors that turn them into floats. So a block gets two numbers for the price of one:
 
     Q4_K, Q5_K   weight = factor[0] * first * code  -  factor[1] * second
-    Q6_K         weight = factor[0] * (first in columns 0 to 15, else second) * (code - 32)
+    Q6_K, Q3_K   weight = factor[0] * (first in columns 0 to 15, else second) * (code - zero_point)
+
+Q2_K does both at once, with four integers of 4 bits. IQ4_XS has just one integer, in one byte.
 
 GGUF spreads each quant block over its super-block. We gather it, so that a kernel unpacks it from
 one place, as it does Q4_0. The values do not change.
@@ -13,11 +15,13 @@ A kernel could fold the small integers into its integer multiply if 256 activati
 scale. Ours have a scale for every 32, which is more accurate.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from cflow.host.memory import Bytes
-from cflow.quants.base import SUPER_BLOCK, Floats, Halves, Pairs, in_blocks, inverses
+from cflow.quants.base import SUPER_BLOCK, Floats, Halves, Pairs, Quant, in_blocks, inverses
 from cflow.simd import lazy as v
 
 
@@ -31,27 +35,33 @@ def split_pairs(pairs: Pairs) -> tuple[NDArray[np.int8], NDArray[np.int8]]:
     return pairs.astype(np.int8), (pairs >> 8).astype(np.int8)
 
 
-def half_scales_and_minimums(pairs: Pairs, factors: Halves) -> tuple[Floats, Floats]:
-    """The terms of weight = scale * (code - zero_point) - minimum. There is a scale for each half
-    of a quant block, [row, quant block, 2], and a minimum for the whole, [row, quant block]."""
-    first, second = split_pairs(pairs)
+def terms(quant: Quant, small: NDArray[Any], factors: Halves) -> tuple[Floats, Floats]:
+    """The scale and the minimum of each half of each quant block, [row, quant block, 2], from its
+    small integers and its super-block's factors."""
+    stored = np.ascontiguousarray(small)[..., None].view(np.int8)  # [row, quant block, byte]
+    if quant.factors == 1:
+        integers = stored, np.zeros_like(stored)
+    elif quant.has_half_scales:
+        integers = stored & 15, stored >> 4 & 15
+    else:
+        integers = stored[..., :1], stored[..., 1:]
     of_block = factors.astype(np.float32).repeat(SUPER_BLOCK, axis=1)
-    if factors.shape[2] == 2:
-        return np.stack([first, first], axis=2) * of_block[..., :1], second * of_block[..., 1]
-    return np.stack([first, second], axis=2) * of_block, np.zeros(pairs.shape, np.float32)
+    scales, minimums = integers[0] * of_block[..., :1], integers[1] * of_block[..., -1:]
+    shape = (*small.shape, 2)
+    return np.broadcast_to(scales, shape), np.broadcast_to(minimums, shape)
 
 
-def round_with_minimums(values: Floats, bits: int) -> tuple[Pairs, Bytes, Halves]:
+def round_with_minimums(values: Floats, quant: Quant) -> tuple[Pairs, Bytes, Halves]:
     """Round floats to Q4_K or Q5_K. Each quant block's codes span it from its least weight to its
     greatest. They are returned one to a byte. llama.cpp searches for better scales, and so loses a
     little less."""
-    blocks, largest_code = in_blocks(values), 2**bits - 1
+    blocks, largest_code = in_blocks(values), 2**quant.bits - 1
     minimums = -np.minimum(blocks.min(axis=2), 0)
     first, scale_factors = as_small_integers((blocks.max(axis=2) + minimums) / largest_code, 63)
     second, minimum_factors = as_small_integers(minimums, 63)
     pairs, factors = pairs_of(first, second), np.stack([scale_factors, minimum_factors], axis=2)
-    scales, minimums = half_scales_and_minimums(pairs, factors)
-    codes = np.rint((blocks + minimums[..., None]) * inverses(scales[..., :1]))
+    scales, minimums = terms(quant, pairs, factors)
+    codes = np.rint((blocks + minimums[..., :1]) * inverses(scales[..., :1]))
     return pairs, codes.clip(0, largest_code).astype(np.uint8), factors
 
 
@@ -61,6 +71,32 @@ def as_small_integers(values: Floats, limit: int, each: int = SUPER_BLOCK) -> tu
     factors = (np.abs(groups).max(axis=2) / limit).astype(np.float16)
     integers = np.rint(groups * inverses(factors.astype(np.float32))[..., None])
     return integers.clip(-limit, limit).reshape(values.shape), factors
+
+
+def as_six_signed_bits(values: Floats, each: int) -> tuple[NDArray[np.int8], Halves, Floats]:
+    """The same with integers from -32 to 31, of which the extreme value gets -32. Returns the
+    integers, the factors as [row, super-block, 1], and their products."""
+    groups = values.reshape(len(values), -1, each)
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2)[..., None], axis=2)
+    factors = (extreme / -32).astype(np.float16)
+    integers = np.rint(groups * inverses(factors.astype(np.float32))).clip(-32, 31)
+    products = (integers * factors).reshape(values.shape)
+    return integers.astype(np.int8).reshape(values.shape), factors, products
+
+
+def split_fields(data: Bytes, bits: int, run_bytes: int) -> Bytes:
+    """Fields of `bits` bits, each in a byte of its own. Every run of `run_bytes` bytes gives its
+    lowest fields, then the next ones, and so on."""
+    runs = data.reshape(*data.shape[:-1], -1, run_bytes)
+    fields = [runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-2).reshape(*data.shape[:-1], -1)
+
+
+def join_fields(fields: NDArray[np.integer], bits: int, run_bytes: int) -> Bytes:
+    """The inverse of `split_fields`. It takes the low `bits` bits of each byte."""
+    runs = (fields & 2**bits - 1).reshape(*fields.shape[:-1], -1, 8 // bits, run_bytes)
+    joined = sum(runs[..., k, :] << bits * k for k in range(8 // bits))
+    return np.asarray(joined, np.uint8).reshape(*fields.shape[:-1], -1)
 
 
 def header_from_gguf(header: Bytes) -> tuple[Pairs, Halves]:
@@ -101,6 +137,5 @@ def transposed(data: Bytes, bits: int, apart_bytes: int) -> Bytes:
 
 @v.helper
 def panel_pairs(a: int, b: int) -> v.Vec:
-    """The two small integers with which the quant blocks of two panels start, as 16 floats each."""
-    pairs = v.to_words(v.join(v.load(v.I16x8, a), v.load(v.I16x8, b)))
-    return v.to_floats(pairs << 24 >> 24), v.to_floats(pairs >> 8)
+    """The two bytes of small integers with which the quant blocks of two panels start."""
+    return v.join(v.load(v.I16x8, a), v.load(v.I16x8, b))

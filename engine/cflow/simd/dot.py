@@ -92,6 +92,36 @@ def dot_by_lookup(codes: Any, tables: Any) -> Emitted:
     return I32x16, emit
 
 
+@cache
+def table_lookup(table: tuple[int, ...]) -> Any:
+    """The operation that replaces each byte of some vectors, from 0 to 15, by that entry."""
+
+    def emit(b: Any, vectors: Any) -> Any:
+        tables = ir.VectorType(I8, 64)(list(table) * 4)
+        found = (_look_up(b, tables, _viewed(b, v, I8)) for v in cgutils.unpack_tuple(b, vectors))
+        return cgutils.pack_array(b, [_viewed(b, vector, I32) for vector in found])
+
+    @operation
+    def look_up(vectors: Any) -> Emitted:
+        return vectors, emit
+
+    return look_up
+
+
+@operation
+def dot_of_pairs(first: Any, second: Any) -> Emitted:
+    """For vectors of 32 int16 numbers, the sum of the products of each two neighbours."""
+
+    def emit(b: Any, x: Any, y: Any) -> Any:
+        if instruction_set().startswith("avx"):
+            spans = range(16), range(16, 32)
+            return _joined(b, [_avx2_pairs(b, shuffle(b, x, s), shuffle(b, y, s)) for s in spans])
+        products = b.mul(*(b.sext(side, ir.VectorType(I32, 32)) for side in (x, y)))
+        return b.add(*(shuffle(b, products, range(start, 32, 2)) for start in (0, 1)))
+
+    return I32x16, emit
+
+
 def _look_up(b: Any, tables: Any, indices: Any) -> Any:
     """A byte shuffle: each index picks from the 16 bytes of `tables` that lie beside it."""
     width, name = _SHUFFLES.get(instruction_set(), (16, ""))
@@ -212,9 +242,11 @@ def _avx2_product(b: Any, weights: Any, activations: Any, bits: int) -> Any:
 
 
 def _avx2_widen(b: Any, shorts: Any) -> Any:
-    return call_llvm(
-        b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), shorts, constant(shorts, 1)
-    )
+    return _avx2_pairs(b, shorts, constant(shorts, 1))
+
+
+def _avx2_pairs(b: Any, first: Any, second: Any) -> Any:
+    return call_llvm(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), first, second)
 
 
 def _neon(b: Any, pairs: Pairs, bits: int) -> Any:

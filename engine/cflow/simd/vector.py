@@ -281,6 +281,19 @@ def to_words(integers: Vector) -> Emitted:
 
 
 @operation
+def to_shorts(integers: Vector) -> Emitted:
+    """Bytes as 16-bit integers, with their signs."""
+    kind = Vector(types.int16, integers.lanes)
+    return kind, lambda b, v: b.sext(v, kind.llvm)
+
+
+@operation
+def view(kind: Vector, vector: Vector) -> Emitted:
+    """The same bytes, cut into the lanes of `kind`."""
+    return kind, lambda b, _, v: b.bitcast(v, kind.llvm)
+
+
+@operation
 def to_bytes(integers: Vector) -> Emitted:
     """The lowest byte of each lane."""
     kind = Vector(types.int8, integers.lanes)

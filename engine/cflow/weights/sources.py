@@ -273,13 +273,13 @@ def _fuse(source: Source, section: Section, expert: int | None) -> Blocks:
 
 
 def warn_of_rounding(source: Source, layout: Layout) -> None:
-    """Warn where a layout cannot keep super-blocks, which do not widen to Q8_0 without loss."""
+    """Warn where a layout cannot keep a format whose scales Q8_0 cannot hold without loss."""
     rounded = {
         source.quant_of(part)
         for entry in layout.entries.values()
         for section in entry.sections
         for part in section.fused.parts
-        if section.quant == "q8_0" and QUANTS[source.quant_of(part)].factors
+        if section.quant == "q8_0" and QUANTS[source.quant_of(part)].scale_type != np.float16
     }
     if rounded:
         reason = (

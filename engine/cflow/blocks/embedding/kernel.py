@@ -4,24 +4,21 @@ is stored like any other matrix."""
 import functools
 from typing import NamedTuple
 
-from cflow.kernels.arithmetic import panel_sizes, rescaler
+from cflow.kernels.arithmetic import panel_sizes
+from cflow.kernels.levels import level_reader
 from cflow.kernels.product import Tiling, tile_offset
+from cflow.kernels.scalings import scaling_of
 from cflow.kernels.step import F32, shard_tokens, token_at
 from cflow.quants.base import Quant
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd.jit import Kernel, named
-from cflow.simd.system import floats, read, scratch, words
+from cflow.simd.system import floats, octets, read, scratch, words
 from cflow.simd.vector import (
-    F32x16,
     I8x32,
     I16x1,
-    Vec,
     first_lane,
-    halves,
     helper,
-    join,
     load,
-    splat,
     store,
     to_floats,
 )
@@ -79,27 +76,11 @@ def _copy_to_lane_0(
     """Make `token`'s row of the quant block at `at` the first row of `panel`, whatever the table's
     layout."""
     lane = token % task.panel_rows
-    if scale_bytes:
-        store(panel, load(I16x1, at + scale_bytes * lane))
+    for byte in range(scale_bytes):
+        octets(panel)[byte] = octets(at)[scale_bytes * lane + byte]
     source, target = words(at + scale_bytes * task.panel_rows), words(panel + scale_bytes * PANEL)
     for word in range(code_bytes // 4):
         target[word * PANEL] = source[word * task.panel_rows + lane]
-
-
-@helper
-def _scaled(integers: Vec, scales: Vec) -> Vec:
-    return integers * first_lane(splat(F32x16, scales))
-
-
-@helper
-def _scaled_by_halves(integers: Vec, scales: Vec) -> Vec:
-    left, right = halves(integers)
-    return join(left * first_lane(scales[0]), right * first_lane(scales[1]))
-
-
-@helper
-def _scaled_less_minimum(integers: Vec, scales: Vec) -> Vec:
-    return integers * first_lane(scales[0]) - first_lane(scales[1])
 
 
 @functools.cache
@@ -111,8 +92,8 @@ def embed_kernel(name: str) -> Kernel:
     unpack, zero_point, row_scaled = quant.unpack, quant.zero_point, bool(quant.row_scale_bytes)
     scale_bytes, code_bytes, span = quant.scale_bytes, quant.code_bytes, quant.span
     block_bytes, factor_bytes = panel_sizes(quant)
-    rescale = rescaler(quant)
-    scaled = (_scaled, _scaled_by_halves, _scaled_less_minimum)[quant.factors]
+    scaling, to_levels = scaling_of(quant), level_reader(quant)
+    rescale, scaled = scaling.read, scaling.weights
 
     def embed(address: int, shard: int, shards: int, upcoming: int) -> int:
         task = read(Embed, address)
@@ -127,8 +108,9 @@ def embed_kernel(name: str) -> Kernel:
                 at = start + factor_bytes + block % span * block_bytes
                 _copy_to_lane_0(task, token, at, panel, scale_bytes, code_bytes)
                 stored, codes = unpack(panel, panel)
+                levels = to_levels(codes)
                 for word in range(8):
-                    words(row_codes)[word] = first_lane(codes[word])
+                    words(row_codes)[word] = first_lane(levels[word])
                 factors = start + 2 * (token % PANEL)  # so that the row's own come first
                 integers = to_floats(load(I8x32, row_codes)) - zero_point
                 values = scaled(integers, rescale(stored, factors, factors))
