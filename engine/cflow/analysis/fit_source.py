@@ -15,6 +15,7 @@ from cflow.formats.gguf.spec import spec_from_header
 from cflow.formats.headers import Headers, generation_settings, read_headers
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.model import check_tensors, declared_quant
+from cflow.formats.hf.quantised import check_quantisation
 from cflow.formats.loading import is_config, load
 from cflow.formats.model_files import CONFIG
 from cflow.formats.places import locate
@@ -123,7 +124,7 @@ def _as_loaded(headers: Headers) -> Model:
         spec = spec_from_header(headers, headers.name)
         return without_weights(spec, quants_from_header(headers, spec))
     spec = spec_from_config(headers.settings, headers.name, to_run=True)
-    require(not headers.settings.get("quantization_config"), "It was quantised by another tool.")
+    check_quantisation(headers.settings, headers.name)
     if headers.tensors:
         return without_weights(spec, check_tensors(headers, spec))
     return planned_model(spec, declared_quant(headers.settings))

@@ -12,7 +12,22 @@ from cflow.errors import CflowError
 from cflow.host.open_file import OpenFile
 from cflow.quants import bf16
 
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1", "F8_E4M3": "u1"}
+
+
+def small_floats(*, exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
+    """The value of each code of a floating-point format that has no infinities."""
+    exponent, mantissa = np.divmod(
+        np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits
+    )
+    bias = (1 << (exponent_bits - 1)) - 1
+    # An exponent of 0 marks the subnormal numbers, which have no leading 1.
+    sizes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * 2.0 ** (exponent.clip(1) - bias)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+_E4M3 = small_floats(exponent_bits=4, mantissa_bits=3)
+_E4M3[[0x7F, 0xFF]] = np.nan
 
 
 class TensorFile:
@@ -50,7 +65,7 @@ class TensorFile:
         """tensor[rows], or tensor[index, rows]. Floats come as float32, or without `widen` as they
         are stored, with bfloat16 in 16-bit integers."""
         about = self.tensors[name]
-        height, *rest = about["shape"] if index is None else about["shape"][1:]
+        height, *rest = (about["shape"] or [1]) if index is None else about["shape"][1:]
         start, stop, _ = (rows or slice(None)).indices(height)
         dtype = np.dtype(_DTYPES[about["dtype"]])
         row_bytes = math.prod(rest) * dtype.itemsize
@@ -59,6 +74,8 @@ class TensorFile:
         values = data.view(dtype).reshape(stop - start, *rest)
         if not widen:
             return values
+        if about["dtype"] == "F8_E4M3":
+            return _E4M3.take(values)
         if about["dtype"] == "BF16":
             return bf16.decode(values)
         return values if about["dtype"] == "U8" else values.astype(np.float32, copy=False)

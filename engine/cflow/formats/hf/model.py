@@ -16,6 +16,7 @@ from cflow.families.family import LAYER, Config, Family, StoredPart
 from cflow.formats.gguf.header import Header
 from cflow.formats.gguf.names import key_of, with_spare_tensors
 from cflow.formats.hf.config import spec_from_config
+from cflow.formats.hf.quantised import Dequantised, as_read, check_quantisation
 from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
 from cflow.host.files import malformed, read_bytes, read_json
@@ -78,10 +79,8 @@ def read_spec(path: Path, name: str, *, to_run: bool = False) -> ModelSpec:
     with malformed(path, "config"):
         config = read_json(path)
         spec = spec_from_config(config, name, to_run=True)
-    require(
-        not (to_run and config.get("quantization_config")),
-        f"{name} is stored quantised by another tool, which is not implemented. Use the original.",
-    )
+        if to_run:
+            check_quantisation(config, name)
     return spec
 
 
@@ -95,7 +94,7 @@ def has_weights(folder: Path) -> bool:
 def load_folder(folder: Path, name: str) -> Model:
     spec = read_spec(folder / CONFIG, name, to_run=True)
     config = read_json(folder / CONFIG)
-    source = _Safetensors(folder, spec, family_of(config))
+    source = _Safetensors(folder, spec, config)
     spec = spec.replace(tied_head=source.head_is_tied())
     source.index.check_against(spec.graph)
     return Model(spec, source, *text_from_folder(folder, config))
@@ -105,8 +104,9 @@ def check_tensors(header: Header, spec: ModelSpec) -> dict[str, str]:
     """Raise if `load_folder` would refuse these tensors, and otherwise give the format in which it
     holds each matrix, by the matrix's name. `header.settings` is config.json."""
     index = _Index(spec.name, spec, family_of(header.settings))
-    for key, tensor in header.tensors.items():
-        index.add(key, tensor.shape, tensor.type)
+    stored = {key: (list(tensor.shape), tensor.type) for key, tensor in header.tensors.items()}
+    for key, (shape, dtype) in as_read(stored, header.settings)[0].items():
+        index.add(key, shape, dtype)
     index.check_against(spec.graph)
     return {name: index.quant_of(tensor) for name, tensor in spec.graph.tensors.items()}
 
@@ -253,16 +253,27 @@ class _Index:
 class _Safetensors(Source):
     """The weights in a folder's safetensors files."""
 
-    def __init__(self, folder: Path, spec: ModelSpec, family: Family) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, config: Config) -> None:
+        family = family_of(config)
         self.folder, self.gain_offset = folder.absolute(), family.gain_offset
         self.index = _Index(self.folder, spec, family)
-        self._shard_of: dict[str, tuple[TensorFile, str]] = {}  # with the tensor's key in it
+        files: dict[str, TensorFile] = {}
         for path in _shards(self.folder):
             require(path.exists(), f"The shard {path} is missing. Download the model again.")
             shard = TensorFile(path)
             shard.file.take_fingerprint()
-            for key, about in shard.tensors.items():
-                self._shard_of[self.index.add(key, about["shape"], about["dtype"])] = shard, key
+            for key in shard.tensors:
+                require(key not in files, f"{self.folder} holds the tensor {key!r} twice.")
+                files[key] = shard
+        about = {key: file.tensors[key] for key, file in files.items()}
+        with malformed(self.folder / CONFIG, "config"):
+            listing, scaled = as_read(
+                {k: (t["shape"], t["dtype"]) for k, t in about.items()}, config
+            )
+        self._shard_of: dict[str, tuple[TensorFile | Dequantised, str]] = {}  # with its key there
+        for key, (shape, dtype) in listing.items():
+            file = Dequantised(scaled[key], files) if key in scaled else files[key]
+            self._shard_of[self.index.add(key, shape, dtype)] = file, key
 
     def head_is_tied(self) -> bool:
         """Whether the head is the embedding. The config's flag can contradict the tensors, and the
