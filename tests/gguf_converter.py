@@ -18,10 +18,14 @@ ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gpt_neox": "gptneox",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
 }
+DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
 INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
 # A key in GGUF -> the keys of a config that give it.
 KEYS = {
@@ -42,6 +46,11 @@ KEYS = {
     "logit_scale": ("logits_scaling",),
     "use_parallel_residual": ("use_parallel_residual",),
     "shortconv.l_cache": ("conv_L_cache",),
+    "ssm.conv_kernel": ("linear_conv_kernel_dim",),
+    "ssm.state_size": ("linear_key_head_dim",),
+    "ssm.group_count": ("linear_num_key_heads",),
+    "ssm.time_step_rank": ("linear_num_value_heads",),
+    "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
     "expert_count": ("num_local_experts", "num_experts"),
     "expert_used_count": ("num_experts_per_tok",),
     "expert_feed_forward_length": ("moe_intermediate_size",),
@@ -71,7 +80,9 @@ def convert(folder, path, *, dtype="f4", pre=None, keys=(), change=lambda tensor
         writer.add_tokenizer_model("no_vocab")
     for name in list(tensors):
         values = tensors.pop(name)
-        exact = values.ndim == 1 or re.search(r"ffn_gate_inp|position_embd|shortconv\.conv", name)
+        exact = values.ndim == 1 or re.search(
+            r"ffn_gate_inp|position_embd|shortconv\.conv|ssm_conv", name
+        )
         writer.add_tensor(name, np.ascontiguousarray(values, "f4" if exact else dtype))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -88,8 +99,8 @@ def _settings(config, architecture):
         for name in names
         if config.get(name) is not None
     }
-    settings.setdefault("feed_forward_length", 4 * settings["embedding_length"])
     if architecture == "gpt2":
+        settings.setdefault("feed_forward_length", 4 * settings["embedding_length"])
         return settings, {}
     if architecture == "gemma4":
         return _gemma4_settings(config, settings)
@@ -102,10 +113,18 @@ def _settings(config, architecture):
     if architecture == "lfm2":  # whose FFN's width is not adjusted in these tests
         kv_heads, types = config["num_key_value_heads"], config["layer_types"]
         settings["attention.head_count_kv"] = [kv_heads * (kind != "conv") for kind in types]
+    if architecture in DELTA_NETS:
+        settings["ssm.inner_size"] = (
+            config["linear_value_head_dim"] * settings["ssm.time_step_rank"]
+        )
+        recurrent = [kind == "linear_attention" for kind in config["layer_types"]]
+        settings |= {"attention.recurrent_layers": recurrent, "full_attention_interval": 4}
+    if architecture in DELTA_NETS[1:]:
+        settings["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     if architecture == "smollm3":
         settings["attention.rope_pattern"] = [bool(flag) for flag in config["no_rope_layers"]]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    if architecture in (*INTERLEAVED, "gptneox", "phi3"):
+    if architecture in (*INTERLEAVED, *DELTA_NETS, "gptneox", "phi3"):
         settings["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
     settings["rope.freq_base"] = float(rope["rope_theta"])
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
@@ -178,6 +197,9 @@ def _tensors(folder, config, architecture, settings):
             gate, up = np.split(values, 2, axis=1)
             tensors |= {f"{block}.ffn_gate_exps.weight": gate, f"{block}.ffn_up_exps.weight": up}
             continue
+        if "linear_attn" in name:
+            tensors |= _delta_net(name, values, config)
+            continue
         if architecture in INTERLEAVED and re.search(r"[qk]_proj", name):
             count = heads if "q_proj" in name else settings["attention.head_count_kv"]
             halves = values.reshape(count, 2, len(values) // count // 2, -1)
@@ -189,7 +211,7 @@ def _tensors(folder, config, architecture, settings):
             values = values.T
         elif "conv.conv" in name:
             values = values.squeeze(1)
-        elif architecture == "gemma3" and name.endswith("norm.weight"):
+        elif architecture in ("gemma3", *DELTA_NETS) and name.endswith("norm.weight"):
             values = values + 1
         tensors[name] = values
     tensors |= {name: np.stack([e[n] for n in range(len(e))]) for name, e in experts.items()}
@@ -197,6 +219,26 @@ def _tensors(folder, config, architecture, settings):
         name if name.startswith("blk.") else names.get_name(name, (".weight", ".bias")): values
         for name, values in tensors.items()
     }
+
+
+def _delta_net(name, values, config):
+    """Qwen3-Next's fused input is taken apart. Qwen3.5's value heads are dealt out: first one of
+    each key head, then another of each."""
+    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    key_dim, block = config["linear_key_head_dim"], f"blk.{name.split('.')[2]}"
+    if "in_proj_qkvz" in name:
+        by_head = values.reshape(key_heads, -1, values.shape[1])
+        cuts = [key_dim, 2 * key_dim, by_head.shape[1] // 2 + key_dim]
+        *qkv, z = (np.concatenate(part) for part in np.split(by_head, cuts, axis=1))
+        return {f"{block}.attn_qkv.weight": np.concatenate(qkv), f"{block}.attn_gate.weight": z}
+    values = values.squeeze(1) if "conv1d" in name else values
+    values = -np.exp(values) if "A_log" in name else values
+    if config["model_type"] != "qwen3_next" and not name.endswith(".norm.weight"):
+        rows = values.T if "out_proj" in name else values
+        kept = 2 * key_heads * key_dim if re.search("in_proj_qkv|conv1d", name) else 0
+        heads = rows[kept:].reshape(key_heads, value_heads // key_heads, -1)
+        rows[kept:] = heads.swapaxes(0, 1).reshape(rows[kept:].shape)
+    return {name.replace("dt_bias", "dt_proj.bias"): values}
 
 
 def _add_tokenizer(writer, folder, pre):

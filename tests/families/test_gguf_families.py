@@ -53,6 +53,17 @@ GEMMA = GROUPED | {
     "sliding_window": 9,
     "rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 70.0}},
 }
+DELTA_NET = GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+MROPE = {"rope_parameters": THETA | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}}
+SHARED = MIXTURE | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
 # A name -> the model_type, and its config.
 MODELS = {
     "llama": ("llama", GROUPED),
@@ -65,6 +76,9 @@ MODELS = {
         "qwen3_moe",
         GROUPED | MIXTURE | {"moe_intermediate_size": 32, "norm_topk_prob": True},
     ),
+    "qwen3_next": ("qwen3_next", DELTA_NET | SHARED),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET | MROPE | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | MROPE | SHARED),
     "pythia": ("gpt_neox", {"rope_parameters": THETA | {"partial_rotary_factor": 0.5}}),
     "sequential": ("gpt_neox", {"use_parallel_residual": False}),
     "granite": ("granite", GRANITE),

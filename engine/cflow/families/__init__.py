@@ -15,6 +15,7 @@ from cflow.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -30,6 +31,9 @@ FAMILIES = {
     "gpt_neox": gpt_neox.FAMILY,
     "mixtral": mixtral.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_next": qwen3_5.NEXT,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.MIXTURE,
     "olmoe": olmoe.FAMILY,
     "granite": granite.FAMILY,
     "granitemoe": granite.MIXTURE,
@@ -47,6 +51,8 @@ MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 

@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cflow.errors import check_choice, check_int, require
 from cflow.families.gguf_form import GgufForm
 from cflow.model.hyperparameters import MAX_LAYERS
+from cflow.model.spec import ModelSpec
 
 Config = dict[str, Any]
 LAYER = "layers.{l}."  # in a module's name, {l} is the layer and {e} the expert
@@ -29,7 +33,14 @@ class StoredPart(NamedTuple):
     name: str  # {kind} is "weight" or "bias"
     part: int
     parts: int
-    by_head: bool = False  # whether the parts take turns, a head at a time
+    turns: str = ""  # if the parts take turns, a head at a time: the spec's field that counts those
+
+
+class Order(NamedTuple):
+    """Which stored row or column each of ours is. None leaves them as they are."""
+
+    rows: NDArray[np.int64] | None = None
+    columns: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +60,11 @@ class Family:
     # Our tensor's name, without its layer -> where it is stored. Llama's names are tried next.
     modules: Mapping[str, str] = field(default_factory=dict)
     fused: Mapping[str, StoredPart] = field(default_factory=dict)
+    # From a spec to the orders of those tensors that we keep in another order than the stored one.
+    orders: Callable[[ModelSpec], Mapping[str, Order]] = field(default=lambda spec: {})
     transposed: bool = False  # whether its layers' matrices are stored as [inputs, outputs]
     gain_offset: float = 0.0  # a norm's gain is what is stored, plus this
+    whole_gains: tuple[str, ...] = ()  # our names of those that are stored without the offset
     unused: tuple[str, ...] = ()  # patterns of stored tensors that are no weights of the text model
     gguf: GgufForm | None = None  # None if its GGUF files are another family's, as Mistral's are
 

@@ -38,6 +38,10 @@ class GgufForm:
     names: Mapping[str, str] = field(default_factory=dict)
     # The same for stored names that are complete, so that no ".weight" or ".bias" is added.
     whole_names: Mapping[str, str] = field(default_factory=dict)
+    # The same as `names`, for what other versions of the converter write. These are only read.
+    other_names: Mapping[str, str] = field(default_factory=dict)
+    # A stored name whose parts take turns, a head at a time -> the spec's field that counts those.
+    turns: Mapping[str, str] = field(default_factory=dict)
     # Whether llama.cpp's RoPE turns neighbours here. Ours pairs the two halves of a head, so the
     # converter has then interleaved the halves of each head's queries and keys.
     interleaved: bool = False
@@ -53,4 +57,7 @@ class GgufForm:
 
 
 def layers_in(setting: Setting) -> range:
-    return range(check_int("block_count", setting("block_count"), 1, MAX_LAYERS))
+    """The model's layers. A file may have more after them, which guess the token after the next."""
+    blocks = check_int("block_count", setting("block_count"), 1, MAX_LAYERS)
+    extra = check_int("nextn_predict_layers", setting("nextn_predict_layers", 0), 0, blocks - 1)
+    return range(blocks - extra)

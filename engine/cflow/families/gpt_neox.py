@@ -65,9 +65,9 @@ FAMILY = Family(
         "dense.down": LAYER + "mlp.dense_4h_to_h",
     },
     fused={
-        "attention.query": StoredPart(_QKV, 0, 3, by_head=True),
-        "attention.key": StoredPart(_QKV, 1, 3, by_head=True),
-        "attention.value": StoredPart(_QKV, 2, 3, by_head=True),
+        "attention.query": StoredPart(_QKV, 0, 3, turns="heads"),
+        "attention.key": StoredPart(_QKV, 1, 3, turns="heads"),
+        "attention.value": StoredPart(_QKV, 2, 3, turns="heads"),
     },
     unused=("*.attention.bias", "*.attention.masked_bias"),  # the causal mask
     gguf=GgufForm(

@@ -5,14 +5,20 @@ from cflow.families.family import Config, Family, bias_settings, mixture_setting
 from cflow.families.gguf_form import GgufForm
 
 
-def _settings(config: Config) -> Config:
+def experts_in_every_layer(config: Config, *, always_renormalises: bool = False) -> Config:
     require(
         not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1,
         "Mixtures in which some layers have no experts are not implemented.",
     )
+    return mixture_settings(
+        config, "moe_intermediate_size", always_renormalises=always_renormalises
+    )
+
+
+def _settings(config: Config) -> Config:
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     own = {"qk_norm": "head", "window": window}
-    return bias_settings(config) | mixture_settings(config, "moe_intermediate_size") | own
+    return bias_settings(config) | experts_in_every_layer(config) | own
 
 
 FAMILY = Family(

@@ -114,7 +114,7 @@ def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
     )
     try:
         read = spec_from_header(header, spec.name, lambda stored: vectors[stored.name])
-    except CflowError:
+    except (CflowError, KeyError):  # a family writes no keys for blocks that the spec lacks
         return None
     ours, theirs = spec.graph.nodes, read.graph.nodes
     if [(n.kind, n.name, n.inputs) for n in ours] != [(n.kind, n.name, n.inputs) for n in theirs]:
@@ -205,7 +205,7 @@ def _stored(source: Source, parts: list[tuple[Tensor, Place]], kind: GGMLQuantiz
     arrays = [_bytes_of(source, tensor, kind) for tensor, _ in parts]
     stored = np.concatenate(arrays, axis=1)
     for (tensor, place), array in zip(parts, arrays, strict=True):
-        if place.interleaved_rows:
+        if place.interleaved_rows or len(parts) > 1:
             stored[:, place.rows(slice(0, tensor.shape[0]))] = array
     return stored
 
@@ -215,6 +215,7 @@ def _bytes_of(source: Source, tensor: Tensor, kind: GGMLQuantizationType) -> Byt
         rows = np.stack([source.blocks(tensor, expert).to_bytes() for expert in tensor.copies])
         return rows[..., : gguf.quant_shape_to_byte_shape(tensor.shape, kind)[-1]]  # no padding
     values = source.floats(tensor)
+    values = -np.abs(values) if tensor.kind == "rates" else values  # our blocks ignore the sign
     values = values.reshape(tensor.taps, -1).T if tensor.taps else values
     values = values.reshape(tensor.experts or 1, tensor.shape[0], -1)
     return np.ascontiguousarray(gguf.quantize(values, kind)).view(np.uint8)

@@ -52,10 +52,15 @@ def _checked_places(header: Header, spec: ModelSpec) -> dict[str, Place]:
     for place in places.values():
         require(place.name in header.tensors, f"The tensor {place.name!r} is missing.")
         shape = header.tensors[place.name].shape
-        require(shape == place.shape, f"{place.name!r} has the shape {shape}, not {place.shape}.")
+        require(
+            place.shape in (shape, (1, *shape)),  # a matrix of one row may be stored as a vector
+            f"{place.name!r} has the shape {shape}, not {place.shape}.",
+        )
     allowed = places_of(with_spare_tensors(spec), form, header.tensors)
     used = {place.name for place in allowed.values()}.union(form.rope_tensors)
-    unused = [name for name in header.tensors if name not in used]
+    blocks = header.setting(f"{form.architecture}.block_count")
+    guessing = tuple(f"blk.{layer}." for layer in range(spec.layers, blocks))  # see `layers_in`
+    unused = [name for name in header.tensors if not (name in used or name.startswith(guessing))]
     require(
         not unused,
         f"It holds tensors that a {form.architecture} model with its settings has no "
@@ -132,9 +137,9 @@ class _GgufSource(Source):
         if len(tensor.shape) == 1:
             return _vector(self.files, stored)[wanted]
         first, last = int(wanted.min()), int(wanted.max())
-        skipped = (expert or 0) * stored.shape[-2]
+        skipped = (expert or 0) * place.shape[-2]
         data = _rows(self.files, stored, skipped + first, last + 1 - first)
-        if place.interleaved_rows:
+        if place.interleaved_rows or len(data) > len(wanted):
             data = data[wanted - first]
         quant = QUANTS[self.quant_of(tensor)]
         if quant.name == "f32":

@@ -43,7 +43,9 @@ class Place:
 
     name: str
     shape: tuple[int, ...]  # of the whole stored tensor
-    first_row: int
+    # The parts of the stored tensor take turns, each with a run of rows. Most have just one turn.
+    runs: tuple[int, ...]
+    part: int
     interleaved_rows: int  # the rows of a head, if the two halves of each are interleaved; or 0
 
     def rows(self, ours: slice) -> NDArray[np.int64]:
@@ -53,7 +55,13 @@ class Place:
             within = rows % self.interleaved_rows
             half, pair = np.divmod(within, self.interleaved_rows // 2)
             rows += 2 * pair + half - within
-        return self.first_row + rows
+        return stored_rows(rows, self.runs, self.part)
+
+
+def stored_rows(rows: NDArray[np.int64], runs: tuple[int, ...], part: int) -> NDArray[np.int64]:
+    """Where these rows of one part lie in a tensor whose parts take turns, with those `runs`."""
+    turns, within = np.divmod(rows, runs[part])
+    return turns * sum(runs) + sum(runs[:part]) + within
 
 
 def key_of(tensor: Tensor) -> tuple[str, str | None]:
@@ -77,6 +85,9 @@ def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> d
     for name, found in parts.items():
         tensors = [spec.graph.tensors[ours] for _, ours in sorted(found)]
         heights = [tensor.shape[0] for tensor in tensors]
+        counter = form.turns.get(name.split(".")[-2])
+        turns = (getattr(spec, counter) or spec.heads) if counter else 1
+        runs = tuple(height // turns for height in heights)
         for n, tensor in enumerate(tensors):
             shape = (sum(heights), *tensor.shape[1:])
             shape = (shape[0] // tensor.taps, tensor.taps) if tensor.taps else shape
@@ -84,7 +95,8 @@ def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> d
             places[tensor.name] = Place(
                 name,
                 (tensor.experts, *shape) if tensor.experts else shape,
-                sum(heights[:n]),
+                runs,
+                n,
                 head_dim_of(spec) if form.interleaved and rotated else 0,
             )
     return places
@@ -96,7 +108,7 @@ def _stored_names(tensor: Tensor, form: GgufForm) -> list[str]:
     block, suffix = f"blk.{layer}." if layer else "", "bias" if tensor.kind == "bias" else "weight"
     if key in form.whole_names:
         return [block + form.whole_names[key]]
-    tables = (form.names if key in form.names else _NAMES, *_OTHER_NAMES)
+    tables = (form.names if key in form.names else _NAMES, form.other_names, *_OTHER_NAMES)
     return [f"{block}{table[key]}.{suffix}" for table in tables if key in table]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from cflow.errors import CflowError, brief, check_int, require
 from cflow.families import FAMILIES
-from cflow.families.gguf_form import ROPE_TENSORS, Fields, GgufForm, Setting
+from cflow.families.gguf_form import ROPE_TENSORS, Fields, GgufForm, Setting, layers_in
 from cflow.formats.gguf.header import Header, StoredTensor
 from cflow.formats.hf.rope import yarn
 from cflow.model.nodes import MAX_WIDTH
@@ -120,7 +120,8 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
         size("attention.value_length", head_dim) == head_dim,
         "Keys and values of different widths are not implemented.",
     )
-    experts, hidden = size("expert_count", 0), size("feed_forward_length")
+    experts = size("expert_count", 0)
+    hidden = size("feed_forward_length", 0) if experts else size("feed_forward_length")
     require(
         form.experts != ("never" if experts else "always"),
         f"The architecture {form.architecture} cannot have {experts} experts.",
@@ -129,7 +130,7 @@ def _common(header: Header, form: GgufForm, setting: Setting) -> Fields:
     require("token_embd.weight" in stored, "The tensor 'token_embd.weight' is missing.")
     return {
         "width": width,
-        "layers": size("block_count"),
+        "layers": len(layers_in(setting)),
         "vocab_size": stored["token_embd.weight"].shape[0],
         "heads": heads,
         "kv_heads": size("attention.head_count_kv", heads) or (heads if form.other_mixer else 0),

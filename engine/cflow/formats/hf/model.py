@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from cflow.errors import CflowError, first_few, require
 from cflow.families import family_of, text_half
-from cflow.families.family import LAYER, Config, Family, StoredPart
+from cflow.families.family import LAYER, Config, Family, Order, StoredPart
 from cflow.formats.gguf.header import Header
-from cflow.formats.gguf.names import key_of, with_spare_tensors
+from cflow.formats.gguf.names import key_of, stored_rows, with_spare_tensors
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.quantised import Dequantised, as_read, check_quantisation
 from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
@@ -161,6 +161,7 @@ class _Index:
         self.unused, self.transposed = family.unused, family.transposed
         self.rows = {key_of(t)[0]: t.shape[0] for t in spec.graph.tensors.values()}
         self.fused = _FUSED | dict(family.fused)
+        self.orders = family.orders(spec)
         self.stored: dict[str, tuple[list[int], str]] = {}  # a name -> its shape and type
         self._quants: dict[str, str] = {}  # what `quant_of` has found
 
@@ -239,12 +240,15 @@ class _Index:
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         key, layer = key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
+        fused = self.fused.get(key)
         for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
+            if fused and fused.name == module + ".{kind}":  # this module holds more than Llama's
+                continue
             yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
             if len(tensor.shape) == 1:  # a vector may belong to no module of its own
                 yield _Place(module.format(l=layer, e=expert), tensor.shape[:1])
-        if fused := self.fused.get(key):
-            turns = self.spec.heads if fused.by_head else 1
+        if fused:
+            turns = getattr(self.spec, fused.turns) if fused.turns else 1
             keys = {other.part: k for k, other in self.fused.items() if other.name == fused.name}
             runs = tuple(self.rows[keys[part]] // turns for part in range(fused.parts))
             yield _Place(fused.name.format(l=layer, kind=kind), runs, fused.part, expert)
@@ -256,6 +260,7 @@ class _Safetensors(Source):
     def __init__(self, folder: Path, spec: ModelSpec, config: Config) -> None:
         family = family_of(config)
         self.folder, self.gain_offset = folder.absolute(), family.gain_offset
+        self.whole_gains = family.whole_gains
         self.index = _Index(self.folder, spec, family)
         files: dict[str, TensorFile] = {}
         for path in _shards(self.folder):
@@ -302,15 +307,22 @@ class _Safetensors(Source):
         self, tensor: Tensor, expert: int | None, rows: slice, *, widen: bool
     ) -> NDArray[Any]:
         place = self.index.locate(tensor, expert)
-        turns, within = np.divmod(np.arange(rows.start, rows.stop), place.runs[place.part])
-        wanted = turns * sum(place.runs) + sum(place.runs[: place.part]) + within
+        ours = key_of(tensor)[0]
+        order, wanted = self.index.orders.get(ours, Order()), np.arange(rows.start, rows.stop)
+        wanted = wanted if order.rows is None else order.rows[wanted]
+        wanted = stored_rows(wanted, place.runs, place.part)
         file, key = self._shard_of[place.name]
         if tensor.taps:
             return file.read(key).T.ravel()[wanted]
         if self.index.is_transposed(tensor):
             return np.ascontiguousarray(file.read(key, widen=widen).T[wanted])
-        values = file.read(
-            key, slice(int(wanted[0]), int(wanted[-1]) + 1), place.index, widen=widen
-        )
-        values = values if len(values) == len(wanted) else values[wanted - wanted[0]]
-        return values + self.gain_offset if self.gain_offset and tensor.kind == "gain" else values
+        first, last = int(wanted.min()), int(wanted.max())
+        values = file.read(key, slice(first, last + 1), place.index, widen=widen)
+        if order.rows is not None or len(values) > len(wanted):
+            values = values[wanted - first]
+        if order.columns is not None:
+            values = values.take(order.columns, axis=1)
+        if tensor.kind == "rates":  # checkpoints hold their logarithms
+            return np.exp(values)
+        has_offset = self.gain_offset and tensor.kind == "gain" and ours not in self.whole_gains
+        return values + self.gain_offset if has_offset else values
