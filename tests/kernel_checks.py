@@ -216,9 +216,38 @@ def check_fp16_conversions():
         np.testing.assert_array_equal(narrow, floats.astype(np.float16))
 
 
+HALF_FORMATS = ("bf16", "f16")
+
+
+def check_half_formats():
+    """Every one of the 65,536 numbers, through each kernel. A row holds only one, since an infinity
+    would spoil its neighbours. It meets a 1, and the rows take the 32 columns in turn."""
+    every = np.arange(1 << 16, dtype=np.uint16)
+    rows = np.zeros((len(every), 32), np.uint16)
+    rows[every, (every + every // 32) % 32] = every
+    x = np.zeros((6, activation_parts(1)[-1] // 4), np.float32)
+    x[:, :32] = 1
+    for quant in HALF_FORMATS:
+        kind, arithmetic = gguf.GGMLQuantizationType[quant.upper()], arithmetic_of(quant, "f32")
+        matrix = Blocks.from_bytes(quant, rows.view(np.uint8))
+        expected = gguf.dequantize(every.view(np.uint8), kind)
+        np.testing.assert_array_equal(matrix.floats(32), gguf.dequantize(rows.view(np.uint8), kind))
+        for kernel, tile, count in (
+            (tile_kernel(arithmetic), rows.shape, 1),
+            (group_kernel(arithmetic, 6), rows.shape, 6),
+            (row_major_kernel(quant, "f32"), "row_major", 1),
+        ):
+            found = _multiply(kernel, matrix, tile, x, count)
+            # Row-major reads a short row's last quant block again, and an infinity times 0 is NaN.
+            kept = np.isfinite(expected) | (tile != "row_major")
+            for token in found:
+                np.testing.assert_array_equal(token[kept], expected[kept], err_msg=kernel.__name__)
+
+
 def check_path(*, whole):
     """Only the integer dot product and fp16 differ by path. `whole` runs the engine too."""
     check_fp16_conversions()
+    check_half_formats()
     check_quantised_matvecs(["int8"])
     check_gguf_formats()
     check_mxfp4_exponents()

@@ -123,7 +123,7 @@ def test_other_types_are_widened_to_within_half_a_step_of_q8_0(tmp_path):
     )
     with pytest.warns(UserWarning, match="Q5_1 tensors are requantised to Q8_0"):
         mixed = cflow.load(path)
-    assert mixed.quant == "f32+q4_0+q8_0"
+    assert mixed.quant == "bf16+f16+q4_0+q8_0"
     stored = next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.attn_v.weight")
     values = mixed.weights.source.floats(mixed.spec.graph.tensors["attention.0.value"])
     exact = gguf.dequantize(stored.data, stored.tensor_type).reshape(-1, 32)

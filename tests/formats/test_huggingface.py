@@ -101,13 +101,16 @@ def test_family_matches_transformers(tmp_path, family, settings):
     assert cflow.load_spec(folder / "config.json").parameters == model.num_parameters()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_shards(tmp_path, dtype):
+@pytest.mark.parametrize(("dtype", "quant"), [(torch.float16, "f16"), (torch.bfloat16, "bf16")])
+def test_half_precision_shards(tmp_path, dtype, quant):
     model = small_model("mixtral", num_local_experts=4, num_experts_per_tok=2)
     for weight in model.parameters():
         weight.copy_(weight.to(dtype))
     copy.deepcopy(model).to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
+    loaded, answer = cflow.load(tmp_path), cflow.fit(tmp_path, machine="xeon-e5-2650")
+    assert loaded.quant == answer.quant == quant
+    assert loaded.layout().size_bytes == answer.weight_bytes
     assert_matches(tmp_path, model)
 
 

@@ -29,8 +29,9 @@ def smollm2(hub_model, story):
     return model, ids, reference(model, ids)
 
 
-def test_smollm2_in_f32(smollm2):
+def test_smollm2_as_it_is_stored(smollm2):
     model, ids, expected = smollm2
+    assert model.quant == "bf16"
     logits = logits_of(model, ids)
     difference, same = (
         np.abs(logits - expected).max(),
@@ -79,7 +80,7 @@ def test_smollm2_talks_without_torch(smollm2, run_python):
     assert "Paris" in run_python(program)
 
 
-def test_pythia_in_f32(hub_model, story):
+def test_pythia_as_it_is_stored(hub_model, story):
     model = hub_model("EleutherAI/pythia-160m")
     ids = model.tokenizer.encode(story).ids[:100]
     # Its logits are near 800 and its attention scores are huge, so float32 itself is the limit.
