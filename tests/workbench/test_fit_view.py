@@ -44,9 +44,8 @@ def test_a_hub_id_is_answered_without_its_weights_and_the_page_reproduces_it(tmp
         )
         printed = []
         exec(code, {"print": printed.append})
-        assert printed[0].quant == "q4_0+q8_0"
         (fit,) = printed
-        assert (fit.model, fit.context, fit.quant) == (hub.repository, 3000, "q4_0+q8_0")
+        assert (fit.model, fit.context, fit.quant) == (hub.repository, 3000, "f32")
         assert sizes(view)["weights"] == fit.weight_bytes
         assert sizes(view)["KV cache"] == fit.kv_bytes
         assert sum(sizes(view).values()) == fit.total_bytes

@@ -103,7 +103,8 @@ def test_an_accepted_download_opens_and_says_how_it_is_rounded(workbench, hub):
     settled(bench)
     for _ in range(2):
         press(bench._notices, "Download")
-    assert "rounded to q4_0, but the output head only to q8_0" in settled(bench)
+    assert "The weights run as they are stored, in f32" in settled(bench)
+    assert "rounded to q4_0, but the output head only to q8_0" in settled(bench, quant="q4_0")
     assert "head_quant='q8_0'" in words(open_view(bench, "share"))
 
 
@@ -148,7 +149,7 @@ def test_granite_answers_and_its_knobs_act_within_2_gb(hub_model, run_python):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("quant", "head"), [("q4_0", "q8_0"), ("q8_0", "q8_0"), ("f32", "f32")])
+@pytest.mark.parametrize(("quant", "head"), [("q4_0", "q8_0"), ("q8_0", "q8_0"), ("bf16", "bf16")])
 def test_an_imported_head_is_never_rounded_below_8_bits(folder, quant, head):
     _, subject = opened(folder, quant=quant)
     found = formats(subject.model)
@@ -196,13 +197,14 @@ def test_a_gguf_runs_as_it_is_stored_until_the_user_chooses(folder, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
+        "a/b",
         "a/b-GGUF:Q4_K_M",
         "a/b/c.gguf",
         "hf.co/a/b:Q8_0",
         "https://huggingface.co/a/b/resolve/main/c.gguf?download=true",
     ],
 )
-def test_the_model_box_takes_the_ids_of_gguf_files(name):
+def test_the_model_box_takes_hub_ids_and_runs_them_as_they_are_stored(name):
     assert Settings().moved(model=f" {name}") == Settings(model=name, quant="stored", chat=True)
 
 

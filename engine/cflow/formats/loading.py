@@ -66,14 +66,11 @@ def is_downloaded(source: str) -> bool:
     return model is None or is_cached(model)
 
 
-def names_a_gguf(source: str) -> bool:
-    """Whether `source` is a GGUF file, as far as that can be told without the network."""
+def is_hub_model_or_gguf(source: str) -> bool:
+    """Whether `source` is a hub id or a GGUF file. It needs no network, and raises nothing."""
     with suppress(CflowError):
         place = locate(source)
-        if isinstance(place, HubId) and not is_cached(place):
-            return bool(place.tag) or "gguf" in source.lower()
-        path = downloaded(place) if isinstance(place, HubId) else place
-        return path.is_file() and read_bytes(path, 4) == b"GGUF"
+        return isinstance(place, HubId) or (place.is_file() and read_bytes(place, 4) == b"GGUF")
     return False
 
 

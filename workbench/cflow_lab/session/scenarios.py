@@ -214,7 +214,8 @@ SCENARIOS = {
         ),
     ),
     "a real mixture": Scenario(
-        {"model": _GRANITE, "prompt": "In one sentence, why is the sky blue?", "chat": True},
+        {"model": _GRANITE, "prompt": "In one sentence, why is the sky blue?", "chat": True}
+        | {"quant": "q4_0"},  # as it is stored, it would not fit in Binder's 2 GB
         (
             Hint(
                 "Granite was trained to use 8 of its 32 experts, without a delay. Set top-k to 4, "

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from cflow import ModelSpec
 from cflow.errors import check_choice, check_int, require
 from cflow.fields import Count, Meta, NonNegativeFloat, Share, check_fields
-from cflow.formats.loading import names_a_gguf, shortest_name
+from cflow.formats.loading import is_hub_model_or_gguf, shortest_name
 from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, per_layer
 from cflow.model.presets import PRESETS, SIZES
@@ -300,8 +300,8 @@ class Settings:
             # Weights that were trained ternary are run so, and no others are.
             if PRESETS[wanted.preset].get("ternary") and not wanted.model:
                 follows["quant"] = "ternary"
-            elif wanted.model and names_a_gguf(wanted.model):
-                follows["quant"] = STORED  # whoever made the file has chosen its formats
+            elif wanted.model and is_hub_model_or_gguf(wanted.model):
+                follows["quant"] = STORED  # whoever published it has chosen its formats
             elif self.quant in ("ternary", STORED):
                 follows["quant"] = USUAL_QUANT
         elif wanted.size != self.size and not wanted.model:
