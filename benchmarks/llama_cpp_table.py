@@ -1,31 +1,30 @@
-"""The table in docs/performance.md: this engine against a native llama.cpp, and against any
+"""The tables in docs/performance.md: this engine against a native llama.cpp, and against any
 llama-bench program, on the same weights and in the same rounds.
 
-The table goes to standard output as Markdown, and each race's details to standard error.
+The tables go to standard output as Markdown, and each race's details to standard error.
 """
 
 import argparse
+import fnmatch
 import sys
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import race_waits
+from race_files import CHECKPOINTS, FAMILIES, about_head, gguf_file
+
 import cflow
-from cflow.formats.gguf.export import export_gguf
-from cflow.host.files import replacing, scratch_folder
+from cflow.host.files import scratch_folder
 from cflow.measure.bench import Benchmark, race
-from cflow.measure.peers.llama_cpp import quantise_file
+from cflow.measure.peers.llama_bench import BenchProgram
 from cflow.measure.routing import choices, experts_touched
 from cflow.measure.workload import Workload
-from cflow.studies.geometries import GEOMETRIES
 
-CHECKPOINTS = {
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-}
 SMALL, DENSE = "smollm2-135m", "dense-1.1b"
 DECODE, PROMPT = Workload(128), Workload(512, prefill=True)
+ROUTED_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Row:
     title: str
     model: str
     quant: str
-    work: Workload
+    work: Workload | None  # None for the wait for the first token
     threads: int = 2
     rounds: int = 7
 
@@ -57,32 +56,47 @@ ROWS = {
         "A prompt of 512: 1.1 B, Q4_K_M", DENSE, "q4_k_m", PROMPT, rounds=4
     ),
 }
+# A format -> the model that is raced in it. A prompt is bound by arithmetic, which is the same in
+# every layer, so its rows take only the first layers, and a fraction of the time.
+FORMATS = {
+    "BF16": "dense-360m",
+    "F16": "dense-360m",
+    "MXFP4_MOE": "moe-1.4b",
+    "IQ4_XS": DENSE,
+    "IQ4_NL": DENSE,
+    "Q3_K_M": DENSE,
+    "Q2_K": DENSE,
+}
+for mix, model in FORMATS.items():
+    key, title = mix.lower().removesuffix("_moe"), f"{model}, {mix}"
+    ROWS[f"format-{key}-decode"] = Row(title, model, mix, Workload(16))
+    ROWS[f"format-{key}-prompt"] = Row(f"A prompt of 512: {title}, cut", f"{model}-cut", mix, PROMPT)
+    ROWS[f"wait-{key}"] = Row(title, model, mix, None)
+for key, model, mix in (
+    ("q4_k_m", DENSE, "Q4_K_M"),
+    ("vocabulary", "qwen3-0.6b", "Q8_0"),  # a small file with a large tokenizer is the worst case
+    ("5gb", "qwen3-8b", "Q4_K_M"),
+):
+    ROWS[f"wait-{key}"] = Row(f"{model}, {mix}", model, mix, None)
+for model, family in FAMILIES.items():
+    title, mix = f"{family.title}, {family.layers} layers, {family.mix}", family.mix
+    ROWS[f"family-{model}-decode"] = Row(title, model, mix, Workload(16))
+    ROWS[f"family-{model}-depth"] = Row(f"{title}, depth 4,096", model, mix, Workload(16, 4096))
+    ROWS[f"family-{model}-prompt"] = Row(f"A prompt of 512: {title}", model, mix, PROMPT)
 
 
-def gguf_file(folder: Path, name: str, quant: str) -> Path:
-    """The file that every engine runs, made unless `folder` has it. llama.cpp's own quantiser makes
-    Q4_K_M, from Q8_0. Otherwise all matrices but Granite's head have the one format."""
-    path = folder / f"{name}-{quant}.gguf"
-    if path.exists():
-        return path
-    if quant == "q4_k_m":
-        source = gguf_file(folder, name, "q8_0")
-        with replacing(path) as partial:
-            quantise_file(source, partial, "Q4_K_M")
-    elif name in CHECKPOINTS:
-        head_quant = "q8_0" if name == "granite" else quant
-        export_gguf(cflow.load(CHECKPOINTS[name], quant=quant, head_quant=head_quant), path)
-    else:
-        export_gguf(cflow.random_model(GEOMETRIES[name], quant=quant), path)
-    return path
-
-
-def experts_used(model: cflow.Model, work: Workload) -> str:
-    """With random weights, routing has to vary, or the experts would stay in cache."""
-    spec = model.spec
-    with cflow.Engine(model, context=work.context) as engine:
-        touched = experts_touched(choices(engine, work.ids(spec.vocab_size)))
-    return f"{work.context} tokens chose {touched} of {spec.layers * spec.experts} experts."
+def experts_used(model: cflow.Model) -> str:
+    """With random weights, routing has to vary, or the experts would stay in cache. Tokens that
+    chose at random would touch a known number of them, and most of that has to be reached."""
+    spec, ids = model.spec, Workload(ROUTED_TOKENS).ids(model.spec.vocab_size)
+    with cflow.Engine(model, context=len(ids)) as engine:
+        touched = experts_touched(choices(engine, ids))
+    experts = spec.layers * spec.experts
+    by_chance = experts * (1 - (1 - spec.top_k / spec.experts) ** len(ids))
+    found = f"{len(ids)} tokens chose {touched} of {experts} experts; by chance, {by_chance:.0f}."
+    if touched < by_chance / 2:
+        sys.exit(f"The routing of {spec.name} hardly varies. {found}")
+    return found
 
 
 def line(cells: list[str]) -> str:
@@ -107,40 +121,66 @@ def table_row(row: Row, results: list[Benchmark]) -> str:
     return line([*cells, f"{ours.share_of_roof:.0%}" if ours.share_of_roof else ""])
 
 
+def raced(row: Row, file: Path, program: BenchProgram | None, given: argparse.Namespace) -> list[str]:
+    """Race one row, and give the table's heading and the row's line."""
+    rounds = given.rounds or row.rounds
+    if row.work is None:
+        cells = race_waits.race(file, row.threads, rounds)
+        return [f"{line(race_waits.TITLES)}\n|---|{'--:|' * 4}---|", line([row.title, *cells])]
+    model = cflow.load(file)
+    results = race(
+        model,
+        ["llama.cpp", *filter(None, [program])],
+        row.work,
+        rounds,
+        {"threads": row.threads},
+        gguf=file,
+        time_generate=False,
+        program_rounds=given.program_rounds,
+    )
+    # A GGUF file does not say that its weights are random.
+    origin = model.origin if row.model in CHECKPOINTS else "random"
+    details = [str(replace(results[0], origin=origin))]
+    details += [f"{r.engines[1].engine}: {r.engines[1].settings}" for r in results[1:]]
+    if model.spec.experts:
+        details.append(experts_used(model))
+    if row.model in FAMILIES:
+        details.append(about_head(row.model, model))
+    print(*details, sep="\n", file=sys.stderr)
+    return [heading(results), table_row(row, results)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument(
+        "rows", nargs="*", default=["*"], help=f"names, or patterns such as 'wait-*': {', '.join(ROWS)}"
+    )
     parser.add_argument("--llama-bench", type=Path, metavar="PATH", help="race this program too")
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep and reuse models here")
+    parser.add_argument("--write-only", action="store_true", help="make the models, and stop")
     parser.add_argument("--rounds", type=int, metavar="N", help="default: 7, or 4 for long turns")
+    parser.add_argument(
+        "--program-rounds", type=int, metavar="N", help="the llama-bench runs only in the first N"
+    )
     given = parser.parse_args()
-    if unknown := [name for name in given.rows if name not in ROWS]:
+    matches = {pattern: fnmatch.filter(ROWS, pattern) for pattern in given.rows}
+    if unknown := [pattern for pattern, names in matches.items() if not names]:
         parser.error(f"no row is named {', '.join(unknown)}")
-    against = ["llama.cpp", *filter(None, [given.llama_bench])]
+    if given.rounds is not None and given.rounds < 2:
+        parser.error("an interval needs at least 2 rounds")
+    rows = [ROWS[name] for names in matches.values() for name in names]
+    program, last_heading = given.llama_bench and BenchProgram(given.llama_bench), ""
     with nullcontext(given.models) if given.models else scratch_folder() as folder:
         folder.mkdir(parents=True, exist_ok=True)
-        for number, name in enumerate(given.rows):
-            row, started = ROWS[name], time.perf_counter()
+        for row in sorted(rows, key=lambda row: row.work is None):  # waits have their own table
+            started = time.perf_counter()
             file = gguf_file(folder.absolute(), row.model, row.quant)
-            model, rounds, options = (
-                cflow.load(file),
-                given.rounds or row.rounds,
-                {"threads": row.threads},
-            )
-            results = race(
-                model, against, row.work, rounds, options, gguf=file, time_generate=False
-            )
-            # A GGUF file does not say that its weights are random.
-            origin = model.origin if row.model in CHECKPOINTS else "random"
-            details = [str(replace(results[0], origin=origin))]
-            details += [f"{r.engines[1].engine}: {r.engines[1].settings}" for r in results[1:]]
-            if model.spec.experts:
-                details.append(experts_used(model, row.work))
-            details.append(f"This row took {time.perf_counter() - started:.0f} s.\n")
-            print(*details, sep="\n", file=sys.stderr, flush=True)
-            if not number:
-                print(heading(results))
-            print(table_row(row, results), flush=True)
+            if not given.write_only:
+                titles, cells = raced(row, file, program, given)
+                print(cells if titles == last_heading else f"\n{titles}\n{cells}", flush=True)
+                last_heading = titles
+            seconds = time.perf_counter() - started
+            print(f"{row.title} took {seconds:.0f} s.\n", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

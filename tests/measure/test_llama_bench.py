@@ -88,6 +88,19 @@ def test_several_peers_share_our_rounds(tmp_path):
     assert slow.ratio.value == pytest.approx(2 * fast.ratio.value)
 
 
+def test_a_great_depth_is_filled_once_in_each_of_a_programs_rounds(tmp_path):
+    program = llama_bench.BenchProgram(fake(tmp_path, gains={"--flash-attn 0": 2}))
+    (tmp_path / "model.gguf").write_bytes(b"the stand-in does not read it")
+    how = {"gguf": tmp_path / "model.gguf", "program_rounds": 2}
+    race(MODEL, [program], Workload(4), 2, {"threads": 1}, **how)
+    before = len(calls(tmp_path))
+    race(MODEL, [program], Workload(4, 1100), 5, {"threads": 1}, **how)
+    lines = [call["line"] for call in calls(tmp_path)[before:]]
+    assert len(lines) == 2
+    for words in ("-gp 1100,4", "--repetitions 1", "--flash-attn 1"):
+        assert all(words in line for line in lines)
+
+
 def test_the_share_of_the_roof_counts_the_kv_cache(tmp_path):
     result = bench(fake(tmp_path), depth=100)
     # Keys and values, 2 layers, 2 heads of 32, in f16. The four tokens see 101 to 104 positions.

@@ -18,6 +18,7 @@ from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.estimate import Ratio
 from cflow.measure.machine.bandwidth import read_speed, touched_memory
+from cflow.measure.peers.llama_bench import BenchProgram, LlamaBench
 from cflow.measure.peers.rivals import find_peer, start_peers
 from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.timer import time_tokens
@@ -118,20 +119,23 @@ def bench(
 
 def race(
     model: Model,
-    against: Sequence[str | os.PathLike[str]],
+    against: Sequence[str | os.PathLike[str] | BenchProgram],
     work: Workload,
     rounds: int,
     engine_options: dict[str, Any],
     *,
     gguf: Path | None = None,
     time_generate: bool = True,
+    program_rounds: int | None = None,
 ) -> list[Benchmark]:
     """Time our engine and its peers, which all take turns in the same rounds. There is a result for
     each of `against`, or one for ours alone. `gguf` is the model as a GGUF file, if there is one
-    already."""
+    already. A `llama-bench` loads the file and fills the depth in each of its turns, so it may be
+    given only the first `program_rounds`."""
     import psutil
 
     rounds = check_int("rounds", rounds, 2, 100_000)
+    shared_rounds = min(rounds, check_int("program_rounds", program_rounds or rounds, 2))
     found = [find_peer(peer, work) for peer in against]
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
@@ -147,9 +151,9 @@ def race(
         settings = _settings_text(engine)
         ours = EngineRunner(engine, work)
         ids = ours.ids
+        logits = ours.last_logits()
         ours()
         peak = psutil.Process().memory_info().rss  # before the peer's file and the roof's memory
-        logits = engine.sequence().append(ids)
         ours.warm_up()
         counted_before = engine.expert_counts
         graph = executor.graph
@@ -165,7 +169,10 @@ def race(
         # every round, whose experts a cache would remember.
         if time_generate and one_by_one and not work.depth and not options.expert_cache_bytes:
             contenders["generate"] = lambda: generate_speed(engine, ids[0], work.tokens)
-        runs = dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
+        runs = _turns(contenders, shared_rounds)
+        staying = {name: c for name, c in contenders.items() if not isinstance(c, LlamaBench)}
+        for name, speeds in _turns(staying, rounds - shared_rounds).items():
+            runs[name] += speeds
         means = {name: typical(speeds) for name, speeds in runs.items()}
         hit_rate = hit_rate_since(engine, counted_before)
 
@@ -205,13 +212,19 @@ def race(
         correlation = None
         if their_logits := about.get("logits"):
             correlation = float(np.corrcoef(their_logits, logits[: len(their_logits)])[0, 1])
-        ratio = paired_ratio(runs["ours"], runs[number])
+        ratio = paired_ratio(runs["ours"][: len(runs[number])], runs[number])
         results.append(
             dataclasses.replace(
                 alone, engines=(our_row, row), ratio=ratio, logit_correlation=correlation
             )
         )
     return results or [alone]
+
+
+def _turns(
+    contenders: dict[str | int, Callable[[], float]], rounds: int
+) -> dict[str | int, list[float]]:
+    return dict(zip(contenders, take_turns(list(contenders.values()), rounds), strict=True))
 
 
 def mean_kv_bytes(graph: Graph, work: Workload, value_bytes: int) -> int:

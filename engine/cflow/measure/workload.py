@@ -9,6 +9,7 @@ import numpy as np
 
 from cflow.fields import Meta, check_fields
 from cflow.measure.timer import decoding, time_tokens
+from cflow.quants.formats import Floats
 from cflow.runtime.disk.expert_cache import frames_for
 from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.engine import Engine
@@ -65,6 +66,15 @@ class EngineRunner:
         if self.engine.options.expert_cache_bytes:
             self.vary()
         return lap.tokens_per_second
+
+    def last_logits(self) -> Floats:
+        """Compute the timed tokens of the first sequence, and give the logits after them. Ask
+        before any timed run: a recurrent state or a window cannot go back to the depth exactly,
+        which changes the numbers of later runs, but not their work."""
+        tokens = [self._token(at, 0) for at in range(self.work.depth, self.work.context)]
+        with self.engine.take_over() as executor:
+            steps = [step.copy() for step in executor.forward(tokens, len(tokens) - 1)]
+            return np.concatenate(steps)[-1]
 
     def vary(self) -> None:
         """Choose other tokens, so that a short workload does not keep its experts in the cache."""

@@ -1,6 +1,5 @@
 """What makes a race fair to another engine: a good build, huge pages, and its best settings."""
 
-import dataclasses
 import os
 import platform
 import shlex
@@ -26,6 +25,7 @@ VECTOR_FLAGS = {
 # A trial's tokens times the model's bytes. These take about 0.2 s on two cores.
 _TRIAL_DECODE_BYTES, _TRIAL_PROMPT_BYTES = 4_000_000_000, 75_000_000_000
 _FEWEST_DECODED, _SHORTEST_PROMPT = 8, 128
+DEEPEST_TRIAL = 1024  # every trial has to fill its depth, which is slow
 SETTLE_SECONDS = 0.03  # for one engine's threads to stop spinning before the other is timed
 
 
@@ -71,12 +71,12 @@ def memory_text(copied: bool) -> str:
 
 
 def trial_work(work: Workload, file_bytes: int) -> Workload:
-    """The same kind of work at the same depth, but shorter if the model is large."""
+    """The same kind of work, but shorter if the model is large, and not very deep."""
     if work.prefill:
         tokens = max(_TRIAL_PROMPT_BYTES // file_bytes, _SHORTEST_PROMPT)
     else:
         tokens = max(_TRIAL_DECODE_BYTES // file_bytes, _FEWEST_DECODED)
-    return dataclasses.replace(work, tokens=min(tokens, work.tokens))
+    return Workload(min(tokens, work.tokens), min(work.depth, DEEPEST_TRIAL), work.prefill)
 
 
 def best_settings(

@@ -1,6 +1,7 @@
 """Any `llama-bench` program as a peer. It is the benchmark of llama.cpp and of its forks, such as
 ik_llama.cpp. Their flags differ, so its --help decides which of them it is given."""
 
+import dataclasses
 import json
 import os
 import re
@@ -51,6 +52,8 @@ class BenchProgram:
         self.path = path.absolute()
         answer = run_program(self.path, ["--help"], most_seconds=_HELP_SECONDS)
         self._help = answer.output + answer.log
+        self.tuned: dict[object, tuple[Flags, list[Flags]]] = {}  # what each trial has found
+        self.sample: tuple[Finished, dict[str, Any]] | None = None  # its first good run
         require(
             self.knows("--n-prompt") and self.knows("--n-gen") and self.knows("--repetitions"),
             f"{path} is not a llama-bench: its --help lists other flags. Give the program of that "
@@ -94,12 +97,19 @@ class LlamaBench:
     ) -> None:
         self._program, self._file, self._work, self._threads = program, file, work, threads
         self._copied = fairness.can_copy(file.stat().st_size)
-        self._sample: tuple[Finished, dict[str, Any]] | None = None  # its first good run
         trial = fairness.trial_work(work, file.stat().st_size)
+        # Every run of a program fills the depth anew, so a great depth takes the settings of none.
+        # Of those, only flash attention has to do with the depth, and it gains with it.
+        is_deep = work.depth > fairness.DEEPEST_TRIAL
+        trial = dataclasses.replace(trial, depth=0) if is_deep else trial
         likely, changes = self._choices(trial, has_experts)
-        self._settings, failed = fairness.best_settings(
-            likely, changes, lambda settings: self._speed(trial, settings)
-        )
+        if (key := (file, trial, threads)) not in program.tuned:
+            program.tuned[key] = fairness.best_settings(
+                likely, changes, lambda settings: self._speed(trial, settings)
+            )
+        self._settings, failed = program.tuned[key]
+        if is_deep:
+            self._settings = self._settings | program.known(program.flash_attention(True))
         self.about = self._about(changes, failed)
         self.peak_bytes = 0
 
@@ -125,18 +135,19 @@ class LlamaBench:
 
     def _speed(self, work: Workload, settings: Flags) -> float:
         speed, finished, report = self._run(work, settings)
-        self._sample = self._sample or (finished, report)
+        self._program.sample = self._program.sample or (finished, report)
         return speed
 
     def _run(self, work: Workload, settings: Flags) -> tuple[float, Finished, dict[str, Any]]:
         """One run's speed, output and report. The work is done twice, and the second time counts:
-        ours is warm as well."""
+        ours is warm as well. Filling a great depth warms it enough."""
         program = self._program
         flags, expected = program.work_flags(work)
         flags |= {"--model": str(self._file), "--threads": str(self._threads)}
-        flags |= {"--repetitions": "2", "--output": "json"} | program.known(_ON_THE_CPU) | settings
+        flags["--repetitions"] = "1" if work.depth > fairness.DEEPEST_TRIAL else "2"
+        flags |= {"--output": "json"} | program.known(_ON_THE_CPU) | settings
         arguments = _words(flags) + ["--no-warmup"] * program.knows("--no-warmup")
-        finished = run_program(program.path, arguments, list_libraries=not self._sample)
+        finished = run_program(program.path, arguments, list_libraries=not program.sample)
         try:
             # Some builds print lines of their own around the report.
             start = re.search(r"^\[\s*\{", finished.output, re.MULTILINE)
@@ -155,8 +166,8 @@ class LlamaBench:
         return speed, finished, report
 
     def _about(self, changes: Flags, failed: list[Flags]) -> dict[str, Any]:
-        assert self._sample
-        finished, report = self._sample
+        assert self._program.sample
+        finished, report = self._program.sample
         chosen = self._settings
         notes = [" ".join(_words(chosen)), fairness.memory_text(self._copied)]
         if declined := {

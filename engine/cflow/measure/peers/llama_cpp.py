@@ -77,7 +77,9 @@ class Llama:
         settings.flash_attn_type = int(flash)
         settings.type_k = settings.type_v = api.GGML_TYPE_F32 if f32_cache else api.GGML_TYPE_F16
         settings.offload_kqv = settings.op_offload = False
+        settings.swa_full = False  # as in its own programs: a window's cache is no longer than that
         self.api = api
+        self._depth, self._state = 0, (ctypes.c_uint8 * 0)()
         self.context = api.llama_init_from_model(model, settings)
         require(self.context, "llama.cpp could not make a context for this model.")
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
@@ -98,6 +100,20 @@ class Llama:
         model = api.llama_model_load_from_file(path.encode(), settings)
         require(model, "llama.cpp could not load this model.")
         return model
+
+    def go_to(self, ids: list[int]) -> None:
+        """Hold just these tokens, which start with those of the last call. Only the new ones are
+        computed. A recurrent state cannot forget tokens, so a copy of it is kept to return to."""
+        api, context = self.api, self.context
+        api.llama_memory_clear(api.llama_get_memory(context), False)
+        if self._depth:
+            restored = api.llama_state_seq_set_data(context, self._state, len(self._state), 0)
+            require(restored, "llama.cpp could not return to a state that it had saved.")
+        if len(ids) > self._depth:
+            self.feed([ids[self._depth :]], self._depth)
+            state = (ctypes.c_uint8 * api.llama_state_seq_get_size(context, 0))()
+            api.llama_state_seq_get_data(context, state, len(state), 0)
+            self._depth, self._state = len(ids), state
 
     def feed(self, runs: list[list[int]], position: int) -> float:
         """Forget all from `position` on, then decode each run of ids. Returns the seconds taken."""
@@ -130,10 +146,12 @@ def setup(job: dict[str, Any], work: Workload) -> tuple[dict[str, Any], Callable
     models: dict[bool, Any] = {}
     peers: dict[tuple[bool, bool], Llama] = {}
 
-    def speed(peer: Llama, work: Workload) -> float:
-        ids = work.ids(peer.vocab_size)[work.depth :]
-        runs = [ids] if work.prefill else [[token] for token in ids]
-        return work.tokens / peer.feed(runs, work.depth)
+    def speed(peer: Llama, part: Workload) -> float:
+        ids = work.ids(peer.vocab_size)
+        peer.go_to(ids[: part.depth])
+        timed = ids[part.depth : part.context]
+        runs = [timed] if part.prefill else [[token] for token in timed]
+        return part.tokens / peer.feed(runs, part.depth)
 
     def warm_peer(flash: bool, repack: bool) -> Llama:
         if repack not in models:
@@ -144,8 +162,6 @@ def setup(job: dict[str, Any], work: Workload) -> tuple[dict[str, Any], Callable
             )
             if pool:
                 _library().llama_attach_threadpool(ctypes.c_void_p(peer.context), pool, pool)
-            if work.depth:
-                peer.feed([work.ids(peer.vocab_size)[: work.depth]], 0)
             speed(peer, trial)
         return peers[flash, repack]
 

@@ -77,14 +77,15 @@ def find_peer(against: object, work: Workload) -> str | BenchProgram:
     if isinstance(against, str) and against in PEERS:
         require(is_installed(against), f"{against} is not installed. {how_to_install(against)}")
         return against
-    if not isinstance(against, str | os.PathLike):
+    if isinstance(against, str | os.PathLike):
+        against = BenchProgram(Path(os.path.expanduser(against)))  # noqa: PTH111 - as in `as_path`
+    if not isinstance(against, BenchProgram):
         raise CflowError(
             "against must be 'llama.cpp', 'transformers' or the path of a llama-bench program, "
             f"not {brief(against)}."
         )
-    program = BenchProgram(Path(os.path.expanduser(against)))  # noqa: PTH111 - as in `as_path`
-    program.work_flags(work)  # It refuses a depth that it cannot time.
-    return program
+    against.work_flags(work)  # It refuses a depth that it cannot time.
+    return against
 
 
 @contextmanager
