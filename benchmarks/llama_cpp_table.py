@@ -70,7 +70,9 @@ FORMATS = {
 for mix, model in FORMATS.items():
     key, title = mix.lower().removesuffix("_moe"), f"{model}, {mix}"
     ROWS[f"format-{key}-decode"] = Row(title, model, mix, Workload(16))
-    ROWS[f"format-{key}-prompt"] = Row(f"A prompt of 512: {title}, cut", f"{model}-cut", mix, PROMPT)
+    ROWS[f"format-{key}-prompt"] = Row(
+        f"A prompt of 512: {title}, cut", f"{model}-cut", mix, PROMPT
+    )
     ROWS[f"wait-{key}"] = Row(title, model, mix, None)
 for key, model, mix in (
     ("q4_k_m", DENSE, "Q4_K_M"),
@@ -121,7 +123,9 @@ def table_row(row: Row, results: list[Benchmark]) -> str:
     return line([*cells, f"{ours.share_of_roof:.0%}" if ours.share_of_roof else ""])
 
 
-def raced(row: Row, file: Path, program: BenchProgram | None, given: argparse.Namespace) -> list[str]:
+def raced(
+    row: Row, file: Path, program: BenchProgram | None, given: argparse.Namespace
+) -> list[str]:
     """Race one row, and give the table's heading and the row's line."""
     rounds = given.rounds or row.rounds
     if row.work is None:
@@ -153,7 +157,10 @@ def raced(row: Row, file: Path, program: BenchProgram | None, given: argparse.Na
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", default=["*"], help=f"names, or patterns such as 'wait-*': {', '.join(ROWS)}"
+        "rows",
+        nargs="*",
+        default=["*"],
+        help=f"names, or patterns such as 'wait-*': {', '.join(ROWS)}",
     )
     parser.add_argument("--llama-bench", type=Path, metavar="PATH", help="race this program too")
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep and reuse models here")

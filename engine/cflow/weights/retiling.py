@@ -2,7 +2,7 @@
 
 A chunk of rows is read into a buffer that stays in the CPU's cache, and a kernel writes its tiles
 from there. Neither step holds the GIL, so several threads can work at once. All that is the same
-for every expert is worked out once, and so an expert costs a few calls.
+for every expert and layer is worked out once, and so an expert costs a few calls.
 """
 
 import functools
@@ -25,8 +25,9 @@ from cflow.weights.layout import Entry, Layout, Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
 Numbers = NDArray[np.int64]
+FilePlace = tuple[OpenFile, int]  # a file, and an offset in it
 READING_THREADS = 8
-_CHUNK_BYTES, _TURN_BYTES = 512 << 10, 16 << 20
+_CHUNK_BYTES, _TURN_BYTES = 1 << 20, 16 << 20
 _LONGEST_GAP_ROWS = 8  # reading so few rows that are not needed costs less than another call
 
 
@@ -35,7 +36,7 @@ class FileRows:
     """Where a file has the rows of one of our matrices. A row's bytes are as GGUF orders them."""
 
     quant: str
-    starts: Sequence[tuple[OpenFile, int]]  # the stored matrix's file and offset, for each expert
+    starts: Sequence[FilePlace]  # of the stored matrix, for each expert
     rows: Numbers  # for each of our rows, its number in the stored matrix
 
 
@@ -45,16 +46,17 @@ RowFinder = Callable[[Tensor], FileRows | None]
 class _Read(NamedTuple):
     """A run of stored rows, and its place in the buffer."""
 
-    part: FileRows
+    part: int  # which of the fused matrices has them
     offset: int  # from the start of the stored matrix
     into: slice
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A few panels of a section, with the reads that fetch their rows."""
+    """A few panels of a section, with the reads that fetch their rows. It depends only on shapes,
+    so one serves every expert and every layer."""
 
-    matrix: slice  # the whole section, within its entry
+    section_bytes: int
     size_bytes: int  # of the chunk's own tiles
     reads: list[_Read]
     padding: Bytes | None  # a row of zeros for the start of the buffer, if any row needs it
@@ -63,58 +65,82 @@ class Chunk:
     job: Numbers  # a RetileJob
     row_offsets: Numbers  # the job has this table's address, so it must live as long
 
-    def load(self, expert: int | None, target: Bytes, buffer: Bytes) -> None:
-        """Write these panels into `target`, which is the whole entry's memory."""
-        assert len(buffer) >= self.buffer_bytes and len(target) >= self.matrix.stop
+    def load(self, starts: Sequence[FilePlace], section: Bytes, buffer: Bytes) -> None:
+        """Write these panels into the memory of a `section`, whose parts are stored at `starts`."""
+        assert len(buffer) >= self.buffer_bytes and len(section) >= self.section_bytes
         for part, offset, into in self.reads:
-            file, start = part.starts[expert or 0]
+            file, start = starts[part]
             file.fill(buffer[into], start + offset)
         if self.padding is not None:
             buffer[: len(self.padding)] = self.padding
-        rows, tiles = buffer.ctypes.data, target.ctypes.data + self.matrix.start
+        rows = buffer.ctypes.data
         scratch = round_up(rows + self.scratch_offset, LINE_BYTES)
-        _kernel()(self.job.ctypes.data, rows, tiles, scratch)
+        _kernel()(self.job.ctypes.data, rows, section.ctypes.data, scratch)
+
+
+Step = tuple[Chunk, list[FilePlace], Bytes]  # a chunk, and the first two arguments of its `load`
 
 
 @dataclass(frozen=True)
 class Retiler:
     """The way from a file's bytes to the tiles of one entry, for any of its experts."""
 
-    chunks: list[Chunk]
+    sections: list[tuple[int, list[FileRows], list[Chunk]]]  # the offset, parts and chunks of each
 
     @classmethod
-    def of(cls, entry: Entry, tile: Tile, file_rows: RowFinder) -> "Retiler | None":
-        """None if the entry is not a tiled matrix whose bits only have to be moved."""
-        chunks: list[Chunk] = []
+    def of(
+        cls,
+        entry: Entry,
+        tile: Tile,
+        file_rows: RowFinder,
+        known: dict[object, list[Chunk]] | None = None,
+    ) -> "Retiler | None":
+        """None if the entry is not a tiled matrix whose bits only have to be moved. Entries of one
+        shape share their chunks through `known`."""
+        known, sections = {} if known is None else known, []
         for section in entry.sections:
-            parts = [rows for part in section.fused.parts if (rows := file_rows(part))]
-            shape = section.tile(tile)
+            fused, shape = section.fused, section.tile(tile)
+            parts = [rows for part in fused.parts if (rows := file_rows(part))]
             if (
-                [rows.quant for rows in parts] != [section.quant] * len(section.fused.parts)
-                or section.fused.parts[0].shape[1] % (BLOCK * QUANTS[section.quant].span)
+                [rows.quant for rows in parts] != [section.quant] * len(fused.parts)
+                or fused.parts[0].shape[1] % (BLOCK * QUANTS[section.quant].span)
                 or isinstance(shape, str)
                 or not (moves := bit_moves(section.quant))
             ):
                 return None
-            chunks += _chunks(section, shape, parts, moves)
-        return cls(chunks) if chunks else None
+            key = section.quant, shape, fused.blocks, fused.runs, *(p.rows.tobytes() for p in parts)
+            if key not in known:
+                known[key] = list(_chunks(section, shape, parts, moves))
+            sections.append((section.offset, parts, known[key]))
+        return cls(sections) if sections else None
 
-    @property
+    @functools.cached_property
     def buffer_bytes(self) -> int:
-        return max(chunk.buffer_bytes for chunk in self.chunks)
+        return max(chunk.buffer_bytes for _, _, chunks in self.sections for chunk in chunks)
 
     def load(self, expert: int | None, target: Bytes, buffer: Bytes | None = None) -> None:
         """Read one expert's matrix, or the only one, and write its tiles into `target`. Any thread
         may call this. One that calls it often can bring a `buffer` of its own."""
         buffer = np.empty(self.buffer_bytes, np.uint8) if buffer is None else buffer
-        for chunk in self.chunks:
-            chunk.load(expert, target, buffer)
+        for chunk, starts, section in self.steps(expert, target):
+            chunk.load(starts, section, buffer)
+
+    def steps(self, expert: int | None, target: Bytes) -> Iterator[Step]:
+        """The pieces of work that make up a `load`. They may be done in any order."""
+        for offset, parts, chunks in self.sections:
+            starts, section = [part.starts[expert or 0] for part in parts], target[offset:]
+            for chunk in chunks:
+                yield chunk, starts, section
 
 
 def retilers_of(layout: Layout, file_rows: RowFinder) -> dict[str, Retiler]:
     """By their names, for those entries that can have one."""
-    found = {name: Retiler.of(e, layout.tile, file_rows) for name, e in layout.entries.items()}
-    return {name: retiler for name, retiler in found.items() if retiler}
+    known: dict[object, list[Chunk]] = {}
+    return {
+        name: retiler
+        for name, entry in layout.entries.items()
+        if (retiler := Retiler.of(entry, layout.tile, file_rows, known))
+    }
 
 
 def load_all(
@@ -125,22 +151,21 @@ def load_all(
     A turn is a long run of neighbouring chunks. So two threads seldom touch a fresh huge page at
     the same time, which would make the system clear one for each of them.
     """
-    turns: list[list[tuple[Chunk, int | None, Bytes]]] = []
+    turns: list[list[Step]] = []
     turn_bytes = _TURN_BYTES
     for entry, expert, offset in sorted(layout.pieces(), key=lambda piece: piece[2]):
         if retiler := retilers.get(entry.fused.name):
-            target = data[offset:]
-            for chunk in retiler.chunks:
+            for step in retiler.steps(expert, data[offset:]):
                 if turn_bytes >= _TURN_BYTES:
                     turns.append([])
                     turn_bytes = 0
-                turns[-1].append((chunk, expert, target))
-                turn_bytes += chunk.size_bytes
+                turns[-1].append(step)
+                turn_bytes += step[0].size_bytes
 
-    def take(turn: list[tuple[Chunk, int | None, Bytes]]) -> int:
+    def take(turn: list[Step]) -> int:
         buffer = np.empty(max(chunk.buffer_bytes for chunk, _, _ in turn), np.uint8)
-        for chunk, expert, target in turn:
-            chunk.load(expert, target, buffer)
+        for chunk, starts, section in turn:
+            chunk.load(starts, section, buffer)
         return sum(chunk.size_bytes for chunk, _, _ in turn)
 
     if turns:
@@ -169,7 +194,7 @@ def _chunks(
     step = max(1, _CHUNK_BYTES // (PANEL * len(zero_row)))
     for first in range(0, height, step):
         last = min(first + step, height)
-        reads, offsets = _reads(parts, stored[:, PANEL * first : PANEL * last], len(zero_row))
+        reads, offsets = _reads(stored[:, PANEL * first : PANEL * last], len(zero_row))
         job = RetileJob(
             row_offsets=offsets.ctypes.data,
             first_panel=first,
@@ -188,7 +213,7 @@ def _chunks(
         )
         end = reads[-1].into.stop if reads else len(zero_row)
         yield Chunk(
-            slice(section.offset, section.offset + section.size_bytes),
+            section.size_bytes,
             (last - first) * width * moves.panel_unit_bytes,
             reads,
             None if offsets.all() else zero_row,
@@ -199,11 +224,11 @@ def _chunks(
         )
 
 
-def _reads(parts: list[FileRows], stored: Numbers, row_bytes: int) -> tuple[list[_Read], Numbers]:
+def _reads(stored: Numbers, row_bytes: int) -> tuple[list[_Read], Numbers]:
     """The reads that fetch some rows, and where each row then is. The buffer's first row is left
     for padding."""
     reads, offsets, end = [], np.zeros(stored.shape[1], np.int64), row_bytes
-    for part, numbers in zip(parts, stored, strict=True):
+    for part, numbers in enumerate(stored):
         wanted = np.sort(numbers[numbers >= 0])
         if not len(wanted):
             continue

@@ -299,16 +299,17 @@ def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -
     warn_of_rounding(source, layout)
     data = allocate(layout.size_bytes, huge_pages=True)
     done = 0
-    for entry, expert, offset in others:
-        if progress:
-            progress(done, layout.size_bytes)
-        pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
-        done += entry.size_bytes
+    # These come first, so that it is their threads that wait for the system to clear fresh pages.
     with closing(load_all(layout, retilers, data)) as sizes:
         for size_bytes in sizes:
             done += size_bytes
             if progress:
                 progress(done, layout.size_bytes)
+    for entry, expert, offset in others:
+        if progress:
+            progress(done, layout.size_bytes)
+        pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
+        done += entry.size_bytes
     return Packed(layout, data)
 
 

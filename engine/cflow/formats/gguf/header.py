@@ -156,17 +156,17 @@ class _Cursor:
     def strings(self, count: int) -> list[str]:
         """The next `count` strings. Each is its length and then its UTF-8. A vocabulary spends all
         its time in this loop."""
-        found, at = [], self.at
+        found, at, length_at = [], self.at, _LENGTH.unpack_from
         self.fetch_up_to(at + 8 * count)
-        for _ in range(count):
+        data, fetched = self.data, len(self.data)
+        for after in reversed(range(count)):
             start = at + 8
-            if start > len(self.data):
-                self.fetch_up_to(start)
-            at = start + _LENGTH.unpack_from(self.data, at)[0]
-            if at > len(self.data):
-                self.fetch_up_to(at)
+            at = start + length_at(data, at)[0]
+            if at + 8 > fetched:  # the next string's length is fetched too, if there is one
+                self.fetch_up_to(at + 8 * after)
+                data, fetched = self.data, len(self.data)
             try:
-                found.append(self.data[start:at].decode())
+                found.append(data[start:at].decode())
             except UnicodeDecodeError:
                 raise CflowError(f"The header is corrupt: byte {start} starts no text.") from None
         self.at = at
