@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cflow
-from cflow.formats.gguf.header import read_header
+from cflow.formats.gguf.header import COMMON_TYPES, read_header
 
 Value = gguf.GGUFValueType
 SCALARS = [kind for kind in Value if kind not in (Value.STRING, Value.ARRAY)]
@@ -99,3 +99,9 @@ def test_every_truncation_and_contradiction_is_refused(tmp_path):
     for bad, cause in damaged:
         with pytest.raises(cflow.CflowError, match=cause):
             header_of(bad)
+
+
+def test_the_common_types_are_as_the_gguf_package_has_them():
+    for number, about in COMMON_TYPES.items():
+        kind = gguf.GGMLQuantizationType(number)
+        assert about == (kind.name, *gguf.GGML_QUANT_SIZES[kind])

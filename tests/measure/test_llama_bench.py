@@ -90,7 +90,7 @@ def test_several_peers_share_our_rounds(tmp_path):
 
 def test_a_great_depth_is_filled_once_in_each_of_a_programs_rounds(tmp_path):
     program = llama_bench.BenchProgram(fake(tmp_path, gains={"--flash-attn 0": 2}))
-    (tmp_path / "model.gguf").write_bytes(b"the stand-in does not read it")
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")  # the stand-in reads no more
     how = {"gguf": tmp_path / "model.gguf", "program_rounds": 2}
     race(MODEL, [program], Workload(4), 2, {"threads": 1}, **how)
     before = len(calls(tmp_path))

@@ -20,6 +20,24 @@ Read = Callable[[int, int], bytes]  # (offset, size) -> bytes, of which there ar
 GGUF_MARK = "cflow.written"  # the second key in a file that we wrote, and so may replace
 # By the number that GGUF gives to the type of a value: its letter in the struct module.
 _LETTERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# By the number of a tensor's type: its name, and the weights and bytes of a block. The gguf package
+# knows the others too, but importing it would add a tenth of a second to every first token.
+COMMON_TYPES = {
+    0: ("F32", 1, 4),
+    1: ("F16", 1, 2),
+    2: ("Q4_0", 32, 18),
+    6: ("Q5_0", 32, 22),
+    8: ("Q8_0", 32, 34),
+    10: ("Q2_K", 256, 84),
+    11: ("Q3_K", 256, 110),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+    20: ("IQ4_NL", 32, 18),
+    23: ("IQ4_XS", 256, 136),
+    30: ("BF16", 1, 2),
+    39: ("MXFP4", 32, 17),
+}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ_BYTES = 1 << 20
@@ -85,22 +103,29 @@ def read_header(read: Read, file_bytes: int | None = None) -> Header:
 def _listed_tensor(cursor: "_Cursor") -> StoredTensor:
     """The next tensor in the header's list. Its offset counts from the start of the data, and its
     size is -1 if its type is unknown."""
-    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
     name = cursor.string()
     (axes,) = cursor.unpack("I")
     require(axes <= 4, f"The header is corrupt: it gives {name!r} {axes} axes.")
     *sizes, number, offset = cursor.unpack(f"{axes}QIQ")
     shape = tuple(reversed(sizes))
-    if number not in GGML_QUANT_SIZES:
+    kind = COMMON_TYPES.get(number) or _rare_type(number)
+    if kind is None:
         return StoredTensor(name, shape, f"number {number}", offset, -1)
-    kind = GGMLQuantizationType(number)
-    block, block_bytes = GGML_QUANT_SIZES[kind]
+    type_name, block, block_bytes = kind
     require(
         math.prod(shape[-1:]) % block == 0,
-        f"The header is corrupt: the rows of {name!r} are not whole blocks of {kind.name}.",
+        f"The header is corrupt: the rows of {name!r} are not whole blocks of {type_name}.",
     )
-    return StoredTensor(name, shape, kind.name, offset, math.prod(shape) // block * block_bytes)
+    return StoredTensor(name, shape, type_name, offset, math.prod(shape) // block * block_bytes)
+
+
+def _rare_type(number: int) -> tuple[str, int, int] | None:
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    if number not in GGML_QUANT_SIZES:
+        return None
+    kind = GGMLQuantizationType(number)
+    return kind.name, *GGML_QUANT_SIZES[kind]
 
 
 def _placed(

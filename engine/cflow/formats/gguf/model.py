@@ -4,7 +4,7 @@ import math
 from functools import partial
 from pathlib import Path
 
-import gguf
+import numpy as np
 
 from cflow.errors import CflowError, first_few, require, warn
 from cflow.formats.gguf.header import Header, StoredTensor
@@ -91,6 +91,10 @@ def _rows(files: list[OpenFile], stored: StoredTensor, first: int, count: int) -
 
 
 def _floats(data: Bytes, stored: StoredTensor) -> Floats:
+    if stored.type == "F32":
+        return data.view(np.float32)
+    import gguf  # it is slow to import, and most files do not need it
+
     try:
         return gguf.dequantize(data, gguf.GGMLQuantizationType[stored.type])
     except (KeyError, NotImplementedError):
@@ -113,7 +117,8 @@ class _GgufSource(Source):
         self.stored = {name: header.tensors[place.name] for name, place in self.places.items()}
         self.quants = quants_from_header(header, spec)
         for stored in {stored.type: stored for stored in self.stored.values()}.values():
-            _floats(_rows(files, stored, 0, 1), stored)  # refuses a type now, not at the first read
+            if stored.type not in _KEPT:  # refuse a type now, and not at the first read
+                _floats(_rows(files, stored, 0, 1), stored)
 
     def own_files(self) -> list[OpenFile]:
         return self.files
