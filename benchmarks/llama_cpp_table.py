@@ -92,9 +92,10 @@ def experts_used(model: cflow.Model) -> str:
     chose at random would touch a known number of them, and most of that has to be reached."""
     spec, ids = model.spec, Workload(ROUTED_TOKENS).ids(model.spec.vocab_size)
     with cflow.Engine(model, context=len(ids)) as engine:
-        touched = experts_touched(choices(engine, ids))
-    experts = spec.layers * spec.experts
-    by_chance = experts * (1 - (1 - spec.top_k / spec.experts) ** len(ids))
+        chosen = choices(engine, ids)
+    touched, experts = experts_touched(chosen), spec.layers * spec.experts
+    chosen_share = experts_touched(chosen[:1]) / experts
+    by_chance = experts * (1 - (1 - chosen_share) ** len(ids))
     found = f"{len(ids)} tokens chose {touched} of {experts} experts; by chance, {by_chance:.0f}."
     if touched < by_chance / 2:
         sys.exit(f"The routing of {spec.name} hardly varies. {found}")
