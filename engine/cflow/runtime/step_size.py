@@ -10,6 +10,7 @@ from cflow.weights.layout import Layout
 
 PROMPT_TOKENS = 64
 DISK_PROMPT_TOKENS = STEP_POSITIONS  # a step reads each expert once, so fewer steps read less
+_EXPERT_TOKENS = 16  # with so many for each expert, arithmetic hides the time to read its weights
 
 
 def prompt_plan(
@@ -17,12 +18,21 @@ def prompt_plan(
 ) -> Plan:
     """The plan for prompts, beside a cache of so many `frames`. Its steps are halved until their
     buffers fit in `room_bytes`: from the disk, many tokens choose all of a layer's experts."""
-    tokens = PROMPT_TOKENS if options.storage == "ram" else DISK_PROMPT_TOKENS
+    tokens = _tokens_from_ram(graph) if options.storage == "ram" else DISK_PROMPT_TOKENS
     while True:
         plan = make_plan(graph, layout, options, tokens)
         if tokens == 1 or buffer_bytes(plan, frames) <= room_bytes:
             return plan
         tokens //= 2
+
+
+def _tokens_from_ram(graph: Graph) -> int:
+    """A step's tokens are spread over the experts, so a mixture of many takes longer steps."""
+    spread = max((node.experts / node.chosen for node in graph.routed_nodes), default=1)
+    tokens = PROMPT_TOKENS
+    while tokens < min(_EXPERT_TOKENS * spread, DISK_PROMPT_TOKENS):
+        tokens *= 2
+    return tokens
 
 
 def buffer_bytes(plan: Plan, frames: int) -> int:
