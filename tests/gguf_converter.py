@@ -24,6 +24,8 @@ ARCHITECTURES = {
     "gpt_neox": "gptneox",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "lfm2_moe": "lfm2moe",
 }
 DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
 INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
@@ -52,6 +54,7 @@ KEYS = {
     "ssm.time_step_rank": ("linear_num_value_heads",),
     "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
     "expert_count": ("num_local_experts", "num_experts"),
+    "leading_dense_block_count": ("num_dense_layers",),
     "expert_used_count": ("num_experts_per_tok",),
     "expert_feed_forward_length": ("moe_intermediate_size",),
 }
@@ -81,7 +84,7 @@ def convert(folder, path, *, dtype="f4", pre=None, keys=(), change=lambda tensor
     for name in list(tensors):
         values = tensors.pop(name)
         exact = values.ndim == 1 or re.search(
-            r"ffn_gate_inp|position_embd|shortconv\.conv|ssm_conv", name
+            r"\.bias|ffn_gate_inp|position_embd|shortconv\.conv|ssm_conv", name
         )
         writer.add_tensor(name, np.ascontiguousarray(values, "f4" if exact else dtype))
     writer.write_header_to_file()
@@ -108,9 +111,13 @@ def _settings(config, architecture):
     if architecture == "gemma3":
         settings["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
-    if architecture in ("gemma3", "phi3"):
+    if architecture in ("gemma3", "phi3", "gpt-oss"):
         settings["attention.sliding_window"] = config["sliding_window"] or 0
-    if architecture == "lfm2":  # whose FFN's width is not adjusted in these tests
+    if architecture == "gpt-oss":
+        settings["expert_feed_forward_length"] = config["intermediate_size"]
+    if architecture == "lfm2moe":
+        settings["expert_gating_func"] = int(gguf.ExpertGatingFuncType.SIGMOID)
+    if architecture in ("lfm2", "lfm2moe"):  # whose FFN's width is not adjusted in these tests
         kv_heads, types = config["num_key_value_heads"], config["layer_types"]
         settings["attention.head_count_kv"] = [kv_heads * (kind != "conv") for kind in types]
     if architecture in DELTA_NETS:
@@ -181,6 +188,7 @@ def _tensors(folder, config, architecture, settings):
     tensors, experts = {}, {}
     for name, stored in load_file(folder / "model.safetensors").items():
         values = stored.float().numpy()
+        name = name.removeprefix("model.") if "feed_forward.experts" in name else name
         if expert := re.search(r"(?<=experts\.)(\d+)\.", name):
             experts.setdefault(re.sub(r"(?<=experts\.)\d+\.", "", name), {})[int(expert[1])] = (
                 values
@@ -200,6 +208,10 @@ def _tensors(folder, config, architecture, settings):
         if "linear_attn" in name:
             tensors |= _delta_net(name, values, config)
             continue
+        if architecture == "gpt-oss" and ".experts." in name:
+            tensors |= _gpt_oss_experts(name, values)
+            continue
+        name += {"sinks": ".weight", "expert_bias": ".bias"}.get(name.rpartition(".")[2], "")
         if architecture in INTERLEAVED and re.search(r"[qk]_proj", name):
             count = heads if "q_proj" in name else settings["attention.head_count_kv"]
             halves = values.reshape(count, 2, len(values) // count // 2, -1)
@@ -239,6 +251,14 @@ def _delta_net(name, values, config):
         heads = rows[kept:].reshape(key_heads, value_heads // key_heads, -1)
         rows[kept:] = heads.swapaxes(0, 1).reshape(rows[kept:].shape)
     return {name.replace("dt_bias", "dt_proj.bias"): values}
+
+
+def _gpt_oss_experts(name, values):
+    """Its matrices are [expert, input, output], and the outputs of gate and up take turns."""
+    block, kind = f"blk.{name.split('.')[2]}", "bias" if name.endswith("bias") else "weight"
+    values = values if kind == "bias" else values.swapaxes(1, 2)
+    parts = {"down": values} if "down" in name else {"gate": values[:, ::2], "up": values[:, 1::2]}
+    return {f"{block}.ffn_{role}_exps.{kind}": part for role, part in parts.items()}
 
 
 def _add_tokenizer(writer, folder, pre):

@@ -100,6 +100,19 @@ MODELS = {
         GROUPED
         | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
     ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        GROUPED
+        | MIXTURE
+        | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"num_dense_layers": 1, "moe_intermediate_size": 32},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        GROUPED
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 32, "sliding_window": 9}
+        | {"rope_parameters": YARN | {"truncate": True}, "max_position_embeddings": 2048},
+    ),
 }
 # llama.cpp ignores these settings, though the converter records them.
 NOT_IN_LLAMA_CPP = {
@@ -137,6 +150,9 @@ def saved(tmp_path_factory):
         model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False).eval()
         for key, weight in model.named_parameters():  # large enough for any slip to show
             weight.normal_(float(bool(re.search(r"(norm|ln_.)\.weight", key))), 0.2)
+        for key, buffer in model.named_buffers():
+            if key.endswith("expert_bias"):
+                buffer.normal_(0, 0.2)
         folder = tmp_path_factory.mktemp(name)
         model.save_pretrained(folder)
         return folder, model(torch.tensor([IDS])).logits[0].numpy()
@@ -182,7 +198,7 @@ def test_longrope_ends_at_the_original_context(tmp_path, saved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "yarn"])
+@pytest.mark.parametrize("name", MODELS)
 def test_an_exported_file_gives_the_same_logits_everywhere(tmp_path, saved, name):
     folder, expected = saved(name)
     export_gguf(cflow.load(folder), tmp_path / "model.gguf")

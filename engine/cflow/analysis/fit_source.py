@@ -13,6 +13,7 @@ from cflow.errors import CflowError, check_choice, require
 from cflow.formats.gguf.model import quants_from_header
 from cflow.formats.gguf.spec import spec_from_header
 from cflow.formats.headers import Headers, generation_settings, read_headers
+from cflow.formats.hf import mxfp4
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.model import check_tensors, declared_quant
 from cflow.formats.hf.quantised import check_quantisation
@@ -127,6 +128,9 @@ def _as_loaded(headers: Headers) -> Model:
     check_quantisation(headers.settings, headers.name)
     if headers.tensors:
         return without_weights(spec, check_tensors(headers, spec))
+    if mxfp4.is_declared(headers.settings):  # its other matrices are in bfloat16
+        matrices = (t for t in spec.graph.tensors.values() if t.kind == "matrix")
+        return without_weights(spec, {t.name: "mxfp4" if t.experts else "bf16" for t in matrices})
     return planned_model(spec, declared_quant(headers.settings))
 
 

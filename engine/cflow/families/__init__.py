@@ -6,6 +6,7 @@ from cflow.families import (
     gemma4,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -44,6 +45,8 @@ FAMILIES = {
     "smollm3": smollm3.FAMILY,
     "gpt2": gpt2.FAMILY,
     "lfm2": lfm2.FAMILY,
+    "lfm2_moe": lfm2.MIXTURE,
+    "gpt_oss": gpt_oss.FAMILY,
 }
 # The model_type of a model that also sees or hears -> that of its text model, unless its
 # text_config names another.

@@ -30,10 +30,11 @@ WINDOW_KEYS = ("sliding_window", "layer_types")  # which `window_settings` imple
 class StoredPart(NamedTuple):
     """One of our tensors, as a part of a stored tensor that holds several."""
 
-    name: str  # {kind} is "weight" or "bias"
+    name: str  # {kind} is "weight" or "bias". Without one, the bias has "_bias" after this name
     part: int
     parts: int
-    turns: str = ""  # if the parts take turns, a head at a time: the spec's field that counts those
+    turns: str = ""  # if the parts take turns, as by head: the spec's field that counts those
+    transposed: bool = False  # whether it is stored as [inputs, outputs], when it holds floats
 
 
 class Order(NamedTuple):

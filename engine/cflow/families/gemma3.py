@@ -12,7 +12,7 @@ from cflow.families.family import (
     layers_of,
     window_settings,
 )
-from cflow.families.gguf_form import GgufForm, Setting, layers_in
+from cflow.families.gguf_form import GgufForm, Setting, layers_in, window_fields, window_keys
 from cflow.model.spec import ModelSpec
 
 
@@ -42,15 +42,9 @@ def _gguf_settings(setting: Setting) -> Config:
     """The converter has already added 1 to every gain. It does not record query_pre_attn_scalar,
     which is head_dim in all but the 27 B model. llama.cpp knows that one by its 62 layers."""
     layers, width = layers_in(setting), setting("embedding_length")
-    window = setting("attention.sliding_window", 0) or None
-    local_theta = setting("rope.freq_base_swa", 1e4)
-    slides = setting("attention.sliding_window_pattern", 6)
-    if not isinstance(slides, list):
-        slides = [slides == 0 or (layer + 1) % slides > 0 for layer in layers]
-    return {
-        "window": window,
-        "global_layers": tuple(layer for layer in layers if window and not slides[layer]),
-        "local_rope_theta": local_theta if window else None,
+    windows, local_theta = window_fields(setting, 6), setting("rope.freq_base_swa", 1e4)
+    return windows | {
+        "local_rope_theta": local_theta if windows["window"] else None,
         "embedding_scale": math.sqrt(width),
         "score_scale": (width / setting("attention.head_count")) ** -0.5
         if len(layers) == 62
@@ -62,13 +56,8 @@ def _gguf_settings(setting: Setting) -> Config:
 
 
 def _gguf_keys(spec: ModelSpec) -> Config:
-    return {
-        "attention.sliding_window": spec.window or 0,
-        "attention.sliding_window_pattern": [
-            n not in spec.global_layers for n in range(spec.layers)
-        ],
-        "rope.freq_base_swa": float(spec.local_rope_theta or spec.rope_theta),
-    }
+    local_theta = float(spec.local_rope_theta or spec.rope_theta)
+    return window_keys(spec) | {"rope.freq_base_swa": local_theta}
 
 
 FAMILY = Family(

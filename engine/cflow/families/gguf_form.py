@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cflow.errors import check_int
+from cflow.errors import check_int, require
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.model.spec import ModelSpec
 
@@ -32,6 +32,8 @@ class GgufForm:
     shown_by_tensors: Callable[[Container[str], Fields], Fields] = field(
         default=lambda stored, fields: {}
     )
+    # Values for keys that a file leaves out, where they are not those of other architectures.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     # The way back, for export: the keys that `settings` reads, from a spec.
     keys: Callable[[ModelSpec], Fields] = field(default=lambda spec: {})
     # Our tensor's name, without its layer -> its stored name, if that is not Llama's.
@@ -61,3 +63,23 @@ def layers_in(setting: Setting) -> range:
     blocks = check_int("block_count", setting("block_count"), 1, MAX_LAYERS)
     extra = check_int("nextn_predict_layers", setting("nextn_predict_layers", 0), 0, blocks - 1)
     return range(blocks - extra)
+
+
+def window_fields(setting: Setting, period: int) -> Fields:
+    """The window, and the layers without it. The file lists the layers that slide, or else says
+    that the last of every `period` does not."""
+    layers, window = layers_in(setting), setting("attention.sliding_window", 0) or None
+    slides = setting("attention.sliding_window_pattern", period)
+    if not isinstance(slides, list):
+        slides = [slides == 0 or (layer + 1) % slides > 0 for layer in layers]
+    require(len(slides) >= len(layers), "attention.sliding_window_pattern must list every layer.")
+    return {"window": window, "global_layers": tuple(n for n in layers if window and not slides[n])}
+
+
+def window_keys(spec: ModelSpec) -> Fields:
+    """The keys that `window_fields` reads."""
+    slides = [bool(spec.window) and n not in spec.global_layers for n in range(spec.layers)]
+    return {
+        "attention.sliding_window": spec.window or 0,
+        "attention.sliding_window_pattern": slides,
+    }

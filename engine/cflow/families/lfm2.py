@@ -1,23 +1,43 @@
-"""LFM2: a hybrid in which most layers have a gated short convolution in the place of attention."""
+"""LFM2: a hybrid in which most layers have a gated short convolution in the place of attention.
 
-from cflow.errors import check_choice
-from cflow.families.family import LAYER, Config, Family, layers_of
-from cflow.families.gguf_form import GgufForm
+In its mixture, all but the first few layers have experts in the place of the dense FFN. The router
+takes sigmoids, and a bias that evens out the experts' load changes only which are chosen.
+"""
+
+from dataclasses import replace
+
+from cflow.errors import brief, check_choice, require
+from cflow.families.family import LAYER, Config, Family, StoredPart, layers_of, mixture_settings
+from cflow.families.gguf_form import GgufForm, Setting
 from cflow.host.memory import round_up
+from cflow.model.spec import ModelSpec
 
 _LAYER_KINDS = {"full_attention": "attention", "conv": "short_conv"}
+_EXPERTS = LAYER + "feed_forward.experts."
+_SIGMOID = 2  # GGUF's number for that expert_gating_func
 
 
 def _settings(config: Config) -> Config:
     return {
         "layer_kinds": _layer_kinds(config),
-        "dense_width": _dense_width(config),
         "conv_taps": config["conv_L_cache"],
         "conv_bias": config["conv_bias"],
         "norm_eps": config["norm_eps"],
         "qk_norm": "head",
         "tied_head": bool(config.get("tie_embedding", config["tie_word_embeddings"])),
     }
+
+
+def _mixture_settings(config: Config) -> Config:
+    dense_layers = min(config["num_dense_layers"], config["num_hidden_layers"])
+    own = {
+        "dense_layers": dense_layers,
+        "dense_width": config["intermediate_size"] if dense_layers else 0,
+        "router_function": "sigmoid",
+        "choice_bias": bool(config["use_expert_bias"]),
+        "routed_scale": config["routed_scaling_factor"],
+    }
+    return _settings(config) | mixture_settings(config, "moe_intermediate_size") | own
 
 
 def _layer_kinds(config: Config) -> list[str]:
@@ -41,8 +61,38 @@ def _dense_width(config: Config) -> int:
     return round_up(int(multiplier * width), config["block_multiple_of"])
 
 
+def _gguf_mixture_settings(setting: Setting) -> Config:
+    function = setting("expert_gating_func")
+    require(function == _SIGMOID, f"expert_gating_func = {brief(function)} is not implemented.")
+    dense_layers = setting("leading_dense_block_count", 0)
+    return _GGUF.settings(setting) | {
+        "dense_layers": dense_layers,
+        "dense_width": setting("feed_forward_length") if dense_layers else 0,
+        "router_function": "sigmoid",
+        "choice_bias": True,
+    }
+
+
+def _gguf_mixture_keys(spec: ModelSpec) -> Config:
+    own = {"expert_gating_func": _SIGMOID, "leading_dense_block_count": spec.dense_layers}
+    return _GGUF.keys(spec) | own
+
+
+_GGUF = GgufForm(
+    architecture="lfm2",
+    other_mixer="short_conv",
+    settings=lambda setting: {"qk_norm": "head", "conv_taps": setting("shortconv.l_cache")},
+    keys=lambda spec: {"shortconv.l_cache": spec.conv_taps},
+    names={
+        "head.norm": "token_embd_norm",
+        "short_conv.norm": "attn_norm",
+        "short_conv.expand": "shortconv.in_proj",
+        "short_conv.convolution": "shortconv.conv",
+        "short_conv.out": "shortconv.out_proj",
+    },
+)
 FAMILY = Family(
-    settings=_settings,
+    settings=lambda config: _settings(config) | {"dense_width": _dense_width(config)},
     activations={"silu": "swiglu"},
     own_keys=("layer_types",),
     defaults={
@@ -73,17 +123,44 @@ FAMILY = Family(
         "dense.up": LAYER + "feed_forward.w3",
         "dense.down": LAYER + "feed_forward.w2",
     },
-    gguf=GgufForm(
-        architecture="lfm2",
-        other_mixer="short_conv",
-        settings=lambda setting: {"qk_norm": "head", "conv_taps": setting("shortconv.l_cache")},
-        keys=lambda spec: {"shortconv.l_cache": spec.conv_taps},
-        names={
-            "head.norm": "token_embd_norm",
-            "short_conv.norm": "attn_norm",
-            "short_conv.expand": "shortconv.in_proj",
-            "short_conv.convolution": "shortconv.conv",
-            "short_conv.out": "shortconv.out_proj",
-        },
+    gguf=_GGUF,
+)
+MIXTURE = replace(
+    FAMILY,
+    settings=_mixture_settings,
+    own_keys=("layer_types", "routed_scaling_factor"),
+    defaults={
+        **FAMILY.defaults,
+        "intermediate_size": 7168,
+        "moe_intermediate_size": 1792,
+        "num_dense_layers": 2,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+        "use_expert_bias": True,
+        "routed_scaling_factor": 1.0,
+    },
+    modules={
+        **FAMILY.modules,
+        "experts.norm": LAYER + "ffn_norm",
+        "experts.router": LAYER + "feed_forward.gate",
+        "experts.choice": LAYER + "feed_forward.expert_bias",
+        "experts.gate": _EXPERTS + "{e}.w1",
+        "experts.up": _EXPERTS + "{e}.w3",
+        "experts.down": _EXPERTS + "{e}.w2",
+    },
+    fused={
+        "experts.gate": StoredPart(_EXPERTS + "gate_up_proj", 0, 2),
+        "experts.up": StoredPart(_EXPERTS + "gate_up_proj", 1, 2),
+        "experts.down": StoredPart(_EXPERTS + "down_proj", 0, 1),
+    },
+    gguf=replace(
+        _GGUF,
+        architecture="lfm2moe",
+        settings=_gguf_mixture_settings,
+        keys=_gguf_mixture_keys,
+        own_keys=("expert_gating_func",),
+        names={**_GGUF.names, "experts.choice": "exp_probs_b"},
+        experts="always",
     ),
 )

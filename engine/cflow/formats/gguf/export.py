@@ -18,6 +18,7 @@ from cflow.families.gguf_form import LONGROPE_TENSORS, Fields, GgufForm
 from cflow.formats.gguf.header import GGUF_MARK, Header, StoredTensor
 from cflow.formats.gguf.names import Place, places_of
 from cflow.formats.gguf.spec import gguf_forms, spec_from_header
+from cflow.formats.hf.rope import yarn
 from cflow.host.files import replacing, require_disk_space
 from cflow.host.memory import Bytes
 from cflow.model.hyperparameters import MODEL_KNOBS, head_dim_of
@@ -169,8 +170,28 @@ def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
     if form.rope_tensors:
         keys["rope.scaling.attn_factor"] = float(spec.rope_gain)
     elif spec.rope_scaling:
-        keys["rope.scaling.factor"] = float(spec.rope_scaling[0])
+        keys |= _yarn_keys(spec) or {"rope.scaling.factor": float(spec.rope_scaling[0])}
     return keys | form.keys(spec)
+
+
+def _yarn_keys(spec: ModelSpec) -> Fields | None:
+    """YaRN's settings, if they give the spec's RoPE. A spec keeps only their result, in which the
+    gain is 1 + ln(factor) / 10, and the trained context is the original one times the factor."""
+    if not (spec.rope_scaling and spec.trained_context and 1 < spec.rope_gain < 3):
+        return None
+    factor = round(math.exp(10 * (spec.rope_gain - 1)), 6)
+    original = max(round(spec.trained_context / factor), 1)
+    for truncate in (True, False):
+        rope = {"factor": factor, "original_max_position_embeddings": original}
+        tried = yarn(rope | {"truncate": truncate}, spec.rope_theta, 2 * len(spec.rope_scaling))
+        if _same(tried["rope_scaling"], spec.rope_scaling):
+            return {
+                "rope.scaling.type": "yarn",
+                "rope.scaling.factor": factor,
+                "rope.scaling.original_context_length": original,
+                "rope.scaling.yarn_truncate": truncate,
+            }
+    return None
 
 
 def _rope_tensors(spec: ModelSpec, form: GgufForm) -> dict[str, Floats]:

@@ -103,8 +103,8 @@ def _floats(data: Bytes, stored: StoredTensor) -> Floats:
         ) from None
 
 
-def _vector(files: list[OpenFile], stored: StoredTensor) -> Floats:
-    return _floats(_rows(files, stored, 0, 1), stored)[0]
+def _vector(files: list[OpenFile], stored: StoredTensor, expert: int | None = None) -> Floats:
+    return _floats(_rows(files, stored, expert or 0, 1), stored)[0]
 
 
 class _GgufSource(Source):
@@ -140,7 +140,7 @@ class _GgufSource(Source):
         if tensor.taps:
             return _floats(_rows(self.files, stored, 0, stored.shape[0]), stored).T.ravel()[wanted]
         if len(tensor.shape) == 1:
-            return _vector(self.files, stored)[wanted]
+            return _vector(self.files, stored, expert)[wanted]
         first, last = int(wanted.min()), int(wanted.max())
         skipped = (expert or 0) * place.shape[-2]
         data = _rows(self.files, stored, skipped + first, last + 1 - first)

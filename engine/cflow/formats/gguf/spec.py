@@ -64,6 +64,8 @@ def spec_from_header(header: Header, name: str, read_vector: ReadVector | None =
 
     def setting(key: str, *default: Any) -> Any:
         unread.discard(key)
+        if key in form.defaults:
+            default = (form.defaults[key],)
         return header.setting(prefix + key, *default)
 
     _refuse_other_maths(header, form, setting)

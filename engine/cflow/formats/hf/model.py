@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from cflow.families import family_of, text_half
 from cflow.families.family import LAYER, Config, Family, Order, StoredPart
 from cflow.formats.gguf.header import Header
 from cflow.formats.gguf.names import key_of, stored_rows, with_spare_tensors
+from cflow.formats.hf import mxfp4
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.quantised import Dequantised, as_read, check_quantisation
 from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
@@ -34,7 +35,7 @@ _DTYPE_KEYS = (
     "torch_dtype",
 )  # transformers 5 writes the first, and earlier ones the other
 _DTYPE_QUANTS = {"bfloat16": "bf16", "float16": "f16"}
-_HALF_QUANTS = {"BF16": "bf16", "F16": "f16"}  # by the type of a stored tensor
+_KEPT_QUANTS = {"BF16": "bf16", "F16": "f16", "U8": "mxfp4"}  # by the type of a stored tensor
 
 # Our name, without its layer -> the module that holds it, unless the family says otherwise.
 _MODULES = {
@@ -149,6 +150,8 @@ class _Place:
     runs: tuple[int, ...]
     part: int = 0
     index: int | None = None  # in a tensor that holds all the experts
+    transposed: bool = False
+    scales: str = ""  # in MXFP4, `name` holds only the codes, and this tensor their scales
 
 
 class _Index:
@@ -185,7 +188,8 @@ class _Index:
             "embedding. A classifier or an embedding model has no logits: use the language "
             "model that it was made from. If the head is tied, set tie_word_embeddings.",
         )
-        used = {self.locate(t, expert).name for t in graph.tensors.values() for expert in t.copies}
+        places = [self.locate(t, expert) for t in graph.tensors.values() for expert in t.copies]
+        used = {name for place in places for name in (place.name, place.scales)}
         spare = with_spare_tensors(self.spec).graph.tensors
         optional = [self.head(), *(spare[name] for name in spare.keys() - graph.tensors.keys())]
         used |= {place.name for tensor in optional for place in self._candidates(tensor, None)}
@@ -207,51 +211,64 @@ class _Index:
         place = next((place for place in candidates if place.name in self.stored), None)
         if place is None:
             raise CflowError(f"{self.where} lacks the tensor {candidates[0].name!r}.")
-        stored_shape, dtype = self.stored[place.name]
         shape = [tensor.shape[0] // place.runs[place.part] * sum(place.runs), *tensor.shape[1:]]
-        shape = shape[::-1] if self.is_transposed(tensor) else shape
+        shape = shape[::-1] if place.transposed else shape
         shape = [shape[0] // tensor.taps, 1, tensor.taps] if tensor.taps else shape
         shape = shape if place.index is None else [tensor.experts, *shape]
+        if place.scales:
+            for name, part in zip((place.name, place.scales), mxfp4.shapes(shape), strict=True):
+                self._check(name, part, ("U8",))
+        else:
+            self._check(place.name, shape, ("F32", "F16", "BF16"))
+        return place
+
+    def _check(self, name: str, shape: list[int], dtypes: Sequence[str]) -> None:
+        require(name in self.stored, f"{self.where} lacks the tensor {name!r}.")
+        stored_shape, dtype = self.stored[name]
         require(
             stored_shape == shape,
-            f"In {self.where}, {place.name!r} has the shape {stored_shape}, but config.json "
+            f"In {self.where}, {name!r} has the shape {stored_shape}, but config.json "
             f"implies {shape}. They do not belong together.",
         )
         require(
-            dtype in ("F32", "F16", "BF16"),
-            f"In {self.where}, {place.name!r} is {dtype}. Only F32, F16 and BF16 are read.",
+            dtype in dtypes,
+            f"In {self.where}, {name!r} is {dtype}. It is read only as {' or '.join(dtypes)}.",
         )
-        return place
 
     def quant_of(self, tensor: Tensor) -> str:
-        """A matrix of 16-bit floats keeps its type, if all its experts have the same."""
+        """A matrix of 16-bit floats or MXFP4 keeps its type, if all its experts have the same."""
         if tensor.name not in self._quants:
             types = {self.stored[self.locate(tensor, expert).name][1] for expert in tensor.copies}
             is_kept = tensor.kind == "matrix" and len(types) == 1
-            self._quants[tensor.name] = _HALF_QUANTS.get(types.pop(), "f32") if is_kept else "f32"
+            self._quants[tensor.name] = _KEPT_QUANTS.get(types.pop(), "f32") if is_kept else "f32"
         return self._quants[tensor.name]
 
     def head(self) -> Tensor:
         return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
 
-    def is_transposed(self, tensor: Tensor) -> bool:
-        return self.transposed and tensor.kind == "matrix" and key_of(tensor)[1] is not None
-
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         key, layer = key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
+        is_matrix = tensor.kind == "matrix"
+        transposed = self.transposed and is_matrix and layer is not None
         fused = self.fused.get(key)
         for module in filter(None, (self.modules.get(key), _MODULES.get(key))):
             if fused and fused.name == module + ".{kind}":  # this module holds more than Llama's
                 continue
-            yield _Place(f"{module.format(l=layer, e=expert)}.{kind}", tensor.shape[:1])
+            name = f"{module.format(l=layer, e=expert)}.{kind}"
+            yield _Place(name, tensor.shape[:1], transposed=transposed)
             if len(tensor.shape) == 1:  # a vector may belong to no module of its own
                 yield _Place(module.format(l=layer, e=expert), tensor.shape[:1])
         if fused:
             turns = getattr(self.spec, fused.turns) if fused.turns else 1
             keys = {other.part: k for k, other in self.fused.items() if other.name == fused.name}
             runs = tuple(self.rows[keys[part]] // turns for part in range(fused.parts))
-            yield _Place(fused.name.format(l=layer, kind=kind), runs, fused.part, expert)
+            name = fused.name.format(l=layer, kind=kind)
+            name += "_bias" if kind == "bias" and "{kind}" not in fused.name else ""
+            transposed |= fused.transposed and is_matrix
+            yield _Place(name, runs, fused.part, expert, transposed)
+            if is_matrix:
+                yield _Place(f"{name}_blocks", runs, fused.part, expert, scales=f"{name}_scales")
 
 
 class _Safetensors(Source):
@@ -262,6 +279,7 @@ class _Safetensors(Source):
         self.folder, self.gain_offset = folder.absolute(), family.gain_offset
         self.whole_gains = family.whole_gains
         self.index = _Index(self.folder, spec, family)
+        self._transposed: tuple[_Place, NDArray[Any]] | None = None  # one that is partly read
         files: dict[str, TensorFile] = {}
         for path in _shards(self.folder):
             require(path.exists(), f"The shard {path} is missing. Download the model again.")
@@ -288,8 +306,9 @@ class _Safetensors(Source):
             return spec.tied_head
         head, embedding = self.index.head(), spec.graph.tensors["embedding"]
         widen = self.quant_of(head) != self.quant_of(embedding)
+        places = [self.index.locate(tensor, None) for tensor in (head, embedding)]
         return all(
-            np.array_equal(*(self._values(t, None, rows, widen=widen) for t in (head, embedding)))
+            np.array_equal(*(self._values(head, place, rows, widen=widen) for place in places))
             for rows in row_chunks(head)
         )
 
@@ -297,16 +316,16 @@ class _Safetensors(Source):
         return self.index.quant_of(tensor)
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
-        quant = self.quant_of(tensor)
-        values = self._values(tensor, expert, rows, widen=quant == "f32")
+        quant, place = self.quant_of(tensor), self.index.locate(tensor, expert)
+        if place.scales:
+            parts = (place, replace(place, name=place.scales))
+            return mxfp4.to_blocks(*(self._values(tensor, p, rows, widen=False) for p in parts))
+        values = self._values(tensor, place, rows, widen=quant == "f32")
         if quant == "f32":
             return values
         return Blocks.from_bytes(quant, np.ascontiguousarray(values).view(np.uint8))
 
-    def _values(
-        self, tensor: Tensor, expert: int | None, rows: slice, *, widen: bool
-    ) -> NDArray[Any]:
-        place = self.index.locate(tensor, expert)
+    def _values(self, tensor: Tensor, place: _Place, rows: slice, *, widen: bool) -> NDArray[Any]:
         ours = key_of(tensor)[0]
         order, wanted = self.index.orders.get(ours, Order()), np.arange(rows.start, rows.stop)
         wanted = wanted if order.rows is None else order.rows[wanted]
@@ -314,8 +333,12 @@ class _Safetensors(Source):
         file, key = self._shard_of[place.name]
         if tensor.taps:
             return file.read(key).T.ravel()[wanted]
-        if self.index.is_transposed(tensor):
-            return np.ascontiguousarray(file.read(key, widen=widen).T[wanted])
+        if place.transposed:  # our rows are spread over all of it, so it is read only once
+            kept = self._transposed
+            if kept is None or kept[0] != place:
+                kept = place, file.read(key, None, place.index, widen=widen).T
+            self._transposed = kept if rows.stop < tensor.shape[0] else None
+            return np.ascontiguousarray(kept[1][wanted])
         first, last = int(wanted.min()), int(wanted.max())
         values = file.read(key, slice(first, last + 1), place.index, widen=widen)
         if order.rows is not None or len(values) > len(wanted):
