@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure.peers.llama_cpp import Llama
+from cflow.plan.planner import make_plan
 from cflow.training.module import GraphModule
 from gguf_converter import convert, llama_cpp
 
@@ -182,6 +183,28 @@ def test_truncate_batches_and_drafts_change_no_logit(saved, form):
             for options in ({"temperature": 0}, {"temperature": 0, "draft": model})
         )
     assert plain == drafted
+
+
+@pytest.mark.parametrize(
+    ("form", "knobs", "left_out"),
+    [
+        ("small", {}, {"attention.2", "attention.3", "dense.1", "dense.2", "dense.3"}),
+        ("dense", {"dense_delay": 2}, {"dense.3"}),
+        ("mixture", {"expert_delay": 1}, {"experts.2", "experts.3", "dense.3"}),
+    ],
+)
+def test_a_prompt_stops_at_the_last_kv_cache_that_it_writes(saved, form, knobs, left_out):
+    model = cflow.load(saved(form)[0], **knobs)
+    ids = IDS * 4  # so that some steps need no logits at all
+    with cflow.Engine(model, context=len(ids), threads=2) as engine:
+        whole = engine.logits(ids)
+    with cflow.Engine(model, context=len(ids), threads=2) as engine:
+        sequence = engine.sequence()
+        np.testing.assert_array_equal(sequence.append(ids[:-1]), whole[-2])
+        np.testing.assert_array_equal(sequence.append(ids[-1:]), whole[-1])
+        plan = make_plan(model.spec.graph, model.layout(), engine.options, tokens=32)
+    products = [task for task in plan.tasks if task.weight_bytes and task.kind != "layer_embedding"]
+    assert {task.node for task in products if task.operands.outputs_only} == {*left_out, "head"}
 
 
 @pytest.mark.parametrize(

@@ -320,14 +320,16 @@ class _Player:
             return now
         return self.disk.read_experts(now, task.node, experts, fetch.size_bytes)
 
+    def _tokens_of(self, task: Task) -> int:
+        return self.outputs if getattr(task.operands, "outputs_only", 0) else self.tokens
+
     def _seconds(self, task: Task, streaming: int, pieces: int) -> float:
         """The time for one of a task's `pieces`, while `streaming` workers share the memory."""
-        op, speeds, tokens = task.operands, self.speeds, self.tokens
+        op, speeds, tokens = task.operands, self.speeds, self._tokens_of(task)
         core_share = speeds.crowded_core_share if streaming > 1 else 1
         working_set: float = self.working_set
         own = _own_work(task, tokens, self.position)
         if isinstance(op, Matvec):
-            tokens = self.outputs if op.outputs_only else tokens
             size: float = task.weight_bytes if tokens else 0
             alone = size * self._seconds_per_byte(task.quant, op)
             is_grouped = has_groups(self.plan, task.quant)
@@ -367,11 +369,11 @@ class _Player:
 
     def _extra(self, task: Task) -> float:
         """Work that overlaps no read, such as an activation function after its matrix."""
-        op = task.operands
+        op, tokens = task.operands, self._tokens_of(task)
         if isinstance(op, Matvec) and op.hidden.function:
             copies = self.routes[task.node, False].top_k if op.assignments else 1
             rows = op.rows.last - op.rows.first
-            values = self.tokens * copies * rows / (2 if op.hidden.gated else 1)
+            values = tokens * copies * rows / (2 if op.hidden.gated else 1)
             return float(values * _ACTIVATION_SECONDS)
-        small_tasks = _own_work(task, self.tokens, self.position).small_tasks
+        small_tasks = _own_work(task, tokens, self.position).small_tasks
         return small_tasks * self.speeds.small_task_seconds

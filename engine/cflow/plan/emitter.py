@@ -107,7 +107,7 @@ class Emitter:
         self.options = chain.plan.options
         self.entries = chain.plan.layout.entries_of(node)
         self.after = self.plan.closure([*after, *chain.fence])
-        self.outputs_only = int(isinstance(node, Head))
+        self.outputs_only = int(node.name in chain.plan.for_outputs)
         self.streamed: tuple[Buffer, int] | None = None  # its matrices' buffer, and their offset
 
     def weights(self, role: str) -> int:
@@ -298,7 +298,7 @@ class Emitter:
             assignments=routed.assignments if routed else 0,
         )
         writes = [out, hidden] if hidden else [out]
-        operator = "head" if self.outputs_only else role
+        operator = "head" if isinstance(self.node, Head) else role
         return self.emit(
             operator,
             matvec,

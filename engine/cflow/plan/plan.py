@@ -110,6 +110,8 @@ class Plan:
     options: Options
     tokens: int  # the most tokens that a step can take through one port
     keep_all: bool = False  # no buffer is reused, so every value can be looked at after a step
+    # The nodes that are computed only for those tokens of a step that need logits.
+    for_outputs: set[str] = field(default_factory=set)
     tasks: list[Task] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     # Where each node that has one keeps its KV cache or other state, for all sequences.

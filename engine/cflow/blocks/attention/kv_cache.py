@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cflow.blocks.attention import node
 from cflow.blocks.attention.kv_int8 import largest_bits, scale_key, scale_value, to_codes
-from cflow.kernels.step import F32, OVERFLOWED, Step, share, token_at
+from cflow.kernels.step import F32, OVERFLOWED, shard_tokens, share, token_at
 from cflow.simd.hadamard import hadamard
 from cflow.simd.jit import Kernel, named
 from cflow.simd.system import doubles, floats, longs, read
@@ -49,6 +49,7 @@ class Heads(NamedTuple):
     """The operands of attention's three tasks: rope, attend and merge."""
 
     step: int
+    outputs_only: int
     first_head: int  # the KV heads that this task covers
     last_head: int
     by_tokens: int  # whether its shards share out the tokens, and not the heads
@@ -125,8 +126,8 @@ def shard_part(task: Heads, each: int, shard: int, shards: int) -> tuple[int, in
 
 @helper
 def own_tokens(task: Heads, shard: int, shards: int) -> tuple[int, int]:
-    tokens = read(Step, task.step).tokens
-    return share(0, tokens, shard, shards) if task.by_tokens else (0, tokens)
+    first, last = shard_tokens(task.step, task.outputs_only, 0, 1)
+    return share(first, last, shard, shards) if task.by_tokens else (first, last)
 
 
 @helper

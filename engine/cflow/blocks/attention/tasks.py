@@ -39,6 +39,7 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     round_rows = node.fusions()["qkv"]
     heads = kv.Heads(
         step=out.chain.step,
+        outputs_only=out.outputs_only,
         first_head=0,
         last_head=node.kv_heads,
         by_tokens=0,

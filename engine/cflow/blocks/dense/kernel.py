@@ -12,6 +12,7 @@ class GateOutput(NamedTuple):
     """y = y * sigmoid(score), with one score for each token."""
 
     step: int
+    outputs_only: int
     width: int
     scores: int
     scores_stride: int
@@ -21,7 +22,7 @@ class GateOutput(NamedTuple):
 
 def gate_output(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(GateOutput, address)
-    first, last = shard_tokens(task.step, 0, shard, shards)
+    first, last = shard_tokens(task.step, task.outputs_only, shard, shards)
     for token in range(first, last):
         factor = 1 / (1 + math.exp(-floats(task.scores + token * task.scores_stride)[0]))
         y = task.y + token * task.stride

@@ -24,7 +24,7 @@ def lower(out: Emitter, node: Dense, x: Buffer) -> Buffer:
     out.matvec("down", hidden, y)
     if scores:
         operands = GateOutput(
-            out.chain.step, node.width, scores.ref, scores.stride, y.ref, y.stride
+            out.chain.step, out.outputs_only, node.width, scores.ref, scores.stride, y.ref, y.stride
         )
         out.emit("gate_output", gate_output, operands, [scores, y], [y])
         out.chain.release(scores)

@@ -31,6 +31,7 @@ class Route(NamedTuple):
     """A pair is one token with one of its experts. Pair j of token t is number t * top_k + j."""
 
     step: int
+    outputs_only: int
     scores: int
     scores_stride: int
     experts: int
@@ -128,17 +129,17 @@ def _sum_of_powers(scores: int, experts: int, best: float) -> float:
 
 
 @helper
-def _group(task: Route, pairs: int) -> None:
-    """Group the pairs by expert, so that an expert's weights are read once for all its tokens.
+def _group(task: Route, first: int, last: int) -> None:
+    """Group the pairs [first, last) by expert, so that an expert's weights are read once for all.
     This is a counting sort. The experts come in the order in which they were first chosen."""
     chosen, counts = longs(task.chosen), longs(task.counts)
-    for pair in range(pairs):
+    for pair in range(first, last):
         counts[chosen[pair]] = 0
-    for pair in range(pairs):
+    for pair in range(first, last):
         counts[chosen[pair]] += 1
     next_place = longs(task.counts + 8 * task.experts)
     distinct = placed = 0
-    for pair in range(pairs):
+    for pair in range(first, last):
         expert = chosen[pair]
         if counts[expert]:  # its first pair sets aside the places of them all
             if task.buffers:
@@ -157,13 +158,13 @@ def _group(task: Route, pairs: int) -> None:
 
 def route(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Route, address)
-    _, tokens = shard_tokens(task.step, 0, 0, 1)
+    first, last = shard_tokens(task.step, task.outputs_only, 0, 1)
     count = task.stronger + task.top_k + task.weaker
-    for token in range(tokens):
+    for token in range(first, last):
         scores = task.scores + token * task.scores_stride
         _choose(task, scores, count)
         _share_out(task, scores, count, token)
-    _group(task, tokens * task.top_k)
+    _group(task, first * task.top_k, last * task.top_k)
     return 0
 
 
@@ -171,6 +172,7 @@ class Mix(NamedTuple):
     """out = Σ share * result, over each token's experts from the best down."""
 
     step: int
+    outputs_only: int
     top_k: int
     width: int
     shares: int
@@ -182,7 +184,7 @@ class Mix(NamedTuple):
 
 def mix(address: int, shard: int, shards: int, upcoming: int) -> int:
     task = read(Mix, address)
-    first, last = shard_tokens(task.step, 0, shard, shards)
+    first, last = shard_tokens(task.step, task.outputs_only, shard, shards)
     for token in range(first, last):
         for at in range(0, F32 * task.width, 32 * F32):
             total = splat(F32x32, 0.0)

@@ -43,6 +43,7 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
     )
     operands = Route(
         step=out.chain.step,
+        outputs_only=out.outputs_only,
         scores=scores.ref,
         scores_stride=scores.stride,
         experts=node.experts,
@@ -93,7 +94,15 @@ def lower(out: Emitter, node: Experts, routed: Routed) -> Buffer:
     out.matvec("gate_up", routed.x, gate_up, hidden=hidden, routed=routed)
     out.matvec("down", hidden, results, routed=routed)
     operands = Mix(
-        out.chain.step, k, node.width, routed.shares, routed.places, results.ref, y.ref, y.stride
+        step=out.chain.step,
+        outputs_only=out.outputs_only,
+        top_k=k,
+        width=node.width,
+        shares=routed.shares,
+        places=routed.places,
+        results=results.ref,
+        out=y.ref,
+        stride=y.stride,
     )
     out.emit("mix", mix, operands, [results, *routed.buffers], [y])
     out.chain.release(routed.x, *routed.buffers, gate_up, hidden, results)

@@ -43,6 +43,8 @@ def add_and_normalise(
     """A sum and its norm, from one task."""
     total = out.floats(block.input_width)
     operands = sums.operands(out, block.input_width, terms, total, node.scale, node.scalar)
+    # The sum's other readers may need more of the tokens than this block does.
+    operands = operands._replace(outputs_only=int(node.name in out.plan.for_outputs))
     return total, _emit(out, block, matrix, operands, [term.value for term in terms], [total])
 
 
