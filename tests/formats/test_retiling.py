@@ -111,3 +111,44 @@ def test_a_file_that_is_cut_short_is_noticed_by_the_threads(mixture, tmp_path):
         file.truncate(path.stat().st_size // 2)
     with pytest.raises(cflow.CflowError, match="shorter"):
         list(retiling.load_all(layout, retilers, np.zeros(layout.size_bytes, np.uint8)))
+
+
+def _checkpoint(kind, **sizes):
+    import transformers
+
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 45}
+    config = transformers.AutoConfig.for_model(kind, intermediate_size=32, **shape, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+_EXPERTS = {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2}
+_HYBRID = _EXPERTS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes", "dtype", "saving"),
+    [
+        ("gpt_neox", {}, "float16", {}),  # the query, key and value take turns by head
+        ("gpt2", {}, "float16", {}),  # transposed
+        ("olmoe", _EXPERTS, "bfloat16", {"max_shard_size": "20KB"}),
+        ("qwen3_next", _HYBRID, "float32", {}),
+        ("qwen3_5_moe_text", _HYBRID, "bfloat16", {"save_original_format": False}),
+    ],
+)
+def test_safetensors_reach_the_same_tiles(tmp_path, kind, sizes, dtype, saving):
+    import torch
+
+    _checkpoint(kind, **sizes).to(getattr(torch, dtype)).save_pretrained(tmp_path, **saving)
+    model = cflow.load(tmp_path)
+    assert retiling.retilers_of(model.layout(), model.weights.source.file_rows)
+    assert_same_tiles(model)

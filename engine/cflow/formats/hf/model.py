@@ -24,8 +24,9 @@ from cflow.host.files import malformed, read_bytes, read_json
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import Blocks, Floats
+from cflow.quants.formats import QUANTS, Blocks, Floats
 from cflow.weights.model import Model
+from cflow.weights.retiling import FileRows
 from cflow.weights.sources import Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
@@ -315,6 +316,23 @@ class _Safetensors(Source):
     def quant_of(self, tensor: Tensor) -> str:
         return self.index.quant_of(tensor)
 
+    def file_rows(self, tensor: Tensor) -> FileRows | None:
+        quant, starts = self.quant_of(tensor), []
+        for expert in tensor.copies:
+            place = self.index.locate(tensor, expert)
+            shard, key = self._shard_of[place.name]
+            if (
+                not isinstance(shard, TensorFile)
+                or shard.tensors[key]["dtype"] != QUANTS[quant].gguf_type
+                or place.transposed
+            ):
+                return None
+            start, size_bytes = shard.extent(key)
+            skipped_bytes = (place.index or 0) * size_bytes // len(tensor.copies)
+            starts.append((shard.file, start + skipped_bytes))
+        order, rows = self._order(tensor, place, slice(0, tensor.shape[0]))
+        return FileRows(quant, starts, rows) if order.columns is None else None
+
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         quant, place = self.quant_of(tensor), self.index.locate(tensor, expert)
         if place.scales:
@@ -325,11 +343,14 @@ class _Safetensors(Source):
             return values
         return Blocks.from_bytes(quant, np.ascontiguousarray(values).view(np.uint8))
 
+    def _order(self, tensor: Tensor, place: _Place, rows: slice) -> tuple[Order, NDArray[np.int64]]:
+        """The family's order for this tensor, and where these rows of ours are stored."""
+        order = self.index.orders.get(key_of(tensor)[0], Order())
+        wanted = np.arange(rows.start, rows.stop) if order.rows is None else order.rows[rows]
+        return order, stored_rows(wanted, place.runs, place.part)
+
     def _values(self, tensor: Tensor, place: _Place, rows: slice, *, widen: bool) -> NDArray[Any]:
-        ours = key_of(tensor)[0]
-        order, wanted = self.index.orders.get(ours, Order()), np.arange(rows.start, rows.stop)
-        wanted = wanted if order.rows is None else order.rows[wanted]
-        wanted = stored_rows(wanted, place.runs, place.part)
+        order, wanted = self._order(tensor, place, rows)
         file, key = self._shard_of[place.name]
         if tensor.taps:
             return file.read(key).T.ravel()[wanted]
@@ -347,5 +368,5 @@ class _Safetensors(Source):
             values = values.take(order.columns, axis=1)
         if tensor.kind == "rates":  # checkpoints hold their logarithms
             return np.exp(values)
-        has_offset = self.gain_offset and tensor.kind == "gain" and ours not in self.whole_gains
-        return values + self.gain_offset if has_offset else values
+        has_offset = tensor.kind == "gain" and key_of(tensor)[0] not in self.whole_gains
+        return values + self.gain_offset if self.gain_offset and has_offset else values
