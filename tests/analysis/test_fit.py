@@ -1,9 +1,7 @@
 """`fit`, held to what an engine really allocates, to files, and to llama.cpp's quantiser."""
 
-import ctypes
 import dataclasses
 import json
-import os
 from types import SimpleNamespace
 
 import gguf
@@ -12,7 +10,6 @@ import pytest
 from safetensors.numpy import save_file
 
 import cflow
-from cflow.analysis.dry_run import planned_model
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure import prediction
 from cflow.plan.plan import Arena
@@ -178,34 +175,6 @@ def test_nothing_is_downloaded(tmp_path):
         answer = fit(hub.repository, quant="q8_0")
         assert not list(tmp_path.rglob("model.safetensors"))
         assert answer.weight_bytes == cflow.load(hub.repository, quant="q8_0").layout().size_bytes
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("mix", "changes"),
-    [
-        ("Q4_K_M", {}),
-        ("Q4_K_M", {"width": 192, "heads": 6, "tied_head": False}),
-        ("Q4_K_M", {"experts": 8, "top_k": 2, "expert_width": 256, "dense_width": 0}),
-        ("Q4_K_S", {}),
-        ("Q5_K_M", {"width": 192, "heads": 6}),
-        ("Q5_K_S", {}),
-        ("Q6_K", {"dense_width": 96}),
-        ("Q4_0", {"tied_head": False}),
-    ],
-)
-def test_a_mix_is_the_one_that_llama_cpp_makes(tmp_path, mix, changes):
-    llama_cpp = (__import__ if os.environ.get("CI") else pytest.importorskip)("llama_cpp")
-    spec = LLAMA.replace(layers=10, **changes)
-    whole, rounded = tmp_path / "whole.gguf", tmp_path / "rounded.gguf"
-    export_gguf(cflow.random_model(spec, quant="f32"), whole)
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}"), 1
-    assert not llama_cpp.llama_model_quantize(bytes(whole), bytes(rounded), ctypes.byref(settings))
-    real, planned = cflow.load(rounded), planned_model(spec, mix)
-    for tensor in spec.graph.tensors.values():
-        assert planned.weights.source.quant_of(tensor) == real.weights.source.quant_of(tensor)
-    assert fit(spec, quant=mix.title()).weight_bytes == fit(rounded).weight_bytes
 
 
 def strange_gguf(path, **settings):

@@ -208,6 +208,13 @@ def test_the_model_box_takes_hub_ids_and_runs_them_as_they_are_stored(name):
     assert Settings().moved(model=f" {name}") == Settings(model=name, quant="stored", chat=True)
 
 
+def test_a_mix_is_a_setting_in_any_spelling():
+    _, subject = opened(quant="q4_k_m", size="paper")
+    assert (subject.settings.quant, subject.main_quant) == ("Q4_K_M", "q4_k")
+    assert "gives this model matrices in q4_k + q5_k + q6_k + q8_0" in subject.formats_remark
+    assert formats(reproduced(subject)) == formats(subject.model)
+
+
 def test_what_a_k_quant_does_to_tiles_and_to_narrow_rows_is_said():
     spec = cflow.preset("standard", size="tiny", layers=1, width=256, heads=4, dense_width=256)
     wide, narrow, rows = (
@@ -221,7 +228,7 @@ def test_what_a_k_quant_does_to_tiles_and_to_narrow_rows_is_said():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quant", [*QUANTS, "stored"])
+@pytest.mark.parametrize("quant", [*QUANTS, "Q3_K_M", "stored"])
 def test_every_format_works_in_the_views_that_depend_on_it(workbench, quant):
     bench = workbench(size="paper", quant=quant, tile_columns=64)
     bench.measure()

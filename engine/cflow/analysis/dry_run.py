@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from cflow.analysis.mixes import GgufMix, mix_named
-from cflow.blocks.head.node import Head
 from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
 from cflow.model.nodes import Tensor
@@ -42,20 +40,6 @@ class _Formats(Source):
 def without_weights(spec: ModelSpec, quants: dict[str, str]) -> Model:
     """A model that can be laid out and planned, given the format of each matrix by its name."""
     return Model(spec, _Formats(quants))
-
-
-def planned_model(spec: ModelSpec, quant: str) -> Model:
-    """A model to plan for, in one of the engine's formats or in a GGUF mix such as "Q4_K_M"."""
-    name = mix_named(quant)
-    if name is None:
-        return random_model(spec, quant=quant)
-    mix, quants = GgufMix(name, spec.layers, spec.experts), {}
-    for node in spec.graph.nodes:  # the head comes last, so a tied table gets its format
-        for role, tensor in node.tensors().items():
-            if tensor.kind == "matrix":
-                own_role = "head" if isinstance(node, Head) else role
-                quants[tensor.name] = mix.quant_of(own_role, node.layer, tensor.shape[1])
-    return without_weights(spec, quants)
 
 
 def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]) -> Options:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cflow.analysis.dry_run import planned_model, without_weights
+from cflow.analysis.dry_run import without_weights
 from cflow.analysis.header_bytes import WITHOUT_TENSORS, HeaderModel
-from cflow.analysis.mixes import mix_named
 from cflow.errors import CflowError, check_choice, require
 from cflow.formats.gguf.model import quants_from_header
 from cflow.formats.gguf.spec import spec_from_header
@@ -26,7 +25,9 @@ from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import all_floats
 from cflow.text.generation_config import rules_of
+from cflow.weights.mixes import mix_named
 from cflow.weights.model import TRAINED, Card, Model, check_head_quant
+from cflow.weights.random import random_model
 
 _ABOUT_ROOF = (
     "It has no plan, so its speeds are upper limits: the memory's bandwidth over the bytes that a "
@@ -61,7 +62,7 @@ def fit_source(
     if isinstance(source, Model):
         return _with_graph(source.replace(**knobs), quant, head_quant)
     if isinstance(source, ModelSpec):
-        return _with_graph(planned_model(source.replace(**knobs), "q4_0"), quant, head_quant)
+        return _with_graph(random_model(source.replace(**knobs)), quant, head_quant)
     headers = headers_of(source)
     if headers is None:
         return _with_graph(load(source, **knobs), quant, head_quant)
@@ -114,7 +115,7 @@ def _stored_model(headers: Headers) -> tuple[Model | None, str]:
             # A config lists no tensors. They follow from it if only its RoPE or storage is unknown.
             with suppress(CflowError), malformed(headers.name, "model"):
                 spec = spec_from_config(headers.settings, headers.name)
-                model = planned_model(spec, declared_quant(headers.settings))
+                model = random_model(spec, quant=declared_quant(headers.settings))
         return model, str(error).removeprefix(f"{headers.name}: ")
     return model, ""
 
@@ -131,15 +132,14 @@ def _as_loaded(headers: Headers) -> Model:
     if mxfp4.is_declared(headers.settings):  # its other matrices are in bfloat16
         matrices = (t for t in spec.graph.tensors.values() if t.kind == "matrix")
         return without_weights(spec, {t.name: "mxfp4" if t.experts else "bf16" for t in matrices})
-    return planned_model(spec, declared_quant(headers.settings))
+    return random_model(spec, quant=declared_quant(headers.settings))
 
 
 def _with_graph(
     stored: Model, quant: str | None, head_quant: str | None, refusal: str = ""
 ) -> FitSource:
     mix = None if quant is None else mix_named(quant)
-    model = planned_model(stored.spec, mix) if mix else stored
-    model = model.replace(quant=None if mix else quant, head_quant=head_quant)
+    model = stored.replace(quant=quant, head_quant=head_quant)
     assumptions = []
     if mix:
         assumptions.append(

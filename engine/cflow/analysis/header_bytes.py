@@ -8,7 +8,6 @@ import math
 import re
 
 from cflow.analysis.header_settings import HeaderSettings, LayerCache, UnknownCache, layer_caches
-from cflow.analysis.mixes import GgufMix, mix_named
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.blocks.attention.node import kept_positions
 from cflow.errors import require
@@ -16,6 +15,7 @@ from cflow.formats.gguf.header import StoredTensor
 from cflow.formats.headers import Headers
 from cflow.host.memory import round_up
 from cflow.quants.formats import BLOCK, QUANTS
+from cflow.weights.mixes import GgufMix, mix_named
 from cflow.weights.model import default_head_quant
 from cflow.weights.sources import quant_for_columns
 
@@ -48,7 +48,9 @@ class HeaderModel:
         self._quant, self._head_quant = quant, head_quant
         self._experts, self._top_k = settings.size("experts"), settings.size("top_k")
         mix_name = mix_named(quant) if quant else None
-        self._mix = GgufMix(mix_name, settings.layers, self._experts) if mix_name else None
+        heads = settings.size("heads")
+        sharing = heads // (settings.size("kv_heads") or heads or 1)
+        self._mix = mix_name and GgufMix(mix_name, settings.layers, self._experts, sharing)
         # Older checkpoints store attention's causal mask as a "bias" of four axes. It is no weight.
         tensors = [t for t in headers.tensors.values() if len(t.shape) < 4 or t.name[-4:] != "bias"]
         self._roles = {tensor: _role(tensor) for tensor in tensors}
@@ -152,7 +154,8 @@ class HeaderModel:
         )
         *rows, columns = tensor.shape
         if self._mix and quant not in QUANTS:
-            quant = self._mix.quant_of(role, _layer_of(tensor), columns)
+            routed = bool(_EXPERT.search(tensor.name))
+            quant = self._mix.quant_of(role, _layer_of(tensor), columns, routed=routed)
         stored = QUANTS[quant_for_columns(columns, quant)]
         return math.prod(rows) * stored.row_bytes(round_up(columns, BLOCK) // BLOCK)
 

@@ -5,7 +5,6 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from cflow.analysis.dry_run import planned_model
 from cflow.analysis.model_bytes import node_bytes, streamed_bytes
 from cflow.errors import check_number, require
 from cflow.host.units import MIB
@@ -13,6 +12,7 @@ from cflow.model.graph import Graph
 from cflow.model.spec import ModelSpec, check_spec
 from cflow.quants.formats import QUANTS
 from cflow.weights.model import Model
+from cflow.weights.random import random_model
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def traffic(spec: ModelSpec, *, bits: float | None = None, quant: str | None = N
         assert bits
         streamed = _streamed_at(spec, bits)
     else:
-        model = planned_model(spec, quant)
+        model = random_model(spec, quant=quant)
         streamed = streamed_bytes(graph, model.layout())
         bits = bits or _mean_code_bits(model, quant)
     path, nodes = graph.heaviest_path(lambda node: node.paper_weights)
@@ -77,7 +77,7 @@ def _plain_format(bits: float) -> str | None:
 def _streamed_at(spec: ModelSpec, bits: float) -> int:
     """The bytes that a token reads, with matrices at `bits`, and norms, biases and routers in
     float32 as always."""
-    layout = planned_model(spec, "f32").layout()
+    layout = random_model(spec, quant="f32").layout()
     total = 0.0
     for node in spec.graph.nodes:
         entries = layout.entries_of(node).values()

@@ -25,9 +25,10 @@ def load(
     .vflow, a .gguf or a checkpoint.
 
     A hub id is "owner/name", "owner/name-GGUF:Q4_K_M", "owner/name/file.gguf" or a page's address.
-    Without `quant` the weights stay as they are stored. `head_quant` gives the output head a format
-    of its own. Further keywords, such as `dense_delay` or `top_k`, rewire the model as
-    `Model.replace` does, though it was not trained that way.
+    `quant` is a format such as "q8_0", or a GGUF mix such as "Q4_K_M". Without it the weights stay
+    as they are stored. `head_quant` gives the output head a format of its own. Further keywords,
+    such as `dense_delay` or `top_k`, rewire the model as `Model.replace` does, though it was not
+    trained that way.
     """
     place = locate(source)
     path = downloaded(place) if isinstance(place, HubId) else place

@@ -16,6 +16,7 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS
 from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout, stage_major
+from cflow.weights.mixes import quant_named, rounded
 from cflow.weights.sources import Quantised, Source, Weights, quant_for
 from cflow.weights.tiles import Tile
 
@@ -143,7 +144,8 @@ class Model:
         on_time_experts or skip_layers.
 
         `head_quant` gives the output head a format of its own. A tied head is also the embedding.
-        Without it, an imported model's head is not rounded below 8 bits.
+        Without it, an imported model's head is not rounded below 8 bits, unless `quant` is a GGUF
+        mix such as "Q4_K_M", which chooses a format for each matrix as llama.cpp does.
         """
         spec = self.spec.replace(**changes) if changes else self.spec
         available = self.trained_graph.stored | self.spec.graph.stored  # with skipped layers'
@@ -162,18 +164,19 @@ class Model:
         source, head = self.weights.source, head_of(self)
         check_head_quant(head_quant)
         if quant is not None:
-            check_choice("quant", quant, QUANTS)
+            quant = quant_named(quant)
             head_quant = head_quant or spared_head_quant(self, quant)
         head_quant = head_quant and quant_for(head, head_quant)
         exceptions = {head.name: head_quant} if head_quant else {}
         if quant is not None:
             nodes = self.spec.graph.nodes
             untrained = any(isinstance(n, FeedForward) and not n.ternary for n in nodes)
-            if QUANTS[quant].companion and untrained and self.card.origin != RANDOM:
+            is_coarse = quant in QUANTS and QUANTS[quant].companion
+            if is_coarse and untrained and self.card.origin != RANDOM:
                 warn(
                     f"{self.spec.name} was not trained {quant}, so this will ruin it.", stacklevel=3
                 )
-            return Weights(Quantised(source, quant, exceptions))
+            return Weights(rounded(source, self.spec, self.trained_graph, quant, exceptions))
         if head_quant in (None, source.quant_of(head)):
             return self.weights
         if isinstance(source, Quantised | Calibrated):  # it still has the head from before rounding
@@ -217,9 +220,10 @@ def check_head_quant(head_quant: str | None) -> None:
 def default_head_quant(quant: str) -> str | None:
     """The format of an imported model's output head, if it is not `quant` like the other matrices.
 
-    An error in the head goes straight into the logits, and at 4 bits that ruins some models.
+    An error in the head goes straight into the logits, and at 4 bits that ruins some models. A
+    mix has its own rule for the head.
     """
-    return "q8_0" if QUANTS[quant].bits < 8 else None
+    return "q8_0" if quant in QUANTS and QUANTS[quant].bits < 8 else None
 
 
 def spared_head_quant(model: Model, quant: str) -> str | None:

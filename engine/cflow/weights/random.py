@@ -6,20 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cflow.errors import check_choice, check_int
+from cflow.errors import check_int
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec, check_spec
-from cflow.quants.formats import QUANTS, Floats
+from cflow.quants.formats import Floats
 from cflow.simd.jit import jitted
+from cflow.weights.mixes import rounded
 from cflow.weights.model import Model
-from cflow.weights.sources import Quantised, Source
+from cflow.weights.sources import Source
 
 
 def random_model(spec: ModelSpec, *, seed: int = 0, quant: str = "q4_0") -> Model:
     """A model of the right shape that knows nothing. Every `quant` rounds the same weights."""
     check_spec(spec)
-    check_choice("quant", quant, QUANTS)
-    return Model(spec, Quantised(RandomSource(check_int("seed", seed, 0)), quant))
+    source = RandomSource(check_int("seed", seed, 0))
+    return Model(spec, rounded(source, spec, spec.graph, quant, {}))
 
 
 @dataclass

@@ -12,6 +12,7 @@ from cflow.model.hyperparameters import MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
+from cflow.weights.mixes import MIXES, quant_named
 from cflow.weights.tiles import ROW_MAJOR, Tile
 from cflow_lab.session import layers
 from cflow_lab.session.tile_size import typed_tile
@@ -21,6 +22,7 @@ MODEL_HELP = (
     "a shipped checkpoint's name, a hub id, a folder, a .cflow, .vflow, .gguf or .safetensors, "
     "or a config.json"
 )
+QUANT_HELP = f"a format: {', '.join(QUANTS)}; or a GGUF mix: {', '.join(MIXES)}"
 TEXT_HELP = "a .txt (documents may end in <|endoftext|>), a .jsonl, or the bundled mixed or stories"
 
 
@@ -42,6 +44,13 @@ def flag_of(keyword: str) -> str:
 def parse_bytes(text: str) -> int:
     try:
         return parse_size(text)
+    except CflowError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def parse_quant(text: str) -> str:
+    try:
+        return quant_named(text)
     except CflowError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -104,7 +113,7 @@ def add_knob_flags(group: Any) -> None:
 
 
 def add_quant_flags(group: Any) -> None:
-    group.add_argument("--quant", choices=QUANTS, help="default: as stored")
+    group.add_argument("--quant", type=parse_quant, help=f"{QUANT_HELP} (default: as stored)")
     add_head_quant_flag(group)
 
 

@@ -10,7 +10,6 @@ from cflow import Model
 from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.model.hyperparameters import MODEL_KNOBS, PER_LAYER_KNOBS
-from cflow.quants.formats import QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
@@ -24,6 +23,7 @@ from cflow_lab.cli.common import (
     flag_of,
     model_of,
     parse_layers,
+    parse_quant,
 )
 from cflow_lab.cli.output import progress_bar, show, write_csv
 from cflow_lab.cli.targets import check_csv
@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("the reference")
     group.add_argument("--reference", metavar="MODEL", help="default: MODEL, unchanged")
-    group.add_argument("--reference-quant", choices=QUANTS, help="default: as stored")
+    group.add_argument("--reference-quant", type=parse_quant, help="default: as stored")
     _scoring_flags(parser)
 
     parser = command(commands, "sensitivity", sensitivity)

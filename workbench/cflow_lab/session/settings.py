@@ -9,11 +9,12 @@ and its part in telling one result from another need no further code.
 from __future__ import annotations
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from cflow import ModelSpec
-from cflow.errors import check_choice, check_int, require
+from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.fields import Count, Meta, NonNegativeFloat, Share, check_fields
 from cflow.formats.loading import is_hub_model_or_gguf, shortest_name
 from cflow.host.limits import usable_cores
@@ -21,6 +22,7 @@ from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, p
 from cflow.model.presets import PRESETS, SIZES
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.runtime.options import ACTIVATIONS, MAX_LOOKAHEAD, MAX_THREADS, SCHEDULES, STORAGES
+from cflow.weights.mixes import MIXES, quant_named
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
 from cflow_lab.session import obstacles
 from cflow_lab.session.declaration import (
@@ -35,7 +37,7 @@ from cflow_lab.session.declaration import (
 )
 from cflow_lab.session.drafting import DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.session.layers import as_tuple, largest
-from cflow_lab.session.rounding import STORED, USUAL_QUANT
+from cflow_lab.session.rounding import QUANT_LABELS, STORED, USUAL_QUANT
 from cflow_lab.session.wall import WALL, preset_spec
 from cflow_lab.session.wiring import DELAYS, READINGS, SPEC_KNOBS, WIRING_KNOBS, reading_of
 
@@ -199,8 +201,9 @@ class Settings:
     quant: str = declare(
         USUAL_QUANT,
         "weights",
-        Choice([*QUANTS, STORED], {STORED: "as stored"}),
-        "The format to which the weights are rounded. “As stored” leaves a file's formats alone",
+        Choice([*QUANTS, *MIXES, STORED], QUANT_LABELS),
+        "The format to which the weights are rounded, or a GGUF mix of formats. “As stored” leaves "
+        "a file's formats alone",
     )
     activations: str = declare(
         "int8",
@@ -259,6 +262,8 @@ class Settings:
             object.__setattr__(self, name, as_tuple(getattr(self, name)))
         if self.draft is None:  # as the engine spells it
             object.__setattr__(self, "draft", OFF)
+        with suppress(CflowError):  # any other name is checked next
+            object.__setattr__(self, "quant", quant_named(self.quant))
         self._check_names()
         check_fields(self)
         for name, step in (("tile_rows", PANEL), ("tile_columns", BLOCK)):

@@ -72,7 +72,7 @@ class Subject:
     @cached_property
     def main_quant(self) -> str:
         """One format that can stand for the model's. A file may mix several."""
-        if self.settings.quant != STORED:
+        if self.settings.quant in QUANTS:
             return self.settings.quant
         if self.model.quant in QUANTS:
             return self.model.quant
@@ -106,6 +106,8 @@ class Subject:
             )
         if quant == STORED:
             sentences.append(f"The weights run as they are stored, in {_listed(own)}.")
+        elif quant not in QUANTS:
+            sentences.append(f"The mix {quant} gives this model matrices in {_listed(own)}.")
         elif stand_ins := own - {quant, self.head_quant, QUANTS[quant].companion}:
             sentences.append(
                 f"Matrices whose rows do not suit {quant} are in {_listed(stand_ins)}."

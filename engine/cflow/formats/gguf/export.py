@@ -25,6 +25,7 @@ from cflow.model.hyperparameters import MODEL_KNOBS, head_dim_of
 from cflow.model.nodes import Node, Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import QUANTS, Floats
+from cflow.weights.mixes import Mixed
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress, Source
 
@@ -42,6 +43,8 @@ def export_gguf(
     parts: dict[str, list[tuple[Tensor, Place]]] = {}
     for name, place in places.items():
         parts.setdefault(place.name, []).append((spec.graph.tensors[name], place))
+    if isinstance(source, Mixed):
+        source = source.stored_together([t for t, _ in found] for found in parts.values())
     types = {name: _type_of(source, [t for t, _ in found]) for name, found in parts.items()}
     shapes = {n: gguf.quant_shape_to_byte_shape(parts[n][0][1].shape, types[n]) for n in parts}
     done_bytes, total_bytes = 0, sum(map(math.prod, shapes.values()))

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 
 import cflow
-from cflow.analysis.mixes import mix_named
 from cflow.analysis.placement import UNKNOWN, Fit, OnDisk, Placement, size_or_unknown
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import DEFAULT_CONTEXT, OPTIONS
+from cflow.weights.mixes import MIXES, quant_named
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.bars import Bar, size_unit, stacked_bars
 from cflow_lab.drawing.cards import Change, card, empty_card, row_of
@@ -25,7 +25,7 @@ from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.python_source import Name, call
 from cflow_lab.session.results import question
-from cflow_lab.session.rounding import STORED, rounding_for
+from cflow_lab.session.rounding import QUANT_LABELS, STORED, rounding_for
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.session.shelf import file_version
 from cflow_lab.session.subject import Subject
@@ -48,7 +48,6 @@ _METHOD = (
     "usable is left to the operating system."
 )
 _AS_SET = "as it is set"
-_MIXES = ("Q4_K_M", "Q5_K_M")  # the usual ones. Python can ask for the others
 _PROMPTS = [("fills the context", 0), *((f"{n:,} tokens", n) for n in (32, 256, 1024))]
 _MODEL_SETTINGS = ("preset", "size", "model", "quant", *WIRING_KNOBS)
 
@@ -94,8 +93,9 @@ class FitView(View):
             placeholder="the open one, or a hub id or a path",
             continuous_update=False,
         ).add_class("cf-fit-model")
-        formats = [(_AS_SET, _AS_SET), ("as stored", STORED), *((name, name) for name in QUANTS)]
-        formats += [(f"{mix} (GGUF)", mix) for mix in _MIXES]
+        formats = [
+            (QUANT_LABELS.get(name, name), name) for name in (_AS_SET, STORED, *QUANTS, *MIXES)
+        ]
         self._quant = widgets.Dropdown(options=formats, description="weights")
         self._context = widgets.Dropdown(options=_contexts(), description="context")
         self._prompt = widgets.Dropdown(options=_PROMPTS, description="prompt")
@@ -119,10 +119,7 @@ class FitView(View):
         self._machine.choose(machine)
         self._model.value = source
         if quant is not None:
-            quant = quant if quant == STORED else mix_named(quant) or quant
-            if quant not in dict(self._quant.options).values():
-                self._quant.options = (*self._quant.options, (f"{quant} (GGUF)", quant))
-            self._quant.value = quant
+            self._quant.value = quant if quant == STORED else quant_named(quant)
         if context is not None:
             context = OPTIONS["context"].checked("context", context)
             self._context.options = _contexts(context)
