@@ -23,7 +23,7 @@ from typing import NamedTuple
 from cflow.blocks.delta_net.node import FOLD_POSITIONS, LENGTH_EPS
 from cflow.kernels.step import F32, Step, share, store_block, token_at
 from cflow.simd.maths import SILU, activate, exp, softplus
-from cflow.simd.system import floats, prefetch, read, scratch
+from cflow.simd.system import floats, read, scratch
 from cflow.simd.vector import (
     F32x4,
     F32x16,
@@ -40,7 +40,6 @@ from cflow.simd.vector import (
 )
 
 _BLOCK_BYTES = 32 * F32
-_PREFETCH_BYTES = 2048
 _FORGOTTEN = 1e-18  # a smaller w counts as 0, since subnormal numbers slow the CPU down
 
 
@@ -167,7 +166,6 @@ def _add_rows(
 ) -> tuple[Vec, Vec]:
     """ks + Σ k[i] * row i, and qs + Σ q[i] * row i, for 32 columns. This is the inner loop."""
     for i in range(rows):
-        prefetch(first + i * stride + _PREFETCH_BYTES, _BLOCK_BYTES)
         row = load(F32x32, first + i * stride)
         ks, qs = fma(row, floats(k)[i], ks), fma(row, floats(q)[i], qs)
     return ks, qs
