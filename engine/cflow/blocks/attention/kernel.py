@@ -22,6 +22,7 @@ from cflow.blocks.attention.kv_cache import (
     query_address,
     shard_part,
     unchanged,
+    unread_keys,
     visible_chunks,
 )
 from cflow.blocks.attention.kv_int8 import key_scores
@@ -175,6 +176,9 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
         piece_stride = piece_address(task, 0, 1, 0) - task.pieces
         sets = task.group // queries
         turns = sets * (indices[1] - indices[0])
+        # The next chunk is prefetched front to back, at a pace that keeps memory busy through all
+        # the turns. A strided chunk is not one run of bytes, so there each turn asks for all of it.
+        pace = -(-lanes * value_bytes // turns)
         for chunk in range(begin, end):
             keys, values, scales = chunk_parts(task, leader.slot, head, chunk)
             following = (head, chunk + 1) if chunk + 1 < last else (head + 1, first)
@@ -182,22 +186,19 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
             if value_bytes == INT8_BYTES:
                 prefetch(scales[0] + ahead, F32 * CHUNK)
                 prefetch(scales[1] + ahead, F32 * CHUNK)
-            # Each turn prefetches its part of the next chunk, which keeps memory busy throughout.
-            # A strided chunk is not one run of bytes, so there every turn asks for all of it.
-            spread = 1 if task.strided else turns
-            key_pace, value_pace = keys[1] // spread, values[1] // spread
+            fetch = keys[0] + ahead
             for turn in range(turns):
                 index, member = indices[0] + turn // sets, turn % sets * queries
                 seen = token_at(task.step, index).position + 1 - chunk * CHUNK
                 span = max(seen - task.window, 0), min(seen, CHUNK)
                 query = query_address(task, index, head, member), F32 * dim
                 piece = piece_address(task, index, head * task.group + member, segment)
-                done = turn % spread
-                for lane in range(0, span[1], lanes):
+                for lane in range(unread_keys(span[0], lanes, value_bytes), span[1], lanes):
                     at = keys[0] + lane * value_bytes
                     totals = scores + lane * F32, CHUNK * F32
-                    fetch = at + ahead + done * key_pace * dim, key_pace
-                    add_weighted(totals, query, (at, keys[1]), (0, task.head_dim), True, fetch)
+                    coming = (at + ahead, keys[1]) if task.strided else (fetch, pace)
+                    add_weighted(totals, query, (at, keys[1]), (0, task.head_dim), True, coming)
+                    fetch += pace * dim
                 for q in range(queries):
                     at = scores + q * CHUNK * F32
                     row = load(F32x64, at)
@@ -210,9 +211,10 @@ def _attend_kernel(value_bytes: int, queries: int, lanes: int) -> Kernel:
                 for lane in range(0, dim, lanes):
                     at = values[0] + lane * value_bytes
                     totals = piece + STATE_BYTES + lane * F32, piece_stride
-                    fetch = at + ahead + done * value_pace * CHUNK, value_pace
+                    coming = (at + ahead, values[1]) if task.strided else (fetch, pace)
                     weights = scores, CHUNK * F32
-                    add_weighted(totals, weights, (at, values[1]), span, chunk == begin, fetch)
+                    add_weighted(totals, weights, (at, values[1]), span, chunk == begin, coming)
+                    fetch += pace * CHUNK
 
     def attend(address: int, shard: int, shards: int, upcoming: int) -> int:
         """A unit is one segment of one head. Shards share out a run's (unit, token) pairs."""

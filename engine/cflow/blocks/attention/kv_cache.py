@@ -118,6 +118,13 @@ def visible_chunks(task: Heads, position: int) -> tuple[int, int, int]:
 
 
 @helper
+def unread_keys(unseen: int, lanes: int, value_bytes: int) -> int:
+    """How many of a chunk's first keys `attend` passes over, if so many lie before the window. It
+    takes `lanes` at a time, and an 8-bit chunk's first key is the anchor of the others."""
+    return 0 if value_bytes == INT8_BYTES else unseen // lanes * lanes
+
+
+@helper
 def shard_part(task: Heads, each: int, shard: int, shards: int) -> tuple[int, int]:
     """The shard's part of the task's heads, where each KV head is cut into `each` units."""
     low, high = task.first_head * each, task.last_head * each

@@ -63,9 +63,6 @@ class Attention(Mixer):
     first_matrix = "qkv"
     state_title = "KV cache"
 
-    def forward(self, w: Weights, *inputs: Any) -> Floats:
-        return self.apply(w, self.normalise(w, inputs[0]), *inputs[1:])
-
     def apply(self, w: Weights, x: Floats, borrowed: tuple[Floats, Floats] | None = None) -> Floats:
         queries = self._rotated(self._heads(w, "query", x)) * self.query_scales(len(x))
         keys, values = borrowed or self._keys_and_values(w, x)

@@ -172,7 +172,9 @@ def _attend_accesses(op: kv.Heads, shard: Shard) -> Iterator[Run]:
             seen = position + 1 - chunk * kv.CHUNK
             start = max(seen - op.window, 0)
             stop = min(seen, kv.CHUNK)
-            yield run(keys[0], round_up(stop, lanes) * size, KV_CACHE, op.head_dim, keys[1])
+            skipped = kv.unread_keys(start, lanes, size)
+            key_bytes = (round_up(stop, lanes) - skipped) * size
+            yield run(keys[0] + skipped * size, key_bytes, KV_CACHE, op.head_dim, keys[1])
             if size == kv.INT8_BYTES:
                 yield from (run(at, F32 * kv.CHUNK, KV_CACHE) for at in scales)
             yield run(values[0] + start * values[1], dim * size, KV_CACHE, stop - start, values[1])
