@@ -70,6 +70,16 @@ def test_truncate_is_exact_and_costs_nothing_within_the_ring(length, kept, is_re
         assert sequence.computed_tokens == length + 1 + kept * is_recomputed
 
 
+def test_wrong_guesses_change_nothing_while_the_ring_comes_round():
+    model, how = windowed(66), {"max_tokens": 500, "temperature": 1.0, "seed": 0}
+    with cflow.Engine(model, context=len(IDS), threads=1) as engine:
+        plain, drafted = (
+            list(engine.generate(IDS[:300], draft=draft, **how)) for draft in (None, windowed(5))
+        )
+    assert [token.id for token in drafted] == [token.id for token in plain]
+    assert 0 < sum(token.drafted for token in drafted) < len(drafted) / 2
+
+
 def test_a_long_context_takes_memory_only_for_its_global_layers():
     model = cflow.random_model(windowed(1024).spec.replace(global_layers=(1,)))
     short, long = (cflow.fit(model, machine="xeon-e5-2650", context=n) for n in (2**13, 2**18))

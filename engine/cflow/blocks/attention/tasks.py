@@ -15,6 +15,7 @@ from cflow.blocks.operators import Operator, Shard, Work
 from cflow.host.memory import round_up
 from cflow.kernels.step import F32, share
 from cflow.plan.emitter import Buffer, Emitter
+from cflow.plan.plan import Plan
 from cflow.plan.runs import ACTIVATIONS, KV_CACHE, WRITE, Run, activation_runs, run
 from cflow.quants.formats import BLOCK
 
@@ -33,9 +34,8 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     pieces = out.buffer("pieces", node.heads * segments * (kv.STATE_BYTES + F32 * padded))
     mixed = out.activations(node.heads * node.head_dim)
     y = out.floats(node.width)
-    rope_key = ("rope", node.rope_theta, node.rope_dims, node.rope_scaling, node.rope_gain)
-    tabled, row_bytes = min(options.context, kv.TABLE_POSITIONS), F32 * node.rope_dims
-    late_rope = out.buffer("angles", node.kv_heads * row_bytes * (options.context > tabled))
+    table, frequencies = _rope_constants(out.plan, node)
+    late_rope = out.buffer("angles", F32 * node.kv_heads * node.rope_dims if frequencies else 0)
     round_rows = node.fusions()["qkv"]
     heads = kv.Heads(
         step=out.chain.step,
@@ -61,9 +61,9 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
         query_growth=node.query_growth,
         query_growth_positions=node.query_growth_positions,
         score_divisor=1 / node.score_scale if node.score_scale else math.sqrt(node.head_dim),
-        rope=out.plan.constant(rope_key, tabled * row_bytes, lambda: node.rope_table(tabled)),
+        rope=table,
         late_rope=late_rope.ref,
-        frequencies=out.plan.constant(("frequencies", rope_key), row_bytes, node.rope_frequencies),
+        frequencies=frequencies,
         rope_gain=node.rope_gain,
         rope_pairs=node.rope_dims // 2,
         queries=queries.ref,
@@ -110,6 +110,18 @@ def lower(out: Emitter, node: Attention, x: Buffer) -> Buffer:
     out.matvec("out", mixed, y)
     out.chain.release(x, qkv, late_rope, queries, pieces, mixed)
     return y
+
+
+def _rope_constants(plan: Plan, node: Attention) -> tuple[int, int]:
+    """RoPE's table, and its frequencies if the context goes beyond the table, or else 0."""
+    key = node.rope_theta, node.rope_dims, node.rope_scaling, node.rope_gain
+    rows, row_bytes = min(plan.options.context, kv.TABLE_POSITIONS), F32 * node.rope_dims
+    table = plan.constant(("rope", key), rows * row_bytes, lambda: node.rope_table(rows))
+    if rows == plan.options.context:
+        return table, 0
+    return table, plan.constant(
+        ("frequencies", key), 8 * node.rope_dims // 2, node.rope_frequencies
+    )
 
 
 def _head_parts(out: Emitter, node: Attention) -> list[tuple[range, range]]:
