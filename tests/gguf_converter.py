@@ -25,10 +25,15 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gpt_oss": "gpt-oss",
+    "olmo3": "olmo2",
+    "ministral3": "mistral3",
+    "qwen3_vl_text": "qwen3vl",
+    "qwen3_vl_moe_text": "qwen3vlmoe",
+    "granitemoehybrid": "granite",
     "lfm2_moe": "lfm2moe",
 }
 DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
-INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
+INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3", "mistral3")
 # A key in GGUF -> the keys of a config that give it.
 KEYS = {
     "block_count": ("num_hidden_layers", "n_layer"),
@@ -68,7 +73,9 @@ def convert(folder, path, *, dtype="f4", pre=None, keys=(), change=lambda tensor
     """`pre` names the pre-tokenizer, if the folder's tokenizer is wanted. `keys` and `change` alter
     the settings and the tensors, and `options` go to the writer."""
     config = json.loads((folder / "config.json").read_text())
+    is_mistral3, config = config["model_type"] == "mistral3", config.get("text_config", config)
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    architecture = "mistral3" if is_mistral3 else architecture
     settings, tensors = _settings(config, architecture)
     tensors |= _tensors(folder, config, architecture, settings)
     change(tensors)
@@ -108,10 +115,26 @@ def _settings(config, architecture):
     if architecture == "gemma4":
         return _gemma4_settings(config, settings)
     rope = config.get("rope_parameters") or {"rope_theta": config["rope_theta"]}
-    if architecture == "gemma3":
+    if architecture == "olmo2":
+        slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+        settings["attention.sliding_window_pattern"] = slides
+    if config["model_type"] == "ministral3":
+        settings["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        settings["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+    if architecture.startswith("qwen3vl"):
+        settings |= {"rope.dimension_sections": [*rope["mrope_section"], 0]}
+        settings["n_deepstack_layers"] = 1
+    if config["model_type"] == "granitemoehybrid":
+        sizes = "conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"
+        settings |= {f"ssm.{key}": 4 for key in sizes} | {"rope.scaling.finetuned": True}
+        settings["attention.head_count_kv"] = [config["num_key_value_heads"]] * settings[
+            "block_count"
+        ]
+        settings["expert_shared_feed_forward_length"] = config["shared_intermediate_size"]
+    if architecture in ("gemma3", "olmo2"):
         settings["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
-    if architecture in ("gemma3", "phi3", "gpt-oss"):
+    if architecture in ("gemma3", "phi3", "gpt-oss", "olmo2"):
         settings["attention.sliding_window"] = config["sliding_window"] or 0
     if architecture == "gpt-oss":
         settings["expert_feed_forward_length"] = config["intermediate_size"]
@@ -187,7 +210,19 @@ def _tensors(folder, config, architecture, settings):
     heads = settings["attention.head_count"]
     tensors, experts = {}, {}
     for name, stored in load_file(folder / "model.safetensors").items():
-        values = stored.float().numpy()
+        if re.search(r"vision_tower|multi_modal_projector|visual\.", name):
+            continue
+        name, values = name.replace("language_model.", ""), stored.float().numpy()
+        if "shared_mlp" in name:
+            roles = ["gate", "up"] if "input" in name else ["down"]
+            parts = zip(roles, np.split(values, len(roles)), strict=True)
+            tensors |= {f"blk.{name.split('.')[2]}.ffn_{role}.weight": v for role, v in parts}
+            continue
+        if architecture == "qwen3vlmoe" and ".experts." in name:  # as [expert, input, output]
+            roles = ["gate", "up"] if "gate_up" in name else ["down"]
+            parts = zip(roles, np.split(values.swapaxes(1, 2), len(roles), axis=1), strict=True)
+            tensors |= {f"blk.{name.split('.')[2]}.ffn_{role}_exps.weight": v for role, v in parts}
+            continue
         name = name.removeprefix("model.") if "feed_forward.experts" in name else name
         if expert := re.search(r"(?<=experts\.)(\d+)\.", name):
             experts.setdefault(re.sub(r"(?<=experts\.)\d+\.", "", name), {})[int(expert[1])] = (
@@ -213,7 +248,7 @@ def _tensors(folder, config, architecture, settings):
             continue
         name += {"sinks": ".weight", "expert_bias": ".bias"}.get(name.rpartition(".")[2], "")
         if architecture in INTERLEAVED and re.search(r"[qk]_proj", name):
-            count = heads if "q_proj" in name else settings["attention.head_count_kv"]
+            count = heads if "q_proj" in name else np.max(settings["attention.head_count_kv"])
             halves = values.reshape(count, 2, len(values) // count // 2, -1)
             values = halves.swapaxes(1, 2).reshape(values.shape)
         elif "query_key_value" in name:

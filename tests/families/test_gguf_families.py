@@ -133,7 +133,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}
 TO_QUANTISE = {
     f"wide_{name}": (MODELS[name][0], MODELS[name][1] | WIDE) for name in ("granitemoe", "phi3")
 }
-IN_A_FILE_OF_THEIR_OWN = {"gemma4"}
+IN_A_FILE_OF_THEIR_OWN = {"gemma4", "olmo2", "mistral3", "qwen3vl", "qwen3vlmoe"}
 # llama.cpp looks GELU up in a table of float16, and always takes the form with tanh.
 GELU = ("gpt_neox", "gpt2", "gemma3_text")
 

@@ -10,14 +10,17 @@ from cflow.families import (
     granite,
     lfm2,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    olmo3,
     olmoe,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from cflow.families.family import Config, Family
@@ -38,6 +41,11 @@ FAMILIES = {
     "olmoe": olmoe.FAMILY,
     "granite": granite.FAMILY,
     "granitemoe": granite.MIXTURE,
+    "granitemoehybrid": granite.DENSE_HYBRID,
+    "olmo3": olmo3.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "qwen3_vl_text": qwen3_vl.FAMILY,
+    "qwen3_vl_moe_text": qwen3_vl.MIXTURE,
     "gemma3_text": gemma3.FAMILY,
     "gemma4_text": gemma4.FAMILY,
     "gemma4_unified_text": gemma4.FAMILY,
@@ -51,6 +59,9 @@ FAMILIES = {
 # The model_type of a model that also sees or hears -> that of its text model, unless its
 # text_config names another.
 MULTIMODAL = {
+    "mistral3": "mistral",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",

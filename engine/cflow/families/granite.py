@@ -1,4 +1,8 @@
-"""Granite: Llama with four scalars. Its mixture is Mixtral with the same four."""
+"""Granite: Llama with four scalars. Its mixture is Mixtral with the same four.
+
+Granite 4 is a hybrid of Mamba-2 layers, attention, experts and a shared FFN. Its dense models have
+only attention and the FFN, so they are Granite under other names.
+"""
 
 from cflow.errors import require
 from cflow.families.family import (
@@ -7,12 +11,15 @@ from cflow.families.family import (
     Family,
     StoredPart,
     bias_settings,
+    layers_of,
     mixture_settings,
 )
 from cflow.families.gguf_form import ROPE_TENSORS, GgufForm, Setting
 from cflow.model.spec import ModelSpec
 
 _MIXTURE = LAYER + "block_sparse_moe."
+_SHARED = LAYER + "shared_mlp."
+_WITHOUT_ROPE = "A Granite without RoPE is not implemented."
 _SCALARS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 
 
@@ -30,9 +37,23 @@ def _mixture_settings(config: Config) -> Config:
     return _settings(config) | mixture
 
 
+def _dense_hybrid_settings(config: Config) -> Config:
+    kinds = config.get("layer_types") or ["mamba"]
+    require(
+        set(kinds) <= {"attention", "full_attention"} and not config.get("num_local_experts", 8),
+        "Granite 4's Mamba-2 layers and experts are not implemented. Its dense models, whose names "
+        "have no -h, are.",
+    )
+    require(len(kinds) == len(layers_of(config)), "layer_types must name every layer once.")
+    require(config.get("position_embedding_type") == "rope", _WITHOUT_ROPE)
+    return _settings(config) | {"dense_width": config.get("shared_intermediate_size", 1024)}
+
+
 def _gguf_settings(setting: Setting) -> Config:
     """Granite's four scalars. To llama.cpp, a scale of 0 is none at all."""
-    require(setting("rope.scaling.finetuned", True), "A Granite without RoPE is not implemented.")
+    for key in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"):
+        setting(f"ssm.{key}", None)  # a dense Granite 4 records the sizes of layers that it lacks
+    require(setting("rope.scaling.finetuned", True), _WITHOUT_ROPE)
     return {
         "embedding_scale": setting("embedding_scale", 0) or 1.0,
         "residual_scale": setting("residual_scale", 0) or 1.0,
@@ -63,6 +84,15 @@ def _gguf(architecture: str, experts: str) -> GgufForm:
 
 
 FAMILY = Family(settings=_settings, own_keys=_SCALARS, gguf=_gguf("granite", "never"))
+DENSE_HYBRID = Family(
+    settings=_dense_hybrid_settings,
+    own_keys=(*_SCALARS, "layer_types"),
+    modules={"dense.down": _SHARED + "output_linear"},
+    fused={
+        "dense.gate": StoredPart(_SHARED + "input_linear.weight", 0, 2),
+        "dense.up": StoredPart(_SHARED + "input_linear.weight", 1, 2),
+    },
+)
 MIXTURE = Family(
     settings=_mixture_settings,
     own_keys=_SCALARS,

@@ -205,8 +205,8 @@ def _rope(
 
 
 def _yarn_parameters(setting: Setting, factor: float, original: int) -> Fields:
-    """YaRN's settings, under the names that a config.json has for them. llama.cpp reads only the
-    first two, but the converter records the others, and the model was trained with them."""
+    """YaRN's settings, under the names that a config.json has for them. llama.cpp ignores most of
+    them in most families, but the converter records them, and the model was trained with them."""
     require(
         setting("rope.scaling.yarn_ext_factor", 1) in (1, -1),
         "YaRN's extrapolation factor is not implemented.",
@@ -216,6 +216,8 @@ def _yarn_parameters(setting: Setting, factor: float, original: int) -> Fields:
         "original_max_position_embeddings": original,
         "beta_fast": setting("rope.scaling.yarn_beta_fast", None),
         "beta_slow": setting("rope.scaling.yarn_beta_slow", None),
+        "mscale": 1,
+        "mscale_all_dim": setting("rope.scaling.yarn_log_multiplier", None),
         "truncate": setting("rope.scaling.yarn_truncate", True),
         "attention_factor": setting("rope.scaling.yarn_attn_factor", None),
     }

@@ -247,6 +247,15 @@ class _Index:
     def head(self) -> Tensor:
         return Tensor("head.table", (self.spec.vocab_size, self.spec.width), "matrix")
 
+    def _has_transposed_experts(self, layer: str | None) -> bool:
+        """Whether a layer's fused experts are stored as [expert, inputs, outputs]. Qwen3-VL was
+        published so, and transformers saves it the other way, so only the shapes can tell. One of
+        the two may be square, but never both."""
+        experts, width, hidden = self.spec.experts, self.spec.width, self.spec.expert_width
+        names = (_FUSED[key].name.format(l=layer) for key in ("experts.gate", "experts.down"))
+        shapes = [self.stored[name][0] for name in names if name in self.stored]
+        return shapes == [[experts, width, 2 * hidden], [experts, hidden, width]]
+
     def _candidates(self, tensor: Tensor, expert: int | None) -> Iterator[_Place]:
         key, layer = key_of(tensor)
         kind = "bias" if tensor.kind == "bias" else "weight"
@@ -266,7 +275,8 @@ class _Index:
             runs = tuple(self.rows[keys[part]] // turns for part in range(fused.parts))
             name = fused.name.format(l=layer, kind=kind)
             name += "_bias" if kind == "bias" and "{kind}" not in fused.name else ""
-            transposed |= fused.transposed and is_matrix
+            transposed |= is_matrix and fused.transposed
+            transposed |= is_matrix and expert is not None and self._has_transposed_experts(layer)
             yield _Place(name, runs, fused.part, expert, transposed)
             if is_matrix:
                 yield _Place(f"{name}_blocks", runs, fused.part, expert, scales=f"{name}_scales")

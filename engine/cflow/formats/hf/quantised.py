@@ -45,7 +45,8 @@ def check_quantisation(config: Config, name: str) -> None:
     if not (given := config.get("quantization_config")):
         return
     method = given.get("quant_method")
-    kinds, known = [method], METHODS
+    known: tuple[str, ...] = METHODS
+    kinds = [method]
     if method == "modelopt":
         parts = given, *(given.get("quantized_layers") or {}).values()
         kinds, known = [part.get("quant_algo") for part in parts], _MODELOPT_ALGORITHMS
@@ -104,7 +105,7 @@ class Dequantised:
 
 
 def as_read(stored: Listing, config: Config) -> tuple[Listing, dict[str, ScaledMatrix]]:
-    """The tensors as they appear once their scales are multiplied in, and those that have scales."""
+    """The tensors as they appear once their scales are multiplied in, and the scaled ones."""
     given = config.get("quantization_config")
     if not given:
         return stored, {}
