@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from cflow_lab.cli import main
 
 import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure.peers.llama_cpp import quantise_file
 from cflow.weights.mixes import MIXES
+from cflow_lab.cli import main
 from gguf_converter import llama_cpp
 
 LLAMA = cflow.ModelSpec(

@@ -8,14 +8,13 @@ for every expert and layer is worked out once, and so an expert costs a few call
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cflow.host.limits import usable_cores
 from cflow.host.memory import LINE_BYTES, Bytes, round_up
-from cflow.host.open_file import OpenFile
 from cflow.host.threads import in_threads
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS
@@ -25,10 +24,18 @@ from cflow.weights.layout import Entry, Layout, Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
 Numbers = NDArray[np.int64]
-FilePlace = tuple[OpenFile, int]  # a file, and an offset in it
 READING_THREADS = 8
 _CHUNK_BYTES, _TURN_BYTES = 1 << 20, 16 << 20
 _LONGEST_GAP_ROWS = 8  # reading so few rows that are not needed costs less than another call
+
+
+class Readable(Protocol):
+    """An open file, or something that stands in for one. It is asked only for whole rows."""
+
+    def fill(self, target: Bytes, offset: int) -> None: ...
+
+
+FilePlace = tuple[Readable, int]  # a file, and an offset in it
 
 
 @dataclass(frozen=True)

@@ -255,8 +255,9 @@ def pack_entry(source: Source, entry: Entry, expert: int | None, tile: Tile, tar
     if not fused.is_matrix:
         target[:] = 0
         for part in fused.parts:
-            whole = slice(0, part.shape[0])
-            target.view(np.float32)[fused.rows_of(part)] = source.read(part, expert, whole)
+            values = source.read(part, expert, slice(0, part.shape[0]))
+            assert not isinstance(values, Blocks)
+            target.view(np.float32)[fused.rows_of(part)] = values
     for section in entry.sections:
         matrix = _fuse(source, section, expert)
         pack(matrix, section.tile(tile), target[section.offset :][: section.size_bytes])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,9 @@ from cflow.host.files import malformed, read_bytes, read_json
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import QUANTS, Blocks, Floats
+from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
 from cflow.weights.model import Model
-from cflow.weights.retiling import FileRows
+from cflow.weights.retiling import FilePlace, FileRows
 from cflow.weights.sources import Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
@@ -317,9 +317,12 @@ class _Safetensors(Source):
             return spec.tied_head
         head, embedding = self.index.head(), spec.graph.tensors["embedding"]
         widen = self.quant_of(head) != self.quant_of(embedding)
-        places = [self.index.locate(tensor, None) for tensor in (head, embedding)]
+        first, second = (self.index.locate(tensor, None) for tensor in (head, embedding))
         return all(
-            np.array_equal(*(self._values(head, place, rows, widen=widen) for place in places))
+            np.array_equal(
+                self._values(head, first, rows, widen=widen),
+                self._values(embedding, second, rows, widen=widen),
+            )
             for rows in row_chunks(head)
         )
 
@@ -327,9 +330,13 @@ class _Safetensors(Source):
         return self.index.quant_of(tensor)
 
     def file_rows(self, tensor: Tensor) -> FileRows | None:
-        quant, starts = self.quant_of(tensor), []
+        quant = self.quant_of(tensor)
+        starts: list[FilePlace] = []
         for expert in tensor.copies:
             place = self.index.locate(tensor, expert)
+            if place.scales:
+                starts.append((self._reordered(place, len(tensor.copies)), 0))
+                continue
             shard, key = self._shard_of[place.name]
             if (
                 not isinstance(shard, TensorFile)
@@ -337,21 +344,36 @@ class _Safetensors(Source):
                 or place.transposed
             ):
                 return None
-            start, size_bytes = shard.extent(key)
-            skipped_bytes = (place.index or 0) * size_bytes // len(tensor.copies)
-            starts.append((shard.file, start + skipped_bytes))
+            starts.append(self._start(place.name, place.index, len(tensor.copies)))
         order, rows = self._order(tensor, place, slice(0, tensor.shape[0]))
         return FileRows(quant, starts, rows) if order.columns is None else None
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         quant, place = self.quant_of(tensor), self.index.locate(tensor, expert)
         if place.scales:
-            parts = (place, replace(place, name=place.scales))
-            return mxfp4.to_blocks(*(self._values(tensor, p, rows, widen=False) for p in parts))
+            wanted = self._order(tensor, place, rows)[1]
+            first, row_bytes = (
+                int(wanted.min()),
+                QUANTS[quant].row_bytes(-(-tensor.shape[1] // BLOCK)),
+            )
+            data = np.empty((wanted.max() + 1 - first, row_bytes), np.uint8)
+            self._reordered(place, len(tensor.copies)).fill(data.ravel(), first * row_bytes)
+            return Blocks.from_bytes(quant, data[wanted - first])
         values = self._values(tensor, place, rows, widen=quant == "f32")
         if quant == "f32":
             return values
         return Blocks.from_bytes(quant, np.ascontiguousarray(values).view(np.uint8))
+
+    def _start(self, name: str, index: int | None, copies: int) -> FilePlace:
+        """Where a stored tensor starts, or one expert's part of it."""
+        shard, key = self._shard_of[name]
+        assert isinstance(shard, TensorFile)
+        start, size_bytes = shard.extent(key)
+        return shard.file, start + (index or 0) * size_bytes // copies
+
+    def _reordered(self, place: _Place, copies: int) -> mxfp4.Reordered:
+        names = (place.name, place.scales)
+        return mxfp4.Reordered(*(self._start(name, place.index, copies) for name in names))
 
     def _order(self, tensor: Tensor, place: _Place, rows: slice) -> tuple[Order, NDArray[np.int64]]:
         """The family's order for this tensor, and where these rows of ours are stored."""

@@ -29,7 +29,7 @@ from cflow.quants.formats import Floats
 Listing = Mapping[str, tuple[list[int], str]]  # a stored tensor's name -> its shape and type
 
 # The quant_method of transformers' own FP8, of NVIDIA's tool, and of gpt-oss (see mxfp4.py).
-METHODS = ("fp8", "modelopt", "mxfp4")
+METHODS: tuple[str, ...] = ("fp8", "modelopt", "mxfp4")
 _MODELOPT_ALGORITHMS = ("FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", ".k_scale", ".v_scale")
 _FLOATS = ("F32", "F16", "BF16")
