@@ -5,8 +5,10 @@ import pytest
 
 import cflow
 from blocks.test_reference_logits import IDS, assert_all_three_agree, with_large_weights
+from cflow.runtime.options import options_for
+from cflow.runtime.step_size import prompt_plan
 from cflow.weights.sources import Arrays
-from equations import decoded_logits
+from equations import decoded_logits, mean_kl
 
 VARIANTS = {
     "own norm": {"router_norm": True, "expert_scales": True, "routing": "pre_dense"},
@@ -61,6 +63,18 @@ def test_where_the_weights_are_kept_changes_no_logit(options, tmp_path):
         np.testing.assert_array_equal(decoded_logits(engine, IDS[:12]), expected)
 
 
+@pytest.mark.slow
+def test_the_retrofit_repairs_a_delay_of_biased_experts(shipped, story):
+    made = mixture(**ALL | {"dense_delay": 0}, experts=6, vocab_size=shipped.spec.vocab_size)
+    model = cflow.Model(made.spec, made.weights, shipped.tokenizer, shipped.card)
+    repaired = cflow.retrofit(model, [story], expert_delay=1, layers=[0, 1], max_tokens=1024)
+    ids = shipped.tokenizer.encode(story).ids[:64]
+    ideal = cflow.reference_logits(model, ids)
+    delayed = model.replace(expert_delay=repaired.spec.expert_delay)
+    after, before = (mean_kl(ideal, cflow.reference_logits(m, ids)) for m in (repaired, delayed))
+    assert after < before
+
+
 @pytest.mark.parametrize("score", [0.0, np.inf])
 def test_equal_scores_choose_the_first_experts(score):
     def equal(name, values):
@@ -88,3 +102,9 @@ def test_a_damaged_router_gives_an_error_and_no_crash():
 def test_wrong_mixtures_are_refused(changes, cause):
     with pytest.raises(cflow.CflowError, match=cause):
         mixture(**changes)
+
+
+@pytest.mark.parametrize(("experts", "tokens"), [(8, 64), (32, 128), (512, 256)])
+def test_a_prompts_steps_grow_with_the_experts(experts, tokens):
+    model = cflow.random_model(mixture(experts=4, top_k=4).spec.replace(experts=experts))
+    assert prompt_plan(model.spec.graph, model.layout(), options_for(model)).tokens == tokens

@@ -205,7 +205,10 @@ def _with_output_corrected(block: Sublayer, weights: Source, delta: Floats) -> d
     if isinstance(block, Dense):
         return {matrix: weights.floats(matrix) + delta.T}
     square = np.eye(block.width, dtype=np.float32) + delta.T
-    return {tensor: square @ weights.floats(tensor) for tensor in (matrix, bias) if tensor}
+    changed = {matrix: square @ weights.floats(matrix)}
+    if bias:  # it is a row, or a row for each expert
+        changed[bias] = weights.floats(bias) @ square.T
+    return changed
 
 
 def _token_weights(values: Floats) -> Floats:
