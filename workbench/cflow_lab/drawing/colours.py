@@ -16,6 +16,7 @@ _COLOURS = {
     **dict.fromkeys(MIXERS, SKY),  # whatever takes the place of attention is a lighter blue
     "attention": BLUE,
     "dense": ORANGE,
+    "layer_embedding": "#f2cf80",  # a small FFN, so a lighter orange
     "experts": GREEN,
     "read": PURPLE,
     "hit": GREEN,

@@ -37,17 +37,29 @@ _NARROWEST_LABELLED = 21
 def steps_of(graph: Graph) -> dict[str, int]:
     """The step of each node. A sum takes no time, so it has the step of its last input. The norm
     of a block's output counts as a part of that block, as the norm of its input does."""
+    return _steps_and_owners(graph)[0]
+
+
+def _steps_and_owners(graph: Graph) -> tuple[dict[str, int], dict[str, Node]]:
+    """A node's owner is the node that it is drawn as a part of, which is usually itself. But Gemma
+    normalises and adds blocks' outputs before they reach the residual stream. Those norms and sums
+    belong to the last of their blocks."""
     steps: dict[str, int] = {}
+    owners: dict[str, Node] = {}
     taken: set[tuple[str, int]] = set()
     for node in graph.nodes:
         step = max((steps[name] for name in node.inputs), default=-1)
-        if not node.is_junction and _owner(graph, node) is node:
+        sources = [owners[name] for name in node.inputs]
+        owners[node.name] = node
+        if (node.is_cap or node.is_junction) and all(each.lane != "stream" for each in sources):
+            owners[node.name] = max(sources, key=lambda n: (steps[n.name], LANES.index(n.lane)))
+        elif not node.is_junction:
             step += 1
             while (node.lane, step) in taken:  # a lane has room for one block in a step
                 step += 1
             taken.add((node.lane, step))
         steps[node.name] = step
-    return steps
+    return steps, owners
 
 
 def step_count(graph: Graph) -> int:
@@ -67,7 +79,7 @@ def dag_answer(
     spec: ModelSpec, traffic: Traffic, picture: Picture, node_bytes: dict[str, tuple[int, int]]
 ) -> Answer:
     graph = spec.graph
-    steps = steps_of(graph)
+    steps, owners = _steps_and_owners(graph)
     blocks = sum(node.lane != "stream" for node in graph.nodes)
     size, share = size_text(traffic.path_bytes), traffic.path_bytes / max(traffic.layer_bytes, 1)
     title = f"{counted(blocks, 'block')} in {counted(step_count(graph), 'step')}: "
@@ -89,7 +101,7 @@ def dag_answer(
         "Analytic. Bare weights leave out scales, routers and the head. With those, a token reads "
         f"{size_text(traffic.streamed_bytes)}. {dag_marks.legend(spec)}"
     ).strip()
-    if any(_owner(graph, node) is not node for node in graph.nodes):
+    if any(node.is_cap and owners[node.name] is not node for node in graph.nodes):
         caption += " A grey cap is the norm of a block's output."
     return Answer(title, caption, [with_key(picture)], rows=rows)
 
@@ -104,11 +116,11 @@ def dag(
 ) -> Picture:
     """The picture of a graph. With the graph's `spec`, layers that differ from the others are
     marked."""
-    steps = steps_of(graph)
+    steps, owners = _steps_and_owners(graph)
     step_width = zoom * (PAGE_WIDTH - _LEFT) / (step_count(graph) + 2)
     lanes = _lane_heights(graph)
-    places = _places(graph, steps, step_width, lanes)
-    drawing = _Drawing(graph, critical_path, places, step_width, spec)
+    places = _places(graph, steps, owners, step_width, lanes)
+    drawing = _Drawing(graph, owners, critical_path, places, step_width, spec)
     height = max(lanes.values()) + 19
     parts = [
         text_at(0, y + 4, _lane_name(graph, lane), 'opacity=".75"') for lane, y in lanes.items()
@@ -141,30 +153,26 @@ def _lane_heights(graph: Graph) -> dict[str, int]:
     return {lane: _TOP_LANE + pitch * place for place, lane in enumerate(used)}
 
 
-def _owner(graph: Graph, node: Node) -> Node:
-    """The node that this one is drawn as a part of. For the norm of a block's output, as in Gemma,
-    that block. For any other node, itself."""
-    if node.is_cap and (source := graph[node.inputs[0]]).lane != "stream":
-        return source
-    return node
-
-
 def _places(
-    graph: Graph, steps: dict[str, int], step_width: float, lanes: dict[str, int]
+    graph: Graph,
+    steps: dict[str, int],
+    owners: dict[str, Node],
+    step_width: float,
+    lanes: dict[str, int],
 ) -> dict[str, tuple[float, float]]:
     """The x and y of each node. A block stands in the middle of its step, and the sums that follow
     it at the step's end."""
-    sums = Counter(steps[node.name] for node in graph.nodes if node.is_junction)
+    sums = Counter(steps[n.name] for n in graph.nodes if n.is_junction and owners[n.name] is n)
     seen: Counter[int] = Counter()
     places = {}
     for node in graph.nodes:
         step, within = steps[node.name], 0.5
-        if node.is_junction:
-            seen[step] += 1
-            within = 1 - 0.7 * (sums[step] - seen[step]) / (sums[step] + 1)
-        owner = _owner(graph, node)
+        owner = owners[node.name]
         if owner is not node:  # it is a cap on its block's right end
             within += (_block_width(step_width) + _cap_width(step_width)) / 2 / step_width
+        elif node.is_junction:
+            seen[step] += 1
+            within = 1 - 0.7 * (sums[step] - seen[step]) / (sums[step] + 1)
         places[node.name] = _LEFT + step_width * (step + within), float(lanes[owner.lane])
     return places
 
@@ -180,6 +188,7 @@ def _cap_width(step_width: float) -> float:
 @dataclass(frozen=True)
 class _Drawing:
     graph: Graph
+    owners: dict[str, Node]
     critical_path: tuple[str, ...]
     places: dict[str, tuple[float, float]]
     step_width: float
@@ -201,14 +210,14 @@ class _Drawing:
                 on_path = (source.name, node.name) in lit
                 delayed = self._is_delayed(source, node, latest)
                 (heavy if on_path else plain).append(self._edge(source, node, on_path, delayed))
-            if _owner(graph, node).lane == "stream":
+            if self.owners[node.name].lane == "stream":
                 latest = node.name
         return plain + heavy
 
     def node(self, number: int, node: Node, selected: bool) -> str:
         x, y = self.places[node.name]
         on_path = node.name in self.critical_path
-        if node.is_junction:
+        if node.is_junction and self.owners[node.name] is node:
             look = f'r="{3 * self._scale:.1f}" fill="{RED if on_path else GREY}"'
             shape = f'<circle cx="{x:.1f}" cy="{y}" {look}/>'
             words, focus = f"{node.name} = {node.summary()}", ""
@@ -226,7 +235,7 @@ class _Drawing:
         """Whether an edge is delayed: it leads to a block that reads an older stream than there is,
         or an output that is added late."""
         graph = self.graph
-        if _owner(graph, target) is not target:
+        if self.owners[target.name] is not target:
             return False
         if self.spec and self.spec.wiring_name and target.lane != "stream":
             reads_late = target.delay_knob == "dense_delay"  # experts are added late instead
@@ -234,14 +243,14 @@ class _Drawing:
         if target.lane != "stream":
             on_time = graph.delays and not graph.delays[0]  # however many streams the wiring has
             return not on_time and source.lane == "stream" and source.name != latest
-        late = target.layer > source.layer or (
+        late = target.layer > self.owners[source.name].layer or (
             target.name == "final" and source.name not in graph[latest].inputs
         )
-        return _owner(graph, source).lane != "stream" and late
+        return self.owners[source.name].lane != "stream" and late
 
     def _edge(self, source: Node, target: Node, on_path: bool, delayed: bool) -> str:
         (x0, y0), (x1, y1) = self.places[source.name], self.places[target.name]
-        owner = _owner(self.graph, source)
+        owner = self.owners[source.name]
         block = owner if owner.lane != "stream" else target
         if y0 == y1:
             route = f"L{x1:.1f},{y1}"
@@ -268,9 +277,9 @@ class _Drawing:
         return text_at(x, y - _BOX_HEIGHT / 2 - 1, str(node.layer), f'{CENTRED} font-size="9"')
 
     def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
-        ends = {self.graph.nodes[0].name: "in", self.graph.nodes[-1].name: "out"}
-        label = ends.get(node.name, f"{node.title[0].upper()}{node.layer}")
-        is_cap = _owner(self.graph, node) is not node
+        label = f"{node.title[0].upper()}{node.layer}" if node.inputs else "in"
+        label = "out" if node is self.graph.nodes[-1] else label
+        is_cap = self.owners[node.name] is not node
         width = (_cap_width if is_cap else _block_width)(self.step_width)
         box = x - width / 2, y - _BOX_HEIGHT / 2, width, _BOX_HEIGHT
         tint = colour(node.kind)

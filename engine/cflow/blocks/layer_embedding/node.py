@@ -27,7 +27,7 @@ class LayerEmbedding(Sublayer):
     part: int  # the one that it reads
     function: str
 
-    kind, title, purpose = "layer_embedding", "per-layer embedding", "looks at the token again"
+    kind, title, purpose = "layer_embedding", "layer embedding", "looks at the token again"
     first_matrix, last_matrix = "gate", "down"
     file_stage = 1
 

@@ -27,7 +27,8 @@ def node_details(
     """
     name = f"<b>{escape(node.name)}</b>"
     if node.is_junction:
-        return f"{name} adds {escape(node.summary())}: {node.width:,} numbers, no weights."
+        weights = "one weight" if node.tensors() else "no weights"
+        return f"{name} adds {escape(node.summary())}: {node.width:,} numbers, {weights}."
     facts = [f"Reads {size_text(sizes[0])} of weights"]
     if isinstance(node, Mixer):
         facts[0] += f" and {size_text(sizes[1])} of {node.state_title}"
