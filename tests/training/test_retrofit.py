@@ -24,6 +24,7 @@ FAMILIES = {
     "gpt2": {"activation": "gelu", "norm": "layer", "dense_bias": True, "learned_positions": 200}
     | {"qkv_bias": True, "out_bias": True},
     "gemma": {"activation": "geglu_tanh", "post_norms": True, "embedding_scale": 3.0},
+    "gemma4": {"wiring": "normed_sum", "post_norms": True, "layer_scalars": True},
     "granite": {"residual_scale": 0.22, "experts": 3, "top_k": 3, "expert_width": 32},
     "parallel": {"wiring": "parallel", "activation": "drelu"},
 }
@@ -198,3 +199,10 @@ def test_the_command(tmp_path, capsys, story_file):
     output = capsys.readouterr()
     assert "cannot be saved as a.gguf" in output.err
     assert "Untouched: KL" in output.out and "Repaired: KL" in output.out
+
+
+@pytest.mark.parametrize("changes", [{"layer_embedding_width": 8}, {"shared_kv_layers": 1}])
+def test_a_block_that_reads_more_than_the_stream_is_refused(changes):
+    model = cflow.random_model(family("gemma4").spec.replace(**changes))
+    with pytest.raises(cflow.CflowError, match="reads more than the residual stream"):
+        cflow.retrofit(model, CALIBRATION)

@@ -52,6 +52,12 @@ def retrofit(
         f"The weights of {model.spec.name} are {REWIRED}, so there is no original to repair them "
         "towards. Give the model as it was loaded, and let retrofit add the delay.",
     )
+    for node in model.spec.graph.nodes:
+        require(
+            not (isinstance(node, Block) and (node.inputs[1:] or node.lender)),
+            f"{model.spec.name} cannot be repaired block by block, because {node.name!r} reads "
+            "more than the residual stream. Use cflow.train with a teacher instead.",
+        )
     delays = _delays(model, dense_delay, expert_delay)
     candidates = _candidates(model, delays)
     wanted = _checked_layers(model, layers, candidates, delays)

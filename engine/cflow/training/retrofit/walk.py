@@ -36,8 +36,10 @@ from cflow.weights.sources import Source
 class _Values:
     """The outputs of one graph's nodes. A sum is added up when it is first asked for."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, source: Source) -> None:
         self.graph = graph
+        sums = (node for node in graph.nodes if isinstance(node, Sum) and node.scalar)
+        self.scalars = {node.name: weights_of(node, source)["scalar"].item() for node in sums}
         self.known: dict[str, Floats] = {}
 
     def __getitem__(self, name: str) -> Floats:
@@ -57,9 +59,10 @@ class _Values:
         if name in self.known or not isinstance(node, Sum):
             return {name: 1.0}
         terms: dict[str, float] = {}
+        scale = node.scale * self.scalars.get(name, 1.0)
         for source, factor in zip(node.inputs, node.each_factor, strict=True):
             for term, share in self.terms(source).items():
-                terms[term] = terms.get(term, 0) + node.scale * factor * share
+                terms[term] = terms.get(term, 0) + scale * factor * share
         return terms
 
     def keep_only_for(self, blocks: Sequence[Block]) -> None:
@@ -84,9 +87,10 @@ class Walk:
         self.graph, self.source, self.windows = rewired, source, windows
         self.lengths = [len(window) for window in windows]
         self.weights = Patched(source)
-        self.original = _Values(trained)
-        self.actual = _Values(rewired)
-        self.ideal = _Values(rewired)  # the new wiring's sums of the original blocks' outputs
+        self.original = _Values(trained, source)
+        self.actual = _Values(rewired, source)
+        # The new wiring's sums of the original blocks' outputs
+        self.ideal = _Values(rewired, source)
         # The blocks whose output no block has read yet, with what they read. They can be changed.
         self.unread: dict[str, Floats] = {}
         self.hidden: dict[str, Floats] = {}  # of the dense FFNs among them
