@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import cflow
 from cflow.formats.gguf.export import export_gguf
-from cflow.measure.peers.llama_cpp import Llama
+from cflow.measure.peers.llama_cpp import Llama, quantise_file
 from cflow.plan.planner import make_plan
 from cflow.training.module import GraphModule
 from gguf_converter import convert, llama_cpp
@@ -151,6 +151,25 @@ def test_a_gguf_may_keep_the_experts_gate_and_up_apart(saved, tmp_path):
     assert_close(
         logits_of(cflow.load(convert(folder, tmp_path / "a.gguf", change=split))), expected
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["mixture", "small"])
+def test_a_mix_by_name_has_llama_cpps_own_formats(tmp_path, form):
+    llama_cpp()
+    wide = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 256)
+    wide |= {"head_dim": 64, "global_head_dim": 128}
+    wide |= {"hidden_size_per_layer_input": 256} if form == "small" else {}
+    write_model(tmp_path, FORMS[form] | wide)
+    quantise_file(convert(tmp_path, tmp_path / "a.gguf"), tmp_path / "mixed.gguf", "Q4_K_M")
+    theirs, ours = cflow.load(tmp_path / "mixed.gguf"), cflow.load(tmp_path, quant="Q4_K_M")
+    differing = {
+        name
+        for name, tensor in ours.spec.graph.tensors.items()
+        if tensor.kind == "matrix"
+        and ours.weights.source.quant_of(tensor) != theirs.weights.source.quant_of(tensor)
+    }
+    assert differing == ({"projection.matrix"} if form == "small" else set())  # it keeps floats
 
 
 def test_layers_that_share_a_cache_may_still_hold_keys_and_values(saved, tmp_path):

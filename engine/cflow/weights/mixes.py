@@ -160,7 +160,7 @@ def rounded(
     mix = GgufMix(name, spec.layers, spec.experts, sharing, with_values)
     formats = {
         tensor.name: mix.quant_of(
-            "head" if node is nodes[-1] else _role_in_mix(node, role),
+            "head" if node is nodes[-1] else _role_in_mix(node, role, spec),
             node.layer,
             tensor.shape[1],
             routed=bool(tensor.experts),
@@ -172,9 +172,13 @@ def rounded(
     return Mixed(source, name, exceptions, formats)
 
 
-def _role_in_mix(node: Node, role: str) -> str:
+def _role_in_mix(node: Node, role: str, spec: ModelSpec) -> str:
     """A mixer without KV heads has no special `out`, and GGUF keeps any queries and keys that it
-    has in one tensor with its values."""
+    has in one tensor with its values. With a tied head, every embedding table counts as one."""
+    if role == "table" and spec.tied_head:
+        return "head"
+    if role == "down" and not node.tensors()[role].feed_forward:
+        return ""
     if hasattr(node, "kv_heads"):
         return role
     return {"out": "", "query": "value", "key": "value"}.get(role, role)
