@@ -14,9 +14,10 @@ from cflow.simd.system import floats
 from cflow.simd.tuples import each
 from cflow.simd.vector import F32x16, Vec, fma, helper, splat
 
-# The most tokens whose chains fit in the registers. With AVX2, six take 12 of the 16, a column
-# takes two, and an activation one. AVX-512 has room for any group.
-MOST_FLOAT_TOKENS = None if "avx512f" in target_features() else 6
+# Eight chains keep the multipliers busy, and fill half of AVX2's registers. Each takes 8 rows there,
+# so two tokens can have all their chains at once, and four must take the even and the odd in turn.
+# AVX-512 has room for any group.
+_TOKENS_AT_ONCE, MOST_FLOAT_TOKENS = (8, None) if "avx512f" in target_features() else (2, 4)
 
 
 def float_dots(quant: Quant) -> Callable[..., Vec]:
@@ -25,17 +26,22 @@ def float_dots(quant: Quant) -> Callable[..., Vec]:
     unpack, pair_bytes = quant.unpack, quant.panel_block_bytes // (BLOCK // 2)
 
     @helper
-    def chains(a: int, b: int, xs: tuple[int, ...], parity: int) -> Vec:
-        sums = each(_zeros, (xs,), ())
+    def chains(a: int, b: int, xs: tuple[int, ...]) -> Vec:
+        """Each token's sum over the even columns, and over the odd ones. The compiler leaves out
+        the work for one of the two if the caller does not use it."""
+        even = odd = each(_zeros, (xs,), ())
         for pair in range(BLOCK // 2):
-            weights = unpack(a + pair * pair_bytes, b + pair * pair_bytes)[parity]
-            sums = each(_add_column, (sums, xs), (weights, 2 * pair + parity))
-        return sums
+            columns = unpack(a + pair * pair_bytes, b + pair * pair_bytes)
+            even = each(_add_column, (even, xs), (columns[0], 2 * pair))
+            odd = each(_add_column, (odd, xs), (columns[1], 2 * pair + 1))
+        return even, odd
 
     @helper
     def dots(panels: tuple[int, int], xs: tuple[int, ...]) -> Vec:
         a, b = panels
-        return each(_sum, (chains(a, b, xs, 0), chains(a, b, xs, 1)), ())
+        if len(xs) <= _TOKENS_AT_ONCE:
+            return each(_sum, chains(a, b, xs), ())
+        return each(_sum, (chains(a, b, xs)[0], chains(a, b, xs)[1]), ())
 
     return dots
 
