@@ -68,6 +68,14 @@ def test_it_gives_the_bits_of_its_copy_in_f32_however_it_is_run(quant):
     np.testing.assert_array_equal(by_rows, logits_of(wide, tile="row_major"))
 
 
+def test_the_kv_cache_is_float32_unless_f16_is_asked_for():
+    sizes = [
+        cflow.fit(SPEC, quant=quant, kv_cache=kv_cache, machine="xeon-e5-2650").kv_bytes
+        for quant, kv_cache in (("f32", None), ("bf16", None), ("bf16", "f16"), ("q8_0", None))
+    ]
+    assert sizes[0] == sizes[1] > sizes[2] == sizes[3]
+
+
 @both_formats
 @pytest.mark.parametrize("name", ["m.cflow", "m.safetensors", "m.gguf"])
 def test_it_is_saved_and_loaded_in_16_bits(tmp_path, monkeypatch, quant, name):

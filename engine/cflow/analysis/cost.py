@@ -31,6 +31,9 @@ _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
 # A weight's arithmetic with int8 activations, where one in Q4_0 costs 1. Timed on a Zen 5.
 _WORK_PER_WEIGHT = {"q5_0": 1.15, "q4_k": 1.5, "q5_k": 1.8, "q6_k": 2.0}
+# With float weights a token alone waits for its own sums, and in a group it costs only this share
+# of that. Timed on a Zen 3.
+_FLOAT_TOKEN_SHARE = 0.5
 _COLD_TASK_SECONDS = 1e-6  # about ten reads from RAM, one after another
 _ACTIVATION_SECONDS = 1.2e-9  # for each hidden value: an exp, a division and rounding, on a Zen 3
 # Of the soft maximum. Attention overlaps less, because it prefetches nothing during its softmax.
@@ -189,21 +192,23 @@ def _own_work(task: Task, tokens: int, position: int) -> Work:
     return operator_of(task).work(task.operands, tokens, position)
 
 
-def batch_cost(speeds: Speeds, tokens: int) -> float:
+def batch_cost(speeds: Speeds, quant: str, tokens: int) -> float:
     """The arithmetic of a step of so many tokens, where a token alone costs 1."""
+    if QUANTS[quant].is_float:
+        return max(tokens * _FLOAT_TOKEN_SHARE, min(tokens, 1))
     # Up to GROUP tokens share one unpacking of the weights, which costs 1 - own, and each of them
     # adds `own`. A machine's speeds describe four tokens: 4 × share = (1 - own) + 4 × own.
     own = max((4 * speeds.grouped_token_share - 1) / 3, 0.05)
     return math.ceil(tokens / GROUP) * (1 - own) + tokens * own
 
 
-def _routed_cost(speeds: Speeds, tokens: int, chance: float) -> float:
+def _routed_cost(speeds: Speeds, quant: str, tokens: int, chance: float) -> float:
     """The mean of `batch_cost`, for an expert that each token chooses with that chance."""
     return sum(
         math.comb(tokens, count)
         * chance**count
         * (1 - chance) ** (tokens - count)
-        * batch_cost(speeds, count)
+        * batch_cost(speeds, quant, count)
         for count in range(tokens + 1)
     )
 
@@ -333,14 +338,14 @@ class _Player:
             size: float = task.weight_bytes if tokens else 0
             alone = size * self._seconds_per_byte(task.quant, op)
             is_grouped = has_groups(self.plan, task.quant)
-            arithmetic = alone * (batch_cost(speeds, tokens) if is_grouped else tokens)
+            arithmetic = alone * (batch_cost(speeds, task.quant, tokens) if is_grouped else tokens)
             if op.assignments:  # an expert is read only now and then, as tokens choose it
                 route = self.routes[task.node, False]
                 chance = route.top_k / route.experts
                 working_set /= chance
                 size *= distinct_experts(route.experts, route.top_k, tokens) / route.top_k
                 if is_grouped:
-                    arithmetic = alone * _routed_cost(speeds, tokens, chance) / chance
+                    arithmetic = alone * _routed_cost(speeds, task.quant, tokens, chance) / chance
         elif own.read_bytes:
             size = own.read_bytes * self.sequences / tokens
             arithmetic = speeds.attend_seconds * own.multiplies  # as timed in attention

@@ -38,11 +38,13 @@ def predict_pipeline(
     moving = (weights + cached / stages) / memory_rate(machine, weights + cached, cores, cores)
     how = plan.options.activations, isinstance(plan.options.tile, str)
     digesting = sum(
-        task.weight_bytes / (1e9 * kernel_gb_per_second(speeds, task.quant, *how))
+        batch_cost(speeds, task.quant, batch)
+        * task.weight_bytes
+        / (1e9 * kernel_gb_per_second(speeds, task.quant, *how))
         for task in plan.tasks
         if task.quant
     )
-    arithmetic = batch_cost(speeds, batch) * digesting / stages
+    arithmetic = digesting / stages
     arithmetic += speeds.attend_seconds * cached / stages / plan.options.kv_bytes
     work = overlapped(arithmetic, moving) / cores
     steps = len({(task.node, task.operator) for task in plan.tasks}) / stages

@@ -14,9 +14,9 @@ from cflow.simd.system import floats
 from cflow.simd.tuples import each
 from cflow.simd.vector import F32x16, Vec, fma, helper, splat
 
-# Eight chains keep the multipliers busy, and fill half of AVX2's registers. Each takes 8 rows there,
-# so two tokens can have all their chains at once, and four must take the even and the odd in turn.
-# AVX-512 has room for any group.
+# It takes eight registers of sums to keep the multipliers busy. With AVX2 a chain of 16 rows fills
+# two, so two tokens run all their chains at once, and four take the even and the odd ones in turn.
+# AVX-512 has room for all the chains of any group.
 _TOKENS_AT_ONCE, MOST_FLOAT_TOKENS = (8, None) if "avx512f" in target_features() else (2, 4)
 
 

@@ -201,7 +201,7 @@ class Executor:
         return NotFiniteError(
             f"A key or a value of {self._name} is larger than 65,504, the most that a 16-bit KV "
             "cache can hold. Use kv_cache='int8', whose scales have the range of float32, or "
-            "quant='f32'."
+            "weights that are not quantised, with kv_cache='float'."
         )
 
     def finite(self, logits: Floats) -> Floats:

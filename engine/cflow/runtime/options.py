@@ -33,12 +33,18 @@ def default_read_streams(quant: str, activations: str) -> int:
     return 2 if two_won and (activations == "int8" or all_floats(quant)) else 1
 
 
+def default_prefetch_bytes(quant: str) -> int:
+    """How far to prefetch. A quant block of f32 fills 16 cache lines, and with AVX2 so many
+    prefetches in a row were slower than the hardware's own."""
+    return 0 if quant == "f32" and instruction_set() == "avx2" else _PREFETCH_BYTES
+
+
 def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
     """The size of one cached value. A KV cache of floats holds float32 if no weight is quantised,
     so that such a model rounds nothing, and otherwise float16."""
     if OPTIONS["kv_cache"].checked("kv_cache", kv_cache) == "int8":
         return 1
-    return 4 if all_floats(quant) else 2
+    return 4 if kv_cache == "float" and all_floats(quant) else 2
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,7 @@ class Options:
         0, _between(0, MAX_LOOKAHEAD), "how many layers early experts are guessed"
     )
     context: int = option(DEFAULT_CONTEXT, _between(1, 1 << 24), "the most tokens in a sequence")
-    kv_cache: str = option("float", ("float", "int8"), "how keys and values are stored")
+    kv_cache: str = option("float", ("float", "f16", "int8"), "how keys and values are stored")
     sequences: int = option(1, _between(1, 64), "how many sequences can run at once")
     prefetch_bytes: int = option(None, _between(0, 1 << 24), "how far to prefetch; 0 turns it off")
     read_streams: int = option(None, _between(1, 2), "how many bands of tiles are read at a time")
@@ -149,7 +155,7 @@ class Options:
             max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),
         )
         chosen.setdefault("activations", "f32" if all_floats(quant) else "int8")
-        chosen.setdefault("prefetch_bytes", _PREFETCH_BYTES)
+        chosen.setdefault("prefetch_bytes", default_prefetch_bytes(quant))
         chosen.setdefault("read_streams", default_read_streams(quant, chosen["activations"]))
         require(
             not all_floats(quant) or chosen["activations"] != "int8",

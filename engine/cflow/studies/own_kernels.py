@@ -130,7 +130,7 @@ def study_kernels(
 
     with ExitStack() as stack:
         stack.enter_context(_one_thread())
-        engine = stack.enter_context(Engine(product.model, threads=1, read_streams=1, context=1))
+        engine = stack.enter_context(Engine(product.model, threads=1, context=1))
         results.append(product.judged(NUMPY, product.w @ product.x))
         results.append(product.judged(ENGINE, engine.logits([0])[0]))
         results[-1].misses = matvec_misses(
