@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import cflow
+from cflow.kernels.floats import MOST_FLOAT_TOKENS
+from cflow.kernels.groups import GROUP
 from cflow.plan.planner import make_plan
 from equations import random_case
 
@@ -52,7 +54,9 @@ def test_a_plan_names_only_the_loops_that_it_needs(experts, tokens, streams, siz
     with cflow.Engine(cflow.random_model(spec), read_streams=streams) as engine:
         plan = make_plan(spec.graph, engine.model.layout(), engine.options, tokens)
     groups = sorted(k.__name__ for k in plan.kernels if k.__name__.startswith("group"))
-    assert groups == [f"group_q4_0_int8_{size}" for size in sizes]
+    most = MOST_FLOAT_TOKENS or GROUP  # a router's weights are floats
+    routers = [f"group_f32_f32_{size}" for size in sizes if experts and size <= most]
+    assert groups == routers + [f"group_q4_0_int8_{size}" for size in sizes]
     twins = [k.__name__ for k in plan.kernels if k.__name__.startswith("twin_group")]
     assert twins == (["twin_group_q4_0_int8_3"] if (tokens, streams) == (3, 2) else [])
 

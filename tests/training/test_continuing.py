@@ -84,7 +84,12 @@ def test_distilling_lowers_the_kl_on_unseen_text(teacher, rewired, story, out):
 
 @pytest.mark.parametrize(
     ("quant", "pattern"),
-    [("f32", "dense.[2-3].*"), ("q4_0", "dense.2.gate"), ("q8_0", "experts.1.down")],
+    [
+        ("f32", "dense.[2-3].*"),
+        ("bf16", "dense.2.gate"),
+        ("q4_0", "dense.2.gate"),
+        ("q8_0", "experts.1.down"),
+    ],
 )
 def test_frozen_tensors_stay_as_they_were(quant, pattern, story_file, out, tmp_path):
     start = cflow.load("standard", quant=quant)

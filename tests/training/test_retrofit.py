@@ -160,6 +160,14 @@ def test_a_model_that_is_rounded_as_it_is_read_is_rounded_only_once(original):
     np.testing.assert_array_equal(logits_of(first.replace(quant="q8_0")), logits_of(second))
 
 
+def test_a_16_bit_model_is_repaired_in_its_own_format(original):
+    repaired = cflow.retrofit(
+        original.replace(quant="bf16"), CALIBRATION, layers=[4], max_tokens=256
+    )
+    assert repaired.quant == "bf16"
+    np.testing.assert_array_equal(logits_of(repaired), logits_of(repaired.replace(quant="f32")))
+
+
 def test_the_callback_can_cancel(original):
     def cancel(done, total):
         if done == 5:
