@@ -28,7 +28,8 @@ def leave_room(monkeypatch):
 
 
 def wide_model(**settings):
-    return cflow.random_model(cflow.preset("standard", **WIDE, **settings), quant="q8_0")
+    spec = cflow.preset("standard", **WIDE, **settings).replace(window=None)
+    return cflow.random_model(spec, quant="q8_0")
 
 
 def test_a_prompts_buffers_leave_room_for_the_kv_cache(leave_room):
