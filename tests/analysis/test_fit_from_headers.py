@@ -72,6 +72,15 @@ def test_only_the_layers_that_attend_have_a_cache(tmp_path, settings, values):
         assert fit(source).kv_bytes == 2 * 100 * values
 
 
+def test_a_window_shrinks_the_cache_only_of_layers_that_are_known_to_have_it(tmp_path):
+    whole = 2 * 8000 * 8 * LAYER_VALUES
+    unlisted = fit(folder(tmp_path, {"sliding_window": 16}), context=8000)
+    assert unlisted.kv_bytes == whole
+    assert "Which layers have its sliding window is unknown" in str(unlisted)
+    listed = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    assert 0.5 < fit(folder(tmp_path, listed), context=8000).kv_bytes / whole < 0.53
+
+
 def test_a_gguf_file_has_two_sizes_of_head_and_shared_layers(tmp_path):
     writer = gguf.GGUFWriter(path := tmp_path / "model.gguf", "strange")
     writer.add_block_count(10)

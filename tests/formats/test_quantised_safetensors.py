@@ -60,8 +60,8 @@ def nvfp4(rows, columns):
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
 KINDS = {
     "blocks": (
-        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [40, 48]},
-        lambda *shape: fp8(*shape, (40, 48), "weight_scale_inv"),
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 48]},
+        lambda *shape: fp8(*shape, (128, 48), "weight_scale_inv"),
     ),
     "whole": (
         {"quant_method": "fp8", "weight_block_size": None},
@@ -107,6 +107,22 @@ def test_a_checkpoint_is_read_as_its_weights_in_bf16(tmp_path, kind):
     answers = [cflow.fit(folder, machine=LAPTOP) for folder in (tmp_path, tmp_path / "twin")]
     assert answers[0].runs
     assert answers[0].weight_bytes == answers[1].weight_bytes
+
+
+def stack_experts(tensors):
+    for end in ("", "_scale_inv"):
+        for stacked, roles in (("gate_up", ["gate", "up"]), ("down", ["down"])):
+            name = "model.layers.0.mlp.experts.{}.{}_proj.weight" + end
+            experts = [torch.cat([tensors.pop(name.format(e, r)) for r in roles]) for e in range(3)]
+            tensors[f"model.layers.0.mlp.experts.{stacked}_proj{end}"] = torch.stack(experts)
+
+
+def test_experts_that_share_a_tensor_get_their_own_scales(tmp_path):
+    model, twin = (
+        cflow.load(write(tmp_path, "blocks", stack_experts)),
+        cflow.load(tmp_path / "twin"),
+    )
+    np.testing.assert_array_equal(*(cflow.reference_logits(one, IDS) for one in (model, twin)))
 
 
 @pytest.mark.parametrize("kind", ["blocks", "nvfp4"])

@@ -98,11 +98,12 @@ class HeaderModel:
         )
 
     def kv_bytes(self, context: int) -> int | None:
-        """The size of its KV cache. As in the engine, a windowed layer keeps a ring."""
+        """The size of its KV cache. As in the engine, a layer that is known to have a window keeps
+        only a ring."""
         if self._caches is None:
             return None
         return _KV_VALUE_BYTES * sum(
-            kept_positions(context, window) * (keys + values)
+            kept_positions(context, window if self._settings.lists_windows else 0) * (keys + values)
             for keys, values, window in self._caches
         )
 
@@ -211,8 +212,10 @@ def _about_cache(caches: list[LayerCache], settings: HeaderSettings) -> str:
         ]
     if any(cache.window for cache in caches):
         sentences.append(
-            "A layer that may have a sliding window is taken to read only that, and would need "
-            "less if it also kept only that."
+            "A layer with a sliding window keeps little more than that window."
+            if settings.lists_windows
+            else "Which layers have its sliding window is unknown. So that size is an upper limit, "
+            "with no window, and the speed is one too, with a window in every layer."
         )
     if settings.is_recurrent and len(caches) < max(settings.layers, 1):
         sentences.append(

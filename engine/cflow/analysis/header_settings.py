@@ -102,6 +102,12 @@ class HeaderSettings:
         return self.key_like(_RECURRENT) is not None
 
     @property
+    def lists_windows(self) -> bool:
+        """Whether it says which layers have the window. Many families leave that to their code."""
+        keys = "layer_types", "attention.sliding_window_pattern"
+        return any(isinstance(self.given.get(key), list) for key in keys)
+
+    @property
     def trained_context(self) -> int | None:
         """The trained length. YaRN stretches it, though authors often leave the stated one."""
         given, stated = self.given, self.size("context")
