@@ -187,6 +187,14 @@ def with_whole_words():
     return model
 
 
+def with_cased_words(pre, ending, digits):
+    """The pattern of gpt-oss and of Mistral's Tekken, which knows the case of every letter."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{upper}{a}{lower}{b}{ending}" for a, b in ("*+", "+*")]
+    rest = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return changed(byte_level(pre, ADDED), pre_tokenizer=split_by("|".join([*words, digits, rest])))
+
+
 def with_a_space_only_at_first():
     spaces = pre_tokenizers.Metaspace("▁", "first", split=False)
     return changed(sentence_piece(), normalizer=normalizers.Sequence([]), pre_tokenizer=spaces)
@@ -199,6 +207,11 @@ def with_a_space_only_at_first():
         (with_a_token_that_strips, "finding '<mask>'"),
         (without_a_merge, "cannot stand for its merges"),
         (with_a_space_only_at_first, "other tokens for some texts"),
+        (lambda: with_cased_words("tekken", "", r"\p{N}"), "other tokens"),
+        (
+            lambda: with_cased_words("gpt-4o", f"{LLAMA_3.partition(')')[0]})?", r"\p{N}{1,3}"),
+            "other tokens",
+        ),
         (with_whole_words, "another rule for the whole words"),
         (lambda: small(chat_template="{{ x_token }}", special_tokens={"x_token": "a"}), "template"),
     ],

@@ -69,6 +69,16 @@ def test_a_vocabulary_with_merges(tmp_path, model_type, files):
     assert_agrees(tmp_path, model_type)
 
 
+def test_qwen3_5_splits_by_its_own_rule_though_its_folder_names_qwen2s(tmp_path):
+    from transformers import Qwen3_5Tokenizer
+
+    write_bytes_vocabulary(tmp_path, older=True)
+    write(tmp_path, tokenizer_config={"tokenizer_class": "Qwen2Tokenizer"})
+    judge = Qwen3_5Tokenizer(str(tmp_path / "vocab.json"), str(tmp_path / "merges.txt"))
+    tokenizer, _ = text_from_folder(tmp_path, {"model_type": "qwen3_5", "text_config": {}})
+    assert [tokenizer.encode(text).ids for text in TEXTS] == [judge.encode(text) for text in TEXTS]
+
+
 def test_older_files_as_windows_saves_them(tmp_path):
     write_bytes_vocabulary(tmp_path, older=True)
     expected = text_from_folder(tmp_path, {"model_type": "gpt2"})[0].to_str()
