@@ -14,7 +14,7 @@ import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure.peers.llama_cpp import Llama, quantise_file
 from cflow.plan.planner import make_plan
-from cflow.training.module import GraphModule
+from family_checks import assert_close, engine_logits, torch_logits
 from gguf_converter import convert, llama_cpp
 
 IDS = np.random.default_rng(0).integers(90, size=80).tolist()  # past the window, and a chunk
@@ -76,13 +76,7 @@ def saved(tmp_path_factory):
     return save
 
 
-def logits_of(model, **options):
-    with cflow.Engine(model, context=len(IDS), **options) as engine:
-        return engine.logits(IDS)
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=0.002, rtol=0)
+logits_of = functools.partial(engine_logits, ids=IDS)
 
 
 def assert_llama_cpp_gives(expected, path):
@@ -99,10 +93,7 @@ def test_numpy_torch_and_the_engine_match_transformers(saved, form):
     model = cflow.load(folder)
     assert_close(cflow.reference_logits(model, IDS), expected)
     assert_close(logits_of(model), expected)
-    graph = model.spec.graph
-    module = GraphModule(graph).requires_grad_(False)
-    module.load_weights({name: model.weights.source.floats(t) for name, t in graph.tensors.items()})
-    assert_close(module(torch.tensor([IDS]))[0][0], expected)
+    assert_close(torch_logits(model, IDS), expected)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -14,7 +14,7 @@ import cflow
 from cflow.formats.hf.model import folder_of
 from cflow.formats.loading import is_downloaded
 from cflow.measure.peers.llama_cpp import Llama
-from cflow.training.module import GraphModule
+from family_checks import assert_close, engine_logits, torch_logits
 from gguf_converter import convert, llama_cpp
 
 IDS = np.random.default_rng(0).integers(90, size=70).tolist()  # past every window, and YaRN's start
@@ -119,13 +119,7 @@ def saved(tmp_path_factory):
     return save
 
 
-def logits_of(model, **options):
-    with cflow.Engine(model, context=len(IDS), **options) as engine:
-        return engine.logits(IDS)
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=0.002, rtol=0)
+logits_of = functools.partial(engine_logits, ids=IDS)
 
 
 @pytest.mark.parametrize("name", CONFIGS | VARIANTS)
@@ -134,11 +128,9 @@ def test_numpy_torch_and_the_engine_match_transformers(saved, tmp_path, name):
     model = cflow.load(folder)
     assert_close(cflow.reference_logits(model, IDS), expected)
     assert_close(logits_of(model), expected)
-    graph = model.spec.graph
-    module = GraphModule(graph).requires_grad_(False)
-    module.load_weights({name: model.weights.source.floats(t) for name, t in graph.tensors.items()})
-    assert_close(module(torch.tensor([IDS]))[0][0], expected)
-    assert cflow.load_spec(write_config(tmp_path, (CONFIGS | VARIANTS)[name])).graph == graph
+    assert_close(torch_logits(model, IDS), expected)
+    as_published = write_config(tmp_path, (CONFIGS | VARIANTS)[name])
+    assert cflow.load_spec(as_published).graph == model.spec.graph
 
 
 def test_fused_experts_are_read_either_way_round(saved, tmp_path):
