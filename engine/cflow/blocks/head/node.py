@@ -26,8 +26,7 @@ class Head(Block):
 
     def apply(self, w: Weights, x: Floats) -> Floats:
         logits, cap = self.logit_scale * linear(w, "table", x), self.logit_cap
-        capped: Floats = cap * np.tanh(logits / cap) if cap else logits
-        return capped
+        return np.float32(cap) * np.tanh(logits / np.float32(cap)) if cap else logits
 
     @property
     def input_scale(self) -> float:
