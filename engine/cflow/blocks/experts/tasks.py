@@ -31,7 +31,9 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
     tables = out.buffer("routes", 8 + (ASSIGNMENT_BYTES + 24) * k + 16 * node.chosen)
     shares, places, picks, assignments = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
-    room = plan.reserve(F32 * round_up(node.experts, BLOCK) + 16 * node.experts)
+    priorities_bytes = F32 * round_up(node.experts, BLOCK)
+    room_bytes = priorities_bytes + 16 * node.experts  # the tokens use it one after another
+    room = out.buffer("choosing", -(-room_bytes // plan.tokens))
     distinct = min(pairs, node.experts)  # each is read once, however many tokens choose it
     records = None
     if not out.guess:
@@ -56,8 +58,8 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
         divisor_eps=node.divisor_eps,
         routed_scale=node.routed_scale,
         expert_scales=out.weights("expert_scales"),
-        priorities=room,
-        counts=room + F32 * round_up(node.experts, BLOCK),
+        priorities=room.ref,
+        counts=room.ref + priorities_bytes,
         ranking=assignments + 8 + ASSIGNMENT_BYTES * pairs,
         offsets=offsets,
         bank=Ref.to(Arena.WEIGHTS),
@@ -75,8 +77,8 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
         out.chain.release(own)
     else:
         out.matvec("router", x, scores)
-    out.emit("route", route, operands, [scores], [tables], shards=1)
-    out.chain.release(scores)
+    out.emit("route", route, operands, [scores], [tables, room], shards=1)
+    out.chain.release(scores, room)
     if out.options.storage == "ram":
         return Routed(x, k, assignments, picks, shares, places, (tables,))
     target = records.ref if records else Ref.to(Arena.DISK_BUFFERS)
