@@ -13,6 +13,7 @@ from cflow.kernels.step import (
     INT7_TABLES,
     INT8,
     INT8_HALF_SUMS,
+    INT8_SMALL_PAIRS,
     TABLE_BYTES,
     activation_parts,
     store_block,
@@ -101,9 +102,11 @@ def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
     """A vector with a single 1 in it picks one column, so each kernel shows every weight as it
     unpacks it. Dense vectors then check the sums."""
     rows, blocks = 24, 16
-    dense = np.random.default_rng(0).integers(-127, 128, (4, 32 * blocks))
-    dense[:, ::32], dense[0] = 127, 127
     for quant in quants:
+        dense = np.random.default_rng(0).integers(-127, 128, (4, 32 * blocks))
+        dense[:, ::32], dense[0] = 127, 127
+        if QUANTS[quant].needs_small_pairs:  # up to the largest sums that rounding can leave
+            dense[:, 1::2] = dense[:, 1::2].clip(-135 - dense[:, ::2], 135 - dense[:, ::2])
         data, expected = random_gguf_rows(quant, rows, 32 * blocks)
         matrix = Blocks.from_bytes(quant, data)
         kernels = [(tile_kernel(arithmetic_of(quant, kind)), 1) for kind in kinds] + [
@@ -117,6 +120,22 @@ def check_gguf_formats(kinds=("int8", "f32"), quants=GGUF_FORMATS):
             wanted = dense @ expected.T.astype(np.float64)
             found = _times(kernel, matrix, dense, count)
             np.testing.assert_allclose(found, wanted, atol=1e-6 * np.abs(wanted).max())
+
+
+def check_small_pairs():
+    """IQ4's largest level, times activations whose neighbours add up to the most that they can."""
+    matrix = quantise(np.ones((8, 128), np.float32), "iq4_nl")
+    matrix.codes[:], matrix.scales[:] = 0xFF, 1
+    x = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
+    x[0], x[1], x[2] = 3, -3, np.tile([67.5, 66.5], 64)
+    memory = np.zeros((len(x), activation_parts(4)[-1] + 16), np.uint8)
+    memory[:, :512] = x.view(np.uint8)
+    for row in memory:
+        callback(_quantise_row).ctypes(row.ctypes.data, 4, INT8_SMALL_PAIRS)
+    found = _multiply(tile_kernel(arithmetic_of("iq4_nl", "int8")), matrix, (8, 128), memory, 1)
+    np.testing.assert_allclose(found[:3, 0], 113 * x[:3].sum(axis=1), rtol=0.008)
+    plain = [reference.matvec(matrix, token) for token in x[3:]]
+    np.testing.assert_allclose(found[3:], plain, atol=1e-3)
 
 
 def check_mxfp4_exponents():
@@ -251,6 +270,7 @@ def check_path(*, whole):
     check_quantised_matvecs(["int8"])
     check_gguf_formats()
     check_mxfp4_exponents()
+    check_small_pairs()
     check_large_groups()
     check_ternary_kernels()
     for seed in range(10 * whole):

@@ -13,7 +13,13 @@ from cflow.runtime import options
 from cflow.weights.sources import Quantised
 from cflow.weights.tiles import pack, unpack
 from gguf_converter import llama_cpp
-from kernel_checks import GGUF_FORMATS, check_gguf_formats, check_mxfp4_exponents, random_gguf_rows
+from kernel_checks import (
+    GGUF_FORMATS,
+    check_gguf_formats,
+    check_mxfp4_exponents,
+    check_small_pairs,
+    random_gguf_rows,
+)
 
 every_format = pytest.mark.parametrize("quant", GGUF_FORMATS)
 SPEC = cflow.ModelSpec(
@@ -81,6 +87,11 @@ def test_mxfp4_is_rounded_as_gguf_rounds_it():
     weights[:8] = np.rint(4 * weights[:8]) / 4
     expected = gguf.quantize(weights, gguf.GGMLQuantizationType.MXFP4)
     np.testing.assert_array_equal(quantise(weights, "mxfp4").to_bytes(), expected)
+
+
+@pytest.mark.slow
+def test_no_activations_overflow_the_sums_of_iq4():
+    check_small_pairs()
 
 
 @pytest.mark.slow

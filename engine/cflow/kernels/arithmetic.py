@@ -141,7 +141,7 @@ def int8_codes(x: int, blocks: int, block: int) -> int:
 
 def _dots(quant: Quant) -> Dots:
     if quant.levels:
-        return level_dots(quant.levels)
+        return level_dots(quant)
     dot, dot_by_tokens = dot_products(quant.bits)
     zero_point = quant.zero_point + bias_of(quant.bits)
     if not quant.has_half_scales:

@@ -7,18 +7,21 @@ the order in which they add floats.
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.quants.base import Floats, in_blocks
+from cflow.quants.base import PAIR_LIMIT, Floats, Quant, in_blocks
 from cflow.quants.formats import QUANTS, Blocks
 
 
-def quantise_activations(x: Floats, bits: int = 8) -> tuple[Floats, NDArray[np.int32]]:
-    """x ≈ scale * code, with one scale for each quant block of 32 values.
+def quantise_activations(x: Floats, quant: Quant) -> tuple[Floats, NDArray[np.int32]]:
+    """x ≈ scale * code, with one scale for each quant block of 32 values, as `quant` wants them.
 
     Returns the scales, [quant block], and the codes, [quant block, 32].
     """
     blocks = in_blocks(x[None])[0]
-    limit = 2 ** (bits - 1) - 1  # 127 for 8 bits
+    limit = 2 ** (quant.activation_bits - 1) - 1  # 127 for 8 bits
     scales = np.maximum(np.abs(blocks).max(axis=1), 1e-30) / limit
+    if quant.needs_small_pairs:
+        pair_sums = blocks[:, 0::2] + blocks[:, 1::2]
+        scales = np.maximum(scales, np.abs(pair_sums).max(axis=1) / PAIR_LIMIT)
     return scales, np.rint(blocks / scales[:, None]).astype(np.int32)
 
 
@@ -41,7 +44,7 @@ def matvec(matrix: Blocks, x: Floats, activations: str = "int8") -> Floats:
     quant = QUANTS[matrix.quant]
     if quant.activations(activations) == "f32":
         return matrix.floats(len(x)) @ x
-    x_scales, x_codes = quantise_activations(x, quant.activation_bits)
+    x_scales, x_codes = quantise_activations(x, quant)
     x_codes = x_codes.reshape(-1, 2, 16)  # [quant block, half, 16]
     codes = quant.decode(matrix.codes).reshape(-1, *x_codes.shape)  # and a row first
     codes = np.array(quant.levels)[codes] if quant.levels else codes

@@ -4,8 +4,10 @@ A step processes several tokens, each at one position of one sequence. Decoding 
 token, reading a prompt is a step of many positions, and a batch is a step of many sequences.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from cflow.quants.base import PAIR_LIMIT, Quant
 from cflow.simd.maths import ROUNDER, ROUNDER_BITS
 from cflow.simd.system import floats, octets, read, words
 from cflow.simd.vector import (
@@ -20,13 +22,15 @@ from cflow.simd.vector import (
     reinterpret,
     store,
     to_bytes,
+    unzip,
 )
 
 F32 = 4  # bytes
 # How a vector of activations is stored. Ternary weights take codes within ±63, so that the sum of
 # two fits a byte of a lookup table. Weights with a scale for each half of a block need -8 * Σ code
-# for each half as well, which are two int16 numbers.
-FLOATS, INT8, INT7, INT7_TABLES, INT8_HALF_SUMS = range(5)
+# for each half as well, which are two int16 numbers. The last form has those too, and keeps to
+# `PAIR_LIMIT`.
+FLOATS, INT8, INT7, INT7_TABLES, INT8_HALF_SUMS, INT8_SMALL_PAIRS = range(6)
 TABLE_BYTES, HALF_SUM_BYTES = 256, 4  # for each block, after the rest of the vector
 
 
@@ -77,6 +81,15 @@ def activation_parts(blocks: int) -> tuple[int, int, int, int]:
     return 128 * padded, 160 * padded, 164 * padded, 168 * padded
 
 
+def integer_form(quants: Collection[Quant]) -> int:
+    """How to store integer activations that matrices in all of these formats read."""
+    if any(quant.needs_small_pairs for quant in quants):
+        return INT8_SMALL_PAIRS
+    if any(quant.has_half_scales for quant in quants):
+        return INT8_HALF_SUMS
+    return INT7 if any(quant.activation_bits == 7 for quant in quants) else INT8
+
+
 @helper
 def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int) -> None:
     """Write 32 activations, as int8 if `quantise`: value ≈ scale * code, with |code| <= 127."""
@@ -85,7 +98,12 @@ def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int
         return
     codes_at, scales_at, sums_at, extras_at = activation_parts(blocks)
     # Magnitudes order as their bits do, and compared that way a NaN wins instead of vanishing.
-    words(vector + scales_at)[block] = lane_max(reinterpret(values) & 0x7FFFFFFF)
+    magnitude = lane_max(reinterpret(values) & 0x7FFFFFFF)
+    if quantise == INT8_SMALL_PAIRS:
+        even, odd = halves(unzip(values))
+        pairs = (even + odd) * (127 / PAIR_LIMIT)
+        magnitude = max(magnitude, lane_max(reinterpret(pairs) & 0x7FFFFFFF))
+    words(vector + scales_at)[block] = magnitude
     largest = floats(vector + scales_at)[block]
     limit = 63 if quantise == INT7 or quantise == INT7_TABLES else 127  # noqa: SIM109
     codes = reinterpret(fma(values, limit / max(largest, 1e-30), ROUNDER)) - ROUNDER_BITS
@@ -94,7 +112,7 @@ def store_block(vector: int, blocks: int, block: int, values: Vec, quantise: int
     words(vector + sums_at)[block] = -8 * lane_sum(codes)
     if quantise == INT7_TABLES:
         _store_tables(vector + codes_at + 32 * block, vector + extras_at + TABLE_BYTES * block)
-    elif quantise == INT8_HALF_SUMS:
+    elif quantise >= INT8_HALF_SUMS:
         left, right = halves(codes)
         words(vector + extras_at)[block] = -8 * lane_sum(left) & 0xFFFF | -8 * lane_sum(right) << 16
 

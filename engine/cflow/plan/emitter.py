@@ -27,14 +27,13 @@ from cflow.kernels.step import (
     F32,
     FLOATS,
     HALF_SUM_BYTES,
-    INT7,
     INT7_TABLES,
-    INT8,
     INT8_HALF_SUMS,
     STEP_BYTES,
     TABLE_BYTES,
     TOKEN_BYTES,
     activation_parts,
+    integer_form,
 )
 from cflow.model.nodes import Node
 from cflow.plan.inner_loops import inner_loops, twin_loop
@@ -143,7 +142,7 @@ class Emitter:
         size = activation_parts(blocks)[-1]
         if self.options.ternary_kernel == "lookup":
             size += TABLE_BYTES * blocks
-        elif any(QUANTS[quant].has_half_scales for quant in self.plan.layout.quants):
+        elif integer_form([QUANTS[quant] for quant in self.plan.layout.quants]) >= INT8_HALF_SUMS:
             size += HALF_SUM_BYTES * blocks
         return self.buffer(("activations", width), round_up(size, LINE_BYTES), copies)
 
@@ -154,9 +153,7 @@ class Emitter:
             return FLOATS
         if lookup.applies(quant.name, self.options.ternary_kernel):
             return INT7_TABLES
-        if any(QUANTS[section.quant].has_half_scales for section in self.entries[role].sections):
-            return INT8_HALF_SUMS
-        return {8: INT8, 7: INT7}[quant.activation_bits]
+        return integer_form([QUANTS[section.quant] for section in self.entries[role].sections])
 
     def workers(self, *, attention: bool = False) -> range:
         threads = self.options.threads

@@ -29,6 +29,10 @@ Pairs = NDArray[np.int16]  # two small integers in each, which stand for a quant
 Fields = tuple[NDArray[Any], ...]  # the scales, the codes and, if there are any, the factors
 BLOCK = 32
 SUPER_BLOCK = 8  # quant blocks
+# AVX2 multiplies unsigned bytes by signed ones, and adds each two neighbouring products in 16 bits.
+# IQ4's levels reach 241 once they are unsigned, so two neighbouring activations must not add up to
+# more than 32,767 / 241 = 135. Their scale is chosen for this sum, to which rounding may add 1.
+PAIR_LIMIT = 134
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +98,11 @@ class Quant:
     @property
     def bytes_per_weight(self) -> float:
         return self.panel_block_bytes / (8 * BLOCK)
+
+    @property
+    def needs_small_pairs(self) -> bool:
+        """Whether its levels take a whole byte, so that its activations must keep to PAIR_LIMIT."""
+        return max(map(abs, self.levels), default=0) >= 32
 
     @property
     def scale_type(self) -> type[np.number]:

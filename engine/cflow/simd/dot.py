@@ -28,6 +28,7 @@ from cflow.simd.vector import (
 )
 
 _SIGNED = 8  # codes of this many bits are signed, and narrower ones are not
+_UNSIGNED = 7  # stands for whole unsigned bytes, whose products are widened at once
 Pairs = list[tuple[Any, Any]]  # (weights, activations), each as wide as one register
 
 
@@ -38,10 +39,14 @@ def splat_words(address: Any) -> Emitted:
 
 
 @cache
-def dot_products(bits: int) -> tuple[Any, Any]:
+def dot_products(bits: int, *, unsigned: bool = False) -> tuple[Any, Any]:
     """`dot` and `dot_by_tokens` for weights of so many bits, in at most eight vectors. The narrower
-    the weights, the more of their products can be added up in 16 bits."""
-    bits = 4 if bits <= 4 else bits if bits <= 6 else _SIGNED
+    the weights, the more of their products can be added up in 16 bits.
+
+    Weights of over 6 bits are signed. On x86 they may be `unsigned` instead, which is faster, if
+    the caller makes sure that two neighbouring products fit 16 bits.
+    """
+    bits = 4 if bits <= 4 else bits if bits <= 6 else _UNSIGNED if unsigned else _SIGNED
 
     @operation
     def dot(weights: Any, activations: Any) -> Emitted:

@@ -7,27 +7,17 @@ sum of all the inputs, so one large input is spread evenly over them.
 import math
 
 from cflow.simd.vector import (
-    Emitted,
     F32x32,
     Vec,
-    Vector,
     halves,
     helper,
     join,
     load,
-    operation,
-    shuffle,
     store,
+    unzip,
 )
 
 _BLOCK_BYTES = 32 * 4
-
-
-@operation
-def _unzip(vector: Vector) -> Emitted:
-    """The even lanes, and then the odd ones."""
-    order = [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)]
-    return vector, lambda b, v: shuffle(b, v, order)
 
 
 @helper
@@ -35,7 +25,7 @@ def _within_block(x: Vec, size: int) -> Vec:
     """The transform within 32 lanes. Each round pairs the lanes whose numbers differ in one bit.
     Five restore the lanes' order."""
     for bit in range(5):
-        a, b = halves(_unzip(x))
+        a, b = halves(unzip(x))
         x = join(a + b, a - b) if 1 << bit < size else join(a, b)
     return x
 

@@ -194,6 +194,13 @@ def halves(vector: Vector) -> Emitted:
 
 
 @operation
+def unzip(vector: Vector) -> Emitted:
+    """The even lanes, and then the odd ones."""
+    order = [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)]
+    return vector, lambda b, v: shuffle(b, v, order)
+
+
+@operation
 def deal(vector: Vector) -> Emitted:
     """Two vectors, made of alternate runs of four lanes."""
     hands = [[lane for lane in range(vector.lanes) if lane // 4 % 2 == hand] for hand in (0, 1)]
