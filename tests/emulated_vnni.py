@@ -27,5 +27,6 @@ def check():
 
     kernel_checks.check_quantised_matvecs(["int8"])
     kernel_checks.check_gguf_formats(["int8"])
+    kernel_checks.check_small_pairs()
     kernel_checks.check_ternary_kernels()
     print(dot.bias_of(8))

@@ -161,7 +161,18 @@ def test_row_major_widens_them_and_says_so():
     np.testing.assert_array_equal(found, run(model.replace(quant="q8_0"), tile="row_major"))
 
 
-@pytest.mark.parametrize(("quant", "bytes_for_256"), [("q4_k", 148), ("q6_k", 210), ("q5_0", 176)])
+@pytest.mark.parametrize(
+    ("quant", "bytes_for_256"),
+    [
+        ("q4_k", 148),
+        ("q6_k", 210),
+        ("q5_0", 176),
+        ("q3_k", 114),
+        ("q2_k", 84),
+        ("iq4_xs", 138),
+        ("mxfp4", 136),
+    ],
+)
 def test_the_cache_simulator_counts_their_bytes(quant, bytes_for_256):
     found = cflow.matvec_misses(1024, 512, quant=quant, machine="xeon-e5-2650")
     assert found.by_cause["weights"][-1] == 1024 * 2 * bytes_for_256 // 64

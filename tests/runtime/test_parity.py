@@ -75,6 +75,14 @@ def test_other_vector_paths(run_python, path, cpu, features):
 
 
 @pytest.mark.slow
+def test_the_portable_path_with_a_byte_shuffle(run_python):
+    if "ssse3" not in target_features():
+        pytest.skip("this CPU has no SSSE3")
+    program = "import kernel_checks as k; k.check_gguf_formats(['int8'], ['iq4_nl']); print('ok')"
+    assert run_python(program, NUMBA_CPU_NAME="core2", NUMBA_CPU_FEATURES="+ssse3").strip() == "ok"
+
+
+@pytest.mark.slow
 def test_the_vnni_path_with_its_instruction_emulated(run_python, tmp_path):
     program = "import emulated_vnni; emulated_vnni.check()"
     assert run_python(program, NUMBA_CACHE_DIR=str(tmp_path)).strip() == "128"

@@ -29,8 +29,10 @@ from cflow.weights.tiles import default_tile
 TIMED_COLUMNS = 1024  # of the matrix on which a kernel's speed is measured
 _DISK = -1
 _SHARDS_PER_WORKER = 2  # finer shards are played as these few, which changes little and is quick
-# A weight's arithmetic with int8 activations, where one in Q4_0 costs 1. Timed on a Zen 5.
+# A weight's arithmetic with int8 activations, where one in Q4_0 costs 1. Timed on a Zen 5,
+# and those of the second line on a Zen 3.
 _WORK_PER_WEIGHT = {"q5_0": 1.15, "q4_k": 1.5, "q5_k": 1.8, "q6_k": 2.0}
+_WORK_PER_WEIGHT |= {"mxfp4": 1.15, "iq4_nl": 1.2, "iq4_xs": 1.3, "q3_k": 1.3, "q2_k": 1.25}
 # With float weights a token alone waits for its own sums, and in a group it costs only this share
 # of that. Timed on a Zen 3.
 _FLOAT_TOKEN_SHARE = 0.5

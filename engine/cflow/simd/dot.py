@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from cflow.simd.jit import instruction_set
+from cflow.simd.jit import instruction_set, target_features
 from cflow.simd.vector import (
     I8,
     I16,
@@ -291,3 +291,8 @@ _SHUFFLES = {
     "avx2": (32, "llvm.x86.avx2.pshuf.b"),
     "neon_dot": (16, "llvm.aarch64.neon.tbl1.v16i8"),
 }
+# Most CPUs that take the portable dot product have a byte shuffle all the same.
+if "ssse3" in target_features():
+    _SHUFFLES["portable"] = 16, "llvm.x86.ssse3.pshuf.b.128"
+elif "neon" in target_features():
+    _SHUFFLES["portable"] = _SHUFFLES["neon_dot"]
