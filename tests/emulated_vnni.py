@@ -9,11 +9,14 @@ from cflow.simd import jit
 
 
 def check():
-    jit.instruction_set = lambda: "avx512_vnni"
-    from cflow.simd import dot
+    own_path, jit.instruction_set = jit.instruction_set(), lambda: "avx512_vnni"
+    from cflow.simd import dot, vector
 
-    def call_llvm(b, name, result, total, unsigned, signed):
+    def call_llvm(b, name, result, *operands):
+        if "vpdpbusd" not in name:
+            return vector.call_llvm(b, name, result, *operands)
         assert name == "llvm.x86.avx512.vpdpbusd.512"
+        total, unsigned, signed = operands
         wide = ir.VectorType(dot.I32, 64)
         unsigned, signed = (dot._viewed(b, side, dot.I8) for side in (unsigned, signed))
         products = b.mul(b.zext(unsigned, wide), b.sext(signed, wide))
@@ -22,7 +25,7 @@ def check():
         return total
 
     dot.call_llvm = call_llvm
-    del dot._SHUFFLES["avx512_vnni"]
+    dot._SHUFFLES["avx512_vnni"] = dot._SHUFFLES.get(own_path, (16, ""))
     import kernel_checks
 
     kernel_checks.check_quantised_matvecs(["int8"])

@@ -39,7 +39,7 @@ def fit(
     """Whether a model fits a machine, and how fast it would be there. No weights are downloaded.
 
     `source` is anything that `load` takes, a config.json, a spec or a Model. `quant` is as for
-    `load`, or the name of a GGUF mix, such as "Q4_K_M". `context` and `kv_cache` are the Engine's,
+    `load`: a format, or a GGUF mix such as "Q4_K_M". `context` and `kv_cache` are the Engine's,
     and the prompt fills the context unless `prompt_tokens` is given. Without a `machine`, the
     first call measures this computer. Further keywords, such as `top_k` or `skip_layers`, rewire
     the model as they do for `load`.

@@ -118,7 +118,9 @@ def dot_of_pairs(first: Any, second: Any) -> Emitted:
     """For vectors of 32 int16 numbers, the sum of the products of each two neighbours."""
 
     def emit(b: Any, x: Any, y: Any) -> Any:
-        if instruction_set().startswith("avx"):
+        if "avx512bw" in target_features():
+            return call_llvm(b, "llvm.x86.avx512.pmaddw.d.512", I32x16.llvm, x, y)
+        if "avx2" in target_features():
             spans = range(16), range(16, 32)
             return _joined(b, [_avx2_pairs(b, shuffle(b, x, s), shuffle(b, y, s)) for s in spans])
         products = b.mul(*(b.sext(side, ir.VectorType(I32, 32)) for side in (x, y)))
