@@ -74,12 +74,18 @@ def test_sampling_follows_the_distribution(temperature, top_p):
         ({"stream": "all"}, "only to the disk"),
         ({"activations": "int4"}, "activations"),
         ({"context": 0}, "context"),
-        ({"context": 1 << 24, "sequences": 64}, "iB of memory"),
     ],
 )
 def test_impossible_options(shipped, options, cause):
     with pytest.raises(cflow.CflowError, match=cause):
         cflow.Engine(shipped, **options)
+    assert not our_threads()
+
+
+def test_a_kv_cache_that_is_too_large_is_refused(shipped):
+    model = cflow.random_model(shipped.spec.replace(window=None))  # a window's cache is small
+    with pytest.raises(cflow.CflowError, match="iB of memory"):
+        cflow.Engine(model, context=1 << 24, sequences=64)
     assert not our_threads()
 
 
