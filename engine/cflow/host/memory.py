@@ -1,8 +1,10 @@
 """Memory for compiled code to read by address."""
 
+import gc
 import mmap
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +54,19 @@ def allocate(
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     return whole[start : start + size_bytes]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Turn the garbage collector off, for work that makes very many small objects and keeps them.
+    The collector would spend a tenth of the time going through them."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _prefer_huge_pages(mapping: mmap.mmap) -> None:

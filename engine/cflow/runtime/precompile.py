@@ -19,6 +19,7 @@ from typing import Any
 from cflow.errors import CflowError
 from cflow.host import processes
 from cflow.host.limits import room_bytes, usable_cores
+from cflow.host.memory import collector_paused
 from cflow.model.graph import Graph
 from cflow.plan.plan import Plan
 from cflow.plan.planner import make_plan
@@ -73,8 +74,8 @@ def warm(kernels: Iterable[Kernel]) -> Iterator[None]:
 @contextmanager
 def compiling(graph: Graph, plan: Plan) -> Iterator[None]:
     """Children start on the plan's kernels while the block runs. Then this process joins in."""
-    missing = list(filter(needs_compiling, kernels_of(plan)))
-    with ExitStack() as children:
+    with collector_paused(), ExitStack() as children:
+        missing = list(filter(needs_compiling, kernels_of(plan)))
         for _ in range(_children_for(plan, len(missing))):
             # A graph of the user's may not be picklable, and the system may refuse a process.
             with suppress(OSError, pickle.PicklingError, AttributeError, TypeError):

@@ -21,48 +21,51 @@ import numpy as np
 
 # The walk stops at these. The cache's key has the versions of Python, Numba and NumPy.
 _LIBRARIES = sys.stdlib_module_names | {"numba", "llvmlite", "numpy"}
+_FIRST_CONSTANT_LOADS = {int.from_bytes((kind, 0), sys.byteorder) for kind in dis.hasconst}
+_PLAIN_TYPES = int, float, str, bytes, np.generic
 
 
 def fingerprint(function: Any) -> str:
     """A hash that is the same in every process, until something that `function` depends on
     changes."""
-    facts = [*_VECTOR_LAYER, *_Walk().facts(function)]
+    facts = [*_VECTOR_LAYER, *_Walk(function).facts]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class _Walk:
-    """One walk through the objects that a function refers to."""
+    """One walk through the objects that a value refers to. Its `facts` describe them all, in a
+    fixed order and without addresses."""
 
-    def __init__(self) -> None:
+    def __init__(self, value: Any) -> None:
         self._numbers: dict[object, int] = {}  # of what was visited, since references form cycles
+        self.facts: list[object] = []
+        self._visit(value)
 
-    def facts(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[object]:
-        """Describe `value` and all that it refers to, in a fixed order and without addresses.
-
-        `names` are those that the code at hand uses. They say which parts of a module matter.
-        """
-        if value is None or isinstance(value, int | float | str | bytes | np.generic):
-            yield repr(value)
-        elif isinstance(value, np.ndarray):
-            yield value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-        elif isinstance(value, set | frozenset):
-            yield sorted(repr(list(_Walk().facts(member))) for member in value)
-        elif isinstance(value, Mapping):
-            yield from self.facts(list(value.items()), names)
+    def _visit(self, value: Any, names: tuple[str, ...] = ()) -> None:
+        """`names` are those that the code at hand uses. They say which parts of a module matter."""
+        note = self.facts.append
+        if value is None or isinstance(value, _PLAIN_TYPES):
+            note(repr(value))
         elif isinstance(value, tuple | list):
-            yield len(value), getattr(value, "_fields", None)
+            note((len(value), getattr(value, "_fields", None)))
             for member in value:
-                yield from self.facts(member, names)
+                self._visit(member, names)
+        elif isinstance(value, np.ndarray):
+            note((value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()))
+        elif isinstance(value, set | frozenset):
+            note(sorted(repr(_Walk(member).facts) for member in value))
+        elif isinstance(value, Mapping):
+            self._visit(list(value.items()), names)
         elif isinstance(value, CodeType):
-            yield value.co_code, value.co_names, value.co_varnames, value.co_argcount
-            yield from self.facts(_without_docstring(value))
+            note((value.co_code, value.co_names, value.co_varnames, value.co_argcount))
+            self._visit(_without_docstring(value))
         else:
             identity = id(value), names if isinstance(value, ModuleType) else ()
             if identity in self._numbers:
-                yield self._numbers[identity]
+                note(self._numbers[identity])
             else:
                 self._numbers[identity] = len(self._numbers)
-                yield from self.facts(*_parts(value, names))
+                self._visit(*_parts(value, names))
 
 
 def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]:
@@ -97,8 +100,8 @@ def _parts(value: Any, names: tuple[str, ...]) -> tuple[object, tuple[str, ...]]
 def _without_docstring(code: CodeType) -> tuple[object, ...]:
     """The code's constants but for its docstring, which is the first of them, and which no
     instruction loads."""
-    instructions = zip(code.co_code[::2], code.co_code[1::2], strict=True)
-    loads_first = any(index == 0 and kind in dis.hasconst for kind, index in instructions)
+    instructions = memoryview(code.co_code).cast("H")  # each is its kind, and then an index
+    loads_first = not _FIRST_CONSTANT_LOADS.isdisjoint(instructions)
     return code.co_consts if loads_first else code.co_consts[1:]
 
 

@@ -1,7 +1,6 @@
 """Compiling with Numba: on first use only, and through a cache that notices edits and damage."""
 
 import functools
-import gc
 import hashlib
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from cflow.host.cpu import cpu_features
+from cflow.host.memory import collector_paused
 from cflow.simd import cache
 from cflow.simd.fingerprint import fingerprint
 
@@ -32,17 +32,10 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    """Hold the compiler's lock, with the garbage collector off. Numba makes millions of small
-    objects, and the collector would spend a tenth of the time going through them."""
-    with _lock:
+    """Hold the compiler's lock, with the garbage collector off: Numba makes millions of objects."""
+    with _lock, collector_paused():
         cache.WarmUp.dismiss()
-        collects = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if collects:
-                gc.enable()
+        yield
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from cflow.formats.gguf.shards import model_name, open_shards
 from cflow.formats.gguf.spec import form_of, spec_from_header
 from cflow.formats.gguf.tokenizer import text_from_gguf
 from cflow.host.files import malformed
-from cflow.host.memory import Bytes
+from cflow.host.memory import Bytes, collector_paused
 from cflow.host.open_file import OpenFile
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
@@ -25,6 +25,7 @@ from cflow.weights.sources import Source
 _KEPT = {quant.gguf_type: name for name, quant in QUANTS.items() if quant.gguf_type}
 
 
+@collector_paused()
 def load_gguf(path: Path) -> Model:
     files, header = open_shards(path)
     with malformed(path, "GGUF file"):

@@ -5,9 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from cflow.host.files import read_bytes, read_json, read_text
@@ -87,6 +84,10 @@ def from_sentence_piece(path: Path) -> Tokenizer:
 def _fields(message: bytes, path: Path) -> list[tuple[int, Any]]:
     """The numbered fields of a protocol buffer. They are read without the schema, whose generated
     code works with only some versions of protobuf."""
+    from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
     try:
         fields = UnknownFieldSet(Empty.FromString(message))
     except DecodeError:
