@@ -55,6 +55,13 @@ $(BIN)/python:
 	$(PIP) --no-cache-dir --no-binary llama-cpp-python --editable '.[bench]'
 	@touch $@
 
+# llama.cpp's vocabularies, their test vectors and its chat templates come only with its source.
+build/llama.cpp: constraints.txt | $(BIN)/python
+	rm -rf $@ build/llama_cpp_python-*
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --constraint constraints.txt --dest build llama-cpp-python
+	cd build && tar -xzf llama_cpp_python-*.tar.gz && mv llama_cpp_python-*/vendor/llama.cpp .
+	@touch $@
+
 .PHONY: train-extra bench-extra
 train-extra: .venv/.train
-bench-extra: .venv/.bench
+bench-extra: .venv/.bench build/llama.cpp

@@ -1,6 +1,6 @@
 """Real vocabularies, their test vectors, and real chat templates, from llama.cpp's source.
 
-Those files are not ours to ship. To run these tests, set LLAMA_CPP_SOURCE to a copy of that source.
+Those files are not ours to ship. `make bench-extra` fetches them.
 """
 
 import os
@@ -17,9 +17,11 @@ from cflow.text.chat_template import render
 from gguf_converter import llama_cpp
 from vocabularies import CONTROL, awkward_texts, byte_level, dictate, write_gguf
 
-SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
-MODELS = Path(SOURCE or "") / "models"
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")]
+MODELS = Path(__file__).parents[2] / "build" / "llama.cpp" / "models"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (MODELS.exists() or os.environ.get("CI")), reason="make bench-extra"),
+]
 
 HARMONY = (
     "<|channel|>analysis<|message|>the girl<|end|><|start|>assistant<|channel|>final<|message|>"
