@@ -51,11 +51,22 @@ def test_the_sizes_are_those_that_an_engine_allocates(shipped, asked):
         assert placement.weight_bytes + placement.disk_bytes == executor.packed.layout.size_bytes
         # A file pads the weights up to the page at which its experts begin, and the RAM does not.
         assert 0 <= placement.weight_bytes - executor.packed.data.nbytes < (4096 if asked else 1)
-        assert placement.kv_bytes == executor.kv_cache.nbytes
+        assert placement.kv_bytes + placement.state_bytes == executor.kv_cache.nbytes
         held = executor.reader.queue._frames.nbytes if asked else 0
         for program in (executor.decoder, executor._prompt_program):
             held += program.arenas[Arena.STATE].nbytes + program.plan.sizes[Arena.DISK_BUFFERS]
         assert placement.buffer_bytes == held
+
+
+def test_recurrent_states_are_not_counted_as_kv_cache():
+    sizes = {"width": 64, "layers": 2, "heads": 2, "dense_width": 64, "vocab_size": 256}
+    hybrid = cflow.ModelSpec(**sizes, layer_kinds=("delta_net", "attention"))
+    short, long = (
+        cflow.fit(hybrid, quant="q8_0", machine="xeon-e5-2650", context=n) for n in (128, 256)
+    )
+    assert (short.kv_bytes, long.kv_bytes) == (128 * 2 * 64 * 2, 256 * 2 * 64 * 2)
+    assert short.state_bytes == long.state_bytes >= 2 * 32 * 32 * 4  # a matrix for each head
+    assert "Recurrent states" in repr(short)
 
 
 def test_llama_3_8b_has_its_known_sizes(tmp_path):

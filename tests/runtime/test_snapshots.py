@@ -57,7 +57,7 @@ def test_without_room_for_a_snapshot_a_chat_is_only_slower(model, monkeypatch):
         monkeypatch.setattr(Executor, "room_bytes", lambda self: 0)
         tight = engine.sequence()
         assert [chat(tight, seed=turn) for turn in range(3)] == expected
-        assert tight.computed_tokens >= roomy.computed_tokens
+        assert tight.computed_tokens > roomy.computed_tokens
 
 
 @pytest.mark.parametrize("layout", ["blocks", "strided"])

@@ -23,8 +23,9 @@ class Placement:
     total_bytes: int | None  # all that stays in RAM: the sum of the next four
     weight_bytes: int | None
     kv_bytes: int | None
-    buffer_bytes: int  # activations, logits, tables and buffers for the disk
+    buffer_bytes: int  # activations, logits, tables, recurrent states and buffers for the disk
     program_bytes: int  # Python, the kernels and the tokenizer
+    state_bytes: int = 0  # those of `buffer_bytes` that are recurrent states
     disk_bytes: int = 0  # the weights that are left on the disk
     tokens_per_second: float | None  # when the context is full
     first_tokens_per_second: float | None  # when it is still empty
@@ -143,6 +144,8 @@ class Fit(Placement):
         if not self.on_disk:
             for label in _DISK_ROWS:
                 del rows[label]
+        if not self.state_bytes:
+            del rows["Recurrent states"]
         width = max(map(len, rows))
         cell_width = max(17, *(len(cell) + 2 for row in rows.values() for cell in row))
         table = [
@@ -166,8 +169,9 @@ class Fit(Placement):
         return {
             "Weights in RAM": size_or_unknown(placement.weight_bytes),
             "KV cache": size_or_unknown(placement.kv_bytes),
+            "Recurrent states": size_text(placement.state_bytes),
             "Expert cache": size_text(cache_bytes),
-            "Buffers": size_text(placement.buffer_bytes - cache_bytes),
+            "Buffers": size_text(placement.buffer_bytes - placement.state_bytes - cache_bytes),
             "Python and the tokenizer": size_text(placement.program_bytes),
             "Total in RAM": placement.total_text,
             "Weights on disk": size_text(placement.disk_bytes),

@@ -126,10 +126,15 @@ def _planned(
 ) -> Placement:
     layout, frames = decoder.layout, frames_for(decoder)
     cached_share = frames / max(sum(bank_sizes(model.spec.graph).values()), 1)
-    weight_bytes, kv_bytes = _resident_weight_bytes(layout, decoder), decoder.sizes[Arena.KV_CACHE]
-    buffers = buffer_bytes(decoder, frames) + _prompt_bytes(prefill, frames)
+    weight_bytes, options = _resident_weight_bytes(layout, decoder), decoder.options
+    recurrent = (node for node in model.spec.graph.mixers if node.is_recurrent)
+    state_bytes = options.sequences * sum(
+        node.state_bytes(options.context, options.kv_bytes) for node in recurrent
+    )
+    kv_bytes = decoder.sizes[Arena.KV_CACHE] - state_bytes
+    buffers = state_bytes + buffer_bytes(decoder, frames) + _prompt_bytes(prefill, frames)
     buffers += frames * frame_bytes(layout)
-    last = decoder.options.context - 1
+    last = options.context - 1
     full, empty = (predict_plan(machine, decoder, position, rates) for position in (last, 0))
     return Placement.on(
         machine,
@@ -137,6 +142,7 @@ def _planned(
         kv_bytes=kv_bytes,
         buffer_bytes=max(buffers, _loading_bytes(model, layout) - kv_bytes),
         program_bytes=_program_bytes(model.spec.vocab_size),
+        state_bytes=state_bytes,
         disk_bytes=layout.size_bytes - weight_bytes,
         tokens_per_second=full.tokens_per_second,
         first_tokens_per_second=empty.tokens_per_second,

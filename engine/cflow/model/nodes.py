@@ -294,7 +294,11 @@ class Mixer(Sublayer):
     """
 
     abbreviation: ClassVar[str]  # of its title, for a row of the DAG that it shares
-    state_title: ClassVar[str] = "state"
+    is_recurrent: ClassVar[bool] = True  # whether its state has a fixed size, unlike a KV cache
+
+    @property
+    def state_title(self) -> str:
+        return "state" if self.is_recurrent else "KV cache"
 
     @abstractmethod
     def state_bytes(self, context: int, value_bytes: int) -> int:

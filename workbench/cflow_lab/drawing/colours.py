@@ -29,6 +29,7 @@ _COLOURS = {
     "activations": RED,
     "one operator, any cause": SKY,
     "KV cache": YELLOW,
+    "recurrent states": SKY,
     "expert cache": GREEN,
     "the program": PLUM,
     "the paper's formula": PLUM,

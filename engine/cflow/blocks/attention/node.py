@@ -61,7 +61,7 @@ class Attention(Mixer):
     kind, title, purpose = "attention", "attention", "looks at earlier tokens"
     abbreviation = "attn"
     first_matrix = "qkv"
-    state_title = "KV cache"
+    is_recurrent = False
 
     def apply(self, w: Weights, x: Floats, borrowed: tuple[Floats, Floats] | None = None) -> Floats:
         queries = self._rotated(self._heads(w, "query", x)) * self.query_scales(len(x))

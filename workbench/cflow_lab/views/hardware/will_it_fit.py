@@ -198,6 +198,8 @@ def _title(fit: Fit, machine: str) -> str:
 def _parts(placement: Placement) -> dict[str, int | None]:
     """The size of each part of the RAM that it takes, or None where that is unknown."""
     parts = {"weights": placement.weight_bytes, "KV cache": placement.kv_bytes}
+    if placement.state_bytes:
+        parts["recurrent states"] = placement.state_bytes
     if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
         parts["expert cache"] = placement.expert_cache_bytes
     return parts | {"the program": placement.least_bytes - sum(filter(None, parts.values()))}
