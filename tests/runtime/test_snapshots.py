@@ -32,7 +32,7 @@ def model(request, shipped):
 
 
 def chat(sequence, **options):
-    reply = sequence.chat(QUESTION, max_tokens=250, stop_at_eos=False, temperature=1, **options)
+    reply = sequence.chat(QUESTION, max_tokens=400, stop_at_eos=False, temperature=1, **options)
     return [token.id for token in reply]
 
 
@@ -71,7 +71,7 @@ def test_any_mixture_of_calls_gives_the_bits_of_one_pass(model, layout):
         for _ in range(60):
             which = rng.integers(2)
             sequence, earlier = sequences[which], lengths[which]
-            count = int(rng.choice([1, 3, 20, 70, 250]))
+            count = int(rng.choice([1, 3, 20, 70, 290]))
             if rng.random() < 0.4 or len(sequence.ids) + count > 800:
                 back = rng.choice(earlier[-3:]) - rng.choice([0, 0, 1, 5])
                 sequence.truncate(int(np.clip(back, 0, min(len(sequence.ids), 500))))
