@@ -16,7 +16,7 @@ apt-get "${apt[@]}" -qq download python3.11-minimal libpython3.11-minimal libpyt
 for package in ./*.deb; do dpkg -x "$package" system; done
 python3 -m pip install -q --target site --only-binary=:all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    -c "$root/constraints.txt" filelock gguf numba platformdirs psutil safetensors tokenizers
+    -c "$root/constraints.txt" filelock gguf lazy-loader msgspec numba platformdirs psutil safetensors tokenizers
 
 # Nothing tells Numba what to compile for: the engine has to find that out, as on a real computer.
 # qemu looks for each file under system/ first, so this is what the engine and LLVM read of the CPU.
