@@ -11,8 +11,9 @@ from cflow.quants import q4_0, search
 from cflow.quants.base import Floats, Quant, in_blocks
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-# Where to try a quant block's extreme weight: around each of the two outermost levels.
-TARGETS = np.concatenate([np.linspace(-139, -115, 7), np.linspace(103, 123, 5)])
+# Where to try a quant block's extreme weight. A wider search lowers the error of the weights a
+# little more, but raises that of the logits.
+TARGETS = np.linspace(-134, -120, 8)
 
 
 def encode(values: Floats) -> tuple[Floats, Bytes]:
