@@ -7,6 +7,7 @@ import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure.peers.llama_cpp import quantise_file
 from cflow.weights.mixes import MIXES
+from cflow.weights.timing_models import QuickRandom
 from cflow_lab.cli import main
 from gguf_converter import llama_cpp
 
@@ -83,6 +84,16 @@ def test_a_mix_survives_other_changes_and_gives_way_to_a_head_quant():
     assert mixed.rounding == {"quant": "Q3_K_M", "head_quant": "q8_0"}
     expected = matrices(cflow.random_model(LLAMA, quant="Q3_K_M")) | {"embedding": "q8_0"}
     assert matrices(mixed) == expected
+
+
+def test_a_model_for_timing_copies_only_matrices_of_the_same_format():
+    spec = LLAMA.replace(layers=3)
+    quick = cflow.Model(spec, QuickRandom(spec, "Q4_K_M"))
+    assert matrices(quick) == matrices(cflow.random_model(spec, quant="Q4_K_M"))
+    first, second, third = (spec.graph.tensors[f"dense.{layer}.down"] for layer in range(3))
+    source = quick.weights.source
+    np.testing.assert_array_equal(source.floats(first), source.floats(second))
+    assert [source.blocks(t, None).quant for t in (second, third)] == ["q4_k", "q6_k"]
 
 
 def test_the_command_converts_to_a_mix_and_refuses_an_unknown_one(tmp_path, capsys):

@@ -12,13 +12,14 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Blocks, Floats
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
-from cflow.weights.sources import Packed, Source, pack_entry, quant_for
+from cflow.weights.sources import Packed, Source, pack_entry
 from cflow.weights.tiles import Tile
 
 
 def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Model:
     """Random weights for timing alone, made quickly: a matrix is a copy of an earlier one of its
-    shape, and an expert of one of the first few. Each copy has its own memory, and routers differ.
+    shape and format, and an expert of one of the first few. Each copy has its own memory, and
+    routers differ.
     """
     model = random_model(spec, quant=quant)
     layout = model.layout()
@@ -33,7 +34,8 @@ def cloned_model(spec: ModelSpec, quant: str, distinct_experts: int = 32) -> Mod
     for entry, expert, offset in layout.pieces():
         target = data[offset : offset + entry.size_bytes]
         part = entry.fused.parts[0]
-        kind = (part.name.rpartition(".")[2], part.shape, (expert or 0) % distinct_experts)
+        role, formats = part.name.rpartition(".")[2], entry.part_quants or entry.quant
+        kind = (role, part.shape, formats, (expert or 0) % distinct_experts)
         if kind in made and part.kind == "matrix":
             np.copyto(target, made[kind])
         else:
@@ -53,8 +55,12 @@ class QuickRandom(Source):
     def model(self) -> Model:
         return cloned_model(self.spec, self.quant)
 
+    @cached_property
+    def _unread(self) -> Source:
+        return random_model(self.spec, quant=self.quant).weights.source
+
     def quant_of(self, tensor: Tensor) -> str:
-        return quant_for(tensor, self.quant)
+        return self._unread.quant_of(tensor)
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> Floats | Blocks:
         return self.model.weights.source.read(tensor, expert, rows)

@@ -23,6 +23,7 @@ from cflow.measure.peers.fairness import (
 )
 from cflow.measure.peers.llama_bench import BenchProgram, LlamaBench
 from cflow.measure.workload import Workload
+from cflow.weights.mixes import Mixed
 from cflow.weights.model import TRAINED, Model, head_of
 from cflow.weights.sources import Quantised
 
@@ -127,6 +128,10 @@ def _checkpoint_of(model: Model) -> Path | None:
     require(
         folder and model.origin == TRAINED,
         "transformers can only be compared on a Hugging Face checkpoint, wired as it is.",
+    )
+    require(
+        not isinstance(model.weights.source, Mixed),
+        "transformers cannot be compared on a GGUF mix. Choose one format, such as quant='q4_k'.",
     )
     return folder
 
