@@ -1,6 +1,7 @@
 """A state that cannot go back far is restored from a snapshot, and gives the same bits."""
 
 import dataclasses
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import cflow
 from cflow.runtime.executor import Executor
+from cflow.runtime.snapshots import StateCopier
 
 STATES = {
     "scan": {"layer_kinds": ("scan", "attention")},
@@ -48,6 +50,41 @@ def test_a_turn_costs_the_same_however_long_the_chat_is(model):
         assert max(costs) < 2 * history / 8
         logits = sequence.append([5])
         assert_array_equal(logits, engine.logits(sequence.ids)[-1])
+
+
+@pytest.mark.parametrize("lengthen", ["generate", "append"])
+def test_a_reply_that_was_lengthened_does_not_cost_the_whole_history(model, lengthen):
+    with cflow.Engine(model, context=1200) as engine:
+        sequence = engine.sequence()
+        for turn in range(6):
+            chat(sequence, seed=turn)
+        if lengthen == "generate":
+            list(sequence.generate(max_tokens=300, stop_at_eos=False, temperature=1, seed=0))
+        else:
+            sequence.append(list(range(300, 600)))
+        before = sequence.computed_tokens
+        list(sequence.chat(QUESTION, max_tokens=1))
+        assert sequence.computed_tokens - before < len(sequence.ids) / 3
+        assert_array_equal(sequence.append([5]), engine.logits(sequence.ids)[-1])
+
+
+def test_a_sequence_that_loses_its_slot_frees_its_snapshot(model, monkeypatch):
+    buffers, new_buffer = [], StateCopier.new_buffer
+
+    def watched(copier):
+        buffer = new_buffer(copier)
+        buffers.append(weakref.ref(buffer))
+        return buffer
+
+    monkeypatch.setattr(StateCopier, "new_buffer", watched)
+    with cflow.Engine(model, context=900) as engine:
+        sequences = [engine.sequence() for _ in range(3)]
+        for sequence in sequences:
+            sequence.append([1] * 100)
+            sequence.append([2] * 500)
+        assert [buffer() is not None for buffer in buffers] == [False, False, True]
+        cflow.timeline(engine)  # which displaces every sequence
+        assert buffers[-1]() is None
 
 
 def test_without_room_for_a_snapshot_a_chat_is_only_slower(model, monkeypatch):

@@ -70,7 +70,7 @@ class Sequence:
             self._require_room(start + len(ids))
             self._begin()
             if len(ids) > 1:  # a snapshot for each single token would cost more than it saves
-                history.mark = start - 1
+                self._mark_end()
             try:
                 history.extend(ids)
                 if all_logits:
@@ -97,7 +97,7 @@ class Sequence:
             require(self._length, "The sequence is empty. Append a prompt first.")
             self._require_room(self._length)
             generation = self._generation(self.ids, checked, draft)
-            self._history.mark = self._length - 1
+            self._mark_end()
             return self._run(generation, self._begin())
 
     @takes_generation_options
@@ -134,6 +134,12 @@ class Sequence:
         self._slots.truncate(self._history, self._length)
         self._writer = None
         return require_latest
+
+    def _mark_end(self) -> None:
+        """Expect to be truncated to the present length. A chat keeps the mark at the start of its
+        latest reply, because the next turn may rewrite all of that, however it was lengthened."""
+        if not self._conversation.has_turns:
+            self._history.mark = self._length - 1
 
     def _generation(self, ids: list[int], options: GenerationOptions, draft: Draft) -> Generation:
         return Generation(self._model, self._context, self._speculator, [ids], options, draft)

@@ -69,7 +69,8 @@ class Slots:
             del history.ids[length:]
 
     def evict_all(self) -> None:
-        self._slots.clear()
+        for history in list(self._slots):
+            self._evict(history)
 
     def logits_from(self, history: History, first: int) -> Iterator[Floats]:
         """The logits at positions `first` and later, some at a time, each valid until the next."""
@@ -131,11 +132,16 @@ class Slots:
             self._start_again(history)
             owners = list(self._slots.items())
             free = set(range(self._executor.options.sequences)) - {taken for _, taken in owners}
-            slot = min(free) if free else self._slots.pop(owners[0][0])
+            slot = min(free) if free else self._evict(owners[0][0])
         elif not self._is_within_reach(history):
             self._return_to_snapshot(history, slot)
         self._slots[history] = slot
         return slot
+
+    def _evict(self, history: History) -> int:
+        """Take its slot away. Its snapshot is of no use without the rest of that slot."""
+        history.snapshot = None
+        return self._slots.pop(history)
 
     def _is_within_reach(self, history: History) -> bool:
         """Whether every mixer's state can go back from where it is to `cached`."""

@@ -58,6 +58,10 @@ class Conversation:
         self._cut: Turn | None = None  # a turn of which `truncate` left only a part
         self.trimmed: dict[int, str] = {}  # position -> its text, if a stop string cut that short
 
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._turns)
+
     def messages(self, ids: list[int]) -> list[Message]:
         return [dict(message) for message in self._so_far(ids)[0]]
 
