@@ -193,6 +193,14 @@ def test_a_start_token_that_is_asked_for_comes_once(tmp_path, has_start, has_end
     assert tokens == ["<|start|>", "the", *["<|stop|>"] * has_end]
 
 
+@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_unified"])
+def test_gemma_4_gets_a_start_token_as_from_its_gguf(tmp_path, model_type):
+    text_from_gguf(byte_level(add_bos_token=False).get)[0].save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, tokenizer_config={"bos_token": "<|start|>"})
+    tokenizer, _ = text_from_folder(tmp_path, {"model_type": model_type, "text_config": {}})
+    assert tokenizer.encode("the").tokens == ["<|start|>", "the"]
+
+
 def test_no_template_is_guessed_among_several(tmp_path):
     write(tmp_path, tokenizer_config={"chat_template": [{"name": "rag", "template": "x"}]})
     with pytest.warns(UserWarning, match="'default'"):

@@ -32,7 +32,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # A model's type -> the class of its tokenizer, for a folder that names none.
 _CLASSES = {
     "gpt2": "GPT2",
-    **dict.fromkeys(("gemma3_text", "gemma4_text"), "Gemma"),
+    **dict.fromkeys(("gemma3_text", "gemma4_text", "gemma4_unified_text"), "Gemma"),
     **dict.fromkeys(("gpt_neox", "olmoe"), "GPTNeoX"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
     **dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), "Qwen2"),
@@ -71,6 +71,8 @@ def text_from_folder(folder: Path, config: Config) -> tuple[Tokenizer | None, Ca
                 usual = _USUAL_TOKENS.get(kind or _unnamed_class(folder), {}).items()
                 known = {k: v for k, v in usual if tokenizer.token_to_id(v) is not None}
                 settings = known | settings
+                if usual_kind == "Gemma" and "bos_token" in settings:  # it needs one in any case
+                    settings = {"add_bos_token": True} | settings
                 _add_tokens(tokenizer, folder, settings)
                 _settle_start(tokenizer, folder, settings, config)
         except bpe.UnknownTokenizer as reason:
