@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import sentencepiece
@@ -137,6 +138,16 @@ def test_a_model_that_was_trained_here_keeps_its_start_token(tmp_path, shipped, 
     model = cflow.Model(SPEC, cflow.random_model(SPEC).weights, shipped.tokenizer, shipped.card)
     expected = [[shipped.card.start_id, *shipped.tokenizer.encode(story).ids]]
     assert_tokens(saved(model, tmp_path), expected, [story])
+
+
+def test_suppressed_tokens_are_kept_and_never_generated(tmp_path):
+    allowed = 700
+    others = [n for n in range(SPEC.vocab_size) if n != allowed]
+    path = saved(small(generation={"suppress_tokens": others}), tmp_path)
+    peer_of(path, vocab_only=True)  # llama.cpp refuses any type but int32 there
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.suppress_tokens"].contents() == others
+    with cflow.Engine(cflow.load(path)) as engine:
+        assert [token.id for token in engine.generate([5], max_tokens=3)] == [allowed] * 3
 
 
 def test_the_template_the_ends_and_the_penalty_are_kept(tmp_path):

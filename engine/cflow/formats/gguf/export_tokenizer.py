@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from cflow.errors import CflowError, brief, first_few, require, warn
 from cflow.families.gguf_form import Fields
-from cflow.formats.gguf.tokenizer import text_from_gguf
+from cflow.formats.gguf.tokenizer import RULE_KEYS, text_from_gguf
 from cflow.text import bpe
 from cflow.text.end_tokens import ends_among
 from cflow.text.prompts import chat_text, framing_ids
@@ -54,7 +54,9 @@ def text_settings(model: Model, *, exact_tokens: bool) -> Fields:
         warn(message, stacklevel=3)
     rules = dict(model.card.generation)
     if penalty := rules.pop("repetition_penalty", None):
-        settings["general.sampling.penalty_repeat"] = float(penalty)
+        settings[RULE_KEYS["repetition_penalty"]] = float(penalty)
+    if suppressed := rules.pop("suppress_tokens", None):
+        settings[RULE_KEYS["suppress_tokens"]] = list(suppressed)
     if rules:
         warn(f"GGUF has no place for the generation config's {', '.join(rules)}.", stacklevel=3)
     return settings

@@ -15,6 +15,11 @@ from cflow.weights.model import TRAINED, Card
 
 Setting = Callable[..., Any]  # (key) or (key, default) -> a value of the header; an array is a list
 
+# The rules of a generation config for which GGUF has a key.
+RULE_KEYS = {
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+}
 _SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says otherwise
 _NO_TOKEN = (None, -1, 2**32 - 1)  # the last is -1, stored without a sign
 _TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "eot": "eot", "unknown": "unk", "padding": "pad"}
@@ -29,7 +34,6 @@ _CODE_ENDS = {
 def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
     vocabulary = _Vocabulary(setting)
     ids, tokens = vocabulary.ids, vocabulary.tokens
-    penalty = setting("general.sampling.penalty_repeat", None)
     try:
         tokenizer, problem = vocabulary.tokenizer(), ""
     except bpe.UnknownTokenizer as reason:
@@ -44,7 +48,7 @@ def text_from_gguf(setting: Setting) -> tuple[Tokenizer | None, Card]:
             for key, name in _TEMPLATE_NAMES.items()
             if key in ids and tokens
         },
-        generation=rules_of({"repetition_penalty": penalty}),
+        generation=rules_of({rule: setting(key, None) for rule, key in RULE_KEYS.items()}),
         tokenizer_problem=problem,
     )
 
