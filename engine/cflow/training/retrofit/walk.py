@@ -97,8 +97,6 @@ class Walk:
         self.is_changed = False  # until the first delay, the two models compute the same
         self.blocks = [node for node in rewired.nodes if isinstance(node, Block)]
         self.sharers = Counter(block.weights for block in self.blocks)
-        # What each block whose state a later one borrows has read: originally, and now.
-        self.lenders_inputs: dict[str, tuple[Floats, Floats]] = {}
 
     def run(self, after_block: Callable[[int], None]) -> Patched:
         for node in self.graph.nodes:
@@ -123,8 +121,6 @@ class Walk:
         require(np.isfinite(target).all(), f"{block.name!r} gives NaN: the weights are damaged.")
         self.original.known[block.name] = self.ideal.known[block.name] = target
         x = self.actual[name]
-        if any(other.lender == block.name for other in self.blocks):
-            self.lenders_inputs[block.name] = trained_input, x
         is_moved = not np.array_equal(self.ideal[name], trained_input)
         self.is_changed |= is_moved
         if is_moved and self._can_fit(block):
@@ -134,13 +130,7 @@ class Walk:
             self.unread[block.name] = x
 
     def _forward(self, block: Block, source: Source, x: Floats) -> Floats:
-        forward = partial(block.forward, weights_of(block, source))
-        if not block.lender:
-            return by_window(forward, x, self.lengths)
-        lender, (original, actual) = self.graph[block.lender], self.lenders_inputs[block.lender]
-        lend, width = partial(lender.lend, weights_of(lender, source)), x.shape[1]
-        both = np.hstack([x, original if source is self.source else actual])
-        return by_window(lambda y: forward(y[:, :width], lend(y[:, width:])), both, self.lengths)
+        return by_window(partial(block.forward, weights_of(block, source)), x, self.lengths)
 
     def _output(self, block: Block, x: Floats) -> Floats:
         if not (self._can_fit(block) and isinstance(block, Dense)):
