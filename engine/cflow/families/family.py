@@ -54,7 +54,7 @@ class Family:
     # From a config.json to the same under Llama's keys. `settings` gets the result.
     translate: Callable[[Config], Config] = field(default=lambda config: config)
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that it leaves out
-    # Those keys of `hf_config._OTHER_MATHS` that `settings` reads. The others are refused.
+    # Those keys of `_OTHER_MATHS` in hf/config.py that `settings` reads. The others are refused.
     own_keys: tuple[str, ...] = ()
     partial_rope: bool = False  # whether it obeys partial_rotary_factor
     prefix: str = ""  # of the stored tensors' names, besides the usual "model."

@@ -35,9 +35,8 @@ _ACTIVATION_SCALES = ("input_scale", "activation_scale", ".k_scale", ".v_scale")
 _FLOATS = ("F32", "F16", "BF16")
 _NVFP4_BLOCK = 16
 _E2M1 = small_floats(exponent_bits=2, mantissa_bits=1)
-_E2M1_PAIRS = np.stack(
-    [np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1
-)  # a byte's low half first
+# A byte -> the two weights that it holds. The first is in its lower half.
+_E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)
 
 
 def check_quantisation(config: Config, name: str) -> None:
