@@ -315,6 +315,14 @@ def test_this_computer_times_a_format_when_a_model_needs_it(monkeypatch):
     assert answer.tokens_per_second == pytest.approx(1e6 / answer.weight_bytes, rel=0.05)
 
 
+def test_this_computer_times_16_bit_matrices_beside_quantised_ones(monkeypatch):
+    """gpt-oss is published so, in BF16 and MXFP4."""
+    monkeypatch.setattr(prediction, "this_machine", lambda: SimpleNamespace(machine=LAPTOP))
+    here = dataclasses.replace(LAPTOP, cores=1, speeds=None)
+    mixed = fit(LLAMA, machine=here, quant="q4_0", head_quant="bf16", context=1)
+    assert mixed.tokens_per_second > 0
+
+
 def test_the_command(tmp_path, capsys):
     LAPTOP.save(path := tmp_path / "laptop.json")
     question = ["fit", "standard", "--quant=q4_0", "--head-quant=q8_0", "--context=100"]

@@ -64,8 +64,9 @@ def kernel_rates() -> dict[str, float]:
 
 @functools.cache
 def further_kernel_rate(quant: str, activations: str, row_major: bool) -> float:
-    """The GB/s of a format that `kernel_rates` leaves out."""
-    return _digest_rate(quant, activations, row_major)
+    """The GB/s of a format that `kernel_rates` leaves out, in an engine with those `activations`.
+    A float matrix multiplies floats, even beside quantised ones that take int8."""
+    return _digest_rate(quant, QUANTS[quant].activations(activations), row_major)
 
 
 def row_overheads() -> dict[str, float]:
