@@ -38,13 +38,13 @@ def _mixture_settings(config: Config) -> Config:
 
 
 def _dense_hybrid_settings(config: Config) -> Config:
-    kinds = config.get("layer_types") or ["mamba"]
+    types = config.get("layer_types") or ["mamba"]
     require(
-        set(kinds) <= {"attention", "full_attention"} and not config.get("num_local_experts", 8),
+        set(types) <= {"attention", "full_attention"} and not config.get("num_local_experts", 8),
         "Granite 4's Mamba-2 layers and experts are not implemented. Its dense models, whose names "
         "have no -h, are.",
     )
-    require(len(kinds) == len(layers_of(config)), "layer_types must name every layer once.")
+    require(len(types) == len(layers_of(config)), "layer_types must name every layer once.")
     require(config.get("position_embedding_type") == "rope", _WITHOUT_ROPE)
     return _settings(config) | {"dense_width": config.get("shared_intermediate_size", 1024)}
 

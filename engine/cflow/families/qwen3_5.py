@@ -2,10 +2,10 @@
 an output gate in the fourth. The mixtures have a shared expert, which is our dense FFN."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from cflow.blocks.delta_net.node import DeltaNet
 from cflow.errors import check_choice, check_int, require
 from cflow.families.family import (
     LAYER,
@@ -61,8 +61,9 @@ def _periodic(layers: range, interval: int) -> list[str]:
     return ["linear_attention" if (n + 1) % interval else "full_attention" for n in layers]
 
 
-def _first_delta_net(spec: ModelSpec) -> DeltaNet | None:
-    return next((node for node in spec.graph.nodes if isinstance(node, DeltaNet)), None)
+def _first_delta_net(spec: ModelSpec) -> Any:
+    """The first node that has a DeltaNet's weights, or None. Unlike the spec, it has every size."""
+    return next((node for node in spec.graph.nodes if node.tensors().keys() >= {*_CONTROLS}), None)
 
 
 def _alternating(spec: ModelSpec) -> dict[str, Order]:
@@ -122,7 +123,7 @@ def _gguf_keys(spec: ModelSpec) -> Config:
     node = _first_delta_net(spec)
     if node is None:
         return {}
-    recurrent = [kind == "delta_net" for kind in spec.layer_kinds]
+    recurrent = [kind == node.kind for kind in spec.layer_kinds]
     rope_dims = head_dim_of(spec) if spec.rope_dims is None else spec.rope_dims
     keys = {
         "attention.recurrent_layers": recurrent,
