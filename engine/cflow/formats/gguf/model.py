@@ -8,10 +8,11 @@ import numpy as np
 
 from cflow.errors import CflowError, first_few, require, warn
 from cflow.formats.gguf.header import Header, StoredTensor
-from cflow.formats.gguf.names import Place, places_of, with_spare_tensors
+from cflow.formats.gguf.names import Place, places_of
 from cflow.formats.gguf.shards import model_name, open_shards
 from cflow.formats.gguf.spec import form_of, spec_from_header
 from cflow.formats.gguf.tokenizer import text_from_gguf
+from cflow.formats.tensor_names import with_spare_tensors
 from cflow.host.files import malformed
 from cflow.host.memory import Bytes, collector_paused
 from cflow.host.open_file import OpenFile

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.families.gguf_form import FUSED_EXPERTS, FUSED_QKV, GgufForm
+from cflow.formats.tensor_names import key_of, stored_rows
 from cflow.model.hyperparameters import head_dim_of
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
@@ -58,20 +59,6 @@ class Place:
         return stored_rows(rows, self.runs, self.part)
 
 
-def stored_rows(rows: NDArray[np.int64], runs: tuple[int, ...], part: int) -> NDArray[np.int64]:
-    """Where these rows of one part lie in a tensor whose parts take turns, with those `runs`."""
-    turns, within = np.divmod(rows, runs[part])
-    return turns * sum(runs) + sum(runs[:part]) + within
-
-
-def key_of(tensor: Tensor) -> tuple[str, str | None]:
-    """Our tensor's key in a table of stored names, and its layer: "dense.3.up_bias" gives
-    ("dense.up", "3")."""
-    words = tensor.name.removesuffix("_bias").split(".")
-    layer = words.pop(1) if len(words) == 3 else None
-    return ".".join(words), layer
-
-
 def places_of(spec: ModelSpec, form: GgufForm, stored: Container[str] = ()) -> dict[str, Place]:
     """The place of each of our tensors, by its name, leaving out those for which the family has
     none. `stored` has the names in a file, which show how the converter has fused its matrices."""
@@ -110,9 +97,3 @@ def _stored_names(tensor: Tensor, form: GgufForm) -> list[str]:
         return [block + form.whole_names[key]]
     tables = (form.names if key in form.names else _NAMES, form.other_names, *_OTHER_NAMES)
     return [f"{block}{table[key]}.{suffix}" for table in tables if key in table]
-
-
-def with_spare_tensors(spec: ModelSpec) -> ModelSpec:
-    """The spec whose tensors a file may hold. A layer that reads another's KV cache may still have
-    matrices for keys and values of its own, which nothing uses."""
-    return spec.replace(shared_kv_layers=0) if spec.shared_kv_layers else spec

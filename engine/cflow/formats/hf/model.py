@@ -11,13 +11,13 @@ from cflow.errors import CflowError, require
 from cflow.families import family_of, text_half
 from cflow.families.family import Config, Order
 from cflow.formats.gguf.header import Header
-from cflow.formats.gguf.names import key_of, stored_rows
 from cflow.formats.hf import mxfp4
 from cflow.formats.hf.config import spec_from_config
 from cflow.formats.hf.names import Location, TensorIndex
 from cflow.formats.hf.quantised import Dequantised, as_read, check_quantisation
 from cflow.formats.hf.tokenizer import TOKENIZER_FILE_PATTERNS, text_from_folder
 from cflow.formats.tensor_files import TensorFile
+from cflow.formats.tensor_names import key_of, stored_rows
 from cflow.host.files import malformed, read_bytes, read_json
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from cflow.errors import CflowError, first_few, require
 from cflow.families.family import LAYER, Family, StoredPart
-from cflow.formats.gguf.names import key_of, with_spare_tensors
 from cflow.formats.hf import mxfp4
+from cflow.formats.tensor_names import key_of, with_spare_tensors
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
