@@ -154,8 +154,11 @@ def test_the_template_the_ends_and_the_penalty_are_kept(tmp_path):
     header = byte_level(added=ADDED) | {"tokenizer.chat_template": TEMPLATE}
     ends = tuple(map(header["tokenizer.ggml.tokens"].index, ("<|stop|>", "<|user|>")))
     model = small(header, eos_ids=ends, generation={"repetition_penalty": 1.25, "min_length": 3})
+    with pytest.raises(cflow.CflowError, match=r"config's min_length.*exact_tokens=False"):
+        saved(model, tmp_path)
+    assert not list(tmp_path.glob("*.gguf"))
     with pytest.warns(UserWarning, match="no place for the generation config's min_length"):
-        path = saved(model, tmp_path)
+        path = saved(model, tmp_path, exact_tokens=False)
     card = cflow.load(path).card
     assert (card.eos_ids, card.chat_template) == (ends, TEMPLATE)
     assert card.generation == {"repetition_penalty": 1.25}

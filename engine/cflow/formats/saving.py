@@ -25,7 +25,7 @@ def save(
     `path` only when whole.
 
     A model that GGUF cannot express is refused. `exact_tokens=False` accepts the nearest tokenizer
-    that llama.cpp has, with a warning that says how it differs.
+    that llama.cpp has, and the loss of rules for generating. A warning then says what differs.
     """
     check_choice("exact_tokens", exact_tokens, (True, False))
     check_callback("progress", progress)

@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--inexact-tokens",
         action="store_true",
-        help="write a .gguf even if llama.cpp would give other tokens for some texts",
+        help="write a .gguf even if llama.cpp would read or write some texts in other tokens",
     )
     command(commands, "inspect", inspect).add_argument("file", metavar="FILE", help=MODEL_HELP)
 

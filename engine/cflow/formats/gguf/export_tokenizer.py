@@ -36,8 +36,8 @@ _CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user
 
 
 def text_settings(model: Model, *, exact_tokens: bool) -> Fields:
-    """The header's settings, by their whole keys. If llama.cpp would then treat some text otherwise
-    than the model does, that is an error, or without `exact_tokens` a warning."""
+    """The header's settings, by their whole keys. If llama.cpp would then read or write some text
+    otherwise than the model does, that is an error, or without `exact_tokens` a warning."""
     settings: Fields = {}
     if model.tokenizer:
         settings = _settings(model, model.tokenizer)
@@ -45,20 +45,22 @@ def text_settings(model: Model, *, exact_tokens: bool) -> Fields:
     else:
         problem = model.card.tokenizer_problem
         difference = problem and f"it could not be read ({problem})"
+    losses = []
     if difference:
-        message = f"GGUF cannot express the tokenizer of {model.spec.name} exactly: {difference}."
-        require(
-            not exact_tokens,
-            f"{message} To accept that, pass exact_tokens=False, or --inexact-tokens to convert.",
-        )
-        warn(message, stacklevel=3)
+        losses += [f"GGUF cannot express the tokenizer of {model.spec.name} exactly: {difference}."]
     rules = dict(model.card.generation)
     if penalty := rules.pop("repetition_penalty", None):
         settings[RULE_KEYS["repetition_penalty"]] = float(penalty)
     if suppressed := rules.pop("suppress_tokens", None):
         settings[RULE_KEYS["suppress_tokens"]] = list(suppressed)
     if rules:
-        warn(f"GGUF has no place for the generation config's {', '.join(rules)}.", stacklevel=3)
+        losses += [f"GGUF has no place for the generation config's {', '.join(rules)}."]
+    if message := " ".join(losses):
+        require(
+            not exact_tokens,
+            f"{message} To accept that, pass exact_tokens=False, or --inexact-tokens to convert.",
+        )
+        warn(message, stacklevel=3)
     return settings
 
 
