@@ -97,14 +97,14 @@ def test_empty_texts_and_the_start_token(twins):
         cflow.log_likelihood(with_card(model, eos_ids=()), [("", "Tom")])
 
 
-def test_a_long_pair_loses_its_beginning_but_not_its_start_token(twins):
+def test_a_long_pair_is_refused_or_loses_its_beginning_but_not_its_start_token(twins):
     model, judge = twins
     context, girl = ids_of(model, CONTEXT), ids_of(model, " girl.")
     for start_id, kept in ((None, context[-4:]), (0, [0, *context[-3:]])):
-        with pytest.warns(UserWarning, match="1 of 2 pairs are longer than the context of 5"):
-            found = cflow.log_likelihood(
-                with_card(model, start_id=start_id), [(CONTEXT, " girl."), ("a", ".")], context=5
-            )
+        given = with_card(model, start_id=start_id), [(CONTEXT, " girl."), ("a", ".")]
+        with pytest.raises(cflow.CflowError, match="1 of 2 pairs are longer than the context of 5"):
+            cflow.log_likelihood(*given, context=5)
+        found = cflow.log_likelihood(*given, context=5, truncate=True)
         assert found[0] == judge(kept, girl)
     with pytest.raises(cflow.CflowError, match="A continuation has 8 tokens"):
         cflow.log_likelihood(model, [("", CONTEXT)], context=7)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple, overload
 
-from cflow.errors import CflowError, brief, check_choice, check_int, require, warn
+from cflow.errors import CflowError, brief, check_choice, check_int, require
 from cflow.measure.windows import Position, Tally, engine_for, read_on
 from cflow.runtime.engine import check_engine_options
 from cflow.runtime.probabilities import log_probability
@@ -46,6 +46,7 @@ def log_likelihood(
     *,
     with_greedy: bool = False,
     context: int | None = None,
+    truncate: bool = False,
     progress: Progress | None = None,
     **engine_options: Any,
 ) -> list[float] | list[Score]:
@@ -53,23 +54,24 @@ def log_likelihood(
     continuation). Both are texts, or both are token ids. A common context is computed once.
 
     With `with_greedy`, each result is (the sum, whether greedy decoding writes that continuation).
-    A pair that is longer than `context` tokens, by default the model's trained length, loses the
-    beginning of its context, with a warning.
+    A pair that is longer than `context` tokens, by default the model's trained length, is refused.
+    With `truncate`, it loses the beginning of its context instead.
     """
     check_model(model)
     check_choice("with_greedy", with_greedy, (False, True))
+    check_choice("truncate", truncate, (False, True))
     check_engine_options(engine_options)
     trained = model.spec.context_within(model.spec.trained_context or _USUAL_CONTEXT)
     limit = trained if context is None else check_int("context", context, 1)
     require(isinstance(pairs, Iterable), f"pairs must be a list of pairs, not {brief(pairs)}.")
     whole = [_ids_of(model, pair) for pair in pairs]
     fitted = [_within(model, pair, limit) for pair in whole]
-    if cut := sum(a != b for a, b in zip(whole, fitted, strict=True)):
-        warn(
-            f"{cut:,} of {len(whole):,} pairs are longer than the context of {limit:,} tokens, "
-            "so their beginnings are left out.",
-            stacklevel=2,
-        )
+    too_long = sum(a != b for a, b in zip(whole, fitted, strict=True))
+    require(
+        truncate or not too_long,
+        f"{too_long:,} of {len(whole):,} pairs are longer than the context of {limit:,} tokens. "
+        "Give a larger context, or truncate=True to leave their beginnings out.",
+    )
     scores = _scores(model, fitted, engine_options, progress)
     return scores if with_greedy else [total for total, _ in scores]
 
