@@ -86,6 +86,21 @@ def test_a_mix_survives_other_changes_and_gives_way_to_a_head_quant():
     assert matrices(mixed) == expected
 
 
+def test_a_mix_rounds_no_trained_matrix_again_unless_that_makes_it_smaller(tmp_path):
+    spec = LLAMA.replace(**SHAPES["4 experts"])
+    export_gguf(cflow.random_model(spec, quant="MXFP4_MOE"), tmp_path / "a.gguf")
+    stored, mixed = (cflow.load(tmp_path / "a.gguf", quant=quant) for quant in (None, "Q4_K_M"))
+    usual = matrices(cflow.random_model(spec, quant="MXFP4_MOE").replace(quant="Q4_K_M"))
+    assert set(usual.values()) == {"q4_k", "q6_k"}
+    experts = {name: "mxfp4" for name in usual if spec.graph.tensors[name].experts}
+    assert len(experts) == 6 and matrices(mixed) == usual | experts
+    down = spec.graph.tensors["experts.1.down"]
+    np.testing.assert_array_equal(*(m.weights.source.floats(down) for m in (stored, mixed)))
+    answer = cflow.fit(tmp_path / "a.gguf", quant="Q4_K_M", machine="xeon-e5-2650")
+    assert answer.weight_bytes == mixed.layout().size_bytes
+    assert [stored.replace(quant=quant).quant for quant in ("q4_k", "F16")] == ["q4_k", "f16"]
+
+
 def test_a_model_for_timing_copies_only_matrices_of_the_same_format():
     spec = LLAMA.replace(layers=3)
     quick = cflow.Model(spec, QuickRandom(spec, "Q4_K_M"))

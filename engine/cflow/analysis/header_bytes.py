@@ -154,11 +154,16 @@ class HeaderModel:
             "is unknown. Leave quant out, or give the original model.",
         )
         *rows, columns = tensor.shape
-        if self._mix and quant not in QUANTS:
+        is_mixed = quant not in QUANTS
+        if self._mix and is_mixed:
             routed = bool(_EXPERT.search(tensor.name))
             quant = self._mix.quant_of(role, _layer_of(tensor), columns, routed=routed)
         stored = QUANTS[quant_for_columns(columns, quant)]
-        return math.prod(rows) * stored.row_bytes(round_up(columns, BLOCK) // BLOCK)
+        size_bytes = math.prod(rows) * stored.row_bytes(round_up(columns, BLOCK) // BLOCK)
+        is_quantised = self._is_gguf and tensor.type not in _FLOAT_TYPES
+        if is_mixed and is_quantised and not stored.is_float:  # a mix makes no such matrix larger
+            return min(size_bytes, tensor.size_bytes)
+        return size_bytes
 
     def _commonest_type(self) -> str:
         def weight(tensor: StoredTensor) -> int:

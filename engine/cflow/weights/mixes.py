@@ -2,7 +2,8 @@
 
 Such a name is a mix. llama.cpp gives most matrices one format, and more bits to those that suffer
 most from rounding: the head, and the values and down projections of some layers. Whatever takes a
-`quant` takes a mix too, and follows the rules here.
+`quant` takes a mix too, and follows the rules here. A trained matrix that is quantised already
+keeps its format, unless the mix has a smaller one for it.
 """
 
 from collections.abc import Iterable
@@ -130,23 +131,39 @@ class Mixed(Quantised):
     """Another source, rounded to the mix that `quant` names."""
 
     formats: dict[str, str] = field(default_factory=dict)  # by the matrix's name
+    is_random: bool = False  # such weights have no quality to lose, so all take the mix's formats
 
     def quant_of(self, tensor: Tensor) -> str:
-        return self.exceptions.get(tensor.name) or self.formats.get(tensor.name, "f32")
+        if tensor.name in self.exceptions:
+            return self.exceptions[tensor.name]
+        wanted, stored = self.formats.get(tensor.name, "f32"), self.source.quant_of(tensor)
+        return stored if not self.is_random and _gains_nothing(stored, wanted) else wanted
 
     def stored_together(self, groups: Iterable[list[Tensor]]) -> "Mixed":
         """The mix for a file that keeps each group in one tensor, and so in one format. Queries
         and keys then take that of the values, which is the widest."""
-        formats = dict(self.formats)
+        exceptions = dict(self.exceptions)
         for group in groups:
             quants = (self.quant_of(tensor) for tensor in group)
             widest = max(quants, key=lambda quant: QUANTS[quant].bytes_per_weight)
-            formats |= {tensor.name: widest for tensor in group}
-        return replace(self, formats=formats)
+            exceptions |= {tensor.name: widest for tensor in group}
+        return replace(self, exceptions=exceptions)
+
+
+def _gains_nothing(stored: str, wanted: str) -> bool:
+    """Whether a quantised matrix would be rounded a second time, and yet get no smaller."""
+    old, new = QUANTS[stored], QUANTS[wanted]
+    return not (old.is_float or new.is_float) and new.bytes_per_weight >= old.bytes_per_weight
 
 
 def rounded(
-    source: Source, spec: ModelSpec, graph: Graph, quant: str, exceptions: dict[str, str]
+    source: Source,
+    spec: ModelSpec,
+    graph: Graph,
+    quant: str,
+    exceptions: dict[str, str],
+    *,
+    is_random: bool = False,
 ) -> Quantised:
     """`source` in a format or a mix. `graph` has all of its tensors, even those of the layers that
     `spec` skips."""
@@ -169,7 +186,7 @@ def rounded(
         for role, tensor in node.tensors().items()
         if tensor.kind == "matrix"
     }
-    return Mixed(source, name, exceptions, formats)
+    return Mixed(source, name, exceptions, formats, is_random)
 
 
 def _role_in_mix(node: Node, role: str, spec: ModelSpec) -> str:

@@ -176,7 +176,10 @@ class Model:
                 warn(
                     f"{self.spec.name} was not trained {quant}, so this will ruin it.", stacklevel=3
                 )
-            return Weights(rounded(source, self.spec, self.trained_graph, quant, exceptions))
+            graph, is_random = self.trained_graph, self.is_random
+            return Weights(
+                rounded(source, self.spec, graph, quant, exceptions, is_random=is_random)
+            )
         if head_quant in (None, source.quant_of(head)):
             return self.weights
         if isinstance(source, Quantised | Calibrated):  # it still has the head from before rounding
