@@ -77,7 +77,7 @@ def check_quantised_matvecs(kinds=("int8", "f32"), quants=("q4_0", "q8_0")):
 
 # Where a block of each GGUF format has its fp16 numbers.
 _FP16_AT = {"q5_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "q3_k": [108]}
-_FP16_AT |= {"q2_k": [80, 82], "iq4_nl": [0], "iq4_xs": [0], "mxfp4": []}
+_FP16_AT |= {"q2_k": [80, 82], "iq4_nl": [0], "iq4_xs": [0], "mxfp4": [], "q5_1": [0, 2]}
 GGUF_FORMATS = tuple(_FP16_AT)
 
 

@@ -112,7 +112,7 @@ def test_other_types_are_widened_to_within_half_a_step_of_q8_0(tmp_path):
     kinds = {
         "attn_q": "Q4_0",
         "attn_k": "Q8_0",
-        "attn_v": "Q5_1",
+        "attn_v": "Q4_1",
         "ffn_up": "BF16",
         "ffn_down": "F16",
     }
@@ -121,7 +121,7 @@ def test_other_types_are_widened_to_within_half_a_step_of_q8_0(tmp_path):
         tmp_path / "mixed.gguf",
         lambda name: gguf.GGMLQuantizationType[kinds.get(name.split(".")[-2], "Q4_0")],
     )
-    with pytest.warns(UserWarning, match="Q5_1 tensors are requantised to Q8_0"):
+    with pytest.warns(UserWarning, match="Q4_1 tensors are requantised to Q8_0"):
         mixed = cflow.load(path)
     assert mixed.quant == "bf16+f16+q4_0+q8_0"
     stored = next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.attn_v.weight")

@@ -99,10 +99,11 @@ def test_every_exponent_of_mxfp4_is_unpacked_exactly():
     check_mxfp4_exponents()
 
 
-def test_q5_0_is_rounded_as_gguf_rounds_it():
+@pytest.mark.parametrize("quant", ["q5_0", "q5_1"])
+def test_five_bits_are_rounded_as_gguf_rounds_them(quant):
     weights = np.random.default_rng(0).normal(size=(16, 96)).astype(np.float32)
-    expected = gguf.quantize(weights, gguf.GGMLQuantizationType.Q5_0)
-    np.testing.assert_array_equal(quantise(weights, "q5_0").to_bytes(), expected)
+    expected = gguf.quantize(weights, gguf.GGMLQuantizationType[quant.upper()])
+    np.testing.assert_array_equal(quantise(weights, quant).to_bytes(), expected)
 
 
 @pytest.mark.slow
@@ -167,6 +168,7 @@ def test_row_major_widens_them_and_says_so():
         ("q4_k", 148),
         ("q6_k", 210),
         ("q5_0", 176),
+        ("q5_1", 192),
         ("q3_k", 114),
         ("q2_k", 84),
         ("iq4_xs", 138),

@@ -56,7 +56,6 @@ def made_by_llama_cpp(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*Q5_1 tensors are requantised")
 @pytest.mark.parametrize(("mix", "shape"), CASES)
 def test_a_mix_is_the_one_that_llama_cpp_makes(made_by_llama_cpp, mix, shape):
     spec = LLAMA.replace(name=shape, **SHAPES[shape])

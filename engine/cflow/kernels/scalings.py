@@ -44,6 +44,9 @@ class Scaling(NamedTuple):
 def scaling_of(quant: Quant) -> Scaling:
     whole = _scaled, _add_products, _add_dots
     by_halves = _half_scales, _scaled_by_halves, _add_half_products
+    less_minimum = _scaled_less_minimum, _add_products_less_minimum, _add_dots_less_minimum
+    if quant.has_offsets:  # Q5_1
+        return Scaling(_as_stored, *less_minimum)
     if not quant.factors:
         return Scaling(_as_stored, *whole)
     if quant.factors == 1 and not quant.has_half_scales:  # IQ4_XS
@@ -53,8 +56,7 @@ def scaling_of(quant: Quant) -> Scaling:
     if quant.factors == 1:  # Q3_K
         return Scaling(*by_halves, _add_short_dots, _integer_scales)
     if not quant.has_half_scales:  # Q4_K and Q5_K
-        in_floats = _scale_and_minimum, _scaled_less_minimum, _add_products_less_minimum
-        return Scaling(*in_floats, _add_dots_less_minimum)
+        return Scaling(_scale_and_minimum, *less_minimum)
     in_floats = _half_terms, _scaled_less_half_minimums, _add_products_less_half_minimums  # Q2_K
     return Scaling(*in_floats, _add_short_dots_less_minimums, _integer_terms)
 

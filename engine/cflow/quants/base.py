@@ -42,7 +42,7 @@ class Quant:
     name: str
     bits: int  # of one code. Codes of 8 bits are signed
     code_bytes: int  # of one quant block: a multiple of 4
-    scale_bytes: int = 2  # before each quant block's codes: usually an fp16
+    scale_bytes: int = 2  # before each quant block's codes: usually an fp16, or two of them
     row_scale_bytes: int = 0  # 4 if instead a whole row has one scale, a float32
     lane_bytes: int = 4  # how many bytes of one row's codes a panel keeps together
     factors: int = 0  # fp16 numbers before each super-block: 2 with a minimum, 1 without
@@ -59,6 +59,7 @@ class Quant:
     # `decode` in vector code, for the quant blocks at a and b of two panels (see weights/tiles.py).
     # It returns their 16 scales and 8 vectors of codes. Lane r of vector k is four bytes: the
     # codes of row r in columns 4k to 4k + 3. Every tiled kernel is made from this one function.
+    # With offsets, the scales are a pair of vectors, of which the second is minus the offsets.
     # A format of floats returns only the two columns at a and b, each as 16 float32 numbers.
     unpack: Callable[[int, int], v.Vec]
 
@@ -105,8 +106,15 @@ class Quant:
         return max(map(abs, self.levels), default=0) >= 32
 
     @property
+    def has_offsets(self) -> bool:
+        """Whether an fp16 follows each scale, in weight = scale * code + offset."""
+        return self.scale_bytes == 4
+
+    @property
     def scale_type(self) -> type[np.number]:
-        """The type of `Blocks.scales`: one byte, a pair of small integers, or an fp16."""
+        """The type of `Blocks.scales`: one byte, a pair of small integers, or one or two fp16."""
+        if self.has_offsets:
+            return np.uint32
         return np.uint8 if self.scale_bytes == 1 else np.int16 if self.factors else np.float16
 
     @property

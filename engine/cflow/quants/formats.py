@@ -19,6 +19,7 @@ from cflow.quants import (
     q4_0,
     q4_k,
     q5_0,
+    q5_1,
     q5_k,
     q6_k,
     q8_0,
@@ -39,6 +40,7 @@ QUANTS = {
         q4_0.QUANT,
         ternary.QUANT,
         q5_0.QUANT,
+        q5_1.QUANT,
         q4_k.QUANT,
         q5_k.QUANT,
         q6_k.QUANT,
@@ -125,6 +127,9 @@ class Blocks:
         stored = QUANTS[self.quant]
         if self.factors is not None:
             return super_blocks.terms(stored, self.scales, self.factors)
+        if stored.has_offsets:
+            pairs = self.scales[..., None].view(np.float16).astype(np.float32)
+            return pairs[..., [0, 0]], -pairs[..., [1, 1]]
         scales = stored.decode_scales(self.scales)[..., None].repeat(2, axis=2)
         return scales, np.zeros_like(scales)
 
@@ -140,7 +145,7 @@ class Blocks:
         stored = QUANTS[self.quant]
         if stored.is_float:
             values = stored.decode(self.codes)
-        elif stored.factors:
+        elif stored.factors or stored.has_offsets:
             scales, minimums = self.terms()
             values = self.integers() * scales.repeat(BLOCK // 2, axis=2)
             values -= minimums.repeat(BLOCK // 2, axis=2)

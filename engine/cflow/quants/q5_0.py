@@ -46,9 +46,12 @@ def decode(codes: Bytes) -> Bytes:
 
 
 def from_gguf(data: Bytes) -> tuple[Halves, Bytes]:
-    blocks = data.reshape(len(data), -1, 22)
-    codes = np.concatenate([blocks[..., 6:], _moved(blocks[..., 2:6], _BIT_OF_COLUMN)], axis=2)
-    return blocks[..., :2].copy().view(np.float16)[..., 0], codes
+    scales, codes = np.split(data.reshape(len(data), -1, 22), [2], axis=2)
+    return scales.copy().view(np.float16)[..., 0], codes_from_gguf(codes)
+
+
+def codes_from_gguf(codes: Bytes) -> Bytes:
+    return np.concatenate([codes[..., 4:], _moved(codes[..., :4], _BIT_OF_COLUMN)], axis=2)
 
 
 def to_gguf(scales: Halves, codes: Bytes) -> Bytes:

@@ -73,7 +73,9 @@ class GgufMix:
     def quant_of(self, role: str, layer: int, columns: int, *, routed: bool = False) -> str:
         """A matrix's format. The roles that matter are head, down, and attention's key, value and
         out. `routed` says whether the matrix is an expert's."""
-        return quant_for_columns(columns, self._more_bits(role, layer, routed) or MIXES[self.name])
+        wanted = self._more_bits(role, layer, routed) or MIXES[self.name]
+        quant = quant_for_columns(columns, wanted)
+        return "q5_1" if wanted == "q5_k" != quant else quant  # as llama.cpp has for narrow rows
 
     def _more_bits(self, role: str, layer: int, routed: bool) -> str | None:
         usual = MIXES[self.name]
