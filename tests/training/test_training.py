@@ -231,11 +231,10 @@ def test_a_checkpoint_records_how_far_it_was_trained_to_see(tmp_path, story_file
         assert engine.options.context == (expected or 2048)
 
 
-def test_a_run_on_the_start_of_a_long_corpus_says_how_it_resumes(story_file, tmp_path, monkeypatch):
+def test_a_run_on_the_start_of_a_long_corpus_resumes_only_on_that_start(story_file, tmp_path):
     limit, path = story_file.stat().st_size // 2, tmp_path / "model.safetensors"
-    monkeypatch.setattr("cflow.training.run._ONCE_READ_BYTES", limit)
     cflow.train(SMALL, story_file, path, **BRIEF, limit_bytes=limit, on_step=lambda _: False)
-    with pytest.raises(cflow.CflowError, match=f"add limit_bytes={limit}"):
+    with pytest.raises(cflow.CflowError, match=r"another run \(it differs in corpus_sha256\)"):
         cflow.train(SMALL, story_file, path, **BRIEF)
     steps = []
     cflow.train(SMALL, story_file, path, **BRIEF, limit_bytes=limit, on_step=steps.append)

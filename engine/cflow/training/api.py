@@ -75,8 +75,7 @@ def train(
         documents, held_out = _split(documents)
     else:
         held_out = read_documents(validation, limit_bytes)
-    file_bytes = as_path(corpus).stat().st_size if as_path(corpus).is_file() else 0
-    text = SplitCorpus(label, documents, held_out, file_bytes)
+    text = SplitCorpus(label, documents, held_out)
     check_writable(path)
 
     from cflow.training.run import run_training

@@ -34,7 +34,6 @@ SAVE_SECONDS = 30.0
 VALIDATIONS = 6  # in a run, the last one included
 VALIDATION_BATCHES = 4
 RECORDED_LOSSES = 500  # about the most training losses that a checkpoint keeps, for a chart
-_ONCE_READ_BYTES = 20_000_000  # where earlier releases cut a corpus by default
 _LATENT = "latent/"  # the float weights behind ternary ones, which are needed only to resume
 
 
@@ -91,7 +90,7 @@ class _TrainingRun:
             )
         self.label = corpus.label
         self.identity = _identity(recipe, corpus, settings)
-        previous = self._previous_run(corpus)
+        previous = self._previous_run()
         self._tokenise(corpus, previous)
         self.start_id = window_start(recipe.reader) if recipe.reader else None
 
@@ -192,7 +191,7 @@ class _TrainingRun:
         rate = self.settings.learning_rate * rate_factor(step, self.settings.steps)
         self.optimiser.step(rate, step)
 
-    def _previous_run(self, corpus: SplitCorpus) -> Model | None:
+    def _previous_run(self) -> Model | None:
         if not self.path.exists():
             return None
         previous = load_checkpoint(self.path)
@@ -203,16 +202,10 @@ class _TrainingRun:
         ]
         if previous.spec.graph != self.spec.graph:
             differing.append("architecture")
-        is_long = "corpus_sha256" in differing and corpus.file_bytes > _ONCE_READ_BYTES
-        advice = (
-            f" Earlier releases read only the start of a long corpus: if one of them began this "
-            f"run, add limit_bytes={_ONCE_READ_BYTES}."
-        )
         require(
             not differing,
             f"{self.path} holds another run (it differs in {', '.join(differing)}), which would "
-            "be lost. Give the same settings to resume it, or choose another file."
-            + (advice if is_long else ""),
+            "be lost. Give the same settings to resume it, or choose another file.",
         )
         return previous
 

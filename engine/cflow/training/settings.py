@@ -38,7 +38,6 @@ class SplitCorpus:
     label: str
     documents: list[str]
     held_out: list[str]
-    file_bytes: int  # the size of its file, or 0 if it has none
 
 
 @dataclass(frozen=True)
