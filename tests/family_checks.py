@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import cflow
-from cflow.training.module import GraphModule
+from cflow.training.weights import module_of
 
 
 def engine_logits(model, ids, **options):
@@ -13,9 +13,7 @@ def engine_logits(model, ids, **options):
 
 
 def torch_logits(model, ids):
-    graph = model.spec.graph
-    module = GraphModule(graph).requires_grad_(False)
-    module.load_weights({name: model.weights.source.floats(t) for name, t in graph.tensors.items()})
+    module = module_of(model).requires_grad_(False)
     return module(torch.tensor([ids]))[0][0].numpy()
 
 

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 
 import cflow
 from cflow.blocks.kinds import MIXERS, SUBLAYERS
 from cflow.model.presets import PRESETS
-from cflow.training.module import GraphModule
 from cflow.weights.sources import Arrays
 from equations import logits_by_equations, per_layer_case, random_case
+from family_checks import torch_logits
 
 IDS = np.random.default_rng(0).integers(50, size=70).tolist()  # past a chunk of the KV cache
 
@@ -26,13 +25,11 @@ def with_large_weights(spec, seed=0):
 
 
 def assert_all_three_agree(model):
-    reference, graph = cflow.reference_logits(model, IDS), model.spec.graph
+    reference = cflow.reference_logits(model, IDS)
     assert (reference.dtype, reference.shape) == (np.float32, (len(IDS), model.spec.vocab_size))
     with cflow.Engine(model, context=len(IDS)) as engine:
         np.testing.assert_allclose(engine.logits(IDS), reference, atol=1e-3, rtol=0)
-    module = GraphModule(graph).requires_grad_(False)
-    module.load_weights({name: model.weights.source.floats(t) for name, t in graph.tensors.items()})
-    np.testing.assert_allclose(module(torch.tensor([IDS]))[0][0], reference, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(torch_logits(model, IDS), reference, atol=1e-3, rtol=0)
 
 
 def random_spec(seed):

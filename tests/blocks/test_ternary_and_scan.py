@@ -10,9 +10,9 @@ from cflow.blocks.scan.in_torch import _Recurrence
 from cflow.blocks.scan.in_torch import forward as selective_scan
 from cflow.blocks.torch_maths import Pass
 from cflow.quants.formats import quantise
-from cflow.training.module import GraphModule
 from cflow.weights.tiles import pack, unpack
 from equations import decoded_logits, random_case
+from family_checks import torch_logits
 from kernel_checks import check_ternary_kernels
 
 SPEC = cflow.preset("ssm_ternary_moe", size="tiny", vocab_size=100, expert_delay=1, window=20)
@@ -83,9 +83,7 @@ def test_the_scans_written_gradient_is_right():
 
 def test_the_engine_matches_torch_and_no_knob_changes_it(tmp_path):
     model = cflow.random_model(SPEC, quant="ternary")
-    module = GraphModule(SPEC.graph).requires_grad_(False)
-    module.load_weights({n: model.weights.source.floats(t) for n, t in SPEC.graph.tensors.items()})
-    expected = module(torch.tensor([IDS]))[0][0]
+    expected = torch_logits(model, IDS)
     np.testing.assert_allclose(
         cflow.Engine(model.replace(quant="f32")).logits(IDS), expected, atol=1e-3
     )

@@ -15,6 +15,7 @@ from cflow.plan.planner import make_plan
 from cflow.runtime.options import options_for
 from cflow.training.module import GraphModule
 from cflow.training.transformers_peer import load_rounded
+from family_checks import assert_close, torch_logits
 
 IDS = np.random.default_rng(0).integers(90, size=80).tolist()  # past every window, and a chunk
 SHAPE = {
@@ -111,17 +112,6 @@ def engine_logits(model, ids=IDS, **options):
         return engine.logits(ids)
 
 
-def torch_logits(model):
-    graph = model.spec.graph
-    module = GraphModule(graph).requires_grad_(False)
-    module.load_weights({name: model.weights.source.floats(t) for name, t in graph.tensors.items()})
-    return module(torch.tensor([IDS]))[0][0].numpy()
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=0.002, rtol=0)
-
-
 def assert_both_spellings_match(folder, expected):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -139,7 +129,7 @@ def imported(request, tmp_path_factory):
 
 def test_the_engine_and_the_torch_module_match_transformers(imported):
     model, folder, expected = imported
-    assert_close(torch_logits(model), expected)
+    assert_close(torch_logits(model, IDS), expected)
     assert_both_spellings_match(folder, expected)
 
 
@@ -149,7 +139,7 @@ def test_the_knobs_survive_a_file_and_act_alike_in_the_engine_and_torch(imported
     late = model.replace(**knobs)
     logits = engine_logits(late)
     assert np.abs(logits - expected).max() > 0.1
-    assert_close(logits, torch_logits(late))
+    assert_close(logits, torch_logits(late, IDS))
     for name in ("model.cflow", "checkpoint.safetensors"):
         cflow.save(model, tmp_path / name)
         again = cflow.load(tmp_path / name, **knobs)
@@ -218,7 +208,7 @@ def test_the_trained_context(tmp_path, family, settings, positions):
 def test_the_peer_rounds_the_same_matrices_as_the_engine(imported):
     model, folder, _ = imported
     expected = load_rounded(folder, "q8_0")(torch.tensor([IDS])).logits[0].numpy()
-    assert_close(torch_logits(model.replace(quant="q8_0")), expected)
+    assert_close(torch_logits(model.replace(quant="q8_0"), IDS), expected)
 
 
 @pytest.mark.slow
@@ -227,7 +217,7 @@ def test_the_peer_follows_a_head_quant_and_the_stand_in_of_narrow_rows(imported,
     model, folder, _ = imported
     model = model.replace(quant=quant, head_quant="q8_0")
     expected = load_rounded(folder, **rounding_of(model))(torch.tensor([IDS])).logits[0].numpy()
-    assert_close(torch_logits(model), expected)
+    assert_close(torch_logits(model, IDS), expected)
 
 
 def test_factors_of_a_sum_too_long_for_one_task():
@@ -240,7 +230,7 @@ def test_factors_of_a_sum_too_long_for_one_task():
         width=64, layers=1, vocab_size=90, heads=4, dense_width=32, wiring=wiring
     )
     model = cflow.random_model(spec, quant="f32")
-    assert_close(engine_logits(model), torch_logits(model))
+    assert_close(engine_logits(model), torch_logits(model, IDS))
 
 
 def test_granites_scalars_add_no_task_to_a_layer(tmp_path):

@@ -13,6 +13,7 @@ import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure.peers.llama_cpp import Llama
 from cflow.training.module import GraphModule
+from family_checks import assert_close
 from gguf_converter import convert, llama_cpp
 
 IDS = np.random.default_rng(0).integers(3, 90, size=80).tolist()
@@ -56,10 +57,6 @@ def logits_of(theirs, ids):
 def engine_logits(model, **options):
     with cflow.Engine(model, context=len(IDS), **options) as engine:
         return engine.logits(IDS)
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=0.002, rtol=0)
 
 
 @pytest.fixture(scope="module", params=CONFIGS)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import cflow
+from family_checks import assert_close
 
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(3, 90, size=80).tolist()
@@ -42,10 +43,6 @@ def pair(request, tmp_path_factory):
     return cflow.load(
         folder
     ), lambda ids: theirs(torch.tensor([ids]), use_cache=False).logits[0].numpy()
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=0.002, rtol=0)
 
 
 def test_a_prompt_and_single_tokens(pair):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure.peers.llama_cpp import quantise_file
+from family_checks import assert_close
 from gguf_converter import convert, llama_cpp
 
 IDS = np.random.default_rng(0).integers(3, 90, size=80).tolist()
@@ -69,10 +70,6 @@ def saved(tmp_path_factory):
 def pair(request, saved):
     folder, theirs = saved(request.param)
     return cflow.load(folder), theirs
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=0.002, rtol=0)
 
 
 def logits_of(model, **options):

@@ -10,11 +10,7 @@ from cflow.formats.hf.model import folder_of
 from cflow.text.prompts import prompt_ids
 from cflow.training.transformers_peer import load_rounded
 from equations import mean_kl
-
-
-def logits_of(model, ids):
-    with cflow.Engine(model, context=len(ids)) as engine:
-        return engine.logits(ids)
+from family_checks import engine_logits
 
 
 def reference(model, ids, quant="f32"):
@@ -32,7 +28,7 @@ def smollm2(hub_model, story):
 def test_smollm2_as_it_is_stored(smollm2):
     model, ids, expected = smollm2
     assert model.quant == "bf16"
-    logits = logits_of(model, ids)
+    logits = engine_logits(model, ids)
     difference, same = (
         np.abs(logits - expected).max(),
         np.mean(logits.argmax(1) == expected.argmax(1)),
@@ -47,7 +43,7 @@ def test_smollm2_quantised(smollm2, quant):
     model, ids, exact = smollm2
     divergence = mean_kl(
         exact if quant == "q8_0" else reference(model, ids, quant),
-        logits_of(model.replace(quant=quant, head_quant=quant), ids),
+        engine_logits(model.replace(quant=quant, head_quant=quant), ids),
     )
     print(f"{quant}: mean KL {divergence:.4f}")
     assert divergence <= 0.01
@@ -84,7 +80,7 @@ def test_pythia_as_it_is_stored(hub_model, story):
     model = hub_model("EleutherAI/pythia-160m")
     ids = model.tokenizer.encode(story).ids[:100]
     # Its logits are near 800 and its attention scores are huge, so float32 itself is the limit.
-    assert mean_kl(reference(model, ids), logits_of(model, ids)) < 1e-4
+    assert mean_kl(reference(model, ids), engine_logits(model, ids)) < 1e-4
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # its stored causal masks are not left over
@@ -92,6 +88,6 @@ def test_gpt2_in_f32_up_to_its_last_position(hub_model, story):
     model = hub_model("openai-community/gpt2")
     ids = model.tokenizer.encode(story * 4).ids[:1024]
     assert len(ids) == 1024
-    difference = np.abs(logits_of(model, ids) - reference(model, ids)).max()
+    difference = np.abs(engine_logits(model, ids) - reference(model, ids)).max()
     print(f"largest difference {difference:.2g}")
     assert difference <= 0.01

@@ -9,15 +9,11 @@ import torch
 import cflow
 from cflow.formats.shipped import nearest_shipped, shipped_path, shipped_specs
 from cflow.studies.recorded import recorded
-from cflow.training.module import GraphModule
+from cflow.training.weights import module_of
 
 
 def by_torch(model, ids):
-    graph = model.spec.graph
-    module = GraphModule(graph).requires_grad_(False)
-    module.load_weights(
-        {name: model.weights.source.floats(tensor) for name, tensor in graph.tensors.items()}
-    )
+    graph, module = model.spec.graph, module_of(model).requires_grad_(False)
     values, _ = module.values(torch.tensor(ids))
     return values["head"].flatten(0, 1).numpy(), values[graph.nodes[-1].inputs[0]].flatten(
         0, 1
