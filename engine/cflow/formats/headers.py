@@ -10,6 +10,7 @@ from typing import Any, Literal
 from cflow.errors import CflowError, check_int, require
 from cflow.formats.gguf import shards as gguf_shards
 from cflow.formats.gguf.header import Header, StoredTensor
+from cflow.formats.gguf.tokenizer import RULE_KEYS
 from cflow.formats.hf.model import CONFIG, INDEX, WEIGHTS, shards_in_index
 from cflow.formats.hub_model import HubFiles, find_on_hub
 from cflow.formats.model_files import is_gguf
@@ -58,7 +59,7 @@ def generation_settings(headers: Headers) -> dict[str, Any]:
     """The settings from which `load` would take the model's rules for generating."""
     given = headers.settings
     if headers.format == "gguf":
-        return {"repetition_penalty": given.get("general.sampling.penalty_repeat")}
+        return {rule: given.get(key) for rule, key in RULE_KEYS.items()}
     if headers.generation_config is None:  # older models keep the same keys in config.json
         return (given.get("text_config") or {}) | given
     with malformed(_GENERATION_CONFIG, "JSON file"):
