@@ -8,7 +8,7 @@ from cflow.errors import check_int, require
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.model.spec import ModelSpec
 
-Setting = Callable[..., Any]  # (a key after "architecture.", and perhaps a default) -> its value
+Setting = Callable[..., Any]  # (a key, and perhaps a default) -> its value in a file's header
 Fields = dict[str, Any]
 
 # Of our tensors that have the same stored name, each one's rows follow those of the one before.
@@ -24,7 +24,7 @@ class GgufForm:
     """How to read and write one architecture's GGUF. Whatever is left out is Llama's."""
 
     architecture: str  # the file's general.architecture
-    # From the header to those fields of the spec that the common keys do not settle.
+    # From the keys after "architecture." to the fields of the spec that the common ones leave open.
     settings: Callable[[Setting], Fields] = field(default=lambda setting: {})
     # Keys that `settings` implements, of those that are refused if they are set or differ by layer.
     own_keys: tuple[str, ...] = ()

@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.host.memory import Bytes
+from cflow.model.maths import Floats as Floats
 from cflow.simd import lazy as v
 from cflow.simd.jit import jitted
 
-Floats = NDArray[np.float32]
 Quad = tuple[int, int, int, int]  # the addresses of four quant blocks of one row
 Halves = NDArray[np.float16]
 Pairs = NDArray[np.int16]  # two small integers in each, which stand for a quant block's scale

@@ -105,8 +105,8 @@ def rebuild(
     combined = shipped["arch2_4_combined"]
     rewired = []
     for dense, expert in product(GRID, GRID):
-        delays = {"dense_delay": dense, "expert_delay": expert}
-        model = shipped["standard"].replace(quant=None, head_quant=None, **delays)
+        delays: dict[str, Any] = {"dense_delay": dense, "expert_delay": expert}
+        model = shipped["standard"].replace(**delays)
         proper = rows[nearest_shipped(model.spec)[0]]["shipped"]["perplexity"]
         rewired.append(delays | {"rewired": score(model)["perplexity"], "trained": proper})
     study = {

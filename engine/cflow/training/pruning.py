@@ -89,7 +89,7 @@ def choose_gates(
     check_model(model)
     check_choice("method", method, ("gates", "activations", "magnitude"))
     graph = model.spec.graph
-    nodes = _prunable(model.spec.graph)
+    nodes = _prunable(graph)
     require(nodes, f"{model.spec.name} has no feed-forward block to prune.")
     budget = (
         default_budget(model)

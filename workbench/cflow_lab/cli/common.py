@@ -1,4 +1,4 @@
-"""Flags and output that several commands share."""
+"""Flags that several commands share."""
 
 import argparse
 from collections.abc import Callable, Collection, Iterable

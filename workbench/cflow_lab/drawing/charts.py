@@ -1,7 +1,7 @@
 """Charts, as plotly figures.
 
 A chart is built as plain dictionaries, which is plotly's own format for a figure. Its classes check
-every key, and that takes too long beside a live timing. `export.py` makes a real Figure on request.
+every key, and that takes too long beside a live timing. `picture_files.py` makes a real Figure.
 """
 
 import html

@@ -1,19 +1,17 @@
 """The tokenizer, the end tokens and the chat template in a GGUF file, as llama.cpp reads them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from cflow.errors import brief, require, warn
+from cflow.families.gguf_form import Setting
 from cflow.formats.description import parse_tokenizer
 from cflow.text import bpe
 from cflow.text.end_tokens import ends_among, in_order, pauses_among
 from cflow.text.generation_config import rules_of
 from cflow.text.splitting import SPLITTINGS
 from cflow.weights.model import TRAINED, Card
-
-Setting = Callable[..., Any]  # (key) or (key, default) -> a value of the header; an array is a list
 
 # The rules of a generation config for which GGUF has a key.
 RULE_KEYS = {

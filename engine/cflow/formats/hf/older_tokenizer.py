@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
+from cflow.families.family import Config
 from cflow.host.files import read_bytes, read_json, read_text
 from cflow.text import bpe
 from cflow.text.splitting import SPLITTINGS
 
-Settings = dict[str, Any]  # of tokenizer_config.json
 # A class of transformers -> its splitting, and whether it composes accents first (NFC).
 _BYTE_LEVEL = {
     "GPT2": ("gpt-2", False),
@@ -29,7 +29,7 @@ class NotImplementedTokenizer(bpe.UnknownTokenizer):
         super().__init__(f"It has no tokenizer.json, and {reason}. Add that file.")
 
 
-def from_vocabulary_and_merges(folder: Path, kind: str, settings: Settings) -> Tokenizer:
+def from_vocabulary_and_merges(folder: Path, kind: str, settings: Config) -> Tokenizer:
     if not kind:
         raise NotImplementedTokenizer("no tokenizer_class says how its text is split into words")
     if kind not in _BYTE_LEVEL:

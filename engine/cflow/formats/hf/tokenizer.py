@@ -13,7 +13,6 @@ from cflow.families.family import Config
 from cflow.formats.description import parse_tokenizer
 from cflow.formats.hf.older_tokenizer import (
     NotImplementedTokenizer,
-    Settings,
     from_sentence_piece,
     from_vocabulary_and_merges,
 )
@@ -109,9 +108,7 @@ def _unnamed_class(folder: Path) -> str:
     return "" if (folder / "tokenizer.json").exists() else "Llama"
 
 
-def _bare_tokenizer(
-    folder: Path, kind: str, settings: Settings, config: Config
-) -> Tokenizer | None:
+def _bare_tokenizer(folder: Path, kind: str, settings: Config, config: Config) -> Tokenizer | None:
     if (folder / "tokenizer.json").exists():
         tokenizer = parse_tokenizer(read_text(folder / "tokenizer.json"))
     elif (folder / "tokenizer.model").exists():
@@ -130,7 +127,7 @@ def _bare_tokenizer(
     return tokenizer
 
 
-def _with_llamas_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:
+def _with_llamas_spaces(tokenizer: Tokenizer, settings: Config) -> Tokenizer:
     """The tokenizer, with spaces put in as Llama 2's class puts them.
 
     For Llama 2's class the settings overrule the file: a space goes before the text, and only with
@@ -144,7 +141,7 @@ def _with_llamas_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:
     return parse_tokenizer(tokenizer.to_str())  # so that added tokens forget the old normalizer
 
 
-def _named_tokens(settings: Settings) -> dict[str, Any]:
+def _named_tokens(settings: Config) -> dict[str, Any]:
     """The tokens that have a role, such as {"eos_token": "</s>"}. A token is its text, or a dict
     that also has its flags."""
     extra = settings.get("extra_special_tokens")
@@ -165,7 +162,7 @@ def _added(token: Any, **overrides: bool) -> AddedToken:
     return AddedToken(_text(token), **flags | overrides)
 
 
-def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
+def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Config) -> None:
     """Add the tokens that only the files beside the vocabulary list."""
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     listed = [*_named_tokens(settings).values(), *(extra if isinstance(extra, list) else ())]
@@ -190,7 +187,7 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: Settings) -> None:
             )
 
 
-def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Settings, config: Config) -> None:
+def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Config, config: Config) -> None:
     """Decide which tokens go round a prompt.
 
     tokenizer.json says so, and without it the settings do. A start token
@@ -218,7 +215,7 @@ def _settle_start(tokenizer: Tokenizer, folder: Path, settings: Settings, config
         bpe.ensure_start(tokenizer, start)
 
 
-def _template(folder: Path, settings: Settings) -> str | None:
+def _template(folder: Path, settings: Config) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
     template = settings.get("chat_template")

@@ -30,7 +30,7 @@ from cflow.studies.scorecard import (
 )
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.colours import GREEN, GREY, ORANGE, RED
-from cflow_lab.drawing.markup import escape, link, notice, small
+from cflow_lab.drawing.markup import escape, link, listed, notice, small
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import Key, question
 from cflow_lab.session.subject import Subject
@@ -185,7 +185,7 @@ def _title(claims: Sequence[Claim]) -> str:
             recorded = sum(map(_is_recorded, alike))
             note = f" ({recorded} recorded)" if recorded else ""
             counts.append(f"{len(alike)} {of_one if len(alike) == 1 else of_several}{note}")
-    return f"Of {len(claims)} results, {_listed(counts)}"
+    return f"Of {len(claims)} results, {listed(counts)}"
 
 
 def _caption(card: Scorecard, origin: str) -> str:
@@ -196,16 +196,10 @@ def _caption(card: Scorecard, origin: str) -> str:
         return f"{verdicts} on a run that was recorded earlier."
     caption = f"{origin} {where_and_when(card)}."
     if len(earlier) > len(here):
-        caption += (
-            f" All but {'rows' if here[1:] else 'row'} {_listed(here)} were recorded earlier."
-        )
+        caption += f" All but {'rows' if here[1:] else 'row'} {listed(here)} were recorded earlier."
     elif earlier:
-        caption += f" Rows {_listed(earlier)} were recorded earlier, in runs of their own."
+        caption += f" Rows {listed(earlier)} were recorded earlier, in runs of their own."
     return caption
-
-
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def _row(claim: Claim, action: str, *, unfolded: bool) -> str:

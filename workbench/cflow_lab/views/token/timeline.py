@@ -19,7 +19,7 @@ from cflow_lab.drawing.answer import Answer, Picture
 from cflow_lab.drawing.charts import Chart, Trace, hovering, plain
 from cflow_lab.drawing.colours import colour
 from cflow_lab.drawing.dag import dag
-from cflow_lab.drawing.markup import counted
+from cflow_lab.drawing.markup import counted, listed
 from cflow_lab.drawing.timeline import (
     DISK_STALL,
     GUESS,
@@ -165,9 +165,8 @@ def _arrivals(timeline: Timeline, graph: Graph) -> str:
     if counts.keys() <= {READ}:
         return ""
     ways = {HIT: "found in the cache", GUESS: "guessed", READ: "read on demand"}
-    *others, last = [f"{counts[way]} {words}" for way, words in ways.items() if counts[way]] or [""]
-    listed = f"{', '.join(others)} and {last}" if others else last
-    sentence = f"It needed {counted(sum(counts[way] for way in ways), 'expert')}: {listed}"
+    arrived = listed([f"{counts[way]} {words}" for way, words in ways.items() if counts[way]])
+    sentence = f"It needed {counted(sum(counts[way] for way in ways), 'expert')}: {arrived}"
     if counts[GUESS] or counts[WASTED]:
         sentence += f", with {counted(counts[WASTED], 'wasted read')}"
     return sentence
