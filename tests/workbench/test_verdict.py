@@ -1,5 +1,6 @@
 """Verdicts on a move. The speeds are made up, so that the right verdict is known."""
 
+import itertools
 import math
 import re
 import statistics
@@ -115,8 +116,9 @@ def test_one_move_gets_one_verdict(workbench, timed):
 
 
 def test_a_busy_computer_is_said_to_be_so_and_start_tries_again(workbench, timed):
-    bench, generator = workbench(start=True), np.random.default_rng(0)
-    timed.noise = lambda _: generator.lognormal(0, 1)
+    # Random noise would, by design, pass for a change once in a hundred times. These swings cannot.
+    bench, swings = workbench(start=True), itertools.cycle([3, 3, 3, 1 / 3, 1 / 3, 1 / 3])
+    timed.noise = lambda top_k: next(swings) if top_k == 3 else 1
     assert TOO_BUSY in settled(bench, top_k=3)
     assert not colour(bench)
     timed.noise = lambda _: 1
