@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from cflow.host.files import bundled_folder
-from cflow.model.hyperparameters import PER_LAYER_KNOBS, per_layer
+from cflow.model.hyperparameters import LISTED_KNOBS, per_layer
 from cflow.model.presets import PRESETS, preset
 from cflow.model.spec import ModelSpec
 
@@ -41,7 +41,7 @@ def nearest_shipped(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
         return delays + (0.9 if spec.routing != other.routing else 0)
 
     nearest = min((s for s in shipped_specs().values() if s.wiring is spec.wiring), key=distance)
-    knobs = [*PER_LAYER_KNOBS, "routing"] if spec.experts else ["dense_delay"]
+    knobs = [*LISTED_KNOBS, "cached_experts", "routing"] if spec.experts else ["dense_delay"]
     knobs.append("skip_layers")
     changes = {k: getattr(spec, k) for k in knobs if getattr(spec, k) != getattr(nearest, k)}
     return nearest.name, changes

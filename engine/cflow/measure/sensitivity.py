@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from cflow.errors import brief, check_choice, check_int, require
+from cflow.errors import brief, check_choice, check_int, check_number, require
 from cflow.measure.divergence import divergences
 from cflow.model.equivalence import same_function
 from cflow.model.hyperparameters import per_layer
@@ -26,6 +26,7 @@ def sensitivity(
     expert_delay: int | None = None,
     on_time_experts: int | None = None,
     top_k: int | None = None,
+    cache_bias: float | None = None,
     skip_layers: bool = False,
     layers: Sequence[int] | None = None,
     context: int | None = None,
@@ -49,11 +50,13 @@ def sensitivity(
         "on_time_experts": on_time_experts,
         "top_k": top_k,
     }
-    knobs = {knob: check_int(knob, value, 0) for knob, value in given.items() if value is not None}
+    knobs: dict[str, float] = {k: check_int(k, v, 0) for k, v in given.items() if v is not None}
+    if cache_bias is not None:
+        knobs["cache_bias"] = check_number("cache_bias", cache_bias, 0, 1)
     require(
         bool(knobs) != skip_layers,
         "Say what to change in each layer: either some of dense_delay, expert_delay, "
-        "on_time_experts and top_k, or skip_layers=True.",
+        "on_time_experts, top_k and cache_bias, or skip_layers=True.",
     )
     numbers = _layers_to_try(model, layers)
     changed = [_with_one_layer_changed(model, layer, knobs) for layer in numbers]
@@ -88,7 +91,7 @@ def _layers_to_try(model: Model, layers: Any) -> list[int]:
     return sorted({check_int("Each of layers", layer, 0, spec.layers - 1) for layer in layers})
 
 
-def _with_one_layer_changed(model: Model, layer: int, knobs: dict[str, int]) -> Model:
+def _with_one_layer_changed(model: Model, layer: int, knobs: dict[str, float]) -> Model:
     """A model that shares this one's tiled weights. With no knobs, the layer is left out."""
     if not knobs:
         return model.replace(skip_layers=[*model.spec.skip_layers, layer])

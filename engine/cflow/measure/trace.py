@@ -44,6 +44,7 @@ class Trace:
     routing: DataFrame  # position, layer, rank, expert, weight, node
     nodes: DataFrame  # name, kind, layer, width, inputs, weight_bytes
     _outputs: dict[str, Floats]
+    _scores: dict[str, Floats]  # by the router's node
 
     def hidden(self, name: str) -> Floats:
         """The output of the node of that name, as float32 [position, width]."""
@@ -53,10 +54,21 @@ class Trace:
             raise CflowError(f"No node is named {brief(name)}.{hint} trace.nodes lists them.")
         return self._outputs[name].copy()
 
+    def scores(self, router: int | str) -> Floats:
+        """A router's logits for all its experts, as float32 [position, expert], with no bonus of a
+        `cache_bias`. Give a node's name, or a layer's number for the first router in it."""
+        routers = self.nodes[self.nodes["name"].isin(list(self._scores))]
+        for name, layer in zip(routers["name"], routers["layer"], strict=True):
+            if isinstance(router, str | int | np.integer) and router in (name, layer):
+                return self._scores[name].copy()
+        raise CflowError(
+            f"No router has the layer or the name {brief(router)}. trace.routing lists them."
+        )
+
     def __repr__(self) -> str:
         return (
             f"A trace of {len(self.tokens):,} tokens through {len(self.nodes):,} nodes (measured). "
-            "See .tokens, .routing, .nodes and .hidden(name)."
+            "See .tokens, .routing, .nodes, .hidden(name) and .scores(layer)."
         )
 
 
@@ -78,9 +90,11 @@ def trace(
     given = {name: value for name, value in engine_options.items() if name != "progress"}
     windows = _windows(model, text_or_ids, options_for(model, **given).context, max_tokens)
     graph, count = model.spec.graph, sum(map(len, windows))
-    size_bytes = 4 * count * sum(node.width for node in graph.nodes)
+    widths = [node.width for node in graph.nodes] + [node.experts for node in graph.routed_nodes]
+    size_bytes = 4 * count * sum(widths)
     require_memory(size_bytes, f"A trace of {count:,} tokens", "Give max_tokens, or less text.")
     outputs = {node.name: np.empty((count, node.width), np.float32) for node in graph.nodes}
+    scores = {node.name: np.empty((count, node.experts), np.float32) for node in graph.routed_nodes}
     tokens: list[tuple[int, int, str, float]] = []
     routes, first = [], 0
     with (
@@ -93,6 +107,9 @@ def trace(
                 for name, (ref, stride) in program.plan.ports[0].values.items():
                     values = program.matrix(ref, stride, graph[name].width)
                     outputs[name][positions] = values[: len(positions)]
+                for name, route in _routers(program):
+                    values = program.matrix(Ref(route.scores), route.scores_stride, route.experts)
+                    scores[name][positions] = values[: len(positions)]
                 routes += _routes(program, graph, positions)
             tokens += _token_records(model, ids, first, outputs[graph.nodes[-1].name])
             first += len(ids)
@@ -102,6 +119,7 @@ def trace(
         routing.astype(_ROUTING_TYPES),
         pd.DataFrame(_node_records(graph, executor.packed.layout)),
         outputs,
+        scores,
     )
 
 
@@ -126,19 +144,25 @@ def _is_corpus(text: object) -> bool:
     return names_a_corpus(text) if isinstance(text, str) else isinstance(text, os.PathLike)
 
 
+def _routers(program: Program) -> Iterator[tuple[str, Route]]:
+    """Each node that routes, with the operands of its real choice, and not of a guess at it."""
+    for task in program.plan.tasks:
+        if isinstance(task.operands, Route) and not task.guess:
+            yield task.node, task.operands
+
+
 def _routes(program: Program, graph: Graph, positions: range) -> list[tuple[Any, ...]]:
     """Each router's choices in the latest step, and their weights in the mix."""
     routes = []
-    for task in program.plan.tasks:
-        if isinstance(route := task.operands, Route) and not task.guess:
-            count = len(positions) * route.top_k
-            experts = program.view(Ref(route.chosen), count, np.int64).tolist()
-            weights = program.view(Ref(route.shares), count, np.float32).tolist()
-            layer = graph[task.node].layer
-            for pair, (expert, weight) in enumerate(zip(experts, weights, strict=True)):
-                index, rank = divmod(pair, route.top_k)
-                rank += route.stronger
-                routes.append((positions[index], layer, rank, expert, weight, task.node))
+    for name, route in _routers(program):
+        count = len(positions) * route.top_k
+        experts = program.view(Ref(route.chosen), count, np.int64).tolist()
+        weights = program.view(Ref(route.shares), count, np.float32).tolist()
+        layer = graph[name].layer
+        for pair, (expert, weight) in enumerate(zip(experts, weights, strict=True)):
+            index, rank = divmod(pair, route.top_k)
+            rank += route.stronger
+            routes.append((positions[index], layer, rank, expert, weight, name))
     return routes
 
 

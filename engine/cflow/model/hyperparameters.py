@@ -1,10 +1,11 @@
 """The sizes and choices that a wiring reads. A `ModelSpec` adds the wiring and its graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from cflow.blocks.kinds import MIXERS
-from cflow.errors import check_choice, check_int, require
+from cflow.errors import check_choice, check_int, check_number, require
 from cflow.fields import Meta, PositiveInt, check_fields
 from cflow.model.nodes import MAX_WIDTH, Scale, Size, SizeOrZero
 from cflow.model.versions import added_later
@@ -13,8 +14,10 @@ ROUTINGS = ("post_dense", "pre_dense", "layer_input")
 MAX_LAYERS = 1024
 Layers = tuple[Annotated[int, Meta(ge=0, le=MAX_LAYERS)], ...]  # some layers' numbers
 PerLayer = int | tuple[int, ...]  # one number for all layers, or a number for each
-PER_LAYER_KNOBS = ("dense_delay", "expert_delay", "top_k", "on_time_experts")
-MODEL_KNOBS = (*PER_LAYER_KNOBS, "skip_layers", "routing", "wiring")  # they keep a model's weights
+PER_LAYER_KNOBS = ("dense_delay", "expert_delay", "top_k", "on_time_experts")  # whole numbers
+LISTED_KNOBS = (*PER_LAYER_KNOBS, "cache_bias")  # all that may have a number for each layer
+# These keep a model's weights.
+MODEL_KNOBS = (*LISTED_KNOBS, "cached_experts", "skip_layers", "routing", "wiring")
 # Only a block that takes one of these checks it. Stored files have odd values in unused ones.
 _FOR_BLOCKS = frozenset(
     "renormalise activation norm norm_eps rope_theta rope_dims rope_scaling qk_norm window "  # noqa: SIM905
@@ -60,6 +63,9 @@ class Hyperparameters:
     # So many of the strongest chosen experts ignore expert_delay.
     on_time_experts: PerLayer = added_later(0)
     skip_layers: tuple[int, ...] = added_later(())  # the layers that are left out
+    # The router's bonus for cached experts, and how many of a layer's experts count as cached.
+    cache_bias: float | tuple[float, ...] = added_later(0.0)
+    cached_experts: Size | None = added_later(None)  # None: half of them
 
     # A wiring has to apply these six itself. `Net` applies those that follow them.
     layer_kinds: tuple[str, ...] = added_later(())  # each layer's mixer. Empty: the wiring's choice
@@ -114,12 +120,13 @@ class Hyperparameters:
     trained_context: PositiveInt | None = added_later(None, compare=False)
 
     def __post_init__(self) -> None:
-        for key in (*PER_LAYER_KNOBS, "skip_layers"):
+        for key in (*LISTED_KNOBS, "skip_layers"):
             object.__setattr__(self, key, _listed(getattr(self, key)))
         check_fields(self, unchecked=_FOR_BLOCKS)
         for key in ("dense_delay", "expert_delay"):
             self._check_per_layer(key, 0, self.layers, "the number of layers")
         self._check_per_layer("on_time_experts", 0, self.experts, "the number of experts")
+        self._check_each("cache_bias", lambda name, value: check_number(name, value, 0, 1))
         skipped = {
             check_int("Each of skip_layers", n, 0, self.layers - 1) for n in self.skip_layers
         }
@@ -147,6 +154,8 @@ class Hyperparameters:
         if self.experts:
             self._check_per_layer("top_k", 1, self.experts, "the number of experts")
             check_int("expert_width", self.expert_width, 1)
+            cached = self.cached_experts or 1
+            check_int("cached_experts", cached, 1, self.experts, "the number of experts")
         else:
             self._check_per_layer("top_k", 0, MAX_WIDTH)
         require(
@@ -161,17 +170,20 @@ class Hyperparameters:
         )
 
     def _check_per_layer(self, key: str, low: int, high: int, why: str = "") -> None:
+        self._check_each(key, lambda name, value: check_int(name, value, low, high, why))
+
+    def _check_each(self, key: str, check: Callable[[str, object], float]) -> None:
         """A list whose numbers are all the same becomes that number, and so the same spec."""
         given = getattr(self, key)
         if not isinstance(given, tuple):
-            object.__setattr__(self, key, check_int(key, given, low, high, why))
+            object.__setattr__(self, key, check(key, given))
             return
         require(
             len(given) == self.layers,
             f"{key} has {len(given)} numbers, but there are {self.layers} layers. Give one number "
             "for each layer, or a single number for all.",
         )
-        numbers = tuple(check_int(f"{key}[{n}]", v, low, high, why) for n, v in enumerate(given))
+        numbers = tuple(check(f"{key}[{n}]", v) for n, v in enumerate(given))
         object.__setattr__(self, key, numbers if len(set(numbers)) > 1 else numbers[0])
 
 
@@ -182,8 +194,8 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def per_layer(spec: Hyperparameters, knob: str) -> tuple[int, ...]:
-    """One of PER_LAYER_KNOBS, with a number for each layer."""
+def per_layer(spec: Hyperparameters, knob: str) -> tuple[Any, ...]:
+    """One of LISTED_KNOBS, with a number for each layer."""
     value = getattr(spec, knob)
     return value if isinstance(value, tuple) else (value,) * spec.layers
 

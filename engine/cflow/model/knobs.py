@@ -12,7 +12,7 @@ from cflow.blocks.kinds import KINDS
 from cflow.errors import require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import (
-    PER_LAYER_KNOBS,
+    LISTED_KNOBS,
     ROUTINGS,
     Hyperparameters,
     per_layer,
@@ -22,7 +22,8 @@ from cflow.model.net import Net, Value
 from cflow.model.nodes import Mixer
 
 # The value at which each knob does nothing
-_OFF: dict[str, Any] = dict.fromkeys(PER_LAYER_KNOBS, 0) | {"routing": ROUTINGS[0]}
+_OFF: dict[str, Any] = dict.fromkeys(LISTED_KNOBS, 0)
+_OFF |= {"routing": ROUTINGS[0], "cached_experts": None}
 
 
 def check_changed_knobs(old: Hyperparameters, new: Hyperparameters, graph: Graph) -> None:
@@ -56,7 +57,7 @@ def check_wiring_obeys(spec: Hyperparameters, wiring: Callable[[Net], Value], gr
     )
     for knob, values in _values_to_try(spec, graph):
         given, actual = getattr(spec, knob), values[0]
-        reading = f'net.knob("{knob}")' if knob in PER_LAYER_KNOBS else f"net.spec.{knob}"
+        reading = f'net.knob("{knob}")' if knob in LISTED_KNOBS else f"net.spec.{knob}"
         require(
             given == actual or any(changes_graph(knob, value) for value in values),
             f"The wiring of {spec.name!r} ignores {knob}={given!r}. Set {knob}={actual!r}, or use "
@@ -79,6 +80,11 @@ def _values_to_try(spec: Hyperparameters, graph: Graph) -> Iterator[tuple[str, t
         yield "routing", ROUTINGS
         if spec.expert_delay:  # else every expert is on time already
             yield "on_time_experts", (0, spec.experts)
+    biases = per_layer(spec, "cache_bias")
+    if any(node.cache_bias != biases[node.layer] for node in experts):
+        yield "cache_bias", (0, 1)
+    if any(node.cache_bias and node.cached_experts != spec.cached_experts for node in experts):
+        yield "cached_experts", (None, 1, spec.experts)
     top_k = per_layer(spec, "top_k")
     if spec.top_k and experts and not _chooses(experts, top_k):
         yield "top_k", (experts[0].chosen, 1, spec.experts)

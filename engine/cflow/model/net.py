@@ -16,7 +16,7 @@ from cflow.blocks.sum.node import Sum
 from cflow.errors import CflowError, check_choice, require
 from cflow.model.graph import Graph
 from cflow.model.hyperparameters import (
-    PER_LAYER_KNOBS,
+    LISTED_KNOBS,
     Hyperparameters,
     PerLayer,
     per_layer,
@@ -80,7 +80,7 @@ class Net:
     """
 
     def __init__(self, spec: Hyperparameters) -> None:
-        self._listed = [knob for knob in PER_LAYER_KNOBS if isinstance(getattr(spec, knob), tuple)]
+        self._listed = [knob for knob in LISTED_KNOBS if isinstance(getattr(spec, knob), tuple)]
         self.spec = Hyperparameters(**settings_of(spec)) if self._listed else spec
         for knob in self._listed:
             object.__setattr__(self.spec, knob, _EachLayer(getattr(spec, knob)))
@@ -96,10 +96,10 @@ class Net:
         for self._layer in range(self.spec.layers):  # noqa: B020 - the loop sets the attribute
             yield self._layer
 
-    def knob(self, name: str) -> int:
-        """This layer's "dense_delay", "expert_delay", "top_k" or "on_time_experts". The spec may
-        have one number for all layers, or a number for each."""
-        check_choice("The knob", name, PER_LAYER_KNOBS)
+    def knob(self, name: str) -> Any:
+        """This layer's "dense_delay", "expert_delay", "top_k", "on_time_experts" or "cache_bias".
+        The spec may have one number for all layers, or a number for each."""
+        check_choice("The knob", name, LISTED_KNOBS)
         require(self._has_layers or name not in self._listed, self._read_as_one_number([name]))
         return per_layer(self.spec, name)[self._layer]
 
@@ -218,7 +218,7 @@ class Net:
                 f"Its options are name, width, {', '.join(allowed)}."
             )
         inherited: dict[str, Any] = {
-            key: self.knob(key) if key in PER_LAYER_KNOBS else getattr(self.spec, key)
+            key: self.knob(key) if key in LISTED_KNOBS else getattr(self.spec, key)
             for key in allowed
             if hasattr(self.spec, key)
         }

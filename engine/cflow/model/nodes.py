@@ -141,6 +141,16 @@ class Node(ABC):
         """How many weights the paper's formulas count. They count only sublayers' matrices."""
         return 0
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether it remembers earlier tokens, as every mixer does. If any other node does, its
+        state must be able to go back to any position."""
+        return False
+
+    def state_bytes(self, context: int, value_bytes: int) -> int:
+        """The size of one sequence's state, in an engine with room for `context` positions."""
+        return 0
+
     def state_read_bytes(self, position: int, value_bytes: int) -> int:
         """What the token at `position` reads of a mixer's state. A value in a KV cache takes
         `value_bytes`."""
@@ -300,9 +310,12 @@ class Mixer(Sublayer):
     def state_title(self) -> str:
         return "state" if self.is_recurrent else "KV cache"
 
+    @property
+    def keeps_state(self) -> bool:
+        return True
+
     @abstractmethod
-    def state_bytes(self, context: int, value_bytes: int) -> int:
-        """The size of one sequence's state, in an engine with room for `context` positions."""
+    def state_bytes(self, context: int, value_bytes: int) -> int: ...
 
     @abstractmethod
     def state_read_bytes(self, position: int, value_bytes: int) -> int: ...

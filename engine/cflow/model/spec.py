@@ -18,6 +18,8 @@ from cflow.model.skipping import without_layers
 from cflow.model.unnamed import wiring_of_unnamed
 from cflow.model.versions import stored_fields
 
+_OF_ROUTERS = {"top_k", "cache_bias", "cached_experts"}  # knobs that need no wiring to be changed
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ModelSpec(Hyperparameters):
@@ -128,23 +130,25 @@ class StoredGraph:
 
     def graph_for(self, spec: Hyperparameters) -> Graph:
         changed = {key for key, value in settings_of(spec).items() if value != self.settings[key]}
-        if fixed := sorted(changed - {"name", "top_k", "trained_context"}):
+        if fixed := sorted(changed - {"name", "trained_context", *_OF_ROUTERS}):
             raise CflowError(
                 f"{fixed[0]} cannot be changed: {spec.name!r} was stored as a graph, without the "
                 "function that wired it. Pass that function again, as wiring=."
             )
-        if "top_k" not in changed:
+        if changed.isdisjoint(_OF_ROUTERS):
             return self.graph
         require(
-            all(n.chosen == n.top_k for n in self.graph.nodes if isinstance(n, Experts)),
+            "top_k" not in changed or all(n.chosen == n.top_k for n in self.graph.routed_nodes),
             f"top_k cannot be changed: {spec.name!r} was stored as a graph that divides its "
             "experts between nodes. Pass the function that wired it again, as wiring=.",
         )
-        top_k = per_layer(spec, "top_k")
-        nodes = (
-            dataclasses.replace(n, top_k=top_k[n.layer]) if isinstance(n, Experts) else n
-            for n in self.graph.nodes
-        )
+
+        def rerouted(node: Experts) -> Experts:
+            knobs = {key: per_layer(spec, key)[node.layer] for key in changed & _OF_ROUTERS}
+            cached = spec.cached_experts or node.cached_experts
+            return dataclasses.replace(node, **{"cached_experts": cached} | knobs)
+
+        nodes = (rerouted(n) if isinstance(n, Experts) else n for n in self.graph.nodes)
         return Graph.of(nodes, self.graph.delays)
 
 

@@ -23,7 +23,7 @@ from cflow.blocks.sum import tasks as sums
 from cflow.blocks.sum.node import Sum
 from cflow.kernels.groups import GROUP
 from cflow.model.graph import Graph
-from cflow.model.nodes import Block, Mixer, Node
+from cflow.model.nodes import Block, Node
 from cflow.plan.disk_tasks import ReadAhead, guesses_by_source, read_from_disk
 from cflow.plan.emitter import Buffer, Chain, Emitter, Routed
 from cflow.plan.plan import Arena, Plan, Port
@@ -45,7 +45,7 @@ def make_plan(
     """The tasks of a step of `tokens` tokens. The graph runs once for each of the `ports`."""
     plan = Plan(layout, options, tokens, keep_all, _for_outputs(graph, options, tokens))
     for node in graph.nodes:
-        if isinstance(node, Mixer):
+        if node.keeps_state:
             size_bytes = node.state_bytes(options.context, options.kv_bytes) * options.sequences
             plan.states[node.name] = plan.reserve(size_bytes, Arena.KV_CACHE)
     lowerings = [_Lowering(graph, Chain.start(plan)) for _ in range(ports)]
@@ -60,13 +60,13 @@ def _for_outputs(graph: Graph, options: Options, tokens: int) -> set[str]:
     """The nodes that a token can do without if it needs no logits, as most of a prompt's do not.
 
     Such a token only has to leave its keys, values and other states behind. So it can stop at the
-    last mixer that keeps any. That saves the last layer's FFN, and most of a model whose later
+    last node that keeps any. That saves the last layer's FFN, and most of a model whose later
     layers share a KV cache. A small step has loops for exactly its size, and leaves out only the
     head.
     """
     if tokens <= GROUP or not graph.mixers:
         return {graph.nodes[-1].name}
-    for_all = {node.name for node in graph.mixers if not node.lender}
+    for_all = {node.name for node in graph.nodes if node.keeps_state and not node.lender}
     if options.storage != "ram":  # so that the expert cache sees the whole prompt
         for_all |= {node.name for node in graph.routed_nodes}
     for node in reversed(graph.nodes):

@@ -141,7 +141,7 @@ class Model:
         self, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
     ) -> Model:
         """The same weights in another `quant`, or with another wiring, delays, routing, top_k,
-        on_time_experts or skip_layers.
+        on_time_experts, cache_bias, cached_experts or skip_layers.
 
         `head_quant` gives the output head a format of its own. A tied head is also the embedding.
         Without it, an imported model's head is not rounded below 8 bits, unless `quant` is a GGUF

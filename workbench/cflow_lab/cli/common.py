@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from cflow import CflowError, Model, ModelSpec
@@ -64,12 +65,13 @@ def parse_tile(text: str) -> Tile:
     return tile
 
 
-def parse_per_layer(text: str) -> int | list[int]:
+def parse_per_layer(text: str, kind: type[float] = int) -> float | list[float]:
     try:
-        numbers = [int(word) for word in text.strip("[] ").split(",")]
+        numbers = [kind(word) for word in text.strip("[] ").split(",")]
     except ValueError:
+        noun = "a whole number" if kind is int else "a number"
         raise argparse.ArgumentTypeError(
-            f"{text!r} is neither a whole number, nor one for each layer, as in 0,0,1,1."
+            f"{text!r} is neither {noun}, nor one for each layer, as in 0,0,1,1."
         ) from None
     return numbers if len(numbers) > 1 else numbers[0]
 
@@ -103,6 +105,18 @@ def add_knob_flags(group: Any) -> None:
         ("--on-time-experts", "how many of the strongest experts ignore δe, likewise"),
     ):
         group.add_argument(flag, type=parse_per_layer, metavar="N", help=meaning)
+    group.add_argument(
+        "--cache-bias",
+        type=partial(parse_per_layer, kind=float),
+        metavar="0.2",
+        help="how much the router prefers cached experts, from 0 to 1, likewise",
+    )
+    group.add_argument(
+        "--cached-experts",
+        type=int,
+        metavar="N",
+        help="how many of a layer's experts count as cached, for that bias (default: half)",
+    )
     group.add_argument(
         "--skip-layers", type=parse_layers, metavar="2,5-7", help="the layers to leave out"
     )

@@ -47,6 +47,7 @@ def add_commands(commands: Any) -> None:
     group = parser.add_argument_group("the change that each layer gets in turn")
     for knob in PER_LAYER_KNOBS:
         group.add_argument(flag_of(knob), type=int, metavar="N")
+    group.add_argument("--cache-bias", type=float, metavar="0.2")
     group.add_argument("--skip-layers", action="store_true", help="leave the layer out")
     group.add_argument(
         "--layers", type=parse_layers, metavar="2,5-7", help="those to try (default: all)"
@@ -105,7 +106,7 @@ def sensitivity(given: Arguments) -> None:
     """Measure the divergence that comes of changing each layer alone."""
     check_csv(given)
     model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant"]))
-    changes = chosen(given, [*PER_LAYER_KNOBS, "skip_layers", "layers"])
+    changes = chosen(given, [*PER_LAYER_KNOBS, "cache_bias", "skip_layers", "layers"])
     table = _scored(given, cflow.sensitivity, model, **changes)
     write_csv(given, table)
     shown = table[["layer", "kl", "low", "high", "same_argmax", "perplexity"]]

@@ -7,9 +7,15 @@ from torch.nn import functional
 from cflow.blocks.dense.in_torch import forward as feed_forward
 from cflow.blocks.experts.node import Experts
 from cflow.blocks.torch_maths import Pass, Weights, linear, rms_norm, scaled
+from cflow.errors import require
 
 
 def forward(node: Experts, weights: Weights, run: Pass, x: Tensor) -> Tensor:
+    require(
+        not node.cache_bias,
+        "A model with a cache_bias runs only in the engine, and not in torch. Train, prune or "
+        "retrofit it with cache_bias=0, and set the bias afterwards.",
+    )
     tokens = x.flatten(0, 1)
     routed = tokens
     if node.router_norm:

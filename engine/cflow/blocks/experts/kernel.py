@@ -24,7 +24,21 @@ from cflow.simd.vector import (
     store,
 )
 
-_BOUND, _TAKEN = 3e38, -math.inf  # priorities lie within ±_BOUND, until an expert has been chosen
+_BOUND, TAKEN = 3e38, -math.inf  # priorities lie within ±_BOUND, until an expert has been chosen
+
+
+class CacheBias(NamedTuple):
+    """The operands that only `biased_route` reads."""
+
+    bias: float = 0.0
+    cached_experts: int = 0
+    always_chosen: int = 0
+    is_guess: int = 0
+    history: int = 0  # the first sequence's chosen experts, as int32 [position, rank]
+    sequence_bytes: int = 0  # from one sequence's history to the next one's
+    fading: int = 0  # what a use counts for, by its age
+    uses: int = 0  # room for an int32 for each expert
+    raised: int = 0  # room for a float for each expert
 
 
 class Route(NamedTuple):
@@ -56,15 +70,13 @@ class Route(NamedTuple):
     places: int  # out: each pair's place in the experts' results, where pairs are grouped by expert
     picks: int  # out: for each such place, the token of the step
     assignments: int  # out: the distinct experts
+    cache: CacheBias
 
 
 @helper
-def _choose(task: Route, scores: int, count: int) -> None:
-    """Write the numbers of one token's `count` experts to `ranking`, the strongest first.
-
-    They are those of the highest priority. A softmax keeps the order of the scores, so it is not
-    needed here. Whatever should make an expert likelier to be chosen is added to its priority.
-    """
+def prioritise(task: Route, scores: int, out: int) -> None:
+    """Write each expert's priority: the experts of the highest are chosen. A softmax keeps the
+    order of the scores, so it is not needed here."""
     for start in range(0, task.experts, 32):
         priorities = load(F32x32, scores + F32 * start)
         if task.is_sigmoid:
@@ -74,12 +86,17 @@ def _choose(task: Route, scores: int, count: int) -> None:
         # Whatever the scores are, the choice must be of real experts. So a NaN becomes -_BOUND,
         # an infinity becomes finite, and adding 0 turns -0 into 0.
         priorities = minimum(maximum(splat(F32x32, -_BOUND), priorities), _BOUND) + 0.0
-        priorities = keep_lanes(priorities, 0, task.experts - start, _TAKEN)
-        store(task.priorities + F32 * start, priorities)
-    for rank in range(count):
-        expert = _argmax(task.priorities, task.experts)
+        priorities = keep_lanes(priorities, 0, task.experts - start, TAKEN)
+        store(out + F32 * start, priorities)
+
+
+@helper
+def rank_best(task: Route, priorities: int, first: int, last: int) -> None:
+    """Fill the places [first, last) of `ranking` with the best experts that are not taken yet."""
+    for rank in range(first, last):
+        expert = _argmax(priorities, task.experts)
         longs(task.ranking)[rank] = expert
-        floats(task.priorities)[expert] = _TAKEN
+        floats(priorities)[expert] = TAKEN
 
 
 @helper
@@ -97,7 +114,7 @@ def _argmax(values: int, count: int) -> int:
 
 
 @helper
-def _share_out(task: Route, scores: int, count: int, token: int) -> None:
+def share_out(task: Route, scores: int, count: int, token: int) -> None:
     """Write this node's part of a token's `ranking`, and each of those experts' weight."""
     ranking, powers = longs(task.ranking), floats(task.ranking + 8 * count)
     best, total = floats(scores)[ranking[0]], task.divisor_eps
@@ -129,7 +146,7 @@ def _sum_of_powers(scores: int, experts: int, best: float) -> float:
 
 
 @helper
-def _group(task: Route, first: int, last: int) -> None:
+def group(task: Route, first: int, last: int) -> None:
     """Group the pairs [first, last) by expert, so that an expert's weights are read once for all.
     This is a counting sort. The experts come in the order in which they were first chosen."""
     chosen, counts = longs(task.chosen), longs(task.counts)
@@ -162,9 +179,10 @@ def route(address: int, shard: int, shards: int, upcoming: int) -> int:
     count = task.stronger + task.top_k + task.weaker
     for token in range(first, last):
         scores = task.scores + token * task.scores_stride
-        _choose(task, scores, count)
-        _share_out(task, scores, count, token)
-    _group(task, first * task.top_k, last * task.top_k)
+        prioritise(task, scores, task.priorities)
+        rank_best(task, task.priorities, 0, count)
+        share_out(task, scores, count, token)
+    group(task, first * task.top_k, last * task.top_k)
     return 0
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from cflow.blocks.dense.node import FeedForward
 from cflow.errors import check_int
+from cflow.fields import Share
 from cflow.model.maths import Floats, Weights, linear, rms_norm, sigmoid, softmax
 from cflow.model.nodes import Scale, Size, Tensor
 from cflow.model.versions import added_later
@@ -19,6 +20,12 @@ from cflow.model.versions import added_later
 if TYPE_CHECKING:
     from cflow.model.hyperparameters import Hyperparameters
     from cflow.weights.layout import Entry
+
+# With a `cache_bias`, a use of an expert counts half as much for every 32 tokens that have passed,
+# as it does in the engine's expert cache. FADING[n] is what it counts after n more tokens.
+HALF_LIFE_TOKENS = 32
+REMEMBERED_POSITIONS = 8 * HALF_LIFE_TOKENS
+FADING = np.rint(2 ** (16 - np.arange(REMEMBERED_POSITIONS) / HALF_LIFE_TOKENS)).astype(np.int32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +42,14 @@ class Experts(FeedForward):
     Two nodes with the same weights can divide the chosen experts between them, so that some are
     added later than others. Each then runs `top_k` of them, and counts the other node's as
     `stronger` or `weaker`.
+
+    With a `cache_bias` the router prefers the experts that the tokens before have used most, since
+    an expert cache is likely to hold those. It never looks into the real cache, whose contents
+    depend on its size and on timing. The bonus is for the choice alone, and changes no share:
+
+        cached = the `cached_experts` with the most uses so far, of which the older count less
+        bonus  = cache_bias * (the largest score - the smallest)
+        chosen = the strongest few, and then the best by scores + bonus * cached
     """
 
     experts: Size
@@ -50,9 +65,12 @@ class Experts(FeedForward):
     expert_scales: bool = added_later(False)
     expert_bias: bool = added_later(False)  # whether the experts' projections have biases
     norm_of: str | None = added_later(None)  # the `weights` of a block whose norm it shares
+    cache_bias: Share = added_later(0.0)
+    cached_experts: Size | None = added_later(None)  # None: half of them
 
     kind, title, purpose = "experts", "experts", "a few small FFNs, of many"
-    knobs, delay_knob = ("expert_delay", "top_k", "on_time_experts", "routing"), "expert_delay"
+    knobs = "expert_delay", "top_k", "on_time_experts", "routing", "cache_bias", "cached_experts"
+    delay_knob = "expert_delay"
     is_routed = True
     file_stage = 2
 
@@ -62,6 +80,10 @@ class Experts(FeedForward):
         check_int(f"stronger of {self.name!r}", self.stronger, 0, self.experts - self.top_k)
         spare = self.experts - self.top_k - self.stronger
         check_int(f"weaker of {self.name!r}", self.weaker, 0, spare)
+        if not self.cache_bias:  # then the size means nothing, and must not set two graphs apart
+            object.__setattr__(self, "cached_experts", None)
+        why = "the number of experts"
+        check_int(f"cached_experts of {self.name!r}", self.cache_size, 1, self.experts, why)
 
     @classmethod
     def defaults(cls, spec: Hyperparameters, layer: int, given: dict[str, Any]) -> dict[str, Any]:
@@ -79,10 +101,30 @@ class Experts(FeedForward):
 
     def choose(self, w: Weights, scores: Floats) -> NDArray[np.int64]:
         """Each position's experts, the strongest first. A tie goes to the lower index."""
+        orders = self._best_first(w, scores)
+        ranking = orders[:, : self.chosen].copy()
+        if not self.cache_bias:
+            return ranking
+        for position, (own, order) in enumerate(zip(scores, orders, strict=True)):
+            bonus = self.cache_bias * np.ptp(own) * self.cached_after(ranking[:position])
+            kept, preferred = order[: self.always_chosen], self._best_first(w, own + bonus)
+            chosen = np.concatenate([kept, preferred[~np.isin(preferred, kept)]])[: self.chosen]
+            ranking[position] = order[np.isin(order, chosen)]
+        return ranking
+
+    def _best_first(self, w: Weights, scores: Floats) -> NDArray[np.int64]:
         priorities = sigmoid(scores) if self.is_sigmoid else scores  # a softmax keeps the order
         if self.choice_bias:
             priorities = priorities + w["choice_bias"]
-        return np.argsort(-priorities, kind="stable")[:, : self.chosen]
+        return np.argsort(-priorities, kind="stable")
+
+    def cached_after(self, history: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which experts count as cached after these choices, which are [position, rank]. Experts
+        that tie for the last place are all left out, and so are those that were never used."""
+        latest = history[::-1][:REMEMBERED_POSITIONS]
+        uses = np.zeros(self.experts + 1, np.int64)  # the extra one is never used
+        np.add.at(uses, latest, FADING[: len(latest), None])
+        return np.greater(uses[:-1], np.sort(uses)[-1 - self.cache_size])
 
     def shares(self, w: Weights, scores: Floats, ranking: NDArray[np.int64]) -> Floats:
         """The weight of each chosen expert in the sum."""
@@ -127,6 +169,24 @@ class Experts(FeedForward):
         """How many experts the router chooses in all."""
         return self.stronger + self.top_k + self.weaker
 
+    @property
+    def cache_size(self) -> int:
+        """How many experts count as cached."""
+        return self.cached_experts or max(self.experts // 2, 1)
+
+    @property
+    def always_chosen(self) -> int:
+        """How many of the strongest are chosen whatever is cached: two, but at most half."""
+        return min(2, self.chosen // 2)
+
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.cache_bias)
+
+    def state_bytes(self, context: int, value_bytes: int = 0) -> int:
+        """A biased router keeps the experts that it chose at each position, as int32."""
+        return 4 * self.chosen * context if self.keeps_state else 0
+
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
         if self.norm_of:
@@ -170,4 +230,6 @@ class Experts(FeedForward):
         if self.chosen > self.top_k:
             rank = "weakest" if self.stronger else "strongest"
             which = f"the {rank} {self.top_k} of {self.chosen} chosen"
+        if self.cache_bias:
+            which += f", with a bias of {self.cache_bias:g} for {self.cache_size} cached ones"
         return f"{which}, each {super().summary()}"

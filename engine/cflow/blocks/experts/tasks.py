@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cflow.blocks.experts.kernel import Mix, Route, mix, route
-from cflow.blocks.experts.node import Experts
+from cflow.blocks.experts.biased_kernel import biased_route
+from cflow.blocks.experts.kernel import CacheBias, Mix, Route, mix, route
+from cflow.blocks.experts.node import FADING, Experts
 from cflow.blocks.norm import tasks as norm
 from cflow.blocks.operators import Operator, Shard
 from cflow.host.memory import round_up
@@ -32,7 +33,8 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
     shares, places, picks, assignments = (tables.ref + 8 * pairs * index for index in range(4))
     chosen = plan.reserve(8 * pairs)  # kept until the step ends, for whoever wants to look
     priorities_bytes = F32 * round_up(node.experts, BLOCK)
-    room_bytes = priorities_bytes + 16 * node.experts  # the tokens use it one after another
+    unbiased_bytes = priorities_bytes + 16 * node.experts  # the tokens use it one after another
+    room_bytes = unbiased_bytes + (2 * priorities_bytes if node.cache_bias else 0)
     room = out.buffer("choosing", -(-room_bytes // plan.tokens))
     distinct = min(pairs, node.experts)  # each is read once, however many tokens choose it
     records = None
@@ -70,6 +72,7 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
         places=places,
         picks=picks,
         assignments=assignments,
+        cache=_cache_bias(out, node, room.ref + unbiased_bytes) if node.cache_bias else CacheBias(),
     )
     if node.router_norm:
         own = norm.normalise_apart(out, node, value, "router_norm", node.router_input_scale)
@@ -77,7 +80,8 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
         out.chain.release(own)
     else:
         out.matvec("router", x, scores)
-    out.emit("route", route, operands, [scores], [tables, room], shards=1)
+    kernel = biased_route if node.cache_bias else route
+    out.emit("route", kernel, operands, [scores], [tables, room], shards=1)
     out.chain.release(scores, room)
     if out.options.storage == "ram":
         return Routed(x, k, assignments, picks, shares, places, (tables,))
@@ -85,6 +89,20 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
     fetch = Fetch(target, distinct, bank.record_bytes, assignments=assignments, bank=node.weights)
     buffers = (tables, records) if records else (tables,)
     return Routed(x, k, assignments, picks, shares, places, buffers, fetch)
+
+
+def _cache_bias(out: Emitter, node: Experts, room: Ref) -> CacheBias:
+    return CacheBias(
+        bias=node.cache_bias,
+        cached_experts=node.cache_size,
+        always_chosen=node.always_chosen,
+        is_guess=int(out.guess),
+        history=out.plan.states[node.name],
+        sequence_bytes=node.state_bytes(out.options.context),
+        fading=out.plan.constant("fading uses", FADING.nbytes, FADING.copy),
+        uses=room,
+        raised=room + F32 * round_up(node.experts, BLOCK),
+    )
 
 
 def lower(out: Emitter, node: Experts, routed: Routed) -> Buffer:
