@@ -270,6 +270,18 @@ def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
     assert fit(tmp_path, quant="q4_0", head_quant="q4_0").weight_bytes == 8 * 104 * 18
 
 
+def test_expert_quant_is_counted_with_a_graph_and_from_headers_alone(tmp_path):
+    spec = cflow.preset("standard", size="tiny")
+    plain, small = (fit(spec, quant="q8_0", expert_quant=quant) for quant in (None, "q4_0"))
+    blocks = spec.layers * spec.experts * 3 * spec.width * spec.expert_width // 32
+    assert plain.weight_bytes - small.weight_bytes == pytest.approx(blocks * (34 - 18), rel=0.15)
+    written(tmp_path / "config.json", CONFIG | {"model_type": "strange"})
+    names = "model.layers.0.mlp.experts.0.up_proj.weight", "model.layers.0.mlp.up_proj.weight"
+    save_file({n: np.zeros((8, 256), np.float16) for n in names}, tmp_path / "model.safetensors")
+    assert fit(tmp_path, expert_quant="q4_0").weight_bytes == 8 * (8 * 18 + 256 * 2)
+    assert fit(tmp_path, quant="Q8_0", expert_quant="q4_0").weight_bytes == 8 * 8 * (18 + 34)
+
+
 def test_a_rope_that_cannot_be_run_is_sized_by_fit_and_refused_elsewhere(tmp_path, capsys):
     plain = written(tmp_path / "plain.json", CONFIG)
     strange = written(tmp_path / "strange.json", CONFIG | {"rope_scaling": {"rope_type": "new"}})
@@ -287,6 +299,8 @@ def test_a_rope_that_cannot_be_run_is_sized_by_fit_and_refused_elsewhere(tmp_pat
         ({"contxt": 8}, "not 'contxt'"),
         ({"quant": 4}, "quant must be one of"),
         ({"head_quant": "q9"}, "head_quant must be one of"),
+        ({"expert_quant": "q9"}, "expert_quant must be one of"),
+        ({"expert_quant": "q4_0"}, "has no experts"),
         ({"expert_cache_bytes": 1e9}, "has no experts"),
         ({"context": 0}, "context must be"),
         ({"context": 8, "prompt_tokens": 9}, "within the context"),

@@ -26,9 +26,10 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import all_floats
 from cflow.text.generation_config import rules_of
 from cflow.weights.mixes import mix_named
-from cflow.weights.model import TRAINED, Card, Model, check_head_quant
+from cflow.weights.model import TRAINED, Card, Model, check_part_quants
 from cflow.weights.random import random_model
 
+PartQuants = dict[str, str | None]  # `head_quant` and `expert_quant`
 _ABOUT_ROOF = (
     "It has no plan, so its speeds are upper limits: the memory's bandwidth over the bytes that a "
     "token reads. The time for a prompt is unknown, and the only buffers counted are the logits."
@@ -51,28 +52,28 @@ class FitSource:
 def fit_source(
     source: Model | ModelSpec | PathLike,
     quant: str | None,
-    head_quant: str | None,
+    parts: PartQuants,
     knobs: dict[str, Any],
 ) -> FitSource:
     if quant is not None:
         mix_named(quant)  # a misspelt one is refused before anything is fetched
-    check_head_quant(head_quant)
+    check_part_quants(**parts)
     for knob in knobs:
         check_choice("A further keyword of fit", knob, MODEL_KNOBS)
     if isinstance(source, Model):
-        return _with_graph(source.replace(**knobs), quant, head_quant)
+        return _with_graph(source.replace(**knobs), quant, parts)
     if isinstance(source, ModelSpec):
-        return _with_graph(random_model(source.replace(**knobs)), quant, head_quant)
+        return _with_graph(random_model(source.replace(**knobs)), quant, parts)
     headers = headers_of(source)
     if headers is None:
-        return _with_graph(load(source, **knobs), quant, head_quant)
+        return _with_graph(load(source, **knobs), quant, parts)
     with malformed(source, "model"):
         stored, refusal = _stored_model(headers)
         if stored is None:
-            known = _without_graph(headers, quant, head_quant, refusal)
+            known = _without_graph(headers, quant, parts, refusal)
     if stored is not None:
         stored.card = Card(origin=TRAINED)  # so that it is rounded as an imported model is
-        return _with_graph(stored.replace(**knobs), quant, head_quant, refusal)
+        return _with_graph(stored.replace(**knobs), quant, parts, refusal)
     require(
         not knobs,
         f"Only the sizes of {headers.name} are known, and not its graph, so it cannot be "
@@ -136,10 +137,10 @@ def _as_loaded(headers: Headers) -> Model:
 
 
 def _with_graph(
-    stored: Model, quant: str | None, head_quant: str | None, refusal: str = ""
+    stored: Model, quant: str | None, parts: PartQuants, refusal: str = ""
 ) -> FitSource:
     mix = None if quant is None else mix_named(quant)
-    model = stored.replace(quant=quant, head_quant=head_quant)
+    model = stored.replace(quant=quant, **parts)
     assumptions = []
     if mix:
         assumptions.append(
@@ -163,9 +164,9 @@ def _with_graph(
 
 
 def _without_graph(
-    headers: Headers, quant: str | None, head_quant: str | None, refusal: str
+    headers: Headers, quant: str | None, parts: PartQuants, refusal: str
 ) -> FitSource:
-    model = HeaderModel(headers, quant, head_quant)
+    model = HeaderModel(headers, quant, **parts)
     sizes = model.sizes(0)
     require(headers.tensors or sizes.kv_cache_bytes is not None, f"{refusal} {WITHOUT_TENSORS}")
     return FitSource(

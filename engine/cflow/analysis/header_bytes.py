@@ -42,10 +42,12 @@ _KV_VALUE_BYTES = 2
 class HeaderModel:
     """A model that is known only from its headers, with its matrices counted in `quant`."""
 
-    def __init__(self, headers: Headers, quant: str | None, head_quant: str | None) -> None:
+    def __init__(
+        self, headers: Headers, quant: str | None, head_quant: str | None, expert_quant: str | None
+    ) -> None:
         self._settings = settings = HeaderSettings(headers)
         self._is_gguf = headers.format == "gguf"
-        self._quant, self._head_quant = quant, head_quant
+        self._quant, self._head_quant, self._expert_quant = quant, head_quant, expert_quant
         self._experts, self._top_k = settings.size("experts"), settings.size("top_k")
         mix_name = mix_named(quant) if quant else None
         heads = settings.size("heads")
@@ -56,6 +58,10 @@ class HeaderModel:
         self._roles = {tensor: _role(tensor) for tensor in tensors}
         self._decoded = [tensor for tensor in tensors if self._is_decoded(tensor)]
         self._routed = [tensor for tensor in self._decoded if _EXPERT.search(tensor.name)]
+        require(
+            self._routed or not expert_quant,
+            f"No tensor of {headers.name} is known to be an expert's. Leave expert_quant out.",
+        )
         self._head = self._find_head()
         if self._head:
             self._roles[self._head] = "head"
@@ -146,6 +152,9 @@ class HeaderModel:
     def _size_bytes(self, tensor: StoredTensor) -> int:
         role = self._roles[tensor]
         quant = self._head_format(tensor) if role == "head" else self._quant
+        routed = bool(_EXPERT.search(tensor.name))
+        if routed and self._expert_quant:
+            quant = self._expert_quant
         if quant is None or role in ("vector", "router"):
             return tensor.size_bytes
         require(
@@ -156,7 +165,6 @@ class HeaderModel:
         *rows, columns = tensor.shape
         is_mixed = quant not in QUANTS
         if self._mix and is_mixed:
-            routed = bool(_EXPERT.search(tensor.name))
             quant = self._mix.quant_of(role, _layer_of(tensor), columns, routed=routed)
         stored = QUANTS[quant_for_columns(columns, quant)]
         size_bytes = math.prod(rows) * stored.row_bytes(round_up(columns, BLOCK) // BLOCK)
@@ -181,6 +189,8 @@ class HeaderModel:
                 f"The matrices are counted in {self.quant}, and the output head in "
                 f"{head or self.quant}."
             )
+        if self._expert_quant:
+            formats += f" But the experts are counted in {self._expert_quant}."
         if self._knows_routing:
             reads = (
                 f"A token reads {self._top_k} of each {self._experts} experts, and all the other "

@@ -19,23 +19,28 @@ from cflow.weights.random import random_model
 
 
 def load(
-    source: PathLike, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
+    source: PathLike,
+    *,
+    quant: str | None = None,
+    head_quant: str | None = None,
+    expert_quant: str | None = None,
+    **changes: Any,
 ) -> Model:
     """Load a model from a shipped checkpoint's name, a hub id, a folder or a file: a .cflow, a
     .vflow, a .gguf or a checkpoint.
 
     A hub id is "owner/name", "owner/name-GGUF:Q4_K_M", "owner/name/file.gguf" or a page's address.
     `quant` is a format such as "q8_0", or a GGUF mix such as "Q4_K_M". Without it the weights stay
-    as they are stored. `head_quant` gives the output head a format of its own. Further keywords,
-    such as `dense_delay` or `top_k`, rewire the model as `Model.replace` does, though it was not
-    trained that way.
+    as they are stored. `head_quant` and `expert_quant` give the output head and the routed experts
+    formats of their own. Further keywords, such as `top_k` or `cache_bias`, rewire the model as
+    `Model.replace` does, though it was not trained that way.
     """
     place = locate(source)
     path = downloaded(place) if isinstance(place, HubId) else place
     model = huggingface.load_folder(path, model_name(place)) if path.is_dir() else _load_file(path)
     is_name = isinstance(place, HubId) or is_shipped(source)
     model.source = str(source if is_name else path.absolute())
-    return model.replace(quant=quant, head_quant=head_quant, **changes)
+    return model.replace(quant=quant, head_quant=head_quant, expert_quant=expert_quant, **changes)
 
 
 def load_spec(source: PathLike) -> ModelSpec:
@@ -93,14 +98,15 @@ def model_named(
     quant: str | None,
     *,
     head_quant: str | None = None,
+    expert_quant: str | None = None,
     **changes: Any,
 ) -> Model:
     """A model as the command line names it. A preset with a `size`, or a config.json, gets random
     weights."""
     if size or is_config(source):
         model = random_model(spec_named(source, size, **changes), quant=quant or "q4_0")
-        return model.replace(head_quant=head_quant)
-    return load(source, quant=quant, head_quant=head_quant, **changes)
+        return model.replace(head_quant=head_quant, expert_quant=expert_quant)
+    return load(source, quant=quant, head_quant=head_quant, expert_quant=expert_quant, **changes)
 
 
 def _load_file(path: Path) -> Model:

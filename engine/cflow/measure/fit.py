@@ -27,6 +27,7 @@ def fit(
     context: int | None = None,
     quant: str | None = None,
     head_quant: str | None = None,
+    expert_quant: str | None = None,
     prompt_tokens: int | None = None,
     threads: int | None = None,
     kv_cache: str | None = None,
@@ -56,7 +57,8 @@ def fit(
     asked = {name: OPTIONS[name].checked(name, v) for name, v in given.items() if v is not None}
     if context is not None:
         context = OPTIONS["context"].checked("context", context)
-    known = fit_source(source, quant, head_quant, knobs)
+    parts = {"head_quant": head_quant, "expert_quant": expert_quant}
+    known = fit_source(source, quant, parts, knobs)
     name, model = known.name, known.model
     lack = "has no experts" if known.has_experts is False else "has no experts of a known size"
     require(

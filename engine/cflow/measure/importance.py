@@ -15,7 +15,7 @@ from cflow.runtime.engine import Engine
 from cflow.runtime.program import Program
 from cflow.text.corpus import Text
 from cflow.weights.calibration import Calibrated
-from cflow.weights.model import Model, check_head_quant, check_model, spared_head_quant
+from cflow.weights.model import Model, check_model, check_part_quants, spared_head_quant
 from cflow.weights.sources import Progress
 
 _CONTEXT = 512
@@ -31,7 +31,7 @@ def calibrate(
 ) -> Model:
     """The model in Q4_0, with each block's scale chosen to do the least harm on `text`."""
     check_callback("progress", progress)
-    check_head_quant(head_quant)
+    check_part_quants(head_quant=head_quant)
     check_model(model)
     context = model.spec.context_within(_CONTEXT)
     windows = [ids[:-1] for ids in scored_windows(model, text, context, max_tokens)]

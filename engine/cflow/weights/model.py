@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
 REPAIRED = "repaired for this wiring"  # by cflow.retrofit
+PART_QUANTS = ("head_quant", "expert_quant")  # keywords that give a part a format of its own
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,12 @@ class Model:
         if not isinstance(source, Quantised):
             return {}
         rounding = {"quant": source.quant} if source.quant else {}
-        if source.exceptions:
+        if head_of(self).name in source.exceptions:
             rounding["head_quant"] = source.quant_of(head_of(self))
+        experts = {t: source.quant_of(t) for t in self._experts() if t.name in source.exceptions}
+        for quant in set(experts.values()):  # all but one are stand-ins, in narrow matrices
+            if all(quant_for(tensor, quant) == own for tensor, own in experts.items()):
+                rounding["expert_quant"] = quant
         return rounding
 
     def unrounded(self) -> Model:
@@ -138,7 +143,12 @@ class Model:
         return counts
 
     def replace(
-        self, *, quant: str | None = None, head_quant: str | None = None, **changes: Any
+        self,
+        *,
+        quant: str | None = None,
+        head_quant: str | None = None,
+        expert_quant: str | None = None,
+        **changes: Any,
     ) -> Model:
         """The same weights in another `quant`, or with another wiring, delays, routing, top_k,
         on_time_experts, cache_bias, cached_experts or skip_layers.
@@ -146,6 +156,7 @@ class Model:
         `head_quant` gives the output head a format of its own. A tied head is also the embedding.
         Without it, an imported model's head is not rounded below 8 bits, unless `quant` is a GGUF
         mix such as "Q4_K_M", which chooses a format for each matrix as llama.cpp does.
+        `expert_quant` gives the routed experts a format of their own.
         """
         spec = self.spec.replace(**changes) if changes else self.spec
         available = self.trained_graph.stored | self.spec.graph.stored  # with skipped layers'
@@ -155,19 +166,24 @@ class Model:
             f"Changing {', '.join(changes)} needs other weights than {spec.name} has. "
             "Change the spec instead, and train it or give it to cflow.random_model.",
         )
-        weights = self._rounded(None if quant == self.quant else quant, head_quant)
+        weights = self._rounded(None if quant == self.quant else quant, head_quant, expert_quant)
         model = Model(spec, weights, self.tokenizer, self.card, self.trained_graph)
         model.source = self.source
         return model
 
-    def _rounded(self, quant: str | None, head_quant: str | None) -> Weights:
+    def _rounded(
+        self, quant: str | None, head_quant: str | None, expert_quant: str | None
+    ) -> Weights:
         source, head = self.weights.source, head_of(self)
-        check_head_quant(head_quant)
+        check_part_quants(head_quant=head_quant, expert_quant=expert_quant)
         if quant is not None:
             quant = quant_named(quant)
             head_quant = head_quant or spared_head_quant(self, quant)
-        head_quant = head_quant and quant_for(head, head_quant)
-        exceptions = {head.name: head_quant} if head_quant else {}
+        own_formats = {head: quant_for(head, head_quant)} if head_quant else {}
+        if expert_quant:
+            require(self._experts(), f"{self.spec.name} has no experts. Leave expert_quant out.")
+            own_formats |= {tensor: quant_for(tensor, expert_quant) for tensor in self._experts()}
+        exceptions = {tensor.name: own for tensor, own in own_formats.items()}
         if quant is not None:
             nodes = self.spec.graph.nodes
             untrained = any(isinstance(n, FeedForward) and not n.ternary for n in nodes)
@@ -180,11 +196,16 @@ class Model:
             return Weights(
                 rounded(source, self.spec, graph, quant, exceptions, is_random=is_random)
             )
-        if head_quant in (None, source.quant_of(head)):
+        if all(source.quant_of(tensor) == own for tensor, own in own_formats.items()):
             return self.weights
-        if isinstance(source, Quantised | Calibrated):  # it still has the head from before rounding
+        if isinstance(source, Quantised | Calibrated):  # it still has the weights before rounding
             return Weights(dataclasses.replace(source, exceptions=source.exceptions | exceptions))
         return Weights(Quantised(source, None, exceptions))
+
+    def _experts(self) -> list[Tensor]:
+        """The routed experts' matrices, also those of the layers that are left out."""
+        tensors = self.trained_graph.tensors | self.spec.graph.tensors
+        return [tensor for tensor in tensors.values() if tensor.experts and tensor.kind == "matrix"]
 
     def with_weights(self, source: Source) -> Model:
         return Model(self.spec, source, self.tokenizer, self.card, self.trained_graph)
@@ -214,10 +235,12 @@ def check_model(model: object) -> None:
     )
 
 
-def check_head_quant(head_quant: str | None) -> None:
-    if head_quant is not None:
-        choices = [name for name, quant in QUANTS.items() if not quant.companion]
-        check_choice("head_quant", head_quant, choices)
+def check_part_quants(**given: str | None) -> None:
+    """Check the values of some of PART_QUANTS."""
+    choices = [name for name, quant in QUANTS.items() if not quant.companion]
+    for keyword, value in given.items():
+        if value is not None:
+            check_choice(keyword, value, choices)
 
 
 def default_head_quant(quant: str) -> str | None:

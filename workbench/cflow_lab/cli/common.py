@@ -14,6 +14,7 @@ from cflow.model.presets import SIZES
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.mixes import MIXES, quant_named
+from cflow.weights.model import PART_QUANTS
 from cflow.weights.tiles import ROW_MAJOR, Tile
 from cflow_lab.session import layers
 from cflow_lab.session.tile_size import typed_tile
@@ -128,16 +129,19 @@ def add_knob_flags(group: Any) -> None:
 
 def add_quant_flags(group: Any) -> None:
     group.add_argument("--quant", type=parse_quant, help=f"{QUANT_HELP} (default: as stored)")
-    add_head_quant_flag(group)
+    add_part_quant_flags(group)
 
 
-def add_head_quant_flag(parser: Any) -> None:
+def add_part_quant_flags(parser: Any) -> None:
     choices = [name for name, quant in QUANTS.items() if not quant.companion]
     parser.add_argument(
         "--head-quant",
         choices=choices,
         help="for the output head (default: as the rest, but q8_0 when an imported model is "
         "rounded below 8 bits)",
+    )
+    parser.add_argument(
+        "--expert-quant", choices=choices, help="for the routed experts (default: as the rest)"
     )
 
 
@@ -174,7 +178,7 @@ def chosen(given: Arguments, names: Iterable[str]) -> dict[str, Any]:
 
 def model_of(given: Arguments) -> Model:
     return model_named(
-        given.model, given.size, given.quant, **chosen(given, ["head_quant", *MODEL_KNOBS])
+        given.model, given.size, given.quant, **chosen(given, [*PART_QUANTS, *MODEL_KNOBS])
     )
 
 

@@ -10,6 +10,7 @@ from cflow import Model
 from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.model.hyperparameters import MODEL_KNOBS, PER_LAYER_KNOBS
+from cflow.weights.model import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
@@ -89,7 +90,7 @@ def divergence(given: Arguments) -> None:
 
 def _model_and_reference(given: Arguments) -> tuple[Model, Model]:
     require(
-        given.reference or chosen(given, ["quant", "head_quant", "reference_quant", *MODEL_KNOBS]),
+        given.reference or chosen(given, ["quant", *PART_QUANTS, "reference_quant", *MODEL_KNOBS]),
         "The model would be compared with itself. Change it, as with --dense-delay 1 or --quant "
         "q4_0, or give a --reference.",
     )
@@ -99,13 +100,13 @@ def _model_and_reference(given: Arguments) -> tuple[Model, Model]:
     if given.quant != given.reference_quant:
         return model_of(given), reference
     # The two share one copy of the weights.
-    return reference.replace(**chosen(given, ["head_quant", *MODEL_KNOBS])), reference
+    return reference.replace(**chosen(given, [*PART_QUANTS, *MODEL_KNOBS])), reference
 
 
 def sensitivity(given: Arguments) -> None:
     """Measure the divergence that comes of changing each layer alone."""
     check_csv(given)
-    model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant"]))
+    model = model_named(given.model, None, given.quant, **chosen(given, PART_QUANTS))
     changes = chosen(given, [*PER_LAYER_KNOBS, "cache_bias", "skip_layers", "layers"])
     table = _scored(given, cflow.sensitivity, model, **changes)
     write_csv(given, table)

@@ -17,13 +17,14 @@ from cflow.host.extras import how_to_install
 from cflow.host.files import as_path
 from cflow.measure.ratios import change
 from cflow.quants.formats import all_floats
+from cflow.weights.model import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,
     Arguments,
     add_engine_flags,
-    add_head_quant_flag,
     add_model_flags,
+    add_part_quant_flags,
     chosen,
     command,
     engine_options,
@@ -82,7 +83,7 @@ def add_commands(commands: Any) -> None:
         "model", nargs="?", metavar="MODEL", help="default: random weights in SmolLM2-135M's shape"
     )
     parser.add_argument("--quant", help="default: q4_0, unless the model is quantised already")
-    add_head_quant_flag(parser)
+    add_part_quant_flags(parser)
     parser.add_argument("--threads", type=int, metavar="N")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each candidate")
 
@@ -133,7 +134,7 @@ def tune(given: Arguments) -> None:
     else:
         model = cflow.random_model(small_studies.tuned_by_default(), quant=given.quant or "q4_0")
     quant = given.quant or ("q4_0" if all_floats(model.quant) else None)
-    model = model.replace(quant=quant, head_quant=given.head_quant)
+    model = model.replace(quant=quant, **chosen(given, PART_QUANTS))
     with progress_bar("Tuning", " candidates") as progress:
         result = small_studies.tune(
             model, seconds=given.seconds, progress=progress, **chosen(given, ["threads"])

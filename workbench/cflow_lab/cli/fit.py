@@ -10,11 +10,12 @@ from cflow.errors import require
 from cflow.host.units import GIB
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.presets import SIZES
+from cflow.weights.model import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,
-    add_head_quant_flag,
     add_knob_flags,
+    add_part_quant_flags,
     chosen,
     command,
     parse_bytes,
@@ -33,7 +34,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--quant", help="such as q8_0, or a GGUF mix such as Q4_K_M (default: as it would load)"
     )
-    add_head_quant_flag(parser)
+    add_part_quant_flags(parser)
     parser.add_argument(
         "--context",
         type=int,
@@ -99,7 +100,7 @@ def fit(given: Arguments) -> None:
     require(not (numbers and given.machine), "Give --machine or a data sheet, but not both.")
     machine = cflow.machine(given.machine, **numbers)
     source = cflow.preset(given.model, size=given.size) if given.size else given.model
-    options = chosen(given, ["quant", "head_quant", "context", "prompt_tokens", "threads"])
+    options = chosen(given, ["quant", *PART_QUANTS, "context", "prompt_tokens", "threads"])
     options |= chosen(given, ["expert_cache_bytes", "lookahead", "hit_rate", "guess_rate"])
     options |= chosen(given, ["kv_cache", *MODEL_KNOBS])
     answer = cflow.fit(source, machine=machine, **options)

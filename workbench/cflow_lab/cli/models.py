@@ -50,6 +50,7 @@ def convert(given: Arguments) -> None:
     head = chosen(given, ["head_quant"])
     if given.calibrate:
         require(given.quant in (None, "q4_0"), "--calibrate makes Q4_0 weights. Leave --quant out.")
+        require(not given.expert_quant, "--calibrate makes Q4_0 experts. Leave --expert-quant out.")
         given.quant = given.head_quant = None
     model = model_of(given)
     check_target(model, out)

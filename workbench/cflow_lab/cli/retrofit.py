@@ -13,6 +13,7 @@ from cflow.formats.saving import check_target
 from cflow.host.units import MIB
 from cflow.model.hyperparameters import per_layer
 from cflow.text.corpus import documents_of
+from cflow.weights.model import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,
@@ -66,7 +67,7 @@ def retrofit(given: Arguments) -> None:
     check_target(None, out)  # before a download
     if given.held_out:
         documents_of(given.held_out)
-    model = model_named(given.model, None, given.quant, **chosen(given, ["head_quant", "wiring"]))
+    model = model_named(given.model, None, given.quant, **chosen(given, [*PART_QUANTS, "wiring"]))
     check_target(model, out)
     options = chosen(given, ["dense_delay", "expert_delay", "layers", "max_tokens"])
     with progress_bar("Repairing", "step") as progress:

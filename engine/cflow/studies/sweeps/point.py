@@ -28,7 +28,7 @@ from cflow.studies.sweeps.measured import score, time_random_tokens, time_text
 from cflow.studies.sweeps.records import Record
 from cflow.training.api import train
 from cflow.training.settings import TrainingSettings
-from cflow.weights.model import Model
+from cflow.weights.model import PART_QUANTS, Model
 from cflow.weights.random import random_model
 
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
@@ -39,7 +39,7 @@ _FIT_SPEEDS = ("tokens_per_second", "first_tokens_per_second", "first_token_seco
 # Raise a measure's number whenever the same inputs would give it other results, so that no sweep
 # is resumed across the change. Files without a number come from method 1.
 METHODS = {"speed": 2, "quality": 2, "predict": 2, "misses": 2, "fit": 3, "training": 2}
-_ROUNDING = ["quant", "head_quant"]
+_ROUNDING = ["quant", *PART_QUANTS]
 # The settings that a point may have beside those of its spec
 KEYS = {
     "speed": [*_ROUNDING, "tokens", "depth", "prefill", *(k for k in OPTIONS if k != "context")],
@@ -103,13 +103,13 @@ def run_point(base: Base, setup: Setup, point: Point, known_quality: Point | Non
 
 
 def _model(base: Base, setup: Setup, point: Point) -> Model:
-    quant, head = point.get("quant"), only(point, ["head_quant"])
+    quant, parts = point.get("quant"), only(point, PART_QUANTS)
     if isinstance(base, ModelSpec):
-        return random_model(base, quant=quant or "q4_0").replace(**head)
+        return random_model(base, quant=quant or "q4_0").replace(**parts)
     if isinstance(base, Model):
-        return base.replace(quant=quant, **head)
+        return base.replace(quant=quant, **parts)
     source, changes = point.get("preset", base), setup.changes(point)
-    return model_named(source, point.get("size"), quant, **head, **changes)
+    return model_named(source, point.get("size"), quant, **parts, **changes)
 
 
 def _time(model: Model, point: Point) -> Point:
