@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 import cflow
+from cflow.analysis.expert_hits import ExpertHits
 from cflow.host import direct_io
 from cflow.measure.routing import choices
 from cflow.plan.plan import Arena
 from cflow.runtime import executor
 from cflow.runtime.disk import read_queue
-from cflow.runtime.disk.expert_cache import ExpertCache, frame_bytes, replay
+from cflow.runtime.disk.expert_cache import frame_bytes
 from cflow.runtime.disk.read_queue import ReadQueue
 from equations import decoded_logits, per_layer_case, random_case
 
@@ -120,24 +121,11 @@ def test_the_counts_are_those_of_the_routing_and_the_bytes(frames, top_k):
         counts = engine.expert_counts
         assert engine.disk_bytes == counts.misses * record_bytes
         assert len(engine.executor.reader.queue._frames) <= budget
-    assert (counts.hits, counts.misses) == tuple(np.sum(replay(routings, frames), axis=0))
+    assert counts.needed == sum(len(chosen) for routing in routings for chosen in routing.values())
+    assert counts.hit_rate == ExpertHits.of(model, routings, warm_up=0).hit_rate(budget)
     if frames == 48:  # every expert fits, so each is read once
         used = {(node, e) for routing in routings for node in routing for e in routing[node]}
         assert counts.misses == len(used)
-
-
-def test_the_policy_evicts_the_least_used_expert_with_old_uses_counting_less():
-    rng, cache, uses = np.random.default_rng(0), ExpertCache(5), {}
-    for now in range(2000):
-        cache.advance(1)
-        key = "bank", int(rng.zipf(1.5) + now // 200) % 12
-        uses.setdefault(key, []).append(now)
-        held = set(cache.frame_of)
-        if cache.use(key) is None:
-            cache.admit(key)
-            weight = {k: sum(0.5 ** ((now - then) / 32) for then in uses[k]) for k in held}
-            evicted = {min(held, key=weight.get)} if len(held) == 5 else set()
-            assert set(cache.frame_of) == held - evicted | {key}
 
 
 def test_a_guess_begins_only_when_no_needed_read_waits_or_runs(monkeypatch, shipped):

@@ -3,19 +3,22 @@
 If routers chose at random, a cache of a share s of the experts could hit s of the time at best;
 the engine's policy hits a few points less. That is called uniform routing, and we assume its s when
 nothing else is known. Trained routers have favourites, and neighbouring tokens choose alike, so a
-real routing usually hits more. `ExpertHits` replays one through the engine's own policy.
+real routing usually hits more. `ExpertHits` replays one through an eviction policy.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from cflow.analysis.expert_replay import ExpertReplay
 from cflow.errors import check_int, check_number, require
 from cflow.fields import Share, check_fields
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
-from cflow.runtime.disk.expert_cache import frame_bytes, replay
+from cflow.runtime.disk.expert_cache import frame_bytes
+from cflow.runtime.disk.policies import DEFAULT_POLICY, Policy
 from cflow.weights.model import Model
 
 Choices = Mapping[str, Sequence[int]]  # one token's experts, by node
@@ -69,24 +72,31 @@ class ExpertHits:
     def counted_tokens(self) -> int:
         return len(self.routings) - self.warm_up
 
-    def hit_rate(self, cache_bytes: float) -> float:
-        """The hit rate of an Engine with `expert_cache_bytes=cache_bytes`."""
+    def hit_rate(self, cache_bytes: float, *, policy: Policy = DEFAULT_POLICY) -> float:
+        """The hit rate of an Engine with this `expert_cache_bytes` and `expert_cache_policy`.
+
+        `policy` may also be "optimal", which knows the future, and which no policy can beat.
+        """
         size_bytes = int(check_number("cache_bytes", cache_bytes, 0, 2.0**60))
-        return self.hit_rate_of_frames(size_bytes // self.frame_bytes)
+        return self.hit_rate_of_frames(size_bytes // self.frame_bytes, policy=policy)
 
-    def hit_rate_of_frames(self, frames: int) -> float:
-        counted = replay(self.routings, min(frames, sum(self.banks.values())))[self.warm_up :]
-        hits, misses = map(sum, zip(*counted, strict=True))
-        return float(hits / (hits + misses))
+    def hit_rate_of_frames(self, frames: int, *, policy: Policy = DEFAULT_POLICY) -> float:
+        return self._replay.hit_rates([frames], policy)[0]
 
-    def curve(self, shares: Iterable[float] = USUAL_SHARES) -> list[CachePoint]:
+    def curve(
+        self, shares: Iterable[float] = USUAL_SHARES, *, policy: Policy = DEFAULT_POLICY
+    ) -> list[CachePoint]:
         """The hit rate of a cache that holds each of these shares of the experts."""
         experts = sum(self.banks.values())
         sizes = [round(experts * check_number("A share", share, 0, 1)) for share in shares]
         return [
-            CachePoint(frames * self.frame_bytes, frames / experts, self.hit_rate_of_frames(frames))
-            for frames in sizes
+            CachePoint(frames * self.frame_bytes, frames / experts, hit_rate)
+            for frames, hit_rate in zip(sizes, self._replay.hit_rates(sizes, policy), strict=True)
         ]
+
+    @cached_property
+    def _replay(self) -> ExpertReplay:
+        return ExpertReplay(self.routings, self.warm_up)
 
     def __repr__(self) -> str:
         columns = "{:>12}{:>16}{:>10}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cflow.errors import CflowError, require
 from cflow.host.threads import fork_depth, fork_safe_lock
+from cflow.runtime.disk.expert_cache import ExpertCache
 from cflow.runtime.disk.reader import Reader
 from cflow.runtime.options import Options
 from cflow.runtime.program import Program, StepTokens
@@ -24,7 +25,8 @@ class Crew:
         self.workers = Workers(options.threads, pin=options.pin, has_readers=on_disk)
         try:
             if on_disk and weights.backing:
-                self.reader = Reader(weights, self.workers, frames, options.disk_gb_per_second)
+                cache = ExpertCache(frames, options.expert_cache_policy)
+                self.reader = Reader(weights, self.workers, cache, options.disk_gb_per_second)
         except BaseException:
             self.close()
             raise

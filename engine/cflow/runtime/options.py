@@ -5,12 +5,14 @@ Its keyword, its check, its line in `help(Engine)`, its flag and its sweep key a
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 from cflow.errors import check_choice, check_int, check_number, require
 from cflow.fields import check_fields
 from cflow.host.limits import usable_cores
 from cflow.quants.formats import all_floats
+from cflow.runtime.disk.policies import DEFAULT_POLICY, Policy, check_policy
 from cflow.simd.jit import instruction_set, target_features
 from cflow.weights.model import Model, check_model
 from cflow.weights.tiles import Tile, check_tile
@@ -106,6 +108,11 @@ class Options:
     stream: str = option("experts", ("experts", "all"), "which weights come from the disk")
     disk_gb_per_second: float | None = option(None, _check_disk_speed, "an emulated cap")
     expert_cache_bytes: int = option(0, _check_cache_bytes, "RAM that keeps experts from the disk")
+    expert_cache_policy: Policy = option(  # noqa: RUF009
+        DEFAULT_POLICY,
+        partial(check_policy, "expert_cache_policy"),
+        "which expert a full cache evicts: lrfu, lru, or in Python a function",
+    )
     lookahead: int = option(
         0, _between(0, MAX_LOOKAHEAD), "how many layers early experts are guessed"
     )

@@ -168,6 +168,8 @@ def _parsing(name: str, option: Option) -> dict[str, Any]:
         return {"type": type(option.values[0]), "choices": option.values}
     if isinstance(option.values, range):
         return {"type": int, "metavar": "N"}
+    if isinstance(option.default, str):
+        return {"metavar": "NAME"}
     return {"type": float, "metavar": "NUMBER"}
 
 

@@ -1,70 +1,73 @@
 """Which experts stay in RAM from one token to the next, when the rest are on the disk.
 
 The cache is one pool of frames for all layers, and a frame holds one expert. When it is full, the
-expert that has been chosen least often makes room. A use counts half as much for every 32 tokens
-that have passed, so the cache follows a change of topic. Evicting the least recently used expert
-(LRU) does worse: layers take turns, so the oldest expert is often the next to be needed.
+expert to which the policy has given the lowest score makes room (see `policies.py`). But a frame
+that is *held*, because a step is using it or a read is filling it, is never given away. So a policy
+decides only how often the cache hits, and cannot change a logit.
 
-This file is only the policy. It has no memory and no threads, so a routing can be replayed on it.
+This file is only the bookkeeping. The frames' memory and the reads are in `read_queue.py`.
 """
 
+import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Hashable
+from itertools import count
 
 from cflow.plan.plan import Plan
+from cflow.runtime.disk.policies import DEFAULT_POLICY, ExpertScorer, Policy
+from cflow.runtime.disk.policies import Key as Key
 from cflow.weights.layout import Layout
 
-Key = tuple[str, int]  # a bank's name, and an expert's number in it
-HALF_LIFE_TOKENS = 32
+_Rank = tuple[float, int, Key]  # an expert's score, the number of its latest use, and the expert
 
 
 class ExpertCache:
-    """A record of which expert each frame holds, and of how much each expert is used."""
+    """A record of which expert each frame holds, and of the order in which they would leave."""
 
-    def __init__(self, frames: int) -> None:
+    def __init__(self, frames: int, policy: Policy = DEFAULT_POLICY) -> None:
+        self.frames = frames
         self.frame_of: dict[Key, int] = {}
         self._keys: list[Key | None] = [None] * frames
-        # Instead of old uses shrinking, new ones grow: a use at time t counts 2^(t / half-life).
-        # An expert's score is the log2 of the sum, which cannot overflow.
-        self._now = 0.0
-        self._scores: dict[Key, float] = {}  # also of experts that have been evicted
-        self._frame_scores = np.full(frames, -math.inf)
-        self._holds = np.zeros(frames, np.int64)  # a frame that is held cannot be given away
+        self._empty = list(reversed(range(frames)))
+        self._holds = [0] * frames
         self._held_by: dict[Hashable, list[int]] = defaultdict(list)
+        self._scorer, self._time, self._uses = ExpertScorer(policy), 0, count()
+        self._ranks: dict[Key, _Rank] = {}  # also of experts that have been evicted
+        # A heap cannot change an entry. So a new one is added, and the old is skipped when it
+        # comes to the top. Even the adding waits until an expert has to be evicted.
+        self._heap: list[_Rank] = []
+        self._changed: set[int] = set()  # the frames that need a new entry
 
     def advance(self, tokens: int) -> None:
-        self._now += tokens / HALF_LIFE_TOKENS
+        self._time += tokens
 
     def use(self, key: Key, tokens: int = 1) -> int | None:
-        """Count that so many tokens chose the expert. Returns its frame, if it has one."""
-        if not self._keys:
+        """Tell the policy that so many tokens chose the expert. Returns its frame, if any."""
+        if not self.frames:
             return None
-        earlier = 2.0 ** (self._scores.get(key, -math.inf) - self._now)
-        self._scores[key] = score = self._now + math.log2(earlier + tokens)
+        self._ranks[key] = self._scorer.score(key, self._time, tokens), next(self._uses), key
         frame = self.frame_of.get(key)
         if frame is not None:
-            self._frame_scores[frame] = score
+            self._changed.add(frame)
         return frame
 
     def admit(self, key: Key) -> int | None:
-        """Give the expert an empty frame, or else the least used one's. None if all are held."""
-        if not self._keys:
-            return None
-        frame = int(np.where(self._holds, math.inf, self._frame_scores).argmin())
-        if self._holds[frame]:
-            return None
-        if evicted := self._keys[frame]:
-            del self.frame_of[evicted]
-        self._keys[frame], self.frame_of[key] = key, frame
-        self._frame_scores[frame] = self._scores.get(key, -1.0)  # one use scores at least 0
+        """Give the expert an empty frame, or else the lowest-ranked one's. None if all are held."""
+        frame = self._take_empty()
+        if frame is None and (lowest := self._take_lowest()):
+            frame = self.frame_of.pop(lowest)
+        if frame is not None:
+            self._keys[frame], self.frame_of[key] = key, frame
+            if key not in self._ranks:  # a guess at an expert that has never been used
+                self._ranks[key] = -math.inf, next(self._uses), key
+            self._changed.add(frame)
         return frame
 
     def evict(self, key: Key) -> None:
         if (frame := self.frame_of.pop(key, None)) is not None:
-            self._keys[frame], self._frame_scores[frame] = None, -math.inf
+            self._keys[frame] = None
+            self._empty.append(frame)
 
     def hold(self, holder: Hashable, frame: int) -> None:
         self._holds[frame] += 1
@@ -73,28 +76,35 @@ class ExpertCache:
     def release(self, holder: Hashable) -> None:
         for frame in self._held_by.pop(holder, ()):
             self._holds[frame] -= 1
+            self._changed.add(frame)
 
     def release_all(self, *, but: Hashable = None) -> None:
         for holder in self._held_by.keys() - {but}:
             self.release(holder)
 
+    def _take_empty(self) -> int | None:
+        """An empty frame. One whose read was given up may still be held for a while."""
+        for place in reversed(range(len(self._empty))):
+            if not self._holds[self._empty[place]]:
+                return self._empty.pop(place)
+        return None
 
-def replay(routings: Iterable[Mapping[str, Sequence[int]]], frames: int) -> list[tuple[int, int]]:
-    """Each token's (hits, misses) in a cache that starts empty, given its experts in each bank."""
-    cache, counts = ExpertCache(frames), []
-    for routing in routings:
-        cache.advance(1)
-        hits = misses = 0
-        for bank, experts in routing.items():
-            found = {(bank, expert): cache.use((bank, expert)) for expert in experts}
-            # Hits are held first, so that no miss of this layer takes their frames.
-            for key, frame in sorted(found.items(), key=lambda item: item[1] is None):
-                hits, misses = hits + (frame is not None), misses + (frame is None)
-                if (frame := cache.admit(key) if frame is None else frame) is not None:
-                    cache.hold(bank, frame)
-            cache.release(bank)
-        counts.append((hits, misses))
-    return counts
+    def _take_lowest(self) -> Key | None:
+        """The lowest-ranked expert that is not held. A held one is skipped, and gets a new entry
+        once it is released."""
+        if len(self._heap) > 4 * self.frames:  # most of its entries are old
+            self._heap = sorted(self._ranks[key] for key in self.frame_of)
+        for frame in self._changed:
+            if not self._holds[frame] and (key := self._keys[frame]):
+                heapq.heappush(self._heap, self._ranks[key])
+        self._changed.clear()
+        while self._heap:
+            rank = heapq.heappop(self._heap)
+            key = rank[-1]
+            is_current = key in self.frame_of and rank is self._ranks[key]
+            if is_current and not self._holds[self.frame_of[key]]:
+                return key
+        return None
 
 
 def frame_bytes(layout: Layout) -> int:

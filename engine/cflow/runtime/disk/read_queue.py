@@ -85,11 +85,15 @@ class Transfer:
 class ReadQueue:
     """The transfers that are waiting or under way, and the memory of the expert cache."""
 
-    def __init__(self, layout: Layout, frames: int, signal: Callable[[Program, int], None]) -> None:
+    def __init__(
+        self, layout: Layout, cache: ExpertCache, signal: Callable[[Program, int], None]
+    ) -> None:
         self._layout, self._signal = layout, signal
-        self._cache = ExpertCache(frames)
+        self._cache = cache
         self._frame_bytes = frame_bytes(layout)
-        self._frames = allocate(frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True)
+        self._frames = allocate(
+            cache.frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True
+        )
         self._address = self._frames.ctypes.data
         self._step: tuple[Program, int] | None = None
         self._holding: list[int] = []  # the tasks whose experts are still in use

@@ -19,6 +19,7 @@ from cflow.host.direct_io import DirectFile
 from cflow.host.libc import sleep_precisely
 from cflow.host.limits import starting_threads
 from cflow.host.threads import fork_depth, join_all
+from cflow.runtime.disk.expert_cache import ExpertCache
 from cflow.runtime.disk.read_queue import ReadQueue, Transfer
 from cflow.runtime.program import Program
 from cflow.runtime.workers import Workers
@@ -43,13 +44,13 @@ class Reader:
     """The dispatcher and the reader threads of one engine, with its file of weights."""
 
     def __init__(
-        self, weights: Packed, workers: Workers, frames: int, gb_per_second: float | None
+        self, weights: Packed, workers: Workers, cache: ExpertCache, gb_per_second: float | None
     ) -> None:
         assert weights.backing
         self._backing = weights.backing
         self._workers = workers
         self._cap = gb_per_second
-        self.queue = ReadQueue(weights.layout, frames, workers.signal)
+        self.queue = ReadQueue(weights.layout, cache, workers.signal)
         self._file = DirectFile(self._backing.file, self._backing.file.path)
         incoming, self.pipe = os.pipe()
         # Unlike bare descriptors, these can safely be closed twice.
