@@ -3,9 +3,9 @@
 import pytest
 
 import cflow
+from cflow.analysis.beliefs import HitRates
 from cflow.analysis.disk import Disk
 from cflow.analysis.dry_run import decode_plan
-from cflow.analysis.expert_hits import HitRates
 from cflow.measure.machine import microbenchmarks
 from cflow.model.isolated import one_matrix
 from cflow.quants.formats import QUANTS

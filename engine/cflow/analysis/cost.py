@@ -10,8 +10,9 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from cflow.analysis.beliefs import Beliefs, HitRates, Range, range_text
 from cflow.analysis.disk import Disk, distinct_experts
-from cflow.analysis.expert_hits import Beliefs, HitRates, bank_sizes
+from cflow.analysis.expert_hits import bank_sizes
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.blocks.operators import Work, operator_of
 from cflow.errors import require
@@ -45,7 +46,10 @@ _PROMPT_SAMPLES = 4  # steps of a prompt that are played. The others are taken t
 
 @dataclass(frozen=True)
 class Prediction:
-    """A speed of decoding that the cost model predicts. It was never measured."""
+    """A speed of decoding that the cost model predicts. It was never measured.
+
+    If the hit rate of an expert cache is not known, each single figure is for the low end of it.
+    """
 
     tokens_per_second: float
     seconds: float  # from one token of a sequence to its next
@@ -54,13 +58,17 @@ class Prediction:
     extrapolated: bool  # whether it goes beyond what was measured on this computer
     disk_bytes: float = 0.0  # read for an average token, wrong guesses included
     assumptions: tuple[str, ...] = ()  # about the expert cache, lookahead and speculation
+    hit_rate_range: Range = (0.0, 0.0)  # of the expert cache
+    high_tokens_per_second: float = 0.0  # at the high end of that range
+
+    @property
+    def tokens_per_second_range(self) -> Range:
+        return self.tokens_per_second, max(self.tokens_per_second, self.high_tokens_per_second)
 
     def __repr__(self) -> str:
         basis = "predicted by extrapolation" if self.extrapolated else "predicted"
-        speed = (
-            f"{self.tokens_per_second:,.1f} tok/s ({basis}, {self.machine}; workers busy "
-            f"{self.busy:.0%})"
-        )
+        rate = range_text(self.tokens_per_second_range, "{:,.1f}".format)
+        speed = f"{rate} tok/s ({basis}, {self.machine}; workers busy {self.busy:.0%})"
         return "\n".join([speed, *(f"- {sentence}" for sentence in self.assumptions)])
 
 
@@ -88,7 +96,8 @@ def hit_rates(plan: Plan, graph: Graph, beliefs: Beliefs) -> HitRates:
         return HitRates()
     beliefs.check_model(graph)
     experts, guesses = sum(bank_sizes(graph).values()), any(task.guess for task in plan.tasks)
-    return beliefs.rates(frames_for(plan), experts, lookahead=guesses)
+    chosen = sum(node.top_k for node in graph.routed_nodes)
+    return beliefs.rates(frames_for(plan), experts, chosen, lookahead=guesses)
 
 
 def predict_plan(
@@ -102,8 +111,12 @@ def predict_plan(
         f"Describe a larger one with machine.replace(cores={threads}).",
     )
     assert machine.speeds
-    player = _Player(plan, machine, position, plan.tokens, plan.tokens, rates, prompt=one_sequence)
+    step = plan, machine, position, plan.tokens, plan.tokens
+    player = _Player(*step, rates, prompt=one_sequence)
     seconds, busy = player.play()
+    shortest = seconds
+    if rates.high_end != rates:
+        shortest, _ = _Player(*step, rates.high_end, prompt=one_sequence).play()
     return Prediction(
         tokens_per_second=plan.tokens / seconds,
         seconds=seconds,
@@ -112,6 +125,8 @@ def predict_plan(
         extrapolated=machine.speeds.basis != "measured",
         disk_bytes=player.disk.bytes_read / plan.tokens,
         assumptions=rates.assumptions,
+        hit_rate_range=rates.hit_rate_range,
+        high_tokens_per_second=plan.tokens / shortest,
     )
 
 
@@ -166,20 +181,21 @@ def memory_rate(
 
 
 def memory_roof(
-    machine: Machine, threads: int, sizes: ModelBytes[int | None], hit_rate: float = 1.0
-) -> float | None:
+    machine: Machine, threads: int, sizes: ModelBytes[int | None], hit_rates: Range
+) -> Range | None:
     """The tokens a second if moving their bytes were all the work, or None if those are unknown.
 
-    This limit is all that can be said without a plan. Beyond the share `hit_rate`, a token's
-    experts first come from the disk.
+    This limit is all that can be said without a plan. It is given for each of two
+    `hit_rates`, beyond which a token's experts first come from the disk.
     """
     assert machine.speeds
     if not (sizes.stored_bytes and sizes.weight_bytes) or sizes.kv_cache_bytes is None:
         return None
     rate = threads * memory_rate(machine, sizes.stored_bytes, threads, threads)
-    missed_bytes = (sizes.expert_bytes or 0) * (1 - hit_rate)
-    waiting = missed_bytes / (1e9 * machine.speeds.disk_gb_per_second)
-    return 1 / ((sizes.weight_bytes + sizes.kv_cache_bytes) / rate + waiting)
+    streaming = (sizes.weight_bytes + sizes.kv_cache_bytes) / rate
+    reading_all = (sizes.expert_bytes or 0) / (1e9 * machine.speeds.disk_gb_per_second)
+    low, high = (1 / (streaming + reading_all * (1 - hit_rate)) for hit_rate in hit_rates)
+    return low, high
 
 
 def kv_bytes(task: Task, tokens: int, position: int) -> int:

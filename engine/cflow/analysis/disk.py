@@ -12,7 +12,7 @@ share g of the guesses is right, then (1 - h) n - g d experts are left to be rea
 
 from dataclasses import dataclass
 
-from cflow.analysis.expert_hits import HitRates
+from cflow.analysis.beliefs import HitRates
 from cflow.host.machine import Speeds
 from cflow.plan.plan import Fetch
 from cflow.runtime.disk.read_queue import GUESS_PIECE_BYTES

@@ -1,12 +1,11 @@
 """How often an expert cache holds the expert that a router chooses.
 
 If routers chose at random, a cache of a share s of the experts could hit s of the time at best;
-the engine's policy hits a few points less. That is called uniform routing, and we assume its s when
-nothing else is known. Trained routers have favourites, and neighbouring tokens choose alike, so a
-real routing usually hits more. `ExpertHits` replays one through an eviction policy.
+the engine's policy hits a few points less. That is called uniform routing. Trained routers have
+favourites, and neighbouring tokens choose alike, so a real routing usually hits more. `ExpertHits`
+replays one through an eviction policy.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,6 @@ from typing import NamedTuple
 
 from cflow.analysis.expert_replay import ExpertReplay
 from cflow.errors import check_int, check_number, require
-from cflow.fields import Share, check_fields
 from cflow.host.units import size_text
 from cflow.model.graph import Graph
 from cflow.runtime.disk.expert_cache import frame_bytes
@@ -23,7 +21,6 @@ from cflow.weights.model import Model
 
 Choices = Mapping[str, Sequence[int]]  # one token's experts, by node
 USUAL_SHARES = tuple(eighths / 8 for eighths in range(9))
-GUESS_RATE = 0.8  # the share of lookahead's reads that is taken to be right, unless one is given
 
 
 class CachePoint(NamedTuple):
@@ -109,68 +106,6 @@ class ExpertHits:
             f"{self.counted_tokens:,} tokens, after {self.warm_up:,} that filled it:"
         )
         return "\n".join([title, columns.format("cache", "of the experts", "hit rate"), *rows])
-
-
-@dataclass(frozen=True)
-class Beliefs:
-    """What the user knows about a model's routing. None stands for our assumption."""
-
-    hit_rate: float | ExpertHits | None = None
-    guess_rate: Share | None = None
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        if self.hit_rate is not None and not isinstance(self.hit_rate, ExpertHits):
-            check_number("hit_rate, unless it comes from cflow.expert_hits,", self.hit_rate, 0, 1)
-
-    def check_model(self, graph: Graph) -> None:
-        if isinstance(hits := self.hit_rate, ExpertHits):
-            chosen: Counter[str] = Counter()
-            for node in graph.routed_nodes:
-                chosen[node.weights] += node.top_k
-            recorded = {bank: len(experts) for bank, experts in hits.routings[0].items()}
-            require(
-                hits.banks == bank_sizes(graph) and recorded == chosen,
-                f"That routing was measured on {hits.model} with other layers, experts or top_k "
-                "than this model has. Call cflow.expert_hits on this model, or give a number.",
-            )
-
-    def rates(self, frames: float, experts: float, *, lookahead: bool) -> "HitRates":
-        """The rates for a cache that holds `frames` of the model's `experts`."""
-        share, given = min(frames / experts, 1.0), self.hit_rate
-        if not frames:
-            hit_rate, sentences = 0.0, []
-        else:
-            if isinstance(given, ExpertHits):
-                hit_rate = given.hit_rate_of_frames(int(frames))
-                basis = f"as simulated on the measured routing of {given.counted_tokens:,} tokens."
-            elif given is not None:
-                hit_rate, basis = float(given), "as was given."
-            else:
-                hit_rate, basis = share, "as it would if routers chose at random."
-                if share < 1:
-                    basis += " Trained routers usually do better: give hit_rate if you know it."
-            sentences = [
-                f"The expert cache holds {share:.0%} of the experts. Once it is warm, it is taken "
-                f"to hit {hit_rate:.0%} of the time, {basis}"
-            ]
-        guess_rate = GUESS_RATE if self.guess_rate is None else float(self.guess_rate)
-        if lookahead:
-            source = "which is an assumption" if self.guess_rate is None else "as was given"
-            sentences.append(
-                f"Lookahead reads only while the disk is idle, and {guess_rate:.0%} of its guesses "
-                f"are taken to be right, {source}."
-            )
-        return HitRates(hit_rate, guess_rate, tuple(sentences))
-
-
-@dataclass(frozen=True)
-class HitRates:
-    """What the cost model takes for granted, in numbers and in sentences."""
-
-    hit_rate: float = 0.0  # the share of the chosen experts that is found in the cache
-    guess_rate: float = GUESS_RATE
-    assumptions: tuple[str, ...] = ()
 
 
 def bank_sizes(graph: Graph) -> dict[str, int]:

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from cflow.analysis.beliefs import Range, range_text
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 
@@ -29,6 +30,9 @@ class Placement:
     disk_bytes: int = 0  # the weights that are left on the disk
     tokens_per_second: float | None  # when the context is full
     first_tokens_per_second: float | None  # when it is still empty
+    # The same at each end of a range of hit rates. The two figures above are at the low end.
+    tokens_per_second_range: Range | None
+    first_tokens_per_second_range: Range | None
     first_token_seconds: float | None  # reading the prompt, once the model is loaded
 
     @staticmethod
@@ -58,6 +62,7 @@ class OnDisk(Placement):
 
     expert_cache_bytes: int  # those of `buffer_bytes` that keep experts from one token to the next
     hit_rate: float  # of that cache, as it was assumed or given
+    hit_rate_range: Range  # from random routing to that of trained models, unless it was given
     engine_options: dict[str, Any]  # the keywords of an Engine that is placed like this
     assumptions: tuple[str, ...]  # about the cache, lookahead and the prompt
 
@@ -159,13 +164,14 @@ class Fit(Placement):
     def _cells(self, placement: Placement) -> dict[str, str]:
         """One column of the printed table, by the labels of its rows."""
 
-        def speed(rate: float | None) -> str:
+        def speed(rates: Range | None) -> str:
             limit = "at most " if self.speeds_are_limits else ""
-            return UNKNOWN if rate is None else f"{limit}{rate:,.1f} tok/s"
+            return f"{limit}{range_text(rates, '{:,.1f}'.format)} tok/s" if rates else UNKNOWN
 
         cache_bytes, hits, wait = 0, "-", placement.first_token_seconds
         if isinstance(placement, OnDisk):
-            cache_bytes, hits = placement.expert_cache_bytes, f"{placement.hit_rate:.0%}"
+            cache_bytes = placement.expert_cache_bytes
+            hits = range_text(placement.hit_rate_range, "{:.0%}".format)
         return {
             "Weights in RAM": size_or_unknown(placement.weight_bytes),
             "KV cache": size_or_unknown(placement.kv_bytes),
@@ -176,8 +182,8 @@ class Fit(Placement):
             "Total in RAM": placement.total_text,
             "Weights on disk": size_text(placement.disk_bytes),
             "Hit rate of the cache": hits,
-            "Speed, context empty": speed(placement.first_tokens_per_second),
-            "Speed, context full": speed(placement.tokens_per_second),
+            "Speed, context empty": speed(placement.first_tokens_per_second_range),
+            "Speed, context full": speed(placement.tokens_per_second_range),
             f"First token, after {self.prompt_tokens:,}": f"{wait:,.2f} s" if wait else UNKNOWN,
         }
 

@@ -8,9 +8,10 @@ known only from its headers has no plan to play, so of its speed only the memory
 import dataclasses
 from typing import Any
 
+from cflow.analysis.beliefs import Beliefs, HitRates, Range
 from cflow.analysis.cost import hit_rates, memory_roof, predict_plan, prompt_seconds
 from cflow.analysis.dry_run import decode_plan, options_on
-from cflow.analysis.expert_hits import Beliefs, ExpertHits, HitRates, bank_sizes
+from cflow.analysis.expert_hits import ExpertHits, bank_sizes
 from cflow.analysis.header_bytes import HeaderModel
 from cflow.analysis.placement import OnDisk, Placement, about_engine, usable_bytes
 from cflow.errors import require
@@ -89,6 +90,7 @@ def place_on_disk(
         **vars(_planned(model, machine, prompt_tokens, decoder, prefill, rates)),
         expert_cache_bytes=frames * frame,
         hit_rate=rates.hit_rate,
+        hit_rate_range=rates.hit_rate_range,
         engine_options=keywords,
         assumptions=(*rates.assumptions, about_prompt, about_engine(keywords)),
     )
@@ -146,6 +148,8 @@ def _planned(
         disk_bytes=layout.size_bytes - weight_bytes,
         tokens_per_second=full.tokens_per_second,
         first_tokens_per_second=empty.tokens_per_second,
+        tokens_per_second_range=full.tokens_per_second_range,
+        first_tokens_per_second_range=empty.tokens_per_second_range,
         first_token_seconds=prompt_seconds(machine, prefill, prompt_tokens, cached_share),
     )
 
@@ -155,7 +159,7 @@ def _unplanned(
     machine: Machine,
     engine_options: dict[str, Any],
     cache_bytes: int | None = None,
-    hit_rate: float = 1.0,
+    hit_rates: Range = (1.0, 1.0),
 ) -> Placement:
     """A placement without a plan. With `cache_bytes`, the experts are left on the disk."""
     context, threads = engine_options["context"], engine_options["threads"]
@@ -168,6 +172,7 @@ def _unplanned(
         buffers += cache_bytes + disk_bytes // model.layers  # a prompt may need a whole layer's
     if empty.kv_cache_bytes is None:  # whatever its size, an empty cache takes no time to read
         empty = dataclasses.replace(empty, kv_cache_bytes=0)
+    slow, fast = (memory_roof(machine, threads, sizes, hit_rates) for sizes in (full, empty))
     return Placement.on(
         machine,
         weight_bytes=weight_bytes,
@@ -175,8 +180,10 @@ def _unplanned(
         buffer_bytes=buffers,
         program_bytes=_program_bytes(model.vocab_size),
         disk_bytes=disk_bytes,
-        tokens_per_second=memory_roof(machine, threads, full, hit_rate),
-        first_tokens_per_second=memory_roof(machine, threads, empty, hit_rate),
+        tokens_per_second=slow[0] if slow else None,
+        first_tokens_per_second=fast[0] if fast else None,
+        tokens_per_second_range=slow,
+        first_tokens_per_second_range=fast,
         first_token_seconds=None,
     )
 
@@ -193,11 +200,13 @@ def _unplanned_on_disk(
     )
     left = usable_bytes(machine) - _unplanned(model, machine, engine_options, 0).least_bytes
     cache_bytes = min(engine_options.get("expert_cache_bytes", max(left, 0)), expert_bytes)
-    rates = beliefs.rates(cache_bytes, expert_bytes, lookahead=False)
+    chosen_bytes = model.sizes(0).expert_bytes or expert_bytes
+    rates = beliefs.rates(cache_bytes, expert_bytes, chosen_bytes, lookahead=False)
     return OnDisk(
-        **vars(_unplanned(model, machine, engine_options, cache_bytes, rates.hit_rate)),
+        **vars(_unplanned(model, machine, engine_options, cache_bytes, rates.hit_rate_range)),
         expert_cache_bytes=cache_bytes,
         hit_rate=rates.hit_rate,
+        hit_rate_range=rates.hit_rate_range,
         engine_options={},
         assumptions=rates.assumptions,
     )

@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from cflow.analysis.beliefs import Beliefs
 from cflow.analysis.cost import Prediction, hit_rates, predict_plan
 from cflow.analysis.dry_run import decode_plan
-from cflow.analysis.expert_hits import Beliefs
 from cflow.errors import require
 from cflow.fields import Meta, NonNegativeFloat, Share, check_fields
 from cflow.host.machine import Machine
@@ -55,15 +55,17 @@ def predict_speculation(
     rates = hit_rates(plain, graph, beliefs)
     step = predict_plan(machine, plan, position, rates, one_sequence=True)
     tokens = guessing.tokens_per_step
-    seconds = (step.seconds + guessing.draft_tokens * guessing.draft_seconds) / tokens
+    drafting = guessing.draft_tokens * guessing.draft_seconds
+    low, high = (tokens / (plan.tokens / rate + drafting) for rate in step.tokens_per_second_range)
     assumption = (
         f"With speculation: each step has {plan.tokens} rows and gives {tokens:.2f} tokens, since "
         f"a guess is taken to be right {guessing.acceptance:.0%} of the time."
     )
     return dataclasses.replace(
         step,
-        tokens_per_second=1 / seconds,
-        seconds=seconds,
+        tokens_per_second=low,
+        seconds=1 / low,
+        high_tokens_per_second=high,
         disk_bytes=step.disk_bytes * plan.tokens / tokens,
         assumptions=(*step.assumptions, assumption),
     )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cflow.analysis.beliefs import Beliefs
 from cflow.analysis.dry_run import options_on
-from cflow.analysis.expert_hits import Beliefs, ExpertHits
+from cflow.analysis.expert_hits import ExpertHits
 from cflow.analysis.fit_source import FitSource, fit_source
 from cflow.analysis.placement import USABLE_SHARE, Fit, OnDisk, usable_bytes
 from cflow.analysis.placing import place_in_ram, place_on_disk

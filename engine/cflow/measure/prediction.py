@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
+from cflow.analysis.beliefs import Beliefs
 from cflow.analysis.cost import Prediction, hit_rates, kernel_name, predict_plan
 from cflow.analysis.dry_run import as_model, decode_plan, options_on
-from cflow.analysis.expert_hits import Beliefs, ExpertHits
+from cflow.analysis.expert_hits import ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.analysis.placing import require_room
 from cflow.analysis.speculation import Guessing, predict_speculation
@@ -39,8 +40,9 @@ def predict(
     With several `sockets`, each is one `machine` and one stage of a pipeline over the layers.
 
     `hit_rate` is that of the expert cache: a number, or what `expert_hits` gives. Without it,
-    routers are taken to choose at random. `guess_rate` is the share of lookahead's reads that is
-    right. The result's `assumptions` say what was used.
+    the result has a range of hit rates and of speeds, from random routing to that of trained
+    models. `guess_rate` is the share of lookahead's reads that is right. The result's
+    `assumptions` say what was used.
 
     With speculation, every step checks `draft_tokens` guesses. Each takes `draft_seconds` to make,
     and is right with the chance `acceptance` if those before it were.

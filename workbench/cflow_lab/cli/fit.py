@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import cflow
-from cflow.analysis.expert_hits import GUESS_RATE
+from cflow.analysis.beliefs import GUESS_RATE
 from cflow.analysis.placement import Fit, about_engine
 from cflow.errors import require
 from cflow.host.units import GIB
@@ -62,7 +62,7 @@ def add_commands(commands: Any) -> None:
         "--hit-rate",
         type=float,
         metavar="SHARE",
-        help="of the cache, from 0 to 1 (default: the share of the experts that it holds)",
+        help="of the cache, from 0 to 1 (default: a range, from random routing to trained)",
     )
     disk.add_argument(
         "--guess-rate",

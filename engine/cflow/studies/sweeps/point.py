@@ -137,6 +137,7 @@ def _predict(model: Model, point: Point) -> Point:
     return {
         "basis": "predicted",
         "tokens_per_second": result.tokens_per_second,
+        "high_tokens_per_second": result.tokens_per_second_range[1],
         "ms_per_token": 1000 * result.seconds,
         "disk_bytes_per_token": result.disk_bytes,
         "assumptions": " ".join(result.assumptions),
@@ -162,6 +163,9 @@ def _fit(base: Base, setup: Setup, point: Point) -> Point:
     answer = fit(source, **_keywords(point, "fit"), **knobs)
     placement = answer.on_disk or answer
     figures = {f.name: getattr(placement, f.name) for f in dataclasses.fields(Placement)}
+    speeds = figures.pop("tokens_per_second_range")  # a cell of a table holds one number
+    del figures["first_tokens_per_second_range"]
+    figures["high_tokens_per_second"] = speeds[1] if speeds and placement.fits else None
     if not placement.fits:
         figures |= dict.fromkeys(_FIT_SPEEDS)
     return {

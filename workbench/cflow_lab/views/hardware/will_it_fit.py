@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 
 import cflow
+from cflow.analysis.beliefs import range_text
 from cflow.analysis.placement import UNKNOWN, Fit, OnDisk, Placement, size_or_unknown
 from cflow.host.units import size_text
 from cflow.quants.formats import QUANTS
@@ -210,13 +211,16 @@ def _cards(fit: Fit, shown: Placement) -> str:
     where = "" if shown is fit else ", with experts on disk"
     of_ram = Change(f"of the machine's {size_text(fit.ram_bytes)}{where}")
     ram = card("ram", "of RAM", shown.total_text, of_ram, "analytic")
-    full, empty = shown.tokens_per_second, shown.first_tokens_per_second
     limit = "at most " if fit.speeds_are_limits else ""
+    full, empty = (
+        limit + range_text(speeds, speed_text) if speeds else ""
+        for speeds in (shown.tokens_per_second_range, shown.first_tokens_per_second_range)
+    )
     if shown.fits and full and empty:
-        at_first = Change(f"{limit}{speed_text(empty)} with an empty context")
-        speed = card("decoding", "tokens/s", limit + speed_text(full), at_first, "predicted")
+        at_first = Change(f"{empty} with an empty context")
+        speed = card("decoding", "tokens/s", full, at_first, "predicted")
     else:
-        would = f"{limit}{speed_text(full)} predicted with more RAM" if full else UNKNOWN
+        would = f"{full} predicted with more RAM" if full else UNKNOWN
         speed = empty_card("decoding", "tokens/s", small(would))
     if shown.fits and (seconds := shown.first_token_seconds):
         prompt = Change(f"after a prompt of {fit.prompt_tokens:,}")
@@ -248,13 +252,16 @@ def _notes(fit: Fit, placements: dict[str, Placement]) -> str:
         if placement.disk_bytes:
             sentence += f" The experts take {size_text(placement.disk_bytes)} on the disk."
         if isinstance(placement, OnDisk) and placement.expert_cache_bytes:
-            sentence += f" Their cache is taken to hit {placement.hit_rate:.0%} of the time."
+            hits = range_text(placement.hit_rate_range, "{:.0%}".format)
+            sentence += f" Their cache is taken to hit {hits} of the time."
         sentences.append(f"<p>{escape(sentence)}</p>")
     assumed = "".join(small(f"• {sentence}") for sentence in fit.assumptions)
     return f"{''.join(sentences)}<p><b>What was assumed</b></p>{assumed}"
 
 
 def _rows(fit: Fit, name: str, placement: Placement) -> Iterator[Row]:
+    speeds = placement.tokens_per_second_range or (None, None)
+    hit_rates = placement.hit_rate_range if isinstance(placement, OnDisk) else (None, None)
     for part, size in _parts(placement).items():
         yield {
             "placement": name,
@@ -264,9 +271,11 @@ def _rows(fit: Fit, name: str, placement: Placement) -> Iterator[Row]:
             "usable_bytes": fit.usable_bytes,
             "ram_bytes": fit.ram_bytes,
             "fits": placement.fits,
-            "predicted_tokens_per_second": placement.tokens_per_second,
+            "predicted_tokens_per_second": speeds[0],
+            "high_tokens_per_second": speeds[1],
             "predicted_first_token_seconds": placement.first_token_seconds,
-            "assumed_hit_rate": placement.hit_rate if isinstance(placement, OnDisk) else None,
+            "assumed_hit_rate": hit_rates[0],
+            "high_hit_rate": hit_rates[1],
             "model": fit.model,
             "quant": fit.quant,
             "context": fit.context,
