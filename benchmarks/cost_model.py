@@ -1,175 +1,169 @@
 """The cost model's error, on the configurations of `cost_cases.py`.
 
 The model is calibrated on microbenchmarks alone. A shared computer's speed drifts from second to
-second, so the microbenchmarks and all the configurations take turns, in several short rounds. Each
-round's machine gives a prediction, and the median prediction is set against the median timing.
-The first run downloads up to 4.6 GB.
+second, so the memory and the model's kernels are measured again before and after each short turn
+of an engine. Each turn is set against the predictions on both sides of it, and a case's error is
+the median over its turns. The error "as calibrated" keeps the first measurement, as `predict` does.
+
+The cost model is told two facts about the routing, both counted on other tokens than the timed
+ones: the hit rate, by `ExpertHits`, and the share of lookahead's guesses that is right.
+The first run downloads 3 GB, and the held-out set writes 8 GB.
 
 With --granite it times only that real mixture on real text, from a disk capped at 2 GB/s.
 """
 
 import argparse
 import dataclasses
-import json
-import random
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cost_cases import HELD_OUT, TUNING, WEIGHTS, Case
 from expert_cache import GRANITE, PROMPT_TOKENS, SETTINGS, engine_for, read, text_ids
+from race_files import FAMILIES, SHAPES, DrawnBlocks, gguf_file
 
 import cflow
 from cflow.analysis.expert_hits import ExpertHits
 from cflow.formats.loading import model_named
 from cflow.host.files import scratch_folder
-from cflow.host.machine import Machine, machine_from_json
-from cflow.measure.machine.microbenchmarks import further_kernel_rate
-from cflow.measure.prediction import with_speeds
+from cflow.host.machine import Machine
+from cflow.host.memory import Bytes
+from cflow.measure.machine.bandwidth import ram_speeds, touched_memory
+from cflow.measure.machine.microbenchmarks import kernel_rates_for
 from cflow.measure.routing import choices
 from cflow.measure.workload import EngineRunner, Workload
 
-TURN_SECONDS = 0.06
-CALL_BYTES, MOST_CALL_TOKENS = 200_000_000, 16  # a timed call reads about so many weights
+TURN_SECONDS, CALL_TOKENS = 0.15, 4
+ROUTED_TOKENS = 96  # of which the first half only fills the simulated cache
+PROBED_BYTES = 256 << 20
 GRANITE_TOKENS = 64
-Round = dict[str, Any]  # the "machine", and each case's tokens a second under "measured"
+TARGET = 0.25
+
+
+class Errors(NamedTuple):
+    """A case's predicted speed over its measured speed, less 1."""
+
+    paired: float
+    as_calibrated: float
 
 
 def stored(name: str, folder: Path) -> cflow.Model:
     path, weights = folder / f"{name}.cflow", WEIGHTS[name]
+    if weights.quant is None:
+        return cflow.load(weights.source)
+    if weights.source in FAMILIES | SHAPES and not weights.shape:
+        return cflow.load(gguf_file(folder, weights.source, weights.quant))
     if not path.exists():
-        how = {"head_quant": weights.head_quant, **weights.shape}
-        model = model_named(weights.source, weights.size, weights.quant, **how)
+        if weights.source in SHAPES:
+            spec = SHAPES[weights.source].replace(**weights.shape)
+            model = cflow.random_model(spec, quant=weights.quant)
+            model = model.with_weights(DrawnBlocks(model.weights.source))
+        else:
+            how = {"head_quant": weights.head_quant, **weights.shape}
+            model = model_named(weights.source, weights.size, weights.quant, **how)
         cflow.save(model, path, tile=weights.tile)
     return cflow.load(path)
 
 
-class Trial:
-    """One case: what is timed, and what the cost model is told about it."""
-
-    def __init__(self, case: Case, weights: cflow.Model) -> None:
-        self.case, self.model = case, weights.replace(**case.wiring)
-        layout = self.model.layout()
-        tokens = min(max(CALL_BYTES // layout.size_bytes, 1), MOST_CALL_TOKENS)
-        self.work = Workload(tokens, case.depth)
-        self.options = case.options | {"threads": case.threads, "context": self.work.context}
-        if case.cached_share:
-            self.options["expert_cache_bytes"] = case.cached_share * layout.bank_bytes
-
-    def hit_rate(self) -> float | None:
-        """Simulated from the routing of random tokens, as `cflow.expert_hits` does for a text."""
-        if not self.case.cached_share:
-            return None
-        routings = []
-        ids = Workload(128).ids(self.model.spec.vocab_size)
-        with cflow.Engine(self.model, context=self.work.tokens) as engine:
-            for start in range(0, len(ids), self.work.tokens):
-                routings += choices(engine, ids[start : start + self.work.tokens])
-        return ExpertHits.of(self.model, routings).hit_rate(self.options["expert_cache_bytes"])
-
-    def predicted(self, machine: Machine, hit_rate: float | None) -> float:
-        asked = self.options | {"position": self.work.depth + self.work.tokens // 2}
-        return cflow.predict(
-            self.model, machine=machine, hit_rate=hit_rate, **asked
-        ).tokens_per_second
-
-
-def trials_of(cases: Sequence[Case], folder: Path) -> list[Trial]:
-    files = {name: stored(name, folder) for name in dict.fromkeys(c.weights for c in cases)}
-    return [Trial(case, files[case.weights]) for case in cases]
+def routing_of(model: cflow.Model, work: Workload) -> ExpertHits:
+    """The routing of random tokens at the positions that are timed."""
+    routings = []
+    with cflow.Engine(model, context=work.context, storage="ram") as engine:
+        runner = EngineRunner(engine, work)
+        with engine.take_over() as executor:
+            while len(routings) < ROUTED_TOKENS:
+                runner.vary()
+                for position in range(work.depth, work.context):
+                    executor.decode(runner.ids[position], position)
+                    routings.append(executor.chosen_experts())
+    return ExpertHits.of(model, routings)
 
 
 def one_turn(runner: EngineRunner) -> float:
-    """The first call only brings the model back into the caches."""
+    """The mean speed, since some tokens miss the expert cache more than others. A first call is
+    left out if it is short, because it brings a small model back into the CPU's caches."""
     speeds = list[float]()
     deadline = time.perf_counter() + TURN_SECONDS
-    while len(speeds) < 3 or time.perf_counter() < deadline:
+    while not speeds or time.perf_counter() < deadline:
         runner.vary()
         speeds.append(runner())
-    return statistics.median(speeds[1:])
+    return statistics.harmonic_mean(speeds[1:] if len(speeds) > 2 else speeds)
 
 
-def machine_now(trials: Sequence[Trial]) -> dict[str, Any]:
-    """Every microbenchmark afresh, with the kernels of all the trials' formats."""
-    further_kernel_rate.cache_clear()
-    machine = dataclasses.asdict(cflow.measure_machine().machine)
-    for trial in {(t.case.weights, t.options.get("activations")): t for t in trials}.values():
-        speeds = with_speeds(None, trial.model, trial.options).speeds
-        assert speeds
-        machine["speeds"]["kernel_gb_per_second"] |= speeds.kernel_gb_per_second
-    return machine
+def errors_of(
+    case: Case, weights: cflow.Model, machine: Machine, memory: Bytes, rounds: int
+) -> Errors:
+    model, work = weights.replace(**case.wiring), Workload(CALL_TOKENS, case.depth)
+    options = {"storage": "ram"} | case.options | {"threads": case.threads, "context": work.context}
+    known: dict[str, Any] = {"position": work.depth + work.tokens // 2}
+    if case.cached_share:
+        options["expert_cache_bytes"] = cache_bytes = case.cached_share * model.layout().bank_bytes
+        known["hit_rate"] = routing_of(model, work).hit_rate(cache_bytes)
 
+    def machine_now() -> Machine:
+        assert machine.speeds
+        kernels = machine.speeds.kernel_gb_per_second | kernel_rates_for(model, engine.options)
+        now: dict[str, Any] = {
+            "kernel_gb_per_second": kernels,
+            **ram_speeds(memory, machine.cores, 1),
+        }
+        return dataclasses.replace(machine, speeds=dataclasses.replace(machine.speeds, **now))
 
-def timed_rounds(trials: Sequence[Trial], count: int) -> list[Round]:
-    rounds: list[Round] = []
-    with ExitStack() as stack:
-        runners = {}
-        for trial in trials:
-            engine = stack.enter_context(cflow.Engine(trial.model, **trial.options))
-            runners[str(trial.case)] = runner = EngineRunner(engine, trial.work)
-            runner.warm_up()
-        for number in range(count):
-            machine = machine_now(trials)
-            order = random.Random(number).sample(list(runners), len(runners))
-            measured = {name: one_turn(runners[name]) for name in order}
-            rounds.append({"machine": machine, "measured": measured})
-    return rounds
+    with cflow.Engine(model, **options) as engine:
+        runner = EngineRunner(engine, work)
+        runner.warm_up()
+        before = engine.expert_counts
+        one_turn(runner)
+        if (counts := engine.expert_counts - before).guessed + counts.wasted:
+            known["guess_rate"] = counts.guessed / (counts.guessed + counts.wasted)
+        machines, measured = [machine_now()], []
+        for _ in range(rounds):
+            measured.append(one_turn(runner))
+            machines.append(machine_now())
+    *predicted, once = (
+        cflow.predict(model, machine=one, **options, **known).tokens_per_second
+        for one in (*machines, None)
+    )
+    around = map(statistics.harmonic_mean, pairwise(predicted))
+    ratios = [guess / speed for guess, speed in zip(around, measured, strict=True)]
+    speed = statistics.median(measured)
+    errors = Errors(statistics.median(ratios) - 1, once / speed - 1)
+    print(
+        f"{errors.paired:+5.0%} (turns {min(ratios) - 1:+4.0%} to {max(ratios) - 1:+4.0%}; as "
+        f"calibrated {errors.as_calibrated:+4.0%}) of {speed:8,.1f} tok/s  {case}",
+        flush=True,
+    )
+    return errors
 
 
 def summary(errors: Sequence[float]) -> str:
     sizes = [abs(error) for error in errors]
     return (
         f"median {statistics.median(sizes):.1%}, worst {max(errors, key=abs):+.0%}, "
-        f"{sum(size > 0.3 for size in sizes)} of {len(sizes)} beyond 30%"
+        f"{sum(size > TARGET for size in sizes)} of {len(sizes)} beyond {TARGET:.0%}"
     )
 
 
-def report(trials: Sequence[Trial], rounds: Sequence[Round], hit_rates: dict[str, Any]) -> None:
-    machines = [machine_from_json(one) for one in rounds]
-    errors, noise = {}, []
-    for trial in trials:
-        name = str(trial.case)
-        timings = [one["measured"][name] for one in rounds]
-        predicted = statistics.median(trial.predicted(m, hit_rates[name]) for m in machines)
-        measured = statistics.median(timings)
-        errors[name] = predicted / measured - 1
-        noise.append(statistics.median(timings[::2]) / statistics.median(timings[1::2]) - 1)
-        print(f"{predicted:9,.1f} predicted {measured:9,.1f} measured {errors[name]:+5.0%}  {name}")
-    cases = [trial.case for trial in trials]
+def main(cases: Sequence[Case], folder: Path, rounds: int) -> None:
+    memory, found = touched_memory(PROBED_BYTES), {}
+    for name, group in groupby(cases, lambda case: case.weights):
+        weights, machine = stored(name, folder), cflow.measure_machine().machine
+        found |= {str(case): errors_of(case, weights, machine, memory, rounds) for case in group}
     groups = {
         "All": cases,
-        "Real models": [case for case in cases if not WEIGHTS[case.weights].size],
         "From RAM": [case for case in cases if "storage" not in case.options],
         "From disk": [case for case in cases if "storage" in case.options],
     }
-    for label, group in groups.items():
-        print(f"{label}: {summary([errors[str(case)] for case in group])}")
-    print(f"Noise, as the even rounds' timings against the odd rounds': {summary(noise)}")
-
-
-def main(cases: Sequence[Case], folder: Path, rounds: int, timings: Path | None) -> None:
-    trials = trials_of(cases, folder)
-    if timings and timings.exists():
-        results = json.loads(timings.read_text())
-    else:
-        hit_rates = {str(trial.case): trial.hit_rate() for trial in trials}
-        results = {"rounds": timed_rounds(trials, rounds), "hit_rates": hit_rates}
-        if timings:
-            timings.write_text(json.dumps(results))
-    report(trials, **results)
-    for activations in ("f32", "int8"):
-        prediction = cflow.predict(
-            cflow.preset("arch2_4_combined", size="31b"),
-            machine="r6i.8xlarge",
-            activations=activations,
-        )
-        print(
-            f"The paper's server, 31b, {activations} activations: {prediction}. The paper "
-            "measured 5.94."
-        )
+    for label, members in groups.items():
+        if members:
+            print(f"{label}: {summary([found[str(case)].paired for case in members])}")
+    print(f"All, as calibrated: {summary([errors.as_calibrated for errors in found.values()])}")
+    server = cflow.preset("arch2_4_combined", size="31b")
+    prediction = cflow.predict(server, machine="r6i.8xlarge", activations="f32")
+    print(f"The paper's server, 31b, f32 activations: {prediction}. The paper measured 5.94.")
 
 
 def granite(model: cflow.Model) -> None:
@@ -219,11 +213,9 @@ def granite(model: cflow.Model) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--held-out", action="store_true", help="instead of the tuning set")
-    parser.add_argument("--rounds", type=int, default=8, choices=range(2, 101), metavar="N")
-    parser.add_argument("--models", type=Path, help="a folder that keeps the converted models")
-    parser.add_argument(
-        "--timings", type=Path, help="a JSON file that keeps them. If it exists, nothing is timed"
-    )
+    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="N")
+    parser.add_argument("--only", default="", help="the cases with this text in their names")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the models' files")
     parser.add_argument("--granite", nargs="?", const=GRANITE, help="or a .cflow to use instead")
     given = parser.parse_args()
     with scratch_folder() as scratch:
@@ -234,4 +226,5 @@ if __name__ == "__main__":
         elif given.granite:
             granite(cflow.load(given.granite))
         else:
-            main(HELD_OUT if given.held_out else TUNING, models, given.rounds, given.timings)
+            chosen = HELD_OUT if given.held_out else TUNING
+            main([case for case in chosen if given.only in str(case)], models, given.rounds)
