@@ -4,6 +4,7 @@ from .analysis.misses import matvec_misses as matvec_misses
 from .analysis.misses import misses as misses
 from .analysis.traffic import traffic as traffic
 from .errors import CflowError as CflowError
+from .formats.copies import copies as copies
 from .formats.loading import load as load
 from .formats.loading import load_spec as load_spec
 from .formats.saving import save as save

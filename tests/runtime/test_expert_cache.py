@@ -15,7 +15,7 @@ from cflow.host import direct_io
 from cflow.measure.routing import choices
 from cflow.plan.plan import Arena
 from cflow.runtime import executor
-from cflow.runtime.disk import read_queue
+from cflow.runtime.disk import pieces
 from cflow.runtime.disk.expert_cache import frame_bytes
 from cflow.runtime.disk.read_queue import ReadQueue
 from equations import decoded_logits, per_layer_case, random_case
@@ -47,7 +47,7 @@ def spoil_reads(monkeypatch, seed, failing=0.0):
         real(file, target, offset)
 
     monkeypatch.setattr(direct_io.DirectFile, "read_into", spoilt)
-    monkeypatch.setattr(read_queue, "GUESS_PIECE_BYTES", 4096)  # so that guesses get overtaken
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 4096)  # so that guesses get overtaken
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -134,7 +134,7 @@ def test_a_guess_begins_only_when_no_needed_read_waits_or_runs(monkeypatch, ship
 
     def watched(queue):
         begun = real(queue)
-        if begun and not begun[0].waiting:
+        if begun and not begun.transfer.is_needed:
             company.append(len(queue._needed) + len(queue._running) - 1)
         return begun
 

@@ -59,7 +59,7 @@ def test_an_interrupt_while_a_draft_model_is_taken_on_leaves_no_read_behind(run_
         small = cflow.random_model(cflow.preset("arch3", size="tiny", layers=1))
         engine = cflow.Engine(model, threads=1, context=8, storage="disk")
         expected = engine.logits([1])
-        file = engine.executor.reader._file
+        (file,) = engine.executor.reader._weights._direct.values()
         read_into, armed, reading = file.read_into, [], []
         noticed = queue.SimpleQueue()
 

@@ -50,7 +50,7 @@ def test_the_timeline_accounts_for_every_expert_of_a_token():
 
 
 def test_a_guess_that_is_read_in_pieces_counts_as_one_expert(monkeypatch):
-    monkeypatch.setattr("cflow.runtime.disk.read_queue.GUESS_PIECE_BYTES", 4096)
+    monkeypatch.setattr("cflow.runtime.disk.pieces.PIECE_BYTES", 4096)
     view = cflow_lab.view("timeline", "standard", storage="disk", expert_cache=0.5, lookahead=1)
     assert "It needed 12 experts" in words(view)
     view.close()

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from cflow.analysis.beliefs import HitRates
 from cflow.host.machine import Speeds
 from cflow.plan.plan import Fetch
-from cflow.runtime.disk.read_queue import GUESS_PIECE_BYTES
+from cflow.runtime.disk.pieces import PIECE_BYTES
 
 
 def distinct_experts(experts: float, top_k: float, tokens: int) -> float:
@@ -84,7 +84,7 @@ class Disk:
             begin = max(self._free_at, guesses.asked_at)
             if begin < until and guesses.read < guesses.count:
                 each = self._seconds(1, guesses.size_bytes)
-                piece = min(GUESS_PIECE_BYTES / guesses.size_bytes, 1)
+                piece = min(PIECE_BYTES / guesses.size_bytes, 1)
                 reads = min(guesses.count - guesses.read, (until - begin) / each + piece / 2)
                 guesses.read += reads
                 self.bytes_read += reads * guesses.size_bytes

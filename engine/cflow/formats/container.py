@@ -52,11 +52,10 @@ def save_container(model: Model, path: Path, tile: Tile, progress: Progress | No
 
 
 def spill(model: Model, tile: Tile, progress: Progress | None = None) -> TiledFile:
-    """The model's weights in a file: its own, or a temporary one that goes when they do."""
+    """The model's weights in a temporary file, which goes when they do."""
     weights = model.weights
-    for copy in (weights.source, weights.spilled):
-        if isinstance(copy, TiledFile) and copy.serves(model.spec.graph, tile):
-            return copy
+    if weights.spilled and weights.spilled.serves(model.spec.graph, tile):
+        return weights.spilled
     with unnamed_file(", or use cflow.save and load that file") as (file, folder):
         _write(model, file, ".cflow", tile, folder, progress)
         os.fsync(file.fileno())

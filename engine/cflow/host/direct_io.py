@@ -20,7 +20,7 @@ class DirectFile:
 
     def __init__(self, file: OpenFile, path: Path) -> None:
         direct = _open_direct(file)
-        self._shared = direct is None
+        self._shared, self._size_bytes = direct is None, file.size_bytes
         self._file = file if direct is None else OpenFile(path, direct)
         self.mode = BUFFERED if direct is None else DIRECT
         if sys.platform == "darwin":
@@ -32,7 +32,8 @@ class DirectFile:
             self.mode = IN_RAM
 
     def read_into(self, target: Bytes, offset: int) -> None:
-        self._file.read_into(target, offset)
+        """Fill `target`. Its last page may reach beyond the end of the file."""
+        self._file.read_into(target, offset, max(offset + len(target) - self._size_bytes, 0))
 
     def close(self) -> None:
         if not self._shared:

@@ -86,10 +86,11 @@ class OpenFile:
         self.check()
         self.verify(target, offset)
 
-    def read_into(self, target: Bytes, offset: int) -> None:
-        """Fill `target`, or raise OSError. This does not `check` or `verify`."""
+    def read_into(self, target: Bytes, offset: int, spare_bytes: int = 0) -> None:
+        """Fill `target`, except perhaps its last `spare_bytes`, or raise OSError. This does not
+        `check` or `verify`."""
         view = target.data
-        while view:
+        while len(view) > spare_bytes:
             count = self._read_some(view, offset)
             if not count:
                 raise OSError("the file has become shorter since it was opened")
@@ -175,6 +176,12 @@ class OpenFile:
         return (now.inode, now.modified_ns) == (before.inode, before.modified_ns) and (
             now.links_and_rights != before.links_and_rights or not self.has_its_name()
         )
+
+    def version(self) -> tuple[int, ...]:
+        """Numbers that tell these contents from any others that the file has had or will have."""
+        self.check()
+        now = self._stamp
+        return now.size_bytes, now.inode, now.modified_ns, now.changed_ns
 
     def has_its_name(self) -> bool:
         return self.is_at(self._real_path)

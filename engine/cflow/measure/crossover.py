@@ -20,7 +20,7 @@ def can_swap(a: Engine, b: Engine, seconds: float) -> bool:
     since a copy of them would not be the same thing to time."""
     first, second = a.executor.packed, b.executor.packed
     affordable = min(seconds * _BYTES_PER_SECOND, available_bytes() / 8)
-    own_memory = first is not second and not first.backing and not second.backing
+    own_memory = first is not second and first.is_whole and second.is_whole
     return own_memory and _largest_bytes(a, b) <= affordable
 
 

@@ -156,15 +156,15 @@ class Plan:
         return horizons
 
     @cached_property
-    def last_readers(self) -> dict[int, int]:
-        """For each task that fetches experts, the last task that reads their weights."""
+    def expert_readers(self) -> dict[int, list[int]]:
+        """For each task that fetches experts, the tasks that read their weights, in order."""
         fetched_by: dict[int, int] = {}  # by the table that says where they are
-        readers = {}
+        readers: dict[int, list[int]] = {}
         for index, task in enumerate(self.tasks):
             if task.fetch and task.fetch.assignments:
                 fetched_by[task.fetch.assignments] = index
             elif task.weight_bytes and task.operands.assignments in fetched_by:
-                readers[fetched_by[task.operands.assignments]] = index
+                readers.setdefault(fetched_by[task.operands.assignments], []).append(index)
         return readers
 
     def reserve(self, size_bytes: int, arena: Arena = Arena.STATE) -> Ref:

@@ -4,27 +4,26 @@ from collections.abc import Sequence
 
 from cflow.errors import CflowError, require
 from cflow.host.threads import fork_depth, fork_safe_lock
+from cflow.runtime.disk.disk_weights import DiskWeights
 from cflow.runtime.disk.expert_cache import ExpertCache
 from cflow.runtime.disk.reader import Reader
 from cflow.runtime.options import Options
 from cflow.runtime.program import Program, StepTokens
 from cflow.runtime.workers import Workers
-from cflow.weights.sources import Packed
 
 
 class Crew:
     """The workers, and the reader if the weights stay on disk."""
 
-    def __init__(self, options: Options, weights: Packed, frames: int) -> None:
+    def __init__(self, options: Options, weights: DiskWeights | None, frames: int) -> None:
         self._lock = fork_safe_lock()
         self._fork_depth = fork_depth()
         self._closed = False
         self._unsettled = False  # from the start of a step until it is done, or cleared away
         self.reader: Reader | None = None
-        on_disk = options.storage != "ram"
-        self.workers = Workers(options.threads, pin=options.pin, has_readers=on_disk)
+        self.workers = Workers(options.threads, pin=options.pin, has_readers=bool(weights))
         try:
-            if on_disk and weights.backing:
+            if weights:
                 cache = ExpertCache(frames, options.expert_cache_policy)
                 self.reader = Reader(weights, self.workers, cache, options.disk_gb_per_second)
         except BaseException:

@@ -145,6 +145,7 @@ class Engine:
 
         It ends a `generate` that is under way, and every sequence loses its slot.
         """
+        self._executor.finish_copy()
         with self._slots.turn(), self._executor.workers.pinned():
             self._calls.begin()
             self._slots.evict_all()

@@ -7,17 +7,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cflow.errors import CflowError, require
-from cflow.formats.container import spill
 from cflow.host.limits import room_bytes
 from cflow.host.memory import allocate
 from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
 from cflow.kernels.groups import GROUP
-from cflow.plan.disk_tasks import resident_entries
 from cflow.plan.plan import Arena, Plan
 from cflow.plan.planner import make_plan
 from cflow.quants.formats import Floats
 from cflow.runtime.crew import Crew
+from cflow.runtime.disk.disk_weights import DiskWeights
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for
 from cflow.runtime.options import Options
 from cflow.runtime.precompile import compiling
@@ -71,10 +70,9 @@ class Executor:
         )
         plan = make_plan(self.graph, model.layout(options.tile), options)
         with compiling(self.graph, plan):
-            if on_disk:
-                file = spill(model, options.tile, progress)
-                resident = resident_entries(self.graph, plan, file.layout)
-                self.packed = file.partly_in_memory(resident, progress)
+            self._disk = DiskWeights(model, plan, progress) if on_disk else None
+            if self._disk:
+                self.packed = self._disk.resident
             else:
                 self.packed = model.weights.packed(self.graph, options.tile, progress)
             if self.packed.layout != plan.layout:  # a file may hold the weights in another order
@@ -88,10 +86,14 @@ class Executor:
                 )
             self._require_memory(plan)
         self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
-        self.crew = crew or Crew(options, self.packed, self._frames)
+        self.crew = crew or Crew(options, self._disk, self._frames)
         self.workers, self.reader = self.crew.workers, self.crew.reader if on_disk else None
         try:
             self.decoder = self.bind(plan)
+            if self._disk and self._disk.copier:
+                self._disk.copier.start()
+            if options.disk_gb_per_second:  # an emulated disk is there to be timed
+                self.finish_copy(progress)
         except BaseException:
             if not crew:
                 self.close()
@@ -173,6 +175,12 @@ class Executor:
         for program in {*self._programs.values(), self._prompt_program or self.decoder}:
             untouched += max(buffer_bytes(program.plan, self._frames) - program.resident_bytes(), 0)
         return untouched + (self.reader.queue.empty_bytes if self.reader else 0)
+
+    def finish_copy(self, progress: Progress | None = None) -> None:
+        """Wait for the converted copy of the experts, if one is being made. Until it is done, a
+        timing would be that of the conversion."""
+        if self._disk and self._disk.copier:
+            self._disk.copier.finish(progress)
 
     def chosen_experts(self) -> dict[str, list[int]]:
         """What each router chose in the latest `decode`."""

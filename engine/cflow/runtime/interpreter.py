@@ -86,7 +86,7 @@ class TaskEntry(NamedTuple):
     kernel: int  # the address of kernel(operands, shard, shards, upcoming)
     operands: int
     shards: int
-    signals: int  # one for each shard, and one when the reads that it asks for have arrived
+    signals: int  # one for each shard, and one if it ends only when reads have arrived
     first_wait: int  # it may start once the tasks in waits[first_wait:last_wait] have finished
     last_wait: int
     horizon: int  # while this task is unfinished, none from this index on can start

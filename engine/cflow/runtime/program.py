@@ -149,13 +149,15 @@ class Program:
     def _task_table(self, operand_bytes: Sequence[int]) -> NDArray[np.int64]:
         plan = self.plan
         entries = []
+        # Such a task runs while the rest of its experts' weights are read, and ends only with that.
+        first_readers = {readers[0] for readers in plan.expert_readers.values()}
         operands, waits, traces = self._operands.ctypes.data, 0, 0
         for index, (task, horizon) in enumerate(zip(plan.tasks, plan.horizons(), strict=True)):
             entry = interpreter.TaskEntry(
                 kernel=callback(task.kernel).address,
                 operands=operands,
                 shards=task.shards,
-                signals=task.shards + bool(task.fetch),
+                signals=task.shards + bool(task.fetch or index in first_readers),
                 first_wait=waits,
                 last_wait=waits + len(task.waits),
                 horizon=min(horizon, index + _MAX_LOOK_AHEAD) if len(plan.ports) > 1 else horizon,

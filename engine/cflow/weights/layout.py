@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -160,11 +160,24 @@ class Layout:
         return {section.quant for entry in self.entries.values() for section in entry.sections}
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [part for entry in self.entries.values() for part in entry.fused.parts]
+
+    @property
     def bank_bytes(self) -> int:
         return sum(len(bank.offsets) * bank.record_bytes for bank in self.banks.values())
 
     def entries_of(self, node: Node) -> dict[str, Entry]:
         return {role: self.entries[fused.name] for role, fused in fused_tensors(node).items()}
+
+    def record_entries(self, bank: str) -> list[Entry]:
+        """What each of a bank's records holds, in the order in which it is used."""
+        entries = self.entries.items()
+        return [e for name, e in entries if e.fused.experts and name.rpartition(".")[0] == bank]
+
+    def only(self, entries: Iterable[Entry]) -> "Layout":
+        """The layout of these entries alone, each in the same place."""
+        return Layout(self.tile, {e.fused.name: e for e in entries}, self.banks, self.size_bytes)
 
     def offset_of(self, entry: Entry, expert: int | None) -> int:
         if expert is None:

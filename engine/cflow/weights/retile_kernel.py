@@ -18,9 +18,8 @@ _TABLE_ROW_BYTES = 16  # of `BitMoves.fields` and `BitMoves.moves`
 class RetileJob(NamedTuple):
     """Some panels of one matrix. Widths are counted in units, and heights in panels."""
 
-    row_offsets: int  # the address of a table: where each row of these panels starts in the source
-    first_panel: int
-    last_panel: int  # one beyond them
+    panels: int  # the address of a table of their numbers
+    panel_count: int
     height: int
     width: int
     tile_height: int
@@ -34,11 +33,12 @@ class RetileJob(NamedTuple):
     moves: int
 
 
-def retile(job_address: int, source: int, target: int, scratch: int) -> int:
-    """Write the job's panels into the matrix at `target`. `scratch` has room for the windows."""
+def retile(job_address: int, row_offsets: int, source: int, target: int, scratch: int) -> int:
+    """Write the job's panels into the matrix at `target`. The table at `row_offsets` says where
+    each of their rows starts in the `source`, and `scratch` has room for the windows."""
     job = read(RetileJob, job_address)
-    for panel in range(job.first_panel, job.last_panel):
-        rows = job.row_offsets + 8 * PANEL * (panel - job.first_panel)
+    for index in range(job.panel_count):
+        panel, rows = longs(job.panels)[index], row_offsets + 8 * PANEL * index
         top = panel // job.tile_height * job.tile_height
         band_height = min(job.tile_height, job.height - top)
         for left in range(0, job.width, job.tile_width):

@@ -6,20 +6,22 @@ for every expert and layer is worked out once, and so an expert costs a few call
 """
 
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cflow.host.direct_io import DirectFile
 from cflow.host.limits import usable_cores
-from cflow.host.memory import LINE_BYTES, Bytes, round_up
+from cflow.host.memory import LINE_BYTES, PAGE_BYTES, Bytes, round_up
 from cflow.host.threads import in_threads
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS
 from cflow.simd.jit import callback
 from cflow.weights.bit_moves import VECTOR_BYTES, BitMoves, bit_moves
+from cflow.weights.fusion import Fused
 from cflow.weights.layout import Entry, Layout, Section
 from cflow.weights.tiles import PANEL, Tile, tile_blocks
 
@@ -51,11 +53,12 @@ RowFinder = Callable[[Tensor], FileRows | None]
 
 
 class _Read(NamedTuple):
-    """A run of stored rows, and its place in the buffer."""
+    """A run of stored rows, and the pages of the buffer that are set aside for it."""
 
     part: int  # which of the fused matrices has them
     offset: int  # from the start of the stored matrix
-    into: slice
+    size_bytes: int
+    slot: int  # where those pages start
 
 
 @dataclass(frozen=True)
@@ -70,19 +73,41 @@ class Chunk:
     scratch_offset: int  # in the buffer, after the rows
     buffer_bytes: int
     job: Numbers  # a RetileJob
-    row_offsets: Numbers  # the job has this table's address, so it must live as long
+    panels: Numbers  # the job has this table's address, so it must live as long
+    row_reads: Numbers  # for each row, the read that fetches it, counted from 1. Padding has 0
+    row_offsets: Numbers  # and where it is among that read's bytes
 
     def load(self, starts: Sequence[FilePlace], section: Bytes, buffer: Bytes) -> None:
         """Write these panels into the memory of a `section`, whose parts are stored at `starts`."""
-        assert len(buffer) >= self.buffer_bytes and len(section) >= self.section_bytes
-        for part, offset, into in self.reads:
+        self.retile(self.read(starts, buffer, {}), section, buffer)
+
+    def read(
+        self, starts: Sequence[FilePlace], buffer: Bytes, direct: Mapping[Readable, DirectFile]
+    ) -> Numbers:
+        """Read the rows into `buffer`, and return where each is. A file that is in `direct` is read
+        by direct I/O, which takes whole pages, so its rows start somewhere in the first one."""
+        places = [0]
+        for part, offset, size_bytes, slot in self.reads:
             file, start = starts[part]
-            file.fill(buffer[into], start + offset)
+            early_bytes = 0
+            if uncached := direct.get(file):
+                early_bytes = (start + offset) % PAGE_BYTES
+                pages = buffer[slot : slot + round_up(early_bytes + size_bytes, PAGE_BYTES)]
+                uncached.read_into(pages, start + offset - early_bytes)
+            else:
+                file.fill(buffer[slot : slot + size_bytes], start + offset)
+            places.append(slot + early_bytes)
+        return self.row_offsets + np.array(places, np.int64)[self.row_reads]
+
+    def retile(self, rows: Numbers, section: Bytes, buffer: Bytes) -> None:
+        """Write the panels into a `section`, from the `rows` that `read` has put in `buffer`."""
+        assert len(buffer) >= self.buffer_bytes and len(section) >= self.section_bytes
         if self.padding is not None:
             buffer[: len(self.padding)] = self.padding
-        rows = buffer.ctypes.data
-        scratch = round_up(rows + self.scratch_offset, LINE_BYTES)
-        _kernel()(self.job.ctypes.data, rows, section.ctypes.data, scratch)
+        source = buffer.ctypes.data
+        scratch = round_up(source + self.scratch_offset, LINE_BYTES)
+        job, target = self.job.ctypes.data, section.ctypes.data
+        compiled_retile()(job, rows.ctypes.data, source, target, scratch)
 
 
 Step = tuple[Chunk, list[FilePlace], Bytes]  # a chunk, and the first two arguments of its `load`
@@ -115,9 +140,10 @@ class Retiler:
                 or not (moves := bit_moves(section.quant))
             ):
                 return None
-            key = section.quant, shape, fused.blocks, fused.runs, *(p.rows.tobytes() for p in parts)
+            owners, stored = _stored_rows(fused, parts)
+            key = section.quant, shape, fused.blocks, owners.tobytes(), stored.tobytes()
             if key not in known:
-                known[key] = list(_chunks(section, shape, parts, moves))
+                known[key] = list(_chunks(section, shape, owners, stored, moves))
             sections.append((section.offset, parts, known[key]))
         return cls(sections) if sections else None
 
@@ -125,10 +151,13 @@ class Retiler:
     def buffer_bytes(self) -> int:
         return max(chunk.buffer_bytes for _, _, chunks in self.sections for chunk in chunks)
 
-    def load(self, expert: int | None, target: Bytes, buffer: Bytes | None = None) -> None:
-        """Read one expert's matrix, or the only one, and write its tiles into `target`. Any thread
-        may call this. One that calls it often can bring a `buffer` of its own."""
-        buffer = np.empty(self.buffer_bytes, np.uint8) if buffer is None else buffer
+    @property
+    def files(self) -> set[Readable]:
+        return {file for _, parts, _ in self.sections for part in parts for file, _ in part.starts}
+
+    def load(self, expert: int | None, target: Bytes) -> None:
+        """Read one expert's matrix, or the only one, and write its tiles into `target`."""
+        buffer = np.empty(self.buffer_bytes, np.uint8)
         for chunk, starts, section in self.steps(expert, target):
             chunk.load(starts, section, buffer)
 
@@ -176,37 +205,57 @@ def load_all(
         return sum(chunk.size_bytes for chunk, _, _ in turn)
 
     if turns:
-        _kernel()  # here, where Ctrl-C can stop the compiler
+        compiled_retile()  # here, where Ctrl-C can stop the compiler
     return in_threads(take, turns, min(usable_cores(), READING_THREADS, len(turns)))
 
 
 @functools.cache
-def _kernel() -> Callable[..., int]:
+def compiled_retile() -> Callable[..., int]:
     from cflow.weights.retile_kernel import retile  # this imports Numba, which takes a while
 
     return callback(retile).ctypes
 
 
+def _stored_rows(fused: Fused, parts: list[FileRows]) -> tuple[Numbers, Numbers]:
+    """For each of our rows, the part whose stored matrix has it, and its number there. Padding has
+    -1 for both. Parts that a file has fused count as the first of them, so they are read together.
+    """
+    owners, stored = np.full((2, fused.rows), -1, np.int64)
+    matrices = [part.starts[0] for part in parts]
+    for tensor, part in zip(fused.parts, parts, strict=True):
+        ours = fused.rows_of(tensor)
+        owners[ours], stored[ours] = matrices.index(part.starts[0]), part.rows
+    return owners, stored
+
+
+def _neighbours(owners: Numbers, stored: Numbers, panel_bytes: int) -> list[Numbers]:
+    """The panels, in groups of about one chunk whose rows are neighbours in the file. Gate and up
+    take turns in memory but lie apart in a file, so a group of just one of them needs one read."""
+    first_owners, first_rows = owners[::PANEL], stored[::PANEL]
+    groups = []
+    for owner in set(first_owners.tolist()):
+        panels = np.flatnonzero(first_owners == owner)
+        panels = panels[np.argsort(first_rows[panels])].astype(np.int64)
+        count = round(len(panels) * panel_bytes / _CHUNK_BYTES)
+        groups += np.array_split(panels, min(max(count, 1), len(panels)))
+    return sorted(groups, key=lambda panels: panels[0])
+
+
 def _chunks(
-    section: Section, tile: tuple[int, int], parts: list[FileRows], moves: BitMoves
+    section: Section, tile: tuple[int, int], owners: Numbers, stored: Numbers, moves: BitMoves
 ) -> Iterator[Chunk]:
     from cflow.weights.retile_kernel import RetileJob
 
     fused, span = section.fused, QUANTS[section.quant].span
-    height, width = fused.rows // PANEL, fused.blocks // span
+    width = fused.blocks // span
     zero_row = np.tile(moves.zero_unit, width)
-    stored = np.full((len(parts), fused.rows), -1)  # [part, our row]: the stored row, if it has one
-    for numbers, tensor, part in zip(stored, fused.parts, parts, strict=True):
-        numbers[fused.rows_of(tensor)] = part.rows
-    step = max(1, _CHUNK_BYTES // (PANEL * len(zero_row)))
-    for first in range(0, height, step):
-        last = min(first + step, height)
-        reads, offsets = _reads(stored[:, PANEL * first : PANEL * last], len(zero_row))
+    for panels in _neighbours(owners, stored, PANEL * len(zero_row)):
+        rows = (PANEL * panels[:, None] + np.arange(PANEL)).ravel()
+        reads, row_reads, row_offsets, end = _reads(owners[rows], stored[rows], len(zero_row))
         job = RetileJob(
-            row_offsets=offsets.ctypes.data,
-            first_panel=first,
-            last_panel=last,
-            height=height,
+            panels=panels.ctypes.data,
+            panel_count=len(panels),
+            height=fused.rows // PANEL,
             width=width,
             tile_height=tile[0] // PANEL,
             tile_width=tile_blocks(tile[1], section.quant) // span,
@@ -218,32 +267,36 @@ def _chunks(
             field_count=len(moves.fields),
             moves=moves.moves.ctypes.data,
         )
-        end = reads[-1].into.stop if reads else len(zero_row)
         yield Chunk(
-            section.size_bytes,
-            (last - first) * width * moves.panel_unit_bytes,
-            reads,
-            None if offsets.all() else zero_row,
-            end,
-            end + LINE_BYTES + 4 * VECTOR_BYTES * len(moves.windows),
-            np.array(job, np.int64),
-            offsets,
+            section_bytes=section.size_bytes,
+            size_bytes=len(panels) * width * moves.panel_unit_bytes,
+            reads=reads,
+            padding=None if row_reads.all() else zero_row,
+            scratch_offset=end,
+            buffer_bytes=end + LINE_BYTES + 4 * VECTOR_BYTES * len(moves.windows),
+            job=np.array(job, np.int64),
+            panels=panels,
+            row_reads=row_reads,
+            row_offsets=row_offsets,
         )
 
 
-def _reads(stored: Numbers, row_bytes: int) -> tuple[list[_Read], Numbers]:
-    """The reads that fetch some rows, and where each row then is. The buffer's first row is left
-    for padding."""
-    reads, offsets, end = [], np.zeros(stored.shape[1], np.int64), row_bytes
-    for part, numbers in enumerate(stored):
-        wanted = np.sort(numbers[numbers >= 0])
-        if not len(wanted):
-            continue
+def _reads(
+    owners: Numbers, stored: Numbers, row_bytes: int
+) -> tuple[list[_Read], Numbers, Numbers, int]:
+    """The reads that fetch some rows, each row's read and its offset in that, and the bytes of the
+    buffer that they take. The buffer's first row is left for padding."""
+    reads, end = [], round_up(row_bytes, PAGE_BYTES)
+    row_reads, row_offsets = np.zeros((2, len(stored)), np.int64)
+    for part in set(owners.tolist()) - {-1}:
+        wanted = np.sort(stored[owners == part])
         gaps = np.flatnonzero(wanted[1:] - wanted[:-1] > _LONGEST_GAP_ROWS)
         for low, high in zip([0, *gaps + 1], [*gaps, -1], strict=True):
             first, last = int(wanted[low]), int(wanted[high])
-            is_read = (numbers >= first) & (numbers <= last)
-            offsets[is_read] = end + (numbers[is_read] - first) * row_bytes
-            start, end = end, end + (last + 1 - first) * row_bytes
-            reads.append(_Read(part, first * row_bytes, slice(start, end)))
-    return reads, offsets
+            size_bytes = (last + 1 - first) * row_bytes
+            reads.append(_Read(part, first * row_bytes, size_bytes, end))
+            is_read = (owners == part) & (stored >= first) & (stored <= last)
+            row_reads[is_read] = len(reads)
+            row_offsets[is_read] = (stored[is_read] - first) * row_bytes
+            end += round_up(size_bytes, PAGE_BYTES) + PAGE_BYTES  # it may start late in a page
+    return reads, row_reads, row_offsets, end

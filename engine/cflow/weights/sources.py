@@ -2,10 +2,10 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,18 @@ from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats, quantise
 from cflow.weights.layout import Entry, Layout, Section
-from cflow.weights.retiling import READING_THREADS, FileRows, load_all, retilers_of
+from cflow.weights.retiling import READING_THREADS, FileRows, Retiler, load_all, retilers_of
 from cflow.weights.tiles import ROW_MAJOR, Tile, default_tile, pack, unpack
 
 Progress = Callable[[int, int], None]  # (done, total); it may raise to cancel the work
 _CHUNK_VALUES = 1 << 19  # floats held at a time: they stay in cache until they are quantised
+
+
+class Origin(NamedTuple):
+    """All that decides the values of some tensors, and so whether a copy of them is still right."""
+
+    files: list[OpenFile]
+    settings: tuple[object, ...] = ()  # as plain JSON, such as the formats that they are rounded to
 
 
 class Source(ABC):
@@ -43,6 +50,10 @@ class Source(ABC):
     def own_files(self) -> list[OpenFile]:
         """The files that it reads, if we can write their format. A save must not replace them."""
         return []
+
+    def origin(self, tensors: Sequence[Tensor]) -> Origin | None:
+        """Where these tensors come from, or None if files and settings do not decide them."""
+        return Origin(files) if (files := self.own_files()) else None
 
     def floats(self, tensor: Tensor) -> Floats:
         """The whole tensor, all its experts included, dequantised."""
@@ -77,6 +88,9 @@ class Derived(Source):
     def own_files(self) -> list[OpenFile]:
         return self.source.own_files()
 
+    def origin(self, tensors: Sequence[Tensor]) -> Origin | None:
+        return None
+
 
 @dataclass
 class Quantised(Derived):
@@ -97,6 +111,12 @@ class Quantised(Derived):
     def file_rows(self, tensor: Tensor) -> FileRows | None:
         is_kept = self.quant_of(tensor) == self.source.quant_of(tensor)
         return self.source.file_rows(tensor) if is_kept else None
+
+    def origin(self, tensors: Sequence[Tensor]) -> Origin | None:
+        origin, quants = self.source.origin(tensors), list(map(self.quant_of, tensors))
+        if origin is None or quants == list(map(self.source.quant_of, tensors)):
+            return origin
+        return Origin(origin.files, (*origin.settings, quants))
 
 
 def quant_for(tensor: Tensor, quant: str) -> str:
@@ -167,13 +187,14 @@ class Tiled(Source):
 
 @dataclass(eq=False)
 class Packed(Tiled):
-    """Tiled weights in memory. With a `backing`, some of them have been left in that file."""
+    """Tiled weights in memory. Unless it `is_whole`, some of them have been left on the disk."""
 
     data: Bytes
-    backing: "TiledFile | None" = None
+    is_whole: bool = True
 
     def in_memory(self, progress: Progress | None = None) -> "Packed":
-        return self.backing.in_memory(progress) if self.backing else self
+        assert self.is_whole
+        return self
 
     def _bytes(self, offset: int, size_bytes: int) -> Bytes:
         return self.data[offset : offset + size_bytes]
@@ -202,26 +223,15 @@ class TiledFile(Tiled):
         size_bytes = self.layout.size_bytes
         require_room(size_bytes, "This model", _how_to_fit(self.layout))
         data = allocate(size_bytes, huge_pages=True)
-        self._read_spans(data, self._data_spans(), progress)
+        self.read_spans(data, self._data_spans(), progress)
         return Packed(self.layout, data)
-
-    def partly_in_memory(self, entries: list[Entry], progress: Progress | None = None) -> Packed:
-        """Read these entries now. The others stay in the file, for the disk tier to fetch."""
-        runs = sorted({(entry.offset, entry.size_bytes) for entry in entries})
-        needed_bytes, end = sum(size for _, size in runs), max(map(sum, runs))
-        remedy = "Choose a smaller size, or stream its other weights too, with stream='all'."
-        require_room(needed_bytes, "The part of this model that stays in RAM", remedy)
-        is_sparse = needed_bytes < 0.9 * end  # a huge page would take in much that is left out
-        data = allocate(end, huge_pages=not is_sparse, sparse=is_sparse)
-        self._read_spans(data, runs, progress)
-        return Packed(self.layout, data, self)
 
     def _data_spans(self) -> list[tuple[int, int]]:
         """The offset and size of each part of the weights that has a checksum of its own."""
         spans = [(span.start - self.data_offset, span.size_bytes) for span in self.file.spans]
         return [span for span in spans if span[0] < self.layout.size_bytes]
 
-    def _read_spans(
+    def read_spans(
         self, data: Bytes, spans: list[tuple[int, int]], progress: Progress | None
     ) -> None:
         """Read those spans into `data`. Copying and verifying both release the GIL, so they run on
@@ -294,24 +304,41 @@ def warn_of_rounding(source: Source, layout: Layout) -> None:
 
 def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
     retilers = retilers_of(layout, source.file_rows)
-    others = [piece for piece in layout.pieces() if piece[0].fused.name not in retilers]
-    largest = max((entry.size_bytes for entry, _, _ in others), default=0)
-    require_room(layout.size_bytes + 2 * largest, "This model", _how_to_fit(layout))
-    warn_of_rounding(source, layout)
+    needed_bytes = layout.size_bytes + working_bytes(layout, retilers)
+    require_room(needed_bytes, "This model", _how_to_fit(layout))
     data = allocate(layout.size_bytes, huge_pages=True)
+    pack_into(data, source, layout, retilers, progress)
+    return Packed(layout, data)
+
+
+def working_bytes(layout: Layout, retilers: dict[str, Retiler]) -> int:
+    """The most that packing holds besides its result."""
+    others = (entry for name, entry in layout.entries.items() if name not in retilers)
+    return 2 * max((entry.size_bytes for entry in others), default=0)
+
+
+def pack_into(
+    data: Bytes,
+    source: Source,
+    layout: Layout,
+    retilers: dict[str, Retiler],
+    progress: Progress | None,
+) -> None:
+    """Put each of the layout's entries at its offset in `data`."""
+    warn_of_rounding(source, layout)
     done = 0
     # These come first, so that it is their threads that wait for the system to clear fresh pages.
     with closing(load_all(layout, retilers, data)) as sizes:
         for size_bytes in sizes:
             done += size_bytes
             if progress:
-                progress(done, layout.size_bytes)
-    for entry, expert, offset in others:
-        if progress:
-            progress(done, layout.size_bytes)
-        pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
-        done += entry.size_bytes
-    return Packed(layout, data)
+                progress(done, len(data))
+    for entry, expert, offset in layout.pieces():
+        if entry.fused.name not in retilers:
+            if progress:
+                progress(done, len(data))
+            pack_entry(source, entry, expert, layout.tile, data[offset:][: entry.size_bytes])
+            done += entry.size_bytes
 
 
 def _how_to_fit(layout: Layout) -> str:
@@ -332,7 +359,7 @@ class Weights:
         self.source = source
         self._tiled: Packed | None = None
         self._lock = fork_safe_lock()
-        self.spilled: TiledFile | None = None  # in a temporary file, for storage="disk"
+        self.spilled: TiledFile | None = None  # in a temporary file: see `container.spill`
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the source. The tilings are made again from it."""

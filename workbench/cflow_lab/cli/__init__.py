@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 from cflow import CflowError
 from cflow_lab.cli import (
+    copies,
     demo,
     evaluation,
     experiments,
@@ -39,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("cflow-lab"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (lab, demo, generating, models, training, evaluation, retrofit, fit, experiments):
+    on_models = generating, models, copies, training, evaluation, retrofit, fit
+    for module in (lab, demo, *on_models, experiments):
         module.add_commands(commands)
     given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
     if not hasattr(given, "run"):

@@ -1,6 +1,7 @@
 """A folder of Hugging Face safetensors as a model, without torch or transformers."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from cflow.model.spec import ModelSpec
 from cflow.quants.formats import BLOCK, QUANTS, Blocks, Floats
 from cflow.weights.model import Model
 from cflow.weights.retiling import FilePlace, FileRows
-from cflow.weights.sources import Quantised, Source, row_chunks
+from cflow.weights.sources import Origin, Quantised, Source, row_chunks
 
 SMALL_FILE_PATTERNS = ["*config.json", *TOKENIZER_FILE_PATTERNS]
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -117,6 +118,7 @@ class _Safetensors(Source):
             for key in shard.tensors:
                 require(key not in files, f"{self.folder} holds the tensor {key!r} twice.")
                 files[key] = shard
+        self._origin = Origin(list(dict.fromkeys(f.file for f in files.values())), (config,))
         about = {key: file.tensors[key] for key, file in files.items()}
         with malformed(self.folder / CONFIG, "config"):
             listing, scaled = as_read(
@@ -146,6 +148,9 @@ class _Safetensors(Source):
 
     def quant_of(self, tensor: Tensor) -> str:
         return self.index.quant_of(tensor)
+
+    def origin(self, tensors: Sequence[Tensor]) -> Origin:
+        return self._origin
 
     def file_rows(self, tensor: Tensor) -> FileRows | None:
         quant = self.quant_of(tensor)

@@ -78,8 +78,8 @@ class ExpertCache:
             self._holds[frame] -= 1
             self._changed.add(frame)
 
-    def release_all(self, *, but: Hashable = None) -> None:
-        for holder in self._held_by.keys() - {but}:
+    def release_all(self) -> None:
+        for holder in list(self._held_by):
             self.release(holder)
 
     def _take_empty(self) -> int | None:

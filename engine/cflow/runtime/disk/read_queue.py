@@ -6,12 +6,15 @@ When a router has chosen, each of its experts is one of three things:
     guessed     lookahead has read it, or has begun to
     a miss      it is read now: into the cache, or if no frame is free, into the plan's own buffer
 
-A needed read always goes before a guess. So a guess starts only when the disk has nothing else to
-do, and is read a piece at a time, which lets a needed read overtake it. A wrong guess that has not
+An expert comes in pieces (see `pieces.py`). Those of the experts' first matrices are read first, so
+the workers can multiply by them while the last matrix is on its way.
+
+A needed read always goes before a guess. So a guess is read only when the disk has nothing else to
+do, and one piece at a time, which lets a needed read overtake it. A wrong guess that has not
 started when the real router chooses costs nothing. The life of a guess:
 
     queued      in `_guesses`. It has no frame yet
-    begun       it is `_guess`, the only one. It has a frame, and counts as wasted
+    begun       it has a frame, and counts as wasted. It is `_guess` until its last piece is begun
     needed      the real router chose it too. It counts as guessed, and is read like any other
     retired     it has arrived, or was wrong and is given up
 
@@ -20,19 +23,23 @@ Nothing here is thread-safe: the reader calls it under one lock.
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from cflow.host.memory import Bytes, allocate
 from cflow.kernels.product import Assignment, assignment_address
 from cflow.plan.plan import Arena, Fetch
+from cflow.runtime.disk.disk_weights import DiskWeights
 from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes
+from cflow.runtime.disk.pieces import Piece, Recipe
 from cflow.runtime.program import Program
-from cflow.weights.layout import Layout
 
 HIT, MISS, GUESS, WASTED = "hit", "read", "guess", "wasted"
-GUESS_PIECE_BYTES = 1 << 20
+# A step of so many tokens needs most of a layer's experts. Its guesses are seldom wrong, so as many
+# pieces are read at a time as there are threads.
+_MANY_TOKENS = 32
 _RECORD = Assignment._fields.index("record")
 
 
@@ -61,49 +68,56 @@ class ExpertCounts:
 
 
 @dataclass
-class _TaskReads:
-    """One task's reads. The task is signalled when none is left."""
+class _Countdown:
+    """The pieces that one task waits for. The task is signalled when none is left."""
 
     program: Program
     task: int
-    left: int = 1  # it starts by waiting for itself, until all its reads are queued
+    left: int = 1  # it starts by waiting for itself, until all its pieces are queued
 
 
-@dataclass(eq=False)
 class Transfer:
-    """A run of bytes on its way from the file to a buffer or a frame."""
+    """An expert or a block on its way from the disk to a buffer or a frame."""
 
-    task: int  # that asked for it
-    offset: int  # in the weights
-    target: Bytes
-    outcome: str = MISS  # a guess is WASTED until it is needed
-    key: Key | None = None  # if the target is a frame of the cache
-    done_bytes: int = 0
-    waiting: list[_TaskReads] = field(default_factory=list)
+    def __init__(self, task: int, recipe: Recipe, expert: int | None, target: Bytes) -> None:
+        self.task = task  # that asked for it
+        self.recipe, self.expert, self.target = recipe, expert, target[: recipe.size_bytes]
+        self.outcome = MISS  # a guess is WASTED until it is needed
+        self.key: Key | None = None  # if the target is a frame of the cache
+        self.is_needed = False
+        self.unasked = list(recipe.pieces)  # neither begun, nor queued as needed
+        self.missing: dict[Piece, list[_Countdown]] = {piece: [] for piece in recipe.pieces}
+        self.in_place: set[Piece] = set()  # the reader threads add to this without the lock
+
+
+class PieceRead(NamedTuple):
+    """One piece of a transfer, which is one reader thread's work."""
+
+    transfer: Transfer
+    piece: Piece
 
 
 class ReadQueue:
     """The transfers that are waiting or under way, and the memory of the expert cache."""
 
     def __init__(
-        self, layout: Layout, cache: ExpertCache, signal: Callable[[Program, int], None]
+        self, weights: DiskWeights, cache: ExpertCache, signal: Callable[[Program, int], None]
     ) -> None:
-        self._layout, self._signal = layout, signal
+        self._weights, self._signal = weights, signal
         self._cache = cache
-        self._frame_bytes = frame_bytes(layout)
-        self._frames = allocate(
-            cache.frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True
-        )
+        self._frame_bytes = frame_bytes(weights.layout)
+        self._frames = allocate(cache.frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True)
         self._address = self._frames.ctypes.data
         self._step: tuple[Program, int] | None = None
+        self._guesses_are_safe = False
         self._holding: list[int] = []  # the tasks whose experts are still in use
-        self._needed: deque[Transfer] = deque()
+        self._needed: deque[PieceRead] = deque()
         self._guesses: deque[tuple[int, Key]] = deque()  # not yet begun, each with its task
-        self._guess: Transfer | None = None  # the one that has been begun, and is not yet needed
-        self._guess_is_wrong = False
+        self._guess: Transfer | None = None  # the one whose next piece an idle disk reads
         self._unconfirmed: dict[Key, Transfer] = {}  # this step's guesses that nobody has needed
         self._arriving: dict[Key, Transfer] = {}  # these have a frame, but are not yet in it
-        self._running: set[Transfer] = set()
+        self._running: set[PieceRead] = set()
+        self._at_disk: set[PieceRead] = set()  # those of them that are not just being retiled
         self._counts: Counter[str] = Counter()
         self.distrusted = False  # any thread may set this, to have the next step empty the cache
 
@@ -122,54 +136,62 @@ class ReadQueue:
 
     @property
     def startable(self) -> bool:
-        """Whether `begin` may have a transfer to give."""
-        return bool(self._needed or ((self._guesses or self._guess) and not self._running))
+        """Whether `begin` may have a piece to give."""
+        return bool(self._needed or ((self._guesses or self._guess) and self._may_guess()))
 
     def request(self, program: Program, index: int) -> int:
         """Queue what one task of the plan asks for. Returns its number of hits."""
         if self._step != (program, program.epoch):
             self._begin_step(program)
-        task, request, hits = program.plan.tasks[index], _TaskReads(program, index), 0
+        task = program.plan.tasks[index]
         assert task.fetch
-        if task.fetch.assignments is None:
-            self._need_runs(request, task.fetch)
+        fetch, hits = task.fetch, 0
+        early, late, transfers = _Countdown(program, index), None, []
+        if fetch.assignments is None:
+            recipe = self._weights.block_recipe(fetch)
+            target = program.view(fetch.target, recipe.size_bytes, np.uint8)
+            transfers = [Transfer(index, recipe, None, target)]
         elif task.guess:
-            self._queue_guesses(request, task.fetch)
+            self._queue_guesses(program, index, fetch)
         else:
-            hits = self._need_experts(request, task.fetch)
-        self._count_down(request)
+            transfers, hits = self._place_experts(program, index, fetch)
+            late = _Countdown(program, program.plan.expert_readers[index][0])
+        self._need(transfers, early, is_late=False)
+        if late:
+            self._need(transfers, late, is_late=True)
         return hits
 
-    def begin(self) -> tuple[Transfer, int] | None:
-        """What to read next, if anything: a transfer, and how many more of its bytes."""
+    def begin(self) -> PieceRead | None:
+        """What to read next, if anything."""
         if self._needed:
-            transfer = self._needed.popleft()
-        elif not self._running and (guess := self._guess or self._next_guess()):
-            transfer = guess
+            read = self._needed.popleft()
+        elif self._may_guess() and (guess := self._guess or self._next_guess()):
+            read = PieceRead(guess, guess.unasked.pop(0))
+            self._guess = guess if guess.unasked else None
         else:
             return None
-        self._running.add(transfer)
-        left_bytes = len(transfer.target) - transfer.done_bytes
-        return transfer, left_bytes if transfer.waiting else min(left_bytes, GUESS_PIECE_BYTES)
+        self._running.add(read)
+        self._at_disk.add(read)
+        return read
 
-    def end(self, transfer: Transfer, size_bytes: int) -> None:
-        """Note that so many more of a transfer's bytes have arrived."""
-        self._running.remove(transfer)
-        transfer.done_bytes += size_bytes
-        if transfer.done_bytes == len(transfer.target):
-            self._retire(transfer)
-            for request in transfer.waiting:
-                self._count_down(request)
-        elif transfer.waiting:  # a guess that has become needed meanwhile
-            self._needed.appendleft(transfer)
-        elif self._guess_is_wrong:
-            self._retire(transfer)
+    def leave_disk(self, read: PieceRead) -> None:
+        """Note that the disk is done with a piece, though that is not yet in its place."""
+        self._at_disk.discard(read)
 
-    def fail(self, transfer: Transfer) -> bool:
-        """Give up a transfer whose read has failed, and say whether anything was waiting for it."""
-        self._running.remove(transfer)
-        self._retire(transfer)
-        return bool(transfer.waiting)
+    def end(self, read: PieceRead) -> None:
+        """Note that a piece is in its place."""
+        for countdown in read.transfer.missing.pop(read.piece):
+            self._count_down(countdown)
+        self._stop(read)
+
+    def fail(self, read: PieceRead) -> bool:
+        """Note that a piece could not be read, and say whether anything was waiting for it."""
+        transfer = read.transfer
+        transfer.unasked.append(read.piece)  # a guess is tried again if it becomes needed
+        if transfer is self._guess:
+            self._guess = None
+        self._stop(read)
+        return transfer.is_needed
 
     def clear(self) -> None:
         """Forget a step that was cut short. No read may be under way."""
@@ -177,20 +199,24 @@ class ReadQueue:
             self._retire(transfer)
         self._needed.clear()
         self._guesses.clear()
-        self._step = None
+        self._step = self._guess = None
 
     def close(self) -> None:
         """Give the cache's memory back, which the next engine may need. The counts remain."""
         self._frames = np.empty(0, np.uint8)
         self._cache = ExpertCache(0)
         self._guess = None
-        for transfers in (self._needed, self._unconfirmed, self._arriving, self._running):
+        for transfers in (self._needed, self._unconfirmed, self._arriving):
             transfers.clear()  # their targets are views of that memory
 
     def _begin_step(self, program: Program) -> None:
         self._step = program, program.epoch
-        self._cache.release_all(but=self._guess)  # a wrong guess may outlast its step
-        self._cache.advance(sum(step.tokens for step in program.steps))
+        tokens = sum(step.tokens for step in program.steps)
+        self._guesses_are_safe = tokens >= _MANY_TOKENS
+        self._cache.release_all()
+        for key, transfer in self._arriving.items():  # a wrong guess may outlast its step
+            self._cache.hold(transfer, self._cache.frame_of[key])
+        self._cache.advance(tokens)
         self._holding.clear()
         self._unconfirmed.clear()
         if self.distrusted:
@@ -198,88 +224,84 @@ class ReadQueue:
             for key in self._cache.frame_of.keys() - self._arriving.keys():
                 self._cache.evict(key)
 
-    def _need_runs(self, request: _TaskReads, fetch: Fetch) -> None:
-        for start in range(fetch.start, fetch.end, fetch.size_bytes):
-            size_bytes = min(fetch.size_bytes, fetch.end - start)
-            target = request.program.view(
-                fetch.target + (start - fetch.start), size_bytes, np.uint8
-            )
-            self._need(request, Transfer(request.task, start, target))
-
-    def _need_experts(self, request: _TaskReads, fetch: Fetch) -> int:
-        """Point each of the router's assignments at the place where its expert is, or will be."""
-        cache, table = self._cache, _assignments(request.program, fetch)
-        self._release_finished(request)
+    def _place_experts(
+        self, program: Program, task: int, fetch: Fetch
+    ) -> tuple[list[Transfer], int]:
+        """Point each of the router's assignments at the place where its expert is, or will be.
+        Returns the transfers of those that are not there yet, and the number of hits."""
+        cache, table = self._cache, _assignments(program, fetch)
+        self._release_finished(program, task)
         parts = list(map(Assignment._make, table.tolist()))
         keys = [(fetch.bank, part.expert) for part in parts]
         frames = [cache.use(k, part.last - part.first) for k, part in zip(keys, parts, strict=True)]
-        hits = 0
+        transfers, hits = [], 0
         for key, frame in zip(keys, frames, strict=True):
             if frame is not None:
-                cache.hold(request.task, frame)
-                hits += self._found(request, key) == HIT
+                cache.hold(task, frame)
+                hits += self._count_found(key) == HIT
+                if transfer := self._arriving.get(key):
+                    transfer.is_needed = True
+                    transfers.append(transfer)
         if fetch.guessed_by is not None:
             self._drop_guesses(fetch.guessed_by)
         for place, (key, frame) in enumerate(zip(keys, frames, strict=True)):
             if frame is None:
-                frame = self._missed(request, fetch, key, place)
-            if frame is not None:
-                table[place, _RECORD] = self._address + frame * self._frame_bytes
-        return hits
+                self._counts[MISS] += 1
+                self._unconfirmed.pop(key, None)  # a guess at it was dropped or has failed
+                if (frame := cache.admit(key)) is None:
+                    start = fetch.target.offset + place * fetch.size_bytes
+                    buffer = program.arenas[Arena.DISK_BUFFERS][start:]
+                    transfers.append(self._transfer(task, key, buffer))
+                    continue
+                cache.hold(task, frame)
+                transfers.append(self._into_frame(task, key, frame))
+            table[place, _RECORD] = self._address + frame * self._frame_bytes
+        return transfers, hits
 
-    def _release_finished(self, request: _TaskReads) -> None:
+    def _release_finished(self, program: Program, task: int) -> None:
         """Free the frames of each earlier request whose last reader this one had to wait for."""
-        plan = request.program.plan
+        plan = program.plan
         for earlier in self._holding.copy():
-            if plan.closures[request.task] >> plan.last_readers[earlier] & 1:
+            if plan.closures[task] >> plan.expert_readers[earlier][-1] & 1:
                 self._cache.release(earlier)
                 self._holding.remove(earlier)
-        self._holding.append(request.task)
+        self._holding.append(task)
 
-    def _found(self, request: _TaskReads, key: Key) -> str:
-        """Count an expert that has a frame, and wait for it if it is still on its way there."""
+    def _count_found(self, key: Key) -> str:
         outcome = HIT
         if guess := self._unconfirmed.pop(key, None):
             guess.outcome = outcome = GUESS
             self._counts[WASTED] -= 1
         self._counts[outcome] += 1
-        if transfer := self._arriving.get(key):
-            request.left += 1
-            transfer.waiting.append(request)
-            if transfer is self._guess:
-                self._guess = None
-                if transfer not in self._running:
-                    self._needed.append(transfer)
         return outcome
 
-    def _missed(self, request: _TaskReads, fetch: Fetch, key: Key, place: int) -> int | None:
-        """Queue the expert's read. Returns its frame, if it gets one."""
-        self._counts[MISS] += 1
-        self._unconfirmed.pop(key, None)  # a guess at it was dropped or has failed
-        if (frame := self._cache.admit(key)) is not None:
-            self._cache.hold(request.task, frame)
-            self._need(request, self._into_frame(request.task, key, frame, MISS))
-            return frame
-        start = fetch.target.offset + place * fetch.size_bytes
-        target = request.program.arenas[Arena.DISK_BUFFERS][start : start + fetch.size_bytes]
-        offset = self._layout.banks[fetch.bank].offsets[key[1]]
-        self._need(request, Transfer(request.task, offset, target))
-        return None
+    def _need(self, transfers: list[Transfer], countdown: _Countdown, *, is_late: bool) -> None:
+        """Make a task wait for the transfers' early pieces or for their late ones."""
+        for transfer in transfers:
+            transfer.is_needed = True
+            if transfer is self._guess:
+                self._guess = None
+            for piece, waiting in transfer.missing.items():
+                if piece.is_late == is_late:
+                    waiting.append(countdown)
+                    countdown.left += 1
+                    if piece in transfer.unasked:
+                        transfer.unasked.remove(piece)
+                        self._needed.append(PieceRead(transfer, piece))
+        self._count_down(countdown)
 
-    def _need(self, request: _TaskReads, transfer: Transfer) -> None:
-        request.left += 1
-        transfer.waiting.append(request)
-        self._needed.append(transfer)
+    def _may_guess(self) -> bool:
+        return self._guesses_are_safe or not self._at_disk
 
-    def _queue_guesses(self, request: _TaskReads, fetch: Fetch) -> None:
+    def _queue_guesses(self, program: Program, task: int, fetch: Fetch) -> None:
         """Queue a router's guesses, the likeliest first. Those that are in the cache are kept
         there."""
-        for part in map(Assignment._make, _assignments(request.program, fetch).tolist()):
+        for part in map(Assignment._make, _assignments(program, fetch).tolist()):
             key = fetch.bank, part.expert
             if (frame := self._cache.frame_of.get(key)) is None:
-                self._guesses.append((request.task, key))
+                self._guesses.append((task, key))
             else:
-                self._cache.hold((GUESS, request.task), frame)
+                self._cache.hold((GUESS, task), frame)
 
     def _next_guess(self) -> Transfer | None:
         while self._guesses:
@@ -291,42 +313,55 @@ class ReadQueue:
                 return None
             self._guesses.popleft()
             self._cache.hold((GUESS, task), frame)
-            self._guess = self._unconfirmed[key] = self._into_frame(task, key, frame, WASTED)
-            self._guess_is_wrong = False
+            self._unconfirmed[key] = guess = self._into_frame(task, key, frame)
+            guess.outcome = WASTED
             self._counts[WASTED] += 1
-            return self._guess
+            return guess
         return None
 
     def _drop_guesses(self, task: int) -> None:
         """Drop what is left of a task's guesses. The real router has chosen, so they are wrong."""
         self._cache.release((GUESS, task))
         self._guesses = deque(guess for guess in self._guesses if guess[0] != task)
-        if self._guess and self._guess.task == task:
-            self._guess_is_wrong = True
-            if self._guess not in self._running:
-                self._retire(self._guess)
+        if (guess := self._guess) and guess.task == task:
+            self._guess = None
+            self._retire_if_over(guess)
 
-    def _into_frame(self, task: int, key: Key, frame: int, outcome: str) -> Transfer:
-        bank = self._layout.banks[key[0]]
-        target = self._frames[frame * self._frame_bytes :][: bank.record_bytes]
-        self._arriving[key] = transfer = Transfer(task, bank.offsets[key[1]], target, outcome, key)
+    def _transfer(self, task: int, key: Key, target: Bytes) -> Transfer:
+        bank, expert = key
+        return Transfer(task, self._weights.recipes[bank], expert, target)
+
+    def _into_frame(self, task: int, key: Key, frame: int) -> Transfer:
+        transfer = self._transfer(task, key, self._frames[frame * self._frame_bytes :])
+        self._arriving[key], transfer.key = transfer, key
         self._cache.hold(transfer, frame)
         return transfer
 
+    def _stop(self, read: PieceRead) -> None:
+        self._running.remove(read)
+        self._at_disk.discard(read)
+        self._retire_if_over(read.transfer)
+
+    def _retire_if_over(self, transfer: Transfer) -> None:
+        """Retire a transfer that is whole, or that nobody wants and no thread is writing to."""
+        is_wanted = transfer.is_needed or transfer is self._guess
+        if not transfer.missing or not (
+            is_wanted or any(read.transfer is transfer for read in self._running)
+        ):
+            self._retire(transfer)
+
     def _retire(self, transfer: Transfer) -> None:
         """Stop reading a transfer. If it is not whole, its frame holds no expert."""
-        if transfer is self._guess:
-            self._guess = None
         if transfer.key:
             del self._arriving[transfer.key]
             self._cache.release(transfer)
-            if transfer.done_bytes < len(transfer.target):
+            if transfer.missing:
                 self._cache.evict(transfer.key)
 
-    def _count_down(self, request: _TaskReads) -> None:
-        request.left -= 1
-        if not request.left:
-            self._signal(request.program, request.task)
+    def _count_down(self, countdown: _Countdown) -> None:
+        countdown.left -= 1
+        if not countdown.left:
+            self._signal(countdown.program, countdown.task)
 
 
 def _assignments(program: Program, fetch: Fetch) -> np.ndarray:

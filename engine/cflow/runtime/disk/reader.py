@@ -3,6 +3,9 @@
 A worker asks by writing its task's number to a pipe, which needs no Python. The dispatcher thread
 sleeps on that pipe, and hands each request to `read_queue.py`, which decides what has to be read.
 The reader threads sleep until there is something, so none of them takes a core while it waits.
+
+Each thread reads one piece at a time, so together they keep the disk's queue deep. A thread that
+has to retile its piece does so while the others read, on a core that a waiting worker gives up.
 """
 
 import io
@@ -15,17 +18,17 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from cflow.errors import CflowError
-from cflow.host.direct_io import DirectFile
 from cflow.host.libc import sleep_precisely
 from cflow.host.limits import starting_threads
+from cflow.host.memory import HUGE_PAGE_BYTES, PAGE_BYTES, Bytes, allocate, round_up
 from cflow.host.threads import fork_depth, join_all
+from cflow.runtime.disk.disk_weights import DiskWeights
 from cflow.runtime.disk.expert_cache import ExpertCache
-from cflow.runtime.disk.read_queue import ReadQueue, Transfer
+from cflow.runtime.disk.read_queue import PieceRead, ReadQueue, Transfer
 from cflow.runtime.program import Program
 from cflow.runtime.workers import Workers
-from cflow.weights.sources import Packed
 
-READER_THREADS = 4
+_THREADS, _THREADS_FOR_PIECES = 4, 8  # where an expert is one read, and where it is several
 _LEAVE = -1  # a message above this is a task's number, and one below it asks for a drain
 _NAP_SECONDS = 0.005  # the longest that the emulated disk takes to notice a cancellation
 
@@ -41,17 +44,15 @@ class Read(NamedTuple):
 
 
 class Reader:
-    """The dispatcher and the reader threads of one engine, with its file of weights."""
+    """The dispatcher and the reader threads of one engine, with the weights that they read."""
 
     def __init__(
-        self, weights: Packed, workers: Workers, cache: ExpertCache, gb_per_second: float | None
+        self, weights: DiskWeights, workers: Workers, cache: ExpertCache, gb_per_second: float | None
     ) -> None:
-        assert weights.backing
-        self._backing = weights.backing
+        self._weights = weights
         self._workers = workers
         self._cap = gb_per_second
-        self.queue = ReadQueue(weights.layout, cache, workers.signal)
-        self._file = DirectFile(self._backing.file, self._backing.file.path)
+        self.queue = ReadQueue(weights, cache, workers.signal)
         incoming, self.pipe = os.pipe()
         # Unlike bare descriptors, these can safely be closed twice.
         self._incoming, self._outgoing = io.FileIO(incoming), io.FileIO(self.pipe, "w")
@@ -66,9 +67,12 @@ class Reader:
         self._error: Exception | None = None
         self.bytes_read = 0
         self.log: list[Read] | None = None
+        count = _THREADS_FOR_PIECES if weights.most_pieces > 1 else _THREADS
         self.threads = [
-            threading.Thread(target=self._serve, args=(n,), name=f"cflow-reader-{n}", daemon=True)
-            for n in range(READER_THREADS)
+            threading.Thread(
+                target=self._serve, args=own, name=f"cflow-reader-{own[0]}", daemon=True
+            )
+            for own in enumerate(_staging_buffers(count, weights.staging_bytes))
         ]
         self.threads.append(
             threading.Thread(target=self._dispatch, name="cflow-dispatcher", daemon=True)
@@ -80,7 +84,7 @@ class Reader:
     @property
     def mode(self) -> str:
         cap = f", capped at an emulated {self._cap:g} GB/s" if self._cap else ""
-        return self._file.mode + cap
+        return self._weights.mode + cap
 
     def begin_step(self, program: Program) -> None:
         """Serve the requests of this program from now on."""
@@ -88,9 +92,9 @@ class Reader:
         self.program = program
 
     def check_file(self) -> None:
-        """Raise if the file of weights has changed."""
+        """Raise if a file of weights has changed."""
         try:
-            self._backing.file.check()
+            self._weights.check()
         except CflowError:
             self.queue.distrusted = True  # the file may be put right, but not what was cached
             raise
@@ -114,7 +118,7 @@ class Reader:
             raise error
         if error:
             raise CflowError(
-                f"Reading weights from {self._backing.file.path} failed: {error}. "
+                f"Reading weights from {self._weights.place} failed: {error}. "
                 "Check the disk and the file, then try again."
             ) from error
 
@@ -123,12 +127,12 @@ class Reader:
         if self._fork_depth == fork_depth() and not self._outgoing.closed:
             self._cancelled = True
             self._tell(_LEAVE)
-            for _ in range(READER_THREADS):
+            for _ in self.threads:
                 self._wake.put(False)
             join_all(self.threads)
         self._outgoing.close()
         self._incoming.close()
-        self._file.close()
+        self._weights.close()
         if not any(thread.is_alive() for thread in self.threads):  # a stalled read may outlast us
             self.queue.close()
 
@@ -164,51 +168,69 @@ class Reader:
         if self.queue.startable:
             self._wake.put(True)
 
-    def _serve(self, reader: int) -> None:
+    def _serve(self, reader: int, staging: Bytes) -> None:
         sleep_precisely()  # or the emulated disk would be slower than its cap
         while self._wake.get():
-            while self._read_next(reader):
+            while self._read_next(reader, staging):
                 pass
 
-    def _read_next(self, reader: int) -> bool:
-        """Do the next read, and say whether there was one."""
+    def _read_next(self, reader: int, staging: Bytes) -> bool:
+        """Fetch the next piece, and say whether there was one."""
         with self._lock:
-            if self._cancelled or not (begun := self.queue.begin()):
+            if self._cancelled or not (read := self.queue.begin()):
                 return False
-            (transfer, size_bytes), log, started = begun, self.log, time.perf_counter()
+            (transfer, piece), log, started = read, self.log, time.perf_counter()
             if self.queue.startable:  # each reader wakes the next, so the first need not wait
                 self._wake.put(True)
-            self.bytes_read += size_bytes
+            self.bytes_read += piece.size_bytes
             if self._cap:  # an emulated disk serves one request after another, at its speed
-                seconds = size_bytes / (self._cap * 1e9)
+                seconds = piece.size_bytes / (self._cap * 1e9)
                 self._disk_free_at = max(self._disk_free_at, started) + seconds
             due = self._disk_free_at
         failure = None
         try:
-            self._fetch(transfer, size_bytes)
-            # Only `time.sleep` is precise on Windows, which rounds other timed waits up to 15.6 ms.
-            while not self._cancelled and (early := due - time.perf_counter()) > 0:
-                time.sleep(min(early, _NAP_SECONDS))
+            self._fetch(read, staging, due)
         except Exception as error:
             failure = error
         if log is not None:
             log.append(Read(reader, transfer.task, started, time.perf_counter(), transfer))
         with self._lock:
             if failure is None:
-                self.queue.end(transfer, size_bytes)
-            elif self.queue.fail(transfer):  # a guess that nobody waits for may fail unnoticed
+                self.queue.end(read)
+            elif self.queue.fail(read):  # a guess that nobody waits for may fail unnoticed
                 self._give_up(failure)
             self._lock.notify()
         return True
 
-    def _fetch(self, transfer: Transfer, size_bytes: int) -> None:
-        """Read the next bytes of a transfer. Once it is whole, no worker sees it unverified."""
-        start, done_bytes = self._backing.data_offset + transfer.offset, transfer.done_bytes
-        self._file.read_into(transfer.target[done_bytes:][:size_bytes], start + done_bytes)
-        if done_bytes + size_bytes == len(transfer.target):
-            self._backing.file.verify(transfer.target, start)
+    def _fetch(self, read: PieceRead, staging: Bytes, due: float) -> None:
+        """Put a piece in its place. The thread that brings a transfer's last piece verifies the
+        whole, so no step ends well on weights that are damaged."""
+        transfer, piece = read
+        retile = piece.read(transfer.expert, transfer.target, staging)
+        # Only `time.sleep` is precise on Windows, which rounds other timed waits up to 15.6 ms.
+        while not self._cancelled and (early := due - time.perf_counter()) > 0:
+            time.sleep(min(early, _NAP_SECONDS))
+        if retile:
+            with self._lock:
+                self.queue.leave_disk(read)
+                if self.queue.startable:
+                    self._wake.put(True)
+            retile()
+        transfer.in_place.add(piece)
+        if transfer.recipe.verify and len(transfer.in_place) == len(transfer.recipe.pieces):
+            transfer.recipe.verify(transfer.expert, transfer.target)
 
     def _give_up(self, error: Exception) -> None:
         """Whatever went wrong, the workers must not wait for ever."""
         self._error = error
         self._workers.abort()
+
+
+def _staging_buffers(count: int, size_bytes: int) -> list[Bytes]:
+    """A buffer for each thread, for a file's rows before they are retiled. Direct reads are fastest
+    into huge pages."""
+    size_bytes = round_up(size_bytes, PAGE_BYTES)
+    whole = allocate(
+        round_up(count * size_bytes, HUGE_PAGE_BYTES), huge_pages=True, wipe_on_fork=True
+    )
+    return [whole[number * size_bytes :][:size_bytes] for number in range(count)]
