@@ -135,7 +135,7 @@ def test_a_prediction_says_what_it_assumes():
     [
         ({"share": 0.5, "hit_rate": 72}, "hit_rate"),
         ({"share": 0.5, "hit_rate": [0.5]}, "expert_hits"),
-        ({"hit_rate": 0.5}, "Add storage='disk' and expert_cache_bytes"),
+        ({"hit_rate": 0.5}, "Add expert_cache_bytes"),
         ({"lookahead": 1, "guess_rate": -1}, "guess_rate"),
         ({"share": 0.5, "sockets": 2}, "read no disk"),
         ({"spec": cflow.preset("arch1", size="tiny"), "share": 0.5}, "has no experts"),

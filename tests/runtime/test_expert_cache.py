@@ -206,10 +206,10 @@ def test_with_little_memory_a_prompt_takes_smaller_steps(monkeypatch, shipped, r
 
 
 def test_options_that_cannot_apply_are_refused(shipped):
-    with pytest.raises(cflow.CflowError, match="Add storage='disk'"):
-        cflow.Engine(shipped, lookahead=1)
+    with pytest.raises(cflow.CflowError, match="apply only to the disk"):
+        cflow.Engine(shipped, storage="ram", lookahead=1)
     with pytest.raises(cflow.CflowError, match="expert_cache_bytes must be a number"):
-        cflow.Engine(shipped, storage="disk", expert_cache_bytes="1 GB")
+        cflow.Engine(shipped, storage="disk", expert_cache_bytes="plenty")
     with pytest.raises(cflow.CflowError, match="too small for one expert"):
         cflow.Engine(shipped, storage="disk", expert_cache_bytes=0.5)
     with pytest.warns(UserWarning, match="too small for one expert"):

@@ -17,7 +17,7 @@ RELEASED = {
     "tile": "stored",
     "activations": None,
     "schedule": "dataflow",
-    "storage": "ram",
+    "storage": "auto",
     "stream": "experts",
     "disk_gb_per_second": None,
     "context": 2048,

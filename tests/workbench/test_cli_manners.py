@@ -147,10 +147,13 @@ def test_a_bar_is_drawn_only_on_a_terminal(run, monkeypatch):
         ("generate standard --prompt 'a b c d' --context 2", "the context holds 2"),
         ("generate standard --prompt 'a b c d' --context 2", "give a larger --context."),
         (
-            "generate standard --prompt a --lookahead 1",
-            "--expert-cache-bytes and --lookahead apply only to the disk. Add --storage disk.",
+            "generate standard --prompt a --storage ram --lookahead 1",
+            "--expert-cache-bytes and --lookahead apply only to the disk. Leave --storage out.",
         ),
-        ("bench standard --stream all", "--stream and --disk-gb-per-second apply only"),
+        (
+            "bench standard --storage ram --stream all",
+            "--stream and --disk-gb-per-second apply only",
+        ),
         ("bench standard --quant f32 --activations int8", "--activations f32, or --quant q8_0."),
         ("bench standard --skip-layers 9", "Each of --skip-layers must"),
         ("bench standard --dense-delay 0,0,0,0,0,9", "--dense-delay[5] must"),
@@ -164,7 +167,8 @@ def test_a_bar_is_drawn_only_on_a_terminal(run, monkeypatch):
         ("sweep standard top_k=1 --text stories", "leave --text out"),
         # A sweep's settings are typed as keywords, and so they stay.
         ("sweep standard top_k=99 --measure misses", "The first: top_k must"),
-        ("sweep standard lookahead=1", "Add storage=disk."),
+        ("sweep arch5 storage=disk", "or use storage=ram."),
+        ("generate standard --prompt a --ram-bytes 50MB", "It would fit with --ram-bytes "),
         ("sweep standard top_k=1 top-k=2", "given twice"),
     ],
 )

@@ -93,7 +93,7 @@ def test_rounding_counts_unless_two_copies_do_not_fit(workbench, monkeypatch):
     bench = workbench("float.cflow", quant="ternary")
     view = open_view(bench, "divergence")
     assert view.data.kl.iloc[-1] > 0.1
-    monkeypatch.setattr(views, "total_bytes", lambda: 1)
+    monkeypatch.setattr(views, "budget_bytes", lambda _: 1)
     assert view.data.kl.iloc[-1] == 0
     assert "Two copies do not fit" in words(view)
     assert view._rounding.disabled

@@ -86,7 +86,7 @@ def test_version_1_states_open_for_ever():
     loaded, _ = load_state(FIXTURES / "version1_state.json", Shelf(), Settings())
     assert loaded == Settings(
         preset="standard", size="paper", dense_delay=2, tile_rows=64, tile_columns=512, prompt="Zoë"
-    )
+    ).replace(storage="ram")
 
 
 def test_a_version_1_state_of_a_notebooks_model_applies_to_the_open_one(bench, tmp_path):
@@ -115,20 +115,31 @@ def test_version_3_states_open_for_ever():
 def test_a_version_3_state_keeps_its_draft():
     shelf = Shelf()
     loaded, _ = load_state(FIXTURES / "version3_draft_state.json", shelf, Settings())
-    assert loaded == Settings(preset="standard", draft="lookup", prompt="Zoë, Zoë, Zoë")
+    assert loaded == Settings(
+        preset="standard", draft="lookup", prompt="Zoë, Zoë, Zoë", storage="ram"
+    )
     assert shelf.subject(loaded).draft == "lookup"
 
 
+def test_version_4_states_open_for_ever():
+    shelf = Shelf()
+    subject = shelf.subject(load_state(FIXTURES / "version4_state.json", shelf, Settings())[0])
+    assert (subject.settings.storage, subject.settings.ram_bytes) == ("auto", 4_000_000_000)
+    knobs = {"cache_bias": 0.2, "cached_experts": 3, "expert_quant": "q4_0"}
+    loaded = cflow.load("standard", quant="q8_0", **knobs)
+    assert (subject.spec.graph, subject.model.quant) == (loaded.spec.graph, loaded.quant)
+
+
 def test_a_state_is_written_in_the_latest_version_with_every_setting():
-    latest = json.loads((FIXTURES / "version3_draft_state.json").read_text())
+    latest = json.loads((FIXTURES / "version4_state.json").read_text())
     saved = json.loads(state_text(Settings(), Shelf()))
-    assert (saved["version"], saved["settings"].keys()) == (3, latest["settings"].keys())
+    assert (saved["version"], saved["settings"].keys()) == (4, latest["settings"].keys())
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 4}, "newer"),
+        ({"version": 5}, "newer"),
         ({"format": "x"}, "not a saved"),
         ({"settings": {"size": 3}}, "size"),
         ({"settings": {"position": -1}}, "position"),

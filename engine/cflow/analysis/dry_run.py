@@ -1,9 +1,10 @@
 """The plan that an analysis looks at: the one that the Engine would run, with no weights made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from cflow.analysis.placement import usable_bytes
 from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
 from cflow.model.nodes import Tensor
@@ -12,6 +13,7 @@ from cflow.plan.plan import Plan
 from cflow.plan.planner import make_plan
 from cflow.runtime.engine import check_engine_options
 from cflow.runtime.options import Options, options_for
+from cflow.runtime.storage import place_within
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
 from cflow.weights.sources import Source
@@ -51,6 +53,13 @@ def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]
         model.spec.graph.has_experts or not (options.expert_cache_bytes or options.lookahead),
         f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
     )
+    # The Engine sizes a cache that it is not given: from the budget, or else from the machine.
+    is_auto = given.get("storage") in (None, "auto") and machine.ram_bytes
+    has_open_cache = options.storage != "ram" and given.get("expert_cache_bytes") is None
+    if budget := options.ram_bytes or (is_auto and has_open_cache and usable_bytes(machine)):
+        given.pop("ram_bytes", None)
+        placed = place_within(model, budget, cores=machine.cores, **given)
+        return replace(placed.options, ram_bytes=options.ram_bytes)
     return options
 
 

@@ -24,7 +24,7 @@ class Placement:
     total_bytes: int | None  # all that stays in RAM: the sum of the next four
     weight_bytes: int | None
     kv_bytes: int | None
-    buffer_bytes: int  # activations, logits, tables, recurrent states and buffers for the disk
+    buffer_bytes: int  # activations, logits, recurrent states, snapshots and buffers for the disk
     program_bytes: int  # Python, the kernels and the tokenizer
     state_bytes: int = 0  # those of `buffer_bytes` that are recurrent states
     disk_bytes: int = 0  # the weights that are left on the disk

@@ -18,16 +18,13 @@ from cflow.errors import require
 from cflow.host.machine import Machine
 from cflow.host.units import size_text
 from cflow.kernels.step import F32
-from cflow.plan.plan import Arena, Plan
-from cflow.plan.planner import make_plan
-from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
-from cflow.runtime.step_size import PROMPT_TOKENS, buffer_bytes, prompt_plan
+from cflow.plan.plan import Arena
+from cflow.runtime import footprint
+from cflow.runtime.footprint import Footprint, program_bytes
+from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
 from cflow.weights.sources import Tiled
-
-_PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
-_TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
 
 
 def place_in_ram(
@@ -37,9 +34,8 @@ def place_in_ram(
     if isinstance(model, HeaderModel):
         return _unplanned(model, machine, engine_options)
     options = options_on(machine, model, engine_options)
-    graph, layout = model.spec.graph, _own_layout(model)
-    plans = make_plan(graph, layout, options), prompt_plan(graph, layout, options)
-    return _planned(model, machine, prompt_tokens, *plans, HitRates())
+    whole = Footprint.of(model.spec.graph, _own_layout(model), options)
+    return _planned(model, machine, prompt_tokens, whole, HitRates())
 
 
 def place_on_disk(
@@ -50,34 +46,21 @@ def place_on_disk(
     beliefs: Beliefs,
 ) -> OnDisk:
     """A mixture with its experts on the disk. Unless `engine_options` give the size of their cache,
-    it gets all the RAM that is left."""
+    it gets all the RAM that is left, as in an Engine."""
     if isinstance(model, HeaderModel):
         return _unplanned_on_disk(model, machine, engine_options, beliefs)
     options = options_on(machine, model, engine_options | {"storage": "disk"})
-    graph, layout = model.spec.graph, _own_layout(model)
-    decoder = make_plan(graph, layout, options)
-    frame = frame_bytes(layout)
-
-    def left_bytes(frames: int) -> int:
-        """The RAM that is left for a prompt's buffers, beside a cache of so many frames."""
-        return usable_bytes(machine) - _decoding_bytes(model, decoder, frames)
-
-    frames = frames_for(decoder)
-    prefill = prompt_plan(graph, layout, options, frames, left_bytes(frames))
-    if "expert_cache_bytes" not in engine_options:
-        # A cache that holds all the experts of a step makes that step's own buffers needless, which
-        # leaves more RAM for the cache. So try each size at which that happens, and keep the most
-        # frames that fit.
-        for least in sorted({frames, frames_in_use(decoder), frames_in_use(prefill)}):
-            most = least + (left_bytes(least) - _prompt_bytes(prefill, least)) // frame
-            if most >= least:
-                frames = max(frames, min(most, sum(bank_sizes(graph).values())))
-        options = dataclasses.replace(options, expert_cache_bytes=frames * frame)
-        decoder, prefill = (
-            dataclasses.replace(plan, options=options) for plan in (decoder, prefill)
-        )
-    rates = hit_rates(decoder, graph, beliefs)
-    keywords = {"storage": "disk", "expert_cache_bytes": frames * frame}
+    placed = footprint.on_disk(
+        model.spec.graph,
+        _own_layout(model),
+        options,
+        usable_bytes(machine) - program_bytes(model.spec.vocab_size),
+        choose_cache="expert_cache_bytes" not in engine_options,
+        choose_lookahead="lookahead" not in engine_options,
+    )
+    options, prefill = placed.options, placed.prefill
+    rates = hit_rates(placed.decoder, placed.graph, beliefs)
+    keywords = {"storage": "disk", "expert_cache_bytes": placed.cache_bytes}
     keywords |= {"lookahead": options.lookahead, "context": options.context}
     keywords |= {"threads": options.threads}
     if "kv_cache" in engine_options:
@@ -87,8 +70,8 @@ def place_on_disk(
         "each expert's read, and the first step finds the cache empty."
     )
     return OnDisk(
-        **vars(_planned(model, machine, prompt_tokens, decoder, prefill, rates)),
-        expert_cache_bytes=frames * frame,
+        **vars(_planned(model, machine, prompt_tokens, placed, rates)),
+        expert_cache_bytes=placed.cache_bytes,
         hit_rate=rates.hit_rate,
         hit_rate_range=rates.hit_rate_range,
         engine_options=keywords,
@@ -103,7 +86,9 @@ def require_room(
     if machine.ram_bytes is None:
         return
     plan = decode_plan(model, machine, position, engine_options)
-    needed = _decoding_bytes(model, plan, frames_for(plan), sockets)
+    placed = Footprint(model.spec.graph, dataclasses.replace(plan, layout=_own_layout(model)))
+    elsewhere = placed.weight_bytes - placed.weight_bytes // sockets
+    needed = placed.decoding_bytes - elsewhere + program_bytes(model.spec.vocab_size)
     if plan.options.expert_cache_bytes:
         remedy = "Lower expert_cache_bytes"
     elif plan.options.storage == "ram" and _own_layout(model).banks and sockets == 1:
@@ -122,20 +107,18 @@ def _planned(
     model: Model,
     machine: Machine,
     prompt_tokens: int,
-    decoder: Plan,
-    prefill: Plan,
+    placed: Footprint,
     rates: HitRates,
 ) -> Placement:
-    layout, frames = decoder.layout, frames_for(decoder)
-    cached_share = frames / max(sum(bank_sizes(model.spec.graph).values()), 1)
-    weight_bytes, options = _resident_weight_bytes(layout, decoder), decoder.options
+    decoder, prefill, options = placed.decoder, placed.prefill, placed.options
+    layout, weight_bytes = decoder.layout, placed.weight_bytes
+    cached_share = placed.frames / max(sum(bank_sizes(model.spec.graph).values()), 1)
     recurrent = (node for node in model.spec.graph.mixers if node.is_recurrent)
     state_bytes = options.sequences * sum(
         node.state_bytes(options.context, options.kv_bytes) for node in recurrent
     )
     kv_bytes = decoder.sizes[Arena.KV_CACHE] - state_bytes
-    buffers = state_bytes + buffer_bytes(decoder, frames) + _prompt_bytes(prefill, frames)
-    buffers += frames * frame_bytes(layout)
+    buffers = placed.total_bytes - weight_bytes - kv_bytes
     last = options.context - 1
     full, empty = (predict_plan(machine, decoder, position, rates) for position in (last, 0))
     return Placement.on(
@@ -143,7 +126,7 @@ def _planned(
         weight_bytes=weight_bytes,
         kv_bytes=kv_bytes,
         buffer_bytes=max(buffers, _loading_bytes(model, layout) - kv_bytes),
-        program_bytes=_program_bytes(model.spec.vocab_size),
+        program_bytes=program_bytes(model.spec.vocab_size),
         state_bytes=state_bytes,
         disk_bytes=layout.size_bytes - weight_bytes,
         tokens_per_second=full.tokens_per_second,
@@ -178,7 +161,7 @@ def _unplanned(
         weight_bytes=weight_bytes,
         kv_bytes=model.kv_bytes(context),
         buffer_bytes=buffers,
-        program_bytes=_program_bytes(model.vocab_size),
+        program_bytes=program_bytes(model.vocab_size),
         disk_bytes=disk_bytes,
         tokens_per_second=slow[0] if slow else None,
         first_tokens_per_second=fast[0] if fast else None,
@@ -210,34 +193,6 @@ def _unplanned_on_disk(
         engine_options={},
         assumptions=rates.assumptions,
     )
-
-
-def _decoding_bytes(model: Model, decoder: Plan, frames: int, sockets: int = 1) -> int:
-    """The RAM that decoding takes on one socket, with an expert cache of so many frames."""
-    layout = _own_layout(model)
-    return (
-        _resident_weight_bytes(layout, decoder) // sockets
-        + decoder.sizes[Arena.KV_CACHE]
-        + buffer_bytes(decoder, frames)
-        + frames * frame_bytes(layout)
-        + _program_bytes(model.spec.vocab_size)
-    )
-
-
-def _resident_weight_bytes(layout: Layout, plan: Plan) -> int:
-    """The weights that stay in RAM: all of them, all but the experts, or none."""
-    if plan.options.storage == "ram":
-        return layout.size_bytes
-    return 0 if plan.options.stream == "all" else layout.size_bytes - layout.bank_bytes
-
-
-def _program_bytes(vocab_size: int) -> int:
-    return _PYTHON_BYTES + _TOKENIZER_BYTES * vocab_size
-
-
-def _prompt_bytes(prefill: Plan, frames: int) -> int:
-    """The buffers for prompts. A prompt that has to go one token at a time uses the decoder's."""
-    return buffer_bytes(prefill, frames) if prefill.tokens > 1 else 0
 
 
 def _own_layout(model: Model) -> Layout:

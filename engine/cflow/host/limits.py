@@ -23,6 +23,7 @@ _INTEL_PERFORMANCE_CPUS = Path("/sys/devices/cpu_core/cpus")  # only a hybrid CP
 # kinds of core, the middle ones are usually close to the fastest, and worth using.
 _BIG_CORE_SHARE = 2 / 3
 _SPARE_BYTES = 100_000_000  # left for Python itself, and for what a caller does next
+_BUDGET_SPARE_BYTES = 20_000_000  # less is enough, since no other program takes from a budget
 
 
 def read_setting(path: Path) -> str:
@@ -176,8 +177,15 @@ def available_bytes() -> int:
     limits = [int(psutil.virtual_memory().available)]
     limits += [limit - _held_bytes(folder) for folder, limit in _memory_limits()]
     if declared := _number_in("MEM_LIMIT"):
-        limits.append(int(declared) - psutil.Process().memory_info().rss)
+        limits.append(int(declared) - process_bytes())
     return max(0, min(limits))
+
+
+def process_bytes() -> int:
+    """The RAM that this process holds now: its resident set size, or RSS."""
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
 
 
 def peak_resident_bytes(pid: int | None = None) -> int:
@@ -195,6 +203,11 @@ def peak_resident_bytes(pid: int | None = None) -> int:
 def room_bytes() -> int:
     """What can be allocated and still leave some to spare."""
     return max(available_bytes() - _SPARE_BYTES, 0)
+
+
+def room_within(budget_bytes: int) -> int:
+    """`room_bytes`, if the whole process also has to stay within a budget."""
+    return min(room_bytes(), budget_bytes - process_bytes() - _BUDGET_SPARE_BYTES)
 
 
 def require_memory(needed_bytes: int, what: str, remedy: str) -> None:

@@ -25,6 +25,7 @@ from cflow.measure.timer import time_tokens
 from cflow.measure.workload import EngineRunner, Workload, about_expert_cache, hit_rate_since
 from cflow.model.graph import Graph
 from cflow.runtime.engine import Engine, engine_with
+from cflow.runtime.options import asks_for_disk
 from cflow.simd.jit import instruction_set
 from cflow.weights.model import Model
 from cflow.weights.tiles import tile_name
@@ -137,6 +138,8 @@ def race(
     rounds = check_int("rounds", rounds, 2, 100_000)
     shared_rounds = min(rounds, check_int("program_rounds", program_rounds or rounds, 2))
     found = [find_peer(peer, work) for peer in against]
+    if against and not engine_options.get("ram_bytes") and not asks_for_disk(engine_options):
+        engine_options = {"storage": "ram"} | engine_options  # as the other engines run
     with ExitStack() as stack:
         engine = stack.enter_context(engine_with(model, engine_options | {"context": work.context}))
         options, executor = engine.options, engine.executor

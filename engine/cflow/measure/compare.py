@@ -67,7 +67,7 @@ def compare(
     check_callback("progress", progress)
     check_number("seconds", seconds, 0, above=True)
     with ExitStack() as stack:
-        first, second = _engine(a, stack), _engine(b, stack)
+        first, second = _engine(a, stack, beside=_model_of(b)), _engine(b, stack)
         result = _compare_engines(
             first, second, lambda x, y: (short_runner(x), short_runner(y)), seconds, progress
         )
@@ -188,7 +188,13 @@ def turns_of(timer: StepTimer) -> Run:
     return run
 
 
-def _engine(side: Side, stack: ExitStack) -> Engine:
+def _model_of(side: Side) -> Model | None:
+    """The model of a side that has no engine yet."""
+    model = side.get("model") if isinstance(side, Mapping) else side
+    return model if isinstance(model, Model) else None
+
+
+def _engine(side: Side, stack: ExitStack, beside: Model | None = None) -> Engine:
     if isinstance(side, Engine):
         return side
     options = dict(side) if isinstance(side, Mapping) else {"model": side}
@@ -196,7 +202,7 @@ def _engine(side: Side, stack: ExitStack) -> Engine:
         "model" in options, 'A configuration needs a model, as in {"model": model, "threads": 1}.'
     )
     model = options.pop("model")
-    return stack.enter_context(engine_with(model, {"context": _CONTEXT} | options))
+    return stack.enter_context(engine_with(model, {"context": _CONTEXT} | options, beside))
 
 
 def _settings(engine: Engine) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def side_by_side(
     tally = Tally(tokens_in(windows), progress)
     scores = _Scores()
     with (
-        engine_for(reference, windows, reference_options) as original,
+        engine_for(reference, windows, reference_options, beside=model) as original,
         engine_for(model, windows, options) as changed,
     ):
         scores.add(read_windows(original, windows), read_windows(changed, windows, tally))

@@ -52,8 +52,8 @@ def predict(
     require(
         isinstance(hit_rate, ExpertHits)
         or not hit_rate
-        or engine_options.get("expert_cache_bytes"),
-        "hit_rate is that of an expert cache. Add storage='disk' and expert_cache_bytes.",
+        or any(map(engine_options.get, ("expert_cache_bytes", "ram_bytes"))),
+        "hit_rate is that of an expert cache. Add expert_cache_bytes, or ram_bytes.",
     )
     model = as_model(model, quant)
     computer = with_speeds(machine, model, engine_options)

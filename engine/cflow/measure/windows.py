@@ -95,9 +95,12 @@ def tokens_in(windows: Iterable[Window]) -> int:
     return sum(len(ids) - 1 for ids in windows)
 
 
-def engine_for(model: Model, windows: Iterable[Window], options: dict[str, Any]) -> Engine:
-    """An engine whose context is just long enough for these windows."""
-    return engine_with(model, options | {"context": max(len(ids) - 1 for ids in windows)})
+def engine_for(
+    model: Model, windows: Iterable[Window], options: dict[str, Any], beside: Model | None = None
+) -> Engine:
+    """An engine whose context is just long enough for these windows. It leaves room for an engine
+    of the model `beside`."""
+    return engine_with(model, options | {"context": max(len(ids) - 1 for ids in windows)}, beside)
 
 
 class Tally:

@@ -17,10 +17,11 @@ from cflow.runtime.executor import Executor
 from cflow.runtime.generation import Generation, LatestCall
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
 from cflow.runtime.keywords import check_keywords, spell_out
-from cflow.runtime.options import OPTIONS, Options, options_for
+from cflow.runtime.options import OPTIONS, Options
 from cflow.runtime.reply import Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
+from cflow.runtime.storage import choose_storage, options_beside
 from cflow.text.prompts import Messages, Prompt, prompt_ids
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -38,7 +39,7 @@ class Engine:
     def __init__(self, model: Model, *, progress: Progress | None = None, **options: Any) -> None:
         check_engine_options(options)
         check_callback("progress", progress)
-        self._options = options_for(model, **options)
+        self._options = choose_storage(model, options)
         self._model = model
         self._executor = Executor(model, self._options, progress)
         self._slots = Slots(self._executor)
@@ -56,7 +57,7 @@ class Engine:
 
     @property
     def options(self) -> Options:
-        """The engine's options, with every default filled in."""
+        """The engine's options, with every default filled in, and with what "auto" chose."""
         return self._options
 
     @property
@@ -202,10 +203,11 @@ def check_engine_options(options: Mapping[str, Any]) -> None:
     check_keywords("An Engine option", options, ENGINE_OPTIONS)
 
 
-def engine_with(model: Model, options: Mapping[str, Any]) -> Engine:
-    """An Engine from a user's dictionary of options, whose keys may not even be valid keywords."""
+def engine_with(model: Model, options: Mapping[str, Any], beside: Model | None = None) -> Engine:
+    """An Engine from a user's dictionary of options, whose keys may not even be valid keywords. It
+    leaves room for an engine of the model `beside`, which is made next."""
     check_engine_options(options)
-    return Engine(model, **options)
+    return Engine(model, **(options_beside(model, options, beside) if beside else options))
 
 
 def options_of(engine: Engine) -> dict[str, Any]:

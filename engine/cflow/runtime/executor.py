@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cflow.errors import CflowError, require
-from cflow.host.limits import room_bytes
+from cflow.host.limits import room_bytes, room_within
 from cflow.host.memory import allocate
 from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
@@ -164,8 +164,9 @@ class Executor:
         return self._prompt_program
 
     def room_bytes(self) -> int:
-        """The RAM that is free, and that no engine has yet to fill."""
-        return room_bytes() - promised_bytes()
+        """The RAM that is free and within the budget, and that no engine has yet to fill."""
+        budget = self.options.ram_bytes
+        return (room_within(budget) if budget else room_bytes()) - promised_bytes()
 
     def untouched_bytes(self) -> int:
         """What its KV cache, its expert cache and its buffers have yet to take of the RAM."""
@@ -229,6 +230,11 @@ class Executor:
             size_bytes = buffer_bytes(plan, self._frames)
             what = f"A step of {tokens * ports} tokens"
             require_room(size_bytes, what, "Choose a smaller model, or fewer sequences.")
+            require(
+                not self.options.ram_bytes or size_bytes <= self.room_bytes(),
+                f"{what} needs {size_text(size_bytes)} more than ram_bytes has left. Raise "
+                "ram_bytes, or give a smaller expert_cache_bytes.",
+            )
             self._programs[key] = self.bind(plan)
         return self._programs[key]
 

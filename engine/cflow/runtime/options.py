@@ -3,7 +3,7 @@
 Its keyword, its check, its line in `help(Engine)`, its flag and its sweep key all follow from that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from cflow.errors import check_choice, check_int, check_number, require
 from cflow.fields import check_fields
 from cflow.host.limits import usable_cores
+from cflow.host.units import parse_size
 from cflow.quants.formats import all_floats
 from cflow.runtime.disk.policies import DEFAULT_POLICY, Policy, check_policy
 from cflow.simd.jit import instruction_set, target_features
@@ -19,9 +20,10 @@ from cflow.weights.tiles import Tile, check_tile
 
 ACTIVATIONS = ("int8", "f32")
 SCHEDULES = ("dataflow", "barrier", "decoupled")
-STORAGES = ("ram", "disk", "disk_blocking")
+STORAGES = ("auto", "ram", "disk", "disk_blocking")
 DEFAULT_CONTEXT = 2048
 MAX_THREADS = 256
+DISK_OPTIONS = ("disk_gb_per_second", "expert_cache_bytes", "lookahead")  # and stream="all"
 MAX_LOOKAHEAD = 16  # in layers
 _PREFETCH_BYTES = 9216  # a pair of Q4_0 panels in the default tile: the best on Zen 3 and Zen 5
 _THREAD_BYTES = 1_000_000  # a worker has to stream this much a token to be worth its waits
@@ -84,7 +86,9 @@ def _check_disk_speed(value: object) -> object:
 
 def _check_cache_bytes(value: object) -> int:
     """The cache's size as an int. It is often computed, as in 0.5 * size or 340e6, so a float is
-    accepted."""
+    accepted, and so is a text such as "2 GB"."""
+    if isinstance(value, str):
+        value = parse_size(value, "expert_cache_bytes")
     size_bytes = check_number("expert_cache_bytes", value, 0, 2.0**60)
     require(
         not 0 < size_bytes <= 1,
@@ -94,9 +98,28 @@ def _check_cache_bytes(value: object) -> int:
     return int(size_bytes)
 
 
+def _check_budget(value: Any) -> int | None:
+    if value is None:
+        return None
+    size_bytes = parse_size(value, "ram_bytes")
+    require(
+        size_bytes >= 1e6,
+        f"ram_bytes must be a number of bytes, so {size_bytes:,} is far too small. Add a unit, as "
+        "in 8GB.",
+    )
+    return size_bytes
+
+
+def asks_for_disk(given: Mapping[str, Any]) -> bool:
+    """Whether these keywords set something that only the disk has."""
+    values = (OPTIONS[name].checked(name, given[name]) for name in DISK_OPTIONS if name in given)
+    return given.get("stream") == "all" or any(values)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """An engine's options. `resolve` makes them, so every value is filled in and checked."""
+    """An engine's options. `resolve` makes them, so every value is filled in and checked. It knows
+    nothing of the memory: storage.py is what moves a mixture that does not fit to the disk."""
 
     kv_bytes: int  # of one cached value. It follows from the weights and from `kv_cache`
 
@@ -104,17 +127,20 @@ class Options:
     tile: Tile = option("stored", check_tile, "rows and columns, or row_major")  # noqa: RUF009
     activations: str = option(None, ACTIVATIONS, "how a matrix's input is stored")
     schedule: str = option("dataflow", SCHEDULES, "when a worker may start a task")
-    storage: str = option("ram", STORAGES, "where the weights are kept")
+    storage: str = option("auto", STORAGES, "where the weights are kept; auto is RAM if they fit")
+    ram_bytes: int | None = option(None, _check_budget, "a budget for the whole process, as in 8GB")
     stream: str = option("experts", ("experts", "all"), "which weights come from the disk")
     disk_gb_per_second: float | None = option(None, _check_disk_speed, "an emulated cap")
-    expert_cache_bytes: int = option(0, _check_cache_bytes, "RAM that keeps experts from the disk")
+    expert_cache_bytes: int = option(
+        None, _check_cache_bytes, "RAM that keeps experts from the disk"
+    )
     expert_cache_policy: Policy = option(  # noqa: RUF009
         DEFAULT_POLICY,
         partial(check_policy, "expert_cache_policy"),
         "which expert a full cache evicts: lrfu, lru, or in Python a function",
     )
     lookahead: int = option(
-        0, _between(0, MAX_LOOKAHEAD), "how many layers early experts are guessed"
+        None, _between(0, MAX_LOOKAHEAD), "how many layers early experts are guessed"
     )
     context: int = option(DEFAULT_CONTEXT, _between(1, 1 << 24), "the most tokens in a sequence")
     kv_cache: str = option("float", ("float", "f16", "int8"), "how keys and values are stored")
@@ -137,11 +163,11 @@ class Options:
         self._check_studies()
         require(
             self.storage != "ram" or (self.stream == "experts" and not self.disk_gb_per_second),
-            "stream and disk_gb_per_second apply only to the disk. Add storage='disk'.",
+            "stream and disk_gb_per_second apply only to the disk. Leave storage out.",
         )
         require(
             self.storage != "ram" or not (self.expert_cache_bytes or self.lookahead),
-            "expert_cache_bytes and lookahead apply only to the disk. Add storage='disk'.",
+            "expert_cache_bytes and lookahead apply only to the disk. Leave storage out.",
         )
 
     @classmethod
@@ -157,6 +183,9 @@ class Options:
         chosen = {key: value for key, value in given.items() if value is not None}
         if isinstance(tile := chosen.get("tile", "stored"), str) and tile == "stored":
             chosen["tile"] = stored_tile
+        if chosen.get("storage", "auto") == "auto":
+            chosen["storage"] = "disk" if asks_for_disk(chosen) else "ram"
+        chosen = {"expert_cache_bytes": 0, "lookahead": 0} | chosen
         chosen.setdefault(
             "threads",
             max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),

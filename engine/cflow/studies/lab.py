@@ -52,8 +52,10 @@ class Lab:
             self.progress(0, 1)
 
     def gain(self, control: Side, other: Side) -> Ratio:
-        """The speed of `other` over that of `control`."""
-        return compare(control, other, seconds=self.seconds, progress=self.progress).ratio
+        """The speed of `other` over that of `control`. A bare model runs from RAM."""
+        sides = (control, other)
+        a, b = ({"model": s, "storage": "ram"} if isinstance(s, Model) else s for s in sides)
+        return compare(a, b, seconds=self.seconds, progress=self.progress).ratio
 
     def speeds(self, runs: Sequence[tuple[Model, Workload, dict[str, Any]]]) -> list[list[float]]:
         """Tokens a second of each run, round by round. Each turn first refills the caches."""
@@ -61,7 +63,7 @@ class Lab:
             runners = []
             for model, work, options in runs:
                 self.allow_cancel()
-                engine = engine_with(model, options | {"context": work.context})
+                engine = engine_with(model, {"storage": "ram", **options, "context": work.context})
                 runners.append(_warmed(EngineRunner(stack.enter_context(engine), work)))
             return take_turns(runners, 4 if self.quick else 14)
 

@@ -388,6 +388,25 @@ class Weights:
             assert self._tiled
             return self._tiled
 
+    def keep_only(self, graph: Graph, tile: Tile) -> bool:
+        """Let go of a tiling that `packed` would replace. Say whether this one is in RAM."""
+        with self._lock:
+            ready = self._ready(graph, tile)
+            if ready is not self._tiled:
+                self._tiled = None
+            return isinstance(ready, Packed)
+
+    def tiling_bytes(self, layout: Layout) -> int:
+        """The RAM that `packed` takes for a moment, beside the weights in that layout."""
+        if isinstance(self.source, Tiled) and self.source.layout.tile == layout.tile:
+            return 0
+        in_files = {
+            name
+            for name, entry in layout.entries.items()
+            if layout.tile != ROW_MAJOR and all(map(self.source.file_rows, entry.fused.parts))
+        }
+        return _tiling_bytes(layout, in_files)
+
     def _ready(self, graph: Graph, tile: Tile) -> Tiled | None:
         copies = (c for c in (self._tiled, self.source) if isinstance(c, Tiled))
         return next((copy for copy in copies if copy.serves(graph, tile)), None)

@@ -273,6 +273,6 @@ def _start_engine(model: Model, given: Arguments) -> cflow.Engine:
         note(f"the weights are {model.origin}.")
     with progress_bar("Laying out the weights", "B", delay_seconds=2) as progress:
         engine = cflow.Engine(model, progress=progress, **engine_options(given))
-    if given.storage not in (None, "ram"):
+    if given.storage not in (None, "auto", "ram"):  # "auto" has said what it chose
         note(f"weights come by {engine.storage_mode}.")
     return engine

@@ -20,14 +20,21 @@ class Agenda:
     """A session's jobs that are under way or have failed. Its methods need `lock` to be held."""
 
     def __init__(
-        self, results: Results, lock: threading.RLock, changed: Callable[[bool], None]
+        self,
+        results: Results,
+        lock: threading.RLock,
+        changed: Callable[[bool], None],
+        make_room: Callable[[Question[Any]], None],
     ) -> None:
-        """Make one that is idle. `changed` is told whether the change was only routine."""
+        """Make one that is idle. `changed` is told whether the change was only routine.
+        `make_room` is called on the worker, before each question about a subject that fills the
+        memory.
+        """
         self.pending: dict[Key, Job] = {}
         self.failures: dict[Key, Job] = {}  # each has its `error`
         self._results = results
         self._lock = lock
-        self._changed = changed
+        self._changed, self._make_room = changed, make_room
 
     def want(self, question: Question[Any], subject: Subject, *arguments: Hashable) -> Key:
         """Start the work, unless it is done, has failed or was cancelled."""
@@ -56,6 +63,8 @@ class Agenda:
             if question.pauses_drawing:
                 self._changed(False)
                 time.sleep(_BROWSER_SECONDS)
+            if subject.fills_memory:
+                self._make_room(question)
             value = question.compute(subject, job, *arguments)
             with self._lock:
                 job.check()

@@ -22,6 +22,7 @@ class Choice:
     values: Iterable[Any]
     names: dict[Any, str] = field(default_factory=dict)  # where the value itself says too little
     share_of: Callable[[Subject], int] | None = None  # if the values are shares of so many bytes
+    are_bytes: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Declaration:
                 return names[value]
             case Choice(_, _, share_of) if share_of:
                 return f"{100 * value:.3g}%"
+            case Choice(are_bytes=True):
+                return f"{value / 1e9:.3g} GB"
             case Slider() if value is not None:
                 return per_layer_text(value)
             case LayerList():

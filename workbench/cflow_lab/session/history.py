@@ -2,6 +2,7 @@
 
 from cflow.host.limits import available_bytes
 from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.memory import budget_bytes
 from cflow_lab.session.results import Results
 from cflow_lab.session.subject import Subject
 
@@ -68,11 +69,13 @@ def _fit_together(a: Subject, b: Subject) -> bool:
     """Whether memory has room for an engine of each subject. Two engines share their weights if
     these are in RAM, in the same tiles. Half of the memory is left for other jobs, which make
     engines of their own."""
+    if a.fills_memory or b.fills_memory:
+        return False
     same_tiles = a.model.weights is b.model.weights and a.settings.tile == b.settings.tile
     needed = a.configuration.sizes.kv_cache_bytes + b.configuration.sizes.kv_cache_bytes
     if not same_tiles or a.on_disk or b.on_disk:
         needed += _resident_bytes(a) + _resident_bytes(b)
-    return needed <= available_bytes() / 2
+    return needed <= min(available_bytes(), budget_bytes(b.settings)) / 2
 
 
 def _resident_bytes(subject: Subject) -> int:

@@ -20,6 +20,11 @@ CANNOT_REWIND: Obstacle = (
 NO_TEMPLATE: Obstacle = (lambda s: not s.can_chat, "This model has no chat template.")
 ALL_FLOATS: Obstacle = (lambda s: all_floats(s.model.quant), "Float weights take f32 activations.")
 NO_DISK: Obstacle = (lambda s: not s.on_disk, "Nothing is on disk. Set storage to disk first.")
+CHOSEN_FOR_YOU: Obstacle = (
+    lambda s: s.fills_memory,
+    "It follows from the memory. To choose it, set storage to disk.",
+)
+NO_BIAS: Obstacle = (lambda s: not s.spec.cache_bias, "No expert is preferred. Set a bias first.")
 NONE_LATE: Obstacle = (lambda s: not s.spec.expert_delay, "No experts are late. Raise δe first.")
 NO_DELAYS: Obstacle = (
     lambda s: not any(s.can_delay(knob) for knob in DELAYS),

@@ -90,7 +90,7 @@ class Original:
         assert subject.writer
         stored, current = self.stored(), subject.writer.model
         if self.repaired_in or subject.writer.checkpoint not in ("", self.source):
-            return stored.replace(**rounding_for(self.quant_beside(subject)))
+            return stored.replace(**rounding_for(self.quant_beside(subject), subject.expert_quant))
         card, graph = stored.card, stored.trained_graph
         return Model(stored.spec, current.weights, current.tokenizer, card, graph)
 

@@ -12,6 +12,7 @@ from cflow_lab.session.configuration import STEP_SETTINGS, Configuration
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.timers import timer_for
 from cflow_lab.session.results import Results, question
+from cflow_lab.session.rounding import ROUNDINGS
 from cflow_lab.session.scores import Scores
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import bundled
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 # The other settings change no logit.
-LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, "quant", "activations", "row_major")
+LOGIT_SETTINGS = ("preset", "size", "model", *WIRING_KNOBS, *ROUNDINGS, "activations", "row_major")
 SCORING_CONTEXT = 256  # tokens in a window, in every tab, as the shipped checkpoints were trained
 _QUALITY_WORK = 6e10  # parameters × tokens, which keeps a large model's perplexity to seconds
 
@@ -95,7 +96,7 @@ def this_computer(_: Subject, job: Job) -> MachineReport:
 
 @question(
     "Fitting the emulated disk to this CPU",
-    depends_on=("preset", "size", "quant", "top_k", "skip_layers"),
+    depends_on=("preset", "size", *ROUNDINGS, "top_k", "skip_layers"),
 )
 def balanced_disk_speed(subject: Subject, _: Job) -> float:
     return balanced_disk(subject.model, subject.sizes.expert_bytes)

@@ -69,6 +69,7 @@ class ExpertUse(NamedTuple):
     guessed: float  # read ahead, after a right guess
     wasted: float  # read after a wrong guess
     on_text: bool  # whether those tokens were real text, or random
+    cache_bytes: int = 0  # the size of the engine's cache
 
     @property
     def read(self) -> float:

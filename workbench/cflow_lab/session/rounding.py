@@ -3,10 +3,12 @@
 from cflow.weights.mixes import MIXES
 
 STORED = "stored"  # the value of `quant` that rounds nothing
+ROUNDINGS = ("quant", "expert_quant")  # the settings that round weights
 USUAL_QUANT = "q4_0"
 QUANT_LABELS = {STORED: "as stored"} | {mix: f"{mix} (GGUF)" for mix in MIXES}
 
 
-def rounding_for(quant: str) -> dict[str, str]:
+def rounding_for(quant: str, expert_quant: str = "") -> dict[str, str]:
     """The keywords of `cflow.load` or `Model.replace`."""
-    return {} if quant == STORED else {"quant": quant}
+    given = {"quant": "" if quant == STORED else quant, "expert_quant": expert_quant}
+    return {keyword: value for keyword, value in given.items() if value}

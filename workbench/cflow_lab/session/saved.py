@@ -14,7 +14,7 @@ from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import OWN, Own, Shelf
 from cflow_lab.session.wiring import SPEC_KNOBS
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 _FORMAT = "cflow-lab state"
 
 
@@ -35,7 +35,8 @@ def load_state(
     with malformed(path, "workbench state"):
         require(state.get("format") == _FORMAT, "This is not a saved workbench state.")
         check_version(state["version"], STATE_VERSION, "state")
-        settings = Settings().replace(**state["settings"])
+        usual = Settings(storage="ram") if state["version"] < 4 else Settings()  # there was no auto
+        settings = usual.replace(**state["settings"])
         if not settings.model.startswith(OWN):
             return settings, ""
         if "notebook_model" in state:

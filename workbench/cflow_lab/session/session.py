@@ -15,7 +15,7 @@ from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.history import VisitedSettings
 from cflow_lab.session.incoming import Consent, Incoming
 from cflow_lab.session.jobs import Job, Runner
-from cflow_lab.session.live.conversation import OpenChat
+from cflow_lab.session.live.conversation import OpenChat, text
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun
 from cflow_lab.session.questions import balanced_disk_speed, misses, quality, this_computer
@@ -47,7 +47,7 @@ class Session:
         self.shelf = Shelf()
         self.results = Results()
         self.history = VisitedSettings(self.results)
-        self.agenda = Agenda(self.results, self.lock, self.changed)
+        self.agenda = Agenda(self.results, self.lock, self.changed, self._make_room)
         self.live = LiveRun(self.agenda, self.results, self.history)
         self.chat = OpenChat()
         self.texts = Texts()
@@ -279,6 +279,12 @@ class Session:
             self.history.let_go()
             self.listeners.clear()
             self.shelf.forget()
+
+    def _make_room(self, question: Question[Any]) -> None:
+        """Close the engines that stay open between jobs, except the one that the question uses."""
+        self.live.close_engines(unless=question)
+        if question is not text:
+            self.chat.close()
 
     # The live run
 

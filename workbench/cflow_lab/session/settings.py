@@ -18,10 +18,17 @@ from cflow.errors import CflowError, check_choice, check_int, require
 from cflow.fields import Count, Meta, NonNegativeFloat, Share, check_fields
 from cflow.formats.loading import is_hub_model_or_gguf, shortest_name
 from cflow.host.limits import usable_cores
-from cflow.model.hyperparameters import MAX_LAYERS, PER_LAYER_KNOBS, ROUTINGS, per_layer
+from cflow.model.hyperparameters import LISTED_KNOBS, MAX_LAYERS, ROUTINGS, per_layer
 from cflow.model.presets import PRESETS, SIZES
 from cflow.quants.formats import BLOCK, QUANTS
-from cflow.runtime.options import ACTIVATIONS, MAX_LOOKAHEAD, MAX_THREADS, SCHEDULES, STORAGES
+from cflow.runtime.options import (
+    ACTIVATIONS,
+    MAX_LOOKAHEAD,
+    MAX_THREADS,
+    OPTIONS,
+    SCHEDULES,
+    STORAGES,
+)
 from cflow.weights.mixes import MIXES, quant_named
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile
 from cflow_lab.session import obstacles
@@ -205,6 +212,13 @@ class Settings:
         "The format to which the weights are rounded, or a GGUF mix of formats. “As stored” leaves "
         "a file's formats alone",
     )
+    expert_quant: str = declare(
+        "",
+        "experts in",
+        Choice(["", *(name for name, q in QUANTS.items() if not q.companion)], {"": "the same"}),
+        "A format for the experts alone. Smaller experts are quicker to read, and more fit a cache",
+        [obstacles.NO_EXPERTS],
+    )
     activations: str = declare(
         "int8",
         "activations",
@@ -225,11 +239,17 @@ class Settings:
         "dataflow lets independent blocks overlap; barrier runs one at a time",
     )
     storage: str = declare(
-        "ram",
+        "auto",
         "storage",
         Choice(STORAGES),
-        "Where the experts are kept",
+        "Where the experts are kept. auto leaves them on the disk if a model does not fit in RAM",
         [obstacles.NO_EXPERTS],
+    )
+    ram_bytes: Annotated[int, Meta(ge=0)] = declare(
+        0,
+        "RAM budget",
+        Choice([n * 10**9 for n in (0, 2, 4, 8, 16, 32)], {0: "all that is free"}, are_bytes=True),
+        "The most RAM that this notebook's process may take, with Python itself",
     )
     disk_gb_per_second: NonNegativeFloat = declare(
         0.0,
@@ -247,21 +267,40 @@ class Settings:
             share_of=lambda subject: subject.layout.bank_bytes,
         ),
         "The share of all the experts' bytes that RAM may keep from one token to the next",
-        [obstacles.NO_DISK],
+        [obstacles.NO_DISK, obstacles.CHOSEN_FOR_YOU],
     )
     lookahead: Annotated[int, Meta(ge=0, le=MAX_LOOKAHEAD)] = declare(
         0,
         "lookahead",
         Choice(range(5), {0: "off"}),
         "Runs each router this many layers early, and starts to read the experts that it guesses",
-        [obstacles.NO_DISK],
+        [obstacles.NO_DISK, obstacles.CHOSEN_FOR_YOU],
+    )
+    cache_bias: Share | tuple[Share, ...] | None = declare(
+        None,
+        "cache bias",
+        Choice((0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4), {0: "off"}),
+        "Makes each router prefer the experts that it has used of late, so that fewer are read "
+        "from the disk. It changes the answer",
+        [obstacles.NO_EXPERTS],
+    )
+    cached_experts: Count | None = declare(
+        None,
+        "cached experts",
+        Slider(lambda spec: range(1, spec.experts + 1)),
+        "How many of a layer's experts the bias prefers. Match it to what the expert cache holds",
+        [obstacles.NO_EXPERTS, obstacles.NO_BIAS],
     )
 
     def __post_init__(self) -> None:
-        for name in (*PER_LAYER_KNOBS, "skip_layers", "layer_range"):
+        for name in (*LISTED_KNOBS, "skip_layers", "layer_range"):
             object.__setattr__(self, name, as_tuple(getattr(self, name)))
         if self.draft is None:  # as the engine spells it
             object.__setattr__(self, "draft", OFF)
+        if self.expert_quant is None:
+            object.__setattr__(self, "expert_quant", "")
+        budget = OPTIONS["ram_bytes"].checked("ram_bytes", self.ram_bytes or None)
+        object.__setattr__(self, "ram_bytes", budget or 0)
         with suppress(CflowError):  # any other name is checked next
             object.__setattr__(self, "quant", quant_named(self.quant))
         self._check_names()
@@ -299,7 +338,7 @@ class Settings:
         follows: dict[str, Any] = {}
         if (wanted.preset, wanted.model) != (self.preset, self.model):
             # A model that has a chat template answers nothing without it.
-            follows = dict.fromkeys(WIRING_KNOBS) | {"chat": bool(wanted.model)}
+            follows = dict.fromkeys(WIRING_KNOBS) | {"chat": bool(wanted.model), "expert_quant": ""}
             if wanted.model and self.draft == DRAFT_MODEL:  # it may have another tokenizer
                 follows["draft"] = OFF
             # Weights that were trained ternary are run so, and no others are.
@@ -320,7 +359,7 @@ class Settings:
         """What has to change for another size. Chosen layers mean nothing at another depth."""
         same_depth = spec.layers == preset_spec(self.preset, self.size).layers
         follows: dict[str, Any] = {} if same_depth else {"layer_range": None, "skip_layers": None}
-        for knob in PER_LAYER_KNOBS:
+        for knob in (*LISTED_KNOBS, "cached_experts"):
             most, value = spec.layers if knob in DELAYS else spec.experts, getattr(self, knob)
             if isinstance(value, tuple) and same_depth:
                 follows[knob] = tuple(min(number, most) for number in value)

@@ -24,7 +24,7 @@ from cflow_lab.session.rounding import STORED, USUAL_QUANT, rounding_for
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.subject import Subject, WritingModel
 from cflow_lab.session.wall import WALL, preset_spec, wall_geometry
-from cflow_lab.session.wiring import SPEC_KNOBS
+from cflow_lab.session.wiring import BIAS_KNOBS, SPEC_KNOBS
 
 OWN = "(from the notebook)"
 Own = Model | ModelSpec
@@ -80,9 +80,9 @@ class Shelf:
         spec = own.replace(**changes)
         if size == "tiny":
             self._kept.pop("timed", None)
-            writer = self._shipped(spec, settings.quant)
+            writer = self._shipped(spec, settings)
             rewiring = nearest_shipped(spec)[1]
-            rounding = rounding_for(settings.quant)
+            rounding = _rounding(settings, spec)
             python = call("cflow.load", writer.checkpoint, **rounding, **rewiring)
             return Subject(settings, own, writer.model, writer, f"model = {python}")
         if size == WALL:
@@ -98,12 +98,11 @@ class Shelf:
             changes = settings.changes_to(spec)
             python = f"spec = {call('cflow.load_spec', source)}{call('.replace', **changes)}"
             return self._random(settings, spec, spec.replace(**changes), python, version=version)
-        rounded = self._keep(
-            "timed", (source, version, quant), lambda: _rounded(cflow.load(source), quant)
-        )
+        key = source, version, quant, settings.expert_quant
+        rounded = self._keep("timed", key, lambda: _rounded(cflow.load(source), settings))
         changes = settings.changes_to(rounded.spec)
         model = rounded.replace(**changes)
-        rounding = {} if quant == STORED else {"quant": quant} | model.rounding
+        rounding = _rounding(settings, model.spec) | model.rounding
         python = f"model = {call('cflow.load', source, **rounding, **changes)}"
         return Subject(
             settings,
@@ -123,8 +122,8 @@ class Shelf:
         if isinstance(own, ModelSpec):
             spec = own.replace(**changes)
             return self._random(settings, own, spec, spec_source(spec))
-        rounding = rounding_for(quant)
-        rounded = self._keep("timed", (settings.model, quant), lambda: own.replace(**rounding))
+        rounding = _rounding(settings, own.spec)
+        rounded = self._keep("timed", (settings.model, rounding), lambda: own.replace(**rounding))
         model = rounded.replace(**changes)
         python = _own_source(model, rounding | model.rounding)
         head_quant = _spared(model, quant)
@@ -137,22 +136,25 @@ class Shelf:
             tiny = cflow.preset(settings.preset, size="tiny", **knobs)
             if spec.skip_layers and tiny.layers != spec.layers:  # one of 6 is not one of 24
                 return None
-            return self._shipped(tiny, settings.quant)
+            return self._shipped(tiny, settings)
         except CflowError:
             return None
 
-    def _shipped(self, spec: ModelSpec, quant: str) -> WritingModel:
+    def _shipped(self, spec: ModelSpec, settings: Settings) -> WritingModel:
         name, changes = nearest_shipped(spec)
-        stored = self._keep(f"shipped {name}", quant, lambda: _rounded(cflow.load(name), quant))
+        key = _rounding(settings, spec)
+        stored = self._keep(f"shipped {name}", key, lambda: _rounded(cflow.load(name), settings))
         if not spec.expert_delay:  # then every expert is on time, as in training
             changes.pop("on_time_experts", None)
         label = "a small model trained with these delays"
         if "skip_layers" in changes:
             label = "a small model trained with all its layers"
-        elif changes.keys() - {"top_k"}:
+        elif changes.keys() - {"top_k", *BIAS_KNOBS}:
             label = "a small model trained with other delays or routing"
-        elif changes:
+        elif "top_k" in changes:
             label += f" and top-{stored.spec.top_k}"
+        if "cache_bias" in changes:
+            label += ", without a cache bias"
         model = stored.replace(**changes)
         return WritingModel(model, label + _ruined(model), name)
 
@@ -167,13 +169,16 @@ class Shelf:
     ) -> Subject:
         quant = USUAL_QUANT if settings.quant == STORED else settings.quant
 
+        experts = _rounding(settings.replace(quant=STORED), spec)
+
         def make() -> Model:
             if settings.size == WALL and not settings.model:
-                return Model(spec, QuickRandom(spec, quant))
-            return cflow.random_model(spec, quant=quant)
+                return Model(spec, QuickRandom(spec, quant)).replace(**experts)
+            return cflow.random_model(spec, quant=quant).replace(**experts)
 
-        kept = self._keep("timed", (spec.graph.stored, quant), make)
+        kept = self._keep("timed", (spec.graph.stored, quant, experts), make)
         python += f"\nmodel = cflow.random_model(spec, quant={quant!r})"
+        python += call(".replace", **experts) if experts else ""
         return Subject(settings, own_spec, Model(spec, kept.weights), writer, python, version)
 
     def _keep(self, place: str, key: object, make: Callable[[], Model]) -> Model:
@@ -184,8 +189,12 @@ class Shelf:
         return self._kept[place].model
 
 
-def _rounded(model: Model, quant: str) -> Model:
-    return model.replace(**rounding_for(quant))
+def _rounding(settings: Settings, spec: ModelSpec) -> dict[str, str]:
+    return rounding_for(settings.quant, settings.expert_quant if spec.graph.has_experts else "")
+
+
+def _rounded(model: Model, settings: Settings) -> Model:
+    return model.replace(**_rounding(settings, model.spec))
 
 
 def _spared(model: Model, quant: str) -> str:
@@ -222,8 +231,8 @@ def _own_source(model: Model, rounding: dict[str, str]) -> str:
         loaded = call("cflow.load", model.source, **rounding, **knobs, wiring=Name("wiring"))
         return f"{wiring_source(model.spec)}\nmodel = {loaded}"
     made = call("cflow.random_model", Name("spec"), quant=rounding.get("quant", USUAL_QUANT))
-    if "head_quant" in rounding:
-        made += call(".replace", head_quant=rounding["head_quant"])
+    if parts := {keyword: quant for keyword, quant in rounding.items() if keyword != "quant"}:
+        made += call(".replace", **parts)
     lines = [spec_source(model.spec), f"model = {made}"]
     if not model.is_random:
         lines.insert(1, "# The weights were only in the notebook's memory. These time the same.")

@@ -12,17 +12,19 @@ import cflow
 from cflow import CflowError, Engine, Model, ModelSpec
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.errors import check_int, require
-from cflow.model.hyperparameters import PER_LAYER_KNOBS, ROUTINGS
+from cflow.host.units import size_text
+from cflow.model.hyperparameters import ROUTINGS
 from cflow.quants.formats import BLOCK, QUANTS, all_floats
 from cflow.runtime.options import options_for
 from cflow.weights.tiles import tile_blocks
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.session.layers import named_layers, per_layer_text
+from cflow_lab.session.memory import budget_bytes, fits_in_ram
 from cflow_lab.session.rounding import STORED, USUAL_QUANT
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.wall import SLOW_DISK, WALL
-from cflow_lab.session.wiring import DELAYS, SPEC_KNOBS, reading_of
+from cflow_lab.session.wiring import DELAYS, SPEC_KNOBS, knob_of, reading_of
 
 if TYPE_CHECKING:
     from cflow.analysis.traffic import Traffic
@@ -36,6 +38,7 @@ _UNEVEN_NAMES = {
     "expert_delay": "δe",
     "top_k": "Top-k",
     "on_time_experts": "The number of experts on time",
+    "cache_bias": "The cache bias",
 }
 
 
@@ -68,6 +71,11 @@ class Subject:
     @property
     def graph(self) -> Graph:
         return self.spec.graph
+
+    @property
+    def expert_quant(self) -> str:
+        """The format that the settings give to the experts alone, or "" if there is none."""
+        return self.settings.expert_quant if self.graph.has_experts else ""
 
     @cached_property
     def main_quant(self) -> str:
@@ -104,7 +112,9 @@ class Subject:
                 f"The weights are rounded to {quant}, but the output head only to "
                 f"{self.head_quant}."
             )
-        if quant == STORED:
+        if self.expert_quant:
+            sentences.append(f"With experts in {self.expert_quant}, it runs in {_listed(own)}.")
+        elif quant == STORED:
             sentences.append(f"The weights run as they are stored, in {_listed(own)}.")
         elif quant not in QUANTS:
             sentences.append(f"The mix {quant} gives this model matrices in {_listed(own)}.")
@@ -125,7 +135,7 @@ class Subject:
     @property
     def layers_remark(self) -> str:
         """Which layers differ from the others. A slider can show only one number."""
-        values = {knob: getattr(self.spec, knob) for knob in PER_LAYER_KNOBS}
+        values = {knob: getattr(self.spec, knob) for knob in _UNEVEN_NAMES}
         sentences = [
             f"{_UNEVEN_NAMES[knob]} is {per_layer_text(value)}."
             for knob, value in values.items()
@@ -135,14 +145,37 @@ class Subject:
             sentences.append(f"Left out: {named_layers(self.spec.skip_layers)}.")
         return " ".join(sentences)
 
+    @cached_property
+    def fills_memory(self) -> bool:
+        """Whether storage="auto" has left the experts on the disk. An engine's cache then takes all
+        the memory that is left, so only one engine is open at a time.
+
+        Random weights have no file to stay in, and would first be written to one. So they go to
+        the disk only for a budget that the user has set.
+        """
+        settings, model = self.settings, self.model
+        may_move = settings.storage == "auto" and (settings.ram_bytes or not model.is_random)
+        return bool(may_move and self.graph.has_experts and not fits_in_ram(model, settings))
+
+    @property
+    def storage_remark(self) -> str:
+        if not self.fills_memory:
+            return ""
+        budget = self.settings.ram_bytes
+        room = DECLARATIONS["ram_bytes"].words(budget) if budget else "the free memory"
+        experts = size_text(self.layout.bank_bytes)
+        return f"It does not fit in {room}, so its {experts} of experts stay on the disk."
+
     @property
     def on_disk(self) -> bool:
-        return self.settings.storage != "ram" and self.graph.has_experts
+        is_asked = self.settings.storage not in ("auto", "ram") and self.graph.has_experts
+        return is_asked or self.fills_memory
 
     @property
     def keeps_experts(self) -> bool:
         """Whether experts from the disk outlast their use. Lookahead needs a small cache too."""
-        return self.on_disk and bool(self.settings.expert_cache or self.settings.lookahead)
+        is_asked = self.on_disk and bool(self.settings.expert_cache or self.settings.lookahead)
+        return is_asked or self.fills_memory
 
     @property
     def writes_itself(self) -> bool:
@@ -223,14 +256,16 @@ class Subject:
         options["activations"] = "f32" if all_floats(self.model.quant) else settings.activations
         if settings.threads:
             options["threads"] = settings.threads
-        if self.on_disk:
-            options["storage"] = settings.storage
-            if settings.disk_gb_per_second:
-                options["disk_gb_per_second"] = settings.disk_gb_per_second
-            if settings.expert_cache:
-                options["expert_cache_bytes"] = int(settings.expert_cache * self.layout.bank_bytes)
-            if settings.lookahead:
-                options["lookahead"] = settings.lookahead
+        options["storage"] = "ram"
+        if settings.ram_bytes or self.fills_memory:
+            options["ram_bytes"] = budget_bytes(settings)
+        if self.fills_memory:
+            options["storage"] = "disk"  # each engine sizes its own cache, from the budget
+        elif self.on_disk:
+            options["storage"], options["lookahead"] = settings.storage, settings.lookahead
+            options["expert_cache_bytes"] = int(settings.expert_cache * self.layout.bank_bytes)
+        if self.on_disk and settings.disk_gb_per_second:
+            options["disk_gb_per_second"] = settings.disk_gb_per_second
         return options
 
     @cached_property
@@ -263,7 +298,7 @@ class Subject:
 
     def _usual_values(self) -> dict[str, Any]:
         """The settings' values for this model when no control has been moved."""
-        usual = dataclasses.asdict(Settings()) | _wiring_values(self.own_spec)
+        usual = dataclasses.asdict(Settings(storage="ram")) | _wiring_values(self.own_spec)
         usual |= {name: getattr(self.settings, name) for name in ("preset", "size", "model")}
         if self.settings.size == WALL and not self.settings.model:
             usual |= SLOW_DISK | {"threads": 1}
@@ -279,7 +314,7 @@ class Subject:
 
 
 def _wiring_values(spec: ModelSpec) -> dict[str, Any]:
-    return {knob: getattr(spec, knob) for knob in SPEC_KNOBS} | {"wiring": reading_of(spec)}
+    return {knob: knob_of(spec, knob) for knob in SPEC_KNOBS} | {"wiring": reading_of(spec)}
 
 
 @cache

@@ -25,7 +25,7 @@ from cflow_lab.session.layers import largest, layers_text, parse_layers, runs_of
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.tile_size import TILE_HELP, TILE_LABEL, tile_settings, tile_steps, typed_tile
-from cflow_lab.session.wiring import SPEC_KNOBS, WIRING_KNOBS, reading_of
+from cflow_lab.session.wiring import SPEC_KNOBS, WIRING_KNOBS, knob_of, reading_of
 from cflow_lab.widgets.compatibility import set_tooltip
 from cflow_lab.widgets.knob import Knob
 
@@ -65,7 +65,7 @@ class Controls:
             for name, declaration in DECLARATIONS.items():
                 control, value = self.by_name[name], getattr(settings, name)
                 if subject and name in SPEC_KNOBS:
-                    value = getattr(subject.spec, name)
+                    value = knob_of(subject.spec, name)
                 elif subject and name == "wiring":
                     value = reading_of(subject.spec) or "delayed"
                 if isinstance(declaration.control, Slider):
@@ -76,6 +76,7 @@ class Controls:
                 elif isinstance(declaration.control, LayerList):
                     control.value = layers_text(value or ())
                 elif isinstance(declaration.control, Choice) and value is not None:
+                    value = max(value) if isinstance(value, tuple) else value
                     if list(control.options) != (options := _options(declaration, value, subject)):
                         control.options = options
                     control.value = value

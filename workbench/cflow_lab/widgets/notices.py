@@ -47,7 +47,8 @@ class Notices(widgets.HBox):
         if cap := now.values["disk_gb_per_second"]:
             about += f" Its experts come from an emulated disk of {cap:g} GB/s."
         text = session.remark or session.scenario.hint(now) or about
-        return notice(f"{text} {subject.formats_remark}".strip(), "hint")
+        remarks = text, subject.storage_remark, subject.formats_remark
+        return notice(" ".join(filter(None, remarks)), "hint")
 
     def _download_text(self, model: str) -> str:
         incoming = self._session.incoming

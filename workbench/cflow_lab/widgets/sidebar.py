@@ -131,7 +131,7 @@ class Sidebar(widgets.VBox):
     def _next_conditions(self) -> tuple[str, dict[str, Any]] | None:
         """The label of the button under the knobs, and the changes that it makes."""
         subject = self._session.subject
-        if not subject:
+        if not subject or subject.fills_memory:
             return None
         values = subject.configuration.values
         is_mixture = bool(values["model"]) and subject.graph.has_experts

@@ -41,7 +41,9 @@ def start(out: Emitter, node: Experts, value: Buffer, x: Buffer) -> Routed:
     if not out.guess:
         out.chain.chosen[node.name] = chosen, k
         if out.options.storage != "ram":
-            records = out.disk_buffer("records", bank.record_bytes, distinct)
+            # Layers may differ in format. With room for the largest record, all share one ring.
+            largest = max(other.record_bytes for other in plan.layout.banks.values())
+            records = out.disk_buffer("records", largest, distinct)
     offsets = plan.constant(
         node.weights, 8 * node.experts, lambda: np.array(bank.offsets, np.int64)
     )

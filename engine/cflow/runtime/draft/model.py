@@ -12,8 +12,8 @@ from cflow.errors import require
 from cflow.quants.formats import Floats
 from cflow.runtime.draft.policy import Chance, StepCosts, best_count
 from cflow.runtime.executor import Executor
-from cflow.runtime.options import options_for
 from cflow.runtime.slots import History, Slots
+from cflow.runtime.storage import choose_storage
 from cflow.text.chat import common_prefix
 from cflow.weights.model import Model
 
@@ -32,13 +32,9 @@ class DraftModel:
         self.shared_ids = min(model.spec.vocab_size, target.spec.vocab_size)  # the rest is padding
         given = target_executor.options
         self.context = model.spec.context_within(given.context)
-        options = options_for(
-            model,
-            threads=given.threads,
-            context=self.context,
-            sequences=given.sequences,
-            kv_cache=given.kv_cache,
-        )
+        shared = ("threads", "sequences", "kv_cache", "ram_bytes")
+        keywords = {name: getattr(given, name) for name in shared}
+        options = choose_storage(model, keywords | {"storage": "ram", "context": self.context})
         target_executor.crew.forget_programs()  # those of an earlier draft model
         executor = Executor(model, options, crew=target_executor.crew)
         self.slots = Slots(executor)

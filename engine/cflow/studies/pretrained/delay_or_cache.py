@@ -231,7 +231,7 @@ def _kl_from_ram(engine: Engine, tokens: Sequence[PlacedToken]) -> float:
 
     A cache and lookahead should change no logit. That is measured, and not assumed.
     """
-    with Engine(engine.model, context=_CONTEXT) as in_ram:
+    with Engine(engine.model, storage="ram", context=_CONTEXT) as in_ram:
         p, q = (_log_probabilities(one, tokens) for one in (in_ram, engine))
     return statistics.fmean(map(kl_divergence, p, q))
 

@@ -33,7 +33,7 @@ QUALITY_COLUMNS = (
     "reference_perplexity",
     "scored_tokens",
 )
-_PLACEMENT = ("threads", "storage", "stream")  # a model that is larger than RAM needs these
+_PLACEMENT = ("threads", "storage", "ram_bytes", "stream")  # for a model that is larger than RAM
 _RUNS = 5  # after one that warms the caches
 
 

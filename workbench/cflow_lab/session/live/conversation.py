@@ -9,6 +9,7 @@ from cflow.text.prompts import prompt_ids
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import WORKER, Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, TEXT_TOKENS, require_prompt
+from cflow_lab.session.memory import CHAT_TOKENS
 from cflow_lab.session.questions import LOGIT_SETTINGS, writer_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from cflow.runtime.reply import Reply
 
 
-_CHAT_TOKENS = 4096
 GO_ON = ""  # in place of a question, it asks for more of the last reply
 
 
@@ -39,10 +39,10 @@ class OpenChat:
         """The reply to each question. Only the worker's thread calls this."""
         assert subject.writer
         if self._engine is None or self._questions != questions[: len(self._questions)]:
-            self._close()
+            self.close()
             options = writer_options(subject)
             model = subject.writer.model
-            context = model.spec.context_within(_CHAT_TOKENS)
+            context = model.spec.context_within(CHAT_TOKENS)
             self._engine = cflow.Engine(model, context=context, progress=job, **options)
             self._sequence = self._engine.sequence()
         try:
@@ -50,7 +50,7 @@ class OpenChat:
                 self._replies.append(self._reply_to(asked, subject, job))
                 self._questions.append(asked)
         except BaseException:  # half a reply must not stay in the history
-            self._close()
+            self.close()
             raise
         return list(self._replies)
 
@@ -66,9 +66,10 @@ class OpenChat:
     def end(self) -> None:
         """End the chat, whose engine belongs to settings that are gone. Any thread may call
         this."""
-        WORKER.submit(Job("Ending the chat", lambda _: self._close()), urgent=True)
+        WORKER.submit(Job("Ending the chat", lambda _: self.close()), urgent=True)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """End the chat at once. Only the worker's thread calls this."""
         if self._engine:
             self._engine.close()
             del self._sequence

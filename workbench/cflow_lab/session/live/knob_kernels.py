@@ -40,7 +40,8 @@ class KnobWarmer:
         """Begin to compile for the subject. Nothing happens if only the knobs have moved since the
         last call."""
         given = subject.settings
-        which = given.preset, given.size, given.model, given.quant, given.activations, given.storage
+        formats = given.quant, given.expert_quant, given.activations
+        which = given.preset, given.size, given.model, formats, given.storage
         if which != self._latest:
             self.stop()
             self._latest, pieces = which, warm_knobs(subject)

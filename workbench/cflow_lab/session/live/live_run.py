@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.configuration import Configuration
@@ -116,6 +116,11 @@ class LiveRun:
         there is room for two."""
         self._race, keeping = None, [self._history.rival] if self._history.rival else []
         WORKER.submit(Job("Stopping", lambda _: self._decoder.close(keeping)), urgent=True)
+
+    def close_engines(self, *, unless: Question[Any]) -> None:
+        """Close them now, unless that question is the live run's. Only the worker calls this."""
+        if unless is not self._question:
+            self._decoder.close([])
 
     def _open_verdict(self, current: Subject) -> Verdict | None:
         """The verdict that further turns would add to, or None if no turns are wanted. A large

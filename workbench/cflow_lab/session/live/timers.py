@@ -46,4 +46,5 @@ def expert_use(timer: StepTimer) -> ExpertUse | None:
         return None
     counts = timer.expert_counts
     guessed, wasted = (n / max(counts.needed, 1) for n in (counts.guessed, counts.wasted))
-    return ExpertUse(counts.hit_rate, guessed, wasted, isinstance(timer, TextTimer))
+    cache_bytes = timer.engine.options.expert_cache_bytes
+    return ExpertUse(counts.hit_rate, guessed, wasted, isinstance(timer, TextTimer), cache_bytes)

@@ -46,7 +46,9 @@ def _delay_gains(
     options = subject.engine_options
     options |= {"threads": cores, "position": settings.position}
     if disk:  # it takes the place of the emulated cap, and of RAM
-        options |= {"storage": options.get("storage", "disk"), "disk_gb_per_second": None}
+        options["disk_gb_per_second"] = None
+        if not subject.on_disk:
+            options |= {"storage": "disk", "expert_cache_bytes": 0}
     return delay_gains(subject.model, machine, options, job)
 
 

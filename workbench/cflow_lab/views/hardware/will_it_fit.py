@@ -26,7 +26,7 @@ from cflow_lab.drawing.numbers import speed_text, time_text
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.python_source import Name, call
 from cflow_lab.session.results import question
-from cflow_lab.session.rounding import QUANT_LABELS, STORED, rounding_for
+from cflow_lab.session.rounding import QUANT_LABELS, ROUNDINGS, STORED, rounding_for
 from cflow_lab.session.settings import as_pasted
 from cflow_lab.session.shelf import file_version
 from cflow_lab.session.subject import Subject
@@ -50,7 +50,7 @@ _METHOD = (
 )
 _AS_SET = "as it is set"
 _PROMPTS = [("fills the context", 0), *((f"{n:,} tokens", n) for n in (32, 256, 1024))]
-_MODEL_SETTINGS = ("preset", "size", "model", "quant", *WIRING_KNOBS)
+_MODEL_SETTINGS = ("preset", "size", "model", *ROUNDINGS, *WIRING_KNOBS)
 
 
 @dataclass(frozen=True)

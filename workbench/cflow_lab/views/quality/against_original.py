@@ -5,17 +5,15 @@ from typing import Any
 import ipywidgets as widgets
 
 from cflow.errors import require
-from cflow.host.limits import total_bytes
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.memory import WORKBENCH_BYTES, budget_bytes
 from cflow_lab.session.original import Original, Outline
 from cflow_lab.session.results import Question
 from cflow_lab.views.quality.repair import repair
 from cflow_lab.views.quality.scoring import COUNT_ROUNDING, original_outline
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.view import View
-
-_PYTHON_BYTES = 500e6  # Jupyter, the compiler and the logits, beside the weights
 
 
 class OriginalView(View):
@@ -84,10 +82,10 @@ class ComparingView(OriginalView):
         """Why the original cannot run as it is stored, or "" if it can."""
         assert self._subject.writer
         model = self._subject.writer.model
-        if model.quant == outline.quant:
+        if model.quant == outline.quant and not self._subject.expert_quant:
             return ""
-        ours, room = model.layout().size_bytes, total_bytes()
-        if outline.size_bytes + ours + _PYTHON_BYTES <= room:
+        ours, room = model.layout().size_bytes, budget_bytes(self._subject.settings)
+        if outline.size_bytes + ours + WORKBENCH_BYTES <= room:
             return ""
         return (
             f"Two copies do not fit: the original takes {outline.size_bytes / 1e9:.1f} GB in "

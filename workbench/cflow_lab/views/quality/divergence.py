@@ -80,7 +80,8 @@ def earlier_divergence(
 ) -> Divergence:
     """The divergence of settings that were tried while another view was in sight."""
     settings = earlier.configuration.settings
-    is_open = (settings.model, settings.quant) == (now.settings.model, now.settings.quant)
+    names = "model", "quant", "expert_quant"
+    is_open = all(getattr(settings, name) == getattr(now.settings, name) for name in names)
     if is_open and settings.model:  # the tiles that are in memory give the same logits
         tile = {name: getattr(now.settings, name) for name in ("tile_rows", "tile_columns")}
         settings = settings.replace(**tile)

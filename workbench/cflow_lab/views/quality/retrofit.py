@@ -120,6 +120,10 @@ class RetrofitView(OriginalView):
             "These weights were trained for another wiring, so there is no original to repair them "
             "towards.",
         )
+        require(
+            not self._subject.fills_memory,
+            "A retrofit needs the whole model in RAM, and this one does not fit.",
+        )
         knobs = [knob for knob in ("dense_delay", "expert_delay") if self._subject.can_delay(knob)]
         require(knobs, "This model has no block that can be delayed.")
         changes = {knob: new for knob in knobs if (new := _changed_layers(original, wanted, knob))}

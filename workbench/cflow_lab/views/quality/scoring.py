@@ -6,10 +6,11 @@ from cflow_lab.session.jobs import Job
 from cflow_lab.session.original import Original, Outline
 from cflow_lab.session.questions import affordable_tokens
 from cflow_lab.session.results import question
+from cflow_lab.session.rounding import ROUNDINGS
 from cflow_lab.session.subject import Subject
 
 # What the original depends on when it is rounded like the subject. No knob is among them.
-ORIGINAL_SETTINGS = ("preset", "model", "quant", "activations")
+ORIGINAL_SETTINGS = ("preset", "model", *ROUNDINGS, "activations")
 COUNT_ROUNDING = "count the rounding too"
 _QUICK_TOKENS = 2048
 
@@ -31,7 +32,10 @@ def original_outline(_: Subject, __: Job, original: Original) -> Outline:
 def reference_model(subject: Subject, original: Original, as_stored: bool) -> Model:
     assert subject.writer
     alike = original.rounded_like(subject)
-    if not as_stored or (stored := original.stored()).quant == alike.quant:
+    if not as_stored:
+        return alike
+    stored = original.stored()
+    if stored.quant == alike.quant and not subject.expert_quant:
         return alike
     remedy = f"Switch off “{COUNT_ROUNDING}”, so that no second copy is needed."
     require_memory(stored.layout().size_bytes, f"The original model in {stored.quant}", remedy)

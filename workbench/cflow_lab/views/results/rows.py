@@ -56,7 +56,7 @@ def result_rows(session: Session) -> list[dict[str, Any]]:
             "weight_bytes": of.sizes.weight_bytes,
             "kv_cache_bytes": of.sizes.kv_cache_bytes,
             "path_bytes": of.path_bytes,
-            "expert_cache_bytes": of.expert_cache_bytes,
+            "expert_cache_bytes": timing.experts.cache_bytes if timing.experts else 0,
             "expert_hit_rate": timing.experts and timing.experts.cached,
             "timed_tokens": "written" if timing.on_own_text else tokens,
             "tokens_per_step": timing.drafting.tokens_per_step if timing.drafting else 1.0,

@@ -1,0 +1,171 @@
+"""storage="auto" and ram_bytes: what is chosen, what is refused, and that a budget holds."""
+
+import json
+import re
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import cflow
+from cflow.host import limits, promises
+from cflow.runtime import footprint, storage
+from cflow.runtime.engine import options_of
+from cflow.weights.timing_models import cloned_model
+
+MB = 1_000_000
+IDS = list(range(1, 21))
+SPEC = cflow.preset("standard", size="tiny", experts=32, expert_width=256)  # 8.7 MB of experts
+SHORT = {"context": 32}
+
+
+@pytest.fixture(scope="module")
+def mixture_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("storage") / "mixture.cflow"
+    cflow.save(cflow.random_model(SPEC), path)
+    return path
+
+
+@pytest.fixture
+def mixture(mixture_file):
+    return cflow.load(mixture_file)
+
+
+@pytest.fixture
+def leave_room(monkeypatch):
+    monkeypatch.setattr(promises, "_holders", weakref.WeakSet())  # other tests leave engines open
+
+    def leave(size_bytes):
+        available = int(size_bytes) + limits._SPARE_BYTES
+        monkeypatch.setattr(limits, "available_bytes", lambda: available)
+
+    return leave
+
+
+def test_a_model_that_fits_runs_from_ram_without_a_word_or_another_plan(
+    monkeypatch, caplog, mixture
+):
+    with cflow.Engine(mixture, storage="ram") as asked:
+        monkeypatch.setattr(footprint, "make_plan", None)
+        with cflow.Engine(mixture) as chosen:
+            assert (chosen.options, chosen.storage_mode) == (asked.options, "RAM")
+    assert not caplog.messages
+
+
+def test_a_mixture_that_does_not_fit_runs_from_disk_and_says_so(leave_room, caplog, mixture_file):
+    with cflow.Engine(cflow.load(mixture_file), **SHORT) as engine:
+        expected = engine.logits(IDS)
+    leave_room(8.5 * MB)
+    with cflow.Engine(cflow.load(mixture_file), **SHORT) as engine:
+        np.testing.assert_array_equal(engine.logits(IDS), expected)
+        options = options_of(engine)
+    assert options["storage"] == "disk"
+    assert 0 < options["expert_cache_bytes"] < 8.5 * MB
+    (line,) = caplog.messages
+    assert re.fullmatch(r".* not fit in the free memory.* on the disk, with a cache of .*", line)
+    with cflow.Engine(cflow.load(mixture_file), **options) as again:
+        assert options_of(again) == options
+
+
+def test_weights_that_are_in_ram_already_are_not_counted_again(leave_room, mixture):
+    cflow.Engine(mixture, **SHORT).close()
+    leave_room(2 * MB)
+    with cflow.Engine(mixture, **SHORT) as engine:
+        assert engine.options.storage == "ram"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"expert_cache_bytes": "1 MB"}, ("disk", MB, 0)),
+        ({"lookahead": 2}, ("disk", "all", 2)),
+        ({"disk_gb_per_second": 2}, ("disk", "all", 1)),
+        ({"expert_cache_bytes": 0, "lookahead": 0}, ("ram", 0, 0)),
+        ({"storage": "disk"}, ("disk", 0, 0)),
+        ({"storage": "disk_blocking", "ram_bytes": "1 TB"}, ("disk_blocking", "all", 1)),
+        ({"ram_bytes": 1e12}, ("ram", 0, 0)),
+    ],
+)
+def test_what_is_given_wins_and_the_rest_is_chosen(mixture, given, expected):
+    where, cache_bytes, lookahead = expected
+    cache_bytes = mixture.layout().bank_bytes if cache_bytes == "all" else cache_bytes
+    with cflow.Engine(mixture, **SHORT, **given) as engine:
+        options = engine.options
+    assert (options.storage, options.expert_cache_bytes) == (where, cache_bytes)
+    assert options.lookahead == lookahead
+
+
+def test_fit_and_predict_place_a_mixture_as_the_engine_does(monkeypatch, leave_room):
+    model = cflow.random_model(cflow.preset("standard", size="8b"))
+    small = cflow.machine(cores=4, ghz=3, ram_gb=4, memory="DDR4-3200").replace(ram_bytes=4.9e9)
+    answer = cflow.fit(model, machine=small, context=64)
+    leave_room(64e9)
+    monkeypatch.setattr(limits, "process_bytes", lambda: 0)  # a fresh one, with its kernels cached
+    monkeypatch.setattr(storage, "needs_compiling", lambda _: False)
+    chosen = storage.choose_storage(model, {"ram_bytes": answer.usable_bytes, "context": 64})
+    placed = answer.on_disk.engine_options
+    assert 0 < chosen.expert_cache_bytes == placed["expert_cache_bytes"]
+    assert chosen.lookahead == placed["lookahead"]
+    predicted = cflow.predict(model, machine=small, position=63, ram_bytes=answer.usable_bytes)
+    assert predicted.tokens_per_second == answer.on_disk.tokens_per_second
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ({"context": 32768}, r"context=(\d+)"),
+        ({"context": 32, "storage": "ram", "ram_bytes": "1 TB"}, r"storage='(auto)'"),
+    ],
+)
+def test_a_refusal_names_an_option_that_does_fit(leave_room, given, advice):
+    model = cflow.random_model(SPEC.replace(window=None))
+    leave_room(6 * MB)
+    with pytest.raises(cflow.CflowError, match="This model needs") as caught:
+        cflow.Engine(model, progress=lambda *_: pytest.fail("It began to load."), **given)
+    value = re.search(advice, str(caught.value))[1]
+    mended = {advice.partition("=")[0]: int(value) if value.isdigit() else value}
+    cflow.Engine(model, **given | mended).close()
+
+
+def test_a_budget_that_is_too_small_is_told_one_that_is_enough(mixture):
+    with pytest.raises(cflow.CflowError, match="left of ram_bytes") as caught:
+        cflow.Engine(mixture, ram_bytes="100 MB")
+    cflow.Engine(mixture, ram_bytes=re.search("ram_bytes='(.*?)'", str(caught.value))[1]).close()
+
+
+@pytest.mark.parametrize("budget", [8, 0, -1, "8 GX", True, float("nan")])
+def test_a_budget_must_be_a_size(shipped, budget):
+    with pytest.raises(cflow.CflowError, match="ram_bytes must be"):
+        cflow.Engine(shipped, ram_bytes=budget)
+
+
+def test_two_engines_side_by_side_share_the_room(leave_room, caplog, shipped, mixture_file):
+    def loaded(**knobs):
+        model = cflow.load(mixture_file, **knobs)
+        return cflow.Model(model.spec, model.weights, shipped.tokenizer)
+
+    def kl():
+        return cflow.divergence(loaded(top_k=1), loaded(), "stories", max_tokens=16).kl
+
+    expected = kl()
+    leave_room(16 * MB)  # for either of them whole, but not for both
+    assert kl() == expected > 0
+    assert "on the disk" in caplog.messages[0]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its peak memory cannot be read there")
+def test_the_whole_process_stays_within_its_budget(run_python, tmp_path):
+    spec = cflow.preset("standard", size="tiny", experts=128, expert_width=2048)
+    cflow.save(cloned_model(spec, "q4_0", 1), tmp_path / "large.cflow")  # 255 MB
+    program = """
+        import json, cflow
+        from cflow.host.limits import peak_resident_bytes
+        with cflow.Engine(cflow.load("large.cflow"), ram_bytes="380 MB") as engine:
+            list(engine.generate(range(256), max_tokens=8, stop_at_eos=False))
+            sizes = engine.options.expert_cache_bytes, engine.disk_bytes, peak_resident_bytes()
+        print(json.dumps(sizes))
+    """
+    cache_bytes, read_bytes, peak_bytes = json.loads(run_python(program))
+    assert read_bytes > cache_bytes > 30 * MB  # so the cache was full
+    assert peak_bytes <= 380 * MB
