@@ -31,6 +31,7 @@ from .reference import reference_logits as reference_logits
 from .runtime.engine import Engine as Engine
 from .runtime.token import Token as Token
 from .studies.claims import claims as claims
+from .studies.recommending.api import recommend as recommend
 from .studies.sweeps.api import sweep as sweep
 from .studies.sweeps.records import load_sweep as load_sweep
 from .training.api import train as train

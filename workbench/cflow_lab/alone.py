@@ -13,6 +13,7 @@ from cflow_lab.views.caches.cache_view import CacheView
 from cflow_lab.views.caches.kernels import KernelsView
 from cflow_lab.views.claims.designs import DesignView
 from cflow_lab.views.claims.scorecard import ScorecardView
+from cflow_lab.views.hardware.recommend import RecommendView
 from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
 from cflow_lab.views.tabs import TABS
@@ -21,7 +22,7 @@ from cflow_lab.widgets.view import View
 
 _NEED_A_WORKBENCH = ("overview", "tried", "compare", "share", "demo")
 _SHOW_CLAIMS = ("scorecard", "silicon", "resident", "hact")
-_READ_A_TEXT = ("divergence", "sensitivity", "retrofit")
+_READ_A_TEXT = ("divergence", "sensitivity", "retrofit", "recommend")
 ALONE: dict[str, type[View]] = {
     name: kind
     for tab in TABS
@@ -51,7 +52,7 @@ def view(
     `claim` narrows a view of claims to that one. `context` and `machine` are for the
     view "fit", and are those of `cflow.fit`. That view downloads no weights. `text` is a corpus,
     as for `cflow.perplexity`, for the views that measure on one. With `layers`, the view "retrofit"
-    picks that many layers itself.
+    picks that many layers itself. The view "recommend" takes `ram_bytes` and `max_kl`.
 
     A view of misses simulates the caches of `machine`. The view "kernels" compares `kernels`, a
     list or a dict of Numba functions f(w, x, y), on a float32 matrix of that `shape`.
@@ -91,6 +92,8 @@ def view(
             f"A model that is only named is not loaded, so {', '.join(settings)} cannot apply. "
             "Give cflow.load_spec(name).replace(...) in its place.",
         )
+    own_keys = ("ram_bytes", "max_kl") if name == "recommend" else ()
+    limits = {key: settings.pop(key, None) for key in own_keys}
     session = Session()
     subject = session.shelf.subject(session.shelf.first_settings(model, Settings(), settings))
     if text is not None:
@@ -104,6 +107,8 @@ def view(
         made.narrow_to(claim)
     if isinstance(made, FitView):
         made.ask_about(source, quant, context, machine)
+    if isinstance(made, RecommendView):
+        made.limit_to(**limits)
     if isinstance(made, CacheView) and machine is not None:
         machine = getattr(machine, "machine", machine)  # a report of cflow.measure_machine
         made.simulate(check_machine(machine))

@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from cflow.analysis.expert_hits import ExpertHits
 from cflow.errors import check_callback, check_int, require
 from cflow.measure.windows import Tally, engine_for, scored_windows, tokens_in
+from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine
 from cflow.text.corpus import Text
 from cflow.weights.model import Model, check_model
@@ -56,6 +59,23 @@ def _each_choice(engine: Engine, ids: Sequence[int]) -> Iterator[Choices]:
     for token in ids:
         sequence.append([token])
         yield engine.executor.chosen_experts()
+
+
+def logits_and_choices(engine: Engine, ids: Sequence[int]) -> Iterator[tuple[Floats, Choices]]:
+    """Each token's logits and experts, from a prompt's long steps. From the disk these are many
+    times faster than single tokens. The logits are valid until the next token's are taken."""
+    tokens = [(token, position, 0) for position, token in enumerate(ids)]
+    with engine.take_over() as executor:
+        program = executor.for_prompts()
+        size, tables = program.plan.tokens, program.plan.ports[0].chosen
+        for start in range(0, len(tokens), size):
+            (logits,) = executor.run(program, [tokens[start : start + size]], 0)
+            chosen = {
+                node: program.view(ref, size * top_k, np.int64).reshape(size, top_k).tolist()
+                for node, (ref, top_k) in tables.items()
+            }
+            for index, row in enumerate(logits):
+                yield executor.finite(row), {node: chosen[node][index] for node in chosen}
 
 
 def experts_touched(chosen: Sequence[Choices]) -> int:

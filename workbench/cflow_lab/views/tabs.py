@@ -11,6 +11,7 @@ from cflow_lab.views.caches.traffic import TrafficView
 from cflow_lab.views.claims.designs import HactView, ResidentView, SiliconView
 from cflow_lab.views.claims.scorecard import ScorecardView
 from cflow_lab.views.hardware.machine import MachineView
+from cflow_lab.views.hardware.recommend import RecommendView
 from cflow_lab.views.hardware.what_if import WhatIfView
 from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.overview.dag import DagView
@@ -80,6 +81,7 @@ TABS = (
             "machine": ("This computer", MachineView),
             "what_if": ("What if…", WhatIfView),
             "fit": ("Will it fit?", FitView),
+            "recommend": ("What should I run?", RecommendView),
         },
     ),
     Tab(
