@@ -1,18 +1,16 @@
 """Rows 20 and 21 of the scorecard: each rule can give each verdict, and the race is fair."""
 
-import dataclasses
-
 import pytest
 
 import cflow
-from cflow.measure.estimate import Estimate, Ratio
+from cflow.measure.estimate import Estimate
+from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.studies.lab import Lab
-from cflow.studies.pretrained import delay_or_cache, repair
+from cflow.studies.pretrained import delay_or_cache, race, repair
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import FAILS, HOLDS, INCONCLUSIVE
 
 SMALL, UNSURE, LARGE = Estimate(0.1, 0.05, 0.2), Estimate(0.25, 0.2, 0.3), Estimate(1, 0.3, 2)
-FASTER, SLOWER = Ratio(1.3, 1.2, 1.4), Ratio(0.8, 0.7, 0.9)
 
 
 @pytest.mark.parametrize(
@@ -23,37 +21,65 @@ def test_the_verdict_on_retrofitting_follows_the_real_models_repaired_loss(loss,
     assert repair.judge_repairs(here, real).verdict == verdict
 
 
-def test_the_race_has_a_verdict_only_if_both_of_its_runs_agree():
-    def raced(gain):
-        run = recorded("delay_or_cache")
-        sizes = [size | {"gain": dataclasses.asdict(gain)} for size in run["sizes"]]
-        return run | {"sizes": sizes, "delay_kl": [SMALL.value, SMALL.low, SMALL.high]}
+def raced(*results):
+    """A race with these (knob, speed, KL), in which every gain is known to within 2%."""
+    speeds = {f"{knob} at {speed}": speed for knob, speed, _ in results}
+    entrants = [
+        {"knob": knob, "label": label, "tokens_per_second": speed}
+        | {"gains": {name: [speed / s * f for f in (1, 0.98, 1.02)] for name, s in speeds.items()}}
+        | {"kl": [loss.value, loss.low, loss.high]}
+        for label, (knob, speed, loss) in zip(speeds, results, strict=True)
+    ]
+    return recorded("delay_or_cache") | {"entrants": entrants}
 
-    holds, fails = raced(FASTER), raced(SLOWER)
+
+@pytest.mark.parametrize(
+    ("results", "verdict"),
+    [
+        ([("δe", 13, SMALL), ("bias", 12, SMALL), ("bias", 20, LARGE)], HOLDS),
+        ([("δe", 13, SMALL), ("δe", 30, LARGE), ("bias", 14, SMALL), ("bias", 11, SMALL)], FAILS),
+        ([("δe", 13, SMALL), ("δe", 9, SMALL), ("top-k", 20, UNSURE)], HOLDS),
+        ([("δe", 30, LARGE)], FAILS),
+        ([("δe", 30, UNSURE)], INCONCLUSIVE),
+    ],
+)
+def test_each_knob_enters_with_its_fastest_tolerable_setting(results, verdict):
+    assert delay_or_cache.verdict_of(raced(("cache", 10, SMALL), *results)) == verdict
+
+
+def test_the_race_has_a_verdict_only_if_both_of_its_runs_agree():
+    holds, fails = (raced(("cache", 10, SMALL), ("δe", speed, SMALL)) for speed in (13, 8))
     pairs = (holds, holds), (fails, fails), (holds, fails), (fails, holds)
     verdicts = [delay_or_cache.judge_races(*pair).verdict for pair in pairs]
     assert verdicts == [HOLDS, FAILS, INCONCLUSIVE, INCONCLUSIVE]
+    assert delay_or_cache.judge_races(holds, recorded("delay_or_cache")).figures
 
 
-def test_both_sides_of_the_race_get_the_same_tokens_and_the_same_memory(monkeypatch):
-    seen = []
+def test_all_the_entrants_get_the_same_tokens_and_the_same_memory(monkeypatch):
+    seen, real = [], race._runner
 
-    def runner(engine, steps, *_):
-        seen.append((engine.model.spec.expert_delay, engine.options, steps))
-        return lambda: 2.0 if engine.options.lookahead else 1.0
+    def runner(engine, tokens, *others):
+        seen.append((engine.executor, tokens))
+        turn = real(engine, tokens, *others)
+        return lambda: turn() and (2.0 if engine.options.lookahead else 1.0)
 
-    monkeypatch.setattr(delay_or_cache, "_runner", runner)
+    monkeypatch.setattr(race, "_runner", runner)
     model = cflow.load("standard")
-    run = delay_or_cache.race(model, "stories", 10.0, rounds=2, turn_tokens=4)
-    record_bytes = model.layout().bank_bytes // 48
-    # δe = 1 holds two layers' top-2, and half of the experts are 24.
-    assert [size["memory_bytes"] / record_bytes for size in run["sizes"]] == [4, 24]
-    sides = [(late, o.lookahead, o.expert_cache_bytes / record_bytes) for late, o, _ in seen]
-    assert sides == [(1, 0, 4), (0, 1, 4), (1, 0, 24), (0, 1, 24), (1, 0, 0)]
-    assert all(steps == seen[0][2] for *_, steps in seen)
-    assert "Once upon a time" in model.tokenizer.decode([token for token, _ in seen[0][2]])
-    assert [size["gain"]["value"] for size in run["sizes"]] == pytest.approx([0.5, 0.5])
-    assert run["rival_kl"] == 0 < run["delay_kl"][1]
+    entrants = race.entrants_for(model, [0.4], ["ternary"])
+    run = race.race(entrants, "stories", 10.0, rounds=2, turn_tokens=8)
+    half_bytes = model.layout().bank_bytes / 2
+    for executor, tokens in seen:
+        plan = executor.decoder.plan
+        assert 0 <= half_bytes - frames_for(plan) * frame_bytes(plan.layout) < half_bytes / 24
+        assert frames_in_use(plan) <= frames_for(plan)  # so no other buffer holds an expert
+        assert tokens == seen[0][1]
+    results = {one["label"]: one for one in run["entrants"]}
+    assert results["δe = 1"]["gains"]["lookahead"] == pytest.approx([0.5] * 3)
+    lossless = [label for label, one in results.items() if not one["kl"][0]]
+    assert lossless == ["the cache alone", "lookahead"]
+    for label in ("top-1", "a bias of 0.4", "experts in ternary"):
+        read_bytes = results[label]["disk_bytes_per_token"]
+        assert read_bytes < results["the cache alone"]["disk_bytes_per_token"]
     assert delay_or_cache.verdict_of(run) == FAILS
 
 

@@ -107,7 +107,7 @@ CASES = {
             ([GAIN, GAIN], LARGE_KL, FAILS),
             ([HALVED, HALVED], SMALL_KL, FAILS),
             ([GAIN, GAIN], UNSURE_KL, INCONCLUSIVE),
-            ([GAIN, HALVED], SMALL_KL, INCONCLUSIVE),
+            ([GAIN, HALVED], SMALL_KL, FAILS),
             ([UNCLEAR, GAIN], SMALL_KL, INCONCLUSIVE),
         ],
     ),

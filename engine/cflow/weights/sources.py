@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -311,9 +311,10 @@ def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -
     return Packed(layout, data)
 
 
-def working_bytes(layout: Layout, retilers: dict[str, Retiler]) -> int:
-    """The most that packing holds besides its result."""
-    others = (entry for name, entry in layout.entries.items() if name not in retilers)
+def working_bytes(layout: Layout, retiled: Collection[str]) -> int:
+    """The RAM that tiling takes beside its result. A matrix is held twice more meanwhile, unless it
+    is `retiled` straight from its file."""
+    others = (entry for name, entry in layout.entries.items() if name not in retiled)
     return 2 * max((entry.size_bytes for entry in others), default=0)
 
 
@@ -405,7 +406,7 @@ class Weights:
             for name, entry in layout.entries.items()
             if layout.tile != ROW_MAJOR and all(map(self.source.file_rows, entry.fused.parts))
         }
-        return _tiling_bytes(layout, in_files)
+        return working_bytes(layout, in_files)
 
     def _ready(self, graph: Graph, tile: Tile) -> Tiled | None:
         copies = (c for c in (self._tiled, self.source) if isinstance(c, Tiled))

@@ -1,0 +1,166 @@
+"""A race between the ways to hide the disk, with what each of them costs in quality.
+
+Every entrant gets the same RAM for experts, which is half of the original model's, and decodes the
+same text from the same emulated disk. The first has only that cache. Each of the others adds one
+knob to it, so its gain over the first is that knob's.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from cflow.errors import require
+from cflow.host.machine import machine
+from cflow.measure.divergence import Divergence, divergences, side_by_side
+from cflow.measure.estimate import Estimate
+from cflow.measure.ratios import paired_ratio, take_turns, typical
+from cflow.measure.timer import PlacedToken, decode_speed, placed_tokens
+from cflow.measure.windows import windows_to_score
+from cflow.runtime.engine import Engine
+from cflow.text.corpus import documents_of
+from cflow.weights.model import Model
+from cflow.weights.sources import Progress
+
+Race = dict[str, Any]  # what `race` measured, as JSON
+DELAY = "δe"
+_SCORED_TOKENS, _CHECKED_TOKENS, _WARM_UP_TURNS = 512, 16, 4
+
+
+class Entrant(NamedTuple):
+    """One setting of one knob."""
+
+    knob: str
+    label: str
+    model: Model
+    lookahead: int = 0
+
+
+def entrants_for(model: Model, biases: Sequence[float], quants: Sequence[str]) -> list[Entrant]:
+    """The cache alone, and a few settings of each knob. `quants` are formats for the experts."""
+    top_k = model.spec.top_k
+    assert isinstance(top_k, int)
+    entrants = [Entrant("cache", "the cache alone", model)]
+    entrants.append(Entrant("lookahead", "lookahead", model, lookahead=1))
+    for on_time in sorted({0, top_k // 2, 3 * top_k // 4}):
+        label = f"δe = 1 with {on_time} on time" if on_time else "δe = 1"
+        delayed = model.replace(expert_delay=1, on_time_experts=on_time)
+        entrants.append(Entrant(DELAY, label, delayed))
+    for fewer in sorted({top_k * eighths // 8 for eighths in (4, 6, 7)} - {0}):
+        entrants.append(Entrant("top-k", f"top-{fewer}", model.replace(top_k=fewer)))
+    for bias in biases:
+        entrants.append(Entrant("bias", f"a bias of {bias:g}", model.replace(cache_bias=bias)))
+    for quant in quants:
+        smaller = model.replace(expert_quant=quant)
+        entrants.append(Entrant("expert_quant", f"experts in {quant}", smaller))
+    return entrants
+
+
+def race(
+    entrants: Sequence[Entrant],
+    text: str,
+    gb_per_second: float,
+    *,
+    rounds: int,
+    turn_tokens: int,
+    progress: Progress | None = None,
+) -> Race:
+    """Time the entrants in turns, and measure the KL divergence of each from the first.
+
+    They read the second half of the text's documents, which leaves the first half for tuning. Those
+    are joined, since a bias forgets which experts are cached at the start of each sequence.
+    """
+    model, documents = entrants[0].model, list(documents_of(text))
+    passage = ["\n\n".join(documents[len(documents) // 2 :])]
+    context, count = model.spec.context_within(_SCORED_TOKENS), turn_tokens * rounds
+    all_tokens = count + turn_tokens * _WARM_UP_TURNS
+    tokens = placed_tokens(windows_to_score(model, passage, context, all_tokens))
+    require(len(tokens) == all_tokens, f"The race needs {all_tokens:,} tokens. Give a longer text.")
+    cache_bytes = model.layout().bank_bytes // 2
+    options: dict[str, Any] = {"storage": "disk", "expert_cache_bytes": cache_bytes}
+    options |= {"disk_gb_per_second": gb_per_second, "context": context}
+    with ExitStack() as stack:
+        engines = [
+            stack.enter_context(Engine(one.model, lookahead=one.lookahead, **options))
+            for one in entrants
+        ]
+        runners = [_runner(engine, tokens, turn_tokens, progress) for engine in engines]
+        take_turns(runners, _WARM_UP_TURNS)
+        before = [(engine.expert_counts, engine.disk_bytes) for engine in engines]
+        speeds = take_turns(runners, rounds)
+        reads = [
+            {
+                "hit_rate": (engine.expert_counts - counts).hit_rate,
+                "disk_bytes_per_token": (engine.disk_bytes - size_bytes) / count,
+            }
+            for engine, (counts, size_bytes) in zip(engines, before, strict=True)
+        ]
+        storage_mode, threads = engines[0].storage_mode, engines[0].threads
+    losses = _losses(entrants, passage, options, progress)
+
+    def gains_of(place: int) -> dict[str, list[float]]:
+        """Its speed over the first entrant's, and for a delay over every rival's."""
+        rivals = [n for n, one in enumerate(entrants) if one.knob != DELAY]
+        return {
+            entrants[n].label: _as_list(paired_ratio(speeds[place], speeds[n]))
+            for n in (rivals if entrants[place].knob == DELAY else [0])
+            if n != place
+        }
+
+    return {
+        "model": model.spec.name,
+        "quant": model.quant,
+        "cpu": machine().name,
+        "threads": threads,
+        "storage_mode": storage_mode,
+        "text": text,
+        "timed_tokens": count,
+        "memory_bytes": cache_bytes,
+        "entrants": [
+            {"knob": one.knob, "label": one.label, "tokens_per_second": typical(speeds[n])}
+            | {"gains": gains_of(n), "kl": _as_list(losses[n].estimate)}
+            | reads[n]
+            for n, one in enumerate(entrants)
+        ],
+    }
+
+
+def _as_list(estimate: Estimate) -> list[float]:
+    return [estimate.value, estimate.low, estimate.high]
+
+
+def _runner(
+    engine: Engine, tokens: Sequence[PlacedToken], turn_tokens: int, progress: Progress | None
+) -> Callable[[], float]:
+    """A function that times one turn of an engine, in tokens a second.
+
+    Each turn goes on where the last one stopped, so no cache sees the same passage twice.
+    """
+    starts = iter(range(0, len(tokens), turn_tokens))
+
+    def turn() -> float:
+        start = next(starts)
+        if progress:
+            progress(start, len(tokens))
+        return decode_speed(engine, tokens[start : start + turn_tokens])
+
+    return turn
+
+
+def _losses(
+    entrants: Sequence[Entrant], text: list[str], options: dict[str, Any], progress: Progress | None
+) -> list[Divergence]:
+    """Each entrant's divergence from the original model in RAM.
+
+    The cache and lookahead should change no logit. That is measured too, on a few tokens.
+    """
+    model, context = entrants[0].model, options["context"]
+    changed = [one.model for one in entrants if one.model is not model]
+    scoring = {"context": context, "max_tokens": _SCORED_TOKENS}
+    scored = iter(divergences(changed, model, text, progress=progress, **scoring))
+    few = windows_to_score(model, text, context, _CHECKED_TOKENS)
+    return [
+        side_by_side(model, options | {"lookahead": one.lookahead}, model, {}, few)
+        if one.model is model
+        else next(scored)
+        for one in entrants
+    ]
