@@ -9,6 +9,7 @@ import pytest
 import cflow
 from cflow.analysis.expert_hits import ExpertHits
 from cflow.analysis.routings import random_routing, typical_routing
+from cflow.studies.pretrained.recorded_routing import as_record, from_record
 from cflow_lab.cli import main
 
 LAPTOP = cflow.machine("laptop", cores=4, ghz=3, ram_gb=8, memory="DDR4-3200")
@@ -94,6 +95,7 @@ def test_expert_hits_notes_the_routing_of_a_text(plain, story):
     assert (len(hits.routings), hits.counted_tokens) == (40, 20)
     assert hits.expert_bytes == plain.layout().bank_bytes
     assert 0 == hits.hit_rate(0) < hits.hit_rate(hits.expert_bytes / 2) < hits.hit_rate(1e12)
+    assert from_record(json.loads(json.dumps(as_record(hits)))) == hits
     assert "simulated on the measured routing of 20 tokens" in str(hits)
     with pytest.raises(cflow.CflowError, match="other layers, experts or top_k"):
         from_disk(plain.replace(top_k=1), 0.5, hit_rate=hits)

@@ -85,6 +85,12 @@ def route_by_sorting(scores, k):
     return {e: 1 / sum(np.exp(scores[other] - scores[e]) for other in chosen) for e in chosen}
 
 
+def policy_by_fading_counts(use):
+    now = use.time / 20
+    use.notes["weight"] = np.logaddexp2(use.notes.get("weight", -np.inf), now)
+    return use.notes["weight"]
+
+
 def path_by_recursion(costs, inputs):
     @cache
     def from_block(name):
@@ -110,6 +116,7 @@ SECOND_SOLUTIONS = {
     "plain product": product_by_row_views,
     "tiled product": product_in_rectangles,
     "router": route_by_sorting,
+    "eviction policy": policy_by_fading_counts,
     "critical path": path_by_recursion,
     "wiring": wiring_with_lists,
 }
@@ -196,6 +203,16 @@ MISTAKES = {
         (":k", ":2", "2 experts and not 3"),
         ("return .*", "return chosen", "Return a dict"),
         ("    chosen =", "    scores.sort(); chosen =", "changed its input `scores`"),
+    ],
+    "eviction policy": [
+        ("return .*", "return times[-1]", "Yours is LRU"),
+        ("if .*", "if True:", "Yours is LRU"),
+        ("return ", "return -", "lowest score is evicted"),
+        ("return .*", "return use.expert", "chosen often"),
+        (r"(?s)del times.*", "return len(times)", "Old favourites"),
+        ("return .*", "return times", "must return one number"),
+        ("return ", "", "returned None"),
+        ("if .*", "if False:", "KeyError"),
     ],
     "critical path": [
         (r"max\(totals.values\(\)\)", "sum(costs.values())", "all the blocks"),

@@ -9,6 +9,7 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell
 
+from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow.studies.recorded import recorded
 from cflow_lab.course.recorded_runs import recorded_retrofit_answer
 
@@ -73,9 +74,13 @@ def test_the_lesson_runs_on_a_default_install(path, tmp_path):
 
 
 def test_lesson_4_describes_the_recorded_hit_rates():
-    hit_rates = {point["share"]: point["hit_rate"] for point in recorded("expert_hits")["curve"]}
-    assert hit_rates[0.5] == pytest.approx(0.75, abs=0.04)  # "about three quarters"
-    assert 0.4 < hit_rates[0.25] < 0.5  # "nearly half"
+    lru, ours, optimal = (
+        {point.share: point.hit_rate for point in recorded_hits().curve(policy=policy)}
+        for policy in ("lru", "lrfu", "optimal")
+    )
+    assert lru[0.125] == 0  # "LRU never hits"
+    assert 0.25 < ours[0.125] < 0.3  # "over a quarter"
+    assert all(share < ours[share] < optimal[share] for share in (0.125, 0.25, 0.5, 0.75))
 
 
 def test_lesson_12_describes_the_recorded_repair():

@@ -26,6 +26,19 @@ def test_the_marked_cache_hits_as_often_as_an_engine_with_that_cache():
     view.close()
 
 
+def test_the_chart_sets_a_users_policy_beside_lru_and_the_optimum():
+    view = cflow_lab.view("expert_cache", preset="standard", policy=lambda use: use.time)
+    rates = view.data.set_index("share_of_experts")
+    assert rates.your_hit_rate.equals(rates.lru_hit_rate)
+    half = rates.loc[0.5]
+    assert half.lru_hit_rate < half.hit_rate < half.optimal_hit_rate
+    assert f"{half.your_hit_rate:.1%} with your policy" in words(view)
+    assert {"the optimum, a bound", "LRU", "your policy"} < {one.name for one in view.figure.data}
+    view.close()
+    with pytest.raises(cflow.CflowError, match="policy applies only to"):
+        cflow_lab.view("traffic", policy="lru")
+
+
 def test_the_routing_of_split_experts_is_what_a_trace_finds():
     view = cflow_lab.view("experts", "standard", prompt="Once upon a time", **SPLIT)
     traced = cflow.trace(cflow.load("standard").replace(**SPLIT), "Once upon a time").routing

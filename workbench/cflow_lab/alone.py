@@ -6,6 +6,7 @@ from typing import Any
 from cflow import CflowError
 from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import check_machine
+from cflow_lab.course.coding.trial import is_stub
 from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.session.session import Session
 from cflow_lab.session.settings import Settings
@@ -17,6 +18,7 @@ from cflow_lab.views.hardware.recommend import RecommendView
 from cflow_lab.views.hardware.will_it_fit import FitView
 from cflow_lab.views.quality.retrofit import RetrofitView
 from cflow_lab.views.tabs import TABS
+from cflow_lab.views.token.expert_cache import ExpertCacheView
 from cflow_lab.widgets.replacing import in_a_notebook
 from cflow_lab.widgets.view import View
 
@@ -32,6 +34,7 @@ ALONE: dict[str, type[View]] = {
     if name not in _NEED_A_WORKBENCH
 } | RECORDED_VIEWS
 _TAKE_A_MACHINE = [name for name, kind in ALONE.items() if issubclass(kind, CacheView | FitView)]
+_TAKE_A_POLICY = [name for name, kind in ALONE.items() if issubclass(kind, ExpertCacheView)]
 
 
 def view(
@@ -45,6 +48,7 @@ def view(
     layers: int | None = None,
     kernels: Any = None,
     shape: tuple[int, int] | None = None,
+    policy: Any = None,
     **settings: Any,
 ) -> View:
     """One view alone. `model` and the settings are those that `Workbench` takes.
@@ -56,6 +60,7 @@ def view(
 
     A view of misses simulates the caches of `machine`. The view "kernels" compares `kernels`, a
     list or a dict of Numba functions f(w, x, y), on a float32 matrix of that `shape`.
+    A view of the expert cache also draws the hit rate of `policy`, an eviction policy of your own.
     """
     check_choice("The view", name, ALONE)
     require(context is None or name == "fit", 'context applies only to the "fit" view.')
@@ -82,6 +87,10 @@ def view(
         f"text applies only to the views {', '.join(_READ_A_TEXT)}.",
     )
     require(layers is None or name == "retrofit", 'layers applies only to the "retrofit" view.')
+    require(
+        policy is None or name in _TAKE_A_POLICY,
+        f"policy applies only to the views {', '.join(_TAKE_A_POLICY)}.",
+    )
     source, quant = "", None
     if name == "fit" and isinstance(
         model := model or settings.pop("model", None), str | os.PathLike
@@ -114,6 +123,8 @@ def view(
         made.simulate(check_machine(machine))
     if isinstance(made, KernelsView):
         made.compare(kernels, (1024, 8192) if shape is None else shape)
+    if isinstance(made, ExpertCacheView) and not is_stub(policy):  # a lesson runs without it
+        made.policy = policy
     made.stand_alone()
     with session.lock:
         session.listeners.append(made.redraw)

@@ -55,7 +55,9 @@ def every_answer():
     yield traffic_answer(GRAPH, cflow.traffic(SPEC), None, 4, 0, 0)
     yield timeline_answer(timelines, GRAPH, NO_DAG, None, HOSTILE)
     yield timeline_answer([("", cached_recording())] * 3, GRAPH, NO_DAG, None, "direct I/O")
-    yield expert_cache_answer([CachePoint(0, 0, 0), CachePoint(9, 1, 1)], None, 8, HOSTILE)
+    curve = [CachePoint(0, 0, 0), CachePoint(9, 1, 1)]
+    curves = dict.fromkeys(["hit_rate", "lru_hit_rate", "optimal_hit_rate"], curve)
+    yield expert_cache_answer(curves, None, 8, HOSTILE)
     yield l1_walk.walk_answer(l1_walk.snapshots("row_major"), 0, "row_major")
 
 

@@ -11,6 +11,7 @@ from cflow.errors import check_choice
 from cflow.host.units import GIB, MIB
 from cflow.model.hyperparameters import per_layer
 from cflow_lab.course.coding.critical_path import try_critical_path
+from cflow_lab.course.coding.eviction import try_policy
 from cflow_lab.course.coding.forward_pass import try_forward_pass
 from cflow_lab.course.coding.lru_cache import try_lru_cache
 from cflow_lab.course.coding.products import PLAIN_TARGET, TILED_TARGET, try_product
@@ -53,21 +54,6 @@ def _tiles_with_int8() -> Exercise:
         "Divide row-major's L1 misses by the tiles', with machine=\"xeon-e5-2650\" in both.",
         unit="times",
         slips={gain("f32"): 'That is the factor with f32 activations. Pass activations="int8".'},
-    )
-
-
-def _more_experts() -> Exercise:
-    few, many = (cflow.traffic(cflow.preset("standard", experts=n)) for n in (8, 128))
-    more_bytes = many.streamed_bytes - few.streamed_bytes
-    return Exercise(
-        more_bytes / MIB,
-        "Subtract the streamed_bytes of the two models. A MiB is 2**20 bytes.",
-        unit="MiB a token",
-        slips={
-            0: "The chosen experts are the same size as before. What picks them?",
-            more_bytes / 1e6: "Those are MB. A MiB is 2**20 bytes.",
-            many.streamed_bytes / MIB: "That is all that a token streams. How much of it is new?",
-        },
     )
 
 
@@ -159,14 +145,7 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
     ),
     "tiles with int8": _tiles_with_int8,
     "router": coding_exercise(try_router),
-    "chosen experts": Exercise(
-        128 / 8,
-        "Only the chosen experts are read. Compare their number with that of all.",
-        rule="exact",
-        unit="times as many",
-        slips={128 - 8: "That is a difference. A factor is a ratio."},
-    ),
-    "more experts": _more_experts,
+    "eviction policy": coding_exercise(try_policy),
     "bytes that miss": Exercise(
         24 * 8 * 0.9 * (1 - 0.75),
         "Find the MB that a token chooses in all layers. Only the misses are read.",

@@ -3,19 +3,34 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cflow.analysis.expert_hits import CachePoint
+from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow.studies.recorded import recorded
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.markup import table
+from cflow_lab.session.jobs import Job
+from cflow_lab.session.results import question
+from cflow_lab.session.subject import Subject
 from cflow_lab.views.quality.kl import KL_AXIS, STATE_COLOURS, kl_text
-from cflow_lab.views.token.expert_cache import expert_cache_answer
+from cflow_lab.views.token.expert_cache import (
+    Curves,
+    ExpertCacheView,
+    curves_of,
+    expert_cache_answer,
+)
 from cflow_lab.widgets.view import View
 
 
-class RecordedHitsView(View):
+@question("Replaying Granite's routing", depends_on=())
+def _recorded_curves(_: Subject, job: Job, policy: Any) -> Curves:
+    return curves_of(recorded_hits(), policy)
+
+
+class RecordedHitsView(ExpertCacheView):
     def _answer(self) -> Answer:
-        return recorded_hits_answer(recorded("expert_hits"))
+        curves, record = self._session.ask(_recorded_curves, self.policy), recorded("expert_hits")
+        source = f"{_name(record['hits'])}, as recorded by {record['command']}"
+        return expert_cache_answer(curves, None, recorded_hits().counted_tokens, source)
 
 
 class RecordedRetrofitView(View):
@@ -27,12 +42,6 @@ RECORDED_VIEWS: dict[str, type[View]] = {
     "recorded_expert_cache": RecordedHitsView,
     "recorded_retrofit": RecordedRetrofitView,
 }
-
-
-def recorded_hits_answer(record: dict[str, Any]) -> Answer:
-    curve = [CachePoint(**point) for point in record["curve"]]
-    source = f"{_name(record)}, as recorded by {record['command']}"
-    return expert_cache_answer(curve, None, record["counted_tokens"], source)
 
 
 def recorded_retrofit_answer(record: dict[str, Any]) -> Answer:

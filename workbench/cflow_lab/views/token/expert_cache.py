@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Series, chart
-from cflow_lab.drawing.colours import GREY, RED, colour
+from cflow_lab.drawing.colours import BLUE, GREY, ORANGE, PLUM, RED, colour
 from cflow_lab.session import questions
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
@@ -19,6 +19,14 @@ if TYPE_CHECKING:
     from cflow.analysis.expert_hits import CachePoint, ExpertHits
 
 
+Curves = dict[str, list["CachePoint"]]  # by the column of the view's data that each fills
+# For each policy: its name in the legend, its colour and its line.
+_LOOKS = {
+    "optimal_hit_rate": ("the optimum, a bound", PLUM, "dotted"),
+    "hit_rate": ("the engine's policy", colour("experts"), "line+dots"),
+    "lru_hit_rate": ("LRU", ORANGE, "line"),
+    "your_hit_rate": ("your policy", BLUE, "line+dots"),
+}
 _EXAMPLE_SHARE = 0.5  # the cache that the title speaks of while there is none
 _TICKS = [(percent, f"{percent}%") for percent in range(0, 101, 25)]
 _REPLAYED_TOKENS = 256
@@ -30,8 +38,20 @@ def routing_source(subject: Subject) -> str:
     return subject.writer.label if subject.writer else f"weights that are {subject.model.origin}"
 
 
+def curves_of(hits: ExpertHits, policy: Any, **sizes: Any) -> Curves:
+    """The curves of the built-in policies, and of the user's `policy` unless that is None."""
+    curves = {
+        "optimal_hit_rate": hits.curve(policy="optimal", **sizes),
+        "hit_rate": hits.curve(**sizes),
+        "lru_hit_rate": hits.curve(policy="lru", **sizes),
+    }
+    if policy is not None:
+        curves["your_hit_rate"] = hits.curve(policy=policy, **sizes)
+    return curves
+
+
 @question("Following the routers through a text", depends_on=questions.LOGIT_SETTINGS)
-def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
+def _hits(subject: Subject, job: Job, policy: Any) -> tuple[ExpertHits, Curves]:
     """The routers' choices on a text, and the hit rate of each size of cache. The shipped models
     know only stories."""
     assert subject.writer
@@ -43,10 +63,12 @@ def _hits(subject: Subject, job: Job) -> tuple[ExpertHits, list[CachePoint]]:
         progress=job,
         **questions.writer_options(subject),
     )
-    return hits, hits.curve()
+    return hits, curves_of(hits, policy)
 
 
 class ExpertCacheView(View):
+    policy: Any = None  # the user's own, to be drawn beside the built-in ones
+
     def _answer(self) -> Answer:
         subject = self._subject
         if not subject.graph.has_experts:
@@ -55,62 +77,66 @@ class ExpertCacheView(View):
             return Answer(
                 "This model cannot read real text, so its routing says nothing of a cache"
             )
-        hits, curve = self._session.ask(_hits)
+        hits, curves = self._session.ask(_hits, self.policy)
         current = None
         if cache_bytes := subject.configuration.expert_cache_bytes:
             # By its share, since a stand-in's experts are smaller than those that are timed.
             experts = sum(hits.banks.values())
             share = experts * cache_bytes // subject.layout.bank_bytes / experts
-            known = (point for point in curve if point.share == share)
-            current = next(known, None) or hits.curve([share])[0]
-        return expert_cache_answer(curve, current, hits.counted_tokens, routing_source(subject))
+            current = curves_of(hits, self.policy, shares=[share])
+        return expert_cache_answer(curves, current, hits.counted_tokens, routing_source(subject))
 
 
-def expert_cache_answer(
-    curve: Sequence[CachePoint], current: CachePoint | None, tokens: int, source: str
-) -> Answer:
-    """The hit rate against the cache's size. `current` is the cache in the settings, if there is
-    one. `tokens` were counted."""
-    named = current or min(curve, key=lambda point: abs(point.share - _EXAMPLE_SHARE))
+def expert_cache_answer(curves: Curves, current: Curves | None, tokens: int, source: str) -> Answer:
+    """The hit rate against the cache's size. `current` has one point of each curve, for the cache
+    in the settings, if there is one. `tokens` were counted."""
+    rows = _rows(curves) | _rows(current or {})
+    example = min(rows, key=lambda share: abs(share - _EXAMPLE_SHARE))
+    share = current["hit_rate"][0].share if current else example
+    named = rows[share]
     cache, hits = ("This cache", "hits") if current else ("A cache", "would hit")
-    series = [
-        Series("if routers chose at random", [(0, 0), (100, 100)], GREY, "dashed"),
-        _series("the real routing", curve, colour("experts"), "line+dots"),
-    ]
+    outcome = f"{named['hit_rate']:.0%} of the time"
+    if "your_hit_rate" in named:
+        outcome = f"{named['your_hit_rate']:.1%} with your policy"
+    series = [Series("by chance", [(0, 0), (100, 100)], GREY, "dashed")]
+    series += [_series(points, *_LOOKS[column]) for column, points in curves.items()]
     if current:
-        series.append(_series("this cache", [current], RED, "ring"))
+        series.append(_series(current["hit_rate"], "this cache", RED, "ring"))
     # The axes reach a little past their ticks, so that no dot sits on a label.
     across = Axis("size of the cache, as a share of all the experts", span=(-2, 102), ticks=_TICKS)
     up = Axis("hit rate", span=(-4, 104), ticks=_TICKS)
     return Answer(
-        f"{cache} of {named.share:.0%} of the experts {hits} {named.hit_rate:.0%} of the time, "
-        f"against {named.share:.0%} by chance",
+        f"{cache} of {share:.0%} of the experts {hits} {outcome}, against "
+        f"{named['lru_hit_rate']:.0%} with LRU and {named['optimal_hit_rate']:.0%} at best",
         f"Simulated on the routing of {tokens:,} tokens in {source}.",
         [chart(series, across, up, height=270)],
         "A hit is a chosen expert that is already in RAM, and so is not read from the disk. The "
-        "model read a bundled text, and its routers' choices were replayed through the engine's "
-        "own cache policy at each size. The first half of the text only fills the cache, and is "
-        "not counted. If routers chose at random, no policy could hit more often than the share "
-        "of the experts that it holds. Lookahead's guesses are not part of the replay.",
-        [
-            {
-                "cache_bytes": point.cache_bytes,
-                "share_of_experts": point.share,
-                "hit_rate": point.hit_rate,
-                "uniform_hit_rate": point.share,
-                "is_current": point == current,
-            }
-            for point in sorted({*curve, named})
-        ],
+        "model read a bundled text, and its routers' choices were replayed through each eviction "
+        "policy at each size. The first half of the text only fills the cache, and is not counted. "
+        "The engine evicts the expert that has lately been chosen least often, and LRU the one "
+        "that was chosen least recently. The optimum evicts the one that will be needed last, "
+        "which no engine can know. If routers chose at random, a cache could expect to hit only "
+        "the share of the experts that it holds. Lookahead's guesses are not part of the replay.",
+        [rows[size] | {"is_current": bool(current) and size == share} for size in sorted(rows)],
     )
 
 
-def _series(name: str, points: Sequence[CachePoint], tint: str, style: str) -> Series:
+def _rows(curves: Curves) -> dict[float, dict[str, float]]:
+    """The view's data for each share of the experts."""
+    rows: dict[float, dict[str, float]] = {}
+    for column, points in curves.items():
+        for size_bytes, share, hit_rate in points:
+            row = {"cache_bytes": size_bytes, "share_of_experts": share, "uniform_hit_rate": share}
+            rows.setdefault(share, row)[column] = hit_rate
+    return rows
+
+
+def _series(points: Sequence[CachePoint], name: str, tint: str, style: str) -> Series:
     return Series(
         name,
         [(100 * point.share, 100 * point.hit_rate) for point in points],
         tint,
         style,
         labels=[f"{point.hit_rate:.0%}" for point in points] if style == "ring" else (),
-        hovers=[f"A cache of {p.share:.0%} of the experts hits {p.hit_rate:.1%}" for p in points],
+        hovers=[f"{name}: {p.hit_rate:.1%} with {p.share:.0%} of the experts" for p in points],
     )
