@@ -185,9 +185,7 @@ def show(runs: dict[str, list[Run]]) -> None:
         ratio = f", {paired_ratio(own, peer[: len(own)])}" if has_ratio else ""
         return f"{typical(own):{form}}{ratio}"
 
-    print(
-        "\n| Engine | Decoding, tok/s | First token, s | The prompt, s | MB a token | Agrees |"
-    )
+    print("\n| Engine | Decoding, tok/s | First token, s | The prompt, s | MB a token | Agrees |")
     print("|---|---|---|---|--:|--:|")
     for name, own in runs.items():
         pairs = zip(own, runs[PEER], strict=False)

@@ -106,7 +106,9 @@ class ReadQueue:
         self._weights, self._signal = weights, signal
         self._cache = cache
         self._frame_bytes = frame_bytes(weights.layout)
-        self._frames = allocate(cache.frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True)
+        self._frames = allocate(
+            cache.frames * self._frame_bytes, huge_pages=True, wipe_on_fork=True
+        )
         self._address = self._frames.ctypes.data
         self._step: tuple[Program, int] | None = None
         self._guesses_are_safe = False

@@ -47,7 +47,11 @@ class Reader:
     """The dispatcher and the reader threads of one engine, with the weights that they read."""
 
     def __init__(
-        self, weights: DiskWeights, workers: Workers, cache: ExpertCache, gb_per_second: float | None
+        self,
+        weights: DiskWeights,
+        workers: Workers,
+        cache: ExpertCache,
+        gb_per_second: float | None,
     ) -> None:
         self._weights = weights
         self._workers = workers

@@ -25,7 +25,7 @@ from cflow.studies.recommending.formats import (
     nearest_that_fits,
     worth_trying,
 )
-from cflow.studies.recommending.search import Row, Search, front, columns_of
+from cflow.studies.recommending.search import Row, Search, columns_of, front
 from cflow.studies.recommending.trials import HELD_OUT, SEARCH, Trials, split_text
 from cflow.studies.sweeps.fingerprints import fingerprints, hash_of
 from cflow.studies.sweeps.records import resume
