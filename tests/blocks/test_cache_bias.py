@@ -184,7 +184,7 @@ def test_a_graph_that_was_stored_without_its_wiring_takes_it():
 
 def test_the_command_takes_it(shipped, capsys):
     flags = ["--cache-bias=0,0,0,0.5,0.5,0.5", "--cached-experts=2", "--max-tokens=32", "--json"]
-    assert main(["divergence", "arch2_4_combined", "--text=stories", *flags]) == 0
+    assert main(["divergence", "arch2_4_combined", "stories", *flags]) == 0
     model = shipped.replace(cache_bias=[0, 0, 0, 0.5, 0.5, 0.5], cached_experts=2)
     expected = cflow.divergence(model, shipped, "stories", max_tokens=32).kl
     assert json.loads(capsys.readouterr().out)["kl"] == expected > 0

@@ -28,7 +28,7 @@ def assert_rounded_once(model, original, rest, experts):
 def test_only_the_experts_change_and_always_from_the_original(original):
     alone = original.replace(expert_quant="q4_0")
     assert_rounded_once(alone, original, "f32", "q4_0")
-    assert alone.rounding == {"expert_quant": "q4_0"}
+    assert alone.rounding == {"quant": "f32", "expert_quant": "q4_0"}
     again = original.replace(quant="q4_0", skip_layers=[1]).replace(expert_quant="q8_0")
     assert_rounded_once(again.replace(skip_layers=[]), original, "q4_0", "q8_0")
     assert again.rounding == {"quant": "q4_0", "expert_quant": "q8_0"}
@@ -38,7 +38,7 @@ def test_only_the_experts_change_and_always_from_the_original(original):
 def test_rounding_names_the_format_and_not_the_stand_in_of_narrow_matrices(original):
     model = cflow.random_model(original.spec.replace(expert_width=256), quant="f32")
     model = model.replace(expert_quant="q4_k")
-    assert (model.quant, model.rounding) == ("f32+q4_k+q5_0", {"expert_quant": "q4_k"})
+    assert (model.quant, model.rounding["expert_quant"]) == ("f32+q4_k+q5_0", "q4_k")
 
 
 def test_convert_writes_it_and_the_engine_runs_it(original, tmp_path):
