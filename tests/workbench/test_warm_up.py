@@ -64,7 +64,7 @@ def test_knobs_never_compile(monkeypatch):
             model = finished[0].model.replace(top_k=2 * number, **delays)
             with cflow.Engine(model, tile=tile, threads=number, schedule="barrier") as engine:
                 engine.logits(range(20))
-                for program in (engine.executor.decoder, engine.executor._for_prompts()):
+                for program in (engine.executor.decoder, engine.executor.for_prompts()):
                     plan = program.plan
                     assert {*plan.kernels, *(task.kernel for task in plan.tasks)} <= warmed
     assert not passes.buffer

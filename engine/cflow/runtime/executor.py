@@ -112,7 +112,7 @@ class Executor:
 
     def forward(self, tokens: StepTokens, first_output: int = 0) -> Iterator[Floats]:
         """Logits for tokens[first_output:], a step's at a time, each valid until the next step."""
-        program = self._exactly_for(len(tokens)) or self._for_prompts()
+        program = self._exactly_for(len(tokens)) or self.for_prompts()
         size = program.plan.tokens
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
@@ -134,7 +134,7 @@ class Executor:
         the program, whose buffers can be looked at, and the positions that they hold."""
         size = _WATCHED_TOKENS
         if self.reader:  # its experts may leave room only for smaller steps
-            size = min(size, self._for_prompts().plan.tokens)
+            size = min(size, self.for_prompts().plan.tokens)
         program = self._program(size, 1, keep_all=True)
         for start in range(0, len(ids), size):
             positions = range(start, min(start + size, len(ids)))
@@ -156,7 +156,8 @@ class Executor:
             self._programs[key] = self.bind(plan)
         return self._programs[key]
 
-    def _for_prompts(self) -> Program:
+    def for_prompts(self) -> Program:
+        """The program with the longest steps for which there is room."""
         if self._prompt_program is None:
             room = self.room_bytes()
             plan = prompt_plan(self.graph, self.packed.layout, self.options, self._frames, room)

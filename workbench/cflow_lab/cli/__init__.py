@@ -18,6 +18,7 @@ from cflow_lab.cli import (
     generating,
     lab,
     models,
+    recommend,
     retrofit,
     training,
 )
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("cflow-lab"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    on_models = generating, models, copies, training, evaluation, retrofit, fit
+    on_models = generating, models, copies, training, evaluation, retrofit, fit, recommend
     for module in (lab, demo, *on_models, experiments):
         module.add_commands(commands)
     given = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["lab"])
