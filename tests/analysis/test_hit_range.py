@@ -63,7 +63,7 @@ def test_fit_and_its_view_show_the_range():
 
 def test_the_command_gives_the_range(tmp_path, capsys):
     LAPTOP.save(path := tmp_path / "laptop.json")
-    assert main(["fit", "standard", f"--machine={path}", "--json", "--expert-cache-bytes=3e6"]) == 0
+    assert main(["fit", "standard", f"--machine={path}", "--json", "--expert-cache-bytes=6e5"]) == 0
     placed = json.loads(capsys.readouterr().out)["on_disk"]
     for name in ("hit_rate", "tokens_per_second", "first_tokens_per_second"):
         low, high = placed[f"{name}_range"]
