@@ -199,5 +199,6 @@ def _experts(layout: Layout) -> Layout:
 
 
 def _converts(layout: Layout, retilers: dict[str, Retiler]) -> bool:
-    """Whether any matrix takes the slow way. An expert's biases always do, but they are small."""
-    return any(e.fused.is_matrix and name not in retilers for name, e in layout.entries.items())
+    """Whether any matrix takes the slow way. Biases and routers may, since they are small."""
+    slow = (entry for name, entry in layout.entries.items() if name not in retilers)
+    return any(entry.fused.parts[0].kind == "matrix" for entry in slow)
