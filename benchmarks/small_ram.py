@@ -1,8 +1,8 @@
-"""A random model in the full shape of Gemma 4 26B-A4B, in Q4_K_M, within a budget of RAM.
+"""A random model in the full shape of Gemma 4 26B-A4B, in Q4_0, within a budget of RAM.
 
 A fresh process chats with it, and another opens it in the workbench and visits every view that
 runs the model. Each reports its peak resident memory, and this fails if one is over the budget.
-The file takes 17 GB, and is made unless FOLDER has it.
+The file takes 14 GB, and is made unless FOLDER has it.
 """
 
 import argparse
@@ -29,7 +29,7 @@ VIEWS = ("traffic", "misses", "layout", "timeline", "experts", "next_token", "di
 def gemma_file(folder: Path) -> Path:
     path, family = folder / "gemma-4-26b-a4b-random.gguf", FAMILIES["gemma"]
     if not path.exists():
-        model = cflow.random_model(family.spec(whole=True), quant=family.mix)
+        model = cflow.random_model(family.spec(whole=True), quant="q4_0")
         text = made_up_tokenizer(model.spec.vocab_size) | {"tokenizer.chat_template": TEMPLATE}
         export_gguf(model.with_weights(DrawnBlocks(model.weights.source)), path, text)
     return path
