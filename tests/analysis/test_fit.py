@@ -13,6 +13,7 @@ import cflow
 from cflow.formats.gguf.export import export_gguf
 from cflow.measure import prediction
 from cflow.plan.plan import Arena
+from cflow.runtime.snapshots import StateCopier
 from cflow_lab.cli import main
 from slow_hub import slow_hub
 
@@ -53,6 +54,7 @@ def test_the_sizes_are_those_that_an_engine_allocates(shipped, asked):
         assert 0 <= placement.weight_bytes - executor.packed.data.nbytes < (4096 if asked else 1)
         assert placement.kv_bytes + placement.state_bytes == executor.kv_cache.nbytes
         held = executor.reader.queue._frames.nbytes if asked else 0
+        held += StateCopier(executor).new_buffer().nbytes  # a chat's snapshot
         for program in (executor.decoder, executor._prompt_program):
             held += program.arenas[Arena.STATE].nbytes + program.plan.sizes[Arena.DISK_BUFFERS]
         assert placement.buffer_bytes == held

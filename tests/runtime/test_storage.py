@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cflow
+from cflow.formats.hf.config import spec_from_config
 from cflow.host import limits, promises
 from cflow.runtime import footprint, storage
 from cflow.runtime.engine import options_of
@@ -109,6 +110,24 @@ def test_fit_and_predict_place_a_mixture_as_the_engine_does(monkeypatch, leave_r
     assert chosen.lookahead == placed["lookahead"]
     predicted = cflow.predict(model, machine=small, position=63, ram_bytes=answer.usable_bytes)
     assert predicted.tokens_per_second == answer.on_disk.tokens_per_second
+
+
+def test_the_readers_buffers_for_a_gguf_are_counted_by_fit_too(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "vocab_size": 96, "num_hidden_layers": 2}
+    config = {"model_type": "mixtral", "num_attention_heads": 2, "num_key_value_heads": 2} | sizes
+    config |= {"num_local_experts": 6, "num_experts_per_tok": 2}
+    mixture = cflow.random_model(spec_from_config(config, "mixtral", to_run=True))
+    cflow.save(mixture, tmp_path / "mixture.cflow")
+    cflow.save(mixture, tmp_path / "mixture.gguf")
+    model, options = cflow.load(tmp_path / "mixture.gguf"), SHORT | {"storage": "disk"}
+    counted = storage.place_within(model, 1e9, **options).reader_bytes
+    with cflow.Engine(model, **options) as engine:
+        readers = len(engine.executor.reader.threads) - 1  # the dispatcher has no buffer
+        assert 0 < readers * engine.executor._disk.staging_bytes <= counted
+    asked = SHORT | {"machine": "xeon-e5-2650", "expert_cache_bytes": 0}
+    sources = tmp_path / "mixture.gguf", model, tmp_path / "mixture.cflow"
+    header, rows, tiles = (cflow.fit(one, **asked).on_disk.buffer_bytes for one in sources)
+    assert header == rows == tiles + counted
 
 
 @pytest.mark.parametrize(

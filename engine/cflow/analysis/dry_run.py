@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+import numpy as np
+
 from cflow.analysis.placement import usable_bytes
 from cflow.errors import CflowError, check_int, require
 from cflow.host.machine import Machine
@@ -16,6 +18,7 @@ from cflow.runtime.options import Options, options_for
 from cflow.runtime.storage import place_within
 from cflow.weights.model import Model
 from cflow.weights.random import random_model
+from cflow.weights.retiling import FileRows
 from cflow.weights.sources import Source
 
 
@@ -34,6 +37,10 @@ class _Formats(Source):
 
     def quant_of(self, tensor: Tensor) -> str:
         return self.quants.get(tensor.name, "f32")
+
+    def file_rows(self, tensor: Tensor) -> FileRows:
+        """The real file has each matrix in that format, which decides what loading it takes."""
+        return FileRows(self.quant_of(tensor), starts=(), rows=np.arange(0))
 
     def read(self, tensor: Tensor, expert: int | None, rows: slice) -> NoReturn:
         raise CflowError("Only the formats of this model's weights are known, not their values.")

@@ -24,7 +24,6 @@ from cflow.runtime.footprint import Footprint, program_bytes
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
-from cflow.weights.sources import Tiled
 
 
 def place_in_ram(
@@ -34,7 +33,7 @@ def place_in_ram(
     if isinstance(model, HeaderModel):
         return _unplanned(model, machine, engine_options)
     options = options_on(machine, model, engine_options)
-    whole = Footprint.of(model.spec.graph, _own_layout(model), options)
+    whole = Footprint.of(model, _own_layout(model), options)
     return _planned(model, machine, prompt_tokens, whole, HitRates())
 
 
@@ -51,7 +50,7 @@ def place_on_disk(
         return _unplanned_on_disk(model, machine, engine_options, beliefs)
     options = options_on(machine, model, engine_options | {"storage": "disk"})
     placed = footprint.on_disk(
-        model.spec.graph,
+        model,
         _own_layout(model),
         options,
         usable_bytes(machine) - program_bytes(model.spec.vocab_size),
@@ -86,7 +85,7 @@ def require_room(
     if machine.ram_bytes is None:
         return
     plan = decode_plan(model, machine, position, engine_options)
-    placed = Footprint(model.spec.graph, dataclasses.replace(plan, layout=_own_layout(model)))
+    placed = Footprint(model, dataclasses.replace(plan, layout=_own_layout(model)))
     elsewhere = placed.weight_bytes - placed.weight_bytes // sockets
     needed = placed.decoding_bytes - elsewhere + program_bytes(model.spec.vocab_size)
     if plan.options.expert_cache_bytes:
@@ -125,7 +124,7 @@ def _planned(
         machine,
         weight_bytes=weight_bytes,
         kv_bytes=kv_bytes,
-        buffer_bytes=max(buffers, _loading_bytes(model, layout) - kv_bytes),
+        buffer_bytes=buffers,
         program_bytes=program_bytes(model.spec.vocab_size),
         state_bytes=state_bytes,
         disk_bytes=layout.size_bytes - weight_bytes,
@@ -202,11 +201,3 @@ def _own_layout(model: Model) -> Layout:
     if model.spec.skip_layers:
         return Layout.of(model.spec.graph, model.weights.source.quant_of, layout.tile)
     return layout
-
-
-def _loading_bytes(model: Model, layout: Layout) -> int:
-    """What loading adds to the peak. A matrix is held twice while it is tiled, which makes the peak
-    only for the last ones, when the other weights are in place and the KV cache is not."""
-    if isinstance(model.weights.source, Tiled):
-        return 0
-    return max(entry.size_bytes for entry in list(layout.entries.values())[-3:])

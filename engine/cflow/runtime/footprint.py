@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from cflow.host.memory import HUGE_PAGE_BYTES, round_up
+from cflow.host.open_file import SMALL_FILE_BYTES
 from cflow.model.graph import Graph
 from cflow.plan.disk_tasks import resident_entries
 from cflow.plan.plan import Arena, Plan
@@ -16,11 +18,17 @@ from cflow.plan.planner import make_plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
 from cflow.runtime.options import Options
 from cflow.runtime.step_size import LONGEST_STEP_TOKENS, buffer_bytes, prompt_plan
-from cflow.weights.layout import Layout
+from cflow.weights.layout import Entry, Layout
+from cflow.weights.model import Model
+from cflow.weights.sources import Source, Tiled, working_bytes
+from cflow.weights.tiles import ROW_MAJOR
 
 _PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
 _TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
 _LOOKAHEAD = 1  # in layers. Earlier guesses are wrong more often, and hold more of the cache
+_READERS = 8  # threads that fetch experts from a file that has no tiles
+_STAGING_BYTES = 1_600_000  # the most that such a thread holds of a file's rows
+_ROUNDING_BYTES = 8_000_000  # of floats, in a thread that converts an expert
 
 
 def program_bytes(vocab_size: int) -> int:
@@ -38,13 +46,19 @@ def state_bytes(graph: Graph, options: Options) -> int:
 class Footprint:
     """The RAM that an engine takes, which follows from its plan for decoding."""
 
-    graph: Graph
+    model: Model
     decoder: Plan
+    reader_bytes: int = 0  # what the threads that fetch weights from the disk hold
     prompt_room_bytes: float = math.inf  # within which a prompt's buffers have to stay
 
     @classmethod
-    def of(cls, graph: Graph, layout: Layout, options: Options) -> Self:
-        return cls(graph, make_plan(graph, layout, options))
+    def of(cls, model: Model, layout: Layout, options: Options) -> Self:
+        readers = 0 if options.storage == "ram" else _reader_bytes(model.weights.source, layout)
+        return cls(model, make_plan(model.spec.graph, layout, options), readers)
+
+    @property
+    def graph(self) -> Graph:
+        return self.model.spec.graph
 
     @property
     def options(self) -> Options:
@@ -58,8 +72,21 @@ class Footprint:
             return layout.size_bytes
         if self.options.stream == "experts":
             return layout.size_bytes - layout.bank_bytes
-        resident = resident_entries(self.graph, self.decoder, layout)
-        return sum({entry.offset: entry.size_bytes for entry in resident}.values())
+        return sum({entry.offset: entry.size_bytes for entry in self._resident}.values())
+
+    @property
+    def loading_bytes(self) -> int:
+        """The peak while those weights are tiled, before the caches and the buffers exist."""
+        resident, source = self.decoder.layout.only(self._resident), self.model.weights.source
+        moved = {entry.fused.name for entry in self._resident if _is_moved(source, resident, entry)}
+        return self.weight_bytes + working_bytes(resident, moved)
+
+    @cached_property
+    def _resident(self) -> list[Entry]:
+        layout = self.decoder.layout
+        if self.options.storage == "ram":
+            return list(layout.entries.values())
+        return resident_entries(self.graph, self.decoder, layout)
 
     @property
     def frames(self) -> int:
@@ -72,9 +99,14 @@ class Footprint:
 
     @property
     def decoding_bytes(self) -> int:
-        """The least with which the engine runs. Prompts and snapshots make do with what is left."""
+        """What a token needs. Prompts and snapshots make do with what is left."""
         buffers = self.decoder.sizes[Arena.KV_CACHE] + buffer_bytes(self.decoder, self.frames)
-        return self.weight_bytes + self.cache_bytes + buffers
+        return self.weight_bytes + self.cache_bytes + self.reader_bytes + buffers
+
+    @property
+    def least_bytes(self) -> int:
+        """The least with which the engine starts and runs."""
+        return max(self.loading_bytes, self.decoding_bytes)
 
     @cached_property
     def prefill(self) -> Plan:
@@ -96,7 +128,9 @@ class Footprint:
 
     @property
     def total_bytes(self) -> int:
-        return self.decoding_bytes + self.prompt_bytes + self.snapshot_bytes
+        """The peak, from loading to a chat."""
+        chatting = self.decoding_bytes + self.prompt_bytes + self.snapshot_bytes
+        return max(self.loading_bytes, chatting)
 
     def with_frames(self, frames: int) -> Self:
         """The same with another size of cache, which changes none of the plan's tasks."""
@@ -114,7 +148,7 @@ class Footprint:
 
 
 def on_disk(
-    graph: Graph,
+    model: Model,
     layout: Layout,
     options: Options,
     room_bytes: float,
@@ -129,14 +163,14 @@ def on_disk(
     experts of a prompt's longest step.
     """
     if not choose_cache or not layout.banks:
-        return Footprint.of(graph, layout, options).within(room_bytes)
+        return Footprint.of(model, layout, options).within(room_bytes)
     if choose_lookahead:
         guessing = dataclasses.replace(options, lookahead=_LOOKAHEAD)
-        filled = _filled(Footprint.of(graph, layout, guessing), room_bytes)
+        filled = _filled(Footprint.of(model, layout, guessing), room_bytes)
         is_longest = filled.prefill.tokens == LONGEST_STEP_TOKENS
         if is_longest and filled.frames >= frames_in_use(filled.prefill):
             return filled
-    return _filled(Footprint.of(graph, layout, options), room_bytes)
+    return _filled(Footprint.of(model, layout, options), room_bytes)
 
 
 def _filled(smallest: Footprint, room_bytes: float) -> Footprint:
@@ -153,6 +187,37 @@ def _filled(smallest: Footprint, room_bytes: float) -> Footprint:
         if left >= 0 and least <= experts:
             frames = max(frames, min(least + int(left // frame_bytes(layout)), experts))
     return smallest.with_frames(frames).within(room_bytes)
+
+
+def _reader_bytes(source: Source, layout: Layout) -> int:
+    """Tiles are read straight into their place, and a file's rows pass through a buffer for each
+    thread. Experts in another format are converted by those threads and by the one that writes
+    their copy, unless they are so few that the copy is written first. See `disk/pieces.py`."""
+    matrices = [e for e in layout.entries.values() if e.fused.experts and e.fused.is_matrix]
+    if not matrices or _has_tiles(source, layout):
+        return 0
+    largest = max(entry.size_bytes for entry in matrices)
+    staging = round_up(_READERS * min(largest, _STAGING_BYTES), HUGE_PAGE_BYTES)
+    if all(_is_moved(source, layout, entry) for entry in matrices):
+        return staging
+    is_small = layout.bank_bytes <= SMALL_FILE_BYTES
+    return 0 if is_small else staging + (_READERS + 1) * (2 * largest + _ROUNDING_BYTES)
+
+
+def _has_tiles(source: Source, layout: Layout) -> bool:
+    return isinstance(source, Tiled) and source.layout.tile == layout.tile
+
+
+def _is_moved(source: Source, layout: Layout, entry: Entry) -> bool:
+    """Whether the entry's bits only have to be moved, because the source has its format."""
+    return _has_tiles(source, layout) or (
+        layout.tile != ROW_MAJOR
+        and all(
+            (rows := source.file_rows(part)) and rows.quant == section.quant
+            for section in entry.sections
+            for part in section.fused.parts
+        )
+    )
 
 
 def _prompt_bytes(prefill: Plan, frames: int) -> int:

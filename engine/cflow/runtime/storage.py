@@ -23,7 +23,7 @@ from cflow.weights.model import Model
 
 _LOG = logging.getLogger("cflow")
 _FREE_SHARE = 0.9  # of the free memory, which a cache may fill. Other programs' needs change
-_GROWTH_BYTES = 60_000_000  # of a process once it runs: kernels, plans, read buffers and sampling
+_GROWTH_BYTES = 60_000_000  # of a process once it runs: kernels, plans and sampling
 _COMPILER_BYTES = 100_000_000
 _SHORTEST_CONTEXT = 128  # that is worth suggesting
 _CHOSEN = ("storage", "expert_cache_bytes", "lookahead")
@@ -53,9 +53,8 @@ def choose_storage(model: Model, given: Mapping[str, Any], beside: Model | None 
     ):
         return options  # it fits with so much to spare that no plan is needed to tell
     placed = _placed(model, options, given, ram_room, cache_room, is_loaded=is_loaded)
-    needed = placed.decoding_bytes
-    if placed.options.storage == "ram":
-        needed = needed - layout.size_bytes if is_loaded else _peak_in_ram(model, placed)
+    is_kept = is_loaded and placed.options.storage == "ram"
+    needed = placed.decoding_bytes - layout.size_bytes if is_kept else placed.least_bytes
     if needed > room:
         raise CflowError(_refusal(placed, needed, room, is_budget=allowed < free))
     if placed.options.storage != "ram" and layout.banks and _is_auto(given):
@@ -89,13 +88,13 @@ def _placed(
     """The model in RAM if it fits `ram_room`, or else with a cache that fills `cache_room`."""
     graph, layout = model.spec.graph, model.layout(options.tile)
     if options.storage == "ram":
-        whole = Footprint.of(graph, layout, options)
-        needed = whole.decoding_bytes if is_loaded else _peak_in_ram(model, whole)
+        whole = Footprint.of(model, layout, options)
+        needed = whole.decoding_bytes if is_loaded else whole.least_bytes
         if needed <= ram_room or not (_is_auto(given) and graph.has_experts):
             return whole.within(ram_room)
         options = dataclasses.replace(options, storage="disk")
     return on_disk(
-        graph,
+        model,
         layout,
         options,
         cache_room,
@@ -106,11 +105,6 @@ def _placed(
 
 def _is_auto(given: Mapping[str, Any]) -> bool:
     return given.get("storage") in (None, "auto")
-
-
-def _peak_in_ram(model: Model, whole: Footprint) -> int:
-    layout = whole.decoder.layout
-    return max(whole.decoding_bytes, layout.size_bytes + model.weights.tiling_bytes(layout))
 
 
 def _budget_left(model: Model, given: Mapping[str, Any], options: Options) -> float:
@@ -159,8 +153,8 @@ def _savings(placed: Footprint, missing_bytes: float) -> Iterator[str]:
     graph, layout, options = placed.graph, placed.decoder.layout, placed.options
 
     def is_enough(**changes: Any) -> bool:
-        other = Footprint.of(graph, layout, dataclasses.replace(options, **changes))
-        return placed.decoding_bytes - other.decoding_bytes >= missing_bytes
+        other = Footprint.of(placed.model, layout, dataclasses.replace(options, **changes))
+        return placed.least_bytes - other.least_bytes >= missing_bytes
 
     if options.expert_cache_bytes and is_enough(expert_cache_bytes=0):
         yield "a smaller expert_cache_bytes"

@@ -397,17 +397,6 @@ class Weights:
                 self._tiled = None
             return isinstance(ready, Packed)
 
-    def tiling_bytes(self, layout: Layout) -> int:
-        """The RAM that `packed` takes for a moment, beside the weights in that layout."""
-        if isinstance(self.source, Tiled) and self.source.layout.tile == layout.tile:
-            return 0
-        in_files = {
-            name
-            for name, entry in layout.entries.items()
-            if layout.tile != ROW_MAJOR and all(map(self.source.file_rows, entry.fused.parts))
-        }
-        return working_bytes(layout, in_files)
-
     def _ready(self, graph: Graph, tile: Tile) -> Tiled | None:
         copies = (c for c in (self._tiled, self.source) if isinstance(c, Tiled))
         return next((copy for copy in copies if copy.serves(graph, tile)), None)
