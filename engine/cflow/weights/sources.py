@@ -227,7 +227,10 @@ class TiledFile(Tiled):
         return Packed(self.layout, data)
 
     def _data_spans(self) -> list[tuple[int, int]]:
-        """The offset and size of each part of the weights that has a checksum of its own."""
+        """The offset and size of each part of the weights that has a checksum of its own. A
+        temporary file has no checksums, and is one part."""
+        if not self.file.spans:
+            return [(0, self.layout.size_bytes)]
         spans = [(span.start - self.data_offset, span.size_bytes) for span in self.file.spans]
         return [span for span in spans if span[0] < self.layout.size_bytes]
 
