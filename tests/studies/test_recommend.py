@@ -5,14 +5,17 @@ import json
 import math
 import shlex
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import cflow
 import cflow_lab
-from cflow.studies.recommending import formats, trials
+from cflow.measure.routing import choices, logits_and_choices
+from cflow.studies.recommending import api, formats, trials
 from cflow.studies.recommending.search import front
+from cflow.weights.sources import Arrays
 from cflow_lab.cli import main
 from lab import click, markup, open_view, press, settled, words
 
@@ -25,30 +28,63 @@ def on_the_laptop(tmp_path_factory):
     folder = tmp_path_factory.mktemp("searches")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(formats, "predict", partial(cflow.predict, machine=LAPTOP))
-        patch.setattr("cflow.studies.recommending.api.cache_folder", lambda: folder)
+        patch.setattr(api, "cache_folder", lambda: folder)
         yield folder
 
 
 @pytest.fixture(scope="module")
-def tight(story):
-    """Limits within which the shipped mixture has to leave its experts on the disk."""
-    model = cflow.load("standard", quant="q4_0")
-    whole = formats.Budget(10**9, {"context": 128}).place(model).resident_bytes
-    ram_bytes = whole - model.layout().bank_bytes // 2
-    return {"ram_bytes": ram_bytes, "max_kl": MAX_KL, "text": [story], "context": 128, "threads": 1}
+def source(tmp_path_factory):
+    """The shipped mixture in floats. Its weights are shaken, so that rounding them costs again."""
+    model, random = cflow.load("standard"), np.random.default_rng(0)
+    weights = {name: model.weights.source.floats(t) for name, t in model.spec.graph.tensors.items()}
+    shaken = {name: w * random.normal(1, 0.05, w.shape).astype("f4") for name, w in weights.items()}
+    path = tmp_path_factory.mktemp("model") / "floats.cflow"
+    cflow.save(model.with_weights(Arrays(shaken)), path)
+    return path
 
 
 @pytest.fixture(scope="module")
-def table(tight):
-    return cflow.recommend("standard", **tight)
+def tight(source, story):
+    """Limits within which even Q4_0 has to leave its experts on the disk."""
+    model, fixed = cflow.load(source, quant="q4_0"), {"context": 64, "threads": 1}
+    whole = formats.Budget(10**9, fixed).place(model).least_bytes
+    ram_bytes = whole - model.layout().bank_bytes // 8
+    return {"ram_bytes": ram_bytes, "max_kl": MAX_KL, "text": [story[:1500]], **fixed}
 
 
-def test_the_rows_are_a_front_within_the_limits(table, tight, on_the_laptop):
+@pytest.fixture(scope="module")
+def search(source, tight, on_the_laptop):
+    """A search that was interrupted once: what it had saved then and at its end, its progress after
+    that, and its table."""
+
+    def saved():
+        lines = [
+            line for f in on_the_laptop.rglob("*.jsonl") for line in f.read_text().splitlines()
+        ]
+        return lines[1:]
+
+    def interrupt(done, total):
+        if len(saved()) == 4:
+            raise KeyboardInterrupt
+
+    def watch(done, total):
+        last[:] = saved() or last
+        shares.append(done / total)
+
+    with pytest.raises(KeyboardInterrupt):
+        cflow.recommend(source, **tight, progress=interrupt)
+    first, last, shares = saved(), [], []
+    table = cflow.recommend(source, **tight, progress=watch)
+    return SimpleNamespace(first=first, last=last, shares=shares, left=saved(), table=table)
+
+
+def test_the_rows_are_a_front_within_the_limits(search, tight):
+    table = search.table
     assert table.tokens_per_second.is_monotonic_decreasing
     assert table.kl.is_monotonic_decreasing and table.kl.is_unique and table.kl.max() <= MAX_KL
     assert table.resident_bytes.max() <= tight["ram_bytes"]
+    assert {options["storage"] for options in table.engine_options} == {"disk"}
     assert set(table.reference) == {"the model as it is stored"}
-    assert not list(on_the_laptop.rglob("*.jsonl"))
 
 
 def test_a_slower_row_is_kept_only_if_it_is_better():
@@ -57,8 +93,8 @@ def test_a_slower_row_is_kept_only_if_it_is_better():
     assert [row["tokens_per_second"] for row in rows] == [9, 5, 2]
 
 
-def test_the_kl_is_that_of_text_which_the_search_did_not_read(table, tight):
-    stored = cflow.load("standard")
+def test_the_kl_is_that_of_text_which_the_search_did_not_read(search, source, tight):
+    stored = cflow.load(source)
     parts = trials.split_text(stored, tight["text"])
     assert not {*map(tuple, parts[trials.SEARCH])} & {*map(tuple, parts[trials.HELD_OUT])}
 
@@ -68,47 +104,54 @@ def test_the_kl_is_that_of_text_which_the_search_did_not_read(table, tight):
         return logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
 
     p = log_p(stored)
-    for row in table.itertuples():
-        q = log_p(cflow.load("standard", **row.load_options))
+    for row in search.table.itertuples():
+        q = log_p(cflow.load(source, **row.load_options))
         assert row.kl == pytest.approx((np.exp(p) * (p - q)).sum(axis=1).mean(), abs=1e-5)
 
 
-def test_an_interrupted_search_repeats_no_measurement(tight, on_the_laptop):
-    def saved():
-        return [line for file in on_the_laptop.rglob("*.jsonl") for line in file.open()][1:]
+@pytest.mark.parametrize("storage", ["ram", "disk"])
+def test_long_steps_give_the_routing_of_single_tokens(storage):
+    model, ids = cflow.load("standard", cache_bias=0.2), list(range(5, 105))
+    with cflow.Engine(model, storage=storage) as engine:
+        assert [chosen for _, chosen in logits_and_choices(engine, ids)] == choices(engine, ids)
 
-    def interrupt(done, total):
-        if len(saved()) == 4:
-            raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        cflow.recommend("standard", **tight, progress=interrupt)
-    first, seen, shares = saved(), [], []
-
-    def watch(done, total):
-        seen[:] = saved() or seen
-        shares.append(done / total)
-
-    cflow.recommend("standard", **tight, progress=watch)
-    points = [json.dumps(json.loads(line)["point"], sort_keys=True) for line in seen]
-    assert seen[:4] == first and len(set(points)) == len(points) > 4
-    assert shares == sorted(shares) and shares[-1] == 1
-    for knob in ("cache_bias", "top_k", "expert_quant"):
+def test_an_interrupted_search_repeats_no_measurement(search):
+    points = [json.dumps(json.loads(line)["point"], sort_keys=True) for line in search.last]
+    assert search.last[:4] == search.first and len(set(points)) == len(points) > 4
+    assert search.shares == sorted(search.shares) and search.shares[-1] == 1
+    assert not search.left
+    for knob in ("cache_bias", "top_k", "expert_delay", "expert_quant"):
         assert any(knob in point for point in points)
 
 
-def test_with_little_free_ram_the_kl_is_from_the_nearest_format(tight, monkeypatch):
-    monkeypatch.setattr("cflow.studies.recommending.api._free_bytes", lambda: tight["ram_bytes"])
-    table = cflow.recommend("standard", **tight | {"max_kl": 0.001})
-    assert "the nearest format that fits" in table.reference[0]
-    assert table.reference[0] in table.basis[0]
+def test_a_damaged_file_of_results_is_begun_anew(tmp_path):
+    path = tmp_path / "results.jsonl"
+    path.write_text('{"point": {}, "result": {}}\n')
+    assert trials._resumed(path) == [] and cflow.load_sweep(path).empty
 
 
-def test_what_is_nearest_is_named_if_nothing_meets_the_limits(tight):
+def test_experts_are_never_given_more_bits_than_they_have(source):
+    smaller = formats.roundings(cflow.load(source, expert_quant="q4_0"), ("q5_0", "q4_0"))[1:]
+    kept = [{"quant": quant, "expert_quant": "q4_0"} for quant in ("q8_0", "q5_0")]
+    assert smaller == [*kept, {"quant": "q4_0"}]
+
+
+def test_with_little_free_ram_the_kl_is_from_the_nearest_format(source, tight, monkeypatch):
+    for name in ("_free_bytes", "_default_bytes"):
+        monkeypatch.setattr(api, name, lambda _: tight["ram_bytes"])
+    with pytest.warns(UserWarning, match="Less than .* is free, so the search keeps within"):
+        (row,) = cflow.recommend(source, **tight | {"max_kl": 0, "ram_bytes": "9 TB"}).itertuples()
+    assert row.kl == 0 and row.engine_options["ram_bytes"] == tight["ram_bytes"]
+    assert row.reference == f"{formats.in_words(row.load_options)}, the nearest format that fits"
+    assert row.reference in row.basis
+
+
+def test_what_is_nearest_is_named_if_nothing_meets_the_limits(source, tight):
     with pytest.raises(cflow.CflowError, match=r"in any format\. The nearest is .* which needs"):
-        cflow.recommend("standard", **tight | {"ram_bytes": "100 MB"})
+        cflow.recommend(source, **tight | {"ram_bytes": "100 MB"})
     with pytest.raises(cflow.CflowError, match=r"The nearest is quant=.*, with a KL of 0\.0"):
-        cflow.recommend("standard", **tight | {"max_kl": 0})
+        cflow.recommend(source, **tight | {"max_kl": 0})
 
 
 def test_the_command_answers_for_a_dense_model_with_lines_that_run(story_file, capsys):
@@ -143,7 +186,7 @@ def test_a_hub_model_is_not_downloaded_if_that_is_asked(tmp_path):
     [
         ({"max_kl": -1}, "max_kl must be"),
         ({"ram_bytes": "lots"}, "ram_bytes must be"),
-        ({"ram_bytes": "900 TB"}, "cannot be timed here"),
+        ({"ram_bytes": 8}, "Add a unit"),
         ({"text": ["Too short."]}, "has to be held out"),
         ({"context": 8}, "context must be at least"),
     ],
@@ -153,9 +196,10 @@ def test_bad_input_is_refused(given, message):
         cflow.recommend("standard", **given)
 
 
-def test_a_click_on_a_point_opens_its_settings(table, monkeypatch):
+def test_a_click_on_a_point_opens_its_settings(search, source, monkeypatch):
+    table = search.table
     monkeypatch.setattr(cflow, "recommend", lambda *_, **__: table)
-    bench = cflow_lab.Workbench("standard", start=False)
+    bench = cflow_lab.Workbench(source, start=False)
     try:
         settled(bench)
         view = open_view(bench, "recommend")
@@ -163,9 +207,11 @@ def test_a_click_on_a_point_opens_its_settings(table, monkeypatch):
         settled(bench)
         click(bench, "go:1")
         settled(bench)
-        subject, wanted = bench._session.current, cflow.load("standard", **table.load_options[0])
+        subject, wanted = bench._session.current, cflow.load(source, **table.load_options[0])
         assert (subject.spec.graph, subject.model.quant) == (wanted.spec.graph, wanted.quant)
-        assert subject.engine_options["storage"] == table.engine_options[0].get("storage", "ram")
+        assert subject.engine_options["storage"] == "disk"
+        share = subject.engine_options["expert_cache_bytes"] / subject.layout.bank_bytes
+        assert share == pytest.approx(table.cached_share[0], abs=0.01)
         assert 'class="cf-here" data-click="go:1' in markup(view)
     finally:
         bench.close()

@@ -10,17 +10,20 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from cflow.analysis.fit_source import fit_source
-from cflow.errors import CflowError, check_callback, check_choice, check_number, require
+from cflow.errors import CflowError, check_callback, check_choice, check_number, require, warn
 from cflow.formats.loading import is_config, is_downloaded, load
 from cflow.host.files import PathLike, cache_folder
-from cflow.host.limits import available_bytes, process_bytes, total_bytes
+from cflow.host.limits import room_bytes, total_bytes
 from cflow.host.open_file import unnamed_file
-from cflow.host.units import parse_size, size_text
+from cflow.host.promises import promised_bytes
+from cflow.host.units import size_text
 from cflow.measure.windows import tokens_in
 from cflow.model.spec import ModelSpec
+from cflow.runtime.footprint import program_bytes
 from cflow.runtime.options import OPTIONS
 from cflow.studies.recommending.formats import (
     Budget,
+    Keywords,
     in_words,
     nearest_that_fits,
     worth_trying,
@@ -28,7 +31,6 @@ from cflow.studies.recommending.formats import (
 from cflow.studies.recommending.search import Row, Search, columns_of, front
 from cflow.studies.recommending.trials import HELD_OUT, SEARCH, Trials, split_text
 from cflow.studies.sweeps.fingerprints import fingerprints, hash_of
-from cflow.studies.sweeps.records import resume
 from cflow.text.corpus import Text
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     import pandas
 
 MAX_KL = 0.05
+_FREE_SHARE = 0.85  # of the free RAM. The search's own process grows, and other programs do too
 _LEAST_CONTEXT = 64  # a timing needs a prompt, and tokens after it
 _COLUMNS = (
     *("tokens_per_second", "kl", "resident_bytes", "load_options", "engine_options"),
@@ -79,36 +82,51 @@ def recommend(
     max_kl = check_number("max_kl", max_kl, 0)
     given = {"context": context, "threads": threads}
     fixed = {name: OPTIONS[name].checked(name, v) for name, v in given.items() if v is not None}
-    budget = Budget(_budget_bytes(ram_bytes), fixed)
-    if isinstance(source, ModelSpec) or is_config(source):
-        return _table("MODEL", [_predicted(source, budget)])
-    if not (download or is_downloaded(str(source))):
-        return _table(str(source), [_predicted(source, budget)])
+    asked_bytes = OPTIONS["ram_bytes"].checked("ram_bytes", ram_bytes)
+    name = "MODEL" if isinstance(source, ModelSpec) or is_config(source) else str(source)
+    if isinstance(source, ModelSpec) or is_config(source) or not (download or is_downloaded(name)):
+        return _table(name, [_predicted(source, asked_bytes, fixed)])
     stored = load(source)
     if stored.is_random or not stored.tokenizer:
-        return _table(str(source), [_predicted(stored, budget)])
+        return _table(name, [_predicted(stored, asked_bytes, fixed)])
     with _bar(progress) as bar:
-        rows = _measured(source, stored, budget, max_kl, text, bar)
-    return _table(str(source), rows, chat=bool(stored.card.chat_template))
+        rows = _measured(source, stored, _timeable(stored, asked_bytes, fixed), max_kl, text, bar)
+    return _table(name, rows, chat=bool(stored.card.chat_template))
 
 
-def _free_bytes() -> int:
-    """What this process holds, and what it could still take."""
-    return process_bytes() + available_bytes()
+def _free_bytes(model: Model) -> int:
+    """The largest budget that can be run here now: the free RAM, and Python's own part of a budget,
+    which this process holds already."""
+    return room_bytes() - promised_bytes() + program_bytes(model.spec.vocab_size)
 
 
-def _budget_bytes(ram_bytes: float | str | None) -> int:
-    if ram_bytes is None:  # in whole steps, so that a call that resumes mostly gets the same
-        step = total_bytes() // 16
-        return int(0.9 * max(_free_bytes() // step, 1) * step)
-    return parse_size(ram_bytes, "ram_bytes")
+def _default_bytes(model: Model) -> int:
+    """Most of the free RAM. It goes in steps, so that a search that resumes mostly has the same."""
+    step = total_bytes() // 32 // 10**7 * 10**7 or 10**7
+    return max(int(_FREE_SHARE * _free_bytes(model)) // step, 1) * step
 
 
-def _predicted(source: PathLike | ModelSpec | Model, budget: Budget) -> Row:
+def _timeable(model: Model, asked_bytes: int | None, fixed: Keywords) -> Budget:
+    """The budget that was asked for, unless there is less RAM in which to time the settings."""
+    if asked_bytes and asked_bytes <= _free_bytes(model):
+        return Budget(asked_bytes, fixed)
+    ram_bytes = _default_bytes(model)
+    if asked_bytes:
+        warn(
+            f"Less than {size_text(asked_bytes)} of RAM is free, so the search keeps within "
+            f"{size_text(ram_bytes)}. For more, close other programs."
+        )
+    return Budget(ram_bytes, fixed)
+
+
+def _predicted(
+    source: PathLike | ModelSpec | Model, asked_bytes: int | None, fixed: Keywords
+) -> Row:
     """The one row for a model whose quality cannot be measured."""
-    known = fit_source(source, None, None, {})
+    known = fit_source(source, None, {}, {})
     require(not known.refusal, f"The engine cannot run {known.name}. {known.refusal}")
     assert isinstance(known.model, Model)
+    budget = Budget(asked_bytes or _default_bytes(known.model), fixed)
     rounding, placed = nearest_that_fits(known.model, budget)
     prediction = placed.predict()
     slowest, fastest = prediction.tokens_per_second_range
@@ -133,12 +151,6 @@ def _predicted(source: PathLike | ModelSpec | Model, budget: Budget) -> Row:
 def _measured(
     source: PathLike, stored: Model, budget: Budget, max_kl: float, text: Text, bar: _Bar
 ) -> list[Row]:
-    free_bytes = _free_bytes()
-    require(
-        budget.ram_bytes <= free_bytes,
-        f"A budget of {size_text(budget.ram_bytes)} cannot be timed here, where only "
-        f"{size_text(free_bytes)} is free. Lower ram_bytes, or close other programs.",
-    )
     require(
         budget.fixed.get("context", _LEAST_CONTEXT) >= _LEAST_CONTEXT,
         f"context must be at least {_LEAST_CONTEXT}, to leave room for a timing.",
@@ -146,13 +158,11 @@ def _measured(
     parts = split_text(stored, text)
     formats = worth_trying(stored, budget, max_kl)
     window = min(len(parts[SEARCH][0]) - 1, formats[0][1].footprint.options.context)
-    room = Budget(max(int(0.8 * free_bytes), budget.ram_bytes), budget.fixed | {"context": window})
+    room = Budget(max(_default_bytes(stored), budget.ram_bytes), budget.fixed | {"context": window})
     inputs = fingerprints(source, [{}], "quality") | {"the tokens": hash_of(parts)}
-    identity = {"measure": "recommend", "method": version("cflow-lab")}
-    path = cache_folder() / "recommend" / f"{hash_of([identity, inputs])}.jsonl"
+    path = cache_folder() / "recommend" / f"{hash_of([version('cflow-lab'), inputs])}.jsonl"
     with unnamed_file() as (logits_file, _):
-        trials = Trials(stored, parts, room, logits_file, bar.new_task)
-        trials.resume(path, resume(path, identity, inputs))
+        trials = Trials(stored, parts, room, path, logits_file, bar.new_task)
         search = Search(trials, max_kl)
         for done, (rounding, placed) in enumerate(reversed(formats)):
             bar.new_stage(done, len(formats))
@@ -161,7 +171,7 @@ def _measured(
     bar.new_stage(1, 1)
     reference = in_words(trials.reference)
     if trials.reference:
-        reference += ", the nearest format that fits this computer"
+        reference += ", the nearest format that fits"
     if not search.rows:
         kl, nearest = min(search.missed, key=lambda missed: missed[0])
         raise CflowError(

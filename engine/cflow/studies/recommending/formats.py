@@ -10,6 +10,7 @@ from cflow.analysis.cost import Prediction
 from cflow.errors import require
 from cflow.host.units import size_text
 from cflow.measure.prediction import predict
+from cflow.quants.formats import QUANTS
 from cflow.runtime.footprint import Footprint, program_bytes
 from cflow.runtime.storage import place_within
 from cflow.weights.model import Model
@@ -45,13 +46,20 @@ class Placed:
     budget: Budget
 
     @property
-    def resident_bytes(self) -> int:
+    def least_bytes(self) -> int:
+        """What the process needs to decode."""
         program = program_bytes(self.model.spec.vocab_size) + _SPARE_BYTES
-        return program + self.footprint.total_bytes
+        return program + self.footprint.decoding_bytes
 
     @property
     def fits(self) -> bool:
-        return self.resident_bytes <= self.budget.ram_bytes
+        return self.least_bytes <= self.budget.ram_bytes
+
+    @property
+    def resident_bytes(self) -> int:
+        """The most that it takes. Prompts and a chat's snapshot make do with what is left."""
+        optional = self.footprint.total_bytes - self.footprint.decoding_bytes
+        return min(self.least_bytes + optional, self.budget.ram_bytes)
 
     @property
     def on_disk(self) -> bool:
@@ -84,8 +92,13 @@ def roundings(
     """The keywords of `load` for each format, from the model as it is stored to the smallest.
 
     A mixture's experts are most of its bytes, and its other matrices suffer more from rounding. So
-    each format is first given to the experts alone.
+    each format is first given to the experts alone. Experts that are stored in fewer bits than a
+    format has stay as they are.
     """
+    tensors = stored.spec.graph.tensors.values()
+    experts = {
+        stored.weights.source.quant_of(t) for t in tensors if t.experts and t.kind == "matrix"
+    }
 
     def size_bytes(rounding: Keywords) -> int:
         return stored.replace(**rounding).layout().size_bytes
@@ -96,12 +109,17 @@ def roundings(
         if size_bytes(rounding) < size_bytes(found[-1]):
             found.append(rounding)
 
-    add({"quant": _FINEST})
+    def throughout(quant: str) -> Keywords:
+        own, *others = experts or {quant}
+        is_kept = not others and QUANTS[own].bits < QUANTS[quant].bits
+        return {"quant": quant} | ({"expert_quant": own} if is_kept else {})
+
+    add(throughout(_FINEST))
     other_matrices = found[-1]
     for quant in quants:
-        if stored.spec.graph.has_experts:
+        if experts:
             add(other_matrices | {"expert_quant": quant})
-        add({"quant": quant})
+        add(throughout(quant))
     return found
 
 
@@ -114,7 +132,7 @@ def nearest_that_fits(stored: Model, budget: Budget) -> tuple[Keywords, Placed]:
     require(
         placed.fits,
         f"{stored.spec.name} does not fit in {size_text(budget.ram_bytes)} in any format. The "
-        f"nearest is {in_words(rounding)}, which needs {size_text(placed.resident_bytes)} with a "
+        f"nearest is {in_words(rounding)}, which needs {size_text(placed.least_bytes)} with a "
         f"context of {placed.footprint.options.context:,}. Raise ram_bytes, or choose a smaller "
         "context or model.",
     )

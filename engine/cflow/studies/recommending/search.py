@@ -10,13 +10,13 @@ once, and alone. Only the finalists are then scored as they are, on held-out tex
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cflow.analysis.expert_hits import ExpertHits, bank_sizes
 from cflow.errors import CflowError
 from cflow.studies.recommending.formats import Keywords, Placed
 from cflow.studies.recommending.trials import HELD_OUT, SEARCH, Trials
+from cflow.studies.sweeps.grid import key_of
 
 Notches = dict[str, int]  # how far each knob is turned
 Row = dict[str, Any]
@@ -36,22 +36,15 @@ class Guess(NamedTuple):
     tokens_per_second: float
 
 
-class Probe(NamedTuple):
-    """What one knob does alone: the KL that it adds, and the routing if there are experts."""
-
-    kl: float
-    hits: ExpertHits | None
-
-
 class Search:
-    """One search. `rows` are its finalists that met the limit, and `missed` the KL of each setting
-    that did not."""
+    """One search. `rows` are its finalists that met the limit, and `missed` has the KL of each
+    setting that did not."""
 
     def __init__(self, trials: Trials, max_kl: float) -> None:
         self.trials, self.max_kl = trials, max_kl
         self.rows: list[Row] = []
         self.missed: list[tuple[float, Keywords]] = []
-        self.probes: dict[tuple[str, int], Probe] = {}
+        self.added_kl: dict[str, float] = {}  # by one knob alone, in whichever format came first
         self._accepted: list[Guess] = []
 
     def try_format(self, rounding: Keywords, placed: Placed) -> None:
@@ -59,60 +52,54 @@ class Search:
         if climb.kl > self.max_kl:
             self.missed.append((climb.kl, rounding))
             return
-        passed = []
-        for guess in self._finalists(climb.path()):
-            load_options = rounding | climb.knobs(guess.notches)
-            model = self.trials.stored.replace(**load_options)
-            lookahead = climb.placed.footprint.options.lookahead
-            own = placed.budget.place(model, lookahead=lookahead)  # a delay needs more buffers
-            if own.fits:
-                quality = self.trials.score(load_options, HELD_OUT)
-                if quality["kl"] <= self.max_kl:
-                    passed.append((load_options, own, quality))
-                    self._accepted.append(guess)
-                else:
-                    self.missed.append((quality["kl"], load_options))
-        for load_options, own, quality in passed:  # last, since it frees what scoring holds in RAM
+        # All are scored before any is timed, since timing frees the weights that scoring holds.
+        for load_options, own, quality in list(self._finalists(climb)):
             row = self.trials.time(load_options, own.exact_options) | quality
             self.rows.append(row | columns_of(load_options, own))
 
-    def _finalists(self, path: list[Guess]) -> list[Guess]:
-        """The climb's start, its end and a point below that, unless an earlier finalist beats
-        them. The end is near the limit, and may well pass it on the held-out text."""
-        start, *others = path
-        chosen: list[Guess] = []
-        for guess in reversed(others):
-            if not chosen or _APART * guess.tokens_per_second < chosen[-1].tokens_per_second:
-                chosen.append(guess)
-        return [
-            guess
-            for guess in (*chosen[:2], start)
-            if not any(
-                other.kl <= guess.kl and other.tokens_per_second >= guess.tokens_per_second
-                for other in self._accepted
-            )
-        ]
+    def _finalists(self, climb: "_Climb") -> Iterator[tuple[Keywords, Placed, Row]]:
+        """The two furthest points of a climb that keep the limit on the held-out text, if their
+        speeds are well apart, and its start. What an earlier finalist beats is left out."""
+        speeds: list[float] = []
+        for guess in reversed(climb.path()):
+            is_close = bool(speeds) and _APART * guess.tokens_per_second > speeds[-1]
+            if self._is_beaten(guess) or (guess.notches and (is_close or len(speeds) == 2)):
+                continue
+            load_options = climb.rounding | climb.knobs(guess.notches)
+            model = self.trials.stored.replace(**load_options)
+            lookahead = climb.placed.footprint.options.lookahead
+            own = climb.placed.budget.place(model, lookahead=lookahead)
+            if not own.fits:  # a delay needs more buffers
+                continue
+            quality = self.trials.score(load_options, HELD_OUT)
+            if quality["kl"] > self.max_kl:
+                self.missed.append((quality["kl"], load_options))
+                continue
+            speeds.append(guess.tokens_per_second)
+            self._accepted.append(guess)
+            yield load_options, own, quality
+
+    def _is_beaten(self, guess: Guess) -> bool:
+        return any(
+            other.kl <= guess.kl and other.tokens_per_second >= guess.tokens_per_second
+            for other in self._accepted
+        )
 
 
-@dataclass
 class _Climb:
-    """The greedy climb within one format."""
+    """The greedy climb within one format. `kl` is that of the format alone."""
 
-    search: Search
-    rounding: Keywords
-    placed: Placed
-
-    def __post_init__(self) -> None:
-        self.model = self.search.trials.stored.replace(**self.rounding)
-        self.kl, self.hits = self._score({})
-        if self.placed.on_disk:
-            every = [self.placed.budget.place(self.model, lookahead=n) for n in _LOOKAHEADS]
-            fitting = (placed for placed in every if placed.fits)
-            self.placed = max(fitting, key=lambda placed: _speed(placed, self.hits, {}))
-        self.frames = self.placed.footprint.frames if self.placed.on_disk else 0
+    def __init__(self, search: Search, rounding: Keywords, placed: Placed) -> None:
+        self.search, self.rounding, self.placed = search, rounding, placed
+        self.model = search.trials.stored.replace(**rounding)
+        self.kl = self._score({})["kl"]
+        self._hit_rates: dict[tuple[int, int], float] = {}  # by the bias's notch, and the frames
+        if placed.on_disk:
+            every = [placed.budget.place(self.model, lookahead=n) for n in _LOOKAHEADS]
+            self.placed = max((one for one in every if one.fits), key=lambda p: self._speed({}, p))
 
     def path(self) -> list[Guess]:
-        path = [Guess({}, self.kl, self._speed({}))]
+        path = [Guess({}, self.kl, self._speed({}, self.placed))]
 
         def gain_for_kl(guess: Guess) -> float:
             gain = math.log(guess.tokens_per_second / path[-1].tokens_per_second)
@@ -127,7 +114,7 @@ class _Climb:
         delay makes the weakest that is on time late."""
         spec, knobs = self.model.spec, {}
         if notch := notches.get("cache_bias"):
-            each_layer = max(self.frames // len(bank_sizes(spec.graph)), 1)
+            each_layer = max(self.placed.footprint.frames // len(bank_sizes(spec.graph)), 1)
             knobs |= {"cache_bias": _BIASES[notch - 1], "cached_experts": each_layer}
         if notch := notches.get("top_k"):
             knobs["top_k"] = spec.top_k - notch
@@ -144,7 +131,9 @@ class _Climb:
             return 0
         if knob in ("top_k", "expert_delay"):
             return spec.top_k - (knob == "top_k") if isinstance(spec.top_k, int) else 0
-        return len(_BIASES) * bool(self.frames) if knob == "cache_bias" else 1
+        if knob == "cache_bias":  # without a cache it gains nothing
+            return len(_BIASES) if self.placed.footprint.options.expert_cache_bytes else 0
+        return 1
 
     def _steps_from(self, now: Guess) -> Iterator[Guess]:
         """The points one notch further that are faster, and still within the limit."""
@@ -157,38 +146,35 @@ class _Climb:
                 self.model.spec.replace(**self.knobs({knob: notches[knob]}))
             except CflowError:  # its wiring has no such knob, or no expert is left to delay
                 continue
-            speed = self._speed(notches)
+            speed = self._speed(notches, self.placed)
             if speed > _LEAST_GAIN * now.tokens_per_second:
-                kl = self.kl + sum(self._probe(*turned).kl for turned in notches.items())
+                kl = self.kl + sum(self._added_kl(*turned) for turned in notches.items())
                 if kl <= self.search.max_kl:
                     yield Guess(notches, kl, speed)
 
-    def _probe(self, knob: str, notch: int) -> Probe:
-        probes = self.search.probes
-        if (knob, notch) not in probes:
-            kl, hits = self._score(self.knobs({knob: notch}))
-            probes[knob, notch] = Probe(max(kl - self.kl, _LEAST_KL), hits)
-        return probes[knob, notch]
+    def _added_kl(self, knob: str, notch: int) -> float:
+        knobs, known = self.knobs({knob: notch}), self.search.added_kl
+        if (key := key_of(knobs)) not in known:
+            known[key] = max(self._score(knobs)["kl"] - self.kl, _LEAST_KL)
+        return known[key]
 
-    def _score(self, knobs: Keywords) -> Probe:
-        result = self.search.trials.score(self.rounding | knobs, SEARCH)
-        if not self.model.spec.graph.has_experts:
-            return Probe(result["kl"], None)
-        routing = result["routing"]
-        hits = ExpertHits.of(self.model.replace(**knobs), routing, warm_up=len(routing) // 8)
-        return Probe(result["kl"], hits)
+    def _score(self, knobs: Keywords) -> Row:
+        return self.search.trials.score(self.rounding | knobs, SEARCH)
 
-    def _speed(self, notches: Notches) -> float:
+    def _speed(self, notches: Notches, placed: Placed) -> float:
         """The predicted speed. Of the knobs, only the bias is taken to change the hit rate."""
-        bias = notches.get("cache_bias")
-        hits = self._probe("cache_bias", bias).hits if bias else self.hits
-        return _speed(self.placed, hits, self.knobs(notches))
+        hit_rate = None
+        if placed.footprint.options.expert_cache_bytes:
+            hit_rate = self._hit_rate(notches.get("cache_bias", 0), placed.footprint.frames)
+        return placed.predict(hit_rate, **self.knobs(notches)).tokens_per_second
 
-
-def _speed(placed: Placed, hits: ExpertHits | None, knobs: Keywords) -> float:
-    is_cached = hits and placed.footprint.options.expert_cache_bytes
-    hit_rate = hits.hit_rate_of_frames(placed.footprint.frames) if hits and is_cached else None
-    return placed.predict(hit_rate, **knobs).tokens_per_second
+    def _hit_rate(self, bias_notch: int, frames: int) -> float:
+        """The hit rate that a cache would have had, on the routing of the search's text."""
+        if (bias_notch, frames) not in self._hit_rates:
+            routing = self._score(self.knobs({"cache_bias": bias_notch}))["routing"]
+            hits = ExpertHits.of(self.model, routing, warm_up=len(routing) // 8)
+            self._hit_rates[bias_notch, frames] = hits.hit_rate_of_frames(frames)
+        return self._hit_rates[bias_notch, frames]
 
 
 def columns_of(load_options: Keywords, placed: Placed) -> Row:

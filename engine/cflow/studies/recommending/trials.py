@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from cflow.errors import require
+from cflow.errors import CflowError, require
 from cflow.formats.container import spill
 from cflow.measure.estimate import mean_with_interval
 from cflow.measure.routing import Choices, logits_and_choices
@@ -27,7 +27,7 @@ from cflow.runtime.engine import engine_with
 from cflow.runtime.probabilities import kl_divergence, log_softmax
 from cflow.studies.recommending.formats import Budget, Keywords, nearest_that_fits
 from cflow.studies.sweeps.grid import key_of, only
-from cflow.studies.sweeps.records import Record, append
+from cflow.studies.sweeps.records import Record, append, resume
 from cflow.text.corpus import Text, documents_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress, Source
@@ -37,7 +37,8 @@ WINDOW_TOKENS = 256  # so many are one step, which reads each expert from the di
 _WINDOWS, _LEAST_TOKENS = 6, 96
 _ROUNDING = ("quant", "expert_quant")
 _PROMPT_TOKENS, _WARMING_TOKENS = 128, 24  # they fill the expert cache before the timing
-_TURNS, _TURN_SECONDS = 5, 1.0
+_TIMED_CONTEXT = 384  # so that a fast setting is not timed far later in the context than a slow one
+_TURNS, _TURN_SECONDS = 7, 0.7
 
 
 def split_text(model: Model, text: Text) -> dict[str, list[Window]]:
@@ -66,6 +67,7 @@ class Trials:
         stored: Model,
         parts: dict[str, list[Window]],
         room: Budget,
+        results_path: Path,
         logits_file: BinaryIO,
         new_task: Callable[[], Progress],
     ) -> None:
@@ -75,12 +77,8 @@ class Trials:
         self._logits_at: dict[str, int] = {}  # where each part's logits start in that file
         self._copy: tuple[Keywords, Source] | None = None  # the latest format, and its weights
         self._scored: tuple[Model, Keywords] | None = None  # those weights, and where they go
-        self._results: dict[str, dict[str, Any]] = {}
-        self._path: Path | None = None
-
-    def resume(self, path: Path, records: list[Record]) -> None:
-        self._path = path
-        self._results = {key_of(record["point"]): record["result"] for record in records}
+        self._path = results_path
+        self._results = {key_of(one["point"]): one["result"] for one in _resumed(results_path)}
 
     def score(self, load_options: Keywords, part: str) -> dict[str, Any]:
         """The KL from the reference with its interval, and for the search each token's experts."""
@@ -111,7 +109,7 @@ class Trials:
             self._scored = None  # frees any weights that scoring holds in RAM
             model, progress = self._model(load_options), self._new_task()
             ids = [token for window in self.parts[HELD_OUT] for token in window[1:]]
-            ids = ids[: engine_options["context"]]
+            ids = ids[: min(engine_options["context"], _TIMED_CONTEXT)]
             prompt = min(_PROMPT_TOKENS, len(ids) // 2)
             warm = prompt + min(_WARMING_TOKENS, len(ids) // 8)
             placed = [(token, position) for position, token in enumerate(ids)]
@@ -124,7 +122,7 @@ class Trials:
                     progress(turn, _TURNS)
                     speeds.append(decode_speed(engine, islice(steps, turn_tokens), _TURN_SECONDS))
                 return {
-                    "tokens_per_second": statistics.mean(speeds),
+                    "tokens_per_second": statistics.median(speeds),
                     "slowest": min(speeds),
                     "fastest": max(speeds),
                     "hit_rate": hit_rate_since(engine, before),
@@ -135,8 +133,7 @@ class Trials:
     def _once(self, point: Keywords, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if (key := key_of(point)) not in self._results:
             self._results[key] = measure()
-            if self._path:
-                append(self._path, {"point": point, "result": self._results[key]})
+            append(self._path, {"point": point, "result": self._results[key]})
         return self._results[key]
 
     def _keep_reference_logits(self) -> None:
@@ -172,6 +169,16 @@ class Trials:
             for done, ids in enumerate(windows):
                 progress(done, len(windows))
                 yield from logits_and_choices(engine, ids[:-1])
+
+
+def _resumed(path: Path) -> list[Record]:
+    """What an interrupted search has saved. A damaged file is begun anew, as it only saves time."""
+    identity = {"measure": "recommend", "method": 1}
+    try:
+        return resume(path, identity, {})
+    except CflowError:
+        path.unlink(missing_ok=True)
+        return resume(path, identity, {})
 
 
 def _knobs(load_options: Keywords) -> Keywords:

@@ -48,7 +48,7 @@ class _Request(NamedTuple):
     text: Corpus
 
 
-@question("Searching for the fastest settings", depends_on=(), timing="paused")
+@question("Searching for the fastest settings", depends_on=(), timing="live")
 def recommendation(_: Subject, job: Job, asked: _Request) -> list[dict[str, Any]]:
     table = cflow.recommend(
         asked.source,
