@@ -137,6 +137,7 @@ def test_experts_are_never_given_more_bits_than_they_have(source):
     assert smaller == [*kept, {"quant": "q4_0"}]
 
 
+@pytest.mark.slow
 def test_with_little_free_ram_the_kl_is_from_the_nearest_format(source, tight, monkeypatch):
     for name in ("_free_bytes", "_default_bytes"):
         monkeypatch.setattr(api, name, lambda _: tight["ram_bytes"])
@@ -147,6 +148,7 @@ def test_with_little_free_ram_the_kl_is_from_the_nearest_format(source, tight, m
     assert row.reference in row.basis
 
 
+@pytest.mark.slow
 def test_what_is_nearest_is_named_if_nothing_meets_the_limits(source, tight):
     with pytest.raises(cflow.CflowError, match=r"in any format\. The nearest is .* which needs"):
         cflow.recommend(source, **tight | {"ram_bytes": "100 MB"})
@@ -164,11 +166,11 @@ def test_the_command_answers_for_a_dense_model_with_lines_that_run(story_file, c
 
 
 def test_without_weights_there_is_a_range_of_speeds_and_no_quality():
-    spec = cflow.preset("standard", size="deep")
-    (row,) = cflow.recommend(spec, ram_bytes="700 MB", threads=2).itertuples()
+    spec = cflow.preset("standard", experts=32, expert_width=2048)  # 64 MB of experts
+    (row,) = cflow.recommend(spec, ram_bytes="230 MB", threads=2).itertuples()
     assert math.isnan(row.kl) and "The quality is unknown" in row.basis
     assert row.load_options == {} and row.engine_options["storage"] == "disk"
-    assert row.slowest < row.fastest and row.resident_bytes <= 700e6
+    assert row.slowest < row.fastest and row.resident_bytes <= 230e6
 
 
 def test_a_hub_model_is_not_downloaded_if_that_is_asked(tmp_path):
