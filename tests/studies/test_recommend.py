@@ -166,7 +166,7 @@ def test_the_command_answers_for_a_dense_model_with_lines_that_run(story_file, c
 
 
 def test_without_weights_there_is_a_range_of_speeds_and_no_quality():
-    spec = cflow.preset("standard", experts=32, expert_width=2048)  # 64 MB of experts
+    spec = cflow.preset("standard", size="tiny", experts=32, expert_width=2048)  # 64 MB of experts
     (row,) = cflow.recommend(spec, ram_bytes="230 MB", threads=2).itertuples()
     assert math.isnan(row.kl) and "The quality is unknown" in row.basis
     assert row.load_options == {} and row.engine_options["storage"] == "disk"
