@@ -1,29 +1,29 @@
 """Whether `recommend` answers in time, resumes after Ctrl-C, and keeps its promise.
 
-The command runs in a process that is told, through MEM_LIMIT, that the computer has only a little
-more RAM than the budget. It is interrupted once. Then a fresh process runs its first choice: it
-reads a prompt, decodes real text, and reports its speed and its peak memory.
+The command is interrupted once, and run again. Then a fresh process runs its first choice through
+the public API: it reads a prompt, decodes real text in rounds, and reports its speed and its peak
+memory. To search as on a small computer, set MEM_LIMIT to its bytes.
 """
 
 import argparse
 import json
-import os
 import signal
+import statistics
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import islice
 
 import cflow
 from cflow.host.files import cache_folder
 from cflow.host.limits import peak_resident_bytes
 from cflow.host.units import parse_size
-from cflow.measure.timer import decode_speed
 from cflow.measure.windows import scored_windows
 from cflow.text.corpus import read_documents
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROMPT_TOKENS, WARMING_TOKENS, TIMED_TOKENS = 128, 32, 128
+PROMPT_TOKENS, ROUNDS, ROUND_TOKENS = 128, 7, 24
 
 
 def search(given: argparse.Namespace, most_seconds: float) -> tuple[str, float, int]:
@@ -31,9 +31,8 @@ def search(given: argparse.Namespace, most_seconds: float) -> tuple[str, float, 
     than `most_seconds`."""
     command = [sys.executable, "-m", "cflow_lab", "recommend", given.model, "--json"]
     command += ["--ram-bytes", str(given.ram_bytes), "--max-kl", str(given.max_kl)]
-    limit = {"MEM_LIMIT": str(given.ram_bytes + given.spare_bytes)} if given.spare_bytes else {}
     started, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, env=os.environ | limit, stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         while child.poll() is None and time.perf_counter() - started < most_seconds:
             with suppress(OSError, IndexError):  # it has just ended
                 peak = peak_resident_bytes(child.pid)
@@ -48,24 +47,30 @@ def saved_results() -> list[str]:
     return [line for file in files for line in file.read_text().splitlines()[1:]]
 
 
-def run_choice(source: str, row: dict) -> None:
+def run_choice(source: str, row: dict, *, fill_context: bool) -> None:
     """Run one row as a user would, on the text's documents in their own order."""
     earlier = {copy.folder for copy in cflow.copies()}
-    model = cflow.load(source, **row["load_options"])
-    warm = PROMPT_TOKENS + WARMING_TOKENS
-    text = ["\n\n".join(read_documents("mixed"))]
-    (ids,) = scored_windows(model, text, warm + TIMED_TOKENS, warm + TIMED_TOKENS)
-    placed = [(token, position) for position, token in enumerate(ids[:-1])]
+    model, context = cflow.load(source, **row["load_options"]), row["engine_options"]["context"]
+    (ids,) = scored_windows(model, ["\n\n".join(read_documents("mixed"))], context, context)
+    tokens, speeds = iter(ids[:-1]), []
     with cflow.Engine(model, **row["engine_options"]) as engine:
         engine.executor.finish_copy()
-        engine.sequence().append(ids[:PROMPT_TOKENS])
-        decode_speed(engine, placed[PROMPT_TOKENS:warm])
-        speed, cache_bytes = decode_speed(engine, placed[warm:]), engine.options.expert_cache_bytes
-    promised, budget = row["tokens_per_second"], row["engine_options"]["ram_bytes"]
+        sequence = engine.sequence()
+        sequence.append(list(islice(tokens, PROMPT_TOKENS)))
+        for _ in range(1 + ROUNDS):  # the first warms the cache
+            started = time.perf_counter()
+            for token in islice(tokens, ROUND_TOKENS):
+                sequence.append([token])
+            speeds.append(ROUND_TOKENS / (time.perf_counter() - started))
+        if fill_context:
+            sequence.append(list(tokens))
+        cache_bytes = engine.options.expert_cache_bytes
+    speed, promised = statistics.median(speeds[1:]), row["tokens_per_second"]
     print(
-        f"In a fresh process, the first choice ran at {speed:.1f} tok/s, which is "
-        f"{speed / promised - 1:+.0%} from the promised {promised:.1f}. It peaked at "
-        f"{peak_resident_bytes() / 1e6:,.0f} MB of {budget / 1e6:,.0f}, with a cache of "
+        f"In a fresh process, the first choice ran at {speed:.1f} tok/s ({min(speeds[1:]):.1f} to "
+        f"{max(speeds[1:]):.1f}), which is {speed / promised - 1:+.0%} from the promised "
+        f"{promised:.1f}. It peaked at {peak_resident_bytes() / 1e6:,.0f} MB of "
+        f"{row['engine_options']['ram_bytes'] / 1e6:,.0f}, with a cache of "
         f"{cache_bytes / 1e6:,.0f} MB."
     )
     for copy in cflow.copies():
@@ -78,14 +83,12 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=GRANITE)
     parser.add_argument("--ram-bytes", type=parse_size, default="500MB")
     parser.add_argument("--max-kl", type=float, default=0.06)
-    parser.add_argument(
-        "--spare-bytes", type=parse_size, default="200MB", help="beyond the budget; 0 is no limit"
-    )
-    parser.add_argument("--interrupt-after", type=float, default=60, metavar="SECONDS")
+    parser.add_argument("--fill-context", action="store_true", help="before the peak is read")
+    parser.add_argument("--interrupt-after", type=float, default=40, metavar="SECONDS")
     parser.add_argument("--row", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.row:
-        run_choice(given.model, given.row)
+        run_choice(given.model, given.row, fill_context=given.fill_context)
         return
     if saved_results():
         sys.exit(f"An unfinished search would shorten this one. Empty {cache_folder()}/recommend.")
@@ -99,9 +102,7 @@ def main() -> None:
     for row in rows:
         print(f"{row['tokens_per_second']:6.1f} tok/s, KL {row['kl']:.3f}: {row['call']}")
     print(rows[0]["basis"], flush=True)
-    subprocess.run(
-        [sys.executable, __file__, given.model, "--row", json.dumps(rows[0])], check=True
-    )
+    subprocess.run([sys.executable, *sys.argv, "--row", json.dumps(rows[0])], check=True)
 
 
 if __name__ == "__main__":

@@ -192,6 +192,7 @@ def _table(source: str, rows: list[Row], *, chat: bool = False) -> pandas.DataFr
 
     for row in rows:
         loading, running = row["load_options"], row["engine_options"]
+        running = running | {"ram_bytes": f"{running['ram_bytes'] / 1e6:.12g}MB"}
         model = ", ".join([repr(source), *([in_words(loading)] if loading else [])])
         row["call"] = f"cflow.Engine(cflow.load({model}), {in_words(running)})"
         words = ["chat", source] if chat else ["generate", source, "--prompt", "Once upon a time"]

@@ -31,6 +31,11 @@ from cflow_lab.widgets.text_choice import TextChoice
 from cflow_lab.widgets.view import View
 
 _LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+_TRAINED = "For a real model this takes a few minutes, and resumes if it was cancelled."
+_RANDOM = (
+    "These weights are random, so only a speed can be predicted. For a search, choose the scenario "
+    "“a real mixture”, or another model, under More settings."
+)
 _METHOD = (
     "The search tries weight formats, top-k, the delays, the cache bias and lookahead. It scores "
     "each on a third of the text, and predicts its speed. The finalists are scored on the rest, "
@@ -66,7 +71,7 @@ class RecommendView(View):
     def _build(self) -> list[Any]:
         self._text = TextChoice(self._session, self.redraw)
         self._ram = widgets.Text(description="RAM", placeholder="what is free, or such as 8 GB")
-        self._limit = widgets.Dropdown(options=_LIMITS, value=0.05, description="most KL")
+        self._limit = widgets.Dropdown(options=_LIMITS, value=0.05, description="KL limit")
         set_tooltip(self._ram.add_class("cf-budget"), "A budget for the whole process")
         set_tooltip(self._limit.add_class("cf-max-kl"), KL_MEANING)
         self._ram.continuous_update = False
@@ -78,7 +83,7 @@ class RecommendView(View):
     def limit_to(self, ram_bytes: float | str | None = None, max_kl: float | None = None) -> None:
         """Set the view's controls from Python. What is None stays as it is."""
         if ram_bytes is not None:
-            self._ram.value = f"{parse_size(ram_bytes, 'ram_bytes') / 1e6:g} MB"
+            self._ram.value = f"{parse_size(ram_bytes, 'ram_bytes') / 1e6:.12g} MB"
         if max_kl is not None:
             self._limit.options = sorted({*_LIMITS, check_number("max_kl", max_kl, 0)})
             self._limit.value = max_kl
@@ -110,10 +115,10 @@ class RecommendView(View):
     def _answer(self) -> Content:
         rows = self._on_request(recommendation, self._request())
         if rows is None:
+            advice = _RANDOM if self._subject.model.is_random else _TRAINED
             return heading(
                 "Which settings run this model fastest on this computer?",
-                "Give a budget of RAM and a limit on the KL, and press Search. For a real model "
-                "this takes a few minutes. If it is cancelled, it goes on from where it was.",
+                f"Give a budget of RAM and a limit on the KL, and press Search. {advice}",
             )
         now = self._subject.settings
         return front_answer(rows, [self._settings_of(row) == now for row in rows])
@@ -155,25 +160,29 @@ def front_answer(rows: Sequence[Row], are_open: Sequence[bool]) -> Answer:
     )
     shown = rows[are_open.index(True)] if any(are_open) else best
     table = settings_table(("tokens/s", "KL", "RAM"), "".join(lines))
-    table += "".join(f"<pre>{escape(shown[name])}</pre>" for name in ("call", "command"))
+    for name in ("call", "command"):  # JupyterLab would break a line within a word
+        table += f'<pre style="word-break:normal">{escape(shown[name])}</pre>'
     speed, kl, _ = _figures(best)
     if not is_measured:
         title = f"About {speed} tokens/s is predicted, and the quality is unknown"
         return Answer(title, best["basis"], rows=rows, table_html=table)
     points = [(row["tokens_per_second"], row["kl"]) for row in rows]
     numbers = range(1, len(rows) + 1)
+    hovers = ["{}\n{} tokens/s, KL {}, {}".format(_name(row), *_figures(row)) for row in rows]
     dots = Series(
         "the front",
         points,
         BLUE,
         "line+dots",
-        labels=list(map(str, numbers)),
-        hovers=["{}\n{} tokens/s, KL {}, {}".format(_name(row), *_figures(row)) for row in rows],
+        labels=[f"\N{EM SPACE}\N{EM SPACE}{number}" for number in numbers],  # beside the interval
+        hovers=hovers,
         clicks=[f"go:{number}" for number in numbers],
         intervals=[kl_interval(row["kl_low"], row["kl_high"], row["kl"], 0) for row in rows],
     )
-    ringed = [point for point, is_open in zip(points, are_open, strict=True) if is_open]
-    series = [dots, *([Series("current settings", ringed, RED, "ring")] if ringed else [])]
+    series = [dots]
+    if any(are_open):
+        at = are_open.index(True)
+        series.append(Series("current settings", [points[at]], RED, "ring", hovers=[hovers[at]]))
     return Answer(
         f"The fastest setting within the limits gives {speed} tokens/s, at a KL of {kl}",
         f"Measured. The KL is from {best['reference']}. Click a point or a row to open it.",
