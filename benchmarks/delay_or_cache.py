@@ -20,7 +20,7 @@ from cflow.studies.recorded import write_record
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "data" / "delay_or_cache.json"
-BIASES, QUANTS = (0.1, 0.2, 0.3), ("q3_k",)
+BIASES, QUANTS = (0.1, 0.2, 0.3), ("q3_k", "q2_k")
 
 
 def print_table(run: Race) -> None:
@@ -41,7 +41,10 @@ def main(file: Path | None, out: Path, gb_per_second: float, rounds: int) -> Non
             file = folder / "granite.cflow"
             cflow.save(cflow.load(MODEL, quant="q4_0", head_quant="q8_0"), file)
         entrants = entrants_for(cflow.load(file), BIASES, QUANTS)
-        run = race(entrants, "mixed", gb_per_second, rounds=rounds, turn_tokens=12)
+        run = race(entrants, "mixed", gb_per_second, rounds=rounds, turn_tokens=16)
+        for copy in cflow.copies():  # of the smaller experts, which are useless without their file
+            if Path(copy.source).is_relative_to(folder):
+                copy.remove()
     write_record(out, run)
     print_table(run)
     print(f"The claim that δe beats its rivals: {verdict_of(run)} (measured).", flush=True)
@@ -54,5 +57,5 @@ if __name__ == "__main__":
     parser.add_argument("--file", type=Path, help="Granite in Q4_0, already converted to .cflow")
     parser.add_argument("--out", type=Path, default=RECORD, help="another file leaves row 21 alone")
     parser.add_argument("--gb-per-second", type=float, default=2.0)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=9)
     main(**vars(parser.parse_args()))

@@ -65,7 +65,7 @@ def test_all_the_entrants_get_the_same_tokens_and_the_same_memory(monkeypatch):
 
     monkeypatch.setattr(race, "_runner", runner)
     model = cflow.load("standard")
-    entrants = race.entrants_for(model, [0.4], ["ternary"])
+    entrants = race.entrants_for(model, [0.4], ["mxfp4"])
     run = race.race(entrants, "stories", 10.0, rounds=2, turn_tokens=8)
     half_bytes = model.layout().bank_bytes / 2
     for executor, tokens in seen:
@@ -77,7 +77,7 @@ def test_all_the_entrants_get_the_same_tokens_and_the_same_memory(monkeypatch):
     assert results["δe = 1"]["gains"]["lookahead"] == pytest.approx([0.5] * 3)
     lossless = [label for label, one in results.items() if not one["kl"][0]]
     assert lossless == ["the cache alone", "lookahead"]
-    for label in ("top-1", "a bias of 0.4", "experts in ternary"):
+    for label in ("top-1", "a bias of 0.4", "experts in mxfp4"):
         read_bytes = results[label]["disk_bytes_per_token"]
         assert read_bytes < results["the cache alone"]["disk_bytes_per_token"]
     assert delay_or_cache.verdict_of(run) == FAILS

@@ -42,7 +42,7 @@ _OUTCOMES = {
 def delay_beats_a_cache(lab: Lab) -> Claim:
     rounds, turn_tokens = (8, 8) if lab.quick else (16, 32)
     # This model's rows are too short for the K-quants, which leaves one format below Q4_0.
-    entrants = entrants_for(load("standard"), biases=[0.2, 0.4], quants=["ternary"])
+    entrants = entrants_for(load("standard"), biases=[0.2, 0.4], quants=["mxfp4"])
     here = race(
         entrants,
         "stories",
