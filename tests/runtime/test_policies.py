@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 
@@ -168,6 +169,20 @@ def test_no_policy_changes_a_logit(model, in_ram, policy):
     with with_policy(model, policy, frames=7, lookahead=1) as engine:
         np.testing.assert_array_equal(decoded_logits(engine, IDS), in_ram)
         np.testing.assert_array_equal(engine.logits(IDS), in_ram)
+
+
+def test_a_policy_may_be_an_object_that_cannot_be_hashed(model, in_ram):
+    @dataclass
+    class Counting:
+        uses: int = 0
+
+        def __call__(self, use):
+            self.uses += use.tokens
+            return use.time
+
+    with with_policy(model, policy := Counting()) as engine:
+        np.testing.assert_array_equal(engine.logits(IDS), in_ram)
+    assert policy.uses == len(IDS) * 6 * 2
 
 
 def interrupt():

@@ -155,7 +155,7 @@ class ExpertAddresses:
         self._banks = {node.name: node.weights for node in graph.routed_nodes}
         self._fetches = {t.node: t.fetch for t in plan.tasks if t.fetch and not t.guess}
         frames = frames_for(plan)
-        self._cache = ExpertCache(frames) if frames else None
+        self._cache = ExpertCache(frames, plan.options.expert_cache_policy) if frames else None
         self._kept_at: dict[Key, Ref] = {}
         self._unused = Ref.to(Arena.DISK_BUFFERS, plan.sizes[Arena.DISK_BUFFERS])
 

@@ -38,8 +38,8 @@ Policy = str | Callable[[Use], float]
 
 
 def lru(use: Use) -> float:
-    """The policy that evicts the least recently used expert. It does badly here: layers take
-    turns, so the oldest expert is often the next to be needed."""
+    """The policy that evicts the least recently used expert. Layers take turns, so the oldest
+    expert is often the next to be needed. In a cache below one token's experts, it never hits."""
     return use.time
 
 
