@@ -1,5 +1,7 @@
 """The views of routing, of the expert cache and of the timeline, against the engine itself."""
 
+from dataclasses import dataclass
+
 import pytest
 
 import cflow
@@ -32,11 +34,24 @@ def test_the_chart_sets_a_users_policy_beside_lru_and_the_optimum():
     assert rates.your_hit_rate.equals(rates.lru_hit_rate)
     half = rates.loc[0.5]
     assert half.lru_hit_rate < half.hit_rate < half.optimal_hit_rate
-    assert f"{half.your_hit_rate:.1%} with your policy" in words(view)
+    assert f"your policy hits {half.your_hit_rate:.1%}" in words(view)
     assert {"the optimum, a bound", "LRU", "your policy"} < {one.name for one in view.figure.data}
     view.close()
     with pytest.raises(cflow.CflowError, match="policy applies only to"):
         cflow_lab.view("traffic", policy="lru")
+    with pytest.raises(cflow.CflowError, match="policy must be one of"):
+        cflow_lab.view("expert_cache", policy=[1])
+
+
+def test_the_recorded_chart_takes_a_policy_that_cannot_be_hashed():
+    @dataclass
+    class Latest:
+        def __call__(self, use):
+            return use.time
+
+    view = cflow_lab.view("recorded_expert_cache", policy=Latest())
+    assert view.data.your_hit_rate.equals(view.data.lru_hit_rate)
+    view.close()
 
 
 def test_the_routing_of_split_experts_is_what_a_trace_finds():

@@ -1,11 +1,13 @@
 """`view`: one of the workbench's views, alone."""
 
 import os
+from functools import partial
 from typing import Any
 
 from cflow import CflowError
 from cflow.errors import check_choice, check_int, require
 from cflow.host.machine import check_machine
+from cflow.runtime.disk.policies import check_policy
 from cflow_lab.course.coding.trial import is_stub
 from cflow_lab.course.recorded_runs import RECORDED_VIEWS
 from cflow_lab.session.session import Session
@@ -91,6 +93,8 @@ def view(
         policy is None or name in _TAKE_A_POLICY,
         f"policy applies only to the views {', '.join(_TAKE_A_POLICY)}.",
     )
+    if policy is not None:
+        check_policy("policy", policy, knows_future=True)
     source, quant = "", None
     if name == "fit" and isinstance(
         model := model or settings.pop("model", None), str | os.PathLike
@@ -123,8 +127,9 @@ def view(
         made.simulate(check_machine(machine))
     if isinstance(made, KernelsView):
         made.compare(kernels, (1024, 8192) if shape is None else shape)
-    if isinstance(made, ExpertCacheView) and not is_stub(policy):  # a lesson runs without it
-        made.policy = policy
+    if isinstance(made, ExpertCacheView) and policy is not None and not is_stub(policy):
+        # Results are stored under their policy, so one that has no hash is wrapped.
+        made.policy = policy if policy.__hash__ else partial(policy)
     made.stand_alone()
     with session.lock:
         session.listeners.append(made.redraw)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import cflow
 from cflow_lab.drawing.answer import Answer
@@ -17,16 +17,18 @@ from cflow_lab.widgets.view import View
 
 if TYPE_CHECKING:
     from cflow.analysis.expert_hits import CachePoint, ExpertHits
+    from cflow.runtime.disk.policies import Policy
 
 
 Curves = dict[str, list["CachePoint"]]  # by the column of the view's data that each fills
 # For each policy: its name in the legend, its colour and its line.
 _LOOKS = {
     "optimal_hit_rate": ("the optimum, a bound", PLUM, "dotted"),
-    "hit_rate": ("the engine's policy", colour("experts"), "line+dots"),
+    "hit_rate": ("the engine's policy", colour("experts"), "line"),
     "lru_hit_rate": ("LRU", ORANGE, "line"),
-    "your_hit_rate": ("your policy", BLUE, "line+dots"),
+    "your_hit_rate": ("your policy", BLUE, "dots"),  # which hide no line
 }
+_SHARES = [n / 32 for n in range(33)]  # close enough to show that LRU rises in steps
 _EXAMPLE_SHARE = 0.5  # the cache that the title speaks of while there is none
 _TICKS = [(percent, f"{percent}%") for percent in range(0, 101, 25)]
 _REPLAYED_TOKENS = 256
@@ -38,20 +40,20 @@ def routing_source(subject: Subject) -> str:
     return subject.writer.label if subject.writer else f"weights that are {subject.model.origin}"
 
 
-def curves_of(hits: ExpertHits, policy: Any, **sizes: Any) -> Curves:
+def curves_of(hits: ExpertHits, policy: Policy | None, shares: Sequence[float] = _SHARES) -> Curves:
     """The curves of the built-in policies, and of the user's `policy` unless that is None."""
     curves = {
-        "optimal_hit_rate": hits.curve(policy="optimal", **sizes),
-        "hit_rate": hits.curve(**sizes),
-        "lru_hit_rate": hits.curve(policy="lru", **sizes),
+        "optimal_hit_rate": hits.curve(shares, policy="optimal"),
+        "hit_rate": hits.curve(shares),
+        "lru_hit_rate": hits.curve(shares, policy="lru"),
     }
     if policy is not None:
-        curves["your_hit_rate"] = hits.curve(policy=policy, **sizes)
+        curves["your_hit_rate"] = hits.curve(shares, policy=policy)
     return curves
 
 
 @question("Following the routers through a text", depends_on=questions.LOGIT_SETTINGS)
-def _hits(subject: Subject, job: Job, policy: Any) -> tuple[ExpertHits, Curves]:
+def _hits(subject: Subject, job: Job, policy: Policy | None) -> tuple[ExpertHits, Curves]:
     """The routers' choices on a text, and the hit rate of each size of cache. The shipped models
     know only stories."""
     assert subject.writer
@@ -67,7 +69,7 @@ def _hits(subject: Subject, job: Job, policy: Any) -> tuple[ExpertHits, Curves]:
 
 
 class ExpertCacheView(View):
-    policy: Any = None  # the user's own, to be drawn beside the built-in ones
+    policy: Policy | None = None  # the user's own, to be drawn beside the built-in ones
 
     def _answer(self) -> Answer:
         subject = self._subject
@@ -93,11 +95,6 @@ def expert_cache_answer(curves: Curves, current: Curves | None, tokens: int, sou
     rows = _rows(curves) | _rows(current or {})
     example = min(rows, key=lambda share: abs(share - _EXAMPLE_SHARE))
     share = current["hit_rate"][0].share if current else example
-    named = rows[share]
-    cache, hits = ("This cache", "hits") if current else ("A cache", "would hit")
-    outcome = f"{named['hit_rate']:.0%} of the time"
-    if "your_hit_rate" in named:
-        outcome = f"{named['your_hit_rate']:.1%} with your policy"
     series = [Series("by chance", [(0, 0), (100, 100)], GREY, "dashed")]
     series += [_series(points, *_LOOKS[column]) for column, points in curves.items()]
     if current:
@@ -106,8 +103,7 @@ def expert_cache_answer(curves: Curves, current: Curves | None, tokens: int, sou
     across = Axis("size of the cache, as a share of all the experts", span=(-2, 102), ticks=_TICKS)
     up = Axis("hit rate", span=(-4, 104), ticks=_TICKS)
     return Answer(
-        f"{cache} of {share:.0%} of the experts {hits} {outcome}, against "
-        f"{named['lru_hit_rate']:.0%} with LRU and {named['optimal_hit_rate']:.0%} at best",
+        _title(rows[share], is_current=bool(current)),
         f"Simulated on the routing of {tokens:,} tokens in {source}.",
         [chart(series, across, up, height=270)],
         "A hit is a chosen expert that is already in RAM, and so is not read from the disk. The "
@@ -118,6 +114,20 @@ def expert_cache_answer(curves: Curves, current: Curves | None, tokens: int, sou
         "which no engine can know. If routers chose at random, a cache could expect to hit only "
         "the share of the experts that it holds. Lookahead's guesses are not part of the replay.",
         [rows[size] | {"is_current": bool(current) and size == share} for size in sorted(rows)],
+    )
+
+
+def _title(row: dict[str, float], *, is_current: bool) -> str:
+    share, ours, best = row["share_of_experts"], row["hit_rate"], row["optimal_hit_rate"]
+    if "your_hit_rate" in row:
+        return (
+            f"With {share:.0%} of the experts cached, your policy hits {row['your_hit_rate']:.1%}, "
+            f"the engine's {ours:.1%} and the optimum {best:.1%}"
+        )
+    cache, hits = ("This cache", "hits") if is_current else ("A cache", "would hit")
+    return (
+        f"{cache} of {share:.0%} of the experts {hits} {ours:.0%} of the time, against "
+        f"{best:.0%} at best"
     )
 
 
