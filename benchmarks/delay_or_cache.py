@@ -1,7 +1,7 @@
 """δe against the cache, lookahead, top-k, the bias and expert_quant, on Granite, at equal memory.
 
 It prints each setting's speed and KL, writes them to data/delay_or_cache.json, and then records row
-21 of the scorecard. Run it on a quiet machine with 8 GB of free RAM. By default it downloads 2.7 GB
+21 of the scorecard. Run it on a quiet machine with 4 GB of free RAM. By default it downloads 2.7 GB
 and converts that first.
 """
 
@@ -24,15 +24,16 @@ BIASES, QUANTS = (0.1, 0.2, 0.3), ("q3_k", "q2_k")
 
 
 def print_table(run: Race) -> None:
-    first = run["entrants"][0]["label"]
     print("| Setting | tok/s | Gain | MB read a token | Hit rate | KL |\n|---|--:|--:|--:|--:|--:|")
     for one in run["entrants"]:
-        gain = Ratio(*one["gains"][first]) if one["gains"] else ""
+        gain = Ratio(*one["gain"])
         print(
             f"| {one['label']} | {one['tokens_per_second']:.1f} | {gain} | "
             f"{one['disk_bytes_per_token'] / 1e6:.1f} | {one['hit_rate']:.0%} | "
             "{:.3f} ({:.3f} to {:.3f}) |".format(*one["kl"])
         )
+    for rival, gain in run["final"]["gains"].items():
+        print(f"In the final, {run['final']['delay']} against {rival}: {Ratio(*gain)}")
 
 
 def main(file: Path | None, out: Path, gb_per_second: float, rounds: int) -> None:

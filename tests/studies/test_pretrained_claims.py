@@ -25,12 +25,13 @@ def raced(*results):
     """A race with these (knob, speed, KL), in which every gain is known to within 2%."""
     speeds = {f"{knob} at {speed}": speed for knob, speed, _ in results}
     entrants = [
-        {"knob": knob, "label": label, "tokens_per_second": speed}
-        | {"gains": {name: [speed / s * f for f in (1, 0.98, 1.02)] for name, s in speeds.items()}}
-        | {"kl": [loss.value, loss.low, loss.high]}
+        {"knob": knob, "label": label, "gain": [speed], "kl": [loss.value, loss.low, loss.high]}
         for label, (knob, speed, loss) in zip(speeds, results, strict=True)
     ]
-    return recorded("delay_or_cache") | {"entrants": entrants}
+    delay, *rivals = race.finalists(entrants)
+    gains = {one: [speeds[delay] / speeds[one] * f for f in (1, 0.98, 1.02)] for one in rivals}
+    final = {"delay": delay, "gains": gains}
+    return recorded("delay_or_cache") | {"entrants": entrants, "final": final}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,8 @@ def test_all_the_entrants_get_the_same_tokens_and_the_same_memory(monkeypatch):
         assert frames_in_use(plan) <= frames_for(plan)  # so no other buffer holds an expert
         assert tokens == seen[0][1]
     results = {one["label"]: one for one in run["entrants"]}
-    assert results["δe = 1"]["gains"]["lookahead"] == pytest.approx([0.5] * 3)
+    assert results["lookahead"]["gain"] == pytest.approx([2] * 3)
+    assert run["final"]["gains"]["lookahead"] == pytest.approx([0.5] * 3)
     lossless = [label for label, one in results.items() if not one["kl"][0]]
     assert lossless == ["the cache alone", "lookahead"]
     for label in ("top-1", "a bias of 0.4", "experts in mxfp4"):

@@ -4,12 +4,11 @@
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from cflow.formats.loading import load
 from cflow.measure.estimate import Estimate, Ratio
 from cflow.studies.lab import Lab
-from cflow.studies.pretrained.race import DELAY, Race, entrants_for, race
+from cflow.studies.pretrained.race import Race, entrants_for, race
 from cflow.studies.recorded import recorded
 from cflow.studies.rules import TOLERABLE_KL, agreed, verdict, verdict_on_ratio
 from cflow.studies.scorecard import (
@@ -29,7 +28,6 @@ DELAY_WINS = Claim(
     "not tested: its control neither caches experts nor reads them early",
 )
 
-_Result = dict[str, Any]  # one entrant's, in a race
 # A tiny model has so little to read that only a slow disk keeps it waiting as a real one waits.
 _TINY_GB_PER_SECOND = 0.1
 _OUTCOMES = {
@@ -78,25 +76,9 @@ def judge_races(here: Race, real: Race) -> Claim:
     )
 
 
-def finalists(run: Race) -> tuple[_Result, list[_Result]]:
-    """The delay's best setting, and each rival's. A rival's KL must surely be tolerable, while the
-    delay's only has to have a chance of that, which the verdict then looks at."""
-    by_speed = sorted(run["entrants"], key=lambda one: one["tokens_per_second"])
-    delays = [one for one in by_speed if one["knob"] == DELAY]
-    possible = [one for one in delays if Estimate(*one["kl"]).low <= TOLERABLE_KL]
-    delay = possible[-1] if possible else min(delays, key=lambda one: one["kl"])
-    rivals = {  # a faster setting replaces a slower one
-        one["knob"]: one
-        for one in by_speed
-        if one["knob"] != DELAY and Estimate(*one["kl"]).high <= TOLERABLE_KL
-    }
-    return delay, list(rivals.values())
-
-
 def verdict_of(run: Race) -> str:
-    delay, rivals = finalists(run)
-    gains = [Ratio(*delay["gains"][rival["label"]]) for rival in rivals]
-    return verdict_on_race(gains, Estimate(*delay["kl"]))
+    gains = [Ratio(*gain) for gain in run["final"]["gains"].values()]
+    return verdict_on_race(gains, _loss(run, run["final"]["delay"]))
 
 
 def verdict_on_race(gains: Sequence[Ratio], loss: Estimate) -> str:
@@ -111,13 +93,17 @@ def verdict_on_race(gains: Sequence[Ratio], loss: Estimate) -> str:
 
 def _figures(run: Race, model: str, basis: str) -> tuple[list[Figure], list[Figure]]:
     """The figures of one race that are judged, and the others."""
-    delay, rivals = finalists(run)
-
-    def loss_of(one: _Result) -> Figure:
-        return figure(f"{model}, KL of {one['label']}", Estimate(*one["kl"]), "nats", basis)
-
+    delay, gains = run["final"]["delay"], run["final"]["gains"]
+    own, *theirs = (
+        figure(f"{model}, KL of {label}", _loss(run, label), "nats", basis)
+        for label in (delay, *gains)
+    )
     speeds = [
-        figure(f"{model}, its speed against {label}", Ratio(*delay["gains"][label]), "×", basis)
-        for label in (rival["label"] for rival in rivals)
+        figure(f"{model}, its speed against {label}", Ratio(*gain), "×", basis)
+        for label, gain in gains.items()
     ]
-    return [loss_of(delay), *speeds], [loss_of(rival) for rival in rivals]
+    return [own, *speeds], theirs
+
+
+def _loss(run: Race, label: str) -> Estimate:
+    return next(Estimate(*one["kl"]) for one in run["entrants"] if one["label"] == label)

@@ -3,6 +3,10 @@
 Every entrant gets the same RAM for experts, which is half of the original model's, and decodes the
 same text from the same emulated disk. The first has only that cache. Each of the others adds one
 knob to it, so its gain over the first is that knob's.
+
+Engines that take turns all hold their caches at once. So the settings run in *heats* of a few, each
+beside the first entrant, and then each knob's best setting runs in a *final*. The final is a new
+measurement, so a setting that won its heat by luck has no advantage in it.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +21,15 @@ from cflow.measure.ratios import paired_ratio, take_turns, typical
 from cflow.measure.timer import PlacedToken, decode_speed, placed_tokens
 from cflow.measure.windows import windows_to_score
 from cflow.runtime.engine import Engine
+from cflow.studies.rules import TOLERABLE_KL
 from cflow.text.corpus import documents_of
 from cflow.weights.model import Model
 from cflow.weights.sources import Progress
 
 Race = dict[str, Any]  # what `race` measured, as JSON
+Result = dict[str, Any]  # one entrant's, in a race
 DELAY = "δe"
+_HEAT = 5  # entrants beside the first. The final has as many
 _SCORED_TOKENS, _CHECKED_TOKENS, _WARM_UP_TURNS = 512, 16, 4
 
 
@@ -78,50 +85,93 @@ def race(
     cache_bytes = model.layout().bank_bytes // 2
     options: dict[str, Any] = {"storage": "disk", "expert_cache_bytes": cache_bytes}
     options |= {"disk_gb_per_second": gb_per_second, "context": context}
-    with ExitStack() as stack:
-        engines = [
-            stack.enter_context(Engine(one.model, lookahead=one.lookahead, **options))
-            for one in entrants
-        ]
-        runners = [_runner(engine, tokens, turn_tokens, progress) for engine in engines]
-        take_turns(runners, _WARM_UP_TURNS)
-        before = [(engine.expert_counts, engine.disk_bytes) for engine in engines]
-        speeds = take_turns(runners, rounds)
-        reads = [
-            {
-                "hit_rate": (engine.expert_counts - counts).hit_rate,
-                "disk_bytes_per_token": (engine.disk_bytes - size_bytes) / count,
+
+    def timed(field: Sequence[Entrant]) -> list[_Timing]:
+        return _timings(field, options, tokens, turn_tokens, progress)
+
+    results = {
+        one.label: {"knob": one.knob, "label": one.label, "kl": _as_list(loss.estimate)}
+        for one, loss in zip(entrants, _losses(entrants, passage, options, progress), strict=True)
+    }
+    for start in range(1, len(entrants), _HEAT):
+        heat = [entrants[0], *entrants[start : start + _HEAT]]
+        timings = timed(heat)
+        for one, timing in zip(heat, timings, strict=True):
+            results[one.label] |= {
+                "tokens_per_second": typical(timing.speeds),
+                "gain": _as_list(paired_ratio(timing.speeds, timings[0].speeds)),
+                "hit_rate": timing.hit_rate,
+                "disk_bytes_per_token": timing.disk_bytes / count,
             }
-            for engine, (counts, size_bytes) in zip(engines, before, strict=True)
-        ]
-        storage_mode, threads = engines[0].storage_mode, engines[0].threads
-    losses = _losses(entrants, passage, options, progress)
-
-    def gains_of(place: int) -> dict[str, list[float]]:
-        """Its speed over the first entrant's, and for a delay over every rival's."""
-        rivals = [n for n, one in enumerate(entrants) if one.knob != DELAY]
-        return {
-            entrants[n].label: _as_list(paired_ratio(speeds[place], speeds[n]))
-            for n in (rivals if entrants[place].knob == DELAY else [0])
-            if n != place
-        }
-
+    delay, *rivals = finalists(list(results.values()))
+    by_label = {one.label: one for one in entrants}
+    delayed, *others = timed([by_label[label] for label in (delay, *rivals)])
+    gains = [_as_list(paired_ratio(delayed.speeds, other.speeds)) for other in others]
     return {
         "model": model.spec.name,
         "quant": model.quant,
         "cpu": machine().name,
-        "threads": threads,
-        "storage_mode": storage_mode,
+        "threads": delayed.threads,
+        "storage_mode": delayed.storage_mode,
         "text": text,
         "timed_tokens": count,
         "memory_bytes": cache_bytes,
-        "entrants": [
-            {"knob": one.knob, "label": one.label, "tokens_per_second": typical(speeds[n])}
-            | {"gains": gains_of(n), "kl": _as_list(losses[n].estimate)}
-            | reads[n]
-            for n, one in enumerate(entrants)
-        ],
+        "entrants": list(results.values()),
+        "final": {"delay": delay, "gains": dict(zip(rivals, gains, strict=True))},
     }
+
+
+def finalists(results: Sequence[Result]) -> list[str]:
+    """The label of the delay's best setting, and then each rival's. A rival's KL must surely be
+    tolerable, while the delay's only has to have a chance of that, which the verdict looks at."""
+    by_speed = sorted(results, key=lambda one: one["gain"])
+    delays = [one for one in by_speed if one["knob"] == DELAY]
+    possible = [one for one in delays if Estimate(*one["kl"]).low <= TOLERABLE_KL]
+    delay = possible[-1] if possible else min(delays, key=lambda one: one["kl"])
+    rivals = {  # a faster setting replaces a slower one
+        one["knob"]: one["label"]
+        for one in by_speed
+        if one["knob"] != DELAY and Estimate(*one["kl"]).high <= TOLERABLE_KL
+    }
+    return [delay["label"], *rivals.values()]
+
+
+class _Timing(NamedTuple):
+    """One engine's part in a heat or in the final, after its warm-up."""
+
+    speeds: list[float]  # in tokens a second, round by round
+    hit_rate: float
+    disk_bytes: int
+    threads: int
+    storage_mode: str
+
+
+def _timings(
+    field: Sequence[Entrant],
+    options: dict[str, Any],
+    tokens: Sequence[PlacedToken],
+    turn_tokens: int,
+    progress: Progress | None,
+) -> list[_Timing]:
+    with ExitStack() as stack:
+        engines = [
+            stack.enter_context(Engine(one.model, lookahead=one.lookahead, **options))
+            for one in field
+        ]
+        runners = [_runner(engine, tokens, turn_tokens, progress) for engine in engines]
+        take_turns(runners, _WARM_UP_TURNS)
+        before = [(engine.expert_counts, engine.disk_bytes) for engine in engines]
+        speeds = take_turns(runners, len(tokens) // turn_tokens - _WARM_UP_TURNS)
+        return [
+            _Timing(
+                own,
+                (engine.expert_counts - counts).hit_rate,
+                engine.disk_bytes - size_bytes,
+                engine.threads,
+                engine.storage_mode,
+            )
+            for engine, own, (counts, size_bytes) in zip(engines, speeds, before, strict=True)
+        ]
 
 
 def _as_list(estimate: Estimate) -> list[float]:
