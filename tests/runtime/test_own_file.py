@@ -294,7 +294,7 @@ def test_a_damaged_copy_is_refused(checkpoint):
     data.tofile(path)
     with (
         cflow.Engine(cflow.load(checkpoint, quant="q4_0"), storage="disk") as engine,
-        pytest.raises(cflow.CflowError, match=r"1\.experts is corrupt"),
+        pytest.raises(cflow.CflowError, match=r"1\.experts is corrupt.*copies --remove mixture-"),
     ):
         engine.logits(IDS)
 

@@ -221,6 +221,7 @@ class Copier:
         except CflowError:
             return False
         file.spans = [CheckedSpan(n * size, size, int(crc)) for n, crc in enumerate(checksums)]
+        file.remedy = f"Run `cflow-lab copies --remove {self._folder.name}`, and load it again."
         self._use(bank, file)
         with suppress(ValueError):  # without locks, two threads may get here
             self._missing.remove(bank)

@@ -52,6 +52,8 @@ class OpenFile:
     a mapped file kills the process with SIGBUS.
     """
 
+    remedy = "Get a fresh copy."  # for a wrong checksum
+
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
         """Open `path`. A `descriptor` is taken over instead, and then `path` only appears in
         messages."""
@@ -129,7 +131,7 @@ class OpenFile:
         require(
             self.is_intact(span),
             f"{self.path} is corrupt: the checksum of its weights from byte {span.start:,} to "
-            f"{span.start + span.size_bytes:,} is wrong. Get a fresh copy.",
+            f"{span.start + span.size_bytes:,} is wrong. {self.remedy}",
         )
         self._verified.add(span)
 
