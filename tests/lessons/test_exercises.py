@@ -58,6 +58,14 @@ ANSWERS = {
     "tiles with int8": Answers(
         (7610112 / 2400352, 3.17, 3.2, "3.2×"), (3.1, 3), {7.7: "f32", 0.32: "upside down"}
     ),
+    "chosen experts": Answers(
+        (16, "16x", "16 times"), (15.5, 16.1), {120: "difference", 1 / 16: "upside down"}
+    ),
+    "more experts": Answers(
+        (6 * 120 * 512 * 4 / 2**20, 1.41, 1.4, "1.4 MiB"),
+        (1.42, 1.39),
+        {0: "What picks", 1.47: "Those are MB", 33.9: "all that", 1474560: "1,048,576 times"},
+    ),
     "bytes that miss": Answers(
         (43.2, 43, "43 MB"),
         (44, 43.4),

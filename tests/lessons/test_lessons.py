@@ -9,7 +9,6 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell
 
-from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow.studies.recorded import recorded
 from cflow_lab.course.recorded_runs import recorded_retrofit_answer
 
@@ -71,16 +70,6 @@ def test_the_lesson_runs_and_its_solutions_are_right(path, tmp_path):
 @pytest.mark.parametrize("path", list(filter(uses_an_extra, NOTEBOOKS)), ids=lambda path: path.stem)
 def test_the_lesson_runs_on_a_default_install(path, tmp_path):
     run_with_solutions(path, tmp_path, first=HIDE_THE_EXTRAS)
-
-
-def test_lesson_4_describes_the_recorded_hit_rates():
-    lru, ours, optimal = (
-        {point.share: point.hit_rate for point in recorded_hits().curve(policy=policy)}
-        for policy in ("lru", "lrfu", "optimal")
-    )
-    assert lru[0.125] == 0  # "LRU never hits"
-    assert 0.25 < ours[0.125] < 0.3  # "over a quarter"
-    assert all(share < ours[share] < optimal[share] for share in (0.125, 0.25, 0.5, 0.75))
 
 
 def test_lesson_12_describes_the_recorded_repair():

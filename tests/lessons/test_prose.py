@@ -10,6 +10,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow.studies.recorded import recorded
 from cflow.studies.scorecard import ANALYTIC, MEASURED, SIMULATED, recorded_scorecard
 from cflow_lab.course.predictions import explanations
@@ -57,6 +58,21 @@ def point(claim, curve, x):
 def test_the_ratio_under_a_chart_is_the_one_that_the_chart_shows(claim, words, above, below):
     stated, drawn = figure(claim, words), point(claim, *above) / point(claim, *below)
     assert stated.low <= round(drawn, 2) <= stated.high
+
+
+def test_lesson_4_describes_the_recorded_routing():
+    hits = recorded_hits()
+    assert says(4, "It starts to hit only when all 192 fit")
+    below, at = (hits.hit_rate_of_frames(frames, policy="lru") for frames in (96, 192))
+    assert below == 0 < at
+    assert says(4, "over a quarter of the time with that eighth, and about three quarters")
+    eighth, half = (point.hit_rate for point in hits.curve([1 / 8, 1 / 2]))
+    assert 0.25 < eighth < 0.3
+    assert half == pytest.approx(0.75, abs=0.03)
+    ours, optimal = (
+        hits.curve([1 / 8, 1 / 4, 1 / 2, 3 / 4], policy=p) for p in ("lrfu", "optimal")
+    )
+    assert all(a.share < a.hit_rate < b.hit_rate for a, b in zip(ours, optimal, strict=True))
 
 
 def test_lesson_7_describes_the_recorded_checkpoints():

@@ -57,6 +57,21 @@ def _tiles_with_int8() -> Exercise:
     )
 
 
+def _more_experts() -> Exercise:
+    few, many = (cflow.traffic(cflow.preset("standard", experts=n)) for n in (8, 128))
+    more_bytes = many.streamed_bytes - few.streamed_bytes
+    return Exercise(
+        more_bytes / MIB,
+        "Subtract the streamed_bytes of the two models. A MiB is 2**20 bytes.",
+        unit="MiB a token",
+        slips={
+            0: "The chosen experts are the same size as before. What picks them?",
+            more_bytes / 1e6: "Those are MB. A MiB is 2**20 bytes.",
+            many.streamed_bytes / MIB: "That is all that a token streams. How much of it is new?",
+        },
+    )
+
+
 def _smallest_delay() -> Exercise:
     spec = cflow.preset("standard", expert_delay=2)
     laws = [cflow.traffic(spec.replace(dense_delay=d)).law_bytes or 0 for d in range(spec.layers)]
@@ -146,6 +161,14 @@ EXERCISES: dict[str, Exercise | Callable[[], Exercise]] = {
     "tiles with int8": _tiles_with_int8,
     "router": coding_exercise(try_router),
     "eviction policy": coding_exercise(try_policy),
+    "chosen experts": Exercise(
+        128 / 8,
+        "Only the chosen experts are read. Compare their number with that of all.",
+        rule="exact",
+        unit="times as many",
+        slips={128 - 8: "That is a difference. A factor is a ratio."},
+    ),
+    "more experts": _more_experts,
     "bytes that miss": Exercise(
         24 * 8 * 0.9 * (1 - 0.75),
         "Find the MB that a token chooses in all layers. Only the misses are read.",

@@ -5,13 +5,15 @@ from typing import Any
 
 from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow.studies.recorded import recorded
+from cflow.studies.rules import TOLERABLE_KL
 from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
+from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, PLUM, RED
 from cflow_lab.drawing.markup import table
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
-from cflow_lab.views.quality.kl import KL_AXIS, STATE_COLOURS, kl_text
+from cflow_lab.views.quality.kl import KL_AXIS, STATE_COLOURS, kl_axis, kl_text
 from cflow_lab.views.token.expert_cache import (
     Curves,
     ExpertCacheView,
@@ -19,6 +21,8 @@ from cflow_lab.views.token.expert_cache import (
     expert_cache_answer,
 )
 from cflow_lab.widgets.view import View
+
+_KNOB_COLOURS = {"lookahead": PLUM, "δe": RED, "top-k": ORANGE, "bias": GREEN, "expert_quant": BLUE}
 
 
 @question("Replaying Granite's routing", depends_on=())
@@ -29,8 +33,13 @@ def _recorded_curves(_: Subject, job: Job, policy: Any) -> Curves:
 class RecordedHitsView(ExpertCacheView):
     def _answer(self) -> Answer:
         curves, record = self._session.ask(_recorded_curves, self.policy), recorded("expert_hits")
-        source = f"{_name(record['hits'])}, as recorded by {record['command']}"
+        source = f"{_name(record['hits'])} (recorded)"
         return expert_cache_answer(curves, None, recorded_hits().counted_tokens, source)
+
+
+class RecordedRaceView(View):
+    def _answer(self) -> Answer:
+        return recorded_race_answer(recorded("delay_or_cache"))
 
 
 class RecordedRetrofitView(View):
@@ -40,8 +49,45 @@ class RecordedRetrofitView(View):
 
 RECORDED_VIEWS: dict[str, type[View]] = {
     "recorded_expert_cache": RecordedHitsView,
+    "recorded_race": RecordedRaceView,
     "recorded_retrofit": RecordedRetrofitView,
 }
+
+
+def recorded_race_answer(run: dict[str, Any]) -> Answer:
+    """Each setting's gain in speed against its KL, with a line for each knob."""
+    control, *others = run["entrants"]
+    rows = [
+        {name: one[name] for name in ("knob", "label", "tokens_per_second", "hit_rate")}
+        | dict(zip(("kl", "kl_low", "kl_high"), one["kl"], strict=True))
+        | dict(zip(("gain", "gain_low", "gain_high"), one["gain"], strict=True))
+        for one in sorted(others, key=lambda one: one["kl"])
+    ]
+    across, floor = kl_axis([row["kl"] for row in rows])
+    series = [
+        Series(
+            knob,
+            [(max(row["kl"], floor), row["gain"]) for row in own],
+            tint,
+            "line+dots",
+            hovers=[f"{r['label']}: {r['gain']:.2f}×, KL {kl_text(r['kl'])} nats" for r in own],
+            intervals=[(row["gain_low"], row["gain_high"]) for row in own],
+        )
+        for knob, tint in _KNOB_COLOURS.items()
+        if (own := [row for row in rows if row["knob"] == knob])
+    ]
+    best = max((row for row in rows if row["kl_high"] <= TOLERABLE_KL), key=lambda row: row["gain"])
+    up, limit = Axis(f"speed over {control['label']}, ×"), (TOLERABLE_KL, "the limit")
+    return Answer(
+        f"Within a KL of {TOLERABLE_KL}, {best['label']} gained most: {best['gain']:.2f}× the "
+        f"speed, at a KL of {kl_text(best['kl'])}",
+        f"Recorded on {_name(run)} by python benchmarks/delay_or_cache.py.",
+        [chart(series, across, up, height=270, marks=[limit])],
+        f"Each setting has an expert cache of {run['memory_bytes'] / 1e6:.0f} MB. They decoded the "
+        f"same {run['timed_tokens']:,} tokens in turns, on {run['threads']} threads of an "
+        f"{run['cpu']}, by {run['storage_mode']}. The upright lines are 95% intervals.",
+        rows,
+    )
 
 
 def recorded_retrofit_answer(record: dict[str, Any]) -> Answer:

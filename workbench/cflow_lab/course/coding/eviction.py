@@ -8,8 +8,8 @@ from cflow.analysis.expert_hits import ExpertHits
 from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow_lab.course.coding.trial import Function, errors_as_hints, expect
 
-_SHARE = 0.25  # of the experts, that the cache holds
-_TARGET = 0.15  # how much of the way from LRU's hit rate to the optimum's a policy has to go
+_SHARE = 0.5  # of the experts, that the cache holds
+_TARGET = 0.25  # how much of the way from LRU's hit rate to the optimum's a policy must go
 _LAYER_STRIDE = 4  # a quarter of the layers make the trial quick, and unlike the lesson's chart
 
 
