@@ -9,16 +9,14 @@ Each run is a new process that finds nothing of the file in the system's cache. 
 kernels are compiled beforehand. Our wait for the first token includes Python's imports, and
 llama.cpp's does not. llama.cpp maps the file and does not repack it, since that would need a copy.
 
-Any other engine can take part, by `--also NAME COMMAND`. The command is given the file, the
-threads, the prompt's length and all the ids. It prints a line when it starts, a line when it has
-loaded the model, and then the likeliest next token after the prompt and after each further token.
+Each engine prints a line when it starts, a line when it has loaded the model, and then the likeliest
+next token after the prompt and after each further token. Those lines are what is timed.
 """
 
 import argparse
 import dataclasses
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
@@ -74,13 +72,13 @@ for run in runs:
     print(peer.logits().argmax(), flush=True)
 """
 HOLDER = """
-import pathlib, sys, psutil
+import mmap, pathlib, sys, psutil
 pathlib.Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this dies first
 held = []
 while (excess := psutil.virtual_memory().available - int(sys.argv[1])) > 5_000_000:
-    held.append(b"x" * min(excess, 500_000_000))
+    held.append(mmap.mmap(-1, min(excess, 500_000_000), mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
 print(flush=True)
-sys.stdin.read()
+sys.stdin.read()  # this ends when the benchmark does, however that ends
 """
 
 
@@ -166,29 +164,35 @@ def python(program: str, tokens: int, *settings: dict[str, Any]) -> list[str]:
     return [sys.executable, "-P", "-c", start + program, *map(json.dumps, settings)]
 
 
-def prepare(narrow: cflow.Model, file: Path, ids: list[int], load_options: dict[str, Any]) -> None:
-    """Compile the kernels, make any converted copy, and say what the options cost in quality."""
+def ik_program(checkout: Path, folder: Path) -> str:
+    """Compile ik_turn.cpp against a checkout that has been built in its folder "build"."""
+    source, program = Path(__file__).with_name("ik_turn.cpp"), folder / "ik_turn"
+    (library,) = checkout.absolute().glob("build/**/libllama.so")
+    includes = [f"-I{checkout / headers}" for headers in ("include", "ggml/include")]
+    link = [library, f"-Wl,-rpath,{library.parent}"]
+    subprocess.run(["c++", "-O2", *includes, source, *link, "-o", program], check=True)
+    return str(program)
+
+
+def compile_kernels(file: Path, load_options: dict[str, Any]) -> None:
+    """Do what a computer does only once. That includes any converted copy that the options need."""
     with cflow.Engine(cflow.load(file, **load_options), storage="disk", lookahead=1) as engine:
         engine.executor.finish_copy()
-        engine.logits(ids[:2])
-    if load_options:
-        assert narrow.tokenizer
-        text = [narrow.tokenizer.decode(ids[:KL_TOKENS])]
-        quality = cflow.divergence(narrow.replace(**load_options), narrow, text, context=512)
-        print(f"With {load_options}, before widening: {quality}.", flush=True)
+        for tokens in (1, 9):
+            engine.logits([0] * tokens)
 
 
 def show(runs: dict[str, list[Run]]) -> None:
     def cell(name: str, field: str, form: str) -> str:
         own, peer = ([getattr(one, field) for one in runs[key]] for key in (name, PEER))
         has_ratio = name != PEER and len(own) > 1
-        ratio = f", {paired_ratio(own, peer[: len(own)])}" if has_ratio else ""
+        ratio = f", {paired_ratio(own, peer)}" if has_ratio else ""
         return f"{typical(own):{form}}{ratio}"
 
     print("\n| Engine | Decoding, tok/s | First token, s | The prompt, s | MB a token | Agrees |")
     print("|---|---|---|---|--:|--:|")
     for name, own in runs.items():
-        pairs = zip(own, runs[PEER], strict=False)
+        pairs = zip(own, runs[PEER], strict=True)
         agreement = np.mean([np.equal(a.likeliest, b.likeliest) for a, b in pairs])
         cells = [
             cell(name, "tokens_per_second", ".2f"),
@@ -210,24 +214,32 @@ def main(given: argparse.Namespace) -> None:
     ids = [token for window in windows for token in window[1:]]
     budget = {"ram_bytes": given.free} if given.hold_nothing else {}
     commands = {PEER: python(THEIRS, tokens), "ours": python(OURS, tokens, {}, budget)}
-    narrow = granite.with_weights(stored.weights.source)
-    prepare(narrow, file, ids, {})
+    compile_kernels(file, {})
     if given.load_options or given.engine_options:
-        prepare(narrow, file, ids, given.load_options)
+        compile_kernels(file, given.load_options)
         settings = given.load_options, budget | given.engine_options
         commands["ours, with the options"] = python(OURS, tokens, *settings)
-    others = {name: shlex.split(command) for name, command in given.also}
-    runs: dict[str, list[Run]] = {name: [] for name in commands | others}
+    if given.load_options:
+        assert granite.tokenizer
+        narrow = granite.with_weights(stored.weights.source)
+        changed, text = narrow.replace(**given.load_options), [granite.tokenizer.decode(ids)]
+        print(f"Before widening: {cflow.divergence(changed, narrow, text, context=512)}.")
+    if given.ik:
+        program = ik_program(given.ik, given.models)
+        for prefetch in given.ik_prefetch:
+            commands["ik_llama.cpp" + ", prefetching" * prefetch] = [program, str(prefetch)]
+    runs: dict[str, list[Run]] = {name: [] for name in commands}
     with nullcontext() if given.hold_nothing else only_free(given.free):
         for number in range(given.rounds):
-            turns = commands | (others if number < given.also_rounds else {})
-            for name in list(turns)[:: -1 if number % 2 else 1]:
+            for name in list(commands)[:: -1 if number % 2 else 1]:
                 free = psutil.virtual_memory().available
-                one = run(turns[name], file, ids[number * tokens :][:tokens])
+                one = run(commands[name], file, ids[number * tokens :][:tokens])
                 runs[name].append(one)
                 print(
                     f"{name}: {one.tokens_per_second:.2f} tok/s, the first after "
-                    f"{one.first_token_seconds:.1f} s, with {free / 1e9:.2f} GB free. {one.about}",
+                    f"{one.first_token_seconds:.1f} s (the prompt {one.prompt_seconds:.1f}), "
+                    f"{one.megabytes_a_token:.0f} MB a token, "
+                    f"with {free / 1e9:.2f} GB free. {one.about}",
                     flush=True,
                 )
     show(runs)
@@ -241,10 +253,10 @@ if __name__ == "__main__":
     add("--models", type=Path, default=cache_folder() / "race", help="where the GGUFs are kept")
     add("--free", type=parse_size, default="3.3 GB", help="the RAM that is left to the engines")
     add("--hold-nothing", action="store_true", help="only to try it: ours gets --free as a budget")
-    add("--rounds", type=int, default=4)
+    add("--rounds", type=int, default=7)
     add("--tokens", type=int, default=32, help="how many are timed in each run")
     add("--load-options", type=json.loads, default={}, help="as JSON, for a second run of ours")
     add("--engine-options", type=json.loads, default={}, help="the same, for its Engine")
-    add("--also", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
-    add("--also-rounds", type=int, default=2, help="in how many of the rounds those take part")
+    add("--ik", type=Path, help="a checkout of ik_llama.cpp, built with shared libraries")
+    add("--ik-prefetch", type=int, nargs="+", choices=(0, 1), default=[0, 1], help="which to race")
     main(parser.parse_args())
