@@ -185,6 +185,10 @@ def test_the_cache_needs_the_disk_and_one_button_leads_there(workbench):
     assert (row["expert_cache"], row["lookahead"], row["timed_tokens"]) == (0.5, 1, "text")
     assert f"real text, {row['expert_hit_rate']:.0%} cache hits" in words(bench)
     assert control(bench, "expert_cache").label == "50%, 384 KiB"  # of 48 records of 16 KiB
+    press(bench, "Add a cache bias")
+    biased = bench.measure()
+    assert (biased["cache_bias"], biased["cached_experts"]) == (0.2, 4)
+    assert biased["expert_hit_rate"] > row["expert_hit_rate"]
     assert button(bench, "Try ordinary")
 
 

@@ -19,6 +19,7 @@ CONDITIONS_HELP = (
 )
 ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
 CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
+BIAS = 0.2  # on Granite, it saves about two reads in five, at a KL of about 0.05
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ _COMBINED = {"preset": "arch2_4_combined", "quant": "q4_0", "storage": "ram"}
 _SYNC = {"preset": "arch2_4_sync", "size": "paper", "quant": "q4_0", "expert_delay": 0, "top_k": 2}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_HALF_CACHED = {"model": _GRANITE, "storage": "disk", "expert_cache": 0.5, "disk_gb_per_second": 2}
 _WALL = {"preset": "standard", "size": WALL, "threads": 1}
 # With every expert chosen, a step reads the same bytes however many guesses it checks.
 _ROOFED = {"preset": "standard", "size": "tiny", "top_k": 8, "threads": 1}
@@ -215,28 +217,31 @@ SCENARIOS = {
     ),
     "a real mixture": Scenario(
         {"model": _GRANITE, "prompt": "In one sentence, why is the sky blue?", "chat": True}
-        | {"quant": "q4_0"},  # as it is stored, it would not fit in Binder's 2 GB
+        | {"quant": "q4_0"}  # as it is stored, it would not fit in Binder's 2 GB
+        | ON_DISK
+        | CACHED
+        | {"disk_gb_per_second": 2.0},
         (
             Hint(
-                "Granite was trained to use 8 of its 32 experts, without a delay. Set top-k to 4, "
-                "and then δe to 1. What do they buy and cost? Then put its experts on disk.",
-                {"model": _GRANITE, "expert_delay": 0, "storage": "ram"},
+                "As if Granite were larger than RAM: half its experts are cached, and the rest "
+                "come from a disk of 2 GB/s. Which step buys the most speed for its perplexity?",
+                _HALF_CACHED | {"cache_bias": 0},
             ),
             Hint(
-                "Granite was not trained to wait for its experts. A delay pays only when they are "
-                "slow to read, so press “Put the experts on disk”.",
+                "With a cache bias, each router prefers the experts that it has used of late, so "
+                "fewer are read. The bias is under More settings, and its KL in the Quality tab.",
+                _HALF_CACHED | {"cache_bias": bool},
+            ),
+            Hint(
+                "Every expert is now in RAM. A cache bias or a delay has no reads to save, and "
+                "still costs quality.",
                 {"model": _GRANITE, "storage": "ram"},
             ),
-            Hint(
-                "Granite's experts now come from the disk. δe lets it compute while they are read, "
-                "at a cost in quality. Then try a cache and lookahead, which cost only RAM.",
-                {"model": _GRANITE, "expert_cache": 0, "lookahead": 0},
-            ),
-            Hint(
-                "A cache and lookahead change no logit. Set their sizes under More settings. Does "
-                "δe still add speed, if only the weakest experts are late?",
-                {"model": _GRANITE},
-            ),
+        ),
+        steps=(
+            Goal("Add a cache bias. More hits?", {"cache_bias": bool}, "conditions"),
+            Goal("Reset, and try top-6. As good?", {"top_k": _below(8)}, "top_k"),
+            Goal("Reset, and set δe to 1. Fluent?", {"expert_delay": _above(0)}, "expert_delay"),
         ),
         asks_first=True,
     ),

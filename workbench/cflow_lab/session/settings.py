@@ -247,7 +247,7 @@ class Settings:
     )
     ram_bytes: Annotated[int, Meta(ge=0)] = declare(
         0,
-        "RAM budget",
+        "max RAM",
         Choice([n * 10**9 for n in (0, 2, 4, 8, 16, 32)], {0: "all that is free"}, are_bytes=True),
         "The most RAM that this notebook's process may take, with Python itself",
     )

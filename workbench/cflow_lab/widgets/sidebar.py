@@ -15,6 +15,7 @@ from cflow_lab.session.incoming import Consent
 from cflow_lab.session.jobs import WORKER
 from cflow_lab.session.scenarios import (
     BACK_TO_SLOW_DISK,
+    BIAS,
     CACHED,
     CONDITIONS_HELP,
     ON_DISK,
@@ -25,10 +26,10 @@ from cflow_lab.session.scenarios import (
     Scenario,
 )
 from cflow_lab.session.session import Session
-from cflow_lab.session.settings import Settings
+from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.wall import SLOW_DISK, WALL
 from cflow_lab.widgets.assembly import button, show_if
-from cflow_lab.widgets.compatibility import titled
+from cflow_lab.widgets.compatibility import set_tooltip, titled
 from cflow_lab.widgets.controls import TILE, Controls, changes_for
 
 _NONE_CHOSEN = "choose one…"
@@ -43,7 +44,7 @@ class Sidebar(widgets.VBox):
         controls.by_name["model"].on_msg(lambda *_: self._model_entered())
         self.scenario = widgets.Dropdown(options=[_NONE_CHOSEN, *SCENARIOS], description="scenario")
         self.scenario.add_class("cf-scenario").observe(self._scenario_chosen, "value")
-        self._conditions = button("", self._switch_conditions, tooltip=CONDITIONS_HELP)
+        self._conditions = button("", self._switch_conditions)
         self._conditions.add_class("cf-conditions")
         self._start = button("Start", lambda: session.set_running(True), button_style="primary")
         self._stop = button("Stop", lambda: session.set_running(False))
@@ -137,6 +138,9 @@ class Sidebar(widgets.VBox):
         is_mixture = bool(values["model"]) and subject.graph.has_experts
         if is_mixture and subject.on_disk and not subject.keeps_experts:
             return "Add a cache and lookahead", CACHED
+        if is_mixture and subject.on_disk and values["expert_cache"] and not values["cache_bias"]:
+            cached = max(round(values["expert_cache"] * subject.spec.experts), 1)
+            return "Add a cache bias", {"cache_bias": BIAS, "cached_experts": cached}
         could_be_int8 = values["activations"] != "int8" and not all_floats(subject.model.quant)
         if subject.on_disk or could_be_int8:
             return TRY_ORDINARY, ORDINARY
@@ -148,6 +152,7 @@ class Sidebar(widgets.VBox):
         offer = self._next_conditions()
         show_if(self._conditions, offer)
         self._conditions.description = offer[0] if offer else ""
+        set_tooltip(self._conditions, _help_for(offer[1]) if offer else "")
 
     def _switch_conditions(self) -> None:
         """Do what the button under the knobs offers. The memory wall starts anew. Set against the
@@ -202,6 +207,10 @@ class Sidebar(widgets.VBox):
             if opening := session.history.opening:
                 asked = {name: getattr(session.current.settings, name) for name in TEXT_SETTINGS}
                 session.apply(opening.settings.replace(**asked))
+
+
+def _help_for(changes: dict[str, Any]) -> str:
+    return DECLARATIONS["cache_bias"].help if "cache_bias" in changes else CONDITIONS_HELP
 
 
 def _name_of(scenario: Scenario) -> str:
