@@ -26,14 +26,15 @@ from expert_cache import GRANITE, PROMPT_TOKENS, SETTINGS, engine_for, read, tex
 from race_files import FAMILIES, SHAPES, DrawnBlocks, gguf_file
 
 import cflow
+from cflow.analysis.cost import kernel_name
 from cflow.analysis.expert_hits import ExpertHits
 from cflow.formats.loading import model_named
 from cflow.host.files import scratch_folder
 from cflow.host.machine import Machine
 from cflow.host.memory import Bytes
 from cflow.measure.machine.bandwidth import ram_speeds, touched_memory
-from cflow.measure.machine.microbenchmarks import kernel_rates_for
-from cflow.measure.routing import choices
+from cflow.measure.machine.microbenchmarks import further_kernel_rate
+from cflow.measure.routing import Choices, choices
 from cflow.measure.workload import EngineRunner, Workload
 
 TURN_SECONDS, CALL_TOKENS = 0.15, 4
@@ -70,7 +71,7 @@ def stored(name: str, folder: Path) -> cflow.Model:
 
 def routing_of(model: cflow.Model, work: Workload) -> ExpertHits:
     """The routing of random tokens at the positions that are timed."""
-    routings = []
+    routings: list[Choices] = []
     with cflow.Engine(model, context=work.context, storage="ram") as engine:
         runner = EngineRunner(engine, work)
         with engine.take_over() as executor:
@@ -105,7 +106,12 @@ def errors_of(
 
     def machine_now() -> Machine:
         assert machine.speeds
-        kernels = machine.speeds.kernel_gb_per_second | kernel_rates_for(model, engine.options)
+        further_kernel_rate.cache_clear()
+        how = engine.options.activations, isinstance(engine.options.tile, str)
+        kernels = machine.speeds.kernel_gb_per_second | {
+            kernel_name(quant, *how): further_kernel_rate(quant, *how)
+            for quant in model.layout().quants
+        }
         now: dict[str, Any] = {
             "kernel_gb_per_second": kernels,
             **ram_speeds(memory, machine.cores, 1),
@@ -148,7 +154,7 @@ def summary(errors: Sequence[float]) -> str:
 
 
 def main(cases: Sequence[Case], folder: Path, rounds: int) -> None:
-    memory, found = touched_memory(PROBED_BYTES), {}
+    memory, found = touched_memory(PROBED_BYTES), dict[str, Errors]()
     for name, group in groupby(cases, lambda case: case.weights):
         weights, machine = stored(name, folder), cflow.measure_machine().machine
         found |= {str(case): errors_of(case, weights, machine, memory, rounds) for case in group}

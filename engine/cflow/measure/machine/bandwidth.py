@@ -1,5 +1,6 @@
 """How fast this computer reads memory: the roof that no decode can pass."""
 
+import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -80,3 +81,18 @@ def read_speed(
         return together(threads, lambda n: kernel(start + n * part, part, streams, ahead, passes))
 
     return threads * part * passes / min(seconds(*way) for way in ways * trials) / 1e9
+
+
+def ram_speeds(memory: Bytes, cores: int, times: int = 5) -> dict[str, float]:
+    """The fields of a machine's `Speeds` that describe its RAM. Each is the median of `times`."""
+
+    def median(threads: int, *, one_stream: bool = False) -> float:
+        speed = partial(read_speed, memory, threads, trials=1 + one_stream, one_stream=one_stream)
+        return statistics.median(speed() for _ in range(times))
+
+    one_core = median(1)
+    return {
+        "core_gb_per_second": one_core,
+        "one_stream_share": min(1.0, median(1, one_stream=True) / one_core),
+        "shared_gb_per_second": max(median(cores), one_core),
+    }

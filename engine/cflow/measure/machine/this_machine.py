@@ -4,14 +4,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from cflow.errors import CflowError, check_callback
 from cflow.host.caches import Cache
 from cflow.host.machine import Machine, Speeds, machine
 from cflow.host.units import MIB, size_text
 from cflow.measure.machine import microbenchmarks
-from cflow.measure.machine.bandwidth import read_speed, touched_memory
+from cflow.measure.machine.bandwidth import ram_speeds, touched_memory
 from cflow.measure.machine.cliffs import Cliff, bandwidth_sweep, find_cliffs, speed_near
 from cflow.measure.machine.disk import DiskSpeed, disk_speed
 from cflow.simd.jit import instruction_set
@@ -105,9 +104,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     report(0, 4)
     memory = touched_memory(max(_LARGEST_BYTES, 4 * computer.caches[-1].size_bytes))
     sweep = bandwidth_sweep(memory)
-    one_core = microbenchmarks.median_of(partial(read_speed, memory, 1, trials=1))
-    one_stream = microbenchmarks.median_of(partial(read_speed, memory, 1, one_stream=True))
-    all_cores = microbenchmarks.median_of(partial(read_speed, memory, computer.cores, trials=1))
+    ram = ram_speeds(memory, computer.cores)
     unmeasured: dict[str, str] = {}
     if len(memory) <= computer.caches[-1].size_bytes:
         why = f"an upper bound: the {size_text(len(memory))} that could be read may fit the cache"
@@ -122,7 +119,7 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     found |= microbenchmarks.row_overheads()
     report(3, 4)
     try:
-        disk = disk_speed(max(all_cores, one_core))
+        disk = disk_speed(ram["shared_gb_per_second"])
         found["disk_gb_per_second"] = disk.gb_per_second
         found["disk_read_seconds"] = disk.read_seconds
         found["disk_latency_seconds"] = disk.latency_seconds
@@ -137,15 +134,12 @@ def measure_machine(*, progress: Progress | None = None) -> MachineReport:
     usable = _usable_share(computer.caches[-1], cliffs)
     capacities = [cache.size_bytes * (usable if cache.shared else 1) for cache in computer.caches]
     speeds = Speeds(
-        core_gb_per_second=one_core,
-        shared_gb_per_second=max(all_cores, one_core),
         cache_gb_per_second=tuple(speed_near(sweep, capacity / 2) for capacity in capacities),
-        one_stream_share=min(1.0, one_stream / one_core),
         usable_cache_share=usable,
         crowded_core_share=min(1.0, crowded / int8),
         kernel_gb_per_second=kernels,
         basis="measured",
-        **(_ASSUMED | found),
+        **(_ASSUMED | found | ram),
     )
     measured = dataclasses.replace(computer, speeds=speeds)
     _latest[:] = [
