@@ -9,8 +9,8 @@ Each run is a new process that finds nothing of the file in the system's cache. 
 kernels are compiled beforehand. Our wait for the first token includes Python's imports, and
 llama.cpp's does not. llama.cpp maps the file and does not repack it, since that would need a copy.
 
-Each engine prints a line when it starts, a line when it has loaded the model, and then the likeliest
-next token after the prompt and after each further token. Those lines are what is timed.
+Each engine prints a line when it starts, a line when it has loaded the model, and then the
+likeliest next token after the prompt and after each further token. Those lines are what is timed.
 """
 
 import argparse
@@ -140,7 +140,7 @@ def run(command: list[str], file: Path, ids: list[int]) -> Run:
     pipe, log = subprocess.PIPE, file.with_suffix(".log")
     with (
         log.open("w") as errors,
-        psutil.Popen([*command, file, *map(str, numbers)], stdout=pipe, stderr=errors) as child,
+        psutil.Popen([*command, *map(str, [file, *numbers])], stdout=pipe, stderr=errors) as child,
     ):
         for line in child.stdout:
             times.append(time.perf_counter())
@@ -169,7 +169,7 @@ def ik_program(checkout: Path, folder: Path) -> str:
     source, program = Path(__file__).with_name("ik_turn.cpp"), folder / "ik_turn"
     (library,) = checkout.absolute().glob("build/**/libllama.so")
     includes = [f"-I{checkout / headers}" for headers in ("include", "ggml/include")]
-    link = [library, f"-Wl,-rpath,{library.parent}"]
+    link = [str(library), f"-Wl,-rpath,{library.parent}"]
     subprocess.run(["c++", "-O2", *includes, source, *link, "-o", program], check=True)
     return str(program)
 

@@ -144,9 +144,9 @@ class StoredGraph:
         )
 
         def rerouted(node: Experts) -> Experts:
-            knobs = {key: per_layer(spec, key)[node.layer] for key in changed & _OF_ROUTERS}
-            cached = spec.cached_experts or node.cached_experts
-            return dataclasses.replace(node, **{"cached_experts": cached} | knobs)
+            knobs: dict[str, Any] = {"cached_experts": spec.cached_experts or node.cached_experts}
+            knobs |= {key: per_layer(spec, key)[node.layer] for key in changed & _OF_ROUTERS}
+            return dataclasses.replace(node, **knobs)
 
         nodes = (rerouted(n) if isinstance(n, Experts) else n for n in self.graph.nodes)
         return Graph.of(nodes, self.graph.delays)

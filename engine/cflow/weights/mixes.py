@@ -37,6 +37,7 @@ MIXES = {
     "BF16": "bf16",
     "F32": "f32",
 }
+PART_QUANTS = ("head_quant", "expert_quant")  # keywords that give a part a format of its own
 _SHORT_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 
 

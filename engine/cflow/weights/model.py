@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 RANDOM, TRAINED, REWIRED = "random", "trained for this wiring", "trained for another wiring"
 REPAIRED = "repaired for this wiring"  # by cflow.retrofit
-PART_QUANTS = ("head_quant", "expert_quant")  # keywords that give a part a format of its own
 
 
 @dataclass(frozen=True)

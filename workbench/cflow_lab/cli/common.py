@@ -13,8 +13,7 @@ from cflow.model.hyperparameters import MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
 from cflow.quants.formats import QUANTS
 from cflow.runtime.options import OPTIONS, Option
-from cflow.weights.mixes import MIXES, quant_named
-from cflow.weights.model import PART_QUANTS
+from cflow.weights.mixes import MIXES, PART_QUANTS, quant_named
 from cflow.weights.tiles import ROW_MAJOR, Tile
 from cflow_lab.session import layers
 from cflow_lab.session.tile_size import typed_tile

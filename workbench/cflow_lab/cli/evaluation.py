@@ -10,7 +10,7 @@ from cflow import Model
 from cflow.errors import require
 from cflow.formats.loading import model_named
 from cflow.model.hyperparameters import MODEL_KNOBS, PER_LAYER_KNOBS
-from cflow.weights.model import PART_QUANTS
+from cflow.weights.mixes import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,

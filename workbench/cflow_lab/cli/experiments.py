@@ -17,7 +17,7 @@ from cflow.host.extras import how_to_install
 from cflow.host.files import as_path
 from cflow.measure.ratios import change
 from cflow.quants.formats import all_floats
-from cflow.weights.model import PART_QUANTS
+from cflow.weights.mixes import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     TEXT_HELP,

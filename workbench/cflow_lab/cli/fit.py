@@ -10,7 +10,7 @@ from cflow.errors import require
 from cflow.host.units import GIB
 from cflow.model.hyperparameters import MODEL_KNOBS
 from cflow.model.presets import SIZES
-from cflow.weights.model import PART_QUANTS
+from cflow.weights.mixes import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,

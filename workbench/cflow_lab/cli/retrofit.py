@@ -13,7 +13,7 @@ from cflow.formats.saving import check_target
 from cflow.host.units import MIB
 from cflow.model.hyperparameters import per_layer
 from cflow.text.corpus import documents_of
-from cflow.weights.model import PART_QUANTS
+from cflow.weights.mixes import PART_QUANTS
 from cflow_lab.cli.common import (
     MODEL_HELP,
     Arguments,

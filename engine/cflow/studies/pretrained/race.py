@@ -89,7 +89,7 @@ def race(
     def timed(field: Sequence[Entrant]) -> list[_Timing]:
         return _timings(field, options, tokens, turn_tokens, progress)
 
-    results = {
+    results: dict[str, Result] = {
         one.label: {"knob": one.knob, "label": one.label, "kl": _as_list(loss.estimate)}
         for one, loss in zip(entrants, _losses(entrants, passage, options, progress), strict=True)
     }

@@ -31,7 +31,8 @@ def from_record(record: dict[str, Any]) -> ExpertHits:
         }
         for line in record["routings"]
     )
-    return ExpertHits(**record | {"routings": routings})
+    fields: dict[str, Any] = record | {"routings": routings}
+    return ExpertHits(**fields)
 
 
 @functools.cache

@@ -112,14 +112,15 @@ class _Climb:
     def knobs(self, notches: Notches) -> Keywords:
         """The keywords of `load`. A notch of top-k drops the weakest expert, and one of the expert
         delay makes the weakest that is on time late."""
-        spec, knobs = self.model.spec, {}
+        spec, knobs = self.model.spec, Keywords()
         if notch := notches.get("cache_bias"):
             each_layer = max(self.placed.footprint.frames // len(bank_sizes(spec.graph)), 1)
             knobs |= {"cache_bias": _BIASES[notch - 1], "cached_experts": each_layer}
+        top_k = spec.top_k if isinstance(spec.top_k, int) else 0  # a list is never turned
         if notch := notches.get("top_k"):
-            knobs["top_k"] = spec.top_k - notch
+            knobs["top_k"] = top_k = top_k - notch
         if notch := notches.get("expert_delay"):
-            knobs |= {"expert_delay": 1, "on_time_experts": knobs.get("top_k", spec.top_k) - notch}
+            knobs |= {"expert_delay": 1, "on_time_experts": top_k - notch}
         if notch := notches.get("dense_delay"):
             knobs["dense_delay"] = notch
         return knobs

@@ -28,7 +28,8 @@ from cflow.studies.sweeps.measured import score, time_random_tokens, time_text
 from cflow.studies.sweeps.records import Record
 from cflow.training.api import train
 from cflow.training.settings import TrainingSettings
-from cflow.weights.model import PART_QUANTS, Model
+from cflow.weights.mixes import PART_QUANTS
+from cflow.weights.model import Model
 from cflow.weights.random import random_model
 
 SPEC_KEYS = [f.name for f in dataclasses.fields(ModelSpec) if f.init]
