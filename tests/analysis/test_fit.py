@@ -273,10 +273,10 @@ def test_an_unknown_safetensors_family_gives_its_sizes(tmp_path):
 
 
 def test_expert_quant_is_counted_with_a_graph_and_from_headers_alone(tmp_path):
-    spec = cflow.preset("standard", size="tiny")
+    spec = cflow.preset("standard", size="paper")  # its experts are far larger than their padding
     plain, small = (fit(spec, quant="q8_0", expert_quant=quant) for quant in (None, "q4_0"))
     blocks = spec.layers * spec.experts * 3 * spec.width * spec.expert_width // 32
-    assert plain.weight_bytes - small.weight_bytes == pytest.approx(blocks * (34 - 18), rel=0.15)
+    assert plain.weight_bytes - small.weight_bytes == pytest.approx(blocks * (34 - 18), rel=0.01)
     written(tmp_path / "config.json", CONFIG | {"model_type": "strange"})
     names = "model.layers.0.mlp.experts.0.up_proj.weight", "model.layers.0.mlp.up_proj.weight"
     save_file({n: np.zeros((8, 256), np.float16) for n in names}, tmp_path / "model.safetensors")

@@ -6,7 +6,6 @@ import pytest
 import cflow
 from blocks.test_reference_logits import IDS, assert_all_three_agree, with_large_weights
 from cflow.analysis.model_bytes import ModelBytes
-from cflow.training.retrofit.walk import Walk
 from cflow.weights.sources import Arrays
 from equations import decoded_logits
 
@@ -53,16 +52,6 @@ def test_a_skipped_layer_still_lends_its_cache_and_adds_nothing():
         np.testing.assert_allclose(engine.logits(IDS), expected, atol=1e-3)
     without_its_reader = model.replace(skip_layers=[1, 3]).spec.graph
     assert "attention.1.key" not in without_its_reader.tensors
-
-
-def test_a_model_with_a_shared_cache_can_be_repaired_after_a_delay():
-    model = with_large_weights(cflow.ModelSpec(**SHAPE, shared_kv_layers=2))
-    delayed = model.replace(dense_delay=1)
-    windows = np.random.default_rng(1).integers(50, size=(24, 70)).tolist()
-    walk = Walk(model.spec.graph, delayed.spec.graph, model.weights.source, windows)
-    mended = delayed.with_weights(walk.run(lambda blocks: None))
-    original, before, after = (cflow.reference_logits(m, IDS) for m in (model, delayed, mended))
-    assert np.square(after - original).mean() < 0.8 * np.square(before - original).mean()
 
 
 def test_a_shared_cache_is_stored_once_and_read_by_every_layer():

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import cflow
-from cflow.measure.machine import disk, microbenchmarks, this_machine
+from cflow.measure.machine import bandwidth, disk, microbenchmarks, this_machine
 
 SMALL_BYTES, LARGE_BYTES = 4096, 2_004_096
 ROWS = {"row_seconds": 4e-9, "tile_row_seconds": 3e-10}
@@ -32,7 +32,7 @@ def chains(monkeypatch):
     monkeypatch.setattr(this_machine, "machine", lambda: computer)
     monkeypatch.setattr(this_machine, "touched_memory", range)
     monkeypatch.setattr(this_machine, "bandwidth_sweep", lambda _: sweep)
-    monkeypatch.setattr(this_machine, "read_speed", lambda *_, **__: 20.0)
+    monkeypatch.setattr(bandwidth, "read_speed", lambda *_, **__: 20.0)
     monkeypatch.setattr(microbenchmarks, "peak_gops", lambda *_: 50.0)
     monkeypatch.setattr(microbenchmarks, "kernel_rates", dict)
     monkeypatch.setattr(microbenchmarks, "sharing", dict)

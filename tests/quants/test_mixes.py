@@ -97,7 +97,8 @@ def test_a_mix_rounds_no_trained_matrix_again_unless_that_makes_it_smaller(tmp_p
     np.testing.assert_array_equal(*(m.weights.source.floats(down) for m in (stored, mixed)))
     answer = cflow.fit(tmp_path / "a.gguf", quant="Q4_K_M", machine="xeon-e5-2650")
     assert answer.weight_bytes == mixed.layout().size_bytes
-    assert [stored.replace(quant=quant).quant for quant in ("q4_k", "F16")] == ["q4_k", "f16"]
+    plain = [stored.replace(quant=quant).quant for quant in ("q4_k", "F16")]
+    assert plain == ["q4_k+q8_0", "f16"]  # an imported head keeps its 8 bits
 
 
 def test_a_model_for_timing_copies_only_matrices_of_the_same_format():

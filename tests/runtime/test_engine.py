@@ -71,7 +71,7 @@ def test_sampling_follows_the_distribution(temperature, top_p):
         ({"threads": 1.5}, "threads"),
         ({"schedule": "fast"}, "schedule"),
         ({"storage": "tape"}, "storage"),
-        ({"stream": "all"}, "only to the disk"),
+        ({"storage": "ram", "stream": "all"}, "only to the disk"),
         ({"activations": "int4"}, "activations"),
         ({"context": 0}, "context"),
     ],

@@ -54,8 +54,9 @@ def test_a_plan_names_only_the_loops_that_it_needs(experts, tokens, streams, siz
     with cflow.Engine(cflow.random_model(spec), read_streams=streams) as engine:
         plan = make_plan(spec.graph, engine.model.layout(), engine.options, tokens)
     groups = sorted(k.__name__ for k in plan.kernels if k.__name__.startswith("group"))
-    most = MOST_FLOAT_TOKENS or GROUP  # a router's weights are floats
-    routers = [f"group_f32_f32_{size}" for size in sizes if experts and size <= most]
+    most = MOST_FLOAT_TOKENS or GROUP  # a router's weights are floats, and it reads every token
+    router_sizes = [tokens] if tokens <= most else [size for size in sizes if size <= most]
+    routers = [f"group_f32_f32_{size}" for size in router_sizes if experts]
     assert groups == routers + [f"group_q4_0_int8_{size}" for size in sizes]
     twins = [k.__name__ for k in plan.kernels if k.__name__.startswith("twin_group")]
     assert twins == (["twin_group_q4_0_int8_3"] if (tokens, streams) == (3, 2) else [])

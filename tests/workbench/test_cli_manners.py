@@ -158,7 +158,7 @@ def test_a_bar_is_drawn_only_on_a_terminal(run, monkeypatch):
         ("bench standard --skip-layers 9", "Each of --skip-layers must"),
         ("bench standard --dense-delay 0,0,0,0,0,9", "--dense-delay[5] must"),
         ("convert standard a.safetensors --tile 8x32", "Leave --tile out"),
-        ("sensitivity standard stories", "and --top-k, or --skip-layers."),
+        ("sensitivity standard stories", "--top-k and --cache-bias, or --skip-layers."),
         ("fit standard --cores 4 --memory DDR4-3200", "needs --ghz and --ram-gb too"),
         ("fit standard --cores 4 --ghz 3 --ram-gb 8", "--memory-gb-per-second, or --memory,"),
         ("train standard --learning-rate 0", "--learning-rate must"),

@@ -89,7 +89,7 @@ def test_the_walls_geometry_follows_the_caches(monkeypatch, l1, last):
 
 def test_a_plain_workbench_keeps_the_released_defaults(bench):
     released = {"preset": "arch2_4_combined", "size": "tiny", "chat": False, "threads": 0}
-    released |= {"activations": "int8", "storage": "ram", "quant": "q4_0", "dense_delay": None}
+    released |= {"activations": "int8", "storage": "auto", "quant": "q4_0", "dense_delay": None}
     assert vars(bench._session.settings).items() >= released.items()
     assert len(TABS) <= 7
 
@@ -322,8 +322,8 @@ def test_a_scenarios_hint_lasts_only_while_it_is_true(bench, name):
     [
         ({}, ("standard", "wall", "disk")),
         ({"scenario": "memory wall", "top_k": 3}, ("standard", "wall", "disk")),
-        ({"size": "paper"}, ("arch2_4_combined", "paper", "ram")),
-        ({"top_k": 3}, ("arch2_4_combined", "tiny", "ram")),
+        ({"size": "paper"}, ("arch2_4_combined", "paper", "auto")),
+        ({"top_k": 3}, ("arch2_4_combined", "tiny", "auto")),
     ],
 )
 def test_only_a_bare_workbench_opens_on_the_memory_wall_by_itself(tmp_path, arguments, opening):
