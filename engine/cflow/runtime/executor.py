@@ -85,7 +85,9 @@ class Executor:
                     stacklevel=3,
                 )
             self._require_memory(plan)
-        self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE], huge_pages=True)
+        # The first token writes to every head's part of the KV cache. With huge pages it would wait
+        # for all of that memory to be zeroed, and attention gains nothing measurable from them.
+        self.kv_cache = allocate(plan.sizes[Arena.KV_CACHE])
         self.crew = crew or Crew(options, self._disk, self._frames)
         self.workers, self.reader = self.crew.workers, self.crew.reader if on_disk else None
         try:
