@@ -13,7 +13,9 @@ import pytest
 import cflow
 import cflow_lab
 from cflow.measure.routing import choices, logits_and_choices
+from cflow.runtime.footprint import program_bytes
 from cflow.studies.recommending import api, formats, trials
+from cflow.studies.recommending.formats import Budget, nearest_that_fits
 from cflow.studies.recommending.search import front
 from cflow.weights.sources import Arrays
 from cflow_lab.cli import main
@@ -217,3 +219,13 @@ def test_a_click_on_a_point_opens_its_settings(search, source, monkeypatch):
         assert 'class="cf-here" data-click="go:1' in markup(view)
     finally:
         bench.close()
+
+
+@pytest.mark.parametrize("ram_bytes", [800e6, 1000e6])
+def test_a_row_leaves_room_to_round_a_large_embedding(ram_bytes):
+    spec = cflow.preset("standard", size="tiny", vocab_size=262144, width=768, layers=2)
+    rounding, placed = nearest_that_fits(
+        cflow.random_model(spec, quant="f32"), Budget(ram_bytes, {})
+    )
+    loading = program_bytes(spec.vocab_size) + placed.footprint.loading_bytes
+    assert rounding and loading <= placed.resident_bytes <= ram_bytes

@@ -182,7 +182,8 @@ def _measured(
     basis = (
         f"The KL is from {reference}, measured on {tokens_in(parts[HELD_OUT]):,} tokens that the "
         "search did not use. The speed is measured on that text, early in the context and from a "
-        "warm cache. The RAM is analytic, for a full context."
+        "warm cache. Rounded experts on the disk are slower until their copy has been written. The "
+        "RAM is analytic, for a full context."
     )
     return [row | {"reference": reference, "basis": basis} for row in front(search.rows)]
 

@@ -47,9 +47,9 @@ class Placed:
 
     @property
     def least_bytes(self) -> int:
-        """What the process needs to decode."""
+        """What the process needs to load the model and to decode."""
         program = program_bytes(self.model.spec.vocab_size) + _SPARE_BYTES
-        return program + self.footprint.decoding_bytes
+        return program + self.footprint.least_bytes
 
     @property
     def fits(self) -> bool:
@@ -58,7 +58,7 @@ class Placed:
     @property
     def resident_bytes(self) -> int:
         """The most that it takes. Prompts and a chat's snapshot make do with what is left."""
-        optional = self.footprint.total_bytes - self.footprint.decoding_bytes
+        optional = self.footprint.total_bytes - self.footprint.least_bytes
         return min(self.least_bytes + optional, self.budget.ram_bytes)
 
     @property
