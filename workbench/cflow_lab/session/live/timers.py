@@ -21,6 +21,7 @@ _CACHED_TURN_SECONDS = 0.1  # longer than other turns, so that hits and misses a
 def timer_for(subject: Subject, engine: cflow.Engine, progress: Progress) -> StepTimer:
     """A timer that has taken its first steps, which wake the threads and fill the caches."""
     position, writer = subject.settings.position, subject.writer
+    engine.executor.finish_copy(progress)  # a timer would wait for it too, but unseen
     if not subject.keeps_experts:
         plain = StepTimer(engine, position)
         plain.step()
