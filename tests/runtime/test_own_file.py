@@ -10,6 +10,7 @@ import time
 import warnings
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import save_file
 
@@ -329,3 +330,17 @@ def test_the_command_lists_and_removes_copies_and_an_open_engine_goes_on(capsys,
             assert json.loads(capsys.readouterr().out)[0]["name"] == copy.name
             assert not cflow.copies() and not copy.folder.exists()
         np.testing.assert_array_equal(engine.logits(IDS), expected)
+
+
+def test_trying_many_tiles_keeps_two_copies_and_no_open_file(checkpoint):
+    engines = []
+    for rows in (8, 16, 32, 64):
+        model = cflow.load(checkpoint, quant="q4_0")
+        with (
+            pytest.warns(UserWarning, match="being converted"),
+            cflow.Engine(model, storage="disk", tile=(rows, 32)) as engine,
+        ):
+            engine.executor.finish_copy()
+        engines.append(engine)
+    assert [copy.is_complete for copy in cflow.copies()] == [True, True]
+    assert not [file for file in psutil.Process().open_files() if ".experts" in file.path]

@@ -7,7 +7,9 @@ copy that was interrupted goes on where it stopped, and two processes can share 
 The folder's name ends in two hashes. The first is of what was asked for: the source's paths, the
 formats and the tile. The second is of the source's contents as the system knows them (sizes, inodes
 and times), and of a few converted experts, which would show a change in our own rounding. A copy
-with the same first hash and another second one is out of date, and is removed.
+with the same first hash and another second one is out of date, and is removed. Of the copies of
+one source in one format, such as those for several tiles, only the latest two are kept: enough to
+compare them, while trying one tile after another does not fill the disk.
 """
 
 import hashlib
@@ -127,9 +129,8 @@ class Copier:
             self._adopt(bank)
         if self.is_done:
             return
-        for old in _root().glob(f"*-{self._asked}-{'?' * 12}"):
-            if old != self._folder:
-                shutil.rmtree(old, ignore_errors=True)
+        for old in self._outdated():
+            shutil.rmtree(old, ignore_errors=True)
         with self._giving_up():
             self._require_space()
         if not self._stopped:
@@ -149,6 +150,15 @@ class Copier:
     def stop(self) -> None:
         self._stopped = True
         join_all([self._thread])
+
+    def _outdated(self) -> Iterator[Path]:
+        """The copies that this one replaces."""
+        others = [copy for copy in copies() if copy.folder != self._folder]
+        yield from (copy.folder for copy in others if copy.name.split("-")[-2] == self._asked)
+        own = self._about["source"], self._quant
+        alike = [copy.folder for copy in others if (copy.source, copy.quant) == own]
+        with suppress(OSError):  # another process is removing them
+            yield from sorted(filter(Path.exists, alike), key=lambda f: f.stat().st_mtime)[:-1]
 
     def _work(self, progress: Progress | None = None) -> None:
         while self._missing and not self._stopped:

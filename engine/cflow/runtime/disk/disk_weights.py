@@ -40,6 +40,7 @@ class DiskWeights:
         self._overlaps = plan.options.storage != "disk_blocking"
         self._direct: dict[Readable, DirectFile] = {}
         self._files: list[OpenFile] = []  # those that must not change
+        self._copy_files: list[OpenFile] = []  # those of them that only this engine has open
         self._blocks: dict[tuple[int, int], Recipe] = {}
         self._source, self.layout, self._retilers = _choose_source(model, plan, progress)
         self.place = model.source or model.spec.name  # for messages
@@ -88,6 +89,8 @@ class DiskWeights:
             self.copier.stop()
         for file in self._direct.copy().values():
             file.close()
+        for copy in self._copy_files:  # or removing the copy would free no space
+            copy.close()
 
     @property
     def _tiled_file(self) -> TiledFile | None:
@@ -142,6 +145,7 @@ class DiskWeights:
     def _use_copy(self, name: str, file: OpenFile) -> None:
         """Read a bank from its copy from now on. Transfers that have begun keep their recipe."""
         bank, early = self.layout.banks[name], self._early_entries(name)
+        self._copy_files.append(file)
         starts = range(0, len(bank.offsets) * bank.record_bytes, bank.record_bytes)
         self.recipes[name] = tiled_recipe(file, self._open(file), starts, bank.record_bytes, early)
 
