@@ -115,3 +115,10 @@ def test_a_model_that_does_not_fit_has_no_speed():
         cflow.predict(spec, machine=small, storage="disk", expert_cache_bytes=4e9)
     with pytest.raises(cflow.CflowError, match="or context"):
         cflow.predict(spec, machine=small, storage="disk", position=100_000)
+
+
+@pytest.mark.parametrize("experts", [0, 8])
+def test_a_budget_that_the_engine_would_refuse_has_no_speed(experts):
+    spec = cflow.preset("standard", size="paper", experts=experts, top_k=experts // 4)
+    with pytest.raises(cflow.CflowError, match="no speed within ram_bytes"):
+        cflow.predict(spec, machine="xeon-e5-2650", ram_bytes="10MB")

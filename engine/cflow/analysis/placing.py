@@ -95,6 +95,11 @@ def require_room(
     else:
         remedy = "Choose a smaller model, quant or context"
     require(
+        needed <= (plan.options.ram_bytes or needed),
+        f"{model.spec.name} needs {size_text(needed)}, so it has no speed within ram_bytes. "
+        f"{remedy}, or raise ram_bytes.",
+    )
+    require(
         needed <= usable_bytes(machine),
         f"{model.spec.name} does not fit on {machine.name}, so it has no speed there: it needs "
         f"{size_text(needed)}, and {size_text(usable_bytes(machine))} is usable. {remedy}, or ask "

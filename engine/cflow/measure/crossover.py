@@ -6,7 +6,6 @@ number of turns averages that away.
 
 from collections.abc import Generator
 
-from cflow.host.limits import available_bytes
 from cflow.host.memory import Bytes, allocate
 from cflow.runtime.engine import Engine, engine_with, options_of
 from cflow.weights.model import Model
@@ -19,7 +18,8 @@ def can_swap(a: Engine, b: Engine, seconds: float) -> bool:
     """Whether the two sides have memory to swap, and can afford to. Weights on the disk stay there,
     since a copy of them would not be the same thing to time."""
     first, second = a.executor.packed, b.executor.packed
-    affordable = min(seconds * _BYTES_PER_SECOND, available_bytes() / 8)
+    room_bytes = min(a.executor.room_bytes(), b.executor.room_bytes())
+    affordable = min(seconds * _BYTES_PER_SECOND, room_bytes / 8)
     own_memory = first is not second and first.is_whole and second.is_whole
     return own_memory and _largest_bytes(a, b) <= affordable
 
