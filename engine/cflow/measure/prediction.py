@@ -49,14 +49,15 @@ def predict(
     """
     guessing = Guessing(draft_tokens, acceptance, draft_seconds)
     beliefs = Beliefs(hit_rate, guess_rate)
+    model = as_model(model, quant)
+    computer = with_speeds(machine, model, engine_options)
     require(
         isinstance(hit_rate, ExpertHits)
         or not hit_rate
-        or any(map(engine_options.get, ("expert_cache_bytes", "ram_bytes"))),
+        or any(map(engine_options.get, ("expert_cache_bytes", "ram_bytes")))
+        or options_on(computer, model, engine_options).expert_cache_bytes > 0,
         "hit_rate is that of an expert cache. Add expert_cache_bytes, or ram_bytes.",
     )
-    model = as_model(model, quant)
-    computer = with_speeds(machine, model, engine_options)
     sockets = check_int("sockets", sockets, 1, 1024)
     require_room(model, computer, position, engine_options, sockets)
     if sockets > 1:
