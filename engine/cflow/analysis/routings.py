@@ -16,7 +16,8 @@ from cflow.host.machine import Machine
 from cflow.kernels.product import Matvec
 from cflow.model.graph import Graph
 from cflow.plan.plan import Arena, Plan, Ref, Task
-from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes, frames_for
+from cflow.runtime.disk.expert_cache import ExpertCache, frame_bytes, frames_for
+from cflow.runtime.disk.policies import Key
 
 Routing = Mapping[str, Sequence[int]]  # experts node -> the experts that it chose
 # A cache's sets fill unevenly, so some lines outlast a whole cache's worth of other reads.

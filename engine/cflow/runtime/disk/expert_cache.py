@@ -15,8 +15,7 @@ from collections.abc import Hashable
 from itertools import count
 
 from cflow.plan.plan import Plan
-from cflow.runtime.disk.policies import DEFAULT_POLICY, ExpertScorer, Policy
-from cflow.runtime.disk.policies import Key as Key
+from cflow.runtime.disk.policies import DEFAULT_POLICY, ExpertScorer, Key, Policy
 from cflow.weights.layout import Layout
 
 _Rank = tuple[float, int, Key]  # an expert's score, the number of its latest use, and the expert

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cflow.blocks.experts.node import HALF_LIFE_TOKENS
 from cflow.errors import CflowError, brief, check_choice, require
 
 Key = tuple[str, int]  # a bank's name, and an expert's number in it
-HALF_LIFE_TOKENS = 32
 _NUMBERS = float, int, Real, np.bool_  # the test for Real is slow, so the usual types come first
 
 

@@ -32,8 +32,9 @@ from cflow.host.memory import Bytes, allocate
 from cflow.kernels.product import Assignment, assignment_address
 from cflow.plan.plan import Arena, Fetch
 from cflow.runtime.disk.disk_weights import DiskWeights
-from cflow.runtime.disk.expert_cache import ExpertCache, Key, frame_bytes
+from cflow.runtime.disk.expert_cache import ExpertCache, frame_bytes
 from cflow.runtime.disk.pieces import Piece, Recipe
+from cflow.runtime.disk.policies import Key
 from cflow.runtime.program import Program
 
 HIT, MISS, GUESS, WASTED = "hit", "read", "guess", "wasted"
