@@ -12,6 +12,7 @@ import cflow
 from cflow import CflowError, Engine, Model, ModelSpec
 from cflow.analysis.model_bytes import ModelBytes
 from cflow.errors import check_int, require
+from cflow.host.open_file import SMALL_FILE_BYTES
 from cflow.host.units import size_text
 from cflow.model.hyperparameters import ROUTINGS
 from cflow.quants.formats import BLOCK, QUANTS, all_floats
@@ -159,12 +160,15 @@ class Subject:
 
     @property
     def storage_remark(self) -> str:
-        if not self.fills_memory:
-            return ""
-        budget = self.settings.ram_bytes
+        budget, experts = self.settings.ram_bytes, size_text(self.layout.bank_bytes)
         room = DECLARATIONS["ram_bytes"].words(budget) if budget else "the free memory"
-        experts = size_text(self.layout.bank_bytes)
-        return f"It does not fit in {room}, so its {experts} of experts stay on the disk."
+        remarks = []
+        if self.fills_memory:
+            remarks += [f"It does not fit in {room}, so its {experts} of experts stay on the disk."]
+        is_rounded = self.model.source and self.model.rounding.keys() & {"quant", "expert_quant"}
+        if self.on_disk and is_rounded and self.layout.bank_bytes > SMALL_FILE_BYTES:
+            remarks += [f"A rounded copy of {experts} is kept: see “cflow-lab copies”."]
+        return " ".join(remarks)
 
     @property
     def on_disk(self) -> bool:
