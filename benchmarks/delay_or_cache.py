@@ -14,13 +14,15 @@ import cflow
 from cflow.host.files import scratch_folder
 from cflow.measure.estimate import Ratio
 from cflow.studies.pretrained.delay_or_cache import verdict_of
-from cflow.studies.pretrained.race import Race, entrants_for, race
+from cflow.studies.pretrained.race import Bias, Race, entrants_for, race
 from cflow.studies.recorded import write_record
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "data" / "delay_or_cache.json"
-BIASES, QUANTS = (0.1, 0.2, 0.3), ("q3_k", "q2_k")
+_BY_GROUP = 0.06, 0.21, 0.23, 0.2, 0.21, 0.18, 0.28, 0.26  # of three layers, from layer_bias.py
+BIASES: list[Bias] = [0.1, 0.2, 0.3, [bias for bias in _BY_GROUP for _ in range(3)]]
+QUANTS = "q3_k", "q2_k"
 
 
 def print_table(run: Race) -> None:

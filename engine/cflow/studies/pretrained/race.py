@@ -28,6 +28,7 @@ from cflow.weights.sources import Progress
 
 Race = dict[str, Any]  # what `race` measured, as JSON
 Result = dict[str, Any]  # one entrant's, in a race
+Bias = float | list[float]  # for all layers, or for each
 DELAY = "δe"
 _HEAT = 5  # entrants beside the first. The final has as many
 _SCORED_TOKENS, _CHECKED_TOKENS, _WARM_UP_TURNS = 512, 16, 4
@@ -42,7 +43,7 @@ class Entrant(NamedTuple):
     lookahead: int = 0
 
 
-def entrants_for(model: Model, biases: Sequence[float], quants: Sequence[str]) -> list[Entrant]:
+def entrants_for(model: Model, biases: Sequence[Bias], quants: Sequence[str]) -> list[Entrant]:
     """The cache alone, and a few settings of each knob. `quants` are formats for the experts."""
     top_k = model.spec.top_k
     assert isinstance(top_k, int)
@@ -55,7 +56,8 @@ def entrants_for(model: Model, biases: Sequence[float], quants: Sequence[str]) -
     for fewer in sorted({top_k * eighths // 8 for eighths in (4, 6, 7)} - {0}):
         entrants.append(Entrant("top-k", f"top-{fewer}", model.replace(top_k=fewer)))
     for bias in biases:
-        entrants.append(Entrant("bias", f"a bias of {bias:g}", model.replace(cache_bias=bias)))
+        label = "a bias for each layer" if isinstance(bias, list) else f"a bias of {bias:g}"
+        entrants.append(Entrant("bias", label, model.replace(cache_bias=bias)))
     for quant in quants:
         smaller = model.replace(expert_quant=quant)
         entrants.append(Entrant("expert_quant", f"experts in {quant}", smaller))
