@@ -31,6 +31,7 @@ def search(given: argparse.Namespace, most_seconds: float) -> tuple[str, float, 
     than `most_seconds`."""
     command = [sys.executable, "-m", "cflow_lab", "recommend", given.model, "--json"]
     command += ["--ram-bytes", str(given.ram_bytes), "--max-kl", str(given.max_kl)]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     started, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         while child.poll() is None and time.perf_counter() - started < most_seconds:
@@ -54,9 +55,9 @@ def run_choice(source: str, row: dict, *, fill_context: bool) -> None:
     (ids,) = scored_windows(model, ["\n\n".join(read_documents("mixed"))], context, context)
     tokens, speeds = iter(ids[:-1]), []
     with cflow.Engine(model, **row["engine_options"]) as engine:
-        engine.executor.finish_copy()
         sequence = engine.sequence()
-        sequence.append(list(islice(tokens, PROMPT_TOKENS)))
+        sequence.append(list(islice(tokens, PROMPT_TOKENS)))  # while any copy is being written
+        engine.executor.finish_copy()
         for _ in range(1 + ROUNDS):  # the first warms the cache
             started = time.perf_counter()
             for token in islice(tokens, ROUND_TOKENS):

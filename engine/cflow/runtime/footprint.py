@@ -191,17 +191,18 @@ def _filled(smallest: Footprint, room_bytes: float) -> Footprint:
 
 def _reader_bytes(source: Source, layout: Layout) -> int:
     """Tiles are read straight into their place, and a file's rows pass through a buffer for each
-    thread. Experts in another format are converted by those threads and by the one that writes
+    thread. Experts in another format are converted by one thread, and by another that writes
     their copy, unless they are so few that the copy is written first. See `disk/pieces.py`."""
     matrices = [e for e in layout.entries.values() if e.fused.experts and e.fused.is_matrix]
     if not matrices or _has_tiles(source, layout):
         return 0
     largest = max(entry.size_bytes for entry in matrices)
     staging = round_up(_READERS * min(largest, _STAGING_BYTES), HUGE_PAGE_BYTES)
-    if all(_is_moved(source, layout, entry) for entry in matrices):
+    are_moved = [_is_moved(source, layout, entry) for entry in matrices]
+    if all(are_moved):
         return staging
     is_small = layout.bank_bytes <= SMALL_FILE_BYTES
-    return 0 if is_small else staging + (_READERS + 1) * (2 * largest + _ROUNDING_BYTES)
+    return 0 if is_small else any(are_moved) * staging + 2 * (2 * largest + _ROUNDING_BYTES)
 
 
 def _has_tiles(source: Source, layout: Layout) -> bool:

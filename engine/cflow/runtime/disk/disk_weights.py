@@ -8,6 +8,8 @@ converted, and a copy holds the result:
     a temporary copy    for all else, such as random weights. It is written before the engine starts
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 from cflow.formats.container import spill
 from cflow.formats.copies import Copier
 from cflow.host.direct_io import BUFFERED, DIRECT, DirectFile
@@ -42,6 +44,7 @@ class DiskWeights:
         self._files: list[OpenFile] = []  # those that must not change
         self._copy_files: list[OpenFile] = []  # those of them that only this engine has open
         self._blocks: dict[tuple[int, int], Recipe] = {}
+        self._converter = ThreadPoolExecutor(1, "converter")  # its thread starts when it is needed
         self._source, self.layout, self._retilers = _choose_source(model, plan, progress)
         self.place = model.source or model.spec.name  # for messages
         resident = resident_entries(model.spec.graph, plan, self.layout)
@@ -87,6 +90,7 @@ class DiskWeights:
     def close(self) -> None:
         if self.copier:
             self.copier.stop()
+        self._converter.shutdown(wait=False)  # a stalled read must not keep an engine from closing
         for file in self._direct.copy().values():
             file.close()
         for copy in self._copy_files:  # or removing the copy would free no space
@@ -173,6 +177,7 @@ class DiskWeights:
                 self.layout.tile,
                 retiler,
                 self._direct,
+                self._converter,
                 is_late=is_late,
             )
         return Recipe(size_bytes, pieces)

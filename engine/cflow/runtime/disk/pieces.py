@@ -6,13 +6,15 @@ kinds of piece, for the three ways in which a file can hold the weights:
     tiled       as the engine reads them, as in a .cflow. The disk writes straight into the target
     retiled     as rows in the engine's format, as in a GGUF. They are read into a staging buffer,
                 and a kernel puts them in their tiles
-    converted   in any other way. They are read, rounded and tiled in NumPy, which is slow
+    converted   in any other way. They are read, rounded and tiled in NumPy, which is slow. One
+                thread does all that, since each that did would keep megabytes of freed arrays
 
 All the experts of a bank have the same shape, so one list of pieces, a recipe, serves them all.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -78,10 +80,11 @@ class _ConvertedPiece(Piece):
     entry: Entry
     tile: Tile
     offset: int  # in the target
+    converter: Executor
 
     def read(self, expert: int | None, target: Bytes, staging: Bytes) -> None:
         own = target[self.offset : self.offset + self.size_bytes]
-        pack_entry(self.source, self.entry, expert, self.tile, own)
+        self.converter.submit(pack_entry, self.source, self.entry, expert, self.tile, own).result()
 
 
 def tiled_recipe(
@@ -112,12 +115,13 @@ def entry_pieces(
     tile: Tile,
     retiler: Retiler | None,
     direct: Mapping[Readable, DirectFile],
+    converter: Executor,
     *,
     is_late: bool,
 ) -> list[Piece]:
     """The pieces that bring one entry from a source that has no tiles, to `offset` in a target."""
     if retiler is None:
-        return [_ConvertedPiece(entry.size_bytes, is_late, source, entry, tile, offset)]
+        return [_ConvertedPiece(entry.size_bytes, is_late, source, entry, tile, offset, converter)]
     return [
         _RetiledPiece(
             sum(read.size_bytes for read in chunk.reads), is_late, chunk, parts, direct, offset + at
