@@ -30,7 +30,6 @@ import psutil
 from race_files import CHECKPOINTS, gguf_file
 
 import cflow
-from cflow.formats.gguf.export import export_gguf
 from cflow.host.files import cache_folder
 from cflow.host.limits import usable_cores
 from cflow.host.units import parse_size
@@ -103,10 +102,11 @@ class Widened(Derived):
 
 
 def widened_file(narrow: cflow.Model, path: Path) -> Path:
+    """It has Granite's tokenizer, so `cflow-lab recommend` can search its settings."""
     if not path.exists():
         spec = narrow.spec.replace(expert_width=TIMES_WIDER * narrow.spec.expert_width)
         source = Widened(narrow.weights.source, narrow.spec.graph.tensors)
-        export_gguf(cflow.Model(spec, source), path)
+        cflow.save(cflow.Model(spec, source, narrow.tokenizer, narrow.card), path)
     return path
 
 
@@ -208,7 +208,8 @@ def show(runs: dict[str, list[Run]]) -> None:
 def main(given: argparse.Namespace) -> None:
     granite = cflow.load(CHECKPOINTS["granite"])
     stored = cflow.load(gguf_file(given.models, "granite", "q4_0"))
-    file = widened_file(stored, given.models / "granite-widened-q4_0.gguf")
+    narrow = granite.with_weights(stored.weights.source)
+    file = widened_file(narrow, given.models / "granite-widened-q4_0.gguf")
     tokens = PROMPT_TOKENS + UNTIMED_TOKENS + given.tokens
     windows = scored_windows(granite, "mixed", 512, max(KL_TOKENS, given.rounds * tokens))
     ids = [token for window in windows for token in window[1:]]
@@ -221,7 +222,6 @@ def main(given: argparse.Namespace) -> None:
         commands["ours, with the options"] = python(OURS, tokens, *settings)
     if given.load_options:
         assert granite.tokenizer
-        narrow = granite.with_weights(stored.weights.source)
         changed, text = narrow.replace(**given.load_options), [granite.tokenizer.decode(ids)]
         print(f"Before widening: {cflow.divergence(changed, narrow, text, context=512)}.")
     if given.ik:
