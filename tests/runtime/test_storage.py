@@ -188,3 +188,29 @@ def test_the_whole_process_stays_within_its_budget(run_python, tmp_path):
     cache_bytes, read_bytes, peak_bytes = json.loads(run_python(program))
     assert read_bytes > cache_bytes > 30 * MB  # so the cache was full
     assert peak_bytes <= 380 * MB
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its peak memory cannot be read there")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cflow.trace(model, list(range(40)), ram_bytes=budget)",
+        "cflow.divergence(model.replace(top_k=1), model, 'stories', max_tokens=256, "
+        "ram_bytes=budget)",
+    ],
+    ids=["trace", "divergence"],
+)
+def test_an_instrument_stays_within_the_budget_beside_a_full_cache(run_python, tmp_path, call):
+    shape = {"experts": 256, "expert_width": 2048, "vocab_size": 131072}
+    model = cloned_model(cflow.preset("standard", size="tiny", **shape), "q4_0", 1)
+    with_text = cflow.Model(model.spec, model.weights, cflow.load("standard").tokenizer)
+    cflow.save(with_text, tmp_path / "large.cflow")  # 520 MB
+    program = f"""
+        import cflow
+        from cflow.host.limits import peak_resident_bytes
+        model, budget = cflow.load("large.cflow"), 700e6
+        {call}
+        print(peak_resident_bytes())
+    """
+    assert int(run_python(program)) <= 700 * MB

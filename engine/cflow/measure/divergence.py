@@ -127,7 +127,7 @@ def divergences(
         require_memory(
             tokens_in(group) * token_bytes, "Keeping a window's logits", "Give a smaller context."
         )
-        with engine_for(reference, group, engine_options) as original:
+        with engine_for(reference, group, engine_options, kept_tokens=tokens_in(group)) as original:
             kept = list(read_windows(original, group))
         for model, own in zip(models, scores, strict=True):
             with engine_for(model, group, engine_options) as changed:

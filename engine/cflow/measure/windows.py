@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cflow.errors import check_int, require
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
+from cflow.runtime.options import OPTIONS
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.text.corpus import Text, documents_of
@@ -20,6 +21,8 @@ from cflow.text.prompts import document_ids, framing_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 
+# Each of two engines holds the logits of its last step, and those of its next step twice.
+_SCORED_AT_ONCE = 2 * 3 * PROMPT_TOKENS
 Window = list[int]
 Position = tuple[Floats, int]  # the logits [vocab], and the token that really came next
 DEFAULT_WINDOW = 1024  # tokens
@@ -96,10 +99,19 @@ def tokens_in(windows: Iterable[Window]) -> int:
 
 
 def engine_for(
-    model: Model, windows: Iterable[Window], options: dict[str, Any], beside: Model | None = None
+    model: Model,
+    windows: Iterable[Window],
+    options: dict[str, Any],
+    beside: Model | None = None,
+    *,
+    kept_tokens: int = 0,
 ) -> Engine:
     """An engine whose context is just long enough for these windows. It leaves room for an engine
-    of the model `beside`."""
+    of the model `beside`. Within `ram_bytes`, it also leaves room for the logits that are being
+    scored, and for those of `kept_tokens` more, which may take a megabyte each."""
+    if budget := OPTIONS["ram_bytes"].checked("ram_bytes", options.get("ram_bytes")):
+        logits_bytes = 4 * model.spec.vocab_size * (_SCORED_AT_ONCE + kept_tokens)
+        options = options | {"ram_bytes": max(budget - logits_bytes, budget // 2)}
     return engine_with(model, options | {"context": max(len(ids) - 1 for ids in windows)}, beside)
 
 

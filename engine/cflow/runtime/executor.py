@@ -135,14 +135,20 @@ class Executor:
         """Read `ids` from position 0 with a plan that overwrites no value. After each step, give
         the program, whose buffers can be looked at, and the positions that they hold."""
         size = _WATCHED_TOKENS
-        if self.reader:  # its experts may leave room only for smaller steps
-            size = min(size, self.for_prompts().plan.tokens)
+        while self.reader and size > 1 and not self._has_room_to_watch(size):
+            size //= 2  # from the disk, more tokens need more experts in RAM at once
         program = self._program(size, 1, keep_all=True)
         for start in range(0, len(ids), size):
             positions = range(start, min(start + size, len(ids)))
             (logits,) = self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
             self.finite(logits)
             yield program, positions
+
+    def _has_room_to_watch(self, tokens: int) -> bool:
+        if (tokens, 1, True) in self._programs:
+            return True
+        plan = make_plan(self.graph, self.packed.layout, self.options, tokens, keep_all=True)
+        return buffer_bytes(plan, self._frames) <= self.room_bytes()
 
     def _exactly_for(self, tokens: int) -> Program | None:
         """A program for just so many tokens. It only saves time, so it may be done without."""
