@@ -124,10 +124,9 @@ def divergences(
     scores = [_Scores() for _ in models]
     token_bytes = 4 * reference.spec.vocab_size
     for group in _groups(windows, _KEPT_BYTES // token_bytes):
-        require_memory(
-            tokens_in(group) * token_bytes, "Keeping a window's logits", "Give a smaller context."
-        )
-        with engine_for(reference, group, engine_options, kept_tokens=tokens_in(group)) as original:
+        kept_bytes = tokens_in(group) * token_bytes
+        require_memory(kept_bytes, "Keeping a window's logits", "Give a smaller context.")
+        with engine_for(reference, group, engine_options, kept_bytes=kept_bytes) as original:
             kept = list(read_windows(original, group))
         for model, own in zip(models, scores, strict=True):
             with engine_for(model, group, engine_options) as changed:

@@ -15,7 +15,7 @@ from cflow.analysis.model_bytes import node_bytes
 from cflow.blocks.experts.kernel import Route
 from cflow.errors import CflowError, brief, check_int, require
 from cflow.host.limits import require_memory
-from cflow.measure.windows import scored_windows
+from cflow.measure.windows import room_to_score, scored_windows
 from cflow.model.graph import Graph
 from cflow.plan.plan import Ref
 from cflow.quants.formats import Floats
@@ -97,8 +97,9 @@ def trace(
     scores = {node.name: np.empty((count, node.experts), np.float32) for node in graph.routed_nodes}
     tokens: list[tuple[int, int, str, float]] = []
     routes, first = [], 0
+    options = room_to_score(model, engine_options, size_bytes)
     with (
-        engine_with(model, engine_options | {"context": max(map(len, windows))}) as engine,
+        engine_with(model, options | {"context": max(map(len, windows))}) as engine,
         engine.take_over() as executor,
     ):
         for ids in windows:

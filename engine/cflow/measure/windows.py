@@ -104,15 +104,22 @@ def engine_for(
     options: dict[str, Any],
     beside: Model | None = None,
     *,
-    kept_tokens: int = 0,
+    kept_bytes: int = 0,
 ) -> Engine:
     """An engine whose context is just long enough for these windows. It leaves room for an engine
-    of the model `beside`. Within `ram_bytes`, it also leaves room for the logits that are being
-    scored, and for those of `kept_tokens` more, which may take a megabyte each."""
-    if budget := OPTIONS["ram_bytes"].checked("ram_bytes", options.get("ram_bytes")):
-        logits_bytes = 4 * model.spec.vocab_size * (_SCORED_AT_ONCE + kept_tokens)
-        options = options | {"ram_bytes": max(budget - logits_bytes, budget // 2)}
-    return engine_with(model, options | {"context": max(len(ids) - 1 for ids in windows)}, beside)
+    of the model `beside`."""
+    options = room_to_score(model, options, kept_bytes)
+    context = max(len(ids) - 1 for ids in windows)
+    return engine_with(model, options | {"context": context}, beside)
+
+
+def room_to_score(model: Model, options: dict[str, Any], kept_bytes: int = 0) -> dict[str, Any]:
+    """Options whose `ram_bytes` leaves room for the logits that are being scored, which may take a
+    megabyte a token, and for `kept_bytes` more. An expert cache would otherwise fill the budget."""
+    if not (budget := OPTIONS["ram_bytes"].checked("ram_bytes", options.get("ram_bytes"))):
+        return options
+    needed_bytes = 4 * model.spec.vocab_size * _SCORED_AT_ONCE + kept_bytes
+    return options | {"ram_bytes": max(budget - needed_bytes, budget // 2)}
 
 
 class Tally:
