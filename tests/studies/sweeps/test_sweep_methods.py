@@ -27,9 +27,9 @@ RECORDED = {
     ("quality", 2): {"perplexity": [29.9399, 29.9626], "kl": [0.000223756, 0.000135312]},
     ("predict", 2): {"tokens_per_second": [2044.46, 2047.24]},
     ("misses", 2): {"l1": [15643, 14727], "l2": [15531, 14575]},
-    ("fit", 3): {
-        "total_bytes": [167399744, 167270720],
-        "first_token_seconds": [0.00791267, 0.00791259],
+    ("fit", 4): {
+        "total_bytes": [167695168, 167437120],
+        "first_token_seconds": [0.00685264, 0.00685256],
     },
     ("training", 2): {"validation_loss": [7.52206]},
 }

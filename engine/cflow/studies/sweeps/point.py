@@ -39,7 +39,7 @@ _FIT_OPTIONS = ["threads", "kv_cache", "expert_cache_bytes", "lookahead"]
 _FIT_SPEEDS = ("tokens_per_second", "first_tokens_per_second", "first_token_seconds")
 # Raise a measure's number whenever the same inputs would give it other results, so that no sweep
 # is resumed across the change. Files without a number come from method 1.
-METHODS = {"speed": 2, "quality": 2, "predict": 2, "misses": 2, "fit": 3, "training": 2}
+METHODS = {"speed": 2, "quality": 2, "predict": 2, "misses": 2, "fit": 4, "training": 2}
 _ROUNDING = ["quant", *PART_QUANTS]
 # The settings that a point may have beside those of its spec
 KEYS = {
