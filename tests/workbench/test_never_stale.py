@@ -42,7 +42,7 @@ MOVES = {
     "position": [0, 200],
     "row_major": [False, False, True],
     "activations": ["int8", "f32"],
-    "storage": ["ram", "disk", "disk"],
+    "storage": ["auto", "ram", "disk", "disk"],
     "preset": ["standard", "arch2_4_combined", "arch1"],
     "prompt": ["", "Once upon a time", "The dog"],
 }
@@ -100,7 +100,7 @@ def story(spec, activations, prompt):
 def expected(settings):
     """Pattern on screen -> what its group must be."""
     spec = spec_for(settings)
-    storage = settings.storage if spec.experts else "ram"
+    storage = settings.storage if spec.experts and settings.storage != "auto" else "ram"
     options = {"tile": settings.tile, "activations": settings.activations, "storage": storage}
     if storage != "ram":
         cache_bytes = settings.expert_cache * model_for(spec).layout(settings.tile).bank_bytes
