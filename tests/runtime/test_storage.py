@@ -214,3 +214,13 @@ def test_an_instrument_stays_within_the_budget_beside_a_full_cache(run_python, t
         print(peak_resident_bytes())
     """
     assert int(run_python(program)) <= 700 * MB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux frees such pages at once")
+def test_a_closed_engine_gives_back_the_weights_that_it_kept_beside_the_disk(mixture):
+    with cflow.Engine(mixture, storage="disk") as engine:
+        expected = engine.logits(IDS)
+        assert promises.resident_bytes(engine.executor.packed.data) > 0
+    assert promises.resident_bytes(engine.executor.packed.data) == 0
+    with cflow.Engine(mixture, storage="disk") as again:
+        np.testing.assert_array_equal(again.logits(IDS), expected)

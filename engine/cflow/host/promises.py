@@ -8,6 +8,9 @@ import ctypes
 import mmap
 import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -35,6 +38,24 @@ def promise(holder: Holder) -> None:
         _holders.add(holder)
 
 
+@dataclass(eq=False)
+class _Reserve:
+    size_bytes: int
+
+    def untouched_bytes(self) -> int:
+        return self.size_bytes
+
+
+@contextmanager
+def reserving(size_bytes: int) -> Iterator[None]:
+    """Have the engines that are made meanwhile leave so many bytes to their caller."""
+    promise(reserve := _Reserve(size_bytes))
+    try:
+        yield
+    finally:
+        reserve.size_bytes = 0
+
+
 def promised_bytes() -> int:
     with _lock:
         return sum(holder.untouched_bytes() for holder in _holders)
@@ -55,3 +76,11 @@ def resident_bytes(memory: Bytes) -> int:
         start, out = ctypes.c_void_p(memory.ctypes.data), ctypes.c_void_p(pages.ctypes.data)
         ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(memory)), out)
     return min(int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE, len(memory))
+
+
+def give_back(memory: Bytes) -> None:
+    """Free the RAM behind what `allocate` gave, even if something still refers to it. Its contents
+    are lost. Windows frees it only with the last reference."""
+    if sys.platform != "win32":
+        start, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory))
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

@@ -97,11 +97,9 @@ def trace(
     scores = {node.name: np.empty((count, node.experts), np.float32) for node in graph.routed_nodes}
     tokens: list[tuple[int, int, str, float]] = []
     routes, first = [], 0
-    options = room_to_score(model, engine_options, size_bytes)
-    with (
-        engine_with(model, options | {"context": max(map(len, windows))}) as engine,
-        engine.take_over() as executor,
-    ):
+    with room_to_score(model, engine_options, size_bytes):
+        engine = engine_with(model, engine_options | {"context": max(map(len, windows))})
+    with engine, engine.take_over() as executor:
         for ids in windows:
             for program, within in executor.watch(ids):
                 positions = range(first + within.start, first + within.stop)

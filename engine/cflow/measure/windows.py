@@ -7,13 +7,14 @@ before it give.
 import sys
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
 from cflow.errors import check_int, require
+from cflow.host.promises import reserving
 from cflow.quants.formats import Floats
 from cflow.runtime.engine import Engine, engine_with
-from cflow.runtime.options import OPTIONS
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.step_size import PROMPT_TOKENS
 from cflow.text.corpus import Text, documents_of
@@ -108,18 +109,18 @@ def engine_for(
 ) -> Engine:
     """An engine whose context is just long enough for these windows. It leaves room for an engine
     of the model `beside`."""
-    options = room_to_score(model, options, kept_bytes)
     context = max(len(ids) - 1 for ids in windows)
-    return engine_with(model, options | {"context": context}, beside)
+    with room_to_score(model, options, kept_bytes):
+        return engine_with(model, options | {"context": context}, beside)
 
 
-def room_to_score(model: Model, options: dict[str, Any], kept_bytes: int = 0) -> dict[str, Any]:
-    """Options whose `ram_bytes` leaves room for the logits that are being scored, which may take a
-    megabyte a token, and for `kept_bytes` more. An expert cache would otherwise fill the budget."""
-    if not (budget := OPTIONS["ram_bytes"].checked("ram_bytes", options.get("ram_bytes"))):
-        return options
+def room_to_score(
+    model: Model, options: dict[str, Any], kept_bytes: int
+) -> AbstractContextManager[None]:
+    """Keep room within `ram_bytes` for the logits that are being scored, which may take a megabyte
+    a token, and for `kept_bytes` more. An expert cache would otherwise fill the budget."""
     needed_bytes = 4 * model.spec.vocab_size * _SCORED_AT_ONCE + kept_bytes
-    return options | {"ram_bytes": max(budget - needed_bytes, budget // 2)}
+    return reserving(needed_bytes if options.get("ram_bytes") else 0)
 
 
 class Tally:

@@ -9,7 +9,7 @@ import numpy as np
 from cflow.errors import CflowError, require
 from cflow.host.limits import room_bytes, room_within
 from cflow.host.memory import allocate
-from cflow.host.promises import promise, promised_bytes, require_room, resident_bytes
+from cflow.host.promises import give_back, promise, promised_bytes, require_room, resident_bytes
 from cflow.host.units import size_text
 from cflow.kernels.groups import GROUP
 from cflow.plan.plan import Arena, Plan
@@ -199,6 +199,8 @@ class Executor:
 
     def close(self) -> None:
         self.crew.close()
+        if self._disk:  # a name may still refer to this engine when the next one sizes its cache
+            give_back(self._disk.resident.data)
 
     def run(
         self, program: Program, groups: Sequence[StepTokens], first_output: int
