@@ -22,8 +22,8 @@ from cflow.text.prompts import document_ids, framing_ids, prompt_ids
 from cflow.weights.model import Model, check_model
 from cflow.weights.sources import Progress
 
-# Each of two engines holds the logits of its last step, and those of its next step twice.
-_SCORED_AT_ONCE = 2 * 3 * PROMPT_TOKENS
+# Two engines may each hold up to four copies of a step's logits, while one step follows another.
+_SCORED_AT_ONCE = 2 * 4 * PROMPT_TOKENS
 Window = list[int]
 Position = tuple[Floats, int]  # the logits [vocab], and the token that really came next
 DEFAULT_WINDOW = 1024  # tokens
