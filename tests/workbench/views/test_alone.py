@@ -58,7 +58,7 @@ def test_each_view_works_alone_and_its_charts_can_be_explored(name, page, tmp_pa
     view.save("view.csv")
     if name != "train":  # it has no numbers before it has run
         assert pandas.read_csv("view.csv").shape == view.data.shape
-        assert len(view.data) > 1
+        assert len(view.data) >= (1 if name == "recommend" else 2)  # one point may beat all
     charts = figures(view)
     assert bool(charts) != (name in WITHOUT_CHARTS)
     if charts:
