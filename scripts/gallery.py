@@ -119,6 +119,16 @@ def drafting(page: Any, address: str, out: Path) -> None:
     page.screenshot(path=out / "drafting.png")
 
 
+def recommendation(page: Any, address: str, out: Path) -> None:
+    """A search for the trained model that `drafting` has left open."""
+    browser.open_tab(page, "Hardware", "What should I run")
+    page.get_by_role("button", name="Search").click()
+    page.locator(".cf-recommend", has_text="The fastest setting").wait_for()
+    page.mouse.move(0, 0)
+    page.wait_for_timeout(1200)
+    page.screenshot(path=out / "recommend.png")
+
+
 def lessons(numbers: list[int], page: Any, address: str, out: Path) -> None:
     for path in sorted((ROOT / "notebooks").glob("*.ipynb"))[1:]:
         if numbers and int(path.name[:2]) not in numbers:
@@ -143,7 +153,7 @@ if __name__ == "__main__":
     parser.add_argument("--dark", action="store_true")
     parser.add_argument("--window", type=int, nargs=2, default=(1366, 768))
     parser.add_argument("--lessons", type=int, nargs="*", metavar="NUMBER")
-    parser.add_argument("--drafting", action="store_true", help="only the picture of drafting")
+    parser.add_argument("--drafting", action="store_true", help="only the last two pictures")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     with (
@@ -152,7 +162,9 @@ if __name__ == "__main__":
         browser.laptop_page(*given.window) as page,
     ):
         own = partial(kernels, Path(home) / "notebooks")
-        tours: list[Any] = [drafting] if given.drafting else [own, workbench, drafting]
+        tours: list[Any] = [drafting, recommendation]
+        if not given.drafting:
+            tours = [own, workbench, *tours]
         if given.lessons is not None:
             tours = [partial(lessons, given.lessons)]
         for tour in tours:
