@@ -19,7 +19,7 @@ CONDITIONS_HELP = (
 )
 ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
 CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
-BIAS = 0.2  # on Granite, it saves about two reads in five, at a KL of about 0.05
+BIAS = 0.2  # on Granite, it saves about two reads in five, at a KL of 0.05 to 0.07
 
 
 @dataclass(frozen=True)
