@@ -50,7 +50,7 @@ def tight(source, story):
     """Limits within which even Q4_0 has to leave its experts on the disk."""
     model, fixed = cflow.load(source, quant="q4_0"), {"context": 64, "threads": 1}
     whole = formats.Budget(10**9, fixed).place(model).least_bytes
-    ram_bytes = whole - model.layout().bank_bytes // 8
+    ram_bytes = whole - model.layout().bank_bytes // 16
     return {"ram_bytes": ram_bytes, "max_kl": MAX_KL, "text": [story[:1500]], **fixed}
 
 
