@@ -123,7 +123,7 @@ def recommendation(page: Any, address: str, out: Path) -> None:
     """A search for the trained model that `drafting` has left open."""
     browser.open_tab(page, "Hardware", "What should I run")
     page.get_by_role("button", name="Search").click()
-    page.locator(".cf-recommend", has_text="The fastest setting").wait_for()
+    page.locator(".cf-recommend", has_text="within the limits").wait_for()
     page.mouse.move(0, 0)
     page.wait_for_timeout(1200)
     page.screenshot(path=out / "recommend.png")
