@@ -16,6 +16,7 @@ from cflow.plan.disk_tasks import resident_entries
 from cflow.plan.plan import Arena, Plan
 from cflow.plan.planner import make_plan
 from cflow.runtime.disk.expert_cache import frame_bytes, frames_for, frames_in_use
+from cflow.runtime.disk.pieces import PIECE_READERS
 from cflow.runtime.options import Options
 from cflow.runtime.step_size import LONGEST_STEP_TOKENS, buffer_bytes, prompt_plan
 from cflow.weights.layout import Entry, Layout
@@ -26,8 +27,7 @@ from cflow.weights.tiles import ROW_MAJOR
 _PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels
 _TOKENIZER_BYTES = 350  # for each token of the vocabulary, with its merges. It varies by half
 _LOOKAHEAD = 1  # in layers. Earlier guesses are wrong more often, and hold more of the cache
-_READERS = 8  # threads that fetch experts from a file that has no tiles
-_STAGING_BYTES = 1_600_000  # the most that such a thread holds of a file's rows
+_STAGING_BYTES = 1_600_000  # the most that a reader thread holds of a file's rows
 _ROUNDING_BYTES = 8_000_000  # of floats, in a thread that converts an expert
 
 
@@ -197,7 +197,7 @@ def _reader_bytes(source: Source, layout: Layout) -> int:
     if not matrices or _has_tiles(source, layout):
         return 0
     largest = max(entry.size_bytes for entry in matrices)
-    staging = round_up(_READERS * min(largest, _STAGING_BYTES), HUGE_PAGE_BYTES)
+    staging = round_up(PIECE_READERS * min(largest, _STAGING_BYTES), HUGE_PAGE_BYTES)
     are_moved = [_is_moved(source, layout, entry) for entry in matrices]
     if all(are_moved):
         return staging

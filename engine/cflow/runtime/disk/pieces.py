@@ -28,6 +28,7 @@ from cflow.weights.sources import Source, pack_entry
 from cflow.weights.tiles import Tile
 
 PIECE_BYTES = 1 << 20
+PIECE_READERS = 8  # the threads that fetch experts which come in several pieces
 
 
 @dataclass(eq=False)

@@ -24,11 +24,12 @@ from cflow.host.memory import HUGE_PAGE_BYTES, PAGE_BYTES, Bytes, allocate, roun
 from cflow.host.threads import fork_depth, join_all
 from cflow.runtime.disk.disk_weights import DiskWeights
 from cflow.runtime.disk.expert_cache import ExpertCache
+from cflow.runtime.disk.pieces import PIECE_READERS
 from cflow.runtime.disk.read_queue import PieceRead, ReadQueue, Transfer
 from cflow.runtime.program import Program
 from cflow.runtime.workers import Workers
 
-_THREADS, _THREADS_FOR_PIECES = 4, 8  # where an expert is one read, and where it is several
+_WHOLE_READERS = 4  # the threads that fetch experts which are one read each
 _LEAVE = -1  # a message above this is a task's number, and one below it asks for a drain
 _NAP_SECONDS = 0.005  # the longest that the emulated disk takes to notice a cancellation
 
@@ -71,7 +72,7 @@ class Reader:
         self._error: Exception | None = None
         self.bytes_read = 0
         self.log: list[Read] | None = None
-        count = _THREADS_FOR_PIECES if weights.most_pieces > 1 else _THREADS
+        count = PIECE_READERS if weights.most_pieces > 1 else _WHOLE_READERS
         self.threads = [
             threading.Thread(
                 target=self._serve, args=own, name=f"cflow-reader-{own[0]}", daemon=True
