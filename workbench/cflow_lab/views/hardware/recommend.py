@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 
 import cflow
+from cflow.analysis.beliefs import range_text
 from cflow.errors import CflowError, check_number
 from cflow.host.units import parse_size, size_text
 from cflow_lab.drawing.answer import Answer, Row
@@ -202,8 +203,8 @@ def _name(row: Row) -> str:
 def _figures(row: Row) -> tuple[str, str, str]:
     """The row's speed, KL and RAM in words. A predicted speed may be a range."""
     if math.isnan(row["kl"]):
-        ends = dict.fromkeys(speed_text(row[end]) for end in ("slowest", "fastest"))
-        return " to ".join(ends), "unknown", size_text(row["resident_bytes"])
+        speeds = range_text((row["slowest"], row["fastest"]), speed_text)
+        return speeds, "unknown", size_text(row["resident_bytes"])
     return (
         speed_text(row["tokens_per_second"]),
         kl_text(row["kl"]),
