@@ -28,7 +28,7 @@ class UnknownTokenizer(Exception):
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], splitting: Splitting) -> Tokenizer:
     """A tokenizer of GPT-2's kind, byte-level BPE. A merge is two tokens with a space between them,
     and the first is the best."""
-    tokenizer = _bpe(vocabulary, _pairs(vocabulary, merges), ignore_merges=splitting.whole_words)
+    tokenizer = _bpe(vocabulary, _pairs(merges), ignore_merges=splitting.whole_words)
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
@@ -53,7 +53,7 @@ def sentence_piece(
 def sentence_piece_by_merges(vocabulary: Vocabulary, merges: Sequence[str]) -> Tokenizer:
     """Gemma 4's tokenizer. Its tokens are SentencePiece's, but it lists merges in place of scores.
     No space is put before a text, and no token joins a line to the line breaks round it."""
-    tokenizer = _bpe(vocabulary, _pairs(vocabulary, merges), byte_fallback=True)
+    tokenizer = _bpe(vocabulary, _pairs(merges), byte_fallback=True)
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
     tokenizer.decoder = sentence_piece_decoder(space_first=False)
@@ -89,14 +89,8 @@ def ensure_start(tokenizer: Tokenizer, start: int) -> None:
         surround(tokenizer, start, sample.ids[-1] if sample.special_tokens_mask[-1] else None)
 
 
-def _pairs(vocabulary: Vocabulary, merges: Sequence[str]) -> list[Merge]:
-    """The merges as pairs of the vocabulary's own strings. Copies would take half as much memory
-    again."""
-    own = {token: token for token in vocabulary}
-    return [
-        (own.get(left, left), own.get(right, right))
-        for left, _, right in (merge.partition(" ") for merge in merges)
-    ]
+def _pairs(merges: Sequence[str]) -> list[Merge]:
+    return [merge.partition(" ")[::2] for merge in merges]
 
 
 def _merges_by_score(tokens: Sequence[str], scores: Sequence[float]) -> Iterator[Merge]:
