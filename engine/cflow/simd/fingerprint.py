@@ -7,13 +7,12 @@ bytecode and not text, so a comment, a reworded docstring or an edit to another 
 nothing again.
 """
 
-import ast
 import dis
 import hashlib
+import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -28,7 +27,10 @@ _PLAIN_TYPES = int, float, str, bytes, np.generic
 def fingerprint(function: Any) -> str:
     """A hash that is the same in every process, until something that `function` depends on
     changes."""
-    facts = [*_VECTOR_LAYER, *_Walk(function).facts]
+    return _digest([_VECTOR_LAYER, *_Walk(function).facts])
+
+
+def _digest(facts: list[object]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -121,14 +123,12 @@ def _in_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
-def _syntax_hash(path: Path) -> str:
-    tree = ast.parse(path.read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
-            node.value.value = ""
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()
+def _module_facts(name: str) -> list[object]:
+    """The facts of a module's bytecode, without importing it."""
+    spec: Any = importlib.util.find_spec(name)
+    return _Walk(spec.loader.get_code(name)).facts
 
 
 # Operators on vectors are registered with Numba, so no name leads to them, nor to the compiler.
-# Their files are hashed now, since they may be edited before the first kernel is compiled.
-_VECTOR_LAYER = [_syntax_hash(Path(__file__).with_name(n)) for n in ("vector.py", "compiler.py")]
+# Their files are read now, since they may be edited before the first kernel is compiled.
+_VECTOR_LAYER = _digest([_module_facts(f"cflow.simd.{name}") for name in ("vector", "compiler")])
