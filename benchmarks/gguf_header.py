@@ -46,6 +46,7 @@ def write(path: Path, size: int) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types([1] * (size - 256) + [3] * 256)
     writer.add_token_merges(merges)
+    writer.add_bos_token_id(size - 1)
     writer.add_tensor("token_embd.weight", np.zeros((size, 32), np.float16))
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         writer.add_tensor(f"{name}.weight", np.ones(32, np.float32))
