@@ -114,7 +114,7 @@ def errors_of(
         }
         now: dict[str, Any] = {
             "kernel_gb_per_second": kernels,
-            **ram_speeds(memory, machine.cores, 1),
+            **ram_speeds(memory, machine.cores, trials=3),
         }
         return dataclasses.replace(machine, speeds=dataclasses.replace(machine.speeds, **now))
 

@@ -167,7 +167,7 @@ def race(
         peers = stack.enter_context(start_peers(found, model, work, options.threads, gguf))
         contenders: dict[str | int, Callable[[], float]] = {"ours": ours}
         contenders.update(enumerate(peers))
-        contenders["roof"] = lambda: read_speed(memory, options.threads, trials=1)
+        contenders["roof"] = lambda: read_speed(memory, options.threads)
         # It would overwrite the context that the others build on. And it writes the same text in
         # every round, whose experts a cache would remember.
         if time_generate and one_by_one and not work.depth and not options.expert_cache_bytes:

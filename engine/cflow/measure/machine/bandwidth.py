@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
+
 from cflow.host.limits import available_bytes, one_cpu_per_core, pinned_to, starting_threads
 from cflow.host.memory import Bytes, allocate
 from cflow.kernels.probes import read_memory
@@ -64,35 +66,37 @@ def ways_to_read(size_bytes: int) -> list[Callable[[], float]]:
     return [partial(seconds, *way) for way in _WAYS]
 
 
-def read_speed(
-    memory: Bytes, threads: int, *, trials: int = 2, quick: bool = False, one_stream: bool = False
-) -> float:
-    """GB/s: the best of several ways of reading, with each thread reading its own part. With
-    `one_stream`, there is only the way that goes straight from its start to its end."""
+def read_speed(memory: Bytes, threads: int, *, quick: bool = False) -> float:
+    """GB/s: the best of several ways of reading, with each thread reading its own part."""
+    return max(_speeds(memory, threads, _WAYS[1::2] if quick else _WAYS))
+
+
+def _speeds(memory: Bytes, threads: int, ways: list[tuple[int, int]]) -> list[float]:
+    """The GB/s of one trial of each way."""
     kernel = callback(read_memory).ctypes
     part = max(len(memory) // threads // _GRAIN_BYTES, 1) * _GRAIN_BYTES
     if part * threads > len(memory):
         memory = touched_memory(part * threads)
-    passes = -(-_TRIAL_BYTES // part)
-    ways = _WAYS[:1] if one_stream else _WAYS[1::2] if quick else _WAYS
+    start, passes = memory.ctypes.data, -(-_TRIAL_BYTES // part)
 
     def seconds(streams: int, ahead: int) -> float:
-        start = memory.ctypes.data
         return together(threads, lambda n: kernel(start + n * part, part, streams, ahead, passes))
 
-    return threads * part * passes / min(seconds(*way) for way in ways * trials) / 1e9
+    return [threads * part * passes / seconds(*way) / 1e9 for way in ways]
 
 
-def ram_speeds(memory: Bytes, cores: int, times: int = 5) -> dict[str, float]:
-    """The fields of a machine's `Speeds` that describe its RAM. Each is the median of `times`."""
+def ram_speeds(memory: Bytes, cores: int, trials: int = 8) -> dict[str, float]:
+    """The fields of a machine's `Speeds` that describe its RAM.
 
-    def median(threads: int, *, one_stream: bool = False) -> float:
-        speed = partial(read_speed, memory, threads, trials=1 + one_stream, one_stream=one_stream)
-        return statistics.median(speed() for _ in range(times))
-
-    one_core = median(1)
+    Each is the mean speed of the best way. The best of single trials would be a lucky one, and
+    decoding has to live through the slow moments too.
+    """
+    rounds = [[_speeds(memory, threads, _WAYS) for threads in (1, cores)] for _ in range(trials)]
+    alone, crowded = np.array(rounds).transpose(1, 2, 0)  # each is [way, trial]
+    one_core, shared = (max(map(statistics.harmonic_mean, ways)) for ways in (alone, crowded))
+    typical = np.median(alone, axis=1)  # one long stall must not set two ways apart
     return {
-        "core_gb_per_second": one_core,
-        "one_stream_share": min(1.0, median(1, one_stream=True) / one_core),
-        "shared_gb_per_second": max(median(cores), one_core),
+        "core_gb_per_second": float(one_core),
+        "one_stream_share": float(typical[0] / typical.max()),
+        "shared_gb_per_second": float(max(shared, one_core)),
     }

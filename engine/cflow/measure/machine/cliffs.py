@@ -31,7 +31,7 @@ def bandwidth_sweep(memory: Bytes) -> tuple[tuple[int, float], ...]:
     best = dict.fromkeys(sizes, 0.0)
     for _ in range(_ROUNDS):
         for size in sizes:
-            best[size] = max(best[size], read_speed(memory[:size], 1, trials=1, quick=True))
+            best[size] = max(best[size], read_speed(memory[:size], 1, quick=True))
     return tuple(best.items())
 
 

@@ -128,7 +128,7 @@ def rounds_chart(
 
 @question("Measuring how fast memory can be read", depends_on=["threads"])
 def _read_speed(subject: Subject, _: Job, size_bytes: int, _attempt: int) -> float:
-    return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"], trials=1)
+    return read_speed(touched_memory(size_bytes), subject.configuration.values["threads"])
 
 
 def live_answer(session: Session) -> Answer:
