@@ -65,7 +65,6 @@ WEIGHTS = {
     "Granite q4_0": Weights(GRANITE, "q4_0", "q8_0"),  # --granite uses it too
     "Granite q4_k": Weights(GRANITE, "q4_k", "q6_k"),
     "Granite's shape, GGUF": Weights("moe-1.4b", "q4_0"),
-    # Held out
     "Gemma 4 26B-A4B": Weights("gemma", "Q4_K_M"),
     "gpt-oss-20b": Weights("gpt-oss", "MXFP4_MOE"),
     "Qwen3.5-35B-A3B": Weights("qwen", "Q4_K_M"),
@@ -73,6 +72,14 @@ WEIGHTS = {
     "2 of 8 wide experts, Q3_K_M": _mixture("Q3_K_M", 2048, 4, 2, 8, 3584),
     "8 of 64 experts, IQ4_XS": _mixture("IQ4_XS", 1536, 4, 8, 64, 1024),
     "6 of 96 narrow experts, Q5_K_M": _mixture("Q5_K_M", 768, 12, 6, 96, 256),
+    # Held out
+    "Gemma 4 26B-A4B, Q4_0": Weights("gemma", "q4_0"),
+    "gpt-oss-20b, Q5_K_M": Weights("gpt-oss", "Q5_K_M"),
+    "Qwen3.5-35B-A3B, IQ4_XS": Weights("qwen", "IQ4_XS"),
+    "Granite q5_k": Weights(GRANITE, "q5_k", "q8_0"),
+    "8 of 128 experts, Q4_K_M": _mixture("Q4_K_M", 2048, 3, 8, 128, 768),
+    "4 of 32 experts, Q2_K": _mixture("Q2_K", 2048, 6, 4, 32, 1792),
+    "2 of 16 experts, Q8_0": _mixture("q8_0", 1024, 8, 2, 16, 2048),
 }
 
 F32 = {"activations": "f32"}
@@ -118,9 +125,6 @@ TUNING = [
     Case("Granite q4_k", 2, _capped(1.5, BLOCKING), {"top_k": 4}),
     Case("Granite's shape, GGUF", 2, _capped(1.0), cached_share=0.5),
     Case("Granite's shape, GGUF", 2, _capped(2.0, LOOKAHEAD), cached_share=0.5),
-]
-
-HELD_OUT = [
     Case("Gemma 4 26B-A4B", 2),
     Case("Gemma 4 26B-A4B", 1),
     Case("Gemma 4 26B-A4B", 2, _capped(1.0, LOOKAHEAD), cached_share=0.2),
@@ -138,4 +142,23 @@ HELD_OUT = [
     Case("8 of 64 experts, IQ4_XS", 2, _capped(1.0), {"expert_delay": 1}, cached_share=0.35),
     Case("6 of 96 narrow experts, Q5_K_M", 2),
     Case("6 of 96 narrow experts, Q5_K_M", 2, _capped(1.0, LOOKAHEAD), cached_share=0.6),
+]
+
+HELD_OUT = [
+    Case("Gemma 4 26B-A4B, Q4_0", 2),
+    Case("Gemma 4 26B-A4B, Q4_0", 2, _capped(1.5, LOOKAHEAD), cached_share=0.35),
+    Case("gpt-oss-20b, Q5_K_M", 2),
+    Case("gpt-oss-20b, Q5_K_M", 1, depth=128),
+    Case("gpt-oss-20b, Q5_K_M", 2, _capped(1.5), cached_share=0.5),
+    Case("Qwen3.5-35B-A3B, IQ4_XS", 2, depth=128),
+    Case("Qwen3.5-35B-A3B, IQ4_XS", 2, _capped(1.0, LOOKAHEAD), cached_share=0.25),
+    Case("Granite q5_k", 2),
+    Case("Granite q5_k", 1, wiring={"top_k": 6}),
+    Case("Granite q5_k", 2, _capped(1.0, LOOKAHEAD), cached_share=0.45),
+    Case("8 of 128 experts, Q4_K_M", 2),
+    Case("8 of 128 experts, Q4_K_M", 1, _capped(1.0), cached_share=0.3),
+    Case("4 of 32 experts, Q2_K", 2),
+    Case("4 of 32 experts, Q2_K", 2, _capped(1.5), {"expert_delay": 1}, cached_share=0.4),
+    Case("2 of 16 experts, Q8_0", 1),
+    Case("2 of 16 experts, Q8_0", 2, _capped(2.0, LOOKAHEAD), cached_share=0.55),
 ]
