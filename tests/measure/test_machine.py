@@ -1,6 +1,7 @@
 """`measure_machine` on made-up timings: what it reports, and what it refuses to."""
 
 import dataclasses
+import itertools
 
 import pytest
 
@@ -32,7 +33,7 @@ def chains(monkeypatch):
     monkeypatch.setattr(this_machine, "machine", lambda: computer)
     monkeypatch.setattr(this_machine, "touched_memory", range)
     monkeypatch.setattr(this_machine, "bandwidth_sweep", lambda _: sweep)
-    monkeypatch.setattr(bandwidth, "read_speed", lambda *_, **__: 20.0)
+    monkeypatch.setattr(bandwidth, "_speeds", lambda _, __, ways: [20.0] * len(ways))
     monkeypatch.setattr(microbenchmarks, "peak_gops", lambda *_: 50.0)
     monkeypatch.setattr(microbenchmarks, "kernel_rates", dict)
     monkeypatch.setattr(microbenchmarks, "sharing", dict)
@@ -43,6 +44,18 @@ def chains(monkeypatch):
     )
     time_the_disk(monkeypatch, (100, 160, 1100))
     return chains
+
+
+def test_one_lucky_trial_does_not_set_the_speed_of_the_ram(chains, monkeypatch):
+    turns = itertools.count()
+
+    def speeds(memory, threads, ways):  # each trial is twice as fast in another of the ways
+        lucky = next(turns) % len(ways)
+        return [40.0 if way == lucky else 20.0 for way in range(len(ways))]
+
+    monkeypatch.setattr(bandwidth, "_speeds", speeds)
+    found = cflow.measure_machine().machine.speeds
+    assert 20 < found.core_gb_per_second <= found.shared_gb_per_second < 24
 
 
 def test_clean_timings_are_reported_as_measured(chains):
