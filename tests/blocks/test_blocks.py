@@ -147,6 +147,13 @@ def test_a_nodes_statement_makes_the_node_again(kind):
     assert small_spec(lambda net: net.head(eval(line)), **sizes).graph == spec.graph
 
 
+@pytest.mark.parametrize("options", [{}, {"scale": 3.0}, {"width": 32}])
+def test_an_embeddings_statement_keeps_its_scale_and_its_width(options):
+    spec = small_spec(lambda net: net.head(net.embedding(**options)), tied_head=False)
+    line = spec.graph.nodes[0].statement("")
+    assert small_spec(lambda net: net.head(eval(line)), tied_head=False).graph == spec.graph
+
+
 def test_a_mixer_that_does_not_say_whether_it_can_be_rewound_cannot_be_made():
     @dataclass(frozen=True, kw_only=True)
     class Forgetful(Mixer):

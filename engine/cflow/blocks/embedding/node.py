@@ -61,6 +61,4 @@ class Embedding(Node):
         return super().summary() + (learned if self.positions else "")
 
     def statement(self, inputs: str) -> str:
-        if self.table == "embedding":
-            return "net.embedding()"
         return f"net.embedding(table={self.table!r}, width={self.width}, scale={self.scale!r})"
