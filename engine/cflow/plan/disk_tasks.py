@@ -1,7 +1,6 @@
 """The tasks that ask for weights to be read from the disk."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cflow.blocks.experts.node import Experts
@@ -77,14 +76,6 @@ def guesses_by_source(graph: Graph, lookahead: int) -> dict[str, list[Experts]]:
     return guesses
 
 
-@dataclass(frozen=True)
-class _Extent:
-    """The whole pages that hold a block's weights."""
-
-    start: int
-    end: int
-
-
 class ReadAhead:
     """The reads of stream="all": each block's weights, a few blocks before they are needed."""
 
@@ -124,14 +115,15 @@ class ReadAhead:
     def _request(self, name: str, after: int) -> None:
         extent = self.unread.pop(name)
         out = Emitter(self.chain, self.graph[name], [after])
-        size = extent.end - extent.start
+        size = len(extent)
         buffer = out.disk_buffer("streamed", size)
-        fetch = Fetch(buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.end)
+        fetch = Fetch(buffer.ref, -(-size // _READ_BYTES), _READ_BYTES, extent.start, extent.stop)
         read_from_disk(out, fetch, buffer, [after])
         self.requested[name] = buffer, extent.start
 
-    def _extent(self, node: Node) -> _Extent:
+    def _extent(self, node: Node) -> range:
+        """The bytes of the whole pages that hold a block's weights."""
         entries = self.chain.plan.layout.entries_of(node).values()
         start = min(entry.offset for entry in entries) // PAGE_BYTES * PAGE_BYTES
         end = max(entry.offset + entry.size_bytes for entry in entries)
-        return _Extent(start, round_up(end, PAGE_BYTES))
+        return range(start, round_up(end, PAGE_BYTES))

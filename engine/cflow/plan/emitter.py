@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -137,7 +137,6 @@ class Emitter:
 
     def activations(self, width: int, copies: int = 1) -> Buffer:
         """A buffer for a matrix's input, laid out as `step.activation_parts` says."""
-
         blocks = -(-width // BLOCK)
         size = activation_parts(blocks)[-1]
         if self.options.ternary_kernel == "lookup":
@@ -239,12 +238,23 @@ class Emitter:
             if rows:  # they are whole rounds
                 ours, whole = section.fused.round_rows, entry.fused.round_rows
                 own_rows = range(rows.start // whole * ours, rows.stop // whole * ours)
-            product = _Product(role, section, own_rows, x, out, hidden, routed)
-            tasks.append(self._multiply(product, owner, tasks))
+            task = self._multiply(role, section, own_rows, x, out, hidden, owner, routed, tasks)
+            tasks.append(task)
         return tasks[-1]
 
-    def _multiply(self, product: _Product, owner: range | None, after: list[int]) -> int:
-        role, section, rows, x, out, hidden, routed = product
+    def _multiply(
+        self,
+        role: str,
+        section: Section,
+        rows: range,
+        x: Buffer,
+        out: Buffer,
+        hidden: Buffer | None,
+        owner: range | None,
+        routed: Routed | None,
+        after: list[int],
+    ) -> int:
+        """The task for some rows of one section of a matrix."""
         plan = self.plan
         entry = self.entries[role]
         tiling = tiling_of(section, plan.layout.tile)
@@ -334,18 +344,6 @@ class Routed:
     places: Ref
     buffers: tuple[Buffer, ...]  # the tables above, and the records read from disk
     fetch: Fetch | None = None  # what has to be read into those records
-
-
-class _Product(NamedTuple):
-    """Some rows of one section of a matrix, with the arguments of `Emitter.matvec`."""
-
-    role: str
-    section: Section
-    rows: range
-    x: Buffer
-    out: Buffer
-    hidden: Buffer | None
-    routed: Routed | None
 
 
 def _lead(prefetch_bytes: int, tiling: Tiling) -> int:
