@@ -19,7 +19,6 @@ from cflow.model.hyperparameters import (
     settings_of,
 )
 from cflow.model.net import Net, Value
-from cflow.model.nodes import Mixer
 
 # The value at which each knob does nothing
 _OFF: dict[str, Any] = dict.fromkeys(LISTED_KNOBS, 0)
@@ -49,9 +48,8 @@ def check_wiring_obeys(spec: Hyperparameters, wiring: Callable[[Net], Value], gr
         except Exception:  # a wiring may fail in any way on this value, but then it has read it
             return True
 
-    mixers = (node for node in graph.nodes if isinstance(node, Mixer))
     require(
-        not spec.layer_kinds or all(node.kind == spec.layer_kinds[node.layer] for node in mixers),
+        not spec.layer_kinds or all(n.kind == spec.layer_kinds[n.layer] for n in graph.mixers),
         f"The wiring of {spec.name!r} ignores layer_kinds. Set layer_kinds=(), or use a wiring "
         "that calls net.mixer(x).",
     )
@@ -74,7 +72,7 @@ def _values_to_try(spec: Hyperparameters, graph: Graph) -> Iterator[tuple[str, t
     yield "layer_embedding_width", (0,)
     if spec.dense_width or "dense_delay" in graph.knobs:
         yield "dense_delay", (0, spec.layers)
-    experts = [node for node in graph.nodes if isinstance(node, Experts)]
+    experts = graph.routed_nodes
     if spec.experts or experts:
         yield "expert_delay", (0, spec.layers)
         yield "routing", ROUTINGS
@@ -90,7 +88,7 @@ def _values_to_try(spec: Hyperparameters, graph: Graph) -> Iterator[tuple[str, t
         yield "top_k", (experts[0].chosen, 1, spec.experts)
 
 
-def _chooses(experts: list[Experts], top_k: tuple[int, ...]) -> bool:
+def _chooses(experts: tuple[Experts, ...], top_k: tuple[int, ...]) -> bool:
     """Whether top_k describes these nodes. One number need describe only some of them, because a
     wiring may give the others a number of their own."""
     agree = (node.chosen == top_k[node.layer] for node in experts)

@@ -64,9 +64,8 @@ def guesses_by_source(graph: Graph, lookahead: int) -> dict[str, list[Experts]]:
     input of an earlier layer's router chooses mostly the experts that it will choose later.
     """
     readers = defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(node, Experts):
-            readers[node.inputs[0]].append(node)
+    for node in graph.routed_nodes:
+        readers[node.inputs[0]].append(node)
     inputs = [node for node in graph.nodes if node.name in readers] if lookahead else []
     guesses: dict[str, list[Experts]] = defaultdict(list)
     for place, real in enumerate(inputs[1:], 1):

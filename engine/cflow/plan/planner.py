@@ -86,9 +86,8 @@ class _Lowering:
         self.started: dict[str, Routed] = {}  # the split blocks that wait for their second part
         self.readers_left = Counter(name for node in graph.nodes for name in node.inputs)
         self.split_readers: dict[str, list[Block]] = defaultdict(list)  # by the node they read
-        for node in graph.nodes:
-            if isinstance(node, Block) and node.is_routed:
-                self.split_readers[node.inputs[0]].append(node)
+        for node in graph.routed_nodes:
+            self.split_readers[node.inputs[0]].append(node)
         self.guesses = guesses_by_source(graph, chain.plan.options.lookahead)
         self.readers_left.update({name: len(later) for name, later in self.guesses.items()})
         self.guessed_by: dict[str, int] = {}  # an experts node -> the task that asked for its guess
