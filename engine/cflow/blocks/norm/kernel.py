@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from cflow.kernels.step import F32, shard_tokens, store_block
+from cflow.kernels.step import F32, FLOATS, shard_tokens, store_block
 from cflow.simd.system import floats, read
 from cflow.simd.vector import F32x32, fma, helper, keep_lanes, lane_sum, load, splat, store
 
@@ -28,13 +28,13 @@ class AddNorm(NamedTuple):
     scalar: int  # the address of a learned factor, or 0
     total: int
     norm_width: int  # each run of so many values is normalised on its own
-    gain: int  # or 0 for a block without a norm, whose input is only scaled and stored
-    bias: int  # a layer norm has one; an RMS norm has 0
-    eps: float
-    out_scale: float
-    out: int
-    out_stride: int
-    quantise: int
+    gain: int = 0  # stays 0 for a block without a norm, whose input is only scaled and stored
+    bias: int = 0  # a layer norm has one, and an RMS norm does not
+    eps: float = 0.0
+    out_scale: float = 0.0
+    out: int = 0
+    out_stride: int = 0
+    quantise: int = FLOATS
 
 
 @helper

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cflow.blocks.norm.kernel import AddNorm, add_norm
 from cflow.blocks.operators import Operator, Shard
 from cflow.blocks.sum.node import Sum
-from cflow.kernels.step import F32, FLOATS
+from cflow.kernels.step import F32
 from cflow.plan.emitter import Buffer, Emitter
 from cflow.plan.plan import Arena, Ref
 from cflow.plan.runs import ACTIVATIONS, WEIGHTS, WRITE, Run, run
@@ -65,13 +65,6 @@ def operands(
         scalar=Ref.to(Arena.WEIGHTS, out.plan.layout.entries[scalar].offset) if scalar else 0,
         total=total.ref if total else 0,
         norm_width=width,
-        gain=0,
-        bias=0,
-        eps=0.0,
-        out_scale=0.0,
-        out=0,
-        out_stride=0,
-        quantise=FLOATS,
     )
 
 
