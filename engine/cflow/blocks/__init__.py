@@ -1,4 +1,4 @@
-"""One folder for each kind of node. `dense/` is the shortest example, and `kinds.py` lists them.
+"""One folder for each kind of node. `dense/` is a good first example, and `kinds.py` lists them.
 
 node.py      what it is: its fields, its weights, its forward pass in plain NumPy, and what it
              declares to the rest of the project. It imports neither Numba nor torch.

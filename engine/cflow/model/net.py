@@ -231,7 +231,7 @@ class Net:
         if name is None:
             name = stem = "embedding" if kind is Embedding else f"{kind.kind}.{self._layer}"
             copies = 1
-            while (name := name.lower()) in self._widths:
+            while name in self._widths:
                 copies += 1
                 name = f"{stem}#{copies}"
         for value in inputs:

@@ -46,9 +46,7 @@ class Tensor:
     kind: TensorKind  # only a "matrix" is ever quantised
     experts: int = 0
     feed_forward: bool = False  # only these matrices are ever made ternary
-    taps: int = (
-        0  # of a convolution. Its table is flat as [tap, channel]; others store [channel, tap]
-    )
+    taps: int = 0  # of a convolution. We store it flat as [tap, channel], others as [channel, tap]
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -274,6 +272,10 @@ class Block(Node):
 
     def _matrix(self, role: str, shape: tuple[int, int]) -> Tensor:
         return Tensor(f"{self.weights}.{role}", shape, "matrix")
+
+    def _router(self, role: str, outputs: int) -> dict[str, Tensor]:
+        """A small matrix over the block's input that is never quantised."""
+        return {role: Tensor(f"{self.weights}.{role}", (outputs, self.input_width), "router")}
 
 
 @dataclass(frozen=True, kw_only=True)

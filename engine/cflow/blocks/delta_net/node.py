@@ -112,7 +112,7 @@ class DeltaNet(Mixer):
         for role, outputs in self.fusions()["expand"].items():
             tensors |= self._linear(role, outputs, self.input_width)
         for role, outputs in self.fusions()["control"].items():
-            tensors[role] = Tensor(f"{self.weights}.{role}", (outputs, self.input_width), "router")
+            tensors |= self._router(role, outputs)
         return (
             tensors
             | self._convolution("convolution", self.ring.channels, self.taps)

@@ -73,7 +73,7 @@ class FeedForward(Sublayer):
 
     def _projections(self, *, bias: bool = False) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        for role in ("gate", "up") if self.gated else ("up",):
+        for role in self.fusions()["gate_up"]:
             tensors |= self._linear(role, self.hidden, self.input_width, bias=bias)
         return tensors | self._linear("down", self.width, self.hidden, bias=bias)
 
@@ -116,8 +116,7 @@ class Dense(FeedForward):
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
         if self.shared_expert:
-            name = f"{self.weights}.output_gate"
-            tensors["output_gate"] = Tensor(name, (1, self.input_width), "router")
+            tensors |= self._router("output_gate", 1)
         return tensors | self._projections(bias=self.bias)
 
     def readers(self) -> list[Tensor]:

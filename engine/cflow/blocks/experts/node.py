@@ -194,8 +194,7 @@ class Experts(FeedForward):
                 tensors[role] = replace(tensor, name=f"{self.norm_of}.{role}")
         if self.router_norm:
             tensors |= self._vector("router_norm", self.input_width, "gain")
-        shape = (self.experts, self.input_width)
-        tensors["router"] = Tensor(f"{self.weights}.router", shape, "router")
+        tensors |= self._router("router", self.experts)
         if self.router_bias:
             tensors |= self._vector("router_bias", self.experts, "bias")
         if self.choice_bias:
