@@ -1,6 +1,6 @@
 """`Family`: how one Hugging Face architecture differs from Llama, and what several share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cflow.errors import check_choice, check_int, require
-from cflow.families.gguf_form import GgufForm
+from cflow.families.gguf_form import EXPERTS_GATE_UP, GgufForm
 from cflow.model.hyperparameters import MAX_LAYERS
 from cflow.model.spec import ModelSpec
 
@@ -68,6 +68,16 @@ class Family:
     whole_gains: tuple[str, ...] = ()  # our names of those that are stored without the offset
     unused: tuple[str, ...] = ()  # patterns of stored tensors that are no weights of the text model
     gguf: GgufForm | None = None  # None if its GGUF files are another family's, as Mistral's are
+
+
+def stored_together(name: str, ours: Sequence[str], turns: str = "") -> dict[str, StoredPart]:
+    """Entries of `Family.fused` for a stored tensor that holds these tensors of ours, in order."""
+    return {key: StoredPart(name, n, len(ours), turns) for n, key in enumerate(ours)}
+
+
+def fused_experts(gate_up: str, down: str) -> dict[str, StoredPart]:
+    """Entries of `Family.fused` for two stored tensors that hold all of a layer's experts."""
+    return stored_together(gate_up, EXPERTS_GATE_UP) | stored_together(down, ["experts.down"])
 
 
 def bias_settings(config: Config) -> Config:

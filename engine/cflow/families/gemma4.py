@@ -18,7 +18,7 @@ from cflow.families.family import (
     WINDOW_KEYS,
     Config,
     Family,
-    StoredPart,
+    fused_experts,
     layers_of,
     window_settings,
 )
@@ -243,11 +243,7 @@ FAMILY = Family(
         "experts.router_norm": LAYER + "router.scale",
         "experts.expert_scales": LAYER + "router.per_expert_scale",
     },
-    fused={
-        "experts.gate": StoredPart(LAYER + "experts.gate_up_proj", 0, 2),
-        "experts.up": StoredPart(LAYER + "experts.gate_up_proj", 1, 2),
-        "experts.down": StoredPart(LAYER + "experts.down_proj", 0, 1),
-    },
+    fused=fused_experts(LAYER + "experts.gate_up_proj", LAYER + "experts.down_proj"),
     unused=("vision_embedder.*",),
     gguf=GgufForm(
         architecture="gemma4",

@@ -11,9 +11,12 @@ from cflow.model.spec import ModelSpec
 Setting = Callable[..., Any]  # (a key, and perhaps a default) -> its value in a file's header
 Fields = dict[str, Any]
 
+# Our tensors that files often store as one
+QKV = ("attention.query", "attention.key", "attention.value")
+EXPERTS_GATE_UP = ("experts.gate", "experts.up")
 # Of our tensors that have the same stored name, each one's rows follow those of the one before.
-FUSED_QKV = dict.fromkeys(("attention.query", "attention.key", "attention.value"), "attn_qkv")
-FUSED_EXPERTS = dict.fromkeys(("experts.gate", "experts.up"), "ffn_gate_up_exps")
+FUSED_QKV = dict.fromkeys(QKV, "attn_qkv")
+FUSED_EXPERTS = dict.fromkeys(EXPERTS_GATE_UP, "ffn_gate_up_exps")
 # Each holds a divisor for every RoPE frequency. LongRoPE's second is for past the original context.
 LONGROPE_TENSORS = ("rope_factors_short.weight", "rope_factors_long.weight")
 ROPE_TENSORS = ("rope_freqs.weight", *LONGROPE_TENSORS)

@@ -1,11 +1,10 @@
 """GPT-2: learned positions in place of RoPE, LayerNorm, an ungated FFN, and biases everywhere."""
 
 from cflow.errors import check_int
-from cflow.families.family import PLAIN_ACTIVATIONS, Config, Family, StoredPart
-from cflow.families.gguf_form import FUSED_QKV, GgufForm, Setting
+from cflow.families.family import PLAIN_ACTIVATIONS, Config, Family, stored_together
+from cflow.families.gguf_form import FUSED_QKV, QKV, GgufForm, Setting
 
 _LAYER = "h.{l}."
-_QKV = _LAYER + "attn.c_attn.{kind}"
 _LLAMAS_KEYS = {
     "n_embd": "hidden_size",
     "n_layer": "num_hidden_layers",
@@ -64,11 +63,7 @@ FAMILY = Family(
         "dense.up": _LAYER + "mlp.c_fc",
         "dense.down": _LAYER + "mlp.c_proj",
     },
-    fused={
-        "attention.query": StoredPart(_QKV, 0, 3),
-        "attention.key": StoredPart(_QKV, 1, 3),
-        "attention.value": StoredPart(_QKV, 2, 3),
-    },
+    fused=stored_together(_LAYER + "attn.c_attn.{kind}", QKV),
     transposed=True,  # transformers calls such a layer Conv1D
     unused=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask
     gguf=GgufForm(

@@ -1,12 +1,10 @@
 """GPT-NeoX, as in Pythia: attention and an ungated FFN side by side, with LayerNorm."""
 
-from cflow.families.family import LAYER, PLAIN_ACTIVATIONS, Config, Family, StoredPart
-from cflow.families.gguf_form import FUSED_QKV, GgufForm, Setting
+from cflow.families.family import LAYER, PLAIN_ACTIVATIONS, Config, Family, stored_together
+from cflow.families.gguf_form import FUSED_QKV, QKV, GgufForm, Setting
 from cflow.model import wirings
 from cflow.model.hyperparameters import head_dim_of
 from cflow.model.spec import ModelSpec
-
-_QKV = LAYER + "attention.query_key_value.{kind}"
 
 
 def _translate(config: Config) -> Config:
@@ -64,11 +62,7 @@ FAMILY = Family(
         "dense.up": LAYER + "mlp.dense_h_to_4h",
         "dense.down": LAYER + "mlp.dense_4h_to_h",
     },
-    fused={
-        "attention.query": StoredPart(_QKV, 0, 3, turns="heads"),
-        "attention.key": StoredPart(_QKV, 1, 3, turns="heads"),
-        "attention.value": StoredPart(_QKV, 2, 3, turns="heads"),
-    },
+    fused=stored_together(LAYER + "attention.query_key_value.{kind}", QKV, turns="heads"),
     unused=("*.attention.bias", "*.attention.masked_bias"),  # the causal mask
     gguf=GgufForm(
         architecture="gptneox",

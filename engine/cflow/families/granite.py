@@ -9,10 +9,11 @@ from cflow.families.family import (
     LAYER,
     Config,
     Family,
-    StoredPart,
     bias_settings,
+    fused_experts,
     layers_of,
     mixture_settings,
+    stored_together,
 )
 from cflow.families.gguf_form import ROPE_TENSORS, GgufForm, Setting
 from cflow.model.spec import ModelSpec
@@ -88,19 +89,12 @@ DENSE_HYBRID = Family(
     settings=_dense_hybrid_settings,
     own_keys=(*_SCALARS, "layer_types"),
     modules={"dense.down": _SHARED + "output_linear"},
-    fused={
-        "dense.gate": StoredPart(_SHARED + "input_linear.weight", 0, 2),
-        "dense.up": StoredPart(_SHARED + "input_linear.weight", 1, 2),
-    },
+    fused=stored_together(_SHARED + "input_linear.weight", ("dense.gate", "dense.up")),
 )
 MIXTURE = Family(
     settings=_mixture_settings,
     own_keys=_SCALARS,
     modules={"experts.router": _MIXTURE + "router.layer"},
-    fused={
-        "experts.gate": StoredPart(_MIXTURE + "input_linear.weight", 0, 2),
-        "experts.up": StoredPart(_MIXTURE + "input_linear.weight", 1, 2),
-        "experts.down": StoredPart(_MIXTURE + "output_linear.weight", 0, 1),
-    },
+    fused=fused_experts(_MIXTURE + "input_linear.weight", _MIXTURE + "output_linear.weight"),
     gguf=_gguf("granitemoe", "always"),
 )

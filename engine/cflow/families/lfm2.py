@@ -7,7 +7,7 @@ takes sigmoids, and a bias that evens out the experts' load changes only which a
 from dataclasses import replace
 
 from cflow.errors import brief, check_choice, require
-from cflow.families.family import LAYER, Config, Family, StoredPart, layers_of, mixture_settings
+from cflow.families.family import LAYER, Config, Family, fused_experts, layers_of, mixture_settings
 from cflow.families.gguf_form import GgufForm, Setting
 from cflow.host.memory import round_up
 from cflow.model.spec import ModelSpec
@@ -149,11 +149,7 @@ MIXTURE = replace(
         "experts.up": _EXPERTS + "{e}.w3",
         "experts.down": _EXPERTS + "{e}.w2",
     },
-    fused={
-        "experts.gate": StoredPart(_EXPERTS + "gate_up_proj", 0, 2),
-        "experts.up": StoredPart(_EXPERTS + "gate_up_proj", 1, 2),
-        "experts.down": StoredPart(_EXPERTS + "down_proj", 0, 1),
-    },
+    fused=fused_experts(_EXPERTS + "gate_up_proj", _EXPERTS + "down_proj"),
     gguf=replace(
         _GGUF,
         architecture="lfm2moe",

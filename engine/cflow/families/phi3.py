@@ -1,11 +1,8 @@
 """Phi-3, and Phi-4 too: Llama whose matrices are stored fused."""
 
-from cflow.families.family import LAYER, Config, Family, StoredPart
-from cflow.families.gguf_form import FUSED_QKV, LONGROPE_TENSORS, GgufForm, Setting
+from cflow.families.family import LAYER, Config, Family, stored_together
+from cflow.families.gguf_form import FUSED_QKV, LONGROPE_TENSORS, QKV, GgufForm, Setting
 from cflow.model.hyperparameters import head_dim_of
-
-_QKV = LAYER + "self_attn.qkv_proj.weight"
-_GATE_UP = LAYER + "mlp.gate_up_proj.weight"
 
 
 def _translate(config: Config) -> Config:
@@ -39,13 +36,8 @@ FAMILY = Family(
         "rms_norm_eps": 1e-5,
     },
     partial_rope=True,
-    fused={
-        "attention.query": StoredPart(_QKV, 0, 3),
-        "attention.key": StoredPart(_QKV, 1, 3),
-        "attention.value": StoredPart(_QKV, 2, 3),
-        "dense.gate": StoredPart(_GATE_UP, 0, 2),
-        "dense.up": StoredPart(_GATE_UP, 1, 2),
-    },
+    fused=stored_together(LAYER + "self_attn.qkv_proj.weight", QKV)
+    | stored_together(LAYER + "mlp.gate_up_proj.weight", ("dense.gate", "dense.up")),
     gguf=GgufForm(
         architecture="phi3",
         settings=_gguf_settings,

@@ -15,6 +15,7 @@ from cflow.families.family import (
     StoredPart,
     bias_settings,
     layers_of,
+    stored_together,
 )
 from cflow.families.gguf_form import GgufForm, Setting, layers_in
 from cflow.families.qwen3_moe import experts_in_every_layer
@@ -87,10 +88,7 @@ def _alternating(spec: ModelSpec) -> dict[str, Order]:
 
 
 def _parts(module: str, roles: tuple[str, ...], heads: str = "") -> dict[str, StoredPart]:
-    return {
-        f"delta_net.{role}": StoredPart(f"{_DELTA}{module}.weight", part, len(roles), heads)
-        for part, role in enumerate(roles)
-    }
+    return stored_together(f"{_DELTA}{module}.weight", [f"delta_net.{r}" for r in roles], heads)
 
 
 def _stored_as(name: str, roles: tuple[str, ...]) -> dict[str, str]:
@@ -194,10 +192,9 @@ _MODULES = {
     "delta_net.value_norm": _DELTA + "norm",
     "delta_net.out": _DELTA + "out_proj",
 }
-_QUERY_AND_GATE = {
-    "attention.query": StoredPart(LAYER + "self_attn.q_proj.{kind}", 0, 2, "heads"),
-    "attention.gate": StoredPart(LAYER + "self_attn.q_proj.{kind}", 1, 2, "heads"),
-}
+_QUERY_AND_GATE = stored_together(
+    LAYER + "self_attn.q_proj.{kind}", ("attention.query", "attention.gate"), turns="heads"
+)
 
 FAMILY = Family(
     settings=_settings,
