@@ -52,7 +52,7 @@ class Family:
     settings: Callable[[Config], Config]
     activations: Mapping[str, str] = field(default_factory=GATED_ACTIVATIONS.copy)
     # From a config.json to the same under Llama's keys. `settings` gets the result.
-    translate: Callable[[Config], Config] = field(default=lambda config: config)
+    translate: Callable[[Config], Config] = lambda config: config
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that it leaves out
     # Those keys of `_OTHER_MATHS` in hf/config.py that `settings` reads. The others are refused.
     own_keys: tuple[str, ...] = ()
@@ -62,7 +62,7 @@ class Family:
     modules: Mapping[str, str] = field(default_factory=dict)
     fused: Mapping[str, StoredPart] = field(default_factory=dict)
     # From a spec to the orders of those tensors that we keep in another order than the stored one.
-    orders: Callable[[ModelSpec], Mapping[str, Order]] = field(default=lambda spec: {})
+    orders: Callable[[ModelSpec], Mapping[str, Order]] = lambda spec: {}
     transposed: bool = False  # whether its layers' matrices are stored as [inputs, outputs]
     gain_offset: float = 0.0  # a norm's gain is what is stored, plus this
     whole_gains: tuple[str, ...] = ()  # our names of those that are stored without the offset

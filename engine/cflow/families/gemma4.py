@@ -13,6 +13,7 @@ import math
 from collections.abc import Container
 
 from cflow.errors import brief, require
+from cflow.families import gemma3
 from cflow.families.family import (
     LAYER,
     WINDOW_KEYS,
@@ -229,7 +230,7 @@ _PLACES = {
 
 FAMILY = Family(
     settings=_settings,
-    activations={"gelu_pytorch_tanh": "geglu_tanh", "gelu": "geglu", "silu": "swiglu"},
+    activations=gemma3.FAMILY.activations,
     translate=_translate,
     own_keys=(
         *WINDOW_KEYS,

@@ -28,17 +28,15 @@ class GgufForm:
 
     architecture: str  # the file's general.architecture
     # From the keys after "architecture." to the fields of the spec that the common ones leave open.
-    settings: Callable[[Setting], Fields] = field(default=lambda setting: {})
+    settings: Callable[[Setting], Fields] = lambda setting: {}
     # Keys that `settings` implements, of those that are refused if they are set or differ by layer.
     own_keys: tuple[str, ...] = ()
     # From the names of the stored tensors and the fields so far, to fields that no key records.
-    shown_by_tensors: Callable[[Container[str], Fields], Fields] = field(
-        default=lambda stored, fields: {}
-    )
+    shown_by_tensors: Callable[[Container[str], Fields], Fields] = lambda stored, fields: {}
     # Values for keys that a file leaves out, where they are not those of other architectures.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # The way back, for export: the keys that `settings` reads, from a spec.
-    keys: Callable[[ModelSpec], Fields] = field(default=lambda spec: {})
+    keys: Callable[[ModelSpec], Fields] = lambda spec: {}
     # Our tensor's name, without its layer -> its stored name, if that is not Llama's.
     names: Mapping[str, str] = field(default_factory=dict)
     # The same for stored names that are complete, so that no ".weight" or ".bias" is added.

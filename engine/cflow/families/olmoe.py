@@ -5,8 +5,8 @@ from cflow.families.gguf_form import GgufForm
 
 
 def _settings(config: Config) -> Config:
-    own = {"qk_norm": "all", "norm_eps": config.get("rms_norm_eps", 1e-5)}
-    return bias_settings(config) | mixture_settings(config, "intermediate_size") | own
+    mixture = mixture_settings(config, "intermediate_size")
+    return bias_settings(config) | mixture | {"qk_norm": "all"}
 
 
 # Unless a file says otherwise, norm_topk_prob is false, as in llama.cpp and the published models.
@@ -19,4 +19,4 @@ _GGUF = GgufForm(
     may_tie=False,
     experts="always",
 )
-FAMILY = Family(settings=_settings, gguf=_GGUF)
+FAMILY = Family(settings=_settings, defaults={"rms_norm_eps": 1e-5}, gguf=_GGUF)
