@@ -25,13 +25,13 @@ def write(path, add, alignment=None):
     return path.read_bytes()
 
 
-def header_of(data, *, sized=True, reads=None):
+def header_of(data, *, reads=None):
     def read(offset, size):
         if reads is not None:
             reads.append(size)
         return data[offset : offset + size]
 
-    return read_header(read, len(data) if sized else None)
+    return read_header(read, len(data))
 
 
 def add_everything(writer):
@@ -45,9 +45,8 @@ def add_everything(writer):
 
 
 @pytest.mark.parametrize("alignment", [None, 256])
-@pytest.mark.parametrize("sized", [True, False])
-def test_it_reads_what_the_library_reads(tmp_path, alignment, sized):
-    header = header_of(write(tmp_path / "a.gguf", add_everything, alignment), sized=sized)
+def test_it_reads_what_the_library_reads(tmp_path, alignment):
+    header = header_of(write(tmp_path / "a.gguf", add_everything, alignment))
     reader = gguf.GGUFReader(tmp_path / "a.gguf")
     assert header.settings == {
         key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")
@@ -58,8 +57,7 @@ def test_it_reads_what_the_library_reads(tmp_path, alignment, sized):
     ]
 
 
-@pytest.mark.parametrize("sized", [True, False])
-def test_a_large_vocabulary_takes_few_reads(tmp_path, sized):
+def test_a_large_vocabulary_takes_few_reads(tmp_path):
     tokens, reads = [f"tökén number {n}" for n in range(50_000)], []
 
     def add(writer):
@@ -67,7 +65,7 @@ def test_a_large_vocabulary_takes_few_reads(tmp_path, sized):
         writer.add_array("nested", [[1, 2], [3]])
         writer.add_tensor("large", np.zeros(1 << 21, np.float32))
 
-    header = header_of(write(tmp_path / "a.gguf", add), sized=sized, reads=reads)
+    header = header_of(write(tmp_path / "a.gguf", add), reads=reads)
     assert header.settings["tokenizer.ggml.tokens"] == tokens
     assert header.settings["nested"] == [[1, 2], [3]]
     assert len(reads) == 2

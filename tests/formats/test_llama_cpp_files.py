@@ -56,7 +56,7 @@ def vectors(name):
 
 def vocabulary(name):
     data = (MODELS / f"ggml-vocab-{name}.gguf").read_bytes()
-    return read_header(lambda offset, size: data[offset : offset + size]).settings
+    return read_header(lambda offset, size: data[offset : offset + size], len(data)).settings
 
 
 def ids_of(tokenizer, texts):

@@ -70,9 +70,9 @@ class Header:
         return self.settings.get(key, *default) if default else self.settings[key]
 
 
-def read_header(read: Read, file_bytes: int | None = None) -> Header:
-    """Parse a GGUF header. This calls `read` a few times, for ever larger pieces. Given the size of
-    the file, it also checks that every tensor is all there."""
+def read_header(read: Read, file_bytes: int) -> Header:
+    """Parse a GGUF header. This calls `read` a few times, for ever larger pieces. It also checks
+    that every tensor is all there."""
     cursor = _Cursor(read, file_bytes)
     require(
         len(cursor.data) >= 24 and cursor.take(4) == b"GGUF",
@@ -130,7 +130,7 @@ def _rare_type(number: int) -> tuple[str, int, int] | None:
 
 
 def _placed(
-    listed: list[StoredTensor], data_start: int, alignment: int, file_bytes: int | None
+    listed: list[StoredTensor], data_start: int, alignment: int, file_bytes: int
 ) -> dict[str, StoredTensor]:
     """The tensors by name, with their offsets in the file. Each tensor ends before the next begins.
     That also gives the size of one whose type is newer than the gguf package."""
@@ -140,11 +140,10 @@ def _placed(
     for tensor, start, limit in zip(listed, starts, [*starts[1:], file_bytes], strict=False):
         name, size_bytes = tensor.name, tensor.size_bytes
         if size_bytes < 0:
-            require(limit is not None, f"{name!r} is of the type {tensor.type}, which is unknown.")
-            size_bytes = max(0, (limit or 0) - start)
-        require(file_bytes is None or start + size_bytes <= file_bytes, _TRUNCATED)
+            size_bytes = max(0, limit - start)
+        require(start + size_bytes <= file_bytes, _TRUNCATED)
         require(
-            start % alignment == 0 and (limit is None or start + size_bytes <= limit),
+            start % alignment == 0 and start + size_bytes <= limit,
             f"The header is corrupt: {name!r} is out of place, or overlaps the next tensor.",
         )
         require(name not in tensors, f"The header is corrupt: it lists {name!r} twice.")
@@ -155,9 +154,9 @@ def _placed(
 class _Cursor:
     """A position in a file, and the part of the file that has been fetched so far."""
 
-    def __init__(self, read: Read, file_bytes: int | None) -> None:
+    def __init__(self, read: Read, file_bytes: int) -> None:
         self.read = read
-        self.limit = min(_MAX_HEADER_BYTES, _MAX_HEADER_BYTES if file_bytes is None else file_bytes)
+        self.limit = min(_MAX_HEADER_BYTES, file_bytes)
         self.data = bytes(read(0, min(_FIRST_READ_BYTES, self.limit))) if self.limit else b""
         self.at = 0
 
