@@ -99,8 +99,10 @@ def _verify(stored: TensorFile, header: dict[str, Any]) -> None:
         and header["checksums"].keys() == stored.tensors.keys(),
         "The header is corrupt: its checksum is wrong. Get a fresh copy.",
     )
-    checksums = header["checksums"].items()
-    stored.file.spans = sorted(CheckedSpan(*stored.extent(name), crc) for name, crc in checksums)
+    stored.file.spans = sorted(
+        CheckedSpan(tensor.offset, tensor.size_bytes, header["checksums"][name])
+        for name, tensor in stored.tensors.items()
+    )
     for span in stored.file.spans:
         stored.file.verify_span(span)
 
@@ -127,7 +129,7 @@ class _CheckpointSource(Source):
             dtype = "U8"
         stored = self.file.tensors[tensor.name]
         require(
-            (stored["shape"], stored["dtype"]) == (shape, dtype),
+            (list(stored.shape), stored.type) == (shape, dtype),
             f"The tensor {tensor.name!r} does not have the shape and type that the graph needs.",
         )
 

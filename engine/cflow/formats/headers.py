@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from cflow.errors import CflowError, check_int, require
+from cflow.errors import CflowError, require
 from cflow.formats.gguf import shards as gguf_shards
 from cflow.formats.gguf.header import Header, StoredTensor
 from cflow.formats.gguf.tokenizer import RULE_KEYS
@@ -15,11 +16,11 @@ from cflow.formats.hf.model import CONFIG, INDEX, WEIGHTS, shards_in_index
 from cflow.formats.hub_model import HubFiles, find_on_hub
 from cflow.formats.model_files import is_gguf
 from cflow.formats.places import locate, model_name
+from cflow.formats.tensor_files import MAX_JSON_BYTES, read_safetensors_header
 from cflow.host.files import PathLike, malformed, read_bytes, read_json
 from cflow.host.open_file import OpenFile
 from cflow.hub.ids import HubId
 
-_MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 _GENERATION_CONFIG = "generation_config.json"
 
 
@@ -78,7 +79,7 @@ def _on_hub(files: HubFiles) -> Headers:
     paths = map(PurePosixPath, files.listing)
     sizes = {path.name: files.listing[str(path)] for path in paths if path.parent == first.parent}
     with malformed(files.model.repository, "model"):
-        config = dict(json.loads(read(CONFIG, 0, _MAX_JSON_BYTES)))
+        config = dict(json.loads(read(CONFIG, 0, MAX_JSON_BYTES)))
         return _of_safetensors(files.model.repository, config, sizes, read)
 
 
@@ -105,25 +106,12 @@ def _of_safetensors(
 def _tensors(
     sizes: dict[str, int], read: Callable[[str, int, int], bytes]
 ) -> dict[str, StoredTensor]:
-    """The tensors in a model's safetensors files. A safetensors file is the length of its header in
-    8 bytes, that header in JSON, and data.
-
-    The library reads only whole local files.
-    """
+    """The tensors in a model's safetensors files."""
     shards = [WEIGHTS] if WEIGHTS in sizes else []
     if not shards and INDEX in sizes:
         shards = shards_in_index(read(INDEX, 0, sizes[INDEX]))
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for shard, file in enumerate(shards):
         require(file in sizes, f"The shard {file} is missing. Download the model again.")
-        broken = f"{file} is truncated or corrupt, or no safetensors file. Get a fresh copy."
-        header_bytes = int.from_bytes(read(file, 0, min(8, sizes[file])), "little")
-        require(header_bytes <= min(_MAX_JSON_BYTES, sizes[file] - 8), broken)
-        header: dict[str, Any] = json.loads(read(file, 8, header_bytes))
-        header.pop("__metadata__", None)
-        for name, about in header.items():
-            start, end = (8 + header_bytes + at for at in about["data_offsets"])
-            require(8 + header_bytes <= start <= end <= sizes[file], broken)
-            shape = tuple(check_int(f"A size of {name!r}", size, 0) for size in about["shape"])
-            tensors[name] = StoredTensor(name, shape, about["dtype"], start, end - start, shard)
+        tensors |= read_safetensors_header(file, partial(read, file), sizes[file], shard).tensors
     return tensors

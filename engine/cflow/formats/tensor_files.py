@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cflow.errors import CflowError
+from cflow.errors import CflowError, check_int, require
+from cflow.formats.gguf.header import Header, Read, StoredTensor
 from cflow.host.open_file import OpenFile
 from cflow.quants import bf16
 
+MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit for a header
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1", "F8_E4M3": "u1"}
 
 
@@ -28,6 +30,26 @@ def small_floats(*, exponent_bits: int, mantissa_bits: int) -> NDArray[np.float3
 
 _E4M3 = small_floats(exponent_bits=4, mantissa_bits=3)
 _E4M3[[0x7F, 0xFF]] = np.nan
+
+
+def read_safetensors_header(name: str, read: Read, file_bytes: int, shard: int = 0) -> Header:
+    """The metadata and the tensors of a safetensors file, here or on a server. The file is the
+    length of its header in 8 bytes, that header in JSON, and data.
+
+    The library reads only whole local files, and does not say where a tensor lies.
+    """
+    broken = f"{name} is truncated or corrupt, or no safetensors file. Get a fresh copy."
+    header_bytes = int.from_bytes(read(0, min(8, file_bytes)), "little")
+    require(header_bytes <= min(MAX_JSON_BYTES, file_bytes - 8), broken)
+    listed = json.loads(read(8, header_bytes))
+    metadata = listed.pop("__metadata__", None) or {}
+    tensors = {}
+    for key, about in listed.items():
+        start, end = (8 + header_bytes + at for at in about["data_offsets"])
+        require(8 + header_bytes <= start <= end <= file_bytes, broken)
+        shape = tuple(check_int(f"A size of {key!r}", size, 0) for size in about["shape"])
+        tensors[key] = StoredTensor(key, shape, about["dtype"], start, end - start, shard)
+    return Header(metadata, tensors)
 
 
 class TensorFile:
@@ -48,34 +70,28 @@ class TensorFile:
                 f"{path} is truncated or corrupt, or no safetensors file ({error}). Get a fresh "
                 "copy."
             ) from None
-        header_bytes = int.from_bytes(self.file.read(0, 8).tobytes(), "little")
-        header = json.loads(self.file.read(8, header_bytes).tobytes())
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        self.tensors: dict[str, dict[str, Any]] = header
-        self._data_start = 8 + header_bytes
-
-    def extent(self, name: str) -> tuple[int, int]:
-        """Where a tensor starts in the file, and its size in bytes."""
-        start, end = self.tensors[name]["data_offsets"]
-        return self._data_start + start, end - start
+        header = read_safetensors_header(
+            str(path), lambda *extent: self.file.read(*extent).tobytes(), self.file.size_bytes
+        )
+        self.metadata, self.tensors = header.settings, header.tensors
 
     def read(
         self, name: str, rows: slice | None = None, index: int | None = None, *, widen: bool = True
     ) -> NDArray[Any]:
         """tensor[rows], or tensor[index, rows]. Floats come as float32, or without `widen` as they
         are stored, with bfloat16 in 16-bit integers."""
-        about = self.tensors[name]
-        height, *rest = (about["shape"] or [1]) if index is None else about["shape"][1:]
+        stored = self.tensors[name]
+        height, *rest = (stored.shape or (1,)) if index is None else stored.shape[1:]
         start, stop, _ = (rows or slice(None)).indices(height)
-        dtype = np.dtype(_DTYPES[about["dtype"]])
+        dtype = np.dtype(_DTYPES[stored.type])
         row_bytes = math.prod(rest) * dtype.itemsize
-        offset = self.extent(name)[0] + ((index or 0) * height + start) * row_bytes
+        offset = stored.offset + ((index or 0) * height + start) * row_bytes
         data = self.file.read(offset, (stop - start) * row_bytes)
         values = data.view(dtype).reshape(stop - start, *rest)
         if not widen:
             return values
-        if about["dtype"] == "F8_E4M3":
+        if stored.type == "F8_E4M3":
             return _E4M3.take(values)
-        if about["dtype"] == "BF16":
+        if stored.type == "BF16":
             return bf16.decode(values)
-        return values if about["dtype"] == "U8" else values.astype(np.float32, copy=False)
+        return values if stored.type == "U8" else values.astype(np.float32, copy=False)

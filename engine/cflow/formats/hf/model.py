@@ -64,8 +64,7 @@ def check_tensors(header: Header, spec: ModelSpec) -> dict[str, str]:
     """Raise if `load_folder` would refuse these tensors, and otherwise give the format in which it
     holds each matrix, by the matrix's name. `header.settings` is config.json."""
     index = TensorIndex(spec.name, spec, family_of(header.settings))
-    stored = {key: (list(tensor.shape), tensor.type) for key, tensor in header.tensors.items()}
-    for key, (shape, dtype) in as_read(stored, header.settings)[0].items():
+    for key, (shape, dtype) in as_read(header.tensors, header.settings)[0].items():
         index.add(key, shape, dtype)
     index.check_against(spec.graph)
     return {name: index.quant_of(tensor) for name, tensor in spec.graph.tensors.items()}
@@ -119,11 +118,8 @@ class _Safetensors(Source):
                 require(key not in files, f"{self.folder} holds the tensor {key!r} twice.")
                 files[key] = shard
         self._origin = Origin(list(dict.fromkeys(f.file for f in files.values())), (config,))
-        about = {key: file.tensors[key] for key, file in files.items()}
         with malformed(self.folder / CONFIG, "config"):
-            listing, scaled = as_read(
-                {k: (t["shape"], t["dtype"]) for k, t in about.items()}, config
-            )
+            listing, scaled = as_read({key: f.tensors[key] for key, f in files.items()}, config)
         self._shard_of: dict[str, tuple[TensorFile | Dequantised, str]] = {}  # with its key there
         for key, (shape, dtype) in listing.items():
             file = Dequantised(scaled[key], files) if key in scaled else files[key]
@@ -163,7 +159,7 @@ class _Safetensors(Source):
             shard, key = self._shard_of[place.name]
             if (
                 not isinstance(shard, TensorFile)
-                or shard.tensors[key]["dtype"] != QUANTS[quant].gguf_type
+                or shard.tensors[key].type != QUANTS[quant].gguf_type
                 or place.transposed
             ):
                 return None
@@ -189,8 +185,8 @@ class _Safetensors(Source):
         """Where a stored tensor starts, or one expert's part of it."""
         shard, key = self._shard_of[name]
         assert isinstance(shard, TensorFile)
-        start, size_bytes = shard.extent(key)
-        return shard.file, start + (index or 0) * size_bytes // copies
+        stored = shard.tensors[key]
+        return shard.file, stored.offset + (index or 0) * stored.size_bytes // copies
 
     def _reordered(self, place: Location, copies: int) -> mxfp4.Reordered:
         names = (place.name, place.scales)

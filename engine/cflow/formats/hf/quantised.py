@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from cflow.errors import brief, check_int, require
 from cflow.families.family import Config
+from cflow.formats.gguf.header import StoredTensor
 from cflow.formats.tensor_files import TensorFile, small_floats
 from cflow.quants import bf16
 from cflow.quants.formats import Floats
@@ -29,7 +30,7 @@ from cflow.quants.formats import Floats
 Listing = Mapping[str, tuple[list[int], str]]  # a stored tensor's name -> its shape and type
 
 # The quant_method of transformers' own FP8, of NVIDIA's tool, and of gpt-oss (see mxfp4.py).
-METHODS: tuple[str, ...] = ("fp8", "modelopt", "mxfp4")
+_METHODS = ("fp8", "modelopt", "mxfp4")
 _MODELOPT_ALGORITHMS = ("FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", ".k_scale", ".v_scale")
 _FLOATS = ("F32", "F16", "BF16")
@@ -44,7 +45,7 @@ def check_quantisation(config: Config, name: str) -> None:
     if not (given := config.get("quantization_config")):
         return
     method = given.get("quant_method")
-    known: tuple[str, ...] = METHODS
+    known: tuple[str, ...] = _METHODS
     kinds = [method]
     if method == "modelopt":
         parts = given, *(given.get("quantized_layers") or {}).values()
@@ -103,8 +104,11 @@ class Dequantised:
         return bf16.decode(halves.view(np.uint8)) if widen else halves
 
 
-def as_read(stored: Listing, config: Config) -> tuple[Listing, dict[str, ScaledMatrix]]:
+def as_read(
+    tensors: Mapping[str, StoredTensor], config: Config
+) -> tuple[Listing, dict[str, ScaledMatrix]]:
     """The tensors as they appear once their scales are multiplied in, and the scaled ones."""
+    stored = {name: (list(tensor.shape), tensor.type) for name, tensor in tensors.items()}
     given = config.get("quantization_config")
     if not given:
         return stored, {}
