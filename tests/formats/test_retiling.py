@@ -72,7 +72,7 @@ def test_any_bytes_in_any_order_of_rows_reach_their_tiles(quant, tile, tmp_path,
     matrix[:rows] = Blocks.from_bytes(quant, stored[1, chosen])
     expected, tiles = np.full((2, entry.size_bytes + 64), 7, np.uint8)
     pack(matrix, tile, expected[:-64])
-    Retiler.of(entry, tile, lambda _: found).load(1, tiles)
+    Retiler.of(entry, tile, lambda _: found, {}).load(1, tiles)
     assert np.array_equal(tiles, expected)
 
 

@@ -117,7 +117,7 @@ class Copier:
         self._about = {"source": paths[0], "quant": self._quant, "banks": len(layout.banks)}
         self._missing = list(layout.banks)
         self._stopped = False
-        self._thread = threading.Thread(target=self._work, name="cflow-copier", daemon=True)
+        self._thread = threading.Thread(target=self.finish, name="cflow-copier", daemon=True)
 
     @property
     def is_done(self) -> bool:
@@ -144,8 +144,13 @@ class Copier:
                 self._thread.start()
 
     def finish(self, progress: Progress | None = None) -> None:
-        """Help with the copy until it is done, or has been given up."""
-        self._work(progress)
+        """Work on the copy until it is done, or has been given up. Several threads may do so."""
+        while self._missing and not self._stopped:
+            if progress:
+                progress(self._layout.bank_bytes - self._missing_bytes(), self._layout.bank_bytes)
+            with self._giving_up():
+                if not any(map(self._convert_unless_claimed, self._missing.copy())):
+                    time.sleep(_PATIENCE_SECONDS)
 
     def stop(self) -> None:
         self._stopped = True
@@ -159,14 +164,6 @@ class Copier:
         alike = [copy.folder for copy in others if (copy.source, copy.quant) == own]
         with suppress(OSError):  # another process is removing them
             yield from sorted(filter(Path.exists, alike), key=lambda f: f.stat().st_mtime)[:-1]
-
-    def _work(self, progress: Progress | None = None) -> None:
-        while self._missing and not self._stopped:
-            if progress:
-                progress(self._layout.bank_bytes - self._missing_bytes(), self._layout.bank_bytes)
-            with self._giving_up():
-                if not any(map(self._convert_unless_claimed, self._missing.copy())):
-                    time.sleep(_PATIENCE_SECONDS)
 
     @contextmanager
     def _giving_up(self) -> Iterator[None]:

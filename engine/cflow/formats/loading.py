@@ -7,6 +7,7 @@ from typing import Any
 from cflow.errors import CflowError
 from cflow.formats.checkpoint import load_checkpoint
 from cflow.formats.container import MAGIC, open_container
+from cflow.formats.gguf.model import load_gguf
 from cflow.formats.hf import model as huggingface
 from cflow.formats.hub_model import HubFiles, cached_config, downloaded, find_on_hub, is_cached
 from cflow.formats.places import hub_id_of, is_shipped, locate, model_name
@@ -49,7 +50,7 @@ def load_spec(source: PathLike) -> ModelSpec:
     found = cached_config(place) or find_on_hub(place) if isinstance(place, HubId) else place
     if isinstance(found, HubFiles):
         return found.spec()
-    path = found / "config.json" if found.is_dir() else found
+    path = found / huggingface.CONFIG if found.is_dir() else found
     if is_config(path):
         return huggingface.read_spec(path, model_name(place))
     return _load_file(path).spec
@@ -115,8 +116,6 @@ def _load_file(path: Path) -> Model:
     if start.startswith(tuple(MAGIC.values())) or suffix in MAGIC:
         return open_container(path).model
     if start.startswith(b"GGUF") or suffix == ".gguf":
-        from cflow.formats.gguf.model import load_gguf
-
         return load_gguf(path)
     if suffix == ".safetensors":
         return load_checkpoint(path)

@@ -121,15 +121,11 @@ class Retiler:
 
     @classmethod
     def of(
-        cls,
-        entry: Entry,
-        tile: Tile,
-        file_rows: RowFinder,
-        known: dict[object, list[Chunk]] | None = None,
+        cls, entry: Entry, tile: Tile, file_rows: RowFinder, known: dict[object, list[Chunk]]
     ) -> "Retiler | None":
         """None if the entry is not a tiled matrix whose bits only have to be moved. Entries of one
         shape share their chunks through `known`."""
-        known, sections = {} if known is None else known, []
+        sections = []
         for section in entry.sections:
             fused, shape = section.fused, section.tile(tile)
             parts = [rows for part in fused.parts if (rows := file_rows(part))]

@@ -49,7 +49,7 @@ def export_gguf(
     shapes = {n: gguf.quant_shape_to_byte_shape(parts[n][0][1].shape, types[n]) for n in parts}
     done_bytes, total_bytes = 0, sum(map(math.prod, shapes.values()))
     settings = {GGUF_MARK: True, "tokenizer.ggml.model": "no_vocab"} | (text or {})
-    settings |= {f"{form.architecture}.{key}": value for key, value in _keys(spec, form).items()}
+    settings |= _settings(spec, form)
     with replacing(path, holds_weights=True) as partial:
         require_disk_space(partial.parent, total_bytes)
         writer = gguf.GGUFWriter(partial, form.architecture)
@@ -111,9 +111,8 @@ def _differences(spec: ModelSpec, form: GgufForm) -> list[str] | None:
     vectors = _rope_tensors(spec, form)
     shapes = {place.name: place.shape for place in places_of(spec, form).values()}
     shapes |= {name: vector.shape for name, vector in vectors.items()}
-    settings = {f"{form.architecture}.{key}": value for key, value in _keys(spec, form).items()}
     header = Header(
-        settings | {"general.architecture": form.architecture},
+        _settings(spec, form) | {"general.architecture": form.architecture},
         {name: StoredTensor(name, shape, "F32", 0, 0) for name, shape in shapes.items()},
     )
     try:
@@ -147,7 +146,8 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b) or (type(a) is type(b) is float and math.isclose(a, b, rel_tol=1e-6))
 
 
-def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
+def _settings(spec: ModelSpec, form: GgufForm) -> Fields:
+    """The header's settings that describe the spec, by their whole keys."""
     head_dim = head_dim_of(spec)
     keys: Fields = {
         "context_length": spec.context_within(spec.trained_context or _ANY_CONTEXT),
@@ -174,7 +174,7 @@ def _keys(spec: ModelSpec, form: GgufForm) -> Fields:
         keys["rope.scaling.attn_factor"] = float(spec.rope_gain)
     elif spec.rope_scaling:
         keys |= _yarn_keys(spec) or {"rope.scaling.factor": float(spec.rope_scaling[0])}
-    return keys | form.keys(spec)
+    return {f"{form.architecture}.{key}": value for key, value in (keys | form.keys(spec)).items()}
 
 
 def _yarn_keys(spec: ModelSpec) -> Fields | None:
