@@ -1,14 +1,14 @@
 """Weights on their way from wherever they are kept to the tiles that the engine reads."""
 
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cflow.errors import warn
 from cflow.host.limits import usable_cores
 from cflow.host.memory import Bytes, allocate
 from cflow.host.open_file import OpenFile
@@ -245,15 +245,22 @@ class TiledFile(Tiled):
             self.file.fill(data[offset : offset + size_bytes], self.data_offset + offset)
             return size_bytes
 
-        done, total = 0, sum(size for _, size in spans)
-        with closing(in_threads(read, spans, min(usable_cores(), READING_THREADS))) as sizes:
-            for size_bytes in sizes:
-                done += size_bytes
-                if progress:
-                    progress(done, total)
+        sizes = in_threads(read, spans, min(usable_cores(), READING_THREADS))
+        _follow(sizes, sum(size for _, size in spans), progress)
 
     def _bytes(self, offset: int, size_bytes: int) -> Bytes:
         return self.file.read(self.data_offset + offset, size_bytes)
+
+
+def _follow(sizes: Generator[int, None, None], total: int, progress: Progress | None) -> int:
+    """Report the bytes that threads finish, and return their sum. Cancelling stops the threads."""
+    done = 0
+    with closing(sizes):
+        for size_bytes in sizes:
+            done += size_bytes
+            if progress:
+                progress(done, total)
+    return done
 
 
 def row_chunks(tensor: Tensor) -> Iterator[slice]:
@@ -302,7 +309,7 @@ def warn_of_rounding(source: Source, layout: Layout) -> None:
             else "they are fused with matrices of another format"
         )
         names = " and ".join(sorted(rounded))
-        warnings.warn(f"Some {names} weights are rounded to q8_0, because {reason}.", stacklevel=2)
+        warn(f"Some {names} weights are rounded to q8_0, because {reason}.", stacklevel=2)
 
 
 def pack_all(source: Source, layout: Layout, progress: Progress | None = None) -> Packed:
@@ -330,13 +337,8 @@ def pack_into(
 ) -> None:
     """Put each of the layout's entries at its offset in `data`."""
     warn_of_rounding(source, layout)
-    done = 0
     # These come first, so that it is their threads that wait for the system to clear fresh pages.
-    with closing(load_all(layout, retilers, data)) as sizes:
-        for size_bytes in sizes:
-            done += size_bytes
-            if progress:
-                progress(done, len(data))
+    done = _follow(load_all(layout, retilers, data), len(data), progress)
     for entry, expert, offset in layout.pieces():
         if entry.fused.name not in retilers:
             if progress:
