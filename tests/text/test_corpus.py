@@ -177,6 +177,15 @@ def test_a_pipe_is_read_whole_or_refused(monkeypatch):
         through_a_pipe("🎉" * 200)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs a path for a pipe")
+def test_a_limit_cuts_a_pipes_records_as_it_cuts_a_files():
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "wb") as file:
+            file.write(b'{"text": "One."}\n{"text": "Two and three."}\n')
+        assert read_documents(f"/dev/fd/{reading}", limit_bytes=30) == ["One.", "Two"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

@@ -143,23 +143,23 @@ def _read(path: Path, limit_bytes: int | None) -> tuple[str, bool]:
     size_bytes = os.path.getsize(path) if os.path.isfile(path) else 0  # noqa: PTH113, PTH202
     if not size_bytes:  # a pipe has no size, may never end, and can be read only once
         enough_bytes = 4 * (_PIPE_CHARACTERS + 4)  # no character takes more than four
-        text = _text_of(path, min(limit_bytes or enough_bytes, enough_bytes))
+        text, is_cut = _text_of(path, min(limit_bytes or enough_bytes, enough_bytes))
         require(
             len(text) <= _PIPE_CHARACTERS,
             f"{path} gives over {_PIPE_CHARACTERS:,} characters, which is the most that is read "
             "from a pipe. Save the text in a file.",
         )
-        return text, False
+        return text, is_cut
     _refuse_other_than_text(path)
     wanted_bytes = min(size_bytes, limit_bytes or size_bytes)
     remedy = "Give a part of it as a file of its own. Training also takes limit_bytes."
     require_memory(_CORPUS_COPIES * wanted_bytes, f"Reading the corpus {path}", remedy)
-    is_cut = wanted_bytes < size_bytes
-    return _text_of(path, wanted_bytes if is_cut else -1), is_cut
+    return _text_of(path, wanted_bytes if wanted_bytes < size_bytes else -1)
 
 
-def _text_of(path: Path, limit_bytes: int) -> str:
-    """The text of a file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252.
+def _text_of(path: Path, limit_bytes: int) -> tuple[str, bool]:
+    """The text of a file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252, and
+    whether the limit cut it.
 
     The library tries them in turn. A statistical detector would misread short texts, like "café".
     """
@@ -171,7 +171,8 @@ def _text_of(path: Path, limit_bytes: int) -> str:
         data.rstrip(_NOT_ASCII) if is_cut else data, user_encodings=["utf-8", _WINDOWS_ENCODING]
     )
     if found.detector.sniffed_encoding or found.original_encoding != _WINDOWS_ENCODING:
-        return decoded(path, data, found.detector.sniffed_encoding or "utf-8", is_cut=is_cut)
+        encoding = found.detector.sniffed_encoding or "utf-8"
+        return decoded(path, data, encoding, is_cut=is_cut), is_cut
     # Almost any bytes are valid in that encoding, so it is only ever an assumption.
     text = decoded(path, data, _WINDOWS_ENCODING)
     require(
@@ -184,7 +185,7 @@ def _text_of(path: Path, limit_bytes: int) -> str:
             "damaged, or in another encoding. Save it as UTF-8."
         )
     warn(f"{path} is not UTF-8, so it is read as Windows-1252. If it is not, save it as UTF-8.")
-    return text
+    return text, is_cut
 
 
 def _refuse_other_than_text(path: Path) -> None:
