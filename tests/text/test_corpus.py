@@ -218,6 +218,12 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, cause):
         read_documents(saved(tmp_path, name, content))
 
 
+def test_an_empty_file_gets_no_complaint_about_its_encoding(tmp_path, caplog):
+    with pytest.raises(cflow.CflowError, match="is empty"):
+        read_documents(saved(tmp_path, "a.txt", ""))
+    assert not caplog.records
+
+
 def test_an_archive_is_named(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
         archive.writestr("word/document.xml", "Hello.")

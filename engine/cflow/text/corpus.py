@@ -166,6 +166,8 @@ def _text_of(path: Path, limit_bytes: int) -> tuple[str, bool]:
     from bs4 import UnicodeDammit
 
     data = read_bytes(path, limit_bytes)
+    if not data:  # for which the library would log that it has replaced some characters
+        return "", False
     is_cut = len(data) == limit_bytes  # then its end may be half a character
     found = UnicodeDammit(
         data.rstrip(_NOT_ASCII) if is_cut else data, user_encodings=["utf-8", _WINDOWS_ENCODING]
