@@ -14,10 +14,12 @@ from cflow.analysis.expert_hits import ExpertHits
 from cflow.host import direct_io
 from cflow.measure.routing import choices
 from cflow.plan.plan import Arena
+from cflow.plan.planner import make_plan
 from cflow.runtime import executor
 from cflow.runtime.disk import pieces
 from cflow.runtime.disk.expert_cache import frame_bytes
 from cflow.runtime.disk.read_queue import ReadQueue
+from cflow.runtime.step_size import buffer_bytes
 from equations import decoded_logits, per_layer_case, random_case
 
 IDS = np.random.default_rng(0).integers(2048, size=40).tolist()
@@ -203,6 +205,24 @@ def test_with_little_memory_a_prompt_takes_smaller_steps(monkeypatch, shipped, r
     assert (
         plan.tokens == 1 or plan.sizes[Arena.STATE] + plan.sizes[Arena.DISK_BUFFERS] <= room_bytes
     )
+
+
+def test_with_little_memory_fewer_tokens_are_watched_at_a_time(monkeypatch, shipped):
+    with cflow.Engine(shipped, storage="disk") as engine, engine.take_over() as lent:
+        plan = make_plan(lent.graph, lent.packed.layout, lent.options, 2, keep_all=True)
+        monkeypatch.setattr(executor, "room_bytes", lambda: 0)
+        with pytest.raises(cflow.CflowError, match=r"needs .* of memory, and only 0 bytes is left"):
+            list(lent.watch(IDS[:5]))
+        monkeypatch.setattr(lent, "room_bytes", lambda: buffer_bytes(plan, frames=0))
+        assert [len(positions) for _, positions in lent.watch(IDS[:5])] == [2, 2, 1]
+
+
+def test_a_small_step_does_without_a_program_of_its_own(monkeypatch, shipped):
+    expected = in_ram(shipped, IDS[:3])
+    monkeypatch.setattr(executor, "room_bytes", lambda: 0)
+    with cflow.Engine(shipped, storage="ram") as engine:
+        np.testing.assert_array_equal(engine.logits(IDS[:3]), expected)
+        assert engine.executor._too_large == {3}
 
 
 def test_options_that_cannot_apply_are_refused(shipped):

@@ -32,6 +32,10 @@ class NotFiniteError(CflowError):
     """The error of a step that ran to its end, but in which a number left the range of its type."""
 
 
+class NoRoomError(CflowError):
+    """The error of a step whose buffers do not fit in the memory. A shorter step's may."""
+
+
 def _all_finite(logits: Floats) -> bool:
     """Whether none is infinite or NaN. For one token's, the extremes tell sooner than a test of
     each, since a NaN counts as the largest."""
@@ -134,35 +138,34 @@ class Executor:
     def watch(self, ids: Sequence[int]) -> Iterator[tuple[Program, range]]:
         """Read `ids` from position 0 with a plan that overwrites no value. After each step, give
         the program, whose buffers can be looked at, and the positions that they hold."""
-        size = _WATCHED_TOKENS
-        while self.reader and size > 1 and not self._has_room_to_watch(size):
-            size //= 2  # from the disk, more tokens need more experts in RAM at once
-        program = self._program(size, 1, keep_all=True)
+        program = self._for_watching(_WATCHED_TOKENS)
+        size = program.plan.tokens
         for start in range(0, len(ids), size):
             positions = range(start, min(start + size, len(ids)))
             (logits,) = self.run(program, [[(ids[at], at, 0) for at in positions]], 0)
             self.finite(logits)
             yield program, positions
 
-    def _has_room_to_watch(self, tokens: int) -> bool:
-        if (tokens, 1, True) in self._programs:
-            return True
-        plan = make_plan(self.graph, self.packed.layout, self.options, tokens, keep_all=True)
-        return buffer_bytes(plan, self._frames) <= self.room_bytes()
+    def _for_watching(self, tokens: int) -> Program:
+        """A program that keeps every value. From the disk, more tokens need more experts in RAM at
+        once, so there its step is halved until it fits."""
+        try:
+            return self._program(tokens, keep_all=True)
+        except NoRoomError:
+            if not self.reader or tokens == 1:
+                raise
+        return self._for_watching(tokens // 2)
 
     def _exactly_for(self, tokens: int) -> Program | None:
         """A program for just so many tokens. It only saves time, so it may be done without."""
         is_small = 1 < tokens <= GROUP and self.options.has_exact_steps
         if not (tokens == 1 or is_small) or tokens in self._too_large:
             return None
-        key = tokens, 1, False
-        if key not in self._programs:
-            plan = make_plan(self.graph, self.packed.layout, self.options, tokens)
-            if buffer_bytes(plan, self._frames) > self.room_bytes():
-                self._too_large.add(tokens)
-                return None
-            self._programs[key] = self.bind(plan)
-        return self._programs[key]
+        try:
+            return self._program(tokens)
+        except NoRoomError:
+            self._too_large.add(tokens)
+            return None
 
     def for_prompts(self) -> Program:
         """The program with the longest steps for which there is room."""
@@ -233,19 +236,21 @@ class Executor:
             )
         return logits
 
-    def _program(self, tokens: int, ports: int, *, keep_all: bool = False) -> Program:
+    def _program(self, tokens: int, ports: int = 1, *, keep_all: bool = False) -> Program:
+        """The program for such a step, which is made when it is first needed, if there is room."""
         key = tokens, ports, keep_all
         if key not in self._programs:
             layout = self.packed.layout
             plan = make_plan(self.graph, layout, self.options, tokens, ports, keep_all=keep_all)
-            size_bytes = buffer_bytes(plan, self._frames)
-            what = f"A step of {tokens * ports} tokens"
-            require_room(size_bytes, what, "Choose a smaller model, or fewer sequences.")
-            require(
-                not self.options.ram_bytes or size_bytes <= self.room_bytes(),
-                f"{what} needs {size_text(size_bytes)} more than ram_bytes has left. Raise "
-                "ram_bytes, or give a smaller expert_cache_bytes.",
-            )
+            size_bytes, room = buffer_bytes(plan, self._frames), self.room_bytes()
+            if size_bytes > room:
+                remedy = "Choose a smaller model or fewer sequences, or close other engines."
+                if self.options.ram_bytes:
+                    remedy += " Or raise ram_bytes, or give a smaller expert_cache_bytes."
+                raise NoRoomError(
+                    f"A step of {tokens * ports} tokens needs {size_text(size_bytes)} of memory, "
+                    f"and only {size_text(max(room, 0))} is left. {remedy}"
+                )
             self._programs[key] = self.bind(plan)
         return self._programs[key]
 
