@@ -362,15 +362,13 @@ def test_a_draft_model_may_have_more_or_fewer_rows_of_padding(target, draft):
     with cflow.Engine(padded(*target), threads=1) as engine:
         expected = list(engine.generate(prompt, **how))
         watch, read = Watch(engine), {target[0]: [], draft[0]: []}
-        step = engine.executor.workers.step
+        step = engine.executor.crew.step
 
-        def recorded(program):
-            read[program.plan.ports[0].vocab_size] += [
-                token.id for token in program.steps[0].read()
-            ]
-            return step(program)
+        def recorded(program, groups, first_output):
+            read[program.plan.ports[0].vocab_size] += [token for token, _, _ in groups[0]]
+            step(program, groups, first_output)
 
-        engine.executor.workers.step = recorded
+        engine.executor.crew.step = recorded
         assert list(engine.generate(prompt, draft=padded(*draft), **how)) == expected
     assert watch.draft_steps
     assert all(max(ids) < rows for rows, ids in read.items())

@@ -126,8 +126,6 @@ class Executor:
 
     def forward_batch(self, tokens: StepTokens) -> Floats:
         """Logits for one token of each of several sequences."""
-        if len(tokens) == 1:
-            return np.concatenate([logits.copy() for logits in self.forward(tokens)])
         ports = self.options.batch_ports
         size = -(-self.options.sequences // ports)
         used = -(-len(tokens) // ports)

@@ -119,7 +119,7 @@ class Generation:
         speculator: Speculator,
         prompts: list[list[int]],
         options: GenerationOptions,
-        draft: Draft = None,
+        draft: Draft,
     ) -> None:
         self.writers = [
             Writer(model, context, options, prompts[: n + 1]) for n in range(len(prompts))

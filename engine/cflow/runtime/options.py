@@ -43,7 +43,7 @@ def default_prefetch_bytes(quant: str) -> int:
     return 0 if quant == "f32" and instruction_set() == "avx2" else _PREFETCH_BYTES
 
 
-def kv_value_bytes(quant: str, kv_cache: str = "float") -> int:
+def kv_value_bytes(quant: str, kv_cache: str) -> int:
     """The size of one cached value. A KV cache of floats holds float32 if no weight is quantised,
     so that such a model rounds nothing, and otherwise float16."""
     if OPTIONS["kv_cache"].checked("kv_cache", kv_cache) == "int8":

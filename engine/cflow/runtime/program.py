@@ -49,10 +49,6 @@ class StepMemory(ctypes.Structure):
         for index, token in enumerate(tokens):
             _TOKEN.pack_into(self.token_memory, index * TOKEN_BYTES, *token)
 
-    def read(self) -> list[StepToken]:
-        written = self.token_memory[: self.tokens * TOKEN_BYTES]
-        return list(map(StepToken._make, _TOKEN.iter_unpack(written)))
-
 
 class Program:
     """A plan with real addresses. It keeps alive everything that its tables point at."""

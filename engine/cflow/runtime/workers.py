@@ -29,7 +29,7 @@ def _spins(threads: int) -> int:
 class Workers:
     """The threads that compute, and the tickets by which they learn of each step."""
 
-    def __init__(self, threads: int, *, pin: bool = False, has_readers: bool = False) -> None:
+    def __init__(self, threads: int, *, pin: bool, has_readers: bool) -> None:
         calls = system_calls()
         self._run, self._serve = callback(interpreter.run), callback(interpreter.serve)
         self._add = callback(interpreter.add_to).ctypes

@@ -38,7 +38,7 @@ CONVERTING = "buffered reads, which are converted at each miss for lack of a who
 class DiskWeights:
     """One engine's weights: those that are `resident` in RAM, and the way to each of the others."""
 
-    def __init__(self, model: Model, plan: Plan, progress: Progress | None = None) -> None:
+    def __init__(self, model: Model, plan: Plan, progress: Progress | None) -> None:
         self._overlaps = plan.options.storage != "disk_blocking"
         self._direct: dict[Readable, DirectFile] = {}
         self._files: list[OpenFile] = []  # those that must not change
