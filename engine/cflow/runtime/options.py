@@ -55,7 +55,7 @@ def kv_value_bytes(quant: str, kv_cache: str) -> int:
 class Option:
     """The declaration of one option: its default, the values that it may take, and its help."""
 
-    default: Any  # None usually means that `Options.resolve` chooses
+    default: Any  # None usually means that `options_for` chooses
     # The choices, a range of whole numbers, or a function that checks a value and returns it
     values: tuple[Any, ...] | range | Callable[[Any], Any]
     help: str
@@ -118,8 +118,8 @@ def asks_for_disk(given: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """An engine's options. `resolve` makes them, so every value is filled in and checked. It knows
-    nothing of the memory: storage.py is what moves a mixture that does not fit to the disk."""
+    """An engine's options. `options_for` makes them, so every value is filled in and checked. It
+    knows nothing of the memory: storage.py moves a mixture that does not fit to the disk."""
 
     kv_bytes: int  # of one cached value. It follows from the weights and from `kv_cache`
 
@@ -160,7 +160,11 @@ class Options:
         check_fields(self, unchecked=OPTIONS)  # each option has a check of its own
         for name, declared in OPTIONS.items():
             object.__setattr__(self, name, declared.checked(name, getattr(self, name)))
-        self._check_studies()
+        require(
+            self.ternary_kernel != "lookup"
+            or (self.activations == "int8" and not isinstance(self.tile, str)),
+            "The lookup kernel needs tiles and int8 activations. Leave ternary_kernel out.",
+        )
         require(
             self.storage != "ram" or (self.stream == "experts" and not self.disk_gb_per_second),
             "stream and disk_gb_per_second apply only to the disk. Leave storage out.",
@@ -169,35 +173,6 @@ class Options:
             self.storage != "ram" or not (self.expert_cache_bytes or self.lookahead),
             "expert_cache_bytes and lookahead apply only to the disk. Leave storage out.",
         )
-
-    @classmethod
-    def resolve(
-        cls,
-        quant: str,
-        weight_bytes: int,
-        stored_tile: Tile,
-        cores: int | None = None,
-        **given: Any,
-    ) -> "Options":
-        """Fill in what was left to us, for a model whose matrices are in `quant`."""
-        chosen = {key: value for key, value in given.items() if value is not None}
-        if isinstance(tile := chosen.get("tile", "stored"), str) and tile == "stored":
-            chosen["tile"] = stored_tile
-        if chosen.get("storage", "auto") == "auto":
-            chosen["storage"] = "disk" if asks_for_disk(chosen) else "ram"
-        chosen = {"expert_cache_bytes": 0, "lookahead": 0} | chosen
-        chosen.setdefault(
-            "threads",
-            max(1, min(cores or usable_cores(), MAX_THREADS, weight_bytes // _THREAD_BYTES)),
-        )
-        chosen.setdefault("activations", "f32" if all_floats(quant) else "int8")
-        chosen.setdefault("prefetch_bytes", default_prefetch_bytes(quant))
-        chosen.setdefault("read_streams", default_read_streams(quant, chosen["activations"]))
-        require(
-            not all_floats(quant) or chosen["activations"] != "int8",
-            "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
-        )
-        return cls(kv_bytes=kv_value_bytes(quant, chosen.get("kv_cache", "float")), **chosen)
 
     @property
     def has_exact_steps(self) -> bool:
@@ -214,20 +189,30 @@ class Options:
         weights."""
         return 2 if self.schedule == "decoupled" and self.threads > 1 else 1
 
-    def _check_studies(self) -> None:
-        require(
-            self.ternary_kernel != "lookup"
-            or (self.activations == "int8" and not isinstance(self.tile, str)),
-            "The lookup kernel needs tiles and int8 activations. Leave ternary_kernel out.",
-        )
-
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}
 
 
-def options_for(model: Model, **given: Any) -> Options:
+def options_for(model: Model, cores: int | None = None, **given: Any) -> Options:
+    """Fill in what was left to us, for a computer with so many `cores`, or else for this one."""
     check_model(model)
-    if given.get("context") is None:
-        given["context"] = model.spec.context_within(DEFAULT_CONTEXT)
-    stored = model.layout()
-    return Options.resolve(model.quant, stored.size_bytes, stored.tile, **given)
+    quant, stored = model.quant, model.layout()
+    chosen = {key: value for key, value in given.items() if value is not None}
+    if isinstance(tile := chosen.get("tile", "stored"), str) and tile == "stored":
+        chosen["tile"] = stored.tile
+    if chosen.get("storage", "auto") == "auto":
+        chosen["storage"] = "disk" if asks_for_disk(chosen) else "ram"
+    chosen = {"expert_cache_bytes": 0, "lookahead": 0} | chosen
+    chosen.setdefault("context", model.spec.context_within(DEFAULT_CONTEXT))
+    chosen.setdefault(
+        "threads",
+        max(1, min(cores or usable_cores(), MAX_THREADS, stored.size_bytes // _THREAD_BYTES)),
+    )
+    chosen.setdefault("activations", "f32" if all_floats(quant) else "int8")
+    chosen.setdefault("prefetch_bytes", default_prefetch_bytes(quant))
+    chosen.setdefault("read_streams", default_read_streams(quant, chosen["activations"]))
+    require(
+        not all_floats(quant) or chosen["activations"] != "int8",
+        "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
+    )
+    return Options(kv_bytes=kv_value_bytes(quant, chosen.get("kv_cache", "float")), **chosen)
