@@ -18,7 +18,7 @@ from cflow.host.open_file import SMALL_FILE_BYTES, OpenFile
 from cflow.host.promises import require_room
 from cflow.plan.disk_tasks import resident_entries
 from cflow.plan.plan import Fetch, Plan
-from cflow.runtime.disk.pieces import Recipe, entry_pieces, tiled_recipe
+from cflow.runtime.disk.pieces import ConvertedPiece, Piece, Recipe, RetiledPiece, tiled_recipe
 from cflow.weights.layout import Entry, Layout
 from cflow.weights.model import Model
 from cflow.weights.retiling import Readable, Retiler, compiled_retile, retilers_of
@@ -164,22 +164,20 @@ class DiskWeights:
         self, entries: list[Entry], start: int, size_bytes: int, early: list[Entry] | None
     ) -> Recipe:
         """The recipe for entries whose target begins with the layout's byte `start`."""
-        pieces = []
+        pieces: list[Piece] = []
+        source, tile, converter = self._source, self.layout.tile, self._converter
         for entry in entries:
-            retiler, is_late = (
-                self._retilers.get(entry.fused.name),
-                bool(early and entry not in early),
-            )
-            pieces += entry_pieces(
-                entry,
-                entry.offset - start,
-                self._source,
-                self.layout.tile,
-                retiler,
-                self._direct,
-                self._converter,
-                is_late=is_late,
-            )
+            offset, is_late = entry.offset - start, bool(early and entry not in early)
+            if retiler := self._retilers.get(entry.fused.name):
+                for at, parts, chunks in retiler.sections:
+                    for chunk in chunks:
+                        size = sum(read.size_bytes for read in chunk.reads)
+                        pieces.append(
+                            RetiledPiece(size, is_late, chunk, parts, self._direct, offset + at)
+                        )
+            else:
+                size = entry.size_bytes
+                pieces.append(ConvertedPiece(size, is_late, source, entry, tile, offset, converter))
         return Recipe(size_bytes, pieces)
 
 

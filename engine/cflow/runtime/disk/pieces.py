@@ -23,7 +23,7 @@ from cflow.host.direct_io import DirectFile
 from cflow.host.memory import Bytes
 from cflow.host.open_file import OpenFile
 from cflow.weights.layout import Entry
-from cflow.weights.retiling import Chunk, FileRows, Readable, Retiler
+from cflow.weights.retiling import Chunk, FileRows, Readable
 from cflow.weights.sources import Source, pack_entry
 from cflow.weights.tiles import Tile
 
@@ -63,7 +63,7 @@ class _TiledPiece(Piece):
 
 
 @dataclass(eq=False)
-class _RetiledPiece(Piece):
+class RetiledPiece(Piece):
     chunk: Chunk
     parts: list[FileRows]
     direct: Mapping[Readable, DirectFile]
@@ -76,7 +76,7 @@ class _RetiledPiece(Piece):
 
 
 @dataclass(eq=False)
-class _ConvertedPiece(Piece):
+class ConvertedPiece(Piece):
     source: Source
     entry: Entry
     tile: Tile
@@ -107,26 +107,3 @@ def tiled_recipe(
         )
         pieces.append(_TiledPiece(end - offset, is_late, direct, starts, offset))
     return Recipe(size_bytes, pieces, lambda expert, data: file.verify(data, starts[expert or 0]))
-
-
-def entry_pieces(
-    entry: Entry,
-    offset: int,
-    source: Source,
-    tile: Tile,
-    retiler: Retiler | None,
-    direct: Mapping[Readable, DirectFile],
-    converter: Executor,
-    *,
-    is_late: bool,
-) -> list[Piece]:
-    """The pieces that bring one entry from a source that has no tiles, to `offset` in a target."""
-    if retiler is None:
-        return [_ConvertedPiece(entry.size_bytes, is_late, source, entry, tile, offset, converter)]
-    return [
-        _RetiledPiece(
-            sum(read.size_bytes for read in chunk.reads), is_late, chunk, parts, direct, offset + at
-        )
-        for at, parts, chunks in retiler.sections
-        for chunk in chunks
-    ]
