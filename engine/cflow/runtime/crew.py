@@ -18,7 +18,7 @@ class Crew:
     def __init__(self, options: Options, weights: DiskWeights | None, frames: int) -> None:
         self._lock = fork_safe_lock()
         self._fork_depth = fork_depth()
-        self._closed = False
+        self.closed = False
         self._unsettled = False  # from the start of a step until it is done, or cleared away
         self.reader: Reader | None = None
         self.workers = Workers(options.threads, pin=options.pin, has_readers=bool(weights))
@@ -33,7 +33,7 @@ class Crew:
     def step(self, program: Program, groups: Sequence[StepTokens], first_output: int) -> None:
         """Run one step to its end, or raise. There is a group of tokens for each port."""
         with self._lock:
-            if self._closed or self._unsettled or self._fork_depth != fork_depth():
+            if self.closed or self._unsettled or self._fork_depth != fork_depth():
                 self._make_ready()
             if self.reader:
                 self.reader.begin_step(program)
@@ -46,11 +46,11 @@ class Crew:
                     done = self.workers.step(program)
                 self._unsettled = not done
             finally:
-                if self._unsettled and not self._closed:
+                if self._unsettled and not self.closed:
                     self._settle()
             if self.reader:
                 self.reader.check_file()  # a file that changed during the step may have spoilt it
-                if not done and not self._closed:
+                if not done and not self.closed:
                     self.reader.raise_error()
         if not done:
             raise CflowError("This Engine was closed while it was running.")
@@ -59,20 +59,16 @@ class Crew:
         """Make the workers drop their programs. They hold on to each that they have run, and so to
         its weights."""
         with self._lock:
-            if self._fork_depth == fork_depth() and not self._closed:
+            if self._fork_depth == fork_depth() and not self.closed:
                 self._settle()
 
-    @property
-    def closed(self) -> bool:
-        return self._closed
-
     def require_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise CflowError("This Engine is closed. Make a new one.")
 
     def close(self) -> None:
         """End the threads. If Ctrl-C cuts this short, another call finishes it."""
-        self._closed = True
+        self.closed = True
         self.workers.abort()  # ends a step that another thread is running
         with self._lock:
             self.workers.close()  # first, since workers write to the reader's pipe
@@ -81,9 +77,9 @@ class Crew:
 
     def _make_ready(self) -> None:
         """Before a step, deal with a fork, or with Ctrl-C that cut the last `_settle` short."""
-        if self._fork_depth != fork_depth() and not self._closed:
+        if self._fork_depth != fork_depth() and not self.closed:
             self._restart_in_child()
-        if self._unsettled and not self._closed:
+        if self._unsettled and not self.closed:
             self._settle()
         self.require_open()
 
@@ -114,5 +110,5 @@ class Crew:
             self.workers.abort()
             self.workers.start()
         except BaseException:  # a step could wait for ever for the helpers that are missing
-            self._closed = True
+            self.closed = True
             raise

@@ -14,11 +14,11 @@ from cflow.quants.formats import Floats
 from cflow.runtime.disk.read_queue import ExpertCounts
 from cflow.runtime.draft.speculation import Draft, Speculator
 from cflow.runtime.executor import Executor
-from cflow.runtime.generation import Generation, LatestCall
+from cflow.runtime.generation import Generation, LatestCall, Tokens
 from cflow.runtime.generation_options import GenerationOptions, takes_generation_options
 from cflow.runtime.keywords import check_keywords, spell_out
 from cflow.runtime.options import OPTIONS, Options
-from cflow.runtime.reply import Replies, Reply
+from cflow.runtime.reply import FinishReason, Replies, Reply
 from cflow.runtime.sequence import Sequence
 from cflow.runtime.slots import History, Slots
 from cflow.runtime.storage import choose_storage, options_beside
@@ -91,7 +91,7 @@ class Engine:
 
     def logits(self, ids: Prompt) -> Floats:
         """float32 [len(ids), vocab], from an empty context."""
-        ids = self._ids(ids)
+        ids = prompt_ids(self._model, ids, self._options.context)
         self._calls.begin()
         return self.sequence().append(ids, all_logits=True)
 
@@ -122,10 +122,7 @@ class Engine:
         the context, and a smaller Model with the same tokenizer predicts them. The tokens are the
         same as without it, and `Token.drafted` says which were guessed.
         """
-        generation, batch = self._prepare([prompt], chat, draft, options)
-        with self._slots.turn():
-            tokens = generation.run(self._slots, batch, self._calls.begin())
-        return Reply(tokens, generation.reasons)
+        return Reply(*self._start([prompt], chat, draft, options))
 
     @takes_generation_options
     def generate_batch(
@@ -134,10 +131,7 @@ class Engine:
         """Continue several prompts with one pass over the weights per step. Each gets the tokens
         that it would get alone, except that further copies of a prompt are sampled afresh.
         `Token.sequence` says whose a token is, and `finish_reasons` why each reply ended."""
-        generation, batch = self._prepare(prompts, chat, None, options)
-        with self._slots.turn():
-            tokens = generation.run(self._slots, batch, self._calls.begin())
-        return Replies(tokens, generation.reasons)
+        return Replies(*self._start(prompts, chat, None, options))
 
     @contextmanager
     def take_over(self) -> Iterator[Executor]:
@@ -169,22 +163,21 @@ class Engine:
             f"{self.storage_mode}>"
         )
 
-    def _prepare(
+    def _start(
         self,
         prompts: abc.Sequence[Prompt | Messages],
         chat: bool,
         draft: Draft,
         given: Mapping[str, Any],
-    ) -> tuple[Generation, list[History]]:
-        """Check a call's arguments, and turn its prompts into token ids."""
+    ) -> tuple[Tokens, list[FinishReason | None]]:
+        """Check a call's arguments, turn its prompts into token ids, and start the loop."""
         options = GenerationOptions.of(given, chat=chat)
         ids = self._batch(prompts, chat=chat, template_options=options.template_options)
         context = self._options.context
         generation = Generation(self._model, context, self._speculator, ids, options, draft)
-        return generation, list(map(History, ids))
-
-    def _ids(self, prompt: Prompt | Messages, **how: Any) -> list[int]:
-        return prompt_ids(self._model, prompt, self._options.context, **how)
+        with self._slots.turn():
+            tokens = generation.run(self._slots, list(map(History, ids)), self._calls.begin())
+        return tokens, generation.reasons
 
     def _batch(self, prompts: abc.Sequence[Prompt | Messages], **how: Any) -> list[list[int]]:
         require(
@@ -196,7 +189,7 @@ class Engine:
             f"This Engine holds {self._options.sequences} sequences at a time, not {len(prompts)}. "
             f"Make it with sequences={len(prompts)}.",
         )
-        return [self._ids(prompt, **how) for prompt in prompts]
+        return [prompt_ids(self._model, one, self._options.context, **how) for one in prompts]
 
 
 def check_engine_options(options: Mapping[str, Any]) -> None:
