@@ -42,6 +42,13 @@ def state_bytes(graph: Graph, options: Options) -> int:
     return options.sequences * one
 
 
+def snapshot_states(graph: Graph, options: Options) -> dict[str, int]:
+    """The bytes of each state that a sequence's snapshot copies, by its mixer's name. A KV cache
+    that keeps every position is left out, because it still holds all that came before."""
+    mixers = (node for node in graph.mixers if node.rewind_positions < math.inf)
+    return {node.name: node.state_bytes(options.context, options.kv_bytes) for node in mixers}
+
+
 @dataclass(frozen=True)
 class Footprint:
     """The RAM that an engine takes, which follows from its plan for decoding."""
@@ -121,10 +128,7 @@ class Footprint:
     @property
     def snapshot_bytes(self) -> int:
         """A chat's copy of the states that cannot go back far, which snapshots.py explains."""
-        options = self.options
-        mixers = (node for node in self.graph.mixers if node.rewind_positions < math.inf)
-        one = sum(node.state_bytes(options.context, options.kv_bytes) for node in mixers)
-        return options.sequences * one
+        return self.options.sequences * sum(snapshot_states(self.graph, self.options).values())
 
     @property
     def total_bytes(self) -> int:

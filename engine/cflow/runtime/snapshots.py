@@ -5,11 +5,11 @@ oldest positions. But a chat template often rewrites the last reply, to leave ou
 With a snapshot from before that reply, only the rewritten part has to be computed again.
 """
 
-import math
 from dataclasses import dataclass
 
 from cflow.host.memory import Bytes, allocate
 from cflow.runtime.executor import Executor
+from cflow.runtime.footprint import snapshot_states
 
 
 @dataclass
@@ -23,17 +23,12 @@ class Snapshot:
 
 
 class StateCopier:
-    """The copier of a slot's states. A KV cache that keeps every position is left out, because it
-    still holds all that came before a snapshot."""
+    """The copier of a slot's states, between the KV cache and a snapshot."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor, options = executor, executor.options
-        offsets = executor.decoder.plan.states
-        self._spans = [
-            (offsets[node.name].offset, node.state_bytes(options.context, options.kv_bytes))
-            for node in executor.graph.mixers
-            if node.rewind_positions < math.inf
-        ]
+        self._executor, offsets = executor, executor.decoder.plan.states
+        sizes = snapshot_states(executor.graph, executor.options)
+        self._spans = [(offsets[name].offset, size) for name, size in sizes.items()]
 
     def new_buffer(self) -> Bytes | None:
         """Memory for a snapshot, or None if RAM is short: a snapshot only saves time."""
