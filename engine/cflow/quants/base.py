@@ -180,6 +180,16 @@ def panel_words(a: int, b: int, offset: int) -> v.Vec:
     return v.join(v.load(v.I32x8, a + offset), v.load(v.I32x8, b + offset))
 
 
+def quad_reader(read_block: Callable[[int], v.Vec]) -> Callable[[Quad], v.Vec]:
+    """The helper that applies `read_block` to each of four row-major quant blocks."""
+
+    @v.helper
+    def read_quad(at: Quad) -> v.Vec:
+        return read_block(at[0]), read_block(at[1]), read_block(at[2]), read_block(at[3])
+
+    return read_quad
+
+
 @v.helper
 def quad_bytes(at: Quad, offset: int) -> v.Vec:
     """16 bytes from each of four row-major quant blocks."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cflow.host.memory import Bytes
-from cflow.quants.base import BLOCK, Floats, Quad, Quant, in_blocks, panel_words
+from cflow.quants.base import BLOCK, Floats, Quant, in_blocks, panel_words, quad_reader
 from cflow.simd import lazy as v
 
 
@@ -26,10 +26,6 @@ def float_format(
         blocks = in_blocks(values)
         return np.zeros(blocks.shape[:2], np.float32), narrow(blocks).view(np.uint8)
 
-    @v.helper
-    def row_major(at: Quad) -> v.Vec:
-        return load_block(at[0]), load_block(at[1]), load_block(at[2]), load_block(at[3])
-
     return Quant(
         name=name,
         bits=bits,
@@ -40,7 +36,7 @@ def float_format(
         encode=encode,
         decode=decode,
         unpack=unpack,
-        row_major={"f32": row_major},
+        row_major={"f32": quad_reader(load_block)},
         gguf_type=name.upper(),
     )
 

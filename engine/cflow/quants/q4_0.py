@@ -17,6 +17,7 @@ from cflow.quants.base import (
     panel_scales,
     panel_words,
     quad_bytes,
+    quad_reader,
 )
 from cflow.simd import lazy as v
 from cflow.simd.jit import jitted
@@ -77,11 +78,6 @@ def row_major_int8(at: Quad) -> v.Vec:
 
 
 @v.helper
-def row_major_f32(at: Quad) -> v.Vec:
-    return _codes(at[0]), _codes(at[1]), _codes(at[2]), _codes(at[3])
-
-
-@v.helper
 def _codes(at: int) -> v.Vec:
     packed = v.load(v.I8x16, at + 2)
     return v.join(packed, packed >> 4) & 15
@@ -95,6 +91,6 @@ QUANT = Quant(
     encode=encode,
     decode=decode,
     unpack=unpack,
-    row_major={"int8": row_major_int8, "f32": row_major_f32},
+    row_major={"int8": row_major_int8, "f32": quad_reader(_codes)},
     gguf_type="Q4_0",
 )

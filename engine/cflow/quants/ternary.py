@@ -6,7 +6,7 @@ A quant block is 8 bytes. Byte j holds columns j, j + 8, j + 16 and j + 24, in t
 import numpy as np
 
 from cflow.host.memory import Bytes
-from cflow.quants.base import Floats, Quad, Quant, in_blocks, panel_words
+from cflow.quants.base import Floats, Quad, Quant, in_blocks, panel_words, quad_reader
 from cflow.simd import lazy as v
 
 TRITS = 0x03030303  # the low two bits of each byte of a word
@@ -53,11 +53,6 @@ def _and_shifted(at: int) -> v.Vec:
 
 
 @v.helper
-def row_major_f32(at: Quad) -> v.Vec:
-    return _codes(at[0]), _codes(at[1]), _codes(at[2]), _codes(at[3])
-
-
-@v.helper
 def _codes(at: int) -> v.Vec:
     packed = v.load(v.I8x8, at)
     return v.join(v.join(packed, packed >> 2), v.join(packed >> 4, packed >> 6)) & 3
@@ -74,7 +69,7 @@ QUANT = Quant(
     encode=encode,
     decode=decode,
     unpack=unpack,
-    row_major={"int8": row_major_int8, "f32": row_major_f32},
+    row_major={"int8": row_major_int8, "f32": quad_reader(_codes)},
     gguf_stand_in="TQ2_0",
     companion="q8_0",
 )
