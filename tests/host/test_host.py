@@ -8,6 +8,7 @@ import pytest
 
 from cflow import CflowError
 from cflow.host import caches, limits
+from cflow.host.units import MIB, size_text
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="these files are Linux's")
 
@@ -166,3 +167,8 @@ def test_windows_records_give_the_first_cores_data_caches():
         caches.Cache(48 << 10, 12, False),
         caches.Cache(32 << 20, 16, True),
     )
+
+
+def test_a_size_just_below_a_thousand_units_has_no_exponent():
+    texts = [size_text(count * MIB) for count in (999.4, 999.7, 1000, 1023)]
+    assert texts == ["999 MiB", "999.7 MiB", "1000 MiB", "1023 MiB"]

@@ -39,5 +39,5 @@ def parse_size(size: str | float, name: str = "A size") -> int:
 def size_text(size_bytes: float) -> str:
     units = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
     unit, name = next((pair for pair in units if size_bytes >= pair[0]), (1, "bytes"))
-    digits = 3 if size_bytes < 1000 * unit else 4
+    digits = 3 if size_bytes < 999.5 * unit else 4  # three would round that up to "1e+03"
     return f"{size_bytes / unit:.{digits}g} {name}"
