@@ -1,5 +1,6 @@
 """The matrix product, from the plain loop to the tuned one. Read its files in this order:
 
+reference.py    what the others compute, in plain NumPy
 product.py      the operands, and where tiles lie in memory
 matvec.py       the kernel: a loop over bands, tiles and tokens
 panels.py       the inner loop, for one tile and one token
