@@ -139,6 +139,26 @@ def test_experts_are_never_given_more_bits_than_they_have(source):
     assert smaller == [*kept, {"quant": "q4_0"}]
 
 
+def test_coarse_formats_are_tried_for_a_loose_limit_or_if_nothing_else_fits(monkeypatch):
+    def by_size(model, **_):
+        return SimpleNamespace(tokens_per_second=1 / model.layout().size_bytes)
+
+    monkeypatch.setattr(formats, "predict", by_size)
+    shape = {"width": 512, "layers": 2, "heads": 8, "dense_width": 8192, "vocab_size": 256}
+    model = cflow.random_model(cflow.ModelSpec(**shape), quant="q8_0")
+    fixed = {"context": 64, "threads": 1}
+
+    def tried(ram_bytes, max_kl):
+        found = formats.worth_trying(model, Budget(ram_bytes, fixed), max_kl)
+        return [rounding.get("quant") for rounding, _ in found]
+
+    strict, loose = tried(10**9, MAX_KL), tried(10**9, 1)
+    assert strict[0] is None and loose[: len(strict)] == strict
+    assert {"q3_k", "q2_k"} & set(loose) and not {"q3_k", "q2_k"} & set(strict)
+    for_q3 = Budget(10**9, fixed).place(model.replace(quant="q3_k")).least_bytes
+    assert tried(for_q3, MAX_KL) == ["q3_k"]
+
+
 @pytest.mark.slow
 def test_with_little_free_ram_the_kl_is_from_the_nearest_format(source, tight, monkeypatch):
     for name in ("_free_bytes", "_default_bytes"):

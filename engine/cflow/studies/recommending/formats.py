@@ -142,16 +142,14 @@ def nearest_that_fits(stored: Model, budget: Budget) -> tuple[Keywords, Placed]:
 def worth_trying(stored: Model, budget: Budget, max_kl: float) -> list[tuple[Keywords, Placed]]:
     """The formats that fit, and that are predicted to be clearly faster than the more precise ones.
     The most precise comes first."""
-    kept = [nearest_that_fits(stored, budget)]
-    every = roundings(stored)
-    allowed = every if max_kl >= _COARSE_KL else roundings(stored, _FORMATS)
-    speed = kept[0][1].predict().tokens_per_second
-    for rounding in allowed[every.index(kept[0][0]) + 1 :]:
+    quants = _FORMATS + (_COARSE_FORMATS if max_kl >= _COARSE_KL else ())
+    kept, speed = [], 0.0
+    for rounding in roundings(stored, quants):
         placed = budget.place(stored.replace(**rounding))
         if placed.fits and (own := placed.predict().tokens_per_second) > _WORTHWHILE * speed:
             kept.append((rounding, placed))
             speed = own
-    return kept
+    return kept or [nearest_that_fits(stored, budget)]
 
 
 def in_words(options: Keywords) -> str:
