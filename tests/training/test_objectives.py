@@ -111,3 +111,11 @@ def test_pruning_keeps_a_head_in_its_own_format(story_file):
     entries = pruned.layout().entries
     assert (entries["embedding"].quant, entries["dense.0.down"].quant) == ("q8_0", "q4_0")
     assert feed_forward_bytes(pruned.spec.graph, "q4_0") <= budget
+
+
+def test_a_pruned_model_is_not_saved_over_its_original(tmp_path):
+    path = tmp_path / "model.cflow"
+    cflow.save(cflow.load("arch3", quant="q8_0"), path)
+    pruned = cflow.prune(cflow.load(path), [], budget_bytes=350_000, method="magnitude")
+    with pytest.raises(cflow.CflowError, match="holds the weights that this model is made from"):
+        cflow.save(pruned, path)

@@ -22,7 +22,7 @@ from cflow.quants.formats import BLOCK, Blocks, Floats
 from cflow.text.corpus import Text
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model, check_model
-from cflow.weights.sources import Progress, Quantised, Source, quant_for
+from cflow.weights.sources import Derived, Progress, Quantised, quant_for
 from cflow.weights.tiles import PAPER_TILE
 
 Gates = dict[str, np.ndarray]  # by a node's weights: a factor for each channel, 0 if it is removed
@@ -205,10 +205,9 @@ def _best_that_fit(
 
 
 @dataclass
-class _Pruned(Source):
+class _Pruned(Derived):
     """Each channel that is left, with its gate folded into the down projection."""
 
-    source: Source
     graph: Graph
     gates: Gates
 
