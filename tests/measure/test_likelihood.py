@@ -151,6 +151,7 @@ def test_a_state_that_cannot_go_back_gives_the_same_sums():
         ([([1], [2, 99999])], {}, "out of range"),
         ([("a", "b")], {"context": 0}, "context must be"),
         ([("a", "b")], {"thread": 1}, "thread"),
+        ([("a", "b")], {"progress": True}, "progress must be a function"),
     ],
 )
 def test_bad_input_is_named(shipped, pairs, options, cause):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple, overload
 
-from cflow.errors import CflowError, brief, check_choice, check_int, require
+from cflow.errors import CflowError, brief, check_callback, check_choice, check_int, require
 from cflow.measure.windows import Position, Tally, engine_for, read_on
 from cflow.runtime.engine import check_engine_options
 from cflow.runtime.probabilities import log_probability
@@ -58,6 +58,7 @@ def log_likelihood(
     With `truncate`, it loses the beginning of its context instead.
     """
     check_model(model)
+    check_callback("progress", progress)
     check_choice("with_greedy", with_greedy, (False, True))
     check_choice("truncate", truncate, (False, True))
     check_engine_options(engine_options)
