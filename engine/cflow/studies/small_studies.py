@@ -205,7 +205,7 @@ def delay_gains(
 
 
 def _keywords(options: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in options.items())
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
 def _options_for_one_matrix(shape: tuple[int, int], quant: str, activations: str) -> dict[str, Any]:
