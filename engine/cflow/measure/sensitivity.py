@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cflow.errors import brief, check_choice, check_int, check_number, require
@@ -59,7 +59,10 @@ def sensitivity(
         "on_time_experts, top_k and cache_bias, or skip_layers=True.",
     )
     numbers = _layers_to_try(model, layers)
-    changed = [_with_one_layer_changed(model, layer, knobs) for layer in numbers]
+    if skip_layers:
+        changed = [model.replace(skip_layers=[*model.spec.skip_layers, n]) for n in numbers]
+    else:
+        changed = [with_knobs_in(model, [n], knobs) for n in numbers]
     require(
         not all(same_function(other.spec.graph, model.spec.graph) for other in changed),
         f"That changes none of those layers of {model.spec.name}. Give a value that they do not "
@@ -91,11 +94,10 @@ def _layers_to_try(model: Model, layers: Any) -> list[int]:
     return sorted({check_int("Each of layers", layer, 0, spec.layers - 1) for layer in layers})
 
 
-def _with_one_layer_changed(model: Model, layer: int, knobs: dict[str, float]) -> Model:
-    """A model that shares this one's tiled weights. With no knobs, the layer is left out."""
-    if not knobs:
-        return model.replace(skip_layers=[*model.spec.skip_layers, layer])
-    changes: dict[str, Any] = {knob: list(per_layer(model.spec, knob)) for knob in knobs}
-    for knob, value in knobs.items():
-        changes[knob][layer] = value
+def with_knobs_in(model: Model, layers: Sequence[int], knobs: Mapping[str, float]) -> Model:
+    """The model with these settings in those layers only. It shares this one's tiled weights."""
+    changes: dict[str, Any] = {
+        knob: [new if l in layers else old for l, old in enumerate(per_layer(model.spec, knob))]
+        for knob, new in knobs.items()
+    }
     return model.replace(**changes)

@@ -9,11 +9,10 @@ from cflow.blocks.dense.node import Dense
 from cflow.blocks.kinds import KINDS
 from cflow.errors import brief, check_callback, check_int, require
 from cflow.host.limits import require_memory
-from cflow.measure.sensitivity import sensitivity
+from cflow.measure.sensitivity import sensitivity, with_knobs_in
 from cflow.measure.windows import scored_windows
 from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
-from cflow.model.hyperparameters import per_layer
 from cflow.model.nodes import Block
 from cflow.quants.formats import all_floats
 from cflow.text.corpus import Text
@@ -73,7 +72,7 @@ def retrofit(
         if is_choosing:
             candidates = ranked_layers(model, windows, candidates, delays, steps.tried)
         wanted = candidates[:wanted]
-    spec = _delayed(model, wanted, delays).spec
+    spec = with_knobs_in(model, wanted, delays).spec
     _require_same_blocks(model.spec.graph, spec.graph)
 
     source = model.weights.source
@@ -111,14 +110,6 @@ def _delays(model: Model, dense_delay: object, expert_delay: object) -> dict[str
     } or {"dense_delay": 1}
 
 
-def _delayed(model: Model, layers: Sequence[int], delays: dict[str, int]) -> Model:
-    changes: dict[str, Any] = {
-        knob: [delay if l in layers else old for l, old in enumerate(per_layer(model.spec, knob))]
-        for knob, delay in delays.items()
-    }
-    return model.replace(**changes)
-
-
 def _candidates(model: Model, delays: dict[str, int]) -> list[int]:
     """The layers in which the delay changes something."""
     graph = model.spec.graph
@@ -137,7 +128,7 @@ def _candidates(model: Model, delays: dict[str, int]) -> list[int]:
     return [
         layer
         for layer in range(model.spec.layers)
-        if not same_function(_delayed(model, [layer], delays).spec.graph, graph)
+        if not same_function(with_knobs_in(model, [layer], delays).spec.graph, graph)
     ]
 
 
