@@ -65,40 +65,25 @@ def retrofit(
         return model
     _require_memory(model, sum(map(len, windows)))
 
-    is_choosing = isinstance(wanted, int) and wanted < len(candidates)
-    blocks = sum(isinstance(node, Block) for node in model.spec.graph.nodes)
-    steps = _Steps(progress, len(candidates) * is_choosing, blocks)
+    # Progress counts a step for each layer that is tried, and then one for each block.
+    trials = len(candidates) if isinstance(wanted, int) and wanted < len(candidates) else 0
+    steps = trials + sum(isinstance(node, Block) for node in model.spec.graph.nodes)
+    report = progress or (lambda *_: None)
+    if trials:
+        candidates = ranked_layers(
+            model, windows, candidates, delays, lambda n, total: report(trials * n // total, steps)
+        )
     if isinstance(wanted, int):
-        if is_choosing:
-            candidates = ranked_layers(model, windows, candidates, delays, steps.tried)
         wanted = candidates[:wanted]
     spec = with_knobs_in(model, wanted, delays).spec
     _require_same_blocks(model.spec.graph, spec.graph)
 
     source = model.weights.source
-    repaired = Walk(model.spec.graph, spec.graph, _unrounded(source), windows).run(steps.repaired)
+    walk = Walk(model.spec.graph, spec.graph, _unrounded(source), windows)
+    repaired = walk.run(lambda blocks: report(trials + blocks, steps))
     origin = RANDOM if model.origin == RANDOM else REPAIRED
     card = dataclasses.replace(model.card, origin=origin)
     return Model(spec, _rounded_like(source, repaired), model.tokenizer, card)
-
-
-@dataclasses.dataclass
-class _Steps:
-    """One count of progress: a step for each layer that is tried, and then for each block."""
-
-    progress: Progress | None
-    trials: int
-    blocks: int
-
-    def tried(self, done: int, total: int) -> None:
-        self._report(self.trials * done // total)
-
-    def repaired(self, blocks: int) -> None:
-        self._report(self.trials + blocks)
-
-    def _report(self, done: int) -> None:
-        if self.progress:
-            self.progress(done, self.trials + self.blocks)
 
 
 def _delays(model: Model, dense_delay: object, expert_delay: object) -> dict[str, int]:
