@@ -1,6 +1,6 @@
 """Claims 10 to 12, of SiliconLLM: ternary MLPs, scans for attention, and few active experts."""
 
-from cflow.analysis.model_bytes import node_bytes
+from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import CflowError, require
 from cflow.measure.bench import bench
 from cflow.measure.estimate import Estimate, Ratio
@@ -197,12 +197,11 @@ def judge_growth(billions: float, over_aim: Ratio, spread: float) -> str:
 
 def _bytes_per_token(model: Model) -> tuple[float, float]:
     """The MB that a token reads of the routers, and of all other weights."""
-    graph = model.spec.graph
     layout = model.layout()
     routers = sum(
         entry.size_bytes for name, entry in layout.entries.items() if name.endswith(".router")
     )
-    return routers / 1e6, (sum(node_bytes(node, layout) for node in graph.nodes) - routers) / 1e6
+    return routers / 1e6, (streamed_bytes(model.spec.graph, layout) - routers) / 1e6
 
 
 def _spread(model: Model, tokens: int = 32) -> float:
