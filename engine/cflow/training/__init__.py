@@ -1,1 +1,1 @@
-"""Training. This is the only part of cflow that imports torch."""
+"""Training. Only this folder, and the blocks' code that it calls, import torch."""

@@ -241,8 +241,7 @@ def _identity(recipe: Recipe, corpus: SplitCorpus, settings: TrainingSettings) -
     """What must be the same for a run to resume."""
     digest = hashlib.sha256(SEPARATOR.join(corpus.documents).encode()).hexdigest()
     if models := recipe.identity():
-        # Releases that train only from scratch ignore the models' keys. The prefix makes them
-        # refuse this run, where they would resume it without its teacher or its frozen tensors.
+        # Stored checkpoints of such runs have this prefix, and resume only if it matches.
         digest = f"tokenised by a model:{digest}"
     return dataclasses.asdict(settings) | {"corpus_sha256": digest} | models
 
