@@ -39,3 +39,9 @@ def test_their_controls_follow_and_the_quality_tab_sees_the_bias(workbench):
     assert open_view(bench, "divergence").data.kl.iloc[-1] > 1e-3
     assert "The cache bias is" in settled(bench, cache_bias=[0, 0, 0.1, 0.1, 0.25, 0.25])
     assert control(bench, "cache_bias").value == 0.25
+
+
+@pytest.mark.parametrize("bias", [0.2, (0, 0, 0.1, 0.1, 0.2, 0.2)])
+def test_a_bias_outlasts_a_change_of_size(bias):
+    assert Settings(cache_bias=bias).moved(size="paper").cache_bias == bias
+    assert Settings(cache_bias=bias).moved(size="deep").cache_bias == 0.2

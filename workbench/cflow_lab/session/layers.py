@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from cflow.errors import check_int, require
 from cflow.model.hyperparameters import MAX_LAYERS, PerLayer
 
+_Number = TypeVar("_Number", int, float)
 _RUN = re.compile(r"([0-9]{1,6})(?:[-–]([0-9]{1,6}))?")
 
 
@@ -65,8 +66,9 @@ def per_layer_change(old: Any, new: Any, *, arrows: bool) -> str:
     return " and ".join(f"{change} in {named_layers(some)}" for change, some in layers.items())
 
 
-def largest(value: PerLayer) -> int:
-    return value if isinstance(value, int) else max(value, default=0)
+def largest(value: _Number | tuple[_Number, ...]) -> _Number:
+    """A knob's one number, or the largest of its layers' numbers."""
+    return max(value, default=0) if isinstance(value, tuple) else value
 
 
 def as_tuple(value: Any) -> Any:

@@ -76,7 +76,7 @@ class Controls:
                 elif isinstance(declaration.control, LayerList):
                     control.value = layers_text(value or ())
                 elif isinstance(declaration.control, Choice) and value is not None:
-                    value = max(value) if isinstance(value, tuple) else value
+                    value = largest(value)
                     if list(control.options) != (options := _options(declaration, value, subject)):
                         control.options = options
                     control.value = value
@@ -131,7 +131,7 @@ def changes_for(name: str, value: Any) -> dict[str, Any]:
         case LayerList():
             value = parse_layers(name, value)
         case LayerRange():
-            layers = () if value.strip() == "all" else parse_layers(name, value) or ()
+            layers = () if value.strip() == "all" else parse_layers(name, value)
             require(len(runs_of(layers)) < 2, f"{name} must be one run of layers, such as 2-4.")
             value = (min(layers), max(layers)) if layers else None
     return {name: value}
