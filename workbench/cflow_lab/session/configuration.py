@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cflow.analysis.model_bytes import ModelBytes
 
 
-_SMALL_BYTES = 200e6
+SMALL_BYTES = 200e6  # of weights that load in a moment, and may be kept while they are not used
 _PROMPT_LETTERS = 24
 TEXT_SETTINGS = ("prompt", "chat")  # they change what is written, and so the speed of drafting
 _SHORTHAND = "layer_range"  # all that it does shows in the delays of the layers
@@ -35,7 +35,7 @@ class Configuration:
     sizes: ModelBytes[int]
     disk_bytes: int  # these two are for one token
     path_bytes: int
-    expert_cache_bytes: int = 0
+    expert_cache_bytes: int
 
     @property
     def is_small(self) -> bool:
@@ -43,7 +43,7 @@ class Configuration:
 
         Its speed then comes first. A larger model's other figures should not wait for minutes.
         """
-        return self.sizes.weight_bytes < _SMALL_BYTES
+        return self.sizes.weight_bytes < SMALL_BYTES
 
     @property
     def drafts(self) -> bool:

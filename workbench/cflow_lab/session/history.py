@@ -1,12 +1,10 @@
 """Where the user has been: the opening settings, and those visited since."""
 
 from cflow.host.limits import available_bytes
-from cflow_lab.session.configuration import Configuration
+from cflow_lab.session.configuration import SMALL_BYTES, Configuration
 from cflow_lab.session.memory import budget_bytes
 from cflow_lab.session.results import Results
 from cflow_lab.session.subject import Subject
-
-_SMALL_BYTES = 200e6  # weights that may be kept even while they cannot be used
 
 
 class VisitedSettings:
@@ -62,7 +60,7 @@ def _costs_no_memory(old: Subject, new: Subject) -> bool:
 
 
 def _is_cheap_to_keep(old: Subject, new: Subject) -> bool:
-    return old.model.weights is new.model.weights or old.layout.size_bytes < _SMALL_BYTES
+    return old.model.weights is new.model.weights or old.layout.size_bytes < SMALL_BYTES
 
 
 def _fit_together(a: Subject, b: Subject) -> bool:
