@@ -1,9 +1,13 @@
 """The workbench with a mixture that does not fit its budget."""
 
+import weakref
+
 import pytest
 
 import cflow
+from cflow.host import limits, promises
 from cflow.runtime.executor import Executor
+from cflow.runtime.storage import choose_storage
 from cflow.weights.sources import Weights
 from cflow_lab.session import memory
 from cflow_lab.session.settings import Settings
@@ -11,11 +15,27 @@ from cflow_lab.session.shelf import Shelf
 from lab import control, open_view, settled
 
 BUDGET = "20 GB"  # more than any process of these tests holds
+# 1.4 GB of weights, nearly all of them experts. They are never made.
+MIXTURE = cflow.preset("standard", size="tiny", experts=128, expert_width=11264)
 
 
 @pytest.fixture
 def nothing_fits(monkeypatch):
-    monkeypatch.setattr(memory, "WORKBENCH_BYTES", 1e15)
+    monkeypatch.setattr(memory, "budget_bytes", lambda _: 0)
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    """Sets what the process holds of a computer that has 4 GB."""
+
+    def set_held(size_bytes):
+        for module in (limits, memory):
+            monkeypatch.setattr(module, "process_bytes", lambda: int(size_bytes))
+        monkeypatch.setattr(limits, "available_bytes", lambda: int(4e9 - size_bytes))
+
+    monkeypatch.setattr(promises, "_holders", weakref.WeakSet())  # other tests leave engines open
+    monkeypatch.setattr(memory, "total_bytes", lambda: 4 * 10**9)
+    return set_held
 
 
 def test_auto_is_ram_for_a_model_that_fits_and_changes_no_label():
@@ -29,6 +49,30 @@ def test_auto_is_ram_for_a_model_that_fits_and_changes_no_label():
 def test_random_weights_go_to_the_disk_only_for_a_budget(budget, storage):
     subject = Shelf().subject(Settings(preset="standard", size="31b", ram_bytes=budget))
     assert subject.configuration.values["storage"] == storage
+
+
+def subject_of(shelf, **settings):
+    return shelf.subject(shelf.first_settings(MIXTURE, Settings(), settings))
+
+
+@pytest.mark.parametrize("budget", ["4 GB", "100 GB"])
+@pytest.mark.parametrize(("data_bytes", "storage"), [(1e9, "ram"), (2.8e9, "disk")])
+def test_a_notebooks_own_data_is_not_free_memory(hold, budget, data_bytes, storage):
+    shelf = Shelf()
+    hold(0.3e9)
+    assert not shelf.subject(Settings()).fills_memory
+    hold(data_bytes)
+    subject = subject_of(shelf, ram_bytes=budget)
+    assert choose_storage(subject.model, subject.engine_options).storage == storage
+
+
+def test_what_the_earlier_settings_hold_is_free_memory(hold):
+    shelf = Shelf()
+    hold(1.5e9)
+    assert not subject_of(shelf, ram_bytes="4 GB").fills_memory
+    hold(2.9e9)
+    assert not subject_of(shelf, ram_bytes="4 GB", tile_rows=64).fills_memory
+    assert subject_of(shelf, ram_bytes="2 GB").fills_memory
 
 
 def test_a_budget_must_be_a_size():

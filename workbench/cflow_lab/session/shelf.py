@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cflow
@@ -13,6 +14,7 @@ from cflow.formats.shipped import nearest_shipped
 from cflow.host.files import as_path
 from cflow.quants.formats import QUANTS
 from cflow.weights.timing_models import QuickRandom
+from cflow_lab.session.memory import Memory
 from cflow_lab.session.python_source import (
     Name,
     call,
@@ -47,6 +49,7 @@ class Shelf:
         self.own: dict[str, Own] = {}  # models made in a cell, by what stands in `settings.model`
         self._lock = threading.Lock()
         self._kept: dict[str, _Kept] = {}  # by their place on the shelf
+        self._memory = Memory()
 
     def add(self, own: Own) -> str:
         name = f"{OWN} {len(self.own) + 1}" if self.own else OWN
@@ -67,8 +70,12 @@ class Shelf:
     def subject(self, settings: Settings) -> Subject:
         with self._lock:
             if settings.model.startswith(OWN):
-                return self._from_notebook(settings)
-            return self._from_file(settings) if settings.model else self._from_preset(settings)
+                subject = self._from_notebook(settings)
+            elif settings.model:
+                subject = self._from_file(settings)
+            else:
+                subject = self._from_preset(settings)
+        return replace(subject, memory=self._memory)
 
     def forget(self) -> None:
         self._kept, self.own = {}, {}

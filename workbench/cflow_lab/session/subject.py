@@ -21,7 +21,7 @@ from cflow.weights.tiles import tile_blocks
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.drafting import DRAFT_CHECKPOINT, DRAFT_MODEL, LOOKUP, OFF
 from cflow_lab.session.layers import named_layers, per_layer_text
-from cflow_lab.session.memory import budget_bytes, fits_in_ram
+from cflow_lab.session.memory import Memory, budget_bytes
 from cflow_lab.session.rounding import STORED, USUAL_QUANT
 from cflow_lab.session.settings import DECLARATIONS, Settings
 from cflow_lab.session.wall import SLOW_DISK, WALL
@@ -64,6 +64,7 @@ class Subject:
     file_version: int = 0
     head_quant: str = ""  # if the workbench has kept the head more precise than the rest
     warnings: tuple[str, ...] = ()  # that `cflow.load` gave for its file
+    memory: Memory = dataclasses.field(default_factory=Memory, compare=False)  # its workbench's
 
     @property
     def spec(self) -> ModelSpec:
@@ -155,8 +156,11 @@ class Subject:
         the disk only for a budget that the user has set.
         """
         settings, model = self.settings, self.model
+        self.memory.note_opened(model, settings.tile)
         may_move = settings.storage == "auto" and (settings.ram_bytes or not model.is_random)
-        return bool(may_move and self.graph.has_experts and not fits_in_ram(model, settings))
+        if not (may_move and self.graph.has_experts):
+            return False
+        return self.memory.leaves_experts_on_disk(model, settings)
 
     @property
     def storage_remark(self) -> str:
