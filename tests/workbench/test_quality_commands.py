@@ -78,3 +78,12 @@ def test_a_list_that_cannot_be_read_shows_how_to_write_one(capsys, flag):
     with pytest.raises(SystemExit):
         main(["divergence", "standard", "stories", flag])
     assert ("Write it as 2,5-7" if "skip" in flag else "as in 0,0,1,1") in capsys.readouterr().err
+
+
+def test_recommend_gives_one_speed_if_both_ends_read_the_same(monkeypatch, capsys):
+    row = {"slowest": 12.31, "kl": float("nan"), "resident_bytes": 1, "command": "", "basis": ""}
+    table = pandas.DataFrame([row | {"fastest": 12.34}, row | {"fastest": 20}])
+    monkeypatch.setattr(cflow, "recommend", lambda *_, **__: table)
+    assert main(["recommend", "standard"]) == 0
+    printed = capsys.readouterr().out
+    assert "1. 12.3 tok/s, KL unknown" in printed and "2. 12.3 to 20.0 tok/s" in printed

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import cflow
+from cflow.analysis.beliefs import range_text
 from cflow.host.units import size_text
 from cflow_lab.cli.common import MODEL_HELP, TEXT_HELP, Arguments, chosen, command, parse_bytes
 from cflow_lab.cli.output import note, show
@@ -42,14 +43,13 @@ def recommend(given: Arguments) -> None:
 
 def _lines(rows: list[dict[str, Any]]) -> Iterator[str]:
     for number, row in enumerate(rows, 1):
-        speed = f"{row['slowest']:,.1f} to {row['fastest']:,.1f}"
-        figures = f"{speed} tok/s, KL unknown"
-        if not math.isnan(row["kl"]):
-            interval = f"{row['kl_low']:.3f} to {row['kl_high']:.3f}"
-            figures = f"{row['tokens_per_second']:,.1f} tok/s ({speed}), KL {row['kl']:.3f}"
+        speeds = range_text((row["slowest"], row["fastest"]), "{:,.1f}".format)
+        if math.isnan(row["kl"]):
+            figures = f"{speeds} tok/s, KL unknown"
+        else:
+            interval = range_text((row["kl_low"], row["kl_high"]), "{:.3f}".format)
+            figures = f"{row['tokens_per_second']:,.1f} tok/s ({speeds}), KL {row['kl']:.3f}"
             figures += f" ({interval})" if row["kl"] else ""
-        elif row["slowest"] == row["fastest"]:
-            figures = f"{row['fastest']:,.1f} tok/s, KL unknown"
         yield f"{number}. {figures}, {size_text(row['resident_bytes'])} of RAM"
         yield f"   {row['command']}\n"
     yield textwrap.fill(rows[0]["basis"], 100)
