@@ -25,8 +25,6 @@ from cflow_lab.widgets.replacing import in_a_notebook
 from cflow_lab.widgets.view import View
 
 _NEED_A_WORKBENCH = ("overview", "tried", "compare", "share", "demo")
-_SHOW_CLAIMS = ("scorecard", "silicon", "resident", "hact")
-_READ_A_TEXT = ("divergence", "sensitivity", "retrofit", "recommend")
 ALONE: dict[str, type[View]] = {
     name: kind
     for tab in TABS
@@ -35,8 +33,17 @@ ALONE: dict[str, type[View]] = {
     ).items()
     if name not in _NEED_A_WORKBENCH
 } | RECORDED_VIEWS
-_TAKE_A_MACHINE = [name for name, kind in ALONE.items() if issubclass(kind, CacheView | FitView)]
-_TAKE_A_POLICY = [name for name, kind in ALONE.items() if issubclass(kind, ExpertCacheView)]
+# A keyword of `view` -> the views that take it
+_TAKEN_BY = {
+    "claim": ["scorecard", "silicon", "resident", "hact"],
+    "context": ["fit"],
+    "machine": [name for name, kind in ALONE.items() if issubclass(kind, CacheView | FitView)],
+    "text": ["divergence", "sensitivity", "retrofit", "recommend"],
+    "layers": ["retrofit"],
+    "kernels": ["kernels"],
+    "shape": ["kernels"],
+    "policy": [name for name, kind in ALONE.items() if issubclass(kind, ExpertCacheView)],
+}
 
 
 def view(
@@ -65,33 +72,12 @@ def view(
     A view of the expert cache also draws the hit rate of `policy`, an eviction policy of your own.
     """
     check_choice("The view", name, ALONE)
-    require(context is None or name == "fit", 'context applies only to the "fit" view.')
+    _check_taken(name, claim=claim, context=context, text=text, layers=layers)
+    _check_taken(name, machine=machine, kernels=kernels, shape=shape, policy=policy)
     require(
-        claim is None or name in _SHOW_CLAIMS,
-        f"claim applies only to the views {', '.join(_SHOW_CLAIMS)}.",
-    )
-    require(
-        machine is None or name in _TAKE_A_MACHINE,
-        f"machine applies only to the views {', '.join(_TAKE_A_MACHINE)}.",
-    )
-    if name == "kernels":
-        require(
-            model is None and not settings,
-            'The "kernels" view takes no model and no settings. Give it kernels=[...], and '
-            "perhaps shape and machine.",
-        )
-    else:
-        require(
-            kernels is None and shape is None, 'kernels and shape apply only to the "kernels" view.'
-        )
-    require(
-        text is None or name in _READ_A_TEXT,
-        f"text applies only to the views {', '.join(_READ_A_TEXT)}.",
-    )
-    require(layers is None or name == "retrofit", 'layers applies only to the "retrofit" view.')
-    require(
-        policy is None or name in _TAKE_A_POLICY,
-        f"policy applies only to the views {', '.join(_TAKE_A_POLICY)}.",
+        name != "kernels" or (model is None and not settings),
+        'The "kernels" view takes no model and no settings. Give it kernels=[...], and perhaps '
+        "shape and machine.",
     )
     if policy is not None:
         check_policy("policy", policy, knows_future=True)
@@ -143,3 +129,11 @@ def view(
         made.close()
         raise
     return made
+
+
+def _check_taken(name: str, **given: Any) -> None:
+    """Refuse a keyword that the view of this name does not take."""
+    for keyword, value in given.items():
+        views = _TAKEN_BY[keyword]
+        which = f"views {', '.join(views)}" if views[1:] else f'"{views[0]}" view'
+        require(value is None or name in views, f"{keyword} applies only to the {which}.")
