@@ -35,6 +35,16 @@ def in_words(error: Exception) -> str:
     return f"Something unexpected went wrong in {place.name}: {type(error).__name__}: {error}"
 
 
+def wait_until(condition: Callable[[], bool], seconds: float | None) -> bool:
+    """Wait for a condition, for so long or else for ever, and say whether it came true."""
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
 @dataclass(eq=False)
 class Job:
     """A piece of work, and how it stands.
@@ -105,10 +115,7 @@ class Runner:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Wait until there is nothing to do, and say whether that came in time."""
-        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
-        while self._has_thread and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return not self._has_thread
+        return wait_until(lambda: not self._has_thread, seconds)
 
     @contextmanager
     def training(self) -> Iterator[None]:

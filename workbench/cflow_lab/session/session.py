@@ -5,7 +5,6 @@ mixture of two moments.
 """
 
 import threading
-import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from cflow.measure.machine.this_machine import MachineReport, known_machine
 from cflow_lab.session.agenda import Agenda
 from cflow_lab.session.history import VisitedSettings
 from cflow_lab.session.incoming import Consent, Incoming
-from cflow_lab.session.jobs import Job, Runner
+from cflow_lab.session.jobs import Job, Runner, wait_until
 from cflow_lab.session.live.conversation import OpenChat, text
 from cflow_lab.session.live.decoder import paused_speed
 from cflow_lab.session.live.live_run import LiveRun
@@ -256,16 +255,13 @@ class Session:
                 self._keep_timing([self.subject, *self.history.unfinished])
 
     def wait(self, seconds: float | None = None) -> bool:
-        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
-        while True:
-            with self.lock:
-                is_judging = self.subject and self.live.awaits_verdict(self.subject.configuration)
-                is_busy = is_judging or self.incoming.is_busy or self.is_opening
-                if self.agenda.is_done and not is_busy:
-                    return True
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
+        return wait_until(self._is_settled, seconds)
+
+    def _is_settled(self) -> bool:
+        with self.lock:
+            is_judging = self.subject and self.live.awaits_verdict(self.subject.configuration)
+            is_busy = is_judging or self.incoming.is_busy or self.is_opening
+            return self.agenda.is_done and not is_busy
 
     def close(self) -> None:
         with self.lock:
