@@ -90,7 +90,6 @@ class Sidebar(widgets.VBox):
             self.controls.show(session.settings.replace(model=session.typed_model), session.subject)
             self._show_conditions()
             self._show_scenario()
-            self._show_steps()
             self._place_prompt()
 
     def _set(self, name: str, value: Any) -> None:
@@ -167,25 +166,16 @@ class Sidebar(widgets.VBox):
             else:
                 session.set(offer[1])
 
-    def _scenario_name(self) -> str:
-        """The name to show in the list of scenarios. A scenario lasts for as long as one of its
-        hints is true."""
-        session = self._session
-        holds = session.subject and session.scenario.hint(session.subject.configuration)
-        if holds or session.awaits_scenario:
-            return _name_of(session.scenario)
-        return _NONE_CHOSEN
-
     def _show_scenario(self) -> None:
+        """Show the scenario's name and its steps. It lasts for as long as one of its hints is
+        true."""
+        session, scenario = self._session, self._session.scenario
+        lasts = session.subject and scenario.hint(session.subject.configuration)
+        name = _name_of(scenario) if lasts or session.awaits_scenario else _NONE_CHOSEN
         self.scenario.unobserve(self._scenario_chosen, "value")
-        self.scenario.value = self._scenario_name()
+        self.scenario.value = name
         self.scenario.observe(self._scenario_chosen, "value")
-
-    def _show_steps(self) -> None:
-        session = self._session
-        lasts = session.subject and session.scenario.hint(session.subject.configuration)
-        steps = session.scenario.steps if lasts else ()
-        self._steps.value = _steps_html(steps, session.history.visited)
+        self._steps.value = _steps_html(scenario.steps if lasts else (), session.history.visited)
 
     def _place_prompt(self) -> None:
         """Put the prompt's box in its place. In a chat it is the first question, so it comes out
