@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import cflow
 from cflow import CflowError
 from cflow.errors import require
+from cflow.formats.loading import model_named
 from cflow.host.extras import how_to_install
 from cflow.host.files import as_path
 from cflow.measure.ratios import change
@@ -126,7 +127,6 @@ def bench(given: Arguments) -> None:
 
 def tune(given: Arguments) -> None:
     """Find the fastest tile, prefetch distance and read streams on this computer."""
-    from cflow.formats.loading import model_named
     from cflow.studies import small_studies
 
     if given.model:

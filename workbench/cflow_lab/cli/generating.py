@@ -41,11 +41,7 @@ _TOP_K_HINT = (
 
 
 def add_commands(commands: Any) -> None:
-    _generate_flags(command(commands, "generate", generate))
-    _chat_flags(command(commands, "chat", chat))
-
-
-def _generate_flags(parser: ArgumentParser) -> None:
+    parser = command(commands, "generate", generate)
     add_model_flags(parser)
     parser.add_argument(
         "--prompt", required=True, help="text; for a model without a tokenizer, ids such as '1 2 3'"
@@ -55,8 +51,7 @@ def _generate_flags(parser: ArgumentParser) -> None:
     )
     _sampling_flags(parser)
 
-
-def _chat_flags(parser: ArgumentParser) -> None:
+    parser = command(commands, "chat", chat)
     add_model_flags(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system message to begin with")
     _sampling_flags(parser)

@@ -29,9 +29,7 @@ def add_commands(commands: Any) -> None:
     parser = command(commands, "convert", convert)
     add_model_flags(parser)
     parser.add_argument("out", metavar="OUT", help="a .cflow, .vflow, .safetensors or .gguf")
-    parser.add_argument(
-        "--tile", type=parse_tile, default=None, help="such as 128x256, or row_major"
-    )
+    parser.add_argument("--tile", type=parse_tile, help="such as 128x256, or row_major")
     parser.add_argument(
         "--calibrate", metavar="TEXT", help=f"choose Q4_0 scales on this text: {TEXT_HELP}"
     )
