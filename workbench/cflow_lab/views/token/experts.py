@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow import Model
+from cflow.measure.routing import Choices, choices
 from cflow.text.prompts import prompt_ids
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
@@ -31,7 +32,6 @@ _MOST_LAYERS, _MOST_CHOICES, _MOST_LETTERS = 6, 16, 10
 _FIRST, _LATER, _LATE = "the router's first choice", "its other choices", "added late"
 # Each mark's colour and its width. A late one is narrow, so that colour is not the only cue.
 _MARKS = {_FIRST: (GREEN, 0.92), _LATER: (f"{GREEN}70", 0.92), _LATE: (PLUM, 0.5)}
-Choices = dict[str, list[int]]  # one token's experts by node, the best first
 _Ranking = list[tuple[str, int]]  # a router's choices, the best first, each after the node it is in
 _TOKENS = 40
 
@@ -59,9 +59,7 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
         ):
             ids.append(token.id)
             job(len(ids), _TOKENS)
-    chosen: list[Choices] = [defaultdict(list) for _ in ids]
-    for route in cflow.trace(model, ids, progress=job, **options).routing.itertuples():
-        chosen[route.position][route.node].append(route.expert)
+        chosen = choices(engine, ids)
     return [tokenizer.decode([token]) for token in ids] if tokenizer else None, chosen
 
 
@@ -101,7 +99,7 @@ class ExpertsView(ExpertCacheView):
 
 def routing_answer(
     tokens: Sequence[str] | None,
-    choices: Sequence[Choices],
+    by_token: Sequence[Choices],
     experts: Mapping[str, int],
     source: str,
     late_nodes: Mapping[str, str] | None = None,
@@ -116,10 +114,10 @@ def routing_answer(
         return NO_EXPERTS
     late_nodes = late_nodes or {}
     rankings = [
-        {node: _ranking(chosen, node, late_nodes) for node in experts} for chosen in choices
+        {node: _ranking(chosen, node, late_nodes) for node in experts} for chosen in by_token
     ]
     touched = {(node, expert) for one in rankings for node in one for _, expert in one[node]}
-    each, total = sum(map(len, choices[0].values())), sum(experts.values())
+    each, total = sum(map(len, by_token[0].values())), sum(experts.values())
     caption = f"Measured on {source}. A column is a token, and a row an expert."
     height = min(max(_ROW_HEIGHT * max(experts.values()), _LAYER_HEIGHTS[0]), _LAYER_HEIGHTS[1])
     shown = _spread(list(experts), min(_MOST_LAYERS, int(_ALL_LAYERS_HEIGHT / height)))
@@ -134,7 +132,7 @@ def routing_answer(
     ]
     return Answer(
         f"A token reads {each:,} of the {total:,} experts, "
-        f"but {len(choices)} tokens together read {len(touched):,}",
+        f"but {len(by_token)} tokens together read {len(touched):,}",
         caption,
         [_chart(tokens, rankings, {node: experts[node] for node in shown}, height)],
         "In each layer a router scores all the experts for the token, and only the top-k are read. "
@@ -157,7 +155,7 @@ def _spread(names: list[str], most: int) -> list[str]:
 
 def _chart(
     tokens: Sequence[str] | None,
-    choices: Sequence[Mapping[str, _Ranking]],
+    rankings: Sequence[Mapping[str, _Ranking]],
     experts: Mapping[str, int],
     band_height: float,
 ) -> Chart:
@@ -166,25 +164,20 @@ def _chart(
     traces = [
         trace
         for band, (node, count) in enumerate(experts.items())
-        for trace in _band_traces(band, node, count, [chosen[node] for chosen in choices])
+        for trace in _band_traces(band, node, count, [one[node] for one in rankings])
     ]
     names = [trace["name"] for trace in traces]
     for n, trace in enumerate(traces):
         trace["showlegend"] = trace["name"] not in names[:n]
-    top_k = {node: len(ranking) for node, ranking in choices[0].items()}
+    top_k = {node: len(ranking) for node, ranking in rankings[0].items()}
     varies = len(set(top_k.values())) > 1
     labels = [f"{node} \ntop-{top_k[node]} " if varies else f"{node} " for node in experts]
     bands = Axis("", ticks=[(n + _BAND / 2, label) for n, label in enumerate(labels)]).layout()
-    backdrop: dict[str, Any] = {
-        "type": "rect",
-        "layer": "below",
-        "line": {"width": 0},
-        "xref": "x domain",
-    }
-    backdrop |= {"x0": 0, "x1": 1, "fillcolor": css_colour(f"{GREY}20")}
+    backdrop: dict[str, Any] = {"type": "rect", "layer": "below", "line": {"width": 0}}
+    backdrop |= {"xref": "x domain", "x0": 0, "x1": 1, "fillcolor": css_colour(f"{GREY}20")}
     layout = {
         "barmode": "overlay",
-        "xaxis": _token_axis(tokens, len(choices)),
+        "xaxis": _token_axis(tokens, len(rankings)),
         "yaxis": bands | {"range": [len(experts) - 1 + _BAND, 0], "showgrid": False},
         "shapes": [backdrop | {"y0": n, "y1": n + _BAND} for n in range(len(experts))],
     }
