@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
@@ -60,8 +59,7 @@ class _FitRequest:
     quant: str
     context: int | None
     prompt_tokens: int | None
-    description: str  # of the machine, which itself cannot be hashed
-    machine: Machine = field(compare=False)
+    machine: Machine
 
     def keywords(self, subject: Subject, source: str) -> dict[str, Any]:
         """The keywords of `cflow.fit` but the machine. No `source` means the open model."""
@@ -143,9 +141,7 @@ class FitView(View):
         machine = self._machine.machine()
         default = DEFAULT_CONTEXT if source else self._subject.spec.context_within(DEFAULT_CONTEXT)
         prompt_tokens = min(self._prompt.value, context or default) or None
-        return _FitRequest(
-            quant, context, prompt_tokens, repr(dataclasses.asdict(machine)), machine
-        )
+        return _FitRequest(quant, context, prompt_tokens, machine)
 
     def _answer(self) -> Answer:
         session, request, source = self._session, self._request(), as_pasted(self._model.value)
