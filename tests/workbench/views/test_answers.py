@@ -58,7 +58,7 @@ def every_answer():
     curve = [CachePoint(0, 0, 0), CachePoint(9, 1, 1)]
     curves = dict.fromkeys(["hit_rate", "lru_hit_rate", "optimal_hit_rate"], curve)
     yield expert_cache_answer(curves, None, 8, HOSTILE)
-    yield l1_walk.walk_answer(l1_walk.snapshots("row_major"), 0, "row_major")
+    yield l1_walk.walk_answer(l1_walk.snapshots((128, 256)), 0, (128, 256))
 
 
 def height_on_a_laptop(picture):

@@ -14,7 +14,7 @@ import cflow
 from cflow.analysis.cache_walk import CacheContents, scaled_down, walk_l1
 from cflow.quants.formats import BLOCK
 from cflow.weights.tiles import PANEL, ROW_MAJOR, Tile, tile_name
-from cflow_lab.drawing.answer import Answer, Picture, SideBySide
+from cflow_lab.drawing.answer import Answer, SideBySide
 from cflow_lab.drawing.cache_contents import contents_key, contents_picture
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
@@ -27,11 +27,12 @@ if TYPE_CHECKING:
 
 ROWS, BLOCKS, SNAPSHOTS = 96, 24, 64
 _L1_SCALE, _ROW_HEIGHT = 16, 2
+Shape = tuple[int, int]  # a tile's rows and columns
 Pair = tuple[CacheContents, CacheContents]  # in row-major order, and in tiles
 
 
 @question("Simulating a small cache", depends_on=())
-def _snapshots(_: Subject, __: Job, tile: tuple[int, int], machine: Machine | None) -> list[Pair]:
+def _snapshots(_: Subject, __: Job, tile: Shape, machine: Machine | None) -> list[Pair]:
     return snapshots(tile, machine)
 
 
@@ -58,14 +59,12 @@ class WalkView(CacheView):
         return walk_answer(frames, self._step.value, tile, self._given_machine)
 
 
-def toy_tile(tile: Tile) -> Tile:
+def _toy_tile(tile: Shape) -> Shape:
     """The tile, scaled down to the toy matrix. Each side, counted in panels or in blocks, becomes
     its square root, rounded up.
 
     Dividing by a constant would squeeze most of the sliders' range into the smallest tile.
     """
-    if isinstance(tile, str):
-        return tile
     panels, blocks = math.ceil((tile[0] / PANEL) ** 0.5), math.ceil((tile[1] / BLOCK) ** 0.5)
     return min(PANEL * panels, ROWS), BLOCK * min(blocks, BLOCKS)
 
@@ -76,10 +75,10 @@ def _toy_l1(machine: Machine | None) -> Cache:
     return scaled_down(machine.caches[0], _L1_SCALE)
 
 
-def snapshots(tile: Tile, machine: Machine | None = None) -> list[Pair]:
+def snapshots(tile: Shape, machine: Machine | None = None) -> list[Pair]:
     """For each step, the toy matrix in row-major order and in the scaled-down `tile`."""
     l1 = _toy_l1(machine)
-    return list(zip(_walk(ROW_MAJOR, l1), _walk(toy_tile(tile), l1), strict=True))
+    return list(zip(_walk(ROW_MAJOR, l1), _walk(_toy_tile(tile), l1), strict=True))
 
 
 @functools.lru_cache(maxsize=8)
@@ -88,17 +87,16 @@ def _walk(tile: Tile, l1: Cache) -> list[CacheContents]:
 
 
 def walk_answer(
-    snapshots: Sequence[Pair], step: int, tile: Tile, machine: Machine | None = None
+    snapshots: Sequence[Pair], step: int, tile: Shape, machine: Machine | None = None
 ) -> Answer:
     """The two layouts side by side at one step. `tile` is the real one, as `snapshots` took it."""
     row_major, tiled = snapshots[step]
-    toy = toy_tile(tile)
-    title = f"So far, row-major has missed L1 {row_major.misses[1]:,} times on activations"
+    toy = _toy_tile(tile)
     l1 = f"1/{_L1_SCALE} of the L1 of {machine.name}" if machine else "a toy L1"
-    layout_note = "The current layout is row-major too."
-    if not isinstance(toy, str):
-        title += f" and the tiles have missed {tiled.misses[1]:,} times"
-        layout_note = f"The {tile_name(tile)} tile is scaled down to {tile_name(toy)}."
+    pictures = [
+        contents_picture(tile_name(ROW_MAJOR), row_major, _ROW_HEIGHT),
+        contents_picture(f"{tile_name(toy)} tiles", tiled, _ROW_HEIGHT, (toy[0], toy[1] // BLOCK)),
+    ]
     rows = [
         {
             "step": number,
@@ -110,9 +108,11 @@ def walk_answer(
         for layout, held in zip((tile_name(ROW_MAJOR), tile_name(toy)), pair, strict=True)
     ]
     return Answer(
-        title,
-        f"Simulated on a toy matrix and {l1}. {layout_note}",
-        [SideBySide([_side(row_major, ROW_MAJOR), _side(tiled, toy)]), contents_key()],
+        f"So far, row-major has missed L1 {row_major.misses[1]:,} times on activations and the "
+        f"tiles have missed {tiled.misses[1]:,} times",
+        f"Simulated on a toy matrix and {l1}. The {tile_name(tile)} tile is scaled down to "
+        f"{tile_name(toy)}.",
+        [SideBySide(pictures), contents_key()],
         f"A Q4_0 matrix of {ROWS}×{BLOCK * BLOCKS} is multiplied by 3 KiB of f32 activations, "
         f"through an L1 of {cache_text(_toy_l1(machine))}. To fit the matrix, the tile is counted "
         f"in panels of {PANEL} rows and "
@@ -121,10 +121,3 @@ def walk_answer(
         "tile misses more because its slice of the activations no longer stays in L1.",
         rows,
     )
-
-
-def _side(held: CacheContents, tile: Tile) -> Picture:
-    if isinstance(tile, str):
-        return contents_picture(tile_name(tile), held, _ROW_HEIGHT)
-    cells = tile[0], tile[1] // BLOCK
-    return contents_picture(f"{tile_name(tile)} tiles", held, _ROW_HEIGHT, cells)
