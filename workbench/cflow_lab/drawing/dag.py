@@ -131,7 +131,7 @@ def dag(
         hover = f"{crowd[step]} blocks can run side by side in step {step}"
         parts.append(rect(*box, f'rx="3" fill="{GREY}" fill-opacity=".22"', hover))
     parts += drawing.edges()
-    parts += [drawing.node(n, node, node.name == selected) for n, node in enumerate(graph.nodes)]
+    parts += [drawing.node(node, node.name == selected) for node in graph.nodes]
     parts += dag_marks.gaps(spec, places) if spec else []
     width = max(PAGE_WIDTH, _LEFT + step_width * (step_count(graph) + 2))
     return Picture("".join(parts), width, height, scrolls=width > PAGE_WIDTH + 1)
@@ -214,7 +214,7 @@ class _Drawing:
                 latest = node.name
         return plain + heavy
 
-    def node(self, number: int, node: Node, selected: bool) -> str:
+    def node(self, node: Node, selected: bool) -> str:
         x, y = self.places[node.name]
         on_path = node.name in self.critical_path
         if node.is_junction and self.owners[node.name] is node:
@@ -228,7 +228,7 @@ class _Drawing:
                 shape += dag_marks.badge(x, y, _block_width(self.step_width), delay)
                 words += f", delayed by {counted(delay, 'layer')}"
             focus = f'tabindex="0" role="button" aria-label="{escape(words)}"'
-        marks = f'data-link="{number}" data-click="node:{escape(node.name)}" {focus}'
+        marks = f'data-click="node:{escape(node.name)}" {focus}'
         return f"<g {marks}>{hover_title(words)}{shape}</g>"
 
     def _is_delayed(self, source: Node, target: Node, latest: str) -> bool:

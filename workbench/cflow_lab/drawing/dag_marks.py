@@ -50,7 +50,7 @@ def gaps(spec: ModelSpec, places: dict[str, tuple[float, float]]) -> list[str]:
             continue
         x, y = places[sums[0]]
         arms = f'd="M{x - 5:.1f},{y - 5} l10,10 m0,-10 l-10,10"'
-        look = 'class="cf-gap" stroke="currentColor" stroke-width="2.5"'
+        look = 'stroke="currentColor" stroke-width="2.5"'
         crosses.append(
             f"<path {arms} {look}>{hover_title(f'Left out: {named_layers(run)}')}</path>"
         )

@@ -73,8 +73,8 @@ class RecommendView(View):
         self._text = TextChoice(self._session, self.redraw)
         self._ram = widgets.Text(description="RAM", placeholder="what is free, or such as 8 GB")
         self._limit = widgets.Dropdown(options=_LIMITS, value=0.05, description="KL limit")
-        set_tooltip(self._ram.add_class("cf-budget"), "A budget for the whole process")
-        set_tooltip(self._limit.add_class("cf-max-kl"), KL_MEANING)
+        set_tooltip(self._ram, "A budget for the whole process")
+        set_tooltip(self._limit, KL_MEANING)
         self._ram.continuous_update = False
         self._redraw_on_change(self._ram, self._limit)
         search = button("Search", self._search, button_style="primary")

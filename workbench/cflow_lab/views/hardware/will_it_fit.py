@@ -101,8 +101,8 @@ class FitView(View):
         self._machine = MachineChoice()
         for control, meaning in (
             (self._model, "Press Enter. Only its description is fetched, and none of its weights"),
-            (self._quant.add_class("cf-fit-quant"), "The format to which the weights are rounded"),
-            (self._context.add_class("cf-fit-context"), "The most tokens that the KV cache holds"),
+            (self._quant, "The format to which the weights are rounded"),
+            (self._context, "The most tokens that the KV cache holds"),
             (self._prompt, "How much there is to read before the first token is written"),
         ):
             set_tooltip(control, meaning)

@@ -70,7 +70,7 @@ class ComparingView(OriginalView):
     def _rounding_switch(self) -> Any:
         self._rounding = widgets.Checkbox(
             True, description=COUNT_ROUNDING, indent=False, layout={"width": "auto"}
-        ).add_class("cf-count-rounding")
+        )
         self._rounding.observe(lambda _: self._ask_anew(), "value")
         return self._rounding
 

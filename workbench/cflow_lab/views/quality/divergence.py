@@ -118,7 +118,7 @@ class DivergenceView(ComparingView):
         self._length.observe(lambda _: self._ask_anew(), "value")
         self._time = button("Time these settings", self._session.time_with_drawing_paused)
         row = widgets.HBox([self._length, self._rounding_switch(), self._time]).add_class("cf-row")
-        answer = self._panel(self._answer, live=True).add_class("cf-divergence")
+        answer = self._panel(self._answer, live=True)
         remarks = self._panel(self._remarks).add_class("cf-remark")
         return [self._text, row, remarks, self._panel(self._catch_up), answer]
 

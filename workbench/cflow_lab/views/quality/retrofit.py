@@ -58,9 +58,8 @@ class RetrofitView(OriginalView):
     def _build(self) -> list[Any]:
         self._text = TextChoice(self._session, self.redraw)
         self._which = widgets.Dropdown(options=[_DELAYED_NOW, _PICKED], description="repair")
-        self._which.add_class("cf-which-layers")
         self._count = widgets.Text("4", continuous_update=False, layout={"flex": "0 0 56px"})
-        self._redraw_on_change(self._which, self._count.add_class("cf-layer-count"))
+        self._redraw_on_change(self._which, self._count)
         self._start = button("Retrofit the model", self._run, button_style="primary")
         self._open = button("Open in the workbench", lambda: self._open_file(self._shown()))
         self._download = Download("Download the model", "retrofit.cflow", self._file_bytes)

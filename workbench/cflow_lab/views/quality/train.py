@@ -41,7 +41,6 @@ class TrainingView(View):
         self._run: TrainingRun | None = None
         self._corpus = widgets.Combobox(options=["tinystories", "sampled"], description="corpus")
         self._corpus.value = "sampled" if self._alone else "tinystories"  # lessons run offline
-        self._corpus.add_class("cf-corpus")
         self._tokens = widgets.Dropdown(options=_BUDGETS, description="budget")
         self._train = button("Train or resume", self._begin, button_style="primary")
         self._stop = button("Stop training", self._stop_now)

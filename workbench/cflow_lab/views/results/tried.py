@@ -49,7 +49,7 @@ class TriedView(View):
     def _build(self) -> list[Any]:
         again = button("Time with drawing paused", self._session.time_with_drawing_paused)
         buttons = widgets.HBox([again, csv_button(self._session)])
-        answer = self._panel(self._answer, live=True).add_class("cf-results")
+        answer = self._panel(self._answer, live=True)
         return [buttons, self._panel(self._paused), answer]
 
     def _paused(self) -> str:
