@@ -74,7 +74,7 @@ def token_chart(recordings: Sequence[tuple[str, Timeline]], *, height: float) ->
     for n, ((name, timeline), its_reads) in enumerate(zip(recordings, reads, strict=True)):
         y = n * (2.4 if any(reads) else 1.2)
         work = [span for span in timeline.spans if span.kind != READ]
-        lanes.append(Lane(f"{name}: computing", y, work))
+        lanes.append(Lane(name, y, work))
         if any(reads):
             lanes.append(Lane("disk", y + 1, its_reads))
     seconds = max((timeline.seconds for _, timeline in recordings), default=0)

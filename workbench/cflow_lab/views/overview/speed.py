@@ -101,9 +101,7 @@ def tokens_answer(*recordings: tuple[str, Timeline]) -> Answer:
     if not recordings:
         return Answer("", "The timeline of one token comes with the first speed.")
     plot = token_chart(recordings, height=_TOKEN_HEIGHT)
-    # It has half of a laptop's tab, so the rows get short names and the legend stands beside them.
-    rows = plot.layout["yaxis"]
-    rows["ticktext"] = [name.replace(": computing", "") for name in rows["ticktext"]]
+    # It has half of a laptop's tab, so the legend stands beside the rows.
     plot.layout["legend"] |= {"orientation": "v", "x": 1, "yanchor": "top"}
     plot.layout["modebar"] = {"orientation": "h"}  # above the chart, clear of the legend
     for trace in plot.data:  # these slivers are named on hover, which saves the legend a line
