@@ -166,11 +166,11 @@ def chart(
         | {"showlegend": bool(name) and name not in names[:n]}
         for n, (one, name) in enumerate(zip(series, names, strict=True))
     ]
-    layout = {"xaxis": x.layout(), "yaxis": y.layout()} | upright_marks(marks, log=x.log)
+    layout = {"xaxis": x.layout(), "yaxis": y.layout()} | _upright_marks(marks, log=x.log)
     return Chart(traces, layout, width, height)
 
 
-def upright_marks(marks: Sequence[tuple[float, str]], *, log: bool = False) -> dict[str, Any]:
+def _upright_marks(marks: Sequence[tuple[float, str]], *, log: bool) -> dict[str, Any]:
     """The keys of a layout that has a dotted line at each of these places on the x axis."""
     dotted = {"type": "line", "line": {"color": GREY, "dash": "dot", "width": 1.5}}
     label = {"showarrow": False, "xanchor": "left", "yanchor": "top", "font": {"size": 11}}

@@ -78,9 +78,9 @@ def hover_title(hover: str) -> str:
     return f"<title>{escape(hover)}</title>" if hover else ""
 
 
-def line(x0: float, y0: float, x1: float, y1: float, look: str, hover: str = "") -> str:
+def line(x0: float, y0: float, x1: float, y1: float, look: str) -> str:
     ends = f'x1="{x0:.1f}" y1="{y0:.1f}" x2="{x1:.1f}" y2="{y1:.1f}"'
-    return f"<line {ends} {look}>{hover_title(hover)}</line>"
+    return f"<line {ends} {look}></line>"
 
 
 def rect(x: float, y: float, width: float, height: float, look: str, hover: str = "") -> str:
