@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cflow.measure.estimate import Ratio
 from cflow.studies.pretrained.recorded_routing import recorded_hits
 from cflow.studies.recorded import recorded
 from cflow.studies.rules import TOLERABLE_KL
@@ -10,6 +11,7 @@ from cflow_lab.drawing.answer import Answer, Row
 from cflow_lab.drawing.charts import Axis, Series, chart
 from cflow_lab.drawing.colours import BLUE, GREEN, ORANGE, PLUM, RED
 from cflow_lab.drawing.markup import table
+from cflow_lab.drawing.numbers import ratio_text
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
@@ -163,4 +165,4 @@ def _table(rows: Sequence[Row]) -> str:
 
 def _speed_text(row: Row) -> str:
     value, low, high = (row[f"speed_ratio_{end}"] for end in ("value", "low", "high"))
-    return "not timed" if value is None else f"{value:.2f}× ({low:.2f} to {high:.2f})"
+    return "not timed" if value is None else ratio_text(Ratio(value, low, high))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from cflow.errors import require
-from cflow.weights.tiles import ROW_MAJOR
+from cflow.weights.tiles import tile_name
 from cflow_lab.demo.grid import OPENING, ROUNDS, SCENARIO, Grid, Point
 from cflow_lab.demo.recording import Record, Recording, record
 from cflow_lab.drawing.answer import Answer
@@ -73,7 +73,10 @@ def page_html(recording: Recording) -> str:
     }
     data = {
         "steps": [[knob, list(map(spelt, grid.steps(knob)))] for knob in Point._fields],
-        "labels": {knob: list(map(_label, grid.steps(knob))) for knob in Point._fields},
+        "labels": {
+            knob: list(map(tile_name if knob == "tile" else str, grid.steps(knob)))
+            for knob in Point._fields
+        },
         "switchLabels": {"disk": TRY_ORDINARY, "ram": BACK_TO_SLOW_DISK},
         "opening": OPENING.name,
         "points": points,
@@ -99,10 +102,6 @@ def page_html(recording: Recording) -> str:
 
 def _source(name: str) -> str:
     return (_HERE / name).read_text(encoding="utf-8")
-
-
-def _label(value: Any) -> str:
-    return "row-major" if value == ROW_MAJOR else spelt(value).replace("x", "×")
 
 
 def _sliders(grid: Grid) -> list[dict[str, Any]]:
