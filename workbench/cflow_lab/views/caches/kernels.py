@@ -158,12 +158,11 @@ def _title(own: Sequence[KernelResult]) -> str:
     if not right:
         return "None of your kernels has given the right result yet"
     best = min(right, key=lambda one: one.misses[0])
-    most = max(one.misses[0] for one in right)
+    worst = max(right, key=lambda one: one.misses[0])
     assert best.time_over_engine
     misses = f"{count_text(best.misses[0])} L1 misses"
-    if most > 1.01 * best.misses[0]:
-        worst = next(one for one in right if one.misses[0] == most)
-        misses += f" where {worst.name} has {count_text(most)}"
+    if worst.misses[0] > 1.01 * best.misses[0]:
+        misses += f" where {worst.name} has {count_text(worst.misses[0])}"
     time = f"takes {factor_text(best.time_over_engine.value)} as long as the engine"
     if change(best.time_over_engine) == NO_DIFFERENCE:
         time = "its time does not clearly differ from the engine's"

@@ -76,19 +76,18 @@ class WhatIfView(View):
         )
 
     def _answer(self) -> Answer:
-        subject = self._subject
+        subject, graph = self._subject, self._subject.graph
         self._session.measured_machine()
         cores = self._cores.value or subject.configuration.values["threads"]
-        disk = self._disk.value if subject.graph.has_experts else 0
+        disk = self._disk.value if graph.has_experts else 0
         plain, gains = self._session.ask(_delay_gains, cores, self._memory.value, disk)
         where = "this computer's disk" if subject.on_disk else ""
         if rate := disk or subject.configuration.values["disk_gb_per_second"]:
             where = f"a disk of {rate:g} GB/s"
-        blocks = {
-            "has_dense": "dense_delay" in subject.graph.knobs,
-            "has_experts": subject.graph.has_experts,
-        }
-        return what_if_answer(gains, plain, cores, disk=where, **blocks)
+        has_dense = "dense_delay" in graph.knobs
+        return what_if_answer(
+            gains, plain, cores, disk=where, has_dense=has_dense, has_experts=graph.has_experts
+        )
 
 
 def what_if_answer(

@@ -40,9 +40,7 @@ from cflow_lab.views.quality.kl import (
     kl_text,
     original_row,
 )
-from cflow_lab.views.quality.scoring import (
-    reference_model,
-)
+from cflow_lab.views.quality.scoring import reference_model
 from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.text_choice import TextChoice
 

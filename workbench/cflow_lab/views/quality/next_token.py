@@ -10,23 +10,14 @@ from cflow import Model
 from cflow.measure.divergence import next_token_divergence
 from cflow.text.prompts import prompt_ids
 from cflow_lab.drawing.answer import Answer
-from cflow_lab.drawing.charts import (
-    Axis,
-    Chart,
-    Trace,
-    horizontal_bars,
-    plain,
-)
+from cflow_lab.drawing.charts import Axis, Chart, Trace, horizontal_bars, plain
 from cflow_lab.drawing.colours import BLUE, GREY
 from cflow_lab.drawing.markup import shortened
 from cflow_lab.session.configuration import TEXT_SETTINGS
 from cflow_lab.session.jobs import Job
 from cflow_lab.session.live.writing import PROMPT_TOKENS, require_prompt
 from cflow_lab.session.original import Original
-from cflow_lab.session.questions import (
-    LOGIT_SETTINGS,
-    scoring_options,
-)
+from cflow_lab.session.questions import LOGIT_SETTINGS, scoring_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.views.quality.against_original import ComparingView

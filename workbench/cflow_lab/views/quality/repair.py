@@ -21,10 +21,7 @@ from cflow_lab.session.questions import SCORING_CONTEXT, scoring_options
 from cflow_lab.session.results import question
 from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
-from cflow_lab.views.quality.scoring import (
-    ORIGINAL_SETTINGS,
-    tokens_to_score,
-)
+from cflow_lab.views.quality.scoring import ORIGINAL_SETTINGS, tokens_to_score
 
 Delays = tuple[tuple[str, int], ...]  # such as (("dense_delay", 1),)
 Layers = int | tuple[int, ...]  # how many to pick, or which

@@ -21,10 +21,7 @@ from cflow_lab.session.subject import Subject
 from cflow_lab.session.texts import Corpus
 from cflow_lab.views.quality.against_original import OriginalView
 from cflow_lab.views.quality.kl import KL_MEANING, kl_axis, kl_interval, kl_text
-from cflow_lab.views.quality.scoring import (
-    ORIGINAL_SETTINGS,
-    tokens_to_score,
-)
+from cflow_lab.views.quality.scoring import ORIGINAL_SETTINGS, tokens_to_score
 from cflow_lab.widgets.assembly import button, show_if
 from cflow_lab.widgets.panel import Content
 from cflow_lab.widgets.text_choice import TextChoice

@@ -80,8 +80,7 @@ class TimelineView(View):
         ]
         recordings += [(of.changes(now, among=STEP_SETTINGS), other) for of, other in earlier]
         predicted = session.peek(questions.predicted_speed) if known_machine() else None
-        is_known = any(node.name == self._selected for node in subject.graph.nodes)
-        selected = self._selected if is_known else ""
+        selected = self._selected if self._selected in subject.sizes.by_node else ""
         picture = dag(subject.graph, subject.traffic.critical_path, selected=selected)
         seconds = 1 / predicted if predicted else None
         answer = timeline_answer(
