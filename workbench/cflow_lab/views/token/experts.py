@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import cflow
 from cflow import Model
-from cflow.measure.routing import Choices, choices
+from cflow.measure.routing import Choices, logits_and_choices
 from cflow.text.prompts import prompt_ids
 from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.charts import Axis, Chart, Trace, css_colour, plain
@@ -59,7 +59,7 @@ def _routing(subject: Subject, job: Job) -> tuple[list[str] | None, list[Choices
         ):
             ids.append(token.id)
             job(len(ids), _TOKENS)
-        chosen = choices(engine, ids)
+        chosen = [choices for _, choices in logits_and_choices(engine, ids)]
     return [tokenizer.decode([token]) for token in ids] if tokenizer else None, chosen
 
 
