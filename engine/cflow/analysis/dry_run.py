@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cflow.analysis.placement import usable_bytes
-from cflow.errors import CflowError, check_int, require
+from cflow.errors import CflowError, check_int
 from cflow.host.machine import Machine
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
@@ -56,10 +56,6 @@ def options_on(machine: Machine, model: Model, engine_options: Mapping[str, Any]
     check_engine_options(engine_options)
     given = {name: value for name, value in engine_options.items() if name != "progress"}
     options = options_for(model, cores=machine.cores, **given)
-    require(
-        model.spec.graph.has_experts or not (options.expert_cache_bytes or options.lookahead),
-        f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
-    )
     # The Engine sizes a cache that it is not given: from the budget, or else from the machine.
     is_auto = given.get("storage") in (None, "auto") and machine.ram_bytes
     has_open_cache = options.storage != "ram" and given.get("expert_cache_bytes") is None

@@ -64,10 +64,6 @@ class Executor:
         self.graph.check_context(options.context)
         on_disk = options.storage != "ram"
         require(
-            not (options.expert_cache_bytes or options.lookahead) or self.graph.has_experts,
-            f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
-        )
-        require(
             not on_disk or options.stream == "all" or model.spec.graph.has_experts,
             f"{model.spec.name} has no experts to leave on disk. Add stream='all' to stream its "
             "other weights, or use storage='ram'.",

@@ -215,4 +215,9 @@ def options_for(model: Model, cores: int | None = None, **given: Any) -> Options
         not all_floats(quant) or chosen["activations"] != "int8",
         "int8 activations need quantised weights. Use activations='f32', or quant='q8_0'.",
     )
-    return Options(kv_bytes=kv_value_bytes(quant, chosen.get("kv_cache", "float")), **chosen)
+    options = Options(kv_bytes=kv_value_bytes(quant, chosen.get("kv_cache", "float")), **chosen)
+    require(
+        model.spec.graph.has_experts or not (options.expert_cache_bytes or options.lookahead),
+        f"{model.spec.name} has no experts. Leave expert_cache_bytes and lookahead out.",
+    )
+    return options
