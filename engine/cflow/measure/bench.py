@@ -14,6 +14,7 @@ import numpy as np
 
 from cflow.analysis.model_bytes import streamed_bytes
 from cflow.errors import check_int, require
+from cflow.host.limits import process_bytes
 from cflow.host.machine import machine
 from cflow.host.units import size_text
 from cflow.measure.estimate import Ratio
@@ -133,8 +134,6 @@ def race(
     each of `against`, or one for ours alone. `gguf` is the model as a GGUF file, if there is one
     already. A `llama-bench` loads the file and fills the depth in each of its turns, so it may be
     given only the first `program_rounds`."""
-    import psutil
-
     rounds = check_int("rounds", rounds, 2, 100_000)
     shared_rounds = min(rounds, check_int("program_rounds", program_rounds or rounds, 2))
     found = [find_peer(peer, work) for peer in against]
@@ -156,7 +155,7 @@ def race(
         ids = ours.ids
         logits = ours.last_logits()
         ours()
-        peak = psutil.Process().memory_info().rss  # before the peer's file and the roof's memory
+        peak = process_bytes()  # before the peer's file and the roof's memory
         ours.warm_up()
         counted_before = engine.expert_counts
         graph = executor.graph

@@ -28,7 +28,7 @@ from cflow.quants import (
 )
 from cflow.quants.base import BLOCK, Fields, Floats, Halves
 
-__all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "all_floats", "quantise"]
+__all__ = ["BLOCK", "QUANTS", "Blocks", "Floats", "all_floats", "general_quants", "quantise"]
 
 QUANTS = {
     quant.name: quant
@@ -51,6 +51,11 @@ QUANTS = {
         mxfp4.QUANT,
     )
 }
+
+
+def general_quants() -> list[str]:
+    """The formats that any matrix may have, such as the head alone or the experts alone."""
+    return [name for name, quant in QUANTS.items() if not quant.companion]
 
 
 def all_floats(quant: str) -> bool:

@@ -1,12 +1,11 @@
 """The executor, which holds the weights, the KV cache, the programs and the threads."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cflow.errors import CflowError, require
+from cflow.errors import CflowError, require, warn
 from cflow.host.limits import room_bytes, room_within
 from cflow.host.memory import allocate
 from cflow.host.promises import give_back, promise, promised_bytes, require_room, resident_bytes
@@ -79,7 +78,7 @@ class Executor:
                 plan = make_plan(self.graph, self.packed.layout, options)
             self._frames = frames_for(plan)
             if 0 < options.expert_cache_bytes < (one := frame_bytes(self.packed.layout)):
-                warnings.warn(
+                warn(
                     f"expert_cache_bytes={options.expert_cache_bytes:,} is too small for one "
                     f"expert, which takes {size_text(one)}.",
                     stacklevel=3,

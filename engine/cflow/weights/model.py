@@ -13,7 +13,7 @@ from cflow.model.equivalence import same_function
 from cflow.model.graph import Graph
 from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
-from cflow.quants.formats import QUANTS
+from cflow.quants.formats import QUANTS, general_quants
 from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout, stage_major
 from cflow.weights.mixes import quant_named, rounded
@@ -233,10 +233,9 @@ def check_model(model: object) -> None:
 
 def check_part_quants(**given: str | None) -> None:
     """Check the values of some of PART_QUANTS."""
-    choices = [name for name, quant in QUANTS.items() if not quant.companion]
     for keyword, value in given.items():
         if value is not None:
-            check_choice(keyword, value, choices)
+            check_choice(keyword, value, general_quants())
 
 
 def default_head_quant(quant: str) -> str | None:

@@ -11,7 +11,7 @@ from cflow.formats.loading import model_named
 from cflow.host.units import parse_size
 from cflow.model.hyperparameters import MODEL_KNOBS, ROUTINGS
 from cflow.model.presets import SIZES
-from cflow.quants.formats import QUANTS
+from cflow.quants.formats import QUANTS, general_quants
 from cflow.runtime.options import OPTIONS, Option
 from cflow.weights.mixes import MIXES, PART_QUANTS, quant_named
 from cflow.weights.tiles import ROW_MAJOR, Tile
@@ -132,7 +132,7 @@ def add_quant_flags(group: Any) -> None:
 
 
 def add_part_quant_flags(parser: Any) -> None:
-    choices = [name for name, quant in QUANTS.items() if not quant.companion]
+    choices = general_quants()
     parser.add_argument(
         "--head-quant",
         choices=choices,

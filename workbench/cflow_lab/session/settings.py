@@ -20,7 +20,7 @@ from cflow.formats.loading import is_hub_model_or_gguf, shortest_name
 from cflow.host.limits import usable_cores
 from cflow.model.hyperparameters import LISTED_KNOBS, MAX_LAYERS, ROUTINGS, per_layer
 from cflow.model.presets import PRESETS, SIZES
-from cflow.quants.formats import BLOCK, QUANTS
+from cflow.quants.formats import BLOCK, QUANTS, general_quants
 from cflow.runtime.options import (
     ACTIVATIONS,
     MAX_LOOKAHEAD,
@@ -215,7 +215,7 @@ class Settings:
     expert_quant: str = declare(
         "",
         "experts in",
-        Choice(["", *(name for name, q in QUANTS.items() if not q.companion)], {"": "the same"}),
+        Choice(["", *general_quants()], {"": "the same"}),
         "A format for the experts alone. Smaller experts are quicker to read, and more fit a cache",
         [obstacles.NO_EXPERTS],
     )

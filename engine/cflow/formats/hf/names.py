@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from cflow.errors import CflowError, first_few, require
-from cflow.families.family import LAYER, Family, StoredPart
+from cflow.families.family import LAYER, Family, fused_experts
 from cflow.formats.hf import mxfp4
 from cflow.formats.tensor_names import key_of, with_spare_tensors
 from cflow.model.graph import Graph
@@ -38,11 +38,7 @@ _MODULES = {
     "experts.down": LAYER + "mlp.experts.{e}.down_proj",
 }
 # In any family, a layer's experts may also come in two tensors that hold them all.
-_FUSED = {
-    "experts.gate": StoredPart(LAYER + "mlp.experts.gate_up_proj", 0, 2),
-    "experts.up": StoredPart(LAYER + "mlp.experts.gate_up_proj", 1, 2),
-    "experts.down": StoredPart(LAYER + "mlp.experts.down_proj", 0, 1),
-}
+_FUSED = fused_experts(LAYER + "mlp.experts.gate_up_proj", LAYER + "mlp.experts.down_proj")
 # A multimodal model has its text model under this prefix. The towers, which turn pictures and
 # sound into embeddings, and the projections after them, play no part in a prompt of text.
 _TEXT_MODEL = "language_model."

@@ -16,6 +16,7 @@ from cflow.host import processes
 from cflow.host.cpu import cpu_features
 from cflow.host.extras import how_to_install
 from cflow.host.files import scratch_folder
+from cflow.host.limits import process_bytes
 from cflow.measure.peers.fairness import (
     SETTLE_SECONDS,
     huge_page_variables,
@@ -155,8 +156,6 @@ def peer_process(module: str, job: dict[str, Any], **variables: str) -> Iterator
 
 def serve(setup: Setup) -> None:
     """The peer's end: answer the job with `about`, then run once for each further message."""
-    import psutil
-
     run: Callable[[], float] | None = None
 
     def answer(job: processes.Message, send: processes.Send) -> None:
@@ -165,6 +164,6 @@ def serve(setup: Setup) -> None:
             about, run = setup(job, Workload(**job["work"]))
             send(about)
         else:
-            send({"tokens_per_second": run(), "resident_bytes": psutil.Process().memory_info().rss})
+            send({"tokens_per_second": run(), "resident_bytes": process_bytes()})
 
     processes.serve(answer)
