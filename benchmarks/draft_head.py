@@ -67,11 +67,11 @@ def examples(engine: cflow.Engine, topics: list[str], temperature: float) -> Exa
 
 
 def read(engine: cflow.Engine, ids: list[int]) -> tuple[list[np.ndarray], list[int]]:
-    hidden, best = [], []
+    spec, hidden, best = engine.model.spec, [], []
     with engine.take_over() as executor:
         for program, positions in executor.watch(ids):
             port, count = program.plan.ports[0], len(positions)
-            final = program.matrix(port.final, port.final_stride, engine.model.spec.width)
+            final = program.matrix(*port.values[spec.graph.nodes[-1].inputs[0]], spec.width)
             hidden += list(final[:count].copy())
             best += program.logits[0][:count].argmax(axis=1).tolist()
     return hidden, best

@@ -25,13 +25,12 @@ def by_engine(model, ids):
     with cflow.Engine(model, context=256) as engine:
         program = engine.executor.decoder
         port = program.plan.ports[0]
+        final = model.spec.graph.nodes[-1].inputs[0]
         for row in ids:
             sequence = engine.sequence()
             for token in row:
                 logits.append(sequence.append([token]))
-                streams.append(
-                    program.matrix(port.final, port.final_stride, model.spec.width)[0].copy()
-                )
+                streams.append(program.matrix(*port.values[final], model.spec.width)[0].copy())
     return np.stack(logits), np.stack(streams)
 
 

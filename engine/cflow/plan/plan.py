@@ -97,9 +97,8 @@ class Port:
     logits_stride: int
     vocab_size: int
     chosen: dict[str, tuple[Ref, int]]  # experts node -> ([token, top_k] of experts, top_k)
-    final: Ref  # the residual stream that the head reads
-    final_stride: int
-    values: dict[str, tuple[Ref, int]]  # node -> (its output, the stride); needs `keep_all`
+    # A node -> (its output, the stride). Without `keep_all`, only the head's input outlasts a step.
+    values: dict[str, tuple[Ref, int]]
 
 
 @dataclass

@@ -108,15 +108,13 @@ class _Lowering:
 
     def port(self) -> Port:
         head = self.graph.nodes[-1]
-        logits, final = self.values[head.name], self.values[head.inputs[0]]
+        logits = self.values[head.name]
         return Port(
             self.chain.step,
             logits.ref,
             logits.stride,
             head.width,
             self.chain.chosen,
-            final.ref,
-            final.stride,
             {name: (value.ref, value.stride) for name, value in self.values.items()},
         )
 
