@@ -123,3 +123,13 @@ def test_machines_in_a_sweep_of_misses():
     table = cflow.sweep(SPEC, {"machine": machines}, measure="misses")
     assert table.l1.tolist() == [cflow.misses(SPEC, machine=machine).l1 for machine in machines]
     assert table.machine[0].endswith("l1_bytes=16384")
+
+
+def test_a_new_name_leaves_the_speeds_as_they_were_measured():
+    measured = cflow.machine(RELEASED)
+    renamed = measured.replace(name="Mine")
+    assert (renamed.name, renamed.speeds, renamed.basis) == (
+        "Mine",
+        measured.speeds,
+        measured.basis,
+    )

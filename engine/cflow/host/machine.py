@@ -48,7 +48,7 @@ class Machine:
     def replace(self, **changes: Any) -> "Machine":
         """A changed copy, for asking "what if?". Takes `name`, `cores`, `ram_bytes`, one of the
         speeds, `line_bytes`, or a level's `l1_bytes`, `l1_ways` or `l1_line_bytes`, and so on."""
-        if changes.keys() - {"name"} == {"ram_bytes"}:  # what was measured still holds
+        if changes.keys() <= {"name", "ram_bytes"}:  # what was measured still holds
             return dataclasses.replace(self, **changes)
         all_levels = {"line_bytes": changes.pop("line_bytes")} if "line_bytes" in changes else {}
         by_level: list[dict[str, Any]] = [dict(all_levels) for _ in self.caches]
