@@ -172,3 +172,10 @@ def test_windows_records_give_the_first_cores_data_caches():
 def test_a_size_just_below_a_thousand_units_has_no_exponent():
     texts = [size_text(count * MIB) for count in (999.4, 999.7, 1000, 1023)]
     assert texts == ["999 MiB", "999.7 MiB", "1000 MiB", "1023 MiB"]
+
+
+@pytest.mark.parametrize("text", ["inf", "nan", "2G"])
+def test_a_declared_limit_must_be_a_plain_number(monkeypatch, text):
+    monkeypatch.setenv("MEM_LIMIT", text)
+    with pytest.raises(CflowError, match="MEM_LIMIT must be a plain number"):
+        limits.total_bytes()

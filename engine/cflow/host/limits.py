@@ -221,10 +221,12 @@ def require_memory(needed_bytes: int, what: str, remedy: str) -> None:
 
 def _number_in(variable: str) -> float | None:
     text = os.environ.get(variable)
-    try:
-        return float(text) if text else None
-    except ValueError:
-        raise CflowError(f"The variable {variable} must be a plain number, not {text!r}.") from None
+    if not text:
+        return None
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise CflowError(f"The variable {variable} must be a plain number, not {text!r}.")
 
 
 def _performance_cores() -> int:
