@@ -1,4 +1,4 @@
-"""Vectors for Numba. This file, `dot.py` and `system.py` hold the engine's only LLVM IR.
+"""Vectors for Numba. This folder holds the engine's only LLVM IR.
 
 LLVM does not turn a plain loop over 4-bit weights into good vector code, so kernels spell their
 vectors out: `fma(load(F32x16, address), x, total)`. A vector may be wider than the CPU's
