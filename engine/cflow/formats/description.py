@@ -18,7 +18,7 @@ VERSION = 3  # of the .cflow, .vflow and checkpoints that we write
 
 
 def describe(model: Model) -> dict[str, Any]:
-    card = dataclasses.asdict(model.card) | {"origin": model.origin}
+    card = dataclasses.asdict(model.stored_card())
     return model.spec.to_json() | {"tokenizer": tokenizer_json(model), "card": card}
 
 

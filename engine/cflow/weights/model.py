@@ -219,6 +219,9 @@ class Model:
         order = stage_major(graph) if suffix == ".vflow" else None
         return Layout.of(graph, self.weights.source.quant_of, tile, order)
 
+    def stored_card(self) -> Card:
+        return dataclasses.replace(self.card, origin=self.origin)
+
     def __repr__(self) -> str:
         size = f"{self.spec.parameters / 1e6:,.1f} M parameters"
         return f"<Model {self.spec.name}: {size}, {self.quant}, weights {self.origin}>"
