@@ -224,3 +224,20 @@ def test_a_cached_run_works_at_any_position(position):
     subject = subject_of(storage="disk", lookahead=1, position=position)
     with subject.engine(lambda *_: None) as engine:
         assert timer_for(subject, engine, lambda *_: None).speed(0) > 0
+
+
+def test_a_typed_model_leaves_the_scenarios_conditions_behind(workbench, tmp_path):
+    first, second = tmp_path / "first.cflow", tmp_path / "second.cflow"
+    for path in (first, second):
+        cflow.save(cflow.load("standard"), path)
+    bench = workbench(scenario="past the roof")
+    control(bench, "model").value = str(first)
+    settled(bench)
+    now = bench._session.settings
+    assert (now.model, now.threads) == (str(first), 0)
+    assert (now.storage, now.disk_gb_per_second) == ("auto", 0)
+
+    settled(bench, threads=1)  # the user's own choice stays
+    control(bench, "model").value = str(second)
+    settled(bench)
+    assert (bench._session.settings.model, bench._session.settings.threads) == (str(second), 1)

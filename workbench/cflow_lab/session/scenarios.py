@@ -19,6 +19,7 @@ CONDITIONS_HELP = (
 )
 ON_DISK: dict[str, Any] = {"storage": "disk", "expert_cache": 0.0, "lookahead": 0}
 CACHED: dict[str, Any] = {"expert_cache": 0.5, "lookahead": 1}
+_CONDITIONS = ("threads", "activations", "disk_gb_per_second", *ON_DISK)
 BIAS = 0.2  # on Granite, it saves about two reads in five, at a KL of 0.05 to 0.07
 
 
@@ -59,6 +60,13 @@ class Scenario:
         a model or a disk of their own."""
         guessed = settings.disk_gb_per_second == self.settings.get("disk_gb_per_second")
         return self.balances_disk and guessed and not settings.model
+
+    def conditions_to_drop(self, settings: Settings) -> dict[str, Any]:
+        """The usual values of the conditions that it has set for its own model, if that is still
+        open. Another model should not inherit one thread or a slow disk."""
+        if settings.model != self.settings.get("model", ""):
+            return {}
+        return {name: getattr(Settings(), name) for name in _CONDITIONS if name in self.settings}
 
     def hint(self, now: Configuration) -> str:
         return next((hint.text for hint in self.hints if hint.holds(now)), "")

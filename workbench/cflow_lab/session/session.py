@@ -84,6 +84,8 @@ class Session:
         with self.lock:
             if changes.keys() & {"disk_gb_per_second", *_WHICH_MODEL}:
                 self._disk_is_a_guess = False
+            if by_hand and changes.get("model") not in (None, "", self.settings.model):
+                changes = self._scenario_in_sight.conditions_to_drop(self.settings) | changes
             awaited = self.incoming.settings
             if not awaited or changes.keys() & _WHICH_MODEL:
                 consent = Consent.CLICK if by_hand else Consent.GIVEN
@@ -171,9 +173,9 @@ class Session:
         left, model = self.subject, subject.settings.model
         starts_scenario = self._next_opening and self._next_opening.model == model
         if starts_scenario:
-            self.live.samples.clear()
             self._scenario_in_sight = self.scenario
         if starts_scenario or not left or left.settings.model != model:
+            self.live.samples.clear()
             self.history.begin(opening or subject)
             self._next_opening = left = None
         self.history.move(left, subject)
