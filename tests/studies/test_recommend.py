@@ -4,6 +4,7 @@ disk, so the path of a search does not depend on this computer."""
 import json
 import math
 import shlex
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,7 +20,8 @@ from cflow.studies.recommending.formats import Budget, nearest_that_fits
 from cflow.studies.recommending.search import front
 from cflow.weights.sources import Arrays
 from cflow_lab.cli import main
-from lab import click, markup, open_view, press, settled, words
+from cflow_lab.views.hardware.recommend import front_answer
+from lab import click, markup, open_view, press, settled, until, words
 
 LAPTOP = cflow.machine(cores=2, ghz=3, ram_gb=8, memory="DDR4-3200", disk_gb_per_second=0.05)
 MAX_KL = 0.05
@@ -249,3 +251,39 @@ def test_a_row_leaves_room_to_round_a_large_embedding(ram_bytes):
     )
     loading = program_bytes(spec.vocab_size) + placed.footprint.loading_bytes
     assert rounding and loading <= placed.resident_bytes <= ram_bytes
+
+
+def test_a_search_stays_in_sight_when_its_budget_changes(search, source, monkeypatch):
+    budgets = []
+
+    def slow_search(*_, ram_bytes, progress, **__):
+        budgets.append(ram_bytes)
+        while ram_bytes == 1e9:  # until it is cancelled
+            progress(1, 4)
+            time.sleep(0.01)
+        return search.table
+
+    monkeypatch.setattr(cflow, "recommend", slow_search)
+    bench = cflow_lab.Workbench(source, start=False)
+    try:
+        view = open_view(bench, "recommend")
+        view.limit_to("1 GB")
+        press(view, "Search")
+        until(lambda: budgets)
+        view.limit_to("2 GB")
+        assert "Searching for the fastest settings" in words(view) and "Cancel" in words(view)
+        press(view, "Search")
+        assert "The fastest setting" in settled(bench) and budgets == [1e9, 2e9]
+    finally:
+        bench.close()
+
+
+def test_a_lead_within_the_timings_noise_is_not_called_one(search):
+    row = search.table.to_dict("records")[0]
+    first = row | {"tokens_per_second": 28, "slowest": 25, "fastest": 30}
+    close, far = (
+        row | {"tokens_per_second": n, "slowest": n - 2, "fastest": n + 2} for n in (27, 9)
+    )
+    unclear, clear = (front_answer([first, other], [False, False]) for other in (close, far))
+    assert "too close to tell apart" in unclear.html() and "too close" not in clear.html()
+    assert "25.0 to 30.0" in clear.html()

@@ -142,12 +142,17 @@ class View(widgets.VBox):
         return self._panels[-1]
 
     def _on_request(self, question: Question[Value], *arguments: Hashable) -> Value | None:
-        """The result of a question that only a button asks. While that is under way, NotYet."""
+        """The result of a question that only a button asks. While that is under way, NotYet. So it
+        is too if a control has moved since, because the work must stay in sight to be cancelled."""
         configuration, agenda = self._subject.configuration, self._session.agenda
         key = question.key(configuration, *arguments)
         if key in agenda.pending or key in agenda.failures:
             raise NotYet(key)
-        return self._session.results.get(question, configuration, *arguments)
+        result = self._session.results.get(question, configuration, *arguments)
+        earlier = [other for other in agenda.pending if other.question is question]
+        if result is None and earlier:
+            raise NotYet(earlier[0])
+        return result
 
     def _status(self, key: Key) -> str:
         """How a question stands that has no result, with a link to cancel or repeat it."""

@@ -111,7 +111,9 @@ class RecommendView(View):
     def _search(self) -> None:
         with self._session.lock, suppress(CflowError):  # the panel says what is wrong with the RAM
             if self._session.subject:
-                self._session.run(recommendation, self._request())
+                request = self._request()
+                self._session.agenda.forget(recommendation)  # what a search has found is kept
+                self._session.run(recommendation, request)
 
     def _answer(self) -> Content:
         rows = self._on_request(recommendation, self._request())
@@ -163,9 +165,8 @@ def front_answer(rows: Sequence[Row], are_open: Sequence[bool]) -> Answer:
     table = settings_table(("tokens/s", "KL", "RAM"), "".join(lines))
     for name in ("call", "command"):  # JupyterLab would break a line within a word
         table += f'<pre style="word-break:normal">{escape(shown[name])}</pre>'
-    speed, kl, _ = _figures(best)
     if not is_measured:
-        title = f"About {speed} tokens/s is predicted, and the quality is unknown"
+        title = f"About {_figures(best)[0]} tokens/s is predicted, and the quality is unknown"
         return Answer(title, best["basis"], rows=rows, table_html=table)
     points = [(row["tokens_per_second"], row["kl"]) for row in rows]
     numbers = range(1, len(rows) + 1)
@@ -184,9 +185,13 @@ def front_answer(rows: Sequence[Row], are_open: Sequence[bool]) -> Answer:
     if any(are_open):
         at = are_open.index(True)
         series.append(Series("current settings", [points[at]], RED, "ring", hovers=[hovers[at]]))
+    speed, kl = speed_text(best["tokens_per_second"]), kl_text(best["kl"])
+    caption = f"Measured. The KL is from {best['reference']}. Click a point or a row to open it."
+    if len(rows) > 1 and rows[1]["fastest"] >= best["slowest"]:
+        caption += " The speeds of 1 and 2 are too close to tell apart."
     return Answer(
         f"The fastest setting within the limits gives {speed} tokens/s, at a KL of {kl}",
-        f"Measured. The KL is from {best['reference']}. Click a point or a row to open it.",
+        caption,
         [chart(series, Axis("tokens/s", zero=True), Axis(KL_AXIS, zero=True), height=200)],
         f"{_METHOD} {best['basis']}",
         rows,
@@ -201,12 +206,7 @@ def _name(row: Row) -> str:
 
 
 def _figures(row: Row) -> tuple[str, str, str]:
-    """The row's speed, KL and RAM in words. A predicted speed may be a range."""
-    if math.isnan(row["kl"]):
-        speeds = range_text((row["slowest"], row["fastest"]), speed_text)
-        return speeds, "unknown", size_text(row["resident_bytes"])
-    return (
-        speed_text(row["tokens_per_second"]),
-        kl_text(row["kl"]),
-        size_text(row["resident_bytes"]),
-    )
+    """The row's range of speeds, its KL and its RAM, in words."""
+    speeds = range_text((row["slowest"], row["fastest"]), speed_text)
+    kl = "unknown" if math.isnan(row["kl"]) else kl_text(row["kl"])
+    return speeds, kl, size_text(row["resident_bytes"])
