@@ -36,6 +36,7 @@ class Configuration:
     disk_bytes: int  # these two are for one token
     path_bytes: int
     expert_cache_bytes: int
+    state_title: str  # what its mixers keep, such as "KV cache and state"
 
     @property
     def is_small(self) -> bool:

@@ -302,6 +302,8 @@ class Subject:
             disk_bytes=self.sizes.expert_bytes if self.on_disk else 0,
             path_bytes=self.traffic.path_bytes,
             expert_cache_bytes=options.expert_cache_bytes,
+            state_title=" and ".join(sorted({n.state_title for n in self.graph.mixers}))
+            or "KV cache",
         )
 
     def _usual_values(self) -> dict[str, Any]:

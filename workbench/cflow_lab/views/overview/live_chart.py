@@ -38,7 +38,8 @@ _FAR = 3  # a limit this far above the speed would only flatten the line
 def reading_caption(now: Configuration, speed: DecodingSpeed | None, at_least: str = "") -> str:
     """What a step reads, and how fast. `at_least` stands before the bytes of a drafting step."""
     weights, cached = size_text(now.sizes.weight_bytes), size_text(now.sizes.kv_cache_bytes)
-    caption = f"{weights} of weights + {cached} of KV"
+    kept = "KV" if now.state_title == "KV cache" else "state"  # there is no room for both
+    caption = f"{weights} of weights + {cached} of {kept}"
     if not speed:
         return caption
     if now.drafts:

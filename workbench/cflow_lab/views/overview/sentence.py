@@ -89,8 +89,8 @@ def _effect(verdict: Verdict, why_unpaired: str) -> str:
 
 
 def _reads(of: Configuration) -> str:
-    sizes = size_text(of.sizes.weight_bytes), size_text(of.sizes.kv_cache_bytes)
-    return "a token reads {} of weights plus {} of KV cache".format(*sizes)
+    weights, cached = size_text(of.sizes.weight_bytes), size_text(of.sizes.kv_cache_bytes)
+    return f"a token reads {weights} of weights plus {cached} of {of.state_title}"
 
 
 def _waits(of: Configuration, speed: DecodingSpeed | None) -> Iterator[str]:
@@ -104,17 +104,17 @@ def _counts(speed: DecodingSpeed | None) -> Iterator[str]:
         looping = ", on a text that repeats itself" if drafting.repeats_itself else ""
         yield f"one pass over the weights yielded {drafting.tokens_per_step:.1f} tokens{looping}"
     if use := speed and speed.experts:
-        early = f", and lookahead read {use.guessed:.0%} early" if use.guessed else ""
-        yield f"the cache held {use.cached:.0%} of the experts{early}"
+        early = f" ({use.guessed:.0%} more were read early)" if use.guessed else ""
+        yield f"{use.cached:.0%} of the chosen experts were in the cache{early}"
 
 
 def _bytes(opening: Configuration, now: Configuration) -> Iterator[str]:
     for what, old, new in (
-        ("a token reads {} of weights", opening.sizes.weight_bytes, now.sizes.weight_bytes),
-        ("a token reads {} of KV cache", opening.sizes.kv_cache_bytes, now.sizes.kv_cache_bytes),
+        ("weights", opening.sizes.weight_bytes, now.sizes.weight_bytes),
+        (now.state_title, opening.sizes.kv_cache_bytes, now.sizes.kv_cache_bytes),
     ):
         if size_text(old) != size_text(new):
-            yield f"{what.format(size_text(new))}, not {size_text(old)}"
+            yield f"a token reads {size_text(new)} of {what}, not {size_text(old)}"
 
 
 def _disk_wait_seconds(token: Timeline) -> float:
@@ -122,4 +122,4 @@ def _disk_wait_seconds(token: Timeline) -> float:
 
 
 def _listed(facts: list[str]) -> str:
-    return ", and ".join(facts)
+    return ", and ".join(filter(None, [", ".join(facts[:-1]), facts[-1]]))
