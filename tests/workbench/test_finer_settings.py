@@ -241,3 +241,13 @@ def test_a_typed_model_leaves_the_scenarios_conditions_behind(workbench, tmp_pat
     control(bench, "model").value = str(second)
     settled(bench)
     assert (bench._session.settings.model, bench._session.settings.threads) == (str(second), 1)
+
+
+def test_a_hybrid_without_a_tokenizer_is_described_as_it_is(workbench):
+    spec = cflow.ModelSpec(width=64, layers=2, heads=2, dense_width=64, vocab_size=64)
+    model = cflow.random_model(spec.replace(layer_kinds=("delta_net", "attention")))
+    model.card = cflow.load("standard").card  # as if it had been trained
+    text = words(workbench(model))
+    assert "This model has no tokenizer" in text and "No trained model" not in text
+    assert "cache and state" in text
+    assert [len(re.findall(rf"\b{label}\b", text)) for label in ("Δ0", "D0", "A1")] == [1, 1, 1]

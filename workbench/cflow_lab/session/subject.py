@@ -163,6 +163,15 @@ class Subject:
         return self.memory.leaves_experts_on_disk(model, settings)
 
     @property
+    def why_no_writer(self) -> str:
+        """Why it has no text and no quality, in a sentence."""
+        if not self.model.is_random:
+            return "This model has no tokenizer."
+        if self.settings.model:
+            return "This model has random weights."
+        return "No trained model has this wiring."
+
+    @property
     def storage_remark(self) -> str:
         budget, experts = self.settings.ram_bytes, size_text(self.layout.bank_bytes)
         room = DECLARATIONS["ram_bytes"].words(budget) if budget else "the free memory"

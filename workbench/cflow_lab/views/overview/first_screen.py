@@ -59,14 +59,14 @@ class Overview(DagView):
         writer = self._subject.writer
         if not writer or not now.quality:
             why = self._status(questions.quality.key(now.configuration))
-            none = waiting("No trained model has this wiring.")
+            none = waiting(self._subject.why_no_writer)
             return empty_card("quality", "perplexity", why if writer else none)
         return headline.quality_card(now, opening, f"Measured on {writer.label}")
 
     def _text(self) -> Content:
         subject = self._subject
         if not subject.writer:
-            return waiting("There is no text: this model has random weights or no tokenizer.")
+            return waiting(f"There is no text. {subject.why_no_writer}")
         asked = [subject.settings.prompt, *self._follow_ups]
         replies, status = self._replies()
         written = [escape(reply) for reply in replies]

@@ -33,8 +33,8 @@ class OriginalView(View):
     def _original(self) -> Original:
         require(
             self._subject.writer,
-            "There is no quality to measure: no trained model has this wiring, or the model has "
-            "random weights or no tokenizer. Choose the size tiny, or open a trained model.",
+            f"There is no quality to measure. {self._subject.why_no_writer} Choose the size tiny, "
+            "or open a trained model.",
         )
         return self._original_of(self._subject.configuration)
 
