@@ -32,6 +32,7 @@ _TOP_LANE, _LANE_PITCH, _LOWEST_LANE = 16, 23, 100
 _LANE_NAMES = {"stream": "sums", "dense": "dense FFN"}
 _LEFT, _BOX_HEIGHT = 68, 20
 _NARROWEST_LABELLED = 21
+_RULER_HEIGHT = 4  # more room at the top, for the layers' numbers where blocks have no labels
 
 
 def steps_of(graph: Graph) -> dict[str, int]:
@@ -118,7 +119,8 @@ def dag(
     marked."""
     steps, owners = _steps_and_owners(graph)
     step_width = zoom * (PAGE_WIDTH - _LEFT) / (step_count(graph) + 2)
-    lanes = _lane_heights(graph)
+    ruler_room = _RULER_HEIGHT if step_width < _NARROWEST_LABELLED else 0
+    lanes = {lane: y + ruler_room for lane, y in _lane_heights(graph).items()}
     places = _places(graph, steps, owners, step_width, lanes)
     drawing = _Drawing(graph, owners, critical_path, places, step_width, spec)
     height = max(lanes.values()) + 19

@@ -5,7 +5,7 @@ from dataclasses import replace
 from cflow_lab.drawing.answer import Picture
 from cflow_lab.drawing.charts import PAGE_WIDTH
 from cflow_lab.drawing.colours import GREY, RED
-from cflow_lab.drawing.markup import RIGHT_ALIGNED, counted, line, rect, text_at
+from cflow_lab.drawing.markup import counted, line, rect, text_at
 
 _ROW = 16
 _TYPE = 'font-size="10.5"'
@@ -23,7 +23,7 @@ def with_length(picture: Picture, left: float, steps: int, undelayed_steps: int)
         text_at(0, y + 10, "length", 'opacity=".75"'),
         rect(left, y, room * undelayed_steps / longest, 12, f'rx="2" fill="none" stroke="{GREY}"'),
         rect(left, y, room * steps / longest, 12, f'rx="2" fill="{RED}" opacity=".5"', words),
-        text_at(left + room - 4, y + 10, words, f"{RIGHT_ALIGNED} {_TYPE}"),
+        text_at(left + 4, y + 10, words, _TYPE),
     ]
     return _with_row(picture, parts)
 

@@ -10,7 +10,7 @@ from cflow_lab.drawing.answer import Answer
 from cflow_lab.drawing.cards import Change, card, empty_card
 from cflow_lab.drawing.markup import counted, waiting
 from cflow_lab.drawing.numbers import speed_text
-from cflow_lab.drawing.timeline import token_chart
+from cflow_lab.drawing.timeline import READ, token_chart
 from cflow_lab.session.configuration import Configuration
 from cflow_lab.session.results import LIVE, DecodingSpeed, Key
 from cflow_lab.session.session import Session
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 _TOKEN_HEIGHT = 150
+_SLIVER = 0.03  # of a token's time
 
 
 def speed_card(session: Session, status: Callable[[Key], str]) -> str:
@@ -104,6 +105,11 @@ def tokens_answer(*recordings: tuple[str, Timeline]) -> Answer:
     # It has half of a laptop's tab, so the legend stands beside the rows.
     plot.layout["legend"] |= {"orientation": "v", "x": 1, "yanchor": "top"}
     plot.layout["modebar"] = {"orientation": "h"}  # above the chart, clear of the legend
-    for trace in plot.data:  # these slivers are named on hover, which saves the legend a line
-        trace["showlegend"] = trace["name"] != "other"
-    return Answer("", "One token, measured: what the CPU and the disk did", [plot])
+    # The rest is mostly the output head. Slivers of it are named on hover, which saves a line.
+    has_large_head = any(one.share("head") > _SLIVER for _, one in recordings)
+    for trace in plot.data:
+        if trace["name"] == "other":
+            trace |= {"name": "head, other", "showlegend": has_large_head}
+    has_reads = any(one.share(READ) for _, one in recordings)
+    who = "the CPU and the disk" if has_reads else "the CPU"
+    return Answer("", f"One token, measured: what {who} did", [plot])
