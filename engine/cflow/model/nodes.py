@@ -102,6 +102,11 @@ class Node(ABC):
         """The node's output at every position, in plain NumPy."""
 
     @property
+    def initial(self) -> str:
+        """Its letter in the DAG."""
+        return self.title[0].upper()
+
+    @property
     def input_widths(self) -> tuple[int, ...]:
         """How many values it takes from each input."""
         return (self.width,) * len(self.inputs)

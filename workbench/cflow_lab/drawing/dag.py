@@ -279,8 +279,7 @@ class _Drawing:
         return text_at(x, y - _BOX_HEIGHT / 2 - 1, str(node.layer), f'{CENTRED} font-size="9"')
 
     def _block(self, node: Node, x: float, y: float, on_path: bool, selected: bool) -> str:
-        initial = node.title.replace("Delta", "Δ")[0].upper()  # D is for the dense FFN
-        label = f"{initial}{node.layer}" if node.inputs else "in"
+        label = f"{node.initial}{node.layer}" if node.inputs else "in"
         label = "out" if node is self.graph.nodes[-1] else label
         is_cap = self.owners[node.name] is not node
         width = (_cap_width if is_cap else _block_width)(self.step_width)

@@ -311,8 +311,7 @@ class Subject:
             disk_bytes=self.sizes.expert_bytes if self.on_disk else 0,
             path_bytes=self.traffic.path_bytes,
             expert_cache_bytes=options.expert_cache_bytes,
-            state_title=" and ".join(sorted({n.state_title for n in self.graph.mixers}))
-            or "KV cache",
+            state_title=self.graph.state_title,
         )
 
     def _usual_values(self) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class DeltaNet(Mixer):
     alternate: bool  # value heads use the key heads 0, 1, 0, 1; and otherwise 0, 0, 1, 1
 
     kind, title, purpose = "delta_net", "DeltaNet", "sums up earlier tokens in a matrix"
+    initial = "Δ"  # D is for the dense FFN
     abbreviation = "delta"
     first_matrix = "expand"
 
