@@ -11,6 +11,7 @@ import pytest
 import cflow
 from cflow.formats.hf.config import spec_from_config
 from cflow.host import limits, promises
+from cflow.host.promises import promised_bytes
 from cflow.runtime import footprint, storage
 from cflow.runtime.engine import options_of
 from cflow.weights.timing_models import cloned_model
@@ -214,6 +215,20 @@ def test_an_instrument_stays_within_the_budget_beside_a_full_cache(run_python, t
         print(peak_resident_bytes())
     """
     assert int(run_python(program)) <= 700 * MB
+
+
+def test_a_budgets_room_for_logits_is_kept_until_they_are_scored():
+    spec = cflow.preset("standard", size="tiny", vocab_size=65536)
+    model = cflow.Model(spec, cflow.random_model(spec).weights, cflow.load("standard").tokenizer)
+    before, meanwhile = promised_bytes(), []
+
+    def note(*_):
+        meanwhile.append(promised_bytes() - before)
+
+    options = {"max_tokens": 128, "ram_bytes": 1e12, "progress": note}
+    cflow.divergence(model.replace(top_k=1), model, "stories", **options)
+    step_bytes = 64 * 4 * spec.vocab_size  # each engine may hold four copies of a step's logits
+    assert min(meanwhile) >= 7 * step_bytes and promised_bytes() <= before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux frees such pages at once")

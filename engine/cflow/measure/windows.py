@@ -7,7 +7,7 @@ before it give.
 import sys
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -99,6 +99,7 @@ def tokens_in(windows: Iterable[Window]) -> int:
     return sum(len(ids) - 1 for ids in windows)
 
 
+@contextmanager
 def engine_for(
     model: Model,
     windows: Iterable[Window],
@@ -106,12 +107,19 @@ def engine_for(
     beside: Model | None = None,
     *,
     kept_bytes: int = 0,
-) -> Engine:
+) -> Iterator[Engine]:
     """An engine whose context is just long enough for these windows. It leaves room for an engine
-    of the model `beside`."""
+    of the model `beside`.
+
+    The room for the logits is kept while it runs, since its first step could take that for buffers.
+    """
     context = max(len(ids) - 1 for ids in windows)
-    with room_to_score(model, options, kept_bytes):
-        return engine_with(model, options | {"context": context}, beside)
+    with ExitStack() as room:
+        room.enter_context(room_to_score(model, options, kept_bytes))
+        with engine_with(model, options | {"context": context}, beside) as engine:
+            if beside:  # that engine will keep the room for both
+                room.close()
+            yield engine
 
 
 def room_to_score(
