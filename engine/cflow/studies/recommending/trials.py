@@ -38,7 +38,7 @@ _WINDOWS, _LEAST_TOKENS = 6, 96
 _ROUNDING = ("quant", "expert_quant")
 _PROMPT_TOKENS, _WARMING_TOKENS = 128, 24  # they fill the expert cache before the timing
 _TIMED_CONTEXT = 384  # so that a fast setting is not timed far later in the context than a slow one
-_TURNS, _TURN_SECONDS = 7, 0.7
+_TURNS, _TURN_SECONDS = 7, 1.5  # long, because a disk's speed drifts from second to second
 
 
 def split_text(model: Model, text: Text) -> dict[str, list[Window]]:
