@@ -15,8 +15,9 @@ from cflow.weights import retiling
 from cflow.weights.bit_moves import bit_moves
 from cflow.weights.fusion import Fused
 from cflow.weights.layout import Entry
+from cflow.weights.packing import pack_all
 from cflow.weights.retiling import FileRows, Retiler
-from cflow.weights.sources import Derived, pack_all
+from cflow.weights.sources import Derived
 from cflow.weights.tiles import pack
 
 IN_GGUF = [name for name, quant in QUANTS.items() if quant.gguf_type]

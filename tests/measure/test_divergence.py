@@ -13,7 +13,7 @@ from cflow.measure import divergence as module
 from cflow.measure.estimate import mean_with_interval
 from cflow.measure.windows import scored_windows
 from cflow.text.corpus import read_documents
-from cflow.weights import sources
+from cflow.weights import packing
 from cflow.weights.model import Model
 
 TEXT = read_documents("stories")[:2]
@@ -130,8 +130,8 @@ def test_sensitivity_changes_one_layer_at_a_time(standard, monkeypatch, asked, i
 
 def test_sensitivity_tiles_the_weights_once_and_runs_the_reference_once(monkeypatch):
     model, tilings, runs = cflow.load("standard"), [], []
-    pack_all, steps = sources.pack_all, module.read_windows
-    monkeypatch.setattr(sources, "pack_all", lambda *a: tilings.append(1) or pack_all(*a))
+    pack_all, steps = packing.pack_all, module.read_windows
+    monkeypatch.setattr(packing, "pack_all", lambda *a: tilings.append(1) or pack_all(*a))
     monkeypatch.setattr(module, "read_windows", lambda e, *a: runs.append(e.model) or steps(e, *a))
     table = cflow.sensitivity(model, TEXT, skip_layers=True, max_tokens=8)
     assert list(table.layer) == list(range(6))

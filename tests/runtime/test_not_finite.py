@@ -7,7 +7,8 @@ import cflow
 from cflow.model.isolated import only_blocks
 from cflow.model.net import Net
 from cflow.weights.model import Model
-from cflow.weights.sources import Arrays, Quantised, Weights
+from cflow.weights.packing import Weights
+from cflow.weights.sources import Arrays, Quantised
 
 IDS = list(range(1, 13))
 SPEC = only_blocks(Net.attention, width=64, layers=1, vocab_size=50, head_dim=32).replace(

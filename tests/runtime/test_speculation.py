@@ -18,7 +18,8 @@ from tokenizers.models import WordLevel
 import cflow
 from cflow.runtime.draft.speculation import Speculator
 from cflow.weights.model import Model
-from cflow.weights.sources import Arrays, Weights
+from cflow.weights.packing import Weights
+from cflow.weights.sources import Arrays
 from interrupts import interrupt_at_places
 
 STORY = "Tom had a red ball. Tom threw the red ball to his dog. The dog ran to the red ball. Tom"

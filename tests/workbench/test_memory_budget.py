@@ -8,7 +8,7 @@ import cflow
 from cflow.host import limits, promises
 from cflow.runtime.executor import Executor
 from cflow.runtime.storage import choose_storage
-from cflow.weights.sources import Weights
+from cflow.weights.packing import Weights
 from cflow_lab.session import memory
 from cflow_lab.session.settings import Settings
 from cflow_lab.session.shelf import Shelf

@@ -23,8 +23,9 @@ from cflow.quants.formats import QUANTS
 from cflow.weights.fusion import Fused, fused_tensors
 from cflow.weights.layout import Bank, Entry, Layout, can_mix
 from cflow.weights.model import Model
+from cflow.weights.packing import TiledFile, pack_entry, warn_of_rounding
 from cflow.weights.retiling import retilers_of
-from cflow.weights.sources import Progress, TiledFile, pack_entry, quant_for, warn_of_rounding
+from cflow.weights.sources import Progress, quant_for
 from cflow.weights.tiles import ROW_MAJOR, Tile, check_tile
 
 MAGIC = {".cflow": b"\x89CFLOW\r\n", ".vflow": b"\x89VFLOW\r\n"}

@@ -34,7 +34,8 @@ from cflow.host.open_file import CheckedSpan, OpenFile
 from cflow.host.threads import join_all
 from cflow.host.units import size_text
 from cflow.weights.layout import Layout
-from cflow.weights.sources import Progress, Source, pack_entry
+from cflow.weights.packing import pack_entry
+from cflow.weights.sources import Progress, Source
 
 _ABOUT, _SUFFIX = "about.json", ".experts"
 _FOLDER_NAME = re.compile(r".*-[0-9a-f]{8}-[0-9a-f]{12}")

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from cflow.host.memory import Bytes, allocate
 from cflow.runtime.engine import Engine, engine_with, options_of
 from cflow.weights.model import Model
-from cflow.weights.sources import Packed
+from cflow.weights.packing import Packed
 
 _BYTES_PER_SECOND = 100e6  # with more weights than this, copying would be much of a comparison
 

@@ -21,7 +21,8 @@ from cflow.runtime.options import Options
 from cflow.runtime.step_size import LONGEST_STEP_TOKENS, buffer_bytes, prompt_plan
 from cflow.weights.layout import Entry, Layout
 from cflow.weights.model import Model
-from cflow.weights.sources import Source, Tiled, working_bytes
+from cflow.weights.packing import Tiled, working_bytes
+from cflow.weights.sources import Source
 from cflow.weights.tiles import ROW_MAJOR
 
 _PYTHON_BYTES = 163_000_000  # Python, NumPy, Numba and the compiled kernels

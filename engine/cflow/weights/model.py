@@ -17,7 +17,8 @@ from cflow.quants.formats import QUANTS, general_quants
 from cflow.weights.calibration import Calibrated
 from cflow.weights.layout import Layout, stage_major
 from cflow.weights.mixes import quant_named, rounded
-from cflow.weights.sources import Quantised, Source, Weights, quant_for
+from cflow.weights.packing import Weights
+from cflow.weights.sources import Quantised, Source, quant_for
 from cflow.weights.tiles import Tile
 
 if TYPE_CHECKING:

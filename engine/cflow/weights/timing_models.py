@@ -11,8 +11,9 @@ from cflow.model.nodes import Tensor
 from cflow.model.spec import ModelSpec
 from cflow.quants.formats import Blocks, Floats
 from cflow.weights.model import Model
+from cflow.weights.packing import Packed, pack_entry
 from cflow.weights.random import random_model
-from cflow.weights.sources import Packed, Source, pack_entry
+from cflow.weights.sources import Source
 from cflow.weights.tiles import Tile
 
 

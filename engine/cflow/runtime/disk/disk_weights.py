@@ -21,16 +21,9 @@ from cflow.plan.plan import Fetch, Plan
 from cflow.runtime.disk.pieces import ConvertedPiece, Piece, Recipe, RetiledPiece, tiled_recipe
 from cflow.weights.layout import Entry, Layout
 from cflow.weights.model import Model
+from cflow.weights.packing import Packed, TiledFile, pack_into, warn_of_rounding, working_bytes
 from cflow.weights.retiling import Readable, Retiler, compiled_retile, retilers_of
-from cflow.weights.sources import (
-    Packed,
-    Progress,
-    Source,
-    TiledFile,
-    pack_into,
-    warn_of_rounding,
-    working_bytes,
-)
+from cflow.weights.sources import Progress, Source
 
 CONVERTING = "buffered reads, which are converted at each miss for lack of a whole copy"
 

@@ -23,8 +23,9 @@ from cflow.host.direct_io import DirectFile
 from cflow.host.memory import Bytes
 from cflow.host.open_file import OpenFile
 from cflow.weights.layout import Entry
+from cflow.weights.packing import pack_entry
 from cflow.weights.retiling import Chunk, FileRows, Readable
-from cflow.weights.sources import Source, pack_entry
+from cflow.weights.sources import Source
 from cflow.weights.tiles import Tile
 
 PIECE_BYTES = 1 << 20

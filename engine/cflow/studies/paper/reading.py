@@ -24,8 +24,8 @@ from cflow.studies.rules import verdict_on_ratio
 from cflow.studies.scorecard import ANALYTIC, FAILS, HOLDS, UNTESTABLE, Claim, figure
 from cflow.weights.layout import Layout
 from cflow.weights.model import Model
+from cflow.weights.packing import pack_all
 from cflow.weights.random import random_model
-from cflow.weights.sources import pack_all
 
 CHOSEN_EXPERTS = Claim(
     1, "Only the top-k experts are read", "16× fewer expert bytes with top-8 of 128"
