@@ -26,8 +26,8 @@ from expert_cache import GRANITE, PROMPT_TOKENS, SETTINGS, engine_for, read, tex
 from race_files import FAMILIES, SHAPES, DrawnBlocks, gguf_file
 
 import cflow
-from cflow.analysis.cost import kernel_name
 from cflow.analysis.expert_hits import ExpertHits
+from cflow.analysis.rates import kernel_name
 from cflow.formats.loading import model_named
 from cflow.host.files import scratch_folder
 from cflow.host.machine import Machine

@@ -8,15 +8,9 @@ all stages busy takes p batches in flight, so a stage's KV cache does not shrink
 
 from typing import Any
 
-from cflow.analysis.cost import (
-    Prediction,
-    batch_cost,
-    kernel_gb_per_second,
-    kv_bytes,
-    memory_rate,
-    overlapped,
-)
+from cflow.analysis.cost import Prediction, kv_bytes, overlapped
 from cflow.analysis.dry_run import decode_plan
+from cflow.analysis.rates import batch_cost, kernel_gb_per_second, memory_rate
 from cflow.errors import check_int
 from cflow.host.machine import Machine
 from cflow.weights.model import Model

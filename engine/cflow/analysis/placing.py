@@ -9,11 +9,12 @@ import dataclasses
 from typing import Any
 
 from cflow.analysis.beliefs import Beliefs, HitRates, Range
-from cflow.analysis.cost import hit_rates, memory_roof, predict_plan, prompt_seconds
+from cflow.analysis.cost import hit_rates, predict_plan, prompt_seconds
 from cflow.analysis.dry_run import decode_plan, options_on
 from cflow.analysis.expert_hits import ExpertHits, bank_sizes
 from cflow.analysis.header_bytes import HeaderModel
 from cflow.analysis.placement import OnDisk, Placement, about_engine, usable_bytes
+from cflow.analysis.rates import memory_roof
 from cflow.errors import require
 from cflow.host.machine import Machine
 from cflow.host.units import size_text

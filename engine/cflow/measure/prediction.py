@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any
 
 from cflow.analysis.beliefs import Beliefs
-from cflow.analysis.cost import Prediction, hit_rates, kernel_name, predict_plan
+from cflow.analysis.cost import Prediction, hit_rates, predict_plan
 from cflow.analysis.dry_run import as_model, decode_plan, options_on
 from cflow.analysis.expert_hits import ExpertHits
 from cflow.analysis.pipeline import predict_pipeline
 from cflow.analysis.placing import require_room
+from cflow.analysis.rates import kernel_name
 from cflow.analysis.speculation import Guessing, predict_speculation
 from cflow.errors import check_int, require
 from cflow.host.files import PathLike

@@ -6,7 +6,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from cflow.analysis.cost import TIMED_COLUMNS, kernel_name
+from cflow.analysis.rates import TIMED_COLUMNS, kernel_name
 from cflow.host.memory import PAGE_BYTES, allocate
 from cflow.host.units import KIB
 from cflow.kernels import probes
