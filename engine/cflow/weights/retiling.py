@@ -77,6 +77,10 @@ class Chunk:
     row_reads: Numbers  # for each row, the read that fetches it, counted from 1. Padding has 0
     row_offsets: Numbers  # and where it is among that read's bytes
 
+    @property
+    def read_bytes(self) -> int:
+        return sum(read.size_bytes for read in self.reads)
+
     def load(self, starts: Sequence[FilePlace], section: Bytes, buffer: Bytes) -> None:
         """Write these panels into the memory of a `section`, whose parts are stored at `starts`."""
         self.retile(self.read(starts, buffer, {}), section, buffer)

@@ -158,20 +158,21 @@ class DiskWeights:
     ) -> Recipe:
         """The recipe for entries whose target begins with the layout's byte `start`."""
         pieces: list[Piece] = []
-        source, tile, converter = self._source, self.layout.tile, self._converter
         for entry in entries:
-            offset, is_late = entry.offset - start, bool(early and entry not in early)
-            if retiler := self._retilers.get(entry.fused.name):
-                for at, parts, chunks in retiler.sections:
-                    for chunk in chunks:
-                        size = sum(read.size_bytes for read in chunk.reads)
-                        pieces.append(
-                            RetiledPiece(size, is_late, chunk, parts, self._direct, offset + at)
-                        )
-            else:
-                size = entry.size_bytes
-                pieces.append(ConvertedPiece(size, is_late, source, entry, tile, offset, converter))
+            is_late = bool(early and entry not in early)
+            pieces += self._pieces(entry, entry.offset - start, is_late=is_late)
         return Recipe(size_bytes, pieces)
+
+    def _pieces(self, entry: Entry, offset: int, *, is_late: bool) -> list[Piece]:
+        """The pieces that bring one entry from the source to `offset` in a target."""
+        if retiler := self._retilers.get(entry.fused.name):
+            return [
+                RetiledPiece(chunk.read_bytes, is_late, chunk, parts, self._direct, offset + at)
+                for at, parts, chunks in retiler.sections
+                for chunk in chunks
+            ]
+        source, tile, converter = self._source, self.layout.tile, self._converter
+        return [ConvertedPiece(entry.size_bytes, is_late, source, entry, tile, offset, converter)]
 
 
 def _choose_source(
