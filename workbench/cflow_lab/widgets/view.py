@@ -142,8 +142,11 @@ class View(widgets.VBox):
         return self._panels[-1]
 
     def _on_request(self, question: Question[Value], *arguments: Hashable) -> Value | None:
-        """The result of a question that only a button asks. While that is under way, NotYet. So it
-        is too if a control has moved since, because the work must stay in sight to be cancelled."""
+        """The result of a question that only a button asks. It raises NotYet during the work.
+
+        If a control has moved since the button was pressed, the earlier work stays in sight, so
+        that the user can still cancel it.
+        """
         configuration, agenda = self._subject.configuration, self._session.agenda
         key = question.key(configuration, *arguments)
         if key in agenda.pending or key in agenda.failures:

@@ -112,7 +112,8 @@ class RecommendView(View):
         with self._session.lock, suppress(CflowError):  # the panel says what is wrong with the RAM
             if self._session.subject:
                 request = self._request()
-                self._session.agenda.forget(recommendation)  # what a search has found is kept
+                # End any search that is under way. It has saved what it found, and can resume.
+                self._session.agenda.forget(recommendation)
                 self._session.run(recommendation, request)
 
     def _answer(self) -> Content:

@@ -122,4 +122,5 @@ def _disk_wait_seconds(token: Timeline) -> float:
 
 
 def _listed(facts: list[str]) -> str:
-    return ", and ".join(filter(None, [", ".join(facts[:-1]), facts[-1]]))
+    *first, last = facts
+    return f"{', '.join(first)}, and {last}" if first else last

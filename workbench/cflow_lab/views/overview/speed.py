@@ -105,7 +105,7 @@ def tokens_answer(*recordings: tuple[str, Timeline]) -> Answer:
     # It has half of a laptop's tab, so the legend stands beside the rows.
     plot.layout["legend"] |= {"orientation": "v", "x": 1, "yanchor": "top"}
     plot.layout["modebar"] = {"orientation": "h"}  # above the chart, clear of the legend
-    # The rest is mostly the output head. Slivers of it are named on hover, which saves a line.
+    # "other" is mostly the output head. If that is tiny, the legend leaves it out to save a line.
     has_large_head = any(one.share("head") > _SLIVER for _, one in recordings)
     for trace in plot.data:
         if trace["name"] == "other":
